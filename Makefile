@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PYTEST := scripts/loopback-only $(BIN)/pytest
+
+.PHONY: install demo test test-slow lint docs
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Umbel needs Python 3.11+: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/umbel simulate
+
+test: install
+	$(PYTEST) -m 'not slow' --numprocesses 2 --dist loadfile
+
+test-slow: install
+	$(PYTEST) -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/python scripts/config_reference.py > docs/configuration.md

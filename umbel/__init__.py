@@ -1,0 +1,65 @@
+"""Federated learning on Flower, PyTorch and Ray. The names here are the public API; each loads when first used."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from umbel.common.errors import RunError, UmbelError, UsageError, WireError
+from umbel.common.offline import stay_offline
+
+if TYPE_CHECKING:
+    from umbel.api.federation import demo, provision, serve, site, status, submit
+    from umbel.api.privacy import privacy
+    from umbel.api.result import Result
+    from umbel.api.runs import evaluate, resume, simulate
+    from umbel.common.codecs import Codec
+    from umbel.common.recipes import recipes
+    from umbel.strategies.aggregators import Aggregator
+    from umbel.tasks import Data, Task
+
+__version__ = "0.1.0"
+__all__ = [
+    "Aggregator",
+    "Codec",
+    "Data",
+    "Result",
+    "RunError",
+    "Task",
+    "UmbelError",
+    "UsageError",
+    "WireError",
+    "demo",
+    "evaluate",
+    "privacy",
+    "provision",
+    "recipes",
+    "resume",
+    "serve",
+    "simulate",
+    "site",
+    "status",
+    "submit",
+]
+
+_HOMES = {
+    "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
+    "api.privacy": ("privacy",),
+    "api.result": ("Result",),
+    "api.runs": ("evaluate", "resume", "simulate"),
+    "common.codecs": ("Codec",),
+    "common.recipes": ("recipes",),
+    "strategies.aggregators": ("Aggregator",),
+    "tasks": ("Data", "Task"),
+}
+
+stay_offline()
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"umbel.{module}"), name)
+    raise AttributeError(f"module 'umbel' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

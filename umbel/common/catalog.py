@@ -1,0 +1,71 @@
+"""Finding codecs, aggregators and tasks by name."""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from functools import cached_property
+from pathlib import Path
+from typing import ClassVar, Generic, TypeVar
+
+from umbel.common.config import OpenSection
+from umbel.common.errors import UsageError
+from umbel.common.settings import Settings, parse, suggest
+
+
+class Plugin(Settings):
+    """A stage whose fields are its keys in the experiment file."""
+
+    name: ClassVar[str]
+
+
+P = TypeVar("P", bound=Plugin)
+
+
+class Catalog(Generic[P]):
+    """Every named subclass of `base` in the modules of `package`: writing the file registers it."""
+
+    def __init__(self, base: type, package: str, *, key: str) -> None:
+        self._base, self._package, self._key = base, package, key
+
+    @cached_property
+    def builtin(self) -> dict[str, type[P]]:
+        found = {}
+        for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
+            for member in vars(importlib.import_module(f"{self._package}.{info.name}")).values():
+                if isinstance(member, type) and "name" in vars(member) and issubclass(member, self._base):
+                    found[vars(member)["name"]] = member
+        return dict(sorted(found.items()))
+
+    def find(self, config: OpenSection, *, section: str) -> type[P]:
+        """The class that `config` names."""
+        name = getattr(config, self._key)
+        where = f"{section}.{self._key} = {name!r}"
+        if ":" in name:
+            return self._import(name, where)
+        if name not in self.builtin:
+            raise UsageError(f"{where} is unknown. {suggest(name, self.builtin)}")
+        return self.builtin[name]
+
+    def build(self, config: OpenSection, *, section: str) -> P:
+        """The plug-in that `config` names, with the section's remaining keys as its settings."""
+        kind = self.find(config, section=section)
+        return parse(kind, config.options, section=section, beside=type(config).model_fields)
+
+    def _import(self, name: str, where: str) -> type[P]:
+        module, _, attribute = name.partition(":")
+        try:
+            kind = getattr(importlib.import_module(module), attribute)
+        except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
+            raise UsageError(f"{where} can't be imported: {error}. Install it, or set import_path.") from None
+        if not (isinstance(kind, type) and issubclass(kind, self._base)):
+            raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")
+        if inspect.isabstract(kind):
+            raise UsageError(f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.")
+        return kind
+
+
+def import_from(folder: Path | None) -> None:
+    """Let `module:Class` names find their modules in `folder`, after the installed ones."""
+    if folder is not None and str(folder) not in sys.path:
+        sys.path.append(str(folder))

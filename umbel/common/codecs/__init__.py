@@ -1,0 +1,8 @@
+"""Codecs: an update to real bytes and back. Each file here that defines a named `Codec` registers it."""
+
+from umbel.common.catalog import Catalog
+from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
+
+CODECS: Catalog[Codec] = Catalog(Codec, __name__, key="codec")
+
+__all__ = ["CODECS", "Codec", "CodecContext", "SyntheticShape"]

@@ -1,0 +1,79 @@
+"""The codec interface."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from umbel.common.binary import Bytes, Reader, all_finite
+from umbel.common.catalog import Plugin
+from umbel.common.config import LinkConfig
+from umbel.common.errors import WireError
+from umbel.common.layout import Layout, Weights
+
+
+@dataclass(frozen=True)
+class SyntheticShape:
+    """The shape of one continuous input of a classifier, and its number of classes."""
+
+    inputs: tuple[int, ...]
+    classes: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodecContext:
+    """What a codec may use besides the update. Most need only the layout."""
+
+    layout: Layout
+    model: nn.Module  # for its structure only: the values that it holds are anyone's
+    reference: Weights  # the same bits at both ends; decoding happens on its device
+    synthetic: SyntheticShape | None = None
+    generator: torch.Generator = field(default_factory=torch.Generator)  # when encoding
+    # At a site without privacy: the loss of a forward function on a fresh batch of the site's own data.
+    real_loss: Callable[[Callable[..., Any]], Tensor] | None = None
+
+
+class Codec(Plugin):
+    """Turns a flat update into bytes and back. It holds settings and no state.
+
+    A subclass writes `encode` and `read`. `read` gets untrusted bytes: it takes every size from the layout and its
+    own settings, and raises `WireError` at anything else.
+    """
+
+    lossy: ClassVar[bool] = True
+    unbiased: ClassVar[bool] = False
+    wants_feedback: ClassVar[bool] = True  # the default of `error_feedback`
+    synthetic: ClassVar[bool] = False  # runs the model, so it needs continuous inputs
+    reads_data: ClassVar[bool] = False
+
+    @abstractmethod
+    def encode(self, update: Tensor, context: CodecContext) -> bytes:
+        """The message for a finite vector of `context.layout.size` entries, which must be left as it is."""
+
+    @abstractmethod
+    def read(self, reader: Reader, context: CodecContext) -> Tensor:
+        """Take one message from `reader` and return the vector that it stands for."""
+
+    def decode(self, payload: Bytes, context: CodecContext) -> Tensor:
+        """`read`, with the checks that every codec needs."""
+        reader = Reader(payload, context.reference.vector.device)
+        update = self.read(reader, context).to(context.layout.dtype)
+        reader.finish()
+        if update.shape != (context.layout.size,):
+            raise WireError(f"it has the wrong shape: {tuple(update.shape)} for {context.layout.size} weights")
+        if not all_finite(update):
+            raise WireError("it is not finite")
+        return update
+
+    def feeds_back(self, link: LinkConfig) -> bool:
+        return self.lossy and (self.wants_feedback if link.error_feedback is None else link.error_feedback)
+
+
+def cosine(first: Tensor, second: Tensor) -> float:
+    """The cosine between two vectors. Two zero vectors agree; one alone doesn't."""
+    first, second = first.double(), second.double()
+    norms = float(first.norm()), float(second.norm())
+    return float(first @ second) / (norms[0] * norms[1]) if all(norms) else float(norms[0] == norms[1])

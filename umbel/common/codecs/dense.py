@@ -1,0 +1,22 @@
+"""No compression."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from umbel.common.binary import Reader
+from umbel.common.codecs.base import Codec, CodecContext
+
+
+class Dense(Codec):
+    """Every entry, in its parameter's own dtype."""
+
+    name: ClassVar[str] = "none"
+    lossy: ClassVar[bool] = False
+    unbiased: ClassVar[bool] = True
+
+    def encode(self, update: Tensor, context: CodecContext) -> bytes:
+        return context.layout.pack_vector(update)
+
+    def read(self, reader: Reader, context: CodecContext) -> Tensor:
+        return context.layout.unpack_vector(reader)

@@ -1,0 +1,54 @@
+"""What the sparse codecs share: choosing the largest entries, and coding where they are."""
+
+from typing import Literal
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from umbel.common.binary import Reader
+from umbel.common.codecs.base import Codec
+from umbel.common.codecs.packing import pack_positions, unpack_positions
+from umbel.common.layout import Layout
+
+_SAMPLE = 1 << 15
+
+
+class SparseCodec(Codec):
+    fraction: float = Field(0.01, gt=0, le=1, description="Share of the entries that are picked.")
+    scope: Literal["model", "tensor"] = Field("model", description="Pick over the whole model, or in each tensor.")
+
+    def pick(self, update: Tensor, layout: Layout) -> tuple[Tensor, bytes]:
+        """The ascending positions of the largest entries, and their code."""
+        sizes = self._sizes(layout)
+        picked, offset = [], 0
+        for part, size in zip(update.split(sizes), sizes, strict=True):
+            picked.append(_largest(part, self._count(size)) + offset)
+            offset += size
+        positions = torch.cat(picked)
+        return positions, pack_positions(positions, layout.size)
+
+    def read_positions(self, reader: Reader, layout: Layout) -> Tensor:
+        return unpack_positions(reader, sum(map(self._count, self._sizes(layout))), layout.size)
+
+    def _sizes(self, layout: Layout) -> list[int]:
+        return [layout.size] if self.scope == "model" else layout.sizes
+
+    def _count(self, size: int) -> int:
+        return min(size, max(1, round(self.fraction * size)))
+
+
+def _largest(vector: Tensor, count: int) -> Tensor:
+    """The exact top `count` by magnitude. A threshold from a sample first rules out most entries, cheaply."""
+    if len(vector) > 4 * _SAMPLE:
+        sample = vector[:: len(vector) // _SAMPLE | 1].abs()
+        generous = min(len(sample), int(1.25 * count / len(vector) * len(sample)) + 32)
+        threshold = sample.topk(generous, sorted=False).values.min()
+        candidates = ((vector >= threshold) | (vector <= -threshold)).nonzero().view(-1)
+        if len(candidates) >= count:
+            return candidates[_top(vector[candidates], count)]
+    return _top(vector, count)
+
+
+def _top(vector: Tensor, count: int) -> Tensor:
+    return vector.abs().topk(count, sorted=False).indices.sort().values

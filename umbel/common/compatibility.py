@@ -1,0 +1,97 @@
+"""Which stages combine. Each stage declares what it needs, and this is the one place that compares them."""
+
+from typing import Protocol
+
+from umbel.common.codecs import Codec
+from umbel.common.config import Config, LinkConfig, SharedConfig
+from umbel.common.errors import UsageError
+from umbel.common.layout import Layout
+
+
+class AggregatorTraits(Protocol):
+    @property
+    def linear(self) -> bool: ...
+
+
+def check_pipeline(config: SharedConfig, *, uplink: Codec, downlink: Codec, continuous_inputs: bool) -> None:
+    """The rules about what a site does. Sites check them too, since they can't trust the server to."""
+    links: list[tuple[str, LinkConfig, Codec]] = [
+        ("uplink", config.uplink, uplink),
+        ("downlink", config.downlink, downlink),
+    ]
+    for section, link, codec in links:
+        _refuse_if(
+            codec.synthetic and not continuous_inputs,
+            f"{section}.codec = {link.codec!r} optimises synthetic inputs, and this task's inputs are not continuous.",
+            f"{section}.codec=lowrank",
+        )
+    _refuse_if(
+        downlink.reads_data,
+        f"downlink.codec = {config.downlink.codec!r} needs training data, and the server has none.",
+        "downlink.codec=3sfc",
+    )
+    _refuse_if(
+        config.downlink.train_from_residual,
+        "downlink.train_from_residual means nothing, since the server doesn't train.",
+        "uplink.train_from_residual=true",
+    )
+    _refuse_if(
+        config.uplink.train_from_residual and not uplink.feeds_back(config.uplink),
+        "uplink.train_from_residual needs a residual, and without error feedback on a lossy codec there is none.",
+        "uplink.train_from_residual=false",
+    )
+    _refuse_if(
+        config.privacy.on and uplink.reads_data,
+        f"uplink.codec = {config.uplink.codec!r} builds its message from raw data, past the clipping and noise.",
+        "uplink.codec=3sfc",
+    )
+    _refuse_if(
+        config.privacy.unit == "provider" and config.train.keep_optimizer,
+        "train.keep_optimizer would carry one provider's gradients into another's update.",
+        "train.keep_optimizer=false",
+    )
+
+
+def check_aggregation(config: Config, aggregator: AggregatorTraits) -> None:
+    """The rules about what the server does."""
+    strategy, unit = config.strategy, config.privacy.unit
+    _refuse_if(
+        unit == "client" and not aggregator.linear,
+        f"Client-level noise is sized for a sum, and one site can move strategy.aggregate = {strategy.aggregate!r} "
+        "further than that.",
+        "strategy.aggregate=mean, or privacy.unit=provider",
+    )
+    _refuse_if(
+        unit == "client" and strategy.quorum is not None,
+        "strategy.quorum would reveal how many sites were sampled, which client-level privacy keeps secret.",
+        "strategy.quorum= (unset)",
+    )
+    _refuse_if(
+        config.privacy.on and strategy.weighting == "examples",
+        "strategy.weighting = 'examples' uses counts of private data, and gives one unit more weight than its clip.",
+        "strategy.weighting=uniform",
+    )
+    _refuse_if(
+        (strategy.quorum or 1) > config.clients.cohort,
+        f"strategy.quorum = {strategy.quorum} can't be met by {config.clients.cohort} sites a round.",
+        f"strategy.quorum={config.clients.cohort}",
+    )
+
+
+def check_model(config: SharedConfig, layout: Layout, *, uplink: Codec, downlink: Codec) -> None:
+    """The rules that depend on the model's tensors."""
+    _refuse_if(
+        bool(layout.site_only) and (uplink.synthetic or downlink.synthetic),
+        "A synthetic codec needs the same model at both ends, and this task keeps weights at the site.",
+        "uplink.codec=lowrank",
+    )
+    _refuse_if(
+        bool(layout.site_only) and config.privacy.unit == "provider",
+        "Weights that stay at the site would carry one provider's data into another's update.",
+        "privacy.unit=client",
+    )
+
+
+def _refuse_if(unsound: bool, reason: str, remedy: str) -> None:
+    if unsound:
+        raise UsageError(f"{reason} The nearest sound choice is {remedy}.")

@@ -1,0 +1,38 @@
+"""Choosing where tensors live, and moving batches there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from umbel.common.errors import UsageError
+
+
+def pick_device(name: str, *, gpus: int = 1) -> torch.device:
+    """The device for `name`, which is the first of `gpus` neighbouring cards."""
+    cards = 0 if name == "cpu" else torch.cuda.device_count()
+    if name in ("cpu", "auto") and not cards:
+        if gpus > 1:
+            raise UsageError(f"train.gpus = {gpus}, but training runs on the CPU here. Set train.gpus=1.")
+        return torch.device("cpu")
+    first = int(name.partition(":")[2] or 0)
+    if first + gpus > cards:
+        raise UsageError(
+            f"train.device = {name!r} with train.gpus = {gpus} needs {first + gpus} CUDA device(s), and there are "
+            f"{cards}. Ask for fewer, or set train.device=cpu."
+        )
+    torch.cuda.init()
+    return torch.device("cuda", first)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move the tensors of a batch, however it nests them."""
+    if isinstance(batch, Tensor):
+        return batch.to(device)
+    if isinstance(batch, Mapping):
+        return {key: to_device(value, device) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        moved = [to_device(value, device) for value in batch]
+        return batch._make(moved) if hasattr(batch, "_make") else type(batch)(moved)
+    return batch

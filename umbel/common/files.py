@@ -1,0 +1,80 @@
+"""Writes that a crash or a full disk can't leave half done, and locks on folders."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import FileLock, Timeout
+
+from umbel.common.errors import UsageError
+
+LOCK_NAME = ".lock"
+TEMPORARY_SUFFIX = ".partial"
+
+
+def write_atomic(path: Path, content: bytes, *, mode: int = 0o666) -> None:
+    """Replace `path` with `content`. On return it is on the disk; on any failure the old file stands."""
+    make_folder(path.parent)
+    temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
+    try:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+    _sync_folder(path.parent)
+
+
+def append_synced(path: Path, text: str) -> None:
+    make_folder(path.parent)
+    with path.open("ab") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def make_folder(path: Path) -> None:
+    """Create `path` and its parents so that they outlast a power cut."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _sync_folder(path.parent)
+
+
+@contextmanager
+def exclusive(folder: Path, rival: str) -> Iterator[None]:
+    """Hold `folder` against other processes. The system lets go when this one dies, however it dies."""
+    try:
+        make_folder(folder)
+        held = FileLock(folder / LOCK_NAME).acquire(timeout=3)  # outlasts a glance by `is_held`
+    except Timeout:
+        raise UsageError(f"{rival} is using {folder}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise UsageError(f"Can't write to {folder}: {error.strerror}. Choose another place.") from None
+    with held:
+        yield
+
+
+def is_held(folder: Path) -> bool:
+    try:
+        with FileLock(folder / LOCK_NAME).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True
+
+
+def safe_name(name: str) -> str:
+    """`name` as one harmless path component. Different names stay different."""
+    return quote(name, safe="").replace(".", "%2E")
+
+
+def _sync_folder(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,15 @@
+"""The switches that stop Flower and Ray from calling hosts that the user never named."""
+
+import os
+
+OFFLINE = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def stay_offline() -> None:
+    """Set the switches here and for child processes. Flower reads some when it is imported, so call this first."""
+    os.environ.update(OFFLINE)

@@ -1,0 +1,1 @@
+"""Differential privacy: the Gaussian mechanism, its accounting and its ledger."""

@@ -1,0 +1,111 @@
+"""Epsilon from noise and noise from epsilon, by Google's `dp-accounting`.
+
+Neighbouring data sets differ by adding or removing one unit, and units are Poisson-sampled.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from umbel.common.config import Accountant
+from umbel.common.errors import UsageError
+
+MIN_NOISE, MAX_NOISE = 0.01, 1e6
+
+# The orders that a site's filter watches, fixed for good: choosing them after seeing the runs would be unsound.
+FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
+
+
+class Release(NamedTuple):
+    """What one noised sum costs."""
+
+    noise_multiplier: float
+    sample_rate: float
+
+
+def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
+    """The epsilon of so many releases of each kind, where the kinds were fixed beforehand."""
+    return _epsilon(tuple(sorted((+Counter(releases)).items())), delta, accountant)
+
+
+def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
+    """The figure to hold under a fixed budget when each release's settings may depend on those before.
+
+    A Renyi filter is valid at one order fixed beforehand (Feldman and Zrnic 2021). This runs one at each of
+    `FILTER_ORDERS`, with an equal share of `delta`, and takes the best.
+    """
+    items = tuple((+Counter(releases)).items())
+    return _rdp_epsilon(items, delta / len(FILTER_ORDERS), FILTER_ORDERS) if items else 0.0
+
+
+def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, accountant: Accountant = "pld") -> float:
+    """The least noise multiplier, to four digits, at which `rounds` releases cost at most `target`."""
+    from scipy.optimize import brentq
+
+    def excess(noise: float, method: Accountant = accountant) -> float:
+        return epsilon({Release(noise, sample_rate): rounds}, delta=delta, accountant=method) - target
+
+    # The search starts near the answer, by the cheap accountant: PLD is slow where the noise is far too small.
+    high = 1.0
+    while high < MAX_NOISE and excess(high, "rdp") > 0 and (high < 64 or excess(high) > 0):
+        high *= 2
+    while excess(high) > 0:
+        high *= 2
+        if high > MAX_NOISE:
+            raise UsageError(f"No noise reaches epsilon {target:g} at delta {delta:g}. Raise one of them.")
+    while excess(low := max(high / 1.5, MIN_NOISE)) <= 0:
+        if low == MIN_NOISE:
+            return low
+        high = low
+    noise = brentq(excess, low, high, rtol=2e-5)
+    step = 10.0 ** (math.floor(math.log10(noise)) - 3)
+    while excess(noise := float(f"{math.ceil(noise / step) * step:.4g}")) > 0:
+        noise += step / 2
+    return noise
+
+
+@lru_cache(maxsize=4096)
+def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant: Accountant) -> float:
+    if not releases:
+        return 0.0
+    bound = _rdp_epsilon(releases, delta, None)
+    if accountant == "rdp" or bound > 1e4:  # far past any meaning, where PLD would need gigabytes
+        return bound
+    # PLD rounds losses up to a grid, so any grid is safe. This one keeps the excess under about 0.1%.
+    rounds = sum(count for _, count in releases)
+    grid = 2.0 ** math.floor(math.log2(max(bound, 1e-3) / max(1000, 100 * math.sqrt(rounds))))
+    composed = None
+    for release, count in releases:
+        part = _distribution(release, grid).self_compose(count)
+        composed = part if composed is None else composed.compose(part)
+    return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
+
+
+@lru_cache(maxsize=16)
+def _distribution(release: Release, grid: float) -> Any:
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    return from_gaussian_mechanism(
+        release.noise_multiplier, sampling_prob=release.sample_rate, value_discretization_interval=grid
+    )
+
+
+def _rdp_epsilon(releases: tuple[tuple[Release, int], ...], delta: float, orders: tuple[float, ...] | None) -> float:
+    from dp_accounting.rdp import compute_epsilon
+
+    curves = [(_renyi_curve(release, orders), count) for release, count in releases]
+    total = sum(curve.rdp * count for curve, count in curves)
+    return float(compute_epsilon(curves[0][0].orders, total, delta)[0])
+
+
+@lru_cache(maxsize=1024)
+def _renyi_curve(release: Release, orders: tuple[float, ...] | None) -> Any:
+    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+    from dp_accounting.rdp import RdpAccountant
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it safely leaves out
+    event = PoissonSampledDpEvent(release.sample_rate, GaussianDpEvent(release.noise_multiplier))
+    return RdpAccountant(orders).compose(event)

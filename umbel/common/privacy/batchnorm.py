@@ -1,0 +1,35 @@
+"""BatchNorm under privacy. Its running statistics describe the data and get no noise, so they must not be learned."""
+
+import math
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from umbel.common.errors import UsageError
+
+
+def batchnorm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
+    return {name: layer for name, layer in model.named_modules(remove_duplicate=False) if isinstance(layer, _BatchNorm)}
+
+
+def to_groupnorm(model: nn.Module) -> None:
+    """Replace every BatchNorm layer with a GroupNorm that takes over its scale and shift."""
+    for name, layer in batchnorm_layers(model).items():
+        # At least four channels a group where there are that many: a lone number can't be normalised.
+        groups = math.gcd(32, layer.num_features)
+        while groups > 1 and layer.num_features // groups < 4:
+            groups //= 2
+        replacement = nn.GroupNorm(groups, layer.num_features, eps=layer.eps, affine=layer.affine)
+        if layer.affine:
+            replacement.weight, replacement.bias = layer.weight, layer.bias
+        model.set_submodule(name, replacement)
+
+
+def require_trained_statistics(model: nn.Module) -> None:
+    for name, layer in batchnorm_layers(model).items():
+        mean, variance = layer.running_mean, layer.running_var
+        if mean is not None and variance is not None and not mean.any() and bool((variance == 1).all()):
+            raise UsageError(
+                f"The model's BatchNorm layer {name!r} is untrained, and privacy forbids learning its statistics. "
+                "Set privacy.batchnorm=groupnorm to convert such layers, or privacy.batchnorm=freeze to keep them."
+            )

@@ -1,0 +1,50 @@
+"""Random generators derived from what they are for, so that no result depends on the order of the work."""
+
+import hashlib
+import json
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+Part = int | str
+
+
+def derive_key(*parts: Part) -> bytes:
+    """32 bytes that depend on every part: usually the seed, the round, the site and the purpose."""
+    return hashlib.sha256(json.dumps(parts).encode()).digest()
+
+
+def derive_seed(*parts: Part) -> int:
+    return int.from_bytes(derive_key(*parts)[:8], "little") >> 1
+
+
+def torch_generator(*parts: Part) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(*parts))
+
+
+def numpy_generator(*parts: Part) -> np.random.Generator:
+    return np.random.default_rng(derive_seed(*parts))
+
+
+@contextmanager
+def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators for code that takes none (dropout, a user's data set), and restore them after."""
+    seed = derive_seed(*parts)
+    cards = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
+    generators = [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
+    states = [generator.get_state() for generator in generators]
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    for offset, generator in enumerate(generators):
+        generator.manual_seed(seed + offset)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

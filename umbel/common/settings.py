@@ -1,0 +1,100 @@
+"""The base of everything that users configure, and errors that name the key at fault."""
+
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic_core import ErrorDetails
+
+from umbel.common.errors import UsageError
+
+MAX_TOML_BYTES = 1 << 20
+
+
+class Settings(BaseModel):
+    """An immutable object whose fields are keys of a TOML section."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_booleans_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool):
+            annotation = cls.model_fields[info.field_name or ""].annotation
+            if annotation in (int, float, int | None, float | None):
+                raise ValueError(f"give a number, not {str(value).lower()}")
+        return value
+
+    def table(self) -> dict[str, Any]:
+        """The settings as plain values that TOML and JSON can hold."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+S = TypeVar("S", bound=Settings)
+
+
+def parse(schema: type[S], values: Mapping[str, Any], *, section: str = "", beside: Iterable[str] = ()) -> S:
+    """Validate `values`. `beside` lists the section's other keys, which a misspelt one may have meant."""
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems = [_explain(schema, problem, section, list(beside)) for problem in error.errors()]
+        raise UsageError("\n".join(problems)) from None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """A sentence with the nearest choice, or with all of them when none is near."""
+    choices = sorted(choices)
+    near = difflib.get_close_matches(word, choices, n=1)
+    return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a TOML file as editors save it: UTF-8, or UTF-16 with a byte-order mark."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_TOML_BYTES + 1)
+        if len(raw) > MAX_TOML_BYTES:
+            raise UsageError(f"{path} is larger than 1 MiB, so it can't be a settings file.")
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        return tomllib.loads("\n".join(text.splitlines()) + "\n")
+    except OSError as error:
+        raise UsageError(f"Can't read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _explain(schema: type[Settings], problem: ErrorDetails, section: str, beside: list[str]) -> str:
+    path = [str(part) for part in problem["loc"]]
+    key = ".".join(filter(None, [section, *path]))
+    if problem["type"] == "extra_forbidden":
+        return f"Unknown key {key}. {_suggest_key(schema, path, beside)}"
+    if problem["type"] == "missing":
+        return f"{key} is missing. Set it."
+    if problem["type"] == "value_error":
+        message = problem["msg"].removeprefix("Value error, ")
+        return f"{key}: {message}." if key else f"{message}."
+    if problem["type"] == "model_type":
+        return f"{key} is a section. Set one of its keys, as in {key}.KEY=VALUE."
+    return f"{key} = {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}."
+
+
+def _suggest_key(schema: type[Settings], path: list[str], beside: list[str]) -> str:
+    sections = {
+        name: field.annotation
+        for name, field in schema.model_fields.items()
+        if isinstance(field.annotation, type) and issubclass(field.annotation, Settings)
+    }
+    homes = [f"{name}.{path[-1]}" for name, inner in sections.items() if path[-1] in inner.model_fields]
+    if homes:
+        return f"Did you mean {' or '.join(homes)}?"
+    if len(path) > 1 and path[-1] in schema.model_fields:
+        return f"{path[-1]} belongs at the top, before the first section."
+    owner = sections.get(path[0], schema) if len(path) > 1 else schema
+    return suggest(path[-1], [*owner.model_fields, *beside])

@@ -1,0 +1,65 @@
+"""Saved state: a tree of tensors, bytes and JSON values in one versioned safetensors file."""
+
+import json
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from umbel.common.binary import from_bytes, to_bytes
+from umbel.common.errors import UsageError
+from umbel.common.files import write_atomic
+
+State = dict[str, Any]
+
+
+def save_state(path: Path, state: Mapping[str, Any], *, version: int) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def store(value: Tensor | bytes) -> dict[str, str]:
+        key = str(len(tensors))
+        if isinstance(value, bytes):
+            tensors[key] = from_bytes(value, torch.uint8)
+            return {"$bytes": key}
+        tensors[key] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return {"$tensor": key}
+
+    tree = json.dumps(state, default=store)
+    metadata = {"format": str(version), "tree": tree, "crc32": _checksum(tree, tensors)}
+    write_atomic(path, safetensors.torch.save(tensors, metadata))
+
+
+def load_state(path: Path, *, version: int) -> State:
+    """Read what `save_state` wrote. `version` is the newest format that the caller understands."""
+
+    def fetch(node: dict[str, Any]) -> Any:
+        match node:
+            case {"$tensor": str(key)}:
+                return tensors[key]
+            case {"$bytes": str(key)}:
+                return to_bytes(tensors[key])
+        return node
+
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (it isn't iterable)
+        if int(metadata["format"]) > version:
+            raise UsageError(f"{path} has format {metadata['format']}, from a newer Umbel. Upgrade Umbel to open it.")
+        if metadata["crc32"] != _checksum(metadata["tree"], tensors):
+            raise ValueError("its checksum is wrong")
+        return json.loads(metadata["tree"], object_hook=fetch)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = zlib.crc32(tree.encode())
+    for key in sorted(tensors):
+        checksum = zlib.crc32(to_bytes(tensors[key]), checksum)
+    return str(checksum)

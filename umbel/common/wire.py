@@ -1,0 +1,171 @@
+"""The bytes that cross between the server and a site. docs/formats.md describes them.
+
+No message holds a tensor's name or shape: both ends derive those from the layout.
+"""
+
+import math
+import struct
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Self, TypeVar
+
+from umbel.common.binary import Bytes, Reader, sized, varint
+from umbel.common.errors import WireError
+from umbel.common.layout import DIGEST_BYTES, digest
+
+WIRE_VERSION = 1
+NO_TOKEN = bytes(DIGEST_BYTES)
+MAX_FIGURES = 64
+MAX_TEXT = 2000
+_MAGIC = b"U"
+_INSTRUCTION = f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s"
+_FLOAT32_MAX = 3.4e38
+
+
+class Action(IntEnum):
+    JOIN = 0
+    TRAIN = 1
+    EVALUATE = 2
+
+
+class Status(IntEnum):
+    OK = 0
+    NO_DATA = 1
+    FAILED = 2  # this instruction went wrong; the next may not
+    REFUSED = 3  # the site will take no part in this run
+    NEEDS_MODEL = 4  # it doesn't hold the weights that the patches build on
+    NEEDS_PLAN = 5  # it has lost the run's plan and must join again
+
+
+class Form(IntEnum):
+    WHOLE = 0
+    PATCHES = 1
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """What the server asks of one site. The plan or the model goes beside it, as a body that sites share."""
+
+    action: Action
+    plan: bytes  # digest of the plan
+    round: int = 0
+    model: bytes = NO_TOKEN  # digest of the weights that the body yields
+    accepted: bytes = NO_TOKEN  # token of the site's last update that the server used
+
+    @property
+    def token(self) -> bytes:
+        """Names this instruction: a repeat has the same token, and anything else has another."""
+        return digest([self.encode()])
+
+    def encode(self) -> bytes:
+        return seal(self.action, [struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)])
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        action, reader = unseal(raw, Action)
+        number, plan, model, accepted = reader.unpack(_INSTRUCTION)
+        reader.finish()
+        return cls(action, plan, number, model, accepted)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A site's answer. The payload is an update, a `Greeting`, or the reason when the status isn't OK."""
+
+    status: Status = Status.OK
+    examples: int = 0
+    figures: Mapping[str, float] = field(default_factory=dict)
+    payload: Bytes = b""
+
+    @classmethod
+    def problem(cls, status: Status, reason: str) -> Self:
+        return cls(status, payload=reason[:MAX_TEXT].encode(errors="replace"))
+
+    @property
+    def reason(self) -> str:
+        return printable(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
+
+    def encode(self) -> bytes:
+        figures = [
+            sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
+            for name, value in self.figures.items()
+        ]
+        return seal(self.status, [varint(self.examples), varint(len(figures)), *figures, self.payload])
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        status, reader = unseal(raw, Status)
+        examples, count = reader.varint(), reader.varint()
+        if count > MAX_FIGURES:
+            raise WireError(f"it holds {count} figures; the limit is {MAX_FIGURES}")
+        figures = {_read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
+        return cls(status, examples, figures, reader.take(len(reader)))
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """The payload with which a site joins a run."""
+
+    name: str
+    fingerprint: bytes  # of its model's layout
+    initial: bytes  # digest of the weights that it built from the seed
+    has_data: bool
+
+    def encode(self) -> bytes:
+        return sized(self.name.encode()) + self.fingerprint + self.initial + bytes([self.has_data])
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        reader = Reader(raw)
+        greeting = cls(_read_name(reader), *reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s?"))
+        reader.finish()
+        return greeting
+
+
+K = TypeVar("K", bound=IntEnum)
+
+
+def seal(kind: IntEnum, parts: Sequence[Bytes]) -> bytes:
+    """Frame `parts` with the wire version and `kind` in front, and a CRC-32 behind."""
+    parts = [_MAGIC + bytes([WIRE_VERSION, kind]), *parts]
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return b"".join([*parts, struct.pack("<I", checksum)])
+
+
+def unseal(raw: Bytes, kinds: type[K]) -> tuple[K, Reader]:
+    view = memoryview(raw)
+    if len(view) < 7 or view[:1] != _MAGIC:
+        raise WireError("it is not an Umbel message")
+    if view[1] != WIRE_VERSION:
+        raise WireError(
+            f"it has wire version {view[1]} and its reader has version {WIRE_VERSION}; "
+            "install the same Umbel at the site and at the coordinator"
+        )
+    if zlib.crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
+        raise WireError("it is truncated or corrupt: its checksum is wrong")
+    try:
+        return kinds(view[2]), Reader(view[3:-4])
+    except ValueError:
+        raise WireError(f"its kind, {view[2]}, is unknown") from None
+
+
+def status_of(raw: Bytes) -> int | None:
+    """A look at a reply's status, without checking the rest."""
+    return raw[2] if len(raw) > 2 else None
+
+
+def printable(text: str) -> str:
+    """Another party's words, made safe for a terminal and a log."""
+    return "".join(character if character.isprintable() else " " for character in text[:MAX_TEXT])
+
+
+def _read_name(reader: Reader) -> str:
+    raw = reader.sized()
+    name = bytes(raw[:256]).decode(errors="replace")
+    if not 0 < len(raw) < 256 or not name.isprintable():
+        raise WireError("it holds a name that is empty, too long or unprintable")
+    return name

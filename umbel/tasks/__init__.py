@@ -1,0 +1,8 @@
+"""Tasks: a model, its data and its loss. Each subpackage that defines a named `Task` registers it."""
+
+from umbel.common.catalog import Catalog
+from umbel.tasks.base import Data, Task
+
+TASKS: Catalog[Task] = Catalog(Task, __name__, key="name")
+
+__all__ = ["TASKS", "Data", "Task"]

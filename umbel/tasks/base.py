@@ -1,0 +1,114 @@
+"""The task interface."""
+
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor, nn
+from torch.utils.data import TensorDataset, default_collate
+
+from umbel.common.catalog import Plugin
+from umbel.common.codecs import SyntheticShape
+from umbel.common.errors import UsageError
+from umbel.common.overrides import is_path_key
+
+Split = Literal["train", "test"]
+Column = Sequence[Any] | NDArray[Any] | Tensor
+
+
+@dataclass(frozen=True)
+class Data:
+    """Examples, and what is known of each. Only `examples` is always needed."""
+
+    examples: Any  # anything with len() and indexing, such as a torch Dataset
+    labels: Column | None = None  # for the dirichlet and shards partitions
+    sites: Column | None = None  # for the natural partition
+    providers: Column | None = None  # for provider-level privacy; no partition splits a provider
+
+    def __post_init__(self) -> None:
+        for name in ("labels", "sites", "providers"):
+            column = getattr(self, name)
+            if column is not None and len(column) != len(self):
+                raise UsageError(f"The task's data has {len(self)} examples and {len(column)} {name}. Give one each.")
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+
+class Task(Plugin):
+    """What is learned, and from what. A subclass's fields are its keys under `[task]`.
+
+    It must write `build_model`, `load` and `loss`. The other methods have defaults.
+    """
+
+    # The figure that picks the best model, and the figures of which less is better.
+    headline: ClassVar[str] = "loss"
+    costs: ClassVar[frozenset[str]] = frozenset({"loss"})
+    # Whether the model is a classifier of continuous inputs, as synthetic codecs need. See `synthetic_shape`.
+    continuous_inputs: ClassVar[bool] = False
+    # Keys that a site takes from its own file and never from the server, as it does `path` and every `*_path`.
+    site_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys that name pretrained models, which a site's file must allow.
+    pretrained_keys: ClassVar[frozenset[str]] = frozenset()
+
+    path: Path | None = Field(None, description="Where the data is.")
+
+    @classmethod
+    def own_keys(cls) -> frozenset[str]:
+        """`site_keys`, and every key that holds a path."""
+        return cls.site_keys | {key for key in cls.model_fields if is_path_key(key)}
+
+    @classmethod
+    def recognise(cls, path: Path) -> dict[str, Any]:
+        """The keys with which the files in `path` can be read, so that a site can check its data by itself."""
+        return {}
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """A new model. The global generators are seeded, so every site builds the same one. It must not read data."""
+
+    @abstractmethod
+    def load(self, split: Split) -> Data | None:
+        """The examples of a split, or None where there is no such split."""
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:
+        """The batch's mean loss. Or a mapping with that as "loss", beside parts of it to log."""
+
+    def score(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
+        """The figures of a batch, each a mean over its examples."""
+        loss = self.loss(model, batch)
+        return {"loss": loss} if isinstance(loss, Tensor) else loss
+
+    def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
+        """The figures of (batch, size) pairs. Write this in place of `score` for figures that aren't plain means."""
+        totals: dict[str, float] = defaultdict(float)
+        count = 0
+        for batch, size in batches:
+            count += size
+            for name, value in self.score(model, batch).items():
+                totals[name] += float(value) * size
+        return {name: total / count for name, total in totals.items()}
+
+    def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Any:
+        """Gather examples into a batch. Augmentation goes here; the global generators are seeded."""
+        if type(examples) is TensorDataset:
+            return [tensor.index_select(0, indices) for tensor in examples.tensors]
+        return default_collate([examples[index] for index in indices.tolist()])
+
+    def resolved(self) -> Self:
+        """A copy with the settings that come from the data filled in. Only the server calls it, once for a run."""
+        return self
+
+    def site_only(self, model: nn.Module) -> Collection[str]:
+        """Names in the model's `state_dict` that each site trains for itself and never sends."""
+        return ()
+
+    def synthetic_shape(self) -> SyntheticShape | None:
+        """With `continuous_inputs`: the shape of one input to the model, and the number of classes that it scores."""
+        return None

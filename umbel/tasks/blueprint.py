@@ -1,0 +1,108 @@
+"""What the server and every site each build from the same settings: the task, the model and the codecs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from umbel.common.binary import Bytes
+from umbel.common.codecs import CODECS, CodecContext
+from umbel.common.compatibility import check_model
+from umbel.common.config import SharedConfig
+from umbel.common.devices import to_device
+from umbel.common.errors import UsageError
+from umbel.common.layout import Layout, Weights
+from umbel.common.privacy.batchnorm import to_groupnorm
+from umbel.common.seeding import Part, seeded_globals, torch_generator
+from umbel.tasks import TASKS
+from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.partition import Indices
+
+Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share
+
+
+def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data | None:
+    if split not in loaded:
+        with seeded_globals(seed, "load", split):
+            data = task.load(split)
+        if not isinstance(data, Data | None):
+            raise UsageError(f"{type(task).__name__}.load must return umbel.Data(examples), or None.")
+        loaded[split] = data
+    return loaded[split]
+
+
+class Blueprint:
+    """One resident model with its layout. Whoever uses the model first writes their weights into it."""
+
+    def __init__(
+        self,
+        config: SharedConfig,
+        device: torch.device,
+        *,
+        task_keys: Mapping[str, Any] | None = None,
+        loaded: Loaded | None = None,
+    ) -> None:
+        self.config, self.device = config, device
+        self._loaded = {} if loaded is None else loaded
+        self.task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
+        self.uplink = CODECS.build(config.uplink, section="uplink")
+        self.downlink = CODECS.build(config.downlink, section="downlink")
+        with seeded_globals(config.seed, "model"):
+            model = self.task.build_model()
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
+        if config.privacy.batchnorm == "groupnorm":
+            to_groupnorm(model)
+        self.model = model.to(device)
+        self.layout = Layout(model, site_only=self.task.site_only(model))
+        check_model(config, self.layout, uplink=self.uplink, downlink=self.downlink)
+        self.fingerprint = self.layout.fingerprint(model)
+        self.initial = self.layout.read(model)
+        self.initial_digest = self.layout.digest(self.initial)
+
+    @property
+    def sends_buffers(self) -> bool:
+        """Under privacy no buffer leaves a site, since buffers get no noise."""
+        return not self.config.privacy.on
+
+    @property
+    def sites_keep_state(self) -> bool:
+        """Whether a site needs anything from one round in the next."""
+        residual = self.uplink.feeds_back(self.config.uplink)
+        return residual or self.downlink.lossy or self.config.train.keep_optimizer or bool(self.layout.site_only)
+
+    def patched(self, vector: Tensor, patch: Bytes) -> Tensor:
+        """The global parameters after one downlink patch. The server and the sites both compute them here."""
+        return self.layout.rounded(vector + self.downlink.decode(patch, self.patch_context(vector)))
+
+    def patch_context(self, vector: Tensor, *purpose: Part) -> CodecContext:
+        # The first buffers stand in, since a site that is catching up never saw those of the rounds that it missed.
+        return self.context(Weights(vector, self.initial.buffers), *purpose)
+
+    def context(self, reference: Weights, *purpose: Part) -> CodecContext:
+        return CodecContext(
+            layout=self.layout,
+            model=self.model,
+            reference=reference,
+            synthetic=self.task.synthetic_shape(),
+            generator=torch_generator(self.config.seed, *purpose),
+        )
+
+    def load(self, split: Split) -> Data | None:
+        return load_split(self.task, split, self._loaded, seed=self.config.seed)
+
+    def score(self, data: Data, indices: Indices | None = None, *, batch_size: int, prefix: str) -> dict[str, float]:
+        """The task's figures for the model as it stands. No examples give no figures."""
+        chosen = torch.arange(len(data)) if indices is None else torch.from_numpy(indices)
+        if not len(chosen):
+            return {}
+
+        def batches() -> Iterator[tuple[Any, int]]:
+            for part in chosen.split(batch_size):
+                yield to_device(self.task.batch(data.examples, part, training=False), self.device), len(part)
+
+        self.model.eval()
+        with torch.no_grad(), seeded_globals(self.config.seed, "evaluate", device=self.device):
+            figures = self.task.evaluate(self.model, batches())
+        return {f"{prefix}_{name}": float(value) for name, value in figures.items()}

@@ -1,0 +1,5 @@
+"""Image classification."""
+
+from umbel.tasks.image.task import ImageTask
+
+__all__ = ["ImageTask"]

@@ -1,0 +1,102 @@
+"""Classifiers from the federated learning literature, sized to the data."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Literal
+
+from torch import nn
+
+Name = Literal["mlp", "cnn", "convnet", "lenet5", "vgg11", "resnet18", "resnet20", "regnet"]
+Shape = tuple[int, int, int]
+
+
+def build(name: Name, shape: Shape, classes: int, *, hidden: Sequence[int]) -> nn.Module:
+    if name == "mlp":
+        return nn.Sequential(*_dense([math.prod(shape), *hidden, classes]))
+    builders = {
+        "cnn": _cnn,
+        "convnet": _convnet,
+        "lenet5": _lenet5,
+        "vgg11": _vgg11,
+        "resnet18": _resnet18,
+        "resnet20": _resnet20,
+        "regnet": _regnet,
+    }
+    return builders[name](shape, classes)
+
+
+def _dense(widths: Sequence[int]) -> list[nn.Module]:
+    layers: list[nn.Module] = [nn.Flatten()]
+    for inputs, outputs in itertools.pairwise(widths):
+        layers += [nn.Linear(inputs, outputs), nn.ReLU()]
+    return layers[:-1]
+
+
+def _stack(
+    shape: Shape, stages: Sequence[Sequence[int]], head: Sequence[int], *, kernel: int, norm: str = ""
+) -> nn.Module:
+    """Stages of convolutions, each followed by halving, and then dense layers."""
+    channels, height, width = shape
+    layers: list[nn.Module] = []
+    for stage in stages:
+        for outputs in stage:
+            layers.append(nn.Conv2d(channels, outputs, kernel, padding="same"))
+            if norm:
+                layers.append(nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(8, outputs))
+            layers.append(nn.ReLU())
+            channels = outputs
+        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        height, width = -(-height // 2), -(-width // 2)
+    if max(height, width) > 8:  # keeps the first dense layer small for large images
+        height, width = min(height, 8), min(width, 8)
+        layers.append(nn.AdaptiveAvgPool2d((height, width)))
+    return nn.Sequential(*layers, *_dense([channels * height * width, *head]))
+
+
+def _cnn(shape: Shape, classes: int) -> nn.Module:
+    return _stack(shape, [[16], [32]], [128, classes], kernel=3)
+
+
+def _convnet(shape: Shape, classes: int) -> nn.Module:
+    return _stack(shape, [[128]] * 3, [classes], kernel=3, norm="group")
+
+
+def _lenet5(shape: Shape, classes: int) -> nn.Module:
+    return _stack(shape, [[6], [16]], [120, 84, classes], kernel=5)
+
+
+def _vgg11(shape: Shape, classes: int) -> nn.Module:
+    return _stack(shape, [[64], [128], [256] * 2, [512] * 2, [512] * 2], [classes], kernel=3, norm="batch")
+
+
+def _resnet18(shape: Shape, classes: int) -> nn.Module:
+    from torchvision.models import resnet18
+
+    model = resnet18(num_classes=classes)
+    if max(shape[1:]) <= 64:  # ImageNet's stem would shrink a small image to nothing
+        model.conv1, model.maxpool = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False), nn.Identity()
+    else:
+        model.conv1 = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
+    return model
+
+
+def _resnet20(shape: Shape, classes: int) -> nn.Module:
+    from torchvision.models.resnet import BasicBlock
+
+    layers: list[nn.Module] = [nn.Conv2d(shape[0], 16, 3, padding=1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+    for inputs, outputs in itertools.pairwise([16] * 4 + [32] * 3 + [64] * 3):
+        if inputs == outputs:
+            layers.append(BasicBlock(inputs, outputs))
+        else:
+            shortcut = nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride=2, bias=False), nn.BatchNorm2d(outputs))
+            layers.append(BasicBlock(inputs, outputs, stride=2, downsample=shortcut))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *_dense([64, classes]))
+
+
+def _regnet(shape: Shape, classes: int) -> nn.Module:
+    from torchvision.models import regnet_x_400mf
+
+    model = regnet_x_400mf(num_classes=classes)
+    model.stem[0] = nn.Conv2d(shape[0], 32, 3, stride=1 if max(shape[1:]) <= 64 else 2, padding=1, bias=False)
+    return model

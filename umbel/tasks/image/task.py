@@ -1,0 +1,122 @@
+"""The `image` task."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, pad
+
+from umbel.common.codecs import SyntheticShape
+from umbel.common.errors import UsageError
+from umbel.common.seeding import numpy_generator
+from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.image import benchmarks, folder, models
+from umbel.tasks.image.benchmarks import Spec
+
+
+class ImageTask(Task):
+    """Classify images, which are held in memory as bytes and normalised by public constants."""
+
+    name: ClassVar[str] = "image"
+    headline: ClassVar[str] = "accuracy"
+    continuous_inputs: ClassVar[bool] = True
+    site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers"})
+
+    dataset: Literal["digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "folder"] = Field(
+        "digits", description="`folder` reads your own images."
+    )
+    download: bool = Field(False, description="Fetch a missing benchmark into `path`.")
+    split: benchmarks.EmnistSplit = Field("balanced", description="`emnist`: which of its label sets.")
+    model: models.Name = Field("mlp", description="The architecture, sized to the data.")
+    hidden: tuple[PositiveInt, ...] = Field((200, 200), description="`mlp`: the widths of its hidden layers.")
+    augment: bool = Field(False, description="Train on random shifts and mirror images.")
+    classes: tuple[str, ...] | None = Field(None, min_length=1, description="`folder`: class names. Unset: found.")
+    size: tuple[PositiveInt, PositiveInt] | None = Field(
+        None, description="`folder`: height and width. Unset: the commonest, scaled down to 224."
+    )
+    channels: Literal[1, 3] | None = Field(None, description="`folder`: grey or colour. Unset: found.")
+    providers: int | None = Field(None, ge=1, description="Group the images at random into so many providers.")
+
+    @classmethod
+    def recognise(cls, path: Path) -> dict[str, Any]:
+        return benchmarks.recognise(path) or {"dataset": "folder"}
+
+    def resolved(self) -> Self:
+        if self.dataset != "folder":
+            if given := [key for key in ("classes", "size", "channels") if getattr(self, key)]:
+                raise UsageError(f"task.{given[0]} applies only to task.dataset = 'folder'. Drop it.")
+            needs_path = self.path is None and self.dataset != "digits"
+            return self.model_copy(update={"path": Path("data", self.dataset).resolve()}) if needs_path else self
+        if self.classes and self.size and self.channels:
+            return self
+        classes, size, channels = folder.survey(self._folder())
+        found = {"classes": self.classes or classes, "size": self.size or size, "channels": self.channels or channels}
+        return self.model_copy(update=found)
+
+    def build_model(self) -> nn.Module:
+        return models.build(self.model, self._spec.shape, self._spec.classes, hidden=self.hidden)
+
+    def load(self, split: Split) -> Data | None:
+        if self.dataset == "folder":
+            data = folder.load(self._folder(), split, classes=self.classes or (), shape=self._spec.shape)
+        elif self.dataset == "digits":
+            data = benchmarks.digits(split)
+        else:
+            data = benchmarks.load(self.dataset, self.split, self._folder(), split, download=self.download)
+        if data is None or split == "test" or not self.providers:
+            return data
+        return replace(data, providers=numpy_generator("providers").permutation(len(data)) % self.providers)
+
+    def batch(self, examples: Any, indices: Tensor, *, training: bool) -> tuple[Tensor, Tensor]:
+        pixels, labels = super().batch(examples, indices, training=training)
+        if training and self.augment:
+            pixels = _shift_and_mirror(pixels)
+        mean, scale = self._normalisation
+        return pixels.float().sub_(mean).mul_(scale), labels
+
+    def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return cross_entropy(model(batch[0]), batch[1])
+
+    def score(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Mapping[str, Tensor | float]:
+        logits, labels = model(batch[0]), batch[1]
+        return {
+            "loss": cross_entropy(logits, labels),
+            "accuracy": int((logits.argmax(1) == labels).sum()) / len(labels),
+        }
+
+    def synthetic_shape(self) -> SyntheticShape:
+        return SyntheticShape(self._spec.shape, self._spec.classes)
+
+    @cached_property
+    def _spec(self) -> Spec:
+        if self.dataset != "folder":
+            return benchmarks.spec(self.dataset, self.split)
+        if not (self.classes and self.size and self.channels):
+            raise UsageError("An image folder needs task.classes, task.size and task.channels. Set them.")
+        return Spec((self.channels, *self.size), len(self.classes), (0.5,), (0.25,))
+
+    @cached_property
+    def _normalisation(self) -> tuple[Tensor, Tensor]:
+        mean, deviation = (255 * torch.tensor(values).view(-1, 1, 1) for values in (self._spec.mean, self._spec.std))
+        return mean, 1 / deviation
+
+    def _folder(self) -> Path:
+        if self.path is None:
+            raise UsageError(f"task.dataset = {self.dataset!r} needs task.path. Set it to the folder with the data.")
+        return self.path
+
+
+def _shift_and_mirror(pixels: Tensor) -> Tensor:
+    count, _, height, width = pixels.shape
+    margin = max(1, min(height, width) // 8)
+    rows = torch.randint(2 * margin + 1, (count, 1)) + torch.arange(height)
+    columns = torch.randint(2 * margin + 1, (count, 1)) + torch.arange(width)
+    columns = torch.where(torch.rand(count, 1) < 0.5, columns, columns.flip(1))
+    padded = pad(pixels, (margin,) * 4)
+    picked = padded[torch.arange(count)[:, None, None], :, rows[:, :, None], columns[:, None, :]]
+    return picked.permute(0, 3, 1, 2).contiguous()

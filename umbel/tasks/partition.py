@@ -1,0 +1,113 @@
+"""Dealing pooled data to simulated sites, and setting shares of it aside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.config import ClientsConfig
+from umbel.common.errors import UsageError
+from umbel.common.seeding import Part, derive_seed, numpy_generator
+from umbel.tasks.base import Data
+
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Partition:
+    sites: Mapping[str, Indices]
+    validation: Indices  # kept by the server
+
+
+def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: float = 0.0) -> Partition:
+    """Give every example to one site, or to the server's validation set. A provider is never split."""
+    units = _codes(data.providers) if data.providers is not None else np.arange(len(data))
+    count = int(units.max(initial=-1)) + 1
+    generator = numpy_generator(seed, "partition")
+    order = generator.permutation(count)
+    dealt = order[round(validation * count) :]
+    names = [f"site-{index}" for index in range(clients.count)]
+    owners = np.full(count, clients.count)  # one past the last site stands for the server
+    if clients.count == 1 or clients.partition == "iid":
+        owners[dealt] = np.arange(len(dealt)) % clients.count
+    elif clients.partition == "natural":
+        names = natural_sites(data)
+        if len(names) != clients.count:
+            raise UsageError(
+                f"The data names {len(names)} sites and clients.count is {clients.count}. "
+                f"Set clients.count={len(names)}, or 1 to pool them."
+            )
+        owners[dealt] = _site_of_each_unit(data, units, count)[dealt]
+    else:
+        if data.labels is None:
+            raise UsageError(f"clients.partition = {clients.partition!r} needs labels, and the data has none. Use iid.")
+        deal = _dirichlet if clients.partition == "dirichlet" else _shards
+        owners[dealt] = deal(_commonest(_codes(data.labels), units, count)[dealt], clients, generator)
+    *shares, kept = group(owners[units], clients.count + 1)
+    return Partition(dict(zip(names, shares, strict=True)), kept)
+
+
+def natural_sites(data: Data) -> list[str]:
+    if data.sites is None:
+        raise UsageError("clients.partition = 'natural' needs data that names its sites, and this doesn't. Use iid.")
+    return [str(name) for name in np.unique(np.asarray(data.sites))]
+
+
+def hold_out(indices: Indices, providers: NDArray[Any] | None, share: float, *key: Part) -> list[Indices]:
+    """Split a site's examples into training, validation and test, with `share` going to the last two.
+
+    A provider goes whole, by a draw of its own: where it lands must not depend on who else is there.
+    """
+    if not share:
+        return [indices, indices[:0], indices[:0]]
+    if providers is None:
+        kept = min(max(1, round(share * len(indices))), max(0, len(indices) - 1))
+        shuffled = numpy_generator(*key).permutation(indices)
+        return [np.sort(part) for part in (shuffled[kept:], shuffled[: kept // 2], shuffled[kept // 2 : kept])]
+    names, codes = np.unique(providers[indices], return_inverse=True)
+    draws = np.array([derive_seed(*key, str(name)) / 2**63 for name in names])[codes]
+    return [indices[draws >= share], indices[draws < share / 2], indices[(draws >= share / 2) & (draws < share)]]
+
+
+def group(codes: Indices, count: int) -> list[Indices]:
+    """For each code below `count`, the ascending positions that hold it."""
+    return np.split(np.argsort(codes, kind="stable"), np.bincount(codes, minlength=count).cumsum())[:-1]
+
+
+def _codes(column: Any) -> Indices:
+    return np.unique(np.asarray(column), return_inverse=True)[1]
+
+
+def _commonest(labels: Indices, units: Indices, count: int) -> Indices:
+    pairs, tallies = np.unique(np.stack([units, labels]), axis=1, return_counts=True)
+    order = np.lexsort((tallies, pairs[0]))
+    return pairs[1, order][np.searchsorted(pairs[0, order], np.arange(count), side="right") - 1]
+
+
+def _site_of_each_unit(data: Data, units: Indices, count: int) -> Indices:
+    sites = _codes(data.sites)
+    owners = _commonest(sites, units, count)
+    if len(split := np.flatnonzero(owners[units] != sites)):
+        provider = np.asarray(data.providers)[split[0]]
+        raise UsageError(f"Provider {str(provider)!r} has records at two sites. A provider must be at one site only.")
+    return owners
+
+
+def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
+    """Each class is spread over the sites in proportions of its own (Hsu et al. 2019)."""
+    owners = np.empty_like(labels)
+    for members in group(labels, 0):
+        edges = generator.dirichlet(np.full(clients.count, clients.alpha)).cumsum()[:-1] * len(members)
+        owners[members] = np.searchsorted(edges, np.arange(len(members)) + 0.5)
+    return owners
+
+
+def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
+    """Sort by label, cut into equal runs, and deal the runs (McMahan et al. 2017)."""
+    shards = clients.count * clients.shards
+    owners = np.empty_like(labels)
+    shard_of_rank = np.arange(len(labels)) * shards // max(1, len(labels))
+    owners[np.argsort(labels, kind="stable")] = generator.permutation(shards)[shard_of_rank] // clients.shards
+    return owners
