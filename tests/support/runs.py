@@ -1,0 +1,112 @@
+"""Helpers that run experiments and read what they leave."""
+
+import csv
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import tomli_w
+import torch
+from safetensors.torch import load_file
+
+import umbel
+from umbel.common.overrides import apply_overrides
+from umbel.experiment import load_experiment
+from umbel.server.loop import Coordinator
+from umbel.server.workshop import new_run
+from umbel.simulation.engines import open_grid
+
+ROOT = Path(__file__).parents[2]
+UMBEL = [sys.executable, "-m", "umbel"]
+CLIENT_DP = {"privacy.unit": "client", "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
+PROVIDER_DP = {**CLIENT_DP, "privacy.unit": "provider", "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
+
+
+def blobs(changes=None):
+    table = {
+        "rounds": 3,
+        "import_path": str(ROOT),
+        "task": {"name": "tests.support.tasks:Blobs"},
+        "clients": {"count": 3},
+        "train": {"lr": 0.1, "batch_size": 16, "device": "cpu"},
+    }
+    return apply_overrides(table, changes or {})
+
+
+def simulate(changes=None, out=None):
+    return umbel.simulate(blobs(changes), out=out)
+
+
+def write_experiment(changes=None, path="experiment.toml"):
+    Path(path).write_text(tomli_w.dumps(blobs(changes)))
+    return str(path)
+
+
+def simulate_through(tamper, changes=None):
+    """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none."""
+    experiment = load_experiment(blobs(changes))
+    run, workshop = new_run(experiment, None)
+    with open_grid(experiment, experiment.simulated_sites(), run.sites_path, model_bytes=1) as grid:
+        honest_reply, honest_pull, lost = grid._reply, grid.pull_messages, set()
+
+        def reply(message, raw):
+            arrived = tamper(grid._request(message).site, int(message.metadata.group_id), raw)
+            if arrived is None:
+                lost.add(message.metadata.message_id)
+            return honest_reply(message, arrived or b"")
+
+        grid._reply = reply
+        grid.pull_messages = lambda ids: (m for m in honest_pull(ids) if m.metadata.reply_to_message_id not in lost)
+        Coordinator(run, workshop).run(grid)
+    return run
+
+
+def weights(folder, name="model.safetensors"):
+    return load_file(Path(folder) / name)
+
+
+def same_bits(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def flat(tensors):
+    return torch.cat([tensors[name].double().flatten() for name in sorted(tensors)])
+
+
+def lines(path):
+    text = Path(path).read_text() if Path(path).exists() else ""
+    return [json.loads(line) for line in text.split("\n")[:-1]]
+
+
+def untimed(metrics):
+    return [{name: value for name, value in line.items() if name not in ("seconds", "clock")} for line in metrics]
+
+
+def traffic(folder):
+    with (Path(folder) / "traffic.csv").open() as file:
+        return list(csv.DictReader(file))
+
+
+def cli(*arguments, timeout=400, before=()):
+    return subprocess.run([*before, *UMBEL, *map(str, arguments)], capture_output=True, text=True, timeout=timeout)
+
+
+def wait_for(condition, seconds=180):
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def alive(processes):
+    def lives(process):
+        try:
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if lives(process)]

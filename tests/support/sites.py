@@ -1,0 +1,52 @@
+"""A real site's host, spoken to in bytes as a server would."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from umbel.client.host import Host, Request
+from umbel.client.settings import Policy, pooled_host
+from umbel.common.layout import digest
+from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply
+from umbel.experiment import load_experiment, make_plan
+from umbel.strategies.downlink import Downlink
+from umbel.tasks.blueprint import Blueprint
+
+from .runs import blobs
+
+
+class Line:
+    """One site that holds all of the task's data, and enough of a server to instruct it."""
+
+    def __init__(self, changes=None, *, policy=None, run="0" * 16, state="state", forged=None):
+        self.config = load_experiment(blobs(changes)).config
+        own = {"pooled": False, "policy": Policy(**policy or {})}
+        self.settings = pooled_host(self.config, Path(state).resolve()).model_copy(update=own)
+        self.plan = make_plan(self.config, run)
+        self.plan = forged(self.plan) if forged else self.plan
+        self.blueprint = Blueprint(self.config, torch.device("cpu"))
+        self.downlink = Downlink(self.blueprint, self.blueprint.initial)
+        self.sent = []
+        self.restart()
+
+    def restart(self):
+        self.host = Host(self.settings)
+
+    def instruction(self, number=1, accepted=NO_TOKEN, action=Action.TRAIN):
+        return Instruction(
+            action, digest([self.plan.model_dump_json().encode()]), number, self.downlink.digest, accepted
+        )
+
+    def send(self, instruction, body=None):
+        self.sent += self.host.answer([Request("hospital", instruction.encode(), body or self.downlink.body())])
+        return Reply.decode(self.sent[-1])
+
+    def join(self):
+        return self.send(replace(self.instruction(0), action=Action.JOIN), self.plan.model_dump_json().encode())
+
+    def train(self, number=1, accepted=NO_TOKEN):
+        return self.send(self.instruction(number, accepted))
+
+    def decode(self, reply):
+        return self.blueprint.uplink.decode(reply.payload, self.blueprint.context(self.downlink.reference))

@@ -1,0 +1,119 @@
+"""Tasks as a user would write them, small enough to train in milliseconds."""
+
+import os
+import time
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+import umbel
+from umbel.common.codecs import SyntheticShape
+
+WIDTH, CLASSES = 12, 3
+SECRET = "patient Jane Roe"
+
+
+class Tied(nn.Module):
+    """Two layers with one weight, around BatchNorm, and a mask that holds an infinity."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm = nn.Linear(WIDTH, WIDTH), nn.BatchNorm1d(WIDTH)
+        self.second, self.head = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.second.weight = self.first.weight
+        self.register_buffer("mask", torch.tensor([0.0, float("-inf")]))
+
+    def forward(self, inputs):
+        return self.head(self.second(self.norm(self.first(inputs)).tanh()).tanh())
+
+
+class Blobs(umbel.Task):
+    """Three Gaussian blobs. Provider N holds the same records however many providers there are."""
+
+    continuous_inputs: ClassVar[bool] = True
+    headline: ClassVar[str] = "accuracy"
+
+    model: str = "mlp"
+    dtype: str = "float32"
+    groups: int = 24
+    each: int = 10
+    width: int = 16
+    nan_groups: tuple[int, ...] = ()
+    raising_groups: tuple[int, ...] = ()
+
+    def build_model(self):
+        layers = [nn.Linear(WIDTH, self.width), nn.Tanh(), nn.Linear(self.width, CLASSES)]
+        if self.model == "dropout":
+            layers.insert(1, nn.Dropout(0.3))
+        model = Tied() if self.model == "tied" else nn.Sequential(*layers)
+        if self.model == "frozen":
+            model[0].requires_grad_(False)
+        return model.to(getattr(torch, self.dtype))
+
+    def site_only(self, model):
+        return ["2.bias"] if self.model == "personal" else []
+
+    def load(self, split):
+        groups = range(self.groups) if split == "train" else range(10_000, 10_012)
+        inputs, labels, owners = (torch.cat(column) for column in zip(*map(self._records, groups), strict=True))
+        dataset = TensorDataset(inputs.to(getattr(torch, self.dtype)), labels, owners)
+        return umbel.Data(dataset, labels=labels, providers=owners, sites=[f"clinic {n % 3}" for n in owners.tolist()])
+
+    def loss(self, model, batch):
+        if set(batch[2].tolist()) & set(self.raising_groups):
+            raise ValueError(f"bad record of {SECRET}")
+        loss = cross_entropy(model(batch[0]).float(), batch[1])
+        return {"loss": loss, "half": loss / 2}
+
+    def score(self, model, batch):
+        logits = model(batch[0]).float()
+        return {"loss": cross_entropy(logits, batch[1]), "accuracy": (logits.argmax(1) == batch[1]).float().mean()}
+
+    def synthetic_shape(self):
+        return SyntheticShape((WIDTH,), CLASSES)
+
+    def _records(self, group):
+        generator = torch.Generator().manual_seed(group)
+        labels = torch.randint(CLASSES, (self.each,), generator=generator)
+        inputs = torch.randn(self.each, WIDTH, generator=generator) + 2.5 * torch.eye(CLASSES, WIDTH)[labels]
+        return inputs * (torch.nan if group in self.nan_groups else 1), labels, torch.full((self.each,), group)
+
+
+class Tokens(Blobs):
+    continuous_inputs: ClassVar[bool] = False
+
+
+class Gated(Blobs):
+    """Holds up training while the site's own folder has a file named `hold`, and says so in `holding`."""
+
+    def loss(self, model, batch):
+        while self.path and (self.path / "hold").exists():
+            (self.path / "holding").write_text(str(os.getpid()))
+            time.sleep(0.05)
+        return super().loss(model, batch)
+
+    def build_model(self):
+        other = self.path and Path(self.path, "other-model").exists()
+        return nn.Linear(WIDTH, CLASSES) if other else super().build_model()
+
+
+class Canaries(umbel.Task):
+    """Each unit that is present pushes its own coordinate as hard as it can, and no other."""
+
+    count: int
+
+    def build_model(self):
+        model = nn.Linear(self.count, 1, bias=False)
+        nn.init.zeros_(model.weight)
+        return model
+
+    def load(self, split):
+        present = torch.arange(0, self.count, 2)
+        return umbel.Data(TensorDataset(present), providers=present)
+
+    def loss(self, model, batch):
+        return -1000 * model.weight[0, batch[0]].sum()

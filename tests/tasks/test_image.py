@@ -1,0 +1,168 @@
+import gzip
+import pickle
+import struct
+import typing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import umbel
+from tests.support.data import cifar_subset, fashion_mnist
+from umbel.tasks.image import ImageTask, models
+
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
+
+
+def write_idx(path, array):
+    raw = struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(gzip.compress(raw) if path.suffix == ".gz" else raw)
+
+
+def write_images(root, splits=("train", "test"), inner=""):
+    for split in splits:
+        for label, shade in (("dark", 30), ("light", 220)):
+            folder = Path(root, split, label, inner)
+            folder.mkdir(parents=True, exist_ok=True)
+            for index in range(4):
+                Image.new("RGB", (10, 8), (shade + index,) * 3).save(folder / f"{index}.png")
+
+
+def folder_task(root, **keys):
+    return ImageTask(dataset="folder", path=root, **keys).resolved()
+
+
+@pytest.mark.parametrize("name", typing.get_args(models.Name))
+@pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (1, 70, 45)])
+def test_every_model_fits_the_data(name, shape):
+    assert models.build(name, shape, 7, hidden=[5])(torch.zeros(2, *shape)).shape == (2, 7)
+
+
+@pytest.mark.parametrize(("name", "size"), [("resnet18", 11_173_962), ("resnet20", 272_474), ("vgg11", 9_231_114)])
+def test_the_cifar_models_have_their_published_sizes(name, size):
+    assert sum(p.numel() for p in models.build(name, (3, 32, 32), 10, hidden=[]).parameters()) == size
+
+
+@pytest.mark.parametrize("place", ["{}", "{}.gz", "MNIST/raw/{}"])
+def test_idx_files_are_read_as_torchvision_reads_them(place):
+    from torchvision.datasets.mnist import read_image_file
+
+    write_idx(Path("plain"), PIXELS)
+    write_idx(Path("d", place.format("train-images-idx3-ubyte")), PIXELS)
+    write_idx(Path("d", place.format("train-labels-idx1-ubyte")), np.arange(6))
+    pixels, labels = ImageTask(dataset="mnist", path="d").load("train").examples.tensors
+    assert torch.equal(pixels[:, 0], read_image_file("plain"))
+    assert labels.tolist() == list(range(6))
+
+
+def test_emnist_letters_stand_upright_and_count_from_zero():
+    write_idx(Path("emnist-letters-test-images-idx3-ubyte"), PIXELS)
+    write_idx(Path("emnist-letters-test-labels-idx1-ubyte"), np.arange(21, 27))
+    pixels, labels = ImageTask(dataset="emnist", split="letters", path=".").load("test").examples.tensors
+    assert (pixels[0, 0].tolist(), int(labels.max())) == (PIXELS[0].T.tolist(), 25)
+
+
+def test_missing_cut_and_mismatched_files_are_named():
+    task, images = ImageTask(dataset="mnist", path="."), Path("train-images-idx3-ubyte.gz")
+    with pytest.raises(umbel.UsageError, match=r"train-images-idx3-ubyte.*task\.download=true"):
+        task.load("train")
+    write_idx(images, PIXELS)
+    write_idx(Path("train-labels-idx1-ubyte"), np.arange(5))
+    with pytest.raises(umbel.UsageError, match="not 5 images"):
+        task.load("train")
+    images.write_bytes(images.read_bytes()[:100])
+    with pytest.raises(umbel.UsageError, match=r"ubyte\.gz is not a whole IDX file"):
+        task.load("train")
+
+
+def test_cifar_batches_are_read_and_one_that_would_run_code_is_refused():
+    class Runs:
+        def __reduce__(self):
+            return open, ("trace", "w")
+
+    rows, task = np.arange(2 * 3072).reshape(2, 3072).astype(np.uint8), ImageTask(dataset="cifar100", path=".")
+    Path("test").write_bytes(pickle.dumps({"data": rows, "fine_labels": [99, 3]}, protocol=2))
+    pixels, labels = task.load("test").examples.tensors
+    assert (pixels.flatten(1).tolist(), labels.tolist()) == (rows.tolist(), [99, 3])
+    Path("test").write_bytes(pickle.dumps(Runs()))
+    with pytest.raises(umbel.UsageError, match="would run"):
+        task.load("test")
+    assert not Path("trace").exists()
+
+
+def test_a_folder_as_people_keep_it_reads_like_a_clean_one():
+    write_images("clean"), write_images("my scans", splits=("Train", "test"))
+    messy = Path("my scans/Train/dark")
+    for litter in (".DS_Store", "._0.png", "Thumbs.db", "../.thumbnails/a.png", "../../__MACOSX/a.png", "notes.txt"):
+        (messy / litter).parent.mkdir(exist_ok=True)
+        (messy / litter).write_bytes(b"not an image")
+    (messy / "0.png").rename(messy / "0.PNG")
+    Image.new("L", (10, 8), 31).save(messy / "1.png")
+    Image.new("RGBA", (33, 50), (32, 32, 32, 255)).save(messy / "2.png")
+    Image.fromarray(np.full((8, 10), 33 * 257, np.uint16)).save(messy / "3.png")
+    clean, found = folder_task("clean"), folder_task("my scans")
+    assert (found.classes, found.size, found.channels) == (("dark", "light"), (8, 10), 3)
+    torch.testing.assert_close(found.load("train").examples.tensors, clean.load("train").examples.tensors)
+
+
+def test_a_broken_image_and_an_unknown_test_class_are_named():
+    write_images("d")
+    task = folder_task("d")
+    Path("d/test/dark").rename("d/test/drak")
+    with pytest.raises(umbel.UsageError, match="drak"):
+        task.load("test")
+    Path("d/train/dark/2.png").write_bytes(b"broken")
+    with pytest.raises(umbel.UsageError, match=r"2\.png is not a readable image"):
+        task.load("train")
+
+
+def test_folders_name_sites_and_providers():
+    write_images("d/north", inner="patient 1"), write_images("d/south", inner="patient 2")
+    data = folder_task("d").load("train")
+    assert set(zip(data.sites, data.providers, strict=True)) == {("north", "patient 1"), ("south", "patient 2")}
+    config = {"task": {"name": "image", "dataset": "folder", "path": "d"}, "clients": {"partition": "natural"}}
+    last = umbel.simulate(config).metrics[-1]
+    assert (last["clients"], last["test_accuracy"]) == (2, 1.0)
+
+
+def test_evaluate_scores_other_data_with_the_runs_own_classes():
+    write_images("d"), write_images("unsplit", splits=[""]), write_images("train only", splits=["train"])
+    for path in Path("unsplit/dark").iterdir():
+        path.rename(Path("unsplit/light", f"wrong-{path.name}"))
+    folder = umbel.simulate(
+        {"task": {"name": "image", "dataset": "folder", "path": "d"}, "clients": {"count": 1}}
+    ).folder
+    assert umbel.evaluate(folder, overrides={"task.path": "unsplit"})["test_accuracy"] == 0.5
+    assert umbel.evaluate(folder, overrides={"task.path": "train only"})["test_accuracy"] == 1.0
+
+
+def test_augmentation_shifts_and_mirrors_only_in_training():
+    task = ImageTask(augment=True)
+    examples, indices = task.load("test").examples, torch.zeros(200, dtype=torch.long)
+    assert len(task.batch(examples, indices, training=False)[0].unique(dim=0)) == 1
+    assert 9 < len(task.batch(examples, indices, training=True)[0].unique(dim=0)) <= 18
+
+
+def test_the_default_experiment_learns_digits():
+    assert umbel.simulate().metrics[-1]["test_accuracy"] > 0.93
+
+
+@pytest.mark.slow
+def test_the_reference_workload_reaches_its_accuracy_and_low_bandwidth_stays_close():
+    dense, lean = (
+        umbel.simulate(name, overrides={"task.path": fashion_mnist(), "evaluate.every": 0}).metrics
+        for name in ("fashion-mnist", "low-bandwidth")
+    )
+    assert dense[-1]["test_accuracy"] >= 0.83
+    assert lean[-1]["test_accuracy"] >= dense[-1]["test_accuracy"] - 0.015  # one seed; the benchmark has the mean
+    assert sum(line["bytes_up"] for line in dense) >= 400 * sum(line["bytes_up"] for line in lean)
+
+
+@pytest.mark.slow
+def test_a_cnn_learns_real_photographs_from_a_folder(tmp_path):
+    task = {"name": "image", "dataset": "folder", "path": cifar_subset(tmp_path), "model": "cnn"}
+    config = {"rounds": 3, "task": task, "clients": {"count": 2}, "train": {"batch_size": 32}}
+    assert umbel.simulate(config).metrics[-1]["test_accuracy"] > 0.35

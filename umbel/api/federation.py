@@ -1,0 +1,154 @@
+"""Setting up and running a real federation. Each function imports only what it needs: `status` must be quick."""
+
+import contextlib
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from umbel.common.errors import UsageError
+
+if TYPE_CHECKING:
+    from umbel.api.result import OnRound, Result
+    from umbel.experiment import Source
+
+logger = logging.getLogger(__name__)
+
+PathLike = str | os.PathLike[str]
+
+
+def demo(
+    config: "Source" = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    on_round: "OnRound | None" = None,
+) -> "Result":
+    """`simulate`, over a real SuperLink and a real SuperNode for each site, all on this machine."""
+    from umbel.api.result import result_of
+    from umbel.common.devices import pick_device
+    from umbel.deployment.demo import MAX_SITES, run_demo
+    from umbel.experiment import load_experiment
+    from umbel.server.workshop import new_run
+
+    experiment = load_experiment(config, overrides)
+    if len(sites := experiment.simulated_sites()) > MAX_SITES:
+        raise UsageError(
+            f"A demo starts processes for each site, so it takes at most {MAX_SITES}. Lower clients.count."
+        )
+    pick_device(experiment.config.train.device, gpus=experiment.config.train.gpus)
+    run, _ = new_run(experiment, out)
+    run_demo(run, sites, on_round)
+    return result_of(run)
+
+
+def provision(
+    folder: PathLike,
+    *,
+    address: str | None = None,
+    sites: Sequence[str] = (),
+    revoke: Sequence[str] = (),
+    pooled: bool = False,
+) -> list[str]:
+    """Write a federation's folders, or add and revoke sites. A new `address` renews the certificate."""
+    from umbel.deployment import provisioning
+
+    return provisioning.provision(Path(folder), address=address, sites=sites, revoke=revoke, pooled=pooled)
+
+
+def serve(coordinator: PathLike, *, insecure: bool = False) -> None:
+    """Run the SuperLink until interrupted."""
+    from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
+
+    folder = CoordinatorFolder(Path(coordinator))
+    with running_superlink(folder, insecure=insecure) as link:
+        protection = "in PLAIN TEXT, to anyone" if insecure else "with TLS and node authentication"
+        logger.info("Serving on %s %s. The SuperLink's log is in %s.", folder.settings.listen, protection, folder.state)
+        link.serve_forever()
+
+
+def site(folder: PathLike, *, check: bool = False, experiment: "Source" = None, insecure: bool = False) -> None:
+    """Run a site until interrupted. With `check`, log how its data, policy and connection stand, and return."""
+    from umbel.deployment.check import check_site
+    from umbel.deployment.resident import run_site, site_file
+
+    if check:
+        for subject, finding in check_site(site_file(Path(folder)), experiment=experiment, insecure=insecure):
+            logger.info("%-11s %s", subject, finding)
+    elif experiment is not None:
+        raise UsageError("--experiment is for --check. A running site gets its experiments from the coordinator.")
+    else:
+        run_site(site_file(Path(folder)), insecure=insecure)
+
+
+def submit(
+    config: "Source" = None,
+    *,
+    coordinator: PathLike,
+    overrides: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    resume: PathLike | None = None,
+    on_round: "OnRound | None" = None,
+) -> "Result":
+    """Run an experiment on the real sites, or with `resume` go on with one. Call it on the coordinator's machine."""
+    from umbel.api.result import result_of
+    from umbel.deployment.coordinator import CoordinatorFolder
+    from umbel.deployment.submission import submit_run
+    from umbel.experiment import load_experiment
+    from umbel.server.folder import RunFolder
+    from umbel.server.resuming import resumed_experiment
+    from umbel.server.workshop import Workshop, new_run
+
+    folder = CoordinatorFolder(Path(coordinator))
+    with contextlib.closing(folder.control()) as control:
+        control.nodes()  # so that nothing is written if it is down
+    if resume is None:
+        run, _ = new_run(load_experiment(config, overrides), out)
+        run.set_status(sites="real")
+    elif config is not None or out is not None:
+        raise UsageError("--resume takes the experiment and the folder from the run. Drop the other arguments.")
+    else:
+        run = RunFolder.open(Path(resume))
+        if run.status().get("sites") != "real":
+            raise UsageError(f"{resume} is a simulation. Go on with `umbel resume`, or set start_from in a new run.")
+        with run.locked():
+            run.write_config(Workshop(resumed_experiment(run, overrides)).config)
+    submit_run(folder, run, on_round=on_round)
+    return result_of(run)
+
+
+def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
+    """The coordinator's `sites` and `runs`."""
+    from umbel.deployment.coordinator import CoordinatorFolder
+
+    with contextlib.closing(CoordinatorFolder(Path(coordinator)).control()) as control:
+        nodes, runs = control.nodes(), control.runs()
+    words = {"registered": "never connected", "unregistered": "revoked"}
+    return {
+        "sites": [
+            {
+                "name": node.name or str(node.id),
+                "state": words.get(node.status, node.status),
+                "connected": node.connected_at[:19],
+            }
+            for node in sorted(nodes, key=lambda node: node.name)
+        ],
+        "runs": [
+            {
+                "folder": run.out,
+                "state": run.outcome if run.finished else "running",
+                "round": _last_round(Path(run.out)),
+                "submitted": run.submitted_at[:19],
+            }
+            for run in {run.out: run for run in runs}.values()  # a resumed run shows once
+        ],
+    }
+
+
+def _last_round(folder: Path) -> int:
+    try:
+        return json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])["round"]
+    except (OSError, IndexError, ValueError):
+        return 0

@@ -1,0 +1,27 @@
+"""What a run returns, and what it tells a watcher on the way."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from umbel.server.folder import RunFolder
+
+# Called after each round with that round's line of metrics.jsonl, and the number of rounds planned.
+OnRound = Callable[[dict[str, Any], int], None]
+
+
+@dataclass(frozen=True)
+class Result:
+    """A run that has ended."""
+
+    folder: Path
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
+    best: dict[str, Any]  # the round, figure and value of best.safetensors; empty if nothing was evaluated
+    guarantee: str  # the privacy guarantee, in words
+    stopped: str  # why it ended before its last round; empty if it didn't
+
+
+def result_of(run: RunFolder) -> Result:
+    status = run.status()
+    return Result(run.path, run.metrics(), status["best"], "\n".join(status["guarantee"]), status["message"])

@@ -1,0 +1,69 @@
+"""Simulating, resuming and evaluating."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from umbel.api.result import OnRound, Result, result_of
+from umbel.common.errors import UsageError
+from umbel.experiment import Experiment, Source, load_experiment
+from umbel.server.folder import RunFolder
+from umbel.server.loop import Coordinator
+from umbel.server.models import read_model
+from umbel.server.resuming import resumed_experiment, stored_experiment
+from umbel.server.workshop import Workshop, new_run
+from umbel.simulation.engines import engine_ready, open_grid
+
+PathLike = str | os.PathLike[str]
+
+
+def simulate(
+    config: Source = None,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    out: PathLike | None = None,
+    on_round: OnRound | None = None,
+) -> Result:
+    """Run an experiment: a recipe's name, a TOML file or a mapping. `overrides` has dotted keys, as `--set` does."""
+    experiment = load_experiment(config, overrides)
+    sites = experiment.simulated_sites()
+    with engine_ready(experiment.config):
+        run, workshop = new_run(experiment, out)
+        with run.locked():
+            return _simulate(run, experiment, sites, workshop, on_round)
+
+
+def resume(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, on_round: OnRound | None = None) -> Result:
+    """Go on with a simulation from its last checkpoint."""
+    run = RunFolder.open(Path(folder))
+    if run.status().get("sites") == "real":
+        raise UsageError(f"{folder} was run on real sites. Go on with `umbel submit --resume {folder}`.")
+    with run.locked():
+        experiment = resumed_experiment(run, overrides)
+        sites, workshop = experiment.simulated_sites(), Workshop(experiment)
+        with engine_ready(experiment.config):
+            return _simulate(run, experiment, sites, workshop, on_round)
+
+
+def evaluate(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, best: bool = False) -> dict[str, float]:
+    """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole."""
+    run = RunFolder.open(Path(folder))
+    path = run.best_path if best else run.model_path
+    if not path.exists():
+        raise UsageError(f"{folder} has no {path.name} yet. Go on with `umbel resume {folder}`.")
+    experiment = stored_experiment(run, {**(overrides or {}), "evaluate.central": False, "evaluate.validation": 0})
+    blueprint = Workshop(experiment).blueprint
+    blueprint.layout.write(blueprint.model, read_model(blueprint, path, key="evaluate"))
+    data = blueprint.load("test") or experiment.training_data()
+    return blueprint.score(data, batch_size=experiment.config.evaluate.batch_size, prefix="test")
+
+
+def _simulate(
+    run: RunFolder, experiment: Experiment, sites: Sequence[str], workshop: Workshop, on_round: OnRound | None
+) -> Result:
+    coordinator = Coordinator(run, workshop)
+    run.write_config(experiment.config)
+    with open_grid(experiment, sites, run.sites_path, model_bytes=workshop.blueprint.initial.vector.nbytes) as grid:
+        coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)
+    return result_of(run)

@@ -1,0 +1,79 @@
+"""What the terminal shows: progress, warnings and the closing summary."""
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+if TYPE_CHECKING:
+    from umbel.api.result import OnRound, Result
+
+# Soft wrapping keeps paths whole, and without markup a site's name stays text.
+out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_SCORES = ("val_", "test_", "site_val_", "site_test_", "epsilon")
+
+
+class ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        err.print(self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
+
+
+@contextmanager
+def progress() -> Iterator["OnRound"]:
+    """A live bar on a terminal, and a line for each round anywhere else."""
+    columns = SpinnerColumn(), TextColumn("round"), MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn()
+    with Progress(
+        *columns, TextColumn("{task.description}", markup=False), console=err, disable=not err.is_terminal
+    ) as bar:
+        task, latest = bar.add_task("starting", total=None), dict[str, Any]()
+
+        def show(record: dict[str, Any], rounds: int) -> None:
+            figures = {name: value for name, value in record.items() if name.startswith(("train_loss", *_SCORES))}
+            latest.update(figures)
+            if err.is_terminal:
+                bar.update(task, completed=record["round"], total=rounds, description=_figures(latest))
+            else:
+                err.print(f"round {record['round']}/{rounds}  {_figures(figures)}")
+
+        yield show
+
+
+def show_result(result: "Result") -> None:
+    last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
+    out.print(result.stopped or f"Finished {last['round']} rounds in {last['clock']:.1f} s.", style="bold")
+    rows = {name: _number(value) for name, value in last.items() if name.startswith(_SCORES)}
+    if result.best:
+        rows["best"] = f"round {result.best['round']}, by {result.best['figure']} ({_number(result.best['value'])})"
+    for name in ("bytes_up", "bytes_down"):
+        if name in last:
+            rows[name] = decimal(sum(line[name] for line in result.metrics))
+    show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
+    if "epsilon" in last:
+        out.print(result.guarantee)
+
+
+def show_rows(rows: Mapping[str, Any]) -> None:
+    width = max(map(len, rows), default=0)
+    for name, value in rows.items():
+        out.print(f"  {name.replace('_', ' '):<{width}}  {_number(value)}")
+
+
+def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    out.print(f"{title.capitalize()}{'' if rows else ': none'}", style="bold")
+    lines = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)] if rows else []
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        out.print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def _figures(figures: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {_number(value)}" for name, value in figures.items())
+
+
+def _number(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else "not finite" if value is None else str(value)

@@ -1,0 +1,83 @@
+"""The commands for running and using experiments."""
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+import typer
+
+import umbel
+from umbel.cli.display import out, progress, show_result, show_rows
+from umbel.cli.options import Experiment, Folder, Json, Out, Sets, overrides
+
+app = typer.Typer()
+
+
+@app.command()
+def simulate(experiment: Experiment = None, sets: Sets = None, out: Out = None) -> None:
+    """Run an experiment with simulated sites."""
+    with progress() as show:
+        result = umbel.simulate(experiment, overrides=overrides(sets), out=out, on_round=show)
+    show_result(result)
+
+
+@app.command()
+def resume(folder: Folder, sets: Sets = None) -> None:
+    """Go on from a run's last checkpoint. --set rounds=N makes it longer."""
+    with progress() as show:
+        result = umbel.resume(folder, overrides=overrides(sets), on_round=show)
+    show_result(result)
+
+
+@app.command()
+def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
+    """List the built-in recipes, or print one to start your own from."""
+    from umbel.common.recipes import recipe_path
+
+    if name:
+        print(recipe_path(name).read_text(encoding="utf-8"), end="")
+        return
+    for recipe, text in umbel.recipes().items():
+        out.print(f"{recipe:<15}{text.splitlines()[0].removeprefix('# ')}")
+
+
+@app.command()
+def evaluate(
+    folder: Folder,
+    sets: Sets = None,
+    best: Annotated[bool, typer.Option("--best", help="Score the best round's model, not the last.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Score a run's model. --set task.path=DIR scores other data."""
+    _show(umbel.evaluate(folder, overrides=overrides(sets), best=best), as_json)
+
+
+@app.command()
+def privacy(
+    sample_rate: Annotated[float, typer.Option(help="The chance that a unit takes part in a round.")],
+    rounds: Annotated[int, typer.Option(help="The number of rounds.")],
+    delta: Annotated[float, typer.Option(help="Well under one over the number of units.")] = 1e-5,
+    noise_multiplier: Annotated[float | None, typer.Option(help="Give this to get epsilon.")] = None,
+    epsilon: Annotated[float | None, typer.Option(help="Give this to get the noise multiplier.")] = None,
+    accountant: Annotated[Literal["pld", "rdp"], typer.Option(help="pld is tighter.")] = "pld",
+    as_json: Json = False,
+) -> None:
+    """Work out epsilon from the noise, or the noise from epsilon."""
+    figures = umbel.privacy(
+        sample_rate=sample_rate,
+        rounds=rounds,
+        delta=delta,
+        noise_multiplier=noise_multiplier,
+        epsilon=epsilon,
+        accountant=accountant,
+    )
+    _show(figures, as_json)
+
+
+def _show(figures: Mapping[str, Any], as_json: bool) -> None:
+    if not as_json:
+        show_rows(figures)
+        return
+    broken = {name: None for name, value in figures.items() if isinstance(value, float) and not math.isfinite(value)}
+    print(json.dumps({**figures, **broken}))

@@ -1,0 +1,90 @@
+"""The commands for a real federation."""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import umbel
+from umbel.cli.display import out as console
+from umbel.cli.display import progress, show_result, show_table
+from umbel.cli.options import Experiment, Json, Out, Sets, overrides
+
+app = typer.Typer()
+
+Coordinator = Annotated[Path, typer.Argument(metavar="[DIR]", help="The coordinator's folder.")]
+Insecure = Annotated[bool, typer.Option("--insecure", help="Plain text, with no TLS and no authentication.")]
+HERE = Path()
+
+
+@app.command()
+def demo(experiment: Experiment = None, sets: Sets = None, out: Out = None) -> None:
+    """Run an experiment over a real SuperLink and real SuperNodes on this machine."""
+    with progress() as show:
+        result = umbel.demo(experiment, overrides=overrides(sets), out=out, on_round=show)
+    show_result(result)
+
+
+@app.command()
+def provision(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The federation's folder.")],
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST[:PORT]", help="Where sites reach the coordinator.")
+    ] = None,
+    site: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A site to add.")] = None,
+    revoke: Annotated[list[str] | None, typer.Option(metavar="NAME", help="A site to shut out.")] = None,
+    pooled: Annotated[
+        bool, typer.Option("--pooled", help="For a trial: site-0, site-1, ... share one data set.")
+    ] = False,
+) -> None:
+    """Write keys and settings for a coordinator and its sites, or add and revoke sites."""
+    for line in umbel.provision(folder, address=address, sites=site or [], revoke=revoke or [], pooled=pooled):
+        console.print(line)
+
+
+@app.command()
+def serve(folder: Coordinator = HERE, insecure: Insecure = False) -> None:
+    """Run the coordinator's SuperLink."""
+    with contextlib.suppress(KeyboardInterrupt):  # the normal way to stop a service
+        umbel.serve(folder, insecure=insecure)
+
+
+@app.command()
+def site(
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="The site's folder, or its site.toml.")] = HERE,
+    check: Annotated[bool, typer.Option("--check", help="Check the data, the policy and the connection.")] = False,
+    experiment: Annotated[str | None, typer.Option(metavar="RECIPE|FILE", help="With --check: try this one.")] = None,
+    insecure: Insecure = False,
+) -> None:
+    """Run a site."""
+    with contextlib.nullcontext() if check else contextlib.suppress(KeyboardInterrupt):
+        umbel.site(folder, check=check, experiment=experiment, insecure=insecure)
+
+
+@app.command()
+def submit(
+    experiment: Experiment = None,
+    coordinator: Annotated[Path, typer.Option(metavar="DIR", help="The coordinator's folder.")] = HERE,
+    resume: Annotated[Path | None, typer.Option(metavar="DIR", help="A run folder to go on with.")] = None,
+    sets: Sets = None,
+    out: Out = None,
+) -> None:
+    """Start or resume a run on the real sites, and follow it. Ctrl-C stops the run."""
+    with progress() as show:
+        result = umbel.submit(
+            experiment, coordinator=coordinator, overrides=overrides(sets), out=out, resume=resume, on_round=show
+        )
+    show_result(result)
+
+
+@app.command()
+def status(folder: Coordinator = HERE, as_json: Json = False) -> None:
+    """Show the coordinator's sites and runs."""
+    found = umbel.status(folder)
+    if as_json:
+        print(json.dumps(found))
+        return
+    for title, rows in found.items():
+        show_table(title, rows)

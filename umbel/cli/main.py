@@ -1,0 +1,36 @@
+"""The entry point, and the exit statuses: 2 for the user's mistake, 1 for a failed run, 130 for Ctrl-C."""
+
+import logging
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+import umbel
+from umbel.cli import experiments, federation
+from umbel.cli.display import ConsoleHandler, err
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(experiments.app)
+app.add_typer(federation.app)
+
+
+@app.callback(invoke_without_command=True)
+def _root(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    """Train one model across sites that can't pool their data."""
+    if version:
+        print(f"umbel {umbel.__version__}")
+
+
+def main() -> None:
+    logger = logging.getLogger("umbel")
+    logger.addHandler(ConsoleHandler())
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `docker stop` cleans up as Ctrl-C does
+    try:
+        app(prog_name="umbel")
+    except (umbel.UmbelError, OSError) as error:
+        err.print(f"Error: {error}", style="red")
+        sys.exit(2 if isinstance(error, umbel.UsageError) else 1)

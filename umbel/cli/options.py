@@ -1,0 +1,23 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+Experiment = Annotated[
+    str | None, typer.Argument(metavar="[RECIPE|FILE]", help="A recipe's name or a TOML file. Default: digits.")
+]
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="A run folder.")]
+Sets = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as train.lr=0.1. An empty value unsets it."),
+]
+Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+def overrides(sets: list[str] | None) -> dict[str, Any]:
+    from umbel.common.overrides import parse_assignments
+
+    return parse_assignments(sets or [])

@@ -1,0 +1,57 @@
+"""The data that a process holds for the sites that it plays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from umbel.client.policy import Refusal
+from umbel.common.config import Plan
+from umbel.tasks.base import Data
+from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.partition import Indices, group, hold_out, partition
+
+
+@dataclass(frozen=True)
+class Share:
+    """One site's part of the training data."""
+
+    train: Indices
+    validation: Indices
+    test: Indices
+
+
+class Holdings:
+    def __init__(self, blueprint: Blueprint, plan: Plan, *, pooled: bool) -> None:
+        self._blueprint, self._plan = blueprint, plan
+        self.data = blueprint.load("train") or Data([])
+        self._providers = None if self.data.providers is None else np.asarray(self.data.providers)
+        if plan.privacy.unit == "provider" and self._providers is None and len(self.data):
+            raise Refusal("provider-level privacy needs a provider for each record, and this site's data has none")
+        self._shares: dict[str, Share] = {}
+        self._dealt = None
+        if pooled:
+            self._dealt = partition(self.data, plan.clients, seed=plan.seed, validation=plan.validation).sites
+
+    def share(self, site: str) -> Share:
+        if site not in self._shares:
+            if self._dealt is not None and site not in self._dealt:
+                raise Refusal(f"the pooled data has no share for a site named {site!r}")
+            indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
+            parts = hold_out(indices, self._providers, self._plan.clients.holdout, self._plan.seed, site, "holdout")
+            self._shares[site] = Share(*parts)
+        return self._shares[site]
+
+    def providers(self, site: str) -> dict[str, Indices]:
+        """The training examples of each of the site's providers."""
+        if self._providers is None:
+            return {}
+        train = self.share(site).train
+        names, codes = np.unique(self._providers[train], return_inverse=True)
+        return {str(name): train[rows] for name, rows in zip(names, group(codes, len(names)), strict=True)}
+
+    def test(self, site: str) -> tuple[Data, Indices]:
+        """The site's held-out test examples, or with no holdout its own test split."""
+        if self._plan.clients.holdout or self._dealt is not None:
+            return self.data, self.share(site).test
+        own = self._blueprint.load("test") or Data([])
+        return own, np.arange(len(own))

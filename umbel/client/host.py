@@ -1,0 +1,104 @@
+"""A process that plays sites: one at a hospital, many in a simulation. It takes bytes and returns bytes."""
+
+import json
+import logging
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from umbel.client.pipeline import Pipeline, Simulated
+from umbel.client.policy import Refusal, admit
+from umbel.client.receiver import NeedsModel
+from umbel.client.settings import HostSettings
+from umbel.client.training import Diverged
+from umbel.common.config import Plan
+from umbel.common.errors import UmbelError, UsageError, WireError
+from umbel.common.files import write_atomic
+from umbel.common.layout import digest
+from umbel.common.privacy.ledger import LedgerError
+from umbel.common.settings import MAX_TOML_BYTES, parse
+from umbel.common.wire import Action, Instruction, Reply, Status
+
+logger = logging.getLogger(__name__)
+
+
+class Request(NamedTuple):
+    site: str
+    instruction: bytes
+    body: bytes
+
+
+class NeedsPlan(UmbelError):
+    """The instruction belongs to a plan that this site doesn't hold."""
+
+
+class Host:
+    """Keeps the current run's pipeline resident, and decides what the server may learn of a failure."""
+
+    def __init__(self, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
+        self.settings, self._simulated = settings, simulated
+        self._current: tuple[bytes, Pipeline] | None = None
+        self._plan: Plan | None = None  # of the request at hand
+
+    def answer(self, requests: Iterable[Request]) -> Iterator[bytes]:
+        """One encoded `Reply` for each request, in order. Nothing that goes wrong escapes as an exception."""
+        for request in requests:
+            self._plan = None
+            try:
+                yield self._answer(request)
+            except Exception as error:
+                yield self._excuse(request.site, error).encode()
+
+    def _answer(self, request: Request) -> bytes:
+        instruction = Instruction.decode(request.instruction)
+        if instruction.action is Action.JOIN:
+            if len(request.body) > MAX_TOML_BYTES or digest([request.body]) != instruction.plan:
+                raise WireError("the plan doesn't match its digest")
+            reply = self._pipeline(instruction.plan, request.body).join(request.site)
+            if not self._plan_path(instruction.plan).exists():
+                write_atomic(self._plan_path(instruction.plan), request.body)
+            return reply
+        pipeline = self._pipeline(instruction.plan, None)
+        work = pipeline.train if instruction.action is Action.TRAIN else pipeline.evaluate
+        return work(request.site, instruction, request.body)
+
+    def _pipeline(self, key: bytes, raw: bytes | None) -> Pipeline:
+        if self._current is None or self._current[0] != key:
+            if raw is None:
+                path = self._plan_path(key)
+                if not path.exists() or digest([raw := path.read_bytes()]) != key:
+                    raise NeedsPlan()
+            try:
+                self._plan = parse(Plan, json.loads(raw))
+            except (ValueError, UsageError) as error:
+                raise Refusal(f"it can't read the plan, so its Umbel may differ from the server's: {error}") from None
+            admit(self._plan, self.settings)
+            self._current = None  # frees the last run's model before the next is built
+            self._current = key, Pipeline(self._plan, self.settings, simulated=self._simulated)
+        self._plan = self._current[1].plan
+        return self._current[1]
+
+    def _plan_path(self, key: bytes) -> Path:
+        return self.settings.state_path / "plans" / f"{key.hex()}.json"
+
+    def _excuse(self, site: str, error: Exception) -> Reply:
+        if isinstance(error, NeedsModel | NeedsPlan):
+            return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
+        private = self._plan is None or self._plan.privacy.unit == "provider"
+        if isinstance(error, Refusal):
+            status, reason = Status.REFUSED, str(error)
+        elif isinstance(error, LedgerError):
+            status, reason = Status.REFUSED, "its privacy ledger is corrupt, so it has stopped"
+        elif isinstance(error, WireError):
+            status, reason = Status.FAILED, f"it can't read the instruction: {error}"
+        elif isinstance(error, Diverged):  # never under provider privacy, where a provider fails in silence
+            status, reason = Status.FAILED, str(error)
+        elif private or not self.settings.policy.allows("errors"):
+            status, reason = Status.FAILED, "it failed; the site's own log says why"
+        else:
+            status, reason = Status.FAILED, str(error) if isinstance(error, UmbelError) else repr(error)
+        if not isinstance(error, UmbelError):
+            logger.error("%s failed.", site, exc_info=error)
+        elif not self._simulated or str(error) not in reason:  # a simulation's user reads the server's log anyway
+            logger.warning("%s: %s", site, error)
+        return Reply.problem(status, reason)

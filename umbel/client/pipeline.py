@@ -1,0 +1,174 @@
+"""A site's side of a round: decode, train, clip and noise, add the residual, encode, save, reply."""
+
+import hashlib
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from umbel.client.holdings import Holdings
+from umbel.client.policy import Refusal, check_budget
+from umbel.client.providers import private_delta
+from umbel.client.receiver import Receiver
+from umbel.client.settings import HostSettings
+from umbel.client.store import SiteState, SiteStore
+from umbel.client.training import Job, Trainer
+from umbel.common.codecs.base import cosine
+from umbel.common.config import Plan
+from umbel.common.devices import pick_device
+from umbel.common.layout import Weights
+from umbel.common.privacy.accounting import Release
+from umbel.common.privacy.ledger import Charge, Ledger
+from umbel.common.privacy.mechanism import Mechanism, clip
+from umbel.common.wire import NO_TOKEN, Greeting, Instruction, Reply, Status
+from umbel.tasks.blueprint import Blueprint, Loaded
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Simulated:
+    """What a simulation adds to a site."""
+
+    probe: Callable[[Tensor, Tensor, float], None]  # sees each target, what it decodes to, and its weight
+    loaded: Loaded
+
+
+class Pipeline:
+    """One run's resident model and data, and the work on them for any site of this process."""
+
+    def __init__(self, plan: Plan, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
+        self.plan, self._settings, self._policy, self._simulated = plan, settings, settings.policy, simulated
+        device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
+        self.blueprint = Blueprint(
+            plan, device, task_keys=settings.task, loaded=simulated.loaded if simulated else None
+        )
+        self.holdings = Holdings(self.blueprint, plan, pooled=settings.pooled)
+        self.trainer = Trainer(self.blueprint)
+        self._receiver = Receiver(self.blueprint)
+        self._by_provider = plan.privacy.unit == "provider"
+        self._ledgers: dict[str, Ledger] = {}
+        # A simulation repeats its work exactly, so it stores replies only where they hold fresh noise.
+        self._stores_replies = self._by_provider or simulated is None
+
+    def join(self, site: str) -> bytes:
+        # Under provider privacy an empty site sends noise like any other: that it is empty is a fact of the data.
+        has_data = bool(len(self.holdings.share(site).train)) or self._by_provider
+        if self._by_provider:
+            self._ledger(site)
+        greeting = Greeting(site, self.blueprint.fingerprint, self.blueprint.initial_digest, has_data)
+        return Reply(payload=greeting.encode()).encode()
+
+    def train(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        if not self._by_provider:
+            return self._answer(site, instruction, body)[0]
+        ledger, mechanism = self._ledger(site), Mechanism.of(self.plan)
+        release = Release(mechanism.noise_multiplier, mechanism.sample_rate)
+        with ledger.locked():
+            stored = self._store(site).load(instruction.token)
+            if not (stored and self._is_charged(site, stored)):
+                check_budget(self.plan, self._policy, ledger, site, release)
+            # The reply is stored, then charged, and only then sent. After a crash between any two of these, a repeat
+            # of the instruction finds the same reply and charges it exactly once.
+            reply, release_id = self._answer(site, instruction, body)
+            ledger.charge([Charge(self.plan.run, site, release_id, *release)])
+        return reply
+
+    def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        if not self._policy.allows("evaluation"):
+            return Reply.problem(Status.FAILED, "policy.figures: its scores stay at the site").encode()
+        base = self._base(site, instruction)
+        self.trainer.load(self._receiver.receive(body, instruction.model, base.reference), base.site_only)
+        size, validation = self.plan.evaluation_batch_size, self.holdings.share(site).validation
+        data, test = self.holdings.test(site)
+        figures = self.blueprint.score(self.holdings.data, validation, batch_size=size, prefix="val")
+        figures |= self.blueprint.score(data, test, batch_size=size, prefix="test")
+        if not figures:
+            return Reply(Status.NO_DATA).encode()
+        return Reply(examples=self._count(len(validation) + len(test)), figures=figures).encode()
+
+    def _answer(self, site: str, instruction: Instruction, body: bytes) -> tuple[bytes, str]:
+        """The encoded reply, and the name that a ledger would know it by."""
+        store = self._store(site)
+        if self._stores_replies and (stored := store.load(instruction.token)) and stored.reply:
+            return stored.reply, stored.release_id or ""
+        if not (len(self.holdings.share(site).train) or self._by_provider):
+            return Reply(Status.NO_DATA).encode(), ""
+        base = self._base(site, instruction)
+        received = self._receiver.receive(body, instruction.model, base.reference)
+        reply, state = self._update(site, instruction.round, received, base)
+        raw = reply.encode()
+        if self.blueprint.downlink.lossy:
+            state.reference = received.vector
+        if self._stores_replies:
+            state.reply = raw
+        if self._by_provider:
+            state.release_id = hashlib.sha256(instruction.token + raw).hexdigest()[:32]
+        if self._stores_replies or self.blueprint.sites_keep_state:
+            store.save(instruction.token, state, base=instruction.accepted)
+        return raw, state.release_id or ""
+
+    def _update(self, site: str, number: int, received: Weights, base: SiteState) -> tuple[Reply, SiteState]:
+        plan, blueprint, codec = self.plan, self.blueprint, self.blueprint.uplink
+        start = received
+        if plan.uplink.train_from_residual and base.residual is not None:
+            start = Weights(received.vector + base.residual, received.buffers)
+        job = Job(
+            start=start,
+            examples=self.holdings.data.examples,
+            indices=self.holdings.share(site).train,
+            round=number,
+            owner=(site,),
+            site_only=base.site_only,
+            carried=base.trainer if plan.train.keep_optimizer else None,
+        )
+        state, figures, buffers = SiteState(), {}, b""
+        if self._by_provider:
+            delta = private_delta(self.trainer, plan, job, self.holdings.providers(site))
+        else:
+            trained = self.trainer.train(job)
+            delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
+            state.site_only, state.trainer = trained.site_only, trained.carried
+            figures = trained.figures if self._policy.allows("loss") else {}
+            buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
+        target = delta if base.residual is None else delta + base.residual
+        context = blueprint.context(received, number, site, "uplink")
+        if codec.reads_data:
+            context = replace(context, real_loss=self.trainer.real_loss(job))
+        payload = codec.encode(target, context)
+        examples = self._count(len(job.indices))
+        if codec.lossy:
+            decoded = codec.decode(payload, context)
+            state.residual = target - decoded if codec.feeds_back(plan.uplink) else None
+            if self._policy.allows("cosine") and not self._by_provider:
+                figures["cosine"] = cosine(target, decoded)
+            if self._simulated and not self._by_provider:
+                self._simulated.probe(target, decoded, examples if plan.weighting == "examples" else 1)
+        return Reply(examples=examples, figures=figures, payload=buffers + payload), state
+
+    def _base(self, site: str, instruction: Instruction) -> SiteState:
+        """The state after the last update that the server says it used."""
+        if instruction.accepted == NO_TOKEN or not self.blueprint.sites_keep_state:
+            return SiteState()
+        state = self._store(site).load(instruction.accepted)
+        if state is None:
+            logger.warning("%s has lost its state for this run, and starts from an empty one.", site)
+            return SiteState()
+        if self._by_provider and not self._is_charged(site, state):
+            raise Refusal("the instruction builds on an update that the site's ledger doesn't hold")
+        return state
+
+    def _count(self, examples: int) -> int:
+        return examples if self._policy.allows("examples") and not self._by_provider else 1
+
+    def _is_charged(self, site: str, state: SiteState) -> bool:
+        return self._ledger(site).holds(self.plan.run, site, state.release_id or "")
+
+    def _ledger(self, site: str) -> Ledger:
+        if site not in self._ledgers:
+            self._ledgers[site] = Ledger(self._settings.ledger_path(site))
+        return self._ledgers[site]
+
+    def _store(self, site: str) -> SiteStore:
+        return SiteStore(self._settings.state_path, self.plan.run, site, self.blueprint.device)

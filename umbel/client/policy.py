@@ -1,0 +1,69 @@
+"""Holding a server's plan against a site's own terms."""
+
+from collections import Counter
+
+from umbel.client.settings import HostSettings, Policy
+from umbel.common.codecs import CODECS
+from umbel.common.compatibility import check_pipeline
+from umbel.common.config import Plan
+from umbel.common.errors import UmbelError, UsageError
+from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
+from umbel.common.privacy.ledger import Ledger
+from umbel.tasks import TASKS
+
+_STRENGTH = {"none": 0, "client": 1, "provider": 2}
+
+
+class Refusal(UmbelError):
+    """The site won't do this. The message goes to the server, so it must hold nothing of the data."""
+
+
+def admit(plan: Plan, settings: HostSettings) -> None:
+    """Refuse a plan that names code or files that the site hasn't allowed, is unsound, or breaks its policy."""
+    allow = settings.allow
+    if plan.task.name not in allow.tasks:
+        raise Refusal(f"allow.tasks: this site doesn't run the task {plan.task.name!r}")
+    for link in (plan.uplink, plan.downlink):
+        if link.codec not in CODECS.builtin and link.codec not in allow.codecs:
+            raise Refusal(f"allow.codecs: this site doesn't run the codec {link.codec!r}")
+    kind = TASKS.find(plan.task, section="task")
+    if own := sorted(kind.own_keys() & set(plan.task.options)):
+        raise Refusal(f"task.{own[0]} is set by the site's own file, never by the server")
+    for key in sorted(kind.pretrained_keys):
+        name = plan.task.options.get(key, kind.model_fields[key].default)
+        if name is not None and name not in allow.pretrained:
+            raise Refusal(f"allow.pretrained: this site doesn't load {name!r}")
+    try:
+        codecs = {section: CODECS.build(getattr(plan, section), section=section) for section in ("uplink", "downlink")}
+        check_pipeline(plan, continuous_inputs=kind.continuous_inputs, **codecs)
+    except UsageError as error:
+        raise Refusal(str(error)) from None
+    _check_privacy(plan, settings.policy)
+
+
+def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release: Release) -> None:
+    """Refuse one more release if it would pass the run's budget or the site's total."""
+    privacy, one_more = plan.privacy, Counter([release])
+    if privacy.epsilon is not None:
+        in_run = ledger.spent(site, run=plan.run) + one_more
+        if epsilon(in_run, delta=privacy.delta, accountant=privacy.accountant) > privacy.epsilon:
+            raise Refusal(f"privacy.epsilon: another round would pass the run's budget of {privacy.epsilon:g}")
+    if policy.epsilon is not None:
+        total = filter_epsilon(ledger.spent() + one_more, delta=policy.delta)
+        if not total <= policy.epsilon:
+            raise Refusal(
+                f"policy.epsilon: another round would bring the site's total to {total:.3g} of {policy.epsilon:g}"
+            )
+
+
+def _check_privacy(plan: Plan, policy: Policy) -> None:
+    privacy = plan.privacy
+    if _STRENGTH[privacy.unit] < _STRENGTH[policy.unit]:
+        raise Refusal(f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}")
+    if policy.unit != "none" and privacy.seeded:
+        raise Refusal("policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted")
+    least = policy.min_noise_multiplier
+    if (privacy.noise_multiplier or 0) < least:
+        raise Refusal(f"policy.min_noise_multiplier: the run has {privacy.noise_multiplier}, under {least:g}")
+    if plan.weighting == "examples" and not policy.allows("examples"):
+        raise Refusal("policy.figures: this site doesn't tell its number of examples; set strategy.weighting=uniform")

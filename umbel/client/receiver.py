@@ -1,0 +1,40 @@
+"""The site's end of the downlink."""
+
+from torch import Tensor
+
+from umbel.common.errors import UmbelError, WireError
+from umbel.common.layout import Weights
+from umbel.common.wire import Form, unseal
+from umbel.tasks.blueprint import Blueprint
+
+
+class NeedsModel(UmbelError):
+    """The patches didn't lead to the server's weights."""
+
+
+class Receiver:
+    """Turns a body into the global weights, and proves that they are the server's, bit for bit."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint = blueprint
+        self._last: tuple[bytes, Weights] | None = None  # the sites of one process decode a round's model once
+
+    def receive(self, body: bytes, digest: bytes, held: Tensor | None) -> Weights:
+        if self._last and self._last[0] == digest:
+            return self._last[1]
+        blueprint, layout = self._blueprint, self._blueprint.layout
+        form, reader = unseal(body, Form)
+        reader.device = blueprint.device
+        buffers = layout.unpack_buffers(reader)
+        if form is Form.WHOLE:
+            vector = layout.unpack_vector(reader)
+        else:
+            vector = blueprint.initial.vector if held is None else held
+            for _ in range(reader.varint()):
+                vector = blueprint.patched(vector, reader.sized())
+        reader.finish()
+        weights = Weights(vector, buffers)
+        if layout.digest(weights) != digest:
+            raise NeedsModel() if form is Form.PATCHES else WireError("the model doesn't match its digest")
+        self._last = digest, weights
+        return weights

@@ -1,0 +1,54 @@
+"""A site's state between rounds, on its own disk."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from umbel.common.files import safe_name
+from umbel.common.state import State, load_state, save_state
+
+STATE_FORMAT = 1
+
+
+@dataclass
+class SiteState:
+    """What a site holds after answering one instruction."""
+
+    residual: Tensor | None = None
+    reference: Tensor | None = None  # the global parameters, on which the next downlink patches build
+    site_only: list[Tensor] = field(default_factory=list)
+    trainer: State = field(default_factory=dict)
+    reply: bytes | None = None
+    release_id: str | None = None  # what the ledger knows the reply by
+
+
+class SiteStore:
+    """Keeps a state under the token of each instruction, until the server shows which one it built on.
+
+    Each instruction names the site's last update that the server used. Starting from that state means that an update
+    which was late, rejected or lost in a crash leaves no trace, and so no residual is dropped or sent twice.
+    """
+
+    def __init__(self, root: Path, run: str, site: str, device: torch.device) -> None:
+        self._folder, self._device = root / "runs" / run / safe_name(site), device
+
+    def load(self, token: bytes) -> SiteState | None:
+        path = self._path(token)
+        if not path.exists():
+            return None
+        state = SiteState(**load_state(path, version=STATE_FORMAT))
+        state.residual, state.reference = (
+            None if tensor is None else tensor.to(self._device) for tensor in (state.residual, state.reference)
+        )
+        return state
+
+    def save(self, token: bytes, state: SiteState, *, base: bytes) -> None:
+        """Store `state`, and drop all others but the one that it was built on."""
+        save_state(self._path(token), vars(state), version=STATE_FORMAT)
+        for path in set(self._folder.iterdir()) - {self._path(token), self._path(base)}:
+            path.unlink()
+
+    def _path(self, token: bytes) -> Path:
+        return self._folder / f"{token.hex()}.safetensors"

@@ -1,0 +1,177 @@
+"""Local training: from given weights and examples to a delta."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from umbel.client.schedule import learning_rate
+from umbel.common.binary import all_finite
+from umbel.common.devices import to_device
+from umbel.common.errors import UmbelError
+from umbel.common.layout import Weights, assign, find
+from umbel.common.optimizer import Optimizer
+from umbel.common.privacy.batchnorm import batchnorm_layers
+from umbel.common.privacy.mechanism import clip_factor
+from umbel.common.seeding import Part, seeded_globals, torch_generator
+from umbel.common.state import State
+from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.partition import Indices
+
+
+class Diverged(UmbelError):
+    """The loss or the weights are no longer finite."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    start: Weights
+    examples: Any
+    indices: Indices
+    round: int
+    owner: Sequence[Part]  # the site, and the provider if there is one: with the round, this seeds the job
+    site_only: Sequence[Tensor] = ()
+    carried: State | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    delta: Tensor
+    buffers: Sequence[Tensor]
+    site_only: list[Tensor]
+    carried: State
+    figures: dict[str, float]
+
+
+class Trainer:
+    """Trains the resident model. Nothing of one job reaches the next."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self._blueprint, self._config = blueprint, blueprint.config.train
+        model, layout, device = blueprint.model, blueprint.layout, blueprint.device
+        self._shared = find(model, layout.shared)
+        self._trainable = [tensor for tensor in self._shared + find(model, layout.site_only) if tensor.requires_grad]
+        self._first_site_only = [tensor.detach().clone() for tensor in find(model, layout.site_only)]
+        saved = model.state_dict().keys()
+        self._unsaved_buffers = {name: value.clone() for name, value in model.named_buffers() if name not in saved}
+        self._batchnorms = list(batchnorm_layers(model).values())
+        self._runner: nn.Module = model
+        if self._config.gpus > 1:
+            self._runner = nn.DataParallel(model, list(range(device.index, device.index + self._config.gpus)))
+
+    def load(self, weights: Weights, site_only: Sequence[Tensor] = ()) -> None:
+        """Make the resident model one site's."""
+        model, layout = self._blueprint.model, self._blueprint.layout
+        layout.write(model, weights)
+        assign(model, layout.site_only, site_only or self._first_site_only)
+        for name, value in self._unsaved_buffers.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, value.clone())
+
+    def train(self, job: Job) -> Trained:
+        blueprint, config = self._blueprint, self._config
+        model, layout, privacy = blueprint.model, blueprint.layout, blueprint.config.privacy
+        self.load(job.start, job.site_only)
+        model.train()
+        for layer in self._batchnorms if privacy.on else []:
+            layer.eval()
+        carried = job.carried or {}
+        optimizer = Optimizer(
+            self._trainable,
+            adam=config.optimizer == "adamw",
+            momentum=config.momentum,
+            weight_decay=config.weight_decay,
+            state=carried.get("optimizer"),
+        )
+        scaler = torch.amp.GradScaler(blueprint.device.type, enabled=config.precision == "float16")
+        if carried.get("scaler"):
+            scaler.load_state_dict(carried["scaler"])
+        origin = layout.rounded(job.start.vector)
+        key = (blueprint.config.seed, job.round, *job.owner)
+        batches = self._batches(job.indices, torch_generator(*key, "shuffle"))
+        totals: dict[str, Tensor] = {}
+        with seeded_globals(*key, "train", device=blueprint.device):
+            for step, indices in enumerate(batches):
+                lr = learning_rate(config, round_number=job.round, step=step, steps=len(batches))
+                for name, value in self._step(
+                    self._batch(job.examples, indices), origin, optimizer, scaler, lr
+                ).items():
+                    totals[name] = torch.add(totals.get(name, 0.0), value.detach().float(), alpha=len(indices))
+                if privacy.project and privacy.clip:
+                    self._project(origin, privacy.clip)
+        seen = sum(map(len, batches))
+        figures = {name: float(total) / seen for name, total in totals.items()}
+        trained = layout.read(model)
+        delta = trained.vector.sub_(origin)
+        if not (math.isfinite(figures["loss"]) and all_finite(delta)):
+            raise Diverged("its loss turned NaN or infinite, so it keeps its last good state; try a lower train.lr")
+        return Trained(
+            delta=delta,
+            buffers=trained.buffers,
+            site_only=[tensor.detach().clone() for tensor in find(model, layout.site_only)],
+            carried={"optimizer": optimizer.state(), "scaler": scaler.state_dict()} if config.keep_optimizer else {},
+            figures={**figures, "lr": lr},
+        )
+
+    def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
+        """A function that scores any forward function on the next batch of the job's examples."""
+        generator = torch_generator(self._blueprint.config.seed, job.round, *job.owner, "real-loss")
+        batches = itertools.chain.from_iterable(self._epochs(job.indices, generator))
+        return lambda forward: self._losses(cast(nn.Module, forward), self._batch(job.examples, next(batches)))["loss"]
+
+    def _step(
+        self, batch: Any, origin: Tensor, optimizer: Optimizer, scaler: torch.amp.GradScaler, lr: float
+    ) -> dict[str, Tensor]:
+        config = self._config
+        for tensor in self._trainable:
+            tensor.grad = None
+        if config.precision == "full":
+            parts = self._losses(self._runner, batch)
+        else:
+            with torch.autocast(self._blueprint.device.type, getattr(torch, config.precision)):
+                parts = self._losses(self._runner, batch)
+        objective = parts["loss"]
+        if config.proximal:
+            pairs = zip(self._shared, self._blueprint.layout.split(origin), strict=True)
+            parts["proximal"] = (
+                config.proximal / 2 * torch.stack([(now - was).square().sum() for now, was in pairs]).sum()
+            )
+            objective = objective + parts["proximal"]
+        scaler.scale(objective).backward()
+        if config.clip_grad_norm:
+            scaler.unscale_(cast(Any, optimizer))
+            nn.utils.clip_grad_norm_(self._trainable, config.clip_grad_norm)
+        scaler.step(cast(Any, optimizer), lr)
+        scaler.update()
+        return parts
+
+    def _losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        loss = self._blueprint.task.loss(model, batch)
+        return {"loss": loss} if isinstance(loss, Tensor) else dict(loss)
+
+    def _project(self, origin: Tensor, radius: float) -> None:
+        model, layout = self._blueprint.model, self._blueprint.layout
+        moved = layout.read(model).vector.sub_(origin)
+        if (factor := clip_factor(moved, radius)) < 1:
+            assign(model, layout.shared, layout.split(origin.add(moved, alpha=factor)))
+
+    def _batch(self, examples: Any, indices: Tensor) -> Any:
+        return to_device(self._blueprint.task.batch(examples, indices, training=True), self._blueprint.device)
+
+    def _batches(self, indices: Indices, generator: torch.Generator) -> list[Tensor]:
+        epochs = self._epochs(indices, generator)
+        if self._config.steps:
+            return list(itertools.islice(itertools.chain.from_iterable(epochs), self._config.steps))
+        return list(itertools.chain.from_iterable(itertools.islice(epochs, self._config.epochs or 1)))
+
+    def _epochs(self, indices: Indices, generator: torch.Generator) -> Iterator[list[Tensor]]:
+        while True:
+            order = torch.from_numpy(indices)[torch.randperm(len(indices), generator=generator)]
+            batches = list(order.split(self._config.batch_size))
+            if self._batchnorms and len(batches) > 1 and len(batches[-1]) == 1:  # BatchNorm can't train on one example
+                batches[-2:] = [torch.cat(batches[-2:])]
+            yield batches

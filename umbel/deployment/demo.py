@@ -1,0 +1,60 @@
+"""A whole federation on this machine, by the same secure path as a real one."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import tomli_w
+
+from umbel.client.settings import Connection, SiteSettings, pooled_host
+from umbel.common.errors import RunError
+from umbel.common.files import safe_name
+from umbel.deployment.certificates import write_node_key
+from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
+from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
+from umbel.deployment.provisioning import provision
+from umbel.deployment.submission import submit_run
+from umbel.server.folder import Record, RunFolder
+
+MAX_SITES = 32  # each takes two processes and most of a gigabyte
+_SITE_GRACE_SECONDS = 20  # longer than a site gives its own SuperNode
+
+
+def run_demo(run: RunFolder, sites: Sequence[str], on_round: Callable[[Record, int], None] | None) -> None:
+    """The sites keep their state where a simulation would, so `umbel resume` can go on with the run."""
+    config, logs = run.config(), run.sites_path.parent / "logs"
+    host = pooled_host(config, run.sites_path)
+    threads = {"OMP_NUM_THREADS": max(1, (os.cpu_count() or 1) // len(sites))}
+    with tempfile.TemporaryDirectory(prefix="umbel-demo-") as temporary:
+        root, (fleet_port, control_port) = Path(temporary), free_ports(2)
+        address = f"{LOOPBACK}:{fleet_port}"
+        provision(root, address=address, control_port=control_port)
+        coordinator = CoordinatorFolder(root / "coordinator")
+        for index, name in enumerate(sites):
+            connection = Connection(
+                address=address, ca_path=coordinator.path / "ca.pem", key_path=root / f"{index}.key"
+            )
+            write_node_key(root / f"{index}.key", coordinator.path / "sites" / f"{name}.pub")
+            settings = SiteSettings(**dict(host), name=name, import_path=config.import_path, connection=connection)
+            (root / f"{index}.toml").write_text(tomli_w.dumps(settings.table()), encoding="utf-8")
+        with (
+            running_superlink(coordinator, log=logs / "superlink.log") as link,
+            Children(grace=_SITE_GRACE_SECONDS) as children,
+        ):
+            started = {}
+            for index, name in enumerate(sites):
+                log, command = (
+                    logs / f"{safe_name(name)}.log",
+                    [sys.executable, "-P", "-m", "umbel", "site", root / f"{index}.toml"],
+                )
+                started[name] = children.start(command, log=log, environment=threads), log
+
+            def watch() -> None:
+                link.require_running()
+                for name, (process, log) in started.items():
+                    if process.poll() is not None:
+                        raise RunError(f"{name} ended with status {process.returncode}.\n{last_lines(log)}")
+
+            submit_run(coordinator, run, own_ledger=True, on_round=on_round, watch=watch)

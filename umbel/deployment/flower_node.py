@@ -1,0 +1,120 @@
+"""A SuperNode's Runtime and Fleet APIs. These are names outside Flower's public API, tested on flwr 1.39."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import grpc
+import httpx
+from cryptography.hazmat.primitives.asymmetric import ec
+from flwr.app import Context, Error, Message
+from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, ErrorCode, SubStatus
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest
+from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
+from flwr.supercore.constant import TaskType
+from flwr.supercore.grpc import create_channel
+from flwr.supercore.heartbeat import HeartbeatSender
+from flwr.supercore.interceptors import (
+    RuntimeTokenHttpInterceptor,
+    RuntimeVersionHttpInterceptor,
+    SuperExecAuthHttpInterceptor,
+)
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.protobuf.client import ProtobufClientInterceptor
+from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+from umbel.common.errors import UsageError
+from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
+
+logger = logging.getLogger(__name__)
+
+_ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
+
+
+class Executor:
+    """Takes messages from a SuperNode in `--isolation process`, in place of Flower's process for each message."""
+
+    def __init__(self, port: int, secret: bytes) -> None:
+        bypass_proxies_for_loopback()
+        self._port = port
+        self._client = self._connect(SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods={_ACQUIRE}))
+
+    def close(self) -> None:
+        self._client.close()
+
+    def work(self, app: Callable[[Message, Context], Message]) -> bool:
+        """Answer one message with `app`. False if there was none, or the SuperNode isn't up."""
+        try:
+            offer = self._client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
+        except httpx.HTTPError:
+            return False
+        if not offer.token:
+            return False
+        with contextlib.closing(self._connect(RuntimeTokenHttpInterceptor(offer.token))) as client:
+            heartbeat = HeartbeatSender(lambda: _beat(client))
+            heartbeat.start()
+            try:
+                _answer(client, app)
+            except Exception as error:  # the task then expires, and the SuperNode tells the server
+                logger.warning("A message was lost between the SuperNode and the site: %r", error)
+            finally:
+                heartbeat.stop()
+        return True
+
+    def _connect(self, interceptor: ProtobufClientInterceptor) -> RuntimeHttpClient:
+        interceptors = [RuntimeVersionHttpInterceptor(component_name="flwr-clientapp"), interceptor]
+        return RuntimeHttpClient.from_server_address(f"{LOOPBACK}:{self._port}", True, None, interceptors)
+
+
+def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePrivateKey | None) -> str:
+    """Sign in at the SuperLink and out again, and say how it went. Without a key, only see that it answers."""
+    interceptors = [NodeAuthClientInterceptor(key, key.public_key())] if key else []
+    with create_channel(
+        address, ca_path is None, ca_path.read_bytes() if ca_path else None, interceptors=interceptors
+    ) as channel:
+        stub = FleetStub(channel)
+        request = ActivateNodeRequest(
+            public_key=public_key_to_bytes(key.public_key()) if key else b"",
+            heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL,
+        )
+        try:
+            stub.DeactivateNode(
+                DeactivateNodeRequest(node_id=stub.ActivateNode(request, timeout=10).node_id), timeout=10
+            )
+        except grpc.RpcError as error:
+            details = error.details() or ""
+            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                raise UsageError(
+                    f"connection.address: {address} is out of reach, or its certificate isn't this CA's ({details})."
+                ) from None
+            if key is None:
+                return f"{address} answers, in plain text"
+            if "could not be activated" in details:
+                return f"{address} is verified and knows this key, which is signed in already"
+            raise UsageError(f"connection.key_path: the coordinator doesn't admit this key ({details}).") from None
+    return f"{address} is verified and admits this key"
+
+
+def _answer(client: RuntimeHttpClient, app: Callable[[Message, Context], Message]) -> None:
+    message, context, _, _ = pull_task_input(client)  # the last is the server's FAB, which is dropped unread
+    try:
+        reply = app(message, context)
+    except Exception:
+        logger.exception("A message could not be answered.")
+        reason = "it is no message that an Umbel site answers, or the site failed; its own log says which"
+        reply = Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+    push_message(client, reply, context)
+    push_task_output(client, None, SubStatus.COMPLETED, "")
+
+
+def _beat(client: RuntimeHttpClient) -> bool:
+    """Flower's own heartbeat interrupts the process when a task is over, which a resident one must outlive."""
+    try:
+        client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
+    except httpx.HTTPError:
+        return False
+    return True

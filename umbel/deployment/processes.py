@@ -1,0 +1,95 @@
+"""Child processes that never outlive their parent, even when it is killed."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from umbel.common.errors import UsageError
+from umbel.common.files import make_folder
+from umbel.common.offline import OFFLINE
+from umbel.deployment import watchdog
+
+LOOPBACK = "127.0.0.1"
+Process = subprocess.Popen[bytes]
+
+
+class Children:
+    """Each child leads a process group of its own, so that its descendants end with it."""
+
+    def __init__(self, *, grace: float = watchdog.GRACE_SECONDS) -> None:
+        self._grace = grace
+        self._running: list[Process] = []
+        command = [sys.executable, "-I", "-S", watchdog.__file__]
+        self._watchdog = subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop(*self._running)
+        self._watchdog.communicate()
+
+    def start(
+        self, command: Sequence[object], *, log: Path, environment: Mapping[str, object] | None = None
+    ) -> Process:
+        """Run a program of this Python environment, with its output added to `log`."""
+        search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
+        if (program := shutil.which(str(command[0]), path=search)) is None:
+            raise UsageError(f"{command[0]} is not installed beside Umbel. Reinstall Umbel.")
+        own = {name: str(value) for name, value in (environment or {}).items()}
+        make_folder(log.parent)
+        with log.open("ab") as output:
+            process = subprocess.Popen(
+                [program, *map(str, command[1:])],
+                env={**os.environ, **OFFLINE, "PATH": search, "PYTHONUNBUFFERED": "1", **own},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        self._tell([*self._running, process])
+        return process
+
+    def stop(self, *processes: Process) -> None:
+        for process in processes:
+            watchdog.signal_group(process.pid, signal.SIGTERM)
+        end = time.monotonic() + self._grace
+        for process in processes:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(max(0.0, end - time.monotonic()))
+            watchdog.signal_group(process.pid, signal.SIGKILL)
+            process.wait()
+        self._tell([process for process in self._running if process not in processes])
+
+    def _tell(self, running: list[Process]) -> None:
+        self._running = running
+        if self._watchdog.stdin:
+            with contextlib.suppress(BrokenPipeError):  # a service manager signals every process at once
+                self._watchdog.stdin.write(" ".join(str(process.pid) for process in running).encode() + b"\n")
+
+
+def free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
+
+
+def bypass_proxies_for_loopback() -> None:
+    """Or a proxy named in the environment would be handed Flower's calls between processes of this machine."""
+    for name in ("NO_PROXY", "no_proxy"):
+        hosts = [host for host in os.environ.get(name, os.environ.get(name.swapcase(), "")).split(",") if host]
+        os.environ[name] = ",".join(dict.fromkeys([*hosts, LOOPBACK]))
+
+
+def last_lines(log: Path, count: int = 6) -> str:
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - 4000))
+        return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])

@@ -1,0 +1,75 @@
+"""A real site: a SuperNode, and this process beside it, which keeps torch, the model and the data loaded."""
+
+import contextlib
+import logging
+import secrets
+import tempfile
+import time
+from pathlib import Path
+
+from flwr.app import Context, Message
+
+from umbel.client.app import app, open_site
+from umbel.client.settings import Connection, SiteSettings
+from umbel.common.errors import UsageError
+from umbel.common.files import exclusive, safe_name, write_atomic
+from umbel.common.privacy.ledger import Ledger
+from umbel.deployment.certificates import PRIVATE, read_node_key
+from umbel.deployment.flower_node import Executor
+from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
+from umbel.deployment.provisioning import split_address
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.1
+_RESTART_SECONDS = 5
+
+
+def site_file(path: Path) -> Path:
+    return (path / "site.toml" if path.is_dir() else path).resolve()
+
+
+def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
+    """The connection with its port filled in, and with no keys if it is to be plain text."""
+    if (connection := settings.connection) is None:
+        raise UsageError("site.toml has no [connection]. Give it the coordinator's address, ca_path and key_path.")
+    address = "{}:{}".format(*split_address(connection.address, key="connection.address"))
+    if insecure:
+        return Connection(address=address)
+    if not (connection.ca_path and connection.key_path and connection.ca_path.is_file()):
+        raise UsageError("connection.ca_path and connection.key_path must name files. Plain text needs --insecure.")
+    read_node_key(connection.key_path)
+    return connection.model_copy(update={"address": address})
+
+
+def run_site(path: Path, *, insecure: bool = False) -> None:
+    """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
+    settings, _ = open_site(path)
+    connection = checked_connection(settings, insecure=insecure)
+    node_folder = settings.state_path / "nodes" / safe_name(settings.name)
+    log = node_folder / "supernode.log"
+
+    def answer(message: Message, context: Context) -> Message:
+        context.node_config = {"site": str(path)}
+        return app(message, context)
+
+    with exclusive(node_folder, "Another `umbel site`"), tempfile.TemporaryDirectory() as home, Children() as children:
+        Ledger(settings.ledger_path(settings.name))  # a corrupt one stops the site here
+        secret = secrets.token_bytes(32)  # so that no other user of this machine can take the SuperNode's messages
+        write_atomic(Path(home, "secret"), secret, mode=PRIVATE)
+        command: list[object] = ["flower-supernode", "--superlink", connection.address, "--isolation", "process"]
+        command += ["--superexec-auth-secret-file", Path(home, "secret"), "--host", LOOPBACK]
+        keys = ["--root-certificates", connection.ca_path, "--auth-supernode-private-key", connection.key_path]
+        command += ["--insecure"] if insecure else keys
+        logger.info("%s is connecting to %s. The SuperNode's log is %s.", settings.name, connection.address, log)
+        while True:
+            (port,) = free_ports(1)
+            node = children.start([*command, "--port", port], log=log, environment={"FLWR_HOME": home})
+            with contextlib.closing(Executor(port, secret)) as executor:
+                while node.poll() is None:
+                    if not executor.work(answer):
+                        time.sleep(_POLL_SECONDS)
+            children.stop(node)
+            # After a crash the SuperLink refuses the key for about a minute, until the old node's heartbeat runs out.
+            logger.warning("The SuperNode ended, and starts again in %d s:\n%s", _RESTART_SECONDS, last_lines(log, 3))
+            time.sleep(_RESTART_SECONDS)

@@ -1,0 +1,87 @@
+"""Handing a run folder to the SuperLink, and following the ServerApp's progress in that folder."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+from umbel.common.errors import RunError
+from umbel.deployment.coordinator import CoordinatorFolder
+from umbel.deployment.flower_control import Control
+from umbel.deployment.provisioning import template
+from umbel.server.folder import Record, RunFolder
+from umbel.server.loop import log_event
+
+_POLL_SECONDS = 0.3
+_POLLS_FOR_EACH_ASK = 5  # of the SuperLink, which is dearer than a look at the folder
+
+
+def submit_run(
+    coordinator: CoordinatorFolder,
+    run: RunFolder,
+    *,
+    own_ledger: bool = False,
+    on_round: Callable[[Record, int], None] | None = None,
+    watch: Callable[[], None] = lambda: None,
+) -> None:
+    """Return when the run has ended well, or raise `RunError`. Ctrl-C stops the run. `watch` may raise too."""
+    with contextlib.closing(coordinator.control()) as control:
+        follower = _Follower(run, on_round)
+        with run.locked():
+            _stop_runs(control, run)
+            run.roll_back(run.checkpoint())
+            run.set_status(state="submitted", message="")
+        follower.skip()
+        run_config = {"out": str(run.path), "ledger": "" if own_ledger else str(coordinator.ledger_path)}
+        flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
+        try:
+            _await_end(control, flower_run, run, follower, watch)
+        except BaseException:
+            with contextlib.suppress(RunError):
+                _stop_runs(control, run)
+            raise
+
+
+def _await_end(
+    control: Control, flower_run: int, run: RunFolder, follower: "_Follower", watch: Callable[[], None]
+) -> None:
+    advice = f"`umbel submit --resume {run.path}` goes on from the last checkpoint."
+    for poll in range(1, 2**62):
+        time.sleep(_POLL_SECONDS)
+        watch()
+        # The ServerApp holds the folder's lock for as long as it lives, so a crash shows here at once.
+        over = run.status()["state"] != "submitted" and not run.in_use()
+        ended = poll % _POLLS_FOR_EACH_ASK == 0 and (report := control.runs(flower_run)[0]).finished
+        follower.catch_up()
+        if over or ended:
+            status = run.status()
+            if status["state"] in ("finished", "stopped"):
+                return
+            reason = status["message"] or (report.details if ended else "") or "The ServerApp was stopped."
+            raise RunError(reason if run.status().get("sites") != "real" else f"{reason}\n{advice}")
+
+
+def _stop_runs(control: Control, run: RunFolder) -> None:
+    for earlier in control.runs():
+        if earlier.out == str(run.path) and not earlier.finished:
+            control.stop(earlier.id)
+
+
+class _Follower:
+    """Passes on the rounds and events that the ServerApp logs."""
+
+    def __init__(self, run: RunFolder, on_round: Callable[[Record, int], None] | None) -> None:
+        self._run, self._on_round, self._config = run, on_round, run.config()
+        self._secret = self._config.privacy.unit == "client"
+        self._rounds = self._events = 0
+
+    def skip(self) -> None:
+        self._rounds, self._events = len(self._run.metrics()), len(self._run.events(secret=self._secret))
+
+    def catch_up(self) -> None:
+        for event in self._run.events(secret=self._secret, skip=self._events):
+            self._events += 1
+            log_event(event)
+        for record in self._run.metrics(skip=self._rounds):
+            self._rounds += 1
+            if self._on_round:
+                self._on_round(record, self._config.rounds)

@@ -1,0 +1,36 @@
+"""Ends the process groups named on standard input once that closes, which it does however the parent dies.
+
+It runs as a bare script and imports nothing of Umbel.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+GRACE_SECONDS = 8
+
+
+def signal_group(group: int, number: int) -> bool:
+    """Whether the group still had a process."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(group, number)
+        return True
+    return False
+
+
+def main() -> None:
+    groups: set[int] = set()
+    for line in sys.stdin:  # each line lists the groups that are alive now
+        groups = set(map(int, line.split()))
+    groups = {group for group in groups if signal_group(group, signal.SIGTERM)}
+    end = time.monotonic() + GRACE_SECONDS
+    while (groups := {group for group in groups if signal_group(group, 0)}) and time.monotonic() < end:
+        time.sleep(0.1)
+    for group in groups:
+        signal_group(group, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+"""From a recipe, a file or a mapping to a resolved config in which nothing is unsound or left to chance."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from umbel.common.catalog import import_from
+from umbel.common.codecs import CODECS
+from umbel.common.compatibility import check_aggregation, check_pipeline
+from umbel.common.config import Config, Plan, SharedConfig
+from umbel.common.errors import UsageError
+from umbel.common.overrides import anchor_paths, apply_overrides
+from umbel.common.privacy.accounting import Release, calibrate, epsilon
+from umbel.common.recipes import DEFAULT_RECIPE, recipe_path
+from umbel.common.settings import parse, read_toml
+from umbel.strategies.aggregators import AGGREGATORS
+from umbel.tasks import TASKS
+from umbel.tasks.base import Data
+from umbel.tasks.blueprint import Loaded, load_split
+from umbel.tasks.partition import natural_sites, partition
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    config: Config
+    loaded: Loaded = field(default_factory=dict)
+
+    def training_data(self) -> Data:
+        task = TASKS.build(self.config.task, section="task")
+        if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
+            raise UsageError(f"The task found no training data in {task.path}. Check task.path.")
+        return data
+
+    def simulated_sites(self) -> list[str]:
+        """The names of the sites that the pooled data is dealt to, once it is known to suit the config."""
+        config, data = self.config, self.training_data()
+        if config.privacy.unit == "provider" and data.providers is None:
+            raise UsageError(
+                "privacy.unit = 'provider' needs a provider for each record, and the data has none. "
+                "For a trial on images, set task.providers=1000."
+            )
+        if config.evaluate.sites and not config.clients.holdout:
+            raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
+        return list(partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites)
+
+
+def load_experiment(
+    source: Source = None, overrides: Mapping[str, Any] | None = None, *, task_keys: Mapping[str, Any] | None = None
+) -> Experiment:
+    """Paths in a file count from that file. Those in a recipe, a mapping or an override count from here.
+
+    `task_keys` are a site's own, which take the place of the file's.
+    """
+    base = Path.cwd()
+    if isinstance(source, Mapping):
+        name, table = "experiment", dict(source)
+    else:
+        path = Path(source or recipe_path(DEFAULT_RECIPE))
+        if source and (path.is_file() or path.suffix or len(path.parts) > 1):
+            base = path.resolve().parent
+        elif source:
+            path = recipe_path(str(source))
+        name, table = path.stem, read_toml(path)
+    table = anchor_paths(apply_overrides(anchor_paths(table, base), overrides or {}), Path.cwd())
+    config = parse(Config, table)
+    config = config.model_copy(update={"task": config.task.model_copy(update=task_keys)})
+    names = (config.task.name, config.uplink.codec, config.downlink.codec, config.strategy.aggregate)
+    if config.import_path is None and any(":" in name for name in names):
+        config = config.model_copy(update={"import_path": base})
+    return resolve(Experiment(name, config))
+
+
+def resolve(experiment: Experiment) -> Experiment:
+    """Check every stage and their combination, and write down each default, so that a later release can't move it."""
+    config = experiment.config
+    import_from(config.import_path)
+    task = TASKS.build(config.task, section="task")
+    codecs = {section: CODECS.build(getattr(config, section), section=section) for section in ("uplink", "downlink")}
+    aggregator = AGGREGATORS.build(config.strategy, section="strategy")
+    check_pipeline(config, continuous_inputs=task.continuous_inputs, **codecs)
+    table = config.table()
+    table["task"] |= task.resolved().table()
+    table["strategy"] |= aggregator.table()
+    table["strategy"].setdefault("weighting", "uniform" if config.privacy.on else "examples")
+    for section, codec in codecs.items():
+        table[section] |= {**codec.table(), "error_feedback": codec.feeds_back(getattr(config, section))}
+    if not config.privacy.on:
+        table["privacy"] = {"unit": "none"}
+    if config.clients.partition == "natural" and "count" not in config.clients.model_fields_set:
+        if config.privacy.unit == "client":
+            raise UsageError(
+                "Under client-level privacy the sampling rate can't come from the data. Set clients.count."
+            )
+        data = Experiment("", config.model_copy(update={"task": type(config.task)(**table["task"])}), experiment.loaded)
+        table["clients"]["count"] = len(natural_sites(data.training_data()))
+    config = parse(Config, table)
+    check_aggregation(config, aggregator)
+    return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)
+
+
+def make_plan(config: Config, run: str) -> Plan:
+    """What the sites are told. It leaves out `rounds` where it can, so that a longer run is still the same plan."""
+    table = config.model_dump(mode="json", include=set(SharedConfig.model_fields))
+    own = TASKS.find(config.task, section="task").own_keys()
+    table["task"] = {key: value for key, value in table["task"].items() if key not in own}
+    if config.train.schedule in ("cosine", "polynomial"):
+        table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
+    return Plan(
+        **table,
+        run=run,
+        weighting=config.strategy.weighting or "examples",
+        validation=config.evaluate.validation,
+        evaluation_batch_size=config.evaluate.batch_size,
+    )
+
+
+def _with_noise(config: Config) -> Config:
+    privacy = config.privacy
+    if privacy.epsilon is None:
+        return config
+    rate = privacy.sample_rate or config.clients.cohort / config.clients.count
+    if privacy.noise_multiplier is None:
+        # A site may be asked in every round, so the noise is sized for that.
+        noise = calibrate(
+            target=privacy.epsilon,
+            sample_rate=rate,
+            rounds=config.rounds,
+            delta=privacy.delta,
+            accountant=privacy.accountant,
+        )
+        return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})
+    first = epsilon({Release(privacy.noise_multiplier, rate): 1}, delta=privacy.delta, accountant=privacy.accountant)
+    if first > privacy.epsilon:
+        raise UsageError(
+            f"One round at privacy.noise_multiplier = {privacy.noise_multiplier:g} costs epsilon {first:.3g}, which is "
+            f"over privacy.epsilon = {privacy.epsilon:g}. Raise one, or set only one."
+        )
+    return config

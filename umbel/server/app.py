@@ -1,0 +1,34 @@
+"""The Flower ServerApp.
+
+Its run config has three keys. `out` is the run folder. `experiment` is a recipe or a file, used if `out` holds no run
+yet. `ledger` is the coordinator's privacy ledger, which otherwise belongs to the run folder.
+"""
+
+from pathlib import Path
+
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
+
+from umbel.common.errors import UsageError
+from umbel.experiment import load_experiment
+from umbel.server.folder import RunFolder
+from umbel.server.loop import Coordinator
+from umbel.server.resuming import resumed_experiment
+from umbel.server.workshop import Workshop, new_run
+
+app = ServerApp()
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    out, source, ledger = (str(context.run_config.get(key, "")) for key in ("out", "experiment", "ledger"))
+    if not out:
+        raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""")
+    if (Path(out) / "config.toml").exists():
+        run = RunFolder.open(Path(out))
+        workshop = Workshop(resumed_experiment(run, None))
+    else:
+        run, workshop = new_run(load_experiment(source), out)
+        run.set_status(sites="real")
+    with run.locked():
+        Coordinator(run, workshop, ledger_path=Path(ledger) if ledger else None).run(grid)

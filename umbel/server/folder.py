@@ -1,0 +1,176 @@
+"""The run folder. docs/formats.md describes its files."""
+
+import csv
+import io
+import itertools
+import json
+import math
+import os
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+
+from umbel.common.config import CONFIG_FORMAT, Config
+from umbel.common.errors import UsageError
+from umbel.common.files import LOCK_NAME, TEMPORARY_SUFFIX, append_synced, exclusive, is_held, write_atomic
+from umbel.common.settings import parse, read_toml
+from umbel.common.state import State, load_state, save_state
+from umbel.strategies.journal import Event, Transfer
+
+CHECKPOINT_FORMAT = 1
+SECRET = "coordinator-only"
+_SECRET_NOTICE = """\
+This folder is the coordinator's own. It shows which sites took part in each round, and client-level privacy holds
+only while that stays secret. Share neither this folder nor checkpoint/.
+"""
+_LOGS = ("metrics.jsonl", "traffic.csv", f"{SECRET}/metrics.jsonl", f"{SECRET}/traffic.csv")
+
+Record = dict[str, Any]
+
+
+class RunFolder:
+    """The checkpoint is the one commit point: log lines past it are cut off when the run goes on."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path = path.resolve()
+        self.model_path, self.best_path = path / "model.safetensors", path / "best.safetensors"
+        self.sites_path, self.ledger_path = path / "checkpoint" / "sites", path / "checkpoint" / "ledger.jsonl"
+        self._config_path, self._checkpoint_path = path / "config.toml", path / "checkpoint" / "server.safetensors"
+        self._status_path = path / "run.json"
+
+    @classmethod
+    def require_free(cls, path: Path) -> None:
+        if (path / "config.toml").exists():
+            raise UsageError(f"{path} holds another run. Go on with `umbel resume {path}`, or choose another --out.")
+        if path.exists() and not (path.is_dir() and all(map(_is_litter, path.iterdir()))):
+            raise UsageError(f"{path} is not an empty folder. Choose another --out.")
+
+    @classmethod
+    def create(cls, path: Path, config: Config) -> Self:
+        cls.require_free(path)
+        run = cls(path)
+        with run.locked():
+            cls.require_free(path)
+            run.write_config(config)
+        return run
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        if not (path / "config.toml").is_file():
+            raise UsageError(f"{path} holds no run: it has no config.toml. Start one with `umbel simulate`.")
+        return cls(path)
+
+    def locked(self) -> AbstractContextManager[None]:
+        return exclusive(self.path, "Another run")
+
+    def in_use(self) -> bool:
+        return is_held(self.path)
+
+    def config(self) -> Config:
+        table = read_toml(self._config_path)
+        if isinstance(table.get("format"), int) and table["format"] > CONFIG_FORMAT:
+            raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+        return parse(Config, table)
+
+    def write_config(self, config: Config) -> None:
+        table = config.table() | ({} if config.privacy.on else {"privacy": {"unit": "none"}})
+        write_atomic(self._config_path, tomli_w.dumps({"format": CONFIG_FORMAT, **table}).encode())
+
+    def status(self) -> Record:
+        try:
+            return json.loads(self._status_path.read_bytes()) if self._status_path.exists() else {}
+        except ValueError:
+            raise UsageError(f"{self._status_path} is damaged. Restore it from a copy.") from None
+
+    def set_status(self, **changes: Any) -> Record:
+        """Update run.json. The first call gives the run its id, under which sites and ledgers know it."""
+        status = {"id": secrets.token_hex(8), **self.status(), **changes}
+        write_atomic(self._status_path, json.dumps(status, indent=2).encode() + b"\n")
+        return status
+
+    def metrics(self, *, skip: int = 0) -> list[Record]:
+        return _read_lines(self.path / "metrics.jsonl", skip)
+
+    def events(self, *, secret: bool = False, skip: int = 0) -> list[Event]:
+        return [Event(**line) for line in _read_lines(self._log("events.jsonl", secret), skip)]
+
+    def log_event(self, event: Event, *, secret: bool) -> None:
+        append_synced(self._log("events.jsonl", secret, create=True), json.dumps(event._asdict()) + "\n")
+
+    def log_metrics(self, record: Mapping[str, Any], *, secret: bool = False) -> None:
+        finite = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        append_synced(self._log("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
+
+    def log_traffic(self, number: int, transfers: Sequence[Transfer], *, secret: bool) -> None:
+        path, text = self._log("traffic.csv", secret, create=True), io.StringIO()
+        writer = csv.writer(text, lineterminator="\n")
+        if not _size(path):
+            writer.writerow(["round", *Transfer._fields])
+        writer.writerows([number, _as_text(sender), _as_text(receiver), size] for sender, receiver, size in transfers)
+        append_synced(path, text.getvalue())
+
+    def commit(self, state: State) -> None:
+        logs = {name: _size(self.path / name) for name in _LOGS}
+        save_state(self._checkpoint_path, {**state, "logs": logs}, version=CHECKPOINT_FORMAT)
+
+    def checkpoint(self) -> State | None:
+        if self._checkpoint_path.exists():
+            return load_state(self._checkpoint_path, version=CHECKPOINT_FORMAT)
+        if self.model_path.exists():  # starting again would overwrite a trained model
+            raise UsageError(f"{self._checkpoint_path} is missing. Start a new run with --set start_from={self.path}.")
+        return None
+
+    def roll_back(self, checkpoint: State | None) -> None:
+        """Remove what a killed process wrote after its last commit."""
+        sizes = {self.path / name: checkpoint["logs"][name] if checkpoint else 0 for name in _LOGS}
+        for events in (self._log("events.jsonl", secret) for secret in (False, True)):
+            if events.exists():  # they tell why a round failed, so only a torn last line goes
+                sizes[events] = events.read_bytes().rfind(b"\n") + 1
+        for path, size in sizes.items():
+            if _size(path) > size:
+                os.truncate(path, size)
+        for folder in (self.path, self._checkpoint_path.parent, self.path / "snapshots"):
+            for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                path.unlink()
+
+    def _log(self, name: str, secret: bool, *, create: bool = False) -> Path:
+        if secret and create and not (notice := self.path / SECRET / "README.txt").exists():
+            write_atomic(notice, _SECRET_NOTICE.encode())
+            notice.parent.chmod(0o700)
+        return self.path / SECRET / name if secret else self.path / name
+
+
+def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
+    """`out` if it is free, or without one a new folder under runs/."""
+    if out is not None:
+        RunFolder.require_free(Path(out))
+        return Path(out)
+    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+    paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def _is_litter(path: Path) -> bool:
+    return path.name in (LOCK_NAME, ".DS_Store") or (path.name.startswith(".") and path.suffix == TEMPORARY_SUFFIX)
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _as_text(name: str) -> str:
+    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name  # or a spreadsheet would run it
+
+
+def _read_lines(path: Path, skip: int) -> list[Record]:
+    """Whole lines only: the last may still be being written."""
+    lines = path.read_bytes().split(b"\n")[skip:-1] if path.exists() else []
+    try:
+        return [json.loads(line) for line in lines if line.strip()]
+    except ValueError:
+        raise UsageError(f"{path} has a line that is not JSON. Restore it from a copy.") from None

@@ -1,0 +1,165 @@
+"""The run: round after round of a strategy, each evaluated, logged and committed."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from umbel.common.errors import RunError, UmbelError
+from umbel.common.files import write_atomic
+from umbel.common.layout import Weights
+from umbel.common.privacy.ledger import Ledger
+from umbel.common.settings import suggest
+from umbel.experiment import make_plan
+from umbel.server.folder import Record, RunFolder
+from umbel.server.guarantee import describe_guarantee
+from umbel.server.models import dump_model
+from umbel.server.report import write_report
+from umbel.server.resuming import require_same_experiment
+from umbel.server.workshop import Workshop
+from umbel.strategies.budget import BudgetSpent
+from umbel.strategies.journal import SERVER, Event, Journal
+from umbel.strategies.sync import SyncStrategy
+
+logger = logging.getLogger(__name__)
+
+
+def log_event(event: Event) -> None:
+    logger.log(logging.INFO if event.kind == "joined" else logging.WARNING, "%s", event)
+
+
+class Coordinator:
+    """Takes a run folder from its last checkpoint to its last round, over any Grid. The caller holds its lock."""
+
+    def __init__(self, run: RunFolder, workshop: Workshop, *, ledger_path: Path | None = None) -> None:
+        self._run, self._workshop, self._config = run, workshop, workshop.config
+        self._secret = self._config.privacy.unit == "client"  # who took part must not be published
+        checkpoint = run.checkpoint()
+        self._round, self._clock, self._best = 0, 0.0, dict[str, Any]()
+        if checkpoint:
+            require_same_experiment(checkpoint["config"], self._config)
+            self._round, self._clock, self._best = checkpoint["round"], checkpoint["clock"], checkpoint["best"]
+            self._weights = Weights(**checkpoint["weights"]).to(workshop.blueprint.device)
+        else:
+            self._weights = workshop.first_weights()
+        self._journal = Journal(self._notify)
+        self._strategy = SyncStrategy(
+            self._config,
+            make_plan(self._config, run.set_status()["id"]),
+            workshop.blueprint,
+            self._weights,
+            journal=self._journal,
+            ledger=Ledger(ledger_path or run.ledger_path) if self._config.privacy.on else None,
+        )
+        run.roll_back(checkpoint)
+        if checkpoint:
+            self._strategy.restore(checkpoint["strategy"])
+            self._write_models()
+
+    def run(
+        self,
+        grid: Grid,
+        *,
+        on_round: Callable[[Record, int], None] | None = None,
+        probe: Callable[[], dict[str, float]] = dict,
+    ) -> None:
+        """`probe` gives figures of the last round that only a simulation can know."""
+        self._run.set_status(state="running", message="")
+        state, message = "finished", ""
+        try:
+            if self._round < self._config.rounds:
+                self._strategy.gather(grid, self._round + 1)
+            self._tick = time.monotonic()
+            while self._round < self._config.rounds:
+                record = self._play(grid, self._round + 1, probe)
+                if on_round:
+                    on_round(record, self._config.rounds)
+        except BudgetSpent as error:
+            state, message = "stopped", f"Stopped after round {self._round}: {error}."
+        except OSError as error:
+            state, message = "failed", f"{error}. The checkpoint of round {self._round} is whole."
+            raise RunError(message) from error
+        except BaseException as error:
+            state = "failed" if isinstance(error, Exception) else "interrupted"
+            message = str(error) if isinstance(error, UmbelError) else repr(error)
+            raise
+        finally:
+            self._conclude(state, message)
+
+    def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
+        strategy, run = self._strategy, self._run
+        strategy.configure_train(number, strategy.pack(self._weights), ConfigRecord(), grid)
+        arrays, training = strategy.aggregate_train(number, strategy.collect(grid))
+        weights = strategy.unpack(arrays)
+        of_sample: Record = {**training, **probe()}
+        public: Record = {"epsilon": strategy.budget.epsilon()} if strategy.budget else {}
+        if self._evaluates(number):
+            strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
+            public |= {**self._workshop.score(weights), **strategy.aggregate_evaluate(number, strategy.collect(grid))}
+            self._consider(number, public)
+        transfers = self._journal.take_transfers()
+        of_sample["bytes_up"] = sum(transfer.bytes for transfer in transfers if transfer.receiver == SERVER)
+        of_sample["bytes_down"] = sum(transfer.bytes for transfer in transfers if transfer.sender == SERVER)
+        now = time.monotonic()
+        seconds, self._tick = now - self._tick, now
+        self._clock += seconds
+        record = {"round": number, "seconds": round(seconds, 6), "clock": round(self._clock, 6)}
+        record |= public if self._secret else of_sample | public
+        if self._secret:
+            run.log_metrics({"round": number, **of_sample}, secret=True)
+        run.log_traffic(number, transfers, secret=self._secret)
+        run.log_metrics(record)
+        progress = {"round": number, "clock": self._clock, "best": self._best, "config": self._config.table()}
+        run.commit({**progress, "weights": vars(weights), "strategy": strategy.state()})
+        self._round, self._weights = number, weights
+        self._write_models()
+        return record
+
+    def _evaluates(self, number: int) -> bool:
+        every, budget = self._config.evaluate.every, self._strategy.budget
+        if number == self._config.rounds or (every and number % every == 0):
+            return True
+        return budget is not None and not budget.allows(budget.releases + 1)  # this round may be the last
+
+    def _consider(self, number: int, figures: Record) -> None:
+        """Note this round if it is the best so far, judged on validation data where there is any."""
+        task, chosen = self._workshop.blueprint.task, self._config.evaluate.best
+        prefixes = ("val", "site_val", "test", "site_test")
+        name = next(
+            filter(figures.__contains__, [chosen] if chosen else [f"{p}_{task.headline}" for p in prefixes]), None
+        )
+        if name is None or not math.isfinite(figures[name]):
+            if chosen and name is None:
+                logger.warning("evaluate.best = %r is not a figure of this run. %s", chosen, suggest(chosen, figures))
+            return
+        sign = -1 if any(name.endswith(f"_{cost}") for cost in task.costs) else 1
+        if self._best.get("figure") != name or sign * figures[name] > sign * self._best["value"]:
+            self._best = {"round": number, "figure": name, "value": figures[name]}
+
+    def _write_models(self) -> None:
+        """These files follow from the checkpoint, so after a crash they are simply written again."""
+        content = dump_model(self._workshop.blueprint, self._weights)
+        write_atomic(self._run.model_path, content)
+        if self._best.get("round") == self._round:
+            write_atomic(self._run.best_path, content)
+        if self._round in self._config.evaluate.snapshots:
+            write_atomic(self._run.path / "snapshots" / f"round-{self._round}.safetensors", content)
+
+    def _notify(self, event: Event) -> None:
+        self._run.log_event(event, secret=self._secret)
+        log_event(event)
+
+    def _conclude(self, state: str, message: str) -> None:
+        budget = self._strategy.budget
+        guarantee = describe_guarantee(self._config, budget)
+        status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
+        try:
+            write_report(self._run, self._config, status)
+            self._run.set_status(**status)
+        except OSError as error:  # a full disk has been reported already, and must not hide that report
+            logger.warning("The report can't be written: %s", error)

@@ -1,0 +1,59 @@
+"""Model files: a whole `state_dict` in safetensors, which plain PyTorch loads."""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from umbel.common.binary import all_finite
+from umbel.common.errors import UsageError
+from umbel.common.layout import Weights
+from umbel.tasks.blueprint import Blueprint
+
+
+def dump_model(blueprint: Blueprint, weights: Weights) -> bytes:
+    """Tied tensors stand under each of their names, so that `load_state_dict` takes the file as it is."""
+    blueprint.layout.write(blueprint.model, weights)
+    tensors = {
+        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in blueprint.model.state_dict().items()
+        if isinstance(value, Tensor)
+    }
+    return safetensors.torch.save(tensors, {"format": "pt"})
+
+
+def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
+    """The weights in a model file, or in a run folder's. `key` is the setting to blame."""
+    path = path / "model.safetensors" if path.is_dir() else path
+    try:
+        tensors = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"{key}: {path} is not a readable safetensors file ({error}).") from None
+    own = {
+        name: value for name, value in blueprint.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
+    }
+    given = {
+        id(own[name]): value for name, value in tensors.items() if name in own
+    }  # any name of a tied tensor will do
+    layout = blueprint.layout
+    if strangers := sorted(set(tensors) - set(own)):
+        raise UsageError(f"{key}: {path} holds {strangers[0]}, which the model lacks. Use the settings that made it.")
+    for slot in layout.shared + layout.buffers + [slot for slot in layout.frozen if id(own[slot.name]) in given]:
+        value = given.get(id(own[slot.name]))
+        if value is None or value.shape != slot.shape:
+            raise UsageError(
+                f"{key}: {path} has no {slot.name} of shape {list(slot.shape)}. Use the settings that made it."
+            )
+    for slot in layout.frozen:
+        if (value := given.get(id(own[slot.name]))) is not None and not torch.equal(
+            value.to(slot.dtype), own[slot.name].cpu()
+        ):
+            raise UsageError(
+                f"{key}: {path} has other values for {slot.name}, which is frozen and so never sent to sites."
+            )
+    vector = torch.cat([given[id(own[slot.name])].reshape(-1).to(layout.dtype) for slot in layout.shared])
+    if not all_finite(vector):
+        raise UsageError(f"{key}: {path} holds weights that are not finite.")
+    return Weights(vector, [given[id(own[slot.name])].to(slot.dtype) for slot in layout.buffers]).to(blueprint.device)

@@ -1,0 +1,63 @@
+"""What may change when a run goes on, and what would make it another experiment."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.common.config import Config
+from umbel.common.errors import UsageError
+from umbel.common.overrides import anchor_paths, apply_overrides, is_path_key
+from umbel.common.settings import parse
+from umbel.experiment import Experiment, resolve
+from umbel.server.folder import RunFolder
+
+_FREE = (
+    "rounds",
+    "simulation.",
+    "strategy.deadline",
+    "strategy.quorum",
+    "strategy.join_timeout",
+    "train.device",
+    "train.gpus",
+    "task.download",
+    "evaluate.every",
+    "evaluate.central",
+    "evaluate.sites",
+    "evaluate.batch_size",
+    "evaluate.snapshots",
+)
+
+
+def stored_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> Experiment:
+    """The run's experiment, with overrides."""
+    table = anchor_paths(apply_overrides(run.config().table(), overrides or {}), Path.cwd())
+    return resolve(Experiment(run.path.name, parse(Config, table)))
+
+
+def resumed_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> Experiment:
+    """The same, refusing overrides that would change what has been run."""
+    experiment = stored_experiment(run, overrides)
+    require_same_experiment(run.config().table(), experiment.config)
+    checkpoint = run.checkpoint()
+    if checkpoint and experiment.config.rounds < checkpoint["round"]:
+        raise UsageError(
+            f"rounds = {experiment.config.rounds}, but the run is past round {checkpoint['round']}. Raise it."
+        )
+    return experiment
+
+
+def require_same_experiment(table: Mapping[str, Any], config: Config) -> None:
+    before, after = _flat(parse(Config, table).table()), _flat(config.table())
+    for key in sorted(before.keys() | after.keys()):
+        if before.get(key) != after.get(key) and not (key.startswith(_FREE) or is_path_key(key.rpartition(".")[2])):
+            raise UsageError(
+                f"{key} can't change within a run: it was {before.get(key)!r} and is now {after.get(key)!r}. "
+                "Start a new run from this one's weights with --set start_from=FOLDER."
+            )
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in table.items():
+        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat

@@ -1,0 +1,58 @@
+"""The server's own copy of the model, and its data for evaluation."""
+
+import os
+
+from umbel.common.devices import pick_device
+from umbel.common.errors import UsageError
+from umbel.common.layout import Weights
+from umbel.common.privacy.batchnorm import require_trained_statistics
+from umbel.experiment import Experiment
+from umbel.server.folder import RunFolder, choose_folder
+from umbel.server.models import read_model
+from umbel.tasks.base import Data
+from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.partition import Indices, partition
+
+
+class Workshop:
+    """Building one checks all that the server needs, so that mistakes show before a run folder is made."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.config = config = experiment.config
+        # The server takes a card if it has one, whichever card the sites are told to use.
+        device = pick_device("cpu" if config.train.device == "cpu" else "auto")
+        self.blueprint = Blueprint(config, device, loaded=experiment.loaded)
+        self._sets: dict[str, tuple[Data, Indices | None]] = {}
+        if config.evaluate.validation:
+            data = experiment.training_data()
+            kept = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).validation
+            self._sets["val"] = data, kept
+        if config.evaluate.central:
+            if not (test := self.blueprint.load("test")):
+                raise UsageError(
+                    f"The task found no test data in {self.blueprint.task.path}. "
+                    "Add some, or set evaluate.central=false."
+                )
+            self._sets["test"] = test, None
+
+    def first_weights(self) -> Weights:
+        config, blueprint = self.config, self.blueprint
+        first = read_model(blueprint, config.start_from, key="start_from") if config.start_from else blueprint.initial
+        if config.privacy.on and config.privacy.batchnorm is None:
+            blueprint.layout.write(blueprint.model, first)
+            require_trained_statistics(blueprint.model)
+        return first
+
+    def score(self, weights: Weights) -> dict[str, float]:
+        self.blueprint.layout.write(self.blueprint.model, weights)
+        figures = {}
+        for prefix, (data, indices) in self._sets.items():
+            figures |= self.blueprint.score(data, indices, batch_size=self.config.evaluate.batch_size, prefix=prefix)
+        return figures
+
+
+def new_run(experiment: Experiment, out: str | os.PathLike[str] | None) -> tuple[RunFolder, Workshop]:
+    """Make the run's folder, once the server's side of it is known to work."""
+    path, workshop = choose_folder(out, experiment.name), Workshop(experiment)
+    workshop.first_weights()
+    return RunFolder.create(path, experiment.config), workshop

@@ -1,0 +1,33 @@
+"""A figure that no real server could know: how well the mean of the decoded updates follows the mean of the targets."""
+
+import torch
+from torch import Tensor
+
+from umbel.common.binary import from_bytes, to_bytes
+from umbel.common.codecs.base import cosine
+
+
+class MeanProbe:
+    def __init__(self) -> None:
+        self._sums: Tensor | None = None
+
+    def __call__(self, target: Tensor, decoded: Tensor, weight: float) -> None:
+        if self._sums is None:
+            self._sums = torch.zeros(2, len(target), device=target.device)
+        self._sums[0].add_(target, alpha=weight)
+        self._sums[1].add_(decoded, alpha=weight)
+
+    def drain(self) -> bytes:
+        """The sums so far, for another process's `merge`."""
+        sums, self._sums = self._sums, None
+        return b"" if sums is None else to_bytes(sums)
+
+    def merge(self, raw: bytes) -> None:
+        if raw:
+            target, decoded = from_bytes(raw, torch.float32).view(2, -1)
+            self(target, decoded, 1)
+
+    def figures(self) -> dict[str, float]:
+        """The figure since the last call."""
+        sums, self._sums = self._sums, None
+        return {} if sums is None else {"cosine_of_means": round(cosine(sums[0], sums[1]), 6)}

@@ -1,0 +1,157 @@
+"""The `ray` engine: sites shared among Ray actors, each with one resident model."""
+
+import math
+import os
+import secrets
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from flwr.app import Message
+
+from umbel.client.host import Host, Request
+from umbel.client.pipeline import Simulated
+from umbel.client.settings import HostSettings
+from umbel.common.catalog import import_from
+from umbel.common.config import Config
+from umbel.common.errors import RunError, UsageError
+from umbel.common.files import write_atomic
+from umbel.simulation.grid import SimulatedGrid
+from umbel.simulation.probe import MeanProbe
+
+_RESTARTS = 3
+_WAIT_SECONDS = 0.1
+_CHUNK_BYTES = 64 << 20  # of dense updates that a worker may hold at once
+
+
+class Worker:
+    """Holds nothing that matters: site state is on disk, so a worker can be replaced at any time."""
+
+    def __init__(self, settings: str, import_path: str | None, threads: int, home: str | None) -> None:
+        if home:  # Ray was started with a private one, and the task may want the user's caches
+            os.environ["HOME"] = home
+        torch.set_num_threads(threads)
+        import_from(Path(import_path) if import_path else None)
+        self._probe = MeanProbe()
+        self._host = Host(HostSettings.model_validate_json(settings), simulated=Simulated(self._probe, {}))
+
+    def sees(self, path: str) -> bool:
+        return Path(path).exists()
+
+    def answer(self, requests: list[tuple[str, bytes, bytes]]) -> tuple[list[bytes], bytes]:
+        return list(self._host.answer(Request(*request) for request in requests)), self._probe.drain()
+
+
+class RayGrid(SimulatedGrid):
+    """Deals sites to whichever worker is idle. It needs a Ray session."""
+
+    def __init__(self, sites: Sequence[str], settings: HostSettings, config: Config, *, model_bytes: int) -> None:
+        import ray
+
+        super().__init__(sites)
+        count, cpus, gpus = plan_workers(config, ray.cluster_resources())
+        if settings.device is None and (gpus or config.train.device == "auto"):
+            settings = settings.model_copy(update={"device": "auto" if gpus else "cpu"})  # each sees only its own cards
+        actor = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
+        import_path = config.import_path and str(config.import_path)
+        home = None if config.simulation.address else str(Path.home())
+        arguments = settings.model_dump_json(), import_path, max(1, int(cpus)), home
+        self.workers: list[Any] = [actor.remote(*arguments) for _ in range(count)]
+        self._idle = list(self.workers)
+        self._busy: dict[Any, tuple[Any, list[Message]]] = {}
+        self._done: dict[str, Message] = {}
+        # Several chunks for each worker even out sites of unequal size.
+        self._chunk = max(1, min(math.ceil(config.clients.cohort / count / 4), _CHUNK_BYTES // model_bytes))
+        self._require_shared_folder(settings.state_path)
+
+    def close(self) -> None:
+        import ray
+
+        for worker in self.workers:
+            ray.kill(worker)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+        import ray
+
+        wanted = list(message_ids)
+        self._dispatch(wanted)
+        # Joining is quick, and its caller polls only once a round, so a pull waits for all of that.
+        joining = any(
+            key in self._waiting and self._waiting[key].metadata.message_type == "query" for key in wanted[:1]
+        )
+        while self._busy:
+            for reference in ray.wait(list(self._busy), timeout=_WAIT_SECONDS)[0]:
+                self._finish(reference)
+            self._dispatch(wanted)
+            if not joining:
+                break
+        done, self._done = self._done, {}
+        return (done[key] for key in wanted if key in done)
+
+    def _dispatch(self, wanted: list[str]) -> None:
+        if not self._idle:
+            return
+        # Like a SuperNode, a site handles one message at a time.
+        occupied = {message.metadata.dst_node_id for _, messages in self._busy.values() for message in messages}
+        messages = [self._waiting[key] for key in wanted if key in self._waiting]
+        messages = [message for message in messages if message.metadata.dst_node_id not in occupied]
+        while self._idle and messages:
+            size = (
+                self._chunk
+                if messages[0].metadata.message_type == "train"
+                else math.ceil(len(messages) / len(self._idle))
+            )
+            worker, chunk, messages = self._idle.pop(), messages[:size], messages[size:]
+            self._busy[worker.answer.remote([tuple(self._request(message)) for message in chunk])] = worker, chunk
+
+    def _finish(self, reference: Any) -> None:
+        worker, chunk = self._busy.pop(reference)
+        replies, sums = _get(reference)
+        self._idle.append(worker)
+        self.probe.merge(sums)
+        for message, raw in zip(chunk, replies, strict=True):
+            self._done[message.metadata.message_id] = self._reply(message, raw)
+
+    def _require_shared_folder(self, folder: Path) -> None:
+        marker = folder / f".seen-{secrets.token_hex(8)}"
+        write_atomic(marker, b"")
+        try:
+            if not all(_get([worker.sees.remote(str(marker)) for worker in self.workers])):
+                raise UsageError(f"Not every Ray node sees {folder}. Put --out on a file system that they all mount.")
+        finally:
+            marker.unlink()
+
+
+def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, float, float]:
+    """The number of workers, and the CPUs and GPUs of each."""
+    simulation = config.simulation
+    cpus, gpus = simulation.cpus_per_worker, simulation.gpus_per_worker
+    have_cpus, have_gpus = resources.get("CPU", 0), resources.get("GPU", 0)
+    if gpus is None:
+        wants_cards = config.train.device != "cpu" and (
+            have_gpus or config.train.device != "auto" or config.train.gpus > 1
+        )
+        gpus = config.train.gpus if wants_cards else 0
+    if any(share > 1 and share % 1 for share in (cpus, gpus)):
+        raise UsageError("Ray takes only whole shares above 1. Round simulation.cpus_per_worker and gpus_per_worker.")
+    fit = min(_fit(have_cpus, cpus), _fit(have_gpus, gpus) if gpus else math.inf)
+    if fit < (simulation.workers or 1):
+        raise UsageError(
+            f"Ray has {have_cpus:g} CPUs and {have_gpus:g} GPUs, too few for {simulation.workers or 1} worker(s) with "
+            f"{cpus:g} and {gpus:g} each. Lower simulation.workers, simulation.cpus_per_worker or gpus_per_worker."
+        )
+    return simulation.workers or int(min(fit, config.clients.cohort)), cpus, gpus
+
+
+def _fit(have: float, share: float) -> int:
+    return int(have // share) if share >= 1 else int(have) * int(1 / share + 1e-9)  # no share spans two cards
+
+
+def _get(references: Any) -> Any:
+    import ray
+
+    try:
+        return ray.get(references)
+    except ray.exceptions.RayError as error:
+        raise RunError(f"A Ray worker failed and could not be replaced: {error}") from None

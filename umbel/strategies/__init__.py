@@ -1,0 +1,1 @@
+"""The server's side of a round: Flower strategies, aggregators and the downlink."""

@@ -1,0 +1,32 @@
+"""Federated averaging (McMahan et al. 2017)."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from umbel.strategies.aggregators.base import Accumulator, Aggregator
+
+
+class Mean(Aggregator):
+    """The weighted mean, streamed: memory doesn't grow with the cohort."""
+
+    name: ClassVar[str] = "mean"
+    linear: ClassVar[bool] = True
+
+    def begin(self) -> Accumulator:
+        return RunningMean()
+
+
+class RunningMean:
+    def __init__(self) -> None:
+        self._total, self.weight = torch.empty(0), 0.0
+
+    def add(self, update: Tensor, weight: float) -> None:
+        if not self.weight:
+            self._total = torch.zeros_like(update, dtype=torch.float64)  # finite updates can overflow float32
+        self._total.add_(update, alpha=weight)
+        self.weight += weight
+
+    def result(self) -> Tensor:
+        return self._total / self.weight

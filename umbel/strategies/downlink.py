@@ -1,0 +1,64 @@
+"""The server's end of the downlink."""
+
+from umbel.common.binary import sized, varint
+from umbel.common.layout import Weights
+from umbel.common.state import State
+from umbel.common.wire import Form, seal
+from umbel.tasks.blueprint import Blueprint
+
+
+class Downlink:
+    """Keeps the `reference`, the weights as the sites hold them. Version N is the model after round N.
+
+    With a codec, each version is the last one plus a patch that encodes the server's weights minus the reference.
+    Whatever a patch leaves out is still in that difference next time, which is the server's error feedback.
+    """
+
+    def __init__(self, blueprint: Blueprint, first: Weights) -> None:
+        self._blueprint, self._layout = blueprint, blueprint.layout
+        self._patches: list[bytes] = []  # the latest ones, while they are together smaller than the model
+        self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
+        self._set(0, Weights(self._layout.rounded(first.vector), first.buffers))
+        self.first_digest = self.digest
+
+    def publish(self, version: int, weights: Weights) -> None:
+        if version == self.version:
+            return
+        blueprint, held = self._blueprint, self.reference.vector
+        if not blueprint.downlink.lossy:
+            self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
+            return
+        patch = blueprint.downlink.encode(weights.vector - held, blueprint.patch_context(held, version, "downlink"))
+        self._patches.append(sized(patch))
+        while sum(map(len, self._patches)) >= self._whole_size:
+            del self._patches[0]
+        self._set(version, Weights(blueprint.patched(held, patch), weights.buffers))
+
+    def body(self, held: int | None = None) -> bytes:
+        """The smallest message that brings a site from the version that it holds, if any, to this one."""
+        missed = None if held is None or not self._blueprint.downlink.lossy else self.version - held
+        if missed is not None and missed > len(self._patches):
+            missed = None
+        if missed not in self._bodies:
+            buffers = self._layout.pack_buffers(self.reference.buffers)
+            if missed is None:
+                self._bodies[missed] = seal(Form.WHOLE, [buffers, self._layout.pack_vector(self.reference.vector)])
+            else:
+                patches = self._patches[len(self._patches) - missed :]
+                self._bodies[missed] = seal(Form.PATCHES, [buffers, varint(missed), *patches])
+        return self._bodies[missed]
+
+    def state(self) -> State:
+        if not self._blueprint.downlink.lossy:
+            return {}  # the reference follows from the server's weights
+        held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
+        return {**held, "first_digest": self.first_digest}
+
+    def restore(self, state: State) -> None:
+        if state:
+            self._patches, self.first_digest = state["patches"], state["first_digest"]
+            self._set(state["version"], Weights(**state["reference"]).to(self._blueprint.device))
+
+    def _set(self, version: int, reference: Weights) -> None:
+        self.version, self.reference, self.digest = version, reference, self._layout.digest(reference)
+        self._bodies: dict[int | None, bytes] = {}

@@ -1,0 +1,34 @@
+"""What a strategy records as it goes: bytes sent, and things that befell sites."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+SERVER = "server"
+
+
+class Transfer(NamedTuple):
+    sender: str
+    receiver: str
+    bytes: int
+
+
+class Event(NamedTuple):
+    round: int
+    kind: Literal["joined", "skipped", "refused", "set aside", "waiting"]
+    site: str
+    detail: str
+
+    def __str__(self) -> str:
+        subject = f"{self.site} {self.kind}" if self.site else self.kind
+        return f"Round {self.round}: {subject}: {self.detail}"
+
+
+@dataclass
+class Journal:
+    notify: Callable[[Event], None] = lambda event: None
+    transfers: list[Transfer] = field(default_factory=list)
+
+    def take_transfers(self) -> list[Transfer]:
+        taken, self.transfers = self.transfers, []
+        return taken

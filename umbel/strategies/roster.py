@@ -1,0 +1,103 @@
+"""Which sites are in the run, by name. Flower's node ids are only their addresses."""
+
+import time
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from umbel.common.config import Plan
+from umbel.common.errors import WireError
+from umbel.common.layout import digest
+from umbel.common.wire import Action, Greeting, Instruction, Status
+from umbel.strategies.exchange import Member, address, open_reply, pause, push
+from umbel.strategies.journal import SERVER, Event, Journal
+
+
+class Roster:
+    """Sends the plan to each node that appears, and admits those that answer with the same model."""
+
+    def __init__(self, plan: Plan, fingerprint: bytes, journal: Journal) -> None:
+        self._body, self._fingerprint, self._journal = plan.model_dump_json().encode(), fingerprint, journal
+        self.plan_digest = digest([self._body])
+        self._members: dict[str, Member] = {}
+        self._greeted: set[int] = set()  # nodes that answered, or have yet to
+        self._asked: dict[str, tuple[int, str]] = {}  # by message id: the node, and the name registered for its key
+        self._online: dict[int, str] = {}  # each node, and when it connected
+        self._round = 0
+        self.last_problem = ""
+
+    def gather(self, grid: Grid, number: int, *, expected: int, enough: int, timeout: float) -> list[Member]:
+        """The members that are online, by name, once there are `enough` or all `expected` nodes have answered."""
+        self._round, end, told = number, time.monotonic() + timeout, False
+        while True:
+            polled = time.monotonic()
+            self._poll(grid)
+            members, answered = self._members.values(), len(self._greeted) - len(self._asked)
+            if len(members) >= enough or answered >= expected or polled >= end:
+                return sorted(members, key=lambda member: member.name)
+            if not told and polled > end - timeout + 30:
+                self._journal.notify(Event(number, "waiting", "", f"{answered} of {expected} sites have answered"))
+                told = True
+            pause(polled)
+
+    def dismiss(self, name: str) -> None:
+        """Ask the site nothing more until it connects anew."""
+        self._members.pop(name, None)
+
+    def greet_again(self, name: str) -> None:
+        if member := self._members.pop(name, None):
+            self._greeted.discard(member.node)
+
+    def _poll(self, grid: Grid) -> None:
+        nodes = {info.node_id: info for info in grid.get_nodes()}
+        online = {node: info.last_activated_at for node, info in nodes.items()}
+        # A node that has left or restarted has lost its messages, and may be back with other settings.
+        if gone := {node for node, since in self._online.items() if online.get(node) != since}:
+            self._greeted -= gone
+            self._members = {name: member for name, member in self._members.items() if member.node not in gone}
+            self._asked = {key: asked for key, asked in self._asked.items() if asked[0] not in gone}
+        self._online = online
+        instruction = Instruction(Action.JOIN, self.plan_digest)
+        new = sorted(online.keys() - self._greeted)
+        for message_id, node in zip(
+            push(grid, [address(node, instruction, self._body) for node in new]), new, strict=True
+        ):
+            if message_id:
+                self._asked[message_id] = node, nodes[node].name
+                self._greeted.add(node)
+        joined = sum(self._admit(reply) for reply in (grid.pull_messages(list(self._asked)) if self._asked else []))
+        if joined:
+            sent = len(instruction.encode()) + len(self._body)
+            self._journal.notify(
+                Event(self._round, "joined", "", f"{joined} site(s), each sent a plan of {sent} bytes")
+            )
+
+    def _admit(self, message: Message) -> bool:
+        if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
+            return False
+        node, registered = asked
+        name, reply = registered or f"node {node}", open_reply(message)
+        try:
+            if reply.status is not Status.OK:
+                raise WireError(reply.reason)
+            greeting = Greeting.decode(reply.payload)
+            if registered and greeting.name != registered:
+                raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {registered!r}")
+            name = greeting.name
+            if name in self._members or name == SERVER:
+                raise WireError("that name is taken; give each site its own")
+            if greeting.fingerprint != self._fingerprint:
+                raise WireError(
+                    "it built another model than the server's: their tensors, shapes, dtypes or frozen weights differ; "
+                    "install the same task code and pretrained weights at both"
+                )
+        except WireError as error:
+            self.last_problem = f"{name}: {error}"
+            self._journal.notify(Event(self._round, "refused", name, str(error)))
+            return False
+        if not greeting.has_data:
+            self.last_problem = f"{name} has no training data"
+            self._journal.notify(Event(self._round, "skipped", name, "it has no training data"))
+            return False
+        self._members[name] = Member(name, node, self._online[node], greeting.initial)
+        return True

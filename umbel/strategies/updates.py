@@ -1,0 +1,88 @@
+"""From checked replies to the next global weights."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from umbel.common.binary import Reader, all_finite
+from umbel.common.codecs import CodecContext
+from umbel.common.config import StrategyConfig
+from umbel.common.errors import RunError, WireError
+from umbel.common.optimizer import Optimizer
+from umbel.common.state import State
+from umbel.common.wire import Reply
+from umbel.tasks.blueprint import Blueprint
+
+
+def open_update(reply: Reply, blueprint: Blueprint, context: CodecContext) -> tuple[Tensor, Tensor | None]:
+    """The site's change to the parameters and to the buffers. Raises `WireError` unless both are fit for a sum."""
+    if reply.examples < 1:
+        raise WireError("it has zero weight")
+    reader = Reader(reply.payload, blueprint.device)
+    changes = None
+    if blueprint.sends_buffers and blueprint.layout.buffers:
+        pairs = zip(blueprint.layout.unpack_buffers(reader), context.reference.buffers, strict=True)
+        # An unchanged entry counts as zero even where it is infinite, as in an attention mask.
+        changes = torch.cat(
+            [torch.where(new == old, 0, _wide(new) - _wide(old)).double().view(-1) for new, old in pairs]
+        )
+        if not all_finite(changes):
+            raise WireError("its buffers are not finite")
+    return blueprint.uplink.decode(reader.take(len(reader)), context), changes
+
+
+def move_buffers(buffers: Sequence[Tensor], changes: Tensor) -> list[Tensor]:
+    """Add flat `changes`, rounding where a buffer counts. Each keeps its dtype."""
+    moved = []
+    for buffer, change in zip(buffers, changes.split([buffer.numel() for buffer in buffers]), strict=True):
+        change = change if buffer.is_floating_point() else change.round().long()
+        moved.append((_wide(buffer) + change.view(buffer.shape)).to(buffer.dtype))
+    return moved
+
+
+class ServerOptimizer:
+    """Treats the aggregate as a negative gradient (Reddi et al. 2021)."""
+
+    def __init__(self, config: StrategyConfig) -> None:
+        self._config = config
+        self.state: State | None = None
+
+    def step(self, vector: Tensor, aggregate: Tensor) -> Tensor:
+        config, vector = self._config, vector.clone()
+        vector.grad = aggregate.neg().to(vector.dtype)
+        optimizer = Optimizer(
+            [vector],
+            adam=config.optimizer == "adam",
+            momentum=config.momentum,
+            beta2=config.beta2,
+            eps=config.eps,
+            state=self.state,
+        )
+        optimizer.step(config.lr)
+        if not all_finite(vector):
+            raise RunError("The global weights overflowed. Lower strategy.lr, or set strategy.aggregate=median.")
+        self.state, vector.grad = optimizer.state(), None
+        return vector
+
+
+class FigureMeans:
+    """Weighted means of the figures that sites report. Not every site reports every figure."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, figures: Mapping[str, float], weight: float) -> None:
+        for name, value in figures.items():
+            if math.isfinite(value) and weight > 0:
+                self._sums[name][0] += weight * value
+                self._sums[name][1] += weight
+
+    def result(self) -> dict[str, float]:
+        return {name: float(f"{total / weight:.7g}") for name, (total, weight) in self._sums.items()}
+
+
+def _wide(buffer: Tensor) -> Tensor:
+    return buffer.double() if buffer.is_floating_point() else buffer.long()
