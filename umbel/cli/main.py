@@ -23,12 +23,18 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
         print(f"umbel {umbel.__version__}")
 
 
-def main() -> None:
+def _prepare_process() -> None:
     logger = logging.getLogger("umbel")
     logger.addHandler(ConsoleHandler())
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `docker stop` cleans up as Ctrl-C does
+    # Being stopped by a service manager cleans up as Ctrl-C does. A shell's background job starts with Ctrl-C ignored.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+
+
+def main() -> None:
+    _prepare_process()
     try:
         app(prog_name="umbel")
     except (umbel.UmbelError, OSError) as error:

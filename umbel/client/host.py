@@ -17,7 +17,7 @@ from umbel.common.files import write_atomic
 from umbel.common.layout import digest
 from umbel.common.privacy.ledger import LedgerError
 from umbel.common.settings import MAX_TOML_BYTES, parse
-from umbel.common.wire import Action, Instruction, Reply, Status
+from umbel.common.wire import Action, Instruction, Reply, Status, printable
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +51,11 @@ class Host:
 
     def _answer(self, request: Request) -> bytes:
         instruction = Instruction.decode(request.instruction)
+        if instruction.action is Action.NOTICE:
+            logger.warning(
+                "The coordinator turned %s away: %s", request.site, printable(request.body.decode(errors="replace"))
+            )
+            return Reply().encode()
         if instruction.action is Action.JOIN:
             if len(request.body) > MAX_TOML_BYTES or digest([request.body]) != instruction.plan:
                 raise WireError("the plan doesn't match its digest")
@@ -64,10 +69,10 @@ class Host:
 
     def _pipeline(self, key: bytes, raw: bytes | None) -> Pipeline:
         if self._current is None or self._current[0] != key:
-            if raw is None:
-                path = self._plan_path(key)
-                if not path.exists() or digest([raw := path.read_bytes()]) != key:
-                    raise NeedsPlan()
+            path = self._plan_path(key)
+            raw = raw or (path.read_bytes() if path.exists() else b"")
+            if digest([raw]) != key:
+                raise NeedsPlan()
             try:
                 self._plan = parse(Plan, json.loads(raw))
             except (ValueError, UsageError) as error:

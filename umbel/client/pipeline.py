@@ -133,14 +133,14 @@ class Pipeline:
             figures = trained.figures if self._policy.allows("loss") else {}
             buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
         target = delta if base.residual is None else delta + base.residual
-        context = blueprint.context(received, number, site, "uplink")
+        context = replace(blueprint.context(received, number, site, "uplink"), feedback=codec.feeds_back(plan.uplink))
         if codec.reads_data:
             context = replace(context, real_loss=self.trainer.real_loss(job))
         payload = codec.encode(target, context)
         examples = self._count(len(job.indices))
         if codec.lossy:
             decoded = codec.decode(payload, context)
-            state.residual = target - decoded if codec.feeds_back(plan.uplink) else None
+            state.residual = target - decoded if context.feedback else None
             if self._policy.allows("cosine") and not self._by_provider:
                 figures["cosine"] = cosine(target, decoded)
             if self._simulated and not self._by_provider:

@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from umbel.common.config import OpenSection
 from umbel.common.errors import UsageError
@@ -30,7 +30,7 @@ class Catalog(Generic[P]):
 
     @cached_property
     def builtin(self) -> dict[str, type[P]]:
-        found = {}
+        found: dict[str, Any] = {}
         for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
             for member in vars(importlib.import_module(f"{self._package}.{info.name}")).values():
                 if isinstance(member, type) and "name" in vars(member) and issubclass(member, self._base):
@@ -62,7 +62,7 @@ class Catalog(Generic[P]):
             raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")
         if inspect.isabstract(kind):
             raise UsageError(f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.")
-        return kind
+        return cast(type[P], kind)
 
 
 def import_from(folder: Path | None) -> None:

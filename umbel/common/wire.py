@@ -28,6 +28,7 @@ class Action(IntEnum):
     JOIN = 0
     TRAIN = 1
     EVALUATE = 2
+    NOTICE = 3  # the body is words for the site's operator
 
 
 class Status(IntEnum):

@@ -17,7 +17,8 @@ from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
 from umbel.common.errors import RunError
 from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
 
-Request, Response = TypeVar("Request"), TypeVar("Response")
+Request = TypeVar("Request")
+Response = TypeVar("Response")
 
 
 class Unreachable(RunError):

@@ -45,7 +45,7 @@ class Workshop:
 
     def score(self, weights: Weights) -> dict[str, float]:
         self.blueprint.layout.write(self.blueprint.model, weights)
-        figures = {}
+        figures: dict[str, float] = {}
         for prefix, (data, indices) in self._sets.items():
             figures |= self.blueprint.score(data, indices, batch_size=self.config.evaluate.batch_size, prefix=prefix)
         return figures

@@ -14,7 +14,7 @@ from umbel.strategies.journal import SERVER, Journal, Transfer
 
 POLL_SECONDS = 0.1
 _RESTART_CHECK_SECONDS = 2
-_MESSAGE_TYPES = {Action.JOIN: "query", Action.TRAIN: "train", Action.EVALUATE: "evaluate"}
+_MESSAGE_TYPES = {Action.JOIN: "query", Action.NOTICE: "query", Action.TRAIN: "train", Action.EVALUATE: "evaluate"}
 
 
 def address(node: int, instruction: Instruction, body: bytes, *, ttl: float | None = None) -> Message:
@@ -32,7 +32,7 @@ def push(grid: Grid, messages: list[Message]) -> list[str]:
 
 def open_reply(message: Message) -> Reply:
     if message.has_error():
-        return Reply.problem(Status.FAILED, f"Flower reports: {printable(message.error.reason)}")
+        return Reply.problem(Status.FAILED, f"Flower reports: {printable(message.error.reason or '')}")
     try:
         return Reply.decode(*unwrap(message, 1))
     except WireError as error:

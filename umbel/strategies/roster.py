@@ -65,14 +65,16 @@ class Roster:
             if message_id:
                 self._asked[message_id] = node, nodes[node].name
                 self._greeted.add(node)
-        joined = sum(self._admit(reply) for reply in (grid.pull_messages(list(self._asked)) if self._asked else []))
+        joined = sum(
+            self._admit(grid, reply) for reply in (grid.pull_messages(list(self._asked)) if self._asked else [])
+        )
         if joined:
             sent = len(instruction.encode()) + len(self._body)
             self._journal.notify(
                 Event(self._round, "joined", "", f"{joined} site(s), each sent a plan of {sent} bytes")
             )
 
-    def _admit(self, message: Message) -> bool:
+    def _admit(self, grid: Grid, message: Message) -> bool:
         if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
             return False
         node, registered = asked
@@ -94,6 +96,8 @@ class Roster:
         except WireError as error:
             self.last_problem = f"{name}: {error}"
             self._journal.notify(Event(self._round, "refused", name, str(error)))
+            if reply.status is Status.OK:  # otherwise the site knows already
+                push(grid, [address(node, Instruction(Action.NOTICE, self.plan_digest), str(error).encode())])
             return False
         if not greeting.has_data:
             self.last_problem = f"{name} has no training data"

@@ -32,6 +32,7 @@ class CodecContext:
     reference: Weights  # the same bits at both ends; decoding happens on its device
     synthetic: SyntheticShape | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)  # when encoding
+    feedback: bool = True  # when encoding: whether what the message lacks will be sent later
     # At a site without privacy: the loss of a forward function on a fresh batch of the site's own data.
     real_loss: Callable[[Callable[..., Any]], Tensor] | None = None
 

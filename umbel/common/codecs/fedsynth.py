@@ -23,7 +23,7 @@ class FedSynth(SyntheticCodec):
     batch_size: int = Field(1, ge=1, le=256, description="Examples in a synthetic batch.")
     replay_lr: float = Field(0.01, gt=0, description="The rate of the replayed steps.")
     steps: int = Field(20, ge=1, le=1000, description="Adam steps on the synthetic data.")
-    lr: float = Field(0.1, gt=0, description="Adam's rate.")
+    lr: float = Field(0.03, gt=0, description="Adam's rate.")
 
     @property
     def count(self) -> int:
@@ -35,13 +35,20 @@ class FedSynth(SyntheticCodec):
             vector = vector.sub(gradient(vector, batch, targets, context), alpha=self.replay_lr)
         return vector - context.reference.vector
 
+    def scale(self, direction: Tensor, update: Tensor, context: CodecContext) -> Tensor:
+        """The update's own length, as published. A residual would grow at that length, so feedback takes the fit."""
+        return super().scale(direction, update, context) if context.feedback else update.norm() / direction.norm()
+
     def fit(self, direction: Tensor, size: float, context: CodecContext) -> tuple[Tensor, Tensor]:
         if context.real_loss is None:
             raise UsageError("fedsynth needs the site's data, so it works only on the uplink.")
         inputs, labels = self.noise(context)
         optimizer = Optimizer([inputs, labels], adam=True, momentum=None)
         for _ in range(self.steps):
-            loss = context.real_loss(model_at(context.reference.vector + self.expand(inputs, labels, context), context))
+            # Only the direction is searched for: at the update's own length, the loss judges what will be applied.
+            moved = self.expand(inputs, labels, context)
+            moved = moved * (size / moved.norm().clamp(min=1e-30))
+            loss = context.real_loss(model_at(context.reference.vector + moved, context))
             slopes = torch.autograd.grad(loss, [inputs, labels], materialize_grads=True)
             inputs.grad, labels.grad = (slope.nan_to_num(0, 0, 0) for slope in slopes)
             optimizer.step(self.lr)

@@ -45,10 +45,13 @@ class SyntheticCodec(Codec):
             inputs, labels = self.fit(update / size, size, context) if size > 1e-30 else self.noise(context)
         examples = b"".join(pack_rounded(row, self.bits) for row in inputs.detach().nan_to_num(0, 0, 0).flatten(1))
         examples += to_bytes(labels.detach().nan_to_num().clamp(-_FLOAT16_MAX, _FLOAT16_MAX).half())
-        # The scale is the least-squares fit of what the receiver will really get, after the rounding.
+        # The scale is for what the receiver will really get, after the rounding.
         direction = self._direction(Reader(examples, update.device), context).double()
-        scale = (direction @ update.double() / direction.square().sum()).float().nan_to_num(0, 0, 0)
-        return to_bytes(scale) + examples
+        return to_bytes(self.scale(direction, update.double(), context).float().nan_to_num(0, 0, 0)) + examples
+
+    def scale(self, direction: Tensor, update: Tensor, context: CodecContext) -> Tensor:
+        """The least-squares fit."""
+        return direction @ update / direction.square().sum()
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         scale = reader.tensor(1)

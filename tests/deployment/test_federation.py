@@ -1,0 +1,213 @@
+"""Guards and faults, on one real federation. The tests run in order."""
+
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import umbel
+from tests.support.federation import GATED, Cable, Federation
+from tests.support.runs import PROVIDER_DP, cli, lines, simulate, wait_for, weights
+from umbel.common.privacy.ledger import Ledger
+from umbel.deployment.certificates import write_authority, write_node_key
+from umbel.deployment.coordinator import CoordinatorFolder
+from umbel.deployment.provisioning import template
+
+pytestmark = pytest.mark.slow
+
+# The quorum makes every round need both sites, so a run that ends must equal its simulation.
+PRIVATE = {**PROVIDER_DP, "privacy.seeded": True, "uplink.codec": "topk", "uplink.fraction": 0.3, "strategy.quorum": 2}
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory):
+    federation = Federation(tmp_path_factory.mktemp("federation"))
+    federation.cable = Cable(federation.port)
+    federation.edit("site-1", {"connection.address": f"127.0.0.1:{federation.cable.port}"})
+    with federation.children:
+        federation.serve()
+        federation.start_sites("site-0", "site-1")
+        yield federation
+
+
+def assert_equals_simulation(out, changes):
+    torch.testing.assert_close(weights(out), weights(simulate(GATED | changes).folder), atol=1e-4, rtol=0)
+    assert [line["round"] for line in lines(out / "metrics.jsonl")] == list(range(1, changes["rounds"] + 1))
+
+
+def events(out, kind):
+    return {event["site"]: event["detail"] for event in lines(out / "events.jsonl") if event["kind"] == kind}
+
+
+def test_only_the_fleet_port_speaks_to_sites_and_control_stays_on_loopback(federation):
+    (link,) = federation.tree("serve", "flower-superlink")
+    listening = {
+        (c.laddr.ip.removeprefix("::ffff:"), c.laddr.port) for c in link.net_connections() if c.status == "LISTEN"
+    }
+    assert listening == {("127.0.0.1", federation.port), ("127.0.0.1", federation.control_port)}
+    assert "site-0  online" in cli("status", federation.coordinator).stdout
+
+
+def test_an_unknown_key_a_revoked_key_a_wrong_ca_and_plain_text_are_kept_out(federation):
+    names = ["unknown", "revoked", "wrong-ca", "plain"]
+    for name in names:
+        federation.add(name)
+    wait_for(lambda: set(names) <= set(federation.states()))
+    for name in names:  # each gets in until it is spoiled
+        umbel.site(federation.folder(name), check=True)
+    write_node_key(federation.folder("unknown") / "site.key", Path("unregistered.pub"))
+    umbel.provision(federation.root, revoke=["revoked"])
+    write_authority(federation.folder("wrong-ca") / "ca.pem", Path("other-ca.key"))
+    wait_for(lambda: federation.states()["revoked"] == "revoked")
+    connected = {site["name"]: site for site in umbel.status(federation.coordinator)["sites"]}
+    for name, words in zip(names, ["doesn't admit", "doesn't admit", "certificate", "out of reach"], strict=True):
+        with pytest.raises(umbel.UsageError, match=words):
+            umbel.site(folder := federation.folder(name), check=True, insecure=name == "plain")
+        keys = ["--root-certificates", folder / "ca.pem", "--auth-supernode-private-key", folder / "site.key"]
+        node = [
+            "flower-supernode",
+            "--superlink",
+            f"127.0.0.1:{federation.port}",
+            "--isolation",
+            "process",
+            "--port",
+            0,
+        ]
+        arguments = [*node, "--max-retries", 1, *(["--insecure"] if name == "plain" else keys)]
+        federation.start(name, *arguments, program=[], environment={"FLWR_HOME": Path("flwr").resolve()})
+    for name in names:
+        assert federation.processes[name].wait(120) != 0
+    assert connected == {site["name"]: site for site in umbel.status(federation.coordinator)["sites"]}
+
+
+INTRUDER = """
+from pathlib import Path
+from flwr.app import Message, RecordDict
+from flwr.serverapp import ServerApp
+
+app = ServerApp()
+
+@app.main()
+def main(grid, context):
+    replies = grid.send_and_receive([Message(RecordDict(), node, "train") for node in grid.get_node_ids()])
+    Path(context.run_config["out"]).write_text("\\n".join(reply.error.reason for reply in replies))
+"""
+
+
+def test_a_fab_with_other_code_leaves_no_trace_at_a_site(federation, tmp_path):
+    project = (
+        template("app.toml").replace("umbel.server.app", "other_server").replace("umbel.client.app", "other_client")
+    )
+    files = {
+        "pyproject.toml": project,
+        "other_server.py": INTRUDER,
+        "other_client.py": f"open({str(tmp_path / 'trace')!r}, 'w')",
+    }
+    control = CoordinatorFolder(federation.coordinator).control()
+    run = control.start({name: text.encode() for name, text in files.items()}, {"out": str(tmp_path / "replies")})
+    wait_for(lambda: control.runs(run)[0].finished)
+    assert (tmp_path / "replies").read_text().count("no message that an Umbel site answers") == 2
+    assert not (tmp_path / "trace").exists()
+    (node,) = federation.tree("site-0", "flower-supernode")
+    assert not [
+        path
+        for home in (node.environ()["FLWR_HOME"], federation.folder("site-0"))
+        for path in Path(home).rglob("other_*")
+    ]
+
+
+def test_a_run_that_names_another_module_is_refused_by_every_site(federation, tmp_path):
+    federation.submit({"task.name": "tests.support.tasks:Tokens"}, tmp_path / "run")
+    federation.ends_with(1)
+    assert {site: "allow.tasks" in why for site, why in events(tmp_path / "run", "refused").items()} == {
+        "site-0": True,
+        "site-1": True,
+    }
+
+
+def test_a_site_with_another_model_is_told_so_and_the_other_goes_on(federation, tmp_path):
+    (marker := federation.folder("site-1") / "data" / "other-model").touch()
+    synthetic = {"uplink.codec": "3sfc", "uplink.steps": 2, "downlink.codec": "lowrank", "rounds": 2}
+    federation.submit(
+        synthetic | {"evaluate.central": False, "evaluate.sites": True, "clients.holdout": 0.3}, tmp_path / "run"
+    )
+    federation.ends_with(0)
+    marker.unlink()
+    assert "another model" in events(tmp_path / "run", "refused")["site-1"]
+    assert "another model" in federation.log("site-1").read_text()
+    assert [(line["clients"], "site_test_loss" in line) for line in lines(tmp_path / "run/metrics.jsonl")] == [
+        (1, True)
+    ] * 2
+
+
+def test_a_run_outlasts_a_cut_link_and_sigkill_of_a_site_the_serverapp_and_the_superlink(federation, tmp_path):
+    changes, out = PRIVATE | {"rounds": 9}, tmp_path / "run"
+    charges = {name: Ledger(federation.folder(name) / f"state/ledger-{name}.jsonl") for name in ("site-0", "site-1")}
+
+    def in_mid_round():
+        """Let one more round finish, and stop in the next with site-1 still training."""
+        done = len(lines(out / "metrics.jsonl"))
+        wait_for(lambda: len(lines(out / "metrics.jsonl")) > done, 300)
+        federation.hold("site-1")
+        return lines(out / "metrics.jsonl")
+
+    federation.submit(changes, out)
+    in_mid_round()
+    federation.cable.cut()
+    federation.release("site-1")
+    time.sleep(8)
+    federation.cable.connected = True
+
+    finished = in_mid_round()
+    federation.kill("serve", "flwr-serverapp")
+    federation.release("site-1")
+    federation.ends_with(1)
+    federation.resume(out)
+
+    assert in_mid_round()[: len(finished)] == finished
+    federation.kill("serve", "flower-superlink")
+    federation.release("site-1")
+    federation.ends_with(1)
+    assert federation.processes["serve"].wait(60) == 1
+    federation.serve()
+    federation.resume(out)
+
+    finished = in_mid_round()
+    federation.kill("site-1")  # the SuperNode too, as in a power cut
+    federation.release("site-1")
+    federation.start("site-1", "site", federation.folder("site-1"))
+    if federation.processes["submit"].wait(400) != 0:  # unless the site was back before Flower noticed
+        federation.resume(out)
+        federation.ends_with(0)
+    assert lines(out / "metrics.jsonl")[: len(finished)] == finished
+    assert_equals_simulation(out, changes)
+    assert [Ledger(ledger.path).spent().total() for ledger in charges.values()] == [9, 9]
+
+
+def test_a_stalled_site_costs_only_the_deadline_and_a_late_one_joins(federation, tmp_path):
+    federation.children.stop(federation.processes["site-1"])
+    out = tmp_path / "run"
+    changes = {"rounds": 1000, "strategy.deadline": 10, "strategy.join_timeout": 8, "downlink.codec": "sign"}
+    submit = federation.submit(changes, out)
+    assert wait_for(lambda: lines(out / "metrics.jsonl"))[0]["clients"] == 1
+    federation.start_sites("site-1")
+    wait_for(lambda: lines(out / "metrics.jsonl")[-1]["clients"] == 2)
+    federation.hold("site-1")
+    stalled = wait_for(lambda: [line for line in lines(out / "metrics.jsonl") if line["set_aside"]])[0]
+    federation.release("site-1")
+    assert (stalled["clients"], "in time" in events(out, "set aside")["site-1"]) == (1, True)
+    wait_for(lambda: any(line["clients"] == 2 for line in lines(out / "metrics.jsonl")[stalled["round"] :]))
+    submit.send_signal(signal.SIGINT)
+    federation.ends_with(130)
+    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "stopped"
+
+
+def test_a_site_cannot_answer_as_another(federation, tmp_path):
+    federation.children.stop(federation.processes["site-0"], federation.processes["site-1"])
+    federation.edit("site-1", {"name": "site-0"})
+    federation.start_sites("site-1")
+    federation.submit({"clients.count": 1}, tmp_path / "run")
+    federation.ends_with(1)
+    assert "its key is registered as 'site-1'" in events(tmp_path / "run", "refused")["site-1"]

@@ -1,0 +1,82 @@
+import stat
+from pathlib import Path
+
+import pytest
+from cryptography import x509
+from cryptography.x509.verification import PolicyBuilder, Store
+
+import umbel
+from tests.tasks.test_image import write_images
+from umbel.client.settings import read_site_file
+from umbel.deployment.check import check_site
+
+SITE = Path("fed/sites/north")
+
+
+@pytest.fixture(autouse=True)
+def _provisioned(_in_own_folder):
+    umbel.provision("fed", address="localhost:7000", sites=["north", "south"])
+
+
+def test_keys_are_private_and_each_folder_holds_only_its_own():
+    keys = sorted(Path("fed").rglob("*.key"))
+    assert [str(key.parent) for key in keys] == ["fed", "fed/coordinator", "fed/sites/north", "fed/sites/south"]
+    assert {stat.S_IMODE(key.stat().st_mode) for key in keys} == {0o600}
+    settings = read_site_file(SITE / "site.toml")
+    assert (settings.name, settings.connection.address) == ("north", "localhost:7000")
+
+
+def test_the_servers_certificate_verifies_against_the_sites_copy_of_the_ca():
+    authority, server = (
+        x509.load_pem_x509_certificate(path.read_bytes())
+        for path in (SITE / "ca.pem", Path("fed/coordinator/server.pem"))
+    )
+    verifier = PolicyBuilder().store(Store([authority])).build_server_verifier(x509.DNSName("localhost"))
+    assert verifier.verify(server, []) == [server, authority]
+
+
+def test_adding_revoking_and_renewing_keep_what_a_site_has_edited():
+    (SITE / "site.toml").write_text("edited")
+    old_key, authority = (SITE / "site.key").read_bytes(), (SITE / "ca.pem").read_bytes()
+    umbel.provision("fed", sites=["north", "east"], revoke=["south"])
+    assert sorted(path.stem for path in Path("fed/coordinator/sites").iterdir()) == ["east", "north"]
+    assert (SITE / "site.key").read_bytes() == old_key
+    umbel.provision("fed", address="localhost:7000", sites=["north"], revoke=["north"])
+    assert (SITE / "site.key").read_bytes() != old_key
+    assert ((SITE / "site.toml").read_text(), (SITE / "ca.pem").read_bytes()) == ("edited", authority)
+    with pytest.raises(umbel.UsageError, match="Did you mean east"):
+        umbel.provision("fed", revoke=["eats"])
+
+
+def local_findings(**keywords):
+    """Those that come before the connection, which is not tried."""
+    found = {}
+    for subject, finding in check_site(SITE / "site.toml", **keywords):
+        found[subject] = finding
+        if subject == "policy":
+            return found
+    return found
+
+
+def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
+    with pytest.raises(umbel.UsageError, match=r"task\.path"):
+        local_findings()
+    write_images(SITE / "data")
+    assert local_findings()["data"] == "8 training examples"
+    Path("e.toml").write_text('[task]\nname = "image"\ndataset = "folder"\npath = "the coordinator\'s"')
+    assert "would take part" in local_findings(experiment="e.toml")["experiment"]
+    (SITE / "site.toml").write_text((SITE / "site.toml").read_text().replace('unit = "none"', 'unit = "provider"'))
+    with pytest.raises(umbel.UsageError, match="needs a provider for each record"):
+        local_findings()
+    with pytest.raises(umbel.UsageError, match=r"would refuse .* policy\.unit"):
+        local_findings(experiment="e.toml")
+
+
+def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():
+    (SITE / "state").mkdir()
+    (SITE / "state/ledger.jsonl").write_text("{}")
+    with pytest.raises(umbel.UsageError, match=r"ledger .* is corrupt"):
+        umbel.site(SITE)
+    (SITE / "site.key").chmod(0o644)
+    with pytest.raises(umbel.UsageError, match="chmod 600"):
+        umbel.site(SITE)

@@ -1,0 +1,190 @@
+"""One experiment on every engine, with real Ray and real Flower processes."""
+
+import ipaddress
+import re
+import shutil
+import signal
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import umbel
+from tests.support.data import require
+from tests.support.runs import (
+    PROVIDER_DP,
+    UMBEL,
+    alive,
+    blobs,
+    cli,
+    lines,
+    same_bits,
+    simulate,
+    traffic,
+    wait_for,
+    weights,
+    write_experiment,
+)
+from umbel.common.codecs import CODECS
+from umbel.deployment.processes import Children, free_ports
+from umbel.experiment import load_experiment
+from umbel.simulation.engines import choose_engine
+from umbel.simulation.ray_cluster import private_home, ray_session
+from umbel.simulation.ray_grid import plan_workers
+
+EXPERIMENT = {
+    "task.model": "tied",
+    "clients.partition": "natural",
+    "clients.count": 3,
+    "clients.per_round": 2,
+    "clients.holdout": 0.3,
+    "uplink.codec": "topk",
+    "uplink.fraction": 0.2,
+    "downlink.codec": "qsgd",
+    "evaluate.sites": True,
+    "evaluate.every": 0,
+}
+RAY = {"simulation.engine": "ray"}
+
+
+def assert_agrees_with_local(folder, changes):
+    local = simulate(changes).folder
+    torch.testing.assert_close(weights(folder), weights(local), atol=1e-4, rtol=0)
+    assert traffic(folder) == traffic(local)
+
+
+def test_ray_agrees_with_local_and_repeats_its_bits():
+    with ray_session(None):
+        for changes in (EXPERIMENT, {**PROVIDER_DP, "privacy.seeded": True, "task.model": "dropout"}):
+            assert_agrees_with_local(first := simulate(changes | RAY).folder, changes)
+        assert same_bits(weights(first), weights(simulate(changes | RAY).folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["3sfc", "fedsynth", "lowrank"])
+def test_ray_agrees_with_local_on_the_codecs_that_compute(name):
+    changes = {"uplink.codec": name, "rounds": 2} | ({"uplink.steps": 2} if CODECS.builtin[name].synthetic else {})
+    assert_agrees_with_local(simulate(changes | RAY | {"simulation.workers": 1}).folder, changes)
+
+
+def test_the_demo_agrees_with_local_and_leaves_no_process():
+    process = psutil.Popen([*UMBEL, "demo", write_experiment(EXPERIMENT), "--out", "run"])
+    wait_for(lambda: lines("run/metrics.jsonl") or process.poll() is not None, 400)
+    seen = {child: " ".join(child.cmdline()) for child in process.children(recursive=True)}
+    assert process.wait(200) == 0
+    assert [sum(name in command for command in seen.values()) for name in ("flower-superlink", "flower-supernode")] == [
+        1,
+        3,
+    ]
+    assert not alive(seen)
+    assert_agrees_with_local("run", EXPERIMENT)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+def test_an_interrupted_demo_leaves_no_process_and_resumes(number):
+    changes = {"clients.count": 1, "uplink.codec": "topk", "rounds": 30}
+    process = psutil.Popen([*UMBEL, "demo", write_experiment(changes), "--out", "run"])
+    wait_for(lambda: lines("run/metrics.jsonl"))
+    children = process.children(recursive=True)
+    process.send_signal(number)
+    assert process.wait(60) == (130 if number == signal.SIGINT else -number)
+    wait_for(lambda: not alive(children), 0 if number == signal.SIGINT else 30)
+    torch.testing.assert_close(
+        weights(umbel.resume("run").folder), weights(simulate(changes).folder), atol=1e-4, rtol=0
+    )
+
+
+def addresses_in(trace):
+    found = re.findall(r'inet_addr\("([^"]+)"\)|inet_pton\(AF_INET6, "([^"]+)"', trace)
+    addresses = {ipaddress.ip_address(old or new) for old, new in found}
+    return {getattr(address, "ipv4_mapped", None) or address for address in addresses}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["simulate", "simulate --set simulation.engine=ray", "demo --set clients.count=1"])
+def test_a_trace_shows_no_address_beyond_loopback(command):
+    require(shutil.which("strace"), "install strace")
+    strace = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-o",
+        "trace",
+        "-e",
+        "trace=connect,sendto,sendmsg,sendmmsg,execve",
+    ]
+    done = cli(*command.split(), "--set", "rounds=2", before=strace)
+    assert done.returncode == 0, done.stderr
+    trace = Path("trace").read_text()
+    assert "execve" in trace
+    assert bool(addresses_in(trace)) == (command != "simulate")  # so the pattern does find connections
+    assert {address for address in addresses_in(trace) if not address.is_loopback} == set()
+    assert "htons(53)" not in trace  # nor a name looked up through a resolver on loopback
+
+
+@pytest.mark.slow
+def test_a_cluster_given_by_address_survives_a_killed_worker(tmp_path):
+    (port,) = free_ports(1)
+    environment = {**private_home(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    start = [
+        "ray",
+        "start",
+        "--block",
+        "--num-cpus=1",
+        "--node-ip-address=127.0.0.1",
+        "--object-store-memory=100000000",
+    ]
+    site = tmp_path / "gate"
+    site.mkdir()
+    (site / "hold").touch()
+    changes = {"task.name": "tests.support.tasks:Gated", "task.path": str(site), "uplink.codec": "topk"}
+    cluster = {"simulation.address": f"127.0.0.1:{port}", "simulation.workers": 2}
+    with Children() as children:
+        for name, role in (
+            ("head", ["--head", f"--port={port}", "--include-dashboard=false"]),
+            ("node", [f"--address=127.0.0.1:{port}"]),
+        ):
+            children.start([*start, *role], log=tmp_path / f"{name}.log", environment=environment)
+            wait_for(lambda name=name: "Ray runtime started" in (tmp_path / f"{name}.log").read_text())
+        command = [*UMBEL, "simulate", write_experiment(changes | cluster), "--out", "run"]
+        run = children.start(command, log=tmp_path / "run.log", environment=environment)
+        psutil.Process(int(wait_for(lambda: (site / "holding").exists() and (site / "holding").read_text()))).kill()
+        (site / "hold").unlink()
+        assert run.wait(200) == 0, (tmp_path / "run.log").read_text()
+    assert_agrees_with_local("run", changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({}, (4, 1, 1)),
+        ({"simulation.gpus_per_worker": 0.3}, (12, 1, 0.3)),
+        ({"train.gpus": 2}, (2, 1, 2)),
+        ({"train.device": "cpu", "simulation.cpus_per_worker": 4}, (4, 4, 0)),
+        ({"clients.per_round": 3}, (3, 1, 1)),
+    ],
+)
+def test_workers_fill_a_box_of_16_cpus_and_4_gpus(changes, expected):
+    config = load_experiment(blobs({"clients.count": 50, "train.device": "auto"} | changes)).config
+    assert plan_workers(config, {"CPU": 16, "GPU": 4}) == expected
+
+
+def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
+    config = load_experiment(blobs({"simulation.gpus_per_worker": 0.5})).config
+    assert choose_engine(config) == "ray"
+    with pytest.raises(umbel.UsageError, match="too few"):
+        plan_workers(config, {"CPU": 16})
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@pytest.mark.parametrize(
+    "changes", [EXPERIMENT, {"train.gpus": 2}, *({"uplink.codec": name} for name in CODECS.builtin)]
+)
+def test_cuda_learns_as_the_cpu_does(changes):
+    if changes.get("train.gpus", 1) > torch.cuda.device_count():
+        pytest.skip("needs two CUDA devices")
+    cuda = simulate(changes | {"train.device": "cuda", "simulation.engine": "local"}).metrics[-1]
+    assert cuda["test_loss"] == pytest.approx(simulate(changes | {"train.gpus": 1}).metrics[-1]["test_loss"], rel=0.1)
