@@ -41,6 +41,7 @@ class Executor:
     def __init__(self, port: int, secret: bytes) -> None:
         bypass_proxies_for_loopback()
         self._port = port
+        self.reached = False  # whether the SuperNode answered the last time that it was asked
         self._client = self._connect(SuperExecAuthHttpInterceptor(master_secret=secret, protected_methods={_ACQUIRE}))
 
     def close(self) -> None:
@@ -51,7 +52,9 @@ class Executor:
         try:
             offer = self._client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
         except httpx.HTTPError:
+            self.reached = False
             return False
+        self.reached = True
         if not offer.token:
             return False
         with contextlib.closing(self._connect(RuntimeTokenHttpInterceptor(offer.token))) as client:

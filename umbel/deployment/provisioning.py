@@ -32,8 +32,8 @@ def provision(
     if not record.exists():
         if address is None:
             raise UsageError("A new federation needs --address: the HOST[:PORT] at which sites reach the coordinator.")
-        if root.exists() and (not root.is_dir() or any(root.iterdir())):
-            raise UsageError(f"{root} is neither empty nor a federation. Choose another folder.")
+        if root.exists() and (not root.is_dir() or not all(path.is_dir() for path in root.rglob("*"))):
+            raise UsageError(f"{root} holds files and is not a federation. Choose another folder.")
     done = _write_coordinator(root, address, control_port) if address else []
     for name in revoke:
         (admitted / f"{name}.pub").unlink()

@@ -4,7 +4,9 @@ import contextlib
 import logging
 import secrets
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 from flwr.app import Context, Message
@@ -23,6 +25,7 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.1
 _RESTART_SECONDS = 5
+_ALIVE_SECONDS = 3
 
 
 def site_file(path: Path) -> Path:
@@ -65,7 +68,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         while True:
             (port,) = free_ports(1)
             node = children.start([*command, "--port", port], log=log, environment={"FLWR_HOME": home})
-            with contextlib.closing(Executor(port, secret)) as executor:
+            with contextlib.closing(Executor(port, secret)) as executor, _sign_of_life(node_folder / "alive", executor):
                 while node.poll() is None:
                     if not executor.work(answer):
                         time.sleep(_POLL_SECONDS)
@@ -73,3 +76,23 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
             # After a crash the SuperLink refuses the key for about a minute, until the old node's heartbeat runs out.
             logger.warning("The SuperNode ended, and starts again in %d s:\n%s", _RESTART_SECONDS, last_lines(log, 3))
             time.sleep(_RESTART_SECONDS)
+
+
+@contextlib.contextmanager
+def _sign_of_life(path: Path, executor: Executor) -> Iterator[None]:
+    """For health checks: the file is fresh while the SuperNode answers, through hours of training too."""
+    over = threading.Event()
+
+    def touch() -> None:
+        while not over.wait(_ALIVE_SECONDS):
+            if executor.reached:
+                path.touch()
+
+    thread = threading.Thread(target=touch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        path.unlink(missing_ok=True)

@@ -1,0 +1,64 @@
+"""Print docs/configuration.md from the schemas. `make docs` saves it."""
+
+import json
+import typing
+
+from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
+from umbel.common.codecs import CODECS
+from umbel.common.config import Config
+from umbel.common.settings import Settings
+from umbel.strategies.aggregators import AGGREGATORS
+from umbel.tasks import TASKS
+
+INTRODUCTION = """\
+# Configuration
+
+This page is made from the schema by `make docs`. Only `task.name` has no default.
+
+- Paths in a file count from that file. Paths in a recipe or in `--set` count from the current folder.
+- `--set key=value` takes TOML or a bare string, and `--set key=` unsets a key.
+- Setting a kind, such as `uplink.codec` or `task.dataset`, drops the keys that the file had for the old kind.
+  `train.epochs` and `train.steps` replace each other, as do `privacy.epsilon` and `privacy.noise_multiplier`.
+- A file is UTF-8 or UTF-16 TOML of at most 1 MiB."""
+
+
+def is_section(annotation):
+    return any(
+        isinstance(kind, type) and issubclass(kind, Settings) for kind in (annotation, *typing.get_args(annotation))
+    )
+
+
+def choices(annotation):
+    if typing.get_origin(annotation) is typing.Literal:
+        return [f"`{value}`" for value in typing.get_args(annotation)]
+    return [choice for inner in typing.get_args(annotation) for choice in choices(inner)]
+
+
+def table(title, schema):
+    rows = []
+    for name, field in schema.model_fields.items():
+        if not is_section(field.annotation):
+            default = (
+                "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
+            )
+            options = ", ".join(choices(field.annotation))
+            rows.append(f"| `{name}` | {default} | {field.description}{f' Values: {options}.' if options else ''} |")
+    if rows:
+        print(f"\n{title}\n\n| Key | Default | Meaning |\n|---|---|---|", *rows, sep="\n")
+
+
+print(INTRODUCTION)
+table("## Top level", Config)
+for section, field in Config.model_fields.items():
+    if is_section(field.annotation) and section != "downlink":
+        table(f"## `[{section}]`" + (" and `[downlink]`" if section == "uplink" else ""), field.annotation)
+        key, catalog = {
+            "task": ("name", TASKS),
+            "uplink": ("codec", CODECS),
+            "strategy": ("aggregate", AGGREGATORS),
+        }.get(section, ("", None))
+        for name, kind in catalog.builtin.items() if catalog else []:
+            table(f'### With `{key} = "{name}"`', kind)
+table("## A site's `site.toml`", SiteSettings)
+for name, schema in (("connection", Connection), ("allow", Allowed), ("policy", Policy)):
+    table(f"### `[{name}]`", schema)
