@@ -15,25 +15,26 @@ def uplink(codec: str, **options: Any) -> dict[str, Any]:
     return {"uplink.codec": codec, **{f"uplink.{key}": value for key, value in options.items()}}
 
 
-def lowrank(rank: int, bits: int) -> dict[str, Any]:
-    return uplink("lowrank", rank=rank, bits=bits, train_from_residual=True)
+def lowrank(rank: int, bits: int, share: float) -> dict[str, Any]:
+    return uplink("lowrank", rank=rank, bits=bits, train_from_residual=share)
 
 
 MLP = {
     "dense": {},
-    "lowrank 4, 2 bits": lowrank(4, 2),
-    "lowrank 2, 2 bits": lowrank(2, 2),
-    "lowrank 1, 3 bits": lowrank(1, 3),
-    "lowrank both ways": lowrank(4, 2) | {"downlink.codec": "lowrank", "downlink.rank": 16, "downlink.bits": 4},
+    "lowrank 4, 2 bits": lowrank(4, 2, 0.25),
+    "lowrank 2, 2 bits": lowrank(2, 2, 0.5),
+    "lowrank 1, 3 bits": lowrank(1, 3, 0.5),
+    "lowrank both ways": lowrank(4, 2, 0.25) | {"downlink.codec": "lowrank", "downlink.rank": 16, "downlink.bits": 4},
     "3sfc": uplink("3sfc", samples=4, bits=8),
     "ternary 1%": uplink("ternary", fraction=0.01),
     "topk 1%": uplink("topk", fraction=0.01),
     "sign": uplink("sign"),
     "stc 1%": uplink("stc", fraction=0.01),
     "qsgd 4 bits": uplink("qsgd", bits=4),
-    "fedsynth": uplink("fedsynth", steps=10),
+    "fedsynth, 10 steps": uplink("fedsynth", steps=10),
 }
-CNN = {name: MLP[name] for name in ("dense", "lowrank 4, 2 bits", "ternary 1%", "topk 1%", "sign")}
+CNN = {name: MLP[name] for name in ("dense", "lowrank 4, 2 bits", "ternary 1%", "topk 1%")}
+ONE_SEED = {"fedsynth, 10 steps"}  # it takes five times as long as the others
 
 
 def total(runs: list[Metrics], *names: str) -> float:
@@ -71,7 +72,12 @@ def plot(workloads: dict[str, dict[str, list[Metrics]]], path: str) -> None:
         for name, runs in results.items():
             index, scores = colours.setdefault(name, len(colours)), accuracies(runs)
             style = {"color": f"C{index}", "marker": "os"[index // 10], "capsize": 3, "linestyle": "", "label": name}
-            axes.errorbar(total(runs, "bytes_up") / 1e6, statistics.mean(scores), statistics.stdev(scores), **style)
+            axes.errorbar(
+                total(runs, "bytes_up") / 1e6,
+                statistics.mean(scores),
+                statistics.stdev(scores) if len(scores) > 1 else None,
+                **style,
+            )
         axes.axhline(statistics.mean(accuracies(results["dense"])), color="grey", linewidth=0.7)
         axes.set(title=title, xscale="log", xlabel="uplink of the whole run (MB)", ylabel="test accuracy")
         axes.legend(fontsize=8, frameon=False, loc="lower right")
@@ -87,10 +93,10 @@ def main() -> None:
     plans = {"Fashion-MNIST, MLP": (MLP, {"task.path": arguments.fashion_mnist})}
     if arguments.cifar:
         task = {"task.dataset": "folder", "task.path": arguments.cifar, "task.model": "cnn"}
-        plans["CIFAR-10 subset, CNN"] = CNN, {**task, "rounds": 20, "train.batch_size": 32}
+        plans["CIFAR-10 subset, CNN"] = CNN, {**task, "rounds": 15, "train.batch_size": 32}
     workloads = {
         title: {
-            name: trials(f"{title} {name}", "fashion-mnist", base | changes, SEEDS)
+            name: trials(f"{title} {name}", "fashion-mnist", base | changes, SEEDS[: 1 if name in ONE_SEED else None])
             for name, changes in settings.items()
         }
         for title, (settings, base) in plans.items()

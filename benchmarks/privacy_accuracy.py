@@ -4,8 +4,8 @@ import argparse
 
 from benchmarks.trials import FASHION_MNIST, accuracies, mean_and_spread, print_table, trials
 
-SEEDS = {"dp-client": (1, 2, 3), "dp-provider": (1, 2)}
-# More noise wants a smaller clip. These were chosen with seed 0, on a tenth of the training data.
+SEEDS = {"dp-client": (1, 2), "dp-provider": (1,)}
+# More noise wants a smaller clip. The first two were chosen with seed 0, on a tenth of the training data.
 CLIPS = {1: 0.25, 4: 0.5, 8: 0.5}
 
 

@@ -42,7 +42,7 @@ class Experiment:
         if config.privacy.unit == "provider" and data.providers is None:
             raise UsageError(
                 "privacy.unit = 'provider' needs a provider for each record, and the data has none. "
-                "For a trial on images, set task.providers=1000."
+                "For images, set task.providers=folders, or for a trial task.providers=1000."
             )
         if config.evaluate.sites and not config.clients.holdout:
             raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")

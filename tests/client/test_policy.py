@@ -10,6 +10,7 @@ import pytest
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT
 from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
+from tests.tasks.test_image import write_images
 from umbel.common.config import LinkConfig, TaskConfig
 from umbel.common.privacy.accounting import Release, filter_epsilon
 from umbel.common.privacy.ledger import Ledger
@@ -78,15 +79,14 @@ def test_only_the_allowed_figures_leave():
 
 def test_under_provider_privacy_every_byte_but_the_noised_update_is_the_same_whatever_the_data(monkeypatch):
     """Sites with much, little, poisoned and no data are asked the same things, and their bytes are compared."""
-    sent = []
+    sent, load = [], Blobs.load
     for index, data in enumerate(
         [{}, {"groups": 3, "each": 37}, {"nan_groups": [0, 1], "raising_groups": [2, 3]}, None]
     ):
         line = Line({**PROVIDER_DP, "privacy.sample_rate": 1.0}, state=f"state-{index}")
-        line.settings = line.settings.model_copy(update={"task": data or {}})
-        line.restart()
-        if data is None:
-            monkeypatch.setattr(Blobs, "load", lambda self, split: None)
+        monkeypatch.setattr(
+            Blobs, "load", lambda self, split, data=data: None if data is None else load(Blobs(**data), split)
+        )
         line.join(), line.train(1), line.train(2)
         update_bytes = 4 * line.blueprint.layout.size
         assert all(Reply.decode(raw) == Reply(Status.OK, 1, {}, raw[5:-4]) for raw in line.sent[1:])
@@ -141,6 +141,36 @@ def test_a_corrupt_ledger_stops_the_site():
     assert line.train(2).status is Status.REFUSED
     line.restart()
     assert "ledger is corrupt" in line.join().reason
+
+
+def test_a_reply_that_fails_after_the_noise_is_charged_and_its_repeat_draws_no_new_noise():
+    """A divisor this small overflows float32 for about half of all draws, so failing depends on the noised sum."""
+    line = Line({**PROVIDER_DP, "uplink.codec": "topk", "privacy.providers_per_round": 4.3e-39})
+    line.join()
+    statuses = [[line.train(number).status for _ in range(3)] for number in range(1, 41)]
+    assert {tuple(repeats) for repeats in statuses} == {(Status.OK,) * 3, (Status.FAILED,) * 3}
+    assert releases().total() == 40
+
+
+def test_a_site_that_demands_provider_privacy_fixes_how_its_images_are_loaded():
+    write_images("d", inner="patient")
+    image = {"task.name": "image", "task.dataset": "folder", "task.path": "d", "task.providers": "folders"}
+    line = Line(image | PROVIDER_DP, policy=PROVIDER)
+    assert "must set task.classes, task.size, task.channels" in line.join().reason
+    for classes, status in ((["dark", "light"], Status.OK), (["light", "dark"], Status.REFUSED)):
+        fixed = {"classes": classes, "size": [8, 10], "channels": 3}
+        line.settings = line.settings.model_copy(update={"task": line.settings.task | fixed})
+        line.restart()
+        assert line.join().status is status
+
+
+def test_a_site_that_demands_provider_privacy_never_scores_a_holdout_of_the_servers_choosing():
+    def scores(holdout):
+        line = Line({**PROVIDER_DP, "clients.holdout": holdout}, policy={**PROVIDER, "figures": ["evaluation"]})
+        line.join()
+        return line.send(line.instruction(action=Action.EVALUATE)).figures
+
+    assert scores(0.5) == scores(0) != {}
 
 
 KILLED_SITE = """

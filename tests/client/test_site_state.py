@@ -61,13 +61,14 @@ def test_a_site_that_lost_its_disk_asks_for_the_plan():
     assert line.train().status is Status.NEEDS_PLAN
 
 
-def test_training_from_the_residual_starts_there(monkeypatch):
-    line, starts, train = joined(TOPK | {"uplink.train_from_residual": True}), [], Trainer.train
+@pytest.mark.parametrize("share", [True, 0.25])
+def test_training_from_the_residual_starts_there(monkeypatch, share):
+    line, starts, train = joined(TOPK | {"uplink.train_from_residual": share}), [], Trainer.train
     dense = joined(state="dense")
     residual = dense.decode(dense.train(1)) - line.decode(line.train(1))
     monkeypatch.setattr(Trainer, "train", lambda self, job: starts.append(job.start.vector) or train(self, job))
     line.train(2, line.instruction(1).token)
-    torch.testing.assert_close(starts[0], line.blueprint.initial.vector + residual)
+    torch.testing.assert_close(starts[0], line.blueprint.initial.vector + share * residual)
 
 
 def test_site_only_weights_train_at_the_site_and_never_travel():

@@ -98,7 +98,7 @@ def test_a_file_as_windows_saves_it_is_read_and_its_paths_count_from_it(tmp_path
     text = 'rounds = 7\r\n\r\n[task]\r\nname = "image"\r\npath = "données"\r\n'
     (tmp_path / "my study" / "e.toml").write_bytes(text.encode(encoding))
     assert config("my study/e.toml").task.options["path"] == str(tmp_path / "my study" / "données")
-    assert config("my study/e.toml", "task.path=here").task.options["path"] == str(tmp_path / "here")
+    assert config("my study/e.toml", "task.path=2024_01").task.options["path"] == str(tmp_path / "2024_01")
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
     Path("e.toml").write_text('[task]\nname = "image"\ndataset = "folder"\npath = "the coordinator\'s"')
     assert "would take part" in local_findings(experiment="e.toml")["experiment"]
     (SITE / "site.toml").write_text((SITE / "site.toml").read_text().replace('unit = "none"', 'unit = "provider"'))
-    with pytest.raises(umbel.UsageError, match="needs a provider for each record"):
+    with pytest.raises(umbel.UsageError, match=r"needs task\.classes"):
         local_findings()
     with pytest.raises(umbel.UsageError, match=r"would refuse .* policy\.unit"):
         local_findings(experiment="e.toml")

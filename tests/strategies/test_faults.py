@@ -56,6 +56,22 @@ def test_a_site_that_refuses_is_asked_no_more_and_the_others_go_on():
     assert [(line["clients"], line["set_aside"]) for line in run.metrics()] == [(3, 0), (2, 1), (2, 0)]
 
 
+def test_a_refusal_that_breaks_the_quorum_has_the_round_sampled_again():
+    refusal = Reply.problem(Status.REFUSED, "policy.epsilon").encode()
+    run = simulate_through(
+        lambda site, number, raw: refusal if number and site != "site-2" else raw, {"clients.per_round": 1, "rounds": 8}
+    )
+    assert [line["clients"] for line in run.metrics()] == [1] * 8
+    assert sorted(event.site for event in run.events() if event.kind == "refused") == ["site-0", "site-1"]
+
+
+def test_a_site_whose_joining_failed_is_greeted_again(monkeypatch):
+    monkeypatch.setattr("umbel.strategies.roster.RETRY_SECONDS", 0)
+    failures = [Reply.problem(Status.FAILED, "its disk was not mounted yet").encode()]
+    run = simulate_through(lambda site, number, raw: failures.pop() if failures else raw)
+    assert run.metrics()[-1]["clients"] == 3
+
+
 def test_a_site_with_no_data_is_skipped(caplog):
     result = simulate({"task.groups": 2})
     assert [line["clients"] for line in result.metrics] == [2, 2, 2]

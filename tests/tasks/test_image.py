@@ -121,7 +121,8 @@ def test_a_broken_image_and_an_unknown_test_class_are_named():
 
 def test_folders_name_sites_and_providers():
     write_images("d/north", inner="patient 1"), write_images("d/south", inner="patient 2")
-    data = folder_task("d").load("train")
+    assert folder_task("d").load("train").providers is None
+    data = folder_task("d", providers="folders").load("train")
     assert set(zip(data.sites, data.providers, strict=True)) == {("north", "patient 1"), ("south", "patient 2")}
     config = {"task": {"name": "image", "dataset": "folder", "path": "d"}, "clients": {"partition": "natural"}}
     last = umbel.simulate(config).metrics[-1]

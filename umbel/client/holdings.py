@@ -53,5 +53,8 @@ class Holdings:
         """The site's held-out test examples, or with no holdout its own test split."""
         if self._plan.clients.holdout or self._dealt is not None:
             return self.data, self.share(site).test
+        return self.own_test()
+
+    def own_test(self) -> tuple[Data, Indices]:
         own = self._blueprint.load("test") or Data([])
         return own, np.arange(len(own))

@@ -1,14 +1,14 @@
 """A site's side of a round: decode, train, clip and noise, add the residual, encode, save, reply."""
 
-import hashlib
 import logging
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import Tensor
 
 from umbel.client.holdings import Holdings
-from umbel.client.policy import Refusal, check_budget
+from umbel.client.policy import check_budget
 from umbel.client.providers import private_delta
 from umbel.client.receiver import Receiver
 from umbel.client.settings import HostSettings
@@ -21,6 +21,7 @@ from umbel.common.layout import Weights
 from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.ledger import Charge, Ledger
 from umbel.common.privacy.mechanism import Mechanism, clip
+from umbel.common.privacy.randomness import privacy_key
 from umbel.common.wire import NO_TOKEN, Greeting, Instruction, Reply, Status
 from umbel.tasks.blueprint import Blueprint, Loaded
 
@@ -62,18 +63,11 @@ class Pipeline:
 
     def train(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if not self._by_provider:
-            return self._answer(site, instruction, body)[0]
-        ledger, mechanism = self._ledger(site), Mechanism.of(self.plan)
-        release = Release(mechanism.noise_multiplier, mechanism.sample_rate)
-        with ledger.locked():
-            stored = self._store(site).load(instruction.token)
-            if not (stored and self._is_charged(site, stored)):
-                check_budget(self.plan, self._policy, ledger, site, release)
-            # The reply is stored, then charged, and only then sent. After a crash between any two of these, a repeat
-            # of the instruction finds the same reply and charges it exactly once.
-            reply, release_id = self._answer(site, instruction, body)
-            ledger.charge([Charge(self.plan.run, site, release_id, *release)])
-        return reply
+            return self._answer(
+                site, instruction, body, self._store(site).load(instruction.token) if self._stores_replies else None
+            )
+        with self._ledger(site).locked():
+            return self._answer(site, instruction, body, self._charge(site, instruction))
 
     def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if not self._policy.allows("evaluation"):
@@ -82,38 +76,58 @@ class Pipeline:
         self.trainer.load(self._receiver.receive(body, instruction.model, base.reference), base.site_only)
         size, validation = self.plan.evaluation_batch_size, self.holdings.share(site).validation
         data, test = self.holdings.test(site)
+        if self._policy.unit == "provider":  # the server picks the holdout, and could single a provider out with it
+            validation, (data, test) = validation[:0], self.holdings.own_test()
         figures = self.blueprint.score(self.holdings.data, validation, batch_size=size, prefix="val")
         figures |= self.blueprint.score(data, test, batch_size=size, prefix="test")
         if not figures:
             return Reply(Status.NO_DATA).encode()
         return Reply(examples=self._count(len(validation) + len(test)), figures=figures).encode()
 
-    def _answer(self, site: str, instruction: Instruction, body: bytes) -> tuple[bytes, str]:
-        """The encoded reply, and the name that a ledger would know it by."""
-        store = self._store(site)
-        if self._stores_replies and (stored := store.load(instruction.token)) and stored.reply:
-            return stored.reply, stored.release_id or ""
+    def _charge(self, site: str, instruction: Instruction) -> SiteState:
+        """Pay for the instruction before the data is touched, since even a failure would tell something of it.
+
+        The key of the sample and the noise is stored first. So a repeat after a crash makes the same release, and is
+        free, while a repeat whose state is gone gets a new key and a new charge.
+        """
+        store, ledger, mechanism = self._store(site), self._ledger(site), Mechanism.of(self.plan)
+        release = Release(mechanism.noise_multiplier, mechanism.sample_rate)
+        stored = store.load(instruction.token)
+        if not (stored and ledger.holds(self.plan.run, site, stored.release_id)):
+            check_budget(self.plan, self._policy, ledger, site, release)
+            stored = SiteState(key=privacy_key(self.plan, instruction.round, site), release_id=secrets.token_hex(16))
+            store.save(instruction.token, stored, base=instruction.accepted)
+            ledger.charge([Charge(self.plan.run, site, stored.release_id, *release)])
+        return stored
+
+    def _answer(self, site: str, instruction: Instruction, body: bytes, stored: SiteState | None) -> bytes:
+        stored = stored or SiteState()
+        if stored.reply:
+            return stored.reply
         if not (len(self.holdings.share(site).train) or self._by_provider):
-            return Reply(Status.NO_DATA).encode(), ""
+            return Reply(Status.NO_DATA).encode()
         base = self._base(site, instruction)
         received = self._receiver.receive(body, instruction.model, base.reference)
-        reply, state = self._update(site, instruction.round, received, base)
-        raw = reply.encode()
+        reply, state = self._update(site, instruction.round, received, base, stored.key)
+        raw, state.release_id = reply.encode(), stored.release_id
+        del reply  # a large model's update would otherwise be held twice while it is saved
         if self.blueprint.downlink.lossy:
             state.reference = received.vector
         if self._stores_replies:
             state.reply = raw
-        if self._by_provider:
-            state.release_id = hashlib.sha256(instruction.token + raw).hexdigest()[:32]
         if self._stores_replies or self.blueprint.sites_keep_state:
-            store.save(instruction.token, state, base=instruction.accepted)
-        return raw, state.release_id or ""
+            self._store(site).save(instruction.token, state, base=instruction.accepted)
+        return raw
 
-    def _update(self, site: str, number: int, received: Weights, base: SiteState) -> tuple[Reply, SiteState]:
+    def _update(
+        self, site: str, number: int, received: Weights, base: SiteState, key: bytes
+    ) -> tuple[Reply, SiteState]:
         plan, blueprint, codec = self.plan, self.blueprint, self.blueprint.uplink
         start = received
         if plan.uplink.train_from_residual and base.residual is not None:
-            start = Weights(received.vector + base.residual, received.buffers)
+            start = Weights(
+                received.vector.add(base.residual, alpha=float(plan.uplink.train_from_residual)), received.buffers
+            )
         job = Job(
             start=start,
             examples=self.holdings.data.examples,
@@ -125,7 +139,8 @@ class Pipeline:
         )
         state, figures, buffers = SiteState(), {}, b""
         if self._by_provider:
-            delta = private_delta(self.trainer, plan, job, self.holdings.providers(site))
+            delta = private_delta(self.trainer, plan, job, self.holdings.providers(site), key)
+            self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
         else:
             trained = self.trainer.train(job)
             delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
@@ -155,15 +170,10 @@ class Pipeline:
         if state is None:
             logger.warning("%s has lost its state for this run, and starts from an empty one.", site)
             return SiteState()
-        if self._by_provider and not self._is_charged(site, state):
-            raise Refusal("the instruction builds on an update that the site's ledger doesn't hold")
         return state
 
     def _count(self, examples: int) -> int:
         return examples if self._policy.allows("examples") and not self._by_provider else 1
-
-    def _is_charged(self, site: str, state: SiteState) -> bool:
-        return self._ledger(site).holds(self.plan.run, site, state.release_id or "")
 
     def _ledger(self, site: str) -> Ledger:
         if site not in self._ledgers:

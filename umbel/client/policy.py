@@ -1,6 +1,8 @@
 """Holding a server's plan against a site's own terms."""
 
 from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
 from umbel.client.settings import HostSettings, Policy
 from umbel.common.codecs import CODECS
@@ -9,7 +11,7 @@ from umbel.common.config import Plan
 from umbel.common.errors import UmbelError, UsageError
 from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
 from umbel.common.privacy.ledger import Ledger
-from umbel.tasks import TASKS
+from umbel.tasks import TASKS, Task
 
 _STRENGTH = {"none": 0, "client": 1, "provider": 2}
 
@@ -29,6 +31,11 @@ def admit(plan: Plan, settings: HostSettings) -> None:
     kind = TASKS.find(plan.task, section="task")
     if own := sorted(kind.own_keys() & set(plan.task.options)):
         raise Refusal(f"task.{own[0]} is set by the site's own file, never by the server")
+    for key in sorted(settings.task.keys() - kind.own_keys()):
+        if plan.task.options.get(key) != settings.task[key]:
+            raise Refusal(f"task.{key}: the site's own file has another value than {plan.task.options.get(key)!r}")
+    if loose := unfixed_keys(kind, plan.task.options, settings):
+        raise Refusal(f"policy.unit: under provider-level privacy the site's own file must set {loose}")
     for key in sorted(kind.pretrained_keys):
         name = plan.task.options.get(key, kind.model_fields[key].default)
         if name is not None and name not in allow.pretrained:
@@ -39,6 +46,12 @@ def admit(plan: Plan, settings: HostSettings) -> None:
     except UsageError as error:
         raise Refusal(str(error)) from None
     _check_privacy(plan, settings.policy)
+
+
+def unfixed_keys(kind: type[Task], options: Mapping[str, Any], settings: HostSettings) -> str:
+    """The keys with which a server could probe the data of a site that doesn't trust it, if there are any."""
+    keys = kind.loading_keys(options) if settings.policy.unit == "provider" else ()
+    return ", ".join(f"task.{key}" for key in keys if key not in settings.task)
 
 
 def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release: Release) -> None:

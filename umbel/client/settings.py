@@ -60,7 +60,9 @@ class HostSettings(Settings):
 
     state_path: Path = Field(description="The folder for residuals, stored replies and the privacy ledger.")
     device: str | None = Field(None, pattern=DEVICE_PATTERN, description="Unset: the experiment's `train.device`.")
-    task: dict[str, Any] = Field({}, description="The task's keys that are the site's own, `path` first.")
+    task: dict[str, Any] = Field(
+        {}, description="`path` and the task's other site keys. Any further key is one that the experiment must match."
+    )
     pooled: bool = Field(False, description="The data is every site's, and this one takes its share. For trials.")
     allow: Allowed = Allowed()
     policy: Policy = Policy()

@@ -21,7 +21,8 @@ class SiteState:
     site_only: list[Tensor] = field(default_factory=list)
     trainer: State = field(default_factory=dict)
     reply: bytes | None = None
-    release_id: str | None = None  # what the ledger knows the reply by
+    release_id: str = ""  # what the ledger knows the reply by
+    key: bytes = b""  # of the sample and the noise, only until the reply is made
 
 
 class SiteStore:

@@ -92,18 +92,22 @@ class Trainer:
             scaler.load_state_dict(carried["scaler"])
         origin = layout.rounded(job.start.vector)
         key = (blueprint.config.seed, job.round, *job.owner)
-        batches = self._batches(job.indices, torch_generator(*key, "shuffle"))
+        epochs = self._epochs(job.indices, torch_generator(*key, "shuffle"))
+        first = next(epochs)
+        steps, seen = config.steps or len(first) * (config.epochs or 1), 0
         totals: dict[str, Tensor] = {}
         with seeded_globals(*key, "train", device=blueprint.device):
-            for step, indices in enumerate(batches):
-                lr = learning_rate(config, round_number=job.round, step=step, steps=len(batches))
+            for step, indices in zip(
+                range(steps), itertools.chain(first, itertools.chain.from_iterable(epochs)), strict=False
+            ):
+                seen += len(indices)
+                lr = learning_rate(config, round_number=job.round, step=step, steps=steps)
                 for name, value in self._step(
                     self._batch(job.examples, indices), origin, optimizer, scaler, lr
                 ).items():
                     totals[name] = torch.add(totals.get(name, 0.0), value.detach().float(), alpha=len(indices))
                 if privacy.project and privacy.clip:
                     self._project(origin, privacy.clip)
-        seen = sum(map(len, batches))
         figures = {name: float(total) / seen for name, total in totals.items()}
         trained = layout.read(model)
         delta = trained.vector.sub_(origin)
@@ -161,12 +165,6 @@ class Trainer:
 
     def _batch(self, examples: Any, indices: Tensor) -> Any:
         return to_device(self._blueprint.task.batch(examples, indices, training=True), self._blueprint.device)
-
-    def _batches(self, indices: Indices, generator: torch.Generator) -> list[Tensor]:
-        epochs = self._epochs(indices, generator)
-        if self._config.steps:
-            return list(itertools.islice(itertools.chain.from_iterable(epochs), self._config.steps))
-        return list(itertools.chain.from_iterable(itertools.islice(epochs, self._config.epochs or 1)))
 
     def _epochs(self, indices: Indices, generator: torch.Generator) -> Iterator[list[Tensor]]:
         while True:

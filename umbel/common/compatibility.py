@@ -31,12 +31,12 @@ def check_pipeline(config: SharedConfig, *, uplink: Codec, downlink: Codec, cont
         "downlink.codec=3sfc",
     )
     _refuse_if(
-        config.downlink.train_from_residual,
+        bool(config.downlink.train_from_residual),
         "downlink.train_from_residual means nothing, since the server doesn't train.",
         "uplink.train_from_residual=true",
     )
     _refuse_if(
-        config.uplink.train_from_residual and not uplink.feeds_back(config.uplink),
+        bool(config.uplink.train_from_residual) and not uplink.feeds_back(config.uplink),
         "uplink.train_from_residual needs a residual, and without error feedback on a lossy codec there is none.",
         "uplink.train_from_residual=false",
     )

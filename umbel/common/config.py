@@ -50,12 +50,12 @@ class ClientsConfig(Settings):
 
 class TrainConfig(Settings):
     optimizer: Literal["sgd", "adamw"] = Field("sgd", description="The sites' optimiser.")
-    lr: float = Field(0.05, ge=0, description="Local learning rate.")
+    lr: float = Field(0.05, ge=0, le=1e6, description="Local learning rate.")
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as AdamW's beta1.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty for SGD, decoupled decay for AdamW.")
-    batch_size: int = Field(64, ge=1, description="Examples in a step.")
-    epochs: int | None = Field(None, ge=1, description="Passes over the site's data in a round. Unset: 1.")
-    steps: int | None = Field(None, ge=1, description="Steps in a round, in place of `epochs`.")
+    batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a step.")
+    epochs: int | None = Field(None, ge=1, le=10**6, description="Passes over the site's data in a round. Unset: 1.")
+    steps: int | None = Field(None, ge=1, le=10**9, description="Steps in a round, in place of `epochs`.")
     schedule: Literal["constant", "cosine", "polynomial", "step"] = Field(
         "constant", description="How the rate falls over the rounds."
     )
@@ -87,7 +87,7 @@ class StrategyConfig(OpenSection):
         None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
     )
     optimizer: Literal["sgd", "adam"] = Field("sgd", description="The server's optimiser.")
-    lr: float = Field(1.0, gt=0, description="The server's rate. Adam wants about 0.01.")
+    lr: float = Field(1.0, gt=0, le=1e6, description="The server's rate. Adam wants about 0.01.")
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as Adam's beta1.")
     beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second decay.")
     eps: float = Field(1e-3, gt=0, description="Adam's floor under the root.")
@@ -99,7 +99,9 @@ class StrategyConfig(OpenSection):
 class LinkConfig(OpenSection):
     codec: str = Field("none", description="A codec's name, or `package.module:MyCodec`.")
     error_feedback: bool | None = Field(None, description="Send later what a message lacked. Unset: the codec's way.")
-    train_from_residual: bool = Field(False, description="Uplink: train from the global weights plus the residual.")
+    train_from_residual: Annotated[float, Field(ge=0, le=1)] | bool = Field(
+        False, description="Uplink: train from the global weights plus this share of the residual. `true` is 1."
+    )
 
 
 class PrivacyConfig(Settings):
@@ -151,7 +153,7 @@ class EvaluateConfig(Settings):
     every: int = Field(1, ge=0, description="Rounds between evaluations. 0: only at the end.")
     central: bool = Field(True, description="Score the task's test split at the server.")
     sites: bool = Field(False, description="Have every site score its held-out data.")
-    batch_size: int = Field(512, ge=1, description="Examples scored at once.")
+    batch_size: int = Field(512, ge=1, le=10**9, description="Examples scored at once.")
     validation: float = Field(
         0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
     )

@@ -1,6 +1,7 @@
 """`--set key=value`: changes laid over an experiment before it is validated."""
 
 import copy
+import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -24,6 +25,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             overrides[key] = tomllib.loads(f"value = {text}")["value"] if text else None
         except tomllib.TOMLDecodeError:
             overrides[key] = text
+        if text and is_path_key(key.rpartition(".")[2]) and not isinstance(overrides[key], str):
+            overrides[key] = text  # a folder named 2024_01 is no number
     return overrides
 
 
@@ -60,7 +63,7 @@ def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
         if isinstance(value, Mapping):
             value = anchor_paths(value, base)
         elif is_path_key(key) and isinstance(value, str | int | Path):
-            value = str((base / Path(str(value)).expanduser()).resolve())
+            value = str((base / os.path.expanduser(str(value))).resolve())  # noqa: PTH111 (Path's raises at an unknown user)
         result[key] = value
     return result
 

@@ -6,12 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from umbel.client.pipeline import Pipeline
-from umbel.client.policy import Refusal, admit
+from umbel.client.policy import Refusal, admit, unfixed_keys
 from umbel.client.settings import SiteSettings, read_site_file
 from umbel.common.catalog import import_from
 from umbel.common.config import Config, TaskConfig
 from umbel.common.devices import pick_device
 from umbel.common.errors import UsageError
+from umbel.common.overrides import is_path_key
 from umbel.common.privacy.accounting import filter_epsilon
 from umbel.common.privacy.ledger import Ledger
 from umbel.deployment.certificates import read_node_key
@@ -31,13 +32,22 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     if experiment is None:
         data = _load_alone(settings)
     else:
-        data = _load_for(settings, load_experiment(experiment, task_keys=settings.task).config)
+        paths = {key: value for key, value in settings.task.items() if is_path_key(key)}
+        data = _load_for(settings, load_experiment(experiment, task_keys=paths).config)
         yield "experiment", "this site would take part"
     if not data:
         raise UsageError(f"task.path: there is no training data in {settings.task.get('path')}.")
+    for kind in (TASKS.find(TaskConfig(name=name), section="allow") for name in settings.allow.tasks):
+        found = kind.recognise(Path(settings.task["path"])) if "path" in settings.task else {}
+        if loose := unfixed_keys(kind, {**found, **settings.task}, settings):
+            raise UsageError(
+                f"policy.unit = 'provider' needs {loose} in site.toml. Agree on them with the coordinator."
+            )
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
     if settings.policy.unit == "provider" and not providers:
-        raise UsageError("policy.unit = 'provider' needs a provider for each record, and the data has none.")
+        raise UsageError(
+            "policy.unit = 'provider' needs a provider for each record, and the data has none. Set task.providers."
+        )
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
     policy, spent = settings.policy, Ledger(settings.ledger_path(settings.name)).spent()
     total = f"epsilon {filter_epsilon(spent, delta=policy.delta):.3g}" + (

@@ -75,8 +75,15 @@ def _write_coordinator(root: Path, address: str, control_port: int) -> list[str]
         template("coordinator.toml", listen=f"{interface}:{port}", control_port=control_port),
     )
     _write_once(folder / "app" / "pyproject.toml", template("app.toml"))
-    write_atomic(root / "federation.toml", f'format = 1\naddress = "{host}:{port}"\n'.encode())
-    return [f"Wrote {folder}, with a certificate for {host} that lasts {certificates.SERVER_DAYS} days."]
+    record, address = root / "federation.toml", f"{host}:{port}"
+    done = [f"Wrote {folder}, with a certificate for {host} that lasts {certificates.SERVER_DAYS} days."]
+    if record.exists() and read_toml(record)["address"] != address:
+        done.append(
+            f'The address has changed. Set listen = "{interface}:{port}" in coordinator.toml, have each site set '
+            f'address = "{address}" in its site.toml, and restart them all.'
+        )
+    write_atomic(record, f'format = 1\naddress = "{address}"\n'.encode())
+    return done
 
 
 def _check_names(sites: Sequence[str], revoke: Sequence[str], known: Sequence[str]) -> None:

@@ -25,13 +25,15 @@ def describe_guarantee(config: Config, budget: Budget | None) -> list[str]:
         f"{budget.releases} releases with noise multiplier {mechanism.noise_multiplier:g}, clip {mechanism.clip:g} and "
         f"sampling rate {mechanism.sample_rate:.4g}; {privacy.accountant.upper()} accountant"
     )
+    inherited = "; whatever the weights in start_from had learned" if config.start_from else ""
     if privacy.unit == "client":
         lines = [
             f"Client-level differential privacy: {figures} ({method}). The unit is one site, with all its data.",
             "It holds against anyone who sees the models, as long as who took part stays secret. It does not hold "
             "against the server, which sees each update, or against someone who can watch the traffic.",
             "Not covered: evaluation on a site's data; a site that fails, if whether it answers can be seen; "
-            f"the rounds' timings, which hint at the size of the sample; {_FLOATS}; settings tuned on the same data.",
+            f"the rounds' timings, which hint at the size of the sample; {_FLOATS}; settings tuned on the same data; "
+            f"other runs{inherited}.",
         ]
         if (lifetime := budget.lifetime()).total() > budget.releases:
             total = _up(filter_epsilon(lifetime, delta=privacy.delta))
@@ -45,7 +47,7 @@ def describe_guarantee(config: Config, budget: Budget | None) -> list[str]:
         "It holds against the server, the other sites and anyone who sees the traffic or the model, "
         "as long as each provider is at one site only.",
         f"Not covered: evaluation on a site's data; how long a site takes to answer; {_FLOATS}; "
-        "settings tuned on the same data; other runs, which each site's ledger adds up.",
+        f"settings tuned on the same data; other runs, which each site's ledger adds up{inherited}.",
     ]
     if config.clients.cohort < config.clients.count:
         rate = mechanism.sample_rate * config.clients.cohort / config.clients.count

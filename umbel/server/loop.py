@@ -1,5 +1,6 @@
 """The run: round after round of a strategy, each evaluated, logged and committed."""
 
+import contextlib
 import logging
 import math
 import time
@@ -10,7 +11,7 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from umbel.common.errors import RunError, UmbelError
+from umbel.common.errors import RunError, UmbelError, UsageError
 from umbel.common.files import write_atomic
 from umbel.common.layout import Weights
 from umbel.common.privacy.ledger import Ledger
@@ -24,7 +25,7 @@ from umbel.server.resuming import require_same_experiment
 from umbel.server.workshop import Workshop
 from umbel.strategies.budget import BudgetSpent
 from umbel.strategies.journal import SERVER, Event, Journal
-from umbel.strategies.sync import SyncStrategy
+from umbel.strategies.sync import Resample, SyncStrategy
 
 logger = logging.getLogger(__name__)
 
@@ -76,9 +77,10 @@ class Coordinator:
                 self._strategy.gather(grid, self._round + 1)
             self._tick = time.monotonic()
             while self._round < self._config.rounds:
-                record = self._play(grid, self._round + 1, probe)
-                if on_round:
-                    on_round(record, self._config.rounds)
+                with contextlib.suppress(Resample):
+                    record = self._play(grid, self._round + 1, probe)
+                    if on_round:
+                        on_round(record, self._config.rounds)
         except BudgetSpent as error:
             state, message = "stopped", f"Stopped after round {self._round}: {error}."
         except OSError as error:
@@ -133,9 +135,9 @@ class Coordinator:
         name = next(
             filter(figures.__contains__, [chosen] if chosen else [f"{p}_{task.headline}" for p in prefixes]), None
         )
+        if chosen and name is None and not chosen.startswith("site_"):  # sites may just have failed this time
+            raise UsageError(f"evaluate.best = {chosen!r} is not a figure of this run. {suggest(chosen, figures)}")
         if name is None or not math.isfinite(figures[name]):
-            if chosen and name is None:
-                logger.warning("evaluate.best = %r is not a figure of this run. %s", chosen, suggest(chosen, figures))
             return
         sign = -1 if any(name.endswith(f"_{cost}") for cost in task.costs) else 1
         if self._best.get("figure") != name or sign * figures[name] > sign * self._best["value"]:

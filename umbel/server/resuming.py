@@ -20,6 +20,7 @@ _FREE = (
     "train.device",
     "train.gpus",
     "task.download",
+    "evaluate.best",
     "evaluate.every",
     "evaluate.central",
     "evaluate.sites",

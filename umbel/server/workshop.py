@@ -26,6 +26,10 @@ class Workshop:
         if config.evaluate.validation:
             data = experiment.training_data()
             kept = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).validation
+            if not 0 < len(kept) < len(data):
+                raise UsageError(
+                    f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between."
+                )
             self._sets["val"] = data, kept
         if config.evaluate.central:
             if not (test := self.blueprint.load("test")):

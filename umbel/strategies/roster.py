@@ -12,6 +12,8 @@ from umbel.common.wire import Action, Greeting, Instruction, Status
 from umbel.strategies.exchange import Member, address, open_reply, pause, push
 from umbel.strategies.journal import SERVER, Event, Journal
 
+RETRY_SECONDS = 60.0
+
 
 class Roster:
     """Sends the plan to each node that appears, and admits those that answer with the same model."""
@@ -23,6 +25,7 @@ class Roster:
         self._greeted: set[int] = set()  # nodes that answered, or have yet to
         self._asked: dict[str, tuple[int, str]] = {}  # by message id: the node, and the name registered for its key
         self._online: dict[int, str] = {}  # each node, and when it connected
+        self._retry_at: dict[int, float] = {}  # nodes whose joining failed, which is not the same as refusing
         self._round = 0
         self.last_problem = ""
 
@@ -57,6 +60,9 @@ class Roster:
             self._members = {name: member for name, member in self._members.items() if member.node not in gone}
             self._asked = {key: asked for key, asked in self._asked.items() if asked[0] not in gone}
         self._online = online
+        for node in [node for node, due in self._retry_at.items() if due <= time.monotonic() or node in gone]:
+            del self._retry_at[node]
+            self._greeted.discard(node)
         instruction = Instruction(Action.JOIN, self.plan_digest)
         new = sorted(online.keys() - self._greeted)
         for message_id, node in zip(
@@ -96,6 +102,8 @@ class Roster:
         except WireError as error:
             self.last_problem = f"{name}: {error}"
             self._journal.notify(Event(self._round, "refused", name, str(error)))
+            if reply.status is Status.FAILED:
+                self._retry_at[node] = time.monotonic() + RETRY_SECONDS
             if reply.status is Status.OK:  # otherwise the site knows already
                 push(grid, [address(node, Instruction(Action.NOTICE, self.plan_digest), str(error).encode())])
             return False

@@ -13,7 +13,7 @@ from umbel.common.errors import RunError, WireError
 from umbel.common.layout import Weights
 from umbel.common.privacy.ledger import Ledger
 from umbel.common.privacy.mechanism import PrivateSum
-from umbel.common.privacy.randomness import privacy_generator
+from umbel.common.privacy.randomness import SecureGenerator, privacy_key
 from umbel.common.seeding import numpy_generator
 from umbel.common.state import State
 from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
@@ -27,6 +27,10 @@ from umbel.strategies.updates import FigureMeans, ServerOptimizer, move_buffers,
 from umbel.tasks.blueprint import Blueprint
 
 logger = logging.getLogger(__name__)
+
+
+class Resample(RunError):
+    """Refusals broke the quorum. Those sites are out of the run, so the round can be sampled again."""
 
 
 class SyncStrategy(Strategy):
@@ -52,7 +56,7 @@ class SyncStrategy(Strategy):
         self._downlink = Downlink(blueprint, first)
         self._roster = Roster(plan, blueprint.fingerprint, journal)
         self._exchange = Exchange(journal, deadline=None)
-        self._weights = first
+        self._weights, self._refusals = first, False
         self._accepted: dict[str, tuple[int, str]] = {}  # for each site, the round and token of its last used update
         self._quorum, self._gathered = config.strategy.quorum or 1, False
         self.budget = Budget(plan, ledger) if ledger else None
@@ -90,7 +94,7 @@ class SyncStrategy(Strategy):
             accepted[call.site] = server_round, call.instruction.token.hex()
         asked = len(self._exchange.calls)
         if len(accepted) < self._quorum and not self._central_budget:
-            raise RunError(
+            raise (Resample if self._refusals else RunError)(
                 f"Round {server_round} got {len(accepted)} good updates from {asked} sites, and strategy.quorum is "
                 f"{self._quorum}. {self._roster.last_problem}"
             )
@@ -167,7 +171,7 @@ class SyncStrategy(Strategy):
     def _sample(self, number: int, members: list[Member]) -> list[Member]:
         if self._central_budget:
             rate = self._central_budget.mechanism.sample_rate
-            chosen = privacy_generator(self._plan, number, "sample").poisson_sample(len(members), rate)
+            chosen = SecureGenerator(privacy_key(self._plan, number), "sample").poisson_sample(len(members), rate)
         else:
             size = min(self._config.clients.per_round or len(members), len(members))
             chosen = sorted(
@@ -178,7 +182,7 @@ class SyncStrategy(Strategy):
     def _begin(self, number: int) -> Accumulator:
         if not self._central_budget:
             return self._aggregator.begin()
-        noise = privacy_generator(self._plan, number, "noise")
+        noise = SecureGenerator(privacy_key(self._plan, number), "noise")
         return PrivateSum(self._central_budget.mechanism, noise, self._weights.vector)
 
     def _instruction(self, action: Action, number: int, member: Member) -> Instruction:
@@ -187,6 +191,7 @@ class SyncStrategy(Strategy):
 
     def _ask(self, instructions: dict[Member, Instruction]) -> list[Message]:
         self._exchange = Exchange(self._journal, deadline=self._config.strategy.deadline)
+        self._refusals = False
         return [
             self._exchange.ask(member, instruction, self._downlink.body(self._held(member)))
             for member, instruction in instructions.items()
@@ -206,6 +211,7 @@ class SyncStrategy(Strategy):
                 case Status.OK:
                     yield call, reply
                 case Status.REFUSED:
+                    self._refusals = True
                     self._roster.dismiss(call.site)
                     self._roster.last_problem = f"{call.site}: {reply.reason}"
                     self._journal.notify(Event(number, "refused", call.site, reply.reason))

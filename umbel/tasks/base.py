@@ -61,7 +61,16 @@ class Task(Plugin):
     @classmethod
     def own_keys(cls) -> frozenset[str]:
         """`site_keys`, and every key that holds a path."""
-        return cls.site_keys | {key for key in cls.model_fields if is_path_key(key)}
+        paths = {key for key, field in cls.model_fields.items() if is_path_key(key) or "Path" in str(field.annotation)}
+        return cls.site_keys | paths
+
+    @classmethod
+    def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
+        """Keys on which it depends whether `load` fails. A site that demands provider privacy must fix these itself.
+
+        Otherwise a server could vary them and learn of the data from which plans fail.
+        """
+        return ()
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:

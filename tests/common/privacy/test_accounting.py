@@ -44,6 +44,10 @@ def test_calibration_gives_the_least_noise_within_the_budget(accountant, target)
     )
 
 
+def test_a_tiny_sampling_rate_is_calibrated_too():
+    assert 0.9 < umbel.privacy(epsilon=1, sample_rate=1e-6, rounds=100, delta=1e-5)["epsilon"] <= 1
+
+
 def test_the_filter_adds_up_unlike_runs_and_is_never_below_the_fixed_bound():
     first, second = {Release(1.0, 0.1): 10}, {Release(2.0, 0.5): 3}
     both = filter_epsilon(first | second, delta=1e-5)

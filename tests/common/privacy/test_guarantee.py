@@ -129,7 +129,7 @@ def test_seeded_noise_repeats_and_the_report_disowns_the_guarantee(privacy):
 
 
 def test_the_generator_is_normal_and_samples_each_unit_independently():
-    generator = SecureGenerator(bytes(32))
+    generator = SecureGenerator(bytes(32), "test")
     assert stats.kstest(generator.normal(600_001).numpy(), "norm").pvalue > 0.01
     sizes = np.array([len(generator.poisson_sample(200, 0.1)) for _ in range(2000)])
     assert sizes.mean() == pytest.approx(20, rel=0.02)

@@ -14,6 +14,7 @@ from umbel.common.config import Accountant
 from umbel.common.errors import UsageError
 
 MIN_NOISE, MAX_NOISE = 0.01, 1e6
+_GRID_POINTS = 50_000
 
 # The orders that a site's filter watches, fixed for good: choosing them after seeing the runs would be unsound.
 FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
@@ -69,14 +70,15 @@ def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, a
 
 @lru_cache(maxsize=4096)
 def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant: Accountant) -> float:
-    if not releases:
+    if sum(release.sample_rate * count for release, count in releases) <= delta:  # a unit is all but never sampled
         return 0.0
     bound = _rdp_epsilon(releases, delta, None)
     if accountant == "rdp" or bound > 1e4:  # far past any meaning, where PLD would need gigabytes
         return bound
-    # PLD rounds losses up to a grid, so any grid is safe. This one keeps the excess under about 0.1%.
+    # PLD rounds losses up to a grid, so any grid is safe. This one is fine enough for 1%, and of bounded cost.
     rounds = sum(count for _, count in releases)
-    grid = 2.0 ** math.floor(math.log2(max(bound, 1e-3) / max(1000, 100 * math.sqrt(rounds))))
+    widest = max(10 / noise + 0.5 / noise**2 for (noise, _), _ in releases)  # about one release's range of losses
+    grid = 2.0 ** math.floor(math.log2(max(bound / max(1000, 100 * math.sqrt(rounds)), widest / _GRID_POINTS)))
     composed = None
     for release, count in releases:
         part = _distribution(release, grid).self_compose(count)

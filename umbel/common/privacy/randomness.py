@@ -15,10 +15,12 @@ _CHUNK = 1 << 18
 
 
 class SecureGenerator:
-    """A ChaCha20 stream, keyed by the operating system unless a key is given."""
+    """A ChaCha20 stream. One key gives an independent stream for each purpose."""
 
-    def __init__(self, key: bytes | None = None) -> None:
-        self._stream = Cipher(algorithms.ChaCha20(key or os.urandom(32), bytes(16)), mode=None).encryptor()
+    def __init__(self, key: bytes, purpose: str) -> None:
+        if len(key) != 32:
+            raise ValueError("A secure generator needs a key of 32 bytes.")
+        self._stream = Cipher(algorithms.ChaCha20(derive_key(key.hex(), purpose), bytes(16)), mode=None).encryptor()
 
     def uniform(self, count: int) -> Tensor:
         """Multiples of 2**-53 in [0, 1)."""
@@ -40,6 +42,6 @@ class SecureGenerator:
         return (self.uniform(count) < rate).nonzero().view(-1).tolist()
 
 
-def privacy_generator(config: SharedConfig, *purpose: Part) -> SecureGenerator:
-    """A fresh secret stream, or with `privacy.seeded` the one that anyone who knows the seed can rebuild."""
-    return SecureGenerator(derive_key(config.seed, *purpose) if config.privacy.seeded else None)
+def privacy_key(config: SharedConfig, *owner: Part) -> bytes:
+    """A fresh key from the operating system, or with `privacy.seeded` one that follows from the seed."""
+    return derive_key(config.seed, *owner) if config.privacy.seeded else os.urandom(32)

@@ -48,7 +48,9 @@ def survey(root: Path) -> tuple[tuple[str, ...], tuple[int, int], int]:
     return tuple(sorted({entry.label for entry in entries})), size, 1 if grey else 3
 
 
-def load(root: Path, split: Split, *, classes: Sequence[str], shape: tuple[int, int, int]) -> Data | None:
+def load(
+    root: Path, split: Split, *, classes: Sequence[str], shape: tuple[int, int, int], by_provider: bool
+) -> Data | None:
     entries = _entries(root, split)
     numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
     if strangers := sorted({entry.label for entry in entries} - set(numbers)):
@@ -67,15 +69,14 @@ def load(root: Path, split: Split, *, classes: Sequence[str], shape: tuple[int, 
         row.copy_(_read(entry.path, shape))
     labels = torch.tensor([numbers[entry.label] for entry in entries])
     sites, providers = [entry.site for entry in entries], [entry.provider for entry in entries]
-    if any(providers) and not all(providers):
-        logger.warning(
-            "%s is in no provider's folder, so the data has no providers.", entries[providers.index(None)].path
-        )
+    by_provider = by_provider and split == "train"
+    if by_provider and not all(providers):
+        raise UsageError(f"{entries[providers.index(None)].path} is in no provider's folder. Move it into one.")
     return Data(
         TensorDataset(pixels, labels),
         labels=labels,
         sites=sites if all(sites) else None,
-        providers=providers if all(providers) else None,
+        providers=providers if by_provider else None,
     )
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, PositiveInt
@@ -40,11 +40,17 @@ class ImageTask(Task):
         None, description="`folder`: height and width. Unset: the commonest, scaled down to 224."
     )
     channels: Literal[1, 3] | None = Field(None, description="`folder`: grey or colour. Unset: found.")
-    providers: int | None = Field(None, ge=1, description="Group the images at random into so many providers.")
+    providers: Annotated[int, Field(ge=1)] | Literal["folders"] | None = Field(
+        None, description="A number of random groups, for trials, or one provider for each folder within a class."
+    )
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:
         return benchmarks.recognise(path) or {"dataset": "folder"}
+
+    @classmethod
+    def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("classes", "size", "channels") if options.get("dataset") == "folder" else ()
 
     def resolved(self) -> Self:
         if self.dataset != "folder":
@@ -63,12 +69,18 @@ class ImageTask(Task):
 
     def load(self, split: Split) -> Data | None:
         if self.dataset == "folder":
-            data = folder.load(self._folder(), split, classes=self.classes or (), shape=self._spec.shape)
+            data = folder.load(
+                self._folder(),
+                split,
+                classes=self.classes or (),
+                shape=self._spec.shape,
+                by_provider=self.providers == "folders",
+            )
         elif self.dataset == "digits":
             data = benchmarks.digits(split)
         else:
             data = benchmarks.load(self.dataset, self.split, self._folder(), split, download=self.download)
-        if data is None or split == "test" or not self.providers:
+        if data is None or split == "test" or not isinstance(self.providers, int):
             return data
         return replace(data, providers=numpy_generator("providers").permutation(len(data)) % self.providers)
 

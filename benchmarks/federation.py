@@ -1,0 +1,170 @@
+"""Real SuperNodes: python -m benchmarks.federation speed|large|flat. Run it through scripts/loopback-only."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import statistics
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+from torch.utils.data import TensorDataset
+
+import umbel
+from benchmarks.trials import print_table
+from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
+from umbel.deployment.processes import Children, free_ports
+from umbel.deployment.provisioning import provision, template
+
+TWO_SITES = {"clients.count": 2, "clients.partition": "iid", "evaluate.every": 0}
+ROLES = {
+    "flower-superlink": "SuperLink",
+    "flwr-serverapp": "ServerApp",
+    "flower-supernode": "SuperNode",
+    "umbel site": "resident site process",
+}
+
+
+class Large(umbel.Task):
+    """Weights that one step moves by the site's own number times a known pattern, so that the mean is known."""
+
+    megabytes: int = 500
+
+    def build_model(self) -> torch.nn.Module:
+        return torch.nn.ParameterList(torch.zeros(250_000) for _ in range(self.megabytes))
+
+    def load(self, split: str) -> umbel.Data:
+        return umbel.Data(TensorDataset(torch.tensor([1.0, 1.0, 1.0, 5.0])), sites=["a", "a", "a", "b"])
+
+    def loss(self, model: torch.nn.ParameterList, batch: list[torch.Tensor]) -> torch.Tensor:
+        return -batch[0].mean() * torch.stack([part @ pattern(index) for index, part in enumerate(model)]).sum()
+
+
+def pattern(index: int) -> torch.Tensor:
+    """Random, because Flower stores and sends equal chunks only once."""
+    return torch.randn(250_000, generator=torch.Generator().manual_seed(index))
+
+
+def memory() -> dict[str, float]:
+    """Resident megabytes of the largest process in each role."""
+    found: dict[str, float] = defaultdict(float)
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            for words, role in ROLES.items():
+                if words in " ".join(process.cmdline()):
+                    found[role] = max(found[role], process.memory_info().rss / 1e6)
+    return found
+
+
+@contextlib.contextmanager
+def peaks() -> Iterator[dict[str, float]]:
+    highest, over = dict.fromkeys(ROLES.values(), 0.0), threading.Event()
+
+    def watch() -> None:
+        while not over.wait(0.1):
+            highest.update({role: max(size, highest[role]) for role, size in memory().items()})
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield highest
+    over.set()
+
+
+def stock_rounds(root: Path, rounds: int) -> list[float]:
+    """Over the same TLS and database, with SuperNodes in their default mode."""
+    fleet, control_port, *ports = free_ports(4)
+    provision(root, address=f"127.0.0.1:{fleet}", sites=["0", "1"], control_port=control_port)
+    coordinator = CoordinatorFolder(root / "coordinator")
+    project = (
+        template("app.toml")
+        .replace("umbel.server.app:app", "stock_app:server")
+        .replace("umbel.client.app:app", "stock_app:client")
+    )
+    with running_superlink(coordinator), Children() as children:
+        for index, port in enumerate(ports):
+            site = root / "sites" / str(index)
+            command = [
+                "flower-supernode",
+                "--superlink",
+                f"127.0.0.1:{fleet}",
+                "--port",
+                port,
+                "--node-config",
+                f"partition-id={index}",
+            ]
+            keys = ["--root-certificates", site / "ca.pem", "--auth-supernode-private-key", site / "site.key"]
+            children.start([*command, *keys], log=site / "log", environment={"FLWR_HOME": site, "OMP_NUM_THREADS": 1})
+        files = {
+            "pyproject.toml": project.encode(),
+            "stock_app.py": Path(__file__).with_name("stock_app.py").read_bytes(),
+        }
+        control = coordinator.control()
+        run = control.start(files, {"out": str(root / "ends"), "experiment": str(rounds)})
+        while not control.runs(run)[0].finished:
+            time.sleep(2)
+    ends = json.loads((root / "ends").read_text())
+    return [after - before for before, after in itertools.pairwise(ends)]
+
+
+def speed(folder: Path) -> None:
+    stock = statistics.mean(stock_rounds(folder / "stock", 5)[1:])
+    metrics = umbel.demo("digits", overrides=TWO_SITES | {"rounds": 11}, out=folder / "run").metrics
+    ours = statistics.mean(line["seconds"] for line in metrics[1:])
+    print_table(
+        ["Stock Flower (s)", "Umbel (s)", "Times faster"], [[f"{stock:.1f}", f"{ours:.1f}", f"{stock / ours:.1f}"]]
+    )
+
+
+def large(folder: Path) -> None:
+    config = {
+        "rounds": 1,
+        "task": {"name": "benchmarks.federation:Large"},
+        "clients": {"partition": "natural"},
+        "train": {"lr": 1.0},
+        "evaluate": {"central": False},
+    }
+    with peaks() as highest:
+        (line,) = umbel.demo(config, out=folder / "run").metrics
+    mean = (3 * 1.0 + 1 * 5.0) / 4
+    error = max(
+        float((part - mean * pattern(int(name))).abs().max())
+        for name, part in load_file(folder / "run/model.safetensors").items()
+    )
+    print(f"{line['bytes_up']:,} bytes up and {line['bytes_down']:,} down in {line['seconds']:.0f} s")
+    print(f"The largest error of the mean is {error:.1e}\n")
+    print_table(["Process", "Peak (MB)"], [[role, f"{size:,.0f}"] for role, size in highest.items()])
+
+
+def flat(folder: Path) -> None:
+    samples: dict[int, dict[str, float]] = {}
+    changes = TWO_SITES | {"rounds": 101, "task.hidden": [500, 500]}
+    umbel.demo(
+        "digits",
+        overrides=changes,
+        out=folder / "run",
+        on_round=lambda line, _: samples.update({line["round"]: memory()}),
+    )
+    spans = [range(11, 21), range(51, 61), range(91, 101)]
+    rows = [
+        [role, *(f"{statistics.median(samples[n][role] for n in span):.0f}" for span in spans)]
+        for role in ROLES.values()
+    ]
+    print_table(["Process", *(f"Rounds {span[0]}-{span[-1]} (MB)" for span in spans)], rows)
+
+
+def main() -> None:
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, large, flat)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("benchmark", choices=benchmarks)
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
+        benchmarks[parser.parse_args().benchmark](Path(folder))
+
+
+if __name__ == "__main__":
+    main()
