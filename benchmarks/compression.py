@@ -33,8 +33,9 @@ MLP = {
     "qsgd 4 bits": uplink("qsgd", bits=4),
     "fedsynth, 10 steps": uplink("fedsynth", steps=10),
 }
-CNN = {name: MLP[name] for name in ("dense", "lowrank 4, 2 bits", "ternary 1%", "topk 1%")}
-ONE_SEED = {"fedsynth, 10 steps"}  # it takes five times as long as the others
+CNN = {name: MLP[name] for name in ("dense", "lowrank 4, 2 bits", "ternary 1%")}
+# The mild codecs end next to dense, and fedsynth takes five times as long as the rest. --all-seeds runs them in full.
+ONE_SEED = {"sign", "stc 1%", "qsgd 4 bits", "fedsynth, 10 steps"}
 
 
 def total(runs: list[Metrics], *names: str) -> float:
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("--fashion-mnist", default=FASHION_MNIST)
     parser.add_argument("--cifar", help="a folder with CIFAR-10 images in {train,test}/CLASS/")
     parser.add_argument("--plot")
+    parser.add_argument("--all-seeds", action="store_true")
     arguments = parser.parse_args()
     plans = {"Fashion-MNIST, MLP": (MLP, {"task.path": arguments.fashion_mnist})}
     if arguments.cifar:
@@ -96,7 +98,12 @@ def main() -> None:
         plans["CIFAR-10 subset, CNN"] = CNN, {**task, "rounds": 15, "train.batch_size": 32}
     workloads = {
         title: {
-            name: trials(f"{title} {name}", "fashion-mnist", base | changes, SEEDS[: 1 if name in ONE_SEED else None])
+            name: trials(
+                f"{title} {name}",
+                "fashion-mnist",
+                base | changes,
+                SEEDS[: 1 if name in ONE_SEED and not arguments.all_seeds else None],
+            )
             for name, changes in settings.items()
         }
         for title, (settings, base) in plans.items()

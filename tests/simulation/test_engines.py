@@ -133,7 +133,7 @@ def test_a_cluster_given_by_address_survives_a_killed_worker(tmp_path):
         "ray",
         "start",
         "--block",
-        "--num-cpus=1",
+        "--num-cpus=2",
         "--node-ip-address=127.0.0.1",
         "--object-store-memory=100000000",
     ]
@@ -143,12 +143,12 @@ def test_a_cluster_given_by_address_survives_a_killed_worker(tmp_path):
     changes = {"task.name": "tests.support.tasks:Gated", "task.path": str(site), "uplink.codec": "topk"}
     cluster = {"simulation.address": f"127.0.0.1:{port}", "simulation.workers": 2}
     with Children() as children:
-        for name, role in (
-            ("head", ["--head", f"--port={port}", "--include-dashboard=false"]),
-            ("node", [f"--address=127.0.0.1:{port}"]),
-        ):
-            children.start([*start, *role], log=tmp_path / f"{name}.log", environment=environment)
-            wait_for(lambda name=name: "Ray runtime started" in (tmp_path / f"{name}.log").read_text())
+        children.start(
+            [*start, "--head", f"--port={port}", "--include-dashboard=false"],
+            log=tmp_path / "head.log",
+            environment=environment,
+        )
+        wait_for(lambda: "Ray runtime started" in (tmp_path / "head.log").read_text())
         command = [*UMBEL, "simulate", write_experiment(changes | cluster), "--out", "run"]
         run = children.start(command, log=tmp_path / "run.log", environment=environment)
         psutil.Process(int(wait_for(lambda: (site / "holding").exists() and (site / "holding").read_text()))).kill()

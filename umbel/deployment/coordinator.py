@@ -56,14 +56,21 @@ class SuperLink:
     """A running `flower-superlink` whose registered keys follow the folder's `sites/*.pub`."""
 
     def __init__(
-        self, folder: CoordinatorFolder, process: Process, control: Control, log: Path, *, insecure: bool
+        self, folder: CoordinatorFolder, processes: list[Process], control: Control, log: Path, *, insecure: bool
     ) -> None:
-        self._folder, self._process, self._control, self._log, self._insecure = folder, process, control, log, insecure
+        self._folder, self._processes, self._control, self._log, self._insecure = (
+            folder,
+            processes,
+            control,
+            log,
+            insecure,
+        )
         self._complaints: set[str] = set()
 
     def require_running(self) -> None:
-        if self._process.poll() is not None:
-            raise RunError(f"The SuperLink ended with status {self._process.returncode}.\n{last_lines(self._log)}")
+        for process in self._processes:
+            if process.poll() is not None:
+                raise RunError(f"The SuperLink ended with status {process.returncode}.\n{last_lines(self._log)}")
 
     def await_start(self) -> None:
         end = time.monotonic() + _START_SECONDS
@@ -126,6 +133,10 @@ def running_superlink(
     command += ["--host", LOOPBACK, "--port", settings.control_port, "--disable-runtime-dependency-installation"]
     # Nodes that signed in without a key must not be known to a later, secure SuperLink.
     command += ["--database", folder.state / ("insecure.db" if insecure else "superlink.db")]
+    # The SuperLink would detach its own executor, whose ServerApps then outlive it and keep their run folders locked.
+    command += ["--isolation", "process"]
+    executor: list[object] = ["flower-superexec", "--runtime-api-address", f"{LOOPBACK}:{settings.control_port}"]
+    executor += ["--insecure"] if insecure else ["--root-certificates", folder.path / "ca.pem"]
     if insecure:
         command += ["--insecure"]
     else:
@@ -144,10 +155,12 @@ def running_superlink(
         _await_free(host.strip("[]"), port, "listen")
         _await_free(LOOPBACK, settings.control_port, "control_port")
         folder.record_mode(insecure=insecure)
-        process = children.start(command, log=log, environment={"FLWR_HOME": folder.state / "flwr"})
+        environment = {"FLWR_HOME": folder.state / "flwr"}
         with contextlib.closing(folder.control()) as control:
-            link = SuperLink(folder, process, control, log, insecure=insecure)
+            processes = [children.start(command, log=log, environment=environment)]
+            link = SuperLink(folder, processes, control, log, insecure=insecure)
             link.await_start()
+            processes.append(children.start(executor, log=log, environment=environment))
             yield link
 
 

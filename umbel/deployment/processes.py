@@ -66,8 +66,10 @@ class Children:
         for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 process.wait(max(0.0, end - time.monotonic()))
+            watchdog.await_group(process.pid, 2)  # its own children get a moment too
             watchdog.signal_group(process.pid, signal.SIGKILL)
             process.wait()
+            watchdog.await_group(process.pid, 1)
         self._tell([process for process in self._running if process not in processes])
 
     def _tell(self, running: list[Process]) -> None:

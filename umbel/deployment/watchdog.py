@@ -20,15 +20,20 @@ def signal_group(group: int, number: int) -> bool:
     return False
 
 
+def await_group(group: int, seconds: float) -> None:
+    end = time.monotonic() + seconds
+    while signal_group(group, 0) and time.monotonic() < end:
+        time.sleep(0.05)
+
+
 def main() -> None:
     groups: set[int] = set()
     for line in sys.stdin:  # each line lists the groups that are alive now
         groups = set(map(int, line.split()))
     groups = {group for group in groups if signal_group(group, signal.SIGTERM)}
     end = time.monotonic() + GRACE_SECONDS
-    while (groups := {group for group in groups if signal_group(group, 0)}) and time.monotonic() < end:
-        time.sleep(0.1)
     for group in groups:
+        await_group(group, end - time.monotonic())
         signal_group(group, signal.SIGKILL)
 
 
