@@ -7,7 +7,7 @@ from tests.support.runs import simulate, weights
 from tests.support.sites import Line
 from umbel.client.training import Trainer
 from umbel.common.layout import Weights
-from umbel.common.wire import Status
+from umbel.common.wire import NO_TOKEN, Status
 
 TOPK = {"uplink.codec": "topk", "uplink.fraction": 0.1}
 
@@ -47,7 +47,7 @@ def test_a_site_whose_loss_turns_nan_says_so_and_keeps_its_state():
 
 
 def test_only_two_states_are_kept():
-    line, accepted = joined(TOPK), bytes(8)
+    line, accepted = joined(TOPK), NO_TOKEN
     for number in range(1, 6):
         line.train(number, accepted)
         accepted = line.instruction(number, accepted).token

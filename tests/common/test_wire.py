@@ -12,7 +12,7 @@ REPLY = Reply(examples=300, figures={"loss": 0.5}, payload=b"update").encode()
 
 
 def test_messages_come_back_as_they_went():
-    instruction = Instruction(Action.TRAIN, b"p" * 8, 7, b"m" * 8, b"a" * 8)
+    instruction = Instruction(Action.TRAIN, b"p" * 16, 7, b"m" * 16, b"a" * 16)
     assert Instruction.decode(instruction.encode()) == instruction
     assert Reply.decode(REPLY) == Reply(Status.OK, 300, {"loss": 0.5}, b"update")
 

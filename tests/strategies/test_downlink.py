@@ -61,7 +61,7 @@ def test_sites_that_skip_rounds_pay_only_for_the_patches_they_missed(separate_si
     result = simulate(changes | {"uplink.codec": "3sfc", "uplink.steps": 2})
     patch, last = 4 * 4 + 33 + 1, 1
     for number, size in sizes_to("site-0", result.folder).items():
-        assert size == 43 + patch * (number - last)
+        assert size == 67 + patch * (number - last)
         last = number
     assert {line["set_aside"] for line in result.metrics} == {0}
     assert result.metrics[-1]["test_accuracy"] > 0.75

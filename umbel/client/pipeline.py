@@ -63,9 +63,8 @@ class Pipeline:
 
     def train(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if not self._by_provider:
-            return self._answer(
-                site, instruction, body, self._store(site).load(instruction.token) if self._stores_replies else None
-            )
+            stored = self._store(site).load(instruction.token) if self._stores_replies else None
+            return self._answer(site, instruction, body, stored)
         with self._ledger(site).locked():
             return self._answer(site, instruction, body, self._charge(site, instruction))
 
@@ -125,9 +124,8 @@ class Pipeline:
         plan, blueprint, codec = self.plan, self.blueprint, self.blueprint.uplink
         start = received
         if plan.uplink.train_from_residual and base.residual is not None:
-            start = Weights(
-                received.vector.add(base.residual, alpha=float(plan.uplink.train_from_residual)), received.buffers
-            )
+            share = float(plan.uplink.train_from_residual)
+            start = Weights(received.vector.add(base.residual, alpha=share), received.buffers)
         job = Job(
             start=start,
             examples=self.holdings.data.examples,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from umbel.common.binary import Reader, to_bytes
 from umbel.common.errors import UsageError
 
-DIGEST_BYTES = 8
+DIGEST_BYTES = 16  # a server that could make two plans collide would have one paid for at the other's price
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from umbel.client.store import SiteStore
 from umbel.common.codecs import CODECS, CodecContext, SyntheticShape
 from umbel.common.layout import Layout
 from umbel.common.seeding import seeded_globals
+from umbel.common.wire import NO_TOKEN
 
 # Settings to try beside each codec's defaults.
 VARIANTS = {
@@ -137,7 +138,7 @@ def test_decoded_plus_residual_is_the_sites_delta_plus_its_old_residual(name):
     lossy, dense = Line({"uplink.codec": name, "uplink.error_feedback": True, **options}), Line(state="dense")
     lossy.join(), dense.join()
     store = SiteStore(lossy.settings.state_path, lossy.plan.run, "hospital", torch.device("cpu"))
-    residual, accepted = 0, bytes(8)
+    residual, accepted = 0, NO_TOKEN
     for number in (1, 2):
         instruction = lossy.instruction(number, accepted)
         decoded, target = lossy.decode(lossy.send(instruction)), dense.decode(dense.train(number)) + residual
