@@ -35,7 +35,7 @@ MLP = {
 }
 CNN = {name: MLP[name] for name in ("dense", "lowrank 4, 2 bits", "ternary 1%")}
 # The mild codecs end next to dense, and fedsynth takes five times as long as the rest. --all-seeds runs them in full.
-ONE_SEED = {"sign", "stc 1%", "qsgd 4 bits", "fedsynth, 10 steps"}
+ONE_SEED = {"topk 1%", "sign", "stc 1%", "qsgd 4 bits", "fedsynth, 10 steps"}
 
 
 def total(runs: list[Metrics], *names: str) -> float:

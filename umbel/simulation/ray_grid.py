@@ -21,7 +21,7 @@ from umbel.simulation.grid import SimulatedGrid
 from umbel.simulation.probe import MeanProbe
 
 _RESTARTS = 3
-_WAIT_SECONDS = 0.1
+_WAIT_SECONDS = 0.5  # longer than the caller's polling interval, so that it never sleeps while a reply is ready
 _CHUNK_BYTES = 64 << 20  # of dense updates that a worker may hold at once
 
 

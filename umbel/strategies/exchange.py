@@ -12,7 +12,7 @@ from umbel.common.messages import unwrap, wrap
 from umbel.common.wire import Action, Instruction, Reply, Status, printable, status_of
 from umbel.strategies.journal import SERVER, Journal, Transfer
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query, and a SuperNode looks only every 3 s
 _RESTART_CHECK_SECONDS = 2
 _MESSAGE_TYPES = {Action.JOIN: "query", Action.NOTICE: "query", Action.TRAIN: "train", Action.EVALUATE: "evaluate"}
 
