@@ -36,8 +36,8 @@ class Experiment:
             raise UsageError(f"The task found no training data in {task.path}. Check task.path.")
         return data
 
-    def simulated_sites(self) -> list[str]:
-        """The names of the sites that the pooled data is dealt to, once it is known to suit the config."""
+    def simulated_sites(self) -> dict[str, int]:
+        """The sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
         config, data = self.config, self.training_data()
         if config.privacy.unit == "provider" and data.providers is None:
             raise UsageError(
@@ -46,7 +46,11 @@ class Experiment:
             )
         if config.evaluate.sites and not config.clients.holdout:
             raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
-        return list(partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites)
+        for key, value in config.speed:
+            if isinstance(value, tuple) and len(value) != config.clients.count:
+                raise UsageError(f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each.")
+        shares = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites
+        return {name: len(share) for name, share in shares.items()}
 
 
 def load_experiment(
@@ -82,11 +86,12 @@ def resolve(experiment: Experiment) -> Experiment:
     task = TASKS.build(config.task, section="task")
     codecs = {section: CODECS.build(getattr(config, section), section=section) for section in ("uplink", "downlink")}
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
-    check_pipeline(config, continuous_inputs=task.continuous_inputs, **codecs)
+    check_pipeline(config, strategy=config.strategy.name, continuous_inputs=task.continuous_inputs, **codecs)
     table = config.table()
     table["task"] |= task.resolved().table()
     table["strategy"] |= aggregator.table()
-    table["strategy"].setdefault("weighting", "uniform" if config.privacy.on else "examples")
+    uniform = config.privacy.on or config.strategy.name == "quafl"
+    table["strategy"].setdefault("weighting", "uniform" if uniform else "examples")
     for section, codec in codecs.items():
         table[section] |= {**codec.table(), "error_feedback": codec.feeds_back(getattr(config, section))}
     if not config.privacy.on:
@@ -110,9 +115,12 @@ def make_plan(config: Config, run: str) -> Plan:
     table["task"] = {key: value for key, value in table["task"].items() if key not in own}
     if config.train.schedule in ("cosine", "polynomial"):
         table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
+    if config.strategy.name == "quafl":  # averaging leaves a site only s / (s + 1) of its progress
+        table["train"]["lr"] = min(1e6, config.train.lr * (config.clients.cohort + 1) / config.clients.cohort)
     return Plan(
         **table,
         run=run,
+        strategy=config.strategy.name,
         weighting=config.strategy.weighting or "examples",
         validation=config.evaluate.validation,
         evaluation_batch_size=config.evaluate.batch_size,

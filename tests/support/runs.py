@@ -50,7 +50,8 @@ def simulate_through(tamper, changes=None):
     experiment = load_experiment(blobs(changes))
     run, workshop = new_run(experiment, None)
     with open_grid(experiment, experiment.simulated_sites(), run.sites_path, model_bytes=1) as grid:
-        honest_reply, honest_pull, lost = grid._reply, grid.pull_messages, set()
+        sites = getattr(grid, "_inner", grid)
+        honest_reply, honest_pull, lost = sites._reply, grid.pull_messages, set()
 
         def reply(message, raw):
             arrived = tamper(grid._request(message).site, int(message.metadata.group_id), raw)
@@ -58,9 +59,9 @@ def simulate_through(tamper, changes=None):
                 lost.add(message.metadata.message_id)
             return honest_reply(message, arrived or b"")
 
-        grid._reply = reply
+        sites._reply = reply
         grid.pull_messages = lambda ids: (m for m in honest_pull(ids) if m.metadata.reply_to_message_id not in lost)
-        Coordinator(run, workshop).run(grid)
+        Coordinator(run, workshop, clock=grid.clock).run(grid)
     return run
 
 

@@ -1,7 +1,7 @@
 """Simulating, resuming and evaluating."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +60,10 @@ def evaluate(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, be
 
 
 def _simulate(
-    run: RunFolder, experiment: Experiment, sites: Sequence[str], workshop: Workshop, on_round: OnRound | None
+    run: RunFolder, experiment: Experiment, sites: Mapping[str, int], workshop: Workshop, on_round: OnRound | None
 ) -> Result:
-    coordinator = Coordinator(run, workshop)
-    run.write_config(experiment.config)
     with open_grid(experiment, sites, run.sites_path, model_bytes=workshop.blueprint.initial.vector.nbytes) as grid:
+        coordinator = Coordinator(run, workshop, clock=grid.clock)
+        run.write_config(experiment.config)
         coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)
     return result_of(run)

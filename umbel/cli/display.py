@@ -1,6 +1,7 @@
 """What the terminal shows: progress, warnings and the closing summary."""
 
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -45,10 +46,13 @@ def progress() -> Iterator["OnRound"]:
 
 def show_result(result: "Result") -> None:
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
-    out.print(result.stopped or f"Finished {last['round']} rounds in {last['clock']:.1f} s.", style="bold")
+    seconds = sum(line["seconds"] for line in result.metrics)
+    out.print(result.stopped or f"Finished {last['round']} rounds in {seconds:.1f} s.", style="bold")
     rows = {name: _number(value) for name, value in last.items() if name.startswith(_SCORES)}
     if result.best:
         rows["best"] = f"round {result.best['round']}, by {result.best['figure']} ({_number(result.best['value'])})"
+    if not math.isclose(last["clock"], seconds, abs_tol=0.5):
+        rows["virtual time"] = f"{last['clock']:,.1f} s"
     for name in ("bytes_up", "bytes_down"):
         if name in last:
             rows[name] = decimal(sum(line[name] for line in result.metrics))

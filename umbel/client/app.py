@@ -28,7 +28,8 @@ def answer(message: Message, context: Context) -> Message:
         name, host = f"site-{context.node_config['partition-id']}", _open_pooled(Path(str(context.run_config["out"])))
     else:
         raise UsageError("""Start this SuperNode with --node-config 'site="path/to/site.toml"'.""")
-    (reply,) = host.answer([Request(name, *unwrap(message, 2))])
+    instruction, body = unwrap(message, 2)
+    (reply,) = host.answer([Request(name, instruction, body)])
     return Message(wrap([reply]), reply_to=message)
 
 

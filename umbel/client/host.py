@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from umbel.client.pipeline import Pipeline, Simulated
 from umbel.client.policy import Refusal, admit
+from umbel.client.quafl import QuaflPipeline
 from umbel.client.receiver import NeedsModel
 from umbel.client.settings import HostSettings
 from umbel.client.training import Diverged
@@ -26,6 +27,7 @@ class Request(NamedTuple):
     site: str
     instruction: bytes
     body: bytes
+    steps: int = 0  # for a simulated QuAFL site: how many it has had time for
 
 
 class NeedsPlan(UmbelError):
@@ -37,6 +39,7 @@ class Host:
 
     def __init__(self, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
         self.settings, self._simulated = settings, simulated
+        self.resident = False  # whether this process lives on between messages, at a real site
         self._current: tuple[bytes, Pipeline] | None = None
         self._plan: Plan | None = None  # of the request at hand
 
@@ -64,8 +67,9 @@ class Host:
                 write_atomic(self._plan_path(instruction.plan), request.body)
             return reply
         pipeline = self._pipeline(instruction.plan, None)
-        work = pipeline.train if instruction.action is Action.TRAIN else pipeline.evaluate
-        return work(request.site, instruction, request.body)
+        if instruction.action is Action.TRAIN:
+            return pipeline.train(request.site, instruction, request.body, steps=request.steps)
+        return pipeline.evaluate(request.site, instruction, request.body)
 
     def _pipeline(self, key: bytes, raw: bytes | None) -> Pipeline:
         if self._current is None or self._current[0] != key:
@@ -78,8 +82,16 @@ class Host:
             except (ValueError, UsageError) as error:
                 raise Refusal(f"it can't read the plan, so its Umbel may differ from the server's: {error}") from None
             admit(self._plan, self.settings)
+            kind = QuaflPipeline if self._plan.strategy == "quafl" else Pipeline
+            if kind is QuaflPipeline and not (self.resident or self._simulated):
+                raise Refusal(
+                    "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
+                    "start this site with `umbel site`, or set strategy.name=fedbuff"
+                )
+            if self._current:
+                self._current[1].close()
             self._current = None  # frees the last run's model before the next is built
-            self._current = key, Pipeline(self._plan, self.settings, simulated=self._simulated)
+            self._current = key, kind(self._plan, self.settings, simulated=self._simulated)
         self._plan = self._current[1].plan
         return self._current[1]
 

@@ -22,7 +22,7 @@ from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.ledger import Charge, Ledger
 from umbel.common.privacy.mechanism import Mechanism, clip
 from umbel.common.privacy.randomness import privacy_key
-from umbel.common.wire import NO_TOKEN, Greeting, Instruction, Reply, Status
+from umbel.common.wire import NO_TOKEN, STEPS, Greeting, Instruction, Reply, Status
 from umbel.tasks.blueprint import Blueprint, Loaded
 
 logger = logging.getLogger(__name__)
@@ -50,8 +50,11 @@ class Pipeline:
         self._receiver = Receiver(self.blueprint)
         self._by_provider = plan.privacy.unit == "provider"
         self._ledgers: dict[str, Ledger] = {}
-        # A simulation repeats its work exactly, so it stores replies only where they hold fresh noise.
-        self._stores_replies = self._by_provider or simulated is None
+        # A simulation repeats its work exactly, so it stores a reply only if that holds fresh noise, or if the state
+        # that it came from may be gone by then.
+        self._outlives_rounds = plan.strategy == "fedbuff"
+        moves_on = self._outlives_rounds and self.blueprint.sites_keep_state
+        self._stores_replies = self._by_provider or simulated is None or moves_on
 
     def join(self, site: str) -> bytes:
         # Under provider privacy an empty site sends noise like any other: that it is empty is a fact of the data.
@@ -61,7 +64,7 @@ class Pipeline:
         greeting = Greeting(site, self.blueprint.fingerprint, self.blueprint.initial_digest, has_data)
         return Reply(payload=greeting.encode()).encode()
 
-    def train(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+    def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         if not self._by_provider:
             stored = self._store(site).load(instruction.token) if self._stores_replies else None
             return self._answer(site, instruction, body, stored)
@@ -83,6 +86,9 @@ class Pipeline:
             return Reply(Status.NO_DATA).encode()
         return Reply(examples=self._count(len(validation) + len(test)), figures=figures).encode()
 
+    def close(self) -> None:
+        """Stop any work that is going on."""
+
     def _charge(self, site: str, instruction: Instruction) -> SiteState:
         """Pay for the instruction before the data is touched, since even a failure would tell something of it.
 
@@ -95,7 +101,7 @@ class Pipeline:
         if not (stored and ledger.holds(self.plan.run, site, stored.release_id)):
             check_budget(self.plan, self._policy, ledger, site, release)
             stored = SiteState(key=privacy_key(self.plan, instruction.round, site), release_id=secrets.token_hex(16))
-            store.save(instruction.token, stored, base=instruction.accepted)
+            store.save(instruction, stored)
             ledger.charge([Charge(self.plan.run, site, stored.release_id, *release)])
         return stored
 
@@ -110,12 +116,12 @@ class Pipeline:
         reply, state = self._update(site, instruction.round, received, base, stored.key)
         raw, state.release_id = reply.encode(), stored.release_id
         del reply  # a large model's update would otherwise be held twice while it is saved
-        if self.blueprint.downlink.lossy:
+        if self.blueprint.sends_patches:
             state.reference = received.vector
         if self._stores_replies:
             state.reply = raw
         if self._stores_replies or self.blueprint.sites_keep_state:
-            self._store(site).save(instruction.token, state, base=instruction.accepted)
+            self._store(site).save(instruction, state)
         return raw
 
     def _update(
@@ -144,6 +150,8 @@ class Pipeline:
             delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
             state.site_only, state.trainer = trained.site_only, trained.carried
             figures = trained.figures if self._policy.allows("loss") else {}
+            if trained.steps != plan.train.steps_for(len(job.indices)) and self._policy.allows("examples"):
+                figures[STEPS] = trained.steps
             buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
         target = delta if base.residual is None else delta + base.residual
         context = replace(blueprint.context(received, number, site, "uplink"), feedback=codec.feeds_back(plan.uplink))
@@ -156,7 +164,7 @@ class Pipeline:
             state.residual = target - decoded if context.feedback else None
             if self._policy.allows("cosine") and not self._by_provider:
                 figures["cosine"] = cosine(target, decoded)
-            if self._simulated and not self._by_provider:
+            if self._simulated and not (self._by_provider or self._outlives_rounds):
                 self._simulated.probe(target, decoded, examples if plan.weighting == "examples" else 1)
         return Reply(examples=examples, figures=figures, payload=buffers + payload), state
 
@@ -179,4 +187,5 @@ class Pipeline:
         return self._ledgers[site]
 
     def _store(self, site: str) -> SiteStore:
-        return SiteStore(self._settings.state_path, self.plan.run, site, self.blueprint.device)
+        root, device = self._settings.state_path, self.blueprint.device
+        return SiteStore(root, self.plan.run, site, device, spare=self._outlives_rounds)

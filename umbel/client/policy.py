@@ -42,7 +42,7 @@ def admit(plan: Plan, settings: HostSettings) -> None:
             raise Refusal(f"allow.pretrained: this site doesn't load {name!r}")
     try:
         codecs = {section: CODECS.build(getattr(plan, section), section=section) for section in ("uplink", "downlink")}
-        check_pipeline(plan, continuous_inputs=kind.continuous_inputs, **codecs)
+        check_pipeline(plan, strategy=plan.strategy, continuous_inputs=kind.continuous_inputs, **codecs)
     except UsageError as error:
         raise Refusal(str(error)) from None
     _check_privacy(plan, settings.policy)

@@ -24,6 +24,8 @@ class Receiver:
             return self._last[1]
         blueprint, layout = self._blueprint, self._blueprint.layout
         form, reader = unseal(body, Form)
+        if form is Form.CONTACT:
+            raise WireError("it holds a QuAFL contact where a model belongs")
         reader.device = blueprint.device
         buffers = layout.unpack_buffers(reader)
         if form is Form.WHOLE:

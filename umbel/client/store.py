@@ -8,6 +8,7 @@ from torch import Tensor
 
 from umbel.common.files import safe_name
 from umbel.common.state import State, load_state, save_state
+from umbel.common.wire import Instruction
 
 STATE_FORMAT = 1
 
@@ -32,12 +33,13 @@ class SiteStore:
     which was late, rejected or lost in a crash leaves no trace, and so no residual is dropped or sent twice.
     """
 
-    def __init__(self, root: Path, run: str, site: str, device: torch.device) -> None:
-        self._folder, self._device = root / "runs" / run / safe_name(site), device
+    def __init__(self, root: Path, run: str, site: str, device: torch.device, *, spare: bool = False) -> None:
+        """`spare` keeps one more state, for a server whose last checkpoint may be two instructions back."""
+        self.folder, self._device, self._spare = root / "runs" / run / safe_name(site), device, spare
 
     def load(self, token: bytes) -> SiteState | None:
-        path = self._path(token)
-        if not path.exists():
+        path = next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)
+        if path is None:
             return None
         state = SiteState(**load_state(path, version=STATE_FORMAT))
         state.residual, state.reference = (
@@ -45,11 +47,12 @@ class SiteStore:
         )
         return state
 
-    def save(self, token: bytes, state: SiteState, *, base: bytes) -> None:
-        """Store `state`, and drop all others but the one that it was built on."""
-        save_state(self._path(token), vars(state), version=STATE_FORMAT)
-        for path in set(self._folder.iterdir()) - {self._path(token), self._path(base)}:
-            path.unlink()
-
-    def _path(self, token: bytes) -> Path:
-        return self._folder / f"{token.hex()}.safetensors"
+    def save(self, instruction: Instruction, state: SiteState) -> None:
+        """Store `state`, and drop the others but the one that it was built on."""
+        number = f"{instruction.round:010}"
+        path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
+        save_state(path, vars(state), version=STATE_FORMAT)
+        others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
+        earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
+        for other in others - set(earlier[-1:] if self._spare else []):
+            other.unlink()

@@ -24,7 +24,8 @@ from umbel.tasks.partition import Indices
 
 
 class Diverged(UmbelError):
-    """The loss or the weights are no longer finite."""
+    def __init__(self) -> None:
+        super().__init__("its loss turned NaN or infinite, so it keeps its last good state; try a lower train.lr")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,9 @@ class Job:
     owner: Sequence[Part]  # the site, and the provider if there is one: with the round, this seeds the job
     site_only: Sequence[Tensor] = ()
     carried: State | None = None
+    # For a round that is taken in pieces: the steps of this one, and the weights at which the first began.
+    span: range | None = None
+    origin: Tensor | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +49,7 @@ class Trained:
     site_only: list[Tensor]
     carried: State
     figures: dict[str, float]
+    steps: int
 
 
 class Trainer:
@@ -90,16 +95,16 @@ class Trainer:
         scaler = torch.amp.GradScaler(blueprint.device.type, enabled=config.precision == "float16")
         if carried.get("scaler"):
             scaler.load_state_dict(carried["scaler"])
-        origin = layout.rounded(job.start.vector)
+        origin = layout.rounded(job.start.vector if job.origin is None else job.origin)
         key = (blueprint.config.seed, job.round, *job.owner)
         epochs = self._epochs(job.indices, torch_generator(*key, "shuffle"))
         first = next(epochs)
         steps, seen = config.steps or len(first) * (config.epochs or 1), 0
         totals: dict[str, Tensor] = {}
-        with seeded_globals(*key, "train", device=blueprint.device):
-            for step, indices in zip(
-                range(steps), itertools.chain(first, itertools.chain.from_iterable(epochs)), strict=False
-            ):
+        span = job.span or range(steps)
+        batches = itertools.islice(itertools.chain(first, itertools.chain.from_iterable(epochs)), span.start, span.stop)
+        with seeded_globals(*key, f"train{span.start or ''}", device=blueprint.device):
+            for step, indices in zip(span, batches, strict=True):
                 seen += len(indices)
                 lr = learning_rate(config, round_number=job.round, step=step, steps=steps)
                 for name, value in self._step(
@@ -112,13 +117,15 @@ class Trainer:
         trained = layout.read(model)
         delta = trained.vector.sub_(origin)
         if not (math.isfinite(figures["loss"]) and all_finite(delta)):
-            raise Diverged("its loss turned NaN or infinite, so it keeps its last good state; try a lower train.lr")
+            raise Diverged()
+        carries = config.keep_optimizer or job.span
         return Trained(
             delta=delta,
             buffers=trained.buffers,
             site_only=[tensor.detach().clone() for tensor in find(model, layout.site_only)],
-            carried={"optimizer": optimizer.state(), "scaler": scaler.state_dict()} if config.keep_optimizer else {},
+            carried={"optimizer": optimizer.state(), "scaler": scaler.state_dict()} if carries else {},
             figures={**figures, "lr": lr},
+            steps=len(span),
         )
 
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:

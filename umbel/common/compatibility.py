@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from umbel.common.codecs import Codec
-from umbel.common.config import Config, LinkConfig, SharedConfig
+from umbel.common.config import Config, LinkConfig, SharedConfig, StrategyName
 from umbel.common.errors import UsageError
 from umbel.common.layout import Layout
 
@@ -13,7 +13,7 @@ class AggregatorTraits(Protocol):
     def linear(self) -> bool: ...
 
 
-def check_pipeline(config: SharedConfig, *, uplink: Codec, downlink: Codec, continuous_inputs: bool) -> None:
+def check_pipeline(config: SharedConfig, *, strategy: StrategyName, uplink: Codec, downlink: Codec, continuous_inputs: bool) -> None:
     """The rules about what a site does. Sites check them too, since they can't trust the server to."""
     links: list[tuple[str, LinkConfig, Codec]] = [
         ("uplink", config.uplink, uplink),
@@ -25,6 +25,36 @@ def check_pipeline(config: SharedConfig, *, uplink: Codec, downlink: Codec, cont
             f"{section}.codec = {link.codec!r} optimises synthetic inputs, and this task's inputs are not continuous.",
             f"{section}.codec=lowrank",
         )
+        _refuse_if(
+            codec.keyed and strategy != "quafl",
+            f"{section}.codec = {link.codec!r} carries whole models between ends that each keep one, as in QuAFL.",
+            f"{section}.codec=qsgd",
+        )
+        _refuse_if(
+            strategy == "quafl" and codec.lossy and not codec.keyed,
+            f"QuAFL sends whole models, and {section}.codec = {link.codec!r} is made for small updates.",
+            f"{section}.codec=lattice",
+        )
+        _refuse_if(
+            codec.keyed and codec.feeds_back(link),
+            f"{section}.codec = {link.codec!r} carries whole models, so no error builds up to feed back.",
+            f"{section}.error_feedback=false",
+        )
+    _refuse_if(
+        strategy == "quafl" and config.privacy.on,
+        "Under QuAFL a site sends its own model, which no clipping bounds and no noise covers.",
+        "strategy.name=fedbuff with privacy.unit=provider",
+    )
+    _refuse_if(
+        strategy == "quafl" and not config.train.steps,
+        "Under QuAFL a site trains for up to a number of steps between contacts, not for epochs.",
+        "train.steps=10",
+    )
+    _refuse_if(
+        strategy == "fedbuff" and config.privacy.unit == "client",
+        "Client-level privacy needs a secret random sample, and FedBuff takes whichever sites are quickest.",
+        "privacy.unit=provider, or strategy.name=sync",
+    )
     _refuse_if(
         downlink.reads_data,
         f"downlink.codec = {config.downlink.codec!r} needs training data, and the server has none.",
@@ -55,6 +85,13 @@ def check_pipeline(config: SharedConfig, *, uplink: Codec, downlink: Codec, cont
 def check_aggregation(config: Config, aggregator: AggregatorTraits) -> None:
     """The rules about what the server does."""
     strategy, unit = config.strategy, config.privacy.unit
+    own_rule = {"aggregate": "mean", "weighting": "uniform", "optimizer": "sgd", "lr": 1.0, "momentum": 0}
+    for key, value in own_rule.items() if strategy.name == "quafl" else ():
+        _refuse_if(
+            getattr(strategy, key) not in (value, None),
+            f"QuAFL's own rule keeps the mean of all the models, and strategy.{key} would change that rule.",
+            f"strategy.{key}={value}, or strategy.name=fedbuff",
+        )
     _refuse_if(
         unit == "client" and not aggregator.linear,
         f"Client-level noise is sized for a sum, and one site can move strategy.aggregate = {strategy.aggregate!r} "

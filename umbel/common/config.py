@@ -3,13 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, Field, PositiveInt, model_validator
+from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
 from umbel.common.settings import Settings
 
 CONFIG_FORMAT = 1
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 Accountant = Literal["pld", "rdp"]
+StrategyName = Literal["sync", "fedbuff", "quafl"]
+PerSite = float | tuple[float, ...]
+_STRATEGY_KEYS = {
+    "fedbuff": ("concurrency", "max_staleness"),
+    "quafl": ("interval", "server_averaging", "site_averaging", "damping"),
+}
 
 
 class OpenSection(Settings):
@@ -28,7 +34,7 @@ class TaskConfig(OpenSection):
 
 class ClientsConfig(Settings):
     count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
-    per_round: int | None = Field(None, ge=1, description="Sites asked in a round. Unset: all.")
+    per_round: int | None = Field(None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all.")
     partition: Literal["iid", "dirichlet", "shards", "natural"] = Field(
         "iid", description="How pooled data is dealt to simulated sites."
     )
@@ -79,9 +85,13 @@ class TrainConfig(Settings):
             raise ValueError("the step schedule needs train.milestones, such as [50, 75]")
         return self
 
+    def steps_for(self, examples: int) -> int:
+        """The steps in a round at a site of this size."""
+        return self.steps or (self.epochs or 1) * -(-examples // self.batch_size)
+
 
 class StrategyConfig(OpenSection):
-    name: Literal["sync"] = Field("sync", description="How rounds are run.")
+    name: StrategyName = Field("sync", description="How rounds are run.")
     aggregate: str = Field("mean", description="`mean`, `median`, `trimmed-mean`, or `package.module:MyAggregator`.")
     weighting: Literal["examples", "uniform"] | None = Field(
         None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
@@ -91,9 +101,29 @@ class StrategyConfig(OpenSection):
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as Adam's beta1.")
     beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second decay.")
     eps: float = Field(1e-3, gt=0, description="Adam's floor under the root.")
-    deadline: float | None = Field(None, gt=0, description="Seconds to wait for a round's replies. Unset: no limit.")
-    quorum: int | None = Field(None, ge=1, description="Fewest good updates that make a round. Unset: 1.")
+    deadline: float | None = Field(None, gt=0, description="Seconds to wait for a site's reply. Unset: no limit.")
+    quorum: int | None = Field(None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`.")
     join_timeout: float = Field(600.0, gt=0, description="Seconds to wait for real sites to connect.")
+    concurrency: int | None = Field(None, ge=1, description="`fedbuff`: sites that train at once. Unset: all.")
+    max_staleness: int | None = Field(
+        None, ge=0, description="`fedbuff`: an update that is more rounds old is dropped. Unset: none is."
+    )
+    interval: float = Field(5.0, gt=0, description="`quafl`: least seconds from one round's contacts to the next's.")
+    server_averaging: bool = Field(True, description="`quafl`: off, the server takes the plain mean of the sites.")
+    site_averaging: bool = Field(True, description="`quafl`: off, a site takes the server's model.")
+    damping: bool = Field(False, description="`quafl`: scale each site's progress down to the slowest site's pace.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in self.foreign_keys(self.name):
+            if getattr(self, key) != StrategyConfig.model_fields[key].default:
+                raise ValueError(f"strategy.{key} does nothing with strategy.name = {self.name!r}; drop it")
+        return self
+
+    @classmethod
+    def foreign_keys(cls, name: str) -> list[str]:
+        """The keys of the other strategies."""
+        return [key for owner, keys in _STRATEGY_KEYS.items() if owner != name for key in keys]
 
 
 class LinkConfig(OpenSection):
@@ -173,6 +203,33 @@ class SimulationConfig(Settings):
     )
 
 
+class SpeedConfig(Settings):
+    """Simulated sites' speeds. A key that takes a list has a value for each site."""
+
+    step_time: PerSite | None = Field(None, description="Mean seconds for a local step, or a list. Unset: 1.")
+    distribution: Literal["fixed", "exponential"] = Field("fixed", description="Of a step's time.")
+    slow_share: float = Field(0.0, ge=0, le=1, description="Share of the sites, picked by the seed, that are slow.")
+    slow_factor: float = Field(4.0, ge=1, le=1e9, description="How many times longer a slow site's step takes.")
+    uplink_mbps: PerSite | None = Field(None, description="A site's megabits a second, or a list. Unset: no limit.")
+    downlink_mbps: PerSite | None = Field(None, description="The same, towards the site.")
+    latency: PerSite = Field(0.0, description="Seconds added to each message, or a list.")
+    dropout: PerSite = Field(0.0, description="Chance that a site misses an instruction to train, or a list.")
+    dropout_delay: float = Field(60.0, gt=0, le=1e9, description="Seconds until the server learns of a dropout.")
+
+    @field_validator("step_time", "uplink_mbps", "downlink_mbps", "latency", "dropout", mode="before")
+    @classmethod
+    def _in_range(cls, value: Any, info: ValidationInfo) -> Any:
+        low, high = {"latency": (0, 1e9), "dropout": (0, 1)}.get(info.field_name or "", (1e-6, 1e9))
+        values = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if any(type(each) not in (int, float) or not low <= each <= high for each in values):
+            raise ValueError(f"give a number from {low:g} to {high:g}, or a list with one for each site")
+        return value
+
+    @property
+    def drops(self) -> bool:
+        return any(self.dropout) if isinstance(self.dropout, tuple) else self.dropout > 0
+
+
 class SharedConfig(Settings):
     """The sections that the sites need too."""
 
@@ -190,6 +247,7 @@ class Config(SharedConfig):
 
     format: int = Field(CONFIG_FORMAT, ge=1, le=CONFIG_FORMAT, description="The version of this file's format.")
     rounds: int = Field(10, ge=1, le=10_000_000, description="Rounds to run.")
+    time_limit: float | None = Field(None, gt=0, description="End after the round that takes `clock` to these seconds.")
     start_from: Path | None = Field(None, description="A safetensors file or a run folder with the first weights.")
     import_path: Path | None = Field(
         None, description="Where `module:Class` names are looked for. Unset: beside the experiment file."
@@ -197,12 +255,19 @@ class Config(SharedConfig):
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     simulation: SimulationConfig = SimulationConfig()
+    speed: SpeedConfig = SpeedConfig()
+
+    @property
+    def timed(self) -> bool:
+        """Whether a simulation runs on the virtual clock."""
+        return self.strategy.name != "sync" or self.speed.table() != SpeedConfig().table()
 
 
 class Plan(SharedConfig):
     """What the server tells a site about a run. It holds no path, and a site trusts none of it."""
 
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    strategy: StrategyName
     weighting: Literal["examples", "uniform"]
     validation: float = Field(ge=0, lt=1)
     evaluation_batch_size: int = Field(ge=1)

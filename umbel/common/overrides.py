@@ -92,6 +92,8 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
             return ["path", "split", "classes", "size", "channels"]
         case "task.model":
             return ["hidden"]
+        case "strategy.name":
+            return [*StrategyConfig.foreign_keys(value), *(["weighting"] if value == "quafl" else [])]
         case "strategy.aggregate":
             return [name for name in section if name not in StrategyConfig.model_fields]
         case "strategy.optimizer":

@@ -19,6 +19,7 @@ WIRE_VERSION = 1
 NO_TOKEN = bytes(DIGEST_BYTES)
 MAX_FIGURES = 64
 MAX_TEXT = 2000
+STEPS = "steps"  # the figure in which a site tells its local steps, where the server can't work them out
 _MAGIC = b"U"
 _INSTRUCTION = f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s"
 _FLOAT32_MAX = 3.4e38
@@ -38,11 +39,13 @@ class Status(IntEnum):
     REFUSED = 3  # the site will take no part in this run
     NEEDS_MODEL = 4  # it doesn't hold the weights that the patches build on
     NEEDS_PLAN = 5  # it has lost the run's plan and must join again
+    MISSED = 6  # its model is beyond the range of the lattice code
 
 
 class Form(IntEnum):
     WHOLE = 0
     PATCHES = 1
+    CONTACT = 2
 
 
 @dataclass(frozen=True)

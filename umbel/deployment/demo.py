@@ -3,7 +3,7 @@
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import tomli_w
@@ -22,7 +22,7 @@ MAX_SITES = 32  # each takes two processes and most of a gigabyte
 _SITE_GRACE_SECONDS = 20  # longer than a site gives its own SuperNode
 
 
-def run_demo(run: RunFolder, sites: Sequence[str], on_round: Callable[[Record, int], None] | None) -> None:
+def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record, int], None] | None) -> None:
     """The sites keep their state where a simulation would, so `umbel resume` can go on with the run."""
     config, logs = run.config(), run.sites_path.parent / "logs"
     host = pooled_host(config, run.sites_path)

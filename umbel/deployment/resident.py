@@ -47,7 +47,8 @@ def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
 
 def run_site(path: Path, *, insecure: bool = False) -> None:
     """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
-    settings, _ = open_site(path)
+    settings, host = open_site(path)
+    host.resident = True
     connection = checked_connection(settings, insecure=insecure)
     node_folder = settings.state_path / "nodes" / safe_name(settings.name)
     log = node_folder / "supernode.log"

@@ -9,6 +9,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from umbel.common.clock import WallClock
 from umbel.common.errors import UsageError
 from umbel.experiment import load_experiment
 from umbel.server.folder import RunFolder
@@ -31,4 +32,4 @@ def main(grid: Grid, context: Context) -> None:
         run, workshop = new_run(load_experiment(source), out)
         run.set_status(sites="real")
     with run.locked():
-        Coordinator(run, workshop, ledger_path=Path(ledger) if ledger else None).run(grid)
+        Coordinator(run, workshop, clock=WallClock(), ledger_path=Path(ledger) if ledger else None).run(grid)

@@ -20,7 +20,7 @@ from umbel.common.errors import UsageError
 from umbel.common.files import LOCK_NAME, TEMPORARY_SUFFIX, append_synced, exclusive, is_held, write_atomic
 from umbel.common.settings import parse, read_toml
 from umbel.common.state import State, load_state, save_state
-from umbel.strategies.journal import Event, Transfer
+from umbel.strategies.journal import Event, Participation, Transfer
 
 CHECKPOINT_FORMAT = 1
 SECRET = "coordinator-only"
@@ -28,7 +28,9 @@ _SECRET_NOTICE = """\
 This folder is the coordinator's own. It shows which sites took part in each round, and client-level privacy holds
 only while that stays secret. Share neither this folder nor checkpoint/.
 """
-_LOGS = ("metrics.jsonl", "traffic.csv", f"{SECRET}/metrics.jsonl", f"{SECRET}/traffic.csv")
+_LOGS = [
+    folder + name for folder in ("", f"{SECRET}/") for name in ("metrics.jsonl", "traffic.csv", "participation.csv")
+]
 
 Record = dict[str, Any]
 
@@ -107,12 +109,15 @@ class RunFolder:
         append_synced(self._log("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
 
     def log_traffic(self, number: int, transfers: Sequence[Transfer], *, secret: bool) -> None:
-        path, text = self._log("traffic.csv", secret, create=True), io.StringIO()
-        writer = csv.writer(text, lineterminator="\n")
-        if not _size(path):
-            writer.writerow(["round", *Transfer._fields])
-        writer.writerows([number, _as_text(sender), _as_text(receiver), size] for sender, receiver, size in transfers)
-        append_synced(path, text.getvalue())
+        _append_rows(self._log("traffic.csv", secret, create=True), number, Transfer._fields, transfers)
+
+    def log_participation(self, number: int, used: Sequence[Participation], *, secret: bool) -> None:
+        _append_rows(self._log("participation.csv", secret, create=True), number, Participation._fields, used)
+
+    def participation(self) -> list[dict[str, str]]:
+        """The public rows."""
+        path = self.path / "participation.csv"
+        return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
 
     def commit(self, state: State) -> None:
         logs = {name: _size(self.path / name) for name in _LOGS}
@@ -163,8 +168,18 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _as_text(name: str) -> str:
-    return f"'{name}" if name.startswith(("=", "+", "-", "@")) else name  # or a spreadsheet would run it
+def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    if not _size(path):
+        writer.writerow(["round", *header])
+    writer.writerows([number, *map(_defused, row)] for row in rows)
+    append_synced(path, text.getvalue())
+
+
+def _defused(cell: object) -> object:
+    """A spreadsheet would run a name that looks like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
 
 
 def _read_lines(path: Path, skip: int) -> list[Record]:

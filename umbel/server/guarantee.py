@@ -32,7 +32,7 @@ def describe_guarantee(config: Config, budget: Budget | None) -> list[str]:
             "It holds against anyone who sees the models, as long as who took part stays secret. It does not hold "
             "against the server, which sees each update, or against someone who can watch the traffic.",
             "Not covered: evaluation on a site's data; a site that fails, if whether it answers can be seen; "
-            f"the rounds' timings, which hint at the size of the sample; {_FLOATS}; settings tuned on the same data; "
+            f"the rounds' timings, which hint at the sample; {_FLOATS}; settings tuned on the same data; "
             f"other runs{inherited}.",
         ]
         if (lifetime := budget.lifetime()).total() > budget.releases:
@@ -49,7 +49,7 @@ def describe_guarantee(config: Config, budget: Budget | None) -> list[str]:
         f"Not covered: evaluation on a site's data; how long a site takes to answer; {_FLOATS}; "
         f"settings tuned on the same data; other runs, which each site's ledger adds up{inherited}.",
     ]
-    if config.clients.cohort < config.clients.count:
+    if config.strategy.name == "sync" and config.clients.cohort < config.clients.count:
         rate = mechanism.sample_rate * config.clients.cohort / config.clients.count
         releases = {Release(mechanism.noise_multiplier, rate): config.rounds}
         credited = epsilon(releases, delta=privacy.delta, accountant=privacy.accountant)

@@ -11,6 +11,7 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from umbel.common.clock import Clock
 from umbel.common.errors import RunError, UmbelError, UsageError
 from umbel.common.files import write_atomic
 from umbel.common.layout import Weights
@@ -23,11 +24,16 @@ from umbel.server.models import dump_model
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.workshop import Workshop
+from umbel.strategies.base import BaseStrategy, Resample
 from umbel.strategies.budget import BudgetSpent
+from umbel.strategies.fedbuff import FedBuffStrategy
 from umbel.strategies.journal import SERVER, Event, Journal
-from umbel.strategies.sync import Resample, SyncStrategy
+from umbel.strategies.quafl import QuaflStrategy
+from umbel.strategies.sync import SyncStrategy
 
 logger = logging.getLogger(__name__)
+
+_STRATEGIES: dict[str, type[BaseStrategy]] = {"sync": SyncStrategy, "fedbuff": FedBuffStrategy, "quafl": QuaflStrategy}
 
 
 def log_event(event: Event) -> None:
@@ -37,23 +43,25 @@ def log_event(event: Event) -> None:
 class Coordinator:
     """Takes a run folder from its last checkpoint to its last round, over any Grid. The caller holds its lock."""
 
-    def __init__(self, run: RunFolder, workshop: Workshop, *, ledger_path: Path | None = None) -> None:
+    def __init__(self, run: RunFolder, workshop: Workshop, *, clock: Clock, ledger_path: Path | None = None) -> None:
         self._run, self._workshop, self._config = run, workshop, workshop.config
         self._secret = self._config.privacy.unit == "client"  # who took part must not be published
         checkpoint = run.checkpoint()
-        self._round, self._clock, self._best = 0, 0.0, dict[str, Any]()
+        self._clock, self._clock_state = clock, checkpoint["clock"] if checkpoint else {}
+        self._round, self._best = 0, dict[str, Any]()
         if checkpoint:
             require_same_experiment(checkpoint["config"], self._config)
-            self._round, self._clock, self._best = checkpoint["round"], checkpoint["clock"], checkpoint["best"]
+            self._round, self._best = checkpoint["round"], checkpoint["best"]
             self._weights = Weights(**checkpoint["weights"]).to(workshop.blueprint.device)
         else:
             self._weights = workshop.first_weights()
         self._journal = Journal(self._notify)
-        self._strategy = SyncStrategy(
+        self._strategy = _STRATEGIES[self._config.strategy.name](
             self._config,
             make_plan(self._config, run.set_status()["id"]),
             workshop.blueprint,
             self._weights,
+            clock=clock,
             journal=self._journal,
             ledger=Ledger(ledger_path or run.ledger_path) if self._config.privacy.on else None,
         )
@@ -76,11 +84,15 @@ class Coordinator:
             if self._round < self._config.rounds:
                 self._strategy.gather(grid, self._round + 1)
             self._tick = time.monotonic()
-            while self._round < self._config.rounds:
+            self._clock.restore(self._clock_state)  # only now, so that the wait for the sites doesn't count
+            self._look_at_time()
+            while self._round < self._config.rounds and not self._timed_out:
                 with contextlib.suppress(Resample):
                     record = self._play(grid, self._round + 1, probe)
                     if on_round:
                         on_round(record, self._config.rounds)
+            if self._round < self._config.rounds:
+                state, message = "stopped", f"Stopped after round {self._round}: the clock reached time_limit."
         except BudgetSpent as error:
             state, message = "stopped", f"Stopped after round {self._round}: {error}."
         except OSError as error:
@@ -100,6 +112,7 @@ class Coordinator:
         weights = strategy.unpack(arrays)
         of_sample: Record = {**training, **probe()}
         public: Record = {"epsilon": strategy.budget.epsilon()} if strategy.budget else {}
+        self._look_at_time()
         if self._evaluates(number):
             strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
             public |= {**self._workshop.score(weights), **strategy.aggregate_evaluate(number, strategy.collect(grid))}
@@ -109,22 +122,27 @@ class Coordinator:
         of_sample["bytes_down"] = sum(transfer.bytes for transfer in transfers if transfer.sender == SERVER)
         now = time.monotonic()
         seconds, self._tick = now - self._tick, now
-        self._clock += seconds
-        record = {"round": number, "seconds": round(seconds, 6), "clock": round(self._clock, 6)}
+        clock = self._clock.state()
+        record = {"round": number, "seconds": round(seconds, 6), "clock": round(clock["now"], 6)}
         record |= public if self._secret else of_sample | public
         if self._secret:
             run.log_metrics({"round": number, **of_sample}, secret=True)
         run.log_traffic(number, transfers, secret=self._secret)
+        run.log_participation(number, self._journal.participation, secret=self._secret)
         run.log_metrics(record)
-        progress = {"round": number, "clock": self._clock, "best": self._best, "config": self._config.table()}
+        progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
         run.commit({**progress, "weights": vars(weights), "strategy": strategy.state()})
         self._round, self._weights = number, weights
         self._write_models()
         return record
 
+    def _look_at_time(self) -> None:
+        """Once a round, before its evaluation, so that the last round is always evaluated."""
+        self._timed_out = self._clock.now() >= (self._config.time_limit or math.inf)
+
     def _evaluates(self, number: int) -> bool:
         every, budget = self._config.evaluate.every, self._strategy.budget
-        if number == self._config.rounds or (every and number % every == 0):
+        if number == self._config.rounds or self._timed_out or (every and number % every == 0):
             return True
         return budget is not None and not budget.allows(budget.releases + 1)  # this round may be the last
 

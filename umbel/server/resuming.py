@@ -13,6 +13,7 @@ from umbel.server.folder import RunFolder
 
 _FREE = (
     "rounds",
+    "time_limit",
     "simulation.",
     "strategy.deadline",
     "strategy.quorum",

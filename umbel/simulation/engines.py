@@ -1,7 +1,7 @@
 """Choosing and opening the Grid that a config asks for."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
@@ -15,6 +15,7 @@ from umbel.simulation.grid import SimulatedGrid
 from umbel.simulation.local import LocalGrid
 from umbel.simulation.ray_cluster import ray_session
 from umbel.simulation.ray_grid import RayGrid, plan_workers
+from umbel.simulation.timed import TimedGrid
 
 
 def choose_engine(config: Config) -> str:
@@ -40,13 +41,13 @@ def engine_ready(config: Config) -> Iterator[None]:
 
 @contextmanager
 def open_grid(
-    experiment: Experiment, sites: Sequence[str], state: Path, *, model_bytes: int
+    experiment: Experiment, sites: Mapping[str, int], state: Path, *, model_bytes: int
 ) -> Iterator[SimulatedGrid]:
     config = experiment.config
     settings = pooled_host(config, state)
-    with server_identity():
+    with server_identity(), ExitStack() as stack:
         if choose_engine(config) == "local":
-            yield LocalGrid(sites, settings, experiment.loaded)
+            grid: SimulatedGrid = LocalGrid(sites, settings, experiment.loaded)
         else:
-            with closing(RayGrid(sites, settings, config, model_bytes=model_bytes)) as grid:
-                yield grid
+            grid = stack.enter_context(closing(RayGrid(sites, settings, config, model_bytes=model_bytes)))
+        yield TimedGrid(grid, config, sites) if config.timed else grid

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from flwr.app import Message
-from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
-__all__ = ["FIRST_NODE_ID", "NodeInfo", "Run", "server_identity", "set_message_id"]
+__all__ = ["FIRST_NODE_ID", "NODE_UNAVAILABLE", "NodeInfo", "Run", "server_identity", "set_message_id"]
 
 FIRST_NODE_ID = SUPERLINK_NODE_ID + 1
+NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
 
 
 @contextmanager

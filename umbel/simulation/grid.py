@@ -2,12 +2,13 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from umbel.client.host import Request
+from umbel.common.clock import Clock, WallClock
 from umbel.common.messages import unwrap, wrap
 from umbel.simulation.flower_internals import FIRST_NODE_ID, NodeInfo, Run, set_message_id
 from umbel.simulation.probe import MeanProbe
@@ -16,7 +17,7 @@ from umbel.simulation.probe import MeanProbe
 class SimulatedGrid(Grid):
     """A node for each site. A subclass writes `pull_messages`, which is where the sites' work is done."""
 
-    def __init__(self, sites: Sequence[str]) -> None:
+    def __init__(self, sites: Iterable[str]) -> None:
         self._sites = dict(enumerate(sites, FIRST_NODE_ID))
         self._nodes = [NodeInfo(node_id=node, name=name) for node, name in self._sites.items()]
         self._run = Run.create_empty(1)
@@ -24,6 +25,8 @@ class SimulatedGrid(Grid):
         self._waiting: dict[str, Message] = {}
         self._latest: dict[int, str] = {}
         self.probe = MeanProbe()
+        self.clock: Clock = WallClock()
+        self.steps: dict[str, int] = {}  # by message id: the local steps that a QuAFL site has had time for
 
     def set_run(self, run: Run) -> None:
         self._run = run
@@ -61,7 +64,9 @@ class SimulatedGrid(Grid):
         return [reply for reply in replies.values() if reply]
 
     def _request(self, message: Message) -> Request:
-        return Request(self._sites[message.metadata.dst_node_id], *unwrap(message, 2))
+        instruction, body = unwrap(message, 2)
+        steps = self.steps.pop(message.metadata.message_id, 0)
+        return Request(self._sites[message.metadata.dst_node_id], instruction, body, steps)
 
     def _reply(self, message: Message, raw: bytes) -> Message:
         self._waiting.pop(message.metadata.message_id, None)

@@ -1,6 +1,6 @@
 """The `local` engine: every site in this process."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from flwr.app import Message
 
@@ -14,7 +14,7 @@ from umbel.tasks.blueprint import Loaded
 class LocalGrid(SimulatedGrid):
     """A site works only when its reply is asked for, so that one update at a time is in memory."""
 
-    def __init__(self, sites: Sequence[str], settings: HostSettings, loaded: Loaded) -> None:
+    def __init__(self, sites: Iterable[str], settings: HostSettings, loaded: Loaded) -> None:
         super().__init__(sites)
         self._host = Host(settings, simulated=Simulated(self.probe, loaded))
 

@@ -3,7 +3,7 @@
 import math
 import os
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +39,14 @@ class Worker:
     def sees(self, path: str) -> bool:
         return Path(path).exists()
 
-    def answer(self, requests: list[tuple[str, bytes, bytes]]) -> tuple[list[bytes], bytes]:
+    def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[bytes], bytes]:
         return list(self._host.answer(Request(*request) for request in requests)), self._probe.drain()
 
 
 class RayGrid(SimulatedGrid):
     """Deals sites to whichever worker is idle. It needs a Ray session."""
 
-    def __init__(self, sites: Sequence[str], settings: HostSettings, config: Config, *, model_bytes: int) -> None:
+    def __init__(self, sites: Iterable[str], settings: HostSettings, config: Config, *, model_bytes: int) -> None:
         import ray
 
         super().__init__(sites)
@@ -97,11 +97,9 @@ class RayGrid(SimulatedGrid):
         messages = [self._waiting[key] for key in wanted if key in self._waiting]
         messages = [message for message in messages if message.metadata.dst_node_id not in occupied]
         while self._idle and messages:
-            size = (
-                self._chunk
-                if messages[0].metadata.message_type == "train"
-                else math.ceil(len(messages) / len(self._idle))
-            )
+            size = math.ceil(len(messages) / len(self._idle))
+            if messages[0].metadata.message_type == "train":
+                size = min(size, self._chunk)
             worker, chunk, messages = self._idle.pop(), messages[:size], messages[size:]
             self._busy[worker.answer.remote([tuple(self._request(message)) for message in chunk])] = worker, chunk
 
@@ -141,7 +139,9 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
             f"Ray has {have_cpus:g} CPUs and {have_gpus:g} GPUs, too few for {simulation.workers or 1} worker(s) with "
             f"{cpus:g} and {gpus:g} each. Lower simulation.workers, simulation.cpus_per_worker or gpus_per_worker."
         )
-    return simulation.workers or int(min(fit, config.clients.cohort)), cpus, gpus
+    clients, strategy = config.clients, config.strategy
+    at_once = (strategy.concurrency or clients.count) if strategy.name == "fedbuff" else clients.cohort
+    return simulation.workers or int(min(fit, at_once)), cpus, gpus
 
 
 def _fit(have: float, share: float) -> int:

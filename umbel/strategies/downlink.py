@@ -1,10 +1,16 @@
 """The server's end of the downlink."""
 
+from functools import cache, partial
+
 from umbel.common.binary import sized, varint
-from umbel.common.layout import Weights
+from umbel.common.layout import Layout, Weights
 from umbel.common.state import State
 from umbel.common.wire import Form, seal
 from umbel.tasks.blueprint import Blueprint
+
+
+def whole_model(layout: Layout, weights: Weights) -> bytes:
+    return seal(Form.WHOLE, [layout.pack_buffers(weights.buffers), layout.pack_vector(weights.vector)])
 
 
 class Downlink:
@@ -25,7 +31,7 @@ class Downlink:
         if version == self.version:
             return
         blueprint, held = self._blueprint, self.reference.vector
-        if not blueprint.downlink.lossy:
+        if not blueprint.sends_patches:
             self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
             return
         patch = blueprint.downlink.encode(weights.vector - held, blueprint.patch_context(held, version, "downlink"))
@@ -36,20 +42,16 @@ class Downlink:
 
     def body(self, held: int | None = None) -> bytes:
         """The smallest message that brings a site from the version that it holds, if any, to this one."""
-        missed = None if held is None or not self._blueprint.downlink.lossy else self.version - held
-        if missed is not None and missed > len(self._patches):
-            missed = None
+        missed = None if held is None or not self._blueprint.sends_patches else self.version - held
+        if missed is None or missed > len(self._patches):
+            return self.whole()
         if missed not in self._bodies:
-            buffers = self._layout.pack_buffers(self.reference.buffers)
-            if missed is None:
-                self._bodies[missed] = seal(Form.WHOLE, [buffers, self._layout.pack_vector(self.reference.vector)])
-            else:
-                patches = self._patches[len(self._patches) - missed :]
-                self._bodies[missed] = seal(Form.PATCHES, [buffers, varint(missed), *patches])
+            buffers, patches = self._layout.pack_buffers(self.reference.buffers), self._patches[len(self._patches) - missed :]
+            self._bodies[missed] = seal(Form.PATCHES, [buffers, varint(missed), *patches])
         return self._bodies[missed]
 
     def state(self) -> State:
-        if not self._blueprint.downlink.lossy:
+        if not self._blueprint.sends_patches:
             return {}  # the reference follows from the server's weights
         held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
         return {**held, "first_digest": self.first_digest}
@@ -61,4 +63,5 @@ class Downlink:
 
     def _set(self, version: int, reference: Weights) -> None:
         self.version, self.reference, self.digest = version, reference, self._layout.digest(reference)
-        self._bodies: dict[int | None, bytes] = {}
+        self._bodies: dict[int, bytes] = {}
+        self.whole = cache(partial(whole_model, self._layout, reference))  # stays this version's, for whoever keeps it

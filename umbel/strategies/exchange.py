@@ -1,18 +1,19 @@
 """Sending instructions over a Flower Grid and gathering the replies."""
 
-import time
+import math
+from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from umbel.common.clock import Clock
 from umbel.common.errors import RunError, WireError
 from umbel.common.messages import unwrap, wrap
 from umbel.common.wire import Action, Instruction, Reply, Status, printable, status_of
 from umbel.strategies.journal import SERVER, Journal, Transfer
 
-POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query, and a SuperNode looks only every 3 s
 _RESTART_CHECK_SECONDS = 2
 _MESSAGE_TYPES = {Action.JOIN: "query", Action.NOTICE: "query", Action.TRAIN: "train", Action.EVALUATE: "evaluate"}
 
@@ -39,11 +40,6 @@ def open_reply(message: Message) -> Reply:
         return Reply.problem(Status.FAILED, f"its reply can't be read: {error}")
 
 
-def pause(since: float) -> None:
-    """Sleep for what is left of a polling interval."""
-    time.sleep(max(0.0, since + POLL_SECONDS - time.monotonic()))
-
-
 @dataclass(frozen=True)
 class Member:
     """A site that has joined the run."""
@@ -54,77 +50,89 @@ class Member:
     initial: bytes  # digest of the weights that the site built from the seed
 
 
-@dataclass
+@dataclass(eq=False)
 class Call:
-    site: str
-    node: int
-    connected_at: str
+    member: Member
     instruction: Instruction
     body: bytes
+    whole: Callable[[], bytes] | None  # the body for a site that can't use its patches
+    asked_at: float
+    message: Message | None = None  # as it was last sent
     answered: bool = False
+
+    @property
+    def site(self) -> str:
+        return self.member.name
 
 
 class Exchange:
-    """One set of instructions, each to another site, and their replies."""
+    """Instructions and their replies. A site has at most one open call.
 
-    def __init__(self, journal: Journal, *, deadline: float | None) -> None:
-        self._journal, self._deadline = journal, deadline
+    A site that can't use its patches is sent the whole model, and one that has restarted is asked again.
+    """
+
+    def __init__(self, journal: Journal, clock: Clock, *, deadline: float | None) -> None:
+        self._journal, self._clock, self._deadline = journal, clock, deadline
         self.calls: list[Call] = []
-        self._sent: list[tuple[Message, Call]] = []
+        self._unsent: list[tuple[Message, Call]] = []
+        self._waiting: dict[str, Call] = {}  # by message id
+        self._given_up: deque[Call] = deque()
         self._by_id: dict[str, Call] = {}
+        self._pulled: Iterator[Message] | None = None  # the rest of the latest pull, which may be lazy
+        self._pulled_at = self._looked_at = clock.now()
 
-    def ask(self, member: Member, instruction: Instruction, body: bytes) -> Message:
-        self.calls.append(Call(member.name, member.node, member.connected_at, instruction, body))
-        return self._message(self.calls[-1])
+    def ask(
+        self, member: Member, instruction: Instruction, body: bytes, whole: Callable[[], bytes] | None = None
+    ) -> Message:
+        self.calls.append(Call(member, instruction, body, whole, self._clock.now()))
+        return self._send(self.calls[-1])
 
-    def collect(self, grid: Grid, whole_model: Callable[[], bytes]) -> Iterator[Message]:
-        """Send everything, and yield the replies that meet the deadline.
+    def reopen(self, call: Call) -> None:
+        """Take up a call from a checkpoint, which has counted its bytes."""
+        self.calls.append(call)
+        self._send(call, counted=False)
+
+    def collect(self, grid: Grid) -> Iterator[Message]:
+        """Yield the replies that meet the deadline, to calls that are made meanwhile too.
 
         They come in the order of the calls, whatever order they arrive in, so that sums are the same in every run.
-        A site that can't use its patches is sent the whole model, and one that has restarted is asked again.
         """
-        looked = time.monotonic()
-        end = looked + (self._deadline or float("inf"))
-        ids = push(grid, [message for message, _ in self._sent])
-        waiting = {message_id: index for index, message_id in enumerate(ids) if message_id}
-        ready: dict[int, Message | None] = {index: None for index, message_id in enumerate(ids) if not message_id}
-        turn = 0
+        ready: dict[Call, Message | None] = {}
+        for call in self.calls:
+            while call not in ready and (ended := self.next(grid)):
+                ready[ended[0]] = ended[1]
+                del ended  # or a large reply would outlive its turn
+            yield from filter(None, [ready.pop(call)])
 
-        def ask_again(index: int) -> None:
-            if message_id := push(grid, [self._message(self.calls[index])])[0]:
-                waiting[message_id] = index
-            else:
-                ready[index] = None
-
-        while waiting and (polled := time.monotonic()) < end:
-            before = len(waiting)
-            for reply in grid.pull_messages(list(waiting)):
-                if (index := waiting.pop(reply.metadata.reply_to_message_id, None)) is None:
+    def next(self, grid: Grid) -> tuple[Call, Message | None] | None:
+        """The next call to end, with its reply if that came in time. None if no call is open."""
+        while True:
+            self._push(grid)
+            if self._given_up:
+                return self._given_up.popleft(), None
+            if not self._waiting:
+                return None
+            fresh = self._pulled is None
+            if self._pulled is None:
+                self._pulled_at, self._pulled = self._clock.now(), iter(grid.pull_messages(list(self._waiting)))
+            for reply in self._pulled:
+                if (call := self._waiting.pop(reply.metadata.reply_to_message_id, None)) is None:
                     continue
-                if _needs_model(reply) and self.calls[index].body is not whole_model():
-                    call, _ = self.read(reply)
-                    call.body, call.answered = whole_model(), False
-                    ask_again(index)
-                else:
-                    ready[index] = reply
-                while turn in ready:
-                    yield from filter(None, [ready.pop(turn)])
-                    turn += 1
-                if time.monotonic() >= end:
-                    break
-            if waiting and polled > looked + _RESTART_CHECK_SECONDS:
-                looked = polled
-                for message_id in self._lost(grid, waiting):
-                    ask_again(waiting.pop(message_id))
-            if len(waiting) == before:
-                pause(polled)
-        yield from filter(None, (ready[index] for index in sorted(ready)))
+                if not (call.whole and _needs_model(reply) and call.body != call.whole()):
+                    return call, reply
+                self.read(reply)
+                call.body, call.answered = call.whole(), False
+                self._send(call)
+            self._pulled = None
+            self._review(grid)
+            if fresh and self._waiting and not (self._unsent or self._given_up):
+                self._clock.wait(min(map(self._due, self._waiting.values())))
 
     def read(self, message: Message) -> tuple[Call, Reply]:
         """Whose reply this is, by the instruction that it answers and never by what it claims."""
         if message.metadata.reply_to_message_id not in self._by_id:  # a message has its id only once it is pushed
-            self._by_id = {sent.metadata.message_id: call for sent, call in self._sent}
-        call = self._by_id[message.metadata.reply_to_message_id]
+            self._by_id = {call.message.metadata.message_id: call for call in self.calls if call.message}
+        call = self._by_id.pop(message.metadata.reply_to_message_id)
         call.answered = True
         if message.has_content():
             records = message.content.array_records.values()
@@ -132,21 +140,36 @@ class Exchange:
             self._journal.transfers.append(Transfer(call.site, SERVER, size))
         return call, open_reply(message)
 
-    def _lost(self, grid: Grid, waiting: dict[str, int]) -> list[str]:
-        """Messages whose node has connected anew. Flower would wait for their replies for good."""
-        online, lost = {info.node_id: info.last_activated_at for info in grid.get_nodes()}, []
-        for message_id, call in ((message_id, self.calls[index]) for message_id, index in waiting.items()):
-            if online.get(call.node, call.connected_at) != call.connected_at:
-                call.connected_at = online[call.node]
-                lost.append(message_id)
-        return lost
-
-    def _message(self, call: Call) -> Message:
-        self._journal.transfers.append(Transfer(SERVER, call.site, len(call.instruction.encode()) + len(call.body)))
+    def _send(self, call: Call, *, counted: bool = True) -> Message:
+        if counted:
+            self._journal.transfers.append(Transfer(SERVER, call.site, len(call.instruction.encode()) + len(call.body)))
         # The lifetime keeps a slow site from working through a queue of rounds that are long over.
-        message = address(call.node, call.instruction, call.body, ttl=self._deadline and self._deadline + 5)
-        self._sent.append((message, call))
-        return message
+        call.message = address(call.member.node, call.instruction, call.body, ttl=self._deadline and self._deadline + 5)
+        self._unsent.append((call.message, call))
+        return call.message
+
+    def _push(self, grid: Grid) -> None:
+        unsent, self._unsent = self._unsent, []
+        for message_id, (_, call) in zip(push(grid, [message for message, _ in unsent]), unsent, strict=True):
+            if message_id:
+                self._waiting[message_id] = call
+            else:
+                self._given_up.append(call)
+
+    def _review(self, grid: Grid) -> None:
+        """After a pull: give up on calls that were due before it, and ask again where a node has connected anew."""
+        late = [key for key, call in self._waiting.items() if self._due(call) <= self._pulled_at]
+        self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
+        if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:
+            self._looked_at = self._pulled_at
+            online = {info.node_id: info.last_activated_at for info in grid.get_nodes()}
+            for key, call in list(self._waiting.items()):  # Flower would wait for these replies for good
+                if (since := online.get(call.member.node, call.member.connected_at)) != call.member.connected_at:
+                    call.member = replace(call.member, connected_at=since)
+                    self._send(self._waiting.pop(key))
+
+    def _due(self, call: Call) -> float:
+        return call.asked_at + (self._deadline or math.inf)
 
 
 def _needs_model(reply: Message) -> bool:

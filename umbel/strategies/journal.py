@@ -1,4 +1,4 @@
-"""What a strategy records as it goes: bytes sent, and things that befell sites."""
+"""What a strategy records as it goes: bytes sent, who took part, and things that befell sites."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,6 +11,14 @@ class Transfer(NamedTuple):
     sender: str
     receiver: str
     bytes: int
+
+
+class Participation(NamedTuple):
+    """An update that the server used."""
+
+    site: str
+    local_steps: int | None  # None under privacy
+    staleness: int  # server steps since the site last had the model
 
 
 class Event(NamedTuple):
@@ -28,6 +36,7 @@ class Event(NamedTuple):
 class Journal:
     notify: Callable[[Event], None] = lambda event: None
     transfers: list[Transfer] = field(default_factory=list)
+    participation: list[Participation] = field(default_factory=list)  # of the latest round
 
     def take_transfers(self) -> list[Transfer]:
         taken, self.transfers = self.transfers, []

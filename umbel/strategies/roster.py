@@ -5,11 +5,12 @@ import time
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from umbel.common.clock import POLL_SECONDS
 from umbel.common.config import Plan
 from umbel.common.errors import WireError
 from umbel.common.layout import digest
 from umbel.common.wire import Action, Greeting, Instruction, Status
-from umbel.strategies.exchange import Member, address, open_reply, pause, push
+from umbel.strategies.exchange import Member, address, open_reply, push
 from umbel.strategies.journal import SERVER, Event, Journal
 
 RETRY_SECONDS = 60.0
@@ -41,7 +42,10 @@ class Roster:
             if not told and polled > end - timeout + 30:
                 self._journal.notify(Event(number, "waiting", "", f"{answered} of {expected} sites have answered"))
                 told = True
-            pause(polled)
+            time.sleep(max(0.0, polled + POLL_SECONDS - time.monotonic()))
+
+    def holds(self, member: Member) -> bool:
+        return member.name in self._members
 
     def dismiss(self, name: str) -> None:
         """Ask the site nothing more until it connects anew."""

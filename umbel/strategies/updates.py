@@ -4,11 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from umbel.common.binary import Reader, all_finite
-from umbel.common.codecs import CodecContext
+from umbel.common.buffers import buffer_changes
+from umbel.common.codecs import Codec, CodecContext
 from umbel.common.config import StrategyConfig
 from umbel.common.errors import RunError, WireError
 from umbel.common.optimizer import Optimizer
@@ -17,30 +17,19 @@ from umbel.common.wire import Reply
 from umbel.tasks.blueprint import Blueprint
 
 
-def open_update(reply: Reply, blueprint: Blueprint, context: CodecContext) -> tuple[Tensor, Tensor | None]:
-    """The site's change to the parameters and to the buffers. Raises `WireError` unless both are fit for a sum."""
+def open_update(
+    reply: Reply, blueprint: Blueprint, context: CodecContext, buffers: Sequence[Tensor], *, codec: Codec | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The site's vector, and its buffers less `buffers`. Raises `WireError` unless both are fit for a sum."""
     if reply.examples < 1:
         raise WireError("it has zero weight")
     reader = Reader(reply.payload, blueprint.device)
     changes = None
-    if blueprint.sends_buffers and blueprint.layout.buffers:
-        pairs = zip(blueprint.layout.unpack_buffers(reader), context.reference.buffers, strict=True)
-        # An unchanged entry counts as zero even where it is infinite, as in an attention mask.
-        changes = torch.cat(
-            [torch.where(new == old, 0, _wide(new) - _wide(old)).double().view(-1) for new, old in pairs]
-        )
+    if blueprint.sends_buffers and buffers:
+        changes = buffer_changes(blueprint.layout.unpack_buffers(reader), buffers)
         if not all_finite(changes):
             raise WireError("its buffers are not finite")
-    return blueprint.uplink.decode(reader.take(len(reader)), context), changes
-
-
-def move_buffers(buffers: Sequence[Tensor], changes: Tensor) -> list[Tensor]:
-    """Add flat `changes`, rounding where a buffer counts. Each keeps its dtype."""
-    moved = []
-    for buffer, change in zip(buffers, changes.split([buffer.numel() for buffer in buffers]), strict=True):
-        change = change if buffer.is_floating_point() else change.round().long()
-        moved.append((_wide(buffer) + change.view(buffer.shape)).to(buffer.dtype))
-    return moved
+    return (codec or blueprint.uplink).decode(reader.take(len(reader)), context), changes
 
 
 class ServerOptimizer:
@@ -82,7 +71,3 @@ class FigureMeans:
 
     def result(self) -> dict[str, float]:
         return {name: float(f"{total / weight:.7g}") for name, (total, weight) in self._sums.items()}
-
-
-def _wide(buffer: Tensor) -> Tensor:
-    return buffer.double() if buffer.is_floating_point() else buffer.long()

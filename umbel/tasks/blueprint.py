@@ -67,10 +67,14 @@ class Blueprint:
         return not self.config.privacy.on
 
     @property
+    def sends_patches(self) -> bool:
+        return self.downlink.lossy and not self.downlink.keyed
+
+    @property
     def sites_keep_state(self) -> bool:
         """Whether a site needs anything from one round in the next."""
         residual = self.uplink.feeds_back(self.config.uplink)
-        return residual or self.downlink.lossy or self.config.train.keep_optimizer or bool(self.layout.site_only)
+        return residual or self.sends_patches or self.config.train.keep_optimizer or bool(self.layout.site_only)
 
     def patched(self, vector: Tensor, patch: Bytes) -> Tensor:
         """The global parameters after one downlink patch. The server and the sites both compute them here."""

@@ -33,6 +33,8 @@ class CodecContext:
     synthetic: SyntheticShape | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)  # when encoding
     feedback: bool = True  # when encoding: whether what the message lacks will be sent later
+    own: Tensor | None = None  # when decoding a keyed codec: the receiver's own weights
+    distances: Tensor | None = None  # when encoding one: how far off those may be, for each tensor
     # At a site without privacy: the loss of a forward function on a fresh batch of the site's own data.
     real_loss: Callable[[Callable[..., Any]], Tensor] | None = None
 
@@ -49,6 +51,7 @@ class Codec(Plugin):
     wants_feedback: ClassVar[bool] = True  # the default of `error_feedback`
     synthetic: ClassVar[bool] = False  # runs the model, so it needs continuous inputs
     reads_data: ClassVar[bool] = False
+    keyed: ClassVar[bool] = False  # carries a whole model, to a receiver that holds one near it
 
     @abstractmethod
     def encode(self, update: Tensor, context: CodecContext) -> bytes:

@@ -1,9 +1,7 @@
 """Unbiased stochastic quantisation (QSGD, Alistarh et al. 2017)."""
 
-from collections.abc import Callable
 from typing import ClassVar, Literal
 
-import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -11,7 +9,7 @@ from torch import Tensor
 from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.packing import pack, unpack
-from umbel.common.codecs.quantise import CHUNK
+from umbel.common.codecs.quantise import CHUNK, uniform_source
 
 
 class Qsgd(Codec):
@@ -19,9 +17,7 @@ class Qsgd(Codec):
 
     name: ClassVar[str] = "qsgd"
     unbiased: ClassVar[bool] = True
-    wants_feedback: ClassVar[bool] = (
-        False  # at few bits the error is larger than the update, and feedback would grow it
-    )
+    wants_feedback: ClassVar[bool] = False  # at few bits the error is larger than the update, and would grow
 
     bits: int = Field(8, ge=1, le=16, description="There are 2^bits levels.")
     scale: Literal["range", "norm"] = Field(
@@ -32,7 +28,7 @@ class Qsgd(Codec):
         top, sizes = 2**self.bits - 1, context.layout.sizes
         bounds = torch.stack([self._bounds(part) for part in update.split(sizes)]).float()
         levels = torch.empty(len(update), dtype=torch.uint8 if self.bits <= 8 else torch.int32, device=update.device)
-        uniform = _uniform_source(context.generator, update.device)
+        uniform = uniform_source(context.generator, update.device)
         for part, rounded, (low, high) in zip(update.split(sizes), levels.split(sizes), bounds.tolist(), strict=True):
             step = max((high - low) / top, 1e-37)
             for values, target in zip(part.split(CHUNK), rounded.split(CHUNK), strict=True):
@@ -57,13 +53,3 @@ class Qsgd(Codec):
             torch.stack([part.double().square_().sum() for part in values.split(CHUNK)]).sum().sqrt().to(values.dtype)
         )
         return torch.stack([-norm, norm])
-
-
-def _uniform_source(generator: torch.Generator, device: torch.device) -> Callable[[int], Tensor]:
-    """Uniform draws made on the update's own device. On a CPU, NumPy makes them about twice as fast as torch."""
-    seed = int(torch.randint(2**62, (), generator=generator))
-    if device.type == "cpu":
-        source = np.random.default_rng(seed)
-        return lambda count: torch.from_numpy(source.random(count, dtype=np.float32))
-    on_device = torch.Generator(device).manual_seed(seed)
-    return lambda count: torch.rand(count, generator=on_device, device=device)

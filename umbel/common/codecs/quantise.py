@@ -1,5 +1,8 @@
 """Rounding to a few bits with the least squared error."""
 
+from collections.abc import Callable
+
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -51,3 +54,13 @@ def pack_rounded(values: Tensor, bits: int) -> bytes:
 def read_rounded(reader: Reader, count: int, bits: int) -> Tensor:
     scale = reader.tensor(1)
     return read_levels(reader, count, bits).mul_(scale)
+
+
+def uniform_source(generator: torch.Generator, device: torch.device) -> Callable[[int], Tensor]:
+    """Uniform draws made on the update's own device. On a CPU, NumPy makes them about twice as fast as torch."""
+    seed = int(torch.randint(2**62, (), generator=generator))
+    if device.type == "cpu":
+        source = np.random.default_rng(seed)
+        return lambda count: torch.from_numpy(source.random(count, dtype=np.float32))
+    on_device = torch.Generator(device).manual_seed(seed)
+    return lambda count: torch.rand(count, generator=on_device, device=device)

@@ -1,0 +1,148 @@
+"""Quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024): a site's side."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from umbel.client.background import Background
+from umbel.client.pipeline import Pipeline, Simulated
+from umbel.client.settings import HostSettings
+from umbel.client.store import STATE_FORMAT, SiteState
+from umbel.client.training import Diverged, Job
+from umbel.common.binary import Reader
+from umbel.common.buffers import buffer_changes, move_buffers
+from umbel.common.codecs.lattice import OutOfRange, extents, for_attempt
+from umbel.common.config import Plan
+from umbel.common.contact import Contact
+from umbel.common.layout import Weights
+from umbel.common.state import State, load_state, save_state
+from umbel.common.wire import NO_TOKEN, STEPS, Instruction, Reply, Status
+
+
+@dataclass
+class Standing:
+    """Where a site stood at its last contact."""
+
+    token: bytes
+    round: int
+    offered: Weights | None = None  # the model that it answered with; None at its first contact
+    mixed: Weights | None = None  # after averaging with the server's, which is where it trains on from
+    figures: dict[str, float] = field(default_factory=lambda: {STEPS: 0})
+    site_only: list[Tensor] = field(default_factory=list)
+    trainer: State = field(default_factory=dict)
+    diverged: bool = False
+
+
+class QuaflPipeline(Pipeline):
+    """Keeps a model of the site's own, which trains between contacts.
+
+    A real site trains in the background. A simulated one is told how many steps its clock had time for, and takes
+    them when the contact comes.
+    """
+
+    def __init__(self, plan: Plan, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
+        super().__init__(plan, settings, simulated=simulated)
+        self._background = None if simulated else Background(self.trainer, steps=plan.train.steps or 0)
+
+    def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
+        contact = Contact.decode(body)
+        standing = self._stand(site, instruction, contact.damping, steps)
+        if standing.diverged:
+            self._save(site, standing)
+            raise Diverged()
+        own = standing.offered
+        try:
+            theirs = self._decode(contact, own)
+        except OutOfRange:
+            self._save(site, standing)
+            return Reply(Status.MISSED).encode()
+        standing.mixed = theirs if own is None else _mix(own, theirs, contact.share)
+        self._save(site, standing)
+        if self._background:
+            self._background.begin(self._job(site, standing))
+        payload = b""
+        if own is not None:
+            blueprint = self.blueprint
+            context = blueprint.context(own, instruction.round, site, contact.attempt, "uplink")
+            context = replace(context, distances=extents(own.vector - theirs.vector, blueprint.layout))
+            code = for_attempt(blueprint.uplink, contact.attempt).encode(own.vector, context)
+            payload = blueprint.layout.pack_buffers(own.buffers) + code
+        return Reply(examples=1, figures=standing.figures, payload=payload).encode()
+
+    def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        work = partial(super().evaluate, site, instruction, body)
+        return self._background.between_steps(work) if self._background else work()
+
+    def close(self) -> None:
+        if self._background:
+            self._background.close()
+
+    def _stand(self, site: str, instruction: Instruction, damping: float, steps: int) -> Standing:
+        """The model to answer with. A repeat gets the same one, and so does the contact after an unused answer."""
+        last = self._load(site)
+        if last and last.token == instruction.token:
+            return last
+        if last is None or instruction.accepted == NO_TOKEN:
+            return Standing(instruction.token, instruction.round)
+        now = replace(last, token=instruction.token, round=instruction.round, mixed=None, diverged=False)
+        if instruction.accepted != last.token or last.mixed is None:
+            return now
+        now.offered, now.figures = last.mixed, {STEPS: 0}
+        try:
+            if self._background:
+                trained = self._background.progress()
+            else:
+                trained = self.trainer.train(replace(self._job(site, last), span=range(steps))) if steps else None
+        except Diverged:
+            return replace(now, diverged=True)
+        if trained:
+            now.offered = Weights(last.mixed.vector.add(trained.delta, alpha=damping), trained.buffers)
+            now.figures = {**(trained.figures if self._policy.allows("loss") else {}), STEPS: trained.steps}
+            now.site_only, now.trainer = trained.site_only, trained.carried if self.plan.train.keep_optimizer else {}
+        return now
+
+    def _decode(self, contact: Contact, own: Weights | None) -> Weights:
+        blueprint, reader = self.blueprint, Reader(contact.model, self.blueprint.device)
+        buffers = blueprint.layout.unpack_buffers(reader)
+        context = replace(blueprint.context(blueprint.initial), own=own.vector if own else None)
+        codec = for_attempt(blueprint.downlink, contact.attempt)
+        return Weights(codec.decode(reader.take(len(reader)), context), buffers)
+
+    def _job(self, site: str, standing: Standing) -> Job:
+        assert standing.mixed
+        return Job(
+            start=standing.mixed,
+            examples=self.holdings.data.examples,
+            indices=self.holdings.share(site).train,
+            round=standing.round,
+            owner=(site,),
+            site_only=standing.site_only,
+            carried=standing.trainer,
+        )
+
+    def _base(self, site: str, instruction: Instruction) -> SiteState:
+        standing = self._load(site)
+        return SiteState(site_only=standing.site_only if standing else [])
+
+    def _load(self, site: str) -> Standing | None:
+        if not self._path(site).exists():
+            return None
+        state = load_state(self._path(site), version=STATE_FORMAT)
+        models = {key: state[key] and Weights(**state[key]).to(self.blueprint.device) for key in ("offered", "mixed")}
+        return Standing(**state | models)
+
+    def _save(self, site: str, standing: Standing) -> None:
+        state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(standing).items()}
+        save_state(self._path(site), state, version=STATE_FORMAT)
+
+    def _path(self, site: str) -> Path:
+        return self._store(site).folder / "contact.safetensors"
+
+
+def _mix(own: Weights, theirs: Weights, share: float) -> Weights:
+    if not own.buffers:
+        return Weights(own.vector.lerp(theirs.vector, share), [])
+    changes = buffer_changes(theirs.buffers, own.buffers)
+    return Weights(own.vector.lerp(theirs.vector, share), move_buffers(own.buffers, share * changes))

@@ -1,0 +1,62 @@
+"""How long simulated sites take. Every draw follows from the seed, the round and the site."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from umbel.common.config import Config, PerSite
+from umbel.common.seeding import numpy_generator
+
+
+class Speeds:
+    def __init__(self, config: Config, sites: Mapping[str, int]) -> None:
+        """`sites` has the number of examples at each."""
+        self._config, self._speed, self._examples = config, config.speed, sites
+        self._index = {site: index for index, site in enumerate(sites)}
+        order = numpy_generator(config.seed, "slow").permutation(len(sites))
+        self._slow = set(order[: round(config.speed.slow_share * len(sites))].tolist())
+
+    def down(self, site: str, size: int) -> float:
+        return self._transfer(site, size, self._speed.downlink_mbps)
+
+    def up(self, site: str, size: int) -> float:
+        return self._transfer(site, size, self._speed.uplink_mbps)
+
+    def drops(self, site: str, number: int) -> bool:
+        chance = self._own(self._speed.dropout, site)
+        return chance > 0 and numpy_generator(self._config.seed, number, site, "dropout").random() < chance
+
+    def training(self, site: str, number: int) -> float:
+        """The time for all of a round's steps."""
+        steps, mean = self._steps(site), self._step_time(site)
+        if self._speed.distribution == "fixed":
+            return steps * mean
+        return self._generator(site, number).gamma(steps, mean)  # a sum of exponential times
+
+    def steps_within(self, site: str, number: int, seconds: float) -> int:
+        """How many of a round's steps are done after `seconds`."""
+        steps, mean = int(self._steps(site)), self._step_time(site)
+        if self._speed.distribution == "fixed":
+            return int(np.clip(seconds / mean + 1e-9, 0, steps))
+        return min(steps, self._generator(site, number).poisson(np.clip(seconds / mean, 0, 1e15)))
+
+    def _steps(self, site: str) -> float:
+        config, privacy = self._config, self._config.privacy
+        examples = self._examples[site] * (1 - config.clients.holdout)
+        if privacy.sample_rate and privacy.providers_per_round:  # those of a usual sample: the real one is secret
+            each = examples * privacy.sample_rate / privacy.providers_per_round
+            return privacy.providers_per_round * config.train.steps_for(max(1, round(each)))
+        return config.train.steps_for(max(1, round(examples)))
+
+    def _step_time(self, site: str) -> float:
+        factor = self._speed.slow_factor if self._index[site] in self._slow else 1
+        return factor * self._own(self._speed.step_time or 1.0, site)
+
+    def _transfer(self, site: str, size: int, mbps: PerSite | None) -> float:
+        return self._own(self._speed.latency, site) + (8e-6 * size / self._own(mbps, site) if mbps else 0)
+
+    def _own(self, setting: PerSite, site: str) -> float:
+        return setting[self._index[site]] if isinstance(setting, tuple) else setting
+
+    def _generator(self, site: str, number: int) -> np.random.Generator:
+        return numpy_generator(self._config.seed, number, site, "speed")
