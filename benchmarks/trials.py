@@ -34,7 +34,7 @@ def trials(name: str, recipe: str, overrides: Mapping[str, Any], seeds: Sequence
                     result = umbel.resume(home / "run")
                 else:
                     result = umbel.simulate(
-                        recipe, overrides={**overrides, "seed": seed, "evaluate.every": 0}, out=home / "run"
+                        recipe, overrides={"evaluate.every": 0, **overrides, "seed": seed}, out=home / "run"
                     )
                 (home / "metrics.json").write_text(json.dumps(result.metrics))
             found.append(json.loads((home / "metrics.json").read_text()))

@@ -9,7 +9,7 @@ import torch
 
 import umbel
 from tests.support.federation import GATED, Cable, Federation
-from tests.support.runs import PROVIDER_DP, cli, lines, simulate, wait_for, weights
+from tests.support.runs import LATTICE, PROVIDER_DP, cli, lines, participation, simulate, wait_for, weights
 from umbel.common.privacy.ledger import Ledger
 from umbel.deployment.certificates import write_authority, write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder
@@ -140,6 +140,26 @@ def test_a_site_with_another_model_is_told_so_and_the_other_goes_on(federation, 
     assert [(line["clients"], "site_test_loss" in line) for line in lines(tmp_path / "run/metrics.jsonl")] == [
         (1, True)
     ] * 2
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [{"strategy.name": "fedbuff", "clients.per_round": 1}, {"strategy.name": "quafl", "strategy.interval": 1, **LATTICE}],
+    ids=["fedbuff", "quafl"],
+)
+def test_asynchronous_training_learns_without_waiting_for_a_site_ten_times_slower(federation, tmp_path, strategy):
+    pauses = {federation.folder(f"site-{n}") / "data" / "pause": pause for n, pause in enumerate([0.1, 1.0])}
+    for path, pause in pauses.items():
+        path.write_text(str(pause))
+    federation.submit(strategy | {"rounds": 1000, "time_limit": 35, "train.steps": 15}, out := tmp_path / "run")
+    federation.ends_with(0)
+    for path in pauses:
+        path.unlink()
+    metrics, used = lines(out / "metrics.jsonl"), participation(out)
+    assert metrics[-1]["test_accuracy"] > 0.85
+    assert len(metrics) >= 5  # at 15 s a round, waiting for the slow site would allow three
+    fast, slow = (sum(int(row["local_steps"]) for row in used if row["site"] == f"site-{n}") for n in range(2))
+    assert 0 < slow < fast
 
 
 def test_a_run_outlasts_a_cut_link_and_sigkill_of_a_site_the_serverapp_and_the_superlink(federation, tmp_path):

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.runs import UPDATE_CODECS
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, traffic
 from umbel.common.codecs import CODECS
 from umbel.common.privacy.ledger import Ledger
@@ -86,7 +87,7 @@ def test_the_guarantee_is_stated_in_words(privacy):
 
 
 @both
-@pytest.mark.parametrize("codec", [name for name, kind in CODECS.builtin.items() if not kind.reads_data])
+@pytest.mark.parametrize("codec", [name for name, kind in UPDATE_CODECS.items() if not kind.reads_data])
 def test_privacy_learns_with_every_sound_codec(privacy, codec):
     changes = {"uplink.codec": codec, "privacy.noise_multiplier": 0.05, "privacy.seeded": True, "rounds": 4}
     changes |= {"strategy.aggregate": "median"} if privacy is PROVIDER_DP else {}

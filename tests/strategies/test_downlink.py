@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 
+from tests.support.runs import UPDATE_CODECS
 from tests.support.runs import same_bits, simulate, simulate_through, traffic, weights
 from tests.support.sites import Line
 from umbel.client.receiver import NeedsModel, Receiver
@@ -23,7 +24,7 @@ def sizes_to(site, folder):
     return {int(row["round"]): int(row["bytes"]) for row in traffic(folder) if row["receiver"] == site}
 
 
-@pytest.mark.parametrize("name", [name for name, kind in CODECS.builtin.items() if kind.lossy and not kind.reads_data])
+@pytest.mark.parametrize("name", [name for name, kind in UPDATE_CODECS.items() if kind.lossy and not kind.reads_data])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_site_at_any_version_reaches_the_servers_bits_by_the_smaller_way(name, dtype):
     line = Line({"downlink.codec": name, "task.model": "tied", "task.dtype": dtype})

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 import umbel
+from umbel.common.codecs import CODECS
 from umbel.common.overrides import apply_overrides
 from umbel.experiment import load_experiment
 from umbel.server.loop import Coordinator
@@ -23,6 +24,11 @@ ROOT = Path(__file__).parents[2]
 UMBEL = [sys.executable, "-m", "umbel"]
 CLIENT_DP = {"privacy.unit": "client", "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
 PROVIDER_DP = {**CLIENT_DP, "privacy.unit": "provider", "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
+UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed}
+UNEVEN = {"clients.count": 6, "clients.per_round": 2, "train.steps": 4, "speed.distribution": "exponential", "speed.slow_share": 0.34}
+FEDBUFF = UNEVEN | {"strategy.name": "fedbuff"}
+QUAFL = UNEVEN | {"strategy.name": "quafl"}
+LATTICE = {"uplink.codec": "lattice", "downlink.codec": "lattice"}
 
 
 def blobs(changes=None):
@@ -86,9 +92,17 @@ def untimed(metrics):
     return [{name: value for name, value in line.items() if name not in ("seconds", "clock")} for line in metrics]
 
 
-def traffic(folder):
-    with (Path(folder) / "traffic.csv").open() as file:
+def rows(path):
+    with Path(path).open() as file:
         return list(csv.DictReader(file))
+
+
+def traffic(folder):
+    return rows(Path(folder) / "traffic.csv")
+
+
+def participation(folder):
+    return rows(Path(folder) / "participation.csv")
 
 
 def cli(*arguments, timeout=400, before=()):

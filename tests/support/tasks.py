@@ -88,9 +88,14 @@ class Tokens(Blobs):
 
 
 class Gated(Blobs):
-    """Holds up training while the site's own folder has a file named `hold`, and says so in `holding`."""
+    """Holds up training while the site's own folder has a file named `hold`, and says so in `holding`.
+
+    Each step also takes the seconds that a file named `pause` holds.
+    """
 
     def loss(self, model, batch):
+        if self.path and (self.path / "pause").exists():
+            time.sleep(float((self.path / "pause").read_text()))
         while self.path and (self.path / "hold").exists():
             (self.path / "holding").write_text(str(os.getpid()))
             time.sleep(0.05)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from tests.support.runs import simulate, simulate_through, traffic
+from tests.support.runs import UPDATE_CODECS, simulate, simulate_through, traffic
 from tests.support.sites import Line
 from umbel import WireError
 from umbel.client.store import SiteStore
@@ -132,7 +132,7 @@ def test_a_lying_payload_is_an_error_or_a_valid_update_in_bounded_memory(codec):
     assert max(peak, largest) < 20 << 20
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if CODECS.builtin[name].lossy])
+@pytest.mark.parametrize("name", [name for name, kind in UPDATE_CODECS.items() if kind.lossy])
 def test_decoded_plus_residual_is_the_sites_delta_plus_its_old_residual(name):
     options = {f"uplink.{key}": value for key, value in QUICK.get(name, {}).items()}
     lossy, dense = Line({"uplink.codec": name, "uplink.error_feedback": True, **options}), Line(state="dense")
@@ -146,7 +146,7 @@ def test_decoded_plus_residual_is_the_sites_delta_plus_its_old_residual(name):
         torch.testing.assert_close(decoded + residual, target)
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", UPDATE_CODECS)
 def test_a_run_learns_and_reports_the_real_lengths(name):
     changes = {
         "uplink.codec": name,
