@@ -31,7 +31,9 @@ def tune(data: dict[str, Any]) -> None:
     rows, held_out = [], {"evaluate.validation": 0.1, "evaluate.central": False, "evaluate.every": 1}
     for recipe in ("stragglers", "fedbuff", "quafl"):
         grid = [trials(f"tune {recipe} {lr}", recipe, data | held_out | {"train.lr": lr}, (10, 11)) for lr in RATES]
-        rows.append([recipe, *(" ".join(f"{time_to_target(run, 'val_accuracy'):.0f}" for run in runs) for runs in grid)])
+        rows.append(
+            [recipe, *(" ".join(f"{time_to_target(run, 'val_accuracy'):.0f}" for run in runs) for runs in grid)]
+        )
     print_table(["Recipe", *map(str, RATES)], rows)
 
 
@@ -63,7 +65,9 @@ def plot(results: dict[str, list[Metrics]], path: str) -> None:
     for name, (run, *_) in results.items():
         scores = [line["test_accuracy"] for line in run]
         by_time.plot([line["clock"] for line in run], scores, label=name, linewidth=1)
-        by_bytes.plot(list(accumulate((line["bytes_up"] + line["bytes_down"]) / 1e6 for line in run)), scores, linewidth=1)
+        by_bytes.plot(
+            list(accumulate((line["bytes_up"] + line["bytes_down"]) / 1e6 for line in run)), scores, linewidth=1
+        )
     by_time.set(xlabel="virtual time (s)", ylabel=f"test accuracy, seed {SEEDS[0]}", ylim=(0.6, 0.86))
     by_bytes.set(xlabel="traffic both ways (MB)")
     for axes in (by_time, by_bytes):
@@ -75,8 +79,12 @@ def plot(results: dict[str, list[Metrics]], path: str) -> None:
 def memory(data: dict[str, Any]) -> None:
     for recipe in ("stragglers", "fedbuff", "quafl"):
         with tempfile.TemporaryDirectory(dir=".") as folder:
-            umbel.simulate(recipe, overrides=data | {"clients.count": 300, "clients.per_round": 30, "rounds": 40}, out=folder)
-    print(f"300 sites under each strategy: a peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB")
+            umbel.simulate(
+                recipe, overrides=data | {"clients.count": 300, "clients.per_round": 30, "rounds": 40}, out=folder
+            )
+    print(
+        f"300 sites under each strategy: a peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.2f} GiB"
+    )
 
 
 def main() -> None:

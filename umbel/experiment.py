@@ -48,7 +48,9 @@ class Experiment:
             raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
         for key, value in config.speed:
             if isinstance(value, tuple) and len(value) != config.clients.count:
-                raise UsageError(f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each.")
+                raise UsageError(
+                    f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each."
+                )
         shares = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites
         return {name: len(share) for name, share in shares.items()}
 

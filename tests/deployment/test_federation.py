@@ -144,7 +144,10 @@ def test_a_site_with_another_model_is_told_so_and_the_other_goes_on(federation, 
 
 @pytest.mark.parametrize(
     "strategy",
-    [{"strategy.name": "fedbuff", "clients.per_round": 1}, {"strategy.name": "quafl", "strategy.interval": 1, **LATTICE}],
+    [
+        {"strategy.name": "fedbuff", "clients.per_round": 1},
+        {"strategy.name": "quafl", "strategy.interval": 1, **LATTICE},
+    ],
     ids=["fedbuff", "quafl"],
 )
 def test_asynchronous_training_learns_without_waiting_for_a_site_ten_times_slower(federation, tmp_path, strategy):

@@ -17,8 +17,8 @@ from tests.support.runs import (
     LATTICE,
     PROVIDER_DP,
     QUAFL,
-    UPDATE_CODECS,
     UMBEL,
+    UPDATE_CODECS,
     alive,
     blobs,
     cli,
@@ -60,7 +60,12 @@ def assert_agrees_with_local(folder, changes):
 
 def test_ray_agrees_with_local_and_repeats_its_bits():
     with ray_session(None):
-        for changes in (EXPERIMENT, FEDBUFF | {"uplink.codec": "topk"}, QUAFL | LATTICE | {"rounds": 8}, {**PROVIDER_DP, "privacy.seeded": True, "task.model": "dropout"}):
+        for changes in (
+            EXPERIMENT,
+            FEDBUFF | {"uplink.codec": "topk"},
+            QUAFL | LATTICE | {"rounds": 8},
+            {**PROVIDER_DP, "privacy.seeded": True, "task.model": "dropout"},
+        ):
             assert_agrees_with_local(first := simulate(changes | RAY).folder, changes)
         assert same_bits(weights(first), weights(simulate(changes | RAY).folder))
 
@@ -185,7 +190,8 @@ def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize(
-    "changes", [EXPERIMENT, FEDBUFF, QUAFL | LATTICE, {"train.gpus": 2}, *({"uplink.codec": name} for name in UPDATE_CODECS)]
+    "changes",
+    [EXPERIMENT, FEDBUFF, QUAFL | LATTICE, {"train.gpus": 2}, *({"uplink.codec": name} for name in UPDATE_CODECS)],
 )
 def test_cuda_learns_as_the_cpu_does(changes):
     if changes.get("train.gpus", 1) > torch.cuda.device_count():

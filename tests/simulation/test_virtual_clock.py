@@ -2,7 +2,18 @@ import numpy as np
 import pytest
 
 import umbel
-from tests.support.runs import FEDBUFF, LATTICE, PROVIDER_DP, QUAFL, UNEVEN, participation, same_bits, simulate, traffic, weights
+from tests.support.runs import (
+    FEDBUFF,
+    LATTICE,
+    PROVIDER_DP,
+    QUAFL,
+    UNEVEN,
+    participation,
+    same_bits,
+    simulate,
+    traffic,
+    weights,
+)
 
 
 def clocks(result):

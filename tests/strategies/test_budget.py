@@ -3,9 +3,7 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.support.runs import UPDATE_CODECS
-from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, traffic
-from umbel.common.codecs import CODECS
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, UPDATE_CODECS, lines, simulate, traffic
 from umbel.common.privacy.ledger import Ledger
 
 both = pytest.mark.parametrize("privacy", [CLIENT_DP, PROVIDER_DP], ids=["client", "provider"])

@@ -3,11 +3,9 @@ import shutil
 import pytest
 import torch
 
-from tests.support.runs import UPDATE_CODECS
-from tests.support.runs import same_bits, simulate, simulate_through, traffic, weights
+from tests.support.runs import UPDATE_CODECS, same_bits, simulate, simulate_through, traffic, weights
 from tests.support.sites import Line
 from umbel.client.receiver import NeedsModel, Receiver
-from umbel.common.codecs import CODECS
 from umbel.common.layout import Weights
 
 WHOLE = 4 * (12 * 16 + 16 + 16 * 3 + 3)

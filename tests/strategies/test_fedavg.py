@@ -131,7 +131,13 @@ def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
     experiment = load_experiment(blobs({"uplink.codec": "topk", "downlink.codec": "qsgd"}))
     config, blueprint = experiment.config, Workshop(experiment).blueprint
     strategy = SyncStrategy(
-        config, make_plan(config, "0" * 16), blueprint, blueprint.initial, clock=WallClock(), journal=Journal(), ledger=None
+        config,
+        make_plan(config, "0" * 16),
+        blueprint,
+        blueprint.initial,
+        clock=WallClock(),
+        journal=Journal(),
+        ledger=None,
     )
     with open_grid(experiment, experiment.simulated_sites(), tmp_path / "sites", model_bytes=1) as grid:
         result = Strategy.start(strategy, grid, strategy.pack(blueprint.initial), num_rounds=3)

@@ -5,7 +5,17 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import umbel
-from tests.support.runs import CLIENT_DP, FEDBUFF, PROVIDER_DP, QUAFL, UPDATE_CODECS, lines, participation, simulate, weights
+from tests.support.runs import (
+    CLIENT_DP,
+    FEDBUFF,
+    PROVIDER_DP,
+    QUAFL,
+    UPDATE_CODECS,
+    lines,
+    participation,
+    simulate,
+    weights,
+)
 from tests.support.tasks import Blobs
 from umbel.server.folder import RunFolder
 
@@ -35,7 +45,9 @@ def test_it_equals_a_plain_event_loop():
     for version in range(10):
         site = min(at_work, key=lambda site: at_work[site][0])
         now, since, start = at_work[site]
-        current = {name: current[name] + step / math.sqrt(1 + version - since) for name, step in delta(site, start).items()}
+        current = {
+            name: current[name] + step / math.sqrt(1 + version - since) for name, step in delta(site, start).items()
+        }
         at_work[site] = now + paces[site], version + 1, current
         times.append(now)
     result = simulate(THREE_PACES)
@@ -51,13 +63,18 @@ def test_only_the_versions_that_sites_train_from_are_kept():
 def test_an_update_past_the_staleness_limit_is_dropped():
     folder = simulate(THREE_PACES | {"strategy.max_staleness": 3}).folder
     assert {row["site"] for row in participation(folder)} == {"clinic 0", "clinic 1"}
-    assert [event["site"] for event in lines(folder / "events.jsonl") if "max_staleness" in event["detail"]] == ["clinic 2"]
+    assert [event["site"] for event in lines(folder / "events.jsonl") if "max_staleness" in event["detail"]] == [
+        "clinic 2"
+    ]
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        *({"uplink.codec": name} | ({"uplink.steps": 2} if kind.synthetic else {}) for name, kind in UPDATE_CODECS.items()),
+        *(
+            {"uplink.codec": name} | ({"uplink.steps": 2} if kind.synthetic else {})
+            for name, kind in UPDATE_CODECS.items()
+        ),
         {"downlink.codec": "lowrank", "task.model": "tied"},
         {"strategy.aggregate": "median", "clients.per_round": 3},
         {"strategy.aggregate": "trimmed-mean", "clients.per_round": 3},

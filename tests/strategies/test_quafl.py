@@ -79,14 +79,23 @@ def test_a_run_whose_code_is_far_too_narrow_recovers_every_miss(link):
 
 
 @pytest.mark.parametrize(
-    "option", [{}, {"strategy.damping": True}, {"strategy.server_averaging": False}, {"strategy.site_averaging": False}, {"task.model": "tied"}]
+    "option",
+    [
+        {},
+        {"strategy.damping": True},
+        {"strategy.server_averaging": False},
+        {"strategy.site_averaging": False},
+        {"task.model": "tied"},
+    ],
 )
 def test_it_learns_through_the_lattice(option):
     assert simulate(QUAFL | LATTICE | option | {"rounds": 40, "evaluate.every": 0}).metrics[-1]["test_accuracy"] > 0.85
 
 
 def test_a_damaged_answer_is_set_aside():
-    run = simulate_through(lambda site, number, raw: raw[:-9] if number == 5 else raw, QUAFL | {"rounds": 6, "strategy.quorum": 0})
+    run = simulate_through(
+        lambda site, number, raw: raw[:-9] if number == 5 else raw, QUAFL | {"rounds": 6, "strategy.quorum": 0}
+    )
     assert [line["clients"] for line in run.metrics()] == [2, 2, 2, 2, 0, 2]
 
 

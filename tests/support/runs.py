@@ -25,7 +25,13 @@ UMBEL = [sys.executable, "-m", "umbel"]
 CLIENT_DP = {"privacy.unit": "client", "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
 PROVIDER_DP = {**CLIENT_DP, "privacy.unit": "provider", "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
 UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed}
-UNEVEN = {"clients.count": 6, "clients.per_round": 2, "train.steps": 4, "speed.distribution": "exponential", "speed.slow_share": 0.34}
+UNEVEN = {
+    "clients.count": 6,
+    "clients.per_round": 2,
+    "train.steps": 4,
+    "speed.distribution": "exponential",
+    "speed.slow_share": 0.34,
+}
 FEDBUFF = UNEVEN | {"strategy.name": "fedbuff"}
 QUAFL = UNEVEN | {"strategy.name": "quafl"}
 LATTICE = {"uplink.codec": "lattice", "downlink.codec": "lattice"}

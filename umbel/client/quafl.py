@@ -131,7 +131,7 @@ class QuaflPipeline(Pipeline):
             return None
         state = load_state(self._path(site), version=STATE_FORMAT)
         models = {key: state[key] and Weights(**state[key]).to(self.blueprint.device) for key in ("offered", "mixed")}
-        return Standing(**state | models)
+        return Standing(**{**state, **models})
 
     def _save(self, site: str, standing: Standing) -> None:
         state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(standing).items()}

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from umbel.common.state import State
 
-POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query, and a SuperNode looks only every 3 s
+POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query
 
 
 class Clock(Protocol):
@@ -23,7 +23,7 @@ class Clock(Protocol):
 
 class WallClock:
     def __init__(self) -> None:
-        self.restore({})
+        self._woke, self._zero = 0.0, time.monotonic()
 
     def now(self) -> float:
         return time.monotonic() - self._zero
@@ -36,5 +36,5 @@ class WallClock:
         return {"now": self.now()}
 
     def restore(self, state: State) -> None:
-        self._woke: float = state.get("now", 0.0)
+        self._woke = state.get("now", 0.0)
         self._zero = time.monotonic() - self._woke

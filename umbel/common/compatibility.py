@@ -13,7 +13,9 @@ class AggregatorTraits(Protocol):
     def linear(self) -> bool: ...
 
 
-def check_pipeline(config: SharedConfig, *, strategy: StrategyName, uplink: Codec, downlink: Codec, continuous_inputs: bool) -> None:
+def check_pipeline(
+    config: SharedConfig, *, strategy: StrategyName, uplink: Codec, downlink: Codec, continuous_inputs: bool
+) -> None:
     """The rules about what a site does. Sites check them too, since they can't trust the server to."""
     links: list[tuple[str, LinkConfig, Codec]] = [
         ("uplink", config.uplink, uplink),

@@ -34,7 +34,9 @@ class TaskConfig(OpenSection):
 
 class ClientsConfig(Settings):
     count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
-    per_round: int | None = Field(None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all.")
+    per_round: int | None = Field(
+        None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all."
+    )
     partition: Literal["iid", "dirichlet", "shards", "natural"] = Field(
         "iid", description="How pooled data is dealt to simulated sites."
     )
@@ -102,7 +104,9 @@ class StrategyConfig(OpenSection):
     beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second decay.")
     eps: float = Field(1e-3, gt=0, description="Adam's floor under the root.")
     deadline: float | None = Field(None, gt=0, description="Seconds to wait for a site's reply. Unset: no limit.")
-    quorum: int | None = Field(None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`.")
+    quorum: int | None = Field(
+        None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`."
+    )
     join_timeout: float = Field(600.0, gt=0, description="Seconds to wait for real sites to connect.")
     concurrency: int | None = Field(None, ge=1, description="`fedbuff`: sites that train at once. Unset: all.")
     max_staleness: int | None = Field(

@@ -35,6 +35,7 @@ class TimedGrid(SimulatedGrid):
         self.probe, self.clock = inner.probe, self
         self._flights: dict[str, Flight] = {}  # by message id
         self._training: dict[str, str] = {}  # for each site, the id of its latest instruction to train
+        self._now = 0.0
         self.restore({})
 
     def now(self) -> float:
@@ -45,11 +46,13 @@ class TimedGrid(SimulatedGrid):
         self._now = max(self._now, min([until, *coming]))
 
     def state(self) -> State:
-        flights = [[flight.site, flight.training.hex(), flight.sent] for flight in self._flights.values() if flight.training]
+        flights = [
+            [flight.site, flight.training.hex(), flight.sent] for flight in self._flights.values() if flight.training
+        ]
         return {"now": self._now, "flights": flights, "contacts": self._contacts}
 
     def restore(self, state: State) -> None:
-        self._now: float = state.get("now", 0.0)
+        self._now = state.get("now", 0.0)
         # An instruction that is repeated after a resume has been on its way since it was first sent.
         self._sent_before = {(site, bytes.fromhex(token)): sent for site, token, sent in state.get("flights", [])}
         self._contacts: dict[str, tuple[int, float]] = state.get("contacts", {})  # QuAFL's last, by round and time

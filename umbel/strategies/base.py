@@ -1,6 +1,7 @@
 """What Umbel's Flower strategies share: the sites, the downlink, evaluation, and the checks on a reply."""
 
 import logging
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -67,6 +68,10 @@ class BaseStrategy(Strategy):
         self.budget = Budget(plan, ledger) if ledger else None
         self._open_exchange()
         self._prepare()
+
+    @abstractmethod
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+        """The next weights, and the round's figures."""
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

@@ -26,6 +26,13 @@ class FedBuffStrategy(BaseStrategy):
     second update from there would tell little more, and the noise of a private run is sized for one a round.
     """
 
+    def _prepare(self) -> None:
+        self._training = self._exchange
+        self._versions: dict[int, Weights] = {}  # by round: the weights that open calls train from
+        self._served: set[str] = set()  # sites that have been handed this round's weights
+        self._saved_calls: list[State] = []
+        self._spent: BudgetSpent | None = None
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
@@ -75,12 +82,6 @@ class FedBuffStrategy(BaseStrategy):
         self._saved_calls, device = state["calls"], self._blueprint.device
         self._versions = {int(number): Weights(**weights).to(device) for number, weights in state["versions"].items()}
 
-    def _prepare(self) -> None:
-        self._training = self._exchange
-        self._versions: dict[int, Weights] = {}  # by round: the weights that open calls train from
-        self._served: set[str] = set()  # sites that have been handed this round's weights
-        self._saved_calls: list[State] = []
-
     def _reopen(self) -> None:
         """Repeat the calls that were open at the checkpoint. A site that has done the work answers from its store."""
         members, bodies = {member.name: member for member in self._members}, dict[int, bytes]()
@@ -88,7 +89,9 @@ class FedBuffStrategy(BaseStrategy):
             instruction = Instruction.decode(saved["instruction"])
             if saved["site"] in members and instruction.plan == self._roster.plan_digest:
                 whole = partial(whole_model, self._blueprint.layout, self._versions[instruction.round])
-                body = saved["patches"] or bodies.get(instruction.round) or bodies.setdefault(instruction.round, whole())
+                body = (
+                    saved["patches"] or bodies.get(instruction.round) or bodies.setdefault(instruction.round, whole())
+                )
                 self._training.reopen(Call(members[saved["site"]], instruction, body, whole, saved["asked_at"]))
         self._saved_calls = []
 
@@ -124,7 +127,7 @@ class FedBuffStrategy(BaseStrategy):
             if self.budget:
                 self.budget.require({member.name: self._instruction(Action.TRAIN, self._round, member).token.hex()})
         except BudgetSpent as error:
-            self._spent: BudgetSpent | None = error
+            self._spent = error
             return False
         return True
 
@@ -136,7 +139,9 @@ class FedBuffStrategy(BaseStrategy):
         blueprint, limit = self._blueprint, self._config.strategy.max_staleness
         staleness = self._round - call.instruction.round
         if limit is not None and staleness > limit:
-            self._set_aside(self._round, call.site, f"its update is {staleness} rounds old, past strategy.max_staleness")
+            self._set_aside(
+                self._round, call.site, f"its update is {staleness} rounds old, past strategy.max_staleness"
+            )
             return
         context = blueprint.context(self._versions[call.instruction.round])
         try:

@@ -30,6 +30,12 @@ class QuaflStrategy(BaseStrategy):
     that. So a step keeps the mean of all the models whoever fails.
     """
 
+    def _prepare(self) -> None:
+        self._next_contact = 0.0
+        self._attempts: dict[str, int] = {}  # of this round's sites
+        self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the contacts that they led up to
+        self._distances = torch.empty(0, len(self._blueprint.layout.sizes), dtype=torch.float64)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
@@ -80,12 +86,6 @@ class QuaflStrategy(BaseStrategy):
     def restore(self, state: State) -> None:
         super().restore(state)
         self._next_contact, self._distances, self._paces = state["next_contact"], state["distances"], state["paces"]
-
-    def _prepare(self) -> None:
-        self._next_contact = 0.0
-        self._attempts: dict[str, int] = {}  # of this round's sites
-        self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the contacts that they led up to
-        self._distances = torch.empty(0, len(self._blueprint.layout.sizes), dtype=torch.float64)
 
     def _contact(self, number: int, member: Member) -> Message:
         blueprint, weights, attempt = self._blueprint, self._weights, self._attempts[member.name]

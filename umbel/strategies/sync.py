@@ -20,6 +20,9 @@ from umbel.strategies.updates import open_update
 class SyncStrategy(BaseStrategy):
     """Asks a sample of sites, waits for them, and takes one server step. Flower's own `start` can drive it too."""
 
+    def _prepare(self) -> None:
+        self._central_budget = self.budget if self._plan.privacy.unit == "client" else None
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
@@ -56,9 +59,6 @@ class SyncStrategy(BaseStrategy):
         if blueprint.sites_keep_state:
             self._accept(accepted)
         return self._conclude(self._step(aggregate, tally), tally, asked)
-
-    def _prepare(self) -> None:
-        self._central_budget = self.budget if self._plan.privacy.unit == "client" else None
 
     def _cohort(self, number: int, members: list[Member]) -> list[Member]:
         if not self._central_budget:

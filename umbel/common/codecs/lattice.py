@@ -36,7 +36,9 @@ class Lattice(Codec):
 
     bits: int = Field(8, ge=3, le=16, description="Bits for each entry.")
     margin: float = Field(2.0, ge=1, le=1000, description="The code's range, over the distance that is expected.")
-    step: float | None = Field(None, gt=0, description="A fixed step of the grid. Unset: each tensor's follows `margin`.")
+    step: float | None = Field(
+        None, gt=0, description="A fixed step of the grid. Unset: each tensor's follows `margin`."
+    )
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         sizes, steps = context.layout.sizes, self._steps(update, context)
