@@ -15,6 +15,7 @@ from umbel.common.errors import UsageError
 
 MIN_NOISE, MAX_NOISE = 0.01, 1e6
 _GRID_POINTS = 50_000
+_STRIDE = 16
 
 # The orders that a site's filter watches, fixed for good: choosing them after seeing the runs would be unsound.
 FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
@@ -81,9 +82,18 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant
     grid = 2.0 ** math.floor(math.log2(max(bound / max(1000, 100 * math.sqrt(rounds)), widest / _GRID_POINTS)))
     composed = None
     for release, count in releases:
-        part = _distribution(release, grid).self_compose(count)
+        part = _composed(release, grid, count)
         composed = part if composed is None else composed.compose(part)
     return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
+
+
+@lru_cache(maxsize=2 * _STRIDE)
+def _composed(release: Release, grid: float, count: int) -> Any:
+    """A run asks for each count in turn, and one more release is several times cheaper than starting afresh."""
+    one = _distribution(release, grid)
+    if count % _STRIDE == 0:
+        return one.self_compose(count)
+    return one if count == 1 else _composed(release, grid, count - 1).compose(one)
 
 
 @lru_cache(maxsize=16)
