@@ -8,9 +8,10 @@ from umbel.common.offline import stay_offline
 
 if TYPE_CHECKING:
     from umbel.api.federation import demo, provision, serve, site, status, submit
+    from umbel.api.models import evaluate, export, predict
     from umbel.api.privacy import privacy
     from umbel.api.result import Result
-    from umbel.api.runs import evaluate, resume, simulate
+    from umbel.api.runs import resume, simulate
     from umbel.common.codecs import Codec
     from umbel.common.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
@@ -29,6 +30,8 @@ __all__ = [
     "WireError",
     "demo",
     "evaluate",
+    "export",
+    "predict",
     "privacy",
     "provision",
     "recipes",
@@ -44,7 +47,8 @@ _HOMES = {
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
     "api.privacy": ("privacy",),
     "api.result": ("Result",),
-    "api.runs": ("evaluate", "resume", "simulate"),
+    "api.models": ("evaluate", "export", "predict"),
+    "api.runs": ("resume", "simulate"),
     "common.codecs": ("Codec",),
     "common.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),

@@ -1,4 +1,4 @@
-"""Simulating, resuming and evaluating."""
+"""Simulating and resuming."""
 
 import os
 from collections.abc import Mapping
@@ -10,8 +10,7 @@ from umbel.common.errors import UsageError
 from umbel.experiment import Experiment, Source, load_experiment
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
-from umbel.server.models import read_model
-from umbel.server.resuming import resumed_experiment, stored_experiment
+from umbel.server.resuming import resumed_experiment
 from umbel.server.workshop import Workshop, new_run
 from umbel.simulation.engines import engine_ready, open_grid
 
@@ -44,19 +43,6 @@ def resume(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, on_r
         sites, workshop = experiment.simulated_sites(), Workshop(experiment)
         with engine_ready(experiment.config):
             return _simulate(run, experiment, sites, workshop, on_round)
-
-
-def evaluate(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, best: bool = False) -> dict[str, float]:
-    """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole."""
-    run = RunFolder.open(Path(folder))
-    path = run.best_path if best else run.model_path
-    if not path.exists():
-        raise UsageError(f"{folder} has no {path.name} yet. Go on with `umbel resume {folder}`.")
-    experiment = stored_experiment(run, {**(overrides or {}), "evaluate.central": False, "evaluate.validation": 0})
-    blueprint = Workshop(experiment).blueprint
-    blueprint.layout.write(blueprint.model, read_model(blueprint, path, key="evaluate"))
-    data = blueprint.load("test") or experiment.training_data()
-    return blueprint.score(data, batch_size=experiment.config.evaluate.batch_size, prefix="test")
 
 
 def _simulate(

@@ -3,13 +3,14 @@
 import json
 import math
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
 import umbel
 from umbel.cli.display import out, progress, show_result, show_rows
-from umbel.cli.options import Experiment, Folder, Json, Out, Sets, overrides
+from umbel.cli.options import Best, Experiment, Folder, Json, Out, Sets, overrides
 
 app = typer.Typer()
 
@@ -46,11 +47,35 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
 def evaluate(
     folder: Folder,
     sets: Sets = None,
-    best: Annotated[bool, typer.Option("--best", help="Score the best round's model, not the last.")] = False,
+    best: Best = False,
     as_json: Json = False,
 ) -> None:
     """Score a run's model. --set task.path=DIR scores other data."""
     _show(umbel.evaluate(folder, overrides=overrides(sets), best=best), as_json)
+
+
+@app.command()
+def predict(
+    folder: Folder,
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help="A file, or a folder of them.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="An empty folder. Default: predictions/.")] = None,
+    sets: Sets = None,
+    best: Best = False,
+) -> None:
+    """Apply a run's model to new data, and list the files written."""
+    print(*umbel.predict(folder, source, out=out, overrides=overrides(sets), best=best), sep="\n")
+
+
+@app.command()
+def export(
+    folder: Folder,
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="An empty folder. Default: export/.")] = None,
+    merged: Annotated[bool, typer.Option("--merged", help="Fold the LoRA adapters into the weights.")] = False,
+    sets: Sets = None,
+    best: Best = False,
+) -> None:
+    """Write a run's model so that it loads without the run folder."""
+    print(umbel.export(folder, out=out, merged=merged, overrides=overrides(sets), best=best))
 
 
 @app.command()

@@ -12,6 +12,9 @@ class AggregatorTraits(Protocol):
     @property
     def linear(self) -> bool: ...
 
+    @property
+    def refactors(self) -> bool: ...
+
 
 def check_pipeline(
     config: SharedConfig, *, strategy: StrategyName, uplink: Codec, downlink: Codec, continuous_inputs: bool
@@ -94,6 +97,17 @@ def check_aggregation(config: Config, aggregator: AggregatorTraits) -> None:
             f"QuAFL's own rule keeps the mean of all the models, and strategy.{key} would change that rule.",
             f"strategy.{key}={value}, or strategy.name=fedbuff",
         )
+    rule = f"strategy.aggregate = {strategy.aggregate!r}"
+    _refuse_if(
+        aggregator.refactors and (not config.lora.rank or config.lora.freeze_a),
+        f"{rule} needs adapters of which both factors train. With a frozen A, or none, the mean is exact.",
+        "strategy.aggregate=mean",
+    )
+    _refuse_if(
+        aggregator.refactors and strategy.name == "fedbuff",
+        f"{rule} gives the factors a new basis in each round, and FedBuff's late updates are in an old one.",
+        "strategy.aggregate=mean, or strategy.name=sync",
+    )
     _refuse_if(
         unit == "client" and not aggregator.linear,
         f"Client-level noise is sized for a sum, and one site can move strategy.aggregate = {strategy.aggregate!r} "

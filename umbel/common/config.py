@@ -29,7 +29,7 @@ class OpenSection(Settings):
 
 
 class TaskConfig(OpenSection):
-    name: str = Field(description="`image`, or `package.module:MyTask`.")
+    name: str = Field(description="`image`, `segmentation`, or `package.module:MyTask`.")
 
 
 class ClientsConfig(Settings):
@@ -92,9 +92,38 @@ class TrainConfig(Settings):
         return self.steps or (self.epochs or 1) * -(-examples // self.batch_size)
 
 
+class LoraConfig(Settings):
+    rank: int | None = Field(None, ge=1, le=1024, description="The adapters' rank. Unset: no adapters.")
+    alpha: float | None = Field(
+        None, gt=0, description="An adapter's output is scaled by `alpha / rank`. Unset: `rank`."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="On an adapter's input.")
+    targets: tuple[str, ...] | None = Field(
+        None, min_length=1, description="Layers to adapt, by the ends of their names. Unset: the task's choice, or all."
+    )
+    train: tuple[str, ...] | None = Field(
+        None, description="Modules that train whole beside the adapters, named alike. Unset: the task's choice."
+    )
+    dora: bool = Field(False, description="Learn each output's magnitude apart from its direction (Liu et al. 2024).")
+    freeze_a: bool = Field(False, description="Train and send only B, so that the plain mean is exact.")
+    adapters: int = Field(
+        1, ge=1, le=64, description="Adapters for each layer, mixed by weights that stay at the site."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.dora and self.adapters > 1:
+            raise ValueError("DoRA's magnitudes would depend on each site's mixing weights; set lora.adapters=1")
+        if not self.rank and (given := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"lora.{next(iter(given))} does nothing without lora.rank; set the rank or drop it")
+        return self
+
+
 class StrategyConfig(OpenSection):
     name: StrategyName = Field("sync", description="How rounds are run.")
-    aggregate: str = Field("mean", description="`mean`, `median`, `trimmed-mean`, or `package.module:MyAggregator`.")
+    aggregate: str = Field(
+        "mean", description="`mean`, `median`, `trimmed-mean`, `lora-svd`, or `package.module:MyAggregator`."
+    )
     weighting: Literal["examples", "uniform"] | None = Field(
         None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
     )
@@ -241,6 +270,7 @@ class SharedConfig(Settings):
     task: TaskConfig
     clients: ClientsConfig = ClientsConfig()
     train: TrainConfig = TrainConfig()
+    lora: LoraConfig = LoraConfig()
     uplink: LinkConfig = LinkConfig()
     downlink: LinkConfig = LinkConfig()
     privacy: PrivacyConfig = PrivacyConfig()

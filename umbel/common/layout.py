@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -37,6 +38,14 @@ class Weights:
 
     def to(self, device: torch.device) -> "Weights":
         return Weights(self.vector.to(device), [buffer.to(device) for buffer in self.buffers])
+
+
+class Factors(NamedTuple):
+    """One LoRA adapter: the places of A and B among the shared parameters, and its rows of A."""
+
+    a: int
+    b: int
+    rows: slice
 
 
 class Layout:

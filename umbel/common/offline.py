@@ -1,4 +1,4 @@
-"""The switches that stop Flower and Ray from calling hosts that the user never named."""
+"""The switches that stop libraries from calling hosts that the user never named."""
 
 import os
 
@@ -6,6 +6,7 @@ OFFLINE = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
 }
 

@@ -38,6 +38,8 @@ def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         if value is not None and value != section.get(name, _default(key)):
             for outdated in _outdated(key, value, section):
                 section.pop(outdated, None)
+        if key == "lora.rank" and value is None:
+            section.clear()
     for pair in _ALTERNATIVES:
         for key, other in (pair, pair[::-1]):
             if overrides.get(key) is not None:

@@ -58,6 +58,16 @@ def load_state(path: Path, *, version: int) -> State:
         raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
 
 
+def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> bytes:
+    """Plain safetensors. Tied tensors stand under each of their names, so `load_state_dict` takes them as they are."""
+    tensors = {
+        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in state_dict.items()
+        if isinstance(value, Tensor)
+    }
+    return safetensors.torch.save(tensors, {"format": "pt", **metadata})
+
+
 def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
     checksum = zlib.crc32(tree.encode())
     for key in sorted(tensors):

@@ -81,6 +81,8 @@ class RunFolder:
 
     def write_config(self, config: Config) -> None:
         table = config.table() | ({} if config.privacy.on else {"privacy": {"unit": "none"}})
+        if not config.lora.rank:
+            del table["lora"]
         write_atomic(self._config_path, tomli_w.dumps({"format": CONFIG_FORMAT, **table}).encode())
 
     def status(self) -> Record:

@@ -13,7 +13,7 @@ from flwr.serverapp import Grid
 
 from umbel.common.clock import Clock
 from umbel.common.errors import RunError, UmbelError, UsageError
-from umbel.common.files import write_atomic
+from umbel.common.files import safe_name, write_atomic
 from umbel.common.layout import Weights
 from umbel.common.privacy.ledger import Ledger
 from umbel.common.settings import suggest
@@ -51,6 +51,10 @@ class Coordinator:
         self._round, self._best = 0, dict[str, Any]()
         if checkpoint:
             require_same_experiment(checkpoint["config"], self._config)
+            if checkpoint["fingerprint"] != workshop.blueprint.fingerprint:
+                raise UsageError(
+                    "The model's tensors or its frozen weights are not those that this run began with. Restore them."
+                )
             self._round, self._best = checkpoint["round"], checkpoint["best"]
             self._weights = Weights(**checkpoint["weights"]).to(workshop.blueprint.device)
         else:
@@ -104,6 +108,8 @@ class Coordinator:
             raise
         finally:
             self._conclude(state, message)
+        for name, picture in self._workshop.overlays(self._weights).items():
+            write_atomic(self._run.path / "overlays" / f"{safe_name(name)}.png", picture)
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy, run = self._strategy, self._run
@@ -131,6 +137,7 @@ class Coordinator:
         run.log_participation(number, self._journal.participation, secret=self._secret)
         run.log_metrics(record)
         progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
+        progress["fingerprint"] = self._workshop.blueprint.fingerprint
         run.commit({**progress, "weights": vars(weights), "strategy": strategy.state()})
         self._round, self._weights = number, weights
         self._write_models()

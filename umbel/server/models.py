@@ -1,4 +1,4 @@
-"""Model files: a whole `state_dict` in safetensors, which plain PyTorch loads."""
+"""Model files: a `state_dict` in safetensors, which plain PyTorch loads."""
 
 from pathlib import Path
 
@@ -9,19 +9,21 @@ from torch import Tensor
 
 from umbel.common.binary import all_finite
 from umbel.common.errors import UsageError
-from umbel.common.layout import Weights
+from umbel.common.layout import Weights, find
+from umbel.common.state import dump_tensors
 from umbel.tasks.blueprint import Blueprint
 
 
 def dump_model(blueprint: Blueprint, weights: Weights) -> bytes:
-    """Tied tensors stand under each of their names, so that `load_state_dict` takes the file as it is."""
-    blueprint.layout.write(blueprint.model, weights)
-    tensors = {
-        name: value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in blueprint.model.state_dict().items()
-        if isinstance(value, Tensor)
-    }
-    return safetensors.torch.save(tensors, {"format": "pt"})
+    """A frozen base that is pretrained or under adapters is left out, and the model's fingerprint stands for it."""
+    model, layout = blueprint.model, blueprint.layout
+    layout.write(model, weights)
+    tensors = model.state_dict(keep_vars=True)
+    if not (layout.frozen and (blueprint.task.pretrained_keys or blueprint.config.lora.rank)):
+        return dump_tensors(tensors)
+    frozen = set(map(id, find(model, layout.frozen)))
+    trained = {name: value for name, value in tensors.items() if id(value) not in frozen}
+    return dump_tensors(trained, fingerprint=blueprint.fingerprint.hex())
 
 
 def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
@@ -29,6 +31,8 @@ def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
     path = path / "model.safetensors" if path.is_dir() else path
     try:
         tensors = safetensors.torch.load_file(path)
+        with safetensors.safe_open(path, "pt") as file:
+            fingerprint = (file.metadata() or {}).get("fingerprint")
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"{key}: {path} is not a readable safetensors file ({error}).") from None
     own = {
@@ -53,6 +57,10 @@ def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
             raise UsageError(
                 f"{key}: {path} has other values for {slot.name}, which is frozen and so never sent to sites."
             )
+    if fingerprint not in (None, blueprint.fingerprint.hex()):
+        raise UsageError(
+            f"{key}: {path} was trained on other frozen weights. Use the base, seed and settings that made it."
+        )
     vector = torch.cat([given[id(own[slot.name])].reshape(-1).to(layout.dtype) for slot in layout.shared])
     if not all_finite(vector):
         raise UsageError(f"{key}: {path} holds weights that are not finite.")

@@ -1,6 +1,9 @@
 """The server's own copy of the model, and its data for evaluation."""
 
+import io
 import os
+
+import torch
 
 from umbel.common.devices import pick_device
 from umbel.common.errors import UsageError
@@ -33,10 +36,9 @@ class Workshop:
             self._sets["val"] = data, kept
         if config.evaluate.central:
             if not (test := self.blueprint.load("test")):
-                raise UsageError(
-                    f"The task found no test data in {self.blueprint.task.path}. "
-                    "Add some, or set evaluate.central=false."
-                )
+                task = self.blueprint.task
+                remedy = " or ".join([*(f"task.{key}" for key in sorted(task.split_keys)), "evaluate.central=false"])
+                raise UsageError(f"The task found no test data in {task.path}. Add some, or set {remedy}.")
             self._sets["test"] = test, None
 
     def first_weights(self) -> Weights:
@@ -53,6 +55,19 @@ class Workshop:
         for prefix, (data, indices) in self._sets.items():
             figures |= self.blueprint.score(data, indices, batch_size=self.config.evaluate.batch_size, prefix=prefix)
         return figures
+
+    def overlays(self, weights: Weights) -> dict[str, bytes]:
+        """The task's pictures of the test split, as PNG."""
+        blueprint, pictures = self.blueprint, {}
+        if "test" in self._sets:
+            blueprint.layout.write(blueprint.model, weights)
+            with torch.no_grad():
+                for name, picture in blueprint.task.overlays(
+                    blueprint.model.eval(), self._sets["test"][0].examples
+                ).items():
+                    picture.save(content := io.BytesIO(), "PNG")
+                    pictures[name] = content.getvalue()
+        return pictures
 
 
 def new_run(experiment: Experiment, out: str | os.PathLike[str] | None) -> tuple[RunFolder, Workshop]:

@@ -20,6 +20,7 @@ from umbel.common.seeding import Part, numpy_generator
 from umbel.common.state import State
 from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.strategies.aggregators import AGGREGATORS
+from umbel.strategies.aggregators.base import Accumulator, Parameters
 from umbel.strategies.budget import Budget
 from umbel.strategies.downlink import Downlink
 from umbel.strategies.exchange import Call, Exchange, Member
@@ -141,6 +142,10 @@ class BaseStrategy(Strategy):
     def _sample(self, members: Sequence[Member], size: int, *key: Part) -> list[Member]:
         generator = numpy_generator(self._plan.seed, *key, "sample")
         return [members[index] for index in sorted(generator.choice(len(members), min(size, len(members)), False))]
+
+    def _tally(self, vectors: Accumulator | None = None) -> Tally:
+        parameters = Parameters(self._blueprint.layout, self._downlink.reference.vector, self._blueprint.adapters)
+        return Tally(self._plan, vectors or self._aggregator.begin_parameters(parameters), self._aggregator.begin())
 
     def _open_exchange(self) -> None:
         self._exchange = Exchange(self._journal, self._clock, deadline=self._config.strategy.deadline)

@@ -49,7 +49,7 @@ class FedBuffStrategy(BaseStrategy):
         return self._arrivals(grid) if self._exchange is self._training else super().collect(grid)
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        tally = Tally(self._plan, self._aggregator.begin(), self._aggregator.begin())
+        tally = self._tally()
         for message in replies:
             call, reply = self._training.read(message)
             self._close(call)

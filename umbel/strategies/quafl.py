@@ -50,7 +50,7 @@ class QuaflStrategy(BaseStrategy):
         return [self._contact(server_round, member) for member in cohort]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        tally = Tally(self._plan, self._aggregator.begin(), self._aggregator.begin())
+        tally = self._tally()
         accepted, distances, misses = [], [], 0
         for call, reply in self._good(server_round, replies, also=Status.MISSED):
             try:

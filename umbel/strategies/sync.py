@@ -9,11 +9,9 @@ from umbel.common.errors import WireError
 from umbel.common.privacy.mechanism import PrivateSum
 from umbel.common.privacy.randomness import SecureGenerator, privacy_key
 from umbel.common.wire import Action
-from umbel.strategies.aggregators import Accumulator
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.budget import EVERYONE
 from umbel.strategies.exchange import Member
-from umbel.strategies.tally import Tally
 from umbel.strategies.updates import open_update
 
 
@@ -39,7 +37,7 @@ class SyncStrategy(BaseStrategy):
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
         blueprint, reference = self._blueprint, self._downlink.reference
         context = blueprint.context(reference)
-        tally, accepted = Tally(self._plan, self._begin(server_round), self._aggregator.begin()), []
+        tally, accepted = self._tally(self._private_sum(server_round)), []
         for call, reply in self._good(server_round, replies):
             try:
                 update, changes = open_update(reply, blueprint, context, reference.buffers)
@@ -67,8 +65,8 @@ class SyncStrategy(BaseStrategy):
         rate = self._central_budget.mechanism.sample_rate
         return [members[index] for index in generator.poisson_sample(len(members), rate)]
 
-    def _begin(self, number: int) -> Accumulator:
+    def _private_sum(self, number: int) -> PrivateSum | None:
         if not self._central_budget:
-            return self._aggregator.begin()
+            return None
         noise = SecureGenerator(privacy_key(self._plan, number), "noise")
         return PrivateSum(self._central_budget.mechanism, noise, self._weights.vector)

@@ -40,4 +40,5 @@ class Tally:
             record["staleness"] = round(sum(used.staleness for used in self.used) / len(self), 3)
         for name, mean in self._figures.result().items():
             record[name if name in ("lr", "cosine") else f"train_{name}"] = mean
+        record.update(getattr(self.vectors, "figures", {}))
         return record

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from numpy.typing import NDArray
+from PIL import Image
 from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset, default_collate
@@ -15,7 +16,9 @@ from torch.utils.data import TensorDataset, default_collate
 from umbel.common.catalog import Plugin
 from umbel.common.codecs import SyntheticShape
 from umbel.common.errors import UsageError
+from umbel.common.files import write_atomic
 from umbel.common.overrides import is_path_key
+from umbel.common.state import dump_tensors
 
 Split = Literal["train", "test"]
 Column = Sequence[Any] | NDArray[Any] | Tensor
@@ -55,6 +58,8 @@ class Task(Plugin):
     site_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that name pretrained models, which a site's file must allow.
     pretrained_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys that say how this data is split, and so don't apply when a model is scored on other data.
+    split_keys: ClassVar[frozenset[str]] = frozenset()
 
     path: Path | None = Field(None, description="Where the data is.")
 
@@ -117,6 +122,26 @@ class Task(Plugin):
     def site_only(self, model: nn.Module) -> Collection[str]:
         """Names in the model's `state_dict` that each site trains for itself and never sends."""
         return ()
+
+    def lora_targets(self, model: nn.Module) -> Collection[str]:
+        """The layers that get adapters unless `lora.targets` is set, by the ends of their names. Empty: all."""
+        return ()
+
+    def beside_lora(self, model: nn.Module) -> Collection[str]:
+        """The modules and parameters that train whole beside the adapters, unless `lora.train` is set."""
+        return ()
+
+    def overlays(self, model: nn.Module, examples: Any) -> Mapping[str, Image.Image]:
+        """A few named pictures of the model's work on test examples, for the run folder."""
+        return {}
+
+    def predict(self, model: nn.Module, source: Path, out: Path) -> Iterable[Path]:
+        """For `umbel predict`: apply the model to a file or a folder, write into `out`, and give the files written."""
+        raise UsageError(f"{type(self).__name__} has no predict method. Write one, or use `umbel export`.")
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        """For `umbel export`: write the model, which has no adapters by now, into `folder`."""
+        write_atomic(folder / "model.safetensors", dump_tensors(model.state_dict()))
 
     def synthetic_shape(self) -> SyntheticShape | None:
         """With `continuous_inputs`: the shape of one input to the model, and the number of classes that it scores."""

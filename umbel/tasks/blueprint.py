@@ -15,7 +15,7 @@ from umbel.common.errors import UsageError
 from umbel.common.layout import Layout, Weights
 from umbel.common.privacy.batchnorm import to_groupnorm
 from umbel.common.seeding import Part, seeded_globals, torch_generator
-from umbel.tasks import TASKS
+from umbel.tasks import TASKS, lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.partition import Indices
 
@@ -54,8 +54,14 @@ class Blueprint:
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
         if config.privacy.batchnorm == "groupnorm":
             to_groupnorm(model)
+        if config.lora.rank:
+            with seeded_globals(config.seed, "lora"):
+                lora.add_adapters(
+                    model, config.lora, targets=self.task.lora_targets(model), beside=self.task.beside_lora(model)
+                )
         self.model = model.to(device)
-        self.layout = Layout(model, site_only=self.task.site_only(model))
+        self.layout = Layout(model, site_only=[*self.task.site_only(model), *lora.mixing_weights(model)])
+        self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
         check_model(config, self.layout, uplink=self.uplink, downlink=self.downlink)
         self.fingerprint = self.layout.fingerprint(model)
         self.initial = self.layout.read(model)

@@ -4,22 +4,21 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
 from umbel.tasks.base import Data, Split
+from umbel.tasks.folders import PICTURE_ENDINGS, files_below, name_of, open_picture, subfolder, subfolders, visible
 
 logger = logging.getLogger(__name__)
 
 MAX_PIXEL_BYTES = 16 << 30
-_ENDINGS = {".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
 _LARGEST_DEFAULT_SIDE = 224
 _SURVEYED = 256
 
@@ -39,7 +38,7 @@ def survey(root: Path) -> tuple[tuple[str, ...], tuple[int, int], int]:
     sizes: Counter[tuple[int, int]] = Counter()
     grey = True
     for entry in entries[:: max(1, len(entries) // _SURVEYED)]:
-        with _opened(entry.path) as image:
+        with open_picture(entry.path) as image:
             sizes[image.height, image.width] += 1
             grey = grey and Image.getmodebase(image.mode) == "L" and image.mode != "P"
     height, width = sizes.most_common(1)[0][0]
@@ -66,7 +65,7 @@ def load(
         raise UsageError(f"{len(entries)} images of {shape} take over 16 GiB of memory. Lower task.size.")
     pixels = torch.empty(len(entries), *shape, dtype=torch.uint8)
     for row, entry in zip(pixels, entries, strict=True):
-        row.copy_(_read(entry.path, shape))
+        row.copy_(read(entry.path, shape))
     labels = torch.tensor([numbers[entry.label] for entry in entries])
     sites, providers = [entry.site for entry in entries], [entry.provider for entry in entries]
     by_provider = by_provider and split == "train"
@@ -83,62 +82,26 @@ def load(
 def _entries(root: Path, split: Split) -> list[_Entry]:
     if not root.is_dir():
         raise UsageError(f"task.path: {root} is not a folder. Point it at the one that holds train/ and test/.")
-    if own := _child(root, split):
+    if own := subfolder(root, split):
         return list(_images(own, None))
-    if split == "test" and _child(root, "train"):
+    if split == "test" and subfolder(root, "train"):
         return []
-    at_sites = [(folder, _name(site)) for site in _folders(root) if (folder := _child(site, split))]
-    if at_sites or split == "train" or any(_child(site, "train") for site in _folders(root)):
+    at_sites = [(folder, name_of(site)) for site in subfolders(root) if (folder := subfolder(site, split))]
+    if at_sites or split == "train" or any(subfolder(site, "train") for site in subfolders(root)):
         return [entry for folder, site in at_sites for entry in _images(folder, site)]
     return list(_images(root, None))  # class folders with no splits are all for testing
 
 
 def _images(folder: Path, site: str | None) -> Iterator[_Entry]:
-    for label in _folders(folder):
-        for child in _visible(label):
-            provider = _name(child) if child.is_dir() else None
-            yield from (_Entry(path, _name(label), site, provider) for path in _files(child))
+    for label in subfolders(folder):
+        for child in visible(label):
+            provider = name_of(child) if child.is_dir() else None
+            yield from (_Entry(path, name_of(label), site, provider) for path in files_below(child, PICTURE_ENDINGS))
 
 
-def _files(path: Path) -> Iterator[Path]:
-    if path.is_dir():
-        for child in _visible(path):
-            yield from _files(child)
-    elif path.suffix.lower() in _ENDINGS:
-        yield path
-
-
-def _visible(folder: Path) -> list[Path]:
-    try:
-        return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))), key=_name)
-    except OSError as error:
-        raise UsageError(f"Can't read {folder}: {error.strerror}.") from None
-
-
-def _folders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
-
-
-def _child(folder: Path, name: str) -> Path | None:
-    return next((path for path in _visible(folder) if path.name.lower() == name and path.is_dir()), None)
-
-
-def _name(path: Path) -> str:
-    return unicodedata.normalize("NFC", path.name)  # macOS stores accents apart from their letters
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield ImageOps.exif_transpose(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"{path} is not a readable image ({error}). Replace or remove it.") from None
-
-
-def _read(path: Path, shape: tuple[int, int, int]) -> torch.Tensor:
+def read(path: Path, shape: tuple[int, int, int]) -> torch.Tensor:
     channels, height, width = shape
-    with _opened(path) as image:
+    with open_picture(path) as image:
         if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)

@@ -1,6 +1,6 @@
 """The `image` task."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +15,10 @@ from umbel.common.codecs import SyntheticShape
 from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
 from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.folders import PICTURE_ENDINGS, files_below
 from umbel.tasks.image import benchmarks, folder, models
 from umbel.tasks.image.benchmarks import Spec
+from umbel.tasks.tables import write_json_lines
 
 
 class ImageTask(Task):
@@ -100,6 +102,17 @@ class ImageTask(Task):
             "loss": cross_entropy(logits, labels),
             "accuracy": int((logits.argmax(1) == labels).sum()) / len(labels),
         }
+
+    def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
+        if not (paths := list(files_below(source, PICTURE_ENDINGS))):
+            raise UsageError(f"{source} is no picture, and holds none.")
+        (mean, scale), device, lines = self._normalisation, next(model.parameters()).device, []
+        for path in paths:
+            pixels = (folder.read(path, self._spec.shape).float() - mean) * scale
+            confidence, label = model(pixels[None].to(device))[0].float().softmax(0).max(0)
+            name = self.classes[int(label)] if self.classes else int(label)
+            lines.append({"image": str(path), "class": name, "confidence": round(float(confidence), 4)})
+        yield write_json_lines(out / "classes.jsonl", lines)
 
     def synthetic_shape(self) -> SyntheticShape:
         return SyntheticShape(self._spec.shape, self._spec.classes)

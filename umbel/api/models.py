@@ -1,0 +1,90 @@
+"""Using a run's model: scoring it, predicting with it, and taking it out of Umbel."""
+
+import itertools
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from umbel.common.errors import UsageError
+from umbel.common.files import make_folder
+from umbel.server.folder import RunFolder
+from umbel.server.models import read_model
+from umbel.server.resuming import stored_experiment
+from umbel.server.workshop import Workshop
+from umbel.tasks import TASKS, Task, lora
+
+PathLike = str | os.PathLike[str]
+Overrides = Mapping[str, Any] | None
+
+
+def evaluate(folder: PathLike, *, overrides: Overrides = None, best: bool = False) -> dict[str, float]:
+    """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole."""
+    workshop = _trained(folder, overrides, best)
+    blueprint, config = workshop.blueprint, workshop.config
+    if not (data := blueprint.load("test") or blueprint.load("train")):
+        raise UsageError(f"The task found no data in {blueprint.task.path}. Check task.path.")
+    return blueprint.score(data, batch_size=config.evaluate.batch_size, prefix="test")
+
+
+def predict(
+    folder: PathLike, source: PathLike, *, out: PathLike | None = None, overrides: Overrides = None, best: bool = False
+) -> list[Path]:
+    """Apply a run's model to a file or a folder, and return the files written. They go in `predictions` by default."""
+    out = _free_folder(out, "predictions")
+    if not Path(source).exists():
+        raise UsageError(f"{source} doesn't exist.")
+    blueprint = _trained(folder, overrides, best).blueprint
+    with torch.no_grad():
+        return list(blueprint.task.predict(blueprint.model.eval(), Path(source), out))
+
+
+def export(
+    folder: PathLike,
+    *,
+    out: PathLike | None = None,
+    merged: bool = False,
+    overrides: Overrides = None,
+    best: bool = False,
+) -> Path:
+    """Write a run's model so that it loads without the run. Under LoRA that is `base` and `adapter`, unless `merged`."""
+    out = _free_folder(out, "export")
+    blueprint = _trained(folder, overrides, best).blueprint
+    model, config = blueprint.model.cpu().eval(), blueprint.config.lora
+    make_folder(out.parent)
+    with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
+        whole = base = Path(scratch, "whole")
+        if config.rank:
+            if not merged:
+                lora.save_adapter(model, config, whole / "adapter")
+                base = whole / "base"
+            lora.remove_adapters(model, merge=merged)
+        make_folder(base)
+        blueprint.task.export(model, base)
+        whole.replace(out)
+    return out
+
+
+def _trained(folder: PathLike, overrides: Overrides, best: bool) -> Workshop:
+    run, changes = RunFolder.open(Path(folder)), dict(overrides or {})
+    path, task = run.best_path if best else run.model_path, run.config().task
+    if not path.exists():
+        raise UsageError(f"{folder} has no {path.name} yet. Go on with `umbel resume {folder}`.")
+    changes |= {"evaluate.central": False, "evaluate.validation": 0}
+    if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
+        changes = {f"task.{key}": None for key in TASKS.builtin.get(task.name, Task).split_keys} | changes
+    workshop = Workshop(stored_experiment(run, changes))
+    workshop.blueprint.layout.write(workshop.blueprint.model, read_model(workshop.blueprint, path, key="The run"))
+    return workshop
+
+
+def _free_folder(out: PathLike | None, name: str) -> Path:
+    """`out` if it is empty, or without one a new folder here."""
+    numbered = (Path(f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+    path = Path(out) if out is not None else next(path for path in numbered if not path.exists())
+    if path.exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise UsageError(f"{path} is not an empty folder. Choose another --out.")
+    return path.resolve()

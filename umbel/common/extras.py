@@ -1,0 +1,13 @@
+"""Libraries that only some tasks need."""
+
+import importlib
+from typing import Any
+
+from umbel.common.errors import UsageError
+
+
+def require(module: str, *, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(f"This needs {error.name}. Install it with: pip install 'umbel[{extra}]'") from None

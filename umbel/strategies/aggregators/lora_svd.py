@@ -1,0 +1,92 @@
+"""The best low-rank form of the mean of the sites' adapters (FLAP-SAM, Asokan et al. 2024)."""
+
+import math
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from umbel.common.layout import Factors
+from umbel.strategies.aggregators.base import Accumulator, Aggregator, Parameters
+from umbel.strategies.aggregators.mean import RunningMean
+
+_NULL = 1e-7  # a singular value this far under the largest is float32's rounding
+
+Pair = tuple[Tensor, Tensor]  # B and A, as matrices
+
+
+class LoraSvd(Aggregator):
+    """Averages the products B A, which the mean of the factors doesn't. Everything else gets the weighted mean."""
+
+    name: ClassVar[str] = "lora-svd"
+    refactors: ClassVar[bool] = True
+
+    def begin(self) -> Accumulator:
+        return RunningMean()
+
+    def begin_parameters(self, parameters: Parameters) -> Accumulator:
+        return _Products(parameters)
+
+
+class _Products:
+    def __init__(self, parameters: Parameters) -> None:
+        self._parameters, self._mean = parameters, RunningMean()
+        self._sites: list[tuple[Tensor, float]] = []
+        self.figures: dict[str, float] = {}
+
+    def add(self, update: Tensor, weight: float) -> None:
+        self._mean.add(update, weight)
+        self._sites.append((update, weight))
+
+    def result(self) -> Tensor:
+        layout, reference, adapters = self._parameters
+        result, lost, whole = self._mean.result(), 0.0, 0.0
+        before, after = layout.split(reference), layout.split(result)
+        updates = [layout.split(update) for update, _ in self._sites]
+        weights = [weight / self._mean.weight for _, weight in self._sites]
+        for adapter in adapters:
+            old_b, old_a = (factor.double() for factor in _pair(before, adapter))
+            pairs = [(old_b + b, old_a + a) for b, a in (_pair(update, adapter) for update in updates)]
+            new, values = best_pair(pairs, weights, (old_b, old_a))
+            for target, factor, old in zip(_pair(after, adapter), new, (old_b, old_a), strict=True):
+                target.copy_(factor - old)
+            lost += float(values[len(old_a) :].square().sum())
+            whole += float(values.square().sum())
+        self.figures["truncation_error"] = float(f"{math.sqrt(lost / whole):.4g}") if whole else 0.0
+        return result
+
+
+def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tuple[Pair, Tensor]:
+    """The pair of `old`'s rank that is nearest to the weighted sum of the products, and the sum's singular values.
+
+    The singular values go into B, and A gets orthogonal rows of its old length. That is how an adapter starts, so
+    the first round makes no jump, and a direction with no weight stays trainable. The pair is then rotated onto
+    `old`, or optimisers' states and residuals would point the wrong way.
+    """
+    old_b, old_a = old
+    rank = len(old_a)
+    wide_b = torch.cat([b * weight for (b, _), weight in zip(pairs, weights, strict=True)], dim=1)
+    tall_a = torch.cat([a for _, a in pairs])
+    reflectors, scales = torch.geqrf(tall_a.T)
+    upper_a = reflectors[: len(scales)].triu()
+    _, values, right = torch.linalg.svd(torch.linalg.qr(wide_b, mode="r").R @ upper_a.T, full_matrices=False)
+    right = right[: int((values[:rank] > _NULL * values[0]).sum())]
+    rows = torch.ormqr(reflectors, scales, _padded(right.T, len(reflectors))).T
+    b = _padded((wide_b @ (tall_a @ rows.T)).T, rank).T
+    if len(rows) < rank:  # the spare rows stay as near to the old ones as they can
+        spare = torch.linalg.svd(old_a - old_a @ rows.T @ rows, full_matrices=False).Vh
+        rows = _padded(torch.cat([rows, spare])[:rank], rank)
+    length = float(old_a.norm()) / math.sqrt(rank) or 1.0
+    b, a = b / length, rows * length
+    left, _, right = torch.linalg.svd(old_a @ a.T + old_b.T @ b)
+    rotation = left @ right
+    return (b @ rotation.T, rotation @ a), values
+
+
+def _pair(tensors: Sequence[Tensor], adapter: Factors) -> Pair:
+    return tensors[adapter.b].flatten(1)[:, adapter.rows], tensors[adapter.a].flatten(1)[adapter.rows]
+
+
+def _padded(matrix: Tensor, height: int) -> Tensor:
+    return torch.nn.functional.pad(matrix, (0, 0, 0, height - len(matrix)))

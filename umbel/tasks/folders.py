@@ -1,0 +1,50 @@
+"""Users' folders and pictures, as every task reads them."""
+
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from PIL import Image, ImageOps
+
+from umbel.common.errors import UsageError
+
+PICTURE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+
+
+def visible(folder: Path) -> list[Path]:
+    """In the same order on every machine, and without what operating systems leave behind."""
+    try:
+        return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))), key=name_of)
+    except OSError as error:
+        raise UsageError(f"Can't read {folder}: {error.strerror}.") from None
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.is_dir()]
+
+
+def subfolder(folder: Path, name: str) -> Path | None:
+    """Whatever its case."""
+    return next((path for path in visible(folder) if path.name.lower() == name.lower() and path.is_dir()), None)
+
+
+def files_below(path: Path, endings: tuple[str, ...]) -> Iterator[Path]:
+    if path.is_dir():
+        for child in visible(path):
+            yield from files_below(child, endings)
+    elif path.name.lower().endswith(endings):
+        yield path
+
+
+def name_of(path: Path) -> str:
+    return unicodedata.normalize("NFC", path.name)  # macOS stores accents apart from their letters
+
+
+@contextmanager
+def open_picture(path: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(path) as image:
+            yield ImageOps.exif_transpose(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UsageError(f"{path} is not a readable image ({error}). Replace or remove it.") from None

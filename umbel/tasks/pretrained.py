@@ -1,0 +1,35 @@
+"""Pretrained models, from a folder or from Hugging Face's hub."""
+
+from pathlib import Path
+from typing import Any
+
+from umbel.common.errors import UsageError
+from umbel.common.extras import require
+
+
+def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **options: Any) -> Any:
+    """Load with the `transformers` class named `kind`. A copy on this machine is taken without asking the hub."""
+    transformers = require("transformers", extra=extra)
+    transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
+    if isinstance(source, Path) and not source.is_dir():
+        raise UsageError(f"{key}: {source} is not a folder. Point it at one that `save_pretrained` wrote.")
+    load = getattr(transformers, kind).from_pretrained
+    try:
+        try:
+            return load(source, local_files_only=True, trust_remote_code=False, **options)
+        except OSError:
+            return load(source, trust_remote_code=False, **options)
+    except Exception as error:  # the hub's client and each format have errors of their own
+        reason = (str(error).splitlines() or [repr(error)])[0]
+        raise UsageError(f"{key}: {source} can't be loaded ({reason}). Check the name, or give a folder.") from None
+
+
+def pretrained_model(kind: str, source: str | Path, *, key: str, extra: str, **options: Any) -> Any:
+    """In float32, from safetensors only, and with no weight left at random."""
+    model, report = from_pretrained(
+        kind, source, key=key, extra=extra, dtype="float32", use_safetensors=True, output_loading_info=True, **options
+    )
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
+        raise UsageError(f"{key}: {source} is another kind of model, for it has no {missing[0]}.")
+    return model

@@ -1,0 +1,5 @@
+"""Medical segmentation with SAM."""
+
+from umbel.tasks.segmentation.task import SegmentationTask
+
+__all__ = ["SegmentationTask"]

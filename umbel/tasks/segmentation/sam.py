@@ -1,0 +1,78 @@
+"""SAM (Kirillov et al. 2023) at another input size, with a mask token for each class and no prompts."""
+
+import copy
+import re
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import interpolate, pad
+
+from umbel.common.errors import UsageError
+
+Tuned = Literal["all", "attention", "decoder", "output", "none"]
+PATCH = 16
+
+_TUNED = {
+    "all": "",
+    "attention": r".*attn",
+    "decoder": r"mask_decoder\.",
+    "output": r"mask_decoder\.(mask_tokens|upscale_|output_hypernetworks)",
+    "none": "$",
+}
+# Without prompts, and with SAM's own single mask left aside, no output depends on these.
+_UNUSED = r"shared_image|prompt_encoder\.(?!no_mask)|mask_decoder\.(iou_prediction|output_hypernetworks_mlps\.0\.)"
+_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
+    """A plain `SamModel` whose masks with `multimask_output` are the background's and then the classes'."""
+    config, grid = copy.deepcopy(pretrained.config), size // PATCH
+    vision, prompts = config.vision_config, config.prompt_encoder_config
+    if vision.patch_size != PATCH:
+        raise UsageError(f"task.pretrained has patches of {vision.patch_size} pixels, and SAM's have {PATCH}.")
+    vision.image_size = prompts.image_size = size
+    vision.window_size, prompts.image_embedding_size = min(vision.window_size, grid), grid  # more would be padding
+    known, config.mask_decoder_config.num_multimask_outputs = (
+        config.mask_decoder_config.num_multimask_outputs,
+        classes + 1,
+    )
+    with torch.device("meta"):
+        model = type(pretrained)(config)
+    old, new = pretrained.state_dict(), {}
+    tokens = [0, *(1 + index % known for index in range(classes + 1))]  # the pretrained token that each starts as
+    for name, wanted in model.state_dict().items():
+        if match := re.fullmatch(r"(.*hypernetworks_mlps\.)(\d+)(.*)", name):
+            new[name] = old[f"{match[1]}{tokens[int(match[2])]}{match[3]}"].clone()
+        elif re.search(r"mask_tokens|iou_prediction_head\.proj_out", name):
+            new[name] = old[name][tokens]
+        elif old[name].shape == wanted.shape:
+            new[name] = old[name]
+        else:
+            new[name] = _resized(name, old[name], wanted.shape, vision.global_attn_indexes)
+    model.load_state_dict(new, assign=True)
+    model.tie_weights()
+    return model
+
+
+def tune(model: nn.Module, tuned: Tuned) -> None:
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(bool(re.match(_TUNED[tuned], name)) and not re.match(_UNUSED, name))
+
+
+def class_scores(model: nn.Module, pixels: Tensor, size: tuple[int, ...]) -> Tensor:
+    """Logits of the given height and width, for grey or colour slices between 0 and 1."""
+    mean, deviation = (pixels.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _DEVIATION))
+    masks = model(pixel_values=(pixels - mean) / deviation, multimask_output=True).pred_masks[:, 0]
+    return interpolate(masks.float(), size, mode="bilinear")
+
+
+def _resized(name: str, tensor: Tensor, shape: torch.Size, global_layers: list[int]) -> Tensor:
+    """In float64, so that unlike machines round to the same frozen weights."""
+    if name.endswith("pos_embed"):
+        grid = interpolate(tensor.double().permute(0, 3, 1, 2), shape[1:3], mode="bilinear")
+        return grid.permute(0, 2, 3, 1).float().contiguous()
+    if int(name.split(".")[2]) in global_layers:
+        return interpolate(tensor.double().T[None], shape[0], mode="linear")[0].T.float().contiguous()
+    surplus = (len(tensor) - shape[0]) // 2  # a smaller window needs only the shorter distances
+    return pad(tensor, (0, 0, -surplus, -surplus))

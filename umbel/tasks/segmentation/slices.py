@@ -1,0 +1,86 @@
+"""From prepared volumes to training batches, and from a model to whole masks."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import affine_grid, grid_sample, interpolate
+
+from umbel.tasks.segmentation.sam import class_scores
+from umbel.tasks.shelf import Shelved
+
+_LABELLED_SHARE = 2 / 3  # of the samples, which are drawn from where the volume has labels
+_PIXELS_AT_ONCE = 8 * 224**2
+_OVERLAY_SIDE = 320
+
+
+@dataclass(frozen=True)
+class Volume:
+    name: str
+    pixels: Shelved  # slice, colour, row, column
+    labels: Shelved
+    labelled: NDArray[np.int64]  # the slices that hold more than background
+
+
+def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Tensor, Tensor]:
+    """Neighbouring slices from a random place, or all of a thinner volume."""
+    depth = len(volume.pixels)
+    places = volume.labelled if len(volume.labelled) and torch.rand(()) < _LABELLED_SHARE else range(depth)
+    first = max(0, min(int(places[int(torch.randint(len(places), ()))]) - count // 2, depth - count))
+    pixels = _resized(volume.pixels[first : first + count], size)
+    labels = torch.from_numpy(volume.labels[first : first + count].astype(np.float32))[:, None]
+    labels = interpolate(labels, size, mode="nearest-exact")
+    if augment:
+        pixels, labels = _distorted(pixels, labels)
+    return pixels, labels[:, 0].long()
+
+
+def scores_by_part(model: nn.Module, pixels: Shelved | NDArray[Any], size: int) -> Iterator[tuple[slice, Tensor]]:
+    """Logits on the volume's own grid, a few slices at a time."""
+    step, device = max(1, _PIXELS_AT_ONCE // size**2), next(model.parameters()).device
+    for rows in (slice(first, first + step) for first in range(0, len(pixels), step)):
+        yield rows, class_scores(model, _resized(pixels[rows], size).to(device), pixels.shape[2:])
+
+
+def segment(model: nn.Module, pixels: Shelved | NDArray[Any], size: int, dtype: type) -> NDArray[Any]:
+    parts = scores_by_part(model, pixels, size)
+    return np.concatenate([scores.argmax(1).cpu().numpy().astype(dtype) for _, scores in parts])
+
+
+def overlay(model: nn.Module, volume: Volume, size: int) -> Image.Image:
+    """A slice from the middle of what is labelled: bare, with the truth, and with the prediction."""
+    from matplotlib import colormaps
+
+    middle = volume.labelled[len(volume.labelled) // 2] if len(volume.labelled) else len(volume.pixels) // 2
+    pixels, truth = volume.pixels[middle : middle + 1], volume.labels[middle : middle + 1][0].astype(int)
+    bare = np.broadcast_to(pixels[0].transpose(1, 2, 0), (*truth.shape, 3))
+    panels = [bare]
+    for mask in (truth, segment(model, pixels, size, int)[0]):
+        panels.append(
+            np.where(mask[..., None] > 0, 0.4 * bare + 0.6 * colormaps["tab10"]((mask - 1) % 10)[..., :3], bare)
+        )
+    picture = Image.fromarray((255 * np.concatenate(panels, axis=1)).astype(np.uint8))
+    scale = _OVERLAY_SIDE / max(truth.shape)
+    return picture.resize(
+        (math.ceil(picture.width * scale), math.ceil(picture.height * scale)), Image.Resampling.NEAREST
+    )
+
+
+def _resized(pixels: NDArray[Any], size: int) -> Tensor:
+    return interpolate(torch.from_numpy(pixels).float(), size, mode="bilinear", antialias=True).expand(-1, 3, -1, -1)
+
+
+def _distorted(pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """A small turn, zoom, shift and change of contrast. No mirroring: left and right may be classes."""
+    turn, zoom, across, down, contrast = (2 * torch.rand(5) - 1).tolist()
+    cosine, sine = ((1 + 0.1 * zoom) * wave(math.radians(15) * turn) for wave in (math.cos, math.sin))
+    matrix = torch.tensor([[cosine, -sine, 0.1 * across], [sine, cosine, 0.1 * down]]).expand(len(pixels), 2, 3)
+    grid = affine_grid(matrix, list(pixels.shape), align_corners=False)
+    pixels = grid_sample(pixels, grid, align_corners=False).clamp(0, 1).pow(1.3**contrast)
+    return pixels, grid_sample(labels, grid, mode="nearest", align_corners=False)
