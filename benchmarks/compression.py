@@ -45,7 +45,7 @@ def total(runs: list[Metrics], *names: str) -> float:
 def tabulate(results: dict[str, list[Metrics]]) -> None:
     dense, rows = results["dense"], []
     for name, runs in results.items():
-        points = 100 * (statistics.mean(accuracies(runs)) - statistics.mean(accuracies(dense)))
+        points = 100 * (statistics.mean(accuracies(runs)) - statistics.mean(accuracies(dense[: len(runs)])))
         less = [total(dense, *names) / total(runs, *names) for names in (["bytes_up"], ["bytes_up", "bytes_down"])]
         each = total(runs, "bytes_up") / total(runs, "clients")
         rows.append(

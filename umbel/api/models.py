@@ -50,7 +50,7 @@ def export(
     overrides: Overrides = None,
     best: bool = False,
 ) -> Path:
-    """Write a run's model so that it loads without the run. Under LoRA that is `base` and `adapter`, unless `merged`."""
+    """Write a run's model so that it loads without the run. LoRA gives `base` and `adapter`, unless `merged`."""
     out = _free_folder(out, "export")
     blueprint = _trained(folder, overrides, best).blueprint
     model, config = blueprint.model.cpu().eval(), blueprint.config.lora

@@ -141,5 +141,5 @@ def test_fedsynths_search_lowers_the_real_loss():
         nn.utils.vector_to_parameters(moved.detach(), model.parameters())
         return float(context.real_loss(model).detach())
 
-    codec = CODECS.builtin["fedsynth"](batches=5, replay_lr=0.1, steps=30)
+    codec = CODECS.builtin["fedsynth"](batches=5, replay_lr=0.1, steps=30, lr=0.1)
     assert loss_after(*codec.fit(noise(context), 1.0, context)) < 0.8 * loss_after(*codec.noise(context))
