@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := scripts/loopback-only $(BIN)/pytest
+MODELS := facebook/sam-vit-base
 
-.PHONY: install demo test test-slow lint docs
+.PHONY: install demo test models test-slow lint docs
 
 install: .venv/.installed
 
@@ -18,6 +19,9 @@ demo: install
 
 test: install
 	$(PYTEST) -m 'not slow' --numprocesses 2 --dist loadfile
+
+models: install
+	for name in $(MODELS); do $(BIN)/hf download $$name --include '*.json' --include '*.safetensors' --quiet || exit; done
 
 test-slow: install
 	$(PYTEST) -m slow

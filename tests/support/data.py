@@ -20,9 +20,16 @@ def fashion_mnist():
     return str(path)
 
 
-def cifar_subset(folder):
-    archive = Path(os.environ.get("UMBEL_CIFAR_SUBSET", ROOT.parent / "shared" / "data" / "cifar10.tar.xz"))
-    require(archive.is_file(), "set UMBEL_CIFAR_SUBSET to an archive of cifar10/{train,test}/CLASS/ images")
+def unpacked(name, folder):
+    archive = Path(os.environ.get("UMBEL_DATA", ROOT.parent / "shared" / "data"), name)
+    require(archive.is_file(), f"set UMBEL_DATA to a folder with {name}")
     with tarfile.open(archive) as file:
         file.extractall(folder, filter="data")
-    return str(folder / "cifar10")
+    return str(folder / name.partition(".")[0])
+
+
+def pretrained(name):
+    from huggingface_hub import try_to_load_from_cache
+
+    require(isinstance(try_to_load_from_cache(name, "model.safetensors"), str), f"run `make models` to fetch {name}")
+    return name

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import umbel
-from tests.support.data import cifar_subset, fashion_mnist
+from tests.support.data import fashion_mnist, unpacked
 from umbel.tasks.image import ImageTask, models
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
@@ -164,6 +164,6 @@ def test_the_reference_workload_reaches_its_accuracy_and_low_bandwidth_stays_clo
 
 @pytest.mark.slow
 def test_a_cnn_learns_real_photographs_from_a_folder(tmp_path):
-    task = {"name": "image", "dataset": "folder", "path": cifar_subset(tmp_path), "model": "cnn"}
+    task = {"name": "image", "dataset": "folder", "path": unpacked("cifar10.tar.xz", tmp_path), "model": "cnn"}
     config = {"rounds": 3, "task": task, "clients": {"count": 2}, "train": {"batch_size": 32}}
     assert umbel.simulate(config).metrics[-1]["test_accuracy"] > 0.35

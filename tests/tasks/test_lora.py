@@ -1,0 +1,90 @@
+import sys
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import umbel
+from tests.support.runs import same_bits, simulate, weights
+from tests.support.sites import Line
+from tests.support.tasks import Blobs
+from umbel.client.store import SiteStore
+
+INPUTS, LABELS, _ = Blobs().load("test").examples.tensors
+VARIANTS = [
+    {},
+    {"lora.dora": True},
+    {"lora.freeze_a": True},
+    {"lora.adapters": 3},
+    {"lora.alpha": 5, "lora.train": ["2"]},
+]
+variants = pytest.mark.parametrize("changes", [{"lora.rank": 2} | variant for variant in VARIANTS], ids=str)
+
+
+@variants
+def test_fresh_adapters_change_no_output(changes):
+    torch.testing.assert_close(Line(changes).blueprint.model(INPUTS), Line().blueprint.model(INPUTS))
+
+
+@variants
+@pytest.mark.parametrize("merged", [False, True])
+def test_plain_peft_or_torch_loads_the_export_and_scores_as_the_run_did(changes, merged):
+    result = simulate(changes)
+    out, model = umbel.export(result.folder, merged=merged), Blobs().build_model()
+    model.load_state_dict(load_file(out / ("model.safetensors" if merged else "base/model.safetensors")))
+    model = model if merged else peft.PeftModel.from_pretrained(model, out / "adapter")
+    loss = torch.nn.functional.cross_entropy(model(INPUTS), LABELS).item()
+    assert loss == pytest.approx(result.metrics[-1]["test_loss"], rel=1e-5)
+    assert loss < result.metrics[0]["test_loss"]
+
+
+@pytest.mark.parametrize(("changes", "count"), [({}, 2 * (12 + 16)), ({"lora.freeze_a": True}, 2 * 16)])
+def test_only_what_trains_travels_and_is_saved(changes, count):
+    changes = changes | {"lora.rank": 2, "lora.targets": ["0"]}
+    line = Line(changes)
+    line.join()
+    assert len(line.train().payload) == 4 * count
+    assert sum(tensor.numel() for tensor in weights(simulate(changes).folder).values()) == count
+
+
+def test_mixing_weights_train_and_stay_at_the_site():
+    line = Line({"lora.rank": 2, "lora.targets": ["0"], "lora.adapters": 3})
+    line.join()
+    assert len(line.train().payload) == 4 * 3 * 2 * (12 + 16)
+    store = SiteStore(line.settings.state_path, line.plan.run, "hospital", torch.device("cpu"), spare=False)
+    (mixing,) = store.load(line.instruction().token).site_only
+    assert len({*mixing.tolist(), 1.0}) == 4
+
+
+def test_another_base_is_noticed_at_a_site_and_in_a_saved_model():
+    lora = {"lora.rank": 2}
+    assert Line(lora).blueprint.fingerprint != Line(lora | {"seed": 1}).blueprint.fingerprint
+    with pytest.raises(umbel.UsageError, match="other frozen weights"):
+        simulate(lora | {"seed": 1, "start_from": str(simulate(lora).folder)})
+
+
+def test_a_resume_gives_the_same_bits():
+    changes = {"lora.rank": 2, "lora.adapters": 2, "lora.dropout": 0.1, "strategy.aggregate": "lora-svd"}
+    resumed = umbel.resume(simulate(changes).folder, overrides={"rounds": 5})
+    assert same_bits(weights(resumed.folder), weights(simulate(changes | {"rounds": 5}).folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"lora.rank": 2, "lora.targets": ["query"]}, "lora.targets.*'query'"),
+        ({"lora.rank": 2, "lora.train": ["head"]}, "lora.train.*'head'"),
+        ({"lora.dora": True}, "without lora.rank"),
+        ({"lora.rank": 2, "lora.adapters": 2, "lora.dora": True}, "mixing"),
+    ],
+)
+def test_a_bad_setting_is_named(changes, words):
+    with pytest.raises(umbel.UsageError, match=words):
+        simulate(changes)
+
+
+def test_a_missing_extra_gives_the_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(umbel.UsageError, match=r"pip install 'umbel\[lora\]'"):
+        simulate({"lora.rank": 2})
