@@ -43,8 +43,10 @@ def test_it_equals_the_dense_svds_best_rank_r(sizes, kind):
 
 def test_a_small_change_of_the_product_is_a_small_change_of_the_factors():
     generator = torch.Generator().manual_seed(0)
-    old = torch.randn(30, 4, generator=generator), torch.linalg.qr(torch.randn(40, 4, generator=generator)).Q.T
-    old = tuple(factor.double() for factor in old)
+    pair = [torch.randn(shape, generator=generator).double() for shape in [(30, 4), (4, 40)]]
+    old, _ = best_pair([pair], [1.0], (0 * pair[0], pair[1]))
+    turn = torch.linalg.qr(torch.randn(4, 4, generator=generator).double()).Q
+    old = old[0] @ turn, turn.T @ old[1]
     pairs = [tuple(factor + 1e-4 * torch.randn(factor.shape, generator=generator) for factor in old) for _ in range(3)]
     torch.testing.assert_close(best_pair(pairs, [1 / 3] * 3, old)[0], old, atol=2e-3, rtol=0)
 
@@ -72,7 +74,8 @@ def test_on_a_model_it_refactors_each_adapter_averages_the_rest_and_reports_the_
         {},
         {"uplink.codec": "topk", "uplink.fraction": 0.3, "downlink.codec": "qsgd"},
         {"strategy.momentum": 0.5, "train.keep_optimizer": True, "train.momentum": 0.5, "lora.dora": True},
-        PROVIDER_DP | {"privacy.noise_multiplier": 0.05, "privacy.seeded": True, "uplink.codec": "qsgd"},
+        PROVIDER_DP
+        | {"privacy.noise_multiplier": 0.05, "privacy.seeded": True, "uplink.codec": "qsgd", "train.epochs": 5},
     ],
     ids=["plain", "codecs", "momentum", "private"],
 )

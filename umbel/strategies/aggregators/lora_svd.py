@@ -12,6 +12,7 @@ from umbel.strategies.aggregators.base import Accumulator, Aggregator, Parameter
 from umbel.strategies.aggregators.mean import RunningMean
 
 _NULL = 1e-7  # a singular value this far under the largest is float32's rounding
+_LEAST_LEAD = 0.01  # of A's squared length
 
 Pair = tuple[Tensor, Tensor]  # B and A, as matrices
 
@@ -60,9 +61,10 @@ class _Products:
 def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tuple[Pair, Tensor]:
     """The pair of `old`'s rank that is nearest to the weighted sum of the products, and the sum's singular values.
 
-    The singular values go into B, and A gets orthogonal rows of its old length. That is how an adapter starts, so
-    the first round makes no jump, and a direction with no weight stays trainable. The pair is then rotated onto
-    `old`, or optimisers' states and residuals would point the wrong way.
+    Each singular value is shared out so that A's row keeps the lead over B's column that it started with, in squared
+    length. Gradient descent conserves that lead, so the first round makes no jump, neither factor's gradient blows
+    up, and a direction with no weight stays trainable. The pair is then rotated onto `old`, or optimisers' states
+    and residuals would point the wrong way.
     """
     old_b, old_a = old
     rank = len(old_a)
@@ -77,8 +79,10 @@ def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tup
     if len(rows) < rank:  # the spare rows stay as near to the old ones as they can
         spare = torch.linalg.svd(old_a - old_a @ rows.T @ rows, full_matrices=False).Vh
         rows = _padded(torch.cat([rows, spare])[:rank], rank)
-    length = float(old_a.norm()) / math.sqrt(rank) or 1.0
-    b, a = b / length, rows * length
+    squares_a, squares_b = (float(factor.square().sum()) / rank for factor in (old_a, old_b))
+    lead = max(squares_a - squares_b, _LEAST_LEAD * squares_a) or 1.0
+    lengths = (lead / 2 + (lead**2 / 4 + b.square().sum(0)).sqrt()).sqrt()
+    b, a = b / lengths, rows * lengths[:, None]
     left, _, right = torch.linalg.svd(old_a @ a.T + old_b.T @ b)
     rotation = left @ right
     return (b @ rotation.T, rotation @ a), values
