@@ -131,7 +131,7 @@ def _read_nifti(path: Path, channel: int, axis: int) -> Scan:
 def _read_picture(path: Path, is_mask: bool) -> Scan:
     with open_picture(path) as picture:
         plain = picture.mode.startswith(("I", "F")) or picture.mode == "L" or (is_mask and picture.mode == "P")
-        pixels = np.atleast_3d(picture if plain else picture.convert("RGB"))
+        pixels = np.atleast_3d(np.asarray(picture if plain else picture.convert("RGB")))
     return Scan(pixels.transpose(2, 0, 1)[None])
 
 
