@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := scripts/loopback-only $(BIN)/pytest
-MODELS := facebook/sam-vit-base
+MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small
 
 .PHONY: install demo test models test-slow lint docs
 

@@ -50,7 +50,9 @@ def traffic(data: Path) -> None:
     settings = {
         "full fine-tuning": MEAN | {"task.tune": "all", "lora.rank": None},
         "`flap-sam`": {},
-        "with `qsgd` at 8 bits both ways": {f"{way}.{key}": value for way in ("uplink", "downlink") for key, value in (("codec", "qsgd"), ("bits", 8))},
+        "with `qsgd` at 8 bits both ways": {
+            f"{way}.{key}": value for way in ("uplink", "downlink") for key, value in (("codec", "qsgd"), ("bits", 8))
+        },
     }
     sent = {}
     for name, changes in settings.items():
@@ -78,7 +80,10 @@ def svd(_: Path) -> None:
     pairs = [(torch.randn(4096, 32), torch.randn(32, 4096)) for _ in range(6)]
     wide = [(b.double(), a.double()) for b, a in pairs]  # as the aggregator holds them
     slow, fast = map(statistics.median, zip(*((seconds(dense), seconds(ours)) for _ in range(9)), strict=True))
-    print_table(["Dense (ms)", "lora-svd (ms)", "Times faster"], [[f"{1e3 * slow:.0f}", f"{1e3 * fast:.0f}", f"{slow / fast:.1f}"]])
+    print_table(
+        ["Dense (ms)", "lora-svd (ms)", "Times faster"],
+        [[f"{1e3 * slow:.0f}", f"{1e3 * fast:.0f}", f"{slow / fast:.1f}"]],
+    )
 
 
 def main() -> None:

@@ -44,6 +44,8 @@ class Experiment:
                 "privacy.unit = 'provider' needs a provider for each record, and the data has none. "
                 "For images, set task.providers=folders, or for a trial task.providers=1000."
             )
+        if config.privacy.unit == "provider" and data.lacks_provider:
+            raise UsageError(f"{data.lacks_provider}: it names no provider, and privacy.unit = 'provider' needs one.")
         if config.evaluate.sites and not config.clients.holdout:
             raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
         for key, value in config.speed:

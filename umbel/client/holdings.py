@@ -1,5 +1,6 @@
 """The data that a process holds for the sites that it plays."""
 
+import logging
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,8 @@ from umbel.common.config import Plan
 from umbel.tasks.base import Data
 from umbel.tasks.blueprint import Blueprint
 from umbel.tasks.partition import Indices, group, hold_out, partition
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -25,8 +28,10 @@ class Holdings:
         self._blueprint, self._plan = blueprint, plan
         self.data = blueprint.load("train") or Data([])
         self._providers = None if self.data.providers is None else np.asarray(self.data.providers)
-        if plan.privacy.unit == "provider" and self._providers is None and len(self.data):
-            raise Refusal("provider-level privacy needs a provider for each record, and this site's data has none")
+        if plan.privacy.unit == "provider" and len(self.data) and (self._providers is None or self.data.lacks_provider):
+            if self.data.lacks_provider:  # only the site's own log may say where
+                logger.warning("%s: it names no provider.", self.data.lacks_provider)
+            raise Refusal("provider-level privacy needs a provider for each record, and this site's data lacks them")
         self._shares: dict[str, Share] = {}
         self._dealt = None
         if pooled:

@@ -29,7 +29,7 @@ class OpenSection(Settings):
 
 
 class TaskConfig(OpenSection):
-    name: str = Field(description="`image`, `segmentation`, or `package.module:MyTask`.")
+    name: str = Field(description="`image`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
 
 
 class ClientsConfig(Settings):

@@ -1,7 +1,12 @@
 """Reading the pickles that research data sets come in, without running their code."""
 
 import pickle
+from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
+
+from umbel.common.errors import UsageError
 
 _ALLOWED = {
     ("numpy", "ndarray"),
@@ -24,3 +29,14 @@ class _ArraysOnly(pickle.Unpickler):
 def load_arrays(file: IO[bytes]) -> Any:
     """Unpickle plain values and NumPy arrays. Anything else raises `pickle.UnpicklingError`."""
     return _ArraysOnly(file, encoding="latin1").load()
+
+
+def load_npy(path: Path) -> list[Any]:
+    """The elements of a `.npy` file of objects."""
+    try:
+        with path.open("rb") as file:
+            first = np.lib.format.read_magic(file) == (1, 0)
+            (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
+            return list(load_arrays(file))
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise UsageError(f"{path} can't be read: {error}.") from None

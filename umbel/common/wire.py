@@ -17,7 +17,7 @@ from umbel.common.layout import DIGEST_BYTES, digest
 
 WIRE_VERSION = 1
 NO_TOKEN = bytes(DIGEST_BYTES)
-MAX_FIGURES = 64
+MAX_FIGURES = 4096
 MAX_TEXT = 2000
 STEPS = "steps"  # the figure in which a site tells its local steps, where the server can't work them out
 _MAGIC = b"U"

@@ -48,6 +48,8 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         raise UsageError(
             "policy.unit = 'provider' needs a provider for each record, and the data has none. Set task.providers."
         )
+    if settings.policy.unit == "provider" and data.lacks_provider:
+        raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
     policy, spent = settings.policy, Ledger(settings.ledger_path(settings.name)).spent()
     total = f"epsilon {filter_epsilon(spent, delta=policy.delta):.3g}" + (

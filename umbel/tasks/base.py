@@ -32,6 +32,7 @@ class Data:
     labels: Column | None = None  # for the dirichlet and shards partitions
     sites: Column | None = None  # for the natural partition
     providers: Column | None = None  # for provider-level privacy; no partition splits a provider
+    lacks_provider: str = ""  # where an example is whose provider is unknown, which rules out that privacy
 
     def __post_init__(self) -> None:
         for name in ("labels", "sites", "providers"):
@@ -130,6 +131,15 @@ class Task(Plugin):
     def beside_lora(self, model: nn.Module) -> Collection[str]:
         """The modules and parameters that train whole beside the adapters, unless `lora.train` is set."""
         return ()
+
+    def logits(self, model: nn.Module, batch: Any) -> Tensor | None:
+        """A row of class scores for each thing that a training batch predicts. Distillation needs them."""
+        return None
+
+    def head(self, model: nn.Module) -> Collection[str]:
+        """The modules that freeze-base trains. By default it is the last one with a weight that trains."""
+        names = [name.rpartition(".")[0] for name, parameter in model.named_parameters() if parameter.requires_grad]
+        return [names[-1].partition(".lora_")[0]]
 
     def overlays(self, model: nn.Module, examples: Any) -> Mapping[str, Image.Image]:
         """A few named pictures of the model's work on test examples, for the run folder."""

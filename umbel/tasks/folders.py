@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 
 from umbel.common.errors import UsageError
 
@@ -43,8 +43,22 @@ def name_of(path: Path) -> str:
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
+    """Upright, whichever way the camera was held."""
+    with _opened(path) as image:
+        yield ImageOps.exif_transpose(image)
+
+
+def picture_size(path: Path) -> tuple[int, int]:
+    """Its upright width and height, without decoding it."""
+    with _opened(path) as image:
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return (image.height, image.width) if on_its_side else image.size
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
     try:
         with Image.open(path) as image:
-            yield ImageOps.exif_transpose(image)
+            yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UsageError(f"{path} is not a readable image ({error}). Replace or remove it.") from None

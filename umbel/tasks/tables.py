@@ -18,13 +18,13 @@ from umbel.common.files import write_atomic
 MAX_LINE_BYTES = 16 << 20
 
 
-def read_lines(path: Path) -> Iterator[str]:
+def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
     """UTF-8, gzipped or not, with any line ends. Accents are composed."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            for number, raw in enumerate(iter(lambda: file.readline(MAX_LINE_BYTES + 1), b""), 1):
-                if len(raw) > MAX_LINE_BYTES:
-                    raise UsageError(f"{path}, line {number}: it is longer than 16 MiB. Split it.")
+            for number, raw in enumerate(iter(lambda: file.readline(limit + 1), b""), 1):
+                if len(raw) > limit:
+                    raise UsageError(f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.")
                 try:
                     text = raw.removeprefix(codecs.BOM_UTF8).decode()
                 except UnicodeDecodeError:
@@ -56,6 +56,28 @@ def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str
                 yield where, [cells[place] for place in places]
     except csv.Error as error:
         raise UsageError(f"{path}, line {above + reader.line_num}: this is not valid CSV ({error}).") from None
+
+
+def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    for where, value in read_json_values(path):
+        if not isinstance(value, dict):
+            raise UsageError(f"{where}: each line must be one JSON object, in braces.")
+        yield where, value
+
+
+def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    for number, line in enumerate(read_lines(path), 1):
+        if line.strip():
+            try:
+                # An escaped accent is composed only once it is unescaped.
+                plain = json.dumps(json.loads(line), ensure_ascii=False) if "\\u03" in line else line
+                value = json.loads(unicodedata.normalize("NFC", plain))
+            except (ValueError, RecursionError) as error:
+                reason = getattr(error, "msg", "it is too large")
+                raise UsageError(
+                    f"{path}, line {number}: this is not JSON ({reason}). Write one record on each line."
+                ) from None
+            yield f"{path}, line {number}", value
 
 
 def write_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> Path:

@@ -72,7 +72,9 @@ def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tup
     tall_a = torch.cat([a for _, a in pairs])
     reflectors, scales = torch.geqrf(tall_a.T)
     upper_a = reflectors[: len(scales)].triu()
-    _, values, right = torch.linalg.svd(torch.linalg.qr(wide_b, mode="r").R @ upper_a.T, full_matrices=False)
+    # Only the core's right singular vectors are needed, and for those B's Gram matrix does as well as its QR.
+    _, squares, right = torch.linalg.svd(upper_a @ (wide_b.T @ wide_b) @ upper_a.T)
+    values = squares.sqrt()
     right = right[: int((values[:rank] > _NULL * values[0]).sum())]
     rows = torch.ormqr(reflectors, scales, _padded(right.T, len(reflectors))).T
     b = _padded((wide_b @ (tall_a @ rows.T)).T, rank).T

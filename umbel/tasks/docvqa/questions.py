@@ -1,0 +1,139 @@
+"""From records to tokens and boxes, once, and from those to batches."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from umbel.common.errors import UsageError
+from umbel.tasks.docvqa.records import Record
+from umbel.tasks.folders import picture_size
+from umbel.tasks.shelf import Shelf, Shelved
+
+Unit = Literal["fraction", "thousandths", "pixels"]
+GRID = 1000
+IGNORED = -100
+_SLACK = 1.1  # OCR's boxes overhang the page a little
+
+
+@dataclass(eq=False)
+class Picture:
+    path: Path
+    shelf: Shelf
+    features: Shelved | None = None  # the frozen encoder's, from the first time that they are needed
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    answers: tuple[str, ...]
+    prompt: NDArray[np.int32]
+    page: NDArray[np.int32]  # a token and its word's box in each row; the questions about a page share it
+    targets: list[NDArray[np.int32]]
+    picture: Picture | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    tokenizer: Any
+    tokens: int
+    answer_tokens: int
+    lowercase: bool
+    layout: bool
+    pictures: bool
+    unit: Unit | None
+    cache: Path | None
+
+    def questions(self, records: Sequence[Record]) -> list[Question]:
+        shelf, questions = Shelf(self.cache), []
+        unit = self.unit or (_find_unit(records) if self.layout else "fraction")
+        pages: dict[object, NDArray[np.int32]] = {}
+        pictures: dict[Path, Picture] = {}
+        for record in records:
+            if (key := (record.image, record.words, np.asarray(record.boxes, float).tobytes())) not in pages:
+                pages[key] = self._page(record, unit)
+            if self.pictures and record.image not in pictures:
+                _size(record)
+                assert record.image
+                pictures[record.image] = Picture(record.image, shelf)
+            prompt = self._ids(f"question: {record.question} context:")[: self.tokens - 1]
+            targets = [self._ids(answer)[: self.answer_tokens - 1] for answer in record.answers]
+            targets = [np.append(target, np.int32(self.tokenizer.eos_token_id)) for target in targets]
+            picture = pictures.get(record.image) if record.image else None
+            questions.append(Question(record.question, record.answers, prompt, pages[key], targets, picture))
+        return questions
+
+    def batch(self, questions: Sequence[Question], *, training: bool) -> dict[str, Any]:
+        """A page that is too long loses its end. Training picks one of the right answers at random."""
+        end, rows, labels = np.array([[self.tokenizer.eos_token_id, 0, 0, 0, 0]]), [], []
+        for question in questions:
+            prompt = np.pad(question.prompt[:, None], ((0, 0), (0, 4)))
+            rows.append(torch.from_numpy(np.concatenate([prompt, question.page[: self.tokens - 1 - len(prompt)], end])))
+            if question.targets:
+                pick = int(torch.randint(len(question.targets), ())) if training else 0
+                labels.append(torch.from_numpy(question.targets[pick]).long())
+        padded = _padded(rows, self.tokenizer.pad_token_id)
+        return {
+            "tokens": padded[..., 0],
+            "boxes": padded[..., 1:],
+            "mask": _padded([torch.ones(len(row), dtype=torch.long) for row in rows], 0),
+            "labels": _padded(labels, IGNORED) if len(labels) == len(rows) else None,
+            "questions": list(questions),
+        }
+
+    def _ids(self, text: str) -> NDArray[np.int32]:
+        text = text.lower() if self.lowercase else text
+        return np.array(self.tokenizer(text, add_special_tokens=False).input_ids, np.int32)
+
+    def _page(self, record: Record, unit: Unit) -> NDArray[np.int32]:
+        if not (words := [word.lower() if self.lowercase else word for word in record.words[: self.tokens]]):
+            return np.zeros((0, 5), np.int32)
+        boxes = _on_grid(record, unit) if self.layout else np.zeros((len(words), 4))
+        encoded = self.tokenizer(words, is_split_into_words=True, add_special_tokens=False)
+        return np.column_stack([encoded.input_ids, boxes[encoded.word_ids()]])[: self.tokens].astype(np.int32)
+
+
+def _padded(rows: list[Tensor], value: int) -> Tensor:
+    return pad_sequence(rows, batch_first=True, padding_value=value)
+
+
+def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
+    if record.boxes is None:
+        raise UsageError(f"{record.where}: it has no boxes. Add them, or set task.layout=false.")
+    shares = record.boxes / (np.tile(_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID)
+    if shares.max() > 2:
+        raise UsageError(f"{record.where}: its boxes are far off the page if they are in {unit}. Change task.boxes.")
+    return (GRID * shares).round().clip(0, GRID)
+
+
+def _find_unit(records: Iterable[Record]) -> Unit:
+    """The one unit in which every box is on its page."""
+    extents = [(record, record.boxes.max(0)) for record in records if record.boxes is not None and len(record.boxes)]
+    if not (large := [(record, extent) for record, extent in extents if extent.max() > 2]):
+        return "fraction"
+    advice = "Set task.boxes to fraction, thousandths or pixels."
+    if len(large) < len(extents):
+        raise UsageError(f"{large[0][0].where}: its boxes are not in 0-1, as other pages' are. Use one unit. {advice}")
+    if any(extent.max() > _SLACK * GRID for _, extent in large):
+        return "pixels"
+    if any(
+        each.image and each.image.exists() and (extent > _SLACK * np.tile(_size(each), 2)).any()
+        for each, extent in large
+    ):
+        return "thousandths"
+    raise UsageError(f"{large[0][0].where}: the boxes could be in pixels or in 0-1000. {advice}")
+
+
+def _size(record: Record) -> tuple[int, int]:
+    if record.image is None or not record.image.is_file():
+        raise UsageError(f"{record.where}: its image is missing ({record.image or 'it names none'}).")
+    try:
+        return picture_size(record.image)
+    except UsageError as error:
+        raise UsageError(f"{record.where}: {error}") from None

@@ -1,0 +1,124 @@
+"""Questions about pages, from JSON Lines or from the files of PFL-DocVQA."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.errors import UsageError
+from umbel.common.unpickle import load_npy
+from umbel.tasks.base import Split
+from umbel.tasks.folders import visible
+from umbel.tasks.tables import read_json_lines, read_lines
+
+_CLIENT_FILE = re.compile(r"imdb_train_client_(\d+)\.npy")
+
+
+@dataclass(frozen=True)
+class Record:
+    where: str  # the file and the line
+    question: str
+    answers: tuple[str, ...]
+    words: tuple[str, ...]
+    boxes: NDArray[np.float32] | None  # x0, y0, x1, y1 for each word, in the file's own unit
+    image: Path | None
+    provider: str | None
+    site: str | None
+    id: str | None
+
+
+def find_records(root: Path, split: Split) -> Iterator[Record]:
+    """A single file is all for training, and so is scored whole by `umbel evaluate`."""
+    if not root.exists():
+        raise UsageError(f"task.path: {root} doesn't exist. Point it at the folder with train.jsonl and test.jsonl.")
+    if root.is_file():
+        yield from read_records(root) if split == "train" else ()
+        return
+    names = {f"{split}.jsonl", f"{split}.jsonl.gz", *(["imdb_val.npy"] if split == "test" else [])}
+    for path in visible(root):
+        if path.name.lower() in names or (split == "train" and _CLIENT_FILE.fullmatch(path.name)):
+            yield from read_records(path)
+
+
+def read_records(path: Path) -> Iterator[Record]:
+    if path.suffix == ".npy":
+        return _published(path)
+    return (parse_record(fields, where, path.parent) for where, fields in read_json_lines(path))
+
+
+def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
+    def text(value: Any, key: str) -> str:
+        if isinstance(value, bool) or not isinstance(value, str | int | float | np.integer):
+            raise UsageError(f"{where}: {key!r} is missing, or holds something that is not text.")
+        return str(value).encode(errors="replace").decode()
+
+    def texts(value: Any, key: str) -> tuple[str, ...]:
+        return tuple(text(each, key) for each in (value if isinstance(value, list | tuple | np.ndarray) else [value]))
+
+    def optional(key: str) -> str | None:
+        return None if fields.get(key) is None else text(fields[key], key).strip() or None
+
+    if isinstance(fields.get("words"), str):
+        raise UsageError(f"{where}: 'words' must be a list, with one entry for each word.")
+    words, image, answers = texts(fields.get("words"), "words"), optional("image"), fields.get("answers")
+    if image and not (folder / image).exists() and (folder / "images").is_dir() and "/" not in image:
+        image = f"images/{image}"
+    return Record(
+        where=where,
+        question=text(fields.get("question"), "question"),
+        answers=() if answers is None else texts(answers, "answers"),
+        words=words,
+        boxes=_boxes(fields.get("boxes"), len(words), where),
+        image=folder / image if image else None,
+        provider=optional("provider"),
+        site=optional("site"),
+        id=optional("question_id"),
+    )
+
+
+def _boxes(value: Any, words: int, where: str) -> NDArray[np.float32] | None:
+    if value is None and words:
+        return None
+    try:
+        boxes = np.array([] if value is None else value, np.float32)
+        boxes = boxes.reshape(len(boxes), 4)
+        if not np.isfinite(boxes).all():
+            raise ValueError
+    except (ValueError, TypeError):
+        raise UsageError(f"{where}: each box must be four numbers: x0, y0, x1, y1.") from None
+    if len(boxes) != words:
+        raise UsageError(f"{where}: it has {words} words and {len(boxes)} boxes. Give one box for each word.")
+    return boxes
+
+
+def _published(path: Path) -> Iterator[Record]:
+    entries, client = load_npy(path), _CLIENT_FILE.fullmatch(path.name)
+    site = f"client_{client[1]}" if client else None
+    providers = _providers(path.with_name("data_points.json"), site) if site else {}
+    for index, entry in list(enumerate(entries))[1:]:  # the first is a header, which the providers' indices count
+        if not isinstance(entry, dict):
+            raise UsageError(f"{path}, entry {index}: it is not a record of PFL-DocVQA.")
+        fields = {
+            **entry,
+            "words": entry.get("ocr_tokens"),
+            "boxes": entry.get("ocr_normalized_boxes"),
+            "image": f"images/{entry['image_name']}.jpg" if "image_name" in entry else None,
+            "provider": providers.get(index),
+            "site": site,
+        }
+        yield parse_record(fields, f"{path}, entry {index}", path.parent)
+
+
+def _providers(path: Path, site: str) -> dict[int, str]:
+    if not path.exists():
+        return {}
+    try:
+        own = json.loads("".join(read_lines(path, limit=1 << 28))).get(site, {})
+        return {int(index): provider for provider, indices in own.items() for index in indices}
+    except (ValueError, TypeError, AttributeError) as error:
+        raise UsageError(f"{path} must map each client to its providers' lists of indices ({error}).") from None

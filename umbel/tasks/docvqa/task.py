@@ -1,0 +1,163 @@
+"""The `docvqa` task (PFL-DocVQA, Tito et al. 2024)."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from umbel.common.devices import to_device
+from umbel.common.errors import UsageError
+from umbel.common.files import write_atomic
+from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
+from umbel.tasks.docvqa.records import Record, find_records, read_records
+from umbel.tasks.docvqa.scores import anls, exact_match
+from umbel.tasks.docvqa.vt5 import INPUTS_FILE, VT5
+from umbel.tasks.pretrained import from_pretrained, pretrained_model
+from umbel.tasks.tables import write_json_lines
+
+SETTINGS_FILE = "task.json"
+_TOKENS_AT_ONCE = 4096  # in evaluation
+
+
+class DocVqaTask(Task):
+    """Answer questions about pages, from their OCR words."""
+
+    name: ClassVar[str] = "docvqa"
+    headline: ClassVar[str] = "anls"
+    site_keys: ClassVar[frozenset[str]] = frozenset({"boxes"})
+    pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained", "vision"})
+
+    pretrained: str = Field("google-t5/t5-base", description="A T5 on Hugging Face's hub.")
+    pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
+    vision: str | None = Field(None, description="A ViT, DiT or DINOv2 for 224 pixels. Unset: no image input.")
+    vision_path: Path | None = Field(None, description="A folder with the image encoder, in place of the hub.")
+    patches: int = Field(
+        4, ge=1, le=32, description="The page's features are averaged over this many rows and columns."
+    )
+    layout: bool = Field(True, description="Add each word's box to its tokens.")
+    boxes: Unit | None = Field(None, description="The boxes' unit. Unset: found, where only one fits.")
+    tokens: int = Field(512, ge=8, le=8192, description="Of the question and the page together. The rest is cut.")
+    answer_tokens: int = Field(64, ge=2, le=1024, description="The longest answer.")
+    lowercase: bool = Field(True, description="Read and answer in lower case, which T5 spells in far fewer tokens.")
+    dropout: float = Field(0.1, ge=0, lt=1, description="T5's dropout.")
+    cache_path: Path | None = Field(None, description="Where pages' features are kept. Unset: the temporary folder.")
+
+    @classmethod
+    def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("layout", *(["vision"] if options.get("vision") else []))
+
+    def build_model(self) -> nn.Module:
+        source, vision, pixels = self.pretrained_path or self.pretrained, None, None
+        where = {"key": "task.pretrained", "extra": self.name}
+        t5 = pretrained_model("T5ForConditionalGeneration", source, **where, dropout_rate=self.dropout)
+        if eyes := self.vision_path or self.vision:
+            vision = pretrained_model("AutoModel", eyes, key="task.vision", extra=self.name)
+            pixels = from_pretrained("AutoImageProcessor", eyes, key="task.vision", extra=self.name)
+            if hasattr(vision, "pooler"):
+                vision.pooler = None  # unused, and random where the checkpoint has none
+        model = VT5(t5, layout=self.layout, vision=vision, pixels=pixels, patches=self.patches)
+        if Path(source, INPUTS_FILE).exists():
+            model.load_inputs(Path(source))
+        return model
+
+    def lora_targets(self, model: nn.Module) -> list[str]:
+        return ["q", "v"]
+
+    def beside_lora(self, model: nn.Module) -> list[str]:
+        return ["inputs"]
+
+    def load(self, split: Split) -> Data | None:
+        if self.path is None:
+            raise UsageError("The docvqa task needs task.path. Set it to the folder with train.jsonl and test.jsonl.")
+        if not (records := list(find_records(self.path, split))):
+            return None
+        if unanswered := next((record for record in records if not record.answers), None):
+            raise UsageError(f"{unanswered.where}: it has no answers. Add one, or remove the question.")
+        sites = [record.site for record in records]
+        return Data(
+            self._encoder.questions(records),
+            sites=sites if all(sites) else None,
+            providers=[record.provider or f"page {record.image or record.where}" for record in records],
+            lacks_provider=next((record.where for record in records if not record.provider), ""),
+        )
+
+    def batch(self, examples: list[Question], indices: Tensor, *, training: bool) -> Any:
+        questions = [examples[index] for index in indices.tolist()]
+        return (
+            self._encoder.batch(questions, training=True) if training else questions
+        )  # `evaluate` takes a few at a time
+
+    def loss(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
+        return cross_entropy(self.logits(model, batch).float(), batch["labels"][batch["labels"] != IGNORED])
+
+    def logits(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
+        return model(*_inputs(model, batch), batch["labels"])[batch["labels"] != IGNORED]
+
+    def head(self, model: nn.Module) -> list[str]:
+        return ["t5.decoder"]
+
+    def evaluate(self, model: Any, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
+        questions = [question for part, _ in batches for question in part]
+        loss = sum(float(self.loss(model, part)) * len(part["tokens"]) for part in self._parts(model, questions))
+        pairs = [
+            (guess, each.answers) for (guess, _), each in zip(self._answers(model, questions), questions, strict=True)
+        ]
+        scores = {score.__name__: sum(score(*pair) for pair in pairs) for score in (anls, exact_match)}
+        return {name: total / len(questions) for name, total in {"loss": loss, **scores}.items()}
+
+    def answer(self, model: nn.Module, records: Sequence[Record]) -> list[tuple[str, float]]:
+        """For each record, the answer and the model's probability of it."""
+        return list(self._answers(model, self._encoder.questions(records)))
+
+    def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
+        if not (records := list(read_records(source))):
+            raise UsageError(f"{source} holds no questions.")
+        lines = [
+            ({"question_id": record.id} if record.id else {})
+            | {"question": record.question, "answer": answer, "confidence": round(confidence, 4)}
+            for record, (answer, confidence) in zip(records, self.answer(model, records), strict=True)
+        ]
+        yield write_json_lines(out / "answers.jsonl", lines)
+
+    def export(self, model: Any, folder: Path) -> None:
+        model.save(folder)
+        self._encoder.tokenizer.save_pretrained(folder)
+        write_atomic(folder / SETTINGS_FILE, self.model_dump_json(exclude=set(self.own_keys()), indent=2).encode())
+
+    def _answers(self, model: Any, questions: list[Question]) -> Iterator[tuple[str, float]]:
+        for batch in self._parts(model, questions):
+            tokens, chances = model.answer(model.embed(*_inputs(model, batch)), most=self.answer_tokens)
+            texts = self._encoder.tokenizer.batch_decode(
+                tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            yield from zip(texts, chances.tolist(), strict=True)
+
+    def _parts(self, model: nn.Module, questions: list[Question]) -> Iterator[dict[str, Any]]:
+        step, device = max(1, _TOKENS_AT_ONCE // self.tokens), next(model.parameters()).device
+        for first in range(0, len(questions), step):
+            yield to_device(self._encoder.batch(questions[first : first + step], training=False), device)
+
+    @cached_property
+    def _encoder(self) -> Encoder:
+        source = self.pretrained_path or self.pretrained
+        return Encoder(
+            tokenizer=from_pretrained("AutoTokenizer", source, key="task.pretrained", extra=self.name),
+            tokens=self.tokens,
+            answer_tokens=self.answer_tokens,
+            lowercase=self.lowercase,
+            layout=self.layout,
+            pictures=bool(self.vision or self.vision_path),
+            unit=self.boxes,
+            cache=self.cache_path,
+        )
+
+
+def _inputs(model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    pictures = [question.picture for question in batch["questions"] if question.picture]
+    features = getattr(model, "module", model).features(pictures) if pictures else None  # DataParallel wraps it
+    return batch["tokens"], batch["boxes"], batch["mask"], features

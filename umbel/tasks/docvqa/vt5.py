@@ -1,0 +1,103 @@
+"""VT5 (Tito et al. 2023): a T5 that also reads where each word is, and what the page looks like."""
+
+import math
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import adaptive_avg_pool2d, layer_norm
+
+from umbel.common.files import write_atomic
+from umbel.common.state import dump_tensors
+from umbel.tasks.docvqa.questions import GRID, Picture
+from umbel.tasks.folders import open_picture
+
+INPUTS_FILE = "inputs.safetensors"
+_OCTAVES = 8
+
+
+class VT5(nn.Module):
+    """Both added inputs start at zero, so T5 keeps what it knows."""
+
+    def __init__(self, t5: Any, *, layout: bool, vision: Any, pixels: Any, patches: int) -> None:
+        """`vision` is a frozen encoder or None, and `pixels` its preprocessing settings."""
+        super().__init__()
+        self.t5, self.vision, self._pixels, self._patches = t5, vision, pixels, patches
+        self.inputs = nn.ModuleDict()
+        if layout:  # waves of the coordinates: near boxes start alike, and few weights travel or take noise
+            self.inputs["layout"] = nn.Linear(4 * 2 * _OCTAVES, t5.config.d_model, bias=False)
+        if vision is not None:
+            vision.requires_grad_(False).eval()
+            self.inputs["image"] = nn.Linear(vision.config.hidden_size, t5.config.d_model, bias=False)
+        for parameter in self.inputs.parameters():
+            nn.init.zeros_(parameter)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.vision is not None:
+            self.vision.eval()
+        return self
+
+    def forward(self, tokens: Tensor, boxes: Tensor, mask: Tensor, features: Tensor | None, labels: Tensor) -> Tensor:
+        """The logits of each of the answer's tokens, given those before it."""
+        previous = self.t5.prepare_decoder_input_ids_from_labels(labels)
+        return self.t5(**self.embed(tokens, boxes, mask, features), decoder_input_ids=previous, use_cache=False).logits
+
+    def embed(self, tokens: Tensor, boxes: Tensor, mask: Tensor, features: Tensor | None) -> dict[str, Tensor]:
+        table = self.t5.get_input_embeddings()
+        embedded = table(tokens)
+        if "layout" in self.inputs:
+            angles = (boxes[..., None] * (math.pi / GRID * 2 ** torch.arange(_OCTAVES, device=boxes.device))).flatten(2)
+            waves = torch.cat([angles.sin(), angles.cos()], dim=2) * boxes.any(dim=2, keepdim=True)
+            embedded = embedded + self.inputs["layout"](waves)
+        if features is not None:
+            # They start as the token for padding. T5 normalises its inputs, so from zero one step would be a leap.
+            seen = table.weight[self.t5.config.pad_token_id] + self.inputs["image"](features)
+            embedded, mask = torch.cat([embedded, seen], dim=1), torch.cat([mask, mask.new_ones(seen.shape[:2])], dim=1)
+            # Each row's patches go straight after its words, or their distance would depend on the batch.
+            order = mask.argsort(dim=1, descending=True, stable=True)
+            embedded, mask = embedded.take_along_dim(order[..., None], dim=1), mask.gather(1, order)
+        return {"inputs_embeds": embedded, "attention_mask": mask}
+
+    def answer(self, inputs: dict[str, Tensor], *, most: int) -> tuple[Tensor, Tensor]:
+        """Greedy answers to embedded questions, and the model's probability of each."""
+        options = {"max_new_tokens": most, "do_sample": False, "num_beams": 1, "output_scores": True}
+        out = self.t5.generate(**inputs, **options, return_dict_in_generate=True)
+        tokens = out.sequences[:, 1:]
+        chances = torch.stack([scores.float().log_softmax(1).amax(1) for scores in out.scores], dim=1)
+        ends = tokens == self.t5.config.eos_token_id
+        return tokens, chances.masked_fill(ends.cumsum(1) - ends.long() > 0, 0).sum(1).exp()
+
+    def features(self, pictures: list[Picture]) -> Tensor:
+        device = next(self.vision.parameters()).device
+        for picture in pictures:
+            if picture.features is None:  # one page at a time, so that its bits don't depend on the batch
+                with torch.no_grad(), torch.autocast(device.type, enabled=False):
+                    picture.features = picture.shelf.put(self._look(picture.path, device).half().cpu().numpy())
+        return torch.from_numpy(np.stack([p.features[:] for p in pictures if p.features])).to(device).float()
+
+    def save(self, folder: Path) -> None:
+        self.t5.save_pretrained(folder)
+        write_atomic(folder / INPUTS_FILE, dump_tensors(self.inputs.state_dict()))
+        if self.vision is not None:
+            self.vision.save_pretrained(folder / "vision")
+            self._pixels.save_pretrained(folder / "vision")
+
+    def load_inputs(self, folder: Path) -> None:
+        self.inputs.load_state_dict(safetensors.torch.load_file(folder / INPUTS_FILE), strict=False)
+
+    def _look(self, path: Path, device: torch.device) -> Tensor:
+        """The whole page, never a crop, averaged over a grid of regions."""
+        with open_picture(path) as picture:
+            small = np.array(picture.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
+        pixels = (torch.from_numpy(small) / 255 - torch.tensor(self._pixels.image_mean)) / torch.tensor(
+            self._pixels.image_std
+        )
+        states = self.vision(pixel_values=pixels.permute(2, 0, 1)[None].to(device)).last_hidden_state[0]
+        side = 224 // self.vision.config.patch_size
+        regions = adaptive_avg_pool2d(states[-(side**2) :].T.reshape(-1, side, side), min(side, self._patches))
+        return layer_norm(regions.flatten(1).T, states.shape[1:])
