@@ -44,7 +44,7 @@ def task_for(tiny, **keys):
     ],
 )
 def test_anls_on_worked_cases(guess, answers, score):
-    assert (anls(guess, answers), exact_match(guess, answers)) == pytest.approx((score, score == 1))
+    assert (anls(guess, answers), exact_match(guess, answers)) == pytest.approx((score, float(score == 1)))
 
 
 @pytest.mark.parametrize("rank", [8, None], ids=["lora", "full"])
