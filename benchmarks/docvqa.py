@@ -6,7 +6,7 @@ from pathlib import Path
 from benchmarks.trials import print_table, trials
 
 SEED = 1  # the private setting was chosen with seed 0, on validation providers
-# Noise grows with the number of weights, so only B trains. The large rate makes each provider's one step reach the clip.
+# Noise grows with the number of weights, so only B trains. The large rate makes a provider's one step reach the clip.
 PRIVATE = {
     "rounds": 5,
     "task.layout": False,
@@ -36,7 +36,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
     arguments, rows = parser.parse_args(), []
     for name in arguments.only:
-        for run in trials(f"docvqa {name}", "docvqa-small", {"task.path": str(arguments.data)} | SETTINGS[name], [SEED]):
+        for run in trials(
+            f"docvqa {name}", "docvqa-small", {"task.path": str(arguments.data)} | SETTINGS[name], [SEED]
+        ):
             scores = [f"{run[-1][key]:.3f}" if key in run[-1] else "" for key in ("test_anls", "test_exact_match")]
             total = sum(line["bytes_up"] for line in run)
             rows.append([name, *scores, f"{run[-1]['bytes_up'] // run[-1]['clients']:,}", f"{total / 1e6:.1f}"])

@@ -18,12 +18,16 @@ FASHION_MNIST = "/usr/share/datasets/fashion-mnist"
 Metrics = list[dict[str, Any]]
 
 
+def home_of(name: str, seed: int) -> Path:
+    return FOLDER / re.sub(r"\W+", "-", f"{name} seed {seed}")
+
+
 def trials(name: str, recipe: str, overrides: Mapping[str, Any], seeds: Sequence[int]) -> list[Metrics]:
     """The metrics for each seed, on one thread. A seed that another process is running is left out."""
     torch.set_num_threads(1)
     found = []
     for seed in seeds:
-        home = FOLDER / re.sub(r"\W+", "-", f"{name} seed {seed}")
+        home = home_of(name, seed)
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(exclusive(home, "Another benchmark"))

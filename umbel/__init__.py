@@ -7,6 +7,7 @@ from umbel.common.errors import RunError, UmbelError, UsageError, WireError
 from umbel.common.offline import stay_offline
 
 if TYPE_CHECKING:
+    from umbel.api.adaptation import adapt
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import evaluate, export, predict
     from umbel.api.privacy import privacy
@@ -28,6 +29,7 @@ __all__ = [
     "UmbelError",
     "UsageError",
     "WireError",
+    "adapt",
     "demo",
     "evaluate",
     "export",
@@ -44,6 +46,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.adaptation": ("adapt",),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
     "api.privacy": ("privacy",),
     "api.result": ("Result",),

@@ -165,6 +165,19 @@ def test_asynchronous_training_learns_without_waiting_for_a_site_ten_times_slowe
     assert 0 < slow < fast
 
 
+def test_sites_adapt_and_keep_their_models(federation, tmp_path):
+    changes, out = {"clients.holdout": 0.4, "rounds": 1, "adapt.alone_epochs": 3}, tmp_path / "run"
+    federation.submit(changes, out)
+    federation.ends_with(0)
+    assert cli("adapt", out, "--coordinator", federation.coordinator).returncode == 0
+    simulated = simulate(GATED | changes).folder
+    umbel.adapt(simulated)
+    assert (out / "adaptation.csv").read_text() == (simulated / "adaptation.csv").read_text()
+    assert not list(out.rglob("adapted"))
+    (kept,) = federation.folder("site-1").glob("state/adapted/*/site-1")
+    assert umbel.evaluate(kept) == pytest.approx(umbel.evaluate(simulated, site="site-1"), abs=1e-4)
+
+
 def test_a_run_outlasts_a_cut_link_and_sigkill_of_a_site_the_serverapp_and_the_superlink(federation, tmp_path):
     changes, out = PRIVATE | {"rounds": 9}, tmp_path / "run"
     charges = {name: Ledger(federation.folder(name) / f"state/ledger-{name}.jsonl") for name in ("site-0", "site-1")}

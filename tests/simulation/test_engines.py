@@ -68,6 +68,8 @@ def test_ray_agrees_with_local_and_repeats_its_bits():
         ):
             assert_agrees_with_local(first := simulate(changes | RAY).folder, changes)
         assert same_bits(weights(first), weights(simulate(changes | RAY).folder))
+        quick = {"clients.holdout": 0.4, "rounds": 1, "adapt.alone_epochs": 2, "adapt.epochs": 1}
+        assert umbel.adapt(simulate(quick).folder, overrides=RAY) == umbel.adapt(simulate(quick).folder)
 
 
 @pytest.mark.slow

@@ -69,6 +69,9 @@ class Blobs(umbel.Task):
         loss = cross_entropy(model(batch[0]).float(), batch[1])
         return {"loss": loss, "half": loss / 2}
 
+    def logits(self, model, batch):
+        return model(batch[0])
+
     def score(self, model, batch):
         logits = model(batch[0]).float()
         return {"loss": cross_entropy(logits, batch[1]), "accuracy": (logits.argmax(1) == batch[1]).float().mean()}

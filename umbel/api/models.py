@@ -1,4 +1,7 @@
-"""Using a run's model: scoring it, predicting with it, and taking it out of Umbel."""
+"""Using a run's model: scoring it, predicting with it, and taking it out of Umbel.
+
+Each takes the last round's model, or with `best` the best round's, or the one that `site` adapted.
+"""
 
 import itertools
 import os
@@ -9,21 +12,24 @@ from typing import Any
 
 import torch
 
+from umbel.client.adapted import Adapted
 from umbel.common.errors import UsageError
 from umbel.common.files import make_folder
 from umbel.server.folder import RunFolder
-from umbel.server.models import read_model
 from umbel.server.resuming import stored_experiment
 from umbel.server.workshop import Workshop
 from umbel.tasks import TASKS, Task, lora
+from umbel.tasks.models import load_model
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
 
 
-def evaluate(folder: PathLike, *, overrides: Overrides = None, best: bool = False) -> dict[str, float]:
+def evaluate(
+    folder: PathLike, *, overrides: Overrides = None, best: bool = False, site: str | None = None
+) -> dict[str, float]:
     """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole."""
-    workshop = _trained(folder, overrides, best)
+    workshop = _trained(folder, overrides, best, site)
     blueprint, config = workshop.blueprint, workshop.config
     if not (data := blueprint.load("test") or blueprint.load("train")):
         raise UsageError(f"The task found no data in {blueprint.task.path}. Check task.path.")
@@ -31,13 +37,19 @@ def evaluate(folder: PathLike, *, overrides: Overrides = None, best: bool = Fals
 
 
 def predict(
-    folder: PathLike, source: PathLike, *, out: PathLike | None = None, overrides: Overrides = None, best: bool = False
+    folder: PathLike,
+    source: PathLike,
+    *,
+    out: PathLike | None = None,
+    overrides: Overrides = None,
+    best: bool = False,
+    site: str | None = None,
 ) -> list[Path]:
     """Apply a run's model to a file or a folder, and return the files written. They go in `predictions` by default."""
     out = _free_folder(out, "predictions")
     if not Path(source).exists():
         raise UsageError(f"{source} doesn't exist.")
-    blueprint = _trained(folder, overrides, best).blueprint
+    blueprint = _trained(folder, overrides, best, site).blueprint
     with torch.no_grad():
         return list(blueprint.task.predict(blueprint.model.eval(), Path(source), out))
 
@@ -49,10 +61,11 @@ def export(
     merged: bool = False,
     overrides: Overrides = None,
     best: bool = False,
+    site: str | None = None,
 ) -> Path:
     """Write a run's model so that it loads without the run. LoRA gives `base` and `adapter`, unless `merged`."""
     out = _free_folder(out, "export")
-    blueprint = _trained(folder, overrides, best).blueprint
+    blueprint = _trained(folder, overrides, best, site).blueprint
     model, config = blueprint.model.cpu().eval(), blueprint.config.lora
     make_folder(out.parent)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
@@ -68,8 +81,16 @@ def export(
     return out
 
 
-def _trained(folder: PathLike, overrides: Overrides, best: bool) -> Workshop:
+def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | None) -> Workshop:
     run, changes = RunFolder.open(Path(folder)), dict(overrides or {})
+    if site is not None:
+        adapted = Adapted(run.sites_path, run.status().get("id", ""), site).folder
+        if best or not adapted.is_dir():
+            raise UsageError(
+                f"{folder} holds no adapted model for {site!r}{' from the best round' * best}. Run `umbel adapt`. "
+                "At a real site, give the folder in its own state/adapted/."
+            )
+        run = RunFolder.open(adapted)
     path, task = run.best_path if best else run.model_path, run.config().task
     if not path.exists():
         raise UsageError(f"{folder} has no {path.name} yet. Go on with `umbel resume {folder}`.")
@@ -77,7 +98,7 @@ def _trained(folder: PathLike, overrides: Overrides, best: bool) -> Workshop:
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         changes = {f"task.{key}": None for key in TASKS.builtin.get(task.name, Task).split_keys} | changes
     workshop = Workshop(stored_experiment(run, changes))
-    workshop.blueprint.layout.write(workshop.blueprint.model, read_model(workshop.blueprint, path, key="The run"))
+    load_model(workshop.blueprint, path, key="The run")
     return workshop
 
 

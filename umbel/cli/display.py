@@ -2,8 +2,10 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -59,6 +61,20 @@ def show_result(result: "Result") -> None:
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
     if "epsilon" in last:
         out.print(result.guarantee)
+
+
+def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
+    notes = Counter(site["note"] for site in summary["sites"].values() if "note" in site)
+    out.print(
+        f"Mean {summary['figure']} on held-out data at {len(summary['sites']) - notes.total()} sites", style="bold"
+    )
+    show_rows(summary["means"])
+    before, after = summary["better_alone_before"], summary["better_alone_after"]
+    if before is not None and after is not None:
+        out.print(f"Better off alone: {before:.0%} of the sites before adaptation, and {after:.0%} after.")
+    for note, count in notes.items():
+        out.print(f"No scores from {count} site(s): {note}.")
+    out.print(f"Each site's scores are in {folder / 'adaptation.csv'}.")
 
 
 def show_rows(rows: Mapping[str, Any]) -> None:

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 import umbel
-from umbel.cli.display import out, progress, show_result, show_rows
-from umbel.cli.options import Best, Experiment, Folder, Json, Out, Sets, overrides
+from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows
+from umbel.cli.options import Best, Experiment, Folder, Json, Out, Sets, Site, overrides
 
 app = typer.Typer()
 
@@ -48,10 +48,11 @@ def evaluate(
     folder: Folder,
     sets: Sets = None,
     best: Best = False,
+    site: Site = None,
     as_json: Json = False,
 ) -> None:
     """Score a run's model. --set task.path=DIR scores other data."""
-    _show(umbel.evaluate(folder, overrides=overrides(sets), best=best), as_json)
+    _show(umbel.evaluate(folder, overrides=overrides(sets), best=best, site=site), as_json)
 
 
 @app.command()
@@ -61,9 +62,10 @@ def predict(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="An empty folder. Default: predictions/.")] = None,
     sets: Sets = None,
     best: Best = False,
+    site: Site = None,
 ) -> None:
     """Apply a run's model to new data, and list the files written."""
-    print(*umbel.predict(folder, source, out=out, overrides=overrides(sets), best=best), sep="\n")
+    print(*umbel.predict(folder, source, out=out, overrides=overrides(sets), best=best, site=site), sep="\n")
 
 
 @app.command()
@@ -73,9 +75,25 @@ def export(
     merged: Annotated[bool, typer.Option("--merged", help="Fold the LoRA adapters into the weights.")] = False,
     sets: Sets = None,
     best: Best = False,
+    site: Site = None,
 ) -> None:
     """Write a run's model so that it loads without the run folder."""
-    print(umbel.export(folder, out=out, merged=merged, overrides=overrides(sets), best=best))
+    print(umbel.export(folder, out=out, merged=merged, overrides=overrides(sets), best=best, site=site))
+
+
+@app.command()
+def adapt(
+    folder: Folder,
+    sets: Sets = None,
+    coordinator: Annotated[Path | None, typer.Option(metavar="DIR", help="For a run on real sites.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Personalise the model at each site, and show what joining gained it."""
+    summary = umbel.adapt(folder, overrides=overrides(sets), coordinator=coordinator)
+    if as_json:
+        print(json.dumps(summary))
+    else:
+        show_adaptation(summary, folder)
 
 
 @app.command()

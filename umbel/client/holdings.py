@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from umbel.client.faults import faulty_sites
 from umbel.client.policy import Refusal
 from umbel.common.config import Plan
 from umbel.tasks.base import Data
@@ -36,6 +37,7 @@ class Holdings:
         self._dealt = None
         if pooled:
             self._dealt = partition(self.data, plan.clients, seed=plan.seed, validation=plan.validation).sites
+        self.faulty = faulty_sites(list(self._dealt or ()), plan.faults, plan.seed)
 
     def share(self, site: str) -> Share:
         if site not in self._shares:

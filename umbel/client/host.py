@@ -69,6 +69,8 @@ class Host:
         pipeline = self._pipeline(instruction.plan, None)
         if instruction.action is Action.TRAIN:
             return pipeline.train(request.site, instruction, request.body, steps=request.steps)
+        if instruction.action is Action.ADAPT:
+            return pipeline.adapt(request.site, instruction, request.body)
         return pipeline.evaluate(request.site, instruction, request.body)
 
     def _pipeline(self, key: bytes, raw: bytes | None) -> Pipeline:

@@ -1,5 +1,6 @@
 """A site's side of a round: decode, train, clip and noise, add the residual, encode, save, reply."""
 
+import json
 import logging
 import secrets
 from collections.abc import Callable
@@ -7,6 +8,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from umbel.client.adaptation import Adaptation
+from umbel.client.adapted import Adapted
+from umbel.client.faults import spoiled
 from umbel.client.holdings import Holdings
 from umbel.client.policy import check_budget
 from umbel.client.providers import private_delta
@@ -14,16 +18,20 @@ from umbel.client.receiver import Receiver
 from umbel.client.settings import HostSettings
 from umbel.client.store import SiteState, SiteStore
 from umbel.client.training import Job, Trainer
+from umbel.common.binary import Reader
 from umbel.common.codecs.base import cosine
-from umbel.common.config import Plan
+from umbel.common.config import AdaptConfig, Plan
 from umbel.common.devices import pick_device
-from umbel.common.layout import Weights
+from umbel.common.layout import Weights, digest
 from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.ledger import Charge, Ledger
 from umbel.common.privacy.mechanism import Mechanism, clip
 from umbel.common.privacy.randomness import privacy_key
+from umbel.common.seeding import torch_generator
+from umbel.common.settings import parse
 from umbel.common.wire import NO_TOKEN, STEPS, Greeting, Instruction, Reply, Status
 from umbel.tasks.blueprint import Blueprint, Loaded
+from umbel.tasks.models import dump_model
 
 logger = logging.getLogger(__name__)
 
@@ -85,6 +93,28 @@ class Pipeline:
         if not figures:
             return Reply(Status.NO_DATA).encode()
         return Reply(examples=self._count(len(validation) + len(test)), figures=figures).encode()
+
+    def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        share, reader = self.holdings.share(site), Reader(body)
+        if not (len(share.train) and len(share.validation) and len(share.test)):
+            return Reply(Status.NO_DATA).encode()
+        kept, key = Adapted(self._settings.state_path, self.plan.run, site), digest([body])
+        if (result := kept.result(key)) is None:
+            config = parse(AdaptConfig, json.loads(bytes(reader.sized())), section="adapt")
+            weights = self._receiver.receive(bytes(reader.take(len(reader))), instruction.model, None)
+            study = Adaptation(
+                self.trainer, self.blueprint, self.holdings, site, config, batch_size=self.plan.evaluation_batch_size
+            )
+            chosen, best, scores = study.choose(weights, self._base(site, instruction).site_only)
+            self.trainer.load(best.weights, best.site_only)
+            result = {"chosen": chosen, "scores": scores}
+            kept.save(key, result, dump_model(self.blueprint, best.weights), self.plan, self._settings)
+        if not self._simulated:
+            logger.info("%s chose %s. Its model and scores are in %s.", site, result["chosen"], kept.folder)
+        if not self._policy.allows("adaptation"):
+            return Reply().encode()
+        examples = len(share.test) if self._policy.allows("examples") else 0
+        return Reply(examples=examples, figures=result["scores"], payload=result["chosen"].encode()).encode()
 
     def close(self) -> None:
         """Stop any work that is going on."""
@@ -153,6 +183,8 @@ class Pipeline:
             if trained.steps != plan.train.steps_for(len(job.indices)) and self._policy.allows("examples"):
                 figures[STEPS] = trained.steps
             buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
+        if site in self.holdings.faulty:
+            delta = spoiled(delta, plan.faults, torch_generator(plan.seed, number, site, "fault"))
         target = delta if base.residual is None else delta + base.residual
         context = replace(blueprint.context(received, number, site, "uplink"), feedback=codec.feeds_back(plan.uplink))
         if codec.reads_data:

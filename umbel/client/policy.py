@@ -45,6 +45,11 @@ def admit(plan: Plan, settings: HostSettings) -> None:
         check_pipeline(plan, strategy=plan.strategy, continuous_inputs=kind.continuous_inputs, **codecs)
     except UsageError as error:
         raise Refusal(str(error)) from None
+    if not settings.pooled:
+        if plan.faults.share:
+            raise Refusal("faults.share is for simulations, and this is a real site")
+        if leak := kind.leak(plan.task.options):
+            raise Refusal(f"this is only for simulations: {leak}")
     _check_privacy(plan, settings.policy)
 
 

@@ -75,6 +75,10 @@ class QuaflPipeline(Pipeline):
         work = partial(super().evaluate, site, instruction, body)
         return self._background.between_steps(work) if self._background else work()
 
+    def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        work = partial(super().adapt, site, instruction, body)
+        return self._background.between_steps(work) if self._background else work()
+
     def close(self) -> None:
         if self._background:
             self._background.close()

@@ -5,15 +5,14 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from umbel.common.config import DEVICE_PATTERN, SharedConfig
+from umbel.common.config import DEVICE_PATTERN, Config
 from umbel.common.files import safe_name
 from umbel.common.overrides import anchor_paths
 from umbel.common.settings import Settings, parse, read_toml
 from umbel.tasks import TASKS
 
 SITE_FORMAT = 1
-Figure = Literal["examples", "loss", "cosine", "evaluation", "errors"]
-ALL_FIGURES: tuple[Figure, ...] = ("examples", "loss", "cosine", "evaluation", "errors")
+Figure = Literal["examples", "loss", "cosine", "evaluation", "errors", "adaptation"]
 
 
 class Policy(Settings):
@@ -24,7 +23,8 @@ class Policy(Settings):
     delta: float = Field(1e-5, gt=0, lt=1, description="The delta at which the total is held.")
     min_noise_multiplier: float = Field(0.0, ge=0, description="The least noise that is accepted.")
     figures: tuple[Figure, ...] | None = Field(
-        None, description='What may leave beside the update. Unset: all, or none with `unit = "provider"`.'
+        None,
+        description="What else may leave. Unset: all; at client level not `adaptation`; at provider level none.",
     )
 
     @model_validator(mode="after")
@@ -38,7 +38,9 @@ class Policy(Settings):
         return self
 
     def allows(self, figure: Figure) -> bool:
-        return figure in self.figures if self.figures is not None else self.unit != "provider"
+        if self.figures is not None:
+            return figure in self.figures
+        return self.unit == "none" or (self.unit == "client" and figure != "adaptation")
 
 
 class Allowed(Settings):
@@ -64,6 +66,7 @@ class HostSettings(Settings):
         {}, description="`path` and the task's other site keys. Any further key is one that the experiment must match."
     )
     pooled: bool = Field(False, description="The data is every site's, and this one takes its share. For trials.")
+    import_path: Path | None = Field(None, description="A folder with the site's own modules.")
     allow: Allowed = Allowed()
     policy: Policy = Policy()
 
@@ -77,11 +80,10 @@ class SiteSettings(HostSettings):
 
     format: int = Field(SITE_FORMAT, ge=1, le=SITE_FORMAT, description="The version of this file's format.")
     name: str = Field(min_length=1, max_length=100, description="The name that the site's key is registered under.")
-    import_path: Path | None = Field(None, description="A folder with the site's own modules.")
     connection: Connection | None = None
 
 
-def pooled_host(config: SharedConfig, state: Path) -> HostSettings:
+def pooled_host(config: Config, state: Path) -> HostSettings:
     """Settings for sites that the experiment's own author plays, which allow whatever it names."""
     task = TASKS.build(config.task, section="task")
     allow = Allowed(
@@ -90,7 +92,7 @@ def pooled_host(config: SharedConfig, state: Path) -> HostSettings:
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),
     )
     own = {key: value for key, value in config.task.options.items() if key in task.own_keys()}
-    return HostSettings(state_path=state, task=own, pooled=True, allow=allow)
+    return HostSettings(state_path=state, task=own, pooled=True, import_path=config.import_path, allow=allow)
 
 
 def read_site_file(path: Path) -> SiteSettings:

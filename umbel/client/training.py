@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from umbel.client.schedule import learning_rate
 from umbel.common.binary import all_finite
+from umbel.common.config import PrivacyConfig, TrainConfig
 from umbel.common.devices import to_device
 from umbel.common.errors import UmbelError
 from umbel.common.layout import Weights, assign, find
@@ -21,6 +22,8 @@ from umbel.common.seeding import Part, seeded_globals, torch_generator
 from umbel.common.state import State
 from umbel.tasks.blueprint import Blueprint
 from umbel.tasks.partition import Indices
+
+Objective = Callable[[nn.Module, Any], Tensor]
 
 
 class Diverged(UmbelError):
@@ -55,15 +58,25 @@ class Trained:
 class Trainer:
     """Trains the resident model. Nothing of one job reaches the next."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint, self._config = blueprint, blueprint.config.train
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        *,
+        own: TrainConfig | None = None,
+        held: Sequence[nn.Module] = (),
+        objective: Objective | None = None,
+    ) -> None:
+        """`own` is for training that never leaves the site, so it needs no privacy. `held` layers stay in eval mode."""
+        self._blueprint, self._config, self._objective = blueprint, own or blueprint.config.train, objective
+        self._privacy = PrivacyConfig() if own else blueprint.config.privacy
         model, layout, device = blueprint.model, blueprint.layout, blueprint.device
         self._shared = find(model, layout.shared)
         self._trainable = [tensor for tensor in self._shared + find(model, layout.site_only) if tensor.requires_grad]
-        self._first_site_only = [tensor.detach().clone() for tensor in find(model, layout.site_only)]
+        self.first_site_only = [tensor.detach().clone() for tensor in find(model, layout.site_only)]
         saved = model.state_dict().keys()
         self._unsaved_buffers = {name: value.clone() for name, value in model.named_buffers() if name not in saved}
         self._batchnorms = list(batchnorm_layers(model).values())
+        self._held = self._batchnorms if self._privacy.on else held
         self._runner: nn.Module = model
         if self._config.gpus > 1:
             self._runner = nn.DataParallel(model, list(range(device.index, device.index + self._config.gpus)))
@@ -72,17 +85,17 @@ class Trainer:
         """Make the resident model one site's."""
         model, layout = self._blueprint.model, self._blueprint.layout
         layout.write(model, weights)
-        assign(model, layout.site_only, site_only or self._first_site_only)
+        assign(model, layout.site_only, site_only or self.first_site_only)
         for name, value in self._unsaved_buffers.items():
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, value.clone())
 
     def train(self, job: Job) -> Trained:
         blueprint, config = self._blueprint, self._config
-        model, layout, privacy = blueprint.model, blueprint.layout, blueprint.config.privacy
+        model, layout, privacy = blueprint.model, blueprint.layout, self._privacy
         self.load(job.start, job.site_only)
         model.train()
-        for layer in self._batchnorms if privacy.on else []:
+        for layer in self._held:
             layer.eval()
         carried = job.carried or {}
         optimizer = Optimizer(
@@ -161,8 +174,7 @@ class Trainer:
         return parts
 
     def _losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        loss = self._blueprint.task.loss(model, batch)
-        return {"loss": loss} if isinstance(loss, Tensor) else dict(loss)
+        return {"loss": self._objective(model, batch)} if self._objective else self._blueprint.losses(model, batch)
 
     def _project(self, origin: Tensor, radius: float) -> None:
         model, layout = self._blueprint.model, self._blueprint.layout

@@ -56,6 +56,11 @@ def check_pipeline(
         "train.steps=10",
     )
     _refuse_if(
+        strategy == "quafl" and config.faults.share > 0,
+        "A faulty site spoils its update, and under QuAFL a site sends none.",
+        "strategy.name=fedbuff",
+    )
+    _refuse_if(
         strategy == "fedbuff" and config.privacy.unit == "client",
         "Client-level privacy needs a secret random sample, and FedBuff takes whichever sites are quickest.",
         "privacy.unit=provider, or strategy.name=sync",

@@ -1,7 +1,7 @@
 """The experiment file's schema. docs/configuration.md is made from it."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
@@ -11,6 +11,7 @@ CONFIG_FORMAT = 1
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 Accountant = Literal["pld", "rdp"]
 StrategyName = Literal["sync", "fedbuff", "quafl"]
+Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
 PerSite = float | tuple[float, ...]
 _STRATEGY_KEYS = {
     "fedbuff": ("concurrency", "max_staleness"),
@@ -29,7 +30,7 @@ class OpenSection(Settings):
 
 
 class TaskConfig(OpenSection):
-    name: str = Field(description="`image`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
+    name: str = Field(description="`image`, `text`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
 
 
 class ClientsConfig(Settings):
@@ -224,6 +225,26 @@ class EvaluateConfig(Settings):
     snapshots: tuple[PositiveInt, ...] = Field((), description="Rounds whose model is kept.")
 
 
+class AdaptConfig(Settings):
+    methods: tuple[Method, ...] = Field(get_args(Method), description="What `umbel adapt` tries.")
+    epochs: int = Field(5, ge=1, le=10_000, description="Of each method. The best on validation data is kept.")
+    lr: float | None = Field(None, gt=0, le=1e6, description="The methods' rate. Unset: a fifth of `train.lr`.")
+    alone_epochs: int = Field(20, ge=1, le=10_000, description="Of training alone, which is at `train.lr`.")
+    ewc_lambda: float = Field(100.0, ge=0, description="`ewc`: the weight of the penalty.")
+    fisher_examples: int = Field(200, ge=1, description="`ewc`: examples behind the Fisher diagonal.")
+    distil_alpha: float = Field(0.95, ge=0, le=1, description="`distil`: the weight of the global model's scores.")
+    temperature: float = Field(6.0, gt=0, description="`distil`: it softens both models' scores.")
+    deadline: float | None = Field(None, gt=0, description="Seconds to wait for the sites. Unset: no limit.")
+
+
+class FaultsConfig(Settings):
+    share: float = Field(
+        0.0, ge=0, le=1, description="Share of the simulated sites, picked by the seed, that are faulty."
+    )
+    kind: Literal["scaled", "flipped", "random"] = Field("flipped", description="What they do to their updates.")
+    scale: float = Field(10.0, gt=0, le=1e12, description="How many times too long those updates are.")
+
+
 class SimulationConfig(Settings):
     engine: Literal["auto", "local", "ray"] = Field(
         "auto", description="`auto` takes Ray when another key here is set or there are GPUs to spare."
@@ -274,6 +295,7 @@ class SharedConfig(Settings):
     uplink: LinkConfig = LinkConfig()
     downlink: LinkConfig = LinkConfig()
     privacy: PrivacyConfig = PrivacyConfig()
+    faults: FaultsConfig = FaultsConfig()
 
 
 class Config(SharedConfig):
@@ -288,6 +310,7 @@ class Config(SharedConfig):
     )
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
+    adapt: AdaptConfig = AdaptConfig()
     simulation: SimulationConfig = SimulationConfig()
     speed: SpeedConfig = SpeedConfig()
 

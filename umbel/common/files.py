@@ -1,7 +1,9 @@
 """Writes that a crash or a full disk can't leave half done, and locks on folders."""
 
+import csv
+import io
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
@@ -70,6 +72,17 @@ def is_held(folder: Path) -> bool:
 def safe_name(name: str) -> str:
     """`name` as one harmless path component. Different names stay different."""
     return quote(name, safe="").replace(".", "%2E")
+
+
+def csv_text(rows: Iterable[Iterable[object]]) -> str:
+    """A name that a spreadsheet would run as a formula gets a quote in front."""
+
+    def defused(cell: object) -> object:
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows(map(defused, row) for row in rows)
+    return text.getvalue()
 
 
 def _sync_folder(path: Path) -> None:

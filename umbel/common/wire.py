@@ -30,6 +30,7 @@ class Action(IntEnum):
     TRAIN = 1
     EVALUATE = 2
     NOTICE = 3  # the body is words for the site's operator
+    ADAPT = 4  # the body is the settings, then the whole model
 
 
 class Status(IntEnum):

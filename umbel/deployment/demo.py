@@ -37,7 +37,7 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
                 address=address, ca_path=coordinator.path / "ca.pem", key_path=root / f"{index}.key"
             )
             write_node_key(root / f"{index}.key", coordinator.path / "sites" / f"{name}.pub")
-            settings = SiteSettings(**dict(host), name=name, import_path=config.import_path, connection=connection)
+            settings = SiteSettings(**dict(host), name=name, connection=connection)
             (root / f"{index}.toml").write_text(tomli_w.dumps(settings.table()), encoding="utf-8")
         with (
             running_superlink(coordinator, log=logs / "superlink.log") as link,

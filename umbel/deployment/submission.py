@@ -20,21 +20,23 @@ def submit_run(
     run: RunFolder,
     *,
     own_ledger: bool = False,
+    adapt: bool = False,
     on_round: Callable[[Record, int], None] | None = None,
     watch: Callable[[], None] = lambda: None,
 ) -> None:
     """Return when the run has ended well, or raise `RunError`. Ctrl-C stops the run. `watch` may raise too."""
     with contextlib.closing(coordinator.control()) as control:
-        follower = _Follower(run, on_round)
+        follower, job = _Follower(run, on_round), "adapt_" if adapt else ""  # each job has its own keys in run.json
         with run.locked():
             _stop_runs(control, run)
             run.roll_back(run.checkpoint())
-            run.set_status(state="submitted", message="")
+            run.set_status(**{f"{job}state": "submitted", f"{job}message": ""})
         follower.skip()
         run_config = {"out": str(run.path), "ledger": "" if own_ledger else str(coordinator.ledger_path)}
+        run_config["adapt"] = "yes" if adapt else ""
         flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
         try:
-            _await_end(control, flower_run, run, follower, watch)
+            _await_end(control, flower_run, run, follower, watch, job)
         except BaseException:
             with contextlib.suppress(RunError):
                 _stop_runs(control, run)
@@ -42,22 +44,22 @@ def submit_run(
 
 
 def _await_end(
-    control: Control, flower_run: int, run: RunFolder, follower: "_Follower", watch: Callable[[], None]
+    control: Control, flower_run: int, run: RunFolder, follower: "_Follower", watch: Callable[[], None], job: str
 ) -> None:
-    advice = f"`umbel submit --resume {run.path}` goes on from the last checkpoint."
+    advice = "" if job else f"`umbel submit --resume {run.path}` goes on from the last checkpoint."
     for poll in range(1, 2**62):
         time.sleep(_POLL_SECONDS)
         watch()
         # The ServerApp holds the folder's lock for as long as it lives, so a crash shows here at once.
-        over = run.status()["state"] != "submitted" and not run.in_use()
+        over = run.status()[f"{job}state"] != "submitted" and not run.in_use()
         ended = poll % _POLLS_FOR_EACH_ASK == 0 and (report := control.runs(flower_run)[0]).finished
         follower.catch_up()
         if over or ended:
             status = run.status()
-            if status["state"] in ("finished", "stopped"):
+            if status[f"{job}state"] in ("finished", "stopped"):
                 return
-            reason = status["message"] or (report.details if ended else "") or "The ServerApp was stopped."
-            raise RunError(reason if run.status().get("sites") != "real" else f"{reason}\n{advice}")
+            reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
+            raise RunError(reason if run.status().get("sites") != "real" else f"{reason}\n{advice}".strip())
 
 
 def _stop_runs(control: Control, run: RunFolder) -> None:

@@ -1,7 +1,8 @@
 """The Flower ServerApp.
 
-Its run config has three keys. `out` is the run folder. `experiment` is a recipe or a file, used if `out` holds no run
-yet. `ledger` is the coordinator's privacy ledger, which otherwise belongs to the run folder.
+Its run config has four keys. `out` is the run folder. `experiment` is a recipe or a file, used if `out` holds no run
+yet. `ledger` is the coordinator's privacy ledger, which otherwise belongs to the run folder. `adapt` asks
+for adaptation in place of training.
 """
 
 from pathlib import Path
@@ -12,6 +13,7 @@ from flwr.serverapp import Grid, ServerApp
 from umbel.common.clock import WallClock
 from umbel.common.errors import UsageError
 from umbel.experiment import load_experiment
+from umbel.server.adaptation import adapt_sites
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
@@ -32,4 +34,7 @@ def main(grid: Grid, context: Context) -> None:
         run, workshop = new_run(load_experiment(source), out)
         run.set_status(sites="real")
     with run.locked():
+        if context.run_config.get("adapt"):
+            adapt_sites(run, workshop, grid)
+            return
         Coordinator(run, workshop, clock=WallClock(), ledger_path=Path(ledger) if ledger else None).run(grid)

@@ -1,7 +1,6 @@
 """The run folder. docs/formats.md describes its files."""
 
 import csv
-import io
 import itertools
 import json
 import math
@@ -17,7 +16,7 @@ import tomli_w
 
 from umbel.common.config import CONFIG_FORMAT, Config
 from umbel.common.errors import UsageError
-from umbel.common.files import LOCK_NAME, TEMPORARY_SUFFIX, append_synced, exclusive, is_held, write_atomic
+from umbel.common.files import LOCK_NAME, TEMPORARY_SUFFIX, append_synced, csv_text, exclusive, is_held, write_atomic
 from umbel.common.settings import parse, read_toml
 from umbel.common.state import State, load_state, save_state
 from umbel.strategies.journal import Event, Participation, Transfer
@@ -121,6 +120,14 @@ class RunFolder:
         path = self.path / "participation.csv"
         return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
 
+    def write_adaptation(self, summary: Record, rows: Sequence[Sequence[object]]) -> None:
+        write_atomic(self.path / "adaptation.csv", csv_text([("site", "method", "score"), *rows]).encode())
+        write_atomic(self.path / "adaptation.json", json.dumps(summary, indent=2).encode() + b"\n")
+
+    def adaptation(self) -> Record:
+        path = self.path / "adaptation.json"
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
     def commit(self, state: State) -> None:
         logs = {name: _size(self.path / name) for name in _LOGS}
         save_state(self._checkpoint_path, {**state, "logs": logs}, version=CHECKPOINT_FORMAT)
@@ -171,17 +178,8 @@ def _size(path: Path) -> int:
 
 
 def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    if not _size(path):
-        writer.writerow(["round", *header])
-    writer.writerows([number, *map(_defused, row)] for row in rows)
-    append_synced(path, text.getvalue())
-
-
-def _defused(cell: object) -> object:
-    """A spreadsheet would run a name that looks like a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@")) else cell
+    first = [] if _size(path) else [["round", *header]]
+    append_synced(path, csv_text([*first, *([number, *row] for row in rows)]))
 
 
 def _read_lines(path: Path, skip: int) -> list[Record]:

@@ -5,12 +5,18 @@ import math
 from umbel.common.config import Config
 from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
 from umbel.strategies.budget import Budget
+from umbel.tasks import TASKS
 
 _FLOATS = "attacks on the floating-point form of the noise"
 
 
 def describe_guarantee(config: Config, budget: Budget | None) -> list[str]:
     """A few short paragraphs."""
+    leak = TASKS.find(config.task, section="task").leak(config.task.options) if budget else ""
+    return [*_describe(config, budget), *([f"Outside any guarantee: {leak}."] if leak else [])]
+
+
+def _describe(config: Config, budget: Budget | None) -> list[str]:
     privacy = config.privacy
     if budget is None:
         return ["No differential privacy. The data stays at the sites, but updates and the model can reveal it."]

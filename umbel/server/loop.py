@@ -20,7 +20,6 @@ from umbel.common.settings import suggest
 from umbel.experiment import make_plan
 from umbel.server.folder import Record, RunFolder
 from umbel.server.guarantee import describe_guarantee
-from umbel.server.models import dump_model
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.workshop import Workshop
@@ -30,6 +29,7 @@ from umbel.strategies.fedbuff import FedBuffStrategy
 from umbel.strategies.journal import SERVER, Event, Journal
 from umbel.strategies.quafl import QuaflStrategy
 from umbel.strategies.sync import SyncStrategy
+from umbel.tasks.models import dump_model
 
 logger = logging.getLogger(__name__)
 

@@ -15,6 +15,7 @@ _FREE = (
     "rounds",
     "time_limit",
     "simulation.",
+    "adapt.",
     "strategy.deadline",
     "strategy.quorum",
     "strategy.join_timeout",

@@ -11,9 +11,9 @@ from umbel.common.layout import Weights
 from umbel.common.privacy.batchnorm import require_trained_statistics
 from umbel.experiment import Experiment
 from umbel.server.folder import RunFolder, choose_folder
-from umbel.server.models import read_model
 from umbel.tasks.base import Data
 from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.models import read_model
 from umbel.tasks.partition import Indices, partition
 
 

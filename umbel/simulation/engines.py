@@ -41,7 +41,7 @@ def engine_ready(config: Config) -> Iterator[None]:
 
 @contextmanager
 def open_grid(
-    experiment: Experiment, sites: Mapping[str, int], state: Path, *, model_bytes: int
+    experiment: Experiment, sites: Mapping[str, int], state: Path, *, model_bytes: int, timed: bool = True
 ) -> Iterator[SimulatedGrid]:
     config = experiment.config
     settings = pooled_host(config, state)
@@ -50,4 +50,4 @@ def open_grid(
             grid: SimulatedGrid = LocalGrid(sites, settings, experiment.loaded)
         else:
             grid = stack.enter_context(closing(RayGrid(sites, settings, config, model_bytes=model_bytes)))
-        yield TimedGrid(grid, config, sites) if config.timed else grid
+        yield TimedGrid(grid, config, sites) if timed and config.timed else grid

@@ -15,7 +15,13 @@ from umbel.common.wire import Action, Instruction, Reply, Status, printable, sta
 from umbel.strategies.journal import SERVER, Journal, Transfer
 
 _RESTART_CHECK_SECONDS = 2
-_MESSAGE_TYPES = {Action.JOIN: "query", Action.NOTICE: "query", Action.TRAIN: "train", Action.EVALUATE: "evaluate"}
+_MESSAGE_TYPES = {
+    Action.JOIN: "query",
+    Action.NOTICE: "query",
+    Action.TRAIN: "train",
+    Action.EVALUATE: "evaluate",
+    Action.ADAPT: "train",
+}
 
 
 def address(node: int, instruction: Instruction, body: bytes, *, ttl: float | None = None) -> Message:

@@ -120,6 +120,11 @@ class Task(Plugin):
         """A copy with the settings that come from the data filled in. Only the server calls it, once for a run."""
         return self
 
+    @classmethod
+    def leak(cls, options: Mapping[str, Any]) -> str:
+        """What `resolved` took from the sites' data that no real site would give away, in words. Usually nothing."""
+        return ""
+
     def site_only(self, model: nn.Module) -> Collection[str]:
         """Names in the model's `state_dict` that each site trains for itself and never sends."""
         return ()
@@ -132,9 +137,12 @@ class Task(Plugin):
         """The modules and parameters that train whole beside the adapters, unless `lora.train` is set."""
         return ()
 
-    def logits(self, model: nn.Module, batch: Any) -> Tensor | None:
-        """A row of class scores for each thing that a training batch predicts. Distillation needs them."""
-        return None
+    def logits(self, model: nn.Module, batch: Any) -> Tensor:
+        """A row of class scores for each thing that a training batch predicts. Without this, there is no `distil`."""
+        raise NotImplementedError
+
+    def has_logits(self) -> bool:
+        return type(self).logits is not Task.logits
 
     def head(self, model: nn.Module) -> Collection[str]:
         """The modules that freeze-base trains. By default it is the last one with a weight that trains."""

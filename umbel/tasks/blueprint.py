@@ -102,6 +102,10 @@ class Blueprint:
     def load(self, split: Split) -> Data | None:
         return load_split(self.task, split, self._loaded, seed=self.config.seed)
 
+    def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        loss = self.task.loss(model, batch)
+        return {"loss": loss} if isinstance(loss, Tensor) else dict(loss)
+
     def score(self, data: Data, indices: Indices | None = None, *, batch_size: int, prefix: str) -> dict[str, float]:
         """The task's figures for the model as it stands. No examples give no figures."""
         chosen = torch.arange(len(data)) if indices is None else torch.from_numpy(indices)

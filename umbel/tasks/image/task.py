@@ -96,6 +96,9 @@ class ImageTask(Task):
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return cross_entropy(model(batch[0]), batch[1])
 
+    def logits(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        return model(batch[0])
+
     def score(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Mapping[str, Tensor | float]:
         logits, labels = model(batch[0]), batch[1]
         return {

@@ -106,6 +106,12 @@ class SegmentationTask(Task):
         dice, entropy = 1 - (overlap / total).mean(), cross_entropy(logits, labels)
         return {"loss": _DICE_SHARE * dice + (1 - _DICE_SHARE) * entropy, "dice_loss": dice, "cross_entropy": entropy}
 
+    def logits(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
+        return sam.class_scores(model, batch[0], batch[1].shape[1:]).movedim(1, 3).flatten(0, 2)
+
+    def head(self, model: nn.Module) -> list[str]:
+        return ["mask_decoder"]
+
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
         """Dice for each class and volume, on its own grid. A class that is in neither mask has no score there."""
         table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).nanmean(0)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from umbel.common.binary import all_finite
 from umbel.common.errors import UsageError
-from umbel.common.layout import Weights, find
+from umbel.common.layout import Weights, assign, find
 from umbel.common.state import dump_tensors
 from umbel.tasks.blueprint import Blueprint
 
@@ -24,6 +24,17 @@ def dump_model(blueprint: Blueprint, weights: Weights) -> bytes:
     frozen = set(map(id, find(model, layout.frozen)))
     trained = {name: value for name, value in tensors.items() if id(value) not in frozen}
     return dump_tensors(trained, fingerprint=blueprint.fingerprint.hex())
+
+
+def load_model(blueprint: Blueprint, path: Path, *, key: str) -> None:
+    """Make the resident model the file's, with the weights that stay at a site."""
+    blueprint.layout.write(blueprint.model, read_model(blueprint, path, key=key))
+    with safetensors.safe_open(path, "pt") as file:
+        assign(
+            blueprint.model,
+            blueprint.layout.site_only,
+            [file.get_tensor(slot.name) for slot in blueprint.layout.site_only],
+        )
 
 
 def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:

@@ -1,0 +1,177 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.func import functional_call, grad, vmap
+from torch.nn.functional import cross_entropy
+
+import umbel
+from tests.support.runs import CLIENT_DP, LATTICE, QUAFL, cli, rows, same_bits, simulate, weights
+from tests.support.sites import Line
+from tests.support.tasks import Blobs
+from umbel.client.adaptation import Adaptation, distillation_loss, fisher_diagonal
+from umbel.client.pipeline import Pipeline
+from umbel.common.binary import sized
+from umbel.common.config import AdaptConfig
+from umbel.common.layout import Weights
+from umbel.common.wire import Action, Status
+
+METHODS = ["alone", "global", "fine-tune", "freeze-base", "ewc", "distil", "chosen"]
+QUICK = {"clients.holdout": 0.4, "rounds": 1, "adapt.epochs": 2, "adapt.alone_epochs": 3, "adapt.fisher_examples": 10}
+
+
+def study(changes=None, **settings):
+    """A pipeline for two sites, a function that adapts at one, and a global model that is not the first."""
+    line = Line(QUICK | (changes or {}))
+    pipeline = Pipeline(line.plan, line.settings.model_copy(update={"pooled": True}))
+    blueprint, config = pipeline.blueprint, AdaptConfig(epochs=2, alone_epochs=2, **settings)
+    start = Weights(blueprint.initial.vector + 0.1, blueprint.initial.buffers)
+
+    def at(site, weights=start):
+        adaptation = Adaptation(pipeline.trainer, blueprint, pipeline.holdings, site, config, batch_size=64)
+        return {method: found.weights for method, found in adaptation.candidates(weights, [])}
+
+    return blueprint, at, start
+
+
+def test_the_fisher_diagonal_is_the_mean_square_of_each_examples_gradient_in_eval_mode():
+    blueprint = Line({"task.model": "dropout"}).blueprint
+    model, data = blueprint.model.train(), blueprint.load("train")
+    found = fisher_diagonal(blueprint, data, np.arange(20))
+    inputs, labels, _ = data.examples[:20]
+    looped = [
+        torch.autograd.grad(cross_entropy(model.eval()(x), y), model.parameters())
+        for x, y in zip(inputs, labels, strict=True)
+    ]
+    torch.testing.assert_close(found, [torch.stack(each).square().mean(0) for each in zip(*looped, strict=True)])
+    mapped = vmap(grad(lambda w, x, y: cross_entropy(functional_call(model, w, x), y)), (None, 0, 0))
+    torch.testing.assert_close(
+        found, [g.square().mean(0) for g in mapped(dict(model.named_parameters()), inputs, labels).values()]
+    )
+
+
+def test_distillation_sums_over_classes_and_averages_over_examples():
+    ours, theirs = torch.randn(2, 5, 7, generator=torch.Generator().manual_seed(0))
+    p, q = (theirs / 6).softmax(1), (ours / 6).softmax(1)
+    assert distillation_loss(ours, theirs, 6.0) == pytest.approx(36 * float((p * (p / q).log()).sum()) / 5, rel=1e-3)
+
+
+def test_freeze_base_leaves_the_bases_bits_and_statistics_alone():
+    blueprint, at, start = study({"task.model": "tied", "train.weight_decay": 0.1})
+    found, layout = at("site-0"), blueprint.layout
+    pairs = zip(layout.shared, layout.split(found["freeze-base"].vector), layout.split(start.vector), strict=True)
+    assert [slot.name for slot, now, was in pairs if not torch.equal(now, was)] == ["head.weight", "head.bias"]
+    assert all(map(torch.equal, found["freeze-base"].buffers, start.buffers))
+    assert not all(map(torch.equal, found["fine-tune"].buffers, start.buffers))
+    assert all(parameter.requires_grad for parameter in blueprint.model.parameters())
+
+
+def test_alone_starts_fresh_at_each_site():
+    _, at, start = study({"task.model": "tied"})
+    at("site-0")
+    after_another = at("site-1", Weights(start.vector * 3, start.buffers))["alone"]
+    first = study({"task.model": "tied"})[1]("site-1")["alone"]
+    assert all(map(torch.equal, [first.vector, *first.buffers], [after_another.vector, *after_another.buffers]))
+
+
+def test_ewc_and_distillation_hold_the_model_near_the_global_one():
+    _, at, start = study(ewc_lambda=300, distil_alpha=0.95)
+    moved = {method: (found.vector - start.vector).norm() for method, found in at("site-0").items()}
+    assert 0 < moved["ewc"] < 0.8 * moved["fine-tune"]
+    assert 0 < moved["distil"] < 0.3 * moved["fine-tune"]
+
+
+def test_the_choice_ignores_the_test_split():
+    line = Line(QUICK)
+    outcomes = []
+    for shift in (0, 1):
+        pipeline = Pipeline(line.plan, line.settings)
+        labels, test = pipeline.holdings.data.examples.tensors[1], pipeline.holdings.share("hospital").test
+        labels[test] = (labels[test] + shift) % 3
+        adaptation = Adaptation(
+            pipeline.trainer, pipeline.blueprint, pipeline.holdings, "hospital", line.config.adapt, batch_size=64
+        )
+        outcomes.append(adaptation.choose(pipeline.blueprint.initial, []))
+    (first, model, scores), (second, same_model, spoiled) = outcomes
+    assert (first, torch.equal(model.weights.vector, same_model.weights.vector)) == (second, True)
+    assert scores["chosen"] == scores[first] > 0.6 > spoiled["chosen"]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"task.model": "personal", "downlink.codec": "sign"},
+        {"lora.rank": 2},
+        CLIENT_DP,
+        QUAFL | LATTICE | {"clients.count": 3},
+    ],
+    ids=["plain", "site-only", "lora", "private", "quafl"],
+)
+def test_every_site_gets_every_score_and_keeps_its_model(changes):
+    folder = simulate(QUICK | changes).folder
+    before, summary = weights(folder), umbel.adapt(folder)
+    scores = {(row["site"], row["method"]): float(row["score"]) for row in rows(folder / "adaptation.csv")}
+    assert list(scores) == [(f"site-{n}", method) for n in range(3) for method in METHODS]
+    worse = [scores[f"site-{n}", "alone"] > scores[f"site-{n}", "global"] for n in range(3)]
+    assert summary["better_alone_before"] == pytest.approx(np.mean(worse))
+    assert same_bits(weights(folder), before)
+    assert (umbel.evaluate(folder, site="site-1") == umbel.evaluate(folder)) == (
+        summary["sites"]["site-1"]["chosen"] == "global"
+    )
+
+
+def test_the_command_sums_up_and_the_adapted_model_exports():
+    folder = simulate(QUICK | {"task.model": "personal"}).folder
+    assert "Better off alone" in cli("adapt", folder, "--set", "adapt.epochs=1").stdout
+    (kept,) = folder.glob("checkpoint/sites/adapted/*/site-2")
+    assert same_bits(weights(umbel.export(folder, site="site-2")), weights(kept))
+    with pytest.raises(umbel.UsageError, match="no adapted model"):
+        umbel.export(folder, site="nowhere")
+
+
+def test_an_interrupted_adaptation_asks_only_the_sites_that_are_left(monkeypatch):
+    folder, asked, honest = simulate(QUICK).folder, [], Pipeline.adapt
+
+    def adapt(self, site, *arguments):
+        asked.append(site)
+        if asked == ["site-0", "site-1"]:
+            raise KeyboardInterrupt
+        return honest(self, site, *arguments)
+
+    monkeypatch.setattr(Pipeline, "adapt", adapt)
+    with pytest.raises(KeyboardInterrupt):
+        umbel.adapt(folder)
+    resumed = umbel.adapt(folder)
+    assert asked == ["site-0", "site-1", "site-1", "site-2"]
+    assert resumed == umbel.adapt(simulate(QUICK).folder)
+    umbel.adapt(folder, overrides={"adapt.epochs": 1})
+    assert len(asked) == 10
+
+
+@pytest.mark.parametrize(("figures", "told"), [(None, False), (("adaptation",), True)])
+def test_under_a_privacy_policy_the_scores_stay_unless_it_allows_them(figures, told):
+    line = Line(QUICK | CLIENT_DP, policy={"unit": "client", "figures": figures})
+    line.join()
+    body = sized(line.config.adapt.model_dump_json().encode()) + line.downlink.body()
+    reply = line.send(replace(line.instruction(), action=Action.ADAPT), body)
+    assert (reply.status, bool(reply.figures), bool(reply.payload)) == (Status.OK, told, told)
+    (kept,) = line.settings.state_path.rglob("scores.json")
+    assert set(json.loads(kept.read_text())["scores"]) == set(METHODS)
+
+
+def test_a_site_too_small_to_split_is_reported():
+    summary = umbel.adapt(simulate(QUICK | {"task.groups": 12, "clients.count": 6}).folder)
+    assert "too small" in summary["sites"]["site-0"]["note"]
+
+
+def test_without_a_holdout_it_says_what_to_set():
+    with pytest.raises(umbel.UsageError, match=r"clients\.holdout=0\.2"):
+        umbel.adapt(simulate().folder)
+
+
+def test_a_task_without_logits_gets_no_distillation(monkeypatch):
+    monkeypatch.delattr(Blobs, "logits")
+    assert set(study()[1]("site-0")) == set(METHODS) - {"distil", "chosen"}

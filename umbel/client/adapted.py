@@ -1,0 +1,38 @@
+"""The adapted model and its scores, which stay at the site."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from umbel.client.settings import HostSettings
+from umbel.common.config import CONFIG_FORMAT, Plan
+from umbel.common.files import safe_name, write_atomic
+
+
+class Adapted:
+    """A folder that `umbel predict`, `export` and `evaluate` take as they take a run's."""
+
+    def __init__(self, state: Path, run: str, site: str) -> None:
+        self.folder = state / "adapted" / run / safe_name(site)
+        self._scores_path = self.folder / "scores.json"
+
+    def result(self, key: bytes) -> dict[str, Any] | None:
+        """What was found for this request before, if it was finished."""
+        stored = json.loads(self._scores_path.read_bytes()) if self._scores_path.exists() else {}
+        return stored if stored.get("request") == key.hex() else None
+
+    def save(self, key: bytes, result: Mapping[str, Any], model: bytes, plan: Plan, settings: HostSettings) -> None:
+        table = {name: value for name, value in plan.table().items() if name in ("seed", "task", "lora", "privacy")}
+        own = settings.table()
+        table |= {"format": CONFIG_FORMAT, "task": table["task"] | own["task"]}
+        if "import_path" in own:
+            table["import_path"] = own["import_path"]
+        if plan.privacy.on:  # all that matters of it here is whether it changed the model's BatchNorm
+            table["privacy"].pop("epsilon", None)
+        self._scores_path.unlink(missing_ok=True)
+        write_atomic(self.folder / "config.toml", tomli_w.dumps(table).encode())
+        write_atomic(self.folder / "model.safetensors", model)
+        write_atomic(self._scores_path, json.dumps({"format": 1, "request": key.hex(), **result}, indent=2).encode())

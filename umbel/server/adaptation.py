@@ -1,0 +1,138 @@
+"""`umbel adapt` at the server: asking each site what joining gained it, and summing that up."""
+
+import json
+import logging
+import math
+import statistics
+import typing
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from umbel.common.binary import sized
+from umbel.common.clock import WallClock
+from umbel.common.config import Method
+from umbel.common.errors import RunError, UsageError
+from umbel.common.files import safe_name, write_atomic
+from umbel.common.layout import Weights, digest
+from umbel.common.state import State
+from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.experiment import make_plan
+from umbel.server.folder import Record, RunFolder
+from umbel.server.loop import log_event
+from umbel.server.report import write_report
+from umbel.server.workshop import Workshop
+from umbel.strategies.downlink import whole_model
+from umbel.strategies.exchange import Exchange
+from umbel.strategies.journal import Event, Journal
+from umbel.strategies.roster import Roster
+
+logger = logging.getLogger(__name__)
+
+METHODS = ("alone", "global", *typing.get_args(Method), "chosen")
+_TOO_SMALL = "it is too small to split into training, validation and test data"
+
+
+def adaptable(run: RunFolder) -> State:
+    """The checkpoint of a run that can be adapted."""
+    if not run.config().clients.holdout:
+        raise UsageError(
+            "Adaptation is scored on data that the sites kept out of training, and this run kept none. "
+            "Run it again with --set clients.holdout=0.2."
+        )
+    if (checkpoint := run.checkpoint()) is None:
+        raise UsageError(f"{run.path} has no model yet. Go on with `umbel resume {run.path}`.")
+    return checkpoint
+
+
+def adapt_sites(run: RunFolder, workshop: Workshop, grid: Grid) -> None:
+    """Sites that have answered this same request are not asked again. The caller holds the folder's lock."""
+    run.set_status(adapt_state="running", adapt_message="")
+    try:
+        answers, failed = _ask(run, workshop, grid)
+        _publish(run, workshop, answers | failed)
+        if failed:
+            site, answer = next(iter(failed.items()))
+            raise RunError(
+                f"{len(failed)} site(s) didn't adapt. {site}: {answer['note']}. Run it again to ask only those."
+            )
+    except BaseException as error:
+        run.set_status(adapt_state="failed", adapt_message=str(error) or repr(error))
+        raise
+    run.set_status(adapt_state="finished")
+
+
+def _ask(run: RunFolder, workshop: Workshop, grid: Grid) -> tuple[dict[str, Record], dict[str, Record]]:
+    config, layout, checkpoint = workshop.config, workshop.blueprint.layout, adaptable(run)
+    weights, number, failed = Weights(**checkpoint["weights"]), checkpoint["round"], dict[str, Record]()
+    weights = Weights(layout.rounded(weights.vector), weights.buffers)
+    body = sized(config.adapt.model_dump_json(exclude={"deadline"}).encode()) + whole_model(layout, weights)
+    folder = run.sites_path.parent / "adaptation" / digest([body]).hex()
+    answers = {each["site"]: each for each in (json.loads(path.read_bytes()) for path in folder.glob("*.json"))}
+    small: dict[str, Record] = {}
+
+    def notify(event: Event) -> None:
+        log_event(event)
+        if event.kind in ("skipped", "refused") and event.site not in answers:
+            (small if event.kind == "skipped" else failed)[event.site] = {"note": event.detail}
+
+    journal, count = Journal(notify), config.clients.count
+    roster = Roster(make_plan(config, run.status()["id"]), workshop.blueprint.fingerprint, journal)
+    members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
+    exchange, accepted, model = (
+        Exchange(journal, WallClock(), deadline=config.adapt.deadline),
+        checkpoint["strategy"]["accepted"],
+        layout.digest(weights),
+    )
+    for member in members:
+        if member.name not in answers:
+            token = bytes.fromhex(accepted[member.name][1]) if member.name in accepted else NO_TOKEN
+            exchange.ask(member, Instruction(Action.ADAPT, roster.plan_digest, number, model, token), body)
+    while ended := exchange.next(grid):
+        call, message = ended
+        reply = exchange.read(message)[1] if message else Reply.problem(Status.FAILED, "it missed adapt.deadline")
+        if reply.status in (Status.OK, Status.NO_DATA):
+            answers[call.site] = answer = {"site": call.site, **_read(reply)}
+            write_atomic(folder / f"{safe_name(call.site)}.json", json.dumps(answer).encode())
+            logger.info("%d/%d  %s: %s", len(answers), len(members), call.site, answer.get("note") or answer["chosen"])
+        else:
+            failed[call.site] = {"note": reply.reason or "it has lost the run's plan"}
+    if (absent := count - len(answers | small | failed)) > 0:
+        failed["(not connected)"] = {"note": f"{absent} of {count} sites didn't connect within strategy.join_timeout"}
+    return answers | small, failed
+
+
+def _read(reply: Reply) -> Record:
+    if reply.status is Status.NO_DATA:
+        return {"note": _TOO_SMALL}
+    scores = {
+        name: float(f"{reply.figures[name]:.6g}")
+        for name in METHODS
+        if math.isfinite(reply.figures.get(name, math.nan))
+    }
+    if not scores:
+        return {"note": "it has adapted, and its policy keeps the scores at the site"}
+    return {"scores": scores, "chosen": reply.reason, "test_examples": reply.examples}
+
+
+def _publish(run: RunFolder, workshop: Workshop, answers: dict[str, Record]) -> None:
+    task = workshop.blueprint.task
+    sites = {site: {key: value for key, value in answers[site].items() if key != "site"} for site in sorted(answers)}
+    scores = {site: answer["scores"] for site, answer in sites.items() if "scores" in answer}
+    sign = -1 if task.headline in task.costs else 1
+
+    def share_better_alone(method: str) -> float | None:
+        both = [own for own in scores.values() if "alone" in own and method in own]
+        return statistics.mean(float(sign * own["alone"] > sign * own[method]) for own in both) if both else None
+
+    columns = {method: [own[method] for own in scores.values() if method in own] for method in METHODS}
+    summary: dict[str, Any] = {
+        "format": 1,
+        "figure": task.headline,
+        "means": {method: statistics.mean(values) for method, values in columns.items() if values},
+        "better_alone_before": share_better_alone("global"),
+        "better_alone_after": share_better_alone("chosen"),
+        "sites": sites,
+    }
+    run.write_adaptation(summary, [(site, *pair) for site, own in scores.items() for pair in own.items()])
+    write_report(run, workshop.config, run.status())

@@ -1,0 +1,5 @@
+"""Next-word prediction."""
+
+from umbel.tasks.text.task import TextTask
+
+__all__ = ["TextTask"]

@@ -1,0 +1,32 @@
+"""An LSTM language model with tied embeddings (Press and Wolf 2017)."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class WordModel(nn.Module):
+    def __init__(self, words: int, *, width: int, layers: int, dropout: float) -> None:
+        super().__init__()
+        self.embedding, self.dropout = nn.Embedding(words, width), nn.Dropout(dropout)
+        self.layers = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for _ in range(layers))
+        self.decoder = nn.Linear(width, words)
+        self.decoder.weight = self.embedding.weight
+        nn.init.uniform_(self.embedding.weight, -0.1, 0.1)
+        nn.init.zeros_(self.decoder.bias)
+
+    def forward(self, before: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
+        """Scores for the word after each `wanted` token. The words `before` give the state, and get no gradient."""
+        states: list[Any] = [None] * len(self.layers)
+        if before.numel():
+            with torch.no_grad():
+                self._read(before, states)
+        return self.decoder(self._read(tokens, states)[wanted])
+
+    def _read(self, tokens: Tensor, states: list[Any]) -> Tensor:
+        hidden = self.dropout(self.embedding(tokens))
+        for index, layer in enumerate(self.layers):
+            hidden, states[index] = layer(hidden, states[index])
+            hidden = self.dropout(hidden)
+        return hidden

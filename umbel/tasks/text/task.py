@@ -1,0 +1,160 @@
+"""The `text` task (Yu, Bagdasaryan and Shmatikov 2020)."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.utils.data import TensorDataset
+
+from umbel.common.errors import UsageError
+from umbel.common.files import write_atomic
+from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.tables import read_lines, write_json_lines
+from umbel.tasks.text.corpus import END, UNKNOWN, read_corpus, read_vocabulary, words_of
+from umbel.tasks.text.lstm import WordModel
+
+logger = logging.getLogger(__name__)
+
+_UNKNOWN, _END, _PADDING = 0, 1, -1
+_SCORES_AT_ONCE = 1 << 24
+_MAX_VOCABULARY_BYTES = 900_000  # it travels in the plan, and stands in config.toml
+
+
+class TextTask(Task):
+    """Predict each user's next word. An example is a window of words, with the window before it for the state."""
+
+    name: ClassVar[str] = "text"
+    headline: ClassVar[str] = "accuracy"
+    costs: ClassVar[frozenset[str]] = frozenset({"loss", "perplexity"})
+    site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers"})
+    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
+
+    user_column: str = Field("user", description="The column that names who wrote a text.")
+    text_column: str = Field("text", description="The column with the text.")
+    providers: Literal["users"] | None = Field(None, description="Make each user a provider, where a site has many.")
+    vocabulary_path: Path | None = Field(None, description="A public word list, commonest first. Unset: from the data.")
+    vocabulary_size: int = Field(5000, ge=1, le=50_000, description="The most words that are taken.")
+    words: tuple[str, ...] | None = Field(None, description="The vocabulary itself. Umbel fills it in.")
+    words_from_data: bool = Field(False, description="Whether it came from the sites' text. Umbel fills it in.")
+    test_share: float | None = Field(
+        None, ge=0, lt=1, description="The end of each user's text that is the test split."
+    )
+    min_words: int = Field(1, ge=1, description="Users who wrote less are left out, with a warning.")
+    window: int = Field(64, ge=1, le=4096, description="Words that a gradient goes back through.")
+    width: int = Field(200, ge=1, le=8192, description="Of the embeddings and each layer.")
+    layers: int = Field(2, ge=1, le=16, description="LSTM layers.")
+    dropout: float = Field(0.2, ge=0, lt=1, description="Between the layers.")
+
+    @classmethod
+    def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
+        return ("min_words", *(["test_share"] if options.get("test_share") is not None else []))
+
+    def resolved(self) -> Self:
+        if self.words is not None:
+            return self
+        if self.vocabulary_path:
+            words = read_vocabulary(self.vocabulary_path)[: self.vocabulary_size]
+        else:
+            counts = Counter(word for text in self._users.values() for word in text[: self._cut(text)] if word != END)
+            words = sorted(counts, key=lambda word: (-counts[word], word))[: self.vocabulary_size]
+        if sum(len(word.encode()) + 8 for word in words) > _MAX_VOCABULARY_BYTES:
+            raise UsageError("The vocabulary takes more than 900 kB. Lower task.vocabulary_size.")
+        return self.model_copy(update={"words": tuple(words), "words_from_data": not self.vocabulary_path})
+
+    @classmethod
+    def leak(cls, options: Mapping[str, Any]) -> str:
+        words = "the vocabulary was built from the sites' text; task.vocabulary_path takes a public one"
+        return words if options.get("words_from_data") else ""
+
+    def build_model(self) -> nn.Module:
+        return WordModel(len(self._vocabulary), width=self.width, layers=self.layers, dropout=self.dropout)
+
+    def load(self, split: Split) -> Data | None:
+        size, rows, users = self.window, [], []
+        for user, text in self._users.items():
+            start, stop = (0, self._cut(text)) if split == "train" else (self._cut(text), len(text))
+            if start < stop:
+                stream = [_END] * (size + 1) + self._numbers(text[:stop]) + [_PADDING] * ((start - stop) % size)
+                rows.append(torch.tensor(stream[start:], dtype=torch.int32).unfold(0, 2 * size + 1, size))
+                users += [user] * len(rows[-1])
+        if not rows:
+            return None
+        return Data(TensorDataset(torch.cat(rows)), sites=users, providers=users if self.providers else None)
+
+    def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Tensor:
+        return super().batch(examples, indices, training=training)[0].long()
+
+    def logits(self, model: nn.Module, batch: Tensor) -> Tensor:
+        before, tokens = batch[:, : self.window], batch[:, self.window : -1].clamp(min=0)
+        return model(before, tokens, batch[:, self.window + 1 :] != _PADDING)
+
+    def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
+        return cross_entropy(self.logits(model, batch), self._targets(batch))
+
+    def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
+        """Means over words. Guessing that a word is unknown is never right."""
+        loss, right, count = 0.0, 0, 0
+        for batch, _ in batches:
+            for part in batch.split(max(1, _SCORES_AT_ONCE // (self.window * len(self._vocabulary)))):
+                logits, targets = self.logits(model, part), self._targets(part)
+                loss += float(cross_entropy(logits, targets, reduction="sum"))
+                right += int((logits[:, 1:].argmax(1) + 1 == targets).sum())
+                count += len(targets)
+        return {"loss": loss / count, "perplexity": math.exp(min(loss / count, 700)), "accuracy": right / count}
+
+    def head(self, model: nn.Module) -> list[str]:
+        return [f"layers.{self.layers - 1}", "decoder"]
+
+    def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
+        device, lines = next(model.parameters()).device, []
+        for text in filter(None, map(str.strip, read_lines(source))):
+            tokens = torch.tensor([[_END] * self.window + self._numbers(words_of(text))], device=device)
+            chances = model(tokens[:, :-1], tokens[:, -1:], torch.tensor([[True]], device=device))[0].softmax(0)
+            best = int(chances[1:].argmax()) + 1
+            lines.append({"text": text, "next": self._vocabulary[best], "confidence": round(float(chances[best]), 4)})
+        yield write_json_lines(out / "words.jsonl", lines)
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        super().export(model, folder)
+        write_atomic(folder / "words.txt", "".join(f"{word}\n" for word in self._vocabulary).encode())
+
+    def _targets(self, batch: Tensor) -> Tensor:
+        targets = batch[:, self.window + 1 :]
+        return targets[targets != _PADDING]
+
+    def _cut(self, text: list[str]) -> int:
+        """Rounded up, so that the shortest text is all for training."""
+        return len(text) - int(len(text) * (self.test_share or 0))
+
+    def _numbers(self, words: list[str]) -> list[int]:
+        return [self._index.get(word, _UNKNOWN) for word in words]
+
+    @cached_property
+    def _vocabulary(self) -> list[str]:
+        return [UNKNOWN, END, *(self.words or ())]
+
+    @cached_property
+    def _index(self) -> dict[str, int]:
+        return {word: number for number, word in enumerate(self._vocabulary)}
+
+    @cached_property
+    def _users(self) -> dict[str, list[str]]:
+        if self.path is None:
+            raise UsageError("The text task needs task.path, or task.vocabulary_path at a server with no data.")
+        users = read_corpus(self.path, user_column=self.user_column, text_column=self.text_column)
+        if few := [user for user, text in users.items() if len(text) - text.count(END) < self.min_words]:
+            _warn_once(
+                f"{len(few)} of {len(users)} users, such as {few[0]!r}, wrote under task.min_words and are left out."
+            )
+        return {user: users[user] for user in sorted(users.keys() - set(few))}
+
+
+_warn_once = cache(logger.warning)
