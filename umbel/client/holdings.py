@@ -44,7 +44,10 @@ class Holdings:
             if self._dealt is not None and site not in self._dealt:
                 raise Refusal(f"the pooled data has no share for a site named {site!r}")
             indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
-            parts = hold_out(indices, self._providers, self._plan.clients.holdout, self._plan.seed, site, "holdout")
+            plan, private = self._plan, self._plan.privacy.unit == "provider"
+            parts = hold_out(
+                indices, self._providers, plan.clients.holdout, plan.seed, site, "holdout", private=private
+            )
             self._shares[site] = Share(*parts)
         return self._shares[site]
 

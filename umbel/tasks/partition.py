@@ -55,20 +55,24 @@ def natural_sites(data: Data) -> list[str]:
     return [str(name) for name in np.unique(np.asarray(data.sites))]
 
 
-def hold_out(indices: Indices, providers: NDArray[Any] | None, share: float, *key: Part) -> list[Indices]:
+def hold_out(
+    indices: Indices, providers: NDArray[Any] | None, share: float, *key: Part, private: bool = True
+) -> list[Indices]:
     """Split a site's examples into training, validation and test, with `share` going to the last two.
 
-    A provider goes whole, by a draw of its own: where it lands must not depend on who else is there.
+    A provider goes whole. If it is `private` it gets a draw of its own, since where it lands must not depend on who
+    else is there; the shares are then only met on average.
     """
     if not share:
         return [indices, indices[:0], indices[:0]]
-    if providers is None:
-        kept = min(max(1, round(share * len(indices))), max(0, len(indices) - 1))
-        shuffled = numpy_generator(*key).permutation(indices)
-        return [np.sort(part) for part in (shuffled[kept:], shuffled[: kept // 2], shuffled[kept // 2 : kept])]
-    names, codes = np.unique(providers[indices], return_inverse=True)
-    draws = np.array([derive_seed(*key, str(name)) / 2**63 for name in names])[codes]
-    return [indices[draws >= share], indices[draws < share / 2], indices[(draws >= share / 2) & (draws < share)]]
+    names, codes = np.unique(indices if providers is None else providers[indices], return_inverse=True)
+    if private and providers is not None:
+        ranks, half, kept = np.array([derive_seed(*key, str(name)) / 2**63 for name in names]), share / 2, share
+    else:
+        kept = min(max(1, round(share * len(names))), max(0, len(names) - 1))
+        ranks, half = numpy_generator(*key).permutation(len(names)).argsort(), kept // 2
+    ranks = ranks[codes]
+    return [indices[ranks >= kept], indices[ranks < half], indices[(ranks >= half) & (ranks < kept)]]
 
 
 def group(codes: Indices, count: int) -> list[Indices]:
