@@ -4,6 +4,8 @@ import ipaddress
 import re
 import shutil
 import signal
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -30,12 +32,14 @@ from tests.support.runs import (
     weights,
     write_experiment,
 )
+from umbel.client.settings import pooled_host
 from umbel.common.codecs import CODECS
 from umbel.deployment.processes import Children, free_ports
 from umbel.experiment import load_experiment
 from umbel.simulation.engines import choose_engine
+from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.ray_cluster import private_home, ray_session
-from umbel.simulation.ray_grid import plan_workers
+from umbel.simulation.ray_grid import RayGrid, plan_workers, spread
 
 EXPERIMENT = {
     "task.model": "tied",
@@ -49,6 +53,7 @@ EXPERIMENT = {
     "evaluate.sites": True,
     "evaluate.every": 0,
 }
+STACKED = {"task.name": "tests.support.tasks:Stackable", "clients.count": 12}
 RAY = {"simulation.engine": "ray"}
 
 
@@ -64,6 +69,7 @@ def test_ray_agrees_with_local_and_repeats_its_bits():
             EXPERIMENT,
             FEDBUFF | {"uplink.codec": "topk"},
             QUAFL | LATTICE | {"rounds": 8},
+            STACKED,
             {**PROVIDER_DP, "privacy.seeded": True, "task.model": "dropout"},
         ):
             assert_agrees_with_local(first := simulate(changes | RAY).folder, changes)
@@ -137,29 +143,24 @@ def test_a_trace_shows_no_address_beyond_loopback(command):
 
 
 @pytest.mark.slow
-def test_a_cluster_given_by_address_survives_a_killed_worker(tmp_path):
+def test_a_cluster_of_two_nodes_survives_a_killed_worker(tmp_path):
+    require(
+        set(psutil.net_if_addrs()) == {"lo"}, "run it through scripts/loopback-only: a cluster listens on every address"
+    )
     (port,) = free_ports(1)
-    environment = {**private_home(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    start = [
-        "ray",
-        "start",
-        "--block",
-        "--num-cpus=2",
-        "--node-ip-address=127.0.0.1",
-        "--object-store-memory=100000000",
-    ]
+    environment = {**private_home(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    start = ["ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
     site = tmp_path / "gate"
     site.mkdir()
     (site / "hold").touch()
     changes = {"task.name": "tests.support.tasks:Gated", "task.path": str(site), "uplink.codec": "topk"}
-    cluster = {"simulation.address": f"127.0.0.1:{port}", "simulation.workers": 2}
+    cluster = {"simulation.address": f"127.0.0.2:{port}", "simulation.workers": 2}
     with Children() as children:
-        children.start(
-            [*start, "--head", f"--port={port}", "--include-dashboard=false"],
-            log=tmp_path / "head.log",
-            environment=environment,
-        )
-        wait_for(lambda: "Ray runtime started" in (tmp_path / "head.log").read_text())
+        head, second = ["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.2:{port}"]
+        for address, role in (("127.0.0.2", head), ("127.0.0.3", second)):  # each has room for one of the two workers
+            log = tmp_path / f"{address}.log"
+            children.start([*start, f"--node-ip-address={address}", *role], log=log, environment=environment)
+            wait_for(lambda log=log: "Ray runtime started" in log.read_text())
         command = [*UMBEL, "simulate", write_experiment(changes | cluster), "--out", "run"]
         run = children.start(command, log=tmp_path / "run.log", environment=environment)
         psutil.Process(int(wait_for(lambda: (site / "holding").exists() and (site / "holding").read_text()))).kill()
@@ -183,6 +184,28 @@ def test_workers_fill_a_box_of_16_cpus_and_4_gpus(changes, expected):
     assert plan_workers(config, {"CPU": 16, "GPU": 4}) == expected
 
 
+@pytest.mark.parametrize("share", [0.1, 0.25, 0.3, 0.5])
+def test_shares_are_widened_until_the_workers_fill_every_card(share):
+    for workers in range(1, 4 * int(1 / share) + 1):
+        shares = spread(workers, share, 4)
+        assert (sum(shares.values()), min(shares) >= share) == (workers, True)
+        assert sum(each * number for each, number in shares.items()) == pytest.approx(min(workers, 4), abs=0.01)
+
+
+@pytest.mark.slow
+def test_workers_are_spread_over_declared_gpus(tmp_path):
+    import ray
+
+    config = load_experiment(blobs({"simulation.workers": 4, "simulation.gpus_per_worker": 0.25})).config
+    with (
+        ray_session(None, num_cpus=4, num_gpus=3),
+        server_identity(),
+        closing(RayGrid(["a"], pooled_host(config, tmp_path), config, model_bytes=1)) as grid,
+    ):
+        cards = Counter(ray.get([worker.cards.remote() for worker in grid.workers]))
+    assert (sorted(cards), sorted(cards.values())) == (["0", "1", "2"], [1, 1, 2])
+
+
 def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
     config = load_experiment(blobs({"simulation.gpus_per_worker": 0.5})).config
     assert choose_engine(config) == "ray"
@@ -193,7 +216,16 @@ def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 @pytest.mark.parametrize(
     "changes",
-    [EXPERIMENT, FEDBUFF, QUAFL | LATTICE, {"train.gpus": 2}, *({"uplink.codec": name} for name in UPDATE_CODECS)],
+    [
+        EXPERIMENT,
+        FEDBUFF,
+        QUAFL | LATTICE,
+        STACKED,
+        {"lora.rank": 2, "strategy.aggregate": "lora-svd"},
+        {"strategy.aggregate": "median"},
+        {"train.gpus": 2},
+        *({"uplink.codec": name} for name in UPDATE_CODECS),
+    ],
 )
 def test_cuda_learns_as_the_cpu_does(changes):
     if changes.get("train.gpus", 1) > torch.cuda.device_count():

@@ -34,3 +34,10 @@ def test_they_equal_numpy_and_scipy(rows):
     np.testing.assert_allclose(aggregate("mean", rows, weights), np.average(rows, 0, weights), atol=1e-6)
     np.testing.assert_allclose(aggregate("median", rows, weights), np.median(rows, 0), atol=1e-6)
     np.testing.assert_allclose(aggregate("trimmed-mean", rows, trim=0.25), trim_mean(rows, 0.25), atol=1e-6)
+
+
+def test_the_median_is_the_same_when_updates_wait_on_disk(monkeypatch):
+    monkeypatch.setattr("umbel.strategies.aggregators.robust._HELD_BYTES", 1000)
+    monkeypatch.setattr("umbel.strategies.aggregators.robust._BLOCK", 300)
+    rows = np.random.default_rng(0).normal(size=(10, 101)).astype(np.float32)
+    np.testing.assert_allclose(aggregate("median", rows), np.median(rows, 0), atol=1e-6)

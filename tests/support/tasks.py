@@ -86,6 +86,19 @@ class Blobs(umbel.Task):
         return inputs * (torch.nan if group in self.nan_groups else 1), labels, torch.full((self.each,), group)
 
 
+class Stackable(Blobs):
+    def stackable(self):
+        return True
+
+    def loss(self, model, batch):
+        return super().loss(model, batch)["loss"]
+
+    def example_losses(self, model, batch):
+        if set(batch[2].tolist()) & set(self.raising_groups):
+            raise ValueError(f"bad record of {SECRET}")
+        return cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+
 class Tokens(Blobs):
     continuous_inputs: ClassVar[bool] = False
 

@@ -82,7 +82,7 @@ class Adaptation:
             with frozen_base(blueprint) as base:
                 return self._train(method, start, epochs, lr, held=base)
         if method == "ewc":
-            return self._train(method, start, epochs, lr, self._elastic(start))
+            return self._train(method, start, epochs, lr, self._elastic(start, lr))
         if method == "distil":
             return (objective := self._distilled()) and self._train(method, start, epochs, lr, objective)
         return self._train(method, start, epochs, lr)
@@ -120,10 +120,13 @@ class Adaptation:
             job = replace(job, start=now.weights, site_only=now.site_only, carried=trained.carried, round=job.round + 1)
         return best
 
-    def _elastic(self, start: Candidate) -> Objective:
+    def _elastic(self, start: Candidate, lr: float) -> Objective:
         blueprint, layout = self._blueprint, self._blueprint.layout
         sample = numpy_generator(blueprint.config.seed, self._site, "fisher").permutation(self._share.train)
         fisher = fisher_diagonal(blueprint, self._data, sample[: self._config.fisher_examples])
+        if blueprint.config.train.optimizer == "sgd" and self._config.ewc_lambda:
+            # At this cap one step takes a weight all the way back. Beyond it SGD would overshoot, and diverge.
+            fisher = [part.clamp(max=1 / (lr * self._config.ewc_lambda)) for part in fisher]
         terms = list(zip(fisher, find(blueprint.model, layout.shared), layout.split(start.weights.vector), strict=True))
 
         def objective(model: nn.Module, batch: Any) -> Tensor:

@@ -1,7 +1,10 @@
 """A process that plays sites: one at a hospital, many in a simulation. It takes bytes and returns bytes."""
 
+import contextlib
+import itertools
 import json
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -45,12 +48,26 @@ class Host:
 
     def answer(self, requests: Iterable[Request]) -> Iterator[bytes]:
         """One encoded `Reply` for each request, in order. Nothing that goes wrong escapes as an exception."""
-        for request in requests:
-            self._plan = None
-            try:
-                yield self._answer(request)
-            except Exception as error:
-                yield self._excuse(request.site, error).encode()
+        for _, run in itertools.groupby(requests, _same_training):
+            alike = list(run)
+            first, pipeline = _same_training(alike[0]), self._current[1] if self._current else None
+            most = pipeline.stack_size if pipeline and first and self._current and first[0] == self._current[0] else 1
+            size = math.ceil(len(alike) / math.ceil(len(alike) / most))
+            for group in (alike[start : start + size] for start in range(0, len(alike), size)):
+                with contextlib.ExitStack() as stack:
+                    if pipeline and len(group) > 1:
+                        sites = [request.site for request in group]
+                        stack.enter_context(
+                            pipeline.stacked(sites, Instruction.decode(group[0].instruction), group[0].body)
+                        )
+                    yield from map(self._answer_or_excuse, group)
+
+    def _answer_or_excuse(self, request: Request) -> bytes:
+        self._plan = None
+        try:
+            return self._answer(request)
+        except Exception as error:
+            return self._excuse(request.site, error).encode()
 
     def _answer(self, request: Request) -> bytes:
         instruction = Instruction.decode(request.instruction)
@@ -121,3 +138,12 @@ class Host:
         elif not self._simulated or str(error) not in reason:  # a simulation's user reads the server's log anyway
             logger.warning("%s: %s", site, error)
         return Reply.problem(status, reason)
+
+
+def _same_training(request: Request) -> tuple[bytes, int, bytes] | None:
+    """Equal for requests to train from the same weights: the plan, the round and the model."""
+    try:
+        instruction = Instruction.decode(request.instruction)
+    except WireError:
+        return None
+    return (instruction.plan, instruction.round, instruction.model) if instruction.action is Action.TRAIN else None

@@ -3,8 +3,10 @@
 import json
 import logging
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -16,12 +18,14 @@ from umbel.client.policy import check_budget
 from umbel.client.providers import private_delta
 from umbel.client.receiver import Receiver
 from umbel.client.settings import HostSettings
+from umbel.client.stacking import stack_size, try_stack
 from umbel.client.store import SiteState, SiteStore
-from umbel.client.training import Job, Trainer
+from umbel.client.training import Job, Trained, Trainer
 from umbel.common.binary import Reader
 from umbel.common.codecs.base import cosine
 from umbel.common.config import AdaptConfig, Plan
 from umbel.common.devices import pick_device
+from umbel.common.errors import UmbelError
 from umbel.common.layout import Weights, digest
 from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.ledger import Charge, Ledger
@@ -63,6 +67,27 @@ class Pipeline:
         self._outlives_rounds = plan.strategy == "fedbuff"
         moves_on = self._outlives_rounds and self.blueprint.sites_keep_state
         self._stores_replies = self._by_provider or simulated is None or moves_on
+        # FedBuff's sites would be stacked differently after a resume, which would change the last bits.
+        alike = plan.strategy == "sync" and not (self._by_provider or plan.uplink.train_from_residual)
+        self.stack_size = stack_size(self.blueprint) if alike else 1
+        self._stacked: dict[str, Callable[[], Trained | None]] = {}
+
+    @contextmanager
+    def stacked(self, sites: Sequence[str], instruction: Instruction, body: bytes) -> Iterator[None]:
+        """Train sites as one batch, ahead of their answers. The first one's instruction and body give the weights."""
+        stack = None
+        with suppress(UmbelError):  # each site then meets that error by itself
+            start = self._receiver.receive(body, instruction.model, self._base(sites[0], instruction).reference)
+            sites = [site for site in sites if len(self.holdings.share(site).train)]
+            stack = try_stack(
+                self.blueprint, self.trainer, [self._job(site, instruction.round, start, SiteState()) for site in sites]
+            )
+        self._stacked = {site: partial(stack.trained, index) for index, site in enumerate(sites)} if stack else {}
+        del stack
+        try:
+            yield
+        finally:
+            self._stacked = {}
 
     def join(self, site: str) -> bytes:
         # Under provider privacy an empty site sends noise like any other: that it is empty is a fact of the data.
@@ -162,21 +187,14 @@ class Pipeline:
         if plan.uplink.train_from_residual and base.residual is not None:
             share = float(plan.uplink.train_from_residual)
             start = Weights(received.vector.add(base.residual, alpha=share), received.buffers)
-        job = Job(
-            start=start,
-            examples=self.holdings.data.examples,
-            indices=self.holdings.share(site).train,
-            round=number,
-            owner=(site,),
-            site_only=base.site_only,
-            carried=base.trainer if plan.train.keep_optimizer else None,
-        )
+        job = self._job(site, number, start, base)
         state, figures, buffers = SiteState(), {}, b""
         if self._by_provider:
-            delta = private_delta(self.trainer, plan, job, self.holdings.providers(site), key)
+            delta = private_delta(blueprint, self.trainer, plan, job, self.holdings.providers(site), key)
             self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
         else:
-            trained = self.trainer.train(job)
+            stacked = self._stacked.pop(site, None)
+            trained = (stacked and stacked()) or self.trainer.train(job)
             delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
             state.site_only, state.trainer = trained.site_only, trained.carried
             figures = trained.figures if self._policy.allows("loss") else {}
@@ -199,6 +217,17 @@ class Pipeline:
             if self._simulated and not (self._by_provider or self._outlives_rounds):
                 self._simulated.probe(target, decoded, examples if plan.weighting == "examples" else 1)
         return Reply(examples=examples, figures=figures, payload=buffers + payload), state
+
+    def _job(self, site: str, number: int, start: Weights, base: SiteState) -> Job:
+        return Job(
+            start=start,
+            examples=self.holdings.data.examples,
+            indices=self.holdings.share(site).train,
+            round=number,
+            owner=(site,),
+            site_only=base.site_only,
+            carried=base.trainer if self.plan.train.keep_optimizer else None,
+        )
 
     def _base(self, site: str, instruction: Instruction) -> SiteState:
         """The state after the last update that the server says it used."""

@@ -61,7 +61,7 @@ class QuaflPipeline(Pipeline):
         standing.mixed = theirs if own is None else _mix(own, theirs, contact.share)
         self._save(site, standing)
         if self._background:
-            self._background.begin(self._job(site, standing))
+            self._background.begin(self._next_job(site, standing))
         payload = b""
         if own is not None:
             blueprint = self.blueprint
@@ -98,7 +98,7 @@ class QuaflPipeline(Pipeline):
             if self._background:
                 trained = self._background.progress()
             else:
-                trained = self.trainer.train(replace(self._job(site, last), span=range(steps))) if steps else None
+                trained = self.trainer.train(replace(self._next_job(site, last), span=range(steps))) if steps else None
         except Diverged:
             return replace(now, diverged=True)
         if trained:
@@ -114,17 +114,10 @@ class QuaflPipeline(Pipeline):
         codec = for_attempt(blueprint.downlink, contact.attempt)
         return Weights(codec.decode(reader.take(len(reader)), context), buffers)
 
-    def _job(self, site: str, standing: Standing) -> Job:
+    def _next_job(self, site: str, standing: Standing) -> Job:
         assert standing.mixed
-        return Job(
-            start=standing.mixed,
-            examples=self.holdings.data.examples,
-            indices=self.holdings.share(site).train,
-            round=standing.round,
-            owner=(site,),
-            site_only=standing.site_only,
-            carried=standing.trainer,
-        )
+        job = self._job(site, standing.round, standing.mixed, SiteState(site_only=standing.site_only))
+        return replace(job, carried=standing.trainer)
 
     def _base(self, site: str, instruction: Instruction) -> SiteState:
         standing = self._load(site)

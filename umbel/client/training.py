@@ -110,14 +110,11 @@ class Trainer:
             scaler.load_state_dict(carried["scaler"])
         origin = layout.rounded(job.start.vector if job.origin is None else job.origin)
         key = (blueprint.config.seed, job.round, *job.owner)
-        epochs = self._epochs(job.indices, torch_generator(*key, "shuffle"))
-        first = next(epochs)
-        steps, seen = config.steps or len(first) * (config.epochs or 1), 0
+        steps, batches = self._schedule(job)
+        span, seen = job.span or range(steps), 0
         totals: dict[str, Tensor] = {}
-        span = job.span or range(steps)
-        batches = itertools.islice(itertools.chain(first, itertools.chain.from_iterable(epochs)), span.start, span.stop)
         with seeded_globals(*key, f"train{span.start or ''}", device=blueprint.device):
-            for step, indices in zip(span, batches, strict=True):
+            for step, indices in zip(span, itertools.islice(batches, span.start, span.stop), strict=True):
                 seen += len(indices)
                 lr = learning_rate(config, round_number=job.round, step=step, steps=steps)
                 for name, value in self._step(
@@ -141,11 +138,24 @@ class Trainer:
             steps=len(span),
         )
 
+    def batches(self, job: Job) -> Iterator[Tensor]:
+        """The indices of each step's examples."""
+        steps, batches = self._schedule(job)
+        return itertools.islice(batches, steps)
+
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
         """A function that scores any forward function on the next batch of the job's examples."""
         generator = torch_generator(self._blueprint.config.seed, job.round, *job.owner, "real-loss")
         batches = itertools.chain.from_iterable(self._epochs(job.indices, generator))
         return lambda forward: self._losses(cast(nn.Module, forward), self._batch(job.examples, next(batches)))["loss"]
+
+    def _schedule(self, job: Job) -> tuple[int, Iterator[Tensor]]:
+        epochs = self._epochs(
+            job.indices, torch_generator(self._blueprint.config.seed, job.round, *job.owner, "shuffle")
+        )
+        first = next(epochs)
+        steps = self._config.steps or len(first) * (self._config.epochs or 1)
+        return steps, itertools.chain(first, itertools.chain.from_iterable(epochs))
 
     def _step(
         self, batch: Any, origin: Tensor, optimizer: Optimizer, scaler: torch.amp.GradScaler, lr: float

@@ -1,7 +1,6 @@
 """Saved state: a tree of tensors, bytes and JSON values in one versioned safetensors file."""
 
 import json
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ import safetensors
 import safetensors.torch
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32
 
 from umbel.common.binary import from_bytes, to_bytes
 from umbel.common.errors import UsageError
@@ -69,7 +69,7 @@ def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> bytes:
 
 
 def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
-    checksum = zlib.crc32(tree.encode())
+    checksum = crc32(tree.encode())
     for key in sorted(tensors):
-        checksum = zlib.crc32(to_bytes(tensors[key]), checksum)
+        checksum = crc32(to_bytes(tensors[key]), checksum)
     return str(checksum)

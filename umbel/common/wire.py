@@ -5,11 +5,12 @@ No message holds a tensor's name or shape: both ends derive those from the layou
 
 import math
 import struct
-import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Self, TypeVar
+
+from zlib_ng.zlib_ng import crc32
 
 from umbel.common.binary import Bytes, Reader, sized, varint
 from umbel.common.errors import WireError
@@ -137,7 +138,7 @@ def seal(kind: IntEnum, parts: Sequence[Bytes]) -> bytes:
     parts = [_MAGIC + bytes([WIRE_VERSION, kind]), *parts]
     checksum = 0
     for part in parts:
-        checksum = zlib.crc32(part, checksum)
+        checksum = crc32(part, checksum)
     return b"".join([*parts, struct.pack("<I", checksum)])
 
 
@@ -150,7 +151,7 @@ def unseal(raw: Bytes, kinds: type[K]) -> tuple[K, Reader]:
             f"it has wire version {view[1]} and its reader has version {WIRE_VERSION}; "
             "install the same Umbel at the site and at the coordinator"
         )
-    if zlib.crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
+    if crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
         raise WireError("it is truncated or corrupt: its checksum is wrong")
     try:
         return kinds(view[2]), Reader(view[3:-4])

@@ -16,7 +16,7 @@ from umbel.common.errors import RunError, UsageError
 from umbel.common.files import safe_name, write_atomic
 from umbel.common.layout import Weights, digest
 from umbel.common.state import State
-from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.common.wire import Action, Instruction, Reply, Status
 from umbel.experiment import make_plan
 from umbel.server.folder import Record, RunFolder
 from umbel.server.loop import log_event
@@ -81,12 +81,12 @@ def _ask(run: RunFolder, workshop: Workshop, grid: Grid) -> tuple[dict[str, Reco
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
     exchange, accepted, model = (
         Exchange(journal, WallClock(), deadline=config.adapt.deadline),
-        checkpoint["strategy"]["accepted"],
+        run.accepted(checkpoint),
         layout.digest(weights),
     )
     for member in members:
         if member.name not in answers:
-            token = bytes.fromhex(accepted[member.name][1]) if member.name in accepted else NO_TOKEN
+            token = accepted.token(member.name)
             exchange.ask(member, Instruction(Action.ADAPT, roster.plan_digest, number, model, token), body)
     while ended := exchange.next(grid):
         call, message = ended

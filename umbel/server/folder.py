@@ -19,6 +19,7 @@ from umbel.common.errors import UsageError
 from umbel.common.files import LOCK_NAME, TEMPORARY_SUFFIX, append_synced, csv_text, exclusive, is_held, write_atomic
 from umbel.common.settings import parse, read_toml
 from umbel.common.state import State, load_state, save_state
+from umbel.strategies.accepted import Accepted, Changes
 from umbel.strategies.journal import Event, Participation, Transfer
 
 CHECKPOINT_FORMAT = 1
@@ -30,6 +31,8 @@ only while that stays secret. Share neither this folder nor checkpoint/.
 _LOGS = [
     folder + name for folder in ("", f"{SECRET}/") for name in ("metrics.jsonl", "traffic.csv", "participation.csv")
 ]
+_ACCEPTED = "checkpoint/accepted.jsonl"
+_LOGS.append(_ACCEPTED)
 
 Record = dict[str, Any]
 
@@ -128,7 +131,15 @@ class RunFolder:
         path = self.path / "adaptation.json"
         return json.loads(path.read_bytes()) if path.exists() else {}
 
-    def commit(self, state: State) -> None:
+    def accepted(self, checkpoint: State) -> Accepted:
+        path, size = self.path / _ACCEPTED, checkpoint["logs"][_ACCEPTED]
+        if _size(path) < size:
+            raise UsageError(f"{path} is missing or cut short. Restore it from a copy.")
+        return Accepted(_read_lines(path, 0, size))
+
+    def commit(self, state: State, accepted: Changes) -> None:
+        if accepted:
+            append_synced(self.path / _ACCEPTED, json.dumps(accepted) + "\n")
         logs = {name: _size(self.path / name) for name in _LOGS}
         save_state(self._checkpoint_path, {**state, "logs": logs}, version=CHECKPOINT_FORMAT)
 
@@ -182,9 +193,9 @@ def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[
     append_synced(path, csv_text([*first, *([number, *row] for row in rows)]))
 
 
-def _read_lines(path: Path, skip: int) -> list[Record]:
+def _read_lines(path: Path, skip: int, size: int | None = None) -> list[Record]:
     """Whole lines only: the last may still be being written."""
-    lines = path.read_bytes().split(b"\n")[skip:-1] if path.exists() else []
+    lines = path.read_bytes()[:size].split(b"\n")[skip:-1] if path.exists() else []
     try:
         return [json.loads(line) for line in lines if line.strip()]
     except ValueError:

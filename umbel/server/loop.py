@@ -72,6 +72,7 @@ class Coordinator:
         run.roll_back(checkpoint)
         if checkpoint:
             self._strategy.restore(checkpoint["strategy"])
+            self._strategy.accepted = run.accepted(checkpoint)
             self._write_models()
 
     def run(
@@ -138,7 +139,9 @@ class Coordinator:
         run.log_metrics(record)
         progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
         progress["fingerprint"] = self._workshop.blueprint.fingerprint
-        run.commit({**progress, "weights": vars(weights), "strategy": strategy.state()})
+        run.commit(
+            {**progress, "weights": vars(weights), "strategy": strategy.state()}, strategy.accepted.take_changes()
+        )
         self._round, self._weights = number, weights
         self._write_models()
         return record

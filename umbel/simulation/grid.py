@@ -19,7 +19,7 @@ class SimulatedGrid(Grid):
 
     def __init__(self, sites: Iterable[str]) -> None:
         self._sites = dict(enumerate(sites, FIRST_NODE_ID))
-        self._nodes = [NodeInfo(node_id=node, name=name) for node, name in self._sites.items()]
+        self._nodes = tuple(NodeInfo(node_id=node, name=name) for node, name in self._sites.items())
         self._run = Run.create_empty(1)
         self._counter = itertools.count(1)
         self._waiting: dict[str, Message] = {}

@@ -36,6 +36,9 @@ class Worker:
         self._probe = MeanProbe()
         self._host = Host(HostSettings.model_validate_json(settings), simulated=Simulated(self._probe, {}))
 
+    def cards(self) -> str:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
     def sees(self, path: str) -> bool:
         return Path(path).exists()
 
@@ -53,16 +56,19 @@ class RayGrid(SimulatedGrid):
         count, cpus, gpus = plan_workers(config, ray.cluster_resources())
         if settings.device is None and (gpus or config.train.device == "auto"):
             settings = settings.model_copy(update={"device": "auto" if gpus else "cpu"})  # each sees only its own cards
-        actor = ray.remote(num_cpus=cpus, num_gpus=gpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
+        actor = ray.remote(num_cpus=cpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
         import_path = config.import_path and str(config.import_path)
         home = None if config.simulation.address else str(Path.home())
         arguments = settings.model_dump_json(), import_path, max(1, int(cpus)), home
-        self.workers: list[Any] = [actor.remote(*arguments) for _ in range(count)]
+        self.workers: list[Any] = []
+        for share, number in spread(count, gpus, int(ray.cluster_resources().get("GPU", 0))).items():
+            self.workers += [actor.options(num_gpus=share).remote(*arguments) for _ in range(number)]
+            _get([worker.cards.remote() for worker in self.workers])  # unlike shares must not meet on one card
         self._idle = list(self.workers)
         self._busy: dict[Any, tuple[Any, list[Message]]] = {}
         self._done: dict[str, Message] = {}
-        # Several chunks for each worker even out sites of unequal size.
-        self._chunk = max(1, min(math.ceil(config.clients.cohort / count / 4), _CHUNK_BYTES // model_bytes))
+        # Two chunks for each worker even out sites of unequal size.
+        self._chunk = max(1, min(math.ceil(config.clients.cohort / count / 2), _CHUNK_BYTES // model_bytes))
         self._require_shared_folder(settings.state_path)
 
     def close(self) -> None:
@@ -99,7 +105,7 @@ class RayGrid(SimulatedGrid):
         while self._idle and messages:
             size = math.ceil(len(messages) / len(self._idle))
             if messages[0].metadata.message_type == "train":
-                size = min(size, self._chunk)
+                size = self._chunk  # whoever is idle, so that the same sites are stacked in every run
             worker, chunk, messages = self._idle.pop(), messages[:size], messages[size:]
             self._busy[worker.answer.remote([tuple(self._request(message)) for message in chunk])] = worker, chunk
 
@@ -142,6 +148,15 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
     clients, strategy = config.clients, config.strategy
     at_once = (strategy.concurrency or clients.count) if strategy.name == "fedbuff" else clients.cohort
     return simulation.workers or int(min(fit, at_once)), cpus, gpus
+
+
+def spread(workers: int, share: float, cards: int) -> dict[float, int]:
+    """The shares to ask for, and how many of each. Ray fills a card before the next, so each share is widened."""
+    if not 0 < share < 1:
+        return {share: workers}
+    least, fuller = divmod(workers, cards)
+    on_a_card = {least: cards - fuller, least + 1: fuller}
+    return {math.floor(1e4 / each) / 1e4: each * number for each, number in on_a_card.items() if each * number}
 
 
 def _fit(have: float, share: float) -> int:

@@ -19,6 +19,7 @@ from umbel.common.privacy.ledger import Ledger
 from umbel.common.seeding import Part, numpy_generator
 from umbel.common.state import State
 from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.strategies.accepted import Accepted
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.strategies.aggregators.base import Accumulator, Parameters
 from umbel.strategies.budget import Budget
@@ -43,7 +44,7 @@ class BaseStrategy(Strategy):
     """A subclass writes `configure_train` and `aggregate_train`. A round is one step of the server.
 
     Umbel's ServerApp calls Flower's methods, gathers the replies with `collect`, which streams them, and saves `state`
-    after each round.
+    and the changes to `accepted` after each round.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class BaseStrategy(Strategy):
         self._downlink = Downlink(blueprint, first)
         self._roster = Roster(plan, blueprint.fingerprint, journal)
         self._weights, self._gathered = first, False
-        self._accepted: dict[str, tuple[int, str]] = {}  # for each site, the round and token of its last used update
+        self.accepted = Accepted()
         self._quorum = config.strategy.quorum if config.strategy.quorum is not None else int(not config.speed.drops)
         self.budget = Budget(plan, ledger) if ledger else None
         self._open_exchange()
@@ -119,14 +120,12 @@ class BaseStrategy(Strategy):
 
     def state(self) -> State:
         return {
-            "accepted": self._accepted,
             "optimizer": self._optimizer.state,
             "downlink": self._downlink.state(),
             "releases": self.budget.releases if self.budget else 0,
         }
 
     def restore(self, state: State) -> None:
-        self._accepted = {site: (number, token) for site, (number, token) in state["accepted"].items()}
         self._optimizer.state = state["optimizer"]
         self._downlink.restore(state["downlink"])
         if self.budget:
@@ -152,13 +151,13 @@ class BaseStrategy(Strategy):
         self._refusals = False
 
     def _instruction(self, action: Action, number: int, member: Member) -> Instruction:
-        token = bytes.fromhex(self._accepted[member.name][1]) if member.name in self._accepted else NO_TOKEN
+        token = self.accepted.token(member.name)
         return Instruction(action, self._roster.plan_digest, number, self._downlink.digest, token)
 
     def _ask(self, member: Member, instruction: Instruction) -> Message:
         """Make a call with the least that brings the site to the current weights."""
-        if member.name in self._accepted:
-            held: int | None = self._accepted[member.name][0] - 1
+        if number := self.accepted.round(member.name):
+            held: int | None = number - 1
         else:
             held = 0 if member.initial == self._downlink.first_digest else None
         return self._exchange.ask(member, instruction, self._downlink.body(held), self._downlink.whole)
@@ -184,14 +183,15 @@ class BaseStrategy(Strategy):
                 self._journal.notify(Event(number, "refused", call.site, reply.reason))
             case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
                 self._roster.greet_again(call.site)
-                self._accepted.pop(call.site, None)
+                self.accepted.set(call.site, 0, NO_TOKEN)
                 self._set_aside(number, call.site, "it has lost its state, and will join again")
             case Status.FAILED | Status.MISSED:
                 self._set_aside(number, call.site, reply.reason)
         return reply.status is Status.OK
 
     def _accept(self, calls: Iterable[Call]) -> None:
-        self._accepted |= {call.site: (call.instruction.round, call.instruction.token.hex()) for call in calls}
+        for call in calls:
+            self.accepted.set(call.site, call.instruction.round, call.instruction.token)
 
     def _set_aside(self, number: int, site: str, reason: str) -> None:
         self._roster.last_problem = f"{site}: {reason}"

@@ -45,7 +45,7 @@ class QuaflStrategy(BaseStrategy):
         members = self.gather(grid, server_round)
         self._next_contact = self._clock.now() + self._config.strategy.interval
         cohort = self._sample(members, self._config.clients.per_round or len(members), server_round)
-        self._attempts = {member.name: 0 if member.name in self._accepted else EXACT for member in cohort}
+        self._attempts = {member.name: 0 if self.accepted.round(member.name) else EXACT for member in cohort}
         self._open_exchange()
         return [self._contact(server_round, member) for member in cohort]
 
@@ -63,7 +63,7 @@ class QuaflStrategy(BaseStrategy):
                 else:
                     self._set_aside(server_round, call.site, f"its model can't be used: {error}")
                 continue
-            last = self._accepted[call.site][0] if call.site in self._accepted else server_round - 1
+            last = self.accepted.round(call.site) or server_round - 1
             tally.add(call.site, reply, offset, changes, staleness=server_round - 1 - last)
             accepted.append(call)
             if reply.payload:

@@ -28,6 +28,8 @@ class Roster:
         self._online: dict[int, str] = {}  # each node, and when it connected
         self._retry_at: dict[int, float] = {}  # nodes whose joining failed, which is not the same as refusing
         self._round = 0
+        self._in_order: list[Member] = []  # the members, until they change
+        self._nodes: object = None  # as the Grid last listed them
         self.last_problem = ""
 
     def gather(self, grid: Grid, number: int, *, expected: int, enough: int, timeout: float) -> list[Member]:
@@ -38,7 +40,8 @@ class Roster:
             self._poll(grid)
             members, answered = self._members.values(), len(self._greeted) - len(self._asked)
             if len(members) >= enough or answered >= expected or polled >= end:
-                return sorted(members, key=lambda member: member.name)
+                self._in_order = self._in_order or sorted(members, key=lambda member: member.name)
+                return self._in_order
             if not told and polled > end - timeout + 30:
                 self._journal.notify(Event(number, "waiting", "", f"{answered} of {expected} sites have answered"))
                 told = True
@@ -50,13 +53,19 @@ class Roster:
     def dismiss(self, name: str) -> None:
         """Ask the site nothing more until it connects anew."""
         self._members.pop(name, None)
+        self._in_order = []
 
     def greet_again(self, name: str) -> None:
         if member := self._members.pop(name, None):
             self._greeted.discard(member.node)
+            self._in_order, self._nodes = [], None
 
     def _poll(self, grid: Grid) -> None:
-        nodes = {info.node_id: info for info in grid.get_nodes()}
+        listed = grid.get_nodes()
+        if isinstance(listed, tuple) and listed is self._nodes and not (self._asked or self._retry_at):
+            return  # a simulation's nodes never change, and a round must not cost more for there being many
+        self._in_order, self._nodes = [], listed
+        nodes = {info.node_id: info for info in listed}
         online = {node: info.last_activated_at for node, info in nodes.items()}
         # A node that has left or restarted has lost its messages, and may be back with other settings.
         if gone := {node for node, since in self._online.items() if online.get(node) != since}:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -136,6 +136,14 @@ class Task(Plugin):
     def beside_lora(self, model: nn.Module) -> Collection[str]:
         """The modules and parameters that train whole beside the adapters, unless `lora.train` is set."""
         return ()
+
+    def stackable(self) -> bool:
+        """Whether `batch` draws nothing at random and `loss` is the mean of `example_losses`. It speeds up MLPs."""
+        return False
+
+    def example_losses(self, model: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
+        """With `stackable`: each example's loss, from one call of the model."""
+        raise NotImplementedError
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
         """A row of class scores for each thing that a training batch predicts. Without this, there is no `distil`."""

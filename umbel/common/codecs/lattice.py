@@ -2,12 +2,12 @@
 
 import math
 import struct
-import zlib
 from typing import ClassVar
 
 import torch
 from pydantic import Field
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32
 
 from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext
@@ -94,4 +94,4 @@ def extents(vector: Tensor, layout: Layout) -> Tensor:
 
 
 def _checksum(header: bytes, points: Tensor) -> bytes:
-    return struct.pack("<I", zlib.crc32(points.cpu().numpy().data, zlib.crc32(header)))
+    return struct.pack("<I", crc32(points.cpu().numpy().data, crc32(header)))

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
+_BLOCK = 1 << 22  # entries widened at once
+
 
 class Mean(Aggregator):
     """The weighted mean, streamed: memory doesn't grow with the cohort."""
@@ -25,7 +27,8 @@ class RunningMean:
     def add(self, update: Tensor, weight: float) -> None:
         if not self.weight:
             self._total = torch.zeros_like(update, dtype=torch.float64)  # finite updates can overflow float32
-        self._total.add_(update, alpha=weight)
+        for total, part in zip(self._total.split(_BLOCK), update.split(_BLOCK), strict=True):
+            total.add_(part.double(), alpha=weight)
         self.weight += weight
 
     def result(self) -> Tensor:

@@ -10,9 +10,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from umbel.common.shelf import Shelf, Shelved
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
 _BLOCK = 1 << 22  # entries sorted at once
+_HELD_BYTES = 256 << 20
 
 
 class Median(Aggregator):
@@ -36,16 +38,36 @@ class TrimmedMean(Aggregator):
 
 
 class _Trimmed:
+    """Updates past the first few hundred megabytes wait on disk."""
+
     def __init__(self, dropped: Callable[[int], int]) -> None:
         self._dropped = dropped
-        self._updates: list[Tensor] = []
+        self._held: list[Tensor] = []
+        self._shelved: list[Shelved] = []
 
     def add(self, update: Tensor, weight: float) -> None:
-        self._updates.append(update)
+        if len(self._held) * update.nbytes < _HELD_BYTES:
+            self._held.append(update)
+        else:
+            shelf = self._shelved[0].shelf if self._shelved else Shelf(None, remedy="Set TMPDIR to a folder with room")
+            self._shelved.append(shelf.put(update.cpu().numpy()))
 
     def result(self) -> Tensor:
-        count = len(self._updates)
-        dropped = self._dropped(count)
-        blocks = zip(*(update.split(max(1, _BLOCK // count)) for update in self._updates), strict=True)
-        ordered = (torch.stack(block, dim=1).sort(dim=1).values for block in blocks)
-        return torch.cat([block[:, dropped : count - dropped].double().mean(dim=1) for block in ordered])
+        first, count = self._held[0], len(self._held) + len(self._shelved)
+        dropped, step, result = (
+            self._dropped(count),
+            max(1, _BLOCK // count),
+            torch.empty_like(first, dtype=torch.float64),
+        )
+        for part in (slice(start, start + step) for start in range(0, len(first), step)):
+            rows = [update[part] for update in self._held]
+            rows += [torch.from_numpy(update[part]).to(first.device) for update in self._shelved]
+            result[part] = _sorted(torch.stack(rows, dim=1))[:, dropped : count - dropped].double().mean(dim=1)
+        return result
+
+
+def _sorted(block: Tensor) -> Tensor:
+    if block.is_cuda:
+        return block.sort(dim=1).values
+    block.numpy().sort(axis=1)  # NumPy's is vectorised, and builds no indices
+    return block

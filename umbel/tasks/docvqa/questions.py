@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
+from umbel.common.shelf import Shelf, Shelved
 from umbel.tasks.docvqa.records import Record
 from umbel.tasks.folders import picture_size
-from umbel.tasks.shelf import Shelf, Shelved
 
 Unit = Literal["fraction", "thousandths", "pixels"]
 GRID = 1000

@@ -1,6 +1,6 @@
 """The `image` task."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -95,6 +95,12 @@ class ImageTask(Task):
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return cross_entropy(model(batch[0]), batch[1])
+
+    def stackable(self) -> bool:
+        return not self.augment and type(self).loss is ImageTask.loss and type(self).batch is ImageTask.batch
+
+    def example_losses(self, model: Callable[[Tensor], Tensor], batch: tuple[Tensor, Tensor]) -> Tensor:
+        return cross_entropy(model(batch[0]), batch[1], reduction="none")
 
     def logits(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return model(batch[0])

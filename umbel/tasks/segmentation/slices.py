@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample, interpolate
 
+from umbel.common.shelf import Shelved
 from umbel.tasks.segmentation.sam import class_scores
-from umbel.tasks.shelf import Shelved
 
 _LABELLED_SHARE = 2 / 3  # of the samples, which are drawn from where the volume has labels
 _PIXELS_AT_ONCE = 8 * 224**2

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
+from umbel.common.shelf import Shelf
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import sam, scans, slices
 from umbel.tasks.segmentation.cases import Case, find_cases, find_images
 from umbel.tasks.segmentation.slices import Volume
-from umbel.tasks.shelf import Shelf
 
 _AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _DICE_SHARE = 0.8

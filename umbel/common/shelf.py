@@ -1,4 +1,4 @@
-"""Prepared arrays on disk, so that memory doesn't grow with the data."""
+"""Arrays on disk, so that memory doesn't grow with the data."""
 
 import math
 import os
@@ -17,7 +17,8 @@ from umbel.common.errors import UsageError
 class Shelf:
     """One file with no name, which goes with this process however that ends. It leaves no copy of anyone's data."""
 
-    def __init__(self, folder: Path | None) -> None:
+    def __init__(self, folder: Path | None, *, remedy: str = "Set task.cache_path") -> None:
+        self._remedy = remedy
         self._folder = folder or Path(tempfile.gettempdir())
         try:
             self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (it is closed with the shelf)
@@ -35,7 +36,7 @@ class Shelf:
         return Shelved(self, offset, array.shape, array.dtype)
 
     def _problem(self, error: OSError) -> UsageError:
-        return UsageError(f"Can't keep the prepared data in {self._folder}: {error.strerror}. Set task.cache_path.")
+        return UsageError(f"Can't keep working data in {self._folder}: {error.strerror}. {self._remedy}.")
 
 
 @dataclass(frozen=True)
