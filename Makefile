@@ -1,9 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := scripts/loopback-only $(BIN)/pytest
+# pfl's own environment, which borrows this one's torch so that all three train with the same.
+PFL := .venv/pfl
 MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small
 
-.PHONY: install demo test models test-slow lint docs
+.PHONY: install demo test models test-slow bench lint docs
 
 install: .venv/.installed
 
@@ -25,6 +27,12 @@ models: install
 
 test-slow: install
 	$(PYTEST) -m slow
+
+bench: install
+	test -x $(PFL)/bin/pip || $(BIN)/python -m venv $(PFL)
+	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(PFL)/lib/*/site-packages)/borrowed.pth"
+	$(PFL)/bin/pip install --quiet --no-warn-conflicts pfl==0.6.0
+	scripts/loopback-only $(BIN)/python -m benchmarks.simulators --pfl $(PFL)/bin/python
 
 lint: install
 	$(BIN)/ruff check .

@@ -102,7 +102,7 @@ def stock_rounds(root: Path, rounds: int) -> list[float]:
             children.start([*command, *keys], log=site / "log", environment={"FLWR_HOME": site, "OMP_NUM_THREADS": 1})
         files = {
             "pyproject.toml": project.encode(),
-            "stock_app.py": Path(__file__).with_name("stock_app.py").read_bytes(),
+            "stock_app.py": (Path(__file__).parent / "rivals" / "stock_app.py").read_bytes(),
         }
         control = coordinator.control()
         run = control.start(files, {"out": str(root / "ends"), "experiment": str(rounds)})

@@ -106,7 +106,9 @@ def resolve(experiment: Experiment) -> Experiment:
                 "Under client-level privacy the sampling rate can't come from the data. Set clients.count."
             )
         data = Experiment("", config.model_copy(update={"task": type(config.task)(**table["task"])}), experiment.loaded)
-        table["clients"]["count"] = len(natural_sites(data.training_data()))
+        table["clients"]["count"] = count = len(natural_sites(data.training_data()))
+        if config.clients.per_round:
+            table["clients"]["per_round"] = min(config.clients.per_round, count)
     config = parse(Config, table)
     check_aggregation(config, aggregator)
     return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)

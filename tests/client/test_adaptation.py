@@ -8,7 +8,7 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
 import umbel
-from tests.support.runs import CLIENT_DP, LATTICE, QUAFL, cli, rows, same_bits, simulate, weights
+from tests.support.runs import CLIENT_DP, LATTICE, PROVIDER_DP, QUAFL, cli, rows, same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
 from umbel.client.adaptation import Adaptation, distillation_loss, fisher_diagonal
@@ -175,3 +175,22 @@ def test_without_a_holdout_it_says_what_to_set():
 def test_a_task_without_logits_gets_no_distillation(monkeypatch):
     monkeypatch.delattr(Blobs, "logits")
     assert set(study()[1]("site-0")) == set(METHODS) - {"distil", "chosen"}
+
+
+def test_a_site_that_keeps_its_scores_answers_alike_however_it_went():
+    replies = set()
+    for number, changes in enumerate([{}, {"task.groups": 1}, {"task.raising_groups": list(range(12))}]):
+        line = Line(QUICK | PROVIDER_DP | changes, policy={"unit": "provider"}, state=f"state{number}")
+        line.join()
+        body = sized(line.config.adapt.model_dump_json().encode()) + line.downlink.body()
+        line.send(replace(line.instruction(), action=Action.ADAPT), body)
+        replies.add(line.sent[-1])
+    assert len(replies) == 1
+
+
+def test_the_summary_always_describes_the_model_that_the_site_holds():
+    folder = simulate(QUICK).folder
+    for epochs in (1, 3, 1):
+        told = umbel.adapt(folder, overrides={"adapt.alone_epochs": epochs})["sites"]["site-0"]["scores"]
+        (kept,) = folder.glob("checkpoint/sites/adapted/*/site-0/scores.json")
+        assert json.loads(kept.read_text())["scores"] == pytest.approx(told, abs=1e-5)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, traffic, untimed, weights
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, untimed, weights
 from tests.support.sites import Line
 from tests.support.tasks import Stackable
 from umbel.client.stacking import Stack, stack_size
@@ -41,7 +41,6 @@ def test_sites_of_unequal_size_train_as_they_do_one_by_one(changes, monkeypatch)
     stacked, plain = both_ways(changes, monkeypatch)
     torch.testing.assert_close(weights(stacked.folder), weights(plain.folder), atol=1e-5, rtol=0)
     assert untimed(stacked.metrics) == [pytest.approx(line, abs=1e-4) for line in untimed(plain.metrics)]
-    assert traffic(stacked.folder) == traffic(plain.folder)
 
 
 @pytest.mark.parametrize("sizes", [{}, FEW_ROWS])

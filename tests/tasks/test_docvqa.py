@@ -153,6 +153,12 @@ def test_a_bad_record_is_named_with_its_file_and_line(tiny, tmp_path, fields, wo
         simulate(tiny | PROVIDER_DP | {"task.path": "data"})
 
 
+def test_one_stray_box_never_changes_the_unit_of_the_other_pages(tiny, tmp_path):
+    pages = [record(0) | {"boxes": [[100, 100, 500, far]] * 3} for far in (900, 1150)]
+    with pytest.raises(umbel.UsageError, match=r"line 2.*Set task\.boxes"):
+        task_for(tiny, path=write_receipts(tmp_path, pages)).load("train")
+
+
 def test_odd_but_good_records_work(tiny, tmp_path):
     odd = [
         {"words": [], "boxes": []},

@@ -4,12 +4,15 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 
 import umbel
 from tests.support.runs import same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
 from umbel.client.store import SiteStore
+from umbel.common.config import LoraConfig
+from umbel.tasks.lora import add_adapters
 
 INPUTS, LABELS, _ = Blobs().load("test").examples.tensors
 VARIANTS = [
@@ -88,3 +91,15 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
     with pytest.raises(umbel.UsageError, match=r"pip install 'umbel\[lora\]'"):
         simulate({"lora.rank": 2})
+
+
+def test_a_name_that_ends_another_picks_only_its_own_layer():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Sequential(nn.ReLU(), nn.Linear(3, 3)))
+    add_adapters(model, LoraConfig(rank=1), targets=(), beside=())
+    assert [name for name, module in model.named_modules() if hasattr(module, "lora_A")] == ["0", "1.1"]
+
+
+def test_an_adapter_on_a_tied_weight_is_never_merged(tmp_path):
+    with pytest.raises(umbel.UsageError, match="tied"):
+        umbel.export(simulate({"lora.rank": 2, "task.model": "tied"}).folder, merged=True, out="out")
+    assert [path.name for path in tmp_path.iterdir()] == ["runs"]

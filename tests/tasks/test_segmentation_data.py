@@ -161,3 +161,8 @@ def test_memory_does_not_grow_with_the_volumes(tmp_path):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert (len(data), peak < 8 * image.nbytes) == (40, True)
+
+
+def test_sites_can_share_one_test_split(tmp_path):
+    write_cases(write_cases(tmp_path / "Bern", [0]).parent, [1], folders=("imagesTs", "labelsTs"))
+    assert (load(tmp_path).providers, load(tmp_path, "test").providers) == (["Bern/case0"], ["case1"])

@@ -134,3 +134,17 @@ def test_a_vocabulary_from_the_data_is_flagged_under_privacy_and_refused_at_a_re
         assert ("vocabulary" in result.guarantee) == (not public)
         reply = Line({"task.name": "text", "task.path": rhymes["task.path"], **public}).join()
         assert reply.status is (Status.OK if public else Status.REFUSED)
+
+
+def test_scripts_with_marks_keep_their_words_and_long_names_their_files():
+    name = "Константин Константинович Рокоссовский " * 3
+    path = write_table([(name, "हिन्दी भाषा")])
+    assert list(streams(task_for(path)).values()) == ["हिन्दी भाषा <end>"]
+    changes = {"task.path": str(path), "task.width": 4, "rounds": 1, "uplink.codec": "sign", "evaluate.central": False}
+    assert umbel.simulate("next-word", overrides=changes).metrics[0]["clients"] == 1
+
+
+def test_a_folder_with_a_table_is_not_read_as_one_author(tmp_path):
+    write_table(TEXTS)
+    with pytest.raises(umbel.UsageError, match="is a table"):
+        task_for(tmp_path)

@@ -120,9 +120,23 @@ class Pipeline:
         return Reply(examples=self._count(len(validation) + len(test)), figures=figures).encode()
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        if self._policy.allows("adaptation"):
+            return self._adapt(site, instruction, body).encode()
+        # The server picks the holdout, so even a failure or an empty split could tell it of one provider.
+        try:
+            if self._adapt(site, instruction, body).status is Status.NO_DATA:
+                logger.warning("%s is too small to split, and can't adapt.", site)
+        except Exception:
+            logger.exception("%s failed to adapt.", site)
+        return Reply().encode()
+
+    def close(self) -> None:
+        """Stop any work that is going on."""
+
+    def _adapt(self, site: str, instruction: Instruction, body: bytes) -> Reply:
         share, reader = self.holdings.share(site), Reader(body)
         if not (len(share.train) and len(share.validation) and len(share.test)):
-            return Reply(Status.NO_DATA).encode()
+            return Reply(Status.NO_DATA)
         kept, key = Adapted(self._settings.state_path, self.plan.run, site), digest([body])
         if (result := kept.result(key)) is None:
             config = parse(AdaptConfig, json.loads(bytes(reader.sized())), section="adapt")
@@ -136,13 +150,8 @@ class Pipeline:
             kept.save(key, result, dump_model(self.blueprint, best.weights), self.plan, self._settings)
         if not self._simulated:
             logger.info("%s chose %s. Its model and scores are in %s.", site, result["chosen"], kept.folder)
-        if not self._policy.allows("adaptation"):
-            return Reply().encode()
         examples = len(share.test) if self._policy.allows("examples") else 0
-        return Reply(examples=examples, figures=result["scores"], payload=result["chosen"].encode()).encode()
-
-    def close(self) -> None:
-        """Stop any work that is going on."""
+        return Reply(examples=examples, figures=result["scores"], payload=result["chosen"].encode())
 
     def _charge(self, site: str, instruction: Instruction) -> SiteState:
         """Pay for the instruction before the data is touched, since even a failure would tell something of it.

@@ -1,6 +1,7 @@
 """Writes that a crash or a full disk can't leave half done, and locks on folders."""
 
 import csv
+import hashlib
 import io
 import os
 from collections.abc import Iterable, Iterator
@@ -71,7 +72,9 @@ def is_held(folder: Path) -> bool:
 
 def safe_name(name: str) -> str:
     """`name` as one harmless path component. Different names stay different."""
-    return quote(name, safe="").replace(".", "%2E")
+    raw = name.encode(errors="surrogatepass")
+    quoted = quote(raw, safe="").replace(".", "%2E")
+    return quoted if len(quoted) <= 150 else f"{quoted[:100]}+{hashlib.sha256(raw).hexdigest()[:32]}"
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import shutil
 import statistics
 import typing
 from typing import Any
@@ -68,6 +69,8 @@ def _ask(run: RunFolder, workshop: Workshop, grid: Grid) -> tuple[dict[str, Reco
     weights = Weights(layout.rounded(weights.vector), weights.buffers)
     body = sized(config.adapt.model_dump_json(exclude={"deadline"}).encode()) + whole_model(layout, weights)
     folder = run.sites_path.parent / "adaptation" / digest([body]).hex()
+    for other in set(folder.parent.glob("*")) - {folder}:  # a site keeps only the model of its last request
+        shutil.rmtree(other)
     answers = {each["site"]: each for each in (json.loads(path.read_bytes()) for path in folder.glob("*.json"))}
     small: dict[str, Record] = {}
 
@@ -111,7 +114,7 @@ def _read(reply: Reply) -> Record:
         if math.isfinite(reply.figures.get(name, math.nan))
     }
     if not scores:
-        return {"note": "it has adapted, and its policy keeps the scores at the site"}
+        return {"note": "its policy keeps the outcome at the site"}
     return {"scores": scores, "chosen": reply.reason, "test_examples": reply.examples}
 
 
@@ -128,6 +131,7 @@ def _publish(run: RunFolder, workshop: Workshop, answers: dict[str, Record]) -> 
     columns = {method: [own[method] for own in scores.values() if method in own] for method in METHODS}
     summary: dict[str, Any] = {
         "format": 1,
+        "round": adaptable(run)["round"],
         "figure": task.headline,
         "means": {method: statistics.mean(values) for method, values in columns.items() if values},
         "better_alone_before": share_better_alone("global"),

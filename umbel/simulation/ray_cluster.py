@@ -6,13 +6,17 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from umbel.common.errors import UsageError
 
 
 @contextmanager
-def ray_session(address: str | None) -> Iterator[None]:
-    """Ray for the length of the block. A session that the caller has opened is used, and left open."""
+def ray_session(address: str | None, **resources: Any) -> Iterator[None]:
+    """Ray for the length of the block. A session that the caller has opened is used, and left open.
+
+    `resources` declare what a local Ray has, in place of what it finds.
+    """
     with ExitStack() as stack:
         if address is None:  # Ray reads this as it is imported, and then listens on loopback alone
             stack.enter_context(_environment({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}))
@@ -25,7 +29,11 @@ def ray_session(address: str | None) -> Iterator[None]:
                     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-ray-")))
                     with _environment(private_home(home)):
                         ray.init(
-                            "local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level=logging.ERROR
+                            "local",
+                            include_dashboard=False,
+                            _node_ip_address="127.0.0.1",
+                            logging_level=logging.ERROR,
+                            **resources,
                         )
                 else:
                     ray.init(address, logging_level=logging.ERROR)

@@ -1,5 +1,7 @@
 """Low-rank adapters (Hu et al. 2022) for any task's model, through `peft`."""
 
+import re
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -65,10 +67,13 @@ def save_adapter(model: nn.Module, config: LoraConfig, folder: Path) -> None:
 def remove_adapters(model: nn.Module, *, merge: bool) -> None:
     """Give the model its own layers back, with what the adapters learned or without."""
     _fold_mixing(model)
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, layer in _adapted(model).items():
         if merge:
-            base = layer.get_base_layer()
-            base.weight = nn.Parameter(base.weight.detach().clone())  # it may be tied to one with no adapter
+            if uses[id(layer.get_base_layer().weight)] > 1:
+                raise UsageError(
+                    f"The weight of {name} is tied to another, so no adapter can be merged into it. Drop --merged."
+                )
             layer.merge()
         model.set_submodule(name, layer.get_base_layer())
 
@@ -80,7 +85,7 @@ def _peft_config(config: LoraConfig, targets: list[str]) -> Any:
         lora_alpha=(config.alpha or rank) * config.adapters,
         lora_dropout=config.dropout,
         use_dora=config.dora,
-        target_modules=targets,
+        target_modules="|".join(map(re.escape, targets)),  # a list would be matched by its names' ends
     )
 
 

@@ -120,14 +120,13 @@ def _find_unit(records: Iterable[Record]) -> Unit:
     advice = "Set task.boxes to fraction, thousandths or pixels."
     if len(large) < len(extents):
         raise UsageError(f"{large[0][0].where}: its boxes are not in 0-1, as other pages' are. Use one unit. {advice}")
-    if any(extent.max() > _SLACK * GRID for _, extent in large):
-        return "pixels"
-    if any(
-        each.image and each.image.exists() and (extent > _SLACK * np.tile(_size(each), 2)).any()
-        for each, extent in large
-    ):
-        return "thousandths"
-    raise UsageError(f"{large[0][0].where}: the boxes could be in pixels or in 0-1000. {advice}")
+    past_grid = [record for record, extent in large if extent.max() > _SLACK * GRID]
+    pictured = [(record, extent) for record, extent in large if record.image and record.image.exists()]
+    past_image = [record for record, extent in pictured if (extent > _SLACK * np.tile(_size(record), 2)).any()]
+    if bool(past_grid) == bool(past_image):  # one page must never decide how the others are read
+        where = (past_grid or [large[0][0]])[0].where
+        raise UsageError(f"{where}: it is not clear whether the boxes are in pixels or in 0-1000. {advice}")
+    return "pixels" if past_grid else "thousandths"
 
 
 def _size(record: Record) -> tuple[int, int]:

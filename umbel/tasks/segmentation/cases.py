@@ -1,5 +1,6 @@
 """Finding the cases in a folder: each image, its mask, its site and its split."""
 
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -10,6 +11,8 @@ from umbel.common.seeding import derive_seed
 from umbel.tasks.base import Split
 from umbel.tasks.folders import PICTURE_ENDINGS, files_below, name_of, subfolder, subfolders
 from umbel.tasks.tables import read_csv
+
+logger = logging.getLogger(__name__)
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
 ENDINGS = NIFTI_ENDINGS + PICTURE_ENDINGS
@@ -35,9 +38,9 @@ class Case:
 def find_cases(root: Path, *, channel: int, table: Path | None, test_share: float | None) -> list[Case]:
     if not root.is_dir():
         raise UsageError(f"task.path: {root} is not a folder. Point it at the one that holds imagesTr/ and labelsTr/.")
-    cases = list(_in_folder(root, channel)) or [
-        replace(case, site=name_of(site)) for site in subfolders(root) for case in _in_folder(site, channel)
-    ]
+    cases = list(_in_folder(root, channel))
+    if not any(case.split == "train" for case in cases):
+        cases += [replace(case, site=name_of(site)) for site in subfolders(root) for case in _in_folder(site, channel)]
     if not cases:
         raise UsageError(f"task.path: {root} has no cases. Put them in imagesTr/ and labelsTr/, or images/ and masks/.")
     if table:
@@ -54,7 +57,14 @@ def find_images(source: Path, channel: int) -> dict[str, tuple[Path, int]]:
         raise UsageError(f"{source} is no NIfTI file or picture, and holds none.")
     split = [_CHANNEL.fullmatch(name) for name in files]
     if source.is_dir() and all(match and f"{match[1]}_0000" in files and int(match[2]) < 10 for match in split):
-        return {match[1]: (files[match[0]], 0) for match in split if match and int(match[2]) == channel}
+        names = {match[1]: f"{match[1]}_{channel:04}" for match in split if match}
+        if missing := sorted(set(names.values()) - set(files)):
+            raise UsageError(f"{source} has no {missing[0]}, the channel that this model reads.")
+        if len(names) < len(files):
+            logger.warning(
+                "%d files are read as the channels of %d case(s), as nnU-Net names them.", len(files), len(names)
+            )
+        return {name: (files[own], 0) for name, own in names.items()}
     return {name: (path, channel) for name, path in files.items()}
 
 

@@ -4,8 +4,10 @@ import contextlib
 import json
 import re
 import sys
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import UsageError
@@ -13,12 +15,11 @@ from umbel.tasks.folders import name_of, visible
 from umbel.tasks.tables import read_csv, read_json_lines, read_lines
 
 UNKNOWN, END = "<unk>", "<end>"
-_WORD = re.compile(r"\w+(?:'\w+)*")
 _LITTER = ("thumbs.db", "desktop.ini")
 
 
 def words_of(text: str) -> list[str]:
-    return [sys.intern(word) for word in _WORD.findall(text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))]
+    return [sys.intern(word) for word in _word().findall(text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))]
 
 
 def read_corpus(path: Path, *, user_column: str, text_column: str) -> dict[str, list[str]]:
@@ -40,6 +41,13 @@ def read_vocabulary(path: Path) -> list[str]:
     if not (words := list(dict.fromkeys(word for first in found for word in first))):
         raise UsageError(f"task.vocabulary_path: {path} holds no words. Write one on each line.")
     return words
+
+
+@cache
+def _word() -> re.Pattern[str]:
+    """Python's own class of word characters lacks the marks that many scripts spell with."""
+    marks = "".join(filter(lambda each: unicodedata.category(each).startswith("M"), map(chr, range(0x300, 0x10000))))
+    return re.compile(rf"\w[\w{marks}]*(?:'\w+)*")
 
 
 def _in_table(path: Path, user_column: str, text_column: str) -> Iterator[tuple[str, str]]:
@@ -68,6 +76,8 @@ def _by_author(folder: Path) -> Iterator[tuple[str, str]]:
         author = re.sub(r"(\.(txt|jsonl?))?(\.gz)?$", "", name_of(path), flags=re.IGNORECASE)
         if not (lines := [line.strip() for line in read_lines(path) if line.strip()]):
             raise UsageError(f"{path} is empty. Remove it.")
+        if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
+            raise UsageError(f"{path} is a table, not one author's texts. Point task.path at that file.")
         for line in lines:
             with contextlib.suppress(ValueError):
                 line = json.loads(line) if line.startswith('"') else line
