@@ -8,7 +8,8 @@ from flwr.serverapp.strategy import FedAvg
 from torch import nn
 from work import WORK, end_round, layers, share
 
-client, server = ClientApp(), ServerApp()
+client = ClientApp()
+server = ServerApp()
 
 
 @client.train()
