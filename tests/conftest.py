@@ -1,15 +1,38 @@
 import os
+import sys
 
 # Tests run side by side, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["WANDB_MODE"] = "offline"
 
 import pytest
 from hypothesis import settings
 
-import umbel  # noqa: F401 (it must turn Flower's telemetry off before any test imports Flower)
+from umbel.cli.main import main  # this turns Flower's telemetry off before any test imports Flower
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=30)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _no_charts(request, monkeypatch):
+    """Drawing takes longer than most tests' whole runs."""
+    if request.path.name != "test_report.py":
+        monkeypatch.setattr("umbel.server.report.charts.curves", lambda *_: "")
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """The real entry point, in this process. It gives the exit status and what was printed."""
+    monkeypatch.setattr("umbel.cli.main._prepare_process", lambda: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["umbel", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -8,12 +8,14 @@ from umbel.common.offline import stay_offline
 
 if TYPE_CHECKING:
     from umbel.api.adaptation import adapt
+    from umbel.api.comparing import report, sweep
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import evaluate, export, predict
     from umbel.api.privacy import privacy
+    from umbel.api.project import init
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
-    from umbel.common.codecs import Codec
+    from umbel.common.codecs import Codec, SyntheticShape
     from umbel.common.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
     from umbel.tasks import Data, Task
@@ -25,6 +27,7 @@ __all__ = [
     "Data",
     "Result",
     "RunError",
+    "SyntheticShape",
     "Task",
     "UmbelError",
     "UsageError",
@@ -33,26 +36,31 @@ __all__ = [
     "demo",
     "evaluate",
     "export",
+    "init",
     "predict",
     "privacy",
     "provision",
     "recipes",
+    "report",
     "resume",
     "serve",
     "simulate",
     "site",
     "status",
     "submit",
+    "sweep",
 ]
 
 _HOMES = {
+    "api.comparing": ("report", "sweep"),
+    "api.project": ("init",),
     "api.adaptation": ("adapt",),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
     "api.privacy": ("privacy",),
     "api.result": ("Result",),
     "api.models": ("evaluate", "export", "predict"),
     "api.runs": ("resume", "simulate"),
-    "common.codecs": ("Codec",),
+    "common.codecs": ("Codec", "SyntheticShape"),
     "common.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),
     "tasks": ("Data", "Task"),

@@ -10,21 +10,6 @@ from pathlib import Path
 import pytest
 
 from tests.support.runs import ROOT, UMBEL, cli, lines, write_experiment
-from umbel.cli.main import main
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """The real entry point, in this process. It gives the exit status and what was printed."""
-    monkeypatch.setattr("umbel.cli.main._prepare_process", lambda: None)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["umbel", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_simulate_resume_and_evaluate(command):
@@ -59,6 +44,12 @@ def test_the_calculator_prints_json(command):
         ("demo --set clients.count=500", "clients.count"),
         ("resume nowhere", "holds no run"),
         ("evaluate nowhere", "holds no run"),
+        ("adapt nowhere", "holds no run"),
+        ("predict nowhere .", "holds no run"),
+        ("export nowhere", "holds no run"),
+        ("report nowhere", "holds no run"),
+        ("sweep --out s --grid train.lr=0.1,-1", "train.lr"),
+        ("sweep --out s --grid train.lr", "--grid"),
         ("recipes nothing", "no recipe"),
         ("provision fed --site a", "--address"),
         ("provision fed --address host --site ../a", "--site"),
@@ -120,3 +111,25 @@ def test_an_installed_copy_works_outside_the_checkout(source, tmp_path):
     subprocess.run(["env/bin/umbel", "simulate", "--set", "rounds=2", "--out", "run"], check=True)
     subprocess.run(["env/bin/umbel", "provision", "federation", "--address", "localhost", "--site", "a"], check=True)
     assert len(lines("run/metrics.jsonl")) == 2
+    if source == "wheel":
+        own_model_goes_all_the_way(str(tmp_path / "env/bin/umbel"))
+
+
+OWN_MODEL = """        first, second = nn.Linear(10, 10), nn.Linear(10, 10)
+        second.weight = first.weight
+        return nn.Sequential(first, nn.BatchNorm1d(10), nn.Tanh(), second, nn.Linear(10, 3))
+        return"""
+
+
+def own_model_goes_all_the_way(umbel):
+    """With BatchNorm and tied weights, and with the experiment file's own suggestions turned on."""
+    subprocess.run([umbel, "init", "mine"], check=True)
+    task, experiment = Path("mine/my_task.py"), Path("mine/experiment.toml")
+    task.write_text(task.read_text().replace("        return", OWN_MODEL, 1))
+    experiment.write_text(experiment.read_text().replace("\n# ", "\n"))
+    for words in ("simulate --out simulated", "demo --out real --set rounds=2 --set clients.count=2"):
+        subprocess.run([umbel, *words.split(), experiment], check=True)
+    subprocess.run([umbel, "report", "simulated", "real"], check=True)
+    last = lines("simulated/metrics.jsonl")[-1]
+    assert (last["test_accuracy"] > 0.6, last["epsilon"] <= 8, last["bytes_up"] < last["bytes_down"] / 3) == (True,) * 3
+    assert "Provider-level" in Path("comparison.html").read_text()

@@ -12,6 +12,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+from umbel.common.figures import spread_text
+
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
 
@@ -27,7 +29,7 @@ class ConsoleHandler(logging.Handler):
 
 
 @contextmanager
-def progress() -> Iterator["OnRound"]:
+def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
     """A live bar on a terminal, and a line for each round anywhere else."""
     columns = SpinnerColumn(), TextColumn("round"), MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn()
     with Progress(
@@ -40,7 +42,7 @@ def progress() -> Iterator["OnRound"]:
             latest.update(figures)
             if err.is_terminal:
                 bar.update(task, completed=record["round"], total=rounds, description=_figures(latest))
-            else:
+            elif every_round or record["round"] == rounds:
                 err.print(f"round {record['round']}/{rounds}  {_figures(figures)}")
 
         yield show
@@ -75,6 +77,19 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
     for note, count in notes.items():
         out.print(f"No scores from {count} site(s): {note}.")
     out.print(f"Each site's scores are in {folder / 'adaptation.csv'}.")
+
+
+def show_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
+    names = [name for name in dict.fromkeys(name for row in rows for name in row) if not name.endswith("_sd")]
+    cells = [
+        {
+            name: spread_text(row[name], row[f"{name}_sd"]) if f"{name}_sd" in row else row.get(name, "")
+            for name in names
+        }
+        for row in rows
+    ]
+    show_table("mean ± standard deviation", cells)
+    show_rows({"table": folder / "summary.csv", "report": folder / "report.html"})
 
 
 def show_rows(rows: Mapping[str, Any]) -> None:

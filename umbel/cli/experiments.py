@@ -40,7 +40,7 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
         print(recipe_path(name).read_text(encoding="utf-8"), end="")
         return
     for recipe, text in umbel.recipes().items():
-        out.print(f"{recipe:<15}{text.splitlines()[0].removeprefix('# ')}")
+        out.print(f"{recipe:<16}{text.splitlines()[0].removeprefix('# ')}")
 
 
 @app.command()

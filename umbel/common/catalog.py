@@ -5,6 +5,7 @@ import inspect
 import pkgutil
 import sys
 from functools import cached_property
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -23,7 +24,10 @@ P = TypeVar("P", bound=Plugin)
 
 
 class Catalog(Generic[P]):
-    """Every named subclass of `base` in the modules of `package`: writing the file registers it."""
+    """Every named subclass of `base` in the modules of `package`: writing the file registers it.
+
+    Other packages add theirs as entry points, in `umbel.codecs`, `umbel.aggregators` or `umbel.tasks`.
+    """
 
     def __init__(self, base: type, package: str, *, key: str) -> None:
         self._base, self._package, self._key = base, package, key
@@ -43,9 +47,12 @@ class Catalog(Generic[P]):
         where = f"{section}.{self._key} = {name!r}"
         if ":" in name:
             return self._import(name, where)
-        if name not in self.builtin:
-            raise UsageError(f"{where} is unknown. {suggest(name, self.builtin)}")
-        return self.builtin[name]
+        if name in self.builtin:
+            return self.builtin[name]
+        installed = entry_points(group=f"umbel.{self._package.rpartition('.')[2]}")
+        if name not in installed.names:
+            raise UsageError(f"{where} is unknown. {suggest(name, [*self.builtin, *installed.names])}")
+        return self._import(installed[name].value, where)
 
     def build(self, config: OpenSection, *, section: str) -> P:
         """The plug-in that `config` names, with the section's remaining keys as its settings."""

@@ -245,6 +245,13 @@ class FaultsConfig(Settings):
     scale: float = Field(10.0, gt=0, le=1e12, description="How many times too long those updates are.")
 
 
+class TrackingConfig(Settings):
+    wandb: str | None = Field(None, min_length=1, description="A Weights & Biases project to log to. Unset: none.")
+    wandb_entity: str | None = Field(None, description="Its team. Unset: your default.")
+    upload_model: bool = Field(False, description="Upload the last model there too.")
+    tensorboard: bool = Field(False, description="Write events into the run's `tensorboard/`.")
+
+
 class SimulationConfig(Settings):
     engine: Literal["auto", "local", "ray"] = Field(
         "auto", description="`auto` takes Ray when another key here is set or there are GPUs to spare."
@@ -311,6 +318,7 @@ class Config(SharedConfig):
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     adapt: AdaptConfig = AdaptConfig()
+    tracking: TrackingConfig = TrackingConfig()
     simulation: SimulationConfig = SimulationConfig()
     speed: SpeedConfig = SpeedConfig()
 

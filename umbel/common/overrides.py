@@ -30,6 +30,28 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     return overrides
 
 
+def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """Read `key=a,b,c` strings. Values that hold commas themselves must be TOML, as in `task.hidden=[8,8],[16]`."""
+    grid: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key or key in grid:
+            raise UsageError(f"--grid {assignment}: give each key once, as in --grid train.lr=0.1,0.2.")
+        try:
+            grid[key] = tomllib.loads(f"values = [{text}]")["values"]
+        except tomllib.TOMLDecodeError:
+            grid[key] = [parse_assignments([f"{key}={part}"])[key] for part in text.split(",")]
+    return grid
+
+
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value of a nested table, under its key as `--set` writes it."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
 def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `table` with the dotted keys set. The order of the overrides makes no difference."""
     result = copy.deepcopy(dict(table))

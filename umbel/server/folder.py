@@ -99,6 +99,9 @@ class RunFolder:
         write_atomic(self._status_path, json.dumps(status, indent=2).encode() + b"\n")
         return status
 
+    def ended_well(self) -> bool:
+        return self.status().get("state") in ("finished", "stopped")
+
     def metrics(self, *, skip: int = 0) -> list[Record]:
         return _read_lines(self.path / "metrics.jsonl", skip)
 

@@ -22,6 +22,7 @@ from umbel.server.folder import Record, RunFolder
 from umbel.server.guarantee import describe_guarantee
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
+from umbel.server.tracking import Trackers
 from umbel.server.workshop import Workshop
 from umbel.strategies.base import BaseStrategy, Resample
 from umbel.strategies.budget import BudgetSpent
@@ -84,7 +85,7 @@ class Coordinator:
     ) -> None:
         """`probe` gives figures of the last round that only a simulation can know."""
         self._run.set_status(state="running", message="")
-        state, message = "finished", ""
+        state, message, trackers = "finished", "", Trackers(self._run, self._config)
         try:
             if self._round < self._config.rounds:
                 self._strategy.gather(grid, self._round + 1)
@@ -94,6 +95,7 @@ class Coordinator:
             while self._round < self._config.rounds and not self._timed_out:
                 with contextlib.suppress(Resample):
                     record = self._play(grid, self._round + 1, probe)
+                    trackers.log(record)
                     if on_round:
                         on_round(record, self._config.rounds)
             if self._round < self._config.rounds:
@@ -109,8 +111,7 @@ class Coordinator:
             raise
         finally:
             self._conclude(state, message)
-        for name, picture in self._workshop.overlays(self._weights).items():
-            write_atomic(self._run.path / "overlays" / f"{safe_name(name)}.png", picture)
+            trackers.close(failed=state not in ("finished", "stopped"))
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy, run = self._strategy, self._run
@@ -189,7 +190,9 @@ class Coordinator:
         guarantee = describe_guarantee(self._config, budget)
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
         try:
-            write_report(self._run, self._config, status)
             self._run.set_status(**status)
+            for name, picture in self._workshop.overlays(self._weights).items() if self._run.ended_well() else ():
+                write_atomic(self._run.path / "overlays" / f"{safe_name(name)}.png", picture)
+            write_report(self._run, self._config, status)
         except OSError as error:  # a full disk has been reported already, and must not hide that report
             logger.warning("The report can't be written: %s", error)

@@ -6,7 +6,7 @@ from typing import Any
 
 from umbel.common.config import Config
 from umbel.common.errors import UsageError
-from umbel.common.overrides import anchor_paths, apply_overrides, is_path_key
+from umbel.common.overrides import anchor_paths, apply_overrides, dotted, is_path_key
 from umbel.common.settings import parse
 from umbel.experiment import Experiment, resolve
 from umbel.server.folder import RunFolder
@@ -16,6 +16,7 @@ _FREE = (
     "time_limit",
     "simulation.",
     "adapt.",
+    "tracking.",
     "strategy.deadline",
     "strategy.quorum",
     "strategy.join_timeout",
@@ -50,17 +51,10 @@ def resumed_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> E
 
 
 def require_same_experiment(table: Mapping[str, Any], config: Config) -> None:
-    before, after = _flat(parse(Config, table).table()), _flat(config.table())
+    before, after = dotted(parse(Config, table).table()), dotted(config.table())
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key) and not (key.startswith(_FREE) or is_path_key(key.rpartition(".")[2])):
             raise UsageError(
                 f"{key} can't change within a run: it was {before.get(key)!r} and is now {after.get(key)!r}. "
                 "Start a new run from this one's weights with --set start_from=FOLDER."
             )
-
-
-def _flat(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
-    return flat

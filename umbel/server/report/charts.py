@@ -1,0 +1,89 @@
+"""The pages' charts, as inline SVG."""
+
+import io
+import itertools
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from umbel.server.folder import Record
+
+SCORED_ON = ("test_", "val_", "site_test_", "site_val_")
+_POINTS = 500  # of one curve
+_AXES = {"round": "round", "clock": "time (s)", "megabytes": "traffic both ways (MB)"}
+
+
+def curves(groups: Mapping[str, Sequence[list[Record]]], quality: str) -> str:
+    """`quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
+    runs = [(colour, name, _with_traffic(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
+    wanted = [*((quality, across) for across in _AXES), ("train_loss", "round"), ("epsilon", "round")]
+    panels = [(up, across) for up, across in wanted if any(_points(run, across, up) for *_, run in runs)]
+    if not panels:
+        return ""
+    figure, legend = _figure(11, 3 * -(-len(panels) // 3) + 0.25 * (len(groups) - 1)), {}
+    for index, (up, across) in enumerate(panels, 1):
+        axes = figure.add_subplot(
+            -(-len(panels) // 3), 3, index, xlabel=_AXES[across], ylabel=_plain(up.replace("_", " "))
+        )
+        _tidy(axes)
+        axes.locator_params(axis="x", nbins=6, integer=across == "round")
+        for colour, name, run in runs:
+            if points := _points(run, across, up):
+                style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[colour // 10 % 3], "linewidth": 1.4}
+                (legend[name],) = axes.plot(*zip(*points, strict=True), marker="." * (len(points) < 25), **style)
+    if len(groups) > 1:
+        figure.legend(
+            legend.values(), [f" {_plain(name)}" for name in legend], loc="outside lower center", frameon=False
+        )
+    return _svg(figure)
+
+
+def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
+    """Each site's score with the federation, against its score alone."""
+    figure = _figure(5.5, 4)
+    axes = figure.add_subplot(xlabel=_plain(f"{figure_name} alone"), ylabel=_plain(f"{figure_name} after joining"))
+    _tidy(axes)
+    for method, label in (("global", "global model"), ("chosen", "adapted")):
+        if points := [(own["alone"], own[method]) for own in scores if "alone" in own and method in own]:
+            axes.scatter(*zip(*points, strict=True), s=18, alpha=0.8, label=label)
+    middle = sum(axes.get_xlim()) / 2
+    axes.axline((middle, middle), slope=1, color="grey", linewidth=0.8, label="no gain")
+    axes.legend(frameon=False)
+    return _svg(figure)
+
+
+def _with_traffic(run: list[Record]) -> list[Record]:
+    if not run or "bytes_up" not in run[0]:
+        return run
+    totals = itertools.accumulate(line["bytes_up"] + line["bytes_down"] for line in run)
+    return [line | {"megabytes": total / 1e6} for line, total in zip(run, totals, strict=True)]
+
+
+def _points(run: list[Record], across: str, up: str) -> list[tuple[float, float]]:
+    points = [(line[across], line[up]) for line in run if across in line and line.get(up) is not None]
+    return points[:: -(len(points) // _POINTS + 1)]
+
+
+def _plain(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure(figsize=(width, height), layout="constrained")
+
+
+def _tidy(axes: Any) -> None:
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+
+
+def _svg(figure: Any) -> str:
+    from matplotlib import rc_context
+
+    text = io.StringIO()
+    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():  # the browser draws the text, in any script
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
+    return text.getvalue()[text.getvalue().index("<svg") :]

@@ -1,0 +1,106 @@
+"""Several runs side by side. Those that differ only in their seed are one group, with a mean and a spread."""
+
+import json
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from umbel.common.figures import spread_text
+from umbel.common.overrides import dotted
+from umbel.server.folder import Record, RunFolder
+from umbel.server.report import charts
+from umbel.server.report.page import folded, table, tag, write_page
+from umbel.server.report.single import quality_of, shown_settings
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    settings: dict[str, Any]  # those in which the groups differ
+    runs: list[RunFolder]
+    figures: dict[str, list[float]]  # of each run's last round, and its totals
+
+
+def compare(runs: Sequence[RunFolder]) -> list[Group]:
+    alike: dict[str, tuple[Record, list[RunFolder]]] = {}
+    for run in runs:
+        settings = {key: value for key, value in dotted(shown_settings(run.config())).items() if key != "seed"}
+        alike.setdefault(json.dumps(settings, sort_keys=True), (settings, []))[1].append(run)
+    tables = [settings for settings, _ in alike.values()]
+    keys = [
+        key
+        for key in dict.fromkeys(key for each in tables for key in each)
+        if any(each.get(key) != tables[0].get(key) for each in tables)
+    ]
+    names = [_name(own) for _, own in alike.values()]
+    names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return [
+        Group(name, {key: settings.get(key) for key in keys}, own, last_figures(own))
+        for name, (settings, own) in zip(names, alike.values(), strict=True)
+    ]
+
+
+def write_comparison(groups: Sequence[Group], path: Path) -> None:
+    runs = [run for group in groups for run in group.runs]
+    qualities = [quality_of(run.metrics(), run.status()) for run in runs]
+    figures = list(dict.fromkeys(figure for group in groups for figure in group.figures))
+    results = [
+        [group.name, len(group.runs), *(spread_text(*spread(group.figures.get(each, []))) for each in figures)]
+        for group in groups
+    ]
+    differing = [
+        [key, *("" if (value := group.settings[key]) is None else value for group in groups)]
+        for key in groups[0].settings
+    ]
+    states = [
+        (
+            f"{run.path.parent.name}/{run.path.name}",
+            run.config().seed,
+            run.status().get("state", ""),
+            len(run.metrics()),
+            " ".join(run.status().get("guarantee", [])[:1]),
+        )
+        for run in runs
+    ]
+    unfinished = not all(run.ended_well() for run in runs)
+    parts = [
+        tag("p", "The last round's figures. Runs that differ only in their seed show a mean and a standard deviation."),
+        table(["", "Runs", *(figure.replace("_", " ") for figure in figures)], results),
+        tag("h2", "Progress"),
+        charts.curves(
+            {group.name: [run.metrics() for run in group.runs] for group in groups}, statistics.mode(qualities)
+        ),
+        tag("h2", "Settings that differ"),
+        table(["Key", *(group.name for group in groups)], differing) if differing else tag("p", "None but the seed."),
+        folded(
+            "Each run" + ": some are unfinished" * unfinished,
+            table(["Folder", "Seed", "State", "Rounds", "Privacy"], states),
+            is_open=unfinished,
+        ),
+    ]
+    write_page(path, f"{len(runs)} runs compared", parts)
+
+
+def spread(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """The mean, and the standard deviation if there are several."""
+    return statistics.mean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+def _name(runs: Sequence[RunFolder]) -> str:
+    """A sweep keeps each setting's seeds in one folder."""
+    return runs[0].path.parent.name if runs[0].path.name.startswith("seed=") else runs[0].path.name
+
+
+def last_figures(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
+    """Of the runs that have ended well."""
+    found: dict[str, list[float]] = {}
+    for rounds in filter(None, (run.metrics() for run in runs if run.ended_well())):
+        own = {name: value for name, value in rounds[-1].items() if name.startswith((*charts.SCORED_ON, "epsilon"))}
+        own["seconds"] = rounds[-1]["clock"]
+        for way in ("up", "down") if "bytes_up" in rounds[0] else ():
+            own[f"MB_{way}"] = sum(line[f"bytes_{way}"] for line in rounds) / 1e6
+        for name, value in own.items():
+            found.setdefault(name, []).extend([] if value is None else [value])
+    return found

@@ -1,0 +1,50 @@
+"""The pieces of a page. Every text that comes in is escaped."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+
+from umbel.common.files import write_atomic
+
+SHOWN_ROWS = 200
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; color: #1d2733 }
+h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 2rem 0 .5rem; font-size: 1.2rem }
+.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+td, th { text-align: left; padding: .2rem 1.5rem .2rem 0; vertical-align: top; border-bottom: 1px solid #e3e7eb }
+.cards { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 }
+.cards div { background: #f3f5f7; border-radius: 6px; padding: .5rem 1rem; font-size: .85rem }
+.cards b { display: block; font-size: 1.35rem }
+svg, img { max-width: 100%; height: auto } figure { display: inline-block; margin: 0 1rem 1rem 0; max-width: 30rem }
+pre { background: #f3f5f7; padding: 1rem; overflow: auto } summary { cursor: pointer; margin-top: 1rem }
+"""
+
+
+def write_page(path: Path, title: str, parts: Iterable[str]) -> None:
+    head = [
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
+        f"{tag('title', title)}<style>{_STYLE}</style>{tag('h1', title)}",
+    ]
+    write_atomic(path, "\n".join([*head, *parts, "</html>\n"]).encode(errors="replace"))
+
+
+def tag(name: str, text: object) -> str:
+    return f"<{name}>{escape(str(text))}</{name}>"
+
+
+def cards(figures: Iterable[tuple[str, str]]) -> str:
+    inner = "".join(f"<div>{tag('b', value)}{escape(name.replace('_', ' '))}</div>" for name, value in figures)
+    return f'<div class="cards">{inner}</div>'
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = ["".join(tag("th", name) for name in header)]
+    lines += ["".join(tag("td", cell) for cell in row) for row in rows[:SHOWN_ROWS]]
+    more = tag("p", f"And {len(rows) - SHOWN_ROWS:,} more, in the run folder.") if len(rows) > SHOWN_ROWS else ""
+    return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>{more}'
+
+
+def folded(summary: str, inner: str, *, is_open: bool = False) -> str:
+    return f"<details{' open' * is_open}>{tag('summary', summary)}{inner}</details>"
