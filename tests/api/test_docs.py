@@ -1,0 +1,61 @@
+"""The commands in the docs, and every recipe."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+import umbel
+from tests.support.pages import tiny_models, write_published
+from tests.support.runs import ROOT
+from tests.support.volumes import tiny_sam, write_decathlon
+from umbel.common.recipes import recipe_path
+from umbel.common.settings import read_toml
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+QUICK = re.compile(r"<!-- tested -->\n```sh\n(.*?)```", re.DOTALL)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [page for page in PAGES if QUICK.search(page.read_text())], ids=lambda page: page.name)
+def test_the_quick_commands_work(page, command):
+    for line in "".join(QUICK.findall(page.read_text())).splitlines():
+        program, *words = shlex.split(line, comments=True)
+        words, saved = (words[:-2], words[-1]) if ">" in words else (words, None)
+        status, out, err = command(*words)
+        assert (program, status) == ("umbel", 0), f"{line}\n{err}"
+        if saved:
+            Path(saved).write_text(out)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
+        assert (page.parent / target).exists(), target
+        headings = re.findall(r"^#+ (.*)", (page.parent / target).read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+
+
+def tiny(task, folder):
+    match task["name"]:
+        case "image":
+            return {"task.dataset": "digits", "clients.count": 5, "clients.per_round": 2}
+        case "text":
+            (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n},{'to be or not ' * 9}\n" for n in range(3)))
+            return {"task.path": "texts.csv"}
+        case "segmentation":
+            for site in "abc":
+                write_decathlon(folder / "data" / site)
+            return {"task.path": "data", "task.pretrained_path": tiny_sam(folder / "sam"), "task.size": 32}
+        case "docvqa":
+            return tiny_models(folder) | {"task.path": str(write_published(folder / "data")), "task.answer_tokens": 3}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", umbel.recipes())
+def test_every_recipe_runs(name, tmp_path):
+    changes = tiny(read_toml(recipe_path(name))["task"], tmp_path) | {"rounds": 2, "train.steps": 1}
+    result = umbel.simulate(name, overrides=changes)
+    assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
+    assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))

@@ -1,0 +1,49 @@
+import statistics
+from pathlib import Path
+
+import pytest
+
+import umbel
+from tests.support.runs import blobs, rows, simulate, write_experiment
+from umbel.common.overrides import parse_grid
+
+
+def test_a_sweep_resumes_skips_and_ends_with_means_and_deviations():
+    played, options = [], {"grid": {"train.lr": [0.1, 0.3]}, "seeds": [0, 1], "out": "sweep"}
+
+    def watch(line, _):
+        played.append(line["round"])
+        if len(played) == 5:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        umbel.sweep(blobs(), **options, on_round=watch)
+    summary = umbel.sweep(blobs(), **options, on_round=watch)
+    assert played == [1, 2, 3] * 4
+    losses = [simulate({"train.lr": 0.3, "seed": seed}).metrics[-1]["test_loss"] for seed in (0, 1)]
+    wanted = {
+        "train.lr": 0.3,
+        "runs": 2,
+        "test_loss": statistics.mean(losses),
+        "test_loss_sd": statistics.stdev(losses),
+    }
+    assert {key: summary[1][key] for key in wanted} == wanted
+    assert {key: float(rows("sweep/summary.csv")[1][key]) for key in wanted} == wanted
+    assert "train.lr=0.3" in Path("sweep/report.html").read_text()
+    with pytest.raises(umbel.UsageError, match="another rounds"):
+        umbel.sweep(blobs({"rounds": 4}), **options)
+
+
+def test_a_failed_run_leaves_the_others_and_gives_status_1(command):
+    file = write_experiment({"clients.count": 1})
+    status, out, _ = command("sweep", file, "--grid", "task.nan_groups=[0],[]", "--out", "sweep")
+    assert (status, "test_accuracy" in out) == (1, True)
+    assert [(row["runs"], row["failed"]) for row in rows("sweep/summary.csv")] == [("0", "1"), ("1", "0")]
+
+
+def test_a_grid_takes_numbers_words_and_lists():
+    assert parse_grid(["a=1, 0.5", "b=none,3sfc,", "c=[1,2],[3]"]) == {
+        "a": [1, 0.5],
+        "b": ["none", "3sfc", None],
+        "c": [[1, 2], [3]],
+    }
