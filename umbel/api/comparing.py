@@ -59,7 +59,8 @@ def sweep(
         raise UsageError(f"{root} is a run or a file. Choose another --out.")
     if not 0 < (count := len(seeds) * math.prod(map(len, grid.values()))) <= MAX_SWEEP_RUNS:
         raise UsageError(f"This sweep has {count:,} runs. It takes from 1 to {MAX_SWEEP_RUNS:,}.")
-    plans, settings = {}, {}
+    plans: dict[Path, dict[str, Any]] = {}
+    settings = {}
     for values in itertools.product(*grid.values()):
         setting = dict(zip(grid, values, strict=True))
         settings[name := _folder_name(setting)] = setting

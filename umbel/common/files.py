@@ -15,6 +15,7 @@ from umbel.common.errors import UsageError
 
 LOCK_NAME = ".lock"
 TEMPORARY_SUFFIX = ".partial"
+_FORMULAS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def write_atomic(path: Path, content: bytes, *, mode: int = 0o666) -> None:
@@ -81,11 +82,19 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
     """A name that a spreadsheet would run as a formula gets a quote in front."""
 
     def defused(cell: object) -> object:
-        return f"'{cell}" if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULAS) else cell
 
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(map(defused, row) for row in rows)
     return text.getvalue()
+
+
+def csv_rows(text: str) -> list[dict[str, str]]:
+    """What `csv_text` wrote, with the names as they were."""
+    return [
+        {key: cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULAS) else cell for key, cell in row.items()}
+        for row in csv.DictReader(io.StringIO(text), restval="")
+    ]
 
 
 def _sync_folder(path: Path) -> None:

@@ -1,6 +1,5 @@
 """The run folder. docs/formats.md describes its files."""
 
-import csv
 import itertools
 import json
 import math
@@ -124,7 +123,7 @@ class RunFolder:
     def participation(self) -> list[dict[str, str]]:
         """The public rows."""
         path = self.path / "participation.csv"
-        return list(csv.DictReader(path.read_text(encoding="utf-8").splitlines())) if path.exists() else []
+        return csv_rows(path.read_text(encoding="utf-8")) if path.exists() else []
 
     def write_adaptation(self, summary: Record, rows: Sequence[Sequence[object]]) -> None:
         write_atomic(self.path / "adaptation.csv", csv_text([("site", "method", "score"), *rows]).encode())
