@@ -15,7 +15,16 @@ import tomli_w
 
 from umbel.common.config import CONFIG_FORMAT, Config
 from umbel.common.errors import UsageError
-from umbel.common.files import LOCK_NAME, TEMPORARY_SUFFIX, append_synced, csv_text, exclusive, is_held, write_atomic
+from umbel.common.files import (
+    LOCK_NAME,
+    TEMPORARY_SUFFIX,
+    append_synced,
+    csv_rows,
+    csv_text,
+    exclusive,
+    is_held,
+    write_atomic,
+)
 from umbel.common.settings import parse, read_toml
 from umbel.common.state import State, load_state, save_state
 from umbel.strategies.accepted import Accepted, Changes
