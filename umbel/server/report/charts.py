@@ -17,14 +17,15 @@ def curves(groups: Mapping[str, Sequence[list[Record]]], quality: str) -> str:
     """`quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
     runs = [(colour, name, _with_traffic(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
     wanted = [*((quality, across) for across in _AXES), ("train_loss", "round"), ("epsilon", "round")]
-    panels = [(up, across) for up, across in wanted if any(_points(run, across, up) for *_, run in runs)]
+    least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
+    panels = [(up, across) for up, across in wanted if any(len(_points(run, across, up)) >= least for *_, run in runs)]
     if not panels:
         return ""
-    figure, legend = _figure(11, 3 * -(-len(panels) // 3) + 0.25 * (len(groups) - 1)), {}
+    columns = 4 if len(panels) == 4 else 3
+    rows = -(-len(panels) // columns)
+    figure, legend = _figure(11, 2.8 * rows + 0.25 * (len(groups) - 1)), {}
     for index, (up, across) in enumerate(panels, 1):
-        axes = figure.add_subplot(
-            -(-len(panels) // 3), 3, index, xlabel=_AXES[across], ylabel=_plain(up.replace("_", " "))
-        )
+        axes = figure.add_subplot(rows, columns, index, xlabel=_AXES[across], ylabel=_plain(up.replace("_", " ")))
         _tidy(axes)
         axes.locator_params(axis="x", nbins=6, integer=across == "round")
         for colour, name, run in runs:

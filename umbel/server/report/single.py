@@ -23,7 +23,7 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
     state = f"{status.get('state', 'not started').capitalize()} at round {len(rounds)} of {config.rounds}."
     problems = table(["Round", "What", "Site", "Why"], events)
     parts = [
-        tag("p", f"{config.task.name} at {config.clients.count} sites. {state} {status.get('message', '')}"),
+        tag("p", f"The {config.task.name} task at {config.clients.count} sites. {state} {status.get('message', '')}"),
         cards(_headlines(rounds, status)),
         charts.curves({"": [rounds]}, quality_of(rounds, status)),
         tag("h2", "Privacy") if "guarantee" in status else "",
