@@ -3,8 +3,9 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
+import torch
 from torch import nn
 
 Name = Literal["mlp", "cnn", "convnet", "lenet5", "vgg11", "resnet18", "resnet20", "regnet"]
@@ -23,7 +24,8 @@ def build(name: Name, shape: Shape, classes: int, *, hidden: Sequence[int]) -> n
         "resnet20": _resnet20,
         "regnet": _regnet,
     }
-    return builders[name](shape, classes)
+    model: Any = builders[name](shape, classes)
+    return model.to(memory_format=torch.channels_last)  # on a CPU, convolution and pooling take about half as long
 
 
 def _dense(widths: Sequence[int]) -> list[nn.Module]:
