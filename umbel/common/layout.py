@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -117,8 +118,15 @@ class Layout:
         return digest(map(to_bytes, [weights.vector, *weights.buffers]))
 
     def fingerprint(self, model: nn.Module) -> bytes:
-        """Equal at two ends only if their models have the same tensors in the same roles, frozen alike."""
-        roles = repr([self.shared, self.buffers, self.frozen, self.site_only]).encode()
+        """Equal at two ends only if their models have the same tensors in the same roles, frozen alike.
+
+        Stored runs hold it, so it must never change. A frozen tensor's name is left out: libraries rename those.
+        """
+        named = [
+            [[slot.name, list(slot.shape), str(slot.dtype)] for slot in role]
+            for role in (self.shared, self.buffers, self.site_only)
+        ]
+        roles = json.dumps([named, [list(slot.shape) for slot in self.frozen]]).encode()
         return digest(itertools.chain([roles], map(to_bytes, find(model, self.frozen))))
 
     @cached_property

@@ -67,6 +67,10 @@ def _load_alone(settings: SiteSettings) -> Data | None:
         raise UsageError("allow.tasks is empty, so this site would refuse every run.")
     kinds = [TASKS.find(TaskConfig(name=name), section="allow") for name in settings.allow.tasks]
     found = kinds[0].recognise(Path(settings.task["path"])) if "path" in settings.task else {}
+    if "pretrained" in kinds[0].pretrained_keys:
+        if not settings.allow.pretrained:
+            raise UsageError("allow.pretrained is empty, and this site's task needs a pretrained model. List one.")
+        found["pretrained"] = settings.allow.pretrained[0]
     task = TASKS.build(TaskConfig(name=settings.allow.tasks[0], **{**found, **settings.task}), section="task")
     return load_split(task.resolved(), "train", {}, seed=0)
 
