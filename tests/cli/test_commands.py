@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -72,10 +73,15 @@ def test_a_failed_run_gives_status_1():
 def test_a_terminal_gets_a_live_bar():
     ours, theirs = pty.openpty()
     environment = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
-    subprocess.run(
-        [*UMBEL, "simulate", write_experiment()], stderr=theirs, stdout=subprocess.DEVNULL, env=environment, check=True
+    process = subprocess.Popen(
+        [*UMBEL, "simulate", write_experiment()], stderr=theirs, stdout=subprocess.DEVNULL, env=environment
     )
-    assert "━" in os.read(ours, 1 << 16).decode(errors="ignore")
+    os.close(theirs)
+    shown = b""
+    with contextlib.suppress(OSError):  # Linux ends a terminal's output with an error
+        while chunk := os.read(ours, 1 << 16):
+            shown += chunk
+    assert (process.wait(), "━" in shown.decode(errors="ignore")) == (0, True)
 
 
 def test_help_imports_neither_torch_nor_flower():
