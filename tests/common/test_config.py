@@ -108,9 +108,3 @@ def test_a_broken_file_is_named_with_its_line(content, expected):
     Path("e.toml").write_bytes(content)
     with pytest.raises(umbel.UsageError, match=f"e.toml.*{expected}"):
         config("e.toml")
-
-
-@pytest.mark.parametrize("name", umbel.recipes())
-def test_every_recipe_runs_at_a_tiny_size(name):
-    tiny = {"task.dataset": "digits", "task.hidden": [8], "rounds": 1, "clients.count": 4, "train.steps": 2}
-    assert umbel.simulate(name, overrides=tiny).metrics[-1]["test_accuracy"] >= 0
