@@ -10,8 +10,9 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import Any
 
 import torch
@@ -41,6 +42,7 @@ WORKLOADS = {
         "rounds": 8,
     },
 }
+PATIENCE = 100  # seconds; Flower's runtime has been seen to hang before it starts Ray
 Start = Callable[..., Any]
 Work = dict[str, Any]
 
@@ -81,7 +83,7 @@ def flower(start: Start, work: Work) -> None:
     while "Uvicorn running" not in (home / "log").read_text() and link.poll() is None:
         time.sleep(0.02)
     federation = f"num-supernodes={work['clients']} client-resources-num-cpus=1"
-    start("flwr", "run", app, "here", "--stream", "--federation-config", federation, **own).wait()
+    start("flwr", "run", app, "here", "--stream", "--federation-config", federation, **own).wait(PATIENCE)
 
 
 @contextmanager
@@ -106,7 +108,8 @@ def timed(simulator: Callable[[Start, Work], None], work: Work, root: Path) -> t
             return children.start(command, log=log, environment={"WORK": json.dumps(work), **environment})
 
         launched = time.time()
-        simulator(start, work)
+        with suppress(TimeoutExpired):
+            simulator(start, work)
         ends = list(map(float, ends_path.read_text().split())) if ends_path.exists() else []
         if len(ends) != work["rounds"]:
             sys.exit(f"Only {len(ends)} rounds ended:\n{log.read_text()[-3000:]}")
