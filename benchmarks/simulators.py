@@ -42,7 +42,7 @@ WORKLOADS = {
         "rounds": 8,
     },
 }
-PATIENCE = 100  # seconds; Flower's runtime has been seen to hang before it starts Ray
+PATIENCE = 600  # seconds for one run of Flower
 Start = Callable[..., Any]
 Work = dict[str, Any]
 
@@ -78,7 +78,7 @@ def flower(start: Start, work: Work) -> None:
     for name in ("work.py", "flower_simulation.py"):
         shutil.copy(RIVALS / name, app)
     (home / "config.toml").write_text(f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
-    own = {"FLWR_HOME": home, **private_home(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    own = {"FLWR_HOME": home, **private_home(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}
     link = start("flower-superlink", "--insecure", "--port", port, "--simulation", **own)
     while "Uvicorn running" not in (home / "log").read_text() and link.poll() is None:
         time.sleep(0.02)

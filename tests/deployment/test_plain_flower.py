@@ -22,6 +22,7 @@ def test_flwr_run_gives_the_simulations_weights(runtime, tmp_path):
         f'[superlink.here]\naddress = "127.0.0.1:{federation.control_port}"\ninsecure = true\n'
     )
     environment = {"FLWR_HOME": tmp_path / "flwr", **private_home(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment["RAY_ADDRESS"] = "local"  # or Flower joins the last cluster that was started here, even a dead one
 
     def start(name, *command):
         return federation.start(name, *command, program=[], environment=environment)

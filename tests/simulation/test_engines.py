@@ -4,6 +4,7 @@ import ipaddress
 import re
 import shutil
 import signal
+import tempfile
 from collections import Counter
 from contextlib import closing
 from pathlib import Path
@@ -155,7 +156,8 @@ def test_a_cluster_of_two_nodes_survives_a_killed_worker(tmp_path):
     (site / "hold").touch()
     changes = {"task.name": "tests.support.tasks:Gated", "task.path": str(site), "uplink.codec": "topk"}
     cluster = {"simulation.address": f"127.0.0.2:{port}", "simulation.workers": 2}
-    with Children() as children:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as own, Children() as children:
+        environment["RAY_TMPDIR"] = own  # Ray notes a cluster's address there, for later programs to find
         head, second = ["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.2:{port}"]
         for address, role in (("127.0.0.2", head), ("127.0.0.3", second)):  # each has room for one of the two workers
             log = tmp_path / f"{address}.log"
