@@ -4,6 +4,7 @@ import argparse
 import statistics
 import tempfile
 import time
+import timeit
 from collections.abc import Callable
 from pathlib import Path
 
@@ -66,9 +67,8 @@ def traffic(data: Path) -> None:
 
 def svd(_: Path) -> None:
     def seconds(work: Callable[[], object]) -> float:
-        start = time.perf_counter()
-        work()
-        return time.perf_counter() - start
+        time.sleep(1)  # NumPy's and torch's idle threads spin for a while, and would slow each other
+        return statistics.median(timeit.repeat(work, number=1, repeat=9))
 
     def dense() -> object:
         product = torch.cat([b / 6 for b, _ in pairs], dim=1) @ torch.cat([a for _, a in pairs])
@@ -79,7 +79,7 @@ def svd(_: Path) -> None:
 
     pairs = [(torch.randn(4096, 32), torch.randn(32, 4096)) for _ in range(6)]
     wide = [(b.double(), a.double()) for b, a in pairs]  # as the aggregator holds them
-    slow, fast = map(statistics.median, zip(*((seconds(dense), seconds(ours)) for _ in range(9)), strict=True))
+    slow, fast = seconds(dense), seconds(ours)
     print_table(
         ["Dense (ms)", "lora-svd (ms)", "Times faster"],
         [[f"{1e3 * slow:.0f}", f"{1e3 * fast:.0f}", f"{slow / fast:.1f}"]],
