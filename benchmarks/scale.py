@@ -47,8 +47,11 @@ def median() -> float:
     return 0.0
 
 
-def with_peak(work: Callable[..., float], *arguments: Any) -> tuple[float, float]:
-    return work(*arguments), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6 * 1.024
+def with_peak(work: Callable[..., float], *arguments: Any) -> tuple[float, float, float]:
+    """The work's result, then the peak GB of this process and of its largest worker."""
+    seconds = work(*arguments)
+    own, worker = (resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+    return seconds, own * 1.024e-6, worker * 1.024e-6
 
 
 def main() -> None:
@@ -62,9 +65,9 @@ def main() -> None:
     rows = []
     for name, case in cases.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            seconds, peak = pool.submit(with_peak, *case).result()
-        rows.append([name, f"{seconds:.3f}" if seconds else "", f"{peak:.2f}"])
-    print_table(["Work", "Seconds a round", "Peak memory (GB)"], rows)
+            seconds, own, worker = pool.submit(with_peak, *case).result()
+        rows.append([name, f"{seconds:.3f}" if seconds else "", f"{own:.2f}", f"{worker:.2f}" if seconds else ""])
+    print_table(["Work", "Seconds a round", "Server's peak (GB)", "A worker's (GB)"], rows)
 
 
 if __name__ == "__main__":

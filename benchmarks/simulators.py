@@ -15,6 +15,7 @@ from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
@@ -25,22 +26,11 @@ from umbel.simulation.ray_cluster import private_home
 from umbel.tasks.image import ImageTask
 
 RIVALS = Path(__file__).with_name("rivals")
+MANY = {"clients": 1200, "cohort": 50, "batch": 10}
 WORKLOADS = {
-    "MLP, 1,200 clients, 50 a round, batch 10": {
-        "model": "mlp",
-        "clients": 1200,
-        "cohort": 50,
-        "batch": 10,
-        "rounds": 12,
-    },
+    "MLP, 1,200 clients, 50 a round, batch 10": {**MANY, "model": "mlp", "rounds": 20},
     "MLP, 10 clients, batch 64": {"model": "mlp", "clients": 10, "cohort": 10, "batch": 64, "rounds": 8},
-    "CNN, 1,200 clients, 50 a round, batch 10": {
-        "model": "cnn",
-        "clients": 1200,
-        "cohort": 50,
-        "batch": 10,
-        "rounds": 8,
-    },
+    "CNN, 1,200 clients, 50 a round, batch 10": {**MANY, "model": "cnn", "rounds": 8},
 }
 PATIENCE = 600  # seconds for one run of Flower
 Start = Callable[..., Any]
@@ -99,10 +89,8 @@ def prepared(source: str) -> Iterator[Path]:
 def timed(simulator: Callable[[Start, Work], None], work: Work, root: Path) -> tuple[float, float]:
     """The median seconds of a round after the first two, and the seconds from launch to the end of the first."""
     with tempfile.TemporaryDirectory(dir=root) as folder, Children() as children:
-        work, log = (
-            work | {"data": str(root / "data"), "ends": str(ends_path := Path(folder, "ends"))},
-            Path(folder, "log"),
-        )
+        ends_path, log = Path(folder, "ends"), Path(folder, "log")
+        work = work | {"data": str(root / "data"), "ends": str(ends_path)}
 
         def start(*command: object, **environment: object) -> Any:
             return children.start(command, log=log, environment={"WORK": json.dumps(work), **environment})
@@ -121,14 +109,14 @@ def main() -> None:
     parser.add_argument("--fashion-mnist", default=FASHION_MNIST)
     parser.add_argument("--pfl", required=True, help="the Python of an environment that has pfl")
     parser.add_argument("--only", default="", help="words in the names of the workloads to run")
-    arguments, script, cores = parser.parse_args(), RIVALS / "pfl_simulation.py", os.cpu_count()
-    python, torchrun = (
-        Path(arguments.pfl).absolute(),
-        ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={cores}"],
-    )
+    parser.add_argument("--repeats", type=int, default=3, help="turns that each simulator gets; the median counts")
+    arguments = parser.parse_args()
+    python, script = Path(arguments.pfl).absolute(), RIVALS / "pfl_simulation.py"
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={os.cpu_count()}"]
     simulators: dict[str, Callable[[Start, Work], None]] = {
         "Umbel": umbel,
-        "Umbel on Ray": lambda start, work: umbel(start, work, "simulation.engine=ray"),
+        "Umbel, `local`": lambda start, work: umbel(start, work, "simulation.engine=local"),
+        "Umbel, `ray`": lambda start, work: umbel(start, work, "simulation.engine=ray"),
         "Stock Flower": flower,
         "pfl, one process": lambda start, work: start(python, script).wait(),
         "pfl, a process a core": lambda start, work: start(python, *torchrun, script, GLOO_SOCKET_IFNAME="lo").wait(),
@@ -137,10 +125,12 @@ def main() -> None:
     with prepared(arguments.fashion_mnist) as root:
         for name, work in WORKLOADS.items():
             if arguments.only in name:
-                times = [timed(each, work | {"source": arguments.fashion_mnist}, root) for each in simulators.values()]
+                work = work | {"source": arguments.fashion_mnist}
+                turns = [[timed(each, work, root) for each in simulators.values()] for _ in range(arguments.repeats)]
+                times = np.median(turns, axis=0)
                 rows.append([name, *(f"{each:.3f} ({each / times[0][0]:.1f}x)" for each, _ in times)])
                 rows.append(["launch to the end of round 1", *(f"{each:.1f}" for _, each in times)])
-                print(rows[-2:], file=sys.stderr, flush=True)
+                print(name, np.round(turns, 3)[:, :, 0], sep="\n", file=sys.stderr, flush=True)
     print_table(["Seconds", *simulators], rows)
 
 

@@ -28,9 +28,8 @@ def _tensors() -> dict[str, Tensor]:
 def share(client: int) -> tuple[Tensor, Tensor]:
     """Normalised already, and loaded once in each process."""
     size = len(_tensors()["labels"]) // WORK["clients"]
-    return _tensors()["pixels"][client * size : (client + 1) * size], _tensors()["labels"][
-        client * size : (client + 1) * size
-    ]
+    rows = slice(client * size, (client + 1) * size)
+    return _tensors()["pixels"][rows], _tensors()["labels"][rows]
 
 
 def end_round() -> None:

@@ -37,7 +37,7 @@ from umbel.client.settings import pooled_host
 from umbel.common.codecs import CODECS
 from umbel.deployment.processes import Children, free_ports
 from umbel.experiment import load_experiment
-from umbel.simulation.engines import choose_engine
+from umbel.simulation.engines import uses_ray
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.ray_cluster import private_home, ray_session
 from umbel.simulation.ray_grid import RayGrid, plan_workers, spread
@@ -202,7 +202,7 @@ def test_workers_are_spread_over_declared_gpus(tmp_path):
     with (
         ray_session(None, num_cpus=4, num_gpus=3),
         server_identity(),
-        closing(RayGrid(["a"], pooled_host(config, tmp_path), config, model_bytes=1)) as grid,
+        closing(RayGrid({"a": 1}, pooled_host(config, tmp_path), config, model_bytes=1)) as grid,
     ):
         cards = Counter(ray.get([worker.cards.remote() for worker in grid.workers]))
     assert (sorted(cards), sorted(cards.values())) == (["0", "1", "2"], [1, 1, 2])
@@ -210,7 +210,7 @@ def test_workers_are_spread_over_declared_gpus(tmp_path):
 
 def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
     config = load_experiment(blobs({"simulation.gpus_per_worker": 0.5})).config
-    assert choose_engine(config) == "ray"
+    assert uses_ray(config)
     with pytest.raises(umbel.UsageError, match="too few"):
         plan_workers(config, {"CPU": 16})
 

@@ -139,7 +139,7 @@ def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
         journal=Journal(),
         ledger=None,
     )
-    with open_grid(experiment, experiment.simulated_sites(), tmp_path / "sites", model_bytes=1) as grid:
+    with open_grid(experiment, blueprint, experiment.simulated_sites(), tmp_path / "sites") as grid:
         result = Strategy.start(strategy, grid, strategy.pack(blueprint.initial), num_rounds=3)
     blueprint.layout.write(blueprint.model, strategy.unpack(result.arrays))
     torch.testing.assert_close(blueprint.model.state_dict(), weights(simulate(config.table()).folder), atol=0, rtol=0)

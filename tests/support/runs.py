@@ -61,7 +61,7 @@ def simulate_through(tamper, changes=None):
     """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none."""
     experiment = load_experiment(blobs(changes))
     run, workshop = new_run(experiment, None)
-    with open_grid(experiment, experiment.simulated_sites(), run.sites_path, model_bytes=1) as grid:
+    with open_grid(experiment, workshop.blueprint, experiment.simulated_sites(), run.sites_path) as grid:
         sites = getattr(grid, "_inner", grid)
         honest_reply, honest_pull, lost = sites._reply, grid.pull_messages, set()
 

@@ -122,6 +122,22 @@ class Gated(Blobs):
         return nn.Linear(WIDTH, CLASSES) if other else super().build_model()
 
 
+class Threaded(Blobs):
+    """Asks for threads, and uses them, wherever its model is built."""
+
+    def build_model(self):
+        torch.set_num_threads(2)
+        torch.ones(1000, 1000).square()
+        return super().build_model()
+
+
+class Listed(Blobs):
+    """Data that is no TensorDataset."""
+
+    def load(self, split):
+        return umbel.Data(list(super().load(split).examples))
+
+
 class Canaries(umbel.Task):
     """Each unit that is present pushes its own coordinate as hard as it can, and no other."""
 

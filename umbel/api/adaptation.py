@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from umbel.api.models import Overrides, PathLike
+from umbel.api.arguments import Overrides, PathLike
 from umbel.common.errors import UsageError
 from umbel.server.adaptation import adapt_sites, adaptable
 from umbel.server.folder import RunFolder
@@ -26,10 +26,10 @@ def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLik
         workshop = Workshop(experiment)
         run.write_config(experiment.config)
         if coordinator is None:
-            sites, size = experiment.simulated_sites(), workshop.blueprint.initial.vector.nbytes
+            sites = experiment.simulated_sites()
             with (
                 engine_ready(experiment.config),
-                open_grid(experiment, sites, run.sites_path, model_bytes=size, timed=False) as grid,
+                open_grid(experiment, workshop.blueprint, sites, run.sites_path, timed=False) as grid,
             ):
                 adapt_sites(run, workshop, grid)
     if coordinator is not None:

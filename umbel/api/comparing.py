@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from umbel.api.models import Overrides, PathLike
+from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
 from umbel.common.errors import RunError, UsageError

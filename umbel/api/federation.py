@@ -3,11 +3,11 @@
 import contextlib
 import json
 import logging
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from umbel.api.arguments import Overrides, PathLike
 from umbel.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -16,13 +16,11 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-PathLike = str | os.PathLike[str]
-
 
 def demo(
     config: "Source" = None,
     *,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides = None,
     out: PathLike | None = None,
     on_round: "OnRound | None" = None,
 ) -> "Result":
@@ -87,7 +85,7 @@ def submit(
     config: "Source" = None,
     *,
     coordinator: PathLike,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides = None,
     out: PathLike | None = None,
     resume: PathLike | None = None,
     on_round: "OnRound | None" = None,

@@ -3,26 +3,20 @@
 Each takes the last round's model, or with `best` the best round's, or the one that `site` adapted.
 """
 
-import itertools
-import os
 import tempfile
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from umbel.api.arguments import Overrides, PathLike
 from umbel.client.adapted import Adapted
 from umbel.common.errors import UsageError
-from umbel.common.files import make_folder
+from umbel.common.files import make_folder, unused_path
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
 from umbel.server.workshop import Workshop
 from umbel.tasks import TASKS, Task, lora
 from umbel.tasks.models import load_model
-
-PathLike = str | os.PathLike[str]
-Overrides = Mapping[str, Any] | None
 
 
 def evaluate(
@@ -104,8 +98,7 @@ def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | Non
 
 def _free_folder(out: PathLike | None, name: str) -> Path:
     """`out` if it is empty, or without one a new folder here."""
-    numbered = (Path(f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-    path = Path(out) if out is not None else next(path for path in numbered if not path.exists())
+    path = Path(out) if out is not None else unused_path(Path(name))
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UsageError(f"{path} is not an empty folder. Choose another --out.")
     return path.resolve()

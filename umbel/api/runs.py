@@ -1,10 +1,9 @@
 """Simulating and resuming."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
+from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound, Result, result_of
 from umbel.common.errors import UsageError
 from umbel.experiment import Experiment, Source, load_experiment
@@ -14,13 +13,11 @@ from umbel.server.resuming import resumed_experiment
 from umbel.server.workshop import Workshop, new_run
 from umbel.simulation.engines import engine_ready, open_grid
 
-PathLike = str | os.PathLike[str]
-
 
 def simulate(
     config: Source = None,
     *,
-    overrides: Mapping[str, Any] | None = None,
+    overrides: Overrides = None,
     out: PathLike | None = None,
     on_round: OnRound | None = None,
 ) -> Result:
@@ -33,7 +30,7 @@ def simulate(
             return _simulate(run, experiment, sites, workshop, on_round)
 
 
-def resume(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, on_round: OnRound | None = None) -> Result:
+def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound | None = None) -> Result:
     """Go on with a simulation from its last checkpoint."""
     run = RunFolder.open(Path(folder))
     if run.status().get("sites") == "real":
@@ -48,7 +45,7 @@ def resume(folder: PathLike, *, overrides: Mapping[str, Any] | None = None, on_r
 def _simulate(
     run: RunFolder, experiment: Experiment, sites: Mapping[str, int], workshop: Workshop, on_round: OnRound | None
 ) -> Result:
-    with open_grid(experiment, sites, run.sites_path, model_bytes=workshop.blueprint.initial.vector.nbytes) as grid:
+    with open_grid(experiment, workshop.blueprint, sites, run.sites_path) as grid:
         coordinator = Coordinator(run, workshop, clock=grid.clock)
         run.write_config(experiment.config)
         coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.figures import spread_text
+from umbel.common.figures import SCORED_ON, spread_text
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # Soft wrapping keeps paths whole, and without markup a site's name stays text.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-_SCORES = ("val_", "test_", "site_val_", "site_test_", "epsilon")
+_SCORES = (*SCORED_ON, "epsilon")
 
 
 class ConsoleHandler(logging.Handler):

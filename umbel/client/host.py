@@ -6,6 +6,7 @@ import json
 import logging
 import math
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,6 +25,8 @@ from umbel.common.settings import MAX_TOML_BYTES, parse
 from umbel.common.wire import Action, Instruction, Reply, Status, printable
 
 logger = logging.getLogger(__name__)
+
+_read = lru_cache(1024)(Instruction.decode)  # a round's sites mostly get the same bytes
 
 
 class Request(NamedTuple):
@@ -48,18 +51,17 @@ class Host:
 
     def answer(self, requests: Iterable[Request]) -> Iterator[bytes]:
         """One encoded `Reply` for each request, in order. Nothing that goes wrong escapes as an exception."""
-        for _, run in itertools.groupby(requests, _same_training):
-            alike = list(run)
-            first, pipeline = _same_training(alike[0]), self._current[1] if self._current else None
-            most = pipeline.stack_size if pipeline and first and self._current and first[0] == self._current[0] else 1
-            size = math.ceil(len(alike) / math.ceil(len(alike) / most))
+        for training, run in itertools.groupby(requests, _same_training):
+            alike, pipeline = list(run), None
+            if training and len(alike) > 1:
+                with contextlib.suppress(Exception):  # each site then meets that error by itself
+                    pipeline = self._pipeline(training[0], None)
+            if pipeline is None or pipeline.updater.stack_size == 1:
+                yield from map(self._answer_or_excuse, alike)
+                continue
+            size = math.ceil(len(alike) / math.ceil(len(alike) / pipeline.updater.stack_size))
             for group in (alike[start : start + size] for start in range(0, len(alike), size)):
-                with contextlib.ExitStack() as stack:
-                    if pipeline and len(group) > 1:
-                        sites = [request.site for request in group]
-                        stack.enter_context(
-                            pipeline.stacked(sites, Instruction.decode(group[0].instruction), group[0].body)
-                        )
+                with pipeline.stacked([request.site for request in group], _read(group[0].instruction), group[0].body):
                     yield from map(self._answer_or_excuse, group)
 
     def _answer_or_excuse(self, request: Request) -> bytes:
@@ -70,7 +72,7 @@ class Host:
             return self._excuse(request.site, error).encode()
 
     def _answer(self, request: Request) -> bytes:
-        instruction = Instruction.decode(request.instruction)
+        instruction = _read(request.instruction)
         if instruction.action is Action.NOTICE:
             logger.warning(
                 "The coordinator turned %s away: %s", request.site, printable(request.body.decode(errors="replace"))
@@ -143,7 +145,7 @@ class Host:
 def _same_training(request: Request) -> tuple[bytes, int, bytes] | None:
     """Equal for requests to train from the same weights: the plan, the round and the model."""
     try:
-        instruction = Instruction.decode(request.instruction)
+        instruction = _read(request.instruction)
     except WireError:
         return None
     return (instruction.plan, instruction.round, instruction.model) if instruction.action is Action.TRAIN else None

@@ -1,39 +1,30 @@
-"""A site's side of a round: decode, train, clip and noise, add the residual, encode, save, reply."""
+"""A site's answer to each instruction of a run: what it is built on, what it costs and what is saved."""
 
 import json
 import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
-from functools import partial
-
-from torch import Tensor
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 
 from umbel.client.adaptation import Adaptation
 from umbel.client.adapted import Adapted
-from umbel.client.faults import spoiled
 from umbel.client.holdings import Holdings
 from umbel.client.policy import check_budget
-from umbel.client.providers import private_delta
 from umbel.client.receiver import Receiver
 from umbel.client.settings import HostSettings
-from umbel.client.stacking import stack_size, try_stack
 from umbel.client.store import SiteState, SiteStore
-from umbel.client.training import Job, Trained, Trainer
+from umbel.client.updater import Probe, Updater
 from umbel.common.binary import Reader
-from umbel.common.codecs.base import cosine
 from umbel.common.config import AdaptConfig, Plan
 from umbel.common.devices import pick_device
-from umbel.common.errors import UmbelError
-from umbel.common.layout import Weights, digest
+from umbel.common.layout import digest
 from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.ledger import Charge, Ledger
-from umbel.common.privacy.mechanism import Mechanism, clip
+from umbel.common.privacy.mechanism import Mechanism
 from umbel.common.privacy.randomness import privacy_key
-from umbel.common.seeding import torch_generator
 from umbel.common.settings import parse
-from umbel.common.wire import NO_TOKEN, STEPS, Greeting, Instruction, Reply, Status
+from umbel.common.wire import NO_TOKEN, Greeting, Instruction, Reply, Status
 from umbel.tasks.blueprint import Blueprint, Loaded
 from umbel.tasks.models import dump_model
 
@@ -44,7 +35,7 @@ logger = logging.getLogger(__name__)
 class Simulated:
     """What a simulation adds to a site."""
 
-    probe: Callable[[Tensor, Tensor, float], None]  # sees each target, what it decodes to, and its weight
+    probe: Probe
     loaded: Loaded
 
 
@@ -58,7 +49,9 @@ class Pipeline:
             plan, device, task_keys=settings.task, loaded=simulated.loaded if simulated else None
         )
         self.holdings = Holdings(self.blueprint, plan, pooled=settings.pooled)
-        self.trainer = Trainer(self.blueprint)
+        probe = simulated.probe if simulated else None
+        self.updater = Updater(plan, self._policy, self.blueprint, self.holdings, probe=probe)
+        self.trainer = self.updater.trainer
         self._receiver = Receiver(self.blueprint)
         self._by_provider = plan.privacy.unit == "provider"
         self._ledgers: dict[str, Ledger] = {}
@@ -67,27 +60,15 @@ class Pipeline:
         self._outlives_rounds = plan.strategy == "fedbuff"
         moves_on = self._outlives_rounds and self.blueprint.sites_keep_state
         self._stores_replies = self._by_provider or simulated is None or moves_on
-        # FedBuff's sites would be stacked differently after a resume, which would change the last bits.
-        alike = plan.strategy == "sync" and not (self._by_provider or plan.uplink.train_from_residual)
-        self.stack_size = stack_size(self.blueprint) if alike else 1
-        self._stacked: dict[str, Callable[[], Trained | None]] = {}
 
     @contextmanager
     def stacked(self, sites: Sequence[str], instruction: Instruction, body: bytes) -> Iterator[None]:
         """Train sites as one batch, ahead of their answers. The first one's instruction and body give the weights."""
-        stack = None
-        with suppress(UmbelError):  # each site then meets that error by itself
-            start = self._receiver.receive(body, instruction.model, self._base(sites[0], instruction).reference)
-            sites = [site for site in sites if len(self.holdings.share(site).train)]
-            stack = try_stack(
-                self.blueprint, self.trainer, [self._job(site, instruction.round, start, SiteState()) for site in sites]
-            )
-        self._stacked = {site: partial(stack.trained, index) for index, site in enumerate(sites)} if stack else {}
-        del stack
-        try:
+        with ExitStack() as stack:
+            with suppress(Exception):  # each site then meets that error by itself
+                start = self._receiver.receive(body, instruction.model, self._base(sites[0], instruction).reference)
+                stack.enter_context(self.updater.stacked(sites, instruction.round, start))
             yield
-        finally:
-            self._stacked = {}
 
     def join(self, site: str) -> bytes:
         # Under provider privacy an empty site sends noise like any other: that it is empty is a fact of the data.
@@ -117,7 +98,7 @@ class Pipeline:
         figures |= self.blueprint.score(data, test, batch_size=size, prefix="test")
         if not figures:
             return Reply(Status.NO_DATA).encode()
-        return Reply(examples=self._count(len(validation) + len(test)), figures=figures).encode()
+        return Reply(examples=self.updater.told(len(validation) + len(test)), figures=figures).encode()
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if self._policy.allows("adaptation"):
@@ -177,7 +158,7 @@ class Pipeline:
             return Reply(Status.NO_DATA).encode()
         base = self._base(site, instruction)
         received = self._receiver.receive(body, instruction.model, base.reference)
-        reply, state = self._update(site, instruction.round, received, base, stored.key)
+        reply, state = self.updater.update(site, instruction.round, received, base, stored.key)
         raw, state.release_id = reply.encode(), stored.release_id
         del reply  # a large model's update would otherwise be held twice while it is saved
         if self.blueprint.sends_patches:
@@ -188,56 +169,6 @@ class Pipeline:
             self._store(site).save(instruction, state)
         return raw
 
-    def _update(
-        self, site: str, number: int, received: Weights, base: SiteState, key: bytes
-    ) -> tuple[Reply, SiteState]:
-        plan, blueprint, codec = self.plan, self.blueprint, self.blueprint.uplink
-        start = received
-        if plan.uplink.train_from_residual and base.residual is not None:
-            share = float(plan.uplink.train_from_residual)
-            start = Weights(received.vector.add(base.residual, alpha=share), received.buffers)
-        job = self._job(site, number, start, base)
-        state, figures, buffers = SiteState(), {}, b""
-        if self._by_provider:
-            delta = private_delta(blueprint, self.trainer, plan, job, self.holdings.providers(site), key)
-            self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
-        else:
-            stacked = self._stacked.pop(site, None)
-            trained = (stacked and stacked()) or self.trainer.train(job)
-            delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
-            state.site_only, state.trainer = trained.site_only, trained.carried
-            figures = trained.figures if self._policy.allows("loss") else {}
-            if trained.steps != plan.train.steps_for(len(job.indices)) and self._policy.allows("examples"):
-                figures[STEPS] = trained.steps
-            buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
-        if site in self.holdings.faulty:
-            delta = spoiled(delta, plan.faults, torch_generator(plan.seed, number, site, "fault"))
-        target = delta if base.residual is None else delta + base.residual
-        context = replace(blueprint.context(received, number, site, "uplink"), feedback=codec.feeds_back(plan.uplink))
-        if codec.reads_data:
-            context = replace(context, real_loss=self.trainer.real_loss(job))
-        payload = codec.encode(target, context)
-        examples = self._count(len(job.indices))
-        if codec.lossy:
-            decoded = codec.decode(payload, context)
-            state.residual = target - decoded if context.feedback else None
-            if self._policy.allows("cosine") and not self._by_provider:
-                figures["cosine"] = cosine(target, decoded)
-            if self._simulated and not (self._by_provider or self._outlives_rounds):
-                self._simulated.probe(target, decoded, examples if plan.weighting == "examples" else 1)
-        return Reply(examples=examples, figures=figures, payload=buffers + payload), state
-
-    def _job(self, site: str, number: int, start: Weights, base: SiteState) -> Job:
-        return Job(
-            start=start,
-            examples=self.holdings.data.examples,
-            indices=self.holdings.share(site).train,
-            round=number,
-            owner=(site,),
-            site_only=base.site_only,
-            carried=base.trainer if self.plan.train.keep_optimizer else None,
-        )
-
     def _base(self, site: str, instruction: Instruction) -> SiteState:
         """The state after the last update that the server says it used."""
         if instruction.accepted == NO_TOKEN or not self.blueprint.sites_keep_state:
@@ -247,9 +178,6 @@ class Pipeline:
             logger.warning("%s has lost its state for this run, and starts from an empty one.", site)
             return SiteState()
         return state
-
-    def _count(self, examples: int) -> int:
-        return examples if self._policy.allows("examples") and not self._by_provider else 1
 
     def _ledger(self, site: str) -> Ledger:
         if site not in self._ledgers:

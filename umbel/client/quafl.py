@@ -116,7 +116,7 @@ class QuaflPipeline(Pipeline):
 
     def _next_job(self, site: str, standing: Standing) -> Job:
         assert standing.mixed
-        job = self._job(site, standing.round, standing.mixed, SiteState(site_only=standing.site_only))
+        job = self.updater.job(site, standing.round, standing.mixed, SiteState(site_only=standing.site_only))
         return replace(job, carried=standing.trainer)
 
     def _base(self, site: str, instruction: Instruction) -> SiteState:

@@ -253,15 +253,21 @@ class TrackingConfig(Settings):
 
 
 class SimulationConfig(Settings):
-    engine: Literal["auto", "local", "ray"] = Field(
-        "auto", description="`auto` takes Ray when another key here is set or there are GPUs to spare."
+    engine: Literal["auto", "local", "fork", "ray"] = Field(
+        "auto", description="`auto` takes Ray when another key here is set. docs/speed.md has the whole rule."
     )
     address: str | None = Field(None, description="A running Ray cluster, as `HOST:PORT`. Unset: this machine.")
-    workers: int | None = Field(None, ge=1, description="Ray workers. Unset: as many as fit.")
-    cpus_per_worker: float = Field(1.0, gt=0, description="A worker's share of the CPUs.")
+    workers: int | None = Field(None, ge=1, description="Of `ray` or `fork`. Unset: as many as fit.")
+    cpus_per_worker: float = Field(1.0, gt=0, description="A Ray worker's share of the CPUs.")
     gpus_per_worker: float | None = Field(
         None, ge=0, description="0.25 puts four workers on a card. Unset: `train.gpus`, if there are cards."
     )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.engine == "fork" and (self.address or self.gpus_per_worker or self.cpus_per_worker != 1):
+            raise ValueError("a forked worker has one core of this machine; set only simulation.workers, or take ray")
+        return self
 
 
 class SpeedConfig(Settings):
@@ -326,6 +332,12 @@ class Config(SharedConfig):
     def timed(self) -> bool:
         """Whether a simulation runs on the virtual clock."""
         return self.strategy.name != "sync" or self.speed.table() != SpeedConfig().table()
+
+    @property
+    def sites_at_once(self) -> int:
+        """The most that train at the same time."""
+        buffered = self.strategy.name == "fedbuff"
+        return (self.strategy.concurrency or self.clients.count) if buffered else self.clients.cohort
 
 
 class Plan(SharedConfig):

@@ -1,6 +1,7 @@
 """Choosing where tensors live, and moving batches there."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,6 +25,16 @@ def pick_device(name: str, *, gpus: int = 1) -> torch.device:
         )
     torch.cuda.init()
     return torch.device("cuda", first)
+
+
+@contextmanager
+def using_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -1,4 +1,6 @@
-"""Numbers as people read them."""
+"""A run's figures as people read them."""
+
+SCORED_ON = ("test_", "val_", "site_test_", "site_val_")  # how the names of a task's scores begin
 
 
 def spread_text(mean: float | None, deviation: float | None) -> str:

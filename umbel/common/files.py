@@ -3,6 +3,7 @@
 import csv
 import hashlib
 import io
+import itertools
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -69,6 +70,12 @@ def is_held(folder: Path) -> bool:
             return False
     except Timeout:
         return True
+
+
+def unused_path(path: Path) -> Path:
+    """`path`, or if that exists the same with the first free number behind it."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(each for each in itertools.chain([path], numbered) if not each.exists())
 
 
 def safe_name(name: str) -> str:

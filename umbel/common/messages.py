@@ -13,13 +13,20 @@ _KEY = "umbel"
 
 
 def wrap(frames: Sequence[bytes]) -> RecordDict:
-    arrays = {str(index): Array("uint8", (len(frame),), _KEY, frame) for index, frame in enumerate(frames)}
-    return RecordDict({_KEY: ArrayRecord(arrays)})
+    record = ArrayRecord()  # its constructor would build each array a second time
+    for index, frame in enumerate(frames):
+        record[str(index)] = Array("uint8", (len(frame),), _KEY, frame)
+    return RecordDict({_KEY: record})
 
 
 def unwrap(message: Message, count: int) -> list[bytes]:
-    try:
-        record = message.content.array_records[_KEY]
-        return [record[str(index)].data for index in range(count)]
-    except KeyError:
-        raise WireError("it is not an Umbel message") from None
+    frames = frames_of(message)
+    if len(frames) != count:
+        raise WireError("it is not an Umbel message")
+    return frames
+
+
+def frames_of(message: Message) -> list[bytes]:
+    """Empty if it is no message of Umbel's."""
+    record = message.content.get(_KEY) if message.has_content() else None
+    return [array.data for _, array in sorted(record.items())] if isinstance(record, ArrayRecord) else []

@@ -130,6 +130,8 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
             return ["alpha", "shards", *(["count"] if value == "natural" else [])]
         case "clients.count" if isinstance(value, int) and isinstance(section.get("per_round"), int):
             return ["per_round"] if section["per_round"] > value else []
+        case "simulation.engine" if value == "fork":
+            return ["address", "cpus_per_worker", "gpus_per_worker"]
         case "privacy.unit":
             return PrivacyConfig.foreign_keys(value)
     return []

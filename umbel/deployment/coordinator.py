@@ -58,13 +58,8 @@ class SuperLink:
     def __init__(
         self, folder: CoordinatorFolder, processes: list[Process], control: Control, log: Path, *, insecure: bool
     ) -> None:
-        self._folder, self._processes, self._control, self._log, self._insecure = (
-            folder,
-            processes,
-            control,
-            log,
-            insecure,
-        )
+        self._folder, self._processes, self._control = folder, processes, control
+        self._log, self._insecure = log, insecure
         self._complaints: set[str] = set()
 
     def require_running(self) -> None:

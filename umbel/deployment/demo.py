@@ -45,10 +45,8 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
         ):
             started = {}
             for index, name in enumerate(sites):
-                log, command = (
-                    logs / f"{safe_name(name)}.log",
-                    [sys.executable, "-P", "-m", "umbel", "site", root / f"{index}.toml"],
-                )
+                log = logs / f"{safe_name(name)}.log"
+                command = [sys.executable, "-P", "-m", "umbel", "site", root / f"{index}.toml"]
                 started[name] = children.start(command, log=log, environment=threads), log
 
             def watch() -> None:

@@ -8,7 +8,7 @@ from umbel.common.errors import RunError
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.flower_control import Control
 from umbel.deployment.provisioning import template
-from umbel.server.folder import Record, RunFolder
+from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.loop import log_event
 
 _POLL_SECONDS = 0.3
@@ -56,7 +56,7 @@ def _await_end(
         follower.catch_up()
         if over or ended:
             status = run.status()
-            if status[f"{job}state"] in ("finished", "stopped"):
+            if status[f"{job}state"] in GOOD_ENDS:
                 return
             reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
             raise RunError(reason if run.status().get("sites") != "real" else f"{reason}\n{advice}".strip())

@@ -50,8 +50,9 @@ def adapt_sites(run: RunFolder, workshop: Workshop, grid: Grid) -> None:
     """Sites that have answered this same request are not asked again. The caller holds the folder's lock."""
     run.set_status(adapt_state="running", adapt_message="")
     try:
-        answers, failed = _ask(run, workshop, grid)
-        _publish(run, workshop, answers | failed)
+        checkpoint = adaptable(run)
+        answers, failed = _ask(run, workshop, grid, checkpoint)
+        _publish(run, workshop, checkpoint["round"], answers | failed)
         if failed:
             site, answer = next(iter(failed.items()))
             raise RunError(
@@ -63,8 +64,10 @@ def adapt_sites(run: RunFolder, workshop: Workshop, grid: Grid) -> None:
     run.set_status(adapt_state="finished")
 
 
-def _ask(run: RunFolder, workshop: Workshop, grid: Grid) -> tuple[dict[str, Record], dict[str, Record]]:
-    config, layout, checkpoint = workshop.config, workshop.blueprint.layout, adaptable(run)
+def _ask(
+    run: RunFolder, workshop: Workshop, grid: Grid, checkpoint: State
+) -> tuple[dict[str, Record], dict[str, Record]]:
+    config, layout = workshop.config, workshop.blueprint.layout
     weights, number, failed = Weights(**checkpoint["weights"]), checkpoint["round"], dict[str, Record]()
     weights = Weights(layout.rounded(weights.vector), weights.buffers)
     body = sized(config.adapt.model_dump_json(exclude={"deadline"}).encode()) + whole_model(layout, weights)
@@ -82,11 +85,8 @@ def _ask(run: RunFolder, workshop: Workshop, grid: Grid) -> tuple[dict[str, Reco
     journal, count = Journal(notify), config.clients.count
     roster = Roster(make_plan(config, run.status()["id"]), workshop.blueprint.fingerprint, journal)
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
-    exchange, accepted, model = (
-        Exchange(journal, WallClock(), deadline=config.adapt.deadline),
-        run.accepted(checkpoint),
-        layout.digest(weights),
-    )
+    exchange = Exchange(journal, WallClock(), deadline=config.adapt.deadline)
+    accepted, model = run.accepted(checkpoint), layout.digest(weights)
     for member in members:
         if member.name not in answers:
             token = accepted.token(member.name)
@@ -118,7 +118,7 @@ def _read(reply: Reply) -> Record:
     return {"scores": scores, "chosen": reply.reason, "test_examples": reply.examples}
 
 
-def _publish(run: RunFolder, workshop: Workshop, answers: dict[str, Record]) -> None:
+def _publish(run: RunFolder, workshop: Workshop, number: int, answers: dict[str, Record]) -> None:
     task = workshop.blueprint.task
     sites = {site: {key: value for key, value in answers[site].items() if key != "site"} for site in sorted(answers)}
     scores = {site: answer["scores"] for site, answer in sites.items() if "scores" in answer}
@@ -131,7 +131,7 @@ def _publish(run: RunFolder, workshop: Workshop, answers: dict[str, Record]) -> 
     columns = {method: [own[method] for own in scores.values() if method in own] for method in METHODS}
     summary: dict[str, Any] = {
         "format": 1,
-        "round": adaptable(run)["round"],
+        "round": number,
         "figure": task.headline,
         "means": {method: statistics.mean(values) for method, values in columns.items() if values},
         "better_alone_before": share_better_alone("global"),

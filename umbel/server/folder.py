@@ -1,6 +1,5 @@
 """The run folder. docs/formats.md describes its files."""
 
-import itertools
 import json
 import math
 import os
@@ -23,6 +22,7 @@ from umbel.common.files import (
     csv_text,
     exclusive,
     is_held,
+    unused_path,
     write_atomic,
 )
 from umbel.common.settings import parse, read_toml
@@ -31,16 +31,15 @@ from umbel.strategies.accepted import Accepted, Changes
 from umbel.strategies.journal import Event, Participation, Transfer
 
 CHECKPOINT_FORMAT = 1
+GOOD_ENDS = ("finished", "stopped")  # among the states in run.json
 SECRET = "coordinator-only"
 _SECRET_NOTICE = """\
 This folder is the coordinator's own. It shows which sites took part in each round, and client-level privacy holds
 only while that stays secret. Share neither this folder nor checkpoint/.
 """
-_LOGS = [
-    folder + name for folder in ("", f"{SECRET}/") for name in ("metrics.jsonl", "traffic.csv", "participation.csv")
-]
 _ACCEPTED = "checkpoint/accepted.jsonl"
-_LOGS.append(_ACCEPTED)
+_ROUND_LOGS = ("metrics.jsonl", "traffic.csv", "participation.csv")
+_LOGS = (*_ROUND_LOGS, *(f"{SECRET}/{name}" for name in _ROUND_LOGS), _ACCEPTED)
 
 Record = dict[str, Any]
 
@@ -108,7 +107,7 @@ class RunFolder:
         return status
 
     def ended_well(self) -> bool:
-        return self.status().get("state") in ("finished", "stopped")
+        return self.status().get("state") in GOOD_ENDS
 
     def metrics(self, *, skip: int = 0) -> list[Record]:
         return _read_lines(self.path / "metrics.jsonl", skip)
@@ -186,9 +185,7 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
     if out is not None:
         RunFolder.require_free(Path(out))
         return Path(out)
-    stem = f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (Path("runs", f"{stem}-{number}" if number > 1 else stem) for number in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
 
 
 def _is_litter(path: Path) -> bool:

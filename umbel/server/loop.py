@@ -18,7 +18,7 @@ from umbel.common.layout import Weights
 from umbel.common.privacy.ledger import Ledger
 from umbel.common.settings import suggest
 from umbel.experiment import make_plan
-from umbel.server.folder import Record, RunFolder
+from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.guarantee import describe_guarantee
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
@@ -111,7 +111,7 @@ class Coordinator:
             raise
         finally:
             self._conclude(state, message)
-            trackers.close(failed=state not in ("finished", "stopped"))
+            trackers.close(failed=state not in GOOD_ENDS)
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy, run = self._strategy, self._run

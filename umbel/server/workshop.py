@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from umbel.common.devices import pick_device
+from umbel.common.devices import pick_device, using_threads
 from umbel.common.errors import UsageError
 from umbel.common.layout import Weights
 from umbel.common.privacy.batchnorm import require_trained_statistics
@@ -25,6 +25,7 @@ class Workshop:
         # The server takes a card if it has one, whichever card the sites are told to use.
         device = pick_device("cpu" if config.train.device == "cpu" else "auto")
         self.blueprint = Blueprint(config, device, loaded=experiment.loaded)
+        self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
         self._sets: dict[str, tuple[Data, Indices | None]] = {}
         if config.evaluate.validation:
             data = experiment.training_data()
@@ -52,8 +53,10 @@ class Workshop:
     def score(self, weights: Weights) -> dict[str, float]:
         self.blueprint.layout.write(self.blueprint.model, weights)
         figures: dict[str, float] = {}
+        size = self.config.evaluate.batch_size
         for prefix, (data, indices) in self._sets.items():
-            figures |= self.blueprint.score(data, indices, batch_size=self.config.evaluate.batch_size, prefix=prefix)
+            with using_threads(self._threads):
+                figures |= self.blueprint.score(data, indices, batch_size=size, prefix=prefix)
         return figures
 
     def overlays(self, weights: Weights) -> dict[str, bytes]:

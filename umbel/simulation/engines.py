@@ -5,49 +5,83 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import torch
+from torch.utils.data import TensorDataset
 
 from umbel.client.settings import pooled_host
 from umbel.common.config import Config, SimulationConfig
 from umbel.common.devices import pick_device
+from umbel.common.errors import UsageError
 from umbel.experiment import Experiment
 from umbel.simulation.flower_internals import server_identity
+from umbel.simulation.forked import ForkGrid, why_no_fork
 from umbel.simulation.grid import SimulatedGrid
 from umbel.simulation.local import LocalGrid
 from umbel.simulation.ray_cluster import ray_session
 from umbel.simulation.ray_grid import RayGrid, plan_workers
 from umbel.simulation.timed import TimedGrid
+from umbel.tasks.blueprint import Blueprint
+
+# Work below both limits leaves PyTorch's threads idle, and is small enough to be in memory once for each core.
+_SMALL_MODEL = 1 << 24  # parameters
+_SMALL_BATCH = 1 << 20  # values
 
 
-def choose_engine(config: Config) -> str:
+def uses_ray(config: Config) -> bool:
+    if config.simulation.engine != "auto":
+        return config.simulation.engine == "ray"
+    spare_cards = config.train.device in ("auto", "cuda") and torch.cuda.device_count() >= 2 * config.train.gpus
+    return spare_cards or config.simulation != SimulationConfig()
+
+
+def choose_engine(experiment: Experiment, blueprint: Blueprint) -> str:
+    """It times nothing, so one machine always gives one answer, and a run repeats its bits."""
+    config, cores = experiment.config, torch.get_num_threads()
+    if uses_ray(config):
+        return "ray"
     if config.simulation.engine != "auto":
         return config.simulation.engine
-    spare_cards = config.train.device in ("auto", "cuda") and torch.cuda.device_count() >= 2 * config.train.gpus
-    return "ray" if spare_cards or config.simulation != SimulationConfig() else "local"
+    examples = experiment.training_data().examples
+    if why_no_fork() or type(examples) is not TensorDataset:  # other data may hold open files, which a fork shares
+        return "local"
+    values = sum(tensor[:1].numel() for tensor in examples.tensors) * config.train.batch_size
+    small = values <= _SMALL_BATCH and sum(each.numel() for each in blueprint.model.parameters()) <= _SMALL_MODEL
+    fills_cores = config.strategy.name == "sync" and 2 * config.clients.cohort > cores > 1
+    return "fork" if small and fills_cores else "local"
 
 
 @contextmanager
 def engine_ready(config: Config) -> Iterator[None]:
     """Start what the engine needs and check that the run fits it, before anything is written."""
-    if choose_engine(config) == "local":
-        pick_device(config.train.device, gpus=config.train.gpus)
-        yield
-        return
-    with ray_session(config.simulation.address):
-        import ray
+    if uses_ray(config):
+        with ray_session(config.simulation.address):
+            import ray
 
-        plan_workers(config, ray.cluster_resources())
-        yield
+            plan_workers(config, ray.cluster_resources())
+            yield
+        return
+    if config.simulation.engine == "fork" and (reason := why_no_fork()):
+        raise UsageError(f"simulation.engine = 'fork' can't run here: {reason}. Set it to ray or local.")
+    pick_device(config.train.device, gpus=config.train.gpus)
+    yield
 
 
 @contextmanager
 def open_grid(
-    experiment: Experiment, sites: Mapping[str, int], state: Path, *, model_bytes: int, timed: bool = True
+    experiment: Experiment, blueprint: Blueprint, sites: Mapping[str, int], state: Path, *, timed: bool = True
 ) -> Iterator[SimulatedGrid]:
-    config = experiment.config
+    config, size = experiment.config, blueprint.initial.vector.nbytes
     settings = pooled_host(config, state)
+    fixed = config.train.steps and config.privacy.unit != "provider"  # a site's work then doesn't grow with its data
+    costs = dict.fromkeys(sites, 1) if fixed else sites
+    grid: SimulatedGrid
     with server_identity(), ExitStack() as stack:
-        if choose_engine(config) == "local":
-            grid: SimulatedGrid = LocalGrid(sites, settings, experiment.loaded)
-        else:
-            grid = stack.enter_context(closing(RayGrid(sites, settings, config, model_bytes=model_bytes)))
+        match choose_engine(experiment, blueprint):
+            case "ray":
+                grid = stack.enter_context(closing(RayGrid(costs, settings, config, model_bytes=size)))
+            case "fork":
+                count = config.simulation.workers or min(torch.get_num_threads(), config.sites_at_once)
+                forked = ForkGrid(costs, settings, experiment.loaded, workers=count, model_bytes=size)
+                grid = stack.enter_context(closing(forked))
+            case _:
+                grid = LocalGrid(sites, settings, experiment.loaded)
         yield TimedGrid(grid, config, sites) if timed and config.timed else grid

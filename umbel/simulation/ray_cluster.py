@@ -3,6 +3,7 @@
 import logging
 import os
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,6 +25,7 @@ def ray_session(address: str | None, **resources: Any) -> Iterator[None]:
 
         if not ray.is_initialized():
             stack.callback(ray.shutdown)
+            warnings.filterwarnings("ignore", "Tip: In future versions of Ray")  # workers are told their device anyway
             try:
                 if address is None:
                     home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="umbel-ray-")))

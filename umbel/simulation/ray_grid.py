@@ -3,12 +3,11 @@
 import math
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from flwr.app import Message
 
 from umbel.client.host import Host, Request
 from umbel.client.pipeline import Simulated
@@ -17,12 +16,10 @@ from umbel.common.catalog import import_from
 from umbel.common.config import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.files import write_atomic
-from umbel.simulation.grid import SimulatedGrid
+from umbel.simulation.pool import WAIT_SECONDS, Answers, PooledGrid
 from umbel.simulation.probe import MeanProbe
 
 _RESTARTS = 3
-_WAIT_SECONDS = 0.5  # longer than the caller's polling interval, so that it never sleeps while a reply is ready
-_CHUNK_BYTES = 64 << 20  # of dense updates that a worker may hold at once
 
 
 class Worker:
@@ -46,14 +43,14 @@ class Worker:
         return list(self._host.answer(Request(*request) for request in requests)), self._probe.drain()
 
 
-class RayGrid(SimulatedGrid):
-    """Deals sites to whichever worker is idle. It needs a Ray session."""
+class RayGrid(PooledGrid):
+    """It needs a Ray session."""
 
-    def __init__(self, sites: Iterable[str], settings: HostSettings, config: Config, *, model_bytes: int) -> None:
+    def __init__(self, costs: Mapping[str, int], settings: HostSettings, config: Config, *, model_bytes: int) -> None:
         import ray
 
-        super().__init__(sites)
         count, cpus, gpus = plan_workers(config, ray.cluster_resources())
+        super().__init__(costs, workers=count, model_bytes=model_bytes)
         if settings.device is None and (gpus or config.train.device == "auto"):
             settings = settings.model_copy(update={"device": "auto" if gpus else "cpu"})  # each sees only its own cards
         actor = ray.remote(num_cpus=cpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
@@ -64,11 +61,7 @@ class RayGrid(SimulatedGrid):
         for share, number in spread(count, gpus, int(ray.cluster_resources().get("GPU", 0))).items():
             self.workers += [actor.options(num_gpus=share).remote(*arguments) for _ in range(number)]
             _get([worker.cards.remote() for worker in self.workers])  # unlike shares must not meet on one card
-        self._idle = list(self.workers)
-        self._busy: dict[Any, tuple[Any, list[Message]]] = {}
-        self._done: dict[str, Message] = {}
-        # Two chunks for each worker even out sites of unequal size.
-        self._chunk = max(1, min(math.ceil(config.clients.cohort / count / 2), _CHUNK_BYTES // model_bytes))
+        self._calls: dict[Any, int] = {}  # the worker of each reference
         self._require_shared_folder(settings.state_path)
 
     def close(self) -> None:
@@ -77,45 +70,14 @@ class RayGrid(SimulatedGrid):
         for worker in self.workers:
             ray.kill(worker)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
+    def _start(self, worker: int, requests: list[Request]) -> None:
+        self._calls[self.workers[worker].answer.remote(list(map(tuple, requests)))] = worker
+
+    def _await(self) -> list[Answers]:
         import ray
 
-        wanted = list(message_ids)
-        self._dispatch(wanted)
-        # Joining is quick, and its caller polls only once a round, so a pull waits for all of that.
-        joining = any(
-            key in self._waiting and self._waiting[key].metadata.message_type == "query" for key in wanted[:1]
-        )
-        while self._busy:
-            for reference in ray.wait(list(self._busy), timeout=_WAIT_SECONDS)[0]:
-                self._finish(reference)
-            self._dispatch(wanted)
-            if not joining:
-                break
-        done, self._done = self._done, {}
-        return (done[key] for key in wanted if key in done)
-
-    def _dispatch(self, wanted: list[str]) -> None:
-        if not self._idle:
-            return
-        # Like a SuperNode, a site handles one message at a time.
-        occupied = {message.metadata.dst_node_id for _, messages in self._busy.values() for message in messages}
-        messages = [self._waiting[key] for key in wanted if key in self._waiting]
-        messages = [message for message in messages if message.metadata.dst_node_id not in occupied]
-        while self._idle and messages:
-            size = math.ceil(len(messages) / len(self._idle))
-            if messages[0].metadata.message_type == "train":
-                size = self._chunk  # whoever is idle, so that the same sites are stacked in every run
-            worker, chunk, messages = self._idle.pop(), messages[:size], messages[size:]
-            self._busy[worker.answer.remote([tuple(self._request(message)) for message in chunk])] = worker, chunk
-
-    def _finish(self, reference: Any) -> None:
-        worker, chunk = self._busy.pop(reference)
-        replies, sums = _get(reference)
-        self._idle.append(worker)
-        self.probe.merge(sums)
-        for message, raw in zip(chunk, replies, strict=True):
-            self._done[message.metadata.message_id] = self._reply(message, raw)
+        ready, _ = ray.wait(list(self._calls), timeout=WAIT_SECONDS)
+        return [Answers(self._calls.pop(reference), *_get(reference)) for reference in ready]
 
     def _require_shared_folder(self, folder: Path) -> None:
         marker = folder / f".seen-{secrets.token_hex(8)}"
@@ -145,9 +107,7 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
             f"Ray has {have_cpus:g} CPUs and {have_gpus:g} GPUs, too few for {simulation.workers or 1} worker(s) with "
             f"{cpus:g} and {gpus:g} each. Lower simulation.workers, simulation.cpus_per_worker or gpus_per_worker."
         )
-    clients, strategy = config.clients, config.strategy
-    at_once = (strategy.concurrency or clients.count) if strategy.name == "fedbuff" else clients.cohort
-    return simulation.workers or int(min(fit, at_once)), cpus, gpus
+    return simulation.workers or int(min(fit, config.sites_at_once)), cpus, gpus
 
 
 def spread(workers: int, share: float, cards: int) -> dict[float, int]:

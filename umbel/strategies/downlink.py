@@ -46,10 +46,8 @@ class Downlink:
         if missed is None or missed > len(self._patches):
             return self.whole()
         if missed not in self._bodies:
-            buffers, patches = (
-                self._layout.pack_buffers(self.reference.buffers),
-                self._patches[len(self._patches) - missed :],
-            )
+            buffers = self._layout.pack_buffers(self.reference.buffers)
+            patches = self._patches[len(self._patches) - missed :]
             self._bodies[missed] = seal(Form.PATCHES, [buffers, varint(missed), *patches])
         return self._bodies[missed]
 

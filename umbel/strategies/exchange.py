@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 
 from umbel.common.clock import Clock
 from umbel.common.errors import RunError, WireError
-from umbel.common.messages import unwrap, wrap
+from umbel.common.messages import frames_of, unwrap, wrap
 from umbel.common.wire import Action, Instruction, Reply, Status, printable, status_of
 from umbel.strategies.journal import SERVER, Journal, Transfer
 
@@ -141,9 +141,7 @@ class Exchange:
         call = self._by_id.pop(message.metadata.reply_to_message_id)
         call.answered = True
         if message.has_content():
-            records = message.content.array_records.values()
-            size = sum(len(array.data) for record in records for array in record.values())
-            self._journal.transfers.append(Transfer(call.site, SERVER, size))
+            self._journal.transfers.append(Transfer(call.site, SERVER, sum(map(len, frames_of(message)))))
         return call, open_reply(message)
 
     def _send(self, call: Call, *, counted: bool = True) -> Message:
@@ -179,7 +177,4 @@ class Exchange:
 
 
 def _needs_model(reply: Message) -> bool:
-    try:
-        return reply.has_content() and status_of(*unwrap(reply, 1)) == Status.NEEDS_MODEL
-    except WireError:
-        return False
+    return list(map(status_of, frames_of(reply))) == [Status.NEEDS_MODEL]

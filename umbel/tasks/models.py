@@ -49,9 +49,8 @@ def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
     own = {
         name: value for name, value in blueprint.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
     }
-    given = {
-        id(own[name]): value for name, value in tensors.items() if name in own
-    }  # any name of a tied tensor will do
+    # Any name of a tied tensor will do.
+    given = {id(own[name]): value for name, value in tensors.items() if name in own}
     layout = blueprint.layout
     if strangers := sorted(set(tensors) - set(own)):
         raise UsageError(f"{key}: {path} holds {strangers[0]}, which the model lacks. Use the settings that made it.")

@@ -1,15 +1,15 @@
 """Starting a project with the user's own task."""
 
-import os
 from importlib.resources import files
 from pathlib import Path
 
+from umbel.api.arguments import PathLike
 from umbel.common.errors import UsageError
 from umbel.common.files import write_atomic
 from umbel.deployment.provisioning import template
 
 
-def init(folder: str | os.PathLike[str]) -> list[Path]:
+def init(folder: PathLike) -> list[Path]:
     """Write a small working project, and return its files. It overwrites nothing."""
     root, own = Path(folder), files(__name__)
     texts = {name: (own / f"{name}.in").read_text("utf-8") for name in ("my_task.py", "experiment.toml", "README.md")}

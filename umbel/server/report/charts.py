@@ -8,7 +8,6 @@ from typing import Any
 
 from umbel.server.folder import Record
 
-SCORED_ON = ("test_", "val_", "site_test_", "site_val_")
 _POINTS = 500  # of one curve
 _AXES = {"round": "round", "clock": "time (s)", "megabytes": "traffic both ways (MB)"}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from umbel.common.figures import spread_text
+from umbel.common.figures import SCORED_ON, spread_text
 from umbel.common.overrides import dotted
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
@@ -97,7 +97,7 @@ def last_figures(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
     """Of the runs that have ended well."""
     found: dict[str, list[float]] = {}
     for rounds in filter(None, (run.metrics() for run in runs if run.ended_well())):
-        own = {name: value for name, value in rounds[-1].items() if name.startswith((*charts.SCORED_ON, "epsilon"))}
+        own = {name: value for name, value in rounds[-1].items() if name.startswith((*SCORED_ON, "epsilon"))}
         own["seconds"] = rounds[-1]["clock"]
         for way in ("up", "down") if "bytes_up" in rounds[0] else ():
             own[f"MB_{way}"] = sum(line[f"bytes_{way}"] for line in rounds) / 1e6

@@ -10,6 +10,7 @@ import tomli_w
 from rich.filesize import decimal
 
 from umbel.common.config import Config
+from umbel.common.figures import SCORED_ON
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
@@ -39,7 +40,7 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
 
 def quality_of(rounds: list[Record], status: Record) -> str:
     """The figure to judge a run by."""
-    scored = (name for line in reversed(rounds) for name in line if name.startswith(charts.SCORED_ON))
+    scored = (name for line in reversed(rounds) for name in line if name.startswith(SCORED_ON))
     return status.get("best", {}).get("figure") or next(scored, "")
 
 
@@ -56,7 +57,7 @@ def _headlines(rounds: list[Record], status: Record) -> list[tuple[str, str]]:
     if not rounds:
         return []
     scores = next((line for line in reversed(rounds) if quality_of(rounds, status) in line), {})
-    shown = {name: value for name, value in scores.items() if name.startswith(charts.SCORED_ON) and value is not None}
+    shown = {name: value for name, value in scores.items() if name.startswith(SCORED_ON) and value is not None}
     shown = dict(list(shown.items())[:8]) | {name: rounds[-1][name] for name in ["epsilon"] if rounds[-1].get(name)}
     sent = [
         (way, decimal(sum(line[f"bytes_{way}"] for line in rounds)))

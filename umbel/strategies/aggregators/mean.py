@@ -28,7 +28,7 @@ class RunningMean:
         if not self.weight:
             self._total = torch.zeros_like(update, dtype=torch.float64)  # finite updates can overflow float32
         for total, part in zip(self._total.split(_BLOCK), update.split(_BLOCK), strict=True):
-            total.add_(part.double(), alpha=weight)
+            total.add_(part, alpha=weight)
         self.weight += weight
 
     def result(self) -> Tensor:

@@ -54,11 +54,8 @@ class _Trimmed:
 
     def result(self) -> Tensor:
         first, count = self._held[0], len(self._held) + len(self._shelved)
-        dropped, step, result = (
-            self._dropped(count),
-            max(1, _BLOCK // count),
-            torch.empty_like(first, dtype=torch.float64),
-        )
+        dropped, step = self._dropped(count), max(1, _BLOCK // count)
+        result = torch.empty_like(first, dtype=torch.float64)
         for part in (slice(start, start + step) for start in range(0, len(first), step)):
             rows = [update[part] for update in self._held]
             rows += [torch.from_numpy(update[part]).to(first.device) for update in self._shelved]

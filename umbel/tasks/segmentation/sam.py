@@ -33,10 +33,8 @@ def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
         raise UsageError(f"task.pretrained has patches of {vision.patch_size} pixels, and SAM's have {PATCH}.")
     vision.image_size = prompts.image_size = size
     vision.window_size, prompts.image_embedding_size = min(vision.window_size, grid), grid  # more would be padding
-    known, config.mask_decoder_config.num_multimask_outputs = (
-        config.mask_decoder_config.num_multimask_outputs,
-        classes + 1,
-    )
+    known = config.mask_decoder_config.num_multimask_outputs
+    config.mask_decoder_config.num_multimask_outputs = classes + 1
     with torch.device("meta"):
         model = type(pretrained)(config)
     old, new = pretrained.state_dict(), {}

@@ -1,0 +1,160 @@
+"""The `fork` engine, with real workers, and how `auto` comes to it."""
+
+import itertools
+import os
+import signal
+
+import psutil
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import umbel
+from tests.support.runs import (
+    CLIENT_DP,
+    FEDBUFF,
+    LATTICE,
+    PROVIDER_DP,
+    QUAFL,
+    UMBEL,
+    alive,
+    blobs,
+    cli,
+    same_bits,
+    simulate,
+    traffic,
+    untimed,
+    wait_for,
+    weights,
+    write_experiment,
+)
+from umbel.common.devices import using_threads
+from umbel.experiment import load_experiment
+from umbel.server.workshop import Workshop
+from umbel.simulation.engines import choose_engine
+from umbel.simulation.forked import why_no_fork
+from umbel.simulation.pool import deal
+
+pytestmark = pytest.mark.skipif(bool(why_no_fork()), reason=why_no_fork())
+
+FORK = {"simulation.engine": "fork", "simulation.workers": 3}
+UNEQUAL = {"clients.count": 8, "clients.partition": "dirichlet"}
+SEEDED = {"privacy.seeded": True}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        UNEQUAL | {"task.model": "tied", "uplink.codec": "topk", "downlink.codec": "qsgd", "clients.per_round": 5},
+        {"task.model": "personal", "clients.holdout": 0.3, "evaluate.sites": True},
+        UNEQUAL | CLIENT_DP | SEEDED | {"clients.per_round": 2, "rounds": 8},
+        PROVIDER_DP | SEEDED | {"task.model": "dropout"},
+        FEDBUFF | {"uplink.codec": "topk"},
+        QUAFL | LATTICE | {"rounds": 8},
+    ],
+    ids=["codecs", "personal", "client", "provider", "fedbuff", "quafl"],
+)
+def test_it_gives_the_bits_of_one_thread_in_one_process(changes):
+    forked, local = simulate(changes | FORK), simulate(changes)
+    assert same_bits(weights(forked.folder), weights(local.folder))
+    assert untimed(forked.metrics) == [pytest.approx(line, abs=1e-5) for line in untimed(local.metrics)]
+
+
+@pytest.mark.parametrize("hand_bytes", [1 << 20, 2500, 64], ids=["one-deal", "many-deals", "replies-past-the-tray"])
+def test_stacks_agree_with_local_and_repeat(hand_bytes, monkeypatch):
+    for module in ("pool", "forked"):
+        monkeypatch.setattr(f"umbel.simulation.{module}.HAND_BYTES", hand_bytes)
+    changes = UNEQUAL | {"task.name": "tests.support.tasks:Stackable", "clients.count": 14}
+    first, second, local = (simulate(each).folder for each in (changes | FORK, changes | FORK, changes))
+    assert same_bits(weights(first), weights(second))
+    torch.testing.assert_close(weights(first), weights(local), atol=1e-5, rtol=0)
+    assert traffic(first) == traffic(local)
+
+
+def test_it_adapts_as_local_does():
+    quick = {"clients.holdout": 0.4, "rounds": 1, "adapt.alone_epochs": 2, "adapt.epochs": 1}
+    assert umbel.adapt(simulate(quick).folder, overrides=FORK) == umbel.adapt(simulate(quick).folder)
+
+
+def test_a_run_leaves_its_process_as_it_was_and_passes_on_the_workers_logs(caplog):
+    simulate(FORK)  # whatever a first run imports may keep files open
+    me = psutil.Process()
+    before = me.children(), me.num_fds(), 2
+    with using_threads(2):
+        simulate(FORK | {"task.raising_groups": [0]})
+        assert (me.children(), me.num_fds(), torch.get_num_threads()) == before
+    (pid, *_) = [record.process for record in caplog.records if "ValueError: bad record" in record.getMessage()]
+    assert pid != os.getpid()
+
+
+def test_a_task_that_asks_for_threads_gets_them():
+    done = cli("simulate", write_experiment(FORK | {"task.name": "tests.support.tasks:Threaded"}), timeout=90)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(
+    ("victim", "number", "status"),
+    [("worker", signal.SIGKILL, 1), ("server", signal.SIGKILL, -9), ("group", signal.SIGINT, 130)],
+)
+def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, number, status, tmp_path):
+    (gate := tmp_path / "gate").mkdir()
+    changes = FORK | {"task.name": "tests.support.tasks:Gated", "task.path": str(gate), "uplink.codec": "topk"}
+    expected = weights(simulate(changes).folder)
+    simulate(changes | {"rounds": 1}, out="run")
+    (gate / "hold").touch()
+    with (tmp_path / "log").open("w") as log:
+        server = psutil.Popen([*UMBEL, "resume", "run", "--set", "rounds=3"], stderr=log, start_new_session=True)
+    worker = int(wait_for(lambda: (gate / "holding").exists() and (gate / "holding").read_text()))
+    workers = server.children()
+    assert len(workers) == 3
+    os.kill({"worker": worker, "server": server.pid, "group": -server.pid}[victim], number)
+    assert server.wait(60) == status
+    wait_for(lambda: not alive(workers), 10)
+    said = (tmp_path / "log").read_text()
+    assert ("Traceback" in said, "A worker process died" in said) == (False, victim == "worker")
+    (gate / "hold").unlink()
+    assert same_bits(weights(umbel.resume("run").folder), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cores", "engine"),
+    [
+        ({}, 4, "fork"),
+        ({}, 1, "local"),
+        ({}, 6, "local"),
+        ({"task.width": 1_100_000}, 4, "local"),
+        ({"train.batch_size": 100_000}, 4, "local"),
+        ({"task.name": "tests.support.tasks:Listed"}, 4, "local"),
+        (FEDBUFF, 2, "local"),
+        ({"simulation.engine": "local"}, 4, "local"),
+        ({"simulation.workers": 2}, 4, "ray"),
+    ],
+    ids=str,
+)
+def test_auto_forks_for_small_work_on_plain_tensors_that_fills_the_cores(changes, cores, engine):
+    experiment = load_experiment(blobs(changes))
+    blueprint = Workshop(experiment).blueprint
+    with using_threads(cores):
+        assert choose_engine(experiment, blueprint) == engine
+
+
+def test_settings_of_ray_are_refused():
+    with pytest.raises(umbel.UsageError, match="one core"):
+        simulate(FORK | {"simulation.cpus_per_worker": 2})
+
+
+@given(st.lists(st.integers(1, 1000), max_size=7), st.integers(1, 3))
+def test_hands_hold_each_site_once_and_are_near_the_best_split(sizes, count):
+    hands = deal(sizes, count, 7)
+    assert sorted(itertools.chain(*hands)) == list(range(len(sizes)))
+    assert len(hands) == min(count, len(sizes))
+    best = min(
+        max(sum(size for size, owner in zip(sizes, owners, strict=True) if owner == each) for each in range(count))
+        for owners in itertools.product(range(count), repeat=len(sizes))
+    )
+    assert all(3 * sum(sizes[index] for index in hand) <= 4 * best for hand in hands)  # Graham's bound
+
+
+def test_no_hand_holds_more_than_its_share_of_memory():
+    assert deal([100, 1, 1, 1, 1, 1], 2, 3) == [[0, 4, 5], [1, 2, 3]]

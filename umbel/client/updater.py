@@ -1,0 +1,104 @@
+"""From the global weights to a site's update: train, clip and noise, add the residual, encode. It stores nothing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from torch import Tensor
+
+from umbel.client.faults import spoiled
+from umbel.client.holdings import Holdings
+from umbel.client.providers import private_delta
+from umbel.client.settings import Policy
+from umbel.client.stacking import stack_size, try_stack
+from umbel.client.store import SiteState
+from umbel.client.training import Job, Trained, Trainer
+from umbel.common.codecs.base import cosine
+from umbel.common.config import Plan
+from umbel.common.layout import Weights
+from umbel.common.privacy.mechanism import clip
+from umbel.common.seeding import torch_generator
+from umbel.common.wire import STEPS, Reply
+from umbel.tasks.blueprint import Blueprint
+
+Probe = Callable[[Tensor, Tensor, float], None]  # sees each target, what it decodes to, and its weight
+
+
+class Updater:
+    def __init__(
+        self, plan: Plan, policy: Policy, blueprint: Blueprint, holdings: Holdings, *, probe: Probe | None
+    ) -> None:
+        self._plan, self._policy, self._blueprint, self._holdings = plan, policy, blueprint, holdings
+        self._by_provider = plan.privacy.unit == "provider"
+        self.trainer = Trainer(blueprint)
+        # FedBuff's sites would be stacked differently after a resume, and its updates belong to no one round.
+        in_step = plan.strategy == "sync" and not self._by_provider
+        self._probe = probe if in_step else None
+        self.stack_size = stack_size(blueprint) if in_step and not plan.uplink.train_from_residual else 1
+        self._stacked: dict[str, Callable[[], Trained | None]] = {}
+
+    @contextmanager
+    def stacked(self, sites: Sequence[str], number: int, start: Weights) -> Iterator[None]:
+        """Train sites as one batch, ahead of the calls to `update` within the block."""
+        jobs = {site: job for site in sites if len((job := self.job(site, number, start, SiteState())).indices)}
+        stack = try_stack(self._blueprint, self.trainer, list(jobs.values()))
+        self._stacked = {site: partial(stack.trained, index) for index, site in enumerate(jobs)} if stack else {}
+        del stack
+        try:
+            yield
+        finally:
+            self._stacked = {}
+
+    def update(self, site: str, number: int, received: Weights, base: SiteState, key: bytes) -> tuple[Reply, SiteState]:
+        """The reply, and the state that the site has if the server uses it. `key` is of a private release."""
+        plan, blueprint, codec = self._plan, self._blueprint, self._blueprint.uplink
+        start = received
+        if plan.uplink.train_from_residual and base.residual is not None:
+            share = float(plan.uplink.train_from_residual)
+            start = Weights(received.vector.add(base.residual, alpha=share), received.buffers)
+        job = self.job(site, number, start, base)
+        state, figures, buffers = SiteState(), {}, b""
+        if self._by_provider:
+            delta = private_delta(blueprint, self.trainer, plan, job, self._holdings.providers(site), key)
+            self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
+        else:
+            stacked = self._stacked.pop(site, None)
+            trained = (stacked and stacked()) or self.trainer.train(job)
+            delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
+            state.site_only, state.trainer = trained.site_only, trained.carried
+            figures = trained.figures if self._policy.allows("loss") else {}
+            if trained.steps != plan.train.steps_for(len(job.indices)) and self._policy.allows("examples"):
+                figures[STEPS] = trained.steps
+            buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
+        if site in self._holdings.faulty:
+            delta = spoiled(delta, plan.faults, torch_generator(plan.seed, number, site, "fault"))
+        target = delta if base.residual is None else delta + base.residual
+        context = replace(blueprint.context(received, number, site, "uplink"), feedback=codec.feeds_back(plan.uplink))
+        if codec.reads_data:
+            context = replace(context, real_loss=self.trainer.real_loss(job))
+        payload = codec.encode(target, context)
+        examples = self.told(len(job.indices))
+        if codec.lossy:
+            decoded = codec.decode(payload, context)
+            state.residual = target - decoded if context.feedback else None
+            if self._policy.allows("cosine") and not self._by_provider:
+                figures["cosine"] = cosine(target, decoded)
+            if self._probe:
+                self._probe(target, decoded, examples if plan.weighting == "examples" else 1)
+        return Reply(examples=examples, figures=figures, payload=buffers + payload), state
+
+    def job(self, site: str, number: int, start: Weights, base: SiteState) -> Job:
+        return Job(
+            start=start,
+            examples=self._holdings.data.examples,
+            indices=self._holdings.share(site).train,
+            round=number,
+            owner=(site,),
+            site_only=base.site_only,
+            carried=base.trainer if self._plan.train.keep_optimizer else None,
+        )
+
+    def told(self, examples: int) -> int:
+        """A count as the server may know it."""
+        return examples if self._policy.allows("examples") and not self._by_provider else 1
