@@ -41,7 +41,7 @@ class ServerOptimizer:
 
     def step(self, vector: Tensor, aggregate: Tensor) -> Tensor:
         config, vector = self._config, vector.clone()
-        vector.grad = aggregate.neg().to(vector.dtype)
+        vector.grad = aggregate.to(vector.dtype, copy=True).neg_()
         optimizer = Optimizer(
             [vector],
             adam=config.optimizer == "adam",

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from umbel.common.config import Accountant
 from umbel.common.errors import UsageError
 
@@ -84,7 +86,8 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant
     for release, count in releases:
         part = _composed(release, grid, count)
         composed = part if composed is None else composed.compose(part)
-    return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
+    with np.errstate(over="ignore"):  # it divides by tail masses that are all but zero
+        return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
 
 
 @lru_cache(maxsize=2 * _STRIDE)

@@ -88,9 +88,9 @@ class DocVqaTask(Task):
 
     def batch(self, examples: list[Question], indices: Tensor, *, training: bool) -> Any:
         questions = [examples[index] for index in indices.tolist()]
-        return (
-            self._encoder.batch(questions, training=True) if training else questions
-        )  # `evaluate` takes a few at a time
+        if not training:
+            return questions  # `evaluate` takes a few at a time
+        return self._encoder.batch(questions, training=True)
 
     def loss(self, model: nn.Module, batch: dict[str, Any]) -> Tensor:
         return cross_entropy(self.logits(model, batch).float(), batch["labels"][batch["labels"] != IGNORED])

@@ -94,9 +94,8 @@ class VT5(nn.Module):
         """The whole page, never a crop, averaged over a grid of regions."""
         with open_picture(path) as picture:
             small = np.array(picture.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
-        pixels = (torch.from_numpy(small) / 255 - torch.tensor(self._pixels.image_mean)) / torch.tensor(
-            self._pixels.image_std
-        )
+        mean, deviation = torch.tensor(self._pixels.image_mean), torch.tensor(self._pixels.image_std)
+        pixels = (torch.from_numpy(small) / 255 - mean) / deviation
         states = self.vision(pixel_values=pixels.permute(2, 0, 1)[None].to(device)).last_hidden_state[0]
         side = 224 // self.vision.config.patch_size
         regions = adaptive_avg_pool2d(states[-(side**2) :].T.reshape(-1, side, side), min(side, self._patches))
