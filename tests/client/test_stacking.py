@@ -5,6 +5,7 @@ from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, untimed,
 from tests.support.sites import Line
 from tests.support.tasks import Stackable
 from umbel.client.stacking import Stack, stack_size
+from umbel.client.store import SiteStore
 
 STACKED = {"task.name": "tests.support.tasks:Stackable", "clients.count": 7, "clients.partition": "dirichlet"}
 SEEDED = {"privacy.seeded": True}
@@ -65,3 +66,16 @@ def test_a_site_that_diverges_takes_no_other_with_it(sizes, monkeypatch):
 )
 def test_what_a_stack_cannot_do_goes_the_plain_way(changes):
     assert stack_size(Line(STACKED).blueprint) > 1 == stack_size(Line(STACKED | changes).blueprint)
+
+
+def test_a_site_whose_state_cannot_be_read_is_set_aside_alone(monkeypatch):
+    honest = SiteStore.load
+
+    def load(store, token):
+        if store.folder.name == "site-0":  # the first of the stack, whose state would give the weights
+            raise OSError("Input/output error")
+        return honest(store, token)
+
+    monkeypatch.setattr(SiteStore, "load", load)
+    result = simulate(STACKED | {"uplink.codec": "sign"})
+    assert [(line["clients"], line["set_aside"]) for line in result.metrics] == [(7, 0), (6, 1), (6, 1)]
