@@ -1,6 +1,7 @@
 """The `fork` engine, with real workers, and how `auto` comes to it."""
 
 import itertools
+import logging
 import os
 import signal
 
@@ -30,16 +31,21 @@ from tests.support.runs import (
     write_experiment,
 )
 from umbel.common.devices import using_threads
+from umbel.common.messages import unwrap
+from umbel.common.wire import NO_TOKEN, Action, Instruction
 from umbel.experiment import load_experiment
 from umbel.server.workshop import Workshop
 from umbel.simulation.engines import choose_engine
+from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.forked import why_no_fork
-from umbel.simulation.pool import deal
+from umbel.simulation.pool import Answers, PooledGrid, deal
+from umbel.strategies.exchange import address
 
 pytestmark = pytest.mark.skipif(bool(why_no_fork()), reason=why_no_fork())
 
 FORK = {"simulation.engine": "fork", "simulation.workers": 3}
 UNEQUAL = {"clients.count": 8, "clients.partition": "dirichlet"}
+TALKATIVE = {"task.name": "tests.support.tasks:Talkative"}
 SEEDED = {"privacy.seeded": True}
 
 
@@ -88,6 +94,41 @@ def test_a_run_leaves_its_process_as_it_was_and_passes_on_the_workers_logs(caplo
     assert pid != os.getpid()
 
 
+def test_a_task_prints_and_logs_as_it_does_in_one_process(capsys, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("talkative"), "handlers", [logging.StreamHandler()])
+    simulate(TALKATIVE)
+    local = capsys.readouterr()
+    simulate(TALKATIVE | FORK)
+    forked = capsys.readouterr()
+    assert (forked.out.count("step"), forked.err.count("loss")) == (local.out.count("step"), local.err.count("loss"))
+    assert local.err.count("loss") > 10
+    with pytest.raises(umbel.RunError, match="ended with status 3"):
+        simulate(TALKATIVE | FORK | {"task.status": 3})
+
+
+def test_no_site_is_late_by_the_wall_clock(tmp_path):
+    (tmp_path / "pause").write_text("0.15")
+    slow = {"task.name": "tests.support.tasks:Gated", "task.path": str(tmp_path), "strategy.deadline": 0.01}
+    assert simulate(FORK | slow | {"rounds": 1}).metrics[0]["clients"] == 3
+
+
+def test_workers_wait_rather_than_run_far_ahead_of_a_slow_site():
+    class OneSlow(PooledGrid):
+        def _start(self, worker, requests):
+            started[worker] = requests[0].site
+
+        def _await(self, workers):
+            worker = max(workers, key=lambda worker: started[worker] != "0")  # site 0 answers only when all are idle
+            return [Answers(worker, [started[worker].encode()], b"")]
+
+    started = {}
+    with server_identity():
+        grid = OneSlow({str(site): 1 for site in range(30)}, workers=2, model_bytes=1 << 40)
+        messages = [address(node, Instruction(Action.TRAIN, NO_TOKEN), b"") for node in grid.get_node_ids()]
+        order = [int(unwrap(reply, 1)[0]) for reply in grid.pull_messages(grid.push_messages(messages))]
+    assert (order[:4], sorted(order)) == ([1, 2, 3, 0], list(range(30)))
+
+
 def test_a_task_that_asks_for_threads_gets_them():
     done = cli("simulate", write_experiment(FORK | {"task.name": "tests.support.tasks:Threaded"}), timeout=90)
     assert done.returncode == 0, done.stderr
@@ -112,7 +153,7 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, num
     assert server.wait(60) == status
     wait_for(lambda: not alive(workers), 10)
     said = (tmp_path / "log").read_text()
-    assert ("Traceback" in said, "A worker process died" in said) == (False, victim == "worker")
+    assert ("Traceback" in said, "A worker process was killed" in said) == (False, victim == "worker")
     (gate / "hold").unlink()
     assert same_bits(weights(umbel.resume("run").folder), expected)
 
@@ -125,15 +166,15 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, num
         ({}, 6, "local"),
         ({"task.width": 1_100_000}, 4, "local"),
         ({"train.batch_size": 100_000}, 4, "local"),
-        ({"task.name": "tests.support.tasks:Listed"}, 4, "local"),
+        ({"task.name": "tests.support.tasks:Blobs"}, 4, "local"),
         (FEDBUFF, 2, "local"),
         ({"simulation.engine": "local"}, 4, "local"),
         ({"simulation.workers": 2}, 4, "ray"),
     ],
     ids=str,
 )
-def test_auto_forks_for_small_work_on_plain_tensors_that_fills_the_cores(changes, cores, engine):
-    experiment = load_experiment(blobs(changes))
+def test_auto_forks_for_small_and_safe_work_that_fills_the_cores(changes, cores, engine):
+    experiment = load_experiment(blobs({"task.name": "tests.support.tasks:Forkable"} | changes))
     blueprint = Workshop(experiment).blueprint
     with using_threads(cores):
         assert choose_engine(experiment, blueprint) == engine

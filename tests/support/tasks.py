@@ -1,6 +1,8 @@
 """Tasks as a user would write them, small enough to train in milliseconds."""
 
+import logging
 import os
+import sys
 import time
 from pathlib import Path
 from typing import ClassVar
@@ -131,11 +133,21 @@ class Threaded(Blobs):
         return super().build_model()
 
 
-class Listed(Blobs):
-    """Data that is no TensorDataset."""
+class Forkable(Blobs):
+    fork_safe: ClassVar[bool] = True
 
-    def load(self, split):
-        return umbel.Data(list(super().load(split).examples))
+
+class Talkative(Blobs):
+    """Prints, logs to a logger of its own, and exits if it is told to."""
+
+    status: int = 0
+
+    def loss(self, model, batch):
+        print("step", end=" ")
+        logging.getLogger("talkative").warning("loss")
+        if self.status:
+            sys.exit(self.status)
+        return super().loss(model, batch)
 
 
 class Canaries(umbel.Task):

@@ -40,10 +40,11 @@ def choose_engine(experiment: Experiment, blueprint: Blueprint) -> str:
         return "ray"
     if config.simulation.engine != "auto":
         return config.simulation.engine
-    examples = experiment.training_data().examples
-    if why_no_fork() or type(examples) is not TensorDataset:  # other data may hold open files, which a fork shares
+    if why_no_fork() or not blueprint.task.fork_safe:
         return "local"
-    values = sum(tensor[:1].numel() for tensor in examples.tensors) * config.train.batch_size
+    examples = experiment.training_data().examples
+    tensors = examples.tensors if isinstance(examples, TensorDataset) else ()
+    values = sum(tensor[:1].numel() for tensor in tensors) * config.train.batch_size
     small = values <= _SMALL_BATCH and sum(each.numel() for each in blueprint.model.parameters()) <= _SMALL_MODEL
     fills_cores = config.strategy.name == "sync" and 2 * config.clients.cohort > cores > 1
     return "fork" if small and fills_cores else "local"

@@ -2,30 +2,24 @@
 
 import contextlib
 import ctypes
-import gc
 import logging
 import mmap
 import os
 import signal
 import sys
-import threading
-import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection, Pipe, wait
-from typing import Any, NoReturn
 
 import torch
 
-from umbel.client.host import Host, Request
-from umbel.client.pipeline import Simulated
+from umbel.client.host import Request
 from umbel.client.settings import HostSettings
 from umbel.common.devices import using_threads
 from umbel.common.errors import RunError
-from umbel.simulation.pool import HAND_BYTES, WAIT_SECONDS, Answers, PooledGrid
-from umbel.simulation.probe import MeanProbe
+from umbel.simulation.forked_worker import Answered, Printed, work
+from umbel.simulation.pool import HAND_BYTES, Answers, PooledGrid
 from umbel.tasks.blueprint import Loaded
 
 
@@ -71,42 +65,30 @@ class ForkGrid(PooledGrid):
         with _watching(self.workers[worker]) as line:
             line.send(requests)
 
-    def _await(self) -> Iterator[Answers]:
-        ready = wait([self.workers[number].line for number in self._busy], WAIT_SECONDS)
+    def _await(self, workers: Iterable[int]) -> Iterator[Answers]:
+        ready = wait([self.workers[number].line for number in workers])
         for number, worker in enumerate(self.workers):
-            if worker.line in ready:
-                with _watching(worker) as line:
-                    item = line.recv()
-                if isinstance(item, logging.LogRecord):
-                    logging.getLogger(item.name).handle(item)
-                else:
-                    reply, sums = item
+            if worker.line not in ready:
+                continue
+            with _watching(worker) as line:
+                item = line.recv()
+            match item:
+                case Answered(reply, sums):
                     yield Answers(number, [worker.tray[reply] if isinstance(reply, slice) else reply], sums)
+                case Printed(stream, text):
+                    getattr(sys, stream).write(text)
+                case record:
+                    logging.getLogger(record.name).handle(record)
 
     def _fork(self, settings: HostSettings, loaded: Loaded) -> Worker:
         (ours, theirs), tray = Pipe(), mmap.mmap(-1, 2 * HAND_BYTES)
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # see `_detach` on threads
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
             pid = os.fork()
         if not pid:
-            try:
-                os.close(self._held)
-                _detach(theirs, self._lifeline)
-                _serve(theirs, tray, settings, loaded)
-            except BaseException:
-                traceback.print_exc()
-            finally:
-                os._exit(1)
+            os.close(self._held)
+            work(theirs, tray, self._lifeline, settings, loaded)
         theirs.close()
         return Worker(pid, ours, tray)
-
-
-class _Forward(QueueHandler):
-    def __init__(self, line: Connection) -> None:
-        logging.Handler.__init__(self)
-        self._line = line
-
-    def enqueue(self, record: Any) -> None:
-        self._line.send(record)
 
 
 def _release_openmp() -> None:
@@ -115,42 +97,15 @@ def _release_openmp() -> None:
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
 
 
-def _detach(line: Connection, lifeline: int) -> None:
-    """Let go of the parent's output, whose locks another of its threads may have held, and end when the parent does."""
-    gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
-    sys.stdout, sys.stderr = (os.fdopen(number, "w", 1, closefd=False) for number in (1, 2))
-    for logger in (logging.getLogger(), logging.getLogger("umbel")):
-        logger.handlers, logger.propagate = [_Forward(line)], False
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-
-    def follow() -> None:
-        os.read(lifeline, 1)
-        os._exit(1)
-
-    threading.Thread(target=follow, daemon=True).start()
-
-
-def _serve(line: Connection, tray: mmap.mmap, settings: HostSettings, loaded: Loaded) -> NoReturn:
-    probe = MeanProbe()
-    host = Host(settings, simulated=Simulated(probe, loaded))
-    while True:
-        requests = line.recv()
-        tray.seek(0)
-        for count, reply in enumerate(host.answer(requests), 1):
-            start, fits = tray.tell(), len(reply) <= len(tray) - tray.tell()
-            sums = probe.drain() if count == len(requests) else b""
-            line.send((slice(start, start + tray.write(reply)) if fits else reply, sums))
-
-
 @contextlib.contextmanager
 def _watching(worker: Worker) -> Iterator[Connection]:
     try:
         yield worker.line
     except (EOFError, ConnectionError):
+        status = _end(worker)
+        cause = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"ended with status {status}"
         raise RunError(
-            f"A worker process died with status {_end(worker)}; -9 often means that memory ran out. "
-            "Resume with a lower simulation.workers, or with simulation.engine=local."
+            f"A worker process {cause}. Resume with a lower simulation.workers, or with simulation.engine=local."
         ) from None
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from umbel.common.catalog import import_from
 from umbel.common.config import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.files import write_atomic
-from umbel.simulation.pool import WAIT_SECONDS, Answers, PooledGrid
+from umbel.simulation.pool import Answers, PooledGrid
 from umbel.simulation.probe import MeanProbe
 
 _RESTARTS = 3
@@ -73,10 +73,10 @@ class RayGrid(PooledGrid):
     def _start(self, worker: int, requests: list[Request]) -> None:
         self._calls[self.workers[worker].answer.remote(list(map(tuple, requests)))] = worker
 
-    def _await(self) -> list[Answers]:
+    def _await(self, workers: Iterable[int]) -> list[Answers]:
         import ray
 
-        ready, _ = ray.wait(list(self._calls), timeout=WAIT_SECONDS)
+        ready, _ = ray.wait(list(self._calls))
         return [Answers(self._calls.pop(reference), *_get(reference)) for reference in ready]
 
     def _require_shared_folder(self, folder: Path) -> None:

@@ -55,6 +55,8 @@ class Task(Plugin):
     costs: ClassVar[frozenset[str]] = frozenset({"loss"})
     # Whether the model is a classifier of continuous inputs, as synthetic codecs need. See `synthetic_shape`.
     continuous_inputs: ClassVar[bool] = False
+    # Whether it and its data keep no file open and no thread running. `engine = "auto"` may then fork the process.
+    fork_safe: ClassVar[bool] = False
     # Keys that a site takes from its own file and never from the server, as it does `path` and every `*_path`.
     site_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that name pretrained models, which a site's file must allow.

@@ -27,6 +27,7 @@ class ImageTask(Task):
     name: ClassVar[str] = "image"
     headline: ClassVar[str] = "accuracy"
     continuous_inputs: ClassVar[bool] = True
+    fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers"})
 
     dataset: Literal["digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "folder"] = Field(
