@@ -38,11 +38,13 @@ def study(name: str, recipe: str, base: dict[str, Any], privacy: dict[str, Any])
         sites = [site for site in summary["sites"].values() if "scores" in site]
         shares = summary["better_alone_before"], summary["better_alone_after"]
         shares += (statistics.mean(map(clearly_worse_off, sites)),) if name == "images" else ()
-        rows.append(
-            [rule, *(f"{summary['means'][each]:.3f}" for each in METHODS), ", ".join(f"{s:.0%}" for s in shares)]
+        means, own = (
+            [f"{summary['means'][each]:.3f}" for each in METHODS],
+            [site["chosen"] for site in sites].count("alone"),
         )
+        rows.append([rule, *means, ", ".join(f"{share:.0%}" for share in shares), own])
     print(f"{len(sites)} of {count['clients.count']} sites have scores")
-    print_table(["Server", *METHODS, "Better alone"], rows)
+    print_table(["Server", *METHODS, "Better alone", "Chose alone"], rows)
 
 
 def clearly_worse_off(site: dict[str, Any]) -> float:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from umbel.common.catalog import import_from
+from umbel.common.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.codecs import CODECS
 from umbel.common.compatibility import check_aggregation, check_pipeline
 from umbel.common.config import Config, Plan, SharedConfig
@@ -77,8 +77,7 @@ def load_experiment(
     table = anchor_paths(apply_overrides(anchor_paths(table, base), overrides or {}), Path.cwd())
     config = parse(Config, table)
     config = config.model_copy(update={"task": config.task.model_copy(update=task_keys)})
-    names = (config.task.name, config.uplink.codec, config.downlink.codec, config.strategy.aggregate)
-    if config.import_path is None and any(":" in name for name in names):
+    if config.import_path is None and any(":" in name for name in _stages(config)):
         config = config.model_copy(update={"import_path": base})
     return resolve(Experiment(name, config))
 
@@ -131,6 +130,17 @@ def make_plan(config: Config, run: str) -> Plan:
         validation=config.evaluate.validation,
         evaluation_batch_size=config.evaluate.batch_size,
     )
+
+
+def require_importable(config: Config) -> None:
+    """For a run in which other Python processes build the stages."""
+    for name in _stages(config):
+        if name.startswith("__main__:"):
+            raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}")
+
+
+def _stages(config: Config) -> tuple[str, ...]:
+    return config.task.name, config.uplink.codec, config.downlink.codec, config.strategy.aggregate
 
 
 def _with_noise(config: Config) -> Config:

@@ -25,8 +25,9 @@ MAX_SWEEP_RUNS = 10_000
 
 
 def report(*folders: PathLike, out: PathLike | None = None) -> Path:
-    """Write one run's page, or with several a comparison, and return its path."""
-    runs = [RunFolder.open(path) for path in dict.fromkeys(Path(folder).resolve() for folder in folders)]
+    """Write one run's page, or with several a comparison, and return its path. A sweep stands for its runs."""
+    paths = (each for folder in folders for each in _swept(Path(folder)) or [Path(folder)])
+    runs = [RunFolder.open(path) for path in dict.fromkeys(path.resolve() for path in paths)]
     if not runs:
         raise UsageError("Name at least one run folder.")
     path = Path(out or (runs[0].path / "report.html" if len(runs) == 1 else "comparison.html")).resolve()
@@ -43,16 +44,17 @@ def sweep(
     config: Source = None,
     *,
     grid: Mapping[str, Sequence[Any]] | None = None,
-    seeds: Sequence[int] = (0,),
+    seeds: int | Sequence[int] = 1,
     overrides: Overrides = None,
     out: PathLike,
     on_round: OnRound | None = None,
 ) -> list[dict[str, Any]]:
     """Run each combination in `grid` with each seed, and return a row for each with means and deviations.
 
+    `seeds` is a number of them, or a list. A grid's value may be a table of keys that go together.
     A run that is in `out` already is skipped or resumed. One that fails leaves the others to go on.
     """
-    grid, root = dict(grid or {}), Path(out)
+    grid, root, seeds = dict(grid or {}), Path(out), range(seeds) if isinstance(seeds, int) else seeds
     if "seed" in grid or "seed" in (overrides or {}):
         raise UsageError("A sweep's seeds go in --seeds.")
     if (root / "config.toml").exists() or root.is_file():
@@ -62,12 +64,16 @@ def sweep(
     plans: dict[Path, dict[str, Any]] = {}
     settings = {}
     for values in itertools.product(*grid.values()):
-        setting = dict(zip(grid, values, strict=True))
+        setting = dotted(dict(zip(grid, values, strict=True)))
         settings[name := _folder_name(setting)] = setting
         plans |= {root / name / f"seed={seed}": {**(overrides or {}), **setting, "seed": seed} for seed in seeds}
     for path, changes in plans.items():  # so that a mistake shows now, not hours in
         if changes["seed"] == seeds[0] or path.exists():
-            _require_free_or_same(path, load_experiment(config, changes).config.table())
+            try:
+                table = load_experiment(config, changes).config.table()
+            except UsageError as error:
+                raise UsageError(f"With {path.parent.name}: {error}" if grid else str(error)) from None
+            _require_free_or_same(path, table)
     for number, (path, changes) in enumerate(plans.items(), 1):
         started = (path / "config.toml").exists()
         done = started and RunFolder(path).ended_well()
@@ -80,14 +86,20 @@ def sweep(
         except RunError as error:
             logger.warning("It failed, and the sweep goes on: %s", error)
     write_comparison(compare([RunFolder(path) for path in plans if path.exists()]), root / "report.html")
+    unset = {key: "" for setting in settings.values() for key in setting}
     rows = [
-        setting | _summary([path for path in plans if path.parent.name == name]) for name, setting in settings.items()
+        unset | setting | _summary([path for path in plans if path.parent.name == name])
+        for name, setting in settings.items()
     ]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     write_atomic(
         root / "summary.csv", csv_text([columns, *([row.get(key) for key in columns] for row in rows)]).encode()
     )
     return rows
+
+
+def _swept(folder: Path) -> list[Path]:
+    return sorted(path.parent for path in folder.glob("*/seed=*/config.toml"))
 
 
 def _folder_name(setting: Mapping[str, Any]) -> str:

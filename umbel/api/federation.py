@@ -28,10 +28,11 @@ def demo(
     from umbel.api.result import result_of
     from umbel.common.devices import pick_device
     from umbel.deployment.demo import MAX_SITES, run_demo
-    from umbel.experiment import load_experiment
+    from umbel.experiment import load_experiment, require_importable
     from umbel.server.workshop import new_run
 
     experiment = load_experiment(config, overrides)
+    require_importable(experiment.config)
     if len(sites := experiment.simulated_sites()) > MAX_SITES:
         raise UsageError(
             f"A demo starts processes for each site, so it takes at most {MAX_SITES}. Lower clients.count."
@@ -94,7 +95,7 @@ def submit(
     from umbel.api.result import result_of
     from umbel.deployment.coordinator import CoordinatorFolder
     from umbel.deployment.submission import submit_run
-    from umbel.experiment import load_experiment
+    from umbel.experiment import load_experiment, require_importable
     from umbel.server.folder import RunFolder
     from umbel.server.resuming import resumed_experiment
     from umbel.server.workshop import Workshop, new_run
@@ -103,7 +104,8 @@ def submit(
     with contextlib.closing(folder.control()) as control:
         control.nodes()  # so that nothing is written if it is down
     if resume is None:
-        run, _ = new_run(load_experiment(config, overrides), out)
+        require_importable((experiment := load_experiment(config, overrides)).config)
+        run, _ = new_run(experiment, out)
         run.set_status(sites="real")
     elif config is not None or out is not None:
         raise UsageError("--resume takes the experiment and the folder from the run. Drop the other arguments.")

@@ -3,6 +3,8 @@
 Each takes the last round's model, or with `best` the best round's, or the one that `site` adapted.
 """
 
+import json
+import logging
 import tempfile
 from pathlib import Path
 
@@ -11,12 +13,14 @@ import torch
 from umbel.api.arguments import Overrides, PathLike
 from umbel.client.adapted import Adapted
 from umbel.common.errors import UsageError
-from umbel.common.files import make_folder, unused_path
+from umbel.common.files import make_folder, unused_path, write_atomic
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
 from umbel.server.workshop import Workshop
 from umbel.tasks import TASKS, Task, lora
 from umbel.tasks.models import load_model
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate(
@@ -44,8 +48,14 @@ def predict(
     if not Path(source).exists():
         raise UsageError(f"{source} doesn't exist.")
     blueprint = _trained(folder, overrides, best, site).blueprint
-    with torch.no_grad():
-        return list(blueprint.task.predict(blueprint.model.eval(), Path(source), out))
+    made = not out.exists()
+    make_folder(out)
+    try:
+        with torch.no_grad():
+            return list(blueprint.task.predict(blueprint.model.eval(), Path(source), out) or sorted(out.iterdir()))
+    finally:
+        if made and not any(out.iterdir()):
+            out.rmdir()
 
 
 def export(
@@ -71,6 +81,9 @@ def export(
             lora.remove_adapters(model, merge=merged)
         make_folder(base)
         blueprint.task.export(model, base)
+        if blueprint.groupnorms:
+            write_atomic(base / "groupnorm.json", json.dumps(blueprint.groupnorms, indent=2).encode())
+            logger.warning("The run made BatchNorm into GroupNorm. To load it, swap in the layers of groupnorm.json.")
         whole.replace(out)
     return out
 

@@ -1,7 +1,7 @@
 """What a run returns, and what it tells a watcher on the way."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,16 @@ OnRound = Callable[[dict[str, Any], int], None]
 
 @dataclass(frozen=True)
 class Result:
-    """A run that has ended."""
+    """A run that has ended. It can stand for its folder, as in `umbel.evaluate(result)`."""
 
     folder: Path
-    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl
-    best: dict[str, Any]  # the round, figure and value of best.safetensors; empty if nothing was evaluated
+    metrics: list[dict[str, Any]] = field(repr=False)  # the lines of metrics.jsonl
+    best: dict[str, Any]  # `round`, `figure`, `value` and `lowest` of best.safetensors; empty if there is none
     guarantee: str  # the privacy guarantee, in words
     stopped: str  # why it ended before its last round; empty if it didn't
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
 
 def result_of(run: RunFolder) -> Result:

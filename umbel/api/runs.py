@@ -1,5 +1,6 @@
 """Simulating and resuming."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from umbel.server.resuming import resumed_experiment
 from umbel.server.workshop import Workshop, new_run
 from umbel.simulation.engines import engine_ready, open_grid
 
+logger = logging.getLogger(__name__)
+
 
 def simulate(
     config: Source = None,
@@ -21,7 +24,10 @@ def simulate(
     out: PathLike | None = None,
     on_round: OnRound | None = None,
 ) -> Result:
-    """Run an experiment: a recipe's name, a TOML file or a mapping. `overrides` has dotted keys, as `--set` does."""
+    """Run an experiment: a recipe's name, a TOML file or a mapping. `overrides` has dotted keys, as `--set` does.
+
+    `on_round(figures, rounds)` gets each round's line of metrics.jsonl, and the number of rounds planned.
+    """
     experiment = load_experiment(config, overrides)
     sites = experiment.simulated_sites()
     with engine_ready(experiment.config):
@@ -48,5 +54,9 @@ def _simulate(
     with open_grid(experiment, workshop.blueprint, sites, run.sites_path) as grid:
         coordinator = Coordinator(run, workshop, clock=grid.clock)
         run.write_config(experiment.config)
-        coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)
+        try:
+            coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)
+        except KeyboardInterrupt:
+            logger.warning("Interrupted. `umbel resume %s` goes on from the last finished round.", run.path)
+            raise
     return result_of(run)

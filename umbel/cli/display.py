@@ -1,7 +1,6 @@
 """What the terminal shows: progress, warnings and the closing summary."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.figures import SCORED_ON, spread_text
+from umbel.common.figures import SCORED_ON, on_virtual_clock, spread_text
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
@@ -53,9 +52,10 @@ def show_result(result: "Result") -> None:
     seconds = sum(line["seconds"] for line in result.metrics)
     out.print(result.stopped or f"Finished {last['round']} rounds in {seconds:.1f} s.", style="bold")
     rows = {name: _number(value) for name, value in last.items() if name.startswith(_SCORES)}
-    if result.best:
-        rows["best"] = f"round {result.best['round']}, by {result.best['figure']} ({_number(result.best['value'])})"
-    if not math.isclose(last["clock"], seconds, abs_tol=0.5):
+    if best := result.best:
+        end = "lowest" if best.get("lowest") else "highest"
+        rows["best"] = f"round {best['round']}, with the {end} {best['figure']} ({_number(best['value'])})"
+    if on_virtual_clock(result.metrics):
         rows["virtual time"] = f"{last['clock']:,.1f} s"
     for name in ("bytes_up", "bytes_down"):
         if name in last:
@@ -74,6 +74,8 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
     before, after = summary["better_alone_before"], summary["better_alone_after"]
     if before is not None and after is not None:
         out.print(f"Better off alone: {before:.0%} of the sites before adaptation, and {after:.0%} after.")
+    if alone := sum(site.get("chosen") == "alone" for site in summary["sites"].values()):
+        out.print(f"{alone} site(s) chose the model that they trained alone, and so gained nothing from joining.")
     for note, count in notes.items():
         out.print(f"No scores from {count} site(s): {note}.")
     out.print(f"Each site's scores are in {folder / 'adaptation.csv'}.")

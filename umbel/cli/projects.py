@@ -44,9 +44,7 @@ def sweep(
 
     values = parse_grid(grid or [])
     with progress(every_round=False) as show:
-        rows = umbel.sweep(
-            experiment, grid=values, seeds=range(seeds), overrides=overrides(sets), out=out, on_round=show
-        )
+        rows = umbel.sweep(experiment, grid=values, seeds=seeds, overrides=overrides(sets), out=out, on_round=show)
     show_sweep(rows, out)
     if failed := sum(row["failed"] for row in rows):
         raise umbel.RunError(f"{failed} run(s) failed.")

@@ -19,7 +19,7 @@ from umbel.common.devices import to_device
 from umbel.common.errors import UsageError
 from umbel.common.layout import Weights, find
 from umbel.common.seeding import numpy_generator, seeded_globals
-from umbel.tasks.base import Data
+from umbel.tasks.base import Data, direction
 from umbel.tasks.blueprint import Blueprint
 from umbel.tasks.partition import Indices
 
@@ -152,7 +152,9 @@ class Adaptation:
 
     def _judged(self, weights: Weights, site_only: Sequence[Tensor]) -> Candidate:
         task, figures = self._blueprint.task, self._score(Candidate(weights, site_only), self._share.validation)
-        merit = figures[task.headline] * (-1 if task.headline in task.costs else 1), -figures.get("loss", 0)
+        if task.headline not in figures:
+            raise UsageError(f"The task's headline, {task.headline!r}, is none of its figures: {', '.join(figures)}.")
+        merit = figures[task.headline] * direction(task, task.headline), -figures.get("loss", 0)
         return Candidate(weights, site_only, merit if all(map(math.isfinite, merit)) else Candidate.merit)
 
     def _score(self, candidate: Candidate, indices: Indices) -> dict[str, float]:

@@ -10,6 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from umbel.client.failures import FailureLog
 from umbel.client.pipeline import Pipeline, Simulated
 from umbel.client.policy import Refusal, admit
 from umbel.client.quafl import QuaflPipeline
@@ -46,6 +47,7 @@ class Host:
     def __init__(self, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
         self.settings, self._simulated = settings, simulated
         self.resident = False  # whether this process lives on between messages, at a real site
+        self._failures = FailureLog()
         self._current: tuple[bytes, Pipeline] | None = None
         self._plan: Plan | None = None  # of the request at hand
 
@@ -136,7 +138,8 @@ class Host:
         else:
             status, reason = Status.FAILED, str(error) if isinstance(error, UmbelError) else repr(error)
         if not isinstance(error, UmbelError):
-            logger.error("%s failed.", site, exc_info=error)
+            if not (self._failures.add(f"{site} failed.", error) or self._simulated):
+                logger.error("%s failed again: %r", site, error)
         elif not self._simulated or str(error) not in reason:  # a simulation's user reads the server's log anyway
             logger.warning("%s: %s", site, error)
         return Reply.problem(status, reason)

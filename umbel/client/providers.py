@@ -1,11 +1,11 @@
 """Provider-level privacy at a site (PFL-DocVQA, Tito et al. 2024)."""
 
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import Tensor
 
+from umbel.client.failures import FailureLog
 from umbel.client.stacking import stack_size, try_stack
 from umbel.client.training import Job, Trainer
 from umbel.common.config import Plan
@@ -14,11 +14,15 @@ from umbel.common.privacy.randomness import SecureGenerator
 from umbel.tasks.blueprint import Blueprint
 from umbel.tasks.partition import Indices
 
-logger = logging.getLogger(__name__)
-
 
 def private_delta(
-    blueprint: Blueprint, trainer: Trainer, plan: Plan, job: Job, providers: Mapping[str, Indices], key: bytes
+    blueprint: Blueprint,
+    trainer: Trainer,
+    plan: Plan,
+    job: Job,
+    providers: Mapping[str, Indices],
+    key: bytes,
+    log: FailureLog,
 ) -> Tensor:
     """Sample providers, train each from the job's weights on its own records alone, clip, sum, noise and divide."""
     mechanism, names, size = Mechanism.of(plan), list(providers), stack_size(blueprint)
@@ -34,6 +38,6 @@ def private_delta(
         for index, own in enumerate(jobs):
             try:
                 total.add(((stack and stack.trained(index)) or trainer.train(own)).delta)
-            except Exception:  # it adds zero in silence, for whether it failed depends on its data
-                logger.debug("A provider's training failed.", exc_info=True)
+            except Exception as error:  # the server learns nothing, for whether it failed depends on its data
+                log.add(f"A provider's training at {job.owner[0]} failed, and adds zero.", error)
     return total.result().to(job.start.vector.dtype)

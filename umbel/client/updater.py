@@ -7,6 +7,7 @@ from functools import partial
 
 from torch import Tensor
 
+from umbel.client.failures import FailureLog
 from umbel.client.faults import spoiled
 from umbel.client.holdings import Holdings
 from umbel.client.providers import private_delta
@@ -14,8 +15,9 @@ from umbel.client.settings import Policy
 from umbel.client.stacking import stack_size, try_stack
 from umbel.client.store import SiteState
 from umbel.client.training import Job, Trained, Trainer
-from umbel.common.codecs.base import cosine
+from umbel.common.codecs.base import cosine, encoded
 from umbel.common.config import Plan
+from umbel.common.errors import UmbelError, WireError
 from umbel.common.layout import Weights
 from umbel.common.privacy.mechanism import clip
 from umbel.common.seeding import torch_generator
@@ -31,7 +33,7 @@ class Updater:
     ) -> None:
         self._plan, self._policy, self._blueprint, self._holdings = plan, policy, blueprint, holdings
         self._by_provider = plan.privacy.unit == "provider"
-        self.trainer = Trainer(blueprint)
+        self.trainer, self._failures = Trainer(blueprint), FailureLog(discreet=True)
         # FedBuff's sites would be stacked differently after a resume, and its updates belong to no one round.
         in_step = plan.strategy == "sync" and not self._by_provider
         self._probe = probe if in_step else None
@@ -60,7 +62,8 @@ class Updater:
         job = self.job(site, number, start, base)
         state, figures, buffers = SiteState(), {}, b""
         if self._by_provider:
-            delta = private_delta(blueprint, self.trainer, plan, job, self._holdings.providers(site), key)
+            providers = self._holdings.providers(site)
+            delta = private_delta(blueprint, self.trainer, plan, job, providers, key, self._failures)
             self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
         else:
             stacked = self._stacked.pop(site, None)
@@ -77,10 +80,13 @@ class Updater:
         context = replace(blueprint.context(received, number, site, "uplink"), feedback=codec.feeds_back(plan.uplink))
         if codec.reads_data:
             context = replace(context, real_loss=self.trainer.real_loss(job))
-        payload = codec.encode(target, context)
+        payload = encoded(codec, target, context)
         examples = self.told(len(job.indices))
         if codec.lossy:
-            decoded = codec.decode(payload, context)
+            try:
+                decoded = codec.decode(payload, context)
+            except WireError as error:
+                raise UmbelError(f"uplink.codec = {plan.uplink.codec!r} can't read its own message: {error}") from None
             state.residual = target - decoded if context.feedback else None
             if self._policy.allows("cosine") and not self._by_provider:
                 figures["cosine"] = cosine(target, decoded)

@@ -13,11 +13,21 @@ from umbel.common.config import OpenSection
 from umbel.common.errors import UsageError
 from umbel.common.settings import Settings, parse, suggest
 
+MOVE_TO_A_FILE = "Move the class from the script or notebook into a module, and name it as module:Class."
+
 
 class Plugin(Settings):
     """A stage whose fields are its keys in the experiment file."""
 
     name: ClassVar[str]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise UsageError(
+                f"{type(self).__name__} can't set self.{name}: each process builds its own from the settings. "
+                "Work it out in a functools.cached_property."
+            )
+        super().__setattr__(name, value)
 
 
 P = TypeVar("P", bound=Plugin)
@@ -64,7 +74,8 @@ class Catalog(Generic[P]):
         try:
             kind = getattr(importlib.import_module(module), attribute)
         except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
-            raise UsageError(f"{where} can't be imported: {error}. Install it, or set import_path.") from None
+            remedy = MOVE_TO_A_FILE if module == "__main__" else "Install it, or set import_path."
+            raise UsageError(f"{where} can't be imported: {error}. {remedy}") from None
         if not (isinstance(kind, type) and issubclass(kind, self._base)):
             raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")
         if inspect.isabstract(kind):

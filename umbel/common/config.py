@@ -24,6 +24,11 @@ class OpenSection(Settings):
 
     model_config = ConfigDict(extra="allow")
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _class_to_name(cls, value: Any) -> Any:
+        return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+
     @property
     def options(self) -> dict[str, Any]:
         return dict(self.model_extra or {})

@@ -111,7 +111,7 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
     """The keys of `section` that belonged to the value that `key` had before."""
     match key:
         case "task.name" | "uplink.codec" | "downlink.codec":
-            return list(section)
+            return [name for name in section if name != "path"]
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
             return ["path", "split", "classes", "size", "channels"]
         case "task.model":

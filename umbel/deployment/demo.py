@@ -1,5 +1,6 @@
 """A whole federation on this machine, by the same secure path as a real one."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -18,6 +19,8 @@ from umbel.deployment.provisioning import provision
 from umbel.deployment.submission import submit_run
 from umbel.server.folder import Record, RunFolder
 
+logger = logging.getLogger(__name__)
+
 MAX_SITES = 32  # each takes two processes and most of a gigabyte
 _SITE_GRACE_SECONDS = 20  # longer than a site gives its own SuperNode
 
@@ -27,6 +30,7 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
     config, logs = run.config(), run.sites_path.parent / "logs"
     host = pooled_host(config, run.sites_path)
     threads = {"OMP_NUM_THREADS": max(1, (os.cpu_count() or 1) // len(sites))}
+    logger.info("Starting a SuperLink and %d site(s), which can take a minute. Their logs are in %s.", len(sites), logs)
     with tempfile.TemporaryDirectory(prefix="umbel-demo-") as temporary:
         root, (fleet_port, control_port) = Path(temporary), free_ports(2)
         address = f"{LOOPBACK}:{fleet_port}"

@@ -1,6 +1,7 @@
 """Handing a run folder to the SuperLink, and following the ServerApp's progress in that folder."""
 
 import contextlib
+import logging
 import time
 from collections.abc import Callable
 
@@ -10,6 +11,8 @@ from umbel.deployment.flower_control import Control
 from umbel.deployment.provisioning import template
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.loop import log_event
+
+logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.3
 _POLLS_FOR_EACH_ASK = 5  # of the SuperLink, which is dearer than a look at the folder
@@ -37,7 +40,9 @@ def submit_run(
         flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
         try:
             _await_end(control, flower_run, run, follower, watch, job)
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, KeyboardInterrupt):
+                logger.warning("Stopping the run. %s", _advice(run, job))
             with contextlib.suppress(RunError):
                 _stop_runs(control, run)
             raise
@@ -46,7 +51,6 @@ def submit_run(
 def _await_end(
     control: Control, flower_run: int, run: RunFolder, follower: "_Follower", watch: Callable[[], None], job: str
 ) -> None:
-    advice = "" if job else f"`umbel submit --resume {run.path}` goes on from the last checkpoint."
     for poll in range(1, 2**62):
         time.sleep(_POLL_SECONDS)
         watch()
@@ -59,7 +63,12 @@ def _await_end(
             if status[f"{job}state"] in GOOD_ENDS:
                 return
             reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
-            raise RunError(reason if run.status().get("sites") != "real" else f"{reason}\n{advice}".strip())
+            raise RunError(f"{reason}\n{_advice(run, job)}".strip())
+
+
+def _advice(run: RunFolder, job: str) -> str:
+    command = "submit --resume" if run.status().get("sites") == "real" else "resume"
+    return "" if job else f"`umbel {command} {run.path}` goes on from the last finished round."
 
 
 def _stop_runs(control: Control, run: RunFolder) -> None:

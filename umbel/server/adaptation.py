@@ -27,6 +27,7 @@ from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange
 from umbel.strategies.journal import Event, Journal
 from umbel.strategies.roster import Roster
+from umbel.tasks.base import direction
 
 logger = logging.getLogger(__name__)
 
@@ -122,7 +123,7 @@ def _publish(run: RunFolder, workshop: Workshop, number: int, answers: dict[str,
     task = workshop.blueprint.task
     sites = {site: {key: value for key, value in answers[site].items() if key != "site"} for site in sorted(answers)}
     scores = {site: answer["scores"] for site, answer in sites.items() if "scores" in answer}
-    sign = -1 if task.headline in task.costs else 1
+    sign = direction(task, task.headline)
 
     def share_better_alone(method: str) -> float | None:
         both = [own for own in scores.values() if "alone" in own and method in own]

@@ -4,6 +4,7 @@ import json
 import math
 import os
 import secrets
+import shutil
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -57,6 +58,8 @@ class RunFolder:
     @classmethod
     def require_free(cls, path: Path) -> None:
         if (path / "config.toml").exists():
+            if cls(path).failed_at_once():
+                return
             raise UsageError(f"{path} holds another run. Go on with `umbel resume {path}`, or choose another --out.")
         if path.exists() and not (path.is_dir() and all(map(_is_litter, path.iterdir()))):
             raise UsageError(f"{path} is not an empty folder. Choose another --out.")
@@ -67,6 +70,11 @@ class RunFolder:
         run = cls(path)
         with run.locked():
             cls.require_free(path)
+            if run.failed_at_once():
+                for name in ("checkpoint", SECRET):
+                    shutil.rmtree(path / name, ignore_errors=True)
+                for name in ("events.jsonl", "report.html", "run.json"):
+                    (path / name).unlink(missing_ok=True)
             run.write_config(config)
         return run
 
@@ -108,6 +116,11 @@ class RunFolder:
 
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS
+
+    def failed_at_once(self) -> bool:
+        """It finished no round and spent no privacy, so nothing is lost if another run takes its place."""
+        kept = [self._checkpoint_path, self.model_path, *self.path.glob("checkpoint/**/ledger*.jsonl")]
+        return self.status().get("state") == "failed" and not any(path.exists() for path in kept)
 
     def metrics(self, *, skip: int = 0) -> list[Record]:
         return _read_lines(self.path / "metrics.jsonl", skip)

@@ -5,6 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from flwr.serverapp import Grid
 
 from umbel.common.clock import Clock
 from umbel.common.errors import RunError, UmbelError, UsageError
+from umbel.common.figures import SCORED_ON
 from umbel.common.files import safe_name, write_atomic
 from umbel.common.layout import Weights
 from umbel.common.privacy.ledger import Ledger
@@ -30,6 +32,7 @@ from umbel.strategies.fedbuff import FedBuffStrategy
 from umbel.strategies.journal import SERVER, Event, Journal
 from umbel.strategies.quafl import QuaflStrategy
 from umbel.strategies.sync import SyncStrategy
+from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
 
 logger = logging.getLogger(__name__)
@@ -60,7 +63,7 @@ class Coordinator:
             self._weights = Weights(**checkpoint["weights"]).to(workshop.blueprint.device)
         else:
             self._weights = workshop.first_weights()
-        self._journal = Journal(self._notify)
+        self._journal, self._warn_once = Journal(self._notify), cache(logger.warning)
         self._strategy = _STRATEGIES[self._config.strategy.name](
             self._config,
             make_plan(self._config, run.set_status()["id"]),
@@ -166,11 +169,13 @@ class Coordinator:
         )
         if chosen and name is None and not chosen.startswith("site_"):  # sites may just have failed this time
             raise UsageError(f"evaluate.best = {chosen!r} is not a figure of this run. {suggest(chosen, figures)}")
+        if name is None and not chosen and (scores := [each for each in figures if each.startswith(SCORED_ON)]):
+            self._warn_once(f"No best model is kept: the task's headline, {task.headline!r}, is none of {scores}.")
         if name is None or not math.isfinite(figures[name]):
             return
-        sign = -1 if any(name.endswith(f"_{cost}") for cost in task.costs) else 1
+        sign = direction(task, name)
         if self._best.get("figure") != name or sign * figures[name] > sign * self._best["value"]:
-            self._best = {"round": number, "figure": name, "value": figures[name]}
+            self._best = {"round": number, "figure": name, "value": figures[name], "lowest": sign < 0}
 
     def _write_models(self) -> None:
         """These files follow from the checkpoint, so after a crash they are simply written again."""

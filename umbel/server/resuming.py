@@ -56,5 +56,5 @@ def require_same_experiment(table: Mapping[str, Any], config: Config) -> None:
         if before.get(key) != after.get(key) and not (key.startswith(_FREE) or is_path_key(key.rpartition(".")[2])):
             raise UsageError(
                 f"{key} can't change within a run: it was {before.get(key)!r} and is now {after.get(key)!r}. "
-                "Start a new run from this one's weights with --set start_from=FOLDER."
+                "Start a new run. If this one has a model, --set start_from=FOLDER takes its weights."
             )

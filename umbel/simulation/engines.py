@@ -11,7 +11,7 @@ from umbel.client.settings import pooled_host
 from umbel.common.config import Config, SimulationConfig
 from umbel.common.devices import pick_device
 from umbel.common.errors import UsageError
-from umbel.experiment import Experiment
+from umbel.experiment import Experiment, require_importable
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.forked import ForkGrid, why_no_fork
 from umbel.simulation.grid import SimulatedGrid
@@ -54,6 +54,7 @@ def choose_engine(experiment: Experiment, blueprint: Blueprint) -> str:
 def engine_ready(config: Config) -> Iterator[None]:
     """Start what the engine needs and check that the run fits it, before anything is written."""
     if uses_ray(config):
+        require_importable(config)
         with ray_session(config.simulation.address):
             import ray
 

@@ -3,6 +3,7 @@
 from functools import cache, partial
 
 from umbel.common.binary import sized, varint
+from umbel.common.codecs.base import encoded
 from umbel.common.layout import Layout, Weights
 from umbel.common.state import State
 from umbel.common.wire import Form, seal
@@ -34,7 +35,7 @@ class Downlink:
         if not blueprint.sends_patches:
             self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
             return
-        patch = blueprint.downlink.encode(weights.vector - held, blueprint.patch_context(held, version, "downlink"))
+        patch = encoded(blueprint.downlink, weights.vector - held, blueprint.patch_context(held, version, "downlink"))
         self._patches.append(sized(patch))
         while sum(map(len, self._patches)) >= self._whole_size:
             del self._patches[0]

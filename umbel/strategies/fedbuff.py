@@ -1,5 +1,6 @@
 """Buffered asynchronous aggregation (FedBuff, Nguyen et al. 2022)."""
 
+import logging
 import math
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -18,6 +19,8 @@ from umbel.strategies.exchange import Call, Member
 from umbel.strategies.tally import Tally
 from umbel.strategies.updates import open_update
 
+logger = logging.getLogger(__name__)
+
 
 class FedBuffStrategy(BaseStrategy):
     """Keeps sites training, and steps whenever `clients.per_round` updates have arrived.
@@ -27,6 +30,8 @@ class FedBuffStrategy(BaseStrategy):
     """
 
     def _prepare(self) -> None:
+        if self._config.clients.cohort == self._config.clients.count > 1:
+            logger.warning("Each step waits for every site, as a synchronous round does. Lower clients.per_round.")
         self._training = self._exchange
         self._versions: dict[int, Weights] = {}  # by round: the weights that open calls train from
         self._served: set[str] = set()  # sites that have been handed this round's weights

@@ -89,9 +89,8 @@ class Roster:
         )
         if joined:
             sent = len(instruction.encode()) + len(self._body)
-            self._journal.notify(
-                Event(self._round, "joined", "", f"{joined} site(s), each sent a plan of {sent} bytes")
-            )
+            detail = f"{joined} site(s), each sent a plan of {sent} bytes; {len(self._members)} in all"
+            self._journal.notify(Event(self._round, "joined", "", detail))
 
     def _admit(self, grid: Grid, message: Message) -> bool:
         if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:

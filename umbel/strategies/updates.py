@@ -10,7 +10,7 @@ from umbel.common.binary import Reader, all_finite
 from umbel.common.buffers import buffer_changes
 from umbel.common.codecs import Codec, CodecContext
 from umbel.common.config import StrategyConfig
-from umbel.common.errors import RunError, WireError
+from umbel.common.errors import RunError, UsageError, WireError
 from umbel.common.optimizer import Optimizer
 from umbel.common.state import State
 from umbel.common.wire import Reply
@@ -40,6 +40,8 @@ class ServerOptimizer:
         self.state: State | None = None
 
     def step(self, vector: Tensor, aggregate: Tensor) -> Tensor:
+        if not (isinstance(aggregate, Tensor) and aggregate.shape == vector.shape):
+            raise UsageError(f"strategy.aggregate = {self._config.aggregate!r} must give a tensor shaped as an update.")
         config, vector = self._config, vector.clone()
         vector.grad = aggregate.to(vector.dtype, copy=True).neg_()
         optimizer = Optimizer(

@@ -47,12 +47,12 @@ class Data:
 class Task(Plugin):
     """What is learned, and from what. A subclass's fields are its keys under `[task]`.
 
-    It must write `build_model`, `load` and `loss`. The other methods have defaults.
+    It must write `build_model`, `load` and `loss`. The other methods have defaults. `headline` names the figure that
+    picks the best model. Its highest value wins, unless `costs` lists it.
     """
 
-    # The figure that picks the best model, and the figures of which less is better.
     headline: ClassVar[str] = "loss"
-    costs: ClassVar[frozenset[str]] = frozenset({"loss"})
+    costs: ClassVar[frozenset[str]] = frozenset({"loss", "error", "mae", "mse", "rmse", "perplexity"})
     # Whether the model is a classifier of continuous inputs, as synthetic codecs need. See `synthetic_shape`.
     continuous_inputs: ClassVar[bool] = False
     # Whether it and its data keep no file open and no thread running. `engine = "auto"` may then fork the process.
@@ -108,7 +108,9 @@ class Task(Plugin):
         count = 0
         for batch, size in batches:
             count += size
-            for name, value in self.score(model, batch).items():
+            if not isinstance(figures := self.score(model, batch), Mapping):
+                raise UsageError(f'{type(self).__name__}.score must return named figures, as in {{"loss": value}}.')
+            for name, value in figures.items():
                 totals[name] += float(value) * size
         return {name: total / count for name, total in totals.items()}
 
@@ -174,3 +176,8 @@ class Task(Plugin):
     def synthetic_shape(self) -> SyntheticShape | None:
         """With `continuous_inputs`: the shape of one input to the model, and the number of classes that it scores."""
         return None
+
+
+def direction(task: Task, figure: str) -> int:
+    """1 if more of the figure is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
+    return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1

@@ -25,7 +25,12 @@ Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of 
 def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data | None:
     if split not in loaded:
         with seeded_globals(seed, "load", split):
-            data = task.load(split)
+            try:
+                data = task.load(split)
+            except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+                raise UsageError(
+                    f"{type(task).__name__}.load can't read its data: {error}. Check task.path."
+                ) from error
         if not isinstance(data, Data | None):
             raise UsageError(f"{type(task).__name__}.load must return umbel.Data(examples), or None.")
         loaded[split] = data
@@ -52,8 +57,7 @@ class Blueprint:
             model = self.task.build_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
-        if config.privacy.batchnorm == "groupnorm":
-            to_groupnorm(model)
+        self.groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
         if config.lora.rank:
             with seeded_globals(config.seed, "lora"):
                 lora.add_adapters(
@@ -104,7 +108,13 @@ class Blueprint:
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         loss = self.task.loss(model, batch)
-        return {"loss": loss} if isinstance(loss, Tensor) else dict(loss)
+        parts = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
+        if "loss" not in parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts.values()):
+            raise UsageError(
+                f"{type(self.task).__name__}.loss must return the batch's mean as a tensor of one number, "
+                'or a mapping of such tensors in which one is "loss".'
+            )
+        return parts
 
     def score(self, data: Data, indices: Indices | None = None, *, batch_size: int, prefix: str) -> dict[str, float]:
         """The task's figures for the model as it stands. No examples give no figures."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from umbel.common.binary import Bytes, Reader, all_finite
 from umbel.common.catalog import Plugin
 from umbel.common.config import LinkConfig
-from umbel.common.errors import WireError
+from umbel.common.errors import UsageError, WireError
 from umbel.common.layout import Layout, Weights
 
 
@@ -74,6 +74,13 @@ class Codec(Plugin):
 
     def feeds_back(self, link: LinkConfig) -> bool:
         return self.lossy and (self.wants_feedback if link.error_feedback is None else link.error_feedback)
+
+
+def encoded(codec: Codec, update: Tensor, context: CodecContext) -> bytes:
+    """`encode`, for a codec that may be a user's."""
+    if not isinstance(message := codec.encode(update, context), bytes):
+        raise UsageError(f"{type(codec).__name__}.encode must return bytes, not {type(message).__name__}.")
+    return message
 
 
 def cosine(first: Tensor, second: Tensor) -> float:

@@ -6,15 +6,16 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from umbel.common.figures import on_virtual_clock
 from umbel.server.folder import Record
 
 _POINTS = 500  # of one curve
-_AXES = {"round": "round", "clock": "time (s)", "megabytes": "traffic both ways (MB)"}
+_AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
 
 
 def curves(groups: Mapping[str, Sequence[list[Record]]], quality: str) -> str:
     """`quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
-    runs = [(colour, name, _with_traffic(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
+    runs = [(colour, name, _with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
     wanted = [*((quality, across) for across in _AXES), ("train_loss", "round"), ("epsilon", "round")]
     least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
     panels = [(up, across) for up, across in wanted if any(len(_points(run, across, up)) >= least for *_, run in runs)]
@@ -52,7 +53,9 @@ def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
     return _svg(figure)
 
 
-def _with_traffic(run: list[Record]) -> list[Record]:
+def _with_axes(run: list[Record]) -> list[Record]:
+    time = "virtual" if on_virtual_clock(run) else "wall"
+    run = [line | {time: line["clock"]} for line in run]
     if not run or "bytes_up" not in run[0]:
         return run
     totals = itertools.accumulate(line["bytes_up"] + line["bytes_down"] for line in run)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from umbel.common.figures import SCORED_ON, spread_text
+from umbel.common.figures import SCORED_ON, on_virtual_clock, spread_text
 from umbel.common.overrides import dotted
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
@@ -98,7 +98,7 @@ def last_figures(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
     found: dict[str, list[float]] = {}
     for rounds in filter(None, (run.metrics() for run in runs if run.ended_well())):
         own = {name: value for name, value in rounds[-1].items() if name.startswith((*SCORED_ON, "epsilon"))}
-        own["seconds"] = rounds[-1]["clock"]
+        own["virtual_seconds" if on_virtual_clock(rounds) else "seconds"] = rounds[-1]["clock"]
         for way in ("up", "down") if "bytes_up" in rounds[0] else ():
             own[f"MB_{way}"] = sum(line[f"bytes_{way}"] for line in rounds) / 1e6
         for name, value in own.items():

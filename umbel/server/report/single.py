@@ -10,7 +10,7 @@ import tomli_w
 from rich.filesize import decimal
 
 from umbel.common.config import Config
-from umbel.common.figures import SCORED_ON
+from umbel.common.figures import SCORED_ON, on_virtual_clock
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
@@ -67,7 +67,7 @@ def _headlines(rounds: list[Record], status: Record) -> list[tuple[str, str]]:
     return [
         *((name, f"{value:.4g}") for name, value in shown.items()),
         *sent,
-        ("time", f"{rounds[-1]['clock']:,.1f} s"),
+        ("virtual time" if on_virtual_clock(rounds) else "time", f"{rounds[-1]['clock']:,.1f} s"),
     ]
 
 
@@ -98,6 +98,7 @@ def _adaptation(summary: Record) -> str:
         for when, share in (("before", before), ("after", after))
         if share is not None
     ]
+    shares.append(("sites chose their own model", str(sum(own.get("chosen") == "alone" for own in sites.values()))))
     rows = [
         [
             site,

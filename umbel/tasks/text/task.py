@@ -33,7 +33,6 @@ class TextTask(Task):
 
     name: ClassVar[str] = "text"
     headline: ClassVar[str] = "accuracy"
-    costs: ClassVar[frozenset[str]] = frozenset({"loss", "perplexity"})
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})

@@ -1,0 +1,30 @@
+"""A site's own log of what went wrong."""
+
+import logging
+import traceback
+
+from umbel.common.errors import UmbelError
+
+logger = logging.getLogger(__name__)
+
+
+class FailureLog:
+    """One bug fails at every site and provider in every round, so each place in the code is reported once."""
+
+    def __init__(self, *, discreet: bool = False) -> None:
+        """`discreet` leaves out an exception's text, which may quote a record."""
+        self._discreet, self._seen = discreet, set[object]()
+
+    def add(self, what: str, error: Exception) -> bool:
+        """Whether it was new."""
+        place = type(error), *((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
+        if place in self._seen:
+            return False
+        self._seen.add(place)
+        if isinstance(error, UmbelError):
+            logger.warning("%s The reason: %s", what, error)
+        elif self._discreet:
+            logger.error("%s\n%s%s", what, "".join(traceback.format_tb(error.__traceback__)), type(error).__name__)
+        else:
+            logger.error("%s", what, exc_info=error)
+        return True
