@@ -8,7 +8,7 @@ from umbel.common.codecs import CODECS
 from umbel.common.config import Config
 from umbel.common.settings import Settings
 from umbel.strategies.aggregators import AGGREGATORS
-from umbel.tasks import TASKS
+from umbel.tasks import TASKS, Task
 
 INTRODUCTION = """\
 # Configuration
@@ -18,6 +18,7 @@ This page is made from the schema by `make docs`. Only `task.name` has no defaul
 - Paths in a file count from that file. Paths in a recipe or in `--set` count from the current folder.
 - `--set key=value` takes TOML or a bare string, and `--set key=` unsets a key.
 - Setting a kind, such as `uplink.codec` or `task.dataset`, drops the keys that the file had for the old kind.
+  A new `task.name` keeps `task.path`.
   `train.epochs` and `train.steps` replace each other, as do `privacy.epsilon` and `privacy.noise_multiplier`.
 - A file is UTF-8 or UTF-16 TOML of at most 1 MiB."""
 
@@ -42,7 +43,9 @@ def table(title, schema):
                 "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
             )
             options = ", ".join(choices(field.annotation))
-            rows.append(f"| `{name}` | {default} | {field.description}{f' Values: {options}.' if options else ''} |")
+            notes = f" Values: {options}." * bool(options)
+            notes += " A real site sets its own." * (issubclass(schema, Task) and name in schema.own_keys())
+            rows.append(f"| `{name}` | {default} | {field.description}{notes} |")
     if rows:
         print(f"\n{title}\n\n| Key | Default | Meaning |\n|---|---|---|", *rows, sep="\n")
 

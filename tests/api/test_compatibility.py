@@ -9,6 +9,7 @@ import pytest
 
 import umbel
 from tests.support.runs import ROOT, lines
+from umbel.client.audit import Audit
 from umbel.client.host import Host, Request
 from umbel.client.settings import read_site_file
 from umbel.common.privacy.ledger import Ledger
@@ -38,6 +39,7 @@ def test_a_stored_run_opens_and_resumes(fixtures, caplog):
 def test_a_stored_site_repeats_its_reply_for_free_and_goes_on_until_its_budget_is_spent(fixtures):
     site = shutil.copytree(fixtures / "site", Path("site").resolve())
     settings = read_site_file(site / "site.toml")
+    assert Audit(settings.state_path, settings.name).summary().startswith("1 update(s) in 1 run(s), 0 of them")
     host, first = Host(settings), Instruction.decode((site / "instruction").read_bytes())
 
     def ask(instruction):

@@ -47,3 +47,18 @@ def test_a_grid_takes_numbers_words_and_lists():
         "b": ["none", "3sfc", None],
         "c": [[1, 2], [3]],
     }
+
+
+def test_keys_vary_together_and_a_report_takes_the_sweeps_folder():
+    grid = parse_grid(['uplink={codec="none"},{codec="topk",fraction=0.5}'])
+    plain, sparse = umbel.sweep(blobs({"rounds": 1}), grid=grid, seeds=2, out="sweep")
+    assert [(row["uplink.fraction"], row["runs"]) for row in (plain, sparse)] == [("", 2), (0.5, 2)]
+    assert sparse["MB_up"] < plain["MB_up"]
+    assert "4 runs compared" in umbel.report("sweep").read_text()
+    with pytest.raises(umbel.UsageError, match=r"With uplink\.codec=none: Unknown key"):
+        umbel.sweep(blobs(), grid={"uplink.codec": ["topk", "none"]}, overrides={"uplink.fraction": 0.5}, out="other")
+
+
+def test_virtual_time_is_never_mixed_with_wall_time():
+    plain, timed = umbel.sweep(blobs(), grid={"speed.step_time": [None, 2.0]}, out="sweep")
+    assert ("virtual_seconds" in plain, "seconds" in timed, timed["virtual_seconds"]) == (False, False, 3 * 5 * 2.0)

@@ -2,12 +2,16 @@ import stat
 from pathlib import Path
 
 import pytest
+import tomli_w
 from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
 import umbel
+from tests.support.runs import PROVIDER_DP
 from tests.tasks.test_image import write_images
 from umbel.client.settings import read_site_file
+from umbel.common.overrides import apply_overrides
+from umbel.common.settings import read_toml
 from umbel.deployment.check import check_site
 
 SITE = Path("fed/sites/north")
@@ -70,6 +74,20 @@ def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
         local_findings()
     with pytest.raises(umbel.UsageError, match=r"would refuse .* policy\.unit"):
         local_findings(experiment="e.toml")
+
+
+def test_a_check_says_how_many_rounds_the_budget_covers():
+    write_images(SITE / "data")
+    classes = sorted(path.name for path in (SITE / "data/train").iterdir())
+    terms = {"providers": 4, "classes": classes, "size": [8, 8], "channels": 1}
+    covered = umbel.privacy(sample_rate=0.5, rounds=3, delta=1e-5, noise_multiplier=1.0)["policy_epsilon"]
+    own = apply_overrides(read_toml(SITE / "site.toml"), {f"task.{key}": value for key, value in terms.items()})
+    (SITE / "site.toml").write_text(tomli_w.dumps(own | {"policy": {"unit": "provider", "epsilon": covered + 0.01}}))
+    study = {"task": {"name": "image", "dataset": "folder", **terms}}
+    found = local_findings(experiment=apply_overrides(study, PROVIDER_DP | {"rounds": 3}))
+    assert found["experiment"].endswith(f"total to epsilon {covered:.3g}")
+    with pytest.raises(umbel.UsageError, match="covers only 3 more"):
+        local_findings(experiment=apply_overrides(study, PROVIDER_DP | {"rounds": 9}))
 
 
 def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():

@@ -125,6 +125,7 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
 
     with contextlib.closing(CoordinatorFolder(Path(coordinator)).control()) as control:
         nodes, runs = control.nodes(), control.runs()
+    admitted = {node.name for node in nodes if node.status != "unregistered"}
     words = {"registered": "never connected", "unregistered": "revoked"}
     return {
         "sites": [
@@ -134,17 +135,27 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
                 "connected": node.connected_at[:19],
             }
             for node in sorted(nodes, key=lambda node: node.name)
+            if node.status != "unregistered" or node.name not in admitted  # or it has a new key
         ],
         "runs": [
             {
                 "folder": run.out,
-                "state": run.outcome if run.finished else "running",
+                "state": (_end_of(Path(run.out)) or run.outcome) if run.finished else "running",
                 "round": _last_round(Path(run.out)),
                 "submitted": run.submitted_at[:19],
             }
             for run in {run.out: run for run in runs}.values()  # a resumed run shows once
         ],
     }
+
+
+def _end_of(folder: Path) -> str:
+    """As the run itself wrote it down. Flower calls a run stopped whose submitter saw it fail first."""
+    try:
+        state = json.loads((folder / "run.json").read_bytes())["state"]
+    except (OSError, KeyError, ValueError):
+        return ""
+    return "" if state in ("submitted", "running") else state
 
 
 def _last_round(folder: Path) -> int:

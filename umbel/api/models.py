@@ -100,7 +100,7 @@ def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | Non
         run = RunFolder.open(adapted)
     path, task = run.best_path if best else run.model_path, run.config().task
     if not path.exists():
-        raise UsageError(f"{folder} has no {path.name} yet. Go on with `umbel resume {folder}`.")
+        raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.")
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         changes = {f"task.{key}": None for key in TASKS.builtin.get(task.name, Task).split_keys} | changes

@@ -40,7 +40,7 @@ def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound |
     """Go on with a simulation from its last checkpoint."""
     run = RunFolder.open(Path(folder))
     if run.status().get("sites") == "real":
-        raise UsageError(f"{folder} was run on real sites. Go on with `umbel submit --resume {folder}`.")
+        raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.")
     with run.locked():
         experiment = resumed_experiment(run, overrides)
         sites, workshop = experiment.simulated_sites(), Workshop(experiment)
@@ -57,6 +57,6 @@ def _simulate(
         try:
             coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)
         except KeyboardInterrupt:
-            logger.warning("Interrupted. `umbel resume %s` goes on from the last finished round.", run.path)
+            logger.warning("Interrupted. %s goes on from the last finished round.", run.resuming())
             raise
     return result_of(run)

@@ -28,7 +28,7 @@ def _prepare_process() -> None:
     logger = logging.getLogger("umbel")
     logger.addHandler(ConsoleHandler())
     logger.setLevel(logging.INFO)
-    logger.propagate = False
+    logger.propagate = logging.getLogger("flwr").propagate = False  # a library may give the root a handler too
     # Being stopped by a service manager cleans up as Ctrl-C does. A shell's background job starts with Ctrl-C ignored.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)

@@ -7,7 +7,8 @@ from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
 from umbel.client.host import Host, Request
-from umbel.client.settings import SiteSettings, pooled_host, read_site_file
+from umbel.client.settings import pooled_host
+from umbel.client.site import Site
 from umbel.common.catalog import import_from
 from umbel.common.config import Config
 from umbel.common.errors import UsageError
@@ -21,24 +22,21 @@ app = ClientApp()
 @app.train()
 @app.evaluate()
 def answer(message: Message, context: Context) -> Message:
+    instruction, body = unwrap(message, 2)
     if "site" in context.node_config:
-        settings, host = open_site(Path(str(context.node_config["site"])))
-        name = settings.name
+        reply = open_site(Path(str(context.node_config["site"]))).answer(instruction, body)
     elif "partition-id" in context.node_config:  # as in Flower's own simulation runtime
         name, host = f"site-{context.node_config['partition-id']}", _open_pooled(Path(str(context.run_config["out"])))
+        (reply,) = host.answer([Request(name, instruction, body)])
     else:
         raise UsageError("""Start this SuperNode with --node-config 'site="path/to/site.toml"'.""")
-    instruction, body = unwrap(message, 2)
-    (reply,) = host.answer([Request(name, instruction, body)])
     return Message(wrap([reply]), reply_to=message)
 
 
 @cache
-def open_site(path: Path) -> tuple[SiteSettings, Host]:
+def open_site(path: Path) -> Site:
     """Cached, so that a resident process keeps the model and the data loaded between messages."""
-    settings = read_site_file(path)
-    import_from(settings.import_path)
-    return settings, Host(settings)
+    return Site(path)
 
 
 @cache

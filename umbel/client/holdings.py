@@ -32,7 +32,10 @@ class Holdings:
         if plan.privacy.unit == "provider" and len(self.data) and (self._providers is None or self.data.lacks_provider):
             if self.data.lacks_provider:  # only the site's own log may say where
                 logger.warning("%s: it names no provider.", self.data.lacks_provider)
-            raise Refusal("provider-level privacy needs a provider for each record, and this site's data lacks them")
+            raise Refusal(
+                "provider-level privacy needs a provider for each record, and this site has none; "
+                "for images and text, its own file sets task.providers"
+            )
         self._shares: dict[str, Share] = {}
         self._dealt = None
         if pooled:

@@ -49,7 +49,7 @@ class Host:
         self.resident = False  # whether this process lives on between messages, at a real site
         self._failures = FailureLog()
         self._current: tuple[bytes, Pipeline] | None = None
-        self._plan: Plan | None = None  # of the request at hand
+        self.plan: Plan | None = None  # of the request at hand
 
     def answer(self, requests: Iterable[Request]) -> Iterator[bytes]:
         """One encoded `Reply` for each request, in order. Nothing that goes wrong escapes as an exception."""
@@ -66,8 +66,13 @@ class Host:
                 with pipeline.stacked([request.site for request in group], _read(group[0].instruction), group[0].body):
                     yield from map(self._answer_or_excuse, group)
 
+    def close(self) -> None:
+        if self._current:
+            self._current[1].close()
+        self._current = None
+
     def _answer_or_excuse(self, request: Request) -> bytes:
-        self._plan = None
+        self.plan = None
         try:
             return self._answer(request)
         except Exception as error:
@@ -101,21 +106,19 @@ class Host:
             if digest([raw]) != key:
                 raise NeedsPlan()
             try:
-                self._plan = parse(Plan, json.loads(raw))
+                self.plan = parse(Plan, json.loads(raw))
             except (ValueError, UsageError) as error:
                 raise Refusal(f"it can't read the plan, so its Umbel may differ from the server's: {error}") from None
-            admit(self._plan, self.settings)
-            kind = QuaflPipeline if self._plan.strategy == "quafl" else Pipeline
+            admit(self.plan, self.settings)
+            kind = QuaflPipeline if self.plan.strategy == "quafl" else Pipeline
             if kind is QuaflPipeline and not (self.resident or self._simulated):
                 raise Refusal(
                     "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
                     "start this site with `umbel site`, or set strategy.name=fedbuff"
                 )
-            if self._current:
-                self._current[1].close()
-            self._current = None  # frees the last run's model before the next is built
-            self._current = key, kind(self._plan, self.settings, simulated=self._simulated)
-        self._plan = self._current[1].plan
+            self.close()  # frees the last run's model before the next is built
+            self._current = key, kind(self.plan, self.settings, simulated=self._simulated)
+        self.plan = self._current[1].plan
         return self._current[1]
 
     def _plan_path(self, key: bytes) -> Path:
@@ -124,7 +127,7 @@ class Host:
     def _excuse(self, site: str, error: Exception) -> Reply:
         if isinstance(error, NeedsModel | NeedsPlan):
             return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
-        private = self._plan is None or self._plan.privacy.unit == "provider"
+        private = self.plan is None or self.plan.privacy.unit == "provider"
         if isinstance(error, Refusal):
             status, reason = Status.REFUSED, str(error)
         elif isinstance(error, LedgerError):

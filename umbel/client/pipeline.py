@@ -75,7 +75,8 @@ class Pipeline:
         has_data = bool(len(self.holdings.share(site).train)) or self._by_provider
         if self._by_provider:
             self._ledger(site)
-        greeting = Greeting(site, self.blueprint.fingerprint, self.blueprint.initial_digest, has_data)
+        blueprint = self.blueprint
+        greeting = Greeting(site, blueprint.fingerprint, blueprint.initial_digest, blueprint.code_digest, has_data)
         return Reply(payload=greeting.encode()).encode()
 
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:

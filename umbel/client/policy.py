@@ -32,6 +32,8 @@ def admit(plan: Plan, settings: HostSettings) -> None:
     if own := sorted(kind.own_keys() & set(plan.task.options)):
         raise Refusal(f"task.{own[0]} is set by the site's own file, never by the server")
     for key in sorted(settings.task.keys() - kind.own_keys()):
+        if key not in kind.model_fields:
+            raise Refusal(f"task.{key} is in the site's own file, and the task {plan.task.name!r} has no such key")
         if plan.task.options.get(key) != settings.task[key]:
             raise Refusal(f"task.{key}: the site's own file has another value than {plan.task.options.get(key)!r}")
     if loose := unfixed_keys(kind, plan.task.options, settings):

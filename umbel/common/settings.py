@@ -80,6 +80,8 @@ def _explain(schema: type[Settings], problem: ErrorDetails, section: str, beside
     if problem["type"] == "value_error":
         message = problem["msg"].removeprefix("Value error, ")
         return f"{key}: {message}." if key else f"{message}."
+    if problem["type"] == "tuple_type":
+        return f"{key} = {problem['input']!r}: it should be a list, in square brackets."
     if problem["type"] == "model_type":
         return f"{key} is a section. Set one of its keys, as in {key}.KEY=VALUE."
     return f"{key} = {problem['input']!r}: {problem['msg'].replace('Input', 'it', 1)}."

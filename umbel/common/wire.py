@@ -117,15 +117,16 @@ class Greeting:
     name: str
     fingerprint: bytes  # of its model's layout
     initial: bytes  # digest of the weights that it built from the seed
+    code: bytes  # digest of the module that its task is written in
     has_data: bool
 
     def encode(self) -> bytes:
-        return sized(self.name.encode()) + self.fingerprint + self.initial + bytes([self.has_data])
+        return sized(self.name.encode()) + self.fingerprint + self.initial + self.code + bytes([self.has_data])
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
         reader = Reader(raw)
-        greeting = cls(_read_name(reader), *reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s?"))
+        greeting = cls(_read_name(reader), *reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s?"))
         reader.finish()
         return greeting
 

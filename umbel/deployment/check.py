@@ -1,10 +1,15 @@
 """`umbel site --check`: the data, the policy and the connection, before any run depends on them."""
 
+import bisect
+import logging
+import math
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from umbel.client.audit import Audit
 from umbel.client.pipeline import Pipeline
 from umbel.client.policy import Refusal, admit, unfixed_keys
 from umbel.client.settings import SiteSettings, read_site_file
@@ -12,16 +17,20 @@ from umbel.common.catalog import import_from
 from umbel.common.config import Config, TaskConfig
 from umbel.common.devices import pick_device
 from umbel.common.errors import UsageError
+from umbel.common.files import is_held
 from umbel.common.overrides import is_path_key
-from umbel.common.privacy.accounting import filter_epsilon
+from umbel.common.privacy.accounting import Release, filter_epsilon
 from umbel.common.privacy.ledger import Ledger
+from umbel.common.privacy.mechanism import Mechanism
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import try_connection
-from umbel.deployment.resident import checked_connection
+from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source, load_experiment, make_plan
 from umbel.tasks import TASKS
 from umbel.tasks.base import Data
 from umbel.tasks.blueprint import load_split
+
+logger = logging.getLogger(__name__)
 
 
 def check_site(path: Path, *, experiment: Source = None, insecure: bool = False) -> Iterator[tuple[str, str]]:
@@ -33,10 +42,14 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         data = _load_alone(settings)
     else:
         paths = {key: value for key, value in settings.task.items() if is_path_key(key)}
-        data = _load_for(settings, load_experiment(experiment, task_keys=paths).config)
-        yield "experiment", "this site would take part"
+        config = load_experiment(experiment, task_keys=paths).config
+        data = _load_for(settings, config)
+        yield "experiment", _verdict(settings, config)
     if not data:
-        raise UsageError(f"task.path: there is no training data in {settings.task.get('path')}.")
+        raise UsageError(
+            f"task.path: there is no training data in {settings.task.get('path')}. "
+            "For images, name the folder that holds train/."
+        )
     for kind in (TASKS.find(TaskConfig(name=name), section="allow") for name in settings.allow.tasks):
         found = kind.recognise(Path(settings.task["path"])) if "path" in settings.task else {}
         if loose := unfixed_keys(kind, {**found, **settings.task}, settings):
@@ -51,14 +64,41 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     if settings.policy.unit == "provider" and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
-    policy, spent = settings.policy, Ledger(settings.ledger_path(settings.name)).spent()
-    total = f"epsilon {filter_epsilon(spent, delta=policy.delta):.3g}" + (
-        f" of {policy.epsilon:g}" if policy.epsilon else ""
-    )
-    yield "policy", f"unit {policy.unit}; the ledger holds {spent.total()} releases, {total}"
+    if providers == 1 < len(data):
+        logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
+    yield "policy", _spending(settings)
+    yield "sent", Audit(settings.state_path, settings.name).summary()
     connection = checked_connection(settings, insecure=insecure)
     key = read_node_key(connection.key_path) if connection.key_path else None
-    yield "connection", try_connection(connection.address, connection.ca_path, key)
+    if node_folder_of(settings).exists() and is_held(node_folder_of(settings)):
+        yield "connection", "not tried, since this site is running; the coordinator's `umbel status` shows it"
+    else:
+        yield "connection", try_connection(connection.address, connection.ca_path, key)
+
+
+def _spending(settings: SiteSettings) -> str:
+    policy, path = settings.policy, settings.ledger_path(settings.name)
+    spent, limit = Ledger(path).spent(), f" of {policy.epsilon:g}" if policy.epsilon else ""
+    held = f"the ledger holds {spent.total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
+    return f"unit {policy.unit}; {held}, epsilon {filter_epsilon(spent, delta=policy.delta):.3g}{limit}"
+
+
+def _verdict(settings: SiteSettings, config: Config) -> str:
+    """What the run would cost a site that is asked in every round."""
+    if config.privacy.unit != "provider":
+        return "this site would take part, and send its updates without noise"
+    policy, mechanism = settings.policy, Mechanism.of(config)
+    spent = Ledger(settings.ledger_path(settings.name)).spent()
+
+    def total(rounds: int) -> float:
+        more = Counter({Release(mechanism.noise_multiplier, mechanism.sample_rate): rounds})
+        return filter_epsilon(spent + more, delta=policy.delta)
+
+    affordable = bisect.bisect_right(range(1, config.rounds + 1), policy.epsilon or math.inf, key=total)
+    cost = f"{config.rounds} rounds would bring its total to epsilon {total(config.rounds):.3g}"
+    if affordable < config.rounds:
+        raise UsageError(f"policy.epsilon = {policy.epsilon:g} covers only {affordable} more round(s): {cost}.")
+    return f"this site would take part; {cost}"
 
 
 def _load_alone(settings: SiteSettings) -> Data | None:

@@ -96,9 +96,10 @@ def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePriv
                 ) from None
             if key is None:
                 return f"{address} answers, in plain text"
-            if "could not be activated" in details:
-                return f"{address} is verified and knows this key, which is signed in already"
-            raise UsageError(f"connection.key_path: the coordinator doesn't admit this key ({details}).") from None
+            raise UsageError(  # Flower gives one answer for all three
+                "connection.key_path: the coordinator doesn't admit this key. It is unknown or revoked, or a site "
+                "that used it is running elsewhere or crashed in the last minute."
+            ) from None
     return f"{address} is verified and admits this key"
 
 

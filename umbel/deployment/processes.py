@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -94,4 +95,5 @@ def bypass_proxies_for_loopback() -> None:
 def last_lines(log: Path, count: int = 6) -> str:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 4000))
-        return "\n".join(file.read().decode(errors="replace").strip().splitlines()[-count:])
+        text = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace"))  # Flower colours its logs
+    return "\n".join(text.strip().splitlines()[-count:])

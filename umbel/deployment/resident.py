@@ -33,6 +33,11 @@ def site_file(path: Path) -> Path:
     return (path / "site.toml" if path.is_dir() else path).resolve()
 
 
+def node_folder_of(settings: SiteSettings) -> Path:
+    """A running site holds its lock."""
+    return settings.state_path / "nodes" / safe_name(settings.name)
+
+
 def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
     """The connection with its port filled in, and with no keys if it is to be plain text."""
     if (connection := settings.connection) is None:
@@ -48,10 +53,10 @@ def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
 
 def run_site(path: Path, *, insecure: bool = False) -> None:
     """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
-    settings, host = open_site(path)
-    host.resident = True
+    site = open_site(path)
+    settings, site.resident = site.settings, True
     connection = checked_connection(settings, insecure=insecure)
-    node_folder = settings.state_path / "nodes" / safe_name(settings.name)
+    node_folder = node_folder_of(settings)
     log = node_folder / "supernode.log"
 
     def answer(message: Message, context: Context) -> Message:
@@ -75,8 +80,12 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
                     if not executor.work(answer):
                         time.sleep(_POLL_SECONDS)
             children.stop(node)
-            # After a crash the SuperLink refuses the key for about a minute, until the old node's heartbeat runs out.
-            logger.warning("The SuperNode ended, and starts again in %d s:\n%s", _RESTART_SECONDS, last_lines(log, 3))
+            logger.warning(
+                "The SuperNode ended, and starts again in %d s. After a crash the coordinator refuses its key for "
+                "about a minute. If this goes on for longer, the site may have been revoked. Its log ends:\n%s",
+                _RESTART_SECONDS,
+                last_lines(log, 3),
+            )
             time.sleep(_RESTART_SECONDS)
 
 

@@ -35,21 +35,28 @@ def submit_run(
             run.roll_back(run.checkpoint())
             run.set_status(**{f"{job}state": "submitted", f"{job}message": ""})
         follower.skip()
+        advice = "" if adapt else f"{run.resuming(coordinator.path)} goes on from the last finished round."
         run_config = {"out": str(run.path), "ledger": "" if own_ledger else str(coordinator.ledger_path)}
         run_config["adapt"] = "yes" if adapt else ""
         flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
         try:
-            _await_end(control, flower_run, run, follower, watch, job)
+            _await_end(control, flower_run, run, follower, watch, job, advice)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
-                logger.warning("Stopping the run. %s", _advice(run, job))
+                logger.warning("Stopping the run. %s", advice)
             with contextlib.suppress(RunError):
                 _stop_runs(control, run)
             raise
 
 
 def _await_end(
-    control: Control, flower_run: int, run: RunFolder, follower: "_Follower", watch: Callable[[], None], job: str
+    control: Control,
+    flower_run: int,
+    run: RunFolder,
+    follower: "_Follower",
+    watch: Callable[[], None],
+    job: str,
+    advice: str,
 ) -> None:
     for poll in range(1, 2**62):
         time.sleep(_POLL_SECONDS)
@@ -63,12 +70,7 @@ def _await_end(
             if status[f"{job}state"] in GOOD_ENDS:
                 return
             reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
-            raise RunError(f"{reason}\n{_advice(run, job)}".strip())
-
-
-def _advice(run: RunFolder, job: str) -> str:
-    command = "submit --resume" if run.status().get("sites") == "real" else "resume"
-    return "" if job else f"`umbel {command} {run.path}` goes on from the last finished round."
+            raise RunError(f"{reason}\n{advice}".strip())
 
 
 def _stop_runs(control: Control, run: RunFolder) -> None:

@@ -43,7 +43,7 @@ def adaptable(run: RunFolder) -> State:
             "Run it again with --set clients.holdout=0.2."
         )
     if (checkpoint := run.checkpoint()) is None:
-        raise UsageError(f"{run.path} has no model yet. Go on with `umbel resume {run.path}`.")
+        raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.")
     return checkpoint
 
 
@@ -84,7 +84,7 @@ def _ask(
             (small if event.kind == "skipped" else failed)[event.site] = {"note": event.detail}
 
     journal, count = Journal(notify), config.clients.count
-    roster = Roster(make_plan(config, run.status()["id"]), workshop.blueprint.fingerprint, journal)
+    roster = Roster(make_plan(config, run.status()["id"]), workshop.blueprint, journal)
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
     exchange = Exchange(journal, WallClock(), deadline=config.adapt.deadline)
     accepted, model = run.accepted(checkpoint), layout.digest(weights)

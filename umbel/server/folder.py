@@ -4,6 +4,7 @@ import json
 import math
 import os
 import secrets
+import shlex
 import shutil
 import time
 from collections.abc import Mapping, Sequence
@@ -60,7 +61,7 @@ class RunFolder:
         if (path / "config.toml").exists():
             if cls(path).failed_at_once():
                 return
-            raise UsageError(f"{path} holds another run. Go on with `umbel resume {path}`, or choose another --out.")
+            raise UsageError(f"{path} holds another run. Go on with {cls(path).resuming()}, or choose another --out.")
         if path.exists() and not (path.is_dir() and all(map(_is_litter, path.iterdir()))):
             raise UsageError(f"{path} is not an empty folder. Choose another --out.")
 
@@ -116,6 +117,12 @@ class RunFolder:
 
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS
+
+    def resuming(self, coordinator: object = "DIR") -> str:
+        """The command that goes on with the run."""
+        real = self.status().get("sites") == "real"
+        words = ["submit", "--coordinator", str(coordinator), "--resume"] if real else ["resume"]
+        return f"`umbel {shlex.join([*words, str(self.path)])}`"
 
     def failed_at_once(self) -> bool:
         """It finished no round and spent no privacy, so nothing is lost if another run takes its place."""

@@ -110,7 +110,7 @@ class Coordinator:
             raise RunError(message) from error
         except BaseException as error:
             state = "failed" if isinstance(error, Exception) else "interrupted"
-            message = str(error) if isinstance(error, UmbelError) else repr(error)
+            message = str(error) if isinstance(error, UmbelError) else repr(error) * (state == "failed")
             raise
         finally:
             self._conclude(state, message)

@@ -36,7 +36,12 @@ class Workshop:
                 )
             self._sets["val"] = data, kept
         if config.evaluate.central:
-            if not (test := self.blueprint.load("test")):
+            try:
+                test = self.blueprint.load("test")
+            except UsageError as error:
+                hint = " At a server with no data, set evaluate.central=false." * (self.blueprint.task.path is None)
+                raise UsageError(f"{error}{hint}") from None
+            if not test:
                 task = self.blueprint.task
                 remedy = " or ".join([*(f"task.{key}" for key in sorted(task.split_keys)), "evaluate.central=false"])
                 raise UsageError(f"The task found no test data in {task.path}. Add some, or set {remedy}.")

@@ -63,9 +63,9 @@ class BaseStrategy(Strategy):
         self._aggregator = AGGREGATORS.build(config.strategy, section="strategy")
         self._optimizer = ServerOptimizer(config.strategy)
         self._downlink = Downlink(blueprint, first)
-        self._roster = Roster(plan, blueprint.fingerprint, journal)
+        self._roster = Roster(plan, blueprint, journal)
         self._weights, self._gathered = first, False
-        self.accepted = Accepted()
+        self.accepted, self._unscored = Accepted(), set[tuple[str, str]]()
         self._quorum = config.strategy.quorum if config.strategy.quorum is not None else int(not config.speed.drops)
         self.budget = Budget(plan, ledger) if ledger else None
         self._open_exchange()
@@ -172,7 +172,7 @@ class BaseStrategy(Strategy):
                 yield call, reply
         for call in self._exchange.calls:
             if not call.answered:
-                self._set_aside(number, call.site, LATE)
+                self._do_without(number, call, LATE)
 
     def _is_good(self, number: int, call: Call, reply: Reply) -> bool:
         match reply.status:
@@ -186,12 +186,19 @@ class BaseStrategy(Strategy):
                 self.accepted.set(call.site, 0, NO_TOKEN)
                 self._set_aside(number, call.site, "it has lost its state, and will join again")
             case Status.FAILED | Status.MISSED:
-                self._set_aside(number, call.site, reply.reason)
+                self._do_without(number, call, reply.reason)
         return reply.status is Status.OK
 
     def _accept(self, calls: Iterable[Call]) -> None:
         for call in calls:
             self.accepted.set(call.site, call.instruction.round, call.instruction.token)
+
+    def _do_without(self, number: int, call: Call, reason: str) -> None:
+        if call.instruction.action is not Action.EVALUATE:
+            self._set_aside(number, call.site, reason)
+        elif (call.site, reason) not in self._unscored:  # a site's policy gives the same answer in every round
+            self._unscored.add((call.site, reason))
+            self._journal.notify(Event(number, "unscored", call.site, reason))
 
     def _set_aside(self, number: int, site: str, reason: str) -> None:
         self._roster.last_problem = f"{site}: {reason}"

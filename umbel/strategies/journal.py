@@ -23,7 +23,7 @@ class Participation(NamedTuple):
 
 class Event(NamedTuple):
     round: int
-    kind: Literal["joined", "skipped", "refused", "set aside", "waiting"]
+    kind: Literal["joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting"]
     site: str
     detail: str
 

@@ -12,15 +12,18 @@ from umbel.common.layout import digest
 from umbel.common.wire import Action, Greeting, Instruction, Status
 from umbel.strategies.exchange import Member, address, open_reply, push
 from umbel.strategies.journal import SERVER, Event, Journal
+from umbel.tasks.blueprint import Blueprint
 
 RETRY_SECONDS = 60.0
+_NAMED = 5  # of the sites that join at once
 
 
 class Roster:
     """Sends the plan to each node that appears, and admits those that answer with the same model."""
 
-    def __init__(self, plan: Plan, fingerprint: bytes, journal: Journal) -> None:
-        self._body, self._fingerprint, self._journal = plan.model_dump_json().encode(), fingerprint, journal
+    def __init__(self, plan: Plan, blueprint: Blueprint, journal: Journal) -> None:
+        self._body, self._journal = plan.model_dump_json().encode(), journal
+        self._fingerprint, self._code = blueprint.fingerprint, blueprint.code_digest
         self.plan_digest = digest([self._body])
         self._members: dict[str, Member] = {}
         self._greeted: set[int] = set()  # nodes that answered, or have yet to
@@ -84,17 +87,17 @@ class Roster:
             if message_id:
                 self._asked[message_id] = node, nodes[node].name
                 self._greeted.add(node)
-        joined = sum(
-            self._admit(grid, reply) for reply in (grid.pull_messages(list(self._asked)) if self._asked else [])
-        )
-        if joined:
+        replies = grid.pull_messages(list(self._asked)) if self._asked else []
+        if joined := [name for reply in replies if (name := self._admit(grid, reply))]:
+            who = ", ".join(sorted(joined)) if len(joined) <= _NAMED else f"{len(joined)} sites"
             sent = len(instruction.encode()) + len(self._body)
-            detail = f"{joined} site(s), each sent a plan of {sent} bytes; {len(self._members)} in all"
+            detail = f"{who}, with a plan of {sent} bytes; {len(self._members)} in all"
             self._journal.notify(Event(self._round, "joined", "", detail))
 
-    def _admit(self, grid: Grid, message: Message) -> bool:
+    def _admit(self, grid: Grid, message: Message) -> str:
+        """The site's name, if it is in the run now."""
         if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
-            return False
+            return ""
         node, registered = asked
         name, reply = registered or f"node {node}", open_reply(message)
         try:
@@ -118,10 +121,13 @@ class Roster:
                 self._retry_at[node] = time.monotonic() + RETRY_SECONDS
             if reply.status is Status.OK:  # otherwise the site knows already
                 push(grid, [address(node, Instruction(Action.NOTICE, self.plan_digest), str(error).encode())])
-            return False
+            return ""
         if not greeting.has_data:
             self.last_problem = f"{name} has no training data"
             self._journal.notify(Event(self._round, "skipped", name, "it has no training data"))
-            return False
+            return ""
         self._members[name] = Member(name, node, self._online[node], greeting.initial)
-        return True
+        if greeting.code != self._code:
+            detail = "its copy of the task's module is not the server's, but it takes part"
+            self._journal.notify(Event(self._round, "differs", name, detail))
+        return name

@@ -1,6 +1,9 @@
 """What the server and every site each build from the same settings: the task, the model and the codecs."""
 
+import inspect
 from collections.abc import Iterator, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +15,7 @@ from umbel.common.compatibility import check_model
 from umbel.common.config import SharedConfig
 from umbel.common.devices import to_device
 from umbel.common.errors import UsageError
-from umbel.common.layout import Layout, Weights
+from umbel.common.layout import Layout, Weights, digest
 from umbel.common.privacy.batchnorm import to_groupnorm
 from umbel.common.seeding import Part, seeded_globals, torch_generator
 from umbel.tasks import TASKS, lora
@@ -35,6 +38,15 @@ def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data |
             raise UsageError(f"{type(task).__name__}.load must return umbel.Data(examples), or None.")
         loaded[split] = data
     return loaded[split]
+
+
+@cache
+def _code_digest(kind: type[Task]) -> bytes:
+    """Of the task's module, whatever its line ends. Cached, as the module is: a later edit is not what runs."""
+    try:
+        return digest([b"\n".join(Path(inspect.getfile(kind)).read_bytes().splitlines())])
+    except (OSError, TypeError):  # a notebook's
+        return digest([])
 
 
 class Blueprint:
@@ -68,6 +80,7 @@ class Blueprint:
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
         check_model(config, self.layout, uplink=self.uplink, downlink=self.downlink)
         self.fingerprint = self.layout.fingerprint(model)
+        self.code_digest = _code_digest(type(self.task))
         self.initial = self.layout.read(model)
         self.initial_digest = self.layout.digest(self.initial)
 

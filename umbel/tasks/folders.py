@@ -9,6 +9,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from umbel.common.errors import UsageError
 
+LITTER = ("thumbs.db", "desktop.ini")  # Windows doesn't hide these with a dot
 PICTURE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
 
 

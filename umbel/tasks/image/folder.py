@@ -4,6 +4,7 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +15,16 @@ from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
 from umbel.tasks.base import Data, Split
-from umbel.tasks.folders import PICTURE_ENDINGS, files_below, name_of, open_picture, subfolder, subfolders, visible
+from umbel.tasks.folders import (
+    LITTER,
+    PICTURE_ENDINGS,
+    files_below,
+    name_of,
+    open_picture,
+    subfolder,
+    subfolders,
+    visible,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -96,7 +106,11 @@ def _images(folder: Path, site: str | None) -> Iterator[_Entry]:
     for label in subfolders(folder):
         for child in visible(label):
             provider = name_of(child) if child.is_dir() else None
-            yield from (_Entry(path, name_of(label), site, provider) for path in files_below(child, PICTURE_ENDINGS))
+            for path in files_below(child, ("",)):
+                if path.name.lower().endswith(PICTURE_ENDINGS):
+                    yield _Entry(path, name_of(label), site, provider)
+                elif path.name.lower() not in LITTER:
+                    _warn_once(f"The *{path.suffix} files in {folder} are left out: Umbel reads no such pictures.")
 
 
 def read(path: Path, shape: tuple[int, int, int]) -> torch.Tensor:
@@ -106,3 +120,6 @@ def read(path: Path, shape: tuple[int, int, int]) -> torch.Tensor:
             image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
         image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
         return torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1)
+
+
+_warn_once = cache(logger.warning)

@@ -58,11 +58,13 @@ class ImageTask(Task):
     def resolved(self) -> Self:
         if self.dataset != "folder":
             if given := [key for key in ("classes", "size", "channels") if getattr(self, key)]:
-                raise UsageError(f"task.{given[0]} applies only to task.dataset = 'folder'. Drop it.")
+                raise UsageError(f"task.{given[0]} applies only to your own images. Set task.dataset=folder.")
             needs_path = self.path is None and self.dataset != "digits"
             return self.model_copy(update={"path": Path("data", self.dataset).resolve()}) if needs_path else self
         if self.classes and self.size and self.channels:
             return self
+        if self.path is None:
+            raise UsageError("Set task.path, or at a server with no data task.classes, task.size and task.channels.")
         classes, size, channels = folder.survey(self._folder())
         found = {"classes": self.classes or classes, "size": self.size or size, "channels": self.channels or channels}
         return self.model_copy(update=found)

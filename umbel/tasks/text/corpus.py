@@ -11,11 +11,10 @@ from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import UsageError
-from umbel.tasks.folders import name_of, visible
+from umbel.tasks.folders import LITTER, name_of, visible
 from umbel.tasks.tables import read_csv, read_json_lines, read_lines
 
 UNKNOWN, END = "<unk>", "<end>"
-_LITTER = ("thumbs.db", "desktop.ini")
 
 
 def words_of(text: str) -> list[str]:
@@ -71,7 +70,7 @@ def _cell(fields: dict[str, object], key: str, where: str) -> str:
 def _by_author(folder: Path) -> Iterator[tuple[str, str]]:
     """A line is a text, plain or as a JSON string."""
     for path in visible(folder):
-        if path.is_dir() or path.name.lower() in _LITTER:
+        if path.is_dir() or path.name.lower() in LITTER:
             continue
         author = re.sub(r"(\.(txt|jsonl?))?(\.gz)?$", "", name_of(path), flags=re.IGNORECASE)
         if not (lines := [line.strip() for line in read_lines(path) if line.strip()]):

@@ -1,0 +1,63 @@
+"""A real site's own record of everything that it has sent. A line is on the disk before its message leaves."""
+
+import contextlib
+import datetime
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from umbel.common.config import Plan
+from umbel.common.files import append_synced
+from umbel.common.wire import Instruction, Reply, Status
+
+AUDIT_FORMAT = 1
+
+
+class Audit:
+    def __init__(self, state: Path, site: str) -> None:
+        self.path, self._site = state / "sent.jsonl", site
+
+    def record(self, instruction: Instruction | None, plan: Plan | None, raw: bytes) -> dict[str, Any]:
+        reply = Reply.decode(raw)
+        line = {
+            "format": AUDIT_FORMAT,
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "site": self._site,
+            "run": plan and plan.run,
+            "round": instruction and instruction.round,
+            "action": instruction and instruction.action.name.lower(),
+            "status": reply.status.name.lower(),
+            "bytes": len(raw),
+            "noised": plan is not None and plan.privacy.unit == "provider",
+            "examples": reply.examples,
+            "figures": list(reply.figures),
+            "reason": "" if reply.status is Status.OK else reply.reason,
+        }
+        append_synced(self.path, "\n" * self._is_torn() + json.dumps(line) + "\n")
+        return line
+
+    def summary(self) -> str:
+        updates = [line for line in self._lines() if (line["action"], line["status"]) == ("train", "ok")]
+        if not updates:
+            return "no update has left this site"
+        bare, runs = sum(not line["noised"] for line in updates), {line["run"] for line in updates}
+        return (
+            f"{len(updates)} update(s) in {len(runs)} run(s), {bare} of them without noise; "
+            f"{decimal(sum(line['bytes'] for line in updates))}, the last at {updates[-1]['time']}. See {self.path}"
+        )
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        for raw in self.path.read_bytes().splitlines() if self.path.exists() else []:
+            with contextlib.suppress(ValueError):  # cut short by a crash, so its message never left
+                if (line := json.loads(raw))["site"] == self._site:
+                    yield line
+
+    def _is_torn(self) -> bool:
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"\n"
+        return False
