@@ -20,6 +20,8 @@ from umbel.tasks.image import ImageTask
 class Generated(ImageTask):
     """A million random pictures of 8 by 8 pixels."""
 
+    fork_safe = True
+
     def load(self, split: str) -> umbel.Data:
         return umbel.Data(
             TensorDataset(torch.randint(17, (10**6, 1, 8, 8), dtype=torch.uint8), torch.randint(10, (10**6,)))

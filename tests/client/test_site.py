@@ -38,13 +38,16 @@ def test_a_tightened_policy_binds_the_run_that_is_under_way():
     running = Running()
     assert "loss" in running.train(1).figures
     running.edit(policy={"figures": ["examples"]})
+    assert running.train(1).figures == {}  # a repeat, from the store
     assert running.train(2).figures == {}
     running.edit(policy={"unit": "provider"})
     refusal = running.train(3)
     assert (refusal.status, refusal.reason.startswith("policy.unit")) == (Status.REFUSED, True)
 
 
-@pytest.mark.parametrize("mistake", [{"policy": {"unti": "provider"}}, {"state_path": "elsewhere"}, {"name": "south"}])
+@pytest.mark.parametrize(
+    "mistake", [{"policy": {"unti": "provider"}}, {"state_path": "elsewhere"}, {"name": "south"}, {"pooled": True}]
+)
 def test_no_update_leaves_while_the_file_needs_attention(mistake):
     running = Running()
     running.edit(**mistake)
@@ -66,7 +69,8 @@ def test_the_audit_log_has_every_message_and_counts_those_without_noise():
     with Path("state/sent.jsonl").open("a") as file:
         file.write('{"format": 1, "ti')  # a crash
     Running(PROVIDER_DP, run="1" * 16).train(1)
-    assert Audit(Path("state"), "north").summary().startswith("3 update(s) in 2 run(s), 2 of them without noise")
+    Running(PROVIDER_DP | {"privacy.seeded": True}, run="2" * 16).train(1)
+    assert Audit(Path("state"), "north").summary().startswith("4 update(s) in 3 run(s), 3 of them without noise")
     assert Audit(Path("state"), "south").summary() == "no update has left this site"
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import umbel
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs
-from umbel.common.overrides import parse_assignments
+from umbel.common.overrides import apply_overrides, parse_assignments
 from umbel.experiment import load_experiment
 
 
@@ -108,3 +108,12 @@ def test_a_broken_file_is_named_with_its_line(content, expected):
     Path("e.toml").write_bytes(content)
     with pytest.raises(umbel.UsageError, match=f"e.toml.*{expected}"):
         config("e.toml")
+
+
+def test_another_task_keeps_the_path_in_either_order():
+    table = {"task": {"name": "image", "dataset": "folder", "path": "data", "model": "cnn"}}
+    changes = [("task.name", "mine:Task"), ("task.dataset", "folder")]
+    for order in (changes, changes[::-1]):
+        assert apply_overrides(table, dict(order)) == {
+            "task": {"name": "mine:Task", "dataset": "folder", "path": "data"}
+        }

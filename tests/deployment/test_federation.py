@@ -51,22 +51,23 @@ def test_only_the_fleet_port_speaks_to_sites_and_control_stays_on_loopback(feder
 
 
 def test_a_running_site_passes_its_check_and_a_stale_copy_of_the_task_is_named(federation, tmp_path):
-    (stale := tmp_path / "code").mkdir()
-    (stale / "stale_task.py").write_text(source := "from tests.support.tasks import Blobs\nclass Mine(Blobs): pass\n")
-    (tmp_path / "stale_task.py").write_text(source + "# newer\n")
+    source = "from tests.support.tasks import Blobs\nclass Mine(Blobs): pass\n"
+    (tmp_path / "own_task.py").write_text(source + "# newer\n")
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
     try:
-        for name, code in (("site-0", tmp_path), ("site-1", stale)):  # while they run
-            federation.edit(name, {"import_path": str(code), "allow.tasks": ["stale_task:Mine"]})
-        changes = {"task.name": "stale_task:Mine", "import_path": str(tmp_path), "rounds": 1}
-        (tmp_path / "tests").symlink_to(ROOT / "tests")
-        federation.submit(changes, out := tmp_path / "run")
+        for name, ending in (("site-0", "# newer\r\n"), ("site-1", "")):  # while they run
+            (federation.folder(name) / "code/own_task.py").write_text(source + ending)
+            federation.edit(name, {"allow.tasks": ["own_task:Mine"]})
+        federation.submit(
+            {"task.name": "own_task:Mine", "import_path": str(tmp_path), "rounds": 1}, out := tmp_path / "run"
+        )
         federation.ends_with(0)
     finally:
         for name in ("site-0", "site-1"):
-            federation.edit(name, {"import_path": str(ROOT), "allow.tasks": [GATED["task.name"]]})
+            federation.edit(name, {"allow.tasks": [GATED["task.name"]]})
     assert list(events(out, "differs")) == ["site-1"]
     checked = cli("site", "--check", federation.folder("site-0"))
-    assert (checked.returncode, "1 update(s) in 1 run(s), 1 of them without noise" in checked.stderr) == (0, True)
+    assert (checked.returncode, "1 of them without noise" in checked.stderr) == (0, True)
     assert "sent an update without noise" in federation.log("site-0").read_text()
 
 

@@ -11,6 +11,7 @@ from tests.support.runs import PROVIDER_DP
 from tests.tasks.test_image import write_images
 from umbel.client.settings import read_site_file
 from umbel.common.overrides import apply_overrides
+from umbel.common.privacy.ledger import Ledger
 from umbel.common.settings import read_toml
 from umbel.deployment.check import check_site
 
@@ -88,6 +89,9 @@ def test_a_check_says_how_many_rounds_the_budget_covers():
     assert found["experiment"].endswith(f"total to epsilon {covered:.3g}")
     with pytest.raises(umbel.UsageError, match="covers only 3 more"):
         local_findings(experiment=apply_overrides(study, PROVIDER_DP | {"rounds": 9}))
+    capped = apply_overrides(study, PROVIDER_DP | {"rounds": 200, "privacy.epsilon": 5})
+    with Ledger(SITE / "state/ledger.jsonl").locked():  # as while the site trains
+        assert "would take part; 2 rounds" in local_findings(experiment=capped)["experiment"]
 
 
 def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():

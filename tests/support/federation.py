@@ -30,7 +30,10 @@ class Federation:
     def add(self, name):
         provision(self.root, sites=[name], pooled=True)
         (self.folder(name) / "data").mkdir(exist_ok=True)
-        self.edit(name, {"import_path": str(ROOT), "allow.tasks": [GATED["task.name"]], "device": "cpu"})
+        if not (code := self.folder(name) / "code").exists():
+            code.mkdir()
+            (code / "tests").symlink_to(ROOT / "tests")
+        self.edit(name, {"import_path": "code", "allow.tasks": [GATED["task.name"]], "device": "cpu"})
 
     def folder(self, name):
         return self.root / "sites" / name

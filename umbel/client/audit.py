@@ -32,7 +32,7 @@ class Audit:
             "action": instruction and instruction.action.name.lower(),
             "status": reply.status.name.lower(),
             "bytes": len(raw),
-            "noised": plan is not None and plan.privacy.unit == "provider",
+            "noised": plan is not None and plan.privacy.unit == "provider" and not plan.privacy.seeded,
             "examples": reply.examples,
             "figures": list(reply.figures),
             "reason": "" if reply.status is Status.OK else reply.reason,

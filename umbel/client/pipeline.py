@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from umbel.client.adaptation import Adaptation
 from umbel.client.adapted import Adapted
 from umbel.client.holdings import Holdings
-from umbel.client.policy import check_budget
+from umbel.client.policy import check_budget, trimmed
 from umbel.client.receiver import Receiver
 from umbel.client.settings import HostSettings
 from umbel.client.store import SiteState, SiteStore
@@ -154,7 +154,7 @@ class Pipeline:
     def _answer(self, site: str, instruction: Instruction, body: bytes, stored: SiteState | None) -> bytes:
         stored = stored or SiteState()
         if stored.reply:
-            return stored.reply
+            return trimmed(Reply.decode(stored.reply), self._policy).encode()
         if not (len(self.holdings.share(site).train) or self._by_provider):
             return Reply(Status.NO_DATA).encode()
         base = self._base(site, instruction)

@@ -2,15 +2,17 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from umbel.client.settings import HostSettings, Policy
+from umbel.client.settings import Figure, HostSettings, Policy
 from umbel.common.codecs import CODECS
 from umbel.common.compatibility import check_pipeline
 from umbel.common.config import Plan
 from umbel.common.errors import UmbelError, UsageError
 from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
 from umbel.common.privacy.ledger import Ledger
+from umbel.common.wire import STEPS, Reply
 from umbel.tasks import TASKS, Task
 
 _STRENGTH = {"none": 0, "client": 1, "provider": 2}
@@ -74,6 +76,13 @@ def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release:
             raise Refusal(
                 f"policy.epsilon: another round would bring the site's total to {total:.3g} of {policy.epsilon:g}"
             )
+
+
+def trimmed(reply: Reply, policy: Policy) -> Reply:
+    """A stored reply to an instruction to train, with only what the policy lets out by now."""
+    kinds: dict[str, Figure] = {STEPS: "examples", "cosine": "cosine"}
+    figures = {name: value for name, value in reply.figures.items() if policy.allows(kinds.get(name, "loss"))}
+    return replace(reply, figures=figures, examples=reply.examples if policy.allows("examples") else 1)
 
 
 def _check_privacy(plan: Plan, policy: Policy) -> None:

@@ -69,7 +69,8 @@ class QuaflPipeline(Pipeline):
             context = replace(context, distances=extents(own.vector - theirs.vector, blueprint.layout))
             code = for_attempt(blueprint.uplink, contact.attempt).encode(own.vector, context)
             payload = blueprint.layout.pack_buffers(own.buffers) + code
-        return Reply(examples=1, figures=standing.figures, payload=payload).encode()
+        figures = standing.figures if self._policy.allows("loss") else {STEPS: standing.figures[STEPS]}
+        return Reply(examples=1, figures=figures, payload=payload).encode()
 
     def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         work = partial(super().evaluate, site, instruction, body)
@@ -103,7 +104,7 @@ class QuaflPipeline(Pipeline):
             return replace(now, diverged=True)
         if trained:
             now.offered = Weights(last.mixed.vector.add(trained.delta, alpha=damping), trained.buffers)
-            now.figures = {**(trained.figures if self._policy.allows("loss") else {}), STEPS: trained.steps}
+            now.figures = {**trained.figures, STEPS: trained.steps}
             now.site_only, now.trainer = trained.site_only, trained.carried if self.plan.train.keep_optimizer else {}
         return now
 

@@ -15,7 +15,7 @@ from umbel.common.wire import Instruction, Reply, Status
 
 logger = logging.getLogger(__name__)
 
-_FIXED = ("name", "state_path", "connection")  # a running SuperNode is bound to these
+_FIXED = ("name", "connection", "state_path", "pooled", "import_path")  # they pick the SuperNode, ledger and code
 _SENT = {"join": "its greeting", "train": "an update", "evaluate": "scores", "adapt": "the outcome of adaptation"}
 
 
@@ -41,7 +41,8 @@ class Site:
         with contextlib.suppress(WireError):
             read = Instruction.decode(instruction)
         line = self._audit.record(read, plan, raw)
-        if line["status"] == "ok" and (what := _SENT.get(line["action"])):
+        withheld = line["action"] == "adapt" and not line["figures"]
+        if line["status"] == "ok" and not withheld and (what := _SENT.get(line["action"])):
             noise = (" with noise" if line["noised"] else " without noise") * (line["action"] == "train")
             logger.info("Run %s, round %s: sent %s%s (%s).", line["run"], line["round"], what, noise, decimal(len(raw)))
         return raw
@@ -51,7 +52,6 @@ class Site:
             return
         if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(self.settings, key)]:
             raise UsageError(f"{fixed[0]} has changed in {self._path}. Restart the site.")
-        import_from(settings.import_path)
         self._host.close()
         self.settings, self._host = settings, Host(settings)  # which holds the run's plan against the new terms
         logger.info("%s has changed, and is in force now.", self._path)

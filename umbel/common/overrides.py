@@ -54,10 +54,10 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of `table` with the dotted keys set. The order of the overrides makes no difference."""
-    result = copy.deepcopy(dict(table))
+    result, before = copy.deepcopy(dict(table)), dotted(table)
     for key, value in overrides.items():
         section, name = _locate(result, key)
-        if value is not None and value != section.get(name, _default(key)):
+        if value is not None and value != before.get(key, _default(key)):
             for outdated in _outdated(key, value, section):
                 section.pop(outdated, None)
         if key == "lora.rank" and value is None:
@@ -110,8 +110,10 @@ def _default(key: str) -> Any:
 def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
     """The keys of `section` that belonged to the value that `key` had before."""
     match key:
-        case "task.name" | "uplink.codec" | "downlink.codec":
+        case "task.name":
             return [name for name in section if name != "path"]
+        case "uplink.codec" | "downlink.codec":
+            return list(section)
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
             return ["path", "split", "classes", "size", "channels"]
         case "task.model":

@@ -19,7 +19,7 @@ from umbel.common.devices import pick_device
 from umbel.common.errors import UsageError
 from umbel.common.files import is_held
 from umbel.common.overrides import is_path_key
-from umbel.common.privacy.accounting import Release, filter_epsilon
+from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
 from umbel.common.privacy.ledger import Ledger
 from umbel.common.privacy.mechanism import Mechanism
 from umbel.deployment.certificates import read_node_key
@@ -85,18 +85,24 @@ def _spending(settings: SiteSettings) -> str:
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
     """What the run would cost a site that is asked in every round."""
-    if config.privacy.unit != "provider":
-        return "this site would take part, and send its updates without noise"
-    policy, mechanism = settings.policy, Mechanism.of(config)
+    if config.privacy.unit != "provider" or config.privacy.seeded:
+        return "this site would take part, and send its updates without secret noise"
+    policy, privacy, mechanism = settings.policy, config.privacy, Mechanism.of(config)
+    release = Release(mechanism.noise_multiplier, mechanism.sample_rate)
     spent = Ledger(settings.ledger_path(settings.name)).spent()
 
-    def total(rounds: int) -> float:
-        more = Counter({Release(mechanism.noise_multiplier, mechanism.sample_rate): rounds})
-        return filter_epsilon(spent + more, delta=policy.delta)
+    def in_run(rounds: int) -> float:
+        return epsilon({release: rounds}, delta=privacy.delta, accountant=privacy.accountant)
 
-    affordable = bisect.bisect_right(range(1, config.rounds + 1), policy.epsilon or math.inf, key=total)
-    cost = f"{config.rounds} rounds would bring its total to epsilon {total(config.rounds):.3g}"
-    if affordable < config.rounds:
+    def total(rounds: int) -> float:
+        return filter_epsilon(spent + Counter({release: rounds}), delta=policy.delta)
+
+    rounds = config.rounds
+    if privacy.epsilon:  # the run's own budget may stop it sooner
+        rounds = bisect.bisect_right(range(1, rounds + 1), privacy.epsilon, key=in_run)
+    affordable = bisect.bisect_right(range(1, rounds + 1), policy.epsilon or math.inf, key=total)
+    cost = f"{rounds} rounds would bring its total to epsilon {total(rounds):.3g}"
+    if affordable < rounds:
         raise UsageError(f"policy.epsilon = {policy.epsilon:g} covers only {affordable} more round(s): {cost}.")
     return f"this site would take part; {cost}"
 

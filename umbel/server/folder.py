@@ -127,7 +127,9 @@ class RunFolder:
     def failed_at_once(self) -> bool:
         """It finished no round and spent no privacy, so nothing is lost if another run takes its place."""
         kept = [self._checkpoint_path, self.model_path, *self.path.glob("checkpoint/**/ledger*.jsonl")]
-        return self.status().get("state") == "failed" and not any(path.exists() for path in kept)
+        if (status := self.status()).get("state") != "failed" or any(path.exists() for path in kept):
+            return False
+        return status.get("sites") != "real" or not self.config().privacy.on  # its ledgers are elsewhere
 
     def metrics(self, *, skip: int = 0) -> list[Record]:
         return _read_lines(self.path / "metrics.jsonl", skip)

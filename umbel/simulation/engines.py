@@ -40,7 +40,7 @@ def choose_engine(experiment: Experiment, blueprint: Blueprint) -> str:
         return "ray"
     if config.simulation.engine != "auto":
         return config.simulation.engine
-    if why_no_fork() or not blueprint.task.fork_safe:
+    if why_no_fork() or not vars(type(blueprint.task)).get("fork_safe"):  # a subclass must say so again
         return "local"
     examples = experiment.training_data().examples
     tensors = examples.tensors if isinstance(examples, TensorDataset) else ()

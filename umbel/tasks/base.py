@@ -166,7 +166,7 @@ class Task(Plugin):
         return {}
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterable[Path]:
-        """For `umbel predict`: apply the model to a file or a folder, write into `out`, and give the files written."""
+        """For `umbel predict`: apply the model to `source`, write into the empty folder `out`, and give the files."""
         raise UsageError(f"{type(self).__name__} has no predict method. Write one, or use `umbel export`.")
 
     def export(self, model: nn.Module, folder: Path) -> None:

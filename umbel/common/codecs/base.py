@@ -78,9 +78,9 @@ class Codec(Plugin):
 
 def encoded(codec: Codec, update: Tensor, context: CodecContext) -> bytes:
     """`encode`, for a codec that may be a user's."""
-    if not isinstance(message := codec.encode(update, context), bytes):
+    if not isinstance(message := codec.encode(update, context), bytes | bytearray | memoryview):
         raise UsageError(f"{type(codec).__name__}.encode must return bytes, not {type(message).__name__}.")
-    return message
+    return bytes(message)
 
 
 def cosine(first: Tensor, second: Tensor) -> float:

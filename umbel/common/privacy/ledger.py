@@ -42,8 +42,7 @@ class Ledger:
         self._seen: set[tuple[str, str, str]] = set()
         self._counts: dict[str, dict[str, Counter[Release]]] = {}
         self._length, self._hash = 0, hashlib.sha256()
-        with self.locked():
-            pass
+        self._refresh()  # reading needs no lock: the lines that a head counts never change
 
     @contextmanager
     def locked(self) -> Iterator[None]:
