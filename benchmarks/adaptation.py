@@ -10,6 +10,7 @@ import torch
 
 import umbel
 from benchmarks.trials import FASHION_MNIST, accuracies, home_of, print_table, trials
+from umbel.common.figures import chose_alone
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import METHODS
 from umbel.tasks import TASKS
@@ -38,11 +39,8 @@ def study(name: str, recipe: str, base: dict[str, Any], privacy: dict[str, Any])
         sites = [site for site in summary["sites"].values() if "scores" in site]
         shares = summary["better_alone_before"], summary["better_alone_after"]
         shares += (statistics.mean(map(clearly_worse_off, sites)),) if name == "images" else ()
-        means, own = (
-            [f"{summary['means'][each]:.3f}" for each in METHODS],
-            [site["chosen"] for site in sites].count("alone"),
-        )
-        rows.append([rule, *means, ", ".join(f"{share:.0%}" for share in shares), own])
+        means = [f"{summary['means'][each]:.3f}" for each in METHODS]
+        rows.append([rule, *means, ", ".join(f"{share:.0%}" for share in shares), chose_alone(summary)])
     print(f"{len(sites)} of {count['clients.count']} sites have scores")
     print_table(["Server", *METHODS, "Better alone", "Chose alone"], rows)
 

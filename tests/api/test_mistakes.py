@@ -78,10 +78,6 @@ class Misspelt(Blobs):
     headline = "acc"
 
 
-def named(kind):
-    return f"{__name__}:{kind.__name__}"
-
-
 @pytest.mark.parametrize(
     ("key", "kind", "message"),
     [

@@ -1,14 +1,13 @@
 import pytest
 import torch
 
-from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, untimed, weights
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, lines, simulate, untimed, weights
 from tests.support.sites import Line
 from tests.support.tasks import Stackable
 from umbel.client.stacking import Stack, stack_size
 from umbel.client.store import SiteStore
 
 STACKED = {"task.name": "tests.support.tasks:Stackable", "clients.count": 7, "clients.partition": "dirichlet"}
-SEEDED = {"privacy.seeded": True}
 # With these sizes the first layer keeps each site's change as factors, and the second keeps it whole.
 FEW_ROWS = {"task.width": 200, "task.each": 1, "train.batch_size": 2, "clients.alpha": 5}
 

@@ -18,6 +18,7 @@ from tests.support.runs import (
     LATTICE,
     PROVIDER_DP,
     QUAFL,
+    SEEDED,
     UMBEL,
     alive,
     blobs,
@@ -46,7 +47,6 @@ pytestmark = pytest.mark.skipif(bool(why_no_fork()), reason=why_no_fork())
 FORK = {"simulation.engine": "fork", "simulation.workers": 3}
 UNEQUAL = {"clients.count": 8, "clients.partition": "dirichlet"}
 TALKATIVE = {"task.name": "tests.support.tasks:Talkative"}
-SEEDED = {"privacy.seeded": True}
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[2]
 UMBEL = [sys.executable, "-m", "umbel"]
 CLIENT_DP = {"privacy.unit": "client", "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
 PROVIDER_DP = {**CLIENT_DP, "privacy.unit": "provider", "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
+SEEDED = {"privacy.seeded": True}
 UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed}
 UNEVEN = {
     "clients.count": 6,

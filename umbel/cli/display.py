@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.figures import SCORED_ON, on_virtual_clock, spread_text
+from umbel.common.figures import SCORED_ON, chose_alone, on_virtual_clock, spread_text
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
@@ -74,7 +74,7 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
     before, after = summary["better_alone_before"], summary["better_alone_after"]
     if before is not None and after is not None:
         out.print(f"Better off alone: {before:.0%} of the sites before adaptation, and {after:.0%} after.")
-    if alone := sum(site.get("chosen") == "alone" for site in summary["sites"].values()):
+    if alone := chose_alone(summary):
         out.print(f"{alone} site(s) chose the model that they trained alone, and so gained nothing from joining.")
     for note, count in notes.items():
         out.print(f"No scores from {count} site(s): {note}.")

@@ -19,7 +19,6 @@ from umbel.common.binary import Reader
 from umbel.common.config import AdaptConfig, Plan
 from umbel.common.devices import pick_device
 from umbel.common.layout import digest
-from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.ledger import Charge, Ledger
 from umbel.common.privacy.mechanism import Mechanism
 from umbel.common.privacy.randomness import privacy_key
@@ -141,8 +140,7 @@ class Pipeline:
         The key of the sample and the noise is stored first. So a repeat after a crash makes the same release, and is
         free, while a repeat whose state is gone gets a new key and a new charge.
         """
-        store, ledger, mechanism = self._store(site), self._ledger(site), Mechanism.of(self.plan)
-        release = Release(mechanism.noise_multiplier, mechanism.sample_rate)
+        store, ledger, release = self._store(site), self._ledger(site), Mechanism.of(self.plan).release
         stored = store.load(instruction.token)
         if not (stored and ledger.holds(self.plan.run, site, stored.release_id)):
             check_budget(self.plan, self._policy, ledger, site, release)

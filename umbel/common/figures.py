@@ -13,6 +13,11 @@ def on_virtual_clock(rounds: Sequence[Mapping[str, Any]]) -> bool:
     return bool(rounds) and not math.isclose(rounds[-1]["clock"], wall, abs_tol=0.5, rel_tol=0.01)
 
 
+def chose_alone(summary: Mapping[str, Any]) -> int:
+    """How many sites in adaptation.json kept the model that they trained alone."""
+    return sum(site.get("chosen") == "alone" for site in summary["sites"].values())
+
+
 def spread_text(mean: float | None, deviation: float | None) -> str:
     if mean is None:
         return ""

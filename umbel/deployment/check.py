@@ -19,7 +19,7 @@ from umbel.common.devices import pick_device
 from umbel.common.errors import UsageError
 from umbel.common.files import is_held
 from umbel.common.overrides import is_path_key
-from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
+from umbel.common.privacy.accounting import epsilon, filter_epsilon
 from umbel.common.privacy.ledger import Ledger
 from umbel.common.privacy.mechanism import Mechanism
 from umbel.deployment.certificates import read_node_key
@@ -70,7 +70,7 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     yield "sent", Audit(settings.state_path, settings.name).summary()
     connection = checked_connection(settings, insecure=insecure)
     key = read_node_key(connection.key_path) if connection.key_path else None
-    if node_folder_of(settings).exists() and is_held(node_folder_of(settings)):
+    if (node_folder := node_folder_of(settings)).exists() and is_held(node_folder):
         yield "connection", "not tried, since this site is running; the coordinator's `umbel status` shows it"
     else:
         yield "connection", try_connection(connection.address, connection.ca_path, key)
@@ -87,8 +87,7 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     """What the run would cost a site that is asked in every round."""
     if config.privacy.unit != "provider" or config.privacy.seeded:
         return "this site would take part, and send its updates without secret noise"
-    policy, privacy, mechanism = settings.policy, config.privacy, Mechanism.of(config)
-    release = Release(mechanism.noise_multiplier, mechanism.sample_rate)
+    policy, privacy, release = settings.policy, config.privacy, Mechanism.of(config).release
     spent = Ledger(settings.ledger_path(settings.name)).spent()
 
     def in_run(rounds: int) -> float:

@@ -6,6 +6,7 @@ import logging
 import socket
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 
 from pydantic import Field
@@ -60,7 +61,7 @@ class SuperLink:
     ) -> None:
         self._folder, self._processes, self._control = folder, processes, control
         self._log, self._insecure = log, insecure
-        self._complaints: set[str] = set()
+        self._complain = cache(logger.warning)  # once for each complaint
 
     def require_running(self) -> None:
         for process in self._processes:
@@ -111,11 +112,6 @@ class SuperLink:
                 logger.debug("Admitted %s.", name)
             elif nodes[key].status == "unregistered" or nodes[key].name != name:
                 self._complain(f"The key of {name} was revoked, or has another name. Give the site a new one.")
-
-    def _complain(self, complaint: str) -> None:
-        if complaint not in self._complaints:
-            self._complaints.add(complaint)
-            logger.warning("%s", complaint)
 
 
 @contextlib.contextmanager

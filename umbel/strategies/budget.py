@@ -29,7 +29,7 @@ class Budget:
     def __init__(self, plan: Plan, ledger: Ledger) -> None:
         self._plan, self._ledger = plan, ledger
         self.mechanism = Mechanism.of(plan)
-        self._release = Release(self.mechanism.noise_multiplier, self.mechanism.sample_rate)
+        self._release = self.mechanism.release
 
     @property
     def releases(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from umbel.common.config import SharedConfig
 from umbel.common.errors import UsageError
+from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.randomness import SecureGenerator
 
 _MARGIN = 1 - 2.0**-22  # so that rounding the scaled entries to float32 can't lift the norm above the bound
@@ -46,6 +47,10 @@ class Mechanism:
         if not (privacy.clip and privacy.noise_multiplier and 0 < rate <= 1 and divisor):
             raise UsageError("The privacy settings are incomplete: clip, noise_multiplier and a rate are needed.")
         return cls(clip=privacy.clip, noise_multiplier=privacy.noise_multiplier, sample_rate=rate, divisor=divisor)
+
+    @property
+    def release(self) -> Release:
+        return Release(self.noise_multiplier, self.sample_rate)
 
 
 class PrivateSum:

@@ -10,7 +10,7 @@ import tomli_w
 from rich.filesize import decimal
 
 from umbel.common.config import Config
-from umbel.common.figures import SCORED_ON, on_virtual_clock
+from umbel.common.figures import SCORED_ON, chose_alone, on_virtual_clock
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
@@ -98,7 +98,7 @@ def _adaptation(summary: Record) -> str:
         for when, share in (("before", before), ("after", after))
         if share is not None
     ]
-    shares.append(("sites chose their own model", str(sum(own.get("chosen") == "alone" for own in sites.values()))))
+    shares.append(("sites chose their own model", str(chose_alone(summary))))
     rows = [
         [
             site,
