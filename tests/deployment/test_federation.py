@@ -14,6 +14,7 @@ from umbel.common.privacy.ledger import Ledger
 from umbel.deployment.certificates import write_authority, write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.provisioning import template
+from umbel.server.folder import RunFolder
 
 pytestmark = pytest.mark.slow
 
@@ -221,6 +222,7 @@ def test_a_run_outlasts_a_cut_link_and_sigkill_of_a_site_the_serverapp_and_the_s
     federation.kill("serve", "flwr-serverapp")
     federation.release("site-1")
     federation.ends_with(1)
+    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "failed"
     federation.resume(out)
 
     assert in_mid_round()[: len(finished)] == finished
@@ -258,7 +260,24 @@ def test_a_stalled_site_costs_only_the_deadline_and_a_late_one_joins(federation,
     wait_for(lambda: any(line["clients"] == 2 for line in lines(out / "metrics.jsonl")[stalled["round"] :]))
     submit.send_signal(signal.SIGINT)
     federation.ends_with(130)
-    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "stopped"
+    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "interrupted"
+
+
+def test_a_site_answers_again_after_its_run_was_stopped_in_the_middle_of_a_download(federation, tmp_path):
+    changes = {"rounds": 1000, "task.width": 20_000, "strategy.quorum": 2, "strategy.join_timeout": 40}
+    submit = federation.submit(changes, out := tmp_path / "run")
+    wait_for(lambda: lines(out / "metrics.jsonl"))
+    federation.cable.jamming = True
+    wait_for(lambda: federation.cable.jammed)
+    submit.send_signal(signal.SIGINT)
+    federation.ends_with(130)
+    federation.cable.jamming = False
+    wait_for(lambda: not RunFolder(out).in_use())
+    assert RunFolder(out).status()["state"] == "interrupted"
+    rounds = len(lines(out / "metrics.jsonl")) + 2
+    federation.resume(out, "--set", f"rounds={rounds}")
+    federation.ends_with(0)
+    assert_equals_simulation(out, changes | {"rounds": rounds})
 
 
 def test_a_site_cannot_answer_as_another(federation, tmp_path):

@@ -12,6 +12,7 @@ from tests.support.runs import (
     PROVIDER_DP,
     ROOT,
     UMBEL,
+    blobs,
     lines,
     same_bits,
     simulate,
@@ -174,6 +175,24 @@ def test_a_full_disk_stops_the_run_with_its_checkpoint_whole():
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert same_bits(weights(umbel.resume("run").folder), weights(simulate(changes | {"rounds": 5}).folder))
+
+
+@pytest.mark.parametrize(("asked", "state"), [(True, "interrupted"), (False, "failed")])
+def test_an_error_that_follows_a_request_to_stop_is_no_failure(asked, state):
+    run = RunFolder(Path("run"))
+
+    def lose_the_link(record, rounds):
+        if asked:
+            run.note_interrupt()
+        raise RuntimeError("the link is gone")
+
+    with pytest.raises(RuntimeError):
+        umbel.simulate(blobs(), out="run", on_round=lose_the_link)
+    assert (run.status()["state"], "link is gone" in run.status()["message"]) == (state, not asked)
+    asked = False
+    with pytest.raises(RuntimeError):
+        umbel.resume("run", on_round=lose_the_link)
+    assert run.status()["state"] == "failed"
 
 
 def test_names_stay_text_in_the_report_and_the_traffic_file(monkeypatch):

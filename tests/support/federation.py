@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 import tomllib
 
 import psutil
@@ -66,8 +67,8 @@ class Federation:
         file = write_experiment(GATED | changes, out.with_suffix(".toml"))
         return self.start("submit", "submit", file, "--coordinator", self.coordinator, "--out", out)
 
-    def resume(self, out):
-        return self.start("submit", "submit", "--coordinator", self.coordinator, "--resume", out)
+    def resume(self, out, *more):
+        return self.start("submit", "submit", "--coordinator", self.coordinator, "--resume", out, *more)
 
     def ends_with(self, status):
         assert self.processes["submit"].wait(300) == status, self.log("submit").read_text()
@@ -99,11 +100,12 @@ class Federation:
 
 
 class Cable:
-    """A TCP relay on loopback that can be cut."""
+    """A TCP relay on loopback that can be cut, or made to jam on a large download."""
 
     def __init__(self, target):
         self._listener, self._target = socket.create_server(("127.0.0.1", 0)), target
         self.port, self._ends, self.connected = self._listener.getsockname()[1], [], True
+        self.jamming, self.jammed = False, False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -123,12 +125,15 @@ class Cable:
                 near.close()
                 continue
             self._ends += [near, far]
-            for ends in ((near, far), (far, near)):
+            for ends in ((near, far, False), (far, near, True)):
                 threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
-    def _relay(self, source, sink):
+    def _relay(self, source, sink, down):
         with contextlib.suppress(OSError):
             while chunk := source.recv(1 << 16):
+                while down and self.jamming and len(chunk) > 8000:
+                    self.jammed = True
+                    time.sleep(0.05)
                 sink.sendall(chunk)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

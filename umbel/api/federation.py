@@ -127,6 +127,7 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
         nodes, runs = control.nodes(), control.runs()
     admitted = {node.name for node in nodes if node.status != "unregistered"}
     words = {"registered": "never connected", "unregistered": "revoked"}
+    ends = {"completed": "finished", "stopped": "interrupted"}  # in run.json, a run that stopped has reached a limit
     return {
         "sites": [
             {
@@ -140,7 +141,7 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
         "runs": [
             {
                 "folder": run.out,
-                "state": (_end_of(Path(run.out)) or run.outcome) if run.finished else "running",
+                "state": (_end_of(Path(run.out)) or ends.get(run.outcome, run.outcome)) if run.finished else "running",
                 "round": _last_round(Path(run.out)),
                 "submitted": run.submitted_at[:19],
             }

@@ -38,12 +38,14 @@ def submit_run(
         advice = "" if adapt else f"{run.resuming(coordinator.path)} goes on from the last finished round."
         run_config = {"out": str(run.path), "ledger": "" if own_ledger else str(coordinator.ledger_path)}
         run_config["adapt"] = "yes" if adapt else ""
-        flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
         try:
+            flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
             _await_end(control, flower_run, run, follower, watch, job, advice)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 logger.warning("Stopping the run. %s", advice)
+                with contextlib.suppress(OSError):
+                    run.note_interrupt()
             with contextlib.suppress(RunError):
                 _stop_runs(control, run)
             raise
@@ -70,6 +72,9 @@ def _await_end(
             if status[f"{job}state"] in GOOD_ENDS:
                 return
             reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
+            if over and status[f"{job}state"] == "running":  # it died without a word
+                with run.locked():
+                    run.set_status(**{f"{job}state": "failed", f"{job}message": reason})
             raise RunError(f"{reason}\n{advice}".strip())
 
 

@@ -54,7 +54,7 @@ class RunFolder:
         self.model_path, self.best_path = path / "model.safetensors", path / "best.safetensors"
         self.sites_path, self.ledger_path = path / "checkpoint" / "sites", path / "checkpoint" / "ledger.jsonl"
         self._config_path, self._checkpoint_path = path / "config.toml", path / "checkpoint" / "server.safetensors"
-        self._status_path = path / "run.json"
+        self._status_path, self._interrupt_path = path / "run.json", path / ".interrupted"
 
     @classmethod
     def require_free(cls, path: Path) -> None:
@@ -114,6 +114,13 @@ class RunFolder:
         status = {"id": secrets.token_hex(8), **self.status(), **changes}
         write_atomic(self._status_path, json.dumps(status, indent=2).encode() + b"\n")
         return status
+
+    def note_interrupt(self) -> None:
+        """For the process that holds the folder, which may meet the stop of its Flower run as any kind of error."""
+        self._interrupt_path.touch()
+
+    def interrupt_noted(self) -> bool:
+        return self._interrupt_path.exists()
 
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS
@@ -184,6 +191,7 @@ class RunFolder:
 
     def roll_back(self, checkpoint: State | None) -> None:
         """Remove what a killed process wrote after its last commit."""
+        self._interrupt_path.unlink(missing_ok=True)
         sizes = {self.path / name: checkpoint["logs"][name] if checkpoint else 0 for name in _LOGS}
         for events in (self._log("events.jsonl", secret) for secret in (False, True)):
             if events.exists():  # they tell why a round failed, so only a torn last line goes

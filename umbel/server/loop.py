@@ -109,8 +109,10 @@ class Coordinator:
             state, message = "failed", f"{error}. The checkpoint of round {self._round} is whole."
             raise RunError(message) from error
         except BaseException as error:
-            state = "failed" if isinstance(error, Exception) else "interrupted"
-            message = str(error) if isinstance(error, UmbelError) else repr(error) * (state == "failed")
+            if isinstance(error, Exception) and not self._run.interrupt_noted():
+                state, message = "failed", str(error) if isinstance(error, UmbelError) else repr(error)
+            else:
+                state = "interrupted"
             raise
         finally:
             self._conclude(state, message)
