@@ -62,3 +62,8 @@ def test_keys_vary_together_and_a_report_takes_the_sweeps_folder():
 def test_virtual_time_is_never_mixed_with_wall_time():
     plain, timed = umbel.sweep(blobs(), grid={"speed.step_time": [None, 2.0]}, out="sweep")
     assert ("virtual_seconds" in plain, "seconds" in timed, timed["virtual_seconds"]) == (False, False, 3 * 5 * 2.0)
+
+
+def test_virtual_time_is_known_as_such_however_close_to_wall_time():
+    (row,) = umbel.sweep(blobs({"rounds": 1}), grid={"speed.step_time": [0.001]}, out="sweep")
+    assert row["virtual_seconds"] == pytest.approx(5 * 0.001)

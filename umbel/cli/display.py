@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.figures import SCORED_ON, chose_alone, on_virtual_clock, spread_text
+from umbel.common.figures import SCORED_ON, chose_alone, spread_text
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
@@ -48,6 +48,8 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 
 
 def show_result(result: "Result") -> None:
+    from umbel.server.folder import RunFolder
+
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
     seconds = sum(line["seconds"] for line in result.metrics)
     out.print(result.stopped or f"Finished {last['round']} rounds in {seconds:.1f} s.", style="bold")
@@ -55,7 +57,7 @@ def show_result(result: "Result") -> None:
     if best := result.best:
         end = "lowest" if best.get("lowest") else "highest"
         rows["best"] = f"round {best['round']}, with the {end} {best['figure']} ({_number(best['value'])})"
-    if on_virtual_clock(result.metrics):
+    if RunFolder(result.folder).on_virtual_clock():
         rows["virtual time"] = f"{last['clock']:,.1f} s"
     for name in ("bytes_up", "bytes_down"):
         if name in last:

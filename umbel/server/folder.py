@@ -125,6 +125,9 @@ class RunFolder:
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS
 
+    def on_virtual_clock(self) -> bool:
+        return self.status().get("sites") != "real" and self.config().timed
+
     def resuming(self, coordinator: object = "DIR") -> str:
         """The command that goes on with the run."""
         real = self.status().get("sites") == "real"

@@ -6,14 +6,13 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from umbel.common.figures import on_virtual_clock
-from umbel.server.folder import Record
+from umbel.server.folder import Record, RunFolder
 
 _POINTS = 500  # of one curve
 _AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
 
 
-def curves(groups: Mapping[str, Sequence[list[Record]]], quality: str) -> str:
+def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
     """`quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
     runs = [(colour, name, _with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
     wanted = [*((quality, across) for across in _AXES), ("train_loss", "round"), ("epsilon", "round")]
@@ -53,9 +52,9 @@ def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
     return _svg(figure)
 
 
-def _with_axes(run: list[Record]) -> list[Record]:
-    time = "virtual" if on_virtual_clock(run) else "wall"
-    run = [line | {time: line["clock"]} for line in run]
+def _with_axes(folder: RunFolder) -> list[Record]:
+    time = "virtual" if folder.on_virtual_clock() else "wall"
+    run = [line | {time: line["clock"]} for line in folder.metrics()]
     if not run or "bytes_up" not in run[0]:
         return run
     totals = itertools.accumulate(line["bytes_up"] + line["bytes_down"] for line in run)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from umbel.common.figures import SCORED_ON, on_virtual_clock, spread_text
+from umbel.common.figures import SCORED_ON, spread_text
 from umbel.common.overrides import dotted
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
@@ -69,9 +69,7 @@ def write_comparison(groups: Sequence[Group], path: Path) -> None:
         tag("p", "The last round's figures. Runs that differ only in their seed show a mean and a standard deviation."),
         table(["", "Runs", *(figure.replace("_", " ") for figure in figures)], results),
         tag("h2", "Progress"),
-        charts.curves(
-            {group.name: [run.metrics() for run in group.runs] for group in groups}, statistics.mode(qualities)
-        ),
+        charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
         tag("h2", "Settings that differ"),
         table(["Key", *(group.name for group in groups)], differing) if differing else tag("p", "None but the seed."),
         folded(
@@ -96,9 +94,11 @@ def _name(runs: Sequence[RunFolder]) -> str:
 def last_figures(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
     """Of the runs that have ended well."""
     found: dict[str, list[float]] = {}
-    for rounds in filter(None, (run.metrics() for run in runs if run.ended_well())):
+    for run in runs:
+        if not (run.ended_well() and (rounds := run.metrics())):
+            continue
         own = {name: value for name, value in rounds[-1].items() if name.startswith((*SCORED_ON, "epsilon"))}
-        own["virtual_seconds" if on_virtual_clock(rounds) else "seconds"] = rounds[-1]["clock"]
+        own["virtual_seconds" if run.on_virtual_clock() else "seconds"] = rounds[-1]["clock"]
         for way in ("up", "down") if "bytes_up" in rounds[0] else ():
             own[f"MB_{way}"] = sum(line[f"bytes_{way}"] for line in rounds) / 1e6
         for name, value in own.items():

@@ -10,7 +10,7 @@ import tomli_w
 from rich.filesize import decimal
 
 from umbel.common.config import Config
-from umbel.common.figures import SCORED_ON, chose_alone, on_virtual_clock
+from umbel.common.figures import SCORED_ON, chose_alone
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
@@ -25,8 +25,8 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
     problems = table(["Round", "What", "Site", "Why"], events)
     parts = [
         tag("p", f"The {config.task.name} task at {config.clients.count} sites. {state} {status.get('message', '')}"),
-        cards(_headlines(rounds, status)),
-        charts.curves({"": [rounds]}, quality_of(rounds, status)),
+        cards(_headlines(run, rounds, status)),
+        charts.curves({"": [run]}, quality_of(rounds, status)),
         tag("h2", "Privacy") if "guarantee" in status else "",
         *(tag("p", paragraph) for paragraph in status.get("guarantee", [])),
         _adaptation(run.adaptation()),
@@ -53,7 +53,7 @@ def shown_settings(config: Config) -> Record:
     return settings
 
 
-def _headlines(rounds: list[Record], status: Record) -> list[tuple[str, str]]:
+def _headlines(run: RunFolder, rounds: list[Record], status: Record) -> list[tuple[str, str]]:
     if not rounds:
         return []
     scores = next((line for line in reversed(rounds) if quality_of(rounds, status) in line), {})
@@ -67,7 +67,7 @@ def _headlines(rounds: list[Record], status: Record) -> list[tuple[str, str]]:
     return [
         *((name, f"{value:.4g}") for name, value in shown.items()),
         *sent,
-        ("virtual time" if on_virtual_clock(rounds) else "time", f"{rounds[-1]['clock']:,.1f} s"),
+        ("virtual time" if run.on_virtual_clock() else "time", f"{rounds[-1]['clock']:,.1f} s"),
     ]
 
 
