@@ -77,6 +77,18 @@ def test_only_the_allowed_figures_leave():
         assert (SECRET in failing.train().reason) == told
 
 
+@pytest.mark.parametrize(
+    ("allowed", "sent"),
+    [(["cosine", "examples"], {"cosine"}), (["loss"], {"loss", "lr", "cosine_loss", "steps_loss"})],
+)
+def test_a_part_of_the_loss_cannot_pass_for_another_figure(allowed, sent, monkeypatch):
+    loss = Blobs.loss
+    monkeypatch.setattr(Blobs, "loss", lambda *given: dict.fromkeys(["loss", "cosine", "steps"], loss(*given)["loss"]))
+    line = Line({"strategy.weighting": "uniform", "uplink.codec": "sign"}, policy={"figures": allowed})
+    line.join()
+    assert set(line.train().figures) == sent
+
+
 def test_under_provider_privacy_every_byte_but_the_noised_update_is_the_same_whatever_the_data(monkeypatch):
     """Sites with much, little, poisoned and no data are asked the same things, and their bytes are compared."""
     sent, load = [], Blobs.load

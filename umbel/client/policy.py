@@ -79,7 +79,7 @@ def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release:
 
 
 def trimmed(reply: Reply, policy: Policy) -> Reply:
-    """A stored reply to an instruction to train, with only what the policy lets out by now."""
+    """A reply to an instruction to train, fresh or stored, with only what the policy lets out by now."""
     kinds: dict[str, Figure] = {STEPS: "examples", "cosine": "cosine"}
     figures = {name: value for name, value in reply.figures.items() if policy.allows(kinds.get(name, "loss"))}
     return replace(reply, figures=figures, examples=reply.examples if policy.allows("examples") else 1)

@@ -20,6 +20,7 @@ from umbel.common.privacy.batchnorm import batchnorm_layers
 from umbel.common.privacy.mechanism import clip_factor
 from umbel.common.seeding import Part, seeded_globals, torch_generator
 from umbel.common.state import State
+from umbel.common.wire import OWN_FIGURES
 from umbel.tasks.blueprint import Blueprint
 from umbel.tasks.partition import Indices
 
@@ -123,7 +124,9 @@ class Trainer:
                     totals[name] = torch.add(totals.get(name, 0.0), value.detach().float(), alpha=len(indices))
                 if privacy.project and privacy.clip:
                     self._project(origin, privacy.clip)
-        figures = {name: float(total) / seen for name, total in totals.items()}
+        figures = {
+            f"{name}_loss" if name in OWN_FIGURES else name: float(total) / seen for name, total in totals.items()
+        }
         trained = layout.read(model)
         delta = trained.vector.sub_(origin)
         if not (math.isfinite(figures["loss"]) and all_finite(delta)):

@@ -10,6 +10,7 @@ from torch import Tensor
 from umbel.client.failures import FailureLog
 from umbel.client.faults import spoiled
 from umbel.client.holdings import Holdings
+from umbel.client.policy import trimmed
 from umbel.client.providers import private_delta
 from umbel.client.settings import Policy
 from umbel.client.stacking import stack_size, try_stack
@@ -70,8 +71,8 @@ class Updater:
             trained = (stacked and stacked()) or self.trainer.train(job)
             delta = clip(trained.delta, plan.privacy.clip) if plan.privacy.clip else trained.delta
             state.site_only, state.trainer = trained.site_only, trained.carried
-            figures = trained.figures if self._policy.allows("loss") else {}
-            if trained.steps != plan.train.steps_for(len(job.indices)) and self._policy.allows("examples"):
+            figures = dict(trained.figures)
+            if trained.steps != plan.train.steps_for(len(job.indices)):
                 figures[STEPS] = trained.steps
             buffers = blueprint.layout.pack_buffers(trained.buffers) if blueprint.sends_buffers else b""
         if site in self._holdings.faulty:
@@ -88,11 +89,11 @@ class Updater:
             except WireError as error:
                 raise UmbelError(f"uplink.codec = {plan.uplink.codec!r} can't read its own message: {error}") from None
             state.residual = target - decoded if context.feedback else None
-            if self._policy.allows("cosine") and not self._by_provider:
+            if not self._by_provider:
                 figures["cosine"] = cosine(target, decoded)
             if self._probe:
                 self._probe(target, decoded, examples if plan.weighting == "examples" else 1)
-        return Reply(examples=examples, figures=figures, payload=buffers + payload), state
+        return trimmed(Reply(examples=examples, figures=figures, payload=buffers + payload), self._policy), state
 
     def job(self, site: str, number: int, start: Weights, base: SiteState) -> Job:
         return Job(

@@ -21,6 +21,7 @@ NO_TOKEN = bytes(DIGEST_BYTES)
 MAX_FIGURES = 4096
 MAX_TEXT = 2000
 STEPS = "steps"  # the figure in which a site tells its local steps, where the server can't work them out
+OWN_FIGURES = (STEPS, "lr", "cosine")  # Umbel's own in a reply to training; every other is a part of the loss
 _MAGIC = b"U"
 _INSTRUCTION = f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s"
 _FLOAT32_MAX = 3.4e38

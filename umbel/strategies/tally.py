@@ -6,7 +6,7 @@ from flwr.app import MetricRecord
 from torch import Tensor
 
 from umbel.common.config import Plan
-from umbel.common.wire import STEPS, Reply
+from umbel.common.wire import OWN_FIGURES, STEPS, Reply
 from umbel.strategies.aggregators import Accumulator
 from umbel.strategies.journal import Participation
 from umbel.strategies.updates import FigureMeans
@@ -39,6 +39,6 @@ class Tally:
         if self._plan.strategy != "sync" and self.used:
             record["staleness"] = round(sum(used.staleness for used in self.used) / len(self), 3)
         for name, mean in self._figures.result().items():
-            record[name if name in ("lr", "cosine") else f"train_{name}"] = mean
+            record[name if name in OWN_FIGURES else f"train_{name}"] = mean
         record.update(getattr(self.vectors, "figures", {}))
         return record
