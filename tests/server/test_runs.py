@@ -16,6 +16,7 @@ from tests.support.runs import (
     lines,
     same_bits,
     simulate,
+    simulate_through,
     traffic,
     untimed,
     wait_for,
@@ -193,6 +194,20 @@ def test_an_error_that_follows_a_request_to_stop_is_no_failure(asked, state):
     with pytest.raises(RuntimeError):
         umbel.resume("run", on_round=lose_the_link)
     assert run.status()["state"] == "failed"
+
+
+def test_a_reply_lost_to_a_stop_blames_no_site_and_leaves_no_short_round():
+    def spoil(site, number, raw):
+        if (site, number) != ("site-1", 2):
+            return raw
+        RunFolder(*Path("runs").iterdir()).note_interrupt()
+        return b"lost"
+
+    with pytest.raises(umbel.UmbelError, match="interrupted"):
+        simulate_through(spoil)
+    run = RunFolder(*Path("runs").iterdir())
+    assert (run.status()["state"], [event.kind for event in run.events()]) == ("interrupted", ["joined"])
+    assert same_bits(weights(umbel.resume(run.path).folder), weights(simulate().folder))
 
 
 def test_names_stay_text_in_the_report_and_the_traffic_file(monkeypatch):

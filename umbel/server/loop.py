@@ -189,6 +189,8 @@ class Coordinator:
             write_atomic(self._run.path / "snapshots" / f"round-{self._round}.safetensors", content)
 
     def _notify(self, event: Event) -> None:
+        if self._run.interrupt_noted():  # Flower drops a stopped run's messages, which is no fault of the site
+            raise RunError("The run was interrupted.")
         self._run.log_event(event, secret=self._secret)
         log_event(event)
 
