@@ -1,6 +1,8 @@
 """Guards and faults, on one real federation. The tests run in order."""
 
+import contextlib
 import signal
+import sqlite3
 import time
 from pathlib import Path
 
@@ -182,6 +184,7 @@ def test_asynchronous_training_learns_without_waiting_for_a_site_ten_times_slowe
         path.unlink()
     metrics, used = lines(out / "metrics.jsonl"), participation(out)
     assert metrics[-1]["test_accuracy"] > 0.85
+    assert "virtual time" not in federation.log("submit").read_text()
     assert len(metrics) >= 5  # at 15 s a round, waiting for the slow site would allow three
     fast, slow = (sum(int(row["local_steps"]) for row in used if row["site"] == f"site-{n}") for n in range(2))
     assert 0 < slow < fast
@@ -273,11 +276,23 @@ def test_a_site_answers_again_after_its_run_was_stopped_in_the_middle_of_a_downl
     federation.ends_with(130)
     federation.cable.jamming = False
     wait_for(lambda: not RunFolder(out).in_use())
-    assert RunFolder(out).status()["state"] == "interrupted"
+    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "interrupted"
     rounds = len(lines(out / "metrics.jsonl")) + 2
     federation.resume(out, "--set", f"rounds={rounds}")
     federation.ends_with(0)
     assert_equals_simulation(out, changes | {"rounds": rounds})
+
+
+def test_a_run_outlasts_a_slow_write_to_the_superlinks_database(federation, tmp_path):
+    changes = {"rounds": 4, "strategy.quorum": 2}
+    federation.submit(changes, out := tmp_path / "run")
+    federation.hold("site-1")
+    with contextlib.closing(sqlite3.connect(federation.coordinator / "state/superlink.db", timeout=60)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        federation.release("site-1")
+        time.sleep(9)  # Flower alone gives up after 5 s
+    federation.ends_with(0)
+    assert_equals_simulation(out, changes)
 
 
 def test_a_site_cannot_answer_as_another(federation, tmp_path):

@@ -127,7 +127,6 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
         nodes, runs = control.nodes(), control.runs()
     admitted = {node.name for node in nodes if node.status != "unregistered"}
     words = {"registered": "never connected", "unregistered": "revoked"}
-    ends = {"completed": "finished", "stopped": "interrupted"}  # in run.json, a run that stopped has reached a limit
     return {
         "sites": [
             {
@@ -141,7 +140,7 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
         "runs": [
             {
                 "folder": run.out,
-                "state": (_end_of(Path(run.out)) or ends.get(run.outcome, run.outcome)) if run.finished else "running",
+                "state": (_end_of(Path(run.out)) or run.outcome) if run.finished else "running",
                 "round": _last_round(Path(run.out)),
                 "submitted": run.submitted_at[:19],
             }
@@ -151,12 +150,16 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
 
 
 def _end_of(folder: Path) -> str:
-    """As the run itself wrote it down. Flower calls a run stopped whose submitter saw it fail first."""
+    """As the run itself wrote it down. Flower also calls a run stopped that was cleared away after a crash."""
+    from umbel.common.files import INTERRUPT_NAME
+
     try:
         state = json.loads((folder / "run.json").read_bytes())["state"]
     except (OSError, KeyError, ValueError):
         return ""
-    return "" if state in ("submitted", "running") else state
+    if state in ("submitted", "running"):  # its ServerApp had no time to say
+        return "interrupted" if (folder / INTERRUPT_NAME).exists() else "failed"
+    return state
 
 
 def _last_round(folder: Path) -> int:

@@ -9,6 +9,8 @@ POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query
 
 
 class Clock(Protocol):
+    kind: str  # for the run's readers: wall or virtual
+
     def now(self) -> float:
         """Seconds since the run began, without the time for which it was stopped."""
 
@@ -22,6 +24,8 @@ class Clock(Protocol):
 
 
 class WallClock:
+    kind = "wall"
+
     def __init__(self) -> None:
         self._woke, self._zero = 0.0, time.monotonic()
 

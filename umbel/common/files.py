@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 from umbel.common.errors import UsageError
 
 LOCK_NAME = ".lock"
+INTERRUPT_NAME = ".interrupted"  # in a run folder, from a submitter's Ctrl-C until the run goes on
 TEMPORARY_SUFFIX = ".partial"
 _FORMULAS = ("=", "+", "-", "@", "\t", "\r")
 

@@ -15,6 +15,7 @@ from umbel.common.errors import RunError, UsageError
 from umbel.common.files import exclusive, write_atomic
 from umbel.common.overrides import anchor_paths
 from umbel.common.settings import Settings, parse, read_toml
+from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_public_key
 from umbel.deployment.flower_control import Control, Unreachable
 from umbel.deployment.processes import LOOPBACK, Children, Process, last_lines
@@ -120,7 +121,7 @@ def running_superlink(
 ) -> Iterator[SuperLink]:
     settings, log = folder.settings, log or folder.state / "superlink.log"
     host, port = split_address(settings.listen, key="listen")
-    command: list[object] = ["flower-superlink", "--fleet-api-address", f"{host}:{port}"]
+    command: list[object] = [*flower_programs.command("flower-superlink"), "--fleet-api-address", f"{host}:{port}"]
     command += ["--host", LOOPBACK, "--port", settings.control_port, "--disable-runtime-dependency-installation"]
     # Nodes that signed in without a key must not be known to a later, secure SuperLink.
     command += ["--database", folder.state / ("insecure.db" if insecure else "superlink.db")]

@@ -16,7 +16,7 @@ from umbel.client.settings import Connection, SiteSettings
 from umbel.common.errors import UsageError
 from umbel.common.files import exclusive, safe_name, write_atomic
 from umbel.common.privacy.ledger import Ledger
-from umbel.deployment import flower_supernode
+from umbel.deployment import flower_programs
 from umbel.deployment.certificates import PRIVATE, read_node_key
 from umbel.deployment.flower_node import Executor
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
@@ -67,7 +67,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         Ledger(settings.ledger_path(settings.name))  # a corrupt one stops the site here
         secret = secrets.token_bytes(32)  # so that no other user of this machine can take the SuperNode's messages
         write_atomic(Path(home, "secret"), secret, mode=PRIVATE)
-        command: list[object] = [*flower_supernode.command(), "--superlink", connection.address]
+        command: list[object] = [*flower_programs.command("flower-supernode"), "--superlink", connection.address]
         command += ["--isolation", "process", "--superexec-auth-secret-file", Path(home, "secret"), "--host", LOOPBACK]
         keys = ["--root-certificates", connection.ca_path, "--auth-supernode-private-key", connection.key_path]
         command += ["--insecure"] if insecure else keys

@@ -72,9 +72,6 @@ def _await_end(
             if status[f"{job}state"] in GOOD_ENDS:
                 return
             reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
-            if over and status[f"{job}state"] == "running":  # it died without a word
-                with run.locked():
-                    run.set_status(**{f"{job}state": "failed", f"{job}message": reason})
             raise RunError(f"{reason}\n{advice}".strip())
 
 

@@ -60,7 +60,8 @@ def adapt_sites(run: RunFolder, workshop: Workshop, grid: Grid) -> None:
                 f"{len(failed)} site(s) didn't adapt. {site}: {answer['note']}. Run it again to ask only those."
             )
     except BaseException as error:
-        run.set_status(adapt_state="failed", adapt_message=str(error) or repr(error))
+        state, message = run.ending(error)
+        run.set_status(adapt_state=state, adapt_message=message)
         raise
     run.set_status(adapt_state="finished")
 

@@ -15,8 +15,9 @@ from typing import Any, Self
 import tomli_w
 
 from umbel.common.config import CONFIG_FORMAT, Config
-from umbel.common.errors import UsageError
+from umbel.common.errors import UmbelError, UsageError
 from umbel.common.files import (
+    INTERRUPT_NAME,
     LOCK_NAME,
     TEMPORARY_SUFFIX,
     append_synced,
@@ -54,7 +55,7 @@ class RunFolder:
         self.model_path, self.best_path = path / "model.safetensors", path / "best.safetensors"
         self.sites_path, self.ledger_path = path / "checkpoint" / "sites", path / "checkpoint" / "ledger.jsonl"
         self._config_path, self._checkpoint_path = path / "config.toml", path / "checkpoint" / "server.safetensors"
-        self._status_path, self._interrupt_path = path / "run.json", path / ".interrupted"
+        self._status_path, self._interrupt_path = path / "run.json", path / INTERRUPT_NAME
 
     @classmethod
     def require_free(cls, path: Path) -> None:
@@ -122,11 +123,17 @@ class RunFolder:
     def interrupt_noted(self) -> bool:
         return self._interrupt_path.exists()
 
+    def ending(self, error: BaseException) -> tuple[str, str]:
+        """The state and the message of a job that this error has ended."""
+        if not isinstance(error, Exception) or self.interrupt_noted():
+            return "interrupted", ""
+        return "failed", str(error) if isinstance(error, UmbelError) else repr(error)
+
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS
 
     def on_virtual_clock(self) -> bool:
-        return self.status().get("sites") != "real" and self.config().timed
+        return self.status().get("clock") == "virtual"
 
     def resuming(self, coordinator: object = "DIR") -> str:
         """The command that goes on with the run."""

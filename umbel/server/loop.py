@@ -13,7 +13,7 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from umbel.common.clock import Clock
-from umbel.common.errors import RunError, UmbelError, UsageError
+from umbel.common.errors import RunError, UsageError
 from umbel.common.figures import SCORED_ON
 from umbel.common.files import safe_name, write_atomic
 from umbel.common.layout import Weights
@@ -87,7 +87,7 @@ class Coordinator:
         probe: Callable[[], dict[str, float]] = dict,
     ) -> None:
         """`probe` gives figures of the last round that only a simulation can know."""
-        self._run.set_status(state="running", message="")
+        self._run.set_status(state="running", message="", clock=self._clock.kind)
         state, message, trackers = "finished", "", Trackers(self._run, self._config)
         try:
             if self._round < self._config.rounds:
@@ -109,10 +109,7 @@ class Coordinator:
             state, message = "failed", f"{error}. The checkpoint of round {self._round} is whole."
             raise RunError(message) from error
         except BaseException as error:
-            if isinstance(error, Exception) and not self._run.interrupt_noted():
-                state, message = "failed", str(error) if isinstance(error, UmbelError) else repr(error)
-            else:
-                state = "interrupted"
+            state, message = self._run.ending(error)
             raise
         finally:
             self._conclude(state, message)

@@ -32,7 +32,7 @@ class TimedGrid(SimulatedGrid):
     def __init__(self, inner: SimulatedGrid, config: Config, sites: Mapping[str, int]) -> None:
         super().__init__(sites)
         self._inner, self._config, self._speeds = inner, config, Speeds(config, sites)
-        self.probe, self.clock = inner.probe, self
+        self.probe, self.clock, self.kind = inner.probe, self, "virtual"
         self._flights: dict[str, Flight] = {}  # by message id
         self._training: dict[str, str] = {}  # for each site, the id of its latest instruction to train
         self._now = 0.0

@@ -1,4 +1,4 @@
-"""Runs `flower-supernode` with two changes. They use names outside Flower's public API, tested on flwr 1.39.
+"""Runs the SuperNode or the SuperLink with changes that use names outside Flower's public API, tested on flwr 1.39.
 
 This file runs as a bare script and imports nothing of Umbel.
 """
@@ -10,13 +10,13 @@ from functools import partial
 from importlib.metadata import entry_points
 from typing import Any
 
-_PROGRAM = "flower-supernode"
 _LEAST = 0.07  # of Flower's own pause
 _BACK_OFF = 0.1  # of the time for which nothing has happened
+_LOCK_SECONDS = 120
 
 
-def command() -> list[str]:
-    return [sys.executable, "-P", __file__, _PROGRAM]
+def command(program: str) -> list[str]:
+    return [sys.executable, "-P", __file__, program]
 
 
 class Pace:
@@ -74,13 +74,25 @@ def pull_whole(pull: Callable[..., int | None], *, state: Any, object_store: Any
     return None
 
 
-def main() -> None:
+def change_supernode() -> None:
     from flwr.supernode import start_client_internal
 
     names = vars(start_client_internal)
     names.update(time=Pace(), _pull_and_store_message=partial(pull_whole, names["_pull_and_store_message"]))
+
+
+def change_superlink() -> None:
+    """Flower fails any request that has waited 5 s for its database, which a large model keeps busy for longer."""
+    from flwr.supercore import sql_mixin
+
+    names = vars(sql_mixin)
+    names["SQLITE_PRAGMAS"] = tuple((dict(names["SQLITE_PRAGMAS"]) | {"busy_timeout": _LOCK_SECONDS * 1000}).items())
+
+
+def main() -> None:
     del sys.argv[0]
-    sys.exit(entry_points(group="console_scripts")[_PROGRAM].load()())
+    {"flower-supernode": change_supernode, "flower-superlink": change_superlink}[sys.argv[0]]()
+    sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
 
 
 if __name__ == "__main__":
