@@ -17,6 +17,7 @@ from umbel.common.binary import sized
 from umbel.common.config import AdaptConfig
 from umbel.common.layout import Weights
 from umbel.common.wire import Action, Status
+from umbel.server.folder import RunFolder
 
 METHODS = ["alone", "global", "fine-tune", "freeze-base", "ewc", "distil", "chosen"]
 QUICK = {"clients.holdout": 0.4, "rounds": 1, "adapt.epochs": 2, "adapt.alone_epochs": 3, "adapt.fisher_examples": 10}
@@ -144,6 +145,7 @@ def test_an_interrupted_adaptation_asks_only_the_sites_that_are_left(monkeypatch
     monkeypatch.setattr(Pipeline, "adapt", adapt)
     with pytest.raises(KeyboardInterrupt):
         umbel.adapt(folder)
+    assert RunFolder(folder).status()["adapt_state"] == "interrupted"
     resumed = umbel.adapt(folder)
     assert asked == ["site-0", "site-1", "site-1", "site-2"]
     assert resumed == umbel.adapt(simulate(QUICK).folder)
