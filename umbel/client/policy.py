@@ -16,6 +16,7 @@ from umbel.common.wire import STEPS, Reply
 from umbel.tasks import TASKS, Task
 
 _STRENGTH = {"none": 0, "client": 1, "provider": 2}
+_KINDS: dict[str, Figure] = {STEPS: "examples", "cosine": "cosine"}  # every other figure counts as the loss
 
 
 class Refusal(UmbelError):
@@ -80,8 +81,7 @@ def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release:
 
 def trimmed(reply: Reply, policy: Policy) -> Reply:
     """A reply to an instruction to train, fresh or stored, with only what the policy lets out by now."""
-    kinds: dict[str, Figure] = {STEPS: "examples", "cosine": "cosine"}
-    figures = {name: value for name, value in reply.figures.items() if policy.allows(kinds.get(name, "loss"))}
+    figures = {name: value for name, value in reply.figures.items() if policy.allows(_KINDS.get(name, "loss"))}
     return replace(reply, figures=figures, examples=reply.examples if policy.allows("examples") else 1)
 
 

@@ -89,7 +89,7 @@ class Updater:
             except WireError as error:
                 raise UmbelError(f"uplink.codec = {plan.uplink.codec!r} can't read its own message: {error}") from None
             state.residual = target - decoded if context.feedback else None
-            if not self._by_provider:
+            if self._policy.allows("cosine") and not self._by_provider:  # it copies both vectors, so only if wanted
                 figures["cosine"] = cosine(target, decoded)
             if self._probe:
                 self._probe(target, decoded, examples if plan.weighting == "examples" else 1)

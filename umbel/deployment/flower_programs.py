@@ -66,7 +66,7 @@ def pull_whole(pull: Callable[..., int | None], *, state: Any, object_store: Any
     """
     arrival = Arrival(state)
     run = pull(state=arrival, object_store=object_store, **others)
-    if run is not None and (not arrival.task or state.create_task(**arrival.task) is not None):
+    if run is not None and state.create_task(**arrival.task) is not None:
         return run
     if arrival.message_id:
         state.delete_messages(message_ids=[arrival.message_id])
