@@ -24,7 +24,7 @@ def seconds_for_a_round(changes: dict[str, object]) -> float:
         own = Path(folder, "coordinator-only", "metrics.jsonl")
         samples = [json.loads(line) for line in own.read_text().splitlines()] if own.exists() else result.metrics
     expected = int(str(changes.get("clients.per_round") or changes["clients.count"]))
-    return expected * sum(line["seconds"] for line in result.metrics[1:]) / sum(line["clients"] for line in samples[1:])
+    return expected * sum(line["seconds"] for line in samples[1:]) / sum(line["clients"] for line in samples[1:])
 
 
 def main() -> None:

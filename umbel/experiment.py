@@ -17,7 +17,7 @@ from umbel.common.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.settings import parse, read_toml
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS
-from umbel.tasks.base import Data
+from umbel.tasks.base import Data, keys_from_data
 from umbel.tasks.blueprint import Loaded, load_split
 from umbel.tasks.partition import natural_sites, partition
 
@@ -91,7 +91,9 @@ def resolve(experiment: Experiment) -> Experiment:
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
     check_pipeline(config, strategy=config.strategy.name, continuous_inputs=task.continuous_inputs, **codecs)
     table = config.table()
-    table["task"] |= task.resolved().table()
+    resolved = task.resolved()
+    table["task"] |= resolved.table()
+    from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= aggregator.table()
     uniform = config.privacy.on or config.strategy.name == "quafl"
     table["strategy"].setdefault("weighting", "uniform" if uniform else "examples")
@@ -106,8 +108,10 @@ def resolve(experiment: Experiment) -> Experiment:
             )
         data = Experiment("", config.model_copy(update={"task": type(config.task)(**table["task"])}), experiment.loaded)
         table["clients"]["count"] = count = len(natural_sites(data.training_data()))
+        from_data.append("clients.count")
         if config.clients.per_round:
             table["clients"]["per_round"] = min(config.clients.per_round, count)
+    table["from_data"] = sorted(set(from_data)) if config.privacy.on else []
     config = parse(Config, table)
     check_aggregation(config, aggregator)
     return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)

@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.support.pages import tiny_models, write_published
+from tests.support.recipes import tiny
 from tests.support.runs import ROOT
-from tests.support.volumes import tiny_sam, write_decathlon
 from umbel.common.recipes import recipe_path
 from umbel.common.settings import read_toml
 
@@ -37,25 +36,10 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
 
 
-def tiny(task, folder):
-    match task["name"]:
-        case "image":
-            return {"task.dataset": "digits", "clients.count": 5, "clients.per_round": 2}
-        case "text":
-            (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n},{'to be or not ' * 9}\n" for n in range(3)))
-            return {"task.path": "texts.csv"}
-        case "segmentation":
-            for site in "abc":
-                write_decathlon(folder / "data" / site)
-            return {"task.path": "data", "task.pretrained_path": tiny_sam(folder / "sam"), "task.size": 32}
-        case "docvqa":
-            return tiny_models(folder) | {"task.path": str(write_published(folder / "data")), "task.answer_tokens": 3}
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("name", umbel.recipes())
 def test_every_recipe_runs(name, tmp_path):
-    changes = tiny(read_toml(recipe_path(name))["task"], tmp_path) | {"rounds": 2, "train.steps": 1}
+    changes = tiny(read_toml(recipe_path(name))["task"]["name"], tmp_path) | {"rounds": 2, "train.steps": 1}
     result = umbel.simulate(name, overrides=changes)
     assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))

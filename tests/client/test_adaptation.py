@@ -26,7 +26,7 @@ QUICK = {"clients.holdout": 0.4, "rounds": 1, "adapt.epochs": 2, "adapt.alone_ep
 def study(changes=None, **settings):
     """A pipeline for two sites, a function that adapts at one, and a global model that is not the first."""
     line = Line(QUICK | (changes or {}))
-    pipeline = Pipeline(line.plan, line.settings.model_copy(update={"pooled": True}))
+    pipeline = line.session(pooled=True)
     blueprint, config = pipeline.blueprint, AdaptConfig(epochs=2, alone_epochs=2, **settings)
     start = Weights(blueprint.initial.vector + 0.1, blueprint.initial.buffers)
 
@@ -88,7 +88,7 @@ def test_the_choice_ignores_the_test_split():
     line = Line(QUICK)
     outcomes = []
     for shift in (0, 1):
-        pipeline = Pipeline(line.plan, line.settings)
+        pipeline = line.session()
         labels, test = pipeline.holdings.data.examples.tensors[1], pipeline.holdings.share("hospital").test
         labels[test] = (labels[test] + shift) % 3
         adaptation = Adaptation(

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_, parameters_to_vector
+from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_parameters
 
 from tests.support.runs import CLIENT_DP, flat, simulate, weights
 from tests.support.sites import Line
@@ -13,7 +13,7 @@ from umbel.common.config import TrainConfig
 from umbel.common.wire import Status
 
 
-def plain_loop(line, make_optimizer, *, steps, mu=0.0, clip_norm=None):
+def plain_loop(line, make_optimizer, *, steps, mu=0.0, clip_norm=None, radius=None):
     model, task = line.blueprint.model, line.blueprint.task
     batch, start = task.load("train").examples.tensors, line.blueprint.initial.vector
     optimizer = make_optimizer(model.parameters())
@@ -24,6 +24,9 @@ def plain_loop(line, make_optimizer, *, steps, mu=0.0, clip_norm=None):
         if clip_norm:
             clip_grad_norm_(model.parameters(), clip_norm)
         optimizer.step()
+        moved = parameters_to_vector(model.parameters()).detach() - start
+        if radius and moved.norm() > radius:
+            vector_to_parameters(start + moved * radius / moved.norm(), model.parameters())
     return parameters_to_vector(model.parameters()).detach() - start
 
 
@@ -77,16 +80,13 @@ def test_mixed_precision_is_close_to_full_and_not_the_same(precision):
     assert 0 < (full - mixed).abs().max() < 0.05
 
 
-def test_projection_keeps_every_step_in_the_ball():
-    def delta(project):
-        line = Line(
-            {**CLIENT_DP, "privacy.clip": 0.1, "privacy.project": project, "train.epochs": 3}, state=str(project)
-        )
-        line.join()
-        return line.decode(line.train())
-
-    assert float(delta(True).norm()) == pytest.approx(0.1, rel=1e-4)
-    assert not torch.allclose(delta(True), delta(False), atol=1e-3)
+def test_projection_returns_to_the_ball_after_every_step():
+    changes = {"privacy.clip": 0.3, "privacy.project": True, "train.batch_size": 999, "train.steps": 12}
+    line = Line(CLIENT_DP | changes)
+    line.join()
+    expected = plain_loop(line, lambda parameters: torch.optim.SGD(parameters, 0.1), steps=12, radius=0.3)
+    assert float(expected.norm()) == pytest.approx(0.3)
+    torch.testing.assert_close(line.decode(line.train()), expected, atol=2e-6, rtol=0)
 
 
 def test_batchnorm_survives_a_last_batch_of_one():

@@ -78,9 +78,9 @@ def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
 
 
 def test_a_check_says_how_many_rounds_the_budget_covers():
-    write_images(SITE / "data")
+    write_images(SITE / "data", inner="patient")
     classes = sorted(path.name for path in (SITE / "data/train").iterdir())
-    terms = {"providers": 4, "classes": classes, "size": [8, 8], "channels": 1}
+    terms = {"providers": "folders", "classes": classes, "size": [8, 8], "channels": 1}
     covered = umbel.privacy(sample_rate=0.5, rounds=3, delta=1e-5, noise_multiplier=1.0)["policy_epsilon"]
     own = apply_overrides(read_toml(SITE / "site.toml"), {f"task.{key}": value for key, value in terms.items()})
     (SITE / "site.toml").write_text(tomli_w.dumps(own | {"policy": {"unit": "provider", "epsilon": covered + 0.01}}))

@@ -13,7 +13,7 @@ def test_tensorboard_gets_the_public_figures_across_a_resume():
     folder = simulate(CLIENT_DP | {"tracking.tensorboard": True}).folder
     metrics = umbel.resume(folder, overrides={"rounds": 5}).metrics
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
-    assert set(events.Tags()["scalars"]) == set(metrics[0]) - {"round"}
+    assert set(events.Tags()["scalars"]) == set(metrics[0]) - {"round", "seconds", "clock"}
     assert {each.step: each.value for each in events.Scalars("epsilon")} == pytest.approx(
         {m["round"]: m["epsilon"] for m in metrics}
     )

@@ -137,7 +137,7 @@ def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
         blueprint.initial,
         clock=WallClock(),
         journal=Journal(),
-        ledger=None,
+        budget=None,
     )
     with open_grid(experiment, blueprint, experiment.simulated_sites(), tmp_path / "sites") as grid:
         result = Strategy.start(strategy, grid, strategy.pack(blueprint.initial), num_rounds=3)

@@ -6,8 +6,11 @@ from pathlib import Path
 import torch
 
 from umbel.client.host import Host, Request
+from umbel.client.pipeline import Pipeline
 from umbel.client.settings import Policy, pooled_host
+from umbel.client.timing import Stopwatch
 from umbel.common.layout import digest
+from umbel.common.privacy.ledger import Ledger
 from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
 from umbel.strategies.downlink import Downlink
@@ -32,6 +35,10 @@ class Line:
 
     def restart(self):
         self.host = Host(self.settings)
+
+    def session(self, **settings):
+        own = self.settings.model_copy(update=settings)
+        return Pipeline(self.plan, own, open_ledger=lambda site: Ledger(own.ledger_path(site)), loading=Stopwatch())
 
     def instruction(self, number=1, accepted=NO_TOKEN, action=Action.TRAIN):
         return Instruction(

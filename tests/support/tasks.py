@@ -13,7 +13,6 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import umbel
-from umbel.common.codecs import SyntheticShape
 
 WIDTH, CLASSES = 12, 3
 SECRET = "patient Jane Roe"
@@ -79,7 +78,7 @@ class Blobs(umbel.Task):
         return {"loss": cross_entropy(logits, batch[1]), "accuracy": (logits.argmax(1) == batch[1]).float().mean()}
 
     def synthetic_shape(self):
-        return SyntheticShape((WIDTH,), CLASSES)
+        return umbel.SyntheticShape((WIDTH,), CLASSES)
 
     def _records(self, group):
         generator = torch.Generator().manual_seed(group)

@@ -112,7 +112,7 @@ def _require_free_or_same(path: Path, table: Mapping[str, Any]) -> None:
         RunFolder.require_free(path)
         return
     before, now = dotted(RunFolder(path).config().table()), dotted(table)
-    if changed := [key for key in sorted({*before, *now}) if before.get(key) != now.get(key)]:
+    if changed := [key for key in sorted({*before, *now} - {"from_data"}) if before.get(key) != now.get(key)]:
         raise UsageError(f"{path} was run with another {changed[0]}. Choose another --out.")
 
 

@@ -68,16 +68,27 @@ def serve(coordinator: PathLike, *, insecure: bool = False) -> None:
         link.serve_forever()
 
 
-def site(folder: PathLike, *, check: bool = False, experiment: "Source" = None, insecure: bool = False) -> None:
-    """Run a site until interrupted. With `check`, log how its data, policy and connection stand, and return."""
-    from umbel.deployment.check import check_site
-    from umbel.deployment.resident import run_site, site_file
+def site(
+    folder: PathLike, *, check: bool = False, experiment: "Source" = None, insecure: bool = False, adapt: bool = False
+) -> None:
+    """Run a site until interrupted.
 
+    With `check`, log how its data, policy and connection stand, and return. With `adapt`, do the adaptation that a
+    site with provider-level privacy has put off, and return.
+    """
+    from umbel.deployment.check import check_site
+    from umbel.deployment.resident import adapt_site, run_site, site_file
+
+    if check and adapt:
+        raise UsageError("Give --check or --adapt, not both.")
     if check:
         for subject, finding in check_site(site_file(Path(folder)), experiment=experiment, insecure=insecure):
             logger.info("%-11s %s", subject, finding)
     elif experiment is not None:
         raise UsageError("--experiment is for --check. A running site gets its experiments from the coordinator.")
+    elif adapt:
+        if not adapt_site(site_file(Path(folder))):
+            logger.info("Nothing was adapted. The coordinator asks for that with `umbel adapt`.")
     else:
         run_site(site_file(Path(folder)), insecure=insecure)
 

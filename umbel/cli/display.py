@@ -51,13 +51,14 @@ def show_result(result: "Result") -> None:
     from umbel.server.folder import RunFolder
 
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
-    seconds = sum(line["seconds"] for line in result.metrics)
-    out.print(result.stopped or f"Finished {last['round']} rounds in {seconds:.1f} s.", style="bold")
+    timed = last["clock"] is not None  # client-level privacy withholds the times
+    took = f" in {sum(line['seconds'] for line in result.metrics):.1f} s" if timed else ""
+    out.print(result.stopped or f"Finished {last['round']} rounds{took}.", style="bold")
     rows = {name: _number(value) for name, value in last.items() if name.startswith(_SCORES)}
     if best := result.best:
         end = "lowest" if best.get("lowest") else "highest"
         rows["best"] = f"round {best['round']}, with the {end} {best['figure']} ({_number(best['value'])})"
-    if RunFolder(result.folder).on_virtual_clock():
+    if timed and RunFolder(result.folder).on_virtual_clock():
         rows["virtual time"] = f"{last['clock']:,.1f} s"
     for name in ("bytes_up", "bytes_down"):
         if name in last:

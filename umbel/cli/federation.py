@@ -57,10 +57,11 @@ def site(
     check: Annotated[bool, typer.Option("--check", help="Check the data, the policy and the connection.")] = False,
     experiment: Annotated[str | None, typer.Option(metavar="RECIPE|FILE", help="With --check: try this one.")] = None,
     insecure: Insecure = False,
+    adapt: Annotated[bool, typer.Option("--adapt", help="Do the adaptation that the policy has put off.")] = False,
 ) -> None:
     """Run a site."""
-    with contextlib.nullcontext() if check else contextlib.suppress(KeyboardInterrupt):
-        umbel.site(folder, check=check, experiment=experiment, insecure=insecure)
+    with contextlib.nullcontext() if check or adapt else contextlib.suppress(KeyboardInterrupt):
+        umbel.site(folder, check=check, experiment=experiment, insecure=insecure, adapt=adapt)
 
 
 @app.command()

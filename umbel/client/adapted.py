@@ -1,15 +1,19 @@
 """The adapted model and its scores, which stay at the site."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from umbel.client.settings import HostSettings
+from umbel.common.binary import Reader, sized
 from umbel.common.config import CONFIG_FORMAT, Plan
 from umbel.common.files import safe_name, write_atomic
+from umbel.common.wire import Instruction
+
+REQUEST_NAME = "request"
 
 
 class Adapted:
@@ -18,6 +22,17 @@ class Adapted:
     def __init__(self, state: Path, run: str, site: str) -> None:
         self.folder = state / "adapted" / run / safe_name(site)
         self._scores_path = self.folder / "scores.json"
+
+    def put_off(self, instruction: Instruction, body: bytes) -> None:
+        """Keep a request until the site's operator runs it. It takes the place of an earlier one."""
+        write_atomic(self.folder / REQUEST_NAME, sized(instruction.encode()) + body)
+
+    @staticmethod
+    def waiting(state: Path, site: str) -> Iterator[tuple[Path, Instruction, bytes]]:
+        """Yield each request that was put off, with its file."""
+        for path in sorted(state.glob(f"adapted/*/{safe_name(site)}/{REQUEST_NAME}")):
+            reader = Reader(path.read_bytes())
+            yield path, Instruction.decode(reader.sized()), bytes(reader.take(len(reader)))
 
     def result(self, key: bytes) -> dict[str, Any] | None:
         """What was found for this request before, if it was finished."""

@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,19 @@ from rich.filesize import decimal
 
 from umbel.common.config import Plan
 from umbel.common.files import append_synced
+from umbel.common.privacy.ledger import Void
 from umbel.common.wire import Instruction, Reply, Status
 
 AUDIT_FORMAT = 1
 
 
 class Audit:
-    def __init__(self, state: Path, site: str) -> None:
+    def __init__(self, state: Path, site: str | None) -> None:
+        """With no `site`, the lines of every name that has used this state folder are read."""
         self.path, self._site = state / "sent.jsonl", site
 
-    def record(self, instruction: Instruction | None, plan: Plan | None, raw: bytes) -> dict[str, Any]:
+    def record(self, instruction: Instruction | None, plan: Plan | None, raw: bytes, *, voids: str) -> dict[str, Any]:
+        """Append a line for the reply `raw`. `voids` is the reason, if any, for which it voids the ledger's total."""
         reply = Reply.decode(raw)
         line = {
             "format": AUDIT_FORMAT,
@@ -33,12 +37,24 @@ class Audit:
             "status": reply.status.name.lower(),
             "bytes": len(raw),
             "noised": plan is not None and plan.privacy.unit == "provider" and not plan.privacy.seeded,
+            "voids": voids,
             "examples": reply.examples,
             "figures": list(reply.figures),
             "reason": "" if reply.status is Status.OK else reply.reason,
         }
         append_synced(self.path, "\n" * self._is_torn() + json.dumps(line) + "\n")
         return line
+
+    def history(self) -> tuple[Counter[str], dict[str, str]]:
+        """Return the least number of noised releases in each run, and for each reason the run that voided the total."""
+        releases = set[tuple[str, int]]()
+        voids: dict[str, str] = {}
+        for line in self._lines():
+            if (line["action"], line["status"]) == ("train", "ok") and line["noised"]:
+                releases.add((line["run"], line["round"]))  # a stored reply may have left twice
+            if reason := line.get("voids", _inferred_void(line)):
+                voids.setdefault(reason, line["run"])
+        return Counter(run for run, _ in releases), voids
 
     def summary(self) -> str:
         updates = [line for line in self._lines() if (line["action"], line["status"]) == ("train", "ok")]
@@ -53,7 +69,7 @@ class Audit:
     def _lines(self) -> Iterator[dict[str, Any]]:
         for raw in self.path.read_bytes().splitlines() if self.path.exists() else []:
             with contextlib.suppress(ValueError):  # cut short by a crash, so its message never left
-                if (line := json.loads(raw))["site"] == self._site:
+                if self._site in (None, (line := json.loads(raw))["site"]):
                     yield line
 
     def _is_torn(self) -> bool:
@@ -61,3 +77,11 @@ class Audit:
             file.seek(-1, os.SEEK_END)
             return file.read() != b"\n"
         return False
+
+
+def _inferred_void(line: dict[str, Any]) -> str:
+    """Return what a line shows that was written before lines said whether they void the total."""
+    if line["action"] == "train":
+        return Void.BARE if line["status"] == "ok" and not line["noised"] else ""
+    held_out = [name for name in line["figures"] if line["action"] == "adapt" or name.startswith("val_")]
+    return Void.SCORES if held_out else ""

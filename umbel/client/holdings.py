@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from umbel.client.faults import faulty_sites
-from umbel.client.policy import Refusal
+from umbel.client.refusal import Refusal
 from umbel.common.config import Plan
+from umbel.common.seeding import Part
 from umbel.tasks.base import Data
 from umbel.tasks.blueprint import Blueprint
 from umbel.tasks.partition import Indices, group, hold_out, partition
@@ -25,8 +26,11 @@ class Share:
 
 
 class Holdings:
-    def __init__(self, blueprint: Blueprint, plan: Plan, *, pooled: bool) -> None:
+    def __init__(self, blueprint: Blueprint, plan: Plan, *, pooled: bool, secret: str = "") -> None:
+        """With a `secret`, the server can't tell which providers a seed would hold out."""
         self._blueprint, self._plan = blueprint, plan
+        self._secret = [secret] if secret else []
+        self._grouped: dict[str, dict[str, Indices]] = {}
         self.data = blueprint.load("train") or Data([])
         self._providers = None if self.data.providers is None else np.asarray(self.data.providers)
         if plan.privacy.unit == "provider" and len(self.data) and (self._providers is None or self.data.lacks_provider):
@@ -48,9 +52,8 @@ class Holdings:
                 raise Refusal(f"the pooled data has no share for a site named {site!r}")
             indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
             plan, private = self._plan, self._plan.privacy.unit == "provider"
-            parts = hold_out(
-                indices, self._providers, plan.clients.holdout, plan.seed, site, "holdout", private=private
-            )
+            key: tuple[Part, ...] = (*self._secret, plan.seed, site, "holdout")
+            parts = hold_out(indices, self._providers, plan.clients.holdout, *key, private=private)
             self._shares[site] = Share(*parts)
         return self._shares[site]
 
@@ -58,9 +61,12 @@ class Holdings:
         """The training examples of each of the site's providers."""
         if self._providers is None:
             return {}
-        train = self.share(site).train
-        names, codes = np.unique(self._providers[train], return_inverse=True)
-        return {str(name): train[rows] for name, rows in zip(names, group(codes, len(names)), strict=True)}
+        if site not in self._grouped:
+            train = self.share(site).train
+            names, codes = np.unique(self._providers[train], return_inverse=True)
+            pairs = zip(names, group(codes, len(names)), strict=True)
+            self._grouped[site] = {str(name): train[rows] for name, rows in pairs}
+        return self._grouped[site]
 
     def test(self, site: str) -> tuple[Data, Indices]:
         """The site's held-out test examples, or with no holdout its own test split."""

@@ -5,23 +5,27 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
+from umbel.client.adapted import Adapted
 from umbel.client.failures import FailureLog
 from umbel.client.pipeline import Pipeline, Simulated
-from umbel.client.policy import Refusal, admit
+from umbel.client.policy import admit
 from umbel.client.quafl import QuaflPipeline
 from umbel.client.receiver import NeedsModel
+from umbel.client.refusal import Refusal, require_known
 from umbel.client.settings import HostSettings
+from umbel.client.strict import require_listed_action
+from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
 from umbel.client.training import Diverged
 from umbel.common.config import Plan
 from umbel.common.errors import UmbelError, UsageError, WireError
 from umbel.common.files import write_atomic
 from umbel.common.layout import digest
-from umbel.common.privacy.ledger import LedgerError
+from umbel.common.privacy.ledger import Ledger, LedgerError, Void
 from umbel.common.settings import MAX_TOML_BYTES, parse
 from umbel.common.wire import Action, Instruction, Reply, Status, printable
 
@@ -44,8 +48,15 @@ class NeedsPlan(UmbelError):
 class Host:
     """Keeps the current run's pipeline resident, and decides what the server may learn of a failure."""
 
-    def __init__(self, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
+    def __init__(
+        self,
+        settings: HostSettings,
+        *,
+        simulated: Simulated | None = None,
+        open_ledger: Callable[[str], Ledger] | None = None,
+    ) -> None:
         self.settings, self._simulated = settings, simulated
+        self._open_ledger = open_ledger or cache(lambda site: Ledger(settings.ledger_path(site)))
         self.resident = False  # whether this process lives on between messages, at a real site
         self._failures = FailureLog()
         self._current: tuple[bytes, Pipeline] | None = None
@@ -57,7 +68,7 @@ class Host:
             alike, pipeline = list(run), None
             if training and len(alike) > 1:
                 with contextlib.suppress(Exception):  # each site then meets that error by itself
-                    pipeline = self._pipeline(training[0], None)
+                    pipeline = self._pipeline(alike[0].site, training[0])
             if pipeline is None or pipeline.updater.stack_size == 1:
                 yield from map(self._answer_or_excuse, alike)
                 continue
@@ -65,6 +76,26 @@ class Host:
             for group in (alike[start : start + size] for start in range(0, len(alike), size)):
                 with pipeline.stacked([request.site for request in group], _read(group[0].instruction), group[0].body):
                     yield from map(self._answer_or_excuse, group)
+
+    def voided_by(self, instruction: Instruction | None, raw: bytes) -> str:
+        """Return the reason, if there is one, for which the answer that was just made voids the ledger's total."""
+        return (
+            self._current[1].voided_by(instruction.action, Reply.decode(raw)) if instruction and self._current else ""
+        )
+
+    def adapt_waiting(self, site: str) -> list[Path]:
+        """Run the requests to adapt that were put off, and return the folders with their results."""
+        folders = []
+        for path, instruction, body in Adapted.waiting(self.settings.state_path, site):
+            try:
+                pipeline = self._build(self._admitted(instruction.plan), Stopwatch())
+            except (NeedsPlan, Refusal) as error:
+                logger.warning("%s is skipped: %s.", path, str(error) or "the run's plan is lost")
+                continue
+            if pipeline.adapt_privately(site, instruction, body):
+                folders.append(path.parent)
+            path.unlink()
+        return folders
 
     def close(self) -> None:
         if self._current:
@@ -80,6 +111,8 @@ class Host:
 
     def _answer(self, request: Request) -> bytes:
         instruction = _read(request.instruction)
+        if self.settings.policy.strict:
+            require_listed_action(instruction.action)
         if instruction.action is Action.NOTICE:
             logger.warning(
                 "The coordinator turned %s away: %s", request.site, printable(request.body.decode(errors="replace"))
@@ -88,38 +121,54 @@ class Host:
         if instruction.action is Action.JOIN:
             if len(request.body) > MAX_TOML_BYTES or digest([request.body]) != instruction.plan:
                 raise WireError("the plan doesn't match its digest")
-            reply = self._pipeline(instruction.plan, request.body).join(request.site)
+            reply = self._pipeline(request.site, instruction.plan, request.body).join(request.site, instruction)
             if not self._plan_path(instruction.plan).exists():
                 write_atomic(self._plan_path(instruction.plan), request.body)
             return reply
-        pipeline = self._pipeline(instruction.plan, None)
+        pipeline = self._pipeline(request.site, instruction.plan)
         if instruction.action is Action.TRAIN:
             return pipeline.train(request.site, instruction, request.body, steps=request.steps)
         if instruction.action is Action.ADAPT:
             return pipeline.adapt(request.site, instruction, request.body)
         return pipeline.evaluate(request.site, instruction, request.body)
 
-    def _pipeline(self, key: bytes, raw: bytes | None) -> Pipeline:
+    def _pipeline(self, site: str, key: bytes, raw: bytes | None = None) -> Pipeline:
         if self._current is None or self._current[0] != key:
-            path = self._plan_path(key)
-            raw = raw or (path.read_bytes() if path.exists() else b"")
-            if digest([raw]) != key:
-                raise NeedsPlan()
-            try:
-                self.plan = parse(Plan, json.loads(raw))
-            except (ValueError, UsageError) as error:
-                raise Refusal(f"it can't read the plan, so its Umbel may differ from the server's: {error}") from None
-            admit(self.plan, self.settings)
-            kind = QuaflPipeline if self.plan.strategy == "quafl" else Pipeline
-            if kind is QuaflPipeline and not (self.resident or self._simulated):
-                raise Refusal(
-                    "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
-                    "start this site with `umbel site`, or set strategy.name=fedbuff"
-                )
-            self.close()  # frees the last run's model before the next is built
-            self._current = key, kind(self.plan, self.settings, simulated=self._simulated)
+            self.plan = plan = self._admitted(key, raw)
+            policy = self.settings.policy
+            if policy.strict:
+                require_no_overrun(policy, self._open_ledger(site))
+            with fixed_time(policy, Void.LOAD_OVERRUN, lambda: self._open_ledger(site), plan.run) as loading:
+                with loading.running():
+                    self.close()  # frees the last run's model and data before the next are built
+                pipeline = self._build(plan, loading)
+                with loading.running():
+                    pipeline.prepare(site)
+            self._current = key, pipeline
         self.plan = self._current[1].plan
         return self._current[1]
+
+    def _admitted(self, key: bytes, raw: bytes | None = None) -> Plan:
+        path = self._plan_path(key)
+        raw = raw or (path.read_bytes() if path.exists() else b"")
+        if digest([raw]) != key:
+            raise NeedsPlan()
+        try:
+            require_known(Plan, table := json.loads(raw))
+            self.plan = parse(Plan, table)
+        except (ValueError, UsageError) as error:
+            raise Refusal(f"it can't read the plan, so it may need a newer Umbel: {error}") from None
+        admit(self.plan, self.settings)
+        if self.plan.strategy == "quafl" and not (self.resident or self._simulated):
+            raise Refusal(
+                "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
+                "start this site with `umbel site`, or set strategy.name=fedbuff"
+            )
+        return self.plan
+
+    def _build(self, plan: Plan, loading: Stopwatch) -> Pipeline:
+        kind = QuaflPipeline if plan.strategy == "quafl" else Pipeline
+        return kind(plan, self.settings, open_ledger=self._open_ledger, loading=loading, simulated=self._simulated)
 
     def _plan_path(self, key: bytes) -> Path:
         return self.settings.state_path / "plans" / f"{key.hex()}.json"
@@ -131,7 +180,7 @@ class Host:
         if isinstance(error, Refusal):
             status, reason = Status.REFUSED, str(error)
         elif isinstance(error, LedgerError):
-            status, reason = Status.REFUSED, "its privacy ledger is corrupt, so it has stopped"
+            status, reason = Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped"
         elif isinstance(error, WireError):
             status, reason = Status.FAILED, f"it can't read the instruction: {error}"
         elif isinstance(error, Diverged):  # never under provider privacy, where a provider fails in silence

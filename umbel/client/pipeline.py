@@ -3,27 +3,35 @@
 import json
 import logging
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from umbel.client.adaptation import Adaptation
 from umbel.client.adapted import Adapted
 from umbel.client.holdings import Holdings
-from umbel.client.policy import check_budget, trimmed
+from umbel.client.policy import check_budget, trimmed, undeclared_keys
+from umbel.client.providers import DeviceFault
 from umbel.client.receiver import Receiver
+from umbel.client.refusal import Refusal, require_known
+from umbel.client.rehearsal import require_worst_case_fits
+from umbel.client.run_record import RunRecord
 from umbel.client.settings import HostSettings
 from umbel.client.store import SiteState, SiteStore
+from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
 from umbel.client.updater import Probe, Updater
 from umbel.common.binary import Reader
 from umbel.common.config import AdaptConfig, Plan
 from umbel.common.devices import pick_device
-from umbel.common.layout import digest
-from umbel.common.privacy.ledger import Charge, Ledger
+from umbel.common.layout import Weights, digest
+from umbel.common.privacy.ledger import Charge, Ledger, Void
 from umbel.common.privacy.mechanism import Mechanism
 from umbel.common.privacy.randomness import privacy_key
+from umbel.common.privacy.terms import GAPS, RELEASES, Gap, Terms
 from umbel.common.settings import parse
-from umbel.common.wire import NO_TOKEN, Greeting, Instruction, Reply, Status
+from umbel.common.wire import NO_TOKEN, Action, Greeting, Instruction, Reply, Status
 from umbel.tasks.blueprint import Blueprint, Loaded
 from umbel.tasks.models import dump_model
 
@@ -41,19 +49,32 @@ class Simulated:
 class Pipeline:
     """One run's resident model and data, and the work on them for any site of this process."""
 
-    def __init__(self, plan: Plan, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        settings: HostSettings,
+        *,
+        open_ledger: Callable[[str], Ledger],
+        loading: Stopwatch,
+        simulated: Simulated | None = None,
+    ) -> None:
+        """`loading` runs while the data is read."""
         self.plan, self._settings, self._policy, self._simulated = plan, settings, settings.policy, simulated
+        self._ledger = open_ledger
+        self._by_provider = plan.privacy.unit == "provider"
+        self._record = RunRecord.open(settings.state_path, plan, strict=self._policy.strict)
         device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
         self.blueprint = Blueprint(
             plan, device, task_keys=settings.task, loaded=simulated.loaded if simulated else None
         )
-        self.holdings = Holdings(self.blueprint, plan, pooled=settings.pooled)
+        require_worst_case_fits(self.blueprint, self._policy)
+        with loading.running():
+            self.holdings = Holdings(self.blueprint, plan, pooled=settings.pooled, secret=self._record.secret)
+        self._check_providers()
         probe = simulated.probe if simulated else None
         self.updater = Updater(plan, self._policy, self.blueprint, self.holdings, probe=probe)
         self.trainer = self.updater.trainer
         self._receiver = Receiver(self.blueprint)
-        self._by_provider = plan.privacy.unit == "provider"
-        self._ledgers: dict[str, Ledger] = {}
         # A simulation repeats its work exactly, so it stores a reply only if that holds fresh noise, or if the state
         # that it came from may be gone by then.
         self._outlives_rounds = plan.strategy == "fedbuff"
@@ -69,31 +90,43 @@ class Pipeline:
                 stack.enter_context(self.updater.stacked(sites, instruction.round, start))
             yield
 
-    def join(self, site: str) -> bytes:
+    def prepare(self, site: str) -> None:
+        """Split and group the site's data now, so that no later answer takes time for it."""
+        if self._by_provider:
+            self.holdings.providers(site)
+
+    def join(self, site: str, instruction: Instruction) -> bytes:
         # Under provider privacy an empty site sends noise like any other: that it is empty is a fact of the data.
         has_data = bool(len(self.holdings.share(site).train)) or self._by_provider
+        terms = b""
         if self._by_provider:
-            self._ledger(site)
+            own = self._terms(site)
+            told = own.gaps if instruction.asks_terms else None
+            self._record = self._record.having_told(told, self._settings.state_path, self.plan)
+            terms = own.model_dump_json().encode() if instruction.asks_terms else b""
         blueprint = self.blueprint
-        greeting = Greeting(site, blueprint.fingerprint, blueprint.initial_digest, blueprint.code_digest, has_data)
-        return Reply(payload=greeting.encode()).encode()
+        digests = blueprint.fingerprint, blueprint.initial_digest, blueprint.code_digest
+        return Reply(payload=Greeting(site, *digests, has_data, terms).encode()).encode()
 
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         if not self._by_provider:
             stored = self._store(site).load(instruction.token) if self._stores_replies else None
             return self._answer(site, instruction, body, stored)
         with self._ledger(site).locked():
-            return self._answer(site, instruction, body, self._charge(site, instruction))
+            return self._with_news(site, self._answer(site, instruction, body, self._charge(site, instruction)))
 
     def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if not self._policy.allows("evaluation"):
             return Reply.problem(Status.FAILED, "policy.figures: its scores stay at the site").encode()
         base = self._base(site, instruction)
         self.trainer.load(self._receiver.receive(body, instruction.model, base.reference), base.site_only)
-        size, validation = self.plan.evaluation_batch_size, self.holdings.share(site).validation
-        data, test = self.holdings.test(site)
-        if self._policy.unit == "provider":  # the server picks the holdout, and could single a provider out with it
-            validation, (data, test) = validation[:0], self.holdings.own_test()
+        if self._policy.strict:  # the server picks the holdout, and could single a provider out with it
+            data, test = self.holdings.own_test()
+            validation = test[:0]
+        else:
+            data, test = self.holdings.test(site)
+            validation = self.holdings.share(site).validation
+        size = self.plan.evaluation_batch_size
         figures = self.blueprint.score(self.holdings.data, validation, batch_size=size, prefix="val")
         figures |= self.blueprint.score(data, test, batch_size=size, prefix="test")
         if not figures:
@@ -101,15 +134,35 @@ class Pipeline:
         return Reply(examples=self.updater.told(len(validation) + len(test)), figures=figures).encode()
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
+        if self._policy.strict:  # even the time that it takes depends on the data
+            Adapted(self._settings.state_path, self.plan.run, site).put_off(instruction, body)
+            logger.warning("%s was asked to adapt. To do so, stop the site and run `umbel site --adapt`.", site)
+            return Reply().encode()
         if self._policy.allows("adaptation"):
             return self._adapt(site, instruction, body).encode()
         # The server picks the holdout, so even a failure or an empty split could tell it of one provider.
         try:
-            if self._adapt(site, instruction, body).status is Status.NO_DATA:
-                logger.warning("%s is too small to split, and can't adapt.", site)
+            self.adapt_privately(site, instruction, body)
         except Exception:
             logger.exception("%s failed to adapt.", site)
         return Reply().encode()
+
+    def adapt_privately(self, site: str, instruction: Instruction, body: bytes) -> bool:
+        """Adapt for the site's own use, and return whether it had the data for that."""
+        adapted = self._adapt(site, instruction, body).status is Status.OK
+        if not adapted:
+            logger.warning("%s is too small to split, and can't adapt.", site)
+        return adapted
+
+    def voided_by(self, action: Action, reply: Reply) -> str:
+        """Return the reason, if there is one, for which sending `reply` voids the ledger's total."""
+        if reply.status is not Status.OK:
+            return ""
+        if action is Action.TRAIN and (not self._by_provider or self.plan.privacy.seeded):
+            return Void.BARE
+        if action is Action.TRAIN:
+            return Void.REGROUPED if self._settings.pooled or self.holdings.data.random_providers else ""
+        return Void.SCORES if reply.figures and self.plan.clients.holdout and not self._policy.strict else ""
 
     def close(self) -> None:
         """Stop any work that is going on."""
@@ -120,7 +173,9 @@ class Pipeline:
             return Reply(Status.NO_DATA)
         kept, key = Adapted(self._settings.state_path, self.plan.run, site), digest([body])
         if (result := kept.result(key)) is None:
-            config = parse(AdaptConfig, json.loads(bytes(reader.sized())), section="adapt")
+            table = json.loads(bytes(reader.sized()))
+            require_known(AdaptConfig, table, section="adapt")
+            config = parse(AdaptConfig, table, section="adapt")
             weights = self._receiver.receive(bytes(reader.take(len(reader))), instruction.model, None)
             study = Adaptation(
                 self.trainer, self.blueprint, self.holdings, site, config, batch_size=self.plan.evaluation_batch_size
@@ -134,6 +189,46 @@ class Pipeline:
         examples = len(share.test) if self._policy.allows("examples") else 0
         return Reply(examples=examples, figures=result["scores"], payload=result["chosen"].encode())
 
+    def _check_providers(self) -> None:
+        """Refuse, at a strict site, providers whose records depend on who else is there."""
+        if not self._policy.strict:
+            return
+        if keys := undeclared_keys(self.blueprint.task, self.plan, self._settings):
+            logger.warning("The server sets %s, and sees whether the data then loads. Fix them in site.toml.", keys)
+        if not (self._settings.pooled or self.holdings.data.random_providers):
+            return
+        reason = "pooled data" if self._settings.pooled else "a number in task.providers"
+        if not self._record.adopted:
+            raise Refusal(f"policy.unit: {reason} is for trials, where one record less would regroup the others")
+        logger.warning("This run goes on as it began, but with %s its guarantee protects nobody.", reason)
+
+    def _terms(self, site: str) -> Terms:
+        policy, ledger = self._policy, self._ledger(site)
+        found = {
+            Gap.POLICY: policy.epsilon is None,
+            Gap.TIMING: not policy.bounds_time,
+            Gap.POOLED: self._settings.pooled,
+            Gap.RANDOM_PROVIDERS: self.holdings.data.random_providers,
+            Gap.VOID: bool(ledger.voids),
+            Gap.LOADING: policy.strict and bool(undeclared_keys(self.blueprint.task, self.plan, self._settings)),
+        }
+        return Terms(
+            gaps=sum(gap for gap, applies in found.items() if applies),
+            epsilon=policy.epsilon or 0,
+            delta=policy.delta,
+            releases=ledger.spent(site, run=self.plan.run).total(),
+        )
+
+    def _with_news(self, site: str, raw: bytes) -> bytes:
+        """Add to a reply what the coordinator can't know: a gap that is new, or that an instruction was paid twice."""
+        if self._record.told_gaps is None:
+            return raw
+        terms = self._terms(site)
+        instructions = {name.partition("-")[0] for name in self._ledger(site).release_ids(self.plan.run, site)}
+        if terms.releases == len(instructions) and not terms.gaps & ~self._record.told_gaps:
+            return raw
+        return replace(Reply.decode(raw), figures={RELEASES: terms.releases, GAPS: terms.gaps}).encode()
+
     def _charge(self, site: str, instruction: Instruction) -> SiteState:
         """Pay for the instruction before the data is touched, since even a failure would tell something of it.
 
@@ -143,8 +238,10 @@ class Pipeline:
         store, ledger, release = self._store(site), self._ledger(site), Mechanism.of(self.plan).release
         stored = store.load(instruction.token)
         if not (stored and ledger.holds(self.plan.run, site, stored.release_id)):
+            require_no_overrun(self._policy, ledger)
             check_budget(self.plan, self._policy, ledger, site, release)
-            stored = SiteState(key=privacy_key(self.plan, instruction.round, site), release_id=secrets.token_hex(16))
+            release_id = f"{instruction.token.hex()}-{secrets.token_hex(16)}"
+            stored = SiteState(key=privacy_key(self.plan, instruction.round, site), release_id=release_id)
             store.save(instruction, stored)
             ledger.charge([Charge(self.plan.run, site, stored.release_id, *release)])
         return stored
@@ -153,11 +250,17 @@ class Pipeline:
         stored = stored or SiteState()
         if stored.reply:
             return trimmed(Reply.decode(stored.reply), self._policy).encode()
-        if not (len(self.holdings.share(site).train) or self._by_provider):
+        if not (self._by_provider or len(self.holdings.share(site).train)):
             return Reply(Status.NO_DATA).encode()
         base = self._base(site, instruction)
         received = self._receiver.receive(body, instruction.model, base.reference)
-        reply, state = self.updater.update(site, instruction.round, received, base, stored.key)
+        noised = self._release(site, instruction, received, base, stored) if self._by_provider else None
+        try:
+            reply, state = self.updater.update(site, instruction.round, received, base, noised)
+        except Exception:
+            if noised is not None:  # the failure tells of it, so a repeat must not make another with the same noise
+                self._store(site).save(instruction, SiteState(release_id=stored.release_id, noised=noised))
+            raise
         raw, state.release_id = reply.encode(), stored.release_id
         del reply  # a large model's update would otherwise be held twice while it is saved
         if self.blueprint.sends_patches:
@@ -168,6 +271,22 @@ class Pipeline:
             self._store(site).save(instruction, state)
         return raw
 
+    def _release(
+        self, site: str, instruction: Instruction, received: Weights, base: SiteState, stored: SiteState
+    ) -> Tensor:
+        """Return the noised mean of a sample of providers, which `stored` has paid for."""
+        if stored.noised is not None:
+            return stored.noised
+        ledger = self._ledger(site)
+        require_no_overrun(self._policy, ledger)
+        with fixed_time(self._policy, Void.REPLY_OVERRUN, lambda: ledger, self.plan.run) as watch, watch.running():
+            try:
+                total = self.updater.provider_sum(site, instruction.round, received, base, stored.key)
+            except DeviceFault:
+                ledger.void(Void.DEVICE_FAULT, run=self.plan.run)
+                raise
+        return total.result().to(received.vector.dtype)
+
     def _base(self, site: str, instruction: Instruction) -> SiteState:
         """The state after the last update that the server says it used."""
         if instruction.accepted == NO_TOKEN or not self.blueprint.sites_keep_state:
@@ -177,11 +296,6 @@ class Pipeline:
             logger.warning("%s has lost its state for this run, and starts from an empty one.", site)
             return SiteState()
         return state
-
-    def _ledger(self, site: str) -> Ledger:
-        if site not in self._ledgers:
-            self._ledgers[site] = Ledger(self._settings.ledger_path(site))
-        return self._ledgers[site]
 
     def _store(self, site: str) -> SiteStore:
         root, device = self._settings.state_path, self.blueprint.device

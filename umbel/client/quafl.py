@@ -1,20 +1,18 @@
 """Quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024): a site's side."""
 
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import Tensor
 
 from umbel.client.background import Background
-from umbel.client.pipeline import Pipeline, Simulated
-from umbel.client.settings import HostSettings
+from umbel.client.pipeline import Pipeline
 from umbel.client.store import STATE_FORMAT, SiteState
 from umbel.client.training import Diverged, Job
 from umbel.common.binary import Reader
 from umbel.common.buffers import buffer_changes, move_buffers
 from umbel.common.codecs.lattice import OutOfRange, extents, for_attempt
-from umbel.common.config import Plan
 from umbel.common.contact import Contact
 from umbel.common.layout import Weights
 from umbel.common.state import State, load_state, save_state
@@ -42,9 +40,9 @@ class QuaflPipeline(Pipeline):
     them when the contact comes.
     """
 
-    def __init__(self, plan: Plan, settings: HostSettings, *, simulated: Simulated | None = None) -> None:
-        super().__init__(plan, settings, simulated=simulated)
-        self._background = None if simulated else Background(self.trainer, steps=plan.train.steps or 0)
+    @cached_property
+    def _background(self) -> Background | None:
+        return None if self._simulated else Background(self.trainer, steps=self.plan.train.steps or 0)
 
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         contact = Contact.decode(body)
@@ -133,7 +131,7 @@ class QuaflPipeline(Pipeline):
 
     def _save(self, site: str, standing: Standing) -> None:
         state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(standing).items()}
-        save_state(self._path(site), state, version=STATE_FORMAT)
+        save_state(self._path(site), state, version=1)
 
     def _path(self, site: str) -> Path:
         return self._store(site).folder / "contact.safetensors"

@@ -8,11 +8,13 @@ from pydantic import Field, model_validator
 from umbel.common.config import DEVICE_PATTERN, Config
 from umbel.common.files import safe_name
 from umbel.common.overrides import anchor_paths
-from umbel.common.settings import Settings, parse, read_toml
+from umbel.common.privacy.ledger import Void
+from umbel.common.settings import Settings, added, parse, read_toml
 from umbel.tasks import TASKS
 
 SITE_FORMAT = 1
 Figure = Literal["examples", "loss", "cosine", "evaluation", "errors", "adaptation"]
+_STRICT_KEYS = ("reply_seconds", "load_seconds", "max_providers", "max_steps", "max_batch_size", "max_releases")
 
 
 class Policy(Settings):
@@ -26,6 +28,19 @@ class Policy(Settings):
         None,
         description="What else may leave. Unset: all; at client level not `adaptation`; at provider level none.",
     )
+    holdout: float | None = added(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
+    reply_seconds: float | None = added(
+        None, gt=0, le=1e6, description="`provider`: the work on the data for an update always takes this long."
+    )
+    load_seconds: float | None = added(
+        None, gt=0, le=1e6, description="`provider`: the same for loading the data. Unset: `reply_seconds`."
+    )
+    max_providers: int | None = added(
+        None, ge=1, le=10**9, description="A public bound on the site's providers. Each plan is then timed first."
+    )
+    max_steps: int | None = added(None, ge=1, description="`provider`: the most `train.steps` that are accepted.")
+    max_batch_size: int | None = added(None, ge=1, description="`provider`: the same for `train.batch_size`.")
+    max_releases: int | None = added(None, ge=1, description="`provider`: the most updates over all runs.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -35,9 +50,44 @@ class Policy(Settings):
             )
         if self.min_noise_multiplier and self.unit == "none":
             raise ValueError("min_noise_multiplier needs a unit; set unit = 'client' or 'provider'")
+        for key in _STRICT_KEYS:
+            if getattr(self, key) and not self.strict:
+                raise ValueError(f"{key} protects providers; set unit = 'provider'")
+        if (self.max_providers or self.load_seconds) and not self.reply_seconds:
+            raise ValueError("max_providers and load_seconds do nothing without reply_seconds; set it")
         return self
 
+    @property
+    def strict(self) -> bool:
+        """Whether the site trusts the server with nothing but charged releases."""
+        return self.unit == "provider"
+
+    @property
+    def bounds_time(self) -> bool:
+        """Whether replies take a fixed time, and every plan is shown to fit in it."""
+        return bool(self.reply_seconds and self.max_providers)
+
+    def seconds(self, limit: Void) -> float | None:
+        """Return the fixed time whose overrun is `limit`."""
+        return (self.load_seconds if limit is Void.LOAD_OVERRUN else None) or self.reply_seconds
+
+    def warnings(self) -> list[str]:
+        """Return the ways in which a policy that sounds strict promises less than it seems to."""
+        found = {
+            "Without policy.epsilon, a server may ask for as little noise as it likes.": self.epsilon is None,
+            "Without policy.reply_seconds and policy.max_providers, the timing of this site's replies can show which "
+            "providers it holds and samples.": not self.bounds_time,
+            "policy.figures lists evaluation, which voids the guarantee for anyone with a record in the test split.": (
+                self.allows("evaluation")
+            ),
+            "policy.figures lists adaptation, but its scores come from the training data without noise, so they stay "
+            "at this site.": "adaptation" in (self.figures or ()),
+        }
+        return [warning for warning, applies in found.items() if applies and self.strict]
+
     def allows(self, figure: Figure) -> bool:
+        if self.strict and figure != "evaluation":
+            return False
         if self.figures is not None:
             return figure in self.figures
         return self.unit == "none" or (self.unit == "client" and figure != "adaptation")
@@ -80,6 +130,10 @@ class SiteSettings(HostSettings):
 
     format: int = Field(SITE_FORMAT, ge=1, le=SITE_FORMAT, description="The version of this file's format.")
     name: str = Field(min_length=1, max_length=100, description="The name that the site's key is registered under.")
+    witness_path: Path | None = added(
+        None,
+        description="A copy of the ledger's head, outside the state folder. Unset: `site.witness`, beside this file.",
+    )
     connection: Connection | None = None
 
 
@@ -96,4 +150,5 @@ def pooled_host(config: Config, state: Path) -> HostSettings:
 
 
 def read_site_file(path: Path) -> SiteSettings:
-    return parse(SiteSettings, anchor_paths({"state_path": "state", **read_toml(path)}, path.parent))
+    defaults = {"state_path": "state", "witness_path": f"{path.stem}.witness"}
+    return parse(SiteSettings, anchor_paths(defaults | read_toml(path), path.parent))

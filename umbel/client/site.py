@@ -3,31 +3,50 @@
 import contextlib
 import logging
 from pathlib import Path
+from typing import Any
 
 from rich.filesize import decimal
 
 from umbel.client.audit import Audit
 from umbel.client.host import Host, Request
+from umbel.client.ledger import SiteLedger
 from umbel.client.settings import read_site_file
 from umbel.common.catalog import import_from
 from umbel.common.errors import UsageError, WireError
+from umbel.common.files import make_private_folder
+from umbel.common.privacy.accounting import filter_epsilon
+from umbel.common.privacy.ledger import LedgerError
 from umbel.common.wire import Instruction, Reply, Status
 
 logger = logging.getLogger(__name__)
 
-_FIXED = ("name", "connection", "state_path", "pooled", "import_path")  # they pick the SuperNode, ledger and code
+# These pick the SuperNode, the ledger and the code.
+_FIXED = ("name", "connection", "state_path", "witness_path", "pooled", "import_path")
 _SENT = {"join": "its greeting", "train": "an update", "evaluate": "scores", "adapt": "the outcome of adaptation"}
 
 
 class Site:
     def __init__(self, path: Path) -> None:
-        self._path, self.settings = path, read_site_file(path)
-        import_from(self.settings.import_path)
-        self._host, self._audit = Host(self.settings), Audit(self.settings.state_path, self.settings.name)
+        self._path = path
+        self.settings = read_site_file(path)
         self.resident = False  # whether this process lives on between messages
+        import_from(self.settings.import_path)
+        self._audit = Audit(self.settings.state_path, self.settings.name)
+        self._ledger: SiteLedger | None = None
+        self._open_host()
+
+    def ledger(self) -> SiteLedger:
+        """Return the one ledger of this process, which so remembers its charges through any edit or deletion."""
+        if self._ledger is None:
+            make_private_folder(self.settings.state_path)
+            ledger = SiteLedger(self.settings)
+            ledger.adopt()
+            self._ledger = ledger
+        return self._ledger
 
     def answer(self, instruction: bytes, body: bytes) -> bytes:
         """Nothing leaves under settings that the file no longer has, or without a line in the audit log."""
+        make_private_folder(self.settings.state_path)
         try:
             self._follow_file()
         except UsageError as error:
@@ -40,12 +59,33 @@ class Site:
         read = None
         with contextlib.suppress(WireError):
             read = Instruction.decode(instruction)
-        line = self._audit.record(read, plan, raw)
-        withheld = line["action"] == "adapt" and not line["figures"]
-        if line["status"] == "ok" and not withheld and (what := _SENT.get(line["action"])):
-            noise = (" with noise" if line["noised"] else " without noise") * (line["action"] == "train")
-            logger.info("Run %s, round %s: sent %s%s (%s).", line["run"], line["round"], what, noise, decimal(len(raw)))
+        line = self._audit.record(read, plan, raw, voids=self._host.voided_by(read, raw))
+        if line["voids"]:
+            with contextlib.suppress(LedgerError):  # whichever ledger is opened next takes it from the audit log
+                self.ledger().void(line["voids"], run=line["run"])
+        self._tell_operator(line)
         return raw
+
+    def adapt(self) -> list[Path]:
+        """Do the adaptation that a strict site has put off, and return the folders with its models and scores."""
+        return self._host.adapt_waiting(self.settings.name)
+
+    def _tell_operator(self, line: dict[str, Any]) -> None:
+        withheld = line["action"] == "adapt" and not line["figures"]
+        if line["status"] != "ok" or withheld or not (what := _SENT.get(line["action"])):
+            return
+        if line["action"] == "train" and line["noised"]:
+            ledger = self.ledger()
+            total = filter_epsilon(ledger.spent(), delta=self.settings.policy.delta)
+            what += f" with noise, which brings its total to epsilon {total:.3g}" + ", though void" * bool(ledger.voids)
+        elif line["action"] == "train":
+            what += " without noise"
+        logger.info("Run %s, round %s: sent %s (%s).", line["run"], line["round"], what, decimal(line["bytes"]))
+
+    def _open_host(self) -> None:
+        self._host = Host(self.settings, open_ledger=lambda _: self.ledger())
+        for warning in self.settings.policy.warnings():
+            logger.warning("%s", warning)
 
     def _follow_file(self) -> None:
         if (settings := read_site_file(self._path)) == self.settings:
@@ -53,5 +93,6 @@ class Site:
         if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(self.settings, key)]:
             raise UsageError(f"{fixed[0]} has changed in {self._path}. Restart the site.")
         self._host.close()
-        self.settings, self._host = settings, Host(settings)  # which holds the run's plan against the new terms
+        self.settings = settings
+        self._open_host()  # which holds the run's plan against the new terms
         logger.info("%s has changed, and is in force now.", self._path)

@@ -1,16 +1,17 @@
 """A site's state between rounds, on its own disk."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from umbel.common.files import safe_name
+from umbel.common.files import PRIVATE, safe_name
 from umbel.common.state import State, load_state, save_state
 from umbel.common.wire import Instruction
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2
+_FORMAT_1 = ("residual", "reference", "site_only", "trainer", "reply", "release_id", "key")
 
 
 @dataclass
@@ -24,6 +25,7 @@ class SiteState:
     reply: bytes | None = None
     release_id: str = ""  # what the ledger knows the reply by
     key: bytes = b""  # of the sample and the noise, only until the reply is made
+    noised: Tensor | None = None  # a release that was made and could not be encoded
 
 
 class SiteStore:
@@ -42,16 +44,18 @@ class SiteStore:
         if path is None:
             return None
         state = SiteState(**load_state(path, version=STATE_FORMAT))
-        state.residual, state.reference = (
-            None if tensor is None else tensor.to(self._device) for tensor in (state.residual, state.reference)
-        )
-        return state
+        tensors: State = {
+            name: value.to(self._device) for name, value in vars(state).items() if isinstance(value, Tensor)
+        }
+        return replace(state, **tensors)
 
     def save(self, instruction: Instruction, state: SiteState) -> None:
         """Store `state`, and drop the others but the one that it was built on."""
         number = f"{instruction.round:010}"
         path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
-        save_state(path, vars(state), version=STATE_FORMAT)
+        fields = {name: value for name, value in vars(state).items() if name in _FORMAT_1 or value is not None}
+        version = 1 if len(fields) == len(_FORMAT_1) else STATE_FORMAT  # the oldest that can hold it
+        save_state(path, fields, version=version, mode=PRIVATE if state.key else 0o666)
         others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
         earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
         for other in others - set(earlier[-1:] if self._spare else []):

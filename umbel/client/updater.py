@@ -11,7 +11,7 @@ from umbel.client.failures import FailureLog
 from umbel.client.faults import spoiled
 from umbel.client.holdings import Holdings
 from umbel.client.policy import trimmed
-from umbel.client.providers import private_delta
+from umbel.client.providers import provider_sum
 from umbel.client.settings import Policy
 from umbel.client.stacking import stack_size, try_stack
 from umbel.client.store import SiteState
@@ -20,7 +20,7 @@ from umbel.common.codecs.base import cosine, encoded
 from umbel.common.config import Plan
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.layout import Weights
-from umbel.common.privacy.mechanism import clip
+from umbel.common.privacy.mechanism import PrivateSum, clip
 from umbel.common.seeding import torch_generator
 from umbel.common.wire import STEPS, Reply
 from umbel.tasks.blueprint import Blueprint
@@ -53,19 +53,23 @@ class Updater:
         finally:
             self._stacked = {}
 
-    def update(self, site: str, number: int, received: Weights, base: SiteState, key: bytes) -> tuple[Reply, SiteState]:
-        """The reply, and the state that the site has if the server uses it. `key` is of a private release."""
+    def provider_sum(self, site: str, number: int, received: Weights, base: SiteState, key: bytes) -> PrivateSum:
+        """Do all of a provider-level round's work on the data. `key` is that of its sample and its noise."""
+        job = self.job(site, number, self._start(received, base), base)
+        total = provider_sum(self._blueprint, self.trainer, job, self._holdings.providers(site), key, self._failures)
+        self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
+        self._blueprint.model.zero_grad()
+        return total
+
+    def update(
+        self, site: str, number: int, received: Weights, base: SiteState, noised: Tensor | None = None
+    ) -> tuple[Reply, SiteState]:
+        """Return the reply, and the state that the site has if the server uses it. Without `noised`, train first."""
         plan, blueprint, codec = self._plan, self._blueprint, self._blueprint.uplink
-        start = received
-        if plan.uplink.train_from_residual and base.residual is not None:
-            share = float(plan.uplink.train_from_residual)
-            start = Weights(received.vector.add(base.residual, alpha=share), received.buffers)
-        job = self.job(site, number, start, base)
+        job = self.job(site, number, self._start(received, base), base)
         state, figures, buffers = SiteState(), {}, b""
-        if self._by_provider:
-            providers = self._holdings.providers(site)
-            delta = private_delta(blueprint, self.trainer, plan, job, providers, key, self._failures)
-            self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
+        if noised is not None:
+            delta = noised
         else:
             stacked = self._stacked.pop(site, None)
             trained = (stacked and stacked()) or self.trainer.train(job)
@@ -105,6 +109,12 @@ class Updater:
             site_only=base.site_only,
             carried=base.trainer if self._plan.train.keep_optimizer else None,
         )
+
+    def _start(self, received: Weights, base: SiteState) -> Weights:
+        share = float(self._plan.uplink.train_from_residual)
+        if not share or base.residual is None:
+            return received
+        return Weights(received.vector.add(base.residual, alpha=share), received.buffers)
 
     def told(self, examples: int) -> int:
         """A count as the server may know it."""

@@ -5,7 +5,7 @@ import inspect
 import pkgutil
 import sys
 from functools import cached_property
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
@@ -51,15 +51,23 @@ class Catalog(Generic[P]):
                     found[vars(member)["name"]] = member
         return dict(sorted(found.items()))
 
+    def name_in(self, config: OpenSection) -> str:
+        return getattr(config, self._key)
+
+    def knows(self, config: OpenSection) -> bool:
+        """Return whether `config` names a module, or a stage that is built in or installed. Nothing is imported."""
+        name = self.name_in(config)
+        return ":" in name or name in self.builtin or name in self._installed().names
+
     def find(self, config: OpenSection, *, section: str) -> type[P]:
         """The class that `config` names."""
-        name = getattr(config, self._key)
+        name = self.name_in(config)
         where = f"{section}.{self._key} = {name!r}"
         if ":" in name:
             return self._import(name, where)
         if name in self.builtin:
             return self.builtin[name]
-        installed = entry_points(group=f"umbel.{self._package.rpartition('.')[2]}")
+        installed = self._installed()
         if name not in installed.names:
             raise UsageError(f"{where} is unknown. {suggest(name, [*self.builtin, *installed.names])}")
         return self._import(installed[name].value, where)
@@ -68,6 +76,9 @@ class Catalog(Generic[P]):
         """The plug-in that `config` names, with the section's remaining keys as its settings."""
         kind = self.find(config, section=section)
         return parse(kind, config.options, section=section, beside=type(config).model_fields)
+
+    def _installed(self) -> EntryPoints:
+        return entry_points(group=f"umbel.{self._package.rpartition('.')[2]}")
 
     def _import(self, name: str, where: str) -> type[P]:
         module, _, attribute = name.partition(":")

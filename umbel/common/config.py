@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
-from umbel.common.settings import Settings
+from umbel.common.settings import Settings, added
 
 CONFIG_FORMAT = 1
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
@@ -325,6 +325,9 @@ class Config(SharedConfig):
     start_from: Path | None = Field(None, description="A safetensors file or a run folder with the first weights.")
     import_path: Path | None = Field(
         None, description="Where `module:Class` names are looked for. Unset: beside the experiment file."
+    )
+    from_data: tuple[str, ...] = added(
+        (), description="Under privacy, the keys whose values came from the data. Umbel fills it in."
     )
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()

@@ -4,9 +4,11 @@ import csv
 import hashlib
 import io
 import itertools
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from urllib.parse import quote
 
@@ -14,10 +16,12 @@ from filelock import FileLock, Timeout
 
 from umbel.common.errors import UsageError
 
+PRIVATE = 0o600  # the mode of a file that holds a secret
 LOCK_NAME = ".lock"
 INTERRUPT_NAME = ".interrupted"  # in a run folder, from a submitter's Ctrl-C until the run goes on
 TEMPORARY_SUFFIX = ".partial"
 _FORMULAS = ("=", "+", "-", "@", "\t", "\r")
+_warn_once = cache(logging.getLogger(__name__).warning)
 
 
 def write_atomic(path: Path, content: bytes, *, mode: int = 0o666) -> None:
@@ -49,6 +53,16 @@ def make_folder(path: Path) -> None:
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
         _sync_folder(path.parent)
+
+
+def make_private_folder(path: Path) -> None:
+    """Create `path` if need be, and close it to the machine's other users."""
+    make_folder(path)
+    if path.stat().st_mode & 0o077:
+        try:
+            path.chmod(0o700)
+        except PermissionError:
+            _warn_once(f"{path} holds secrets, and is open to other users. Have its owner run: chmod 700 {path}")
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from umbel.common.files import write_atomic
 State = dict[str, Any]
 
 
-def save_state(path: Path, state: Mapping[str, Any], *, version: int) -> None:
+def save_state(path: Path, state: Mapping[str, Any], *, version: int, mode: int = 0o666) -> None:
     tensors: dict[str, Tensor] = {}
 
     def store(value: Tensor | bytes) -> dict[str, str]:
@@ -31,7 +31,7 @@ def save_state(path: Path, state: Mapping[str, Any], *, version: int) -> None:
 
     tree = json.dumps(state, default=store)
     metadata = {"format": str(version), "tree": tree, "crc32": _checksum(tree, tensors)}
-    write_atomic(path, safetensors.torch.save(tensors, metadata))
+    write_atomic(path, safetensors.torch.save(tensors, metadata), mode=mode)
 
 
 def load_state(path: Path, *, version: int) -> State:

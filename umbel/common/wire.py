@@ -18,6 +18,8 @@ from umbel.common.layout import DIGEST_BYTES, digest
 
 WIRE_VERSION = 1
 NO_TOKEN = bytes(DIGEST_BYTES)
+# A coordinator asks for newer fields in the place of the model's digest, which no release reads in a JOIN.
+ASKS_TERMS = b"\x01".ljust(DIGEST_BYTES, b"\0")
 MAX_FIGURES = 4096
 MAX_TEXT = 2000
 STEPS = "steps"  # the figure in which a site tells its local steps, where the server can't work them out
@@ -65,6 +67,11 @@ class Instruction:
     def token(self) -> bytes:
         """Names this instruction: a repeat has the same token, and anything else has another."""
         return digest([self.encode()])
+
+    @property
+    def asks_terms(self) -> bool:
+        """Whether this is a JOIN from a coordinator that reads a site's terms."""
+        return self.action is Action.JOIN and bool(self.model[0] & ASKS_TERMS[0])
 
     def encode(self) -> bytes:
         return seal(self.action, [struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)])
@@ -120,16 +127,18 @@ class Greeting:
     initial: bytes  # digest of the weights that it built from the seed
     code: bytes  # digest of the module that its task is written in
     has_data: bool
+    terms: bytes = b""  # JSON, under provider-level privacy and only for a coordinator that asks
 
     def encode(self) -> bytes:
-        return sized(self.name.encode()) + self.fingerprint + self.initial + self.code + bytes([self.has_data])
+        digests = self.fingerprint + self.initial + self.code
+        return sized(self.name.encode()) + digests + bytes([self.has_data]) + self.terms
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
         reader = Reader(raw)
-        greeting = cls(_read_name(reader), *reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s?"))
-        reader.finish()
-        return greeting
+        name = _read_name(reader)
+        fingerprint, initial, code, has_data = reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s?")
+        return cls(name, fingerprint, initial, code, has_data, bytes(reader.take(len(reader))))
 
 
 K = TypeVar("K", bound=IntEnum)
@@ -158,7 +167,7 @@ def unseal(raw: Bytes, kinds: type[K]) -> tuple[K, Reader]:
     try:
         return kinds(view[2]), Reader(view[3:-4])
     except ValueError:
-        raise WireError(f"its kind, {view[2]}, is unknown") from None
+        raise WireError(f"its kind, {view[2]}, is unknown, so its reader needs a newer Umbel") from None
 
 
 def status_of(raw: Bytes) -> int | None:

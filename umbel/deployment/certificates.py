@@ -12,10 +12,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from umbel.common.errors import UsageError
-from umbel.common.files import write_atomic
+from umbel.common.files import PRIVATE, write_atomic
 
 AUTHORITY_DAYS, SERVER_DAYS = 3650, 825
-PRIVATE = 0o600
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Umbel federation CA")])
 
 

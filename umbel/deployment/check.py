@@ -3,6 +3,7 @@
 import bisect
 import logging
 import math
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,9 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from umbel.client.audit import Audit
+from umbel.client.ledger import SiteLedger
 from umbel.client.pipeline import Pipeline
-from umbel.client.policy import Refusal, admit, unfixed_keys
+from umbel.client.policy import admit, unfixed_keys
+from umbel.client.refusal import Refusal
 from umbel.client.settings import SiteSettings, read_site_file
+from umbel.client.timing import Stopwatch
 from umbel.common.catalog import import_from
 from umbel.common.config import Config, TaskConfig
 from umbel.common.devices import pick_device
@@ -20,7 +24,7 @@ from umbel.common.errors import UsageError
 from umbel.common.files import is_held
 from umbel.common.overrides import is_path_key
 from umbel.common.privacy.accounting import epsilon, filter_epsilon
-from umbel.common.privacy.ledger import Ledger
+from umbel.common.privacy.ledger import Void
 from umbel.common.privacy.mechanism import Mechanism
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import try_connection
@@ -63,9 +67,17 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         )
     if settings.policy.unit == "provider" and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
+    if settings.policy.strict and (settings.pooled or data.random_providers):
+        raise UsageError(
+            "policy.unit = 'provider' refuses pooled data and a number in task.providers, which are for trials."
+        )
+    if providers > (settings.policy.max_providers or math.inf):
+        raise UsageError(f"The data has {providers} providers, over policy.max_providers. Raise it.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
     if providers == 1 < len(data):
         logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
+    for warning in settings.policy.warnings():
+        logger.warning("%s", warning)
     yield "policy", _spending(settings)
     yield "sent", Audit(settings.state_path, settings.name).summary()
     connection = checked_connection(settings, insecure=insecure)
@@ -77,10 +89,12 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
 
 
 def _spending(settings: SiteSettings) -> str:
-    policy, path = settings.policy, settings.ledger_path(settings.name)
-    spent, limit = Ledger(path).spent(), f" of {policy.epsilon:g}" if policy.epsilon else ""
+    policy, ledger = settings.policy, SiteLedger(settings)
+    path, reasons = ledger.path, ledger.reasons_void()
+    void = f"; that total is void, since {' and '.join(reasons)}" if reasons else ""
+    spent, limit = ledger.spent(), f" of {policy.epsilon:g}" if policy.epsilon else ""
     held = f"the ledger holds {spent.total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
-    return f"unit {policy.unit}; {held}, epsilon {filter_epsilon(spent, delta=policy.delta):.3g}{limit}"
+    return f"unit {policy.unit}; {held}, epsilon {filter_epsilon(spent, delta=policy.delta):.3g}{limit}{void}"
 
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
@@ -88,7 +102,7 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     if config.privacy.unit != "provider" or config.privacy.seeded:
         return "this site would take part, and send its updates without secret noise"
     policy, privacy, release = settings.policy, config.privacy, Mechanism.of(config).release
-    spent = Ledger(settings.ledger_path(settings.name)).spent()
+    spent = SiteLedger(settings).spent()
 
     def in_run(rounds: int) -> float:
         return epsilon({release: rounds}, delta=privacy.delta, accountant=privacy.accountant)
@@ -100,6 +114,10 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     if privacy.epsilon:  # the run's own budget may stop it sooner
         rounds = bisect.bisect_right(range(1, rounds + 1), privacy.epsilon, key=in_run)
     affordable = bisect.bisect_right(range(1, rounds + 1), policy.epsilon or math.inf, key=total)
+    if policy.max_releases and spent.total() + rounds > policy.max_releases:
+        raise UsageError(
+            f"policy.max_releases covers only {max(0, policy.max_releases - spent.total())} more round(s)."
+        )
     cost = f"{rounds} rounds would bring its total to epsilon {total(rounds):.3g}"
     if affordable < rounds:
         raise UsageError(f"policy.epsilon = {policy.epsilon:g} covers only {affordable} more round(s): {cost}.")
@@ -124,6 +142,14 @@ def _load_for(settings: SiteSettings, config: Config) -> Data:
     plan = make_plan(config, "0" * 16)
     try:
         admit(plan, settings)
-        return Pipeline(plan, settings).holdings.data
+        loading = Stopwatch()
+        with tempfile.TemporaryDirectory() as scratch:  # a check leaves nothing in the site's state
+            trial = settings.model_copy(update={"state_path": Path(scratch)})
+            data = Pipeline(plan, trial, open_ledger=lambda _: SiteLedger(settings), loading=loading).holdings.data
+        if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
+            raise UsageError(
+                f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that."
+            )
+        return data
     except Refusal as error:
         raise UsageError(f"This site would refuse the experiment: {error}.") from None

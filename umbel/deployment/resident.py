@@ -13,11 +13,11 @@ from flwr.app import Context, Message
 
 from umbel.client.app import app, open_site
 from umbel.client.settings import Connection, SiteSettings
+from umbel.client.site import Site
 from umbel.common.errors import UsageError
-from umbel.common.files import exclusive, safe_name, write_atomic
-from umbel.common.privacy.ledger import Ledger
+from umbel.common.files import PRIVATE, exclusive, safe_name, write_atomic
 from umbel.deployment import flower_programs
-from umbel.deployment.certificates import PRIVATE, read_node_key
+from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import Executor
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
 from umbel.deployment.provisioning import split_address
@@ -64,7 +64,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         return app(message, context)
 
     with exclusive(node_folder, "Another `umbel site`"), tempfile.TemporaryDirectory() as home, Children() as children:
-        Ledger(settings.ledger_path(settings.name))  # a corrupt one stops the site here
+        site.ledger()  # one that is corrupt or lost stops the site here
         secret = secrets.token_bytes(32)  # so that no other user of this machine can take the SuperNode's messages
         write_atomic(Path(home, "secret"), secret, mode=PRIVATE)
         command: list[object] = [*flower_programs.command("flower-supernode"), "--superlink", connection.address]
@@ -87,6 +87,13 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
                 last_lines(log, 3),
             )
             time.sleep(_RESTART_SECONDS)
+
+
+def adapt_site(path: Path) -> list[Path]:
+    """Do the adaptation that a strict site has put off. Beside a running site it would slow that one's replies."""
+    site = Site(path)
+    with exclusive(node_folder_of(site.settings), "A running `umbel site`"):
+        return site.adapt()
 
 
 @contextlib.contextmanager

@@ -158,7 +158,7 @@ class RunFolder:
         append_synced(self._log("events.jsonl", secret, create=True), json.dumps(event._asdict()) + "\n")
 
     def log_metrics(self, record: Mapping[str, Any], *, secret: bool = False) -> None:
-        finite = {name: value if math.isfinite(value) else None for name, value in record.items()}
+        finite = {name: value if value is not None and math.isfinite(value) else None for name, value in record.items()}
         append_synced(self._log("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
 
     def log_traffic(self, number: int, transfers: Sequence[Transfer], *, secret: bool) -> None:

@@ -18,16 +18,18 @@ from umbel.common.figures import SCORED_ON
 from umbel.common.files import safe_name, write_atomic
 from umbel.common.layout import Weights
 from umbel.common.privacy.ledger import Ledger
+from umbel.common.privacy.terms import Terms
 from umbel.common.settings import suggest
 from umbel.experiment import make_plan
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
-from umbel.server.guarantee import describe_guarantee
+from umbel.server.guarantee import describe_guarantee, timing_leaks
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.tracking import Trackers
 from umbel.server.workshop import Workshop
+from umbel.strategies.assurances import Assurances
 from umbel.strategies.base import BaseStrategy, Resample
-from umbel.strategies.budget import BudgetSpent
+from umbel.strategies.budget import Budget, BudgetSpent
 from umbel.strategies.fedbuff import FedBuffStrategy
 from umbel.strategies.journal import SERVER, Event, Journal
 from umbel.strategies.quafl import QuaflStrategy
@@ -64,14 +66,22 @@ class Coordinator:
         else:
             self._weights = workshop.first_weights()
         self._journal, self._warn_once = Journal(self._notify), cache(logger.warning)
+        status = run.set_status()
+        plan = make_plan(self._config, status["id"])
+        budget = None
+        if self._config.privacy.on:
+            assurances = Assurances(status.get("terms"), lambda terms: run.set_status(terms=terms))
+            budget = Budget(plan, Ledger(ledger_path or run.ledger_path), assurances)
+            if budget.releases and "terms" not in status:
+                budget.hear("the sites of its first rounds", Terms())
         self._strategy = _STRATEGIES[self._config.strategy.name](
             self._config,
-            make_plan(self._config, run.set_status()["id"]),
+            plan,
             workshop.blueprint,
             self._weights,
             clock=clock,
             journal=self._journal,
-            ledger=Ledger(ledger_path or run.ledger_path) if self._config.privacy.on else None,
+            budget=budget,
         )
         run.roll_back(checkpoint)
         if checkpoint:
@@ -88,6 +98,9 @@ class Coordinator:
     ) -> None:
         """`probe` gives figures of the last round that only a simulation can know."""
         self._run.set_status(state="running", message="", clock=self._clock.kind)
+        if leaks := timing_leaks(self._config):
+            logger.warning("Client-level privacy needs a secret sample, and %s.", " and ".join(leaks))
+            self._run.set_status(timing_leaks=sorted({*leaks, *self._run.status().get("timing_leaks", [])}))
         state, message, trackers = "finished", "", Trackers(self._run, self._config)
         try:
             if self._round < self._config.rounds:
@@ -133,10 +146,12 @@ class Coordinator:
         now = time.monotonic()
         seconds, self._tick = now - self._tick, now
         clock = self._clock.state()
-        record = {"round": number, "seconds": round(seconds, 6), "clock": round(clock["now"], 6)}
-        record |= public if self._secret else of_sample | public
-        if self._secret:
-            run.log_metrics({"round": number, **of_sample}, secret=True)
+        times = {"seconds": round(seconds, 6), "clock": round(clock["now"], 6)}
+        record = {"round": number, **times, **of_sample}
+        if self._secret:  # a round takes longer with a larger or a slower sample
+            run.log_metrics(record, secret=True)
+            record = {"round": number, **dict.fromkeys(times)}
+        record |= public
         run.log_traffic(number, transfers, secret=self._secret)
         run.log_participation(number, self._journal.participation, secret=self._secret)
         run.log_metrics(record)
@@ -193,7 +208,7 @@ class Coordinator:
 
     def _conclude(self, state: str, message: str) -> None:
         budget = self._strategy.budget
-        guarantee = describe_guarantee(self._config, budget)
+        guarantee = describe_guarantee(self._run, self._config, budget)
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
         try:
             self._run.set_status(**status)

@@ -14,6 +14,7 @@ from umbel.server.folder import RunFolder
 _FREE = (
     "rounds",
     "time_limit",
+    "from_data",
     "simulation.",
     "adapt.",
     "tracking.",

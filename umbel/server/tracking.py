@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -53,10 +54,12 @@ class Wandb:
 class TensorBoard:
     def __init__(self, run: RunFolder, config: Config) -> None:
         self._writer = require("torch.utils.tensorboard", extra="tensorboard").SummaryWriter(run.path / "tensorboard")
+        self._opened_at = time.time()
 
     def log(self, number: int, figures: Record) -> None:
+        stamp = None if "seconds" in figures else self._opened_at  # the events must not show times that are withheld
         for name, value in figures.items():
-            self._writer.add_scalar(name, value, number)
+            self._writer.add_scalar(name, value, number, walltime=stamp)
         self._writer.flush()
 
     def close(self, *, failed: bool) -> None:
@@ -71,8 +74,10 @@ class Trackers:
             self._open += filter(None, [_attempt(kind.__name__, kind, run, config)])
 
     def log(self, record: Record) -> None:
+        figures = {name: value for name, value in record.items() if name != "round" and value is not None}
+
         def send(tracker: Tracker) -> Tracker:
-            tracker.log(record["round"], {name: value for name, value in record.items() if name != "round"})
+            tracker.log(record["round"], figures)
             return tracker
 
         for tracker in list(self._open):

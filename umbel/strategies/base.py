@@ -15,7 +15,7 @@ from umbel.common.clock import Clock
 from umbel.common.config import Config, Plan
 from umbel.common.errors import RunError
 from umbel.common.layout import Weights
-from umbel.common.privacy.ledger import Ledger
+from umbel.common.privacy.terms import Terms
 from umbel.common.seeding import Part, numpy_generator
 from umbel.common.state import State
 from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
@@ -56,18 +56,18 @@ class BaseStrategy(Strategy):
         *,
         clock: Clock,
         journal: Journal,
-        ledger: Ledger | None,
+        budget: Budget | None,
     ) -> None:
         self._config, self._plan, self._blueprint = config, plan, blueprint
         self._clock, self._journal = clock, journal
         self._aggregator = AGGREGATORS.build(config.strategy, section="strategy")
         self._optimizer = ServerOptimizer(config.strategy)
         self._downlink = Downlink(blueprint, first)
-        self._roster = Roster(plan, blueprint, journal)
+        self._roster = Roster(plan, blueprint, journal, hear=budget.hear if budget else None)
         self._weights, self._gathered = first, False
         self.accepted, self._unscored = Accepted(), set[tuple[str, str]]()
         self._quorum = config.strategy.quorum if config.strategy.quorum is not None else int(not config.speed.drops)
-        self.budget = Budget(plan, ledger) if ledger else None
+        self.budget = budget
         self._open_exchange()
         self._prepare()
 
@@ -187,6 +187,8 @@ class BaseStrategy(Strategy):
                 self._set_aside(number, call.site, "it has lost its state, and will join again")
             case Status.FAILED | Status.MISSED:
                 self._do_without(number, call, reply.reason)
+        if self.budget and call.instruction.action is Action.TRAIN and (terms := Terms.in_figures(reply.figures)):
+            self.budget.hear(call.site, terms)
         return reply.status is Status.OK
 
     def _accept(self, calls: Iterable[Call]) -> None:

@@ -12,6 +12,8 @@ from umbel.common.errors import UmbelError
 from umbel.common.privacy.accounting import Release, epsilon
 from umbel.common.privacy.ledger import Charge, Ledger, LedgerError
 from umbel.common.privacy.mechanism import Mechanism
+from umbel.common.privacy.terms import Terms
+from umbel.strategies.assurances import Assurances
 
 EVERYONE = ""
 
@@ -23,11 +25,13 @@ class BudgetSpent(UmbelError):
 class Budget:
     """Counts releases for each subject: all sites as one at client level, each site by itself at provider level.
 
-    At provider level a site is counted when it is asked, so the count is never below the site's own.
+    At provider level a site is counted when it is asked, and that count decides when the run stops. A site that has
+    lost its stored reply pays for a repeated instruction again, so the reported epsilon takes the larger count.
     """
 
-    def __init__(self, plan: Plan, ledger: Ledger) -> None:
+    def __init__(self, plan: Plan, ledger: Ledger, assurances: Assurances) -> None:
         self._plan, self._ledger = plan, ledger
+        self.assurances = assurances
         self.mechanism = Mechanism.of(plan)
         self._release = self.mechanism.release
 
@@ -36,8 +40,18 @@ class Budget:
         """Of the worst subject."""
         return max(map(self._count, self._ledger.subjects()), default=0)
 
+    @property
+    def reported_releases(self) -> int:
+        """The same, by the site's own count where that is larger."""
+        counts = (self._count(site) + self.assurances.extra_releases(site) for site in self._ledger.subjects())
+        return max(counts, default=0)
+
+    def hear(self, site: str, terms: Terms) -> None:
+        if self._plan.privacy.unit == "provider":
+            self.assurances.hear(site, terms, asked=self._count(site))
+
     def epsilon(self, releases: int | None = None) -> float:
-        privacy, spent = self._plan.privacy, {self._release: self.releases if releases is None else releases}
+        privacy, spent = self._plan.privacy, {self._release: self.reported_releases if releases is None else releases}
         return epsilon(spent, delta=privacy.delta, accountant=privacy.accountant)
 
     def allows(self, releases: int) -> bool:

@@ -1,6 +1,7 @@
 """Which sites are in the run, by name. Flower's node ids are only their addresses."""
 
 import time
+from collections.abc import Callable
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -9,7 +10,8 @@ from umbel.common.clock import POLL_SECONDS
 from umbel.common.config import Plan
 from umbel.common.errors import WireError
 from umbel.common.layout import digest
-from umbel.common.wire import Action, Greeting, Instruction, Status
+from umbel.common.privacy.terms import Terms
+from umbel.common.wire import ASKS_TERMS, NO_TOKEN, Action, Greeting, Instruction, Status
 from umbel.strategies.exchange import Member, address, open_reply, push
 from umbel.strategies.journal import SERVER, Event, Journal
 from umbel.tasks.blueprint import Blueprint
@@ -21,7 +23,11 @@ _NAMED = 5  # of the sites that join at once
 class Roster:
     """Sends the plan to each node that appears, and admits those that answer with the same model."""
 
-    def __init__(self, plan: Plan, blueprint: Blueprint, journal: Journal) -> None:
+    def __init__(
+        self, plan: Plan, blueprint: Blueprint, journal: Journal, *, hear: Callable[[str, Terms], None] | None = None
+    ) -> None:
+        """With `hear`, sites are asked what they enforce, and it gets each one's answer."""
+        self._hear = hear
         self._body, self._journal = plan.model_dump_json().encode(), journal
         self._fingerprint, self._code = blueprint.fingerprint, blueprint.code_digest
         self.plan_digest = digest([self._body])
@@ -79,7 +85,7 @@ class Roster:
         for node in [node for node, due in self._retry_at.items() if due <= time.monotonic() or node in gone]:
             del self._retry_at[node]
             self._greeted.discard(node)
-        instruction = Instruction(Action.JOIN, self.plan_digest)
+        instruction = Instruction(Action.JOIN, self.plan_digest, model=ASKS_TERMS if self._hear else NO_TOKEN)
         new = sorted(online.keys() - self._greeted)
         for message_id, node in zip(
             push(grid, [address(node, instruction, self._body) for node in new]), new, strict=True
@@ -107,6 +113,7 @@ class Roster:
             if registered and greeting.name != registered:
                 raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {registered!r}")
             name = greeting.name
+            terms = Terms.decode(greeting.terms)
             if name in self._members or name == SERVER:
                 raise WireError("that name is taken; give each site its own")
             if greeting.fingerprint != self._fingerprint:
@@ -127,6 +134,8 @@ class Roster:
             self._journal.notify(Event(self._round, "skipped", name, "it has no training data"))
             return ""
         self._members[name] = Member(name, node, self._online[node], greeting.initial)
+        if self._hear:
+            self._hear(name, terms)
         if greeting.code != self._code:
             detail = "its copy of the task's module is not the server's, but it takes part"
             self._journal.notify(Event(self._round, "differs", name, detail))

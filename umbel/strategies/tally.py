@@ -26,7 +26,8 @@ class Tally:
         self.vectors.add(update, weight)
         if changes is not None:
             self.buffers.add(changes, weight)
-        self._figures.add({name: value for name, value in reply.figures.items() if name != STEPS}, weight)
+        if self._plan.privacy.unit != "provider":  # where the only figures are a site's terms
+            self._figures.add({name: value for name, value in reply.figures.items() if name != STEPS}, weight)
         steps = reply.figures.get(STEPS, math.nan)
         steps = int(steps) if 0 <= steps < math.inf else self._plan.train.steps_for(reply.examples)
         self.used.append(Participation(site, None if self._plan.privacy.on else steps, staleness))

@@ -33,6 +33,7 @@ class Data:
     sites: Column | None = None  # for the natural partition
     providers: Column | None = None  # for provider-level privacy; no partition splits a provider
     lacks_provider: str = ""  # where an example is whose provider is unknown, which rules out that privacy
+    random_providers: bool = False  # whether they are random groups of examples, which protect nobody
 
     def __post_init__(self) -> None:
         for name in ("labels", "sites", "providers"):
@@ -63,6 +64,8 @@ class Task(Plugin):
     pretrained_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that say how this data is split, and so don't apply when a model is scored on other data.
     split_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys that `resolved` fills in and that `leak` speaks for. A guarantee names every other one as from the data.
+    _told_by_leak: ClassVar[frozenset[str]] = frozenset()
 
     path: Path | None = Field(None, description="Where the data is.")
 
@@ -129,6 +132,13 @@ class Task(Plugin):
         """What `resolved` took from the sites' data that no real site would give away, in words. Usually nothing."""
         return ""
 
+    def made_up_examples(self) -> Any:
+        """Return a few invented examples that take as long to train on as any real one can, or None.
+
+        A site with `policy.max_providers` times each plan on them. They must not be taken from the data.
+        """
+        return None
+
     def site_only(self, model: nn.Module) -> Collection[str]:
         """Names in the model's `state_dict` that each site trains for itself and never sends."""
         return ()
@@ -181,3 +191,10 @@ class Task(Plugin):
 def direction(task: Task, figure: str) -> int:
     """1 if more of the figure is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
     return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1
+
+
+def keys_from_data(task: Task, resolved: Task) -> list[str]:
+    """Return the keys that `resolved` has filled in, apart from paths and from those that `leak` speaks for."""
+    before, after = task.table(), resolved.table()
+    silent = task.own_keys() | task._told_by_leak
+    return [f"task.{key}" for key in after if after[key] != before.get(key) and key not in silent]

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import norm
 
 import umbel
-from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
+from umbel.common.privacy.accounting import Release, calibrate, epsilon, filter_epsilon, known_sample_epsilon
 
 PUBLISHED = [
     (1.145, 0.025, 1.006, 0.527),
@@ -59,3 +59,11 @@ def test_the_filter_adds_up_unlike_runs_and_is_never_below_the_fixed_bound():
 def test_the_calculator_names_bad_input(wrong):
     with pytest.raises(umbel.UsageError, match="--"):
         umbel.privacy(sample_rate=0.1, rounds=1, delta=1e-5, **wrong)
+
+
+def test_the_epsilon_for_a_known_sample_is_that_of_the_plain_gaussian_at_rate_one_and_far_larger_below():
+    plain = Release(2.0, 1.0)
+    assert known_sample_epsilon(plain, 9, delta=1e-5) == pytest.approx(epsilon({plain: 9}, delta=1e-5), rel=1e-3)
+    noise = calibrate(target=4, sample_rate=0.1, rounds=100, delta=1e-5)
+    assert known_sample_epsilon(Release(noise, 0.1), 100, delta=1e-5) == pytest.approx(14.6, abs=0.05)
+    assert known_sample_epsilon(plain, 0, delta=1e-5) == 0

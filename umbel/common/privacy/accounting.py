@@ -45,6 +45,28 @@ def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
     return _rdp_epsilon(items, delta / len(FILTER_ORDERS), FILTER_ORDERS) if items else 0.0
 
 
+def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float:
+    """Return the epsilon of `count` releases against someone who learns which units each one sampled.
+
+    A unit is then in a binomial number of plain Gaussian releases, whose delta is exact (Balle and Wang 2018).
+    """
+    from scipy.optimize import brentq
+    from scipy.stats import binom, norm
+
+    sampled = binom(count, release.sample_rate)
+    reach = 12 * sampled.std() + 40
+    times = np.arange(max(1, int(sampled.mean() - reach)), min(count, int(sampled.mean() + reach)) + 1)
+    chances, shifts = sampled.pmf(times), np.sqrt(times) / release.noise_multiplier
+
+    def excess(value: float) -> float:
+        deltas = norm.cdf(shifts / 2 - value / shifts) - np.exp(value + norm.logcdf(-shifts / 2 - value / shifts))
+        return float(chances @ deltas) - delta
+
+    if excess(0) <= 0:
+        return 0.0
+    return brentq(excess, 0, shifts[-1] * (shifts[-1] / 2 + 40))
+
+
 def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, accountant: Accountant = "pld") -> float:
     """The least noise multiplier, to four digits, at which `rounds` releases cost at most `target`."""
     from scipy.optimize import brentq

@@ -5,8 +5,9 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -21,6 +22,31 @@ class LedgerError(UsageError):
     """The ledger can't be trusted, so nothing more may be released."""
 
 
+class Void(StrEnum):
+    """Why a ledger's total no longer bounds all that has left."""
+
+    BARE = "bare"
+    SCORES = "scores"
+    REGROUPED = "regrouped"
+    LOST = "lost"
+    DEVICE_FAULT = "device_fault"
+    REPLY_OVERRUN = "reply_seconds"
+    LOAD_OVERRUN = "load_seconds"
+
+    @classmethod
+    def explain(cls, reason: str) -> str:
+        words: dict[str, str] = {
+            cls.BARE: "an update left without secret noise",
+            cls.SCORES: "scores of held-out training data left",
+            cls.REGROUPED: "an update was made from pooled data or from random groups of records",
+            cls.LOST: "an earlier ledger was lost",
+            cls.DEVICE_FAULT: "one provider's records made the GPU fail",
+            cls.REPLY_OVERRUN: "a reply overran policy.reply_seconds",
+            cls.LOAD_OVERRUN: "loading the data overran policy.load_seconds",
+        }
+        return words.get(reason, reason)
+
+
 class Charge(NamedTuple):
     run: str
     subject: str  # whose budget pays: a site's name, or "" for all the sites of a client-level run
@@ -33,13 +59,14 @@ class Ledger:
     """`NAME.jsonl` holds a line for each charge, and `NAME.head` the length and SHA-256 of the lines that count.
 
     A charge appends its lines and then replaces the head. So a crash leaves at most a tail that was never released,
-    while a file that is cut, edited or deleted no longer matches its head.
+    while a file that is cut, edited or deleted no longer matches its head. The head also lists what voids the total.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self._head = path, path.with_suffix(".head")
         self._lock = FileLock(path.with_suffix(".lock"))
-        self._seen: set[tuple[str, str, str]] = set()
+        self.voids: dict[str, dict[str, Any]] = {}  # by reason; none is ever taken back
+        self._seen: dict[tuple[str, str], set[str]] = {}
         self._counts: dict[str, dict[str, Counter[Release]]] = {}
         self._length, self._hash = 0, hashlib.sha256()
         self._refresh()  # reading needs no lock: the lines that a head counts never change
@@ -54,7 +81,27 @@ class Ledger:
             yield
 
     def holds(self, run: str, subject: str, release_id: str) -> bool:
-        return (run, subject, release_id) in self._seen
+        return release_id in self._seen.get((run, subject), ())
+
+    def release_ids(self, run: str, subject: str) -> set[str]:
+        return set(self._seen.get((run, subject), ()))
+
+    def head(self) -> dict[str, Any]:
+        """Return what the head holds for the lines that have been taken in."""
+        head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}
+        return head | ({"void": self.voids} if self.voids else {})
+
+    def continues(self, head: dict[str, Any]) -> bool:
+        """Return whether this ledger holds all that it held when it had `head`."""
+        lines = self.path.read_bytes()[: min(head["bytes"], self._length)] if self._length else b""
+        return hashlib.sha256(lines).hexdigest() == head["sha256"] and head["void"].keys() <= self.voids.keys()
+
+    def void(self, reason: str, *, run: str, seconds: float = 0.0) -> None:
+        """Record that the total is void. `seconds` is the fixed time that was overrun, if that is the reason."""
+        with self.locked():
+            if reason not in self.voids or self.voids[reason]["seconds"] < seconds:
+                self.voids[reason] = {"run": run, "seconds": seconds}
+                self._write_head(self.head())
 
     def spent(self, subject: str | None = None, *, run: str | None = None) -> Counter[Release]:
         """The releases charged to one subject or to all, in one run or in all."""
@@ -78,17 +125,17 @@ class Ledger:
             if not lines:
                 return
             if not self._head.exists():
-                self._write_head(0, self._hash.hexdigest())
+                self._write_head(self.head())
             with self.path.open("ab") as file:
                 file.truncate(self._length)
             append_synced(self.path, lines.decode())
             after = self._hash.copy()
             after.update(lines)
-            self._write_head(self._length + len(lines), after.hexdigest())
+            self._write_head(self.head() | {"bytes": self._length + len(lines), "sha256": after.hexdigest()})
             self._take(lines)
 
-    def _write_head(self, length: int, checksum: str) -> None:
-        write_atomic(self._head, json.dumps({"format": LEDGER_FORMAT, "bytes": length, "sha256": checksum}).encode())
+    def _write_head(self, head: dict[str, Any]) -> None:
+        write_atomic(self._head, json.dumps(head).encode())
 
     def _refresh(self) -> None:
         try:
@@ -103,6 +150,7 @@ class Ledger:
             if hashlib.sha256(lines[: self._length]).digest() != self._hash.digest():
                 raise ValueError("it has lost charges since it was opened")
             self._take(lines[self._length :])
+            self.voids |= head.get("void", {})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise LedgerError(
                 f"The privacy ledger {self.path} is corrupt ({error}). Nothing is released until it and "
@@ -112,7 +160,7 @@ class Ledger:
     def _take(self, lines: bytes) -> None:
         for line in lines.splitlines():
             charge = Charge(**json.loads(line))
-            self._seen.add((charge.run, charge.subject, charge.release_id))
+            self._seen.setdefault((charge.run, charge.subject), set()).add(charge.release_id)
             counts = self._counts.setdefault(charge.subject, {}).setdefault(charge.run, Counter())
             counts[Release(charge.noise_multiplier, charge.sample_rate)] += 1
         self._length += len(lines)

@@ -13,6 +13,7 @@ from umbel.common.privacy.accounting import Release
 from umbel.common.privacy.randomness import SecureGenerator
 
 _MARGIN = 1 - 2.0**-22  # so that rounding the scaled entries to float32 can't lift the norm above the bound
+_GRID = 2.0**-20  # of the noise's deviation
 
 
 def clip_factor(update: Tensor, bound: float) -> float:
@@ -36,6 +37,7 @@ class Mechanism:
     noise_multiplier: float
     sample_rate: float
     divisor: float
+    seeded: bool = False
 
     @classmethod
     def of(cls, config: SharedConfig) -> Self:
@@ -46,7 +48,13 @@ class Mechanism:
             rate, divisor = privacy.sample_rate or 0.0, privacy.providers_per_round or 0.0
         if not (privacy.clip and privacy.noise_multiplier and 0 < rate <= 1 and divisor):
             raise UsageError("The privacy settings are incomplete: clip, noise_multiplier and a rate are needed.")
-        return cls(clip=privacy.clip, noise_multiplier=privacy.noise_multiplier, sample_rate=rate, divisor=divisor)
+        return cls(
+            clip=privacy.clip,
+            noise_multiplier=privacy.noise_multiplier,
+            sample_rate=rate,
+            divisor=divisor,
+            seeded=privacy.seeded,
+        )
 
     @property
     def release(self) -> Release:
@@ -67,7 +75,15 @@ class PrivateSum:
             self.total.add_(update, alpha=factor)
 
     def result(self) -> Tensor:
-        """The noised mean. An empty sum gets its noise too."""
+        """Return the noised mean. An empty sum gets its noise too.
+
+        The noised sum is rounded to a public grid, so that its lowest bits tell nothing of the sum under the noise.
+        Seeded noise hides nothing anyway, and is left as it is so that seeded experiments keep their results.
+        """
         deviation = self._mechanism.noise_multiplier * self._mechanism.clip
         noise = self._generator.normal(len(self.total)).to(self.total.device)
-        return noise.mul_(deviation).add_(self.total).div_(self._mechanism.divisor)
+        noised = noise.mul_(deviation).add_(self.total)
+        if not self._mechanism.seeded:
+            step = deviation * _GRID
+            noised.div_(step).round_().add_(0.0).mul_(step)  # adding zero drops the sign of a zero
+        return noised.div_(self._mechanism.divisor)

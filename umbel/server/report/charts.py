@@ -62,7 +62,7 @@ def _with_axes(folder: RunFolder) -> list[Record]:
 
 
 def _points(run: list[Record], across: str, up: str) -> list[tuple[float, float]]:
-    points = [(line[across], line[up]) for line in run if across in line and line.get(up) is not None]
+    points = [(line[across], line[up]) for line in run if line.get(across) is not None and line.get(up) is not None]
     return points[:: -(len(points) // _POINTS + 1)]
 
 

@@ -64,11 +64,10 @@ def _headlines(run: RunFolder, rounds: list[Record], status: Record) -> list[tup
         for way in ("up", "down")
         if "bytes_up" in rounds[0]
     ]
-    return [
-        *((name, f"{value:.4g}") for name, value in shown.items()),
-        *sent,
-        ("virtual time" if run.on_virtual_clock() else "time", f"{rounds[-1]['clock']:,.1f} s"),
-    ]
+    headlines = [*((name, f"{value:.4g}") for name, value in shown.items()), *sent]
+    if (clock := rounds[-1]["clock"]) is not None:
+        headlines.append(("virtual time" if run.on_virtual_clock() else "time", f"{clock:,.1f} s"))
+    return headlines
 
 
 def _sites(run: RunFolder, rejected: Counter[str]) -> str:

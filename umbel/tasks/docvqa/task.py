@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
@@ -85,6 +86,13 @@ class DocVqaTask(Task):
             providers=[record.provider or f"page {record.image or record.where}" for record in records],
             lacks_provider=next((record.where for record in records if not record.provider), ""),
         )
+
+    def made_up_examples(self) -> list[Question] | None:
+        """With an image encoder there are none: decoding a page takes a time that no key bounds."""
+        if self.vision or self.vision_path:
+            return None
+        page, answer = np.ones((self.tokens, 5), np.int32), np.ones(self.answer_tokens, np.int32)
+        return [Question("", ("",), page[:1, 0], page, [answer], None)]
 
     def batch(self, examples: list[Question], indices: Tensor, *, training: bool) -> Any:
         questions = [examples[index] for index in indices.tolist()]

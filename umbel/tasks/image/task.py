@@ -6,10 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
+from torch.utils.data import TensorDataset
 
 from umbel.common.codecs import SyntheticShape
 from umbel.common.errors import UsageError
@@ -87,7 +89,12 @@ class ImageTask(Task):
             data = benchmarks.load(self.dataset, self.split, self._folder(), split, download=self.download)
         if data is None or split == "test" or not isinstance(self.providers, int):
             return data
-        return replace(data, providers=numpy_generator("providers").permutation(len(data)) % self.providers)
+        groups = numpy_generator("providers").permutation(len(data)) % self.providers
+        return replace(data, providers=groups, random_providers=True)
+
+    def made_up_examples(self) -> TensorDataset:
+        pixels = numpy_generator("made-up").integers(256, size=(2, *self._spec.shape), dtype=np.uint8)
+        return TensorDataset(torch.from_numpy(pixels), torch.zeros(2, dtype=torch.long))
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> tuple[Tensor, Tensor]:
         pixels, labels = super().batch(examples, indices, training=training)

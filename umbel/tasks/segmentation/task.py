@@ -22,6 +22,7 @@ from umbel.tasks.segmentation.slices import Volume
 _AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _DICE_SHARE = 0.8
 _OVERLAYS = 4
+_MADE_UP_SIDE = 512  # of a usual CT slice
 
 
 class SegmentationTask(Task):
@@ -90,6 +91,12 @@ class SegmentationTask(Task):
         return (
             Data(volumes, sites=sites if all(sites) else None, providers=[v.name for v in volumes]) if cases else None
         )
+
+    def made_up_examples(self) -> list[Volume]:
+        shelf, shape = Shelf(self.cache_path), (self.slices, 3, _MADE_UP_SIDE, _MADE_UP_SIDE)
+        pixels = np.full(shape, 0.5, np.float16)
+        labels = np.ones_like(pixels[:, 0], np.uint8)
+        return [Volume("made up", shelf.put(pixels), shelf.put(labels), np.arange(self.slices))]
 
     def batch(self, examples: list[Volume], indices: Tensor, *, training: bool) -> Any:
         volumes = [examples[index] for index in indices.tolist()]

@@ -36,6 +36,7 @@ class TextTask(Task):
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
+    _told_by_leak: ClassVar[frozenset[str]] = frozenset({"words", "words_from_data"})
 
     user_column: str = Field("user", description="The column that names who wrote a text.")
     text_column: str = Field("text", description="The column with the text.")
@@ -88,6 +89,9 @@ class TextTask(Task):
         if not rows:
             return None
         return Data(TensorDataset(torch.cat(rows)), sites=users, providers=users if self.providers else None)
+
+    def made_up_examples(self) -> TensorDataset:
+        return TensorDataset(torch.arange(2 * self.window + 1, dtype=torch.int32)[None] % len(self._vocabulary))
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Tensor:
         return super().batch(examples, indices, training=training)[0].long()

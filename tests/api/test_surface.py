@@ -1,0 +1,55 @@
+"""A program written against a release keeps working: its names, arguments, flags, keys and plans stay."""
+
+import json
+
+import pytest
+
+import umbel
+from tests.support import surface
+from tests.support.runs import ROOT
+
+RELEASES = sorted((ROOT / "tests" / "fixtures").glob("*/surface.json"))
+
+
+@pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
+def released(request):
+    return json.loads(request.param.read_text())
+
+
+def test_every_public_name_takes_the_calls_that_it_took(released):
+    today = surface.functions()
+    assert set(released["functions"]) <= set(today)
+    for name, before in released["functions"].items():
+        if before is not None:
+            positional = [each for each in before if each["kind"] != "KEYWORD_ONLY"]
+            assert today[name][: len(positional)] == positional, name
+            assert all(each in today[name] for each in before), name
+            assert all(each["default"] is not None for each in today[name] if each not in before), name
+
+
+def test_every_command_takes_the_arguments_and_flags_that_it_took(released):
+    today = surface.commands()
+    for name, before in released["commands"].items():
+        assert today[name]["arguments"] == before["arguments"], name
+        assert before["flags"].items() <= today[name]["flags"].items(), name
+        assert "required" not in [today[name]["flags"][flag] for flag in today[name]["flags"].keys() - before["flags"]]
+
+
+def test_every_key_keeps_its_default_and_its_values(released):
+    today = surface.keys()
+    for key, before in released["keys"].items():
+        assert today[key]["default"] == before["default"], key
+        assert set(before["values"]) <= set(today[key]["values"]), key
+    assert set(released["recipes"]) <= set(umbel.recipes())
+
+
+def test_a_newer_key_is_left_out_at_its_default(released):
+    schemas = {key.partition(".")[0] for key in released["keys"]}
+    for key, field in surface.fields().items():
+        if key not in released["keys"] and key.partition(".")[0] in schemas:
+            assert field.exclude_if is not None, f"declare {key} with `added`"
+
+
+def test_a_plan_has_the_bytes_that_the_release_gave_it(released):
+    for case in released["plans"]:
+        assert surface.plan_of(case["experiment"]) == case["plan"]

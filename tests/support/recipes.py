@@ -1,0 +1,19 @@
+"""Overrides that give each built-in task tiny data and a tiny model."""
+
+from .pages import tiny_models, write_published
+from .volumes import tiny_sam, write_decathlon
+
+
+def tiny(name, folder):
+    match name:
+        case "image":
+            return {"task.dataset": "digits", "clients.count": 5, "clients.per_round": 2}
+        case "text":
+            (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n},{'to be or not ' * 9}\n" for n in range(3)))
+            return {"task.path": "texts.csv"}
+        case "segmentation":
+            for site in "abc":
+                write_decathlon(folder / "data" / site)
+            return {"task.path": "data", "task.pretrained_path": tiny_sam(folder / "sam"), "task.size": 32}
+        case "docvqa":
+            return tiny_models(folder) | {"task.path": str(write_published(folder / "data")), "task.answer_tokens": 3}

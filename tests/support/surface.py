@@ -1,0 +1,113 @@
+"""All that a program can depend on: public names, signatures, flags and keys, and the bytes of a plan."""
+
+import dataclasses
+import inspect
+import typing
+
+import pydantic
+import typer
+
+import umbel
+from umbel.cli.main import app
+from umbel.client.settings import SiteSettings
+from umbel.common.codecs import CODECS
+from umbel.common.config import Config
+from umbel.experiment import load_experiment, make_plan
+from umbel.strategies.aggregators import AGGREGATORS
+from umbel.tasks import TASKS, docvqa
+
+# With these keys each built-in task resolves without data.
+TASK_KEYS = {"image": {}, "text": {"words": ["a", "b"]}, "segmentation": {"classes": 2}, "docvqa": {}}
+
+
+def parameters(function):
+    return [
+        {
+            "name": each.name,
+            "kind": each.kind.name,
+            "default": None if each.default is each.empty else repr(each.default),
+        }
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def functions():
+    """The parameters of every public function, method and constructor. Any other member has none."""
+    found = {"tasks.docvqa.load": parameters(docvqa.load)}
+    for name in umbel.__all__:
+        value = getattr(umbel, name)
+        found[name] = parameters(value) if inspect.isfunction(value) or dataclasses.is_dataclass(value) else None
+        if isinstance(value, type):
+            for member in sorted(set(dir(value)) - set(dir(pydantic.BaseModel)) - set(dir(Exception))):
+                if not member.startswith("_"):
+                    method = getattr(value, member)
+                    found[f"{name}.{member}"] = parameters(method) if inspect.isroutine(method) else None
+    return found
+
+
+def commands():
+    """The arguments of each command in order, and its flags with their defaults."""
+    group = typer.main.get_command(app)
+    return {
+        name: {
+            "arguments": [each.required for each in command.params if each.param_type_name == "argument"],
+            "flags": {
+                flag: "required" if each.required else str(each.default)
+                for each in command.params
+                if each.param_type_name == "option"
+                for flag in each.opts
+            },
+        }
+        for name, command in {"": group, **group.commands}.items()
+    }
+
+
+def fields():
+    """The pydantic field behind each key of an experiment, a site's file and a built-in stage."""
+    schemas = {"experiment": Config, "site": SiteSettings}
+    for kind, catalog in {"task": TASKS, "codec": CODECS, "aggregator": AGGREGATORS}.items():
+        schemas |= {f"{kind}:{name}": schema for name, schema in catalog.builtin.items()}
+    return {key: field for name, schema in schemas.items() for key, field in _fields(schema, name)}
+
+
+def keys():
+    return {
+        key: {
+            "default": "required" if field.is_required() else repr(field.default),
+            "values": _values(field.annotation),
+        }
+        for key, field in fields().items()
+    }
+
+
+def plan_of(experiment):
+    return make_plan(load_experiment(experiment).config, "0" * 16).model_dump_json()
+
+
+def surface():
+    experiments = [{"task": {"name": name, **options}} for name, options in TASK_KEYS.items()]
+    for name, codec in CODECS.builtin.items():
+        rounds = {"strategy": {"name": "quafl"}, "train": {"steps": 2}} if codec.keyed else {}
+        experiments.append({"task": {"name": "image"}, "uplink": {"codec": name}, **rounds})
+    return {
+        "functions": functions(),
+        "commands": commands(),
+        "keys": keys(),
+        "recipes": list(umbel.recipes()),
+        "plans": [{"experiment": experiment, "plan": plan_of(experiment)} for experiment in experiments],
+    }
+
+
+def _fields(schema, prefix):
+    for name, field in schema.model_fields.items():
+        kinds = (field.annotation, *typing.get_args(field.annotation))
+        if sections := [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, pydantic.BaseModel)]:
+            yield from _fields(sections[0], f"{prefix}.{name}")
+        else:
+            yield f"{prefix}.{name}", field
+
+
+def _values(annotation):
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(typing.get_args(annotation))
+    return [value for inner in typing.get_args(annotation) for value in _values(inner)]

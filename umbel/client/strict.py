@@ -1,0 +1,47 @@
+"""All that a server may choose at a strict site, which is one whose policy demands provider-level privacy.
+
+docs/privacy.md says for each entry why it tells the server nothing. A key or an instruction that Umbel gains later is
+refused until it has been added in both places.
+"""
+
+from umbel.client.refusal import Refusal
+from umbel.client.settings import Policy
+from umbel.common.config import Plan
+from umbel.common.overrides import dotted
+from umbel.common.wire import Action
+
+ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.NOTICE, Action.ADAPT)
+OPEN_SECTIONS = ("task", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
+PLAN_KEYS = {
+    "": "run seed strategy weighting validation evaluation_batch_size",
+    "clients.": "count per_round partition alpha shards holdout",
+    "train.": (
+        "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
+        "warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus"
+    ),
+    "lora.": "rank alpha dropout targets train dora freeze_a adapters",
+    "privacy.": (
+        "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded"
+    ),
+    "faults.": "share kind scale",
+}
+
+
+def require_listed_action(action: Action) -> None:
+    if action not in ACTIONS:
+        raise Refusal(f"policy.unit: a site that demands provider-level privacy takes no {action.name} instruction")
+
+
+def require_listed_plan(plan: Plan, policy: Policy) -> None:
+    """Refuse a plan that has a key beyond the list, or that asks for more work than the policy's caps."""
+    listed = {section + key for section, keys in PLAN_KEYS.items() for key in keys.split()}
+    for key in dotted(plan.table()):
+        if key not in listed and key.partition(".")[0] not in OPEN_SECTIONS:
+            raise Refusal(f"policy.unit: a site that demands provider-level privacy doesn't let the server set {key}")
+    train = plan.train
+    if (policy.max_steps or policy.max_providers) and not train.steps:
+        raise Refusal("policy: an epoch's work depends on the data, and this site caps its work; set train.steps")
+    for key, value in (("steps", train.steps), ("batch_size", train.batch_size)):
+        cap = getattr(policy, f"max_{key}")
+        if cap and value and value > cap:
+            raise Refusal(f"policy.max_{key}: the run has train.{key} = {value}, over {cap}")
