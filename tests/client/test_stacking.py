@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.support.runs import CLIENT_DP, SEEDED, lines, simulate, untimed, weights
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, lines, simulate, untimed, weights
 from tests.support.sites import Line
 from tests.support.tasks import Stackable
 from umbel.client.stacking import Stack, stack_size
@@ -29,8 +29,10 @@ def both_ways(changes, monkeypatch):
         {"train.epochs": 2, "train.schedule": "cosine", "train.warmup_steps": 3, "clients.per_round": 4},
         {"train.steps": 5, "task.dtype": "float64", "uplink.codec": "sign", "downlink.codec": "sign"},
         CLIENT_DP | SEEDED,
+        PROVIDER_DP | SEEDED | {"train.batch_size": 3},
+        PROVIDER_DP | SEEDED | FEW_ROWS | {"task.nan_groups": [1, 2, 3], "clients.count": 2},
     ],
-    ids=["unequal", "factored", "schedules", "codecs", "client"],
+    ids=["unequal", "factored", "schedules", "codecs", "client", "provider", "bad-providers"],
 )
 def test_sites_of_unequal_size_train_as_they_do_one_by_one(changes, monkeypatch):
     stacked, plain = both_ways(changes, monkeypatch)

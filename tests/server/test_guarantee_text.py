@@ -113,3 +113,8 @@ def test_at_client_level_a_time_limit_warns_and_is_named_for_good(caplog):
     assert "time_limit makes the number of rounds depend" in caplog.text
     longer = umbel.resume(result, overrides={"rounds": 4, "time_limit": None})
     assert "Timing can show the sample: time_limit" in longer.guarantee
+
+
+def test_a_simulation_says_when_it_stacks_providers():
+    assert "in one stack" in simulate(PROVIDER_DP | {"task.name": "tests.support.tasks:Stackable"}).guarantee
+    assert "in one stack" not in simulate(PROVIDER_DP).guarantee

@@ -209,6 +209,7 @@ class Pipeline:
             Gap.TIMING: not policy.bounds_time,
             Gap.POOLED: self._settings.pooled,
             Gap.RANDOM_PROVIDERS: self.holdings.data.random_providers,
+            Gap.STACKED: self.updater.provider_stack > 1,
             Gap.VOID: bool(ledger.voids),
             Gap.LOADING: policy.strict and bool(undeclared_keys(self.blueprint.task, self.plan, self._settings)),
         }

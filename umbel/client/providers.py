@@ -9,6 +9,7 @@ from torch import nn
 
 from umbel.client.failures import FailureLog
 from umbel.client.refusal import Refusal
+from umbel.client.stacking import try_stack
 from umbel.client.training import Job, Trainer
 from umbel.common.privacy.mechanism import Mechanism, PrivateSum
 from umbel.common.privacy.randomness import SecureGenerator
@@ -21,24 +22,38 @@ class DeviceFault(Refusal):
 
 
 def provider_sum(
-    blueprint: Blueprint, trainer: Trainer, job: Job, providers: Mapping[str, Indices], key: bytes, log: FailureLog
+    blueprint: Blueprint,
+    trainer: Trainer,
+    job: Job,
+    providers: Mapping[str, Indices],
+    key: bytes,
+    log: FailureLog,
+    *,
+    size: int,
 ) -> PrivateSum:
     """Sample providers, train each from the job's weights on its own records, and sum their clipped deltas.
 
-    They train one by one. In a stack, one provider's size changes how the others' arithmetic is rounded, and a server
-    can pick a scale at which that rounding is larger than the clip.
+    `size` of them train as one stack. A real site takes 1: in a stack, one provider's size changes how the others'
+    arithmetic is rounded, and a server can pick a scale at which that rounding is larger than the clip.
     """
     mechanism = Mechanism.of(blueprint.config)
     names = list(providers)
     total = PrivateSum(mechanism, SecureGenerator(key, "noise"), job.start.vector)
-    for index in SecureGenerator(key, "sample").poisson_sample(len(names), mechanism.sample_rate):
-        own = replace(job, indices=providers[names[index]], owner=(*job.owner, names[index]))
-        try:
-            with attributes_restored(blueprint.model):
-                total.add(trainer.train(own).delta)
-        except Exception as error:  # the server learns nothing, for whether it failed depends on its data
-            log.add(f"A provider's training at {job.owner[0]} failed, and adds zero.", error)
-            _require_usable(blueprint.device)
+    sample = [
+        names[index] for index in SecureGenerator(key, "sample").poisson_sample(len(names), mechanism.sample_rate)
+    ]
+    for first in range(0, len(sample), size):
+        jobs = [
+            replace(job, indices=providers[name], owner=(*job.owner, name)) for name in sample[first : first + size]
+        ]
+        stack = try_stack(blueprint, trainer, jobs)
+        for index, own in enumerate(jobs):
+            try:
+                with attributes_restored(blueprint.model):
+                    total.add(((stack and stack.trained(index)) or trainer.train(own)).delta)
+            except Exception as error:  # the server learns nothing, for whether it failed depends on its data
+                log.add(f"A provider's training at {job.owner[0]} failed, and adds zero.", error)
+                _require_usable(blueprint.device)
     return total
 
 

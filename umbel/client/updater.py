@@ -39,6 +39,7 @@ class Updater:
         in_step = plan.strategy == "sync" and not self._by_provider
         self._probe = probe if in_step else None
         self.stack_size = stack_size(blueprint) if in_step and not plan.uplink.train_from_residual else 1
+        self.provider_stack = stack_size(blueprint) if probe else 1  # only a simulation has a probe
         self._stacked: dict[str, Callable[[], Trained | None]] = {}
 
     @contextmanager
@@ -56,7 +57,15 @@ class Updater:
     def provider_sum(self, site: str, number: int, received: Weights, base: SiteState, key: bytes) -> PrivateSum:
         """Do all of a provider-level round's work on the data. `key` is that of its sample and its noise."""
         job = self.job(site, number, self._start(received, base), base)
-        total = provider_sum(self._blueprint, self.trainer, job, self._holdings.providers(site), key, self._failures)
+        total = provider_sum(
+            self._blueprint,
+            self.trainer,
+            job,
+            self._holdings.providers(site),
+            key,
+            self._failures,
+            size=self.provider_stack,
+        )
         self.trainer.load(received)  # a synthetic codec runs the model, which must hold nothing of a provider
         self._blueprint.model.zero_grad()
         return total

@@ -15,6 +15,7 @@ _FLOATS = "attacks on the floating-point form of the noise"
 _LETS_A_SERVER_CHEAT = {
     Gap.POLICY: "no policy is known to demand provider-level privacy with a total budget",
     Gap.POOLED: "the data is dealt from a pool by the run's seed",
+    Gap.STACKED: "the simulation trains providers in one stack, so the clip holds only up to rounding",
     Gap.VOID: "the ledger's total is void",
 }
 

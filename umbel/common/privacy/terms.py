@@ -22,6 +22,7 @@ class Gap(IntFlag):
     RANDOM_PROVIDERS = 8  # its providers are random groups of records
     VOID = 16  # something has left it that its ledger doesn't count
     LOADING = 32  # the server sets task keys on which it may depend whether its data loads
+    STACKED = 64  # it is simulated, and trains providers in one stack
 
 
 class Terms(Settings):
