@@ -10,7 +10,7 @@ import torch
 
 import umbel
 from benchmarks.trials import FASHION_MNIST, accuracies, home_of, print_table, trials
-from umbel.common.figures import chose_alone
+from umbel.common.storage.metrics import chose_alone
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import METHODS
 from umbel.tasks import TASKS

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.trials import print_table
 from umbel.common.codecs import CODECS, CodecContext
-from umbel.common.layout import Layout
+from umbel.common.model.layout import Layout
 from umbel.tasks.image import models
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import umbel
-from umbel.common.files import exclusive
+from umbel.common.storage.files import exclusive
 
 FOLDER = Path("runs", "benchmarks")
 FASHION_MNIST = "/usr/share/datasets/fashion-mnist"

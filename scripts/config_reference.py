@@ -5,8 +5,8 @@ import typing
 
 from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
-from umbel.common.config import Config
-from umbel.common.settings import Settings
+from umbel.common.config.schema import Config
+from umbel.common.config.settings import Settings
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS, Task
 

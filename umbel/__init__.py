@@ -3,8 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from umbel.common.config.offline import stay_offline
 from umbel.common.errors import RunError, UmbelError, UsageError, WireError
-from umbel.common.offline import stay_offline
 
 if TYPE_CHECKING:
     from umbel.api.adaptation import adapt
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
     from umbel.common.codecs import Codec, SyntheticShape
-    from umbel.common.recipes import recipes
+    from umbel.common.config.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
     from umbel.tasks import Data, Task
 
@@ -61,12 +61,15 @@ _HOMES = {
     "api.models": ("evaluate", "export", "predict"),
     "api.runs": ("resume", "simulate"),
     "common.codecs": ("Codec", "SyntheticShape"),
-    "common.recipes": ("recipes",),
+    "common.config.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),
     "tasks": ("Data", "Task"),
 }
 
 stay_offline()
+# `umbel.privacy` is a released function, and also a package. Python binds a package's name only at its first import.
+importlib.import_module("umbel.privacy")
+del globals()["privacy"]
 
 
 def __getattr__(name: str) -> Any:

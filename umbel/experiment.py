@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from umbel.common.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.codecs import CODECS
-from umbel.common.compatibility import check_aggregation, check_pipeline
-from umbel.common.config import Config, Plan, SharedConfig
+from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
+from umbel.common.config.overrides import anchor_paths, apply_overrides
+from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
+from umbel.common.config.schema import Config, Plan, SharedConfig
+from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.common.overrides import anchor_paths, apply_overrides
-from umbel.common.privacy.accounting import Release, calibrate, epsilon
-from umbel.common.recipes import DEFAULT_RECIPE, recipe_path
-from umbel.common.settings import parse, read_toml
+from umbel.compatibility import check_aggregation, check_pipeline
+from umbel.privacy.accounting import Release, calibrate, epsilon
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS
 from umbel.tasks.base import Data, keys_from_data
-from umbel.tasks.blueprint import Loaded, load_split
+from umbel.tasks.context import Loaded, load_split
 from umbel.tasks.partition import natural_sites, partition
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
@@ -38,7 +38,8 @@ class Experiment:
 
     def simulated_sites(self) -> dict[str, int]:
         """The sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
-        config, data = self.config, self.training_data()
+        config = self.config
+        data = self.training_data()
         if config.privacy.unit == "provider" and data.providers is None:
             raise UsageError(
                 "privacy.unit = 'provider' needs a provider for each record, and the data has none. "
@@ -66,14 +67,16 @@ def load_experiment(
     """
     base = Path.cwd()
     if isinstance(source, Mapping):
-        name, table = "experiment", dict(source)
+        name = "experiment"
+        table = dict(source)
     else:
         path = Path(source or recipe_path(DEFAULT_RECIPE))
         if source and (path.is_file() or path.suffix or len(path.parts) > 1):
             base = path.resolve().parent
         elif source:
             path = recipe_path(str(source))
-        name, table = path.stem, read_toml(path)
+        name = path.stem
+        table = read_toml(path)
     table = anchor_paths(apply_overrides(anchor_paths(table, base), overrides or {}), Path.cwd())
     config = parse(Config, table)
     config = config.model_copy(update={"task": config.task.model_copy(update=task_keys)})

@@ -11,10 +11,10 @@ import umbel
 from tests.support.hospitals import Server, submit, usual_patients, write_patients
 from tests.support.runs import ROOT, lines, untimed
 from umbel.client.audit import Audit
-from umbel.client.host import Host, Request
+from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
-from umbel.common.privacy.ledger import Ledger
-from umbel.common.wire import Instruction, Reply, Status
+from umbel.common.protocol.wire import Instruction, Reply, Status
+from umbel.privacy.ledger import Ledger
 
 formats = pytest.mark.parametrize(
     "fixtures", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda path: path.name
@@ -44,10 +44,10 @@ def test_a_stored_site_repeats_its_reply_for_free_and_goes_on_until_its_budget_i
     site = shutil.copytree(fixtures / "site", Path("site").resolve())
     settings = read_site_file(site / "site.toml")
     assert Audit(settings.state_path, settings.name).summary().startswith("1 update(s) in 1 run(s), 0 of them")
-    host, first = Host(settings), Instruction.decode((site / "instruction").read_bytes())
+    runtime, first = ClientRuntime(settings), Instruction.decode((site / "instruction").read_bytes())
 
     def ask(instruction):
-        (raw,) = host.answer([Request(settings.name, instruction.encode(), (site / "body").read_bytes())])
+        (raw,) = runtime.answer([Request(settings.name, instruction.encode(), (site / "body").read_bytes())])
         return raw, Ledger(settings.ledger_path(settings.name)).spent().total()
 
     assert ask(first) == ((site / "reply").read_bytes(), 1)

@@ -9,8 +9,8 @@ import pytest
 import umbel
 from tests.support.recipes import tiny
 from tests.support.runs import ROOT
-from umbel.common.recipes import recipe_path
-from umbel.common.settings import read_toml
+from umbel.common.config.recipes import recipe_path
+from umbel.common.config.settings import read_toml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 QUICK = re.compile(r"<!-- tested -->\n```sh\n(.*?)```", re.DOTALL)

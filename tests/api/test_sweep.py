@@ -5,7 +5,7 @@ import pytest
 
 import umbel
 from tests.support.runs import blobs, rows, simulate, write_experiment
-from umbel.common.overrides import parse_grid
+from umbel.common.config.overrides import parse_grid
 
 
 def test_a_sweep_resumes_skips_and_ends_with_means_and_deviations():

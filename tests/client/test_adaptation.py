@@ -12,11 +12,11 @@ from tests.support.runs import CLIENT_DP, LATTICE, PROVIDER_DP, QUAFL, cli, rows
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
 from umbel.client.adaptation import Adaptation, distillation_loss, fisher_diagonal
-from umbel.client.pipeline import Pipeline
-from umbel.common.binary import sized
-from umbel.common.config import AdaptConfig
-from umbel.common.layout import Weights
-from umbel.common.wire import Action, Status
+from umbel.client.session import ClientSession
+from umbel.common.config.schema import AdaptConfig
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.binary import sized
+from umbel.common.protocol.wire import Action, Status
 from umbel.server.folder import RunFolder
 
 METHODS = ["alone", "global", "fine-tune", "freeze-base", "ewc", "distil", "chosen"]
@@ -26,21 +26,21 @@ QUICK = {"clients.holdout": 0.4, "rounds": 1, "adapt.epochs": 2, "adapt.alone_ep
 def study(changes=None, **settings):
     """A pipeline for two sites, a function that adapts at one, and a global model that is not the first."""
     line = Line(QUICK | (changes or {}))
-    pipeline = line.session(pooled=True)
-    blueprint, config = pipeline.blueprint, AdaptConfig(epochs=2, alone_epochs=2, **settings)
-    start = Weights(blueprint.initial.vector + 0.1, blueprint.initial.buffers)
+    session = line.session(pooled=True)
+    context, config = session.context, AdaptConfig(epochs=2, alone_epochs=2, **settings)
+    start = Weights(context.initial.vector + 0.1, context.initial.buffers)
 
     def at(site, weights=start):
-        adaptation = Adaptation(pipeline.trainer, blueprint, pipeline.holdings, site, config, batch_size=64)
+        adaptation = Adaptation(session.trainer, context, session.client_data, site, config, batch_size=64)
         return {method: found.weights for method, found in adaptation.candidates(weights, [])}
 
-    return blueprint, at, start
+    return context, at, start
 
 
 def test_the_fisher_diagonal_is_the_mean_square_of_each_examples_gradient_in_eval_mode():
-    blueprint = Line({"task.model": "dropout"}).blueprint
-    model, data = blueprint.model.train(), blueprint.load("train")
-    found = fisher_diagonal(blueprint, data, np.arange(20))
+    context = Line({"task.model": "dropout"}).context
+    model, data = context.model.train(), context.load("train")
+    found = fisher_diagonal(context, data, np.arange(20))
     inputs, labels, _ = data.examples[:20]
     looped = [
         torch.autograd.grad(cross_entropy(model.eval()(x), y), model.parameters())
@@ -60,13 +60,13 @@ def test_distillation_sums_over_classes_and_averages_over_examples():
 
 
 def test_freeze_base_leaves_the_bases_bits_and_statistics_alone():
-    blueprint, at, start = study({"task.model": "tied", "train.weight_decay": 0.1})
-    found, layout = at("site-0"), blueprint.layout
+    context, at, start = study({"task.model": "tied", "train.weight_decay": 0.1})
+    found, layout = at("site-0"), context.layout
     pairs = zip(layout.shared, layout.split(found["freeze-base"].vector), layout.split(start.vector), strict=True)
     assert [slot.name for slot, now, was in pairs if not torch.equal(now, was)] == ["head.weight", "head.bias"]
     assert all(map(torch.equal, found["freeze-base"].buffers, start.buffers))
     assert not all(map(torch.equal, found["fine-tune"].buffers, start.buffers))
-    assert all(parameter.requires_grad for parameter in blueprint.model.parameters())
+    assert all(parameter.requires_grad for parameter in context.model.parameters())
 
 
 def test_alone_starts_fresh_at_each_site():
@@ -88,13 +88,13 @@ def test_the_choice_ignores_the_test_split():
     line = Line(QUICK)
     outcomes = []
     for shift in (0, 1):
-        pipeline = line.session()
-        labels, test = pipeline.holdings.data.examples.tensors[1], pipeline.holdings.share("hospital").test
+        session = line.session()
+        labels, test = session.client_data.data.examples.tensors[1], session.client_data.share("hospital").test
         labels[test] = (labels[test] + shift) % 3
         adaptation = Adaptation(
-            pipeline.trainer, pipeline.blueprint, pipeline.holdings, "hospital", line.config.adapt, batch_size=64
+            session.trainer, session.context, session.client_data, "hospital", line.config.adapt, batch_size=64
         )
-        outcomes.append(adaptation.choose(pipeline.blueprint.initial, []))
+        outcomes.append(adaptation.choose(session.context.initial, []))
     (first, model, scores), (second, same_model, spoiled) = outcomes
     assert (first, torch.equal(model.weights.vector, same_model.weights.vector)) == (second, True)
     assert scores["chosen"] == scores[first] > 0.6 > spoiled["chosen"]
@@ -134,7 +134,7 @@ def test_the_command_sums_up_and_the_adapted_model_exports():
 
 
 def test_an_interrupted_adaptation_asks_only_the_sites_that_are_left(monkeypatch):
-    folder, asked, honest = simulate(QUICK).folder, [], Pipeline.adapt
+    folder, asked, honest = simulate(QUICK).folder, [], ClientSession.adapt
 
     def adapt(self, site, *arguments):
         asked.append(site)
@@ -142,7 +142,7 @@ def test_an_interrupted_adaptation_asks_only_the_sites_that_are_left(monkeypatch
             raise KeyboardInterrupt
         return honest(self, site, *arguments)
 
-    monkeypatch.setattr(Pipeline, "adapt", adapt)
+    monkeypatch.setattr(ClientSession, "adapt", adapt)
     with pytest.raises(KeyboardInterrupt):
         umbel.adapt(folder)
     assert RunFolder(folder).status()["adapt_state"] == "interrupted"
@@ -159,7 +159,7 @@ def test_under_a_privacy_policy_the_scores_stay_unless_it_allows_them(figures, t
     line.join()
     body = sized(line.config.adapt.model_dump_json().encode()) + line.downlink.body()
     reply = line.send(replace(line.instruction(), action=Action.ADAPT), body)
-    assert (reply.status, bool(reply.figures), bool(reply.payload)) == (Status.OK, told, told)
+    assert (reply.status, bool(reply.metrics), bool(reply.payload)) == (Status.OK, told, told)
     (kept,) = line.settings.state_path.rglob("scores.json")
     assert set(json.loads(kept.read_text())["scores"]) == set(METHODS)
 

@@ -18,8 +18,8 @@ import umbel
 from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients, write_hospital
 from tests.support.runs import ROOT
 from tests.support.tasks import Blobs
-from umbel.common.privacy.mechanism import PrivateSum
-from umbel.common.wire import Action, Instruction, Reply, Status
+from umbel.common.protocol.wire import Action, Instruction, Reply, Status
+from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.image import ImageTask
 
 EVERYONE = {"privacy.sample_rate": 1.0}
@@ -247,7 +247,7 @@ def test_a_release_that_fails_after_its_noise_is_never_made_again_with_that_nois
     server, batches = Server(write_hospital("north"), EVERYONE), []
     server.join()
     with monkeypatch.context() as patch:
-        patch.setattr(type(server.blueprint.uplink), "encode", lambda *_: 1 / 0)
+        patch.setattr(type(server.context.uplink), "encode", lambda *_: 1 / 0)
         assert server.train().status is Status.FAILED
     monkeypatch.setattr(ImageTask, "batch", lambda *given, **_: batches.append(given))
     assert (server.train().status, batches) == (Status.OK, [])

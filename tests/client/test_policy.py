@@ -11,10 +11,10 @@ from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT
 from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
 from tests.tasks.test_image import write_images
-from umbel.common.config import LinkConfig, TaskConfig
-from umbel.common.privacy.accounting import Release, filter_epsilon
-from umbel.common.privacy.ledger import Ledger
-from umbel.common.wire import Action, Reply, Status
+from umbel.common.config.schema import LinkConfig, TaskConfig
+from umbel.common.protocol.wire import Action, Reply, Status
+from umbel.privacy.accounting import Release, filter_epsilon
+from umbel.privacy.ledger import Ledger
 
 PROVIDER = {"unit": "provider"}
 
@@ -69,7 +69,7 @@ def test_only_the_allowed_figures_leave():
     line = Line({"strategy.weighting": "uniform", "uplink.codec": "sign"}, policy={"figures": ["cosine"]})
     line.join()
     reply = line.train()
-    assert (reply.examples, list(reply.figures)) == (1, ["cosine"])
+    assert (reply.examples, list(reply.metrics)) == (1, ["cosine"])
     assert "policy.figures" in line.send(line.instruction(action=Action.EVALUATE)).reason
     for figures, told in ((["examples"], False), (None, True)):
         failing = Line({"task.raising_groups": [0]}, policy={"figures": figures}, state=f"state-{told}")
@@ -86,7 +86,7 @@ def test_a_part_of_the_loss_cannot_pass_for_another_figure(allowed, sent, monkey
     monkeypatch.setattr(Blobs, "loss", lambda *given: dict.fromkeys(["loss", "cosine", "steps"], loss(*given)["loss"]))
     line = Line({"strategy.weighting": "uniform", "uplink.codec": "sign"}, policy={"figures": allowed})
     line.join()
-    assert set(line.train().figures) == sent
+    assert set(line.train().metrics) == sent
 
 
 def test_under_provider_privacy_every_byte_but_the_noised_update_is_the_same_whatever_the_data(monkeypatch):
@@ -100,7 +100,7 @@ def test_under_provider_privacy_every_byte_but_the_noised_update_is_the_same_wha
             Blobs, "load", lambda self, split, data=data: None if data is None else load(Blobs(**data), split)
         )
         line.join(), line.train(1), line.train(2)
-        update_bytes = 4 * line.blueprint.layout.size
+        update_bytes = 4 * line.context.layout.size
         assert all(Reply.decode(raw) == Reply(Status.OK, 1, {}, raw[5:-4]) for raw in line.sent[1:])
         assert all(len(raw) == update_bytes + 9 for raw in line.sent[1:])
         sent.append([line.sent[0], *(raw[: -update_bytes - 4] for raw in line.sent[1:])])
@@ -122,7 +122,7 @@ def test_a_repeat_is_free_and_any_other_instruction_is_charged():
     first = line.train(1)
     line.restart()
     assert (line.train(1), releases().total()) == (first, 1)
-    line.downlink.publish(1, type(line.blueprint.initial)(line.blueprint.initial.vector + 1e-3, []))
+    line.downlink.publish(1, type(line.context.initial)(line.context.initial.vector + 1e-3, []))
     assert line.train(1) != first  # the same round number, with other weights
     assert releases().total() == 2
 
@@ -180,7 +180,7 @@ def test_a_site_that_demands_provider_privacy_never_scores_a_holdout_of_the_serv
     def scores(holdout):
         line = Line({**PROVIDER_DP, "clients.holdout": holdout}, policy={**PROVIDER, "figures": ["evaluation"]})
         line.join()
-        return line.send(line.instruction(action=Action.EVALUATE)).figures
+        return line.send(line.instruction(action=Action.EVALUATE)).metrics
 
     assert scores(0.5) == scores(0) != {}
 

@@ -10,7 +10,7 @@ from tests.support.runs import PROVIDER_DP, lines
 from tests.support.sites import Line
 from umbel.client.audit import Audit
 from umbel.client.site import Site
-from umbel.common.wire import Action, Reply, Status
+from umbel.common.protocol.wire import Action, Reply, Status
 
 FILE = Path("site.toml")
 
@@ -36,10 +36,10 @@ class Running:
 
 def test_a_tightened_policy_binds_the_run_that_is_under_way():
     running = Running()
-    assert "loss" in running.train(1).figures
+    assert "loss" in running.train(1).metrics
     running.edit(policy={"figures": ["examples"]})
-    assert running.train(1).figures == {}  # a repeat, from the store
-    assert running.train(2).figures == {}
+    assert running.train(1).metrics == {}  # a repeat, from the store
+    assert running.train(2).metrics == {}
     running.edit(policy={"unit": "provider"})
     refusal = running.train(3)
     assert (refusal.status, refusal.reason.startswith("policy.unit")) == (Status.REFUSED, True)

@@ -5,9 +5,9 @@ import torch
 
 from tests.support.runs import simulate, weights
 from tests.support.sites import Line
-from umbel.client.training import Trainer
-from umbel.common.layout import Weights
-from umbel.common.wire import NO_TOKEN, Status
+from umbel.client.training.loop import Trainer
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.wire import NO_TOKEN, Status
 
 TOPK = {"uplink.codec": "topk", "uplink.fraction": 0.1}
 
@@ -37,7 +37,7 @@ def test_an_update_that_the_server_never_used_leaves_no_trace():
 
 def test_a_site_whose_loss_turns_nan_says_so_and_keeps_its_state():
     line, twin = joined(TOPK), joined(TOPK, state="twin")
-    used, good = line.instruction(1).token, line.blueprint.initial
+    used, good = line.instruction(1).token, line.context.initial
     line.train(1), twin.train(1)
     line.downlink.publish(1, Weights(good.vector * torch.nan, []))
     reply = line.train(2, used)
@@ -68,12 +68,12 @@ def test_training_from_the_residual_starts_there(monkeypatch, share):
     residual = dense.decode(dense.train(1)) - line.decode(line.train(1))
     monkeypatch.setattr(Trainer, "train", lambda self, job: starts.append(job.start.vector) or train(self, job))
     line.train(2, line.instruction(1).token)
-    torch.testing.assert_close(starts[0], line.blueprint.initial.vector + share * residual)
+    torch.testing.assert_close(starts[0], line.context.initial.vector + share * residual)
 
 
 def test_site_only_weights_train_at_the_site_and_never_travel():
     personal = {"task.model": "personal", "clients.count": 1, "train.batch_size": 999}
     once, thrice = simulate(personal | {"rounds": 1, "train.steps": 3}), simulate(personal)
     torch.testing.assert_close(weights(thrice.folder), weights(once.folder))  # so the bias was carried along
-    assert torch.equal(weights(thrice.folder)["2.bias"], Line().blueprint.model[2].bias)
+    assert torch.equal(weights(thrice.folder)["2.bias"], Line().context.model[2].bias)
     assert thrice.metrics[0]["bytes_up"] == simulate({"clients.count": 1}).metrics[0]["bytes_up"] - 3 * 4

@@ -12,10 +12,10 @@ import torch
 import umbel
 from tests.support.federation import GATED, Cable, Federation
 from tests.support.runs import LATTICE, PROVIDER_DP, ROOT, cli, lines, participation, simulate, wait_for, weights
-from umbel.common.privacy.ledger import Ledger
 from umbel.deployment.certificates import write_authority, write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.provisioning import template
+from umbel.privacy.ledger import Ledger
 from umbel.server.folder import RunFolder
 
 pytestmark = pytest.mark.slow

@@ -10,10 +10,10 @@ import umbel
 from tests.support.runs import PROVIDER_DP
 from tests.tasks.test_image import write_images
 from umbel.client.settings import read_site_file
-from umbel.common.overrides import apply_overrides
-from umbel.common.privacy.ledger import Ledger
-from umbel.common.settings import read_toml
+from umbel.common.config.overrides import apply_overrides
+from umbel.common.config.settings import read_toml
 from umbel.deployment.check import check_site
+from umbel.privacy.ledger import Ledger
 
 SITE = Path("fed/sites/north")
 

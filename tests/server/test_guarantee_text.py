@@ -10,7 +10,7 @@ import umbel
 from tests.support.hospitals import IMAGES, STRICT, Server, edit, submit, write_hospital
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, write_experiment
 from tests.support.tasks import Blobs
-from umbel.common.wire import Greeting
+from umbel.common.protocol.wire import Greeting
 
 TIMED = STRICT | {"reply_seconds": 0.6, "load_seconds": 1.0, "max_providers": 8}
 
@@ -71,7 +71,7 @@ def test_a_coordinator_that_does_not_ask_gets_no_new_field():
     file = write_hospital("north")
     server = Server(file, run=submit([file]).status()["id"])
     assert len(server.join().payload) == len(Greeting("north", bytes(16), bytes(16), bytes(16), True).encode()) == 55
-    assert [server.train(number).figures for number in (1, 2, 1)] == [{}] * 3
+    assert [server.train(number).metrics for number in (1, 2, 1)] == [{}] * 3
 
 
 class Centred(Blobs):

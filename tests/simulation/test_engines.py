@@ -33,7 +33,7 @@ from tests.support.runs import (
     weights,
     write_experiment,
 )
-from umbel.client.settings import pooled_host
+from umbel.client.settings import pooled_settings
 from umbel.common.codecs import CODECS
 from umbel.deployment.processes import Children, free_ports
 from umbel.experiment import load_experiment
@@ -202,7 +202,7 @@ def test_workers_are_spread_over_declared_gpus(tmp_path):
     with (
         ray_session(None, num_cpus=4, num_gpus=3),
         server_identity(),
-        closing(RayGrid({"a": 1}, pooled_host(config, tmp_path), config, model_bytes=1)) as grid,
+        closing(RayGrid({"a": 1}, pooled_settings(config, tmp_path), config, model_bytes=1)) as grid,
     ):
         cards = Counter(ray.get([worker.cards.remote() for worker in grid.workers]))
     assert (sorted(cards), sorted(cards.values())) == (["0", "1", "2"], [1, 1, 2])

@@ -31,11 +31,11 @@ from tests.support.runs import (
     weights,
     write_experiment,
 )
-from umbel.common.devices import using_threads
-from umbel.common.messages import unwrap
-from umbel.common.wire import NO_TOKEN, Action, Instruction
+from umbel.common.model.devices import using_threads
+from umbel.common.protocol.messages import unwrap
+from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction
 from umbel.experiment import load_experiment
-from umbel.server.workshop import Workshop
+from umbel.server.evaluator import CentralEvaluator
 from umbel.simulation.engines import choose_engine
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.forked import why_no_fork
@@ -175,9 +175,9 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, num
 )
 def test_auto_forks_for_small_and_safe_work_that_fills_the_cores(changes, cores, engine):
     experiment = load_experiment(blobs({"task.name": "tests.support.tasks:Forkable"} | changes))
-    blueprint = Workshop(experiment).blueprint
+    context = CentralEvaluator(experiment).context
     with using_threads(cores):
-        assert choose_engine(experiment, blueprint) == engine
+        assert choose_engine(experiment, context) == engine
 
 
 def test_settings_of_ray_are_refused():

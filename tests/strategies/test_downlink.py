@@ -6,7 +6,7 @@ import torch
 from tests.support.runs import UPDATE_CODECS, same_bits, simulate, simulate_through, traffic, weights
 from tests.support.sites import Line
 from umbel.client.receiver import NeedsModel, Receiver
-from umbel.common.layout import Weights
+from umbel.common.model.layout import Weights
 
 WHOLE = 4 * (12 * 16 + 16 + 16 * 3 + 3)
 
@@ -15,7 +15,7 @@ WHOLE = 4 * (12 * 16 + 16 + 16 * 3 + 3)
 def separate_sites(monkeypatch):
     """Sites of one process share a decoded model. Without that, each must follow the patches itself."""
     receive = Receiver.receive
-    monkeypatch.setattr(Receiver, "receive", lambda self, *arguments: receive(Receiver(self._blueprint), *arguments))
+    monkeypatch.setattr(Receiver, "receive", lambda self, *arguments: receive(Receiver(self._context), *arguments))
 
 
 def sizes_to(site, folder):
@@ -26,7 +26,7 @@ def sizes_to(site, folder):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_site_at_any_version_reaches_the_servers_bits_by_the_smaller_way(name, dtype):
     line = Line({"downlink.codec": name, "task.model": "tied", "task.dtype": dtype})
-    downlink, target, history = line.downlink, line.blueprint.initial, []
+    downlink, target, history = line.downlink, line.context.initial, []
     for version in range(1, 7):
         history.append(downlink.reference.vector)
         step = torch.randn(len(target.vector), generator=torch.Generator().manual_seed(version)) / 50
@@ -34,15 +34,15 @@ def test_a_site_at_any_version_reaches_the_servers_bits_by_the_smaller_way(name,
         downlink.publish(version, target)
     for held, vector in enumerate(history):
         assert len(downlink.body(held)) <= len(downlink.body())
-        received = Receiver(line.blueprint).receive(downlink.body(held), downlink.digest, vector)
+        received = Receiver(line.context).receive(downlink.body(held), downlink.digest, vector)
         assert torch.equal(received.vector, downlink.reference.vector)
     with pytest.raises(NeedsModel):
-        Receiver(line.blueprint).receive(downlink.body(5), downlink.digest, history[0] + 1)
+        Receiver(line.context).receive(downlink.body(5), downlink.digest, history[0] + 1)
 
 
 def test_the_servers_error_feedback_sends_everything_in_the_end():
     line = Line({"downlink.codec": "topk", "downlink.fraction": 0.25})
-    target = Weights(line.blueprint.initial.vector + 1, [])
+    target = Weights(line.context.initial.vector + 1, [])
     for version in range(1, 5):
         line.downlink.publish(version, target)
     torch.testing.assert_close(line.downlink.reference.vector, target.vector)

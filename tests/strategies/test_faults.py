@@ -4,7 +4,7 @@ import pytest
 
 import umbel
 from tests.support.runs import same_bits, simulate, simulate_through, weights
-from umbel.common.wire import Reply, Status
+from umbel.common.protocol.wire import Reply, Status
 
 NAN = b"\0\0\xc0\x7f"
 TIED = {"task.model": "tied", "strategy.deadline": 1.0}

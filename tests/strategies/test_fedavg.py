@@ -9,11 +9,11 @@ from safetensors.torch import save_file
 
 from tests.support.runs import blobs, flat, lines, simulate, traffic, weights
 from tests.support.tasks import Blobs
-from umbel.common.clock import WallClock
+from umbel.common.protocol.clock import WallClock
 from umbel.experiment import load_experiment, make_plan
-from umbel.server.workshop import Workshop
+from umbel.server.evaluator import CentralEvaluator
 from umbel.simulation.engines import open_grid
-from umbel.strategies.journal import Journal
+from umbel.strategies.recorder import RoundRecorder
 from umbel.strategies.sync import SyncStrategy
 
 # Three clinics with 30, 30 and 20 records. Each batch is a clinic's whole data, so the order of records can't matter.
@@ -129,17 +129,17 @@ def test_sampling_follows_the_seed_and_reaches_every_site():
 
 def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
     experiment = load_experiment(blobs({"uplink.codec": "topk", "downlink.codec": "qsgd"}))
-    config, blueprint = experiment.config, Workshop(experiment).blueprint
+    config, context = experiment.config, CentralEvaluator(experiment).context
     strategy = SyncStrategy(
         config,
         make_plan(config, "0" * 16),
-        blueprint,
-        blueprint.initial,
+        context,
+        context.initial,
         clock=WallClock(),
-        journal=Journal(),
+        recorder=RoundRecorder(),
         budget=None,
     )
-    with open_grid(experiment, blueprint, experiment.simulated_sites(), tmp_path / "sites") as grid:
-        result = Strategy.start(strategy, grid, strategy.pack(blueprint.initial), num_rounds=3)
-    blueprint.layout.write(blueprint.model, strategy.unpack(result.arrays))
-    torch.testing.assert_close(blueprint.model.state_dict(), weights(simulate(config.table()).folder), atol=0, rtol=0)
+    with open_grid(experiment, context, experiment.simulated_sites(), tmp_path / "sites") as grid:
+        result = Strategy.start(strategy, grid, strategy.pack(context.initial), num_rounds=3)
+    context.layout.write(context.model, strategy.unpack(result.arrays))
+    torch.testing.assert_close(context.model.state_dict(), weights(simulate(config.table()).folder), atol=0, rtol=0)

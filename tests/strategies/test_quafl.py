@@ -7,8 +7,8 @@ import umbel
 from tests.support.runs import LATTICE, QUAFL, blobs, participation, simulate, simulate_through, weights
 from tests.support.sites import Line
 from umbel.common.codecs.lattice import Lattice, OutOfRange, for_attempt
-from umbel.common.state import load_state
-from umbel.common.wire import Status
+from umbel.common.protocol.wire import Status
+from umbel.common.storage.state import load_state
 from umbel.server.folder import RunFolder
 
 
@@ -47,10 +47,10 @@ def test_a_contact_is_the_papers_two_averages(tmp_path):
 @pytest.fixture
 def ends():
     """A model, and the context of a receiver whose own is within 0.1 of it."""
-    blueprint = Line().blueprint
-    own = 50 * blueprint.initial.vector
+    model_context = Line().context
+    own = 50 * model_context.initial.vector
     sent = own + torch.linspace(-0.1, 0.1, len(own))
-    return sent, replace(blueprint.context(blueprint.initial), own=own)
+    return sent, replace(model_context.context(model_context.initial), own=own)
 
 
 def test_the_lattice_is_unbiased_far_from_zero(ends):

@@ -10,7 +10,7 @@ import psutil
 import tomli_w
 
 import umbel
-from umbel.common.overrides import apply_overrides
+from umbel.common.config.overrides import apply_overrides
 from umbel.deployment.processes import Children, free_ports
 from umbel.deployment.provisioning import provision
 

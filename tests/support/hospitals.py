@@ -9,20 +9,20 @@ import torch
 from PIL import Image
 
 from umbel.client.site import Site
-from umbel.common.binary import sized
-from umbel.common.layout import Weights, digest
-from umbel.common.overrides import apply_overrides
-from umbel.common.settings import read_toml
-from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply
+from umbel.common.config.overrides import apply_overrides
+from umbel.common.config.settings import read_toml
+from umbel.common.model.layout import Weights, digest
+from umbel.common.protocol.binary import sized
+from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
+from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
-from umbel.server.workshop import Workshop, new_run
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.grid import SimulatedGrid
 from umbel.strategies.downlink import whole_model
-from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.context import ModelContext
 
 IMAGES = {"classes": ["dark", "light"], "size": [4, 4], "channels": 1}
 STRICT = {"unit": "provider", "epsilon": 50.0}
@@ -82,13 +82,13 @@ def submit(files, changes=None, *, out=None, resume=None, on_round=None):
     """Run the study over these sites' files, or go on with the run in `resume`, and return the run folder."""
     if resume:
         run = RunFolder.open(Path(resume))
-        workshop = Workshop(resumed_experiment(run, changes))
+        evaluator = CentralEvaluator(resumed_experiment(run, changes))
     else:
-        run, workshop = new_run(load_experiment(study({"clients.count": len(files), **(changes or {})})), out)
+        run, evaluator = new_run(load_experiment(study({"clients.count": len(files), **(changes or {})})), out)
         run.set_status(sites="real")
     with server_identity():
         grid = HospitalGrid(files)
-        Coordinator(run, workshop, clock=grid.clock).run(grid, on_round=on_round)
+        Coordinator(run, evaluator, clock=grid.clock).run(grid, on_round=on_round)
     return run
 
 
@@ -99,8 +99,8 @@ class Server:
         self.site = site if isinstance(site, Site) else Site(site)
         self.config = load_experiment(study(changes)).config
         self.plan = make_plan(self.config, run).model_dump_json().encode()
-        self.blueprint = Blueprint(self.config, torch.device("cpu"))
-        self.weights = self.blueprint.initial
+        self.context = ModelContext(self.config, torch.device("cpu"))
+        self.weights = self.context.initial
 
     def send(self, instruction, body):
         start = time.monotonic()
@@ -112,14 +112,14 @@ class Server:
         return self.send(Instruction(Action.JOIN, digest([self.plan])), self.plan)
 
     def instruction(self, number=1, accepted=NO_TOKEN, action=Action.TRAIN):
-        return Instruction(action, digest([self.plan]), number, self.blueprint.layout.digest(self.weights), accepted)
+        return Instruction(action, digest([self.plan]), number, self.context.layout.digest(self.weights), accepted)
 
     def train(self, number=1, accepted=NO_TOKEN):
-        return self.send(self.instruction(number, accepted), whole_model(self.blueprint.layout, self.weights))
+        return self.send(self.instruction(number, accepted), whole_model(self.context.layout, self.weights))
 
     def adapt(self):
-        body = sized(self.config.adapt.model_dump_json().encode()) + whole_model(self.blueprint.layout, self.weights)
+        body = sized(self.config.adapt.model_dump_json().encode()) + whole_model(self.context.layout, self.weights)
         return self.send(self.instruction(action=Action.ADAPT), body)
 
     def scale_weights(self, factor):
-        self.weights = Weights(self.blueprint.initial.vector * factor, self.weights.buffers)
+        self.weights = Weights(self.context.initial.vector * factor, self.weights.buffers)

@@ -14,10 +14,10 @@ from safetensors.torch import load_file
 
 import umbel
 from umbel.common.codecs import CODECS
-from umbel.common.overrides import apply_overrides
+from umbel.common.config.overrides import apply_overrides
 from umbel.experiment import load_experiment
+from umbel.server.evaluator import new_run
 from umbel.server.loop import Coordinator
-from umbel.server.workshop import new_run
 from umbel.simulation.engines import open_grid
 
 ROOT = Path(__file__).parents[2]
@@ -61,8 +61,8 @@ def write_experiment(changes=None, path="experiment.toml"):
 def simulate_through(tamper, changes=None):
     """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none."""
     experiment = load_experiment(blobs(changes))
-    run, workshop = new_run(experiment, None)
-    with open_grid(experiment, workshop.blueprint, experiment.simulated_sites(), run.sites_path) as grid:
+    run, evaluator = new_run(experiment, None)
+    with open_grid(experiment, evaluator.context, experiment.simulated_sites(), run.sites_path) as grid:
         sites = getattr(grid, "_inner", grid)
         honest_reply, honest_pull, lost = sites._reply, grid.pull_messages, set()
 
@@ -74,7 +74,7 @@ def simulate_through(tamper, changes=None):
 
         sites._reply = reply
         grid.pull_messages = lambda ids: (m for m in honest_pull(ids) if m.metadata.reply_to_message_id not in lost)
-        Coordinator(run, workshop, clock=grid.clock).run(grid)
+        Coordinator(run, evaluator, clock=grid.clock).run(grid)
     return run
 
 

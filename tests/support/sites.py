@@ -5,16 +5,16 @@ from pathlib import Path
 
 import torch
 
-from umbel.client.host import Host, Request
-from umbel.client.pipeline import Pipeline
-from umbel.client.settings import Policy, pooled_host
+from umbel.client.runtime import ClientRuntime, Request
+from umbel.client.session import ClientSession
+from umbel.client.settings import Policy, pooled_settings
 from umbel.client.timing import Stopwatch
-from umbel.common.layout import digest
-from umbel.common.privacy.ledger import Ledger
-from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply
+from umbel.common.model.layout import digest
+from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
+from umbel.privacy.ledger import Ledger
 from umbel.strategies.downlink import Downlink
-from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.context import ModelContext
 
 from .runs import blobs
 
@@ -25,20 +25,22 @@ class Line:
     def __init__(self, changes=None, *, policy=None, run="0" * 16, state="state", forged=None):
         self.config = load_experiment(blobs(changes)).config
         own = {"pooled": False, "policy": Policy(**policy or {})}
-        self.settings = pooled_host(self.config, Path(state).resolve()).model_copy(update=own)
+        self.settings = pooled_settings(self.config, Path(state).resolve()).model_copy(update=own)
         self.plan = make_plan(self.config, run)
         self.plan = forged(self.plan) if forged else self.plan
-        self.blueprint = Blueprint(self.config, torch.device("cpu"))
-        self.downlink = Downlink(self.blueprint, self.blueprint.initial)
+        self.context = ModelContext(self.config, torch.device("cpu"))
+        self.downlink = Downlink(self.context, self.context.initial)
         self.sent = []
         self.restart()
 
     def restart(self):
-        self.host = Host(self.settings)
+        self.runtime = ClientRuntime(self.settings)
 
     def session(self, **settings):
         own = self.settings.model_copy(update=settings)
-        return Pipeline(self.plan, own, open_ledger=lambda site: Ledger(own.ledger_path(site)), loading=Stopwatch())
+        return ClientSession(
+            self.plan, own, open_ledger=lambda site: Ledger(own.ledger_path(site)), loading=Stopwatch()
+        )
 
     def instruction(self, number=1, accepted=NO_TOKEN, action=Action.TRAIN):
         return Instruction(
@@ -46,7 +48,7 @@ class Line:
         )
 
     def send(self, instruction, body=None):
-        self.sent += self.host.answer([Request("hospital", instruction.encode(), body or self.downlink.body())])
+        self.sent += self.runtime.answer([Request("hospital", instruction.encode(), body or self.downlink.body())])
         return Reply.decode(self.sent[-1])
 
     def join(self):
@@ -56,4 +58,4 @@ class Line:
         return self.send(self.instruction(number, accepted))
 
     def decode(self, reply):
-        return self.blueprint.uplink.decode(reply.payload, self.blueprint.context(self.downlink.reference))
+        return self.context.uplink.decode(reply.payload, self.context.context(self.downlink.reference))

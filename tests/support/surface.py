@@ -11,7 +11,7 @@ import umbel
 from umbel.cli.main import app
 from umbel.client.settings import SiteSettings
 from umbel.common.codecs import CODECS
-from umbel.common.config import Config
+from umbel.common.config.schema import Config
 from umbel.experiment import load_experiment, make_plan
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS, docvqa

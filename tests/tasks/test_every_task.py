@@ -5,10 +5,10 @@ import torch
 
 import umbel
 from tests.support.recipes import tiny
-from umbel.common.config import TaskConfig
+from umbel.common.config.schema import TaskConfig
 from umbel.experiment import load_experiment
 from umbel.tasks import TASKS
-from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.context import ModelContext
 
 pytestmark = pytest.mark.parametrize("kind", TASKS.builtin.values(), ids=TASKS.builtin)
 
@@ -41,7 +41,7 @@ def test_a_federation_learns_its_data(kind, tmp_path):
 def test_it_trains_on_its_made_up_examples_without_reading_data(kind, tmp_path):
     changes = tiny(kind.name, tmp_path) | ({"task.vision_path": None} if kind.name == "docvqa" else {})
     config = load_experiment({"task": {"name": kind.name}}, changes).config
-    blueprint = Blueprint(config, torch.device("cpu"), task_keys={"path": None})
-    batch = blueprint.task.batch(blueprint.task.made_up_examples(), torch.zeros(3, dtype=torch.long), training=True)
-    blueprint.losses(blueprint.model, batch)["loss"].backward()
-    assert any(each.grad is not None and each.grad.any() for each in blueprint.model.parameters())
+    context = ModelContext(config, torch.device("cpu"), task_keys={"path": None})
+    batch = context.task.batch(context.task.made_up_examples(), torch.zeros(3, dtype=torch.long), training=True)
+    context.losses(context.model, batch)["loss"].backward()
+    assert any(each.grad is not None and each.grad.any() for each in context.model.parameters())

@@ -11,7 +11,7 @@ from tests.support.runs import same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
 from umbel.client.store import SiteStore
-from umbel.common.config import LoraConfig
+from umbel.common.config.schema import LoraConfig
 from umbel.tasks.lora import add_adapters
 
 INPUTS, LABELS, _ = Blobs().load("test").examples.tensors
@@ -27,7 +27,7 @@ variants = pytest.mark.parametrize("changes", [{"lora.rank": 2} | variant for va
 
 @variants
 def test_fresh_adapters_change_no_output(changes):
-    torch.testing.assert_close(Line(changes).blueprint.model(INPUTS), Line().blueprint.model(INPUTS))
+    torch.testing.assert_close(Line(changes).context.model(INPUTS), Line().context.model(INPUTS))
 
 
 @variants
@@ -62,7 +62,7 @@ def test_mixing_weights_train_and_stay_at_the_site():
 
 def test_another_base_is_noticed_at_a_site_and_in_a_saved_model():
     lora = {"lora.rank": 2}
-    assert Line(lora).blueprint.fingerprint != Line(lora | {"seed": 1}).blueprint.fingerprint
+    assert Line(lora).context.fingerprint != Line(lora | {"seed": 1}).context.fingerprint
     with pytest.raises(umbel.UsageError, match="other frozen weights"):
         simulate(lora | {"seed": 1, "start_from": str(simulate(lora).folder)})
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from umbel import Data, UsageError
-from umbel.common.config import ClientsConfig
+from umbel.common.config.schema import ClientsConfig
 from umbel.tasks.partition import hold_out, partition
 
 LABELS = np.arange(6000) % 10

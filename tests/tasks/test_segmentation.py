@@ -12,7 +12,7 @@ from tests.support.data import pretrained, unpacked
 from tests.support.runs import PROVIDER_DP, weights
 from tests.support.volumes import AFFINE, phantom, tiny_sam, write_cases, write_decathlon
 from umbel.experiment import load_experiment
-from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.context import ModelContext
 from umbel.tasks.segmentation import sam, scans, slices
 
 
@@ -37,7 +37,7 @@ def trained(tiny, tmp_path_factory):
 
 
 def build(changes):
-    return Blueprint(load_experiment("flap-sam-small", changes).config, torch.device("cpu"))
+    return ModelContext(load_experiment("flap-sam-small", changes).config, torch.device("cpu"))
 
 
 def test_it_learns_and_saves_overlays(trained):

@@ -6,9 +6,9 @@ from typing import Any
 from umbel.api.arguments import Overrides, PathLike
 from umbel.common.errors import UsageError
 from umbel.server.adaptation import adapt_sites, adaptable
+from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import resumed_experiment
-from umbel.server.workshop import Workshop
 from umbel.simulation.engines import engine_ready, open_grid
 
 
@@ -23,15 +23,15 @@ def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLik
     with run.locked():
         adaptable(run)
         experiment = resumed_experiment(run, overrides)
-        workshop = Workshop(experiment)
+        evaluator = CentralEvaluator(experiment)
         run.write_config(experiment.config)
         if coordinator is None:
             sites = experiment.simulated_sites()
             with (
                 engine_ready(experiment.config),
-                open_grid(experiment, workshop.blueprint, sites, run.sites_path, timed=False) as grid,
+                open_grid(experiment, evaluator.context, sites, run.sites_path, timed=False) as grid,
             ):
-                adapt_sites(run, workshop, grid)
+                adapt_sites(run, evaluator, grid)
     if coordinator is not None:
         from umbel.deployment.coordinator import CoordinatorFolder
         from umbel.deployment.submission import submit_run

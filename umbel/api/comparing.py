@@ -11,13 +11,13 @@ from typing import Any
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
+from umbel.common.config.overrides import dotted
 from umbel.common.errors import RunError, UsageError
-from umbel.common.files import csv_text, safe_name, write_atomic
-from umbel.common.overrides import dotted
+from umbel.common.storage.files import csv_text, safe_name, write_atomic
 from umbel.experiment import Source, load_experiment
 from umbel.server.folder import RunFolder
 from umbel.server.report import compare, write_comparison, write_report
-from umbel.server.report.comparison import last_figures, spread
+from umbel.server.report.comparison import last_metrics, spread
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,9 @@ def sweep(
     `seeds` is a number of them, or a list. A grid's value may be a table of keys that go together.
     A run that is in `out` already is skipped or resumed. One that fails leaves the others to go on.
     """
-    grid, root, seeds = dict(grid or {}), Path(out), range(seeds) if isinstance(seeds, int) else seeds
+    grid = dict(grid or {})
+    root = Path(out)
+    seeds = range(seeds) if isinstance(seeds, int) else seeds
     if "seed" in grid or "seed" in (overrides or {}):
         raise UsageError("A sweep's seeds go in --seeds.")
     if (root / "config.toml").exists() or root.is_file():
@@ -111,7 +113,8 @@ def _require_free_or_same(path: Path, table: Mapping[str, Any]) -> None:
     if not (path / "config.toml").exists():
         RunFolder.require_free(path)
         return
-    before, now = dotted(RunFolder(path).config().table()), dotted(table)
+    before = dotted(RunFolder(path).config().table())
+    now = dotted(table)
     if changed := [key for key in sorted({*before, *now} - {"from_data"}) if before.get(key) != now.get(key)]:
         raise UsageError(f"{path} was run with another {changed[0]}. Choose another --out.")
 
@@ -119,6 +122,6 @@ def _require_free_or_same(path: Path, table: Mapping[str, Any]) -> None:
 def _summary(paths: list[Path]) -> dict[str, Any]:
     runs = [run for run in map(RunFolder, paths) if run.ended_well()]
     row: dict[str, Any] = {"runs": len(runs), "failed": len(paths) - len(runs)}
-    for name, values in last_figures(runs).items():
+    for name, values in last_metrics(runs).items():
         row[name], row[f"{name}_sd"] = spread(values)
     return row

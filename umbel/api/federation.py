@@ -26,10 +26,10 @@ def demo(
 ) -> "Result":
     """`simulate`, over a real SuperLink and a real SuperNode for each site, all on this machine."""
     from umbel.api.result import result_of
-    from umbel.common.devices import pick_device
+    from umbel.common.model.devices import pick_device
     from umbel.deployment.demo import MAX_SITES, run_demo
     from umbel.experiment import load_experiment, require_importable
-    from umbel.server.workshop import new_run
+    from umbel.server.evaluator import new_run
 
     experiment = load_experiment(config, overrides)
     require_importable(experiment.config)
@@ -107,9 +107,9 @@ def submit(
     from umbel.deployment.coordinator import CoordinatorFolder
     from umbel.deployment.submission import submit_run
     from umbel.experiment import load_experiment, require_importable
+    from umbel.server.evaluator import CentralEvaluator, new_run
     from umbel.server.folder import RunFolder
     from umbel.server.resuming import resumed_experiment
-    from umbel.server.workshop import Workshop, new_run
 
     folder = CoordinatorFolder(Path(coordinator))
     with contextlib.closing(folder.control()) as control:
@@ -125,7 +125,7 @@ def submit(
         if run.status().get("sites") != "real":
             raise UsageError(f"{resume} is a simulation. Go on with `umbel resume`, or set start_from in a new run.")
         with run.locked():
-            run.write_config(Workshop(resumed_experiment(run, overrides)).config)
+            run.write_config(CentralEvaluator(resumed_experiment(run, overrides)).config)
     submit_run(folder, run, on_round=on_round)
     return result_of(run)
 
@@ -135,7 +135,8 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
     from umbel.deployment.coordinator import CoordinatorFolder
 
     with contextlib.closing(CoordinatorFolder(Path(coordinator)).control()) as control:
-        nodes, runs = control.nodes(), control.runs()
+        nodes = control.nodes()
+        runs = control.runs()
     admitted = {node.name for node in nodes if node.status != "unregistered"}
     words = {"registered": "never connected", "unregistered": "revoked"}
     return {
@@ -162,7 +163,7 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
 
 def _end_of(folder: Path) -> str:
     """As the run itself wrote it down. Flower also calls a run stopped that was cleared away after a crash."""
-    from umbel.common.files import INTERRUPT_NAME
+    from umbel.common.storage.files import INTERRUPT_NAME
 
     try:
         state = json.loads((folder / "run.json").read_bytes())["state"]

@@ -13,10 +13,10 @@ import torch
 from umbel.api.arguments import Overrides, PathLike
 from umbel.client.adapted import Adapted
 from umbel.common.errors import UsageError
-from umbel.common.files import make_folder, unused_path, write_atomic
+from umbel.common.storage.files import make_folder, unused_path, write_atomic
+from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
-from umbel.server.workshop import Workshop
 from umbel.tasks import TASKS, Task, lora
 from umbel.tasks.models import load_model
 
@@ -27,11 +27,12 @@ def evaluate(
     folder: PathLike, *, overrides: Overrides = None, best: bool = False, site: str | None = None
 ) -> dict[str, float]:
     """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole."""
-    workshop = _trained(folder, overrides, best, site)
-    blueprint, config = workshop.blueprint, workshop.config
-    if not (data := blueprint.load("test") or blueprint.load("train")):
-        raise UsageError(f"The task found no data in {blueprint.task.path}. Check task.path.")
-    return blueprint.score(data, batch_size=config.evaluate.batch_size, prefix="test")
+    evaluator = _trained(folder, overrides, best, site)
+    context = evaluator.context
+    config = evaluator.config
+    if not (data := context.load("test") or context.load("train")):
+        raise UsageError(f"The task found no data in {context.task.path}. Check task.path.")
+    return context.score(data, batch_size=config.evaluate.batch_size, prefix="test")
 
 
 def predict(
@@ -47,12 +48,12 @@ def predict(
     out = _free_folder(out, "predictions")
     if not Path(source).exists():
         raise UsageError(f"{source} doesn't exist.")
-    blueprint = _trained(folder, overrides, best, site).blueprint
+    context = _trained(folder, overrides, best, site).context
     made = not out.exists()
     make_folder(out)
     try:
         with torch.no_grad():
-            return list(blueprint.task.predict(blueprint.model.eval(), Path(source), out) or sorted(out.iterdir()))
+            return list(context.task.predict(context.model.eval(), Path(source), out) or sorted(out.iterdir()))
     finally:
         if made and not any(out.iterdir()):
             out.rmdir()
@@ -69,8 +70,9 @@ def export(
 ) -> Path:
     """Write a run's model so that it loads without the run. LoRA gives `base` and `adapter`, unless `merged`."""
     out = _free_folder(out, "export")
-    blueprint = _trained(folder, overrides, best, site).blueprint
-    model, config = blueprint.model.cpu().eval(), blueprint.config.lora
+    context = _trained(folder, overrides, best, site).context
+    model = context.model.cpu().eval()
+    config = context.config.lora
     make_folder(out.parent)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
         whole = base = Path(scratch, "whole")
@@ -80,16 +82,17 @@ def export(
                 base = whole / "base"
             lora.remove_adapters(model, merge=merged)
         make_folder(base)
-        blueprint.task.export(model, base)
-        if blueprint.groupnorms:
-            write_atomic(base / "groupnorm.json", json.dumps(blueprint.groupnorms, indent=2).encode())
+        context.task.export(model, base)
+        if context.groupnorms:
+            write_atomic(base / "groupnorm.json", json.dumps(context.groupnorms, indent=2).encode())
             logger.warning("The run made BatchNorm into GroupNorm. To load it, swap in the layers of groupnorm.json.")
         whole.replace(out)
     return out
 
 
-def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | None) -> Workshop:
-    run, changes = RunFolder.open(Path(folder)), dict(overrides or {})
+def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | None) -> CentralEvaluator:
+    run = RunFolder.open(Path(folder))
+    changes = dict(overrides or {})
     if site is not None:
         adapted = Adapted(run.sites_path, run.status().get("id", ""), site).folder
         if best or not adapted.is_dir():
@@ -98,15 +101,16 @@ def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | Non
                 "At a real site, give the folder in its own state/adapted/."
             )
         run = RunFolder.open(adapted)
-    path, task = run.best_path if best else run.model_path, run.config().task
+    path = run.best_path if best else run.model_path
+    task = run.config().task
     if not path.exists():
         raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.")
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         changes = {f"task.{key}": None for key in TASKS.builtin.get(task.name, Task).split_keys} | changes
-    workshop = Workshop(stored_experiment(run, changes))
-    load_model(workshop.blueprint, path, key="The run")
-    return workshop
+    evaluator = CentralEvaluator(stored_experiment(run, changes))
+    load_model(evaluator.context, path, key="The run")
+    return evaluator
 
 
 def _free_folder(out: PathLike | None, name: str) -> Path:

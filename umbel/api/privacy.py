@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from umbel.common.config import Accountant
+from umbel.common.config.schema import Accountant
 from umbel.common.errors import UsageError
-from umbel.common.privacy import accounting
-from umbel.common.privacy.accounting import MAX_NOISE, MIN_NOISE, Release
+from umbel.privacy import accounting
+from umbel.privacy.accounting import MAX_NOISE, MIN_NOISE, Release
 
 
 def privacy(

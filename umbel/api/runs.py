@@ -8,10 +8,10 @@ from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound, Result, result_of
 from umbel.common.errors import UsageError
 from umbel.experiment import Experiment, Source, load_experiment
+from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
-from umbel.server.workshop import Workshop, new_run
 from umbel.simulation.engines import engine_ready, open_grid
 
 logger = logging.getLogger(__name__)
@@ -31,9 +31,9 @@ def simulate(
     experiment = load_experiment(config, overrides)
     sites = experiment.simulated_sites()
     with engine_ready(experiment.config):
-        run, workshop = new_run(experiment, out)
+        run, evaluator = new_run(experiment, out)
         with run.locked():
-            return _simulate(run, experiment, sites, workshop, on_round)
+            return _simulate(run, experiment, sites, evaluator, on_round)
 
 
 def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound | None = None) -> Result:
@@ -43,19 +43,24 @@ def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound |
         raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.")
     with run.locked():
         experiment = resumed_experiment(run, overrides)
-        sites, workshop = experiment.simulated_sites(), Workshop(experiment)
+        sites = experiment.simulated_sites()
+        evaluator = CentralEvaluator(experiment)
         with engine_ready(experiment.config):
-            return _simulate(run, experiment, sites, workshop, on_round)
+            return _simulate(run, experiment, sites, evaluator, on_round)
 
 
 def _simulate(
-    run: RunFolder, experiment: Experiment, sites: Mapping[str, int], workshop: Workshop, on_round: OnRound | None
+    run: RunFolder,
+    experiment: Experiment,
+    sites: Mapping[str, int],
+    evaluator: CentralEvaluator,
+    on_round: OnRound | None,
 ) -> Result:
-    with open_grid(experiment, workshop.blueprint, sites, run.sites_path) as grid:
-        coordinator = Coordinator(run, workshop, clock=grid.clock)
+    with open_grid(experiment, evaluator.context, sites, run.sites_path) as grid:
+        coordinator = Coordinator(run, evaluator, clock=grid.clock)
         run.write_config(experiment.config)
         try:
-            coordinator.run(grid, on_round=on_round, probe=grid.probe.figures)
+            coordinator.run(grid, on_round=on_round, probe=grid.probe.metrics)
         except KeyboardInterrupt:
             logger.warning("Interrupted. %s goes on from the last finished round.", run.resuming())
             raise

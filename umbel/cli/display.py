@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.figures import SCORED_ON, chose_alone, spread_text
+from umbel.common.storage.metrics import SCORED_ON, chose_alone, spread_text
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
@@ -34,15 +34,16 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
     with Progress(
         *columns, TextColumn("{task.description}", markup=False), console=err, disable=not err.is_terminal
     ) as bar:
-        task, latest = bar.add_task("starting", total=None), dict[str, Any]()
+        task = bar.add_task("starting", total=None)
+        latest = dict[str, Any]()
 
         def show(record: dict[str, Any], rounds: int) -> None:
-            figures = {name: value for name, value in record.items() if name.startswith(("train_loss", *_SCORES))}
-            latest.update(figures)
+            metrics = {name: value for name, value in record.items() if name.startswith(("train_loss", *_SCORES))}
+            latest.update(metrics)
             if err.is_terminal:
-                bar.update(task, completed=record["round"], total=rounds, description=_figures(latest))
+                bar.update(task, completed=record["round"], total=rounds, description=_metrics(latest))
             elif every_round or record["round"] == rounds:
-                err.print(f"round {record['round']}/{rounds}  {_figures(figures)}")
+                err.print(f"round {record['round']}/{rounds}  {_metrics(metrics)}")
 
         yield show
 
@@ -74,7 +75,8 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
         f"Mean {summary['figure']} on held-out data at {len(summary['sites']) - notes.total()} sites", style="bold"
     )
     show_rows(summary["means"])
-    before, after = summary["better_alone_before"], summary["better_alone_after"]
+    before = summary["better_alone_before"]
+    after = summary["better_alone_after"]
     if before is not None and after is not None:
         out.print(f"Better off alone: {before:.0%} of the sites before adaptation, and {after:.0%} after.")
     if alone := chose_alone(summary):
@@ -111,8 +113,8 @@ def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
         out.print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
 
 
-def _figures(figures: Mapping[str, Any]) -> str:
-    return "  ".join(f"{name} {_number(value)}" for name, value in figures.items())
+def _metrics(metrics: Mapping[str, Any]) -> str:
+    return "  ".join(f"{name} {_number(value)}" for name, value in metrics.items())
 
 
 def _number(value: Any) -> str:

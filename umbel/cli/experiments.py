@@ -34,7 +34,7 @@ def resume(folder: Folder, sets: Sets = None) -> None:
 @app.command()
 def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print.")] = None) -> None:
     """List the built-in recipes, or print one to start your own from."""
-    from umbel.common.recipes import recipe_path
+    from umbel.common.config.recipes import recipe_path
 
     if name:
         print(recipe_path(name).read_text(encoding="utf-8"), end="")
@@ -107,7 +107,7 @@ def privacy(
     as_json: Json = False,
 ) -> None:
     """Work out epsilon from the noise, or the noise from epsilon."""
-    figures = umbel.privacy(
+    metrics = umbel.privacy(
         sample_rate=sample_rate,
         rounds=rounds,
         delta=delta,
@@ -115,12 +115,12 @@ def privacy(
         epsilon=epsilon,
         accountant=accountant,
     )
-    _show(figures, as_json)
+    _show(metrics, as_json)
 
 
-def _show(figures: Mapping[str, Any], as_json: bool) -> None:
+def _show(metrics: Mapping[str, Any], as_json: bool) -> None:
     if not as_json:
-        show_rows(figures)
+        show_rows(metrics)
         return
-    broken = {name: None for name, value in figures.items() if isinstance(value, float) and not math.isfinite(value)}
-    print(json.dumps({**figures, **broken}))
+    broken = {name: None for name, value in metrics.items() if isinstance(value, float) and not math.isfinite(value)}
+    print(json.dumps({**metrics, **broken}))

@@ -20,6 +20,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 def overrides(sets: list[str] | None) -> dict[str, Any]:
-    from umbel.common.overrides import parse_assignments
+    from umbel.common.config.overrides import parse_assignments
 
     return parse_assignments(sets or [])

@@ -40,7 +40,7 @@ def sweep(
     sets: Sets = None,
 ) -> None:
     """Run a grid of settings and seeds, and compare them."""
-    from umbel.common.overrides import parse_grid
+    from umbel.common.config.overrides import parse_grid
 
     values = parse_grid(grid or [])
     with progress(every_round=False) as show:

@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
-from umbel.client.holdings import Holdings
-from umbel.client.training import Diverged, Job, Objective, Trainer
-from umbel.common.config import AdaptConfig, Method
-from umbel.common.devices import to_device
+from umbel.client.data import ClientData
+from umbel.client.training.loop import Diverged, Job, Objective, Trainer
+from umbel.common.config.schema import AdaptConfig, Method
 from umbel.common.errors import UsageError
-from umbel.common.layout import Weights, find
+from umbel.common.model.devices import to_device
+from umbel.common.model.layout import Weights, find
 from umbel.common.seeding import numpy_generator, seeded_globals
 from umbel.tasks.base import Data, direction
-from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.context import ModelContext
 from umbel.tasks.partition import Indices
 
 logger = logging.getLogger(__name__)
@@ -39,15 +39,20 @@ class Adaptation:
     def __init__(
         self,
         trainer: Trainer,
-        blueprint: Blueprint,
-        holdings: Holdings,
+        context: ModelContext,
+        client_data: ClientData,
         site: str,
         config: AdaptConfig,
         *,
         batch_size: int,
     ) -> None:
-        self._trainer, self._blueprint, self._config = trainer, blueprint, config
-        self._data, self._share, self._site, self._batch_size = holdings.data, holdings.share(site), site, batch_size
+        self._trainer = trainer
+        self._context = context
+        self._config = config
+        self._data = client_data.data
+        self._share = client_data.share(site)
+        self._site = site
+        self._batch_size = batch_size
 
     def choose(self, weights: Weights, site_only: Sequence[Tensor]) -> tuple[str, Candidate, dict[str, float]]:
         """The method that does best on validation, its model, and every method's score on the test split."""
@@ -57,29 +62,32 @@ class Adaptation:
         for method, candidate in candidates:
             scores[method] = self._test(candidate)
             if candidate.merit > best.merit:
-                chosen, best = method, candidate
+                chosen = method
+                best = candidate
         return chosen, best, {**scores, "chosen": scores[chosen]}
 
     def candidates(self, weights: Weights, site_only: Sequence[Tensor]) -> Iterator[tuple[str, Candidate]]:
         """The global model first, so that it wins a tie. A method that doesn't suit the task is left out."""
-        config, first = self._config, self._trainer.first_site_only
+        config = self._config
+        first = self._trainer.first_site_only
         start = self._judged(weights, site_only or first)
         yield "global", start
-        lr = self._blueprint.config.train.lr
-        if alone := self._train("alone", Candidate(self._blueprint.initial, first), config.alone_epochs, lr):
+        lr = self._context.config.train.lr
+        if alone := self._train("alone", Candidate(self._context.initial, first), config.alone_epochs, lr):
             yield "alone", alone
         for method in config.methods:
             if adapted := self._adapt(method, start, config.lr or lr / 5):
                 yield method, adapted
 
     def _test(self, candidate: Candidate) -> float:
-        return self._score(candidate, self._share.test)[self._blueprint.task.headline]
+        return self._score(candidate, self._share.test)[self._context.task.headline]
 
     def _adapt(self, method: Method, start: Candidate, lr: float) -> Candidate | None:
-        epochs, blueprint = self._config.epochs, self._blueprint
+        epochs = self._config.epochs
+        context = self._context
         self._trainer.load(start.weights, start.site_only)
         if method == "freeze-base":
-            with frozen_base(blueprint) as base:
+            with frozen_base(context) as base:
                 return self._train(method, start, epochs, lr, held=base)
         if method == "ewc":
             return self._train(method, start, epochs, lr, self._elastic(start, lr))
@@ -96,11 +104,12 @@ class Adaptation:
         objective: Objective | None = None,
         held: Sequence[nn.Module] = (),
     ) -> Candidate | None:
-        blueprint, best = self._blueprint, None
+        context = self._context
+        best = None
         changes = {"lr": lr, "epochs": 1, "steps": None, "schedule": "constant", "warmup_steps": 0, "proximal": 0}
         self._trainer.load(start.weights, start.site_only)
-        own = blueprint.config.train.model_copy(update={**changes, "keep_optimizer": True})
-        trainer = Trainer(blueprint, own=own, held=held, objective=objective)
+        own = context.config.train.model_copy(update={**changes, "keep_optimizer": True})
+        trainer = Trainer(context, own=own, held=held, objective=objective)
         job = Job(
             start=start.weights,
             examples=self._data.examples,
@@ -115,52 +124,56 @@ class Adaptation:
             except Diverged:
                 logger.warning("%s: %s diverged in epoch %d. Try a lower rate.", self._site, name, job.round)
                 break
-            now = self._judged(blueprint.layout.read(blueprint.model), trained.site_only)
+            now = self._judged(context.layout.read(context.model), trained.site_only)
             best = now if best is None or now.merit > best.merit else best
             job = replace(job, start=now.weights, site_only=now.site_only, carried=trained.carried, round=job.round + 1)
         return best
 
     def _elastic(self, start: Candidate, lr: float) -> Objective:
-        blueprint, layout = self._blueprint, self._blueprint.layout
-        sample = numpy_generator(blueprint.config.seed, self._site, "fisher").permutation(self._share.train)
-        fisher = fisher_diagonal(blueprint, self._data, sample[: self._config.fisher_examples])
-        if blueprint.config.train.optimizer == "sgd" and self._config.ewc_lambda:
+        context = self._context
+        layout = self._context.layout
+        sample = numpy_generator(context.config.seed, self._site, "fisher").permutation(self._share.train)
+        fisher = fisher_diagonal(context, self._data, sample[: self._config.fisher_examples])
+        if context.config.train.optimizer == "sgd" and self._config.ewc_lambda:
             # At this cap one step takes a weight all the way back. Beyond it SGD would overshoot, and diverge.
             fisher = [part.clamp(max=1 / (lr * self._config.ewc_lambda)) for part in fisher]
-        terms = list(zip(fisher, find(blueprint.model, layout.shared), layout.split(start.weights.vector), strict=True))
+        terms = list(zip(fisher, find(context.model, layout.shared), layout.split(start.weights.vector), strict=True))
 
         def objective(model: nn.Module, batch: Any) -> Tensor:
             distance = sum((weight * (now - was).square()).sum() for weight, now, was in terms)
-            return blueprint.losses(model, batch)["loss"] + self._config.ewc_lambda / 2 * distance
+            return context.losses(model, batch)["loss"] + self._config.ewc_lambda / 2 * distance
 
         return objective
 
     def _distilled(self) -> Objective | None:
-        blueprint, alpha, temperature = self._blueprint, self._config.distil_alpha, self._config.temperature
-        if not blueprint.task.has_logits():
+        context = self._context
+        alpha = self._config.distil_alpha
+        temperature = self._config.temperature
+        if not context.task.has_logits():
             return None
-        frozen = {id(tensor): tensor for tensor in find(blueprint.model, blueprint.layout.frozen)}
-        teacher = copy.deepcopy(blueprint.model, frozen).eval()  # it shares the frozen base
+        frozen = {id(tensor): tensor for tensor in find(context.model, context.layout.frozen)}
+        teacher = copy.deepcopy(context.model, frozen).eval()  # it shares the frozen base
 
         def objective(model: nn.Module, batch: Any) -> Tensor:
             with torch.no_grad():
-                taught = blueprint.task.logits(teacher, batch)
-            gap = distillation_loss(blueprint.task.logits(model, batch), taught, temperature)
-            return alpha * gap + (1 - alpha) * blueprint.losses(model, batch)["loss"]
+                taught = context.task.logits(teacher, batch)
+            gap = distillation_loss(context.task.logits(model, batch), taught, temperature)
+            return alpha * gap + (1 - alpha) * context.losses(model, batch)["loss"]
 
         return objective
 
     def _judged(self, weights: Weights, site_only: Sequence[Tensor]) -> Candidate:
-        task, figures = self._blueprint.task, self._score(Candidate(weights, site_only), self._share.validation)
-        if task.headline not in figures:
-            raise UsageError(f"The task's headline, {task.headline!r}, is none of its figures: {', '.join(figures)}.")
-        merit = figures[task.headline] * direction(task, task.headline), -figures.get("loss", 0)
+        task = self._context.task
+        metrics = self._score(Candidate(weights, site_only), self._share.validation)
+        if task.headline not in metrics:
+            raise UsageError(f"The task's headline, {task.headline!r}, is none of its figures: {', '.join(metrics)}.")
+        merit = metrics[task.headline] * direction(task, task.headline), -metrics.get("loss", 0)
         return Candidate(weights, site_only, merit if all(map(math.isfinite, merit)) else Candidate.merit)
 
     def _score(self, candidate: Candidate, indices: Indices) -> dict[str, float]:
         self._trainer.load(candidate.weights, candidate.site_only)
-        figures = self._blueprint.score(self._data, indices, batch_size=self._batch_size, prefix="")
-        return {name.removeprefix("_"): value for name, value in figures.items()}
+        metrics = self._context.score(self._data, indices, batch_size=self._batch_size, prefix="")
+        return {name.removeprefix("_"): value for name, value in metrics.items()}
 
 
 def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
@@ -168,29 +181,29 @@ def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Ten
     return temperature**2 * kl_div(ours, theirs, reduction="batchmean", log_target=True)
 
 
-def fisher_diagonal(blueprint: Blueprint, data: Data, indices: Indices) -> list[Tensor]:
+def fisher_diagonal(context: ModelContext, data: Data, indices: Indices) -> list[Tensor]:
     """The mean square of each example's own gradient, for the model as it stands."""
-    model = blueprint.model.eval()
-    shared = find(model, blueprint.layout.shared)
-    totals = [torch.zeros_like(tensor, dtype=blueprint.layout.dtype) for tensor in shared]
+    model = context.model.eval()
+    shared = find(model, context.layout.shared)
+    totals = [torch.zeros_like(tensor, dtype=context.layout.dtype) for tensor in shared]
     # cuDNN's recurrent layers give no gradient in evaluation mode.
     with (
-        seeded_globals(blueprint.config.seed, "fisher", device=blueprint.device),
+        seeded_globals(context.config.seed, "fisher", device=context.device),
         torch.backends.cudnn.flags(enabled=False),
     ):
         for index in torch.from_numpy(indices).split(1):
-            batch = to_device(blueprint.task.batch(data.examples, index, training=True), blueprint.device)
-            gradients = torch.autograd.grad(blueprint.losses(model, batch)["loss"], shared, materialize_grads=True)
+            batch = to_device(context.task.batch(data.examples, index, training=True), context.device)
+            gradients = torch.autograd.grad(context.losses(model, batch)["loss"], shared, materialize_grads=True)
             for total, gradient in zip(totals, gradients, strict=True):
                 total.add_(gradient.to_dense().to(total.dtype).square(), alpha=1 / len(indices))
     return totals
 
 
 @contextlib.contextmanager
-def frozen_base(blueprint: Blueprint) -> Iterator[list[nn.Module]]:
+def frozen_base(context: ModelContext) -> Iterator[list[nn.Module]]:
     """Let only the task's head train, and give the base's layers that have buffers. A weight tied to both is base."""
-    model = blueprint.model
-    head = {module for name in blueprint.task.head(model) for module in model.get_submodule(name).modules()}
+    model = context.model
+    head = {module for name in context.task.head(model) for module in model.get_submodule(name).modules()}
     base = [module for module in model.modules() if module not in head]
     stilled = [each for module in base for each in module.parameters(recurse=False) if each.requires_grad]
     try:

@@ -7,11 +7,11 @@ from typing import Any
 
 import tomli_w
 
-from umbel.client.settings import HostSettings
-from umbel.common.binary import Reader, sized
-from umbel.common.config import CONFIG_FORMAT, Plan
-from umbel.common.files import safe_name, write_atomic
-from umbel.common.wire import Instruction
+from umbel.client.settings import RuntimeSettings
+from umbel.common.config.schema import CONFIG_FORMAT, Plan
+from umbel.common.protocol.binary import Reader, sized
+from umbel.common.protocol.wire import Instruction
+from umbel.common.storage.files import safe_name, write_atomic
 
 REQUEST_NAME = "request"
 
@@ -39,7 +39,7 @@ class Adapted:
         stored = json.loads(self._scores_path.read_bytes()) if self._scores_path.exists() else {}
         return stored if stored.get("request") == key.hex() else None
 
-    def save(self, key: bytes, result: Mapping[str, Any], model: bytes, plan: Plan, settings: HostSettings) -> None:
+    def save(self, key: bytes, result: Mapping[str, Any], model: bytes, plan: Plan, settings: RuntimeSettings) -> None:
         table = {name: value for name, value in plan.table().items() if name in ("seed", "task", "lora", "privacy")}
         own = settings.table()
         table |= {"format": CONFIG_FORMAT, "task": table["task"] | own["task"]}

@@ -11,10 +11,10 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from umbel.common.config import Plan
-from umbel.common.files import append_synced
-from umbel.common.privacy.ledger import Void
-from umbel.common.wire import Instruction, Reply, Status
+from umbel.common.config.schema import Plan
+from umbel.common.protocol.wire import Instruction, Reply, Status
+from umbel.common.storage.files import append_synced
+from umbel.privacy.ledger import Void
 
 AUDIT_FORMAT = 1
 
@@ -22,7 +22,8 @@ AUDIT_FORMAT = 1
 class Audit:
     def __init__(self, state: Path, site: str | None) -> None:
         """With no `site`, the lines of every name that has used this state folder are read."""
-        self.path, self._site = state / "sent.jsonl", site
+        self.path = state / "sent.jsonl"
+        self._site = site
 
     def record(self, instruction: Instruction | None, plan: Plan | None, raw: bytes, *, voids: str) -> dict[str, Any]:
         """Append a line for the reply `raw`. `voids` is the reason, if any, for which it voids the ledger's total."""
@@ -39,7 +40,7 @@ class Audit:
             "noised": plan is not None and plan.privacy.unit == "provider" and not plan.privacy.seeded,
             "voids": voids,
             "examples": reply.examples,
-            "figures": list(reply.figures),
+            "figures": list(reply.metrics),
             "reason": "" if reply.status is Status.OK else reply.reason,
         }
         append_synced(self.path, "\n" * self._is_torn() + json.dumps(line) + "\n")
@@ -60,7 +61,8 @@ class Audit:
         updates = [line for line in self._lines() if (line["action"], line["status"]) == ("train", "ok")]
         if not updates:
             return "no update has left this site"
-        bare, runs = sum(not line["noised"] for line in updates), {line["run"] for line in updates}
+        bare = sum(not line["noised"] for line in updates)
+        runs = {line["run"] for line in updates}
         return (
             f"{len(updates)} update(s) in {len(runs)} run(s), {bare} of them without noise; "
             f"{decimal(sum(line['bytes'] for line in updates))}, the last at {updates[-1]['time']}. See {self.path}"

@@ -13,7 +13,8 @@ class FailureLog:
 
     def __init__(self, *, discreet: bool = False) -> None:
         """`discreet` leaves out an exception's text, which may quote a record."""
-        self._discreet, self._seen = discreet, set[object]()
+        self._discreet = discreet
+        self._seen = set[object]()
 
     def add(self, what: str, error: Exception) -> bool:
         """Whether it was new."""

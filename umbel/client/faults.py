@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from umbel.common.config import FaultsConfig
+from umbel.common.config.schema import FaultsConfig
 from umbel.common.seeding import numpy_generator
 
 

@@ -7,8 +7,8 @@ from typing import Any
 
 from umbel.client.audit import Audit
 from umbel.client.settings import SiteSettings
-from umbel.common.files import write_atomic
-from umbel.common.privacy.ledger import Ledger, LedgerError, Void
+from umbel.common.storage.files import write_atomic
+from umbel.privacy.ledger import Ledger, LedgerError, Void
 
 logger = logging.getLogger(__name__)
 

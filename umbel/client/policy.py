@@ -6,23 +6,23 @@ from dataclasses import replace
 from typing import Any
 
 from umbel.client.refusal import NEWER, Refusal, require_known
-from umbel.client.settings import Figure, HostSettings, Policy
+from umbel.client.settings import Figure, Policy, RuntimeSettings
 from umbel.client.strict import require_listed_plan
-from umbel.common.catalog import Catalog, P
 from umbel.common.codecs import CODECS
-from umbel.common.compatibility import check_pipeline
-from umbel.common.config import OpenSection, Plan
+from umbel.common.config.catalog import Catalog, P
+from umbel.common.config.schema import OpenSection, Plan
 from umbel.common.errors import UsageError
-from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon
-from umbel.common.privacy.ledger import Ledger
-from umbel.common.wire import STEPS, Reply
+from umbel.common.protocol.wire import STEPS, Reply
+from umbel.compatibility import check_pipeline
+from umbel.privacy.accounting import Release, epsilon, filter_epsilon
+from umbel.privacy.ledger import Ledger
 from umbel.tasks import TASKS, Task
 
 _STRENGTH = {"none": 0, "client": 1, "provider": 2}
 _KINDS: dict[str, Figure] = {STEPS: "examples", "cosine": "cosine"}  # every other figure counts as the loss
 
 
-def admit(plan: Plan, settings: HostSettings) -> None:
+def admit(plan: Plan, settings: RuntimeSettings) -> None:
     """Refuse a plan that names code or files that the site hasn't allowed, is unsound, or breaks its policy."""
     allow = settings.allow
     if plan.task.name not in allow.tasks:
@@ -62,13 +62,13 @@ def admit(plan: Plan, settings: HostSettings) -> None:
         require_listed_plan(plan, settings.policy)
 
 
-def unfixed_keys(kind: type[Task], options: Mapping[str, Any], settings: HostSettings) -> str:
+def unfixed_keys(kind: type[Task], options: Mapping[str, Any], settings: RuntimeSettings) -> str:
     """The keys with which a server could probe the data of a site that doesn't trust it, if there are any."""
     keys = kind.loading_keys(options) if settings.policy.strict else ()
     return ", ".join(f"task.{key}" for key in keys if key not in settings.task)
 
 
-def undeclared_keys(task: Task, plan: Plan, settings: HostSettings) -> list[str]:
+def undeclared_keys(task: Task, plan: Plan, settings: RuntimeSettings) -> list[str]:
     """Return the task keys that the server sets, if the task doesn't say which of them can make `load` fail."""
     declares = any("loading_keys" in vars(kind) for kind in type(task).__mro__ if kind is not Task)
     return [] if declares else [f"task.{key}" for key in plan.task.options if key not in settings.task]
@@ -76,7 +76,8 @@ def undeclared_keys(task: Task, plan: Plan, settings: HostSettings) -> list[str]
 
 def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release: Release) -> None:
     """Refuse one more release if it would pass the run's budget or the site's total."""
-    privacy, one_more = plan.privacy, Counter([release])
+    privacy = plan.privacy
+    one_more = Counter([release])
     if policy.max_releases and ledger.spent().total() >= policy.max_releases:
         raise Refusal(f"policy.max_releases: this site has made its {policy.max_releases} releases")
     if privacy.epsilon is not None:
@@ -93,8 +94,8 @@ def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release:
 
 def trimmed(reply: Reply, policy: Policy) -> Reply:
     """A reply to an instruction to train, fresh or stored, with only what the policy lets out by now."""
-    figures = {name: value for name, value in reply.figures.items() if policy.allows(_KINDS.get(name, "loss"))}
-    return replace(reply, figures=figures, examples=reply.examples if policy.allows("examples") else 1)
+    metrics = {name: value for name, value in reply.metrics.items() if policy.allows(_KINDS.get(name, "loss"))}
+    return replace(reply, metrics=metrics, examples=reply.examples if policy.allows("examples") else 1)
 
 
 def _known_stage(catalog: Catalog[P], config: OpenSection, section: str) -> type[P]:

@@ -9,11 +9,11 @@ from torch import nn
 
 from umbel.client.failures import FailureLog
 from umbel.client.refusal import Refusal
-from umbel.client.stacking import try_stack
-from umbel.client.training import Job, Trainer
-from umbel.common.privacy.mechanism import Mechanism, PrivateSum
-from umbel.common.privacy.randomness import SecureGenerator
-from umbel.tasks.blueprint import Blueprint
+from umbel.client.training.loop import Job, Trainer
+from umbel.client.training.stacking import try_stack
+from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.randomness import SecureGenerator
+from umbel.tasks.context import ModelContext
 from umbel.tasks.partition import Indices
 
 
@@ -22,7 +22,7 @@ class DeviceFault(Refusal):
 
 
 def provider_sum(
-    blueprint: Blueprint,
+    context: ModelContext,
     trainer: Trainer,
     job: Job,
     providers: Mapping[str, Indices],
@@ -36,7 +36,7 @@ def provider_sum(
     `size` of them train as one stack. A real site takes 1: in a stack, one provider's size changes how the others'
     arithmetic is rounded, and a server can pick a scale at which that rounding is larger than the clip.
     """
-    mechanism = Mechanism.of(blueprint.config)
+    mechanism = Mechanism.of(context.config)
     names = list(providers)
     total = PrivateSum(mechanism, SecureGenerator(key, "noise"), job.start.vector)
     sample = [
@@ -46,14 +46,14 @@ def provider_sum(
         jobs = [
             replace(job, indices=providers[name], owner=(*job.owner, name)) for name in sample[first : first + size]
         ]
-        stack = try_stack(blueprint, trainer, jobs)
+        stack = try_stack(context, trainer, jobs)
         for index, own in enumerate(jobs):
             try:
-                with attributes_restored(blueprint.model):
+                with attributes_restored(context.model):
                     total.add(((stack and stack.trained(index)) or trainer.train(own)).delta)
             except Exception as error:  # the server learns nothing, for whether it failed depends on its data
                 log.add(f"A provider's training at {job.owner[0]} failed, and adds zero.", error)
-                _require_usable(blueprint.device)
+                _require_usable(context.device)
     return total
 
 

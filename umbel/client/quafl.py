@@ -6,17 +6,17 @@ from pathlib import Path
 
 from torch import Tensor
 
-from umbel.client.background import Background
-from umbel.client.pipeline import Pipeline
+from umbel.client.session import ClientSession
 from umbel.client.store import STATE_FORMAT, SiteState
-from umbel.client.training import Diverged, Job
-from umbel.common.binary import Reader
-from umbel.common.buffers import buffer_changes, move_buffers
+from umbel.client.training.background import Background
+from umbel.client.training.loop import Diverged, Job
 from umbel.common.codecs.lattice import OutOfRange, extents, for_attempt
-from umbel.common.contact import Contact
-from umbel.common.layout import Weights
-from umbel.common.state import State, load_state, save_state
-from umbel.common.wire import NO_TOKEN, STEPS, Instruction, Reply, Status
+from umbel.common.model.buffers import buffer_changes, move_buffers
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.binary import Reader
+from umbel.common.protocol.contact import Contact
+from umbel.common.protocol.wire import NO_TOKEN, STEPS, Instruction, Reply, Status
+from umbel.common.storage.state import State, load_state, save_state
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Standing:
     diverged: bool = False
 
 
-class QuaflPipeline(Pipeline):
+class QuaflSession(ClientSession):
     """Keeps a model of the site's own, which trains between contacts.
 
     A real site trains in the background. A simulated one is told how many steps its clock had time for, and takes
@@ -62,13 +62,13 @@ class QuaflPipeline(Pipeline):
             self._background.begin(self._next_job(site, standing))
         payload = b""
         if own is not None:
-            blueprint = self.blueprint
-            context = blueprint.context(own, instruction.round, site, contact.attempt, "uplink")
-            context = replace(context, distances=extents(own.vector - theirs.vector, blueprint.layout))
-            code = for_attempt(blueprint.uplink, contact.attempt).encode(own.vector, context)
-            payload = blueprint.layout.pack_buffers(own.buffers) + code
+            model_context = self.context
+            context = model_context.context(own, instruction.round, site, contact.attempt, "uplink")
+            context = replace(context, distances=extents(own.vector - theirs.vector, model_context.layout))
+            code = for_attempt(model_context.uplink, contact.attempt).encode(own.vector, context)
+            payload = model_context.layout.pack_buffers(own.buffers) + code
         figures = standing.figures if self._policy.allows("loss") else {STEPS: standing.figures[STEPS]}
-        return Reply(examples=1, figures=figures, payload=payload).encode()
+        return Reply(examples=1, metrics=figures, payload=payload).encode()
 
     def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         work = partial(super().evaluate, site, instruction, body)
@@ -92,7 +92,8 @@ class QuaflPipeline(Pipeline):
         now = replace(last, token=instruction.token, round=instruction.round, mixed=None, diverged=False)
         if instruction.accepted != last.token or last.mixed is None:
             return now
-        now.offered, now.figures = last.mixed, {STEPS: 0}
+        now.offered = last.mixed
+        now.figures = {STEPS: 0}
         try:
             if self._background:
                 trained = self._background.progress()
@@ -102,15 +103,17 @@ class QuaflPipeline(Pipeline):
             return replace(now, diverged=True)
         if trained:
             now.offered = Weights(last.mixed.vector.add(trained.delta, alpha=damping), trained.buffers)
-            now.figures = {**trained.figures, STEPS: trained.steps}
-            now.site_only, now.trainer = trained.site_only, trained.carried if self.plan.train.keep_optimizer else {}
+            now.figures = {**trained.metrics, STEPS: trained.steps}
+            now.site_only = trained.site_only
+            now.trainer = trained.carried if self.plan.train.keep_optimizer else {}
         return now
 
     def _decode(self, contact: Contact, own: Weights | None) -> Weights:
-        blueprint, reader = self.blueprint, Reader(contact.model, self.blueprint.device)
-        buffers = blueprint.layout.unpack_buffers(reader)
-        context = replace(blueprint.context(blueprint.initial), own=own.vector if own else None)
-        codec = for_attempt(blueprint.downlink, contact.attempt)
+        model_context = self.context
+        reader = Reader(contact.model, self.context.device)
+        buffers = model_context.layout.unpack_buffers(reader)
+        context = replace(model_context.context(model_context.initial), own=own.vector if own else None)
+        codec = for_attempt(model_context.downlink, contact.attempt)
         return Weights(codec.decode(reader.take(len(reader)), context), buffers)
 
     def _next_job(self, site: str, standing: Standing) -> Job:
@@ -126,7 +129,7 @@ class QuaflPipeline(Pipeline):
         if not self._path(site).exists():
             return None
         state = load_state(self._path(site), version=STATE_FORMAT)
-        models = {key: state[key] and Weights(**state[key]).to(self.blueprint.device) for key in ("offered", "mixed")}
+        models = {key: state[key] and Weights(**state[key]).to(self.context.device) for key in ("offered", "mixed")}
         return Standing(**{**state, **models})
 
     def _save(self, site: str, standing: Standing) -> None:

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from umbel.common.config.settings import Settings
 from umbel.common.errors import UmbelError
-from umbel.common.settings import Settings
-from umbel.common.wire import printable
+from umbel.common.protocol.wire import printable
 
 NEWER = "it needs a newer Umbel"
 

@@ -9,10 +9,10 @@ import numpy as np
 from umbel.client.providers import attributes_restored
 from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
-from umbel.client.training import Diverged, Job, Trainer
-from umbel.common.privacy.mechanism import Mechanism, PrivateSum
-from umbel.common.privacy.randomness import SecureGenerator
-from umbel.tasks.blueprint import Blueprint
+from umbel.client.training.loop import Diverged, Job, Trainer
+from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.randomness import SecureGenerator
+from umbel.tasks.context import ModelContext
 
 _MARGIN = 2  # for a machine that is busier later than it is now
 _CHANCE = 1e-12  # that a round samples more providers than are planned for
@@ -20,15 +20,15 @@ _STEPS = 4  # that are timed
 _REPEATS = 3
 
 
-def require_worst_case_fits(blueprint: Blueprint, policy: Policy) -> None:
+def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
     """Refuse a plan whose largest sample of providers, all with full batches, would overrun `reply_seconds`."""
     if not (policy.reply_seconds and policy.max_providers):
         return
     from scipy.stats import binom
 
-    mechanism = Mechanism.of(blueprint.config)
+    mechanism = Mechanism.of(context.config)
     sample = max(1, int(binom.isf(_CHANCE, policy.max_providers, mechanism.sample_rate)))
-    worst = _MARGIN * sample * _seconds_for_a_provider(blueprint, mechanism)
+    worst = _MARGIN * sample * _seconds_for_a_provider(context, mechanism)
     if worst > policy.reply_seconds:
         raise Refusal(
             f"policy.reply_seconds: a round of up to {sample} providers could take {worst:.3g} s here, over "
@@ -36,14 +36,14 @@ def require_worst_case_fits(blueprint: Blueprint, policy: Policy) -> None:
         )
 
 
-def _seconds_for_a_provider(blueprint: Blueprint, mechanism: Mechanism) -> float:
-    train = blueprint.config.train
-    examples = blueprint.task.made_up_examples()
+def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> float:
+    train = context.config.train
+    examples = context.task.made_up_examples()
     if examples is None:
         raise Refusal("policy.max_providers: this site times each plan first, and the task has no made_up_examples")
     steps = train.steps or 1
     job = Job(
-        start=blueprint.initial,
+        start=context.initial,
         examples=examples,
         indices=np.resize(np.arange(len(examples)), train.batch_size),
         round=1,
@@ -51,14 +51,14 @@ def _seconds_for_a_provider(blueprint: Blueprint, mechanism: Mechanism) -> float
         span=range(min(steps, _STEPS)),
     )
     total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), job.start.vector)
-    trainer = Trainer(blueprint)
+    trainer = Trainer(context)
     times = []
     for _ in range(1 + _REPEATS):  # the first only warms up
         start = time.monotonic()
         delta = job.start.vector
-        with contextlib.suppress(Diverged), attributes_restored(blueprint.model):  # it has taken all its steps by then
+        with contextlib.suppress(Diverged), attributes_restored(context.model):  # it has taken all its steps by then
             delta = trainer.train(job).delta
         total.add(delta)
         times.append(time.monotonic() - start)
-    trainer.load(blueprint.initial)
+    trainer.load(context.initial)
     return statistics.median(times[1:]) * steps / min(steps, _STEPS)

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, Self
 
 from umbel.client.refusal import Refusal
-from umbel.common.config import Plan
+from umbel.common.config.overrides import dotted, is_path_key
+from umbel.common.config.schema import Plan
 from umbel.common.errors import UsageError
-from umbel.common.files import PRIVATE, write_atomic
-from umbel.common.overrides import dotted, is_path_key
+from umbel.common.storage.files import PRIVATE, write_atomic
 
 RECORD_FORMAT = 1
 _BINDING = ("privacy", "uplink", "downlink")  # the sections of a plan that say what a stored residual is

@@ -5,11 +5,11 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from umbel.common.config import DEVICE_PATTERN, Config
-from umbel.common.files import safe_name
-from umbel.common.overrides import anchor_paths
-from umbel.common.privacy.ledger import Void
-from umbel.common.settings import Settings, added, parse, read_toml
+from umbel.common.config.overrides import anchor_paths
+from umbel.common.config.schema import DEVICE_PATTERN, Config
+from umbel.common.config.settings import Settings, added, parse, read_toml
+from umbel.common.storage.files import safe_name
+from umbel.privacy.ledger import Void
 from umbel.tasks import TASKS
 
 SITE_FORMAT = 1
@@ -107,7 +107,7 @@ class Connection(Settings):
     key_path: Path | None = Field(None, description="This site's private key.")
 
 
-class HostSettings(Settings):
+class RuntimeSettings(Settings):
     """What a process needs in order to play sites."""
 
     state_path: Path = Field(description="The folder for residuals, stored replies and the privacy ledger.")
@@ -125,7 +125,7 @@ class HostSettings(Settings):
         return self.state_path / (f"ledger-{safe_name(site)}.jsonl" if self.pooled else "ledger.jsonl")
 
 
-class SiteSettings(HostSettings):
+class SiteSettings(RuntimeSettings):
     """A `site.toml`."""
 
     format: int = Field(SITE_FORMAT, ge=1, le=SITE_FORMAT, description="The version of this file's format.")
@@ -137,7 +137,7 @@ class SiteSettings(HostSettings):
     connection: Connection | None = None
 
 
-def pooled_host(config: Config, state: Path) -> HostSettings:
+def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
     """Settings for sites that the experiment's own author plays, which allow whatever it names."""
     task = TASKS.build(config.task, section="task")
     allow = Allowed(
@@ -146,7 +146,7 @@ def pooled_host(config: Config, state: Path) -> HostSettings:
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),
     )
     own = {key: value for key, value in config.task.options.items() if key in task.own_keys()}
-    return HostSettings(state_path=state, task=own, pooled=True, import_path=config.import_path, allow=allow)
+    return RuntimeSettings(state_path=state, task=own, pooled=True, import_path=config.import_path, allow=allow)
 
 
 def read_site_file(path: Path) -> SiteSettings:

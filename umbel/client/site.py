@@ -8,15 +8,15 @@ from typing import Any
 from rich.filesize import decimal
 
 from umbel.client.audit import Audit
-from umbel.client.host import Host, Request
 from umbel.client.ledger import SiteLedger
+from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
-from umbel.common.catalog import import_from
+from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError, WireError
-from umbel.common.files import make_private_folder
-from umbel.common.privacy.accounting import filter_epsilon
-from umbel.common.privacy.ledger import LedgerError
-from umbel.common.wire import Instruction, Reply, Status
+from umbel.common.protocol.wire import Instruction, Reply, Status
+from umbel.common.storage.files import make_private_folder
+from umbel.privacy.accounting import filter_epsilon
+from umbel.privacy.ledger import LedgerError
 
 logger = logging.getLogger(__name__)
 
@@ -51,15 +51,16 @@ class Site:
             self._follow_file()
         except UsageError as error:
             logger.error("%s answers nothing for now. %s", self.settings.name, error)
-            raw, plan = Reply.problem(Status.FAILED, "its site.toml needs attention; its log says why").encode(), None
+            raw = Reply.problem(Status.FAILED, "its site.toml needs attention; its log says why").encode()
+            plan = None
         else:
-            self._host.resident = self.resident
-            (raw,) = self._host.answer([Request(self.settings.name, instruction, body)])
-            plan = self._host.plan
+            self._runtime.resident = self.resident
+            (raw,) = self._runtime.answer([Request(self.settings.name, instruction, body)])
+            plan = self._runtime.plan
         read = None
         with contextlib.suppress(WireError):
             read = Instruction.decode(instruction)
-        line = self._audit.record(read, plan, raw, voids=self._host.voided_by(read, raw))
+        line = self._audit.record(read, plan, raw, voids=self._runtime.voided_by(read, raw))
         if line["voids"]:
             with contextlib.suppress(LedgerError):  # whichever ledger is opened next takes it from the audit log
                 self.ledger().void(line["voids"], run=line["run"])
@@ -68,7 +69,7 @@ class Site:
 
     def adapt(self) -> list[Path]:
         """Do the adaptation that a strict site has put off, and return the folders with its models and scores."""
-        return self._host.adapt_waiting(self.settings.name)
+        return self._runtime.adapt_waiting(self.settings.name)
 
     def _tell_operator(self, line: dict[str, Any]) -> None:
         withheld = line["action"] == "adapt" and not line["figures"]
@@ -83,7 +84,7 @@ class Site:
         logger.info("Run %s, round %s: sent %s (%s).", line["run"], line["round"], what, decimal(line["bytes"]))
 
     def _open_host(self) -> None:
-        self._host = Host(self.settings, open_ledger=lambda _: self.ledger())
+        self._runtime = ClientRuntime(self.settings, open_ledger=lambda _: self.ledger())
         for warning in self.settings.policy.warnings():
             logger.warning("%s", warning)
 
@@ -92,7 +93,7 @@ class Site:
             return
         if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(self.settings, key)]:
             raise UsageError(f"{fixed[0]} has changed in {self._path}. Restart the site.")
-        self._host.close()
+        self._runtime.close()
         self.settings = settings
         self._open_host()  # which holds the run's plan against the new terms
         logger.info("%s has changed, and is in force now.", self._path)

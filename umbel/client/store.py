@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from umbel.common.files import PRIVATE, safe_name
-from umbel.common.state import State, load_state, save_state
-from umbel.common.wire import Instruction
+from umbel.common.protocol.wire import Instruction
+from umbel.common.storage.files import PRIVATE, safe_name
+from umbel.common.storage.state import State, load_state, save_state
 
 STATE_FORMAT = 2
 _FORMAT_1 = ("residual", "reference", "site_only", "trainer", "reply", "release_id", "key")
@@ -37,7 +37,9 @@ class SiteStore:
 
     def __init__(self, root: Path, run: str, site: str, device: torch.device, *, spare: bool = False) -> None:
         """`spare` keeps one more state, for a server whose last checkpoint may be two instructions back."""
-        self.folder, self._device, self._spare = root / "runs" / run / safe_name(site), device, spare
+        self.folder = root / "runs" / run / safe_name(site)
+        self._device = device
+        self._spare = spare
 
     def load(self, token: bytes) -> SiteState | None:
         path = next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)

@@ -6,9 +6,9 @@ refused until it has been added in both places.
 
 from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
-from umbel.common.config import Plan
-from umbel.common.overrides import dotted
-from umbel.common.wire import Action
+from umbel.common.config.overrides import dotted
+from umbel.common.config.schema import Plan
+from umbel.common.protocol.wire import Action
 
 ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.NOTICE, Action.ADAPT)
 OPEN_SECTIONS = ("task", "uplink", "downlink")  # their keys belong to a stage that the site's file allows

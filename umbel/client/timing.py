@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
-from umbel.common.privacy.ledger import Ledger, Void
+from umbel.privacy.ledger import Ledger, Void
 
 logger = logging.getLogger(__name__)
 

@@ -36,7 +36,8 @@ def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator
     cards = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
     generators = [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
     states = [generator.get_state() for generator in generators]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     for offset, generator in enumerate(generators):
         generator.manual_seed(seed + offset)
     random.seed(seed)

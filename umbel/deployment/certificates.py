@@ -12,9 +12,10 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from umbel.common.errors import UsageError
-from umbel.common.files import PRIVATE, write_atomic
+from umbel.common.storage.files import PRIVATE, write_atomic
 
-AUTHORITY_DAYS, SERVER_DAYS = 3650, 825
+AUTHORITY_DAYS = 3650
+SERVER_DAYS = 825
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Umbel federation CA")])
 
 
@@ -82,7 +83,8 @@ def _new_key(path: Path, form: PrivateFormat) -> ec.EllipticCurvePrivateKey:
 
 
 def _builder(subject: x509.Name, key: ec.EllipticCurvePrivateKey, days: int) -> x509.CertificateBuilder:
-    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    now = datetime.datetime.now(datetime.UTC)
+    day = datetime.timedelta(days=1)
     builder = x509.CertificateBuilder(
         _AUTHORITY, subject, key.public_key(), x509.random_serial_number(), now - day, now + days * day
     )

@@ -12,27 +12,27 @@ import numpy as np
 
 from umbel.client.audit import Audit
 from umbel.client.ledger import SiteLedger
-from umbel.client.pipeline import Pipeline
 from umbel.client.policy import admit, unfixed_keys
 from umbel.client.refusal import Refusal
+from umbel.client.session import ClientSession
 from umbel.client.settings import SiteSettings, read_site_file
 from umbel.client.timing import Stopwatch
-from umbel.common.catalog import import_from
-from umbel.common.config import Config, TaskConfig
-from umbel.common.devices import pick_device
+from umbel.common.config.catalog import import_from
+from umbel.common.config.overrides import is_path_key
+from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.errors import UsageError
-from umbel.common.files import is_held
-from umbel.common.overrides import is_path_key
-from umbel.common.privacy.accounting import epsilon, filter_epsilon
-from umbel.common.privacy.ledger import Void
-from umbel.common.privacy.mechanism import Mechanism
+from umbel.common.model.devices import pick_device
+from umbel.common.storage.files import is_held
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import try_connection
 from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source, load_experiment, make_plan
+from umbel.privacy.accounting import epsilon, filter_epsilon
+from umbel.privacy.ledger import Void
+from umbel.privacy.mechanism import Mechanism
 from umbel.tasks import TASKS
 from umbel.tasks.base import Data
-from umbel.tasks.blueprint import load_split
+from umbel.tasks.context import load_split
 
 logger = logging.getLogger(__name__)
 
@@ -89,10 +89,13 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
 
 
 def _spending(settings: SiteSettings) -> str:
-    policy, ledger = settings.policy, SiteLedger(settings)
-    path, reasons = ledger.path, ledger.reasons_void()
+    policy = settings.policy
+    ledger = SiteLedger(settings)
+    path = ledger.path
+    reasons = ledger.reasons_void()
     void = f"; that total is void, since {' and '.join(reasons)}" if reasons else ""
-    spent, limit = ledger.spent(), f" of {policy.epsilon:g}" if policy.epsilon else ""
+    spent = ledger.spent()
+    limit = f" of {policy.epsilon:g}" if policy.epsilon else ""
     held = f"the ledger holds {spent.total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
     return f"unit {policy.unit}; {held}, epsilon {filter_epsilon(spent, delta=policy.delta):.3g}{limit}{void}"
 
@@ -101,7 +104,9 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     """What the run would cost a site that is asked in every round."""
     if config.privacy.unit != "provider" or config.privacy.seeded:
         return "this site would take part, and send its updates without secret noise"
-    policy, privacy, release = settings.policy, config.privacy, Mechanism.of(config).release
+    policy = settings.policy
+    privacy = config.privacy
+    release = Mechanism.of(config).release
     spent = SiteLedger(settings).spent()
 
     def in_run(rounds: int) -> float:
@@ -145,7 +150,9 @@ def _load_for(settings: SiteSettings, config: Config) -> Data:
         loading = Stopwatch()
         with tempfile.TemporaryDirectory() as scratch:  # a check leaves nothing in the site's state
             trial = settings.model_copy(update={"state_path": Path(scratch)})
-            data = Pipeline(plan, trial, open_ledger=lambda _: SiteLedger(settings), loading=loading).holdings.data
+            data = ClientSession(
+                plan, trial, open_ledger=lambda _: SiteLedger(settings), loading=loading
+            ).client_data.data
         if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
             raise UsageError(
                 f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that."

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from pydantic import Field
 
+from umbel.common.config.overrides import anchor_paths
+from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import RunError, UsageError
-from umbel.common.files import exclusive, write_atomic
-from umbel.common.overrides import anchor_paths
-from umbel.common.settings import Settings, parse, read_toml
+from umbel.common.storage.files import exclusive, write_atomic
 from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_public_key
 from umbel.deployment.flower_control import Control, Unreachable
@@ -44,7 +44,8 @@ class CoordinatorFolder:
             )
         self.settings = parse(CoordinatorSettings, anchor_paths(read_toml(path / "coordinator.toml"), path))
         self.state = self.settings.state_path
-        self.ledger_path, self._mode_path = self.state / "ledger.jsonl", self.state / "mode.json"
+        self.ledger_path = self.state / "ledger.jsonl"
+        self._mode_path = self.state / "mode.json"
 
     def control(self) -> Control:
         insecure = self._mode_path.exists() and json.loads(self._mode_path.read_bytes())["insecure"]
@@ -60,8 +61,11 @@ class SuperLink:
     def __init__(
         self, folder: CoordinatorFolder, processes: list[Process], control: Control, log: Path, *, insecure: bool
     ) -> None:
-        self._folder, self._processes, self._control = folder, processes, control
-        self._log, self._insecure = log, insecure
+        self._folder = folder
+        self._processes = processes
+        self._control = control
+        self._log = log
+        self._insecure = insecure
         self._complain = cache(logger.warning)  # once for each complaint
 
     def require_running(self) -> None:
@@ -119,7 +123,8 @@ class SuperLink:
 def running_superlink(
     folder: CoordinatorFolder, *, insecure: bool = False, log: Path | None = None
 ) -> Iterator[SuperLink]:
-    settings, log = folder.settings, log or folder.state / "superlink.log"
+    settings = folder.settings
+    log = log or folder.state / "superlink.log"
     host, port = split_address(settings.listen, key="listen")
     command: list[object] = [*flower_programs.command("flower-superlink"), "--fleet-api-address", f"{host}:{port}"]
     command += ["--host", LOOPBACK, "--port", settings.control_port, "--disable-runtime-dependency-installation"]

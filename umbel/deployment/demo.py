@@ -9,9 +9,9 @@ from pathlib import Path
 
 import tomli_w
 
-from umbel.client.settings import Connection, SiteSettings, pooled_host
+from umbel.client.settings import Connection, SiteSettings, pooled_settings
 from umbel.common.errors import RunError
-from umbel.common.files import safe_name
+from umbel.common.storage.files import safe_name
 from umbel.deployment.certificates import write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
@@ -27,12 +27,14 @@ _SITE_GRACE_SECONDS = 20  # longer than a site gives its own SuperNode
 
 def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record, int], None] | None) -> None:
     """The sites keep their state where a simulation would, so `umbel resume` can go on with the run."""
-    config, logs = run.config(), run.sites_path.parent / "logs"
-    host = pooled_host(config, run.sites_path)
+    config = run.config()
+    logs = run.sites_path.parent / "logs"
+    host = pooled_settings(config, run.sites_path)
     threads = {"OMP_NUM_THREADS": max(1, (os.cpu_count() or 1) // len(sites))}
     logger.info("Starting a SuperLink and %d site(s), which can take a minute. Their logs are in %s.", len(sites), logs)
     with tempfile.TemporaryDirectory(prefix="umbel-demo-") as temporary:
-        root, (fleet_port, control_port) = Path(temporary), free_ports(2)
+        root = Path(temporary)
+        fleet_port, control_port = free_ports(2)
         address = f"{LOOPBACK}:{fleet_port}"
         provision(root, address=address, control_port=control_port)
         coordinator = CoordinatorFolder(root / "coordinator")

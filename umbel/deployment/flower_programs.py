@@ -27,11 +27,13 @@ class Pace:
     """
 
     def __init__(self) -> None:
-        self._asked, self._since = 0.0, 0.0
+        self._asked = 0.0
+        self._since = 0.0
 
     def sleep(self, seconds: float) -> None:
         if seconds != self._asked:
-            self._asked, self._since = seconds, time.monotonic()
+            self._asked = seconds
+            self._since = time.monotonic()
         time.sleep(min(seconds, max(_LEAST * seconds, _BACK_OFF * (time.monotonic() - self._since))))
 
     def __getattr__(self, name: str) -> Any:

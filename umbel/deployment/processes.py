@@ -14,9 +14,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
+from umbel.common.config.offline import OFFLINE
 from umbel.common.errors import UsageError
-from umbel.common.files import make_folder
-from umbel.common.offline import OFFLINE
+from umbel.common.storage.files import make_folder
 from umbel.deployment import watchdog
 
 LOOPBACK = "127.0.0.1"

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+from umbel.common.config.settings import read_toml, suggest
 from umbel.common.errors import UsageError
-from umbel.common.files import write_atomic
-from umbel.common.settings import read_toml, suggest
+from umbel.common.storage.files import write_atomic
 from umbel.deployment import certificates
 from umbel.deployment.processes import LOOPBACK
 
-FLEET_PORT, CONTROL_PORT = 9092, 9093
+FLEET_PORT = 9092
+CONTROL_PORT = 9093
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _ADDRESS = re.compile(r"(?P<host>[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:(?P<port>\d{1,5}))?")
 
@@ -26,7 +27,8 @@ def provision(
     control_port: int = CONTROL_PORT,
 ) -> list[str]:
     """Create the federation or change it, and say what was done. No file that a user may have edited is rewritten."""
-    record, admitted = root / "federation.toml", root / "coordinator" / "sites"
+    record = root / "federation.toml"
+    admitted = root / "coordinator" / "sites"
     known = [path.stem for path in admitted.glob("*.pub")]
     _check_names(sites, revoke, known)
     if not record.exists():
@@ -63,7 +65,8 @@ def split_address(address: str, *, key: str) -> tuple[str, int]:
 
 
 def _write_coordinator(root: Path, address: str, control_port: int) -> list[str]:
-    (host, port), folder = split_address(address, key="--address"), root / "coordinator"
+    host, port = split_address(address, key="--address")
+    folder = root / "coordinator"
     if not (folder / "ca.pem").exists():
         certificates.write_authority(folder / "ca.pem", root / "ca.key")
     certificates.write_server_certificate(
@@ -75,7 +78,8 @@ def _write_coordinator(root: Path, address: str, control_port: int) -> list[str]
         template("coordinator.toml", listen=f"{interface}:{port}", control_port=control_port),
     )
     _write_once(folder / "app" / "pyproject.toml", template("app.toml"))
-    record, address = root / "federation.toml", f"{host}:{port}"
+    record = root / "federation.toml"
+    address = f"{host}:{port}"
     done = [f"Wrote {folder}, with a certificate for {host} that lasts {certificates.SERVER_DAYS} days."]
     if record.exists() and read_toml(record)["address"] != address:
         done.append(

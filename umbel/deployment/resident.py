@@ -15,7 +15,7 @@ from umbel.client.app import app, open_site
 from umbel.client.settings import Connection, SiteSettings
 from umbel.client.site import Site
 from umbel.common.errors import UsageError
-from umbel.common.files import PRIVATE, exclusive, safe_name, write_atomic
+from umbel.common.storage.files import PRIVATE, exclusive, safe_name, write_atomic
 from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import Executor
@@ -54,7 +54,8 @@ def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
 def run_site(path: Path, *, insecure: bool = False) -> None:
     """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
     site = open_site(path)
-    settings, site.resident = site.settings, True
+    settings = site.settings
+    site.resident = True
     connection = checked_connection(settings, insecure=insecure)
     node_folder = node_folder_of(settings)
     log = node_folder / "supernode.log"

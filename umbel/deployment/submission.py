@@ -29,7 +29,8 @@ def submit_run(
 ) -> None:
     """Return when the run has ended well, or raise `RunError`. Ctrl-C stops the run. `watch` may raise too."""
     with contextlib.closing(coordinator.control()) as control:
-        follower, job = _Follower(run, on_round), "adapt_" if adapt else ""  # each job has its own keys in run.json
+        follower = _Follower(run, on_round)
+        job = "adapt_" if adapt else ""  # each job has its own keys in run.json
         with run.locked():
             _stop_runs(control, run)
             run.roll_back(run.checkpoint())
@@ -85,12 +86,15 @@ class _Follower:
     """Passes on the rounds and events that the ServerApp logs."""
 
     def __init__(self, run: RunFolder, on_round: Callable[[Record, int], None] | None) -> None:
-        self._run, self._on_round, self._config = run, on_round, run.config()
+        self._run = run
+        self._on_round = on_round
+        self._config = run.config()
         self._secret = self._config.privacy.unit == "client"
         self._rounds = self._events = 0
 
     def skip(self) -> None:
-        self._rounds, self._events = len(self._run.metrics()), len(self._run.events(secret=self._secret))
+        self._rounds = len(self._run.metrics())
+        self._events = len(self._run.events(secret=self._secret))
 
     def catch_up(self) -> None:
         for event in self._run.events(secret=self._secret, skip=self._events):

@@ -10,22 +10,22 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from umbel.common.binary import sized
-from umbel.common.clock import WallClock
-from umbel.common.config import Method
+from umbel.common.config.schema import Method
 from umbel.common.errors import RunError, UsageError
-from umbel.common.files import safe_name, write_atomic
-from umbel.common.layout import Weights, digest
-from umbel.common.state import State
-from umbel.common.wire import Action, Instruction, Reply, Status
+from umbel.common.model.layout import Weights, digest
+from umbel.common.protocol.binary import sized
+from umbel.common.protocol.clock import WallClock
+from umbel.common.protocol.wire import Action, Instruction, Reply, Status
+from umbel.common.storage.files import safe_name, write_atomic
+from umbel.common.storage.state import State
 from umbel.experiment import make_plan
+from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import Record, RunFolder
 from umbel.server.loop import log_event
 from umbel.server.report import write_report
-from umbel.server.workshop import Workshop
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange
-from umbel.strategies.journal import Event, Journal
+from umbel.strategies.recorder import Event, RoundRecorder
 from umbel.strategies.roster import Roster
 from umbel.tasks.base import direction
 
@@ -47,13 +47,13 @@ def adaptable(run: RunFolder) -> State:
     return checkpoint
 
 
-def adapt_sites(run: RunFolder, workshop: Workshop, grid: Grid) -> None:
+def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, grid: Grid) -> None:
     """Sites that have answered this same request are not asked again. The caller holds the folder's lock."""
     run.set_status(adapt_state="running", adapt_message="")
     try:
         checkpoint = adaptable(run)
-        answers, failed = _ask(run, workshop, grid, checkpoint)
-        _publish(run, workshop, checkpoint["round"], answers | failed)
+        answers, failed = _ask(run, evaluator, grid, checkpoint)
+        _publish(run, evaluator, checkpoint["round"], answers | failed)
         if failed:
             site, answer = next(iter(failed.items()))
             raise RunError(
@@ -67,10 +67,13 @@ def adapt_sites(run: RunFolder, workshop: Workshop, grid: Grid) -> None:
 
 
 def _ask(
-    run: RunFolder, workshop: Workshop, grid: Grid, checkpoint: State
+    run: RunFolder, evaluator: CentralEvaluator, grid: Grid, checkpoint: State
 ) -> tuple[dict[str, Record], dict[str, Record]]:
-    config, layout = workshop.config, workshop.blueprint.layout
-    weights, number, failed = Weights(**checkpoint["weights"]), checkpoint["round"], dict[str, Record]()
+    config = evaluator.config
+    layout = evaluator.context.layout
+    weights = Weights(**checkpoint["weights"])
+    number = checkpoint["round"]
+    failed = dict[str, Record]()
     weights = Weights(layout.rounded(weights.vector), weights.buffers)
     body = sized(config.adapt.model_dump_json(exclude={"deadline"}).encode()) + whole_model(layout, weights)
     folder = run.sites_path.parent / "adaptation" / digest([body]).hex()
@@ -84,11 +87,13 @@ def _ask(
         if event.kind in ("skipped", "refused") and event.site not in answers:
             (small if event.kind == "skipped" else failed)[event.site] = {"note": event.detail}
 
-    journal, count = Journal(notify), config.clients.count
-    roster = Roster(make_plan(config, run.status()["id"]), workshop.blueprint, journal)
+    recorder = RoundRecorder(notify)
+    count = config.clients.count
+    roster = Roster(make_plan(config, run.status()["id"]), evaluator.context, recorder)
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
-    exchange = Exchange(journal, WallClock(), deadline=config.adapt.deadline)
-    accepted, model = run.accepted(checkpoint), layout.digest(weights)
+    exchange = Exchange(recorder, WallClock(), deadline=config.adapt.deadline)
+    accepted = run.accepted(checkpoint)
+    model = layout.digest(weights)
     for member in members:
         if member.name not in answers:
             token = accepted.token(member.name)
@@ -111,17 +116,17 @@ def _read(reply: Reply) -> Record:
     if reply.status is Status.NO_DATA:
         return {"note": _TOO_SMALL}
     scores = {
-        name: float(f"{reply.figures[name]:.6g}")
+        name: float(f"{reply.metrics[name]:.6g}")
         for name in METHODS
-        if math.isfinite(reply.figures.get(name, math.nan))
+        if math.isfinite(reply.metrics.get(name, math.nan))
     }
     if not scores:
         return {"note": "its policy keeps the outcome at the site"}
     return {"scores": scores, "chosen": reply.reason, "test_examples": reply.examples}
 
 
-def _publish(run: RunFolder, workshop: Workshop, number: int, answers: dict[str, Record]) -> None:
-    task = workshop.blueprint.task
+def _publish(run: RunFolder, evaluator: CentralEvaluator, number: int, answers: dict[str, Record]) -> None:
+    task = evaluator.context.task
     sites = {site: {key: value for key, value in answers[site].items() if key != "site"} for site in sorted(answers)}
     scores = {site: answer["scores"] for site, answer in sites.items() if "scores" in answer}
     sign = direction(task, task.headline)
@@ -141,4 +146,4 @@ def _publish(run: RunFolder, workshop: Workshop, number: int, answers: dict[str,
         "sites": sites,
     }
     run.write_adaptation(summary, [(site, *pair) for site, own in scores.items() for pair in own.items()])
-    write_report(run, workshop.config, run.status())
+    write_report(run, evaluator.config, run.status())

@@ -10,14 +10,14 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from umbel.common.clock import WallClock
 from umbel.common.errors import UsageError
+from umbel.common.protocol.clock import WallClock
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import adapt_sites
+from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
-from umbel.server.workshop import Workshop, new_run
 
 app = ServerApp()
 
@@ -29,12 +29,12 @@ def main(grid: Grid, context: Context) -> None:
         raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""")
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))
-        workshop = Workshop(resumed_experiment(run, None))
+        evaluator = CentralEvaluator(resumed_experiment(run, None))
     else:
-        run, workshop = new_run(load_experiment(source), out)
+        run, evaluator = new_run(load_experiment(source), out)
         run.set_status(sites="real")
     with run.locked():
         if context.run_config.get("adapt"):
-            adapt_sites(run, workshop, grid)
+            adapt_sites(run, evaluator, grid)
             return
-        Coordinator(run, workshop, clock=WallClock(), ledger_path=Path(ledger) if ledger else None).run(grid)
+        Coordinator(run, evaluator, clock=WallClock(), ledger_path=Path(ledger) if ledger else None).run(grid)

@@ -14,9 +14,10 @@ from typing import Any, Self
 
 import tomli_w
 
-from umbel.common.config import CONFIG_FORMAT, Config
+from umbel.common.config.schema import CONFIG_FORMAT, Config
+from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import UmbelError, UsageError
-from umbel.common.files import (
+from umbel.common.storage.files import (
     INTERRUPT_NAME,
     LOCK_NAME,
     TEMPORARY_SUFFIX,
@@ -28,10 +29,9 @@ from umbel.common.files import (
     unused_path,
     write_atomic,
 )
-from umbel.common.settings import parse, read_toml
-from umbel.common.state import State, load_state, save_state
+from umbel.common.storage.state import State, load_state, save_state
 from umbel.strategies.accepted import Accepted, Changes
-from umbel.strategies.journal import Event, Participation, Transfer
+from umbel.strategies.recorder import Event, Participation, Transfer
 
 CHECKPOINT_FORMAT = 1
 GOOD_ENDS = ("finished", "stopped")  # among the states in run.json
@@ -52,10 +52,14 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.resolve()
-        self.model_path, self.best_path = path / "model.safetensors", path / "best.safetensors"
-        self.sites_path, self.ledger_path = path / "checkpoint" / "sites", path / "checkpoint" / "ledger.jsonl"
-        self._config_path, self._checkpoint_path = path / "config.toml", path / "checkpoint" / "server.safetensors"
-        self._status_path, self._interrupt_path = path / "run.json", path / INTERRUPT_NAME
+        self.model_path = path / "model.safetensors"
+        self.best_path = path / "best.safetensors"
+        self.sites_path = path / "checkpoint" / "sites"
+        self.ledger_path = path / "checkpoint" / "ledger.jsonl"
+        self._config_path = path / "config.toml"
+        self._checkpoint_path = path / "checkpoint" / "server.safetensors"
+        self._status_path = path / "run.json"
+        self._interrupt_path = path / INTERRUPT_NAME
 
     @classmethod
     def require_free(cls, path: Path) -> None:
@@ -181,7 +185,8 @@ class RunFolder:
         return json.loads(path.read_bytes()) if path.exists() else {}
 
     def accepted(self, checkpoint: State) -> Accepted:
-        path, size = self.path / _ACCEPTED, checkpoint["logs"][_ACCEPTED]
+        path = self.path / _ACCEPTED
+        size = checkpoint["logs"][_ACCEPTED]
         if _size(path) < size:
             raise UsageError(f"{path} is missing or cut short. Restore it from a copy.")
         return Accepted(_read_lines(path, 0, size))

@@ -2,12 +2,12 @@
 
 import math
 
-from umbel.common.config import Config
-from umbel.common.privacy.accounting import Release, epsilon, filter_epsilon, known_sample_epsilon
-from umbel.common.privacy.terms import Gap
+from umbel.common.config.schema import Config
+from umbel.privacy.accounting import Release, epsilon, filter_epsilon, known_sample_epsilon
+from umbel.privacy.assurances import NAMED, Assurances
+from umbel.privacy.budget import Budget
+from umbel.privacy.terms import Gap
 from umbel.server.folder import RunFolder
-from umbel.strategies.assurances import NAMED, Assurances
-from umbel.strategies.budget import Budget
 from umbel.tasks import TASKS
 
 _SCORES = "evaluation on a site's data, or on any records of the same units; adaptation, with its models and scores"
@@ -73,7 +73,8 @@ def _client_level(run: RunFolder, config: Config, budget: Budget) -> list[str]:
 
 
 def _provider_level(config: Config, budget: Budget) -> list[str]:
-    privacy, gaps = config.privacy, budget.assurances.gaps
+    privacy = config.privacy
+    gaps = budget.assurances.gaps
     lines = [
         f"Provider-level differential privacy: {_spent(config, budget)} at the worst site "
         f"({_method(config, budget)}). The unit is one provider, with all its records.",

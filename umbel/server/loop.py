@@ -12,27 +12,27 @@ from typing import Any
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from umbel.common.clock import Clock
+from umbel.common.config.settings import suggest
 from umbel.common.errors import RunError, UsageError
-from umbel.common.figures import SCORED_ON
-from umbel.common.files import safe_name, write_atomic
-from umbel.common.layout import Weights
-from umbel.common.privacy.ledger import Ledger
-from umbel.common.privacy.terms import Terms
-from umbel.common.settings import suggest
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.clock import Clock
+from umbel.common.storage.files import safe_name, write_atomic
+from umbel.common.storage.metrics import SCORED_ON
 from umbel.experiment import make_plan
+from umbel.privacy.assurances import Assurances
+from umbel.privacy.budget import Budget, BudgetSpent
+from umbel.privacy.ledger import Ledger
+from umbel.privacy.terms import Terms
+from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.guarantee import describe_guarantee, timing_leaks
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.tracking import Trackers
-from umbel.server.workshop import Workshop
-from umbel.strategies.assurances import Assurances
 from umbel.strategies.base import BaseStrategy, Resample
-from umbel.strategies.budget import Budget, BudgetSpent
 from umbel.strategies.fedbuff import FedBuffStrategy
-from umbel.strategies.journal import SERVER, Event, Journal
 from umbel.strategies.quafl import QuaflStrategy
+from umbel.strategies.recorder import SERVER, Event, RoundRecorder
 from umbel.strategies.sync import SyncStrategy
 from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
@@ -49,23 +49,31 @@ def log_event(event: Event) -> None:
 class Coordinator:
     """Takes a run folder from its last checkpoint to its last round, over any Grid. The caller holds its lock."""
 
-    def __init__(self, run: RunFolder, workshop: Workshop, *, clock: Clock, ledger_path: Path | None = None) -> None:
-        self._run, self._workshop, self._config = run, workshop, workshop.config
+    def __init__(
+        self, run: RunFolder, evaluator: CentralEvaluator, *, clock: Clock, ledger_path: Path | None = None
+    ) -> None:
+        self._run = run
+        self._evaluator = evaluator
+        self._config = evaluator.config
         self._secret = self._config.privacy.unit == "client"  # who took part must not be published
         checkpoint = run.checkpoint()
-        self._clock, self._clock_state = clock, checkpoint["clock"] if checkpoint else {}
-        self._round, self._best = 0, dict[str, Any]()
+        self._clock = clock
+        self._clock_state = checkpoint["clock"] if checkpoint else {}
+        self._round = 0
+        self._best = dict[str, Any]()
         if checkpoint:
             require_same_experiment(checkpoint["config"], self._config)
-            if checkpoint["fingerprint"] != workshop.blueprint.fingerprint:
+            if checkpoint["fingerprint"] != evaluator.context.fingerprint:
                 raise UsageError(
                     "The model's tensors or its frozen weights are not those that this run began with. Restore them."
                 )
-            self._round, self._best = checkpoint["round"], checkpoint["best"]
-            self._weights = Weights(**checkpoint["weights"]).to(workshop.blueprint.device)
+            self._round = checkpoint["round"]
+            self._best = checkpoint["best"]
+            self._weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)
         else:
-            self._weights = workshop.first_weights()
-        self._journal, self._warn_once = Journal(self._notify), cache(logger.warning)
+            self._weights = evaluator.first_weights()
+        self._recorder = RoundRecorder(self._notify)
+        self._warn_once = cache(logger.warning)
         status = run.set_status()
         plan = make_plan(self._config, status["id"])
         budget = None
@@ -77,10 +85,10 @@ class Coordinator:
         self._strategy = _STRATEGIES[self._config.strategy.name](
             self._config,
             plan,
-            workshop.blueprint,
+            evaluator.context,
             self._weights,
             clock=clock,
-            journal=self._journal,
+            recorder=self._recorder,
             budget=budget,
         )
         run.roll_back(checkpoint)
@@ -101,7 +109,9 @@ class Coordinator:
         if leaks := timing_leaks(self._config):
             logger.warning("Client-level privacy needs a secret sample, and %s.", " and ".join(leaks))
             self._run.set_status(timing_leaks=sorted({*leaks, *self._run.status().get("timing_leaks", [])}))
-        state, message, trackers = "finished", "", Trackers(self._run, self._config)
+        state = "finished"
+        message = ""
+        trackers = Trackers(self._run, self._config)
         try:
             if self._round < self._config.rounds:
                 self._strategy.gather(grid, self._round + 1)
@@ -115,11 +125,14 @@ class Coordinator:
                     if on_round:
                         on_round(record, self._config.rounds)
             if self._round < self._config.rounds:
-                state, message = "stopped", f"Stopped after round {self._round}: the clock reached time_limit."
+                state = "stopped"
+                message = f"Stopped after round {self._round}: the clock reached time_limit."
         except BudgetSpent as error:
-            state, message = "stopped", f"Stopped after round {self._round}: {error}."
+            state = "stopped"
+            message = f"Stopped after round {self._round}: {error}."
         except OSError as error:
-            state, message = "failed", f"{error}. The checkpoint of round {self._round} is whole."
+            state = "failed"
+            message = f"{error}. The checkpoint of round {self._round} is whole."
             raise RunError(message) from error
         except BaseException as error:
             state, message = self._run.ending(error)
@@ -129,7 +142,8 @@ class Coordinator:
             trackers.close(failed=state not in GOOD_ENDS)
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
-        strategy, run = self._strategy, self._run
+        strategy = self._strategy
+        run = self._run
         strategy.configure_train(number, strategy.pack(self._weights), ConfigRecord(), grid)
         arrays, training = strategy.aggregate_train(number, strategy.collect(grid))
         weights = strategy.unpack(arrays)
@@ -138,13 +152,14 @@ class Coordinator:
         self._look_at_time()
         if self._evaluates(number):
             strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
-            public |= {**self._workshop.score(weights), **strategy.aggregate_evaluate(number, strategy.collect(grid))}
+            public |= {**self._evaluator.score(weights), **strategy.aggregate_evaluate(number, strategy.collect(grid))}
             self._consider(number, public)
-        transfers = self._journal.take_transfers()
+        transfers = self._recorder.take_transfers()
         of_sample["bytes_up"] = sum(transfer.bytes for transfer in transfers if transfer.receiver == SERVER)
         of_sample["bytes_down"] = sum(transfer.bytes for transfer in transfers if transfer.sender == SERVER)
         now = time.monotonic()
-        seconds, self._tick = now - self._tick, now
+        seconds = now - self._tick
+        self._tick = now
         clock = self._clock.state()
         times = {"seconds": round(seconds, 6), "clock": round(clock["now"], 6)}
         record = {"round": number, **times, **of_sample}
@@ -153,14 +168,15 @@ class Coordinator:
             record = {"round": number, **dict.fromkeys(times)}
         record |= public
         run.log_traffic(number, transfers, secret=self._secret)
-        run.log_participation(number, self._journal.participation, secret=self._secret)
+        run.log_participation(number, self._recorder.participation, secret=self._secret)
         run.log_metrics(record)
         progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
-        progress["fingerprint"] = self._workshop.blueprint.fingerprint
+        progress["fingerprint"] = self._evaluator.context.fingerprint
         run.commit(
             {**progress, "weights": vars(weights), "strategy": strategy.state()}, strategy.accepted.take_changes()
         )
-        self._round, self._weights = number, weights
+        self._round = number
+        self._weights = weights
         self._write_models()
         return record
 
@@ -169,31 +185,33 @@ class Coordinator:
         self._timed_out = self._clock.now() >= (self._config.time_limit or math.inf)
 
     def _evaluates(self, number: int) -> bool:
-        every, budget = self._config.evaluate.every, self._strategy.budget
+        every = self._config.evaluate.every
+        budget = self._strategy.budget
         if number == self._config.rounds or self._timed_out or (every and number % every == 0):
             return True
         return budget is not None and not budget.allows(budget.releases + 1)  # this round may be the last
 
-    def _consider(self, number: int, figures: Record) -> None:
+    def _consider(self, number: int, metrics: Record) -> None:
         """Note this round if it is the best so far, judged on validation data where there is any."""
-        task, chosen = self._workshop.blueprint.task, self._config.evaluate.best
+        task = self._evaluator.context.task
+        chosen = self._config.evaluate.best
         prefixes = ("val", "site_val", "test", "site_test")
         name = next(
-            filter(figures.__contains__, [chosen] if chosen else [f"{p}_{task.headline}" for p in prefixes]), None
+            filter(metrics.__contains__, [chosen] if chosen else [f"{p}_{task.headline}" for p in prefixes]), None
         )
         if chosen and name is None and not chosen.startswith("site_"):  # sites may just have failed this time
-            raise UsageError(f"evaluate.best = {chosen!r} is not a figure of this run. {suggest(chosen, figures)}")
-        if name is None and not chosen and (scores := [each for each in figures if each.startswith(SCORED_ON)]):
+            raise UsageError(f"evaluate.best = {chosen!r} is not a figure of this run. {suggest(chosen, metrics)}")
+        if name is None and not chosen and (scores := [each for each in metrics if each.startswith(SCORED_ON)]):
             self._warn_once(f"No best model is kept: the task's headline, {task.headline!r}, is none of {scores}.")
-        if name is None or not math.isfinite(figures[name]):
+        if name is None or not math.isfinite(metrics[name]):
             return
         sign = direction(task, name)
-        if self._best.get("figure") != name or sign * figures[name] > sign * self._best["value"]:
-            self._best = {"round": number, "figure": name, "value": figures[name], "lowest": sign < 0}
+        if self._best.get("figure") != name or sign * metrics[name] > sign * self._best["value"]:
+            self._best = {"round": number, "figure": name, "value": metrics[name], "lowest": sign < 0}
 
     def _write_models(self) -> None:
         """These files follow from the checkpoint, so after a crash they are simply written again."""
-        content = dump_model(self._workshop.blueprint, self._weights)
+        content = dump_model(self._evaluator.context, self._weights)
         write_atomic(self._run.model_path, content)
         if self._best.get("round") == self._round:
             write_atomic(self._run.best_path, content)
@@ -212,7 +230,7 @@ class Coordinator:
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
         try:
             self._run.set_status(**status)
-            for name, picture in self._workshop.overlays(self._weights).items() if self._run.ended_well() else ():
+            for name, picture in self._evaluator.overlays(self._weights).items() if self._run.ended_well() else ():
                 write_atomic(self._run.path / "overlays" / f"{safe_name(name)}.png", picture)
             write_report(self._run, self._config, status)
         except OSError as error:  # a full disk has been reported already, and must not hide that report

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.common.config import Config
+from umbel.common.config.overrides import anchor_paths, apply_overrides, dotted, is_path_key
+from umbel.common.config.schema import Config
+from umbel.common.config.settings import parse
 from umbel.common.errors import UsageError
-from umbel.common.overrides import anchor_paths, apply_overrides, dotted, is_path_key
-from umbel.common.settings import parse
 from umbel.experiment import Experiment, resolve
 from umbel.server.folder import RunFolder
 
@@ -52,7 +52,8 @@ def resumed_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> E
 
 
 def require_same_experiment(table: Mapping[str, Any], config: Config) -> None:
-    before, after = dotted(parse(Config, table).table()), dotted(config.table())
+    before = dotted(parse(Config, table).table())
+    after = dotted(config.table())
     for key in sorted(before.keys() | after.keys()):
         if before.get(key) != after.get(key) and not (key.startswith(_FREE) or is_path_key(key.rpartition(".")[2])):
             raise UsageError(

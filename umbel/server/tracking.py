@@ -6,8 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from umbel.common.config import Config
-from umbel.common.extras import require
+from umbel.common.config.extras import require
+from umbel.common.config.schema import Config
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report.single import shown_settings
 
@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
-    def log(self, number: int, figures: Record) -> None: ...
+    def log(self, number: int, metrics: Record) -> None: ...
 
     def close(self, *, failed: bool) -> None: ...
 
@@ -42,8 +42,8 @@ class Wandb:
             settings=quiet,
         )
 
-    def log(self, number: int, figures: Record) -> None:
-        self._run.log(figures, step=number, commit=True)
+    def log(self, number: int, metrics: Record) -> None:
+        self._run.log(metrics, step=number, commit=True)
 
     def close(self, *, failed: bool) -> None:
         if self._model and self._model.exists():
@@ -56,9 +56,9 @@ class TensorBoard:
         self._writer = require("torch.utils.tensorboard", extra="tensorboard").SummaryWriter(run.path / "tensorboard")
         self._opened_at = time.time()
 
-    def log(self, number: int, figures: Record) -> None:
-        stamp = None if "seconds" in figures else self._opened_at  # the events must not show times that are withheld
-        for name, value in figures.items():
+    def log(self, number: int, metrics: Record) -> None:
+        stamp = None if "seconds" in metrics else self._opened_at  # the events must not show times that are withheld
+        for name, value in metrics.items():
             self._writer.add_scalar(name, value, number, walltime=stamp)
         self._writer.flush()
 
@@ -74,10 +74,10 @@ class Trackers:
             self._open += filter(None, [_attempt(kind.__name__, kind, run, config)])
 
     def log(self, record: Record) -> None:
-        figures = {name: value for name, value in record.items() if name != "round" and value is not None}
+        metrics = {name: value for name, value in record.items() if name != "round" and value is not None}
 
         def send(tracker: Tracker) -> Tracker:
-            tracker.log(record["round"], figures)
+            tracker.log(record["round"], metrics)
             return tracker
 
         for tracker in list(self._open):

@@ -7,10 +7,10 @@ from pathlib import Path
 import torch
 from torch.utils.data import TensorDataset
 
-from umbel.client.settings import pooled_host
-from umbel.common.config import Config, SimulationConfig
-from umbel.common.devices import pick_device
+from umbel.client.settings import pooled_settings
+from umbel.common.config.schema import Config, SimulationConfig
 from umbel.common.errors import UsageError
+from umbel.common.model.devices import pick_device
 from umbel.experiment import Experiment, require_importable
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.forked import ForkGrid, why_no_fork
@@ -19,7 +19,7 @@ from umbel.simulation.local import LocalGrid
 from umbel.simulation.ray_cluster import ray_session
 from umbel.simulation.ray_grid import RayGrid, plan_workers
 from umbel.simulation.timed import TimedGrid
-from umbel.tasks.blueprint import Blueprint
+from umbel.tasks.context import ModelContext
 
 # Work below both limits leaves PyTorch's threads idle, and is small enough to be in memory once for each core.
 _SMALL_MODEL = 1 << 24  # parameters
@@ -33,19 +33,20 @@ def uses_ray(config: Config) -> bool:
     return spare_cards or config.simulation != SimulationConfig()
 
 
-def choose_engine(experiment: Experiment, blueprint: Blueprint) -> str:
+def choose_engine(experiment: Experiment, context: ModelContext) -> str:
     """It times nothing, so one machine always gives one answer, and a run repeats its bits."""
-    config, cores = experiment.config, torch.get_num_threads()
+    config = experiment.config
+    cores = torch.get_num_threads()
     if uses_ray(config):
         return "ray"
     if config.simulation.engine != "auto":
         return config.simulation.engine
-    if why_no_fork() or not vars(type(blueprint.task)).get("fork_safe"):  # a subclass must say so again
+    if why_no_fork() or not vars(type(context.task)).get("fork_safe"):  # a subclass must say so again
         return "local"
     examples = experiment.training_data().examples
     tensors = examples.tensors if isinstance(examples, TensorDataset) else ()
     values = sum(tensor[:1].numel() for tensor in tensors) * config.train.batch_size
-    small = values <= _SMALL_BATCH and sum(each.numel() for each in blueprint.model.parameters()) <= _SMALL_MODEL
+    small = values <= _SMALL_BATCH and sum(each.numel() for each in context.model.parameters()) <= _SMALL_MODEL
     fills_cores = config.strategy.name == "sync" and 2 * config.clients.cohort > cores > 1
     return "fork" if small and fills_cores else "local"
 
@@ -69,15 +70,16 @@ def engine_ready(config: Config) -> Iterator[None]:
 
 @contextmanager
 def open_grid(
-    experiment: Experiment, blueprint: Blueprint, sites: Mapping[str, int], state: Path, *, timed: bool = True
+    experiment: Experiment, context: ModelContext, sites: Mapping[str, int], state: Path, *, timed: bool = True
 ) -> Iterator[SimulatedGrid]:
-    config, size = experiment.config, blueprint.initial.vector.nbytes
-    settings = pooled_host(config, state)
+    config = experiment.config
+    size = context.initial.vector.nbytes
+    settings = pooled_settings(config, state)
     fixed = config.train.steps and config.privacy.unit != "provider"  # a site's work then doesn't grow with its data
     costs = dict.fromkeys(sites, 1) if fixed else sites
     grid: SimulatedGrid
     with server_identity(), ExitStack() as stack:
-        match choose_engine(experiment, blueprint):
+        match choose_engine(experiment, context):
             case "ray":
                 grid = stack.enter_context(closing(RayGrid(costs, settings, config, model_bytes=size)))
             case "fork":

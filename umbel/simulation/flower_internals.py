@@ -19,7 +19,9 @@ NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
 def server_identity() -> Iterator[None]:
     """Outside Flower's runtime, a `Message` can be made only once the process has an identity."""
     before = TaskIdentity._task_id, TaskIdentity._run_id, TaskIdentity._node_id
-    TaskIdentity.task_id, TaskIdentity.run_id, TaskIdentity.node_id = 1, 1, SUPERLINK_NODE_ID
+    TaskIdentity.task_id = 1
+    TaskIdentity.run_id = 1
+    TaskIdentity.node_id = SUPERLINK_NODE_ID
     try:
         yield
     finally:

@@ -14,13 +14,13 @@ from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 
-from umbel.client.host import Request
-from umbel.client.settings import HostSettings
-from umbel.common.devices import using_threads
+from umbel.client.runtime import Request
+from umbel.client.settings import RuntimeSettings
 from umbel.common.errors import RunError
+from umbel.common.model.devices import using_threads
 from umbel.simulation.forked_worker import Answered, Printed, work
 from umbel.simulation.pool import HAND_BYTES, Answers, PooledGrid
-from umbel.tasks.blueprint import Loaded
+from umbel.tasks.context import Loaded
 
 
 @dataclass
@@ -41,7 +41,7 @@ class ForkGrid(PooledGrid):
     """While it is open this process computes on one thread too, since idle threads spin on the workers' cores."""
 
     def __init__(
-        self, costs: Mapping[str, int], settings: HostSettings, loaded: Loaded, *, workers: int, model_bytes: int
+        self, costs: Mapping[str, int], settings: RuntimeSettings, loaded: Loaded, *, workers: int, model_bytes: int
     ) -> None:
         super().__init__(costs, workers=workers, model_bytes=model_bytes)
         self.workers: list[Worker] = []
@@ -80,8 +80,9 @@ class ForkGrid(PooledGrid):
                 case record:
                     logging.getLogger(record.name).handle(record)
 
-    def _fork(self, settings: HostSettings, loaded: Loaded) -> Worker:
-        (ours, theirs), tray = Pipe(), mmap.mmap(-1, 2 * HAND_BYTES)
+    def _fork(self, settings: RuntimeSettings, loaded: Loaded) -> Worker:
+        ours, theirs = Pipe()
+        tray = mmap.mmap(-1, 2 * HAND_BYTES)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
             pid = os.fork()
         if not pid:
@@ -111,7 +112,8 @@ def _watching(worker: Worker) -> Iterator[Connection]:
 
 def _end(worker: Worker) -> int:
     """Its exit status. A site's state is written atomically, so a worker can be killed at any time."""
-    pid, worker.pid = worker.pid, 0
+    pid = worker.pid
+    worker.pid = 0
     if not pid:
         return 0
     os.kill(pid, signal.SIGKILL)

@@ -14,11 +14,11 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
-from umbel.client.host import Host
-from umbel.client.pipeline import Simulated
-from umbel.client.settings import HostSettings
+from umbel.client.runtime import ClientRuntime
+from umbel.client.session import Simulated
+from umbel.client.settings import RuntimeSettings
 from umbel.simulation.probe import MeanProbe
-from umbel.tasks.blueprint import Loaded
+from umbel.tasks.context import Loaded
 
 
 class Answered(NamedTuple):
@@ -34,9 +34,10 @@ class Printed(NamedTuple):
 Send = Callable[[Answered | Printed | logging.LogRecord], None]
 
 
-def work(line: Connection, tray: mmap.mmap, lifeline: int, settings: HostSettings, loaded: Loaded) -> NoReturn:
+def work(line: Connection, tray: mmap.mmap, lifeline: int, settings: RuntimeSettings, loaded: Loaded) -> NoReturn:
     """Answer each list of requests on `line`, until this process is killed or the parent closes `lifeline`."""
-    lock, status = threading.RLock(), 1
+    lock = threading.RLock()
+    status = 1
 
     def send(item: object) -> None:
         with lock:
@@ -47,11 +48,12 @@ def work(line: Connection, tray: mmap.mmap, lifeline: int, settings: HostSetting
         _follow(lifeline)
         _forward_output(send)
         probe = MeanProbe()
-        host = Host(settings, simulated=Simulated(probe, loaded))
+        runtime = ClientRuntime(settings, simulated=Simulated(probe, loaded))
         while requests := line.recv():
             tray.seek(0)
-            for count, reply in enumerate(host.answer(requests), 1):
-                start, fits = tray.tell(), len(reply) <= len(tray) - tray.tell()
+            for count, reply in enumerate(runtime.answer(requests), 1):
+                start = tray.tell()
+                fits = len(reply) <= len(tray) - tray.tell()
                 sums = probe.drain() if count == len(requests) else b""
                 send(Answered(slice(start, start + tray.write(reply)) if fits else reply, sums))
     except SystemExit as ended:
@@ -92,8 +94,10 @@ def _forward_output(send: Send) -> None:
         def enqueue(self, record: logging.LogRecord) -> None:
             send(record)
 
-    sys.stdout, sys.stderr = Stream("stdout"), Stream("stderr")
+    sys.stdout = Stream("stdout")
+    sys.stderr = Stream("stderr")
     for logger in logging.root.manager.loggerDict.values():
         if isinstance(logger, logging.Logger):
-            logger.handlers, logger.propagate = [], True
+            logger.handlers = []
+            logger.propagate = True
     logging.root.handlers = [Handler()]

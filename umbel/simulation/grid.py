@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
-from umbel.client.host import Request
-from umbel.common.clock import Clock, WallClock
-from umbel.common.messages import unwrap, wrap
+from umbel.client.runtime import Request
+from umbel.common.protocol.clock import Clock, WallClock
+from umbel.common.protocol.messages import unwrap, wrap
 from umbel.simulation.flower_internals import FIRST_NODE_ID, NodeInfo, Run, set_message_id
 from umbel.simulation.probe import MeanProbe
 
@@ -49,10 +49,12 @@ class SimulatedGrid(Grid):
     def push_messages(self, messages: Iterable[Message]) -> list[str]:
         ids = []
         for message in messages:
-            node, message_id = message.metadata.dst_node_id, str(next(self._counter))
+            node = message.metadata.dst_node_id
+            message_id = str(next(self._counter))
             set_message_id(message, message_id)
             self._waiting.pop(self._latest.get(node, ""), None)  # one that missed its deadline
-            self._waiting[message_id], self._latest[node] = message, message_id
+            self._waiting[message_id] = message
+            self._latest[node] = message_id
             ids.append(message_id)
         return ids
 

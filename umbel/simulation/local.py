@@ -4,21 +4,21 @@ from collections.abc import Iterable, Iterator
 
 from flwr.app import Message
 
-from umbel.client.host import Host
-from umbel.client.pipeline import Simulated
-from umbel.client.settings import HostSettings
+from umbel.client.runtime import ClientRuntime
+from umbel.client.session import Simulated
+from umbel.client.settings import RuntimeSettings
 from umbel.simulation.grid import SimulatedGrid
-from umbel.tasks.blueprint import Loaded
+from umbel.tasks.context import Loaded
 
 
 class LocalGrid(SimulatedGrid):
     """A site works only when its reply is asked for, so that one update at a time is in memory."""
 
-    def __init__(self, sites: Iterable[str], settings: HostSettings, loaded: Loaded) -> None:
+    def __init__(self, sites: Iterable[str], settings: RuntimeSettings, loaded: Loaded) -> None:
         super().__init__(sites)
-        self._host = Host(settings, simulated=Simulated(self.probe, loaded))
+        self._runtime = ClientRuntime(settings, simulated=Simulated(self.probe, loaded))
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         messages = [self._waiting[key] for key in message_ids if key in self._waiting]
-        for message, raw in zip(messages, self._host.answer(map(self._request, messages)), strict=True):
+        for message, raw in zip(messages, self._runtime.answer(map(self._request, messages)), strict=True):
             yield self._reply(message, raw)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from flwr.app import Message
 
-from umbel.client.host import Request
+from umbel.client.runtime import Request
 from umbel.simulation.grid import SimulatedGrid
 
 HAND_BYTES = 64 << 20  # of dense updates that one worker is asked for at once
@@ -33,15 +33,20 @@ class PooledGrid(SimulatedGrid):
     def __init__(self, costs: Mapping[str, int], *, workers: int, model_bytes: int) -> None:
         """`costs` has each site's work in a round, in any unit."""
         super().__init__(costs)
-        self._costs, self._count, self._most = costs, workers, max(1, HAND_BYTES // model_bytes)
+        self._costs = costs
+        self._count = workers
+        self._most = max(1, HAND_BYTES // model_bytes)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         hands = deque(enumerate(self._hands([self._waiting[key] for key in message_ids if key in self._waiting])))
-        idle, busy, replies = list(range(self._count)), dict[int, tuple[int, deque[Message]]](), list[Message]()
+        idle = list(range(self._count))
+        busy = dict[int, tuple[int, deque[Message]]]()
+        replies = list[Message]()
         while True:
             # `busy` is in the order of the hands.
             while hands and idle and hands[0][0] < next(iter(busy.values()), hands[0])[0] + _DEALS_AHEAD * self._count:
-                worker, (number, hand) = idle.pop(), hands.popleft()
+                worker = idle.pop()
+                number, hand = hands.popleft()
                 busy[worker] = number, hand
                 self._start(worker, list(map(self._request, hand)))
             yield from replies

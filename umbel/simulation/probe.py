@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from umbel.common.binary import from_bytes, to_bytes
 from umbel.common.codecs.base import cosine
+from umbel.common.protocol.binary import from_bytes, to_bytes
 
 
 class MeanProbe:
@@ -19,7 +19,8 @@ class MeanProbe:
 
     def drain(self) -> bytes:
         """The sums so far, for another process's `merge`."""
-        sums, self._sums = self._sums, None
+        sums = self._sums
+        self._sums = None
         return b"" if sums is None else to_bytes(sums)
 
     def merge(self, raw: bytes) -> None:
@@ -27,7 +28,8 @@ class MeanProbe:
             target, decoded = from_bytes(raw, torch.float32).view(2, -1)
             self(target, decoded, 1)
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """The figure since the last call."""
-        sums, self._sums = self._sums, None
+        sums = self._sums
+        self._sums = None
         return {} if sums is None else {"cosine_of_means": round(cosine(sums[0], sums[1]), 6)}

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
-from umbel.client.host import Host, Request
-from umbel.client.pipeline import Simulated
-from umbel.client.settings import HostSettings
-from umbel.common.catalog import import_from
-from umbel.common.config import Config
+from umbel.client.runtime import ClientRuntime, Request
+from umbel.client.session import Simulated
+from umbel.client.settings import RuntimeSettings
+from umbel.common.config.catalog import import_from
+from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
-from umbel.common.files import write_atomic
+from umbel.common.storage.files import write_atomic
 from umbel.simulation.pool import Answers, PooledGrid
 from umbel.simulation.probe import MeanProbe
 
@@ -31,7 +31,9 @@ class Worker:
         torch.set_num_threads(threads)
         import_from(Path(import_path) if import_path else None)
         self._probe = MeanProbe()
-        self._host = Host(HostSettings.model_validate_json(settings), simulated=Simulated(self._probe, {}))
+        self._runtime = ClientRuntime(
+            RuntimeSettings.model_validate_json(settings), simulated=Simulated(self._probe, {})
+        )
 
     def cards(self) -> str:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -40,13 +42,15 @@ class Worker:
         return Path(path).exists()
 
     def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[bytes], bytes]:
-        return list(self._host.answer(Request(*request) for request in requests)), self._probe.drain()
+        return list(self._runtime.answer(Request(*request) for request in requests)), self._probe.drain()
 
 
 class RayGrid(PooledGrid):
     """It needs a Ray session."""
 
-    def __init__(self, costs: Mapping[str, int], settings: HostSettings, config: Config, *, model_bytes: int) -> None:
+    def __init__(
+        self, costs: Mapping[str, int], settings: RuntimeSettings, config: Config, *, model_bytes: int
+    ) -> None:
         import ray
 
         count, cpus, gpus = plan_workers(config, ray.cluster_resources())
@@ -92,8 +96,10 @@ class RayGrid(PooledGrid):
 def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, float, float]:
     """The number of workers, and the CPUs and GPUs of each."""
     simulation = config.simulation
-    cpus, gpus = simulation.cpus_per_worker, simulation.gpus_per_worker
-    have_cpus, have_gpus = resources.get("CPU", 0), resources.get("GPU", 0)
+    cpus = simulation.cpus_per_worker
+    gpus = simulation.gpus_per_worker
+    have_cpus = resources.get("CPU", 0)
+    have_gpus = resources.get("GPU", 0)
     if gpus is None:
         wants_cards = config.train.device != "cpu" and (
             have_gpus or config.train.device != "auto" or config.train.gpus > 1

@@ -4,14 +4,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from umbel.common.config import Config, PerSite
+from umbel.common.config.schema import Config, PerSite
 from umbel.common.seeding import numpy_generator
 
 
 class Speeds:
     def __init__(self, config: Config, sites: Mapping[str, int]) -> None:
         """`sites` has the number of examples at each."""
-        self._config, self._speed, self._examples = config, config.speed, sites
+        self._config = config
+        self._speed = config.speed
+        self._examples = sites
         self._index = {site: index for index, site in enumerate(sites)}
         order = numpy_generator(config.seed, "slow").permutation(len(sites))
         self._slow = set(order[: round(config.speed.slow_share * len(sites))].tolist())
@@ -28,20 +30,23 @@ class Speeds:
 
     def training(self, site: str, number: int) -> float:
         """The time for all of a round's steps."""
-        steps, mean = self._steps(site), self._step_time(site)
+        steps = self._steps(site)
+        mean = self._step_time(site)
         if self._speed.distribution == "fixed":
             return steps * mean
         return self._generator(site, number).gamma(steps, mean)  # a sum of exponential times
 
     def steps_within(self, site: str, number: int, seconds: float) -> int:
         """How many of a round's steps are done after `seconds`."""
-        steps, mean = int(self._steps(site)), self._step_time(site)
+        steps = int(self._steps(site))
+        mean = self._step_time(site)
         if self._speed.distribution == "fixed":
             return int(np.clip(seconds / mean + 1e-9, 0, steps))
         return min(steps, self._generator(site, number).poisson(np.clip(seconds / mean, 0, 1e15)))
 
     def _steps(self, site: str) -> float:
-        config, privacy = self._config, self._config.privacy
+        config = self._config
+        privacy = self._config.privacy
         examples = self._examples[site] * (1 - config.clients.holdout)
         if privacy.sample_rate and privacy.providers_per_round:  # those of a usual sample: the real one is secret
             each = examples * privacy.sample_rate / privacy.providers_per_round

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from flwr.app import Error, Message
 
-from umbel.common.config import Config
-from umbel.common.messages import unwrap
-from umbel.common.state import State
-from umbel.common.wire import Action, Instruction
+from umbel.common.config.schema import Config
+from umbel.common.protocol.messages import unwrap
+from umbel.common.protocol.wire import Action, Instruction
+from umbel.common.storage.state import State
 from umbel.simulation.flower_internals import NODE_UNAVAILABLE, set_message_id
 from umbel.simulation.grid import SimulatedGrid
 from umbel.simulation.speeds import Speeds
@@ -31,8 +31,12 @@ class TimedGrid(SimulatedGrid):
 
     def __init__(self, inner: SimulatedGrid, config: Config, sites: Mapping[str, int]) -> None:
         super().__init__(sites)
-        self._inner, self._config, self._speeds = inner, config, Speeds(config, sites)
-        self.probe, self.clock, self.kind = inner.probe, self, "virtual"
+        self._inner = inner
+        self._config = config
+        self._speeds = Speeds(config, sites)
+        self.probe = inner.probe
+        self.clock = self
+        self.kind = "virtual"
         self._flights: dict[str, Flight] = {}  # by message id
         self._training: dict[str, str] = {}  # for each site, the id of its latest instruction to train
         self._now = 0.0
@@ -77,7 +81,8 @@ class TimedGrid(SimulatedGrid):
 
     def _launch(self, message: Message) -> str:
         site, raw, body, _ = self._request(message)
-        instruction, speeds = Instruction.decode(raw), self._speeds
+        instruction = Instruction.decode(raw)
+        speeds = self._speeds
         if instruction.action is not Action.TRAIN:
             (key,) = self._inner.push_messages([message])
             self._flights[key] = Flight(site, None, self._now, self._now)
@@ -95,7 +100,8 @@ class TimedGrid(SimulatedGrid):
         else:
             (key,) = self._inner.push_messages([message])
             flight.arrival += speeds.training(site, instruction.round)
-        self._flights[key], self._training[site] = flight, key
+        self._flights[key] = flight
+        self._training[site] = key
         return key
 
     def _steps_since_contact(self, site: str, number: int, time: float) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from umbel.common.wire import NO_TOKEN
+from umbel.common.protocol.wire import NO_TOKEN
 
 Changes = Mapping[str, tuple[int, str]]  # by site: the round, and the token in hex
 
@@ -25,5 +25,6 @@ class Accepted:
         self._last[site] = self._changes[site] = number, token.hex()
 
     def take_changes(self) -> Changes:
-        changes, self._changes = self._changes, {}
+        changes = self._changes
+        self._changes = {}
         return changes

@@ -9,27 +9,27 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 from torch import Tensor
 
-from umbel.common.binary import Reader, to_bytes
-from umbel.common.buffers import move_buffers
-from umbel.common.clock import Clock
-from umbel.common.config import Config, Plan
+from umbel.common.config.schema import Config, Plan
 from umbel.common.errors import RunError
-from umbel.common.layout import Weights
-from umbel.common.privacy.terms import Terms
+from umbel.common.model.buffers import move_buffers
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.protocol.clock import Clock
+from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.common.seeding import Part, numpy_generator
-from umbel.common.state import State
-from umbel.common.wire import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.common.storage.state import State
+from umbel.privacy.budget import Budget
+from umbel.privacy.terms import Terms
 from umbel.strategies.accepted import Accepted
+from umbel.strategies.aggregate import RoundAggregate
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.strategies.aggregators.base import Accumulator, Parameters
-from umbel.strategies.budget import Budget
 from umbel.strategies.downlink import Downlink
 from umbel.strategies.exchange import Call, Exchange, Member
-from umbel.strategies.journal import Event, Journal
+from umbel.strategies.recorder import Event, RoundRecorder
 from umbel.strategies.roster import Roster
-from umbel.strategies.tally import Tally
-from umbel.strategies.updates import FigureMeans, ServerOptimizer
-from umbel.tasks.blueprint import Blueprint
+from umbel.strategies.updates import MetricMeans, ServerOptimizer
+from umbel.tasks.context import ModelContext
 
 logger = logging.getLogger(__name__)
 
@@ -51,21 +51,26 @@ class BaseStrategy(Strategy):
         self,
         config: Config,
         plan: Plan,
-        blueprint: Blueprint,
+        context: ModelContext,
         first: Weights,
         *,
         clock: Clock,
-        journal: Journal,
+        recorder: RoundRecorder,
         budget: Budget | None,
     ) -> None:
-        self._config, self._plan, self._blueprint = config, plan, blueprint
-        self._clock, self._journal = clock, journal
+        self._config = config
+        self._plan = plan
+        self._context = context
+        self._clock = clock
+        self._recorder = recorder
         self._aggregator = AGGREGATORS.build(config.strategy, section="strategy")
         self._optimizer = ServerOptimizer(config.strategy)
-        self._downlink = Downlink(blueprint, first)
-        self._roster = Roster(plan, blueprint, journal, hear=budget.hear if budget else None)
-        self._weights, self._gathered = first, False
-        self.accepted, self._unscored = Accepted(), set[tuple[str, str]]()
+        self._downlink = Downlink(context, first)
+        self._roster = Roster(plan, context, recorder, hear=budget.hear if budget else None)
+        self._weights = first
+        self._gathered = False
+        self.accepted = Accepted()
+        self._unscored = set[tuple[str, str]]()
         self._quorum = config.strategy.quorum if config.strategy.quorum is not None else int(not config.speed.drops)
         self.budget = budget
         self._open_exchange()
@@ -86,17 +91,19 @@ class BaseStrategy(Strategy):
         return [self._ask(member, self._instruction(Action.EVALUATE, server_round, member)) for member in members]
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        figures = FigureMeans()
+        metrics = MetricMeans()
         for _, reply in self._good(server_round, replies):
-            figures.add(reply.figures, reply.examples)
-        return MetricRecord({f"site_{name}": mean for name, mean in figures.result().items()})
+            metrics.add(reply.metrics, reply.examples)
+        return MetricRecord({f"site_{name}": mean for name, mean in metrics.result().items()})
 
     def summary(self) -> None:
         logger.info("Strategy: %s", self._config.strategy.table())
 
     def gather(self, grid: Grid, number: int) -> list[Member]:
         """The sites that can be asked. The first call waits for all of them, and later ones for a quorum."""
-        count, timeout, least = self._config.clients.count, self._config.strategy.join_timeout, max(1, self._quorum)
+        count = self._config.clients.count
+        timeout = self._config.strategy.join_timeout
+        least = max(1, self._quorum)
         members = self._roster.gather(
             grid, number, expected=count, enough=least if self._gathered else count, timeout=timeout
         )
@@ -111,11 +118,12 @@ class BaseStrategy(Strategy):
         return self._exchange.collect(grid)
 
     def pack(self, weights: Weights) -> ArrayRecord:
-        raw = to_bytes(weights.vector) + self._blueprint.layout.pack_buffers(weights.buffers)
+        raw = to_bytes(weights.vector) + self._context.layout.pack_buffers(weights.buffers)
         return ArrayRecord({"weights": Array("uint8", (len(raw),), "umbel", raw)})
 
     def unpack(self, arrays: ArrayRecord) -> Weights:
-        layout, reader = self._blueprint.layout, Reader(arrays["weights"].data, self._blueprint.device)
+        layout = self._context.layout
+        reader = Reader(arrays["weights"].data, self._context.device)
         return Weights(reader.tensor(layout.size, layout.dtype), layout.unpack_buffers(reader))
 
     def state(self) -> State:
@@ -142,12 +150,14 @@ class BaseStrategy(Strategy):
         generator = numpy_generator(self._plan.seed, *key, "sample")
         return [members[index] for index in sorted(generator.choice(len(members), min(size, len(members)), False))]
 
-    def _tally(self, vectors: Accumulator | None = None) -> Tally:
-        parameters = Parameters(self._blueprint.layout, self._downlink.reference.vector, self._blueprint.adapters)
-        return Tally(self._plan, vectors or self._aggregator.begin_parameters(parameters), self._aggregator.begin())
+    def _tally(self, vectors: Accumulator | None = None) -> RoundAggregate:
+        parameters = Parameters(self._context.layout, self._downlink.reference.vector, self._context.adapters)
+        return RoundAggregate(
+            self._plan, vectors or self._aggregator.begin_parameters(parameters), self._aggregator.begin()
+        )
 
     def _open_exchange(self) -> None:
-        self._exchange = Exchange(self._journal, self._clock, deadline=self._config.strategy.deadline)
+        self._exchange = Exchange(self._recorder, self._clock, deadline=self._config.strategy.deadline)
         self._refusals = False
 
     def _instruction(self, action: Action, number: int, member: Member) -> Instruction:
@@ -180,14 +190,14 @@ class BaseStrategy(Strategy):
                 self._refusals = True
                 self._roster.dismiss(call.site)
                 self._roster.last_problem = f"{call.site}: {reply.reason}"
-                self._journal.notify(Event(number, "refused", call.site, reply.reason))
+                self._recorder.notify(Event(number, "refused", call.site, reply.reason))
             case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
                 self._roster.greet_again(call.site)
                 self.accepted.set(call.site, 0, NO_TOKEN)
                 self._set_aside(number, call.site, "it has lost its state, and will join again")
             case Status.FAILED | Status.MISSED:
                 self._do_without(number, call, reply.reason)
-        if self.budget and call.instruction.action is Action.TRAIN and (terms := Terms.in_figures(reply.figures)):
+        if self.budget and call.instruction.action is Action.TRAIN and (terms := Terms.in_metrics(reply.metrics)):
             self.budget.hear(call.site, terms)
         return reply.status is Status.OK
 
@@ -200,29 +210,30 @@ class BaseStrategy(Strategy):
             self._set_aside(number, call.site, reason)
         elif (call.site, reason) not in self._unscored:  # a site's policy gives the same answer in every round
             self._unscored.add((call.site, reason))
-            self._journal.notify(Event(number, "unscored", call.site, reason))
+            self._recorder.notify(Event(number, "unscored", call.site, reason))
 
     def _set_aside(self, number: int, site: str, reason: str) -> None:
         self._roster.last_problem = f"{site}: {reason}"
-        self._journal.notify(Event(number, "set aside", site, reason))
+        self._recorder.notify(Event(number, "set aside", site, reason))
 
-    def _require_quorum(self, number: int, tally: Tally, asked: int, *, resample: bool) -> None:
+    def _require_quorum(self, number: int, tally: RoundAggregate, asked: int, *, resample: bool) -> None:
         if len(tally) < self._quorum:
             raise (Resample if resample else RunError)(
                 f"Round {number} got {len(tally)} good updates from {asked} sites, and strategy.quorum is "
                 f"{self._quorum}. {self._roster.last_problem}"
             )
 
-    def _step(self, aggregate: Tensor, tally: Tally) -> Weights:
+    def _step(self, aggregate: Tensor, tally: RoundAggregate) -> Weights:
         """The weights after the server's optimiser has taken `aggregate`."""
-        blueprint, reference = self._blueprint, self._downlink.reference
-        forgets = blueprint.sends_patches and not blueprint.downlink.feeds_back(self._plan.downlink)
-        moved = blueprint.sends_buffers and reference.buffers
+        context = self._context
+        reference = self._downlink.reference
+        forgets = context.sends_patches and not context.downlink.feeds_back(self._plan.downlink)
+        moved = context.sends_buffers and reference.buffers
         return Weights(
             self._optimizer.step((reference if forgets else self._weights).vector, aggregate),
             move_buffers(reference.buffers, tally.buffers.result()) if moved else reference.buffers,
         )
 
-    def _conclude(self, weights: Weights, tally: Tally, ended: int) -> tuple[ArrayRecord, MetricRecord]:
-        self._journal.participation = tally.used
+    def _conclude(self, weights: Weights, tally: RoundAggregate, ended: int) -> tuple[ArrayRecord, MetricRecord]:
+        self._recorder.participation = tally.used
         return self.pack(weights), tally.metrics(ended=ended)

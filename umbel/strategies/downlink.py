@@ -2,12 +2,12 @@
 
 from functools import cache, partial
 
-from umbel.common.binary import sized, varint
 from umbel.common.codecs.base import encoded
-from umbel.common.layout import Layout, Weights
-from umbel.common.state import State
-from umbel.common.wire import Form, seal
-from umbel.tasks.blueprint import Blueprint
+from umbel.common.model.layout import Layout, Weights
+from umbel.common.protocol.binary import sized, varint
+from umbel.common.protocol.wire import Form, seal
+from umbel.common.storage.state import State
+from umbel.tasks.context import ModelContext
 
 
 def whole_model(layout: Layout, weights: Weights) -> bytes:
@@ -21,8 +21,9 @@ class Downlink:
     Whatever a patch leaves out is still in that difference next time, which is the server's error feedback.
     """
 
-    def __init__(self, blueprint: Blueprint, first: Weights) -> None:
-        self._blueprint, self._layout = blueprint, blueprint.layout
+    def __init__(self, context: ModelContext, first: Weights) -> None:
+        self._context = context
+        self._layout = context.layout
         self._patches: list[bytes] = []  # the latest ones, while they are together smaller than the model
         self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
         self._set(0, Weights(self._layout.rounded(first.vector), first.buffers))
@@ -31,19 +32,20 @@ class Downlink:
     def publish(self, version: int, weights: Weights) -> None:
         if version == self.version:
             return
-        blueprint, held = self._blueprint, self.reference.vector
-        if not blueprint.sends_patches:
+        context = self._context
+        held = self.reference.vector
+        if not context.sends_patches:
             self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
             return
-        patch = encoded(blueprint.downlink, weights.vector - held, blueprint.patch_context(held, version, "downlink"))
+        patch = encoded(context.downlink, weights.vector - held, context.patch_context(held, version, "downlink"))
         self._patches.append(sized(patch))
         while sum(map(len, self._patches)) >= self._whole_size:
             del self._patches[0]
-        self._set(version, Weights(blueprint.patched(held, patch), weights.buffers))
+        self._set(version, Weights(context.patched(held, patch), weights.buffers))
 
     def body(self, held: int | None = None) -> bytes:
         """The smallest message that brings a site from the version that it holds, if any, to this one."""
-        missed = None if held is None or not self._blueprint.sends_patches else self.version - held
+        missed = None if held is None or not self._context.sends_patches else self.version - held
         if missed is None or missed > len(self._patches):
             return self.whole()
         if missed not in self._bodies:
@@ -53,17 +55,20 @@ class Downlink:
         return self._bodies[missed]
 
     def state(self) -> State:
-        if not self._blueprint.sends_patches:
+        if not self._context.sends_patches:
             return {}  # the reference follows from the server's weights
         held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
         return {**held, "first_digest": self.first_digest}
 
     def restore(self, state: State) -> None:
         if state:
-            self._patches, self.first_digest = state["patches"], state["first_digest"]
-            self._set(state["version"], Weights(**state["reference"]).to(self._blueprint.device))
+            self._patches = state["patches"]
+            self.first_digest = state["first_digest"]
+            self._set(state["version"], Weights(**state["reference"]).to(self._context.device))
 
     def _set(self, version: int, reference: Weights) -> None:
-        self.version, self.reference, self.digest = version, reference, self._layout.digest(reference)
+        self.version = version
+        self.reference = reference
+        self.digest = self._layout.digest(reference)
         self._bodies: dict[int, bytes] = {}
         self.whole = cache(partial(whole_model, self._layout, reference))  # stays this version's, for whoever keeps it

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.common.clock import Clock
 from umbel.common.errors import RunError, WireError
-from umbel.common.messages import frames_of, unwrap, wrap
-from umbel.common.wire import Action, Instruction, Reply, Status, printable, status_of
-from umbel.strategies.journal import SERVER, Journal, Transfer
+from umbel.common.protocol.clock import Clock
+from umbel.common.protocol.messages import frames_of, unwrap, wrap
+from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable, status_of
+from umbel.strategies.recorder import SERVER, RoundRecorder, Transfer
 
 _RESTART_CHECK_SECONDS = 2
 _MESSAGE_TYPES = {
@@ -77,8 +77,10 @@ class Exchange:
     A site that can't use its patches is sent the whole model, and one that has restarted is asked again.
     """
 
-    def __init__(self, journal: Journal, clock: Clock, *, deadline: float | None) -> None:
-        self._journal, self._clock, self._deadline = journal, clock, deadline
+    def __init__(self, recorder: RoundRecorder, clock: Clock, *, deadline: float | None) -> None:
+        self._recorder = recorder
+        self._clock = clock
+        self._deadline = deadline
         self.calls: list[Call] = []
         self._unsent: list[tuple[Message, Call]] = []
         self._waiting: dict[str, Call] = {}  # by message id
@@ -120,14 +122,16 @@ class Exchange:
                 return None
             fresh = self._pulled is None
             if self._pulled is None:
-                self._pulled_at, self._pulled = self._clock.now(), iter(grid.pull_messages(list(self._waiting)))
+                self._pulled_at = self._clock.now()
+                self._pulled = iter(grid.pull_messages(list(self._waiting)))
             for reply in self._pulled:
                 if (call := self._waiting.pop(reply.metadata.reply_to_message_id, None)) is None:
                     continue
                 if not (call.whole and _needs_model(reply) and call.body != call.whole()):
                     return call, reply
                 self.read(reply)
-                call.body, call.answered = call.whole(), False
+                call.body = call.whole()
+                call.answered = False
                 self._send(call)
             self._pulled = None
             self._review(grid)
@@ -141,19 +145,22 @@ class Exchange:
         call = self._by_id.pop(message.metadata.reply_to_message_id)
         call.answered = True
         if message.has_content():
-            self._journal.transfers.append(Transfer(call.site, SERVER, sum(map(len, frames_of(message)))))
+            self._recorder.transfers.append(Transfer(call.site, SERVER, sum(map(len, frames_of(message)))))
         return call, open_reply(message)
 
     def _send(self, call: Call, *, counted: bool = True) -> Message:
         if counted:
-            self._journal.transfers.append(Transfer(SERVER, call.site, len(call.instruction.encode()) + len(call.body)))
+            self._recorder.transfers.append(
+                Transfer(SERVER, call.site, len(call.instruction.encode()) + len(call.body))
+            )
         # The lifetime keeps a slow site from working through a queue of rounds that are long over.
         call.message = address(call.member.node, call.instruction, call.body, ttl=self._deadline and self._deadline + 5)
         self._unsent.append((call.message, call))
         return call.message
 
     def _push(self, grid: Grid) -> None:
-        unsent, self._unsent = self._unsent, []
+        unsent = self._unsent
+        self._unsent = []
         for message_id, (_, call) in zip(push(grid, [message for message, _ in unsent]), unsent, strict=True):
             if message_id:
                 self._waiting[message_id] = call

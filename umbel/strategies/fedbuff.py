@@ -9,14 +9,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from umbel.common.errors import WireError
-from umbel.common.layout import Weights
-from umbel.common.state import State
-from umbel.common.wire import Action, Form, Instruction, Reply, unseal
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.wire import Action, Form, Instruction, Reply, unseal
+from umbel.common.storage.state import State
+from umbel.privacy.budget import BudgetSpent
+from umbel.strategies.aggregate import RoundAggregate
 from umbel.strategies.base import LATE, BaseStrategy
-from umbel.strategies.budget import BudgetSpent
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Call, Member
-from umbel.strategies.tally import Tally
 from umbel.strategies.updates import open_update
 
 logger = logging.getLogger(__name__)
@@ -42,7 +42,9 @@ class FedBuffStrategy(BaseStrategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self._publish(server_round, arrays)
-        self._round, self._ended, self._spent = server_round, 0, None
+        self._round = server_round
+        self._ended = 0
+        self._spent = None
         self._versions[server_round] = self._downlink.reference
         self._members = self.gather(grid, server_round)
         self._served.clear()
@@ -84,16 +86,18 @@ class FedBuffStrategy(BaseStrategy):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._saved_calls, device = state["calls"], self._blueprint.device
+        self._saved_calls = state["calls"]
+        device = self._context.device
         self._versions = {int(number): Weights(**weights).to(device) for number, weights in state["versions"].items()}
 
     def _reopen(self) -> None:
         """Repeat the calls that were open at the checkpoint. A site that has done the work answers from its store."""
-        members, bodies = {member.name: member for member in self._members}, dict[int, bytes]()
+        members = {member.name: member for member in self._members}
+        bodies = dict[int, bytes]()
         for saved in self._saved_calls:
             instruction = Instruction.decode(saved["instruction"])
             if saved["site"] in members and instruction.plan == self._roster.plan_digest:
-                whole = partial(whole_model, self._blueprint.layout, self._versions[instruction.round])
+                whole = partial(whole_model, self._context.layout, self._versions[instruction.round])
                 body = (
                     saved["patches"] or bodies.get(instruction.round) or bodies.setdefault(instruction.round, whole())
                 )
@@ -140,21 +144,22 @@ class FedBuffStrategy(BaseStrategy):
         self._training.calls.remove(call)
         self._ended += 1
 
-    def _buffer(self, call: Call, reply: Reply, tally: Tally) -> None:
-        blueprint, limit = self._blueprint, self._config.strategy.max_staleness
+    def _buffer(self, call: Call, reply: Reply, tally: RoundAggregate) -> None:
+        model_context = self._context
+        limit = self._config.strategy.max_staleness
         staleness = self._round - call.instruction.round
         if limit is not None and staleness > limit:
             self._set_aside(
                 self._round, call.site, f"its update is {staleness} rounds old, past strategy.max_staleness"
             )
             return
-        context = blueprint.context(self._versions[call.instruction.round])
+        context = model_context.context(self._versions[call.instruction.round])
         try:
             # Buffers move towards the site's values. Its changes, added late, could make a variance negative.
-            update, changes = open_update(reply, blueprint, context, self._downlink.reference.buffers)
+            update, changes = open_update(reply, model_context, context, self._downlink.reference.buffers)
         except WireError as error:
             self._set_aside(self._round, call.site, f"its update can't be used: {error}")
             return
         tally.add(call.site, reply, update / math.sqrt(1 + staleness), changes, staleness=staleness)
-        if blueprint.sites_keep_state:
+        if model_context.sites_keep_state:
             self._accept([call])

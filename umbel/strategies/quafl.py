@@ -8,16 +8,16 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from torch import Tensor
 
-from umbel.common.buffers import buffer_changes, move_buffers
 from umbel.common.codecs.lattice import EXACT, OutOfRange, extents, for_attempt
-from umbel.common.contact import Contact
 from umbel.common.errors import WireError
-from umbel.common.layout import Weights
-from umbel.common.state import State
-from umbel.common.wire import Action, Reply, Status
+from umbel.common.model.buffers import buffer_changes, move_buffers
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.contact import Contact
+from umbel.common.protocol.wire import Action, Reply, Status
+from umbel.common.storage.state import State
+from umbel.strategies.aggregate import RoundAggregate
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.exchange import Member
-from umbel.strategies.tally import Tally
 from umbel.strategies.updates import open_update
 
 _RECENT = 32  # contacts whose distances set the lattice's step
@@ -34,7 +34,7 @@ class QuaflStrategy(BaseStrategy):
         self._next_contact = 0.0
         self._attempts: dict[str, int] = {}  # of this round's sites
         self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the contacts that they led up to
-        self._distances = torch.empty(0, len(self._blueprint.layout.sizes), dtype=torch.float64)
+        self._distances = torch.empty(0, len(self._context.layout.sizes), dtype=torch.float64)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -51,7 +51,9 @@ class QuaflStrategy(BaseStrategy):
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
         tally = self._tally()
-        accepted, distances, misses = [], [], 0
+        accepted = []
+        distances = []
+        misses = 0
         for call, reply in self._good(server_round, replies, also=Status.MISSED):
             try:
                 offset, changes = self._open(call.site, reply)
@@ -67,7 +69,7 @@ class QuaflStrategy(BaseStrategy):
             tally.add(call.site, reply, offset, changes, staleness=server_round - 1 - last)
             accepted.append(call)
             if reply.payload:
-                distances.append((tally.used[-1], extents(offset, self._blueprint.layout)))
+                distances.append((tally.used[-1], extents(offset, self._context.layout)))
         self._require_quorum(server_round, tally, len(self._attempts), resample=self._refusals)
         self._accept(accepted)
         for used, distance in distances:
@@ -75,7 +77,7 @@ class QuaflStrategy(BaseStrategy):
             self._paces[used.site] = steps + (used.local_steps or 0), contacts + 1
             self._distances = torch.cat([self._distances, distance[None]])[-_RECENT:]
         arrays, metrics = self._conclude(self._average(tally), tally, len(self._attempts))
-        if self._blueprint.uplink.keyed or self._blueprint.downlink.keyed:
+        if self._context.uplink.keyed or self._context.downlink.keyed:
             metrics["lattice_misses"] = misses
         return arrays, metrics
 
@@ -85,19 +87,23 @@ class QuaflStrategy(BaseStrategy):
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._next_contact, self._distances, self._paces = state["next_contact"], state["distances"], state["paces"]
+        self._next_contact = state["next_contact"]
+        self._distances = state["distances"]
+        self._paces = state["paces"]
 
     def _contact(self, number: int, member: Member) -> Message:
-        blueprint, weights, attempt = self._blueprint, self._weights, self._attempts[member.name]
-        context = blueprint.context(weights, number, member.name, attempt, "downlink")
+        model_context = self._context
+        weights = self._weights
+        attempt = self._attempts[member.name]
+        context = model_context.context(weights, number, member.name, attempt, "downlink")
         if len(self._distances):
             context = replace(context, distances=self._distances.amax(dim=0))
-        code = for_attempt(blueprint.downlink, attempt).encode(weights.vector, context)
+        code = for_attempt(model_context.downlink, attempt).encode(weights.vector, context)
         contact = Contact(
             attempt=attempt,
             share=1 / (len(self._attempts) + 1) if self._config.strategy.site_averaging else 1.0,
             damping=self._damping(member.name),
-            model=blueprint.layout.pack_buffers(weights.buffers) + code,
+            model=model_context.layout.pack_buffers(weights.buffers) + code,
         )
         return self._exchange.ask(member, self._instruction(Action.TRAIN, number, member), contact.encode())
 
@@ -110,18 +116,19 @@ class QuaflStrategy(BaseStrategy):
 
     def _open(self, site: str, reply: Reply) -> tuple[Tensor, Tensor | None]:
         """The site's model and buffers, less the server's."""
-        blueprint, weights = self._blueprint, self._weights
+        model_context = self._context
+        weights = self._weights
         if reply.status is Status.MISSED:
             raise OutOfRange("the site couldn't decode the server's model")
         if not reply.payload:  # it had no model, and has taken the server's
             unchanged = buffer_changes(weights.buffers, weights.buffers) if weights.buffers else None
             return torch.zeros_like(weights.vector), unchanged
-        context = replace(blueprint.context(weights), own=weights.vector)
-        codec = for_attempt(blueprint.uplink, self._attempts[site])
-        model, changes = open_update(reply, blueprint, context, weights.buffers, codec=codec)
+        context = replace(model_context.context(weights), own=weights.vector)
+        codec = for_attempt(model_context.uplink, self._attempts[site])
+        model, changes = open_update(reply, model_context, context, weights.buffers, codec=codec)
         return model - weights.vector, changes
 
-    def _average(self, tally: Tally) -> Weights:
+    def _average(self, tally: RoundAggregate) -> Weights:
         weights = self._weights
         if not tally:
             return weights

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.common.clock import POLL_SECONDS
-from umbel.common.config import Plan
+from umbel.common.config.schema import Plan
 from umbel.common.errors import WireError
-from umbel.common.layout import digest
-from umbel.common.privacy.terms import Terms
-from umbel.common.wire import ASKS_TERMS, NO_TOKEN, Action, Greeting, Instruction, Status
+from umbel.common.model.layout import digest
+from umbel.common.protocol.clock import POLL_SECONDS
+from umbel.common.protocol.wire import ASKS_TERMS, NO_TOKEN, Action, Greeting, Instruction, Status
+from umbel.privacy.terms import Terms
 from umbel.strategies.exchange import Member, address, open_reply, push
-from umbel.strategies.journal import SERVER, Event, Journal
-from umbel.tasks.blueprint import Blueprint
+from umbel.strategies.recorder import SERVER, Event, RoundRecorder
+from umbel.tasks.context import ModelContext
 
 RETRY_SECONDS = 60.0
 _NAMED = 5  # of the sites that join at once
@@ -24,12 +24,19 @@ class Roster:
     """Sends the plan to each node that appears, and admits those that answer with the same model."""
 
     def __init__(
-        self, plan: Plan, blueprint: Blueprint, journal: Journal, *, hear: Callable[[str, Terms], None] | None = None
+        self,
+        plan: Plan,
+        context: ModelContext,
+        recorder: RoundRecorder,
+        *,
+        hear: Callable[[str, Terms], None] | None = None,
     ) -> None:
         """With `hear`, sites are asked what they enforce, and it gets each one's answer."""
         self._hear = hear
-        self._body, self._journal = plan.model_dump_json().encode(), journal
-        self._fingerprint, self._code = blueprint.fingerprint, blueprint.code_digest
+        self._body = plan.model_dump_json().encode()
+        self._recorder = recorder
+        self._fingerprint = context.fingerprint
+        self._code = context.code_digest
         self.plan_digest = digest([self._body])
         self._members: dict[str, Member] = {}
         self._greeted: set[int] = set()  # nodes that answered, or have yet to
@@ -43,16 +50,19 @@ class Roster:
 
     def gather(self, grid: Grid, number: int, *, expected: int, enough: int, timeout: float) -> list[Member]:
         """The members that are online, by name, once there are `enough` or all `expected` nodes have answered."""
-        self._round, end, told = number, time.monotonic() + timeout, False
+        self._round = number
+        end = time.monotonic() + timeout
+        told = False
         while True:
             polled = time.monotonic()
             self._poll(grid)
-            members, answered = self._members.values(), len(self._greeted) - len(self._asked)
+            members = self._members.values()
+            answered = len(self._greeted) - len(self._asked)
             if len(members) >= enough or answered >= expected or polled >= end:
                 self._in_order = self._in_order or sorted(members, key=lambda member: member.name)
                 return self._in_order
             if not told and polled > end - timeout + 30:
-                self._journal.notify(Event(number, "waiting", "", f"{answered} of {expected} sites have answered"))
+                self._recorder.notify(Event(number, "waiting", "", f"{answered} of {expected} sites have answered"))
                 told = True
             time.sleep(max(0.0, polled + POLL_SECONDS - time.monotonic()))
 
@@ -67,13 +77,15 @@ class Roster:
     def greet_again(self, name: str) -> None:
         if member := self._members.pop(name, None):
             self._greeted.discard(member.node)
-            self._in_order, self._nodes = [], None
+            self._in_order = []
+            self._nodes = None
 
     def _poll(self, grid: Grid) -> None:
         listed = grid.get_nodes()
         if isinstance(listed, tuple) and listed is self._nodes and not (self._asked or self._retry_at):
             return  # a simulation's nodes never change, and a round must not cost more for there being many
-        self._in_order, self._nodes = [], listed
+        self._in_order = []
+        self._nodes = listed
         nodes = {info.node_id: info for info in listed}
         online = {node: info.last_activated_at for node, info in nodes.items()}
         # A node that has left or restarted has lost its messages, and may be back with other settings.
@@ -98,14 +110,15 @@ class Roster:
             who = ", ".join(sorted(joined)) if len(joined) <= _NAMED else f"{len(joined)} sites"
             sent = len(instruction.encode()) + len(self._body)
             detail = f"{who}, with a plan of {sent} bytes; {len(self._members)} in all"
-            self._journal.notify(Event(self._round, "joined", "", detail))
+            self._recorder.notify(Event(self._round, "joined", "", detail))
 
     def _admit(self, grid: Grid, message: Message) -> str:
         """The site's name, if it is in the run now."""
         if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
             return ""
         node, registered = asked
-        name, reply = registered or f"node {node}", open_reply(message)
+        name = registered or f"node {node}"
+        reply = open_reply(message)
         try:
             if reply.status is not Status.OK:
                 raise WireError(reply.reason)
@@ -123,7 +136,7 @@ class Roster:
                 )
         except WireError as error:
             self.last_problem = f"{name}: {error}"
-            self._journal.notify(Event(self._round, "refused", name, str(error)))
+            self._recorder.notify(Event(self._round, "refused", name, str(error)))
             if reply.status is Status.FAILED:
                 self._retry_at[node] = time.monotonic() + RETRY_SECONDS
             if reply.status is Status.OK:  # otherwise the site knows already
@@ -131,12 +144,12 @@ class Roster:
             return ""
         if not greeting.has_data:
             self.last_problem = f"{name} has no training data"
-            self._journal.notify(Event(self._round, "skipped", name, "it has no training data"))
+            self._recorder.notify(Event(self._round, "skipped", name, "it has no training data"))
             return ""
         self._members[name] = Member(name, node, self._online[node], greeting.initial)
         if self._hear:
             self._hear(name, terms)
         if greeting.code != self._code:
             detail = "its copy of the task's module is not the server's, but it takes part"
-            self._journal.notify(Event(self._round, "differs", name, detail))
+            self._recorder.notify(Event(self._round, "differs", name, detail))
         return name

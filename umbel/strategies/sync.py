@@ -6,11 +6,11 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
 from umbel.common.errors import WireError
-from umbel.common.privacy.mechanism import PrivateSum
-from umbel.common.privacy.randomness import SecureGenerator, privacy_key
-from umbel.common.wire import Action
+from umbel.common.protocol.wire import Action
+from umbel.privacy.budget import EVERYONE
+from umbel.privacy.mechanism import PrivateSum
+from umbel.privacy.randomness import SecureGenerator, privacy_key
 from umbel.strategies.base import BaseStrategy
-from umbel.strategies.budget import EVERYONE
 from umbel.strategies.exchange import Member
 from umbel.strategies.updates import open_update
 
@@ -35,12 +35,14 @@ class SyncStrategy(BaseStrategy):
         return [self._ask(member, instruction) for member, instruction in instructions.items()]
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        blueprint, reference = self._blueprint, self._downlink.reference
-        context = blueprint.context(reference)
-        tally, accepted = self._tally(self._private_sum(server_round)), []
+        model_context = self._context
+        reference = self._downlink.reference
+        context = model_context.context(reference)
+        tally = self._tally(self._private_sum(server_round))
+        accepted = []
         for call, reply in self._good(server_round, replies):
             try:
-                update, changes = open_update(reply, blueprint, context, reference.buffers)
+                update, changes = open_update(reply, model_context, context, reference.buffers)
             except WireError as error:
                 self._set_aside(server_round, call.site, f"its update can't be used: {error}")
                 continue
@@ -54,7 +56,7 @@ class SyncStrategy(BaseStrategy):
         aggregate = tally.vectors.result()
         if self._central_budget:
             self._central_budget.charge_aggregate(server_round, aggregate)
-        if blueprint.sites_keep_state:
+        if model_context.sites_keep_state:
             self._accept(accepted)
         return self._conclude(self._step(aggregate, tally), tally, asked)
 

@@ -6,30 +6,35 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from umbel.common.binary import Reader, all_finite
-from umbel.common.buffers import buffer_changes
 from umbel.common.codecs import Codec, CodecContext
-from umbel.common.config import StrategyConfig
+from umbel.common.config.schema import StrategyConfig
 from umbel.common.errors import RunError, UsageError, WireError
-from umbel.common.optimizer import Optimizer
-from umbel.common.state import State
-from umbel.common.wire import Reply
-from umbel.tasks.blueprint import Blueprint
+from umbel.common.model.buffers import buffer_changes
+from umbel.common.model.optimizer import Optimizer
+from umbel.common.protocol.binary import Reader, all_finite
+from umbel.common.protocol.wire import Reply
+from umbel.common.storage.state import State
+from umbel.tasks.context import ModelContext
 
 
 def open_update(
-    reply: Reply, blueprint: Blueprint, context: CodecContext, buffers: Sequence[Tensor], *, codec: Codec | None = None
+    reply: Reply,
+    model_context: ModelContext,
+    context: CodecContext,
+    buffers: Sequence[Tensor],
+    *,
+    codec: Codec | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The site's vector, and its buffers less `buffers`. Raises `WireError` unless both are fit for a sum."""
     if reply.examples < 1:
         raise WireError("it has zero weight")
-    reader = Reader(reply.payload, blueprint.device)
+    reader = Reader(reply.payload, model_context.device)
     changes = None
-    if blueprint.sends_buffers and buffers:
-        changes = buffer_changes(blueprint.layout.unpack_buffers(reader), buffers)
+    if model_context.sends_buffers and buffers:
+        changes = buffer_changes(model_context.layout.unpack_buffers(reader), buffers)
         if not all_finite(changes):
             raise WireError("its buffers are not finite")
-    return (codec or blueprint.uplink).decode(reader.take(len(reader)), context), changes
+    return (codec or model_context.uplink).decode(reader.take(len(reader)), context), changes
 
 
 class ServerOptimizer:
@@ -42,7 +47,8 @@ class ServerOptimizer:
     def step(self, vector: Tensor, aggregate: Tensor) -> Tensor:
         if not (isinstance(aggregate, Tensor) and aggregate.shape == vector.shape):
             raise UsageError(f"strategy.aggregate = {self._config.aggregate!r} must give a tensor shaped as an update.")
-        config, vector = self._config, vector.clone()
+        config = self._config
+        vector = vector.clone()
         vector.grad = aggregate.to(vector.dtype, copy=True).neg_()
         optimizer = Optimizer(
             [vector],
@@ -55,18 +61,19 @@ class ServerOptimizer:
         optimizer.step(config.lr)
         if not all_finite(vector):
             raise RunError("The global weights overflowed. Lower strategy.lr, or set strategy.aggregate=median.")
-        self.state, vector.grad = optimizer.state(), None
+        self.state = optimizer.state()
+        vector.grad = None
         return vector
 
 
-class FigureMeans:
+class MetricMeans:
     """Weighted means of the figures that sites report. Not every site reports every figure."""
 
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
 
-    def add(self, figures: Mapping[str, float], weight: float) -> None:
-        for name, value in figures.items():
+    def add(self, metrics: Mapping[str, float], weight: float) -> None:
+        for name, value in metrics.items():
             if math.isfinite(value) and weight > 0:
                 self._sums[name][0] += weight * value
                 self._sums[name][1] += weight

@@ -1,6 +1,6 @@
 """Tasks: a model, its data and its loss. Each subpackage that defines a named `Task` registers it."""
 
-from umbel.common.catalog import Catalog
+from umbel.common.config.catalog import Catalog
 from umbel.tasks.base import Data, Task
 
 TASKS: Catalog[Task] = Catalog(Task, __name__, key="name")

@@ -13,12 +13,12 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset, default_collate
 
-from umbel.common.catalog import Plugin
 from umbel.common.codecs import SyntheticShape
+from umbel.common.config.catalog import Plugin
+from umbel.common.config.overrides import is_path_key
 from umbel.common.errors import UsageError
-from umbel.common.files import write_atomic
-from umbel.common.overrides import is_path_key
-from umbel.common.state import dump_tensors
+from umbel.common.storage.files import write_atomic
+from umbel.common.storage.state import dump_tensors
 
 Split = Literal["train", "test"]
 Column = Sequence[Any] | NDArray[Any] | Tensor
@@ -111,9 +111,9 @@ class Task(Plugin):
         count = 0
         for batch, size in batches:
             count += size
-            if not isinstance(figures := self.score(model, batch), Mapping):
+            if not isinstance(metrics := self.score(model, batch), Mapping):
                 raise UsageError(f'{type(self).__name__}.score must return named figures, as in {{"loss": value}}.')
-            for name, value in figures.items():
+            for name, value in metrics.items():
                 totals[name] += float(value) * size
         return {name: total / count for name, total in totals.items()}
 
@@ -195,6 +195,7 @@ def direction(task: Task, figure: str) -> int:
 
 def keys_from_data(task: Task, resolved: Task) -> list[str]:
     """Return the keys that `resolved` has filled in, apart from paths and from those that `leak` speaks for."""
-    before, after = task.table(), resolved.table()
+    before = task.table()
+    after = resolved.table()
     silent = task.own_keys() | task._told_by_leak
     return [f"task.{key}" for key in after if after[key] != before.get(key) and key not in silent]

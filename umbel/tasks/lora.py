@@ -10,13 +10,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from umbel.common.config import LoraConfig
+from umbel.common.config.extras import require
+from umbel.common.config.schema import LoraConfig
+from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
-from umbel.common.extras import require
-from umbel.common.layout import Factors, Layout
-from umbel.common.settings import suggest
+from umbel.common.model.layout import Factors, Layout
 
-_A, _B, _MIXING = ".lora_A.default.weight", ".lora_B.default.weight", ".lora_A.default.mixing"
+_A = ".lora_A.default.weight"
+_B = ".lora_B.default.weight"
+_MIXING = ".lora_A.default.mixing"
 
 
 def add_adapters(model: nn.Module, config: LoraConfig, *, targets: Collection[str], beside: Collection[str]) -> None:

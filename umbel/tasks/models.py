@@ -7,37 +7,38 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from umbel.common.binary import all_finite
 from umbel.common.errors import UsageError
-from umbel.common.layout import Weights, assign, find
-from umbel.common.state import dump_tensors
-from umbel.tasks.blueprint import Blueprint
+from umbel.common.model.layout import Weights, assign, find
+from umbel.common.protocol.binary import all_finite
+from umbel.common.storage.state import dump_tensors
+from umbel.tasks.context import ModelContext
 
 
-def dump_model(blueprint: Blueprint, weights: Weights) -> bytes:
+def dump_model(context: ModelContext, weights: Weights) -> bytes:
     """A frozen base that is pretrained or under adapters is left out, and the model's fingerprint stands for it."""
-    model, layout = blueprint.model, blueprint.layout
+    model = context.model
+    layout = context.layout
     layout.write(model, weights)
     tensors = model.state_dict(keep_vars=True)
-    if not (layout.frozen and (blueprint.task.pretrained_keys or blueprint.config.lora.rank)):
+    if not (layout.frozen and (context.task.pretrained_keys or context.config.lora.rank)):
         return dump_tensors(tensors)
     frozen = set(map(id, find(model, layout.frozen)))
     trained = {name: value for name, value in tensors.items() if id(value) not in frozen}
-    return dump_tensors(trained, fingerprint=blueprint.fingerprint.hex())
+    return dump_tensors(trained, fingerprint=context.fingerprint.hex())
 
 
-def load_model(blueprint: Blueprint, path: Path, *, key: str) -> None:
+def load_model(context: ModelContext, path: Path, *, key: str) -> None:
     """Make the resident model the file's, with the weights that stay at a site."""
-    blueprint.layout.write(blueprint.model, read_model(blueprint, path, key=key))
+    context.layout.write(context.model, read_model(context, path, key=key))
     with safetensors.safe_open(path, "pt") as file:
         assign(
-            blueprint.model,
-            blueprint.layout.site_only,
-            [file.get_tensor(slot.name) for slot in blueprint.layout.site_only],
+            context.model,
+            context.layout.site_only,
+            [file.get_tensor(slot.name) for slot in context.layout.site_only],
         )
 
 
-def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
+def read_model(context: ModelContext, path: Path, *, key: str) -> Weights:
     """The weights in a model file, or in a run folder's. `key` is the setting to blame."""
     path = path / "model.safetensors" if path.is_dir() else path
     try:
@@ -46,12 +47,10 @@ def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
             fingerprint = (file.metadata() or {}).get("fingerprint")
     except (OSError, safetensors.SafetensorError) as error:
         raise UsageError(f"{key}: {path} is not a readable safetensors file ({error}).") from None
-    own = {
-        name: value for name, value in blueprint.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)
-    }
+    own = {name: value for name, value in context.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     # Any name of a tied tensor will do.
     given = {id(own[name]): value for name, value in tensors.items() if name in own}
-    layout = blueprint.layout
+    layout = context.layout
     if strangers := sorted(set(tensors) - set(own)):
         raise UsageError(f"{key}: {path} holds {strangers[0]}, which the model lacks. Use the settings that made it.")
     for slot in layout.shared + layout.buffers + [slot for slot in layout.frozen if id(own[slot.name]) in given]:
@@ -67,11 +66,11 @@ def read_model(blueprint: Blueprint, path: Path, *, key: str) -> Weights:
             raise UsageError(
                 f"{key}: {path} has other values for {slot.name}, which is frozen and so never sent to sites."
             )
-    if fingerprint not in (None, blueprint.fingerprint.hex()):
+    if fingerprint not in (None, context.fingerprint.hex()):
         raise UsageError(
             f"{key}: {path} was trained on other frozen weights. Use the base, seed and settings that made it."
         )
     vector = torch.cat([given[id(own[slot.name])].reshape(-1).to(layout.dtype) for slot in layout.shared])
     if not all_finite(vector):
         raise UsageError(f"{key}: {path} holds weights that are not finite.")
-    return Weights(vector, [given[id(own[slot.name])].to(slot.dtype) for slot in layout.buffers]).to(blueprint.device)
+    return Weights(vector, [given[id(own[slot.name])].to(slot.dtype) for slot in layout.buffers]).to(context.device)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.common.config import ClientsConfig
+from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
 from umbel.tasks.base import Data
@@ -67,10 +67,13 @@ def hold_out(
         return [indices, indices[:0], indices[:0]]
     names, codes = np.unique(indices if providers is None else providers[indices], return_inverse=True)
     if private and providers is not None:
-        ranks, half, kept = np.array([derive_seed(*key, str(name)) / 2**63 for name in names]), share / 2, share
+        ranks = np.array([derive_seed(*key, str(name)) / 2**63 for name in names])
+        half = share / 2
+        kept = share
     else:
         kept = min(max(1, round(share * len(names))), max(0, len(names) - 1))
-        ranks, half = numpy_generator(*key).permutation(len(names)).argsort(), kept // 2
+        ranks = numpy_generator(*key).permutation(len(names)).argsort()
+        half = kept // 2
     ranks = ranks[codes]
     return [indices[ranks >= kept], indices[ranks < half], indices[(ranks >= half) & (ranks < kept)]]
 

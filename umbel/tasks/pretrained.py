@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
+from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
-from umbel.common.extras import require
 
 
 def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **options: Any) -> Any:

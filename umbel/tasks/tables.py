@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.errors import UsageError
-from umbel.common.files import write_atomic
+from umbel.common.storage.files import write_atomic
 
 MAX_LINE_BYTES = 16 << 20
 
@@ -36,7 +36,8 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
 
 def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """The cells of `columns`. The header may have any case and spacing, and the delimiter is found from it."""
-    lines, above = read_lines(path), 0
+    lines = read_lines(path)
+    above = 0
     while not (first := next(lines, "end")).strip(",;\t \n"):
         above += 1
     delimiter = max(",;\t|", key=first.count)
@@ -49,7 +50,8 @@ def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str
                 raise UsageError(f"{path}, line {above + 1}: the header needs one column named {column!r}.")
         places = [header.index(_column_key(column)) for column in columns]
         for row in reader:
-            where, cells = f"{path}, line {above + reader.line_num}", [cell.strip() for cell in row]
+            where = f"{path}, line {above + reader.line_num}"
+            cells = [cell.strip() for cell in row]
             if any(cells):
                 if len(cells) <= max(places) or any(cells[len(header) :]):
                     raise UsageError(f"{where}: it has {len(cells)} cells, and the header has {len(header)}.")

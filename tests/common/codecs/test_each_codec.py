@@ -13,10 +13,10 @@ from torch.nn.utils import parameters_to_vector
 
 from tests.common.codecs.test_every_codec import context_for, noise
 from umbel import WireError
-from umbel.common.binary import Reader
 from umbel.common.codecs import CODECS
 from umbel.common.codecs.base import cosine
 from umbel.common.codecs.packing import pack, pack_positions, unpack, unpack_positions
+from umbel.common.protocol.binary import Reader
 
 
 def through(name, update, context, **options):

@@ -17,9 +17,9 @@ from tests.support.sites import Line
 from umbel import WireError
 from umbel.client.store import SiteStore
 from umbel.common.codecs import CODECS, CodecContext, SyntheticShape
-from umbel.common.layout import Layout
+from umbel.common.model.layout import Layout
+from umbel.common.protocol.wire import NO_TOKEN
 from umbel.common.seeding import seeded_globals
-from umbel.common.wire import NO_TOKEN
 
 # Settings to try beside each codec's defaults.
 VARIANTS = {

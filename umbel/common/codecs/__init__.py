@@ -1,7 +1,7 @@
 """Codecs: an update to real bytes and back. Each file here that defines a named `Codec` registers it."""
 
-from umbel.common.catalog import Catalog
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
+from umbel.common.config.catalog import Catalog
 
 CODECS: Catalog[Codec] = Catalog(Codec, __name__, key="codec")
 

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from umbel.common.binary import Bytes, Reader, all_finite
-from umbel.common.catalog import Plugin
-from umbel.common.config import LinkConfig
+from umbel.common.config.catalog import Plugin
+from umbel.common.config.schema import LinkConfig
 from umbel.common.errors import UsageError, WireError
-from umbel.common.layout import Layout, Weights
+from umbel.common.model.layout import Layout, Weights
+from umbel.common.protocol.binary import Bytes, Reader, all_finite
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,7 @@ def encoded(codec: Codec, update: Tensor, context: CodecContext) -> bytes:
 
 def cosine(first: Tensor, second: Tensor) -> float:
     """The cosine between two vectors. Two zero vectors agree; one alone doesn't."""
-    first, second = first.double(), second.double()
+    first = first.double()
+    second = second.double()
     norms = float(first.norm()), float(second.norm())
     return float(first @ second) / (norms[0] * norms[1]) if all(norms) else float(norms[0] == norms[1])

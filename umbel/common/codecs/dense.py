@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from umbel.common.binary import Reader
 from umbel.common.codecs.base import Codec, CodecContext
+from umbel.common.protocol.binary import Reader
 
 
 class Dense(Codec):

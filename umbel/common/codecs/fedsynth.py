@@ -9,7 +9,7 @@ from torch import Tensor
 from umbel.common.codecs.base import CodecContext
 from umbel.common.codecs.synthetic import SyntheticCodec, gradient, model_at
 from umbel.common.errors import UsageError
-from umbel.common.optimizer import Optimizer
+from umbel.common.model.optimizer import Optimizer
 
 
 class FedSynth(SyntheticCodec):

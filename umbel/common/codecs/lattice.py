@@ -9,13 +9,13 @@ from pydantic import Field
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.dense import Dense
 from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import CHUNK, uniform_source
 from umbel.common.errors import WireError
-from umbel.common.layout import Layout
+from umbel.common.model.layout import Layout
+from umbel.common.protocol.binary import Reader, to_bytes
 
 EXACT = 2  # the attempt at which nothing is rounded
 _MORE_BITS = 4
@@ -41,7 +41,8 @@ class Lattice(Codec):
     )
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        sizes, steps = context.layout.sizes, self._steps(update, context)
+        sizes = context.layout.sizes
+        steps = self._steps(update, context)
         points = torch.empty(len(update), dtype=torch.int32, device=update.device)
         uniform = uniform_source(context.generator, update.device)
         for part, rounded, step in zip(update.split(sizes), points.split(sizes), steps.tolist(), strict=True):
@@ -51,8 +52,10 @@ class Lattice(Codec):
         return header + _checksum(header, points) + pack(points.bitwise_and_(2**self.bits - 1), self.bits)
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        layout, half = context.layout, 2 ** (self.bits - 1)
-        steps, checksum = reader.tensor(len(layout.sizes)), reader.take(4)
+        layout = context.layout
+        half = 2 ** (self.bits - 1)
+        steps = reader.tensor(len(layout.sizes))
+        checksum = reader.take(4)
         if not all(0 < step < math.inf for step in steps.tolist()):
             raise WireError("it holds a step that is not a positive number")
         points = unpack(reader, layout.size, self.bits).int()

@@ -7,10 +7,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.quantise import nearest_levels, pack_levels, pack_rounded, read_levels, read_rounded
-from umbel.common.layout import Layout
+from umbel.common.model.layout import Layout
+from umbel.common.protocol.binary import Reader, to_bytes
 
 _ITERATIONS = 2
 _SPARE_DIRECTIONS = 3  # searched beside the wanted ones, so that few iterations are enough
@@ -50,7 +50,8 @@ class LowRank(Codec):
         # The factors are integers, so their product is exact, and the same on any hardware, in a type that holds it.
         exact = torch.float32 if self.rank * _TOP_WEIGHT * 4**self.bits < 2**24 else torch.float64
         for matrix in matrices:
-            scale, weights = reader.tensor(1), reader.tensor(self.rank, torch.int8)
+            scale = reader.tensor(1)
+            weights = reader.tensor(self.rank, torch.int8)
             length = matrix.rows + matrix.columns + matrix.biased
             levels = read_levels(reader, self.rank * length, self.bits).view(self.rank, length).to(exact)
             left, *rights = levels.split([matrix.rows, matrix.columns, int(matrix.biased)], dim=1)
@@ -80,7 +81,8 @@ class LowRank(Codec):
         directions = torch.linalg.eigh(right @ right.T).eigenvectors.flip(1).T[: self.rank] @ basis
         # Each step is fitted to the rounded result of the one before, and so makes up for some of its error.
         left = self._round(directions)
-        projected, gram = from_left(left), left @ left.T
+        projected = from_left(left)
+        gram = left @ left.T
         right = self._round(torch.linalg.pinv(gram, hermitian=True) @ projected)
         scales = torch.linalg.pinv(gram * (right @ right.T), hermitian=True) @ (projected * right).sum(1)
         step = scales.abs().max() / _TOP_WEIGHT
@@ -93,11 +95,14 @@ class LowRank(Codec):
 
     def _divide(self, layout: Layout) -> tuple[list[_Matrix], list[slice]]:
         matrices: list[_Matrix] = []
-        others, start, open_rows = [], 0, 0
+        others = []
+        start = 0
+        open_rows = 0
         for slot in layout.shared:
             rows, columns = (slot.shape[0], math.prod(slot.shape[1:])) if len(slot.shape) > 1 else (1, slot.size)
             if open_rows and slot.shape == (open_rows,) and slot.name.endswith("bias"):
-                matrices[-1], open_rows = matrices[-1]._replace(biased=True), 0
+                matrices[-1] = matrices[-1]._replace(biased=True)
+                open_rows = 0
             elif self.rank * (rows + columns) < slot.size:
                 matrices.append(_Matrix(start, rows, columns, biased=False))
                 open_rows = rows

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from umbel.common.binary import Reader, sized, to_bytes
 from umbel.common.errors import WireError
+from umbel.common.protocol.binary import Reader, sized, to_bytes
 
 
 def pack(values: Tensor, bits: int) -> bytes:

@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import CHUNK, uniform_source
+from umbel.common.protocol.binary import Reader, to_bytes
 
 
 class Qsgd(Codec):
@@ -25,7 +25,8 @@ class Qsgd(Codec):
     )
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        top, sizes = 2**self.bits - 1, context.layout.sizes
+        top = 2**self.bits - 1
+        sizes = context.layout.sizes
         bounds = torch.stack([self._bounds(part) for part in update.split(sizes)]).float()
         levels = torch.empty(len(update), dtype=torch.uint8 if self.bits <= 8 else torch.int32, device=update.device)
         uniform = uniform_source(context.generator, update.device)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.packing import pack, unpack
+from umbel.common.protocol.binary import Reader, to_bytes
 
 CHUNK = 1 << 18  # entries that stay in the processor's cache through several passes
 _SAMPLE = 4096
@@ -25,7 +25,8 @@ def nearest_levels(values: Tensor, bits: int) -> Tensor:
 
     The step is the best of several, tried on a sample: at few bits it pays to clip the largest entries.
     """
-    half, largest = 2 ** (bits - 1), values.abs().max()
+    half = 2 ** (bits - 1)
+    largest = values.abs().max()
     if largest == 0:
         return torch.ones_like(values)
     values = values / largest

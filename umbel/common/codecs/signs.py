@@ -8,11 +8,11 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import mean_magnitude
 from umbel.common.codecs.sparse import SparseCodec
+from umbel.common.protocol.binary import Reader, to_bytes
 
 
 class Sign(Codec):
@@ -39,14 +39,16 @@ class Stc(SparseCodec):
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         positions, code = self.pick(update, context.layout)
-        top, others = update[positions], len(update) - len(positions)
+        top = update[positions]
+        others = len(update) - len(positions)
         rest = mean_magnitude(update).double() * len(update) - top.double().abs().sum()
         scale = (rest / max(1, others)).clamp(min=0).float()
         return code + to_bytes(top.float()) + to_bytes(scale) + _pack_signs(update)
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         positions = self.read_positions(reader, context.layout)
-        top, scale = reader.tensor(len(positions)), reader.tensor(1)
+        top = reader.tensor(len(positions))
+        scale = reader.tensor(1)
         update = _read_signs(reader, context.layout.size).mul_(scale)
         update[positions] = top
         return update
@@ -63,7 +65,8 @@ class Ternary(SparseCodec):
         return code + to_bytes(mean_magnitude(top)) + _pack_signs(top)
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        positions, scale = self.read_positions(reader, context.layout), reader.tensor(1)
+        positions = self.read_positions(reader, context.layout)
+        scale = reader.tensor(1)
         update = torch.zeros(context.layout.size, device=reader.device)
         update[positions] = _read_signs(reader, len(positions)).mul_(scale)
         return update

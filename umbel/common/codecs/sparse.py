@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.binary import Reader
 from umbel.common.codecs.base import Codec
 from umbel.common.codecs.packing import pack_positions, unpack_positions
-from umbel.common.layout import Layout
+from umbel.common.model.layout import Layout
+from umbel.common.protocol.binary import Reader
 
 _SAMPLE = 1 << 15
 
@@ -21,7 +21,8 @@ class SparseCodec(Codec):
     def pick(self, update: Tensor, layout: Layout) -> tuple[Tensor, bytes]:
         """The ascending positions of the largest entries, and their code."""
         sizes = self._sizes(layout)
-        picked, offset = [], 0
+        picked = []
+        offset = 0
         for part, size in zip(update.split(sizes), sizes, strict=True):
             picked.append(_largest(part, self._count(size)) + offset)
             offset += size

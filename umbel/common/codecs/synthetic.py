@@ -10,10 +10,10 @@ from pydantic import Field
 from torch import Tensor
 from torch.func import functional_call
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.quantise import pack_rounded, read_rounded
 from umbel.common.errors import UsageError
+from umbel.common.protocol.binary import Reader, to_bytes
 
 _FLOAT16_MAX = 65504.0
 
@@ -60,7 +60,8 @@ class SyntheticCodec(Codec):
 
     def noise(self, context: CodecContext) -> tuple[Tensor, Tensor]:
         """Where the search starts. It is never real data, which the message would then carry."""
-        shape, device = _shape(context), context.reference.vector.device
+        shape = _shape(context)
+        device = context.reference.vector.device
         inputs = torch.randn(self.count, *shape.inputs, generator=context.generator)
         labels = torch.randn(self.count, shape.classes, generator=context.generator)
         return (0.1 * inputs).to(device).requires_grad_(), (0.1 * labels).to(device).requires_grad_()

@@ -5,9 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from umbel.common.binary import Reader, to_bytes
 from umbel.common.codecs.base import CodecContext
 from umbel.common.codecs.sparse import SparseCodec
+from umbel.common.protocol.binary import Reader, to_bytes
 
 
 class TopK(SparseCodec):

@@ -22,7 +22,8 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
         return ""
     columns = 4 if len(panels) == 4 else 3
     rows = -(-len(panels) // columns)
-    figure, legend = _figure(11, 2.8 * rows + 0.25 * (len(groups) - 1)), {}
+    figure = _figure(11, 2.8 * rows + 0.25 * (len(groups) - 1))
+    legend = {}
     for index, (up, across) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, columns, index, xlabel=_AXES[across], ylabel=_plain(up.replace("_", " ")))
         _tidy(axes)

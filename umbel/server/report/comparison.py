@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from umbel.common.figures import SCORED_ON, spread_text
-from umbel.common.overrides import dotted
+from umbel.common.config.overrides import dotted
+from umbel.common.storage.metrics import SCORED_ON, spread_text
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import folded, table, tag, write_page
@@ -20,7 +20,7 @@ class Group:
     name: str
     settings: dict[str, Any]  # those in which the groups differ
     runs: list[RunFolder]
-    figures: dict[str, list[float]]  # of each run's last round, and its totals
+    metrics: dict[str, list[float]]  # of each run's last round, and its totals
 
 
 def compare(runs: Sequence[RunFolder]) -> list[Group]:
@@ -37,7 +37,7 @@ def compare(runs: Sequence[RunFolder]) -> list[Group]:
     names = [_name(own) for _, own in alike.values()]
     names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
     return [
-        Group(name, {key: settings.get(key) for key in keys}, own, last_figures(own))
+        Group(name, {key: settings.get(key) for key in keys}, own, last_metrics(own))
         for name, (settings, own) in zip(names, alike.values(), strict=True)
     ]
 
@@ -45,9 +45,9 @@ def compare(runs: Sequence[RunFolder]) -> list[Group]:
 def write_comparison(groups: Sequence[Group], path: Path) -> None:
     runs = [run for group in groups for run in group.runs]
     qualities = [quality_of(run.metrics(), run.status()) for run in runs]
-    figures = list(dict.fromkeys(figure for group in groups for figure in group.figures))
+    metrics = list(dict.fromkeys(figure for group in groups for figure in group.metrics))
     results = [
-        [group.name, len(group.runs), *(spread_text(*spread(group.figures.get(each, []))) for each in figures)]
+        [group.name, len(group.runs), *(spread_text(*spread(group.metrics.get(each, []))) for each in metrics)]
         for group in groups
     ]
     differing = [
@@ -67,7 +67,7 @@ def write_comparison(groups: Sequence[Group], path: Path) -> None:
     unfinished = not all(run.ended_well() for run in runs)
     parts = [
         tag("p", "The last round's figures. Runs that differ only in their seed show a mean and a standard deviation."),
-        table(["", "Runs", *(figure.replace("_", " ") for figure in figures)], results),
+        table(["", "Runs", *(figure.replace("_", " ") for figure in metrics)], results),
         tag("h2", "Progress"),
         charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
         tag("h2", "Settings that differ"),
@@ -91,7 +91,7 @@ def _name(runs: Sequence[RunFolder]) -> str:
     return runs[0].path.parent.name if runs[0].path.name.startswith("seed=") else runs[0].path.name
 
 
-def last_figures(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
+def last_metrics(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
     """Of the runs that have ended well."""
     found: dict[str, list[float]] = {}
     for run in runs:

@@ -9,8 +9,8 @@ from urllib.parse import unquote
 import tomli_w
 from rich.filesize import decimal
 
-from umbel.common.config import Config
-from umbel.common.figures import SCORED_ON, chose_alone
+from umbel.common.config.schema import Config
+from umbel.common.storage.metrics import SCORED_ON, chose_alone
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
@@ -20,7 +20,8 @@ _FEW_SITES = 30
 
 
 def write_report(run: RunFolder, config: Config, status: Record, path: Path | None = None) -> None:
-    rounds, events = run.metrics(), [event for event in run.events() if event.kind not in ("joined", "waiting")]
+    rounds = run.metrics()
+    events = [event for event in run.events() if event.kind not in ("joined", "waiting")]
     state = f"{status.get('state', 'not started').capitalize()} at round {len(rounds)} of {config.rounds}."
     problems = table(["Round", "What", "Site", "Why"], events)
     parts = [
@@ -91,7 +92,9 @@ def _sites(run: RunFolder, rejected: Counter[str]) -> str:
 def _adaptation(summary: Record) -> str:
     if not (methods := list(summary.get("means", ()))):
         return ""
-    sites, before, after = summary["sites"], summary["better_alone_before"], summary["better_alone_after"]
+    sites = summary["sites"]
+    before = summary["better_alone_before"]
+    after = summary["better_alone_after"]
     shares = [
         (f"better off alone, {when}", f"{share:.0%}")
         for when, share in (("before", before), ("after", after))

@@ -1,6 +1,6 @@
 """Aggregators: many updates to one. Each file here that defines a named `Aggregator` registers it."""
 
-from umbel.common.catalog import Catalog
+from umbel.common.config.catalog import Catalog
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
 AGGREGATORS: Catalog[Aggregator] = Catalog(Aggregator, __name__, key="aggregate")

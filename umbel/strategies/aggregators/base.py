@@ -6,8 +6,8 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
-from umbel.common.catalog import Plugin
-from umbel.common.layout import Factors, Layout
+from umbel.common.config.catalog import Plugin
+from umbel.common.model.layout import Factors, Layout
 
 
 class Accumulator(Protocol):

@@ -7,7 +7,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from umbel.common.layout import Factors
+from umbel.common.model.layout import Factors
 from umbel.strategies.aggregators.base import Accumulator, Aggregator, Parameters
 from umbel.strategies.aggregators.mean import RunningMean
 
@@ -32,7 +32,8 @@ class LoraSvd(Aggregator):
 
 class _Products:
     def __init__(self, parameters: Parameters) -> None:
-        self._parameters, self._mean = parameters, RunningMean()
+        self._parameters = parameters
+        self._mean = RunningMean()
         self._sites: list[tuple[Tensor, float]] = []
         self.figures: dict[str, float] = {}
 
@@ -42,8 +43,11 @@ class _Products:
 
     def result(self) -> Tensor:
         layout, reference, adapters = self._parameters
-        result, lost, whole = self._mean.result(), 0.0, 0.0
-        before, after = layout.split(reference), layout.split(result)
+        result = self._mean.result()
+        lost = 0.0
+        whole = 0.0
+        before = layout.split(reference)
+        after = layout.split(result)
         updates = [layout.split(update) for update, _ in self._sites]
         weights = [weight / self._mean.weight for _, weight in self._sites]
         for adapter in adapters:
@@ -84,7 +88,8 @@ def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tup
     squares_a, squares_b = (float(factor.square().sum()) / rank for factor in (old_a, old_b))
     lead = max(squares_a - squares_b, _LEAST_LEAD * squares_a) or 1.0
     lengths = (lead / 2 + (lead**2 / 4 + b.square().sum(0)).sqrt()).sqrt()
-    b, a = b / lengths, rows * lengths[:, None]
+    b = b / lengths
+    a = rows * lengths[:, None]
     left, _, right = torch.linalg.svd(old_a @ a.T + old_b.T @ b)
     rotation = left @ right
     return (b @ rotation.T, rotation @ a), values

@@ -22,7 +22,8 @@ class Mean(Aggregator):
 
 class RunningMean:
     def __init__(self) -> None:
-        self._total, self.weight = torch.empty(0), 0.0
+        self._total = torch.empty(0)
+        self.weight = 0.0
 
     def add(self, update: Tensor, weight: float) -> None:
         if not self.weight:

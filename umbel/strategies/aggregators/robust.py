@@ -10,7 +10,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.shelf import Shelf, Shelved
+from umbel.common.storage.spill import SpilledArray, SpillFile
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
 _BLOCK = 1 << 22  # entries sorted at once
@@ -43,22 +43,26 @@ class _Trimmed:
     def __init__(self, dropped: Callable[[int], int]) -> None:
         self._dropped = dropped
         self._held: list[Tensor] = []
-        self._shelved: list[Shelved] = []
+        self._spilled: list[SpilledArray] = []
 
     def add(self, update: Tensor, weight: float) -> None:
         if len(self._held) * update.nbytes < _HELD_BYTES:
             self._held.append(update)
         else:
-            shelf = self._shelved[0].shelf if self._shelved else Shelf(None, remedy="Set TMPDIR to a folder with room")
-            self._shelved.append(shelf.put(update.cpu().numpy()))
+            spill = (
+                self._spilled[0].spill if self._spilled else SpillFile(None, remedy="Set TMPDIR to a folder with room")
+            )
+            self._spilled.append(spill.put(update.cpu().numpy()))
 
     def result(self) -> Tensor:
-        first, count = self._held[0], len(self._held) + len(self._shelved)
-        dropped, step = self._dropped(count), max(1, _BLOCK // count)
+        first = self._held[0]
+        count = len(self._held) + len(self._spilled)
+        dropped = self._dropped(count)
+        step = max(1, _BLOCK // count)
         result = torch.empty_like(first, dtype=torch.float64)
         for part in (slice(start, start + step) for start in range(0, len(first), step)):
             rows = [update[part] for update in self._held]
-            rows += [torch.from_numpy(update[part]).to(first.device) for update in self._shelved]
+            rows += [torch.from_numpy(update[part]).to(first.device) for update in self._spilled]
             result[part] = _sorted(torch.stack(rows, dim=1))[:, dropped : count - dropped].double().mean(dim=1)
         return result
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from umbel.common.config.extras import require
+from umbel.common.config.settings import parse
 from umbel.common.errors import UsageError
-from umbel.common.extras import require
-from umbel.common.settings import parse
 from umbel.tasks.docvqa.questions import Unit
 from umbel.tasks.docvqa.records import parse_record
 from umbel.tasks.docvqa.task import SETTINGS_FILE, DocVqaTask

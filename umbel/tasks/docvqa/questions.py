@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
-from umbel.common.shelf import Shelf, Shelved
+from umbel.common.storage.spill import SpilledArray, SpillFile
 from umbel.tasks.docvqa.records import Record
 from umbel.tasks.folders import picture_size
 
@@ -25,8 +25,8 @@ _SLACK = 1.1  # OCR's boxes overhang the page a little
 @dataclass(eq=False)
 class Picture:
     path: Path
-    shelf: Shelf
-    features: Shelved | None = None  # the frozen encoder's, from the first time that they are needed
+    spill: SpillFile
+    features: SpilledArray | None = None  # the frozen encoder's, from the first time that they are needed
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,8 @@ class Encoder:
     cache: Path | None
 
     def questions(self, records: Sequence[Record]) -> list[Question]:
-        shelf, questions = Shelf(self.cache), []
+        spill = SpillFile(self.cache)
+        questions = []
         unit = self.unit or (_find_unit(records) if self.layout else "fraction")
         pages: dict[object, NDArray[np.int32]] = {}
         pictures: dict[Path, Picture] = {}
@@ -61,7 +62,7 @@ class Encoder:
             if self.pictures and record.image not in pictures:
                 _size(record)
                 assert record.image
-                pictures[record.image] = Picture(record.image, shelf)
+                pictures[record.image] = Picture(record.image, spill)
             prompt = self._ids(f"question: {record.question} context:")[: self.tokens - 1]
             targets = [self._ids(answer)[: self.answer_tokens - 1] for answer in record.answers]
             targets = [np.append(target, np.int32(self.tokenizer.eos_token_id)) for target in targets]
@@ -71,7 +72,9 @@ class Encoder:
 
     def batch(self, questions: Sequence[Question], *, training: bool) -> dict[str, Any]:
         """A page that is too long loses its end. Training picks one of the right answers at random."""
-        end, rows, labels = np.array([[self.tokenizer.eos_token_id, 0, 0, 0, 0]]), [], []
+        end = np.array([[self.tokenizer.eos_token_id, 0, 0, 0, 0]])
+        rows = []
+        labels = []
         for question in questions:
             prompt = np.pad(question.prompt[:, None], ((0, 0), (0, 4)))
             rows.append(torch.from_numpy(np.concatenate([prompt, question.page[: self.tokens - 1 - len(prompt)], end])))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
-from umbel.common.unpickle import load_npy
+from umbel.common.storage.unpickle import load_npy
 from umbel.tasks.base import Split
 from umbel.tasks.folders import visible
 from umbel.tasks.tables import read_json_lines, read_lines
@@ -65,7 +65,9 @@ def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
 
     if isinstance(fields.get("words"), str):
         raise UsageError(f"{where}: 'words' must be a list, with one entry for each word.")
-    words, image, answers = texts(fields.get("words"), "words"), optional("image"), fields.get("answers")
+    words = texts(fields.get("words"), "words")
+    image = optional("image")
+    answers = fields.get("answers")
     if image and not (folder / image).exists() and (folder / "images").is_dir() and "/" not in image:
         image = f"images/{image}"
     return Record(
@@ -97,7 +99,8 @@ def _boxes(value: Any, words: int, where: str) -> NDArray[np.float32] | None:
 
 
 def _published(path: Path) -> Iterator[Record]:
-    entries, client = load_npy(path), _CLIENT_FILE.fullmatch(path.name)
+    entries = load_npy(path)
+    client = _CLIENT_FILE.fullmatch(path.name)
     site = f"client_{client[1]}" if client else None
     providers = _providers(path.with_name("data_points.json"), site) if site else {}
     for index, entry in list(enumerate(entries))[1:]:  # the first is a header, which the providers' indices count

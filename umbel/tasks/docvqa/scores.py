@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from umbel.common.extras import require
+from umbel.common.config.extras import require
 
 _THRESHOLD = 0.5
 

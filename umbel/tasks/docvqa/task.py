@@ -10,9 +10,9 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from umbel.common.devices import to_device
 from umbel.common.errors import UsageError
-from umbel.common.files import write_atomic
+from umbel.common.model.devices import to_device
+from umbel.common.storage.files import write_atomic
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
 from umbel.tasks.docvqa.records import Record, find_records, read_records
@@ -53,7 +53,9 @@ class DocVqaTask(Task):
         return ("layout", *(["vision"] if options.get("vision") else []))
 
     def build_model(self) -> nn.Module:
-        source, vision, pixels = self.pretrained_path or self.pretrained, None, None
+        source = self.pretrained_path or self.pretrained
+        vision = None
+        pixels = None
         where = {"key": "task.pretrained", "extra": self.name}
         t5 = pretrained_model("T5ForConditionalGeneration", source, **where, dropout_rate=self.dropout)
         if eyes := self.vision_path or self.vision:
@@ -91,7 +93,8 @@ class DocVqaTask(Task):
         """With an image encoder there are none: decoding a page takes a time that no key bounds."""
         if self.vision or self.vision_path:
             return None
-        page, answer = np.ones((self.tokens, 5), np.int32), np.ones(self.answer_tokens, np.int32)
+        page = np.ones((self.tokens, 5), np.int32)
+        answer = np.ones(self.answer_tokens, np.int32)
         return [Question("", ("",), page[:1, 0], page, [answer], None)]
 
     def batch(self, examples: list[Question], indices: Tensor, *, training: bool) -> Any:
@@ -146,7 +149,8 @@ class DocVqaTask(Task):
             yield from zip(texts, chances.tolist(), strict=True)
 
     def _parts(self, model: nn.Module, questions: list[Question]) -> Iterator[dict[str, Any]]:
-        step, device = max(1, _TOKENS_AT_ONCE // self.tokens), next(model.parameters()).device
+        step = max(1, _TOKENS_AT_ONCE // self.tokens)
+        device = next(model.parameters()).device
         for first in range(0, len(questions), step):
             yield to_device(self._encoder.batch(questions[first : first + step], training=False), device)
 

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
-from umbel.common.files import write_atomic
-from umbel.common.state import dump_tensors
+from umbel.common.storage.files import write_atomic
+from umbel.common.storage.state import dump_tensors
 from umbel.tasks.docvqa.questions import GRID, Picture
 from umbel.tasks.folders import open_picture
 
@@ -26,7 +26,10 @@ class VT5(nn.Module):
     def __init__(self, t5: Any, *, layout: bool, vision: Any, pixels: Any, patches: int) -> None:
         """`vision` is a frozen encoder or None, and `pixels` its preprocessing settings."""
         super().__init__()
-        self.t5, self.vision, self._pixels, self._patches = t5, vision, pixels, patches
+        self.t5 = t5
+        self.vision = vision
+        self._pixels = pixels
+        self._patches = patches
         self.inputs = nn.ModuleDict()
         if layout:  # waves of the coordinates: near boxes start alike, and few weights travel or take noise
             self.inputs["layout"] = nn.Linear(4 * 2 * _OCTAVES, t5.config.d_model, bias=False)
@@ -57,10 +60,12 @@ class VT5(nn.Module):
         if features is not None:
             # They start as the token for padding. T5 normalises its inputs, so from zero one step would be a leap.
             seen = table.weight[self.t5.config.pad_token_id] + self.inputs["image"](features)
-            embedded, mask = torch.cat([embedded, seen], dim=1), torch.cat([mask, mask.new_ones(seen.shape[:2])], dim=1)
+            embedded = torch.cat([embedded, seen], dim=1)
+            mask = torch.cat([mask, mask.new_ones(seen.shape[:2])], dim=1)
             # Each row's patches go straight after its words, or their distance would depend on the batch.
             order = mask.argsort(dim=1, descending=True, stable=True)
-            embedded, mask = embedded.take_along_dim(order[..., None], dim=1), mask.gather(1, order)
+            embedded = embedded.take_along_dim(order[..., None], dim=1)
+            mask = mask.gather(1, order)
         return {"inputs_embeds": embedded, "attention_mask": mask}
 
     def answer(self, inputs: dict[str, Tensor], *, most: int) -> tuple[Tensor, Tensor]:
@@ -77,7 +82,7 @@ class VT5(nn.Module):
         for picture in pictures:
             if picture.features is None:  # one page at a time, so that its bits don't depend on the batch
                 with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                    picture.features = picture.shelf.put(self._look(picture.path, device).half().cpu().numpy())
+                    picture.features = picture.spill.put(self._look(picture.path, device).half().cpu().numpy())
         return torch.from_numpy(np.stack([p.features[:] for p in pictures if p.features])).to(device).float()
 
     def save(self, folder: Path) -> None:
@@ -94,7 +99,8 @@ class VT5(nn.Module):
         """The whole page, never a crop, averaged over a grid of regions."""
         with open_picture(path) as picture:
             small = np.array(picture.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
-        mean, deviation = torch.tensor(self._pixels.image_mean), torch.tensor(self._pixels.image_std)
+        mean = torch.tensor(self._pixels.image_mean)
+        deviation = torch.tensor(self._pixels.image_std)
         pixels = (torch.from_numpy(small) / 255 - mean) / deviation
         states = self.vision(pixel_values=pixels.permute(2, 0, 1)[None].to(device)).last_hidden_state[0]
         side = 224 // self.vision.config.patch_size

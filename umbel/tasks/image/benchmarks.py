@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
-from umbel.common.unpickle import load_arrays
+from umbel.common.storage.unpickle import load_arrays
 from umbel.tasks.base import Data, Split
 
 EmnistSplit = Literal["balanced", "byclass", "bymerge", "digits", "letters", "mnist"]
@@ -85,9 +85,11 @@ def load(dataset: str, variant: EmnistSplit, root: Path, split: Split, *, downlo
     if dataset.startswith("cifar"):
         pixels, labels = map(np.concatenate, zip(*map(_read_cifar, paths), strict=True))
     else:
-        pixels, labels = _read_idx(paths[0], dimensions=3)[:, None], _read_idx(paths[1], dimensions=1).astype(np.int64)
+        pixels = _read_idx(paths[0], dimensions=3)[:, None]
+        labels = _read_idx(paths[1], dimensions=1).astype(np.int64)
     if dataset == "emnist":  # it is stored transposed, and its letters count from 1
-        pixels, labels = pixels.swapaxes(2, 3), labels - (variant == "letters")
+        pixels = pixels.swapaxes(2, 3)
+        labels = labels - (variant == "letters")
     shape, classes, _, _ = spec(dataset, variant)
     if pixels.shape != (len(labels), *shape):
         raise UsageError(f"{paths[0]} holds {pixels.shape} pixels, not {len(labels)} images of {shape}. Replace it.")

@@ -77,7 +77,8 @@ def load(
     for row, entry in zip(pixels, entries, strict=True):
         row.copy_(read(entry.path, shape))
     labels = torch.tensor([numbers[entry.label] for entry in entries])
-    sites, providers = [entry.site for entry in entries], [entry.provider for entry in entries]
+    sites = [entry.site for entry in entries]
+    providers = [entry.provider for entry in entries]
     by_provider = by_provider and split == "train"
     if by_provider and not all(providers):
         raise UsageError(f"{entries[providers.index(None)].path} is in no provider's folder. Move it into one.")

@@ -49,9 +49,11 @@ def _stack(
             layers.append(nn.ReLU())
             channels = outputs
         layers.append(nn.MaxPool2d(2, ceil_mode=True))
-        height, width = -(-height // 2), -(-width // 2)
+        height = -(-height // 2)
+        width = -(-width // 2)
     if max(height, width) > 8:  # keeps the first dense layer small for large images
-        height, width = min(height, 8), min(width, 8)
+        height = min(height, 8)
+        width = min(width, 8)
         layers.append(nn.AdaptiveAvgPool2d((height, width)))
     return nn.Sequential(*layers, *_dense([channels * height * width, *head]))
 
@@ -77,7 +79,8 @@ def _resnet18(shape: Shape, classes: int) -> nn.Module:
 
     model = resnet18(num_classes=classes)
     if max(shape[1:]) <= 64:  # ImageNet's stem would shrink a small image to nothing
-        model.conv1, model.maxpool = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False), nn.Identity()
+        model.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+        model.maxpool = nn.Identity()
     else:
         model.conv1 = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
     return model

@@ -116,7 +116,8 @@ class ImageTask(Task):
         return model(batch[0])
 
     def score(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Mapping[str, Tensor | float]:
-        logits, labels = model(batch[0]), batch[1]
+        logits = model(batch[0])
+        labels = batch[1]
         return {
             "loss": cross_entropy(logits, labels),
             "accuracy": int((logits.argmax(1) == labels).sum()) / len(labels),
@@ -125,7 +126,9 @@ class ImageTask(Task):
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         if not (paths := list(files_below(source, PICTURE_ENDINGS))):
             raise UsageError(f"{source} is no picture, and holds none.")
-        (mean, scale), device, lines = self._normalisation, next(model.parameters()).device, []
+        mean, scale = self._normalisation
+        device = next(model.parameters()).device
+        lines = []
         for path in paths:
             pixels = (folder.read(path, self._spec.shape).float() - mean) * scale
             confidence, label = model(pixels[None].to(device))[0].float().softmax(0).max(0)

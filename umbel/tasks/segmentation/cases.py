@@ -70,10 +70,12 @@ def find_images(source: Path, channel: int) -> dict[str, tuple[Path, int]]:
 
 def _in_folder(folder: Path, channel: int) -> Iterator[Case]:
     for images_name, masks_name, split in _FOLDERS:
-        images_folder, masks_folder = subfolder(folder, images_name), subfolder(folder, masks_name)
+        images_folder = subfolder(folder, images_name)
+        masks_folder = subfolder(folder, masks_name)
         if images_folder is None or (masks_folder is None and split == "test"):  # challenges keep those masks back
             continue
-        images, masks = _by_stem(images_folder), _by_stem(masks_folder) if masks_folder else {}
+        images = _by_stem(images_folder)
+        masks = _by_stem(masks_folder) if masks_folder else {}
         for name, path in images.items():
             if name not in masks and not ((match := _CHANNEL.fullmatch(name)) and match[1] in masks):
                 raise UsageError(f"{path} has no mask in {folder / masks_name}. Add one, or remove the image.")

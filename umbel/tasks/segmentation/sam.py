@@ -22,22 +22,27 @@ _TUNED = {
 }
 # Without prompts, and with SAM's own single mask left aside, no output depends on these.
 _UNUSED = r"shared_image|prompt_encoder\.(?!no_mask)|mask_decoder\.(iou_prediction|output_hypernetworks_mlps\.0\.)"
-_MEAN, _DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_MEAN = (0.485, 0.456, 0.406)
+_DEVIATION = (0.229, 0.224, 0.225)
 
 
 def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
     """A plain `SamModel` whose masks with `multimask_output` are the background's and then the classes'."""
-    config, grid = copy.deepcopy(pretrained.config), size // PATCH
-    vision, prompts = config.vision_config, config.prompt_encoder_config
+    config = copy.deepcopy(pretrained.config)
+    grid = size // PATCH
+    vision = config.vision_config
+    prompts = config.prompt_encoder_config
     if vision.patch_size != PATCH:
         raise UsageError(f"task.pretrained has patches of {vision.patch_size} pixels, and SAM's have {PATCH}.")
     vision.image_size = prompts.image_size = size
-    vision.window_size, prompts.image_embedding_size = min(vision.window_size, grid), grid  # more would be padding
+    vision.window_size = min(vision.window_size, grid)  # more would be padding
+    prompts.image_embedding_size = grid
     known = config.mask_decoder_config.num_multimask_outputs
     config.mask_decoder_config.num_multimask_outputs = classes + 1
     with torch.device("meta"):
         model = type(pretrained)(config)
-    old, new = pretrained.state_dict(), {}
+    old = pretrained.state_dict()
+    new = {}
     tokens = [0, *(1 + index % known for index in range(classes + 1))]  # the pretrained token that each starts as
     for name, wanted in model.state_dict().items():
         if match := re.fullmatch(r"(.*hypernetworks_mlps\.)(\d+)(.*)", name):

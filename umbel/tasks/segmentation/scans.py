@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
-from umbel.common.extras import require
-from umbel.common.files import write_atomic
+from umbel.common.storage.files import write_atomic
 from umbel.tasks.folders import open_picture
 from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Case
 
@@ -35,7 +35,8 @@ class Scan:
         values = self.slices.astype(np.float32)
         low, high = window or np.percentile(values, _PERCENTILES)
         if low == high:
-            low, high = values.min(), values.max()
+            low = values.min()
+            high = values.max()
         values -= low
         values /= (high - low) or 1
         return values.clip(0, 1, out=values).astype(np.float16)
@@ -73,7 +74,8 @@ def read_case(case: Case, *, axis: int, classes: int) -> tuple[Scan, NDArray[Any
     if labels.shape != image.slices[:, 0].shape or (image.nifti is None) != (mask.nifti is None):
         raise UsageError(f"{case.image} has the shape {shapes[0]}, and {case.mask} has {shapes[1]}. Resample the mask.")
     if image.nifti:
-        ours, theirs = _turned_affine(image.nifti), _turned_affine(mask.nifti)
+        ours = _turned_affine(image.nifti)
+        theirs = _turned_affine(mask.nifti)
         if np.abs(ours - theirs).max() > _AFFINE_TOLERANCE * np.linalg.norm(ours[:3, :3], axis=0).min():
             raise UsageError(f"{case.image} and {case.mask} have different affines. Resample the mask onto the image.")
     return image, labels

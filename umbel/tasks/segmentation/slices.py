@@ -12,7 +12,7 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import affine_grid, grid_sample, interpolate
 
-from umbel.common.shelf import Shelved
+from umbel.common.storage.spill import SpilledArray
 from umbel.tasks.segmentation.sam import class_scores
 
 _LABELLED_SHARE = 2 / 3  # of the samples, which are drawn from where the volume has labels
@@ -23,8 +23,8 @@ _OVERLAY_SIDE = 320
 @dataclass(frozen=True)
 class Volume:
     name: str
-    pixels: Shelved  # slice, colour, row, column
-    labels: Shelved
+    pixels: SpilledArray  # slice, colour, row, column
+    labels: SpilledArray
     labelled: NDArray[np.int64]  # the slices that hold more than background
 
 
@@ -41,14 +41,15 @@ def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Ten
     return pixels, labels[:, 0].long()
 
 
-def scores_by_part(model: nn.Module, pixels: Shelved | NDArray[Any], size: int) -> Iterator[tuple[slice, Tensor]]:
+def scores_by_part(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int) -> Iterator[tuple[slice, Tensor]]:
     """Logits on the volume's own grid, a few slices at a time."""
-    step, device = max(1, _PIXELS_AT_ONCE // size**2), next(model.parameters()).device
+    step = max(1, _PIXELS_AT_ONCE // size**2)
+    device = next(model.parameters()).device
     for rows in (slice(first, first + step) for first in range(0, len(pixels), step)):
         yield rows, class_scores(model, _resized(pixels[rows], size).to(device), pixels.shape[2:])
 
 
-def segment(model: nn.Module, pixels: Shelved | NDArray[Any], size: int, dtype: type) -> NDArray[Any]:
+def segment(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int, dtype: type) -> NDArray[Any]:
     parts = scores_by_part(model, pixels, size)
     return np.concatenate([scores.argmax(1).cpu().numpy().astype(dtype) for _, scores in parts])
 
@@ -58,7 +59,8 @@ def overlay(model: nn.Module, volume: Volume, size: int) -> Image.Image:
     from matplotlib import colormaps
 
     middle = volume.labelled[len(volume.labelled) // 2] if len(volume.labelled) else len(volume.pixels) // 2
-    pixels, truth = volume.pixels[middle : middle + 1], volume.labels[middle : middle + 1][0].astype(int)
+    pixels = volume.pixels[middle : middle + 1]
+    truth = volume.labels[middle : middle + 1][0].astype(int)
     bare = np.broadcast_to(pixels[0].transpose(1, 2, 0), (*truth.shape, 3))
     panels = [bare]
     for mask in (truth, segment(model, pixels, size, int)[0]):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
-from umbel.common.shelf import Shelf
+from umbel.common.storage.spill import SpillFile
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import sam, scans, slices
@@ -81,22 +81,25 @@ class SegmentationTask(Task):
 
     def load(self, split: Split) -> Data | None:
         """Every case is read and checked here, once."""
-        cases, shelf, volumes = [case for case in self._cases() if case.split == split], Shelf(self.cache_path), []
+        cases = [case for case in self._cases() if case.split == split]
+        spill = SpillFile(self.cache_path)
+        volumes = []
         for case in cases:
             scan, labels = scans.read_case(case, axis=_AXES[self.plane], classes=self._classes)
             name = f"{case.site}/{case.name}" if case.site else case.name
             labelled = np.flatnonzero(labels.any(axis=(1, 2)))
-            volumes.append(Volume(name, shelf.put(scan.normalised(self.window)), shelf.put(labels), labelled))
+            volumes.append(Volume(name, spill.put(scan.normalised(self.window)), spill.put(labels), labelled))
         sites = [case.site for case in cases]
         return (
             Data(volumes, sites=sites if all(sites) else None, providers=[v.name for v in volumes]) if cases else None
         )
 
     def made_up_examples(self) -> list[Volume]:
-        shelf, shape = Shelf(self.cache_path), (self.slices, 3, _MADE_UP_SIDE, _MADE_UP_SIDE)
+        spill = SpillFile(self.cache_path)
+        shape = (self.slices, 3, _MADE_UP_SIDE, _MADE_UP_SIDE)
         pixels = np.full(shape, 0.5, np.float16)
         labels = np.ones_like(pixels[:, 0], np.uint8)
-        return [Volume("made up", shelf.put(pixels), shelf.put(labels), np.arange(self.slices))]
+        return [Volume("made up", spill.put(pixels), spill.put(labels), np.arange(self.slices))]
 
     def batch(self, examples: list[Volume], indices: Tensor, *, training: bool) -> Any:
         volumes = [examples[index] for index in indices.tolist()]
@@ -108,9 +111,11 @@ class SegmentationTask(Task):
     def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
         pixels, labels = batch
         logits = sam.class_scores(model, pixels, labels.shape[1:])
-        chances, truth = logits.softmax(1), torch.zeros_like(logits).scatter_(1, labels[:, None], 1)
+        chances = logits.softmax(1)
+        truth = torch.zeros_like(logits).scatter_(1, labels[:, None], 1)
         overlap, total = ((terms.sum((0, 2, 3)) + 1e-5) for terms in (2 * chances * truth, chances.square() + truth))
-        dice, entropy = 1 - (overlap / total).mean(), cross_entropy(logits, labels)
+        dice = 1 - (overlap / total).mean()
+        entropy = cross_entropy(logits, labels)
         return {"loss": _DICE_SHARE * dice + (1 - _DICE_SHARE) * entropy, "dice_loss": dice, "cross_entropy": entropy}
 
     def logits(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
@@ -140,7 +145,8 @@ class SegmentationTask(Task):
     def _dice(self, model: nn.Module, volume: Volume) -> Tensor:
         overlap, total = torch.zeros(2, self._classes + 1, dtype=torch.float64)
         for rows, scores in slices.scores_by_part(model, volume.pixels, self._side):
-            found, truth = scores.argmax(1).flatten().cpu(), torch.from_numpy(volume.labels[rows]).flatten().long()
+            found = scores.argmax(1).flatten().cpu()
+            truth = torch.from_numpy(volume.labels[rows]).flatten().long()
             overlap += truth[found == truth].bincount(minlength=len(total))
             total += torch.cat([found, truth]).bincount(minlength=len(total))
         return (2 * overlap / total)[1:]

@@ -14,7 +14,8 @@ from umbel.common.errors import UsageError
 from umbel.tasks.folders import LITTER, name_of, visible
 from umbel.tasks.tables import read_csv, read_json_lines, read_lines
 
-UNKNOWN, END = "<unk>", "<end>"
+UNKNOWN = "<unk>"
+END = "<end>"
 
 
 def words_of(text: str) -> list[str]:

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 class WordModel(nn.Module):
     def __init__(self, words: int, *, width: int, layers: int, dropout: float) -> None:
         super().__init__()
-        self.embedding, self.dropout = nn.Embedding(words, width), nn.Dropout(dropout)
+        self.embedding = nn.Embedding(words, width)
+        self.dropout = nn.Dropout(dropout)
         self.layers = nn.ModuleList(nn.LSTM(width, width, batch_first=True) for _ in range(layers))
         self.decoder = nn.Linear(width, words)
         self.decoder.weight = self.embedding.weight

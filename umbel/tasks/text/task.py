@@ -15,7 +15,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
-from umbel.common.files import write_atomic
+from umbel.common.storage.files import write_atomic
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.tables import read_lines, write_json_lines
 from umbel.tasks.text.corpus import END, UNKNOWN, read_corpus, read_vocabulary, words_of
@@ -23,7 +23,9 @@ from umbel.tasks.text.lstm import WordModel
 
 logger = logging.getLogger(__name__)
 
-_UNKNOWN, _END, _PADDING = 0, 1, -1
+_UNKNOWN = 0
+_END = 1
+_PADDING = -1
 _SCORES_AT_ONCE = 1 << 24
 _MAX_VOCABULARY_BYTES = 900_000  # it travels in the plan, and stands in config.toml
 
@@ -79,7 +81,9 @@ class TextTask(Task):
         return WordModel(len(self._vocabulary), width=self.width, layers=self.layers, dropout=self.dropout)
 
     def load(self, split: Split) -> Data | None:
-        size, rows, users = self.window, [], []
+        size = self.window
+        rows = []
+        users = []
         for user, text in self._users.items():
             start, stop = (0, self._cut(text)) if split == "train" else (self._cut(text), len(text))
             if start < stop:
@@ -97,7 +101,8 @@ class TextTask(Task):
         return super().batch(examples, indices, training=training)[0].long()
 
     def logits(self, model: nn.Module, batch: Tensor) -> Tensor:
-        before, tokens = batch[:, : self.window], batch[:, self.window : -1].clamp(min=0)
+        before = batch[:, : self.window]
+        tokens = batch[:, self.window : -1].clamp(min=0)
         return model(before, tokens, batch[:, self.window + 1 :] != _PADDING)
 
     def loss(self, model: nn.Module, batch: Tensor) -> Tensor:
@@ -105,10 +110,13 @@ class TextTask(Task):
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
         """Means over words. Guessing that a word is unknown is never right."""
-        loss, right, count = 0.0, 0, 0
+        loss = 0.0
+        right = 0
+        count = 0
         for batch, _ in batches:
             for part in batch.split(max(1, _SCORES_AT_ONCE // (self.window * len(self._vocabulary)))):
-                logits, targets = self.logits(model, part), self._targets(part)
+                logits = self.logits(model, part)
+                targets = self._targets(part)
                 loss += float(cross_entropy(logits, targets, reduction="sum"))
                 right += int((logits[:, 1:].argmax(1) + 1 == targets).sum())
                 count += len(targets)
@@ -118,7 +126,8 @@ class TextTask(Task):
         return [f"layers.{self.layers - 1}", "decoder"]
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
-        device, lines = next(model.parameters()).device, []
+        device = next(model.parameters()).device
+        lines = []
         for text in filter(None, map(str.strip, read_lines(source))):
             tokens = torch.tensor([[_END] * self.window + self._numbers(words_of(text))], device=device)
             chances = model(tokens[:, :-1], tokens[:, -1:], torch.tensor([[True]], device=device))[0].softmax(0)

@@ -1,0 +1,38 @@
+from pathlib import Path
+
+import pytest
+import torch
+
+from umbel import UsageError
+from umbel.common.storage.files import safe_name
+from umbel.common.storage.state import load_state, save_state
+
+PATH = Path("state.safetensors")
+
+
+def test_a_tree_keeps_its_values_and_dtypes():
+    tensor = torch.tensor([[1.5, 2.5]], dtype=torch.bfloat16)
+    save_state(PATH, {"a": [tensor, tensor, None], "b": {"raw": b"\0\1", "empty": b"", "n": 3}}, version=1)
+    state = load_state(PATH, version=1)
+    assert state["b"] == {"raw": b"\0\1", "empty": b"", "n": 3}
+    torch.testing.assert_close(state["a"], [tensor, tensor, None], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("damage", [lambda raw: raw[:-3], lambda raw: raw[:-1] + b"\x55", lambda raw: b""])
+def test_a_damaged_file_is_named(damage):
+    save_state(PATH, {"a": torch.ones(4)}, version=1)
+    PATH.write_bytes(damage(PATH.read_bytes()))
+    with pytest.raises(UsageError, match="damaged"):
+        load_state(PATH, version=1)
+
+
+def test_a_newer_format_is_refused():
+    save_state(PATH, {}, version=2)
+    with pytest.raises(UsageError, match="newer Umbel"):
+        load_state(PATH, version=1)
+
+
+def test_a_sites_name_cannot_leave_its_folder():
+    names = ["..", ".", "a/b", "a%2Fb", "../../x"]
+    assert len({safe_name(name) for name in names}) == len(names)
+    assert all(Path("root", safe_name(name)).resolve().parent == Path("root").resolve() for name in names)

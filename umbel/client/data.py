@@ -1,0 +1,81 @@
+"""The data that a process holds for the sites that it plays."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from umbel.client.faults import faulty_sites
+from umbel.client.refusal import Refusal
+from umbel.common.config.schema import Plan
+from umbel.common.seeding import Part
+from umbel.tasks.base import Data
+from umbel.tasks.context import ModelContext
+from umbel.tasks.partition import Indices, group, hold_out, partition
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Share:
+    """One site's part of the training data."""
+
+    train: Indices
+    validation: Indices
+    test: Indices
+
+
+class ClientData:
+    def __init__(self, context: ModelContext, plan: Plan, *, pooled: bool, secret: str = "") -> None:
+        """With a `secret`, the server can't tell which providers a seed would hold out."""
+        self._context = context
+        self._plan = plan
+        self._secret = [secret] if secret else []
+        self._grouped: dict[str, dict[str, Indices]] = {}
+        self.data = context.load("train") or Data([])
+        self._providers = None if self.data.providers is None else np.asarray(self.data.providers)
+        if plan.privacy.unit == "provider" and len(self.data) and (self._providers is None or self.data.lacks_provider):
+            if self.data.lacks_provider:  # only the site's own log may say where
+                logger.warning("%s: it names no provider.", self.data.lacks_provider)
+            raise Refusal(
+                "provider-level privacy needs a provider for each record, and this site has none; "
+                "for images and text, its own file sets task.providers"
+            )
+        self._shares: dict[str, Share] = {}
+        self._dealt = None
+        if pooled:
+            self._dealt = partition(self.data, plan.clients, seed=plan.seed, validation=plan.validation).sites
+        self.faulty = faulty_sites(list(self._dealt or ()), plan.faults, plan.seed)
+
+    def share(self, site: str) -> Share:
+        if site not in self._shares:
+            if self._dealt is not None and site not in self._dealt:
+                raise Refusal(f"the pooled data has no share for a site named {site!r}")
+            indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
+            plan = self._plan
+            private = self._plan.privacy.unit == "provider"
+            key: tuple[Part, ...] = (*self._secret, plan.seed, site, "holdout")
+            parts = hold_out(indices, self._providers, plan.clients.holdout, *key, private=private)
+            self._shares[site] = Share(*parts)
+        return self._shares[site]
+
+    def providers(self, site: str) -> dict[str, Indices]:
+        """The training examples of each of the site's providers."""
+        if self._providers is None:
+            return {}
+        if site not in self._grouped:
+            train = self.share(site).train
+            names, codes = np.unique(self._providers[train], return_inverse=True)
+            pairs = zip(names, group(codes, len(names)), strict=True)
+            self._grouped[site] = {str(name): train[rows] for name, rows in pairs}
+        return self._grouped[site]
+
+    def test(self, site: str) -> tuple[Data, Indices]:
+        """The site's held-out test examples, or with no holdout its own test split."""
+        if self._plan.clients.holdout or self._dealt is not None:
+            return self.data, self.share(site).test
+        return self.own_test()
+
+    def own_test(self) -> tuple[Data, Indices]:
+        own = self._context.load("test") or Data([])
+        return own, np.arange(len(own))

@@ -1,0 +1,69 @@
+"""Training at a real site between QuAFL's contacts."""
+
+import contextlib
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from umbel.client.training.loop import Job, Trained, Trainer
+from umbel.common.model.layout import Weights
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Effort:
+    job: Job
+    done: Trained | None = None
+    error: Exception | None = None
+
+
+class Background:
+    """Takes a job one step at a time, on the one thread that uses the model. A contact never waits for a step."""
+
+    def __init__(self, trainer: Trainer, *, steps: int) -> None:
+        self._trainer = trainer
+        self._steps = steps
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="umbel-training")
+        self._effort: _Effort | None = None
+
+    def begin(self, job: Job) -> None:
+        """Turn to `job`. The step that is under way on the last one is thrown away."""
+        self._effort = _Effort(job)
+        self._thread.submit(self._step, self._effort)
+
+    def progress(self) -> Trained | None:
+        """The finished steps of the job, if there are any. It raises what the training raised."""
+        effort = self._effort
+        if effort and effort.error:
+            raise effort.error
+        return effort.done if effort else None
+
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Lend the model to `work`."""
+        return self._thread.submit(work).result()
+
+    def close(self) -> None:
+        self._effort = None
+        self._thread.shutdown()
+
+    def _step(self, effort: _Effort) -> None:
+        job = effort.job
+        done = effort.done
+        taken = done.steps if done else 0
+        if effort is not self._effort or taken == self._steps:
+            return
+        if done:
+            start = Weights(job.start.vector + done.delta, done.buffers)
+            job = replace(job, start=start, origin=job.start.vector, site_only=done.site_only, carried=done.carried)
+        try:
+            step = self._trainer.train(replace(job, span=range(taken, taken + 1)))
+        except Exception as error:
+            effort.error = error
+            return
+        before = done.metrics if done else {}
+        means = {name: (taken * before.get(name, 0) + value) / (taken + 1) for name, value in step.metrics.items()}
+        effort.done = replace(step, steps=taken + 1, metrics=means | {"lr": step.metrics["lr"]})
+        with contextlib.suppress(RuntimeError):  # the site is shutting down
+            self._thread.submit(self._step, effort)

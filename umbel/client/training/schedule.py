@@ -1,0 +1,21 @@
+"""The local learning rate. It follows from the round and the step, so a site has nothing to remember."""
+
+import math
+
+from umbel.common.config.schema import TrainConfig
+
+
+def learning_rate(train: TrainConfig, *, round_number: int, step: int, steps: int) -> float:
+    """The rate at `step` (from 0) of the `steps` in a round (from 1)."""
+    taken = (round_number - 1) * steps + step
+    if taken < train.warmup_steps:
+        return train.lr * (taken + 1) / train.warmup_steps
+    if train.schedule == "constant":
+        return train.lr
+    if train.schedule == "step":
+        return train.lr * train.gamma ** sum(round_number > milestone for milestone in train.milestones)
+    span = (train.schedule_rounds or 1) * steps - train.warmup_steps
+    progress = min(1.0, (taken - train.warmup_steps) / max(1, span))
+    if train.schedule == "cosine":
+        return train.lr * (1 + math.cos(math.pi * progress)) / 2
+    return train.lr * (1 - progress) ** train.power

@@ -1,0 +1,102 @@
+"""Finding codecs, aggregators and tasks by name."""
+
+import importlib
+import inspect
+import pkgutil
+import sys
+from functools import cached_property
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar, cast
+
+from umbel.common.config.schema import OpenSection
+from umbel.common.config.settings import Settings, parse, suggest
+from umbel.common.errors import UsageError
+
+MOVE_TO_A_FILE = "Move the class from the script or notebook into a module, and name it as module:Class."
+
+
+class Plugin(Settings):
+    """A stage whose fields are its keys in the experiment file."""
+
+    name: ClassVar[str]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise UsageError(
+                f"{type(self).__name__} can't set self.{name}: each process builds its own from the settings. "
+                "Work it out in a functools.cached_property."
+            )
+        super().__setattr__(name, value)
+
+
+P = TypeVar("P", bound=Plugin)
+
+
+class Catalog(Generic[P]):
+    """Every named subclass of `base` in the modules of `package`: writing the file registers it.
+
+    Other packages add theirs as entry points, in `umbel.codecs`, `umbel.aggregators` or `umbel.tasks`.
+    """
+
+    def __init__(self, base: type, package: str, *, key: str) -> None:
+        self._base = base
+        self._package = package
+        self._key = key
+
+    @cached_property
+    def builtin(self) -> dict[str, type[P]]:
+        found: dict[str, Any] = {}
+        for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
+            for member in vars(importlib.import_module(f"{self._package}.{info.name}")).values():
+                if isinstance(member, type) and "name" in vars(member) and issubclass(member, self._base):
+                    found[vars(member)["name"]] = member
+        return dict(sorted(found.items()))
+
+    def name_in(self, config: OpenSection) -> str:
+        return getattr(config, self._key)
+
+    def knows(self, config: OpenSection) -> bool:
+        """Return whether `config` names a module, or a stage that is built in or installed. Nothing is imported."""
+        name = self.name_in(config)
+        return ":" in name or name in self.builtin or name in self._installed().names
+
+    def find(self, config: OpenSection, *, section: str) -> type[P]:
+        """The class that `config` names."""
+        name = self.name_in(config)
+        where = f"{section}.{self._key} = {name!r}"
+        if ":" in name:
+            return self._import(name, where)
+        if name in self.builtin:
+            return self.builtin[name]
+        installed = self._installed()
+        if name not in installed.names:
+            raise UsageError(f"{where} is unknown. {suggest(name, [*self.builtin, *installed.names])}")
+        return self._import(installed[name].value, where)
+
+    def build(self, config: OpenSection, *, section: str) -> P:
+        """The plug-in that `config` names, with the section's remaining keys as its settings."""
+        kind = self.find(config, section=section)
+        return parse(kind, config.options, section=section, beside=type(config).model_fields)
+
+    def _installed(self) -> EntryPoints:
+        return entry_points(group=f"umbel.{self._package.rpartition('.')[2]}")
+
+    def _import(self, name: str, where: str) -> type[P]:
+        module, _, attribute = name.partition(":")
+        try:
+            kind = getattr(importlib.import_module(module), attribute)
+        except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
+            remedy = MOVE_TO_A_FILE if module == "__main__" else "Install it, or set import_path."
+            raise UsageError(f"{where} can't be imported: {error}. {remedy}") from None
+        if not (isinstance(kind, type) and issubclass(kind, self._base)):
+            raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")
+        if inspect.isabstract(kind):
+            raise UsageError(f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.")
+        return cast(type[P], kind)
+
+
+def import_from(folder: Path | None) -> None:
+    """Let `module:Class` names find their modules in `folder`, after the installed ones."""
+    if folder is not None and str(folder) not in sys.path:
+        sys.path.append(str(folder))

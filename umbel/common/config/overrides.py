@@ -1,0 +1,140 @@
+"""`--set key=value`: changes laid over an experiment before it is validated."""
+
+import copy
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.common.config.schema import Config, PrivacyConfig, StrategyConfig
+from umbel.common.errors import UsageError
+
+# Setting one key of a pair replaces the other.
+_ALTERNATIVES = [("train.epochs", "train.steps"), ("privacy.epsilon", "privacy.noise_multiplier")]
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read `key=value` strings. A value is TOML where it can be, else a string; an empty one unsets the key."""
+    overrides: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key:
+            raise UsageError(f"--set {assignment}: write it as key=value, such as --set train.lr=0.1.")
+        try:
+            overrides[key] = tomllib.loads(f"value = {text}")["value"] if text else None
+        except tomllib.TOMLDecodeError:
+            overrides[key] = text
+        if text and is_path_key(key.rpartition(".")[2]) and not isinstance(overrides[key], str):
+            overrides[key] = text  # a folder named 2024_01 is no number
+    return overrides
+
+
+def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
+    """Read `key=a,b,c` strings. Values that hold commas themselves must be TOML, as in `task.hidden=[8,8],[16]`."""
+    grid: dict[str, list[Any]] = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not equals or not key or key in grid:
+            raise UsageError(f"--grid {assignment}: give each key once, as in --grid train.lr=0.1,0.2.")
+        try:
+            grid[key] = tomllib.loads(f"values = [{text}]")["values"]
+        except tomllib.TOMLDecodeError:
+            grid[key] = [parse_assignments([f"{key}={part}"])[key] for part in text.split(",")]
+    return grid
+
+
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Every value of a nested table, under its key as `--set` writes it."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
+    return flat
+
+
+def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of `table` with the dotted keys set. The order of the overrides makes no difference."""
+    result = copy.deepcopy(dict(table))
+    before = dotted(table)
+    for key, value in overrides.items():
+        section, name = _locate(result, key)
+        if value is not None and value != before.get(key, _default(key)):
+            for outdated in _outdated(key, value, section):
+                section.pop(outdated, None)
+        if key == "lora.rank" and value is None:
+            section.clear()
+    for pair in _ALTERNATIVES:
+        for key, other in (pair, pair[::-1]):
+            if overrides.get(key) is not None:
+                section, name = _locate(result, other)
+                section.pop(name, None)
+    for key, value in overrides.items():
+        section, name = _locate(result, key)
+        if value is None:
+            section.pop(name, None)
+        else:
+            section[name] = value
+    return result
+
+
+def is_path_key(key: str) -> bool:
+    return key in ("path", "start_from") or key.endswith("_path")
+
+
+def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
+    """A copy in which every path is absolute, counted from `base`."""
+    result = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            value = anchor_paths(value, base)
+        elif is_path_key(key) and isinstance(value, str | int | Path):
+            value = str((base / os.path.expanduser(str(value))).resolve())  # noqa: PTH111 (Path's raises at an unknown user)
+        result[key] = value
+    return result
+
+
+def _locate(table: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    *parents, name = key.split(".")
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise UsageError(f"Can't set {key}: {parent} is a value, not a section.")
+    return table, name
+
+
+def _default(key: str) -> Any:
+    section, _, name = key.partition(".")
+    field = Config.model_fields.get(section)
+    return getattr(field.default, name, None) if field else None
+
+
+def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
+    """The keys of `section` that belonged to the value that `key` had before."""
+    match key:
+        case "task.name":
+            return [name for name in section if name != "path"]
+        case "uplink.codec" | "downlink.codec":
+            return list(section)
+        case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
+            return ["path", "split", "classes", "size", "channels"]
+        case "task.model":
+            return ["hidden"]
+        case "strategy.name":
+            return [*StrategyConfig.foreign_keys(value), *(["weighting"] if value == "quafl" else [])]
+        case "strategy.aggregate":
+            return [name for name in section if name not in StrategyConfig.model_fields]
+        case "strategy.optimizer":
+            return ["lr", "momentum", "beta2", "eps"]
+        case "train.optimizer":
+            return ["momentum"]
+        case "train.schedule":
+            return ["power", "milestones", "gamma"]
+        case "clients.partition":
+            return ["alpha", "shards", *(["count"] if value == "natural" else [])]
+        case "clients.count" if isinstance(value, int) and isinstance(section.get("per_round"), int):
+            return ["per_round"] if section["per_round"] > value else []
+        case "simulation.engine" if value == "fork":
+            return ["address", "cpus_per_worker", "gpus_per_worker"]
+        case "privacy.unit":
+            return PrivacyConfig.foreign_keys(value)
+    return []

@@ -1,0 +1,20 @@
+"""The experiment files that ship with Umbel. The first line of each describes it."""
+
+from pathlib import Path
+
+from umbel.common.config.settings import suggest
+from umbel.common.errors import UsageError
+
+DEFAULT_RECIPE = "digits"
+_FOLDER = Path(__file__).parents[2] / "recipes"
+
+
+def recipes() -> dict[str, str]:
+    """The text of every recipe, by name."""
+    return {path.stem: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.toml"))}
+
+
+def recipe_path(name: str) -> Path:
+    if name not in recipes():
+        raise UsageError(f"There is no recipe or file named {name!r}. {suggest(name, recipes())}")
+    return _FOLDER / f"{name}.toml"

@@ -1,0 +1,358 @@
+"""The experiment file's schema. docs/configuration.md is made from it."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
+
+from umbel.common.config.settings import Settings, added
+
+CONFIG_FORMAT = 1
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
+Accountant = Literal["pld", "rdp"]
+StrategyName = Literal["sync", "fedbuff", "quafl"]
+Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
+PerSite = float | tuple[float, ...]
+_STRATEGY_KEYS = {
+    "fedbuff": ("concurrency", "max_staleness"),
+    "quafl": ("interval", "server_averaging", "site_averaging", "damping"),
+}
+
+
+class OpenSection(Settings):
+    """A section that names a plug-in. The keys that it doesn't know are that plug-in's."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _class_to_name(cls, value: Any) -> Any:
+        return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class TaskConfig(OpenSection):
+    name: str = Field(description="`image`, `text`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
+
+
+class ClientsConfig(Settings):
+    count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
+    per_round: int | None = Field(
+        None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all."
+    )
+    partition: Literal["iid", "dirichlet", "shards", "natural"] = Field(
+        "iid", description="How pooled data is dealt to simulated sites."
+    )
+    alpha: float = Field(1.0, gt=0, description="`dirichlet`: lower makes the sites' classes more unlike.")
+    shards: int = Field(2, ge=1, description="`shards`: runs of label-sorted data for each site.")
+    holdout: float = Field(0.0, ge=0, lt=1, description="Share of a site's data kept for its validation and test.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        counted_later = self.partition == "natural" and "count" not in self.model_fields_set
+        if self.cohort > self.count and not counted_later:
+            raise ValueError(f"clients.per_round ({self.per_round}) is above clients.count ({self.count}); lower it")
+        return self
+
+    @property
+    def cohort(self) -> int:
+        return self.per_round or self.count
+
+
+class TrainConfig(Settings):
+    optimizer: Literal["sgd", "adamw"] = Field("sgd", description="The sites' optimiser.")
+    lr: float = Field(0.05, ge=0, le=1e6, description="Local learning rate.")
+    momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as AdamW's beta1.")
+    weight_decay: float = Field(0.0, ge=0, description="L2 penalty for SGD, decoupled decay for AdamW.")
+    batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a step.")
+    epochs: int | None = Field(None, ge=1, le=10**6, description="Passes over the site's data in a round. Unset: 1.")
+    steps: int | None = Field(None, ge=1, le=10**9, description="Steps in a round, in place of `epochs`.")
+    schedule: Literal["constant", "cosine", "polynomial", "step"] = Field(
+        "constant", description="How the rate falls over the rounds."
+    )
+    schedule_rounds: int | None = Field(None, ge=1, description="Rounds that the schedule spans. Unset: `rounds`.")
+    power: float = Field(1.0, gt=0, description="`polynomial`: the exponent.")
+    milestones: tuple[PositiveInt, ...] = Field((), description="`step`: the rate drops after each of these rounds.")
+    gamma: float = Field(0.1, gt=0, le=1, description="`step`: the factor of each drop.")
+    warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up, counted across rounds.")
+    keep_optimizer: bool = Field(False, description="Carry the optimiser's state and the loss scale across rounds.")
+    clip_grad_norm: float | None = Field(None, gt=0, description="Largest norm of a step's gradient.")
+    proximal: float = Field(0.0, ge=0, description="FedProx's mu: adds mu/2 times the squared distance moved.")
+    precision: Literal["full", "bfloat16", "float16"] = Field("full", description="Mixed precision.")
+    device: str = Field("auto", pattern=DEVICE_PATTERN, description="`auto`, `cpu`, `cuda` or `cuda:N`.")
+    gpus: int = Field(1, ge=1, description="GPUs that share each batch of one site.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("set train.epochs or train.steps, not both")
+        if self.schedule == "step" and not self.milestones:
+            raise ValueError("the step schedule needs train.milestones, such as [50, 75]")
+        return self
+
+    def steps_for(self, examples: int) -> int:
+        """The steps in a round at a site of this size."""
+        return self.steps or (self.epochs or 1) * -(-examples // self.batch_size)
+
+
+class LoraConfig(Settings):
+    rank: int | None = Field(None, ge=1, le=1024, description="The adapters' rank. Unset: no adapters.")
+    alpha: float | None = Field(
+        None, gt=0, description="An adapter's output is scaled by `alpha / rank`. Unset: `rank`."
+    )
+    dropout: float = Field(0.0, ge=0, lt=1, description="On an adapter's input.")
+    targets: tuple[str, ...] | None = Field(
+        None, min_length=1, description="Layers to adapt, by the ends of their names. Unset: the task's choice, or all."
+    )
+    train: tuple[str, ...] | None = Field(
+        None, description="Modules that train whole beside the adapters, named alike. Unset: the task's choice."
+    )
+    dora: bool = Field(False, description="Learn each output's magnitude apart from its direction (Liu et al. 2024).")
+    freeze_a: bool = Field(False, description="Train and send only B, so that the plain mean is exact.")
+    adapters: int = Field(
+        1, ge=1, le=64, description="Adapters for each layer, mixed by weights that stay at the site."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.dora and self.adapters > 1:
+            raise ValueError("DoRA's magnitudes would depend on each site's mixing weights; set lora.adapters=1")
+        if not self.rank and (given := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"lora.{next(iter(given))} does nothing without lora.rank; set the rank or drop it")
+        return self
+
+
+class StrategyConfig(OpenSection):
+    name: StrategyName = Field("sync", description="How rounds are run.")
+    aggregate: str = Field(
+        "mean", description="`mean`, `median`, `trimmed-mean`, `lora-svd`, or `package.module:MyAggregator`."
+    )
+    weighting: Literal["examples", "uniform"] | None = Field(
+        None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
+    )
+    optimizer: Literal["sgd", "adam"] = Field("sgd", description="The server's optimiser.")
+    lr: float = Field(1.0, gt=0, le=1e6, description="The server's rate. Adam wants about 0.01.")
+    momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as Adam's beta1.")
+    beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second decay.")
+    eps: float = Field(1e-3, gt=0, description="Adam's floor under the root.")
+    deadline: float | None = Field(None, gt=0, description="Seconds to wait for a site's reply. Unset: no limit.")
+    quorum: int | None = Field(
+        None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`."
+    )
+    join_timeout: float = Field(600.0, gt=0, description="Seconds to wait for real sites to connect.")
+    concurrency: int | None = Field(None, ge=1, description="`fedbuff`: sites that train at once. Unset: all.")
+    max_staleness: int | None = Field(
+        None, ge=0, description="`fedbuff`: an update that is more rounds old is dropped. Unset: none is."
+    )
+    interval: float = Field(5.0, gt=0, description="`quafl`: least seconds from one round's contacts to the next's.")
+    server_averaging: bool = Field(True, description="`quafl`: off, the server takes the plain mean of the sites.")
+    site_averaging: bool = Field(True, description="`quafl`: off, a site takes the server's model.")
+    damping: bool = Field(False, description="`quafl`: scale each site's progress down to the slowest site's pace.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in self.foreign_keys(self.name):
+            if getattr(self, key) != StrategyConfig.model_fields[key].default:
+                raise ValueError(f"strategy.{key} does nothing with strategy.name = {self.name!r}; drop it")
+        return self
+
+    @classmethod
+    def foreign_keys(cls, name: str) -> list[str]:
+        """The keys of the other strategies."""
+        return [key for owner, keys in _STRATEGY_KEYS.items() if owner != name for key in keys]
+
+
+class LinkConfig(OpenSection):
+    codec: str = Field("none", description="A codec's name, or `package.module:MyCodec`.")
+    error_feedback: bool | None = Field(None, description="Send later what a message lacked. Unset: the codec's way.")
+    train_from_residual: Annotated[float, Field(ge=0, le=1)] | bool = Field(
+        False, description="Uplink: train from the global weights plus this share of the residual. `true` is 1."
+    )
+
+
+class PrivacyConfig(Settings):
+    unit: Literal["none", "client", "provider"] = Field("none", description="Whose presence is hidden.")
+    clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update.")
+    epsilon: float | None = Field(None, gt=0, description="The run's budget. Alone, it also sets the noise.")
+    noise_multiplier: float | None = Field(
+        None, ge=0.01, le=1e6, description="The noise's deviation divided by `clip`."
+    )
+    delta: float = Field(1e-5, gt=0, lt=1, description="Keep it well under one over the number of units.")
+    accountant: Accountant = Field("pld", description="`pld` is tighter; `rdp` is what most papers report.")
+    sample_rate: float | None = Field(None, gt=0, le=1, description="`provider`: chance that a provider trains.")
+    providers_per_round: float | None = Field(
+        None, gt=0, description="`provider`: the divisor, a public guess of how many train at a site."
+    )
+    project: bool = Field(False, description="Return to the ball of radius `clip` after every local step.")
+    batchnorm: Literal["freeze", "groupnorm"] | None = Field(
+        None, description="What becomes of BatchNorm. Unset: trained statistics are frozen, untrained ones refused."
+    )
+    seeded: bool = Field(False, description="Draw noise and samples from `seed`. No guarantee holds then.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        needed = {"none": [], "client": ["clip"], "provider": ["clip", "sample_rate", "providers_per_round"]}[self.unit]
+        if missing := [f"privacy.{key}" for key in needed if getattr(self, key) is None]:
+            raise ValueError(f"{self.unit}-level privacy needs {' and '.join(missing)}")
+        if self.on and self.epsilon is None and self.noise_multiplier is None:
+            raise ValueError("set privacy.epsilon or privacy.noise_multiplier")
+        for key in self.foreign_keys(self.unit):
+            if getattr(self, key) != PrivacyConfig.model_fields[key].default:
+                raise ValueError(
+                    f"privacy.{key} does nothing with privacy.unit = {self.unit!r}; set the unit or drop it"
+                )
+        return self
+
+    @property
+    def on(self) -> bool:
+        return self.unit != "none"
+
+    @classmethod
+    def foreign_keys(cls, unit: str) -> list[str]:
+        """The keys that mean nothing for `unit`."""
+        if unit == "none":
+            return [key for key in cls.model_fields if key != "unit"]
+        return ["sample_rate", "providers_per_round"] if unit == "client" else []
+
+
+class EvaluateConfig(Settings):
+    every: int = Field(1, ge=0, description="Rounds between evaluations. 0: only at the end.")
+    central: bool = Field(True, description="Score the task's test split at the server.")
+    sites: bool = Field(False, description="Have every site score its held-out data.")
+    batch_size: int = Field(512, ge=1, le=10**9, description="Examples scored at once.")
+    validation: float = Field(
+        0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
+    )
+    best: str | None = Field(None, description="The figure that picks the best model, such as `val_loss`.")
+    snapshots: tuple[PositiveInt, ...] = Field((), description="Rounds whose model is kept.")
+
+
+class AdaptConfig(Settings):
+    methods: tuple[Method, ...] = Field(get_args(Method), description="What `umbel adapt` tries.")
+    epochs: int = Field(5, ge=1, le=10_000, description="Of each method. The best on validation data is kept.")
+    lr: float | None = Field(None, gt=0, le=1e6, description="The methods' rate. Unset: a fifth of `train.lr`.")
+    alone_epochs: int = Field(20, ge=1, le=10_000, description="Of training alone, which is at `train.lr`.")
+    ewc_lambda: float = Field(100.0, ge=0, description="`ewc`: the weight of the penalty.")
+    fisher_examples: int = Field(200, ge=1, description="`ewc`: examples behind the Fisher diagonal.")
+    distil_alpha: float = Field(0.95, ge=0, le=1, description="`distil`: the weight of the global model's scores.")
+    temperature: float = Field(6.0, gt=0, description="`distil`: it softens both models' scores.")
+    deadline: float | None = Field(None, gt=0, description="Seconds to wait for the sites. Unset: no limit.")
+
+
+class FaultsConfig(Settings):
+    share: float = Field(
+        0.0, ge=0, le=1, description="Share of the simulated sites, picked by the seed, that are faulty."
+    )
+    kind: Literal["scaled", "flipped", "random"] = Field("flipped", description="What they do to their updates.")
+    scale: float = Field(10.0, gt=0, le=1e12, description="How many times too long those updates are.")
+
+
+class TrackingConfig(Settings):
+    wandb: str | None = Field(None, min_length=1, description="A Weights & Biases project to log to. Unset: none.")
+    wandb_entity: str | None = Field(None, description="Its team. Unset: your default.")
+    upload_model: bool = Field(False, description="Upload the last model there too.")
+    tensorboard: bool = Field(False, description="Write events into the run's `tensorboard/`.")
+
+
+class SimulationConfig(Settings):
+    engine: Literal["auto", "local", "fork", "ray"] = Field(
+        "auto", description="`auto` takes Ray when another key here is set. docs/speed.md has the whole rule."
+    )
+    address: str | None = Field(None, description="A running Ray cluster, as `HOST:PORT`. Unset: this machine.")
+    workers: int | None = Field(None, ge=1, description="Of `ray` or `fork`. Unset: as many as fit.")
+    cpus_per_worker: float = Field(1.0, gt=0, description="A Ray worker's share of the CPUs.")
+    gpus_per_worker: float | None = Field(
+        None, ge=0, description="0.25 puts four workers on a card. Unset: `train.gpus`, if there are cards."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.engine == "fork" and (self.address or self.gpus_per_worker or self.cpus_per_worker != 1):
+            raise ValueError("a forked worker has one core of this machine; set only simulation.workers, or take ray")
+        return self
+
+
+class SpeedConfig(Settings):
+    """Simulated sites' speeds. A key that takes a list has a value for each site."""
+
+    step_time: PerSite | None = Field(None, description="Mean seconds for a local step, or a list. Unset: 1.")
+    distribution: Literal["fixed", "exponential"] = Field("fixed", description="Of a step's time.")
+    slow_share: float = Field(0.0, ge=0, le=1, description="Share of the sites, picked by the seed, that are slow.")
+    slow_factor: float = Field(4.0, ge=1, le=1e9, description="How many times longer a slow site's step takes.")
+    uplink_mbps: PerSite | None = Field(None, description="A site's megabits a second, or a list. Unset: no limit.")
+    downlink_mbps: PerSite | None = Field(None, description="The same, towards the site.")
+    latency: PerSite = Field(0.0, description="Seconds added to each message, or a list.")
+    dropout: PerSite = Field(0.0, description="Chance that a site misses an instruction to train, or a list.")
+    dropout_delay: float = Field(60.0, gt=0, le=1e9, description="Seconds until the server learns of a dropout.")
+
+    @field_validator("step_time", "uplink_mbps", "downlink_mbps", "latency", "dropout", mode="before")
+    @classmethod
+    def _in_range(cls, value: Any, info: ValidationInfo) -> Any:
+        low, high = {"latency": (0, 1e9), "dropout": (0, 1)}.get(info.field_name or "", (1e-6, 1e9))
+        values = [] if value is None else value if isinstance(value, list | tuple) else [value]
+        if any(type(each) not in (int, float) or not low <= each <= high for each in values):
+            raise ValueError(f"give a number from {low:g} to {high:g}, or a list with one for each site")
+        return value
+
+    @property
+    def drops(self) -> bool:
+        return any(self.dropout) if isinstance(self.dropout, tuple) else self.dropout > 0
+
+
+class SharedConfig(Settings):
+    """The sections that the sites need too."""
+
+    seed: int = Field(0, ge=0, description="Every random choice derives from it, except privacy's.")
+    task: TaskConfig
+    clients: ClientsConfig = ClientsConfig()
+    train: TrainConfig = TrainConfig()
+    lora: LoraConfig = LoraConfig()
+    uplink: LinkConfig = LinkConfig()
+    downlink: LinkConfig = LinkConfig()
+    privacy: PrivacyConfig = PrivacyConfig()
+    faults: FaultsConfig = FaultsConfig()
+
+
+class Config(SharedConfig):
+    """A whole experiment."""
+
+    format: int = Field(CONFIG_FORMAT, ge=1, le=CONFIG_FORMAT, description="The version of this file's format.")
+    rounds: int = Field(10, ge=1, le=10_000_000, description="Rounds to run.")
+    time_limit: float | None = Field(None, gt=0, description="End after the round that takes `clock` to these seconds.")
+    start_from: Path | None = Field(None, description="A safetensors file or a run folder with the first weights.")
+    import_path: Path | None = Field(
+        None, description="Where `module:Class` names are looked for. Unset: beside the experiment file."
+    )
+    from_data: tuple[str, ...] = added(
+        (), description="Under privacy, the keys whose values came from the data. Umbel fills it in."
+    )
+    strategy: StrategyConfig = StrategyConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+    adapt: AdaptConfig = AdaptConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    simulation: SimulationConfig = SimulationConfig()
+    speed: SpeedConfig = SpeedConfig()
+
+    @property
+    def timed(self) -> bool:
+        """Whether a simulation runs on the virtual clock."""
+        return self.strategy.name != "sync" or self.speed.table() != SpeedConfig().table()
+
+    @property
+    def sites_at_once(self) -> int:
+        """The most that train at the same time."""
+        buffered = self.strategy.name == "fedbuff"
+        return (self.strategy.concurrency or self.clients.count) if buffered else self.clients.cohort
+
+
+class Plan(SharedConfig):
+    """What the server tells a site about a run. It holds no path, and a site trusts none of it."""
+
+    run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    strategy: StrategyName
+    weighting: Literal["examples", "uniform"]
+    validation: float = Field(ge=0, lt=1)
+    evaluation_batch_size: int = Field(ge=1)

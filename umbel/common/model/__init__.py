@@ -1,0 +1,1 @@
+"""A model's tensors: their layout, their device and their optimiser."""

@@ -1,0 +1,46 @@
+"""BatchNorm under privacy. Its running statistics describe the data and get no noise, so they must not be learned."""
+
+import math
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from umbel.common.errors import UsageError
+
+
+def batchnorm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
+    return {name: layer for name, layer in model.named_modules(remove_duplicate=False) if isinstance(layer, _BatchNorm)}
+
+
+def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
+    """Replace every BatchNorm layer with a GroupNorm that takes over its scale and shift, and give their arguments."""
+    made: dict[str, dict[str, Any]] = {}
+    for name, layer in batchnorm_layers(model).items():
+        # At least four channels a group where there are that many: a lone number can't be normalised.
+        groups = math.gcd(32, layer.num_features)
+        while groups > 1 and layer.num_features // groups < 4:
+            groups //= 2
+        made[name] = {
+            "num_groups": groups,
+            "num_channels": layer.num_features,
+            "eps": layer.eps,
+            "affine": layer.affine,
+        }
+        replacement = nn.GroupNorm(**made[name])
+        if layer.affine:
+            replacement.weight = layer.weight
+            replacement.bias = layer.bias
+        model.set_submodule(name, replacement)
+    return made
+
+
+def require_trained_statistics(model: nn.Module) -> None:
+    for name, layer in batchnorm_layers(model).items():
+        mean = layer.running_mean
+        variance = layer.running_var
+        if mean is not None and variance is not None and not mean.any() and bool((variance == 1).all()):
+            raise UsageError(
+                f"The model's BatchNorm layer {name!r} is untrained, and privacy forbids learning its statistics. "
+                "Set privacy.batchnorm=groupnorm to convert such layers, or privacy.batchnorm=freeze to keep them."
+            )

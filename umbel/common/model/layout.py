@@ -1,0 +1,158 @@
+"""The one description of which of a model's tensors travel, and in what order."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from umbel.common.errors import UsageError
+from umbel.common.protocol.binary import Reader, to_bytes
+
+DIGEST_BYTES = 16  # a server that could make two plans collide would have one paid for at the other's price
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor of the model. A tied tensor has one slot, under its first name."""
+
+    name: str
+    shape: torch.Size
+    dtype: torch.dtype
+
+    @property
+    def size(self) -> int:
+        return self.shape.numel()
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What travels of a model. Nobody changes these tensors in place."""
+
+    vector: Tensor  # every shared parameter, flat, in float32 or wider
+    buffers: Sequence[Tensor]  # in their own dtypes and shapes
+
+    def to(self, device: torch.device) -> "Weights":
+        return Weights(self.vector.to(device), [buffer.to(device) for buffer in self.buffers])
+
+
+class Factors(NamedTuple):
+    """One LoRA adapter: the places of A and B among the shared parameters, and its rows of A."""
+
+    a: int
+    b: int
+    rows: slice
+
+
+class Layout:
+    """Sorts a model's tensors into shared, buffer, frozen and site-only, and moves them in and out of it."""
+
+    def __init__(self, model: nn.Module, *, site_only: Collection[str] = ()) -> None:
+        tensors = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+        if unknown := set(site_only) - set(tensors):
+            raise UsageError(f"The task keeps {sorted(unknown)} at the site, but the model has no such tensors.")
+        local = {id(tensors[name]) for name in site_only}
+        self.shared: list[Slot] = []
+        self.buffers: list[Slot] = []
+        self.frozen: list[Slot] = []
+        self.site_only: list[Slot] = []
+        seen = set()
+        for name, tensor in tensors.items():
+            if id(tensor) in seen:
+                continue
+            seen.add(id(tensor))
+            if id(tensor) in local:
+                role = self.site_only
+            elif not isinstance(tensor, nn.Parameter):
+                role = self.buffers
+            else:
+                role = self.shared if tensor.requires_grad else self.frozen
+            role.append(Slot(name, tensor.shape, tensor.dtype))
+        self.sizes = [slot.size for slot in self.shared]
+        self.size = sum(self.sizes)
+        if not self.size:
+            raise UsageError("The model has nothing to train: every parameter is frozen or stays at the site.")
+        if complex_slots := [slot.name for slot in self.shared + self.buffers if slot.dtype.is_complex]:
+            raise UsageError(f"{complex_slots[0]} is complex. Store it as a real tensor with torch.view_as_real.")
+        self.dtype = torch.float64 if any(slot.dtype == torch.float64 for slot in self.shared) else torch.float32
+
+    def split(self, vector: Tensor) -> list[Tensor]:
+        """Views of `vector`, shaped as the shared parameters."""
+        return [part.view(slot.shape) for slot, part in zip(self.shared, vector.split(self.sizes), strict=True)]
+
+    def read(self, model: nn.Module) -> Weights:
+        vector = torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in find(model, self.shared)])
+        return Weights(vector, [buffer.detach().clone() for buffer in find(model, self.buffers)])
+
+    def write(self, model: nn.Module, weights: Weights) -> None:
+        assign(model, self.shared, self.split(weights.vector))
+        assign(model, self.buffers, weights.buffers)
+
+    def rounded(self, vector: Tensor) -> Tensor:
+        """`vector` as it will be once the model holds it, which matters in half precision."""
+        if self._runs == [(self.dtype, self.size)]:
+            return vector
+        return torch.cat([part.to(self.dtype) for part in self._native(vector)])
+
+    def pack_vector(self, vector: Tensor) -> bytes:
+        """Each parameter in its own dtype."""
+        return b"".join(map(to_bytes, self._native(vector)))
+
+    def unpack_vector(self, reader: Reader) -> Tensor:
+        parts = [reader.tensor(size, dtype).to(self.dtype) for dtype, size in self._runs]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def pack_buffers(self, buffers: Sequence[Tensor]) -> bytes:
+        return b"".join(map(to_bytes, buffers))
+
+    def unpack_buffers(self, reader: Reader) -> list[Tensor]:
+        return [reader.tensor(slot.size, slot.dtype).view(slot.shape) for slot in self.buffers]
+
+    def digest(self, weights: Weights) -> bytes:
+        """Equal at two ends only if they hold the same bits."""
+        return digest(map(to_bytes, [weights.vector, *weights.buffers]))
+
+    def fingerprint(self, model: nn.Module) -> bytes:
+        """Equal at two ends only if their models have the same tensors in the same roles, frozen alike.
+
+        Stored runs hold it, so it must never change. A frozen tensor's name is left out: libraries rename those.
+        """
+        named = [
+            [[slot.name, list(slot.shape), str(slot.dtype)] for slot in role]
+            for role in (self.shared, self.buffers, self.site_only)
+        ]
+        roles = json.dumps([named, [list(slot.shape) for slot in self.frozen]]).encode()
+        return digest(itertools.chain([roles], map(to_bytes, find(model, self.frozen))))
+
+    @cached_property
+    def _runs(self) -> list[tuple[torch.dtype, int]]:
+        groups = itertools.groupby(self.shared, key=lambda slot: slot.dtype)
+        return [(dtype, sum(slot.size for slot in slots)) for dtype, slots in groups]
+
+    def _native(self, vector: Tensor) -> list[Tensor]:
+        parts = vector.split([size for _, size in self._runs])
+        return [part.to(dtype) for part, (dtype, _) in zip(parts, self._runs, strict=True)]
+
+
+def digest(parts: Iterable[bytes]) -> bytes:
+    hasher = hashlib.sha256()
+    for part in parts:
+        hasher.update(part)
+    return hasher.digest()[:DIGEST_BYTES]
+
+
+def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
+    """The model's own tensors. They are looked up each time, because a module may rebind its buffers."""
+    paths = (slot.name.rpartition(".") for slot in slots)
+    return [getattr(model.get_submodule(owner), name) for owner, _, name in paths]
+
+
+@torch.no_grad()
+def assign(model: nn.Module, slots: Sequence[Slot], values: Sequence[Tensor]) -> None:
+    for tensor, value in zip(find(model, slots), values, strict=True):
+        tensor.copy_(value)

@@ -1,0 +1,84 @@
+"""Little-endian bytes: writing them, and reading untrusted ones."""
+
+import math
+import struct
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from umbel.common.errors import WireError
+
+Bytes = bytes | memoryview
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    """The tensor's raw bytes, for any dtype. This is the one copy off its device."""
+    if not tensor.numel():
+        return b""
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+
+
+def from_bytes(raw: Bytes, dtype: torch.dtype) -> Tensor:
+    if not len(raw):
+        return torch.empty(0, dtype=dtype)
+    return torch.from_numpy(np.frombuffer(raw, dtype=np.uint8).copy()).view(dtype)
+
+
+def varint(number: int) -> bytes:
+    """LEB128: seven bits a byte."""
+    out = bytearray()
+    while number > 0x7F:
+        out.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*out, number])
+
+
+def sized(raw: Bytes) -> bytes:
+    return varint(len(raw)) + raw
+
+
+def all_finite(tensor: Tensor) -> bool:
+    """`tensor.isfinite().all()` in one pass and with no mask."""
+    return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+
+
+class Reader:
+    """Takes fields from the front of a message. It never allocates more than the message holds."""
+
+    def __init__(self, raw: Bytes, device: torch.device | None = None) -> None:
+        self._rest = memoryview(raw)
+        self.device = device or torch.device("cpu")
+
+    def __len__(self) -> int:
+        return len(self._rest)
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self._rest):
+            raise WireError(f"it is truncated: {size} more bytes are needed and {len(self._rest)} are left")
+        taken = self._rest[:size]
+        self._rest = self._rest[size:]
+        return taken
+
+    def unpack(self, layout: str) -> tuple[Any, ...]:
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
+
+    def varint(self) -> int:
+        number = 0
+        for shift in range(0, 63, 7):
+            byte = self.take(1)[0]
+            number |= (byte & 0x7F) << shift
+            if byte < 0x80:
+                return number
+        raise WireError("it holds a number that is too long")
+
+    def sized(self) -> memoryview:
+        return self.take(self.varint())
+
+    def tensor(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return from_bytes(self.take(count * dtype.itemsize), dtype).to(self.device)
+
+    def finish(self) -> None:
+        if self._rest:
+            raise WireError(f"it is oversized: {len(self._rest)} bytes follow its end")

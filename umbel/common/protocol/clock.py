@@ -1,0 +1,45 @@
+"""The time that strategies go by. They are given a clock, and don't know whether it is real."""
+
+import time
+from typing import Protocol
+
+from umbel.common.storage.state import State
+
+POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query
+
+
+class Clock(Protocol):
+    kind: str  # for the run's readers: wall or virtual
+
+    def now(self) -> float:
+        """Seconds since the run began, without the time for which it was stopped."""
+
+    def wait(self, until: float) -> None:
+        """Return at `until`, or sooner if a reply may have come."""
+
+    def state(self) -> State: ...
+
+    def restore(self, state: State) -> None:
+        """Go on from the `state` of any clock, or from zero if it is empty."""
+
+
+class WallClock:
+    kind = "wall"
+
+    def __init__(self) -> None:
+        self._woke = 0.0
+        self._zero = time.monotonic()
+
+    def now(self) -> float:
+        return time.monotonic() - self._zero
+
+    def wait(self, until: float) -> None:
+        time.sleep(max(0.0, min(until, self._woke + POLL_SECONDS) - self.now()))
+        self._woke = self.now()
+
+    def state(self) -> State:
+        return {"now": self.now()}
+
+    def restore(self, state: State) -> None:
+        self._woke = state.get("now", 0.0)
+        self._zero = time.monotonic() - self._woke

@@ -1,0 +1,189 @@
+"""The bytes that cross between the server and a site. docs/formats.md describes them.
+
+No message holds a tensor's name or shape: both ends derive those from the layout.
+"""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Self, TypeVar
+
+from zlib_ng.zlib_ng import crc32
+
+from umbel.common.errors import WireError
+from umbel.common.model.layout import DIGEST_BYTES, digest
+from umbel.common.protocol.binary import Bytes, Reader, sized, varint
+
+WIRE_VERSION = 1
+NO_TOKEN = bytes(DIGEST_BYTES)
+# A coordinator asks for newer fields in the place of the model's digest, which no release reads in a JOIN.
+ASKS_TERMS = b"\x01".ljust(DIGEST_BYTES, b"\0")
+MAX_METRICS = 4096
+MAX_TEXT = 2000
+STEPS = "steps"  # the figure in which a site tells its local steps, where the server can't work them out
+OWN_METRICS = (STEPS, "lr", "cosine")  # Umbel's own in a reply to training; every other is a part of the loss
+_MAGIC = b"U"
+_INSTRUCTION = f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s"
+_FLOAT32_MAX = 3.4e38
+
+
+class Action(IntEnum):
+    JOIN = 0
+    TRAIN = 1
+    EVALUATE = 2
+    NOTICE = 3  # the body is words for the site's operator
+    ADAPT = 4  # the body is the settings, then the whole model
+
+
+class Status(IntEnum):
+    OK = 0
+    NO_DATA = 1
+    FAILED = 2  # this instruction went wrong; the next may not
+    REFUSED = 3  # the site will take no part in this run
+    NEEDS_MODEL = 4  # it doesn't hold the weights that the patches build on
+    NEEDS_PLAN = 5  # it has lost the run's plan and must join again
+    MISSED = 6  # its model is beyond the range of the lattice code
+
+
+class Form(IntEnum):
+    WHOLE = 0
+    PATCHES = 1
+    CONTACT = 2
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """What the server asks of one site. The plan or the model goes beside it, as a body that sites share."""
+
+    action: Action
+    plan: bytes  # digest of the plan
+    round: int = 0
+    model: bytes = NO_TOKEN  # digest of the weights that the body yields
+    accepted: bytes = NO_TOKEN  # token of the site's last update that the server used
+
+    @property
+    def token(self) -> bytes:
+        """Names this instruction: a repeat has the same token, and anything else has another."""
+        return digest([self.encode()])
+
+    @property
+    def asks_terms(self) -> bool:
+        """Whether this is a JOIN from a coordinator that reads a site's terms."""
+        return self.action is Action.JOIN and bool(self.model[0] & ASKS_TERMS[0])
+
+    def encode(self) -> bytes:
+        return seal(self.action, [struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)])
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        action, reader = unseal(raw, Action)
+        number, plan, model, accepted = reader.unpack(_INSTRUCTION)
+        reader.finish()
+        return cls(action, plan, number, model, accepted)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A site's answer. The payload is an update, a `Greeting`, or the reason when the status isn't OK."""
+
+    status: Status = Status.OK
+    examples: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    payload: Bytes = b""
+
+    @classmethod
+    def problem(cls, status: Status, reason: str) -> Self:
+        return cls(status, payload=reason[:MAX_TEXT].encode(errors="replace"))
+
+    @property
+    def reason(self) -> str:
+        return printable(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
+
+    def encode(self) -> bytes:
+        metrics = [
+            sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
+            for name, value in self.metrics.items()
+        ]
+        return seal(self.status, [varint(self.examples), varint(len(metrics)), *metrics, self.payload])
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        status, reader = unseal(raw, Status)
+        examples = reader.varint()
+        count = reader.varint()
+        if count > MAX_METRICS:
+            raise WireError(f"it holds {count} figures; the limit is {MAX_METRICS}")
+        metrics = {_read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
+        return cls(status, examples, metrics, reader.take(len(reader)))
+
+
+@dataclass(frozen=True)
+class Greeting:
+    """The payload with which a site joins a run."""
+
+    name: str
+    fingerprint: bytes  # of its model's layout
+    initial: bytes  # digest of the weights that it built from the seed
+    code: bytes  # digest of the module that its task is written in
+    has_data: bool
+    terms: bytes = b""  # JSON, under provider-level privacy and only for a coordinator that asks
+
+    def encode(self) -> bytes:
+        digests = self.fingerprint + self.initial + self.code
+        return sized(self.name.encode()) + digests + bytes([self.has_data]) + self.terms
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        reader = Reader(raw)
+        name = _read_name(reader)
+        fingerprint, initial, code, has_data = reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s?")
+        return cls(name, fingerprint, initial, code, has_data, bytes(reader.take(len(reader))))
+
+
+K = TypeVar("K", bound=IntEnum)
+
+
+def seal(kind: IntEnum, parts: Sequence[Bytes]) -> bytes:
+    """Frame `parts` with the wire version and `kind` in front, and a CRC-32 behind."""
+    parts = [_MAGIC + bytes([WIRE_VERSION, kind]), *parts]
+    checksum = 0
+    for part in parts:
+        checksum = crc32(part, checksum)
+    return b"".join([*parts, struct.pack("<I", checksum)])
+
+
+def unseal(raw: Bytes, kinds: type[K]) -> tuple[K, Reader]:
+    view = memoryview(raw)
+    if len(view) < 7 or view[:1] != _MAGIC:
+        raise WireError("it is not an Umbel message")
+    if view[1] != WIRE_VERSION:
+        raise WireError(
+            f"it has wire version {view[1]} and its reader has version {WIRE_VERSION}; "
+            "install the same Umbel at the site and at the coordinator"
+        )
+    if crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
+        raise WireError("it is truncated or corrupt: its checksum is wrong")
+    try:
+        return kinds(view[2]), Reader(view[3:-4])
+    except ValueError:
+        raise WireError(f"its kind, {view[2]}, is unknown, so its reader needs a newer Umbel") from None
+
+
+def status_of(raw: Bytes) -> int | None:
+    """A look at a reply's status, without checking the rest."""
+    return raw[2] if len(raw) > 2 else None
+
+
+def printable(text: str) -> str:
+    """Another party's words, made safe for a terminal and a log."""
+    return "".join(character if character.isprintable() else " " for character in text[:MAX_TEXT])
+
+
+def _read_name(reader: Reader) -> str:
+    raw = reader.sized()
+    name = bytes(raw[:256]).decode(errors="replace")
+    if not 0 < len(raw) < 256 or not name.isprintable():
+        raise WireError("it holds a name that is empty, too long or unprintable")
+    return name

@@ -1,0 +1,57 @@
+"""Arrays on disk, so that memory doesn't grow with the data."""
+
+import math
+import os
+import tempfile
+import weakref
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.errors import UsageError
+
+
+class SpillFile:
+    """One file with no name, which goes with this process however that ends. It leaves no copy of anyone's data."""
+
+    def __init__(self, folder: Path | None, *, remedy: str = "Set task.cache_path") -> None:
+        self._remedy = remedy
+        self._folder = folder or Path(tempfile.gettempdir())
+        try:
+            self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (it is closed with the shelf)
+        except OSError as error:
+            raise self._problem(error) from None
+        weakref.finalize(self, self.file.close)
+
+    def put(self, array: NDArray[Any]) -> "SpilledArray":
+        offset = self.file.tell()
+        try:
+            self.file.write(np.ascontiguousarray(array).data)
+            self.file.flush()
+        except OSError as error:
+            raise self._problem(error) from None
+        return SpilledArray(self, offset, array.shape, array.dtype)
+
+    def _problem(self, error: OSError) -> UsageError:
+        return UsageError(f"Can't keep working data in {self._folder}: {error.strerror}. {self._remedy}.")
+
+
+@dataclass(frozen=True)
+class SpilledArray:
+    spill: SpillFile
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> NDArray[Any]:
+        start, stop, _ = rows.indices(len(self))
+        array = np.empty((stop - start, *self.shape[1:]), self.dtype)
+        row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
+        os.preadv(self.spill.file.fileno(), [array.data], self.offset + start * row_bytes)
+        return array

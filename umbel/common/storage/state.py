@@ -1,0 +1,75 @@
+"""Saved state: a tree of tensors, bytes and JSON values in one versioned safetensors file."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+from zlib_ng.zlib_ng import crc32
+
+from umbel.common.errors import UsageError
+from umbel.common.protocol.binary import from_bytes, to_bytes
+from umbel.common.storage.files import write_atomic
+
+State = dict[str, Any]
+
+
+def save_state(path: Path, state: Mapping[str, Any], *, version: int, mode: int = 0o666) -> None:
+    tensors: dict[str, Tensor] = {}
+
+    def store(value: Tensor | bytes) -> dict[str, str]:
+        key = str(len(tensors))
+        if isinstance(value, bytes):
+            tensors[key] = from_bytes(value, torch.uint8)
+            return {"$bytes": key}
+        tensors[key] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return {"$tensor": key}
+
+    tree = json.dumps(state, default=store)
+    metadata = {"format": str(version), "tree": tree, "crc32": _checksum(tree, tensors)}
+    write_atomic(path, safetensors.torch.save(tensors, metadata), mode=mode)
+
+
+def load_state(path: Path, *, version: int) -> State:
+    """Read what `save_state` wrote. `version` is the newest format that the caller understands."""
+
+    def fetch(node: dict[str, Any]) -> Any:
+        match node:
+            case {"$tensor": str(key)}:
+                return tensors[key]
+            case {"$bytes": str(key)}:
+                return to_bytes(tensors[key])
+        return node
+
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata()
+            tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (it isn't iterable)
+        if int(metadata["format"]) > version:
+            raise UsageError(f"{path} has format {metadata['format']}, from a newer Umbel. Upgrade Umbel to open it.")
+        if metadata["crc32"] != _checksum(metadata["tree"], tensors):
+            raise ValueError("its checksum is wrong")
+        return json.loads(metadata["tree"], object_hook=fetch)
+    except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> bytes:
+    """Plain safetensors. Tied tensors stand under each of their names, so `load_state_dict` takes them as they are."""
+    tensors = {
+        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, value in state_dict.items()
+        if isinstance(value, Tensor)
+    }
+    return safetensors.torch.save(tensors, {"format": "pt", **metadata})
+
+
+def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
+    checksum = crc32(tree.encode())
+    for key in sorted(tensors):
+        checksum = crc32(to_bytes(tensors[key]), checksum)
+    return str(checksum)

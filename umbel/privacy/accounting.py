@@ -1,0 +1,150 @@
+"""Epsilon from noise and noise from epsilon, by Google's `dp-accounting`.
+
+Neighbouring data sets differ by adding or removing one unit, and units are Poisson-sampled.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from umbel.common.config.schema import Accountant
+from umbel.common.errors import UsageError
+
+MIN_NOISE = 0.01
+MAX_NOISE = 1e6
+_GRID_POINTS = 50_000
+_STRIDE = 16
+
+# The orders that a site's filter watches, fixed for good: choosing them after seeing the runs would be unsound.
+FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
+
+
+class Release(NamedTuple):
+    """What one noised sum costs."""
+
+    noise_multiplier: float
+    sample_rate: float
+
+
+def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
+    """The epsilon of so many releases of each kind, where the kinds were fixed beforehand."""
+    return _epsilon(tuple(sorted((+Counter(releases)).items())), delta, accountant)
+
+
+def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
+    """The figure to hold under a fixed budget when each release's settings may depend on those before.
+
+    A Renyi filter is valid at one order fixed beforehand (Feldman and Zrnic 2021). This runs one at each of
+    `FILTER_ORDERS`, with an equal share of `delta`, and takes the best.
+    """
+    items = tuple((+Counter(releases)).items())
+    return _rdp_epsilon(items, delta / len(FILTER_ORDERS), FILTER_ORDERS) if items else 0.0
+
+
+def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float:
+    """Return the epsilon of `count` releases against someone who learns which units each one sampled.
+
+    A unit is then in a binomial number of plain Gaussian releases, whose delta is exact (Balle and Wang 2018).
+    """
+    from scipy.optimize import brentq
+    from scipy.stats import binom, norm
+
+    sampled = binom(count, release.sample_rate)
+    reach = 12 * sampled.std() + 40
+    times = np.arange(max(1, int(sampled.mean() - reach)), min(count, int(sampled.mean() + reach)) + 1)
+    chances = sampled.pmf(times)
+    shifts = np.sqrt(times) / release.noise_multiplier
+
+    def excess(value: float) -> float:
+        deltas = norm.cdf(shifts / 2 - value / shifts) - np.exp(value + norm.logcdf(-shifts / 2 - value / shifts))
+        return float(chances @ deltas) - delta
+
+    if excess(0) <= 0:
+        return 0.0
+    return brentq(excess, 0, shifts[-1] * (shifts[-1] / 2 + 40))
+
+
+def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, accountant: Accountant = "pld") -> float:
+    """The least noise multiplier, to four digits, at which `rounds` releases cost at most `target`."""
+    from scipy.optimize import brentq
+
+    def excess(noise: float, method: Accountant = accountant) -> float:
+        return epsilon({Release(noise, sample_rate): rounds}, delta=delta, accountant=method) - target
+
+    # The search starts near the answer, by the cheap accountant: PLD is slow where the noise is far too small.
+    high = 1.0
+    while high < MAX_NOISE and excess(high, "rdp") > 0 and (high < 64 or excess(high) > 0):
+        high *= 2
+    while excess(high) > 0:
+        high *= 2
+        if high > MAX_NOISE:
+            raise UsageError(f"No noise reaches epsilon {target:g} at delta {delta:g}. Raise one of them.")
+    while excess(low := max(high / 1.5, MIN_NOISE)) <= 0:
+        if low == MIN_NOISE:
+            return low
+        high = low
+    noise = brentq(excess, low, high, rtol=2e-5)
+    step = 10.0 ** (math.floor(math.log10(noise)) - 3)
+    while excess(noise := float(f"{math.ceil(noise / step) * step:.4g}")) > 0:
+        noise += step / 2
+    return noise
+
+
+@lru_cache(maxsize=4096)
+def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant: Accountant) -> float:
+    if sum(release.sample_rate * count for release, count in releases) <= delta:  # a unit is all but never sampled
+        return 0.0
+    bound = _rdp_epsilon(releases, delta, None)
+    if accountant == "rdp" or bound > 1e4:  # far past any meaning, where PLD would need gigabytes
+        return bound
+    # PLD rounds losses up to a grid, so any grid is safe. This one is fine enough for 1%, and of bounded cost.
+    rounds = sum(count for _, count in releases)
+    widest = max(10 / noise + 0.5 / noise**2 for (noise, _), _ in releases)  # about one release's range of losses
+    grid = 2.0 ** math.floor(math.log2(max(bound / max(1000, 100 * math.sqrt(rounds)), widest / _GRID_POINTS)))
+    composed = None
+    for release, count in releases:
+        part = _composed(release, grid, count)
+        composed = part if composed is None else composed.compose(part)
+    with np.errstate(over="ignore"):  # it divides by tail masses that are all but zero
+        return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
+
+
+@lru_cache(maxsize=2 * _STRIDE)
+def _composed(release: Release, grid: float, count: int) -> Any:
+    """A run asks for each count in turn, and one more release is several times cheaper than starting afresh."""
+    one = _distribution(release, grid)
+    if count % _STRIDE == 0:
+        return one.self_compose(count)
+    return one if count == 1 else _composed(release, grid, count - 1).compose(one)
+
+
+@lru_cache(maxsize=16)
+def _distribution(release: Release, grid: float) -> Any:
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
+    return from_gaussian_mechanism(
+        release.noise_multiplier, sampling_prob=release.sample_rate, value_discretization_interval=grid
+    )
+
+
+def _rdp_epsilon(releases: tuple[tuple[Release, int], ...], delta: float, orders: tuple[float, ...] | None) -> float:
+    from dp_accounting.rdp import compute_epsilon
+
+    curves = [(_renyi_curve(release, orders), count) for release, count in releases]
+    total = sum(curve.rdp * count for curve, count in curves)
+    return float(compute_epsilon(curves[0][0].orders, total, delta)[0])
+
+
+@lru_cache(maxsize=1024)
+def _renyi_curve(release: Release, orders: tuple[float, ...] | None) -> Any:
+    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+    from dp_accounting.rdp import RdpAccountant
+
+    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it safely leaves out
+    event = PoissonSampledDpEvent(release.sample_rate, GaussianDpEvent(release.noise_multiplier))
+    return RdpAccountant(orders).compose(event)

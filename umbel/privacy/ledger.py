@@ -1,0 +1,169 @@
+"""A durable record of every noised release. It is written before the release leaves, and only ever grows."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import append_synced, make_folder, write_atomic
+from umbel.privacy.accounting import Release
+
+LEDGER_FORMAT = 1
+
+
+class LedgerError(UsageError):
+    """The ledger can't be trusted, so nothing more may be released."""
+
+
+class Void(StrEnum):
+    """Why a ledger's total no longer bounds all that has left."""
+
+    BARE = "bare"
+    SCORES = "scores"
+    REGROUPED = "regrouped"
+    LOST = "lost"
+    DEVICE_FAULT = "device_fault"
+    REPLY_OVERRUN = "reply_seconds"
+    LOAD_OVERRUN = "load_seconds"
+
+    @classmethod
+    def explain(cls, reason: str) -> str:
+        words: dict[str, str] = {
+            cls.BARE: "an update left without secret noise",
+            cls.SCORES: "scores of held-out training data left",
+            cls.REGROUPED: "an update was made from pooled data or from random groups of records",
+            cls.LOST: "an earlier ledger was lost",
+            cls.DEVICE_FAULT: "one provider's records made the GPU fail",
+            cls.REPLY_OVERRUN: "a reply overran policy.reply_seconds",
+            cls.LOAD_OVERRUN: "loading the data overran policy.load_seconds",
+        }
+        return words.get(reason, reason)
+
+
+class Charge(NamedTuple):
+    run: str
+    subject: str  # whose budget pays: a site's name, or "" for all the sites of a client-level run
+    release_id: str  # charging the same release again costs nothing
+    noise_multiplier: float
+    sample_rate: float
+
+
+class Ledger:
+    """`NAME.jsonl` holds a line for each charge, and `NAME.head` the length and SHA-256 of the lines that count.
+
+    A charge appends its lines and then replaces the head. So a crash leaves at most a tail that was never released,
+    while a file that is cut, edited or deleted no longer matches its head. The head also lists what voids the total.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._head = path.with_suffix(".head")
+        self._lock = FileLock(path.with_suffix(".lock"))
+        self.voids: dict[str, dict[str, Any]] = {}  # by reason; none is ever taken back
+        self._seen: dict[tuple[str, str], set[str]] = {}
+        self._counts: dict[str, dict[str, Counter[Release]]] = {}
+        self._length = 0
+        self._hash = hashlib.sha256()
+        self._refresh()  # reading needs no lock: the lines that a head counts never change
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other processes out, and verify and take in what is on the disk."""
+        make_folder(self.path.parent)
+        with self._lock:
+            if self._lock.lock_counter == 1:
+                self._refresh()
+            yield
+
+    def holds(self, run: str, subject: str, release_id: str) -> bool:
+        return release_id in self._seen.get((run, subject), ())
+
+    def release_ids(self, run: str, subject: str) -> set[str]:
+        return set(self._seen.get((run, subject), ()))
+
+    def head(self) -> dict[str, Any]:
+        """Return what the head holds for the lines that have been taken in."""
+        head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}
+        return head | ({"void": self.voids} if self.voids else {})
+
+    def continues(self, head: dict[str, Any]) -> bool:
+        """Return whether this ledger holds all that it held when it had `head`."""
+        lines = self.path.read_bytes()[: min(head["bytes"], self._length)] if self._length else b""
+        return hashlib.sha256(lines).hexdigest() == head["sha256"] and head["void"].keys() <= self.voids.keys()
+
+    def void(self, reason: str, *, run: str, seconds: float = 0.0) -> None:
+        """Record that the total is void. `seconds` is the fixed time that was overrun, if that is the reason."""
+        with self.locked():
+            if reason not in self.voids or self.voids[reason]["seconds"] < seconds:
+                self.voids[reason] = {"run": run, "seconds": seconds}
+                self._write_head(self.head())
+
+    def spent(self, subject: str | None = None, *, run: str | None = None) -> Counter[Release]:
+        """The releases charged to one subject or to all, in one run or in all."""
+        total: Counter[Release] = Counter()
+        for runs in self._counts.values() if subject is None else [self._counts.get(subject, {})]:
+            for counts in runs.values() if run is None else [runs.get(run, Counter())]:
+                total.update(counts)
+        return total
+
+    def subjects(self) -> list[str]:
+        return list(self._counts)
+
+    def charge(self, charges: Iterable[Charge]) -> None:
+        """On return, the charges are on the disk."""
+        with self.locked():
+            lines = "".join(
+                json.dumps(charge._asdict()) + "\n"
+                for charge in charges
+                if not self.holds(charge.run, charge.subject, charge.release_id)
+            ).encode()
+            if not lines:
+                return
+            if not self._head.exists():
+                self._write_head(self.head())
+            with self.path.open("ab") as file:
+                file.truncate(self._length)
+            append_synced(self.path, lines.decode())
+            after = self._hash.copy()
+            after.update(lines)
+            self._write_head(self.head() | {"bytes": self._length + len(lines), "sha256": after.hexdigest()})
+            self._take(lines)
+
+    def _write_head(self, head: dict[str, Any]) -> None:
+        write_atomic(self._head, json.dumps(head).encode())
+
+    def _refresh(self) -> None:
+        try:
+            if not (self._length or self._head.exists() or self.path.exists()):
+                return
+            head = json.loads(self._head.read_bytes())
+            if head["format"] > LEDGER_FORMAT:
+                raise LedgerError(f"The privacy ledger {self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+            lines = self.path.read_bytes()[: head["bytes"]] if head["bytes"] else b""
+            if len(lines) != head["bytes"] or hashlib.sha256(lines).hexdigest() != head["sha256"]:
+                raise ValueError("its checksum is wrong")
+            if hashlib.sha256(lines[: self._length]).digest() != self._hash.digest():
+                raise ValueError("it has lost charges since it was opened")
+            self._take(lines[self._length :])
+            self.voids |= head.get("void", {})
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise LedgerError(
+                f"The privacy ledger {self.path} is corrupt ({error}). Nothing is released until it and "
+                f"{self._head.name} are restored from a copy: the count never starts again from zero."
+            ) from None
+
+    def _take(self, lines: bytes) -> None:
+        for line in lines.splitlines():
+            charge = Charge(**json.loads(line))
+            self._seen.setdefault((charge.run, charge.subject), set()).add(charge.release_id)
+            counts = self._counts.setdefault(charge.subject, {}).setdefault(charge.run, Counter())
+            counts[Release(charge.noise_multiplier, charge.sample_rate)] += 1
+        self._length += len(lines)
+        self._hash.update(lines)

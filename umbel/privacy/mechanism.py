@@ -1,0 +1,93 @@
+"""The Gaussian mechanism on a sum of clipped updates, which both kinds of privacy use (McMahan et al. 2018)."""
+
+import math
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from umbel.common.config.schema import SharedConfig
+from umbel.common.errors import UsageError
+from umbel.privacy.accounting import Release
+from umbel.privacy.randomness import SecureGenerator
+
+_MARGIN = 1 - 2.0**-22  # so that rounding the scaled entries to float32 can't lift the norm above the bound
+_GRID = 2.0**-20  # of the noise's deviation
+
+
+def clip_factor(update: Tensor, bound: float) -> float:
+    """What brings `update` within `bound`: 1 if it is there already, and 0 if its norm isn't finite."""
+    norm = float(torch.linalg.vector_norm(update, dtype=torch.float64))
+    if not math.isfinite(norm):
+        return 0.0
+    return 1.0 if norm <= bound else bound / norm * _MARGIN
+
+
+def clip(update: Tensor, bound: float) -> Tensor:
+    factor = clip_factor(update, bound)
+    return update if factor == 1 else update * factor if factor else torch.zeros_like(update)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mechanism:
+    """The public settings of one release. None comes from the data."""
+
+    clip: float
+    noise_multiplier: float
+    sample_rate: float
+    divisor: float
+    seeded: bool = False
+
+    @classmethod
+    def of(cls, config: SharedConfig) -> Self:
+        privacy = config.privacy
+        clients = config.clients
+        if privacy.unit == "client":
+            rate = clients.cohort / clients.count
+            divisor = float(clients.cohort)
+        else:
+            rate = privacy.sample_rate or 0.0
+            divisor = privacy.providers_per_round or 0.0
+        if not (privacy.clip and privacy.noise_multiplier and 0 < rate <= 1 and divisor):
+            raise UsageError("The privacy settings are incomplete: clip, noise_multiplier and a rate are needed.")
+        return cls(
+            clip=privacy.clip,
+            noise_multiplier=privacy.noise_multiplier,
+            sample_rate=rate,
+            divisor=divisor,
+            seeded=privacy.seeded,
+        )
+
+    @property
+    def release(self) -> Release:
+        return Release(self.noise_multiplier, self.sample_rate)
+
+
+class PrivateSum:
+    """A running sum to which each unit adds at most `clip`, whatever it hands in. Memory is one vector."""
+
+    def __init__(self, mechanism: Mechanism, generator: SecureGenerator, like: Tensor) -> None:
+        self._mechanism = mechanism
+        self._generator = generator
+        self.total = torch.zeros_like(like, dtype=torch.float64)
+
+    def add(self, update: Tensor, weight: float = 1.0) -> None:
+        """Add one unit's update. Units count alike, whatever `weight` they claim."""
+        update = update.double()
+        if factor := clip_factor(update, self._mechanism.clip):
+            self.total.add_(update, alpha=factor)
+
+    def result(self) -> Tensor:
+        """Return the noised mean. An empty sum gets its noise too.
+
+        The noised sum is rounded to a public grid, so that its lowest bits tell nothing of the sum under the noise.
+        Seeded noise hides nothing anyway, and is left as it is so that seeded experiments keep their results.
+        """
+        deviation = self._mechanism.noise_multiplier * self._mechanism.clip
+        noise = self._generator.normal(len(self.total)).to(self.total.device)
+        noised = noise.mul_(deviation).add_(self.total)
+        if not self._mechanism.seeded:
+            step = deviation * _GRID
+            noised.div_(step).round_().add_(0.0).mul_(step)  # adding zero drops the sign of a zero
+        return noised.div_(self._mechanism.divisor)

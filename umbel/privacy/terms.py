@@ -1,0 +1,52 @@
+"""What a site tells the coordinator that it enforces. None of it comes from the site's data."""
+
+from collections.abc import Mapping
+from enum import IntFlag
+from typing import Self
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from umbel.common.config.settings import Settings
+from umbel.common.errors import WireError
+
+RELEASES = "releases"
+GAPS = "gaps"  # the names under which a reply brings the terms up to date
+MAX_COUNT = 1 << 24  # a reply's float32 holds every whole number up to here
+
+
+class Gap(IntFlag):
+    """A way in which a site falls short of provider-level privacy against a server that cheats."""
+
+    POLICY = 1  # its policy doesn't demand that privacy with a total budget
+    TIMING = 2  # its reply times are not fixed and bounded
+    POOLED = 4  # the server's seed deals it its data
+    RANDOM_PROVIDERS = 8  # its providers are random groups of records
+    VOID = 16  # something has left it that its ledger doesn't count
+    LOADING = 32  # the server sets task keys on which it may depend whether its data loads
+    STACKED = 64  # it is simulated, and trains providers in one stack
+
+
+class Terms(Settings):
+    """The defaults stand for a site that is too old to say."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    gaps: int = Field(int(Gap.POLICY | Gap.TIMING), ge=0, lt=MAX_COUNT)
+    epsilon: float = Field(0.0, ge=0)  # its total budget, or 0 if it has none
+    delta: float = Field(0.0, ge=0, lt=1)
+    releases: int = Field(0, ge=0, le=MAX_COUNT)  # how many it has paid for in this run
+
+    @classmethod
+    def in_metrics(cls, metrics: Mapping[str, float]) -> Self | None:
+        """Return the terms that a reply's figures bring, if they bring valid ones."""
+        try:
+            return cls.model_validate({name: metrics[name] for name in (RELEASES, GAPS)})
+        except (KeyError, ValidationError):
+            return None
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        try:
+            return cls.model_validate_json(raw or b"{}")
+        except ValidationError:
+            raise WireError("its terms can't be read") from None

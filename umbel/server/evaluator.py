@@ -1,0 +1,88 @@
+"""The server's own copy of the model, and its data for evaluation."""
+
+import io
+import os
+
+import torch
+
+from umbel.common.errors import UsageError
+from umbel.common.model.batchnorm import require_trained_statistics
+from umbel.common.model.devices import pick_device, using_threads
+from umbel.common.model.layout import Weights
+from umbel.experiment import Experiment
+from umbel.server.folder import RunFolder, choose_folder
+from umbel.tasks.base import Data
+from umbel.tasks.context import ModelContext
+from umbel.tasks.models import read_model
+from umbel.tasks.partition import Indices, partition
+
+
+class CentralEvaluator:
+    """Building one checks all that the server needs, so that mistakes show before a run folder is made."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self.config = config = experiment.config
+        # The server takes a card if it has one, whichever card the sites are told to use.
+        device = pick_device("cpu" if config.train.device == "cpu" else "auto")
+        self.context = ModelContext(config, device, loaded=experiment.loaded)
+        self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
+        self._sets: dict[str, tuple[Data, Indices | None]] = {}
+        if config.evaluate.validation:
+            data = experiment.training_data()
+            kept = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).validation
+            if not 0 < len(kept) < len(data):
+                raise UsageError(
+                    f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between."
+                )
+            self._sets["val"] = data, kept
+        if config.evaluate.central:
+            try:
+                test = self.context.load("test")
+            except UsageError as error:
+                hint = " At a server with no data, set evaluate.central=false." * (self.context.task.path is None)
+                raise UsageError(f"{error}{hint}") from None
+            if not test:
+                task = self.context.task
+                remedy = " or ".join([*(f"task.{key}" for key in sorted(task.split_keys)), "evaluate.central=false"])
+                raise UsageError(f"The task found no test data in {task.path}. Add some, or set {remedy}.")
+            self._sets["test"] = test, None
+
+    def first_weights(self) -> Weights:
+        config = self.config
+        context = self.context
+        first = read_model(context, config.start_from, key="start_from") if config.start_from else context.initial
+        if config.privacy.on and config.privacy.batchnorm is None:
+            context.layout.write(context.model, first)
+            require_trained_statistics(context.model)
+        return first
+
+    def score(self, weights: Weights) -> dict[str, float]:
+        self.context.layout.write(self.context.model, weights)
+        metrics: dict[str, float] = {}
+        size = self.config.evaluate.batch_size
+        for prefix, (data, indices) in self._sets.items():
+            with using_threads(self._threads):
+                metrics |= self.context.score(data, indices, batch_size=size, prefix=prefix)
+        return metrics
+
+    def overlays(self, weights: Weights) -> dict[str, bytes]:
+        """The task's pictures of the test split, as PNG."""
+        context = self.context
+        pictures = {}
+        if "test" in self._sets:
+            context.layout.write(context.model, weights)
+            with torch.no_grad():
+                for name, picture in context.task.overlays(
+                    context.model.eval(), self._sets["test"][0].examples
+                ).items():
+                    picture.save(content := io.BytesIO(), "PNG")
+                    pictures[name] = content.getvalue()
+        return pictures
+
+
+def new_run(experiment: Experiment, out: str | os.PathLike[str] | None) -> tuple[RunFolder, CentralEvaluator]:
+    """Make the run's folder, once the server's side of it is known to work."""
+    path = choose_folder(out, experiment.name)
+    evaluator = CentralEvaluator(experiment)
+    evaluator.first_weights()
+    return RunFolder.create(path, experiment.config), evaluator
