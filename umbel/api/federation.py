@@ -24,7 +24,7 @@ def demo(
     out: PathLike | None = None,
     on_round: "OnRound | None" = None,
 ) -> "Result":
-    """`simulate`, over a real SuperLink and a real SuperNode for each site, all on this machine."""
+    """Run an experiment as `simulate` does, but with a real SuperLink and a SuperNode for each site, all local."""
     from umbel.api.result import result_of
     from umbel.common.model.devices import pick_device
     from umbel.deployment.demo import MAX_SITES, run_demo
@@ -131,7 +131,7 @@ def submit(
 
 
 def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
-    """The coordinator's `sites` and `runs`."""
+    """Return the state of the coordinator's sites and runs, under the keys `sites` and `runs`."""
     from umbel.deployment.coordinator import CoordinatorFolder
 
     with contextlib.closing(CoordinatorFolder(Path(coordinator)).control()) as control:
@@ -162,7 +162,10 @@ def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
 
 
 def _end_of(folder: Path) -> str:
-    """As the run itself wrote it down. Flower also calls a run stopped that was cleared away after a crash."""
+    """Return how a run ended according to its own run.json, or "" if that can't be read.
+
+    Flower's word is not enough: it also calls a run stopped that was cleared away after a crash.
+    """
     from umbel.common.storage.files import INTERRUPT_NAME
 
     try:

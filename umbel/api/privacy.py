@@ -18,7 +18,10 @@ def privacy(
     epsilon: float | None = None,
     accountant: Accountant = "pld",
 ) -> dict[str, Any]:
-    """Give `noise_multiplier` to get `epsilon`, or `epsilon` to get the least noise that stays within it."""
+    """Work out the `epsilon` that `noise_multiplier` costs, or the least noise that stays within `epsilon`.
+
+    Give one of the two. The result holds both, with the other arguments and `policy_epsilon`.
+    """
     checks = {
         "Give --noise-multiplier or --epsilon, and not both.": (noise_multiplier is None) != (epsilon is None),
         "--sample-rate must be above 0 and at most 1.": 0 < sample_rate <= 1,

@@ -1,4 +1,4 @@
-"""What a run returns, and what it tells a watcher on the way."""
+"""The types of a run's result, and of the callback that follows its rounds."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -23,13 +23,15 @@ _SCORES = (*SCORED_ON, "epsilon")
 
 
 class ConsoleHandler(logging.Handler):
+    """A logging handler that prints to standard error, with warnings and errors in yellow."""
+
     def emit(self, record: logging.LogRecord) -> None:
         err.print(self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
 
 
 @contextmanager
 def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
-    """A live bar on a terminal, and a line for each round anywhere else."""
+    """Yield an `on_round` callback that shows a live bar on a terminal, and a line for each round anywhere else."""
     columns = SpinnerColumn(), TextColumn("round"), MofNCompleteColumn(), BarColumn(20), TimeElapsedColumn()
     with Progress(
         *columns, TextColumn("{task.description}", markup=False), console=err, disable=not err.is_terminal

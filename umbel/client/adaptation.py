@@ -28,13 +28,15 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model that a site may choose to keep, with how well it does on the site's validation split."""
+
     weights: Weights
     site_only: Sequence[Tensor]
     merit: tuple[float, float] = (-math.inf, -math.inf)  # on the validation split; more is better
 
 
 class Adaptation:
-    """Each method keeps its best epoch on the site's validation split."""
+    """Adapts the global model to one site by each method, which keeps its best epoch on the validation split."""
 
     def __init__(
         self,
@@ -55,7 +57,7 @@ class Adaptation:
         self._batch_size = batch_size
 
     def choose(self, weights: Weights, site_only: Sequence[Tensor]) -> tuple[str, Candidate, dict[str, float]]:
-        """The method that does best on validation, its model, and every method's score on the test split."""
+        """Return the method that does best on validation, its model, and every method's score on the test split."""
         candidates = self.candidates(weights, site_only)
         chosen, best = next(candidates)
         scores = {chosen: self._test(best)}
@@ -67,7 +69,10 @@ class Adaptation:
         return chosen, best, {**scores, "chosen": scores[chosen]}
 
     def candidates(self, weights: Weights, site_only: Sequence[Tensor]) -> Iterator[tuple[str, Candidate]]:
-        """The global model first, so that it wins a tie. A method that doesn't suit the task is left out."""
+        """Yield each method's name and model, leaving out a method that doesn't suit the task.
+
+        The global model comes first, so that it wins a tie.
+        """
         config = self._config
         first = self._trainer.first_site_only
         start = self._judged(weights, site_only or first)
@@ -182,7 +187,7 @@ def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Ten
 
 
 def fisher_diagonal(context: ModelContext, data: Data, indices: Indices) -> list[Tensor]:
-    """The mean square of each example's own gradient, for the model as it stands."""
+    """Return the mean square of each example's own gradient, for each shared parameter of the model as it stands."""
     model = context.model.eval()
     shared = find(model, context.layout.shared)
     totals = [torch.zeros_like(tensor, dtype=context.layout.dtype) for tensor in shared]
@@ -201,7 +206,10 @@ def fisher_diagonal(context: ModelContext, data: Data, indices: Indices) -> list
 
 @contextlib.contextmanager
 def frozen_base(context: ModelContext) -> Iterator[list[nn.Module]]:
-    """Let only the task's head train, and give the base's layers that have buffers. A weight tied to both is base."""
+    """Freeze all but the task's head for the block, and yield the base's layers that have buffers.
+
+    A weight that is tied between the head and the base counts as base.
+    """
     model = context.model
     head = {module for name in context.task.head(model) for module in model.get_submodule(name).modules()}
     base = [module for module in model.modules() if module not in head]

@@ -20,8 +20,10 @@ AUDIT_FORMAT = 1
 
 
 class Audit:
+    """Writes and reads sent.jsonl, which has a line for each reply that a site has sent."""
+
     def __init__(self, state: Path, site: str | None) -> None:
-        """With no `site`, the lines of every name that has used this state folder are read."""
+        """Use the log in the folder `state`. With no `site`, read the lines of every name that has used the folder."""
         self.path = state / "sent.jsonl"
         self._site = site
 
@@ -82,7 +84,7 @@ class Audit:
 
 
 def _inferred_void(line: dict[str, Any]) -> str:
-    """Return what a line shows that was written before lines said whether they void the total."""
+    """Infer why a line voids the ledger's total, or return "". It is for older lines, which have no `voids`."""
     if line["action"] == "train":
         return Void.BARE if line["status"] == "ok" and not line["noised"] else ""
     held_out = [name for name in line["figures"] if line["action"] == "adapt" or name.startswith("val_")]

@@ -9,15 +9,15 @@ logger = logging.getLogger(__name__)
 
 
 class FailureLog:
-    """One bug fails at every site and provider in every round, so each place in the code is reported once."""
+    """Logs an error once for each place in the code, since one bug fails at every site, provider and round."""
 
     def __init__(self, *, discreet: bool = False) -> None:
-        """`discreet` leaves out an exception's text, which may quote a record."""
+        """Start an empty log. `discreet` leaves out an unexpected exception's text, which may quote a record."""
         self._discreet = discreet
         self._seen = set[object]()
 
     def add(self, what: str, error: Exception) -> bool:
-        """Whether it was new."""
+        """Log `error` unless its type has come from the same place before, and return whether it was new."""
         place = type(error), *((frame.f_code, line) for frame, line in traceback.walk_tb(error.__traceback__))
         if place in self._seen:
             return False

@@ -13,7 +13,7 @@ Part = int | str
 
 
 def derive_key(*parts: Part) -> bytes:
-    """32 bytes that depend on every part: usually the seed, the round, the site and the purpose."""
+    """Return 32 bytes that depend on every part: usually the seed, the round, the site and the purpose."""
     return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 

@@ -54,7 +54,7 @@ def write_node_key(private_path: Path, public_path: Path) -> None:
 
 
 def read_public_key(path: Path) -> bytes:
-    """An OpenSSH public key, in the form under which the SuperLink registers it."""
+    """Read an OpenSSH public key, and return it in the form under which the SuperLink registers it."""
     try:
         key = serialization.load_ssh_public_key(path.read_bytes())
     except (OSError, ValueError) as error:

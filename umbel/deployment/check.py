@@ -1,4 +1,4 @@
-"""`umbel site --check`: the data, the policy and the connection, before any run depends on them."""
+"""`umbel site --check`, which tests the data, the policy and the connection before any run depends on them."""
 
 import bisect
 import logging
@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 
 def check_site(path: Path, *, experiment: Source = None, insecure: bool = False) -> Iterator[tuple[str, str]]:
-    """Yield what was found, subject by subject. The first problem raises `UsageError`."""
+    """Check a site, and yield a (subject, finding) pair for each part. The first problem raises `UsageError`."""
     settings = read_site_file(path)
     import_from(settings.import_path)
     yield "device", str(pick_device(settings.device or "auto"))
@@ -101,7 +101,7 @@ def _spending(settings: SiteSettings) -> str:
 
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
-    """What the run would cost a site that is asked in every round."""
+    """Say what the run would cost a site that is asked in every round. Raise `UsageError` if its policy can't pay."""
     if config.privacy.unit != "provider" or config.privacy.seeded:
         return "this site would take part, and send its updates without secret noise"
     policy = settings.policy
@@ -130,7 +130,7 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
 
 
 def _load_alone(settings: SiteSettings) -> Data | None:
-    """With no experiment to go by, read the data as the first allowed task would."""
+    """Read the training data as the first allowed task would, for a check with no experiment to go by."""
     if not settings.allow.tasks:
         raise UsageError("allow.tasks is empty, so this site would refuse every run.")
     kinds = [TASKS.find(TaskConfig(name=name), section="allow") for name in settings.allow.tasks]

@@ -29,6 +29,8 @@ _SYNC_SECONDS = 1
 
 
 class CoordinatorSettings(Settings):
+    """The keys of coordinator.toml."""
+
     format: int = Field(COORDINATOR_FORMAT, ge=1, le=COORDINATOR_FORMAT)
     listen: str
     control_port: int = Field(ge=1, le=65535)
@@ -36,6 +38,8 @@ class CoordinatorSettings(Settings):
 
 
 class CoordinatorFolder:
+    """The coordinator's folder that `umbel provision` wrote, with its settings, keys and state."""
+
     def __init__(self, path: Path) -> None:
         self.path = path = path.resolve()
         if not (path / "coordinator.toml").is_file():
@@ -162,7 +166,10 @@ def running_superlink(
 
 
 def _await_free(host: str, port: int, key: str) -> None:
-    """gRPC would share a taken port in silence. The wait is for a SuperLink whose parent has just been killed."""
+    """Wait up to 10 s for a port to be free, and raise `UsageError` if it isn't.
+
+    gRPC would share a taken port in silence. The wait is for a SuperLink whose parent has just been killed.
+    """
     end = time.monotonic() + 10
     while True:
         try:

@@ -26,7 +26,10 @@ _SITE_GRACE_SECONDS = 20  # longer than a site gives its own SuperNode
 
 
 def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record, int], None] | None) -> None:
-    """The sites keep their state where a simulation would, so `umbel resume` can go on with the run."""
+    """Carry out `run` with a real SuperLink and a process for each site, all on this machine.
+
+    The sites keep their state where a simulation would, so `umbel resume` can go on with the run.
+    """
     config = run.config()
     logs = run.sites_path.parent / "logs"
     host = pooled_settings(config, run.sites_path)

@@ -22,11 +22,13 @@ Response = TypeVar("Response")
 
 
 class Unreachable(RunError):
-    """The SuperLink doesn't answer."""
+    """The error raised when the SuperLink doesn't answer."""
 
 
 @dataclass(frozen=True)
 class Node:
+    """A SuperNode, as the SuperLink lists it."""
+
     id: int
     name: str
     key: bytes
@@ -36,6 +38,8 @@ class Node:
 
 @dataclass(frozen=True)
 class FlowerRun:
+    """A run, as the SuperLink lists it."""
+
     id: int
     out: str
     submitted_at: str
@@ -45,8 +49,10 @@ class FlowerRun:
 
 
 class Control:
+    """A client for the Control API of the SuperLink on this machine."""
+
     def __init__(self, port: int, ca_path: Path | None) -> None:
-        """Without a CA certificate it speaks plain text."""
+        """Set up a client for `port` on loopback. Without a CA certificate it speaks plain text."""
         bypass_proxies_for_loopback()
         self._address = f"{LOOPBACK}:{port}"
         self._client = ControlHttpClient.from_server_address(
@@ -70,7 +76,7 @@ class Control:
         self._call(self._client.UnregisterNode, proto.UnregisterNodeRequest(node_id=node))
 
     def start(self, app: Mapping[str, bytes], run_config: Mapping[str, str]) -> int:
-        """Start the Flower app made of these files."""
+        """Start the Flower app made of the files in `app`, and return the run's id."""
         content, _ = build_fab_from_files(app)
         fab = Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
         request = proto.StartRunRequest(fab=fab, override_config=user_config_to_proto(dict(run_config)))
@@ -80,7 +86,7 @@ class Control:
         self._call(self._client.StopRun, proto.StopRunRequest(run_id=run))
 
     def runs(self, run: int | None = None) -> list[FlowerRun]:
-        """Oldest first."""
+        """Return the SuperLink's runs, oldest first, or only the one with the id `run`."""
         found = [
             FlowerRun(
                 id=info.run_id,

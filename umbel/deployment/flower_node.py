@@ -48,7 +48,7 @@ class Executor:
         self._client.close()
 
     def work(self, app: Callable[[Message, Context], Message]) -> bool:
-        """Answer one message with `app`. False if there was none, or the SuperNode isn't up."""
+        """Answer one message with `app`. Return False if there was none, or if the SuperNode isn't up."""
         try:
             offer = self._client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
         except httpx.HTTPError:
@@ -116,7 +116,10 @@ def _answer(client: RuntimeHttpClient, app: Callable[[Message, Context], Message
 
 
 def _beat(client: RuntimeHttpClient) -> bool:
-    """Flower's own heartbeat interrupts the process when a task is over, which a resident one must outlive."""
+    """Send one heartbeat for the task, and return whether that worked.
+
+    Flower's own heartbeat interrupts the process when a task is over, which a resident process must outlive.
+    """
     try:
         client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
     except httpx.HTTPError:

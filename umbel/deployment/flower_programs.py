@@ -84,7 +84,10 @@ def change_supernode() -> None:
 
 
 def change_superlink() -> None:
-    """Flower fails any request that has waited 5 s for its database, which a large model keeps busy for longer."""
+    """Lengthen the time for which the SuperLink waits for its database.
+
+    Flower fails any request that has waited 5 s for it, and a large model keeps it busy for longer.
+    """
     from flwr.supercore import sql_mixin
 
     names = vars(sql_mixin)

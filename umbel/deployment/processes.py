@@ -24,7 +24,7 @@ Process = subprocess.Popen[bytes]
 
 
 class Children:
-    """Each child leads a process group of its own, so that its descendants end with it."""
+    """Starts and stops child processes. Each leads its own process group, so that its descendants end with it."""
 
     def __init__(self, *, grace: float = watchdog.GRACE_SECONDS) -> None:
         self._grace = grace
@@ -86,7 +86,10 @@ def free_ports(count: int) -> list[int]:
 
 
 def bypass_proxies_for_loopback() -> None:
-    """Or a proxy named in the environment would be handed Flower's calls between processes of this machine."""
+    """Add the loopback address to the environment's `NO_PROXY` and `no_proxy`.
+
+    Otherwise a proxy named in the environment would be handed Flower's calls between processes of this machine.
+    """
     for name in ("NO_PROXY", "no_proxy"):
         hosts = [host for host in os.environ.get(name, os.environ.get(name.swapcase(), "")).split(",") if host]
         os.environ[name] = ",".join(dict.fromkeys([*hosts, LOOPBACK]))

@@ -34,12 +34,12 @@ def site_file(path: Path) -> Path:
 
 
 def node_folder_of(settings: SiteSettings) -> Path:
-    """A running site holds its lock."""
+    """Return the folder of the site's SuperNode. A running site holds that folder's lock."""
     return settings.state_path / "nodes" / safe_name(settings.name)
 
 
 def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
-    """The connection with its port filled in, and with no keys if it is to be plain text."""
+    """Check the site's connection settings, and return them with the port filled in and, if `insecure`, no keys."""
     if (connection := settings.connection) is None:
         raise UsageError("site.toml has no [connection]. Give it the coordinator's address, ca_path and key_path.")
     address = "{}:{}".format(*split_address(connection.address, key="connection.address"))
@@ -91,7 +91,10 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
 
 
 def adapt_site(path: Path) -> list[Path]:
-    """Do the adaptation that a strict site has put off. Beside a running site it would slow that one's replies."""
+    """Do the adaptation that a site with provider-level privacy has put off, and return the results' folders.
+
+    It refuses to work beside the running site, whose replies it would slow.
+    """
     site = Site(path)
     with exclusive(node_folder_of(site.settings), "A running `umbel site`"):
         return site.adapt()
@@ -99,7 +102,7 @@ def adapt_site(path: Path) -> list[Path]:
 
 @contextlib.contextmanager
 def _sign_of_life(path: Path, executor: Executor) -> Iterator[None]:
-    """For health checks: the file is fresh while the SuperNode answers, through hours of training too."""
+    """Keep touching `path` while the SuperNode answers, through hours of training too. Health checks read its age."""
     over = threading.Event()
 
     def touch() -> None:

@@ -27,7 +27,10 @@ def submit_run(
     on_round: Callable[[Record, int], None] | None = None,
     watch: Callable[[], None] = lambda: None,
 ) -> None:
-    """Return when the run has ended well, or raise `RunError`. Ctrl-C stops the run. `watch` may raise too."""
+    """Submit `run` to the SuperLink, and follow it until it ends. Raise `RunError` unless it ends well.
+
+    Ctrl-C stops the run. `watch` is called at each poll, and may raise too.
+    """
     with contextlib.closing(coordinator.control()) as control:
         follower = _Follower(run, on_round)
         job = "adapt_" if adapt else ""  # each job has its own keys in run.json

@@ -13,7 +13,7 @@ GRACE_SECONDS = 8
 
 
 def signal_group(group: int, number: int) -> bool:
-    """Whether the group still had a process."""
+    """Send the signal `number` to a process group, and return whether the group still had a process."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, number)
         return True

@@ -1,4 +1,4 @@
-"""Epsilon from noise and noise from epsilon, by Google's `dp-accounting`.
+"""Computing epsilon from noise, and noise from epsilon, with Google's `dp-accounting`.
 
 Neighbouring data sets differ by adding or removing one unit, and units are Poisson-sampled.
 """
@@ -25,19 +25,19 @@ FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32,
 
 
 class Release(NamedTuple):
-    """What one noised sum costs."""
+    """The settings that decide what one noised sum costs in privacy."""
 
     noise_multiplier: float
     sample_rate: float
 
 
 def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
-    """The epsilon of so many releases of each kind, where the kinds were fixed beforehand."""
+    """Return the epsilon of the given number of releases of each kind, where the kinds were fixed beforehand."""
     return _epsilon(tuple(sorted((+Counter(releases)).items())), delta, accountant)
 
 
 def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
-    """The figure to hold under a fixed budget when each release's settings may depend on those before.
+    """Return the epsilon to hold under a fixed budget when each release's settings may depend on those before.
 
     A Renyi filter is valid at one order fixed beforehand (Feldman and Zrnic 2021). This runs one at each of
     `FILTER_ORDERS`, with an equal share of `delta`, and takes the best.
@@ -70,7 +70,7 @@ def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float
 
 
 def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, accountant: Accountant = "pld") -> float:
-    """The least noise multiplier, to four digits, at which `rounds` releases cost at most `target`."""
+    """Return the least noise multiplier, to four digits, at which `rounds` releases cost at most epsilon `target`."""
     from scipy.optimize import brentq
 
     def excess(noise: float, method: Accountant = accountant) -> float:
@@ -116,7 +116,10 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant
 
 @lru_cache(maxsize=2 * _STRIDE)
 def _composed(release: Release, grid: float, count: int) -> Any:
-    """A run asks for each count in turn, and one more release is several times cheaper than starting afresh."""
+    """Return the privacy loss distribution of `count` releases.
+
+    It is cached: a run asks for each count in turn, and one more release is several times cheaper than starting afresh.
+    """
     one = _distribution(release, grid)
     if count % _STRIDE == 0:
         return one.self_compose(count)

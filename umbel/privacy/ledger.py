@@ -19,11 +19,11 @@ LEDGER_FORMAT = 1
 
 
 class LedgerError(UsageError):
-    """The ledger can't be trusted, so nothing more may be released."""
+    """The error raised when the ledger can't be trusted, so that nothing more may be released."""
 
 
 class Void(StrEnum):
-    """Why a ledger's total no longer bounds all that has left."""
+    """The reasons for which a ledger's total no longer bounds everything that has been sent."""
 
     BARE = "bare"
     SCORES = "scores"
@@ -48,6 +48,8 @@ class Void(StrEnum):
 
 
 class Charge(NamedTuple):
+    """One line of the ledger: a noised release, and whose budget pays for it."""
+
     run: str
     subject: str  # whose budget pays: a site's name, or "" for all the sites of a client-level run
     release_id: str  # charging the same release again costs nothing
@@ -56,10 +58,11 @@ class Charge(NamedTuple):
 
 
 class Ledger:
-    """`NAME.jsonl` holds a line for each charge, and `NAME.head` the length and SHA-256 of the lines that count.
+    """The privacy spent so far, kept in two files.
 
-    A charge appends its lines and then replaces the head. So a crash leaves at most a tail that was never released,
-    while a file that is cut, edited or deleted no longer matches its head. The head also lists what voids the total.
+    `NAME.jsonl` holds a line for each charge, and `NAME.head` the length and SHA-256 of the lines that count. A charge
+    appends its lines and then replaces the head. So a crash leaves at most a tail that was never released, while a file
+    that is cut, edited or deleted no longer matches its head. The head also lists what voids the total.
     """
 
     def __init__(self, path: Path) -> None:
@@ -75,7 +78,7 @@ class Ledger:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep other processes out, and verify and take in what is on the disk."""
+        """Lock the ledger against other processes, then verify and read what is on the disk."""
         make_folder(self.path.parent)
         with self._lock:
             if self._lock.lock_counter == 1:
@@ -89,7 +92,7 @@ class Ledger:
         return set(self._seen.get((run, subject), ()))
 
     def head(self) -> dict[str, Any]:
-        """Return what the head holds for the lines that have been taken in."""
+        """Return the contents of the head file for the lines that have been read or written so far."""
         head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}
         return head | ({"void": self.voids} if self.voids else {})
 
@@ -106,7 +109,7 @@ class Ledger:
                 self._write_head(self.head())
 
     def spent(self, subject: str | None = None, *, run: str | None = None) -> Counter[Release]:
-        """The releases charged to one subject or to all, in one run or in all."""
+        """Count the releases of each kind that were charged to one subject or to all, in one run or in all."""
         total: Counter[Release] = Counter()
         for runs in self._counts.values() if subject is None else [self._counts.get(subject, {})]:
             for counts in runs.values() if run is None else [runs.get(run, Counter())]:
@@ -117,7 +120,7 @@ class Ledger:
         return list(self._counts)
 
     def charge(self, charges: Iterable[Charge]) -> None:
-        """On return, the charges are on the disk."""
+        """Record the charges that the ledger doesn't hold yet. They are on the disk on return."""
         with self.locked():
             lines = "".join(
                 json.dumps(charge._asdict()) + "\n"

@@ -15,7 +15,7 @@ _CHUNK = 1 << 18
 
 
 class SecureGenerator:
-    """A ChaCha20 stream. One key gives an independent stream for each purpose."""
+    """A random generator on a ChaCha20 stream. One key gives an independent stream for each purpose."""
 
     def __init__(self, key: bytes, purpose: str) -> None:
         if len(key) != 32:
@@ -23,12 +23,12 @@ class SecureGenerator:
         self._stream = Cipher(algorithms.ChaCha20(derive_key(key.hex(), purpose), bytes(16)), mode=None).encryptor()
 
     def uniform(self, count: int) -> Tensor:
-        """Multiples of 2**-53 in [0, 1)."""
+        """Draw `count` uniform multiples of 2**-53 in [0, 1)."""
         words = from_bytes(self._stream.update(bytes(8 * count)), torch.int64)
         return words.bitwise_and_(2**53 - 1).double().mul_(2.0**-53)
 
     def normal(self, count: int) -> Tensor:
-        """Standard normal values in float64, by Box and Muller's method."""
+        """Draw `count` standard normal values in float64, by Box and Muller's method."""
         values = torch.empty(2, (count + 1) // 2, dtype=torch.float64)
         for part in values.split(_CHUNK, dim=1):
             radius = self.uniform(part.shape[1]).neg_().add_(1).log_().mul_(-2).sqrt_()
@@ -38,10 +38,10 @@ class SecureGenerator:
         return values.view(-1)[:count]
 
     def poisson_sample(self, count: int, rate: float) -> list[int]:
-        """Each index below `count`, independently with chance `rate`."""
+        """Pick each index below `count` independently with the chance `rate`, and return those picked."""
         return (self.uniform(count) < rate).nonzero().view(-1).tolist()
 
 
 def privacy_key(config: SharedConfig, *owner: Part) -> bytes:
-    """A fresh key from the operating system, or with `privacy.seeded` one that follows from the seed."""
+    """Return a fresh key from the operating system, or with `privacy.seeded` one that follows from the seed."""
     return derive_key(config.seed, *owner) if config.privacy.seeded else os.urandom(32)

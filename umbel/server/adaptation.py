@@ -36,7 +36,7 @@ _TOO_SMALL = "it is too small to split into training, validation and test data"
 
 
 def adaptable(run: RunFolder) -> State:
-    """The checkpoint of a run that can be adapted."""
+    """Return the run's checkpoint, or raise `UsageError` if the run can't be adapted."""
     if not run.config().clients.holdout:
         raise UsageError(
             "Adaptation is scored on data that the sites kept out of training, and this run kept none. "
@@ -48,7 +48,10 @@ def adaptable(run: RunFolder) -> State:
 
 
 def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, grid: Grid) -> None:
-    """Sites that have answered this same request are not asked again. The caller holds the folder's lock."""
+    """Ask each site to adapt the run's model, and write the results into the run folder.
+
+    Sites that have answered this same request are not asked again. The caller holds the folder's lock.
+    """
     run.set_status(adapt_state="running", adapt_message="")
     try:
         checkpoint = adaptable(run)

@@ -48,7 +48,10 @@ Record = dict[str, Any]
 
 
 class RunFolder:
-    """The checkpoint is the one commit point: log lines past it are cut off when the run goes on."""
+    """The files of one run: its config, status, logs, models and checkpoint.
+
+    The checkpoint is the one commit point: log lines past it are cut off when the run goes on.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path = path.resolve()
@@ -121,14 +124,17 @@ class RunFolder:
         return status
 
     def note_interrupt(self) -> None:
-        """For the process that holds the folder, which may meet the stop of its Flower run as any kind of error."""
+        """Leave a file that says that the user interrupted the run.
+
+        The process that holds the folder needs it, since the stop of its Flower run may reach it as any kind of error.
+        """
         self._interrupt_path.touch()
 
     def interrupt_noted(self) -> bool:
         return self._interrupt_path.exists()
 
     def ending(self, error: BaseException) -> tuple[str, str]:
-        """The state and the message of a job that this error has ended."""
+        """Return the state and the message to record for a job that `error` has ended."""
         if not isinstance(error, Exception) or self.interrupt_noted():
             return "interrupted", ""
         return "failed", str(error) if isinstance(error, UmbelError) else repr(error)
@@ -140,13 +146,13 @@ class RunFolder:
         return self.status().get("clock") == "virtual"
 
     def resuming(self, coordinator: object = "DIR") -> str:
-        """The command that goes on with the run."""
+        """Return the command that resumes the run, in backticks for use in a message."""
         real = self.status().get("sites") == "real"
         words = ["submit", "--coordinator", str(coordinator), "--resume"] if real else ["resume"]
         return f"`umbel {shlex.join([*words, str(self.path)])}`"
 
     def failed_at_once(self) -> bool:
-        """It finished no round and spent no privacy, so nothing is lost if another run takes its place."""
+        """Return whether the run failed with no round finished and no privacy spent, so another can take its place."""
         kept = [self._checkpoint_path, self.model_path, *self.path.glob("checkpoint/**/ledger*.jsonl")]
         if (status := self.status()).get("state") != "failed" or any(path.exists() for path in kept):
             return False
@@ -172,7 +178,7 @@ class RunFolder:
         _append_rows(self._log("participation.csv", secret, create=True), number, Participation._fields, used)
 
     def participation(self) -> list[dict[str, str]]:
-        """The public rows."""
+        """Return the rows of the public participation.csv."""
         path = self.path / "participation.csv"
         return csv_rows(path.read_text(encoding="utf-8")) if path.exists() else []
 
@@ -226,7 +232,7 @@ class RunFolder:
 
 
 def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
-    """`out` if it is free, or without one a new folder under runs/."""
+    """Return `out` after checking that it is free, or without `out` the path of a new folder under runs/."""
     if out is not None:
         RunFolder.require_free(Path(out))
         return Path(out)
@@ -247,7 +253,7 @@ def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[
 
 
 def _read_lines(path: Path, skip: int, size: int | None = None) -> list[Record]:
-    """Whole lines only: the last may still be being written."""
+    """Parse a JSON Lines file after its first `skip` lines. An unfinished last line is left out: it may be growing."""
     lines = path.read_bytes()[:size].split(b"\n")[skip:-1] if path.exists() else []
     try:
         return [json.loads(line) for line in lines if line.strip()]

@@ -34,13 +34,13 @@ _FREE = (
 
 
 def stored_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> Experiment:
-    """The run's experiment, with overrides."""
+    """Return the run's stored experiment, with `overrides` applied."""
     table = anchor_paths(apply_overrides(run.config().table(), overrides or {}), Path.cwd())
     return resolve(Experiment(run.path.name, parse(Config, table)))
 
 
 def resumed_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> Experiment:
-    """The same, refusing overrides that would change what has been run."""
+    """Return the run's experiment with `overrides` applied, refusing any that would change what has been run."""
     experiment = stored_experiment(run, overrides)
     require_same_experiment(run.config().table(), experiment.config)
     checkpoint = run.checkpoint()

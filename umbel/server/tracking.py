@@ -15,12 +15,16 @@ logger = logging.getLogger(__name__)
 
 
 class Tracker(Protocol):
+    """The interface of a service that records each round's metrics."""
+
     def log(self, number: int, metrics: Record) -> None: ...
 
     def close(self, *, failed: bool) -> None: ...
 
 
 class Wandb:
+    """A tracker that sends metrics, and the model if asked, to Weights & Biases."""
+
     def __init__(self, run: RunFolder, config: Config) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb
@@ -52,6 +56,8 @@ class Wandb:
 
 
 class TensorBoard:
+    """A tracker that writes metrics as TensorBoard events in the run folder."""
+
     def __init__(self, run: RunFolder, config: Config) -> None:
         self._writer = require("torch.utils.tensorboard", extra="tensorboard").SummaryWriter(run.path / "tensorboard")
         self._opened_at = time.time()
@@ -67,6 +73,8 @@ class TensorBoard:
 
 
 class Trackers:
+    """All the trackers that a run asks for. One that fails is dropped with a warning."""
+
     def __init__(self, run: RunFolder, config: Config) -> None:
         self._open: list[Tracker] = []
         kinds: list[tuple[Any, object]] = [(Wandb, config.tracking.wandb), (TensorBoard, config.tracking.tensorboard)]

@@ -17,7 +17,7 @@ NODE_UNAVAILABLE = ErrorCode.NODE_UNAVAILABLE
 
 @contextmanager
 def server_identity() -> Iterator[None]:
-    """Outside Flower's runtime, a `Message` can be made only once the process has an identity."""
+    """Give this process the server's identity for the block. Outside Flower's runtime, making a `Message` needs one."""
     before = TaskIdentity._task_id, TaskIdentity._run_id, TaskIdentity._node_id
     TaskIdentity.task_id = 1
     TaskIdentity.run_id = 1

@@ -15,7 +15,7 @@ from umbel.simulation.probe import MeanProbe
 
 
 class SimulatedGrid(Grid):
-    """A node for each site. A subclass writes `pull_messages`, which is where the sites' work is done."""
+    """A Grid with a node for each site. A subclass writes `pull_messages`, which is where the sites' work is done."""
 
     def __init__(self, sites: Iterable[str]) -> None:
         self._sites = dict(enumerate(sites, FIRST_NODE_ID))

@@ -1,4 +1,4 @@
-"""A figure that no real server could know: how well the mean of the decoded updates follows the mean of the targets."""
+"""A metric that no real server could know: how well the mean of the decoded updates follows the mean of the targets."""
 
 import torch
 from torch import Tensor
@@ -8,6 +8,8 @@ from umbel.common.protocol.binary import from_bytes, to_bytes
 
 
 class MeanProbe:
+    """Sums the sites' updates before and after compression, to measure the cosine between the two means."""
+
     def __init__(self) -> None:
         self._sums: Tensor | None = None
 
@@ -18,7 +20,7 @@ class MeanProbe:
         self._sums[1].add_(decoded, alpha=weight)
 
     def drain(self) -> bytes:
-        """The sums so far, for another process's `merge`."""
+        """Return the sums so far as bytes, for another process's `merge`, and reset them."""
         sums = self._sums
         self._sums = None
         return b"" if sums is None else to_bytes(sums)
@@ -29,7 +31,7 @@ class MeanProbe:
             self(target, decoded, 1)
 
     def metrics(self) -> dict[str, float]:
-        """The figure since the last call."""
+        """Return `cosine_of_means` over the updates since the last call, or {} if there were none."""
         sums = self._sums
         self._sums = None
         return {} if sums is None else {"cosine_of_means": round(cosine(sums[0], sums[1]), 6)}

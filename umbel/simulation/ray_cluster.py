@@ -14,7 +14,7 @@ from umbel.common.errors import UsageError
 
 @contextmanager
 def ray_session(address: str | None, **resources: Any) -> Iterator[None]:
-    """Ray for the length of the block. A session that the caller has opened is used, and left open.
+    """Start or join Ray for the length of the block. A session that the caller has opened is used, and left open.
 
     `resources` declare what a local Ray has, in place of what it finds.
     """
@@ -45,9 +45,10 @@ def ray_session(address: str | None, **resources: Any) -> Iterator[None]:
 
 
 def private_home(home: Path) -> dict[str, str]:
-    """The environment for Ray's own processes, with the user's packages still in reach.
+    """Make `home` the home of Ray's own processes, and return their environment, which keeps the user's packages.
 
-    Ray asks cloud metadata addresses where it is, even with its statistics off, unless its home holds this file.
+    Ray asks cloud metadata addresses where it is, even with its statistics off, unless its home holds the file that is
+    written here.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(home), "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))}

@@ -9,8 +9,10 @@ from umbel.common.seeding import numpy_generator
 
 
 class Speeds:
+    """The simulated training times, transfer times and dropouts of each site."""
+
     def __init__(self, config: Config, sites: Mapping[str, int]) -> None:
-        """`sites` has the number of examples at each."""
+        """Pick the slow sites. `sites` gives the number of examples at each site."""
         self._config = config
         self._speed = config.speed
         self._examples = sites
@@ -29,7 +31,7 @@ class Speeds:
         return chance > 0 and numpy_generator(self._config.seed, number, site, "dropout").random() < chance
 
     def training(self, site: str, number: int) -> float:
-        """The time for all of a round's steps."""
+        """Return the seconds that `site` takes for all the steps of round `number`."""
         steps = self._steps(site)
         mean = self._step_time(site)
         if self._speed.distribution == "fixed":
@@ -37,7 +39,7 @@ class Speeds:
         return self._generator(site, number).gamma(steps, mean)  # a sum of exponential times
 
     def steps_within(self, site: str, number: int, seconds: float) -> int:
-        """How many of a round's steps are done after `seconds`."""
+        """Return how many of the steps of round `number` the site has finished after `seconds`."""
         steps = int(self._steps(site))
         mean = self._step_time(site)
         if self._speed.distribution == "fixed":

@@ -16,6 +16,8 @@ from umbel.simulation.speeds import Speeds
 
 @dataclass
 class Flight:
+    """A message and its reply on the virtual clock, with when the one was sent and when the other arrives."""
+
     site: str
     training: bytes | None  # the instruction's token, if it is one to train; no other takes any time
     sent: float
@@ -24,7 +26,7 @@ class Flight:
 
 
 class TimedGrid(SimulatedGrid):
-    """It is the strategy's clock too, which moves only in `wait`.
+    """A Grid that delays replies in virtual time. It is the strategy's clock too, which moves only in `wait`.
 
     Sites do their work only when one of them may be next to answer. They all do it then, so Ray has a batch to share.
     """

@@ -1,4 +1,4 @@
-"""Each site's last update that the server used."""
+"""The record of each site's last update that the server used."""
 
 from collections.abc import Iterable, Mapping
 
@@ -8,14 +8,17 @@ Changes = Mapping[str, tuple[int, str]]  # by site: the round, and the token in 
 
 
 class Accepted:
-    """It is saved as each round's changes, so that a checkpoint doesn't grow with the number of sites."""
+    """The round and token of each site's last update that the server used.
+
+    It is saved as each round's changes, so that a checkpoint doesn't grow with the number of sites.
+    """
 
     def __init__(self, history: Iterable[Changes] = ()) -> None:
         self._last = {site: last for changes in history for site, last in changes.items()}
         self._changes: dict[str, tuple[int, str]] = {}
 
     def round(self, site: str) -> int:
-        """0 if there is none."""
+        """Return the round of the site's last update that the server used, or 0 if there is none."""
         return self._last[site][0] if site in self._last else 0
 
     def token(self, site: str) -> bytes:

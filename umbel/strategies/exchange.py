@@ -30,7 +30,7 @@ def address(node: int, instruction: Instruction, body: bytes, *, ttl: float | No
 
 
 def push(grid: Grid, messages: list[Message]) -> list[str]:
-    """The ids of the messages. One that the SuperLink didn't take, since its node has just left, has an empty id."""
+    """Send `messages`, and return their ids. The id is empty where the SuperLink declined one, as its node had left."""
     ids = [message_id or "" for message_id in grid.push_messages(messages)] if messages else []
     if len(ids) != len(messages):
         raise RunError("The SuperLink didn't take the round's messages. Its log says why.")
@@ -58,6 +58,8 @@ class Member:
 
 @dataclass(eq=False)
 class Call:
+    """One instruction to one site, with what is needed to send it again."""
+
     member: Member
     instruction: Instruction
     body: bytes
@@ -72,7 +74,7 @@ class Call:
 
 
 class Exchange:
-    """Instructions and their replies. A site has at most one open call.
+    """Sends instructions to sites and gathers their replies. A site has at most one open call.
 
     A site that can't use its patches is sent the whole model, and one that has restarted is asked again.
     """
@@ -96,12 +98,12 @@ class Exchange:
         return self._send(self.calls[-1])
 
     def reopen(self, call: Call) -> None:
-        """Take up a call from a checkpoint, which has counted its bytes."""
+        """Send a call from a checkpoint again, without counting its bytes a second time."""
         self.calls.append(call)
         self._send(call, counted=False)
 
     def collect(self, grid: Grid) -> Iterator[Message]:
-        """Yield the replies that meet the deadline, to calls that are made meanwhile too.
+        """Yield the replies that meet the deadline, including those to calls that are made meanwhile.
 
         They come in the order of the calls, whatever order they arrive in, so that sums are the same in every run.
         """
@@ -113,7 +115,10 @@ class Exchange:
             yield from filter(None, [ready.pop(call)])
 
     def next(self, grid: Grid) -> tuple[Call, Message | None] | None:
-        """The next call to end, with its reply if that came in time. None if no call is open."""
+        """Wait for the next call to end, and return it with its reply if that came in time.
+
+        Return None if no call is open.
+        """
         while True:
             self._push(grid)
             if self._given_up:
@@ -139,7 +144,10 @@ class Exchange:
                 self._clock.wait(min(map(self._due, self._waiting.values())))
 
     def read(self, message: Message) -> tuple[Call, Reply]:
-        """Whose reply this is, by the instruction that it answers and never by what it claims."""
+        """Decode a reply, count its bytes, and return it with its call.
+
+        The sender is known by the instruction that the reply answers, and never by what the reply claims.
+        """
         if message.metadata.reply_to_message_id not in self._by_id:  # a message has its id only once it is pushed
             self._by_id = {call.message.metadata.message_id: call for call in self.calls if call.message}
         call = self._by_id.pop(message.metadata.reply_to_message_id)
@@ -168,7 +176,7 @@ class Exchange:
                 self._given_up.append(call)
 
     def _review(self, grid: Grid) -> None:
-        """After a pull: give up on calls that were due before it, and ask again where a node has connected anew."""
+        """Give up on calls that were due before the latest pull, and ask again where a node has connected anew."""
         late = [key for key, call in self._waiting.items() if self._due(call) <= self._pulled_at]
         self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
         if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:

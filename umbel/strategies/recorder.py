@@ -1,4 +1,4 @@
-"""What a strategy records as it goes: bytes sent, who took part, and things that befell sites."""
+"""What a strategy records as it goes: bytes sent, who took part, and what happened to sites."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +8,8 @@ SERVER = "server"
 
 
 class Transfer(NamedTuple):
+    """The size of one message between the server and a site."""
+
     sender: str
     receiver: str
     bytes: int
@@ -22,6 +24,8 @@ class Participation(NamedTuple):
 
 
 class Event(NamedTuple):
+    """Something that happened to a site or to the run in a round, such as a site's joining or refusing."""
+
     round: int
     kind: Literal["joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting"]
     site: str
@@ -34,6 +38,8 @@ class Event(NamedTuple):
 
 @dataclass
 class RoundRecorder:
+    """Collects a round's transfers and participation, and passes each event to `notify`."""
+
     notify: Callable[[Event], None] = lambda event: None
     transfers: list[Transfer] = field(default_factory=list)
     participation: list[Participation] = field(default_factory=list)  # of the latest round

@@ -26,7 +26,14 @@ Column = Sequence[Any] | NDArray[Any] | Tensor
 
 @dataclass(frozen=True)
 class Data:
-    """Examples, and what is known of each. Only `examples` is always needed."""
+    """The examples that `Task.load` returns, and what is known of each.
+
+    Only `examples` is always needed. `labels`, `sites` and `providers` each have one entry for each example. Partitions
+    use them to deal the examples to sites, and provider-level privacy needs `providers`.
+
+    Example:
+        umbel.Data(TensorDataset(inputs, labels), labels=labels, providers=patients)
+    """
 
     examples: Any  # anything with len() and indexing, such as a torch Dataset
     labels: Column | None = None  # for the dirichlet and shards partitions
@@ -46,10 +53,27 @@ class Data:
 
 
 class Task(Plugin):
-    """What is learned, and from what. A subclass's fields are its keys under `[task]`.
+    """A model, its data and its loss. A subclass's fields are its keys under `[task]`.
 
-    It must write `build_model`, `load` and `loss`. The other methods have defaults. `headline` names the figure that
-    picks the best model. Its highest value wins, unless `costs` lists it.
+    A subclass must write `build_model`, `load` and `loss`. The other methods have defaults. `headline` names the metric
+    that picks the best model. Its highest value wins, unless `costs` lists it.
+
+    Example, in my_task.py:
+        class MyTask(umbel.Task):
+            features: int = 10
+
+            def build_model(self):
+                return nn.Linear(self.features, 1)
+
+            def load(self, split):
+                inputs = torch.randn(200, self.features)
+                return umbel.Data(TensorDataset(inputs, inputs.sum(1, keepdim=True)))
+
+            def loss(self, model, batch):
+                return nn.functional.mse_loss(model(batch[0]), batch[1])
+
+    Then, from the same folder:
+        umbel.simulate({"rounds": 3, "task": {"name": "my_task:MyTask"}})
     """
 
     headline: ClassVar[str] = "loss"
@@ -71,42 +95,43 @@ class Task(Plugin):
 
     @classmethod
     def own_keys(cls) -> frozenset[str]:
-        """`site_keys`, and every key that holds a path."""
+        """Return the keys that a site takes from its own file: `site_keys`, and every key that holds a path."""
         paths = {key for key, field in cls.model_fields.items() if is_path_key(key) or "Path" in str(field.annotation)}
         return cls.site_keys | paths
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
-        """Keys on which it depends whether `load` fails. A site that demands provider privacy must fix these itself.
+        """Return the task keys that can make `load` fail, such as a column's name.
 
-        Otherwise a server could vary them and learn of the data from which plans fail.
+        A site that demands provider privacy must fix these itself. Otherwise a server could vary them and learn of the
+        data from which plans fail.
         """
         return ()
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:
-        """The keys with which the files in `path` can be read, so that a site can check its data by itself."""
+        """Return the task keys with which the files in `path` can be read, so that a site can check its own data."""
         return {}
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """A new model. The global generators are seeded, so every site builds the same one. It must not read data."""
+        """Build a new model without reading data. The global generators are seeded, so every site builds the same."""
 
     @abstractmethod
     def load(self, split: Split) -> Data | None:
-        """The examples of a split, or None where there is no such split."""
+        """Return the examples of a split, or None where there is no such split."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """The batch's mean loss. Or a mapping with that as "loss", beside parts of it to log."""
+        """Return the batch's mean loss, or a mapping that holds it as "loss" beside parts of it to log."""
 
     def score(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
-        """The figures of a batch, each a mean over its examples."""
+        """Return the metrics of a batch, each a mean over its examples."""
         loss = self.loss(model, batch)
         return {"loss": loss} if isinstance(loss, Tensor) else loss
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """The figures of (batch, size) pairs. Write this in place of `score` for figures that aren't plain means."""
+        """Return the metrics over (batch, size) pairs. Write this in place of `score` if they aren't plain means."""
         totals: dict[str, float] = defaultdict(float)
         count = 0
         for batch, size in batches:
@@ -124,12 +149,12 @@ class Task(Plugin):
         return default_collate([examples[index] for index in indices.tolist()])
 
     def resolved(self) -> Self:
-        """A copy with the settings that come from the data filled in. Only the server calls it, once for a run."""
+        """Return a copy with the settings that come from the data filled in. Only the server calls it, once a run."""
         return self
 
     @classmethod
     def leak(cls, options: Mapping[str, Any]) -> str:
-        """What `resolved` took from the sites' data that no real site would give away, in words. Usually nothing."""
+        """Say in words what `resolved` took from the sites' data that no real site would give away. Usually ""."""
         return ""
 
     def made_up_examples(self) -> Any:
@@ -140,56 +165,59 @@ class Task(Plugin):
         return None
 
     def site_only(self, model: nn.Module) -> Collection[str]:
-        """Names in the model's `state_dict` that each site trains for itself and never sends."""
+        """Return the names in the model's `state_dict` that each site trains for itself and never sends."""
         return ()
 
     def lora_targets(self, model: nn.Module) -> Collection[str]:
-        """The layers that get adapters unless `lora.targets` is set, by the ends of their names. Empty: all."""
+        """Return the name endings of the layers that get adapters unless `lora.targets` is set. Empty means all."""
         return ()
 
     def beside_lora(self, model: nn.Module) -> Collection[str]:
-        """The modules and parameters that train whole beside the adapters, unless `lora.train` is set."""
+        """Return the modules and parameters that train whole beside the adapters, unless `lora.train` is set."""
         return ()
 
     def stackable(self) -> bool:
-        """Whether `batch` draws nothing at random and `loss` is the mean of `example_losses`. It speeds up MLPs."""
+        """Return whether `batch` draws nothing at random and `loss` is the mean of `example_losses`.
+
+        Returning True speeds up MLPs.
+        """
         return False
 
     def example_losses(self, model: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
-        """With `stackable`: each example's loss, from one call of the model."""
+        """Return each example's loss, from one call of the model. A task that is `stackable` must write this."""
         raise NotImplementedError
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
-        """A row of class scores for each thing that a training batch predicts. Without this, there is no `distil`."""
+        """Return a row of class scores for each thing that a training batch predicts. `distil` needs this method."""
         raise NotImplementedError
 
     def has_logits(self) -> bool:
         return type(self).logits is not Task.logits
 
     def head(self, model: nn.Module) -> Collection[str]:
-        """The modules that freeze-base trains. By default it is the last one with a weight that trains."""
+        """Return the names of the modules that freeze-base trains: by default, the last with a weight that trains."""
         names = [name.rpartition(".")[0] for name, parameter in model.named_parameters() if parameter.requires_grad]
         return [names[-1].partition(".lora_")[0]]
 
     def overlays(self, model: nn.Module, examples: Any) -> Mapping[str, Image.Image]:
-        """A few named pictures of the model's work on test examples, for the run folder."""
+        """Return a few named pictures of the model's work on test examples, for the run folder."""
         return {}
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterable[Path]:
-        """For `umbel predict`: apply the model to `source`, write into the empty folder `out`, and give the files."""
+        """Apply the model to `source` for `umbel predict`. Write into the empty folder `out`, and return the files."""
         raise UsageError(f"{type(self).__name__} has no predict method. Write one, or use `umbel export`.")
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        """For `umbel export`: write the model, which has no adapters by now, into `folder`."""
+        """Write the model into `folder` for `umbel export`. The model has no adapters by then."""
         write_atomic(folder / "model.safetensors", dump_tensors(model.state_dict()))
 
     def synthetic_shape(self) -> SyntheticShape | None:
-        """With `continuous_inputs`: the shape of one input to the model, and the number of classes that it scores."""
+        """Return the shape of one input and the number of classes. A task with `continuous_inputs` must write this."""
         return None
 
 
 def direction(task: Task, figure: str) -> int:
-    """1 if more of the figure is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
+    """Return 1 if more of the metric is better, and -1 if less is. Its name may have a prefix, as in `val_loss`."""
     return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1
 
 

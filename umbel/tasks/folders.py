@@ -1,4 +1,4 @@
-"""Users' folders and pictures, as every task reads them."""
+"""Reading users' folders and pictures, in the same way for every task."""
 
 import unicodedata
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ PICTURE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".w
 
 
 def visible(folder: Path) -> list[Path]:
-    """In the same order on every machine, and without what operating systems leave behind."""
+    """List `folder` in the same order on every machine, without hidden files and macOS's `__MACOSX`."""
     try:
         return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))), key=name_of)
     except OSError as error:
@@ -26,7 +26,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 
 def subfolder(folder: Path, name: str) -> Path | None:
-    """Whatever its case."""
+    """Return the subfolder called `name` in any letter case, or None if there is none."""
     return next((path for path in visible(folder) if path.name.lower() == name.lower() and path.is_dir()), None)
 
 
@@ -44,13 +44,13 @@ def name_of(path: Path) -> str:
 
 @contextmanager
 def open_picture(path: Path) -> Iterator[Image.Image]:
-    """Upright, whichever way the camera was held."""
+    """Open a picture and turn it upright, whichever way the camera was held."""
     with _opened(path) as image:
         yield ImageOps.exif_transpose(image)
 
 
 def picture_size(path: Path) -> tuple[int, int]:
-    """Its upright width and height, without decoding it."""
+    """Return a picture's upright width and height, without decoding it."""
     with _opened(path) as image:
         on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         return (image.height, image.width) if on_its_side else image.size

@@ -46,7 +46,7 @@ def mixing_weights(model: nn.Module) -> list[str]:
 
 
 def find_factors(layout: Layout, config: LoraConfig) -> list[Factors]:
-    """The adapters of which both factors travel."""
+    """Return the adapters whose two factors are both among the shared parameters."""
     places = {slot.name: index for index, slot in enumerate(layout.shared)}
     layers = [name.removesuffix(_A) for name in places if name.endswith(_A)]
     rank = config.rank or 0
@@ -58,7 +58,7 @@ def find_factors(layout: Layout, config: LoraConfig) -> list[Factors]:
 
 
 def save_adapter(model: nn.Module, config: LoraConfig, folder: Path) -> None:
-    """In the form that `peft.PeftModel.from_pretrained` reads."""
+    """Write the model's adapters into `folder`, in the form that `peft.PeftModel.from_pretrained` reads."""
     _fold_mixing(model)
     tensors = require("peft", extra="lora").get_peft_model_state_dict(model, save_embedding_layers=False)
     _peft_config(config, list(_adapted(model))).save_pretrained(str(folder))
@@ -67,7 +67,7 @@ def save_adapter(model: nn.Module, config: LoraConfig, folder: Path) -> None:
 
 
 def remove_adapters(model: nn.Module, *, merge: bool) -> None:
-    """Give the model its own layers back, with what the adapters learned or without."""
+    """Put the model's own layers back in place of the adapted ones. `merge` keeps what the adapters learned."""
     _fold_mixing(model)
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, layer in _adapted(model).items():
@@ -92,7 +92,10 @@ def _peft_config(config: LoraConfig, targets: list[str]) -> Any:
 
 
 def _adaptable(module: nn.Module) -> bool:
-    """Subclasses are left out: torch's own attention, for one, reads its layer's weight and never calls it."""
+    """Return whether `module` is a linear or ungrouped convolutional layer that can take an adapter.
+
+    Subclasses are left out: torch's own attention, for one, reads its layer's weight and never calls it.
+    """
     if type(module) is nn.Conv2d:
         return module.groups == 1
     return type(module) is nn.Linear or type(module).__name__ == "Conv1D"  # GPT-2's linear layer

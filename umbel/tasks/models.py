@@ -15,7 +15,10 @@ from umbel.tasks.context import ModelContext
 
 
 def dump_model(context: ModelContext, weights: Weights) -> bytes:
-    """A frozen base that is pretrained or under adapters is left out, and the model's fingerprint stands for it."""
+    """Write `weights` into the model, and serialise it as safetensors.
+
+    A frozen base that is pretrained or under adapters is left out, and the model's fingerprint stands for it.
+    """
     model = context.model
     layout = context.layout
     layout.write(model, weights)
@@ -28,7 +31,7 @@ def dump_model(context: ModelContext, weights: Weights) -> bytes:
 
 
 def load_model(context: ModelContext, path: Path, *, key: str) -> None:
-    """Make the resident model the file's, with the weights that stay at a site."""
+    """Load the file at `path` into the context's model, including the weights that stay at a site."""
     context.layout.write(context.model, read_model(context, path, key=key))
     with safetensors.safe_open(path, "pt") as file:
         assign(
@@ -39,7 +42,7 @@ def load_model(context: ModelContext, path: Path, *, key: str) -> None:
 
 
 def read_model(context: ModelContext, path: Path, *, key: str) -> Weights:
-    """The weights in a model file, or in a run folder's. `key` is the setting to blame."""
+    """Read and check the weights in a model file, or in a run folder's. Errors name the setting `key`."""
     path = path / "model.safetensors" if path.is_dir() else path
     try:
         tensors = safetensors.torch.load_file(path)

@@ -17,6 +17,8 @@ Indices = NDArray[np.int64]
 
 @dataclass(frozen=True)
 class Partition:
+    """The indices of each site's examples, and of the server's validation set."""
+
     sites: Mapping[str, Indices]
     validation: Indices  # kept by the server
 
@@ -79,7 +81,7 @@ def hold_out(
 
 
 def group(codes: Indices, count: int) -> list[Indices]:
-    """For each code below `count`, the ascending positions that hold it."""
+    """Return, for each code below `count`, the ascending positions in `codes` that hold it."""
     return np.split(np.argsort(codes, kind="stable"), np.bincount(codes, minlength=count).cumsum())[:-1]
 
 
@@ -103,7 +105,7 @@ def _site_of_each_unit(data: Data, units: Indices, count: int) -> Indices:
 
 
 def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Each class is spread over the sites in proportions of its own (Hsu et al. 2019)."""
+    """Return each unit's site, spreading every class over the sites in its own proportions (Hsu et al. 2019)."""
     owners = np.empty_like(labels)
     for members in group(labels, 0):
         edges = generator.dirichlet(np.full(clients.count, clients.alpha)).cumsum()[:-1] * len(members)
@@ -112,7 +114,7 @@ def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Gen
 
 
 def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Sort by label, cut into equal runs, and deal the runs (McMahan et al. 2017)."""
+    """Return each unit's site: sort by label, cut into equal runs, and deal the runs (McMahan et al. 2017)."""
     shards = clients.count * clients.shards
     owners = np.empty_like(labels)
     shard_of_rank = np.arange(len(labels)) * shards // max(1, len(labels))

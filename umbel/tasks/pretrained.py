@@ -8,7 +8,7 @@ from umbel.common.errors import UsageError
 
 
 def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **options: Any) -> Any:
-    """Load with the `transformers` class named `kind`. A copy on this machine is taken without asking the hub."""
+    """Load `source` with the `transformers` class named `kind`. A local copy is taken without asking the hub."""
     transformers = require("transformers", extra=extra)
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
@@ -26,7 +26,7 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
 
 
 def pretrained_model(kind: str, source: str | Path, *, key: str, extra: str, **options: Any) -> Any:
-    """In float32, from safetensors only, and with no weight left at random."""
+    """Load a pretrained model in float32, from safetensors only. Refuse it if any but a pooler's weight is missing."""
     model, report = from_pretrained(
         kind, source, key=key, extra=extra, dtype="float32", use_safetensors=True, output_loading_info=True, **options
     )

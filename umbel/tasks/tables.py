@@ -1,4 +1,4 @@
-"""Users' tables, row by row. Each row comes with its file and line, for errors."""
+"""Reading users' tables row by row. Each row comes with its file and line, for errors."""
 
 import codecs
 import csv
@@ -19,7 +19,7 @@ MAX_LINE_BYTES = 16 << 20
 
 
 def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
-    """UTF-8, gzipped or not, with any line ends. Accents are composed."""
+    """Yield the lines of a UTF-8 file, gzipped or not and with any line ends. Accents are composed (NFC)."""
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             for number, raw in enumerate(iter(lambda: file.readline(limit + 1), b""), 1):
@@ -35,7 +35,10 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
 
 
 def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """The cells of `columns`. The header may have any case and spacing, and the delimiter is found from it."""
+    """Yield each row's file and line, and its cells in `columns`.
+
+    The header may have any case and spacing, and the delimiter is found from it.
+    """
     lines = read_lines(path)
     above = 0
     while not (first := next(lines, "end")).strip(",;\t \n"):

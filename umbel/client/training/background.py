@@ -14,13 +14,15 @@ T = TypeVar("T")
 
 @dataclass
 class _Effort:
+    """A job in background training, with its finished steps and any error that ended it."""
+
     job: Job
     done: Trained | None = None
     error: Exception | None = None
 
 
 class Background:
-    """Takes a job one step at a time, on the one thread that uses the model. A contact never waits for a step."""
+    """Trains a job one step at a time, on the one thread that uses the model. A contact never waits for a step."""
 
     def __init__(self, trainer: Trainer, *, steps: int) -> None:
         self._trainer = trainer
@@ -29,19 +31,19 @@ class Background:
         self._effort: _Effort | None = None
 
     def begin(self, job: Job) -> None:
-        """Turn to `job`. The step that is under way on the last one is thrown away."""
+        """Start training on `job`. A step of the previous job that is still under way is thrown away."""
         self._effort = _Effort(job)
         self._thread.submit(self._step, self._effort)
 
     def progress(self) -> Trained | None:
-        """The finished steps of the job, if there are any. It raises what the training raised."""
+        """Return the result of the job's finished steps, or None if there are none. Raise what the training raised."""
         effort = self._effort
         if effort and effort.error:
             raise effort.error
         return effort.done if effort else None
 
     def between_steps(self, work: Callable[[], T]) -> T:
-        """Lend the model to `work`."""
+        """Run `work` on the training thread between two steps, so that it can use the model, and return its result."""
         return self._thread.submit(work).result()
 
     def close(self) -> None:

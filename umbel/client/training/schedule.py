@@ -6,7 +6,7 @@ from umbel.common.config.schema import TrainConfig
 
 
 def learning_rate(train: TrainConfig, *, round_number: int, step: int, steps: int) -> float:
-    """The rate at `step` (from 0) of the `steps` in a round (from 1)."""
+    """Return the learning rate at `step` (from 0) of the `steps` in round `round_number` (from 1)."""
     taken = (round_number - 1) * steps + step
     if taken < train.warmup_steps:
         return train.lr * (taken + 1) / train.warmup_steps

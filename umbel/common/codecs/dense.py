@@ -1,4 +1,4 @@
-"""No compression."""
+"""The codec that does no compression."""
 
 from typing import ClassVar
 
@@ -9,7 +9,7 @@ from umbel.common.protocol.binary import Reader
 
 
 class Dense(Codec):
-    """Every entry, in its parameter's own dtype."""
+    """Sends every entry, in its parameter's own dtype."""
 
     name: ClassVar[str] = "none"
     lossy: ClassVar[bool] = False

@@ -13,7 +13,7 @@ from umbel.common.model.optimizer import Optimizer
 
 
 class FedSynth(SyntheticCodec):
-    """Batches on which a few SGD steps lower the site's real loss. The receiver replays those steps."""
+    """Sends synthetic batches on which a few SGD steps lower the site's real loss. The receiver replays the steps."""
 
     name: ClassVar[str] = "fedsynth"
     reads_data: ClassVar[bool] = True
@@ -36,7 +36,10 @@ class FedSynth(SyntheticCodec):
         return vector - context.reference.vector
 
     def scale(self, direction: Tensor, update: Tensor, context: CodecContext) -> Tensor:
-        """The update's own length, as published. A residual would grow at that length, so feedback takes the fit."""
+        """Return the factor that gives `direction` the update's own length, as published.
+
+        With error feedback, return the least-squares fit instead: at the published length the residual would grow.
+        """
         return super().scale(direction, update, context) if context.feedback else update.norm() / direction.norm()
 
     def fit(self, direction: Tensor, size: float, context: CodecContext) -> tuple[Tensor, Tensor]:

@@ -82,7 +82,10 @@ class Lattice(Codec):
 
 
 def for_attempt(codec: Codec, attempt: int) -> Codec:
-    """The codec after `attempt` misses: as it is, then with more range at the same step, then exact."""
+    """Return the codec to use after `attempt` lattice misses.
+
+    That is `codec` itself at first, then the same with more range at the same step, and then an exact one.
+    """
     if not isinstance(codec, Lattice) or attempt == 0:
         return codec
     if attempt >= EXACT:
@@ -91,7 +94,7 @@ def for_attempt(codec: Codec, attempt: int) -> Codec:
 
 
 def extents(vector: Tensor, layout: Layout) -> Tensor:
-    """The largest magnitude in each of the layout's tensors, on the CPU."""
+    """Return the largest magnitude in each of the layout's tensors, on the CPU."""
     bounds = [torch.stack(part.aminmax()) if len(part) else part.new_zeros(2) for part in vector.split(layout.sizes)]
     return torch.stack(bounds).abs().amax(dim=1).double().cpu()
 

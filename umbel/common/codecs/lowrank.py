@@ -32,7 +32,7 @@ class _Matrix(NamedTuple):
 
 
 class LowRank(Codec):
-    """Each matrix as `rank` outer products of rounded vectors. Tensors too small to factor are rounded directly."""
+    """Sends each matrix as `rank` outer products of rounded vectors, and rounds tensors too small to factor."""
 
     name: ClassVar[str] = "lowrank"
 

@@ -11,7 +11,7 @@ from umbel.common.protocol.binary import Reader, sized, to_bytes
 
 
 def pack(values: Tensor, bits: int) -> bytes:
-    """Unsigned integers below 2**bits, at `bits` each.
+    """Pack unsigned integers below 2**bits into bytes, at `bits` each.
 
     A value is cut into fields of 8, 4, 2 and 1 bits, which divide a byte, and each field is packed as a plane of its
     own. Every step is then a shift and an OR over long, contiguous rows.
@@ -43,7 +43,7 @@ def unpack(reader: Reader, count: int, bits: int) -> Tensor:
 
 
 def pack_positions(positions: Tensor, size: int) -> bytes:
-    """Ascending positions below `size`, as a Golomb-Rice code of their gaps.
+    """Encode ascending positions below `size` as a Golomb-Rice code of their gaps.
 
     The low bits of all the gaps come first, then all the unary parts, so that neither end needs a loop.
     """

@@ -13,7 +13,7 @@ from umbel.common.protocol.binary import Reader, to_bytes
 
 
 class Qsgd(Codec):
-    """Each entry goes to one of its two nearest levels, with the chances that keep its mean."""
+    """Rounds each entry at random to one of its two nearest levels, with the chances that keep its mean."""
 
     name: ClassVar[str] = "qsgd"
     unbiased: ClassVar[bool] = True

@@ -15,13 +15,13 @@ _RANGES = 12
 
 
 def mean_magnitude(values: Tensor) -> Tensor:
-    """As a float32 scalar, which can't overflow however large the entries."""
+    """Return the mean absolute value as a float32 scalar, without overflow however large the entries."""
     total = torch.stack([part.abs().sum(dtype=torch.float64) for part in values.split(CHUNK)]).sum()
     return (total / max(1, len(values))).float()
 
 
 def nearest_levels(values: Tensor, bits: int) -> Tensor:
-    """The odd integers below 2**bits in magnitude that, times one scale, best match `values`.
+    """Return the odd integers below 2**bits in magnitude that, times one scale, best match `values`.
 
     The step is the best of several, tried on a sample: at few bits it pays to clip the largest entries.
     """
@@ -46,7 +46,7 @@ def read_levels(reader: Reader, count: int, bits: int) -> Tensor:
 
 
 def pack_rounded(values: Tensor, bits: int) -> bytes:
-    """A flat tensor as levels and their least-squares scale."""
+    """Round a flat tensor to levels of `bits` bits, and pack them with their least-squares scale."""
     levels = nearest_levels(values, bits)
     scale = (levels.double() @ values.double()) / levels.square().sum(dtype=torch.float64)
     return to_bytes(scale.float()) + pack_levels(levels, bits)
@@ -58,7 +58,10 @@ def read_rounded(reader: Reader, count: int, bits: int) -> Tensor:
 
 
 def uniform_source(generator: torch.Generator, device: torch.device) -> Callable[[int], Tensor]:
-    """Uniform draws made on the update's own device. On a CPU, NumPy makes them about twice as fast as torch."""
+    """Return a function that draws uniform numbers on `device`.
+
+    On a CPU it uses NumPy, which makes them about twice as fast as torch.
+    """
     seed = int(torch.randint(2**62, (), generator=generator))
     if device.type == "cpu":
         source = np.random.default_rng(seed)

@@ -16,7 +16,7 @@ from umbel.common.protocol.binary import Reader, to_bytes
 
 
 class Sign(Codec):
-    """One bit an entry, and a scale for each tensor (Karimireddy et al. 2019)."""
+    """Sends one bit for each entry, and a scale for each tensor (Karimireddy et al. 2019)."""
 
     name: ClassVar[str] = "sign"
 
@@ -33,7 +33,7 @@ class Sign(Codec):
 
 
 class Stc(SparseCodec):
-    """The baseline of the 3SFC paper: the largest entries exactly, and every other as a sign."""
+    """Sends the largest entries exactly, and every other as a sign. This is the baseline of the 3SFC paper."""
 
     name: ClassVar[str] = "stc"
 

@@ -15,11 +15,13 @@ _SAMPLE = 1 << 15
 
 
 class SparseCodec(Codec):
+    """The base of the codecs that pick an update's largest entries and send their positions."""
+
     fraction: float = Field(0.01, gt=0, le=1, description="Share of the entries that are picked.")
     scope: Literal["model", "tensor"] = Field("model", description="Pick over the whole model, or in each tensor.")
 
     def pick(self, update: Tensor, layout: Layout) -> tuple[Tensor, bytes]:
-        """The ascending positions of the largest entries, and their code."""
+        """Return the ascending positions of the largest entries, and the bytes that encode those positions."""
         sizes = self._sizes(layout)
         picked = []
         offset = 0
@@ -40,7 +42,10 @@ class SparseCodec(Codec):
 
 
 def _largest(vector: Tensor, count: int) -> Tensor:
-    """The exact top `count` by magnitude. A threshold from a sample first rules out most entries, cheaply."""
+    """Return the ascending positions of the `count` entries of largest magnitude.
+
+    The result is exact. A threshold from a sample first rules out most entries, cheaply.
+    """
     if len(vector) > 4 * _SAMPLE:
         sample = vector[:: len(vector) // _SAMPLE | 1].abs()
         generous = min(len(sample), int(1.25 * count / len(vector) * len(sample)) + 32)

@@ -19,7 +19,10 @@ _FLOAT16_MAX = 65504.0
 
 
 class SyntheticCodec(Codec):
-    """A message of made-up inputs, their soft labels and one scale. The model turns them back into an update."""
+    """The base of the codecs that send made-up inputs, their soft labels and one scale.
+
+    The receiver's model turns them back into an update.
+    """
 
     synthetic: ClassVar[bool] = True
 
@@ -32,11 +35,11 @@ class SyntheticCodec(Codec):
 
     @abstractmethod
     def expand(self, inputs: Tensor, labels: Tensor, context: CodecContext) -> Tensor:
-        """The direction that the examples stand for. It is differentiable in them when they require it."""
+        """Return the direction that the examples stand for. It is differentiable in them if they require gradients."""
 
     @abstractmethod
     def fit(self, direction: Tensor, size: float, context: CodecContext) -> tuple[Tensor, Tensor]:
-        """Inputs and labels for an update with this unit direction and this norm."""
+        """Search for the inputs and labels that stand for an update with the unit `direction` and the norm `size`."""
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         size = float(update.double().norm())
@@ -50,7 +53,7 @@ class SyntheticCodec(Codec):
         return to_bytes(self.scale(direction, update.double(), context).float().nan_to_num(0, 0, 0)) + examples
 
     def scale(self, direction: Tensor, update: Tensor, context: CodecContext) -> Tensor:
-        """The least-squares fit."""
+        """Return the factor on `direction` that fits `update` best, by least squares."""
         return direction @ update / direction.square().sum()
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
@@ -59,7 +62,7 @@ class SyntheticCodec(Codec):
         return direction * scale if scale != 0 else torch.zeros_like(direction)
 
     def noise(self, context: CodecContext) -> tuple[Tensor, Tensor]:
-        """Where the search starts. It is never real data, which the message would then carry."""
+        """Return random inputs and labels to start the search from. Real data would be carried in the message."""
         shape = _shape(context)
         device = context.reference.vector.device
         inputs = torch.randn(self.count, *shape.inputs, generator=context.generator)
@@ -76,7 +79,10 @@ class SyntheticCodec(Codec):
 
 
 def model_at(vector: Tensor, context: CodecContext) -> Callable[..., Any]:
-    """The model's forward function at these parameters and the reference's buffers. The model itself is untouched."""
+    """Return the model's forward function at the parameters `vector` and the reference's buffers.
+
+    The model itself is untouched.
+    """
     layout = context.layout
     tensors = {slot.name: part.to(slot.dtype) for slot, part in zip(layout.shared, layout.split(vector), strict=True)}
     tensors |= {slot.name: buffer for slot, buffer in zip(layout.buffers, context.reference.buffers, strict=True)}
@@ -84,7 +90,10 @@ def model_at(vector: Tensor, context: CodecContext) -> Callable[..., Any]:
 
 
 def gradient(vector: Tensor, inputs: Tensor, labels: Tensor, context: CodecContext) -> Tensor:
-    """Of the cross-entropy at `vector`. Labels are any real numbers, so that each example carries its own weight."""
+    """Return the gradient of the cross-entropy at the parameters `vector`.
+
+    Labels are any real numbers, so that each example carries its own weight.
+    """
     vector = vector if vector.requires_grad else vector.detach().requires_grad_()
     logits = model_at(vector, context)(inputs.to(context.layout.shared[0].dtype))
     loss = -(labels * logits.float().log_softmax(-1)).sum() / len(inputs)

@@ -11,7 +11,7 @@ from umbel.common.codecs.synthetic import SyntheticCodec, gradient
 
 
 class ThreeSfc(SyntheticCodec):
-    """A few examples whose gradient at the reference weights points along the update."""
+    """Sends a few synthetic examples whose gradient at the reference weights points along the update."""
 
     name: ClassVar[str] = "3sfc"
 

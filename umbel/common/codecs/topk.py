@@ -11,7 +11,7 @@ from umbel.common.protocol.binary import Reader, to_bytes
 
 
 class TopK(SparseCodec):
-    """The largest entries, as float32, and their positions."""
+    """Sends the largest entries, as float32, and their positions."""
 
     name: ClassVar[str] = "topk"
 

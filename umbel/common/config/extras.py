@@ -1,4 +1,4 @@
-"""Libraries that only some tasks need."""
+"""Importing the optional libraries that only some tasks need."""
 
 import importlib
 from typing import Any

@@ -45,7 +45,7 @@ def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Every value of a nested table, under its key as `--set` writes it."""
+    """Flatten a nested table, putting each value under its dotted key as `--set` writes it."""
     flat: dict[str, Any] = {}
     for key, value in table.items():
         flat |= dotted(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {prefix + key: value}
@@ -53,7 +53,7 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy of `table` with the dotted keys set. The order of the overrides makes no difference."""
+    """Return a copy of `table` with the dotted keys set. The order of the overrides makes no difference."""
     result = copy.deepcopy(dict(table))
     before = dotted(table)
     for key, value in overrides.items():
@@ -82,7 +82,7 @@ def is_path_key(key: str) -> bool:
 
 
 def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
-    """A copy in which every path is absolute, counted from `base`."""
+    """Return a copy of `table` in which every path is absolute. Relative paths are counted from `base`."""
     result = {}
     for key, value in table.items():
         if isinstance(value, Mapping):
@@ -109,7 +109,7 @@ def _default(key: str) -> Any:
 
 
 def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
-    """The keys of `section` that belonged to the value that `key` had before."""
+    """Return the keys of `section` that belonged to the old value of `key`, and so go when it becomes `value`."""
     match key:
         case "task.name":
             return [name for name in section if name != "path"]

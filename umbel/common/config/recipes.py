@@ -10,7 +10,7 @@ _FOLDER = Path(__file__).parents[2] / "recipes"
 
 
 def recipes() -> dict[str, str]:
-    """The text of every recipe, by name."""
+    """Return the text of every recipe, by name."""
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.toml"))}
 
 

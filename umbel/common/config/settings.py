@@ -29,7 +29,7 @@ class Settings(BaseModel):
         return value
 
     def table(self) -> dict[str, Any]:
-        """The settings as plain values that TOML and JSON can hold."""
+        """Return the settings as plain values that TOML and JSON can hold."""
         return self.model_dump(mode="json", exclude_none=True)
 
 
@@ -55,7 +55,7 @@ def parse(schema: type[S], values: Mapping[str, Any], *, section: str = "", besi
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence with the nearest choice, or with all of them when none is near."""
+    """Return a sentence that suggests the choice nearest to `word`, or lists them all when none is near."""
     choices = sorted(choices)
     near = difflib.get_close_matches(word, choices, n=1)
     return f"Did you mean {near[0]}?" if near else f"Choose from: {', '.join(choices)}."

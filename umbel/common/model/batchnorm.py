@@ -14,7 +14,10 @@ def batchnorm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
 
 
 def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
-    """Replace every BatchNorm layer with a GroupNorm that takes over its scale and shift, and give their arguments."""
+    """Replace each BatchNorm layer with a GroupNorm that takes over its scale and shift.
+
+    Return the arguments of each new layer, by its name.
+    """
     made: dict[str, dict[str, Any]] = {}
     for name, layer in batchnorm_layers(model).items():
         # At least four channels a group where there are that many: a lone number can't be normalised.

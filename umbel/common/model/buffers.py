@@ -1,4 +1,4 @@
-"""Arithmetic on a model's buffers, which may count, or hold infinities."""
+"""Arithmetic on a model's buffers, which may be integer counters or hold infinities."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,16 @@ from torch import Tensor
 
 
 def buffer_changes(after: Sequence[Tensor], before: Sequence[Tensor]) -> Tensor:
-    """Flat, in float64. An unchanged entry counts as zero even where it is infinite, as in an attention mask."""
+    """Return `after` minus `before` as one flat float64 tensor.
+
+    An unchanged entry counts as zero even where it is infinite, as in an attention mask.
+    """
     pairs = zip(after, before, strict=True)
     return torch.cat([torch.where(new == old, 0, _wide(new) - _wide(old)).double().view(-1) for new, old in pairs])
 
 
 def move_buffers(buffers: Sequence[Tensor], changes: Tensor) -> list[Tensor]:
-    """Add flat `changes`, rounding where a buffer counts. Each keeps its dtype."""
+    """Return `buffers` plus the flat `changes`, which are rounded for integer buffers. Each keeps its dtype."""
     moved = []
     for buffer, change in zip(buffers, changes.split([buffer.numel() for buffer in buffers]), strict=True):
         change = change if buffer.is_floating_point() else change.round().long()

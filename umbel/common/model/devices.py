@@ -11,7 +11,7 @@ from umbel.common.errors import UsageError
 
 
 def pick_device(name: str, *, gpus: int = 1) -> torch.device:
-    """The device for `name`, which is the first of `gpus` neighbouring cards."""
+    """Return the device for `name`, and check that there are `gpus` neighbouring cards starting at it."""
     cards = 0 if name == "cpu" else torch.cuda.device_count()
     if name in ("cpu", "auto") and not cards:
         if gpus > 1:
@@ -38,7 +38,7 @@ def using_threads(count: int) -> Iterator[None]:
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors of a batch, however it nests them."""
+    """Move the tensors of a batch to `device`, however the batch nests them."""
     if isinstance(batch, Tensor):
         return batch.to(device)
     if isinstance(batch, Mapping):

@@ -32,7 +32,7 @@ class Slot:
 
 @dataclass(frozen=True)
 class Weights:
-    """What travels of a model. Nobody changes these tensors in place."""
+    """The tensors of a model that travel between the server and the sites. Nobody changes them in place."""
 
     vector: Tensor  # every shared parameter, flat, in float32 or wider
     buffers: Sequence[Tensor]  # in their own dtypes and shapes
@@ -82,7 +82,7 @@ class Layout:
         self.dtype = torch.float64 if any(slot.dtype == torch.float64 for slot in self.shared) else torch.float32
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Views of `vector`, shaped as the shared parameters."""
+        """Split `vector` into views that are shaped as the shared parameters."""
         return [part.view(slot.shape) for slot, part in zip(self.shared, vector.split(self.sizes), strict=True)]
 
     def read(self, model: nn.Module) -> Weights:
@@ -94,13 +94,13 @@ class Layout:
         assign(model, self.buffers, weights.buffers)
 
     def rounded(self, vector: Tensor) -> Tensor:
-        """`vector` as it will be once the model holds it, which matters in half precision."""
+        """Return `vector` as it will be once the model holds it, which matters in half precision."""
         if self._runs == [(self.dtype, self.size)]:
             return vector
         return torch.cat([part.to(self.dtype) for part in self._native(vector)])
 
     def pack_vector(self, vector: Tensor) -> bytes:
-        """Each parameter in its own dtype."""
+        """Serialise `vector`, with each parameter in its own dtype."""
         return b"".join(map(to_bytes, self._native(vector)))
 
     def unpack_vector(self, reader: Reader) -> Tensor:
@@ -114,13 +114,14 @@ class Layout:
         return [reader.tensor(slot.size, slot.dtype).view(slot.shape) for slot in self.buffers]
 
     def digest(self, weights: Weights) -> bytes:
-        """Equal at two ends only if they hold the same bits."""
+        """Return a hash of `weights`, which is equal at two ends only if they hold the same bits."""
         return digest(map(to_bytes, [weights.vector, *weights.buffers]))
 
     def fingerprint(self, model: nn.Module) -> bytes:
-        """Equal at two ends only if their models have the same tensors in the same roles, frozen alike.
+        """Return a hash of the model's tensors and their roles, and of the frozen tensors' values.
 
-        Stored runs hold it, so it must never change. A frozen tensor's name is left out: libraries rename those.
+        Two ends get the same hash only if their models agree in all of these. Stored runs hold it, so it must never
+        change. A frozen tensor's name is left out: libraries rename those.
         """
         named = [
             [[slot.name, list(slot.shape), str(slot.dtype)] for slot in role]
@@ -147,7 +148,7 @@ def digest(parts: Iterable[bytes]) -> bytes:
 
 
 def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
-    """The model's own tensors. They are looked up each time, because a module may rebind its buffers."""
+    """Return the model's own tensors for `slots`. They are looked up each time, as a module may rebind its buffers."""
     paths = (slot.name.rpartition(".") for slot in slots)
     return [getattr(model.get_submodule(owner), name) for owner, _, name in paths]
 

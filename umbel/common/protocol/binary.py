@@ -14,7 +14,7 @@ Bytes = bytes | memoryview
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    """The tensor's raw bytes, for any dtype. This is the one copy off its device."""
+    """Return the tensor's raw bytes, for any dtype. This is the only copy that is made off its device."""
     if not tensor.numel():
         return b""
     return tensor.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
@@ -27,7 +27,7 @@ def from_bytes(raw: Bytes, dtype: torch.dtype) -> Tensor:
 
 
 def varint(number: int) -> bytes:
-    """LEB128: seven bits a byte."""
+    """Encode `number` as LEB128, with seven bits in each byte."""
     out = bytearray()
     while number > 0x7F:
         out.append(number & 0x7F | 0x80)
@@ -40,7 +40,7 @@ def sized(raw: Bytes) -> bytes:
 
 
 def all_finite(tensor: Tensor) -> bool:
-    """`tensor.isfinite().all()` in one pass and with no mask."""
+    """Return whether every entry is finite, as `tensor.isfinite().all()` does, but in one pass and with no mask."""
     return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
 
 

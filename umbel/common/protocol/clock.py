@@ -9,13 +9,15 @@ POLL_SECONDS = 0.3  # each poll costs the SuperLink a database query
 
 
 class Clock(Protocol):
+    """The interface of a run's clock, real or virtual."""
+
     kind: str  # for the run's readers: wall or virtual
 
     def now(self) -> float:
-        """Seconds since the run began, without the time for which it was stopped."""
+        """Return the seconds since the run began, without the time for which it was stopped."""
 
     def wait(self, until: float) -> None:
-        """Return at `until`, or sooner if a reply may have come."""
+        """Wait until the time `until`, or return sooner if a reply may have come."""
 
     def state(self) -> State: ...
 
@@ -24,6 +26,8 @@ class Clock(Protocol):
 
 
 class WallClock:
+    """A clock that follows real time, and sleeps between polls for replies."""
+
     kind = "wall"
 
     def __init__(self) -> None:

@@ -13,6 +13,8 @@ _HEADER = "<Bdf"
 
 @dataclass(frozen=True, kw_only=True)
 class Contact:
+    """What the server sends a site under QuAFL: its model, and how the site is to mix that with its own."""
+
     attempt: int  # lattice misses so far, which picks the code for both directions
     share: float  # of the server's model in the site's next one
     damping: float  # the factor on the site's progress

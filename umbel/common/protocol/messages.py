@@ -27,6 +27,6 @@ def unwrap(message: Message, count: int) -> list[bytes]:
 
 
 def frames_of(message: Message) -> list[bytes]:
-    """Empty if it is no message of Umbel's."""
+    """Return the frames in `message`, or an empty list if it is not an Umbel message."""
     record = message.content.get(_KEY) if message.has_content() else None
     return [array.data for _, array in sorted(record.items())] if isinstance(record, ArrayRecord) else []

@@ -22,7 +22,7 @@ NO_TOKEN = bytes(DIGEST_BYTES)
 ASKS_TERMS = b"\x01".ljust(DIGEST_BYTES, b"\0")
 MAX_METRICS = 4096
 MAX_TEXT = 2000
-STEPS = "steps"  # the figure in which a site tells its local steps, where the server can't work them out
+STEPS = "steps"  # the metric in which a site tells its local steps, where the server can't work them out
 OWN_METRICS = (STEPS, "lr", "cosine")  # Umbel's own in a reply to training; every other is a part of the loss
 _MAGIC = b"U"
 _INSTRUCTION = f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s"
@@ -30,6 +30,8 @@ _FLOAT32_MAX = 3.4e38
 
 
 class Action(IntEnum):
+    """What an instruction asks a site to do."""
+
     JOIN = 0
     TRAIN = 1
     EVALUATE = 2
@@ -38,6 +40,8 @@ class Action(IntEnum):
 
 
 class Status(IntEnum):
+    """How a site fared with an instruction, as its reply says."""
+
     OK = 0
     NO_DATA = 1
     FAILED = 2  # this instruction went wrong; the next may not
@@ -48,6 +52,8 @@ class Status(IntEnum):
 
 
 class Form(IntEnum):
+    """How a body carries the model: whole, as patches, or in a QuAFL contact."""
+
     WHOLE = 0
     PATCHES = 1
     CONTACT = 2
@@ -65,7 +71,7 @@ class Instruction:
 
     @property
     def token(self) -> bytes:
-        """Names this instruction: a repeat has the same token, and anything else has another."""
+        """A digest that identifies this instruction: a repeat has the same token, and anything else has another."""
         return digest([self.encode()])
 
     @property
@@ -172,12 +178,12 @@ def unseal(raw: Bytes, kinds: type[K]) -> tuple[K, Reader]:
 
 
 def status_of(raw: Bytes) -> int | None:
-    """A look at a reply's status, without checking the rest."""
+    """Return a reply's status byte without checking the rest, or None if the reply is too short."""
     return raw[2] if len(raw) > 2 else None
 
 
 def printable(text: str) -> str:
-    """Another party's words, made safe for a terminal and a log."""
+    """Make another party's text safe for a terminal and a log, by cutting it and blanking unprintable characters."""
     return "".join(character if character.isprintable() else " " for character in text[:MAX_TEXT])
 
 

@@ -1,1 +1,1 @@
-"""Files that survive a crash, and arrays that wait on disk."""
+"""Storage helpers: files that survive a crash, and arrays that are kept on disk."""

@@ -25,7 +25,7 @@ _warn_once = cache(logging.getLogger(__name__).warning)
 
 
 def write_atomic(path: Path, content: bytes, *, mode: int = 0o666) -> None:
-    """Replace `path` with `content`. On return it is on the disk; on any failure the old file stands."""
+    """Replace `path` with `content`, which is on the disk on return. Any failure leaves the old file in place."""
     make_folder(path.parent)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
     try:
@@ -67,7 +67,7 @@ def make_private_folder(path: Path) -> None:
 
 @contextmanager
 def exclusive(folder: Path, rival: str) -> Iterator[None]:
-    """Hold `folder` against other processes. The system lets go when this one dies, however it dies."""
+    """Lock `folder` against other processes. The system releases the lock however this process dies."""
     try:
         make_folder(folder)
         held = FileLock(folder / LOCK_NAME).acquire(timeout=3)  # outlasts a glance by `is_held`
@@ -88,20 +88,20 @@ def is_held(folder: Path) -> bool:
 
 
 def unused_path(path: Path) -> Path:
-    """`path`, or if that exists the same with the first free number behind it."""
+    """Return `path` if it doesn't exist, or else `path` with the first free number appended."""
     numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
     return next(each for each in itertools.chain([path], numbered) if not each.exists())
 
 
 def safe_name(name: str) -> str:
-    """`name` as one harmless path component. Different names stay different."""
+    """Turn `name` into one harmless path component. Different names stay different."""
     raw = name.encode(errors="surrogatepass")
     quoted = quote(raw, safe="").replace(".", "%2E")
     return quoted if len(quoted) <= 150 else f"{quoted[:100]}+{hashlib.sha256(raw).hexdigest()[:32]}"
 
 
 def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    """A name that a spreadsheet would run as a formula gets a quote in front."""
+    """Return `rows` as CSV text. A cell that a spreadsheet would run as a formula gets a quote in front."""
 
     def defused(cell: object) -> object:
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULAS) else cell
@@ -112,7 +112,7 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 
 def csv_rows(text: str) -> list[dict[str, str]]:
-    """What `csv_text` wrote, with the names as they were."""
+    """Parse what `csv_text` wrote into a dict for each row, without the quotes that it put before formulas."""
     return [
         {key: cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULAS) else cell for key, cell in row.items()}
         for row in csv.DictReader(io.StringIO(text), restval="")

@@ -1,4 +1,4 @@
-"""A run's figures as people read them."""
+"""Helpers for showing a run's metrics to people."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +7,7 @@ SCORED_ON = ("test_", "val_", "site_test_", "site_val_")  # how the names of a t
 
 
 def chose_alone(summary: Mapping[str, Any]) -> int:
-    """How many sites in adaptation.json kept the model that they trained alone."""
+    """Count the sites in adaptation.json that kept the model that they trained alone."""
     return sum(site.get("chosen") == "alone" for site in summary["sites"].values())
 
 

@@ -15,13 +15,16 @@ from umbel.common.errors import UsageError
 
 
 class SpillFile:
-    """One file with no name, which goes with this process however that ends. It leaves no copy of anyone's data."""
+    """A temporary file that holds arrays.
+
+    It has no name and vanishes with this process, however that ends, so it leaves no copy of anyone's data.
+    """
 
     def __init__(self, folder: Path | None, *, remedy: str = "Set task.cache_path") -> None:
         self._remedy = remedy
         self._folder = folder or Path(tempfile.gettempdir())
         try:
-            self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (it is closed with the shelf)
+            self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (it is closed with this object)
         except OSError as error:
             raise self._problem(error) from None
         weakref.finalize(self, self.file.close)
@@ -41,6 +44,8 @@ class SpillFile:
 
 @dataclass(frozen=True)
 class SpilledArray:
+    """An array in a `SpillFile`. Slicing it reads those rows from the disk."""
+
     spill: SpillFile
     offset: int
     shape: tuple[int, ...]

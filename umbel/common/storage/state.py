@@ -59,7 +59,10 @@ def load_state(path: Path, *, version: int) -> State:
 
 
 def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> bytes:
-    """Plain safetensors. Tied tensors stand under each of their names, so `load_state_dict` takes them as they are."""
+    """Serialise the tensors of `state_dict` as plain safetensors.
+
+    A tied tensor is stored under each of its names, so `load_state_dict` takes the result as it is.
+    """
     tensors = {
         name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, value in state_dict.items()

@@ -19,6 +19,8 @@ _ALLOWED = {
 
 
 class _ArraysOnly(pickle.Unpickler):
+    """An unpickler that builds only plain values and NumPy arrays."""
+
     def find_class(self, module: str, name: str) -> Any:
         module = module.replace("numpy.core", "numpy._core")
         if (module, name) not in _ALLOWED:
@@ -32,7 +34,7 @@ def load_arrays(file: IO[bytes]) -> Any:
 
 
 def load_npy(path: Path) -> list[Any]:
-    """The elements of a `.npy` file of objects."""
+    """Return the elements of a `.npy` file of objects, without running any code in it."""
     try:
         with path.open("rb") as file:
             first = np.lib.format.read_magic(file) == (1, 0)

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages. Only a run's public logs go in."""
+"""Reports as self-contained HTML pages, made only from a run's public logs."""
 
 from umbel.server.report.comparison import compare, write_comparison
 from umbel.server.report.single import write_report

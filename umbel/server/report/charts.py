@@ -1,4 +1,4 @@
-"""The pages' charts, as inline SVG."""
+"""The charts of the reports, as inline SVG."""
 
 import io
 import itertools
@@ -13,7 +13,7 @@ _AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "m
 
 
 def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
-    """`quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
+    """Plot `quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
     runs = [(colour, name, _with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
     wanted = [*((quality, across) for across in _AXES), ("train_loss", "round"), ("epsilon", "round")]
     least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
@@ -40,7 +40,7 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
 
 
 def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
-    """Each site's score with the federation, against its score alone."""
+    """Plot each site's score with the federation against its score alone."""
     figure = _figure(5.5, 4)
     axes = figure.add_subplot(xlabel=_plain(f"{figure_name} alone"), ylabel=_plain(f"{figure_name} after joining"))
     _tidy(axes)

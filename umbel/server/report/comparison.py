@@ -1,4 +1,4 @@
-"""Several runs side by side. Those that differ only in their seed are one group, with a mean and a spread."""
+"""The report that compares runs. Runs that differ only in their seed are one group, with a mean and a spread."""
 
 import json
 import statistics
@@ -17,6 +17,8 @@ from umbel.server.report.single import quality_of, shown_settings
 
 @dataclass(frozen=True)
 class Group:
+    """Runs that differ only in their seed, with their settings and metrics."""
+
     name: str
     settings: dict[str, Any]  # those in which the groups differ
     runs: list[RunFolder]
@@ -82,17 +84,17 @@ def write_comparison(groups: Sequence[Group], path: Path) -> None:
 
 
 def spread(values: Sequence[float]) -> tuple[float | None, float | None]:
-    """The mean, and the standard deviation if there are several."""
+    """Return the mean and the standard deviation of `values`, each None if there are too few values for it."""
     return statistics.mean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
 
 
 def _name(runs: Sequence[RunFolder]) -> str:
-    """A sweep keeps each setting's seeds in one folder."""
+    """Name a group after its first run's folder, or after the folder in which a sweep keeps one setting's seeds."""
     return runs[0].path.parent.name if runs[0].path.name.startswith("seed=") else runs[0].path.name
 
 
 def last_metrics(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
-    """Of the runs that have ended well."""
+    """Collect, by name, the last round's metrics and the total time and traffic of the runs that ended well."""
     found: dict[str, list[float]] = {}
     for run in runs:
         if not (run.ended_well() and (rounds := run.metrics())):

@@ -1,4 +1,4 @@
-"""The pieces of a page. Every text that comes in is escaped."""
+"""The building blocks of an HTML page. Every text that comes in is escaped."""
 
 from collections.abc import Iterable, Sequence
 from html import escape

@@ -1,4 +1,4 @@
-"""report.html: one run."""
+"""The report of a single run, report.html."""
 
 import base64
 from collections import Counter, defaultdict
@@ -40,13 +40,13 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
 
 
 def quality_of(rounds: list[Record], status: Record) -> str:
-    """The figure to judge a run by."""
+    """Return the name of the metric to judge a run by, or "" if it has none."""
     scored = (name for line in reversed(rounds) for name in line if name.startswith(SCORED_ON))
     return status.get("best", {}).get("figure") or next(scored, "")
 
 
 def shown_settings(config: Config) -> Record:
-    """Without long lists, such as a vocabulary, which may come from the sites' data."""
+    """Return the settings to show, without long lists such as a vocabulary, which may come from the sites' data."""
     settings = config.table()
     for key, value in settings["task"].items():
         if (isinstance(value, list) and len(value) > _LONGEST_LIST) or key == "words":

@@ -18,7 +18,7 @@ Pair = tuple[Tensor, Tensor]  # B and A, as matrices
 
 
 class LoraSvd(Aggregator):
-    """Averages the products B A, which the mean of the factors doesn't. Everything else gets the weighted mean."""
+    """Averages the products B A, which differs from averaging the factors. Everything else gets the weighted mean."""
 
     name: ClassVar[str] = "lora-svd"
     refactors: ClassVar[bool] = True
@@ -31,6 +31,8 @@ class LoraSvd(Aggregator):
 
 
 class _Products:
+    """The accumulator of `LoraSvd`. It keeps each site's update, and factors the mean of each adapter's products."""
+
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
         self._mean = RunningMean()
@@ -63,7 +65,7 @@ class _Products:
 
 
 def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tuple[Pair, Tensor]:
-    """The pair of `old`'s rank that is nearest to the weighted sum of the products, and the sum's singular values.
+    """Return the pair of `old`'s rank nearest to the weighted sum of the products, and that sum's singular values.
 
     Each singular value is shared out so that A's row keeps the lead over B's column that it started with, in squared
     length. Gradient descent conserves that lead, so the first round makes no jump, neither factor's gradient blows

@@ -1,4 +1,4 @@
-"""Using what `umbel export` wrote, with no run folder."""
+"""Answering questions with a model that `umbel export` wrote, with no run folder."""
 
 import json
 import os
@@ -19,7 +19,10 @@ Answerer = Callable[[Iterable[Mapping[str, Any]]], list[tuple[str, float]]]
 
 
 def load(folder: str | os.PathLike[str], *, boxes: Unit | None = None, device: str = "cpu") -> Answerer:
-    """A function from questions, given as the lines of a data file are, to their answers and confidences."""
+    """Load an exported model, and return a function that gives each question's answer and confidence.
+
+    The function takes questions as mappings, with the same fields as the lines of a data file.
+    """
     root = Path(folder).resolve()
     base = root / "base" if (root / "adapter").is_dir() else root
     if not (base / SETTINGS_FILE).is_file():

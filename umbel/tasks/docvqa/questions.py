@@ -1,4 +1,4 @@
-"""From records to tokens and boxes, once, and from those to batches."""
+"""Encoding records as tokens and boxes, which is done once, and gathering those into batches."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -24,6 +24,8 @@ _SLACK = 1.1  # OCR's boxes overhang the page a little
 
 @dataclass(eq=False)
 class Picture:
+    """A page's image file, with its features once they have been computed."""
+
     path: Path
     spill: SpillFile
     features: SpilledArray | None = None  # the frozen encoder's, from the first time that they are needed
@@ -31,6 +33,8 @@ class Picture:
 
 @dataclass(frozen=True)
 class Question:
+    """A question, its page and its right answers, encoded for the model."""
+
     text: str
     answers: tuple[str, ...]
     prompt: NDArray[np.int32]
@@ -41,6 +45,8 @@ class Question:
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
+    """Turns records into tokenised questions, and questions into padded batches."""
+
     tokenizer: Any
     tokens: int
     answer_tokens: int
@@ -71,7 +77,10 @@ class Encoder:
         return questions
 
     def batch(self, questions: Sequence[Question], *, training: bool) -> dict[str, Any]:
-        """A page that is too long loses its end. Training picks one of the right answers at random."""
+        """Pad questions into a batch. A page that is too long loses its end.
+
+        Training picks one of each question's right answers at random.
+        """
         end = np.array([[self.tokenizer.eos_token_id, 0, 0, 0, 0]])
         rows = []
         labels = []
@@ -116,7 +125,7 @@ def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
 
 
 def _find_unit(records: Iterable[Record]) -> Unit:
-    """The one unit in which every box is on its page."""
+    """Return the one unit in which every box lies on its page, or raise `UsageError` if that is unclear."""
     extents = [(record, record.boxes.max(0)) for record in records if record.boxes is not None and len(record.boxes)]
     if not (large := [(record, extent) for record, extent in extents if extent.max() > 2]):
         return "fraction"

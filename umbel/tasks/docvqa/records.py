@@ -21,6 +21,8 @@ _CLIENT_FILE = re.compile(r"imdb_train_client_(\d+)\.npy")
 
 @dataclass(frozen=True)
 class Record:
+    """One question about a page, as it was read from a data file."""
+
     where: str  # the file and the line
     question: str
     answers: tuple[str, ...]
@@ -33,7 +35,10 @@ class Record:
 
 
 def find_records(root: Path, split: Split) -> Iterator[Record]:
-    """A single file is all for training, and so is scored whole by `umbel evaluate`."""
+    """Yield the records of `split` in the folder or file `root`.
+
+    A single file is all for training, and so is scored whole by `umbel evaluate`.
+    """
     if not root.exists():
         raise UsageError(f"task.path: {root} doesn't exist. Point it at the folder with train.jsonl and test.jsonl.")
     if root.is_file():

@@ -90,7 +90,10 @@ class DocVqaTask(Task):
         )
 
     def made_up_examples(self) -> list[Question] | None:
-        """With an image encoder there are none: decoding a page takes a time that no key bounds."""
+        """Return one invented question of the greatest length, or None if there is an image encoder.
+
+        An image encoder needs each page decoded, which takes a time that no key bounds.
+        """
         if self.vision or self.vision_path:
             return None
         page = np.ones((self.tokens, 5), np.int32)
@@ -122,7 +125,7 @@ class DocVqaTask(Task):
         return {name: total / len(questions) for name, total in {"loss": loss, **scores}.items()}
 
     def answer(self, model: nn.Module, records: Sequence[Record]) -> list[tuple[str, float]]:
-        """For each record, the answer and the model's probability of it."""
+        """Return each record's answer, with the probability that the model gives it."""
         return list(self._answers(model, self._encoder.questions(records)))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:

@@ -21,10 +21,10 @@ _OCTAVES = 8
 
 
 class VT5(nn.Module):
-    """Both added inputs start at zero, so T5 keeps what it knows."""
+    """A T5 with added inputs for word boxes and the page's image. Both start at zero, so T5 keeps what it knows."""
 
     def __init__(self, t5: Any, *, layout: bool, vision: Any, pixels: Any, patches: int) -> None:
-        """`vision` is a frozen encoder or None, and `pixels` its preprocessing settings."""
+        """Wrap `t5`. `vision` is an image encoder to freeze, or None, and `pixels` its preprocessing settings."""
         super().__init__()
         self.t5 = t5
         self.vision = vision
@@ -46,7 +46,7 @@ class VT5(nn.Module):
         return self
 
     def forward(self, tokens: Tensor, boxes: Tensor, mask: Tensor, features: Tensor | None, labels: Tensor) -> Tensor:
-        """The logits of each of the answer's tokens, given those before it."""
+        """Return the logits of each of the answer's tokens, given those before it."""
         previous = self.t5.prepare_decoder_input_ids_from_labels(labels)
         return self.t5(**self.embed(tokens, boxes, mask, features), decoder_input_ids=previous, use_cache=False).logits
 
@@ -69,7 +69,7 @@ class VT5(nn.Module):
         return {"inputs_embeds": embedded, "attention_mask": mask}
 
     def answer(self, inputs: dict[str, Tensor], *, most: int) -> tuple[Tensor, Tensor]:
-        """Greedy answers to embedded questions, and the model's probability of each."""
+        """Decode embedded questions greedily, and return the answers' tokens and the probability of each answer."""
         options = {"max_new_tokens": most, "do_sample": False, "num_beams": 1, "output_scores": True}
         out = self.t5.generate(**inputs, **options, return_dict_in_generate=True)
         tokens = out.sequences[:, 1:]
@@ -96,7 +96,7 @@ class VT5(nn.Module):
         self.inputs.load_state_dict(safetensors.torch.load_file(folder / INPUTS_FILE), strict=False)
 
     def _look(self, path: Path, device: torch.device) -> Tensor:
-        """The whole page, never a crop, averaged over a grid of regions."""
+        """Encode the whole page, never a crop, and average its features over a grid of regions."""
         with open_picture(path) as picture:
             small = np.array(picture.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
         mean = torch.tensor(self._pixels.image_mean)

@@ -24,6 +24,8 @@ MAX_IDX_BYTES = 4 << 30
 
 
 class Spec(NamedTuple):
+    """The image shape, number of classes and normalisation constants of a data set."""
+
     shape: tuple[int, int, int]
     classes: int
     mean: tuple[float, ...]  # of pixels between 0 and 1
@@ -54,7 +56,7 @@ def spec(dataset: str, variant: EmnistSplit) -> Spec:
 
 
 def recognise(root: Path) -> dict[str, Any]:
-    """The keys of a data set whose files are in `root`, or none."""
+    """Return the task keys for the standard data set whose files are in `root`, or {} if there is none."""
     for dataset, variant in itertools.product(_TORCHVISION, _EMNIST_CLASSES):
         if _find(dataset, root, _file_names(dataset, variant, "train")[0]):
             return {"dataset": dataset, "split": variant}
@@ -62,7 +64,7 @@ def recognise(root: Path) -> dict[str, Any]:
 
 
 def digits(split: Split) -> Data:
-    """scikit-learn's 1,797 digits. Every fifth is for testing."""
+    """Return a split of scikit-learn's 1,797 digits. Every fifth is for testing."""
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)

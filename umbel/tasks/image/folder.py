@@ -34,6 +34,8 @@ _SURVEYED = 256
 
 
 class _Entry(NamedTuple):
+    """An image file, with the class, site and provider that its folders name."""
+
     path: Path
     label: str
     site: str | None
@@ -41,7 +43,7 @@ class _Entry(NamedTuple):
 
 
 def survey(root: Path) -> tuple[tuple[str, ...], tuple[int, int], int]:
-    """The classes, a good (height, width) and the number of channels."""
+    """Return the classes, a good (height, width) and the number of channels for the images in `root`."""
     entries = _entries(root, "train") or _entries(root, "test")
     if not entries:
         raise UsageError(f"task.path: {root} has no images. Put them in train/CLASS/ and test/CLASS/.")

@@ -38,7 +38,7 @@ def _dense(widths: Sequence[int]) -> list[nn.Module]:
 def _stack(
     shape: Shape, stages: Sequence[Sequence[int]], head: Sequence[int], *, kernel: int, norm: str = ""
 ) -> nn.Module:
-    """Stages of convolutions, each followed by halving, and then dense layers."""
+    """Build a network of convolutional stages, each followed by pooling to half the size, and then dense layers."""
     channels, height, width = shape
     layers: list[nn.Module] = []
     for stage in stages:

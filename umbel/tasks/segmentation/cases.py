@@ -27,6 +27,8 @@ _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file o
 
 @dataclass(frozen=True)
 class Case:
+    """Where one case's image and mask are, and which split and site it belongs to."""
+
     name: str
     image: Path
     mask: Path
@@ -51,7 +53,7 @@ def find_cases(root: Path, *, channel: int, table: Path | None, test_share: floa
 
 
 def find_images(source: Path, channel: int) -> dict[str, tuple[Path, int]]:
-    """Images that have no masks to go by: each case's file, and its channel in that file."""
+    """Find the images in `source`, with no masks to go by. Return each case's file and its channel in that file."""
     files = _by_stem(source) if source.exists() else {}
     if not files:
         raise UsageError(f"{source} is no NIfTI file or picture, and holds none.")

@@ -27,7 +27,10 @@ _DEVIATION = (0.229, 0.224, 0.225)
 
 
 def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
-    """A plain `SamModel` whose masks with `multimask_output` are the background's and then the classes'."""
+    """Return a plain `SamModel` with the pretrained weights, fitted to the input `size` and the number of classes.
+
+    With `multimask_output`, its masks are the background's and then the classes'.
+    """
     config = copy.deepcopy(pretrained.config)
     grid = size // PATCH
     vision = config.vision_config
@@ -64,14 +67,17 @@ def tune(model: nn.Module, tuned: Tuned) -> None:
 
 
 def class_scores(model: nn.Module, pixels: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Logits of the given height and width, for grey or colour slices between 0 and 1."""
+    """Return class logits of the height and width `size`, for grey or colour slices with values from 0 to 1."""
     mean, deviation = (pixels.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _DEVIATION))
     masks = model(pixel_values=(pixels - mean) / deviation, multimask_output=True).pred_masks[:, 0]
     return interpolate(masks.float(), size, mode="bilinear")
 
 
 def _resized(name: str, tensor: Tensor, shape: torch.Size, global_layers: list[int]) -> Tensor:
-    """In float64, so that unlike machines round to the same frozen weights."""
+    """Resize a table of position embeddings to `shape`.
+
+    It interpolates in float64, so that different machines round to the same frozen weights.
+    """
     if name.endswith("pos_embed"):
         grid = interpolate(tensor.double().permute(0, 3, 1, 2), shape[1:3], mode="bilinear")
         return grid.permute(0, 2, 3, 1).float().contiguous()

@@ -26,12 +26,17 @@ _RAS = np.array([[0, 1], [1, 1], [2, 1]])
 
 @dataclass(frozen=True)
 class Scan:
+    """An image or a mask as a stack of slices, with what is needed to write a mask on the same grid."""
+
     slices: NDArray[Any]  # slice, colour, row, column
     nifti: Any = None  # the file's own grid and header
     axis: int = 0  # of the volume once it is turned to RAS, along which it was sliced
 
     def normalised(self, window: tuple[float, float] | None) -> NDArray[np.float16]:
-        """Between 0 and 1. No statistic spans cases, so nothing of one patient reaches another's input."""
+        """Return the slices scaled to between 0 and 1.
+
+        No statistic spans cases, so nothing of one patient reaches another's input.
+        """
         values = self.slices.astype(np.float32)
         low, high = window or np.percentile(values, _PERCENTILES)
         if low == high:
@@ -42,7 +47,7 @@ class Scan:
         return values.clip(0, 1, out=values).astype(np.float16)
 
     def write_mask(self, mask: NDArray[Any], folder: Path, name: str) -> Path:
-        """On this scan's own grid."""
+        """Write `mask` into `folder` on this scan's own grid, as NIfTI or PNG, and return the file's path."""
         if self.nifti is None:
             Image.fromarray(mask[0]).save(content := io.BytesIO(), "PNG")
             write_atomic(path := folder / f"{name}.png", content.getvalue())
@@ -66,7 +71,7 @@ def read_scan(path: Path, *, channel: int, axis: int, is_mask: bool = False) -> 
 
 
 def read_case(case: Case, *, axis: int, classes: int) -> tuple[Scan, NDArray[Any]]:
-    """The image and its labels, once they are known to belong together."""
+    """Read a case's image and labels, and check that their shapes and affines match."""
     image = read_scan(case.image, channel=case.channel, axis=axis)
     mask = read_scan(case.mask, channel=0, axis=axis, is_mask=True)
     labels = _labels(mask, case.mask, classes)

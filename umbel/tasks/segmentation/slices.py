@@ -1,4 +1,4 @@
-"""From prepared volumes to training batches, and from a model to whole masks."""
+"""Sampling training slices from prepared volumes, and segmenting whole volumes with a model."""
 
 import math
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _OVERLAY_SIDE = 320
 
 @dataclass(frozen=True)
 class Volume:
+    """A prepared case, whose pixels and labels are kept on disk."""
+
     name: str
     pixels: SpilledArray  # slice, colour, row, column
     labels: SpilledArray
@@ -29,7 +31,7 @@ class Volume:
 
 
 def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Tensor, Tensor]:
-    """Neighbouring slices from a random place, or all of a thinner volume."""
+    """Return the pixels and labels of `count` neighbouring slices from a random place, or all of a thinner volume."""
     depth = len(volume.pixels)
     places = volume.labelled if len(volume.labelled) and torch.rand(()) < _LABELLED_SHARE else range(depth)
     first = max(0, min(int(places[int(torch.randint(len(places), ()))]) - count // 2, depth - count))
@@ -42,7 +44,7 @@ def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Ten
 
 
 def scores_by_part(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int) -> Iterator[tuple[slice, Tensor]]:
-    """Logits on the volume's own grid, a few slices at a time."""
+    """Yield a few slices at a time, as their range and their logits on the volume's own grid."""
     step = max(1, _PIXELS_AT_ONCE // size**2)
     device = next(model.parameters()).device
     for rows in (slice(first, first + step) for first in range(0, len(pixels), step)):
@@ -55,7 +57,7 @@ def segment(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int, dt
 
 
 def overlay(model: nn.Module, volume: Volume, size: int) -> Image.Image:
-    """A slice from the middle of what is labelled: bare, with the truth, and with the prediction."""
+    """Draw a slice from the middle of the labelled part: bare, with the truth, and with the prediction."""
     from matplotlib import colormaps
 
     middle = volume.labelled[len(volume.labelled) // 2] if len(volume.labelled) else len(volume.pixels) // 2
@@ -79,7 +81,7 @@ def _resized(pixels: NDArray[Any], size: int) -> Tensor:
 
 
 def _distorted(pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """A small turn, zoom, shift and change of contrast. No mirroring: left and right may be classes."""
+    """Apply a small random turn, zoom, shift and change of contrast. Never mirror: left and right may be classes."""
     turn, zoom, across, down, contrast = (2 * torch.rand(5) - 1).tolist()
     cosine, sine = ((1 + 0.1 * zoom) * wave(math.radians(15) * turn) for wave in (math.cos, math.sin))
     matrix = torch.tensor([[cosine, -sine, 0.1 * across], [sine, cosine, 0.1 * down]]).expand(len(pixels), 2, 3)

@@ -26,7 +26,10 @@ _MADE_UP_SIDE = 512  # of a usual CT slice
 
 
 class SegmentationTask(Task):
-    """Segment volumes slice by slice. An example is a case, so no split or site divides one, and it is a provider."""
+    """Segment volumes slice by slice.
+
+    An example is a whole case, so no split or site divides a case. Each case is also a provider.
+    """
 
     name: ClassVar[str] = "segmentation"
     headline: ClassVar[str] = "dice"
@@ -80,7 +83,7 @@ class SegmentationTask(Task):
         return [name for name, parameter in model.named_parameters() if parameter.requires_grad]
 
     def load(self, split: Split) -> Data | None:
-        """Every case is read and checked here, once."""
+        """Read and check every case of `split` once, and keep the prepared volumes on disk."""
         cases = [case for case in self._cases() if case.split == split]
         spill = SpillFile(self.cache_path)
         volumes = []
@@ -125,7 +128,11 @@ class SegmentationTask(Task):
         return ["mask_decoder"]
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Dice for each class and volume, on its own grid. A class that is in neither mask has no score there."""
+        """Return the mean Dice over volumes, for each class and overall.
+
+        Each volume is scored on its own grid. A class that is in neither the truth nor the prediction has no score
+        there.
+        """
         table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).nanmean(0)
         scored = {f"dice_{label}": float(dice) for label, dice in enumerate(table, 1) if not dice.isnan()}
         return {"dice": float(table.nanmean()) if scored else 1.0, **scored}

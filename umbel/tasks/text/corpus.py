@@ -1,4 +1,4 @@
-"""Each user's words, from a table or from a folder with a file for each."""
+"""Reading each user's words, from a table or from a folder with a file for each user."""
 
 import contextlib
 import json
@@ -23,7 +23,7 @@ def words_of(text: str) -> list[str]:
 
 
 def read_corpus(path: Path, *, user_column: str, text_column: str) -> dict[str, list[str]]:
-    """In the order written, with `END` after each text. A user who wrote no word has an empty list."""
+    """Return each user's words in order, with `END` after each text. A user who wrote no word has an empty list."""
     if not path.exists():
         raise UsageError(f"task.path: {path} doesn't exist. Point it at a JSON Lines or CSV file, or at a folder.")
     users: dict[str, list[str]] = defaultdict(list)
@@ -36,7 +36,7 @@ def read_corpus(path: Path, *, user_column: str, text_column: str) -> dict[str, 
 
 
 def read_vocabulary(path: Path) -> list[str]:
-    """The first word of each line, so that a list with counts will do."""
+    """Return the first word of each line, without repeats, so that a word list with counts will do."""
     found = (words_of(line)[:1] for line in read_lines(path) if not line.startswith("<"))
     if not (words := list(dict.fromkeys(word for first in found for word in first))):
         raise UsageError(f"task.vocabulary_path: {path} holds no words. Write one on each line.")
@@ -45,7 +45,7 @@ def read_vocabulary(path: Path) -> list[str]:
 
 @cache
 def _word() -> re.Pattern[str]:
-    """Python's own class of word characters lacks the marks that many scripts spell with."""
+    """Return the pattern of a word. It adds the marks that many scripts spell with, which Python's own class lacks."""
     marks = "".join(filter(lambda each: unicodedata.category(each).startswith("M"), map(chr, range(0x300, 0x10000))))
     return re.compile(rf"\w[\w{marks}]*(?:'\w+)*")
 
@@ -69,7 +69,7 @@ def _cell(fields: dict[str, object], key: str, where: str) -> str:
 
 
 def _by_author(folder: Path) -> Iterator[tuple[str, str]]:
-    """A line is a text, plain or as a JSON string."""
+    """Yield (author, text) pairs from a file for each author. Each line is a text, plain or as a JSON string."""
     for path in visible(folder):
         if path.is_dir() or path.name.lower() in LITTER:
             continue

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 
 class WordModel(nn.Module):
+    """An LSTM that predicts the next word, and whose decoder shares the embedding's weights."""
+
     def __init__(self, words: int, *, width: int, layers: int, dropout: float) -> None:
         super().__init__()
         self.embedding = nn.Embedding(words, width)
@@ -18,7 +20,7 @@ class WordModel(nn.Module):
         nn.init.zeros_(self.decoder.bias)
 
     def forward(self, before: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
-        """Scores for the word after each `wanted` token. The words `before` give the state, and get no gradient."""
+        """Return logits for the word after each `wanted` token. The words `before` set the state, with no gradient."""
         states: list[Any] = [None] * len(self.layers)
         if before.numel():
             with torch.no_grad():

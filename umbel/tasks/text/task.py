@@ -109,7 +109,7 @@ class TextTask(Task):
         return cross_entropy(self.logits(model, batch), self._targets(batch))
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Means over words. Guessing that a word is unknown is never right."""
+        """Return the loss, perplexity and accuracy over all words. Guessing that a word is unknown is never right."""
         loss = 0.0
         right = 0
         count = 0
@@ -144,7 +144,7 @@ class TextTask(Task):
         return targets[targets != _PADDING]
 
     def _cut(self, text: list[str]) -> int:
-        """Rounded up, so that the shortest text is all for training."""
+        """Return where a user's training words end. It rounds up, so that the shortest text is all for training."""
         return len(text) - int(len(text) * (self.test_share or 0))
 
     def _numbers(self, words: list[str]) -> list[int]:
