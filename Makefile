@@ -42,3 +42,4 @@ lint: install
 
 docs: install
 	$(BIN)/python scripts/config_reference.py > docs/configuration.md
+	$(BIN)/python scripts/combinations.py > docs/combinations.md

@@ -1,4 +1,4 @@
-"""What joining gains a site: python -m benchmarks.adaptation images|text|next-word|faults [--shakespeare FILE]."""
+"""What joining gains a site: python -m benchmarks.adaptation images|text|next-word [--shakespeare FILE]."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 import umbel
-from benchmarks.trials import FASHION_MNIST, accuracies, home_of, print_table, trials
+from benchmarks.trials import FASHION_MNIST, home_of, print_table, trials
 from umbel.common.storage.metrics import chose_alone
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import METHODS
@@ -64,23 +64,9 @@ def next_word(data: dict[str, Any]) -> None:
     print_table(["Model", "Perplexity", "Accuracy"], [["word frequencies", f"{unigram:.0f}", f"{commonest:.3f}"], ours])
 
 
-def faults(data: dict[str, Any]) -> None:
-    def accuracy(rule: str, share: float) -> str:
-        changes = data | {"strategy.aggregate": rule, "faults.share": share}
-        try:
-            return f"{accuracies(trials(f'faults {rule} {share}', 'fashion-mnist', changes, [SEED]))[0]:.3f}"
-        except umbel.RunError:
-            return "diverged"
-
-    print_table(
-        ["Server", "No faults", "2 of 10 flipped"],
-        [[rule, accuracy(rule, 0), accuracy(rule, 0.2)] for rule in ("mean", "median")],
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("benchmark", choices=["images", "text", "next-word", "faults"])
+    parser.add_argument("benchmark", choices=["images", "text", "next-word"])
     parser.add_argument("--fashion-mnist", default=FASHION_MNIST)
     parser.add_argument("--shakespeare", default="data/shakespeare.jsonl.gz")
     arguments = parser.parse_args()
@@ -92,8 +78,6 @@ def main() -> None:
             study("text", "next-word", text | TEXT, {"privacy.clip": 0.25})
         case "next-word":
             next_word(text)
-        case "faults":
-            faults(images)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import typing
 
+from umbel.algorithms import ALGORITHMS
 from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
@@ -57,6 +58,7 @@ for section, field in Config.model_fields.items():
         table(f"## `[{section}]`" + (" and `[downlink]`" if section == "uplink" else ""), field.annotation)
         key, catalog = {
             "task": ("name", TASKS),
+            "algorithm": ("name", ALGORITHMS),
             "uplink": ("codec", CODECS),
             "strategy": ("aggregate", AGGREGATORS),
         }.get(section, ("", None))

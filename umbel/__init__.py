@@ -7,6 +7,7 @@ from umbel.common.config.offline import stay_offline
 from umbel.common.errors import RunError, UmbelError, UsageError, WireError
 
 if TYPE_CHECKING:
+    from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
     from umbel.api.adaptation import adapt
     from umbel.api.comparing import report, sweep
     from umbel.api.federation import demo, provision, serve, site, status, submit
@@ -23,10 +24,16 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Aggregator",
+    "Algorithm",
+    "ClientRound",
     "Codec",
     "Data",
+    "LocalStep",
+    "Part",
+    "Phase",
     "Result",
     "RunError",
+    "ServerRound",
     "SyntheticShape",
     "Task",
     "UmbelError",
@@ -52,6 +59,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "algorithms": ("Algorithm", "ClientRound", "LocalStep", "Part", "Phase", "ServerRound"),
     "api.comparing": ("report", "sweep"),
     "api.project": ("init",),
     "api.adaptation": ("adapt",),

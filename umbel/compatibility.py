@@ -1,72 +1,177 @@
-"""Which stages combine. Each stage declares what it needs, and this is the one place that compares them."""
+"""Which choices combine. Each part declares what it needs, and this is the one place that compares them."""
 
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Protocol, Self
 
-from umbel.common.codecs import Codec
-from umbel.common.config.schema import Config, LinkConfig, SharedConfig, StrategyName
+from umbel.algorithms import ALGORITHMS
+from umbel.algorithms.checked import CheckedAlgorithm
+from umbel.common.codecs import CODECS, Codec
+from umbel.common.config.schema import Config, Plan
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Layout
+from umbel.privacy.base import Privacy
+from umbel.privacy.units import privacy_of
 
 
 class AggregatorTraits(Protocol):
+    """What an aggregator declares."""
+
     @property
     def linear(self) -> bool: ...
 
     @property
     def refactors(self) -> bool: ...
 
+    @property
+    def fewest_updates(self) -> int: ...
 
-def check_pipeline(
-    config: SharedConfig, *, strategy: StrategyName, uplink: Codec, downlink: Codec, continuous_inputs: bool
-) -> None:
-    """The rules about what a site does. Sites check them too, since they can't trust the server to."""
-    links: list[tuple[str, LinkConfig, Codec]] = [
-        ("uplink", config.uplink, uplink),
-        ("downlink", config.downlink, downlink),
-    ]
-    for section, link, codec in links:
+
+@dataclass(frozen=True)
+class Choices:
+    """The parts of a run that both ends build."""
+
+    config: Config | Plan
+    algorithm: CheckedAlgorithm
+    privacy: Privacy
+    uplink: Codec
+    downlink: Codec
+
+    @classmethod
+    def of(cls, config: Config | Plan) -> Self:
+        return cls(
+            config,
+            CheckedAlgorithm(ALGORITHMS.build(config.algorithm, section="algorithm")),
+            privacy_of(config),
+            CODECS.build(config.uplink, section="uplink"),
+            CODECS.build(config.downlink, section="downlink"),
+        )
+
+
+def check_sites(choices: Choices, *, continuous_inputs: bool) -> None:
+    """Refuse what is unsound at a site. Sites check this too, since they can't trust the server to."""
+    _check_codecs(choices, continuous_inputs)
+    _check_rounds(choices)
+    _check_privacy(choices)
+    _check_algorithm(choices)
+
+
+def check_server(config: Config, choices: Choices, aggregator: AggregatorTraits) -> None:
+    """Refuse what is unsound at the server."""
+    strategy = config.strategy
+    kind = config.round_kind
+    privacy = choices.privacy
+    algorithm = choices.algorithm
+    plain_step = {"optimizer": "sgd", "lr": 1.0, "momentum": 0}
+    plain_mean = {"aggregate": "mean", "weighting": "uniform", "nearest_neighbor_mixing": 0}
+    for key, value in (plain_mean | plain_step).items():
+        _refuse_if(
+            kind.exchanges_models and getattr(strategy, key) not in (value, None),
+            f"{kind.title}'s own rule keeps the mean of all the models, and strategy.{key} would change that rule.",
+            f"strategy.{key}={value}, or strategy.name=fedbuff",
+        )
+    for key, value in plain_step.items():
+        _refuse_if(
+            algorithm.algorithm.fixed_server_rule and getattr(strategy, key) not in (value, None),
+            f"{algorithm.name} has a rule of its own for the server's step, and strategy.{key} would change it.",
+            f"strategy.{key}={value}",
+        )
+    rule = f"strategy.aggregate = {strategy.aggregate!r}"
+    _refuse_if(
+        aggregator.refactors and (not config.lora.rank or config.lora.freeze_a),
+        f"{rule} needs adapters of which both factors train. With a frozen A, or none, the mean is exact.",
+        "strategy.aggregate=mean",
+    )
+    _refuse_if(
+        aggregator.refactors and kind.overlapping,
+        f"{rule} gives the factors a new basis in each round, and {kind.title}'s late updates are in an old one.",
+        "strategy.aggregate=mean, or strategy.name=sync",
+    )
+    other_rules = {
+        rule: ("strategy.aggregate=mean", not aggregator.linear),
+        "strategy.nearest_neighbor_mixing": ("to unset that key", bool(strategy.nearest_neighbor_mixing)),
+    }
+    for other, (remedy, chosen) in other_rules.items():
+        _refuse_if(
+            chosen and privacy.noise_at_server,
+            f"Client-level noise is sized for a sum, and one site can move {other} further than that.",
+            f"{remedy}, or privacy.unit=provider",
+        )
+        _refuse_if(
+            chosen and algorithm.reads_updates,
+            f"{algorithm.name} rests on plain means of what the sites send, which would bypass {other}.",
+            remedy,
+        )
+    _refuse_if(
+        privacy.noise_at_server and strategy.quorum is not None,
+        "strategy.quorum would reveal how many sites were sampled, which client-level privacy keeps secret.",
+        "strategy.quorum= (unset)",
+    )
+    _refuse_if(
+        privacy.adds_noise and strategy.weighting == "examples",
+        "strategy.weighting = 'examples' uses counts of private data, and gives one unit more weight than its clip.",
+        "strategy.weighting=uniform",
+    )
+    cohort = config.clients.cohort
+    _refuse_if(
+        (strategy.quorum or 1) > cohort,
+        f"strategy.quorum = {strategy.quorum} can't be met by {cohort} sites a round.",
+        f"strategy.quorum={cohort}",
+    )
+    _refuse_if(
+        aggregator.fewest_updates > cohort,
+        f"{rule} needs {aggregator.fewest_updates} updates with these settings, and a round has {cohort}.",
+        "a lower strategy.faulty, or strategy.aggregate=median",
+    )
+    _refuse_if(
+        (strategy.nearest_neighbor_mixing or 0) >= cohort,
+        f"strategy.nearest_neighbor_mixing = {strategy.nearest_neighbor_mixing} leaves out all {cohort} updates.",
+        f"strategy.nearest_neighbor_mixing={(cohort - 1) // 2}",
+    )
+
+
+def check_model(choices: Choices, layout: Layout) -> None:
+    """Refuse what is unsound for a model with these tensors."""
+    _refuse_if(
+        bool(layout.site_only) and (choices.uplink.synthetic or choices.downlink.synthetic),
+        "A synthetic codec needs the same model at both ends, and this run keeps weights at the site.",
+        "uplink.codec=lowrank",
+    )
+    _refuse_if(
+        bool(layout.site_only) and choices.privacy.hides_part_of_site,
+        "Weights that stay at the site would carry one provider's data into another's update.",
+        "privacy.unit=client",
+    )
+
+
+def _check_codecs(choices: Choices, continuous_inputs: bool) -> None:
+    config = choices.config
+    kind = config.round_kind
+    for section in ("uplink", "downlink"):
+        link = getattr(config, section)
+        codec = getattr(choices, section)
+        chosen = f"{section}.codec = {link.codec!r}"
         _refuse_if(
             codec.synthetic and not continuous_inputs,
-            f"{section}.codec = {link.codec!r} optimises synthetic inputs, and this task's inputs are not continuous.",
+            f"{chosen} optimises synthetic inputs, and this task's inputs are not continuous.",
             f"{section}.codec=lowrank",
         )
         _refuse_if(
-            codec.keyed and strategy != "quafl",
-            f"{section}.codec = {link.codec!r} carries whole models between ends that each keep one, as in QuAFL.",
+            codec.keyed and not kind.exchanges_models,
+            f"{chosen} carries whole models between ends that each keep one, as in QuAFL.",
             f"{section}.codec=qsgd",
         )
         _refuse_if(
-            strategy == "quafl" and codec.lossy and not codec.keyed,
-            f"QuAFL sends whole models, and {section}.codec = {link.codec!r} is made for small updates.",
+            kind.exchanges_models and ((codec.lossy and not codec.keyed) or codec.keeps_state),
+            f"{kind.title} sends whole models, and {chosen} is made for small updates.",
             f"{section}.codec=lattice",
         )
         _refuse_if(
             codec.keyed and codec.feeds_back(link),
-            f"{section}.codec = {link.codec!r} carries whole models, so no error builds up to feed back.",
+            f"{chosen} carries whole models, so no error builds up to feed back.",
             f"{section}.error_feedback=false",
         )
     _refuse_if(
-        strategy == "quafl" and config.privacy.on,
-        "Under QuAFL a site sends its own model, which no clipping bounds and no noise covers.",
-        "strategy.name=fedbuff with privacy.unit=provider",
-    )
-    _refuse_if(
-        strategy == "quafl" and not config.train.steps,
-        "Under QuAFL a site trains for up to a number of steps between contacts, not for epochs.",
-        "train.steps=10",
-    )
-    _refuse_if(
-        strategy == "quafl" and config.faults.share > 0,
-        "A faulty site spoils its update, and under QuAFL a site sends none.",
-        "strategy.name=fedbuff",
-    )
-    _refuse_if(
-        strategy == "fedbuff" and config.privacy.unit == "client",
-        "Client-level privacy needs a secret random sample, and FedBuff takes whichever sites are quickest.",
-        "privacy.unit=provider, or strategy.name=sync",
-    )
-    _refuse_if(
-        downlink.reads_data,
+        choices.downlink.reads_data,
         f"downlink.codec = {config.downlink.codec!r} needs training data, and the server has none.",
         "downlink.codec=3sfc",
     )
@@ -76,78 +181,109 @@ def check_pipeline(
         "uplink.train_from_residual=true",
     )
     _refuse_if(
-        bool(config.uplink.train_from_residual) and not uplink.feeds_back(config.uplink),
+        bool(config.uplink.train_from_residual) and not choices.uplink.feeds_back(config.uplink),
         "uplink.train_from_residual needs a residual, and without error feedback on a lossy codec there is none.",
         "uplink.train_from_residual=false",
     )
+
+
+def _check_rounds(choices: Choices) -> None:
+    config = choices.config
+    kind = config.round_kind
     _refuse_if(
-        config.privacy.on and uplink.reads_data,
+        kind.exchanges_models and choices.privacy.adds_noise,
+        f"Under {kind.title} a site sends its own model, which no clipping bounds and no noise covers.",
+        "strategy.name=fedbuff with privacy.unit=provider",
+    )
+    _refuse_if(
+        kind.exchanges_models and not config.train.steps,
+        f"Under {kind.title} a site trains for up to a number of steps between contacts, not for epochs.",
+        "train.steps=10",
+    )
+    _refuse_if(
+        kind.exchanges_models and config.faults.share > 0,
+        f"A faulty site spoils its update, and under {kind.title} a site sends none.",
+        "strategy.name=fedbuff",
+    )
+    _refuse_if(
+        not kind.synchronous and choices.privacy.noise_at_server,
+        f"Client-level privacy needs a secret random sample, and {kind.title} takes whichever sites are quickest.",
+        "privacy.unit=provider, or strategy.name=sync",
+    )
+
+
+def _check_privacy(choices: Choices) -> None:
+    config = choices.config
+    privacy = choices.privacy
+    _refuse_if(
+        privacy.adds_noise and choices.uplink.reads_data,
         f"uplink.codec = {config.uplink.codec!r} builds its message from raw data, past the clipping and noise.",
         "uplink.codec=3sfc",
     )
     _refuse_if(
-        config.privacy.unit == "provider" and config.train.keep_optimizer,
+        privacy.hides_part_of_site and config.train.keep_optimizer,
         "train.keep_optimizer would carry one provider's gradients into another's update.",
         "train.keep_optimizer=false",
     )
+    _refuse_if(
+        privacy.noise_at_server and config.faults.colluding,
+        f"With faults.kind = {config.faults.kind!r} one honest site moves the faulty ones' updates too, and "
+        "client-level noise is sized for one update.",
+        "faults.kind=flipped, or privacy.unit=provider",
+    )
 
 
-def check_aggregation(config: Config, aggregator: AggregatorTraits) -> None:
-    """The rules about what the server does."""
-    strategy = config.strategy
-    unit = config.privacy.unit
-    own_rule = {"aggregate": "mean", "weighting": "uniform", "optimizer": "sgd", "lr": 1.0, "momentum": 0}
-    for key, value in own_rule.items() if strategy.name == "quafl" else ():
+def _check_algorithm(choices: Choices) -> None:
+    config = choices.config
+    kind = config.round_kind
+    train = config.train
+    checked = choices.algorithm
+    name = checked.name
+    algorithm = checked.algorithm
+    _refuse_if(
+        not kind.synchronous and checked.acts_at_server,
+        f"{name}'s rule at the server needs updates from one model, and {kind.title} mixes older ones in.",
+        "strategy.name=sync",
+    )
+    _refuse_if(
+        kind.exchanges_models and checked.needs_rounds,
+        f"{name} needs whole rounds at a site, and under {kind.title} a contact can come after any step.",
+        "strategy.name=fedbuff",
+    )
+    _refuse_if(
+        choices.privacy.noise_at_server and checked.reads_updates,
+        f"{name}'s server takes more from the sites than their noised sum, which is all that client-level privacy "
+        "covers.",
+        "privacy.unit=provider" if all(part.from_steps for part in algorithm.uplink.values()) else "privacy.unit=none",
+    )
+    for key, part in algorithm.uplink.items() if "parts" not in choices.privacy.leaves_site else ():
         _refuse_if(
-            getattr(strategy, key) not in (value, None),
-            f"QuAFL's own rule keeps the mean of all the models, and strategy.{key} would change that rule.",
-            f"strategy.{key}={value}, or strategy.name=fedbuff",
+            not part.from_steps, f"{name}'s part {key!r} would leave a site without noise.", "algorithm.name=fedavg"
         )
-    rule = f"strategy.aggregate = {strategy.aggregate!r}"
+        _refuse_if(
+            not train.steps,
+            f"With epochs, {name}'s part {key!r} would tell the size of a site's data.",
+            "train.steps=10",
+        )
     _refuse_if(
-        aggregator.refactors and (not config.lora.rank or config.lora.freeze_a),
-        f"{rule} needs adapters of which both factors train. With a frozen A, or none, the mean is exact.",
-        "strategy.aggregate=mean",
+        algorithm.coupled_state and choices.uplink.feeds_back(config.uplink),
+        f"{name}'s state already makes up for what a codec leaves out, and with error feedback too it diverges.",
+        "uplink.error_feedback=false",
     )
     _refuse_if(
-        aggregator.refactors and strategy.name == "fedbuff",
-        f"{rule} gives the factors a new basis in each round, and FedBuff's late updates are in an old one.",
-        "strategy.aggregate=mean, or strategy.name=sync",
+        algorithm.uses_distance and train.optimizer != "sgd",
+        f"{name} needs to know how far a gradient moves a weight, and for {train.optimizer} there is no such number.",
+        "train.optimizer=sgd",
     )
     _refuse_if(
-        unit == "client" and not aggregator.linear,
-        f"Client-level noise is sized for a sum, and one site can move strategy.aggregate = {strategy.aggregate!r} "
-        "further than that.",
-        "strategy.aggregate=mean, or privacy.unit=provider",
+        algorithm.uses_distance and train.keep_optimizer and bool(train.momentum),
+        f"{name} needs to know how far a gradient moves a weight, and a kept velocity hides that.",
+        "train.keep_optimizer=false",
     )
     _refuse_if(
-        unit == "client" and strategy.quorum is not None,
-        "strategy.quorum would reveal how many sites were sampled, which client-level privacy keeps secret.",
-        "strategy.quorum= (unset)",
-    )
-    _refuse_if(
-        config.privacy.on and strategy.weighting == "examples",
-        "strategy.weighting = 'examples' uses counts of private data, and gives one unit more weight than its clip.",
-        "strategy.weighting=uniform",
-    )
-    _refuse_if(
-        (strategy.quorum or 1) > config.clients.cohort,
-        f"strategy.quorum = {strategy.quorum} can't be met by {config.clients.cohort} sites a round.",
-        f"strategy.quorum={config.clients.cohort}",
-    )
-
-
-def check_model(config: SharedConfig, layout: Layout, *, uplink: Codec, downlink: Codec) -> None:
-    """The rules that depend on the model's tensors."""
-    _refuse_if(
-        bool(layout.site_only) and (uplink.synthetic or downlink.synthetic),
-        "A synthetic codec needs the same model at both ends, and this task keeps weights at the site.",
-        "uplink.codec=lowrank",
-    )
-    _refuse_if(
-        bool(layout.site_only) and config.privacy.unit == "provider",
-        "Weights that stay at the site would carry one provider's data into another's update.",
-        "privacy.unit=client",
+        algorithm.has_proximal_term and train.proximal > 0,
+        f"{name} has a proximal term of its own, and train.proximal would add a second.",
+        "train.proximal=0",
     )
 
 

@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from umbel.common.codecs import CODECS
+from umbel.client.faults import LabelFlip
 from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.compatibility import check_aggregation, check_pipeline
+from umbel.compatibility import Choices, check_server, check_sites
 from umbel.privacy.accounting import Release, calibrate, epsilon
+from umbel.privacy.units import privacy_of
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS
 from umbel.tasks.base import Data, keys_from_data
@@ -26,6 +27,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
 @dataclass(frozen=True)
 class Experiment:
+    """A resolved config, and the data that has been read for it."""
+
     name: str
     config: Config
     loaded: Loaded = field(default_factory=dict)
@@ -37,18 +40,20 @@ class Experiment:
         return data
 
     def simulated_sites(self) -> dict[str, int]:
-        """The sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
+        """Return the sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
         config = self.config
         data = self.training_data()
-        if config.privacy.unit == "provider" and data.providers is None:
+        if privacy_of(config).needs_providers and data.providers is None:
             raise UsageError(
                 "privacy.unit = 'provider' needs a provider for each record, and the data has none. "
                 "For images, set task.providers=folders, or for a trial task.providers=1000."
             )
-        if config.privacy.unit == "provider" and data.lacks_provider:
+        if privacy_of(config).needs_providers and data.lacks_provider:
             raise UsageError(f"{data.lacks_provider}: it names no provider, and privacy.unit = 'provider' needs one.")
         if config.evaluate.sites and not config.clients.holdout:
             raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
+        if config.faults.flips_labels:
+            LabelFlip(data)  # which checks the labels
         for key, value in config.speed:
             if isinstance(value, tuple) and len(value) != config.clients.count:
                 raise UsageError(
@@ -61,7 +66,9 @@ class Experiment:
 def load_experiment(
     source: Source = None, overrides: Mapping[str, Any] | None = None, *, task_keys: Mapping[str, Any] | None = None
 ) -> Experiment:
-    """Paths in a file count from that file. Those in a recipe, a mapping or an override count from here.
+    """Read and resolve an experiment.
+
+    Paths in a file count from that file. Those in a recipe, a mapping or an override count from here.
 
     `task_keys` are a site's own, which take the place of the file's.
     """
@@ -90,22 +97,24 @@ def resolve(experiment: Experiment) -> Experiment:
     config = experiment.config
     import_from(config.import_path)
     task = TASKS.build(config.task, section="task")
-    codecs = {section: CODECS.build(getattr(config, section), section=section) for section in ("uplink", "downlink")}
+    config = _with_algorithms_defaults(config)
+    choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
-    check_pipeline(config, strategy=config.strategy.name, continuous_inputs=task.continuous_inputs, **codecs)
+    check_sites(choices, continuous_inputs=task.continuous_inputs)
     table = config.table()
     resolved = task.resolved()
     table["task"] |= resolved.table()
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= aggregator.table()
-    uniform = config.privacy.on or config.strategy.name == "quafl"
+    table["algorithm"] = config.algorithm.table() | choices.algorithm.algorithm.table()
+    uniform = choices.privacy.adds_noise or config.round_kind.exchanges_models
     table["strategy"].setdefault("weighting", "uniform" if uniform else "examples")
-    for section, codec in codecs.items():
+    for section, codec in (("uplink", choices.uplink), ("downlink", choices.downlink)):
         table[section] |= {**codec.table(), "error_feedback": codec.feeds_back(getattr(config, section))}
     if not config.privacy.on:
         table["privacy"] = {"unit": "none"}
     if config.clients.partition == "natural" and "count" not in config.clients.model_fields_set:
-        if config.privacy.unit == "client":
+        if choices.privacy.noise_at_server:
             raise UsageError(
                 "Under client-level privacy the sampling rate can't come from the data. Set clients.count."
             )
@@ -116,18 +125,18 @@ def resolve(experiment: Experiment) -> Experiment:
             table["clients"]["per_round"] = min(config.clients.per_round, count)
     table["from_data"] = sorted(set(from_data)) if config.privacy.on else []
     config = parse(Config, table)
-    check_aggregation(config, aggregator)
+    check_server(config, choices, aggregator)
     return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)
 
 
 def make_plan(config: Config, run: str) -> Plan:
-    """What the sites are told. It leaves out `rounds` where it can, so that a longer run is still the same plan."""
+    """Return what the sites are told. It leaves out `rounds` where it can, so a longer run keeps its plan."""
     table = config.model_dump(mode="json", include=set(SharedConfig.model_fields))
     own = TASKS.find(config.task, section="task").own_keys()
     table["task"] = {key: value for key, value in table["task"].items() if key not in own}
     if config.train.schedule in ("cosine", "polynomial"):
         table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
-    if config.strategy.name == "quafl":  # averaging leaves a site only s / (s + 1) of its progress
+    if config.round_kind.exchanges_models:  # averaging leaves a site only s / (s + 1) of its progress
         table["train"]["lr"] = min(1e6, config.train.lr * (config.clients.cohort + 1) / config.clients.cohort)
     return Plan(
         **table,
@@ -140,21 +149,38 @@ def make_plan(config: Config, run: str) -> Plan:
 
 
 def require_importable(config: Config) -> None:
-    """For a run in which other Python processes build the stages."""
+    """Refuse stages that other Python processes, which a run's engine starts, could not import."""
     for name in _stages(config):
         if name.startswith("__main__:"):
             raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}")
 
 
 def _stages(config: Config) -> tuple[str, ...]:
-    return config.task.name, config.uplink.codec, config.downlink.codec, config.strategy.aggregate
+    return (
+        config.task.name,
+        config.algorithm.name,
+        config.uplink.codec,
+        config.downlink.codec,
+        config.strategy.aggregate,
+    )
+
+
+def _with_algorithms_defaults(config: Config) -> Config:
+    """Fill in the keys whose default depends on the algorithm."""
+    algorithm = Choices.of(config).algorithm
+    changes: dict[str, Any] = {}
+    if algorithm.algorithm.coupled_state and config.uplink.error_feedback is None:
+        changes["uplink"] = config.uplink.model_copy(update={"error_feedback": False})
+    if algorithm.personalises and config.clients.holdout and "sites" not in config.evaluate.model_fields_set:
+        changes["evaluate"] = config.evaluate.model_copy(update={"sites": True})
+    return config.model_copy(update=changes)
 
 
 def _with_noise(config: Config) -> Config:
     privacy = config.privacy
     if privacy.epsilon is None:
         return config
-    rate = privacy.sample_rate or config.clients.cohort / config.clients.count
+    rate = privacy_of(config).sample_rate
     if privacy.noise_multiplier is None:
         # A site may be asked in every round, so the noise is sized for that.
         noise = calibrate(

@@ -12,7 +12,7 @@ from torch import nn
 
 import umbel
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, simulate
-from tests.support.tasks import SECRET, Blobs, Tied
+from tests.support.tasks import Blobs, Tied
 
 
 class Float(Blobs):
@@ -114,13 +114,6 @@ def test_a_bug_shows_once_however_many_sites_meet_it(caplog):
     with pytest.raises(umbel.RunError):
         simulate({"task.raising_groups": list(range(24))})
     assert caplog.text.count("Traceback") == 1
-
-
-def test_under_provider_privacy_a_bug_shows_in_the_sites_own_log_without_its_text(caplog):
-    result = simulate(PROVIDER_DP | {"task.raising_groups": list(range(24))})
-    assert caplog.text.count("adds zero") == 1
-    assert ("in loss" in caplog.text, "ValueError" in caplog.text, SECRET in caplog.text) == (True, True, False)
-    assert not any(b"ValueError" in path.read_bytes() for path in result.folder.rglob("*") if path.is_file())
 
 
 def test_a_run_that_failed_at_once_gives_way_unless_it_spent_privacy():

@@ -44,9 +44,10 @@ def test_every_key_keeps_its_default_and_its_values(released):
 
 
 def test_a_newer_key_is_left_out_at_its_default(released):
-    schemas = {key.partition(".")[0] for key in released["keys"]}
+    sections = {key.rpartition(".")[0] for key in released["keys"]}
     for key, field in surface.fields().items():
-        if key not in released["keys"] and key.partition(".")[0] in schemas:
+        section = key.rpartition(".")[0]
+        if key not in released["keys"] and section in sections:
             assert field.exclude_if is not None, f"declare {key} with `added`"
 
 

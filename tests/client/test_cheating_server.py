@@ -3,8 +3,11 @@
 import contextlib
 import itertools
 import json
+import os
 import shutil
 import stat
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -18,6 +21,8 @@ import umbel
 from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients, write_hospital
 from tests.support.runs import ROOT
 from tests.support.tasks import Blobs
+from umbel.client import strict
+from umbel.common.model.devices import using_threads
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.image import ImageTask
@@ -270,8 +275,6 @@ def test_the_state_folder_is_closed_to_other_users():
 
 
 def test_a_strict_site_takes_only_the_listed_instructions_and_keys(monkeypatch):
-    from umbel.client import strict
-
     server = Server(write_hospital("north"))
     monkeypatch.setattr(strict, "ACTIONS", (Action.JOIN,))
     assert "takes no NOTICE" in server.send(Instruction(Action.NOTICE, bytes(16)), b"").reason
@@ -280,8 +283,6 @@ def test_a_strict_site_takes_only_the_listed_instructions_and_keys(monkeypatch):
 
 
 def test_the_docs_account_for_every_listed_instruction_and_key():
-    from umbel.client import strict
-
     section = (ROOT / "docs/privacy.md").read_text().partition("## A server that cheats")[2].partition("\n## ")[0]
     rows = section.splitlines()
     for prefix, keys in strict.PLAN_KEYS.items():
@@ -310,3 +311,51 @@ def test_a_site_names_what_it_does_not_know_and_asks_for_a_newer_umbel(section, 
     server.plan = json.dumps(plan).encode()
     reply = server.join()
     assert (reply.status, named in reply.reason, "needs a newer Umbel" in reply.reason) == (Status.REFUSED, True, True)
+
+
+def test_a_bad_request_to_adapt_holds_up_no_other(caplog):
+    file = write_hospital("north", patients={f"p{number}": 2 for number in range(60)})
+    changes = {"clients.holdout": 0.6, "adapt.epochs": 1, "adapt.alone_epochs": 1}
+    bad, good = Server(file, changes), Server(file, changes, run="1" * 16)
+    bad.join(), bad.send(bad.instruction(action=Action.ADAPT), b"\x05")
+    good.join(), good.adapt()
+    umbel.site(file, adapt=True)
+    assert [path.parts[-3] for path in Path("north").rglob("scores.json")] == ["1" * 16]
+    assert "can't be run" in caplog.text
+
+
+@pytest.mark.parametrize(("policy", "flushed"), [({"reply_seconds": 0.5, "load_seconds": 0.5}, True), ({}, False)])
+def test_with_a_fixed_reply_time_no_thread_computes_on_denormals(policy, flushed, monkeypatch):
+    seen, loss, tiny = [], ImageTask.loss, torch.full((200_000,), 1e-40)
+    monkeypatch.setattr(
+        ImageTask, "loss", lambda *given: seen.append((tiny * 2).view(torch.int32).any()) or loss(*given)
+    )
+    monkeypatch.setattr(time, "monotonic", lambda: 0.0)  # so that a busy machine overruns nothing
+    with using_threads(2):
+        assert (tiny * 2).all()  # which starts the second thread
+        server = Server(write_hospital("north", STRICT | policy), EVERYONE)
+        server.join(), server.train()
+        assert (tiny * 2).all()
+    assert {bool(each) for each in seen} == {not flushed}
+
+
+class Asserting(Blobs):
+    def loss(self, model, batch):
+        return model(batch[0])[:, 1000 * (batch[2] == 3)].mean()  # an index out of range, for one provider
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_a_provider_that_makes_the_gpu_fail_voids_the_total():
+    """The fault leaves CUDA unusable, so it happens in a process of its own."""
+    task = "tests.client.test_cheating_server:Asserting"
+    Path("site.toml").write_text(f'name = "north"\ndevice = "cuda"\nallow.tasks = ["{task}"]')
+    script = f"""
+from pathlib import Path
+from tests.support.hospitals import Server
+server = Server(Path("site.toml").resolve(), {EVERYONE | {"task.name": task}})
+server.join()
+print(server.train().reason)
+"""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    assert "its GPU has failed" in subprocess.check_output([sys.executable, "-c", script], text=True, env=environment)
+    assert list(json.loads(Path("state/ledger.head").read_text())["void"]) == ["device_fault"]

@@ -102,3 +102,11 @@ def test_an_update_without_secret_noise_voids_the_total(changes, upgraded):
     else:
         remove("state/sent.jsonl")
     assert "void, since an update left without secret noise" in checked_policy(file)
+
+
+def test_a_budget_that_an_edit_adds_needs_the_witness_too():
+    file = write_hospital("north", {"unit": "provider"}, witness_path="site.toml/witness")
+    server = Server(file)
+    assert (server.join().status, server.train(1).status) == (Status.OK, Status.OK)
+    edit(file, {"policy": STRICT})
+    assert [server.train(number).status for number in (2, 3)] == [Status.FAILED] * 2

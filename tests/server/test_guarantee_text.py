@@ -11,6 +11,7 @@ from tests.support.hospitals import IMAGES, STRICT, Server, edit, submit, write_
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, write_experiment
 from tests.support.tasks import Blobs
 from umbel.common.protocol.wire import Greeting
+from umbel.tasks.image import ImageTask
 
 TIMED = STRICT | {"reply_seconds": 0.6, "load_seconds": 1.0, "max_providers": 8}
 
@@ -118,3 +119,29 @@ def test_at_client_level_a_time_limit_warns_and_is_named_for_good(caplog):
 def test_a_simulation_says_when_it_stacks_providers():
     assert "in one stack" in simulate(PROVIDER_DP | {"task.name": "tests.support.tasks:Stackable"}).guarantee
     assert "in one stack" not in simulate(PROVIDER_DP).guarantee
+
+
+def test_a_budget_that_is_raised_in_mid_run_is_the_one_that_is_stated():
+    file = write_hospital("north")
+    assert "at most epsilon 500 " in guarantee(submit([file], on_round=lambda *_: edit(file, {"policy.epsilon": 500})))
+
+
+def test_an_overrun_withdraws_the_claim():
+    hasty = write_hospital("south", STRICT | {"reply_seconds": 1e-9, "load_seconds": 1.0})
+    assert "at south, the ledger's total is void" in guarantee(submit([write_hospital("north"), hasty]))
+
+
+class Capped(ImageTask):
+    most: int | None = None
+
+    def load(self, split):
+        return super().load(split)
+
+
+def test_it_names_a_key_that_a_server_could_probe_the_data_with(caplog):
+    name = f"{__name__}:Capped"
+    file = write_hospital("north", allow={"tasks": [name]})
+    changes = {"task.name": name, "task.dataset": "folder"} | {f"task.{key}": value for key, value in IMAGES.items()}
+    assert "At north the server sets task keys" in guarantee(submit([file], changes))
+    assert "task.most" in caplog.text
+    assert "sets task keys" not in guarantee(submit([write_hospital("south")]))

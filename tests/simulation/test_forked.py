@@ -88,9 +88,11 @@ def test_a_run_leaves_its_process_as_it_was_and_passes_on_the_workers_logs(caplo
     me = psutil.Process()
     before = me.children(), me.num_fds(), 2
     with using_threads(2):
-        simulate(FORK | {"task.raising_groups": [0]})
+        simulate(FORK | TALKATIVE)
+        with pytest.raises(umbel.RunError):
+            simulate(FORK | {"task.raising_groups": [0]})
         assert (me.children(), me.num_fds(), torch.get_num_threads()) == before
-    (pid, *_) = [record.process for record in caplog.records if "ValueError: bad record" in record.getMessage()]
+    (pid, *_) = [record.process for record in caplog.records if record.name == "talkative"]
     assert pid != os.getpid()
 
 

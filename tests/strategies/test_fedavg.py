@@ -11,9 +11,11 @@ from tests.support.runs import blobs, flat, lines, simulate, traffic, weights
 from tests.support.tasks import Blobs
 from umbel.common.protocol.clock import WallClock
 from umbel.experiment import load_experiment, make_plan
+from umbel.privacy.budget import Budget
 from umbel.server.evaluator import CentralEvaluator
 from umbel.simulation.engines import open_grid
 from umbel.strategies.recorder import RoundRecorder
+from umbel.strategies.session import ServerSession
 from umbel.strategies.sync import SyncStrategy
 
 # Three clinics with 30, 30 and 20 records. Each batch is a clinic's whole data, so the order of records can't matter.
@@ -130,15 +132,9 @@ def test_sampling_follows_the_seed_and_reaches_every_site():
 def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
     experiment = load_experiment(blobs({"uplink.codec": "topk", "downlink.codec": "qsgd"}))
     config, context = experiment.config, CentralEvaluator(experiment).context
-    strategy = SyncStrategy(
-        config,
-        make_plan(config, "0" * 16),
-        context,
-        context.initial,
-        clock=WallClock(),
-        recorder=RoundRecorder(),
-        budget=None,
-    )
+    parts = {"clock": WallClock(), "recorder": RoundRecorder(), "budget": Budget()}
+    session = ServerSession(config, make_plan(config, "0" * 16), context, context.initial, **parts)
+    strategy = SyncStrategy(session, context.initial)
     with open_grid(experiment, context, experiment.simulated_sites(), tmp_path / "sites") as grid:
         result = Strategy.start(strategy, grid, strategy.pack(context.initial), num_rounds=3)
     context.layout.write(context.model, strategy.unpack(result.arrays))

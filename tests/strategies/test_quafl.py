@@ -50,7 +50,7 @@ def ends():
     model_context = Line().context
     own = 50 * model_context.initial.vector
     sent = own + torch.linspace(-0.1, 0.1, len(own))
-    return sent, replace(model_context.context(model_context.initial), own=own)
+    return sent, replace(model_context.uplink.context(model_context.initial, number=1), own=own)
 
 
 def test_the_lattice_is_unbiased_far_from_zero(ends):

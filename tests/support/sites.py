@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from umbel.client.environment import Environment
 from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.session import ClientSession
 from umbel.client.settings import Policy, pooled_settings
@@ -12,7 +13,6 @@ from umbel.client.timing import Stopwatch
 from umbel.common.model.layout import digest
 from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
-from umbel.privacy.ledger import Ledger
 from umbel.strategies.downlink import Downlink
 from umbel.tasks.context import ModelContext
 
@@ -38,9 +38,7 @@ class Line:
 
     def session(self, **settings):
         own = self.settings.model_copy(update=settings)
-        return ClientSession(
-            self.plan, own, open_ledger=lambda site: Ledger(own.ledger_path(site)), loading=Stopwatch()
-        )
+        return ClientSession(self.plan, own, Environment(own), Stopwatch())
 
     def instruction(self, number=1, accepted=NO_TOKEN, action=Action.TRAIN):
         return Instruction(
@@ -58,4 +56,6 @@ class Line:
         return self.send(self.instruction(number, accepted))
 
     def decode(self, reply):
-        return self.context.uplink.decode(reply.payload, self.context.context(self.downlink.reference))
+        return self.context.uplink.codec.decode(
+            reply.payload, self.context.uplink.context(self.downlink.reference, number=1)
+        )

@@ -8,6 +8,7 @@ import pydantic
 import typer
 
 import umbel
+from umbel.algorithms import ALGORITHMS
 from umbel.cli.main import app
 from umbel.client.settings import SiteSettings
 from umbel.common.codecs import CODECS
@@ -65,7 +66,7 @@ def commands():
 def fields():
     """The pydantic field behind each key of an experiment, a site's file and a built-in stage."""
     schemas = {"experiment": Config, "site": SiteSettings}
-    for kind, catalog in {"task": TASKS, "codec": CODECS, "aggregator": AGGREGATORS}.items():
+    for kind, catalog in {"task": TASKS, "codec": CODECS, "aggregator": AGGREGATORS, "algorithm": ALGORITHMS}.items():
         schemas |= {f"{kind}:{name}": schema for name, schema in catalog.builtin.items()}
     return {key: field for name, schema in schemas.items() for key, field in _fields(schema, name)}
 

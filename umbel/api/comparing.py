@@ -87,7 +87,8 @@ def sweep(
                 resume(path, on_round=on_round)
         except RunError as error:
             logger.warning("It failed, and the sweep goes on: %s", error)
-    write_comparison(compare([RunFolder(path) for path in plans if path.exists()]), root / "report.html")
+    if made := [RunFolder(path) for path in plans if path.exists()]:
+        write_comparison(compare(made), root / "report.html")
     unset = {key: "" for setting in settings.values() for key in setting}
     rows = [
         unset | setting | _summary([path for path in plans if path.parent.name == name])

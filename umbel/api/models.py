@@ -1,6 +1,6 @@
 """Using a run's model: scoring it, predicting with it, and taking it out of Umbel.
 
-Each takes the last round's model, or with `best` the best round's, or the one that `site` adapted.
+Each takes the last round's model, or with `best` the best round's, or with `site` that site's adapted or personal one.
 """
 
 import json
@@ -12,8 +12,13 @@ import torch
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.client.adapted import Adapted
+from umbel.client.quafl import last_standing
+from umbel.client.store import SiteState, SiteStore
+from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
+from umbel.common.model.layout import assign
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
+from umbel.compatibility import Choices
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
@@ -70,7 +75,7 @@ def export(
 ) -> Path:
     """Write a run's model so that it loads without the run. LoRA gives `base` and `adapter`, unless `merged`."""
     out = _free_folder(out, "export")
-    context = _trained(folder, overrides, best, site).context
+    context = _trained(folder, overrides, best, site, body_will_do=True).context
     model = context.model.cpu().eval()
     config = context.config.lora
     make_folder(out.parent)
@@ -90,17 +95,22 @@ def export(
     return out
 
 
-def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | None) -> CentralEvaluator:
+def _trained(
+    folder: PathLike, overrides: Overrides, best: bool, site: str | None, *, body_will_do: bool = False
+) -> CentralEvaluator:
+    """Return the server's side of a run, with the model that was asked for loaded into it."""
     run = RunFolder.open(Path(folder))
     changes = dict(overrides or {})
+    personal = None
     if site is not None:
         adapted = Adapted(run.sites_path, run.status().get("id", ""), site).folder
-        if best or not adapted.is_dir():
+        if not best and adapted.is_dir():
+            run = RunFolder.open(adapted)
+        elif best or not (personal := _personal_state(run, site)):
             raise UsageError(
                 f"{folder} holds no adapted model for {site!r}{' from the best round' * best}. Run `umbel adapt`. "
-                "At a real site, give the folder in its own state/adapted/."
+                "At a real site, give the folder in its own state/adapted/ or state/personal/."
             )
-        run = RunFolder.open(adapted)
     path = run.best_path if best else run.model_path
     task = run.config().task
     if not path.exists():
@@ -109,8 +119,29 @@ def _trained(folder: PathLike, overrides: Overrides, best: bool, site: str | Non
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         changes = {f"task.{key}": None for key in TASKS.builtin.get(task.name, Task).split_keys} | changes
     evaluator = CentralEvaluator(stored_experiment(run, changes))
-    load_model(evaluator.context, path, key="The run")
+    context = evaluator.context
+    load_model(context, path, key="The run")
+    if personal:
+        weights, site_only = personal.own_model(context.layout.read(context.model))
+        context.layout.write(context.model, weights)
+        if site_only:
+            assign(context.model, context.layout.site_only, site_only)
+    elif context.kept_by_algorithm and run.status():  # a site's own folder has no status, and holds a whole model
+        problem = f"With {context.algorithm.name} the server's model lacks the part that each site trains for itself."
+        if not body_will_do:
+            raise UsageError(f"{problem} Give --site NAME, or at a real site the folder in its state/personal/.")
+        logger.warning("%s That part is exported untrained. --site NAME gives a whole model.", problem)
     return evaluator
+
+
+def _personal_state(run: RunFolder, site: str) -> SiteState | None:
+    """Return a simulated site's last state, if the run's algorithm gives each site a model of its own."""
+    config = run.config()
+    import_from(config.import_path)
+    if not (Choices.of(config).algorithm.personalises and (checkpoint := run.checkpoint())):
+        return None
+    store = SiteStore(run.sites_path, run.status()["id"], site, torch.device("cpu"))
+    return store.load(run.accepted(checkpoint).token(site)) or last_standing(store)
 
 
 def _free_folder(out: PathLike | None, name: str) -> Path:

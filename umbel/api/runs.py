@@ -1,12 +1,15 @@
 """Simulating and resuming."""
 
+import errno
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound, Result, result_of
-from umbel.common.errors import UsageError
+from umbel.client.training.backends import choose_backend
+from umbel.common.errors import RunError, UmbelError, UsageError, as_run_error
 from umbel.experiment import Experiment, Source, load_experiment
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
@@ -17,6 +20,20 @@ from umbel.simulation.engines import engine_ready, open_grid
 logger = logging.getLogger(__name__)
 
 
+@contextmanager
+def _showing_cause() -> Iterator[None]:
+    """Log the traceback of the exception behind a `RunError`, unless it is Umbel's own or a full disk's."""
+    try:
+        yield
+    except RunError as error:
+        cause = error.__cause__
+        of_disk = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
+        if cause and not (of_disk or isinstance(cause, UmbelError)):
+            logger.error("An exception has stopped the run.", exc_info=cause)
+        raise
+
+
+@_showing_cause()
 def simulate(
     config: Source = None,
     *,
@@ -26,25 +43,30 @@ def simulate(
 ) -> Result:
     """Run an experiment: a recipe's name, a TOML file or a mapping. `overrides` has dotted keys, as `--set` does.
 
-    `on_round(figures, rounds)` gets each round's line of metrics.jsonl, and the number of rounds planned.
+    `on_round(metrics, rounds)` gets each round's line of metrics.jsonl, and the number of rounds planned. An
+    exception in the task or another plug-in stops the run, and is the cause of a `RunError`.
     """
-    experiment = load_experiment(config, overrides)
-    sites = experiment.simulated_sites()
+    with as_run_error():
+        experiment = load_experiment(config, overrides)
+        sites = experiment.simulated_sites()
     with engine_ready(experiment.config):
-        run, evaluator = new_run(experiment, out)
+        with as_run_error():
+            run, evaluator = new_run(experiment, out)
         with run.locked():
             return _simulate(run, experiment, sites, evaluator, on_round)
 
 
+@_showing_cause()
 def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound | None = None) -> Result:
     """Go on with a simulation from its last checkpoint."""
     run = RunFolder.open(Path(folder))
     if run.status().get("sites") == "real":
         raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.")
     with run.locked():
-        experiment = resumed_experiment(run, overrides)
-        sites = experiment.simulated_sites()
-        evaluator = CentralEvaluator(experiment)
+        with as_run_error():
+            experiment = resumed_experiment(run, overrides)
+            sites = experiment.simulated_sites()
+            evaluator = CentralEvaluator(experiment)
         with engine_ready(experiment.config):
             return _simulate(run, experiment, sites, evaluator, on_round)
 
@@ -56,6 +78,13 @@ def _simulate(
     evaluator: CentralEvaluator,
     on_round: OnRound | None,
 ) -> Result:
+    try:
+        with as_run_error():
+            _, backend = choose_backend(evaluator.context, experiment.training_data())
+    except RunError:
+        run.set_status(state="failed")
+        raise
+    logger.info("Training backend: %s.", backend)
     with open_grid(experiment, evaluator.context, sites, run.sites_path) as grid:
         coordinator = Coordinator(run, evaluator, clock=grid.clock)
         run.write_config(experiment.config)

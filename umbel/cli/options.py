@@ -15,7 +15,7 @@ Sets = Annotated[
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best round's model, not the last.")]
-Site = Annotated[str | None, typer.Option(metavar="NAME", help="Take the model that this site adapted.")]
+Site = Annotated[str | None, typer.Option(metavar="NAME", help="Take this site's adapted or personal model.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 

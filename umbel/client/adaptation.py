@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
 from umbel.client.data import ClientData
-from umbel.client.training.loop import Diverged, Job, Objective, Trainer
+from umbel.client.training.job import Diverged, Job
+from umbel.client.training.loop import Objective, Trainer
 from umbel.common.config.schema import AdaptConfig, Method
 from umbel.common.errors import UsageError
 from umbel.common.model.devices import to_device

@@ -1,7 +1,7 @@
 """The adapted model and its scores, which stay at the site."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from umbel.common.config.schema import CONFIG_FORMAT, Plan
 from umbel.common.protocol.binary import Reader, sized
 from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import safe_name, write_atomic
+from umbel.compatibility import Choices
 
 REQUEST_NAME = "request"
 
@@ -28,26 +29,38 @@ class Adapted:
         write_atomic(self.folder / REQUEST_NAME, sized(instruction.encode()) + body)
 
     @staticmethod
-    def waiting(state: Path, site: str) -> Iterator[tuple[Path, Instruction, bytes]]:
-        """Yield each request that was put off, with its file."""
-        for path in sorted(state.glob(f"adapted/*/{safe_name(site)}/{REQUEST_NAME}")):
-            reader = Reader(path.read_bytes())
-            yield path, Instruction.decode(reader.sized()), bytes(reader.take(len(reader)))
+    def waiting(state: Path, site: str) -> list[Path]:
+        """Return the file of each request that was put off."""
+        return sorted(state.glob(f"adapted/*/{safe_name(site)}/{REQUEST_NAME}"))
+
+    @staticmethod
+    def read_request(path: Path) -> tuple[Instruction, bytes]:
+        reader = Reader(path.read_bytes())
+        return Instruction.decode(reader.sized()), bytes(reader.take(len(reader)))
 
     def result(self, key: bytes) -> dict[str, Any] | None:
-        """What was found for this request before, if it was finished."""
+        """Return what was found for this request before, if it was finished."""
         stored = json.loads(self._scores_path.read_bytes()) if self._scores_path.exists() else {}
         return stored if stored.get("request") == key.hex() else None
 
     def save(self, key: bytes, result: Mapping[str, Any], model: bytes, plan: Plan, settings: RuntimeSettings) -> None:
-        table = {name: value for name, value in plan.table().items() if name in ("seed", "task", "lora", "privacy")}
-        own = settings.table()
-        table |= {"format": CONFIG_FORMAT, "task": table["task"] | own["task"]}
-        if "import_path" in own:
-            table["import_path"] = own["import_path"]
-        if plan.privacy.on:  # all that matters of it here is whether it changed the model's BatchNorm
-            table["privacy"].pop("epsilon", None)
         self._scores_path.unlink(missing_ok=True)
-        write_atomic(self.folder / "config.toml", tomli_w.dumps(table).encode())
-        write_atomic(self.folder / "model.safetensors", model)
+        write_model_folder(self.folder, model, plan, settings)
         write_atomic(self._scores_path, json.dumps({"format": 1, "request": key.hex(), **result}, indent=2).encode())
+
+
+def write_model_folder(folder: Path, model: bytes, plan: Plan, settings: RuntimeSettings) -> None:
+    """Write a site's own model with the settings that rebuild it."""
+    sections = ["seed", "task", "lora", "privacy"]
+    if Choices.of(plan).algorithm.personalises:  # it may decide which tensors are the site's
+        sections.append("algorithm")
+    table = {name: value for name, value in plan.table().items() if name in sections}
+    own = settings.table()
+    table |= {"format": CONFIG_FORMAT, "task": table["task"] | own["task"]}
+    if "import_path" in own:
+        table["import_path"] = own["import_path"]
+    table["privacy"].pop(
+        "epsilon", None
+    )  # all that matters of privacy here is whether it changed the model's BatchNorm
+    write_atomic(folder / "config.toml", tomli_w.dumps(table).encode())
+    write_atomic(folder / "model.safetensors", model)

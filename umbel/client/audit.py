@@ -15,6 +15,7 @@ from umbel.common.config.schema import Plan
 from umbel.common.protocol.wire import Instruction, Reply, Status
 from umbel.common.storage.files import append_synced
 from umbel.privacy.ledger import Void
+from umbel.privacy.units import privacy_of
 
 AUDIT_FORMAT = 1
 
@@ -39,7 +40,7 @@ class Audit:
             "action": instruction and instruction.action.name.lower(),
             "status": reply.status.name.lower(),
             "bytes": len(raw),
-            "noised": plan is not None and plan.privacy.unit == "provider" and not plan.privacy.seeded,
+            "noised": plan is not None and privacy_of(plan).noise_at_site and not plan.privacy.seeded,
             "voids": voids,
             "examples": reply.examples,
             "figures": list(reply.metrics),

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from umbel.client.faults import faulty_sites
+from umbel.client.faults import LabelFlip, faulty_sites
 from umbel.client.refusal import Refusal
+from umbel.client.training.job import Job
 from umbel.common.config.schema import Plan
+from umbel.common.model.layout import Weights
 from umbel.common.seeding import Part
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
@@ -26,15 +28,17 @@ class Share:
 
 
 class ClientData:
+    """The data that this process has read, and each site's share of it."""
+
     def __init__(self, context: ModelContext, plan: Plan, *, pooled: bool, secret: str = "") -> None:
-        """With a `secret`, the server can't tell which providers a seed would hold out."""
+        """Read the data. With a `secret`, the server can't tell which providers a seed would hold out."""
         self._context = context
         self._plan = plan
         self._secret = [secret] if secret else []
         self._grouped: dict[str, dict[str, Indices]] = {}
         self.data = context.load("train") or Data([])
         self._providers = None if self.data.providers is None else np.asarray(self.data.providers)
-        if plan.privacy.unit == "provider" and len(self.data) and (self._providers is None or self.data.lacks_provider):
+        if context.privacy.needs_providers and len(self.data) and (self._providers is None or self.data.lacks_provider):
             if self.data.lacks_provider:  # only the site's own log may say where
                 logger.warning("%s: it names no provider.", self.data.lacks_provider)
             raise Refusal(
@@ -46,6 +50,18 @@ class ClientData:
         if pooled:
             self._dealt = partition(self.data, plan.clients, seed=plan.seed, validation=plan.validation).sites
         self.faulty = faulty_sites(list(self._dealt or ()), plan.faults, plan.seed)
+        self._label_flip = LabelFlip(self.data) if plan.faults.flips_labels else None
+
+    def job(self, site: str, number: int, start: Weights) -> Job:
+        """Return the job of training on all the site's training examples in round `number`."""
+        return Job(
+            start=start,
+            examples=self.data.examples,
+            indices=self.share(site).train,
+            round=number,
+            owner=(site,),
+            relabel=self._label_flip if site in self.faulty else None,
+        )
 
     def share(self, site: str) -> Share:
         if site not in self._shares:
@@ -53,14 +69,14 @@ class ClientData:
                 raise Refusal(f"the pooled data has no share for a site named {site!r}")
             indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
             plan = self._plan
-            private = self._plan.privacy.unit == "provider"
+            private = self._context.privacy.hides_part_of_site
             key: tuple[Part, ...] = (*self._secret, plan.seed, site, "holdout")
             parts = hold_out(indices, self._providers, plan.clients.holdout, *key, private=private)
             self._shares[site] = Share(*parts)
         return self._shares[site]
 
     def providers(self, site: str) -> dict[str, Indices]:
-        """The training examples of each of the site's providers."""
+        """Return the training examples of each of the site's providers."""
         if self._providers is None:
             return {}
         if site not in self._grouped:
@@ -71,7 +87,7 @@ class ClientData:
         return self._grouped[site]
 
     def test(self, site: str) -> tuple[Data, Indices]:
-        """The site's held-out test examples, or with no holdout its own test split."""
+        """Return the site's held-out test examples, or with no holdout its own test split."""
         if self._plan.clients.holdout or self._dealt is not None:
             return self.data, self.share(site).test
         return self.own_test()

@@ -1,12 +1,18 @@
-"""Faulty sites, for trying robust aggregation in a simulation."""
+"""Faulty sites, for trying robust aggregation in a simulation. Those that act together are played at the server."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from umbel.client.training.job import Diverged
 from umbel.common.config.schema import FaultsConfig
+from umbel.common.errors import UsageError
+from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import numpy_generator
+from umbel.tasks.base import Data
 
 
 def faulty_sites(sites: Sequence[str], config: FaultsConfig, seed: int) -> set[str]:
@@ -15,7 +21,44 @@ def faulty_sites(sites: Sequence[str], config: FaultsConfig, seed: int) -> set[s
 
 
 def spoiled(delta: Tensor, config: FaultsConfig, generator: torch.Generator) -> Tensor:
+    """Return what a faulty site sends in place of `delta`. The other kinds of fault leave it as it is here."""
     if config.kind == "random":
         noise = torch.randn(len(delta), generator=generator).to(delta)
-        return noise * (config.scale * delta.norm() / noise.norm())
-    return delta * (-config.scale if config.kind == "flipped" else config.scale)
+        delta = noise * (config.scale * delta.norm() / noise.norm())
+    elif config.kind in ("flipped", "scaled"):
+        delta = delta * (-config.scale if config.kind == "flipped" else config.scale)
+    if not all_finite(delta):
+        raise Diverged("update")
+    return delta
+
+
+class LabelFlip:
+    """Swaps the first class with the last, the second with the last but one, and so on, in a batch of any shape."""
+
+    def __init__(self, data: Data) -> None:
+        labels = np.asarray([] if data.labels is None else data.labels)
+        if labels.ndim != 1 or labels.dtype.kind not in "iubf" or len(classes := np.unique(labels)) < 2:
+            raise UsageError("faults.kind = 'label-flip' needs a numbered class for each example in the data's labels.")
+        self._labels = torch.tensor(labels)
+        self._flipped = torch.tensor(classes[::-1][np.searchsorted(classes, labels)])
+
+    def __call__(self, batch: Any, indices: Tensor) -> Any:
+        found: list[Tensor] = []
+
+        def flip(value: Any) -> Any:
+            if isinstance(value, Mapping):
+                return {key: flip(item) for key, item in value.items()}
+            if isinstance(value, list | tuple):
+                items = [flip(item) for item in value]
+                return value._make(items) if hasattr(value, "_make") else type(value)(items)
+            if found or not isinstance(value, Tensor) or value.numel() != len(indices):
+                return value
+            if value.flatten().tolist() != self._labels[indices].tolist():
+                return value
+            found.append(value)
+            return self._flipped[indices].to(value).view(value.shape)
+
+        flipped = flip(batch)
+        if not found:
+            raise UsageError("faults.kind = 'label-flip' finds no tensor in the task's batch that holds its labels.")
+        return flipped

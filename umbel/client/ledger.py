@@ -38,7 +38,7 @@ class SiteLedger(Ledger):
             raise LedgerError(
                 f"{self._loss} Restore the state folder, or set state_path and pooled as they were: the count never "
                 "starts again from zero. If there is no copy, start the site once without policy.epsilon, which "
-                "voids its total for good."
+                "voids its total for good. A site with other data takes a folder of its own."
             )
         if self._loss:
             self._unrecorded[Void.LOST] = ""
@@ -54,6 +54,14 @@ class SiteLedger(Ledger):
         for reason, run in self._unrecorded.items():
             self.void(reason, run=run)
         with self.locked():
+            self._write_witness(self.head())
+
+    def follow(self, settings: SiteSettings) -> None:
+        """Take up an edit of the site's file. A budget that is new needs the witness, as it would at a start."""
+        if settings.policy.epsilon is not None and not self._has_budget:
+            self._has_budget = True
+            self._witness_path = settings.witness_path
+        if self._has_budget:
             self._write_witness(self.head())
 
     def _write_head(self, head: dict[str, Any]) -> None:

@@ -2,24 +2,47 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
+from umbel.algorithms import ALGORITHMS
 from umbel.client.refusal import NEWER, Refusal, require_known
-from umbel.client.settings import Figure, Policy, RuntimeSettings
+from umbel.client.settings import Policy, RuntimeSettings
 from umbel.client.strict import require_listed_plan
 from umbel.common.codecs import CODECS
 from umbel.common.config.catalog import Catalog, P
 from umbel.common.config.schema import OpenSection, Plan
 from umbel.common.errors import UsageError
 from umbel.common.protocol.wire import STEPS, Reply
-from umbel.compatibility import check_pipeline
+from umbel.compatibility import Choices, check_sites
 from umbel.privacy.accounting import Release, epsilon, filter_epsilon
+from umbel.privacy.base import Privacy
 from umbel.privacy.ledger import Ledger
+from umbel.privacy.units import privacy_of
 from umbel.tasks import TASKS, Task
+from umbel.tasks.base import keys_to_fix, unvouched_keys
 
-_STRENGTH = {"none": 0, "client": 1, "provider": 2}
-_KINDS: dict[str, Figure] = {STEPS: "examples", "cosine": "cosine"}  # every other figure counts as the loss
+_KINDS: dict[str, Literal["examples", "cosine"]] = {STEPS: "examples", "cosine": "cosine"}  # all else is the loss
+
+
+@dataclass(frozen=True)
+class Disclosure:
+    """What may leave a site beside its update: only what both its policy and the run's kind of privacy list."""
+
+    policy: Policy
+    privacy: Privacy
+
+    def allows(self, fact: Literal["examples", "loss", "cosine", "errors"]) -> bool:
+        return fact in self.privacy.leaves_site and self.policy.allows(fact)
+
+    def count(self, examples: int) -> int:
+        """Return a count of examples as the server may know it."""
+        return examples if self.allows("examples") else 1
+
+    def trimmed(self, reply: Reply) -> Reply:
+        """Return a reply to an instruction to train, fresh or stored, with only what may leave by now."""
+        metrics = {name: value for name, value in reply.metrics.items() if self.allows(_KINDS.get(name, "loss"))}
+        return replace(reply, metrics=metrics, examples=self.count(reply.examples))
 
 
 def admit(plan: Plan, settings: RuntimeSettings) -> None:
@@ -31,6 +54,12 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         if link.codec not in CODECS.builtin and link.codec not in allow.codecs:
             raise Refusal(f"allow.codecs: this site doesn't run the codec {link.codec!r}{_hint(CODECS, link)}")
         _known_stage(CODECS, link, section)
+    name = plan.algorithm.name
+    if name not in ALGORITHMS.builtin and name not in allow.algorithms:
+        raise Refusal(
+            f"allow.algorithms: this site doesn't run the algorithm {name!r}{_hint(ALGORITHMS, plan.algorithm)}"
+        )
+    _known_stage(ALGORITHMS, plan.algorithm, "algorithm")
     kind = _known_stage(TASKS, plan.task, "task")
     if own := sorted(kind.own_keys() & set(plan.task.options)):
         raise Refusal(f"task.{own[0]} is set by the site's own file, never by the server")
@@ -42,12 +71,11 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
     if loose := unfixed_keys(kind, plan.task.options, settings):
         raise Refusal(f"policy.unit: under provider-level privacy the site's own file must set {loose}")
     for key in sorted(kind.pretrained_keys):
-        name = plan.task.options.get(key, kind.model_fields[key].default)
-        if name is not None and name not in allow.pretrained:
-            raise Refusal(f"allow.pretrained: this site doesn't load {name!r}")
+        model = plan.task.options.get(key, kind.model_fields[key].default)
+        if model is not None and model not in allow.pretrained:
+            raise Refusal(f"allow.pretrained: this site doesn't load {model!r}")
     try:
-        codecs = {section: CODECS.build(getattr(plan, section), section=section) for section in ("uplink", "downlink")}
-        check_pipeline(plan, strategy=plan.strategy, continuous_inputs=kind.continuous_inputs, **codecs)
+        check_sites(Choices.of(plan), continuous_inputs=kind.continuous_inputs)
     except UsageError as error:
         raise Refusal(str(error)) from None
     if not settings.pooled:
@@ -63,15 +91,15 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
 
 
 def unfixed_keys(kind: type[Task], options: Mapping[str, Any], settings: RuntimeSettings) -> str:
-    """The keys with which a server could probe the data of a site that doesn't trust it, if there are any."""
-    keys = kind.loading_keys(options) if settings.policy.strict else ()
+    """Return the keys with which a server could probe the data of a site that doesn't trust it, if there are any."""
+    policy = settings.policy
+    keys = keys_to_fix(kind, options, timed=bool(policy.reply_seconds)) if policy.strict else ()
     return ", ".join(f"task.{key}" for key in keys if key not in settings.task)
 
 
-def undeclared_keys(task: Task, plan: Plan, settings: RuntimeSettings) -> list[str]:
-    """Return the task keys that the server sets, if the task doesn't say which of them can make `load` fail."""
-    declares = any("loading_keys" in vars(kind) for kind in type(task).__mro__ if kind is not Task)
-    return [] if declares else [f"task.{key}" for key in plan.task.options if key not in settings.task]
+def undeclared_keys(task: Task, settings: RuntimeSettings) -> list[str]:
+    """Return the task keys that a server can set, of which nobody has said whether they can make `load` fail."""
+    return [f"task.{key}" for key in unvouched_keys(type(task)) if key not in settings.task]
 
 
 def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release: Release) -> None:
@@ -92,12 +120,6 @@ def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release:
             )
 
 
-def trimmed(reply: Reply, policy: Policy) -> Reply:
-    """A reply to an instruction to train, fresh or stored, with only what the policy lets out by now."""
-    metrics = {name: value for name, value in reply.metrics.items() if policy.allows(_KINDS.get(name, "loss"))}
-    return replace(reply, metrics=metrics, examples=reply.examples if policy.allows("examples") else 1)
-
-
 def _known_stage(catalog: Catalog[P], config: OpenSection, section: str) -> type[P]:
     """Return the class that the plan names, or refuse a name, a key or a value that this site doesn't know."""
     if not catalog.knows(config):
@@ -116,9 +138,9 @@ def _hint(catalog: Catalog[P], config: OpenSection) -> str:
 
 def _check_privacy(plan: Plan, policy: Policy) -> None:
     privacy = plan.privacy
-    if _STRENGTH[privacy.unit] < _STRENGTH[policy.unit]:
+    if policy.unit not in privacy_of(plan).satisfies:
         raise Refusal(f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}")
-    if policy.unit != "none" and privacy.seeded:
+    if policy.demands_privacy and privacy.seeded:
         raise Refusal("policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted")
     least = policy.min_noise_multiplier
     if (privacy.noise_multiplier or 0) < least:

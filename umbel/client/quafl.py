@@ -1,15 +1,14 @@
 """Quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024): a site's side."""
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from umbel.client.session import ClientSession
-from umbel.client.store import STATE_FORMAT, SiteState
-from umbel.client.training.background import Background
-from umbel.client.training.loop import Diverged, Job
+from umbel.client.store import STATE_FORMAT, SiteState, SiteStore, storage_errors
+from umbel.client.training.job import Diverged, Job
 from umbel.common.codecs.lattice import OutOfRange, extents, for_attempt
 from umbel.common.model.buffers import buffer_changes, move_buffers
 from umbel.common.model.layout import Weights
@@ -17,6 +16,8 @@ from umbel.common.protocol.binary import Reader
 from umbel.common.protocol.contact import Contact
 from umbel.common.protocol.wire import NO_TOKEN, STEPS, Instruction, Reply, Status
 from umbel.common.storage.state import State, load_state, save_state
+
+_FILE = "contact.safetensors"
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Standing:
     round: int
     offered: Weights | None = None  # the model that it answered with; None at its first contact
     mixed: Weights | None = None  # after averaging with the server's, which is where it trains on from
-    figures: dict[str, float] = field(default_factory=lambda: {STEPS: 0})
+    figures: dict[str, float] = field(default_factory=lambda: {STEPS: 0})  # its metrics, as they are stored
     site_only: list[Tensor] = field(default_factory=list)
     trainer: State = field(default_factory=dict)
     diverged: bool = False
@@ -40,9 +41,8 @@ class QuaflSession(ClientSession):
     them when the contact comes.
     """
 
-    @cached_property
-    def _background(self) -> Background | None:
-        return None if self._simulated else Background(self.trainer, steps=self.plan.train.steps or 0)
+    def _after_data(self) -> None:
+        self._background = self._environment.between_contacts(self.trainer, self.plan.train.steps or 0)
 
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         contact = Contact.decode(body)
@@ -52,38 +52,37 @@ class QuaflSession(ClientSession):
             raise Diverged()
         own = standing.offered
         try:
-            theirs = self._decode(contact, own)
+            theirs = self._decode(contact, own, instruction.round, site)
         except OutOfRange:
             self._save(site, standing)
             return Reply(Status.MISSED).encode()
         standing.mixed = theirs if own is None else _mix(own, theirs, contact.share)
         self._save(site, standing)
-        if self._background:
-            self._background.begin(self._next_job(site, standing))
+        self._background.begin(self._next_job(site, standing))
         payload = b""
         if own is not None:
-            model_context = self.context
-            context = model_context.context(own, instruction.round, site, contact.attempt, "uplink")
-            context = replace(context, distances=extents(own.vector - theirs.vector, model_context.layout))
-            code = for_attempt(model_context.uplink, contact.attempt).encode(own.vector, context)
-            payload = model_context.layout.pack_buffers(own.buffers) + code
-        figures = standing.figures if self._policy.allows("loss") else {STEPS: standing.figures[STEPS]}
-        return Reply(examples=1, metrics=figures, payload=payload).encode()
+            channel = self.context.uplink
+            layout = self.context.layout
+            purpose = (instruction.round, site, contact.attempt, "uplink")
+            context = channel.context(own, *purpose, number=instruction.round, site=site)
+            context = replace(context, distances=extents(own.vector - theirs.vector, layout))
+            payload = layout.pack_buffers(own.buffers) + for_attempt(channel.codec, contact.attempt).encode(
+                own.vector, context
+            )
+        metrics = standing.figures if self._disclosure.allows("loss") else {STEPS: standing.figures[STEPS]}
+        return Reply(examples=1, metrics=metrics, payload=payload).encode()
 
     def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
-        work = partial(super().evaluate, site, instruction, body)
-        return self._background.between_steps(work) if self._background else work()
+        return self._background.between_steps(partial(super().evaluate, site, instruction, body))
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
-        work = partial(super().adapt, site, instruction, body)
-        return self._background.between_steps(work) if self._background else work()
+        return self._background.between_steps(partial(super().adapt, site, instruction, body))
 
     def close(self) -> None:
-        if self._background:
-            self._background.close()
+        self._background.close()
 
     def _stand(self, site: str, instruction: Instruction, damping: float, steps: int) -> Standing:
-        """The model to answer with. A repeat gets the same one, and so does the contact after an unused answer."""
+        """Return the model to answer with. A repeat gets the same one, as does the contact after an unused answer."""
         last = self._load(site)
         if last and last.token == instruction.token:
             return last
@@ -95,10 +94,7 @@ class QuaflSession(ClientSession):
         now.offered = last.mixed
         now.figures = {STEPS: 0}
         try:
-            if self._background:
-                trained = self._background.progress()
-            else:
-                trained = self.trainer.train(replace(self._next_job(site, last), span=range(steps))) if steps else None
+            trained = self._background.progress(self._next_job(site, last), steps)
         except Diverged:
             return replace(now, diverged=True)
         if trained:
@@ -108,36 +104,46 @@ class QuaflSession(ClientSession):
             now.trainer = trained.carried if self.plan.train.keep_optimizer else {}
         return now
 
-    def _decode(self, contact: Contact, own: Weights | None) -> Weights:
-        model_context = self.context
+    def _decode(self, contact: Contact, own: Weights | None, number: int, site: str) -> Weights:
+        channel = self.context.downlink
         reader = Reader(contact.model, self.context.device)
-        buffers = model_context.layout.unpack_buffers(reader)
-        context = replace(model_context.context(model_context.initial), own=own.vector if own else None)
-        codec = for_attempt(model_context.downlink, contact.attempt)
-        return Weights(codec.decode(reader.take(len(reader)), context), buffers)
+        buffers = self.context.layout.unpack_buffers(reader)
+        context = replace(
+            channel.context(self.context.initial, number=number, site=site), own=own.vector if own else None
+        )
+        return Weights(for_attempt(channel.codec, contact.attempt).decode(reader.take(len(reader)), context), buffers)
 
     def _next_job(self, site: str, standing: Standing) -> Job:
         assert standing.mixed
-        job = self.updater.job(site, standing.round, standing.mixed, SiteState(site_only=standing.site_only))
-        return replace(job, carried=standing.trainer)
+        job = self.client_data.job(site, standing.round, standing.mixed)
+        return replace(job, site_only=standing.site_only, carried=standing.trainer)
 
     def _base(self, site: str, instruction: Instruction) -> SiteState:
-        standing = self._load(site)
-        return SiteState(site_only=standing.site_only if standing else [])
+        return last_standing(self._store(site)) or SiteState()
 
     def _load(self, site: str) -> Standing | None:
         if not self._path(site).exists():
             return None
-        state = load_state(self._path(site), version=STATE_FORMAT)
+        with storage_errors():
+            state = load_state(self._path(site), version=STATE_FORMAT)
         models = {key: state[key] and Weights(**state[key]).to(self.context.device) for key in ("offered", "mixed")}
         return Standing(**{**state, **models})
 
     def _save(self, site: str, standing: Standing) -> None:
         state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(standing).items()}
-        save_state(self._path(site), state, version=1)
+        with storage_errors():
+            save_state(self._path(site), state, version=1)
 
     def _path(self, site: str) -> Path:
-        return self._store(site).folder / "contact.safetensors"
+        return self._store(site).folder / _FILE
+
+
+def last_standing(store: SiteStore) -> SiteState | None:
+    """Return the site-only weights from a site's last contact, if it has had one."""
+    if not (store.folder / _FILE).exists():
+        return None
+    with storage_errors():
+        return SiteState(site_only=load_state(store.folder / _FILE, version=STATE_FORMAT)["site_only"])
 
 
 def _mix(own: Weights, theirs: Weights, share: float) -> Weights:

@@ -16,6 +16,10 @@ class Refusal(UmbelError):
     """The site won't do this. The message goes to the server, so it must hold nothing of the data."""
 
 
+class Voided(Refusal):
+    """The site stops because something has just voided its total, which a coordinator's guarantee must then say."""
+
+
 def require_known(schema: type[Settings], values: Mapping[str, Any], *, section: str = "", remedy: str = NEWER) -> None:
     """Refuse the server's keys and values that `schema` doesn't take. The server has checked them against its own."""
     try:

@@ -3,13 +3,19 @@
 import contextlib
 import statistics
 import time
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import cast
 
 import numpy as np
 
-from umbel.client.providers import attributes_restored
+from umbel.algorithms import ClientRound, ServerRound
 from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
-from umbel.client.training.loop import Diverged, Job, Trainer
+from umbel.client.training.job import Diverged, Job
+from umbel.client.training.loop import Trainer
+from umbel.client.work import attributes_restored
+from umbel.common.protocol.binary import Reader
 from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.tasks.context import ModelContext
@@ -26,9 +32,10 @@ def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
         return
     from scipy.stats import binom
 
-    mechanism = Mechanism.of(context.config)
+    mechanism = context.privacy.mechanism
     sample = max(1, int(binom.isf(_CHANCE, policy.max_providers, mechanism.sample_rate)))
-    worst = _MARGIN * sample * _seconds_for_a_provider(context, mechanism)
+    jobs = sample + context.algorithm.keeps_personal_model
+    worst = _MARGIN * jobs * _seconds_for_a_provider(context, mechanism)
     if worst > policy.reply_seconds:
         raise Refusal(
             f"policy.reply_seconds: a round of up to {sample} providers could take {worst:.3g} s here, over "
@@ -50,6 +57,7 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
         owner=("rehearsal",),
         span=range(min(steps, _STEPS)),
     )
+    job = _with_algorithm_state(context, job)
     total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), job.start.vector)
     trainer = Trainer(context)
     times = []
@@ -62,3 +70,13 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
         times.append(time.monotonic() - start)
     trainer.load(context.initial)
     return statistics.median(times[1:]) * steps / min(steps, _STEPS)
+
+
+def _with_algorithm_state(context: ModelContext, job: Job) -> Job:
+    """Give the job the state and the parts that the algorithm's steps would have in a first round."""
+    algorithm = context.algorithm
+    server = ServerRound(round=1, weights=job.start.vector, client_lr=context.config.train.lr)
+    sent = algorithm.broadcast(algorithm.server_init(server), server)
+    parts = algorithm.read_parts("downlink", Reader(sent), server.weights)
+    client = SimpleNamespace(site="rehearsal", round=1, weights=server.weights, received=parts, memory={})
+    return replace(job, state=algorithm.client_init(cast(ClientRound, client)), received=parts)

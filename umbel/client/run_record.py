@@ -11,17 +11,20 @@ from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Plan
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import PRIVATE, write_atomic
+from umbel.privacy.units import privacy_of
 
 RECORD_FORMAT = 1
-_BINDING = ("privacy", "uplink", "downlink")  # the sections of a plan that say what a stored residual is
+_BINDING = ("privacy", "uplink", "downlink", "algorithm")  # the sections of a plan that say what a stored state is
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
+    """The contents of a site's runs/RUN/run.json."""
+
     settings: dict[str, Any]  # those that the run's states were made under
     secret: str = ""  # keys the draw of the holdout at a strict site
     adopted: bool = False  # whether the run began under an Umbel that kept no record
-    told_gaps: int | None = None  # those in its last greeting, or None if that coordinator didn't ask
+    told: dict[str, Any] | None = None  # the terms in its last greeting, or None if that coordinator didn't ask
 
     @classmethod
     def open(cls, state: Path, plan: Plan, *, strict: bool) -> Self:
@@ -41,9 +44,9 @@ class RunRecord:
             record.save(state, plan)
         return record
 
-    def having_told(self, gaps: int | None, state: Path, plan: Plan) -> Self:
+    def having_told(self, terms: dict[str, Any] | None, state: Path, plan: Plan) -> Self:
         """Return the record after a greeting, and save it if it has changed."""
-        record = replace(self, told_gaps=gaps)
+        record = replace(self, told=terms)
         if record != self:
             record.save(state, plan)
         return record
@@ -68,7 +71,7 @@ def _path(state: Path, plan: Plan) -> Path:
 
 
 def _binding(plan: dict[str, Any]) -> dict[str, Any]:
-    keys = dotted({section: plan[section] for section in _BINDING})
+    keys = dotted({section: plan.get(section, {}) for section in _BINDING})
     return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}
 
 
@@ -76,7 +79,7 @@ def _earlier_settings(state: Path, plan: Plan) -> dict[str, Any]:
     """Return the settings of the plans that an earlier Umbel stored for this run id, if they leave no doubt."""
     stored = (json.loads(path.read_bytes()) for path in (state / "plans").glob("*.json"))
     found = [_binding(each) for each in stored if each["run"] == plan.run]
-    if not found and plan.privacy.unit != "provider":  # its replies claim no noise, so no residual can void one
+    if not found and not privacy_of(plan).noise_at_site:  # its replies claim no noise, so no residual can void one
         return _binding(plan.model_dump(mode="json"))
     if not found or any(each != found[0] for each in found):
         raise Refusal("this site holds state of this run id, and can't tell which settings it was made under")

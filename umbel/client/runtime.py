@@ -5,29 +5,35 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
-from functools import cache, lru_cache
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 from umbel.client.adapted import Adapted
+from umbel.client.charged import ChargedSession
+from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
-from umbel.client.policy import admit
+from umbel.client.policy import Disclosure, admit
 from umbel.client.quafl import QuaflSession
 from umbel.client.receiver import NeedsModel
-from umbel.client.refusal import Refusal, require_known
-from umbel.client.session import ClientSession, Simulated
+from umbel.client.refusal import Refusal, Voided, require_known
+from umbel.client.session import ClientSession
 from umbel.client.settings import RuntimeSettings
+from umbel.client.store import StorageError
 from umbel.client.strict import require_listed_action
 from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
-from umbel.client.training.loop import Diverged
+from umbel.client.training.job import Diverged
 from umbel.common.config.schema import Plan
 from umbel.common.config.settings import MAX_TOML_BYTES, parse
-from umbel.common.errors import UmbelError, UsageError, WireError
+from umbel.common.errors import UmbelError, UsageError, WireError, describe
 from umbel.common.model.layout import digest
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import write_atomic
-from umbel.privacy.ledger import Ledger, LedgerError, Void
+from umbel.privacy.ledger import LedgerError, Void
+from umbel.privacy.terms import Gap, Terms
+from umbel.privacy.units import privacy_of
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +41,8 @@ _read = lru_cache(1024)(Instruction.decode)  # a round's sites mostly get the sa
 
 
 class Request(NamedTuple):
+    """One message for one site."""
+
     site: str
     instruction: bytes
     body: bytes
@@ -45,38 +53,39 @@ class NeedsPlan(UmbelError):
     """The instruction belongs to a plan that this site doesn't hold."""
 
 
-class ClientRuntime:
-    """Keeps the current run's pipeline resident, and decides what the server may learn of a failure."""
+# What can go wrong at a site without any fault in the code that it runs.
+_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, StorageError)
 
-    def __init__(
-        self,
-        settings: RuntimeSettings,
-        *,
-        simulated: Simulated | None = None,
-        open_ledger: Callable[[str], Ledger] | None = None,
-    ) -> None:
+
+class ClientRuntime:
+    """Keeps the current run's session resident, and decides what the server may learn of a failure."""
+
+    def __init__(self, settings: RuntimeSettings, environment: Environment | None = None) -> None:
         self.settings = settings
-        self._simulated = simulated
-        self._open_ledger = open_ledger or cache(lambda site: Ledger(settings.ledger_path(site)))
-        self.resident = False  # whether this process lives on between messages, at a real site
+        self.environment = environment or Environment(settings)
         self._failures = FailureLog()
         self._current: tuple[bytes, ClientSession] | None = None
+        self._asked_details = False  # by the coordinator that last sent a plan
         self.plan: Plan | None = None  # of the request at hand
 
     def answer(self, requests: Iterable[Request]) -> Iterator[bytes]:
-        """One encoded `Reply` for each request, in order. Nothing that goes wrong escapes as an exception."""
+        """Yield one encoded `Reply` for each request, in order. Only a simulation's `SiteCrash` escapes."""
         for training, run in itertools.groupby(requests, _same_training):
             alike = list(run)
             session = None
             if training and len(alike) > 1:
-                with contextlib.suppress(Exception):  # each site then meets that error by itself
+                with self._escalating(alike[0].site), contextlib.suppress(*_FORESEEN):  # each site then meets it itself
                     session = self._session(alike[0].site, training[0])
-            if session is None or session.updater.stack_size == 1:
+            if session is None or session.updater.sites_at_once == 1:
                 yield from map(self._answer_or_excuse, alike)
                 continue
-            size = math.ceil(len(alike) / math.ceil(len(alike) / session.updater.stack_size))
+            size = math.ceil(len(alike) / math.ceil(len(alike) / session.updater.sites_at_once))
             for group in (alike[start : start + size] for start in range(0, len(alike), size)):
-                with session.stacked([request.site for request in group], _read(group[0].instruction), group[0].body):
+                sites = [request.site for request in group]
+                with (
+                    self._escalating(f"One of {len(sites)} sites that trained together"),
+                    session.together(sites, _read(group[0].instruction), group[0].body),
+                ):
                     yield from map(self._answer_or_excuse, group)
 
     def voided_by(self, instruction: Instruction | None, raw: bytes) -> str:
@@ -88,15 +97,14 @@ class ClientRuntime:
     def adapt_waiting(self, site: str) -> list[Path]:
         """Run the requests to adapt that were put off, and return the folders with their results."""
         folders = []
-        for path, instruction, body in Adapted.waiting(self.settings.state_path, site):
+        for path in Adapted.waiting(self.settings.state_path, site):
             try:
-                session = self._build(self._admitted(instruction.plan), Stopwatch())
-            except (NeedsPlan, Refusal) as error:
-                logger.warning("%s is skipped: %s.", path, str(error) or "the run's plan is lost")
-                continue
-            if session.adapt_privately(site, instruction, body):
-                folders.append(path.parent)
-            path.unlink()
+                instruction, body = Adapted.read_request(path)
+                if self._build(self._admitted(instruction.plan), Stopwatch()).adapt_privately(site, instruction, body):
+                    folders.append(path.parent)
+                path.unlink()
+            except Exception as error:  # a server wrote the request, and one bad one must not hold up the others
+                logger.error("%s can't be run: %s. Delete it if it is not wanted.", path, describe(error))
         return folders
 
     def close(self) -> None:
@@ -109,6 +117,8 @@ class ClientRuntime:
         try:
             return self._answer(request)
         except Exception as error:
+            if not isinstance(error, _FORESEEN):
+                self.environment.escalate(request.site, error)
             return self._excuse(request.site, error).encode()
 
     def _answer(self, request: Request) -> bytes:
@@ -123,6 +133,7 @@ class ClientRuntime:
         if instruction.action is Action.JOIN:
             if len(request.body) > MAX_TOML_BYTES or digest([request.body]) != instruction.plan:
                 raise WireError("the plan doesn't match its digest")
+            self._asked_details = instruction.asks_details
             reply = self._session(request.site, instruction.plan, request.body).join(request.site, instruction)
             if not self._plan_path(instruction.plan).exists():
                 write_atomic(self._plan_path(instruction.plan), request.body)
@@ -139,8 +150,8 @@ class ClientRuntime:
             self.plan = plan = self._admitted(key, raw)
             policy = self.settings.policy
             if policy.strict:
-                require_no_overrun(policy, self._open_ledger(site))
-            with fixed_time(policy, Void.LOAD_OVERRUN, lambda: self._open_ledger(site), plan.run) as loading:
+                require_no_overrun(policy, self.environment.ledger(site))
+            with fixed_time(policy, Void.LOAD_OVERRUN, lambda: self.environment.ledger(site), plan.run) as loading:
                 with loading.running():
                     self.close()  # frees the last run's model and data before the next are built
                 session = self._build(plan, loading)
@@ -154,14 +165,14 @@ class ClientRuntime:
         path = self._plan_path(key)
         raw = raw or (path.read_bytes() if path.exists() else b"")
         if digest([raw]) != key:
-            raise NeedsPlan()
+            raise NeedsPlan("the run's plan is lost")
         try:
             require_known(Plan, table := json.loads(raw))
             self.plan = parse(Plan, table)
         except (ValueError, UsageError) as error:
             raise Refusal(f"it can't read the plan, so it may need a newer Umbel: {error}") from None
         admit(self.plan, self.settings)
-        if self.plan.strategy == "quafl" and not (self.resident or self._simulated):
+        if self.plan.round_kind.exchanges_models and not self.environment.resident:
             raise Refusal(
                 "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
                 "start this site with `umbel site`, or set strategy.name=fedbuff"
@@ -169,44 +180,54 @@ class ClientRuntime:
         return self.plan
 
     def _build(self, plan: Plan, loading: Stopwatch) -> ClientSession:
-        kind = QuaflSession if plan.strategy == "quafl" else ClientSession
-        return kind(plan, self.settings, open_ledger=self._open_ledger, loading=loading, simulated=self._simulated)
+        kind = ClientSession
+        if plan.round_kind.exchanges_models:
+            kind = QuaflSession
+        elif privacy_of(plan).noise_at_site:
+            kind = ChargedSession
+        return kind(plan, self.settings, self.environment, loading)
 
     def _plan_path(self, key: bytes) -> Path:
         return self.settings.state_path / "plans" / f"{key.hex()}.json"
 
+    @contextlib.contextmanager
+    def _escalating(self, site: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.environment.escalate(site, error)
+            raise
+
     def _excuse(self, site: str, error: Exception) -> Reply:
         if isinstance(error, NeedsModel | NeedsPlan):
             return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
-        private = self.plan is None or self.plan.privacy.unit == "provider"
-        if isinstance(error, Refusal):
-            status = Status.REFUSED
-            reason = str(error)
-        elif isinstance(error, LedgerError):
-            status = Status.REFUSED
-            reason = "its privacy ledger is corrupt or lost, so it has stopped"
-        elif isinstance(error, WireError):
-            status = Status.FAILED
-            reason = f"it can't read the instruction: {error}"
-        elif isinstance(error, Diverged):  # never under provider privacy, where a provider fails in silence
-            status = Status.FAILED
-            reason = str(error)
-        elif private or not self.settings.policy.allows("errors"):
-            status = Status.FAILED
-            reason = "it failed; the site's own log says why"
-        else:
-            status = Status.FAILED
-            reason = str(error) if isinstance(error, UmbelError) else repr(error)
+        reply = Reply.problem(*self._told(error))
         if not isinstance(error, UmbelError):
-            if not (self._failures.add(f"{site} failed.", error) or self._simulated):
+            if not self._failures.add(f"{site} failed.", error):
                 logger.error("%s failed again: %r", site, error)
-        elif not self._simulated or str(error) not in reason:  # a simulation's user reads the server's log anyway
+        elif self.environment.has_operator or str(error) not in reply.reason:  # a simulation shows the reason anyway
             logger.warning("%s: %s", site, error)
-        return Reply.problem(status, reason)
+        if isinstance(error, Voided) and self._asked_details:
+            return replace(reply, metrics=Terms(gaps=Gap.VOID).table())
+        return reply
+
+    def _told(self, error: Exception) -> tuple[Status, str]:
+        """Return what the server may know of an error."""
+        if isinstance(error, Refusal):
+            return Status.REFUSED, str(error)
+        if isinstance(error, LedgerError):
+            return Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped"
+        if isinstance(error, WireError):
+            return Status.FAILED, f"it can't read the instruction: {error}"
+        if isinstance(error, Diverged):  # a provider's own divergence never gets this far
+            return Status.FAILED, str(error)
+        if self.plan and Disclosure(self.settings.policy, privacy_of(self.plan)).allows("errors"):
+            return Status.FAILED, str(error) if isinstance(error, UmbelError) else repr(error)
+        return Status.FAILED, "it failed; the site's own log says why"
 
 
 def _same_training(request: Request) -> tuple[bytes, int, bytes] | None:
-    """Equal for requests to train from the same weights: the plan, the round and the model."""
+    """Return a key that is equal for requests to train from the same weights: the plan, the round and the model."""
     try:
         instruction = _read(request.instruction)
     except WireError:

@@ -58,6 +58,10 @@ class Policy(Settings):
         return self
 
     @property
+    def demands_privacy(self) -> bool:
+        return self.unit != "none"
+
+    @property
     def strict(self) -> bool:
         """Whether the site trusts the server with nothing but charged releases."""
         return self.unit == "provider"
@@ -98,6 +102,7 @@ class Allowed(Settings):
 
     tasks: tuple[str, ...] = Field(("image",), description="Task names, and `module:Class` names.")
     codecs: tuple[str, ...] = Field((), description="`module:Class` names. Built-in codecs are always allowed.")
+    algorithms: tuple[str, ...] = added((), description="`module:Class` names. Built-in algorithms are always allowed.")
     pretrained: tuple[str, ...] = Field((), description="Names or folders of pretrained models.")
 
 
@@ -121,7 +126,7 @@ class RuntimeSettings(Settings):
     policy: Policy = Policy()
 
     def ledger_path(self, site: str) -> Path:
-        """A real site has one ledger for its data, whatever it is called. Pooled sites each have their own."""
+        """Return the site's ledger. A real site has one whatever its name, and pooled sites one each."""
         return self.state_path / (f"ledger-{safe_name(site)}.jsonl" if self.pooled else "ledger.jsonl")
 
 
@@ -138,10 +143,11 @@ class SiteSettings(RuntimeSettings):
 
 
 def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
-    """Settings for sites that the experiment's own author plays, which allow whatever it names."""
+    """Return settings for sites that the experiment's own author plays, which allow whatever it names."""
     task = TASKS.build(config.task, section="task")
     allow = Allowed(
         tasks=(config.task.name,),
+        algorithms=(config.algorithm.name,),
         codecs=(config.uplink.codec, config.downlink.codec),
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),
     )

@@ -8,6 +8,7 @@ from typing import Any
 from rich.filesize import decimal
 
 from umbel.client.audit import Audit
+from umbel.client.environment import Environment
 from umbel.client.ledger import SiteLedger
 from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
@@ -26,14 +27,16 @@ _SENT = {"join": "its greeting", "train": "an update", "evaluate": "scores", "ad
 
 
 class Site:
+    """The one site that a hospital's process plays."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self.settings = read_site_file(path)
-        self.resident = False  # whether this process lives on between messages
+        self.environment = Environment(self.settings, lambda _: self.ledger())
         import_from(self.settings.import_path)
         self._audit = Audit(self.settings.state_path, self.settings.name)
         self._ledger: SiteLedger | None = None
-        self._open_host()
+        self._open_runtime()
 
     def ledger(self) -> SiteLedger:
         """Return the one ledger of this process, which so remembers its charges through any edit or deletion."""
@@ -45,7 +48,7 @@ class Site:
         return self._ledger
 
     def answer(self, instruction: bytes, body: bytes) -> bytes:
-        """Nothing leaves under settings that the file no longer has, or without a line in the audit log."""
+        """Return the reply. Nothing leaves under settings that the file no longer has, or without an audit line."""
         make_private_folder(self.settings.state_path)
         try:
             self._follow_file()
@@ -54,7 +57,6 @@ class Site:
             raw = Reply.problem(Status.FAILED, "its site.toml needs attention; its log says why").encode()
             plan = None
         else:
-            self._runtime.resident = self.resident
             (raw,) = self._runtime.answer([Request(self.settings.name, instruction, body)])
             plan = self._runtime.plan
         read = None
@@ -83,8 +85,8 @@ class Site:
             what += " without noise"
         logger.info("Run %s, round %s: sent %s (%s).", line["run"], line["round"], what, decimal(line["bytes"]))
 
-    def _open_host(self) -> None:
-        self._runtime = ClientRuntime(self.settings, open_ledger=lambda _: self.ledger())
+    def _open_runtime(self) -> None:
+        self._runtime = ClientRuntime(self.settings, self.environment)
         for warning in self.settings.policy.warnings():
             logger.warning("%s", warning)
 
@@ -93,7 +95,9 @@ class Site:
             return
         if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(self.settings, key)]:
             raise UsageError(f"{fixed[0]} has changed in {self._path}. Restart the site.")
+        if self._ledger:
+            self._ledger.follow(settings)
         self._runtime.close()
         self.settings = settings
-        self._open_host()  # which holds the run's plan against the new terms
+        self._open_runtime()  # which holds the run's plan against the new terms
         logger.info("%s has changed, and is in force now.", self._path)

@@ -1,17 +1,27 @@
 """A site's state between rounds, on its own disk."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from umbel.common.errors import UmbelError, UsageError
+from umbel.common.model.devices import to_device
+from umbel.common.model.layout import Weights
 from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import PRIVATE, safe_name
 from umbel.common.storage.state import State, load_state, save_state
 
 STATE_FORMAT = 2
 _FORMAT_1 = ("residual", "reference", "site_only", "trainer", "reply", "release_id", "key")
+_FORMAT_2 = ("noised", "algorithm", "epoch", "personal", "codec")
+
+
+class StorageError(UmbelError):
+    """A site's own state can't be read or written."""
 
 
 @dataclass
@@ -26,6 +36,17 @@ class SiteState:
     release_id: str = ""  # what the ledger knows the reply by
     key: bytes = b""  # of the sample and the noise, only until the reply is made
     noised: Tensor | None = None  # a release that was made and could not be encoded
+    algorithm: dict[str, Tensor] | None = None
+    epoch: int | None = None  # the round in which the algorithm's state last started afresh
+    personal: State | None = None  # the personal model, with its own optimiser
+    codec: dict[str, Tensor] | None = None
+    lost: bool = False  # whether this stands in for a state that the site should have had; it is never saved
+
+    def own_model(self, weights: Weights) -> tuple[Weights, list[Tensor]]:
+        """Return the weights and the site-only tensors that the site uses when the global weights are `weights`."""
+        if self.personal is None:
+            return weights, self.site_only
+        return Weights(self.personal["vector"], self.personal["buffers"]), self.personal["site_only"]
 
 
 class SiteStore:
@@ -36,29 +57,38 @@ class SiteStore:
     """
 
     def __init__(self, root: Path, run: str, site: str, device: torch.device, *, spare: bool = False) -> None:
-        """`spare` keeps one more state, for a server whose last checkpoint may be two instructions back."""
+        """With `spare` it keeps one more state, for a server whose last checkpoint may be two instructions back."""
         self.folder = root / "runs" / run / safe_name(site)
         self._device = device
         self._spare = spare
 
     def load(self, token: bytes) -> SiteState | None:
-        path = next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)
-        if path is None:
-            return None
-        state = SiteState(**load_state(path, version=STATE_FORMAT))
-        tensors: State = {
-            name: value.to(self._device) for name, value in vars(state).items() if isinstance(value, Tensor)
-        }
-        return replace(state, **tensors)
+        with storage_errors():
+            path = next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)
+            if path is None:
+                return None
+            fields = load_state(path, version=STATE_FORMAT)
+        trainer = fields.pop("trainer")  # an optimiser puts its own state where that belongs
+        return SiteState(trainer=trainer, **to_device(fields, self._device))
 
     def save(self, instruction: Instruction, state: SiteState) -> None:
-        """Store `state`, and drop the others but the one that it was built on."""
+        """Store `state` in the oldest format that can hold it, and drop the others but the one that it was built on."""
         number = f"{instruction.round:010}"
         path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
-        fields = {name: value for name, value in vars(state).items() if name in _FORMAT_1 or value is not None}
-        version = 1 if len(fields) == len(_FORMAT_1) else STATE_FORMAT  # the oldest that can hold it
-        save_state(path, fields, version=version, mode=PRIVATE if state.key else 0o666)
-        others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
-        earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
-        for other in others - set(earlier[-1:] if self._spare else []):
-            other.unlink()
+        newer = {name: value for name in _FORMAT_2 if (value := getattr(state, name)) is not None}
+        fields = {name: getattr(state, name) for name in _FORMAT_1} | newer
+        with storage_errors():
+            save_state(path, fields, version=STATE_FORMAT if newer else 1, mode=PRIVATE if state.key else 0o666)
+            others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
+            earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
+            for other in others - set(earlier[-1:] if self._spare else []):
+                other.unlink()
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """Tell a failure of the site's disk from an error in the user's code."""
+    try:
+        yield
+    except (OSError, UsageError) as error:
+        raise StorageError(str(error)) from error

@@ -11,7 +11,7 @@ from umbel.common.config.schema import Plan
 from umbel.common.protocol.wire import Action
 
 ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.NOTICE, Action.ADAPT)
-OPEN_SECTIONS = ("task", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
+OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
 PLAN_KEYS = {
     "": "run seed strategy weighting validation evaluation_batch_size",
     "clients.": "count per_round partition alpha shards holdout",
@@ -23,7 +23,7 @@ PLAN_KEYS = {
     "privacy.": (
         "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded"
     ),
-    "faults.": "share kind scale",
+    "faults.": "share kind scale deviations",
 }
 
 

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from umbel.client.refusal import Refusal
+from umbel.client.refusal import Refusal, Voided
 from umbel.client.settings import Policy
 from umbel.privacy.ledger import Ledger, Void
 
 logger = logging.getLogger(__name__)
+
+_OVERRUN = "policy.{}: this site has overrun its fixed time, and waits for its operator"
 
 
 class Stopwatch:
@@ -48,7 +50,7 @@ def fixed_time(policy: Policy, limit: Void, ledger: Callable[[], Ledger], run: s
                 limit,
                 allowed,
             )
-            require_no_overrun(policy, ledger())
+            raise Voided(_OVERRUN.format(limit))
         if allowed is not None:
             time.sleep(allowed - stopwatch.seconds)
 
@@ -58,4 +60,4 @@ def require_no_overrun(policy: Policy, ledger: Ledger) -> None:
     for limit in (Void.REPLY_OVERRUN, Void.LOAD_OVERRUN):
         allowed = policy.seconds(limit)
         if allowed is not None and allowed <= ledger.voids.get(limit, {}).get("seconds", 0):
-            raise Refusal(f"policy.{limit}: this site has overrun its fixed time, and waits for its operator")
+            raise Refusal(_OVERRUN.format(limit))

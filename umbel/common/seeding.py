@@ -3,7 +3,7 @@
 import hashlib
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -29,23 +29,36 @@ def numpy_generator(*parts: Part) -> np.random.Generator:
     return np.random.default_rng(derive_seed(*parts))
 
 
+def global_generators(device: torch.device | None) -> Callable[[], None]:
+    """Return a function that puts the global generators back as they are now."""
+    states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+
+    def rewind() -> None:
+        for generator, state in states:
+            generator.set_state(state)
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+    return rewind
+
+
 @contextmanager
 def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators for code that takes none (dropout, a user's data set), and restore them after."""
     seed = derive_seed(*parts)
-    cards = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
-    generators = [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
-    states = [generator.get_state() for generator in generators]
-    python_state = random.getstate()
-    numpy_state = np.random.get_state()
-    for offset, generator in enumerate(generators):
+    rewind = global_generators(device)
+    for offset, generator in enumerate(_torch_generators(device)):
         generator.manual_seed(seed + offset)
     random.seed(seed)
     np.random.seed(seed % 2**32)
     try:
         yield
     finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        rewind()
+
+
+def _torch_generators(device: torch.device | None) -> list[torch.Generator]:
+    cards = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
+    return [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]

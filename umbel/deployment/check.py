@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from umbel.client.audit import Audit
+from umbel.client.charged import ChargedSession
+from umbel.client.environment import Environment
 from umbel.client.ledger import SiteLedger
 from umbel.client.policy import admit, unfixed_keys
 from umbel.client.refusal import Refusal
@@ -29,7 +31,7 @@ from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source, load_experiment, make_plan
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Void
-from umbel.privacy.mechanism import Mechanism
+from umbel.privacy.units import privacy_of
 from umbel.tasks import TASKS
 from umbel.tasks.base import Data
 from umbel.tasks.context import load_split
@@ -61,11 +63,11 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
                 f"policy.unit = 'provider' needs {loose} in site.toml. Agree on them with the coordinator."
             )
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
-    if settings.policy.unit == "provider" and not providers:
+    if settings.policy.strict and not providers:
         raise UsageError(
             "policy.unit = 'provider' needs a provider for each record, and the data has none. Set task.providers."
         )
-    if settings.policy.unit == "provider" and data.lacks_provider:
+    if settings.policy.strict and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
     if settings.policy.strict and (settings.pooled or data.random_providers):
         raise UsageError(
@@ -102,11 +104,11 @@ def _spending(settings: SiteSettings) -> str:
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
     """Say what the run would cost a site that is asked in every round. Raise `UsageError` if its policy can't pay."""
-    if config.privacy.unit != "provider" or config.privacy.seeded:
+    if not privacy_of(config).noise_at_site or config.privacy.seeded:
         return "this site would take part, and send its updates without secret noise"
     policy = settings.policy
     privacy = config.privacy
-    release = Mechanism.of(config).release
+    release = privacy_of(config).mechanism.release
     spent = SiteLedger(settings).spent()
 
     def in_run(rounds: int) -> float:
@@ -150,9 +152,8 @@ def _load_for(settings: SiteSettings, config: Config) -> Data:
         loading = Stopwatch()
         with tempfile.TemporaryDirectory() as scratch:  # a check leaves nothing in the site's state
             trial = settings.model_copy(update={"state_path": Path(scratch)})
-            data = ClientSession(
-                plan, trial, open_ledger=lambda _: SiteLedger(settings), loading=loading
-            ).client_data.data
+            kind = ChargedSession if privacy_of(plan).noise_at_site else ClientSession
+            data = kind(plan, trial, Environment(trial, lambda _: SiteLedger(settings)), loading).client_data.data
         if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
             raise UsageError(
                 f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that."

@@ -55,7 +55,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
     """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
     site = open_site(path)
     settings = site.settings
-    site.resident = True
+    site.environment.resident = True
     connection = checked_connection(settings, insecure=insecure)
     node_folder = node_folder_of(settings)
     log = node_folder / "supernode.log"

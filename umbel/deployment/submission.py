@@ -9,6 +9,7 @@ from umbel.common.errors import RunError
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.flower_control import Control
 from umbel.deployment.provisioning import template
+from umbel.privacy.units import privacy_of
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.loop import log_event
 
@@ -92,7 +93,7 @@ class _Follower:
         self._run = run
         self._on_round = on_round
         self._config = run.config()
-        self._secret = self._config.privacy.unit == "client"
+        self._secret = "sample" not in privacy_of(self._config).published
         self._rounds = self._events = 0
 
     def skip(self) -> None:

@@ -30,6 +30,13 @@ class Release(NamedTuple):
     noise_multiplier: float
     sample_rate: float
 
+    @property
+    def event(self) -> Any:
+        """The same as a `dp_accounting.DpEvent`."""
+        from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+
+        return PoissonSampledDpEvent(self.sample_rate, GaussianDpEvent(self.noise_multiplier))
+
 
 def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
     """Return the epsilon of the given number of releases of each kind, where the kinds were fixed beforehand."""
@@ -145,9 +152,7 @@ def _rdp_epsilon(releases: tuple[tuple[Release, int], ...], delta: float, orders
 
 @lru_cache(maxsize=1024)
 def _renyi_curve(release: Release, orders: tuple[float, ...] | None) -> Any:
-    from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
     from dp_accounting.rdp import RdpAccountant
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it safely leaves out
-    event = PoissonSampledDpEvent(release.sample_rate, GaussianDpEvent(release.noise_multiplier))
-    return RdpAccountant(orders).compose(event)
+    return RdpAccountant(orders).compose(release.event)

@@ -1,21 +1,33 @@
-"""The server's account of a private run."""
+"""The server's account of a run's privacy, and the guarantee that it can give for it."""
 
-import hashlib
-from collections import Counter
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import Any, Protocol
 
 from torch import Tensor
 
-from umbel.common.config.schema import Plan
+from umbel.common.config.schema import Config
 from umbel.common.errors import UmbelError
-from umbel.common.protocol.binary import to_bytes
-from umbel.privacy.accounting import Release, epsilon
-from umbel.privacy.assurances import Assurances
+from umbel.privacy.accounting import epsilon, known_sample_epsilon
 from umbel.privacy.ledger import Charge, Ledger, LedgerError
 from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.terms import Terms
 
-EVERYONE = ""
+UNCOVERED_SCORES = (
+    "evaluation on a site's data, or on any records of the same units; "
+    "adaptation and personal models, with their scores"
+)
+
+
+class RunLog(Protocol):
+    """The run's folder, as far as its budget needs it."""
+
+    def status(self) -> dict[str, Any]: ...
+
+    def set_status(self, **changes: Any) -> dict[str, Any]: ...
+
+    def metrics(self) -> list[dict[str, Any]]: ...
 
 
 class BudgetSpent(UmbelError):
@@ -23,58 +35,56 @@ class BudgetSpent(UmbelError):
 
 
 class Budget:
-    """Counts releases for each subject: all sites as one at client level, each site by itself at provider level.
-
-    At provider level a site is counted when it is asked, and that count decides when the run stops. A site that has
-    lost its stored reply pays for a repeated instruction again, so the reported epsilon takes the larger count.
-    """
-
-    def __init__(self, plan: Plan, ledger: Ledger, assurances: Assurances) -> None:
-        self._plan = plan
-        self._ledger = ledger
-        self.assurances = assurances
-        self.mechanism = Mechanism.of(plan)
-        self._release = self.mechanism.release
+    """The account of a run that spends nothing. `calls` always maps each site to the token of its instruction."""
 
     @property
     def releases(self) -> int:
-        """Of the worst subject."""
-        return max(map(self._count, self._ledger.subjects()), default=0)
+        """The server's count for the subject that has paid for the most."""
+        return 0
 
-    @property
-    def reported_releases(self) -> int:
-        """The same, by the site's own count where that is larger."""
-        counts = (self._count(site) + self.assurances.extra_releases(site) for site in self._ledger.subjects())
-        return max(counts, default=0)
+    def begin_round(self) -> None:
+        """Raise `BudgetSpent` if the round can't be paid for, whoever is asked."""
+
+    def require_calls(self, calls: Mapping[str, bytes]) -> None:
+        """Raise `BudgetSpent` unless these sites can be asked."""
+
+    def charge_calls(self, calls: Mapping[str, bytes]) -> None:
+        """Pay for asking these sites."""
+
+    def charge_aggregate(self, number: int, aggregate: Tensor) -> None:
+        """Pay for using a round's aggregate."""
 
     def hear(self, site: str, terms: Terms) -> None:
-        if self._plan.privacy.unit == "provider":
-            self.assurances.hear(site, terms, asked=self._count(site))
+        """Take in what a site says that it enforces."""
 
-    def epsilon(self, releases: int | None = None) -> float:
-        privacy = self._plan.privacy
-        spent = {self._release: self.reported_releases if releases is None else releases}
-        return epsilon(spent, delta=privacy.delta, accountant=privacy.accountant)
+    def verify(self, releases: int) -> None:
+        """Refuse to go on from a checkpoint that counts more releases than the ledger."""
 
-    def allows(self, releases: int) -> bool:
-        return self._plan.privacy.epsilon is None or self.epsilon(releases) <= self._plan.privacy.epsilon
+    def nearly_spent(self) -> bool:
+        """Return whether the round that was last paid for may be the last."""
+        return False
 
-    def require(self, releases: Mapping[str, str]) -> None:
-        """Raise `BudgetSpent` unless each subject can pay for its release. One that was charged before is free."""
-        new = [subject for subject, name in releases.items() if not self._ledger.holds(self._plan.run, subject, name)]
-        if new and not self.allows(max(map(self._count, new)) + 1):
-            raise BudgetSpent(f"another round would pass the budget of epsilon {self._plan.privacy.epsilon:g}")
+    def metrics(self) -> dict[str, float]:
+        return {}
 
-    def charge(self, releases: Mapping[str, str]) -> None:
-        self.require(releases)
-        self._ledger.charge(Charge(self._plan.run, subject, name, *self._release) for subject, name in releases.items())
+    def guarantee(self) -> list[str]:
+        """Return the guarantee in a few short paragraphs. It says what is enforced, and names what is not."""
+        return ["No differential privacy. The data stays at the sites, but updates and the model can reveal it."]
 
-    def charge_aggregate(self, number: int, noised: Tensor) -> None:
-        self.charge({EVERYONE: f"{number}-{hashlib.sha256(to_bytes(noised)).hexdigest()[:24]}"})
 
-    def lifetime(self) -> Counter[Release]:
-        """Every client-level release in the ledger, of this run and of those before it."""
-        return self._ledger.spent(EVERYONE)
+class LedgerBudget(Budget, ABC):
+    """Counts releases in a ledger, for each subject that pays by itself."""
+
+    def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
+        self._config = config
+        self._mechanism = mechanism
+        self._run = run
+        self._run_id = run.status()["id"]
+        self._ledger = ledger
+
+    @property
+    def releases(self) -> int:
+        return max(map(self._count, self._ledger.subjects()), default=0)
 
     def verify(self, releases: int) -> None:
         if self.releases < releases:
@@ -83,5 +93,67 @@ class Budget:
                 f"counts {releases}. Restore the ledger from a copy: the count never starts again from zero."
             )
 
+    def nearly_spent(self) -> bool:
+        return not self._allows(self.releases + 1)
+
+    def metrics(self) -> dict[str, float]:
+        return {"epsilon": self._epsilon(self._reported())}
+
+    def guarantee(self) -> list[str]:
+        privacy = self._config.privacy
+        spent = f"epsilon {rounded_up(self._epsilon(self._reported()))} at delta {privacy.delta:g}"
+        if privacy.seeded:
+            return [
+                "No guarantee holds: with privacy.seeded, anyone who knows the seed can subtract the noise. "
+                f"With secret noise this run would have had {privacy.unit}-level {spent}."
+            ]
+        mechanism = self._mechanism
+        method = (
+            f"{self._reported()} releases with noise multiplier {mechanism.noise_multiplier:g}, clip "
+            f"{mechanism.clip:g} and sampling rate {mechanism.sample_rate:.4g}; {privacy.accountant.upper()} accountant"
+        )
+        uncovered = (
+            "the task's settings; attacks on the floating-point form of the noise; settings tuned on the same data"
+        )
+        if self._config.start_from:
+            uncovered += "; whatever the weights in start_from had learned"
+        return self._describe(spent, method, uncovered)
+
+    @abstractmethod
+    def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
+        """Return the guarantee of a run with secret noise. `uncovered` is what no kind of privacy covers."""
+
+    def _reported(self) -> int:
+        """Return the number of releases that the run's epsilon is stated for."""
+        return self.releases
+
+    def _require(self, releases: Mapping[str, str]) -> None:
+        """Raise `BudgetSpent` unless each subject can pay for its release. One that was charged before is free."""
+        new = [subject for subject, name in releases.items() if not self._ledger.holds(self._run_id, subject, name)]
+        if new and not self._allows(max(map(self._count, new)) + 1):
+            raise BudgetSpent(f"another round would pass the budget of epsilon {self._config.privacy.epsilon:g}")
+
+    def _charge(self, releases: Mapping[str, str]) -> None:
+        self._require(releases)
+        cost = self._mechanism.release
+        self._ledger.charge(Charge(self._run_id, subject, name, *cost) for subject, name in releases.items())
+
     def _count(self, subject: str) -> int:
-        return self._ledger.spent(subject, run=self._plan.run).total()
+        return self._ledger.spent(subject, run=self._run_id).total()
+
+    def _epsilon(self, releases: int) -> float:
+        privacy = self._config.privacy
+        return epsilon({self._mechanism.release: releases}, delta=privacy.delta, accountant=privacy.accountant)
+
+    def _allows(self, releases: int) -> bool:
+        limit = self._config.privacy.epsilon
+        return limit is None or self._epsilon(releases) <= limit
+
+    def _known_sample(self) -> str:
+        known = known_sample_epsilon(self._mechanism.release, self._reported(), delta=self._config.privacy.delta)
+        return f"Against someone who knows the sample, epsilon is {rounded_up(known)}."
+
+
+def rounded_up(value: float) -> str:
+    """Return an epsilon as text that never claims more than the accountant."""
+    return f"{math.ceil(value * 1000 - 1e-6) / 1000:g}" if math.isfinite(value) else "infinity"

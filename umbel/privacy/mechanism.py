@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from umbel.common.config.schema import SharedConfig
+from umbel.common.config.schema import PrivacyConfig
 from umbel.common.errors import UsageError
 from umbel.privacy.accounting import Release
 from umbel.privacy.randomness import SecureGenerator
@@ -17,7 +17,7 @@ _GRID = 2.0**-20  # of the noise's deviation
 
 
 def clip_factor(update: Tensor, bound: float) -> float:
-    """What brings `update` within `bound`: 1 if it is there already, and 0 if its norm isn't finite."""
+    """Return the factor that brings `update` within `bound`: 1 if it is within, and 0 if its norm isn't finite."""
     norm = float(torch.linalg.vector_norm(update, dtype=torch.float64))
     if not math.isfinite(norm):
         return 0.0
@@ -40,21 +40,13 @@ class Mechanism:
     seeded: bool = False
 
     @classmethod
-    def of(cls, config: SharedConfig) -> Self:
-        privacy = config.privacy
-        clients = config.clients
-        if privacy.unit == "client":
-            rate = clients.cohort / clients.count
-            divisor = float(clients.cohort)
-        else:
-            rate = privacy.sample_rate or 0.0
-            divisor = privacy.providers_per_round or 0.0
-        if not (privacy.clip and privacy.noise_multiplier and 0 < rate <= 1 and divisor):
+    def of(cls, privacy: PrivacyConfig, *, sample_rate: float, divisor: float) -> Self:
+        if not (privacy.clip and privacy.noise_multiplier and 0 < sample_rate <= 1 and divisor):
             raise UsageError("The privacy settings are incomplete: clip, noise_multiplier and a rate are needed.")
         return cls(
             clip=privacy.clip,
             noise_multiplier=privacy.noise_multiplier,
-            sample_rate=rate,
+            sample_rate=sample_rate,
             divisor=divisor,
             seeded=privacy.seeded,
         )

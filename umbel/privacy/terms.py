@@ -4,13 +4,10 @@ from collections.abc import Mapping
 from enum import IntFlag
 from typing import Self
 
-from pydantic import ConfigDict, Field, ValidationError
+from pydantic import Field, ValidationError
 
-from umbel.common.config.settings import Settings
-from umbel.common.errors import WireError
+from umbel.common.protocol.details import Details
 
-RELEASES = "releases"
-GAPS = "gaps"  # the names under which a reply brings the terms up to date
 MAX_COUNT = 1 << 24  # a reply's float32 holds every whole number up to here
 
 
@@ -26,10 +23,8 @@ class Gap(IntFlag):
     STACKED = 64  # it is simulated, and trains providers in one stack
 
 
-class Terms(Settings):
-    """The defaults stand for a site that is too old to say."""
-
-    model_config = ConfigDict(extra="ignore")
+class Terms(Details):
+    """A greeting holds these, and a reply's metrics bring them up to date. The defaults stand for an older site."""
 
     gaps: int = Field(int(Gap.POLICY | Gap.TIMING), ge=0, lt=MAX_COUNT)
     epsilon: float = Field(0.0, ge=0)  # its total budget, or 0 if it has none
@@ -38,15 +33,13 @@ class Terms(Settings):
 
     @classmethod
     def in_metrics(cls, metrics: Mapping[str, float]) -> Self | None:
-        """Return the terms that a reply's figures bring, if they bring valid ones."""
+        """Return the terms that a reply's metrics bring, if they bring valid ones."""
+        if "gaps" not in metrics:
+            return None
         try:
-            return cls.model_validate({name: metrics[name] for name in (RELEASES, GAPS)})
-        except (KeyError, ValidationError):
+            return cls.model_validate(metrics)
+        except ValidationError:
             return None
 
-    @classmethod
-    def decode(cls, raw: bytes) -> Self:
-        try:
-            return cls.model_validate_json(raw or b"{}")
-        except ValidationError:
-            raise WireError("its terms can't be read") from None
+    def weaker_than(self, other: Self) -> bool:
+        return bool(self.gaps & ~other.gaps) or self.epsilon > other.epsilon or self.delta > other.delta

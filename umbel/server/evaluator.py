@@ -1,6 +1,7 @@
 """The server's own copy of the model, and its data for evaluation."""
 
 import io
+import logging
 import os
 
 import torch
@@ -16,9 +17,11 @@ from umbel.tasks.context import ModelContext
 from umbel.tasks.models import read_model
 from umbel.tasks.partition import Indices, partition
 
+logger = logging.getLogger(__name__)
+
 
 class CentralEvaluator:
-    """Building one checks all that the server needs, so that mistakes show before a run folder is made."""
+    """Scores the global model. Building one checks all that the server needs, before a run folder is made."""
 
     def __init__(self, experiment: Experiment) -> None:
         self.config = config = experiment.config
@@ -27,7 +30,8 @@ class CentralEvaluator:
         self.context = ModelContext(config, device, loaded=experiment.loaded)
         self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
         self._sets: dict[str, tuple[Data, Indices | None]] = {}
-        if config.evaluate.validation:
+        whole = not self.context.kept_by_algorithm  # otherwise each site has a part of the model that the server lacks
+        if config.evaluate.validation and whole:
             data = experiment.training_data()
             kept = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).validation
             if not 0 < len(kept) < len(data):
@@ -35,7 +39,7 @@ class CentralEvaluator:
                     f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between."
                 )
             self._sets["val"] = data, kept
-        if config.evaluate.central:
+        if config.evaluate.central and whole:
             try:
                 test = self.context.load("test")
             except UsageError as error:
@@ -51,9 +55,9 @@ class CentralEvaluator:
         config = self.config
         context = self.context
         first = read_model(context, config.start_from, key="start_from") if config.start_from else context.initial
-        if config.privacy.on and config.privacy.batchnorm is None:
+        if config.privacy.batchnorm is None and context.frozen_batchnorms:
             context.layout.write(context.model, first)
-            require_trained_statistics(context.model)
+            require_trained_statistics(context.frozen_batchnorms)
         return first
 
     def score(self, weights: Weights) -> dict[str, float]:
@@ -66,7 +70,7 @@ class CentralEvaluator:
         return metrics
 
     def overlays(self, weights: Weights) -> dict[str, bytes]:
-        """The task's pictures of the test split, as PNG."""
+        """Return the task's pictures of the test split, as PNG."""
         context = self.context
         pictures = {}
         if "test" in self._sets:
@@ -85,4 +89,21 @@ def new_run(experiment: Experiment, out: str | os.PathLike[str] | None) -> tuple
     path = choose_folder(out, experiment.name)
     evaluator = CentralEvaluator(experiment)
     evaluator.first_weights()
+    _warn_of_personal_models(evaluator)
     return RunFolder.create(path, experiment.config), evaluator
+
+
+def _warn_of_personal_models(evaluator: CentralEvaluator) -> None:
+    config = evaluator.config
+    context = evaluator.context
+    name = context.algorithm.name
+    if not context.algorithm.personalises:
+        return
+    if not (context.kept_by_algorithm or context.algorithm.keeps_personal_model):
+        logger.warning("%s finds nothing in this model to keep at the sites, so they share all of it.", name)
+    elif not config.evaluate.sites:
+        logger.warning(
+            "Only the sites can score %s's own models. Set clients.holdout=0.2 and evaluate.sites=true.", name
+        )
+    if config.start_from and context.kept_by_algorithm:
+        logger.warning("start_from gives only the shared weights. The others start as the task builds them.")

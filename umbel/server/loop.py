@@ -13,33 +13,27 @@ from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from umbel.common.config.settings import suggest
-from umbel.common.errors import RunError, UsageError
+from umbel.common.errors import RunError, UsageError, as_run_error
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.clock import Clock
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.experiment import make_plan
-from umbel.privacy.assurances import Assurances
-from umbel.privacy.budget import Budget, BudgetSpent
+from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
-from umbel.privacy.terms import Terms
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
-from umbel.server.guarantee import describe_guarantee, timing_leaks
+from umbel.server.guarantee import describe_guarantee
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.tracking import Trackers
-from umbel.strategies.base import BaseStrategy, Resample
-from umbel.strategies.fedbuff import FedBuffStrategy
-from umbel.strategies.quafl import QuaflStrategy
+from umbel.strategies.kinds import build_strategy
 from umbel.strategies.recorder import SERVER, Event, RoundRecorder
-from umbel.strategies.sync import SyncStrategy
+from umbel.strategies.session import Resample, ServerSession
 from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
 
 logger = logging.getLogger(__name__)
-
-_STRATEGIES: dict[str, type[BaseStrategy]] = {"sync": SyncStrategy, "fedbuff": FedBuffStrategy, "quafl": QuaflStrategy}
 
 
 def log_event(event: Event) -> None:
@@ -55,7 +49,8 @@ class Coordinator:
         self._run = run
         self._evaluator = evaluator
         self._config = evaluator.config
-        self._secret = self._config.privacy.unit == "client"  # who took part must not be published
+        self._privacy = evaluator.context.privacy
+        self._secret = "sample" not in self._privacy.published
         checkpoint = run.checkpoint()
         self._clock = clock
         self._clock_state = checkpoint["clock"] if checkpoint else {}
@@ -74,27 +69,22 @@ class Coordinator:
             self._weights = evaluator.first_weights()
         self._recorder = RoundRecorder(self._notify)
         self._warn_once = cache(logger.warning)
-        status = run.set_status()
-        plan = make_plan(self._config, status["id"])
-        budget = None
-        if self._config.privacy.on:
-            assurances = Assurances(status.get("terms"), lambda terms: run.set_status(terms=terms))
-            budget = Budget(plan, Ledger(ledger_path or run.ledger_path), assurances)
-            if budget.releases and "terms" not in status:
-                budget.hear("the sites of its first rounds", Terms())
-        self._strategy = _STRATEGIES[self._config.strategy.name](
+        plan = make_plan(self._config, run.set_status()["id"])
+        self._budget = self._privacy.open_budget(self._config, run, lambda: Ledger(ledger_path or run.ledger_path))
+        self._session = ServerSession(
             self._config,
             plan,
             evaluator.context,
             self._weights,
             clock=clock,
             recorder=self._recorder,
-            budget=budget,
+            budget=self._budget,
         )
+        self._strategy = build_strategy(self._session, self._weights)
         run.roll_back(checkpoint)
         if checkpoint:
             self._strategy.restore(checkpoint["strategy"])
-            self._strategy.accepted = run.accepted(checkpoint)
+            self._session.accepted = run.accepted(checkpoint)
             self._write_models()
 
     def run(
@@ -104,23 +94,21 @@ class Coordinator:
         on_round: Callable[[Record, int], None] | None = None,
         probe: Callable[[], dict[str, float]] = dict,
     ) -> None:
-        """`probe` gives figures of the last round that only a simulation can know."""
+        """Play the remaining rounds. `probe` gives metrics of the last round that only a simulation can know."""
         self._run.set_status(state="running", message="", clock=self._clock.kind)
-        if leaks := timing_leaks(self._config):
-            logger.warning("Client-level privacy needs a secret sample, and %s.", " and ".join(leaks))
-            self._run.set_status(timing_leaks=sorted({*leaks, *self._run.status().get("timing_leaks", [])}))
         state = "finished"
         message = ""
         trackers = Trackers(self._run, self._config)
         try:
             if self._round < self._config.rounds:
-                self._strategy.gather(grid, self._round + 1)
+                self._session.gather(grid, self._round + 1)
             self._tick = time.monotonic()
             self._clock.restore(self._clock_state)  # only now, so that the wait for the sites doesn't count
             self._look_at_time()
             while self._round < self._config.rounds and not self._timed_out:
                 with contextlib.suppress(Resample):
-                    record = self._play(grid, self._round + 1, probe)
+                    with as_run_error():
+                        record = self._play(grid, self._round + 1, probe)
                     trackers.log(record)
                     if on_round:
                         on_round(record, self._config.rounds)
@@ -136,6 +124,8 @@ class Coordinator:
             raise RunError(message) from error
         except BaseException as error:
             state, message = self._run.ending(error)
+            if self._privacy.adds_noise and error.__cause__ and state == "failed":  # its words may quote a record
+                message = "An exception stopped the run. Its words are not kept, since this run is private."
             raise
         finally:
             self._conclude(state, message)
@@ -148,7 +138,7 @@ class Coordinator:
         arrays, training = strategy.aggregate_train(number, strategy.collect(grid))
         weights = strategy.unpack(arrays)
         of_sample: Record = {**training, **probe()}
-        public: Record = {"epsilon": strategy.budget.epsilon()} if strategy.budget else {}
+        public: Record = dict(self._budget.metrics())
         self._look_at_time()
         if self._evaluates(number):
             strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
@@ -173,7 +163,7 @@ class Coordinator:
         progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
         progress["fingerprint"] = self._evaluator.context.fingerprint
         run.commit(
-            {**progress, "weights": vars(weights), "strategy": strategy.state()}, strategy.accepted.take_changes()
+            {**progress, "weights": vars(weights), "strategy": strategy.state()}, self._session.accepted.take_changes()
         )
         self._round = number
         self._weights = weights
@@ -181,15 +171,14 @@ class Coordinator:
         return record
 
     def _look_at_time(self) -> None:
-        """Once a round, before its evaluation, so that the last round is always evaluated."""
+        """Check the time limit once a round, before its evaluation, so that the last round is always evaluated."""
         self._timed_out = self._clock.now() >= (self._config.time_limit or math.inf)
 
     def _evaluates(self, number: int) -> bool:
         every = self._config.evaluate.every
-        budget = self._strategy.budget
         if number == self._config.rounds or self._timed_out or (every and number % every == 0):
             return True
-        return budget is not None and not budget.allows(budget.releases + 1)  # this round may be the last
+        return self._budget.nearly_spent()
 
     def _consider(self, number: int, metrics: Record) -> None:
         """Note this round if it is the best so far, judged on validation data where there is any."""
@@ -210,7 +199,7 @@ class Coordinator:
             self._best = {"round": number, "figure": name, "value": metrics[name], "lowest": sign < 0}
 
     def _write_models(self) -> None:
-        """These files follow from the checkpoint, so after a crash they are simply written again."""
+        """Write the model files. They follow from the checkpoint, so after a crash they are simply written again."""
         content = dump_model(self._evaluator.context, self._weights)
         write_atomic(self._run.model_path, content)
         if self._best.get("round") == self._round:
@@ -225,8 +214,7 @@ class Coordinator:
         log_event(event)
 
     def _conclude(self, state: str, message: str) -> None:
-        budget = self._strategy.budget
-        guarantee = describe_guarantee(self._run, self._config, budget)
+        guarantee = describe_guarantee(self._config, self._budget)
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
         try:
             self._run.set_status(**status)

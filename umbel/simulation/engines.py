@@ -34,7 +34,7 @@ def uses_ray(config: Config) -> bool:
 
 
 def choose_engine(experiment: Experiment, context: ModelContext) -> str:
-    """It times nothing, so one machine always gives one answer, and a run repeats its bits."""
+    """Return the engine's name. It times nothing, so one machine always gives one answer and the same bits."""
     config = experiment.config
     cores = torch.get_num_threads()
     if uses_ray(config):
@@ -47,7 +47,7 @@ def choose_engine(experiment: Experiment, context: ModelContext) -> str:
     tensors = examples.tensors if isinstance(examples, TensorDataset) else ()
     values = sum(tensor[:1].numel() for tensor in tensors) * config.train.batch_size
     small = values <= _SMALL_BATCH and sum(each.numel() for each in context.model.parameters()) <= _SMALL_MODEL
-    fills_cores = config.strategy.name == "sync" and 2 * config.clients.cohort > cores > 1
+    fills_cores = config.round_kind.synchronous and 2 * config.clients.cohort > cores > 1
     return "fork" if small and fills_cores else "local"
 
 
@@ -75,7 +75,7 @@ def open_grid(
     config = experiment.config
     size = context.initial.vector.nbytes
     settings = pooled_settings(config, state)
-    fixed = config.train.steps and config.privacy.unit != "provider"  # a site's work then doesn't grow with its data
+    fixed = config.train.steps and not context.privacy.needs_providers  # a site's work then doesn't grow with its data
     costs = dict.fromkeys(sites, 1) if fixed else sites
     grid: SimulatedGrid
     with server_identity(), ExitStack() as stack:

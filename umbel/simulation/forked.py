@@ -1,7 +1,6 @@
 """The `fork` engine: copies of this process, each on one core. They start at once, and share the loaded data."""
 
 import contextlib
-import ctypes
 import logging
 import mmap
 import os
@@ -14,10 +13,11 @@ from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
 
+from umbel.client.crashes import PackedCrash
 from umbel.client.runtime import Request
 from umbel.client.settings import RuntimeSettings
 from umbel.common.errors import RunError
-from umbel.common.model.devices import using_threads
+from umbel.common.model.devices import release_threads, using_threads
 from umbel.simulation.forked_worker import Answered, Printed, work
 from umbel.simulation.pool import HAND_BYTES, Answers, PooledGrid
 from umbel.tasks.context import Loaded
@@ -31,7 +31,7 @@ class Worker:
 
 
 def why_no_fork() -> str:
-    """Empty if this process can be forked for training."""
+    """Return why this process can't be forked for training, or nothing if it can."""
     if sys.platform != "linux":
         return "it needs Linux"
     return "PyTorch can't train in a forked process on a machine with a GPU" if torch.cuda.device_count() else ""
@@ -47,7 +47,7 @@ class ForkGrid(PooledGrid):
         self.workers: list[Worker] = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(using_threads(1))
-            _release_openmp()
+            release_threads()  # they don't survive a fork, so a task that asked for more would wait for good
             self._lifeline, self._held = os.pipe()
             stack.callback(os.close, self._lifeline)
             stack.callback(os.close, self._held)
@@ -75,6 +75,8 @@ class ForkGrid(PooledGrid):
             match item:
                 case Answered(reply, sums):
                     yield Answers(number, [worker.tray[reply] if isinstance(reply, slice) else reply], sums)
+                case PackedCrash():
+                    item.reraise()
                 case Printed(stream, text):
                     getattr(sys, stream).write(text)
                 case record:
@@ -92,12 +94,6 @@ class ForkGrid(PooledGrid):
         return Worker(pid, ours, tray)
 
 
-def _release_openmp() -> None:
-    """Its threads don't survive a fork, so a task that asked for more than one would wait for them for good."""
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
-
-
 @contextlib.contextmanager
 def _watching(worker: Worker) -> Iterator[Connection]:
     try:
@@ -111,7 +107,7 @@ def _watching(worker: Worker) -> Iterator[Connection]:
 
 
 def _end(worker: Worker) -> int:
-    """Its exit status. A site's state is written atomically, so a worker can be killed at any time."""
+    """End a worker, and return its exit status. States are written atomically, so that is safe at any time."""
     pid = worker.pid
     worker.pid = 0
     if not pid:

@@ -14,8 +14,9 @@ from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn
 
+from umbel.client.crashes import PackedCrash, SiteCrash
+from umbel.client.environment import Simulation
 from umbel.client.runtime import ClientRuntime
-from umbel.client.session import Simulated
 from umbel.client.settings import RuntimeSettings
 from umbel.simulation.probe import MeanProbe
 from umbel.tasks.context import Loaded
@@ -48,7 +49,7 @@ def work(line: Connection, tray: mmap.mmap, lifeline: int, settings: RuntimeSett
         _follow(lifeline)
         _forward_output(send)
         probe = MeanProbe()
-        runtime = ClientRuntime(settings, simulated=Simulated(probe, loaded))
+        runtime = ClientRuntime(settings, Simulation(settings, probe, loaded))
         while requests := line.recv():
             tray.seek(0)
             for count, reply in enumerate(runtime.answer(requests), 1):
@@ -56,6 +57,9 @@ def work(line: Connection, tray: mmap.mmap, lifeline: int, settings: RuntimeSett
                 fits = len(reply) <= len(tray) - tray.tell()
                 sums = probe.drain() if count == len(requests) else b""
                 send(Answered(slice(start, start + tray.write(reply)) if fits else reply, sums))
+    except SiteCrash as crash:
+        send(PackedCrash.of(crash))
+        line.recv()  # the parent ends this worker once it has read that
     except SystemExit as ended:
         status = ended.code if isinstance(ended.code, int) else 1
     except BaseException:
@@ -77,7 +81,7 @@ def _follow(lifeline: int) -> None:
 
 
 def _forward_output(send: Send) -> None:
-    """The parent writes it all. Its streams and handlers may have been locked by another thread at the fork."""
+    """Send all output to the parent. Its streams and handlers may have been locked by another thread at the fork."""
 
     class Stream(io.TextIOBase):
         def __init__(self, name: str) -> None:

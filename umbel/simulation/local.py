@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 
 from flwr.app import Message
 
+from umbel.client.environment import Simulation
 from umbel.client.runtime import ClientRuntime
-from umbel.client.session import Simulated
 from umbel.client.settings import RuntimeSettings
 from umbel.simulation.grid import SimulatedGrid
 from umbel.tasks.context import Loaded
@@ -16,7 +16,7 @@ class LocalGrid(SimulatedGrid):
 
     def __init__(self, sites: Iterable[str], settings: RuntimeSettings, loaded: Loaded) -> None:
         super().__init__(sites)
-        self._runtime = ClientRuntime(settings, simulated=Simulated(self.probe, loaded))
+        self._runtime = ClientRuntime(settings, Simulation(settings, self.probe, loaded))
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         messages = [self._waiting[key] for key in message_ids if key in self._waiting]

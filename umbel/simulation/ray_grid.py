@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
+from umbel.client.crashes import PackedCrash, SiteCrash
+from umbel.client.environment import Simulation
 from umbel.client.runtime import ClientRuntime, Request
-from umbel.client.session import Simulated
 from umbel.client.settings import RuntimeSettings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
@@ -23,7 +24,7 @@ _RESTARTS = 3
 
 
 class Worker:
-    """Holds nothing that matters: site state is on disk, so a worker can be replaced at any time."""
+    """An actor that plays sites. Their state is on disk, so it can be replaced at any time."""
 
     def __init__(self, settings: str, import_path: str | None, threads: int, home: str | None) -> None:
         if home:  # Ray was started with a private one, and the task may want the user's caches
@@ -31,9 +32,8 @@ class Worker:
         torch.set_num_threads(threads)
         import_from(Path(import_path) if import_path else None)
         self._probe = MeanProbe()
-        self._runtime = ClientRuntime(
-            RuntimeSettings.model_validate_json(settings), simulated=Simulated(self._probe, {})
-        )
+        own = RuntimeSettings.model_validate_json(settings)
+        self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}))
 
     def cards(self) -> str:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -41,12 +41,15 @@ class Worker:
     def sees(self, path: str) -> bool:
         return Path(path).exists()
 
-    def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[bytes], bytes]:
-        return list(self._runtime.answer(Request(*request) for request in requests)), self._probe.drain()
+    def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[bytes], bytes] | PackedCrash:
+        try:
+            return list(self._runtime.answer(Request(*request) for request in requests)), self._probe.drain()
+        except SiteCrash as crash:
+            return PackedCrash.of(crash)
 
 
 class RayGrid(PooledGrid):
-    """It needs a Ray session."""
+    """A Grid whose sites are played by Ray actors. It needs a Ray session."""
 
     def __init__(
         self, costs: Mapping[str, int], settings: RuntimeSettings, config: Config, *, model_bytes: int
@@ -81,7 +84,12 @@ class RayGrid(PooledGrid):
         import ray
 
         ready, _ = ray.wait(list(self._calls))
-        return [Answers(self._calls.pop(reference), *_get(reference)) for reference in ready]
+        answers = []
+        for reference in ready:
+            if isinstance(result := _get(reference), PackedCrash):
+                result.reraise()
+            answers.append(Answers(self._calls.pop(reference), *result))
+        return answers
 
     def _require_shared_folder(self, folder: Path) -> None:
         marker = folder / f".seen-{secrets.token_hex(8)}"
@@ -94,7 +102,7 @@ class RayGrid(PooledGrid):
 
 
 def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, float, float]:
-    """The number of workers, and the CPUs and GPUs of each."""
+    """Return the number of workers, and the CPUs and GPUs of each."""
     simulation = config.simulation
     cpus = simulation.cpus_per_worker
     gpus = simulation.gpus_per_worker
@@ -117,7 +125,7 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
 
 
 def spread(workers: int, share: float, cards: int) -> dict[float, int]:
-    """The shares to ask for, and how many of each. Ray fills a card before the next, so each share is widened."""
+    """Return the shares to ask for, and how many of each. Ray fills a card before the next, so each is widened."""
     if not 0 < share < 1:
         return {share: workers}
     least, fuller = divmod(workers, cards)

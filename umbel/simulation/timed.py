@@ -69,7 +69,7 @@ class TimedGrid(SimulatedGrid):
         if any(self._sites[message.metadata.dst_node_id] in busy for message in messages):
             self._work()  # a site takes its messages in order
         ids = [self._launch(message) for message in messages]
-        if self._config.strategy.name == "quafl":
+        if self._config.round_kind.exchanges_models:
             self._work()  # a contact changes the site even if the server stops waiting for it
         return ids
 
@@ -96,7 +96,7 @@ class TimedGrid(SimulatedGrid):
             set_message_id(message, key := f"dropped-{next(self._counter)}")
             flight.reply = Message(Error(NODE_UNAVAILABLE, "the site dropped out"), reply_to=message)
             flight.arrival = sent + self._config.speed.dropout_delay
-        elif self._config.strategy.name == "quafl":
+        elif self._config.round_kind.exchanges_models:
             (key,) = self._inner.push_messages([message])
             self._inner.steps[key] = self._steps_since_contact(site, instruction.round, flight.arrival)
         else:

@@ -2,7 +2,9 @@
 
 from functools import cache, partial
 
-from umbel.common.codecs.base import encoded
+from torch import Tensor
+
+from umbel.common.model.devices import to_device
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.protocol.binary import sized, varint
 from umbel.common.protocol.wire import Form, seal
@@ -25,6 +27,7 @@ class Downlink:
         self._context = context
         self._layout = context.layout
         self._patches: list[bytes] = []  # the latest ones, while they are together smaller than the model
+        self._codec_state: dict[str, Tensor] = {}
         self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
         self._set(0, Weights(self._layout.rounded(first.vector), first.buffers))
         self.first_digest = self.digest
@@ -37,14 +40,15 @@ class Downlink:
         if not context.sends_patches:
             self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
             return
-        patch = encoded(context.downlink, weights.vector - held, context.patch_context(held, version, "downlink"))
+        message = context.patch_context(held, version, version, "downlink", state=self._codec_state)
+        patch = context.downlink.encode(weights.vector - held, message)
         self._patches.append(sized(patch))
         while sum(map(len, self._patches)) >= self._whole_size:
             del self._patches[0]
-        self._set(version, Weights(context.patched(held, patch), weights.buffers))
+        self._set(version, Weights(context.patched(held, patch, version), weights.buffers))
 
     def body(self, held: int | None = None) -> bytes:
-        """The smallest message that brings a site from the version that it holds, if any, to this one."""
+        """Return the smallest message that brings a site from the version that it holds, if any, to this one."""
         missed = None if held is None or not self._context.sends_patches else self.version - held
         if missed is None or missed > len(self._patches):
             return self.whole()
@@ -58,12 +62,13 @@ class Downlink:
         if not self._context.sends_patches:
             return {}  # the reference follows from the server's weights
         held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
-        return {**held, "first_digest": self.first_digest}
+        return {**held, "first_digest": self.first_digest, "codec": self._codec_state}
 
     def restore(self, state: State) -> None:
         if state:
             self._patches = state["patches"]
             self.first_digest = state["first_digest"]
+            self._codec_state = to_device(state.get("codec", {}), self._context.device)
             self._set(state["version"], Weights(**state["reference"]).to(self._context.device))
 
     def _set(self, version: int, reference: Weights) -> None:

@@ -54,6 +54,8 @@ class Member:
     node: int
     connected_at: str
     initial: bytes  # digest of the weights that the site built from the seed
+    weight: int = 1  # of its updates, where the run needs to know that of every site
+    colludes: bool = False
 
 
 @dataclass(eq=False)

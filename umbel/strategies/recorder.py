@@ -27,7 +27,7 @@ class Event(NamedTuple):
     """Something that happened to a site or to the run in a round, such as a site's joining or refusing."""
 
     round: int
-    kind: Literal["joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting"]
+    kind: Literal["joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting", "reset"]
     site: str
     detail: str
 

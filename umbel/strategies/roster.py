@@ -10,7 +10,8 @@ from umbel.common.config.schema import Plan
 from umbel.common.errors import WireError
 from umbel.common.model.layout import digest
 from umbel.common.protocol.clock import POLL_SECONDS
-from umbel.common.protocol.wire import ASKS_TERMS, NO_TOKEN, Action, Greeting, Instruction, Status
+from umbel.common.protocol.details import Introduction
+from umbel.common.protocol.wire import ASKS_DETAILS, Action, Greeting, Instruction, Status
 from umbel.privacy.terms import Terms
 from umbel.strategies.exchange import Member, address, open_reply, push
 from umbel.strategies.recorder import SERVER, Event, RoundRecorder
@@ -29,9 +30,9 @@ class Roster:
         context: ModelContext,
         recorder: RoundRecorder,
         *,
-        hear: Callable[[str, Terms], None] | None = None,
+        hear: Callable[[str, Terms], None] = lambda *_: None,
     ) -> None:
-        """With `hear`, sites are asked what they enforce, and it gets each one's answer."""
+        """Prepare the plan's bytes. `hear` gets what each site says that it enforces."""
         self._hear = hear
         self._body = plan.model_dump_json().encode()
         self._recorder = recorder
@@ -49,7 +50,7 @@ class Roster:
         self.last_problem = ""
 
     def gather(self, grid: Grid, number: int, *, expected: int, enough: int, timeout: float) -> list[Member]:
-        """The members that are online, by name, once there are `enough` or all `expected` nodes have answered."""
+        """Return the members that are online, by name, once there are `enough` or all `expected` have answered."""
         self._round = number
         end = time.monotonic() + timeout
         told = False
@@ -97,7 +98,7 @@ class Roster:
         for node in [node for node, due in self._retry_at.items() if due <= time.monotonic() or node in gone]:
             del self._retry_at[node]
             self._greeted.discard(node)
-        instruction = Instruction(Action.JOIN, self.plan_digest, model=ASKS_TERMS if self._hear else NO_TOKEN)
+        instruction = Instruction(Action.JOIN, self.plan_digest, model=ASKS_DETAILS)
         new = sorted(online.keys() - self._greeted)
         for message_id, node in zip(
             push(grid, [address(node, instruction, self._body) for node in new]), new, strict=True
@@ -113,7 +114,7 @@ class Roster:
             self._recorder.notify(Event(self._round, "joined", "", detail))
 
     def _admit(self, grid: Grid, message: Message) -> str:
-        """The site's name, if it is in the run now."""
+        """Return the site's name, if it is in the run now."""
         if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
             return ""
         node, registered = asked
@@ -126,7 +127,8 @@ class Roster:
             if registered and greeting.name != registered:
                 raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {registered!r}")
             name = greeting.name
-            terms = Terms.decode(greeting.terms)
+            terms = Terms.decode(greeting.details)
+            introduction = Introduction.decode(greeting.details)
             if name in self._members or name == SERVER:
                 raise WireError("that name is taken; give each site its own")
             if greeting.fingerprint != self._fingerprint:
@@ -137,6 +139,8 @@ class Roster:
         except WireError as error:
             self.last_problem = f"{name}: {error}"
             self._recorder.notify(Event(self._round, "refused", name, str(error)))
+            if news := Terms.in_metrics(reply.metrics):
+                self._hear(name, news)
             if reply.status is Status.FAILED:
                 self._retry_at[node] = time.monotonic() + RETRY_SECONDS
             if reply.status is Status.OK:  # otherwise the site knows already
@@ -146,10 +150,9 @@ class Roster:
             self.last_problem = f"{name} has no training data"
             self._recorder.notify(Event(self._round, "skipped", name, "it has no training data"))
             return ""
-        self._members[name] = Member(name, node, self._online[node], greeting.initial)
-        if self._hear:
-            self._hear(name, terms)
+        self._members[name] = Member(name, node, self._online[node], greeting.initial, **introduction.table())
+        self._hear(name, terms)
         if greeting.code != self._code:
-            detail = "its copy of the task's module is not the server's, but it takes part"
+            detail = "its copy of the task's or the algorithm's module is not the server's, but it takes part"
             self._recorder.notify(Event(self._round, "differs", name, detail))
         return name

@@ -1,73 +1,74 @@
-"""From checked replies to the next global weights."""
+"""Reading a site's reply."""
 
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from umbel.common.codecs import Codec, CodecContext
-from umbel.common.config.schema import StrategyConfig
-from umbel.common.errors import RunError, UsageError, WireError
+from umbel.common.errors import WireError
 from umbel.common.model.buffers import buffer_changes
-from umbel.common.model.optimizer import Optimizer
+from umbel.common.model.layout import Weights
 from umbel.common.protocol.binary import Reader, all_finite
 from umbel.common.protocol.wire import Reply
-from umbel.common.storage.state import State
+from umbel.strategies.exchange import Call, Member
 from umbel.tasks.context import ModelContext
 
 
+@dataclass(frozen=True, kw_only=True)
+class Update:
+    """One site's reply, decoded and fit for a sum."""
+
+    member: Member
+    examples: int
+    metrics: Mapping[str, float]
+    delta: Tensor
+    buffer_changes: Tensor | None = None
+    parts: dict[str, Tensor] = field(default_factory=dict)
+    lost_state: bool = False  # the site trained without the algorithm's state that it should have had
+    staleness: int = 0
+
+
 def open_update(
+    call: Call,
     reply: Reply,
-    model_context: ModelContext,
-    context: CodecContext,
+    context: ModelContext,
+    reference: Weights,
     buffers: Sequence[Tensor],
     *,
-    codec: Codec | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The site's vector, and its buffers less `buffers`. Raises `WireError` unless both are fit for a sum."""
+    decoder: tuple[Codec, CodecContext] | None = None,
+) -> Update:
+    """Decode an update that was trained from `reference`, or raise `WireError`. Its buffers count from `buffers`."""
     if reply.examples < 1:
         raise WireError("it has zero weight")
-    reader = Reader(reply.payload, model_context.device)
+    reader = Reader(reply.payload, context.device)
+    lost = context.algorithm.algorithm.coupled_state and reader.unpack("?")[0]
+    parts = context.algorithm.read_parts("uplink", reader, reference.vector)
     changes = None
-    if model_context.sends_buffers and buffers:
-        changes = buffer_changes(model_context.layout.unpack_buffers(reader), buffers)
+    if context.sends_buffers and buffers:
+        changes = buffer_changes(context.layout.unpack_buffers(reader), buffers)
         if not all_finite(changes):
             raise WireError("its buffers are not finite")
-    return (codec or model_context.uplink).decode(reader.take(len(reader)), context), changes
-
-
-class ServerOptimizer:
-    """Treats the aggregate as a negative gradient (Reddi et al. 2021)."""
-
-    def __init__(self, config: StrategyConfig) -> None:
-        self._config = config
-        self.state: State | None = None
-
-    def step(self, vector: Tensor, aggregate: Tensor) -> Tensor:
-        if not (isinstance(aggregate, Tensor) and aggregate.shape == vector.shape):
-            raise UsageError(f"strategy.aggregate = {self._config.aggregate!r} must give a tensor shaped as an update.")
-        config = self._config
-        vector = vector.clone()
-        vector.grad = aggregate.to(vector.dtype, copy=True).neg_()
-        optimizer = Optimizer(
-            [vector],
-            adam=config.optimizer == "adam",
-            momentum=config.momentum,
-            beta2=config.beta2,
-            eps=config.eps,
-            state=self.state,
-        )
-        optimizer.step(config.lr)
-        if not all_finite(vector):
-            raise RunError("The global weights overflowed. Lower strategy.lr, or set strategy.aggregate=median.")
-        self.state = optimizer.state()
-        vector.grad = None
-        return vector
+    channel = context.uplink
+    codec, message = decoder or (
+        channel.codec,
+        channel.context(reference, number=call.instruction.round, site=call.site),
+    )
+    return Update(
+        member=call.member,
+        examples=reply.examples,
+        metrics=reply.metrics,
+        delta=codec.decode(reader.take(len(reader)), message),
+        buffer_changes=changes,
+        parts=parts,
+        lost_state=lost,
+    )
 
 
 class MetricMeans:
-    """Weighted means of the figures that sites report. Not every site reports every figure."""
+    """Weighted means of the metrics that sites report. Not every site reports every one."""
 
     def __init__(self) -> None:
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])

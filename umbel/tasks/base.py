@@ -90,6 +90,8 @@ class Task(Plugin):
     split_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that `resolved` fills in and that `leak` speaks for. A guarantee names every other one as from the data.
     _told_by_leak: ClassVar[frozenset[str]] = frozenset()
+    # Keys that multiply the time that `load` takes, which a site with a fixed reply time must set itself.
+    _slows_loading: ClassVar[frozenset[str]] = frozenset()
 
     path: Path | None = Field(None, description="Where the data is.")
 
@@ -219,6 +221,25 @@ class Task(Plugin):
 def direction(task: Task, figure: str) -> int:
     """Return 1 if more of the metric is better, and -1 if less is. Its name may have a prefix, as in `val_loss`."""
     return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1
+
+
+def keys_to_fix(kind: type[Task], options: Mapping[str, Any], *, timed: bool) -> list[str]:
+    """Return the keys that a strict site's own file must set. `timed` says whether it fixes its reply time."""
+    return [*kind.loading_keys(options), *sorted(kind._slows_loading if timed else ())]
+
+
+def unvouched_keys(kind: type[Task]) -> list[str]:
+    """Return the keys of which the task doesn't say whether they can make `load` fail.
+
+    A class's `loading_keys` speaks for the keys that it has, unless a subclass writes another `load`.
+    """
+    vouched: Collection[str] = ()
+    for each in kind.__mro__:
+        if each is not Task and "loading_keys" in vars(each):
+            vouched = each.model_fields if issubclass(each, Task) else ()
+        if "loading_keys" in vars(each) or "load" in vars(each):
+            break
+    return [key for key in kind.model_fields if key not in vouched and key not in kind.own_keys()]
 
 
 def keys_from_data(task: Task, resolved: Task) -> list[str]:

@@ -1,23 +1,26 @@
-"""What the server and every site each build from the same settings: the task, the model and the codecs."""
+"""What the server and every site each build from the same settings: the task, the model and the run's choices."""
 
 import inspect
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from umbel.common.codecs import CODECS, CodecContext
-from umbel.common.config.schema import SharedConfig
+from umbel.algorithms import ALGORITHMS
+from umbel.common.codecs import CodecContext
+from umbel.common.codecs.channel import Channel
+from umbel.common.config.schema import Config, Plan
+from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
-from umbel.common.model.batchnorm import to_groupnorm
+from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.devices import to_device
 from umbel.common.model.layout import Layout, Weights, digest
 from umbel.common.protocol.binary import Bytes
-from umbel.common.seeding import Part, seeded_globals, torch_generator
-from umbel.compatibility import check_model
+from umbel.common.seeding import Part, seeded_globals
+from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.partition import Indices
@@ -41,12 +44,12 @@ def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data |
 
 
 @cache
-def _code_digest(kind: type[Task]) -> bytes:
-    """Of the task's module, whatever its line ends. Cached, as the module is: a later edit is not what runs."""
+def _source(kind: type) -> bytes:
+    """Return a class's module, whatever its line ends. It is cached, since a later edit is not what runs."""
     try:
-        return digest([b"\n".join(Path(inspect.getfile(kind)).read_bytes().splitlines())])
+        return b"\n".join(Path(inspect.getfile(kind)).read_bytes().splitlines())
     except (OSError, TypeError):  # a notebook's
-        return digest([])
+        return b""
 
 
 class ModelContext:
@@ -54,7 +57,7 @@ class ModelContext:
 
     def __init__(
         self,
-        config: SharedConfig,
+        config: Config | Plan,
         device: torch.device,
         *,
         task_keys: Mapping[str, Any] | None = None,
@@ -64,8 +67,9 @@ class ModelContext:
         self.device = device
         self._loaded = {} if loaded is None else loaded
         self.task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
-        self.uplink = CODECS.build(config.uplink, section="uplink")
-        self.downlink = CODECS.build(config.downlink, section="downlink")
+        choices = Choices.of(config)
+        self.algorithm = choices.algorithm
+        self.privacy = choices.privacy
         with seeded_globals(config.seed, "model"):
             model = self.task.build_model()
         if not isinstance(model, nn.Module):
@@ -77,45 +81,51 @@ class ModelContext:
                     model, config.lora, targets=self.task.lora_targets(model), beside=self.task.beside_lora(model)
                 )
         self.model = model.to(device)
-        self.layout = Layout(model, site_only=[*self.task.site_only(model), *lora.mixing_weights(model)])
+        self.kept_by_algorithm = self._kept_by_algorithm()
+        site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
+        self.layout = Layout(model, site_only=site_only)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
-        check_model(config, self.layout, uplink=self.uplink, downlink=self.downlink)
+        check_model(choices, self.layout)
+        common: dict[str, Any] = {"model": model, "layout": self.layout, "seed": config.seed}
+        self.uplink = Channel(choices.uplink, config.uplink, synthetic=self.task.synthetic_shape(), **common)
+        self.downlink = Channel(choices.downlink, config.downlink, synthetic=self.task.synthetic_shape(), **common)
         self.fingerprint = self.layout.fingerprint(model)
-        self.code_digest = _code_digest(type(self.task))
+        kinds = [type(self.task), type(self.algorithm.algorithm)]
+        self.code_digest = digest(_source(kind) for kind in kinds if kind not in ALGORITHMS.builtin.values())
         self.initial = self.layout.read(model)
         self.initial_digest = self.layout.digest(self.initial)
 
     @property
     def sends_buffers(self) -> bool:
-        """Under privacy no buffer leaves a site, since buffers get no noise."""
-        return not self.config.privacy.on
+        """Whether a site's buffers leave it. They get no noise."""
+        return "buffers" in self.privacy.leaves_site
+
+    @property
+    def frozen_batchnorms(self) -> dict[str, nn.Module]:
+        """The BatchNorm layers whose statistics must not be learned, since they would neither travel nor be kept."""
+        layers = {} if self.sends_buffers else batchnorm_layers(self.model)
+        return {name: layer for name, layer in layers.items() if f"{name}.running_mean" not in self.kept_by_algorithm}
 
     @property
     def sends_patches(self) -> bool:
-        return self.downlink.lossy and not self.downlink.keyed
+        return self.downlink.codec.lossy and not self.downlink.codec.keyed
 
-    @property
+    @cached_property
     def sites_keep_state(self) -> bool:
         """Whether a site needs anything from one round in the next."""
-        residual = self.uplink.feeds_back(self.config.uplink)
-        return residual or self.sends_patches or self.config.train.keep_optimizer or bool(self.layout.site_only)
+        for_codecs = self.uplink.feeds_back or self.uplink.codec.keeps_state or self.sends_patches
+        for_algorithm = self.algorithm.keeps_client_state or self.algorithm.keeps_personal_model
+        return for_codecs or for_algorithm or self.config.train.keep_optimizer or bool(self.layout.site_only)
 
-    def patched(self, vector: Tensor, patch: Bytes) -> Tensor:
-        """The global parameters after one downlink patch. The server and the sites both compute them here."""
-        return self.layout.rounded(vector + self.downlink.decode(patch, self.patch_context(vector)))
+    def patched(self, vector: Tensor, patch: Bytes, number: int) -> Tensor:
+        """Return the global parameters after round `number`'s patch. Both ends compute them here."""
+        return self.layout.rounded(vector + self.downlink.codec.decode(patch, self.patch_context(vector, number)))
 
-    def patch_context(self, vector: Tensor, *purpose: Part) -> CodecContext:
+    def patch_context(
+        self, vector: Tensor, number: int, *purpose: Part, state: dict[str, Tensor] | None = None
+    ) -> CodecContext:
         # The first buffers stand in, since a site that is catching up never saw those of the rounds that it missed.
-        return self.context(Weights(vector, self.initial.buffers), *purpose)
-
-    def context(self, reference: Weights, *purpose: Part) -> CodecContext:
-        return CodecContext(
-            layout=self.layout,
-            model=self.model,
-            reference=reference,
-            synthetic=self.task.synthetic_shape(),
-            generator=torch_generator(self.config.seed, *purpose),
-        )
+        return self.downlink.context(Weights(vector, self.initial.buffers), *purpose, number=number, state=state)
 
     def load(self, split: Split) -> Data | None:
         return load_split(self.task, split, self._loaded, seed=self.config.seed)
@@ -131,7 +141,7 @@ class ModelContext:
         return parts
 
     def score(self, data: Data, indices: Indices | None = None, *, batch_size: int, prefix: str) -> dict[str, float]:
-        """The task's figures for the model as it stands. No examples give no figures."""
+        """Return the task's metrics for the model as it stands. No examples give no metrics."""
         chosen = torch.arange(len(data)) if indices is None else torch.from_numpy(indices)
         if not len(chosen):
             return {}
@@ -144,3 +154,21 @@ class ModelContext:
         with torch.no_grad(), seeded_globals(self.config.seed, "evaluate", device=self.device):
             metrics = self.task.evaluate(self.model, batches())
         return {f"{prefix}_{name}": float(value) for name, value in metrics.items()}
+
+    def _kept_by_algorithm(self) -> list[str]:
+        """Return the names of the tensors that learn, in the modules that the algorithm keeps at the site."""
+        modules = dict(self.model.named_modules(remove_duplicate=False))
+        names = []
+        for owner in self.algorithm.algorithm.site_only(self.model, self.task):
+            if owner not in modules:
+                raise UsageError(
+                    f"{self.algorithm.name} keeps {owner!r} at the site, and the model has no such module. "
+                    f"{suggest(str(owner), filter(None, modules))}"
+                )
+            tensors = modules[owner].state_dict(prefix=f"{owner}." if owner else "", keep_vars=True)
+            names += [name for name, each in tensors.items() if isinstance(each, Tensor) and not _is_frozen(each)]
+        return names
+
+
+def _is_frozen(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and not tensor.requires_grad

@@ -8,8 +8,8 @@ from torch.nn.utils import clip_grad_norm_, parameters_to_vector, vector_to_para
 
 from tests.support.runs import CLIENT_DP, flat, simulate, weights
 from tests.support.sites import Line
-from umbel.client.training.schedule import learning_rate
 from umbel.common.config.schema import TrainConfig
+from umbel.common.model.schedule import learning_rate
 from umbel.common.protocol.wire import Status
 
 

@@ -4,8 +4,9 @@ import torch
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, lines, simulate, untimed, weights
 from tests.support.sites import Line
 from tests.support.tasks import Stackable
-from umbel.client.store import SiteStore
-from umbel.client.training.stacking import Stack, stack_size
+from umbel.client.training.backends import choose_backend
+from umbel.client.training.stacking import Stack
+from umbel.common.storage.state import load_state
 
 STACKED = {"task.name": "tests.support.tasks:Stackable", "clients.count": 7, "clients.partition": "dirichlet"}
 # With these sizes the first layer keeps each site's change as factors, and the second keeps it whole.
@@ -56,22 +57,39 @@ def test_a_site_that_diverges_takes_no_other_with_it(sizes, monkeypatch):
         {"train.optimizer": "adamw"},
         {"task.dtype": "bfloat16"},
         {"lora.rank": 2},
+        {"algorithm.name": "scaffold"},
         CLIENT_DP | {"privacy.project": True},
     ],
     ids=str,
 )
 def test_what_a_stack_cannot_do_goes_the_plain_way(changes):
-    assert stack_size(Line(STACKED).context) > 1 == stack_size(Line(STACKED | changes).context)
+    def choice(own):
+        context = Line(own).context
+        return choose_backend(context, context.load("train"))[1]
+
+    assert choice(STACKED) == "stacked"
+    assert choice(STACKED | changes).startswith("the plain loop, since")
+
+
+class Sequences(Stackable):
+    """Its model sees several rows for each example."""
+
+    def example_losses(self, model, batch):
+        return super().example_losses(lambda inputs: model(inputs[:, None].expand(-1, 2, -1)).mean(1), batch)
+
+
+def test_a_task_that_a_stack_would_fail_on_is_found_beforehand(caplog):
+    caplog.set_level("INFO")
+    assert simulate(STACKED | {"task.name": Sequences}).metrics[-1]["clients"] == 7
+    assert caplog.text.count("Training backend: the plain loop, since the task doesn't give the model one row") == 1
 
 
 def test_a_site_whose_state_cannot_be_read_is_set_aside_alone(monkeypatch):
-    honest = SiteStore.load
-
-    def load(store, token):
-        if store.folder.name == "site-0":  # the first of the stack, whose state would give the weights
+    def load(path, **options):
+        if path.parent.name == "site-0":  # the first of the stack, whose state would give the weights
             raise OSError("Input/output error")
-        return honest(store, token)
+        return load_state(path, **options)
 
-    monkeypatch.setattr(SiteStore, "load", load)
+    monkeypatch.setattr("umbel.client.store.load_state", load)
     result = simulate(STACKED | {"uplink.codec": "sign"})
     assert [(line["clients"], line["set_aside"]) for line in result.metrics] == [(7, 0), (6, 1), (6, 1)]

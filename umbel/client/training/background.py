@@ -1,12 +1,13 @@
-"""Training at a real site between QuAFL's contacts."""
+"""Training at a site between QuAFL's contacts."""
 
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
-from umbel.client.training.loop import Job, Trained, Trainer
+from umbel.client.training.job import Job, Trained
+from umbel.client.training.loop import Trainer
 from umbel.common.model.layout import Weights
 
 T = TypeVar("T")
@@ -19,6 +20,38 @@ class _Effort:
     job: Job
     done: Trained | None = None
     error: Exception | None = None
+
+
+class Progress(Protocol):
+    """The training of a site's own model from one contact to the next."""
+
+    def begin(self, job: Job) -> None: ...
+
+    def progress(self, job: Job, steps: int) -> Trained | None:
+        """Return the finished steps of `job`, if there are any. `steps` is how many a virtual clock had time for."""
+
+    def between_steps(self, work: Callable[[], T]) -> T: ...
+
+    def close(self) -> None: ...
+
+
+class WhenContacted:
+    """Takes a simulated site's steps only when the next contact comes."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+
+    def begin(self, job: Job) -> None:
+        pass
+
+    def progress(self, job: Job, steps: int) -> Trained | None:
+        return self._trainer.train(replace(job, span=range(steps))) if steps else None
+
+    def between_steps(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def close(self) -> None:
+        pass
 
 
 class Background:
@@ -35,7 +68,7 @@ class Background:
         self._effort = _Effort(job)
         self._thread.submit(self._step, self._effort)
 
-    def progress(self) -> Trained | None:
+    def progress(self, job: Job, steps: int) -> Trained | None:
         """Return the result of the job's finished steps, or None if there are none. Raise what the training raised."""
         effort = self._effort
         if effort and effort.error:
@@ -59,6 +92,7 @@ class Background:
         if done:
             start = Weights(job.start.vector + done.delta, done.buffers)
             job = replace(job, start=start, origin=job.start.vector, site_only=done.site_only, carried=done.carried)
+            job = replace(job, memory=done.memory)
         try:
             step = self._trainer.train(replace(job, span=range(taken, taken + 1)))
         except Exception as error:

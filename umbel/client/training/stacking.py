@@ -6,7 +6,6 @@ every job shares one product with the first weights.
 """
 
 import itertools
-import logging
 import math
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -15,39 +14,83 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from umbel.client.training.loop import Job, Trained, Trainer
-from umbel.client.training.schedule import learning_rate
+from umbel.client.training.job import Diverged, Job, Trained
+from umbel.client.training.loop import Trainer
 from umbel.common.model.devices import to_device
+from umbel.common.model.schedule import learning_rate
 from umbel.common.protocol.binary import all_finite
+from umbel.common.seeding import seeded_globals
+from umbel.tasks.base import Data, Task
 from umbel.tasks.context import ModelContext
-
-logger = logging.getLogger(__name__)
 
 _WEIGHT_BYTES = 48 << 20  # of all the jobs in a stack
 _ROWS = 4096  # in one step of a stack
 _ROW_BY_ROW = (nn.Flatten, nn.Identity, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh, nn.Sigmoid)
 
 
+def why_no_stack(context: ModelContext, data: Data) -> str:
+    """Return why the run's jobs can't train as one stack, or nothing if they can."""
+    config = context.config
+    train = config.train
+    algorithm = context.algorithm
+    extras = (train.momentum, train.weight_decay, train.clip_grad_norm, train.proximal, train.keep_optimizer)
+    of_sites = not context.privacy.hides_part_of_site
+    reasons = {
+        "the optimiser is not plain SGD": train.optimizer != "sgd" or any(extras) or config.privacy.project,
+        "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
+        f"{algorithm.name} has steps of its own": algorithm.changes_steps or algorithm.has_phases,
+        # FedBuff's sites would be stacked differently after a resume.
+        "the sites start from different weights": of_sites
+        and (not config.round_kind.synchronous or config.uplink.train_from_residual),
+        "faulty sites flip their labels": config.faults.flips_labels,
+        "the model is more than a Sequential of linear layers": not _is_plain(context),
+    }
+    if reason := next((reason for reason, applies in reasons.items() if applies), ""):
+        return reason
+    task = context.task
+    if not task.stackable() or type(task).example_losses is Task.example_losses:
+        return "the task is not stackable"
+    if stack_size(context) < 2:
+        return "the model or the batch is too large to stack"
+    return "" if _takes_rows(context, data) else "the task doesn't give the model one row for each example"
+
+
 def stack_size(context: ModelContext) -> int:
-    """How many jobs to train at once. It is 1 for a task, a model or an optimiser that needs the plain way."""
+    """Return how many jobs fit in one stack."""
+    return min(_WEIGHT_BYTES // context.initial.vector.nbytes, _ROWS // context.config.train.batch_size)
+
+
+def _is_plain(context: ModelContext) -> bool:
     model = context.model
     layout = context.layout
-    train = context.config.train
-    extras = (train.momentum, train.weight_decay, train.clip_grad_norm, train.proximal, train.keep_optimizer)
-    if train.optimizer != "sgd" or train.precision != "full" or train.gpus > 1 or any(extras):
-        return 1
-    if context.config.privacy.project or type(model) is not nn.Sequential or not context.task.stackable():
-        return 1
+    if type(model) is not nn.Sequential or any(
+        each._forward_hooks or each._forward_pre_hooks for each in model.modules()
+    ):
+        return False
     linear = [layer for layer in model if type(layer) is nn.Linear and layer.bias is not None]
     plain = [layer for layer in model if type(layer) in _ROW_BY_ROW and not getattr(layer, "inplace", False)]
-    hooked = any(each._forward_hooks or each._forward_pre_hooks for each in model.modules())
-    if (
-        hooked
-        or len(linear) + len(plain) < len(model)
-        or [slot.dtype for slot in layout.shared] != [layout.dtype] * 2 * len(linear)
-    ):
-        return 1
-    return max(1, min(_WEIGHT_BYTES // context.initial.vector.nbytes, _ROWS // train.batch_size))
+    all_shared = [slot.dtype for slot in layout.shared] == [layout.dtype] * 2 * len(linear)
+    return all_shared and len(linear) + len(plain) == len(model)
+
+
+def _takes_rows(context: ModelContext, data: Data) -> bool:
+    """Try one batch, and return whether each linear layer is called once, with one row for each example."""
+    if not len(data):
+        return False
+    model = cast(nn.Sequential, context.model)
+    rows = []
+
+    def forward(values: Tensor) -> Tensor:
+        for module in model:
+            if type(module) is nn.Linear:
+                rows.append(values.numel() // module.in_features)
+            values = module(values)
+        return values
+
+    with torch.no_grad(), seeded_globals("probe", device=context.device):
+        batch = context.task.batch(data.examples, torch.zeros(2, dtype=torch.long), training=True)
+        losses = context.task.example_losses(forward, to_device(batch, context.device))
+    return rows == [2] * (len(context.layout.shared) // 2) and losses.numel() == 2
 
 
 class _Whole:
@@ -119,16 +162,17 @@ class Stack:
         ]
         losses = jobs[0].start.vector.new_zeros(len(jobs))
         self._rates = [0.0] * len(jobs)
+        self._history: list[list[float]] = []  # every job's rate at each step
         for number, batches in enumerate(steps):
             self._rates[: len(batches)] = [
                 learning_rate(config, round_number=jobs[0].round, step=number, steps=len(plan))
                 for plan in self._plans[: len(batches)]
             ]
+            self._history.append(list(self._rates))
             losses[: len(batches)] += self._step(batches)
         self._losses = losses.tolist()
 
-    def trained(self, job: int) -> Trained | None:
-        """None if it diverged."""
+    def trained(self, job: int) -> Trained:
         place = self._places[job]
         layout = self._context.layout
         delta = torch.empty_like(self._jobs[job].start.vector)
@@ -138,14 +182,15 @@ class Stack:
             bias.copy_(layer.biases[place, 0])
         loss = self._losses[place] / sum(map(len, self._plans[place]))
         if not (math.isfinite(loss) and all_finite(delta)):
-            return None
-        metrics = {"loss": loss, "lr": self._rates[place]}
+            raise Diverged()
+        rates = [each[place] for each in self._history[: len(self._plans[place])]]
+        metrics = {"loss": loss, "lr": rates[-1]}
         return Trained(
-            delta=delta, buffers=[], site_only=[], carried={}, metrics=metrics, steps=len(self._plans[place])
+            delta=delta, buffers=[], site_only=[], carried={}, metrics=metrics, steps=len(rates), rates=rates
         )
 
     def _step(self, batches: list[Tensor]) -> Tensor:
-        """Each job's sum of losses. A short batch is filled with its own examples again, which get no weight."""
+        """Take a step, and return each job's sum of losses. A short batch is padded with examples of no weight."""
         context = self._context
         jobs = len(batches)
         sizes = [len(batch) for batch in batches]
@@ -165,7 +210,7 @@ class Stack:
             layers: Iterator[_Whole | _Factored] = iter(self._layers)
             for module in cast(nn.Sequential, context.model):
                 if type(module) is nn.Linear:
-                    inputs.append(values.view(jobs, width, module.in_features))
+                    inputs.append(values.reshape(jobs, width, module.in_features))
                     outputs.append(next(layers).forward(inputs[-1]).requires_grad_())
                     values = outputs[-1].flatten(0, 1)
                 else:
@@ -181,12 +226,3 @@ class Stack:
                 layer.step(taken, descent)
                 layer.biases[:jobs] += descent.sum(1, keepdim=True)
             return (losses * real).sum(1)
-
-
-def try_stack(context: ModelContext, trainer: Trainer, jobs: Sequence[Job]) -> Stack | None:
-    """None if the jobs are better trained one by one, which also shows whose fault a failure was."""
-    try:
-        return Stack(context, trainer, jobs) if len(jobs) > 1 else None
-    except Exception:
-        logger.debug("A stack of jobs failed.", exc_info=True)
-        return None

@@ -10,9 +10,13 @@ from torch import Tensor, nn
 
 from umbel.common.config.catalog import Plugin
 from umbel.common.config.schema import LinkConfig
-from umbel.common.errors import UsageError, WireError
+from umbel.common.errors import WireError
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.protocol.binary import Bytes, Reader, all_finite
+
+
+class NotFinite(WireError):
+    """A message stands for numbers that are NaN or infinite."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,9 @@ class CodecContext:
     reference: Weights  # the same bits at both ends; decoding happens on its device
     synthetic: SyntheticShape | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)  # when encoding
+    round: int = 0
+    site: str = ""  # whose update it is; empty for a patch that all sites get
+    state: Any = field(default_factory=dict)  # when encoding, with `keeps_state`: a dict of tensors that lasts
     feedback: bool = True  # when encoding: whether what the message lacks will be sent later
     own: Tensor | None = None  # when decoding a keyed codec: the receiver's own weights
     distances: Tensor | None = None  # when encoding one: how far off those may be, for each tensor
@@ -40,7 +47,7 @@ class CodecContext:
 
 
 class Codec(Plugin):
-    """Turns a flat update into bytes and back. It holds settings and no state.
+    """Turns a flat update into bytes and back. It holds settings, and keeps any state in its context.
 
     A subclass writes `encode` and `read`. `read` gets untrusted bytes: it takes every size from the layout and its
     own settings, and raises `WireError` at anything else.
@@ -51,40 +58,34 @@ class Codec(Plugin):
     wants_feedback: ClassVar[bool] = True  # the default of `error_feedback`
     synthetic: ClassVar[bool] = False  # runs the model, so it needs continuous inputs
     reads_data: ClassVar[bool] = False
+    keeps_state: ClassVar[bool] = False  # `encode` changes `context.state`
     keyed: ClassVar[bool] = False  # carries a whole model, to a receiver that holds one near it
 
     @abstractmethod
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        """The message for a finite vector of `context.layout.size` entries, which must be left as it is."""
+        """Return the message for a finite vector of `context.layout.size` entries, which must be left as it is."""
 
     @abstractmethod
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         """Take one message from `reader` and return the vector that it stands for."""
 
     def decode(self, payload: Bytes, context: CodecContext) -> Tensor:
-        """`read`, with the checks that every codec needs."""
+        """Call `read`, and make the checks that every codec needs."""
         reader = Reader(payload, context.reference.vector.device)
         update = self.read(reader, context).to(context.layout.dtype)
         reader.finish()
         if update.shape != (context.layout.size,):
             raise WireError(f"it has the wrong shape: {tuple(update.shape)} for {context.layout.size} weights")
         if not all_finite(update):
-            raise WireError("it is not finite")
+            raise NotFinite("it is not finite")
         return update
 
     def feeds_back(self, link: LinkConfig) -> bool:
         return self.lossy and (self.wants_feedback if link.error_feedback is None else link.error_feedback)
 
 
-def encoded(codec: Codec, update: Tensor, context: CodecContext) -> bytes:
-    """`encode`, for a codec that may be a user's."""
-    if not isinstance(message := codec.encode(update, context), bytes | bytearray | memoryview):
-        raise UsageError(f"{type(codec).__name__}.encode must return bytes, not {type(message).__name__}.")
-    return bytes(message)
-
-
 def cosine(first: Tensor, second: Tensor) -> float:
-    """The cosine between two vectors. Two zero vectors agree; one alone doesn't."""
+    """Return the cosine between two vectors. Two zero vectors agree; one alone doesn't."""
     first = first.double()
     second = second.double()
     norms = float(first.norm()), float(second.norm())

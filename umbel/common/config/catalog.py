@@ -1,9 +1,10 @@
-"""Finding codecs, aggregators and tasks by name."""
+"""Finding algorithms, codecs, aggregators and tasks by name."""
 
 import importlib
 import inspect
 import pkgutil
 import sys
+from collections.abc import Collection
 from functools import cached_property
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
@@ -36,10 +37,12 @@ P = TypeVar("P", bound=Plugin)
 class Catalog(Generic[P]):
     """Every named subclass of `base` in the modules of `package`: writing the file registers it.
 
-    Other packages add theirs as entry points, in `umbel.codecs`, `umbel.aggregators` or `umbel.tasks`.
+    Other packages add theirs as entry points, in a group named after the package, such as `umbel.codecs`.
     """
 
-    def __init__(self, base: type, package: str, *, key: str) -> None:
+    def __init__(self, base: type, package: str, *, key: str, newer: Collection[str] = ()) -> None:
+        """`newer` has the names that the first release left free, under which an installed plug-in goes first."""
+        self._newer = newer
         self._base = base
         self._package = package
         self._key = key
@@ -62,12 +65,12 @@ class Catalog(Generic[P]):
         return ":" in name or name in self.builtin or name in self._installed().names
 
     def find(self, config: OpenSection, *, section: str) -> type[P]:
-        """The class that `config` names."""
+        """Return the class that `config` names."""
         name = self.name_in(config)
         where = f"{section}.{self._key} = {name!r}"
         if ":" in name:
             return self._import(name, where)
-        if name in self.builtin:
+        if name in self.builtin and not (name in self._newer and name in self._installed().names):
             return self.builtin[name]
         installed = self._installed()
         if name not in installed.names:
@@ -75,7 +78,7 @@ class Catalog(Generic[P]):
         return self._import(installed[name].value, where)
 
     def build(self, config: OpenSection, *, section: str) -> P:
-        """The plug-in that `config` names, with the section's remaining keys as its settings."""
+        """Return the plug-in that `config` names, with the section's remaining keys as its settings."""
         kind = self.find(config, section=section)
         return parse(kind, config.options, section=section, beside=type(config).model_fields)
 

@@ -113,7 +113,7 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
     match key:
         case "task.name":
             return [name for name in section if name != "path"]
-        case "uplink.codec" | "downlink.codec":
+        case "uplink.codec" | "downlink.codec" | "algorithm.name":
             return list(section)
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
             return ["path", "split", "classes", "size", "channels"]
@@ -124,7 +124,9 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
         case "strategy.aggregate":
             return [name for name in section if name not in StrategyConfig.model_fields]
         case "strategy.optimizer":
-            return ["lr", "momentum", "beta2", "eps"]
+            return ["lr", "momentum", "beta2", "eps", "adam_bias_correction"]
+        case "faults.kind":
+            return ["deviations"]
         case "train.optimizer":
             return ["momentum"]
         case "train.schedule":

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from umbel.common.config.rounds import ROUND_KINDS, RoundKind
 from umbel.common.config.settings import Settings, added
 
 CONFIG_FORMAT = 1
@@ -13,10 +14,6 @@ Accountant = Literal["pld", "rdp"]
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
 PerSite = float | tuple[float, ...]
-_STRATEGY_KEYS = {
-    "fedbuff": ("concurrency", "max_staleness"),
-    "quafl": ("interval", "server_averaging", "site_averaging", "damping"),
-}
 
 
 class OpenSection(Settings):
@@ -36,6 +33,10 @@ class OpenSection(Settings):
 
 class TaskConfig(OpenSection):
     name: str = Field(description="`image`, `text`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
+
+
+class AlgorithmConfig(OpenSection):
+    name: str = Field("fedavg", description="A [built-in algorithm](algorithms.md), or `package.module:MyAlgorithm`.")
 
 
 class ClientsConfig(Settings):
@@ -94,7 +95,7 @@ class TrainConfig(Settings):
         return self
 
     def steps_for(self, examples: int) -> int:
-        """The steps in a round at a site of this size."""
+        """Return the steps in a round at a site of this size."""
         return self.steps or (self.epochs or 1) * -(-examples // self.batch_size)
 
 
@@ -128,16 +129,24 @@ class LoraConfig(Settings):
 class StrategyConfig(OpenSection):
     name: StrategyName = Field("sync", description="How rounds are run.")
     aggregate: str = Field(
-        "mean", description="`mean`, `median`, `trimmed-mean`, `lora-svd`, or `package.module:MyAggregator`."
+        "mean", description="`mean`, `lora-svd`, a [robust rule](robustness.md), or `package.module:MyAggregator`."
+    )
+    nearest_neighbor_mixing: int | None = added(
+        None,
+        ge=0,
+        description="Before the rule, replace each update by the mean of all but this many furthest from it.",
     )
     weighting: Literal["examples", "uniform"] | None = Field(
         None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
     )
-    optimizer: Literal["sgd", "adam"] = Field("sgd", description="The server's optimiser.")
-    lr: float = Field(1.0, gt=0, le=1e6, description="The server's rate. Adam wants about 0.01.")
-    momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as Adam's beta1.")
-    beta2: float = Field(0.99, ge=0, lt=1, description="Adam's second decay.")
-    eps: float = Field(1e-3, gt=0, description="Adam's floor under the root.")
+    optimizer: Literal["sgd", "nesterov", "adagrad", "adam", "yogi"] = Field(
+        "sgd", description="The server's optimiser."
+    )
+    lr: float = Field(1.0, gt=0, le=1e6, description="The server's rate. Adagrad, Adam and Yogi want about 0.01.")
+    momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 for Nesterov and as beta1.")
+    beta2: float = Field(0.99, ge=0, lt=1, description="Adam's and Yogi's second decay.")
+    eps: float = Field(1e-3, gt=0, description="What Adagrad, Adam and Yogi add to the root.")
+    adam_bias_correction: bool = added(True, description="`adam`: off, it is FedAdam as Reddi et al. (2021) give it.")
     deadline: float | None = Field(None, gt=0, description="Seconds to wait for a site's reply. Unset: no limit.")
     quorum: int | None = Field(
         None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`."
@@ -157,12 +166,16 @@ class StrategyConfig(OpenSection):
         for key in self.foreign_keys(self.name):
             if getattr(self, key) != StrategyConfig.model_fields[key].default:
                 raise ValueError(f"strategy.{key} does nothing with strategy.name = {self.name!r}; drop it")
+        if not self.adam_bias_correction and self.optimizer != "adam":
+            raise ValueError("adam_bias_correction does nothing unless strategy.optimizer = 'adam'; drop it")
+        if self.momentum and self.optimizer == "adagrad":
+            raise ValueError("Adagrad has no momentum; drop strategy.momentum, or take adam")
         return self
 
     @classmethod
     def foreign_keys(cls, name: str) -> list[str]:
-        """The keys of the other strategies."""
-        return [key for owner, keys in _STRATEGY_KEYS.items() if owner != name for key in keys]
+        """Return the keys of the other strategies."""
+        return [key for owner, kind in ROUND_KINDS.items() if owner != name for key in kind.own_keys]
 
 
 class LinkConfig(OpenSection):
@@ -212,7 +225,7 @@ class PrivacyConfig(Settings):
 
     @classmethod
     def foreign_keys(cls, unit: str) -> list[str]:
-        """The keys that mean nothing for `unit`."""
+        """Return the keys that mean nothing for `unit`."""
         if unit == "none":
             return [key for key in cls.model_fields if key != "unit"]
         return ["sample_rate", "providers_per_round"] if unit == "client" else []
@@ -221,7 +234,9 @@ class PrivacyConfig(Settings):
 class EvaluateConfig(Settings):
     every: int = Field(1, ge=0, description="Rounds between evaluations. 0: only at the end.")
     central: bool = Field(True, description="Score the task's test split at the server.")
-    sites: bool = Field(False, description="Have every site score its held-out data.")
+    sites: bool = Field(
+        False, description="Have every site score its held-out data. Personalised algorithms do so unasked."
+    )
     batch_size: int = Field(512, ge=1, le=10**9, description="Examples scored at once.")
     validation: float = Field(
         0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
@@ -246,8 +261,31 @@ class FaultsConfig(Settings):
     share: float = Field(
         0.0, ge=0, le=1, description="Share of the simulated sites, picked by the seed, that are faulty."
     )
-    kind: Literal["scaled", "flipped", "random"] = Field("flipped", description="What they do to their updates.")
-    scale: float = Field(10.0, gt=0, le=1e12, description="How many times too long those updates are.")
+    kind: Literal["scaled", "flipped", "random", "alie", "ipm", "min-max", "label-flip"] = Field(
+        "flipped", description="[What they do](robustness.md#faulty-sites)."
+    )
+    scale: float = Field(
+        10.0,
+        gt=0,
+        le=1e12,
+        description="`scaled`, `flipped`, `random`, `ipm`: how many times too long the updates are.",
+    )
+    deviations: float | None = added(None, gt=0, le=1e6, description="`alie`: the paper's z. Unset: by its rule.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.deviations and self.kind != "alie":
+            raise ValueError("deviations does nothing unless faults.kind = 'alie'; drop it")
+        return self
+
+    @property
+    def colluding(self) -> bool:
+        """Whether there are faulty sites that make their update from the honest ones."""
+        return self.share > 0 and self.kind in ("alie", "ipm", "min-max")
+
+    @property
+    def flips_labels(self) -> bool:
+        return self.share > 0 and self.kind == "label-flip"
 
 
 class TrackingConfig(Settings):
@@ -314,6 +352,7 @@ class SharedConfig(Settings):
     downlink: LinkConfig = LinkConfig()
     privacy: PrivacyConfig = PrivacyConfig()
     faults: FaultsConfig = FaultsConfig()
+    algorithm: AlgorithmConfig = added(AlgorithmConfig())
 
 
 class Config(SharedConfig):
@@ -337,15 +376,19 @@ class Config(SharedConfig):
     speed: SpeedConfig = SpeedConfig()
 
     @property
+    def round_kind(self) -> RoundKind:
+        return ROUND_KINDS[self.strategy.name]
+
+    @property
     def timed(self) -> bool:
         """Whether a simulation runs on the virtual clock."""
-        return self.strategy.name != "sync" or self.speed.table() != SpeedConfig().table()
+        return not self.round_kind.synchronous or self.speed.table() != SpeedConfig().table()
 
     @property
     def sites_at_once(self) -> int:
-        """The most that train at the same time."""
-        buffered = self.strategy.name == "fedbuff"
-        return (self.strategy.concurrency or self.clients.count) if buffered else self.clients.cohort
+        """The most sites that train at the same time."""
+        overlapping = self.round_kind.overlapping
+        return (self.strategy.concurrency or self.clients.count) if overlapping else self.clients.cohort
 
 
 class Plan(SharedConfig):
@@ -356,3 +399,7 @@ class Plan(SharedConfig):
     weighting: Literal["examples", "uniform"]
     validation: float = Field(ge=0, lt=1)
     evaluation_batch_size: int = Field(ge=1)
+
+    @property
+    def round_kind(self) -> RoundKind:
+        return ROUND_KINDS[self.strategy]

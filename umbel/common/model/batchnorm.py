@@ -1,6 +1,7 @@
 """BatchNorm under privacy. Its running statistics describe the data and get no noise, so they must not be learned."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
@@ -38,8 +39,8 @@ def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
     return made
 
 
-def require_trained_statistics(model: nn.Module) -> None:
-    for name, layer in batchnorm_layers(model).items():
+def require_trained_statistics(layers: Mapping[str, Any]) -> None:
+    for name, layer in layers.items():
         mean = layer.running_mean
         variance = layer.running_var
         if mean is not None and variance is not None and not mean.any() and bool((variance == 1).all()):

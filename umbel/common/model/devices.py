@@ -1,7 +1,9 @@
 """Choosing where tensors live, and moving batches there."""
 
+import ctypes
+import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -35,6 +37,24 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def release_threads() -> None:
+    """End OpenMP's threads. It starts new ones from this thread when it next needs them."""
+    with suppress(OSError, AttributeError):
+        ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
+
+
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Treat the tiniest floats as zero, on which a CPU is many times slower. Each new thread inherits the setting."""
+    torch.set_flush_denormal(True)
+    release_threads()
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        release_threads()
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -73,6 +73,7 @@ class Layout:
             else:
                 role = self.shared if tensor.requires_grad else self.frozen
             role.append(Slot(name, tensor.shape, tensor.dtype))
+        self.site_only_buffers = [slot for slot in self.site_only if not isinstance(tensors[slot.name], nn.Parameter)]
         self.sizes = [slot.size for slot in self.shared]
         self.size = sum(self.sizes)
         if not self.size:

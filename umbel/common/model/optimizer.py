@@ -23,13 +23,16 @@ class Optimizer:
         *,
         adam: bool,
         momentum: float | None,
+        nesterov: bool = False,
         weight_decay: float = 0.0,
         beta2: float = 0.999,
         eps: float = 1e-8,
         state: State | None = None,
     ) -> None:
         self.param_groups = [{"params": list(tensors)}]  # named as GradScaler expects
+        self.rates: list[float] = []  # of the steps so far; a GradScaler skips those whose gradients overflow
         self._adam = adam
+        self._nesterov = nesterov
         self._weight_decay = weight_decay
         self._beta2 = beta2
         self._eps = eps
@@ -54,6 +57,7 @@ class Optimizer:
                 gradients.append(tensor.grad.to_dense())
                 slots.append(slot)
         if tensors:
+            self.rates.append(lr)
             (self._adamw if self._adam else self._sgd)(tensors, gradients, slots, lr)
 
     def _sgd(self, tensors: list[Tensor], gradients: list[Tensor], slots: list[dict[str, Any]], lr: float) -> None:
@@ -66,7 +70,7 @@ class Optimizer:
             momentum=self._momentum,
             lr=lr,
             dampening=0.0,
-            nesterov=False,
+            nesterov=self._nesterov,
             maximize=False,
         )
         if self._momentum:

@@ -19,7 +19,7 @@ from umbel.common.protocol.binary import Bytes, Reader, sized, varint
 WIRE_VERSION = 1
 NO_TOKEN = bytes(DIGEST_BYTES)
 # A coordinator asks for newer fields in the place of the model's digest, which no release reads in a JOIN.
-ASKS_TERMS = b"\x01".ljust(DIGEST_BYTES, b"\0")
+ASKS_DETAILS = b"\x01".ljust(DIGEST_BYTES, b"\0")
 MAX_METRICS = 4096
 MAX_TEXT = 2000
 STEPS = "steps"  # the metric in which a site tells its local steps, where the server can't work them out
@@ -57,6 +57,7 @@ class Form(IntEnum):
     WHOLE = 0
     PATCHES = 1
     CONTACT = 2
+    BROADCAST = 3
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,9 @@ class Instruction:
         return digest([self.encode()])
 
     @property
-    def asks_terms(self) -> bool:
-        """Whether this is a JOIN from a coordinator that reads a site's terms."""
-        return self.action is Action.JOIN and bool(self.model[0] & ASKS_TERMS[0])
+    def asks_details(self) -> bool:
+        """Whether this is a JOIN from a coordinator that reads the newer fields of a greeting."""
+        return self.action is Action.JOIN and bool(self.model[0] & ASKS_DETAILS[0])
 
     def encode(self) -> bytes:
         return seal(self.action, [struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)])
@@ -134,11 +135,11 @@ class Greeting:
     initial: bytes  # digest of the weights that it built from the seed
     code: bytes  # digest of the module that its task is written in
     has_data: bool
-    terms: bytes = b""  # JSON, under provider-level privacy and only for a coordinator that asks
+    details: bytes = b""  # JSON with newer fields, only for a coordinator that asks
 
     def encode(self) -> bytes:
         digests = self.fingerprint + self.initial + self.code
-        return sized(self.name.encode()) + digests + bytes([self.has_data]) + self.terms
+        return sized(self.name.encode()) + digests + bytes([self.has_data]) + self.details
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:

@@ -47,7 +47,7 @@ def quality_of(rounds: list[Record], status: Record) -> str:
 
 def shown_settings(config: Config) -> Record:
     """Return the settings to show, without long lists such as a vocabulary, which may come from the sites' data."""
-    settings = config.table()
+    settings = config.table() | {"algorithm": config.algorithm.table()}
     for key, value in settings["task"].items():
         if (isinstance(value, list) and len(value) > _LONGEST_LIST) or key == "words":
             settings["task"][key] = f"({len(value)} entries)"

@@ -1,8 +1,10 @@
 """Aggregators: many updates to one. Each file here that defines a named `Aggregator` registers it."""
 
 from umbel.common.config.catalog import Catalog
-from umbel.strategies.aggregators.base import Accumulator, Aggregator
+from umbel.strategies.aggregators.base import Accumulator, AggregationRound, Aggregator
 
-AGGREGATORS: Catalog[Aggregator] = Catalog(Aggregator, __name__, key="aggregate")
+AGGREGATORS: Catalog[Aggregator] = Catalog(
+    Aggregator, __name__, key="aggregate", newer=("krum", "multi-krum", "geometric-median", "centered-clipping")
+)
 
-__all__ = ["AGGREGATORS", "Accumulator", "Aggregator"]
+__all__ = ["AGGREGATORS", "Accumulator", "AggregationRound", "Aggregator"]

@@ -27,8 +27,8 @@ class RunningMean:
 
     def add(self, update: Tensor, weight: float) -> None:
         if not self.weight:
-            self._total = torch.zeros_like(update, dtype=torch.float64)  # finite updates can overflow float32
-        for total, part in zip(self._total.split(_BLOCK), update.split(_BLOCK), strict=True):
+            self._total = update.new_zeros(update.shape, dtype=torch.float64)  # finite updates can overflow float32
+        for total, part in zip(self._total.view(-1).split(_BLOCK), update.reshape(-1).split(_BLOCK), strict=True):
             total.add_(part, alpha=weight)
         self.weight += weight
 

@@ -1,20 +1,13 @@
-"""The coordinate-wise median and trimmed mean (Yin et al. 2018).
+"""The coordinate-wise median and trimmed mean (Yin et al. 2018)."""
 
-Both ignore weights, because a faulty site could claim any.
-"""
-
-from collections.abc import Callable
+from abc import abstractmethod
 from typing import ClassVar
 
-import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.storage.spill import SpilledArray, SpillFile
-from umbel.strategies.aggregators.base import Accumulator, Aggregator
-
-_BLOCK = 1 << 22  # entries sorted at once
-_HELD_BYTES = 256 << 20
+from umbel.strategies.aggregators.base import Accumulator, AggregationRound, Aggregator
+from umbel.strategies.aggregators.cohort import Cohort, WholeCohort
 
 
 class Median(Aggregator):
@@ -23,7 +16,7 @@ class Median(Aggregator):
     name: ClassVar[str] = "median"
 
     def begin(self) -> Accumulator:
-        return _Trimmed(lambda count: (count - 1) // 2)
+        return WholeCohort(lambda cohort: _trimmed(cohort, len(cohort)))
 
 
 class TrimmedMean(Aggregator):
@@ -34,37 +27,28 @@ class TrimmedMean(Aggregator):
     trim: float = Field(0.1, ge=0, lt=0.5, description="Share of the updates dropped at each end, rounded down.")
 
     def begin(self) -> Accumulator:
-        return _Trimmed(lambda count: min(int(self.trim * count + 1e-9), (count - 1) // 2))
+        return WholeCohort(lambda cohort: _trimmed(cohort, int(self.trim * len(cohort) + 1e-9)))
 
 
-class _Trimmed:
-    """Updates past the first few hundred megabytes wait on disk."""
+class DistanceRule(Aggregator):
+    """A rule that goes by whole vectors' lengths. Buffers get the median, since their counters would swamp those."""
 
-    def __init__(self, dropped: Callable[[int], int]) -> None:
-        self._dropped = dropped
-        self._held: list[Tensor] = []
-        self._spilled: list[SpilledArray] = []
+    def begin(self) -> Accumulator:
+        return WholeCohort(lambda cohort: self.rule(cohort, AggregationRound(1)))
 
-    def add(self, update: Tensor, weight: float) -> None:
-        if len(self._held) * update.nbytes < _HELD_BYTES:
-            self._held.append(update)
-        else:
-            spill = (
-                self._spilled[0].spill if self._spilled else SpillFile(None, remedy="Set TMPDIR to a folder with room")
-            )
-            self._spilled.append(spill.put(update.cpu().numpy()))
+    def begin_round(self, current: AggregationRound) -> Accumulator:
+        if current.parameters is None:
+            return Median().begin()
+        return WholeCohort(lambda cohort: self.rule(cohort, current))
 
-    def result(self) -> Tensor:
-        first = self._held[0]
-        count = len(self._held) + len(self._spilled)
-        dropped = self._dropped(count)
-        step = max(1, _BLOCK // count)
-        result = torch.empty_like(first, dtype=torch.float64)
-        for part in (slice(start, start + step) for start in range(0, len(first), step)):
-            rows = [update[part] for update in self._held]
-            rows += [torch.from_numpy(update[part]).to(first.device) for update in self._spilled]
-            result[part] = _sorted(torch.stack(rows, dim=1))[:, dropped : count - dropped].double().mean(dim=1)
-        return result
+    @abstractmethod
+    def rule(self, cohort: Cohort, current: AggregationRound) -> Tensor: ...
+
+
+def _trimmed(cohort: Cohort, dropped: int) -> Tensor:
+    count = len(cohort)
+    dropped = min(dropped, (count - 1) // 2)
+    return cohort.reduce(lambda block: _sorted(block)[:, dropped : count - dropped].double().mean(dim=1), dim=1)
 
 
 def _sorted(block: Tensor) -> Tensor:

@@ -38,6 +38,7 @@ class TextTask(Task):
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
+    _slows_loading: ClassVar[frozenset[str]] = frozenset({"window"})
     _told_by_leak: ClassVar[frozenset[str]] = frozenset({"words", "words_from_data"})
 
     user_column: str = Field("user", description="The column that names who wrote a text.")

@@ -1,8 +1,11 @@
 """The local learning rate. It follows from the round and the step, so a site has nothing to remember."""
 
 import math
+from collections.abc import Iterable
 
 from umbel.common.config.schema import TrainConfig
+
+LEAST_DISTANCE = 1e-30  # so that a round in which nothing moves can still be divided by
 
 
 def learning_rate(train: TrainConfig, *, round_number: int, step: int, steps: int) -> float:
@@ -19,3 +22,13 @@ def learning_rate(train: TrainConfig, *, round_number: int, step: int, steps: in
     if train.schedule == "cosine":
         return train.lr * (1 + math.cos(math.pi * progress)) / 2
     return train.lr * (1 - progress) ** train.power
+
+
+def distance_travelled(train: TrainConfig, rates: Iterable[float]) -> float:
+    """Return how far SGD with these rates moves a weight whose gradient is 1 at the start (Wang et al. 2020)."""
+    distance = velocity = 0.0
+    for rate in rates:
+        gradient = 1 - (train.weight_decay + train.proximal) * distance
+        velocity = (train.momentum or 0) * velocity + gradient
+        distance += rate * velocity
+    return max(distance, LEAST_DISTANCE)

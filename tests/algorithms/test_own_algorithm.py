@@ -1,0 +1,126 @@
+"""Algorithms as a user would write them, and the mistakes that one makes."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import umbel
+from tests.support.hospitals import Server, edit, write_hospital
+from tests.support.quadratics import point, run_quadratics
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT, simulate
+from umbel.common.protocol.wire import Status
+
+
+class MimeLite(umbel.Algorithm):
+    downlink = {"momentum": umbel.Part()}  # noqa: RUF012
+    uplink = {"gradient": umbel.Part()}  # noqa: RUF012
+
+    def server_init(self, server):
+        return {"momentum": torch.zeros_like(server.weights)}
+
+    def broadcast(self, state, server):
+        return state
+
+    def local_step(self, step):
+        step.apply(0.5 * step.gradient() + 0.5 * step.received["momentum"])
+
+    def client_update(self, state, delta, client):
+        return state, {"gradient": client.gradient()}
+
+    def server_update(self, state, delta, means, server):
+        return {"momentum": 0.5 * means["gradient"] + 0.5 * state["momentum"]}, delta
+
+
+def test_an_algorithm_with_parts_both_ways_equals_a_plain_loop():
+    x = momentum = 0.0
+    sites = [(1, 0, 0.75), (4, 1, 0.25)]
+    for _ in range(4):
+        ends = []
+        for curvature, centre, _ in sites:
+            y = x
+            for _ in range(10):
+                y -= 0.1 * (0.5 * curvature * (y - centre) + 0.5 * momentum)
+            ends.append(y)
+        momentum = 0.5 * sum(share * curvature * (x - centre) for curvature, centre, share in sites) + 0.5 * momentum
+        x = sum(share * end for (*_, share), end in zip(sites, ends, strict=True))
+    assert point(run_quadratics(MimeLite, 4, {"task.sizes": [3, 1], "train.batch_size": 2})) == pytest.approx(x)
+
+
+def test_the_docs_example_runs(monkeypatch, tmp_path):
+    Path("fedcm.py").write_text((ROOT / "docs/algorithms.md").read_text().split("```python\n")[1].split("```")[0])
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    last = simulate({"algorithm.name": "fedcm:FedCM", "algorithm.alpha": 0.5, "rounds": 5}).metrics[-1]
+    assert (last["test_accuracy"] > 0.85, last["algorithm_momentum_norm"] > 0) == (True, True)
+
+
+def mistaken(**members):
+    kind = type("Mistaken", (umbel.Algorithm,), {"__module__": __name__, **members})
+    globals()["Mistaken"] = kind
+    return kind
+
+
+def in_place(self, step):
+    step.start.add_(1)
+    step.apply(step.gradient())
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"local_step": in_place}, "local_step changed a tensor that it was only lent"),
+        ({"local_step": lambda self, step: None}, "never took a gradient"),
+        ({"local_step": lambda self, step: step.apply(step.gradient()[1:])}, "takes a flat vector"),
+        ({"broadcast": lambda self, state, server: {"c": server.weights}}, "needs its parts declared"),
+        ({"uplink": {"n": umbel.Part(())}}, "has no client_update"),
+        ({"client_update": lambda self, state, delta, client: (state, {"n": 1})}, "`uplink` declares {}"),
+        ({"client_update": lambda self, state, delta, client: state}, r"must return \(state, parts\)"),
+        ({"client_update": lambda self, state, delta, client: ({"last": delta}, {})}, "only with a client_init"),
+        ({"client_update": lambda self, state, delta, client: client.distance}, "must set uses_distance"),
+        ({"server_update": lambda self, state, delta, means, server: (state, 1.0)}, "a vector like the weights"),
+        ({"server_init": lambda self, server: {"past": []}, "server_update": lambda *given: given[1:3]}, "to tensors"),
+        ({"_history": []}, "would be shared by a process's sites"),
+        ({"local_steps": lambda self, step: None}, "Did you mean local_step"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_the_message_names_the_mistake(members, message):
+    with pytest.raises(umbel.UmbelError, match=message):
+        simulate({"algorithm.name": mistaken(**members)})
+
+
+@pytest.mark.parametrize("privacy", [CLIENT_DP, PROVIDER_DP], ids=["client", "provider"])
+def test_privacy_refuses_a_part_that_is_made_from_the_data(privacy):
+    with pytest.raises(umbel.UsageError, match="nearest sound choice"):
+        simulate(privacy | {"algorithm.name": MimeLite, "train.steps": 2})
+
+
+def test_provider_privacy_keeps_the_data_out_of_a_sites_state():
+    kind = mistaken(client_init=lambda self, client: {"gradient": client.gradient()})
+    with pytest.raises(umbel.RunError, match="reads the data past the clipping"):
+        simulate(PROVIDER_DP | {"algorithm.name": kind})
+
+
+def test_client_privacy_keeps_the_size_of_the_sample_from_the_algorithm():
+    seen = []
+    kind = mistaken(
+        server_update=lambda self, state, delta, means, server: (
+            seen.append((server.count, server.share)) or (state, delta)
+        )
+    )
+    simulate(CLIENT_DP | {"algorithm.name": kind, "clients.count": 8, "clients.per_round": 2, "rounds": 6})
+    assert seen == [(2, 0.25)] * 6
+
+
+def test_a_real_site_runs_a_users_algorithm_only_if_its_file_allows_it():
+    file, name = write_hospital("north", {}), f"{__name__}:MimeLite"
+    server = Server(file, {"algorithm.name": name, "privacy.unit": "none"})
+    assert server.join().reason.startswith("allow.algorithms")
+    edit(file, {"allow.algorithms": [name]})
+    assert server.join().status is Status.OK
+
+
+def test_a_strict_site_times_an_algorithms_own_steps():
+    policy = {"unit": "provider", "reply_seconds": 1e5, "load_seconds": 0.5, "max_providers": 10}
+    assert Server(write_hospital("north", policy), {"algorithm.name": "scaffold"}).join().status is Status.OK

@@ -1,0 +1,37 @@
+"""An exception at a simulated site, on its way from a worker to the user."""
+
+import pickle
+import traceback
+from typing import NamedTuple, NoReturn, Self
+
+from umbel.common.errors import RunError, describe
+
+
+class SiteCrash(RunError):
+    """Code that a simulated site ran has raised the exception that is this one's cause."""
+
+    @classmethod
+    def of(cls, site: str, error: Exception) -> Self:
+        return cls(f"{site} failed: {describe(error)}")
+
+
+class PackedCrash(NamedTuple):
+    """A `SiteCrash` in a form that crosses between a simulation's own processes, which a traceback can't."""
+
+    message: str
+    trace: str
+    cause: bytes
+
+    @classmethod
+    def of(cls, crash: SiteCrash) -> Self:
+        cause = crash.__cause__
+        try:
+            pickle.loads(pickled := pickle.dumps(cause))
+        except Exception:  # many exceptions can't be rebuilt from their arguments
+            pickled = pickle.dumps(RuntimeError(repr(cause)))
+        return cls(str(crash), "".join(traceback.format_exception(cause)), pickled)
+
+    def reraise(self) -> NoReturn:
+        cause = pickle.loads(self.cause)
+        cause.add_note(f"It was raised in a worker:\n{self.trace}")
+        raise SiteCrash(self.message) from cause

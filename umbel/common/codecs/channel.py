@@ -1,0 +1,70 @@
+"""One direction of the link between the server and the sites."""
+
+import logging
+from types import MappingProxyType
+
+from torch import Tensor, nn
+
+from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
+from umbel.common.config.hidden_state import fingerprint
+from umbel.common.config.schema import LinkConfig
+from umbel.common.errors import UsageError
+from umbel.common.model.layout import Layout, Weights
+from umbel.common.seeding import Part, torch_generator
+
+logger = logging.getLogger(__name__)
+
+
+class Channel:
+    """A codec, with all that it needs in order to encode and decode one model's updates."""
+
+    def __init__(
+        self,
+        codec: Codec,
+        link: LinkConfig,
+        *,
+        model: nn.Module,
+        layout: Layout,
+        synthetic: SyntheticShape | None,
+        seed: int,
+    ) -> None:
+        self.codec = codec
+        self.feeds_back = codec.feeds_back(link)
+        self._model = model
+        self._layout = layout
+        self._synthetic = synthetic
+        self._seed = seed
+        self._private = fingerprint(codec) if codec.__private_attributes__ else None
+
+    def context(
+        self, reference: Weights, *purpose: Part, number: int, site: str = "", state: dict[str, Tensor] | None = None
+    ) -> CodecContext:
+        """Return the context of one message. `purpose` seeds the encoder, and `state` is its to change."""
+        writable = state is not None and self.codec.keeps_state
+        return CodecContext(
+            layout=self._layout,
+            model=self._model,
+            reference=reference,
+            synthetic=self._synthetic,
+            generator=torch_generator(self._seed, *purpose),
+            round=number,
+            site=site,
+            state=state if writable else MappingProxyType({}),
+        )
+
+    def encode(self, update: Tensor, context: CodecContext) -> bytes:
+        """Call the codec, which may be a user's, and check what it does."""
+        name = type(self.codec).__name__
+        message = self.codec.encode(update, context)
+        if not isinstance(message, bytes | bytearray | memoryview):
+            raise UsageError(f"{name}.encode must return bytes, not {type(message).__name__}.")
+        if not all(isinstance(key, str) and isinstance(value, Tensor) for key, value in context.state.items()):
+            raise UsageError(f"{name}.encode must keep only named tensors in context.state.")
+        if self._private is not None and fingerprint(self.codec) != self._private:
+            self._private = None
+            logger.warning(
+                "%s changes a private attribute, which a process's sites share and a resume loses. If that is more "
+                "than a cache, set keeps_state = True and use context.state.",
+                name,
+            )
+        return bytes(message)

@@ -1,0 +1,28 @@
+"""The newer fields of a greeting, which are JSON and go only to a coordinator that asks for them."""
+
+from typing import Self
+
+from pydantic import ConfigDict, Field, ValidationError
+
+from umbel.common.config.settings import Settings
+from umbel.common.errors import WireError
+
+
+class Details(Settings):
+    """Some of those fields. A reader passes over the ones that it doesn't know."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        try:
+            return cls.model_validate_json(raw or b"{}")
+        except ValidationError:
+            raise WireError("its greeting can't be read") from None
+
+
+class Introduction(Details):
+    """What a site says of itself where the run needs it."""
+
+    weight: int = Field(1, ge=0)  # of its updates, for an algorithm that weighs a site among all sites
+    colludes: bool = False  # whether it is one of a simulation's faulty sites that act together

@@ -1,0 +1,13 @@
+"""The kinds of privacy, by their unit."""
+
+from umbel.common.config.schema import SharedConfig
+from umbel.privacy.base import Privacy
+from umbel.privacy.client import ClientPrivacy
+from umbel.privacy.none import NoPrivacy
+from umbel.privacy.provider import ProviderPrivacy
+
+UNITS: dict[str, type[Privacy]] = {kind.unit: kind for kind in (NoPrivacy, ClientPrivacy, ProviderPrivacy)}
+
+
+def privacy_of(config: SharedConfig) -> Privacy:
+    return UNITS[config.privacy.unit](config)

@@ -1,0 +1,162 @@
+"""What every strategy works with: the sites, the downlink, and the asking and collecting of replies."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cache
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+
+from umbel.common.config.schema import Config, Plan
+from umbel.common.errors import RunError
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.broadcast import Broadcast
+from umbel.common.protocol.clock import Clock
+from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.common.seeding import Part
+from umbel.privacy.budget import Budget
+from umbel.privacy.terms import Terms
+from umbel.strategies.accepted import Accepted
+from umbel.strategies.downlink import Downlink
+from umbel.strategies.exchange import Call, Exchange, Member
+from umbel.strategies.recorder import Event, RoundRecorder
+from umbel.strategies.roster import Roster
+from umbel.tasks.context import ModelContext
+
+LATE = "it didn't answer in time"
+
+
+class Resample(RunError):
+    """Refusals broke the quorum. Those sites are out of the run, so the round can be sampled again."""
+
+
+class ServerSession:
+    """Knows who is in the run, what each site holds, and what became of each call."""
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        context: ModelContext,
+        first: Weights,
+        *,
+        clock: Clock,
+        recorder: RoundRecorder,
+        budget: Budget,
+    ) -> None:
+        self.config = config
+        self.plan = plan
+        self.context = context
+        self.clock = clock
+        self.recorder = recorder
+        self.budget = budget
+        self.downlink = Downlink(context, first)
+        self.roster = Roster(plan, context, recorder, hear=budget.hear)
+        self.accepted = Accepted()
+        self.on_lost_state: Callable[[str], None] = lambda site: None
+        quorum = config.strategy.quorum
+        self.quorum = int(not config.speed.drops) if quorum is None else quorum
+        self._gathered = False
+        self._unscored: set[tuple[str, str]] = set()
+        self.broadcast(None)
+        self.open_exchange()
+
+    def gather(self, grid: Grid, number: int) -> list[Member]:
+        """Return the sites that can be asked. The first call waits for all of them, and later ones for a quorum."""
+        count = self.config.clients.count
+        timeout = self.config.strategy.join_timeout
+        least = max(1, self.quorum)
+        enough = least if self._gathered else count
+        members = self.roster.gather(grid, number, expected=count, enough=enough, timeout=timeout)
+        self._gathered = True
+        if len(members) < least:
+            reason = self.roster.last_problem or f"No more connected within strategy.join_timeout ({timeout:g} s)."
+            raise RunError(f"{len(members)} sites can take part, and a round needs {least}. {reason}")
+        return members
+
+    def sample(self, members: Sequence[Member], size: int, *key: Part) -> list[Member]:
+        return [members[index] for index in self.context.privacy.sample(len(members), size, *key)]
+
+    def open_exchange(self) -> None:
+        """Begin a new set of calls."""
+        self.exchange = Exchange(self.recorder, self.clock, deadline=self.config.strategy.deadline)
+        self.refusals = False
+
+    def broadcast(self, broadcast: Broadcast | None) -> None:
+        """Set the algorithm's parts that go with each instruction to train from now on."""
+        self._broadcast = broadcast
+        self._wrap: Callable[[bytes], bytes] = cache(broadcast.wrap) if broadcast else bytes
+
+    def instruction(self, action: Action, number: int, member: Member) -> Instruction:
+        model = self._broadcast.digest if self._broadcast and action is Action.TRAIN else self.downlink.digest
+        return Instruction(action, self.roster.plan_digest, number, model, self.accepted.token(member.name))
+
+    def ask(self, member: Member, instruction: Instruction) -> Message:
+        """Make a call with the least that brings the site to the current weights."""
+        if number := self.accepted.round(member.name):
+            held: int | None = number - 1
+        else:
+            held = 0 if member.initial == self.downlink.first_digest else None
+        wrap = self._wrap if instruction.action is Action.TRAIN else bytes
+        whole = self.downlink.whole
+        return self.exchange.ask(member, instruction, wrap(self.downlink.body(held)), lambda: wrap(whole()))
+
+    def ask_to_train(self, members: Sequence[Member], number: int) -> list[Message]:
+        """Pay for these sites' updates, and call them."""
+        instructions = {member: self.instruction(Action.TRAIN, number, member) for member in members}
+        if self.context.privacy.noise_at_site:
+            self.budget.charge_calls({member.name: each.token for member, each in instructions.items()})
+        return [self.ask(member, instruction) for member, instruction in instructions.items()]
+
+    def good_replies(
+        self, number: int, replies: Iterable[Message], also: Status | None = None
+    ) -> Iterator[tuple[Call, Reply]]:
+        """Yield the replies whose status is OK, or `also`. Every other site that was asked gets an event."""
+        for message in replies:
+            call, reply = self.exchange.read(message)
+            if reply.status is also or self.is_good(number, call, reply):
+                yield call, reply
+        for call in self.exchange.calls:
+            if not call.answered:
+                self._do_without(number, call, LATE)
+
+    def is_good(self, number: int, call: Call, reply: Reply) -> bool:
+        """Act on a reply's status, and return whether it is OK."""
+        match reply.status:
+            case Status.REFUSED:
+                self.refusals = True
+                self.roster.dismiss(call.site)
+                self.roster.last_problem = f"{call.site}: {reply.reason}"
+                self.recorder.notify(Event(number, "refused", call.site, reply.reason))
+            case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
+                self.roster.greet_again(call.site)
+                self.accepted.set(call.site, 0, NO_TOKEN)
+                self.on_lost_state(call.site)
+                self.set_aside(number, call.site, "it has lost its state, and will join again")
+            case Status.FAILED | Status.MISSED:
+                self._do_without(number, call, reply.reason)
+        if call.instruction.action is Action.TRAIN and (terms := Terms.in_metrics(reply.metrics)):
+            self.budget.hear(call.site, terms)
+        return reply.status is Status.OK
+
+    def accept(self, calls: Iterable[Call]) -> None:
+        """Note that these updates were used, so that their sites build on them."""
+        for call in calls:
+            self.accepted.set(call.site, call.instruction.round, call.instruction.token)
+
+    def set_aside(self, number: int, site: str, reason: str) -> None:
+        self.roster.last_problem = f"{site}: {reason}"
+        self.recorder.notify(Event(number, "set aside", site, reason))
+
+    def require_quorum(self, number: int, used: int, asked: int, *, resample: bool) -> None:
+        if used < self.quorum:
+            raise (Resample if resample else RunError)(
+                f"Round {number} got {used} good updates from {asked} sites, and strategy.quorum is "
+                f"{self.quorum}. {self.roster.last_problem}"
+            )
+
+    def _do_without(self, number: int, call: Call, reason: str) -> None:
+        if call.instruction.action is not Action.EVALUATE:
+            self.set_aside(number, call.site, reason)
+        elif (call.site, reason) not in self._unscored:  # a site's policy gives the same answer in every round
+            self._unscored.add((call.site, reason))
+            self.recorder.notify(Event(number, "unscored", call.site, reason))
