@@ -40,7 +40,7 @@ class Choices:
     def of(cls, config: Config | Plan) -> Self:
         return cls(
             config,
-            CheckedAlgorithm(ALGORITHMS.build(config.algorithm, section="algorithm")),
+            CheckedAlgorithm(ALGORITHMS.build(config.algorithm, section="algorithm"), config.seed),
             privacy_of(config),
             CODECS.build(config.uplink, section="uplink"),
             CODECS.build(config.downlink, section="downlink"),

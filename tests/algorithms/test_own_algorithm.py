@@ -9,7 +9,7 @@ import torch
 import umbel
 from tests.support.hospitals import Server, edit, write_hospital
 from tests.support.quadratics import point, run_quadratics
-from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT, simulate
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT, cli, lines, same_bits, simulate, weights
 from umbel.common.protocol.wire import Status
 
 
@@ -80,6 +80,13 @@ def in_place(self, step):
         ({"client_update": lambda self, state, delta, client: client.distance}, "must set uses_distance"),
         ({"server_update": lambda self, state, delta, means, server: (state, 1.0)}, "a vector like the weights"),
         ({"server_init": lambda self, server: {"past": []}, "server_update": lambda *given: given[1:3]}, "to tensors"),
+        ({"local_step": lambda self, step: step.gradient()}, "returned a value"),
+        ({"local_step": lambda self, step: step.gradient().mul(1).any() and None}, "never moved the weights"),
+        ({"local_step": lambda self, step: step.weights.sub_(step.gradient()).any() and None}, "which is a copy"),
+        ({"local_step": lambda self, step: setattr(step, "weight", step.gradient())}, "no attribute 'weight'"),
+        ({"local_step": lambda self, step: step.state.update(last=step.gradient())}, "Use step.memory"),
+        ({"client_update": lambda self, state, delta, client: (delta.mul_(2), {})}, "only lent"),
+        ({"server_update": lambda self, state, delta, means, server: (state, delta / 0)}, "server_update gave numbers"),
         ({"_history": []}, "would be shared by a process's sites"),
         ({"local_steps": lambda self, step: None}, "Did you mean local_step"),
     ],
@@ -124,3 +131,81 @@ def test_a_real_site_runs_a_users_algorithm_only_if_its_file_allows_it():
 def test_a_strict_site_times_an_algorithms_own_steps():
     policy = {"unit": "provider", "reply_seconds": 1e5, "load_seconds": 0.5, "max_providers": 10}
     assert Server(write_hospital("north", policy), {"algorithm.name": "scaffold"}).join().status is Status.OK
+
+
+class ByHand(umbel.Algorithm):
+    """Plain SGD without the optimiser, which reports the mean distance and the mean squared length of an update."""
+
+    uplink = {"distance": umbel.Part(shape=())}  # noqa: RUF012
+    uses_distance = True
+
+    def local_step(self, step):
+        step.weights -= step.lr * step.gradient()
+
+    def client_update(self, state, delta, client):
+        return state, {"distance": client.distance}
+
+    def server_receive(self, delta, parts, server):
+        return parts | {"square": server.named(delta)["y"].square().sum()}
+
+    def server_update(self, state, delta, means, server):
+        server.metrics.update(means)
+        return state, delta
+
+
+def test_steps_that_assign_the_weights_count_in_the_distance_and_refuse_what_they_would_ignore():
+    run = run_quadratics(ByHand, 1)
+    (line,) = lines(run / "metrics.jsonl")
+    assert (point(run), line["algorithm_distance"]) == pytest.approx((0.496977, 1), abs=1e-6)
+    assert line["algorithm_square"] == pytest.approx((1 - 0.6**10) ** 2 / 2)
+    with pytest.raises(umbel.RunError, match=r"ignores train\.momentum"):
+        run_quadratics(ByHand, 1, {"train.momentum": 0.5})
+
+
+def test_an_extra_loss_is_trained_on_and_leaves_batchnorm_alone():
+    def pulled(self, step):
+        def extra(model, batch):
+            anchors = step.named(step.start)
+            return (
+                sum((model.get_parameter(name) - was).square().sum() for name, was in anchors.items())
+                + 0 * model(batch[0]).sum()
+            )
+
+        step.apply(step.gradient(extra=extra))
+
+    ours = simulate({"algorithm.name": mistaken(local_step=pulled), "task.model": "tied"})
+    torch.testing.assert_close(
+        weights(ours.folder), weights(simulate({"train.proximal": 2.0, "task.model": "tied"}).folder)
+    )
+
+
+def test_random_draws_in_any_method_follow_from_the_seed():
+    changes = {
+        "algorithm.name": mistaken(server_update=lambda self, state, delta, *_: (state, torch.randn_like(delta)))
+    }
+    resumed = umbel.resume(simulate(changes | {"rounds": 1}), overrides={"rounds": 3})
+    assert same_bits(weights(resumed.folder), weights(simulate(changes).folder))
+
+
+class Hoarding(umbel.Algorithm):
+    past: list = []  # noqa: RUF012
+
+    def server_update(self, state, delta, means, server):
+        self.past.append(server.round)
+        return state, delta
+
+    def aggregate(self):
+        pass
+
+
+def test_state_in_a_field_is_refused_and_a_method_that_nobody_calls_is_pointed_out(caplog):
+    with pytest.raises(umbel.UsageError, match=r"changed self\.past"):
+        simulate({"algorithm.name": Hoarding})
+    assert "never calls Hoarding.aggregate" in caplog.text
+
+
+def test_a_resume_says_when_the_algorithms_file_has_changed():
+    (file := Path("mine.py")).write_text("import umbel\nclass Mine(umbel.Algorithm): pass\n")
+    assert cli("simulate", "--set", "algorithm.name=mine:Mine", "--set", "rounds=1", "--out", "run").returncode == 0
+    file.write_text(file.read_text() + "# edited\n")
+    assert "the module of Mine has changed" in cli("resume", "run", "--set", "rounds=2").stderr

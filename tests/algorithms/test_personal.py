@@ -136,3 +136,8 @@ def test_a_strict_site_never_scores_its_personal_model():
         return submit([file], still).metrics()[-1]["site_test_loss"]
 
     assert scores("ditto") == pytest.approx(scores("fedavg"), abs=1e-6)
+
+
+def test_a_run_in_which_nobody_can_score_says_so(caplog):
+    simulate({"algorithm.name": "fedper"})
+    assert "Only the sites can score FedPer's own models" in caplog.text

@@ -1,8 +1,6 @@
 """Calls to an algorithm, which may be a user's: what it declares, and checks of all that it returns."""
 
-import difflib
-import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,48 +8,51 @@ import torch
 from torch import Tensor
 
 from umbel.algorithms.base import Algorithm, Part, Phase
+from umbel.algorithms.declarations import check_declarations, writes
 from umbel.algorithms.rounds import ClientRound, ServerRound, Tensors
-from umbel.common.errors import UsageError, WireError
+from umbel.common.errors import RunError, UsageError, WireError
 from umbel.common.protocol.binary import Reader, all_finite, to_bytes
+from umbel.common.seeding import seeded_globals
 
 
 class CheckedAlgorithm:
     """An algorithm, with what follows from the methods that it writes."""
 
-    def __init__(self, algorithm: Algorithm) -> None:
+    def __init__(self, algorithm: Algorithm, seed: int) -> None:
         self.algorithm = algorithm
+        self._seed = seed
+        self._mutable_fields = {name: repr(value) for name, value in algorithm if isinstance(value, dict | list | set)}
         self.name = type(algorithm).__name__
-        self._check_declarations()
-        self.changes_steps = self._writes("local_step")
-        self.has_phases = self._writes("phases")
-        self.keeps_client_state = self._writes("client_init") or algorithm.coupled_state
-        self.updates_client = self._writes("client_update")
-        self.updates_server = self._writes("server_update")
-        self.keeps_personal_model = self._writes("personal_step")
-        self.personalises = self.keeps_personal_model or self._writes("site_only")
+        check_declarations(algorithm)
+        self.changes_steps = writes(algorithm, "local_step")
+        self.has_phases = writes(algorithm, "phases")
+        self.keeps_client_state = writes(algorithm, "client_init") or algorithm.coupled_state
+        self.updates_client = writes(algorithm, "client_update")
+        self.updates_server = writes(algorithm, "server_update")
+        self.keeps_personal_model = writes(algorithm, "personal_step")
+        self.personalises = self.keeps_personal_model or writes(algorithm, "site_only")
         self.broadcasts = bool(algorithm.downlink) or algorithm.coupled_state
         # Whether it takes anything from single updates, past the aggregator and any noise at the server.
-        self.reads_updates = bool(algorithm.uplink) or self._writes("server_receive") or algorithm.coupled_state
+        self.reads_updates = bool(algorithm.uplink) or writes(algorithm, "server_receive") or algorithm.coupled_state
         self.acts_at_server = self.broadcasts or self.reads_updates or self.updates_server
         per_round = (self.keeps_client_state, self.updates_client, self.has_phases, self.keeps_personal_model)
         self.needs_rounds = self.acts_at_server or any(per_round)
 
     def server_init(self, server: ServerRound) -> Tensors:
-        with self.unchanged("server_init", server.weights):
-            return self._own(self._tensors("server_init", self.algorithm.server_init(server), server.weights))
+        return self._own(self._tensors("server_init", self._call("server_init", server), server.weights))
 
     def client_init(self, client: ClientRound) -> Tensors:
-        with self.unchanged("client_init", client.weights, *client.received.values()):
-            return self._own(self._tensors("client_init", self.algorithm.client_init(client), client.weights))
+        state = self._call("client_init", client, lent=client.received.values())
+        return self._own(self._tensors("client_init", state, client.weights))
 
     def broadcast(self, state: Tensors, server: ServerRound) -> bytes:
-        with self.unchanged("broadcast", server.weights, *state.values()):
-            parts = self.algorithm.broadcast(dict(state), server)
+        parts = self._call("broadcast", server, dict(state), lent=state.values())
         return self._packed("broadcast", "downlink", parts, server.weights)
 
     def client_update(self, state: Tensors, delta: Tensor, client: ClientRound) -> tuple[Tensors, bytes]:
-        with self.unchanged("client_update", client.weights, *client.received.values()):
-            result = self.algorithm.client_update(dict(state), delta, client)
+        if not self.updates_client:
+            return state, b""
+        result = self._call("client_update", client, dict(state), delta, lent=[delta, *client.received.values()])
         following, parts = self._pair("client_update", result, "(state, parts)")
         following = self._tensors("client_update", following, delta)
         if following and not self.keeps_client_state:
@@ -59,8 +60,7 @@ class CheckedAlgorithm:
         return following, self._packed("client_update", "uplink", parts, delta)
 
     def server_receive(self, delta: Tensor, parts: Tensors, server: ServerRound) -> Tensors:
-        with self.unchanged("server_receive", delta, server.weights):
-            terms = self._tensors("server_receive", self.algorithm.server_receive(delta, parts, server), delta)
+        terms = self._tensors("server_receive", self._call("server_receive", server, delta, parts, lent=[delta]), delta)
         if not all(map(all_finite, terms.values())):
             raise WireError(f"what {self.name} makes of it is not finite")
         return terms
@@ -68,14 +68,18 @@ class CheckedAlgorithm:
     def server_update(
         self, state: Tensors, delta: Tensor, means: Tensors, server: ServerRound
     ) -> tuple[Tensors, Tensor]:
-        with self.unchanged("server_update", server.weights):
-            result = self.algorithm.server_update(dict(state), delta, means, server)
+        result = self._call("server_update", server, dict(state), delta, means)
         following, direction = self._pair("server_update", result, "(state, direction)")
         if not (isinstance(direction, Tensor) and direction.shape == server.weights.shape):
             raise UsageError(
                 f"{self.name}.server_update must return (state, direction), with a vector like the weights."
             )
-        return self._own(self._tensors("server_update", following, delta)), direction
+        following = self._own(self._tensors("server_update", following, delta))
+        if not all(map(all_finite, [direction, *following.values()])):
+            raise RunError(
+                f"{self.name}.server_update gave numbers that are not finite. If it is sound, lower train.lr."
+            )
+        return following, direction
 
     def phases(self) -> list[Phase]:
         phases = list(self.algorithm.phases())
@@ -95,36 +99,29 @@ class CheckedAlgorithm:
 
     @contextmanager
     def unchanged(self, method: str, *tensors: Tensor) -> Iterator[None]:
-        """Refuse a change in place to tensors that other sites, providers or rounds use too."""
+        """Refuse a change in place to the algorithm's fields, or to tensors that other sites or rounds use too."""
         versions = [tensor._version for tensor in tensors]
         yield
         if versions != [tensor._version for tensor in tensors]:
             raise UsageError(
                 f"{self.name}.{method} changed a tensor that it was only lent, as `+=` or `add_` would. Make a new one."
             )
+        for field, value in self._mutable_fields.items():
+            if repr(getattr(self.algorithm, field)) != value:
+                raise UsageError(
+                    f"{self.name}.{method} changed self.{field}, which a resume loses. Return it as state."
+                )
 
-    def _writes(self, method: str) -> bool:
-        return getattr(type(self.algorithm), method) is not getattr(Algorithm, method)
-
-    def _check_declarations(self) -> None:
-        if private := list(self.algorithm.__private_attributes__):
-            raise UsageError(
-                f"{self.name}.{private[0]} would be shared by a process's sites, and lost on a resume. "
-                "Return it as state from server_init or client_init."
-            )
-        methods = [name for name, value in vars(Algorithm).items() if inspect.isfunction(value) and name[0] != "_"]
-        for name, value in vars(type(self.algorithm)).items():
-            near = difflib.get_close_matches(name, methods, n=1, cutoff=0.85) if inspect.isfunction(value) else []
-            if near and name[0] != "_" and not self._writes(near[0]):
-                raise UsageError(f"Umbel would never call {self.name}.{name}. Did you mean {near[0]}?")
-        for direction, method in (("downlink", "broadcast"), ("uplink", "client_update")):
-            parts = getattr(self.algorithm, direction)
-            if not (isinstance(parts, Mapping) and all(isinstance(part, Part) for part in parts.values())):
-                raise UsageError(f'{self.name}.{direction} must name its parts, as in {{"momentum": umbel.Part()}}.')
-            if parts and not self._writes(method):
-                raise UsageError(f"{self.name} declares {direction} parts, and has no {method} to return them.")
-        if self._writes("broadcast") and not self.algorithm.downlink:
-            raise UsageError(f'{self.name}.broadcast needs its parts declared, as in downlink = {{"c": umbel.Part()}}.')
+    def _call(self, method: str, at: ClientRound | ServerRound, *arguments: Any, lent: Iterable[Tensor] = ()) -> Any:
+        """Call one of the methods that end in a round's context, with the global generators seeded."""
+        function = getattr(self.algorithm, method)
+        if not writes(self.algorithm, method):
+            return function(*arguments, at)
+        with (
+            seeded_globals(self._seed, at.round, at.site, method, device=at.weights.device),
+            self.unchanged(method, at.weights, *lent),
+        ):
+            return function(*arguments, at)
 
     def _pair(self, method: str, result: Any, form: str) -> tuple[Any, Any]:
         if not (isinstance(result, tuple) and len(result) == 2):

@@ -1,13 +1,14 @@
 """What an algorithm's methods are handed. Every vector holds the model's shared parameters, flat."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
+ExtraLoss = Callable[[nn.Module, Any], Tensor]
 
 
 class LocalStep(ABC):
@@ -22,8 +23,12 @@ class LocalStep(ABC):
         state: The site's state, which is read-only here.
         received: The parts that `broadcast` sent.
         memory: A dict of your own that lasts for the round's steps. `client_update` can read it.
+        named: A function from a vector to a view of each parameter in it, under that parameter's name.
     """
 
+    __slots__ = ("lr", "memory", "named", "number", "received", "round", "site", "start", "state")  # a typo is an error
+
+    named: Callable[[Tensor], Tensors]
     site: str
     round: int
     number: int
@@ -43,11 +48,12 @@ class LocalStep(ABC):
     def weights(self, vector: Tensor) -> None: ...
 
     @abstractmethod
-    def gradient(self, at: Tensor | None = None, *, raw: bool = False) -> Tensor:
+    def gradient(self, at: Tensor | None = None, *, raw: bool = False, extra: ExtraLoss | None = None) -> Tensor:
         """Return the gradient of the batch's loss, at the current weights or at `at`.
 
         It has `train.proximal` and `train.clip_grad_norm` in it, unless it is `raw`. A second call in one step sees
         the same dropout, and leaves the buffers as the first call left them.
+        `extra(model, batch)` is added to the loss.
         """
 
     @abstractmethod
@@ -64,8 +70,10 @@ class ClientRound(ABC):
         weights: The global weights that the site received.
         received: The parts that `broadcast` sent.
         memory: What the round's steps left in `LocalStep.memory`. It is empty under provider-level privacy.
+        named: A function from a vector to a view of each parameter in it, under that parameter's name.
     """
 
+    named: Callable[[Tensor], Tensors]
     site: str
     round: int
     weights: Tensor
@@ -93,6 +101,7 @@ class ServerRound:
         round: The round, from 1.
         weights: The global weights from which the sites train.
         client_lr: The least rate at which a site takes the round's first step.
+        named: A function from a vector to a view of each parameter in it, under that parameter's name.
         site: In `server_receive`, the name of the site whose update this is.
         count: In `server_update`, the number of updates. Under client-level privacy it is the expected number.
         share: In `server_update`, those sites' share of the weight of all sites.
@@ -102,6 +111,7 @@ class ServerRound:
     round: int
     weights: Tensor
     client_lr: float
+    named: Callable[[Tensor], Tensors]
     site: str = ""
     count: int = 0
     share: float = 0.0

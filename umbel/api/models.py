@@ -106,10 +106,12 @@ def _trained(
         adapted = Adapted(run.sites_path, run.status().get("id", ""), site).folder
         if not best and adapted.is_dir():
             run = RunFolder.open(adapted)
-        elif best or not (personal := _personal_state(run, site)):
+        elif best:
+            raise UsageError("A site's own model is kept only for the last round. Drop --best.")
+        elif not (personal := _personal_state(run, site)):
             raise UsageError(
-                f"{folder} holds no adapted model for {site!r}{' from the best round' * best}. Run `umbel adapt`. "
-                "At a real site, give the folder in its own state/adapted/ or state/personal/."
+                f"{folder} holds no adapted model for {site!r}, and no personal one. Check the name, or run "
+                "`umbel adapt`. At a real site, give the folder in its own state/adapted/ or state/personal/."
             )
     path = run.best_path if best else run.model_path
     task = run.config().task

@@ -75,8 +75,12 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
 def _with_algorithm_state(context: ModelContext, job: Job) -> Job:
     """Give the job the state and the parts that the algorithm's steps would have in a first round."""
     algorithm = context.algorithm
-    server = ServerRound(round=1, weights=job.start.vector, client_lr=context.config.train.lr)
+    server = ServerRound(
+        round=1, weights=job.start.vector, client_lr=context.config.train.lr, named=context.layout.named
+    )
     sent = algorithm.broadcast(algorithm.server_init(server), server)
     parts = algorithm.read_parts("downlink", Reader(sent), server.weights)
-    client = SimpleNamespace(site="rehearsal", round=1, weights=server.weights, received=parts, memory={})
+    client = SimpleNamespace(
+        site="rehearsal", round=1, weights=server.weights, received=parts, memory={}, named=server.named
+    )
     return replace(job, state=algorithm.client_init(cast(ClientRound, client)), received=parts)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from umbel.client.store import SiteState
 from umbel.client.training.backends import Backend, Outcome
 from umbel.client.training.job import Diverged, Job, Trained
 from umbel.client.training.loop import Trainer
-from umbel.common.errors import UsageError
+from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import Weights
 from umbel.common.model.schedule import distance_travelled, learning_rate
 from umbel.common.storage.state import State
@@ -55,8 +54,9 @@ class SiteWork(ClientRound):
         self.site = site
         self.round = received.round
         self.weights = received.weights.vector
-        self.received = MappingProxyType(received.parts)
+        self.received = ReadOnly(received.parts, "An algorithm can't change the parts that it receives.")
         self.memory: Mapping[str, Any] = {}
+        self.named = self._context.layout.named
         self.key = b""
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
         self.ahead: Outcome | None = None  # its result, if it has trained with other sites already

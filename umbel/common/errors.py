@@ -1,7 +1,8 @@
 """The errors that Umbel raises on purpose."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any, NoReturn
 
 
 class UmbelError(Exception):
@@ -34,3 +35,16 @@ def as_run_error() -> Iterator[None]:
         raise
     except Exception as error:
         raise RunError(describe(error)) from error
+
+
+class ReadOnly(dict[str, Any]):
+    """A dict that a plug-in is only lent. An attempt to change it raises a `UsageError` with the remedy."""
+
+    def __init__(self, values: Mapping[str, Any], remedy: str) -> None:
+        super().__init__(values)
+        self._remedy = remedy
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise UsageError(self._remedy)
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse

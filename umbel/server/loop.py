@@ -86,6 +86,10 @@ class Coordinator:
             self._strategy.restore(checkpoint["strategy"])
             self._session.accepted = run.accepted(checkpoint)
             self._write_models()
+            for name, before in checkpoint.get("code", {}).items():
+                if evaluator.context.own_code.get(name) != before:
+                    detail = f"the module of {name} has changed since the last round, and the run goes on with it"
+                    self._notify(Event(self._round + 1, "differs", "", detail))
 
     def run(
         self,
@@ -162,6 +166,7 @@ class Coordinator:
         run.log_metrics(record)
         progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
         progress["fingerprint"] = self._evaluator.context.fingerprint
+        progress["code"] = self._evaluator.context.own_code
         run.commit(
             {**progress, "weights": vars(weights), "strategy": strategy.state()}, self._session.accepted.take_changes()
         )

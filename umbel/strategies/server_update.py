@@ -9,12 +9,11 @@ from torch import Tensor
 
 from umbel.algorithms import ServerRound, Tensors
 from umbel.common.config import hidden_state
-from umbel.common.errors import RunError, UsageError
+from umbel.common.errors import UsageError
 from umbel.common.model.buffers import move_buffers
 from umbel.common.model.devices import to_device
 from umbel.common.model.layout import Weights, digest
 from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
-from umbel.common.protocol.binary import all_finite
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.storage.state import State
 from umbel.strategies.aggregate import RoundAggregate
@@ -160,8 +159,6 @@ class ServerUpdate:
             server = replace(server, count=round(privacy.divisor), share=privacy.sample_rate)
         delta = delta.to(server.weights.dtype)
         state, direction = self._algorithm.server_update(self._algorithm_state, delta, aggregate.means(), server)
-        if not all(map(all_finite, state.values())):
-            raise RunError(f"{self._algorithm.name}'s state at the server overflowed. Lower train.lr.")
         self._algorithm_state = state
         return direction
 
@@ -169,7 +166,9 @@ class ServerUpdate:
         train = self._session.plan.train
         rate = learning_rate(train, round_number=number, step=0, steps=train.steps or 1)
         weights = self._session.downlink.reference.vector
-        return ServerRound(round=number, weights=weights, client_lr=max(rate, LEAST_DISTANCE))
+        return ServerRound(
+            round=number, weights=weights, client_lr=max(rate, LEAST_DISTANCE), named=self._context.layout.named
+        )
 
     def _count(self, members: Sequence[Member]) -> None:
         self._members = members

@@ -92,6 +92,8 @@ class ModelContext:
         self.fingerprint = self.layout.fingerprint(model)
         kinds = [type(self.task), type(self.algorithm.algorithm)]
         self.code_digest = digest(_source(kind) for kind in kinds if kind not in ALGORITHMS.builtin.values())
+        own = [kind for kind in kinds if kind not in (*TASKS.builtin.values(), *ALGORITHMS.builtin.values())]
+        self.own_code = {kind.__name__: digest([_source(kind)]).hex() for kind in own}  # the user's classes
         self.initial = self.layout.read(model)
         self.initial_digest = self.layout.digest(self.initial)
 

@@ -56,8 +56,9 @@ class Trainer:
         self._held = list(context.frozen_batchnorms.values()) if for_update else held
         self._phases = algorithm.phases() if for_update else [Phase()]
         self._hook = "personal_step" if personal else "local_step"
+        self._method = f"{algorithm.name}.{self._hook}"
         own_step = personal or (for_update and algorithm.changes_steps)
-        self._take: Callable[[Step], None] = getattr(algorithm.algorithm, self._hook) if own_step else Step.descend
+        self._take: Callable[[Step], object] = getattr(algorithm.algorithm, self._hook) if own_step else Step.descend
         model = context.model
         layout = context.layout
         tensors = find(model, layout.shared) + find(model, layout.site_only)
@@ -94,14 +95,13 @@ class Trainer:
             context.algorithm.unchanged(self._hook, step.start, *job.state.values(), *job.received.values()),
         ):
             for index, phase in enumerate(self._phases):
-                taken = len(step.optimizer.rates)
+                taken = len(step.rates)
                 for size in self._run(job, step, index, phase):
                     sizes.append(size)
                     for name, value in step.parts.items():
                         totals[name] = torch.add(totals.get(name, 0.0), value.detach().float(), alpha=size)
-                rates += step.optimizer.rates[taken:] if phase.trains != "site_only" else []
-        if not totals:
-            raise UsageError(f"{context.algorithm.name}.{self._hook} never took a gradient. Call step.gradient().")
+                rates += step.rates[taken:] if phase.trains != "site_only" else []
+        self._check_steps(step, took_gradient=bool(totals))
         seen = sum(sizes)
         metrics = {
             f"{name}_loss" if name in OWN_METRICS else name: float(total) / seen for name, total in totals.items()
@@ -147,6 +147,25 @@ class Trainer:
         batches = itertools.chain.from_iterable(self._epochs(job.indices, generator))
         return lambda forward: self._losses(cast(nn.Module, forward), self._batch(job, next(batches)))["loss"]
 
+    def _check_steps(self, step: Step, *, took_gradient: bool) -> None:
+        """Refuse an algorithm's steps that train nothing, or that go round an optimiser which the settings need."""
+        if not took_gradient:
+            raise UsageError(f"{self._method} never took a gradient. Call step.gradient().")
+        if step.applied:
+            return
+        if not step.rates:
+            raise UsageError(f"{self._method} never moved the weights. Call step.apply, or assign to step.weights.")
+        config = self._config
+        needs = {
+            "train.optimizer": config.optimizer != "sgd",
+            "train.momentum": config.momentum,
+            "train.weight_decay": config.weight_decay,
+            "train.precision": config.precision == "float16",
+            "the weights that stay at the site": self._context.layout.site_only,
+        }
+        if ignored := [name for name, value in needs.items() if value]:
+            raise UsageError(f"{self._method} never calls step.apply, and so ignores {ignored[0]}.")
+
     def _prepare(self, job: Job) -> None:
         self.load(job.start, job.site_only)
         self._context.model.train()
@@ -163,7 +182,7 @@ class Trainer:
             for number, indices in zip(span, itertools.islice(batches, span.start, span.stop), strict=True):
                 lr = learning_rate(self._config, round_number=job.round, step=number, steps=steps)
                 step.begin(self._batch(job, indices), number, lr)
-                self._take(step)
+                step.finish(self._method, self._take(step))
                 if self._radius:
                     self._project(step.start, self._radius)
                 yield len(indices)

@@ -1,16 +1,17 @@
 """One step of local training, as the plain loop offers it to an algorithm."""
 
 from collections.abc import Callable, Sequence
-from types import MappingProxyType
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from umbel.algorithms import LocalStep
+from umbel.algorithms.rounds import ExtraLoss
 from umbel.client.training.job import Job
 from umbel.common.config.schema import TrainConfig
-from umbel.common.errors import UsageError
+from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import assign, find
 from umbel.common.model.optimizer import Optimizer
 from umbel.common.seeding import global_generators
@@ -19,6 +20,11 @@ from umbel.tasks.context import ModelContext
 
 class Step(LocalStep):
     """It serves all the steps of one job. `begin` turns it to the next batch."""
+
+    __slots__ = (
+        "_batch", "_config", "_context", "_copies", "_losses", "_moved", "_replay", "_shared", "_trainable",
+        "applied", "optimizer", "parts", "rates", "scaler",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -36,9 +42,14 @@ class Step(LocalStep):
         self.site = str(job.owner[0])
         self.round = job.round
         self.start = context.layout.rounded(job.start.vector if job.origin is None else job.origin)
-        self.state = MappingProxyType(job.state)
-        self.received = MappingProxyType(job.received)
+        self.state = ReadOnly(
+            job.state, "A step can't change the state. Use step.memory, which client_update can read."
+        )
+        self.received = ReadOnly(job.received, "A step can't change the parts that the site received.")
         self.memory = dict(job.memory)
+        self.named = context.layout.named
+        self.applied = False  # whether the optimiser has been asked for a step
+        self.rates: list[float] = []  # of the steps that have really moved the weights
         carried = job.carried or {}
         self.optimizer = Optimizer(
             trainable,
@@ -56,7 +67,18 @@ class Step(LocalStep):
         self.number = number
         self.lr = lr
         self.parts: dict[str, Tensor] = {}  # of the loss, from the step's first pass
-        self._replay: Callable[[], None] | None = None
+        self._replay: Sequence[Callable[[], None]] | None = None
+        self._copies: list[tuple[Tensor, int]] = []  # of the weights that the algorithm has been given, by version
+        self._moved = False
+
+    def finish(self, method: str, returned: object) -> None:
+        """End a step that the algorithm's `method` has taken, and refuse what it did to no effect."""
+        if returned is not None:
+            raise UsageError(f"{method} returned a value, which is not used. Give a gradient to step.apply.")
+        if any(copy._version != version for copy, version in self._copies):
+            raise UsageError(f"{method} changed step.weights in place, which is a copy. Assign a vector to it.")
+        if self._moved:
+            self.rates.append(self.lr)
 
     def descend(self) -> None:
         """Take FedAvg's step. It is `apply(gradient())` without making the gradient flat."""
@@ -68,23 +90,23 @@ class Step(LocalStep):
 
     @property
     def weights(self) -> Tensor:
-        return self._flat(self._shared)
+        copy = self._flat(self._shared)
+        self._copies.append((copy, copy._version))
+        return copy
 
     @weights.setter
     def weights(self, vector: Tensor) -> None:
-        with torch.no_grad():
-            for tensor, value in zip(self._shared, self._split(vector, "weights"), strict=True):
-                if tensor.requires_grad:  # otherwise this phase keeps it frozen
-                    tensor.copy_(value)
+        self._write(vector)
+        self._moved = True
 
-    def gradient(self, at: Tensor | None = None, *, raw: bool = False) -> Tensor:
+    def gradient(self, at: Tensor | None = None, *, raw: bool = False, extra: ExtraLoss | None = None) -> Tensor:
         if at is None:
-            self._pass(raw)
+            self._pass(raw, extra)
         else:
-            before = self.weights
-            self.weights = at
-            self._pass(raw)
-            self.weights = before
+            before = self._flat(self._shared)
+            self._write(at)
+            self._pass(raw, extra)
+            self._write(before)
         self._rescale(1 / self.scaler.get_scale())
         if self._config.clip_grad_norm and not raw:
             nn.utils.clip_grad_norm_(self._trainable, self._config.clip_grad_norm)
@@ -99,27 +121,32 @@ class Step(LocalStep):
         self._rescale(self.scaler.get_scale())
         self._take()
 
-    def _pass(self, raw: bool) -> None:
+    def _write(self, vector: Tensor) -> None:
+        self._copies = [(copy, version) for copy, version in self._copies if copy is not vector]
+        with torch.no_grad():
+            for tensor, value in zip(self._shared, self._split(vector, "weights"), strict=True):
+                if tensor.requires_grad:  # otherwise this phase keeps it frozen
+                    tensor.copy_(value)
+
+    def _pass(self, raw: bool, extra: ExtraLoss | None) -> None:
         """Fill the gradients. Every pass of a step starts from the same buffers and draws the same random numbers."""
-        model = self._context.model
-        layout = self._context.layout
-        slots = [*layout.buffers, *layout.site_only_buffers]
-        buffers = [buffer.clone() for buffer in find(model, slots)]
         if self._replay is None:
-            rewind = global_generators(self._context.device)
-
-            def replay() -> None:
-                rewind()
-                assign(model, slots, buffers)
-
-            self._replay = replay
-            self.parts = self._backward(raw=raw)
+            self._replay = global_generators(self._context.device), self._buffer_rewind()
+            self.parts = self._backward(raw=raw, extra=extra)
             return
-        self._replay()
-        self._backward(raw=raw)
-        assign(model, slots, buffers)
+        after_first = self._buffer_rewind()
+        for rewind in self._replay:
+            rewind()
+        self._backward(raw=raw, extra=extra)
+        after_first()
 
-    def _backward(self, *, raw: bool) -> dict[str, Tensor]:
+    def _buffer_rewind(self) -> Callable[[], None]:
+        """Return a function that puts the model's buffers back as they are now."""
+        model = self._context.model
+        slots = [*self._context.layout.buffers, *self._context.layout.site_only_buffers]
+        return partial(assign, model, slots, [buffer.clone() for buffer in find(model, slots)])
+
+    def _backward(self, *, raw: bool, extra: ExtraLoss | None = None) -> dict[str, Tensor]:
         config = self._config
         for tensor in self._trainable:
             tensor.grad = None
@@ -134,11 +161,20 @@ class Step(LocalStep):
             distance = torch.stack([(now - was).square().sum() for now, was in pairs]).sum()
             parts["proximal"] = config.proximal / 2 * distance
             objective = objective + parts["proximal"]
+        rewind = self._buffer_rewind() if extra else None  # it may run the model again
+        if extra:
+            parts["extra"] = extra(self._context.model, self._batch)
+            objective = objective + parts["extra"]
         self.scaler.scale(objective).backward()
+        if rewind:
+            rewind()
         return parts
 
     def _take(self) -> None:
+        taken = self.optimizer.steps
         self.scaler.step(cast(Any, self.optimizer), self.lr)
+        self.applied = True
+        self._moved |= self.optimizer.steps > taken
         self.scaler.update()
 
     def _rescale(self, factor: float) -> None:

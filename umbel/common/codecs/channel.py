@@ -1,18 +1,19 @@
 """One direction of the link between the server and the sites."""
 
 import logging
-from types import MappingProxyType
 
 from torch import Tensor, nn
 
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.config.hidden_state import fingerprint
 from umbel.common.config.schema import LinkConfig
-from umbel.common.errors import UsageError
+from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.seeding import Part, torch_generator
 
 logger = logging.getLogger(__name__)
+
+_NO_STATE = ReadOnly({}, "A codec has state only in `encode`, and only with keeps_state = True.")
 
 
 class Channel:
@@ -49,7 +50,7 @@ class Channel:
             generator=torch_generator(self._seed, *purpose),
             round=number,
             site=site,
-            state=state if writable else MappingProxyType({}),
+            state=state if writable else _NO_STATE,
         )
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:

@@ -91,6 +91,8 @@ class Catalog(Generic[P]):
             kind = getattr(importlib.import_module(module), attribute)
         except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             remedy = MOVE_TO_A_FILE if module == "__main__" else "Install it, or set import_path."
+            if isinstance(error, AttributeError) and error.obj is sys.modules.get(module) and module != "__main__":
+                remedy = suggest(attribute, [name for name, each in vars(error.obj).items() if isinstance(each, type)])
             raise UsageError(f"{where} can't be imported: {error}. {remedy}") from None
         if not (isinstance(kind, type) and issubclass(kind, self._base)):
             raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")

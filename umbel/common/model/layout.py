@@ -86,6 +86,10 @@ class Layout:
         """Split `vector` into views that are shaped as the shared parameters."""
         return [part.view(slot.shape) for slot, part in zip(self.shared, vector.split(self.sizes), strict=True)]
 
+    def named(self, vector: Tensor) -> dict[str, Tensor]:
+        """Return the same views, under the parameters' names."""
+        return {slot.name: part for slot, part in zip(self.shared, self.split(vector), strict=True)}
+
     def read(self, model: nn.Module) -> Weights:
         vector = torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in find(model, self.shared)])
         return Weights(vector, [buffer.detach().clone() for buffer in find(model, self.buffers)])

@@ -30,7 +30,7 @@ class Optimizer:
         state: State | None = None,
     ) -> None:
         self.param_groups = [{"params": list(tensors)}]  # named as GradScaler expects
-        self.rates: list[float] = []  # of the steps so far; a GradScaler skips those whose gradients overflow
+        self.steps = 0  # so far; a GradScaler skips those whose gradients overflow
         self._adam = adam
         self._nesterov = nesterov
         self._weight_decay = weight_decay
@@ -57,7 +57,7 @@ class Optimizer:
                 gradients.append(tensor.grad.to_dense())
                 slots.append(slot)
         if tensors:
-            self.rates.append(lr)
+            self.steps += 1
             (self._adamw if self._adam else self._sgd)(tensors, gradients, slots, lr)
 
     def _sgd(self, tensors: list[Tensor], gradients: list[Tensor], slots: list[dict[str, Any]], lr: float) -> None:
