@@ -3,7 +3,7 @@ BIN := .venv/bin
 PYTEST := scripts/loopback-only $(BIN)/pytest
 # pfl's own environment, which borrows this one's torch so that all three train with the same.
 PFL := .venv/pfl
-MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small
+MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
 .PHONY: install demo test models test-slow bench lint docs
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from umbel.common.codecs import Codec, SyntheticShape
     from umbel.common.config.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
-    from umbel.tasks import Data, Task
+    from umbel.tasks import Data, ScriptTask, Task
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "Phase",
     "Result",
     "RunError",
+    "ScriptTask",
     "ServerRound",
     "SyntheticShape",
     "Task",
@@ -71,7 +72,7 @@ _HOMES = {
     "common.codecs": ("Codec", "SyntheticShape"),
     "common.config.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),
-    "tasks": ("Data", "Task"),
+    "tasks": ("Data", "ScriptTask", "Task"),
 }
 
 stay_offline()

@@ -1,16 +1,28 @@
 """Which choices combine. Each part declares what it needs, and this is the one place that compares them."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Protocol, Self
 
 from umbel.algorithms import ALGORITHMS
 from umbel.algorithms.checked import CheckedAlgorithm
 from umbel.common.codecs import CODECS, Codec
-from umbel.common.config.schema import Config, Plan
+from umbel.common.config.schema import Config, Plan, TrainConfig
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Layout
 from umbel.privacy.base import Privacy
 from umbel.privacy.units import privacy_of
+
+# The keys of `[train]` that each of a script's own parts takes the place of.
+_REPLACED_KEYS = {
+    "build_optimizer": "optimizer momentum weight_decay",
+    "build_scheduler": "schedule warmup_steps",
+    "build_loader": "",
+    "fit": (
+        "optimizer momentum weight_decay steps accumulate workers warmup_steps keep_optimizer clip_grad_norm proximal "
+        "precision gpus"
+    ),
+}
 
 
 class AggregatorTraits(Protocol):
@@ -47,8 +59,12 @@ class Choices:
         )
 
 
-def check_sites(choices: Choices, *, continuous_inputs: bool) -> None:
-    """Refuse what is unsound at a site. Sites check this too, since they can't trust the server to."""
+def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collection[str]) -> None:
+    """Refuse what is unsound at a site. Sites check this too, since they can't trust the server to.
+
+    `own_parts` names the methods of `ScriptTask` that the task writes.
+    """
+    _check_script(choices, own_parts)
     _check_codecs(choices, continuous_inputs)
     _check_rounds(choices)
     _check_privacy(choices)
@@ -284,6 +300,56 @@ def _check_algorithm(choices: Choices) -> None:
         algorithm.has_proximal_term and train.proximal > 0,
         f"{name} has a proximal term of its own, and train.proximal would add a second.",
         "train.proximal=0",
+    )
+
+
+def _check_script(choices: Choices, own_parts: Collection[str]) -> None:
+    config = choices.config
+    checked = choices.algorithm
+    _refuse_if(
+        "fit" in own_parts and config.round_kind.exchanges_models,
+        f"Under {config.round_kind.title} a contact can come after any step, and the task's fit has no steps.",
+        "strategy.name=fedbuff",
+    )
+    for part in sorted(own_parts):
+        for key in _REPLACED_KEYS[part].split():
+            default = TrainConfig.model_fields[key].default
+            _refuse_if(
+                getattr(config.train, key) != default,
+                f"The task writes {part}, so train.{key} would do nothing.",
+                f"train.{key}={str(default).lower()}" if default is not None else f"train.{key}= (unset)",
+            )
+    _refuse_if(
+        "build_scheduler" in own_parts and "build_optimizer" not in own_parts,
+        "The task writes build_scheduler, which needs an optimiser of the task's own.",
+        "to write build_optimizer too, or train.schedule",
+    )
+    _refuse_if(
+        "build_scheduler" in own_parts and checked.has_phases,
+        f"{checked.name} trains in phases, and the task's scheduler counts one line of steps.",
+        "train.schedule in its place",
+    )
+    _refuse_if(
+        checked.algorithm.uses_distance and ("build_optimizer" in own_parts or "fit" in own_parts),
+        f"{checked.name} needs to know how far a gradient moves a weight, and the task's own optimiser hides that.",
+        "train.optimizer=sgd in its place, or algorithm.name=fedavg",
+    )
+    _refuse_if(
+        config.faults.flips_labels and ("build_loader" in own_parts or "fit" in own_parts),
+        "faults.kind = 'label-flip' changes Umbel's batches, and the task makes its own.",
+        "faults.kind=flipped",
+    )
+    if "fit" not in own_parts:
+        return
+    _refuse_if(
+        checked.changes_steps or checked.has_phases or checked.keeps_personal_model,
+        f"{checked.name} changes the local steps, and the task's fit takes those by itself.",
+        "build_optimizer and build_loader in place of fit, or algorithm.name=fedavg",
+    )
+    _refuse_if(
+        config.privacy.project,
+        "privacy.project acts after every local step, and the task's fit takes those by itself.",
+        "privacy.project=false",
     )
 
 

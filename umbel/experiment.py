@@ -1,17 +1,19 @@
 """From a recipe, a file or a mapping to a resolved config in which nothing is unsound or left to chance."""
 
+import logging
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from umbel.client.faults import LabelFlip
 from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
+from umbel.common.config.given import only_here
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, Plan, SharedConfig
-from umbel.common.config.settings import parse, read_toml
+from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.compatibility import Choices, check_server, check_sites
 from umbel.privacy.accounting import Release, calibrate, epsilon
@@ -20,7 +22,11 @@ from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS
 from umbel.tasks.base import Data, keys_from_data
 from umbel.tasks.context import Loaded, load_split
+from umbel.tasks.labels import DEFAULT_BINS, look_continuous
 from umbel.tasks.partition import natural_sites, partition
+from umbel.tasks.script import own_parts
+
+logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 
@@ -38,6 +44,18 @@ class Experiment:
         if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
             raise UsageError(f"The task found no training data in {task.path}. Check task.path.")
         return data
+
+    def with_bins(self) -> "Experiment":
+        """Return a new run's experiment, with `clients.bins` set if a Dirichlet partition has continuous labels."""
+        clients = self.config.clients
+        if clients.partition != "dirichlet" or clients.bins:
+            return self
+        labels = self.training_data().labels
+        if labels is None or not look_continuous(labels):
+            return self
+        logger.info("The labels are continuous, so the partition cuts them into %d classes.", DEFAULT_BINS)
+        binned = clients.model_copy(update={"bins": DEFAULT_BINS})
+        return replace(self, config=self.config.model_copy(update={"clients": binned}))
 
     def simulated_sites(self) -> dict[str, int]:
         """Return the sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
@@ -100,17 +118,17 @@ def resolve(experiment: Experiment) -> Experiment:
     config = _with_algorithms_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
-    check_sites(choices, continuous_inputs=task.continuous_inputs)
+    check_sites(choices, continuous_inputs=task.continuous_inputs, own_parts=own_parts(type(task)))
     table = config.table()
     resolved = task.resolved()
-    table["task"] |= resolved.table()
+    table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
-    table["strategy"] |= aggregator.table()
-    table["algorithm"] = config.algorithm.table() | choices.algorithm.algorithm.table()
+    table["strategy"] |= Settings.table(aggregator)
+    table["algorithm"] = config.algorithm.table() | Settings.table(choices.algorithm.algorithm)
     uniform = choices.privacy.adds_noise or config.round_kind.exchanges_models
     table["strategy"].setdefault("weighting", "uniform" if uniform else "examples")
     for section, codec in (("uplink", choices.uplink), ("downlink", choices.downlink)):
-        table[section] |= {**codec.table(), "error_feedback": codec.feeds_back(getattr(config, section))}
+        table[section] |= {**Settings.table(codec), "error_feedback": codec.feeds_back(getattr(config, section))}
     if not config.privacy.on:
         table["privacy"] = {"unit": "none"}
     if config.clients.partition == "natural" and "count" not in config.clients.model_fields_set:
@@ -132,9 +150,10 @@ def resolve(experiment: Experiment) -> Experiment:
 def make_plan(config: Config, run: str) -> Plan:
     """Return what the sites are told. It leaves out `rounds` where it can, so a longer run keeps its plan."""
     table = config.model_dump(mode="json", include=set(SharedConfig.model_fields))
-    own = TASKS.find(config.task, section="task").own_keys()
+    kind = TASKS.find(config.task, section="task")
+    own = kind.own_keys()
     table["task"] = {key: value for key, value in table["task"].items() if key not in own}
-    if config.train.schedule in ("cosine", "polynomial"):
+    if config.train.schedule in ("cosine", "polynomial") or "build_scheduler" in own_parts(kind):
         table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
     if config.round_kind.exchanges_models:  # averaging leaves a site only s / (s + 1) of its progress
         table["train"]["lr"] = min(1e6, config.train.lr * (config.clients.cohort + 1) / config.clients.cohort)
@@ -151,7 +170,7 @@ def make_plan(config: Config, run: str) -> Plan:
 def require_importable(config: Config) -> None:
     """Refuse stages that other Python processes, which a run's engine starts, could not import."""
     for name in _stages(config):
-        if name.startswith("__main__:"):
+        if only_here(name):
             raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}")
 
 

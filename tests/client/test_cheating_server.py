@@ -207,6 +207,15 @@ def test_a_plan_whose_worst_case_would_not_fit_is_refused_before_any_data_is_rea
     assert "set train.steps" in Server(file, EVERYONE | EPOCHS).join().reason
 
 
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"train.accumulate": 3}, "times train.accumulate = 12"), ({"train.precision": "float16"}, "float16 repeats")],
+)
+def test_no_key_gets_round_a_sites_caps_on_its_work(changes, words, clock):
+    file = write_hospital("north", STRICT | {"reply_seconds": 5.0, "max_providers": 10, "max_batch_size": 8})
+    assert words in Server(file, changes).join().reason
+
+
 @pytest.mark.parametrize(("key", "limits"), [("reply_seconds", {"load_seconds": 9.0}), ("load_seconds", {})])
 def test_an_overrun_voids_the_total_and_stops_the_site_until_its_time_is_raised(key, limits, clock, caplog):
     file = write_hospital("north", STRICT | {"reply_seconds": 0.2} | limits, {"zed": 300})

@@ -1,5 +1,6 @@
 """Overrides that give each built-in task tiny data and a tiny model."""
 
+from .language import tiny_language_model
 from .pages import tiny_models, write_published
 from .volumes import tiny_sam, write_decathlon
 
@@ -11,6 +12,10 @@ def tiny(name, folder):
         case "text":
             (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n},{'to be or not ' * 9}\n" for n in range(3)))
             return {"task.path": "texts.csv"}
+        case "causal-lm":
+            (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n % 9},to be or not {n}\n" for n in range(40)))
+            model = {"task.pretrained_path": tiny_language_model(folder / "lm"), "task.tokens": 16}
+            return model | {"task.path": "texts.csv", "task.test_share": 0.3, "clients.count": 3}
         case "segmentation":
             for site in "abc":
                 write_decathlon(folder / "data" / site)

@@ -11,6 +11,7 @@ from PIL import Image
 
 import umbel
 from tests.support.data import fashion_mnist, unpacked
+from tests.support.runs import same_bits, weights
 from umbel.tasks.image import ImageTask, models
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 28, 28), dtype=np.uint8)
@@ -167,3 +168,13 @@ def test_a_cnn_learns_real_photographs_from_a_folder(tmp_path):
     task = {"name": "image", "dataset": "folder", "path": unpacked("cifar10.tar.xz", tmp_path), "model": "cnn"}
     config = {"rounds": 3, "task": task, "clients": {"count": 2}, "train": {"batch_size": 32}}
     assert umbel.simulate(config).metrics[-1]["test_accuracy"] > 0.35
+
+
+def test_a_folder_kept_on_the_disk_trains_to_the_same_bits(monkeypatch):
+    write_images("data")
+    changes = {"task.dataset": "folder", "task.path": "data", "task.augment": True, "clients.count": 2, "rounds": 2}
+    changes |= {"clients.per_round": 2, "simulation.engine": "fork"}
+    held = umbel.simulate("digits", overrides=changes)
+    monkeypatch.setattr("umbel.tasks.image.folder.IN_MEMORY_BYTES", 0)
+    assert not hasattr(folder_task("data").load("train").examples, "tensors")
+    assert same_bits(weights(umbel.simulate("digits", overrides=changes).folder), weights(held.folder))

@@ -1,8 +1,12 @@
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import umbel
+from tests.support.runs import participation
+from tests.support.zoo import INPUTS, Zoo
 from umbel import Data, UsageError
 from umbel.common.config.schema import ClientsConfig
 from umbel.tasks.partition import hold_out, partition
@@ -51,3 +55,47 @@ def test_holdout_is_disjoint_and_leaves_a_tiny_site_something_to_train_on():
     parts = hold_out(np.arange(100), None, 0.2, "key")
     assert ([len(part) for part in parts], sorted(np.concatenate(parts))) == ([80, 10, 10], list(range(100)))
     assert [len(part) for part in hold_out(np.arange(1), None, 0.9, "key")] == [1, 0, 0]
+
+
+FORMS = {
+    "column": LABELS[:, None],
+    "names": [f"class {label}" for label in LABELS],
+    "bfloat16": torch.tensor(LABELS, dtype=torch.bfloat16),
+    "one-hot": np.eye(10)[9 - LABELS],
+    "lists": [[label] * (1 + label % 2) for label in LABELS],
+    "with-none": [None if label == 9 else str(label) for label in LABELS],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_labels_of_any_form_are_dealt_by_their_classes(form):
+    clients = ClientsConfig(count=10, partition="shards", shards=1)
+    sites = partition(Data(LABELS, labels=FORMS[form]), clients, seed=0).sites.values()
+    assert sorted(tuple(set(LABELS[site])) for site in sites) == [(label,) for label in range(10)]
+
+
+def test_labels_that_make_no_classes_are_refused():
+    with pytest.raises(UsageError, match="nearly all differ"):
+        partition(Data(INPUTS, labels=INPUTS), ClientsConfig(count=2, partition="dirichlet"), seed=0)
+
+
+def test_continuous_labels_are_binned_so_that_alpha_counts():
+    def spread(alpha):
+        clients = ClientsConfig(count=10, partition="dirichlet", alpha=alpha, bins=10)
+        sites = partition(Data(values, labels=values), clients, seed=0).sites.values()
+        return np.std([values[site].mean() for site in sites if len(site)])
+
+    values = np.random.default_rng(0).normal(size=6000)
+    assert spread(1000) < 0.1 < 0.5 < spread(0.05)
+
+
+class Measured(Zoo):
+    def load(self, split):
+        return Data(super().load(split).examples, labels=INPUTS[:, 0])
+
+
+def test_a_new_run_finds_that_its_labels_are_continuous():
+    table = {"rounds": 1, "task": {"name": Measured, "model": "tied"}, "clients": {"partition": "dirichlet"}}
+    found, told = (umbel.simulate(table, overrides=more) for more in ({}, {"clients.bins": 10}))
+    assert "bins = 10" in (found.folder / "config.toml").read_text()
+    assert participation(found.folder) == participation(told.folder)

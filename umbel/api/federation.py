@@ -30,15 +30,16 @@ def demo(
     from umbel.deployment.demo import MAX_SITES, run_demo
     from umbel.experiment import load_experiment, require_importable
     from umbel.server.evaluator import new_run
+    from umbel.simulation.trial import try_out
 
-    experiment = load_experiment(config, overrides)
+    experiment = load_experiment(config, overrides).with_bins()
     require_importable(experiment.config)
     if len(sites := experiment.simulated_sites()) > MAX_SITES:
         raise UsageError(
             f"A demo starts processes for each site, so it takes at most {MAX_SITES}. Lower clients.count."
         )
     pick_device(experiment.config.train.device, gpus=experiment.config.train.gpus)
-    run, _ = new_run(experiment, out)
+    run, _ = new_run(experiment, out, trial=try_out)
     run_demo(run, sites, on_round)
     return result_of(run)
 

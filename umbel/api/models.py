@@ -23,6 +23,7 @@ from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
 from umbel.tasks import TASKS, Task, lora
+from umbel.tasks.context import ModelContext
 from umbel.tasks.models import load_model
 
 logger = logging.getLogger(__name__)
@@ -73,7 +74,10 @@ def export(
     best: bool = False,
     site: str | None = None,
 ) -> Path:
-    """Write a run's model so that it loads without the run. LoRA gives `base` and `adapter`, unless `merged`."""
+    """Write a run's model so that it loads without the run.
+
+    LoRA gives `base` and `adapter`, unless `merged`. A language model's `base` is left out if none of it has trained.
+    """
     out = _free_folder(out, "export")
     context = _trained(folder, overrides, best, site, body_will_do=True).context
     model = context.model.cpu().eval()
@@ -81,18 +85,33 @@ def export(
     make_folder(out.parent)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
         whole = base = Path(scratch, "whole")
+        published = ""
+        if config.rank and not merged:
+            published = "" if _base_has_trained(context) else context.task._published_base()
+            lora.save_adapter(model, config, whole / "adapter", base=published or str(out / "base"))
+            base = whole / "base"
         if config.rank:
-            if not merged:
-                lora.save_adapter(model, config, whole / "adapter")
-                base = whole / "base"
             lora.remove_adapters(model, merge=merged)
-        make_folder(base)
-        context.task.export(model, base)
-        if context.groupnorms:
-            write_atomic(base / "groupnorm.json", json.dumps(context.groupnorms, indent=2).encode())
-            logger.warning("The run made BatchNorm into GroupNorm. To load it, swap in the layers of groupnorm.json.")
+        if not published:
+            _write_plain_model(context, base)
         whole.replace(out)
     return out
+
+
+def _base_has_trained(context: ModelContext) -> bool:
+    layout = context.layout
+    if not all(lora.is_adapter(slot.name) for slot in layout.shared + layout.site_only):
+        return True
+    pairs = zip(layout.read(context.model).buffers, context.initial.buffers, strict=True)
+    return bool(context.groupnorms) or not all(torch.equal(now, first.cpu()) for now, first in pairs)
+
+
+def _write_plain_model(context: ModelContext, folder: Path) -> None:
+    make_folder(folder)
+    context.task.export(context.model, folder)
+    if context.groupnorms:
+        write_atomic(folder / "groupnorm.json", json.dumps(context.groupnorms, indent=2).encode())
+        logger.warning("The run made BatchNorm into GroupNorm. To load it, swap in the layers of groupnorm.json.")
 
 
 def _trained(
@@ -147,7 +166,7 @@ def _personal_state(run: RunFolder, site: str) -> SiteState | None:
 
 
 def _free_folder(out: PathLike | None, name: str) -> Path:
-    """`out` if it is empty, or without one a new folder here."""
+    """Return `out`, which must be empty. Without one, return a new folder here."""
     path = Path(out) if out is not None else unused_path(Path(name))
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UsageError(f"{path} is not an empty folder. Choose another --out.")

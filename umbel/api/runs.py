@@ -16,6 +16,7 @@ from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.simulation.engines import engine_ready, open_grid
+from umbel.simulation.trial import try_out
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,11 @@ def simulate(
     exception in the task or another plug-in stops the run, and is the cause of a `RunError`.
     """
     with as_run_error():
-        experiment = load_experiment(config, overrides)
+        experiment = load_experiment(config, overrides).with_bins()
         sites = experiment.simulated_sites()
     with engine_ready(experiment.config):
         with as_run_error():
-            run, evaluator = new_run(experiment, out)
+            run, evaluator = new_run(experiment, out, trial=try_out)
         with run.locked():
             return _simulate(run, experiment, sites, evaluator, on_round)
 

@@ -17,8 +17,9 @@ from umbel.client.training.job import Diverged, Job
 from umbel.client.training.loop import Objective, Trainer
 from umbel.common.config.schema import AdaptConfig, Method
 from umbel.common.errors import UsageError
-from umbel.common.model.devices import to_device
-from umbel.common.model.layout import Weights, find
+from umbel.common.model.attributes import attributes_restored
+from umbel.common.model.layout import Weights, find, resolve
+from umbel.common.model.nested import to_device
 from umbel.common.seeding import numpy_generator, seeded_globals
 from umbel.tasks.base import Data, direction
 from umbel.tasks.context import ModelContext
@@ -93,7 +94,7 @@ class Adaptation:
         context = self._context
         self._trainer.load(start.weights, start.site_only)
         if method == "freeze-base":
-            with frozen_base(context) as base:
+            with frozen_base(context, self._unused()) as base:
                 return self._train(method, start, epochs, lr, held=base)
         if method == "ewc":
             return self._train(method, start, epochs, lr, self._elastic(start, lr))
@@ -118,7 +119,7 @@ class Adaptation:
         trainer = Trainer(context, own=own, held=held, objective=objective)
         job = Job(
             start=start.weights,
-            examples=self._data.examples,
+            data=self._data,
             indices=self._share.train,
             round=1,
             owner=(self._site, name),
@@ -134,6 +135,16 @@ class Adaptation:
             best = now if best is None or now.merit > best.merit else best
             job = replace(job, start=now.weights, site_only=now.site_only, carried=trained.carried, round=job.round + 1)
         return best
+
+    def _unused(self) -> list[Tensor]:
+        """Return the trainable parameters on which the loss of a first batch doesn't depend."""
+        context = self._context
+        indices = torch.from_numpy(self._share.train[: max(2, context.config.train.batch_size)])
+        context.model.zero_grad()
+        with seeded_globals(context.config.seed, "unused", device=context.device), attributes_restored(context.model):
+            batch = to_device(context.task.batch(self._data.examples, indices, training=True), context.device)
+            context.losses(context.model.train(), batch)["loss"].backward()
+        return [each for each in context.model.parameters() if each.requires_grad and each.grad is None]
 
     def _elastic(self, start: Candidate, lr: float) -> Objective:
         context = self._context
@@ -206,21 +217,27 @@ def fisher_diagonal(context: ModelContext, data: Data, indices: Indices) -> list
 
 
 @contextlib.contextmanager
-def frozen_base(context: ModelContext) -> Iterator[list[nn.Module]]:
+def frozen_base(context: ModelContext, unused: Sequence[Tensor] = ()) -> Iterator[list[nn.Module]]:
     """Freeze all but the task's head for the block, and yield the base's layers that have buffers.
 
-    A weight that is tied between the head and the base counts as base.
+    A weight that is tied between the head and the base counts as base. The task picks its head with the `unused`
+    parameters frozen, so the default is the last layer that the loss depends on.
     """
     model = context.model
-    head = {module for name in context.task.head(model) for module in model.get_submodule(name).modules()}
-    base = [module for module in model.modules() if module not in head]
-    stilled = [each for module in base for each in module.parameters(recurse=False) if each.requires_grad]
+    trainable = [each for each in model.parameters() if each.requires_grad]
     try:
-        for parameter in stilled:
+        for parameter in unused:
             parameter.requires_grad_(False)
+        head = {module for name in context.task.head(model) for module in resolve(model, name).modules()}
+        base = [module for module in model.modules() if module not in head]
+        for module in base:
+            for parameter in module.parameters(recurse=False):
+                parameter.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise UsageError("freeze-base finds nothing to train in the task's head. Drop it from adapt.methods.")
+            raise UsageError(
+                "freeze-base finds nothing to train in Task.head. Mend that, or drop it from adapt.methods."
+            )
         yield [module for module in base if list(module.buffers(recurse=False)) and not list(module.children())]
     finally:
-        for parameter in stilled:
+        for parameter in trainable:
             parameter.requires_grad_(True)

@@ -13,6 +13,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.seeding import Part
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
+from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, hold_out, partition
 
 logger = logging.getLogger(__name__)
@@ -37,7 +38,7 @@ class ClientData:
         self._secret = [secret] if secret else []
         self._grouped: dict[str, dict[str, Indices]] = {}
         self.data = context.load("train") or Data([])
-        self._providers = None if self.data.providers is None else np.asarray(self.data.providers)
+        self._providers = None if self.data.providers is None else as_array(self.data.providers)
         if context.privacy.needs_providers and len(self.data) and (self._providers is None or self.data.lacks_provider):
             if self.data.lacks_provider:  # only the site's own log may say where
                 logger.warning("%s: it names no provider.", self.data.lacks_provider)
@@ -56,7 +57,7 @@ class ClientData:
         """Return the job of training on all the site's training examples in round `number`."""
         return Job(
             start=start,
-            examples=self.data.examples,
+            data=self.data,
             indices=self.share(site).train,
             round=number,
             owner=(site,),

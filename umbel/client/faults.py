@@ -1,6 +1,6 @@
 """Faulty sites, for trying robust aggregation in a simulation. Those that act together are played at the server."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,11 @@ from torch import Tensor
 from umbel.client.training.job import Diverged
 from umbel.common.config.schema import FaultsConfig
 from umbel.common.errors import UsageError
+from umbel.common.model.nested import map_leaves
 from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import numpy_generator
 from umbel.tasks.base import Data
+from umbel.tasks.labels import as_array
 
 
 def faulty_sites(sites: Sequence[str], config: FaultsConfig, seed: int) -> set[str]:
@@ -36,7 +38,7 @@ class LabelFlip:
     """Swaps the first class with the last, the second with the last but one, and so on, in a batch of any shape."""
 
     def __init__(self, data: Data) -> None:
-        labels = np.asarray([] if data.labels is None else data.labels)
+        labels = as_array([] if data.labels is None else data.labels)
         if labels.ndim != 1 or labels.dtype.kind not in "iubf" or len(classes := np.unique(labels)) < 2:
             raise UsageError("faults.kind = 'label-flip' needs a numbered class for each example in the data's labels.")
         self._labels = torch.tensor(labels)
@@ -46,11 +48,6 @@ class LabelFlip:
         found: list[Tensor] = []
 
         def flip(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {key: flip(item) for key, item in value.items()}
-            if isinstance(value, list | tuple):
-                items = [flip(item) for item in value]
-                return value._make(items) if hasattr(value, "_make") else type(value)(items)
             if found or not isinstance(value, Tensor) or value.numel() != len(indices):
                 return value
             if value.flatten().tolist() != self._labels[indices].tolist():
@@ -58,7 +55,7 @@ class LabelFlip:
             found.append(value)
             return self._flipped[indices].to(value).view(value.shape)
 
-        flipped = flip(batch)
+        flipped = map_leaves(batch, flip)
         if not found:
             raise UsageError("faults.kind = 'label-flip' finds no tensor in the task's batch that holds its labels.")
         return flipped

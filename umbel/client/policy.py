@@ -21,6 +21,7 @@ from umbel.privacy.ledger import Ledger
 from umbel.privacy.units import privacy_of
 from umbel.tasks import TASKS, Task
 from umbel.tasks.base import keys_to_fix, unvouched_keys
+from umbel.tasks.script import own_parts
 
 _KINDS: dict[str, Literal["examples", "cosine"]] = {STEPS: "examples", "cosine": "cosine"}  # all else is the loss
 
@@ -75,7 +76,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         if model is not None and model not in allow.pretrained:
             raise Refusal(f"allow.pretrained: this site doesn't load {model!r}")
     try:
-        check_sites(Choices.of(plan), continuous_inputs=kind.continuous_inputs)
+        check_sites(Choices.of(plan), continuous_inputs=kind.continuous_inputs, own_parts=own_parts(kind))
     except UsageError as error:
         raise Refusal(str(error)) from None
     if not settings.pooled:

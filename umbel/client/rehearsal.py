@@ -14,10 +14,11 @@ from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
 from umbel.client.training.job import Diverged, Job
 from umbel.client.training.loop import Trainer
-from umbel.client.work import attributes_restored
+from umbel.common.model.attributes import attributes_restored
 from umbel.common.protocol.binary import Reader
 from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
+from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 
 _MARGIN = 2  # for a machine that is busier later than it is now
@@ -30,6 +31,14 @@ def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
     """Refuse a plan whose largest sample of providers, all with full batches, would overrun `reply_seconds`."""
     if not (policy.reply_seconds and policy.max_providers):
         return
+    if context.config.train.precision == "float16":
+        raise Refusal(
+            "policy.max_providers: float16 repeats a step as often as the data makes it overflow; take bfloat16"
+        )
+    if unbounded := sorted(context.own_parts & {"build_loader", "fit"}):
+        raise Refusal(
+            f"policy.max_providers: this site times each plan first, and can't bound the task's {unbounded[0]}"
+        )
     from scipy.stats import binom
 
     mechanism = context.privacy.mechanism
@@ -51,13 +60,13 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
     steps = train.steps or 1
     job = Job(
         start=context.initial,
-        examples=examples,
-        indices=np.resize(np.arange(len(examples)), train.batch_size),
+        data=Data(examples),
+        indices=np.resize(np.arange(len(examples)), train.batch_size * train.accumulate),
         round=1,
         owner=("rehearsal",),
         span=range(min(steps, _STEPS)),
     )
-    job = _with_algorithm_state(context, job)
+    job = with_algorithm_state(context, job)
     total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), job.start.vector)
     trainer = Trainer(context)
     times = []
@@ -72,7 +81,7 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
     return statistics.median(times[1:]) * steps / min(steps, _STEPS)
 
 
-def _with_algorithm_state(context: ModelContext, job: Job) -> Job:
+def with_algorithm_state(context: ModelContext, job: Job) -> Job:
     """Give the job the state and the parts that the algorithm's steps would have in a first round."""
     algorithm = context.algorithm
     server = ServerRound(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from umbel.common.errors import UmbelError, UsageError
-from umbel.common.model.devices import to_device
 from umbel.common.model.layout import Weights
+from umbel.common.model.nested import to_device
 from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import PRIVATE, safe_name
 from umbel.common.storage.state import State, load_state, save_state

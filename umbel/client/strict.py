@@ -14,10 +14,10 @@ ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.NOTICE, Action.ADA
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
 PLAN_KEYS = {
     "": "run seed strategy weighting validation evaluation_batch_size",
-    "clients.": "count per_round partition alpha shards holdout",
+    "clients.": "count per_round partition alpha bins shards holdout",
     "train.": (
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
-        "warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus"
+        "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus"
     ),
     "lora.": "rank alpha dropout targets train dora freeze_a adapters",
     "privacy.": (
@@ -41,7 +41,8 @@ def require_listed_plan(plan: Plan, policy: Policy) -> None:
     train = plan.train
     if (policy.max_steps or policy.max_providers) and not train.steps:
         raise Refusal("policy: an epoch's work depends on the data, and this site caps its work; set train.steps")
-    for key, value in (("steps", train.steps), ("batch_size", train.batch_size)):
+    for key, value in (("steps", train.steps), ("batch_size", train.batch_size * train.accumulate)):
         cap = getattr(policy, f"max_{key}")
         if cap and value and value > cap:
-            raise Refusal(f"policy.max_{key}: the run has train.{key} = {value}, over {cap}")
+            times = " times train.accumulate" * (key == "batch_size" and train.accumulate > 1)
+            raise Refusal(f"policy.max_{key}: the run has train.{key}{times} = {value}, over {cap}")

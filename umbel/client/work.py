@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from umbel.algorithms import ClientRound
 from umbel.client.data import ClientData
@@ -20,6 +20,7 @@ from umbel.client.training.backends import Backend, Outcome
 from umbel.client.training.job import Diverged, Job, Trained
 from umbel.client.training.loop import Trainer
 from umbel.common.errors import ReadOnly, UsageError
+from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights
 from umbel.common.model.schedule import distance_travelled, learning_rate
 from umbel.common.storage.state import State
@@ -187,20 +188,6 @@ def personal_state(weights: Weights, site_only: Sequence[Tensor], trainer: State
         "site_only": list(site_only),
         "trainer": trainer,
     }
-
-
-@contextmanager
-def attributes_restored(model: nn.Module) -> Iterator[None]:
-    """Undo what a forward pass assigns to its modules, such as a recurrent state that it keeps for the next batch."""
-    saved = [(module, dict(vars(module)), dict(module._buffers)) for module in model.modules()]
-    try:
-        yield
-    finally:
-        for module, attributes, buffers in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            module._buffers.clear()
-            module._buffers.update(buffers)
 
 
 def _require_usable(device: torch.device) -> None:

@@ -13,6 +13,10 @@ class UsageError(UmbelError):
     """A mistake in a setting or an input file. The message names it and gives the remedy."""
 
 
+class Unsupported(UsageError):
+    """The user's model or script does what a federation can't follow, whatever its data is."""
+
+
 class RunError(UmbelError):
     """A run could not go on. Its last checkpoint is whole."""
 

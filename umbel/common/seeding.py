@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -57,6 +58,19 @@ def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator
         yield
     finally:
         rewind()
+
+
+@contextmanager
+def watching_draws() -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells, after the block, whether the block drew from the CPU's global generators."""
+    states = [_global_states()]
+    yield lambda: states[0] != states[1]
+    states.append(_global_states())
+
+
+def _global_states() -> tuple[object, ...]:
+    _, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
+    return torch.get_rng_state().numpy().tobytes(), random.getstate(), keys.tobytes(), *rest
 
 
 def _torch_generators(device: torch.device | None) -> list[torch.Generator]:

@@ -3,11 +3,12 @@
 import io
 import logging
 import os
+from collections.abc import Callable
 
 import torch
 
 from umbel.common.errors import UsageError
-from umbel.common.model.batchnorm import require_trained_statistics
+from umbel.common.model.batchnorm import require_trained_instance_norms, require_trained_statistics
 from umbel.common.model.devices import pick_device, using_threads
 from umbel.common.model.layout import Weights
 from umbel.experiment import Experiment
@@ -84,13 +85,41 @@ class CentralEvaluator:
         return pictures
 
 
-def new_run(experiment: Experiment, out: str | os.PathLike[str] | None) -> tuple[RunFolder, CentralEvaluator]:
-    """Make the run's folder, once the server's side of it is known to work."""
+def new_run(
+    experiment: Experiment,
+    out: str | os.PathLike[str] | None,
+    *,
+    trial: Callable[[Experiment, ModelContext], None] | None = None,
+) -> tuple[RunFolder, CentralEvaluator]:
+    """Make the run's folder, once the server's side of it is known to work and any `trial` of the sites' has passed."""
     path = choose_folder(out, experiment.name)
     evaluator = CentralEvaluator(experiment)
-    evaluator.first_weights()
+    _check_new_model(evaluator.context, evaluator.first_weights())
+    if trial:
+        trial(experiment, evaluator.context)
     _warn_of_personal_models(evaluator)
     return RunFolder.create(path, experiment.config), evaluator
+
+
+def _check_new_model(context: ModelContext, first: Weights) -> None:
+    """Refuse a model that would train wrongly. A stored run is never held to this, so it always opens."""
+    train = context.config.train
+    layout = context.layout
+    halves = [slot.name for slot in layout.shared if slot.dtype == torch.float16]
+    if halves and (train.optimizer == "adamw" or train.precision == "float16"):
+        raise UsageError(
+            f"{halves[0]} is held in float16, in which AdamW's epsilon is zero and no loss can be scaled. Build the "
+            "model in float32, and set train.precision=float16."
+        )
+    if not context.sends_buffers:
+        layout.write(context.model, first)
+        require_trained_instance_norms(context.model, kept=[slot.name for slot in layout.site_only])
+    if frozen := context.without_adapters:
+        logger.warning(
+            "%d layer(s), such as %s, are frozen and have no adapter. Name them in lora.targets to adapt them.",
+            len(frozen),
+            frozen[0],
+        )
 
 
 def _warn_of_personal_models(evaluator: CentralEvaluator) -> None:

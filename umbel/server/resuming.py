@@ -23,6 +23,7 @@ _FREE = (
     "strategy.join_timeout",
     "train.device",
     "train.gpus",
+    "train.workers",
     "task.download",
     "evaluate.best",
     "evaluate.every",

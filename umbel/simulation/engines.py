@@ -43,12 +43,17 @@ def choose_engine(experiment: Experiment, context: ModelContext) -> str:
         return config.simulation.engine
     if why_no_fork() or not vars(type(context.task)).get("fork_safe"):  # a subclass must say so again
         return "local"
-    examples = experiment.training_data().examples
-    tensors = examples.tensors if isinstance(examples, TensorDataset) else ()
-    values = sum(tensor[:1].numel() for tensor in tensors) * config.train.batch_size
+    values = _values_in_an_example(experiment.training_data().examples) * config.train.batch_size
     small = values <= _SMALL_BATCH and sum(each.numel() for each in context.model.parameters()) <= _SMALL_MODEL
     fills_cores = config.round_kind.synchronous and 2 * config.clients.cohort > cores > 1
     return "fork" if small and fills_cores else "local"
+
+
+def _values_in_an_example(examples: object) -> int:
+    """Return the size of an example as far as it shows without reading one."""
+    if isinstance(examples, TensorDataset):
+        return sum(tensor[:1].numel() for tensor in examples.tensors)
+    return getattr(examples, "values_in_an_example", 0)
 
 
 @contextmanager

@@ -4,8 +4,8 @@ from functools import cache, partial
 
 from torch import Tensor
 
-from umbel.common.model.devices import to_device
 from umbel.common.model.layout import Layout, Weights
+from umbel.common.model.nested import to_device
 from umbel.common.protocol.binary import sized, varint
 from umbel.common.protocol.wire import Form, seal
 from umbel.common.storage.state import State

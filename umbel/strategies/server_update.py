@@ -11,8 +11,8 @@ from umbel.algorithms import ServerRound, Tensors
 from umbel.common.config import hidden_state
 from umbel.common.errors import UsageError
 from umbel.common.model.buffers import move_buffers
-from umbel.common.model.devices import to_device
 from umbel.common.model.layout import Weights, digest
+from umbel.common.model.nested import to_device
 from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.storage.state import State

@@ -2,7 +2,8 @@
 
 from umbel.common.config.catalog import Catalog
 from umbel.tasks.base import Data, Task
+from umbel.tasks.script import ScriptTask
 
-TASKS: Catalog[Task] = Catalog(Task, __name__, key="name")
+TASKS: Catalog[Task] = Catalog(Task, __name__, key="name", newer={"causal-lm"})
 
-__all__ = ["TASKS", "Data", "Task"]
+__all__ = ["TASKS", "Data", "ScriptTask", "Task"]

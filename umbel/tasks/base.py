@@ -2,23 +2,26 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 from numpy.typing import NDArray
 from PIL import Image
 from pydantic import Field
 from torch import Tensor, nn
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from umbel.common.codecs import SyntheticShape
 from umbel.common.config.catalog import Plugin
 from umbel.common.config.overrides import is_path_key
+from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.state import dump_tensors
+from umbel.common.storage.streams import StoredStream
+from umbel.tasks.pretrained import is_from_transformers
 
 Split = Literal["train", "test"]
 Column = Sequence[Any] | NDArray[Any] | Tensor
@@ -35,7 +38,7 @@ class Data:
         umbel.Data(TensorDataset(inputs, labels), labels=labels, providers=patients)
     """
 
-    examples: Any  # anything with len() and indexing, such as a torch Dataset
+    examples: Any  # anything with len() and indexing, such as a torch Dataset; or a stream, which is read onto the disk
     labels: Column | None = None  # for the dirichlet and shards partitions
     sites: Column | None = None  # for the natural partition
     providers: Column | None = None  # for provider-level privacy; no partition splits a provider
@@ -43,6 +46,8 @@ class Data:
     random_providers: bool = False  # whether they are random groups of examples, which protect nobody
 
     def __post_init__(self) -> None:
+        if _is_stream(self.examples):
+            object.__setattr__(self, "examples", StoredStream(self.examples))
         for name in ("labels", "sites", "providers"):
             column = getattr(self, name)
             if column is not None and len(column) != len(self):
@@ -50,6 +55,12 @@ class Data:
 
     def __len__(self) -> int:
         return len(self.examples)
+
+
+def _is_stream(examples: Any) -> bool:
+    if isinstance(examples, IterableDataset) and type(examples).__getitem__ is Dataset.__getitem__:
+        return True
+    return isinstance(examples, Iterable) and not isinstance(examples, Sized)
 
 
 class Task(Plugin):
@@ -92,6 +103,8 @@ class Task(Plugin):
     _told_by_leak: ClassVar[frozenset[str]] = frozenset()
     # Keys that multiply the time that `load` takes, which a site with a fixed reply time must set itself.
     _slows_loading: ClassVar[frozenset[str]] = frozenset()
+    # Whether adapters are float32 on a model of any dtype. Otherwise they take their layer's.
+    _float32_adapters: ClassVar[bool] = False
 
     path: Path | None = Field(None, description="Where the data is.")
 
@@ -145,7 +158,11 @@ class Task(Plugin):
         return {name: total / count for name, total in totals.items()}
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Any:
-        """Gather examples into a batch. Augmentation goes here; the global generators are seeded."""
+        """Gather examples into a batch. Augmentation goes here; the global generators are seeded.
+
+        In a simulation `examples` holds every site's data, so read only those at `indices`. A sampler or a mixup that
+        drew from the others would train across sites. `ScriptTask.build_loader` is given one site's alone.
+        """
         if type(examples) is TensorDataset:
             return [tensor.index_select(0, indices) for tensor in examples.tensors]
         return default_collate([examples[index] for index in indices.tolist()])
@@ -211,11 +228,23 @@ class Task(Plugin):
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write the model into `folder` for `umbel export`. The model has no adapters by then."""
-        write_atomic(folder / "model.safetensors", dump_tensors(model.state_dict()))
+        tensors = model.state_dict()
+        if others := [name for name, value in tensors.items() if not isinstance(value, Tensor)]:
+            raise UsageError(
+                f"The model's {others[0]} is no tensor, so safetensors can't hold it. Return a tensor from "
+                f"get_extra_state, or write {type(self).__name__}.export with torch.save."
+            )
+        write_atomic(folder / "model.safetensors", dump_tensors(tensors))
+        if is_from_transformers(model):
+            cast(Any, model).config.save_pretrained(folder)
 
     def synthetic_shape(self) -> SyntheticShape | None:
         """Return the shape of one input and the number of classes. A task with `continuous_inputs` must write this."""
         return None
+
+    def _published_base(self) -> str:
+        """Return where `transformers` finds the very model that `build_model` gives, if there is such a place."""
+        return ""
 
 
 def direction(task: Task, figure: str) -> int:
@@ -244,7 +273,7 @@ def unvouched_keys(kind: type[Task]) -> list[str]:
 
 def keys_from_data(task: Task, resolved: Task) -> list[str]:
     """Return the keys that `resolved` has filled in, apart from paths and from those that `leak` speaks for."""
-    before = task.table()
-    after = resolved.table()
+    before = Settings.table(task)
+    after = Settings.table(resolved)
     silent = task.own_keys() | task._told_by_leak
     return [f"task.{key}" for key in after if after[key] != before.get(key) and key not in silent]

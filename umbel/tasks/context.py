@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from umbel.algorithms import ALGORITHMS
 from umbel.common.codecs import CodecContext
@@ -16,14 +17,16 @@ from umbel.common.config.schema import Config, Plan
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
-from umbel.common.model.devices import to_device
+from umbel.common.model.checks import require_plain_tensors
 from umbel.common.model.layout import Layout, Weights, digest
+from umbel.common.model.nested import to_device
 from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, seeded_globals
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.partition import Indices
+from umbel.tasks.script import own_parts
 
 Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share
 
@@ -39,6 +42,11 @@ def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data |
                 ) from error
         if not isinstance(data, Data | None):
             raise UsageError(f"{type(task).__name__}.load must return umbel.Data(examples), or None.")
+        if data and isinstance(data.examples, DataLoader) and type(task).batch is Task.batch:
+            raise UsageError(
+                f"{type(task).__name__}.load gives a DataLoader, whose batches can't be dealt to sites. Give its "
+                "dataset, and make the loader in ScriptTask.build_loader."
+            )
         loaded[split] = data
     return loaded[split]
 
@@ -67,6 +75,7 @@ class ModelContext:
         self.device = device
         self._loaded = {} if loaded is None else loaded
         self.task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
+        self.own_parts = own_parts(type(self.task))
         choices = Choices.of(config)
         self.algorithm = choices.algorithm
         self.privacy = choices.privacy
@@ -74,16 +83,22 @@ class ModelContext:
             model = self.task.build_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
+        require_plain_tensors(model)
         self.groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
+        self.without_adapters: list[str] = []  # frozen layers that get adapters only if they are named exactly
         if config.lora.rank:
             with seeded_globals(config.seed, "lora"):
-                lora.add_adapters(
-                    model, config.lora, targets=self.task.lora_targets(model), beside=self.task.beside_lora(model)
+                self.without_adapters = lora.add_adapters(
+                    model,
+                    config.lora,
+                    targets=self.task.lora_targets(model),
+                    beside=self.task.beside_lora(model),
+                    float32=self.task._float32_adapters,
                 )
         self.model = model.to(device)
         self.kept_by_algorithm = self._kept_by_algorithm()
         site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
-        self.layout = Layout(model, site_only=site_only)
+        self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
         check_model(choices, self.layout)
         common: dict[str, Any] = {"model": model, "layout": self.layout, "seed": config.seed}

@@ -11,6 +11,7 @@ from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
 from umbel.tasks.base import Data
+from umbel.tasks.labels import as_array, classes_of
 
 Indices = NDArray[np.int64]
 
@@ -46,7 +47,7 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
         if data.labels is None:
             raise UsageError(f"clients.partition = {clients.partition!r} needs labels, and the data has none. Use iid.")
         deal = _dirichlet if clients.partition == "dirichlet" else _shards
-        owners[dealt] = deal(_commonest(_codes(data.labels), units, count)[dealt], clients, generator)
+        owners[dealt] = deal(_commonest(classes_of(data.labels, clients.bins), units, count)[dealt], clients, generator)
     *shares, kept = group(owners[units], clients.count + 1)
     return Partition(dict(zip(names, shares, strict=True)), kept)
 
@@ -54,7 +55,7 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
 def natural_sites(data: Data) -> list[str]:
     if data.sites is None:
         raise UsageError("clients.partition = 'natural' needs data that names its sites, and this doesn't. Use iid.")
-    return [str(name) for name in np.unique(np.asarray(data.sites))]
+    return [str(name) for name in np.unique(as_array(data.sites))]
 
 
 def hold_out(
@@ -86,7 +87,7 @@ def group(codes: Indices, count: int) -> list[Indices]:
 
 
 def _codes(column: Any) -> Indices:
-    return np.unique(np.asarray(column), return_inverse=True)[1]
+    return np.unique(as_array(column), return_inverse=True)[1]
 
 
 def _commonest(labels: Indices, units: Indices, count: int) -> Indices:
@@ -99,7 +100,7 @@ def _site_of_each_unit(data: Data, units: Indices, count: int) -> Indices:
     sites = _codes(data.sites)
     owners = _commonest(sites, units, count)
     if len(split := np.flatnonzero(owners[units] != sites)):
-        provider = np.asarray(data.providers)[split[0]]
+        provider = as_array(data.providers)[split[0]]
         raise UsageError(f"Provider {str(provider)!r} has records at two sites. A provider must be at one site only.")
     return owners
 

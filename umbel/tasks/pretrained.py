@@ -25,11 +25,17 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
         raise UsageError(f"{key}: {source} can't be loaded ({reason}). Check the name, or give a folder.") from None
 
 
-def pretrained_model(kind: str, source: str | Path, *, key: str, extra: str, **options: Any) -> Any:
-    """Load a pretrained model in float32, from safetensors only. Refuse it if any but a pooler's weight is missing."""
+def pretrained_model(
+    kind: str, source: str | Path, *, key: str, extra: str, dtype: str = "float32", **options: Any
+) -> Any:
+    """Load a pretrained model, from safetensors only. Refuse it if any but a pooler's weight is missing."""
     model, report = from_pretrained(
-        kind, source, key=key, extra=extra, dtype="float32", use_safetensors=True, output_loading_info=True, **options
+        kind, source, key=key, extra=extra, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
         raise UsageError(f"{key}: {source} is another kind of model, for it has no {missing[0]}.")
     return model
+
+
+def is_from_transformers(model: object) -> bool:
+    return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)

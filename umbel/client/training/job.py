@@ -10,6 +10,7 @@ from umbel.common.errors import UmbelError
 from umbel.common.model.layout import Weights
 from umbel.common.seeding import Part
 from umbel.common.storage.state import State
+from umbel.tasks.base import Data
 from umbel.tasks.partition import Indices
 
 
@@ -25,7 +26,7 @@ class Job:
     """One round's training on one site's or one provider's examples."""
 
     start: Weights
-    examples: Any
+    data: Data
     indices: Indices
     round: int
     owner: Sequence[Part]  # the site, and the provider if there is one: with the round, this seeds the job

@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
@@ -11,20 +12,26 @@ import torch
 from torch import Tensor, nn
 
 from umbel.algorithms import Phase
+from umbel.client.training.batches import Feed
 from umbel.client.training.job import Diverged, Job, Trained
+from umbel.client.training.own_loader import OwnLoader
+from umbel.client.training.own_optimizer import OwnOptimizer
 from umbel.client.training.step import Step
+from umbel.client.training.workers import loaded
 from umbel.common.config.schema import TrainConfig
-from umbel.common.errors import UsageError
+from umbel.common.errors import Unsupported, UsageError
 from umbel.common.model.batchnorm import batchnorm_layers
-from umbel.common.model.devices import to_device
-from umbel.common.model.layout import Weights, assign, find
+from umbel.common.model.checks import require_same_shapes
+from umbel.common.model.layout import Weights, assign, find, owner_of
+from umbel.common.model.nested import to_device
 from umbel.common.model.schedule import learning_rate
 from umbel.common.protocol.binary import all_finite
 from umbel.common.protocol.wire import OWN_METRICS
-from umbel.common.seeding import seeded_globals, torch_generator
+from umbel.common.seeding import seeded_globals
 from umbel.privacy.mechanism import clip_factor
 from umbel.tasks.context import ModelContext
-from umbel.tasks.partition import Indices
+from umbel.tasks.script import ScriptTask
+from umbel.tasks.subset import subset
 
 Objective = Callable[[nn.Module, Any], Tensor]
 
@@ -54,6 +61,8 @@ class Trainer:
         privacy = context.config.privacy
         self._radius = privacy.clip if for_update and privacy.project else None
         self._held = list(context.frozen_batchnorms.values()) if for_update else held
+        self._fits = for_update and "fit" in context.own_parts
+        self._scheduled = own is None and "build_scheduler" in context.own_parts
         self._phases = algorithm.phases() if for_update else [Phase()]
         self._hook = "personal_step" if personal else "local_step"
         self._method = f"{algorithm.name}.{self._hook}"
@@ -79,12 +88,13 @@ class Trainer:
         layout.write(model, weights)
         assign(model, layout.site_only, site_only or self.first_site_only)
         for name, value in self._unsaved_buffers.items():
-            owner, _, attribute = name.rpartition(".")
-            setattr(model.get_submodule(owner), attribute, value.clone())
+            setattr(owner_of(model, name), name.rpartition(".")[2], value.clone())
 
     def train(self, job: Job) -> Trained:
         context = self._context
         self._prepare(job)
+        if self._fits:
+            return self._fit(job)
         step = Step(context, self._config, job, self._trainable, partial(self._losses, self._runner))
         totals: dict[str, Tensor] = {}
         sizes: list[int] = []
@@ -103,21 +113,11 @@ class Trainer:
                 rates += step.rates[taken:] if phase.trains != "site_only" else []
         self._check_steps(step, took_gradient=bool(totals))
         seen = sum(sizes)
-        metrics = {
-            f"{name}_loss" if name in OWN_METRICS else name: float(total) / seen for name, total in totals.items()
-        }
-        trained = context.layout.read(context.model)
-        delta = trained.vector.sub_(step.start)
-        if not (math.isfinite(metrics["loss"]) and all_finite(delta)):
-            raise Diverged()
+        metrics = {_metric_name(name): float(total) / seen for name, total in totals.items()}
         carries = self._config.keep_optimizer or job.span
-        return Trained(
-            delta=delta,
-            buffers=trained.buffers,
-            site_only=[tensor.detach().clone() for tensor in find(context.model, context.layout.site_only)],
+        return replace(
+            self._outcome(step.start, {**metrics, "lr": step.lr}, steps=len(sizes)),
             carried={"optimizer": step.optimizer.state(), "scaler": step.scaler.state_dict()} if carries else {},
-            metrics={**metrics, "lr": step.lr},
-            steps=len(sizes),
             rates=rates,
             memory=step.memory,
         )
@@ -126,26 +126,68 @@ class Trainer:
         """Return the gradient of the mean loss over all the job's examples, at its first weights."""
         context = self._context
         self._prepare(job)
-        full = self._config.model_copy(update={"precision": "full"})
+        full = self._config.model_copy(update={"precision": "full", "accumulate": 1})
         step = Step(context, full, job, self._trainable, partial(self._losses, self._runner))
-        key = (context.config.seed, job.round, *job.owner, "gradient")
+        feed = Feed(context, full, job, purpose="gradient", no_lone_example=self._has_batchnorm)
         total = torch.zeros_like(job.start.vector)
-        with seeded_globals(*key, device=context.device):
-            for indices in next(self._epochs(job.indices, torch_generator(*key))):
-                step.begin(self._batch(job, indices), 0, 0.0)
-                total.add_(step.gradient(raw=True), alpha=len(indices) / len(job.indices))
+        with seeded_globals(context.config.seed, job.round, *job.owner, "gradient", device=context.device):
+            for (draw,) in itertools.islice(feed.steps(feed.epoch_steps), feed.epoch_steps):
+                step.begin([(to_device(feed.load(draw), context.device), draw.size)], 0, 0.0)
+                total.add_(step.gradient(raw=True), alpha=draw.size / len(job.indices))
         return total
 
     def batches(self, job: Job) -> Iterator[Tensor]:
-        """Yield the indices of each step's examples."""
-        steps, batches = self._schedule(job, 0, Phase())
-        return itertools.islice(batches, steps)
+        """Yield the indices of each step's examples, for a run in which a step has one of Umbel's own batches."""
+        feed, steps = self._feed(job, 0, Phase())
+        return (draw.key for (draw,) in itertools.islice(feed.steps(steps), steps))
 
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
         """Return a function that scores any forward function on the next batch of the job's examples."""
-        generator = torch_generator(self._context.config.seed, job.round, *job.owner, "real-loss")
-        batches = itertools.chain.from_iterable(self._epochs(job.indices, generator))
-        return lambda forward: self._losses(cast(nn.Module, forward), self._batch(job, next(batches)))["loss"]
+        context = self._context
+        feed = Feed(context, self._config, job, purpose="real-loss", no_lone_example=self._has_batchnorm)
+        draws = itertools.chain.from_iterable(feed.steps(feed.epoch_steps))
+        batches = (to_device(feed.load(draw), context.device) for draw in draws)
+        return lambda forward: self._losses(cast(nn.Module, forward), next(batches))["loss"]
+
+    def _fit(self, job: Job) -> Trained:
+        """Run the task's own training loop."""
+        context = self._context
+        config = self._config
+        lr = learning_rate(config, round_number=job.round, step=0, steps=1)
+        told = {"round": job.round, "lr": lr, "epochs": config.epochs or 1, "batch_size": config.batch_size}
+        context.model.zero_grad()
+        with seeded_globals(context.config.seed, job.round, *job.owner, "train", device=context.device):
+            data = subset(job.data, job.indices)
+            figures = cast(ScriptTask, context.task).fit(context.model, data, told | {"device": context.device})
+        if not isinstance(figures, Mapping | None):
+            raise Unsupported(
+                f"{type(context.task).__name__}.fit must train the model that it is given, and return None or named "
+                'figures, as in {"loss": value}.'
+            )
+        context.model.to(context.device)
+        metrics = {_metric_name(name): float(value) for name, value in (figures or {}).items()}
+        start = context.layout.rounded(job.start.vector)
+        return self._outcome(start, metrics, steps=config.steps_for(len(job.indices)))
+
+    def _outcome(self, start: Tensor, metrics: dict[str, float], *, steps: int) -> Trained:
+        """Return what training has made of the resident model."""
+        model = self._context.model
+        layout = self._context.layout
+        require_same_shapes(model, layout)
+        trained = layout.read(model)
+        delta = trained.vector.sub_(start)
+        if not (math.isfinite(metrics.get("loss", 0)) and all_finite(delta)):
+            raise Diverged()
+        site_only = [tensor.detach().clone() for tensor in find(model, layout.site_only)]
+        return Trained(
+            delta=delta,
+            buffers=trained.buffers,
+            site_only=site_only,
+            carried={},
+            metrics=metrics,
+            steps=steps,
+            rates=(),
+        )
 
     def _check_steps(self, step: Step, *, took_gradient: bool) -> None:
         """Refuse an algorithm's steps that train nothing, or that go round an optimiser which the settings need."""
@@ -160,6 +202,7 @@ class Trainer:
             "train.optimizer": config.optimizer != "sgd",
             "train.momentum": config.momentum,
             "train.weight_decay": config.weight_decay,
+            "the task's own optimiser": "build_optimizer" in self._context.own_parts,
             "train.precision": config.precision == "float16",
             "the weights that stay at the site": self._context.layout.site_only,
         }
@@ -173,19 +216,37 @@ class Trainer:
             layer.eval()
 
     def _run(self, job: Job, step: Step, index: int, phase: Phase) -> Iterator[int]:
-        """Take the steps of one phase, and yield the size of each one's batch."""
-        steps, batches = self._schedule(job, index, phase)
-        span = job.span or range(steps)
-        with self._only(phase):
+        """Take the steps of one phase, and yield the number of examples in each."""
+        device = self._context.device
+        feed, steps = self._feed(job, index, phase)
+        span = range(steps)[job.span.start : job.span.stop] if job.span else range(steps)
+        rate = self._rates(job, step, feed, steps)
+        planned = itertools.islice(feed.steps(steps), span.start, span.stop)
+        with self._only(phase), closing(loaded(feed, planned)) as each_step:
             if not any(tensor.requires_grad for tensor in self._trainable):
                 return
-            for number, indices in zip(span, itertools.islice(batches, span.start, span.stop), strict=True):
-                lr = learning_rate(self._config, round_number=job.round, step=number, steps=steps)
-                step.begin(self._batch(job, indices), number, lr)
+            for number, batches in zip(span, each_step, strict=True):
+                step.begin([(to_device(batch, device), size) for batch, size in batches], number, rate(number))
                 step.finish(self._method, self._take(step))
                 if self._radius:
                     self._project(step.start, self._radius)
-                yield len(indices)
+                yield sum(size for _, size in batches)
+
+    def _rates(self, job: Job, step: Step, feed: Feed, steps: int) -> Callable[[int], float]:
+        """Return a function that gives a step's rate, and sets it in an optimiser of the task's own."""
+        config = self._config
+        optimizer = step.optimizer
+
+        def usual(number: int) -> float:
+            return learning_rate(config, round_number=job.round, step=number, steps=steps)
+
+        if not isinstance(optimizer, OwnOptimizer):
+            return usual
+        interval = 1
+        if self._scheduled:
+            interval = feed.epoch_steps if cast(ScriptTask, self._context.task).scheduler_interval == "epoch" else 1
+            optimizer.schedule(-(-(config.schedule_rounds or 1) * steps // interval))
+        return lambda number: optimizer.prepare(usual(number), ((job.round - 1) * steps + number) // interval)
 
     @contextmanager
     def _only(self, phase: Phase) -> Iterator[None]:
@@ -196,7 +257,7 @@ class Trainer:
         tensors = find(model, slots)
         frozen = [tensor for tensor in tensors if tensor.requires_grad]
         owners = [
-            model.get_submodule(slot.name.rpartition(".")[0])
+            owner_of(model, slot.name)
             for slot, tensor in zip(slots, tensors, strict=True)
             if not isinstance(tensor, nn.Parameter)
         ]
@@ -213,14 +274,15 @@ class Trainer:
             for owner in stopped:
                 owner.training = True
 
-    def _schedule(self, job: Job, index: int, phase: Phase) -> tuple[int, Iterator[Tensor]]:
-        """Return a phase's number of steps, and its batches. One of the usual length gets FedAvg's batches."""
+    def _feed(self, job: Job, index: int, phase: Phase) -> tuple[Feed, int]:
+        """Return a phase's batches, and its number of steps. One of the usual length gets FedAvg's batches."""
+        config = self._config
+        kind = OwnLoader if "build_loader" in self._context.own_parts else Feed
         purpose = f"shuffle{index}" if phase.epochs else "shuffle"
-        epochs = self._epochs(job.indices, torch_generator(self._context.config.seed, job.round, *job.owner, purpose))
-        first = next(epochs)
-        usual = self._config.steps or len(first) * (self._config.epochs or 1)
-        steps = len(first) * phase.epochs if phase.epochs else usual
-        return steps, itertools.chain(first, itertools.chain.from_iterable(epochs))
+        feed = kind(self._context, config, job, purpose=purpose, no_lone_example=self._has_batchnorm)
+        if phase.epochs or not config.steps:
+            return feed, feed.epoch_steps * (phase.epochs or config.epochs or 1)
+        return feed, config.steps
 
     def _losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         return {"loss": self._objective(model, batch)} if self._objective else self._context.losses(model, batch)
@@ -232,14 +294,6 @@ class Trainer:
         if (factor := clip_factor(moved, radius)) < 1:
             assign(model, layout.shared, layout.split(origin.add(moved, alpha=factor)))
 
-    def _batch(self, job: Job, indices: Tensor) -> Any:
-        batch = self._context.task.batch(job.examples, indices, training=True)
-        return to_device(job.relabel(batch, indices) if job.relabel else batch, self._context.device)
 
-    def _epochs(self, indices: Indices, generator: torch.Generator) -> Iterator[list[Tensor]]:
-        while True:
-            order = torch.from_numpy(indices)[torch.randperm(len(indices), generator=generator)]
-            batches = list(order.split(self._config.batch_size))
-            if self._has_batchnorm and len(batches) > 1 and len(batches[-1]) == 1:  # it can't train on one example
-                batches[-2:] = [torch.cat(batches[-2:])]
-            yield batches
+def _metric_name(name: str) -> str:
+    return f"{name}_loss" if name in OWN_METRICS else name

@@ -16,12 +16,13 @@ from torch import Tensor, nn
 
 from umbel.client.training.job import Diverged, Job, Trained
 from umbel.client.training.loop import Trainer
-from umbel.common.model.devices import to_device
+from umbel.common.model.nested import to_device
 from umbel.common.model.schedule import learning_rate
 from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data, Task
 from umbel.tasks.context import ModelContext
+from umbel.tasks.script import ScriptTask
 
 _WEIGHT_BYTES = 48 << 20  # of all the jobs in a stack
 _ROWS = 4096  # in one step of a stack
@@ -37,6 +38,7 @@ def why_no_stack(context: ModelContext, data: Data) -> str:
     of_sites = not context.privacy.hides_part_of_site
     reasons = {
         "the optimiser is not plain SGD": train.optimizer != "sgd" or any(extras) or config.privacy.project,
+        "the task is a script, or gradients accumulate": isinstance(context.task, ScriptTask) or train.accumulate > 1,
         "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
         f"{algorithm.name} has steps of its own": algorithm.changes_steps or algorithm.has_phases,
         # FedBuff's sites would be stacked differently after a resume.
@@ -202,7 +204,7 @@ class Stack:
                 for batch, size in zip(batches, sizes, strict=True)
             ]
         )
-        batch = to_device(context.task.batch(self._jobs[0].examples, indices, training=True), device)
+        batch = to_device(context.task.batch(self._jobs[0].data.examples, indices, training=True), device)
         inputs = list[Tensor]()
         outputs = list[Tensor]()
 

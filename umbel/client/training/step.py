@@ -9,20 +9,27 @@ from torch import Tensor, nn
 
 from umbel.algorithms import LocalStep
 from umbel.algorithms.rounds import ExtraLoss
-from umbel.client.training.job import Job
+from umbel.client.training.job import Diverged, Job
+from umbel.client.training.own_optimizer import OwnOptimizer
 from umbel.common.config.schema import TrainConfig
 from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import assign, find
+from umbel.common.model.nested import cloned
 from umbel.common.model.optimizer import Optimizer
+from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import global_generators
+from umbel.common.storage.state import State
 from umbel.tasks.context import ModelContext
+from umbel.tasks.script import ScriptTask
+
+_LEAST_SCALE = 2.0**-14
 
 
 class Step(LocalStep):
-    """It serves all the steps of one job. `begin` turns it to the next batch."""
+    """It serves all the steps of one job. `begin` turns it to the next step's batches."""
 
     __slots__ = (
-        "_batch", "_config", "_context", "_copies", "_losses", "_moved", "_replay", "_shared", "_trainable",
+        "_batches", "_config", "_context", "_copies", "_losses", "_moved", "_replay", "_shared", "_trainable",
         "applied", "optimizer", "parts", "rates", "scaler",
     )  # fmt: skip
 
@@ -51,19 +58,14 @@ class Step(LocalStep):
         self.applied = False  # whether the optimiser has been asked for a step
         self.rates: list[float] = []  # of the steps that have really moved the weights
         carried = job.carried or {}
-        self.optimizer = Optimizer(
-            trainable,
-            adam=config.optimizer == "adamw",
-            momentum=config.momentum,
-            weight_decay=config.weight_decay,
-            state=carried.get("optimizer"),
-        )
+        self.optimizer = _optimizer(context, config, trainable, carried.get("optimizer"))
         self.scaler = torch.amp.GradScaler(context.device.type, enabled=config.precision == "float16")
         if carried.get("scaler"):
             self.scaler.load_state_dict(carried["scaler"])
 
-    def begin(self, batch: Any, number: int, lr: float) -> None:
-        self._batch = batch
+    def begin(self, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
+        """Turn to a step that takes these batches, each with its size."""
+        self._batches = batches
         self.number = number
         self.lr = lr
         self.parts: dict[str, Tensor] = {}  # of the loss, from the step's first pass
@@ -82,7 +84,12 @@ class Step(LocalStep):
 
     def descend(self) -> None:
         """Take FedAvg's step. It is `apply(gradient())` without making the gradient flat."""
-        self.parts = self._backward(raw=False)
+        optimizer = self.optimizer
+        if isinstance(optimizer, OwnOptimizer) and optimizer.needs_closure and not self.scaler.is_enabled():
+            optimizer.step(self.lr, self._closure)
+            self.applied = self._moved = True
+            return
+        self.parts = self._backward(raw=False, only_pass=True)
         if self._config.clip_grad_norm:
             self.scaler.unscale_(cast(Any, self.optimizer))
             nn.utils.clip_grad_norm_(self._trainable, self._config.clip_grad_norm)
@@ -146,15 +153,57 @@ class Step(LocalStep):
         slots = [*self._context.layout.buffers, *self._context.layout.site_only_buffers]
         return partial(assign, model, slots, [buffer.clone() for buffer in find(model, slots)])
 
-    def _backward(self, *, raw: bool, extra: ExtraLoss | None = None) -> dict[str, Tensor]:
-        config = self._config
+    def _closure(self) -> Tensor:
+        """Fill the gradients and return the loss, as L-BFGS asks many times in a step."""
+        parts = self._backward(raw=False)
+        self.parts = self.parts or parts
+        if self._config.clip_grad_norm:
+            nn.utils.clip_grad_norm_(self._trainable, self._config.clip_grad_norm)
+        return (parts["loss"] + parts.get("proximal", 0)).detach() * len(self._batches) / self._config.accumulate
+
+    def _backward(self, *, raw: bool, extra: ExtraLoss | None = None, only_pass: bool = False) -> dict[str, Tensor]:
+        """Fill the gradients, and return the parts of the loss.
+
+        A loss scale that is not kept starts high in every round, where skipping the steps that overflow could skip
+        them all. So such a step is taken again at half the scale.
+        """
+        scaler = self.scaler
+        if not scaler.is_enabled() or self._config.keep_optimizer:
+            return self._accumulate(raw, extra, lend=only_pass)
+        rewinds = global_generators(self._context.device), self._buffer_rewind()
+        while True:
+            parts = self._accumulate(raw, extra, lend=False)
+            finite = all(all_finite(each.grad.to_dense()) for each in self._trainable if each.grad is not None)
+            if finite or not all_finite(parts["loss"].detach()):
+                return parts
+            if scaler.get_scale() <= _LEAST_SCALE:
+                raise Diverged("gradient")
+            scaler.update(scaler.get_scale() / 2)
+            for rewind in rewinds:
+                rewind()
+
+    def _accumulate(self, raw: bool, extra: ExtraLoss | None, *, lend: bool) -> dict[str, Tensor]:
+        """Sum the batches' gradients. The loss gets copies of the batches, unless they are never needed again."""
         for tensor in self._trainable:
             tensor.grad = None
+        each = [self._add_gradient(batch if lend else cloned(batch), raw, extra) for batch, _ in self._batches]
+        if len(each) == 1:
+            return each[0]
+        total = sum(size for _, size in self._batches)
+        means: dict[str, Tensor] = {}
+        for parts, (_, size) in zip(each, self._batches, strict=True):
+            for name, value in parts.items():
+                means[name] = torch.add(means.get(name, 0.0), value.detach().float(), alpha=size / total)
+        return means
+
+    def _add_gradient(self, batch: Any, raw: bool, extra: ExtraLoss | None) -> dict[str, Tensor]:
+        config = self._config
+        for_extra = cloned(batch) if extra else None
         if config.precision == "full":
-            parts = self._losses(self._batch)
+            parts = self._losses(batch)
         else:
             with torch.autocast(self._context.device.type, getattr(torch, config.precision)):
-                parts = self._losses(self._batch)
+                parts = self._losses(batch)
         objective = parts["loss"]
         if config.proximal and not raw:
             pairs = zip(self._shared, self._context.layout.split(self.start), strict=True)
@@ -163,8 +212,10 @@ class Step(LocalStep):
             objective = objective + parts["proximal"]
         rewind = self._buffer_rewind() if extra else None  # it may run the model again
         if extra:
-            parts["extra"] = extra(self._context.model, self._batch)
+            parts["extra"] = extra(self._context.model, for_extra)
             objective = objective + parts["extra"]
+        if config.accumulate > 1:
+            objective = objective / config.accumulate
         self.scaler.scale(objective).backward()
         if rewind:
             rewind()
@@ -190,3 +241,12 @@ class Step(LocalStep):
         if not (isinstance(vector, Tensor) and vector.shape == self.start.shape):
             raise UsageError(f"LocalStep.{member} takes a flat vector of the model's {len(self.start)} shared weights.")
         return self._context.layout.split(vector.detach().contiguous())
+
+
+def _optimizer(
+    context: ModelContext, config: TrainConfig, trainable: Sequence[Tensor], state: State | None
+) -> Optimizer | OwnOptimizer:
+    if "build_optimizer" in context.own_parts:
+        return OwnOptimizer(cast(ScriptTask, context.task), context.model, config.lr, state=state)
+    adam = config.optimizer == "adamw"
+    return Optimizer(trainable, adam=adam, momentum=config.momentum, weight_decay=config.weight_decay, state=state)

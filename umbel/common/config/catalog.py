@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
 
+from umbel.common.config.given import unlisted
 from umbel.common.config.schema import OpenSection
 from umbel.common.config.settings import Settings, parse, suggest
 from umbel.common.errors import UsageError
@@ -88,7 +89,7 @@ class Catalog(Generic[P]):
     def _import(self, name: str, where: str) -> type[P]:
         module, _, attribute = name.partition(":")
         try:
-            kind = getattr(importlib.import_module(module), attribute)
+            kind = unlisted(name) or getattr(importlib.import_module(module), attribute)
         except (ImportError, AttributeError, ValueError, TypeError, SyntaxError) as error:
             remedy = MOVE_TO_A_FILE if module == "__main__" else "Install it, or set import_path."
             if isinstance(error, AttributeError) and error.obj is sys.modules.get(module) and module != "__main__":

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_validator, model_validator
 
+from umbel.common.config.given import name_of
 from umbel.common.config.rounds import ROUND_KINDS, RoundKind
 from umbel.common.config.settings import Settings, added
 
@@ -24,7 +25,7 @@ class OpenSection(Settings):
     @field_validator("*", mode="before")
     @classmethod
     def _class_to_name(cls, value: Any) -> Any:
-        return f"{value.__module__}:{value.__qualname__}" if isinstance(value, type) else value
+        return name_of(value) if isinstance(value, type) else value
 
     @property
     def options(self) -> dict[str, Any]:
@@ -32,14 +33,20 @@ class OpenSection(Settings):
 
 
 class TaskConfig(OpenSection):
-    name: str = Field(description="`image`, `text`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
+    """The task's name. The section's other keys are that task's own."""
+
+    name: str = Field(description="`image`, `text`, `causal-lm`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
 
 
 class AlgorithmConfig(OpenSection):
+    """The algorithm's name. The section's other keys are that algorithm's own."""
+
     name: str = Field("fedavg", description="A [built-in algorithm](algorithms.md), or `package.module:MyAlgorithm`.")
 
 
 class ClientsConfig(Settings):
+    """The sites, and how pooled data is dealt to them."""
+
     count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
     per_round: int | None = Field(
         None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all."
@@ -48,6 +55,9 @@ class ClientsConfig(Settings):
         "iid", description="How pooled data is dealt to simulated sites."
     )
     alpha: float = Field(1.0, gt=0, description="`dirichlet`: lower makes the sites' classes more unlike.")
+    bins: int | None = added(
+        None, ge=2, le=10_000, description="Classes that numeric labels are cut into. Unset: 10 if they are continuous."
+    )
     shards: int = Field(2, ge=1, description="`shards`: runs of label-sorted data for each site.")
     holdout: float = Field(0.0, ge=0, lt=1, description="Share of a site's data kept for its validation and test.")
 
@@ -64,20 +74,24 @@ class ClientsConfig(Settings):
 
 
 class TrainConfig(Settings):
+    """Local training at a site."""
+
     optimizer: Literal["sgd", "adamw"] = Field("sgd", description="The sites' optimiser.")
     lr: float = Field(0.05, ge=0, le=1e6, description="Local learning rate.")
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as AdamW's beta1.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty for SGD, decoupled decay for AdamW.")
-    batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a step.")
+    batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a batch.")
+    accumulate: int = added(1, ge=1, le=10**6, description="Batches in a step. Each one's loss is divided by this.")
+    workers: int = added(0, ge=0, le=64, description="Processes that load a site's batches ahead of its steps.")
     epochs: int | None = Field(None, ge=1, le=10**6, description="Passes over the site's data in a round. Unset: 1.")
     steps: int | None = Field(None, ge=1, le=10**9, description="Steps in a round, in place of `epochs`.")
-    schedule: Literal["constant", "cosine", "polynomial", "step"] = Field(
+    schedule: Literal["constant", "cosine", "polynomial", "step", "exponential"] = Field(
         "constant", description="How the rate falls over the rounds."
     )
     schedule_rounds: int | None = Field(None, ge=1, description="Rounds that the schedule spans. Unset: `rounds`.")
     power: float = Field(1.0, gt=0, description="`polynomial`: the exponent.")
     milestones: tuple[PositiveInt, ...] = Field((), description="`step`: the rate drops after each of these rounds.")
-    gamma: float = Field(0.1, gt=0, le=1, description="`step`: the factor of each drop.")
+    gamma: float = Field(0.1, gt=0, le=1, description="`step`: the factor of each drop. `exponential`: of each round.")
     warmup_steps: int = Field(0, ge=0, description="Steps of linear warm-up, counted across rounds.")
     keep_optimizer: bool = Field(False, description="Carry the optimiser's state and the loss scale across rounds.")
     clip_grad_norm: float | None = Field(None, gt=0, description="Largest norm of a step's gradient.")
@@ -92,14 +106,18 @@ class TrainConfig(Settings):
             raise ValueError("set train.epochs or train.steps, not both")
         if self.schedule == "step" and not self.milestones:
             raise ValueError("the step schedule needs train.milestones, such as [50, 75]")
+        if self.schedule == "exponential" and "gamma" not in self.model_fields_set:
+            raise ValueError("the exponential schedule needs train.gamma, such as 0.99")
         return self
 
     def steps_for(self, examples: int) -> int:
         """Return the steps in a round at a site of this size."""
-        return self.steps or (self.epochs or 1) * -(-examples // self.batch_size)
+        return self.steps or (self.epochs or 1) * -(-examples // (self.batch_size * self.accumulate))
 
 
 class LoraConfig(Settings):
+    """Low-rank adapters."""
+
     rank: int | None = Field(None, ge=1, le=1024, description="The adapters' rank. Unset: no adapters.")
     alpha: float | None = Field(
         None, gt=0, description="An adapter's output is scaled by `alpha / rank`. Unset: `rank`."
@@ -127,6 +145,8 @@ class LoraConfig(Settings):
 
 
 class StrategyConfig(OpenSection):
+    """How the server runs rounds and combines updates."""
+
     name: StrategyName = Field("sync", description="How rounds are run.")
     aggregate: str = Field(
         "mean", description="`mean`, `lora-svd`, a [robust rule](robustness.md), or `package.module:MyAggregator`."
@@ -179,6 +199,8 @@ class StrategyConfig(OpenSection):
 
 
 class LinkConfig(OpenSection):
+    """The compression of one direction of traffic."""
+
     codec: str = Field("none", description="A codec's name, or `package.module:MyCodec`.")
     error_feedback: bool | None = Field(None, description="Send later what a message lacked. Unset: the codec's way.")
     train_from_residual: Annotated[float, Field(ge=0, le=1)] | bool = Field(
@@ -187,6 +209,8 @@ class LinkConfig(OpenSection):
 
 
 class PrivacyConfig(Settings):
+    """Differential privacy."""
+
     unit: Literal["none", "client", "provider"] = Field("none", description="Whose presence is hidden.")
     clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update.")
     epsilon: float | None = Field(None, gt=0, description="The run's budget. Alone, it also sets the noise.")
@@ -232,6 +256,8 @@ class PrivacyConfig(Settings):
 
 
 class EvaluateConfig(Settings):
+    """When and where the model is scored."""
+
     every: int = Field(1, ge=0, description="Rounds between evaluations. 0: only at the end.")
     central: bool = Field(True, description="Score the task's test split at the server.")
     sites: bool = Field(
@@ -246,6 +272,8 @@ class EvaluateConfig(Settings):
 
 
 class AdaptConfig(Settings):
+    """Adapting the finished model to each site."""
+
     methods: tuple[Method, ...] = Field(get_args(Method), description="What `umbel adapt` tries.")
     epochs: int = Field(5, ge=1, le=10_000, description="Of each method. The best on validation data is kept.")
     lr: float | None = Field(None, gt=0, le=1e6, description="The methods' rate. Unset: a fifth of `train.lr`.")
@@ -258,6 +286,8 @@ class AdaptConfig(Settings):
 
 
 class FaultsConfig(Settings):
+    """Simulated sites that send bad updates."""
+
     share: float = Field(
         0.0, ge=0, le=1, description="Share of the simulated sites, picked by the seed, that are faulty."
     )
@@ -289,6 +319,8 @@ class FaultsConfig(Settings):
 
 
 class TrackingConfig(Settings):
+    """Where metrics go beside the run folder."""
+
     wandb: str | None = Field(None, min_length=1, description="A Weights & Biases project to log to. Unset: none.")
     wandb_entity: str | None = Field(None, description="Its team. Unset: your default.")
     upload_model: bool = Field(False, description="Upload the last model there too.")
@@ -296,6 +328,8 @@ class TrackingConfig(Settings):
 
 
 class SimulationConfig(Settings):
+    """The processes that play the sites."""
+
     engine: Literal["auto", "local", "fork", "ray"] = Field(
         "auto", description="`auto` takes Ray when another key here is set. docs/speed.md has the whole rule."
     )

@@ -1,11 +1,12 @@
 """BatchNorm under privacy. Its running statistics describe the data and get no noise, so they must not be learned."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
 
 from umbel.common.errors import UsageError
 
@@ -41,10 +42,24 @@ def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 def require_trained_statistics(layers: Mapping[str, Any]) -> None:
     for name, layer in layers.items():
-        mean = layer.running_mean
-        variance = layer.running_var
-        if mean is not None and variance is not None and not mean.any() and bool((variance == 1).all()):
+        if _is_untrained(layer):
             raise UsageError(
                 f"The model's BatchNorm layer {name!r} is untrained, and privacy forbids learning its statistics. "
                 "Set privacy.batchnorm=groupnorm to convert such layers, or privacy.batchnorm=freeze to keep them."
             )
+
+
+def require_trained_instance_norms(model: nn.Module, *, kept: Collection[str]) -> None:
+    """Refuse an InstanceNorm that is scored with running statistics which are neither learned nor `kept` at a site."""
+    for name, layer in model.named_modules():
+        if isinstance(layer, _InstanceNorm) and _is_untrained(layer) and f"{name}.running_mean" not in kept:
+            raise UsageError(
+                f"The model's InstanceNorm layer {name!r} is untrained, and privacy forbids learning its statistics. "
+                "Build it with track_running_stats=False."
+            )
+
+
+def _is_untrained(layer: Any) -> bool:
+    mean = layer.running_mean
+    variance = layer.running_var
+    return mean is not None and variance is not None and not mean.any() and bool((variance == 1).all())

@@ -1,13 +1,11 @@
-"""Choosing where tensors live, and moving batches there."""
+"""Choosing where tensors live, and how many threads work on them."""
 
 import ctypes
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from umbel.common.errors import UsageError
 
@@ -55,15 +53,3 @@ def denormals_flushed() -> Iterator[None]:
     finally:
         torch.set_flush_denormal(False)
         release_threads()
-
-
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move the tensors of a batch to `device`, however the batch nests them."""
-    if isinstance(batch, Tensor):
-        return batch.to(device)
-    if isinstance(batch, Mapping):
-        return {key: to_device(value, device) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        moved = [to_device(value, device) for value in batch]
-        return batch._make(moved) if hasattr(batch, "_make") else type(batch)(moved)
-    return batch

@@ -6,12 +6,14 @@ import json
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from umbel.common.errors import UsageError
+from umbel.common.model.spectral import refresh_spectral_vectors, spectral_vectors
 from umbel.common.protocol.binary import Reader, to_bytes
 
 DIGEST_BYTES = 16  # a server that could make two plans collide would have one paid for at the other's price
@@ -52,7 +54,8 @@ class Factors(NamedTuple):
 class Layout:
     """Sorts a model's tensors into shared, buffer, frozen and site-only, and moves them in and out of it."""
 
-    def __init__(self, model: nn.Module, *, site_only: Collection[str] = ()) -> None:
+    def __init__(self, model: nn.Module, *, site_only: Collection[str] = (), buffers_travel: bool = True) -> None:
+        self._derives_buffers = not buffers_travel and bool(spectral_vectors(model))
         tensors = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
         if unknown := set(site_only) - set(tensors):
             raise UsageError(f"The task keeps {sorted(unknown)} at the site, but the model has no such tensors.")
@@ -97,6 +100,8 @@ class Layout:
     def write(self, model: nn.Module, weights: Weights) -> None:
         assign(model, self.shared, self.split(weights.vector))
         assign(model, self.buffers, weights.buffers)
+        if self._derives_buffers:
+            refresh_spectral_vectors(model)
 
     def rounded(self, vector: Tensor) -> Tensor:
         """Return `vector` as it will be once the model holds it, which matters in half precision."""
@@ -152,13 +157,32 @@ def digest(parts: Iterable[bytes]) -> bytes:
     return hasher.digest()[:DIGEST_BYTES]
 
 
+def is_extra_state(name: str) -> bool:
+    """Return whether `name` stands in a `state_dict` for what a module's `get_extra_state` returns."""
+    return name == "_extra_state" or name.endswith("._extra_state")
+
+
+def resolve(model: nn.Module, name: str) -> Any:
+    """Return the module or tensor at a dotted name. Unlike `get_submodule`, it works in TorchScript too."""
+    return attrgetter(name)(model) if name else model
+
+
+def owner_of(model: nn.Module, name: str) -> Any:
+    return resolve(model, name.rpartition(".")[0])
+
+
 def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
     """Return the model's own tensors for `slots`. They are looked up each time, as a module may rebind its buffers."""
-    paths = (slot.name.rpartition(".") for slot in slots)
-    return [getattr(model.get_submodule(owner), name) for owner, _, name in paths]
+    return [
+        owner_of(model, slot.name).get_extra_state() if is_extra_state(slot.name) else resolve(model, slot.name)
+        for slot in slots
+    ]
 
 
 @torch.no_grad()
 def assign(model: nn.Module, slots: Sequence[Slot], values: Sequence[Tensor]) -> None:
-    for tensor, value in zip(find(model, slots), values, strict=True):
-        tensor.copy_(value)
+    for slot, tensor, value in zip(slots, find(model, slots), values, strict=True):
+        if is_extra_state(slot.name):
+            owner_of(model, slot.name).set_extra_state(value.to(tensor, copy=True))
+        else:
+            tensor.copy_(value)

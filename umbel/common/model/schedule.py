@@ -17,6 +17,8 @@ def learning_rate(train: TrainConfig, *, round_number: int, step: int, steps: in
         return train.lr
     if train.schedule == "step":
         return train.lr * train.gamma ** sum(round_number > milestone for milestone in train.milestones)
+    if train.schedule == "exponential":
+        return train.lr * train.gamma ** (round_number - 1)
     span = (train.schedule_rounds or 1) * steps - train.warmup_steps
     progress = min(1.0, (taken - train.warmup_steps) / max(1, span))
     if train.schedule == "cosine":

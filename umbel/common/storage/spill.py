@@ -22,9 +22,9 @@ class SpillFile:
 
     def __init__(self, folder: Path | None, *, remedy: str = "Set task.cache_path") -> None:
         self._remedy = remedy
-        self._folder = folder or Path(tempfile.gettempdir())
+        self.folder = folder or Path(tempfile.gettempdir())
         try:
-            self.file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (it is closed with this object)
+            self.file = tempfile.TemporaryFile(dir=self.folder)  # noqa: SIM115 (it is closed with this object)
         except OSError as error:
             raise self._problem(error) from None
         weakref.finalize(self, self.file.close)
@@ -39,7 +39,7 @@ class SpillFile:
         return SpilledArray(self, offset, array.shape, array.dtype)
 
     def _problem(self, error: OSError) -> UsageError:
-        return UsageError(f"Can't keep working data in {self._folder}: {error.strerror}. {self._remedy}.")
+        return UsageError(f"Can't keep working data in {self.folder}: {error.strerror}. {self._remedy}.")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
-from umbel.common.model.devices import to_device
+from umbel.common.model.nested import to_device
 from umbel.common.storage.files import write_atomic
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit

@@ -1,6 +1,7 @@
 """Images in folders: `[SITE/]{train,test}/CLASS/[PROVIDER/]IMAGE`."""
 
 import logging
+import math
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -25,10 +26,11 @@ from umbel.tasks.folders import (
     subfolders,
     visible,
 )
+from umbel.tasks.image.stored import StoredImages
 
 logger = logging.getLogger(__name__)
 
-MAX_PIXEL_BYTES = 16 << 30
+IN_MEMORY_BYTES = 32 << 20  # of a split's pixels; more than this are kept on the disk
 _LARGEST_DEFAULT_SIDE = 224
 _SURVEYED = 256
 
@@ -60,7 +62,13 @@ def survey(root: Path) -> tuple[tuple[str, ...], tuple[int, int], int]:
 
 
 def load(
-    root: Path, split: Split, *, classes: Sequence[str], shape: tuple[int, int, int], by_provider: bool
+    root: Path,
+    split: Split,
+    *,
+    classes: Sequence[str],
+    shape: tuple[int, int, int],
+    by_provider: bool,
+    cache: Path | None,
 ) -> Data | None:
     entries = _entries(root, split)
     numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
@@ -73,23 +81,27 @@ def load(
         entries = [entry for entry in entries if entry.label in numbers]
     if not entries:
         return None
-    if len(entries) * int(np.prod(shape)) > MAX_PIXEL_BYTES:
-        raise UsageError(f"{len(entries)} images of {shape} take over 16 GiB of memory. Lower task.size.")
-    pixels = torch.empty(len(entries), *shape, dtype=torch.uint8)
-    for row, entry in zip(pixels, entries, strict=True):
-        row.copy_(read(entry.path, shape))
     labels = torch.tensor([numbers[entry.label] for entry in entries])
     sites = [entry.site for entry in entries]
     providers = [entry.provider for entry in entries]
     by_provider = by_provider and split == "train"
     if by_provider and not all(providers):
         raise UsageError(f"{entries[providers.index(None)].path} is in no provider's folder. Move it into one.")
+    images = (read(entry.path, shape) for entry in entries)
+    in_memory = len(entries) * math.prod(shape) <= IN_MEMORY_BYTES
     return Data(
-        TensorDataset(pixels, labels),
+        _in_memory(images, labels, shape) if in_memory else StoredImages(images, labels, shape, cache),
         labels=labels,
         sites=sites if all(sites) else None,
         providers=providers if by_provider else None,
     )
+
+
+def _in_memory(images: Iterator[torch.Tensor], labels: torch.Tensor, shape: tuple[int, ...]) -> TensorDataset:
+    pixels = torch.empty(len(labels), *shape, dtype=torch.uint8)
+    for row, image in zip(pixels, images, strict=True):
+        row.copy_(image)
+    return TensorDataset(pixels, labels)
 
 
 def _entries(root: Path, split: Split) -> list[_Entry]:

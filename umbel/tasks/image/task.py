@@ -14,6 +14,7 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import TensorDataset
 
 from umbel.common.codecs import SyntheticShape
+from umbel.common.config.settings import added
 from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
 from umbel.tasks.base import Data, Split, Task
@@ -24,7 +25,7 @@ from umbel.tasks.tables import write_json_lines
 
 
 class ImageTask(Task):
-    """Classify images, which are held in memory as bytes and normalised by public constants."""
+    """Classify images, which are held as bytes and normalised by public constants."""
 
     name: ClassVar[str] = "image"
     headline: ClassVar[str] = "accuracy"
@@ -45,6 +46,7 @@ class ImageTask(Task):
         None, description="`folder`: height and width. Unset: the commonest, scaled down to 224."
     )
     channels: Literal[1, 3] | None = Field(None, description="`folder`: grey or colour. Unset: found.")
+    cache_path: Path | None = added(None, description="`folder`: where decoded images are kept. Unset: `TMPDIR`.")
     providers: Annotated[int, Field(ge=1)] | Literal["folders"] | None = Field(
         None, description="A number of random groups, for trials, or one provider for each folder within a class."
     )
@@ -82,6 +84,7 @@ class ImageTask(Task):
                 classes=self.classes or (),
                 shape=self._spec.shape,
                 by_provider=self.providers == "folders",
+                cache=self.cache_path,
             )
         elif self.dataset == "digits":
             data = benchmarks.digits(split)

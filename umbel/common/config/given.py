@@ -1,0 +1,24 @@
+"""Classes that a config was given as objects. It holds their names, which can't always be imported."""
+
+import sys
+
+_UNLISTED: dict[str, type] = {}
+
+
+def name_of(kind: type) -> str:
+    """Return the class's name as `module:Class`, under which this process can then find it."""
+    name = f"{kind.__module__}:{kind.__qualname__}"
+    _UNLISTED.pop(name, None)
+    if getattr(sys.modules.get(kind.__module__), kind.__qualname__, None) is not kind:
+        _UNLISTED[name] = kind
+    return name
+
+
+def unlisted(name: str) -> type | None:
+    """Return the class of this name if no module lists it, as when a function has made it."""
+    return _UNLISTED.get(name)
+
+
+def only_here(name: str) -> bool:
+    """Return whether another Python process would fail to import this `module:Class`."""
+    return name.startswith("__main__:") or name in _UNLISTED

@@ -1,0 +1,56 @@
+"""Refusing, by name, a model whose tensors can't be carried between the sites and the server."""
+
+import itertools
+
+import torch
+from torch import Tensor, nn
+
+from umbel.common.errors import Unsupported
+from umbel.common.model.layout import Layout, find, is_extra_state, resolve
+
+RUN_ONCE = "Run the model once on a made-up input in build_model"
+
+
+def require_plain_tensors(model: nn.Module) -> None:
+    """Refuse tensors that have no values yet, that aren't dense, or that `state_dict` doesn't name as they are."""
+    for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
+        if nn.parameter.is_lazy(tensor):
+            raise Unsupported(f"{name} is lazy, so it has no shape yet. {RUN_ONCE}.")
+        if tensor.is_meta:
+            raise Unsupported(f"{name} is on the meta device, so it has no values. Build the model on the CPU.")
+    saved = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+    for name, tensor in saved.items():
+        if tensor.layout != torch.strided:
+            raise Unsupported(
+                f"{name} is sparse. Make it dense, or if it never changes register it with persistent=False."
+            )
+        if tensor.is_quantized or not (is_extra_state(name) or _holds(model, name)):
+            raise Unsupported(
+                f"The model's state_dict has {name}, which is no plain parameter or buffer of it. Remove the hook or "
+                "the quantisation that makes it, and apply that to the exported model."
+            )
+    named = {id(tensor) for name, tensor in saved.items() if is_extra_state(name) or resolve(model, name) is tensor}
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and id(parameter) not in named:
+            raise Unsupported(
+                f"{name} trains, and the model's state_dict leaves it out or copies it, so it would never reach the "
+                "server. Remove the hook or the state_dict method that does so."
+            )
+
+
+def require_same_shapes(model: nn.Module, layout: Layout) -> None:
+    """Refuse a model whose buffers have been resized by training."""
+    slots = [*layout.buffers, *layout.site_only_buffers]
+    for slot, buffer in zip(slots, find(model, slots), strict=True):
+        if buffer is None or buffer.shape != slot.shape:
+            raise Unsupported(
+                f"Training changes the shape of the buffer {slot.name}, so sites can't agree on it. {RUN_ONCE} if "
+                "that settles the shape, or register it with persistent=False if it is a cache."
+            )
+
+
+def _holds(model: nn.Module, name: str) -> bool:
+    try:
+        return isinstance(resolve(model, name), Tensor)
+    except AttributeError:
+        return False

@@ -1,0 +1,48 @@
+"""Spectral norm under privacy. Its vectors are buffers, which no site sends, so both ends work them out anew."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+
+_ITERATIONS = 30
+
+
+class SpectralVectors(NamedTuple):
+    """A weight under spectral norm, the dimension of its outputs, and its first pair of singular vectors."""
+
+    weight: Tensor
+    dim: int
+    left: Tensor
+    right: Tensor
+
+
+def spectral_vectors(model: nn.Module) -> list[SpectralVectors]:
+    """Return the vectors of both of torch's forms of spectral norm."""
+    found = []
+    for module in model.modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, SpectralNorm):
+                weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
+                found.append(SpectralVectors(weight, hook.dim, left, right))
+        if isinstance(module, nn.utils.parametrize.ParametrizationList):
+            first = module[0]
+            if isinstance(first, _SpectralNorm) and hasattr(first, "_u"):
+                found.append(SpectralVectors(module.original, first.dim, first._u, first._v))
+    return found
+
+
+@torch.no_grad()
+def refresh_spectral_vectors(model: nn.Module) -> None:
+    """Set the vectors by power iteration from a fixed start, so that they follow from the weights alone."""
+    for weight, dim, left, right in spectral_vectors(model):
+        matrix = weight.movedim(dim, 0).flatten(1).float()
+        outputs = torch.randn(len(left), generator=torch.Generator().manual_seed(0)).to(matrix)
+        for _ in range(_ITERATIONS):
+            inputs = normalize(matrix.T @ outputs, dim=0)
+            outputs = normalize(matrix @ inputs, dim=0)
+        left.copy_(outputs)
+        right.copy_(inputs)

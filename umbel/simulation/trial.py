@@ -1,0 +1,204 @@
+"""Two steps on a spare copy of a user's model before the first round, to find state that a federation would lose.
+
+Only what a model's `state_dict` holds reaches the server, the other sites and a checkpoint.
+"""
+
+import logging
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from umbel.client.data import ClientData
+from umbel.client.rehearsal import with_algorithm_state
+from umbel.client.training.job import Job
+from umbel.client.training.loop import Trainer
+from umbel.common.config.schema import TrainConfig
+from umbel.common.errors import Unsupported
+from umbel.common.model.checks import RUN_ONCE
+from umbel.common.model.layout import Slot, assign, find
+from umbel.common.model.nested import to_device
+from umbel.common.model.spectral import spectral_vectors
+from umbel.common.protocol.binary import to_bytes
+from umbel.common.seeding import seeded_globals
+from umbel.experiment import Experiment, make_plan
+from umbel.tasks import TASKS, ScriptTask, lora
+from umbel.tasks.context import ModelContext
+
+logger = logging.getLogger(__name__)
+
+_STEPS = 2
+
+
+def try_out(experiment: Experiment, server: ModelContext) -> None:
+    """Refuse or warn of what the trial finds. Any other failure is left for the first round to report."""
+    if type(server.task) in TASKS.builtin.values() or _is_plain(server):
+        return
+    try:
+        with seeded_globals(experiment.config.seed, "trial", device=server.device):
+            _Trial(experiment, server.device).run()
+    except Unsupported:
+        raise
+    except Exception:
+        logger.debug("The trial before the first round failed.", exc_info=True)
+
+
+def _is_plain(context: ModelContext) -> bool:
+    """Return whether the model is torch's own layers with nothing but weights that train, in Umbel's own loop."""
+    modules = list(context.model.modules())
+    own = any(not type(each).__module__.startswith("torch.nn.modules.") for each in modules)
+    hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)
+    buffered = any(True for _ in context.model.buffers())
+    return not (own or hooked or buffered or context.own_parts or context.layout.frozen)
+
+
+class _Trial:
+    """The spare model, and the job that it trains on."""
+
+    def __init__(self, experiment: Experiment, device: torch.device) -> None:
+        self._loaded = experiment.loaded
+        self._device = device
+        plan = make_plan(experiment.config, "0" * 16)
+        train = plan.train.model_copy(update={"gpus": 1})
+        self._config = experiment.config.model_copy(update={"train": train})
+        self._context = context = self._new_context()
+        client_data = ClientData(context, plan, pooled=True)
+        sizes = experiment.simulated_sites()
+        site = max(sizes, key=sizes.__getitem__)
+        job = client_data.job(site, 1, context.initial)
+        if context.privacy.needs_providers:
+            job = replace(job, indices=max(client_data.providers(site).values(), key=len, default=job.indices))
+        self._job: Job = with_algorithm_state(context, replace(job, span=range(_STEPS)))
+        if "fit" in context.own_parts:
+            self._job = replace(self._job, indices=job.indices[: _STEPS * train.batch_size])
+
+    def run(self) -> None:
+        context = self._context
+        model = context.model
+        layout = context.layout
+        self._check_rate()
+        names = set(model.state_dict())
+        frozen = _values(model, layout.frozen)
+        hidden = _hidden_state(model)
+        buffers = _values(model, layout.buffers)
+        Trainer(context).train(self._job)
+        if new := sorted(names ^ set(model.state_dict())):
+            raise Unsupported(f"Training adds or removes {new[0]}, so sites can't agree on the model. {RUN_ONCE}.")
+        if changed := _changed(frozen, _values(model, layout.frozen)):
+            raise Unsupported(
+                f"Training changes {changed[0]}, which needs no gradient and so never travels. Register it as a "
+                "buffer, or list it in Task.site_only."
+            )
+        self._check_gradients()
+        if not context.sends_buffers:
+            self._check_buffers(_changed(buffers, _values(model, layout.buffers)))
+        if changed := _changed(hidden, _hidden_state(model)):
+            self._check_hidden_state(changed)
+
+    def _check_rate(self) -> None:
+        context = self._context
+        lr = self._config.train.lr
+        if "build_optimizer" not in context.own_parts or lr == TrainConfig().lr:
+            return
+        task = cast(ScriptTask, context.task)
+        one, other = (task.build_optimizer(context.model, rate).param_groups for rate in (lr, 2 * lr + 1e-6))
+        if [group.get("lr") for group in one] == [group.get("lr") for group in other]:
+            logger.warning("%s.build_optimizer ignores its lr, so train.lr does nothing.", type(task).__name__)
+
+    def _check_gradients(self) -> None:
+        context = self._context
+        if "fit" in context.own_parts:  # it may have cleared them
+            return
+        trained = {name: each for name, each in context.model.named_parameters() if each.requires_grad}
+        idle = [name for name, each in trained.items() if each.grad is None]
+        if adapters := [name.partition(".lora_")[0] for name in idle if lora.is_adapter(name)]:
+            logger.warning(
+                "The adapter of %s got no gradient in a trial. If the model reads that layer's weight and never calls "
+                "it, name the layer in lora.train.",
+                adapters[0],
+            )
+        kept = [name for name in context.kept_by_algorithm if name in trained]
+        if kept and set(kept) <= set(idle) and not context.algorithm.has_phases:
+            logger.warning("%s stays at the sites and got no gradient in a trial. Check Task.head.", kept[0])
+
+    def _check_buffers(self, changed: Collection[str]) -> None:
+        model = self._context.model
+        derived = {id(vector) for each in spectral_vectors(model) for vector in (each.left, each.right)}
+        tensors = model.state_dict(keep_vars=True)
+        if stale := [name for name in changed if id(tensors[name]) not in derived]:
+            logger.warning(
+                "Training changes the buffer %s, and under privacy no buffer leaves a site. The global model keeps its "
+                "first value, and each round starts from that.",
+                stale[0],
+            )
+
+    def _check_hidden_state(self, changed: list[str]) -> None:
+        """Compare the trained model with a new one that has been given all that travels."""
+        trained = self._context
+        fresh = self._new_context()
+        slots = [*trained.layout.shared, *trained.layout.buffers, *trained.layout.site_only]
+        assign(fresh.model, slots, find(trained.model, slots))
+        listed = ", ".join(changed[:3]) + " and more" * (len(changed) > 3)
+        remedy = "Keep it in a buffer, with register_buffer and persistent=True."
+        if self._losses_differ(fresh, training=False):
+            raise Unsupported(
+                f"Training changes {listed}, which the model's outputs depend on and which is no tensor of its "
+                f"state_dict, so the server's model would lack it. {remedy}"
+            )
+        if self._losses_differ(fresh, training=True):
+            logger.warning(
+                "Training depends on %s, which is no tensor of the model's state_dict, and so is not kept for each "
+                "site or in a checkpoint. %s",
+                listed,
+                remedy,
+            )
+
+    @torch.no_grad()
+    def _losses_differ(self, fresh: ModelContext, *, training: bool) -> bool:
+        job = self._job
+        indices = torch.from_numpy(job.indices[: max(2, self._config.train.batch_size)])
+        losses = []
+        for context in (self._context, fresh):
+            with seeded_globals("compare", device=self._device):
+                batch = to_device(context.task.batch(job.data.examples, indices, training=training), self._device)
+                losses.append(context.losses(context.model.train(training), batch)["loss"])
+        return not torch.allclose(losses[0], losses[1], rtol=1e-5, equal_nan=True)
+
+    def _new_context(self) -> ModelContext:
+        return ModelContext(self._config, self._device, loaded=self._loaded)
+
+
+def _values(model: nn.Module, slots: list[Slot]) -> dict[str, Any]:
+    return {slot.name: _snapshot(tensor) for slot, tensor in zip(slots, find(model, slots), strict=True)}
+
+
+def _hidden_state(model: nn.Module) -> dict[str, Any]:
+    """Return a snapshot of each module's plain attributes, unsaved buffers and extra state that is no tensor."""
+    saved = model.state_dict()
+    found = {name: value for name, value in saved.items() if not isinstance(value, Tensor)}
+    found |= {name: buffer for name, buffer in model.named_buffers() if name not in saved}
+    usual = vars(nn.Module())
+    for owner, module in model.named_modules():
+        found |= {f"{owner}.{name}".lstrip("."): value for name, value in vars(module).items() if name not in usual}
+    return {name: _snapshot(value) for name, value in found.items()}
+
+
+def _snapshot(value: Any) -> Any:
+    """Return something that compares equal for as long as `value` is unchanged. Other objects are not looked into."""
+    if isinstance(value, nn.Parameter) and value.requires_grad:
+        return id(value)
+    if isinstance(value, Tensor):
+        return hash(to_bytes(value.detach().to_dense()))
+    if isinstance(value, Mapping):
+        return [(key, _snapshot(item)) for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(_snapshot, value))
+    if hasattr(value, "tobytes"):
+        return hash(value.tobytes())
+    return value if isinstance(value, int | float | str) else id(value)
+
+
+def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in after.items() if name not in before or before[name] != value]

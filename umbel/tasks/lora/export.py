@@ -1,0 +1,76 @@
+"""Taking adapters out of a model: saved for `peft`, or merged into their layers."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import nn
+
+from umbel.common.config.extras import require
+from umbel.common.config.schema import LoraConfig
+from umbel.common.errors import UsageError
+from umbel.tasks.lora.adapters import adapted_layers, fold_mixing, peft_config
+from umbel.tasks.lora.targets import ADAPTABLE, CONVOLUTIONS, adapted_by_default
+from umbel.tasks.pretrained import is_from_transformers
+
+
+def save_adapter(model: nn.Module, config: LoraConfig, folder: Path, *, base: str) -> None:
+    """Write the model's adapters into `folder`, as `peft` reads them. `base` is where their base model loads from."""
+    fold_mixing(model)
+    tensors = require("peft", extra="lora").get_peft_model_state_dict(model, save_embedding_layers=False)
+    settings = peft_config(config, list(_outermost(model)))
+    origin = None
+    if is_from_transformers(model):
+        settings.base_model_name_or_path = base
+        settings.task_type = _task_type(model)
+        origin = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    settings.save_pretrained(str(folder), auto_mapping_dict=None if settings.task_type else origin)
+    named = {f"base_model.model.{name}": tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    safetensors.torch.save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def remove_adapters(model: nn.Module, *, merge: bool) -> None:
+    """Put the model's own layers back in place of the adapted ones. `merge` keeps what the adapters learned."""
+    fold_mixing(model)
+    uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+    for name, layer in _outermost(model).items():
+        if merge and (reason := _why_no_merge(layer, uses)):
+            raise UsageError(f"The weight of {name} {reason}, so no adapter can be merged into it. Drop --merged.")
+        if isinstance(layer.get_base_layer(), nn.MultiheadAttention):
+            layer.unload_and_optionally_merge_module(merge, safe_merge=False, adapter_names=None)
+        elif merge:
+            layer.merge()
+        model.set_submodule(name, layer.get_base_layer())
+
+
+def _why_no_merge(layer: Any, uses: Counter[int]) -> str:
+    base = layer.get_base_layer()
+    weight = base.in_proj_weight if isinstance(base, nn.MultiheadAttention) else base.weight
+    plain = adapted_by_default(base) or type(base).forward in [kind.forward for kind in ADAPTABLE]
+    convolution = isinstance(base, CONVOLUTIONS)
+    reasons = {
+        "is computed from others, as in weight norm or pruning": not isinstance(weight, nn.Parameter),
+        "is tied to another": uses[id(weight)] > 1,
+        "is used by a forward method of its own": not plain,
+        "is in groups": convolution and base.groups > 1,
+        "has another padding or dilation than its adapter": convolution
+        and _geometry(base) != _geometry(layer.lora_A["default"]),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), "")
+
+
+def _geometry(convolution: Any) -> tuple[Any, ...]:
+    return convolution.stride, convolution.padding, convolution.dilation, convolution.padding_mode
+
+
+def _task_type(model: Any) -> str | None:
+    """Return `peft`'s name for a model that generates text. Its other names make it expect a head in the adapter."""
+    if not model.can_generate():
+        return None
+    return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+
+
+def _outermost(model: nn.Module) -> dict[str, Any]:
+    """Return the adapted layers, without the one that is inside each adapted attention."""
+    return {name: layer for name, layer in adapted_layers(model).items() if not name.endswith(".base_layer.out_proj")}
