@@ -10,4 +10,4 @@ def require(module: str, *, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(f"This needs {error.name}. Install it with: pip install 'umbel[{extra}]'") from None
+        raise UsageError(f"This needs {error.name}. In Umbel's folder, run: pip install '.[{extra}]'") from None
