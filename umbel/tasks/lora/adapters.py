@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from umbel.common.config.extras import require
 from umbel.common.config.schema import LoraConfig
+from umbel.common.errors import UsageError
 from umbel.common.model.layout import Factors, Layout
 from umbel.tasks.lora.targets import choose_layers, matching, require_suited
 
