@@ -1,4 +1,4 @@
-"""Umbel beside stock Flower and pfl-research, on the same work. `make bench` runs it."""
+"""Umbel beside stock Flower, pfl-research and FedJAX, on the same work. `make bench` runs it."""
 
 import argparse
 import itertools
@@ -9,13 +9,14 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from subprocess import TimeoutExpired
 from typing import Any
 
 import numpy as np
+import tomli_w
 import torch
 from safetensors.torch import save_file
 
@@ -28,29 +29,35 @@ from umbel.tasks.image import ImageTask
 RIVALS = Path(__file__).with_name("rivals")
 MANY = {"clients": 1200, "cohort": 50, "batch": 10}
 WORKLOADS = {
-    "MLP, 1,200 clients, 50 a round, batch 10": {**MANY, "model": "mlp", "rounds": 20},
-    "MLP, 10 clients, batch 64": {"model": "mlp", "clients": 10, "cohort": 10, "batch": 64, "rounds": 8},
-    "CNN, 1,200 clients, 50 a round, batch 10": {**MANY, "model": "cnn", "rounds": 8},
+    "A user's MLP": {**MANY, "model": "mlp", "own": True, "rounds": 30},
+    "A user's transformer": {**MANY, "model": "transformer", "own": True, "rounds": 10},
+    "The built-in CNN": {**MANY, "model": "cnn", "rounds": 10},
+    "The built-in MLP, 10 clients, batch 64": {"model": "mlp", "clients": 10, "cohort": 10, "batch": 64, "rounds": 8},
 }
 PATIENCE = 600  # seconds for one run of Flower
 Start = Callable[..., Any]
 Work = dict[str, Any]
+Simulator = Callable[[Start, Work], None]
 
 
-def umbel(start: Start, work: Work, *changes: str) -> None:
-    keys = {
-        "task.path": work["source"],
-        "task.model": work["model"],
+def umbel(start: Start, work: Work, *changes: str, **environment: object) -> None:
+    task = {"name": "image", "dataset": "fashion-mnist", "path": work["source"]}
+    if work.get("own"):
+        task = {"name": "benchmarks.own_task:OwnTask", "path": work["data"]}
+    table = {
         "rounds": work["rounds"],
-        "train.batch_size": work["batch"],
+        "import_path": str(RIVALS.parents[1]),
+        "task": task | {"model": work["model"]},
+        "clients": {"count": work["clients"], "per_round": work["cohort"]},
+        "train": {"lr": 0.05, "batch_size": work["batch"], "device": work["device"]},
+        "evaluate": {"central": False},
     }
-    keys |= {"clients.count": work["clients"], "clients.per_round": work["cohort"], "clients.partition": "iid"}
-    sets = [
-        f"--set={each}"
-        for each in (*(f"{key}={value}" for key, value in keys.items()), "evaluate.central=false", *changes)
-    ]
-    out = Path(work["ends"]).with_name("run")
-    process, ends = start("umbel", "simulate", "fashion-mnist", *sets, "--out", out), []
+    experiment = Path(work["ends"]).with_name("experiment.toml")
+    experiment.write_text(tomli_w.dumps(table))
+    out = experiment.with_name("run")
+    sets = [f"--set={each}" for each in changes]
+    process = start(sys.executable, "-P", "-m", "umbel", "simulate", experiment, *sets, "--out", out, **environment)
+    ends: list[float] = []
     while not ends and process.poll() is None:
         time.sleep(0.02)
         ends = [time.time()] if (out / "model.safetensors").exists() else []
@@ -65,7 +72,7 @@ def flower(start: Start, work: Work) -> None:
     project = template("app.toml").replace("umbel.server.app:app", "flower_simulation:server")
     (app := home / "app").mkdir()
     (app / "pyproject.toml").write_text(project.replace("umbel.client.app:app", "flower_simulation:client"))
-    for name in ("work.py", "flower_simulation.py"):
+    for name in ("work.py", "models.py", "flower_simulation.py"):
         shutil.copy(RIVALS / name, app)
     (home / "config.toml").write_text(f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
     own = {"FLWR_HOME": home, **private_home(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}
@@ -73,6 +80,8 @@ def flower(start: Start, work: Work) -> None:
     while "Uvicorn running" not in (home / "log").read_text() and link.poll() is None:
         time.sleep(0.02)
     federation = f"num-supernodes={work['clients']} client-resources-num-cpus=1"
+    if work["device"] != "cpu":
+        federation += " client-resources-num-gpus=0.125"
     start("flwr", "run", app, "here", "--stream", "--federation-config", federation, **own).wait(PATIENCE)
 
 
@@ -86,11 +95,11 @@ def prepared(source: str) -> Iterator[Path]:
         yield Path(folder)
 
 
-def timed(simulator: Callable[[Start, Work], None], work: Work, root: Path) -> tuple[float, float]:
+def timed(simulator: Simulator, work: Work, root: Path) -> tuple[float, float]:
     """The median seconds of a round after the first two, and the seconds from launch to the end of the first."""
     with tempfile.TemporaryDirectory(dir=root) as folder, Children() as children:
         ends_path, log = Path(folder, "ends"), Path(folder, "log")
-        work = work | {"data": str(root / "data"), "ends": str(ends_path)}
+        work = {"device": "cpu", "source": FASHION_MNIST} | work | {"data": str(root / "data"), "ends": str(ends_path)}
 
         def start(*command: object, **environment: object) -> Any:
             return children.start(command, log=log, environment={"WORK": json.dumps(work), **environment})
@@ -104,34 +113,56 @@ def timed(simulator: Callable[[Start, Work], None], work: Work, root: Path) -> t
     return statistics.median(after - before for before, after in itertools.pairwise(ends[1:])), ends[0] - launched
 
 
+def pfl(python: Path, processes: int) -> Simulator:
+    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    command = [python, *(torchrun if processes > 1 else []), RIVALS / "pfl_simulation.py"]
+    return lambda start, work: start(*command, GLOO_SOCKET_IFNAME="lo", PFL_PYTORCH_DEVICE=work["device"]).wait()
+
+
+def compare(simulators: Mapping[str, Simulator], work: Work, root: Path, repeats: int) -> dict[str, str]:
+    """Give the simulators turns. Return each one's median seconds, and its ratio to the first's in the same turn.
+
+    The ratio has its median, and then its least and its largest.
+    """
+    turns = np.array([[timed(each, work, root) for each in simulators.values()] for _ in range(repeats)])
+    print(np.round(turns.T, 3), file=sys.stderr, flush=True)
+    seconds = turns[:, :, 0]
+    ratios = seconds / seconds[:, :1]
+    return {
+        name: f"{np.median(own):.3f}"
+        + f" ({np.median(ratio):.2f}x, {min(ratio):.2f} to {max(ratio):.2f})" * (place > 0)
+        for place, (name, own, ratio) in enumerate(zip(simulators, seconds.T, ratios.T, strict=True))
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fashion-mnist", default=FASHION_MNIST)
-    parser.add_argument("--pfl", required=True, help="the Python of an environment that has pfl")
+    parser.add_argument("--pfl", required=True, type=Path, help="the Python of an environment that has pfl")
+    parser.add_argument("--fedjax", type=Path, help="the Python of an environment that has FedJAX")
     parser.add_argument("--only", default="", help="words in the names of the workloads to run")
-    parser.add_argument("--repeats", type=int, default=3, help="turns that each simulator gets; the median counts")
+    parser.add_argument("--without", default=[], nargs="*", help="the names of simulators to leave out")
+    parser.add_argument("--repeats", type=int, default=3, help="turns that each simulator gets")
     arguments = parser.parse_args()
-    python, script = Path(arguments.pfl).absolute(), RIVALS / "pfl_simulation.py"
-    torchrun = ["-m", "torch.distributed.run", "--master-addr=127.0.0.1", f"--nproc-per-node={os.cpu_count()}"]
-    simulators: dict[str, Callable[[Start, Work], None]] = {
+    simulators: dict[str, Simulator] = {
         "Umbel": umbel,
-        "Umbel, `local`": lambda start, work: umbel(start, work, "simulation.engine=local"),
-        "Umbel, `ray`": lambda start, work: umbel(start, work, "simulation.engine=ray"),
+        "pfl, one process": pfl(arguments.pfl.absolute(), 1),
+        "pfl, a process a core": pfl(arguments.pfl.absolute(), os.cpu_count() or 1),
         "Stock Flower": flower,
-        "pfl, one process": lambda start, work: start(python, script).wait(),
-        "pfl, a process a core": lambda start, work: start(python, *torchrun, script, GLOO_SOCKET_IFNAME="lo").wait(),
     }
+    if arguments.fedjax:
+        simulators["FedJAX"] = lambda start, _: start(
+            arguments.fedjax.absolute(), RIVALS / "fedjax_simulation.py"
+        ).wait()
     rows = []
     with prepared(arguments.fashion_mnist) as root:
         for name, work in WORKLOADS.items():
             if arguments.only in name:
-                work = work | {"source": arguments.fashion_mnist}
-                turns = [[timed(each, work, root) for each in simulators.values()] for _ in range(arguments.repeats)]
-                times = np.median(turns, axis=0)
-                rows.append([name, *(f"{each:.3f} ({each / times[0][0]:.1f}x)" for each, _ in times)])
-                rows.append(["launch to the end of round 1", *(f"{each:.1f}" for _, each in times)])
-                print(name, np.round(turns, 3)[:, :, 0], sep="\n", file=sys.stderr, flush=True)
-    print_table(["Seconds", *simulators], rows)
+                left_out = [*arguments.without, *["FedJAX"] * (work["model"] == "transformer")]
+                chosen = {key: each for key, each in simulators.items() if key not in left_out}
+                cells = compare(chosen, work | {"source": arguments.fashion_mnist}, root, arguments.repeats)
+                rows.append([name, *(cells.get(key, "") for key in simulators)])
+    print_table(["Seconds a round", *simulators], rows)
 
 
 if __name__ == "__main__":

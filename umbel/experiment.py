@@ -9,7 +9,7 @@ from typing import Any
 
 from umbel.client.faults import LabelFlip
 from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
-from umbel.common.config.given import only_here
+from umbel.common.config.given import only_here, was_given
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, Plan, SharedConfig
@@ -172,6 +172,11 @@ def require_importable(config: Config) -> None:
     for name in _stages(config):
         if only_here(name):
             raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}")
+
+
+def is_named(config: Config) -> bool:
+    """Return whether the user has given every stage by a name that another process can import, and none as a class."""
+    return not any(was_given(name) or only_here(name) for name in _stages(config))
 
 
 def _stages(config: Config) -> tuple[str, ...]:

@@ -5,8 +5,9 @@ from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
+from models import MODELS
 from torch import nn
-from work import WORK, end_round, layers, share
+from work import WORK, end_round, share
 
 client = ClientApp()
 server = ServerApp()
@@ -14,7 +15,9 @@ server = ServerApp()
 
 @client.train()
 def train(message: Message, context: Context) -> Message:
-    model, (pixels, labels) = nn.Sequential(*layers()), share(int(context.node_config["partition-id"]))
+    model = MODELS[WORK["model"]]().to(WORK["device"])
+    own = share(int(context.node_config["partition-id"]))
+    pixels, labels = (torch.from_numpy(each).to(WORK["device"]) for each in own)
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     for batch in torch.randperm(len(labels)).split(WORK["batch"]):
@@ -37,5 +40,5 @@ class Timed(FedAvg):
 @server.main()
 def main(grid: Grid, context: Context) -> None:
     sample = {"fraction_train": 1e-9, "min_train_nodes": WORK["cohort"], "min_available_nodes": WORK["clients"]}
-    first = ArrayRecord(nn.Sequential(*layers()).state_dict())
+    first = ArrayRecord(MODELS[WORK["model"]]().state_dict())
     Timed(**sample, fraction_evaluate=0.0).start(grid, first, num_rounds=WORK["rounds"])

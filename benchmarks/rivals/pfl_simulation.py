@@ -3,6 +3,7 @@
 import os
 
 import torch
+from models import MODELS
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
 from pfl.callback.base import TrainingProcessCallback
@@ -13,7 +14,7 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
-from work import WORK, end_round, layers, share
+from work import WORK, end_round, share
 
 
 class Model(nn.Sequential):
@@ -31,8 +32,12 @@ class Timer(TrainingProcessCallback):
         return False, Metrics()
 
 
-network = Model(*layers())
-users = FederatedDataset(lambda user: Dataset(share(user)), get_user_sampler("minimize_reuse", range(WORK["clients"])))
+def dataset(user: int) -> Dataset:
+    return Dataset([torch.from_numpy(each).to(WORK["device"]) for each in share(user)])
+
+
+network = Model(MODELS[WORK["model"]]()).to(WORK["device"])
+users = FederatedDataset(dataset, get_user_sampler("minimize_reuse", range(WORK["clients"])))
 FederatedAveraging().run(
     NNAlgorithmParams(WORK["rounds"], evaluation_frequency=10**6, train_cohort_size=WORK["cohort"], val_cohort_size=0),
     SimulatedBackend(users, users),

@@ -5,31 +5,23 @@ import os
 import time
 from functools import cache
 from pathlib import Path
+from typing import Any
 
-from safetensors.torch import load_file
-from torch import Tensor, nn
+from safetensors.numpy import load_file
 
 WORK = json.loads(os.environ["WORK"])
 
 
-def layers() -> list[nn.Module]:
-    """Those of Umbel's `mlp` and `cnn`."""
-    if WORK["model"] == "mlp":
-        return [nn.Flatten(), nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 200), nn.ReLU(), nn.Linear(200, 10)]
-    stages = [[nn.Conv2d(*widths, 3, padding="same"), nn.ReLU(), nn.MaxPool2d(2)] for widths in ((1, 16), (16, 32))]
-    return [*stages[0], *stages[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)]
-
-
 @cache
-def _tensors() -> dict[str, Tensor]:
+def _arrays() -> dict[str, Any]:
     return load_file(WORK["data"])
 
 
-def share(client: int) -> tuple[Tensor, Tensor]:
-    """Normalised already, and loaded once in each process."""
-    size = len(_tensors()["labels"]) // WORK["clients"]
+def share(client: int) -> tuple[Any, Any]:
+    """Return a client's pixels and labels as NumPy arrays. They are normalised already, and loaded once."""
+    size = len(_arrays()["labels"]) // WORK["clients"]
     rows = slice(client * size, (client + 1) * size)
-    return _tensors()["pixels"][rows], _tensors()["labels"][rows]
+    return _arrays()["pixels"][rows], _arrays()["labels"][rows]
 
 
 def end_round() -> None:

@@ -77,6 +77,7 @@ def test_fedreps_frozen_part_keeps_its_bits_through_its_phase(monkeypatch):
         )
 
     monkeypatch.setattr(Step, "_take", watched)
+    monkeypatch.setattr("umbel.api.runs.try_out", None)
     simulate(TIED | {"algorithm.name": "fedrep", "rounds": 1, "clients.count": 1, "train.batch_size": 120})
     head = {"head.weight", "head.bias"}
     assert seen[:4] == [(head, 0)] * 4

@@ -65,7 +65,7 @@ class Blobs(umbel.Task):
         return umbel.Data(dataset, labels=labels, providers=owners, sites=[f"clinic {n % 3}" for n in owners.tolist()])
 
     def loss(self, model, batch):
-        if set(batch[2].tolist()) & set(self.raising_groups):
+        if self.raising_groups and set(batch[2].tolist()) & set(self.raising_groups):
             raise ValueError(f"bad record of {SECRET}")
         loss = cross_entropy(model(batch[0]).float(), batch[1])
         return {"loss": loss, "half": loss / 2}
@@ -95,7 +95,7 @@ class Stackable(Blobs):
         return super().loss(model, batch)["loss"]
 
     def example_losses(self, model, batch):
-        if set(batch[2].tolist()) & set(self.raising_groups):
+        if self.raising_groups and set(batch[2].tolist()) & set(self.raising_groups):
             raise ValueError(f"bad record of {SECRET}")
         return cross_entropy(model(batch[0]), batch[1], reduction="none")
 

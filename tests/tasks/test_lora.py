@@ -89,7 +89,7 @@ def test_a_bad_setting_is_named(changes, words):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(umbel.UsageError, match=r"pip install 'umbel\[lora\]'"):
+    with pytest.raises(umbel.UsageError, match=r"pip install '\.\[lora\]'"):
         simulate({"lora.rank": 2})
 
 

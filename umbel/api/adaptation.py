@@ -29,7 +29,7 @@ def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLik
             sites = experiment.simulated_sites()
             with (
                 engine_ready(experiment.config),
-                open_grid(experiment, evaluator.context, sites, run.sites_path, timed=False) as grid,
+                open_grid(experiment, evaluator.context, sites, run.sites_path, rounds=False) as grid,
             ):
                 adapt_sites(run, evaluator, grid)
     if coordinator is not None:

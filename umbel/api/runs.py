@@ -8,7 +8,6 @@ from pathlib import Path
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound, Result, result_of
-from umbel.client.training.backends import choose_backend
 from umbel.common.errors import RunError, UmbelError, UsageError, as_run_error
 from umbel.experiment import Experiment, Source, load_experiment
 from umbel.server.evaluator import CentralEvaluator, new_run
@@ -79,13 +78,6 @@ def _simulate(
     evaluator: CentralEvaluator,
     on_round: OnRound | None,
 ) -> Result:
-    try:
-        with as_run_error():
-            _, backend = choose_backend(evaluator.context, experiment.training_data())
-    except RunError:
-        run.set_status(state="failed")
-        raise
-    logger.info("Training backend: %s.", backend)
     with open_grid(experiment, evaluator.context, sites, run.sites_path) as grid:
         coordinator = Coordinator(run, evaluator, clock=grid.clock)
         run.write_config(experiment.config)

@@ -9,7 +9,7 @@ import tomli_w
 
 from umbel.client.settings import RuntimeSettings
 from umbel.common.config.schema import CONFIG_FORMAT, Plan
-from umbel.common.protocol.binary import Reader, sized
+from umbel.common.protocol.binary import Bytes, Reader, sized
 from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.compatibility import Choices
@@ -43,13 +43,15 @@ class Adapted:
         stored = json.loads(self._scores_path.read_bytes()) if self._scores_path.exists() else {}
         return stored if stored.get("request") == key.hex() else None
 
-    def save(self, key: bytes, result: Mapping[str, Any], model: bytes, plan: Plan, settings: RuntimeSettings) -> None:
+    def save(
+        self, key: bytes, result: Mapping[str, Any], model: list[Bytes], plan: Plan, settings: RuntimeSettings
+    ) -> None:
         self._scores_path.unlink(missing_ok=True)
         write_model_folder(self.folder, model, plan, settings)
         write_atomic(self._scores_path, json.dumps({"format": 1, "request": key.hex(), **result}, indent=2).encode())
 
 
-def write_model_folder(folder: Path, model: bytes, plan: Plan, settings: RuntimeSettings) -> None:
+def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: RuntimeSettings) -> None:
     """Write a site's own model with the settings that rebuild it."""
     sections = ["seed", "task", "lora", "privacy"]
     if Choices.of(plan).algorithm.personalises:  # it may decide which tensors are the site's

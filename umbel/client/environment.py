@@ -8,10 +8,12 @@ from torch import Tensor
 
 from umbel.client.crashes import SiteCrash
 from umbel.client.settings import RuntimeSettings
+from umbel.client.training.backends import Backend, VectorisedBackend
 from umbel.client.training.background import Background, Progress, WhenContacted
 from umbel.client.training.loop import Trainer
+from umbel.client.training.vectorised import Findings
 from umbel.privacy.ledger import Ledger
-from umbel.tasks.context import Loaded
+from umbel.tasks.context import Loaded, ModelContext
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +24,6 @@ class Environment:
     """A real site's: it trusts nobody, outlives any failure, and has an operator who reads its log."""
 
     repeats_exactly = False  # whether work that is done again gives the same bits, so that no reply need be stored
-    shares_arithmetic = False  # whether several sites or providers may train as one batch
     has_operator = True
 
     def __init__(self, settings: RuntimeSettings, open_ledger: Callable[[str], Ledger] | None = None) -> None:
@@ -30,6 +31,10 @@ class Environment:
         self.resident = False  # whether this process lives on between messages
         self.loaded: Loaded | None = None  # the data, if the process has read it already
         self.probe: Probe | None = None
+
+    def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
+        """Return what computes the steps. No two of a real site's providers ever share any arithmetic."""
+        return Backend(trainer)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
         """Return what trains the site's own model from one of QuAFL's contacts to the next."""
@@ -43,14 +48,20 @@ class Simulation(Environment):
     """A simulated site's: the data and the code are the user's own, and so is any exception."""
 
     repeats_exactly = True
-    shares_arithmetic = True
     has_operator = False
 
-    def __init__(self, settings: RuntimeSettings, probe: Probe, loaded: Loaded) -> None:
+    def __init__(
+        self, settings: RuntimeSettings, probe: Probe, loaded: Loaded, stacking: Findings | None = None
+    ) -> None:
+        """`stacking` is what the vectorised backend needs, if the run is to use it."""
         super().__init__(settings)
         self.resident = True
         self.loaded = loaded
         self.probe = probe
+        self._stacking = stacking
+
+    def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
+        return VectorisedBackend(trainer, context, self._stacking) if self._stacking else Backend(trainer)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
         return WhenContacted(trainer)

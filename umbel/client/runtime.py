@@ -81,10 +81,9 @@ class ClientRuntime:
                 continue
             size = math.ceil(len(alike) / math.ceil(len(alike) / session.updater.sites_at_once))
             for group in (alike[start : start + size] for start in range(0, len(alike), size)):
-                sites = [request.site for request in group]
                 with (
-                    self._escalating(f"One of {len(sites)} sites that trained together"),
-                    session.together(sites, _read(group[0].instruction), group[0].body),
+                    self._escalating(f"One of {len(group)} sites that trained together"),
+                    session.together((each.site, _read(each.instruction), each.body) for each in group),
                 ):
                     yield from map(self._answer_or_excuse, group)
 

@@ -2,8 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from umbel.client.adaptation import Adaptation
@@ -12,7 +12,7 @@ from umbel.client.data import ClientData
 from umbel.client.environment import Environment
 from umbel.client.policy import Disclosure
 from umbel.client.receiver import NeedsModel, Received, Receiver
-from umbel.client.refusal import require_known
+from umbel.client.refusal import Refusal, require_known
 from umbel.client.run_record import RunRecord
 from umbel.client.settings import RuntimeSettings
 from umbel.client.store import SiteState, SiteStore, StorageError
@@ -57,17 +57,15 @@ class ClientSession:
         moves_on = plan.round_kind.overlapping and self.context.sites_keep_state
         self._stores_replies = moves_on or not environment.repeats_exactly
         self._after_data()
+        self.context.rest()
 
-    @contextmanager
-    def together(self, sites: Sequence[str], instruction: Instruction, body: bytes) -> Iterator[None]:
-        """Train sites as one batch, ahead of their answers. The first one's instruction and body give the weights."""
-        with ExitStack() as stack:
-            received = None
-            with suppress(NeedsModel, StorageError, WireError):  # each site then meets that error by itself
-                received = self._receiver.for_training(instruction, body, self._base(sites[0], instruction).reference)
-            if received:
-                stack.enter_context(self.updater.together(sites, instruction.round, received.weights))
-            yield
+    def together(self, calls: Iterable[tuple[str, Instruction, bytes]]) -> AbstractContextManager[None]:
+        """Train sites as one batch, ahead of their answers within the block. Each call has a site and its message."""
+        works = []
+        for site, instruction, body in calls:
+            with suppress(NeedsModel, Refusal, StorageError, WireError):  # the site meets that error again by itself
+                works.append(self._begin(site, instruction, body))
+        return self.updater.together(works)
 
     def prepare(self, site: str) -> None:
         """Do the work on a site's data that must not be left to a later answer."""
@@ -165,9 +163,10 @@ class ClientSession:
             return self._disclosure.trimmed(Reply.decode(stored.reply)).encode()
         if not self._has_data(site):
             return Reply(Status.NO_DATA).encode()
-        base = self._base(site, instruction)
-        received = self._receiver.for_training(instruction, body, base.reference)
-        reply, state = self._update(self.updater.begin(site, received, base), received, instruction, stored)
+        work = self.updater.trained_ahead(site) or self._begin(site, instruction, body)
+        received = work.sent
+        reply, state = self._update(work, received, instruction, stored)
+        del work
         raw = reply.encode()
         del reply  # a large model's update would otherwise be held twice while it is saved
         if self.context.sends_patches:
@@ -178,6 +177,10 @@ class ClientSession:
             self._store(site).save(instruction, state)
         self._keep_own_model(site, received.weights, state)
         return raw
+
+    def _begin(self, site: str, instruction: Instruction, body: bytes) -> SiteWork:
+        base = self._base(site, instruction)
+        return self.updater.begin(site, self._receiver.for_training(instruction, body, base.reference), base)
 
     def _update(
         self, work: SiteWork, received: Received, instruction: Instruction, stored: SiteState

@@ -13,7 +13,6 @@ from umbel.client.faults import spoiled
 from umbel.client.policy import Disclosure
 from umbel.client.receiver import Received
 from umbel.client.store import SiteState
-from umbel.client.training.backends import Backend, Outcome, choose_backend
 from umbel.client.training.job import Diverged
 from umbel.client.training.loop import Trainer
 from umbel.client.work import Resources, SiteWork
@@ -21,7 +20,7 @@ from umbel.common.codecs.base import CodecContext, NotFinite, cosine
 from umbel.common.config.schema import Plan
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import all_finite
+from umbel.common.protocol.binary import Bytes, all_finite
 from umbel.common.protocol.wire import STEPS, Reply
 from umbel.common.seeding import torch_generator
 from umbel.tasks.context import ModelContext
@@ -43,8 +42,7 @@ class ClientUpdate:
         self._context = context
         self._client_data = client_data
         self.trainer = Trainer(context)
-        kind = choose_backend(context, client_data.data)[0] if environment.shares_arithmetic else Backend
-        self.backend = kind(context, self.trainer)
+        self.backend = environment.backend(self.trainer, context)
         self._resources = Resources(
             context=context,
             client_data=client_data,
@@ -58,29 +56,34 @@ class ClientUpdate:
         in_step = plan.round_kind.synchronous and not context.privacy.hides_part_of_site
         self.sites_at_once = self.backend.size if in_step else 1
         self._probe = environment.probe if in_step else None
-        self._ahead: dict[str, Outcome] = {}
+        self._ahead: dict[str, SiteWork] = {}
 
     @contextmanager
-    def together(self, sites: Sequence[str], number: int, start: Weights) -> Iterator[None]:
+    def together(self, works: Sequence[SiteWork]) -> Iterator[None]:
         """Train sites as one batch, ahead of their updates within the block."""
-        jobs = {site: self._client_data.job(site, number, start) for site in sites}
-        jobs = {site: job for site, job in jobs.items() if len(job.indices)}
-        self._ahead = dict(zip(jobs, self.backend.train(list(jobs.values())), strict=True))
+        works = [work for work in works if len(work.job.indices)]
+        outcomes = self.backend.train([replace(work.job, state=work.state) for work in works])
+        for work, outcome in zip(works, outcomes, strict=True):
+            work.ahead = outcome
+        self._ahead = {work.site: work for work in works}
+        del works, outcomes  # each site's part is freed once it has answered
         try:
             yield
         finally:
             self._ahead = {}
 
+    def trained_ahead(self, site: str) -> SiteWork | None:
+        return self._ahead.pop(site, None)
+
     def begin(self, site: str, received: Received, base: SiteState) -> SiteWork:
-        work = SiteWork(self._resources, site, received, base)
-        work.ahead = self._ahead.pop(site, None)
-        return work
+        return SiteWork(self._resources, site, received, base)
 
     def train(self, work: SiteWork) -> Tensor:
         """Return the delta that the site may send, with any clipping and noise."""
         work.state  # noqa: B018 (the algorithm's first state is made before any work on the data is timed)
         delta = self._context.privacy.at_client(work)
         work.train_personal()
+        self._context.rest()
         return delta
 
     def encode(self, work: SiteWork, delta: Tensor, received: Received) -> tuple[Reply, SiteState]:
@@ -96,7 +99,7 @@ class ClientUpdate:
             delta = spoiled(delta, self._plan.faults, torch_generator(self._plan.seed, work.round, work.site, "fault"))
         target = delta if work.base.residual is None else delta + work.base.residual
         message = self._message_context(work, received.weights, state)
-        payload = channel.encode(target, message)
+        payload = channel.payload(target, message)
         examples = self._disclosure.count(len(work.job.indices))
         decoded = self._decode(payload, message) if channel.codec.lossy or algorithm.updates_client else target
         if channel.codec.lossy:
@@ -112,7 +115,7 @@ class ClientUpdate:
             state.algorithm = following
             state.epoch = received.epoch
         lost = bytes([work.base.lost]) if algorithm.algorithm.coupled_state else b""
-        reply = Reply(examples=examples, metrics=metrics, payload=lost + parts + buffers + payload)
+        reply = Reply(examples=examples, metrics=metrics, front=lost + parts + buffers, payload=payload)
         return self._disclosure.trimmed(reply), state
 
     def _outcome(self, work: SiteWork, state: SiteState) -> tuple[dict[str, float], bytes]:
@@ -134,7 +137,7 @@ class ClientUpdate:
         real_loss = self.trainer.real_loss(work.job) if channel.codec.reads_data else None
         return replace(context, feedback=channel.feeds_back, real_loss=real_loss)
 
-    def _decode(self, payload: bytes, context: CodecContext) -> Tensor:
+    def _decode(self, payload: Bytes, context: CodecContext) -> Tensor:
         try:
             return self._context.uplink.codec.decode(payload, context)
         except NotFinite:

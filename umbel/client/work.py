@@ -50,7 +50,7 @@ class SiteWork(ClientRound):
     def __init__(self, resources: Resources, site: str, received: Received, base: SiteState) -> None:
         self._resources = resources
         self._context = resources.context
-        self._received = received
+        self.sent = received
         self.base = base
         self.site = site
         self.round = received.round
@@ -71,18 +71,16 @@ class SiteWork(ClientRound):
     @cached_property
     def state(self) -> dict[str, Tensor]:
         """The algorithm's state before this round. It starts afresh if the server's has."""
-        if self.base.algorithm is not None and self.base.epoch == self._received.epoch:
+        if self.base.algorithm is not None and self.base.epoch == self.sent.epoch:
             return self.base.algorithm
         return self._context.algorithm.client_init(self)
 
     @cached_property
     def job(self) -> Job:
         """The job of training on all the site's data."""
-        job = self._resources.client_data.job(
-            self.site, self.round, Weights(self.start, self._received.weights.buffers)
-        )
+        job = self._resources.client_data.job(self.site, self.round, Weights(self.start, self.sent.weights.buffers))
         carried = self.base.trainer if self._context.config.train.keep_optimizer else None
-        return replace(job, site_only=self.base.site_only, carried=carried, received=self._received.parts)
+        return replace(job, site_only=self.base.site_only, carried=carried, received=self.sent.parts)
 
     @property
     def distance(self) -> Tensor:
@@ -106,7 +104,7 @@ class SiteWork(ClientRound):
                 f"{self._context.algorithm.name} calls client.gradient, which reads the data past the clipping and "
                 "noise. The nearest sound choice is privacy.unit=client."
             )
-        start = Weights(self.weights if at is None else at, self._received.weights.buffers)
+        start = Weights(self.weights if at is None else at, self.sent.weights.buffers)
         return self._resources.trainer.mean_gradient(replace(self.job, start=start, carried=None))
 
     def train_site(self) -> Tensor:
@@ -143,7 +141,7 @@ class SiteWork(ClientRound):
         trainer = self._resources.personal_trainer
         if trainer is None:
             return
-        self.personal = self.personal or personal_state(self._received.weights, self.base.site_only, {})
+        self.personal = self.personal or personal_state(self.sent.weights, self.base.site_only, {})
         with self.on_data():
             if len(self.job.indices):
                 with self._in_silence("The personal model at {} failed to train, and stays as it was."):
@@ -165,7 +163,7 @@ class SiteWork(ClientRound):
 
     def _forget_data(self) -> None:
         """A synthetic codec runs the model, which must hold nothing that was trained without noise."""
-        self._resources.trainer.load(self._received.weights, self.base.site_only)
+        self._resources.trainer.load(self.sent.weights, self.base.site_only)
         self._context.model.zero_grad()
 
     @contextmanager

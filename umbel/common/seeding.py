@@ -32,7 +32,7 @@ def numpy_generator(*parts: Part) -> np.random.Generator:
 
 def global_generators(device: torch.device | None) -> Callable[[], None]:
     """Return a function that puts the global generators back as they are now."""
-    states = [(generator, generator.get_state()) for generator in _torch_generators(device)]
+    states = [(generator, generator.get_state()) for generator in torch_generators(device)]
     python_state = random.getstate()
     numpy_state = np.random.get_state()
 
@@ -45,15 +45,19 @@ def global_generators(device: torch.device | None) -> Callable[[], None]:
     return rewind
 
 
-@contextmanager
-def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators for code that takes none (dropout, a user's data set), and restore them after."""
+def seed_globals(*parts: Part, device: torch.device | None) -> None:
     seed = derive_seed(*parts)
-    rewind = global_generators(device)
-    for offset, generator in enumerate(_torch_generators(device)):
+    for offset, generator in enumerate(torch_generators(device)):
         generator.manual_seed(seed + offset)
     random.seed(seed)
     np.random.seed(seed % 2**32)
+
+
+@contextmanager
+def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the global generators for code that takes none (dropout, a user's data set), and restore them after."""
+    rewind = global_generators(device)
+    seed_globals(*parts, device=device)
     try:
         yield
     finally:
@@ -61,18 +65,19 @@ def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator
 
 
 @contextmanager
-def watching_draws() -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells, after the block, whether the block drew from the CPU's global generators."""
-    states = [_global_states()]
+def watching_draws(device: torch.device | None = None) -> Iterator[Callable[[], bool]]:
+    """Yield a function that tells, after the block, whether the block drew from the global generators."""
+    states = [_global_states(device)]
     yield lambda: states[0] != states[1]
-    states.append(_global_states())
+    states.append(_global_states(device))
 
 
-def _global_states() -> tuple[object, ...]:
-    _, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
-    return torch.get_rng_state().numpy().tobytes(), random.getstate(), keys.tobytes(), *rest
-
-
-def _torch_generators(device: torch.device | None) -> list[torch.Generator]:
+def torch_generators(device: torch.device | None) -> list[torch.Generator]:
     cards = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
     return [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
+
+
+def _global_states(device: torch.device | None) -> tuple[object, ...]:
+    _, keys, *rest = cast(tuple[Any, ...], np.random.get_state())
+    of_torch = [generator.get_state().numpy().tobytes() for generator in torch_generators(device)]
+    return of_torch, random.getstate(), keys.tobytes(), *rest

@@ -15,6 +15,7 @@ from umbel.client.app import app, open_site
 from umbel.client.settings import Connection, SiteSettings
 from umbel.client.site import Site
 from umbel.common.errors import UsageError
+from umbel.common.protocol.flower_arrays import join_chunks_once
 from umbel.common.storage.files import PRIVATE, exclusive, safe_name, write_atomic
 from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_node_key
@@ -53,6 +54,7 @@ def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
 
 def run_site(path: Path, *, insecure: bool = False) -> None:
     """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
+    join_chunks_once()
     site = open_site(path)
     settings = site.settings
     site.environment.resident = True

@@ -12,6 +12,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from umbel.common.errors import UsageError
 from umbel.common.protocol.clock import WallClock
+from umbel.common.protocol.flower_arrays import join_chunks_once
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import adapt_sites
 from umbel.server.evaluator import CentralEvaluator, new_run
@@ -27,6 +28,7 @@ def main(grid: Grid, context: Context) -> None:
     out, source, ledger = (str(context.run_config.get(key, "")) for key in ("out", "experiment", "ledger"))
     if not out:
         raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""")
+    join_chunks_once()
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))
         evaluator = CentralEvaluator(resumed_experiment(run, None))
@@ -37,4 +39,5 @@ def main(grid: Grid, context: Context) -> None:
         if context.run_config.get("adapt"):
             adapt_sites(run, evaluator, grid)
             return
-        Coordinator(run, evaluator, clock=WallClock(), ledger_path=Path(ledger) if ledger else None).run(grid)
+        ledger_path = Path(ledger) if ledger else None
+        Coordinator(run, evaluator, clock=WallClock(), ledger_path=ledger_path, superlink=True).run(grid)

@@ -9,7 +9,7 @@ import torch
 
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import require_trained_instance_norms, require_trained_statistics
-from umbel.common.model.devices import pick_device, using_threads
+from umbel.common.model.devices import server_device, using_threads
 from umbel.common.model.layout import Weights
 from umbel.experiment import Experiment
 from umbel.server.folder import RunFolder, choose_folder
@@ -26,8 +26,7 @@ class CentralEvaluator:
 
     def __init__(self, experiment: Experiment) -> None:
         self.config = config = experiment.config
-        # The server takes a card if it has one, whichever card the sites are told to use.
-        device = pick_device("cpu" if config.train.device == "cpu" else "auto")
+        device = server_device(config.train.device)
         self.context = ModelContext(config, device, loaded=experiment.loaded)
         self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
         self._sets: dict[str, tuple[Data, Indices | None]] = {}

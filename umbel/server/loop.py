@@ -9,7 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
 from umbel.common.config.settings import suggest
@@ -44,8 +43,15 @@ class Coordinator:
     """Takes a run folder from its last checkpoint to its last round, over any Grid. The caller holds its lock."""
 
     def __init__(
-        self, run: RunFolder, evaluator: CentralEvaluator, *, clock: Clock, ledger_path: Path | None = None
+        self,
+        run: RunFolder,
+        evaluator: CentralEvaluator,
+        *,
+        clock: Clock,
+        ledger_path: Path | None = None,
+        superlink: bool = False,
     ) -> None:
+        """`superlink` says that replies wait at a SuperLink until they are pulled."""
         self._run = run
         self._evaluator = evaluator
         self._config = evaluator.config
@@ -79,6 +85,7 @@ class Coordinator:
             clock=clock,
             recorder=self._recorder,
             budget=self._budget,
+            pulls_singly=superlink and evaluator.context.is_large,
         )
         self._strategy = build_strategy(self._session, self._weights)
         run.roll_back(checkpoint)
@@ -99,6 +106,7 @@ class Coordinator:
         probe: Callable[[], dict[str, float]] = dict,
     ) -> None:
         """Play the remaining rounds. `probe` gives metrics of the last round that only a simulation can know."""
+        self._evaluator.context.rest()
         self._run.set_status(state="running", message="", clock=self._clock.kind)
         state = "finished"
         message = ""
@@ -138,14 +146,14 @@ class Coordinator:
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy = self._strategy
         run = self._run
-        strategy.configure_train(number, strategy.pack(self._weights), ConfigRecord(), grid)
-        arrays, training = strategy.aggregate_train(number, strategy.collect(grid))
-        weights = strategy.unpack(arrays)
+        self._evaluator.context.rest()
+        strategy.begin_round(number, self._weights, grid)
+        weights, training = strategy.end_round(number, strategy.collect(grid))
         of_sample: Record = {**training, **probe()}
         public: Record = dict(self._budget.metrics())
         self._look_at_time()
         if self._evaluates(number):
-            strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
+            strategy.begin_evaluation(number, weights, grid)
             public |= {**self._evaluator.score(weights), **strategy.aggregate_evaluate(number, strategy.collect(grid))}
             self._consider(number, public)
         transfers = self._recorder.take_transfers()
@@ -219,6 +227,8 @@ class Coordinator:
         log_event(event)
 
     def _conclude(self, state: str, message: str) -> None:
+        context = self._evaluator.context
+        context.layout.write(context.model, self._weights)  # the task may have kept the model that it built
         guarantee = describe_guarantee(self._config, self._budget)
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
         try:

@@ -4,19 +4,17 @@ from collections.abc import Iterable, Iterator
 
 from flwr.app import Message
 
-from umbel.client.environment import Simulation
-from umbel.client.runtime import ClientRuntime
-from umbel.client.settings import RuntimeSettings
 from umbel.simulation.grid import SimulatedGrid
+from umbel.simulation.worker import Brief
 from umbel.tasks.context import Loaded
 
 
 class LocalGrid(SimulatedGrid):
     """A site works only when its reply is asked for, so that one update at a time is in memory."""
 
-    def __init__(self, sites: Iterable[str], settings: RuntimeSettings, loaded: Loaded) -> None:
+    def __init__(self, sites: Iterable[str], brief: Brief, loaded: Loaded) -> None:
         super().__init__(sites)
-        self._runtime = ClientRuntime(settings, Simulation(settings, self.probe, loaded))
+        self._runtime = brief.runtime(self.probe, loaded)
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         messages = [self._waiting[key] for key in message_ids if key in self._waiting]

@@ -13,12 +13,14 @@ from umbel.client.crashes import PackedCrash, SiteCrash
 from umbel.client.environment import Simulation
 from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import RuntimeSettings
+from umbel.client.training.vectorised import Findings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.simulation.pool import Answers, PooledGrid
 from umbel.simulation.probe import MeanProbe
+from umbel.simulation.worker import Brief
 
 _RESTARTS = 3
 
@@ -26,14 +28,16 @@ _RESTARTS = 3
 class Worker:
     """An actor that plays sites. Their state is on disk, so it can be replaced at any time."""
 
-    def __init__(self, settings: str, import_path: str | None, threads: int, home: str | None) -> None:
+    def __init__(
+        self, settings: str, stacking: Findings | None, import_path: str | None, threads: int, home: str | None
+    ) -> None:
         if home:  # Ray was started with a private one, and the task may want the user's caches
             os.environ["HOME"] = home
         torch.set_num_threads(threads)
         import_from(Path(import_path) if import_path else None)
         self._probe = MeanProbe()
         own = RuntimeSettings.model_validate_json(settings)
-        self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}))
+        self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}, stacking))
 
     def cards(self) -> str:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -51,11 +55,11 @@ class Worker:
 class RayGrid(PooledGrid):
     """A Grid whose sites are played by Ray actors. It needs a Ray session."""
 
-    def __init__(
-        self, costs: Mapping[str, int], settings: RuntimeSettings, config: Config, *, model_bytes: int
-    ) -> None:
+    def __init__(self, costs: Mapping[str, int], brief: Brief, *, model_bytes: int) -> None:
         import ray
 
+        config = brief.config
+        settings = brief.settings
         count, cpus, gpus = plan_workers(config, ray.cluster_resources())
         super().__init__(costs, workers=count, model_bytes=model_bytes)
         if settings.device is None and (gpus or config.train.device == "auto"):
@@ -63,7 +67,7 @@ class RayGrid(PooledGrid):
         actor = ray.remote(num_cpus=cpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
         import_path = config.import_path and str(config.import_path)
         home = None if config.simulation.address else str(Path.home())
-        arguments = settings.model_dump_json(), import_path, max(1, int(cpus)), home
+        arguments = settings.model_dump_json(), brief.stacking, import_path, max(1, int(cpus)), home
         self.workers: list[Any] = []
         for share, number in spread(count, gpus, int(ray.cluster_resources().get("GPU", 0))).items():
             self.workers += [actor.options(num_gpus=share).remote(*arguments) for _ in range(number)]

@@ -4,12 +4,12 @@ Only what a model's `state_dict` holds reaches the server, the other sites and a
 """
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from umbel.client.data import ClientData
 from umbel.client.rehearsal import with_algorithm_state
@@ -17,11 +17,11 @@ from umbel.client.training.job import Job
 from umbel.client.training.loop import Trainer
 from umbel.common.config.schema import TrainConfig
 from umbel.common.errors import Unsupported
+from umbel.common.model.attributes import changed_names, hidden_state, snapshot
 from umbel.common.model.checks import RUN_ONCE
 from umbel.common.model.layout import Slot, assign, find
 from umbel.common.model.nested import to_device
 from umbel.common.model.spectral import spectral_vectors
-from umbel.common.protocol.binary import to_bytes
 from umbel.common.seeding import seeded_globals
 from umbel.experiment import Experiment, make_plan
 from umbel.tasks import TASKS, ScriptTask, lora
@@ -81,20 +81,20 @@ class _Trial:
         self._check_rate()
         names = set(model.state_dict())
         frozen = _values(model, layout.frozen)
-        hidden = _hidden_state(model)
+        hidden = hidden_state(model)
         buffers = _values(model, layout.buffers)
         Trainer(context).train(self._job)
         if new := sorted(names ^ set(model.state_dict())):
             raise Unsupported(f"Training adds or removes {new[0]}, so sites can't agree on the model. {RUN_ONCE}.")
-        if changed := _changed(frozen, _values(model, layout.frozen)):
+        if changed := changed_names(frozen, _values(model, layout.frozen)):
             raise Unsupported(
                 f"Training changes {changed[0]}, which needs no gradient and so never travels. Register it as a "
                 "buffer, or list it in Task.site_only."
             )
         self._check_gradients()
         if not context.sends_buffers:
-            self._check_buffers(_changed(buffers, _values(model, layout.buffers)))
-        if changed := _changed(hidden, _hidden_state(model)):
+            self._check_buffers(changed_names(buffers, _values(model, layout.buffers)))
+        if changed := changed_names(hidden, hidden_state(model)):
             self._check_hidden_state(changed)
 
     def _check_rate(self) -> None:
@@ -109,7 +109,7 @@ class _Trial:
 
     def _check_gradients(self) -> None:
         context = self._context
-        if "fit" in context.own_parts:  # it may have cleared them
+        if "fit" in context.own_parts or context.is_large:  # they may have been cleared
             return
         trained = {name: each for name, each in context.model.named_parameters() if each.requires_grad}
         idle = [name for name, each in trained.items() if each.grad is None]
@@ -171,34 +171,4 @@ class _Trial:
 
 
 def _values(model: nn.Module, slots: list[Slot]) -> dict[str, Any]:
-    return {slot.name: _snapshot(tensor) for slot, tensor in zip(slots, find(model, slots), strict=True)}
-
-
-def _hidden_state(model: nn.Module) -> dict[str, Any]:
-    """Return a snapshot of each module's plain attributes, unsaved buffers and extra state that is no tensor."""
-    saved = model.state_dict()
-    found = {name: value for name, value in saved.items() if not isinstance(value, Tensor)}
-    found |= {name: buffer for name, buffer in model.named_buffers() if name not in saved}
-    usual = vars(nn.Module())
-    for owner, module in model.named_modules():
-        found |= {f"{owner}.{name}".lstrip("."): value for name, value in vars(module).items() if name not in usual}
-    return {name: _snapshot(value) for name, value in found.items()}
-
-
-def _snapshot(value: Any) -> Any:
-    """Return something that compares equal for as long as `value` is unchanged. Other objects are not looked into."""
-    if isinstance(value, nn.Parameter) and value.requires_grad:
-        return id(value)
-    if isinstance(value, Tensor):
-        return hash(to_bytes(value.detach().to_dense()))
-    if isinstance(value, Mapping):
-        return [(key, _snapshot(item)) for key, item in value.items()]
-    if isinstance(value, list | tuple):
-        return list(map(_snapshot, value))
-    if hasattr(value, "tobytes"):
-        return hash(value.tobytes())
-    return value if isinstance(value, int | float | str) else id(value)
-
-
-def _changed(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
-    return [name for name, value in after.items() if name not in before or before[name] != value]
+    return {slot.name: snapshot(tensor) for slot, tensor in zip(slots, find(model, slots), strict=True)}

@@ -21,10 +21,10 @@ logger = logging.getLogger(__name__)
 
 
 class BaseStrategy(Strategy):
-    """Decides when sites are asked and when a round is over. A subclass writes `configure_train` and `aggregate_train`.
+    """Decides when sites are asked and when a round is over. A subclass writes `begin_round` and `end_round`.
 
-    Umbel's ServerApp calls Flower's methods, gathers the replies with `collect`, which streams them, and saves `state`
-    after each round. A round is one step of the server.
+    Umbel's ServerApp calls those, gathers the replies with `collect`, which streams them, and saves `state` after each
+    round. A round is one step of the server. Flower's methods are the same, with the weights copied into its records.
     """
 
     def __init__(self, session: ServerSession, first: Weights) -> None:
@@ -35,19 +35,35 @@ class BaseStrategy(Strategy):
         self._update = ServerUpdate(session)
 
     @abstractmethod
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
+        """Return the round's first instructions to train."""
+
+    @abstractmethod
+    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
         """Return the next weights, and the round's metrics."""
+
+    def begin_evaluation(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
+        session = self.session
+        members = []
+        if self._config.evaluate.sites:
+            session.downlink.publish(server_round, weights)
+            members = session.gather(grid, server_round)
+        session.open_exchange()
+        return [session.ask(member, session.instruction(Action.EVALUATE, server_round, member)) for member in members]
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        return self.begin_round(server_round, self.unpack(arrays), grid)
+
+    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+        weights, metrics = self.end_round(server_round, replies)
+        return self.pack(weights), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        session = self.session
-        members = []
-        if self._config.evaluate.sites:
-            session.downlink.publish(server_round, self.unpack(arrays))
-            members = session.gather(grid, server_round)
-        session.open_exchange()
-        return [session.ask(member, session.instruction(Action.EVALUATE, server_round, member)) for member in members]
+        return self.begin_evaluation(server_round, self.unpack(arrays), grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         metrics = MetricMeans()
@@ -80,10 +96,10 @@ class BaseStrategy(Strategy):
         self.session.downlink.restore(state["downlink"])
         self.session.budget.verify(state["releases"])
 
-    def _publish(self, number: int, arrays: ArrayRecord) -> None:
-        self._weights = self.unpack(arrays)
+    def _publish(self, number: int, weights: Weights) -> None:
+        self._weights = weights
         self.session.downlink.publish(number - 1, self._weights)
 
-    def _conclude(self, weights: Weights, aggregate: RoundAggregate, ended: int) -> tuple[ArrayRecord, MetricRecord]:
+    def _conclude(self, weights: Weights, aggregate: RoundAggregate, ended: int) -> tuple[Weights, MetricRecord]:
         self.session.recorder.participation = aggregate.used
-        return self.pack(weights), aggregate.metrics(ended=ended)
+        return weights, aggregate.metrics(ended=ended)

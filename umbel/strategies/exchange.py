@@ -1,16 +1,17 @@
 """Sending instructions over a Flower Grid and gathering the replies."""
 
+import itertools
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from flwr.app import Message
+from flwr.app import Array, Message
 from flwr.serverapp import Grid
 
 from umbel.common.errors import RunError, WireError
 from umbel.common.protocol.clock import Clock
-from umbel.common.protocol.messages import frames_of, unwrap, wrap
+from umbel.common.protocol.messages import as_array, frames_of, unwrap, wrap
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable, status_of
 from umbel.strategies.recorder import SERVER, RoundRecorder, Transfer
 
@@ -24,7 +25,7 @@ _MESSAGE_TYPES = {
 }
 
 
-def address(node: int, instruction: Instruction, body: bytes, *, ttl: float | None = None) -> Message:
+def address(node: int, instruction: Instruction, body: bytes | Array, *, ttl: float | None = None) -> Message:
     content = wrap([instruction.encode(), body])
     return Message(content, node, _MESSAGE_TYPES[instruction.action], ttl=ttl, group_id=str(instruction.round))
 
@@ -81,11 +82,14 @@ class Exchange:
     A site that can't use its patches is sent the whole model, and one that has restarted is asked again.
     """
 
-    def __init__(self, recorder: RoundRecorder, clock: Clock, *, deadline: float | None) -> None:
+    def __init__(self, recorder: RoundRecorder, clock: Clock, *, deadline: float | None, singly: bool = False) -> None:
+        """With `singly` it pulls one reply at a time, so that large ones wait at the SuperLink and not in memory."""
+        self._singly = singly
         self._recorder = recorder
         self._clock = clock
         self._deadline = deadline
         self.calls: list[Call] = []
+        self._shared = as_array(b"")  # the last body, which Flower then hashes once for all the sites
         self._unsent: list[tuple[Message, Call]] = []
         self._waiting: dict[str, Call] = {}  # by message id
         self._given_up: deque[Call] = deque()
@@ -111,15 +115,15 @@ class Exchange:
         """
         ready: dict[Call, Message | None] = {}
         for call in self.calls:
-            while call not in ready and (ended := self.next(grid)):
+            while call not in ready and (ended := self.next(grid, awaited=call)):
                 ready[ended[0]] = ended[1]
                 del ended  # or a large reply would outlive its turn
             yield from filter(None, [ready.pop(call)])
 
-    def next(self, grid: Grid) -> tuple[Call, Message | None] | None:
+    def next(self, grid: Grid, awaited: Call | None = None) -> tuple[Call, Message | None] | None:
         """Wait for the next call to end, and return it with its reply if that came in time.
 
-        Return None if no call is open.
+        Return None if no call is open. `awaited` is the call whose reply the caller needs before any other.
         """
         while True:
             self._push(grid)
@@ -130,7 +134,7 @@ class Exchange:
             fresh = self._pulled is None
             if self._pulled is None:
                 self._pulled_at = self._clock.now()
-                self._pulled = iter(grid.pull_messages(list(self._waiting)))
+                self._pulled = self._pull(grid, awaited)
             for reply in self._pulled:
                 if (call := self._waiting.pop(reply.metadata.reply_to_message_id, None)) is None:
                     continue
@@ -163,10 +167,20 @@ class Exchange:
             self._recorder.transfers.append(
                 Transfer(SERVER, call.site, len(call.instruction.encode()) + len(call.body))
             )
+        if self._shared.data is not call.body:
+            self._shared = as_array(call.body)
         # The lifetime keeps a slow site from working through a queue of rounds that are long over.
-        call.message = address(call.member.node, call.instruction, call.body, ttl=self._deadline and self._deadline + 5)
+        ttl = self._deadline and self._deadline + 5
+        call.message = address(call.member.node, call.instruction, self._shared, ttl=ttl)
         self._unsent.append((call.message, call))
         return call.message
+
+    def _pull(self, grid: Grid, awaited: Call | None) -> Iterator[Message]:
+        if not self._singly:
+            return iter(grid.pull_messages(list(self._waiting)))
+        in_order = awaited and not self._deadline  # with one, a reply that waited its turn could expire
+        ids = [key for key, call in self._waiting.items() if call is awaited or not in_order]
+        return itertools.chain.from_iterable(grid.pull_messages([key]) for key in ids)
 
     def _push(self, grid: Grid) -> None:
         unsent = self._unsent

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import Message, MetricRecord
 from flwr.serverapp import Grid
 
 from umbel.common.errors import WireError
@@ -41,10 +41,8 @@ class FedBuffStrategy(BaseStrategy):
         self._saved_calls: list[State] = []
         self._spent: BudgetSpent | None = None
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        self._publish(server_round, arrays)
+    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
+        self._publish(server_round, weights)
         self._round = server_round
         self._ended = 0
         self._spent = None
@@ -58,7 +56,7 @@ class FedBuffStrategy(BaseStrategy):
     def collect(self, grid: Grid) -> Iterator[Message]:
         return self._arrivals(grid) if self.session.exchange is self._training else super().collect(grid)
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
         aggregate = self._update.new_aggregate(server_round)
         for message in replies:
             call, reply = self._training.read(message)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import Message, MetricRecord
 from flwr.serverapp import Grid
 
 from umbel.common.codecs.lattice import EXACT, OutOfRange, extents, for_attempt
@@ -37,10 +37,8 @@ class QuaflStrategy(BaseStrategy):
         self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the contacts that they led up to
         self._distances = torch.empty(0, len(self._context.layout.sizes), dtype=torch.float64)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        self._publish(server_round, arrays)
+    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
+        self._publish(server_round, weights)
         while self.session.clock.now() < self._next_contact:
             self.session.clock.wait(self._next_contact)
         members = self.session.gather(grid, server_round)
@@ -50,7 +48,7 @@ class QuaflStrategy(BaseStrategy):
         self.session.open_exchange()
         return [self._contact(server_round, member) for member in cohort]
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
         aggregate = self._update.new_aggregate(server_round)
         accepted = []
         distances = []
@@ -77,10 +75,10 @@ class QuaflStrategy(BaseStrategy):
             steps, contacts = self._paces.get(used.site, (0, 0))
             self._paces[used.site] = steps + (used.local_steps or 0), contacts + 1
             self._distances = torch.cat([self._distances, distance[None]])[-_RECENT:]
-        arrays, metrics = self._conclude(self._average(aggregate), aggregate, len(self._attempts))
+        weights, metrics = self._conclude(self._average(aggregate), aggregate, len(self._attempts))
         if self._context.uplink.codec.keyed or self._context.downlink.codec.keyed:
             metrics["lattice_misses"] = misses
-        return arrays, metrics
+        return weights, metrics
 
     def state(self) -> State:
         own = {"next_contact": self._next_contact, "distances": self._distances, "paces": self._paces}

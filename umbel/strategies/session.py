@@ -42,7 +42,9 @@ class ServerSession:
         clock: Clock,
         recorder: RoundRecorder,
         budget: Budget,
+        pulls_singly: bool = False,
     ) -> None:
+        self._pulls_singly = pulls_singly
         self.config = config
         self.plan = plan
         self.context = context
@@ -78,7 +80,9 @@ class ServerSession:
 
     def open_exchange(self) -> None:
         """Begin a new set of calls."""
-        self.exchange = Exchange(self.recorder, self.clock, deadline=self.config.strategy.deadline)
+        self.exchange = Exchange(
+            self.recorder, self.clock, deadline=self.config.strategy.deadline, singly=self._pulls_singly
+        )
         self.refusals = False
 
     def broadcast(self, broadcast: Broadcast | None) -> None:
@@ -115,6 +119,7 @@ class ServerSession:
             call, reply = self.exchange.read(message)
             if reply.status is also or self.is_good(number, call, reply):
                 yield call, reply
+            del message, reply  # or a large one would be held while the next arrives
         for call in self.exchange.calls:
             if not call.answered:
                 self._do_without(number, call, LATE)

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import Message, MetricRecord
 from flwr.serverapp import Grid
 
 from umbel.common.errors import WireError
+from umbel.common.model.layout import Weights
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.updates import open_update
 
@@ -13,19 +14,17 @@ from umbel.strategies.updates import open_update
 class SyncStrategy(BaseStrategy):
     """Asks a sample of sites, waits for them, and takes one server step. Flower's own `start` can drive it too."""
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
+    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
         session = self.session
         session.budget.begin_round()
-        self._publish(server_round, arrays)
+        self._publish(server_round, weights)
         members = session.gather(grid, server_round)
         self._update.begin_round(server_round, members)
         session.open_exchange()
         cohort = session.sample(members, self._config.clients.per_round or len(members), server_round)
         return session.ask_to_train(cohort, server_round)
 
-    def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
+    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
         session = self.session
         reference = session.downlink.reference
         aggregate = self._update.new_aggregate(server_round)
@@ -35,8 +34,9 @@ class SyncStrategy(BaseStrategy):
                 aggregate.add(open_update(call, reply, self._context, reference, reference.buffers))
             except WireError as error:
                 session.set_aside(server_round, call.site, f"its update can't be used: {error}")
-                continue
-            used.append(call)
+            else:
+                used.append(call)
+            del reply  # or a large one would be held while the next arrives
         asked = len(session.exchange.calls)
         if not self._context.privacy.noise_at_server:  # there even an empty sample gets its noise
             session.require_quorum(server_round, len(aggregate), asked, resample=session.refusals)

@@ -18,7 +18,8 @@ from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.checks import require_plain_tensors
-from umbel.common.model.layout import Layout, Weights, digest
+from umbel.common.model.layout import Layout, Weights, digest, find
+from umbel.common.model.memory import LARGE_BYTES, release
 from umbel.common.model.nested import to_device
 from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, seeded_globals
@@ -79,22 +80,7 @@ class ModelContext:
         choices = Choices.of(config)
         self.algorithm = choices.algorithm
         self.privacy = choices.privacy
-        with seeded_globals(config.seed, "model"):
-            model = self.task.build_model()
-        if not isinstance(model, nn.Module):
-            raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
-        require_plain_tensors(model)
-        self.groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
-        self.without_adapters: list[str] = []  # frozen layers that get adapters only if they are named exactly
-        if config.lora.rank:
-            with seeded_globals(config.seed, "lora"):
-                self.without_adapters = lora.add_adapters(
-                    model,
-                    config.lora,
-                    targets=self.task.lora_targets(model),
-                    beside=self.task.beside_lora(model),
-                    float32=self.task._float32_adapters,
-                )
+        model, self.groupnorms, self.without_adapters = self._build()
         self.model = model.to(device)
         self.kept_by_algorithm = self._kept_by_algorithm()
         site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
@@ -109,8 +95,29 @@ class ModelContext:
         self.code_digest = digest(_source(kind) for kind in kinds if kind not in ALGORITHMS.builtin.values())
         own = [kind for kind in kinds if kind not in (*TASKS.builtin.values(), *ALGORITHMS.builtin.values())]
         self.own_code = {kind.__name__: digest([_source(kind)]).hex() for kind in own}  # the user's classes
-        self.initial = self.layout.read(model)
+        self._initial: Weights | None = self.layout.read(model)
         self.initial_digest = self.layout.digest(self.initial)
+        self.shared_bytes = self.layout.size * self.layout.dtype.itemsize
+        self.is_large = self.shared_bytes >= LARGE_BYTES
+
+    @property
+    def initial(self) -> Weights:
+        """The weights that the seed gives."""
+        if self._initial is None:
+            self._initial = self.layout.read(self._build()[0]).to(self.device)
+        return self._initial
+
+    def rest(self) -> None:
+        """Free a large model's memory until somebody next writes weights into it."""
+        if self.is_large and not self.uplink.codec.synthetic and not self.downlink.codec.synthetic:
+            self._initial = self._initial if self.sends_patches else None
+            release(find(self.model, self.layout.shared))
+
+    def drop_gradients(self) -> None:
+        """Free a large model's gradients, which would otherwise stay until its next step."""
+        if self.is_large:
+            self.model.zero_grad()
+            release([])
 
     @property
     def sends_buffers(self) -> bool:
@@ -171,6 +178,22 @@ class ModelContext:
         with torch.no_grad(), seeded_globals(self.config.seed, "evaluate", device=self.device):
             metrics = self.task.evaluate(self.model, batches())
         return {f"{prefix}_{name}": float(value) for name, value in metrics.items()}
+
+    def _build(self) -> tuple[nn.Module, dict[str, Any], list[str]]:
+        """Return a new model, its GroupNorms that replace BatchNorm, and its frozen layers that have no adapter."""
+        config = self.config
+        task = self.task
+        with seeded_globals(config.seed, "model"):
+            model = task.build_model()
+        if not isinstance(model, nn.Module):
+            raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
+        require_plain_tensors(model)
+        groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
+        if not config.lora.rank:
+            return model, groupnorms, []
+        with seeded_globals(config.seed, "lora"):
+            layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
+            return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task._float32_adapters)
 
     def _kept_by_algorithm(self) -> list[str]:
         """Return the names of the tensors that learn, in the modules that the algorithm keeps at the site."""

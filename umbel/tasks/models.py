@@ -9,13 +9,13 @@ from torch import Tensor
 
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Weights, assign, find
-from umbel.common.protocol.binary import all_finite
+from umbel.common.protocol.binary import Bytes, all_finite
 from umbel.common.storage.state import dump_tensors
 from umbel.tasks.context import ModelContext
 
 
-def dump_model(context: ModelContext, weights: Weights) -> bytes:
-    """Write `weights` into the model, and serialise it as safetensors.
+def dump_model(context: ModelContext, weights: Weights) -> list[Bytes]:
+    """Write `weights` into the model, and return the pieces of its safetensors file, which are the model's memory.
 
     A frozen base that is pretrained or under adapters is left out, and the model's fingerprint stands for it.
     """

@@ -1,13 +1,16 @@
 """Training backends: how a round's steps are computed. One is chosen for a run, before it starts."""
 
+import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 from umbel.client.training.job import Job, Trained
 from umbel.client.training.loop import Trainer
-from umbel.client.training.stacking import Stack, stack_size, why_no_stack
-from umbel.tasks.base import Data
+from umbel.client.training.vectorised import LEAST_JOBS, Findings, train_stack
+from umbel.common.model.attributes import attributes_restored
 from umbel.tasks.context import ModelContext
+
+logger = logging.getLogger(__name__)
 
 Outcome = Callable[[], Trained]  # gives one job's result, or raises what its training raised
 
@@ -15,41 +18,31 @@ Outcome = Callable[[], Trained]  # gives one job's result, or raises what its tr
 class Backend:
     """The plain loop, which takes any job. It trains each one when its result is asked for."""
 
-    def __init__(self, context: ModelContext, trainer: Trainer) -> None:
-        self._context = context
+    def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.size = 1  # how many jobs it is best given at once
 
-    @classmethod
-    def why_not(cls, context: ModelContext, data: Data) -> str:
-        """Return why this backend can't train the run, or nothing if it can."""
-        return ""
-
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Train jobs that have the same first weights and examples."""
+        """Train jobs that have the same examples."""
         return [partial(self._trainer.train, job) for job in jobs]
 
 
-class StackedBackend(Backend):
-    """Trains many sites or providers as one batch."""
+class VectorisedBackend(Backend):
+    """Trains many sites or providers as one stack."""
 
-    def __init__(self, context: ModelContext, trainer: Trainer) -> None:
-        super().__init__(context, trainer)
-        self.size = stack_size(context)
-
-    @classmethod
-    def why_not(cls, context: ModelContext, data: Data) -> str:
-        return why_no_stack(context, data)
+    def __init__(self, trainer: Trainer, context: ModelContext, findings: Findings) -> None:
+        super().__init__(trainer)
+        self._context = context
+        self._findings = findings
+        self._note_once = cache(partial(logger.info, "A stack is trained one site at a time, after %s"))
+        self.size = findings.size
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        if len(jobs) < 2:
-            return super().train(jobs)
-        stack = Stack(self._context, self._trainer, jobs)
-        return [partial(stack.trained, index) for index in range(len(jobs))]
-
-
-def choose_backend(context: ModelContext, data: Data) -> tuple[type[Backend], str]:
-    """Return the fastest backend that a simulation can use for the run, and the choice in words."""
-    if reason := StackedBackend.why_not(context, data):
-        return Backend, f"the plain loop, since {reason}"
-    return StackedBackend, "stacked"
+        """A stack that fails can't say whose data was at fault. Its jobs then train alone, to find that out."""
+        if len(jobs) >= LEAST_JOBS:
+            try:
+                with attributes_restored(self._context.model):
+                    return train_stack(self._context, self._trainer, self._findings, jobs)
+            except Exception as error:
+                self._note_once(type(error).__name__)
+        return super().train(jobs)

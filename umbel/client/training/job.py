@@ -41,6 +41,10 @@ class Job:
     origin: Tensor | None = None
     memory: Mapping[str, Any] = field(default_factory=dict)
 
+    def steps_of(self, steps: int) -> range:
+        """Return which of a phase's `steps` this job takes."""
+        return range(steps)[self.span.start : self.span.stop] if self.span else range(steps)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:

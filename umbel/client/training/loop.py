@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from umbel.algorithms import Phase
 from umbel.client.training.batches import Feed
 from umbel.client.training.job import Diverged, Job, Trained
+from umbel.client.training.losses import Losses, OverCards
 from umbel.client.training.own_loader import OwnLoader
 from umbel.client.training.own_optimizer import OwnOptimizer
 from umbel.client.training.step import Step
@@ -27,7 +27,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.model.schedule import learning_rate
 from umbel.common.protocol.binary import all_finite
 from umbel.common.protocol.wire import OWN_METRICS
-from umbel.common.seeding import seeded_globals
+from umbel.common.seeding import Part, seeded_globals
 from umbel.privacy.mechanism import clip_factor
 from umbel.tasks.context import ModelContext
 from umbel.tasks.script import ScriptTask
@@ -63,7 +63,7 @@ class Trainer:
         self._held = list(context.frozen_batchnorms.values()) if for_update else held
         self._fits = for_update and "fit" in context.own_parts
         self._scheduled = own is None and "build_scheduler" in context.own_parts
-        self._phases = algorithm.phases() if for_update else [Phase()]
+        self.phases = algorithm.phases() if for_update else [Phase()]
         self._hook = "personal_step" if personal else "local_step"
         self._method = f"{algorithm.name}.{self._hook}"
         own_step = personal or (for_update and algorithm.changes_steps)
@@ -76,10 +76,10 @@ class Trainer:
         saved = model.state_dict().keys()
         self._unsaved_buffers = {name: value.clone() for name, value in model.named_buffers() if name not in saved}
         self._has_batchnorm = bool(batchnorm_layers(model))
-        self._runner: nn.Module = model
+        self.losses = Losses(model, self._losses)
+        self._runner: Callable[[Any], dict[str, Tensor]] = self.losses.forward
         if self._config.gpus > 1:
-            first = context.device.index
-            self._runner = nn.DataParallel(model, list(range(first, first + self._config.gpus)))
+            self._runner = OverCards(self.losses, range(context.device.index, context.device.index + self._config.gpus))
 
     def load(self, weights: Weights, site_only: Sequence[Tensor] = ()) -> None:
         """Make the resident model one site's."""
@@ -92,42 +92,48 @@ class Trainer:
 
     def train(self, job: Job) -> Trained:
         context = self._context
-        self._prepare(job)
+        self.prepare(job)
         if self._fits:
             return self._fit(job)
-        step = Step(context, self._config, job, self._trainable, partial(self._losses, self._runner))
-        totals: dict[str, Tensor] = {}
-        sizes: list[int] = []
-        rates: list[float] = []
-        piece = f"train{job.span.start or ''}" if job.span else "train"
-        with (
-            seeded_globals(context.config.seed, job.round, *job.owner, piece, device=context.device),
-            context.algorithm.unchanged(self._hook, step.start, *job.state.values(), *job.received.values()),
-        ):
-            for index, phase in enumerate(self._phases):
-                taken = len(step.rates)
-                for size in self._run(job, step, index, phase):
-                    sizes.append(size)
-                    for name, value in step.parts.items():
-                        totals[name] = torch.add(totals.get(name, 0.0), value.detach().float(), alpha=size)
-                rates += step.rates[taken:] if phase.trains != "site_only" else []
-        self._check_steps(step, took_gradient=bool(totals))
-        seen = sum(sizes)
-        metrics = {_metric_name(name): float(total) / seen for name, total in totals.items()}
+        step = self.begin(job)
+        with seeded_globals(*self.seed_of(job), device=context.device):
+            for index, phase in enumerate(self.phases):
+                self._run(job, step, index, phase)
+        return self.conclude(job, step)
+
+    def seed_of(self, job: Job) -> Sequence[Part]:
+        """Return what seeds the global generators for the job's steps."""
+        return self._context.config.seed, job.round, *job.owner, f"train{job.span.start or ''}" if job.span else "train"
+
+    def begin(self, job: Job) -> Step:
+        return Step(self._context, self._config, job, self._trainable, self._runner)
+
+    def take(self, step: Step, phase: Phase, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
+        """Take one step on the resident model. `batches` are on its device, each with its size."""
+        step.begin(batches, number, lr)
+        with self._context.algorithm.unchanged(self._hook, step.start, *step.state.values(), *step.received.values()):
+            step.finish(self._method, self._take(step), shared=phase.trains != "site_only")
+        if self._radius:
+            self._project(step.start, self._radius)
+
+    def conclude(self, job: Job, step: Step) -> Trained:
+        """Return what the job's steps have made of the resident model."""
+        self._check_steps(step)
+        metrics = {metric_name(name): float(total) / sum(step.sizes) for name, total in step.totals.items()}
         carries = self._config.keep_optimizer or job.span
         return replace(
-            self._outcome(step.start, {**metrics, "lr": step.lr}, steps=len(sizes)),
+            self._outcome(step.start, {**metrics, "lr": step.lr}, steps=len(step.sizes)),
             carried={"optimizer": step.optimizer.state(), "scaler": step.scaler.state_dict()} if carries else {},
-            rates=rates,
+            rates=step.rates,
             memory=step.memory,
         )
 
     def mean_gradient(self, job: Job) -> Tensor:
         """Return the gradient of the mean loss over all the job's examples, at its first weights."""
         context = self._context
-        self._prepare(job)
+        self.prepare(job)
         full = self._config.model_copy(update={"precision": "full", "accumulate": 1})
-        step = Step(context, full, job, self._trainable, partial(self._losses, self._runner))
+        step = Step(context, full, job, self._trainable, self._runner)
         feed = Feed(context, full, job, purpose="gradient", no_lone_example=self._has_batchnorm)
         total = torch.zeros_like(job.start.vector)
         with seeded_globals(context.config.seed, job.round, *job.owner, "gradient", device=context.device):
@@ -135,11 +141,6 @@ class Trainer:
                 step.begin([(to_device(feed.load(draw), context.device), draw.size)], 0, 0.0)
                 total.add_(step.gradient(raw=True), alpha=draw.size / len(job.indices))
         return total
-
-    def batches(self, job: Job) -> Iterator[Tensor]:
-        """Yield the indices of each step's examples, for a run in which a step has one of Umbel's own batches."""
-        feed, steps = self._feed(job, 0, Phase())
-        return (draw.key for (draw,) in itertools.islice(feed.steps(steps), steps))
 
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
         """Return a function that scores any forward function on the next batch of the job's examples."""
@@ -165,7 +166,7 @@ class Trainer:
                 'figures, as in {"loss": value}.'
             )
         context.model.to(context.device)
-        metrics = {_metric_name(name): float(value) for name, value in (figures or {}).items()}
+        metrics = {metric_name(name): float(value) for name, value in (figures or {}).items()}
         start = context.layout.rounded(job.start.vector)
         return self._outcome(start, metrics, steps=config.steps_for(len(job.indices)))
 
@@ -174,6 +175,7 @@ class Trainer:
         model = self._context.model
         layout = self._context.layout
         require_same_shapes(model, layout)
+        self._context.drop_gradients()
         trained = layout.read(model)
         delta = trained.vector.sub_(start)
         if not (math.isfinite(metrics.get("loss", 0)) and all_finite(delta)):
@@ -189,13 +191,13 @@ class Trainer:
             rates=(),
         )
 
-    def _check_steps(self, step: Step, *, took_gradient: bool) -> None:
+    def _check_steps(self, step: Step) -> None:
         """Refuse an algorithm's steps that train nothing, or that go round an optimiser which the settings need."""
-        if not took_gradient:
+        if not step.totals:
             raise UsageError(f"{self._method} never took a gradient. Call step.gradient().")
         if step.applied:
             return
-        if not step.rates:
+        if not step.ever_moved:
             raise UsageError(f"{self._method} never moved the weights. Call step.apply, or assign to step.weights.")
         config = self._config
         needs = {
@@ -209,28 +211,24 @@ class Trainer:
         if ignored := [name for name, value in needs.items() if value]:
             raise UsageError(f"{self._method} never calls step.apply, and so ignores {ignored[0]}.")
 
-    def _prepare(self, job: Job) -> None:
+    def prepare(self, job: Job) -> None:
         self.load(job.start, job.site_only)
         self._context.model.train()
         for layer in self._held:
             layer.eval()
 
-    def _run(self, job: Job, step: Step, index: int, phase: Phase) -> Iterator[int]:
-        """Take the steps of one phase, and yield the number of examples in each."""
+    def _run(self, job: Job, step: Step, index: int, phase: Phase) -> None:
+        """Take the steps of one phase."""
         device = self._context.device
-        feed, steps = self._feed(job, index, phase)
-        span = range(steps)[job.span.start : job.span.stop] if job.span else range(steps)
+        feed, steps = self.feed(job, index, phase)
+        span = job.steps_of(steps)
         rate = self._rates(job, step, feed, steps)
         planned = itertools.islice(feed.steps(steps), span.start, span.stop)
-        with self._only(phase), closing(loaded(feed, planned)) as each_step:
-            if not any(tensor.requires_grad for tensor in self._trainable):
-                return
-            for number, batches in zip(span, each_step, strict=True):
-                step.begin([(to_device(batch, device), size) for batch, size in batches], number, rate(number))
-                step.finish(self._method, self._take(step))
-                if self._radius:
-                    self._project(step.start, self._radius)
-                yield sum(size for _, size in batches)
+        with self.only(phase) as learns, closing(loaded(feed, planned)) as each_step:
+            for number, batches in zip(span, each_step, strict=True) if learns else ():
+                self.take(
+                    step, phase, [(to_device(batch, device), size) for batch, size in batches], number, rate(number)
+                )
 
     def _rates(self, job: Job, step: Step, feed: Feed, steps: int) -> Callable[[int], float]:
         """Return a function that gives a step's rate, and sets it in an optimiser of the task's own."""
@@ -249,8 +247,11 @@ class Trainer:
         return lambda number: optimizer.prepare(usual(number), ((job.round - 1) * steps + number) // interval)
 
     @contextmanager
-    def _only(self, phase: Phase) -> Iterator[None]:
-        """Freeze the weights that the phase doesn't train, and stop the layers that own its other buffers."""
+    def only(self, phase: Phase) -> Iterator[bool]:
+        """Freeze the weights that the phase doesn't train, and stop the layers that own its other buffers.
+
+        Yield whether any weight is left to train.
+        """
         model = self._context.model
         layout = self._context.layout
         slots = {"all": [], "shared": layout.site_only, "site_only": layout.shared + layout.buffers}[phase.trains]
@@ -267,14 +268,14 @@ class Trainer:
         for owner in stopped:
             owner.training = False
         try:
-            yield
+            yield any(tensor.requires_grad for tensor in self._trainable)
         finally:
             for tensor in frozen:
                 tensor.requires_grad_(True)
             for owner in stopped:
                 owner.training = True
 
-    def _feed(self, job: Job, index: int, phase: Phase) -> tuple[Feed, int]:
+    def feed(self, job: Job, index: int, phase: Phase) -> tuple[Feed, int]:
         """Return a phase's batches, and its number of steps. One of the usual length gets FedAvg's batches."""
         config = self._config
         kind = OwnLoader if "build_loader" in self._context.own_parts else Feed
@@ -295,5 +296,5 @@ class Trainer:
             assign(model, layout.shared, layout.split(origin.add(moved, alpha=factor)))
 
 
-def _metric_name(name: str) -> str:
+def metric_name(name: str) -> str:
     return f"{name}_loss" if name in OWN_METRICS else name

@@ -30,7 +30,7 @@ class Step(LocalStep):
 
     __slots__ = (
         "_batches", "_config", "_context", "_copies", "_losses", "_moved", "_replay", "_shared", "_trainable",
-        "applied", "optimizer", "parts", "rates", "scaler",
+        "applied", "ever_moved", "optimizer", "parts", "rates", "ready", "scaler", "sizes", "totals",
     )  # fmt: skip
 
     def __init__(
@@ -56,7 +56,12 @@ class Step(LocalStep):
         self.memory = dict(job.memory)
         self.named = context.layout.named
         self.applied = False  # whether the optimiser has been asked for a step
-        self.rates: list[float] = []  # of the steps that have really moved the weights
+        self.ever_moved = False
+        self.rates: list[float] = []  # of the steps that have really moved the shared weights
+        self.sizes: list[int] = []  # of every step's batches
+        self.totals: dict[str, Tensor] = {}  # of the parts of the loss, over the examples
+        # If the next step's pass at the present weights has been computed already, this takes over its result.
+        self.ready: Callable[[], dict[str, Tensor]] | None = None
         carried = job.carried or {}
         self.optimizer = _optimizer(context, config, trainable, carried.get("optimizer"))
         self.scaler = torch.amp.GradScaler(context.device.type, enabled=config.precision == "float16")
@@ -73,14 +78,22 @@ class Step(LocalStep):
         self._copies: list[tuple[Tensor, int]] = []  # of the weights that the algorithm has been given, by version
         self._moved = False
 
-    def finish(self, method: str, returned: object) -> None:
-        """End a step that the algorithm's `method` has taken, and refuse what it did to no effect."""
+    def finish(self, method: str, returned: object, *, shared: bool) -> None:
+        """End a step that the algorithm's `method` has taken, and refuse what it did to no effect.
+
+        `shared` says whether its phase trains the shared weights.
+        """
         if returned is not None:
             raise UsageError(f"{method} returned a value, which is not used. Give a gradient to step.apply.")
         if any(copy._version != version for copy, version in self._copies):
             raise UsageError(f"{method} changed step.weights in place, which is a copy. Assign a vector to it.")
-        if self._moved:
+        self.ready = None
+        self.ever_moved |= self._moved
+        if self._moved and shared:
             self.rates.append(self.lr)
+        self.sizes.append(sum(size for _, size in self._batches))
+        for name, value in self.parts.items():
+            self.totals[name] = torch.add(self.totals.get(name, 0.0), value.detach().float(), alpha=self.sizes[-1])
 
     def descend(self) -> None:
         """Take FedAvg's step. It is `apply(gradient())` without making the gradient flat."""
@@ -129,6 +142,7 @@ class Step(LocalStep):
         self._take()
 
     def _write(self, vector: Tensor) -> None:
+        self.ready = None
         self._copies = [(copy, version) for copy, version in self._copies if copy is not vector]
         with torch.no_grad():
             for tensor, value in zip(self._shared, self._split(vector, "weights"), strict=True):
@@ -199,7 +213,11 @@ class Step(LocalStep):
     def _add_gradient(self, batch: Any, raw: bool, extra: ExtraLoss | None) -> dict[str, Tensor]:
         config = self._config
         for_extra = cloned(batch) if extra else None
-        if config.precision == "full":
+        ready = None if extra else self.ready
+        self.ready = None
+        if ready:
+            parts = ready()
+        elif config.precision == "full":
             parts = self._losses(batch)
         else:
             with torch.autocast(self._context.device.type, getattr(torch, config.precision)):
@@ -216,12 +234,14 @@ class Step(LocalStep):
             objective = objective + parts["extra"]
         if config.accumulate > 1:
             objective = objective / config.accumulate
-        self.scaler.scale(objective).backward()
+        if objective.requires_grad or not ready:
+            self.scaler.scale(objective).backward()
         if rewind:
             rewind()
         return parts
 
     def _take(self) -> None:
+        self.ready = None
         taken = self.optimizer.steps
         self.scaler.step(cast(Any, self.optimizer), self.lr)
         self.applied = True

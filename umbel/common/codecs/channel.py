@@ -5,10 +5,12 @@ import logging
 from torch import Tensor, nn
 
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
+from umbel.common.codecs.dense import Dense
 from umbel.common.config.hidden_state import fingerprint
 from umbel.common.config.schema import LinkConfig
 from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import Layout, Weights
+from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, torch_generator
 
 logger = logging.getLogger(__name__)
@@ -52,6 +54,10 @@ class Channel:
             site=site,
             state=state if writable else _NO_STATE,
         )
+
+    def payload(self, update: Tensor, context: CodecContext) -> Bytes:
+        """Return what `encode` does. A dense update's bytes are not copied, so they last only while it is unchanged."""
+        return self._layout.pack_vector(update) if type(self.codec) is Dense else self.encode(update, context)
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         """Call the codec, which may be a user's, and check what it does."""

@@ -16,7 +16,7 @@ class Dense(Codec):
     unbiased: ClassVar[bool] = True
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        return context.layout.pack_vector(update)
+        return bytes(context.layout.pack_vector(update))
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         return context.layout.unpack_vector(reader)

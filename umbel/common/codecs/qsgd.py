@@ -39,7 +39,8 @@ class Qsgd(Codec):
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         sizes = context.layout.sizes
         bounds = reader.tensor(2 * len(sizes)).view(-1, 2)
-        steps = (bounds[:, 1] - bounds[:, 0]) / (2**self.bits - 1)
+        # CUDA divides by a number as it would multiply by the inverse, and both ends need the same bits.
+        steps = ((bounds[:, 1] - bounds[:, 0]).cpu() / (2**self.bits - 1)).to(bounds.device)
         update = unpack(reader, context.layout.size, self.bits).float()
         for part, low, step in zip(update.split(sizes), bounds[:, 0], steps, strict=True):
             part.mul_(step).add_(low)

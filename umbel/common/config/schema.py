@@ -330,11 +330,11 @@ class TrackingConfig(Settings):
 class SimulationConfig(Settings):
     """The processes that play the sites."""
 
-    engine: Literal["auto", "local", "fork", "ray"] = Field(
+    engine: Literal["auto", "local", "fork", "spawn", "ray"] = Field(
         "auto", description="`auto` takes Ray when another key here is set. docs/speed.md has the whole rule."
     )
     address: str | None = Field(None, description="A running Ray cluster, as `HOST:PORT`. Unset: this machine.")
-    workers: int | None = Field(None, ge=1, description="Of `ray` or `fork`. Unset: as many as fit.")
+    workers: int | None = Field(None, ge=1, description="Of `fork`, `spawn` or `ray`. Unset: as many as fit.")
     cpus_per_worker: float = Field(1.0, gt=0, description="A Ray worker's share of the CPUs.")
     gpus_per_worker: float | None = Field(
         None, ge=0, description="0.25 puts four workers on a card. Unset: `train.gpus`, if there are cards."
@@ -342,8 +342,8 @@ class SimulationConfig(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.engine == "fork" and (self.address or self.gpus_per_worker or self.cpus_per_worker != 1):
-            raise ValueError("a forked worker has one core of this machine; set only simulation.workers, or take ray")
+        if self.engine in ("fork", "spawn") and (self.address or self.gpus_per_worker or self.cpus_per_worker != 1):
+            raise ValueError("such a worker has one core of this machine; set only simulation.workers, or take ray")
         return self
 
 

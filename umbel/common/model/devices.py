@@ -1,18 +1,33 @@
 """Choosing where tensors live, and how many threads work on them."""
 
 import ctypes
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 
 import torch
 
 from umbel.common.errors import UsageError
 
+logger = logging.getLogger(__name__)
+
+
+@cache
+def usable_cards() -> int:
+    """Return the number of CUDA devices, which is 0 if the driver is too old for this PyTorch."""
+    if not torch.cuda.device_count():
+        return 0
+    if not torch.cuda.is_available():
+        logger.warning("There is a GPU that this PyTorch can't use. Its driver may be too old.")
+        return 0
+    return torch.cuda.device_count()
+
 
 def pick_device(name: str, *, gpus: int = 1) -> torch.device:
     """Return the device for `name`, and check that there are `gpus` neighbouring cards starting at it."""
-    cards = 0 if name == "cpu" else torch.cuda.device_count()
+    cards = 0 if name == "cpu" else usable_cards()
     if name in ("cpu", "auto") and not cards:
         if gpus > 1:
             raise UsageError(f"train.gpus = {gpus}, but training runs on the CPU here. Set train.gpus=1.")
@@ -24,7 +39,14 @@ def pick_device(name: str, *, gpus: int = 1) -> torch.device:
             f"{cards}. Ask for fewer, or set train.device=cpu."
         )
     torch.cuda.init()
+    torch.cuda.set_device(first)  # where a task's own `.cuda()` puts things
     return torch.device("cuda", first)
+
+
+def server_device(name: str) -> torch.device:
+    """Return the card that the sites are told to use if this machine has it, or else whatever it has."""
+    lacking = name != "cpu" and int(name.partition(":")[2] or 0) >= usable_cards()
+    return pick_device("auto" if lacking else name)
 
 
 @contextmanager

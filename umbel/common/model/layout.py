@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from umbel.common.errors import UsageError
 from umbel.common.model.spectral import refresh_spectral_vectors, spectral_vectors
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.protocol.binary import Bytes, Reader, to_bytes, view_bytes
 
 DIGEST_BYTES = 16  # a server that could make two plans collide would have one paid for at the other's price
 
@@ -109,9 +109,10 @@ class Layout:
             return vector
         return torch.cat([part.to(self.dtype) for part in self._native(vector)])
 
-    def pack_vector(self, vector: Tensor) -> bytes:
-        """Serialise `vector`, with each parameter in its own dtype."""
-        return b"".join(map(to_bytes, self._native(vector)))
+    def pack_vector(self, vector: Tensor) -> Bytes:
+        """Serialise `vector`, with each parameter in its own dtype. The result may be the vector's own memory."""
+        parts = list(map(view_bytes, self._native(vector)))
+        return parts[0] if len(parts) == 1 else b"".join(parts)
 
     def unpack_vector(self, reader: Reader) -> Tensor:
         parts = [reader.tensor(size, dtype).to(self.dtype) for dtype, size in self._runs]
@@ -125,7 +126,7 @@ class Layout:
 
     def digest(self, weights: Weights) -> bytes:
         """Return a hash of `weights`, which is equal at two ends only if they hold the same bits."""
-        return digest(map(to_bytes, [weights.vector, *weights.buffers]))
+        return digest(map(view_bytes, [weights.vector, *weights.buffers]))
 
     def fingerprint(self, model: nn.Module) -> bytes:
         """Return a hash of the model's tensors and their roles, and of the frozen tensors' values.
@@ -138,7 +139,7 @@ class Layout:
             for role in (self.shared, self.buffers, self.site_only)
         ]
         roles = json.dumps([named, [list(slot.shape) for slot in self.frozen]]).encode()
-        return digest(itertools.chain([roles], map(to_bytes, find(model, self.frozen))))
+        return digest(itertools.chain([roles], map(view_bytes, find(model, self.frozen))))
 
     @cached_property
     def _runs(self) -> list[tuple[torch.dtype, int]]:
@@ -150,7 +151,7 @@ class Layout:
         return [part.to(dtype) for part, (dtype, _) in zip(parts, self._runs, strict=True)]
 
 
-def digest(parts: Iterable[bytes]) -> bytes:
+def digest(parts: Iterable[Bytes]) -> bytes:
     hasher = hashlib.sha256()
     for part in parts:
         hasher.update(part)

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -34,6 +34,19 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, SimpleNamespace):
         return type(batch)(**map_leaves(vars(batch), change))
     return change(batch)
+
+
+def leaves_of(batch: Any) -> list[Tensor]:
+    """Return the tensors of a batch, in order."""
+    leaves: list[Any] = []
+    map_leaves(batch, leaves.append)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+
+
+def with_leaves(batch: Any, tensors: Iterable[Tensor]) -> Any:
+    """Return a copy of `batch` that holds `tensors` in place of its own."""
+    rest = iter(tensors)
+    return map_leaves(batch, lambda leaf: next(rest) if isinstance(leaf, Tensor) else leaf)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -13,11 +13,15 @@ from umbel.common.errors import WireError
 Bytes = bytes | memoryview
 
 
-def to_bytes(tensor: Tensor) -> bytes:
-    """Return the tensor's raw bytes, for any dtype. This is the only copy that is made off its device."""
+def view_bytes(tensor: Tensor) -> memoryview:
+    """Return the tensor's raw bytes, for any dtype. They are its own memory if it is contiguous and on the CPU."""
     if not tensor.numel():
-        return b""
-    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy().tobytes()
+        return memoryview(b"")
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).cpu().numpy().data
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    return bytes(view_bytes(tensor))
 
 
 def from_bytes(raw: Bytes, dtype: torch.dtype) -> Tensor:

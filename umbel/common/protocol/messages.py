@@ -12,10 +12,14 @@ from umbel.common.errors import WireError
 _KEY = "umbel"
 
 
-def wrap(frames: Sequence[bytes]) -> RecordDict:
+def as_array(frame: bytes) -> Array:
+    return Array("uint8", (len(frame),), _KEY, frame)
+
+
+def wrap(frames: Sequence[bytes | Array]) -> RecordDict:
     record = ArrayRecord()  # its constructor would build each array a second time
     for index, frame in enumerate(frames):
-        record[str(index)] = Array("uint8", (len(frame),), _KEY, frame)
+        record[str(index)] = frame if isinstance(frame, Array) else as_array(frame)
     return RecordDict({_KEY: record})
 
 

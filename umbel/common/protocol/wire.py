@@ -99,6 +99,7 @@ class Reply:
     examples: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict)
     payload: Bytes = b""
+    front: bytes = b""  # when sending: the payload's first fields, kept apart so that a large rest is copied only once
 
     @classmethod
     def problem(cls, status: Status, reason: str) -> Self:
@@ -113,7 +114,7 @@ class Reply:
             sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
             for name, value in self.metrics.items()
         ]
-        return seal(self.status, [varint(self.examples), varint(len(metrics)), *metrics, self.payload])
+        return seal(self.status, [varint(self.examples), varint(len(metrics)), *metrics, self.front, self.payload])
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:

@@ -24,13 +24,16 @@ _FORMULAS = ("=", "+", "-", "@", "\t", "\r")
 _warn_once = cache(logging.getLogger(__name__).warning)
 
 
-def write_atomic(path: Path, content: bytes, *, mode: int = 0o666) -> None:
-    """Replace `path` with `content`, which is on the disk on return. Any failure leaves the old file in place."""
+def write_atomic(path: Path, content: bytes | Iterable[bytes | memoryview], *, mode: int = 0o666) -> None:
+    """Replace `path` with `content`, or with its pieces in turn, which are on the disk on return.
+
+    Any failure leaves the old file in place.
+    """
     make_folder(path.parent)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
     try:
         with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
+            file.writelines([content] if isinstance(content, bytes) else content)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(path)

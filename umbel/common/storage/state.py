@@ -7,31 +7,28 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
 from umbel.common.errors import UsageError
-from umbel.common.protocol.binary import from_bytes, to_bytes
+from umbel.common.protocol.binary import Bytes, to_bytes, view_bytes
 from umbel.common.storage.files import write_atomic
+from umbel.common.storage.pieces import safetensors_pieces
 
 State = dict[str, Any]
 
 
 def save_state(path: Path, state: Mapping[str, Any], *, version: int, mode: int = 0o666) -> None:
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, Tensor | bytes] = {}
 
     def store(value: Tensor | bytes) -> dict[str, str]:
         key = str(len(tensors))
-        if isinstance(value, bytes):
-            tensors[key] = from_bytes(value, torch.uint8)
-            return {"$bytes": key}
-        tensors[key] = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        return {"$tensor": key}
+        tensors[key] = value if isinstance(value, bytes) else value.detach().cpu()
+        return {"$bytes" if isinstance(value, bytes) else "$tensor": key}
 
     tree = json.dumps(state, default=store)
     metadata = {"format": str(version), "tree": tree, "crc32": _checksum(tree, tensors)}
-    write_atomic(path, safetensors.torch.save(tensors, metadata), mode=mode)
+    write_atomic(path, safetensors_pieces(tensors, metadata), mode=mode)
 
 
 def load_state(path: Path, *, version: int) -> State:
@@ -58,21 +55,17 @@ def load_state(path: Path, *, version: int) -> State:
         raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
 
 
-def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> bytes:
-    """Serialise the tensors of `state_dict` as plain safetensors.
+def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> list[Bytes]:
+    """Serialise the tensors of `state_dict` as the pieces of a plain safetensors file. Write them before any changes.
 
     A tied tensor is stored under each of its names, so `load_state_dict` takes the result as it is.
     """
-    tensors = {
-        name: value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, value in state_dict.items()
-        if isinstance(value, Tensor)
-    }
-    return safetensors.torch.save(tensors, {"format": "pt", **metadata})
+    tensors = {name: value for name, value in state_dict.items() if isinstance(value, Tensor)}
+    return safetensors_pieces(tensors, {"format": "pt", **metadata})
 
 
-def _checksum(tree: str, tensors: Mapping[str, Tensor]) -> str:
+def _checksum(tree: str, tensors: Mapping[str, Tensor | bytes]) -> str:
     checksum = crc32(tree.encode())
-    for key in sorted(tensors):
-        checksum = crc32(to_bytes(tensors[key]), checksum)
+    for _, value in sorted(tensors.items()):
+        checksum = crc32(value if isinstance(value, bytes) else view_bytes(value), checksum)
     return str(checksum)

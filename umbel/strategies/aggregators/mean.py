@@ -21,16 +21,19 @@ class Mean(Aggregator):
 
 
 class RunningMean:
+    """A weighted sum in float64, since finite updates can overflow float32."""
+
     def __init__(self) -> None:
         self._total = torch.empty(0)
         self.weight = 0.0
 
     def add(self, update: Tensor, weight: float) -> None:
         if not self.weight:
-            self._total = update.new_zeros(update.shape, dtype=torch.float64)  # finite updates can overflow float32
+            self._total = update.new_zeros(update.shape, dtype=torch.float64)
         for total, part in zip(self._total.view(-1).split(_BLOCK), update.reshape(-1).split(_BLOCK), strict=True):
             total.add_(part, alpha=weight)
         self.weight += weight
 
     def result(self) -> Tensor:
-        return self._total / self.weight
+        """Return the mean. Call it once: the sum becomes the mean in place."""
+        return self._total.div_(self.weight)

@@ -10,6 +10,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from umbel.simulation.forked import why_no_fork
 
 import umbel
 from tests.support.runs import (
@@ -38,7 +39,6 @@ from umbel.experiment import load_experiment
 from umbel.server.evaluator import CentralEvaluator
 from umbel.simulation.engines import choose_engine
 from umbel.simulation.flower_internals import server_identity
-from umbel.simulation.forked import why_no_fork
 from umbel.simulation.pool import Answers, PooledGrid, deal
 from umbel.strategies.exchange import address
 

@@ -1,0 +1,66 @@
+"""The global generators of each job in a stack, so that a job draws the numbers that it would draw alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from umbel.common.seeding import Part, derive_seed, global_generators, seed_globals, torch_generators
+
+
+class JobGenerators:
+    """Swaps a job's states into the global generators and out again. Each job's are seeded when first needed."""
+
+    def __init__(self, keys: Sequence[Sequence[Part]], device: torch.device) -> None:
+        self._keys = keys
+        self._device = device
+        self._generators = torch_generators(device)
+        self._states: dict[int, list[Tensor]] = {}
+        self._others: dict[int, Callable[[], None]] = {}
+
+    def state(self, row: int) -> list[Tensor]:
+        """Return the states of the job's torch generators."""
+        if row not in self._states:
+            seed = derive_seed(*self._keys[row])
+            self._states[row] = [
+                torch.Generator(each.device).manual_seed(seed + offset).get_state()
+                for offset, each in enumerate(self._generators)
+            ]
+        return self._states[row]
+
+    def set_state(self, row: int, state: list[Tensor]) -> None:
+        self._states[row] = state
+
+    def write(self, state: Sequence[Tensor]) -> None:
+        """Put a result of `state` into torch's global generators."""
+        for generator, each in zip(self._generators, state, strict=True):
+            generator.set_state(each)
+
+    @contextmanager
+    def torch_only(self, row: int) -> Iterator[None]:
+        outer = self._read()
+        self.write(self.state(row))
+        try:
+            yield
+            self._states[row] = self._read()
+        finally:
+            self.write(outer)
+
+    @contextmanager
+    def every(self, row: int) -> Iterator[None]:
+        """Swap Python's and NumPy's generators too, which takes many times longer."""
+        outer = global_generators(self._device)
+        if row in self._others:
+            self._others[row]()
+        else:
+            seed_globals(*self._keys[row], device=self._device)
+        try:
+            with self.torch_only(row):
+                yield
+            self._others[row] = global_generators(self._device)
+        finally:
+            outer()
+
+    def _read(self) -> list[Tensor]:
+        return [generator.get_state() for generator in self._generators]
