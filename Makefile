@@ -3,9 +3,11 @@ BIN := .venv/bin
 PYTEST := scripts/loopback-only $(BIN)/pytest
 # pfl's own environment, which borrows this one's torch so that all three train with the same.
 PFL := .venv/pfl
+FEDJAX := .venv/fedjax
+BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
-.PHONY: install demo test models test-slow bench lint docs
+.PHONY: install demo test models test-slow bench bench-gpu lint docs
 
 install: .venv/.installed
 
@@ -28,11 +30,25 @@ models: install
 test-slow: install
 	$(PYTEST) -m slow
 
-bench: install
-	test -x $(PFL)/bin/pip || $(BIN)/python -m venv $(PFL)
+$(PFL)/.installed: | install
+	$(BIN)/python -m venv $(PFL)
 	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(PFL)/lib/*/site-packages)/borrowed.pth"
 	$(PFL)/bin/pip install --quiet --no-warn-conflicts pfl==0.6.0
-	scripts/loopback-only $(BIN)/python -m benchmarks.simulators --pfl $(PFL)/bin/python
+	touch $@
+
+$(FEDJAX)/.installed: | install
+	$(BIN)/python -m venv $(FEDJAX)
+	$(FEDJAX)/bin/pip install --quiet fedjax==0.0.17 safetensors
+	touch $@
+
+bench: $(PFL)/.installed $(FEDJAX)/.installed
+	$(BENCH).variants
+	$(BENCH).simulators --pfl $(PFL)/bin/python --fedjax $(FEDJAX)/bin/python
+
+bench-gpu: $(PFL)/.installed
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no CUDA device.")'
+	$(PYTEST) -k 'cuda or gpu_fail' --numprocesses auto --maxprocesses 6
+	$(BENCH).gpu --pfl $(PFL)/bin/python --repeats 2
 
 lint: install
 	$(BIN)/ruff check .

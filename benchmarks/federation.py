@@ -1,4 +1,4 @@
-"""Real SuperNodes: python -m benchmarks.federation speed|large|flat. Run it through scripts/loopback-only."""
+"""Real SuperNodes: python -m benchmarks.federation speed|flat. Run it through scripts/loopback-only."""
 
 import argparse
 import contextlib
@@ -6,50 +6,20 @@ import itertools
 import json
 import statistics
 import tempfile
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-import torch
-from safetensors.torch import load_file
-from torch.utils.data import TensorDataset
 
 import umbel
+from benchmarks.large import ROLES
 from benchmarks.trials import print_table
 from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
 from umbel.deployment.processes import Children, free_ports
 from umbel.deployment.provisioning import provision, template
 
 TWO_SITES = {"clients.count": 2, "clients.partition": "iid", "evaluate.every": 0}
-ROLES = {
-    "flower-superlink": "SuperLink",
-    "flwr-serverapp": "ServerApp",
-    "flower-supernode": "SuperNode",
-    "umbel site": "resident site process",
-}
-
-
-class Large(umbel.Task):
-    """Weights that one step moves by the site's own number times a known pattern, so that the mean is known."""
-
-    megabytes: int = 500
-
-    def build_model(self) -> torch.nn.Module:
-        return torch.nn.ParameterList(torch.zeros(250_000) for _ in range(self.megabytes))
-
-    def load(self, split: str) -> umbel.Data:
-        return umbel.Data(TensorDataset(torch.tensor([1.0, 1.0, 1.0, 5.0])), sites=["a", "a", "a", "b"])
-
-    def loss(self, model: torch.nn.ParameterList, batch: list[torch.Tensor]) -> torch.Tensor:
-        return -batch[0].mean() * torch.stack([part @ pattern(index) for index, part in enumerate(model)]).sum()
-
-
-def pattern(index: int) -> torch.Tensor:
-    """Random, because Flower stores and sends equal chunks only once."""
-    return torch.randn(250_000, generator=torch.Generator().manual_seed(index))
 
 
 def memory() -> dict[str, float]:
@@ -61,19 +31,6 @@ def memory() -> dict[str, float]:
                 if words in " ".join(process.cmdline()):
                     found[role] = max(found[role], process.memory_info().rss / 1e6)
     return found
-
-
-@contextlib.contextmanager
-def peaks() -> Iterator[dict[str, float]]:
-    highest, over = dict.fromkeys(ROLES.values(), 0.0), threading.Event()
-
-    def watch() -> None:
-        while not over.wait(0.1):
-            highest.update({role: max(size, highest[role]) for role, size in memory().items()})
-
-    threading.Thread(target=watch, daemon=True).start()
-    yield highest
-    over.set()
 
 
 def stock_rounds(root: Path, rounds: int) -> list[float]:
@@ -121,26 +78,6 @@ def speed(folder: Path) -> None:
     )
 
 
-def large(folder: Path) -> None:
-    config = {
-        "rounds": 1,
-        "task": {"name": "benchmarks.federation:Large"},
-        "clients": {"partition": "natural"},
-        "train": {"lr": 1.0},
-        "evaluate": {"central": False},
-    }
-    with peaks() as highest:
-        (line,) = umbel.demo(config, out=folder / "run").metrics
-    mean = (3 * 1.0 + 1 * 5.0) / 4
-    error = max(
-        float((part - mean * pattern(int(name))).abs().max())
-        for name, part in load_file(folder / "run/model.safetensors").items()
-    )
-    print(f"{line['bytes_up']:,} bytes up and {line['bytes_down']:,} down in {line['seconds']:.0f} s")
-    print(f"The largest error of the mean is {error:.1e}\n")
-    print_table(["Process", "Peak (MB)"], [[role, f"{size:,.0f}"] for role, size in highest.items()])
-
-
 def flat(folder: Path) -> None:
     samples: dict[int, dict[str, float]] = {}
     changes = TWO_SITES | {"rounds": 101, "task.hidden": [500, 500]}
@@ -159,7 +96,7 @@ def flat(folder: Path) -> None:
 
 
 def main() -> None:
-    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, large, flat)}
+    benchmarks = {benchmark.__name__: benchmark for benchmark in (speed, flat)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("benchmark", choices=benchmarks)
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:

@@ -41,6 +41,7 @@ from umbel.simulation.engines import uses_ray
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.ray_cluster import private_home, ray_session
 from umbel.simulation.ray_grid import RayGrid, plan_workers, spread
+from umbel.simulation.worker import Brief
 
 EXPERIMENT = {
     "task.model": "tied",
@@ -202,7 +203,7 @@ def test_workers_are_spread_over_declared_gpus(tmp_path):
     with (
         ray_session(None, num_cpus=4, num_gpus=3),
         server_identity(),
-        closing(RayGrid({"a": 1}, pooled_settings(config, tmp_path), config, model_bytes=1)) as grid,
+        closing(RayGrid({"a": 1}, Brief(config, pooled_settings(config, tmp_path), None, {}), model_bytes=1)) as grid,
     ):
         cards = Counter(ray.get([worker.cards.remote() for worker in grid.workers]))
     assert (sorted(cards), sorted(cards.values())) == (["0", "1", "2"], [1, 1, 2])

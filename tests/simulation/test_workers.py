@@ -1,4 +1,4 @@
-"""The `fork` engine, with real workers, and how `auto` comes to it."""
+"""The `fork` and `spawn` engines, with real workers, and how `auto` comes to them."""
 
 import itertools
 import logging
@@ -10,7 +10,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from umbel.simulation.forked import why_no_fork
 
 import umbel
 from tests.support.runs import (
@@ -32,6 +31,7 @@ from tests.support.runs import (
     weights,
     write_experiment,
 )
+from tests.support.tasks import Blobs
 from umbel.common.model.devices import using_threads
 from umbel.common.protocol.messages import unwrap
 from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction
@@ -40,11 +40,14 @@ from umbel.server.evaluator import CentralEvaluator
 from umbel.simulation.engines import choose_engine
 from umbel.simulation.flower_internals import server_identity
 from umbel.simulation.pool import Answers, PooledGrid, deal
+from umbel.simulation.workers import why_no_workers
 from umbel.strategies.exchange import address
 
-pytestmark = pytest.mark.skipif(bool(why_no_fork()), reason=why_no_fork())
+pytestmark = pytest.mark.skipif(bool(why_no_workers("fork")), reason=why_no_workers("fork"))
 
 FORK = {"simulation.engine": "fork", "simulation.workers": 3}
+SPAWN = {"simulation.engine": "spawn", "simulation.workers": 2}
+MUCH_WORK = {"train.steps": 100}
 UNEQUAL = {"clients.count": 8, "clients.partition": "dirichlet"}
 TALKATIVE = {"task.name": "tests.support.tasks:Talkative"}
 
@@ -61,7 +64,8 @@ TALKATIVE = {"task.name": "tests.support.tasks:Talkative"}
     ],
     ids=["codecs", "personal", "client", "provider", "fedbuff", "quafl"],
 )
-def test_it_gives_the_bits_of_one_thread_in_one_process(changes):
+def test_the_plain_loop_gives_the_bits_of_one_thread_in_one_process(changes):
+    changes = changes | {"train.accumulate": 2}
     forked, local = simulate(changes | FORK), simulate(changes)
     assert same_bits(weights(forked.folder), weights(local.folder))
     assert untimed(forked.metrics) == [pytest.approx(line, abs=1e-5) for line in untimed(local.metrics)]
@@ -69,7 +73,7 @@ def test_it_gives_the_bits_of_one_thread_in_one_process(changes):
 
 @pytest.mark.parametrize("hand_bytes", [1 << 20, 2500, 64], ids=["one-deal", "many-deals", "replies-past-the-tray"])
 def test_stacks_agree_with_local_and_repeat(hand_bytes, monkeypatch):
-    for module in ("pool", "forked"):
+    for module in ("pool", "workers"):
         monkeypatch.setattr(f"umbel.simulation.{module}.HAND_BYTES", hand_bytes)
     changes = UNEQUAL | {"task.name": "tests.support.tasks:Stackable", "clients.count": 14}
     first, second, local = (simulate(each).folder for each in (changes | FORK, changes | FORK, changes))
@@ -136,9 +140,44 @@ def test_a_task_that_asks_for_threads_gets_them():
     assert done.returncode == 0, done.stderr
 
 
+def test_new_programs_give_the_bits_of_forked_ones():
+    changes = UNEQUAL | {"task.model": "dropout", "uplink.codec": "topk"}
+    spawned, forked = simulate(changes | SPAWN), simulate(changes | SPAWN | {"simulation.engine": "fork"})
+    assert same_bits(weights(spawned.folder), weights(forked.folder))
+
+
+def test_a_task_that_a_script_has_patched_is_never_trained_without_the_patch(monkeypatch, caplog):
+    loss = Blobs.loss
+    monkeypatch.setattr(Blobs, "loss", lambda *given: 3 * loss(*given)["loss"])
+    changes = MUCH_WORK | {"rounds": 1}
+    with pytest.raises(umbel.UsageError, match="doesn't build the task as this one has"):
+        simulate(changes | SPAWN)
+    with using_threads(2):
+        automatic, local = (simulate(changes | {"simulation.engine": name}) for name in ("auto", "local"))
+    assert same_bits(weights(automatic.folder), weights(local.folder))
+    assert "the sites train in this one" in caplog.text
+
+
+def test_a_forked_task_that_is_not_fork_safe_opens_its_own_file(tmp_path):
+    (tmp_path / "positions").write_bytes(bytes(range(240)))
+    changes = {"task.name": "tests.support.tasks:Seeking", "task.path": str(tmp_path / "positions"), "rounds": 1}
+    assert same_bits(weights(simulate(changes | FORK).folder), weights(simulate(changes).folder))
+
+
+@pytest.mark.parametrize("engine", [FORK, SPAWN], ids=["fork", "spawn"])
+def test_a_worker_that_dies_is_replaced_and_the_run_ends_with_the_same_bits(engine, tmp_path, caplog):
+    changes = UNEQUAL | engine | {"task.name": "tests.support.tasks:Mortal", "task.path": str(tmp_path)}
+    changes |= {"task.parent": os.getpid(), "uplink.codec": "topk", "train.accumulate": 2}
+    expected = simulate(changes | {"simulation.engine": "fork"})
+    (tmp_path / "doom").touch()
+    survived = simulate(changes)
+    assert caplog.text.count("Another takes its place") == 1
+    assert same_bits(weights(survived.folder), weights(expected.folder))
+    assert [line["clients"] for line in survived.metrics] == [8] * 3
+
+
 @pytest.mark.parametrize(
-    ("victim", "number", "status"),
-    [("worker", signal.SIGKILL, 1), ("server", signal.SIGKILL, -9), ("group", signal.SIGINT, 130)],
+    ("victim", "number", "status"), [("server", signal.SIGKILL, -9), ("group", signal.SIGINT, 130)]
 )
 def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, number, status, tmp_path):
     (gate := tmp_path / "gate").mkdir()
@@ -148,14 +187,12 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, num
     (gate / "hold").touch()
     with (tmp_path / "log").open("w") as log:
         server = psutil.Popen([*UMBEL, "resume", "run", "--set", "rounds=3"], stderr=log, start_new_session=True)
-    worker = int(wait_for(lambda: (gate / "holding").exists() and (gate / "holding").read_text()))
-    workers = server.children()
+    workers = wait_for(lambda: (gate / "holding").exists() and server.children())
     assert len(workers) == 3
-    os.kill({"worker": worker, "server": server.pid, "group": -server.pid}[victim], number)
+    os.kill({"server": server.pid, "group": -server.pid}[victim], number)
     assert server.wait(60) == status
     wait_for(lambda: not alive(workers), 10)
-    said = (tmp_path / "log").read_text()
-    assert ("Traceback" in said, "A worker process was killed" in said) == (False, victim == "worker")
+    assert "Traceback" not in (tmp_path / "log").read_text()
     (gate / "hold").unlink()
     assert same_bits(weights(umbel.resume("run").folder), expected)
 
@@ -169,17 +206,19 @@ def test_a_killed_run_leaves_no_process_and_resumes_to_the_same_bits(victim, num
         ({"task.width": 1_100_000}, 4, "local"),
         ({"train.batch_size": 100_000}, 4, "local"),
         ({"task.name": "tests.support.tasks:Blobs"}, 4, "local"),
+        ({"task.name": "tests.support.tasks:Blobs"} | MUCH_WORK, 4, "spawn"),
+        ({"task.name": Blobs} | MUCH_WORK, 4, "local"),
         (FEDBUFF, 2, "local"),
         ({"simulation.engine": "local"}, 4, "local"),
         ({"simulation.workers": 2}, 4, "ray"),
     ],
     ids=str,
 )
-def test_auto_forks_for_small_and_safe_work_that_fills_the_cores(changes, cores, engine):
+def test_auto_takes_workers_for_small_work_that_fills_the_cores(changes, cores, engine):
     experiment = load_experiment(blobs({"task.name": "tests.support.tasks:Forkable"} | changes))
     context = CentralEvaluator(experiment).context
     with using_threads(cores):
-        assert choose_engine(experiment, context) == engine
+        assert choose_engine(experiment, context, experiment.simulated_sites()) == engine
 
 
 def test_settings_of_ray_are_refused():

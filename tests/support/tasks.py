@@ -1,7 +1,10 @@
 """Tasks as a user would write them, small enough to train in milliseconds."""
 
+import contextlib
+import itertools
 import logging
 import os
+import signal
 import sys
 import time
 from pathlib import Path
@@ -30,6 +33,9 @@ class Tied(nn.Module):
 
     def forward(self, inputs):
         return self.head(self.second(self.norm(self.first(inputs)).tanh()).tanh())
+
+
+_BATCHES = itertools.count()
 
 
 class Blobs(umbel.Task):
@@ -134,6 +140,41 @@ class Threaded(Blobs):
 
 class Forkable(Blobs):
     fork_safe: ClassVar[bool] = True
+
+
+class Mortal(Blobs):
+    """While a file named `doom` exists, the first worker to take a 12th batch removes it and is killed."""
+
+    parent: int
+
+    def batch(self, examples, indices, *, training):
+        if os.getppid() == self.parent and next(_BATCHES) == 12:
+            with contextlib.suppress(FileNotFoundError):
+                (self.path / "doom").unlink()
+                os.kill(os.getpid(), signal.SIGKILL)
+        return super().batch(examples, indices, training=training)
+
+
+class Seeking(Blobs):
+    """Its data keeps a file open, whose byte N is N. Processes that shared its position would read the wrong ones."""
+
+    def load(self, split):
+        data = super().load(split)
+        return umbel.Data(_Sought(data.examples, self.path.open("rb", buffering=0)), labels=data.labels)
+
+
+class _Sought:
+    def __init__(self, examples, file):
+        self._examples = examples
+        self._file = file
+
+    def __len__(self):
+        return len(self._examples)
+
+    def __getitem__(self, index):
+        self._file.seek(index)
+        time.sleep(0.001)
+        return self._examples[self._file.read(1)[0]]
 
 
 class Talkative(Blobs):

@@ -196,14 +196,14 @@ class Task(Plugin):
         return ()
 
     def stackable(self) -> bool:
-        """Return whether `batch` draws nothing at random and `loss` is the mean of `example_losses`.
+        """Return whether `batch` draws nothing at random, and gives each example a row that no other one changes.
 
-        Returning True speeds up MLPs.
+        One call then gathers the batches of many sites, which is faster.
         """
         return False
 
     def example_losses(self, model: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
-        """Return each example's loss, from one call of the model. A task that is `stackable` must write this."""
+        """Return each example's loss, from one call of the model. Training doesn't use it."""
         raise NotImplementedError
 
     def logits(self, model: nn.Module, batch: Any) -> Tensor:

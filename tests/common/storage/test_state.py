@@ -2,10 +2,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from umbel import UsageError
-from umbel.common.storage.files import safe_name
-from umbel.common.storage.state import load_state, save_state
+from umbel.common.storage.files import safe_name, write_atomic
+from umbel.common.storage.state import dump_tensors, load_state, save_state
 
 PATH = Path("state.safetensors")
 
@@ -36,3 +37,12 @@ def test_a_sites_name_cannot_leave_its_folder():
     names = ["..", ".", "a/b", "a%2Fb", "../../x"]
     assert len({safe_name(name) for name in names}) == len(names)
     assert all(Path("root", safe_name(name)).resolve().parent == Path("root").resolve() for name in names)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "int16", "int64", "float16", "bfloat16", "float64", "complex64"])
+def test_the_safetensors_library_reads_what_is_written_in_pieces(dtype):
+    matrix = torch.arange(15).view(3, 5).to(getattr(torch, dtype))
+    tensors = {"turned": matrix.T, "tied": matrix, "again": matrix, "one": matrix[1, 2], "none": matrix[:0]}
+    tensors |= {"odd é": torch.ones(3, dtype=torch.uint8), "wide": torch.ones(1, dtype=torch.float64)}
+    write_atomic(PATH, dump_tensors(tensors))
+    torch.testing.assert_close(load_file(PATH), tensors, rtol=0, atol=0)

@@ -53,6 +53,8 @@ def to_device(batch: Any, device: torch.device) -> Any:
     """Move a batch to `device`. An object of another kind is moved by its own `to` method, if it has one."""
 
     def move(value: Any) -> Any:
+        if device.type == "cuda" and isinstance(value, Tensor) and not value.is_pinned():
+            return value.to(device, non_blocking=True)  # it is read at once, and the GPU's queue is not waited for
         moved = value.to(device) if callable(getattr(value, "to", None)) else None
         return value if moved is None else moved
 

@@ -14,7 +14,7 @@ from umbel.client.training.batches import Draw, Feed
 from umbel.client.training.job import Job
 from umbel.client.training.vectorised.passes import Batches
 from umbel.client.training.vectorised.rows import Rows
-from umbel.common.model.nested import leaves_of, map_leaves
+from umbel.common.model.nested import leaves_of, map_leaves, to_device
 from umbel.common.model.schedule import learning_rate
 from umbel.tasks.base import Task
 from umbel.tasks.context import ModelContext
@@ -94,7 +94,7 @@ class Schedule:
         else:
             template = batches[0]
             tensors = list(map(torch.stack, zip(*map(leaves_of, batches), strict=True)))
-        return Batches(template, [each.to(context.device, non_blocking=True) for each in tensors])
+        return Batches(template, to_device(tensors, context.device))
 
 
 def form_of(batch: Any) -> Hashable:
