@@ -17,11 +17,11 @@ BUG = {"task.raising_groups": [5]}
 FORK = {"simulation.engine": "fork", "simulation.workers": 2}
 
 
-def assert_stops(changes, caplog, method="loss"):
+def assert_stops(changes, caplog):
     with pytest.raises(umbel.RunError) as stopped:
         simulate(changes, out="run")
     assert (type(stopped.value.__cause__), SECRET in str(stopped.value.__cause__)) == (ValueError, True)
-    assert f"in {method}" in caplog.text
+    assert "in loss" in caplog.text
     assert json.loads(Path("run/run.json").read_text())["state"] == "failed"
 
 
@@ -33,7 +33,7 @@ def test_a_bug_at_one_site_stops_the_run_and_shows_its_traceback(changes, caplog
 
 
 def test_so_does_one_in_a_stack(caplog):
-    assert_stops(BUG | {"task.name": "tests.support.tasks:Stackable"}, caplog, "example_losses")
+    assert_stops(BUG | {"task.name": "tests.support.tasks:Stackable"}, caplog)
 
 
 @pytest.mark.slow

@@ -97,14 +97,6 @@ class Stackable(Blobs):
     def stackable(self):
         return True
 
-    def loss(self, model, batch):
-        return super().loss(model, batch)["loss"]
-
-    def example_losses(self, model, batch):
-        if self.raising_groups and set(batch[2].tolist()) & set(self.raising_groups):
-            raise ValueError(f"bad record of {SECRET}")
-        return cross_entropy(model(batch[0]), batch[1], reduction="none")
-
 
 class Tokens(Blobs):
     continuous_inputs: ClassVar[bool] = False

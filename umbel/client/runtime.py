@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -30,7 +30,7 @@ from umbel.common.config.settings import MAX_TOML_BYTES, parse
 from umbel.common.errors import UmbelError, UsageError, WireError, describe
 from umbel.common.model.layout import digest
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable
-from umbel.common.storage.files import write_atomic
+from umbel.common.storage.files import PendingSyncs, write_atomic
 from umbel.privacy.ledger import LedgerError, Void
 from umbel.privacy.terms import Gap, Terms
 from umbel.privacy.units import privacy_of
@@ -85,7 +85,7 @@ class ClientRuntime:
                     self._escalating(f"One of {len(group)} sites that trained together"),
                     session.together((each.site, _read(each.instruction), each.body) for each in group),
                 ):
-                    yield from map(self._answer_or_excuse, group)
+                    yield from self._answer_stack(group)
 
     def voided_by(self, instruction: Instruction | None, raw: bytes) -> str:
         """Return the reason, if there is one, for which the answer that was just made voids the ledger's total."""
@@ -110,6 +110,16 @@ class ClientRuntime:
         if self._current:
             self._current[1].close()
         self._current = None
+
+    def _answer_stack(self, requests: Sequence[Request]) -> Iterator[bytes]:
+        """The round can't end without the last reply, so that one waits until all the sites' states are durable."""
+        syncs = PendingSyncs()
+        for count, request in enumerate(requests, 1):
+            with syncs.collecting():
+                reply = self._answer_or_excuse(request)
+            if count == len(requests):
+                syncs.settle()
+            yield reply
 
     def _answer_or_excuse(self, request: Request) -> bytes:
         self.plan = None

@@ -104,7 +104,7 @@ class ClientUpdate:
         decoded = self._decode(payload, message) if channel.codec.lossy or algorithm.updates_client else target
         if channel.codec.lossy:
             state.residual = target - decoded if channel.feeds_back else None
-            if self._disclosure.allows("cosine"):  # it copies both vectors, so it is taken only if it is wanted
+            if self._disclosure.allows("cosine"):
                 metrics["cosine"] = cosine(target, decoded)
             if self._probe:
                 self._probe(target, decoded, examples if self._plan.weighting == "examples" else 1)

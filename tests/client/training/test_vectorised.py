@@ -1,6 +1,8 @@
 """The vectorised backend gives the plain loop's result, or isn't chosen."""
 
+import os
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,7 +28,7 @@ FEW_ROWS = {"task.width": 200, "task.each": 1, "train.batch_size": 2, "clients.a
 # What vmap has no rule for, what reads a tensor's value into Python, and what keeps state outside its tensors.
 PLAIN = {
     *("cumulative-norm", "lstm", "packed-gru", "old-spectral-norm", "kept-activation"),
-    *("extra-state", "checkpointed", "scripted", "spectral-norm", "unsaved-sparse"),
+    *("extra-state", "checkpointed", "scripted", "spectral-norm", "unsaved-sparse", "sparse-embedding"),
 }
 
 
@@ -64,7 +66,7 @@ def zoo(name, task=Zoo):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", WORKING)
 def test_the_backends_agree_on_every_model_of_the_zoo(name, device, both_ways):
-    stacks = both_ways(zoo(name), {"train.device": device}, atol=2e-5 if device == "cpu" else 1e-2)
+    stacks = both_ways(zoo(name), {"train.device": device}, atol=1e-4 if device == "cpu" else 1e-2)
     assert len(stacks) == (0 if name in PLAIN else 2) or device == "cuda"
 
 
@@ -218,7 +220,7 @@ def test_a_tasks_own_batches_are_those_of_the_plain_loop(both_ways):
 
 @pytest.mark.parametrize("sizes", [{}, FEW_ROWS])
 def test_a_site_that_diverges_takes_no_other_with_it(sizes, both_ways):
-    table = blobs(RAGGED | sizes | {"task.nan_groups": [23]})
+    table = blobs(RAGGED | sizes | {"task.nan_groups": [22 if sizes else 23]})
     assert len(both_ways(table)) == 2
     assert [line["set_aside"] for line in umbel.simulate(table).metrics] == [1, 1]
 
@@ -266,3 +268,17 @@ def test_a_site_whose_state_cannot_be_read_is_set_aside_alone(monkeypatch):
     monkeypatch.setattr("umbel.client.store.load_state", load)
     result = umbel.simulate(blobs(RAGGED | {"uplink.codec": "sign", "rounds": 3}))
     assert [(line["clients"], line["set_aside"]) for line in result.metrics] == [(7, 0), (6, 1), (6, 1)]
+
+
+def test_a_stacks_states_are_on_the_disk_before_the_checkpoint_that_names_them(monkeypatch):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(
+        os, "fsync", lambda each: (synced.append(str(Path(f"/proc/self/fd/{each}").readlink())), fsync(each))
+    )
+    folder = umbel.simulate(blobs(RAGGED | {"uplink.codec": "topk", "rounds": 1})).folder.resolve()
+    before = synced[
+        : next(place for place, path in enumerate(synced) if path.endswith(".partial") and "/checkpoint/" in path)
+    ]
+    states = list(folder.rglob("0000000001-*.safetensors"))
+    assert len(states) == 7
+    assert {str(path) for state in states for path in (state, state.parent, state.parents[1])} <= set(before)

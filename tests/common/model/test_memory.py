@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import umbel
-from tests.support.runs import same_bits, simulate, weights
+from tests.support.runs import FEDBUFF, LATTICE, QUAFL, same_bits, simulate, weights
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -26,8 +26,8 @@ def test_a_simulated_round_holds_at_most_nine_copies(tmp_path):
         {"uplink.codec": "topk", "downlink.codec": "qsgd", "algorithm.name": "scaffold"},
         {"uplink.codec": "3sfc"},
         {"algorithm.name": "ditto", "clients.holdout": 0.3},
-        {"strategy.name": "fedbuff", "strategy.buffer": 2},
-        {"strategy.name": "quafl"},
+        FEDBUFF,
+        QUAFL | LATTICE,
     ],
     ids=str,
 )

@@ -1,5 +1,6 @@
 """The codec interface."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from umbel.common.config.schema import LinkConfig
 from umbel.common.errors import WireError
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.protocol.binary import Bytes, Reader, all_finite
+
+_BLOCK = 1 << 18
+_LEAST_SQUARE = 1e-20  # of a norm whose entries' squares float32 can still hold
 
 
 class NotFinite(WireError):
@@ -86,7 +90,15 @@ class Codec(Plugin):
 
 def cosine(first: Tensor, second: Tensor) -> float:
     """Return the cosine between two vectors. Two zero vectors agree; one alone doesn't."""
-    first = first.double()
-    second = second.double()
-    norms = float(first.norm()), float(second.norm())
-    return float(first @ second) / (norms[0] * norms[1]) if all(norms) else float(norms[0] == norms[1])
+    products = _products(first, second)
+    if not all(_LEAST_SQUARE < each < math.inf for each in products[:2]):
+        products = _products(first.double(), second.double())
+    one, other, both = products
+    return max(-1.0, min(1.0, both / math.sqrt(one) / math.sqrt(other))) if one and other else float(one == other)
+
+
+def _products(first: Tensor, second: Tensor) -> list[float]:
+    """Return each vector's product with itself, and then the product of the two. Long sums are taken in float64."""
+    blocks = zip(first.split(_BLOCK), second.to(first.dtype).split(_BLOCK), strict=True)
+    products = [each for one, other in blocks for each in (one.dot(one), other.dot(other), one.dot(other))]
+    return torch.stack(products).view(-1, 3).sum(0, dtype=torch.float64).tolist()

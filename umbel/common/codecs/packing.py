@@ -1,13 +1,17 @@
-"""Bit packing and gap coding, vectorised on the tensor's own device."""
+"""Bit packing and gap coding. They use NumPy, whose many small steps cost a fraction of torch's."""
 
 import math
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn.functional import pad
 
 from umbel.common.errors import WireError
-from umbel.common.protocol.binary import Reader, sized, to_bytes
+from umbel.common.protocol.binary import Reader, sized
+
+Integers = NDArray[np.integer[Any]]
 
 
 def pack(values: Tensor, bits: int) -> bytes:
@@ -16,30 +20,12 @@ def pack(values: Tensor, bits: int) -> bytes:
     A value is cut into fields of 8, 4, 2 and 1 bits, which divide a byte, and each field is packed as a plane of its
     own. Every step is then a shift and an OR over long, contiguous rows.
     """
-    planes = []
-    for shift, width in _fields(bits):
-        field = values.to(torch.uint8) if width == bits else ((values >> shift) & (2**width - 1)).to(torch.uint8)
-        per_byte = 8 // width
-        if padding := -len(field) % per_byte:
-            field = pad(field, (0, padding))
-        rows = field.view(per_byte, len(field) // per_byte)
-        plane = rows[0]
-        for index in range(1, per_byte):
-            plane = plane | (rows[index] << index * width)
-        planes.append(plane)
-    return b"".join(map(to_bytes, planes))
+    return _pack(values.cpu().numpy(), bits)
 
 
 def unpack(reader: Reader, count: int, bits: int) -> Tensor:
     """Read `count` values that `pack` wrote, as uint8 where they fit."""
-    dtype = torch.uint8 if bits <= 8 else torch.int32 if bits < 32 else torch.int64
-    values = torch.zeros(count if bits == 0 else 0, dtype=dtype, device=reader.device)
-    for shift, width in _fields(bits):
-        plane = reader.tensor(-(-count * width // 8), torch.uint8)
-        shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=reader.device)
-        field = (plane >> shifts[:, None]).bitwise_and_(2**width - 1).view(-1)[:count].to(dtype)
-        values = field if shift == 0 else values.bitwise_or_(field.bitwise_left_shift_(shift))
-    return values
+    return torch.from_numpy(_unpack(reader, count, bits)).to(reader.device)
 
 
 def pack_positions(positions: Tensor, size: int) -> bytes:
@@ -48,27 +34,61 @@ def pack_positions(positions: Tensor, size: int) -> bytes:
     The low bits of all the gaps come first, then all the unary parts, so that neither end needs a loop.
     """
     bits = _rice_bits(len(positions), size)
-    gaps = positions.diff(prepend=positions.new_full((1,), -1)) - 1
-    stops = ((gaps >> bits) + 1).cumsum(0) - 1
-    unary = torch.zeros((int(stops[-1]) // 8 + 1) * 8, dtype=torch.uint8, device=positions.device)
+    gaps = _gaps(positions.cpu().numpy())
+    stops = ((gaps >> bits) + 1).cumsum() - 1
+    unary = np.zeros((stops[-1] // 8 + 1) * 8, np.uint8)
     unary[stops] = 1
-    return pack(gaps & (2**bits - 1), bits) + sized(pack(unary, 1))
+    return _pack(gaps & (2**bits - 1), bits) + sized(_pack(unary, 1))
 
 
 def unpack_positions(reader: Reader, count: int, size: int) -> Tensor:
     bits = _rice_bits(count, size)
-    low = unpack(reader, count, bits)
+    low = _unpack(reader, count, bits)
     length = reader.varint()
     if length > (count + (size >> bits)) // 8 + 1:
         raise WireError("its positions take more room than any valid ones could")
-    stops = unpack(reader, length * 8, 1).nonzero().view(-1)
+    stops = np.flatnonzero(_unpack(reader, length * 8, 1).view(bool))
     if len(stops) != count:
         raise WireError(f"it holds {len(stops)} positions where {count} belong")
-    gaps = ((stops.diff(prepend=stops.new_full((1,), -1)) - 1) << bits) + low
-    positions = (gaps + 1).cumsum(0) - 1
+    positions = ((_gaps(stops) << bits) + low + 1).cumsum() - 1
     if positions[-1] >= size:
         raise WireError("it holds a position beyond the model's end")
-    return positions
+    return torch.from_numpy(positions).to(reader.device)
+
+
+def _pack(values: Integers, bits: int) -> bytes:
+    planes = []
+    for shift, width in _fields(bits):
+        field = values if width == bits else (values >> shift) & (2**width - 1)
+        field = field.astype(np.uint8, copy=False)
+        per_byte = 8 // width
+        if padding := -len(field) % per_byte:
+            field = np.concatenate([field, np.zeros(padding, np.uint8)])
+        rows = field.reshape(per_byte, len(field) // per_byte)
+        plane = rows[0]
+        for index in range(1, per_byte):
+            plane = plane | rows[index] * (1 << index * width)  # NumPy multiplies bytes faster than it shifts them
+        planes.append(plane.tobytes())
+    return b"".join(planes)
+
+
+def _unpack(reader: Reader, count: int, bits: int) -> Integers:
+    dtype = np.uint8 if bits <= 8 else np.int32 if bits < 32 else np.int64
+    values: Integers = np.zeros(count if bits == 0 else 0, dtype)
+    for shift, width in _fields(bits):
+        plane = np.frombuffer(reader.take(-(-count * width // 8)), np.uint8)
+        if width < 8:
+            plane = (plane >> np.arange(0, 8, width, dtype=np.uint8)[:, None]).reshape(-1) & (2**width - 1)
+        field: Integers = plane[:count].astype(dtype)
+        values = field if shift == 0 else values | field << shift
+    return values
+
+
+def _gaps(ascending: Integers) -> Integers:
+    """Return how many numbers from zero up are left out before each of these."""
+    gaps = ascending.copy()
+    gaps[1:] -= ascending[:-1] + 1
+    return gaps
 
 
 def _fields(bits: int) -> list[tuple[int, int]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import CHUNK, uniform_source
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.protocol.binary import Reader, from_bytes, to_bytes
 
 
 class Qsgd(Codec):
@@ -27,31 +27,32 @@ class Qsgd(Codec):
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         top = 2**self.bits - 1
         sizes = context.layout.sizes
-        bounds = torch.stack([self._bounds(part) for part in update.split(sizes)]).float()
+        parts = update.split_with_sizes(sizes)
+        bounds = torch.stack([bound for part in parts for bound in self._bounds(part)]).float().view(-1, 2).cpu()
         levels = torch.empty(len(update), dtype=torch.uint8 if self.bits <= 8 else torch.int32, device=update.device)
         uniform = uniform_source(context.generator, update.device)
-        for part, rounded, (low, high) in zip(update.split(sizes), levels.split(sizes), bounds.tolist(), strict=True):
+        for part, rounded, (low, high) in zip(parts, levels.split_with_sizes(sizes), bounds.tolist(), strict=True):
             step = max((high - low) / top, 1e-37)
-            for values, target in zip(part.split(CHUNK), rounded.split(CHUNK), strict=True):
-                target.copy_((values - low).div_(step).add_(uniform(len(values))).clamp_(0, top))  # truncates
+            for start in range(0, part.numel(), CHUNK):
+                values = (part[start : start + CHUNK] - low).div_(step)
+                rounded[start : start + CHUNK] = values.add_(uniform(values.numel())).clamp_(0, top)  # truncates
         return to_bytes(bounds) + pack(levels, self.bits)
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         sizes = context.layout.sizes
-        bounds = reader.tensor(2 * len(sizes)).view(-1, 2)
-        # CUDA divides by a number as it would multiply by the inverse, and both ends need the same bits.
-        steps = ((bounds[:, 1] - bounds[:, 0]).cpu() / (2**self.bits - 1)).to(bounds.device)
+        # The steps are found on the CPU: CUDA would multiply by an inverse, and both ends need the same bits.
+        lows, highs = from_bytes(reader.take(8 * len(sizes)), torch.float32).view(-1, 2).T
+        steps = (highs - lows) / (2**self.bits - 1)
         update = unpack(reader, context.layout.size, self.bits).float()
-        for part, low, step in zip(update.split(sizes), bounds[:, 0], steps, strict=True):
+        for part, low, step in zip(update.split_with_sizes(sizes), lows.tolist(), steps.tolist(), strict=True):
             part.mul_(step).add_(low)
         return update
 
-    def _bounds(self, values: Tensor) -> Tensor:
-        if not len(values):
-            return values.new_zeros(2)
+    def _bounds(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not values.numel():
+            return values.new_zeros(()), values.new_zeros(())
         if self.scale == "range":
-            return torch.stack(torch.aminmax(values))
-        norm = (
-            torch.stack([part.double().square_().sum() for part in values.split(CHUNK)]).sum().sqrt().to(values.dtype)
-        )
-        return torch.stack([-norm, norm])
+            return torch.aminmax(values)
+        squares = [part.to(torch.float64, copy=True).square_().sum() for part in values.split(CHUNK)]
+        norm = torch.stack(squares).sum().sqrt().to(values.dtype)
+        return -norm, norm

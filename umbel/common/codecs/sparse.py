@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
@@ -44,17 +45,15 @@ class SparseCodec(Codec):
 def _largest(vector: Tensor, count: int) -> Tensor:
     """Return the ascending positions of the `count` entries of largest magnitude.
 
-    The result is exact. A threshold from a sample first rules out most entries, cheaply.
+    The result is exact. On a CPU, a threshold from a sample first rules out most entries, cheaply.
     """
-    if len(vector) > 4 * _SAMPLE:
-        sample = vector[:: len(vector) // _SAMPLE | 1].abs()
+    if vector.is_cpu and len(vector) > 4 * _SAMPLE:
+        values = vector.detach().numpy()
+        sample = np.abs(values[:: len(vector) // _SAMPLE | 1])
         generous = min(len(sample), int(1.25 * count / len(vector) * len(sample)) + 32)
-        threshold = sample.topk(generous, sorted=False).values.min()
-        candidates = ((vector >= threshold) | (vector <= -threshold)).nonzero().view(-1)
+        threshold = np.partition(sample, -generous)[-generous]
+        candidates = np.flatnonzero((values >= threshold) | (values <= -threshold))
         if len(candidates) >= count:
-            return candidates[_top(vector[candidates], count)]
-    return _top(vector, count)
-
-
-def _top(vector: Tensor, count: int) -> Tensor:
+            chosen = torch.from_numpy(values[candidates]).abs_().topk(count, sorted=False).indices
+            return torch.from_numpy(np.sort(candidates[chosen.numpy()]))
     return vector.abs().topk(count, sorted=False).indices.sort().values

@@ -87,7 +87,9 @@ class Layout:
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Split `vector` into views that are shaped as the shared parameters."""
-        return [part.view(slot.shape) for slot, part in zip(self.shared, vector.split(self.sizes), strict=True)]
+        return [
+            part.view(slot.shape) for slot, part in zip(self.shared, vector.split_with_sizes(self.sizes), strict=True)
+        ]
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
         """Return the same views, under the parameters' names."""

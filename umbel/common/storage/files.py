@@ -7,7 +7,9 @@ import itertools
 import logging
 import os
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from urllib.parse import quote
@@ -21,6 +23,7 @@ LOCK_NAME = ".lock"
 INTERRUPT_NAME = ".interrupted"  # in a run folder, from a submitter's Ctrl-C until the run goes on
 TEMPORARY_SUFFIX = ".partial"
 _FORMULAS = ("=", "+", "-", "@", "\t", "\r")
+_unsynced: ContextVar[set[Path] | None] = ContextVar("unsynced", default=None)
 _warn_once = cache(logging.getLogger(__name__).warning)
 
 
@@ -34,12 +37,38 @@ def write_atomic(path: Path, content: bytes | Iterable[bytes | memoryview], *, m
     try:
         with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.writelines([content] if isinstance(content, bytes) else content)
-            file.flush()
-            os.fsync(file.fileno())
+            if _unsynced.get() is None:
+                file.flush()
+                os.fsync(file.fileno())
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-    _sync_folder(path.parent)
+    if (unsynced := _unsynced.get()) is not None:
+        unsynced.add(path)
+    _sync(path.parent)
+
+
+class PendingSyncs:
+    """Puts many small files on the disk at once, which is faster than one after another.
+
+    Until `settle` returns a power cut may tear any of them, so nothing durable may refer to one.
+    """
+
+    def __init__(self) -> None:
+        self._paths: set[Path] = set()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Leave the syncs of the block's `write_atomic` calls to `settle`."""
+        token = _unsynced.set(self._paths)
+        try:
+            yield
+        finally:
+            _unsynced.reset(token)
+
+    def settle(self) -> None:
+        with ThreadPoolExecutor(8) as threads:  # a file system joins the syncs that wait at the same time
+            list(threads.map(_sync, self._paths))
 
 
 def append_synced(path: Path, text: str) -> None:
@@ -55,7 +84,7 @@ def make_folder(path: Path) -> None:
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
-        _sync_folder(path.parent)
+        _sync(path.parent)
 
 
 def make_private_folder(path: Path) -> None:
@@ -122,7 +151,10 @@ def csv_rows(text: str) -> list[dict[str, str]]:
     ]
 
 
-def _sync_folder(path: Path) -> None:
+def _sync(path: Path) -> None:
+    if (unsynced := _unsynced.get()) is not None:
+        unsynced.add(path)
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

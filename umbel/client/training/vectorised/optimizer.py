@@ -1,15 +1,17 @@
 """SGD and AdamW for a stack, in which each job has a rate and a number of steps of its own."""
 
+import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from umbel.client.training.vectorised.rows import Rows, for_each_row
 from umbel.common.config.schema import TrainConfig
 
-_BETA2 = 0.999
-_EPSILON = 1e-8
+_ADAMW = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
 class StackedOptimizer:
@@ -42,14 +44,17 @@ class StackedOptimizer:
     ) -> None:
         for row in rows.numbers:
             self._steps[row] += 1
-        steps = [self._steps[row] for row in rows.numbers]
-        if self._decay:
-            weights.mul_(for_each_row([1 - rate * self._decay for rate in rates], weights))
-        mean.lerp_(gradient, 1 - self._momentum)
-        square.mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
-        divisor = square.sqrt().div_(for_each_row([(1 - _BETA2**step) ** 0.5 for step in steps], weights))
-        corrected = [rate / (1 - self._momentum**step) for rate, step in zip(rates, steps, strict=True)]
-        _descend(weights, torch.div(mean, divisor.add_(_EPSILON), out=divisor), corrected)
+        tensors = weights, gradient.contiguous(), mean, square
+        start = 0
+        for (rate, step), alike in itertools.groupby(
+            zip(rates, map(self._steps.__getitem__, rows.numbers), strict=True)
+        ):
+            end = start + len(list(alike))
+            own, gradients, means, squares = ([each[start:end]] for each in tensors)
+            taken = [torch.full((), step - 1, dtype=torch.float32, device=weights.device)]
+            settings: dict[str, Any] = {"beta1": self._momentum, "weight_decay": self._decay, **_ADAMW}
+            adamw(own, gradients, means, squares, [], taken, lr=rate, **settings)
+            start = end
 
 
 def _descend(weights: Tensor, direction: Tensor, rates: Sequence[float]) -> None:
