@@ -30,6 +30,8 @@ logger = logging.getLogger(__name__)
 LEAST_JOBS = 4  # fewer don't make up for vmap's own cost in each step
 _MOST_JOBS = 256
 _STACK_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # of weights, and again of activations
+# A stack saves the fixed cost of each operation. With more activations than this for each, it loses more in the caches.
+_OPERATION_BYTES = {"cpu": 16 << 10, "cuda": 1 << 20}
 _TOLERANCE = 1e-3  # of an update's norm
 
 
@@ -159,20 +161,20 @@ def _observe(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
             batch = to_device(batches[0], context.device)
             with watch:
-                trainer.losses(batch)
+                loss = trainer.losses(batch)["loss"]
     if changed := changed_names(hidden, hidden_state(context.model)):
         raise Unsuited(f"training changes the attribute {changed[0]}")
     linear = {name: rows // size for name, rows in watch.linear_rows.items() if not rows % size}
     linear = {name: rows for name, rows in linear.items() if name not in watch.read_otherwise}
     findings = Findings(linear=linear, job_by_job=frozenset(watch.job_by_job), draws_elsewhere=drew())
-    return _sized(context, findings, _activation_bytes(context.model, saved))
+    return _sized(context, findings, _activation_bytes(context.model, saved), _operations(loss))
 
 
-def _sized(context: ModelContext, findings: Findings, activations: int) -> Findings:
+def _sized(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:
     device = context.device.type
     weights = context.shared_bytes
     size = min(_MOST_JOBS, _STACK_BYTES[device] // max(weights, activations))
-    if size < LEAST_JOBS:
+    if size < LEAST_JOBS or activations > operations * _OPERATION_BYTES[device]:
         raise Unsuited("a step is too large to gain from it")
     return replace(findings, size=size)
 
@@ -181,6 +183,17 @@ def _activation_bytes(model: nn.Module, saved: Sequence[Tensor]) -> int:
     weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
     sizes = {each.untyped_storage().data_ptr(): each.nbytes for each in saved}
     return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def _operations(loss: Tensor) -> int:
+    """Count the nodes of the loss's graph."""
+    seen = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return len(seen)
 
 
 def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
