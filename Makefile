@@ -38,7 +38,7 @@ $(PFL)/.installed: | install
 
 $(FEDJAX)/.installed: | install
 	$(BIN)/python -m venv $(FEDJAX)
-	$(FEDJAX)/bin/pip install --quiet fedjax==0.0.17 safetensors
+	$(FEDJAX)/bin/pip install --quiet fedjax==0.0.17 "jax<0.6" safetensors
 	touch $@
 
 bench: $(PFL)/.installed $(FEDJAX)/.installed

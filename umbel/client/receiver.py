@@ -54,6 +54,7 @@ class Receiver:
         """Return the model as it was after round `version`."""
         if self._last and self._last[0] == digest:
             return self._last[1]
+        self._last = self._last_round = None  # or the old weights would be held while the new are decoded
         context = self._context
         layout = context.layout
         form, reader = unseal(body, Form)

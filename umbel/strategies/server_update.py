@@ -94,7 +94,8 @@ class ServerUpdate:
                 f"strategy.aggregate = {config.strategy.aggregate!r} must give a tensor shaped as an update."
             )
         self._session.budget.charge_aggregate(aggregate.server.round, delta)
-        direction = self._direction(delta if share == 1 else share * delta, aggregate)
+        direction = self._direction(delta if share == 1 else share * delta, aggregate).to(weights.vector.dtype)
+        del delta  # in float64, it is as large as two models
         forgets = context.sends_patches and not context.downlink.feeds_back
         vector = self._optimizer.step((reference if forgets else weights).vector, direction)
         changes = aggregate.buffer_changes()

@@ -35,5 +35,7 @@ class RunningMean:
         self.weight += weight
 
     def result(self) -> Tensor:
-        """Return the mean. Call it once: the sum becomes the mean in place."""
-        return self._total.div_(self.weight)
+        """Return the mean. Call it once: the sum becomes the mean in place, and is then the caller's to free."""
+        mean = self._total.div_(self.weight)
+        self._total = torch.empty(0)
+        return mean
