@@ -25,7 +25,7 @@ def write_images(folder: Path, count: int) -> None:
 
 def run(folder: Path) -> float:
     """Train on every image once, and return the seconds of that round."""
-    task = {"name": "image", "dataset": "folder", "path": str(folder), "size": SIDE, "hidden": [16]}
+    task = {"name": "image", "dataset": "folder", "path": str(folder), "size": [SIDE, SIDE], "hidden": [16]}
     config = {"rounds": 1, "task": task, "clients": {"count": 4}, "simulation": {"engine": "local"}}
     return umbel.simulate(config, out=folder.with_suffix(".run")).metrics[-1]["seconds"]
 

@@ -70,7 +70,8 @@ def pattern(index: int) -> torch.Tensor:
 def experiment(megabytes: int) -> dict[str, Any]:
     return {
         "rounds": ROUNDS,
-        "task": {"name": "benchmarks.large:Large", "megabytes": megabytes},
+        "import_path": str(Path(__file__).parent),  # an older checkout has a `benchmarks` package of its own
+        "task": {"name": "large:Large", "megabytes": megabytes},
         "clients": {"partition": "natural"},
         "train": {"lr": 1.0, "device": "cpu"},
         "evaluate": {"central": False},

@@ -149,6 +149,8 @@ class Layout:
         return [(dtype, sum(slot.size for slot in slots)) for dtype, slots in groups]
 
     def _native(self, vector: Tensor) -> list[Tensor]:
+        if self._runs == [(vector.dtype, self.size)]:
+            return [vector]
         parts = vector.split([size for _, size in self._runs])
         return [part.to(dtype) for part, (dtype, _) in zip(parts, self._runs, strict=True)]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
-_BLOCK = 1 << 22  # entries widened at once
+_BLOCK = 1 << 20  # entries widened at once, in memory that is used again
 
 
 class Mean(Aggregator):
@@ -30,8 +30,12 @@ class RunningMean:
     def add(self, update: Tensor, weight: float) -> None:
         if not self.weight:
             self._total = update.new_zeros(update.shape, dtype=torch.float64)
-        for total, part in zip(self._total.view(-1).split(_BLOCK), update.reshape(-1).split(_BLOCK), strict=True):
-            total.add_(part, alpha=weight)
+            self._widened = self._total.new_empty(min(_BLOCK, update.numel()))
+        total = self._total.view(-1)
+        flat = update.reshape(-1)
+        for start in range(0, len(flat), _BLOCK):
+            part = flat[start : start + _BLOCK]
+            total[start : start + _BLOCK].add_(self._widened[: len(part)].copy_(part), alpha=weight)
         self.weight += weight
 
     def result(self) -> Tensor:

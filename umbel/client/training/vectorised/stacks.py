@@ -71,8 +71,8 @@ class _Stack(ABC):
         layout = self._context.layout
         jobs = self._jobs
         vectors = {id(job.start.vector): job.start.vector for job in jobs}
-        split = {key: layout.split(vector) for key, vector in vectors.items()}
-        shared = _stacked(layout.shared, [split[id(job.start.vector)] for job in jobs], without=linear)
+        self._firsts = {key: layout.split(vector) for key, vector in vectors.items()}
+        shared = _stacked(layout.shared, [self._firsts[id(job.start.vector)] for job in jobs], without=linear)
         own = _stacked(layout.site_only, [job.site_only or self._trainer.first_site_only for job in jobs])
         self._buffers = _stacked(layout.buffers, [job.start.buffers for job in jobs])
         self._buffers |= {slot.name: own.pop(slot.name) for slot in layout.site_only_buffers}
@@ -134,7 +134,7 @@ class _Together(_Stack):
         layout = self._context.layout
         start = self._jobs[row].start.vector
         delta = torch.empty_like(start)
-        for slot, first, part in zip(layout.shared, layout.split(start), layout.split(delta), strict=True):
+        for slot, first, part in zip(layout.shared, self._firsts[id(start)], layout.split(delta), strict=True):
             if slot.name in self._linear:
                 self._linear[slot.name].write_delta(row, part)
             else:
