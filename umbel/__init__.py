@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from umbel.api.project import init
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
-    from umbel.common.codecs import Codec, SyntheticShape
+    from umbel.common.codecs import Codec, LinearCodec, SyntheticShape
     from umbel.common.config.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
     from umbel.tasks import Data, ScriptTask, Task
@@ -28,6 +28,7 @@ __all__ = [
     "ClientRound",
     "Codec",
     "Data",
+    "LinearCodec",
     "LocalStep",
     "Part",
     "Phase",
@@ -69,7 +70,7 @@ _HOMES = {
     "api.result": ("Result",),
     "api.models": ("evaluate", "export", "predict"),
     "api.runs": ("resume", "simulate"),
-    "common.codecs": ("Codec", "SyntheticShape"),
+    "common.codecs": ("Codec", "LinearCodec", "SyntheticShape"),
     "common.config.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),
     "tasks": ("Data", "ScriptTask", "Task"),

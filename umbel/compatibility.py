@@ -6,11 +6,13 @@ from typing import Protocol, Self
 
 from umbel.algorithms import ALGORITHMS
 from umbel.algorithms.checked import CheckedAlgorithm
-from umbel.common.codecs import CODECS, Codec
+from umbel.common.codecs import CODECS, Codec, LinearCodec
 from umbel.common.config.schema import Config, Plan, TrainConfig
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Layout
 from umbel.privacy.base import Privacy
+from umbel.privacy.secure_sum.scales import least_rotated_bits
+from umbel.privacy.secure_sum.thresholds import MAX_SITES, Thresholds
 from umbel.privacy.units import privacy_of
 
 # The keys of `[train]` that each of a script's own parts takes the place of.
@@ -64,6 +66,7 @@ def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collect
 
     `own_parts` names the methods of `ScriptTask` that the task writes.
     """
+    _check_secure_sum(choices)
     _check_script(choices, own_parts)
     _check_codecs(choices, continuous_inputs)
     _check_rounds(choices)
@@ -92,6 +95,8 @@ def check_server(config: Config, choices: Choices, aggregator: AggregatorTraits)
             f"strategy.{key}={value}",
         )
     rule = f"strategy.aggregate = {strategy.aggregate!r}"
+    if config.secure_aggregation.enabled:
+        _check_secure_server(config, choices)
     _refuse_if(
         aggregator.refactors and (not config.lora.rank or config.lora.freeze_a),
         f"{rule} needs adapters of which both factors train. With a frozen A, or none, the mean is exact.",
@@ -200,6 +205,110 @@ def _check_codecs(choices: Choices, continuous_inputs: bool) -> None:
         bool(config.uplink.train_from_residual) and not choices.uplink.feeds_back(config.uplink),
         "uplink.train_from_residual needs a residual, and without error feedback on a lossy codec there is none.",
         "uplink.train_from_residual=false",
+    )
+
+
+def _check_secure_sum(choices: Choices) -> None:
+    config = choices.config
+    privacy = choices.privacy
+    secure = config.secure_aggregation
+    for section, summed in (("uplink", secure.enabled), ("downlink", False)):
+        codec = getattr(choices, section)
+        _refuse_if(
+            isinstance(codec, LinearCodec) and codec.needs_secure_sum and not summed,
+            f"{section}.codec = {getattr(config, section).codec!r} is made for updates in a secure sum.",
+            f"{section}.codec=lowrank" + ", or secure_aggregation.enabled=true" * (section == "uplink"),
+        )
+    _refuse_if(
+        privacy.shares_noise and not secure.enabled,
+        "With distributed noise only the sum is private, so the server must see no site's own update.",
+        "secure_aggregation.enabled=true",
+    )
+    if not secure.enabled:
+        return
+    _refuse_if(
+        not config.round_kind.synchronous,
+        f"Masks cancel only among sites that start and end together, and under {config.round_kind.title} they don't.",
+        "strategy.name=sync",
+    )
+    _refuse_if(
+        not isinstance(choices.uplink, LinearCodec) or choices.uplink.keeps_state,
+        f"uplink.codec = {config.uplink.codec!r} is not one linear map for all sites, so a secure sum of its messages "
+        "would mean nothing.",
+        "uplink.codec=shared-lowrank, random-k or rotation, or a subclass of umbel.LinearCodec",
+    )
+    _refuse_if(
+        privacy.noise_at_server,
+        "Noise at the server needs each update in the clear, to clip it, and secure aggregation hides them.",
+        "privacy.noise=distributed",
+    )
+    _refuse_if(
+        config.faults.colluding,
+        f"With faults.kind = {config.faults.kind!r} sites need the honest updates, which secure aggregation hides.",
+        "faults.kind=flipped",
+    )
+    if privacy.shares_noise:
+        _check_distributed_noise(choices)
+
+
+def _check_distributed_noise(choices: Choices) -> None:
+    config = choices.config
+    algorithm = choices.algorithm
+    _refuse_if(
+        algorithm.keeps_client_state or algorithm.updates_client or algorithm.reads_updates,
+        f"{algorithm.name} builds on each site's own update, and with distributed noise only the sum is private.",
+        "algorithm.name=fedavg, or privacy.unit=provider with privacy.noise=independent",
+    )
+    _refuse_if(
+        choices.uplink.feeds_back(config.uplink),
+        "With distributed noise a site's own update isn't private, so no residual of it may be sent later.",
+        "uplink.error_feedback=false",
+    )
+    _refuse_if(
+        config.secure_aggregation.bits is not None,
+        "With distributed noise the sum's width follows from the noise, and secure_aggregation.bits could wrap it.",
+        "secure_aggregation.bits= (unset)",
+    )
+    _refuse_if(
+        config.privacy.accountant != "rdp",
+        "The PLD accountant is not proven for the discrete Gaussian of distributed noise.",
+        "privacy.accountant=rdp",
+    )
+    _refuse_if(
+        config.faults.share > 0 and not config.faults.flips_labels,
+        f"faults.kind = {config.faults.kind!r} spoils an update, and with distributed noise a site makes none alone.",
+        "faults.kind=label-flip",
+    )
+
+
+def _check_secure_server(config: Config, choices: Choices) -> None:
+    strategy = config.strategy
+    for key, plain in (("aggregate", "mean"), ("nearest_neighbor_mixing", None)):
+        _refuse_if(
+            (getattr(strategy, key) or None) != plain,
+            f"strategy.{key} = {getattr(strategy, key)!r} needs each update, and secure aggregation gives only a sum.",
+            f"strategy.{key}={plain or ' (unset)'}",
+        )
+    limits = Thresholds.of(config)
+    flaw = limits.flaw()
+    remedy = f"secure_aggregation.threshold={min(limits.sites, limits.least_threshold())}"
+    if limits.least_threshold() > limits.sites:
+        remedy = "fewer secure_aggregation.colluders"
+    if not 3 <= limits.sites <= MAX_SITES:
+        remedy = "clients.count=3, with all in each round" if limits.sites < 3 else "clients.per_round=100"
+    _refuse_if(bool(flaw), f"{flaw.capitalize()}.", remedy)
+    least = least_rotated_bits(limits.sites) + (0 if choices.uplink.lossy else 4)
+    _refuse_if(
+        (config.secure_aggregation.bits or least) < least,
+        f"At {config.secure_aggregation.bits} bits, the rounding at {limits.sites} sites would drown their sum.",
+        f"secure_aggregation.bits={least}" + ", or uplink.codec=rotation" * (not choices.uplink.lossy),
+    )
+    _refuse_if(
+        choices.algorithm.algorithm.coupled_state
+        and strategy.weighting == "examples"
+        and limits.sites < config.clients.count,
+        f"{choices.algorithm.name} needs the count of all sites' examples, which no secure sum over some sites gives.",
+        "strategy.weighting=uniform",
     )
 
 

@@ -16,7 +16,8 @@ from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.compatibility import Choices, check_server, check_sites
-from umbel.privacy.accounting import Release, calibrate, epsilon
+from umbel.privacy.accounting import calibrate, epsilon
+from umbel.privacy.secure_sum.thresholds import Thresholds
 from umbel.privacy.units import privacy_of
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS
@@ -115,7 +116,7 @@ def resolve(experiment: Experiment) -> Experiment:
     config = experiment.config
     import_from(config.import_path)
     task = TASKS.build(config.task, section="task")
-    config = _with_algorithms_defaults(config)
+    config = _with_dependent_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
     check_sites(choices, continuous_inputs=task.continuous_inputs, own_parts=own_parts(type(task)))
@@ -144,6 +145,10 @@ def resolve(experiment: Experiment) -> Experiment:
     table["from_data"] = sorted(set(from_data)) if config.privacy.on else []
     config = parse(Config, table)
     check_server(config, choices, aggregator)
+    if config.secure_aggregation.enabled:
+        limits = Thresholds.of(config)
+        chosen = {"threshold": limits.threshold, "colluders": limits.colluders}
+        config = config.model_copy(update={"secure_aggregation": config.secure_aggregation.model_copy(update=chosen)})
     return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)
 
 
@@ -189,14 +194,17 @@ def _stages(config: Config) -> tuple[str, ...]:
     )
 
 
-def _with_algorithms_defaults(config: Config) -> Config:
-    """Fill in the keys whose default depends on the algorithm."""
+def _with_dependent_defaults(config: Config) -> Config:
+    """Fill in the keys whose default depends on the algorithm or the kind of privacy."""
     algorithm = Choices.of(config).algorithm
     changes: dict[str, Any] = {}
-    if algorithm.algorithm.coupled_state and config.uplink.error_feedback is None:
+    privacy = privacy_of(config)
+    if (algorithm.algorithm.coupled_state or privacy.shares_noise) and config.uplink.error_feedback is None:
         changes["uplink"] = config.uplink.model_copy(update={"error_feedback": False})
     if algorithm.personalises and config.clients.holdout and "sites" not in config.evaluate.model_fields_set:
         changes["evaluate"] = config.evaluate.model_copy(update={"sites": True})
+    if privacy.shares_noise and "accountant" not in config.privacy.model_fields_set:
+        changes["privacy"] = config.privacy.model_copy(update={"accountant": "rdp"})
     return config.model_copy(update=changes)
 
 
@@ -204,18 +212,19 @@ def _with_noise(config: Config) -> Config:
     privacy = config.privacy
     if privacy.epsilon is None:
         return config
-    rate = privacy_of(config).sample_rate
+    kind = privacy_of(config)
     if privacy.noise_multiplier is None:
         # A site may be asked in every round, so the noise is sized for that.
         noise = calibrate(
             target=privacy.epsilon,
-            sample_rate=rate,
+            sample_rate=kind.sample_rate,
+            discrete=kind.shares_noise,
             rounds=config.rounds,
             delta=privacy.delta,
             accountant=privacy.accountant,
         )
         return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})
-    first = epsilon({Release(privacy.noise_multiplier, rate): 1}, delta=privacy.delta, accountant=privacy.accountant)
+    first = epsilon({kind.mechanism.release: 1}, delta=privacy.delta, accountant=privacy.accountant)
     if first > privacy.epsilon:
         raise UsageError(
             f"One round at privacy.noise_multiplier = {privacy.noise_multiplier:g} costs epsilon {first:.3g}, which is "

@@ -132,7 +132,7 @@ def test_sampling_follows_the_seed_and_reaches_every_site():
 def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
     experiment = load_experiment(blobs({"uplink.codec": "topk", "downlink.codec": "qsgd"}))
     config, context = experiment.config, CentralEvaluator(experiment).context
-    parts = {"clock": WallClock(), "recorder": RoundRecorder(), "budget": Budget()}
+    parts = {"clock": WallClock(), "recorder": RoundRecorder(), "budget": Budget(), "sums": None}
     session = ServerSession(config, make_plan(config, "0" * 16), context, context.initial, **parts)
     strategy = SyncStrategy(session, context.initial)
     with open_grid(experiment, context, experiment.simulated_sites(), tmp_path / "sites") as grid:

@@ -51,11 +51,17 @@ def provision(
     sites: Sequence[str] = (),
     revoke: Sequence[str] = (),
     pooled: bool = False,
+    identities: Sequence[str] = (),
 ) -> list[str]:
-    """Write a federation's folders, or add and revoke sites. A new `address` renews the certificate."""
+    """Write a federation's folders, or add and revoke sites. A new `address` renews the certificate.
+
+    `identities` are lines from `site(identity=True)`, which go into the roster for secure aggregation.
+    """
     from umbel.deployment import provisioning
 
-    return provisioning.provision(Path(folder), address=address, sites=sites, revoke=revoke, pooled=pooled)
+    return provisioning.provision(
+        Path(folder), address=address, sites=sites, revoke=revoke, identities=identities, pooled=pooled
+    )
 
 
 def serve(coordinator: PathLike, *, insecure: bool = False) -> None:
@@ -70,23 +76,36 @@ def serve(coordinator: PathLike, *, insecure: bool = False) -> None:
 
 
 def site(
-    folder: PathLike, *, check: bool = False, experiment: "Source" = None, insecure: bool = False, adapt: bool = False
+    folder: PathLike,
+    *,
+    check: bool = False,
+    experiment: "Source" = None,
+    insecure: bool = False,
+    adapt: bool = False,
+    identity: bool = False,
 ) -> None:
     """Run a site until interrupted.
 
     With `check`, log how its data, policy and connection stand, and return. With `adapt`, do the adaptation that a
-    site with provider-level privacy has put off, and return.
+    site with provider-level privacy has put off, and return. With `identity`, print the site's name and public key
+    for the roster, and return.
     """
+    from umbel.client.settings import read_site_file
     from umbel.deployment.check import check_site
+    from umbel.deployment.identities import identity_line
     from umbel.deployment.resident import adapt_site, run_site, site_file
 
     if check and adapt:
         raise UsageError("Give --check or --adapt, not both.")
+    if identity and (check or adapt):
+        raise UsageError("Give --identity alone.")
     if check:
         for subject, finding in check_site(site_file(Path(folder)), experiment=experiment, insecure=insecure):
             logger.info("%-11s %s", subject, finding)
     elif experiment is not None:
         raise UsageError("--experiment is for --check. A running site gets its experiments from the coordinator.")
+    elif identity:
+        print(identity_line(read_site_file(site_file(Path(folder)))))
     elif adapt:
         if not adapt_site(site_file(Path(folder))):
             logger.info("Nothing was adapted. The coordinator asks for that with `umbel adapt`.")

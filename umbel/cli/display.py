@@ -67,7 +67,7 @@ def show_result(result: "Result") -> None:
         if name in last:
             rows[name] = decimal(sum(line[name] for line in result.metrics))
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
-    if "epsilon" in last:
+    if "epsilon" in last or "wrapped" in last:  # only a private run has the one, and only a secure run the other
         out.print(result.guarantee)
 
 

@@ -38,9 +38,15 @@ def provision(
     pooled: Annotated[
         bool, typer.Option("--pooled", help="For a trial: site-0, site-1, ... share one data set.")
     ] = False,
+    identity: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=KEY", help="For the roster: what `umbel site --identity` printed.")
+    ] = None,
 ) -> None:
     """Write keys and settings for a coordinator and its sites, or add and revoke sites."""
-    for line in umbel.provision(folder, address=address, sites=site or [], revoke=revoke or [], pooled=pooled):
+    done = umbel.provision(
+        folder, address=address, sites=site or [], revoke=revoke or [], pooled=pooled, identities=identity or []
+    )
+    for line in done:
         console.print(line)
 
 
@@ -58,10 +64,11 @@ def site(
     experiment: Annotated[str | None, typer.Option(metavar="RECIPE|FILE", help="With --check: try this one.")] = None,
     insecure: Insecure = False,
     adapt: Annotated[bool, typer.Option("--adapt", help="Do the adaptation that the policy has put off.")] = False,
+    identity: Annotated[bool, typer.Option("--identity", help="Print this site's public key, for the roster.")] = False,
 ) -> None:
     """Run a site."""
     with contextlib.nullcontext() if check or adapt else contextlib.suppress(KeyboardInterrupt):
-        umbel.site(folder, check=check, experiment=experiment, insecure=insecure, adapt=adapt)
+        umbel.site(folder, check=check, experiment=experiment, insecure=insecure, adapt=adapt, identity=identity)
 
 
 @app.command()

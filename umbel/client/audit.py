@@ -41,6 +41,7 @@ class Audit:
             "status": reply.status.name.lower(),
             "bytes": len(raw),
             "noised": plan is not None and privacy_of(plan).noise_at_site and not plan.privacy.seeded,
+            "masked": plan is not None and plan.secure_aggregation.enabled,
             "voids": voids,
             "examples": reply.examples,
             "figures": list(reply.metrics),
@@ -65,9 +66,11 @@ class Audit:
         if not updates:
             return "no update has left this site"
         bare = sum(not line["noised"] for line in updates)
+        masked = sum(line.get("masked", False) for line in updates)
         runs = {line["run"] for line in updates}
         return (
-            f"{len(updates)} update(s) in {len(runs)} run(s), {bare} of them without noise; "
+            f"{len(updates)} update(s) in {len(runs)} run(s), {bare} of them without noise"
+            f"{f' and {masked} masked' if masked else ''}; "
             f"{decimal(sum(line['bytes'] for line in updates))}, the last at {updates[-1]['time']}. See {self.path}"
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from umbel.client.policy import check_budget, undeclared_keys
+from umbel.client.policy import check_budget, own_cost, undeclared_keys
 from umbel.client.receiver import Received
 from umbel.client.refusal import Refusal
 from umbel.client.rehearsal import require_worst_case_fits
@@ -29,7 +29,8 @@ class ChargedSession(ClientSession):
     """Pays before it touches the data, and tells the coordinator what it enforces."""
 
     def prepare(self, site: str) -> None:
-        self.client_data.providers(site)
+        if self.context.privacy.needs_providers:
+            self.client_data.providers(site)
 
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         with self._environment.ledger(site).locked():
@@ -55,7 +56,10 @@ class ChargedSession(ClientSession):
 
     def _regroups(self) -> bool:
         """Return whether a provider's records here depend on who else there is."""
-        return self._settings.pooled or self.client_data.data.random_providers
+        return self._settings.pooled or self._groups_at_random()
+
+    def _groups_at_random(self) -> bool:
+        return self.context.privacy.needs_providers and self.client_data.data.random_providers
 
     def _voided_by_update(self) -> str:
         if self.plan.privacy.seeded:
@@ -70,14 +74,16 @@ class ChargedSession(ClientSession):
     def _terms(self, site: str) -> Terms:
         policy = self._policy
         ledger = self._environment.ledger(site)
+        cost = own_cost(self.plan, policy)
         found = {
             Gap.POLICY: policy.epsilon is None,
             Gap.TIMING: not policy.bounds_time,
             Gap.POOLED: self._settings.pooled,
-            Gap.RANDOM_PROVIDERS: self.client_data.data.random_providers,
+            Gap.RANDOM_PROVIDERS: self._groups_at_random(),
             Gap.STACKED: self.updater.backend.size > 1,
             Gap.VOID: bool(ledger.voids),
             Gap.LOADING: policy.strict and bool(undeclared_keys(self.context.task, self._settings)),
+            Gap.PEERS: cost.claimed < cost.honest,
         }
         return Terms(
             gaps=sum(gap for gap, applies in found.items() if applies),
@@ -105,15 +111,15 @@ class ChargedSession(ClientSession):
         """
         store = self._store(site)
         ledger = self._environment.ledger(site)
-        release = self.context.privacy.mechanism.release
+        cost = own_cost(self.plan, self._policy)
         stored = store.load(instruction.token)
         if not (stored and ledger.holds(self.plan.run, site, stored.release_id)):
             require_no_overrun(self._policy, ledger)
-            check_budget(self.plan, self._policy, ledger, site, release)
+            check_budget(self.plan, self._policy, ledger, site, cost)
             release_id = f"{instruction.token.hex()}-{secrets.token_hex(16)}"
             stored = SiteState(key=privacy_key(self.plan, instruction.round, site), release_id=release_id)
             store.save(instruction, stored)
-            ledger.charge([Charge(self.plan.run, site, stored.release_id, *release)])
+            ledger.charge([Charge(self.plan.run, site, stored.release_id, *cost)])
         return stored
 
     def _update(

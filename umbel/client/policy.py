@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from umbel.algorithms import ALGORITHMS
+from umbel.client.identity import check_secure_aggregation, claimed_honest
 from umbel.client.refusal import NEWER, Refusal, require_known
 from umbel.client.settings import Policy, RuntimeSettings
 from umbel.client.strict import require_listed_plan
@@ -15,9 +16,9 @@ from umbel.common.config.schema import OpenSection, Plan
 from umbel.common.errors import UsageError
 from umbel.common.protocol.wire import STEPS, Reply
 from umbel.compatibility import Choices, check_sites
-from umbel.privacy.accounting import Release, epsilon, filter_epsilon
+from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.base import Privacy
-from umbel.privacy.ledger import Ledger
+from umbel.privacy.ledger import Cost, Ledger
 from umbel.privacy.units import privacy_of
 from umbel.tasks import TASKS, Task
 from umbel.tasks.base import keys_to_fix, unvouched_keys
@@ -36,14 +37,22 @@ class Disclosure:
     def allows(self, fact: Literal["examples", "loss", "cosine", "errors"]) -> bool:
         return fact in self.privacy.leaves_site and self.policy.allows(fact)
 
+    @property
+    def masked(self) -> bool:
+        """Whether counts and training metrics leave only within a secure sum."""
+        return self.privacy.config.secure_aggregation.enabled
+
+    def metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Return those of training that may leave."""
+        return {name: value for name, value in metrics.items() if self.allows(_KINDS.get(name, "loss"))}
+
     def count(self, examples: int) -> int:
         """Return a count of examples as the server may know it."""
-        return examples if self.allows("examples") else 1
+        return examples if self.allows("examples") and not self.masked else 1
 
     def trimmed(self, reply: Reply) -> Reply:
-        """Return a reply to an instruction to train, fresh or stored, with only what may leave by now."""
-        metrics = {name: value for name, value in reply.metrics.items() if self.allows(_KINDS.get(name, "loss"))}
-        return replace(reply, metrics=metrics, examples=self.count(reply.examples))
+        """Return a stored reply to an instruction to train, with only what may leave by now."""
+        return replace(reply, metrics=self.metrics(reply.metrics), examples=self.count(reply.examples))
 
 
 def admit(plan: Plan, settings: RuntimeSettings) -> None:
@@ -84,6 +93,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
             raise Refusal("faults.share is for simulations, and this is a real site")
         if leak := kind.leak(plan.task.options):
             raise Refusal(f"this is only for simulations: {leak}")
+    check_secure_aggregation(plan, settings.policy)
     _check_privacy(plan, settings.policy)
     if settings.policy.holdout not in (None, plan.clients.holdout):
         raise Refusal(f"policy.holdout: this site needs clients.holdout = {settings.policy.holdout:g}")
@@ -103,18 +113,23 @@ def undeclared_keys(task: Task, settings: RuntimeSettings) -> list[str]:
     return [f"task.{key}" for key in unvouched_keys(type(task)) if key not in settings.task]
 
 
-def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, release: Release) -> None:
+def own_cost(plan: Plan, policy: Policy) -> Cost:
+    """Return what one of the run's releases costs this site."""
+    return privacy_of(plan).mechanism.cost(claimed_honest(plan, policy))
+
+
+def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, cost: Cost) -> None:
     """Refuse one more release if it would pass the run's budget or the site's total."""
     privacy = plan.privacy
-    one_more = Counter([release])
     if policy.max_releases and ledger.spent().total() >= policy.max_releases:
         raise Refusal(f"policy.max_releases: this site has made its {policy.max_releases} releases")
     if privacy.epsilon is not None:
-        in_run = ledger.spent(site, run=plan.run) + one_more
+        in_run = ledger.spent(site, run=plan.run) + Counter([cost.release])
         if epsilon(in_run, delta=privacy.delta, accountant=privacy.accountant) > privacy.epsilon:
             raise Refusal(f"privacy.epsilon: another round would pass the run's budget of {privacy.epsilon:g}")
     if policy.epsilon is not None:
-        total = filter_epsilon(ledger.spent() + one_more, delta=policy.delta)
+        unit = policy.counted_unit
+        total = filter_epsilon(ledger.enforced(unit) + Counter([cost.enforced(unit)]), delta=policy.delta)
         if not total <= policy.epsilon:
             raise Refusal(
                 f"policy.epsilon: another round would bring the site's total to {total:.3g} of {policy.epsilon:g}"
@@ -143,8 +158,13 @@ def _check_privacy(plan: Plan, policy: Policy) -> None:
         raise Refusal(f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}")
     if policy.demands_privacy and privacy.seeded:
         raise Refusal("policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted")
+    kind = privacy_of(plan)
+    if policy.epsilon and not (kind.noise_at_site and kind.unit == policy.unit):
+        raise Refusal("policy.epsilon: this site needs privacy.unit = 'client' with privacy.noise = 'distributed'")
     least = policy.min_noise_multiplier
     if (privacy.noise_multiplier or 0) < least:
         raise Refusal(f"policy.min_noise_multiplier: the run has {privacy.noise_multiplier}, under {least:g}")
+    if kind.shares_noise and (sure := own_cost(plan, policy).enforced(kind.unit).noise_multiplier) < least:
+        raise Refusal(f"policy.min_noise_multiplier: this site can be sure of only {sure:.4g}, under {least:g}")
     if plan.weighting == "examples" and not policy.allows("examples"):
         raise Refusal("policy.figures: this site doesn't tell its number of examples; set strategy.weighting=uniform")

@@ -1,19 +1,31 @@
 """The site's end of the downlink."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
+from umbel.common.codecs.linear import RoundMap
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.binary import Bytes, Reader
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.protocol.wire import Form, Instruction, unseal
+from umbel.privacy.secure_sum.numbers import Format
+from umbel.privacy.secure_sum.participant import InputRequest
 from umbel.tasks.context import ModelContext
 
 
 class NeedsModel(UmbelError):
     """The patches didn't lead to the server's weights."""
+
+
+class Summed(NamedTuple):
+    """How a round's update goes into a secure sum."""
+
+    mapping: RoundMap
+    format: Format
+    masking: InputRequest
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class Received:
     weights: Weights
     parts: dict[str, Tensor] = field(default_factory=dict)
     epoch: int = 0
+    summed: Summed | None = None
 
 
 class Receiver:
@@ -35,7 +48,7 @@ class Receiver:
         self._last: tuple[bytes, Weights] | None = None
         self._last_round: tuple[tuple[int, bytes], Received] | None = None
 
-    def for_training(self, instruction: Instruction, body: bytes, held: Tensor | None) -> Received:
+    def for_training(self, instruction: Instruction, body: Bytes, held: Tensor | None) -> Received:
         """Return the weights and the algorithm's parts. `held` is the vector that any patches build on."""
         algorithm = self._context.algorithm
         number = instruction.round

@@ -3,11 +3,13 @@
 import contextlib
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import cast
 
 import numpy as np
+from torch import Tensor
 
 from umbel.algorithms import ClientRound, ServerRound
 from umbel.client.refusal import Refusal
@@ -20,6 +22,7 @@ from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
+from umbel.tasks.summands import Summands
 
 _MARGIN = 2  # for a machine that is busier later than it is now
 _CHANCE = 1e-12  # that a round samples more providers than are planned for
@@ -67,7 +70,8 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
         span=range(min(steps, _STEPS)),
     )
     job = with_algorithm_state(context, job)
-    total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), job.start.vector)
+    project = _projection(context)
+    total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), project(job.start.vector))
     trainer = Trainer(context)
     times = []
     for _ in range(1 + _REPEATS):  # the first only warms up
@@ -75,10 +79,18 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
         delta = job.start.vector
         with contextlib.suppress(Diverged), attributes_restored(context.model):  # it has taken all its steps by then
             delta = trainer.train(job).delta
-        total.add(delta)
+        total.add(project(delta))
         times.append(time.monotonic() - start)
     trainer.load(context.initial)
     return statistics.median(times[1:]) * steps / min(steps, _STEPS)
+
+
+def _projection(context: ModelContext) -> Callable[[Tensor], Tensor]:
+    """Return what is done to each provider's delta before its clip."""
+    if not context.privacy.shares_noise:
+        return lambda delta: delta
+    summands = Summands(context)
+    return summands.round_map(1, context.initial, summands.first_shared).project
 
 
 def with_algorithm_state(context: ModelContext, job: Job) -> Job:

@@ -14,7 +14,8 @@ from umbel.common.storage.files import PRIVATE, write_atomic
 from umbel.privacy.units import privacy_of
 
 RECORD_FORMAT = 1
-_BINDING = ("privacy", "uplink", "downlink", "algorithm")  # the sections of a plan that say what a stored state is
+# The sections of a plan that say what a stored state is.
+_BINDING = ("privacy", "uplink", "downlink", "algorithm", "secure_aggregation")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,9 +29,11 @@ from umbel.common.config.schema import Plan
 from umbel.common.config.settings import MAX_TOML_BYTES, parse
 from umbel.common.errors import UmbelError, UsageError, WireError, describe
 from umbel.common.model.layout import digest
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable
+from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import PendingSyncs, write_atomic
 from umbel.privacy.ledger import LedgerError, Void
+from umbel.privacy.secure_sum.keys import Violation
+from umbel.privacy.secure_sum.participant import StaleCard, Unrepeatable
 from umbel.privacy.terms import Gap, Terms
 from umbel.privacy.units import privacy_of
 
@@ -54,7 +56,8 @@ class NeedsPlan(UmbelError):
 
 
 # What can go wrong at a site without any fault in the code that it runs.
-_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, StorageError)
+_OF_A_SUM = (Violation, StaleCard, Unrepeatable)
+_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, StorageError, *_OF_A_SUM)
 
 
 class ClientRuntime:
@@ -148,7 +151,10 @@ class ClientRuntime:
                 write_atomic(self._plan_path(instruction.plan), request.body)
             return reply
         session = self._session(request.site, instruction.plan)
+        if instruction.action in SUM_STEPS:
+            return session.updater.protocol_step(request.site, instruction, request.body).encode()
         if instruction.action is Action.TRAIN:
+            session.updater.check(request.site, instruction, request.body)
             return session.train(request.site, instruction, request.body, steps=request.steps)
         if instruction.action is Action.ADAPT:
             return session.adapt(request.site, instruction, request.body)
@@ -208,7 +214,7 @@ class ClientRuntime:
             raise
 
     def _excuse(self, site: str, error: Exception) -> Reply:
-        if isinstance(error, NeedsModel | NeedsPlan):
+        if isinstance(error, NeedsModel | NeedsPlan | StaleCard):
             return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
         reply = Reply.problem(*self._told(error))
         if not isinstance(error, UmbelError):
@@ -224,11 +230,13 @@ class ClientRuntime:
         """Return what the server may know of an error."""
         if isinstance(error, Refusal):
             return Status.REFUSED, str(error)
+        if isinstance(error, Violation):
+            return Status.REFUSED, printable(f"secure aggregation: {error}")
         if isinstance(error, LedgerError):
             return Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped"
         if isinstance(error, WireError):
             return Status.FAILED, f"it can't read the instruction: {error}"
-        if isinstance(error, Diverged):  # a provider's own divergence never gets this far
+        if isinstance(error, Diverged | Unrepeatable):  # a provider's own divergence never gets this far
             return Status.FAILED, str(error)
         if self.plan and Disclosure(self.settings.policy, privacy_of(self.plan)).allows("errors"):
             return Status.FAILED, str(error) if isinstance(error, UmbelError) else repr(error)

@@ -11,9 +11,10 @@ from umbel.client.adapted import Adapted, write_model_folder
 from umbel.client.data import ClientData
 from umbel.client.environment import Environment
 from umbel.client.policy import Disclosure
-from umbel.client.receiver import NeedsModel, Received, Receiver
+from umbel.client.receiver import NeedsModel, Received
 from umbel.client.refusal import Refusal, require_known
 from umbel.client.run_record import RunRecord
+from umbel.client.secure import SecureUpdate
 from umbel.client.settings import RuntimeSettings
 from umbel.client.store import SiteState, SiteStore, StorageError
 from umbel.client.timing import Stopwatch
@@ -28,6 +29,7 @@ from umbel.common.protocol.binary import Reader
 from umbel.common.protocol.wire import NO_TOKEN, Action, Greeting, Instruction, Reply, Status
 from umbel.common.storage.files import safe_name
 from umbel.privacy.ledger import Void
+from umbel.privacy.secure_sum.keys import Violation
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import dump_model
 
@@ -50,9 +52,10 @@ class ClientSession:
         self._before_data()
         with loading.running():
             self.client_data = ClientData(self.context, plan, pooled=settings.pooled, secret=self._record.secret)
-        self.updater = ClientUpdate(plan, self._disclosure, self.context, self.client_data, environment)
+        kind = SecureUpdate if plan.secure_aggregation.enabled else ClientUpdate
+        self.updater = kind(plan, settings, self._disclosure, self.context, self.client_data, environment)
         self.trainer = self.updater.trainer
-        self._receiver = Receiver(self.context)
+        self._receiver = self.updater.receiver
         # Work that repeats exactly needs no stored reply, unless the state that it came from may be gone by then.
         moves_on = plan.round_kind.overlapping and self.context.sites_keep_state
         self._stores_replies = moves_on or not environment.repeats_exactly
@@ -63,7 +66,7 @@ class ClientSession:
         """Train sites as one batch, ahead of their answers within the block. Each call has a site and its message."""
         works = []
         for site, instruction, body in calls:
-            with suppress(NeedsModel, Refusal, StorageError, WireError):  # the site meets that error again by itself
+            with suppress(NeedsModel, Refusal, StorageError, Violation, WireError):  # the site meets it again by itself
                 works.append(self._begin(site, instruction, body))
         return self.updater.together(works)
 
@@ -151,9 +154,7 @@ class ClientSession:
 
     def _details(self, site: str, asked: bool) -> dict[str, Any]:
         """Return the newer fields of the greeting that this run needs."""
-        details: dict[str, Any] = {}
-        if self.context.algorithm.acts_at_server and self.plan.weighting == "examples":
-            details["weight"] = self._disclosure.count(len(self.client_data.share(site).train))
+        details = self.updater.details(site)
         if self.plan.faults.colluding and site in self.client_data.faulty:
             details["colludes"] = True
         return details
@@ -180,7 +181,7 @@ class ClientSession:
 
     def _begin(self, site: str, instruction: Instruction, body: bytes) -> SiteWork:
         base = self._base(site, instruction)
-        return self.updater.begin(site, self._receiver.for_training(instruction, body, base.reference), base)
+        return self.updater.begin(site, self.updater.receive(instruction, body, base.reference), base)
 
     def _update(
         self, work: SiteWork, received: Received, instruction: Instruction, stored: SiteState
@@ -218,7 +219,7 @@ class ClientSession:
             kept.save(key, result, dump_model(self.context, best.weights), self.plan, self._settings)
         if self._environment.has_operator:
             logger.info("%s chose %s. Its model and scores are in %s.", site, result["chosen"], kept.folder)
-        examples = len(share.test) if self._policy.allows("examples") else 0
+        examples = len(share.test) if self._policy.allows("examples") and not self._disclosure.masked else 0
         return Reply(examples=examples, metrics=result["scores"], payload=result["chosen"].encode())
 
     def _base(self, site: str, instruction: Instruction) -> SiteState:

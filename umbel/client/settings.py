@@ -21,7 +21,11 @@ class Policy(Settings):
     """The site's terms. No server can override them."""
 
     unit: Literal["none", "client", "provider"] = Field("none", description="The weakest privacy that is accepted.")
-    epsilon: float | None = Field(None, gt=0, description='The total over all runs. Needs `unit = "provider"`.')
+    epsilon: float | None = Field(
+        None,
+        gt=0,
+        description='The total over all runs. Needs `unit = "provider"`, or `"client"` with `secure_aggregation`.',
+    )
     delta: float = Field(1e-5, gt=0, lt=1, description="The delta at which the total is held.")
     min_noise_multiplier: float = Field(0.0, ge=0, description="The least noise that is accepted.")
     figures: tuple[Figure, ...] | None = Field(
@@ -41,13 +45,22 @@ class Policy(Settings):
     max_steps: int | None = added(None, ge=1, description="`provider`: the most `train.steps` that are accepted.")
     max_batch_size: int | None = added(None, ge=1, description="`provider`: the same for `train.batch_size`.")
     max_releases: int | None = added(None, ge=1, description="`provider`: the most updates over all runs.")
+    secure_aggregation: bool = added(False, description="Send no update in the clear.")
+    roster_path: Path | None = added(None, description="The `roster.toml` with the only peers that this site takes.")
+    min_peers: int | None = added(None, ge=1, description="The fewest other sites in any sum that this one is in.")
+    colluders: int | None = added(
+        None, ge=0, description="Peers that may be on the server's side. Unset: under a third of the roster, or one."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.epsilon and self.unit != "provider":
+        if self.epsilon and not (self.strict or (self.demands_privacy and self.secure_aggregation)):
             raise ValueError(
-                "a site can hold a total epsilon only for noise that it adds itself; set unit = 'provider'"
+                "a site can hold a total epsilon only for noise that it adds itself; set unit = 'provider', or "
+                "unit = 'client' with secure_aggregation = true"
             )
+        if self.min_peers and not self.secure_aggregation:
+            raise ValueError("min_peers does nothing while a server can ask for clear updates; set secure_aggregation")
         if self.min_noise_multiplier and self.unit == "none":
             raise ValueError("min_noise_multiplier needs a unit; set unit = 'client' or 'provider'")
         for key in _STRICT_KEYS:
@@ -65,6 +78,11 @@ class Policy(Settings):
     def strict(self) -> bool:
         """Whether the site trusts the server with nothing but charged releases."""
         return self.unit == "provider"
+
+    @property
+    def counted_unit(self) -> str:
+        """The unit for which the site's total is worked out."""
+        return self.unit if self.epsilon else "provider"
 
     @property
     def bounds_time(self) -> bool:
@@ -87,7 +105,10 @@ class Policy(Settings):
             "policy.figures lists adaptation, but its scores come from the training data without noise, so they stay "
             "at this site.": "adaptation" in (self.figures or ()),
         }
-        return [warning for warning, applies in found.items() if applies and self.strict]
+        warnings = [warning for warning, applies in found.items() if applies and self.strict]
+        if self.secure_aggregation and not self.roster_path:
+            warnings.append("Without policy.roster_path, a server can invent this site's peers, and so see its update.")
+        return warnings
 
     def allows(self, figure: Figure) -> bool:
         if self.strict and figure != "evaluation":

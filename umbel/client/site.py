@@ -77,9 +77,12 @@ class Site:
         withheld = line["action"] == "adapt" and not line["figures"]
         if line["status"] != "ok" or withheld or not (what := _SENT.get(line["action"])):
             return
+        if line["action"] == "train" and line["masked"]:
+            what = "a masked update"
         if line["action"] == "train" and line["noised"]:
             ledger = self.ledger()
-            total = filter_epsilon(ledger.spent(), delta=self.settings.policy.delta)
+            policy = self.settings.policy
+            total = filter_epsilon(ledger.enforced(policy.counted_unit), delta=policy.delta)
             what += f" with noise, which brings its total to epsilon {total:.3g}" + ", though void" * bool(ledger.voids)
         elif line["action"] == "train":
             what += " without noise"

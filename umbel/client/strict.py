@@ -8,9 +8,9 @@ from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
 from umbel.common.config.overrides import dotted
 from umbel.common.config.schema import Plan
-from umbel.common.protocol.wire import Action
+from umbel.common.protocol.wire import SUM_STEPS, Action
 
-ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.NOTICE, Action.ADAPT)
+ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.NOTICE, Action.ADAPT, *SUM_STEPS)
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
 PLAN_KEYS = {
     "": "run seed strategy weighting validation evaluation_batch_size",
@@ -21,8 +21,10 @@ PLAN_KEYS = {
     ),
     "lora.": "rank alpha dropout targets train dora freeze_a adapters",
     "privacy.": (
-        "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded"
+        "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded "
+        "noise"
     ),
+    "secure_aggregation.": "enabled threshold colluders adversary bits",
     "faults.": "share kind scale deviations",
 }
 

@@ -1,8 +1,9 @@
 """From the global weights to a site's update: train, clip and noise, add the residual, encode. It stores nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,7 +12,9 @@ from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
 from umbel.client.faults import spoiled
 from umbel.client.policy import Disclosure
-from umbel.client.receiver import Received
+from umbel.client.receiver import Received, Receiver
+from umbel.client.refusal import Refusal
+from umbel.client.settings import RuntimeSettings
 from umbel.client.store import SiteState
 from umbel.client.training.job import Diverged
 from umbel.client.training.loop import Trainer
@@ -21,23 +24,41 @@ from umbel.common.config.schema import Plan
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.binary import Bytes, all_finite
-from umbel.common.protocol.wire import STEPS, Reply
+from umbel.common.protocol.wire import STEPS, Instruction, Reply
 from umbel.common.seeding import torch_generator
 from umbel.tasks.context import ModelContext
 
 
+class Compressed(NamedTuple):
+    """An update as it will travel, and as the server would decode it alone, if that can be done."""
+
+    payload: Bytes | Tensor
+    decoded: Tensor | None
+
+
+class Extras(NamedTuple):
+    """What goes with an update."""
+
+    metrics: dict[str, float]
+    parts: bytes
+    buffers: Sequence[Tensor]
+
+
 class ClientUpdate:
-    """Makes the updates of all the sites that a process plays."""
+    """Makes the updates of all the sites that a process plays, for a server that sees each one."""
 
     def __init__(
         self,
         plan: Plan,
+        settings: RuntimeSettings,
         disclosure: Disclosure,
         context: ModelContext,
         client_data: ClientData,
         environment: Environment,
     ) -> None:
         self._plan = plan
+        self._settings = settings
+        self.receiver = Receiver(context)
         self._disclosure = disclosure
         self._context = context
         self._client_data = client_data
@@ -57,6 +78,22 @@ class ClientUpdate:
         self.sites_at_once = self.backend.size if in_step else 1
         self._probe = environment.probe if in_step else None
         self._ahead: dict[str, SiteWork] = {}
+        self._prepare()
+
+    def details(self, site: str) -> dict[str, Any]:
+        """Return the fields of a greeting that this way of sending needs."""
+        if self._context.algorithm.acts_at_server and self._plan.weighting == "examples":
+            return {"weight": self._disclosure.count(len(self._client_data.share(site).train))}
+        return {}
+
+    def protocol_step(self, site: str, instruction: Instruction, body: bytes) -> Reply:
+        raise Refusal(f"a {instruction.action.name} instruction is for secure aggregation, and this run has none")
+
+    def check(self, site: str, instruction: Instruction, body: bytes) -> None:
+        """Refuse an instruction to train, if need be, before anything is paid for it."""
+
+    def receive(self, instruction: Instruction, body: Bytes, held: Tensor | None) -> Received:
+        return self.receiver.for_training(instruction, body, held)
 
     @contextmanager
     def together(self, works: Sequence[SiteWork]) -> Iterator[None]:
@@ -98,37 +135,65 @@ class ClientUpdate:
         if work.site in self._client_data.faulty:
             delta = spoiled(delta, self._plan.faults, torch_generator(self._plan.seed, work.round, work.site, "fault"))
         target = delta if work.base.residual is None else delta + work.base.residual
-        message = self._message_context(work, received.weights, state)
-        payload = channel.payload(target, message)
-        examples = self._disclosure.count(len(work.job.indices))
-        decoded = self._decode(payload, message) if channel.codec.lossy or algorithm.updates_client else target
+        compressed = self._compress(work, target, lambda: self._message_context(work, received.weights, state))
+        decoded = compressed.decoded
+        if decoded is None:
+            return self._reply(work, compressed, Extras({}, b"", [])), state
         if channel.codec.lossy:
             state.residual = target - decoded if channel.feeds_back else None
             if self._disclosure.allows("cosine"):
                 metrics["cosine"] = cosine(target, decoded)
             if self._probe:
-                self._probe(target, decoded, examples if self._plan.weighting == "examples" else 1)
+                self._probe(target, decoded, self._weight(work))
         following, parts = algorithm.client_update(work.state, decoded, work)
         if not all(map(all_finite, following.values())):
             raise Diverged("algorithm's state")
         if algorithm.keeps_client_state:
             state.algorithm = following
             state.epoch = received.epoch
-        lost = bytes([work.base.lost]) if algorithm.algorithm.coupled_state else b""
-        reply = Reply(examples=examples, metrics=metrics, front=lost + parts + buffers, payload=payload)
-        return self._disclosure.trimmed(reply), state
+        return self._reply(work, compressed, Extras(metrics, parts, buffers)), state
 
-    def _outcome(self, work: SiteWork, state: SiteState) -> tuple[dict[str, float], bytes]:
-        """Put what the site keeps of its training into `state`, and return its metrics and its packed buffers."""
+    def _prepare(self) -> None:
+        """Set up what a subclass needs."""
+
+    def _compress(self, work: SiteWork, target: Tensor, message: Callable[[], CodecContext]) -> Compressed:
+        """`message` makes the codec's context, which the commonest case can do without."""
+        context = self._context
+        channel = context.uplink
+        if channel.is_dense and not context.algorithm.updates_client:
+            return Compressed(context.layout.pack_vector(target), target)  # its bytes are the target's own memory
+        own = message()
+        payload = channel.payload(target, own)
+        needed = channel.codec.lossy or context.algorithm.updates_client
+        return Compressed(payload, self._decode(payload, own) if needed else target)
+
+    def _reply(self, work: SiteWork, compressed: Compressed, extras: Extras) -> Reply:
+        assert not isinstance(compressed.payload, Tensor)
+        context = self._context
+        lost = bytes([work.base.lost]) if context.algorithm.algorithm.coupled_state else b""
+        return Reply(
+            examples=self._disclosure.count(len(work.job.indices)),
+            metrics=self._disclosure.metrics(extras.metrics),
+            front=lost + extras.parts + context.layout.pack_buffers(extras.buffers),
+            payload=compressed.payload,
+        )
+
+    def _weight(self, work: SiteWork) -> int:
+        return len(work.job.indices) if self._plan.weighting == "examples" else 1
+
+    def _outcome(self, work: SiteWork, state: SiteState) -> tuple[dict[str, float], Sequence[Tensor]]:
+        """Put what the site keeps of its training into `state`, and return its metrics and the buffers that travel."""
         trained = work.trained
-        if trained is None:
-            return {}, b""
+        if trained is None:  # providers have trained, or the site has failed in silence
+            state.site_only = work.base.site_only
+            state.trainer = work.base.trainer
+            return {}, []
         state.site_only = trained.site_only
         state.trainer = trained.carried
         metrics = dict(trained.metrics)
         if trained.steps != self._plan.train.steps_for(len(work.job.indices)):
             metrics[STEPS] = trained.steps
-        return metrics, self._context.layout.pack_buffers(trained.buffers) if self._context.sends_buffers else b""
+        return metrics, trained.buffers if self._context.sends_buffers else []
 
     def _message_context(self, work: SiteWork, reference: Weights, state: SiteState) -> CodecContext:
         channel = self._context.uplink

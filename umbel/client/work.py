@@ -19,6 +19,7 @@ from umbel.client.store import SiteState
 from umbel.client.training.backends import Backend, Outcome
 from umbel.client.training.job import Diverged, Job, Trained
 from umbel.client.training.loop import Trainer
+from umbel.common.codecs.linear import RoundMap
 from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights
@@ -113,6 +114,16 @@ class SiteWork(ClientRound):
         self.trained = outcome()
         self.memory = self.trained.memory
         return self.trained.delta
+
+    def train_site_in_silence(self) -> Iterator[Tensor]:
+        delta = None
+        with self._in_silence("Training at {} failed, and adds zero."):
+            delta = self.train_site()
+        return iter([] if delta is None else [delta])
+
+    @property
+    def round_map(self) -> RoundMap | None:
+        return self.sent.summed.mapping if self.sent.summed else None
 
     def providers(self) -> Sequence[str]:
         return list(self._resources.client_data.providers(self.site))

@@ -14,7 +14,7 @@ from umbel.client.audit import Audit
 from umbel.client.charged import ChargedSession
 from umbel.client.environment import Environment
 from umbel.client.ledger import SiteLedger
-from umbel.client.policy import admit, unfixed_keys
+from umbel.client.policy import admit, own_cost, unfixed_keys
 from umbel.client.refusal import Refusal
 from umbel.client.session import ClientSession
 from umbel.client.settings import SiteSettings, read_site_file
@@ -27,6 +27,7 @@ from umbel.common.model.devices import pick_device
 from umbel.common.storage.files import is_held
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import try_connection
+from umbel.deployment.identities import describe_roster
 from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source, load_experiment, make_plan
 from umbel.privacy.accounting import epsilon, filter_epsilon
@@ -81,6 +82,8 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     for warning in settings.policy.warnings():
         logger.warning("%s", warning)
     yield "policy", _spending(settings)
+    if settings.policy.roster_path:
+        yield "roster", describe_roster(settings)
     yield "sent", Audit(settings.state_path, settings.name).summary()
     connection = checked_connection(settings, insecure=insecure)
     key = read_node_key(connection.key_path) if connection.key_path else None
@@ -96,7 +99,7 @@ def _spending(settings: SiteSettings) -> str:
     path = ledger.path
     reasons = ledger.reasons_void()
     void = f"; that total is void, since {' and '.join(reasons)}" if reasons else ""
-    spent = ledger.spent()
+    spent = ledger.enforced(policy.counted_unit)
     limit = f" of {policy.epsilon:g}" if policy.epsilon else ""
     held = f"the ledger holds {spent.total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
     return f"unit {policy.unit}; {held}, epsilon {filter_epsilon(spent, delta=policy.delta):.3g}{limit}{void}"
@@ -105,17 +108,18 @@ def _spending(settings: SiteSettings) -> str:
 def _verdict(settings: SiteSettings, config: Config) -> str:
     """Say what the run would cost a site that is asked in every round. Raise `UsageError` if its policy can't pay."""
     if not privacy_of(config).noise_at_site or config.privacy.seeded:
-        return "this site would take part, and send its updates without secret noise"
+        masked = "masked, but " * config.secure_aggregation.enabled
+        return f"this site would take part, and send its updates {masked}without secret noise"
     policy = settings.policy
     privacy = config.privacy
-    release = privacy_of(config).mechanism.release
-    spent = SiteLedger(settings).spent()
+    each = own_cost(make_plan(config, "0" * 16), policy)
+    spent = SiteLedger(settings).enforced(policy.counted_unit)
 
     def in_run(rounds: int) -> float:
-        return epsilon({release: rounds}, delta=privacy.delta, accountant=privacy.accountant)
+        return epsilon({each.release: rounds}, delta=privacy.delta, accountant=privacy.accountant)
 
     def total(rounds: int) -> float:
-        return filter_epsilon(spent + Counter({release: rounds}), delta=policy.delta)
+        return filter_epsilon(spent + Counter({each.enforced(policy.counted_unit): rounds}), delta=policy.delta)
 
     rounds = config.rounds
     if privacy.epsilon:  # the run's own budget may stop it sooner

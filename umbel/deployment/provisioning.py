@@ -9,6 +9,7 @@ from umbel.common.config.settings import read_toml, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.deployment import certificates
+from umbel.deployment.identities import changed_roster
 from umbel.deployment.processes import LOOPBACK
 
 FLEET_PORT = 9092
@@ -23,6 +24,7 @@ def provision(
     address: str | None = None,
     sites: Sequence[str] = (),
     revoke: Sequence[str] = (),
+    identities: Sequence[str] = (),
     pooled: bool = False,
     control_port: int = CONTROL_PORT,
 ) -> list[str]:
@@ -36,6 +38,8 @@ def provision(
             raise UsageError("A new federation needs --address: the HOST[:PORT] at which sites reach the coordinator.")
         if root.exists() and (not root.is_dir() or not all(path.is_dir() for path in root.rglob("*"))):
             raise UsageError(f"{root} holds files and is not a federation. Choose another folder.")
+    staying = [*(name for name in known if name not in revoke), *sites]
+    roster = changed_roster(root / "roster.toml", identities, revoke=revoke, admitted=staying)
     done = _write_coordinator(root, address, control_port) if address else []
     for name in revoke:
         (admitted / f"{name}.pub").unlink()
@@ -50,6 +54,12 @@ def provision(
         _write_once(folder / "site.toml", template("site.toml", **values))
         certificates.write_node_key(folder / "site.key", admitted / f"{name}.pub")
         done.append(f"Wrote {folder}. Hand it to that site alone.")
+    if roster:
+        roster.write(root / "roster.toml")
+        done.append(f"Wrote {root / 'roster.toml'}, with {len(roster.sites)} site(s). Hand a copy to each of them.")
+        done.append(f"Its fingerprint is {roster.fingerprint}")
+        if missing := sorted(set(staying) - roster.sites.keys()):
+            done.append(f"It has no identity yet for {', '.join(missing)}.")
     return done
 
 

@@ -20,6 +20,7 @@ from umbel.common.storage.files import PRIVATE, exclusive, safe_name, write_atom
 from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import Executor
+from umbel.deployment.identities import describe_roster
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
 from umbel.deployment.provisioning import split_address
 
@@ -68,6 +69,8 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
 
     with exclusive(node_folder, "Another `umbel site`"), tempfile.TemporaryDirectory() as home, Children() as children:
         site.ledger()  # one that is corrupt or lost stops the site here
+        if settings.policy.roster_path:
+            logger.info("Its roster has %s.", describe_roster(settings))
         secret = secrets.token_bytes(32)  # so that no other user of this machine can take the SuperNode's messages
         write_atomic(Path(home, "secret"), secret, mode=PRIVATE)
         command: list[object] = [*flower_programs.command("flower-supernode"), "--superlink", connection.address]

@@ -22,6 +22,7 @@ _STRIDE = 16
 
 # The orders that a site's filter watches, fixed for good: choosing them after seeing the runs would be unsound.
 FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
+_INTEGER_ORDERS = (*range(2, 65), 96, 128, 192, 256, 512, 1024)
 
 
 class Release(NamedTuple):
@@ -29,6 +30,7 @@ class Release(NamedTuple):
 
     noise_multiplier: float
     sample_rate: float
+    discrete: bool = False  # a discrete Gaussian has the Gaussian's Renyi curve at integer orders (Steinke 2022)
 
     @property
     def event(self) -> Any:
@@ -76,12 +78,20 @@ def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float
     return brentq(excess, 0, shifts[-1] * (shifts[-1] / 2 + 40))
 
 
-def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, accountant: Accountant = "pld") -> float:
+def calibrate(
+    *,
+    target: float,
+    sample_rate: float,
+    rounds: int,
+    delta: float,
+    accountant: Accountant = "pld",
+    discrete: bool = False,
+) -> float:
     """Return the least noise multiplier, to four digits, at which `rounds` releases cost at most epsilon `target`."""
     from scipy.optimize import brentq
 
     def excess(noise: float, method: Accountant = accountant) -> float:
-        return epsilon({Release(noise, sample_rate): rounds}, delta=delta, accountant=method) - target
+        return epsilon({Release(noise, sample_rate, discrete): rounds}, delta=delta, accountant=method) - target
 
     # The search starts near the answer, by the cheap accountant: PLD is slow where the noise is far too small.
     high = 1.0
@@ -106,12 +116,14 @@ def calibrate(*, target: float, sample_rate: float, rounds: int, delta: float, a
 def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant: Accountant) -> float:
     if sum(release.sample_rate * count for release, count in releases) <= delta:  # a unit is all but never sampled
         return 0.0
+    if any(release.discrete for release, _ in releases):
+        return _rdp_epsilon(releases, delta, _INTEGER_ORDERS)
     bound = _rdp_epsilon(releases, delta, None)
     if accountant == "rdp" or bound > 1e4:  # far past any meaning, where PLD would need gigabytes
         return bound
     # PLD rounds losses up to a grid, so any grid is safe. This one is fine enough for 1%, and of bounded cost.
     rounds = sum(count for _, count in releases)
-    widest = max(10 / noise + 0.5 / noise**2 for (noise, _), _ in releases)  # about one release's range of losses
+    widest = max(10 / noise + 0.5 / noise**2 for (noise, *_), _ in releases)  # about one release's range of losses
     grid = 2.0 ** math.floor(math.log2(max(bound / max(1000, 100 * math.sqrt(rounds)), widest / _GRID_POINTS)))
     composed = None
     for release, count in releases:
@@ -147,7 +159,7 @@ def _rdp_epsilon(releases: tuple[tuple[Release, int], ...], delta: float, orders
 
     curves = [(_renyi_curve(release, orders), count) for release, count in releases]
     total = sum(curve.rdp * count for curve, count in curves)
-    return float(compute_epsilon(curves[0][0].orders, total, delta)[0])
+    return float(compute_epsilon(orders or curves[0][0].orders, total, delta)[0])
 
 
 @lru_cache(maxsize=1024)
@@ -155,4 +167,6 @@ def _renyi_curve(release: Release, orders: tuple[float, ...] | None) -> Any:
     from dp_accounting.rdp import RdpAccountant
 
     logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it safely leaves out
+    if release.discrete and orders:  # the divergence never falls with the order, so the next integer's bounds it
+        orders = tuple(map(math.ceil, orders))
     return RdpAccountant(orders).compose(release.event)

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal, Protocol
 
 from torch import Tensor
 
+from umbel.common.codecs.linear import RoundMap
 from umbel.common.config.schema import Config, SharedConfig
 from umbel.common.seeding import Part, numpy_generator
 from umbel.privacy.budget import Budget, RunLog
@@ -26,8 +27,15 @@ class LocalWork(Protocol):
     start: Tensor
     key: bytes  # of the sample and the noise, where the site adds that
 
+    @property
+    def round_map(self) -> RoundMap | None:
+        """The way into the secure sum, if there is one."""
+
     def train_site(self) -> Tensor:
         """Return the delta from training on all the site's data."""
+
+    def train_site_in_silence(self) -> Iterator[Tensor]:
+        """Yield the same, or nothing if the training fails."""
 
     def providers(self) -> Sequence[str]: ...
 
@@ -47,6 +55,7 @@ class Privacy(ABC):
     published: ClassVar[frozenset[RunFact]] = frozenset()
     noise_at_site: ClassVar[bool] = False  # the site then pays for each update from its own ledger
     noise_at_server: ClassVar[bool] = False  # on a sum, over a sample that must stay secret
+    shares_noise: ClassVar[bool] = False  # a site adds a part of it, to integers that only a secure sum may hold
     hides_part_of_site: ClassVar[bool] = True  # nothing of one unit's data may then reach another's update
     needs_providers: ClassVar[bool] = False
     adds_noise: ClassVar[bool] = True

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import UmbelError
-from umbel.privacy.accounting import epsilon, known_sample_epsilon
+from umbel.privacy.accounting import Release, epsilon, known_sample_epsilon
 from umbel.privacy.ledger import Charge, Ledger, LedgerError
 from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.terms import Terms
@@ -101,7 +101,7 @@ class LedgerBudget(Budget, ABC):
 
     def guarantee(self) -> list[str]:
         privacy = self._config.privacy
-        spent = f"epsilon {rounded_up(self._epsilon(self._reported()))} at delta {privacy.delta:g}"
+        spent = self._spent(self._mechanism.release)
         if privacy.seeded:
             return [
                 "No guarantee holds: with privacy.seeded, anyone who knows the seed can subtract the noise. "
@@ -112,9 +112,8 @@ class LedgerBudget(Budget, ABC):
             f"{self._reported()} releases with noise multiplier {mechanism.noise_multiplier:g}, clip "
             f"{mechanism.clip:g} and sampling rate {mechanism.sample_rate:.4g}; {privacy.accountant.upper()} accountant"
         )
-        uncovered = (
-            "the task's settings; attacks on the floating-point form of the noise; settings tuned on the same data"
-        )
+        flaw = "the time that drawing the noise takes" if mechanism.honest else "the floating-point form of the noise"
+        uncovered = f"the task's settings; attacks on {flaw}; settings tuned on the same data"
         if self._config.start_from:
             uncovered += "; whatever the weights in start_from had learned"
         return self._describe(spent, method, uncovered)
@@ -122,6 +121,12 @@ class LedgerBudget(Budget, ABC):
     @abstractmethod
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         """Return the guarantee of a run with secret noise. `uncovered` is what no kind of privacy covers."""
+
+    def _spent(self, release: Release) -> str:
+        """Return in words what the run's releases would cost if each were `release`."""
+        privacy = self._config.privacy
+        value = epsilon({release: self._reported()}, delta=privacy.delta, accountant=privacy.accountant)
+        return f"epsilon {rounded_up(value)} at delta {privacy.delta:g}"
 
     def _reported(self) -> int:
         """Return the number of releases that the run's epsilon is stated for."""
@@ -135,7 +140,7 @@ class LedgerBudget(Budget, ABC):
 
     def _charge(self, releases: Mapping[str, str]) -> None:
         self._require(releases)
-        cost = self._mechanism.release
+        cost = self._mechanism.cost()
         self._ledger.charge(Charge(self._run_id, subject, name, *cost) for subject, name in releases.items())
 
     def _count(self, subject: str) -> int:

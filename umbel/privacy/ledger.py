@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import append_synced, make_folder, write_atomic
 from umbel.privacy.accounting import Release
 
-LEDGER_FORMAT = 1
+LEDGER_FORMAT = 2  # a ledger has format 1 until its first charge for distributed noise
 
 
 class LedgerError(UsageError):
@@ -47,14 +48,47 @@ class Void(StrEnum):
         return words.get(reason, reason)
 
 
+class Cost(NamedTuple):
+    """What one release costs. Under distributed noise that depends on how many sites' shares stay secret."""
+
+    noise_multiplier: float
+    sample_rate: float
+    honest: int = 0  # the shares that `noise_multiplier` assumes, or 0 if the noise isn't distributed
+    claimed: int = 0  # the shares that the site can be sure of
+    unit: str = "provider"  # of distributed noise
+
+    @property
+    def release(self) -> Release:
+        """The cost on the run's assumptions."""
+        return Release(self.noise_multiplier, self.sample_rate, discrete=bool(self.honest))
+
+    def enforced(self, unit: str) -> Release:
+        """Return the cost for `unit` that holds whatever the server does."""
+        noise = self.noise_multiplier * (math.sqrt(self.claimed / self.honest) if self.honest else 1)
+        if unit == self.unit:
+            return self.release._replace(noise_multiplier=noise)
+        # One provider can turn a site's clipped update right round, and no bound on providers bounds a whole site.
+        return Release(noise / 2, 1.0, discrete=True) if unit == "provider" else Release(0.0, 1.0)
+
+
 class Charge(NamedTuple):
-    """One line of the ledger: a noised release, and whose budget pays for it."""
+    """One line of the ledger: a noised release, and whose budget pays for it. It ends in the fields of a `Cost`."""
 
     run: str
     subject: str  # whose budget pays: a site's name, or "" for all the sites of a client-level run
     release_id: str  # charging the same release again costs nothing
     noise_multiplier: float
     sample_rate: float
+    honest: int = 0
+    claimed: int = 0
+    unit: str = "provider"
+
+    def line(self) -> str:
+        fields = {name: value for name, value in self._asdict().items() if self.honest or name not in _DISTRIBUTED}
+        return json.dumps(fields) + "\n"
+
+
+_DISTRIBUTED = tuple(Cost._field_defaults)
 
 
 class Ledger:
@@ -71,7 +105,8 @@ class Ledger:
         self._lock = FileLock(path.with_suffix(".lock"))
         self.voids: dict[str, dict[str, Any]] = {}  # by reason; none is ever taken back
         self._seen: dict[tuple[str, str], set[str]] = {}
-        self._counts: dict[str, dict[str, Counter[Release]]] = {}
+        self._counts: dict[str, dict[str, Counter[Cost]]] = {}
+        self._format = 1
         self._length = 0
         self._hash = hashlib.sha256()
         self._refresh()  # reading needs no lock: the lines that a head counts never change
@@ -93,7 +128,7 @@ class Ledger:
 
     def head(self) -> dict[str, Any]:
         """Return the contents of the head file for the lines that have been read or written so far."""
-        head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}
+        head = {"format": self._format, "bytes": self._length, "sha256": self._hash.hexdigest()}
         return head | ({"void": self.voids} if self.voids else {})
 
     def continues(self, head: dict[str, Any]) -> bool:
@@ -111,9 +146,15 @@ class Ledger:
     def spent(self, subject: str | None = None, *, run: str | None = None) -> Counter[Release]:
         """Count the releases of each kind that were charged to one subject or to all, in one run or in all."""
         total: Counter[Release] = Counter()
-        for runs in self._counts.values() if subject is None else [self._counts.get(subject, {})]:
-            for counts in runs.values() if run is None else [runs.get(run, Counter())]:
-                total.update(counts)
+        for cost, count in self._costs(subject, run):
+            total[cost.release] += count
+        return total
+
+    def enforced(self, unit: str) -> Counter[Release]:
+        """Count all the releases as they bear on `unit`, with only the noise that the site could be sure of."""
+        total: Counter[Release] = Counter()
+        for cost, count in self._costs(None, None):
+            total[cost.enforced(unit)] += count
         return total
 
     def subjects(self) -> list[str]:
@@ -122,11 +163,8 @@ class Ledger:
     def charge(self, charges: Iterable[Charge]) -> None:
         """Record the charges that the ledger doesn't hold yet. They are on the disk on return."""
         with self.locked():
-            lines = "".join(
-                json.dumps(charge._asdict()) + "\n"
-                for charge in charges
-                if not self.holds(charge.run, charge.subject, charge.release_id)
-            ).encode()
+            new = [charge for charge in charges if not self.holds(charge.run, charge.subject, charge.release_id)]
+            lines = "".join(charge.line() for charge in new).encode()
             if not lines:
                 return
             if not self._head.exists():
@@ -136,8 +174,15 @@ class Ledger:
             append_synced(self.path, lines.decode())
             after = self._hash.copy()
             after.update(lines)
-            self._write_head(self.head() | {"bytes": self._length + len(lines), "sha256": after.hexdigest()})
+            grown = {"bytes": self._length + len(lines), "sha256": after.hexdigest()}
+            newer = {"format": LEDGER_FORMAT} if any(charge.honest for charge in new) else {}
+            self._write_head(self.head() | grown | newer)
             self._take(lines)
+
+    def _costs(self, subject: str | None, run: str | None) -> Iterator[tuple[Cost, int]]:
+        for runs in self._counts.values() if subject is None else [self._counts.get(subject, {})]:
+            for counts in runs.values() if run is None else [runs.get(run, Counter())]:
+                yield from counts.items()
 
     def _write_head(self, head: dict[str, Any]) -> None:
         write_atomic(self._head, json.dumps(head).encode())
@@ -167,6 +212,8 @@ class Ledger:
             charge = Charge(**json.loads(line))
             self._seen.setdefault((charge.run, charge.subject), set()).add(charge.release_id)
             counts = self._counts.setdefault(charge.subject, {}).setdefault(charge.run, Counter())
-            counts[Release(charge.noise_multiplier, charge.sample_rate)] += 1
+            counts[Cost(*charge[3:])] += 1
+            if charge.honest:
+                self._format = LEDGER_FORMAT
         self._length += len(lines)
         self._hash.update(lines)

@@ -10,6 +10,7 @@ from torch import Tensor
 from umbel.common.config.schema import PrivacyConfig
 from umbel.common.errors import UsageError
 from umbel.privacy.accounting import Release
+from umbel.privacy.ledger import Cost
 from umbel.privacy.randomness import SecureGenerator
 
 _MARGIN = 1 - 2.0**-22  # so that rounding the scaled entries to float32 can't lift the norm above the bound
@@ -38,6 +39,8 @@ class Mechanism:
     sample_rate: float
     divisor: float
     seeded: bool = False
+    honest: int = 0  # under distributed noise, the sites whose shares add up to `noise_multiplier`
+    unit: str = "provider"  # of distributed noise
 
     @classmethod
     def of(cls, privacy: PrivacyConfig, *, sample_rate: float, divisor: float) -> Self:
@@ -53,7 +56,11 @@ class Mechanism:
 
     @property
     def release(self) -> Release:
-        return Release(self.noise_multiplier, self.sample_rate)
+        return self.cost().release
+
+    def cost(self, claimed: int = 1) -> Cost:
+        """Return a release's cost to a site that can be sure of `claimed` shares, if the noise is distributed."""
+        return Cost(self.noise_multiplier, self.sample_rate, self.honest, min(claimed, self.honest), self.unit)
 
 
 class PrivateSum:

@@ -1,6 +1,6 @@
 """Provider-level privacy (PFL-DocVQA, Tito et al. 2024): a site hides whether one provider's records are there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar
 
 from torch import Tensor
@@ -20,6 +20,7 @@ _LETS_A_SERVER_CHEAT = {
     Gap.POOLED: "the data is dealt from a pool by the run's seed",
     Gap.STACKED: "the simulation trains providers in one stack, so the clip holds only up to rounding",
     Gap.VOID: "the ledger's total is void",
+    Gap.PEERS: "the site can't be sure of all its peers' noise, so its ledger claims less than this figure assumes",
 }
 _NAMED_APART = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
 
@@ -44,11 +45,14 @@ class ProviderPrivacy(Privacy):
     def at_client(self, work: LocalWork) -> Tensor:
         total = PrivateSum(self.mechanism, SecureGenerator(work.key, "noise"), work.start)
         with work.on_data():
-            names = work.providers()
-            sample = SecureGenerator(work.key, "sample").poisson_sample(len(names), self.sample_rate)
-            for delta in work.train_providers([names[index] for index in sample]):
+            for delta in self.sampled_deltas(work):
                 total.add(delta)
         return total.result().to(work.start.dtype)
+
+    def sampled_deltas(self, work: LocalWork) -> Iterator[Tensor]:
+        names = work.providers()
+        sample = SecureGenerator(work.key, "sample").poisson_sample(len(names), self.sample_rate)
+        return work.train_providers([names[index] for index in sample])
 
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
         return SiteBudget(config, self.mechanism, run, open_ledger())
@@ -93,18 +97,18 @@ class SiteBudget(LedgerBudget):
         ]
         if sites := gaps.get(Gap.RANDOM_PROVIDERS):
             lines.append(
-                f"No guarantee holds for any person or record at {_listed(sites)}, where the providers are random "
+                f"No guarantee holds for any person or record at {listed(sites)}, where the providers are random "
                 "groups of records, as with a number in task.providers. The figure is what real providers would get."
             )
         if sites := gaps.get(Gap.TIMING):
             lines.append(
-                f"Timing is not covered at {_listed(sites)}: how long a site takes to answer can show which providers "
+                f"Timing is not covered at {listed(sites)}: how long a site takes to answer can show which providers "
                 f"it holds, and which it sampled. {self._known_sample()}"
             )
         if sites := gaps.get(Gap.LOADING):
-            lines.append(f"At {_listed(sites)} the server sets task keys, and can see under which ones the data loads.")
+            lines.append(f"At {listed(sites)} the server sets task keys, and can see under which ones the data loads.")
         clients = self._config.clients
-        if self._config.round_kind.synchronous and clients.cohort < clients.count:
+        if self._config.round_kind.synchronous and clients.cohort < clients.count and not self._mechanism.honest:
             lines.append(self._as_published())
         return lines
 
@@ -113,7 +117,7 @@ class SiteBudget(LedgerBudget):
             "the other sites and anyone who sees the traffic or the model, as long as each provider is at one site only"
         )
         reasons = [
-            f"at {_listed(sites)}, {_LETS_A_SERVER_CHEAT.get(Gap(gap), 'a gap is open that only a newer Umbel knows')}"
+            f"at {listed(sites)}, {_LETS_A_SERVER_CHEAT.get(Gap(gap), 'a gap is open that only a newer Umbel knows')}"
             for gap, sites in sorted(self._assurances.gaps.items())
             if gap not in _NAMED_APART
         ]
@@ -140,5 +144,5 @@ class SiteBudget(LedgerBudget):
         )
 
 
-def _listed(sites: list[str]) -> str:
+def listed(sites: list[str]) -> str:
     return ", ".join(sites[:NAMED]) + " and others" * (len(sites) > NAMED)

@@ -3,12 +3,13 @@
 import math
 import os
 
+import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
+from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.common.config.schema import SharedConfig
-from umbel.common.protocol.binary import from_bytes
 from umbel.common.seeding import Part, derive_key
 
 _CHUNK = 1 << 18
@@ -22,9 +23,13 @@ class SecureGenerator:
             raise ValueError("A secure generator needs a key of 32 bytes.")
         self._stream = Cipher(algorithms.ChaCha20(derive_key(key.hex(), purpose), bytes(16)), mode=None).encryptor()
 
+    def words(self, count: int) -> NDArray[np.uint64]:
+        """Draw `count` uniform integers of 64 bits."""
+        return np.frombuffer(self._stream.update(bytes(8 * count)), "<u8").copy()
+
     def uniform(self, count: int) -> Tensor:
         """Draw `count` uniform multiples of 2**-53 in [0, 1)."""
-        words = from_bytes(self._stream.update(bytes(8 * count)), torch.int64)
+        words = torch.from_numpy(self.words(count).view(np.int64))
         return words.bitwise_and_(2**53 - 1).double().mul_(2.0**-53)
 
     def normal(self, count: int) -> Tensor:

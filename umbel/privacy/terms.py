@@ -21,6 +21,7 @@ class Gap(IntFlag):
     VOID = 16  # something has left it that its ledger doesn't count
     LOADING = 32  # the server sets task keys on which it may depend whether its data loads
     STACKED = 64  # it is simulated, and trains providers in one stack
+    PEERS = 128  # under distributed noise, it has no pinned roster or assumes more colluders than the run
 
 
 class Terms(Details):

@@ -20,6 +20,7 @@ from umbel.common.storage.metrics import SCORED_ON
 from umbel.experiment import make_plan
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
+from umbel.privacy.secure_sum.log import SumLog
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.guarantee import describe_guarantee
@@ -85,6 +86,7 @@ class Coordinator:
             clock=clock,
             recorder=self._recorder,
             budget=self._budget,
+            sums=SumLog(run),
             pulls_singly=superlink and evaluator.context.is_large,
         )
         self._strategy = build_strategy(self._session, self._weights)
@@ -229,7 +231,7 @@ class Coordinator:
     def _conclude(self, state: str, message: str) -> None:
         context = self._evaluator.context
         context.layout.write(context.model, self._weights)  # the task may have kept the model that it built
-        guarantee = describe_guarantee(self._config, self._budget)
+        guarantee = describe_guarantee(self._config, self._budget, self._session.sums)
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
         try:
             self._run.set_status(**status)

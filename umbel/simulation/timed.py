@@ -7,7 +7,7 @@ from flwr.app import Error, Message
 
 from umbel.common.config.schema import Config
 from umbel.common.protocol.messages import unwrap
-from umbel.common.protocol.wire import Action, Instruction
+from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction
 from umbel.common.storage.state import State
 from umbel.simulation.flower_internals import NODE_UNAVAILABLE, set_message_id
 from umbel.simulation.grid import SimulatedGrid
@@ -19,10 +19,11 @@ class Flight:
     """A message and its reply on the virtual clock, with when the one was sent and when the other arrives."""
 
     site: str
-    training: bytes | None  # the instruction's token, if it is one to train; no other takes any time
+    training: bytes | None  # the instruction's token, if it is one to train
     sent: float
     arrival: float  # until there is a reply, without the time that the reply takes to travel
     reply: Message | None = None
+    timed: bool = True  # only the messages of training, and of its secure sum, take any time
 
 
 class TimedGrid(SimulatedGrid):
@@ -40,7 +41,7 @@ class TimedGrid(SimulatedGrid):
         self.clock = self
         self.kind = "virtual"
         self._flights: dict[str, Flight] = {}  # by message id
-        self._training: dict[str, str] = {}  # for each site, the id of its latest instruction to train
+        self._training: dict[str, str] = {}  # for each site, the id of its latest instruction that takes time
         self._now = 0.0
         self.restore({})
 
@@ -85,11 +86,16 @@ class TimedGrid(SimulatedGrid):
         site, raw, body, _ = self._request(message)
         instruction = Instruction.decode(raw)
         speeds = self._speeds
-        if instruction.action is not Action.TRAIN:
+        if instruction.action not in (Action.TRAIN, *SUM_STEPS):
             (key,) = self._inner.push_messages([message])
-            self._flights[key] = Flight(site, None, self._now, self._now)
+            self._flights[key] = Flight(site, None, self._now, self._now, timed=False)
             return key
         self._flights.pop(self._training.get(site, ""), None)  # the server has given up on it, and so does the site
+        if instruction.action in SUM_STEPS:
+            (key,) = self._inner.push_messages([message])
+            self._flights[key] = Flight(site, None, self._now, self._now + speeds.down(site, len(raw) + len(body)))
+            self._training[site] = key
+            return key
         sent = self._sent_before.pop((site, instruction.token), self._now)
         flight = Flight(site, instruction.token, sent, sent + speeds.down(site, len(raw) + len(body)))
         if speeds.drops(site, instruction.round):
@@ -116,5 +122,5 @@ class TimedGrid(SimulatedGrid):
             for reply in self._inner.pull_messages(missing):
                 flight = self._flights[reply.metadata.reply_to_message_id]
                 flight.reply = reply
-                if flight.training:
+                if flight.timed:
                     flight.arrival += self._speeds.up(flight.site, len(unwrap(reply, 1)[0]))

@@ -1,6 +1,7 @@
 """One round's sums: of the updates, the buffers, the algorithm's terms and the metrics."""
 
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +20,58 @@ from umbel.strategies.updates import MetricMeans, Update
 from umbel.tasks.context import ModelContext
 
 
-class RoundAggregate:
+class RoundAggregate(ABC):
+    """What a round's updates come to, as the server's step needs it."""
+
+    def __init__(self, plan: Plan, context: ModelContext, server: ServerRound) -> None:
+        self._plan = plan
+        self._privacy = context.privacy
+        self._metrics = MetricMeans()
+        self.server = server
+        self.used: list[Participation] = []
+        self.weight = 0  # of the sites that were used
+        self.lost_state: list[str] = []
+
+    def __len__(self) -> int:
+        return len(self.used)
+
+    @abstractmethod
+    def delta(self) -> Tensor:
+        """Return the aggregate of the updates. Call it once, after the last of them."""
+
+    @abstractmethod
+    def buffer_changes(self) -> Tensor | None: ...
+
+    @abstractmethod
+    def means(self) -> Tensors:
+        """Return the weighted means of the algorithm's terms."""
+
+    def states(self) -> dict[str, Tensors]:
+        """Return the aggregator's next state, for the parameters and for the buffers."""
+        return {}
+
+    def metrics(self, *, ended: int) -> MetricRecord:
+        """Return the round's metrics. `ended` counts the calls that it saw to their end, in vain or not."""
+        record = MetricRecord({"clients": len(self), "set_aside": ended - len(self)})
+        if "steps" in self._privacy.published and (steps := self._local_steps()) is not None:
+            record["local_steps"] = steps
+        if not self._plan.round_kind.synchronous and self.used:
+            record["staleness"] = round(sum(used.staleness for used in self.used) / len(self), 3)
+        for name, mean in self._metrics.result().items():
+            record[name if name in OWN_METRICS else f"train_{name}"] = mean
+        record.update(self._figures())
+        record.update({f"algorithm_{name}": float(value) for name, value in self.server.metrics.items()})
+        return record
+
+    @abstractmethod
+    def _local_steps(self) -> int | None: ...
+
+    def _figures(self) -> dict[str, float]:
+        """Return the metrics of this way of aggregating."""
+        return {}
+
+
+class ClearAggregate(RoundAggregate):
     """Takes a round's updates one at a time. Nothing of one that it refuses stays in any sum."""
 
     def __init__(
@@ -32,24 +84,15 @@ class RoundAggregate:
         buffers: AggregationRound,
     ) -> None:
         """`begin` makes the accumulators for the two things that are aggregated, `vectors` and `buffers`."""
-        self._plan = plan
+        super().__init__(plan, context, server)
         self._algorithm = context.algorithm
-        self._privacy = context.privacy
         self._rounds = vectors, buffers
         self._begin = begin
         self._vectors = begin(vectors)
         self._buffers: Accumulator | None = None
         self._terms: dict[str, RunningMean] = defaultdict(RunningMean)
-        self._metrics = MetricMeans()
         self._collusion = Collusion(plan.faults) if plan.faults.colluding else None
         self._colluders: list[Update] = []
-        self.server = server
-        self.used: list[Participation] = []
-        self.weight = 0  # of the sites that were used, as each gave it when it joined
-        self.lost_state: list[str] = []
-
-    def __len__(self) -> int:
-        return len(self.used)
 
     def add(self, update: Update) -> None:
         """Count an update in, or raise `WireError` if the algorithm can't use it."""
@@ -70,7 +113,6 @@ class RoundAggregate:
         self.lost_state += [update.member.name] * update.lost_state
 
     def delta(self) -> Tensor:
-        """Return the aggregate of the updates. Call it once, after the last of them."""
         if self._collusion and self._colluders:
             crafted = self._collusion.craft(self._colluders[0].delta, faulty=len(self._colluders))
             for update in self._colluders:
@@ -81,22 +123,17 @@ class RoundAggregate:
         return self._buffers.result() if self._buffers is not None else None
 
     def means(self) -> Tensors:
-        """Return the weighted means of the algorithm's terms."""
         like = self.server.weights
         return {name: mean.result().to(like.dtype) for name, mean in self._terms.items()}
 
-    def metrics(self, *, ended: int) -> MetricRecord:
-        """Return the round's metrics. `ended` counts the calls that it saw to their end, in vain or not."""
-        record = MetricRecord({"clients": len(self), "set_aside": ended - len(self)})
-        if "steps" in self._privacy.published:
-            record["local_steps"] = sum(used.local_steps or 0 for used in self.used)
-        if not self._plan.round_kind.synchronous and self.used:
-            record["staleness"] = round(sum(used.staleness for used in self.used) / len(self), 3)
-        for name, mean in self._metrics.result().items():
-            record[name if name in OWN_METRICS else f"train_{name}"] = mean
-        record.update(getattr(self._vectors, "figures", {}))
-        record.update({f"algorithm_{name}": float(value) for name, value in self.server.metrics.items()})
-        return record
+    def states(self) -> dict[str, Tensors]:
+        return {"parameters": self._rounds[0].state, "buffers": self._rounds[1].state}
+
+    def _local_steps(self) -> int:
+        return sum(used.local_steps or 0 for used in self.used)
+
+    def _figures(self) -> dict[str, float]:
+        return getattr(self._vectors, "figures", {})
 
     def _weight(self, update: Update) -> int:
         return update.examples if self._plan.weighting == "examples" else 1

@@ -12,7 +12,7 @@ from flwr.serverapp import Grid
 from umbel.common.errors import RunError, WireError
 from umbel.common.protocol.clock import Clock
 from umbel.common.protocol.messages import as_array, frames_of, unwrap, wrap
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable, status_of
+from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable, status_of
 from umbel.strategies.recorder import SERVER, RoundRecorder, Transfer
 
 _RESTART_CHECK_SECONDS = 2
@@ -22,6 +22,7 @@ _MESSAGE_TYPES = {
     Action.TRAIN: "train",
     Action.EVALUATE: "evaluate",
     Action.ADAPT: "train",
+    **dict.fromkeys(SUM_STEPS, "query"),
 }
 
 
@@ -57,6 +58,9 @@ class Member:
     initial: bytes  # digest of the weights that the site built from the seed
     weight: int = 1  # of its updates, where the run needs to know that of every site
     colludes: bool = False
+    card: str = ""  # this and the rest are as in its `Introduction`
+    roster: str = ""
+    demands_sum: bool = False
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.protocol.wire import Action, Form, Instruction, Reply, unseal
 from umbel.common.storage.state import State
 from umbel.privacy.budget import BudgetSpent
-from umbel.strategies.aggregate import RoundAggregate
+from umbel.strategies.aggregate import ClearAggregate
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Call, Member
@@ -143,7 +143,7 @@ class FedBuffStrategy(BaseStrategy):
         self._training.calls.remove(call)
         self._ended += 1
 
-    def _buffer(self, call: Call, reply: Reply, aggregate: RoundAggregate) -> None:
+    def _buffer(self, call: Call, reply: Reply, aggregate: ClearAggregate) -> None:
         session = self.session
         limit = self._config.strategy.max_staleness
         staleness = self._round - call.instruction.round

@@ -14,7 +14,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.protocol.contact import Contact
 from umbel.common.protocol.wire import Action, Reply, Status
 from umbel.common.storage.state import State
-from umbel.strategies.aggregate import RoundAggregate
+from umbel.strategies.aggregate import ClearAggregate
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.exchange import Call, Member
 from umbel.strategies.session import ServerSession
@@ -134,7 +134,7 @@ class QuaflStrategy(BaseStrategy):
         update = open_update(call, reply, self._context, weights, weights.buffers, decoder=(codec, message))
         return replace(update, delta=update.delta - weights.vector)
 
-    def _average(self, aggregate: RoundAggregate) -> Weights:
+    def _average(self, aggregate: ClearAggregate) -> Weights:
         if not aggregate:
             return self._weights
         share = len(aggregate) / (len(self._attempts) + 1) if self._config.strategy.server_averaging else 1.0

@@ -19,7 +19,7 @@ class Participation(NamedTuple):
     """An update that the server used."""
 
     site: str
-    local_steps: int | None  # None under privacy
+    local_steps: int | None  # None under privacy or secure aggregation
     staleness: int  # server steps since the site last had the model
 
 
@@ -27,7 +27,9 @@ class Event(NamedTuple):
     """Something that happened to a site or to the run in a round, such as a site's joining or refusing."""
 
     round: int
-    kind: Literal["joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting", "reset"]
+    kind: Literal[
+        "joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting", "reset", "empty", "wrapped"
+    ]
     site: str
     detail: str
 

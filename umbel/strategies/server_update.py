@@ -13,10 +13,9 @@ from umbel.common.errors import UsageError
 from umbel.common.model.buffers import move_buffers
 from umbel.common.model.layout import Weights, digest
 from umbel.common.model.nested import to_device
-from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.storage.state import State
-from umbel.strategies.aggregate import RoundAggregate
+from umbel.strategies.aggregate import ClearAggregate, RoundAggregate
 from umbel.strategies.aggregators import AGGREGATORS, Accumulator, AggregationRound
 from umbel.strategies.aggregators.base import Parameters
 from umbel.strategies.aggregators.mixing import NearestNeighborMixing
@@ -45,7 +44,8 @@ class ServerUpdate:
         self._population = ""  # digest of the sites, and their weights, that a coupled state is a sum over
         self._broken = ""  # why that sum no longer holds
         self._members: Sequence[Member] = ()
-        self._total_weight = 1
+        self._total_weight: float = 1
+        self._summed_weight = 0  # of all the sites, once a secure sum has had them all
         session.on_lost_state = self._lose
         clients = session.config.clients
         if self._algorithm.algorithm.coupled_state and clients.count > _RARELY * clients.cohort:
@@ -65,7 +65,7 @@ class ServerUpdate:
             self._session.recorder.notify(Event(number, "reset", "", detail))
             self._algorithm_state = None
         self._broken = ""
-        server = self._server_round(number)
+        server = self.server_round(number)
         if self._algorithm_state is None:
             self._algorithm_state = self._algorithm.server_init(server)
             self._epoch = number
@@ -73,15 +73,27 @@ class ServerUpdate:
             parts = self._algorithm.broadcast(self._algorithm_state, server)
             self._session.broadcast(Broadcast(model=self._session.downlink.digest, epoch=self._epoch, parts=parts))
 
-    def new_aggregate(self, number: int) -> RoundAggregate:
+    def new_aggregate(self, number: int) -> ClearAggregate:
         context = self._context
         parameters = Parameters(context.layout, self._session.downlink.reference.vector, context.adapters)
-        self._rounds = {
-            "parameters": AggregationRound(number, dict(self._aggregator_state["parameters"]), parameters),
-            "buffers": AggregationRound(number, dict(self._aggregator_state["buffers"])),
-        }
-        server = self._server_round(number)
-        return RoundAggregate(self._session.plan, context, server, self._accumulator, *self._rounds.values())
+        vectors = AggregationRound(number, dict(self._aggregator_state["parameters"]), parameters)
+        buffers = AggregationRound(number, dict(self._aggregator_state["buffers"]))
+        server = self.server_round(number)
+        return ClearAggregate(self._session.plan, context, server, self._accumulator, vectors, buffers)
+
+    def server_round(self, number: int) -> ServerRound:
+        return self._context.server_round(self._session.plan.train, number, self._session.downlink.reference.vector)
+
+    def weigh(self, aggregate: RoundAggregate, *, of: int) -> None:
+        """Learn the weight of all `of` sites from a secure sum, where no site tells its own.
+
+        Until a sum has had them all, the missing sites count as average ones, and no coupled state is kept.
+        """
+        if len(aggregate) == of:
+            self._summed_weight = aggregate.weight
+        self._total_weight = self._summed_weight or aggregate.weight * of / len(aggregate)
+        if not self._summed_weight and self._session.plan.weighting == "examples":
+            self._broken = "no sum has yet had all the sites, whose total weight it needs"
 
     def step(self, weights: Weights, aggregate: RoundAggregate, *, share: float = 1.0) -> Weights:
         """Return the weights after the round. They move by `share` of what the updates ask for."""
@@ -99,7 +111,7 @@ class ServerUpdate:
         forgets = context.sends_patches and not context.downlink.feeds_back
         vector = self._optimizer.step((reference if forgets else weights).vector, direction)
         changes = aggregate.buffer_changes()
-        self._keep_aggregator_state()
+        self._keep_aggregator_state(aggregate)
         for site in aggregate.lost_state:
             self._lose(site)
         return Weights(
@@ -112,6 +124,7 @@ class ServerUpdate:
             "epoch": self._epoch,
             "population": self._population,
             "broken": self._broken,
+            "summed_weight": self._summed_weight,
         }
         aggregator = {"state": self._aggregator_state, "attributes": hidden_state.capture(self._aggregator)}
         return {"optimizer": self._optimizer.state, "algorithm": algorithm, "aggregator": aggregator}
@@ -125,6 +138,7 @@ class ServerUpdate:
             self._epoch = algorithm["epoch"]
             self._population = algorithm["population"]
             self._broken = algorithm["broken"]
+            self._summed_weight = algorithm.get("summed_weight", 0)
         aggregator = state.get("aggregator", {"state": self._aggregator_state, "attributes": {}})
         self._aggregator_state = to_device(aggregator["state"], device)
         if lost := hidden_state.restore(self._aggregator, aggregator["attributes"], device):
@@ -144,11 +158,11 @@ class ServerUpdate:
             return NearestNeighborMixing(self._aggregator.begin_round, current, faulty)
         return self._aggregator.begin_round(current)
 
-    def _keep_aggregator_state(self) -> None:
-        for key, current in self._rounds.items():
-            if not all(isinstance(name, str) and isinstance(each, Tensor) for name, each in current.state.items()):
+    def _keep_aggregator_state(self, aggregate: RoundAggregate) -> None:
+        for key, state in aggregate.states().items():
+            if not all(isinstance(name, str) and isinstance(each, Tensor) for name, each in state.items()):
                 raise UsageError(f"{type(self._aggregator).__name__} must keep only named tensors in its state.")
-            self._aggregator_state[key] = current.state
+            self._aggregator_state[key] = state
 
     def _direction(self, delta: Tensor, aggregate: RoundAggregate) -> Tensor:
         if not self._algorithm.updates_server:
@@ -163,20 +177,13 @@ class ServerUpdate:
         self._algorithm_state = state
         return direction
 
-    def _server_round(self, number: int) -> ServerRound:
-        train = self._session.plan.train
-        rate = learning_rate(train, round_number=number, step=0, steps=train.steps or 1)
-        weights = self._session.downlink.reference.vector
-        return ServerRound(
-            round=number, weights=weights, client_lr=max(rate, LEAST_DISTANCE), named=self._context.layout.named
-        )
-
     def _count(self, members: Sequence[Member]) -> None:
         self._members = members
         self._total_weight = sum(member.weight for member in members) or 1
         population = digest([json.dumps([(member.name, member.weight) for member in members]).encode()]).hex()
         if population != self._population:
             self._population = population
+            self._summed_weight = 0
             self._broken = "the sites have changed"
 
     def _lose(self, site: str) -> None:

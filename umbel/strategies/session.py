@@ -1,7 +1,7 @@
 """What every strategy works with: the sites, the downlink, and the asking and collecting of replies."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cache
+from functools import cache, partial, reduce
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -14,6 +14,7 @@ from umbel.common.protocol.clock import Clock
 from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.common.seeding import Part
 from umbel.privacy.budget import Budget
+from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.terms import Terms
 from umbel.strategies.accepted import Accepted
 from umbel.strategies.downlink import Downlink
@@ -42,6 +43,7 @@ class ServerSession:
         clock: Clock,
         recorder: RoundRecorder,
         budget: Budget,
+        sums: SumLog,
         pulls_singly: bool = False,
     ) -> None:
         self._pulls_singly = pulls_singly
@@ -51,12 +53,14 @@ class ServerSession:
         self.clock = clock
         self.recorder = recorder
         self.budget = budget
+        self.sums = sums
         self.downlink = Downlink(context, first)
         self.roster = Roster(plan, context, recorder, hear=budget.hear)
         self.accepted = Accepted()
         self.on_lost_state: Callable[[str], None] = lambda site: None
         quorum = config.strategy.quorum
         self.quorum = int(not config.speed.drops) if quorum is None else quorum
+        self.least_members = max(1, self.quorum)
         self._gathered = False
         self._unscored: set[tuple[str, str]] = set()
         self.broadcast(None)
@@ -66,7 +70,7 @@ class ServerSession:
         """Return the sites that can be asked. The first call waits for all of them, and later ones for a quorum."""
         count = self.config.clients.count
         timeout = self.config.strategy.join_timeout
-        least = max(1, self.quorum)
+        least = self.least_members
         enough = least if self._gathered else count
         members = self.roster.gather(grid, number, expected=count, enough=enough, timeout=timeout)
         self._gathered = True
@@ -88,10 +92,17 @@ class ServerSession:
     def broadcast(self, broadcast: Broadcast | None) -> None:
         """Set the algorithm's parts that go with each instruction to train from now on."""
         self._broadcast = broadcast
-        self._wrap: Callable[[bytes], bytes] = cache(broadcast.wrap) if broadcast else bytes
+        self._wrap_in([broadcast] if broadcast else [])
+
+    def enclose(self, attempt: int, parts: bytes) -> Broadcast:
+        """Put a secure sum's parts around each instruction to train, and the algorithm's, and return the envelope."""
+        inner = [self._broadcast] if self._broadcast else []
+        envelope = Broadcast(model=inner[0].digest if inner else self.downlink.digest, epoch=attempt, parts=parts)
+        self._wrap_in([*inner, envelope])
+        return envelope
 
     def instruction(self, action: Action, number: int, member: Member) -> Instruction:
-        model = self._broadcast.digest if self._broadcast and action is Action.TRAIN else self.downlink.digest
+        model = self._envelopes[-1].digest if self._envelopes and action is Action.TRAIN else self.downlink.digest
         return Instruction(action, self.roster.plan_digest, number, model, self.accepted.token(member.name))
 
     def ask(self, member: Member, instruction: Instruction) -> Message:
@@ -129,9 +140,7 @@ class ServerSession:
         match reply.status:
             case Status.REFUSED:
                 self.refusals = True
-                self.roster.dismiss(call.site)
-                self.roster.last_problem = f"{call.site}: {reply.reason}"
-                self.recorder.notify(Event(number, "refused", call.site, reply.reason))
+                self.refuse(number, call.site, reply.reason)
             case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
                 self.roster.greet_again(call.site)
                 self.accepted.set(call.site, 0, NO_TOKEN)
@@ -148,6 +157,12 @@ class ServerSession:
         for call in calls:
             self.accepted.set(call.site, call.instruction.round, call.instruction.token)
 
+    def refuse(self, number: int, site: str, reason: str) -> None:
+        """Take a site out of the run, until it connects anew."""
+        self.roster.dismiss(site)
+        self.roster.last_problem = f"{site}: {reason}"
+        self.recorder.notify(Event(number, "refused", site, reason))
+
     def set_aside(self, number: int, site: str, reason: str) -> None:
         self.roster.last_problem = f"{site}: {reason}"
         self.recorder.notify(Event(number, "set aside", site, reason))
@@ -158,6 +173,12 @@ class ServerSession:
                 f"Round {number} got {used} good updates from {asked} sites, and strategy.quorum is "
                 f"{self.quorum}. {self.roster.last_problem}"
             )
+
+    def _wrap_in(self, envelopes: Sequence[Broadcast]) -> None:
+        """Set the envelopes of the instructions to train, from the innermost."""
+        self._envelopes = envelopes
+        wrap = partial(reduce, lambda body, envelope: envelope.wrap(body), envelopes)
+        self._wrap: Callable[[bytes], bytes] = cache(wrap) if envelopes else bytes
 
     def _do_without(self, number: int, call: Call, reason: str) -> None:
         if call.instruction.action is not Action.EVALUATE:

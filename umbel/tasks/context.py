@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from umbel.algorithms import ALGORITHMS
+from umbel.algorithms import ALGORITHMS, ServerRound
 from umbel.common.codecs import CodecContext
 from umbel.common.codecs.channel import Channel
-from umbel.common.config.schema import Config, Plan
+from umbel.common.config.schema import Config, Plan, TrainConfig
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
@@ -21,6 +21,7 @@ from umbel.common.model.checks import require_plain_tensors
 from umbel.common.model.layout import Layout, Weights, digest, find
 from umbel.common.model.memory import LARGE_BYTES, release
 from umbel.common.model.nested import to_device
+from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
 from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, seeded_globals
 from umbel.compatibility import Choices, check_model
@@ -150,6 +151,11 @@ class ModelContext:
     ) -> CodecContext:
         # The first buffers stand in, since a site that is catching up never saw those of the rounds that it missed.
         return self.downlink.context(Weights(vector, self.initial.buffers), *purpose, number=number, state=state)
+
+    def server_round(self, train: TrainConfig, number: int, weights: Tensor) -> ServerRound:
+        """Return what the algorithm's methods for the server are handed. `train` is the plan's."""
+        rate = learning_rate(train, round_number=number, step=0, steps=train.steps or 1)
+        return ServerRound(round=number, weights=weights, client_lr=max(rate, LEAST_DISTANCE), named=self.layout.named)
 
     def load(self, split: Split) -> Data | None:
         return load_split(self.task, split, self._loaded, seed=self.config.seed)

@@ -1,8 +1,9 @@
 """Codecs: an update to real bytes and back. Each file here that defines a named `Codec` registers it."""
 
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
+from umbel.common.codecs.linear import LinearCodec
 from umbel.common.config.catalog import Catalog
 
-CODECS: Catalog[Codec] = Catalog(Codec, __name__, key="codec")
+CODECS: Catalog[Codec] = Catalog(Codec, __name__, key="codec", newer=("random-k", "rotation", "shared-lowrank"))
 
-__all__ = ["CODECS", "Codec", "CodecContext", "SyntheticShape"]
+__all__ = ["CODECS", "Codec", "CodecContext", "LinearCodec", "SyntheticShape"]

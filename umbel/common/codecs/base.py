@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -40,7 +40,9 @@ class CodecContext:
     reference: Weights  # the same bits at both ends; decoding happens on its device
     synthetic: SyntheticShape | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)  # when encoding
+    seed: int = 0  # the run's
     round: int = 0
+    shared: Mapping[str, Tensor] = field(default_factory=dict)  # of a linear codec: what the server sent every site
     site: str = ""  # whose update it is; empty for a patch that all sites get
     state: Any = field(default_factory=dict)  # when encoding, with `keeps_state`: a dict of tensors that lasts
     feedback: bool = True  # when encoding: whether what the message lacks will be sent later

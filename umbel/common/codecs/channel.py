@@ -33,6 +33,7 @@ class Channel:
     ) -> None:
         self.codec = codec
         self.feeds_back = codec.feeds_back(link)
+        self.is_dense = type(codec) is Dense
         self._model = model
         self._layout = layout
         self._synthetic = synthetic
@@ -50,6 +51,7 @@ class Channel:
             reference=reference,
             synthetic=self._synthetic,
             generator=torch_generator(self._seed, *purpose),
+            seed=self._seed,
             round=number,
             site=site,
             state=state if writable else _NO_STATE,
@@ -57,7 +59,7 @@ class Channel:
 
     def payload(self, update: Tensor, context: CodecContext) -> Bytes:
         """Return what `encode` does. A dense update's bytes are not copied, so they last only while it is unchanged."""
-        return self._layout.pack_vector(update) if type(self.codec) is Dense else self.encode(update, context)
+        return self._layout.pack_vector(update) if self.is_dense else self.encode(update, context)
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         """Call the codec, which may be a user's, and check what it does."""

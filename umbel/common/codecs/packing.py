@@ -20,12 +20,12 @@ def pack(values: Tensor, bits: int) -> bytes:
     A value is cut into fields of 8, 4, 2 and 1 bits, which divide a byte, and each field is packed as a plane of its
     own. Every step is then a shift and an OR over long, contiguous rows.
     """
-    return _pack(values.cpu().numpy(), bits)
+    return pack_array(values.cpu().numpy(), bits)
 
 
 def unpack(reader: Reader, count: int, bits: int) -> Tensor:
     """Read `count` values that `pack` wrote, as uint8 where they fit."""
-    return torch.from_numpy(_unpack(reader, count, bits)).to(reader.device)
+    return torch.from_numpy(unpack_array(reader, count, bits)).to(reader.device)
 
 
 def pack_positions(positions: Tensor, size: int) -> bytes:
@@ -38,16 +38,16 @@ def pack_positions(positions: Tensor, size: int) -> bytes:
     stops = ((gaps >> bits) + 1).cumsum() - 1
     unary = np.zeros((stops[-1] // 8 + 1) * 8, np.uint8)
     unary[stops] = 1
-    return _pack(gaps & (2**bits - 1), bits) + sized(_pack(unary, 1))
+    return pack_array(gaps & (2**bits - 1), bits) + sized(pack_array(unary, 1))
 
 
 def unpack_positions(reader: Reader, count: int, size: int) -> Tensor:
     bits = _rice_bits(count, size)
-    low = _unpack(reader, count, bits)
+    low = unpack_array(reader, count, bits)
     length = reader.varint()
     if length > (count + (size >> bits)) // 8 + 1:
         raise WireError("its positions take more room than any valid ones could")
-    stops = np.flatnonzero(_unpack(reader, length * 8, 1).view(bool))
+    stops = np.flatnonzero(unpack_array(reader, length * 8, 1).view(bool))
     if len(stops) != count:
         raise WireError(f"it holds {len(stops)} positions where {count} belong")
     positions = ((_gaps(stops) << bits) + low + 1).cumsum() - 1
@@ -56,7 +56,7 @@ def unpack_positions(reader: Reader, count: int, size: int) -> Tensor:
     return torch.from_numpy(positions).to(reader.device)
 
 
-def _pack(values: Integers, bits: int) -> bytes:
+def pack_array(values: Integers, bits: int) -> bytes:
     planes = []
     for shift, width in _fields(bits):
         field = values if width == bits else (values >> shift) & (2**width - 1)
@@ -72,7 +72,7 @@ def _pack(values: Integers, bits: int) -> bytes:
     return b"".join(planes)
 
 
-def _unpack(reader: Reader, count: int, bits: int) -> Integers:
+def unpack_array(reader: Reader, count: int, bits: int) -> Integers:
     dtype = np.uint8 if bits <= 8 else np.int32 if bits < 32 else np.int64
     values: Integers = np.zeros(count if bits == 0 else 0, dtype)
     for shift, width in _fields(bits):

@@ -212,13 +212,18 @@ class PrivacyConfig(Settings):
     """Differential privacy."""
 
     unit: Literal["none", "client", "provider"] = Field("none", description="Whose presence is hidden.")
+    noise: Literal["independent", "distributed"] = added(
+        "independent", description="`distributed`: each site adds a share, under secure aggregation."
+    )
     clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update.")
     epsilon: float | None = Field(None, gt=0, description="The run's budget. Alone, it also sets the noise.")
     noise_multiplier: float | None = Field(
         None, ge=0.01, le=1e6, description="The noise's deviation divided by `clip`."
     )
     delta: float = Field(1e-5, gt=0, lt=1, description="Keep it well under one over the number of units.")
-    accountant: Accountant = Field("pld", description="`pld` is tighter; `rdp` is what most papers report.")
+    accountant: Accountant = Field(
+        "pld", description="`pld` is tighter; `rdp` is what most papers report, and what distributed noise takes."
+    )
     sample_rate: float | None = Field(None, gt=0, le=1, description="`provider`: chance that a provider trains.")
     providers_per_round: float | None = Field(
         None, gt=0, description="`provider`: the divisor, a public guess of how many train at a site."
@@ -253,6 +258,30 @@ class PrivacyConfig(Settings):
         if unit == "none":
             return [key for key in cls.model_fields if key != "unit"]
         return ["sample_rate", "providers_per_round"] if unit == "client" else []
+
+
+class SecureAggregationConfig(Settings):
+    """A masked sum, in which the server sees no site's update."""
+
+    enabled: bool = Field(False, description="Mask each update, with its count, buffers and training metrics.")
+    threshold: int | None = Field(
+        None, ge=2, description="Fewest sites that must stay in a round. Unset: over 2/3 of them, or 1/2 if `curious`."
+    )
+    colluders: int | None = Field(
+        None, ge=0, description="Sites that may be on the server's side. Unset: under a third, as `threshold` allows."
+    )
+    adversary: Literal["lying", "curious"] = Field(
+        "lying", description="The server to hold against. `curious` follows the protocol, and saves a trip."
+    )
+    bits: int | None = Field(
+        None, ge=4, le=32, description="For each number of the sum. Unset: 32, or with a codec 8 for 10 sites."
+    )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.enabled and (given := self.model_dump(exclude_defaults=True)):
+            raise ValueError(f"{next(iter(given))} does nothing without secure_aggregation.enabled; set it or drop it")
+        return self
 
 
 class EvaluateConfig(Settings):
@@ -387,6 +416,7 @@ class SharedConfig(Settings):
     privacy: PrivacyConfig = PrivacyConfig()
     faults: FaultsConfig = FaultsConfig()
     algorithm: AlgorithmConfig = added(AlgorithmConfig())
+    secure_aggregation: SecureAggregationConfig = added(SecureAggregationConfig())
 
 
 class Config(SharedConfig):

@@ -1,4 +1,4 @@
-"""What an algorithm sends to the sites beside the model."""
+"""What an algorithm, or a secure sum, sends to the sites beside the model."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +15,7 @@ class Broadcast:
     """An envelope around a model's body."""
 
     model: bytes  # digest of the weights that the body yields
-    epoch: int  # the round in which the algorithm's state last started afresh
+    epoch: int  # the round in which the algorithm's state last started afresh, or the sum's attempt
     parts: bytes
 
     @cached_property
@@ -31,8 +31,8 @@ class Broadcast:
         """Return the envelope and the body in it. `expected` is the digest that the instruction names."""
         form, reader = unseal(raw, Form)
         if form is not Form.BROADCAST:
-            raise WireError("it lacks the algorithm's parts")
+            raise WireError("it lacks the parts that go beside the model")
         broadcast = cls(model=bytes(reader.take(DIGEST_BYTES)), epoch=reader.varint(), parts=bytes(reader.sized()))
         if broadcast.digest != expected:
-            raise WireError("the algorithm's parts don't match their digest")
+            raise WireError("the parts beside the model don't match their digest")
         return broadcast, reader.take(len(reader))

@@ -37,6 +37,12 @@ class Action(IntEnum):
     EVALUATE = 2
     NOTICE = 3  # the body is words for the site's operator
     ADAPT = 4  # the body is the settings, then the whole model
+    KIT = 5  # this and the next two are steps of a secure sum, whose input is the reply to TRAIN
+    AGREE = 6
+    UNMASK = 7
+
+
+SUM_STEPS = (Action.KIT, Action.AGREE, Action.UNMASK)
 
 
 class Status(IntEnum):
@@ -123,7 +129,7 @@ class Reply:
         count = reader.varint()
         if count > MAX_METRICS:
             raise WireError(f"it holds {count} figures; the limit is {MAX_METRICS}")
-        metrics = {_read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
+        metrics = {read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
         return cls(status, examples, metrics, reader.take(len(reader)))
 
 
@@ -145,7 +151,7 @@ class Greeting:
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
         reader = Reader(raw)
-        name = _read_name(reader)
+        name = read_name(reader)
         fingerprint, initial, code, has_data = reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s?")
         return cls(name, fingerprint, initial, code, has_data, bytes(reader.take(len(reader))))
 
@@ -189,7 +195,7 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text[:MAX_TEXT])
 
 
-def _read_name(reader: Reader) -> str:
+def read_name(reader: Reader) -> str:
     raw = reader.sized()
     name = bytes(raw[:256]).decode(errors="replace")
     if not 0 < len(raw) < 256 or not name.isprintable():

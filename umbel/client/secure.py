@@ -1,0 +1,128 @@
+"""A site's update under secure aggregation: it leaves only as masked integers, with all that goes beside it."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from filelock import FileLock
+from torch import Tensor
+
+from umbel.client.identity import own_thresholds, pinned_roster
+from umbel.client.receiver import Received, Summed
+from umbel.client.refusal import Refusal
+from umbel.client.store import storage_errors
+from umbel.client.training.job import Diverged
+from umbel.client.update import ClientUpdate, Compressed, Extras
+from umbel.client.work import SiteWork
+from umbel.common.codecs import CodecContext
+from umbel.common.model.buffers import buffer_changes
+from umbel.common.protocol.binary import Bytes, Reader
+from umbel.common.protocol.broadcast import Broadcast
+from umbel.common.protocol.wire import STEPS, Action, Instruction, Reply
+from umbel.common.storage.files import make_folder, safe_name
+from umbel.privacy.secure_sum.keys import own_identity, public_bytes
+from umbel.privacy.secure_sum.numbers import OutOfRange, site_input, to_integers
+from umbel.privacy.secure_sum.participant import InputRequest, Participant
+from umbel.tasks.summands import Others, Summands, SumRequest
+
+_FINE_BITS = 24  # from here on, the bias of rounding to the nearest step is below that of float32
+
+
+class SecureUpdate(ClientUpdate):
+    """Takes a site through the protocol's steps, and puts its update into the sum."""
+
+    def _prepare(self) -> None:
+        self._summands = Summands(self._context)
+
+    def details(self, site: str) -> dict[str, Any]:
+        with self._participant(site) as participant:
+            card = participant.card()
+        roster = pinned_roster(self._settings.policy)
+        demands = self._settings.policy.secure_aggregation
+        return {"card": card.encode().hex(), "roster": roster.fingerprint if roster else "", "demands_sum": demands}
+
+    def protocol_step(self, site: str, instruction: Instruction, body: bytes) -> Reply:
+        with self._participant(site) as participant:
+            steps = {Action.KIT: participant.kit, Action.AGREE: participant.agree, Action.UNMASK: participant.unmask}
+            return Reply(payload=steps[instruction.action](instruction, body))
+
+    def check(self, site: str, instruction: Instruction, body: bytes) -> None:
+        with self._participant(site) as participant:
+            participant.check_input(self._open(instruction, body)[1])
+
+    def receive(self, instruction: Instruction, body: Bytes, held: Tensor | None) -> Received:
+        request, masking, model, inner = self._open(instruction, body)
+        received = super().receive(dataclasses.replace(instruction, model=model), inner, held)
+        mapping = self._summands.round_map(received.round, received.weights, request.shared)
+        return dataclasses.replace(received, summed=Summed(mapping, request.format, masking))
+
+    def _open(self, instruction: Instruction, body: Bytes) -> tuple[SumRequest, InputRequest, bytes, Bytes]:
+        """Return what the envelope asks of the sum and of the masks, the digest of what is in it, and that."""
+        envelope, inner = Broadcast.unwrap(body, instruction.model)
+        request = self._summands.read_request(envelope.parts)
+        masking = InputRequest(instruction, envelope.epoch, request.kits, [envelope.model, envelope.parts])
+        return request, masking, envelope.model, inner
+
+    def _compress(self, work: SiteWork, target: Tensor, message: Callable[[], CodecContext]) -> Compressed:
+        assert work.sent.summed is not None
+        mapping, used, _ = work.sent.summed
+        context = self._context
+        if context.privacy.shares_noise:  # these are the integers already, and they tell of no update alone
+            return Compressed(target, None)
+        scale = self._weight(work) / used.step
+        unbiased = used.bits < _FINE_BITS and not context.uplink.feeds_back
+        with _in_range():
+            integers = to_integers(
+                mapping.rotate(mapping.project(target)).mul_(scale), message().generator if unbiased else None
+            )
+        if not (context.uplink.codec.lossy or context.algorithm.updates_client or context.algorithm.reads_updates):
+            return Compressed(integers, target)
+        return Compressed(integers, mapping.lift(mapping.unrotate(integers.double().div_(scale))))
+
+    def _reply(self, work: SiteWork, compressed: Compressed, extras: Extras) -> Reply:
+        assert work.sent.summed is not None
+        assert isinstance(compressed.payload, Tensor)
+        context = self._context
+        weights = work.sent.weights
+        terms = {}
+        if context.algorithm.reads_updates and compressed.decoded is not None:
+            parts = context.algorithm.read_parts("uplink", Reader(extras.parts), weights.vector)
+            server = context.server_round(self._plan.train, work.round, weights.vector)
+            terms = context.algorithm.server_receive(
+                compressed.decoded, parts, dataclasses.replace(server, site=work.site)
+            )
+        steps = {STEPS: work.trained.steps} if work.trained else {}
+        others = Others(
+            weight=self._weight(work),
+            lost_state=work.base.lost and context.algorithm.algorithm.coupled_state,
+            metrics=self._disclosure.metrics(extras.metrics | steps),
+            buffer_changes=buffer_changes(extras.buffers, weights.buffers) if extras.buffers else None,
+            terms=terms,
+        )
+        with _in_range():
+            values = site_input(compressed.payload, work.sent.summed.format.bits, self._summands.pack_others(others))
+        with self._participant(work.site) as participant:
+            return Reply(examples=1, payload=participant.mask(work.sent.summed.masking, values))
+
+    @contextmanager
+    def _participant(self, site: str) -> Iterator[Participant]:
+        settings = self._settings
+        identity = own_identity(settings.state_path, site)
+        roster = pinned_roster(settings.policy)
+        if roster and not roster.lists(site, public_bytes(identity)):
+            raise Refusal("policy.roster_path: its own roster lacks this site, or has another key for it")
+        limits = own_thresholds(self._plan, settings.policy, roster)
+        path = settings.state_path / "runs" / self._plan.run / f"{safe_name(site)}.secure"
+        with storage_errors():
+            make_folder(path.parent)
+            with FileLock(path.with_suffix(".lock")):
+                yield Participant(site, identity, path, run=self._plan.run, thresholds=limits, roster=roster)
+
+
+@contextmanager
+def _in_range() -> Iterator[None]:
+    try:
+        yield
+    except OutOfRange:
+        raise Diverged("update is too large for the sum, or it") from None

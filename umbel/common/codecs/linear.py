@@ -1,0 +1,118 @@
+"""The interface of the codecs that can be summed, and so work under secure aggregation."""
+
+import hashlib
+import math
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from umbel.common.codecs.base import Codec, CodecContext
+from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.seeding import Part, derive_key
+
+
+class LinearCodec(Codec):
+    """A codec that is one linear map, the same at every site, so that the sum of the messages decodes to the sum.
+
+    A subclass writes `project` and `lift`. They may depend on `context.seed`, `context.round` and `context.shared`,
+    and on nothing of the site. Under secure aggregation Umbel rotates, rounds and masks the coefficients. Without it
+    they travel as they are, in float32, unless the codec sets `needs_sum`.
+
+        class FirstHalf(umbel.LinearCodec):
+            def project(self, update, context):
+                return update[: len(update) // 2]
+
+            def lift(self, coefficients, context):
+                return torch.nn.functional.pad(coefficients, (0, context.layout.size - len(coefficients)))
+    """
+
+    needs_sum: ClassVar[bool] = False  # it is of no use without secure aggregation
+
+    @abstractmethod
+    def project(self, update: Tensor, context: CodecContext) -> Tensor:
+        """Return the update's coefficients, as a vector that has the same length in every round."""
+
+    @abstractmethod
+    def lift(self, coefficients: Tensor, context: CodecContext) -> Tensor:
+        """Return the update that the coefficients stand for."""
+
+    def first_shared(self, context: CodecContext) -> dict[str, Tensor]:
+        """Return the first round's `context.shared`. A codec that has any needs secure aggregation, which sends it."""
+        return {}
+
+    def next_shared(self, mean: Tensor, context: CodecContext) -> dict[str, Tensor]:
+        """Return the next round's, with the same names and shapes. `mean` is that of this round's coefficients."""
+        return dict(context.shared)
+
+    @property
+    def needs_secure_sum(self) -> bool:
+        return self.needs_sum or type(self).first_shared is not LinearCodec.first_shared
+
+    def encode(self, update: Tensor, context: CodecContext) -> bytes:
+        return to_bytes(self.project(update, context).float())
+
+    def read(self, reader: Reader, context: CodecContext) -> Tensor:
+        like = context.reference.vector
+        count = len(self.project(torch.zeros_like(like), context))
+        return self.lift(reader.tensor(count).to(like.dtype), context)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundMap:
+    """The way from an update to the numbers that are summed in one round, and back. Those are float64, on the CPU.
+
+    Rotation is by random signs and an orthonormal DCT. It keeps norms, and makes all the entries about equally large.
+    """
+
+    codec: LinearCodec
+    context: CodecContext
+    count: int  # of the coefficients
+    rotates: bool
+
+    @property
+    def size(self) -> int:
+        """How many numbers are summed. A rotation adds a few zeros, to reach a length at which the DCT is fast."""
+        from scipy.fft import next_fast_len
+
+        return next_fast_len(self.count, real=True) if self.rotates else self.count
+
+    def project(self, update: Tensor) -> Tensor:
+        return self.codec.project(update, self.context).detach().to("cpu", torch.float64, copy=True)
+
+    def rotate(self, coefficients: Tensor) -> Tensor:
+        from scipy.fft import dct
+
+        if not self.rotates:
+            return coefficients
+        return torch.from_numpy(dct(coefficients.numpy() * self._signs(), n=self.size, norm="ortho"))
+
+    def unrotate(self, values: Tensor) -> Tensor:
+        from scipy.fft import idct
+
+        if not self.rotates:
+            return values
+        return torch.from_numpy(idct(values.numpy(), norm="ortho")[: self.count] * self._signs())
+
+    def lift(self, coefficients: Tensor) -> Tensor:
+        like = self.context.reference.vector
+        return self.codec.lift(coefficients.to(like), self.context).to(like)
+
+    def _signs(self) -> NDArray[np.int8]:
+        return _signs(self.count, self.context.seed, self.context.round)
+
+
+def public_bytes(count: int, *parts: Part) -> bytes:
+    """Return random bytes that follow from `parts`, and are the same with every version of NumPy and PyTorch."""
+    return hashlib.shake_128(derive_key(*parts)).digest(count)
+
+
+@lru_cache(maxsize=1)
+def _signs(count: int, seed: int, number: int) -> NDArray[np.int8]:
+    raw = np.frombuffer(public_bytes(math.ceil(count / 8), seed, number, "signs"), np.uint8)
+    return 1 - 2 * np.unpackbits(raw, count=count).view(np.int8)

@@ -1,0 +1,39 @@
+"""Random-k sparsification (Stich et al. 2018), with the same positions at every site."""
+
+from functools import lru_cache
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from umbel.common.codecs.base import CodecContext
+from umbel.common.codecs.linear import LinearCodec, public_bytes
+
+
+class RandomK(LinearCodec):
+    """Sends the next stretch of one random order of the entries, so that each has its turn and no position travels."""
+
+    name: ClassVar[str] = "random-k"
+
+    fraction: float = Field(0.1, gt=0, le=1, description="Share of the entries that are sent in a round.")
+
+    def project(self, update: Tensor, context: CodecContext) -> Tensor:
+        return update[self._positions(context).to(update.device)]
+
+    def lift(self, coefficients: Tensor, context: CodecContext) -> Tensor:
+        update = coefficients.new_zeros(context.layout.size)
+        update[self._positions(context).to(update.device)] = coefficients
+        return update
+
+    def _positions(self, context: CodecContext) -> Tensor:
+        size = context.layout.size
+        count = max(1, round(self.fraction * size))
+        return _order(size, context.seed)[(torch.arange(count) + context.round * count % size) % size]
+
+
+@lru_cache(maxsize=1)
+def _order(size: int, seed: int) -> Tensor:
+    keys = np.frombuffer(public_bytes(8 * size, seed, "order"), "<u8")
+    return torch.from_numpy(keys.argsort(kind="stable"))

@@ -1,0 +1,112 @@
+"""The server's side of one attempt. A `take` method raises at a bad reply, and then keeps nothing of it."""
+
+from collections.abc import Iterable, Sequence
+
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from umbel.common.protocol.binary import Bytes, Reader
+from umbel.privacy.secure_sum import shamir
+from umbel.privacy.secure_sum.keys import SIGNATURE_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
+from umbel.privacy.secure_sum.masks import Block, Int64, Residues
+from umbel.privacy.secure_sum.messages import BOX_BYTES, NO_SHARE, Attempt, Card, Kit, Survivors, require_distinct
+
+
+class Collector:
+    """Relays the sites' kits, adds up their masked inputs, and takes the masks off the sum."""
+
+    def __init__(self, attempt: Attempt) -> None:
+        self.attempt = attempt
+        self._indices = {card.name: index for index, card in enumerate(attempt.cards)}
+        self._kits: dict[int, Kit] = {}
+        self._boxes: dict[int, dict[int, bytes]] = {}  # by sender, and then by receiver
+        self._survivors: set[int] = set()
+        self._signatures: dict[int, bytes] = {}
+        self._shares: dict[int, dict[int, bytes]] = {}  # by holder, and then by whose secret it is
+
+    @property
+    def kits(self) -> dict[int, Kit]:
+        return dict(sorted(self._kits.items()))
+
+    def take_kit(self, site: str, raw: Bytes) -> None:
+        index = self._indices[site]
+        reader = Reader(raw)
+        kit = Kit.read(reader)
+        boxes = {peer: bytes(reader.take(BOX_BYTES)) for peer in self._indices.values() if peer != index}
+        reader.finish()
+        self.attempt.verify_kit(index, kit)
+        require_distinct("a mask key", [each.mask_key for each in (kit, *self._kits.values())])
+        shared_secret(X25519PrivateKey.generate(), kit.mask_key, site)
+        self._kits[index] = kit
+        self._boxes[index] = boxes
+
+    def expect_inputs(self, shown: Iterable[Bytes], blocks: Sequence[Block]) -> None:
+        """Close the list of kits. `shown` is what the sites get with it, as they will hash it."""
+        self._view = self.attempt.view(shown, self.kits)
+        self._blocks = blocks
+        self._total = Residues(blocks)
+
+    def take_input(self, site: str, raw: Bytes) -> None:
+        self._total.add(Residues.unpack(self._blocks, raw))
+        self._survivors.add(self._indices[site])
+
+    def to_agree(self, site: str) -> bytes:
+        return Survivors(self.attempt.number, sorted(self._survivors)).encode()
+
+    def take_signature(self, site: str, raw: Bytes) -> None:
+        index = self._indices[site]
+        statement = self.attempt.survivors_statement(self._view, sorted(self._survivors))
+        if len(raw) != SIGNATURE_BYTES or not is_signed(self.attempt.cards[index].identity, bytes(raw), statement):
+            raise Violation("its signature on the list of survivors is bad")
+        self._signatures[index] = bytes(raw)
+
+    def to_unmask(self, site: str) -> bytes:
+        index = self._indices[site]
+        signatures = dict(sorted(self._signatures.items())[: self.attempt.threshold])
+        boxes = b"".join(self._boxes[sender][index] for sender in sorted(self._kits) if sender != index)
+        return Survivors(self.attempt.number, sorted(self._survivors), signatures, boxes).encode()
+
+    def take_shares(self, site: str, raw: Bytes) -> None:
+        reader = Reader(raw)
+        shares = {owner: bytes(reader.take(shamir.SHARE_BYTES)) for owner in sorted(self._kits)}
+        reader.finish()
+        self._shares[self._indices[site]] = shares
+
+    def total(self) -> list[Int64]:
+        """Return the sum of the survivors' inputs. Call it once."""
+        attempt = self.attempt
+        for owner in self._kits:
+            secret = self._rebuild(owner)
+            if owner in self._survivors:
+                self._total.mask(attempt.self_key(secret), subtract=True)
+                continue
+            mask_key = X25519PrivateKey.from_private_bytes(secret)
+            for peer in self._survivors:  # add what the missing site would have
+                shared = shared_secret(mask_key, self._kits[peer].mask_key, attempt.cards[peer].name)
+                self._total.mask(attempt.pair_key(shared, self._view, owner, peer), subtract=owner > peer)
+        return self._total.signed()
+
+    def _rebuild(self, owner: int) -> bytes:
+        """Return the secret that matches the owner's kit. With a share to spare, one wrong share does no harm."""
+        threshold = self.attempt.threshold
+        shares = [(holder, held[owner]) for holder, held in sorted(self._shares.items()) if held[owner] != NO_SHARE]
+        for left_out in range(threshold, -1, -1):
+            chosen = (shares[:left_out] + shares[left_out + 1 :])[:threshold]
+            if len(chosen) == threshold and self._matches(owner, secret := shamir.combine(dict(chosen))):
+                return secret
+        raise Violation(f"the shares of the secret of {self.attempt.cards[owner].name} don't match its kit")
+
+    def _matches(self, owner: int, secret: bytes) -> bool:
+        kit = self._kits[owner]
+        if owner in self._survivors:
+            return self.attempt.seed_hash(secret) == kit.seed_hash
+        return public_bytes(X25519PrivateKey.from_private_bytes(secret)) == kit.mask_key
+
+
+def read_card(raw: Bytes, site: str, scope: Scope) -> Card:
+    """Return the card in a site's greeting, or raise if its peers would refuse it."""
+    card = Card.read(Reader(raw))
+    if card.name != site:
+        raise Violation(f"its card has the name {card.name!r}")
+    card.verify(scope)
+    shared_secret(X25519PrivateKey.generate(), card.channel, site)
+    return card

@@ -1,0 +1,86 @@
+"""Signatures, key agreement and hashes, each bound to its purpose, the run and the roster."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from filelock import FileLock
+
+from umbel.common.errors import UmbelError, UsageError
+from umbel.common.protocol.binary import Bytes, sized, varint
+from umbel.common.storage.files import PRIVATE, make_folder, safe_name, write_atomic
+
+KEY_BYTES = 32
+SIGNATURE_BYTES = 64
+_PROTOCOL = b"umbel secure sum 1"
+
+
+class Violation(UmbelError):
+    """A message breaks the protocol. The words hold nothing secret."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    """The run, and the fingerprint of the roster that its sites have pinned, which is empty if they have none."""
+
+    run: str
+    roster: str
+
+    def digest(self, purpose: str, *fields: Bytes) -> bytes:
+        """Return the SHA-256 of the fields. No two different calls hash the same bytes."""
+        hasher = hashes.Hash(hashes.SHA256())
+        hasher.update(b"".join(map(sized, (_PROTOCOL, purpose.encode(), self.run.encode(), self.roster.encode()))))
+        for field in fields:
+            hasher.update(varint(len(field)))
+            hasher.update(field)
+        return hasher.finalize()
+
+    def derive(self, secret: bytes, purpose: str, *fields: Bytes) -> bytes:
+        return HKDF(hashes.SHA256(), KEY_BYTES, salt=None, info=self.digest(purpose, *fields)).derive(secret)
+
+
+@lru_cache(maxsize=4096)  # the sites of one process all check the same signatures, and a cohort's cards recur
+def is_signed(identity: bytes, signature: bytes, statement: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(identity).verify(signature, statement)
+    except InvalidSignature:
+        return False
+    return True
+
+
+def shared_secret(private: X25519PrivateKey, public: bytes, owner: str) -> bytes:
+    try:
+        return private.exchange(X25519PublicKey.from_public_bytes(public))
+    except ValueError:
+        raise Violation(f"the key of {owner} gives a secret of all zeros") from None
+
+
+def public_bytes(key: X25519PrivateKey | Ed25519PrivateKey) -> bytes:
+    return key.public_key().public_bytes_raw()
+
+
+def identity_path(state: Path, site: str) -> Path:
+    return state / "identities" / f"{safe_name(site)}.key"
+
+
+def own_identity(state: Path, site: str) -> Ed25519PrivateKey:
+    """Return the site's signing key from its state folder, and make it there if there is none."""
+    path = identity_path(state, site)
+    if not path.exists():
+        make_folder(path.parent)
+        with FileLock(path.parent / ".lock"):
+            if not path.exists():
+                form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+                write_atomic(path, Ed25519PrivateKey.generate().private_bytes(*form), mode=PRIVATE)
+    try:
+        key = serialization.load_pem_private_key(path.read_bytes(), None)
+    except (ValueError, TypeError):
+        key = None
+    if not isinstance(key, Ed25519PrivateKey):
+        raise UsageError(f"{path} is not the identity key that Umbel wrote. Restore it from a copy.")
+    return key

@@ -1,0 +1,55 @@
+"""The server's durable count of attempts, and what a run can say of its secure sums."""
+
+from typing import Any
+
+from umbel.common.config.schema import Config
+from umbel.privacy.budget import RunLog
+from umbel.privacy.secure_sum.thresholds import Thresholds
+
+_KEY = "secure_aggregation"
+
+
+class SumLog:
+    """Keeps its part of the run's status. Unlike the checkpoint, that is never rolled back."""
+
+    def __init__(self, run: RunLog) -> None:
+        self._run = run
+
+    def begin(self, *, roster: str, demanded: bool) -> int:
+        """Commit to the next attempt's number, and return it. `demanded` says whether every site's policy does so."""
+        before = self._saved()
+        number = before["attempts"] + 1
+        rosters = sorted({*before["rosters"], roster})
+        self._run.set_status(
+            **{_KEY: {"attempts": number, "rosters": rosters, "demanded": before["demanded"] and demanded}}
+        )
+        return number
+
+    def describe(self, config: Config) -> list[str]:
+        """Return what the server could and could not see."""
+        limits = Thresholds.of(config)
+        saved = self._saved()
+        beside = "" if config.privacy.on else ", counts of examples, buffers and training metrics"
+        seen = (
+            f"Secure aggregation: the server saw each round's sum of the updates{beside} of at least "
+            f"{limits.threshold} sites, who was in it, and when each answered. It saw no site's own, as long as at "
+            f"most {limits.colluders} site(s) collude with it. Sums over different sites, from models that are alike, "
+            "can still single one out. A site's scores of a model, and the reasons for its failures, are not masked."
+        )
+        reasons = {
+            "the sites didn't agree on each round's survivors": not limits.lying,
+            "the coordinator listed the sites' keys, and so could have invented peers": not all(
+                saved["rosters"] or [""]
+            ),
+            "not every site's policy demands secure aggregation": not saved["demanded"],
+        }
+        if open_ways := [reason for reason, applies in reasons.items() if applies]:
+            return [seen, f"The masks hold against a server that follows the protocol, but {'; '.join(open_ways)}."]
+        return [
+            seen,
+            "The masks hold against a server that lies too. Every site says that its policy demands them, and that it "
+            f"has pinned the roster {' or '.join(saved['rosters'])}. Compare that by another channel.",
+        ]
+
+    def _saved(self) -> dict[str, Any]:
+        return self._run.status().get(_KEY, {"attempts": 0, "rosters": [], "demanded": True})

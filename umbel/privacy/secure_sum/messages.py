@@ -1,0 +1,160 @@
+"""The protocol's messages, and what each signature and key in them is bound to. docs/formats.md has their bytes."""
+
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple, Self
+
+from umbel.common.protocol.binary import Bytes, Reader, sized, varint
+from umbel.common.protocol.wire import read_name
+from umbel.privacy.secure_sum.keys import KEY_BYTES, SIGNATURE_BYTES, Scope, Violation, is_signed
+from umbel.privacy.secure_sum.shamir import SHARE_BYTES
+from umbel.privacy.secure_sum.thresholds import MAX_SITES
+
+BOX_BYTES = 2 * SHARE_BYTES + 16  # a share of the mask key, one of the self seed, and the tag
+NO_SHARE = b"\xff" * SHARE_BYTES  # for a box that didn't open; it is above the field's prime
+_SIGNED_PAIR = f"{KEY_BYTES}s{KEY_BYTES}s{SIGNATURE_BYTES}s"
+
+
+class Card(NamedTuple):
+    """A site's name and keys for a run, as it gives them when it joins."""
+
+    name: str
+    identity: bytes  # its Ed25519 key
+    channel: bytes  # its X25519 key, under which its peers seal shares
+    signature: bytes
+
+    @classmethod
+    def read(cls, reader: Reader) -> Self:
+        return cls(read_name(reader), *reader.unpack(_SIGNED_PAIR))
+
+    def encode(self) -> bytes:
+        return sized(self.name.encode()) + self.identity + self.channel + self.signature
+
+    def statement(self, scope: Scope) -> bytes:
+        return scope.digest("card", self.name.encode(), self.identity, self.channel)
+
+    def verify(self, scope: Scope) -> None:
+        if not is_signed(self.identity, self.signature, self.statement(scope)):
+            raise Violation(f"the card of {self.name} has a bad signature, or is for another run or roster")
+
+
+class Kit(NamedTuple):
+    """The public part of a site's secrets for one attempt."""
+
+    mask_key: bytes  # X25519
+    seed_hash: bytes
+    signature: bytes
+
+    @classmethod
+    def read(cls, reader: Reader) -> Self:
+        return cls(*reader.unpack(_SIGNED_PAIR))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One try at a round's sum. Sites are known by their index in `cards`, which are in the order of the names."""
+
+    scope: Scope
+    plan: bytes  # the plan's digest, which covers the settings of any noise
+    round: int
+    threshold: int
+    number: int
+    cards: Sequence[Card]
+
+    @classmethod
+    def decode(cls, raw: Bytes, *, scope: Scope, plan: bytes, round: int, threshold: int) -> Self:
+        reader = Reader(raw)
+        number = reader.varint()
+        cards = [Card.read(reader) for _ in range(_read_count(reader))]
+        reader.finish()
+        return cls(scope=scope, plan=plan, round=round, threshold=threshold, number=number, cards=cards)
+
+    def encode(self) -> bytes:
+        return b"".join([varint(self.number), varint(len(self.cards)), *(card.encode() for card in self.cards)])
+
+    @cached_property
+    def digest(self) -> bytes:
+        return self.scope.digest("attempt", self.plan, varint(self.round), varint(self.threshold), self.encode())
+
+    def seed_hash(self, seed: bytes) -> bytes:
+        return self.scope.digest("seed", self.digest, seed)
+
+    def kit_statement(self, index: int, mask_key: bytes, seed_hash: bytes) -> bytes:
+        return self.scope.digest("kit", self.digest, varint(index), mask_key, seed_hash)
+
+    def verify_kit(self, index: int, kit: Kit) -> None:
+        card = self.cards[index]
+        if not is_signed(card.identity, kit.signature, self.kit_statement(index, kit.mask_key, kit.seed_hash)):
+            raise Violation(f"the kit of {card.name} has a bad signature, or is for another attempt")
+
+    def box_key(self, secret: bytes, sender: int, receiver: int, mask_key: bytes) -> bytes:
+        """Return the key that seals one kit's shares for one peer. `secret` is that of the two channel keys."""
+        names = (self.cards[index].name.encode() for index in (sender, receiver))
+        return self.scope.derive(secret, "box", self.digest, *names, mask_key)
+
+    def view(self, shown: Iterable[Bytes], kits: Mapping[int, Kit]) -> bytes:
+        """Return the digest of all that a site trains and masks by. `shown` covers the model and the codec's state."""
+        return self.scope.digest("view", self.digest, encode_kits(kits), *shown)
+
+    def self_key(self, seed: bytes) -> bytes:
+        return self.scope.derive(seed, "self mask", self.digest)
+
+    def pair_key(self, secret: bytes, view: bytes, one: int, other: int) -> bytes:
+        """Return the key of two sites' mask. Under different views they get different keys, and the sum is noise."""
+        return self.scope.derive(secret, "pair mask", view, *map(varint, sorted((one, other))))
+
+    def survivors_statement(self, view: bytes, survivors: Sequence[int]) -> bytes:
+        return self.scope.digest("survivors", view, _encode_indices(survivors))
+
+
+class Survivors(NamedTuple):
+    """The body of an instruction to agree. One to unmask has the signatures and the site's boxes too."""
+
+    attempt: int
+    indices: list[int]
+    signatures: Mapping[int, bytes] = {}
+    boxes: bytes = b""  # from each other kit, in order
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        reader = Reader(raw)
+        attempt = reader.varint()
+        indices = _read_indices(reader)
+        signatures = {index: bytes(reader.take(SIGNATURE_BYTES)) for index in _read_indices(reader)}
+        return cls(attempt, indices, signatures, bytes(reader.take(len(reader))))
+
+    def encode(self) -> bytes:
+        lists = _encode_indices(self.indices) + _encode_indices(list(self.signatures))
+        return b"".join([varint(self.attempt), lists, *self.signatures.values(), self.boxes])
+
+
+def encode_kits(kits: Mapping[int, Kit]) -> bytes:
+    return _encode_indices(list(kits)) + b"".join(itertools.chain(*kits.values()))
+
+
+def read_kits(reader: Reader) -> dict[int, Kit]:
+    return {index: Kit.read(reader) for index in _read_indices(reader)}
+
+
+def require_distinct(what: str, values: Sequence[object]) -> None:
+    if len(set(values)) < len(values):
+        raise Violation(f"{what} is repeated")
+
+
+def _encode_indices(indices: Sequence[int]) -> bytes:
+    return b"".join(map(varint, [len(indices), *indices]))
+
+
+def _read_indices(reader: Reader) -> list[int]:
+    indices = [reader.varint() for _ in range(_read_count(reader))]
+    if any(one >= other for one, other in itertools.pairwise(indices)):
+        raise Violation("a site is repeated in a list, or out of order")
+    return indices
+
+
+def _read_count(reader: Reader) -> int:
+    if (count := reader.varint()) > MAX_SITES:
+        raise Violation(f"a list has {count} sites, and the limit is {MAX_SITES}")
+    return count

@@ -1,0 +1,261 @@
+"""A site's side of the protocol. It trusts nothing that the server says."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
+from umbel.common.errors import UmbelError
+from umbel.common.protocol.binary import Bytes, Reader
+from umbel.common.protocol.wire import Instruction
+from umbel.privacy.secure_sum import shamir
+from umbel.privacy.secure_sum.keys import KEY_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
+from umbel.privacy.secure_sum.masks import Residues
+from umbel.privacy.secure_sum.messages import (
+    BOX_BYTES,
+    NO_SHARE,
+    Attempt,
+    Card,
+    Kit,
+    Survivors,
+    encode_kits,
+    read_kits,
+    require_distinct,
+)
+from umbel.privacy.secure_sum.record import Record
+from umbel.privacy.secure_sum.roster import IdentityRoster
+from umbel.privacy.secure_sum.thresholds import Thresholds
+
+_NONCE = bytes(12)  # each key seals one box
+
+
+class StaleCard(UmbelError):
+    """The server goes by a card that the site no longer has, so the site must join again."""
+
+
+class Unrepeatable(UmbelError):
+    """The site can't give again the input that it has made, and must give no other under the same masks."""
+
+
+class InputRequest(NamedTuple):
+    """The protocol's part of an instruction to train."""
+
+    instruction: Instruction
+    attempt: int
+    kits: Mapping[int, Kit]
+    shown: Sequence[Bytes]
+
+
+class Participant:
+    """Answers one instruction for one site. The caller holds a lock on the record at `path`.
+
+    A repeat of a step gets the same bytes, and anything else for a step that is done gets a `Violation`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        identity: Ed25519PrivateKey,
+        path: Path,
+        *,
+        run: str,
+        thresholds: Thresholds,
+        roster: IdentityRoster | None,
+    ) -> None:
+        self._name = name
+        self._identity = identity
+        self._path = path
+        self._thresholds = thresholds
+        self._roster = roster
+        self._scope = Scope(run, roster.fingerprint if roster else "")
+        self._record = Record.open(path)
+        self._channel = X25519PrivateKey.from_private_bytes(self._record.channel)
+
+    def card(self) -> Card:
+        card = Card(self._name, public_bytes(self._identity), public_bytes(self._channel), b"")
+        return card._replace(signature=self._identity.sign(card.statement(self._scope)))
+
+    def kit(self, instruction: Instruction, body: bytes) -> bytes:
+        """Draw the attempt's secrets, and return the signed kit with a box of shares for each peer."""
+        attempt = self._decode(instruction, body)
+        if attempt.digest == self._record.digest:
+            return self._record.kit
+        if attempt.number <= self._record.attempt:
+            raise Violation(f"attempt {attempt.number} is not past this site's last, {self._record.attempt}")
+        self._check_cohort(attempt.cards)
+        own = self._index(attempt)
+        mask_key = X25519PrivateKey.generate()
+        seed = secrets.token_bytes(KEY_BYTES)
+        sharing = {"count": len(attempt.cards), "threshold": attempt.threshold}
+        key_shares = shamir.split(mask_key.private_bytes_raw(), **sharing)
+        seed_shares = shamir.split(seed, **sharing)
+        public = public_bytes(mask_key), attempt.seed_hash(seed)
+        kit = Kit(*public, self._identity.sign(attempt.kit_statement(own, *public)))
+        boxes = [
+            self._box(attempt, own, peer, kit).encrypt(_NONCE, key_shares[peer] + seed_shares[peer], None)
+            for peer in range(len(attempt.cards))
+            if peer != own
+        ]
+        record = Record(
+            channel=self._record.channel,
+            attempt=attempt.number,
+            round=attempt.round,
+            request=body,
+            digest=attempt.digest,
+            kit=b"".join([*kit, *boxes]),
+            mask_key=mask_key.private_bytes_raw(),
+            seed=seed,
+            own_share=seed_shares[own],
+        )
+        self._keep(record)
+        return record.kit
+
+    def check_input(self, request: InputRequest) -> Attempt:
+        """Refuse an instruction to train that the site would not mask an input for."""
+        attempt = self._current(request.instruction, request.attempt)
+        kits = request.kits
+        seen = request.instruction.token, attempt.view(request.shown, kits)
+        if self._record.sent and seen != (self._record.token, self._record.view):
+            raise Violation("this site has given an input under this kit, and gives no second")
+        if any(index >= len(attempt.cards) for index in kits):
+            raise Violation("a kit is from a stranger to this attempt")
+        if kits.get(self._index(attempt)) != Kit.read(Reader(self._record.kit)):
+            raise Violation("this site's own kit is not among the kits")
+        _require_enough(len(kits), "kits", attempt)
+        require_distinct("a mask key", [kit.mask_key for kit in kits.values()])
+        for index, kit in kits.items():
+            attempt.verify_kit(index, kit)
+        return attempt
+
+    def mask(self, request: InputRequest, values: Residues) -> bytes:
+        """Add the masks to `values`, and return them packed."""
+        attempt = self.check_input(request)
+        record = self._record
+        if not record.seed:
+            raise Unrepeatable("this attempt is over, and its secrets are erased")
+        own = self._index(attempt)
+        view = attempt.view(request.shown, request.kits)
+        mask_key = X25519PrivateKey.from_private_bytes(record.mask_key)
+        values.mask(attempt.self_key(record.seed))
+        for peer, kit in request.kits.items():
+            if peer != own:
+                secret = shared_secret(mask_key, kit.mask_key, attempt.cards[peer].name)
+                values.mask(attempt.pair_key(secret, view, own, peer), subtract=own > peer)
+        masked = values.pack()
+        sent = self._scope.digest("input", masked)
+        if record.sent not in (b"", sent):  # the difference of the two would be bare
+            raise Unrepeatable("its first input under this kit is lost, and it gives no second")
+        self._keep(
+            replace(record, token=request.instruction.token, view=view, kits=encode_kits(request.kits), sent=sent)
+        )
+        return masked
+
+    def agree(self, instruction: Instruction, body: bytes) -> bytes:
+        """Return a signature on the list of survivors. A site signs one list in an attempt."""
+        survivors = Survivors.decode(body)
+        attempt = self._current(instruction, survivors.attempt)
+        self._keep(self._bound_to(attempt, survivors.indices))
+        return self._identity.sign(attempt.survivors_statement(self._record.view, survivors.indices))
+
+    def unmask(self, instruction: Instruction, body: bytes) -> bytes:
+        """Return a share for each kit: of its seed if that site is a survivor, and of its mask key if not."""
+        survivors = Survivors.decode(body)
+        attempt = self._current(instruction, survivors.attempt)
+        record = self._bound_to(attempt, survivors.indices)
+        if record.shares:
+            return record.shares
+        if self._thresholds.lying:
+            self._require_agreement(attempt, survivors)
+        own = self._index(attempt)
+        boxes = Reader(survivors.boxes)
+        shares = []
+        for peer, kit in read_kits(Reader(record.kits)).items():
+            if peer == own:
+                shares.append(record.own_share)
+                continue
+            try:
+                both = self._box(attempt, peer, own, kit).decrypt(_NONCE, bytes(boxes.take(BOX_BYTES)), None)
+            except InvalidTag:  # the other sites' shares may be enough
+                both = 2 * NO_SHARE
+            shares.append(both[shamir.SHARE_BYTES :] if peer in survivors.indices else both[: shamir.SHARE_BYTES])
+        boxes.finish()
+        self._keep(record.finished(b"".join(shares)))
+        return self._record.shares
+
+    def _check_cohort(self, cards: Sequence[Card]) -> None:
+        names = [card.name for card in cards]
+        require_distinct("a name", names)
+        require_distinct("a key", [key for card in cards for key in (card.identity, card.channel)])
+        if names != sorted(names) or self._name not in names:
+            raise Violation("the cohort is out of order, or lacks this site")
+        if self.card() not in cards:
+            raise StaleCard()
+        if flaw := replace(self._thresholds, sites=len(cards)).flaw():
+            raise Violation(flaw)
+        for card in cards:
+            if self._roster and not self._roster.lists(card.name, card.identity):
+                raise Violation(f"{card.name} is a stranger: this site's roster doesn't have it with that key")
+            card.verify(self._scope)
+
+    def _bound_to(self, attempt: Attempt, survivors: list[int]) -> Record:
+        """Return the record with this list of survivors, if the site can take it."""
+        record = self._record
+        if not record.sent:
+            raise Violation("this site has given no input in this attempt")
+        if record.survivors not in (None, survivors):
+            raise Violation("this site has taken another list of survivors, and never gives both shares of a peer")
+        if self._index(attempt) not in survivors:
+            raise Violation("the list of survivors lacks this site")
+        if not read_kits(Reader(record.kits)).keys() >= set(survivors):
+            raise Violation("the list of survivors has a site that this one didn't mask against")
+        _require_enough(len(survivors), "survivors", attempt)
+        return replace(record, survivors=survivors)
+
+    def _require_agreement(self, attempt: Attempt, survivors: Survivors) -> None:
+        if self._record.survivors is None:
+            raise Violation("this site has not signed the list of survivors")
+        statement = attempt.survivors_statement(self._record.view, survivors.indices)
+        for index, signature in survivors.signatures.items():
+            if index not in survivors.indices or not is_signed(attempt.cards[index].identity, signature, statement):
+                raise Violation("the list of survivors has a bad signature, or one for another list or model")
+        _require_enough(len(survivors.signatures), "signatures on the list of survivors", attempt)
+
+    def _current(self, instruction: Instruction, number: int) -> Attempt:
+        record = self._record
+        if not record.attempt:
+            raise StaleCard()
+        attempt = self._decode(instruction, record.request)
+        if number != record.attempt or attempt.digest != record.digest:
+            raise Violation(f"this site's kit is for attempt {record.attempt}, in round {record.round}, and no other")
+        return attempt
+
+    def _decode(self, instruction: Instruction, raw: bytes) -> Attempt:
+        threshold = self._thresholds.threshold
+        return Attempt.decode(
+            raw, scope=self._scope, plan=instruction.plan, round=instruction.round, threshold=threshold
+        )
+
+    def _index(self, attempt: Attempt) -> int:
+        return [card.name for card in attempt.cards].index(self._name)
+
+    def _box(self, attempt: Attempt, sender: int, receiver: int, kit: Kit) -> ChaCha20Poly1305:
+        """Return the cipher of the box with `receiver`'s shares of `sender`'s kit. This site is one of the two."""
+        peer = attempt.cards[sender if attempt.cards[receiver].name == self._name else receiver]
+        secret = shared_secret(self._channel, peer.channel, peer.name)
+        return ChaCha20Poly1305(attempt.box_key(secret, sender, receiver, kit.mask_key))
+
+    def _keep(self, record: Record) -> None:
+        if record != self._record:
+            record.save(self._path)
+            self._record = record
+
+
+def _require_enough(count: int, what: str, attempt: Attempt) -> None:
+    if count < attempt.threshold:
+        raise Violation(f"{count} {what} are fewer than the threshold of {attempt.threshold}")

@@ -1,0 +1,53 @@
+"""The roster: the names and identity keys of a federation's sites, as a file that each site pins."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Self
+
+import tomli_w
+from cryptography.hazmat.primitives import hashes
+from pydantic import Field, StringConstraints, model_validator
+
+from umbel.common.config.settings import Settings, parse, read_toml
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import write_atomic
+
+ROSTER_FORMAT = 1
+_HexKey = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^\s*[0-9a-fA-F]{64}\s*$")]
+
+
+class IdentityRoster(Settings):
+    """A `roster.toml`."""
+
+    format: int = Field(ROSTER_FORMAT, ge=1, le=ROSTER_FORMAT)
+    sites: dict[str, _HexKey] = Field({})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        owners: dict[str, str] = {}
+        for name, key in self.sites.items():
+            if owners.setdefault(key, name) != name:
+                raise ValueError(f"{owners[key]!r} and {name!r} have the same key, so one party could play both")
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        table = read_toml(path)
+        try:
+            return parse(cls, table)
+        except UsageError as error:
+            raise UsageError(f"{path} is not a roster that this Umbel can read. {error}") from None
+
+    def write(self, path: Path) -> None:
+        table = {"format": self.format, "sites": dict(sorted(self.sites.items()))}
+        write_atomic(path, tomli_w.dumps(table).encode())
+
+    def lists(self, name: str, identity: bytes) -> bool:
+        return self.sites.get(name) == identity.hex()
+
+    @property
+    def fingerprint(self) -> str:
+        """The SHA-256 of the names and keys, in groups to read aloud. The file's order and form don't count."""
+        hasher = hashes.Hash(hashes.SHA256())
+        hasher.update(json.dumps(["umbel roster", sorted(self.sites.items())]).encode())
+        return hasher.finalize().hex("-", 4)
