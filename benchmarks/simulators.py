@@ -66,13 +66,13 @@ def umbel(start: Start, work: Work, *changes: str, **environment: object) -> Non
     Path(work["ends"]).write_text("\n".join(map(str, itertools.accumulate(ends + later))))
 
 
-def flower(start: Start, work: Work) -> None:
+def flower(start: Start, work: Work, module: str = "flower_simulation") -> None:
     """Its own runtime, with an actor on each core."""
     home, (port,) = Path(work["ends"]).parent, free_ports(1)
-    project = template("app.toml").replace("umbel.server.app:app", "flower_simulation:server")
+    project = template("app.toml").replace("umbel.server.app:app", f"{module}:server")
     (app := home / "app").mkdir()
-    (app / "pyproject.toml").write_text(project.replace("umbel.client.app:app", "flower_simulation:client"))
-    for name in ("work.py", "models.py", "flower_simulation.py"):
+    (app / "pyproject.toml").write_text(project.replace("umbel.client.app:app", f"{module}:client"))
+    for name in ("work.py", "models.py", f"{module}.py"):
         shutil.copy(RIVALS / name, app)
     (home / "config.toml").write_text(f'[superlink.here]\naddress = "127.0.0.1:{port}"\ninsecure = true\n')
     own = {"FLWR_HOME": home, **private_home(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_ADDRESS": "local"}

@@ -13,6 +13,7 @@ from umbel.tasks.context import ModelContext
 
 NOISE = {"privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
 PROVIDERS = {"task.providers": 40, "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
+SHARED = {"privacy.noise": "distributed", "secure_aggregation.enabled": True}
 BASE = {"task.model": "resnet20", "clients.count": 5, "train.steps": 2, "train.device": "cpu"}
 # The choices of one group exclude each other.
 GROUPS = {
@@ -21,7 +22,9 @@ GROUPS = {
     "privacy": {
         "client privacy": NOISE | {"privacy.unit": "client", "privacy.batchnorm": "freeze"},
         "provider privacy": NOISE | PROVIDERS | {"privacy.unit": "provider", "privacy.batchnorm": "freeze"},
+        "distributed noise": NOISE | SHARED | {"privacy.unit": "client", "privacy.batchnorm": "freeze"},
     },
+    "secure": {"secure aggregation": {"secure_aggregation.enabled": True}},
     "rule": {
         "robust rule": {"strategy.aggregate": "median"},
         "mixing": {"strategy.nearest_neighbor_mixing": 1},
@@ -31,6 +34,7 @@ GROUPS = {
     "uplink": {
         "lossy uplink": {"uplink.codec": "topk"},
         "error feedback": {"uplink.codec": "topk", "uplink.error_feedback": True},
+        "linear codec": {"uplink.codec": "random-k"},
         "3sfc": {"uplink.codec": "3sfc", "uplink.steps": 1},
         "fedsynth": {"uplink.codec": "fedsynth", "uplink.steps": 1, "uplink.batches": 1},
     },
@@ -48,7 +52,8 @@ INTRODUCTION = """\
 
 This page is made by `make docs` from what the parts declare. A pair either works or is refused before the run, with the
 reason that its number leads to and the nearest sound choice. Each pair is tried on a ResNet with `train.steps` set.
-The lattice codec is for QuAFL alone, and weighting by examples is refused under privacy."""
+The lattice codec is for QuAFL alone, `rotation` and `shared-lowrank` need secure aggregation, and weighting by examples
+is refused under privacy. Distributed noise has the same column for both units."""
 
 
 def pairs():
@@ -87,7 +92,7 @@ def print_table(title, rows, columns, reasons):
 def main():
     algorithms = list(GROUPS["algorithm"])
     others = [name for name in CHOICES if name not in algorithms]
-    restrictive = [*GROUPS["strategy"], *GROUPS["privacy"]]
+    restrictive = [*GROUPS["strategy"], *GROUPS["privacy"], *GROUPS["secure"]]
     unlisted = [pair for pair in pairs() if not set(pair) & {*algorithms, *restrictive} and refusal(*pair)]
     reasons = {}
     print(INTRODUCTION)

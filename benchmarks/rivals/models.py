@@ -7,10 +7,10 @@ from torch import Tensor, nn
 class Mlp(nn.Module):
     """The layers of the image task's `mlp`."""
 
-    def __init__(self) -> None:
+    def __init__(self, width: int = 200) -> None:
         super().__init__()
-        self.first = nn.Linear(784, 200)
-        self.second = nn.Linear(200, 200)
+        self.first = nn.Linear(784, width)
+        self.second = nn.Linear(width, 200)
         self.head = nn.Linear(200, 10)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -38,4 +38,4 @@ def cnn() -> nn.Module:
     return nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(), nn.Linear(128, 10))
 
 
-MODELS = {"mlp": Mlp, "cnn": cnn, "transformer": Transformer}
+MODELS = {"mlp": Mlp, "cnn": cnn, "transformer": Transformer, "million": lambda: Mlp(1014)}

@@ -102,3 +102,23 @@ def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():
     (SITE / "site.key").chmod(0o644)
     with pytest.raises(umbel.UsageError, match="chmod 600"):
         umbel.site(SITE)
+
+
+def test_a_federation_gains_a_roster_and_loses_nothing(capsys):
+    root = Path("federation")
+    umbel.provision(root, address="localhost", sites=["a", "b", "c"])
+    before = {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    for name in "aab":
+        umbel.site(root / "sites" / name, identity=True)
+    first, again, second = capsys.readouterr().out.split()
+    assert first == again
+    assert "no identity yet for c" in umbel.provision(root, identities=[first, second])[-1]
+    assert all(path.read_bytes() == content for path, content in before.items())
+    roster = (root / "roster.toml").read_text()
+    mistakes = {"a": "NAME=KEY", f"d={first[2:]}": "no site 'd'", "c=12": r"sites\.c", f"c={first[2:]}": "same key"}
+    for line, words in mistakes.items():
+        with pytest.raises(umbel.UsageError, match=words):
+            umbel.provision(root, sites=["e"], identities=[line])
+    assert ((root / "roster.toml").read_text(), (root / "sites/e").exists()) == (roster, False)
+    umbel.provision(root, revoke=["a"])
+    assert [line[2:] in (root / "roster.toml").read_text() for line in (first, second)] == [False, True]

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 import umbel
 from umbel.common.codecs import CODECS
 from umbel.common.config.overrides import apply_overrides
+from umbel.common.protocol.wire import Instruction
 from umbel.experiment import load_experiment
 from umbel.server.evaluator import new_run
 from umbel.server.loop import Coordinator
@@ -25,7 +26,8 @@ UMBEL = [sys.executable, "-m", "umbel"]
 CLIENT_DP = {"privacy.unit": "client", "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
 PROVIDER_DP = {**CLIENT_DP, "privacy.unit": "provider", "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
 SEEDED = {"privacy.seeded": True}
-UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed}
+SUMMED_ONLY = ("rotation", "shared-lowrank")
+UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed and name not in SUMMED_ONLY}
 UNEVEN = {
     "clients.count": 6,
     "clients.per_round": 2,
@@ -58,8 +60,11 @@ def write_experiment(changes=None, path="experiment.toml"):
     return str(path)
 
 
-def simulate_through(tamper, changes=None):
-    """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none."""
+def simulate_through(tamper, changes=None, *, action=None):
+    """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none.
+
+    With an `action`, it sees only the replies to instructions of that kind.
+    """
     experiment = load_experiment(blobs(changes))
     run, evaluator = new_run(experiment, None)
     with open_grid(experiment, evaluator.context, experiment.simulated_sites(), run.sites_path) as grid:
@@ -67,7 +72,9 @@ def simulate_through(tamper, changes=None):
         honest_reply, honest_pull, lost = sites._reply, grid.pull_messages, set()
 
         def reply(message, raw):
-            arrived = tamper(grid._request(message).site, int(message.metadata.group_id), raw)
+            request = grid._request(message)
+            spared = action not in (None, Instruction.decode(request.instruction).action)
+            arrived = raw if spared else tamper(request.site, int(message.metadata.group_id), raw)
             if arrived is None:
                 lost.add(message.metadata.message_id)
             return honest_reply(message, arrived or b"")

@@ -1,0 +1,339 @@
+"""Real sites with a pinned roster, against a server that lies in a secure sum."""
+
+import json
+import shutil
+import stat
+from pathlib import Path
+
+import numpy as np
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from scipy.stats import chisquare
+
+import umbel
+from tests.support.hospitals import STRICT, Server, edit, submit
+from tests.support.runs import lines
+from tests.support.secure import DEMANDS, DISTRIBUTED, NAMES, SECURE, Liar, write_peers
+from umbel.client.settings import read_site_file
+from umbel.common.model.layout import Weights
+from umbel.common.protocol.wire import Action, Status
+from umbel.common.storage.state import load_state
+from umbel.privacy.ledger import Ledger
+from umbel.privacy.secure_sum import shamir
+from umbel.privacy.secure_sum.keys import own_identity, public_bytes
+from umbel.privacy.secure_sum.masks import Residues
+from umbel.privacy.secure_sum.messages import Survivors
+from umbel.privacy.secure_sum.numbers import Format, read_total
+from umbel.privacy.secure_sum.roster import IdentityRoster
+
+PLAIN = {"privacy.unit": "none", **SECURE}
+PROVIDERS = {"privacy.unit": "provider", "privacy.clip": 0.5, "privacy.noise_multiplier": 2.0} | DISTRIBUTED
+PROVIDERS |= {"privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
+
+
+@pytest.fixture(params=[False, True], ids=["running", "restarted"])
+def liar(request):
+    return Liar(write_peers(), restarts=request.param)
+
+
+def assert_refused(reply, words):
+    assert (reply.status, words in reply.reason) == (Status.REFUSED, True), reply.reason
+
+
+def colluders_key(name):
+    return own_identity(Path(name, "state"), name)
+
+
+def signed_card(liar, name, key, **fields):
+    card = liar.cards[name]._replace(identity=public_bytes(key), **fields)
+    return card._replace(signature=key.sign(card.statement(liar.scope)))
+
+
+def signed_kit(liar, name, mask_key):
+    index = NAMES.index(name)
+    kit = liar.collector.kits[index]._replace(mask_key=mask_key)
+    statement = liar.collector.attempt.kit_statement(index, mask_key, kit.seed_hash)
+    return {index: kit._replace(signature=colluders_key(name).sign(statement))}
+
+
+def unmasking(liar, name, **changes):
+    honest = Survivors.decode(liar.collector.to_unmask(name))
+    return liar.send(name, liar.instruction(Action.UNMASK), honest._replace(**changes).encode())
+
+
+def agreeing(liar, name, indices):
+    return liar.send(name, liar.instruction(Action.AGREE), Survivors(liar.collector.attempt.number, indices).encode())
+
+
+def test_an_honest_server_gets_the_sum_and_a_repeat_of_any_step_the_same_bytes(liar):
+    steps = []
+    liar.kits()
+    steps.append((liar.instruction(Action.KIT), liar.collector.attempt.encode()))
+    liar.inputs(["a", "b", "c"])
+    steps.append(liar.training())
+    liar.agreement()
+    steps.append((liar.instruction(Action.AGREE), liar.collector.to_agree("a")))
+    steps.append((liar.instruction(Action.UNMASK), liar.collector.to_unmask("a")))
+    before = [liar.good("a", *step) for step in steps[:3]]
+    total = read_total(liar.total())
+    assert (total.wrapped, float(total.others[0])) == (False, 3 * 24)
+    after = [liar.good("a", *step) for step in [*steps, steps[3]]]
+    assert (after[:3], after[3]) == (before, after[4])
+    assert after[1] == liar.masked["a"]
+
+
+def test_a_bad_cohort_is_refused(liar):
+    a, b, c, d = liar.cards.values()
+    cohorts = {
+        "bad signature": [a, b, c, d._replace(channel=bytes(range(32)))],
+        "stranger": [a, b, c, signed_card(liar, "d", Ed25519PrivateKey.generate())],
+        "a name is repeated": [a, b, b, c],
+        "a key is repeated": [a, b, c, signed_card(liar, "d", colluders_key("d"), channel=c.channel)],
+        "all zeros": [a, b, c, signed_card(liar, "d", colluders_key("d"), channel=bytes(32))],
+        "from 3 to": [a, b],
+        "lacks this site": [b, c, d],
+    }
+    for words, cards in cohorts.items():
+        assert_refused(liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, cards).encode()), words)
+    liar.kits()
+
+
+def test_a_card_from_another_run_is_refused(liar):
+    other = Liar(liar.files.values(), run="1" * 16)
+    cards = [*list(liar.cards.values())[:3], other.cards["d"]]
+    assert_refused(liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, cards).encode()), "another run")
+
+
+def test_an_attempt_must_be_past_the_last(liar):
+    liar.kits(5)
+    fewer = list(liar.cards.values())[:3]
+    for attempt in (liar.attempt(4), liar.attempt(5, fewer)):
+        assert_refused(liar.send("a", liar.instruction(Action.KIT), attempt.encode()), "not past")
+    assert_refused(liar.send("a", liar.instruction(Action.KIT, round=2), liar.attempt(5).encode()), "not past")
+    stale = liar.training()
+    liar.kits(6)
+    assert_refused(liar.send("a", *stale), "attempt 6")
+
+
+def test_bad_kits_are_refused(liar):
+    liar.kits(1)
+    old = liar.collector.kits
+    liar.kits(2)
+    kits = liar.collector.kits
+    lies = [
+        ("fewer than the threshold", {index: kits[index] for index in (0, 1)}),
+        ("bad signature", kits | {3: kits[3]._replace(mask_key=bytes(range(32)))}),
+        ("another attempt", kits | {3: old[3]}),
+        ("stranger", kits | {4: old[3]}),
+        ("own kit", {index: kits[index] for index in (1, 2, 3)}),
+        ("mask key is repeated", kits | signed_kit(liar, "d", kits[1].mask_key)),
+        ("all zeros", kits | signed_kit(liar, "d", bytes(32))),
+    ]
+    for words, shown in lies:
+        assert_refused(liar.send("a", *liar.training(kits=shown)), words)
+    assert_refused(liar.send("a", *liar.training(round=2)), "round 1")
+
+
+def test_a_site_gives_one_input_under_a_kit(liar):
+    liar.kits()
+    liar.inputs()
+    first = liar.context.initial
+    others = [
+        {"weights": Weights(first.vector * 2, first.buffers)},
+        {"used": Format(32, 1.0)},
+        {"kits": {index: liar.collector.kits[index] for index in (0, 1, 2)}},
+        {"accepted": bytes(range(16))},
+    ]
+    for other in others:
+        assert_refused(liar.send("a", *liar.training(**other)), "no second")
+
+
+def test_a_site_that_has_lost_its_reply_and_would_now_make_another_sends_nothing():
+    liar = Liar(write_peers(), restarts=True)
+    liar.kits()
+    liar.inputs()
+    shutil.rmtree(Path("a/state/runs", "0" * 16, "a"))
+    assert liar.good("a", *liar.training()) == liar.masked["a"]
+    shutil.rmtree(Path("a/state/runs", "0" * 16, "a"))
+    next(Path("a/data").rglob("*.png")).unlink()
+    reply = liar.send("a", *liar.training())
+    assert (reply.status, "gives no second" in reply.reason) == (Status.FAILED, True)
+
+
+def test_a_bad_list_of_survivors_is_refused(liar):
+    liar.kits(names=["a", "b", "c"])
+    assert_refused(agreeing(liar, "a", [0, 1, 2]), "no input")
+    liar.inputs(["a", "b", "c"])
+    lists = {"fewer than": [0, 1], "lacks this site": [1, 2, 3], "didn't mask": [0, 1, 3], "repeated": [0, 1, 1]}
+    for words, indices in lists.items():
+        assert_refused(agreeing(liar, "a", indices), words)
+
+
+def test_no_site_gives_both_shares_of_a_peer(liar):
+    liar.kits()
+    liar.inputs()
+    assert_refused(unmasking(liar, "a"), "has not signed")
+    liar.agreement()
+    assert_refused(agreeing(liar, "a", [0, 1, 2]), "another list")
+    assert_refused(unmasking(liar, "a", indices=[0, 1, 2]), "another list")
+    assert unmasking(liar, "a").status is Status.OK
+    assert_refused(unmasking(liar, "a", indices=[0, 1, 2]), "both shares")
+
+
+def test_a_server_that_tells_sites_different_lists_gets_at_most_one_secret_of_each():
+    """It wants b's seed from one group and b's mask key from the other. Site d colludes, and signs both lists."""
+    liar = Liar(write_peers())
+    liar.kits()
+    liar.inputs()
+    told = {"a": [0, 2, 3], "b": [0, 1, 2, 3], "c": [0, 2, 3]}
+    signed = {name: bytes(agreeing(liar, name, indices).payload) for name, indices in told.items()}
+    attempt = liar.collector.attempt
+    view = attempt.view([liar.envelope.model, liar.envelope.parts], liar.collector.kits)
+    forged = {name: colluders_key("d").sign(attempt.survivors_statement(view, told[name])) for name in "ab"}
+    without_b = {0: signed["a"], 2: signed["c"], 3: forged["a"]}
+    assert unmasking(liar, "a", indices=told["a"], signatures=without_b).status is Status.OK
+    with_b = {1: signed["b"], 3: forged["b"]}
+    assert_refused(unmasking(liar, "b", signatures=with_b), "2 signatures")
+    assert_refused(unmasking(liar, "b", signatures={0: signed["a"], **with_b}), "bad signature")
+
+
+def test_sites_that_are_shown_different_models_sign_nothing_together_and_their_sum_is_noise():
+    for adversary, policy in (("lying", DEMANDS), ("curious", {})):
+        run = adversary.encode().hex().ljust(16, "0")
+        liar = Liar(write_peers(policy), {"secure_aggregation.adversary": adversary}, run=run)
+        liar.kits()
+        first = liar.context.initial
+        odd = liar.good("a", *liar.training(weights=Weights(first.vector * 0, first.buffers)))
+        liar.inputs(["b", "c", "d"])
+        liar.collector.take_input("a", odd)
+        if adversary == "lying":
+            liar.agreement()
+            assert agreeing(liar, "a", [0, 1, 2, 3]).status is Status.OK
+            assert_refused(unmasking(liar, "a"), "another list or model")
+        else:
+            total = read_total(liar.total(NAMES))
+            assert total.wrapped
+            assert total.update.std() > 2**31 / 3  # 0.58 for uniform integers; a true sum is under a 1000th
+
+
+@pytest.mark.parametrize("bits", [5, 32])
+def test_what_the_server_gets_from_one_site_is_uniform_even_without_the_self_mask(bits):
+    liar = Liar(write_peers(), {"task.hidden": [2000], "train.lr": 0.0})
+    liar.format = Format(bits, 1.0)
+    liar.kits()
+    liar.inputs()
+    liar.agreement()
+    shares = {index: bytes(unmasking(liar, name).payload)[: shamir.SHARE_BYTES] for index, name in enumerate("abc")}
+    seed = shamir.combine(shares)
+    assert liar.collector.attempt.seed_hash(seed) == liar.collector.kits[0].seed_hash
+    received = Residues.unpack(liar.summands.blocks(liar.format), liar.masked["a"])
+    for _ in range(2):
+        values = received.signed()[0]
+        for shift in {0, bits - 5}:
+            assert chisquare(np.bincount((values >> shift) % 32, minlength=32)).pvalue > 1e-7
+        received.mask(liar.collector.attempt.self_key(seed), subtract=True)
+
+
+def test_secrets_are_private_and_erased_and_no_count_or_metric_leaves_bare():
+    liar = Liar(write_peers(), {"algorithm.name": "scaffold"})
+    liar.kits()
+    record = Path("a/state/runs", "0" * 16, "a.secure")
+    assert {"seed", "mask_key"} <= load_state(record, version=1).keys()
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (record, Path("a/state/identities/a.key"))} == {0o600}
+    shutil.rmtree("a/state/runs")
+    run = submit(list(liar.files.values()), PLAIN | {"algorithm.name": "scaffold"})
+    (record,) = Path("a/state/runs").glob("*/a.secure")
+    assert not {"seed", "mask_key", "own_share"} & load_state(record, version=1).keys()
+    sent = lines("a/state/sent.jsonl")
+    assert {(line["examples"] <= 1, *line["figures"]) for line in sent} == {(True,)}
+    assert run.metrics()[-1]["train_loss"] > 0
+
+
+def test_a_resumed_run_goes_on_from_the_last_attempt_and_the_sites_still_refuse_an_old_one():
+    files = write_peers()
+    run = submit(files, PLAIN | {"rounds": 1})
+    submit(files, {"rounds": 2}, resume=run.path)
+    assert run.status()["secure_aggregation"]["attempts"] == 2
+    assert "lies too" in run.status()["guarantee"][-1]
+    assert IdentityRoster.read(Path("roster.toml")).fingerprint in (run.path / "report.html").read_text()
+    run.set_status(secure_aggregation=run.status()["secure_aggregation"] | {"attempts": 0})
+    with pytest.raises(umbel.RunError, match="not past this site's last, 2"):
+        submit(files, {"rounds": 3}, resume=run.path)
+
+
+@pytest.mark.parametrize(
+    ("policy", "changes", "words"),
+    [
+        (DEMANDS, {"secure_aggregation.enabled": False}, "no update in the clear"),
+        (DEMANDS, {"secure_aggregation.adversary": "curious"}, "'lying'"),
+        (DEMANDS | {"min_peers": 3}, {}, "policy.min_peers"),
+        (DEMANDS | {"colluders": 2}, {}, "policy.colluders"),
+        (DEMANDS, {"clients.count": 5, "secure_aggregation.threshold": 3}, "policy.colluders"),
+    ],
+)
+def test_a_policy_refuses_a_weaker_run_at_every_instruction(policy, changes, words):
+    server = Server(write_peers(policy)[0], {"clients.count": 4} | PLAIN | changes)
+    assert_refused(server.join(), words)
+    assert server.train().status is Status.NEEDS_PLAN
+
+
+def test_a_policy_that_comes_in_mid_run_stops_even_a_stored_clear_reply():
+    file = write_peers({})[0]
+    server = Server(file, {"privacy.unit": "none"})
+    assert (server.join().status, server.train().status) == (Status.OK, Status.OK)
+    edit(file, {"policy.secure_aggregation": True})
+    assert_refused(server.train(), "no update in the clear")
+
+
+def test_in_a_secure_run_an_instruction_to_train_without_kits_gets_no_update():
+    server = Server(write_peers()[0], {"clients.count": 4} | PLAIN)
+    server.join()
+    assert server.train().status is Status.FAILED
+
+
+def test_a_site_with_another_roster_is_named_and_one_that_lost_its_keys_joins_again():
+    files = write_peers({"roster_path": "../roster.toml"})
+    edit(files[3], {"policy.roster_path": None})
+
+    def lose(record, _):
+        if record["round"] == 1:
+            next(Path("a/state/runs").glob("*/a.secure")).unlink()
+
+    run = submit(files, PLAIN | {"rounds": 3, "strategy.quorum": 0}, on_round=lose)
+    assert [line["clients"] for line in run.metrics()] == [3, 0, 3]
+    assert [event.site for event in run.events() if "its roster is none" in event.detail] == ["d"]
+    assert "not every site's policy demands" in run.status()["guarantee"][-1]
+
+
+@pytest.mark.parametrize(("policy", "claimed"), [(DEMANDS, 2), ({}, 1)], ids=["pinned", "listed"])
+def test_a_ledger_claims_its_peers_noise_only_under_a_pinned_roster(policy, claimed):
+    files = write_peers(STRICT | policy)
+    run = submit(files, PROVIDERS)
+    charges = lines("a/state/ledger.jsonl")
+    assert [(each["honest"], each["claimed"], each["noise_multiplier"]) for each in charges] == [(2, claimed, 2.0)] * 2
+    assert json.loads(Path("a/state/ledger.head").read_text())["format"] == 2
+    ((enforced, count),) = Ledger(read_site_file(files[0]).ledger_path("a")).enforced("provider").items()
+    assert (enforced.noise_multiplier, count) == (pytest.approx(2 * (claimed / 2) ** 0.5), 2)
+    text = " ".join(run.status()["guarantee"])
+    assert "at most 1 site(s) collude" in text
+    assert ("It holds against the server," in text, "can't be sure of all" in text) == (claimed == 2, claimed == 1)
+
+
+def test_each_attempt_is_charged_and_a_refused_one_is_not():
+    liar = Liar(write_peers(STRICT | DEMANDS), PROVIDERS)
+    for number in (1, 2):
+        liar.kits(number)
+        assert_refused(liar.send("a", *liar.training(kits={0: liar.collector.kits[0]})), "fewer than")
+        liar.inputs()
+        liar.inputs()
+    assert len(lines("a/state/ledger.jsonl")) == 2
+
+
+def test_a_site_can_hold_a_total_for_itself_as_a_whole():
+    files = write_peers(DEMANDS | {"unit": "client", "epsilon": 4.0})
+    clients = {"privacy.unit": "client", "privacy.noise_multiplier": 2.0, "rounds": 9} | DISTRIBUTED
+    with pytest.raises(umbel.RunError, match=r"policy\.epsilon: another round"):
+        submit(files, clients, out="run")
+    assert len(lines("run/metrics.jsonl")) == len(lines("a/state/ledger.jsonl")) == 2
+    with pytest.raises(umbel.RunError, match=r"needs privacy\.unit = 'client'"):
+        submit(files, PROVIDERS)

@@ -1,0 +1,228 @@
+"""Runs with secure aggregation, against the same runs in the clear."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import umbel
+from tests.support.runs import (
+    CLIENT_DP,
+    PROVIDER_DP,
+    SEEDED,
+    blobs,
+    flat,
+    lines,
+    participation,
+    same_bits,
+    simulate,
+    simulate_through,
+    untimed,
+    weights,
+)
+from tests.support.secure import DISTRIBUTED, SECURE
+from umbel.common.protocol.wire import Action, Reply
+from umbel.experiment import load_experiment
+from umbel.tasks.context import ModelContext
+from umbel.tasks.summands import Summands
+
+UNEQUAL = {"clients.count": 7, "clients.partition": "dirichlet"}  # the threshold is 5
+STEPS = [Action.KIT, Action.TRAIN, Action.AGREE, Action.UNMASK]
+OWN_CODECS = """
+import torch, umbel
+
+class Pairs(umbel.LinearCodec):
+    def project(self, update, context):
+        return torch.nn.functional.pad(update, (0, len(update) % 2)).view(-1, 2)[:, context.round % 2]
+
+    def lift(self, coefficients, context):
+        both = coefficients.new_zeros(len(coefficients), 2)
+        both[:, context.round % 2] = coefficients
+        return both.view(-1)[: context.layout.size]
+
+class Signs(Pairs):
+    def project(self, update, context):
+        return super().project(update, context).sign()
+"""
+
+
+def assert_near(secure, clear, tolerance=1e-5):
+    torch.testing.assert_close(weights(secure), weights(clear), atol=tolerance, rtol=0)
+
+
+def losing(sites, rounds=(2,)):
+    return lambda site, number, raw: b"" if site in sites and number in rounds else raw
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"strategy.weighting": "uniform", "clients.per_round": 4, "train.lr": 1e-4},
+        {"task.model": "tied", "task.dtype": "float64"},
+        {"lora.rank": 2, "strategy.optimizer": "yogi", "strategy.lr": 0.01},
+        {"downlink.codec": "lowrank", "downlink.bits": 12, "downlink.rank": 20},
+        {"speed.dropout": 0.1, "speed.latency": 1.0, "seed": 3},
+        {"faults.share": 0.2, "faults.kind": "scaled"},
+        {"train.schedule": "exponential", "train.gamma": 0.01, "train.warmup_steps": 5},
+        PROVIDER_DP | SEEDED,
+        *({"algorithm.name": name} for name in ("scaffold", "fednova", "feddyn", "ditto")),
+        {"algorithm.name": "scaffold", "strategy.weighting": "uniform", "clients.per_round": 4},
+        {"algorithm.name": "fedbn", "task.model": "tied"},
+    ],
+    ids=str,
+)
+def test_the_weights_and_metrics_are_those_of_the_clear_run(changes):
+    secure, clear = (simulate(UNEQUAL | changes | keys) for keys in (SECURE, {}))
+    assert_near(secure.folder, clear.folder, 1e-4)
+    for name in {"clients", "train_loss", "local_steps", "lr"} & clear.metrics[-1].keys():
+        assert [line[name] for line in secure.metrics] == pytest.approx([line[name] for line in clear.metrics], 1e-3)
+    assert {row["local_steps"] for row in participation(secure.folder)} == {""}
+
+
+@pytest.mark.parametrize("adversary", ["lying", "curious"])
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.name)
+def test_sites_may_drop_at_each_step_and_count_once_their_input_is_in(step, adversary):
+    lost = losing({"site-0", "site-4"})
+    changes = UNEQUAL | {"algorithm.name": "scaffold"}
+    secure = simulate_through(lost, changes | SECURE | {"secure_aggregation.adversary": adversary}, action=step)
+    in_time = step in (Action.AGREE, Action.UNMASK)
+    clear = simulate_through(losing(set() if in_time else {"site-0", "site-4"}), changes)
+    assert_near(secure.path, clear.path)
+    assert [line["clients"] for line in secure.metrics()] == [7, 7 if in_time else 5, 7]
+
+
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.name)
+def test_with_too_few_left_nothing_more_is_asked_and_the_round_is_empty(step):
+    changes = UNEQUAL | {"uplink.codec": "random-k", "uplink.fraction": 0.5, "strategy.quorum": 0}
+    lost = losing({"site-0", "site-1", "site-2"})
+    secure = simulate_through(lost, changes | SECURE | {"secure_aggregation.bits": 32}, action=step)
+    assert [line["clients"] for line in secure.metrics()] == [7, 0, 7]
+    assert_near(secure.path, simulate_through(losing({f"site-{n}" for n in range(7)}), changes).path, 1e-4)
+    asked = [row for row in (secure.path / "traffic.csv").read_text().split() if row.startswith("2,server,site-6")]
+    assert len(asked) == STEPS.index(step) + 1
+    with pytest.raises(umbel.RunError, match="4 sites are left, and a secure sum needs 5"):
+        simulate_through(lost, UNEQUAL | SECURE, action=step)
+
+
+@pytest.mark.parametrize("step", STEPS, ids=lambda step: step.name)
+def test_one_site_whose_bytes_are_wrong_never_spoils_the_model(step):
+    def spoil(site, number, raw):
+        reply = Reply.decode(raw)
+        wrong = bytes(each ^ 0x55 for each in reply.payload)
+        return replace(reply, payload=wrong).encode() if (site, number) == ("site-1", 3) else raw
+
+    secure = simulate_through(spoil, UNEQUAL | SECURE | {"strategy.quorum": 0}, action=step)
+    missing = {Action.KIT: {"site-1"}, Action.TRAIN: {f"site-{n}" for n in range(7)}}.get(step, set())
+    assert_near(secure.path, simulate_through(losing(missing, (3,)), UNEQUAL | {"strategy.quorum": 0}).path)
+
+
+@pytest.mark.parametrize("codec", ["none", "rotation"])
+def test_a_sum_that_wraps_is_reported_and_left_out_and_the_next_has_room(codec):
+    sudden = {"uplink.codec": codec, "rounds": 4, "task.name": "growing:Growing"}
+    Path("growing.py").write_text(
+        "from tests.support.tasks import Blobs\nfrom pathlib import Path\n"
+        "class Growing(Blobs):\n"
+        "    def loss(self, model, batch):\n"
+        "        return super().loss(model, batch)['loss'] * (1 if Path('grown').exists() else 1e-4)\n"
+    )
+    table = blobs(SECURE | sudden | {"import_path": str(Path.cwd()), "simulation.engine": "local"})
+    result = umbel.simulate(table, on_round=lambda *_: Path("grown").touch())
+    assert [(line["wrapped"], line["clients"]) for line in result.metrics] == [(0, 3), (1, 0), (0, 3), (0, 3)]
+    assert result.metrics[1]["test_loss"] == result.metrics[0]["test_loss"] > 1.5 * result.metrics[3]["test_loss"]
+    assert [event["round"] for event in lines(result.folder / "events.jsonl") if event["kind"] == "wrapped"] == [2]
+
+
+@pytest.mark.parametrize(
+    ("codec", "saving"),
+    [
+        ({"uplink.codec": "rotation"}, 5),
+        ({"uplink.codec": "random-k", "uplink.fraction": 0.5}, 8),
+        ({"uplink.codec": "shared-lowrank", "uplink.rank": 2}, 8),
+    ],
+    ids=str,
+)
+def test_a_summed_codec_learns_sends_little_and_resumes_bit_for_bit(codec, saving):
+    changes = {"task.width": 500, "train.lr": 0.02, "rounds": 8}
+    keys = changes | SECURE | codec | {"secure_aggregation.bits": 5}
+    secure, dense = simulate(keys), simulate(changes)
+    assert secure.metrics[-1]["test_loss"] < 1.2 * dense.metrics[-1]["test_loss"]
+    assert secure.metrics[-1]["bytes_up"] * saving < dense.metrics[-1]["bytes_up"]
+    resumed = umbel.resume(simulate(keys | {"rounds": 4}), overrides={"rounds": 8})
+    assert same_bits(weights(resumed.folder), weights(secure.folder))
+    assert untimed(resumed.metrics) == untimed(secure.metrics)
+
+
+def test_shared_low_rank_is_a_projection_that_finds_the_leading_directions():
+    table = blobs(SECURE | {"uplink.codec": "shared-lowrank", "uplink.rank": 2, "task.width": 40})
+    context = ModelContext(load_experiment(table).config, torch.device("cpu"))
+    summands = Summands(context)
+    update = torch.randn(context.layout.size, generator=torch.Generator().manual_seed(0))
+    shared = summands.first_shared
+    for _ in range(300):
+        mapping = summands.round_map(1, context.initial, shared)
+        shared = summands.next_shared(mapping, mapping.project(update))
+    rotated = mapping.rotate(mapping.project(update))
+    decoded = mapping.lift(mapping.unrotate(rotated))
+    assert float(rotated.norm()) == pytest.approx(float(decoded.norm()), rel=1e-5)
+    for matrix, found in zip(context.layout.split(update), context.layout.split(decoded), strict=True):
+        if matrix.ndim == 2:
+            left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+            matrix = left[:, :2] * values[:2] @ right[:2]
+        torch.testing.assert_close(found, matrix, atol=1e-3, rtol=0)
+
+
+def test_a_users_linear_codec_is_summed_and_one_that_is_not_linear_is_refused():
+    Path("linear_codecs.py").write_text(OWN_CODECS)
+    own = {"import_path": str(Path.cwd()), "uplink.codec": "linear_codecs:Pairs"}
+    assert_near(simulate(own | SECURE | {"secure_aggregation.bits": 32}).folder, simulate(own).folder, 1e-4)
+    with pytest.raises(umbel.UsageError, match=r"Signs\.project is not one linear map"):
+        simulate(own | SECURE | {"uplink.codec": "linear_codecs:Signs"})
+
+
+@pytest.mark.parametrize("engine", ["fork", "spawn"])
+def test_workers_give_the_same_model(engine):
+    there = simulate(UNEQUAL | SECURE | {"simulation.engine": engine, "simulation.workers": 2})
+    assert (flat(weights(there.folder)) - flat(weights(simulate(UNEQUAL).folder))).abs().max() < 1e-5
+
+
+def test_every_trip_counts_on_the_virtual_clock():
+    timed = {"speed.latency": 1.0, "rounds": 1}
+    assert simulate(timed | SECURE).metrics[0]["clock"] == simulate(timed).metrics[0]["clock"] + 3 * 2
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"strategy.aggregate": "median"}, "only a sum"),
+        ({"strategy.aggregate": "lora-svd", "lora.rank": 2}, "only a sum"),
+        ({"strategy.nearest_neighbor_mixing": 1}, "only a sum"),
+        ({"strategy.name": "fedbuff"}, "start and end together"),
+        ({"uplink.codec": "topk"}, "not one linear map"),
+        ({"downlink.codec": "shared-lowrank"}, "made for updates in a secure sum"),
+        ({"uplink.codec": "rotation", "secure_aggregation.enabled": False}, "made for updates in a secure sum"),
+        (CLIENT_DP, "privacy.noise=distributed"),
+        ({"clients.count": 2}, "from 3 to 300"),
+        ({"clients.count": 301}, "clients.per_round=100"),
+        ({"secure_aggregation.threshold": 11}, "can't be met"),
+        ({"secure_aggregation.threshold": 5}, "threshold=6"),
+        ({"secure_aggregation.colluders": 4}, "threshold=8"),
+        ({"secure_aggregation.bits": 5}, "drown"),
+        ({"algorithm.name": "scaffold", "clients.per_round": 5}, "weighting=uniform"),
+        (PROVIDER_DP | {"privacy.noise": "distributed", "secure_aggregation.enabled": False}, "only the sum"),
+        *((PROVIDER_DP | DISTRIBUTED | {"algorithm.name": name}, "own update") for name in ("scaffold", "feddyn")),
+        (PROVIDER_DP | DISTRIBUTED | {"uplink.codec": "random-k", "uplink.error_feedback": True}, "no residual"),
+        (PROVIDER_DP | DISTRIBUTED | {"privacy.accountant": "pld"}, "not proven"),
+    ],
+)
+def test_what_does_not_combine_is_refused_with_the_reason(changes, words):
+    with pytest.raises(umbel.UsageError, match=words):
+        load_experiment(blobs(SECURE | {"clients.count": 10} | changes))
+
+
+def test_ten_sites_default_to_a_threshold_of_seven_with_three_colluders_and_the_summary_says_so(command):
+    status, printed, _ = command("simulate", "digits", "--set=rounds=1", "--set=secure_aggregation.enabled=true")
+    words = " ".join(printed.split())
+    assert (status, "at least 7 sites" in words, "at most 3 site(s)" in words) == (0, True, True)
+    assert "could have invented peers" in words

@@ -1,0 +1,111 @@
+"""Hospitals with a pinned roster, and a server that takes them through a secure sum as it pleases."""
+
+from pathlib import Path
+
+import torch
+
+from umbel.client.settings import read_site_file
+from umbel.client.site import Site
+from umbel.common.model.layout import digest
+from umbel.common.protocol.broadcast import Broadcast
+from umbel.common.protocol.details import Introduction
+from umbel.common.protocol.wire import ASKS_DETAILS, Action, Greeting, Instruction, Reply, Status
+from umbel.deployment.identities import identity_line
+from umbel.experiment import load_experiment, make_plan
+from umbel.privacy.secure_sum.collector import Collector, read_card
+from umbel.privacy.secure_sum.keys import Scope
+from umbel.privacy.secure_sum.messages import Attempt
+from umbel.privacy.secure_sum.numbers import Format
+from umbel.privacy.secure_sum.roster import IdentityRoster
+from umbel.strategies.downlink import whole_model
+from umbel.tasks.context import ModelContext
+from umbel.tasks.summands import Summands, SumRequest
+
+from .hospitals import study, write_hospital
+
+SECURE = {"secure_aggregation.enabled": True}
+DISTRIBUTED = SECURE | {"privacy.noise": "distributed"}
+NAMES = ["a", "b", "c", "d"]
+DEMANDS = {"secure_aggregation": True, "roster_path": "../roster.toml"}
+
+
+def write_peers(policy=DEMANDS, names=NAMES):
+    files = [write_hospital(name, policy) for name in names]
+    lines = [identity_line(read_site_file(file)) for file in files]
+    IdentityRoster(sites=dict(line.split("=") for line in lines)).write(Path("roster.toml"))
+    return files
+
+
+class Liar:
+    """Each step's method does what an honest server would, unless its arguments say otherwise.
+
+    The threshold is 3 of the 4 sites. With `restarts`, every message finds a site that has just been started.
+    """
+
+    def __init__(self, files, changes=None, *, restarts=False, run="0" * 16):
+        self.files = {file.parent.name: file for file in files}
+        self.restarts = restarts
+        self.sites = {name: Site(file) for name, file in self.files.items()}
+        table = study({"clients.count": len(files), "privacy.unit": "none", **SECURE} | (changes or {}))
+        self.config = load_experiment(table).config
+        self.plan = make_plan(self.config, run).model_dump_json().encode()
+        self.context = ModelContext(self.config, torch.device("cpu"))
+        self.summands = Summands(self.context)
+        self.format = Format(32, 2.0**-20)
+        self.cards = {}
+        for name in self.files:
+            greeting = self.good(name, Instruction(Action.JOIN, digest([self.plan]), model=ASKS_DETAILS), self.plan)
+            told = Introduction.decode(Greeting.decode(greeting).details)
+            self.scope = Scope(run, told.roster)
+            self.cards[name] = read_card(bytes.fromhex(told.card), name, self.scope)
+
+    def send(self, name, instruction, body):
+        if self.restarts:
+            self.sites[name] = Site(self.files[name])
+        return Reply.decode(self.sites[name].answer(instruction.encode(), body))
+
+    def good(self, name, instruction, body):
+        reply = self.send(name, instruction, body)
+        assert reply.status is Status.OK, reply.reason
+        return bytes(reply.payload)
+
+    def instruction(self, action, **fields):
+        return Instruction(**{"action": action, "plan": digest([self.plan]), "round": 1} | fields)
+
+    def attempt(self, number=1, cards=None):
+        fields = {"plan": digest([self.plan]), "round": 1, "threshold": self.config.secure_aggregation.threshold}
+        return Attempt(scope=self.scope, number=number, cards=cards or list(self.cards.values()), **fields)
+
+    def kits(self, number=1, names=None):
+        self.collector = Collector(self.attempt(number))
+        for name in names or self.files:
+            kit = self.good(name, self.instruction(Action.KIT), self.collector.attempt.encode())
+            self.collector.take_kit(name, kit)
+
+    def training(self, *, kits=None, weights=None, used=None, **fields):
+        """Return an instruction to train and its body."""
+        weights = weights or self.context.initial
+        request = SumRequest(used or self.format, self.summands.first_shared, kits or self.collector.kits)
+        model = self.context.layout.digest(weights)
+        parts = self.summands.pack_request(request)
+        self.envelope = Broadcast(model=model, epoch=self.collector.attempt.number, parts=parts)
+        body = self.envelope.wrap(whole_model(self.context.layout, weights))
+        return self.instruction(Action.TRAIN, model=self.envelope.digest, **fields), body
+
+    def inputs(self, names=None):
+        message = self.training()
+        self.collector.expect_inputs([self.envelope.model, self.envelope.parts], self.summands.blocks(self.format))
+        self.masked = {name: self.good(name, *message) for name in names or self.files}
+        for name, masked in self.masked.items():
+            self.collector.take_input(name, masked)
+
+    def agreement(self, names=None):
+        for name in names or self.masked:
+            signature = self.good(name, self.instruction(Action.AGREE), self.collector.to_agree(name))
+            self.collector.take_signature(name, signature)
+
+    def total(self, names=None):
+        for name in names or self.masked:
+            shares = self.good(name, self.instruction(Action.UNMASK), self.collector.to_unmask(name))
+            self.collector.take_shares(name, shares)
+        return self.collector.total()
