@@ -1,4 +1,4 @@
-"""What secure aggregation costs, and what it gains with a codec and with noise. Run it through scripts/loopback-only."""
+"""What secure aggregation costs, and what it gives with a codec and noise. Run it through scripts/loopback-only."""
 
 import argparse
 import statistics

@@ -12,7 +12,7 @@ from umbel.common.errors import UsageError
 from umbel.common.model.layout import Layout
 from umbel.privacy.base import Privacy
 from umbel.privacy.secure_sum.scales import least_rotated_bits
-from umbel.privacy.secure_sum.thresholds import MAX_SITES, Thresholds
+from umbel.privacy.secure_sum.thresholds import LEAST_SITES, MAX_SITES, Thresholds
 from umbel.privacy.units import privacy_of
 
 # The keys of `[train]` that each of a script's own parts takes the place of.
@@ -294,8 +294,8 @@ def _check_secure_server(config: Config, choices: Choices) -> None:
     remedy = f"secure_aggregation.threshold={min(limits.sites, limits.least_threshold())}"
     if limits.least_threshold() > limits.sites:
         remedy = "fewer secure_aggregation.colluders"
-    if not 3 <= limits.sites <= MAX_SITES:
-        remedy = "clients.count=3, with all in each round" if limits.sites < 3 else "clients.per_round=100"
+    if not LEAST_SITES <= limits.sites <= MAX_SITES:
+        remedy = "clients.count=3, with all in each round" if limits.sites < LEAST_SITES else "clients.per_round=100"
     _refuse_if(bool(flaw), f"{flaw.capitalize()}.", remedy)
     least = least_rotated_bits(limits.sites) + (0 if choices.uplink.lossy else 4)
     _refuse_if(

@@ -12,7 +12,7 @@ from scipy.stats import chisquare
 
 import umbel
 from tests.support.hospitals import STRICT, Server, edit, submit
-from tests.support.runs import lines
+from tests.support.runs import lines, same_bits, weights
 from tests.support.secure import DEMANDS, DISTRIBUTED, NAMES, SECURE, Liar, write_peers
 from umbel.client.settings import read_site_file
 from umbel.common.model.layout import Weights
@@ -52,7 +52,7 @@ def signed_card(liar, name, key, **fields):
 def signed_kit(liar, name, mask_key):
     index = NAMES.index(name)
     kit = liar.collector.kits[index]._replace(mask_key=mask_key)
-    statement = liar.collector.attempt.kit_statement(index, mask_key, kit.seed_hash)
+    statement = liar.collector.attempt.kit_statement(index, kit)
     return {index: kit._replace(signature=colluders_key(name).sign(statement))}
 
 
@@ -254,7 +254,7 @@ def test_a_resumed_run_goes_on_from_the_last_attempt_and_the_sites_still_refuse_
     run = submit(files, PLAIN | {"rounds": 1})
     submit(files, {"rounds": 2}, resume=run.path)
     assert run.status()["secure_aggregation"]["attempts"] == 2
-    assert "lies too" in run.status()["guarantee"][-1]
+    assert "masks off either" in run.status()["guarantee"][-2]
     assert IdentityRoster.read(Path("roster.toml")).fingerprint in (run.path / "report.html").read_text()
     run.set_status(secure_aggregation=run.status()["secure_aggregation"] | {"attempts": 0})
     with pytest.raises(umbel.RunError, match="not past this site's last, 2"):
@@ -299,10 +299,10 @@ def test_a_site_with_another_roster_is_named_and_one_that_lost_its_keys_joins_ag
         if record["round"] == 1:
             next(Path("a/state/runs").glob("*/a.secure")).unlink()
 
-    run = submit(files, PLAIN | {"rounds": 3, "strategy.quorum": 0}, on_round=lose)
-    assert [line["clients"] for line in run.metrics()] == [3, 0, 3]
+    run = submit(files, PLAIN | {"rounds": 3}, on_round=lose)
+    assert [line["clients"] for line in run.metrics()] == [3, 3, 3]
     assert [event.site for event in run.events() if "its roster is none" in event.detail] == ["d"]
-    assert "not every site's policy demands" in run.status()["guarantee"][-1]
+    assert "not every site's policy demands" in run.status()["guarantee"][-2]
 
 
 @pytest.mark.parametrize(("policy", "claimed"), [(DEMANDS, 2), ({}, 1)], ids=["pinned", "listed"])
@@ -337,3 +337,39 @@ def test_a_site_can_hold_a_total_for_itself_as_a_whole():
     assert len(lines("run/metrics.jsonl")) == len(lines("a/state/ledger.jsonl")) == 2
     with pytest.raises(umbel.RunError, match=r"needs privacy\.unit = 'client'"):
         submit(files, PROVIDERS)
+
+
+def test_a_site_with_a_total_puts_no_count_into_a_sum_and_gives_no_scores():
+    files = write_peers(DEMANDS | {"unit": "client", "epsilon": 20.0, "figures": ["examples"]})
+    with pytest.raises(AssertionError, match="count of examples would enter the sum"):
+        Liar(files, {"privacy.unit": "client"} | DISTRIBUTED, forged={"weighting": "examples"})
+    edit(files[0], {"policy.figures": None})
+    assert not read_site_file(files[0]).policy.allows("evaluation")
+
+
+@pytest.mark.parametrize("step", [2.0**-70, 5e-324])
+def test_a_step_that_is_too_fine_for_a_sites_update_shows_in_the_sum_and_not_in_its_reply(step):
+    liar = Liar(write_peers())
+    liar.format = Format(64, step)
+    liar.kits()
+    liar.inputs()
+    liar.agreement()
+    assert read_total(liar.total()).wrapped
+
+
+def test_a_new_roster_at_every_site_costs_no_round_and_no_residual():
+    files = write_peers()
+    changes = PLAIN | {"rounds": 3, "uplink.codec": "random-k"}
+
+    def grow(record, _):
+        roster = IdentityRoster.read(path := Path("roster.toml"))
+        IdentityRoster(sites=roster.sites | {"e": "ab" * 32}).write(path)
+
+    assert same_bits(*(weights(submit(files, changes, on_round=hook).path) for hook in (None, grow)))
+
+
+def test_with_a_threshold_of_two_the_last_two_sites_are_not_asked_for_a_sum_that_they_would_refuse():
+    files = write_peers({}, NAMES[:3])
+    changes = PLAIN | {"secure_aggregation.adversary": "curious", "rounds": 3}
+    with pytest.raises(umbel.RunError, match="2 sites can take part, and a round needs 3"):
+        submit(files, changes, on_round=lambda *_: edit(files[0], {"policy.unit": "client"}))

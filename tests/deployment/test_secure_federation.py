@@ -57,7 +57,7 @@ def test_a_server_that_is_killed_while_it_unmasks_loses_no_finished_round(federa
     federation.ends_with(0)
     assert (len(finished), lines(out / "metrics.jsonl")[0]) == (1, finished[0])
     torch.testing.assert_close(weights(out), weights(simulate(GATED | RUN).folder), atol=1e-4, rtol=0)
-    assert "lies too" in (out / "report.html").read_text()
+    assert "masks off either" in (out / "report.html").read_text()
 
 
 @pytest.mark.parametrize("step", [Action.KIT, Action.TRAIN, Action.AGREE, Action.UNMASK], ids=lambda step: step.name)

@@ -24,8 +24,9 @@ from tests.support.runs import (
 from tests.support.secure import DISTRIBUTED, SECURE
 from umbel.common.protocol.wire import Action, Reply
 from umbel.experiment import load_experiment
+from umbel.privacy.secure_sum.numbers import read_total, site_input
 from umbel.tasks.context import ModelContext
-from umbel.tasks.summands import Summands
+from umbel.tasks.summands import Others, Summands
 
 UNEQUAL = {"clients.count": 7, "clients.partition": "dirichlet"}  # the threshold is 5
 STEPS = [Action.KIT, Action.TRAIN, Action.AGREE, Action.UNMASK]
@@ -226,3 +227,19 @@ def test_ten_sites_default_to_a_threshold_of_seven_with_three_colluders_and_the_
     words = " ".join(printed.split())
     assert (status, "at least 7 sites" in words, "at most 3 site(s)" in words) == (0, True, True)
     assert "could have invented peers" in words
+
+
+def test_the_counters_of_a_site_with_millions_of_examples_fit():
+    context = ModelContext(load_experiment(blobs(SECURE | {"task.model": "tied"})).config, torch.device("cpu"))
+    summands = Summands(context, weighted=True)
+    sizes = [(slot.size, 1e3 if slot.dtype.is_floating_point else 1e6) for slot in context.layout.buffers]
+    changes = torch.cat([torch.full((size,), value, dtype=torch.float64) for size, value in sizes])
+    others = Others(weight=30_000_000, lost_state=False, metrics={"loss": 2.0}, buffer_changes=changes, terms={})
+    total = read_total(site_input(torch.zeros(1, dtype=torch.int64), 32, summands.pack_others(others)).signed())
+    read = summands.read_others(total.others, sites=1)
+    assert (read.metrics, read.buffer_changes.tolist()) == ({"loss": 2.0}, changes.tolist())
+
+
+def test_an_update_that_fits_no_sum_fails_the_run_with_the_remedy():
+    with pytest.raises(umbel.RunError, match=r"too large.*lower train\.lr"):
+        simulate(SECURE | {"faults.share": 0.4, "faults.kind": "scaled", "faults.scale": 1e12})

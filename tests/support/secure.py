@@ -42,15 +42,15 @@ class Liar:
     The threshold is 3 of the 4 sites. With `restarts`, every message finds a site that has just been started.
     """
 
-    def __init__(self, files, changes=None, *, restarts=False, run="0" * 16):
+    def __init__(self, files, changes=None, *, restarts=False, run="0" * 16, forged=None):
         self.files = {file.parent.name: file for file in files}
         self.restarts = restarts
         self.sites = {name: Site(file) for name, file in self.files.items()}
         table = study({"clients.count": len(files), "privacy.unit": "none", **SECURE} | (changes or {}))
         self.config = load_experiment(table).config
-        self.plan = make_plan(self.config, run).model_dump_json().encode()
+        self.plan = make_plan(self.config, run).model_copy(update=forged).model_dump_json().encode()
         self.context = ModelContext(self.config, torch.device("cpu"))
-        self.summands = Summands(self.context)
+        self.summands = Summands(self.context, weighted=self.config.strategy.weighting == "examples")
         self.format = Format(32, 2.0**-20)
         self.cards = {}
         for name in self.files:

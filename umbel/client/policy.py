@@ -166,5 +166,7 @@ def _check_privacy(plan: Plan, policy: Policy) -> None:
         raise Refusal(f"policy.min_noise_multiplier: the run has {privacy.noise_multiplier}, under {least:g}")
     if kind.shares_noise and (sure := own_cost(plan, policy).enforced(kind.unit).noise_multiplier) < least:
         raise Refusal(f"policy.min_noise_multiplier: this site can be sure of only {sure:.4g}, under {least:g}")
+    if plan.weighting == "examples" and kind.shares_noise:
+        raise Refusal("a count of examples would enter the sum without noise; set strategy.weighting=uniform")
     if plan.weighting == "examples" and not policy.allows("examples"):
         raise Refusal("policy.figures: this site doesn't tell its number of examples; set strategy.weighting=uniform")

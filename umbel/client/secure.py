@@ -1,8 +1,9 @@
 """A site's update under secure aggregation: it leaves only as masked integers, with all that goes beside it."""
 
 import dataclasses
+import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from filelock import FileLock
@@ -12,7 +13,6 @@ from umbel.client.identity import own_thresholds, pinned_roster
 from umbel.client.receiver import Received, Summed
 from umbel.client.refusal import Refusal
 from umbel.client.store import storage_errors
-from umbel.client.training.job import Diverged
 from umbel.client.update import ClientUpdate, Compressed, Extras
 from umbel.client.work import SiteWork
 from umbel.common.codecs import CodecContext
@@ -22,9 +22,12 @@ from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.protocol.wire import STEPS, Action, Instruction, Reply
 from umbel.common.storage.files import make_folder, safe_name
 from umbel.privacy.secure_sum.keys import own_identity, public_bytes
-from umbel.privacy.secure_sum.numbers import OutOfRange, site_input, to_integers
+from umbel.privacy.secure_sum.masks import Residues
+from umbel.privacy.secure_sum.numbers import Format, OutOfRange, site_input, spoiled_input, to_integers
 from umbel.privacy.secure_sum.participant import InputRequest, Participant
 from umbel.tasks.summands import Others, Summands, SumRequest
+
+logger = logging.getLogger(__name__)
 
 _FINE_BITS = 24  # from here on, the bias of rounding to the nearest step is below that of float32
 
@@ -33,7 +36,7 @@ class SecureUpdate(ClientUpdate):
     """Takes a site through the protocol's steps, and puts its update into the sum."""
 
     def _prepare(self) -> None:
-        self._summands = Summands(self._context)
+        self._summands = Summands(self._context, weighted=self._plan.weighting == "examples")
 
     def details(self, site: str) -> dict[str, Any]:
         with self._participant(site) as participant:
@@ -72,17 +75,17 @@ class SecureUpdate(ClientUpdate):
             return Compressed(target, None)
         scale = self._weight(work) / used.step
         unbiased = used.bits < _FINE_BITS and not context.uplink.feeds_back
-        with _in_range():
-            integers = to_integers(
-                mapping.rotate(mapping.project(target)).mul_(scale), message().generator if unbiased else None
-            )
+        try:
+            values = mapping.rotate(mapping.project(target)).mul_(scale)
+            integers = to_integers(values, message().generator if unbiased else None)
+        except OutOfRange:
+            return Compressed(b"", target)
         if not (context.uplink.codec.lossy or context.algorithm.updates_client or context.algorithm.reads_updates):
             return Compressed(integers, target)
         return Compressed(integers, mapping.lift(mapping.unrotate(integers.double().div_(scale))))
 
     def _reply(self, work: SiteWork, compressed: Compressed, extras: Extras) -> Reply:
         assert work.sent.summed is not None
-        assert isinstance(compressed.payload, Tensor)
         context = self._context
         weights = work.sent.weights
         terms = {}
@@ -100,10 +103,17 @@ class SecureUpdate(ClientUpdate):
             buffer_changes=buffer_changes(extras.buffers, weights.buffers) if extras.buffers else None,
             terms=terms,
         )
-        with _in_range():
-            values = site_input(compressed.payload, work.sent.summed.format.bits, self._summands.pack_others(others))
+        values = self._input(work.site, compressed.payload, work.sent.summed.format, others)
         with self._participant(work.site) as participant:
             return Reply(examples=1, payload=participant.mask(work.sent.summed.masking, values))
+
+    def _input(self, site: str, integers: Bytes | Tensor, used: Format, others: Others) -> Residues:
+        """Return what is masked. `integers` is no tensor if the update was out of range."""
+        if isinstance(integers, Tensor):
+            with suppress(OutOfRange):
+                return site_input(integers, used.bits, self._summands.pack_others(others))
+        logger.warning("%s has numbers that are too large for the secure sum, which spoils this round's.", site)
+        return spoiled_input(self._summands.blocks(used))
 
     @contextmanager
     def _participant(self, site: str) -> Iterator[Participant]:
@@ -118,11 +128,3 @@ class SecureUpdate(ClientUpdate):
             make_folder(path.parent)
             with FileLock(path.with_suffix(".lock")):
                 yield Participant(site, identity, path, run=self._plan.run, thresholds=limits, roster=roster)
-
-
-@contextmanager
-def _in_range() -> Iterator[None]:
-    try:
-        yield
-    except OutOfRange:
-        raise Diverged("update is too large for the sum, or it") from None

@@ -30,7 +30,7 @@ class Policy(Settings):
     min_noise_multiplier: float = Field(0.0, ge=0, description="The least noise that is accepted.")
     figures: tuple[Figure, ...] | None = Field(
         None,
-        description="What else may leave. Unset: all; at client level not `adaptation`; at provider level none.",
+        description="What else may leave. Unset: all; for `client` not `adaptation`; for `provider` or a total, none.",
     )
     holdout: float | None = added(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
     reply_seconds: float | None = added(
@@ -106,6 +106,8 @@ class Policy(Settings):
             "at this site.": "adaptation" in (self.figures or ()),
         }
         warnings = [warning for warning, applies in found.items() if applies and self.strict]
+        if self.epsilon and not self.strict and self.figures:
+            warnings.append("What policy.figures lists leaves without noise, and policy.epsilon doesn't cover it.")
         if self.secure_aggregation and not self.roster_path:
             warnings.append("Without policy.roster_path, a server can invent this site's peers, and so see its update.")
         return warnings
@@ -115,6 +117,8 @@ class Policy(Settings):
             return False
         if self.figures is not None:
             return figure in self.figures
+        if self.epsilon:  # no figure is charged to the total
+            return False
         return self.unit == "none" or (self.unit == "client" and figure != "adaptation")
 
 

@@ -15,12 +15,12 @@ from umbel.privacy.secure_sum.collector import Collector, read_card
 from umbel.privacy.secure_sum.keys import Scope, Violation
 from umbel.privacy.secure_sum.messages import Attempt, Card
 from umbel.privacy.secure_sum.numbers import read_total
-from umbel.privacy.secure_sum.thresholds import Thresholds
+from umbel.privacy.secure_sum.thresholds import LEAST_SITES, Thresholds
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.exchange import Call, Member
 from umbel.strategies.recorder import Event
 from umbel.strategies.secure_aggregate import SecureAggregate, SumDecoder
-from umbel.strategies.session import ServerSession
+from umbel.strategies.session import Resample, ServerSession
 from umbel.tasks.summands import SumRequest
 
 
@@ -35,7 +35,8 @@ class SecureStrategy(BaseStrategy):
         self._limits = Thresholds.of(self._config)
         self._decoder = SumDecoder(self._config, self._context)
         self._least_inputs = max(self._limits.threshold, session.quorum)
-        session.least_members = self._least_inputs
+        self._retried = 0  # the last round that began again, since sites had new cards
+        session.least_members = max(LEAST_SITES, self._least_inputs)
 
     def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
         session = self.session
@@ -61,7 +62,14 @@ class SecureStrategy(BaseStrategy):
         )
         self._collector = collector = Collector(attempt)
         body = attempt.encode()
-        ready = self._step(Action.KIT, list(cards), lambda _: body, collector.take_kit, needs=self._least_inputs)
+        ready = []
+        if len(cards) < session.least_members:
+            self._too_few(len(cards), session.least_members)
+        else:
+            ready = self._step(Action.KIT, list(cards), lambda _: body, collector.take_kit, needs=self._least_inputs)
+        if not ready and self._retried != server_round and not all(map(session.roster.holds, cards)):
+            self._retried = server_round
+            raise Resample()
         session.open_exchange()
         if not ready:
             return []
@@ -129,9 +137,6 @@ class SecureStrategy(BaseStrategy):
         session = self.session
         session.open_exchange()
         instruction = Instruction(action, session.roster.plan_digest, self._round)
-        if 0 < len(members) < needs:
-            self._too_few(len(members), needs)
-            return []
         for member in members:
             session.exchange.ask(member, instruction, body(member.name))
         return [call.member for call in self._take(self.collect(self._grid), take, needs=needs)]

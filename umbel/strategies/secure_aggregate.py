@@ -8,13 +8,13 @@ from torch import Tensor
 
 from umbel.algorithms import Tensors
 from umbel.common.config.schema import Config
-from umbel.common.errors import UsageError
+from umbel.common.errors import UsageError, WireError
 from umbel.common.model.layout import Weights
 from umbel.common.model.nested import to_device
 from umbel.common.protocol.wire import STEPS
 from umbel.common.storage.state import State
 from umbel.privacy.distributed import DistributedPrivacy
-from umbel.privacy.secure_sum.numbers import Total
+from umbel.privacy.secure_sum.numbers import WIDE, Total
 from umbel.privacy.secure_sum.scales import GaussianScale, NoiseScale, PeakScale, Scale
 from umbel.strategies.aggregate import RoundAggregate
 from umbel.strategies.recorder import Participation
@@ -58,21 +58,23 @@ class SumDecoder:
 
     def __init__(self, config: Config, context: ModelContext) -> None:
         self._context = context
-        self.summands = Summands(context)
+        self.summands = Summands(context, weighted=config.strategy.weighting == "examples")
         self.shared = self.summands.first_shared
         self.scale = _scale(config, context, self.summands.size)
 
     def read(self, total: Total, sites: Sequence[str], reference: Weights, aggregate: SecureAggregate) -> None:
         """Fill `aggregate` with the round's means, unless the sum has wrapped too badly to be used."""
-        others = self.summands.read_others(total.others, sites=len(sites))
-        step = self.scale.format().step
+        used = self.scale.format()
+        if total.wrapped and used.bits == WIDE.bits:
+            raise WireError("a site's numbers are too large for it, or its bytes are wrong; try a lower train.lr")
         aggregate.wrapped = total.wrapped
         if not self.scale.observe(total):
             return
+        others = self.summands.read_others(total.others, sites=len(sites))
         privacy = self._context.privacy
         divisor = others.weight * (privacy.divisor if privacy.shares_noise else 1)
         mapping = self.summands.round_map(aggregate.server.round, reference, self.shared)
-        mean = mapping.unrotate(torch.from_numpy(total.update * (step / divisor)))
+        mean = mapping.unrotate(torch.from_numpy(total.update * (used.step / divisor)))
         delta = mapping.lift(mean)
         if delta.shape != reference.vector.shape:
             raise UsageError(f"{type(mapping.codec).__name__}.lift must return a vector like the update.")

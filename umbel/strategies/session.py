@@ -11,7 +11,7 @@ from umbel.common.errors import RunError
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.protocol.clock import Clock
-from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.common.protocol.wire import NO_TOKEN, SUM_STEPS, Action, Instruction, Reply, Status
 from umbel.common.seeding import Part
 from umbel.privacy.budget import Budget
 from umbel.privacy.secure_sum.log import SumLog
@@ -27,7 +27,7 @@ LATE = "it didn't answer in time"
 
 
 class Resample(RunError):
-    """Refusals broke the quorum. Those sites are out of the run, so the round can be sampled again."""
+    """Sites that broke the quorum are out of the run, or must join anew, so the round can be sampled again."""
 
 
 class ServerSession:
@@ -141,6 +141,9 @@ class ServerSession:
             case Status.REFUSED:
                 self.refusals = True
                 self.refuse(number, call.site, reply.reason)
+            case Status.NEEDS_PLAN if call.instruction.action in SUM_STEPS:  # its other state may well be whole
+                self.roster.greet_again(call.site)
+                self.set_aside(number, call.site, "its keys or its roster have changed, and it will join again")
             case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
                 self.roster.greet_again(call.site)
                 self.accepted.set(call.site, 0, NO_TOKEN)

@@ -22,7 +22,8 @@ from umbel.privacy.secure_sum.numbers import WIDE, Format, blocks_of
 from umbel.tasks.context import ModelContext
 
 METRICS = ("loss", "lr", "cosine", STEPS)  # no other travels, since a sum needs the same ones from every site
-_LARGEST_METRIC = 1e8  # times the site's weight; a larger one is left out
+_WEIGHT_UNIT = 1024  # examples. Vectors are weighted in this unit, which leaves room for millions.
+_LARGEST_METRIC = 4e8  # times the site's weight; a larger one is left out
 _FORMAT = "<Bd"
 
 
@@ -48,7 +49,8 @@ class Others:
 class Summands:
     """Both ends build this from the same settings. A site's numbers are multiplied by its weight."""
 
-    def __init__(self, context: ModelContext) -> None:
+    def __init__(self, context: ModelContext, *, weighted: bool = False) -> None:
+        """`weighted` says that a site's weight is its count of examples."""
         codec = context.uplink.codec
         assert isinstance(codec, LinearCodec)
         self._context = context
@@ -61,6 +63,7 @@ class Summands:
         self._metrics = METRICS if "loss" in context.privacy.leaves_site else ()
         self._buffers = sum(slot.size for slot in context.layout.buffers) if context.sends_buffers else 0
         self._terms = _shapes(self._trial_terms(first.vector))
+        self._unit = _WEIGHT_UNIT if weighted else 1
         self._sizes = [2, 2 * len(self._metrics), self._buffers, *(shape.numel() for shape in self._terms.values())]
 
     def round_map(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> RoundMap:
@@ -102,10 +105,9 @@ class Summands:
         for name in self._metrics:
             value = others.metrics.get(name, math.nan) * (1 if name == STEPS else others.weight)
             facts += [value, 1.0] if abs(value) < _LARGEST_METRIC else [0.0, 0.0]
-        vectors = [] if others.buffer_changes is None else [others.buffer_changes]
-        vectors += [others.terms[name] for name in self._terms]
-        weighted = [each.detach().reshape(-1).to("cpu", torch.float64) * others.weight for each in vectors]
-        return torch.cat([torch.tensor(facts, dtype=torch.float64), *weighted])
+        vectors = [] if others.buffer_changes is None else [others.buffer_changes.cpu() / self._buffer_units()]
+        vectors += [others.terms[name].to("cpu", torch.float64).reshape(-1) / self._unit for name in self._terms]
+        return torch.cat([torch.tensor(facts, dtype=torch.float64), *(each * others.weight for each in vectors)])
 
     def read_others(self, total: Tensor, *, sites: int) -> Others:
         """Return the means. A metric is there only if every site gave it."""
@@ -122,12 +124,18 @@ class Summands:
                 for name, (value, told) in zip(self._metrics, metrics.view(-1, 2).tolist(), strict=True)
                 if told == sites
             },
-            buffer_changes=buffers.to(device) / weight if self._buffers else None,
+            buffer_changes=(buffers * self._buffer_units() / weight).to(device) if self._buffers else None,
             terms={
-                name: (term / weight).view(shape).to(device, self._context.layout.dtype)
+                name: (term * self._unit / weight).view(shape).to(device, self._context.layout.dtype)
                 for (name, shape), term in zip(self._terms.items(), terms, strict=True)
             },
         )
+
+    def _buffer_units(self) -> Tensor:
+        """Return what each buffer's entries are divided by. Counters can be large, and need no fractions."""
+        slots = self._context.layout.buffers
+        units = [self._unit if slot.dtype.is_floating_point else 1 / WIDE.step for slot in slots]
+        return torch.tensor(units, dtype=torch.float64).repeat_interleave(torch.tensor([slot.size for slot in slots]))
 
     def _message(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> CodecContext:
         lent = ReadOnly(shared, "A codec changes what is shared only by returning it from next_shared.")

@@ -35,7 +35,8 @@ class Collector:
         reader.finish()
         self.attempt.verify_kit(index, kit)
         require_distinct("a mask key", [each.mask_key for each in (kit, *self._kits.values())])
-        shared_secret(X25519PrivateKey.generate(), kit.mask_key, site)
+        for key in (kit.mask_key, kit.sealing_key):
+            shared_secret(X25519PrivateKey.generate(), key, site)
         self._kits[index] = kit
         self._boxes[index] = boxes
 

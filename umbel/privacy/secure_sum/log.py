@@ -32,9 +32,14 @@ class SumLog:
         beside = "" if config.privacy.on else ", counts of examples, buffers and training metrics"
         seen = (
             f"Secure aggregation: the server saw each round's sum of the updates{beside} of at least "
-            f"{limits.threshold} sites, who was in it, and when each answered. It saw no site's own, as long as at "
-            f"most {limits.colluders} site(s) collude with it. Sums over different sites, from models that are alike, "
-            "can still single one out. A site's scores of a model, and the reasons for its failures, are not masked."
+            f"{limits.threshold} sites. It also saw who was in it, when each answered, whether and why one failed, and "
+            f"any scores that a site gave. It was sent no site's own update, as long as at most {limits.colluders} "
+            "site(s) collude with it."
+        )
+        limit = (
+            "Masks hide only what sums don't tell. Two sums over different sites can single one out, and a server that "
+            "lies can do so exactly, by repeating a round without one site or with its state rolled back. Only noise "
+            "stops that."
         )
         reasons = {
             "the sites didn't agree on each round's survivors": not limits.lying,
@@ -44,11 +49,16 @@ class SumLog:
             "not every site's policy demands secure aggregation": not saved["demanded"],
         }
         if open_ways := [reason for reason, applies in reasons.items() if applies]:
-            return [seen, f"The masks hold against a server that follows the protocol, but {'; '.join(open_ways)}."]
+            return [
+                seen,
+                f"The masks hold against a server that follows the protocol, but {'; '.join(open_ways)}.",
+                limit,
+            ]
         return [
             seen,
-            "The masks hold against a server that lies too. Every site says that its policy demands them, and that it "
-            f"has pinned the roster {' or '.join(saved['rosters'])}. Compare that by another channel.",
+            "A server that lies can't take the masks off either. Every site says that its policy demands them, and "
+            f"that it has pinned the roster {' or '.join(saved['rosters'])}. Compare that by another channel.",
+            limit,
         ]
 
     def _saved(self) -> dict[str, Any]:

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
+from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
+
 from umbel.common.protocol.binary import Bytes, Reader, sized, varint
 from umbel.common.protocol.wire import read_name
 from umbel.privacy.secure_sum.keys import KEY_BYTES, SIGNATURE_BYTES, Scope, Violation, is_signed
@@ -44,12 +46,13 @@ class Kit(NamedTuple):
     """The public part of a site's secrets for one attempt."""
 
     mask_key: bytes  # X25519
+    sealing_key: bytes  # X25519. Its secret is never stored, so a site can't open its own boxes later.
     seed_hash: bytes
     signature: bytes
 
     @classmethod
     def read(cls, reader: Reader) -> Self:
-        return cls(*reader.unpack(_SIGNED_PAIR))
+        return cls(*reader.unpack(f"{KEY_BYTES}s{_SIGNED_PAIR}"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,18 +84,18 @@ class Attempt:
     def seed_hash(self, seed: bytes) -> bytes:
         return self.scope.digest("seed", self.digest, seed)
 
-    def kit_statement(self, index: int, mask_key: bytes, seed_hash: bytes) -> bytes:
-        return self.scope.digest("kit", self.digest, varint(index), mask_key, seed_hash)
+    def kit_statement(self, index: int, kit: Kit) -> bytes:
+        return self.scope.digest("kit", self.digest, varint(index), kit.mask_key, kit.sealing_key, kit.seed_hash)
 
     def verify_kit(self, index: int, kit: Kit) -> None:
         card = self.cards[index]
-        if not is_signed(card.identity, kit.signature, self.kit_statement(index, kit.mask_key, kit.seed_hash)):
+        if not is_signed(card.identity, kit.signature, self.kit_statement(index, kit)):
             raise Violation(f"the kit of {card.name} has a bad signature, or is for another attempt")
 
-    def box_key(self, secret: bytes, sender: int, receiver: int, mask_key: bytes) -> bytes:
-        """Return the key that seals one kit's shares for one peer. `secret` is that of the two channel keys."""
+    def box(self, secret: bytes, sender: int, receiver: int, kit: Kit) -> ChaCha20Poly1305:
+        """Return the cipher of one peer's shares of a kit. `secret` is that of the sealing key and its channel key."""
         names = (self.cards[index].name.encode() for index in (sender, receiver))
-        return self.scope.derive(secret, "box", self.digest, *names, mask_key)
+        return ChaCha20Poly1305(self.scope.derive(secret, "box", self.digest, *names, kit.mask_key, kit.sealing_key))
 
     def view(self, shown: Iterable[Bytes], kits: Mapping[int, Kit]) -> bytes:
         """Return the digest of all that a site trains and masks by. `shown` covers the model and the codec's state."""

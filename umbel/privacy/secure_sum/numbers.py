@@ -4,6 +4,7 @@ A sum has two blocks. The update's has a step and a width that the server picks 
 fit in it. The wide block holds all else at a fixed step, and starts with a checksum that shows if the first wrapped.
 """
 
+import secrets
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from torch import Tensor
 from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import derive_key
 from umbel.privacy.randomness import SecureGenerator
+from umbel.privacy.secure_sum.keys import KEY_BYTES
 from umbel.privacy.secure_sum.masks import Block, Int64, Residues
 from umbel.privacy.secure_sum.thresholds import MAX_SITES
 
@@ -63,6 +65,16 @@ def site_input(update: Tensor, bits: int, others: Tensor) -> Residues:
     integers = update.numpy()
     wide = np.concatenate([[_checksum(integers)], to_integers(others / WIDE.step).numpy()])
     return Residues(blocks_of(len(update), bits, len(others)), [integers, wide])
+
+
+def spoiled_input(blocks: Sequence[Block]) -> Residues:
+    """Return random integers, for a site whose numbers are out of range. The whole sum then shows as wrapped.
+
+    A refusal would tell the server of this site alone, and it could find an entry by trying one step after another.
+    """
+    values = Residues(blocks)
+    values.mask(secrets.token_bytes(KEY_BYTES))
+    return values
 
 
 def read_total(blocks: Sequence[Int64]) -> Total:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
-from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from umbel.common.errors import UmbelError
 from umbel.common.protocol.binary import Bytes, Reader
@@ -95,13 +94,14 @@ class Participant:
         sharing = {"count": len(attempt.cards), "threshold": attempt.threshold}
         key_shares = shamir.split(mask_key.private_bytes_raw(), **sharing)
         seed_shares = shamir.split(seed, **sharing)
-        public = public_bytes(mask_key), attempt.seed_hash(seed)
-        kit = Kit(*public, self._identity.sign(attempt.kit_statement(own, *public)))
-        boxes = [
-            self._box(attempt, own, peer, kit).encrypt(_NONCE, key_shares[peer] + seed_shares[peer], None)
-            for peer in range(len(attempt.cards))
-            if peer != own
-        ]
+        sealing_key = X25519PrivateKey.generate()
+        kit = Kit(public_bytes(mask_key), public_bytes(sealing_key), attempt.seed_hash(seed), b"")
+        kit = kit._replace(signature=self._identity.sign(attempt.kit_statement(own, kit)))
+        boxes = []
+        for peer, card in enumerate(attempt.cards):
+            if peer != own:
+                box = attempt.box(shared_secret(sealing_key, card.channel, card.name), own, peer, kit)
+                boxes.append(box.encrypt(_NONCE, key_shares[peer] + seed_shares[peer], None))
         record = Record(
             channel=self._record.channel,
             attempt=attempt.number,
@@ -179,8 +179,9 @@ class Participant:
             if peer == own:
                 shares.append(record.own_share)
                 continue
+            secret = shared_secret(self._channel, kit.sealing_key, attempt.cards[peer].name)
             try:
-                both = self._box(attempt, peer, own, kit).decrypt(_NONCE, bytes(boxes.take(BOX_BYTES)), None)
+                both = attempt.box(secret, peer, own, kit).decrypt(_NONCE, bytes(boxes.take(BOX_BYTES)), None)
             except InvalidTag:  # the other sites' shares may be enough
                 both = 2 * NO_SHARE
             shares.append(both[shamir.SHARE_BYTES :] if peer in survivors.indices else both[: shamir.SHARE_BYTES])
@@ -243,12 +244,6 @@ class Participant:
 
     def _index(self, attempt: Attempt) -> int:
         return [card.name for card in attempt.cards].index(self._name)
-
-    def _box(self, attempt: Attempt, sender: int, receiver: int, kit: Kit) -> ChaCha20Poly1305:
-        """Return the cipher of the box with `receiver`'s shares of `sender`'s kit. This site is one of the two."""
-        peer = attempt.cards[sender if attempt.cards[receiver].name == self._name else receiver]
-        secret = shared_secret(self._channel, peer.channel, peer.name)
-        return ChaCha20Poly1305(attempt.box_key(secret, sender, receiver, kit.mask_key))
 
     def _keep(self, record: Record) -> None:
         if record != self._record:

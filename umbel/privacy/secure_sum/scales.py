@@ -87,7 +87,10 @@ class GaussianScale(_Following):
         size = _root_mean_square(total.update)
         guessed = not self.state  # a wrap is then far larger than the sum
         if total.wrapped and (guessed or not self._tolerant or _is_saturated(size, used)):
-            self._forget()
+            if used.bits < _SETTLING_BITS:
+                self.state = {"sizes": [size * used.step], "sums": _SETTLING_SUMS - 1}
+            else:
+                self._forget()
             return False
         self._remember(size * used.step * (_WIDENING if total.wrapped else 1))
         return True
@@ -121,9 +124,7 @@ def gaussian_headroom(bits: int) -> float:
 
 def least_rotated_bits(sites: int) -> int:
     """Return the fewest bits at which a sum is larger than the error of rounding at that many sites."""
-    return next(
-        bits for bits in range(4, 33) if 2 ** (bits - 1) / gaussian_headroom(bits) > 1.2 * math.sqrt(sites / 12)
-    )
+    return next(bits for bits in range(4, 33) if 2 ** (bits - 1) / gaussian_headroom(bits) > 1.2 * math.sqrt(sites / 6))
 
 
 def _root_mean_square(integers: Int64) -> float:

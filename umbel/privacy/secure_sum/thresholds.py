@@ -5,6 +5,7 @@ from typing import Self
 
 from umbel.common.config.schema import SharedConfig
 
+LEAST_SITES = 3
 MAX_SITES = 300  # in one sum. Each masks against every other, so the work grows with the square.
 
 
@@ -40,8 +41,8 @@ class Thresholds:
 
     def flaw(self) -> str:
         """Return why these would not hide a site, or "" if they would."""
-        if not 3 <= self.sites <= MAX_SITES:
-            return f"a secure sum needs from 3 to {MAX_SITES} sites in a round, and this has {self.sites}"
+        if not LEAST_SITES <= self.sites <= MAX_SITES:
+            return f"a secure sum needs from {LEAST_SITES} to {MAX_SITES} sites in a round, and this has {self.sites}"
         if self.threshold > self.sites:
             return f"a threshold of {self.threshold} can't be met by {self.sites} sites in a round"
         if self.honest < 2:
