@@ -261,7 +261,7 @@ def test_a_release_that_fails_after_its_noise_is_never_made_again_with_that_nois
     server, batches = Server(write_hospital("north"), EVERYONE), []
     server.join()
     with monkeypatch.context() as patch:
-        patch.setattr(type(server.context.uplink), "payload", lambda *_: 1 / 0)
+        patch.setattr("umbel.client.update.ClientUpdate._compress", lambda *_: 1 / 0)
         assert server.train().status is Status.FAILED
     monkeypatch.setattr(ImageTask, "batch", lambda *given, **_: batches.append(given))
     assert (server.train().status, batches) == (Status.OK, [])

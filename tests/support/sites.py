@@ -55,7 +55,7 @@ class Line:
     def train(self, number=1, accepted=NO_TOKEN):
         return self.send(self.instruction(number, accepted))
 
-    def decode(self, reply):
+    def decode(self, reply, number=1):
         return self.context.uplink.codec.decode(
-            reply.payload, self.context.uplink.context(self.downlink.reference, number=1)
+            reply.payload, self.context.uplink.context(self.downlink.reference, number=number)
         )

@@ -142,7 +142,7 @@ def test_decoded_plus_residual_is_the_sites_delta_plus_its_old_residual(name):
     residual, accepted = 0, NO_TOKEN
     for number in (1, 2):
         instruction = lossy.instruction(number, accepted)
-        decoded, target = lossy.decode(lossy.send(instruction)), dense.decode(dense.train(number)) + residual
+        decoded, target = lossy.decode(lossy.send(instruction), number), dense.decode(dense.train(number)) + residual
         residual, accepted = store.load(instruction.token).residual, instruction.token
         torch.testing.assert_close(decoded + residual, target)
 

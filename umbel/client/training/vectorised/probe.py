@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
 from umbel.algorithms import Phase
@@ -82,6 +83,8 @@ def _ruled_out(context: ModelContext, jobs_at_once: int) -> str:
         "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
         "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
         "the model has extra state": any(map(is_extra_state, context.model.state_dict())),
+        # Its graph changes as it warms up, so the probe's answer would depend on what the process had run before.
+        "the model has TorchScript in it": any(isinstance(each, ScriptModule) for each in context.model.modules()),
         "the model has hooks on its gradients": _has_gradient_hooks(context.model),
         "the model is too large to stack": size * LEAST_JOBS > _STACK_BYTES[context.device.type],
     }
