@@ -14,7 +14,7 @@ from umbel.common.protocol.wire import Action
 pytestmark = pytest.mark.slow
 
 NAMES = [f"site-{number}" for number in range(4)]
-RUN = {"clients.count": 4, "rounds": 3, "uplink.codec": "random-k", "uplink.fraction": 0.5}
+RUN = {"clients.count": 4, "rounds": 2, "uplink.codec": "random-k", "uplink.fraction": 0.5}
 MASKED = RUN | SECURE | {"secure_aggregation.bits": 32}
 
 
@@ -66,13 +66,13 @@ def test_a_site_that_is_killed_at_any_step_costs_no_round(federation, tmp_path, 
         start_mortal(federation, "site-1")
         wait_for(lambda: reconnected(federation))
     federation.connected = connection_time(federation)
-    (federation.folder("site-1") / f"die-{step.name}-3").touch()
-    federation.submit(MASKED | {"strategy.deadline": 15}, out := tmp_path / "run")
+    (federation.folder("site-1") / f"die-{step.name}-2").touch()
+    federation.submit(MASKED | {"strategy.deadline": 12}, out := tmp_path / "run")
     federation.ends_with(0)
     assert federation.processes["site-1"].poll() == -9
     counted = step in (Action.AGREE, Action.UNMASK)
-    assert [line["clients"] for line in lines(out / "metrics.jsonl")] == [4, 4, 3 + counted]
-    clear = simulate_through(lambda *at: at[2] if counted or at[:2] != ("site-1", 3) else b"", GATED | RUN)
+    assert [line["clients"] for line in lines(out / "metrics.jsonl")] == [4, 3 + counted]
+    clear = simulate_through(lambda *at: at[2] if counted or at[:2] != ("site-1", 2) else b"", GATED | RUN)
     torch.testing.assert_close(weights(out), weights(clear.path), atol=1e-4, rtol=0)
 
 

@@ -132,6 +132,8 @@ class Allowed(Settings):
 
 
 class Connection(Settings):
+    """How the site reaches the coordinator."""
+
     address: str = Field(description="The coordinator's Fleet API, as `HOST:PORT`.")
     ca_path: Path | None = Field(None, description="The federation's CA certificate.")
     key_path: Path | None = Field(None, description="This site's private key.")

@@ -173,7 +173,7 @@ class SiteWork(ClientRound):
         return personal_state(self._context.layout.read(self._context.model), trained.site_only, trained.carried)
 
     def _forget_data(self) -> None:
-        """A synthetic codec runs the model, which must hold nothing that was trained without noise."""
+        """Clear the model of all that was trained without noise, since a synthetic codec runs it."""
         self._resources.trainer.load(self.sent.weights, self.base.site_only)
         self._context.model.zero_grad()
 

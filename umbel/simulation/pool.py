@@ -31,7 +31,7 @@ class PooledGrid(SimulatedGrid):
     """
 
     def __init__(self, costs: Mapping[str, int], *, workers: int, model_bytes: int) -> None:
-        """`costs` has each site's work in a round, in any unit."""
+        """Deal to `workers` by `costs`, which has each site's work in a round, in any unit."""
         super().__init__(costs)
         self._costs = costs
         self._count = workers

@@ -83,7 +83,7 @@ class ClearAggregate(RoundAggregate):
         vectors: AggregationRound,
         buffers: AggregationRound,
     ) -> None:
-        """`begin` makes the accumulators for the two things that are aggregated, `vectors` and `buffers`."""
+        """Begin a round. `begin` makes the accumulators for what is aggregated, `vectors` and `buffers`."""
         super().__init__(plan, context, server)
         self._algorithm = context.algorithm
         self._rounds = vectors, buffers
