@@ -20,7 +20,7 @@ class IdentityRoster(Settings):
     """A `roster.toml`."""
 
     format: int = Field(ROSTER_FORMAT, ge=1, le=ROSTER_FORMAT)
-    sites: dict[str, _HexKey] = Field({})
+    sites: dict[str, _HexKey]
 
     @model_validator(mode="after")
     def _check(self) -> Self:
