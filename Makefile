@@ -7,7 +7,7 @@ FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
-.PHONY: install demo test models test-slow bench bench-gpu lint docs
+.PHONY: install demo test models test-slow slow-commands slow-others bench bench-gpu lint docs
 
 install: .venv/.installed
 
@@ -28,7 +28,16 @@ models: install
 	for name in $(MODELS); do $(BIN)/hf download $$name --include '*.json' --include '*.safetensors' --quiet || exit; done
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(MAKE) --jobs 2 --output-sync slow-commands slow-others
+	$(PYTEST) -m slow tests/deployment
+
+# These two run side by side, each in a network namespace of its own. Real federations have deadlines, so they run alone.
+COMMAND_TESTS := tests/algorithms tests/api tests/cli
+slow-commands:
+	$(PYTEST) -m slow $(COMMAND_TESTS)
+
+slow-others:
+	$(PYTEST) -m slow $(addprefix --ignore=,$(COMMAND_TESTS) tests/deployment)
 
 $(PFL)/.installed: | install
 	$(BIN)/python -m venv $(PFL)
