@@ -61,6 +61,7 @@ def test_the_page_of_combinations_is_what_the_parts_declare(capsys):
 @pytest.mark.parametrize("first", combinations.CHOICES)
 def test_every_pair_that_is_not_refused_trains(first):
     small = {"task.name": "tests.support.tasks:Blobs", "task.model": "tied", "import_path": str(ROOT), "rounds": 3}
+    small["clients.partition"] = "iid"  # the recipe's would leave a site without data
     for pair in (pair for pair in combinations.pairs() if pair[0] == first and not combinations.refusal(*pair)):
         folder = umbel.simulate(
             "digits", overrides=combinations.overrides(*pair) | small | {"task.providers": None}
