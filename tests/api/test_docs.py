@@ -39,7 +39,10 @@ def test_links_lead_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", umbel.recipes())
 def test_every_recipe_runs(name, tmp_path):
-    changes = tiny(read_toml(recipe_path(name))["task"]["name"], tmp_path) | {"rounds": 2, "train.steps": 1}
+    recipe = read_toml(recipe_path(name))
+    changes = tiny(recipe["task"]["name"], tmp_path) | {"rounds": 2, "train.steps": 1}
+    if "secure_aggregation" in recipe:
+        changes["clients.per_round"] = 3
     result = umbel.simulate(name, overrides=changes)
     assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))

@@ -8,7 +8,7 @@ from .volumes import tiny_sam, write_decathlon
 def tiny(name, folder):
     match name:
         case "image":
-            return {"task.dataset": "digits", "clients.count": 5, "clients.per_round": 3}
+            return {"task.dataset": "digits", "clients.count": 5, "clients.per_round": 2}
         case "text":
             (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n},{'to be or not ' * 9}\n" for n in range(3)))
             return {"task.path": "texts.csv"}
