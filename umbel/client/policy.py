@@ -154,11 +154,11 @@ def _hint(catalog: Catalog[P], config: OpenSection) -> str:
 
 def _check_privacy(plan: Plan, policy: Policy) -> None:
     privacy = plan.privacy
-    if policy.unit not in privacy_of(plan).satisfies:
+    kind = privacy_of(plan)
+    if policy.unit not in kind.satisfies:
         raise Refusal(f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}")
     if policy.demands_privacy and privacy.seeded:
         raise Refusal("policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted")
-    kind = privacy_of(plan)
     if policy.epsilon and not (kind.noise_at_site and kind.unit == policy.unit):
         raise Refusal("policy.epsilon: this site needs privacy.unit = 'client' with privacy.noise = 'distributed'")
     least = policy.min_noise_multiplier

@@ -160,11 +160,12 @@ class ClientUpdate:
         """`message` makes the codec's context, which the commonest case can do without."""
         context = self._context
         channel = context.uplink
-        if channel.is_dense and not context.algorithm.updates_client:
-            return Compressed(context.layout.pack_vector(target), target)  # its bytes are the target's own memory
-        own = message()
-        payload = channel.payload(target, own)
         needed = channel.codec.lossy or context.algorithm.updates_client
+        if channel.is_dense:
+            dense = context.layout.pack_vector(target)  # its bytes may be the target's own memory
+            return Compressed(dense, self._decode(dense, message()) if needed else target)
+        own = message()
+        payload = channel.encode(target, own)
         return Compressed(payload, self._decode(payload, own) if needed else target)
 
     def _reply(self, work: SiteWork, compressed: Compressed, extras: Extras) -> Reply:

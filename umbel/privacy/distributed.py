@@ -20,7 +20,7 @@ from umbel.privacy.base import LocalWork, Privacy, RunFact, SiteFact
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, RunLog
 from umbel.privacy.discrete_gaussian import MAX_DEVIATION, discrete_gaussian
 from umbel.privacy.ledger import Ledger
-from umbel.privacy.mechanism import Mechanism, clip_factor
+from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.provider import ProviderPrivacy, SiteBudget, listed
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.secure_sum.numbers import Format
@@ -77,16 +77,14 @@ class DistributedPrivacy(Privacy):
         """Return the site's noised integers."""
         mapping = work.round_map
         assert mapping is not None
-        bound = self.mechanism.clip
         noise = self.noise(mapping.size)
-        total = torch.zeros(mapping.count, dtype=torch.float64)
+        generator = SecureGenerator(work.key, "noise")
+        clipped = PrivateSum(self.mechanism, generator, torch.empty(mapping.count))
         with work.on_data():
             for delta in self.deltas(work):
-                coefficients = mapping.project(delta)  # the server picks the map, so the clip comes after it
-                if factor := clip_factor(coefficients, bound):
-                    total.add_(coefficients, alpha=factor)
-        integers = mapping.rotate(total).div_(noise.step).round_().long()
-        share = discrete_gaussian(SecureGenerator(work.key, "noise"), mapping.size, noise.deviation)
+                clipped.add(mapping.project(delta))  # the server picks the map, so the clip comes after it
+        integers = mapping.rotate(clipped.total).div_(noise.step).round_().long()
+        share = discrete_gaussian(generator, mapping.size, noise.deviation)
         return integers.add_(torch.from_numpy(share))
 
     @abstractmethod

@@ -10,7 +10,6 @@ from umbel.common.config.hidden_state import fingerprint
 from umbel.common.config.schema import LinkConfig
 from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import Layout, Weights
-from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, torch_generator
 
 logger = logging.getLogger(__name__)
@@ -56,10 +55,6 @@ class Channel:
             site=site,
             state=state if writable else _NO_STATE,
         )
-
-    def payload(self, update: Tensor, context: CodecContext) -> Bytes:
-        """Return what `encode` does. A dense update's bytes are not copied, so they last only while it is unchanged."""
-        return self._layout.pack_vector(update) if self.is_dense else self.encode(update, context)
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         """Call the codec, which may be a user's, and check what it does."""
