@@ -26,7 +26,7 @@ def main() -> None:
     torch.nn.functional.cross_entropy(model(torch.randn(32, 3, 32, 32)), torch.randint(10, (32,))).backward()
     update = torch.cat([parameter.grad.flatten() for parameter in model.parameters() if parameter.grad is not None])
     magnitudes = update.abs()  # taken beforehand, so that the yardstick is torch.topk alone
-    cases = [(name, {}) for name, kind in CODECS.builtin.items() if not kind.synthetic]
+    cases = [(name, {}) for name, kind in CODECS.builtin.items() if not kind.synthetic and name != "subset"]
     cases += [
         ("topk", {"scope": "tensor"}),
         ("qsgd", {"bits": 3, "scale": "norm"}),

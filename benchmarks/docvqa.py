@@ -3,30 +3,18 @@
 import argparse
 from pathlib import Path
 
-from benchmarks.trials import print_table, trials
+from benchmarks.trials import mean_and_spread, print_table, trials
 
-SEED = 1  # the private setting was chosen with seed 0, on validation providers
-# Noise grows with the number of weights, so only B trains. The large rate makes a provider's one step reach the clip.
-PRIVATE = {
-    "rounds": 5,
-    "task.layout": False,
-    "lora.freeze_a": True,
-    "train.optimizer": "sgd",
-    "train.lr": 100.0,
-    "train.steps": 1,
-    "train.batch_size": 2,
-    "privacy.unit": "provider",
-    "privacy.clip": 2.0,
-    "privacy.sample_rate": 0.5,
-    "privacy.providers_per_round": 25,
-}
 ONE_STEP = {"rounds": 1, "train.steps": 1, "clients.count": 1}
+STILL = ONE_STEP | {"train.lr": 0}
+WITHOUT_NOISE = {"privacy.unit": "none", "secure_aggregation.enabled": False}
+# Each has its recipe, its overrides and its seeds.
 SETTINGS = {
-    "no privacy": {},
-    "untrained": ONE_STEP | {"train.lr": 0},
-    "full fine-tuning, for its bytes": ONE_STEP | {"lora.rank": None, "evaluate.central": False},
-    "epsilon 8": PRIVATE | {"privacy.epsilon": 8},
-    "epsilon 4": PRIVATE | {"privacy.epsilon": 4},
+    "docvqa-small": ("docvqa-small", {}, [1]),
+    "t5-small, untrained": ("docvqa-small", STILL, [1]),
+    "full fine-tuning, for its bytes": ("docvqa-small", ONE_STEP | {"lora.rank": None, "evaluate.central": False}, [1]),
+    "docvqa-private": ("docvqa-private", {}, [1, 2]),
+    "its warm start alone": ("docvqa-private", STILL | WITHOUT_NOISE, [1, 2]),
 }
 
 
@@ -34,15 +22,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data/receipts"))
     parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS))
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    rows = []
     for name in arguments.only:
-        for run in trials(
-            f"docvqa {name}", "docvqa-small", {"task.path": str(arguments.data)} | SETTINGS[name], [SEED]
-        ):
-            scores = [f"{run[-1][key]:.3f}" if key in run[-1] else "" for key in ("test_anls", "test_exact_match")]
-            total = sum(line["bytes_up"] for line in run)
-            rows.append([name, *scores, f"{run[-1]['bytes_up'] // run[-1]['clients']:,}", f"{total / 1e6:.1f}"])
-    print_table(["Training", "ANLS", "Exact match", "Bytes an update", "MB up in all"], rows)
+        recipe, overrides, seeds = SETTINGS[name]
+        runs = trials(f"docvqa {name}", recipe, {"task.path": str(arguments.data)} | overrides, seeds)
+        keys = ("test_anls", "test_exact_match")
+        scores = [mean_and_spread([run[-1][key] for run in runs]) if key in runs[0][-1] else "" for key in keys]
+        last = runs[0][-1]
+        minutes = sum(line["seconds"] for line in runs[0]) / 60
+        rows.append([name, *scores, f"{last['bytes_up'] // last['clients']:,}", f"{minutes:.0f}"])
+    print_table(["Training", "ANLS", "Exact match", "Bytes an update", "Minutes in rounds"], rows)
 
 
 if __name__ == "__main__":

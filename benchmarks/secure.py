@@ -9,7 +9,6 @@ from pathlib import Path
 import umbel
 from benchmarks import simulators
 from benchmarks.trials import FASHION_MNIST, Metrics, accuracies, mean_and_spread, print_table, trials
-from umbel.privacy.accounting import calibrate
 
 SEEDS = (1, 2, 3)
 CLIPS = (0.0625, 0.125, 0.25, 0.5, 1.0)
@@ -65,7 +64,7 @@ def privacy(source: str) -> None:
     """Run `dp-provider` at 10 sites and epsilon 1. Each setting's clip is picked with seed 0, on validation data."""
     base = {"task.path": source, "clients.count": 10, "privacy.providers_per_round": 12, "privacy.epsilon": 1.0}
     # Ten independent shares of this size add up to the noise that a trusted server would add to their sum.
-    share = calibrate(target=1.0, sample_rate=0.1, rounds=100, delta=1e-5) / 10**0.5
+    share = umbel.privacy(epsilon=1.0, sample_rate=0.1, rounds=100, delta=1e-5)["noise_multiplier"] / 10**0.5
     settings = {
         "independent": base,
         "distributed, 3 colluders": base | SHARED | {"secure_aggregation.colluders": 3},

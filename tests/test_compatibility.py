@@ -13,7 +13,7 @@ from tests.support.sites import Line
 from umbel.algorithms import ALGORITHMS
 from umbel.common.config.schema import PrivacyConfig, StrategyName
 from umbel.privacy.base import Privacy
-from umbel.privacy.units import UNITS
+from umbel.privacy.units import KINDS
 
 NAMES = {
     "unit": (set(get_args(PrivacyConfig.model_fields["unit"].annotation)), ("privacy/", "client/settings.py")),
@@ -43,7 +43,7 @@ def test_a_new_unit_discloses_nothing_until_it_says_so(monkeypatch):
 
         open_budget = None
 
-    monkeypatch.setitem(UNITS, "none", Careless)
+    monkeypatch.setitem(KINDS, ("none", "independent"), Careless)
     line = Line({"task.model": "tied", "uplink.codec": "sign"})
     line.join()
     reply = line.train()

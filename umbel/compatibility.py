@@ -11,6 +11,7 @@ from umbel.common.config.schema import Config, Plan, TrainConfig
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Layout
 from umbel.privacy.base import Privacy
+from umbel.privacy.correlated import CorrelatedPrivacy, limits_of
 from umbel.privacy.secure_sum.scales import least_rotated_bits
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES, MAX_SITES, Thresholds
 from umbel.privacy.units import privacy_of
@@ -72,6 +73,8 @@ def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collect
     _check_rounds(choices)
     _check_privacy(choices)
     _check_algorithm(choices)
+    if choices.privacy.noises_steps:
+        _check_noised_steps(choices, own_parts)
 
 
 def check_server(config: Config, choices: Choices, aggregator: AggregatorTraits) -> None:
@@ -159,7 +162,7 @@ def check_model(choices: Choices, layout: Layout) -> None:
     )
     _refuse_if(
         bool(layout.site_only) and choices.privacy.hides_part_of_site,
-        "Weights that stay at the site would carry one provider's data into another's update.",
+        "Weights that stay at the site would carry one unit's data past the clipping and noise.",
         "privacy.unit=client",
     )
 
@@ -346,7 +349,7 @@ def _check_privacy(choices: Choices) -> None:
         "uplink.codec=3sfc",
     )
     _refuse_if(
-        privacy.hides_part_of_site and config.train.keep_optimizer,
+        privacy.needs_providers and config.train.keep_optimizer,
         "train.keep_optimizer would carry one provider's gradients into another's update.",
         "train.keep_optimizer=false",
     )
@@ -355,6 +358,56 @@ def _check_privacy(choices: Choices) -> None:
         f"With faults.kind = {config.faults.kind!r} one honest site moves the faulty ones' updates too, and "
         "client-level noise is sized for one update.",
         "faults.kind=flipped, or privacy.unit=provider",
+    )
+    if config.privacy.clip_quantile:
+        _refuse_if(
+            config.privacy.noise != "independent",
+            f"privacy.clip_quantile adds a count to each release, which {config.privacy.noise} noise doesn't cover.",
+            "privacy.clip_quantile= (unset), or privacy.noise=independent",
+        )
+        _refuse_if(
+            config.privacy.project,
+            "privacy.clip_quantile needs each norm from before any clipping, and privacy.project clips at every step.",
+            "privacy.project=false",
+        )
+    if isinstance(privacy, CorrelatedPrivacy):
+        separation = limits_of(config).separation
+        _refuse_if(
+            not 2 <= separation <= config.clients.count // config.clients.cohort,
+            "Correlated noise needs each site to rest between its turns, and there are too few sites for such a rota.",
+            f"clients.per_round={max(1, config.clients.count // max(2, separation))}, or privacy.noise=independent",
+        )
+
+
+def _check_noised_steps(choices: Choices, own_parts: Collection[str]) -> None:
+    train = choices.config.train
+    algorithm = choices.algorithm
+    _refuse_if(
+        not train.steps,
+        "Example-level privacy pays for a public number of steps, and an epoch's would tell the size of a site's data.",
+        "train.steps=10",
+    )
+    for key, plain in (("accumulate", 1), ("workers", 0), ("gpus", 1)):
+        _refuse_if(
+            getattr(train, key) != plain,
+            f"Example-level privacy draws and splits each step's sample by itself, so train.{key} would do nothing.",
+            f"train.{key}={plain}",
+        )
+    _refuse_if(
+        train.precision == "float16",
+        "With float16 the loss scale follows the data, so one example could change another's gradient.",
+        "train.precision=bfloat16",
+    )
+    for part in sorted({"build_loader", "fit"} & set(own_parts)):
+        _refuse_if(
+            True,
+            f"Example-level privacy must draw each batch and see each example's gradient, and the task writes {part}.",
+            "Task.batch and Task.loss in its place, or privacy.unit=provider",
+        )
+    _refuse_if(
+        algorithm.has_phases or algorithm.algorithm._repeats_batch,
+        f"{algorithm.name} takes more gradients than the one for each step that example-level privacy pays for.",
+        "algorithm.name=fedavg",
     )
 
 

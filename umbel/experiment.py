@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.compatibility import Choices, check_server, check_sites
 from umbel.privacy.accounting import calibrate, epsilon
+from umbel.privacy.adaptive import update_multiplier
 from umbel.privacy.secure_sum.thresholds import Thresholds
 from umbel.privacy.units import privacy_of
 from umbel.strategies.aggregators import AGGREGATORS
@@ -210,24 +212,20 @@ def _with_dependent_defaults(config: Config) -> Config:
 
 def _with_noise(config: Config) -> Config:
     privacy = config.privacy
-    if privacy.epsilon is None:
-        return config
     kind = privacy_of(config)
-    if privacy.noise_multiplier is None:
+    noise = privacy.noise_multiplier
+    if noise is None:
+        assert privacy.epsilon is not None
         # A site may be asked in every round, so the noise is sized for that.
-        noise = calibrate(
-            target=privacy.epsilon,
-            sample_rate=kind.sample_rate,
-            discrete=kind.shares_noise,
-            rounds=config.rounds,
-            delta=privacy.delta,
-            accountant=privacy.accountant,
-        )
-        return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})
-    first = epsilon({kind.mechanism.release: 1}, delta=privacy.delta, accountant=privacy.accountant)
-    if first > privacy.epsilon:
-        raise UsageError(
-            f"One round at privacy.noise_multiplier = {privacy.noise_multiplier:g} costs epsilon {first:.3g}, which is "
-            f"over privacy.epsilon = {privacy.epsilon:g}. Raise one, or set only one."
-        )
-    return config
+        spent = partial(kind.releases, rounds=config.rounds)
+        noise = calibrate(spent, target=privacy.epsilon, delta=privacy.delta, accountant=privacy.accountant)
+    elif privacy.epsilon is not None:
+        first = epsilon(kind.releases(noise, 1), delta=privacy.delta, accountant=privacy.accountant)
+        if first > privacy.epsilon:
+            raise UsageError(
+                f"One round at privacy.noise_multiplier = {noise:g} costs epsilon {first:.3g}, which is over "
+                f"privacy.epsilon = {privacy.epsilon:g}. Raise one, or set only one."
+            )
+    if privacy.clip_quantile:
+        update_multiplier(noise, kind.divisor)  # which refuses too small a sample
+    return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})

@@ -64,6 +64,6 @@ def test_the_calculator_names_bad_input(wrong):
 def test_the_epsilon_for_a_known_sample_is_that_of_the_plain_gaussian_at_rate_one_and_far_larger_below():
     plain = Release(2.0, 1.0)
     assert known_sample_epsilon(plain, 9, delta=1e-5) == pytest.approx(epsilon({plain: 9}, delta=1e-5), rel=1e-3)
-    noise = calibrate(target=4, sample_rate=0.1, rounds=100, delta=1e-5)
+    noise = calibrate(lambda noise: {Release(noise, 0.1): 100}, target=4, delta=1e-5)
     assert known_sample_epsilon(Release(noise, 0.1), 100, delta=1e-5) == pytest.approx(14.6, abs=0.05)
     assert known_sample_epsilon(plain, 0, delta=1e-5) == 0

@@ -3,15 +3,15 @@ from pathlib import Path
 import pytest
 
 from umbel.privacy.accounting import Release
-from umbel.privacy.ledger import Charge, Ledger, LedgerError
+from umbel.privacy.ledger import Charge, Cost, Ledger, LedgerError
 
 PATH, HEAD = Path("ledger.jsonl"), Path("ledger.head")
 
 
 def charged():
     ledger = Ledger(PATH)
-    ledger.charge([Charge("run-a", "site", "1", 1.0, 0.1), Charge("run-a", "site", "2", 1.0, 0.1)])
-    ledger.charge([Charge("run-b", "site", "1", 2.0, 0.5)])
+    ledger.charge([Charge("run-a", "site", "1", Cost(1.0, 0.1)), Charge("run-a", "site", "2", Cost(1.0, 0.1))])
+    ledger.charge([Charge("run-b", "site", "1", Cost(2.0, 0.5))])
     return ledger
 
 
@@ -24,15 +24,15 @@ def test_charges_outlive_the_process_and_a_repeat_is_free():
 
 def test_two_processes_see_each_others_charges():
     first, second = charged(), Ledger(PATH)
-    second.charge([Charge("run-c", "site", "1", 1.0, 0.1)])
-    first.charge([Charge("run-d", "site", "1", 1.0, 0.1)])
+    second.charge([Charge("run-c", "site", "1", Cost(1.0, 0.1))])
+    first.charge([Charge("run-d", "site", "1", Cost(1.0, 0.1))])
     assert first.spent().total() == Ledger(PATH).spent().total() == 5
 
 
 def test_a_tail_torn_by_a_crash_is_dropped():
     charged()
     PATH.write_bytes(PATH.read_bytes() + b'{"run": "ru')
-    Ledger(PATH).charge([Charge("run-c", "site", "1", 1.0, 0.1)])
+    Ledger(PATH).charge([Charge("run-c", "site", "1", Cost(1.0, 0.1))])
     assert Ledger(PATH).spent().total() == 4
 
 
@@ -54,4 +54,4 @@ def test_a_damaged_ledger_never_starts_from_zero(damage):
     with pytest.raises(LedgerError):
         Ledger(PATH)
     with pytest.raises(LedgerError):
-        opened.charge([Charge("run-c", "site", "1", 1.0, 0.1)])
+        opened.charge([Charge("run-c", "site", "1", Cost(1.0, 0.1))])

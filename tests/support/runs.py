@@ -25,9 +25,11 @@ ROOT = Path(__file__).parents[2]
 UMBEL = [sys.executable, "-m", "umbel"]
 CLIENT_DP = {"privacy.unit": "client", "privacy.clip": 0.5, "privacy.noise_multiplier": 1.0}
 PROVIDER_DP = {**CLIENT_DP, "privacy.unit": "provider", "privacy.sample_rate": 0.5, "privacy.providers_per_round": 4}
+EXAMPLE_DP = {**CLIENT_DP, "privacy.unit": "example", "privacy.sample_rate": 0.2, "train.steps": 3}
 SEEDED = {"privacy.seeded": True}
 SUMMED_ONLY = ("rotation", "shared-lowrank")
-UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed and name not in SUMMED_ONLY}
+TESTED_APART = (*SUMMED_ONLY, "subset")
+UPDATE_CODECS = {name: kind for name, kind in CODECS.builtin.items() if not kind.keyed and name not in TESTED_APART}
 UNEVEN = {
     "clients.count": 6,
     "clients.per_round": 2,

@@ -1,50 +1,79 @@
 """The privacy budget calculator."""
 
 import math
-from typing import Any
+from typing import Any, get_args
 
-from umbel.common.config.schema import Accountant
+from umbel.common.config.schema import Accountant, Noise
 from umbel.common.errors import UsageError
 from umbel.privacy import accounting
 from umbel.privacy.accounting import MAX_NOISE, MIN_NOISE, Release
+from umbel.privacy.banded import Limits
 
 
 def privacy(
     *,
-    sample_rate: float,
     rounds: int,
     delta: float,
+    sample_rate: float | None = None,
     noise_multiplier: float | None = None,
     epsilon: float | None = None,
     accountant: Accountant = "pld",
+    steps: int = 1,
+    noise: Noise = "independent",
+    separation: int | None = None,
+    participations: int | None = None,
 ) -> dict[str, Any]:
     """Work out the `epsilon` that `noise_multiplier` costs, or the least noise that stays within `epsilon`.
 
-    Give one of the two. The result holds both, with the other arguments and `policy_epsilon`.
+    Give one of the two. The result holds both, with the other arguments and `policy_epsilon`. Example-level privacy
+    has `steps` in each round. Correlated noise takes `separation` and `participations` in place of `sample_rate`. An
+    adaptive clip costs the same as a fixed one.
     """
+    correlated = noise == "correlated"
     checks = {
         "Give --noise-multiplier or --epsilon, and not both.": (noise_multiplier is None) != (epsilon is None),
-        "--sample-rate must be above 0 and at most 1.": 0 < sample_rate <= 1,
+        "--sample-rate must be above 0 and at most 1.": correlated or 0 < (sample_rate or 0) <= 1,
         "--rounds must be from 1 to 10,000,000.": 1 <= rounds <= 10_000_000,
+        "--steps must be at least 1, and with --rounds make at most a billion.": 1 <= steps <= 1e9 / max(1, rounds),
+        "--steps is for example-level privacy, whose noise is independent.": steps == 1 or noise == "independent",
         "--delta must be between 0 and 1.": 0 < delta < 1,
         "--epsilon must be a number above 0.": epsilon is None or 0 < epsilon < math.inf,
         f"--noise-multiplier must be from {MIN_NOISE:g} to {MAX_NOISE:g}.": (
             noise_multiplier is None or MIN_NOISE <= noise_multiplier <= MAX_NOISE
         ),
         "--accountant must be pld or rdp.": accountant in ("pld", "rdp"),
+        "--noise must be independent, distributed or correlated.": noise in get_args(Noise),
+        "Correlated noise takes no credit for sampling. Drop --sample-rate.": not correlated or sample_rate is None,
+        "Correlated noise needs a --separation of at least 2.": not correlated or (separation or 0) >= 2,
+        "--participations must be at least 1.": participations is None or participations >= 1,
+        "--separation and --participations need --noise correlated.": correlated or not (separation or participations),
     }
     if problems := [problem for problem, fine in checks.items() if not fine]:
         raise UsageError("\n".join(problems))
-    noise = noise_multiplier or accounting.calibrate(
-        target=epsilon or 0, sample_rate=sample_rate, rounds=rounds, delta=delta, accountant=accountant
+    accountant = "rdp" if noise == "distributed" else accountant
+
+    def releases(multiplier: float) -> dict[Release, int]:
+        if separation:
+            return Limits(separation, participations).releases(multiplier, rounds)
+        return {Release(multiplier, sample_rate or 1, discrete=noise == "distributed", steps=steps): rounds}
+
+    multiplier = noise_multiplier or accounting.calibrate(
+        releases, target=epsilon or 0, delta=delta, accountant=accountant
     )
-    releases = {Release(noise, sample_rate): rounds}
-    return {
-        "epsilon": accounting.epsilon(releases, delta=delta, accountant=accountant),
+    others = {
+        "steps": steps if steps > 1 else None,
+        "noise": None if noise == "independent" else noise,
+        "separation": separation,
+        "participations": participations,
+    }
+    result = {
+        "epsilon": accounting.epsilon(releases(multiplier), delta=delta, accountant=accountant),
         "delta": delta,
-        "noise_multiplier": noise,
+        "noise_multiplier": multiplier,
         "sample_rate": sample_rate,
         "rounds": rounds,
+        **others,
         "accountant": accountant,
-        "policy_epsilon": accounting.filter_epsilon(releases, delta=delta),
+        "policy_epsilon": accounting.filter_epsilon(releases(multiplier), delta=delta),
     }
+    return {name: value for name, value in result.items() if value is not None}

@@ -98,12 +98,18 @@ def adapt(
 
 @app.command()
 def privacy(
-    sample_rate: Annotated[float, typer.Option(help="The chance that a unit takes part in a round.")],
     rounds: Annotated[int, typer.Option(help="The number of rounds.")],
+    sample_rate: Annotated[float | None, typer.Option(help="The chance that a unit is in a round or a step.")] = None,
     delta: Annotated[float, typer.Option(help="Well under one over the number of units.")] = 1e-5,
     noise_multiplier: Annotated[float | None, typer.Option(help="Give this to get epsilon.")] = None,
     epsilon: Annotated[float | None, typer.Option(help="Give this to get the noise multiplier.")] = None,
     accountant: Annotated[Literal["pld", "rdp"], typer.Option(help="pld is tighter.")] = "pld",
+    steps: Annotated[int, typer.Option(help="Example level: the steps in a round.")] = 1,
+    noise: Annotated[
+        Literal["independent", "distributed", "correlated"], typer.Option(help="As privacy.noise.")
+    ] = "independent",
+    separation: Annotated[int | None, typer.Option(help="Correlated: least rounds between a site's turns.")] = None,
+    participations: Annotated[int | None, typer.Option(help="Correlated: a site's most turns.")] = None,
     as_json: Json = False,
 ) -> None:
     """Work out epsilon from the noise, or the noise from epsilon."""
@@ -114,6 +120,10 @@ def privacy(
         noise_multiplier=noise_multiplier,
         epsilon=epsilon,
         accountant=accountant,
+        steps=steps,
+        noise=noise,
+        separation=separation,
+        participations=participations,
     )
     _show(metrics, as_json)
 

@@ -76,12 +76,12 @@ class ChargedSession(ClientSession):
         ledger = self._environment.ledger(site)
         cost = own_cost(self.plan, policy)
         found = {
-            Gap.POLICY: policy.epsilon is None,
+            Gap.POLICY: policy.epsilon is None or policy.unit != self.plan.privacy.unit,
             Gap.TIMING: not policy.bounds_time,
             Gap.POOLED: self._settings.pooled,
             Gap.RANDOM_PROVIDERS: self._groups_at_random(),
             Gap.STACKED: self.updater.backend.size > 1,
-            Gap.VOID: bool(ledger.voids),
+            Gap.VOID: bool(ledger.void_for(self.plan.privacy.unit)),
             Gap.LOADING: policy.strict and bool(undeclared_keys(self.context.task, self._settings)),
             Gap.PEERS: cost.claimed < cost.honest,
         }
@@ -119,18 +119,20 @@ class ChargedSession(ClientSession):
             release_id = f"{instruction.token.hex()}-{secrets.token_hex(16)}"
             stored = SiteState(key=privacy_key(self.plan, instruction.round, site), release_id=release_id)
             store.save(instruction, stored)
-            ledger.charge([Charge(self.plan.run, site, stored.release_id, *cost)])
+            ledger.charge([Charge(self.plan.run, site, stored.release_id, cost)])
         return stored
 
     def _update(
         self, work: SiteWork, received: Received, instruction: Instruction, stored: SiteState
     ) -> tuple[Reply, SiteState]:
         noised = self._release(work, stored.key) if stored.noised is None else stored.noised
+        work.privacy_state |= stored.privacy or {}
         try:
             reply, state = self.updater.encode(work, noised, received)
         except Exception:
             # The failure tells of the release, so a repeat must not make another one with the same noise.
-            self._store(work.site).save(instruction, SiteState(release_id=stored.release_id, noised=noised))
+            kept = SiteState(release_id=stored.release_id, noised=noised, privacy=work.privacy_state or None)
+            self._store(work.site).save(instruction, kept)
             raise
         state.release_id = stored.release_id
         return reply, state

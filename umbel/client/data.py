@@ -72,7 +72,10 @@ class ClientData:
             plan = self._plan
             private = self._context.privacy.hides_part_of_site
             key: tuple[Part, ...] = (*self._secret, plan.seed, site, "holdout")
-            parts = hold_out(indices, self._providers, plan.clients.holdout, *key, private=private)
+            units = self._providers
+            if units is None and private and plan.clients.holdout:  # each example then gets a draw of its own
+                units = np.arange(len(self.data))
+            parts = hold_out(indices, units, plan.clients.holdout, *key, private=private)
             self._shares[site] = Share(*parts)
         return self._shares[site]
 

@@ -33,8 +33,8 @@ class Environment:
         self.probe: Probe | None = None
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
-        """Return what computes the steps. No two of a real site's providers ever share any arithmetic."""
-        return Backend(trainer)
+        """Return what computes the steps. No two of a real site's providers or examples ever share any arithmetic."""
+        return Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
         """Return what trains the site's own model from one of QuAFL's contacts to the next."""
@@ -61,7 +61,7 @@ class Simulation(Environment):
         self._stacking = stacking
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
-        return VectorisedBackend(trainer, context, self._stacking) if self._stacking else Backend(trainer)
+        return VectorisedBackend(trainer, context, self._stacking) if self._stacking else Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
         return WhenContacted(trainer)

@@ -43,9 +43,9 @@ class SiteLedger(Ledger):
         if self._loss:
             self._unrecorded[Void.LOST] = ""
 
-    def reasons_void(self) -> list[str]:
-        """Return why the total can't be relied on, in words. The list is empty if it can."""
-        return [Void.explain(reason) for reason in {**self.voids, **self._unrecorded}]
+    def reasons_void(self, unit: str) -> list[str]:
+        """Return why the total for `unit` can't be relied on, in words. The list is empty if it can."""
+        return [Void.explain(reason) for reason in dict.fromkeys([*self.void_for(unit), *self._unrecorded])]
 
     def adopt(self) -> None:
         """Record what the other records have shown, and bring the witness up to date."""

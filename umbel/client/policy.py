@@ -17,6 +17,7 @@ from umbel.common.errors import UsageError
 from umbel.common.protocol.wire import STEPS, Reply
 from umbel.compatibility import Choices, check_sites
 from umbel.privacy.accounting import epsilon, filter_epsilon
+from umbel.privacy.adaptive import CLIP
 from umbel.privacy.base import Privacy
 from umbel.privacy.ledger import Cost, Ledger
 from umbel.privacy.units import privacy_of
@@ -44,7 +45,10 @@ class Disclosure:
 
     def metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
         """Return those of training that may leave."""
-        return {name: value for name, value in metrics.items() if self.allows(_KINDS.get(name, "loss"))}
+        noised = {CLIP} & self.privacy.leaves_site  # it is part of a release that the site has paid for
+        return {
+            name: value for name, value in metrics.items() if name in noised or self.allows(_KINDS.get(name, "loss"))
+        }
 
     def count(self, examples: int) -> int:
         """Return a count of examples as the server may know it."""
@@ -79,7 +83,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         if plan.task.options.get(key) != settings.task[key]:
             raise Refusal(f"task.{key}: the site's own file has another value than {plan.task.options.get(key)!r}")
     if loose := unfixed_keys(kind, plan.task.options, settings):
-        raise Refusal(f"policy.unit: under provider-level privacy the site's own file must set {loose}")
+        raise Refusal(f"policy.unit: under {settings.policy.unit}-level privacy the site's own file must set {loose}")
     for key in sorted(kind.pretrained_keys):
         model = plan.task.options.get(key, kind.model_fields[key].default)
         if model is not None and model not in allow.pretrained:
@@ -128,7 +132,7 @@ def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, cost: Co
         if epsilon(in_run, delta=privacy.delta, accountant=privacy.accountant) > privacy.epsilon:
             raise Refusal(f"privacy.epsilon: another round would pass the run's budget of {privacy.epsilon:g}")
     if policy.epsilon is not None:
-        unit = policy.counted_unit
+        unit = policy.counted_unit()
         total = filter_epsilon(ledger.enforced(unit) + Counter([cost.enforced(unit)]), delta=policy.delta)
         if not total <= policy.epsilon:
             raise Refusal(
@@ -159,7 +163,7 @@ def _check_privacy(plan: Plan, policy: Policy) -> None:
         raise Refusal(f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}")
     if policy.demands_privacy and privacy.seeded:
         raise Refusal("policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted")
-    if policy.epsilon and not (kind.noise_at_site and kind.unit == policy.unit):
+    if policy.epsilon and not (kind.noise_at_site and own_cost(plan, policy).bounds(policy.unit)):
         raise Refusal("policy.epsilon: this site needs privacy.unit = 'client' with privacy.noise = 'distributed'")
     least = policy.min_noise_multiplier
     if (privacy.noise_multiplier or 0) < least:

@@ -2,11 +2,11 @@
 
 import contextlib
 import statistics
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +14,7 @@ from torch import Tensor
 from umbel.algorithms import ClientRound, ServerRound
 from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
+from umbel.client.training.backends import Backend
 from umbel.client.training.job import Diverged, Job
 from umbel.client.training.loop import Trainer
 from umbel.common.model.attributes import attributes_restored
@@ -28,38 +29,62 @@ _MARGIN = 2  # for a machine that is busier later than it is now
 _CHANCE = 1e-12  # that a round samples more providers than are planned for
 _STEPS = 4  # that are timed
 _REPEATS = 3
+_DRAWS = 1 << 20  # the most examples whose sampling is timed
 
 
 def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
-    """Refuse a plan whose largest sample of providers, all with full batches, would overrun `reply_seconds`."""
-    if not (policy.reply_seconds and policy.max_providers):
+    """Refuse a plan whose largest sample, with full batches for providers, would overrun `reply_seconds`."""
+    if not (policy.reply_seconds and policy.max_units):
         return
     if context.config.train.precision == "float16":
         raise Refusal(
-            "policy.max_providers: float16 repeats a step as often as the data makes it overflow; take bfloat16"
+            f"policy.max_{policy.unit}s: float16 repeats a step as often as the data makes it overflow; take bfloat16"
         )
     if unbounded := sorted(context.own_parts & {"build_loader", "fit"}):
         raise Refusal(
-            f"policy.max_providers: this site times each plan first, and can't bound the task's {unbounded[0]}"
+            f"policy.max_{policy.unit}s: this site times each plan first, and can't bound the task's {unbounded[0]}"
         )
     from scipy.stats import binom
 
     mechanism = context.privacy.mechanism
-    sample = max(1, int(binom.isf(_CHANCE, policy.max_providers, mechanism.sample_rate)))
-    jobs = sample + context.algorithm.keeps_personal_model
-    worst = _MARGIN * jobs * _seconds_for_a_provider(context, mechanism)
+    examples = context.task.made_up_examples()
+    if examples is None:
+        raise Refusal(
+            f"policy.max_{policy.unit}s: this site times each plan first, and the task has no made_up_examples"
+        )
+    sample = max(1, int(binom.isf(_CHANCE, policy.max_units * mechanism.steps, mechanism.sample_rate)))
+    of_examples = context.privacy.noises_steps
+    jobs = sample * (not of_examples) + context.algorithm.keeps_personal_model
+    worst = _MARGIN * jobs * _seconds_for_a_provider(context, mechanism, examples) if jobs else 0.0
+    if of_examples:
+        worst += _MARGIN * _seconds_for_examples(context, mechanism, examples, sample, policy.max_units)
     if worst > policy.reply_seconds:
         raise Refusal(
-            f"policy.reply_seconds: a round of up to {sample} providers could take {worst:.3g} s here, over "
-            f"{policy.reply_seconds:g}; lower train.steps, train.batch_size or privacy.sample_rate"
+            f"policy.reply_seconds: a round of up to {sample} {context.privacy.unit}s could take {worst:.3g} s here, "
+            f"over {policy.reply_seconds:g}; lower train.steps, train.batch_size or privacy.sample_rate"
         )
 
 
-def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> float:
+def _seconds_for_examples(context: ModelContext, mechanism: Mechanism, examples: Any, sample: int, most: int) -> float:
+    """Return the time to draw each step's sample from the `most` examples, and to take `sample` gradients in all."""
+    job = Job(start=context.initial, data=Data(examples), indices=np.zeros(1, np.int64), round=1, owner=("rehearsal",))
+    generator = SecureGenerator(bytes(32), "rehearsal")
+    total = PrivateSum(mechanism, generator, job.start.vector)
+    trainer = Trainer(context)
+    trainer.prepare(job)
+    backend = Backend(trainer, context)
+    gradient = _median_seconds(lambda: backend.add_gradients(total, job, lambda: attributes_restored(context.model)))
+    drawn = min(most, _DRAWS)
+    drawing = _median_seconds(lambda: generator.poisson_sample(drawn, mechanism.sample_rate)) * most / drawn
+    return (sample + mechanism.steps) * gradient + mechanism.steps * drawing  # even an empty step copies the weights
+
+
+def _median_seconds(work: Callable[[], object]) -> float:
+    return statistics.median(timeit.repeat(work, number=1, repeat=1 + _REPEATS)[1:])  # the first only warms up
+
+
+def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism, examples: Any) -> float:
     train = context.config.train
-    examples = context.task.made_up_examples()
-    if examples is None:
-        raise Refusal("policy.max_providers: this site times each plan first, and the task has no made_up_examples")
     steps = train.steps or 1
     job = Job(
         start=context.initial,
@@ -73,16 +98,16 @@ def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism) -> floa
     project = _projection(context)
     total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), project(job.start.vector))
     trainer = Trainer(context)
-    times = []
-    for _ in range(1 + _REPEATS):  # the first only warms up
-        start = time.monotonic()
+
+    def train_and_add() -> None:
         delta = job.start.vector
         with contextlib.suppress(Diverged), attributes_restored(context.model):  # it has taken all its steps by then
             delta = trainer.train(job).delta
         total.add(project(delta))
-        times.append(time.monotonic() - start)
+
+    seconds = _median_seconds(train_and_add)
     trainer.load(context.initial)
-    return statistics.median(times[1:]) * steps / min(steps, _STEPS)
+    return seconds * steps / min(steps, _STEPS)
 
 
 def _projection(context: ModelContext) -> Callable[[Tensor], Tensor]:

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from umbel.common.config.overrides import anchor_paths
-from umbel.common.config.schema import DEVICE_PATTERN, Config
+from umbel.common.config.schema import DEVICE_PATTERN, Config, SharedConfig, Unit
 from umbel.common.config.settings import Settings, added, parse, read_toml
 from umbel.common.storage.files import safe_name
 from umbel.privacy.ledger import Void
@@ -14,37 +14,46 @@ from umbel.tasks import TASKS
 
 SITE_FORMAT = 1
 Figure = Literal["examples", "loss", "cosine", "evaluation", "errors", "adaptation"]
-_STRICT_KEYS = ("reply_seconds", "load_seconds", "max_providers", "max_steps", "max_batch_size", "max_releases")
+_STRICT_KEYS = (
+    "reply_seconds",
+    "load_seconds",
+    "max_providers",
+    "max_examples",
+    "max_steps",
+    "max_batch_size",
+    "max_releases",
+)
 
 
 class Policy(Settings):
     """The site's terms. No server can override them."""
 
-    unit: Literal["none", "client", "provider"] = Field("none", description="The weakest privacy that is accepted.")
+    unit: Unit = Field("none", description="The weakest privacy that is accepted. A provider-level run meets any.")
     epsilon: float | None = Field(
         None,
         gt=0,
-        description='The total over all runs. Needs `unit = "provider"`, or `"client"` with `secure_aggregation`.',
+        description='The total over all runs. At `unit = "client"` it needs `secure_aggregation`.',
     )
     delta: float = Field(1e-5, gt=0, lt=1, description="The delta at which the total is held.")
     min_noise_multiplier: float = Field(0.0, ge=0, description="The least noise that is accepted.")
     figures: tuple[Figure, ...] | None = Field(
         None,
-        description="What else may leave. Unset: all; for `client` not `adaptation`; for `provider` or a total, none.",
+        description="What else may leave. Unset: all; for `client` not `adaptation`; if strict or with a total, none.",
     )
     holdout: float | None = added(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
     reply_seconds: float | None = added(
-        None, gt=0, le=1e6, description="`provider`: the work on the data for an update always takes this long."
+        None, gt=0, le=1e6, description="Strict: the work on the data for an update always takes this long."
     )
     load_seconds: float | None = added(
-        None, gt=0, le=1e6, description="`provider`: the same for loading the data. Unset: `reply_seconds`."
+        None, gt=0, le=1e6, description="Strict: the same for loading the data. Unset: `reply_seconds`."
     )
     max_providers: int | None = added(
         None, ge=1, le=10**9, description="A public bound on the site's providers. Each plan is then timed first."
     )
-    max_steps: int | None = added(None, ge=1, description="`provider`: the most `train.steps` that are accepted.")
-    max_batch_size: int | None = added(None, ge=1, description="`provider`: the same for `train.batch_size`.")
-    max_releases: int | None = added(None, ge=1, description="`provider`: the most updates over all runs.")
+    max_examples: int | None = added(None, ge=1, le=10**9, description="The same for its examples.")
+    max_steps: int | None = added(None, ge=1, description="Strict: the most `train.steps` that are accepted.")
+    max_batch_size: int | None = added(None, ge=1, description="Strict: the same for `train.batch_size`.")
+    max_releases: int | None = added(None, ge=1, description="Strict: the most updates over all runs.")
     secure_aggregation: bool = added(False, description="Send no update in the clear.")
     roster_path: Path | None = added(None, description="The `roster.toml` with the only peers that this site takes.")
     min_peers: int | None = added(None, ge=1, description="The fewest other sites in any sum that this one is in.")
@@ -56,8 +65,8 @@ class Policy(Settings):
     def _check(self) -> Self:
         if self.epsilon and not (self.strict or (self.demands_privacy and self.secure_aggregation)):
             raise ValueError(
-                "a site can hold a total epsilon only for noise that it adds itself; set unit = 'provider', or "
-                "unit = 'client' with secure_aggregation = true"
+                "a site can hold a total epsilon only for noise that it adds itself; set unit = 'provider' or "
+                "'example', or unit = 'client' with secure_aggregation = true"
             )
         if self.min_peers and not self.secure_aggregation:
             raise ValueError("min_peers does nothing while a server can ask for clear updates; set secure_aggregation")
@@ -65,9 +74,11 @@ class Policy(Settings):
             raise ValueError("min_noise_multiplier needs a unit; set unit = 'client' or 'provider'")
         for key in _STRICT_KEYS:
             if getattr(self, key) and not self.strict:
-                raise ValueError(f"{key} protects providers; set unit = 'provider'")
-        if (self.max_providers or self.load_seconds) and not self.reply_seconds:
-            raise ValueError("max_providers and load_seconds do nothing without reply_seconds; set it")
+                raise ValueError(f"{key} is for a strict site; set unit = 'provider' or 'example'")
+        if self.max_providers and self.unit == "example":
+            raise ValueError("max_providers doesn't bound the work on examples; set max_examples")
+        if (self.max_units or self.load_seconds) and not self.reply_seconds:
+            raise ValueError("max_providers, max_examples and load_seconds do nothing without reply_seconds; set it")
         return self
 
     @property
@@ -77,17 +88,23 @@ class Policy(Settings):
     @property
     def strict(self) -> bool:
         """Whether the site trusts the server with nothing but charged releases."""
-        return self.unit == "provider"
+        return self.unit in ("provider", "example")
 
     @property
-    def counted_unit(self) -> str:
-        """The unit for which the site's total is worked out."""
-        return self.unit if self.epsilon else "provider"
+    def max_units(self) -> int | None:
+        """A public bound on the units that a release may sample from. A site has no more providers than examples."""
+        return self.max_providers or self.max_examples
+
+    def counted_unit(self, run: SharedConfig | None = None) -> str:
+        """Return the unit for which the site's total is worked out. A policy without one follows the `run`."""
+        if self.epsilon or self.strict:
+            return self.unit
+        return "example" if run and run.privacy.unit == "example" else "provider"
 
     @property
     def bounds_time(self) -> bool:
         """Whether replies take a fixed time, and every plan is shown to fit in it."""
-        return bool(self.reply_seconds and self.max_providers)
+        return bool(self.reply_seconds and self.max_units)
 
     def seconds(self, limit: Void) -> float | None:
         """Return the fixed time whose overrun is `limit`."""
@@ -97,8 +114,8 @@ class Policy(Settings):
         """Return the ways in which a policy that sounds strict promises less than it seems to."""
         found = {
             "Without policy.epsilon, a server may ask for as little noise as it likes.": self.epsilon is None,
-            "Without policy.reply_seconds and policy.max_providers, the timing of this site's replies can show which "
-            "providers it holds and samples.": not self.bounds_time,
+            f"Without policy.reply_seconds and policy.max_{self.unit}s, the timing of this site's replies can show "
+            f"which {self.unit}s it holds and samples.": not self.bounds_time,
             "policy.figures lists evaluation, which voids the guarantee for anyone with a record in the test split.": (
                 self.allows("evaluation")
             ),

@@ -82,8 +82,10 @@ class Site:
         if line["action"] == "train" and line["noised"]:
             ledger = self.ledger()
             policy = self.settings.policy
-            total = filter_epsilon(ledger.enforced(policy.counted_unit), delta=policy.delta)
-            what += f" with noise, which brings its total to epsilon {total:.3g}" + ", though void" * bool(ledger.voids)
+            unit = policy.counted_unit(self._runtime.plan)
+            total = filter_epsilon(ledger.enforced(unit), delta=policy.delta)
+            void = ", though void" * bool(ledger.void_for(unit))
+            what += f" with noise, which brings its total to epsilon {total:.3g}{void}"
         elif line["action"] == "train":
             what += " without noise"
         logger.info("Run %s, round %s: sent %s (%s).", line["run"], line["round"], what, decimal(line["bytes"]))

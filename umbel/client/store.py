@@ -15,9 +15,9 @@ from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import PRIVATE, safe_name
 from umbel.common.storage.state import State, load_state, save_state
 
-STATE_FORMAT = 2
+STATE_FORMAT = 3
 _FORMAT_1 = ("residual", "reference", "site_only", "trainer", "reply", "release_id", "key")
-_FORMAT_2 = ("noised", "algorithm", "epoch", "personal", "codec")
+_ADDED_IN = {"noised": 2, "algorithm": 2, "epoch": 2, "personal": 2, "codec": 2, "privacy": 3}
 
 
 class StorageError(UmbelError):
@@ -40,6 +40,7 @@ class SiteState:
     epoch: int | None = None  # the round in which the algorithm's state last started afresh
     personal: State | None = None  # the personal model, with its own optimiser
     codec: dict[str, Tensor] | None = None
+    privacy: dict[str, Tensor] | None = None  # an adaptive clip
     lost: bool = False  # whether this stands in for a state that the site should have had; it is never saved
 
     def own_model(self, weights: Weights) -> tuple[Weights, list[Tensor]]:
@@ -75,10 +76,11 @@ class SiteStore:
         """Store `state` in the oldest format that can hold it, and drop the others but the one that it was built on."""
         number = f"{instruction.round:010}"
         path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
-        newer = {name: value for name in _FORMAT_2 if (value := getattr(state, name)) is not None}
+        newer = {name: value for name in _ADDED_IN if (value := getattr(state, name)) is not None}
         fields = {name: getattr(state, name) for name in _FORMAT_1} | newer
         with storage_errors():
-            save_state(path, fields, version=STATE_FORMAT if newer else 1, mode=PRIVATE if state.key else 0o666)
+            version = max((_ADDED_IN[name] for name in newer), default=1)
+            save_state(path, fields, version=version, mode=PRIVATE if state.key else 0o666)
             others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
             earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
             for other in others - set(earlier[-1:] if self._spare else []):

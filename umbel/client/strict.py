@@ -1,4 +1,4 @@
-"""All that a server may choose at a strict site, which is one whose policy demands provider-level privacy.
+"""All that a server may choose at a strict site, which is one whose policy demands provider or example privacy.
 
 docs/privacy.md says for each entry why it tells the server nothing. A key or an instruction that Umbel gains later is
 refused until it has been added in both places.
@@ -22,7 +22,7 @@ PLAN_KEYS = {
     "lora.": "rank alpha dropout targets train dora freeze_a adapters",
     "privacy.": (
         "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded "
-        "noise"
+        "noise clip_quantile"
     ),
     "secure_aggregation.": "enabled threshold colluders adversary bits",
     "faults.": "share kind scale deviations",
@@ -31,7 +31,7 @@ PLAN_KEYS = {
 
 def require_listed_action(action: Action) -> None:
     if action not in ACTIONS:
-        raise Refusal(f"policy.unit: a site that demands provider-level privacy takes no {action.name} instruction")
+        raise Refusal(f"policy.unit: a strict site takes no {action.name} instruction")
 
 
 def require_listed_plan(plan: Plan, policy: Policy) -> None:
@@ -39,9 +39,9 @@ def require_listed_plan(plan: Plan, policy: Policy) -> None:
     listed = {section + key for section, keys in PLAN_KEYS.items() for key in keys.split()}
     for key in dotted(plan.table()):
         if key not in listed and key.partition(".")[0] not in OPEN_SECTIONS:
-            raise Refusal(f"policy.unit: a site that demands provider-level privacy doesn't let the server set {key}")
+            raise Refusal(f"policy.unit: a strict site doesn't let the server set {key}")
     train = plan.train
-    if (policy.max_steps or policy.max_providers) and not train.steps:
+    if (policy.max_steps or policy.max_units) and not train.steps:
         raise Refusal("policy: an epoch's work depends on the data, and this site caps its work; set train.steps")
     for key, value in (("steps", train.steps), ("batch_size", train.batch_size * train.accumulate)):
         cap = getattr(policy, f"max_{key}")

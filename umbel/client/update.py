@@ -26,6 +26,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.protocol.binary import Bytes, all_finite
 from umbel.common.protocol.wire import STEPS, Instruction, Reply
 from umbel.common.seeding import torch_generator
+from umbel.privacy.adaptive import CLIP
 from umbel.tasks.context import ModelContext
 
 
@@ -132,6 +133,9 @@ class ClientUpdate:
             personal=work.personal, codec=dict(work.base.codec or {}) if channel.codec.keeps_state else None
         )
         metrics, buffers = self._outcome(work, state)
+        if work.privacy_state:
+            state.privacy = work.privacy_state
+            metrics[CLIP] = float((work.base.privacy or {}).get(CLIP, self._plan.privacy.clip or 0))
         if work.site in self._client_data.faulty:
             delta = spoiled(delta, self._plan.faults, torch_generator(self._plan.seed, work.round, work.site, "fault"))
         target = delta if work.base.residual is None else delta + work.base.residual

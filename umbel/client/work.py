@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,9 @@ from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights
 from umbel.common.model.schedule import distance_travelled, learning_rate
+from umbel.common.seeding import Part
 from umbel.common.storage.state import State
+from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.context import ModelContext
 
 
@@ -60,6 +63,7 @@ class SiteWork(ClientRound):
         self.memory: Mapping[str, Any] = {}
         self.named = self._context.layout.named
         self.key = b""
+        self.privacy_state = dict(base.privacy or {})
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
         self.ahead: Outcome | None = None  # its result, if it has trained with other sites already
         self.trained: Trained | None = None  # once all the site's data has trained as one
@@ -146,6 +150,19 @@ class SiteWork(ClientRound):
                 if delta is not None:
                     yield delta
         self._forget_data()
+
+    def example_count(self) -> int:
+        return len(self.job.indices)
+
+    def add_gradients(self, total: PrivateSum, positions: Sequence[int], *seed: Part) -> None:
+        job = replace(self.job, indices=self.job.indices[np.array(positions, np.int64)], owner=seed)
+        silence = partial(self._in_silence, "An example's gradient at {} failed, and adds zero.")
+        self._resources.backend.add_gradients(total, job, silence)
+
+    def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
+        self.trained = self._resources.trainer.train(replace(self.job, state=self.state, noised_gradient=gradient))
+        self.memory = self.trained.memory
+        return self.trained.delta
 
     def train_personal(self) -> None:
         """Train the site's personal model, if the algorithm has one. If that fails it stays as it was."""

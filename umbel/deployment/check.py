@@ -61,21 +61,25 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         found = kind.recognise(Path(settings.task["path"])) if "path" in settings.task else {}
         if loose := unfixed_keys(kind, {**found, **settings.task}, settings):
             raise UsageError(
-                f"policy.unit = 'provider' needs {loose} in site.toml. Agree on them with the coordinator."
+                f"policy.unit = {settings.policy.unit!r} needs {loose} in site.toml. Agree on them with the "
+                "coordinator."
             )
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
-    if settings.policy.strict and not providers:
+    if settings.policy.unit == "provider" and not providers:
         raise UsageError(
             "policy.unit = 'provider' needs a provider for each record, and the data has none. Set task.providers."
         )
-    if settings.policy.strict and data.lacks_provider:
+    if settings.policy.unit == "provider" and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
     if settings.policy.strict and (settings.pooled or data.random_providers):
         raise UsageError(
-            "policy.unit = 'provider' refuses pooled data and a number in task.providers, which are for trials."
+            f"policy.unit = {settings.policy.unit!r} refuses pooled data and a number in task.providers, which are "
+            "for trials."
         )
     if providers > (settings.policy.max_providers or math.inf):
         raise UsageError(f"The data has {providers} providers, over policy.max_providers. Raise it.")
+    if len(data) > (settings.policy.max_examples or math.inf):
+        raise UsageError(f"The data has {len(data)} examples, over policy.max_examples. Raise it.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
     if providers == 1 < len(data):
         logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
@@ -97,12 +101,19 @@ def _spending(settings: SiteSettings) -> str:
     policy = settings.policy
     ledger = SiteLedger(settings)
     path = ledger.path
-    reasons = ledger.reasons_void()
-    void = f"; that total is void, since {' and '.join(reasons)}" if reasons else ""
-    spent = ledger.enforced(policy.counted_unit)
-    limit = f" of {policy.epsilon:g}" if policy.epsilon else ""
-    held = f"the ledger holds {spent.total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
-    return f"unit {policy.unit}; {held}, epsilon {filter_epsilon(spent, delta=policy.delta):.3g}{limit}{void}"
+
+    def total(unit: str) -> str:
+        spent = filter_epsilon(ledger.enforced(unit), delta=policy.delta)
+        limit = f" of {policy.epsilon:g}" if policy.epsilon and unit == policy.unit else ""
+        reasons = ledger.reasons_void(unit)
+        return f"epsilon {spent:.3g}{limit}" + f"; that total is void, since {' and '.join(reasons)}" * bool(reasons)
+
+    held = f"the ledger holds {ledger.spent().total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
+    unit = policy.counted_unit()
+    if Void.EXAMPLES not in ledger.void_for("provider"):
+        return f"unit {policy.unit}; {held}, {total(unit)}"
+    larger = "provider" if unit == "example" else unit
+    return f"unit {policy.unit}; {held}. For examples, {total('example')}. For {larger}s, {total(larger)}"
 
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
@@ -113,13 +124,14 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     policy = settings.policy
     privacy = config.privacy
     each = own_cost(make_plan(config, "0" * 16), policy)
-    spent = SiteLedger(settings).enforced(policy.counted_unit)
+    unit = policy.counted_unit(config)
+    spent = SiteLedger(settings).enforced(unit)
 
     def in_run(rounds: int) -> float:
         return epsilon({each.release: rounds}, delta=privacy.delta, accountant=privacy.accountant)
 
     def total(rounds: int) -> float:
-        return filter_epsilon(spent + Counter({each.enforced(policy.counted_unit): rounds}), delta=policy.delta)
+        return filter_epsilon(spent + Counter({each.enforced(unit): rounds}), delta=policy.delta)
 
     rounds = config.rounds
     if privacy.epsilon:  # the run's own budget may stop it sooner

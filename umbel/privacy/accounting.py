@@ -6,7 +6,7 @@ Neighbouring data sets differ by adding or removing one unit, and units are Pois
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -26,23 +26,25 @@ _INTEGER_ORDERS = (*range(2, 65), 96, 128, 192, 256, 512, 1024)
 
 
 class Release(NamedTuple):
-    """The settings that decide what one noised sum costs in privacy."""
+    """The settings that decide what one release costs in privacy. It is made of `steps` noised sums."""
 
     noise_multiplier: float
     sample_rate: float
     discrete: bool = False  # a discrete Gaussian has the Gaussian's Renyi curve at integer orders (Steinke 2022)
+    steps: int = 1
 
     @property
     def event(self) -> Any:
         """The same as a `dp_accounting.DpEvent`."""
-        from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
+        from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, SelfComposedDpEvent
 
-        return PoissonSampledDpEvent(self.sample_rate, GaussianDpEvent(self.noise_multiplier))
+        one = PoissonSampledDpEvent(self.sample_rate, GaussianDpEvent(self.noise_multiplier))
+        return one if self.steps == 1 else SelfComposedDpEvent(one, self.steps)
 
 
 def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
     """Return the epsilon of the given number of releases of each kind, where the kinds were fixed beforehand."""
-    return _epsilon(tuple(sorted((+Counter(releases)).items())), delta, accountant)
+    return _epsilon(_sums(releases), delta, accountant)
 
 
 def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
@@ -51,7 +53,7 @@ def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
     A Renyi filter is valid at one order fixed beforehand (Feldman and Zrnic 2021). This runs one at each of
     `FILTER_ORDERS`, with an equal share of `delta`, and takes the best.
     """
-    items = tuple((+Counter(releases)).items())
+    items = _sums(releases)
     return _rdp_epsilon(items, delta / len(FILTER_ORDERS), FILTER_ORDERS) if items else 0.0
 
 
@@ -63,6 +65,7 @@ def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float
     from scipy.optimize import brentq
     from scipy.stats import binom, norm
 
+    count *= release.steps
     sampled = binom(count, release.sample_rate)
     reach = 12 * sampled.std() + 40
     times = np.arange(max(1, int(sampled.mean() - reach)), min(count, int(sampled.mean() + reach)) + 1)
@@ -79,19 +82,13 @@ def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float
 
 
 def calibrate(
-    *,
-    target: float,
-    sample_rate: float,
-    rounds: int,
-    delta: float,
-    accountant: Accountant = "pld",
-    discrete: bool = False,
+    releases: Callable[[float], Mapping[Release, int]], *, target: float, delta: float, accountant: Accountant = "pld"
 ) -> float:
-    """Return the least noise multiplier, to four digits, at which `rounds` releases cost at most epsilon `target`."""
+    """Return the least noise multiplier, to four digits, whose `releases` cost at most epsilon `target`."""
     from scipy.optimize import brentq
 
     def excess(noise: float, method: Accountant = accountant) -> float:
-        return epsilon({Release(noise, sample_rate, discrete): rounds}, delta=delta, accountant=method) - target
+        return epsilon(releases(noise), delta=delta, accountant=method) - target
 
     # The search starts near the answer, by the cheap accountant: PLD is slow where the noise is far too small.
     high = 1.0
@@ -110,6 +107,14 @@ def calibrate(
     while excess(noise := float(f"{math.ceil(noise / step) * step:.4g}")) > 0:
         noise += step / 2
     return noise
+
+
+def _sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], ...]:
+    """Count the single noised sums of each kind."""
+    sums: Counter[Release] = Counter()
+    for release, count in releases.items():
+        sums[release._replace(steps=1)] += count * release.steps
+    return tuple(sorted((+sums).items()))
 
 
 @lru_cache(maxsize=4096)

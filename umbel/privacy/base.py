@@ -10,13 +10,16 @@ from torch import Tensor
 from umbel.common.codecs.linear import RoundMap
 from umbel.common.config.schema import Config, SharedConfig
 from umbel.common.seeding import Part, numpy_generator
+from umbel.privacy.accounting import Release
+from umbel.privacy.adaptive import AdaptiveSum
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.randomness import SecureGenerator
 
 # Beside the update: whether the site has data, its count of examples, its training metrics, an exception's text, the
-# model's buffers, and an algorithm's parts.
-SiteFact = Literal["presence", "examples", "loss", "cosine", "errors", "buffers", "parts"]
+# model's buffers, and an algorithm's parts; and the clip that its earlier releases have led to.
+SiteFact = Literal["presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "clip"]
 # Who took part, with all that hints at it, such as bytes and times; and each site's number of steps.
 RunFact = Literal["sample", "steps"]
 
@@ -26,6 +29,7 @@ class LocalWork(Protocol):
 
     start: Tensor
     key: bytes  # of the sample and the noise, where the site adds that
+    privacy_state: dict[str, Tensor]  # what the site's last release left; this one may change it
 
     @property
     def round_map(self) -> RoundMap | None:
@@ -41,6 +45,14 @@ class LocalWork(Protocol):
 
     def train_providers(self, names: Sequence[str]) -> Iterator[Tensor]:
         """Yield each provider's own delta. One whose training fails is left out."""
+
+    def example_count(self) -> int: ...
+
+    def add_gradients(self, total: PrivateSum, positions: Sequence[int], *seed: Part) -> None:
+        """Add the gradient of each of these examples at the present weights. One that fails is left out."""
+
+    def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
+        """Return the delta from steps that never see the data. Each calls `gradient` at most once."""
 
     def on_data(self) -> AbstractContextManager[None]:
         """Mark work whose time depends on the data."""
@@ -58,6 +70,7 @@ class Privacy(ABC):
     shares_noise: ClassVar[bool] = False  # a site adds a part of it, to integers that only a secure sum may hold
     hides_part_of_site: ClassVar[bool] = True  # nothing of one unit's data may then reach another's update
     needs_providers: ClassVar[bool] = False
+    noises_steps: ClassVar[bool] = False  # every step's gradient is private, so anything may be built on it
     adds_noise: ClassVar[bool] = True
 
     def __init__(self, config: SharedConfig) -> None:
@@ -78,6 +91,17 @@ class Privacy(ABC):
         """The settings of one release, whose `release.event` is what it spends."""
         return Mechanism.of(self.config.privacy, sample_rate=self.sample_rate, divisor=self.divisor)
 
+    def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
+        """Return what so many rounds cost a unit at the most."""
+        return {Release(noise_multiplier, self.sample_rate, discrete=self.shares_noise): rounds}
+
+    def new_sum(self, key: bytes, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
+        """Begin a round's noised sum. Taking its result brings `state` up to date."""
+        generator = SecureGenerator(key, "noise")
+        if quantile := self.config.privacy.clip_quantile:
+            return AdaptiveSum(self.mechanism, generator, like, quantile, state)
+        return PrivateSum(self.mechanism, generator, like)
+
     def sample(self, count: int, size: int, *key: Part) -> list[int]:
         """Return which of `count` sites are asked, in order. `key` names the draw."""
         generator = numpy_generator(self.config.seed, *key, "sample")
@@ -87,7 +111,7 @@ class Privacy(ABC):
     def at_client(self, work: LocalWork) -> Tensor:
         """Return the update that a site may send."""
 
-    def at_server(self, number: int, like: Tensor) -> PrivateSum | None:
+    def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum | None:
         """Return the sum that takes the aggregator's place in round `number`, if there is one."""
         return None
 

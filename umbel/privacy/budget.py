@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from umbel.common.config.schema import Config
 from umbel.common.errors import UmbelError
 from umbel.privacy.accounting import Release, epsilon, known_sample_epsilon
-from umbel.privacy.ledger import Charge, Ledger, LedgerError
+from umbel.privacy.ledger import Charge, Cost, Ledger, LedgerError
 from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.terms import Terms
 
@@ -22,6 +23,8 @@ UNCOVERED_SCORES = (
 
 class RunLog(Protocol):
     """The run's folder, as far as its budget needs it."""
+
+    release_path: Path
 
     def status(self) -> dict[str, Any]: ...
 
@@ -51,8 +54,13 @@ class Budget:
     def charge_calls(self, calls: Mapping[str, bytes]) -> None:
         """Pay for asking these sites."""
 
-    def charge_aggregate(self, number: int, aggregate: Tensor) -> None:
-        """Pay for using a round's aggregate."""
+    def choose(self, number: int, sites: Sequence[str]) -> Sequence[str]:
+        """Return those of the sampled `sites` that may be asked in round `number`."""
+        return sites
+
+    def charge_aggregate(self, number: int, aggregate: Tensor, state: dict[str, Tensor]) -> Tensor:
+        """Pay for a round's aggregate, and return the one to use. `state` is its sum's, and is made to match."""
+        return aggregate
 
     def hear(self, site: str, terms: Terms) -> None:
         """Take in what a site says that it enforces."""
@@ -101,22 +109,34 @@ class LedgerBudget(Budget, ABC):
 
     def guarantee(self) -> list[str]:
         privacy = self._config.privacy
-        spent = self._spent(self._mechanism.release)
+        spent = self._in_words(self._epsilon(self._reported()))
         if privacy.seeded:
             return [
                 "No guarantee holds: with privacy.seeded, anyone who knows the seed can subtract the noise. "
                 f"With secret noise this run would have had {privacy.unit}-level {spent}."
             ]
-        mechanism = self._mechanism
-        method = (
-            f"{self._reported()} releases with noise multiplier {mechanism.noise_multiplier:g}, clip "
-            f"{mechanism.clip:g} and sampling rate {mechanism.sample_rate:.4g}; {privacy.accountant.upper()} accountant"
+        flaw = (
+            "the time that drawing the noise takes"
+            if self._mechanism.honest
+            else "the floating-point form of the noise"
         )
-        flaw = "the time that drawing the noise takes" if mechanism.honest else "the floating-point form of the noise"
         uncovered = f"the task's settings; attacks on {flaw}; settings tuned on the same data"
         if self._config.start_from:
             uncovered += "; whatever the weights in start_from had learned"
-        return self._describe(spent, method, uncovered)
+        return self._describe(spent, self._method(), uncovered)
+
+    def _method(self) -> str:
+        """Return the figures from which the run's epsilon can be worked out again."""
+        privacy = self._config.privacy
+        mechanism = self._mechanism
+        steps = f" of {mechanism.steps} steps" * (mechanism.steps > 1)
+        clip = f"clip {mechanism.clip:g}"
+        if privacy.clip_quantile:
+            clip = f"a clip that adapts from {mechanism.clip:g} to quantile {privacy.clip_quantile:g} within that cost"
+        return (
+            f"{self._reported()} releases{steps} with noise multiplier {mechanism.noise_multiplier:g}, {clip} "
+            f"and sampling rate {mechanism.sample_rate:.4g}; {privacy.accountant.upper()} accountant"
+        )
 
     @abstractmethod
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
@@ -125,8 +145,10 @@ class LedgerBudget(Budget, ABC):
     def _spent(self, release: Release) -> str:
         """Return in words what the run's releases would cost if each were `release`."""
         privacy = self._config.privacy
-        value = epsilon({release: self._reported()}, delta=privacy.delta, accountant=privacy.accountant)
-        return f"epsilon {rounded_up(value)} at delta {privacy.delta:g}"
+        return self._in_words(epsilon({release: self._reported()}, delta=privacy.delta, accountant=privacy.accountant))
+
+    def _in_words(self, value: float) -> str:
+        return f"epsilon {rounded_up(value)} at delta {self._config.privacy.delta:g}"
 
     def _reported(self) -> int:
         """Return the number of releases that the run's epsilon is stated for."""
@@ -140,8 +162,11 @@ class LedgerBudget(Budget, ABC):
 
     def _charge(self, releases: Mapping[str, str]) -> None:
         self._require(releases)
-        cost = self._mechanism.cost()
-        self._ledger.charge(Charge(self._run_id, subject, name, *cost) for subject, name in releases.items())
+        cost = self._next_cost()
+        self._ledger.charge(Charge(self._run_id, subject, name, cost) for subject, name in releases.items())
+
+    def _next_cost(self) -> Cost:
+        return self._mechanism.cost()
 
     def _count(self, subject: str) -> int:
         return self._ledger.spent(subject, run=self._run_id).total()

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from abc import ABC
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -43,17 +44,37 @@ class ClientPrivacy(Privacy):
         return SecureGenerator(privacy_key(self.config, *key), "sample").poisson_sample(count, self.sample_rate)
 
     def at_client(self, work: LocalWork) -> Tensor:
-        return clip(work.train_site(), self.mechanism.clip)
+        delta = work.train_site()
+        # Only the server knows an adaptive clip, and it needs each norm from before any clipping.
+        return delta if self.config.privacy.clip_quantile else clip(delta, self.mechanism.clip)
 
-    def at_server(self, number: int, like: Tensor) -> PrivateSum:
-        return PrivateSum(self.mechanism, SecureGenerator(privacy_key(self.config, number), "noise"), like)
+    def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
+        return self.new_sum(privacy_key(self.config, number), like, state)
 
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
         return CentralBudget(config, self.mechanism, run, open_ledger())
 
 
-class CentralBudget(LedgerBudget):
+class ServerBudget(LedgerBudget, ABC):
     """All sites pay as one, for each noised sum."""
+
+    def begin_round(self) -> None:
+        self._require({EVERYONE: "next"})
+
+    def charge_aggregate(self, number: int, aggregate: Tensor, state: dict[str, Tensor]) -> Tensor:
+        self._charge({EVERYONE: f"{number}-{hashlib.sha256(to_bytes(aggregate)).hexdigest()[:24]}"})
+        return aggregate
+
+    def _lifetime(self) -> list[str]:
+        """Return a paragraph on the ledger's other runs, if it has any."""
+        if (lifetime := self._ledger.spent(EVERYONE)).total() <= self.releases:
+            return []
+        total = rounded_up(filter_epsilon(lifetime, delta=self._config.privacy.delta))
+        return [f"With the earlier runs in the coordinator's ledger, the Renyi filter stands at epsilon {total}."]
+
+
+class CentralBudget(ServerBudget):
+    """It takes credit for a secret sample, and so watches for whatever could show that sample."""
 
     def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
         super().__init__(config, mechanism, run, ledger)
@@ -64,12 +85,6 @@ class CentralBudget(LedgerBudget):
         if leaks := [leak for leak, value in settings.items() if value]:
             logger.warning("Client-level privacy needs a secret sample, and %s.", " and ".join(leaks))
             run.set_status(timing_leaks=sorted({*leaks, *run.status().get("timing_leaks", [])}))
-
-    def begin_round(self) -> None:
-        self._require({EVERYONE: "next"})
-
-    def charge_aggregate(self, number: int, aggregate: Tensor) -> None:
-        self._charge({EVERYONE: f"{number}-{hashlib.sha256(to_bytes(aggregate)).hexdigest()[:24]}"})
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         lines = [
@@ -85,9 +100,4 @@ class CentralBudget(LedgerBudget):
             leaks.append("metrics.jsonl holds the times of its first rounds")
         if leaks:
             lines.append(f"Timing can show the sample: {'; '.join(leaks)}. {self._known_sample()}")
-        if (lifetime := self._ledger.spent(EVERYONE)).total() > self.releases:
-            total = rounded_up(filter_epsilon(lifetime, delta=self._config.privacy.delta))
-            lines.append(
-                f"With the earlier runs in the coordinator's ledger, the Renyi filter stands at epsilon {total}."
-            )
-        return lines
+        return lines + self._lifetime()

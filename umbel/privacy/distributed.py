@@ -129,6 +129,8 @@ class SharedProviderBudget(SiteBudget):
             f"The noise is distributed. That figure assumes that at most {limits.colluders} site(s) collude with the "
             f"server, so that every sum of at least {limits.threshold} sites holds the noise of {limits.honest} "
             f"honest ones. If all the others colluded, a site's own share would give it {self._alone()}."
+            + " A site knows its own share, so the figure doesn't hold against another site."
+            * (not limits.colluders)
         )
 
     def _alone(self) -> str:

@@ -16,7 +16,9 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import append_synced, make_folder, write_atomic
 from umbel.privacy.accounting import Release
 
-LEDGER_FORMAT = 2  # a ledger has format 1 until its first charge for distributed noise
+LEDGER_FORMAT = 3  # a ledger has the oldest format that can hold its charges
+_FIELDS_IN_FORMAT = {1: 2, 2: 5, 3: 6}
+_NESTED_UNITS = ("example", "provider", "client")
 
 
 class LedgerError(UsageError):
@@ -30,6 +32,7 @@ class Void(StrEnum):
     SCORES = "scores"
     REGROUPED = "regrouped"
     LOST = "lost"
+    EXAMPLES = "examples"
     DEVICE_FAULT = "device_fault"
     REPLY_OVERRUN = "reply_seconds"
     LOAD_OVERRUN = "load_seconds"
@@ -41,6 +44,7 @@ class Void(StrEnum):
             cls.SCORES: "scores of held-out training data left",
             cls.REGROUPED: "an update was made from pooled data or from random groups of records",
             cls.LOST: "an earlier ledger was lost",
+            cls.EXAMPLES: "an update hid only single examples",
             cls.DEVICE_FAULT: "one provider's records made the GPU fail",
             cls.REPLY_OVERRUN: "a reply overran policy.reply_seconds",
             cls.LOAD_OVERRUN: "loading the data overran policy.load_seconds",
@@ -55,40 +59,48 @@ class Cost(NamedTuple):
     sample_rate: float
     honest: int = 0  # the shares that `noise_multiplier` assumes, or 0 if the noise isn't distributed
     claimed: int = 0  # the shares that the site can be sure of
-    unit: str = "provider"  # of distributed noise
+    unit: str = "provider"  # of noise that a site adds
+    steps: int = 1
 
     @property
     def release(self) -> Release:
         """The cost on the run's assumptions."""
-        return Release(self.noise_multiplier, self.sample_rate, discrete=bool(self.honest))
+        return Release(self.noise_multiplier, self.sample_rate, discrete=bool(self.honest), steps=self.steps)
+
+    @property
+    def format(self) -> int:
+        """The oldest format of the ledger that can hold it."""
+        return 3 if self.unit == "example" else 2 if self.honest else 1
+
+    def bounds(self, unit: str) -> bool:
+        """Return whether it bounds what can be learned of `unit`. A bound on a part says nothing of the whole."""
+        return _NESTED_UNITS.index(unit) <= _NESTED_UNITS.index(self.unit)
 
     def enforced(self, unit: str) -> Release:
         """Return the cost for `unit` that holds whatever the server does."""
         noise = self.noise_multiplier * (math.sqrt(self.claimed / self.honest) if self.honest else 1)
         if unit == self.unit:
             return self.release._replace(noise_multiplier=noise)
-        # One provider can turn a site's clipped update right round, and no bound on providers bounds a whole site.
-        return Release(noise / 2, 1.0, discrete=True) if unit == "provider" else Release(0.0, 1.0)
+        # One part of a unit can turn that unit's clipped update right round.
+        return Release(noise / 2, 1.0, discrete=bool(self.honest)) if self.bounds(unit) else Release(0.0, 1.0)
 
 
 class Charge(NamedTuple):
-    """One line of the ledger: a noised release, and whose budget pays for it. It ends in the fields of a `Cost`."""
+    """One line of the ledger: a noised release, and whose budget pays for it."""
 
     run: str
     subject: str  # whose budget pays: a site's name, or "" for all the sites of a client-level run
     release_id: str  # charging the same release again costs nothing
-    noise_multiplier: float
-    sample_rate: float
-    honest: int = 0
-    claimed: int = 0
-    unit: str = "provider"
+    cost: Cost
+
+    @classmethod
+    def parse(cls, line: bytes) -> "Charge":
+        fields = json.loads(line)
+        return cls(fields.pop("run"), fields.pop("subject"), fields.pop("release_id"), Cost(**fields))
 
     def line(self) -> str:
-        fields = {name: value for name, value in self._asdict().items() if self.honest or name not in _DISTRIBUTED}
-        return json.dumps(fields) + "\n"
-
-
-_DISTRIBUTED = tuple(Cost._field_defaults)
+        cost = {name: getattr(self.cost, name) for name in Cost._fields[: _FIELDS_IN_FORMAT[self.cost.format]]}
+        return json.dumps({"run": self.run, "subject": self.subject, "release_id": self.release_id, **cost}) + "\n"
 
 
 class Ledger:
@@ -151,11 +163,20 @@ class Ledger:
         return total
 
     def enforced(self, unit: str) -> Counter[Release]:
-        """Count all the releases as they bear on `unit`, with only the noise that the site could be sure of."""
+        """Count all the releases as they bear on `unit`, with only the noise that the site could be sure of.
+
+        Releases that hid only examples are not counted for a larger unit, whose total they void.
+        """
         total: Counter[Release] = Counter()
         for cost, count in self._costs(None, None):
-            total[cost.enforced(unit)] += count
+            if cost.unit != "example" or cost.bounds(unit):
+                total[cost.enforced(unit)] += count
         return total
+
+    def void_for(self, unit: str) -> list[str]:
+        """Return the reasons for which the total for `unit` is void."""
+        of_examples = any(cost.unit == "example" and not cost.bounds(unit) for cost, _ in self._costs(None, None))
+        return [*self.voids, *[Void.EXAMPLES] * of_examples]
 
     def subjects(self) -> list[str]:
         return list(self._counts)
@@ -175,7 +196,7 @@ class Ledger:
             after = self._hash.copy()
             after.update(lines)
             grown = {"bytes": self._length + len(lines), "sha256": after.hexdigest()}
-            newer = {"format": LEDGER_FORMAT} if any(charge.honest for charge in new) else {}
+            newer = {"format": max(self._format, *(charge.cost.format for charge in new))}
             self._write_head(self.head() | grown | newer)
             self._take(lines)
 
@@ -209,11 +230,10 @@ class Ledger:
 
     def _take(self, lines: bytes) -> None:
         for line in lines.splitlines():
-            charge = Charge(**json.loads(line))
+            charge = Charge.parse(line)
             self._seen.setdefault((charge.run, charge.subject), set()).add(charge.release_id)
             counts = self._counts.setdefault(charge.subject, {}).setdefault(charge.run, Counter())
-            counts[Cost(*charge[3:])] += 1
-            if charge.honest:
-                self._format = LEDGER_FORMAT
+            counts[charge.cost] += 1
+            self._format = max(self._format, charge.cost.format)
         self._length += len(lines)
         self._hash.update(lines)

@@ -1,4 +1,4 @@
-"""The Gaussian mechanism on a sum of clipped updates, which both kinds of privacy use (McMahan et al. 2018)."""
+"""The Gaussian mechanism on a sum of clipped updates, which every kind of privacy uses (McMahan et al. 2018)."""
 
 import math
 from dataclasses import dataclass
@@ -40,7 +40,8 @@ class Mechanism:
     divisor: float
     seeded: bool = False
     honest: int = 0  # under distributed noise, the sites whose shares add up to `noise_multiplier`
-    unit: str = "provider"  # of distributed noise
+    unit: str = "provider"  # of noise that a site adds
+    steps: int = 1  # the noised sums in one release
 
     @classmethod
     def of(cls, privacy: PrivacyConfig, *, sample_rate: float, divisor: float) -> Self:
@@ -60,7 +61,8 @@ class Mechanism:
 
     def cost(self, claimed: int = 1) -> Cost:
         """Return a release's cost to a site that can be sure of `claimed` shares, if the noise is distributed."""
-        return Cost(self.noise_multiplier, self.sample_rate, self.honest, min(claimed, self.honest), self.unit)
+        sure = min(claimed, self.honest)
+        return Cost(self.noise_multiplier, self.sample_rate, self.honest, sure, self.unit, self.steps)
 
 
 class PrivateSum:
@@ -69,13 +71,18 @@ class PrivateSum:
     def __init__(self, mechanism: Mechanism, generator: SecureGenerator, like: Tensor) -> None:
         self._mechanism = mechanism
         self._generator = generator
+        self.clip = mechanism.clip
         self.total = torch.zeros_like(like, dtype=torch.float64)
 
     def add(self, update: Tensor, weight: float = 1.0) -> None:
         """Add one unit's update. Units count alike, whatever `weight` they claim."""
         update = update.double()
-        if factor := clip_factor(update, self._mechanism.clip):
+        if factor := clip_factor(update, self.clip):
             self.total.add_(update, alpha=factor)
+
+    def add_clipped(self, total: Tensor) -> None:
+        """Add the sum of some units' updates, each of which the caller has brought within `clip`."""
+        self.total.add_(total)
 
     def result(self) -> Tensor:
         """Return the noised mean. An empty sum gets its noise too.
@@ -83,10 +90,13 @@ class PrivateSum:
         The noised sum is rounded to a public grid, so that its lowest bits tell nothing of the sum under the noise.
         Seeded noise hides nothing anyway, and is left as it is so that seeded experiments keep their results.
         """
-        deviation = self._mechanism.noise_multiplier * self._mechanism.clip
-        noise = self._generator.normal(len(self.total)).to(self.total.device)
-        noised = noise.mul_(deviation).add_(self.total)
+        deviation = self._mechanism.noise_multiplier * self.clip
+        noised = self._noise().mul_(deviation).add_(self.total)
         if not self._mechanism.seeded:
             step = deviation * _GRID
             noised.div_(step).round_().add_(0.0).mul_(step)  # adding zero drops the sign of a zero
         return noised.div_(self._mechanism.divisor)
+
+    def _noise(self) -> Tensor:
+        """Return this release's noise, in units of its deviation."""
+        return self._generator.normal(len(self.total)).to(self.total.device)

@@ -8,20 +8,21 @@ from torch import Tensor
 from umbel.common.config.schema import Config
 from umbel.privacy.accounting import Release, epsilon
 from umbel.privacy.assurances import NAMED, Assurances
-from umbel.privacy.base import LocalWork, Privacy, RunFact
+from umbel.privacy.base import LocalWork, Privacy, RunFact, SiteFact
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
 from umbel.privacy.ledger import Ledger
-from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.terms import Gap, Terms
 
 _LETS_A_SERVER_CHEAT = {
-    Gap.POLICY: "no policy is known to demand provider-level privacy with a total budget",
+    Gap.POLICY: "no policy is known to demand {unit}-level privacy with a total budget",
     Gap.POOLED: "the data is dealt from a pool by the run's seed",
-    Gap.STACKED: "the simulation trains providers in one stack, so the clip holds only up to rounding",
+    Gap.STACKED: "the simulation trains {unit}s in one stack, so the clip holds only up to rounding",
     Gap.VOID: "the ledger's total is void",
     Gap.PEERS: "the site can't be sure of all its peers' noise, so its ledger claims less than this figure assumes",
 }
+_UNKNOWN_GAP = "a gap is open that only a newer Umbel knows"
 _NAMED_APART = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
 
 
@@ -29,7 +30,8 @@ class ProviderPrivacy(Privacy):
     """A site samples its providers in secret, trains and clips each by itself, sums and adds the noise."""
 
     unit: ClassVar[str] = "provider"
-    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client", "provider"})
+    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client", "provider", "example"})
+    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset({"clip"})
     published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
     noise_at_site: ClassVar[bool] = True
     needs_providers: ClassVar[bool] = True
@@ -43,7 +45,7 @@ class ProviderPrivacy(Privacy):
         return self.config.privacy.providers_per_round or 0.0
 
     def at_client(self, work: LocalWork) -> Tensor:
-        total = PrivateSum(self.mechanism, SecureGenerator(work.key, "noise"), work.start)
+        total = self.new_sum(work.key, work.start, work.privacy_state)
         with work.on_data():
             for delta in self.sampled_deltas(work):
                 total.add(delta)
@@ -63,6 +65,8 @@ class SiteBudget(LedgerBudget):
 
     A site that has lost its stored reply pays for a repeat again, so the reported epsilon takes the larger count.
     """
+
+    unit_text: ClassVar[str] = "The unit is one provider, with all its records."
 
     def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
         super().__init__(config, mechanism, run, ledger)
@@ -87,9 +91,9 @@ class SiteBudget(LedgerBudget):
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         gaps = self._assurances.gaps
+        unit = self._config.privacy.unit
         lines = [
-            f"Provider-level differential privacy: {spent} at the worst site ({method}). "
-            "The unit is one provider, with all its records.",
+            f"{unit.capitalize()}-level differential privacy: {spent} at the worst site ({method}). {self.unit_text}",
             self._adversary(),
             f"Not covered: {UNCOVERED_SCORES}; whether a site's data loads at all; a crash of a site or its GPU; "
             "an overrun of a fixed reply time, which a server can try for, and which voids that site's total; "
@@ -102,22 +106,20 @@ class SiteBudget(LedgerBudget):
             )
         if sites := gaps.get(Gap.TIMING):
             lines.append(
-                f"Timing is not covered at {listed(sites)}: how long a site takes to answer can show which providers "
+                f"Timing is not covered at {listed(sites)}: how long a site takes to answer can show which {unit}s "
                 f"it holds, and which it sampled. {self._known_sample()}"
             )
         if sites := gaps.get(Gap.LOADING):
             lines.append(f"At {listed(sites)} the server sets task keys, and can see under which ones the data loads.")
-        clients = self._config.clients
-        if self._config.round_kind.synchronous and clients.cohort < clients.count and not self._mechanism.honest:
-            lines.append(self._as_published())
-        return lines
+        return lines + self._as_published()
 
     def _adversary(self) -> str:
+        unit = self._config.privacy.unit
         others = (
-            "the other sites and anyone who sees the traffic or the model, as long as each provider is at one site only"
+            f"the other sites and anyone who sees the traffic or the model, as long as each {unit} is at one site only"
         )
         reasons = [
-            f"at {listed(sites)}, {_LETS_A_SERVER_CHEAT.get(Gap(gap), 'a gap is open that only a newer Umbel knows')}"
+            f"at {listed(sites)}, {_LETS_A_SERVER_CHEAT.get(Gap(gap), _UNKNOWN_GAP).format(unit=unit)}"
             for gap, sites in sorted(self._assurances.gaps.items())
             if gap not in _NAMED_APART
         ]
@@ -133,15 +135,18 @@ class SiteBudget(LedgerBudget):
             f"for more is held to a site's total over all runs, which is at most epsilon {total:g} at delta {delta:g}."
         )
 
-    def _as_published(self) -> str:
+    def _as_published(self) -> list[str]:
+        """Return a paragraph with the figure that the paper's accounting would give, where that differs."""
         config = self._config
+        if not config.round_kind.synchronous or config.clients.cohort == config.clients.count or self._mechanism.honest:
+            return []
         rate = self._mechanism.sample_rate * config.clients.cohort / config.clients.count
         releases = {Release(self._mechanism.noise_multiplier, rate): config.rounds}
         credited = epsilon(releases, delta=config.privacy.delta, accountant=config.privacy.accountant)
-        return (
+        return [
             "For comparison only, and no guarantee against the server: taking credit for the sampling of sites, as "
             f"PFL-DocVQA does, gives epsilon {rounded_up(credited)} over {config.rounds} rounds."
-        )
+        ]
 
 
 def listed(sites: list[str]) -> str:

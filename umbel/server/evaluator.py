@@ -94,6 +94,8 @@ def new_run(
     path = choose_folder(out, experiment.name)
     evaluator = CentralEvaluator(experiment)
     _check_new_model(evaluator.context, evaluator.first_weights())
+    if experiment.config.warm_start.steps:
+        evaluator.context.task.generated_examples(1)  # a task that has none refuses here
     if trial:
         trial(experiment, evaluator.context)
     _warn_of_personal_models(evaluator)

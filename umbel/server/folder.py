@@ -59,6 +59,7 @@ class RunFolder:
         self.best_path = path / "best.safetensors"
         self.sites_path = path / "checkpoint" / "sites"
         self.ledger_path = path / "checkpoint" / "ledger.jsonl"
+        self.release_path = path / "checkpoint" / "release.safetensors"
         self._config_path = path / "config.toml"
         self._checkpoint_path = path / "checkpoint" / "server.safetensors"
         self._status_path = path / "run.json"
@@ -153,7 +154,12 @@ class RunFolder:
 
     def failed_at_once(self) -> bool:
         """Return whether the run failed with no round finished and no privacy spent, so another can take its place."""
-        kept = [self._checkpoint_path, self.model_path, *self.path.glob("checkpoint/**/ledger*.jsonl")]
+        kept = [
+            self._checkpoint_path,
+            self.model_path,
+            self.release_path,
+            *self.path.glob("checkpoint/**/ledger*.jsonl"),
+        ]
         if (status := self.status()).get("state") != "failed" or any(path.exists() for path in kept):
             return False
         return status.get("sites") != "real" or not self.config().privacy.on  # its ledgers are elsewhere

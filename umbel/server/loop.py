@@ -18,6 +18,7 @@ from umbel.common.protocol.clock import Clock
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.experiment import make_plan
+from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
@@ -27,6 +28,7 @@ from umbel.server.guarantee import describe_guarantee
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.tracking import Trackers
+from umbel.server.warm_start import warmed
 from umbel.strategies.kinds import build_strategy
 from umbel.strategies.recorder import SERVER, Event, RoundRecorder
 from umbel.strategies.session import Resample, ServerSession
@@ -73,7 +75,7 @@ class Coordinator:
             self._best = checkpoint["best"]
             self._weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)
         else:
-            self._weights = evaluator.first_weights()
+            self._weights = warmed(evaluator.context, self._config, evaluator.first_weights())
         self._recorder = RoundRecorder(self._notify)
         self._warn_once = cache(logger.warning)
         plan = make_plan(self._config, run.set_status()["id"])
@@ -153,6 +155,8 @@ class Coordinator:
         weights, training = strategy.end_round(number, strategy.collect(grid))
         of_sample: Record = {**training, **probe()}
         public: Record = dict(self._budget.metrics())
+        if self._config.privacy.clip_quantile and CLIP in of_sample:  # it follows from noised counts alone
+            public[CLIP] = of_sample[CLIP]
         self._look_at_time()
         if self._evaluates(number):
             strategy.begin_evaluation(number, weights, grid)

@@ -115,7 +115,9 @@ def _open_engine(
 ) -> SimulatedGrid:
     config = experiment.config
     size = context.shared_bytes
-    fixed = config.train.steps and not context.privacy.needs_providers  # a site's work then doesn't grow with its data
+    fixed = (
+        config.train.steps and not context.privacy.hides_part_of_site
+    )  # a site's work then doesn't grow with its data
     costs = dict.fromkeys(sites, 1) if fixed else sites
     count = config.simulation.workers or min(torch.get_num_threads(), config.sites_at_once)
     match choose_engine(experiment, context, sites):

@@ -12,6 +12,7 @@ from torch import Tensor
 from umbel.algorithms import ServerRound, Tensors
 from umbel.common.config.schema import Plan
 from umbel.common.protocol.wire import OWN_METRICS, STEPS
+from umbel.privacy.adaptive import CLIP
 from umbel.strategies.aggregators import Accumulator, AggregationRound
 from umbel.strategies.aggregators.mean import RunningMean
 from umbel.strategies.collusion import Collusion
@@ -27,6 +28,7 @@ class RoundAggregate(ABC):
         self._plan = plan
         self._privacy = context.privacy
         self._metrics = MetricMeans()
+        self._own_metrics = (*OWN_METRICS, *[CLIP] * (CLIP in self._privacy.leaves_site))
         self.server = server
         self.used: list[Participation] = []
         self.weight = 0  # of the sites that were used
@@ -58,7 +60,7 @@ class RoundAggregate(ABC):
         if not self._plan.round_kind.synchronous and self.used:
             record["staleness"] = round(sum(used.staleness for used in self.used) / len(self), 3)
         for name, mean in self._metrics.result().items():
-            record[name if name in OWN_METRICS else f"train_{name}"] = mean
+            record[name if name in self._own_metrics else f"train_{name}"] = mean
         record.update(self._figures())
         record.update({f"algorithm_{name}": float(value) for name, value in self.server.metrics.items()})
         return record
@@ -105,6 +107,8 @@ class ClearAggregate(RoundAggregate):
         if "loss" in self._privacy.leaves_site:
             reported = {name: value for name, value in update.metrics.items() if name != STEPS}
             self._metrics.add(reported, self._weight(update))
+        elif CLIP in self._privacy.leaves_site and CLIP in update.metrics:
+            self._metrics.add({CLIP: update.metrics[CLIP]}, 1)
         told = update.metrics.get(STEPS, math.nan)
         steps = int(told) if 0 <= told < math.inf else self._plan.train.steps_for(update.examples)
         published = steps if "steps" in self._privacy.published else None

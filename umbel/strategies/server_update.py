@@ -105,7 +105,8 @@ class ServerUpdate:
             raise UsageError(
                 f"strategy.aggregate = {config.strategy.aggregate!r} must give a tensor shaped as an update."
             )
-        self._session.budget.charge_aggregate(aggregate.server.round, delta)
+        state = aggregate.states().get("parameters", {})
+        delta = self._session.budget.charge_aggregate(aggregate.server.round, delta, state)
         direction = self._direction(delta if share == 1 else share * delta, aggregate).to(weights.vector.dtype)
         del delta  # in float64, it is as large as two models
         forgets = context.sends_patches and not context.downlink.feeds_back
@@ -151,7 +152,7 @@ class ServerUpdate:
 
     def _accumulator(self, current: AggregationRound) -> Accumulator:
         if current.parameters and (
-            noised := self._context.privacy.at_server(current.round, current.parameters.reference)
+            noised := self._context.privacy.at_server(current.round, current.parameters.reference, current.state)
         ):
             return noised
         if faulty := self._session.config.strategy.nearest_neighbor_mixing:

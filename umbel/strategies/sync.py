@@ -22,7 +22,8 @@ class SyncStrategy(BaseStrategy):
         self._update.begin_round(server_round, members)
         session.open_exchange()
         cohort = session.sample(members, self._config.clients.per_round or len(members), server_round)
-        return session.ask_to_train(cohort, server_round)
+        chosen = set(session.budget.choose(server_round, [member.name for member in cohort]))
+        return session.ask_to_train([member for member in cohort if member.name in chosen], server_round)
 
     def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
         session = self.session

@@ -183,6 +183,13 @@ class Task(Plugin):
         """
         return None
 
+    def generated_examples(self, count: int) -> Any:
+        """Return `count` invented examples that teach the model its task, for `[warm_start]`.
+
+        The global generators are seeded. Nothing in them may come from the sites' data.
+        """
+        raise UsageError(f"{type(self).__name__} has no generated_examples method. Write one, or drop [warm_start].")
+
     def site_only(self, model: nn.Module) -> Collection[str]:
         """Return the names in the model's `state_dict` that each site trains for itself and never sends."""
         return ()

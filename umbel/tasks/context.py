@@ -17,7 +17,7 @@ from umbel.common.config.schema import Config, Plan, TrainConfig
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
-from umbel.common.model.checks import require_plain_tensors
+from umbel.common.model.checks import require_plain_tensors, require_separate_examples
 from umbel.common.model.layout import Layout, Weights, digest, find
 from umbel.common.model.memory import LARGE_BYTES, release
 from umbel.common.model.nested import to_device
@@ -88,6 +88,8 @@ class ModelContext:
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
         check_model(choices, self.layout)
+        if self.privacy.noises_steps:
+            require_separate_examples(model)
         common: dict[str, Any] = {"model": model, "layout": self.layout, "seed": config.seed}
         self.uplink = Channel(choices.uplink, config.uplink, synthetic=self.task.synthetic_shape(), **common)
         self.downlink = Channel(choices.downlink, config.downlink, synthetic=self.task.synthetic_shape(), **common)
@@ -140,7 +142,9 @@ class ModelContext:
         """Whether a site needs anything from one round in the next."""
         for_codecs = self.uplink.feeds_back or self.uplink.codec.keeps_state or self.sends_patches
         for_algorithm = self.algorithm.keeps_client_state or self.algorithm.keeps_personal_model
-        return for_codecs or for_algorithm or self.config.train.keep_optimizer or bool(self.layout.site_only)
+        for_training = self.config.train.keep_optimizer or bool(self.layout.site_only)
+        for_privacy = self.privacy.noise_at_site and bool(self.config.privacy.clip_quantile)
+        return for_codecs or for_algorithm or for_training or for_privacy
 
     def patched(self, vector: Tensor, patch: Bytes, number: int) -> Tensor:
         """Return the global parameters after round `number`'s patch. Both ends compute them here."""

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from tests.support.runs import SUMMED_ONLY, UPDATE_CODECS, simulate, simulate_through, traffic
+from tests.support.runs import TESTED_APART, UPDATE_CODECS, simulate, simulate_through, traffic
 from tests.support.sites import Line
 from umbel import WireError
 from umbel.client.store import SiteStore
@@ -29,7 +29,7 @@ VARIANTS = {
     "lowrank": [{"rank": 1, "bits": 1}, {"rank": 3, "bits": 12}, {"rank": 500}],
 }
 QUICK = {"3sfc": {"steps": 2}, "fedsynth": {"steps": 3, "batches": 3}}
-NAMES = [name for name in CODECS.builtin if name not in SUMMED_ONLY]  # tests/strategies/test_secure.py has those
+NAMES = [name for name in CODECS.builtin if name not in TESTED_APART]
 CASES = [
     pytest.param(kind(**QUICK.get(name, {}), **options), id=f"{name}{options or ''}")
     for name, kind in CODECS.builtin.items()

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 
+from umbel.client.training.examples import Guard, gradients_one_by_one
 from umbel.client.training.job import Job, Trained
 from umbel.client.training.loop import Trainer
-from umbel.client.training.vectorised import LEAST_JOBS, Findings, train_stack
+from umbel.client.training.vectorised import LEAST_JOBS, Findings, clipped_sum, train_stack
 from umbel.common.model.attributes import attributes_restored
+from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.context import ModelContext
 
 logger = logging.getLogger(__name__)
@@ -18,23 +21,28 @@ Outcome = Callable[[], Trained]  # gives one job's result, or raises what its tr
 class Backend:
     """The plain loop, which takes any job. It trains each one when its result is asked for."""
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, context: ModelContext) -> None:
         self._trainer = trainer
+        self._context = context
         self.size = 1  # how many jobs it is best given at once
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
         """Train jobs that have the same examples."""
         return [partial(self._trainer.train, job) for job in jobs]
 
+    def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
+        """Add the gradient of each of the job's examples, at the weights that the model holds."""
+        for gradient in gradients_one_by_one(self._context, job, guard):
+            total.add(gradient)
+
 
 class VectorisedBackend(Backend):
-    """Trains many sites or providers as one stack."""
+    """Trains many sites or providers as one stack, or takes the gradients of many examples at once."""
 
     def __init__(self, trainer: Trainer, context: ModelContext, findings: Findings) -> None:
-        super().__init__(trainer)
-        self._context = context
+        super().__init__(trainer, context)
         self._findings = findings
-        self._note_once = cache(partial(logger.info, "A stack is trained one site at a time, after %s"))
+        self._note_once = cache(partial(logger.info, "A stack is trained one by one, after %s"))
         self.size = findings.size
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
@@ -46,3 +54,15 @@ class VectorisedBackend(Backend):
             except Exception as error:
                 self._note_once(type(error).__name__)
         return super().train(jobs)
+
+    def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
+        for first in range(0, len(job.indices), self.size):
+            part = replace(job, indices=job.indices[first : first + self.size])
+            try:
+                with attributes_restored(self._context.model):
+                    total.add_clipped(
+                        clipped_sum(self._context, self._trainer.losses, self._findings, part, total.clip)
+                    )
+            except Exception as error:
+                self._note_once(type(error).__name__)
+                super().add_gradients(total, part, guard)

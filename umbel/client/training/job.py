@@ -35,6 +35,7 @@ class Job:
     state: Mapping[str, Tensor] = field(default_factory=dict)  # the algorithm's, at this site
     received: Mapping[str, Tensor] = field(default_factory=dict)  # the algorithm's parts from the server
     relabel: Callable[[Any, Tensor], Any] | None = None  # changes a batch, given its indices
+    noised_gradient: Callable[[], Tensor] | None = None  # if set, each step takes this in place of a batch
     # For a round that is taken in pieces: the steps of this one, the weights at which the first began, and what the
     # earlier steps left in the algorithm's memory.
     span: range | None = None

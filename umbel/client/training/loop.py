@@ -14,6 +14,7 @@ from umbel.algorithms import Phase
 from umbel.client.training.batches import Feed
 from umbel.client.training.job import Diverged, Job, Trained
 from umbel.client.training.losses import Losses, OverCards
+from umbel.client.training.noised import NoFeed, NoisedStep
 from umbel.client.training.own_loader import OwnLoader
 from umbel.client.training.own_optimizer import OwnOptimizer
 from umbel.client.training.step import Step
@@ -106,7 +107,8 @@ class Trainer:
         return self._context.config.seed, job.round, *job.owner, f"train{job.span.start or ''}" if job.span else "train"
 
     def begin(self, job: Job) -> Step:
-        return Step(self._context, self._config, job, self._trainable, self._runner)
+        kind = NoisedStep if job.noised_gradient else Step
+        return kind(self._context, self._config, job, self._trainable, self._runner)
 
     def take(self, step: Step, phase: Phase, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
         """Take one step on the resident model. `batches` are on its device, each with its size."""
@@ -279,6 +281,7 @@ class Trainer:
         """Return a phase's batches, and its number of steps. One of the usual length gets FedAvg's batches."""
         config = self._config
         kind = OwnLoader if "build_loader" in self._context.own_parts else Feed
+        kind = NoFeed if job.noised_gradient else kind
         purpose = f"shuffle{index}" if phase.epochs else "shuffle"
         feed = kind(self._context, config, job, purpose=purpose, no_lone_example=self._has_batchnorm)
         if phase.epochs or not config.steps:

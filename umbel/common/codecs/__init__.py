@@ -4,6 +4,8 @@ from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.linear import LinearCodec
 from umbel.common.config.catalog import Catalog
 
-CODECS: Catalog[Codec] = Catalog(Codec, __name__, key="codec", newer=("random-k", "rotation", "shared-lowrank"))
+CODECS: Catalog[Codec] = Catalog(
+    Codec, __name__, key="codec", newer=("random-k", "rotation", "shared-lowrank", "subset")
+)
 
 __all__ = ["CODECS", "Codec", "CodecContext", "LinearCodec", "SyntheticShape"]

@@ -139,6 +139,8 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
             return ["address", "cpus_per_worker", "gpus_per_worker"]
         case "secure_aggregation.enabled" if not value:
             return [name for name in section if name != "enabled"]
+        case "privacy.noise":
+            return ["separation", "participations"]
         case "privacy.unit":
             return PrivacyConfig.foreign_keys(value)
     return []

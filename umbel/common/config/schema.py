@@ -12,6 +12,8 @@ from umbel.common.config.settings import Settings, added
 CONFIG_FORMAT = 1
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 Accountant = Literal["pld", "rdp"]
+Unit = Literal["none", "client", "provider", "example"]
+Noise = Literal["independent", "distributed", "correlated"]
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
 PerSite = float | tuple[float, ...]
@@ -211,11 +213,15 @@ class LinkConfig(OpenSection):
 class PrivacyConfig(Settings):
     """Differential privacy."""
 
-    unit: Literal["none", "client", "provider"] = Field("none", description="Whose presence is hidden.")
-    noise: Literal["independent", "distributed"] = added(
-        "independent", description="`distributed`: each site adds a share, under secure aggregation."
+    unit: Unit = Field("none", description="Whose presence is hidden.")
+    noise: Noise = added(
+        "independent",
+        description="`distributed`: each site adds a share, under secure aggregation. `correlated`: no secret sample.",
     )
-    clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update.")
+    clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update or gradient.")
+    clip_quantile: float | None = added(
+        None, gt=0, lt=1, description="The clip starts at `clip`, and follows this quantile of the norms. Unset: fixed."
+    )
     epsilon: float | None = Field(None, gt=0, description="The run's budget. Alone, it also sets the noise.")
     noise_multiplier: float | None = Field(
         None, ge=0.01, le=1e6, description="The noise's deviation divided by `clip`."
@@ -224,9 +230,19 @@ class PrivacyConfig(Settings):
     accountant: Accountant = Field(
         "pld", description="`pld` is tighter; `rdp` is what most papers report, and what distributed noise takes."
     )
-    sample_rate: float | None = Field(None, gt=0, le=1, description="`provider`: chance that a provider trains.")
+    sample_rate: float | None = Field(
+        None, gt=0, le=1, description="Chance that a provider trains in a round, or that an example is in a step."
+    )
     providers_per_round: float | None = Field(
         None, gt=0, description="`provider`: the divisor, a public guess of how many train at a site."
+    )
+    separation: int | None = added(
+        None,
+        ge=2,
+        description="`correlated`: least rounds from a site's turn to its next. Unset: `count // per_round`.",
+    )
+    participations: int | None = added(
+        None, ge=1, description="`correlated`: a site's most turns. Unset: as many as `separation` allows."
     )
     project: bool = Field(False, description="Return to the ball of radius `clip` after every local step.")
     batchnorm: Literal["freeze", "groupnorm"] | None = Field(
@@ -236,7 +252,12 @@ class PrivacyConfig(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        needed = {"none": [], "client": ["clip"], "provider": ["clip", "sample_rate", "providers_per_round"]}[self.unit]
+        needed = {
+            "none": [],
+            "client": ["clip"],
+            "provider": ["clip", "sample_rate", "providers_per_round"],
+            "example": ["clip", "sample_rate"],
+        }[self.unit]
         if missing := [f"privacy.{key}" for key in needed if getattr(self, key) is None]:
             raise ValueError(f"{self.unit}-level privacy needs {' and '.join(missing)}")
         if self.on and self.epsilon is None and self.noise_multiplier is None:
@@ -246,6 +267,10 @@ class PrivacyConfig(Settings):
                 raise ValueError(
                     f"privacy.{key} does nothing with privacy.unit = {self.unit!r}; set the unit or drop it"
                 )
+        if self.noise != "correlated" and (self.separation or self.participations):
+            raise ValueError("separation and participations do nothing unless privacy.noise = 'correlated'; drop them")
+        if self.noise == "correlated" and self.unit != "client":
+            raise ValueError("correlated noise is added by a trusted server; set privacy.unit=client")
         return self
 
     @property
@@ -257,7 +282,9 @@ class PrivacyConfig(Settings):
         """Return the keys that mean nothing for `unit`."""
         if unit == "none":
             return [key for key in cls.model_fields if key != "unit"]
-        return ["sample_rate", "providers_per_round"] if unit == "client" else []
+        if unit == "example":
+            return ["noise", "clip_quantile", "providers_per_round", "separation", "participations", "project"]
+        return ["sample_rate", "providers_per_round"] if unit == "client" else ["separation", "participations"]
 
 
 class SecureAggregationConfig(Settings):
@@ -282,6 +309,14 @@ class SecureAggregationConfig(Settings):
         if not self.enabled and (given := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"{next(iter(given))} does nothing without secure_aggregation.enabled; set it or drop it")
         return self
+
+
+class WarmStartConfig(Settings):
+    """Training at the server before round 1, on examples that the task generates. It costs no privacy."""
+
+    steps: int = Field(0, ge=0, le=10**6, description="Steps of AdamW, each on new examples. 0: no warm start.")
+    lr: float = Field(1e-3, gt=0, le=1e6, description="Its learning rate.")
+    batch_size: int = Field(8, ge=1, le=10**4, description="Examples in a step.")
 
 
 class EvaluateConfig(Settings):
@@ -432,6 +467,7 @@ class Config(SharedConfig):
     from_data: tuple[str, ...] = added(
         (), description="Under privacy, the keys whose values came from the data. Umbel fills it in."
     )
+    warm_start: WarmStartConfig = added(WarmStartConfig())
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     adapt: AdaptConfig = AdaptConfig()

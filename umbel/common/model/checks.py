@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from umbel.common.errors import Unsupported
+from umbel.common.model.batchnorm import batchnorm_layers
 from umbel.common.model.layout import Layout, find, is_extra_state, resolve
 
 RUN_ONCE = "Run the model once on a made-up input in build_model"
@@ -54,3 +55,19 @@ def _holds(model: nn.Module, name: str) -> bool:
         return isinstance(resolve(model, name), Tensor)
     except AttributeError:
         return False
+
+
+def require_separate_examples(model: nn.Module) -> None:
+    """Refuse a layer that can't work on one example at a time, as example-level privacy needs."""
+    for name, layer in batchnorm_layers(model).items():
+        if layer.running_mean is None:
+            raise Unsupported(
+                f"The model's BatchNorm layer {name!r} always mixes a batch's examples, which example-level privacy "
+                "forbids. Set privacy.batchnorm=groupnorm."
+            )
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise Unsupported(
+                f"The model's layer {name!r} rescales the rows that an example reads, past the clipping and noise of "
+                "example-level privacy. Build it without max_norm."
+            )

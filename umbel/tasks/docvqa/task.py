@@ -1,6 +1,8 @@
 """The `docvqa` task (PFL-DocVQA, Tito et al. 2024)."""
 
+import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +16,7 @@ from umbel.common.errors import UsageError
 from umbel.common.model.nested import to_device
 from umbel.common.storage.files import write_atomic
 from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.docvqa.generated import generated_records
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
 from umbel.tasks.docvqa.records import Record, find_records, read_records
 from umbel.tasks.docvqa.scores import anls, exact_match
@@ -99,6 +102,13 @@ class DocVqaTask(Task):
         page = np.ones((self.tokens, 5), np.int32)
         answer = np.ones(self.answer_tokens, np.int32)
         return [Question("", ("",), page[:1, 0], page, [answer], None)]
+
+    def generated_examples(self, count: int) -> list[Question]:
+        """Return questions about invented receipts, which have words and boxes and no image."""
+        if self.vision or self.vision_path:
+            raise UsageError("The receipts of a warm start have no images. Unset task.vision, or drop [warm_start].")
+        records = generated_records(count, seed=random.getrandbits(64))
+        return replace(self._encoder, unit="fraction").questions(list(records))
 
     def batch(self, examples: list[Question], indices: Tensor, *, training: bool) -> Any:
         questions = [examples[index] for index in indices.tolist()]

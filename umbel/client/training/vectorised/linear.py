@@ -17,14 +17,25 @@ from umbel.common.config.schema import TrainConfig
 _LEAST_WEIGHTS = 1 << 13  # below this, the gradient costs less than avoiding it
 
 
-class LinearWeight(ABC):
-    """One weight of each job in a stack. Inputs and outputs have three dimensions: job, row and feature."""
+class SharedWeight:
+    """A weight that is the same for every job. Inputs and outputs have three dimensions: job, row and feature.
+
+    For a convolution a row is one patch, with the channels last.
+    """
 
     def __init__(self, first: Tensor) -> None:
         self.first = first
 
-    @abstractmethod
-    def forward(self, rows: Rows, inputs: Tensor) -> Tensor: ...
+    def forward(self, rows: Rows, inputs: Tensor) -> Tensor:
+        return nn.functional.linear(inputs, self.first)
+
+    def shaped(self, product: Tensor) -> Tensor:
+        """Return a product of output gradients and inputs, in the shape of the weight."""
+        return product.view(len(self.first), *self.first.shape[2:], -1).movedim(-1, 1)
+
+
+class LinearWeight(SharedWeight, ABC):
+    """A linear layer's weight that each job in a stack trains for itself."""
 
     @abstractmethod
     def step(self, rows: Rows, inputs: Tensor, gradients: Tensor, rates: Sequence[float]) -> None: ...

@@ -14,9 +14,10 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from umbel.client.training.losses import Losses
+from umbel.client.training.vectorised.convolution import Convolution, plain_convolution
 from umbel.client.training.vectorised.findings import Unsuited
 from umbel.client.training.vectorised.generators import JobGenerators
-from umbel.client.training.vectorised.linear import LinearWeight
+from umbel.client.training.vectorised.linear import SharedWeight
 from umbel.client.training.vectorised.rows import Rows
 from umbel.common.model.nested import leaves_of, with_leaves
 
@@ -38,14 +39,14 @@ class Pass:
     parts: dict[str, Tensor]  # of the loss
     gradients: dict[str, Tensor]  # of the weights that the loss used
     buffers: dict[str, Tensor]  # as the pass has left them
-    factors: dict[LinearWeight, tuple[Tensor, Tensor]]  # each one's inputs, and the gradients at its outputs
+    factors: dict[SharedWeight, tuple[Tensor, Tensor]]  # each one's inputs, and the gradients at its outputs
 
 
 class Passes:
     """Runs the resident model on each job's own tensors, and changes none of them."""
 
     def __init__(
-        self, losses: Losses, linear: Mapping[str, LinearWeight], job_by_job: frozenset[str], generators: JobGenerators
+        self, losses: Losses, linear: Mapping[str, SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
     ) -> None:
         self._losses = losses
         self._linear = linear
@@ -101,12 +102,12 @@ def _places(losses: Losses) -> dict[str, list[str]]:
 
 
 class _Call(NamedTuple):
-    weight: LinearWeight
+    weight: SharedWeight
     inputs: Tensor
     outputs: GradientEdge
 
 
-def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict[LinearWeight, tuple[Tensor, Tensor]]:
+def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict[SharedWeight, tuple[Tensor, Tensor]]:
     """Join the calls of each weight, which has several if it is tied or used again."""
     pairs = defaultdict(list)
     for call, gradient in zip(calls, gradients, strict=True):
@@ -136,12 +137,12 @@ def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 class _Routing(TorchFunctionMode):
-    """Sends `F.linear` to the stack's linear weights, and runs some functions for each job in turn."""
+    """Sends `F.linear` and `F.conv2d` to the stack's linear weights, and runs some functions for each job in turn."""
 
     anchor: Tensor  # any tensor that vmap maps over
 
     def __init__(
-        self, rows: Rows, linear: Iterable[LinearWeight], job_by_job: frozenset[str], generators: JobGenerators
+        self, rows: Rows, linear: Iterable[SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
     ) -> None:
         super().__init__()
         self._rows = rows
@@ -156,6 +157,12 @@ class _Routing(TorchFunctionMode):
             inputs, weight, bias = linear_arguments(*args, **kwargs)
             if id(weight) in self._linear and id(inputs) not in self._linear:
                 return self._apply(self._linear[id(weight)], inputs, bias)
+        if (
+            func is nn.functional.conv2d
+            and (call := plain_convolution(*args, **kwargs))
+            and id(call.weight) in self._linear
+        ):
+            return self._convolve(call)
         if getattr(func, "__name__", "") in self._job_by_job:
             result = self._in_turn(func, args, kwargs)
         else:
@@ -165,7 +172,7 @@ class _Routing(TorchFunctionMode):
             raise Unsuited("a linear layer's weight is read in another way than in the probe")
         return result
 
-    def _apply(self, weight: LinearWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
+    def _apply(self, weight: SharedWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
         def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
             flat = inputs.reshape(len(inputs), -1, inputs.shape[-1])
             outputs = weight.forward(self._rows, flat)
@@ -176,6 +183,21 @@ class _Routing(TorchFunctionMode):
             return (outputs.view(*inputs.shape[:-1], -1),)
 
         return _Unmapped.apply(stacked, self.anchor, *tensors_in([inputs, bias]))[0]
+
+    def _convolve(self, call: Convolution) -> Tensor:
+        def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
+            images = inputs.flatten(0, 1)
+            maps = nn.functional.conv2d(images, call.weight, None, call.stride, call.padding).movedim(1, -1)
+            outputs = maps.reshape(len(inputs), -1, maps.shape[-1])
+            if torch.is_grad_enabled():
+                patches = call.patches(images.detach()).reshape(*outputs.shape[:2], -1)
+                outputs = outputs if outputs.requires_grad else outputs.detach().requires_grad_()
+                edge = get_gradient_edge(outputs)
+                self.calls.append(_Call(self._linear[id(call.weight)], patches, edge))
+            outputs = outputs + biases[0][:, None] if biases else outputs.clone()
+            return (outputs.view(*inputs.shape[:2], *maps.shape[1:]).movedim(-1, 2),)
+
+        return _Unmapped.apply(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
 
     def _in_turn(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `func` for each job, with that job's generators."""

@@ -2,8 +2,10 @@
 
 import copy
 import logging
+import statistics
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +16,12 @@ from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
 from umbel.algorithms import Phase
+from umbel.client.training.batches import Feed
+from umbel.client.training.examples import gradients_one_by_one
 from umbel.client.training.job import Job, Trained
 from umbel.client.training.loop import Trainer
+from umbel.client.training.vectorised.clipping import clipped_sum
+from umbel.client.training.vectorised.convolution import plain_convolution
 from umbel.client.training.vectorised.findings import Findings, Unsuited
 from umbel.client.training.vectorised.passes import describes_tensor, linear_arguments, tensors_in
 from umbel.client.training.vectorised.schedule import form_of
@@ -24,6 +30,7 @@ from umbel.common.model.attributes import attributes_restored, changed_names, hi
 from umbel.common.model.layout import find, is_extra_state
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals, torch_generators, watching_draws
+from umbel.privacy.mechanism import clip
 from umbel.tasks.context import ModelContext
 
 logger = logging.getLogger(__name__)
@@ -33,6 +40,8 @@ _MOST_JOBS = 256
 _STACK_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # of weights, and again of activations
 # A stack saves the fixed cost of each operation. With more activations than this for each, it loses more in the caches.
 _OPERATION_BYTES = {"cpu": 16 << 10, "cuda": 1 << 20}
+_MOST_EXAMPLES = 1024
+_EXAMPLE_BYTES = {"cpu": 16 << 20, "cuda": 2 << 30}  # of their activations and gradients together
 _TOLERANCE = 1e-3  # of an update's norm
 
 
@@ -48,7 +57,9 @@ def probe(context: ModelContext, example: Callable[[], Job], *, jobs_at_once: in
     try:
         with attributes_restored(context.model):
             job = example()
-            findings = _observe(context, trainer, job)
+            if context.privacy.noises_steps:
+                return _probe_examples(context, trainer, job)
+            findings = _sized(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
             return _compare(context, trainer, findings, _tiny_jobs(context, job))
     except Unsuited:
         raise
@@ -78,7 +89,7 @@ def _ruled_out(context: ModelContext, jobs_at_once: int) -> str:
         f"fewer than {LEAST_JOBS} sites train at once": jobs_at_once < LEAST_JOBS,
         # FedBuff's sites would be stacked differently after a resume.
         "the rounds are asynchronous": not (config.round_kind.synchronous or context.privacy.hides_part_of_site),
-        "the task brings parts of its own script": context.own_parts,
+        "the task brings parts of its own script": context.own_parts and not context.privacy.noises_steps,
         "gradients accumulate, or batches load ahead": train.accumulate > 1 or train.workers,
         "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
         "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
@@ -98,7 +109,8 @@ class _Watch(TorchFunctionMode):
         super().__init__()
         layout = context.layout
         pairs = zip(layout.shared, find(context.model, layout.shared), strict=True)
-        self._matrices = {id(tensor): slot.name for slot, tensor in pairs if tensor.ndim == 2}
+        dimensions = (2, 4) if context.privacy.noises_steps else (2,)  # only examples share a convolution's weight
+        self._matrices = {id(tensor): slot.name for slot, tensor in pairs if tensor.ndim in dimensions}
         self._generators = torch_generators(context.device)
         self.job_by_job: set[str] = set()
         self.linear_rows: Counter[str] = Counter()
@@ -120,6 +132,10 @@ class _Watch(TorchFunctionMode):
             given = inputs, bias
             if id(weight) in self._matrices:
                 self.linear_rows[self._matrices[id(weight)]] += inputs.numel() // inputs.shape[-1]
+        if func is nn.functional.conv2d and (call := plain_convolution(*args, **kwargs)):
+            given = call.inputs, call.bias
+            if id(call.weight) in self._matrices:
+                self.linear_rows[self._matrices[id(call.weight)]] += result.numel() // len(call.weight)
         if not describes_tensor(result):
             self.read_otherwise |= {
                 self._matrices[id(each)] for each in tensors_in(given) if id(each) in self._matrices
@@ -141,9 +157,29 @@ def _has_gradient_hooks(model: nn.Module) -> bool:
     return of_tensors or any(each._backward_hooks or each._backward_pre_hooks for each in model.modules())
 
 
-def _observe(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
-    """Watch one plain pass, and return what a stack needs to know if its step is small enough to gain."""
-    feed, _ = trainer.feed(job, 0, Phase())
+def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
+    """Return how to take many examples' gradients at once, if a few of them come out as they do one by one."""
+    single = context.config.train.model_copy(update={"batch_size": 1})
+    findings, activations, _ = _observe(
+        context, trainer, job, Feed(context, single, job, purpose="", no_lone_example=False)
+    )
+    sizes = {slot.name: slot.size for slot in context.layout.shared}
+    built = sum(size for name, size in sizes.items() if findings.linear.get(name) != 1)
+    each = activations + built * context.layout.dtype.itemsize
+    size = min(_MOST_EXAMPLES, _EXAMPLE_BYTES[context.device.type] // each)
+    if size < LEAST_JOBS:
+        raise Unsuited("an example is too large to gain from it")
+    few = replace(job, indices=job.indices[:LEAST_JOBS])
+    gradients = list(gradients_one_by_one(context, few, nullcontext))
+    bound = statistics.median(float(gradient.norm()) for gradient in gradients)
+    plain = torch.stack([clip(gradient, bound) for gradient in gradients]).sum(0)
+    if not float((clipped_sum(context, trainer.losses, findings, few, bound) - plain).norm()) <= _TOLERANCE * bound:
+        raise Unsuited("a trial under torch.func.vmap gave other gradients than the plain loop")
+    return replace(findings, size=size)
+
+
+def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> tuple[Findings, int, int]:
+    """Watch one plain pass. Return what a stack needs to know, its activations' bytes, and its operations."""
     steps = feed.steps(LEAST_JOBS)
     trainer.prepare(job)
     saved: list[Tensor] = []
@@ -170,7 +206,7 @@ def _observe(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
     linear = {name: rows // size for name, rows in watch.linear_rows.items() if not rows % size}
     linear = {name: rows for name, rows in linear.items() if name not in watch.read_otherwise}
     findings = Findings(linear=linear, job_by_job=frozenset(watch.job_by_job), draws_elsewhere=drew())
-    return _sized(context, findings, _activation_bytes(context.model, saved), _operations(loss))
+    return findings, _activation_bytes(context.model, saved), _operations(loss)
 
 
 def _sized(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:

@@ -50,7 +50,7 @@ class Schedule:
             for job, (feed, steps) in zip(jobs, feeds, strict=True)
         ]
         self._drawing = drawing
-        self._at_once = _gathers_rows(context.task, jobs[0].data.examples) and not any(job.relabel for job in jobs)
+        self._at_once = gathers_rows(context.task, jobs[0].data.examples) and not any(job.relabel for job in jobs)
         self.examples = [sum(draw.size for draw in draws) for draws in self._draws]  # that each job trains on
 
     def __iter__(self) -> Iterator[Turn]:
@@ -110,6 +110,6 @@ def form_of(batch: Any) -> Hashable:
     return repr(map_leaves(batch, note)), *leaves
 
 
-def _gathers_rows(task: Task, examples: Any) -> bool:
+def gathers_rows(task: Task, examples: Any) -> bool:
     """Return whether one call of `Task.batch` for several jobs is known to give each one's batch, end to end."""
     return task.stackable() or (type(task).batch is Task.batch and type(examples) is TensorDataset)

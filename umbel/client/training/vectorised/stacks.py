@@ -120,8 +120,8 @@ class _Together(_Stack):
             result = self._pass(turn)
             for name, gradient in _clipped(result.gradients, config.clip_grad_norm).items():
                 optimizers[name].step(rows, gradient, turn.rates)
-            for weight, (inputs, gradients) in result.factors.items():
-                weight.step(rows, inputs, gradients, turn.rates)
+            for weight in filter(result.factors.__contains__, self._linear.values()):
+                weight.step(rows, *result.factors[weight], turn.rates)
             for name, buffer in result.buffers.items():
                 self._buffers[name][rows.index] = buffer
             for name, part in result.parts.items():
