@@ -22,6 +22,8 @@ GROUPS = {
     "privacy": {
         "client privacy": NOISE | {"privacy.unit": "client", "privacy.batchnorm": "freeze"},
         "provider privacy": NOISE | PROVIDERS | {"privacy.unit": "provider", "privacy.batchnorm": "freeze"},
+        "example privacy": NOISE
+        | {"privacy.unit": "example", "privacy.sample_rate": 0.01, "privacy.batchnorm": "freeze"},
         "distributed noise": NOISE | SHARED | {"privacy.unit": "client", "privacy.batchnorm": "freeze"},
     },
     "secure": {"secure aggregation": {"secure_aggregation.enabled": True}},
@@ -53,7 +55,8 @@ INTRODUCTION = """\
 This page is made by `make docs` from what the parts declare. A pair either works or is refused before the run, with the
 reason that its number leads to and the nearest sound choice. Each pair is tried on a ResNet with `train.steps` set.
 The lattice codec is for QuAFL alone, `rotation` and `shared-lowrank` need secure aggregation, and weighting by examples
-is refused under privacy. Distributed noise has the same column for both units."""
+is refused under privacy. Distributed noise has the same column for both units. Correlated noise and an adaptive
+clip combine as their unit does, with [a few more limits](privacy.md#an-adaptive-clip)."""
 
 
 def pairs():

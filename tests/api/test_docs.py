@@ -42,7 +42,9 @@ def test_every_recipe_runs(name, tmp_path):
     recipe = read_toml(recipe_path(name))
     changes = tiny(recipe["task"]["name"], tmp_path) | {"rounds": 2, "train.steps": 1}
     if "secure_aggregation" in recipe:
-        changes["clients.per_round"] = 3
+        changes["clients.per_round"] = recipe["secure_aggregation"].get("threshold", 3)
+    if "warm_start" in recipe:
+        changes |= {"warm_start.steps": 2, "task.vision_path": None, "task.vision": None}
     result = umbel.simulate(name, overrides=changes)
     assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import optimize, stats
 
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, flat, same_bits, simulate, simulate_through, weights
 from umbel.common.protocol.wire import Reply, Status
@@ -137,32 +137,54 @@ def test_the_generator_is_normal_and_samples_each_unit_independently():
 
 
 def audited_epsilon(scores, *, delta=1e-5, doubt=1e-6):
-    """A lower bound from guessing which canaries were present (Nasr et al. 2021), by Clopper-Pearson intervals."""
-    present, absent, bounds = scores[::2], scores[1::2], [0.0]
-    for threshold in (0.5, 1, 2, 3, 4):
-        hits, false_alarms = int((present > threshold).sum()), int((absent > threshold).sum())
-        least_hits = stats.beta.ppf(doubt, hits, len(present) - hits + 1) if hits else 0
-        most_alarms = stats.beta.ppf(1 - doubt, false_alarms + 1, len(absent) - false_alarms)
-        bounds.append(math.log(max(least_hits - delta, 1e-12) / most_alarms))
-    return max(bounds)
+    """A lower bound from guessing which canaries were present, if the mechanism is Gaussian (Nasr et al. 2023).
+
+    Clopper-Pearson intervals bound the rates of one guess. They give the least shift, and that has an exact epsilon.
+    """
+    present, absent = scores[::2], scores[1::2]
+    hits, false_alarms = int((present > 0.5).sum()), int((absent > 0.5).sum())
+    least_hits = stats.beta.ppf(doubt, hits, len(present) - hits + 1)
+    most_alarms = stats.beta.ppf(1 - doubt, false_alarms + 1, len(absent) - false_alarms)
+    shift = stats.norm.ppf(least_hits) - stats.norm.ppf(most_alarms)
+
+    def excess(value):
+        return (
+            stats.norm.cdf(shift / 2 - value / shift)
+            - math.exp(value) * stats.norm.cdf(-shift / 2 - value / shift)
+            - delta
+        )
+
+    return optimize.brentq(excess, 0, 100)
 
 
-@pytest.mark.parametrize("unit", ["client", "provider"])
-def test_an_audit_stays_below_the_claim_and_catches_too_little_noise(unit, monkeypatch):
-    canaries = 1200
-    changes = {"task.name": "tests.support.tasks:Canaries", "task.count": 2 * canaries, "rounds": 1}
-    changes |= {"evaluate.central": False, "privacy.unit": unit, "privacy.clip": 1.0, "privacy.epsilon": 3.0}
-    changes |= {"privacy.seeded": True, "clients.count": canaries if unit == "client" else 1}
-    if unit == "provider":
-        changes |= {"privacy.sample_rate": 1.0, "privacy.providers_per_round": canaries}
+CANARIES = 1200
+OF_SITES = {"privacy.unit": "client", "clients.count": CANARIES}
+OF_PROVIDERS = {"privacy.unit": "provider", "privacy.sample_rate": 1.0, "privacy.providers_per_round": CANARIES}
+OF_EXAMPLES = {"privacy.unit": "example", "privacy.sample_rate": 1.0, "train.batch_size": CANARIES}
+AUDITED = {
+    "client": OF_SITES,
+    "provider": OF_PROVIDERS,
+    "example": OF_EXAMPLES | {"train.steps": 2, "train.lr": 0.5},
+    "adaptive client": OF_SITES | {"privacy.clip_quantile": 0.5},
+    "adaptive provider": OF_PROVIDERS | {"privacy.clip_quantile": 0.5},
+    "correlated": OF_SITES | {"privacy.noise": "correlated", "clients.per_round": CANARIES // 2, "rounds": 2},
+}
+
+
+@pytest.mark.parametrize("name", AUDITED)
+def test_an_audit_stays_below_the_claim_and_catches_half_the_noise(name, monkeypatch):
+    changes = {"task.name": "tests.support.tasks:Canaries", "task.count": 2 * CANARIES, "rounds": 1, "clients.count": 1}
+    changes |= {"evaluate.central": False, "privacy.clip": 1.0, "privacy.epsilon": 8.0, "privacy.seeded": True}
+    changes |= AUDITED[name]
 
     def audit():
         result = simulate(changes)
-        return audited_epsilon(weights(result.folder)["weight"][0] * canaries), result.metrics[-1]["epsilon"]
+        scores = weights(result.folder)["weight"][0] * changes.get("clients.per_round", CANARIES)
+        return audited_epsilon(scores), result.metrics[-1]["epsilon"]
 
     found, claimed = audit()
-    assert 0.2 < found < claimed <= 3
+    assert 3 < found < claimed <= 8
     honest = SecureGenerator.normal
-    monkeypatch.setattr(SecureGenerator, "normal", lambda self, count: honest(self, count) / 8)
+    monkeypatch.setattr(SecureGenerator, "normal", lambda self, count: honest(self, count) / 2)
     found, claimed = audit()
     assert found > claimed

@@ -25,7 +25,9 @@ class SecureGenerator:
 
     def words(self, count: int) -> NDArray[np.uint64]:
         """Draw `count` uniform integers of 64 bits."""
-        return np.frombuffer(self._stream.update(bytes(8 * count)), "<u8").copy()
+        words = np.zeros(count, "<u8")
+        self._stream.update_into(words.data.cast("B"), words.data.cast("B"))
+        return words
 
     def uniform(self, count: int) -> Tensor:
         """Draw `count` uniform multiples of 2**-53 in [0, 1)."""
@@ -38,13 +40,13 @@ class SecureGenerator:
         for part in values.split(_CHUNK, dim=1):
             radius = self.uniform(part.shape[1]).neg_().add_(1).log_().mul_(-2).sqrt_()
             angle = self.uniform(part.shape[1]).mul_(2 * math.pi)
-            torch.mul(radius, angle.cos(), out=part[0])
-            torch.mul(radius, angle.sin_(), out=part[1])
+            torch.cos(angle, out=part[0]).mul_(radius)
+            torch.sin(angle, out=part[1]).mul_(radius)
         return values.view(-1)[:count]
 
     def poisson_sample(self, count: int, rate: float) -> list[int]:
         """Pick each index below `count` independently with the chance `rate`, and return those picked."""
-        return (self.uniform(count) < rate).nonzero().view(-1).tolist()
+        return np.flatnonzero(self.uniform(count).numpy() < rate).tolist()
 
 
 def privacy_key(config: SharedConfig, *owner: Part) -> bytes:

@@ -19,6 +19,7 @@ from umbel.client.training.vectorised.findings import Unsuited
 from umbel.client.training.vectorised.generators import JobGenerators
 from umbel.client.training.vectorised.linear import SharedWeight
 from umbel.client.training.vectorised.rows import Rows
+from umbel.client.training.vectorised.unmapped import unmapped
 from umbel.common.model.nested import leaves_of, with_leaves
 
 
@@ -182,7 +183,7 @@ class _Routing(TorchFunctionMode):
             outputs = outputs + biases[0][:, None] if biases else outputs.clone()
             return (outputs.view(*inputs.shape[:-1], -1),)
 
-        return _Unmapped.apply(stacked, self.anchor, *tensors_in([inputs, bias]))[0]
+        return unmapped(stacked, self.anchor, *tensors_in([inputs, bias]))[0]
 
     def _convolve(self, call: Convolution) -> Tensor:
         def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
@@ -197,7 +198,7 @@ class _Routing(TorchFunctionMode):
             outputs = outputs + biases[0][:, None] if biases else outputs.clone()
             return (outputs.view(*inputs.shape[:2], *maps.shape[1:]).movedim(-1, 2),)
 
-        return _Unmapped.apply(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
+        return unmapped(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
 
     def _in_turn(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Call `func` for each job, with that job's generators."""
@@ -213,7 +214,7 @@ class _Routing(TorchFunctionMode):
                     results.append(func(*own_args, **own_kwargs))
             return tuple(map(_stacked, zip(*map(leaves_of, results), strict=True)))
 
-        outputs = _Unmapped.apply(stacked, self.anchor, *leaves_of((args, kwargs)))
+        outputs = unmapped(stacked, self.anchor, *leaves_of((args, kwargs)))
         return args[0].copy_(outputs[0]) if in_place else with_leaves(results[0], outputs)
 
 
@@ -222,23 +223,3 @@ def _stacked(tensors: Sequence[Tensor]) -> Tensor:
     order = sorted(range(tensors[0].ndim), key=lambda dimension: -tensors[0].stride()[dimension])
     stacked = torch.stack([each.permute(order) for each in tensors])
     return stacked.permute(0, *(1 + order.index(dimension) for dimension in range(len(order))))
-
-
-class _Unmapped(torch.autograd.Function):
-    """Steps out of vmap, to call a function on tensors that have a row for each job. Autograd follows it as usual."""
-
-    @staticmethod
-    def forward(*arguments: Any) -> Any:
-        raise Unsuited("the model uses torch.func itself")
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
-
-    @staticmethod
-    def vmap(info: Any, in_dims: Any, function: Any, anchor: Tensor, *tensors: Tensor) -> Any:
-        stacked = [
-            each.expand(info.batch_size, *each.shape) if dimension is None else each.movedim(dimension, 0)
-            for each, dimension in zip(tensors, in_dims[2:], strict=True)
-        ]
-        return function(*stacked), 0
