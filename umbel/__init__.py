@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from umbel.api.project import init
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
+    from umbel.api.studies import compare, stats
     from umbel.common.codecs import Codec, LinearCodec, SyntheticShape
     from umbel.common.config.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
-    from umbel.tasks import Data, ScriptTask, Task
+    from umbel.tasks import Data, ScriptTask, TableTask, Task
+    from umbel.tasks.scores import classification_metrics
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,11 +39,14 @@ __all__ = [
     "ScriptTask",
     "ServerRound",
     "SyntheticShape",
+    "TableTask",
     "Task",
     "UmbelError",
     "UsageError",
     "WireError",
     "adapt",
+    "classification_metrics",
+    "compare",
     "demo",
     "evaluate",
     "export",
@@ -55,6 +60,7 @@ __all__ = [
     "serve",
     "simulate",
     "site",
+    "stats",
     "status",
     "submit",
     "sweep",
@@ -73,7 +79,9 @@ _HOMES = {
     "common.codecs": ("Codec", "LinearCodec", "SyntheticShape"),
     "common.config.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),
-    "tasks": ("Data", "ScriptTask", "Task"),
+    "tasks": ("Data", "ScriptTask", "TableTask", "Task"),
+    "tasks.scores": ("classification_metrics",),
+    "api.studies": ("compare", "stats"),
 }
 
 stay_offline()

@@ -135,6 +135,12 @@ def check_server(config: Config, choices: Choices, aggregator: AggregatorTraits)
         "strategy.weighting = 'examples' uses counts of private data, and gives one unit more weight than its clip.",
         "strategy.weighting=uniform",
     )
+    _refuse_if(
+        strategy.only_site is not None
+        and (privacy.noise_at_server or config.secure_aggregation.enabled or not kind.synchronous),
+        "A site trains alone only in synchronous rounds, in which the server may see and publish its update.",
+        "a run without secure aggregation or client-level privacy, with strategy.name=sync",
+    )
     cohort = config.clients.cohort
     _refuse_if(
         (strategy.quorum or 1) > cohort,

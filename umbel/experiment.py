@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -22,16 +22,20 @@ from umbel.privacy.adaptive import update_multiplier
 from umbel.privacy.secure_sum.thresholds import Thresholds
 from umbel.privacy.units import privacy_of
 from umbel.strategies.aggregators import AGGREGATORS
-from umbel.tasks import TASKS
-from umbel.tasks.base import Data, keys_from_data
-from umbel.tasks.context import Loaded, load_split
+from umbel.tables.disagreements import disagreements
+from umbel.tables.preprocessing import Encoding
+from umbel.tasks import TASKS, TableTask
+from umbel.tasks.base import Data, Task, keys_from_data
+from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, look_continuous
 from umbel.tasks.partition import natural_sites, partition
 from umbel.tasks.script import own_parts
+from umbel.tasks.survey import Survey, simulated_survey
 
 logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
+Surveyor = Callable[[Config, Task, bool], Survey]  # gets the sites' statistics; the flag asks for training rows only
 
 
 @dataclass(frozen=True)
@@ -43,7 +47,7 @@ class Experiment:
     loaded: Loaded = field(default_factory=dict)
 
     def training_data(self) -> Data:
-        task = TASKS.build(self.config.task, section="task")
+        task = build_task(self.config)
         if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
             raise UsageError(f"The task found no training data in {task.path}. Check task.path.")
         return data
@@ -71,7 +75,7 @@ class Experiment:
             )
         if privacy_of(config).needs_providers and data.lacks_provider:
             raise UsageError(f"{data.lacks_provider}: it names no provider, and privacy.unit = 'provider' needs one.")
-        if config.evaluate.sites and not config.clients.holdout:
+        if config.evaluate.sites and not (config.clients.holdout or self._sites_have_tests()):
             raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
         if config.faults.flips_labels:
             LabelFlip(data)  # which checks the labels
@@ -83,15 +87,28 @@ class Experiment:
         shares = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites
         return {name: len(share) for name, share in shares.items()}
 
+    def _sites_have_tests(self) -> bool:
+        test = load_split(build_task(self.config), "test", self.loaded, seed=self.config.seed)
+        return test is not None and test.sites is not None and self.config.clients.partition == "natural"
+
 
 def load_experiment(
-    source: Source = None, overrides: Mapping[str, Any] | None = None, *, task_keys: Mapping[str, Any] | None = None
+    source: Source = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    task_keys: Mapping[str, Any] | None = None,
+    survey: Surveyor = simulated_survey,
 ) -> Experiment:
-    """Read and resolve an experiment.
+    """Read and resolve an experiment. `task_keys` are a site's own, which take the place of the file's."""
+    return resolve(read_experiment(source, overrides, task_keys), survey)
+
+
+def read_experiment(
+    source: Source, overrides: Mapping[str, Any] | None, task_keys: Mapping[str, Any] | None = None
+) -> Experiment:
+    """Read an experiment as it is given.
 
     Paths in a file count from that file. Those in a recipe, a mapping or an override count from here.
-
-    `task_keys` are a site's own, which take the place of the file's.
     """
     base = Path.cwd()
     if isinstance(source, Mapping):
@@ -110,19 +127,22 @@ def load_experiment(
     config = config.model_copy(update={"task": config.task.model_copy(update=task_keys)})
     if config.import_path is None and any(":" in name for name in _stages(config)):
         config = config.model_copy(update={"import_path": base})
-    return resolve(Experiment(name, config))
+    import_from(config.import_path)
+    return Experiment(name, config)
 
 
-def resolve(experiment: Experiment) -> Experiment:
+def resolve(experiment: Experiment, survey: Surveyor = simulated_survey) -> Experiment:
     """Check every stage and their combination, and write down each default, so that a later release can't move it."""
     config = experiment.config
     import_from(config.import_path)
-    task = TASKS.build(config.task, section="task")
+    task = build_task(config)
     config = _with_dependent_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
     check_sites(choices, continuous_inputs=task.continuous_inputs, own_parts=own_parts(type(task)))
     table = config.table()
+    if isinstance(task, TableTask):
+        task = _with_preprocessing(config, task, survey)
     resolved = task.resolved()
     table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
@@ -208,6 +228,19 @@ def _with_dependent_defaults(config: Config) -> Config:
     if privacy.shares_noise and "accountant" not in config.privacy.model_fields_set:
         changes["privacy"] = config.privacy.model_copy(update={"accountant": "rdp"})
     return config.model_copy(update=changes)
+
+
+def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor) -> TableTask:
+    if config.privacy.on:
+        if task.public is False or task.statistics:
+            raise UsageError("The sites' statistics have no noise. Drop task.statistics, and set task.public=true.")
+        task = task.model_copy(update={"public": True})
+    if not task.needs_statistics:
+        return task
+    found = survey(config, task, True)
+    for each in disagreements(found.sites):
+        logger.warning("%s", each)
+    return task.model_copy(update={"statistics": tuple(map(Encoding.of, found.overall))})
 
 
 def _with_noise(config: Config) -> Config:

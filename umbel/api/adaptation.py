@@ -36,5 +36,5 @@ def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLik
         from umbel.deployment.coordinator import CoordinatorFolder
         from umbel.deployment.submission import submit_run
 
-        submit_run(CoordinatorFolder(Path(coordinator)), run, adapt=True)
+        submit_run(CoordinatorFolder(Path(coordinator)), run, job="adapt")
     return run.adaptation()

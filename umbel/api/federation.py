@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -125,7 +126,7 @@ def submit(
     """Run an experiment on the real sites, or with `resume` go on with one. Call it on the coordinator's machine."""
     from umbel.api.result import result_of
     from umbel.deployment.coordinator import CoordinatorFolder
-    from umbel.deployment.submission import submit_run
+    from umbel.deployment.submission import real_survey, submit_run
     from umbel.experiment import load_experiment, require_importable
     from umbel.server.evaluator import CentralEvaluator, new_run
     from umbel.server.folder import RunFolder
@@ -135,7 +136,8 @@ def submit(
     with contextlib.closing(folder.control()) as control:
         control.nodes()  # so that nothing is written if it is down
     if resume is None:
-        require_importable((experiment := load_experiment(config, overrides)).config)
+        experiment = load_experiment(config, overrides, survey=partial(real_survey, folder))
+        require_importable(experiment.config)
         run, _ = new_run(experiment, out)
         run.set_status(sites="real")
     elif config is not None or out is not None:

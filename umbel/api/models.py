@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from umbel.api.arguments import Overrides, PathLike
+from umbel.api.studies import evaluate_at_sites
 from umbel.client.adapted import Adapted
 from umbel.client.quafl import last_standing
 from umbel.client.store import SiteState, SiteStore
@@ -21,6 +22,7 @@ from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.compatibility import Choices
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
+from umbel.server.report.card import CARD_NAME, model_card
 from umbel.server.resuming import stored_experiment
 from umbel.tasks import TASKS, Task, lora
 from umbel.tasks.context import ModelContext
@@ -30,9 +32,23 @@ logger = logging.getLogger(__name__)
 
 
 def evaluate(
-    folder: PathLike, *, overrides: Overrides = None, best: bool = False, site: str | None = None
+    folder: PathLike,
+    *,
+    overrides: Overrides = None,
+    best: bool = False,
+    site: str | None = None,
+    sites: bool = False,
+    coordinator: PathLike | None = None,
 ) -> dict[str, float]:
-    """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole."""
+    """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole.
+
+    With `sites`, or with a real federation's `coordinator`, each site scores the last model on its own test examples,
+    and nothing trains. Their results go into the run's sites.json, and their means are returned.
+    """
+    if sites or coordinator is not None:
+        if best or site:
+            raise UsageError("The sites score the run's last model. Drop --best and --site.")
+        return evaluate_at_sites(RunFolder.open(Path(folder)), overrides, coordinator)
     evaluator = _trained(folder, overrides, best, site)
     context = evaluator.context
     config = evaluator.config
@@ -79,7 +95,12 @@ def export(
     LoRA gives `base` and `adapter`, unless `merged`. A language model's `base` is left out if none of it has trained.
     """
     out = _free_folder(out, "export")
-    context = _trained(folder, overrides, best, site, body_will_do=True).context
+    evaluator = _trained(folder, overrides, best, site, body_will_do=True)
+    context = evaluator.context
+    run = RunFolder.open(Path(folder))
+    status = run.status()
+    number = (status.get("best", {}) if best else status).get("round")
+    card = model_card(run, run.config(), context.task, number, site=site)
     model = context.model.cpu().eval()
     config = context.config.lora
     make_folder(out.parent)
@@ -94,6 +115,7 @@ def export(
             lora.remove_adapters(model, merge=merged)
         if not published:
             _write_plain_model(context, base)
+        write_atomic(whole / CARD_NAME, card.encode(errors="replace"))
         whole.replace(out)
     return out
 
@@ -138,7 +160,8 @@ def _trained(
         raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.")
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
-        changes = {f"task.{key}": None for key in TASKS.builtin.get(task.name, Task).split_keys} | changes
+        kind = TASKS.builtin.get(task.name, Task)
+        changes = {f"task.{key}": kind._unsplit.get(key) for key in kind.split_keys} | changes
     evaluator = CentralEvaluator(stored_experiment(run, changes))
     context = evaluator.context
     load_model(context, path, key="The run")

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 # Soft wrapping keeps paths whole, and without markup a site's name stays text.
 out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+_DETAILS = ("_f1", "_sensitivity", "_specificity", "_calibration_error", "_mean_auroc")  # too many for a progress line
+_FEW_SITES = 20
 _SCORES = (*SCORED_ON, "epsilon")
 
 
@@ -41,6 +43,7 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 
         def show(record: dict[str, Any], rounds: int) -> None:
             metrics = {name: value for name, value in record.items() if name.startswith(("train_loss", *_SCORES))}
+            metrics = {name: value for name, value in metrics.items() if not name.endswith(_DETAILS)}
             latest.update(metrics)
             if err.is_terminal:
                 bar.update(task, completed=record["round"], total=rounds, description=_metrics(latest))
@@ -67,6 +70,7 @@ def show_result(result: "Result") -> None:
         if name in last:
             rows[name] = decimal(sum(line[name] for line in result.metrics))
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
+    show_site_results(RunFolder(result.folder).site_results())
     if "epsilon" in last or "wrapped" in last:  # only a private run has the one, and only a secure run the other
         out.print(result.guarantee)
 
@@ -109,7 +113,24 @@ def show_rows(rows: Mapping[str, Any]) -> None:
 
 def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
     out.print(f"{title.capitalize()}{'' if rows else ': none'}", style="bold")
-    lines = [list(rows[0]), *([str(value) for value in row.values()] for row in rows)] if rows else []
+    if rows:
+        show_cells(list(rows[0]), [[str(value) for value in row.values()] for row in rows])
+
+
+def show_site_results(results: Mapping[str, Any]) -> None:
+    """Show the task's headline at each site, or only its summaries if the sites are many."""
+    from umbel.server.report.site_results import site_notes, site_table
+
+    if results.get("summary"):
+        header, rows = site_table(results, [results["figure"]] if results["figure"] in results["summary"] else None)
+        count = len(results["sites"])
+        show_cells(header, rows if count <= _FEW_SITES else rows[count:])
+    for note in site_notes(results)[:_FEW_SITES] if results else ():
+        out.print(note)
+
+
+def show_cells(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    lines = [header, *rows]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         out.print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 import umbel
-from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows
-from umbel.cli.options import Best, Experiment, Folder, Json, Out, Sets, Site, overrides
+from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows, show_site_results
+from umbel.cli.options import Best, Experiment, Folder, Json, Out, RealSites, Sets, Site, overrides
 
 app = typer.Typer()
 
@@ -49,10 +49,17 @@ def evaluate(
     sets: Sets = None,
     best: Best = False,
     site: Site = None,
+    sites: Annotated[bool, typer.Option("--sites", help="Have each simulated site score it.")] = False,
+    coordinator: RealSites = None,
     as_json: Json = False,
 ) -> None:
     """Score a run's model. --set task.path=DIR scores other data."""
-    _show(umbel.evaluate(folder, overrides=overrides(sets), best=best, site=site), as_json)
+    from umbel.server.folder import RunFolder
+
+    where: dict[str, Any] = {"site": site, "sites": sites, "coordinator": coordinator}
+    _show(umbel.evaluate(folder, overrides=overrides(sets), best=best, **where), as_json)
+    if (sites or coordinator) and not as_json:
+        show_site_results(RunFolder(folder).site_results())
 
 
 @app.command()

@@ -14,6 +14,7 @@ Sets = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, such as train.lr=0.1. An empty value unsets it."),
 ]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. Default: a new one under runs/.")]
+RealSites = Annotated[Path | None, typer.Option(metavar="DIR", help="Ask the real sites of this coordinator.")]
 Best = Annotated[bool, typer.Option("--best", help="Take the best round's model, not the last.")]
 Site = Annotated[str | None, typer.Option(metavar="NAME", help="Take this site's adapted or personal model.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -92,9 +92,13 @@ class ClientData:
 
     def test(self, site: str) -> tuple[Data, Indices]:
         """Return the site's held-out test examples, or with no holdout its own test split."""
-        if self._plan.clients.holdout or self._dealt is not None:
+        clients = self._plan.clients
+        if clients.holdout or (self._dealt is not None and clients.partition != "natural"):
             return self.data, self.share(site).test
-        return self.own_test()
+        own, everything = self.own_test()
+        if self._dealt is None or clients.count == 1:
+            return own, everything
+        return own, everything[:0] if own.sites is None else np.flatnonzero(as_array(own.sites).astype(str) == site)
 
     def own_test(self) -> tuple[Data, Indices]:
         own = self._context.load("test") or Data([])

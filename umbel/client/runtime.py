@@ -23,12 +23,14 @@ from umbel.client.session import ClientSession
 from umbel.client.settings import RuntimeSettings
 from umbel.client.store import StorageError
 from umbel.client.strict import require_listed_action
+from umbel.client.survey import answer_survey
 from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
 from umbel.client.training.job import Diverged
 from umbel.common.config.schema import Plan
 from umbel.common.config.settings import MAX_TOML_BYTES, parse
 from umbel.common.errors import UmbelError, UsageError, WireError, describe
 from umbel.common.model.layout import digest
+from umbel.common.protocol.survey import Question
 from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import PendingSyncs, write_atomic
 from umbel.privacy.ledger import LedgerError, Void
@@ -92,6 +94,8 @@ class ClientRuntime:
 
     def voided_by(self, instruction: Instruction | None, raw: bytes) -> str:
         """Return the reason, if there is one, for which the answer that was just made voids the ledger's total."""
+        if instruction and instruction.action is Action.SURVEY:
+            return Void.STATISTICS if Reply.decode(raw).status is Status.OK else ""
         return (
             self._current[1].voided_by(instruction.action, Reply.decode(raw)) if instruction and self._current else ""
         )
@@ -150,6 +154,12 @@ class ClientRuntime:
             if not self._plan_path(instruction.plan).exists():
                 write_atomic(self._plan_path(instruction.plan), request.body)
             return reply
+        if instruction.action is Action.SURVEY:
+            question = Question.decode(request.body)
+            if len(question.plan) > MAX_TOML_BYTES or digest([question.plan]) != instruction.plan:
+                raise WireError("the plan doesn't match its digest")
+            plan = self._admitted(instruction.plan, question.plan)
+            return answer_survey(plan, self.settings, request.site, instruction, question).encode()
         session = self._session(request.site, instruction.plan)
         if instruction.action in SUM_STEPS:
             return session.updater.protocol_step(request.site, instruction, request.body).encode()

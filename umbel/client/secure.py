@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 from filelock import FileLock
@@ -12,10 +12,12 @@ from torch import Tensor
 from umbel.client.identity import own_thresholds, pinned_roster
 from umbel.client.receiver import Received, Summed
 from umbel.client.refusal import Refusal
+from umbel.client.settings import RuntimeSettings
 from umbel.client.store import storage_errors
 from umbel.client.update import ClientUpdate, Compressed, Extras
 from umbel.client.work import SiteWork
 from umbel.common.codecs import CodecContext
+from umbel.common.config.schema import Plan
 from umbel.common.model.buffers import buffer_changes
 from umbel.common.protocol.binary import Bytes, Reader
 from umbel.common.protocol.broadcast import Broadcast
@@ -115,16 +117,20 @@ class SecureUpdate(ClientUpdate):
         logger.warning("%s has numbers that are too large for the secure sum, which spoils this round's.", site)
         return spoiled_input(self._summands.blocks(used))
 
-    @contextmanager
-    def _participant(self, site: str) -> Iterator[Participant]:
-        settings = self._settings
-        identity = own_identity(settings.state_path, site)
-        roster = pinned_roster(settings.policy)
-        if roster and not roster.lists(site, public_bytes(identity)):
-            raise Refusal("policy.roster_path: its own roster lacks this site, or has another key for it")
-        limits = own_thresholds(self._plan, settings.policy, roster)
-        path = settings.state_path / "runs" / self._plan.run / f"{safe_name(site)}.secure"
-        with storage_errors():
-            make_folder(path.parent)
-            with FileLock(path.with_suffix(".lock")):
-                yield Participant(site, identity, path, run=self._plan.run, thresholds=limits, roster=roster)
+    def _participant(self, site: str) -> AbstractContextManager[Participant]:
+        return participant_of(self._plan, self._settings, site)
+
+
+@contextmanager
+def participant_of(plan: Plan, settings: RuntimeSettings, site: str) -> Iterator[Participant]:
+    """Lock the site's record of a run's secure sums, and yield its side of the protocol."""
+    identity = own_identity(settings.state_path, site)
+    roster = pinned_roster(settings.policy)
+    if roster and not roster.lists(site, public_bytes(identity)):
+        raise Refusal("policy.roster_path: its own roster lacks this site, or has another key for it")
+    limits = own_thresholds(plan, settings.policy, roster)
+    path = settings.state_path / "runs" / plan.run / f"{safe_name(site)}.secure"
+    with storage_errors():
+        make_folder(path.parent)
+        with FileLock(path.with_suffix(".lock")):
+            yield Participant(site, identity, path, run=plan.run, thresholds=limits, roster=roster)

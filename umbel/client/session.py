@@ -2,8 +2,9 @@
 
 import json
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from typing import Any
 
 from umbel.client.adaptation import Adaptation
@@ -30,8 +31,12 @@ from umbel.common.protocol.wire import NO_TOKEN, Action, Greeting, Instruction, 
 from umbel.common.storage.files import safe_name
 from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.keys import Violation
+from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import dump_model
+from umbel.tasks.partition import Indices
+from umbel.tasks.scores import Scores
+from umbel.tasks.site_scores import ScoreDetails, intervals_of
 
 logger = logging.getLogger(__name__)
 
@@ -99,12 +104,34 @@ class ClientSession:
             self.trainer.load(*base.own_model(weights))
             data, test = self.client_data.test(site)
             validation = self.client_data.share(site).validation
-        size = self.plan.evaluation_batch_size
-        metrics = self.context.score(self.client_data.data, validation, batch_size=size, prefix="val")
-        metrics |= self.context.score(data, test, batch_size=size, prefix="test")
+        splits = {"val": (self.client_data.data, validation), "test": (data, test)}
+        return self._scores(splits, with_intervals=instruction.action is Action.ASSESS).encode()
+
+    def _scores(self, splits: Mapping[str, tuple[Data, Indices]], *, with_intervals: bool) -> Reply:
+        """Return the reply with the metrics of the model as it stands."""
+        counts = self._disclosure.allows("examples") and not self._disclosure.masked
+        metrics: dict[str, float] = {}
+        details = ScoreDetails()
+        for prefix, (data, indices) in splits.items():
+            evaluate = partial(self.context.metrics, data, batch_size=self.plan.evaluation_batch_size)
+            found = evaluate(indices)
+            metrics |= {f"{prefix}_{name}": float(value) for name, value in found.items()}
+            if isinstance(found, Scores):
+                details.causes.update({f"{prefix}_{name}": cause for name, cause in found.causes.items()})
+                if (histograms := found.histograms(self._policy.min_cell_size)) is not None:
+                    details.histograms[f"{prefix}_auroc"] = histograms if counts else None
+            if with_intervals and prefix == "test":
+                intervals = {
+                    f"test_{name}": each for name, each in intervals_of(found, evaluate, data, indices).items()
+                }
+                details = details.model_copy(
+                    update={"intervals": intervals, "test_examples": len(indices) if counts else None}
+                )
         if not metrics:
-            return Reply(Status.NO_DATA).encode()
-        return Reply(examples=self._disclosure.count(len(validation) + len(test)), metrics=metrics).encode()
+            return Reply(Status.NO_DATA)
+        examples = self._disclosure.count(sum(len(indices) for _, indices in splits.values()))
+        payload = details.model_dump_json(exclude_defaults=True).encode() if details != ScoreDetails() else b""
+        return Reply(examples=examples, metrics=metrics, payload=payload)
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if self._policy.strict:  # even the time that it takes depends on the data

@@ -13,7 +13,7 @@ from umbel.privacy.ledger import Void
 from umbel.tasks import TASKS
 
 SITE_FORMAT = 1
-Figure = Literal["examples", "loss", "cosine", "evaluation", "errors", "adaptation"]
+Figure = Literal["examples", "loss", "cosine", "evaluation", "errors", "adaptation", "statistics"]
 _STRICT_KEYS = (
     "reply_seconds",
     "load_seconds",
@@ -38,7 +38,10 @@ class Policy(Settings):
     min_noise_multiplier: float = Field(0.0, ge=0, description="The least noise that is accepted.")
     figures: tuple[Figure, ...] | None = Field(
         None,
-        description="What else may leave. Unset: all; for `client` not `adaptation`; if strict or with a total, none.",
+        description="What else may leave. Unset: all; for `client` not the last two; if strict or with a total, none.",
+    )
+    min_cell_size: int = added(
+        5, ge=1, description="The fewest rows behind a statistic, a category or a cell of a histogram that leaves."
     )
     holdout: float | None = added(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
     reply_seconds: float | None = added(
@@ -136,7 +139,7 @@ class Policy(Settings):
             return figure in self.figures
         if self.epsilon:  # no figure is charged to the total
             return False
-        return self.unit == "none" or (self.unit == "client" and figure != "adaptation")
+        return self.unit == "none" or (self.unit == "client" and figure not in ("adaptation", "statistics"))
 
 
 class Allowed(Settings):
@@ -196,7 +199,10 @@ def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),
     )
     own = {key: value for key, value in config.task.options.items() if key in task.own_keys()}
-    return RuntimeSettings(state_path=state, task=own, pooled=True, import_path=config.import_path, allow=allow)
+    policy = Policy(min_cell_size=1)
+    return RuntimeSettings(
+        state_path=state, task=own, pooled=True, import_path=config.import_path, allow=allow, policy=policy
+    )
 
 
 def read_site_file(path: Path) -> SiteSettings:

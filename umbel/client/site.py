@@ -23,7 +23,14 @@ logger = logging.getLogger(__name__)
 
 # These pick the SuperNode, the ledger and the code.
 _FIXED = ("name", "connection", "state_path", "witness_path", "pooled", "import_path")
-_SENT = {"join": "its greeting", "train": "an update", "evaluate": "scores", "adapt": "the outcome of adaptation"}
+_SENT = {
+    "join": "its greeting",
+    "train": "an update",
+    "evaluate": "scores",
+    "adapt": "the outcome of adaptation",
+    "assess": "scores",
+    "survey": "statistics of its table",
+}
 
 
 class Site:

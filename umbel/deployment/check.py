@@ -33,9 +33,10 @@ from umbel.experiment import Source, load_experiment, make_plan
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
-from umbel.tasks import TASKS
+from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data
 from umbel.tasks.context import load_split
+from umbel.tasks.survey import surveyed_rows
 
 logger = logging.getLogger(__name__)
 
@@ -158,6 +159,8 @@ def _load_alone(settings: SiteSettings) -> Data | None:
             raise UsageError("allow.pretrained is empty, and this site's task needs a pretrained model. List one.")
         found["pretrained"] = settings.allow.pretrained[0]
     task = TASKS.build(TaskConfig(name=settings.allow.tasks[0], **{**found, **settings.task}), section="task")
+    if isinstance(task, TableTask):  # which has no model yet
+        return surveyed_rows(task, training=False)
     return load_split(task.resolved(), "train", {}, seed=0)
 
 

@@ -2,16 +2,22 @@
 
 import contextlib
 import logging
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from umbel.common.errors import RunError
+from umbel.common.config.schema import Config
+from umbel.common.errors import RunError, UsageError
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.flower_control import Control
 from umbel.deployment.provisioning import template
 from umbel.privacy.units import privacy_of
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
-from umbel.server.loop import log_event
+from umbel.server.survey import read_survey
+from umbel.strategies.recorder import log_event
+from umbel.tasks.base import Task
+from umbel.tasks.survey import Survey
 
 logger = logging.getLogger(__name__)
 
@@ -24,28 +30,29 @@ def submit_run(
     run: RunFolder,
     *,
     own_ledger: bool = False,
-    adapt: bool = False,
+    job: str = "",
     on_round: Callable[[Record, int], None] | None = None,
     watch: Callable[[], None] = lambda: None,
 ) -> None:
     """Submit `run` to the SuperLink, and follow it until it ends. Raise `RunError` unless it ends well.
 
+    A `job` other than training is "adapt", "assess" or "survey".
     Ctrl-C stops the run. `watch` is called at each poll, and may raise too.
     """
     with contextlib.closing(coordinator.control()) as control:
         follower = _Follower(run, on_round)
-        job = "adapt_" if adapt else ""  # each job has its own keys in run.json
+        prefix = f"{job}_" if job else ""  # each job has its own keys in run.json
         with run.locked():
             _stop_runs(control, run)
             run.roll_back(run.checkpoint())
-            run.set_status(**{f"{job}state": "submitted", f"{job}message": ""})
+            run.set_status(**{f"{prefix}state": "submitted", f"{prefix}message": ""})
         follower.skip()
-        advice = "" if adapt else f"{run.resuming(coordinator.path)} goes on from the last finished round."
+        advice = "" if job else f"{run.resuming(coordinator.path)} goes on from the last finished round."
         run_config = {"out": str(run.path), "ledger": "" if own_ledger else str(coordinator.ledger_path)}
-        run_config["adapt"] = "yes" if adapt else ""
+        run_config["job"] = job
         try:
             flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
-            _await_end(control, flower_run, run, follower, watch, job, advice)
+            _await_end(control, flower_run, run, follower, watch, prefix, advice)
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt):
                 logger.warning("Stopping the run. %s", advice)
@@ -54,6 +61,17 @@ def submit_run(
             with contextlib.suppress(RunError):
                 _stop_runs(control, run)
             raise
+
+
+def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, training: bool) -> Survey:
+    """Return the statistics of the real sites' tables."""
+    if "count" not in config.clients.model_fields_set:
+        raise UsageError("The coordinator must know how many sites to wait for. Set clients.count.")
+    with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
+        run = RunFolder.create(Path(folder), config)
+        run.set_status(training_rows=training)
+        submit_run(coordinator, run, job="survey")
+        return read_survey(run)
 
 
 def _await_end(

@@ -32,6 +32,7 @@ class Void(StrEnum):
     SCORES = "scores"
     REGROUPED = "regrouped"
     LOST = "lost"
+    STATISTICS = "statistics"
     EXAMPLES = "examples"
     DEVICE_FAULT = "device_fault"
     REPLY_OVERRUN = "reply_seconds"
@@ -44,6 +45,7 @@ class Void(StrEnum):
             cls.SCORES: "scores of held-out training data left",
             cls.REGROUPED: "an update was made from pooled data or from random groups of records",
             cls.LOST: "an earlier ledger was lost",
+            cls.STATISTICS: "a table's statistics left without noise",
             cls.EXAMPLES: "an update hid only single examples",
             cls.DEVICE_FAULT: "one provider's records made the GPU fail",
             cls.REPLY_OVERRUN: "a reply overran policy.reply_seconds",

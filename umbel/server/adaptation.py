@@ -21,11 +21,10 @@ from umbel.common.storage.state import State
 from umbel.experiment import make_plan
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import Record, RunFolder
-from umbel.server.loop import log_event
 from umbel.server.report import write_report
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange
-from umbel.strategies.recorder import Event, RoundRecorder
+from umbel.strategies.recorder import Event, RoundRecorder, log_event
 from umbel.strategies.roster import Roster
 from umbel.tasks.base import direction
 
@@ -52,8 +51,7 @@ def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, grid: Grid) -> None
 
     Sites that have answered this same request are not asked again. The caller holds the folder's lock.
     """
-    run.set_status(adapt_state="running", adapt_message="")
-    try:
+    with run.job("adapt"):
         checkpoint = adaptable(run)
         answers, failed = _ask(run, evaluator, grid, checkpoint)
         _publish(run, evaluator, checkpoint["round"], answers | failed)
@@ -62,11 +60,6 @@ def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, grid: Grid) -> None
             raise RunError(
                 f"{len(failed)} site(s) didn't adapt. {site}: {answer['note']}. Run it again to ask only those."
             )
-    except BaseException as error:
-        state, message = run.ending(error)
-        run.set_status(adapt_state=state, adapt_message=message)
-        raise
-    run.set_status(adapt_state="finished")
 
 
 def _ask(

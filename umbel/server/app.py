@@ -1,24 +1,31 @@
 """The Flower ServerApp.
 
-Its run config has four keys. `out` is the run folder. `experiment` is a recipe or a file, used if `out` holds no run
+Its run config has five keys. `out` is the run folder. `experiment` is a recipe or a file, used if `out` holds no run
 yet. `ledger` is the coordinator's privacy ledger, which otherwise belongs to the run folder. `adapt` asks
-for adaptation in place of training.
+for adaptation in place of training, and `job` for an `assess`ment of the model or a `survey` of the tables.
 """
 
+import secrets
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from umbel.common.config.catalog import import_from
+from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
 from umbel.common.protocol.clock import WallClock
 from umbel.common.protocol.flower_arrays import join_chunks_once
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import adapt_sites
+from umbel.server.assessment import assess_stored
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
+from umbel.server.survey import Surveyor, survey_into
+from umbel.tasks.base import Task
+from umbel.tasks.survey import Survey
 
 app = ServerApp()
 
@@ -29,15 +36,30 @@ def main(grid: Grid, context: Context) -> None:
     if not out:
         raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""")
     join_chunks_once()
+    job = "adapt" if context.run_config.get("adapt") else context.run_config.get("job")
+    if job == "survey":
+        run = RunFolder.open(Path(out))
+        import_from(run.config().import_path)
+        with run.locked():
+            survey_into(run, grid)
+        return
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))
         evaluator = CentralEvaluator(resumed_experiment(run, None))
     else:
-        run, evaluator = new_run(load_experiment(source), out)
+
+        def survey(config: Config, task: Task, training: bool) -> Survey:
+            return Surveyor(config, secrets.token_hex(8), grid, training=training).survey()
+
+        run, evaluator = new_run(load_experiment(source, survey=survey), out)
         run.set_status(sites="real")
     with run.locked():
-        if context.run_config.get("adapt"):
+        if job == "adapt":
             adapt_sites(run, evaluator, grid)
+            return
+        if job == "assess":
+            with run.job("assess"):
+                run.write_site_results(assess_stored(run, evaluator.config, evaluator.context, grid))
             return
         ledger_path = Path(ledger) if ledger else None
         Coordinator(run, evaluator, clock=WallClock(), ledger_path=ledger_path, superlink=True).run(grid)

@@ -7,8 +7,8 @@ import secrets
 import shlex
 import shutil
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -113,10 +113,7 @@ class RunFolder:
         write_atomic(self._config_path, tomli_w.dumps({"format": CONFIG_FORMAT, **table}).encode())
 
     def status(self) -> Record:
-        try:
-            return json.loads(self._status_path.read_bytes()) if self._status_path.exists() else {}
-        except ValueError:
-            raise UsageError(f"{self._status_path} is damaged. Restore it from a copy.") from None
+        return _read_json(self._status_path)
 
     def set_status(self, **changes: Any) -> Record:
         """Update run.json. The first call gives the run its id, under which sites and ledgers know it."""
@@ -139,6 +136,18 @@ class RunFolder:
         if not isinstance(error, Exception) or self.interrupt_noted():
             return "interrupted", ""
         return "failed", str(error) if isinstance(error, UmbelError) else repr(error)
+
+    @contextmanager
+    def job(self, name: str) -> Iterator[None]:
+        """Record in run.json how some work on a run other than its training goes."""
+        self.set_status(**{f"{name}_state": "running", f"{name}_message": ""})
+        try:
+            yield
+        except BaseException as error:
+            state, message = self.ending(error)
+            self.set_status(**{f"{name}_state": state, f"{name}_message": message})
+            raise
+        self.set_status(**{f"{name}_state": "finished"})
 
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS
@@ -193,8 +202,18 @@ class RunFolder:
         write_atomic(self.path / "adaptation.json", json.dumps(summary, indent=2).encode() + b"\n")
 
     def adaptation(self) -> Record:
-        path = self.path / "adaptation.json"
-        return json.loads(path.read_bytes()) if path.exists() else {}
+        return _read_json(self.path / "adaptation.json")
+
+    def write_site_results(self, results: Record) -> None:
+        rows: list[Sequence[object]] = [("site", "n", "metric", "value", "low", "high", "note")]
+        for site, own in results["sites"].items():
+            for name, each in own.get("metrics", {"": {"undefined": own.get("note")}}).items():
+                rows.append([site, own.get("n"), name, *map(each.get, ("value", "low", "high", "undefined"))])
+        write_atomic(self.path / "sites.csv", csv_text(rows).encode())
+        write_atomic(self.path / "sites.json", json.dumps(results, indent=2).encode() + b"\n")
+
+    def site_results(self) -> Record:
+        return _read_json(self.path / "sites.json")
 
     def accepted(self, checkpoint: State) -> Accepted:
         path = self.path / _ACCEPTED
@@ -243,6 +262,16 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
         RunFolder.require_free(Path(out))
         return Path(out)
     return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+
+
+def _read_json(path: Path) -> Record:
+    try:
+        found = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError:
+        found = None
+    if not isinstance(found, dict):
+        raise UsageError(f"{path} is damaged. Restore it from a copy.")
+    return found
 
 
 def _is_litter(path: Path) -> bool:

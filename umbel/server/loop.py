@@ -22,6 +22,7 @@ from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
+from umbel.server.assessment import Assessment
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import GOOD_ENDS, Record, RunFolder
 from umbel.server.guarantee import describe_guarantee
@@ -30,16 +31,14 @@ from umbel.server.resuming import require_same_experiment
 from umbel.server.tracking import Trackers
 from umbel.server.warm_start import warmed
 from umbel.strategies.kinds import build_strategy
-from umbel.strategies.recorder import SERVER, Event, RoundRecorder
+from umbel.strategies.recorder import SERVER, Event, RoundRecorder, log_event
 from umbel.strategies.session import Resample, ServerSession
 from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
 
 logger = logging.getLogger(__name__)
 
-
-def log_event(event: Event) -> None:
-    logger.log(logging.INFO if event.kind == "joined" else logging.WARNING, "%s", event)
+_LAST_CALL_SECONDS = 30  # for a site to join, if a run that has played all its rounds still lacks its sites' results
 
 
 class Coordinator:
@@ -121,19 +120,11 @@ class Coordinator:
             self._tick = time.monotonic()
             self._clock.restore(self._clock_state)  # only now, so that the wait for the sites doesn't count
             self._look_at_time()
-            while self._round < self._config.rounds and not self._timed_out:
-                with contextlib.suppress(Resample):
-                    with as_run_error():
-                        record = self._play(grid, self._round + 1, probe)
-                    trackers.log(record)
-                    if on_round:
-                        on_round(record, self._config.rounds)
-            if self._round < self._config.rounds:
+            if reason := self._play_all(grid, trackers, on_round, probe):
                 state = "stopped"
-                message = f"Stopped after round {self._round}: the clock reached time_limit."
-        except BudgetSpent as error:
-            state = "stopped"
-            message = f"Stopped after round {self._round}: {error}."
+                message = f"Stopped after round {self._round}: {reason}."
+            with as_run_error():
+                self._assess(grid)
         except OSError as error:
             state = "failed"
             message = f"{error}. The checkpoint of round {self._round} is whole."
@@ -146,6 +137,37 @@ class Coordinator:
         finally:
             self._conclude(state, message)
             trackers.close(failed=state not in GOOD_ENDS)
+
+    def _play_all(
+        self,
+        grid: Grid,
+        trackers: Trackers,
+        on_round: Callable[[Record, int], None] | None,
+        probe: Callable[[], dict[str, float]],
+    ) -> str:
+        """Play the remaining rounds, and return why some are left, if any are."""
+        try:
+            while self._round < self._config.rounds and not self._timed_out:
+                with contextlib.suppress(Resample):
+                    with as_run_error():
+                        record = self._play(grid, self._round + 1, probe)
+                    trackers.log(record)
+                    if on_round:
+                        on_round(record, self._config.rounds)
+        except BudgetSpent as error:
+            return str(error)
+        return "the clock reached time_limit" if self._round < self._config.rounds else ""
+
+    def _assess(self, grid: Grid) -> None:
+        """Write each site's results for the last model, unless they are there already."""
+        if not (self._config.evaluate.sites and self._round) or self._run.site_results().get("round") == self._round:
+            return
+        session = self._session
+        members = session.roster.gather(
+            grid, self._round, expected=self._config.clients.count, enough=1, timeout=_LAST_CALL_SECONDS
+        )
+        asker = Assessment(self._config, session.context, session.roster.plan_digest, session.accepted, self._clock)
+        self._run.write_site_results(asker.results(grid, members, self._round, self._weights, {}))
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy = self._strategy

@@ -13,9 +13,9 @@ from umbel.common.protocol.binary import Reader, to_bytes
 from umbel.common.protocol.wire import Action
 from umbel.common.storage.state import State
 from umbel.strategies.aggregate import RoundAggregate
+from umbel.strategies.scores import SiteScores
 from umbel.strategies.server_update import ServerUpdate
 from umbel.strategies.session import ServerSession
-from umbel.strategies.updates import MetricMeans
 
 logger = logging.getLogger(__name__)
 
@@ -66,10 +66,10 @@ class BaseStrategy(Strategy):
         return self.begin_evaluation(server_round, self.unpack(arrays), grid)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        metrics = MetricMeans()
-        for _, reply in self.session.good_replies(server_round, replies):
-            metrics.add(reply.metrics, reply.examples)
-        return MetricRecord({f"site_{name}": mean for name, mean in metrics.result().items()})
+        scores = SiteScores({call.site: reply for call, reply in self.session.good_replies(server_round, replies)})
+        for site, name, cause in scores.undefined():
+            self.session.note_unscored(server_round, site, f"{name} is undefined there, and not in the mean: {cause}")
+        return MetricRecord({f"site_{name}": value for name, value in scores.combined().items()})
 
     def summary(self) -> None:
         logger.info("Strategy: %s", self._config.strategy.table())

@@ -21,6 +21,8 @@ _MESSAGE_TYPES = {
     Action.NOTICE: "query",
     Action.TRAIN: "train",
     Action.EVALUATE: "evaluate",
+    Action.ASSESS: "evaluate",
+    Action.SURVEY: "query",
     Action.ADAPT: "train",
     **dict.fromkeys(SUM_STEPS, "query"),
 }

@@ -1,8 +1,11 @@
 """What a strategy records as it goes: bytes sent, who took part, and what happened to sites."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+logger = logging.getLogger(__name__)
 
 SERVER = "server"
 
@@ -36,6 +39,10 @@ class Event(NamedTuple):
     def __str__(self) -> str:
         subject = f"{self.site} {self.kind}" if self.site else self.kind
         return f"Round {self.round}: {subject}: {self.detail}"
+
+
+def log_event(event: Event) -> None:
+    logger.log(logging.INFO if event.kind == "joined" else logging.WARNING, "%s", event)
 
 
 @dataclass

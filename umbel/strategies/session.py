@@ -170,6 +170,11 @@ class ServerSession:
         self.roster.last_problem = f"{site}: {reason}"
         self.recorder.notify(Event(number, "set aside", site, reason))
 
+    def note_unscored(self, number: int, site: str, reason: str) -> None:
+        if (site, reason) not in self._unscored:  # a site gives the same answer in every round
+            self._unscored.add((site, reason))
+            self.recorder.notify(Event(number, "unscored", site, reason))
+
     def require_quorum(self, number: int, used: int, asked: int, *, resample: bool) -> None:
         if used < self.quorum:
             raise (Resample if resample else RunError)(
@@ -186,6 +191,5 @@ class ServerSession:
     def _do_without(self, number: int, call: Call, reason: str) -> None:
         if call.instruction.action is not Action.EVALUATE:
             self.set_aside(number, call.site, reason)
-        elif (call.site, reason) not in self._unscored:  # a site's policy gives the same answer in every round
-            self._unscored.add((call.site, reason))
-            self.recorder.notify(Event(number, "unscored", call.site, reason))
+        else:
+            self.note_unscored(number, call.site, reason)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from flwr.app import Message, MetricRecord
 from flwr.serverapp import Grid
 
-from umbel.common.errors import WireError
+from umbel.common.errors import RunError, WireError
 from umbel.common.model.layout import Weights
 from umbel.strategies.base import BaseStrategy
 from umbel.strategies.updates import open_update
@@ -19,6 +19,10 @@ class SyncStrategy(BaseStrategy):
         session.budget.begin_round()
         self._publish(server_round, weights)
         members = session.gather(grid, server_round)
+        if (alone := self._config.strategy.only_site) is not None:
+            members = [member for member in members if member.name == alone]
+            if not members:
+                raise RunError(f"strategy.only_site: no site named {alone!r} is in the run.")
         self._update.begin_round(server_round, members)
         session.open_exchange()
         cohort = session.sample(members, self._config.clients.per_round or len(members), server_round)

@@ -3,7 +3,8 @@
 from umbel.common.config.catalog import Catalog
 from umbel.tasks.base import Data, Task
 from umbel.tasks.script import ScriptTask
+from umbel.tasks.table_task import TableTask
 
-TASKS: Catalog[Task] = Catalog(Task, __name__, key="name", newer={"causal-lm"})
+TASKS: Catalog[Task] = Catalog(Task, __name__, key="name", newer={"causal-lm", "tabular"})
 
-__all__ = ["TASKS", "Data", "ScriptTask", "Task"]
+__all__ = ["TASKS", "Data", "ScriptTask", "TableTask", "Task"]

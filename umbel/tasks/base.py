@@ -99,6 +99,8 @@ class Task(Plugin):
     pretrained_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that say how this data is split, and so don't apply when a model is scored on other data.
     split_keys: ClassVar[frozenset[str]] = frozenset()
+    # The values that those take then, where the default would still split.
+    _unsplit: ClassVar[Mapping[str, Any]] = {}
     # Keys that `resolved` fills in and that `leak` speaks for. A guarantee names every other one as from the data.
     _told_by_leak: ClassVar[frozenset[str]] = frozenset()
     # Keys that multiply the time that `load` takes, which a site with a fixed reply time must set itself.
@@ -248,6 +250,10 @@ class Task(Plugin):
     def synthetic_shape(self) -> SyntheticShape | None:
         """Return the shape of one input and the number of classes. A task with `continuous_inputs` must write this."""
         return None
+
+    def _why_units_mix(self) -> str:
+        """Return how one provider's or example's data would reach the work on another, if it would."""
+        return ""
 
     def _published_base(self) -> str:
         """Return where `transformers` finds the very model that `build_model` gives, if there is such a place."""

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from umbel.algorithms import ALGORITHMS, ServerRound
 from umbel.common.codecs import CodecContext
 from umbel.common.codecs.channel import Channel
-from umbel.common.config.schema import Config, Plan, TrainConfig
+from umbel.common.config.schema import Config, Plan, SharedConfig, TrainConfig
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
@@ -25,12 +25,20 @@ from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
 from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, seeded_globals
 from umbel.compatibility import Choices, check_model
-from umbel.tasks import TASKS, lora
+from umbel.tasks import TASKS, TableTask, lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.partition import Indices
 from umbel.tasks.script import own_parts
 
 Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share
+
+
+def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None) -> Task:
+    """Return the config's task. `task_keys` are a site's own."""
+    task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
+    if isinstance(task, TableTask):
+        task._run_seed = config.seed
+    return task
 
 
 def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data | None:
@@ -76,11 +84,13 @@ class ModelContext:
         self.config = config
         self.device = device
         self._loaded = {} if loaded is None else loaded
-        self.task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
+        self.task = build_task(config, task_keys)
         self.own_parts = own_parts(type(self.task))
         choices = Choices.of(config)
         self.algorithm = choices.algorithm
         self.privacy = choices.privacy
+        if self.privacy.hides_part_of_site and (reason := self.task._why_units_mix()):
+            raise UsageError(reason)
         model, self.groupnorms, self.without_adapters = self._build()
         self.model = model.to(device)
         self.kept_by_algorithm = self._kept_by_algorithm()
@@ -175,7 +185,11 @@ class ModelContext:
         return parts
 
     def score(self, data: Data, indices: Indices | None = None, *, batch_size: int, prefix: str) -> dict[str, float]:
-        """Return the task's metrics for the model as it stands. No examples give no metrics."""
+        """Return the task's metrics for the model as it stands, under names with `prefix`."""
+        return {f"{prefix}_{name}": float(value) for name, value in self.metrics(data, indices, batch_size).items()}
+
+    def metrics(self, data: Data, indices: Indices | None, batch_size: int) -> Mapping[str, float]:
+        """Return what the task's `evaluate` gives. No examples give no metrics."""
         chosen = torch.arange(len(data)) if indices is None else torch.from_numpy(indices)
         if not len(chosen):
             return {}
@@ -186,8 +200,7 @@ class ModelContext:
 
         self.model.eval()
         with torch.no_grad(), seeded_globals(self.config.seed, "evaluate", device=self.device):
-            metrics = self.task.evaluate(self.model, batches())
-        return {f"{prefix}_{name}": float(value) for name, value in metrics.items()}
+            return self.task.evaluate(self.model, batches())
 
     def _build(self) -> tuple[nn.Module, dict[str, Any], list[str]]:
         """Return a new model, its GroupNorms that replace BatchNorm, and its frozen layers that have no adapter."""

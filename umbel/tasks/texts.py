@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from umbel.common.errors import UsageError
+from umbel.tables.lines import read_csv, read_json_lines, read_lines
 from umbel.tasks.folders import LITTER, name_of, visible
-from umbel.tasks.tables import read_csv, read_json_lines, read_lines
 
 
 class Text(NamedTuple):

@@ -117,6 +117,8 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
             return list(section)
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
             return ["path", "split", "classes", "size", "channels"]
+        case "task.kind":
+            return ["target", "classes"] if value == "survival" else ["time", "event", "event_value", "classes"]
         case "task.model":
             return ["hidden"]
         case "strategy.name":

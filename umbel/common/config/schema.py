@@ -37,7 +37,9 @@ class OpenSection(Settings):
 class TaskConfig(OpenSection):
     """The task's name. The section's other keys are that task's own."""
 
-    name: str = Field(description="`image`, `text`, `causal-lm`, `segmentation`, `docvqa`, or `package.module:MyTask`.")
+    name: str = Field(
+        description="`image`, `tabular`, `text`, `causal-lm`, `segmentation`, `docvqa`, or `package.module:MyTask`."
+    )
 
 
 class AlgorithmConfig(OpenSection):
@@ -174,6 +176,7 @@ class StrategyConfig(OpenSection):
         None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`."
     )
     join_timeout: float = Field(600.0, gt=0, description="Seconds to wait for real sites to connect.")
+    only_site: str | None = added(None, description="Train this site alone, as `umbel compare` does. Unset: all.")
     concurrency: int | None = Field(None, ge=1, description="`fedbuff`: sites that train at once. Unset: all.")
     max_staleness: int | None = Field(
         None, ge=0, description="`fedbuff`: an update that is more rounds old is dropped. Unset: none is."

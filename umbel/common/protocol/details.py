@@ -18,7 +18,7 @@ class Details(Settings):
         try:
             return cls.model_validate_json(raw or b"{}")
         except ValidationError:
-            raise WireError("its greeting can't be read") from None
+            raise WireError("its details can't be read") from None
 
 
 class Introduction(Details):

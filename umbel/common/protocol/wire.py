@@ -40,6 +40,8 @@ class Action(IntEnum):
     KIT = 5  # this and the next two are steps of a secure sum, whose input is the reply to TRAIN
     AGREE = 6
     UNMASK = 7
+    ASSESS = 8  # as EVALUATE, with intervals
+    SURVEY = 9  # the body is the plan and a step of the survey of a table
 
 
 SUM_STEPS = (Action.KIT, Action.AGREE, Action.UNMASK)

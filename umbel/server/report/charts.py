@@ -6,9 +6,12 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from umbel.server.folder import Record, RunFolder
 
 _POINTS = 500  # of one curve
+_SITES = 30  # in one chart
 _AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
 
 
@@ -50,6 +53,43 @@ def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
     middle = sum(axes.get_xlim()) / 2
     axes.axline((middle, middle), slope=1, color="grey", linewidth=0.8, label="no gain")
     axes.legend(frameon=False)
+    return _svg(figure)
+
+
+def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapping[str, Any]]) -> str:
+    """Plot a column over all sites, and beside that each site's quartiles or its shares of the categories."""
+    sites = dict(itertools.islice(sites.items(), _SITES))
+    if not ("histogram" in overall or overall.get("categories")):
+        return ""
+    figure = _figure(10, max(2.0, 0.7 + 0.22 * len(sites)))
+    whole, each = figure.subplots(1, 2)
+    if "histogram" in overall:
+        whole.stairs(overall["histogram"]["counts"], overall["histogram"]["edges"], fill=True)
+        whole.set(xlabel=_plain(name), ylabel="rows")
+        keys = {"med": "median", "q1": "p25", "q3": "p75", "whislo": "p5", "whishi": "p95"}
+        boxes = [
+            {"label": _plain(site)} | {part: own[key] for part, key in keys.items()}
+            for site, own in sites.items()
+            if "median" in own
+        ]
+        each.bxp(boxes, orientation="horizontal", showfliers=False, widths=0.6)
+        each.set_xlabel("5th, 25th, 50th, 75th and 95th percentile")
+    else:
+        labels = sorted(overall["categories"], key=lambda label: -overall["categories"][label])[:10]
+        colours = [f"C{place}" for place in range(len(labels))]
+        whole.barh(range(len(labels)), [overall["categories"][label] for label in labels], color=colours)
+        whole.set(yticks=range(len(labels)), yticklabels=[_plain(label[:30]) for label in labels], xlabel="rows")
+        whole.invert_yaxis()
+        left = np.zeros(len(sites))
+        for label, colour in zip(labels, colours, strict=True):
+            shares = [own.get("categories", {}).get(label, 0) / (own["count"] or 1) for own in sites.values()]
+            each.barh(range(len(sites)), shares, left=left, color=colour)
+            left = left + shares
+        each.set(yticks=range(len(sites)), yticklabels=list(map(_plain, sites)), xlabel="share of the filled cells")
+    each.invert_yaxis()
+    each.set_visible(bool(sites))
+    _tidy(whole)
+    _tidy(each)
     return _svg(figure)
 
 

@@ -14,6 +14,7 @@ from umbel.common.storage.metrics import SCORED_ON, chose_alone
 from umbel.server.folder import Record, RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
+from umbel.server.report.site_results import site_section
 
 _LONGEST_LIST = 50
 _FEW_SITES = 30
@@ -28,6 +29,7 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
         tag("p", f"The {config.task.name} task at {config.clients.count} sites. {state} {status.get('message', '')}"),
         cards(_headlines(run, rounds, status)),
         charts.curves({"": [run]}, quality_of(rounds, status)),
+        site_section(run.site_results()),
         tag("h2", "Privacy") if "guarantee" in status else "",
         *(tag("p", paragraph) for paragraph in status.get("guarantee", [])),
         _adaptation(run.adaptation()),
@@ -49,7 +51,7 @@ def shown_settings(config: Config) -> Record:
     """Return the settings to show, without long lists such as a vocabulary, which may come from the sites' data."""
     settings = config.table() | {"algorithm": config.algorithm.table()}
     for key, value in settings["task"].items():
-        if (isinstance(value, list) and len(value) > _LONGEST_LIST) or key == "words":
+        if (isinstance(value, list) and len(value) > _LONGEST_LIST) or key in ("words", "statistics"):
             settings["task"][key] = f"({len(value)} entries)"
     return settings
 

@@ -17,11 +17,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed, seeded_globals
+from umbel.tables.lines import write_json_lines
 from umbel.tasks import lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.causal_lm.windows import IGNORED, Encoder, Tokens, windows
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
-from umbel.tasks.tables import write_json_lines
 from umbel.tasks.texts import Text, read_texts, text_lines
 
 logger = logging.getLogger(__name__)

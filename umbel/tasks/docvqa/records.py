@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.unpickle import load_npy
+from umbel.tables.lines import read_json_lines, read_lines
 from umbel.tasks.base import Split
 from umbel.tasks.folders import visible
-from umbel.tasks.tables import read_json_lines, read_lines
 
 _CLIENT_FILE = re.compile(r"imdb_train_client_(\d+)\.npy")
 

@@ -15,6 +15,7 @@ from torch.nn.functional import cross_entropy
 from umbel.common.errors import UsageError
 from umbel.common.model.nested import to_device
 from umbel.common.storage.files import write_atomic
+from umbel.tables.lines import write_json_lines
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.generated import generated_records
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
@@ -22,7 +23,6 @@ from umbel.tasks.docvqa.records import Record, find_records, read_records
 from umbel.tasks.docvqa.scores import anls, exact_match
 from umbel.tasks.docvqa.vt5 import INPUTS_FILE, VT5
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
-from umbel.tasks.tables import write_json_lines
 
 SETTINGS_FILE = "task.json"
 _TOKENS_AT_ONCE = 4096  # in evaluation

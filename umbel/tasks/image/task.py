@@ -1,6 +1,6 @@
 """The `image` task."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,11 +17,12 @@ from umbel.common.codecs import SyntheticShape
 from umbel.common.config.settings import added
 from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
+from umbel.tables.lines import write_json_lines
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.folders import PICTURE_ENDINGS, files_below
 from umbel.tasks.image import benchmarks, folder, models
 from umbel.tasks.image.benchmarks import Spec
-from umbel.tasks.tables import write_json_lines
+from umbel.tasks.scores import classification_metrics
 
 
 class ImageTask(Task):
@@ -118,13 +119,9 @@ class ImageTask(Task):
     def logits(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return model(batch[0])
 
-    def score(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Mapping[str, Tensor | float]:
-        logits = model(batch[0])
-        labels = batch[1]
-        return {
-            "loss": cross_entropy(logits, labels),
-            "accuracy": int((logits.argmax(1) == labels).sum()) / len(labels),
-        }
+    def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
+        logits, labels = zip(*((model(batch[0]), batch[1]) for batch, _ in batches), strict=True)
+        return classification_metrics(torch.cat(logits), torch.cat(labels))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         if not (paths := list(files_below(source, PICTURE_ENDINGS))):

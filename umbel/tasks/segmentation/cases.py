@@ -8,9 +8,9 @@ from pathlib import Path
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed
+from umbel.tables.lines import read_csv
 from umbel.tasks.base import Split
 from umbel.tasks.folders import PICTURE_ENDINGS, files_below, name_of, subfolder, subfolders
-from umbel.tasks.tables import read_csv
 
 logger = logging.getLogger(__name__)
 

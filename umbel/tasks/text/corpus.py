@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import UsageError
-from umbel.tasks.tables import read_lines
+from umbel.tables.lines import read_lines
 from umbel.tasks.texts import read_texts
 
 UNKNOWN = "<unk>"

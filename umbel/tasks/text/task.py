@@ -16,8 +16,8 @@ from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
+from umbel.tables.lines import read_lines, write_json_lines
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.tables import read_lines, write_json_lines
 from umbel.tasks.text.corpus import END, UNKNOWN, read_corpus, read_vocabulary, words_of
 from umbel.tasks.text.lstm import WordModel
 

@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import json
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,8 +15,10 @@ from typing import Any
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
+from umbel.tables.dialect import Header, column_key, find_header
 
 MAX_LINE_BYTES = 16 << 20
+_QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
@@ -37,30 +40,42 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
 def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Yield each row's file and line, and its cells in `columns`.
 
-    The header may have any case and spacing, and the delimiter is found from it.
+    The header may have any case and spacing, and a title above it.
     """
-    lines = read_lines(path)
-    above = 0
-    while not (first := next(lines, "end")).strip(",;\t \n"):
-        above += 1
-    delimiter = max(",;\t|", key=first.count)
-    reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, skipinitialspace=True, strict=True)
+    header = find_header(path, read_lines(path), columns)
+    keys = [column_key(name) for name in header.names]
+    places = [keys.index(column_key(column)) for column in columns]
+    first = header.above + 1
     csv.field_size_limit(MAX_LINE_BYTES)
+    quoting: Any = csv.QUOTE_NONE if _is_plain_tsv(path, header) else csv.QUOTE_MINIMAL
+    lines = itertools.islice(read_lines(path), first, None)
+    spaces = header.separator != "\t"
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=spaces, strict=True, quoting=quoting)
     try:
-        header = [_column_key(name) for name in next(reader)]
-        for column in columns:
-            if header.count(_column_key(column)) != 1:
-                raise UsageError(f"{path}, line {above + 1}: the header needs one column named {column!r}.")
-        places = [header.index(_column_key(column)) for column in columns]
         for row in reader:
-            where = f"{path}, line {above + reader.line_num}"
+            where = f"{path}, line {first + reader.line_num}"
             cells = [cell.strip() for cell in row]
             if any(cells):
-                if len(cells) <= max(places) or any(cells[len(header) :]):
-                    raise UsageError(f"{where}: it has {len(cells)} cells, and the header has {len(header)}.")
+                if len(cells) <= max(places) or any(cells[len(keys) :]):
+                    raise UsageError(f"{where}: it has {len(cells)} cells, and the header has {len(keys)}.")
                 yield where, [cells[place] for place in places]
     except csv.Error as error:
-        raise UsageError(f"{path}, line {above + reader.line_num}: this is not valid CSV ({error}).") from None
+        raise UsageError(
+            f"{path}, line {first + reader.line_num}: this is not valid CSV ({error}). Check its quotes."
+        ) from None
+
+
+def _is_plain_tsv(path: Path, header: Header) -> bool:
+    """Return whether each line is a whole row, with a quote that is only a character of its text."""
+    if header.separator != "\t":
+        return False
+    stray = False
+    for line in itertools.islice(read_lines(path), header.above + 1, None):
+        cells = line.rstrip("\n").split("\t")
+        if line.strip() and len(cells) != len(header.names):
+            return False
+        stray = stray or any(cell.startswith('"') and not _QUOTED.fullmatch(cell.strip()) for cell in cells)
+    return stray
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -89,7 +104,3 @@ def write_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> Path:
     text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
     write_atomic(path, text.encode(errors="backslashreplace"))
     return path
-
-
-def _column_key(name: str) -> str:
-    return "_".join(name.lower().replace("-", " ").split())

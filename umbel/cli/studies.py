@@ -1,0 +1,53 @@
+"""The commands of a study across sites."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import umbel
+from umbel.cli.display import out as console
+from umbel.cli.display import progress, show_cells, show_rows
+from umbel.cli.options import Experiment, Json, RealSites, Sets, overrides
+
+app = typer.Typer()
+
+
+@app.command()
+def stats(
+    experiment: Annotated[str, typer.Argument(metavar="RECIPE|FILE", help="An experiment with a table, or the table.")],
+    sets: Sets = None,
+    coordinator: RealSites = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: statistics.html.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Describe each column, at each site and overall, and show where the sites disagree."""
+    from umbel.server.report.statistics import column_table
+    from umbel.tables.disagreements import Disagreement
+
+    page = out or (None if as_json else Path("statistics.html"))
+    found = umbel.stats(experiment, overrides=overrides(sets), coordinator=coordinator, out=page)
+    if as_json:
+        print(json.dumps(found))
+        return
+    show_cells(*column_table(found["columns"]))
+    for each in found["disagreements"]:
+        console.print(str(Disagreement(**each)), style="yellow")
+    show_rows({"charts, and each site": page})
+
+
+@app.command()
+def compare(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The comparison's folder. Give it again to go on.")],
+    experiment: Experiment = None,
+    sets: Sets = None,
+    coordinator: RealSites = None,
+) -> None:
+    """Train federated, at each site alone and pooled, and test each model at every site."""
+    from umbel.server.report.baselines import baseline_table
+
+    with progress(every_round=False) as show:
+        found = umbel.compare(experiment, overrides=overrides(sets), out=out, coordinator=coordinator, on_round=show)
+    show_cells(*baseline_table(found))
+    show_rows({"table": out / "comparison.csv", "report": out / "comparison.html"})

@@ -1,0 +1,59 @@
+"""A site's answers about its table: its statistics, as far as its policy lets them leave."""
+
+from umbel.client.identity import pinned_roster
+from umbel.client.refusal import Refusal
+from umbel.client.secure import participant_of
+from umbel.client.settings import RuntimeSettings
+from umbel.common.config.schema import Plan
+from umbel.common.errors import WireError
+from umbel.common.protocol.binary import Reader
+from umbel.common.protocol.survey import Question, Step
+from umbel.common.protocol.wire import Instruction, Reply
+from umbel.privacy.secure_sum.masks import Block, Residues
+from umbel.privacy.secure_sum.messages import read_kits
+from umbel.privacy.secure_sum.participant import InputRequest
+from umbel.tables import totals
+from umbel.tables.summary import Column, Description, summarise
+from umbel.tasks.context import build_task
+from umbel.tasks.survey import shares_of, surveyed_rows
+
+_MOST_CELLS = 200
+
+
+def answer_survey(
+    plan: Plan, settings: RuntimeSettings, site: str, instruction: Instruction, question: Question
+) -> Reply:
+    if not settings.policy.allows("statistics"):
+        raise Refusal("policy.figures: this site tells no statistics; set task.public=true, with task.ranges")
+    if not plan.secure_aggregation.enabled:
+        if question.step is not Step.DESCRIBE:
+            raise Refusal("that step is for secure aggregation, and this survey has none")
+        return _told(Description(site=site, columns=_columns(plan, settings, site, question)))
+    columns = _columns(plan, settings, site, question) if question.step in (Step.DESCRIBE, Step.TOTALS) else []
+    with participant_of(plan, settings, site) as participant:
+        if question.step is Step.DESCRIBE:
+            roster = pinned_roster(settings.policy)
+            keys = {"card": participant.card().encode().hex(), "roster": roster.fingerprint if roster else ""}
+            return _told(Description(site=site, columns=totals.outline(columns), **keys))
+        if question.step is not Step.TOTALS:
+            steps = {Step.KIT: participant.kit, Step.AGREE: participant.agree, Step.UNMASK: participant.unmask}
+            return Reply(payload=steps[question.step](instruction, question.rest))
+        reader = Reader(question.rest)
+        shown = bytes(reader.sized())
+        try:
+            integers = totals.pack(columns, Description.model_validate_json(shown).columns)
+        except ValueError:
+            raise WireError("its list of columns can't be read") from None
+        request = InputRequest(instruction, 1, read_kits(reader), [shown])
+        return Reply(payload=participant.mask(request, Residues([Block(len(integers), 64)], [integers])))
+
+
+def _columns(plan: Plan, settings: RuntimeSettings, site: str, question: Question) -> list[Column]:
+    data = surveyed_rows(build_task(plan, settings.task), training=question.training)
+    frame = data.examples.iloc[shares_of(data, plan).get(site, [])] if settings.pooled else data.examples
+    least = settings.policy.min_cell_size
+    return summarise(frame, least=least, most=_MOST_CELLS) if len(frame) >= least else []
+
+
+def _told(description: Description) -> Reply:
+    return Reply(payload=description.model_dump_json().encode())

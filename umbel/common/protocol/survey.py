@@ -1,0 +1,38 @@
+"""The steps in which the server asks for the statistics of the sites' tables, before there is a model."""
+
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+from umbel.common.errors import WireError
+from umbel.common.protocol.binary import Reader, sized
+
+
+class Step(IntEnum):
+    """All but the first are those of a secure sum."""
+
+    DESCRIBE = 0
+    KIT = 1
+    TOTALS = 2
+    AGREE = 3
+    UNMASK = 4
+
+
+class Question(NamedTuple):
+    """The body of an instruction in a survey."""
+
+    plan: bytes
+    training: bool  # whether it is about the training rows only
+    step: Step
+    rest: bytes = b""
+
+    def encode(self) -> bytes:
+        return sized(self.plan) + bytes([self.training, self.step]) + self.rest
+
+    @classmethod
+    def decode(cls, raw: bytes) -> Self:
+        reader = Reader(raw)
+        plan = bytes(reader.sized())
+        training, step = reader.unpack("<?B")
+        if step not in list(Step):
+            raise WireError(f"its step, {step}, is unknown, so its reader needs a newer Umbel")
+        return cls(plan, training, Step(step), bytes(reader.take(len(reader))))

@@ -1,0 +1,93 @@
+"""The model card that goes with every export, in Markdown."""
+
+import html
+import re
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from umbel.common.config.overrides import dotted, is_path_key
+from umbel.common.config.schema import Config
+from umbel.common.storage.metrics import SCORED_ON
+from umbel.server.folder import RunFolder
+from umbel.server.report.single import shown_settings
+from umbel.server.report.site_results import number, site_notes, site_table
+from umbel.tasks import TableTask, Task
+
+CARD_NAME = "model_card.md"
+_METHOD = ("algorithm", "strategy", "train", "lora", "uplink", "downlink", "privacy", "warm_start", "rounds", "seed")
+_MOST_ROWS = 200
+
+
+def model_card(
+    run: RunFolder, config: Config, task: Task, number_of_round: int | None, *, site: str | None = None
+) -> str:
+    """Return the card of the model of that round, or of `site`'s own. It holds only what the run has published."""
+    status = run.status()
+    settings = {
+        key: value for key, value in dotted(shown_settings(config)).items() if not is_path_key(key.rpartition(".")[2])
+    }
+    whose = (
+        f"{site}'s own model"
+        if site
+        else f"The model of round {number_of_round}"
+        if number_of_round
+        else "A site's own model"
+    )
+    trained = f" It was trained at {config.clients.count} {status.get('sites', 'simulated')} site(s)." * bool(status)
+    parts = [
+        f"# Model card: {_text(config.task.name)}",
+        _text(f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}"),
+        "## Data",
+        _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(("task.", "clients."))]),
+        "## Preprocessing",
+        _preprocessing(task),
+        "## Method",
+        _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(_METHOD)]),
+        "## Results",
+        *_results(run, None if site else number_of_round),
+        "## Privacy guarantee",
+        *map(_text, status.get("guarantee") or ["None holds for a model that a site has trained on its own data."]),
+        *["This site's own model was trained without noise, and is outside that guarantee."] * bool(site),
+        "## Versions",
+        f"Written by Umbel {version('umbel')}, with PyTorch {version('torch')} and Flower {version('flwr')}.",
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _preprocessing(task: Task) -> str:
+    if not isinstance(task, TableTask):
+        return "The task's own, with the settings above."
+    rows = [
+        (
+            each.name,
+            f"minus {each.mean:.6g}, divided by {each.scale:.6g}"
+            if each.categories is None
+            else f"one input for each of: {', '.join(each.categories)}",
+        )
+        for each in task.preprocessing.encodings
+    ]
+    source = "public ranges" if task.public else "the statistics of all the sites' training rows"
+    return f"It comes from {source}. A missing cell gives zeros.\n\n{_table(['Column', 'Inputs'], rows)}"
+
+
+def _results(run: RunFolder, number_of_round: int | None) -> list[str]:
+    line = next((line for line in run.metrics() if line["round"] == number_of_round), {})
+    scores = [(name, number(value) or "undefined") for name, value in line.items() if name.startswith(SCORED_ON)]
+    parts = [_table(["Metric", "Value"], scores) if scores else "This model was not scored in the run."]
+    results = run.site_results()
+    if results and results["round"] == number_of_round:
+        parts += ["On each site's own test examples, with 95% intervals:", _table(*site_table(results))]
+        parts += map(_text, site_notes(results)[:_MOST_ROWS])
+    return parts
+
+
+def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    cells = [list(map(_text, header)), ["---"] * len(header), *(list(map(_text, row)) for row in rows[-_MOST_ROWS:])]
+    more = f"\n\nThe first {len(rows) - _MOST_ROWS} rows are left out." * (len(rows) > _MOST_ROWS)
+    return "\n".join(f"| {' | '.join(row)} |" for row in cells) + more
+
+
+def _text(value: object) -> str:
+    """Return `value` on one line, with nothing in it that Markdown or a browser would act on."""
+    plain = "".join(character if character.isprintable() else " " for character in str(value))
+    return re.sub(r"[\\`*|\[\]#]|(?<!\w)_|_(?!\w)", r"\\\g<0>", html.escape(plain, quote=False))

@@ -1,0 +1,84 @@
+"""What goes with a site's metrics: why one is undefined, histograms for an overall AUROC, and intervals."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated
+
+import numpy as np
+from pydantic import Field
+
+from umbel.common.protocol.details import Details
+from umbel.common.seeding import numpy_generator
+from umbel.tables.cells import Cells, Count
+from umbel.tasks.base import Data
+from umbel.tasks.labels import as_array
+from umbel.tasks.partition import Indices, group
+from umbel.tasks.scores import Scores
+
+logger = logging.getLogger(__name__)
+
+Interval = tuple[float, float]
+_RESAMPLES = 200
+_MOST_RESAMPLED = 20_000  # predicted numbers
+_GROUPS = 10
+
+
+class ScoreDetails(Details):
+    """The payload of a reply with scores. Its keys are the metrics' names with their prefixes."""
+
+    causes: dict[str, Annotated[str, Field(max_length=200)]] = Field(default_factory=dict)
+    # By the name of an AUROC. It is None where the site may not tell its counts.
+    histograms: dict[str, list[tuple[Cells, Cells]] | None] = Field(default_factory=dict)
+    intervals: dict[str, Interval] = Field(default_factory=dict)
+    test_examples: Count | None = None
+
+
+def intervals_of(
+    metrics: Mapping[str, float], evaluate: Callable[[Indices], Mapping[str, float]], data: Data, indices: Indices
+) -> dict[str, Interval]:
+    """Return a 95% interval for each metric that has one. A provider's examples are resampled together.
+
+    It is a percentile bootstrap where the predictions are at hand and few. Otherwise it is Student's interval from the
+    spread of the metric over ten parts of the examples.
+    """
+    units = np.arange(len(indices))
+    if data.providers is not None:
+        units = np.unique(as_array(data.providers)[indices], return_inverse=True)[1]
+    count = int(units.max(initial=-1)) + 1
+    generator = numpy_generator("intervals")
+    if count < 2:
+        return {}
+    if (
+        isinstance(metrics, Scores)
+        and len(metrics.columns[0]) == len(units)
+        and metrics.columns[0].size <= _MOST_RESAMPLED
+    ):
+        draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(_RESAMPLES))
+        samples = [metrics.of(np.repeat(np.arange(len(units)), times[units])) for times in draws]
+        return {
+            name: (float(np.quantile(values, 0.025)), float(np.quantile(values, 0.975)))
+            for name in metrics
+            if len(values := _finite(samples, name)) > _RESAMPLES / 2
+        }
+    parts = group((generator.permutation(count) % _GROUPS)[units], 0)
+    try:
+        samples_of_parts = [evaluate(indices[part]) for part in parts]
+    except Exception as error:  # a task's own metric may need more examples than a part has
+        logger.warning(
+            "The task's evaluate fails on a part of the examples, so there is no interval: %s", type(error).__name__
+        )
+        return {}
+    found = {name: _finite(samples_of_parts, name) for name in metrics if math.isfinite(metrics[name])}
+    return {name: _student(float(metrics[name]), values) for name, values in found.items() if len(values) == len(parts)}
+
+
+def _finite(samples: Sequence[Mapping[str, float]], name: str) -> list[float]:
+    return [value for each in samples if math.isfinite(value := float(each.get(name, math.nan)))]
+
+
+def _student(centre: float, values: Sequence[float]) -> Interval:
+    from scipy.special import stdtrit
+
+    half = float(stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values)))
+    return centre - half, centre + half

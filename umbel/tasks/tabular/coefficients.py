@@ -1,0 +1,39 @@
+"""A linear model's coefficients, in the columns' own units."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from umbel.tables.preprocessing import Preprocessing
+from umbel.tasks.tabular.outcomes import Outcome
+
+_INTERCEPT = "(intercept)"
+
+
+def coefficient_rows(model: nn.Linear, preprocessing: Preprocessing, outcome: Outcome) -> list[list[object]]:
+    """Return a table with its header. A number's coefficient is for one unit, and a category's against the first."""
+    weight = model.weight.detach().double()
+    bias = torch.zeros(len(weight)) if model.bias is None else model.bias.detach().double()
+    rows: list[list[object]] = [["outcome", "column", "category", "coefficient", *filter(None, [outcome.ratio])]]
+    for name, (weights, intercept) in outcome.equations(weight, bias).items():
+        for column, category, value in _terms(weights, intercept, preprocessing):
+            if outcome.has_intercept or column != _INTERCEPT:
+                ratio = [math.exp(value) if value < 700 else math.inf] * bool(outcome.ratio)
+                rows.append([name, column, category, value, *ratio])
+    return rows
+
+
+def _terms(weights: Tensor, intercept: float, preprocessing: Preprocessing) -> Iterator[tuple[str, str, float]]:
+    encodings = preprocessing.encodings
+    for encoding, part in zip(encodings, weights.split([each.width for each in encodings]), strict=True):
+        own = part.tolist()
+        if encoding.categories is None:
+            intercept -= own[0] * encoding.mean / encoding.scale
+            yield encoding.name, "", own[0] / encoding.scale
+        elif own:
+            intercept += own[0]
+            for label, value in zip([*encoding.categories, "(missing)"], [*own, 0.0], strict=True):
+                yield encoding.name, label, value - own[0]
+    yield _INTERCEPT, "", intercept

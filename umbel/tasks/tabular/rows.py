@@ -1,0 +1,129 @@
+"""A study's rows: reading each site's, leaving out those that can't be used, and splitting off the test rows."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.errors import UsageError
+from umbel.common.seeding import derive_key, numpy_generator
+from umbel.tables.dialect import column_key
+from umbel.tables.frames import ENDINGS, Frame, Series, find_column, is_numeric, pandas
+from umbel.tasks.base import Data
+from umbel.tasks.folders import LITTER, name_of, visible
+from umbel.tasks.partition import group
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A frame, with each row's site and patient where those are known."""
+
+    frame: Frame
+    sites: NDArray[Any] | None
+    providers: NDArray[Any] | None
+    lacks_provider: str = ""
+
+    def take(self, chosen: NDArray[np.bool_]) -> Self:
+        sites, providers = (None if each is None else each[chosen] for each in (self.sites, self.providers))
+        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider)
+
+    def data(self, examples: Any, labels: Any = None) -> Data:
+        return Data(examples, labels, self.sites, self.providers, self.lacks_provider)
+
+
+def table_files(path: Path) -> list[Path]:
+    """Return the file, or the tables in the folder, which has one for each site."""
+    if not path.is_dir():
+        return [path]
+    files = [each for each in visible(path) if each.name.lower() not in LITTER and not each.name.startswith("~$")]
+    tables = [each for each in files if each.name.lower().endswith(ENDINGS)]
+    if not tables:
+        raise UsageError(f"task.path: {path} holds no CSV, TSV, Excel or Parquet file.")
+    if others := [each.name for each in files if each not in tables]:
+        logger.warning("%d file(s) in %s, such as %s, are no tables, and are left out.", len(others), path, others[0])
+    return tables
+
+
+def gather(path: Path, read: Callable[[Path], Frame], *, site_column: str | None, provider_column: str | None) -> Rows:
+    """Read every table at `path`. In a folder, a table with no site column is one site's, named after its file."""
+    frames = []
+    sites = []
+    spellings: dict[str, str] = {}
+    for file in table_files(path):
+        frame = read(file)
+        frames.append(frame.rename(columns=lambda name: spellings.setdefault(column_key(name), name)))
+        site = find_column(frame, site_column) if site_column else None
+        if site is None and path.is_dir():
+            site = pandas().Series(name_of(file).removesuffix(".gz").rpartition(".")[0], frame.index)
+        sites.append(site)
+    frame = _joined(frames)
+    site = None if sites[0] is None else pandas().concat(sites)
+    provider = find_column(frame, provider_column) if provider_column else None
+    named = {column_key(name) for name in (site_column, provider_column) if name}
+    frame = frame.drop(columns=[name for name in frame.columns if column_key(name) in named])
+    rows = Rows(frame, _names(site), *_patients(path, provider, site))
+    return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
+
+
+def without(rows: Rows, unusable: NDArray[np.bool_], path: Path, reason: str) -> Rows:
+    if not unusable.any():
+        return rows
+    first = rows.frame.index[unusable][0]
+    logger.warning("%s: %d row(s) %s, and are left out. The first is row %d.", path, unusable.sum(), reason, first)
+    return rows.take(~unusable)
+
+
+def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: int) -> NDArray[np.bool_]:
+    """Pick `share` of each site's patients within each stratum. A site's pick doesn't depend on the other sites."""
+    count = len(rows.frame)
+    patients = np.arange(count) if rows.providers is None else pandas().factorize(rows.providers)[0]
+    firsts = np.unique(patients, return_index=True)[1]
+    sites = np.zeros(count, int) if rows.sites is None else pandas().factorize(rows.sites)[0]
+    layers = np.zeros(count, int) if strata is None else pandas().factorize(strata, sort=True)[0]
+    tested = np.zeros(len(firsts), bool)
+    for members in group(sites[firsts], 0):
+        shuffled = numpy_generator(seed, "test rows").permutation(members)
+        ordered = shuffled[layers[firsts[shuffled]].argsort(kind="stable")]
+        tested[ordered] = np.diff(np.floor(np.arange(len(ordered) + 1) * share + 0.5)) > 0
+    return tested[patients]
+
+
+def independent_test_rows(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
+    """Give each patient, or each row, a draw of its own, so that nobody's presence moves anybody else."""
+    units = rows.frame if rows.providers is None else pandas().Series(rows.providers)
+    hashes = pandas().util.hash_pandas_object(units, index=False).to_numpy()
+    salt = np.frombuffer(derive_key(seed, "test rows")[:8], np.uint64)
+    return pandas().util.hash_array(hashes ^ salt) / 2.0**64 < share
+
+
+def _joined(frames: Sequence[Frame]) -> Frame:
+    for name in {name for frame in frames for name in frame.columns}:
+        if len({is_numeric(frame[name]) for frame in frames if name in frame and frame[name].notna().any()}) > 1:
+            raise UsageError(
+                f"The column {name!r} holds numbers in some files and text in others. Mend it, or list it in "
+                "task.categorical or task.ignore."
+            )
+    return pandas().concat(frames)
+
+
+def _names(column: Series | None) -> NDArray[Any] | None:
+    return None if column is None else column.fillna("").to_numpy(str)
+
+
+def _patients(path: Path, provider: Series | None, site: Series | None) -> tuple[NDArray[Any] | None, str]:
+    """Return each row's patient, and where the first row is that names none. Two sites may both have a patient 1."""
+    if provider is None:
+        return None, ""
+    unknown = provider.isna().to_numpy()
+    names = np.where(
+        unknown, np.char.add("row ", np.arange(len(provider)).astype(str)), provider.fillna("").to_numpy(str)
+    )
+    if site is not None and site.nunique() > 1:
+        names = np.char.add(np.char.add(site.fillna("").to_numpy(str), "/"), names)
+    return names, f"{path}, row {provider.index[unknown][0]}" if unknown.any() else ""
