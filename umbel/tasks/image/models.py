@@ -8,7 +8,9 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-Name = Literal["mlp", "cnn", "convnet", "lenet5", "vgg11", "resnet18", "resnet20", "regnet"]
+from umbel.common.errors import UsageError
+
+Name = Literal["mlp", "cnn", "convnet", "lenet5", "lenet5-unpadded", "vgg11", "resnet18", "resnet20", "regnet"]
 Shape = tuple[int, int, int]
 
 
@@ -19,6 +21,7 @@ def build(name: Name, shape: Shape, classes: int, *, hidden: Sequence[int]) -> n
         "cnn": _cnn,
         "convnet": _convnet,
         "lenet5": _lenet5,
+        "lenet5-unpadded": _unpadded_lenet5,
         "vgg11": _vgg11,
         "resnet18": _resnet18,
         "resnet20": _resnet20,
@@ -68,6 +71,15 @@ def _convnet(shape: Shape, classes: int) -> nn.Module:
 
 def _lenet5(shape: Shape, classes: int) -> nn.Module:
     return _stack(shape, [[6], [16]], [120, 84, classes], kernel=5)
+
+
+def _unpadded_lenet5(shape: Shape, classes: int) -> nn.Module:
+    """Build NIID-Bench's small CNN (Li et al. 2022), which has 44,426 weights for Fashion-MNIST."""
+    height, width = (((side - 4) // 2 - 4) // 2 for side in shape[1:])
+    if min(height, width) < 1:
+        raise UsageError("task.model: lenet5-unpadded needs images of at least 16 by 16. Take lenet5.")
+    stages = [(nn.Conv2d(*pair, 5), nn.ReLU(), nn.MaxPool2d(2)) for pair in ((shape[0], 6), (6, 16))]
+    return nn.Sequential(*itertools.chain(*stages), *_dense([16 * height * width, 120, 84, classes]))
 
 
 def _vgg11(shape: Shape, classes: int) -> nn.Module:
