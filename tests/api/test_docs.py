@@ -9,6 +9,7 @@ import pytest
 import umbel
 from tests.support.recipes import tiny
 from tests.support.runs import ROOT
+from tests.support.tables import study, survival_study, write_table
 from umbel.common.config.recipes import recipe_path
 from umbel.common.config.settings import read_toml
 
@@ -19,6 +20,9 @@ QUICK = re.compile(r"<!-- tested -->\n```sh\n(.*?)```", re.DOTALL)
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if QUICK.search(page.read_text())], ids=lambda page: page.name)
 def test_the_quick_commands_work(page, command):
+    for text, name in re.findall(r"```(?:toml|python)\n(# ([\w.]+)\n.*?)```", page.read_text(), re.DOTALL):
+        Path(name).write_text(text)
+    write_table("heart.csv", study().rename(columns={"ill": "disease"}))
     for line in "".join(QUICK.findall(page.read_text())).splitlines():
         program, *words = shlex.split(line, comments=True)
         words, saved = (words[:-2], words[-1]) if ">" in words else (words, None)
@@ -41,6 +45,9 @@ def test_links_lead_somewhere(page):
 def test_every_recipe_runs(name, tmp_path):
     recipe = read_toml(recipe_path(name))
     changes = tiny(recipe["task"]["name"], tmp_path) | {"rounds": 2, "train.steps": 1}
+    if recipe["task"].get("kind") == "survival":
+        write_table("study.csv", survival_study())
+        changes |= {"task.target": None, "task.features": ["age"]}
     if "secure_aggregation" in recipe:
         changes["clients.per_round"] = recipe["secure_aggregation"].get("threshold", 3)
     if "warm_start" in recipe:

@@ -21,17 +21,20 @@ def test_every_public_name_takes_the_calls_that_it_took(released):
     assert set(released["functions"]) <= set(today)
     for name, before in released["functions"].items():
         if before is not None:
+            required = {each["name"] for each in before if each["default"] is None}  # these may have gained a default
+            now = [each | {"default": None} if each["name"] in required else each for each in today[name]]
             positional = [each for each in before if each["kind"] != "KEYWORD_ONLY"]
-            assert today[name][: len(positional)] == positional, name
-            assert all(each in today[name] for each in before), name
-            assert all(each["default"] is not None for each in today[name] if each not in before), name
+            assert now[: len(positional)] == positional, name
+            assert all(each in now for each in before), name
+            assert all(each["default"] is not None for each in now if each not in before), name
 
 
 def test_every_command_takes_the_arguments_and_flags_that_it_took(released):
     today = surface.commands()
     for name, before in released["commands"].items():
         assert today[name]["arguments"] == before["arguments"], name
-        assert before["flags"].items() <= today[name]["flags"].items(), name
+        for flag, default in before["flags"].items():
+            assert default in (today[name]["flags"][flag], "required"), (name, flag)
         assert "required" not in [today[name]["flags"][flag] for flag in today[name]["flags"].keys() - before["flags"]]
 
 

@@ -2,6 +2,7 @@
 
 from .language import tiny_language_model
 from .pages import tiny_models, write_published
+from .tables import study, write_table
 from .volumes import tiny_sam, write_decathlon
 
 
@@ -9,6 +10,9 @@ def tiny(name, folder):
     match name:
         case "image":
             return {"task.dataset": "digits", "clients.count": 5, "clients.per_round": 2}
+        case "tabular":
+            write_table(folder / "study.csv", study())
+            return {"task.path": "study.csv", "task.target": "ill", "task.site_column": "hospital"}
         case "text":
             (folder / "texts.csv").write_text("user,text\n" + "".join(f"{n},{'to be or not ' * 9}\n" for n in range(3)))
             return {"task.path": "texts.csv"}

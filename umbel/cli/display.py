@@ -25,9 +25,20 @@ _SCORES = (*SCORED_ON, "epsilon")
 
 
 class ConsoleHandler(logging.Handler):
-    """A logging handler that prints to standard error, with warnings and errors in yellow."""
+    """A logging handler that prints to standard error, with warnings and errors in yellow.
+
+    A command may read the same data several times, and each warning about it is printed once.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING and record.name.startswith(("umbel.tasks", "umbel.tables")):
+            if record.getMessage() in self._said:
+                return
+            self._said.add(record.getMessage())
         err.print(self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
 
 

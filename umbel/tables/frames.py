@@ -127,9 +127,14 @@ def _delimited(path: Path, header: dialect.Header) -> Frame:
     try:
         table = reader.read_csv(
             path,
-            reader.ReadOptions(use_threads=False, block_size=_BLOCK_BYTES, skip_rows=header.above + 1, column_names=names),
+            reader.ReadOptions(
+                use_threads=False, block_size=_BLOCK_BYTES, skip_rows=header.above + 1, column_names=names
+            ),
             reader.ParseOptions(
-                delimiter=header.separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=uneven
+                delimiter=header.separator,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+                invalid_row_handler=uneven,
             ),
             reader.ConvertOptions(column_types=dict.fromkeys(names, arrow.string())),
         )

@@ -43,10 +43,9 @@ class Scores(dict[str, float]):
 def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
     """Return `loss`, `accuracy`, `auroc`, `f1`, `calibration_error`, `sensitivity` and `specificity`.
 
-    The last two are for two classes only. `logits`
-    has a row for each example and a column for each class, or one column with the log odds of class 1. With
-    more than two classes, `auroc` and `f1` are means over the classes. Return the result from `Task.evaluate` as it is,
-    and the sites' AUROCs are combined through their histograms.
+    The last two are for two classes only. `logits` has a row for each example and a column for each class, or one
+    column with the log odds of class 1. With more than two classes, `auroc` and `f1` are means over the classes. Return
+    the result from `Task.evaluate` as it is, and the sites' AUROCs are combined through their histograms.
 
     Example:
         def evaluate(self, model, batches):

@@ -22,6 +22,8 @@ Interval = tuple[float, float]
 _RESAMPLES = 200
 _MOST_RESAMPLED = 20_000  # predicted numbers
 _GROUPS = 10
+_FEWEST_UNITS = 5
+_SHARES = ("accuracy", "auroc", "f1", "sensitivity", "specificity", "calibration_error", "c_index", "dice", "anls")
 
 
 class ScoreDetails(Details):
@@ -40,14 +42,22 @@ def intervals_of(
     """Return a 95% interval for each metric that has one. A provider's examples are resampled together.
 
     It is a percentile bootstrap where the predictions are at hand and few. Otherwise it is Student's interval from the
-    spread of the metric over ten parts of the examples.
+    spread of the metric over ten parts of the examples. A metric that never varies gets none, since one of no width
+    would claim certainty.
     """
+    found = _intervals(metrics, evaluate, data, indices)
+    return {name: (low, high) for name, (low, high) in found.items() if not math.isclose(low, high)}
+
+
+def _intervals(
+    metrics: Mapping[str, float], evaluate: Callable[[Indices], Mapping[str, float]], data: Data, indices: Indices
+) -> dict[str, Interval]:
     units = np.arange(len(indices))
     if data.providers is not None:
         units = np.unique(as_array(data.providers)[indices], return_inverse=True)[1]
     count = int(units.max(initial=-1)) + 1
     generator = numpy_generator("intervals")
-    if count < 2:
+    if count < _FEWEST_UNITS:
         return {}
     if (
         isinstance(metrics, Scores)
@@ -70,15 +80,21 @@ def intervals_of(
         )
         return {}
     found = {name: _finite(samples_of_parts, name) for name in metrics if math.isfinite(metrics[name])}
-    return {name: _student(float(metrics[name]), values) for name, values in found.items() if len(values) == len(parts)}
+    return {
+        name: _student(name, float(metrics[name]), values)
+        for name, values in found.items()
+        if len(values) == len(parts)
+    }
 
 
 def _finite(samples: Sequence[Mapping[str, float]], name: str) -> list[float]:
     return [value for each in samples if math.isfinite(value := float(each.get(name, math.nan)))]
 
 
-def _student(centre: float, values: Sequence[float]) -> Interval:
+def _student(name: str, centre: float, values: Sequence[float]) -> Interval:
     from scipy.special import stdtrit
 
     half = float(stdtrit(len(values) - 1, 0.975) * np.std(values, ddof=1) / math.sqrt(len(values)))
+    if name in _SHARES and 0 <= min(values) <= max(values) <= 1:
+        return max(0.0, centre - half), min(1.0, centre + half)
     return centre - half, centre + half

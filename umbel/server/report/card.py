@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from umbel.common.config.overrides import dotted, is_path_key
-from umbel.common.config.schema import Config
+from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.server.folder import RunFolder
 from umbel.server.report.single import shown_settings
@@ -15,6 +15,7 @@ from umbel.tasks import TableTask, Task
 
 CARD_NAME = "model_card.md"
 _METHOD = ("algorithm", "strategy", "train", "lora", "uplink", "downlink", "privacy", "warm_start", "rounds", "seed")
+_MAIN = ("clients.count", "algorithm.name", "train.optimizer", "train.lr", "train.batch_size", "rounds", "seed")
 _MOST_ROWS = 200
 
 
@@ -23,16 +24,9 @@ def model_card(
 ) -> str:
     """Return the card of the model of that round, or of `site`'s own. It holds only what the run has published."""
     status = run.status()
-    settings = {
-        key: value for key, value in dotted(shown_settings(config)).items() if not is_path_key(key.rpartition(".")[2])
-    }
-    whose = (
-        f"{site}'s own model"
-        if site
-        else f"The model of round {number_of_round}"
-        if number_of_round
-        else "A site's own model"
-    )
+    settings = _settings(config, task)
+    whose = f"The model of round {number_of_round}" if number_of_round else "A site's own model"
+    whose = f"{site}'s own model" if site else whose
     trained = f" It was trained at {config.clients.count} {status.get('sites', 'simulated')} site(s)." * bool(status)
     parts = [
         f"# Model card: {_text(config.task.name)}",
@@ -54,6 +48,18 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
+def _settings(config: Config, task: Task) -> dict[str, object]:
+    """Return the main settings and those that differ from their defaults, without any path."""
+    defaults = dotted(Config(task=TaskConfig(name="")).table())
+    unused = ("task.statistics", *(() if getattr(task, "public", True) else ("task.ranges", "task.categories")))
+    return {
+        key: ", ".join(map(str, value)) if isinstance(value, list) else value
+        for key, value in dotted(shown_settings(config)).items()
+        if key in _MAIN or (value not in (defaults.get(key), []) and not key.startswith(unused))
+        if not is_path_key(key.rpartition(".")[2])
+    }
+
+
 def _preprocessing(task: Task) -> str:
     if not isinstance(task, TableTask):
         return "The task's own, with the settings above."
@@ -72,13 +78,14 @@ def _preprocessing(task: Task) -> str:
 
 def _results(run: RunFolder, number_of_round: int | None) -> list[str]:
     line = next((line for line in run.metrics() if line["round"] == number_of_round), {})
-    scores = [(name, number(value) or "undefined") for name, value in line.items() if name.startswith(SCORED_ON)]
-    parts = [_table(["Metric", "Value"], scores) if scores else "This model was not scored in the run."]
     results = run.site_results()
-    if results and results["round"] == number_of_round:
+    by_site = bool(results) and results["round"] == number_of_round
+    shown = [name for name in line if name.startswith(SCORED_ON) and not (by_site and name.startswith("site_"))]
+    parts = [_table(["Metric", "Value"], [(name, number(line[name]) or "undefined") for name in shown])] * bool(shown)
+    if by_site:
         parts += ["On each site's own test examples, with 95% intervals:", _table(*site_table(results))]
         parts += map(_text, site_notes(results)[:_MOST_ROWS])
-    return parts
+    return parts or ["This model was not scored in the run."]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:

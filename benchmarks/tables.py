@@ -1,0 +1,73 @@
+"""The heart and lung studies, and a million rows against a tenth: python -m benchmarks.tables --data DIR."""
+
+import argparse
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import umbel
+from benchmarks.trials import mean_and_spread, print_table
+
+
+def heart(data: Path, scratch: Path) -> None:
+    found = [
+        umbel.compare("heart", overrides={"task.path": str(data / "heart.csv"), "seed": seed}, out=scratch / str(seed))
+        for seed in range(5)
+    ]
+    rows = {name: [each[name] for each in found] for name in ("federated", "pooled")}
+    rows |= {f"{site} alone": [each["alone"][site] for each in found] for site in found[0]["alone"]}
+    areas = {name: [each["summary"]["auroc"]["overall"] for each in seeds] for name, seeds in rows.items()}
+    print_table(["Trained", "AUROC, all test rows"], [[name, mean_and_spread(each)] for name, each in areas.items()])
+
+
+def lung(data: Path, scratch: Path) -> None:
+    everyone = {"task.path": str(data / "lung.csv"), "task.test_share": 0, "evaluate.central": False}
+    umbel.export(umbel.simulate("survival", overrides=everyone, out=scratch / "lung").folder, out=scratch / "cox")
+    with (scratch / "cox" / "coefficients.csv").open() as file:
+        rows = [[row["column"], f"{float(row['coefficient']):.6f}"] for row in csv.DictReader(file)]
+    print_table(["Column", "Cox coefficient"], rows)
+
+
+def cost(count: int, scratch: Path) -> tuple[float, float]:
+    """Return the seconds and the peak MB of a whole command that trains for three rounds on `count` rows."""
+    generator = np.random.default_rng(0)
+    frame = pd.DataFrame(generator.normal(size=(count, 10)).round(3)).add_prefix("x")
+    frame["ward"] = generator.choice(list("abcdef"), count)
+    frame["hospital"] = generator.integers(4, size=count)
+    frame["disease"] = (frame["x0"] + generator.normal(size=count) > 0).astype(int)
+    frame.to_csv(path := scratch / f"{count}.csv", index=False)
+    settings = [f"--set={each}" for each in (f"task.path={path}", "rounds=3", "train.batch_size=256")]
+    command = [sys.executable, "-m", "umbel", "simulate", "heart", *settings, f"--out={scratch / f'run-{count}'}"]
+    start = time.perf_counter()
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{' '.join(command)} failed.")
+    return time.perf_counter() - start, usage.ru_maxrss / 1024
+
+
+def scale(_: Path, scratch: Path) -> None:
+    costs = {count: cost(count, scratch) for count in (1000, 100_000, 1_000_000)}
+    print_table(["Rows", "Seconds", "Peak MB"], [[f"{n:,}", f"{s:.1f}", f"{mb:.0f}"] for n, (s, mb) in costs.items()])
+
+
+def main() -> None:
+    parts = {each.__name__: each for each in (scale, heart, lung)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, default=Path("data"))
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in arguments.only:
+            parts[name](arguments.data, Path(scratch))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""A table as people save it gives the clean table's weights, or a message with the cause."""
+
+import gzip
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import umbel
+from tests.support.runs import same_bits, weights
+from tests.support.tables import study, train, write_table
+
+FRAME = study(90)
+
+
+def text(**options):
+    return FRAME.to_csv(index=False, **options)
+
+
+def excel(path, *, startrow=0):
+    with pd.ExcelWriter(path) as book:
+        pd.DataFrame([["Read me"]]).to_excel(book, sheet_name="notes", index=False, header=False)
+        FRAME.to_excel(book, sheet_name="data", index=False, startrow=startrow)
+
+
+SAVED = {
+    "semicolons.csv": text(sep=";", decimal=","),
+    "quoted decimal commas.csv": text(decimal=","),
+    "tabs.tsv": text(sep="\t"),
+    "title.csv": "Study 7, exported on Monday\n\n" + text(),
+    "padded title.csv": "Study 7;;;;\n;;;;\n" + text(sep=";", decimal=",") + ";;;;\n",
+    "separator line.csv": "sep=;\n" + text(sep=";"),
+    "NA.csv": text(na_rep="NA"),
+    "question marks.csv": text(na_rep="?"),
+    "empty rows.csv": text().replace("\nnorth", "\n\n,,,,\nnorth"),
+    "windows.csv": "\ufeff" + text(lineterminator="\r\n"),
+    "spaces.csv": text().replace(",", ", "),
+    "capitals.csv": text().replace("hospital", "Hospital").replace("ill", "ILL "),
+    "reordered.csv": FRAME[FRAME.columns[::-1]].to_csv(index=False),
+    "float classes.csv": FRAME.astype({"ill": float, "age": float}).to_csv(index=False),
+    "packed.csv.gz": lambda path: path.write_bytes(gzip.compress(text().encode())),
+    "book.xlsx": excel,
+    "lower in the sheet.xlsx": lambda path: excel(path, startrow=3),
+    "columns.parquet": FRAME.to_parquet,
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_it_trains_to_the_same_bits(name):
+    path = Path(name)
+    SAVED[name](path) if callable(SAVED[name]) else path.write_bytes(SAVED[name].encode())
+    clean = train(write_table("clean.csv", FRAME), {"rounds": 1})
+    assert same_bits(weights(train(path, {"rounds": 1}).folder), weights(clean.folder))
+
+
+def test_a_file_for_each_site_is_the_same_as_a_column():
+    Path("sites").mkdir()
+    for site, rows in FRAME.groupby("hospital"):
+        write_table(f"sites/{site}.csv", rows.drop(columns="hospital"))
+    assert same_bits(weights(train("sites").folder), weights(train(write_table("all.csv", FRAME)).folder))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("hospital;dose;ill\na;1,250;0\na;2,500;1\n", "decimal one or stand between thousands"),
+        ("hospital;dose;ill\na;1,5;0\na;2.5;1\n", "decimal mark is unclear"),
+        ("hospital,dose,ill\na,1,0\na,2,1\na,<0.5,1\n", r"row 4: 'dose' holds numbers, and '<0.5' is none"),
+        ("hospital,dose,ill\na,1,0\na,2,5,1\n", "4 cells, and the header has 3"),
+        ("hospital,dose,Dose,ill\na,1,1,0\n", "two columns named"),
+        ("hospital,dose,sick\na,1,0\n", "needs one column named 'ill'"),
+        ("hospital,dose,ill\nZ\udcfcrich,1,0\n", "UTF-8"),
+        ("", "is empty"),
+    ],
+)
+def test_an_unclear_table_is_refused_with_the_cause(content, words):
+    Path("table.csv").write_bytes(content.encode(errors="surrogateescape"))
+    with pytest.raises(umbel.UsageError, match=words):
+        train("table.csv")
+
+
+def test_rows_that_cannot_be_used_are_counted(caplog):
+    frame = FRAME.astype({"ill": float})
+    frame.loc[[3, 4], "ill"] = None
+    frame.loc[8, "hospital"] = None
+    train(write_table("table.csv", frame), {"rounds": 1})
+    assert "2 row(s) have no outcome, and are left out. The first is row 5" in caplog.text
+    assert "1 row(s) have no 'hospital'" in caplog.text
