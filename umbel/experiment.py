@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +26,10 @@ from umbel.tables.disagreements import disagreements
 from umbel.tables.preprocessing import Encoding
 from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task, keys_from_data
+from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, look_continuous
-from umbel.tasks.partition import natural_sites, partition
+from umbel.tasks.partition import Indices, natural_sites, partition
 from umbel.tasks.script import own_parts
 from umbel.tasks.survey import Survey, simulated_survey
 
@@ -49,11 +50,21 @@ class Experiment:
     def training_data(self) -> Data:
         task = build_task(self.config)
         if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
-            raise UsageError(f"The task found no training data in {task.path}. Check task.path.")
+            raise UsageError(
+                f"The task found no training data in {task.path}. Check task.path. {task._layout_advice()}".strip()
+            )
         return data
 
-    def with_bins(self) -> "Experiment":
-        """Return a new run's experiment, with `clients.bins` set if a Dirichlet partition has continuous labels."""
+    def for_simulation(self) -> "Experiment":
+        """Return a new run's experiment, with the keys that pooled data calls for."""
+        task = build_task(self.config)
+        if (fitted := task._for_simulation()) is task:
+            return self._with_bins()
+        keys = self.config.task.model_copy(update=Settings.table(fitted))
+        return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()
+
+    def _with_bins(self) -> "Experiment":
+        """Set `clients.bins` if a Dirichlet partition has continuous labels."""
         clients = self.config.clients
         if clients.partition != "dirichlet" or clients.bins:
             return self
@@ -84,8 +95,22 @@ class Experiment:
                 raise UsageError(
                     f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each."
                 )
-        shares = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites
-        return {name: len(share) for name, share in shares.items()}
+        return {name: len(share) for name, share in self._shares.items()}
+
+    def show_data(self, sheet: Path) -> None:
+        """Log the counts by site and class, and draw the contact sheet if the data is pictures."""
+        task = build_task(self.config)
+        data = self.training_data()
+        for line in census(task, data, self._shares, natural=self.config.clients.partition == "natural"):
+            logger.info("%s", line)
+        if write_contact_sheet(task, data, self._shares, sheet):
+            logger.info("Examples as the model sees them: %s", sheet)
+
+    @cached_property
+    def _shares(self) -> Mapping[str, Indices]:
+        config = self.config
+        data = self.training_data()
+        return partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites
 
     def _sites_have_tests(self) -> bool:
         test = load_split(build_task(self.config), "test", self.loaded, seed=self.config.seed)
@@ -100,7 +125,7 @@ def load_experiment(
     survey: Surveyor = simulated_survey,
 ) -> Experiment:
     """Read and resolve an experiment. `task_keys` are a site's own, which take the place of the file's."""
-    return resolve(read_experiment(source, overrides, task_keys), survey)
+    return resolve(read_experiment(source, overrides, task_keys), survey, new=task_keys is None)
 
 
 def read_experiment(
@@ -131,8 +156,11 @@ def read_experiment(
     return Experiment(name, config)
 
 
-def resolve(experiment: Experiment, survey: Surveyor = simulated_survey) -> Experiment:
-    """Check every stage and their combination, and write down each default, so that a later release can't move it."""
+def resolve(experiment: Experiment, survey: Surveyor = simulated_survey, *, new: bool = False) -> Experiment:
+    """Check every stage and their combination, and write down each default, so that a later release can't move it.
+
+    Only a `new` run may get keys that change how its files are read.
+    """
     config = experiment.config
     import_from(config.import_path)
     task = build_task(config)
@@ -143,7 +171,7 @@ def resolve(experiment: Experiment, survey: Surveyor = simulated_survey) -> Expe
     table = config.table()
     if isinstance(task, TableTask):
         task = _with_preprocessing(config, task, survey)
-    resolved = task.resolved()
+    resolved = (task._for_new_run() if new else task).resolved()
     table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)

@@ -67,7 +67,8 @@ def test_each_kind_of_run_opens_and_goes_on_as_its_release_went_on(stored, caplo
     metrics = umbel.resume(run, overrides={"rounds": 4}).metrics
     expected = json.loads((stored / "expected.json").read_text())
     assert metrics[:2] == before
-    assert untimed(metrics[2:]) == [pytest.approx(line, rel=1e-3) for line in untimed(expected)]
+    known = [{name: line[name] for name in then} for line, then in zip(metrics[2:], expected, strict=True)]
+    assert untimed(known) == [pytest.approx(line, rel=1e-3) for line in untimed(expected)]
     assert list(run.rglob("plans/*")) == plans
     assert "lost its state" not in caplog.text
 

@@ -20,7 +20,7 @@ def test_simulate_resume_and_evaluate(command):
     assert command("resume", "my run", "--set", "rounds=3")[0] == 0
     last = lines("my run/metrics.jsonl")[-1]
     figures = json.loads(command("evaluate", "my run", "--json")[1])
-    assert (last["round"], figures) == (3, {name: last[name] for name in ("test_loss", "test_accuracy")})
+    assert (last["round"], figures) == (3, {name: last[name] for name in last if name.startswith("test_")})
 
 
 def test_a_printed_recipe_is_an_experiment_file(command):

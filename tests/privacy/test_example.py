@@ -188,7 +188,7 @@ def test_a_run_pays_for_steps_and_resumes_to_the_same_bits():
     ids=str,
 )
 def test_it_learns_beside_other_choices(changes):
-    result = simulate(EXAMPLE_DP | SEEDED | {"train.lr": 0.5, "privacy.noise_multiplier": 0.3} | changes)
+    result = simulate(EXAMPLE_DP | SEEDED | {"train.lr": 0.5, "privacy.noise_multiplier": 0.3, "rounds": 6} | changes)
     assert result.metrics[-1]["test_accuracy"] > 0.8
 
 

@@ -72,7 +72,12 @@ def test_an_interval_covers_the_truth_about_19_times_in_20(plain):
 
 def test_few_patients_or_no_spread_give_no_interval():
     everyone = np.arange(40)
-    assert intervals_of({"mean": 19.5}, lambda part: {"mean": part.mean()}, Data(everyone, providers=everyone % 3), everyone) == {}
+    assert (
+        intervals_of(
+            {"mean": 19.5}, lambda part: {"mean": part.mean()}, Data(everyone, providers=everyone % 3), everyone
+        )
+        == {}
+    )
     assert intervals_of({"accuracy": 1.0}, lambda _: {"accuracy": 1.0}, Data(everyone), everyone) == {}
 
 
@@ -98,7 +103,9 @@ def test_any_task_gets_results_and_a_card_and_can_be_scored_later():
     assert found["site_test_accuracy"] == pytest.approx(np.average(accuracies, weights=sizes))
     umbel.export(run, out="model")
     card = Path("model/model_card.md").read_text()
-    assert all(words in card for words in ("site-2", "worst site", "No differential privacy", torch.__version__.split("+")[0]))
+    assert all(
+        words in card for words in ("site-2", "worst site", "No differential privacy", torch.__version__.split("+")[0])
+    )
     assert str(Path.cwd()) not in card
 
 

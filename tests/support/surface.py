@@ -42,7 +42,9 @@ def functions():
             for member in sorted(set(dir(value)) - set(dir(pydantic.BaseModel)) - set(dir(Exception))):
                 if not member.startswith("_"):
                     method = getattr(value, member)
-                    found[f"{name}.{member}"] = parameters(method) if inspect.isroutine(method) and callable(method) else None
+                    found[f"{name}.{member}"] = (
+                        parameters(method) if inspect.isroutine(method) and callable(method) else None
+                    )
     return found
 
 

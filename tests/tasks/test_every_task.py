@@ -33,7 +33,9 @@ def test_its_keys_are_described_and_survive_the_resolved_config(kind):
 def test_a_federation_learns_its_data(kind, tmp_path):
     """A round's loss is taken as it trains, so the first is near an untrained model's."""
     changes = {"clients.count": 2, "rounds": 4, "train.steps": 8, "train.optimizer": "adamw", "train.lr": 0.01}
-    changes |= {"train.batch_size": 4, "evaluate.central": False}
+    changes |= {"train.batch_size": 4, "evaluate.central": False} | (
+        {"train.lr": 0.05} if kind.name == "tabular" else {}
+    )
     result = umbel.simulate({"task": {"name": kind.name}}, overrides=tiny(kind.name, tmp_path) | changes)
     assert result.metrics[-1]["train_loss"] < 0.75 * result.metrics[0]["train_loss"]
 

@@ -39,6 +39,7 @@ def folder_task(root, **keys):
 @pytest.mark.parametrize("name", typing.get_args(models.Name))
 @pytest.mark.parametrize("shape", [(1, 8, 8), (3, 32, 32), (1, 70, 45)])
 def test_every_model_fits_the_data(name, shape):
+    shape = (1, 16, 16) if name == "lenet5-unpadded" and shape[1] < 16 else shape
     assert models.build(name, shape, 7, hidden=[5])(torch.zeros(2, *shape)).shape == (2, 7)
 
 
@@ -94,6 +95,12 @@ def test_cifar_batches_are_read_and_one_that_would_run_code_is_refused():
     assert not Path("trace").exists()
 
 
+def test_the_unpadded_lenet_has_niid_benchs_size():
+    assert (
+        sum(each.numel() for each in models.build("lenet5-unpadded", (1, 28, 28), 10, hidden=[]).parameters()) == 44_426
+    )
+
+
 def test_a_folder_as_people_keep_it_reads_like_a_clean_one():
     write_images("clean"), write_images("my scans", splits=("Train", "test"))
     messy = Path("my scans/Train/dark")
@@ -106,7 +113,8 @@ def test_a_folder_as_people_keep_it_reads_like_a_clean_one():
     Image.fromarray(np.full((8, 10), 33 * 257, np.uint16)).save(messy / "3.png")
     clean, found = folder_task("clean"), folder_task("my scans")
     assert (found.classes, found.size, found.channels) == (("dark", "light"), (8, 10), 3)
-    torch.testing.assert_close(found.load("train").examples.tensors, clean.load("train").examples.tensors)
+    pixels = [task.load("train").examples.tensors for task in (found, clean)]
+    torch.testing.assert_close(*pixels, check_dtype=False)
 
 
 def test_a_broken_image_and_an_unknown_test_class_are_named():

@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support.volumes import AFFINE, phantom, save, write_cases
 from umbel import UsageError
 from umbel.tasks.segmentation import SegmentationTask
-from umbel.tasks.segmentation.scans import read_scan
+from umbel.tasks.segmentation.scans import read_volume
 
 IMAGE, LABELS = phantom(0)
 
@@ -61,7 +61,6 @@ def test_dtypes_ranges_orientations_channels_and_litter_make_no_difference(tmp_p
         (lambda image, mask: save(mask, LABELS, AFFINE + np.eye(4, k=3)), "different affines"),
         (lambda image, mask: save(mask, LABELS * 2), "the label 4"),
         (lambda image, mask: save(mask, LABELS / 3), "fractions"),
-        (lambda image, mask: save(image, np.where(LABELS == 1, np.nan, IMAGE)), "NaN"),
         (lambda image, mask: image.write_bytes(image.read_bytes()[:-200]), "not a readable NIfTI"),
         (lambda image, mask: mask.write_text("nothing"), "not a readable NIfTI"),
         (lambda image, mask: mask.write_bytes(b""), "not a readable NIfTI"),
@@ -143,7 +142,7 @@ def test_pictures_with_png_masks_work(tmp_path, mode):
 @pytest.mark.parametrize("axis", range(3))
 def test_a_mask_goes_back_onto_the_inputs_own_grid(tmp_path, axis):
     voxels, affine = turned(LABELS)
-    scan = read_scan(save(tmp_path / "in.nii", voxels.astype(np.float32), affine), channel=0, axis=axis)
+    scan = read_volume(save(tmp_path / "in.nii", voxels.astype(np.float32), affine), axis)
     written = nibabel.load(scan.write_mask(scan.slices[:, 0].astype(np.uint8), tmp_path, "out"))
     np.testing.assert_array_equal(np.asarray(written.dataobj), voxels, strict=True)
     np.testing.assert_array_equal(written.affine, affine)

@@ -64,7 +64,7 @@ def test_every_form_gives_the_same_words(write):
     ("name", "content", "words"),
     [
         ("a.jsonl", b"", "holds no text"),
-        ("a.csv", b"", "line 1.*'user'"),
+        ("a.csv", b"", "is empty"),
         ("a.csv", b"user,words\na,b\n", "line 1.*'text'"),
         ("a.csv", b'user,text\na,b\nc,"d\n', "line 3"),
         ("a.csv", b"user,text\na,b, and c\n", "line 2.*3 cells"),

@@ -33,7 +33,7 @@ def demo(
     from umbel.server.evaluator import new_run
     from umbel.simulation.trial import try_out
 
-    experiment = load_experiment(config, overrides).with_bins()
+    experiment = load_experiment(config, overrides).for_simulation()
     require_importable(experiment.config)
     if len(sites := experiment.simulated_sites()) > MAX_SITES:
         raise UsageError(

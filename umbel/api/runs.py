@@ -16,6 +16,7 @@ from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.simulation.engines import engine_ready, open_grid
 from umbel.simulation.trial import try_out
+from umbel.tasks.census import SHEET_NAME
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +48,12 @@ def simulate(
     exception in the task or another plug-in stops the run, and is the cause of a `RunError`.
     """
     with as_run_error():
-        experiment = load_experiment(config, overrides).with_bins()
+        experiment = load_experiment(config, overrides).for_simulation()
         sites = experiment.simulated_sites()
     with engine_ready(experiment.config):
         with as_run_error():
             run, evaluator = new_run(experiment, out, trial=try_out)
+            experiment.show_data(run.path / "checkpoint" / SHEET_NAME)
         with run.locked():
             return _simulate(run, experiment, sites, evaluator, on_round)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import statistics
-import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
@@ -14,6 +13,7 @@ from torch import Tensor
 from umbel.algorithms import ClientRound, ServerRound
 from umbel.client.refusal import Refusal
 from umbel.client.settings import Policy
+from umbel.client.timing import Stopwatch
 from umbel.client.training.backends import Backend
 from umbel.client.training.job import Diverged, Job
 from umbel.client.training.loop import Trainer
@@ -80,7 +80,11 @@ def _seconds_for_examples(context: ModelContext, mechanism: Mechanism, examples:
 
 
 def _median_seconds(work: Callable[[], object]) -> float:
-    return statistics.median(timeit.repeat(work, number=1, repeat=1 + _REPEATS)[1:])  # the first only warms up
+    watches = [Stopwatch() for _ in range(1 + _REPEATS)]
+    for watch in watches:
+        with watch.running():
+            work()
+    return statistics.median(watch.seconds for watch in watches[1:])  # the first only warms up
 
 
 def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism, examples: Any) -> float:

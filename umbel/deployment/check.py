@@ -22,6 +22,7 @@ from umbel.client.timing import Stopwatch
 from umbel.common.config.catalog import import_from
 from umbel.common.config.overrides import is_path_key
 from umbel.common.config.schema import Config, TaskConfig
+from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
 from umbel.common.model.devices import pick_device
 from umbel.common.storage.files import is_held
@@ -34,8 +35,9 @@ from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
 from umbel.tasks import TASKS, TableTask
-from umbel.tasks.base import Data
-from umbel.tasks.context import load_split
+from umbel.tasks.base import Data, Task
+from umbel.tasks.census import SHEET_NAME, census, write_contact_sheet
+from umbel.tasks.context import build_task, load_split
 from umbel.tasks.survey import surveyed_rows
 
 logger = logging.getLogger(__name__)
@@ -47,10 +49,11 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     import_from(settings.import_path)
     yield "device", str(pick_device(settings.device or "auto"))
     if experiment is None:
-        data = _load_alone(settings)
+        task, data = _load_alone(settings)
     else:
         paths = {key: value for key, value in settings.task.items() if is_path_key(key)}
         config = load_experiment(experiment, task_keys=paths).config
+        task = build_task(config, settings.task)
         data = _load_for(settings, config)
         yield "experiment", _verdict(settings, config)
     if not data:
@@ -82,6 +85,8 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     if len(data) > (settings.policy.max_examples or math.inf):
         raise UsageError(f"The data has {len(data)} examples, over policy.max_examples. Raise it.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
+    if experiment or not isinstance(task, TableTask):
+        yield from _contents(task, data, settings, path.with_name(SHEET_NAME))
     if providers == 1 < len(data):
         logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
     for warning in settings.policy.warnings():
@@ -98,6 +103,21 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         yield "connection", try_connection(connection.address, connection.ca_path, key)
 
 
+def _contents(task: Task, data: Data, settings: SiteSettings, sheet: Path) -> Iterator[tuple[str, str]]:
+    everything = {settings.name: np.arange(len(data))}
+    yield from (("classes", line) for line in census(task, data, everything, natural=True))
+    if keys := {key: value for key, value in Settings.table(task).items() if key in task._reading_keys}:
+        yield (
+            "reading",
+            f"it suits this data if the experiment has {', '.join(f'task.{k} = {v}' for k, v in keys.items())}",
+        )
+    try:
+        if write_contact_sheet(task, data, everything, sheet):
+            yield "examples", f"as the model sees them, in {sheet}, which stays here"
+    except OSError as error:
+        logger.warning("The contact sheet can't be written: %s", error)
+
+
 def _spending(settings: SiteSettings) -> str:
     policy = settings.policy
     ledger = SiteLedger(settings)
@@ -111,9 +131,10 @@ def _spending(settings: SiteSettings) -> str:
 
     held = f"the ledger holds {ledger.spent().total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
     unit = policy.counted_unit()
-    if Void.EXAMPLES not in ledger.void_for("provider"):
+    not_for_providers = ledger.void_for("provider")
+    if Void.EXAMPLES not in not_for_providers:
         return f"unit {policy.unit}; {held}, {total(unit)}"
-    larger = "provider" if unit == "example" else unit
+    larger = policy.unit if policy.epsilon and not policy.strict else "provider"
     return f"unit {policy.unit}; {held}. For examples, {total('example')}. For {larger}s, {total(larger)}"
 
 
@@ -148,7 +169,7 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     return f"this site would take part; {cost}"
 
 
-def _load_alone(settings: SiteSettings) -> Data | None:
+def _load_alone(settings: SiteSettings) -> tuple[Task, Data | None]:
     """Read the training data as the first allowed task would, for a check with no experiment to go by."""
     if not settings.allow.tasks:
         raise UsageError("allow.tasks is empty, so this site would refuse every run.")
@@ -160,8 +181,9 @@ def _load_alone(settings: SiteSettings) -> Data | None:
         found["pretrained"] = settings.allow.pretrained[0]
     task = TASKS.build(TaskConfig(name=settings.allow.tasks[0], **{**found, **settings.task}), section="task")
     if isinstance(task, TableTask):  # which has no model yet
-        return surveyed_rows(task, training=False)
-    return load_split(task.resolved(), "train", {}, seed=0)
+        return task, surveyed_rows(task, training=False)
+    task = task._for_new_run().resolved()._for_simulation()
+    return task, load_split(task, "train", {}, seed=0)
 
 
 def _load_for(settings: SiteSettings, config: Config) -> Data:

@@ -6,6 +6,7 @@ import gzip
 import io
 import itertools
 import json
+import math
 import re
 import unicodedata
 import zlib
@@ -18,7 +19,21 @@ from umbel.common.storage.files import write_atomic
 from umbel.tables.dialect import Header, column_key, find_header
 
 MAX_LINE_BYTES = 16 << 20
+_NO_NAME = ("", "nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
+
+
+def is_null(value: object) -> bool:
+    """Return whether a JSON value is missing. pandas writes that as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def identifier(value: object) -> str | None:
+    """Return the name that a cell gives, or None if it is an export's word for a missing one. 7.0 is the name 7."""
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    name = str(value).encode(errors="replace").decode().strip()
+    return None if is_null(value) or name in _NO_NAME else name
 
 
 def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
@@ -90,7 +105,7 @@ def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
         if line.strip():
             try:
                 # An escaped accent is composed only once it is unescaped.
-                plain = json.dumps(json.loads(line), ensure_ascii=False) if "\\u03" in line else line
+                plain = json.dumps(json.loads(line), ensure_ascii=False) if "\\u" in line else line
                 value = json.loads(unicodedata.normalize("NFC", plain))
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "it is too large")

@@ -105,6 +105,8 @@ class Task(Plugin):
     _told_by_leak: ClassVar[frozenset[str]] = frozenset()
     # Keys that multiply the time that `load` takes, which a site with a fixed reply time must set itself.
     _slows_loading: ClassVar[frozenset[str]] = frozenset()
+    # Keys that `_for_new_run` finds, which a server with no data must be told by the sites' operators.
+    _reading_keys: ClassVar[tuple[str, ...]] = ()
     # Whether adapters are float32 on a model of any dtype. Otherwise they take their layer's.
     _float32_adapters: ClassVar[bool] = False
 
@@ -249,6 +251,26 @@ class Task(Plugin):
 
     def synthetic_shape(self) -> SyntheticShape | None:
         """Return the shape of one input and the number of classes. A task with `continuous_inputs` must write this."""
+        return None
+
+    def _for_new_run(self) -> Self:
+        """Return a copy that reads the data at hand without loss. A stored run keeps the keys that it began with."""
+        return self
+
+    def _for_simulation(self) -> Self:
+        """Return a copy of a resolved task, with what a new run needs if it both trains and tests on `path`."""
+        return self
+
+    def _layout_advice(self) -> str:
+        """Return where the data should lie and what is there, for an error that has found none."""
+        return ""
+
+    def _class_members(self, data: Data) -> Mapping[str, NDArray[Any]]:
+        """Return for each class of a user's own files whether each example has it."""
+        return {}
+
+    def _thumbnail(self, example: Any) -> Image.Image | None:
+        """Return an example of a user's own files as the model sees it."""
         return None
 
     def _why_units_mix(self) -> str:

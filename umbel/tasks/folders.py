@@ -1,16 +1,56 @@
-"""Reading users' folders and pictures, in the same way for every task."""
+"""Reading users' folders, in the same way for every task."""
 
+import logging
+import re
 import unicodedata
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-from PIL import ExifTags, Image, ImageOps
+from typing import Literal
 
 from umbel.common.errors import UsageError
 
-LITTER = ("thumbs.db", "desktop.ini")  # Windows doesn't hide these with a dot
-PICTURE_ENDINGS = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+logger = logging.getLogger(__name__)
+
+LITTER = ("thumbs.db", "desktop.ini", "dicomdir")  # Windows and scanners don't hide these with a dot
+Part = Literal["train", "test", "val"]
+_PART = re.compile(
+    r"(?:.+[_ -])?(?:(train)(?:ing)?|(test)(?:ing)?|(val|dev)(?:id|idation)?)(?:[_ -]?(?:set|data|images))?"
+)
+_NAMED = 5
+
+
+class Remarks:
+    """What a reader has to warn of. Each kind of remark becomes one warning, which counts and names its subjects."""
+
+    def __init__(self) -> None:
+        self._subjects: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, remark: str, subject: object) -> None:
+        """`remark` follows the count, as in "file(s) are left out"."""
+        self._subjects[remark].append(str(subject))
+
+    def warn(self) -> None:
+        for remark, subjects in self._subjects.items():
+            logger.warning("%d %s: %s.", len(subjects), remark, some(list(dict.fromkeys(subjects))))
+
+
+def some(names: Sequence[object]) -> str:
+    """List the first few names, and count the rest."""
+    return ", ".join(map(str, names[:_NAMED])) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+
+
+def contents(folder: Path) -> str:
+    """Say what a folder holds, for an error that has said what it should hold."""
+    names = [name_of(path) + "/" * path.is_dir() for path in visible(folder)]
+    return f"It holds {some(names)}." if names else "It is empty."
+
+
+def part_named(name: str) -> Part | None:
+    """Return the part of a data set that a folder's or a file's name stands for, as `Training` does for `train`."""
+    if match := _PART.fullmatch(name.lower()):
+        return "train" if match[1] else "test" if match[2] else "val"
+    return None
 
 
 def visible(folder: Path) -> list[Path]:
@@ -25,16 +65,17 @@ def subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if path.is_dir()]
 
 
-def subfolder(folder: Path, name: str) -> Path | None:
-    """Return the subfolder called `name` in any letter case, or None if there is none."""
-    return next((path for path in visible(folder) if path.name.lower() == name.lower() and path.is_dir()), None)
+def subfolder(folder: Path, *names: str) -> Path | None:
+    """Return the subfolder with the first of `names` that there is, in any letter case."""
+    found = {path.name.lower(): path for path in reversed(subfolders(folder))}
+    return next((found[name.lower()] for name in names if name.lower() in found), None)
 
 
-def files_below(path: Path, endings: tuple[str, ...]) -> Iterator[Path]:
+def files_below(path: Path) -> Iterator[Path]:
     if path.is_dir():
         for child in visible(path):
-            yield from files_below(child, endings)
-    elif path.name.lower().endswith(endings):
+            yield from files_below(child)
+    elif path.name.lower() not in LITTER:
         yield path
 
 
@@ -42,24 +83,5 @@ def name_of(path: Path) -> str:
     return unicodedata.normalize("NFC", path.name)  # macOS stores accents apart from their letters
 
 
-@contextmanager
-def open_picture(path: Path) -> Iterator[Image.Image]:
-    """Open a picture and turn it upright, whichever way the camera was held."""
-    with _opened(path) as image:
-        yield ImageOps.exif_transpose(image)
-
-
-def picture_size(path: Path) -> tuple[int, int]:
-    """Return a picture's upright width and height, without decoding it."""
-    with _opened(path) as image:
-        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return (image.height, image.width) if on_its_side else image.size
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"{path} is not a readable image ({error}). Replace or remove it.") from None
+def folders_between(root: Path, file: Path) -> tuple[str, ...]:
+    return tuple(unicodedata.normalize("NFC", part) for part in file.parts[len(root.parts) : -1])

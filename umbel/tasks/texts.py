@@ -3,13 +3,15 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from umbel.common.errors import UsageError
-from umbel.tables.lines import read_csv, read_json_lines, read_lines
-from umbel.tasks.folders import LITTER, name_of, visible
+from umbel.tables.lines import identifier, is_null, read_csv, read_json_lines, read_lines
+from umbel.tasks.folders import LITTER, Remarks, files_below, name_of, some, visible
+
+_ABOUT = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 
 
 class Text(NamedTuple):
@@ -41,34 +43,58 @@ def text_lines(path: Path) -> Iterator[str]:
 
 
 def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
-    if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
+    name = path.name.lower().removesuffix(".gz")
+    if name.endswith((".xls", ".xlsx", ".ods", ".parquet", ".docx", ".pdf")):
+        raise UsageError(f"{path} has a format that texts aren't read from. Save it as CSV or as JSON Lines.")
+    rows: Iterator[tuple[str, Sequence[object]]]
+    if name.endswith((".csv", ".tsv")):
         rows = read_csv(path, list(columns.values()))
     else:
         rows = (
             (where, [_cell(record, column, field, where) for field, column in columns.items()])
             for where, record in read_json_lines(path)
         )
+    remarks = Remarks()
     for where, cells in rows:
         fields = dict(zip(columns, cells, strict=True))
-        user = " ".join(fields.get("user", "").split())
-        if "user" in fields and not user:
-            raise UsageError(f"{where}: it names no user.")
-        yield Text(user, fields.get("text", ""), fields.get("prompt", ""))
+        if (user := identifier(fields["user"]) if "user" in fields else "") is None:
+            if fields["user"] == "":
+                raise UsageError(f"{where}: it names no user.")
+            remarks.add("text(s) have a missing value for their user, and are left out", where)
+        elif is_null(fields["text"]):
+            remarks.add("text(s) are null, and are left out", where)
+        else:
+            prompt = fields.get("prompt")
+            yield Text(" ".join(user.split()), str(fields["text"]), "" if is_null(prompt) else str(prompt))
+    remarks.warn()
 
 
-def _cell(record: dict[str, object], column: str, field: str, where: str) -> str:
-    if not isinstance(value := record.get(column), str | int):
-        raise UsageError(f"{where}: it has no text under {column!r}. Check task.{field}_column.")
-    return str(value)
+def _cell(record: dict[str, object], column: str, field: str, where: str) -> object:
+    if column not in record:
+        raise UsageError(
+            f"{where}: it has no text under {column!r}, only {some(list(record))}. Check task.{field}_column."
+        )
+    if isinstance(value := record[column], list | dict):
+        raise UsageError(f"{where}: {column!r} holds a list or an object, where it should hold one text.")
+    return value
 
 
 def _by_author(folder: Path) -> Iterator[Text]:
-    for path in visible(folder):
-        if path.is_dir() or path.name.lower() in LITTER:
+    """Read a file for each author or, where there are only folders, a folder for each."""
+    children = [path for path in visible(folder) if path.name.lower() not in LITTER]
+    remarks = Remarks()
+    by_folder = all(path.is_dir() or _ABOUT.match(path.name) for path in children)
+    for child in children:
+        if child.is_dir() != by_folder:
+            remarks.add(f"entries are left out, since each author has a {'folder' if by_folder else 'file'}", child)
             continue
-        author = re.sub(r"(\.(txt|jsonl?))?(\.gz)?$", "", name_of(path), flags=re.IGNORECASE)
-        if not (lines := list(text_lines(path))):
-            raise UsageError(f"{path} is empty. Remove it.")
-        if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
-            raise UsageError(f"{path} is a table, not one author's texts. Point task.path at that file.")
-        yield from (Text(author, line) for line in lines)
+        author = re.sub(r"(\.(txt|jsonl?))?(\.gz)?$", "", name_of(child), flags=re.IGNORECASE)
+        if _ABOUT.match(child.name):
+            remarks.add("file(s) seem to be about the data, but are read as an author's", child)
+        for path in files_below(child):
+            if not (lines := list(text_lines(path))):
+                raise UsageError(f"{path} is empty. Remove it.")
+            if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
+                raise UsageError(f"{path} is a table, not one author's texts. Point task.path at that file.")
+            yield from (Text(author, line) for line in lines)
+    remarks.warn()

@@ -116,7 +116,7 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
         case "uplink.codec" | "downlink.codec" | "algorithm.name":
             return list(section)
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
-            return ["path", "split", "classes", "size", "channels"]
+            return ["path", "split", "classes", "size", "channels", "window", "background", "test_share"]
         case "task.kind":
             return ["target", "classes"] if value == "survival" else ["time", "event", "event_value", "classes"]
         case "task.model":

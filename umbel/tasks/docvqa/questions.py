@@ -14,11 +14,13 @@ from torch.nn.utils.rnn import pad_sequence
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpilledArray, SpillFile
 from umbel.tasks.docvqa.records import Record
-from umbel.tasks.folders import picture_size
+from umbel.tasks.folders import Remarks
+from umbel.tasks.pictures import picture_size
 
 Unit = Literal["fraction", "thousandths", "pixels"]
 GRID = 1000
 IGNORED = -100
+_TURNED_WORDS = 0.1  # of a page
 _SLACK = 1.1  # OCR's boxes overhang the page a little
 
 
@@ -59,6 +61,8 @@ class Encoder:
     def questions(self, records: Sequence[Record]) -> list[Question]:
         spill = SpillFile(self.cache)
         questions = []
+        if self.layout:
+            _check_corners(records)
         unit = self.unit or (_find_unit(records) if self.layout else "fraction")
         pages: dict[object, NDArray[np.int32]] = {}
         pictures: dict[Path, Picture] = {}
@@ -121,7 +125,23 @@ def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
     shares = record.boxes / (np.tile(_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID)
     if shares.max() > 2:
         raise UsageError(f"{record.where}: its boxes are far off the page if they are in {unit}. Change task.boxes.")
+    if shares.min() < -1:
+        raise UsageError(f"{record.where}: its boxes are far off the page, at negative places. Give x0, y0, x1, y1.")
     return (GRID * shares).round().clip(0, GRID)
+
+
+def _check_corners(records: Iterable[Record]) -> None:
+    """Refuse a page on which many boxes end before they start. OCR gives a few such for turned words."""
+    remarks = Remarks()
+    for record in records:
+        if record.boxes is not None and (backwards := (record.boxes[:, 2:] < record.boxes[:, :2]).any(1)).any():
+            if backwards.mean() >= _TURNED_WORDS:
+                raise UsageError(
+                    f"{record.where}: {backwards.sum()} of its {len(record.boxes)} boxes end before they start, as left, "
+                    "top, width, height would. Give each box as x0, y0, x1, y1."
+                )
+            remarks.add("question(s) have a few boxes that end before they start", record.where)
+    remarks.warn()
 
 
 def _find_unit(records: Iterable[Record]) -> Unit:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.unpickle import load_npy
-from umbel.tables.lines import read_json_lines, read_lines
+from umbel.tables.lines import identifier, is_null, read_json_lines, read_lines
 from umbel.tasks.base import Split
-from umbel.tasks.folders import visible
+from umbel.tasks.folders import Remarks, name_of, part_named, visible
 
+_TABLE = re.compile(r"(.*)\.jsonl(\.gz)?")
 _CLIENT_FILE = re.compile(r"imdb_train_client_(\d+)\.npy")
 
 
@@ -44,10 +45,25 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
     if root.is_file():
         yield from read_records(root) if split == "train" else ()
         return
-    names = {f"{split}.jsonl", f"{split}.jsonl.gz", *(["imdb_val.npy"] if split == "test" else [])}
-    for path in visible(root):
-        if path.name.lower() in names or (split == "train" and _CLIENT_FILE.fullmatch(path.name)):
-            yield from read_records(path)
+    tables = {path: name[1] for path in visible(root) if (name := _TABLE.fullmatch(path.name.lower()))}
+    chosen = {
+        "train": _named(tables, "train") + [path for path in visible(root) if _CLIENT_FILE.fullmatch(path.name)],
+        "test": _named(tables, "test") + [path for path in visible(root) if path.name.lower() == "imdb_val.npy"],
+    }
+    chosen["test"] = chosen["test"] or _named(tables, "val")
+    remarks = Remarks()
+    for path in tables if split == "train" else ():
+        if path not in chosen["train"] + chosen["test"]:
+            remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path)
+    remarks.warn()
+    for path in sorted(chosen[split], key=name_of):
+        yield from read_records(path)
+
+
+def _named(tables: Mapping[Path, str], part: str) -> list[Path]:
+    """Return the files with the name of this part of the data, or else those with another usual name for it."""
+    exact = [path for path, stem in tables.items() if stem == part]
+    return exact or [path for path, stem in tables.items() if part_named(stem) == part]
 
 
 def read_records(path: Path) -> Iterator[Record]:
@@ -58,7 +74,11 @@ def read_records(path: Path) -> Iterator[Record]:
 
 def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
     def text(value: Any, key: str) -> str:
-        if isinstance(value, bool) or not isinstance(value, str | int | float | np.integer):
+        if (
+            isinstance(value, bool)
+            or (is_null(value) and key != "words")
+            or not isinstance(value, str | int | float | np.integer)
+        ):
             raise UsageError(f"{where}: {key!r} is missing, or holds something that is not text.")
         return str(value).encode(errors="replace").decode()
 
@@ -66,7 +86,10 @@ def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
         return tuple(text(each, key) for each in (value if isinstance(value, list | tuple | np.ndarray) else [value]))
 
     def optional(key: str) -> str | None:
-        return None if fields.get(key) is None else text(fields[key], key).strip() or None
+        return None if is_null(fields.get(key)) else text(fields[key], key).strip() or None
+
+    def name(key: str) -> str | None:
+        return identifier(fields[key]) if optional(key) else None
 
     if isinstance(fields.get("words"), str):
         raise UsageError(f"{where}: 'words' must be a list, with one entry for each word.")
@@ -78,13 +101,13 @@ def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
     return Record(
         where=where,
         question=text(fields.get("question"), "question"),
-        answers=() if answers is None else texts(answers, "answers"),
+        answers=() if is_null(answers) else texts(answers, "answers"),
         words=words,
         boxes=_boxes(fields.get("boxes"), len(words), where),
         image=folder / image if image else None,
-        provider=optional("provider"),
-        site=optional("site"),
-        id=optional("question_id"),
+        provider=name("provider"),
+        site=name("site"),
+        id=name("question_id"),
     )
 
 

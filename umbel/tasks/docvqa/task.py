@@ -22,6 +22,7 @@ from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
 from umbel.tasks.docvqa.records import Record, find_records, read_records
 from umbel.tasks.docvqa.scores import anls, exact_match
 from umbel.tasks.docvqa.vt5 import INPUTS_FILE, VT5
+from umbel.tasks.folders import Remarks, contents
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
 
 SETTINGS_FILE = "task.json"
@@ -85,6 +86,11 @@ class DocVqaTask(Task):
         if unanswered := next((record for record in records if not record.answers), None):
             raise UsageError(f"{unanswered.where}: it has no answers. Add one, or remove the question.")
         sites = [record.site for record in records]
+        remarks = Remarks()
+        for record in records if any(sites) else ():
+            if not record.site:
+                remarks.add("question(s) name no site, so the others' sites are not used", record.where)
+        remarks.warn()
         return Data(
             self._encoder.questions(records),
             sites=sites if all(sites) else None,
@@ -152,6 +158,10 @@ class DocVqaTask(Task):
         model.save(folder)
         self._encoder.tokenizer.save_pretrained(folder)
         write_atomic(folder / SETTINGS_FILE, self.model_dump_json(exclude=set(self.own_keys()), indent=2).encode())
+
+    def _layout_advice(self) -> str:
+        is_folder = self.path is not None and self.path.is_dir()
+        return f"Questions go in train.jsonl and test.jsonl. {contents(self.path)}" if self.path and is_folder else ""
 
     def _answers(self, model: Any, questions: list[Question]) -> Iterator[tuple[str, float]]:
         for batch in self._parts(model, questions):

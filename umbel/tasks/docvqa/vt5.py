@@ -14,7 +14,7 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.state import dump_tensors
 from umbel.tasks.docvqa.questions import GRID, Picture
-from umbel.tasks.folders import open_picture
+from umbel.tasks.pictures import WHITE, read_pages
 
 INPUTS_FILE = "inputs.safetensors"
 _OCTAVES = 8
@@ -97,8 +97,12 @@ class VT5(nn.Module):
 
     def _look(self, path: Path, device: torch.device) -> Tensor:
         """Encode the whole page, never a crop, and average its features over a grid of regions."""
-        with open_picture(path) as picture:
-            small = np.array(picture.convert("RGB").resize((224, 224), Image.Resampling.BILINEAR))
+        page = next(read_pages(path))
+        if page.values.dtype != np.uint8:  # a page's brightest value is its paper
+            page = page._replace(values=np.nan_to_num(page.values * (WHITE / max(np.nanmax(page.values), 1e-30))))
+        levels = np.rint(page.over(WHITE)).clip(0, WHITE).astype(np.uint8)
+        picture = Image.fromarray(np.broadcast_to(levels, (*levels.shape[:2], 3)))
+        small = np.array(picture.resize((224, 224), Image.Resampling.BILINEAR))
         mean = torch.tensor(self._pixels.image_mean)
         deviation = torch.tensor(self._pixels.image_std)
         pixels = (torch.from_numpy(small) / 255 - mean) / deviation

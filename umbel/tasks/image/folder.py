@@ -1,79 +1,65 @@
-"""Images in folders: `[SITE/]{train,test}/CLASS/[PROVIDER/]IMAGE`."""
+"""Loading a split of the pictures in a user's folders."""
 
 import logging
 import math
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
+from umbel.common.seeding import derive_seed
 from umbel.tasks.base import Data, Split
-from umbel.tasks.folders import (
-    LITTER,
-    PICTURE_ENDINGS,
-    files_below,
-    name_of,
-    open_picture,
-    subfolder,
-    subfolders,
-    visible,
-)
+from umbel.tasks.folders import Remarks, name_of, some
+from umbel.tasks.image.layout import EXPECTED, Entry
+from umbel.tasks.image.pixels import Reading
 from umbel.tasks.image.stored import StoredImages
 
 logger = logging.getLogger(__name__)
 
 IN_MEMORY_BYTES = 32 << 20  # of a split's pixels; more than this are kept on the disk
-_LARGEST_DEFAULT_SIDE = 224
-_SURVEYED = 256
 
 
-class _Entry(NamedTuple):
-    """An image file, with the class, site and provider that its folders name."""
+def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
+    classes = sorted({entry.label for entry in entries})
+    spellings = Counter(name.casefold().strip() for name in classes)
+    if alike := [name for name in classes if spellings[name.casefold().strip()] > 1]:
+        logger.warning("%s are separate classes, though their names differ only in case or spaces.", some(alike))
+    return tuple(classes)
 
-    path: Path
-    label: str
-    site: str | None
-    provider: str | None
 
+def in_split(root: Path, entries: Sequence[Entry], split: Split, test_share: float | None) -> list[Entry]:
+    """Return a split's pictures. Each provider's folder, or each picture, gets a draw of its own for the test share."""
+    if test_share is None and entries[0].split is None:  # such folders can be scored whole
+        if split == "train":
+            raise UsageError(f"{root} has no train/ folder. {EXPECTED} For that, set task.test_share, which may be 0.")
+        return list(entries)
+    lone = len({entry.provider for entry in entries}) == 1  # as with CLASS/images/
 
-def survey(root: Path) -> tuple[tuple[str, ...], tuple[int, int], int]:
-    """Return the classes, a good (height, width) and the number of channels for the images in `root`."""
-    entries = _entries(root, "train") or _entries(root, "test")
-    if not entries:
-        raise UsageError(f"task.path: {root} has no images. Put them in train/CLASS/ and test/CLASS/.")
-    sizes: Counter[tuple[int, int]] = Counter()
-    grey = True
-    for entry in entries[:: max(1, len(entries) // _SURVEYED)]:
-        with open_picture(entry.path) as image:
-            sizes[image.height, image.width] += 1
-            grey = grey and Image.getmodebase(image.mode) == "L" and image.mode != "P"
-    height, width = sizes.most_common(1)[0][0]
-    shrink = min(1.0, _LARGEST_DEFAULT_SIDE / max(height, width))
-    size = max(1, round(height * shrink)), max(1, round(width * shrink))
-    return tuple(sorted({entry.label for entry in entries})), size, 1 if grey else 3
+    def is_for_test(entry: Entry) -> bool:
+        unit = (None if lone else entry.provider) or f"{entry.label}/{name_of(entry.path)}"
+        return entry.split == "test" or bool(test_share and derive_seed("test", unit) / 2**63 < test_share)
+
+    return [entry for entry in entries if is_for_test(entry) == (split == "test")]
 
 
 def load(
     root: Path,
+    entries: Sequence[Entry],
     split: Split,
     *,
     classes: Sequence[str],
-    shape: tuple[int, int, int],
+    reading: Reading,
     by_provider: bool,
     cache: Path | None,
 ) -> Data | None:
-    entries = _entries(root, split)
     numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
-    if strangers := sorted({entry.label for entry in entries} - set(numbers)):
-        problem = f"{root} has {split} images of {', '.join(strangers)}, which task.classes doesn't list"
+    if strangers := [entry.label for entry in entries if entry.label not in numbers]:
+        names = some(sorted(set(strangers)))
+        problem = f"{root} has {len(strangers)} {split} images of {names}, which task.classes doesn't list"
         if split == "test":
             raise UsageError(f"{problem}. Rename the folder, or add the class.")
         # The server writes the list, so failing here would tell it which classes a site has.
@@ -83,58 +69,29 @@ def load(
         return None
     labels = torch.tensor([numbers[entry.label] for entry in entries])
     sites = [entry.site for entry in entries]
-    providers = [entry.provider for entry in entries]
-    by_provider = by_provider and split == "train"
-    if by_provider and not all(providers):
-        raise UsageError(f"{entries[providers.index(None)].path} is in no provider's folder. Move it into one.")
-    images = (read(entry.path, shape) for entry in entries)
-    in_memory = len(entries) * math.prod(shape) <= IN_MEMORY_BYTES
-    return Data(
-        _in_memory(images, labels, shape) if in_memory else StoredImages(images, labels, shape, cache),
-        labels=labels,
-        sites=sites if all(sites) else None,
-        providers=providers if by_provider else None,
-    )
+    providers = _providers(entries) if by_provider and split == "train" else None
+    remarks = Remarks()
+    images = (reading.read(entry.path, remarks) for entry in entries)
+    if len(entries) * math.prod(reading.shape) * reading.dtype.itemsize <= IN_MEMORY_BYTES:
+        examples: TensorDataset | StoredImages = _in_memory(images, labels, reading)
+    else:
+        examples = StoredImages(images, labels, reading, cache)
+    remarks.warn()
+    return Data(examples, labels=labels, sites=sites if all(sites) else None, providers=providers)
 
 
-def _in_memory(images: Iterator[torch.Tensor], labels: torch.Tensor, shape: tuple[int, ...]) -> TensorDataset:
-    pixels = torch.empty(len(labels), *shape, dtype=torch.uint8)
+def _providers(entries: Sequence[Entry]) -> list[str]:
+    """Return each picture's provider. Where two sites both have a patient 001, the site is part of the name."""
+    sites = defaultdict(set)
+    for entry in entries:
+        if entry.provider is None:
+            raise UsageError(f"{entry.path} is in no provider's folder. Move it into one.")
+        sites[entry.provider].add(entry.site)
+    return [f"{each.site}/" * (len(sites[each.provider or ""]) > 1) + str(each.provider) for each in entries]
+
+
+def _in_memory(images: Iterator[torch.Tensor], labels: torch.Tensor, reading: Reading) -> TensorDataset:
+    pixels = torch.empty(len(labels), *reading.shape, dtype=reading.dtype)
     for row, image in zip(pixels, images, strict=True):
         row.copy_(image)
     return TensorDataset(pixels, labels)
-
-
-def _entries(root: Path, split: Split) -> list[_Entry]:
-    if not root.is_dir():
-        raise UsageError(f"task.path: {root} is not a folder. Point it at the one that holds train/ and test/.")
-    if own := subfolder(root, split):
-        return list(_images(own, None))
-    if split == "test" and subfolder(root, "train"):
-        return []
-    at_sites = [(folder, name_of(site)) for site in subfolders(root) if (folder := subfolder(site, split))]
-    if at_sites or split == "train" or any(subfolder(site, "train") for site in subfolders(root)):
-        return [entry for folder, site in at_sites for entry in _images(folder, site)]
-    return list(_images(root, None))  # class folders with no splits are all for testing
-
-
-def _images(folder: Path, site: str | None) -> Iterator[_Entry]:
-    for label in subfolders(folder):
-        for child in visible(label):
-            provider = name_of(child) if child.is_dir() else None
-            for path in files_below(child, ("",)):
-                if path.name.lower().endswith(PICTURE_ENDINGS):
-                    yield _Entry(path, name_of(label), site, provider)
-                elif path.name.lower() not in LITTER:
-                    _warn_once(f"The *{path.suffix} files in {folder} are left out: Umbel reads no such pictures.")
-
-
-def read(path: Path, shape: tuple[int, int, int]) -> torch.Tensor:
-    channels, height, width = shape
-    with open_picture(path) as image:
-        if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
-            image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-        image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1)
-
-
-_warn_once = cache(logger.warning)

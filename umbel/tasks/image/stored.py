@@ -5,21 +5,23 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpilledArray, SpillFile
+from umbel.tasks.image.pixels import Reading
 
 
 class StoredImages(Dataset[tuple[Tensor, Tensor]]):
     """Pairs of pixels and a label. Only the labels are in memory."""
 
-    def __init__(self, images: Iterable[Tensor], labels: Tensor, shape: tuple[int, ...], folder: Path | None) -> None:
+    def __init__(self, images: Iterable[Tensor], labels: Tensor, reading: Reading, folder: Path | None) -> None:
+        shape = reading.shape
+        dtype = torch.empty(0, dtype=reading.dtype).numpy().dtype
         spill = SpillFile(folder)
-        size = len(labels) * math.prod(shape)
+        size = len(labels) * math.prod(shape) * dtype.itemsize
         if size > shutil.disk_usage(spill.folder).free:
             raise UsageError(
                 f"{len(labels)} images of {shape} take {size / 2**30:.3g} GiB, and {spill.folder} has less room. "
@@ -27,7 +29,7 @@ class StoredImages(Dataset[tuple[Tensor, Tensor]]):
             )
         for image in images:
             spill.put(image.numpy())
-        self._pixels = SpilledArray(spill, 0, (len(labels), *shape), np.dtype(np.uint8))
+        self._pixels = SpilledArray(spill, 0, (len(labels), *shape), dtype)
         self._labels = labels
         self.values_in_an_example = math.prod(shape) + 1  # which the choice of an engine reads
 

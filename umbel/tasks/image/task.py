@@ -1,5 +1,6 @@
 """The `image` task."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -8,7 +9,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field, PositiveInt
+from numpy.typing import NDArray
+from PIL import Image
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import TensorDataset
@@ -19,20 +22,29 @@ from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
 from umbel.tables.lines import write_json_lines
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.folders import PICTURE_ENDINGS, files_below
+from umbel.tasks.folders import Remarks, contents, files_below
 from umbel.tasks.image import benchmarks, folder, models
 from umbel.tasks.image.benchmarks import Spec
+from umbel.tasks.image.layout import EXPECTED, Entry, find_entries
+from umbel.tasks.image.pixels import Reading, find_keys, find_shape
+from umbel.tasks.labels import as_array
+from umbel.tasks.pictures import is_picture
 from umbel.tasks.scores import classification_metrics
+
+_FOLDER_KEYS = ("classes", "size", "channels", "window", "background", "test_share")
+_DEFAULT_TEST_SHARE = 0.2
 
 
 class ImageTask(Task):
-    """Classify images, which are held as bytes and normalised by public constants."""
+    """Classify images, which are held as levels from 0 to 255 and normalised by public constants."""
 
     name: ClassVar[str] = "image"
     headline: ClassVar[str] = "accuracy"
     continuous_inputs: ClassVar[bool] = True
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers"})
+    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
+    _reading_keys: ClassVar[tuple[str, ...]] = ("window", "background", "test_share")
 
     dataset: Literal["digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "folder"] = Field(
         "digits", description="`folder` reads your own images."
@@ -47,10 +59,25 @@ class ImageTask(Task):
         None, description="`folder`: height and width. Unset: the commonest, scaled down to 224."
     )
     channels: Literal[1, 3] | None = Field(None, description="`folder`: grey or colour. Unset: found.")
+    window: tuple[float, float] | None = added(
+        None, description="`folder`: the values that are black and white in pictures of over 8 bits. Unset: found."
+    )
+    background: int | None = added(
+        None, ge=0, le=255, description="`folder`: the grey behind what is transparent. Unset: white, if it is found."
+    )
+    test_share: float | None = added(
+        None, ge=0, lt=1, description="`folder`: chance that a picture is for the test. Unset: 0.2 with no splits."
+    )
     cache_path: Path | None = added(None, description="`folder`: where decoded images are kept. Unset: `TMPDIR`.")
     providers: Annotated[int, Field(ge=1)] | Literal["folders"] | None = Field(
         None, description="A number of random groups, for trials, or one provider for each folder within a class."
     )
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.window and self.window[0] >= self.window[1]:
+            raise ValueError("give task.window as [lowest, highest]")
+        return self
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:
@@ -58,11 +85,12 @@ class ImageTask(Task):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("classes", "size", "channels") if options.get("dataset") == "folder" else ()
+        shared = ["test_share"] if options.get("test_share") is not None else []
+        return ("classes", "size", "channels", *shared) if options.get("dataset") == "folder" else ()
 
     def resolved(self) -> Self:
         if self.dataset != "folder":
-            if given := [key for key in ("classes", "size", "channels") if getattr(self, key)]:
+            if given := [key for key in _FOLDER_KEYS if getattr(self, key) is not None]:
                 raise UsageError(f"task.{given[0]} applies only to your own images. Set task.dataset=folder.")
             needs_path = self.path is None and self.dataset != "digits"
             return self.model_copy(update={"path": Path("data", self.dataset).resolve()}) if needs_path else self
@@ -70,9 +98,7 @@ class ImageTask(Task):
             return self
         if self.path is None:
             raise UsageError("Set task.path, or at a server with no data task.classes, task.size and task.channels.")
-        classes, size, channels = folder.survey(self._folder())
-        found = {"classes": self.classes or classes, "size": self.size or size, "channels": self.channels or channels}
-        return self.model_copy(update=found)
+        return self._surveyed()
 
     def build_model(self) -> nn.Module:
         return models.build(self.model, self._spec.shape, self._spec.classes, hidden=self.hidden)
@@ -81,9 +107,10 @@ class ImageTask(Task):
         if self.dataset == "folder":
             data = folder.load(
                 self._folder(),
+                folder.in_split(self._folder(), self._entries, split, self.test_share),
                 split,
                 classes=self.classes or (),
-                shape=self._spec.shape,
+                reading=self._reading,
                 by_provider=self.providers == "folders",
                 cache=self.cache_path,
             )
@@ -98,7 +125,7 @@ class ImageTask(Task):
 
     def made_up_examples(self) -> TensorDataset:
         pixels = numpy_generator("made-up").integers(256, size=(2, *self._spec.shape), dtype=np.uint8)
-        return TensorDataset(torch.from_numpy(pixels), torch.zeros(2, dtype=torch.long))
+        return TensorDataset(torch.from_numpy(pixels).to(self._reading.dtype), torch.zeros(2, dtype=torch.long))
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> tuple[Tensor, Tensor]:
         pixels, labels = super().batch(examples, indices, training=training)
@@ -124,20 +151,65 @@ class ImageTask(Task):
         return classification_metrics(torch.cat(logits), torch.cat(labels))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
-        if not (paths := list(files_below(source, PICTURE_ENDINGS))):
+        remarks = Remarks()
+        paths = []
+        for path in files_below(source):
+            if is_picture(path):
+                paths.append(path)
+            else:
+                remarks.add("file(s) are no pictures that Umbel reads, and are left out", path)
+        if not paths:
             raise UsageError(f"{source} is no picture, and holds none.")
         mean, scale = self._normalisation
         device = next(model.parameters()).device
         lines = []
         for path in paths:
-            pixels = (folder.read(path, self._spec.shape).float() - mean) * scale
+            pixels = (self._reading.read(path, remarks).float() - mean) * scale
             confidence, label = model(pixels[None].to(device))[0].float().softmax(0).max(0)
             name = self.classes[int(label)] if self.classes else int(label)
             lines.append({"image": str(path), "class": name, "confidence": round(float(confidence), 4)})
+        remarks.warn()
         yield write_json_lines(out / "classes.jsonl", lines)
 
     def synthetic_shape(self) -> SyntheticShape:
         return SyntheticShape(self._spec.shape, self._spec.classes)
+
+    def _for_new_run(self) -> Self:
+        if self.dataset == "folder" and self.path and self.classes and self.size and self.channels:
+            with contextlib.suppress(UsageError):  # a server needs no data, and `load` tells of bad data
+                return self._surveyed()
+        return self
+
+    def _for_simulation(self) -> Self:
+        if self.dataset == "folder" and self.test_share is None and self._entries[0].split is None:
+            return self.model_copy(update={"test_share": _DEFAULT_TEST_SHARE})
+        return self
+
+    def _layout_advice(self) -> str:
+        return f"{EXPECTED} {contents(self._folder())}" if self.dataset == "folder" else ""
+
+    def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+        return {name: as_array(data.labels) == number for number, name in enumerate(self.classes or ())}
+
+    def _thumbnail(self, example: Any) -> Image.Image | None:
+        if self.dataset != "folder":
+            return None
+        return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())
+
+    def _surveyed(self) -> Self:
+        """Return a copy in which every key for reading the folder is set to suit its training pictures."""
+        entries = [entry for entry in self._entries if entry.split != "test"] or self._entries
+        paths = [entry.path for entry in entries]
+        found = {"classes": folder.find_classes(entries), "size": self.size or find_shape(paths), **find_keys(paths)}
+        return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
+
+    @cached_property
+    def _entries(self) -> list[Entry]:
+        return find_entries(self._folder(), self.classes or ())
+
+    @property
+    def _reading(self) -> Reading:
+        return Reading(self._spec.shape, self.window, self.background)
 
     @cached_property
     def _spec(self) -> Spec:

@@ -1,116 +1,216 @@
-"""Finding the cases in a folder: each image, its mask, its site and its split."""
+"""Finding the cases in a folder: each image, its mask, its site, its patient and its split."""
 
 import logging
 import re
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed
-from umbel.tables.lines import read_csv
-from umbel.tasks.base import Split
-from umbel.tasks.folders import PICTURE_ENDINGS, files_below, name_of, subfolder, subfolders
+from umbel.tables.dialect import column_key, find_header
+from umbel.tables.lines import identifier, read_csv, read_lines
+from umbel.tasks import dicom
+from umbel.tasks.folders import (
+    Part,
+    Remarks,
+    contents,
+    files_below,
+    folders_between,
+    name_of,
+    part_named,
+    subfolder,
+    subfolders,
+)
+from umbel.tasks.pictures import PICTURE_ENDINGS, is_dicom
 
 logger = logging.getLogger(__name__)
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
-ENDINGS = NIFTI_ENDINGS + PICTURE_ENDINGS
-_FOLDERS: list[tuple[str, str, Split]] = [
-    ("imagesTr", "labelsTr", "train"),
-    ("images", "masks", "train"),
-    ("imagesTs", "labelsTs", "test"),
+ENDINGS = NIFTI_ENDINGS + PICTURE_ENDINGS + dicom.ENDINGS
+EXPECTED = "Cases go in [SITE/]imagesTr/ and labelsTr/, or in [SITE/][train/]images/ and masks/."
+_FOLDERS: list[tuple[str, tuple[str, ...], Part | None]] = [
+    ("imagesTr", ("labelsTr",), "train"),
+    ("images", ("masks", "labels", "annotations", "segmentations"), None),
+    ("imagesTs", ("labelsTs",), "test"),
 ]
-_SPLITS: dict[str, Split] = {"train": "train", "test": "test"}
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file of its own
+_MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|label|gt)$", re.IGNORECASE)
+
+Sources = tuple[tuple[Path, int], ...]  # for each channel its file or its series' folder, and its place in that
 
 
 @dataclass(frozen=True)
 class Case:
-    """Where one case's image and mask are, and which split and site it belongs to."""
+    """Where one case's image and mask are, and which split, site and patient it belongs to."""
 
     name: str
-    image: Path
+    images: Sources
     mask: Path
-    channel: int  # within the image's file
-    split: Split
+    split: Part
     site: str | None = None
+    patient: str | None = None
 
 
-def find_cases(root: Path, *, channel: int, table: Path | None, test_share: float | None) -> list[Case]:
+def find_cases(
+    root: Path, *, channels: Sequence[int], table: Path | None, patient_column: str | None, test_share: float | None
+) -> list[Case]:
+    """Return the cases below `root`, and warn of every scan that is in none."""
     if not root.is_dir():
-        raise UsageError(f"task.path: {root} is not a folder. Point it at the one that holds imagesTr/ and labelsTr/.")
-    cases = list(_in_folder(root, channel))
+        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}")
+    cases = list(_in_site(root, channels))
     if not any(case.split == "train" for case in cases):
-        cases += [replace(case, site=name_of(site)) for site in subfolders(root) for case in _in_folder(site, channel)]
+        sites = [site for site in subfolders(root) if not (part_named(site.name) and any(_in_folder(site, channels)))]
+        cases += [replace(case, site=name_of(site)) for site in sites for case in _in_site(site, channels)]
     if not cases:
-        raise UsageError(f"task.path: {root} has no cases. Put them in imagesTr/ and labelsTr/, or images/ and masks/.")
+        raise UsageError(f"task.path: {root} has no cases. {EXPECTED} {contents(root)}")
+    remarks = Remarks()
+    _remark_on_unread(root, cases, remarks)
     if table:
-        cases = list(_as_listed(cases, table))
-    if test_share:  # by a draw of its own, so that where a case lands doesn't depend on the others
-        cases = [replace(c, split="test") if derive_seed("test", c.name) / 2**63 < test_share else c for c in cases]
+        cases = list(_as_listed(cases, table, patient_column, remarks))
+    tested = {case.site for case in cases if case.split == "test"}
+    for case in cases:
+        if case.split == "val" and case.site in tested:
+            remarks.add("validation case(s) are left out, since there is a test split", case.name)
+    remarks.warn()
+    cases = [case for case in cases if not (case.split == "val" and case.site in tested)]
+    cases = [replace(case, split="test") if _is_for_test(case, test_share) else case for case in cases]
+    _require_whole_patients(cases)
     return cases
 
 
-def find_images(source: Path, channel: int) -> dict[str, tuple[Path, int]]:
-    """Find the images in `source`, with no masks to go by. Return each case's file and its channel in that file."""
-    files = _by_stem(source) if source.exists() else {}
+def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
+    """Find the images in `source`, with no masks to go by."""
+    files = _by_name(source) if source.exists() else {}
     if not files:
-        raise UsageError(f"{source} is no NIfTI file or picture, and holds none.")
+        raise UsageError(f"{source} is no NIfTI file, DICOM series or picture, and holds none.")
+    if source.is_dir() and all(map(is_dicom, files.values())) and dicom.is_one_series(list(files.values())):
+        files = {name_of(source): source}
     split = [_CHANNEL.fullmatch(name) for name in files]
     if source.is_dir() and all(match and f"{match[1]}_0000" in files and int(match[2]) < 10 for match in split):
-        names = {match[1]: f"{match[1]}_{channel:04}" for match in split if match}
-        if missing := sorted(set(names.values()) - set(files)):
-            raise UsageError(f"{source} has no {missing[0]}, the channel that this model reads.")
+        names = {match[1]: [f"{match[1]}_{channel:04}" for channel in channels] for match in split if match}
+        if missing := sorted({each for own in names.values() for each in own} - set(files)):
+            raise UsageError(f"{source} has no {missing[0]}, a channel that this model reads.")
         if len(names) < len(files):
             logger.warning(
                 "%d files are read as the channels of %d case(s), as nnU-Net names them.", len(files), len(names)
             )
-        return {name: (files[own], 0) for name, own in names.items()}
-    return {name: (path, channel) for name, path in files.items()}
+        return {name: tuple((files[each], 0) for each in own) for name, own in names.items()}
+    return {name: tuple((path, channel) for channel in channels) for name, path in files.items()}
 
 
-def _in_folder(folder: Path, channel: int) -> Iterator[Case]:
-    for images_name, masks_name, split in _FOLDERS:
+def _in_site(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
+    yield from _in_folder(folder, channels)
+    for inner in subfolders(folder):
+        if part := part_named(inner.name):
+            yield from (replace(case, split=part) for case in _in_folder(inner, channels))
+
+
+def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
+    for images_name, masks_names, split in _FOLDERS:
         images_folder = subfolder(folder, images_name)
-        masks_folder = subfolder(folder, masks_name)
-        if images_folder is None or (masks_folder is None and split == "test"):  # challenges keep those masks back
+        masks_folder = subfolder(folder, *masks_names)
+        unlabelled = masks_folder is None and "test" in (split, part_named(folder.name))  # challenges keep those back
+        if images_folder is None or unlabelled:
             continue
-        images = _by_stem(images_folder)
-        masks = _by_stem(masks_folder) if masks_folder else {}
+        images = _by_name(images_folder)
+        masks = _by_name(masks_folder) if masks_folder else {}
+        masks = {name if name in images else _MASK_ENDING.sub("", name): path for name, path in masks.items()}
         for name, path in images.items():
             if name not in masks and not ((match := _CHANNEL.fullmatch(name)) and match[1] in masks):
-                raise UsageError(f"{path} has no mask in {folder / masks_name}. Add one, or remove the image.")
+                where = masks_folder or folder / masks_names[0]
+                found = contents(masks_folder) if masks_folder else ""
+                raise UsageError(f"{path} has no mask in {where}. Add one, or remove the image. {found}".strip())
         for name, mask in masks.items():
+            own = [f"{name}_{channel:04}" for channel in channels]
             if name in images:
-                yield Case(name, images[name], mask, channel, split)
-            elif (own := f"{name}_{channel:04}") in images:
-                yield Case(name, images[own], mask, 0, split)
+                sources = tuple((images[name], channel) for channel in channels)
+            elif not (missing := [each for each in own if each not in images]):
+                sources = tuple((images[each], 0) for each in own)
             else:
                 raise UsageError(
-                    f"{mask} has no image {name} or {own} in {images_folder}. Add one, or remove the mask."
+                    f"{mask} has no image {name} or {missing[0]} in {images_folder}. Add one, or remove the mask."
                 )
+            inner = next(filter(None, map(part_named, folders_between(images_folder, sources[0][0])[:1])), None)
+            yield Case(name, sources, mask, split or inner or "train")
 
 
-def _by_stem(folder: Path) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for path in files_below(folder, ENDINGS):
+def _by_name(folder: Path) -> dict[str, Path]:
+    """Return each scan by its case's name. A subfolder of DICOM files is one series, named after that subfolder."""
+    found = {}
+    for path in files_below(folder):
+        between = folders_between(folder, path)
         name = name_of(path)
-        stem = name[: -next(len(ending) for ending in ENDINGS if name.lower().endswith(ending))]
-        if found.setdefault(stem, path) != path:
-            raise UsageError(f"{found[stem]} and {path} are the same case. Remove one.")
-    return found
+        if is_dicom(path) and (own := [each for each in between if not part_named(each)]):
+            found[path.parent] = own[0], between[: between.index(own[0])]
+        elif ending := next((each for each in ENDINGS if name.lower().endswith(each)), None):
+            found[path] = name[: -len(ending)], between
+        elif is_dicom(path):
+            found[path] = name, between
+    counts = Counter(stem for stem, _ in found.values())
+    named: dict[str, Path] = {}
+    for path, (stem, between) in found.items():
+        name = stem if counts[stem] == 1 else "/".join([*between, stem])
+        if named.setdefault(name, path) != path:
+            raise UsageError(f"{named[name]} and {path} are the same case. Remove one.")
+    return named
 
 
-def _as_listed(cases: list[Case], table: Path) -> Iterator[Case]:
-    unlisted = {case.name: case for case in cases}
-    if len(unlisted) < len(cases):
-        raise UsageError(f"task.sites_path: two cases have one name, so {table} can't tell them apart. Rename one.")
-    for where, (site, name, split) in read_csv(table, ["site_ids", "case_ids", "train_test_split"]):
-        if name not in unlisted:
-            raise UsageError(f"{where}: the case {name!r} is listed twice, or has no files.")
-        if split.lower() not in _SPLITS or not site:
+def _remark_on_unread(root: Path, cases: Sequence[Case], remarks: Remarks) -> None:
+    read = {path for case in cases for path in (case.mask, *(path for path, _ in case.images))}
+    folders = {path.parent for path in read}
+    for path in files_below(root):
+        if path in read or path.parent in read or path.name.lower() == "dataset.json":
+            continue
+        if path.parent in folders and _CHANNEL.match(path.name):
+            remarks.add("file(s) are further channels, and are left out. task.channels reads several", path)
+        elif path.parent in folders and not path.name.lower().endswith(ENDINGS):
+            remarks.add("file(s) have a format that Umbel doesn't read, and are left out", path)
+        else:
+            remarks.add("file(s) are left out, since they are in no pair of folders with images and masks", path.parent)
+
+
+def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remarks: Remarks) -> Iterator[Case]:
+    """Yield the cases of the table's rows. One that only names patients needs no site and no split."""
+    columns = ["site_ids", "case_ids", "train_test_split"]
+    if patient_column:
+        present = set(map(column_key, find_header(table, read_lines(table), ["case_ids", patient_column]).names))
+        columns = [*(name for name in columns if name in present), patient_column]
+    unlisted = defaultdict(list)
+    for case in cases:
+        unlisted[case.name].append(case)
+    for where, cells in read_csv(table, columns):
+        row = dict(zip(columns, cells, strict=True))
+        alike = unlisted[row["case_ids"]]
+        matches = [case for case in alike if case.site == row.get("site_ids")] or alike
+        if len(matches) != 1:
+            problem = (
+                "is at several sites, and the row names none of them" if matches else "is listed twice, or has no files"
+            )
+            raise UsageError(f"{where}: the case {row['case_ids']!r} {problem}.")
+        alike.remove(case := matches[0])
+        split = part_named(row.get("train_test_split", case.split))
+        site = row.get("site_ids", case.site)
+        if split is None or site == "":
             raise UsageError(f"{where}: give a site, and train or test as the split.")
-        yield replace(unlisted.pop(name), site=site, split=_SPLITS[split.lower()])
-    if len(unlisted) == len(cases):
+        if (patient := identifier(row[patient_column]) if patient_column else None) is None and patient_column:
+            raise UsageError(f"{where}: it names no patient under {patient_column!r}.")
+        yield replace(case, site=site, split=split, patient=patient)
+    rest = [case for own in unlisted.values() for case in own]
+    if len(rest) == len(cases):
         raise UsageError(f"task.sites_path: {table} lists no case.")
+    for case in rest:
+        remarks.add(f"case(s) are not in {table}, and are left out", case.name)
+
+
+def _is_for_test(case: Case, share: float | None) -> bool:
+    """Decide by a draw of the case's or its patient's own, so that where it lands doesn't depend on the others."""
+    return case.split != "train" or derive_seed("test", case.patient or case.name) / 2**63 < (share or 0)
+
+
+def _require_whole_patients(cases: Sequence[Case]) -> None:
+    splits: dict[tuple[str | None, str], Part] = {}
+    for case in cases:
+        if case.patient and splits.setdefault((case.site, case.patient), case.split) != case.split:
+            raise UsageError(f"The patient of {case.name!r} has cases in both splits. Put them all in one.")

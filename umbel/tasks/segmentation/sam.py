@@ -26,10 +26,11 @@ _MEAN = (0.485, 0.456, 0.406)
 _DEVIATION = (0.229, 0.224, 0.225)
 
 
-def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
+def fitted(pretrained: Any, *, size: int, classes: int, channels: int = 3) -> nn.Module:
     """Return a plain `SamModel` with the pretrained weights, fitted to the input `size` and the number of classes.
 
-    With `multimask_output`, its masks are the background's and then the classes'.
+    With `multimask_output`, its masks are the background's and then the classes'. With other than three `channels`,
+    the filters of the three colours are dealt among them.
     """
     config = copy.deepcopy(pretrained.config)
     grid = size // PATCH
@@ -37,6 +38,7 @@ def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
     prompts = config.prompt_encoder_config
     if vision.patch_size != PATCH:
         raise UsageError(f"task.pretrained has patches of {vision.patch_size} pixels, and SAM's have {PATCH}.")
+    vision.num_channels = channels
     vision.image_size = prompts.image_size = size
     vision.window_size = min(vision.window_size, grid)  # more would be padding
     prompts.image_embedding_size = grid
@@ -54,6 +56,8 @@ def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
             new[name] = old[name][tokens]
         elif old[name].shape == wanted.shape:
             new[name] = old[name]
+        elif name.endswith("patch_embed.projection.weight"):
+            new[name] = old[name][:, [each % 3 for each in range(channels)]] * (3 / channels)
         else:
             new[name] = _resized(name, old[name], wanted.shape, vision.global_attn_indexes)
     model.load_state_dict(new, assign=True)
@@ -61,14 +65,17 @@ def fitted(pretrained: Any, *, size: int, classes: int) -> nn.Module:
     return model
 
 
-def tune(model: nn.Module, tuned: Tuned) -> None:
+def tune(model: nn.Module, tuned: Tuned, *, widened: bool = False) -> None:
+    """Choose what trains. The first layer of a model that is `widened` to modalities must learn to tell them apart."""
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(bool(re.match(_TUNED[tuned], name)) and not re.match(_UNUSED, name))
+        chosen = bool(re.match(_TUNED[tuned], name)) or (widened and "patch_embed" in name)
+        parameter.requires_grad_(chosen and not re.match(_UNUSED, name))
 
 
 def class_scores(model: nn.Module, pixels: Tensor, size: tuple[int, ...]) -> Tensor:
     """Return class logits of the height and width `size`, for grey or colour slices with values from 0 to 1."""
-    mean, deviation = (pixels.new_tensor(values).view(3, 1, 1) for values in (_MEAN, _DEVIATION))
+    colours = [each % 3 for each in range(pixels.shape[1])]
+    mean, deviation = (pixels.new_tensor(values)[colours].view(-1, 1, 1) for values in (_MEAN, _DEVIATION))
     masks = model(pixel_values=(pixels - mean) / deviation, multimask_output=True).pred_masks[:, 0]
     return interpolate(masks.float(), size, mode="bilinear")
 

@@ -1,26 +1,31 @@
-"""NIfTI volumes and 2D pictures as stacks of slices, and masks written back onto their grids."""
+"""NIfTI volumes, DICOM series and pictures as stacks of slices, and masks written back onto their grids."""
 
 import gzip
 import io
 import math
 import zlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import imagecodecs
 import numpy as np
+import tifffile
 from numpy.typing import NDArray
-from PIL import Image
 
 from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.tasks.folders import open_picture
-from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Case
+from umbel.tasks import dicom
+from umbel.tasks.folders import LITTER, Remarks, visible
+from umbel.tasks.pictures import Page, is_dicom, read_pages
+from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Sources
 
 MAX_VOXELS = 1 << 31
 _PERCENTILES = (0.5, 99.5)
 _AFFINE_TOLERANCE = 0.01  # of a voxel
+_BEST_GZIP = 1032  # the most by which it can shrink anything
 _RAS = np.array([[0, 1], [1, 1], [2, 1]])
 
 
@@ -31,27 +36,40 @@ class Scan:
     slices: NDArray[Any]  # slice, colour, row, column
     nifti: Any = None  # the file's own grid and header
     axis: int = 0  # of the volume once it is turned to RAS, along which it was sliced
+    modalities: bool = False  # whether each colour is a channel with a scale of its own
 
     def normalised(self, window: tuple[float, float] | None) -> NDArray[np.float16]:
-        """Return the slices scaled to between 0 and 1.
+        """Return the slices scaled to between 0 and 1. NaN, as lies outside a field of view, becomes 0.
 
         No statistic spans cases, so nothing of one patient reaches another's input.
         """
         values = self.slices.astype(np.float32)
-        low, high = window or np.percentile(values, _PERCENTILES)
-        if low == high:
-            low = values.min()
-            high = values.max()
-        values -= low
-        values /= (high - low) or 1
-        return values.clip(0, 1, out=values).astype(np.float16)
+        for part in np.moveaxis(values, 1, 0) if self.modalities else [values]:
+            finite = part if np.isfinite(part).all() else part[np.isfinite(part)]
+            low, high = window or (np.percentile(finite, _PERCENTILES) if finite.size else (0, 1))
+            if low == high:
+                low = finite.min()
+                high = finite.max()
+            part -= low
+            part /= (high - low) or 1
+        return np.nan_to_num(values.clip(0, 1, out=values), copy=False).astype(np.float16)
+
+    @property
+    def shape_text(self) -> str:
+        depth, _, *sides = self.slices.shape
+        return "x".join(map(str, self.nifti.shape[:3] if self.nifti else [depth] * (depth > 1) + sides))
 
     def write_mask(self, mask: NDArray[Any], folder: Path, name: str) -> Path:
-        """Write `mask` into `folder` on this scan's own grid, as NIfTI or PNG, and return the file's path."""
-        if self.nifti is None:
-            Image.fromarray(mask[0]).save(content := io.BytesIO(), "PNG")
-            write_atomic(path := folder / f"{name}.png", content.getvalue())
+        """Write `mask` into `folder` on this scan's own grid, as NIfTI, PNG or a TIFF stack, and return the file."""
+        if self.nifti is None and len(mask) == 1 and mask.dtype in (np.uint8, np.uint16):
+            write_atomic(path := folder / f"{name}.png", bytes(imagecodecs.png_encode(mask[0])))
             return path
+        if self.nifti is None:
+            tifffile.imwrite(content := io.BytesIO(), mask, photometric="rgb" if mask.ndim == 4 else "minisblack")
+            write_atomic(path := folder / f"{name}.tif", content.getvalue())
+            return path
+        if mask.ndim == 4:
+            raise UsageError(f"This model's masks are colours, which NIfTI can't hold. Give {name} as pictures.")
         orientations = _nibabel().orientations
         back = orientations.ornt_transform(_RAS, orientations.io_orientation(self.nifti.affine))
         voxels = orientations.apply_orientation(np.moveaxis(mask, 0, self.axis), back).reshape(self.nifti.shape[:3])
@@ -62,84 +80,98 @@ class Scan:
         return path
 
 
-def read_scan(path: Path, *, channel: int, axis: int, is_mask: bool = False) -> Scan:
-    is_nifti = path.name.lower().endswith(NIFTI_ENDINGS)
-    scan = _read_nifti(path, channel, axis) if is_nifti else _read_picture(path, is_mask)
-    if not np.isfinite(scan.slices).all():
-        raise UsageError(f"{path} has NaN or infinite voxels. Replace them, or remove the case.")
-    return scan
+def read_image(sources: Sources, *, axis: int, background: int | None, remarks: Remarks) -> Scan:
+    """Read a case's channels, from one file or from one each."""
+    wanted: dict[Path, list[int]] = {}
+    for path, channel in sources:
+        wanted.setdefault(path, []).append(channel)
+    scans: list[Scan] = []
+    for path, channels in wanted.items():
+        scan = read_volume(path, axis) if is_volume(path) else _read_picture(path, background, remarks)
+        count = scan.slices.shape[1]
+        if scan.nifti is not None or len(channels) > 1:
+            if max(channels) >= count:
+                raise UsageError(f"{path} has {count} channel(s), counted from 0. Lower task.channel.")
+            if len(channels) < count:
+                remarks.add("scan(s) have further channels, which are left out. task.channels reads several", path)
+            scan = replace(scan, slices=scan.slices if channels == list(range(count)) else scan.slices[:, channels])
+        elif len(sources) > 1 and count > 1:
+            raise UsageError(f"{path} is one of several channels, so it must be grey.")
+        if scans:
+            require_same_grid(scans[0], sources[0][0], scan, path)
+        scans.append(scan)
+    if len(sources) == 1:
+        return scans[0]
+    return replace(scans[0], slices=np.concatenate([scan.slices for scan in scans], 1), modalities=True)
 
 
-def read_case(case: Case, *, axis: int, classes: int) -> tuple[Scan, NDArray[Any]]:
-    """Read a case's image and labels, and check that their shapes and affines match."""
-    image = read_scan(case.image, channel=case.channel, axis=axis)
-    mask = read_scan(case.mask, channel=0, axis=axis, is_mask=True)
-    labels = _labels(mask, case.mask, classes)
-    shapes = ["x".join(map(str, s.nifti.shape[:3] if s.nifti else s.slices.shape[2:])) for s in (image, mask)]
-    if labels.shape != image.slices[:, 0].shape or (image.nifti is None) != (mask.nifti is None):
-        raise UsageError(f"{case.image} has the shape {shapes[0]}, and {case.mask} has {shapes[1]}. Resample the mask.")
+def is_volume(path: Path) -> bool:
+    """Return whether it has a place in the patient, as a NIfTI file and a folder with a DICOM series do."""
+    return path.is_dir() or path.name.lower().endswith(NIFTI_ENDINGS)
+
+
+def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
+    """Return a picture's pages as the slices of one scan."""
+    if len({page.shape for page in pages}) > 1:
+        raise UsageError(f"The pages of {path} differ in size or colours, so they are no stack. Save each apart.")
+    return Scan(np.stack(pages).transpose(0, 3, 1, 2))
+
+
+def require_same_grid(image: Scan, image_path: Path, other: Scan, path: Path) -> None:
+    if image.slices[:, 0].shape != other.slices[:, 0].shape or (image.nifti is None) != (other.nifti is None):
+        shapes = f"{image_path} has the shape {image.shape_text}, and {path} has {other.shape_text}"
+        raise UsageError(f"{shapes}. Resample one, and give both as volumes or both as pictures.")
     if image.nifti:
         ours = _turned_affine(image.nifti)
-        theirs = _turned_affine(mask.nifti)
+        theirs = _turned_affine(other.nifti)
         if np.abs(ours - theirs).max() > _AFFINE_TOLERANCE * np.linalg.norm(ours[:3, :3], axis=0).min():
-            raise UsageError(f"{case.image} and {case.mask} have different affines. Resample the mask onto the image.")
-    return image, labels
+            raise UsageError(f"{image_path} and {path} have different affines. Resample the mask onto the image.")
 
 
-def highest_label(case: Case) -> int:
-    mask = read_scan(case.mask, channel=0, axis=0, is_mask=True)
-    return int(_labels(mask, case.mask, 2**16 - 1).max())
-
-
-def label_type(classes: int) -> type:
-    return np.uint8 if classes < 256 else np.uint16
-
-
-def _labels(mask: Scan, path: Path, classes: int) -> NDArray[Any]:
-    values = mask.slices[:, 0]
-    if (mask.slices != values[:, None]).any():
-        raise UsageError(
-            f"{path} is a colour picture. Save it in grey or with a palette, with a number for each class."
-        )
-    if mask.nifti is None and np.isin(values, (0, 255)).all():  # black and white
-        values = values // 255
-    if values.dtype.kind == "f":
-        if np.abs(values - values.round()).max() > 0.01:
-            raise UsageError(f"{path} holds fractions, so it is no mask. Resample masks by nearest neighbour.")
-        values = values.round()
-    if not 0 <= values.min() <= values.max() <= classes:
-        stranger = values.min() if values.min() < 0 else values.max()
-        raise UsageError(f"{path} has the label {int(stranger)}, and task.classes allows 0 to {classes}. Change one.")
-    return values.astype(label_type(classes))
-
-
-def _read_nifti(path: Path, channel: int, axis: int) -> Scan:
+def read_volume(path: Path, axis: int) -> Scan:
+    """Read all the channels of a NIfTI file, or of a folder with a DICOM series."""
     nibabel = _nibabel()
     errors = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error)
     try:
-        nifti = nibabel.load(path, mmap=False)
-        shape = (*nifti.shape, 1, 1)
-        if not 0 < math.prod(shape) <= MAX_VOXELS or nifti.get_data_dtype().kind not in "iuf":
-            raise ValueError(
-                f"it has {nifti.get_data_dtype()} in the shape {nifti.shape}; the limit is 2^31 real numbers"
-            )
-        voxels = np.asarray(nifti.dataobj).reshape(*shape[:3], -1)
-        if channel >= voxels.shape[3]:
-            raise UsageError(f"{path} has {voxels.shape[3]} channel(s), counted from 0. Lower task.channel.")
-        turned = nibabel.apply_orientation(voxels[..., channel], nibabel.io_orientation(nifti.affine))
+        if path.is_dir():
+            nifti = nibabel.Nifti1Image(*dicom.read_series(path, list(filter(is_dicom, _files(path)))))
+        else:
+            nifti = nibabel.load(path, mmap=False)
+            _check_header(nifti, path)
+        voxels = np.asarray(nifti.dataobj).reshape(*(*nifti.shape, 1, 1)[:3], -1)
+        turned = nibabel.apply_orientation(voxels, nibabel.io_orientation(nifti.affine))
     except (OSError, EOFError, ValueError, nibabel.orientations.OrientationError, *errors) as error:
         reason = " ".join(str(error).split())
         raise UsageError(f"{path} is not a readable NIfTI file ({reason}). Replace or remove it.") from None
-    if turned.shape[axis] > 1 and 1 in turned.shape:  # a single slice is taken in its own plane
+    if turned.shape[axis] > 1 and 1 in turned.shape[:3]:  # a single slice is taken in its own plane
         axis = turned.shape.index(1)
-    return Scan(np.moveaxis(turned, axis, 0)[:, None], nifti, axis)
+    return Scan(np.moveaxis(turned, (axis, 3), (0, 1)), nifti, axis)
 
 
-def _read_picture(path: Path, is_mask: bool) -> Scan:
-    with open_picture(path) as picture:
-        plain = picture.mode.startswith(("I", "F")) or picture.mode == "L" or (is_mask and picture.mode == "P")
-        pixels = np.atleast_3d(np.asarray(picture if plain else picture.convert("RGB")))
-    return Scan(pixels.transpose(2, 0, 1)[None])
+def _files(folder: Path) -> list[Path]:
+    return [path for path in visible(folder) if path.name.lower() not in LITTER]
+
+
+def _check_header(nifti: Any, path: Path) -> None:
+    """Refuse a header that claims more than the limit, or than its file can hold, before any memory is taken."""
+    dtype = nifti.get_data_dtype()
+    count = math.prod(nifti.shape)
+    if not 0 < count <= MAX_VOXELS or dtype.kind not in "iuf":
+        raise ValueError(f"it has {dtype} in the shape {nifti.shape}; the limit is 2^31 real numbers")
+    if count * dtype.itemsize > path.stat().st_size * (_BEST_GZIP if path.suffix.lower() == ".gz" else 1):
+        raise ValueError(f"it is too short for the {count * dtype.itemsize:,} bytes that its header claims")
+
+
+def _read_picture(path: Path, background: int | None, remarks: Remarks) -> Scan:
+    pages = list(read_pages(path))
+    if background is None and any(page.alpha is not None for page in pages):
+        remarks.add("picture(s) have transparency, which is ignored. Set task.background=255 in a new run", path)
+    return stacked(path, [_opaque(page, background) for page in pages])
+
+
+def _opaque(page: Page, background: int | None) -> NDArray[Any]:
+    white = 255 if page.values.dtype == np.uint8 else np.nanmax(page.values)
+    return page.over(None if background is None else background / 255 * white)
 
 
 def _turned_affine(nifti: Any) -> NDArray[np.float64]:

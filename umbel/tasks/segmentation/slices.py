@@ -28,6 +28,7 @@ class Volume:
     pixels: SpilledArray  # slice, colour, row, column
     labels: SpilledArray
     labelled: NDArray[np.int64]  # the slices that hold more than background
+    present: tuple[int, ...]  # the classes in it, beside the background
 
 
 def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Tensor, Tensor]:
@@ -56,28 +57,40 @@ def segment(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int, dt
     return np.concatenate([scores.argmax(1).cpu().numpy().astype(dtype) for _, scores in parts])
 
 
-def overlay(model: nn.Module, volume: Volume, size: int) -> Image.Image:
-    """Draw a slice from the middle of the labelled part: bare, with the truth, and with the prediction."""
-    from matplotlib import colormaps
+def thumbnail(volume: Volume, classes: int) -> Image.Image:
+    """Draw a slice from the middle of the labelled part, with its mask."""
+    pixels, truth = _middle(volume)
+    return Image.fromarray(_tinted(pixels, truth, classes))
 
-    middle = volume.labelled[len(volume.labelled) // 2] if len(volume.labelled) else len(volume.pixels) // 2
-    pixels = volume.pixels[middle : middle + 1]
-    truth = volume.labels[middle : middle + 1][0].astype(int)
-    bare = np.broadcast_to(pixels[0].transpose(1, 2, 0), (*truth.shape, 3))
-    panels = [bare]
-    for mask in (truth, segment(model, pixels, size, int)[0]):
-        panels.append(
-            np.where(mask[..., None] > 0, 0.4 * bare + 0.6 * colormaps["tab10"]((mask - 1) % 10)[..., :3], bare)
-        )
-    picture = Image.fromarray((255 * np.concatenate(panels, axis=1)).astype(np.uint8))
+
+def overlay(model: nn.Module, volume: Volume, size: int, classes: int) -> Image.Image:
+    """Draw that slice bare, with the truth, and with the prediction."""
+    pixels, truth = _middle(volume)
+    masks = (0 * truth, truth, segment(model, pixels, size, int)[0])
+    picture = Image.fromarray(np.concatenate([_tinted(pixels, mask, classes) for mask in masks], axis=1))
     scale = _OVERLAY_SIDE / max(truth.shape)
     return picture.resize(
         (math.ceil(picture.width * scale), math.ceil(picture.height * scale)), Image.Resampling.NEAREST
     )
 
 
+def _middle(volume: Volume) -> tuple[NDArray[Any], NDArray[Any]]:
+    middle = volume.labelled[len(volume.labelled) // 2] if len(volume.labelled) else len(volume.pixels) // 2
+    return volume.pixels[middle : middle + 1], volume.labels[middle : middle + 1][0].astype(int)
+
+
+def _tinted(pixels: NDArray[Any], mask: NDArray[Any], classes: int) -> NDArray[np.uint8]:
+    from matplotlib import colormaps
+
+    shown = pixels[0] if pixels.shape[1] == 3 else pixels[0, :1]
+    bare = np.broadcast_to(shown.transpose(1, 2, 0), (*mask.shape, 3))
+    tint = 0.4 * bare + 0.6 * colormaps["tab10"]((mask - 1) % 10)[..., :3]
+    return (255 * np.where(((mask > 0) & (mask <= classes))[..., None], tint, bare)).astype(np.uint8)
+
+
 def _resized(pixels: NDArray[Any], size: int) -> Tensor:
-    return interpolate(torch.from_numpy(pixels).float(), size, mode="bilinear", antialias=True).expand(-1, 3, -1, -1)
+    resized = interpolate(torch.from_numpy(pixels).float(), size, mode="bilinear", antialias=True)
+    return resized.expand(-1, 3, -1, -1) if resized.shape[1] == 1 else resized
 
 
 def _distorted(pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,22 +1,29 @@
 """The `segmentation` task (FLAP-SAM, Asokan et al. 2024)."""
 
+import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from umbel.common.config.settings import added
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpillFile
 from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.folders import Remarks, contents
+from umbel.tasks.pictures import WHITE, is_transparent, read_header
 from umbel.tasks.pretrained import pretrained_model
-from umbel.tasks.segmentation import sam, scans, slices
-from umbel.tasks.segmentation.cases import Case, find_cases, find_images
+from umbel.tasks.segmentation import masks, sam, scans, slices
+from umbel.tasks.segmentation.cases import EXPECTED, Case, find_cases, find_images
+from umbel.tasks.segmentation.masks import Labelling
 from umbel.tasks.segmentation.slices import Volume
 
 _AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
@@ -28,27 +35,45 @@ _MADE_UP_SIDE = 512  # of a usual CT slice
 class SegmentationTask(Task):
     """Segment volumes slice by slice.
 
-    An example is a whole case, so no split or site divides a case. Each case is also a provider.
+    An example is a whole case, so no split or site divides a case. A provider is a patient, or else a case.
     """
 
     name: ClassVar[str] = "segmentation"
     headline: ClassVar[str] = "dice"
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
-    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "sites_path"})
+    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "sites_path", "provider_column"})
+    site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column"})
+    _reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background")
 
     pretrained: str = Field("facebook/sam-vit-base", description="A SAM on Hugging Face's hub, such as `sam-vit-huge`.")
     pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
     tune: sam.Tuned = Field("output", description="Which of SAM's own weights train, with `[lora]` or without.")
     size: int = Field(224, ge=16, le=4096, description="The side that slices are resized to, rounded up to 16s.")
-    classes: int | None = Field(None, ge=1, le=1000, description="The highest label; 0 is background. Unset: found.")
+    classes: int | None = Field(None, ge=1, le=1000, description="Beside the background. Unset: found.")
+    labels: tuple[int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")], ...] | None = added(
+        None,
+        min_length=2,
+        max_length=1001,
+        description="Each class's mask value, the background's first. Unset: found.",
+    )
+    void: int | None = added(None, description="A mask value that is neither trained on nor scored. Unset: found.")
+    background: int | None = added(
+        None, ge=0, le=255, description="The grey behind what is transparent in an image. Unset: white, if it is found."
+    )
     slices: int = Field(5, ge=1, le=1000, description="Neighbouring slices in a training sample.")
     plane: Literal["axial", "coronal", "sagittal"] = Field("axial", description="How volumes are sliced.")
     channel: int = Field(0, ge=0, le=9999, description="The modality to read, where a case has several.")
+    channels: tuple[Annotated[int, Field(ge=0, le=9999)], ...] | None = added(
+        None, min_length=2, max_length=64, description="Several modalities to read together, in place of `channel`."
+    )
     window: tuple[float, float] | None = Field(
         None, description="The intensities that span black to white, as for CT. Unset: each case's 0.5% to 99.5%."
     )
     augment: bool = Field(True, description="Train on random turns, zooms, shifts and contrasts.")
     sites_path: Path | None = Field(None, description="A CSV with `site_ids,case_ids,train_test_split`.")
+    provider_column: str | None = added(
+        None, description="Its column with each case's patient. Unset: each case is one."
+    )
     test_share: float | None = Field(None, ge=0, lt=1, description="Chance that a case is moved to the test split.")
     cache_path: Path | None = Field(None, description="Where prepared volumes are kept. Unset: the temporary folder.")
 
@@ -56,24 +81,29 @@ class SegmentationTask(Task):
     def _check(self) -> Self:
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("give task.window as [lowest, highest]")
+        if self.labels and (
+            len(set(self.labels) - {self.void}) != len(self.labels) or self.classes not in (None, len(self.labels) - 1)
+        ):
+            raise ValueError("give task.labels one value for the background and one for each class, none twice or void")
+        if self.channels and self.channel:
+            raise ValueError("set task.channel or task.channels, not both")
         return self
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("classes", "channel", *(["test_share"] if options.get("test_share") is not None else []))
+        given = [key for key in ("test_share", "labels", "void", "channels") if options.get(key) is not None]
+        return ("classes", "channel", *given)
 
     def resolved(self) -> Self:
-        if self.classes:
-            return self
-        if not (highest := max(map(scans.highest_label, self._cases()))):
-            raise UsageError(f"Every mask in {self.path} is empty. Check the data, or set task.classes.")
-        return self.model_copy(update={"classes": highest})
+        if self.classes or self.labels:
+            return self.model_copy(update={"classes": self.classes or len(self.labels or ()) - 1})
+        return self._surveyed()
 
     def build_model(self) -> nn.Module:
         name = f"facebook/{self.pretrained}" if self.pretrained.startswith("sam-vit-") else self.pretrained
         pretrained = pretrained_model("SamModel", self.pretrained_path or name, key="task.pretrained", extra=self.name)
-        model = sam.fitted(pretrained, size=self._side, classes=self._classes)
-        sam.tune(model, self.tune)
+        model = sam.fitted(pretrained, size=self._side, classes=self._classes, channels=len(self.channels or "rgb"))
+        sam.tune(model, self.tune, widened=bool(self.channels))
         return model
 
     def lora_targets(self, model: nn.Module) -> list[str]:
@@ -84,25 +114,21 @@ class SegmentationTask(Task):
 
     def load(self, split: Split) -> Data | None:
         """Read and check every case of `split` once, and keep the prepared volumes on disk."""
-        cases = [case for case in self._cases() if case.split == split]
+        cases = [case for case in self._cases if case.split == split]
         spill = SpillFile(self.cache_path)
-        volumes = []
-        for case in cases:
-            scan, labels = scans.read_case(case, axis=_AXES[self.plane], classes=self._classes)
-            name = f"{case.site}/{case.name}" if case.site else case.name
-            labelled = np.flatnonzero(labels.any(axis=(1, 2)))
-            volumes.append(Volume(name, spill.put(scan.normalised(self.window)), spill.put(labels), labelled))
+        remarks = Remarks()
+        volumes = [self._volume(case, spill, remarks) for case in cases]
+        remarks.warn()
         sites = [case.site for case in cases]
-        return (
-            Data(volumes, sites=sites if all(sites) else None, providers=[v.name for v in volumes]) if cases else None
-        )
+        providers = [_at_site(case, case.patient or case.name) for case in cases]
+        return Data(volumes, sites=sites if all(sites) else None, providers=providers) if cases else None
 
     def made_up_examples(self) -> list[Volume]:
         spill = SpillFile(self.cache_path)
-        shape = (self.slices, 3, _MADE_UP_SIDE, _MADE_UP_SIDE)
+        shape = (self.slices, len(self.channels or "rgb"), _MADE_UP_SIDE, _MADE_UP_SIDE)
         pixels = np.full(shape, 0.5, np.float16)
         labels = np.ones_like(pixels[:, 0], np.uint8)
-        return [Volume("made up", spill.put(pixels), spill.put(labels), np.arange(self.slices))]
+        return [Volume("made up", spill.put(pixels), spill.put(labels), np.arange(self.slices), (1,))]
 
     def batch(self, examples: list[Volume], indices: Tensor, *, training: bool) -> Any:
         volumes = [examples[index] for index in indices.tolist()]
@@ -114,11 +140,16 @@ class SegmentationTask(Task):
     def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
         pixels, labels = batch
         logits = sam.class_scores(model, pixels, labels.shape[1:])
-        chances = logits.softmax(1)
-        truth = torch.zeros_like(logits).scatter_(1, labels[:, None], 1)
+        void = self._classes + 1
+        known = (labels != void)[:, None]
+        chances = logits.softmax(1) * known
+        truth = torch.zeros_like(logits).scatter_(1, labels[:, None] * known, 1) * known
         overlap, total = ((terms.sum((0, 2, 3)) + 1e-5) for terms in (2 * chances * truth, chances.square() + truth))
         dice = 1 - (overlap / total).mean()
-        entropy = cross_entropy(logits, labels)
+        if self.void is None:
+            entropy = cross_entropy(logits, labels)
+        else:  # a sample may be all void
+            entropy = cross_entropy(logits, labels, ignore_index=void, reduction="sum") / known.sum().clamp(min=1)
         return {"loss": _DICE_SHARE * dice + (1 - _DICE_SHARE) * entropy, "dice_loss": dice, "cross_entropy": entropy}
 
     def logits(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
@@ -134,26 +165,78 @@ class SegmentationTask(Task):
         there.
         """
         table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).nanmean(0)
-        scored = {f"dice_{label}": float(dice) for label, dice in enumerate(table, 1) if not dice.isnan()}
+        pairs = zip(self._labelling.names[1:], table, strict=True)
+        scored = {f"dice_{label.lstrip('#')}": float(dice) for label, dice in pairs if not dice.isnan()}
         return {"dice": float(table.nanmean()) if scored else 1.0, **scored}
 
     def overlays(self, model: nn.Module, examples: list[Volume]) -> dict[str, Image.Image]:
-        return {volume.name: slices.overlay(model, volume, self._side) for volume in examples[:_OVERLAYS]}
+        return {
+            volume.name: slices.overlay(model, volume, self._side, self._classes) for volume in examples[:_OVERLAYS]
+        }
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
-        for name, (path, channel) in find_images(source, self.channel).items():
-            scan = scans.read_scan(path, channel=channel, axis=_AXES[self.plane])
-            mask = slices.segment(model, scan.normalised(self.window), self._side, scans.label_type(self._classes))
-            yield scan.write_mask(mask, out, name)
+        remarks = Remarks()
+        for name, sources in find_images(source, self.channels or [self.channel]).items():
+            scan = scans.read_image(sources, axis=_AXES[self.plane], background=self.background, remarks=remarks)
+            classes = slices.segment(model, scan.normalised(self.window), self._side, self._labelling.dtype)
+            yield scan.write_mask(self._labelling.values_of(classes), out, name)
+        remarks.warn()
 
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
+
+    def _for_new_run(self) -> Self:
+        if self.path and (self.classes or self.labels):
+            with contextlib.suppress(UsageError):  # a server needs no data, and `load` tells of bad data
+                return self._surveyed()
+        return self
+
+    def _surveyed(self) -> Self:
+        """Return a copy with the keys that suit the masks' values and the images' transparency."""
+        found: dict[str, Any] = {}
+        if not self.labels:
+            found = masks.find_labels((case.mask for case in self._cases), self.void)
+            if not found["classes"]:
+                raise UsageError(f"Every mask in {self.path} is empty. Check the data, or set task.classes.")
+            if self.classes not in (None, found["classes"]):  # the user's count goes by the values themselves
+                found["labels"] = None
+        pictures = [path for case in self._cases for path, _ in case.images if not scans.is_volume(path)]
+        found["background"] = WHITE if any(is_transparent(path, read_header(path)) for path in pictures) else None
+        return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
+
+    def _volume(self, case: Case, spill: SpillFile, remarks: Remarks) -> Volume:
+        axis = _AXES[self.plane]
+        scan = scans.read_image(case.images, axis=axis, background=self.background, remarks=remarks)
+        mask = masks.read_mask(case.mask, axis, remarks)
+        scans.require_same_grid(scan, case.images[0][0], mask.grid, case.mask)
+        labels = self._labelling.classes_of(mask, remarks)
+        pixels = scan.normalised(self.window)
+        present = tuple(each for each in np.unique(labels).tolist() if 0 < each <= self._classes)
+        if not present:
+            remarks.add("mask(s) are empty", case.mask)
+        if pixels.min() == pixels.max():
+            remarks.add("image(s) are of one colour, as the model sees them", case.images[0][0])
+        labelled = np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2)))
+        return Volume(_at_site(case, case.name), spill.put(pixels), spill.put(labels), labelled, present)
+
+    def _layout_advice(self) -> str:
+        return f"{EXPECTED} {contents(self.path)}" if self.path else ""
+
+    def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+        names = list(enumerate(self._labelling.names))[1:]
+        return {f"label {name}": np.array([number in each.present for each in data.examples]) for number, name in names}
+
+    def _thumbnail(self, example: Volume) -> Image.Image:
+        return slices.thumbnail(example, self._classes)
 
     def _dice(self, model: nn.Module, volume: Volume) -> Tensor:
         overlap, total = torch.zeros(2, self._classes + 1, dtype=torch.float64)
         for rows, scores in slices.scores_by_part(model, volume.pixels, self._side):
             found = scores.argmax(1).flatten().cpu()
             truth = torch.from_numpy(volume.labels[rows]).flatten().long()
+            known = truth <= self._classes
+            found = found[known]
+            truth = truth[known]
             overlap += truth[found == truth].bincount(minlength=len(total))
             total += torch.cat([found, truth]).bincount(minlength=len(total))
         return (2 * overlap / total)[1:]
@@ -165,10 +248,22 @@ class SegmentationTask(Task):
     @property
     def _classes(self) -> int:
         if self.classes is None:
-            raise UsageError("task.classes is missing. Set it to the highest label.")
+            raise UsageError("task.classes is missing. Set it to the number of classes beside the background.")
         return self.classes
 
+    @property
+    def _labelling(self) -> Labelling:
+        return Labelling(self._classes, self.labels, self.void)
+
+    @cached_property
     def _cases(self) -> list[Case]:
         if self.path is None:
             raise UsageError("The segmentation task needs task.path, or task.classes at a server with no data.")
-        return find_cases(self.path, channel=self.channel, table=self.sites_path, test_share=self.test_share)
+        if self.provider_column and not self.sites_path:
+            raise UsageError("task.provider_column names a column of the table at task.sites_path. Set that too.")
+        listed: dict[str, Any] = {"table": self.sites_path, "patient_column": self.provider_column}
+        return find_cases(self.path, channels=self.channels or [self.channel], test_share=self.test_share, **listed)
+
+
+def _at_site(case: Case, name: str) -> str:
+    return f"{case.site}/{name}" if case.site else name

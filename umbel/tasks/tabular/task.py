@@ -21,6 +21,7 @@ from umbel.tables.dialect import column_key
 from umbel.tables.frames import Frame, find_column, is_numeric, read_table
 from umbel.tables.preprocessing import Encoding
 from umbel.tasks.base import Data, Split
+from umbel.tasks.labels import as_array
 from umbel.tasks.table_task import TableTask
 from umbel.tasks.tabular.coefficients import coefficient_rows
 from umbel.tasks.tabular.outcomes import Classification, Outcome, Regression, Survival
@@ -164,6 +165,10 @@ class TabularTask(TableTask):
         if self.kind == "classification" and encoding.width > _MOST_CLASSES:
             raise UsageError(f"task.target: {self.target!r} has {encoding.width} classes. Set task.kind=regression.")
         return [encoding]
+
+    def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+        classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
+        return {name: as_array(data.labels) == number for number, name in enumerate(classes or ())}
 
     def _why_units_mix(self) -> str:
         if self.kind == "survival":

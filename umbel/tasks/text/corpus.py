@@ -4,6 +4,7 @@ import re
 import sys
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
@@ -13,17 +14,24 @@ from umbel.tasks.texts import read_texts
 
 UNKNOWN = "<unk>"
 END = "<end>"
+_JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"  # Persian and Sinhala spell with them
 
 
-def words_of(text: str) -> list[str]:
-    return [sys.intern(word) for word in _word().findall(text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))]
+def words_of(text: str, *, joined: bool = True) -> list[str]:
+    """Return the words in lower case. Unless `joined`, a zero-width joiner parts two words."""
+    plain = text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    return [sys.intern(word) for word in _word(joined).findall(plain)]
 
 
-def read_corpus(path: Path, *, user_column: str, text_column: str) -> dict[str, list[str]]:
+def has_joiners(words: Iterable[str]) -> bool:
+    return any(joiner in word for word in words for joiner in _JOINERS)
+
+
+def read_corpus(path: Path, *, user_column: str, text_column: str, joined: bool = True) -> dict[str, list[str]]:
     """Return each user's words in order, with `END` after each text. A user who wrote no word has an empty list."""
     users: dict[str, list[str]] = defaultdict(list)
     for user, text, _ in read_texts(path, user_column=user_column, text_column=text_column):
-        words = words_of(text)
+        words = words_of(text, joined=joined)
         users[user] += [*words, END] if words else []
     if not any(users.values()):
         raise UsageError(f"{path} holds no text.")
@@ -31,15 +39,21 @@ def read_corpus(path: Path, *, user_column: str, text_column: str) -> dict[str, 
 
 
 def read_vocabulary(path: Path) -> list[str]:
-    """Return the first word of each line, without repeats, so that a word list with counts will do."""
-    found = (words_of(line)[:1] for line in read_lines(path) if not line.startswith("<"))
-    if not (words := list(dict.fromkeys(word for first in found for word in first))):
+    """Return the word of each line, without repeats. The list may have ranks, counts and a header."""
+    lines = [words for line in read_lines(path) if not line.startswith("<") and (words := words_of(line))]
+    numbered = [any(map(str.isdecimal, words)) for words in lines]
+    if len(lines) > 1 and all(numbered[1:]) and not numbered[0]:
+        del lines[0]
+    if 2 * sum(words[0].isdecimal() and len(words) > 1 for words in lines) > len(lines):
+        lines = [[word for word in words if not word.isdecimal()] or words[1:] for words in lines]
+    if not (words := list(dict.fromkeys(word for line in lines for word in line[:1]))):
         raise UsageError(f"task.vocabulary_path: {path} holds no words. Write one on each line.")
     return words
 
 
 @cache
-def _word() -> re.Pattern[str]:
+def _word(joined: bool) -> re.Pattern[str]:
     """Return the pattern of a word. It adds the marks that many scripts spell with, which Python's own class lacks."""
     marks = "".join(filter(lambda each: unicodedata.category(each).startswith("M"), map(chr, range(0x300, 0x10000))))
-    return re.compile(rf"\w[\w{marks}]*(?:'\w+)*")
+    joints = rf"(?:[{_JOINERS}]+[\w{marks}]+)*" * joined
+    return re.compile(rf"\w[\w{marks}]*{joints}(?:'\w+)*")

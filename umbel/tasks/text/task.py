@@ -4,7 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -18,7 +18,8 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.tables.lines import read_lines, write_json_lines
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.text.corpus import END, UNKNOWN, read_corpus, read_vocabulary, words_of
+from umbel.tasks.folders import some
+from umbel.tasks.text.corpus import END, UNKNOWN, has_joiners, read_corpus, read_vocabulary, words_of
 from umbel.tasks.text.lstm import WordModel
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,13 @@ class TextTask(Task):
                 users += [user] * len(rows[-1])
         if not rows:
             return None
-        return Data(TensorDataset(torch.cat(rows)), sites=users, providers=users if self.providers else None)
+        windows = torch.cat(rows)
+        targets = self._targets(windows)
+        if split == "train" and (unknown := float((targets[targets != _END] == _UNKNOWN).float().mean())) > 0.5:
+            logger.warning(
+                "%.0f%% of the training words are not in the vocabulary. Check that it suits.", 100 * unknown
+            )
+        return Data(TensorDataset(windows), sites=users, providers=users if self.providers else None)
 
     def made_up_examples(self) -> TensorDataset:
         return TensorDataset(torch.arange(2 * self.window + 1, dtype=torch.int32)[None] % len(self._vocabulary))
@@ -130,7 +137,9 @@ class TextTask(Task):
         device = next(model.parameters()).device
         lines = []
         for text in filter(None, map(str.strip, read_lines(source))):
-            tokens = torch.tensor([[_END] * self.window + self._numbers(words_of(text))], device=device)
+            tokens = torch.tensor(
+                [[_END] * self.window + self._numbers(words_of(text, joined=self._joined))], device=device
+            )
             chances = model(tokens[:, :-1], tokens[:, -1:], torch.tensor([[True]], device=device))[0].softmax(0)
             best = int(chances[1:].argmax()) + 1
             lines.append({"text": text, "next": self._vocabulary[best], "confidence": round(float(chances[best]), 4)})
@@ -156,6 +165,11 @@ class TextTask(Task):
         return [UNKNOWN, END, *(self.words or ())]
 
     @cached_property
+    def _joined(self) -> bool:
+        """Whether zero-width joiners are part of words. The vocabulary says so, and a run thus keeps its own way."""
+        return self.words is None or has_joiners(self.words)
+
+    @cached_property
     def _index(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self._vocabulary)}
 
@@ -163,12 +177,9 @@ class TextTask(Task):
     def _users(self) -> dict[str, list[str]]:
         if self.path is None:
             raise UsageError("The text task needs task.path, or task.vocabulary_path at a server with no data.")
-        users = read_corpus(self.path, user_column=self.user_column, text_column=self.text_column)
+        users = read_corpus(self.path, user_column=self.user_column, text_column=self.text_column, joined=self._joined)
         if few := [user for user, text in users.items() if len(text) - text.count(END) < self.min_words]:
-            _warn_once(
-                f"{len(few)} of {len(users)} users, such as {few[0]!r}, wrote under task.min_words and are left out."
+            logger.warning(
+                f"{len(few)} of {len(users)} users wrote under task.min_words and are left out: {some(few)}."
             )
         return {user: users[user] for user in sorted(users.keys() - set(few))}
-
-
-_warn_once = cache(logger.warning)

@@ -1,0 +1,177 @@
+"""Pictures and folders as people have them: read right, or left out with a word."""
+
+import logging
+import shutil
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import pydicom
+import pytest
+import tifffile
+from PIL import Image
+from pydicom.pixels import apply_color_lut, apply_modality_lut
+
+import umbel
+from tests.support.dicom import SECRET, write_dicom
+from umbel.tasks.dicom import read_frames
+from umbel.tasks.image import ImageTask
+
+RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
+BYTES = (255 * RAMP).round().astype(np.uint8)
+TWELVE = (4095 * RAMP).round().astype(np.uint16)
+SAMPLES = Path(pydicom.__file__).parent / "data" / "test_files"
+
+
+def task_for(root="data", **keys):
+    return ImageTask(dataset="folder", path=root, **keys).resolved()
+
+
+def read(name, write, **keys):
+    (path := Path("data/train/a", name)).parent.mkdir(parents=True, exist_ok=True)
+    write(path)
+    return task_for(**keys).load("train").examples[0][0].double().numpy()
+
+
+def pictures(*names):
+    for name in names:
+        (path := Path("data", name)).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(BYTES).save(path)
+
+
+def simulate(changes=None):
+    task = {"name": "image", "dataset": "folder", "path": "data", "hidden": [4]}
+    return umbel.simulate({"rounds": 1, "task": task, "clients": {"count": 1}}, overrides=changes)
+
+
+DEEP = {
+    "12 bits.png": lambda path: Image.fromarray(TWELVE).save(path),
+    "12 bits in colour.png": lambda path: path.write_bytes(imagecodecs.png_encode(np.dstack([TWELVE] * 3))),
+    "narrow.png": lambda path: Image.fromarray(30_000 + np.arange(384, dtype=np.uint16).reshape(16, 24)).save(path),
+    "big-endian.tif": lambda path: tifffile.imwrite(path, TWELVE, byteorder=">", compression="lzw"),
+    "planes.tif": lambda path: tifffile.imwrite(
+        path, np.stack([TWELVE] * 3), photometric="rgb", planarconfig="separate"
+    ),
+    "signed.tif": lambda path: tifffile.imwrite(path, TWELVE.astype(np.int16) - 1024),
+    "floats.tif": lambda path: tifffile.imwrite(path, RAMP.astype(np.float32)),
+    "doubles.tif": lambda path: tifffile.imwrite(path, RAMP * 6 - 3),
+    "turned.tif": lambda path: tifffile.imwrite(path, np.rot90(TWELVE), extratags=[(274, "H", 1, 6)]),
+    "ct.dcm": lambda path: write_dicom(path, TWELVE, RescaleSlope=2, RescaleIntercept=-1024),
+    "IM0001": lambda path: write_dicom(path, 4095 - TWELVE, kind="MONOCHROME1"),
+}
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_every_depth_keeps_all_its_levels(name):
+    levels = read(name, DEEP[name])
+    np.testing.assert_allclose(levels, np.broadcast_to(255 * RAMP, levels.shape), atol=0.05)
+    assert len(np.unique(levels)) == RAMP.size
+
+
+def test_all_sites_share_one_scale_and_the_run_stores_it():
+    for site, values in (("dim", TWELVE // 4), ("bright", TWELVE)):
+        for split in ("train", "test"):
+            Path("data", site, split, "a").mkdir(parents=True)
+            Image.fromarray(values).save(Path("data", site, split, "a", "1.png"))
+    assert task_for().load("train").examples.tensors[0].amax((1, 2, 3)).tolist() == pytest.approx([255, 63.7], abs=0.1)
+    given = {"task.classes": ["a"], "task.size": [4, 4], "task.channels": 1}
+    assert "4095" in (simulate(given).folder / "config.toml").read_text()
+
+
+def test_a_run_without_the_new_keys_reads_as_it_did_and_says_what_is_lost(caplog):
+    stored = {"classes": ["a"], "size": RAMP.shape, "channels": 1}
+    np.testing.assert_array_equal(read("1.png", DEEP["12 bits.png"], **stored)[0], TWELVE >> 8)
+    ink = Image.fromarray(np.dstack([0 * BYTES, BYTES]))
+    assert not read("1.png", ink.save, **stored).any()
+    assert all(words in caplog.text for words in ("task.window", "task.background", "of one colour"))
+
+
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_what_is_transparent_is_white(mode):
+    ink = Image.fromarray(np.dstack([0 * BYTES, BYTES])).convert(mode)
+    np.testing.assert_array_equal(read("1.png", ink.save)[0], 255 - BYTES)
+
+
+@pytest.mark.parametrize("name", ["1.tif", "1.gif", "1.png"])
+def test_no_page_is_dropped_without_a_word(name, caplog):
+    read(name, lambda path: Image.fromarray(BYTES).save(path, save_all=True, append_images=[Image.fromarray(~BYTES)]))
+    assert f"1 file(s) have several pages or frames, and only the first is read: data/train/a/{name}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        ("Training/{}/1.png", "Testing/{}/1.png"),
+        ("train/{}/1.png", "val/{}/1.png"),
+        ("archive/set/train/{}/1.jfif", "archive/set/test/{}/more/1.png"),
+        ("seg_train/seg_train/{}/1.png", "seg_test/seg_test/{}/1.png"),
+        ("{}/train/1.png", "{}/test/1.png"),
+    ],
+    ids=str,
+)
+def test_the_usual_layouts_are_read(pattern, caplog):
+    pictures(*(each.format(label) for each in pattern for label in ("cat", "dog")))
+    task = task_for()
+    assert (task.classes, [task.load(split).labels.tolist() for split in ("train", "test")]) == (
+        ("cat", "dog"),
+        [[0, 1]] * 2,
+    )
+    assert "left out" not in caplog.text
+
+
+def test_class_folders_alone_get_a_test_share():
+    pictures(*(f"pets/{label}/{number}.png" for label in ("cat", "dog") for number in range(20)))
+    assert "test_share = 0.2" in (simulate().folder / "config.toml").read_text()
+    task = task_for(test_share=0.2)
+    assert (task.classes, len(task.load("train")) + len(task.load("test"))) == (("cat", "dog"), 40)
+    with pytest.raises(umbel.UsageError, match=r"task\.test_share"):
+        task_for().load("train")
+
+
+def test_every_site_is_read_and_two_may_have_a_patient_001(caplog):
+    caplog.set_level(logging.INFO)
+    pictures("north/train/a/001/1.png", "north/train/b/002/1.png", "west/Training/a/001/1.png", "west/test/a/1.png")
+    run = simulate({"clients.partition": "natural", "task.providers": "folders"})
+    assert run.metrics[-1]["clients"] == 2
+    assert "north: 2 examples; a 1, b 1" in caplog.text
+    assert "The class 'b' has no training example at west" in caplog.text
+    assert Image.open(run.folder / "checkpoint/contact-sheet.png").width > 100
+
+
+def test_what_is_left_out_is_counted_and_named(caplog):
+    pictures("north/train/a/1.png", "north/train/loose.png", "west/learning/a/1.png", "west/learning/a/2.png")
+    Path("data/north/train/a/2.heic").write_bytes(b"0")
+    assert len(task_for().load("train")) == 1
+    assert all(words in caplog.text for words in ("3 picture(s) are left out", "west/learning/a", "2.heic"))
+
+
+def test_an_error_shows_what_was_found_beside_what_was_expected():
+    pictures("train/cat.1.png", "test/2.png")
+    with pytest.raises(umbel.UsageError, match=r"train/CLASS/.*It holds test/, train/"):
+        task_for()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("CT_small", "MR_small", "MR_small_implicit", "MR_small_bigendian", "MR_small_RLE", "MR_small_jp2klossless"),
+        *("MR_small_jpeg_ls_lossless", "SC_rgb_jpeg_gdcm", "SC_rgb_small_odd", "SC_rgb_rle_2frame", "examples_palette"),
+        *("examples_ybr_color", "examples_overlay", "image_dfl", "rtdose", "liver_1frame"),
+    ],
+)
+def test_pydicoms_samples_agree_with_its_own_reading(name):
+    dataset = pydicom.dcmread(SAMPLES / f"{name}.dcm")
+    expected = (apply_color_lut if "palette" in name else apply_modality_lut)(dataset.pixel_array, dataset)
+    np.testing.assert_array_equal(read_frames(SAMPLES / f"{name}.dcm").values.reshape(expected.shape), expected)
+
+
+def test_no_header_field_reaches_a_message(caplog, recwarn):
+    caplog.set_level(logging.DEBUG)
+    path = write_dicom(Path("data/train/a/1.dcm"), TWELVE)
+    path.write_bytes(path.read_bytes().replace(b"MONOCHROME2 ", SECRET.encode().ljust(12)))
+    with pytest.raises(umbel.UsageError, match=r"1\.dcm is not a readable DICOM") as error:
+        task_for()
+    assert SECRET not in f"{error.value} {error.value.__cause__} {caplog.text} {[str(w.message) for w in recwarn]}"
+    shutil.copy(SAMPLES / "rtplan.dcm", path)
+    with pytest.raises(umbel.UsageError, match="no image in it"):
+        task_for()

@@ -1,0 +1,185 @@
+"""Masks, scans and layouts as people have them."""
+
+import gzip
+from pathlib import Path
+
+import nibabel
+import numpy as np
+import pytest
+import tifffile
+import torch
+from PIL import Image
+
+import umbel
+from tests.support.dicom import write_series
+from tests.support.volumes import AFFINE, phantom, save, tiny_sam, write_cases
+from umbel.tasks.folders import Remarks
+from umbel.tasks.segmentation import SegmentationTask
+from umbel.tasks.segmentation.scans import read_image
+
+IMAGE, LABELS = phantom(0)
+DISTANCE = np.hypot(*np.mgrid[-32:32, -32:32])
+DISC = (DISTANCE < 22).astype(np.uint8)
+RINGS = DISC + (DISTANCE < 12)
+COLOURS = np.array([[0, 0, 0], [0, 0, 255], [255, 0, 0]], np.uint8)
+
+
+def task_for(**keys):
+    return SegmentationTask(path="data", **keys).resolved()
+
+
+def picture_case(name, mask, **options):
+    for folder in ("data/images", "data/masks"):
+        Path(folder).mkdir(parents=True, exist_ok=True)
+    Image.fromarray(40 + 100 * RINGS).save(f"data/images/{Path(name).stem}.png")
+    (mask if isinstance(mask, Image.Image) else Image.fromarray(mask)).save(f"data/masks/{name}", **options)
+
+
+def simulate(changes=None):
+    task = {"name": "segmentation", "path": "data", "pretrained_path": tiny_sam(Path("sam")), "size": 16, "slices": 2}
+    table = {"rounds": 1, "task": task, "clients": {"count": 1}, "evaluate": {"central": False}}
+    return umbel.simulate(table, overrides=changes).folder
+
+
+def smooth(values):
+    return Image.fromarray(values).resize((256, 256), Image.Resampling.NEAREST).rotate(3).resize((64, 64))
+
+
+@pytest.mark.parametrize(
+    ("name", "mask", "truth", "labels", "agreement"),
+    [
+        ("a.png", 255 * DISC, DISC, (0, 255), 1),
+        ("a.png", np.array([0, 85, 170], np.uint8)[RINGS], RINGS, (0, 85, 170), 1),
+        ("a.png", np.array([0, 500, 7100], np.uint16)[RINGS], RINGS, (0, 500, 7100), 1),
+        ("a.gif", np.array([0, 128, 255], np.uint8)[RINGS], RINGS, (0, 128, 255), 1),
+        ("a.png", COLOURS[RINGS], RINGS, (0, "#0000ff", "#ff0000"), 1),
+        ("a.png", np.dstack([0 * DISC] * 3 + [255 * DISC]), DISC, (0, 255), 1),
+        ("a.jpg", 255 * DISC, DISC, (0, 255), 1),
+        ("a.jpg", np.dstack([np.array([0, 128, 255], np.uint8)[RINGS]] * 3), RINGS, (0, 128, 255), 0.999),
+        ("a.png", smooth(255 * DISC), DISC, (0, 255), 0.99),
+    ],
+    ids=["white", "scattered", "16 bits", "gif", "colours", "alpha", "jpeg", "jpeg of three", "resized"],
+)
+def test_values_become_classes_by_one_rule(name, mask, truth, labels, agreement):
+    picture_case(name, mask)
+    task = task_for()
+    assert (task.labels, task.classes) == (labels, len(labels) - 1)
+    assert (task.load("train").examples[0].labels[:][0] == truth).mean() >= agreement
+
+
+def test_a_case_that_lacks_a_class_has_the_same_mapping():
+    picture_case("a.gif", np.array([0, 128, 255], np.uint8)[RINGS])
+    picture_case("b.gif", 255 * DISC)
+    np.testing.assert_array_equal(task_for().load("train").examples[1].labels[:][0], 2 * DISC)
+
+
+def test_a_run_without_labels_keeps_its_values_as_classes():
+    picture_case("a.png", 4 * DISC)
+    assert task_for(classes=4).load("train").examples[0].present == (4,)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["with background", "without"])
+def test_a_one_hot_mask_and_nan_outside_the_field_of_view(first):
+    save(Path("data/images/a.nii.gz"), np.where(np.arange(20)[:, None, None] == 19, np.nan, IMAGE))
+    save(Path("data/masks/a.nii.gz"), np.eye(3, dtype=np.float32)[LABELS][..., first:])
+    (volume,) = task_for().load("train").examples
+    np.testing.assert_array_equal(volume.labels[:], np.moveaxis(LABELS, 2, 0))
+    assert (volume.pixels[:][:, 0, 19].max(), volume.pixels[:].max()) == (0, 1)
+
+
+def test_void_is_neither_trained_on_nor_scored(caplog):
+    picture_case("a.png", np.where(RINGS == 2, 255, DISC).astype(np.uint8))
+    task = task_for(size=64, augment=False)
+    assert (task.classes, task.void, "taken as void" in caplog.text) == (1, 255, True)
+
+    class Right(torch.nn.Linear):  # but for the void, where it says what it is told to
+        def forward(self, pixel_values, **_):
+            said = torch.from_numpy(np.where(RINGS == 2, self.in_void, DISC)).long()
+            return type("Output", (), {"pred_masks": 9.0 * torch.eye(2)[said].permute(2, 0, 1)[None, None]})
+
+    examples = task.load("train").examples
+    losses = []
+    for Right.in_void in (0, 1):
+        losses.append(float(task.loss(Right(1, 1), task.batch(examples, torch.tensor([0]), training=True))["loss"]))
+        assert task.evaluate(Right(1, 1), [(examples, 1)])["dice"] == 1
+    assert losses[0] == losses[1] < 0.01
+
+
+@pytest.mark.parametrize("values", [np.array([0, 85, 170], np.uint8), COLOURS], ids=["grey", "colours"])
+def test_predictions_have_the_masks_own_values(values):
+    picture_case("a.png", values[RINGS])
+    (path,) = umbel.predict(simulate({"train.lr": 0}), "data/images")
+    predicted = np.asarray(Image.open(path))
+    assert predicted.shape == values[RINGS].shape
+    assert set(np.unique(predicted)) <= set(values.ravel())
+    assert predicted.any()
+
+
+def test_a_tiff_stack_is_a_volume():
+    for folder, voxels in (("images", IMAGE.astype(np.uint16)), ("masks", LABELS)):
+        Path("data", folder).mkdir(parents=True)
+        tifffile.imwrite(f"data/{folder}/a.tif", np.moveaxis(voxels, 2, 0))
+    np.testing.assert_array_equal(task_for().load("train").examples[0].labels[:], np.moveaxis(LABELS, 2, 0))
+
+
+def test_a_dicom_series_is_the_volume_that_it_was_cut_from():
+    voxels = IMAGE + 50 * np.arange(6)
+    series = write_series(Path("data/images/a/CT"), voxels, AFFINE)
+    save(Path("data/masks/a.nii.gz"), LABELS)
+    scan = read_image(((series, 0),), axis=2, background=None, remarks=Remarks())
+    np.testing.assert_array_equal(scan.slices[:, 0], np.moveaxis(voxels, 2, 0))
+    (path,) = umbel.predict(simulate(), series)
+    np.testing.assert_allclose(nibabel.load(path).affine, AFFINE)
+    (series / "IM0").unlink()
+    with pytest.raises(umbel.UsageError, match="not evenly spaced"):
+        task_for().load("train")
+
+
+@pytest.mark.parametrize("apart", [False, True], ids=["one file", "a file each"])
+def test_all_four_channels_reach_the_model(apart, caplog):
+    channels = [IMAGE, 1e4 - 30 * IMAGE, IMAGE[::-1], IMAGE[:, ::-1]]
+    save(Path("data/labelsTr/a.nii.gz"), LABELS)
+    for name, voxels in (
+        {f"a_000{n}": c for n, c in enumerate(channels)}.items() if apart else [("a", np.stack(channels, 3))]
+    ):
+        save(Path(f"data/imagesTr/{name}.nii.gz"), voxels)
+    first = task_for().load("train").examples[0].pixels[:]
+    assert "task.channels reads several" in caplog.text
+    pixels = task_for(channels=[0, 1, 2, 3]).load("train").examples[0].pixels[:]
+    np.testing.assert_allclose(pixels[:, :2], np.concatenate([first, 1 - first], 1), atol=2e-3)
+    run = simulate({"task.channels": [0, 1, 2, 3]})
+    assert len(umbel.predict(run, "data/imagesTr")) == 1
+
+
+def test_one_patients_scans_are_one_provider_and_share_a_split(caplog):
+    write_cases(Path("data"), range(13))
+    Path("cases.csv").write_text("case_ids,Patient\n" + "".join(f"case{n},{n // 2}\n" for n in range(12)))
+    task = task_for(sites_path="cases.csv", provider_column="patient", test_share=0.4)
+    train, test = (task.load(split).providers for split in ("train", "test"))
+    assert (len(train + test), len({*train, *test}), {*train} & {*test}) == (12, 6, set())
+    assert "1 case(s) are not in cases.csv, and are left out: case12" in caplog.text
+
+
+@pytest.mark.parametrize("pattern", ["{split}/{kind}", "{kind}/{split}", "north/{split}/{kind}"])
+def test_split_folders_are_splits_and_not_sites(pattern):
+    for number, split in enumerate(["Training", "val"]):
+        save(Path("data", pattern.format(split=split, kind="images"), f"c{number}.nii"), IMAGE)
+        save(Path("data", pattern.format(split=split, kind="labels"), f"c{number}_seg.nii"), LABELS)
+    assert [[name[-2:] for name in task_for().load(split).providers] for split in ("train", "test")] == [["c0"], ["c1"]]
+
+
+def test_a_misnamed_site_and_an_empty_mask_get_a_warning(caplog):
+    write_cases(Path("data/north"), [0, 1])
+    write_cases(Path("data/west"), [0], folders=("scans", "truth"))
+    save(Path("data/north/labelsTr/case1.nii.gz"), 0 * LABELS)
+    task_for().load("train")
+    assert all(words in caplog.text for words in ("2 file(s) are left out", "west/scans", "1 mask(s) are empty"))
+
+
+def test_a_header_that_claims_more_than_its_file_holds_is_refused():
+    write_cases(Path("data"), [0])
+    header = nibabel.Nifti1Header()
+    header.set_data_shape((500, 500, 500))
+    Path("data/labelsTr/case0.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(99)))
+    with pytest.raises(umbel.UsageError, match=r"case0.*too short for the 500,000,000 bytes"):
+        task_for()

@@ -1,0 +1,102 @@
+"""Tables of text, word lists and documents as people export them."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import umbel
+from umbel.tasks.docvqa.questions import _check_corners
+from umbel.tasks.docvqa.records import find_records, parse_record
+from umbel.tasks.text import TextTask
+from umbel.tasks.texts import read_texts
+
+PERSIAN = "\u0645\u06cc\u200c\u062e\u0648\u0627\u0647\u0645"
+RECORD = {"question": "total", "answers": ["9"], "words": ["a", "b"], "boxes": [[0.1, 0.1, 0.2, 0.2]] * 2}
+
+
+def texts(path):
+    return [each[:2] for each in read_texts(Path(path), user_column="user", text_column="text")]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "left_out"),
+    [
+        ("a.jsonl", '{"user": 7.0, "text": "hi"}\n{"user": 8, "text": "yo"}\n', ""),
+        (
+            "a.jsonl",
+            '{"user": 7, "text": "hi"}\n{"user": 7, "text": null}\n{"user": 8, "text": "yo"}',
+            "1 text(s) are null",
+        ),
+        (
+            "a.jsonl",
+            '{"user": 7, "text": "hi"}\n{"user": NaN, "text": "x"}\n{"user": 8, "text": "yo"}',
+            "missing value",
+        ),
+        ("a.csv", "user,text\n7,hi\nnan,x\nNULL,y\n8,yo\n", "2 text(s) have a missing value"),
+        ("a.csv", "sep=;\nuser;text\n7;hi\n8;yo\n", ""),
+        ("a.csv", "Chats of June, all users\n\nUser,Text\n7,hi\n8,yo\n", ""),
+    ],
+)
+def test_an_export_gives_the_clean_texts(name, content, left_out, caplog):
+    Path(name).write_text(content)
+    assert texts(name) == [("7", "hi"), ("8", "yo")]
+    assert left_out in caplog.text if left_out else not caplog.text
+
+
+def test_a_quote_in_a_plain_tsv_is_only_a_character():
+    Path("a.tsv").write_text('user\ttext\na\t"well then\nb\tmine\nc\t5 ft 3"\n')
+    assert texts("a.tsv") == [("a", '"well then'), ("b", "mine"), ("c", '5 ft 3"')]
+    Path("a.tsv").write_text('user\ttext\na\t"two\nlines, ""quoted"""\n')
+    assert texts("a.tsv") == [("a", 'two\nlines, "quoted"')]
+
+
+def test_an_author_may_have_a_folder():
+    for name in ("ann/1.txt", "ann/2.txt", "bob/old/1.txt"):
+        Path("all", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("all", name).write_text("hi")
+    assert [user for user, _ in texts("all")] == ["ann", "ann", "bob"]
+
+
+def test_a_joiner_is_part_of_a_word_unless_the_runs_vocabulary_was_cut_at_it():
+    Path("a.csv").write_text(f"user,text\na,{PERSIAN}\n")
+    assert TextTask(path="a.csv").resolved().words == (PERSIAN,)
+    stored = TextTask(path="a.csv", words=PERSIAN.split("\u200c"), window=3)
+    assert stored.load("train").examples[0][0][-3:].tolist() == [2, 3, 1]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "the\ncat\n",
+        "the 90\ncat 5\n",
+        "1\tthe\t90\n2\tcat\t5\n",
+        "rank,word,share\n1,the,0.9\n2,cat,0.1\n",
+        "90 the\n5 cat",
+    ],
+)
+def test_a_word_list_may_have_ranks_counts_and_a_header(content):
+    Path("words.txt").write_text(content)
+    assert TextTask(vocabulary_path="words.txt").resolved().words == ("the", "cat")
+
+
+@pytest.mark.parametrize(
+    ("given", "read"), [(float("nan"), None), ("nan", None), (None, None), (12.0, "12"), ("Nan", "Nan")]
+)
+def test_a_missing_provider_is_never_called_nan(given, read):
+    assert parse_record(RECORD | {"provider": given}, "line 1", Path()).provider == read
+
+
+def test_boxes_with_a_width_and_a_height_are_refused():
+    with pytest.raises(umbel.UsageError, match="line 1: 2 of its 2 boxes end before they start"):
+        _check_corners([parse_record(RECORD | {"boxes": [[0.5, 0.7, 0.1, 0.03]] * 2}, "line 1", Path())])
+
+
+def test_questions_for_validation_are_the_test_split_and_other_files_get_a_word(caplog):
+    for name in ("train", "validation", "extra"):
+        Path(f"{name}.jsonl").write_text(json.dumps(RECORD | {"question": name}))
+    assert [record.question for split in ("train", "test") for record in find_records(Path(), split)] == [
+        "train",
+        "validation",
+    ]
+    assert "extra.jsonl" in caplog.text

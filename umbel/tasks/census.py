@@ -1,0 +1,68 @@
+"""Showing the owner of some data what was read of it: counts by site and class, and a contact sheet."""
+
+import io
+import logging
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from umbel.common.storage.files import PRIVATE, write_atomic
+from umbel.tasks.base import Data, Task
+from umbel.tasks.folders import some
+from umbel.tasks.partition import Indices
+
+logger = logging.getLogger(__name__)
+
+SHEET_NAME = "contact-sheet.png"
+_LISTED = 12  # sites, classes, and rows of the sheet
+_COLUMNS = 8
+_SIDE = 112
+_CAPTION = 14
+
+
+def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: bool) -> Iterator[str]:
+    """Yield a line for each site, if the task knows its classes. A `natural` site that lacks one gets a warning."""
+    members = task._class_members(data)
+    for site, rows in list(sites.items())[:_LISTED] if members else ():
+        counts = [f"{name} {own[rows].sum()}" for name, own in list(members.items())[:_LISTED]]
+        more = f" and {len(members) - _LISTED} more classes" * (len(members) > _LISTED)
+        yield f"{site}: {len(rows)} examples; {', '.join(counts)}{more}"
+    if members and len(sites) > _LISTED:
+        yield f"and {len(sites) - _LISTED} more sites"
+    lacking = {
+        name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items() if natural
+    }
+    for name, where in [pair for pair in lacking.items() if pair[1]][:_LISTED]:
+        logger.warning("The class %r has no training example at %s.", name, some(where))
+
+
+def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], path: Path) -> bool:
+    """Draw a row of examples for each site, taking its classes in turn. Return whether the task has such pictures."""
+    shown = [(site, rows) for site, rows in sites.items() if len(rows)][:_LISTED]
+    if not (shown and task._class_members(data) and task._thumbnail(data.examples[0])):
+        return False
+    members = task._class_members(data)
+    height = max(1, 3 // len(shown))  # rows for each site
+    sheet = Image.new("RGB", (_COLUMNS * (_SIDE + 4), len(shown) * height * (_SIDE + _CAPTION + 4)), "lightgrey")
+    draw = ImageDraw.Draw(sheet)
+    for number, (site, rows) in enumerate(shown):
+        for place, (index, label) in enumerate(_picks(members, rows, height * _COLUMNS)):
+            row, column = divmod(number * height * _COLUMNS + place, _COLUMNS)
+            left = column * (_SIDE + 4) + 2
+            top = row * (_SIDE + _CAPTION + 4) + 2
+            if picture := task._thumbnail(data.examples[index]):
+                sheet.paste(ImageOps.contain(picture, (_SIDE, _SIDE), Image.Resampling.NEAREST), (left, top + _CAPTION))
+            draw.text((left, top), ascii(f"{site[:9]}: {label[:10]}")[1:-1], "black")
+    sheet.save(content := io.BytesIO(), "PNG")
+    write_atomic(path, content.getvalue(), mode=PRIVATE)
+    return True
+
+
+def _picks(members: Mapping[str, np.ndarray], rows: Indices, count: int) -> list[tuple[int, str]]:
+    present = {name: rows[own[rows]] for name, own in members.items() if own[rows].any()} or {"": rows}
+    each = -(-count // len(present))
+    spread = {name: own[:: max(1, len(own) // each)][:each] for name, own in present.items()}
+    picked = {int(own[turn]): name for turn in range(each) for name, own in spread.items() if turn < len(own)}
+    return list(picked.items())[:count]

@@ -1,0 +1,141 @@
+"""DICOM images and series, through pydicom. Headers name patients, so no field's value reaches a message or a log."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.config.extras import require
+from umbel.common.errors import UsageError
+
+ENDINGS = (".dcm", ".dicom", ".ima")
+_MOST_SAMPLES = 1 << 31
+_UNEVEN = 0.1  # of the usual distance between slices
+
+
+class Frames(NamedTuple):
+    """A file's pixels in its modality's own unit, in which more is brighter."""
+
+    values: NDArray[Any]  # frame, row, column, colour
+    full_range: tuple[float, float]  # of all that the file could store
+
+
+def is_dicom(path: Path) -> bool:
+    """Tell by the ending, or by the standard's mark, since scanners often give a file no ending."""
+    if path.name.lower().endswith(ENDINGS):
+        return True
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
+
+
+def read_frames(path: Path) -> Frames:
+    with _opened(path) as dataset:
+        return _frames(dataset, path)
+
+
+def is_one_series(paths: Sequence[Path]) -> bool:
+    series = set()
+    for path in paths:
+        with _opened(path, stop_before_pixels=True) as dataset:
+            series.add(dataset.get("SeriesInstanceUID"))
+    return len(paths) > 1 and len(series) == 1
+
+
+def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDArray[np.float64]]:
+    """Return the voxels by column, row, slice and colour, and their affine to RAS.
+
+    Slices are ordered by their position in the patient, whatever the files' names and numbers say.
+    """
+    slices = []
+    positions = []
+    grids = []
+    series = set()
+    for path in paths:
+        with _opened(path) as dataset:
+            frames = _frames(dataset, path).values
+            keys = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
+            if len(frames) > 1 or not all(dataset.get(key) for key in keys):
+                raise UsageError(f"{path} is not one slice with a position in the patient. Convert it to NIfTI.")
+            slices.append(frames[0])
+            positions.append(np.array(dataset.ImagePositionPatient, float).reshape(3))
+            grids.append(np.array([*dataset.ImageOrientationPatient, *dataset.PixelSpacing, *frames.shape], float))
+            series.add(dataset.get("SeriesInstanceUID"))
+    if len(series) > 1 or not np.allclose(grids, grids[0], atol=1e-3):
+        raise UsageError(f"{folder} holds several series, or slices on other grids. Give each series its own folder.")
+    along_row, along_column = grids[0][:6].reshape(2, 3)
+    normal = np.cross(along_row, along_column)
+    order = np.argsort(np.array(positions) @ normal)
+    steps = np.diff(np.array(positions)[order], axis=0)
+    step = steps.mean(0) if len(steps) else normal
+    if not step.any() or (np.linalg.norm(steps - step, axis=1) > _UNEVEN * np.linalg.norm(step)).any():
+        raise UsageError(f"The slices in {folder} are not evenly spaced. One is missing, or is there twice.")
+    affine = np.eye(4)
+    affine[:3] = np.column_stack([along_row * grids[0][7], along_column * grids[0][6], step, positions[order[0]]])
+    affine[:2] *= -1  # DICOM counts towards the left and the back
+    return np.stack([slices[index] for index in order]).transpose(2, 1, 0, 3), affine
+
+
+def _frames(dataset: Any, path: Path) -> Frames:
+    pixels = require("pydicom.pixels", extra="dicom")
+    if not any(key in dataset for key in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise UsageError(f"{path} is a DICOM file with no image in it, such as a report or a plan. Remove it.")
+    if dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) > _MOST_SAMPLES:
+        raise UsageError(f"{path} claims over 2^31 pixels. Replace or remove it.")
+    values = dataset.pixel_array
+    kind = dataset.PhotometricInterpretation
+    if kind == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, dataset)[..., :3]
+    bits = 8 * values.itemsize if kind == "PALETTE COLOR" else dataset.get("BitsStored", 1)
+    lowest = -(2 ** (bits - 1)) if values.dtype.kind == "i" else 0
+    ends = np.array([lowest, lowest + 2**bits - 1], values.dtype)
+    if not kind.startswith("MONOCHROME"):
+        return Frames(values.reshape(-1, dataset.Rows, dataset.Columns, 3), (float(ends[0]), float(ends[1])))
+    values = values.reshape(-1, dataset.Rows, dataset.Columns, 1)
+    scales = [_rescaling(dataset, number) for number in range(len(values))]
+    ends = np.sort(pixels.apply_modality_lut(ends, scales[0]))
+    plain = values.dtype == np.uint8 and ends.tolist() == [0, 255]
+    if not plain:
+        pairs = zip(values, scales, strict=True)
+        values = np.stack([pixels.apply_modality_lut(*pair).astype(np.float32) for pair in pairs])
+    low, high = map(float, ends)
+    if kind == "MONOCHROME1":  # in which more is darker
+        values = 255 - values if plain else low + high - values
+    return Frames(values, (low, high))
+
+
+def _rescaling(dataset: Any, frame: int) -> Any:
+    """Return the part of a file that holds a frame's slope and intercept. An enhanced file keeps them apart."""
+    own = list(dataset.get("PerFrameFunctionalGroupsSequence", []))[frame : frame + 1]
+    groups = [*own, *dataset.get("SharedFunctionalGroupsSequence", [])]
+    return next((each for group in groups for each in group.get("PixelValueTransformationSequence", [])), dataset)
+
+
+@contextmanager
+def _opened(path: Path, **options: bool) -> Iterator[Any]:
+    """Open a file, with pydicom's own warnings and errors kept back, since they quote its fields."""
+    pydicom = require("pydicom", extra="dicom")
+    chatter = logging.getLogger("pydicom")
+    level = chatter.level
+    chatter.setLevel(logging.CRITICAL + 1)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            dataset = pydicom.dcmread(path, force=True, **options)
+            if "TransferSyntaxUID" not in dataset.file_meta:  # as old scanners write them
+                dataset.file_meta.TransferSyntaxUID = pydicom.uid.ImplicitVRLittleEndian
+            yield dataset
+    except UsageError:
+        raise
+    except Exception as error:  # pydicom and its decoders raise all kinds
+        raise UsageError(
+            f"{path} is not a readable DICOM image ({type(error).__name__}). It is damaged, or no installed decoder "
+            "knows its compression. Replace or remove it."
+        ) from None
+    finally:
+        chatter.setLevel(level)

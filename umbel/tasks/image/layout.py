@@ -1,0 +1,131 @@
+"""Finding each picture's class, site, provider and split from the folders that it lies in."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from umbel.common.errors import UsageError
+from umbel.tasks.folders import Part, Remarks, contents, files_below, folders_between, part_named
+from umbel.tasks.pictures import is_picture
+
+EXPECTED = "Pictures go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone."
+_WRAPPERS = ("images", "data")
+_DEEPEST_SPLIT = 4
+_MISPLACED = "picture(s) are left out, since they are in no [SITE/]train/CLASS/ or test/CLASS/ folder"
+
+Folders = tuple[str, ...]
+
+
+class Entry(NamedTuple):
+    """An image file, with what its folders say of it."""
+
+    path: Path
+    label: str
+    site: str | None
+    provider: str | None
+    split: Part | None  # None where the folders have no splits
+
+
+def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
+    """Return the pictures below `root`, and warn of every file that is not among them. `classes` are those known."""
+    if not root.is_dir():
+        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}")
+    remarks = Remarks()
+    places = {}
+    for path in files_below(root):
+        if is_picture(path):
+            places[path] = folders_between(root, path)
+        else:
+            remarks.add("file(s) are no pictures that Umbel reads, and are left out", path)
+    depths = {path: _split_depth(folders) for path, folders in places.items()}
+    if any(depth is not None and depth + 1 < len(places[path]) for path, depth in depths.items()):
+        entries = list(_split_first(places, depths, remarks))
+    elif all(depth != 0 for depth in depths.values()) and any(depths.values()):
+        entries = list(_class_first(places, depths, remarks))
+    elif all(depth == 0 for depth in depths.values()):  # splits with no class folders
+        entries = []
+    else:
+        entries = list(_unsplit(places, classes, remarks))
+    entries = _without_spare_validation(entries, remarks)
+    remarks.warn()
+    if not entries:
+        raise UsageError(f"task.path: {root} has no pictures in class folders. {EXPECTED} {contents(root)}")
+    return entries
+
+
+def _split_depth(folders: Folders) -> int | None:
+    """Return the place of the folder that names a split. A plain `train` beats a site called `test site` above it."""
+    named = [depth for depth, name in enumerate(folders[:_DEEPEST_SPLIT]) if part_named(name)]
+    plain = [depth for depth in named if folders[depth].lower() in ("train", "test") and depth + 1 < len(folders)]
+    return next(iter(plain or named), None)
+
+
+def _split_first(places: dict[Path, Folders], depths: dict[Path, int | None], remarks: Remarks) -> Iterator[Entry]:
+    splits: dict[Folders, list[Path]] = defaultdict(list)
+    for path, depth in depths.items():
+        if depth is None or depth + 1 == len(places[path]):
+            remarks.add(_MISPLACED, path.parent)
+        else:
+            splits[places[path][: depth + 1]].append(path)
+    pooled = any(len(split) == 1 and part_named(split[0]) == "train" for split in splits)
+    exact = {(split[:-1], split[-1].lower()) for split in splits}
+    wrapper = _shared_depth([split[:-2] for split in splits])
+    for split, paths in splits.items():
+        part = part_named(split[-1])
+        inner = {places[path][len(split)] for path in paths}
+        skipped = len(inner) == 1 and (min(inner).lower() in _WRAPPERS or part_named(min(inner)) == part)
+        first = len(split) + (skipped and all(len(places[path]) > len(split) + 1 for path in paths))
+        for path in paths:
+            if (pooled and len(split) > 1) or (split[-1].lower() != part and (split[:-1], part) in exact):
+                remarks.add(f"picture(s) are left out, since another folder is the {part} split", "/".join(split))
+            else:
+                label, *below = places[path][first:]
+                yield Entry(path, label, "/".join(split[wrapper:-1]) or None, next(iter(below), None), part)
+
+
+def _class_first(places: dict[Path, Folders], depths: dict[Path, int | None], remarks: Remarks) -> Iterator[Entry]:
+    for path, depth in depths.items():
+        if depth:
+            *site, label, split = places[path]
+            yield Entry(path, label, "/".join(site) or None, None, part_named(split))
+        else:
+            remarks.add(_MISPLACED, path.parent)
+
+
+def _unsplit(places: dict[Path, Folders], classes: Collection[str], remarks: Remarks) -> Iterator[Entry]:
+    wrapper = _shared_depth([folders[:-1] for folders in places.values() if folders])
+    if any(name in classes for folders in places.values() for name in folders[:wrapper]):
+        wrapper = 0
+    inner: dict[str, set[str]] = defaultdict(set)
+    for path, folders in places.items():
+        if folders:
+            label, *below = folders[wrapper:]
+            inner[label].update(below[:1])
+            yield Entry(path, label, None, next(iter(below), None), None)
+        else:
+            remarks.add("picture(s) are left out, since they are in no class folder", path)
+    if len(inner) > 1 and len(set.intersection(*inner.values())) > 1:
+        for label in inner:
+            remarks.add(
+                "folder(s) are read as classes, but share subfolders, as sites would. Sites need SITE/train/",
+                label,
+            )
+
+
+def _without_spare_validation(entries: list[Entry], remarks: Remarks) -> list[Entry]:
+    """Make a validation folder the test split of a site that has no other."""
+    tested = {entry.site for entry in entries if entry.split == "test"}
+    kept = []
+    for entry in entries:
+        if entry.split == "val" and (entry.site in tested or None in tested):
+            remarks.add("validation picture(s) are left out, since there is a test split", entry.path.parent)
+        else:
+            kept.append(entry._replace(split="test") if entry.split == "val" else entry)
+    return kept
+
+
+def _shared_depth(places: Sequence[Folders]) -> int:
+    """Count the first folders that all have in common, as an unpacked archive adds them."""
+    shared = [len(set(names)) == 1 for names in zip(*places, strict=False)]
+    return [*shared, False].index(False)

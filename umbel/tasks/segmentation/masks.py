@@ -1,0 +1,245 @@
+"""From the values in users' masks to classes, by one rule for every format, and back again."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import ndimage
+
+from umbel.common.errors import UsageError
+from umbel.tasks.folders import Remarks, some
+from umbel.tasks.pictures import WHITE, Page, read_header, read_pages
+from umbel.tasks.segmentation.scans import Scan, is_volume, read_volume, stacked
+
+logger = logging.getLogger(__name__)
+
+Label = int | str  # a number, or a colour as "#rrggbb"
+MAX_CLASSES = 1000
+_COLOUR = 1 << 40  # added to a colour's 24 bits, which makes it a number that no mask has
+_NOISE = 6  # levels by which JPEG's pixels differ within a flat region
+_NEAR = 24  # two levels that are closer are one, in a lossy mask
+_SMALL = 64  # beside labels under this, 255 is no class
+
+
+@dataclass(frozen=True)
+class Mask:
+    """A mask file's values, with one number for each voxel."""
+
+    path: Path
+    grid: Scan
+    values: NDArray[Any]  # slice, row, column
+    cleaned: NDArray[Any] | None = None  # the same without soft edges and noise, if it has any
+    indices: NDArray[Any] | None = None  # into a grey palette, where they are not its values
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """How mask values stand for classes. Without `labels` a value is its class. Void comes after the last class."""
+
+    classes: int
+    labels: Sequence[Label] | None
+    void: int | None
+
+    @property
+    def dtype(self) -> type:
+        return np.uint8 if self.classes + (self.void is not None) < 256 else np.uint16
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self.labels or range(self.classes + 1)))
+
+    def classes_of(self, mask: Mask, remarks: Remarks) -> NDArray[Any]:
+        numbers = {code: number for number, code in enumerate(map(_code, self.labels or range(self.classes + 1)))}
+        if self.void is not None:
+            numbers[self.void] = self.classes + 1
+        first = mask.values if self.labels or mask.indices is None else mask.indices
+        for values in (first, mask.values, mask.cleaned):
+            if values is None:
+                continue
+            present = _distinct(values)
+            own = numbers
+            if set(present) <= {0, WHITE} and 1 in numbers and self.void != WHITE and WHITE not in (self.labels or ()):
+                own = numbers | {WHITE: numbers[1]}
+            if values is mask.cleaned:
+                own = {
+                    code: own[near] for code in present if (near := _nearest(code, own, bool(self.labels))) is not None
+                }
+            if not (strangers := [code for code in present if code not in own]):
+                if values is mask.cleaned:
+                    remarks.add("mask(s) have soft edges or noise, and each pixel takes the nearest label", mask.path)
+                classes: NDArray[Any] = np.zeros(values.shape, self.dtype)
+                for code in present:
+                    classes[values == code] = own[code]
+                return classes
+        allowed = f"task.labels has {some(self.labels)}" if self.labels else f"task.classes allows 0 to {self.classes}"
+        raise UsageError(
+            f"{mask.path} has the label {_label(strangers[-1])}, and {allowed}. "
+            "List every mask value in task.labels, or set task.void."
+        )
+
+    def values_of(self, classes: NDArray[Any]) -> NDArray[Any]:
+        """Return a prediction in the values that the training masks had. Colours get a last axis of three."""
+        if not self.labels:
+            return classes
+        codes = list(map(_code, self.labels))
+        if max(codes) >= _COLOUR:
+            return np.array(list(map(_colour, codes)), np.uint8)[classes]
+        return np.array(codes, np.result_type(*map(np.min_scalar_type, codes)))[classes]
+
+
+def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
+    if is_volume(path):
+        scan = read_volume(path, axis)
+        return Mask(path, scan, _from_channels(_whole(scan.slices, path), path, remarks))
+    pages = list(read_pages(path))
+    grid = stacked(path, [page.values for page in pages])
+    if pages[0].values.dtype != np.uint8:
+        values = _whole(grid.slices, path)
+        if (values != values[:, :1]).any():
+            raise UsageError(f"{path} has colours of over 8 bits. Save it in grey, with a number for each class.")
+        return Mask(path, grid, values[:, 0])
+    indices = [page.indices for page in pages if page.indices is not None]
+    if len(indices) == len(pages) and not pages[0].grey_palette:
+        return Mask(path, grid, np.stack(indices))
+    colours = np.stack([_painted(page) for page in pages])
+    mask = Mask(path, grid, _codes(colours))
+    if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
+        mask = replace(mask, indices=np.stack(indices))
+    lossy = read_header(path).lossy
+    if lossy and 0 < colours.max() < _NEAR:
+        remarks.add("mask(s) are JPEG, which can't hold labels as close as theirs. Save them as PNG", path)
+    return replace(mask, cleaned=_cleaned(colours, mask.values, lossy=lossy))
+
+
+def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
+    """Return the `classes`, `labels` and `void` that suit all these masks. The labels are None if 0, 1, 2... will do."""
+    found = {0}
+    soft: Counter[int] = Counter()
+    plain = True
+    white_beside_others = False
+    for path in paths:
+        mask = read_mask(path, 0, Remarks())
+        present = _distinct(mask.values if mask.cleaned is None else mask.cleaned)
+        (found if mask.cleaned is None else soft).update(present)
+        plain = plain and mask.cleaned is None and mask.indices is None
+        white_beside_others = white_beside_others or (WHITE in present and not set(present) <= {0, WHITE})
+        if len(found) > MAX_CLASSES + 1:
+            raise UsageError(f"With {path} the masks have over {MAX_CLASSES} values. Are the images among them?")
+    for code, _ in soft.most_common():
+        if _nearest(code, found, True) is None:
+            found.add(code)
+    highest_other = max(found - {WHITE})
+    if void is None and (min(found) < 0 or (white_beside_others and highest_other < _SMALL)):
+        void = min(found) if min(found) < 0 else WHITE
+        logger.warning(
+            "The mask value %d is taken as void, and not trained on or scored. Otherwise set task.labels.", void
+        )
+    if 1 in found and highest_other < _SMALL and not white_beside_others:
+        found.discard(WHITE)  # a black and white mask is 0 and 1
+    codes = sorted(found - {void})
+    identity = plain and codes == list(range(len(codes)))
+    return {"classes": len(codes) - 1, "labels": None if identity else tuple(map(_label, codes)), "void": void}
+
+
+def _whole(values: NDArray[Any], path: Path) -> NDArray[Any]:
+    if values.dtype.kind != "f":
+        return values
+    values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
+    if np.abs(values - values.round()).max() > 0.01:
+        raise UsageError(f"{path} holds fractions, so it is no mask. Resample masks by nearest neighbour.")
+    return values.round().astype(np.int64 if np.abs(values).max() >= 2**15 else np.int16)
+
+
+def _from_channels(values: NDArray[Any], path: Path, remarks: Remarks) -> NDArray[Any]:
+    """Return the labels of a volume that may be one-hot, with a channel for the background or without."""
+    if not (values != values[:, :1]).any():
+        return values[:, 0]
+    on = values != 0
+    counts = on.sum(1, dtype=np.uint16)
+    if counts.max() > 1 or len(_distinct(values)) > 2:
+        remarks.add("mask(s) have channels that overlap or hold several labels, and only the first is read", path)
+        return values[:, 0]
+    labels = on.argmax(1).astype(np.uint16)
+    return labels if counts.min() else labels + counts
+
+
+def _painted(page: Page) -> NDArray[np.uint8]:
+    """Return a page's colours, with what is transparent as black. Black paint on a transparent ground is white."""
+    if page.alpha is None:
+        return page.values
+    painted = page.alpha >= page.alpha.max() / 2 if page.alpha.any() else page.alpha > 0
+    values = page.values * painted
+    return values if values.any() else np.broadcast_to(painted, values.shape) * np.uint8(WHITE)
+
+
+def _cleaned(colours: NDArray[np.uint8], codes: NDArray[Any], *, lossy: bool) -> NDArray[Any] | None:
+    """Return each pixel's nearest level, if the mask was compressed or resized smoothly. Levels fill flat regions."""
+    present = _distinct(codes)
+    if len(present) < (2 if lossy else 5) or colours.max() < _NEAR:
+        return None
+    size = (1, 3, 3, 1)
+    spread = (ndimage.maximum_filter(colours, size) - ndimage.minimum_filter(colours, size)).max(-1)
+    flat, counts = np.unique(codes[spread <= _NOISE], return_counts=True)
+    levels: list[int] = []
+    for code in flat[np.argsort(-counts, kind="stable")].tolist() or [0]:
+        if _nearest(code, levels, True) is None:
+            levels.append(code)
+    if (
+        len(levels) == 1
+        and _distance(furthest := max(present, key=lambda code: _distance(code, levels[0])), levels[0]) > _SMALL
+    ):
+        levels.append(furthest)  # of a shape too thin to be flat anywhere
+    if not lossy:
+        exact = _distinct(codes[spread == 0])
+        between = [code for code in present if code not in exact and _distance(code, 0) > _NEAR]
+        if len(between) < 3 or any(min(_distance(code, level) for level in levels) > _NOISE for code in exact):
+            return None
+    distinct, places = np.unique(codes, return_inverse=True)
+    gaps = np.array([_colour(code) for code in distinct.tolist()])[:, None] - np.array(list(map(_colour, levels)))
+    return np.array(list(map(_rounded, levels)))[np.square(gaps).sum(2).argmin(1)][places].reshape(codes.shape)
+
+
+def _rounded(code: int) -> int:
+    """Return the level that JPEG most likely began with: full, empty or grey where it nearly is."""
+    parts = [0 if part < _NEAR / 2 else WHITE if part > WHITE - _NEAR else part for part in _colour(code)]
+    return parts[1] if max(parts) - min(parts) <= _NOISE else _code("#" + bytes(parts).hex())
+
+
+def _codes(colours: NDArray[np.uint8]) -> NDArray[Any]:
+    grey = (colours == colours[..., :1]).all(-1)
+    if grey.all():
+        return colours[..., 0]
+    return np.where(grey, colours[..., 0], _COLOUR + colours.astype(np.int64) @ [1 << 16, 1 << 8, 1])
+
+
+def _distinct(values: NDArray[Any]) -> list[int]:
+    return np.unique(values).tolist()
+
+
+def _code(label: Label) -> int:
+    if isinstance(label, int):
+        return label
+    red, green, blue = bytes.fromhex(label[1:])
+    return red if red == green == blue else _COLOUR + int(label[1:], 16)
+
+
+def _label(code: int) -> Label:
+    return f"#{code - _COLOUR:06x}" if code >= _COLOUR else code
+
+
+def _colour(code: int) -> tuple[int, ...]:
+    return tuple((code - _COLOUR).to_bytes(3)) if code >= _COLOUR else (code,) * 3
+
+
+def _distance(first: int, second: int) -> int:
+    return max(abs(ours - theirs) for ours, theirs in zip(_colour(first), _colour(second), strict=True))
+
+
+def _nearest(code: int, others: Iterable[int], roughly: bool) -> int | None:
+    near = min(others, key=lambda other: _distance(code, other), default=None)
+    return near if near is not None and _distance(code, near) <= _NEAR * roughly else None
