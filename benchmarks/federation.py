@@ -15,9 +15,10 @@ import psutil
 import umbel
 from benchmarks.large import ROLES
 from benchmarks.trials import print_table
-from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
+from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.processes import Children, free_ports
 from umbel.deployment.provisioning import provision, template
+from umbel.deployment.superlink import running_superlink
 
 TWO_SITES = {"clients.count": 2, "clients.partition": "iid", "evaluate.every": 0}
 

@@ -43,16 +43,17 @@ class Federation:
         path = self.folder(name) / "site.toml"
         path.write_text(tomli_w.dumps(apply_overrides(tomllib.loads(path.read_text()), changes)))
 
-    def start(self, name, *arguments, program=UMBEL, environment=None):
-        self.log(name).unlink(missing_ok=True)
+    def start(self, name, *arguments, program=UMBEL, environment=None, keep_log=False):
+        if not keep_log:
+            self.log(name).unlink(missing_ok=True)
         self.processes[name] = self.children.start([*program, *arguments], log=self.log(name), environment=environment)
         return self.processes[name]
 
     def log(self, name):
         return self.root / f"{name}.log"
 
-    def serve(self):
-        self.start("serve", "serve", self.coordinator)
+    def serve(self, *options):
+        self.start("serve", "serve", self.coordinator, *options)
         wait_for(lambda: "Serving" in self.log("serve").read_text())
 
     def start_sites(self, *names):
@@ -63,9 +64,10 @@ class Federation:
     def states(self):
         return {site["name"]: site["state"] for site in umbel.status(self.coordinator)["sites"]}
 
-    def submit(self, changes, out):
+    def submit(self, changes, out, folder=None, name="submit"):
+        """Write the experiment beside `out`, which is also the run's folder unless that is given."""
         file = write_experiment(GATED | changes, out.with_suffix(".toml"))
-        return self.start("submit", "submit", file, "--coordinator", self.coordinator, "--out", out)
+        return self.start(name, "submit", file, "--coordinator", self.coordinator, "--out", folder or out)
 
     def resume(self, out, *more):
         return self.start("submit", "submit", "--coordinator", self.coordinator, "--resume", out, *more)

@@ -121,6 +121,7 @@ def test_a_broken_image_and_an_unknown_test_class_are_named():
     write_images("d")
     task = folder_task("d")
     Path("d/test/dark").rename("d/test/drak")
+    task = type(task)(**task.table())
     with pytest.raises(umbel.UsageError, match="drak"):
         task.load("test")
     Path("d/train/dark/2.png").write_bytes(b"broken")

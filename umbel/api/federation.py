@@ -1,7 +1,5 @@
 """Setting up and running a real federation. Each function imports only what it needs: `status` must be quick."""
 
-import contextlib
-import json
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -65,15 +63,16 @@ def provision(
     )
 
 
-def serve(coordinator: PathLike, *, insecure: bool = False) -> None:
-    """Run the SuperLink until interrupted."""
-    from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
+def serve(coordinator: PathLike, *, insecure: bool = False, metrics: str | int | None = None) -> None:
+    """Run the SuperLink and the submitted runs until interrupted, and restart whichever dies.
 
-    folder = CoordinatorFolder(Path(coordinator))
-    with running_superlink(folder, insecure=insecure) as link:
-        protection = "in PLAIN TEXT, to anyone" if insecure else "with TLS and node authentication"
-        logger.info("Serving on %s %s. The SuperLink's log is in %s.", folder.settings.listen, protection, folder.state)
-        link.serve_forever()
+    `metrics` is a port on loopback, or HOST:PORT, at which Prometheus can scrape the coordinator.
+    """
+    from umbel.deployment.coordinator import CoordinatorFolder
+    from umbel.deployment.service import serve_forever
+
+    address = None if metrics is None else str(metrics)
+    serve_forever(CoordinatorFolder(Path(coordinator)), insecure=insecure, metrics=address)
 
 
 def site(
@@ -84,22 +83,31 @@ def site(
     insecure: bool = False,
     adapt: bool = False,
     identity: bool = False,
+    pending: bool = False,
+    approve: str | None = None,
+    prune: bool = False,
 ) -> None:
     """Run a site until interrupted.
 
     With `check`, log how its data, policy and connection stand, and return. With `adapt`, do the adaptation that a
     site with provider-level privacy has put off, and return. With `identity`, print the site's name and public key
-    for the roster, and return.
+    for the roster, and return. With `pending`, print the runs that await approval, and with `approve`, approve the one
+    of that id. With `prune`, delete the state of the runs that have ended.
     """
+    from umbel.client.approvals import Approvals
+    from umbel.client.pruning import prune_runs
     from umbel.client.settings import read_site_file
     from umbel.deployment.check import check_site
     from umbel.deployment.identities import identity_line
+    from umbel.deployment.requests import pending_requests
     from umbel.deployment.resident import adapt_site, run_site, site_file
 
     if check and adapt:
         raise UsageError("Give --check or --adapt, not both.")
     if identity and (check or adapt):
         raise UsageError("Give --identity alone.")
+    if sum([check, adapt, identity, pending, approve is not None, prune]) > 1:
+        raise UsageError("Give --pending, --approve or --prune alone.")
     if check:
         for subject, finding in check_site(site_file(Path(folder)), experiment=experiment, insecure=insecure):
             logger.info("%-11s %s", subject, finding)
@@ -107,6 +115,15 @@ def site(
         raise UsageError("--experiment is for --check. A running site gets its experiments from the coordinator.")
     elif identity:
         print(identity_line(read_site_file(site_file(Path(folder)))))
+    elif pending:
+        print("\n\n".join(pending_requests(read_site_file(site_file(Path(folder))))) or "No run awaits approval.")
+    elif approve is not None:
+        Approvals(read_site_file(site_file(Path(folder))).state_path).grant(approve)
+        logger.info("Approved. The site joins when the coordinator next asks, within a minute or at the next round.")
+    elif prune:
+        settings = read_site_file(site_file(Path(folder)))
+        if not prune_runs(settings.state_path, ended=True, idle_days=settings.prune_after_days):
+            logger.info("No run's state is due to be pruned.")
     elif adapt:
         if not adapt_site(site_file(Path(folder))):
             logger.info("Nothing was adapted. The coordinator asks for that with `umbel adapt`.")
@@ -126,15 +143,14 @@ def submit(
     """Run an experiment on the real sites, or with `resume` go on with one. Call it on the coordinator's machine."""
     from umbel.api.result import result_of
     from umbel.deployment.coordinator import CoordinatorFolder
-    from umbel.deployment.submission import real_survey, submit_run
+    from umbel.deployment.submission import real_survey, require_serving, submit_run
     from umbel.experiment import load_experiment, require_importable
     from umbel.server.evaluator import CentralEvaluator, new_run
     from umbel.server.folder import RunFolder
     from umbel.server.resuming import resumed_experiment
 
     folder = CoordinatorFolder(Path(coordinator))
-    with contextlib.closing(folder.control()) as control:
-        control.nodes()  # so that nothing is written if it is down
+    require_serving(folder)  # so that nothing is written if it is down
     if resume is None:
         experiment = load_experiment(config, overrides, survey=partial(real_survey, folder))
         require_importable(experiment.config)
@@ -155,52 +171,6 @@ def submit(
 def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
     """Return the state of the coordinator's sites and runs, under the keys `sites` and `runs`."""
     from umbel.deployment.coordinator import CoordinatorFolder
+    from umbel.deployment.overview import overview
 
-    with contextlib.closing(CoordinatorFolder(Path(coordinator)).control()) as control:
-        nodes = control.nodes()
-        runs = control.runs()
-    admitted = {node.name for node in nodes if node.status != "unregistered"}
-    words = {"registered": "never connected", "unregistered": "revoked"}
-    return {
-        "sites": [
-            {
-                "name": node.name or str(node.id),
-                "state": words.get(node.status, node.status),
-                "connected": node.connected_at[:19],
-            }
-            for node in sorted(nodes, key=lambda node: node.name)
-            if node.status != "unregistered" or node.name not in admitted  # or it has a new key
-        ],
-        "runs": [
-            {
-                "folder": run.out,
-                "state": (_end_of(Path(run.out)) or run.outcome) if run.finished else "running",
-                "round": _last_round(Path(run.out)),
-                "submitted": run.submitted_at[:19],
-            }
-            for run in {run.out: run for run in runs}.values()  # a resumed run shows once
-        ],
-    }
-
-
-def _end_of(folder: Path) -> str:
-    """Return how a run ended according to its own run.json, or "" if that can't be read.
-
-    Flower's word is not enough: it also calls a run stopped that was cleared away after a crash.
-    """
-    from umbel.common.storage.files import INTERRUPT_NAME
-
-    try:
-        state = json.loads((folder / "run.json").read_bytes())["state"]
-    except (OSError, KeyError, ValueError):
-        return ""
-    if state in ("submitted", "running"):  # its ServerApp had no time to say
-        return "interrupted" if (folder / INTERRUPT_NAME).exists() else "failed"
-    return state
-
-
-def _last_round(folder: Path) -> int:
-    try:
-        return json.loads((folder / "metrics.jsonl").read_bytes().splitlines()[-1])["round"]
-    except (OSError, IndexError, ValueError):
-        return 0
+    return overview(CoordinatorFolder(Path(coordinator)))

@@ -19,10 +19,11 @@ from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import assign
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
+from umbel.common.storage.run_status import CARD_NAME
 from umbel.compatibility import Choices
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
-from umbel.server.report.card import CARD_NAME, model_card
+from umbel.server.report.card import model_card
 from umbel.server.resuming import stored_experiment
 from umbel.tasks import TASKS, Task, lora
 from umbel.tasks.context import ModelContext

@@ -65,6 +65,7 @@ def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound |
     if run.status().get("sites") == "real":
         raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.")
     with run.locked():
+        run.roll_back(run.checkpoint())  # so that a damaged file shows before the data is read
         with as_run_error():
             experiment = resumed_experiment(run, overrides)
             sites = experiment.simulated_sites()

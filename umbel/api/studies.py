@@ -14,10 +14,11 @@ from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
 from umbel.common.errors import RunError, UsageError, as_run_error
 from umbel.common.storage.files import csv_text, safe_name, write_atomic
+from umbel.common.storage.run_status import Record
 from umbel.experiment import Source, Surveyor, read_experiment
 from umbel.server.assessment import assess_stored
 from umbel.server.evaluator import CentralEvaluator
-from umbel.server.folder import Record, RunFolder
+from umbel.server.folder import RunFolder
 from umbel.server.report import write_report
 from umbel.server.report.baselines import baseline_table, write_baselines
 from umbel.server.report.statistics import write_statistics

@@ -1,9 +1,10 @@
 """What the terminal shows: progress, warnings and the closing summary."""
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,9 +17,22 @@ from umbel.common.storage.metrics import SCORED_ON, chose_alone, spread_text
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
 
-# Soft wrapping keeps paths whole, and without markup a site's name stays text.
-out = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-err = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+def escaped(text: str, *, keep: str = "") -> str:
+    """Write out the characters that a terminal would act on, as Python does, but for those in `keep`."""
+    return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
+
+
+class PlainConsole(Console):
+    """A console on which names from files and from other machines stay text."""
+
+    def print(self, *objects: Any, **options: Any) -> None:
+        super().print(*(escaped(each, keep="\n\t") if isinstance(each, str) else each for each in objects), **options)
+
+
+# Soft wrapping keeps paths whole.
+out = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
+err = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 _DETAILS = ("_f1", "_sensitivity", "_specificity", "_calibration_error", "_mean_auroc")  # too many for a progress line
 _FEW_SITES = 20
 _SCORES = (*SCORED_ON, "epsilon")
@@ -30,6 +44,8 @@ class ConsoleHandler(logging.Handler):
     A command may read the same data several times, and each warning about it is printed once.
     """
 
+    dated = False  # whether each line begins with the time, as a service's do
+
     def __init__(self) -> None:
         super().__init__()
         self._said: set[str] = set()
@@ -39,7 +55,9 @@ class ConsoleHandler(logging.Handler):
             if record.getMessage() in self._said:
                 return
             self._said.add(record.getMessage())
-        err.print(self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z ", time.localtime(record.created)) * self.dated
+        with suppress(OSError):  # a log on a full disk must not stop a service
+            err.print(stamp + self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
 
 
 @contextmanager
@@ -119,7 +137,7 @@ def show_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
 def show_rows(rows: Mapping[str, Any]) -> None:
     width = max(map(len, rows), default=0)
     for name, value in rows.items():
-        out.print(f"  {name.replace('_', ' '):<{width}}  {_number(value)}")
+        out.print(f"  {name.replace('_', ' '):<{width}}  {escaped(_number(value))}")
 
 
 def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -141,7 +159,7 @@ def show_site_results(results: Mapping[str, Any]) -> None:
 
 
 def show_cells(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [header, *rows]
+    lines = [list(map(escaped, line)) for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         out.print("  " + "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())

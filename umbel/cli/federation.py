@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 import umbel
+from umbel.cli.display import ConsoleHandler, progress, show_result, show_table
 from umbel.cli.display import out as console
-from umbel.cli.display import progress, show_result, show_table
 from umbel.cli.options import Experiment, Json, Out, Sets, overrides
 
 app = typer.Typer()
@@ -51,10 +51,17 @@ def provision(
 
 
 @app.command()
-def serve(folder: Coordinator = HERE, insecure: Insecure = False) -> None:
-    """Run the coordinator's SuperLink."""
+def serve(
+    folder: Coordinator = HERE,
+    insecure: Insecure = False,
+    metrics: Annotated[
+        str | None, typer.Option(metavar="[HOST:]PORT", help="Answer Prometheus here. Default host: loopback.")
+    ] = None,
+) -> None:
+    """Run the coordinator: its SuperLink, and the runs that are submitted to it."""
+    ConsoleHandler.dated = True
     with contextlib.suppress(KeyboardInterrupt):  # the normal way to stop a service
-        umbel.serve(folder, insecure=insecure)
+        umbel.serve(folder, insecure=insecure, metrics=metrics)
 
 
 @app.command()
@@ -65,10 +72,15 @@ def site(
     insecure: Insecure = False,
     adapt: Annotated[bool, typer.Option("--adapt", help="Do the adaptation that the policy has put off.")] = False,
     identity: Annotated[bool, typer.Option("--identity", help="Print this site's public key, for the roster.")] = False,
+    pending: Annotated[bool, typer.Option("--pending", help="Show the runs that await approval.")] = False,
+    approve: Annotated[str | None, typer.Option(metavar="ID", help="Approve a run that --pending shows.")] = None,
+    prune: Annotated[bool, typer.Option("--prune", help="Delete the state of ended runs. Ledgers stay.")] = False,
 ) -> None:
     """Run a site."""
-    with contextlib.nullcontext() if check or adapt else contextlib.suppress(KeyboardInterrupt):
-        umbel.site(folder, check=check, experiment=experiment, insecure=insecure, adapt=adapt, identity=identity)
+    once = {"check": check, "adapt": adapt, "identity": identity, "pending": pending, "prune": prune}
+    ConsoleHandler.dated = is_service = not (any(once.values()) or approve is not None)
+    with contextlib.suppress(KeyboardInterrupt) if is_service else contextlib.nullcontext():
+        umbel.site(folder, experiment=experiment, insecure=insecure, approve=approve, **once)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from umbel.algorithms import ALGORITHMS
 from umbel.client.identity import check_secure_aggregation, claimed_honest
@@ -12,9 +12,9 @@ from umbel.client.settings import Policy, RuntimeSettings
 from umbel.client.strict import require_listed_plan
 from umbel.common.codecs import CODECS
 from umbel.common.config.catalog import Catalog, P
-from umbel.common.config.schema import OpenSection, Plan
+from umbel.common.config.schema import OpenSection, Plan, SharedConfig
 from umbel.common.errors import UsageError
-from umbel.common.protocol.wire import STEPS, Reply
+from umbel.common.protocol.wire import STEPS, Reply, printable
 from umbel.compatibility import Choices, check_sites
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.adaptive import CLIP
@@ -25,6 +25,7 @@ from umbel.tasks import TASKS, Task
 from umbel.tasks.base import keys_to_fix, unvouched_keys
 from umbel.tasks.script import own_parts
 
+S = TypeVar("S", bound=RuntimeSettings)
 _KINDS: dict[str, Literal["examples", "cosine"]] = {STEPS: "examples", "cosine": "cosine"}  # all else is the loss
 
 
@@ -57,6 +58,18 @@ class Disclosure:
     def trimmed(self, reply: Reply) -> Reply:
         """Return a stored reply to an instruction to train, with only what may leave by now."""
         return replace(reply, metrics=self.metrics(reply.metrics), examples=self.count(reply.examples))
+
+
+def settings_for(plan: SharedConfig, settings: S) -> S:
+    """Return the site's settings for the data set that the run names. A simulation has only its own data."""
+    name = plan.site_data
+    if name is None and settings.data and not settings.task:
+        raise Refusal("site_data: this site's data sets have names, and the run gives none")
+    if name is None or (settings.pooled and not settings.data):
+        return settings
+    if name not in settings.data:
+        raise Refusal(printable(f"site_data: this site offers no data set named {name!r}"))
+    return settings.with_data(name)
 
 
 def admit(plan: Plan, settings: RuntimeSettings) -> None:

@@ -11,17 +11,19 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from umbel.client.adapted import Adapted
+from umbel.client.adapted import Adapted, write_model_folder
+from umbel.client.approvals import Approvals, Unapproved
 from umbel.client.charged import ChargedSession
 from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
-from umbel.client.policy import Disclosure, admit
+from umbel.client.policy import Disclosure, admit, settings_for
+from umbel.client.pruning import model_folder, require_unpruned
 from umbel.client.quafl import QuaflSession
 from umbel.client.receiver import NeedsModel
 from umbel.client.refusal import Refusal, Voided, require_known
 from umbel.client.session import ClientSession
 from umbel.client.settings import RuntimeSettings
-from umbel.client.store import StorageError
+from umbel.client.store import StorageError, storage_errors
 from umbel.client.strict import require_listed_action
 from umbel.client.survey import answer_survey
 from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
@@ -30,9 +32,11 @@ from umbel.common.config.schema import Plan
 from umbel.common.config.settings import MAX_TOML_BYTES, parse
 from umbel.common.errors import UmbelError, UsageError, WireError, describe
 from umbel.common.model.layout import digest
+from umbel.common.protocol.binary import Reader
 from umbel.common.protocol.survey import Question
 from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import PendingSyncs, write_atomic
+from umbel.common.storage.run_status import CARD_NAME
 from umbel.privacy.ledger import LedgerError, Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.privacy.secure_sum.participant import StaleCard, Unrepeatable
@@ -59,7 +63,7 @@ class NeedsPlan(UmbelError):
 
 # What can go wrong at a site without any fault in the code that it runs.
 _OF_A_SUM = (Violation, StaleCard, Unrepeatable)
-_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, StorageError, *_OF_A_SUM)
+_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, StorageError, Unapproved, *_OF_A_SUM)
 
 
 class ClientRuntime:
@@ -159,7 +163,10 @@ class ClientRuntime:
             if len(question.plan) > MAX_TOML_BYTES or digest([question.plan]) != instruction.plan:
                 raise WireError("the plan doesn't match its digest")
             plan = self._admitted(instruction.plan, question.plan)
-            return answer_survey(plan, self.settings, request.site, instruction, question).encode()
+            settings = settings_for(plan, self.settings)
+            return answer_survey(plan, settings, request.site, instruction, question).encode()
+        if instruction.action is Action.DELIVER:
+            return self._keep_model(self._admitted(instruction.plan), Reader(request.body))
         session = self._session(request.site, instruction.plan)
         if instruction.action in SUM_STEPS:
             return session.updater.protocol_step(request.site, instruction, request.body).encode()
@@ -169,6 +176,15 @@ class ClientRuntime:
         if instruction.action is Action.ADAPT:
             return session.adapt(request.site, instruction, request.body)
         return session.evaluate(request.site, instruction, request.body)
+
+    def _keep_model(self, plan: Plan, body: Reader) -> bytes:
+        """Store a run's last model and its card. It reads no data, so the reply tells nothing of any."""
+        folder = model_folder(self.settings.state_path, plan.run)
+        with storage_errors():
+            write_atomic(folder / CARD_NAME, bytes(body.sized()))
+            write_model_folder(folder, [body.take(len(body))], plan, settings_for(plan, self.settings))
+        logger.info("Run %s has ended. Its model and card are in %s.", plan.run, folder)
+        return Reply().encode()
 
     def _session(self, site: str, key: bytes, raw: bytes | None = None) -> ClientSession:
         if self._current is None or self._current[0] != key:
@@ -184,6 +200,8 @@ class ClientRuntime:
                     session.prepare(site)
             self._current = key, session
         self.plan = self._current[1].plan
+        if self.environment.has_operator:  # who may prune beside a running site
+            require_unpruned(self.settings.state_path, self.plan.run)
         return self._current[1]
 
     def _admitted(self, key: bytes, raw: bytes | None = None) -> Plan:
@@ -196,12 +214,15 @@ class ClientRuntime:
             self.plan = parse(Plan, table)
         except (ValueError, UsageError) as error:
             raise Refusal(f"it can't read the plan, so it may need a newer Umbel: {error}") from None
-        admit(self.plan, self.settings)
+        admit(self.plan, settings_for(self.plan, self.settings))
+        require_unpruned(self.settings.state_path, self.plan.run)
         if self.plan.round_kind.exchanges_models and not self.environment.resident:
             raise Refusal(
                 "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
                 "start this site with `umbel site`, or set strategy.name=fedbuff"
             )
+        if self.settings.policy.approval:
+            Approvals(self.settings.state_path).require(raw)
         return self.plan
 
     def _build(self, plan: Plan, loading: Stopwatch) -> ClientSession:
@@ -210,7 +231,7 @@ class ClientRuntime:
             kind = QuaflSession
         elif privacy_of(plan).noise_at_site:
             kind = ChargedSession
-        return kind(plan, self.settings, self.environment, loading)
+        return kind(plan, settings_for(plan, self.settings), self.environment, loading)
 
     def _plan_path(self, key: bytes) -> Path:
         return self.settings.state_path / "plans" / f"{key.hex()}.json"
@@ -227,6 +248,8 @@ class ClientRuntime:
         if isinstance(error, NeedsModel | NeedsPlan | StaleCard):
             return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
         reply = Reply.problem(*self._told(error))
+        if isinstance(error, Unapproved):  # which the log has told of already
+            return reply
         if not isinstance(error, UmbelError):
             if not self._failures.add(f"{site} failed.", error):
                 logger.error("%s failed again: %r", site, error)
@@ -246,7 +269,7 @@ class ClientRuntime:
             return Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped"
         if isinstance(error, WireError):
             return Status.FAILED, f"it can't read the instruction: {error}"
-        if isinstance(error, Diverged | Unrepeatable):  # a provider's own divergence never gets this far
+        if isinstance(error, Diverged | Unrepeatable | Unapproved):  # a provider's own divergence never gets this far
             return Status.FAILED, str(error)
         if self.plan and Disclosure(self.settings.policy, privacy_of(self.plan)).allows("errors"):
             return Status.FAILED, str(error) if isinstance(error, UmbelError) else repr(error)

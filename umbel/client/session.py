@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from importlib.metadata import version
 from typing import Any
 
 from umbel.client.adaptation import Adaptation
@@ -182,6 +183,8 @@ class ClientSession:
     def _details(self, site: str, asked: bool) -> dict[str, Any]:
         """Return the newer fields of the greeting that this run needs."""
         details = self.updater.details(site)
+        if self._environment.has_operator:
+            details["version"] = version("umbel")
         if self.plan.faults.colluding and site in self.client_data.faulty:
             details["colludes"] = True
         return details

@@ -40,6 +40,7 @@ class Policy(Settings):
         None,
         description="What else may leave. Unset: all; for `client` not the last two; if strict or with a total, none.",
     )
+    approval: bool = added(False, description="Take part in a run only once `umbel site --approve` has approved it.")
     min_cell_size: int = added(
         5, ge=1, description="The fewest rows behind a statistic, a category or a cell of a histogram that leaves."
     )
@@ -92,6 +93,10 @@ class Policy(Settings):
     def strict(self) -> bool:
         """Whether the site trusts the server with nothing but charged releases."""
         return self.unit in ("provider", "example")
+
+    @property
+    def needs_providers(self) -> bool:
+        return self.unit == "provider"
 
     @property
     def max_units(self) -> int | None:
@@ -167,10 +172,27 @@ class RuntimeSettings(Settings):
     task: dict[str, Any] = Field(
         {}, description="`path` and the task's other site keys. Any further key is one that the experiment must match."
     )
+    data: dict[str, dict[str, Any]] = added(
+        {}, description="Further data sets by name. Each has the keys of `task`, and `task` for the one that reads it."
+    )
     pooled: bool = Field(False, description="The data is every site's, and this one takes its share. For trials.")
     import_path: Path | None = Field(None, description="A folder with the site's own modules.")
     allow: Allowed = Allowed()
     policy: Policy = Policy()
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        for name, keys in self.data.items():
+            if "task" in keys and keys["task"] not in self.allow.tasks:
+                raise ValueError(f"data.{name}.task is {keys['task']!r}; list it in allow.tasks")
+        return self
+
+    def with_data(self, name: str) -> Self:
+        """Return the settings with the data set `name` in the place of `task`."""
+        keys = dict(self.data[name])
+        reader = keys.pop("task", None)
+        tasks = tuple(task for task in self.allow.tasks if reader in (None, task))
+        return self.model_copy(update={"task": keys, "allow": self.allow.model_copy(update={"tasks": tasks})})
 
     def ledger_path(self, site: str) -> Path:
         """Return the site's ledger. A real site has one whatever its name, and pooled sites one each."""
@@ -185,6 +207,9 @@ class SiteSettings(RuntimeSettings):
     witness_path: Path | None = added(
         None,
         description="A copy of the ledger's head, outside the state folder. Unset: `site.witness`, beside this file.",
+    )
+    prune_after_days: float | None = added(
+        None, gt=0, description="Delete a run's state once it has been idle for so long. Unset: keep it."
     )
     connection: Connection | None = None
 

@@ -14,7 +14,7 @@ from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError, WireError
-from umbel.common.protocol.wire import Instruction, Reply, Status
+from umbel.common.protocol.wire import ASKS_AGAIN, Action, Instruction, Reply, Status, status_of
 from umbel.common.storage.files import make_private_folder
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.ledger import LedgerError
@@ -43,6 +43,7 @@ class Site:
         import_from(self.settings.import_path)
         self._audit = Audit(self.settings.state_path, self.settings.name)
         self._ledger: SiteLedger | None = None
+        self._writable = True
         self._open_runtime()
 
     def ledger(self) -> SiteLedger:
@@ -56,7 +57,21 @@ class Site:
 
     def answer(self, instruction: bytes, body: bytes) -> bytes:
         """Return the reply. Nothing leaves under settings that the file no longer has, or without an audit line."""
+        try:
+            raw = self._answer(instruction, body)
+        except OSError as error:
+            if self._writable:
+                logger.error("%s answers nothing until it can write to its state folder: %s", self.settings.name, error)
+            self._writable = False
+            return Reply.problem(Status.FAILED, "its state folder is full or can't be written").encode()
+        self._writable = True
+        return raw
+
+    def _answer(self, instruction: bytes, body: bytes) -> bytes:
         make_private_folder(self.settings.state_path)
+        read = None
+        with contextlib.suppress(WireError):
+            read = Instruction.decode(instruction)
         try:
             self._follow_file()
         except UsageError as error:
@@ -64,11 +79,8 @@ class Site:
             raw = Reply.problem(Status.FAILED, "its site.toml needs attention; its log says why").encode()
             plan = None
         else:
-            (raw,) = self._runtime.answer([Request(self.settings.name, instruction, body)])
+            raw = self._standing_refusal(read) or self._fresh_answer(read, instruction, body)
             plan = self._runtime.plan
-        read = None
-        with contextlib.suppress(WireError):
-            read = Instruction.decode(instruction)
         line = self._audit.record(read, plan, raw, voids=self._runtime.voided_by(read, raw))
         if line["voids"]:
             with contextlib.suppress(LedgerError):  # whichever ledger is opened next takes it from the audit log
@@ -79,6 +91,17 @@ class Site:
     def adapt(self) -> list[Path]:
         """Do the adaptation that a strict site has put off, and return the folders with its models and scores."""
         return self._runtime.adapt_waiting(self.settings.name)
+
+    def _standing_refusal(self, read: Instruction | None) -> bytes | None:
+        """Return the refusal of some work again, if the coordinator only asks whether the site has changed its mind."""
+        asks_again = read is not None and read.action is Action.JOIN and read.model == ASKS_AGAIN
+        return self._refused[1] if read and asks_again and self._refused[0] == read.plan else None
+
+    def _fresh_answer(self, read: Instruction | None, instruction: bytes, body: bytes) -> bytes:
+        (raw,) = self._runtime.answer([Request(self.settings.name, instruction, body)])
+        if read and read.action is not Action.JOIN:
+            self._refused = (read.plan, raw) if status_of(raw) == Status.REFUSED else (b"", b"")
+        return raw
 
     def _tell_operator(self, line: dict[str, Any]) -> None:
         withheld = line["action"] == "adapt" and not line["figures"]
@@ -99,6 +122,7 @@ class Site:
 
     def _open_runtime(self) -> None:
         self._runtime = ClientRuntime(self.settings, self.environment)
+        self._refused = b"", b""  # a plan's digest, and the reply
         for warning in self.settings.policy.warnings():
             logger.warning("%s", warning)
 

@@ -10,10 +10,19 @@ from umbel.common.config.overrides import dotted
 from umbel.common.config.schema import Plan
 from umbel.common.protocol.wire import SUM_STEPS, Action
 
-ACTIONS = (Action.JOIN, Action.TRAIN, Action.EVALUATE, Action.ASSESS, Action.NOTICE, Action.ADAPT, *SUM_STEPS)
+ACTIONS = (
+    Action.JOIN,
+    Action.TRAIN,
+    Action.EVALUATE,
+    Action.ASSESS,
+    Action.NOTICE,
+    Action.ADAPT,
+    Action.DELIVER,
+    *SUM_STEPS,
+)
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
 PLAN_KEYS = {
-    "": "run seed strategy weighting validation evaluation_batch_size",
+    "": "run seed site_data strategy weighting validation evaluation_batch_size",
     "clients.": "count per_round partition alpha bins shards holdout",
     "train.": (
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "

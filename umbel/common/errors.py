@@ -21,6 +21,10 @@ class RunError(UmbelError):
     """A run could not go on. Its last checkpoint is whole."""
 
 
+class Outage(RunError):
+    """A run stopped for want of a site, a link or a disk, and may well go on if it is tried again."""
+
+
 class WireError(UmbelError):
     """Received bytes are not a valid message."""
 

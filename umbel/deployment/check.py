@@ -14,7 +14,7 @@ from umbel.client.audit import Audit
 from umbel.client.charged import ChargedSession
 from umbel.client.environment import Environment
 from umbel.client.ledger import SiteLedger
-from umbel.client.policy import admit, own_cost, unfixed_keys
+from umbel.client.policy import admit, own_cost, settings_for, unfixed_keys
 from umbel.client.refusal import Refusal
 from umbel.client.session import ClientSession
 from umbel.client.settings import SiteSettings, read_site_file
@@ -25,12 +25,12 @@ from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
 from umbel.common.model.devices import pick_device
-from umbel.common.storage.files import is_held
+from umbel.common.storage.files import is_held, safe_name
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import try_connection
 from umbel.deployment.identities import describe_roster
 from umbel.deployment.resident import checked_connection, node_folder_of
-from umbel.experiment import Source, load_experiment, make_plan
+from umbel.experiment import Source, load_experiment, make_plan, read_experiment
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
@@ -48,6 +48,32 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     settings = read_site_file(path)
     import_from(settings.import_path)
     yield "device", str(pick_device(settings.device or "auto"))
+    sheet = path.with_name(SHEET_NAME)
+    if experiment is not None:
+        try:
+            yield from _check_data(settings_for(read_experiment(experiment, None).config, settings), experiment, sheet)
+        except Refusal as error:
+            raise UsageError(f"This site would refuse the experiment: {error}.") from None
+    elif settings.task or not settings.data:
+        yield from _check_data(settings, None, sheet)
+    for name in settings.data if experiment is None else ():
+        yield "data set", name
+        yield from _check_data(settings.with_data(name), None, sheet.with_stem(f"{sheet.stem}-{safe_name(name)}"))
+    for warning in settings.policy.warnings():
+        logger.warning("%s", warning)
+    yield "policy", _spending(settings)
+    if settings.policy.roster_path:
+        yield "roster", describe_roster(settings)
+    yield "sent", Audit(settings.state_path, settings.name).summary()
+    connection = checked_connection(settings, insecure=insecure)
+    key = read_node_key(connection.key_path) if connection.key_path else None
+    if (node_folder := node_folder_of(settings)).exists() and is_held(node_folder):
+        yield "connection", "not tried, since this site is running; the coordinator's `umbel status` shows it"
+    else:
+        yield "connection", try_connection(connection.address, connection.ca_path, key)
+
+
+def _check_data(settings: SiteSettings, experiment: Source, sheet: Path) -> Iterator[tuple[str, str]]:
     if experiment is None:
         task, data = _load_alone(settings)
     else:
@@ -69,11 +95,11 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
                 "coordinator."
             )
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
-    if settings.policy.unit == "provider" and not providers:
+    if settings.policy.needs_providers and not providers:
         raise UsageError(
             "policy.unit = 'provider' needs a provider for each record, and the data has none. Set task.providers."
         )
-    if settings.policy.unit == "provider" and data.lacks_provider:
+    if settings.policy.needs_providers and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
     if settings.policy.strict and (settings.pooled or data.random_providers):
         raise UsageError(
@@ -86,21 +112,9 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         raise UsageError(f"The data has {len(data)} examples, over policy.max_examples. Raise it.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
     if experiment or not isinstance(task, TableTask):
-        yield from _contents(task, data, settings, path.with_name(SHEET_NAME))
+        yield from _contents(task, data, settings, sheet)
     if providers == 1 < len(data):
         logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
-    for warning in settings.policy.warnings():
-        logger.warning("%s", warning)
-    yield "policy", _spending(settings)
-    if settings.policy.roster_path:
-        yield "roster", describe_roster(settings)
-    yield "sent", Audit(settings.state_path, settings.name).summary()
-    connection = checked_connection(settings, insecure=insecure)
-    key = read_node_key(connection.key_path) if connection.key_path else None
-    if (node_folder := node_folder_of(settings)).exists() and is_held(node_folder):
-        yield "connection", "not tried, since this site is running; the coordinator's `umbel status` shows it"
-    else:
-        yield "connection", try_connection(connection.address, connection.ca_path, key)
 
 
 def _contents(task: Task, data: Data, settings: SiteSettings, sheet: Path) -> Iterator[tuple[str, str]]:

@@ -1,5 +1,6 @@
 """A whole federation on this machine, by the same secure path as a real one."""
 
+import contextlib
 import logging
 import os
 import sys
@@ -11,13 +12,17 @@ import tomli_w
 
 from umbel.client.settings import Connection, SiteSettings, pooled_settings
 from umbel.common.errors import RunError
-from umbel.common.storage.files import safe_name
+from umbel.common.storage.files import exclusive, safe_name
+from umbel.common.storage.run_status import Record
 from umbel.deployment.certificates import write_node_key
-from umbel.deployment.coordinator import CoordinatorFolder, running_superlink
+from umbel.deployment.coordinator import CoordinatorFolder
+from umbel.deployment.dispatcher import Dispatcher
+from umbel.deployment.flower_control import Unreachable
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
 from umbel.deployment.provisioning import provision
 from umbel.deployment.submission import submit_run
-from umbel.server.folder import Record, RunFolder
+from umbel.deployment.superlink import running_superlink
+from umbel.server.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +55,7 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
             (root / f"{index}.toml").write_text(tomli_w.dumps(settings.table()), encoding="utf-8")
         with (
             running_superlink(coordinator, log=logs / "superlink.log") as link,
+            exclusive(coordinator.queue.path, "Another demo"),
             Children(grace=_SITE_GRACE_SECONDS) as children,
         ):
             started = {}
@@ -58,8 +64,12 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
                 command = [sys.executable, "-P", "-m", "umbel", "site", root / f"{index}.toml"]
                 started[name] = children.start(command, log=log, environment=threads), log
 
+            dispatcher = Dispatcher(link, restarts=0, quiet=True)
+
             def watch() -> None:
                 link.require_running()
+                with contextlib.suppress(Unreachable):  # it may only be busy
+                    dispatcher.step()
                 for name, (process, log) in started.items():
                     if process.poll() is not None:
                         raise RunError(f"{name} ended with status {process.returncode}.\n{last_lines(log)}")

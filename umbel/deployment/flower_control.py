@@ -8,13 +8,16 @@ from typing import TypeVar
 
 import httpx
 from flwr.cli.build import build_fab_from_files
+from flwr.common.constant import HEARTBEAT_PATIENCE
 from flwr.common.serde import user_config_from_proto, user_config_to_proto
 from flwr.proto import control_pb2 as proto
 from flwr.proto.fab_pb2 import Fab
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
 
 from umbel.common.errors import RunError
+from umbel.common.protocol.patience import be_patient
 from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
 
 Request = TypeVar("Request")
@@ -34,6 +37,7 @@ class Node:
     key: bytes
     status: str  # registered, online, offline or unregistered
     connected_at: str
+    last_contact: float | None  # in seconds since the epoch
 
 
 @dataclass(frozen=True)
@@ -61,13 +65,17 @@ class Control:
             root_certificates=ca_path.read_bytes() if ca_path else None,
             interceptors=[RuntimeVersionHttpInterceptor(component_name="flwr CLI")],
         )
+        be_patient(self._client)
 
     def close(self) -> None:
         self._client.close()
 
     def nodes(self) -> list[Node]:
         infos = self._call(self._client.ListNodes, proto.ListNodesRequest()).nodes_info
-        return [Node(info.node_id, info.name, info.public_key, info.status, info.last_activated_at) for info in infos]
+        return [
+            Node(info.node_id, info.name, info.public_key, info.status, info.last_activated_at, _last_contact(info))
+            for info in infos
+        ]
 
     def register(self, name: str, key: bytes) -> None:
         self._call(self._client.RegisterNode, proto.RegisterNodeRequest(public_key=key, name=name))
@@ -84,6 +92,12 @@ class Control:
 
     def stop(self, run: int) -> None:
         self._call(self._client.StopRun, proto.StopRunRequest(run_id=run))
+
+    def stop_runs(self, folder: Path | None = None) -> None:
+        """Stop the unfinished Flower runs that work on `folder`, or without it all of them."""
+        for run in self.runs():
+            if not run.finished and (folder is None or run.out == str(folder)):
+                self.stop(run.id)
 
     def runs(self, run: int | None = None) -> list[FlowerRun]:
         """Return the SuperLink's runs, oldest first, or only the one with the id `run`."""
@@ -107,5 +121,13 @@ class Control:
             raise RunError(f"The SuperLink refused a request: {error.response.text[:300]}") from None
         except httpx.HTTPError as error:
             raise Unreachable(
-                f"The coordinator doesn't answer at {self._address} ({error}). Is `umbel serve` running?"
+                f"The coordinator doesn't answer at {self._address} ({error}). Is `umbel serve` running, under "
+                "this account?"
             ) from None
+
+
+def _last_contact(info: NodeInfo) -> float | None:
+    """Return the time of a node's last heartbeat, or for one that is gone the time at which it went offline."""
+    if not info.last_activated_at:
+        return None
+    return info.online_until - HEARTBEAT_PATIENCE * info.heartbeat_interval * (info.status == "online")

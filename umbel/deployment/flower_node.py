@@ -32,6 +32,11 @@ from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
 
 logger = logging.getLogger(__name__)
 
+WRONG_CLOCK = "Invalid timestamp"  # as Flower words it
+CLOCK_ADVICE = (
+    "This machine's clock is over 5 s ahead of the coordinator's, or over 5 minutes behind it. Keep both in time "
+    "with NTP."
+)
 _ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
 
 
@@ -94,6 +99,8 @@ def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePriv
                 raise UsageError(
                     f"connection.address: {address} is out of reach, or its certificate isn't this CA's ({details})."
                 ) from None
+            if WRONG_CLOCK in details:
+                raise UsageError(CLOCK_ADVICE) from None
             if key is None:
                 return f"{address} answers, in plain text"
             raise UsageError(  # Flower gives one answer for all three

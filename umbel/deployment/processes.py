@@ -20,6 +20,7 @@ from umbel.common.storage.files import make_folder
 from umbel.deployment import watchdog
 
 LOOPBACK = "127.0.0.1"
+MAX_LOG_BYTES = 10_000_000
 Process = subprocess.Popen[bytes]
 
 
@@ -95,7 +96,19 @@ def bypass_proxies_for_loopback() -> None:
         os.environ[name] = ",".join(dict.fromkeys([*hosts, LOOPBACK]))
 
 
+def rotate(log: Path) -> None:
+    """Move a log's lines to LOG.1 once it has grown large. The programs that append to it go on writing."""
+    with contextlib.suppress(OSError):
+        if log.stat().st_size > MAX_LOG_BYTES:
+            try:
+                shutil.copyfile(log, log.with_name(f"{log.name}.1"))
+            finally:
+                os.truncate(log, 0)
+
+
 def last_lines(log: Path, count: int = 6) -> str:
+    if not log.exists():
+        return ""
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - 4000))
         text = re.sub(r"\x1b\[[\d;]*m", "", file.read().decode(errors="replace"))  # Flower colours its logs

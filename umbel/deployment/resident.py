@@ -12,23 +12,30 @@ from pathlib import Path
 from flwr.app import Context, Message
 
 from umbel.client.app import app, open_site
+from umbel.client.pruning import prune_runs
 from umbel.client.settings import Connection, SiteSettings
 from umbel.client.site import Site
 from umbel.common.errors import UsageError
 from umbel.common.protocol.flower_arrays import join_chunks_once
-from umbel.common.storage.files import PRIVATE, exclusive, safe_name, write_atomic
+from umbel.common.storage.files import LOCK_NAME, PRIVATE, exclusive, make_private_folder, safe_name, write_atomic
 from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_node_key
-from umbel.deployment.flower_node import Executor
+from umbel.deployment.flower_node import CLOCK_ADVICE, WRONG_CLOCK, Executor
 from umbel.deployment.identities import describe_roster
-from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
+from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines, rotate
 from umbel.deployment.provisioning import split_address
+from umbel.deployment.supernode_changes import PULSE_VARIABLE
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.05
 _RESTART_SECONDS = 5
 _ALIVE_SECONDS = 3
+_PRUNING_SECONDS = 3600
+_KEY_ADVICE = (
+    "After a crash the coordinator refuses its key for about a minute. If this goes on for longer, the site may have "
+    "been revoked."
+)
 
 
 def site_file(path: Path) -> Path:
@@ -67,7 +74,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         context.node_config = {"site": str(path)}
         return app(message, context)
 
-    with exclusive(node_folder, "Another `umbel site`"), tempfile.TemporaryDirectory() as home, Children() as children:
+    with _Housekeeping(site) as housekeeping, tempfile.TemporaryDirectory() as home, Children() as children:
         site.ledger()  # one that is corrupt or lost stops the site here
         if settings.policy.roster_path:
             logger.info("Its roster has %s.", describe_roster(settings))
@@ -78,19 +85,24 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         keys = ["--root-certificates", connection.ca_path, "--auth-supernode-private-key", connection.key_path]
         command += ["--insecure"] if insecure else keys
         logger.info("%s is connecting to %s. The SuperNode's log is %s.", settings.name, connection.address, log)
+        pulse = Path(home, "pulse")
+        environment = {"FLWR_HOME": home, PULSE_VARIABLE: pulse}
         while True:
             (port,) = free_ports(1)
-            node = children.start([*command, "--port", port], log=log, environment={"FLWR_HOME": home})
-            with contextlib.closing(Executor(port, secret)) as executor, _sign_of_life(node_folder / "alive", executor):
+            node = children.start([*command, "--port", port], log=log, environment=environment)
+            with (
+                contextlib.closing(Executor(port, secret)) as executor,
+                _signs_of_life(pulse, node_folder / "alive", executor),
+            ):
                 while node.poll() is None:
+                    housekeeping.step()
                     if not executor.work(answer):
                         time.sleep(_POLL_SECONDS)
             children.stop(node)
+            ending = last_lines(log, 3)
+            advice = CLOCK_ADVICE if WRONG_CLOCK in last_lines(log, 10) else _KEY_ADVICE
             logger.warning(
-                "The SuperNode ended, and starts again in %d s. After a crash the coordinator refuses its key for "
-                "about a minute. If this goes on for longer, the site may have been revoked. Its log ends:\n%s",
-                _RESTART_SECONDS,
-                last_lines(log, 3),
+                "The SuperNode ended, and starts again in %d s. %s Its log ends:\n%s", _RESTART_SECONDS, advice, ending
             )
             time.sleep(_RESTART_SECONDS)
 
@@ -105,15 +117,49 @@ def adapt_site(path: Path) -> list[Path]:
         return site.adapt()
 
 
+class _Housekeeping(contextlib.ExitStack):
+    """Holds the lock of the site's node folder, rotates the SuperNode's log and prunes, between messages."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self._site = site
+        self._folder = node_folder_of(site.settings)
+        self._due = self._pruning_due = 0.0
+        self._lock()
+
+    def step(self) -> None:
+        if (now := time.monotonic()) < self._due:
+            return
+        self._due = now + _ALIVE_SECONDS
+        settings = self._site.settings
+        rotate(self._folder / "supernode.log")
+        with contextlib.suppress(OSError, UsageError):  # the site's answers tell of a folder that can't be written
+            if not (self._folder / LOCK_NAME).exists():
+                self.close()
+                make_private_folder(settings.state_path)
+                self._lock()
+                logger.warning("%s was deleted while the site ran.", self._folder)
+            if settings.prune_after_days and now >= self._pruning_due:
+                self._pruning_due = now + _PRUNING_SECONDS
+                prune_runs(settings.state_path, ended=False, idle_days=settings.prune_after_days)
+
+    def _lock(self) -> None:
+        self.enter_context(exclusive(self._folder, "Another `umbel site`"))
+
+
 @contextlib.contextmanager
-def _sign_of_life(path: Path, executor: Executor) -> Iterator[None]:
-    """Keep touching `path` while the SuperNode answers, through hours of training too. Health checks read its age."""
+def _signs_of_life(pulse: Path, path: Path, executor: Executor) -> Iterator[None]:
+    """Keep touching two files, through hours of training too.
+
+    The SuperNode watches `pulse`. Health checks read the age of `path`, which is touched while the SuperNode answers.
+    """
     over = threading.Event()
 
     def touch() -> None:
         while not over.wait(_ALIVE_SECONDS):
-            if executor.reached:
-                path.touch()
+            for each in (pulse, path) if executor.reached else (pulse,):
+                with contextlib.suppress(OSError):
+                    each.touch()
 
     thread = threading.Thread(target=touch, daemon=True)
     thread.start()
@@ -122,4 +168,5 @@ def _sign_of_life(path: Path, executor: Executor) -> Iterator[None]:
     finally:
         over.set()
         thread.join()
-        path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            path.unlink()

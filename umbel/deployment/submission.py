@@ -1,4 +1,4 @@
-"""Handing a run folder to the SuperLink, and following the ServerApp's progress in that folder."""
+"""Putting a run folder in the coordinator's queue, and following the ServerApp's progress in that folder."""
 
 import contextlib
 import logging
@@ -9,20 +9,28 @@ from pathlib import Path
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
+from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
 from umbel.deployment.coordinator import CoordinatorFolder
-from umbel.deployment.flower_control import Control
-from umbel.deployment.provisioning import template
+from umbel.deployment.run_queue import Entry, RunQueue
 from umbel.privacy.units import privacy_of
-from umbel.server.folder import GOOD_ENDS, Record, RunFolder
+from umbel.server.folder import RunFolder
+from umbel.server.logs import Tail
 from umbel.server.survey import read_survey
-from umbel.strategies.recorder import log_event
+from umbel.strategies.recorder import Event, log_event
 from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.3
-_POLLS_FOR_EACH_ASK = 5  # of the SuperLink, which is dearer than a look at the folder
+_ABSENCE_SECONDS = 120  # of `umbel serve`, which leaves a service manager the time to start it again
+
+
+def require_serving(coordinator: CoordinatorFolder) -> None:
+    with contextlib.closing(coordinator.control()) as control:
+        control.nodes()
+    if not coordinator.queue.is_served():
+        raise RunError("`umbel serve` is still starting, or was started before Umbel was upgraded. Restart it if so.")
 
 
 def submit_run(
@@ -34,33 +42,41 @@ def submit_run(
     on_round: Callable[[Record, int], None] | None = None,
     watch: Callable[[], None] = lambda: None,
 ) -> None:
-    """Submit `run` to the SuperLink, and follow it until it ends. Raise `RunError` unless it ends well.
+    """Queue `run`, and follow it until it ends. Raise `RunError` unless it ends well.
 
     A `job` other than training is "adapt", "assess" or "survey".
     Ctrl-C stops the run. `watch` is called at each poll, and may raise too.
     """
-    with contextlib.closing(coordinator.control()) as control:
-        follower = _Follower(run, on_round)
-        prefix = f"{job}_" if job else ""  # each job has its own keys in run.json
-        with run.locked():
-            _stop_runs(control, run)
-            run.roll_back(run.checkpoint())
-            run.set_status(**{f"{prefix}state": "submitted", f"{prefix}message": ""})
-        follower.skip()
-        advice = "" if job else f"{run.resuming(coordinator.path)} goes on from the last finished round."
-        run_config = {"out": str(run.path), "ledger": "" if own_ledger else str(coordinator.ledger_path)}
-        run_config["job"] = job
-        try:
-            flower_run = control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
-            _await_end(control, flower_run, run, follower, watch, prefix, advice)
-        except BaseException as error:
-            if isinstance(error, KeyboardInterrupt):
-                logger.warning("Stopping the run. %s", advice)
-                with contextlib.suppress(OSError):
-                    run.note_interrupt()
-            with contextlib.suppress(RunError):
-                _stop_runs(control, run)
-            raise
+    require_serving(coordinator)
+    queue = coordinator.queue
+    ahead = queue.entries()
+    if any(entry.folder == run.path for entry in ahead):
+        raise UsageError(f"{run.path} is in the queue already. `umbel status` shows how it stands.")
+    with run.locked():
+        run.roll_back(run.checkpoint(), for_training=not job)
+        run.set_status(**{job_key(job, "state"): "submitted", job_key(job, "message"): ""})
+    follower = _Follower(run, job, on_round)
+    advice = "" if job else f"{run.resuming(coordinator.path)} goes on from the last finished round."
+    entry = queue.add(run.path, job, own_ledger=own_ledger)
+    if ahead:
+        logger.info("It is queued behind %d run(s).", len(ahead))
+    try:
+        ended = _follow(entry, queue, follower, watch)
+    except BaseException as error:
+        entry.remove()
+        if isinstance(error, KeyboardInterrupt):
+            logger.warning("Stopping the run. %s", advice)
+        with contextlib.suppress(OSError):
+            run.note_interrupt()
+        with contextlib.suppress(RunError), contextlib.closing(coordinator.control()) as control:
+            control.stop_runs(run.path)
+        raise
+    if not ended:
+        raise RunError("`umbel serve` has stopped. The run stays in the queue, and goes on when that starts again.")
+    state, message = (run.status().get(job_key(job, key)) for key in ("state", "message"))
+    if state not in GOOD_ENDS:
+        reason = message if state == "failed" else "The run has left the queue. The log of `umbel serve` says why."
+        raise RunError(f"{reason}\n{advice}".strip())
 
 
 def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, training: bool) -> Survey:
@@ -74,55 +90,51 @@ def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, trai
         return read_survey(run)
 
 
-def _await_end(
-    control: Control,
-    flower_run: int,
-    run: RunFolder,
-    follower: "_Follower",
-    watch: Callable[[], None],
-    job: str,
-    advice: str,
-) -> None:
-    for poll in range(1, 2**62):
+def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callable[[], None]) -> bool:
+    """Return True once the entry has left the queue, or False if nothing serves the queue any more."""
+    served_at = time.monotonic()
+    while time.monotonic() < served_at + _ABSENCE_SECONDS:
         time.sleep(_POLL_SECONDS)
         watch()
-        # The ServerApp holds the folder's lock for as long as it lives, so a crash shows here at once.
-        over = run.status()[f"{job}state"] != "submitted" and not run.in_use()
-        ended = poll % _POLLS_FOR_EACH_ASK == 0 and (report := control.runs(flower_run)[0]).finished
+        queued = entry.is_queued()
         follower.catch_up()
-        if over or ended:
-            status = run.status()
-            if status[f"{job}state"] in GOOD_ENDS:
-                return
-            reason = status[f"{job}message"] or (report.details if ended else "") or "The ServerApp was stopped."
-            raise RunError(f"{reason}\n{advice}".strip())
-
-
-def _stop_runs(control: Control, run: RunFolder) -> None:
-    for earlier in control.runs():
-        if earlier.out == str(run.path) and not earlier.finished:
-            control.stop(earlier.id)
+        if not queued:
+            return True
+        served = queue.is_served()
+        follower.note_service(served)
+        if served:
+            served_at = time.monotonic()
+    return False
 
 
 class _Follower:
-    """Passes on the rounds and events that the ServerApp logs."""
+    """Passes on the rounds and events that the ServerApp logs, and the news of restarts."""
 
-    def __init__(self, run: RunFolder, on_round: Callable[[Record, int], None] | None) -> None:
+    def __init__(self, run: RunFolder, job: str, on_round: Callable[[Record, int], None] | None) -> None:
         self._run = run
+        self._job = job
         self._on_round = on_round
         self._config = run.config()
-        self._secret = "sample" not in privacy_of(self._config).published
-        self._rounds = self._events = 0
+        self._events = Tail(run.log_path("events.jsonl", "sample" not in privacy_of(self._config).published))
+        self._metrics = Tail(run.log_path("metrics.jsonl", False))
+        self._round = len(run.metrics())
+        self._news = ""
+        self._served = True
 
-    def skip(self) -> None:
-        self._rounds = len(self._run.metrics())
-        self._events = len(self._run.events(secret=self._secret))
+    def note_service(self, served: bool) -> None:
+        if self._served and not served:
+            logger.warning("`umbel serve` has stopped. Waiting up to %d s for it to start again.", _ABSENCE_SECONDS)
+        self._served = served
 
     def catch_up(self) -> None:
-        for event in self._run.events(secret=self._secret, skip=self._events):
-            self._events += 1
-            log_event(event)
-        for record in self._run.metrics(skip=self._rounds):
-            self._rounds += 1
-            if self._on_round:
+        for line in self._events.new_lines():
+            log_event(Event(**line))
+        for record in self._metrics.new_lines():
+            if record["round"] > self._round and self._on_round:  # a restart may log a round a second time
                 self._on_round(record, self._config.rounds)
+            self._round = max(self._round, record["round"])
+        status = self._run.status()
+        news = status.get(job_key(self._job, "message"), "")
+        if news and news != self._news and status.get(job_key(self._job, "state")) == "submitted":
+            logger.warning("%s", news)
+        self._news = news

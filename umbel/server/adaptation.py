@@ -17,10 +17,11 @@ from umbel.common.protocol.binary import sized
 from umbel.common.protocol.clock import WallClock
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.common.storage.files import safe_name, write_atomic
+from umbel.common.storage.run_status import Record
 from umbel.common.storage.state import State
 from umbel.experiment import make_plan
 from umbel.server.evaluator import CentralEvaluator
-from umbel.server.folder import Record, RunFolder
+from umbel.server.folder import RunFolder
 from umbel.server.report import write_report
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange

@@ -16,11 +16,13 @@ from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
 from umbel.common.protocol.clock import WallClock
 from umbel.common.protocol.flower_arrays import join_chunks_once
+from umbel.common.storage.run_status import job_key
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
+from umbel.server.link import guarded
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.server.survey import Surveyor, survey_into
@@ -36,7 +38,17 @@ def main(grid: Grid, context: Context) -> None:
     if not out:
         raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""")
     join_chunks_once()
-    job = "adapt" if context.run_config.get("adapt") else context.run_config.get("job")
+    job = "adapt" if context.run_config.get("adapt") else str(context.run_config.get("job", ""))
+    try:
+        _work(guarded(grid), job, out, source, ledger)
+    except Exception as error:
+        run = RunFolder(Path(out))
+        if run.status().get(job_key(job, "state")) == "submitted":  # or it would be taken for a crash, and restarted
+            run.note_end(job, error)
+        raise
+
+
+def _work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
     if job == "survey":
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)

@@ -13,8 +13,9 @@ from umbel.common.errors import RunError, UsageError
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.clock import Clock, WallClock
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status
+from umbel.common.storage.run_status import Record
 from umbel.experiment import make_plan
-from umbel.server.folder import Record, RunFolder
+from umbel.server.folder import RunFolder
 from umbel.strategies.accepted import Accepted
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange, Member

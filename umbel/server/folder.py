@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import secrets
 import shlex
 import shutil
 import time
@@ -14,9 +13,10 @@ from typing import Any, Self
 
 import tomli_w
 
+from umbel.common.config.overrides import is_path_key
 from umbel.common.config.schema import CONFIG_FORMAT, Config
 from umbel.common.config.settings import parse, read_toml
-from umbel.common.errors import UmbelError, UsageError
+from umbel.common.errors import Outage, UmbelError, UsageError
 from umbel.common.storage.files import (
     INTERRUPT_NAME,
     LOCK_NAME,
@@ -29,12 +29,13 @@ from umbel.common.storage.files import (
     unused_path,
     write_atomic,
 )
+from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, read_json, read_status, update_status
 from umbel.common.storage.state import State, load_state, save_state
+from umbel.server.logs import committed_part, read_lines
 from umbel.strategies.accepted import Accepted, Changes
 from umbel.strategies.recorder import Event, Participation, Transfer
 
 CHECKPOINT_FORMAT = 1
-GOOD_ENDS = ("finished", "stopped")  # among the states in run.json
 SECRET = "coordinator-only"
 _SECRET_NOTICE = """\
 This folder is the coordinator's own. It shows which sites took part in each round, and client-level privacy holds
@@ -43,8 +44,6 @@ only while that stays secret. Share neither this folder nor checkpoint/.
 _ACCEPTED = "checkpoint/accepted.jsonl"
 _ROUND_LOGS = ("metrics.jsonl", "traffic.csv", "participation.csv")
 _LOGS = (*_ROUND_LOGS, *(f"{SECRET}/{name}" for name in _ROUND_LOGS), _ACCEPTED)
-
-Record = dict[str, Any]
 
 
 class RunFolder:
@@ -62,7 +61,7 @@ class RunFolder:
         self.release_path = path / "checkpoint" / "release.safetensors"
         self._config_path = path / "config.toml"
         self._checkpoint_path = path / "checkpoint" / "server.safetensors"
-        self._status_path = path / "run.json"
+        self._home_path = path / "checkpoint" / "home"  # where the folder was when its config was written
         self._interrupt_path = path / INTERRUPT_NAME
 
     @classmethod
@@ -104,6 +103,8 @@ class RunFolder:
         table = read_toml(self._config_path)
         if isinstance(table.get("format"), int) and table["format"] > CONFIG_FORMAT:
             raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+        if os.access(self._home_path, os.R_OK):
+            table = _relocated(table, Path(os.fsdecode(self._home_path.read_bytes())), self.path)
         return parse(Config, table)
 
     def write_config(self, config: Config) -> None:
@@ -111,15 +112,13 @@ class RunFolder:
         if not config.lora.rank:
             del table["lora"]
         write_atomic(self._config_path, tomli_w.dumps({"format": CONFIG_FORMAT, **table}).encode())
+        write_atomic(self._home_path, os.fsencode(self.path))
 
     def status(self) -> Record:
-        return _read_json(self._status_path)
+        return read_status(self.path)
 
     def set_status(self, **changes: Any) -> Record:
-        """Update run.json. The first call gives the run its id, under which sites and ledgers know it."""
-        status = {"id": secrets.token_hex(8), **self.status(), **changes}
-        write_atomic(self._status_path, json.dumps(status, indent=2).encode() + b"\n")
-        return status
+        return update_status(self.path, **changes)
 
     def note_interrupt(self) -> None:
         """Leave a file that says that the user interrupted the run.
@@ -137,6 +136,11 @@ class RunFolder:
             return "interrupted", ""
         return "failed", str(error) if isinstance(error, UmbelError) else repr(error)
 
+    def note_end(self, job: str, error: BaseException) -> None:
+        state, message = self.ending(error)
+        fields = {"state": state, "message": message, "outage": isinstance(error, Outage | OSError)}
+        self.set_status(**{job_key(job, key): value for key, value in fields.items()})
+
     @contextmanager
     def job(self, name: str) -> Iterator[None]:
         """Record in run.json how some work on a run other than its training goes."""
@@ -144,8 +148,7 @@ class RunFolder:
         try:
             yield
         except BaseException as error:
-            state, message = self.ending(error)
-            self.set_status(**{f"{name}_state": state, f"{name}_message": message})
+            self.note_end(name, error)
             raise
         self.set_status(**{f"{name}_state": "finished"})
 
@@ -173,24 +176,27 @@ class RunFolder:
             return False
         return status.get("sites") != "real" or not self.config().privacy.on  # its ledgers are elsewhere
 
-    def metrics(self, *, skip: int = 0) -> list[Record]:
-        return _read_lines(self.path / "metrics.jsonl", skip)
+    def metrics(self, *, secret: bool = False) -> list[Record]:
+        return read_lines(self.log_path("metrics.jsonl", secret))
 
-    def events(self, *, secret: bool = False, skip: int = 0) -> list[Event]:
-        return [Event(**line) for line in _read_lines(self._log("events.jsonl", secret), skip)]
+    def events(self, *, secret: bool = False) -> list[Event]:
+        lines = read_lines(path := self.log_path("events.jsonl", secret))
+        if any(line.keys() != set(Event._fields) for line in lines):
+            raise UsageError(f"{path} has a line that Umbel didn't write. Take it out.")
+        return [Event(**line) for line in lines]
 
     def log_event(self, event: Event, *, secret: bool) -> None:
-        append_synced(self._log("events.jsonl", secret, create=True), json.dumps(event._asdict()) + "\n")
+        append_synced(self.log_path("events.jsonl", secret, create=True), json.dumps(event._asdict()) + "\n")
 
     def log_metrics(self, record: Mapping[str, Any], *, secret: bool = False) -> None:
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in record.items()}
-        append_synced(self._log("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
+        append_synced(self.log_path("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
 
     def log_traffic(self, number: int, transfers: Sequence[Transfer], *, secret: bool) -> None:
-        _append_rows(self._log("traffic.csv", secret, create=True), number, Transfer._fields, transfers)
+        _append_rows(self.log_path("traffic.csv", secret, create=True), number, Transfer._fields, transfers)
 
     def log_participation(self, number: int, used: Sequence[Participation], *, secret: bool) -> None:
-        _append_rows(self._log("participation.csv", secret, create=True), number, Participation._fields, used)
+        _append_rows(self.log_path("participation.csv", secret, create=True), number, Participation._fields, used)
 
     def participation(self) -> list[dict[str, str]]:
         """Return the rows of the public participation.csv."""
@@ -202,7 +208,7 @@ class RunFolder:
         write_atomic(self.path / "adaptation.json", json.dumps(summary, indent=2).encode() + b"\n")
 
     def adaptation(self) -> Record:
-        return _read_json(self.path / "adaptation.json")
+        return read_json(self.path / "adaptation.json")
 
     def write_site_results(self, results: Record) -> None:
         rows: list[Sequence[object]] = [("site", "n", "metric", "value", "low", "high", "note")]
@@ -213,14 +219,14 @@ class RunFolder:
         write_atomic(self.path / "sites.json", json.dumps(results, indent=2).encode() + b"\n")
 
     def site_results(self) -> Record:
-        return _read_json(self.path / "sites.json")
+        return read_json(self.path / "sites.json")
 
     def accepted(self, checkpoint: State) -> Accepted:
         path = self.path / _ACCEPTED
         size = checkpoint["logs"][_ACCEPTED]
         if _size(path) < size:
             raise UsageError(f"{path} is missing or cut short. Restore it from a copy.")
-        return Accepted(_read_lines(path, 0, size))
+        return Accepted(read_lines(path, size))
 
     def commit(self, state: State, accepted: Changes) -> None:
         if accepted:
@@ -235,21 +241,34 @@ class RunFolder:
             raise UsageError(f"{self._checkpoint_path} is missing. Start a new run with --set start_from={self.path}.")
         return None
 
-    def roll_back(self, checkpoint: State | None) -> None:
-        """Remove what a killed process wrote after its last commit."""
+    def roll_back(self, checkpoint: State | None, *, for_training: bool = True) -> None:
+        """Remove what a killed process wrote after its last commit. Refuse damaged files before changing any.
+
+        Only training appends to the logs, so other work leaves them as they are.
+        """
+        if checkpoint and "id" not in self.status():
+            raise UsageError(f"{self.path / 'run.json'} is missing or lacks the run's id. Restore it from a copy.")
+        kept = {}
+        for name in _LOGS if for_training else ():
+            path = self.path / name
+            kept[path] = committed_part(path, checkpoint["logs"][name], checkpoint["round"]) if checkpoint else b""
+        for secret in (False, True):
+            if (path := self.log_path("events.jsonl", secret)).exists():
+                self.events(secret=secret)  # which checks them
+                content = path.read_bytes()
+                kept[path] = content[: content.rfind(b"\n") + 1]  # they tell why a round failed, so they stay
         self._interrupt_path.unlink(missing_ok=True)
-        sizes = {self.path / name: checkpoint["logs"][name] if checkpoint else 0 for name in _LOGS}
-        for events in (self._log("events.jsonl", secret) for secret in (False, True)):
-            if events.exists():  # they tell why a round failed, so only a torn last line goes
-                sizes[events] = events.read_bytes().rfind(b"\n") + 1
-        for path, size in sizes.items():
-            if _size(path) > size:
-                os.truncate(path, size)
+        for path, content in kept.items():
+            found = path.read_bytes() if path.exists() else b""
+            if not found.startswith(content):
+                write_atomic(path, content)
+            elif len(found) > len(content):
+                os.truncate(path, len(content))  # which works on a full disk too
         for folder in (self.path, self._checkpoint_path.parent, self.path / "snapshots"):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink()
 
-    def _log(self, name: str, secret: bool, *, create: bool = False) -> Path:
+    def log_path(self, name: str, secret: bool, *, create: bool = False) -> Path:
         if secret and create and not (notice := self.path / SECRET / "README.txt").exists():
             write_atomic(notice, _SECRET_NOTICE.encode())
             notice.parent.chmod(0o700)
@@ -262,16 +281,6 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
         RunFolder.require_free(Path(out))
         return Path(out)
     return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
-
-
-def _read_json(path: Path) -> Record:
-    try:
-        found = json.loads(path.read_bytes()) if path.exists() else {}
-    except ValueError:
-        found = None
-    if not isinstance(found, dict):
-        raise UsageError(f"{path} is damaged. Restore it from a copy.")
-    return found
 
 
 def _is_litter(path: Path) -> bool:
@@ -287,10 +296,13 @@ def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[
     append_synced(path, csv_text([*first, *([number, *row] for row in rows)]))
 
 
-def _read_lines(path: Path, skip: int, size: int | None = None) -> list[Record]:
-    """Parse a JSON Lines file after its first `skip` lines. An unfinished last line is left out: it may be growing."""
-    lines = path.read_bytes()[:size].split(b"\n")[skip:-1] if path.exists() else []
-    try:
-        return [json.loads(line) for line in lines if line.strip()]
-    except ValueError:
-        raise UsageError(f"{path} has a line that is not JSON. Restore it from a copy.") from None
+def _relocated(table: Mapping[str, Any], before: Path, now: Path) -> dict[str, Any]:
+    """Point each path that is gone at what lies in the same place beside the run's new folder, if anything does."""
+    result = dict(table)
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            result[key] = _relocated(value, before, now)
+        elif is_path_key(key) and isinstance(value, str) and not os.path.exists(value):  # noqa: PTH110 (never raises)
+            moved = os.path.normpath(now / os.path.relpath(value, before))
+            result[key] = moved if os.path.exists(moved) else value  # noqa: PTH110
+    return result

@@ -1,6 +1,7 @@
 """The run: round after round of a strategy, each evaluated, logged and committed."""
 
 import contextlib
+import json
 import logging
 import math
 import time
@@ -12,19 +13,21 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from umbel.common.config.settings import suggest
-from umbel.common.errors import RunError, UsageError, as_run_error
+from umbel.common.errors import Outage, RunError, UsageError, as_run_error
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.clock import Clock
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Record
 from umbel.experiment import make_plan
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.server.assessment import Assessment
+from umbel.server.delivery import deliver
 from umbel.server.evaluator import CentralEvaluator
-from umbel.server.folder import GOOD_ENDS, Record, RunFolder
+from umbel.server.folder import RunFolder
 from umbel.server.guarantee import describe_guarantee
 from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
@@ -37,8 +40,6 @@ from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
 
 logger = logging.getLogger(__name__)
-
-_LAST_CALL_SECONDS = 30  # for a site to join, if a run that has played all its rounds still lacks its sites' results
 
 
 class Coordinator:
@@ -60,6 +61,9 @@ class Coordinator:
         self._privacy = evaluator.context.privacy
         self._secret = "sample" not in self._privacy.published
         checkpoint = run.checkpoint()
+        run.roll_back(checkpoint)
+        self._superlink = superlink
+        self._outage = False
         self._clock = clock
         self._clock_state = checkpoint["clock"] if checkpoint else {}
         self._round = 0
@@ -91,7 +95,6 @@ class Coordinator:
             pulls_singly=superlink and evaluator.context.is_large,
         )
         self._strategy = build_strategy(self._session, self._weights)
-        run.roll_back(checkpoint)
         if checkpoint:
             self._strategy.restore(checkpoint["strategy"])
             self._session.accepted = run.accepted(checkpoint)
@@ -123,14 +126,18 @@ class Coordinator:
             if reason := self._play_all(grid, trackers, on_round, probe):
                 state = "stopped"
                 message = f"Stopped after round {self._round}: {reason}."
+            self._require_an_update()
             with as_run_error():
                 self._assess(grid)
+                self._deliver(grid)
         except OSError as error:
             state = "failed"
+            self._outage = True
             message = f"{error}. The checkpoint of round {self._round} is whole."
             raise RunError(message) from error
         except BaseException as error:
             state, message = self._run.ending(error)
+            self._outage = isinstance(error, Outage)
             if self._privacy.adds_noise and error.__cause__ and state == "failed":  # its words may quote a record
                 message = "An exception stopped the run. Its words are not kept, since this run is private."
             raise
@@ -158,14 +165,25 @@ class Coordinator:
             return str(error)
         return "the clock reached time_limit" if self._round < self._config.rounds else ""
 
+    def _require_an_update(self) -> None:
+        """Fail a run whose model no site has had a part in. A secret sample may well be empty by chance."""
+        rounds = self._run.metrics(secret=self._secret)
+        if not rounds or any(line["clients"] for line in rounds):
+            return
+        if not self._secret or any(line["set_aside"] for line in rounds):
+            raise RunError(f"No site sent an update in any of the {len(rounds)} round(s). The run's events say why.")
+
+    def _deliver(self, grid: Grid) -> None:
+        if self._superlink and self._round:
+            self._run.set_status(guarantee=describe_guarantee(self._config, self._budget, self._session.sums))
+            deliver(self._run, self._session, grid, self._session.last_call(grid, self._round), self._round)
+
     def _assess(self, grid: Grid) -> None:
         """Write each site's results for the last model, unless they are there already."""
         if not (self._config.evaluate.sites and self._round) or self._run.site_results().get("round") == self._round:
             return
         session = self._session
-        members = session.roster.gather(
-            grid, self._round, expected=self._config.clients.count, enough=1, timeout=_LAST_CALL_SECONDS
-        )
+        members = session.last_call(grid, self._round)
         asker = Assessment(self._config, session.context, session.roster.plan_digest, session.accepted, self._clock)
         self._run.write_site_results(asker.results(grid, members, self._round, self._weights, {}))
 
@@ -253,12 +271,16 @@ class Coordinator:
             raise RunError("The run was interrupted.")
         self._run.log_event(event, secret=self._secret)
         log_event(event)
+        if event.kind == "joined" and self._recorder.versions:
+            write_atomic(self._run.path / VERSIONS_NAME, json.dumps(self._recorder.versions).encode())
 
     def _conclude(self, state: str, message: str) -> None:
         context = self._evaluator.context
         context.layout.write(context.model, self._weights)  # the task may have kept the model that it built
         guarantee = describe_guarantee(self._config, self._budget, self._session.sums)
         status = {"state": state, "message": message, "round": self._round, "best": self._best, "guarantee": guarantee}
+        if self._superlink:
+            status["outage"] = self._outage
         try:
             self._run.set_status(**status)
             for name, picture in self._evaluator.overlays(self._weights).items() if self._run.ended_well() else ():

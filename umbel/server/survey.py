@@ -13,7 +13,7 @@ from umbel.common.model.layout import digest
 from umbel.common.protocol.binary import Bytes, sized
 from umbel.common.protocol.clock import POLL_SECONDS, WallClock
 from umbel.common.protocol.survey import Question, Step
-from umbel.common.protocol.wire import Action, Instruction, Status, printable
+from umbel.common.protocol.wire import AWAITS_APPROVAL, Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import write_atomic
 from umbel.experiment import make_plan
 from umbel.privacy.secure_sum.collector import Collector, read_card
@@ -29,6 +29,7 @@ from umbel.tables.summary import Column, Description, merged
 from umbel.tasks.survey import Survey
 
 _FILE = "survey.json"
+_APPROVAL_SECONDS = 10  # between questions to a site whose operator has yet to approve
 _SURVEY = TypeAdapter(Survey)
 
 
@@ -111,13 +112,24 @@ class Surveyor:
         ]
 
     def _ask(self, members: list[Member], step: Step, rest: Callable[[str], bytes]) -> dict[Member, Bytes]:
-        exchange = Exchange(RoundRecorder(), WallClock(), deadline=self._config.strategy.deadline)
-        instruction = Instruction(Action.SURVEY, digest([self._plan]))
-        for member in members:
-            exchange.ask(member, instruction, Question(self._plan, self._training, step, rest(member.name)).encode())
-        replies = {call.site: reply for call, reply in map(exchange.read, exchange.collect(self._grid))}
+        end = time.monotonic() + self._config.strategy.join_timeout
+        replies = self._replies(members, step, rest)
+        while time.monotonic() < end and (undecided := [each for each in members if _awaits(replies.get(each.name))]):
+            time.sleep(_APPROVAL_SECONDS)
+            replies |= self._replies(undecided, step, rest)
         for member in members:
             reply = replies.get(member.name)
             if reply is None or reply.status is not Status.OK:
                 raise RunError(f"{member.name} gave no statistics: {reply.reason if reply else 'it was too late'}")
         return {member: replies[member.name].payload for member in members}
+
+    def _replies(self, members: list[Member], step: Step, rest: Callable[[str], bytes]) -> dict[str, Reply]:
+        exchange = Exchange(RoundRecorder(), WallClock(), deadline=self._config.strategy.deadline)
+        instruction = Instruction(Action.SURVEY, digest([self._plan]))
+        for member in members:
+            exchange.ask(member, instruction, Question(self._plan, self._training, step, rest(member.name)).encode())
+        return {call.site: reply for call, reply in map(exchange.read, exchange.collect(self._grid))}
+
+
+def _awaits(reply: Reply | None) -> bool:
+    return reply is not None and reply.status is Status.FAILED and reply.reason == AWAITS_APPROVAL

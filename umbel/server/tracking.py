@@ -8,10 +8,13 @@ from typing import Any, Protocol
 
 from umbel.common.config.extras import require
 from umbel.common.config.schema import Config
-from umbel.server.folder import Record, RunFolder
+from umbel.common.storage.run_status import Record
+from umbel.server.folder import RunFolder
 from umbel.server.report.single import shown_settings
 
 logger = logging.getLogger(__name__)
+
+_FINISH_SECONDS = 120  # or a service that is out of reach would hold a finished run for good
 
 
 class Tracker(Protocol):
@@ -31,7 +34,13 @@ class Wandb:
 
         self._model = run.model_path if config.tracking.upload_model else None
         quiet = wandb.Settings(
-            console="off", disable_git=True, save_code=False, x_disable_meta=True, init_timeout=30, login_timeout=30
+            console="off",
+            disable_git=True,
+            save_code=False,
+            x_disable_meta=True,
+            init_timeout=30,
+            login_timeout=30,
+            finish_timeout=_FINISH_SECONDS,
         )
         self._run = wandb.init(
             project=config.tracking.wandb,

@@ -3,19 +3,25 @@
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from flwr.app import Array, Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
-from umbel.common.errors import RunError, WireError
+from umbel.common.errors import Outage, WireError
 from umbel.common.protocol.clock import Clock
 from umbel.common.protocol.messages import as_array, frames_of, unwrap, wrap
 from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable, status_of
-from umbel.strategies.recorder import SERVER, RoundRecorder, Transfer
+from umbel.strategies.recorder import SERVER, Event, RoundRecorder, Transfer
 
 _RESTART_CHECK_SECONDS = 2
+_NO_LIMIT = 365 * 86_400  # Flower takes a message without a lifetime to have 12 hours
+_FIRST_WORD_SECONDS = 30  # of a wait for sites; each later word comes after twice the time
+_RESENDS = 3
+_NAMED = 10
+_LOST = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
 _MESSAGE_TYPES = {
     Action.JOIN: "query",
     Action.NOTICE: "query",
@@ -23,6 +29,7 @@ _MESSAGE_TYPES = {
     Action.EVALUATE: "evaluate",
     Action.ASSESS: "evaluate",
     Action.SURVEY: "query",
+    Action.DELIVER: "query",
     Action.ADAPT: "train",
     **dict.fromkeys(SUM_STEPS, "query"),
 }
@@ -30,14 +37,16 @@ _MESSAGE_TYPES = {
 
 def address(node: int, instruction: Instruction, body: bytes | Array, *, ttl: float | None = None) -> Message:
     content = wrap([instruction.encode(), body])
-    return Message(content, node, _MESSAGE_TYPES[instruction.action], ttl=ttl, group_id=str(instruction.round))
+    return Message(
+        content, node, _MESSAGE_TYPES[instruction.action], ttl=ttl or _NO_LIMIT, group_id=str(instruction.round)
+    )
 
 
 def push(grid: Grid, messages: list[Message]) -> list[str]:
     """Send `messages`, and return their ids. The id is empty where the SuperLink declined one, as its node had left."""
     ids = [message_id or "" for message_id in grid.push_messages(messages)] if messages else []
     if len(ids) != len(messages):
-        raise RunError("The SuperLink didn't take the round's messages. Its log says why.")
+        raise Outage("The SuperLink didn't take the round's messages. Its log says why.")
     return ids
 
 
@@ -63,6 +72,12 @@ class Member:
     card: str = ""  # this and the rest are as in its `Introduction`
     roster: str = ""
     demands_sum: bool = False
+    version: str = ""
+
+    @property
+    def is_real(self) -> bool:
+        """Whether the site is on a SuperNode. A simulated node never connects."""
+        return bool(self.connected_at)
 
 
 @dataclass(eq=False)
@@ -76,6 +91,7 @@ class Call:
     asked_at: float
     message: Message | None = None  # as it was last sent
     answered: bool = False
+    resends: int = 0  # after it was lost on the way
 
     @property
     def site(self) -> str:
@@ -85,7 +101,8 @@ class Call:
 class Exchange:
     """Sends instructions to sites and gathers their replies. A site has at most one open call.
 
-    A site that can't use its patches is sent the whole model, and one that has restarted is asked again.
+    A site that can't use its patches is sent the whole model, and one that has restarted or
+    whose message was lost is asked again.
     """
 
     def __init__(self, recorder: RoundRecorder, clock: Clock, *, deadline: float | None, singly: bool = False) -> None:
@@ -102,6 +119,7 @@ class Exchange:
         self._by_id: dict[str, Call] = {}
         self._pulled: Iterator[Message] | None = None  # the rest of the latest pull, which may be lazy
         self._pulled_at = self._looked_at = clock.now()
+        self._told_after = _FIRST_WORD_SECONDS / 2
 
     def ask(
         self, member: Member, instruction: Instruction, body: bytes, whole: Callable[[], bytes] | None = None
@@ -143,6 +161,10 @@ class Exchange:
                 self._pulled = self._pull(grid, awaited)
             for reply in self._pulled:
                 if (call := self._waiting.pop(reply.metadata.reply_to_message_id, None)) is None:
+                    continue
+                if reply.has_error() and reply.error.code in _LOST and self._may_resend(call):
+                    call.resends += 1
+                    self._send_again(call, _connections(grid))
                     continue
                 if not (call.whole and _needs_model(reply) and call.body != call.whole()):
                     return call, reply
@@ -203,14 +225,38 @@ class Exchange:
         self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
         if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:
             self._looked_at = self._pulled_at
-            online = {info.node_id: info.last_activated_at for info in grid.get_nodes()}
+            online = _connections(grid)
             for key, call in list(self._waiting.items()):  # Flower would wait for these replies for good
-                if (since := online.get(call.member.node, call.member.connected_at)) != call.member.connected_at:
-                    call.member = replace(call.member, connected_at=since)
-                    self._send(self._waiting.pop(key))
+                if online.get(call.member.node, call.member.connected_at) != call.member.connected_at:
+                    self._send_again(self._waiting.pop(key), online)
+            self._tell_of_wait()
+
+    def _may_resend(self, call: Call) -> bool:
+        return call.member.is_real and call.resends < _RESENDS and self._clock.now() < self._due(call)
+
+    def _send_again(self, call: Call, online: Mapping[int, str]) -> None:
+        call.member = replace(call.member, connected_at=online.get(call.member.node, call.member.connected_at))
+        self._send(call)
+
+    def _tell_of_wait(self) -> None:
+        since = self._pulled_at - self._told_after * 2
+        if slow := [call for call in self._waiting.values() if call.member.is_real and call.asked_at <= since]:
+            self._told_after *= 2
+            detail = f"for {listed(call.site for call in slow)}, after {self._told_after:.0f} s"
+            self._recorder.notify(Event(max(call.instruction.round for call in slow), "waiting", "", detail))
 
     def _due(self, call: Call) -> float:
         return call.asked_at + (self._deadline or math.inf)
+
+
+def listed(names: Iterable[str]) -> str:
+    """Return the first few of some sites' names, and the count of the others."""
+    names = sorted(names)
+    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+
+
+def _connections(grid: Grid) -> dict[int, str]:
+    return {info.node_id: info.last_activated_at for info in grid.get_nodes()}
 
 
 def _needs_model(reply: Message) -> bool:

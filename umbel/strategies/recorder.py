@@ -31,7 +31,17 @@ class Event(NamedTuple):
 
     round: int
     kind: Literal[
-        "joined", "skipped", "refused", "set aside", "unscored", "differs", "waiting", "reset", "empty", "wrapped"
+        "joined",
+        "skipped",
+        "refused",
+        "set aside",
+        "unscored",
+        "differs",
+        "waiting",
+        "reset",
+        "empty",
+        "wrapped",
+        "undelivered",
     ]
     site: str
     detail: str
@@ -52,6 +62,7 @@ class RoundRecorder:
     notify: Callable[[Event], None] = lambda event: None
     transfers: list[Transfer] = field(default_factory=list)
     participation: list[Participation] = field(default_factory=list)  # of the latest round
+    versions: dict[str, str] = field(default_factory=dict)  # of each real site's Umbel
 
     def take_transfers(self) -> list[Transfer]:
         taken = self.transfers

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -11,13 +12,14 @@ from umbel.common.errors import WireError
 from umbel.common.model.layout import digest
 from umbel.common.protocol.clock import POLL_SECONDS
 from umbel.common.protocol.details import Introduction
-from umbel.common.protocol.wire import ASKS_DETAILS, Action, Greeting, Instruction, Status
+from umbel.common.protocol.wire import ASKS_AGAIN, ASKS_DETAILS, AWAITS_APPROVAL, Action, Greeting, Instruction, Status
 from umbel.privacy.terms import Terms
-from umbel.strategies.exchange import Member, address, open_reply, push
+from umbel.strategies.exchange import Member, address, listed, open_reply, push
 from umbel.strategies.recorder import SERVER, Event, RoundRecorder
 from umbel.tasks.context import ModelContext
 
-RETRY_SECONDS = 60.0
+RETRY_SECONDS = 60.0  # the longest pause before a site that couldn't join is asked again
+_FIRST_RETRY_SECONDS = 4.0
 _NAMED = 5  # of the sites that join at once
 
 
@@ -43,7 +45,11 @@ class Roster:
         self._greeted: set[int] = set()  # nodes that answered, or have yet to
         self._asked: dict[str, tuple[int, str]] = {}  # by message id: the node, and the name registered for its key
         self._online: dict[int, str] = {}  # each node, and when it connected
-        self._retry_at: dict[int, float] = {}  # nodes whose joining failed, which is not the same as refusing
+        self._retry_at: dict[int, float] = {}  # nodes that aren't in the run, and may be able to join later
+        self._pauses: dict[int, float] = {}  # the last one before such a retry
+        self._problems: dict[int, str] = {}  # why each of them isn't in the run
+        self._failed: set[int] = set()  # those that failed to join, which is not the same as refusing
+        self._deciding: dict[int, str] = {}  # those whose operator has yet to approve the run, with their names
         self._round = 0
         self._in_order: list[Member] = []  # the members, until they change
         self._nodes: object = None  # as the Grid last listed them
@@ -58,21 +64,31 @@ class Roster:
             polled = time.monotonic()
             self._poll(grid)
             members = self._members.values()
-            answered = len(self._greeted) - len(self._asked)
+            undecided = self._deciding.keys() | {node for node, _ in self._asked.values()}
+            answered = len(self._greeted) - len(undecided & self._greeted)
             if len(members) >= enough or answered >= expected or polled >= end:
                 self._in_order = self._in_order or sorted(members, key=lambda member: member.name)
                 return self._in_order
             if not told and polled > end - timeout + 30:
-                self._recorder.notify(Event(number, "waiting", "", f"{answered} of {expected} sites have answered"))
+                names = {*self._deciding.values(), *(name for _, name in self._asked.values() if name)}
+                detail = f"for {listed(names)}; " * bool(names) + f"{answered} of {expected} sites have answered"
+                self._recorder.notify(Event(number, "waiting", "", detail))
                 told = True
             time.sleep(max(0.0, polled + POLL_SECONDS - time.monotonic()))
 
     def holds(self, member: Member) -> bool:
         return member.name in self._members
 
-    def dismiss(self, name: str) -> None:
-        """Ask the site nothing more until it connects anew."""
-        self._members.pop(name, None)
+    def lacks_answers(self, expected: int) -> bool:
+        """Return whether some of the `expected` sites are away or have failed, as opposed to having refused."""
+        return len(self._greeted) - len(self._asked) < expected or bool(self._failed)
+
+    def dismiss(self, name: str, reason: str = "") -> None:
+        """Ask the site for no more work until it connects anew, or says that its file has changed."""
+        member = self._members.pop(name, None)
+        if member and member.is_real and member.version:  # an older site would join only to refuse again
+            self._problems[member.node] = reason
+            self._retry_later(member.node)
         self._in_order = []
 
     def greet_again(self, name: str) -> None:
@@ -82,16 +98,19 @@ class Roster:
             self._nodes = None
 
     def _poll(self, grid: Grid) -> None:
-        listed = grid.get_nodes()
-        if isinstance(listed, tuple) and listed is self._nodes and not (self._asked or self._retry_at):
+        found = grid.get_nodes()
+        if isinstance(found, tuple) and found is self._nodes and not (self._asked or self._retry_at):
             return  # a simulation's nodes never change, and a round must not cost more for there being many
         self._in_order = []
-        self._nodes = listed
-        nodes = {info.node_id: info for info in listed}
+        self._nodes = found
+        nodes = {info.node_id: info for info in found}
         online = {node: info.last_activated_at for node, info in nodes.items()}
         # A node that has left or restarted has lost its messages, and may be back with other settings.
         if gone := {node for node, since in self._online.items() if online.get(node) != since}:
             self._greeted -= gone
+            self._failed -= gone
+            self._problems = {node: why for node, why in self._problems.items() if node not in gone}
+            self._deciding = {node: name for node, name in self._deciding.items() if node not in gone}
             self._members = {name: member for name, member in self._members.items() if member.node not in gone}
             self._asked = {key: asked for key, asked in self._asked.items() if asked[0] not in gone}
         self._online = online
@@ -100,9 +119,9 @@ class Roster:
             self._greeted.discard(node)
         instruction = Instruction(Action.JOIN, self.plan_digest, model=ASKS_DETAILS)
         new = sorted(online.keys() - self._greeted)
-        for message_id, node in zip(
-            push(grid, [address(node, instruction, self._body) for node in new]), new, strict=True
-        ):
+        again = replace(instruction, model=ASKS_AGAIN)
+        messages = [address(node, again if node in self._problems else instruction, self._body) for node in new]
+        for message_id, node in zip(push(grid, messages), new, strict=True):
             if message_id:
                 self._asked[message_id] = node, nodes[node].name
                 self._greeted.add(node)
@@ -113,6 +132,11 @@ class Roster:
             detail = f"{who}, with a plan of {sent} bytes; {len(self._members)} in all"
             self._recorder.notify(Event(self._round, "joined", "", detail))
 
+    def _retry_later(self, node: int) -> None:
+        first = _FIRST_RETRY_SECONDS if self._online[node] else RETRY_SECONDS
+        self._pauses[node] = min(max(first, 2 * self._pauses.get(node, 0)), RETRY_SECONDS)
+        self._retry_at[node] = time.monotonic() + self._pauses[node]
+
     def _admit(self, grid: Grid, message: Message) -> str:
         """Return the site's name, if it is in the run now."""
         if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
@@ -120,6 +144,8 @@ class Roster:
         node, registered = asked
         name = registered or f"node {node}"
         reply = open_reply(message)
+        self._failed.discard(node)
+        self._deciding.pop(node, None)
         try:
             if reply.status is not Status.OK:
                 raise WireError(reply.reason)
@@ -138,14 +164,24 @@ class Roster:
                 )
         except WireError as error:
             self.last_problem = f"{name}: {error}"
-            self._recorder.notify(Event(self._round, "refused", name, str(error)))
+            undecided = reply.status is Status.FAILED and reply.reason == AWAITS_APPROVAL
+            if self._problems.get(node) != str(error):
+                self._recorder.notify(Event(self._round, "waiting" if undecided else "refused", name, str(error)))
+            self._problems[node] = str(error)
             if news := Terms.in_metrics(reply.metrics):
                 self._hear(name, news)
-            if reply.status is Status.FAILED:
-                self._retry_at[node] = time.monotonic() + RETRY_SECONDS
+            if undecided:
+                self._deciding[node] = name
+            elif reply.status is Status.FAILED:
+                self._failed.add(node)
+            if reply.status is Status.FAILED or (reply.status is Status.REFUSED and self._online[node]):
+                self._retry_later(node)
             if reply.status is Status.OK:  # otherwise the site knows already
                 push(grid, [address(node, Instruction(Action.NOTICE, self.plan_digest), str(error).encode())])
             return ""
+        self._problems.pop(node, None)
+        if introduction.version:
+            self._recorder.versions[name] = introduction.version
         if not greeting.has_data:
             self.last_problem = f"{name} has no training data"
             self._recorder.notify(Event(self._round, "skipped", name, "it has no training data"))

@@ -7,7 +7,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from umbel.common.config.schema import Config, Plan
-from umbel.common.errors import RunError
+from umbel.common.errors import Outage, RunError
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.protocol.clock import Clock
@@ -24,6 +24,7 @@ from umbel.strategies.roster import Roster
 from umbel.tasks.context import ModelContext
 
 LATE = "it didn't answer in time"
+_LAST_CALL_SECONDS = 30
 
 
 class Resample(RunError):
@@ -73,11 +74,20 @@ class ServerSession:
         least = self.least_members
         enough = least if self._gathered else count
         members = self.roster.gather(grid, number, expected=count, enough=enough, timeout=timeout)
+        begun = self._gathered or number > 1
         self._gathered = True
         if len(members) < least:
             reason = self.roster.last_problem or f"No more connected within strategy.join_timeout ({timeout:g} s)."
-            raise RunError(f"{len(members)} sites can take part, and a round needs {least}. {reason}")
+            kind = Outage if begun and self.roster.lacks_answers(count) else RunError
+            raise kind(f"{len(members)} sites can take part, and a round needs {least}. {reason}")
         return members
+
+    def last_call(self, grid: Grid, number: int) -> list[Member]:
+        """Return the sites that are there once the rounds are over, however few they are."""
+        count = self.config.clients.count
+        enough = 1 if self._gathered else count
+        self._gathered = True
+        return self.roster.gather(grid, number, expected=count, enough=enough, timeout=_LAST_CALL_SECONDS)
 
     def sample(self, members: Sequence[Member], size: int, *key: Part) -> list[Member]:
         return [members[index] for index in self.context.privacy.sample(len(members), size, *key)]
@@ -161,8 +171,8 @@ class ServerSession:
             self.accepted.set(call.site, call.instruction.round, call.instruction.token)
 
     def refuse(self, number: int, site: str, reason: str) -> None:
-        """Take a site out of the run, until it connects anew."""
-        self.roster.dismiss(site)
+        """Take a site out of the run, until it connects anew or its file changes."""
+        self.roster.dismiss(site, reason)
         self.roster.last_problem = f"{site}: {reason}"
         self.recorder.notify(Event(number, "refused", site, reason))
 
@@ -177,7 +187,7 @@ class ServerSession:
 
     def require_quorum(self, number: int, used: int, asked: int, *, resample: bool) -> None:
         if used < self.quorum:
-            raise (Resample if resample else RunError)(
+            raise (Resample if resample else Outage)(
                 f"Round {number} got {used} good updates from {asked} sites, and strategy.quorum is "
                 f"{self.quorum}. {self.roster.last_problem}"
             )

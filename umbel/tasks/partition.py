@@ -14,6 +14,8 @@ from umbel.tasks.base import Data
 from umbel.tasks.labels import as_array, classes_of
 
 Indices = NDArray[np.int64]
+MAX_EMPTY_SITES = 100_000
+MAX_EMPTY_SHARDS = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
     """Give every example to one site, or to the server's validation set. A provider is never split."""
     units = _codes(data.providers) if data.providers is not None else np.arange(len(data))
     count = int(units.max(initial=-1)) + 1
+    if clients.count > count + MAX_EMPTY_SITES:
+        raise UsageError(f"clients.count = {clients.count:,}, and the data is enough for {count:,} sites. Lower it.")
     generator = numpy_generator(seed, "partition")
     order = generator.permutation(count)
     dealt = order[round(validation * count) :]
@@ -55,7 +59,13 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
 def natural_sites(data: Data) -> list[str]:
     if data.sites is None:
         raise UsageError("clients.partition = 'natural' needs data that names its sites, and this doesn't. Use iid.")
-    return [str(name) for name in np.unique(as_array(data.sites))]
+    names = [str(name) for name in np.unique(as_array(data.sites))]
+    for name in names:
+        if not (name.isprintable() and 0 < len(name.encode()) < 256):
+            raise UsageError(
+                f"The data has a site whose name is empty, too long or unprintable: {name!r:.80}. Rename it."
+            )
+    return names
 
 
 def hold_out(
@@ -117,6 +127,8 @@ def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Gen
 def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
     """Return each unit's site: sort by label, cut into equal runs, and deal the runs (McMahan et al. 2017)."""
     shards = clients.count * clients.shards
+    if shards > len(labels) + MAX_EMPTY_SHARDS:
+        raise UsageError(f"clients.shards = {clients.shards:,} cuts {len(labels):,} examples too finely. Lower it.")
     owners = np.empty_like(labels)
     shard_of_rank = np.arange(len(labels)) * shards // max(1, len(labels))
     owners[np.argsort(labels, kind="stable")] = generator.permutation(shards)[shard_of_rank] // clients.shards

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.config.schema import Config, PrivacyConfig, StrategyConfig
+from umbel.common.config.settings import MAX_DEPTH
 from umbel.common.errors import UsageError
 
 # Setting one key of a pair replaces the other.
@@ -23,7 +24,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise UsageError(f"--set {assignment}: write it as key=value, such as --set train.lr=0.1.")
         try:
             overrides[key] = tomllib.loads(f"value = {text}")["value"] if text else None
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             overrides[key] = text
         if text and is_path_key(key.rpartition(".")[2]) and not isinstance(overrides[key], str):
             overrides[key] = text  # a folder named 2024_01 is no number
@@ -39,7 +40,7 @@ def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
             raise UsageError(f"--grid {assignment}: give each key once, as in --grid train.lr=0.1,0.2.")
         try:
             grid[key] = tomllib.loads(f"values = [{text}]")["values"]
-        except tomllib.TOMLDecodeError:
+        except (ValueError, RecursionError):
             grid[key] = [parse_assignments([f"{key}={part}"])[key] for part in text.split(",")]
     return grid
 
@@ -95,6 +96,8 @@ def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 def _locate(table: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     *parents, name = key.split(".")
+    if len(parents) > MAX_DEPTH:
+        raise UsageError(f"Can't set {key[:40]}...: no key has so many parts.")
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):

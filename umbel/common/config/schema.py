@@ -445,6 +445,9 @@ class SharedConfig(Settings):
     """The sections that the sites need too."""
 
     seed: int = Field(0, ge=0, description="Every random choice derives from it, except privacy's.")
+    site_data: str | None = added(
+        None, min_length=1, description="The `[data.NAME]` that real sites read. Unset: the `[task]` of their files."
+    )
     task: TaskConfig
     clients: ClientsConfig = ClientsConfig()
     train: TrainConfig = TrainConfig()

@@ -1,6 +1,7 @@
 """The base of everything that users configure, and errors that name the key at fault."""
 
 import difflib
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic_core import ErrorDetails
 from umbel.common.errors import UsageError
 
 MAX_TOML_BYTES = 1 << 20
+MAX_DEPTH = 32
 
 
 class Settings(BaseModel):
@@ -69,14 +71,26 @@ def read_toml(path: Path) -> dict[str, Any]:
         if len(raw) > MAX_TOML_BYTES:
             raise UsageError(f"{path} is larger than 1 MiB, so it can't be a settings file.")
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        return tomllib.loads("\n".join(text.splitlines()) + "\n")
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        _require_shallow(table)
+        return table
     except OSError as error:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except RecursionError:
+        raise UsageError(f"{path} is nested more than {MAX_DEPTH} deep, so it can't be a settings file.") from None
+    except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.") from None
+
+
+def _require_shallow(value: Any, depth: int = 0) -> None:
+    """Raise `RecursionError` if tables or lists are nested more deeply than any setting is."""
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _require_shallow(inner, depth + 1)
 
 
 def _explain(schema: type[Settings], problem: ErrorDetails, section: str, beside: list[str]) -> str:

@@ -1,12 +1,17 @@
-"""Giving the memory of a large model back to the system while it is not needed."""
+"""A large model's memory: whether there is room for it, and giving it back while it is not needed."""
 
 import ctypes
+import itertools
 import mmap
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
+import psutil
+from rich.filesize import decimal
 from torch import Tensor
+
+from umbel.common.errors import UsageError
 
 LARGE_BYTES = 64 << 20  # from this size, memory matters more than the time that it takes to touch it again
 
@@ -23,3 +28,12 @@ def release(tensors: Iterable[Tensor]) -> None:
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
     with suppress(AttributeError):  # only glibc has it
         libc.malloc_trim(0)
+
+
+def require_room(widths: Sequence[int], *, key: str) -> None:
+    """Refuse dense layers of these widths if their weights and gradients alone would not fit in this machine."""
+    needed = 8 * sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
+    if needed > (memory := psutil.virtual_memory().total):
+        raise UsageError(
+            f"{key}: that model needs {decimal(needed)}, and this machine has {decimal(memory)}. Lower it."
+        )

@@ -26,6 +26,7 @@ class Introduction(Details):
 
     weight: int = Field(1, ge=0)  # of its updates, for an algorithm that weighs a site among all sites
     colludes: bool = False  # whether it is one of a simulation's faulty sites that act together
+    version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
     # Under secure aggregation:
     card: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its signed keys, in hex
     roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned

@@ -20,6 +20,8 @@ WIRE_VERSION = 1
 NO_TOKEN = bytes(DIGEST_BYTES)
 # A coordinator asks for newer fields in the place of the model's digest, which no release reads in a JOIN.
 ASKS_DETAILS = b"\x01".ljust(DIGEST_BYTES, b"\0")
+ASKS_AGAIN = b"\x03".ljust(DIGEST_BYTES, b"\0")  # the same, of a site that has refused this run
+AWAITS_APPROVAL = "its operator has yet to approve this run"  # the reason of a FAILED reply that is worth waiting out
 MAX_METRICS = 4096
 MAX_TEXT = 2000
 STEPS = "steps"  # the metric in which a site tells its local steps, where the server can't work them out
@@ -42,6 +44,7 @@ class Action(IntEnum):
     UNMASK = 7
     ASSESS = 8  # as EVALUATE, with intervals
     SURVEY = 9  # the body is the plan and a step of the survey of a table
+    DELIVER = 10  # the body is the model's card, then the file of the run's last model
 
 
 SUM_STEPS = (Action.KIT, Action.AGREE, Action.UNMASK)

@@ -1,6 +1,7 @@
 """Writes that a crash or a full disk can't leave half done, and locks on folders."""
 
 import csv
+import errno
 import hashlib
 import io
 import itertools
@@ -106,6 +107,8 @@ def exclusive(folder: Path, rival: str) -> Iterator[None]:
     except Timeout:
         raise UsageError(f"{rival} is using {folder}. Wait for it, or stop it.") from None
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # no mistake of the user's, so a service manager tries again
+            raise
         raise UsageError(f"Can't write to {folder}: {error.strerror}. Choose another place.") from None
     with held:
         yield

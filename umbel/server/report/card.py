@@ -13,7 +13,6 @@ from umbel.server.report.single import shown_settings
 from umbel.server.report.site_results import number, site_notes, site_table
 from umbel.tasks import TableTask, Task
 
-CARD_NAME = "model_card.md"
 _METHOD = ("algorithm", "strategy", "train", "lora", "uplink", "downlink", "privacy", "warm_start", "rounds", "seed")
 _MAIN = ("clients.count", "algorithm.name", "train.optimizer", "train.lr", "train.batch_size", "rounds", "seed")
 _MOST_ROWS = 200

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from umbel.server.folder import Record, RunFolder
+from umbel.common.storage.run_status import Record
+from umbel.server.folder import RunFolder
 
 _POINTS = 500  # of one curve
 _SITES = 30  # in one chart

@@ -9,7 +9,8 @@ from typing import Any
 
 from umbel.common.config.overrides import dotted
 from umbel.common.storage.metrics import SCORED_ON, spread_text
-from umbel.server.folder import Record, RunFolder
+from umbel.common.storage.run_status import Record
+from umbel.server.folder import RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import folded, table, tag, write_page
 from umbel.server.report.single import quality_of, shown_settings

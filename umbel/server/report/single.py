@@ -11,7 +11,8 @@ from rich.filesize import decimal
 
 from umbel.common.config.schema import Config
 from umbel.common.storage.metrics import SCORED_ON, chose_alone
-from umbel.server.folder import Record, RunFolder
+from umbel.common.storage.run_status import Record
+from umbel.server.folder import RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import cards, folded, table, tag, write_page
 from umbel.server.report.site_results import site_section

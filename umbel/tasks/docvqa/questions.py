@@ -137,8 +137,8 @@ def _check_corners(records: Iterable[Record]) -> None:
         if record.boxes is not None and (backwards := (record.boxes[:, 2:] < record.boxes[:, :2]).any(1)).any():
             if backwards.mean() >= _TURNED_WORDS:
                 raise UsageError(
-                    f"{record.where}: {backwards.sum()} of its {len(record.boxes)} boxes end before they start, as left, "
-                    "top, width, height would. Give each box as x0, y0, x1, y1."
+                    f"{record.where}: {backwards.sum()} of its {len(record.boxes)} boxes end before they start, "
+                    "as left, top, width, height would. Give each box as x0, y0, x1, y1."
                 )
             remarks.add("question(s) have a few boxes that end before they start", record.where)
     remarks.warn()

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from umbel.common.errors import UsageError
+from umbel.common.model.memory import require_room
 
 Name = Literal["mlp", "cnn", "convnet", "lenet5", "lenet5-unpadded", "vgg11", "resnet18", "resnet20", "regnet"]
 Shape = tuple[int, int, int]
@@ -16,7 +17,9 @@ Shape = tuple[int, int, int]
 
 def build(name: Name, shape: Shape, classes: int, *, hidden: Sequence[int]) -> nn.Module:
     if name == "mlp":
-        return nn.Sequential(*_dense([math.prod(shape), *hidden, classes]))
+        widths = [math.prod(shape), *hidden, classes]
+        require_room(widths, key="task.hidden")
+        return nn.Sequential(*_dense(widths))
     builders = {
         "cnn": _cnn,
         "convnet": _convnet,

@@ -18,6 +18,8 @@ from umbel.tasks.pictures import WHITE, Page, is_transparent, read_header, read_
 _LARGEST_DEFAULT_SIDE = 224
 _MEASURED = 256  # pictures, for the commonest size
 _LUMA = (0.299, 0.587, 0.114)
+_TWELVE_BITS = 2**12 - 1
+_SIXTEEN_BITS = 2**16 - 1
 _NARROW = 1 / 16  # of the range that the bits allow
 
 
@@ -105,6 +107,8 @@ def _window(paths: Sequence[Path], *, beside_bytes: bool) -> tuple[float, float]
             low = min(low, float(finite.min()))
             high = max(high, float(finite.max()))
     top = 1 if high <= 1 else max(WHITE, 2 ** math.ceil(high).bit_length() - 1)
+    if beside_bytes and top > _TWELVE_BITS:  # such files are mostly 8-bit pictures that an editor has saved with 16
+        top = max(top, _SIXTEEN_BITS)
     if low < high and (low < 0 or (high - low < _NARROW * top and not beside_bytes)):
         return low, high
     return 0.0, float(top)

@@ -117,7 +117,7 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
 
 
 def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
-    """Return the `classes`, `labels` and `void` that suit all these masks. The labels are None if 0, 1, 2... will do."""
+    """Return the `classes`, `labels` and `void` that suit these masks. The labels are None if 0, 1, 2... do."""
     found = {0}
     soft: Counter[int] = Counter()
     plain = True

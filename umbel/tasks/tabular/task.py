@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
+from umbel.common.model.memory import require_room
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.tables.dialect import column_key
 from umbel.tables.frames import Frame, find_column, is_numeric, read_table
@@ -95,6 +96,7 @@ class TabularTask(TableTask):
         if not self.preprocessing.width:
             raise UsageError("The table has no column with values beside the outcome. Check task.features.")
         widths = [self.preprocessing.width, *(self.hidden if self.model == "mlp" else ())]
+        require_room([*widths, 1], key="task.hidden")
         last = nn.Linear(widths[-1], outcome.width, bias=outcome.has_intercept)
         if self.model == "linear":
             for parameter in last.parameters():

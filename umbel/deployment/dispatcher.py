@@ -1,0 +1,138 @@
+"""Works through a coordinator's queue, one run at a time, and starts a run again when it has died."""
+
+import contextlib
+import logging
+import time
+from dataclasses import dataclass
+
+from umbel.common.errors import RunError, UsageError
+from umbel.common.storage.files import is_held
+from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, last_round, read_status, update_status
+from umbel.deployment.provisioning import template
+from umbel.deployment.run_queue import Entry
+from umbel.deployment.superlink import SuperLink, backoff
+
+logger = logging.getLogger(__name__)
+
+_ASK_SECONDS = 2  # between questions to the SuperLink, which are dearer than a look at the folder
+_STUCK_SECONDS = 30  # that a ServerApp may outlive its Flower run
+
+
+@dataclass
+class _Progress:
+    """How the first entry of the queue stands."""
+
+    entry: Entry
+    flower_run: int | None = None
+    link_starts: int = 0  # the SuperLink's count when the Flower run began
+    not_before: float = 0.0
+    seen_alive: float = 0.0  # when the SuperLink last listed the Flower run as unfinished
+    restarts: int = 0  # since the run last finished a round
+    round: int = 0
+
+
+class Dispatcher:
+    """Each `step` looks at the first entry of the queue, and does what is due."""
+
+    def __init__(self, link: SuperLink, *, restarts: int, quiet: bool = False) -> None:
+        """`restarts` is the most in a row that bring no finished round. `quiet` keeps its news out of the log."""
+        self._link = link
+        self._coordinator = link.folder
+        self._limit = restarts
+        self._level = logging.DEBUG if quiet else logging.INFO
+        self._current: _Progress | None = None
+        self.restarts = 0  # of all runs
+
+    def step(self) -> None:
+        if self._current and not self._current.entry.is_queued():
+            logger.log(self._level, "%s was withdrawn.", self._current.entry.folder)
+            self._stop(self._current)
+            self._current = None
+        if self._current is None:
+            self._current = next(map(_Progress, self._coordinator.queue.entries()), None)
+        if (current := self._current) is None:
+            return
+        try:
+            if not (current.entry.folder / "run.json").exists():
+                raise UsageError("It has been moved or deleted.")
+            if current.flower_run is None:
+                self._start_when_due(current)
+            elif self._has_ended(current, current.flower_run):
+                self._settle(current, read_status(current.entry.folder))
+        except (UsageError, PermissionError) as error:
+            logger.warning("%s is dropped from the queue. %s", current.entry.folder, error)
+            self._stop(current)
+            self._finish(current)
+
+    def _start_when_due(self, current: _Progress) -> None:
+        entry = current.entry
+        if time.monotonic() < current.not_before or is_held(entry.folder):
+            return
+        if read_status(entry.folder).get(job_key(entry.job, "state")) in GOOD_ENDS:  # before this process began
+            self._finish(current)
+            return
+        self._record(entry, state="submitted", outage=False)
+        ledger = "" if entry.own_ledger else str(self._coordinator.ledger_path)
+        run_config = {"out": str(entry.folder), "ledger": ledger, "job": entry.job}
+        self._link.control.stop_runs(entry.folder)
+        current.flower_run = self._link.control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
+        current.link_starts = self._link.starts
+        current.seen_alive = time.monotonic()
+        logger.log(self._level, "Started %s%s.", entry.folder, f" ({entry.job})" if entry.job else "")
+
+    def _has_ended(self, current: _Progress, flower_run: int) -> bool:
+        """The ServerApp holds the folder's lock for as long as it works, so most crashes show there at once."""
+        entry = current.entry
+        begun = read_status(entry.folder).get(job_key(entry.job, "state")) != "submitted"
+        held = is_held(entry.folder)
+        if not held and (begun or current.link_starts != self._link.starts):
+            return True
+        if time.monotonic() < current.seen_alive + _ASK_SECONDS:
+            return False
+        if not self._link.control.runs(flower_run)[0].finished:
+            current.seen_alive = time.monotonic()
+            return False
+        if held and time.monotonic() > current.seen_alive + _STUCK_SECONDS:
+            current.seen_alive = time.monotonic()
+            self._link.restart("The ServerApp has stopped answering.")
+        return not held
+
+    def _settle(self, current: _Progress, status: Record) -> None:
+        entry = current.entry
+        state, message, outage = (status.get(job_key(entry.job, key)) for key in ("state", "message", "outage"))
+        if state in GOOD_ENDS:
+            logger.log(self._level, "%s has %s.", entry.folder, state)
+            self._finish(current)
+            return
+        same_link = current.link_starts == self._link.starts
+        told = state == "failed" and same_link
+        reason = message if told else "The ServerApp was stopped." if same_link else "The SuperLink was restarted."
+        if (reached := last_round(entry.folder)) > current.round:
+            current.round = reached
+            current.restarts = 0
+        self._stop(current)
+        if (told and not outage) or current.restarts >= self._limit:
+            tried = f" It was restarted {current.restarts} time(s) in vain." * bool(current.restarts)
+            self._record(entry, state="failed", message=f"{reason}{tried}")
+            logger.log(self._level, "%s has failed. %s%s", entry.folder, reason, tried)
+            self._finish(current)
+            return
+        pause = backoff(current.restarts)
+        news = f"{reason} The run goes on in {pause} s: restart {current.restarts + 1} of {self._limit}."
+        self._record(entry, state="submitted", message=news)  # on a full disk it raises, and the count waits
+        logger.warning("%s: %s", entry.folder, news)
+        self.restarts += 1
+        current.restarts += 1
+        current.flower_run = None
+        current.not_before = time.monotonic() + pause
+
+    def _record(self, entry: Entry, **changes: object) -> None:
+        update_status(entry.folder, **{job_key(entry.job, key): value for key, value in changes.items()})
+
+    def _stop(self, current: _Progress) -> None:
+        with contextlib.suppress(RunError):
+            self._link.control.stop_runs(current.entry.folder)
+
+    def _finish(self, current: _Progress) -> None:
+        current.entry.remove()
+        self._current = None

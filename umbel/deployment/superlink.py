@@ -1,0 +1,208 @@
+"""The SuperLink that a coordinator runs, and starts again when it dies."""
+
+import contextlib
+import logging
+import os
+import pwd
+import socket
+import sqlite3
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from umbel.common.errors import RunError, UsageError
+from umbel.common.protocol.patience import ANSWER_SECONDS
+from umbel.common.storage.files import exclusive
+from umbel.deployment import flower_programs
+from umbel.deployment.accounts import USERS_VARIABLE, owners_are_known
+from umbel.deployment.certificates import read_public_key
+from umbel.deployment.coordinator import CoordinatorFolder
+from umbel.deployment.flower_control import Control, Node, Unreachable
+from umbel.deployment.processes import LOOPBACK, Children, Process, last_lines, rotate
+from umbel.deployment.provisioning import split_address
+
+logger = logging.getLogger(__name__)
+
+_START_SECONDS = 180
+_STEADY_SECONDS = 30  # of service, after which a SuperLink's end no longer counts as one of a row
+_LONGEST_PAUSE = 300
+_TLS_FILES = {"--ssl-ca-certfile": "ca.pem", "--ssl-certfile": "server.pem", "--ssl-keyfile": "server.key"}
+
+
+def backoff(restarts: int) -> int:
+    """Return the seconds to wait before a restart, when so many in a row have gone before it."""
+    return min(2 << restarts, _LONGEST_PAUSE)
+
+
+class SuperLink:
+    """A `flower-superlink` with its executor. Its registered keys follow the folder's `sites/*.pub`."""
+
+    def __init__(
+        self, folder: CoordinatorFolder, children: Children, control: Control, log: Path, *, insecure: bool
+    ) -> None:
+        self.folder = folder
+        self.control = control
+        self.starts = 0
+        self._children = children
+        self._log = log
+        self._insecure = insecure
+        # Nodes that signed in without a key must not be known to a later, secure SuperLink.
+        self._database = folder.state / ("insecure.db" if insecure else "superlink.db")
+        self._environment = {"FLWR_HOME": str(folder.state / "flwr"), **_admitted_accounts(folder)}
+        self._processes: list[Process] = []
+        self._complain = cache(logger.warning)  # once for each complaint
+        self._online: set[str] = set()
+        self._restarts = 0  # in a row
+        self._started_at = self._answered_at = time.monotonic()
+
+    def start(self) -> None:
+        settings = self.folder.settings
+        command, executor = self._commands()
+        host, port = split_address(settings.listen, key="listen")
+        _await_free(host.strip("[]"), port, "listen")
+        _await_free(LOOPBACK, settings.control_port, "control_port")
+        if self._database.exists():  # SQLite never gives space back by itself
+            with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._database)) as database:
+                database.execute("VACUUM")
+        self.starts += 1
+        self._processes = [self._children.start(command, log=self._log, environment=self._environment)]
+        self._await_start()
+        self._processes.append(self._children.start(executor, log=self._log, environment=self._environment))
+        self._started_at = self._answered_at = time.monotonic()
+
+    def require_running(self) -> None:
+        for process in self._processes:
+            if process.poll() is not None:
+                raise RunError(f"The SuperLink ended with status {process.returncode}.\n{last_lines(self._log)}")
+
+    def keep_running(self) -> None:
+        """Restart the SuperLink if it has ended or hangs. Raise `RunError` once that has been in vain too often."""
+        try:
+            self.require_running()
+        except RunError as error:
+            self.restart(str(error))
+        if time.monotonic() > self._answered_at + 2 * ANSWER_SECONDS:
+            self.restart("The SuperLink has stopped answering.")
+
+    def restart(self, reason: str) -> None:
+        limit = self.folder.settings.restarts
+        if time.monotonic() > self._started_at + _STEADY_SECONDS:
+            self._restarts = 0
+        while self._restarts < limit:
+            pause = backoff(self._restarts)
+            self._restarts += 1
+            logger.warning("%s\nIt starts again in %d s: restart %d of %d.", reason, pause, self._restarts, limit)
+            self._children.stop(*self._processes)
+            time.sleep(pause)
+            try:
+                self.start()
+                logger.info("The SuperLink is serving again.")
+                return
+            except (RunError, UsageError, OSError) as error:
+                reason = str(error)
+        raise RunError(reason)
+
+    def tend(self) -> None:
+        """Follow the folder's keys, tell of the sites that have come and gone, and rotate the log."""
+        rotate(self._log)
+        nodes = self.control.nodes()
+        self._answered_at = time.monotonic()
+        online = {node.name or f"node {node.id}" for node in nodes if node.status == "online"}
+        for name in sorted(online ^ self._online):
+            logger.info("%s has %s.", name, "connected" if name in online else "left")
+        self._online = online
+        self._sync_keys(nodes)
+
+    def _commands(self) -> tuple[list[object], list[object]]:
+        """Return the commands of the SuperLink and of its executor."""
+        folder = self.folder
+        port = folder.settings.control_port
+        fleet = "{}:{}".format(*split_address(folder.settings.listen, key="listen"))
+        command: list[object] = [*flower_programs.command("flower-superlink"), "--fleet-api-address", fleet]
+        command += ["--host", LOOPBACK, "--port", port, "--disable-runtime-dependency-installation"]
+        # The SuperLink would detach its own executor, whose ServerApps then outlive it and keep their folders locked.
+        command += ["--database", self._database, "--isolation", "process"]
+        executor: list[object] = ["flower-superexec", "--runtime-api-address", f"{LOOPBACK}:{port}"]
+        if self._insecure:
+            return [*command, "--insecure"], [*executor, "--insecure"]
+        for flag, name in _TLS_FILES.items():
+            command += [flag, folder.path / name]
+        return [*command, "--enable-supernode-auth"], [*executor, "--root-certificates", folder.path / "ca.pem"]
+
+    def _await_start(self) -> None:
+        end = time.monotonic() + _START_SECONDS
+        while True:
+            self.require_running()
+            try:
+                self._sync_keys(self.control.nodes())
+                self.control.stop_runs()  # they died with the last SuperLink, and their messages must not reach a site
+                return
+            except Unreachable:
+                if time.monotonic() > end:
+                    raise
+                time.sleep(0.2)
+
+    def _sync_keys(self, listed: list[Node]) -> None:
+        if self._insecure:
+            return
+        wanted = {}
+        for path in sorted((self.folder.path / "sites").glob("[!.]*.pub")):
+            try:
+                wanted[read_public_key(path)] = path.stem
+            except UsageError as error:
+                self._complain(str(error))
+        nodes = {node.key: node for node in listed}
+        for key, node in nodes.items():
+            if node.status != "unregistered" and key not in wanted:
+                self.control.unregister(node.id)
+                logger.info("Revoked %s.", node.name)
+        for key, name in wanted.items():
+            if key not in nodes:
+                self.control.register(name, key)
+                logger.debug("Admitted %s.", name)
+            elif nodes[key].status == "unregistered" or nodes[key].name != name:
+                self._complain(f"The key of {name} was revoked, or has another name. Give the site a new one.")
+
+
+@contextlib.contextmanager
+def running_superlink(
+    folder: CoordinatorFolder, *, insecure: bool = False, log: Path | None = None
+) -> Iterator[SuperLink]:
+    for name in () if insecure else _TLS_FILES.values():
+        if not (folder.path / name).is_file():
+            raise UsageError(f"{folder.path} has no {name}. Run `umbel provision` again; plain text needs --insecure.")
+    with exclusive(folder.state, "Another `umbel serve`"), Children() as children:
+        folder.record_mode(insecure=insecure)
+        with contextlib.closing(folder.control()) as control:
+            link = SuperLink(folder, children, control, log or folder.state / "superlink.log", insecure=insecure)
+            link.start()
+            yield link
+
+
+def _admitted_accounts(folder: CoordinatorFolder) -> dict[str, str]:
+    """Return the variable that tells the SuperLink which accounts may use its Control API."""
+    if not owners_are_known():
+        logger.warning("This system doesn't tell who owns a connection, so all its accounts can use the Control API.")
+        return {}
+    try:
+        named = [pwd.getpwnam(name).pw_uid for name in folder.settings.control_users]
+    except KeyError as error:
+        raise UsageError(f"control_users in coordinator.toml: {error.args[0]}.") from None
+    return {USERS_VARIABLE: " ".join(map(str, [0, os.geteuid(), *named]))}
+
+
+def _await_free(host: str, port: int, key: str) -> None:
+    """Wait up to 10 s for a port to be free, and raise `UsageError` if it isn't.
+
+    gRPC would share a taken port in silence. The wait is for a SuperLink whose parent has just been killed.
+    """
+    end = time.monotonic() + 10
+    while True:
+        try:
+            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+            return
+        except OSError as error:
+            if time.monotonic() > end:
+                raise UsageError(f"{key} in coordinator.toml: port {port} can't be opened ({error}).") from None
+            time.sleep(0.5)

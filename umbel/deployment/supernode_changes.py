@@ -1,0 +1,108 @@
+"""Umbel's changes to the SuperNode. They use names outside Flower's public API, tested on flwr 1.39."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+PULSE_VARIABLE = "UMBEL_PULSE"  # names a file that the site's process keeps touching
+SILENT_SECONDS = 60
+_LEAST = 0.07  # of Flower's own pause
+_BACK_OFF = 0.1  # of the time for which nothing has happened
+_KEPT_TASKS = 8
+
+
+class Pace:
+    """Stands in for the `time` module, with shorter pauses while a run is busy.
+
+    Flower sleeps a fixed 3 s whenever it finds no message, and 0.5 s at a time for a reply, which is most of a short
+    round. A pause of another length than the last shows that something has happened.
+    """
+
+    def __init__(self) -> None:
+        self._asked = 0.0
+        self._since = 0.0
+
+    def sleep(self, seconds: float) -> None:
+        if seconds != self._asked:
+            self._asked = seconds
+            self._since = time.monotonic()
+        time.sleep(min(seconds, max(_LEAST * seconds, _BACK_OFF * (time.monotonic() - self._since))))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(time, name)
+
+
+class Arrival:
+    """Stands in for the SuperNode's state while a message arrives, and holds back the task that announces it."""
+
+    def __init__(self, state: Any) -> None:
+        self._state = state
+        self.task: dict[str, Any] = {}
+        self.message_id = ""
+
+    def create_task(self, **task: Any) -> int:
+        self.task = task
+        return 0
+
+    def store_message(self, message: Any) -> object:
+        self.message_id = message.metadata.message_id
+        return self._state.store_message(message)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+
+def pull_whole(pull: Callable[..., int | None], *, state: Any, object_store: Any, **others: Any) -> int | None:
+    """Offer a message to the site only once all of it is here. `pull` gives the run's id, or None for no message.
+
+    Flower offers it first, and leaves the offer open if the run stops meanwhile. The site would then wait over an hour
+    for the rest, or give a reply that nothing awaits and that leaves each later reply one message behind.
+    """
+    forget_finished_tasks(state)
+    arrival = Arrival(state)
+    run = pull(state=arrival, object_store=object_store, **others)
+    if run is not None and state.create_task(**arrival.task) is not None:
+        return run
+    if arrival.message_id:
+        state.delete_messages(message_ids=[arrival.message_id])
+        object_store.delete(arrival.message_id)
+    return None
+
+
+def forget_finished_tasks(state: Any) -> None:
+    """Drop all but the latest tasks. Flower keeps one for each message, and looks through them all at every poll."""
+    with state.lock_task_store:
+        for task in list(state.task_store)[:-_KEPT_TASKS]:
+            del state.task_store[task]
+
+
+def end_with_silent_site(pulse: Path) -> None:
+    """Sign out once the site's process has stopped answering, so that the coordinator no longer waits for it."""
+    latest = 0
+    silent = 0  # it counts looks and not time, so a machine that wakes from sleep isn't taken for hung
+    while silent < SILENT_SECONDS:
+        time.sleep(1)
+        silent += 1
+        with contextlib.suppress(OSError):
+            if (touched := pulse.stat().st_mtime_ns) != latest:
+                latest = touched
+                silent = 0
+    with contextlib.suppress(OSError):
+        print(f"The site's process has been silent for {SILENT_SECONDS} s, so the SuperNode ends.", file=sys.stderr)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def apply() -> None:
+    from flwr.supernode import start_client_internal
+
+    names = vars(start_client_internal)
+    names.update(time=Pace(), _pull_and_store_message=partial(pull_whole, names["_pull_and_store_message"]))
+    if pulse := os.environ.get(PULSE_VARIABLE):
+        threading.Thread(target=end_with_silent_site, args=[Path(pulse)], daemon=True).start()

@@ -1,0 +1,30 @@
+"""Handing each real site the run's last model, with its card."""
+
+from collections.abc import Sequence
+
+from flwr.serverapp import Grid
+
+from umbel.common.protocol.binary import sized
+from umbel.common.protocol.wire import Action, Instruction, Status
+from umbel.server.folder import RunFolder
+from umbel.server.report.card import model_card
+from umbel.strategies.exchange import Exchange, Member
+from umbel.strategies.recorder import Event, RoundRecorder
+from umbel.strategies.session import LATE, ServerSession
+
+
+def deliver(run: RunFolder, session: ServerSession, grid: Grid, members: Sequence[Member], number: int) -> None:
+    """Send the model of round `number` outside any round. A site that doesn't get it gets an event."""
+    config = session.config
+    body = sized(model_card(run, config, session.context.task, number).encode()) + run.model_path.read_bytes()
+    exchange = Exchange(RoundRecorder(session.recorder.notify), session.clock, deadline=config.strategy.deadline)
+    missed = {member.name: LATE if member.version else "it needs a newer Umbel" for member in members}
+    for member in members:
+        if member.version:
+            exchange.ask(member, Instruction(Action.DELIVER, session.roster.plan_digest, number), body)
+    for call, reply in map(exchange.read, exchange.collect(grid)):
+        del missed[call.site]
+        if reply.status is not Status.OK:
+            missed[call.site] = reply.reason or "it has lost the run's plan"
+    for site, reason in missed.items():
+        session.recorder.notify(Event(number, "undelivered", site, reason))
