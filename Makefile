@@ -7,7 +7,7 @@ FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
-.PHONY: install demo test models test-slow slow-commands slow-others bench bench-gpu lint docs
+.PHONY: install demo test models test-slow slow-commands slow-others image bench bench-gpu lint docs
 
 install: .venv/.installed
 
@@ -49,6 +49,9 @@ $(FEDJAX)/.installed: | install
 	$(BIN)/python -m venv $(FEDJAX)
 	$(FEDJAX)/bin/pip install --quiet fedjax==0.0.17 "jax<0.6" safetensors
 	touch $@
+
+image: install
+	scripts/try-image
 
 bench: $(PFL)/.installed $(FEDJAX)/.installed
 	$(BENCH).variants

@@ -28,7 +28,7 @@ def memory() -> dict[str, float]:
     found: dict[str, float] = defaultdict(float)
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            for words, role in ROLES.items():
+            for words, role in (ROLES | {"flower-superexec": "executor"}).items():
                 if words in " ".join(process.cmdline()):
                     found[role] = max(found[role], process.memory_info().rss / 1e6)
     return found
@@ -79,19 +79,28 @@ def speed(folder: Path) -> None:
     )
 
 
+def database_megabytes() -> float:
+    """The size of the SuperLink's database with its write-ahead log."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if "--database" in (words := process.cmdline()):
+                path = Path(words[words.index("--database") + 1])
+                return sum(each.stat().st_size for each in path.parent.glob(f"{path.name}*")) / 1e6
+    return 0.0
+
+
 def flat(folder: Path) -> None:
+    spans = [range(101, 121), range(491, 511), range(981, 1001)]
     samples: dict[int, dict[str, float]] = {}
-    changes = TWO_SITES | {"rounds": 101, "task.hidden": [500, 500]}
-    umbel.demo(
-        "digits",
-        overrides=changes,
-        out=folder / "run",
-        on_round=lambda line, _: samples.update({line["round"]: memory()}),
-    )
-    spans = [range(11, 21), range(51, 61), range(91, 101)]
+
+    def sample(line: dict[str, float], _: int) -> None:
+        if any(line["round"] in span for span in spans):
+            own = {"coordinator": psutil.Process().memory_info().rss / 1e6, "database": database_megabytes()}
+            samples[int(line["round"])] = memory() | own
+
+    umbel.demo("digits", overrides=TWO_SITES | {"rounds": 1005}, out=folder / "run", on_round=sample)
     rows = [
-        [role, *(f"{statistics.median(samples[n][role] for n in span):.0f}" for span in spans)]
-        for role in ROLES.values()
+        [role, *(f"{statistics.median(samples[n][role] for n in span):.1f}" for span in spans)] for role in samples[101]
     ]
     print_table(["Process", *(f"Rounds {span[0]}-{span[-1]} (MB)" for span in spans)], rows)
 

@@ -6,6 +6,7 @@ name: umbel
 
 x-umbel: &umbel
   image: umbel
+  pull_policy: never
   init: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]

@@ -1,4 +1,7 @@
-"""The Compose demo without Docker: each service's own command, volumes and health check, in namespaces of its own."""
+"""The Compose demo without Docker: each service's own command, volumes and health check, in namespaces of its own.
+
+This machine's files stand in for the image's, unless `make image` names a real one.
+"""
 
 import json
 import os
@@ -15,6 +18,9 @@ from tests.support.runs import ROOT, lines, wait_for
 from umbel.deployment.processes import Children
 
 pytestmark = pytest.mark.slow
+
+IMAGE = Path(os.environ.get("UMBEL_IMAGE_ROOT", "/"))
+IMAGE_CONFIG = json.loads(os.environ.get("UMBEL_IMAGE_CONFIG", "{}")).get("OCIv1", {}).get("config")
 
 
 def compose(*files):
@@ -58,16 +64,22 @@ class Containers:
         service, root = self.services[name], self.folder / "root"
         root.mkdir(exist_ok=True)
         steps = [f"mount -t tmpfs none {root}"]
-        for entry in Path("/").iterdir():  # this machine's files stand in for the image's
+        entries = {entry.name: entry for entry in [*IMAGE.iterdir(), Path("/proc"), Path("/dev"), Path("/sys")]}
+        for entry in entries.values():
             if entry.is_symlink():
                 steps.append(f"cp -P {entry} {root}")
             elif entry.is_dir():
-                steps.append(f"mkdir {root}{entry} && mount --rbind {entry} {root}{entry}")
-        steps.append(f"mount --bind {self.folder}/hosts {root}/etc/hosts")
+                steps.append(f"mkdir {root}/{entry.name} && mount --rbind {entry} {root}/{entry.name}")
+        steps.append(f"touch -a {root}/etc/hosts && mount --bind {self.folder}/hosts {root}/etc/hosts")
         for volume in service["volumes"]:
             (source := self.folder / "volumes" / volume["source"]).mkdir(parents=True, exist_ok=True)
+            if IMAGE_CONFIG:  # as Docker does for a new volume
+                os.chown(source, Path(f"{IMAGE}{volume['target']}").stat().st_uid, -1)
             steps.append(f"mkdir -p {root}{volume['target']} && mount --bind {source} {root}{volume['target']}")
-        steps.append(f"exec chroot {root} env -C {service.get('working_dir', '/')} {shlex.join(command)}")
+        user = ["--userspec", IMAGE_CONFIG["User"]] if IMAGE_CONFIG else []
+        variables = ["-i", "HOME=/home/umbel", *IMAGE_CONFIG["Env"]] if IMAGE_CONFIG else []
+        inside = ["env", "-C", service.get("working_dir", "/"), *variables, *command]
+        steps.append(shlex.join(["exec", "chroot", *user, str(root), *inside]))
         network = self.networks.get(name) or self.networks[service["network_mode"].removeprefix("service:")]
         line = ["nsenter", "-t", network, "-n", "unshare", "-m", "sh", "-c", " && ".join(steps)]
         return self.children.start(line, log=self.folder / f"{name}.log")

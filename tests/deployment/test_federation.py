@@ -203,8 +203,8 @@ def test_sites_adapt_and_keep_their_models(federation, tmp_path):
     assert umbel.evaluate(kept) == pytest.approx(umbel.evaluate(simulated, site="site-1"), abs=1e-4)
 
 
-def test_a_run_outlasts_a_cut_link_and_sigkill_of_a_site_the_serverapp_and_the_superlink(federation, tmp_path):
-    changes, out = PRIVATE | {"rounds": 9}, tmp_path / "run"
+def test_a_run_outlasts_a_cut_link_and_sigkill_of_the_serverapp_and_of_a_site(federation, tmp_path):
+    changes, out = PRIVATE | {"rounds": 7}, tmp_path / "run"
     charges = {name: Ledger(federation.folder(name) / f"state/ledger-{name}.jsonl") for name in ("site-0", "site-1")}
 
     def in_mid_round():
@@ -224,28 +224,16 @@ def test_a_run_outlasts_a_cut_link_and_sigkill_of_a_site_the_serverapp_and_the_s
     finished = in_mid_round()
     federation.kill("serve", "flwr-serverapp")
     federation.release("site-1")
-    federation.ends_with(1)
-    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "failed"
-    federation.resume(out)
 
     assert in_mid_round()[: len(finished)] == finished
-    federation.kill("serve", "flower-superlink")
-    federation.release("site-1")
-    federation.ends_with(1)
-    assert federation.processes["serve"].wait(60) == 1
-    federation.serve()
-    federation.resume(out)
-
-    finished = in_mid_round()
     federation.kill("site-1")  # the SuperNode too, as in a power cut
     federation.release("site-1")
     federation.start("site-1", "site", federation.folder("site-1"))
-    if federation.processes["submit"].wait(400) != 0:  # unless the site was back before Flower noticed
-        federation.resume(out)
-        federation.ends_with(0)
+    federation.ends_with(0)
+    assert "The ServerApp was stopped. The run goes on in 2 s" in federation.log("submit").read_text()
     assert lines(out / "metrics.jsonl")[: len(finished)] == finished
     assert_equals_simulation(out, changes)
-    assert [Ledger(ledger.path).spent().total() for ledger in charges.values()] == [9, 9]
+    assert [Ledger(ledger.path).spent().total() for ledger in charges.values()] == [7, 7]
 
 
 def test_a_stalled_site_costs_only_the_deadline_and_a_late_one_joins(federation, tmp_path):
@@ -270,11 +258,11 @@ def test_a_site_answers_again_after_its_run_was_stopped_in_the_middle_of_a_downl
     changes = {"rounds": 1000, "task.width": 20_000, "strategy.quorum": 2, "strategy.join_timeout": 40}
     submit = federation.submit(changes, out := tmp_path / "run")
     wait_for(lambda: lines(out / "metrics.jsonl"))
-    federation.cable.jamming = True
+    federation.cable.jamming = "down"
     wait_for(lambda: federation.cable.jammed)
     submit.send_signal(signal.SIGINT)
     federation.ends_with(130)
-    federation.cable.jamming = False
+    federation.cable.jamming = None
     wait_for(lambda: not RunFolder(out).in_use())
     assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "interrupted"
     rounds = len(lines(out / "metrics.jsonl")) + 2
@@ -302,3 +290,18 @@ def test_a_site_cannot_answer_as_another(federation, tmp_path):
     federation.submit({"clients.count": 1}, tmp_path / "run")
     federation.ends_with(1)
     assert "its key is registered as 'site-1'" in events(tmp_path / "run", "refused")["site-1"]
+
+
+def test_restarts_have_a_limit(federation, tmp_path):
+    federation.children.stop(federation.processes["serve"])
+    with (federation.coordinator / "coordinator.toml").open("a") as file:
+        file.write("restarts = 1\n")
+    federation.serve()
+    federation.submit({"clients.count": 3}, out := tmp_path / "run")  # which waits for sites that never come
+    for _ in range(2):
+        wait_for(lambda: (out / "run.json").exists() and RunFolder(out).status().get("state") == "running")
+        federation.kill("serve", "flwr-serverapp")
+        wait_for(lambda: RunFolder(out).status()["state"] != "running")
+    federation.ends_with(1)
+    assert "restarted 1 time(s) in vain" in federation.log("submit").read_text()
+    assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "failed"

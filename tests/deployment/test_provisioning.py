@@ -13,6 +13,7 @@ from umbel.client.settings import read_site_file
 from umbel.common.config.overrides import apply_overrides
 from umbel.common.config.settings import read_toml
 from umbel.deployment.check import check_site
+from umbel.deployment.processes import rotate
 from umbel.privacy.ledger import Ledger
 
 SITE = Path("fed/sites/north")
@@ -122,3 +123,13 @@ def test_a_federation_gains_a_roster_and_loses_nothing(capsys):
     assert ((root / "roster.toml").read_text(), (root / "sites/e").exists()) == (roster, False)
     umbel.provision(root, revoke=["a"])
     assert [line[2:] in (root / "roster.toml").read_text() for line in (first, second)] == [False, True]
+
+
+def test_a_log_is_rotated_under_a_program_that_goes_on_writing(tmp_path, monkeypatch):
+    monkeypatch.setattr("umbel.deployment.processes.MAX_LOG_BYTES", 10)
+    log = tmp_path / "a.log"
+    with log.open("ab", buffering=0) as writer:
+        for line in (b"short\n", b"and now too long\n", b"next\n"):
+            writer.write(line)
+            rotate(log)
+    assert (log.read_text(), (tmp_path / "a.log.1").read_text()) == ("next\n", "short\nand now too long\n")

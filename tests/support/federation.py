@@ -102,12 +102,12 @@ class Federation:
 
 
 class Cable:
-    """A TCP relay on loopback that can be cut, or made to jam on a large download."""
+    """A TCP relay on loopback that can be cut, or made to jam on a large message that goes "up" or "down"."""
 
     def __init__(self, target):
         self._listener, self._target = socket.create_server(("127.0.0.1", 0)), target
         self.port, self._ends, self.connected = self._listener.getsockname()[1], [], True
-        self.jamming, self.jammed = False, False
+        self.jamming, self.jammed = None, False
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -127,13 +127,13 @@ class Cable:
                 near.close()
                 continue
             self._ends += [near, far]
-            for ends in ((near, far, False), (far, near, True)):
+            for ends in ((near, far, "up"), (far, near, "down")):
                 threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
-    def _relay(self, source, sink, down):
+    def _relay(self, source, sink, way):
         with contextlib.suppress(OSError):
             while chunk := source.recv(1 << 16):
-                while down and self.jamming and len(chunk) > 8000:
+                while self.jamming == way and len(chunk) > 8000:
                     self.jammed = True
                     time.sleep(0.05)
                 sink.sendall(chunk)
