@@ -19,6 +19,7 @@ def _no_charts(request, monkeypatch):
     """Drawing takes longer than most tests' whole runs."""
     if request.path.name != "test_report.py":
         monkeypatch.setattr("umbel.server.report.charts.curves", lambda *_: "")
+        monkeypatch.setattr("umbel.server.report.charts.class_mix", lambda *_: "")
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from umbel.common.config.offline import stay_offline
-from umbel.common.errors import RunError, UmbelError, UsageError, WireError
+from umbel.common.errors import RunError, StopEarly, UmbelError, UsageError, WireError
 
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from umbel.api.comparing import report, sweep
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import evaluate, export, predict
+    from umbel.api.partitions import partition
     from umbel.api.privacy import privacy
     from umbel.api.project import init
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
     from umbel.api.studies import compare, stats
+    from umbel.api.study.command import study
     from umbel.common.codecs import Codec, LinearCodec, SyntheticShape
     from umbel.common.config.recipes import recipes
     from umbel.strategies.aggregators import Aggregator
@@ -38,6 +40,7 @@ __all__ = [
     "RunError",
     "ScriptTask",
     "ServerRound",
+    "StopEarly",
     "SyntheticShape",
     "TableTask",
     "Task",
@@ -51,6 +54,7 @@ __all__ = [
     "evaluate",
     "export",
     "init",
+    "partition",
     "predict",
     "privacy",
     "provision",
@@ -62,6 +66,7 @@ __all__ = [
     "site",
     "stats",
     "status",
+    "study",
     "submit",
     "sweep",
 ]
@@ -69,6 +74,8 @@ __all__ = [
 _HOMES = {
     "algorithms": ("Algorithm", "ClientRound", "LocalStep", "Part", "Phase", "ServerRound"),
     "api.comparing": ("report", "sweep"),
+    "api.partitions": ("partition",),
+    "api.study.command": ("study",),
     "api.project": ("init",),
     "api.adaptation": ("adapt",),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),

@@ -73,6 +73,11 @@ def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collect
     _check_rounds(choices)
     _check_privacy(choices)
     _check_algorithm(choices)
+    _refuse_if(
+        bool(choices.config.clients.stratify) and choices.privacy.hides_part_of_site,
+        "A share that keeps the classes' balance would make one private unit's place depend on the others.",
+        "to unset clients.stratify",
+    )
     if choices.privacy.noises_steps:
         _check_noised_steps(choices, own_parts)
 

@@ -1,5 +1,6 @@
 """From a recipe, a file or a mapping to a resolved config in which nothing is unsound or left to chance."""
 
+import contextlib
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -7,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from umbel.client.faults import LabelFlip
 from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
@@ -28,12 +31,14 @@ from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
-from umbel.tasks.labels import DEFAULT_BINS, look_continuous
-from umbel.tasks.partition import Indices, natural_sites, partition
+from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
+from umbel.tasks.partition import Indices, Partition, natural_sites, partition
 from umbel.tasks.script import own_parts
 from umbel.tasks.survey import Survey, simulated_survey
 
 logger = logging.getLogger(__name__)
+
+_MOST_CLASSES = 200  # in a site's mix
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 Surveyor = Callable[[Config, Task, bool], Survey]  # gets the sites' statistics; the flag asks for training rows only
@@ -59,14 +64,14 @@ class Experiment:
         """Return a new run's experiment, with the keys that pooled data calls for."""
         task = build_task(self.config)
         if (fitted := task._for_simulation()) is task:
-            return self._with_bins()
+            return self._with_bins()._with_strata()
         keys = self.config.task.model_copy(update=Settings.table(fitted))
-        return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()
+        return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()._with_strata()
 
     def _with_bins(self) -> "Experiment":
-        """Set `clients.bins` if a Dirichlet partition has continuous labels."""
+        """Set `clients.bins` if a partition by class has continuous labels."""
         clients = self.config.clients
-        if clients.partition != "dirichlet" or clients.bins:
+        if clients.partition not in ("dirichlet", "classes") or clients.bins:
             return self
         labels = self.training_data().labels
         if labels is None or not look_continuous(labels):
@@ -74,6 +79,36 @@ class Experiment:
         logger.info("The labels are continuous, so the partition cuts them into %d classes.", DEFAULT_BINS)
         binned = clients.model_copy(update={"bins": DEFAULT_BINS})
         return replace(self, config=self.config.model_copy(update={"clients": binned}))
+
+    def _with_strata(self) -> "Experiment":
+        """Set `clients.stratify` if there is a held-out share, and classes whose balance it can keep."""
+        config = self.config
+        holds_out = config.evaluate.validation or config.clients.holdout
+        if config.clients.stratify is not None or not holds_out or privacy_of(config).hides_part_of_site:
+            return self
+        if self._classes() is None:
+            return self
+        clients = config.clients.model_copy(update={"stratify": True})
+        return replace(self, config=config.model_copy(update={"clients": clients}))
+
+    def _classes(self) -> Indices | None:
+        """Return each training example's class, if the labels make classes."""
+        if (labels := self.training_data().labels) is not None:
+            with contextlib.suppress(UsageError):
+                return label_classes(labels, self.config.clients.bins)
+        return None
+
+    def mix(self) -> dict[str, dict[str, Any]]:
+        """Return each simulated site's number of `examples`, and its count of each of the `classes`."""
+        classes = self._classes()
+        classes = None if classes is None or classes.max() >= _MOST_CLASSES else classes
+        names = [] if classes is None else class_names(self.training_data().labels, classes)
+        found = {}
+        for site, share in self.partition.sites.items():
+            counts = [] if classes is None else np.bincount(classes[share], minlength=len(names)).tolist()
+            own = {name: count for name, count in zip(names, counts, strict=True) if count}
+            found[site] = {"examples": len(share), "classes": own}
+        return found
 
     def simulated_sites(self) -> dict[str, int]:
         """Return the sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
@@ -95,22 +130,24 @@ class Experiment:
                 raise UsageError(
                     f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each."
                 )
-        return {name: len(share) for name, share in self._shares.items()}
+        if self.partition.unused:
+            logger.warning("The partition gives %d of %d examples to no site.", self.partition.unused, len(data))
+        return {name: len(share) for name, share in self.partition.sites.items()}
 
     def show_data(self, sheet: Path) -> None:
         """Log the counts by site and class, and draw the contact sheet if the data is pictures."""
         task = build_task(self.config)
         data = self.training_data()
-        for line in census(task, data, self._shares, natural=self.config.clients.partition == "natural"):
+        for line in census(task, data, self.partition.sites, natural=self.config.clients.partition == "natural"):
             logger.info("%s", line)
-        if write_contact_sheet(task, data, self._shares, sheet):
+        if write_contact_sheet(task, data, self.partition.sites, sheet):
             logger.info("Examples as the model sees them: %s", sheet)
 
     @cached_property
-    def _shares(self) -> Mapping[str, Indices]:
+    def partition(self) -> Partition:
         config = self.config
         data = self.training_data()
-        return partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).sites
+        return partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation)
 
     def _sites_have_tests(self) -> bool:
         test = load_split(build_task(self.config), "test", self.loaded, seed=self.config.seed)
@@ -150,7 +187,7 @@ def read_experiment(
     table = anchor_paths(apply_overrides(anchor_paths(table, base), overrides or {}), Path.cwd())
     config = parse(Config, table)
     config = config.model_copy(update={"task": config.task.model_copy(update=task_keys)})
-    if config.import_path is None and any(":" in name for name in _stages(config)):
+    if config.import_path is None and any(":" in name for name in stage_names(config)):
         config = config.model_copy(update={"import_path": base})
     import_from(config.import_path)
     return Experiment(name, config)
@@ -212,6 +249,7 @@ def make_plan(config: Config, run: str) -> Plan:
         table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
     if config.round_kind.exchanges_models:  # averaging leaves a site only s / (s + 1) of its progress
         table["train"]["lr"] = min(1e6, config.train.lr * (config.clients.cohort + 1) / config.clients.cohort)
+    table["clients"].pop("path", None)
     return Plan(
         **table,
         run=run,
@@ -224,23 +262,25 @@ def make_plan(config: Config, run: str) -> Plan:
 
 def require_importable(config: Config) -> None:
     """Refuse stages that other Python processes, which a run's engine starts, could not import."""
-    for name in _stages(config):
+    for name in stage_names(config):
         if only_here(name):
             raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}")
 
 
 def is_named(config: Config) -> bool:
     """Return whether the user has given every stage by a name that another process can import, and none as a class."""
-    return not any(was_given(name) or only_here(name) for name in _stages(config))
+    return not any(was_given(name) or only_here(name) for name in stage_names(config))
 
 
-def _stages(config: Config) -> tuple[str, ...]:
+def stage_names(config: Config) -> tuple[str, ...]:
+    """Return the names of the parts that may be the user's own code."""
     return (
         config.task.name,
         config.algorithm.name,
         config.uplink.codec,
         config.downlink.codec,
         config.strategy.aggregate,
+        config.clients.partition,
     )
 
 

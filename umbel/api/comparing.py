@@ -1,25 +1,24 @@
 """Reports of finished runs, and sweeps that end in one."""
 
-import itertools
-import logging
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
-from umbel.api.runs import resume, simulate
+from umbel.api.study.file import combinations, folder_name, label
+from umbel.api.study.fingerprints import DataDigests
+from umbel.api.study.jobs import Job, set_outdated_aside
+from umbel.api.study.running import run_jobs
 from umbel.common.config.overrides import dotted
-from umbel.common.errors import RunError, UsageError
-from umbel.common.storage.files import csv_text, safe_name, write_atomic
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import csv_text, write_atomic
 from umbel.experiment import Source, load_experiment
 from umbel.server.folder import RunFolder
 from umbel.server.report import compare, write_comparison, write_report
 from umbel.server.report.comparison import last_metrics, spread
-
-logger = logging.getLogger(__name__)
+from umbel.server.report.troubles import counted
 
 MAX_SWEEP_RUNS = 10_000
 
@@ -52,7 +51,8 @@ def sweep(
     """Run each combination in `grid` with each seed, and return a row for each with means and deviations.
 
     `seeds` is a number of them, or a list. A grid's value may be a table of keys that go together.
-    A run that is in `out` already is skipped or resumed. One that fails leaves the others to go on.
+    A run that is in `out` already is skipped or resumed, or made again if its code or data has changed. One that
+    fails leaves the others to go on.
     """
     grid = dict(grid or {})
     root = Path(out)
@@ -63,36 +63,30 @@ def sweep(
         raise UsageError(f"{root} is a run or a file. Choose another --out.")
     if not 0 < (count := len(seeds) * math.prod(map(len, grid.values()))) <= MAX_SWEEP_RUNS:
         raise UsageError(f"This sweep has {count:,} runs. It takes from 1 to {MAX_SWEEP_RUNS:,}.")
-    plans: dict[Path, dict[str, Any]] = {}
-    settings = {}
-    for values in itertools.product(*grid.values()):
-        setting = dotted(dict(zip(grid, values, strict=True)))
-        settings[name := _folder_name(setting)] = setting
-        plans |= {root / name / f"seed={seed}": {**(overrides or {}), **setting, "seed": seed} for seed in seeds}
-    for path, changes in plans.items():  # so that a mistake shows now, not hours in
-        if changes["seed"] == seeds[0] or path.exists():
+    settings = {folder_name(label(setting) or "all"): setting for setting in combinations(grid)}
+    jobs = {
+        name: [
+            Job(root / name / f"seed={seed}", config, {**(overrides or {}), **setting, "seed": seed}) for seed in seeds
+        ]
+        for name, setting in settings.items()
+    }
+    for name, own in jobs.items():  # so that a mistake shows now, not hours in
+        for job in (job for job in own if job is own[0] or job.path.exists()):
             try:
-                table = load_experiment(config, changes).config.table()
+                table = load_experiment(config, job.changes).config.table()
             except UsageError as error:
-                raise UsageError(f"With {path.parent.name}: {error}" if grid else str(error)) from None
-            _require_free_or_same(path, table)
-    for number, (path, changes) in enumerate(plans.items(), 1):
-        started = (path / "config.toml").exists()
-        done = started and RunFolder(path).ended_well()
-        logger.info("%d/%d  %s%s", number, len(plans), path.relative_to(root), ": finished before" * done)
-        try:
-            if not started:
-                simulate(config, overrides=changes, out=path, on_round=on_round)
-            elif not done:
-                resume(path, on_round=on_round)
-        except RunError as error:
-            logger.warning("It failed, and the sweep goes on: %s", error)
-    if made := [RunFolder(path) for path in plans if path.exists()]:
-        write_comparison(compare(made), root / "report.html")
+                raise UsageError(f"With {name}: {error}" if grid else str(error)) from None
+            _require_free_or_same(job.path, table)
+    every_job = [job for own in jobs.values() for job in own]
+    data = DataDigests(root)
+    set_outdated_aside(every_job, root, data)
+    run_jobs(every_job, root, data, on_round=on_round)
+    notes = {name: counted(job.notes() for job in own) for name, own in jobs.items()}
+    if made := [job.run for job in every_job if job.has_begun()]:
+        write_comparison(compare(made), root / "report.html", notes)
     unset = {key: "" for setting in settings.values() for key in setting}
     rows = [
-        unset | setting | _summary([path for path in plans if path.parent.name == name])
-        for name, setting in settings.items()
+        unset | setting | _summary(jobs[name]) | {"notes": ". ".join(notes[name])} for name, setting in settings.items()
     ]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     write_atomic(
@@ -105,25 +99,20 @@ def _swept(folder: Path) -> list[Path]:
     return sorted(path.parent for path in folder.glob("*/seed=*/config.toml"))
 
 
-def _folder_name(setting: Mapping[str, Any]) -> str:
-    name = ",".join(f"{key}={value}" for key, value in setting.items()) or "all"
-    return name if re.fullmatch(r"\w[\w.,=+-]{,150}", name, re.ASCII) else safe_name(name)
-
-
 def _require_free_or_same(path: Path, table: Mapping[str, Any]) -> None:
     if not (path / "config.toml").exists():
         RunFolder.require_free(path)
         return
     before = dotted(RunFolder(path).config().table())
     now = dotted(table)
-    filled_in = {"from_data", *({"clients.bins", "task.test_share"} - set(now))}
+    filled_in = {"from_data", *({"clients.bins", "clients.stratify", "task.test_share"} - set(now))}
     if changed := [key for key in sorted({*before, *now} - filled_in) if before.get(key) != now.get(key)]:
         raise UsageError(f"{path} was run with another {changed[0]}. Choose another --out.")
 
 
-def _summary(paths: list[Path]) -> dict[str, Any]:
-    runs = [run for run in map(RunFolder, paths) if run.ended_well()]
-    row: dict[str, Any] = {"runs": len(runs), "failed": len(paths) - len(runs)}
+def _summary(jobs: list[Job]) -> dict[str, Any]:
+    runs = [job.run for job in jobs if job.is_done()]
+    row: dict[str, Any] = {"runs": len(runs), "failed": len(jobs) - len(runs)}
     for name, values in last_metrics(runs).items():
         row[name], row[f"{name}_sd"] = spread(values)
     return row

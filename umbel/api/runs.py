@@ -44,8 +44,9 @@ def simulate(
 ) -> Result:
     """Run an experiment: a recipe's name, a TOML file or a mapping. `overrides` has dotted keys, as `--set` does.
 
-    `on_round(metrics, rounds)` gets each round's line of metrics.jsonl, and the number of rounds planned. An
-    exception in the task or another plug-in stops the run, and is the cause of a `RunError`.
+    `on_round(metrics, rounds)` gets each round's line of metrics.jsonl, and the number of rounds planned. A
+    callback that raises `StopEarly` ends the run as finished. An exception in the task or another plug-in stops the
+    run, and is the cause of a `RunError`.
     """
     with as_run_error():
         experiment = load_experiment(config, overrides).for_simulation()
@@ -54,6 +55,8 @@ def simulate(
         with as_run_error():
             run, evaluator = new_run(experiment, out, trial=try_out)
             experiment.show_data(run.path / "checkpoint" / SHEET_NAME)
+            if not (experiment.config.privacy.on or experiment.config.secure_aggregation.enabled):
+                run.write_mix(experiment.mix())
         with run.locked():
             return _simulate(run, experiment, sites, evaluator, on_round)
 

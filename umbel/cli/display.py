@@ -122,7 +122,9 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
 
 
 def show_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
-    names = [name for name in dict.fromkeys(name for row in rows for name in row) if not name.endswith("_sd")]
+    names = [
+        name for name in dict.fromkeys(name for row in rows for name in row) if not name.endswith(("_sd", "notes"))
+    ]
     cells = [
         {
             name: spread_text(row[name], row[f"{name}_sd"]) if f"{name}_sd" in row else row.get(name, "")
@@ -131,6 +133,9 @@ def show_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
         for row in rows
     ]
     show_table("mean ± standard deviation", cells)
+    for number, row in enumerate(rows, 1):
+        if row["notes"]:
+            out.print(f"Row {number}: {row['notes']}.", style="yellow")
     show_rows({"table": folder / "summary.csv", "report": folder / "report.html"})
 
 

@@ -7,7 +7,7 @@ import typer
 
 import umbel
 from umbel.cli.display import out as console
-from umbel.cli.display import progress, show_sweep
+from umbel.cli.display import progress, show_cells, show_rows, show_sweep
 from umbel.cli.options import Experiment, Sets, overrides
 
 app = typer.Typer()
@@ -48,3 +48,41 @@ def sweep(
     show_sweep(rows, out)
     if failed := sum(row["failed"] for row in rows):
         raise umbel.RunError(f"{failed} run(s) failed.")
+
+
+@app.command()
+def study(
+    file: Annotated[str, typer.Argument(metavar="STUDY|FILE", help="A study file, or niid-bench.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The study's folder. Give it again to go on.")],
+    sets: Sets = None,
+    row: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this row.")] = None,
+    seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds, in place of the file's.")] = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Runs side by side. Default: GPUs, or cores.")] = None,
+    ray: Annotated[str | None, typer.Option(metavar="HOST:PORT|local", help="Run them on Ray.")] = None,
+) -> None:
+    """Run a study's rows, grid and seeds, and write its table as CSV, Markdown and LaTeX."""
+    from umbel.api.study.tables import readable
+
+    lines = umbel.study(file, out=out, overrides=overrides(sets), rows=row or (), seeds=seeds, workers=workers, ray=ray)
+    header, cells, notes = readable(lines)
+    show_cells(header, cells)
+    for note in notes:
+        console.print(note, style="yellow")
+    show_rows({"tables and charts": out, "report": out / "report.html"})
+    if failed := sum(line["failed"] for line in lines):
+        raise umbel.RunError(f"{failed} run(s) are missing from the table.")
+
+
+@app.command()
+def partition(
+    experiment: Experiment = None,
+    sets: Sets = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the partition in this CSV file.")] = None,
+) -> None:
+    """Show how an experiment deals its data to simulated sites."""
+    sites = umbel.partition(experiment, overrides=overrides(sets), out=out)
+    rows = [
+        [site, str(own["examples"]), "  ".join(f"{name}: {count}" for name, count in own["classes"].items())]
+        for site, own in sites.items()
+    ]
+    show_cells(["site", "examples", "classes"], rows)

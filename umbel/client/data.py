@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from umbel.common.seeding import Part
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.labels import as_array
-from umbel.tasks.partition import Indices, group, hold_out, partition
+from umbel.tasks.partition import Indices, group, hold_out, partition, seed_of, strata_of
 
 logger = logging.getLogger(__name__)
 
@@ -31,8 +32,13 @@ class Share:
 class ClientData:
     """The data that this process has read, and each site's share of it."""
 
-    def __init__(self, context: ModelContext, plan: Plan, *, pooled: bool, secret: str = "") -> None:
-        """Read the data. With a `secret`, the server can't tell which providers a seed would hold out."""
+    def __init__(
+        self, context: ModelContext, plan: Plan, *, pooled: bool, secret: str = "", saved: Path | None = None
+    ) -> None:
+        """Read the data. With a `secret`, the server can't tell which providers a seed would hold out.
+
+        `saved` is the file of a partition, which the site names and never the server.
+        """
         self._context = context
         self._plan = plan
         self._secret = [secret] if secret else []
@@ -47,9 +53,11 @@ class ClientData:
                 "for images and text, its own file sets task.providers"
             )
         self._shares: dict[str, Share] = {}
+        self._strata = strata_of(self.data, plan.clients) if plan.clients.holdout else None
         self._dealt = None
         if pooled:
-            self._dealt = partition(self.data, plan.clients, seed=plan.seed, validation=plan.validation).sites
+            clients = plan.clients.model_copy(update={"path": saved})
+            self._dealt = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
         self.faulty = faulty_sites(list(self._dealt or ()), plan.faults, plan.seed)
         self._label_flip = LabelFlip(self.data) if plan.faults.flips_labels else None
 
@@ -71,11 +79,11 @@ class ClientData:
             indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
             plan = self._plan
             private = self._context.privacy.hides_part_of_site
-            key: tuple[Part, ...] = (*self._secret, plan.seed, site, "holdout")
+            key: tuple[Part, ...] = (*self._secret, seed_of(plan.clients, plan.seed), site, "holdout")
             units = self._providers
             if units is None and private and plan.clients.holdout:  # each example then gets a draw of its own
                 units = np.arange(len(self.data))
-            parts = hold_out(indices, units, plan.clients.holdout, *key, private=private)
+            parts = hold_out(indices, units, plan.clients.holdout, *key, private=private, strata=self._strata)
             self._shares[site] = Share(*parts)
         return self._shares[site]
 

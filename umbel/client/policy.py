@@ -81,6 +81,8 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         if link.codec not in CODECS.builtin and link.codec not in allow.codecs:
             raise Refusal(f"allow.codecs: this site doesn't run the codec {link.codec!r}{_hint(CODECS, link)}")
         _known_stage(CODECS, link, section)
+    if settings.pooled and plan.clients.has_own_partition and plan.clients.partition not in allow.partitions:
+        raise Refusal(f"allow.partitions: this site doesn't run the partition {plan.clients.partition!r}")
     name = plan.algorithm.name
     if name not in ALGORITHMS.builtin and name not in allow.algorithms:
         raise Refusal(

@@ -57,7 +57,9 @@ class ClientSession:
         self._disclosure = Disclosure(self._policy, self.context.privacy)
         self._before_data()
         with loading.running():
-            self.client_data = ClientData(self.context, plan, pooled=settings.pooled, secret=self._record.secret)
+            self.client_data = ClientData(
+                self.context, plan, pooled=settings.pooled, secret=self._record.secret, saved=settings.partition_path
+            )
         kind = SecureUpdate if plan.secure_aggregation.enabled else ClientUpdate
         self.updater = kind(plan, settings, self._disclosure, self.context, self.client_data, environment)
         self.trainer = self.updater.trainer

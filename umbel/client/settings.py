@@ -153,6 +153,7 @@ class Allowed(Settings):
     tasks: tuple[str, ...] = Field(("image",), description="Task names, and `module:Class` names.")
     codecs: tuple[str, ...] = Field((), description="`module:Class` names. Built-in codecs are always allowed.")
     algorithms: tuple[str, ...] = added((), description="`module:Class` names. Built-in algorithms are always allowed.")
+    partitions: tuple[str, ...] = added((), description="With `pooled`: `module:function` names of partitions.")
     pretrained: tuple[str, ...] = Field((), description="Names or folders of pretrained models.")
 
 
@@ -176,6 +177,7 @@ class RuntimeSettings(Settings):
         {}, description="Further data sets by name. Each has the keys of `task`, and `task` for the one that reads it."
     )
     pooled: bool = Field(False, description="The data is every site's, and this one takes its share. For trials.")
+    partition_path: Path | None = added(None, description="With `pooled`: the file of a saved partition.")
     import_path: Path | None = Field(None, description="A folder with the site's own modules.")
     allow: Allowed = Allowed()
     policy: Policy = Policy()
@@ -220,13 +222,20 @@ def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
     allow = Allowed(
         tasks=(config.task.name,),
         algorithms=(config.algorithm.name,),
+        partitions=(config.clients.partition,) * config.clients.has_own_partition,
         codecs=(config.uplink.codec, config.downlink.codec),
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),
     )
     own = {key: value for key, value in config.task.options.items() if key in task.own_keys()}
     policy = Policy(min_cell_size=1)
     return RuntimeSettings(
-        state_path=state, task=own, pooled=True, import_path=config.import_path, allow=allow, policy=policy
+        state_path=state,
+        task=own,
+        pooled=True,
+        import_path=config.import_path,
+        partition_path=config.clients.path,
+        allow=allow,
+        policy=policy,
     )
 
 

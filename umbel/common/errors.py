@@ -25,6 +25,10 @@ class Outage(RunError):
     """A run stopped for want of a site, a link or a disk, and may well go on if it is tried again."""
 
 
+class StopEarly(Exception):
+    """Raise it in `on_round`, with a reason if you like, to end the run as finished."""
+
+
 class WireError(UmbelError):
     """Received bytes are not a valid message."""
 

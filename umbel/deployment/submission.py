@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from umbel.common.config.schema import Config
-from umbel.common.errors import RunError, UsageError
+from umbel.common.errors import RunError, StopEarly, UsageError
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.run_queue import Entry, RunQueue
@@ -54,6 +54,7 @@ def submit_run(
         raise UsageError(f"{run.path} is in the queue already. `umbel status` shows how it stands.")
     with run.locked():
         run.roll_back(run.checkpoint(), for_training=not job)
+        run.take_stop()
         run.set_status(**{job_key(job, "state"): "submitted", job_key(job, "message"): ""})
     follower = _Follower(run, job, on_round)
     advice = "" if job else f"{run.resuming(coordinator.path)} goes on from the last finished round."
@@ -131,7 +132,10 @@ class _Follower:
             log_event(Event(**line))
         for record in self._metrics.new_lines():
             if record["round"] > self._round and self._on_round:  # a restart may log a round a second time
-                self._on_round(record, self._config.rounds)
+                try:
+                    self._on_round(record, self._config.rounds)
+                except StopEarly as stop:
+                    self._run.ask_to_stop(str(stop))
             self._round = max(self._round, record["round"])
         status = self._run.status()
         news = status.get(job_key(self._job, "message"), "")

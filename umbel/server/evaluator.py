@@ -16,7 +16,7 @@ from umbel.server.folder import RunFolder, choose_folder
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import read_model
-from umbel.tasks.partition import Indices, partition
+from umbel.tasks.partition import Indices
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ class CentralEvaluator:
         whole = not self.context.kept_by_algorithm  # otherwise each site has a part of the model that the server lacks
         if config.evaluate.validation and whole:
             data = experiment.training_data()
-            kept = partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation).validation
+            kept = experiment.partition.validation
             if not 0 < len(kept) < len(data):
                 raise UsageError(
                     f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between."

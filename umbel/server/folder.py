@@ -62,6 +62,7 @@ class RunFolder:
         self._config_path = path / "config.toml"
         self._checkpoint_path = path / "checkpoint" / "server.safetensors"
         self._home_path = path / "checkpoint" / "home"  # where the folder was when its config was written
+        self._stop_path = path / ".stop"
         self._interrupt_path = path / INTERRUPT_NAME
 
     @classmethod
@@ -82,7 +83,7 @@ class RunFolder:
             if run.failed_at_once():
                 for name in ("checkpoint", SECRET):
                     shutil.rmtree(path / name, ignore_errors=True)
-                for name in ("events.jsonl", "report.html", "run.json"):
+                for name in ("events.jsonl", "partition.json", "report.html", "run.json"):
                     (path / name).unlink(missing_ok=True)
             run.write_config(config)
         return run
@@ -126,6 +127,18 @@ class RunFolder:
         The process that holds the folder needs it, since the stop of its Flower run may reach it as any kind of error.
         """
         self._interrupt_path.touch()
+
+    def ask_to_stop(self, reason: str) -> None:
+        """Leave word for the process that holds the folder, which then ends the run after the round at hand."""
+        write_atomic(self._stop_path, reason.encode(errors="replace"))
+
+    def take_stop(self) -> str | None:
+        """Return the reason of a request to stop, if there is one, and forget the request."""
+        if not self._stop_path.exists():
+            return None
+        reason = self._stop_path.read_text(encoding="utf-8")
+        self._stop_path.unlink()
+        return reason
 
     def interrupt_noted(self) -> bool:
         return self._interrupt_path.exists()
@@ -220,6 +233,13 @@ class RunFolder:
 
     def site_results(self) -> Record:
         return read_json(self.path / "sites.json")
+
+    def write_mix(self, sites: Record) -> None:
+        write_atomic(self.path / "partition.json", json.dumps({"format": 1, "sites": sites}).encode() + b"\n")
+
+    def mix(self) -> Record:
+        """Return the size and the classes of each simulated site, where the run may show them."""
+        return read_json(self.path / "partition.json").get("sites", {})
 
     def accepted(self, checkpoint: State) -> Accepted:
         path = self.path / _ACCEPTED

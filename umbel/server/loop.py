@@ -13,7 +13,7 @@ from typing import Any
 from flwr.serverapp import Grid
 
 from umbel.common.config.settings import suggest
-from umbel.common.errors import Outage, RunError, UsageError, as_run_error
+from umbel.common.errors import Outage, RunError, StopEarly, UsageError, as_run_error
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.clock import Clock
 from umbel.common.storage.files import safe_name, write_atomic
@@ -64,6 +64,7 @@ class Coordinator:
         run.roll_back(checkpoint)
         self._superlink = superlink
         self._outage = False
+        self._early = ""  # why the run has ended before its last round, if it was asked to
         self._clock = clock
         self._clock_state = checkpoint["clock"] if checkpoint else {}
         self._round = 0
@@ -126,6 +127,8 @@ class Coordinator:
             if reason := self._play_all(grid, trackers, on_round, probe):
                 state = "stopped"
                 message = f"Stopped after round {self._round}: {reason}."
+            elif self._early:
+                message = f"Ended early, after round {self._round}: {self._early}."
             self._require_an_update()
             with as_run_error():
                 self._assess(grid)
@@ -155,6 +158,7 @@ class Coordinator:
         """Play the remaining rounds, and return why some are left, if any are."""
         try:
             while self._round < self._config.rounds and not self._timed_out:
+                self._require_no_early_end()
                 with contextlib.suppress(Resample):
                     with as_run_error():
                         record = self._play(grid, self._round + 1, probe)
@@ -163,7 +167,22 @@ class Coordinator:
                         on_round(record, self._config.rounds)
         except BudgetSpent as error:
             return str(error)
+        except StopEarly as stop:
+            self._early = (str(stop) or "on_round asked for it") * (self._round < self._config.rounds)
+            return ""
         return "the clock reached time_limit" if self._round < self._config.rounds else ""
+
+    def _require_no_early_end(self) -> None:
+        if self._superlink and (reason := self._run.take_stop()) is not None:
+            raise StopEarly(reason)
+        patience = self._config.evaluate.patience
+        scored = self._config.evaluate.every and self._round % self._config.evaluate.every == 0
+        if patience and self._best and scored and self._round - self._best["round"] >= patience:
+            if "test_" in self._best["figure"] and not self._config.evaluate.best:
+                raise UsageError(
+                    "evaluate.patience would stop on the test data, since this run has no validation scores."
+                )
+            raise StopEarly(f"{self._best['figure']} has not improved since round {self._best['round']}")
 
     def _require_an_update(self) -> None:
         """Fail a run whose model no site has had a part in. A secret sample may well be empty by chance."""

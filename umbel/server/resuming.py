@@ -27,6 +27,7 @@ _FREE = (
     "task.download",
     "evaluate.best",
     "evaluate.every",
+    "evaluate.patience",
     "evaluate.central",
     "evaluate.sites",
     "evaluate.batch_size",

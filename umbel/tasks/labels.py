@@ -46,6 +46,22 @@ def classes_of(labels: Any, bins: int | None = None) -> NDArray[np.int64]:
     return classes.reshape(-1)
 
 
+def label_classes(labels: Any, bins: int | None) -> NDArray[np.int64]:
+    """Return `classes_of` the labels, which are binned even without `bins` if they are measurements."""
+    return classes_of(labels, bins or (DEFAULT_BINS if look_continuous(labels) else None))
+
+
+def class_names(labels: Any, classes: NDArray[np.int64]) -> list[str]:
+    """Return a name for each of the classes that the labels fall into: its label, or for a bin its range."""
+    array = as_array(labels)
+    names = []
+    for number in range(classes.max(initial=-1) + 1):
+        own = array[classes == number]
+        ranged = array.ndim == 1 and array.dtype.kind in "iuf" and len(own) and own.min() < own.max()
+        names.append(f"{own.min():.4g} to {own.max():.4g}" if ranged else str(own[0]) if len(own) else "")
+    return [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names)]
+
+
 def look_continuous(labels: Any) -> bool:
     """Return whether the labels are measurements, which are too many to be classes."""
     array = as_array(labels)

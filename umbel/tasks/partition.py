@@ -11,7 +11,8 @@ from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
 from umbel.tasks.base import Data
-from umbel.tasks.labels import as_array, classes_of
+from umbel.tasks.given_partition import given_partition
+from umbel.tasks.labels import as_array, classes_of, label_classes
 
 Indices = NDArray[np.int64]
 MAX_EMPTY_SITES = 100_000
@@ -24,6 +25,20 @@ class Partition:
 
     sites: Mapping[str, Indices]
     validation: Indices  # kept by the server
+    unused: int  # examples that a user's partition gives to nobody
+
+
+def seed_of(clients: ClientsConfig, seed: int) -> int:
+    return seed if clients.seed is None else clients.seed
+
+
+def strata_of(data: Data, clients: ClientsConfig) -> Indices | None:
+    """Return each example's class, if held-out shares are to keep the classes' balance."""
+    if not (clients.stratify and len(data)):
+        return None
+    if data.labels is None:
+        raise UsageError("clients.stratify needs labels, and the data has none. Drop it.")
+    return label_classes(data.labels, clients.bins)
 
 
 def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: float = 0.0) -> Partition:
@@ -32,11 +47,14 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
     count = int(units.max(initial=-1)) + 1
     if clients.count > count + MAX_EMPTY_SITES:
         raise UsageError(f"clients.count = {clients.count:,}, and the data is enough for {count:,} sites. Lower it.")
-    generator = numpy_generator(seed, "partition")
+    generator = numpy_generator(seed_of(clients, seed), "partition")
     order = generator.permutation(count)
-    dealt = order[round(validation * count) :]
+    kept = order[: round(validation * count)]
+    if validation and (strata := strata_of(data, clients)) is not None:
+        kept = _interleaved(order, _commonest(strata, units, count), generator)[: len(kept)]
+    dealt = order[~np.isin(order, kept)]
     names = [f"site-{index}" for index in range(clients.count)]
-    owners = np.full(count, clients.count)  # one past the last site stands for the server
+    owners = np.full(count, clients.count)  # one past the last site stands for the server, and two for nobody
     if clients.count == 1 or clients.partition == "iid":
         owners[dealt] = np.arange(len(dealt)) % clients.count
     elif clients.partition == "natural":
@@ -46,14 +64,20 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
                 f"The data names {len(names)} sites and clients.count is {clients.count}. "
                 f"Set clients.count={len(names)}, or 1 to pool them."
             )
-        owners[dealt] = _site_of_each_unit(data, units, count)[dealt]
+        owners[dealt] = _site_of_each_unit(data, _codes(data.sites), units, count)[dealt]
+    elif clients.partition == "file" or clients.has_own_partition:
+        names, sites = given_partition(data, clients, names, generator, validates=bool(validation))
+        dealt = order if (sites == clients.count).any() else dealt  # a file may have the validation set too
+        owners[dealt] = _site_of_each_unit(data, sites, units, count)[dealt]
+    elif clients.partition == "quantity":
+        owners[dealt] = _dirichlet(np.zeros_like(dealt), clients, generator)
     else:
         if data.labels is None:
             raise UsageError(f"clients.partition = {clients.partition!r} needs labels, and the data has none. Use iid.")
-        deal = _dirichlet if clients.partition == "dirichlet" else _shards
+        deal = {"dirichlet": _dirichlet, "shards": _shards, "classes": _few_classes}[clients.partition]
         owners[dealt] = deal(_commonest(classes_of(data.labels, clients.bins), units, count)[dealt], clients, generator)
-    *shares, kept = group(owners[units], clients.count + 1)
-    return Partition(dict(zip(names, shares, strict=True)), kept)
+    *shares, kept, unused = group(owners[units], clients.count + 2)
+    return Partition(dict(zip(names, shares, strict=True)), kept, len(unused))
 
 
 def natural_sites(data: Data) -> list[str]:
@@ -69,12 +93,18 @@ def natural_sites(data: Data) -> list[str]:
 
 
 def hold_out(
-    indices: Indices, providers: NDArray[Any] | None, share: float, *key: Part, private: bool = True
+    indices: Indices,
+    providers: NDArray[Any] | None,
+    share: float,
+    *key: Part,
+    private: bool = True,
+    strata: Indices | None = None,
 ) -> list[Indices]:
     """Split a site's examples into training, validation and test, with `share` going to the last two.
 
     A provider goes whole. If it is `private` it gets a draw of its own, since where it lands must not depend on who
-    else is there; the shares are then only met on average.
+    else is there; the shares are then only met on average. Otherwise each part keeps the balance of the
+    `strata`, which are the classes of all the data.
     """
     if not share:
         return [indices, indices[:0], indices[:0]]
@@ -85,7 +115,11 @@ def hold_out(
         kept = share
     else:
         kept = min(max(1, round(share * len(names))), max(0, len(names) - 1))
-        ranks = numpy_generator(*key).permutation(len(names)).argsort()
+        generator = numpy_generator(*key)
+        order = generator.permutation(len(names))
+        if strata is not None and len(indices):
+            order = _interleaved(order, _commonest(strata[indices], codes, len(names)), generator)
+        ranks = order.argsort()
         half = kept // 2
     ranks = ranks[codes]
     return [indices[ranks >= kept], indices[ranks < half], indices[(ranks >= half) & (ranks < kept)]]
@@ -106,8 +140,15 @@ def _commonest(labels: Indices, units: Indices, count: int) -> Indices:
     return pairs[1, order][np.searchsorted(pairs[0, order], np.arange(count), side="right") - 1]
 
 
-def _site_of_each_unit(data: Data, units: Indices, count: int) -> Indices:
-    sites = _codes(data.sites)
+def _interleaved(order: Indices, classes: Indices, generator: np.random.Generator) -> Indices:
+    """Spread each class evenly along `order`, so that any stretch of it has the classes' balance."""
+    places = np.empty(len(order))
+    for members in group(classes[order], 0):
+        places[members] = (np.arange(len(members)) + generator.random()) / max(1, len(members))
+    return order[places.argsort(kind="stable")]
+
+
+def _site_of_each_unit(data: Data, sites: Indices, units: Indices, count: int) -> Indices:
     owners = _commonest(sites, units, count)
     if len(split := np.flatnonzero(owners[units] != sites)):
         provider = as_array(data.providers)[split[0]]
@@ -132,4 +173,23 @@ def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Genera
     owners = np.empty_like(labels)
     shard_of_rank = np.arange(len(labels)) * shards // max(1, len(labels))
     owners[np.argsort(labels, kind="stable")] = generator.permutation(shards)[shard_of_rank] // clients.shards
+    return owners
+
+
+def _few_classes(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
+    """Return each unit's site: each site draws its classes, and each class is split evenly among its sites."""
+    classes = [members for members in group(labels, 0) if len(members)]
+    if not clients.classes <= len(classes) <= clients.classes * clients.count:
+        raise UsageError(
+            f"{clients.count} sites with clients.classes = {clients.classes} can't hold the data's {len(classes)} "
+            f"classes. Set it from {-(-len(classes) // clients.count)} to {len(classes)}."
+        )
+    holders: list[list[int]] = [[] for _ in classes]
+    for site in range(clients.count):  # it takes those that are held least, so that every class is held
+        rarest = np.argsort(generator.random(len(classes)) + np.array(list(map(len, holders))))
+        for each in rarest[: clients.classes]:
+            holders[each].append(site)
+    owners = np.empty_like(labels)
+    for members, sites in zip(classes, holders, strict=True):
+        owners[members] = np.resize(sites, len(members))
     return owners

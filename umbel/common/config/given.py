@@ -1,13 +1,14 @@
 """Classes that a config was given as objects. It holds their names, which can't always be imported."""
 
 import sys
+from typing import Any
 
 _UNLISTED: dict[str, type] = {}
 _GIVEN: set[str] = set()
 
 
-def name_of(kind: type) -> str:
-    """Return the class's name as `module:Class`, under which this process can then find it."""
+def name_of(kind: Any) -> str:
+    """Return a class's or a function's name as `module:Class`, under which this process can then find it."""
     name = f"{kind.__module__}:{kind.__qualname__}"
     _GIVEN.add(name)
     _UNLISTED.pop(name, None)

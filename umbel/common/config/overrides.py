@@ -119,7 +119,18 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
         case "uplink.codec" | "downlink.codec" | "algorithm.name":
             return list(section)
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
-            return ["path", "split", "classes", "size", "channels", "window", "background", "test_share"]
+            return [
+                "path",
+                "split",
+                "classes",
+                "size",
+                "channels",
+                "window",
+                "background",
+                "test_share",
+                "columns",
+                "repository",
+            ]
         case "task.kind":
             return ["target", "classes"] if value == "survival" else ["time", "event", "event_value", "classes"]
         case "task.model":
@@ -137,7 +148,7 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
         case "train.schedule":
             return ["power", "milestones", "gamma"]
         case "clients.partition":
-            return ["alpha", "shards", *(["count"] if value == "natural" else [])]
+            return ["alpha", "shards", "classes", "path", "options", *(["count"] if value == "natural" else [])]
         case "clients.count" if isinstance(value, int) and isinstance(section.get("per_round"), int):
             return ["per_round"] if section["per_round"] > value else []
         case "simulation.engine" if value == "fork":

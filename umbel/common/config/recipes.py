@@ -18,3 +18,11 @@ def recipe_path(name: str) -> Path:
     if name not in recipes():
         raise UsageError(f"There is no recipe or file named {name!r}. {suggest(name, recipes())}")
     return _FOLDER / f"{name}.toml"
+
+
+def study_path(name: str) -> Path:
+    """Return the file of a study that ships with Umbel."""
+    studies = {path.stem: path for path in _FOLDER.glob("studies/*.toml")}
+    if name not in studies:
+        raise UsageError(f"There is no study or file named {name!r}. {suggest(name, studies)}")
+    return studies[name]

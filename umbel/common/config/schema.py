@@ -16,6 +16,7 @@ Unit = Literal["none", "client", "provider", "example"]
 Noise = Literal["independent", "distributed", "correlated"]
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
+BuiltInPartition = Literal["iid", "dirichlet", "shards", "natural", "classes", "quantity", "file"]
 PerSite = float | tuple[float, ...]
 
 
@@ -55,18 +56,40 @@ class ClientsConfig(Settings):
     per_round: int | None = Field(
         None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all."
     )
-    partition: Literal["iid", "dirichlet", "shards", "natural"] = Field(
-        "iid", description="How pooled data is dealt to simulated sites."
+    partition: BuiltInPartition | str = Field(
+        "iid",
+        description="How pooled data is [dealt to simulated sites](partitions.md): `iid`, `dirichlet`, `shards`, "
+        "`classes`, `quantity`, `natural`, `file`, or `package.module:my_function`.",
     )
-    alpha: float = Field(1.0, gt=0, description="`dirichlet`: lower makes the sites' classes more unlike.")
+    seed: int | None = added(None, ge=0, description="Of the partition and the held-out shares. Unset: `seed`.")
+    alpha: float = Field(1.0, gt=0, description="`dirichlet`, `quantity`: lower makes the sites more unlike.")
+    classes: int = added(2, ge=1, description="`classes`: how many each site has.")
+    path: Path | None = added(None, description="`file`: a partition that `umbel partition` has saved.")
+    options: dict[str, Any] = added({}, description="Keyword arguments for your function or Flower partitioner.")
     bins: int | None = added(
         None, ge=2, le=10_000, description="Classes that numeric labels are cut into. Unset: 10 if they are continuous."
     )
     shards: int = Field(2, ge=1, description="`shards`: runs of label-sorted data for each site.")
     holdout: float = Field(0.0, ge=0, lt=1, description="Share of a site's data kept for its validation and test.")
+    stratify: bool | None = added(
+        None, description="Keep the classes' balance in held-out shares. Unset: in a new simulation, where it can."
+    )
+
+    @field_validator("partition", mode="before")
+    @classmethod
+    def _known_partition(cls, value: Any) -> Any:
+        name = name_of(value) if callable(value) else value
+        if not isinstance(name, str) or not (name in get_args(BuiltInPartition) or ":" in name):
+            raise ValueError(f"{value!r} is unknown; take {', '.join(get_args(BuiltInPartition))} or module:function")
+        return name
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.options and not self.has_own_partition:
+            raise ValueError("options does nothing unless clients.partition names a function or a class; drop it")
+        for key, owner in (("classes", "classes"), ("path", "file")):
+            if getattr(self, key) != ClientsConfig.model_fields[key].default and self.partition != owner:
+                raise ValueError(f"{key} does nothing unless clients.partition = {owner!r}; set that or drop it")
         counted_later = self.partition == "natural" and "count" not in self.model_fields_set
         if self.cohort > self.count and not counted_later:
             raise ValueError(f"clients.per_round ({self.per_round}) is above clients.count ({self.count}); lower it")
@@ -75,6 +98,10 @@ class ClientsConfig(Settings):
     @property
     def cohort(self) -> int:
         return self.per_round or self.count
+
+    @property
+    def has_own_partition(self) -> bool:
+        return ":" in self.partition
 
 
 class TrainConfig(Settings):
@@ -335,6 +362,9 @@ class EvaluateConfig(Settings):
         0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
     )
     best: str | None = Field(None, description="The figure that picks the best model, such as `val_loss`.")
+    patience: int | None = added(
+        None, ge=1, description="End the run once the best round lies so many rounds back. Unset: play every round."
+    )
     snapshots: tuple[PositiveInt, ...] = Field((), description="Rounds whose model is kept.")
 
 
@@ -484,6 +514,17 @@ class Config(SharedConfig):
     @property
     def round_kind(self) -> RoundKind:
         return ROUND_KINDS[self.strategy.name]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        evaluate = self.evaluate
+        if evaluate.patience and not (
+            evaluate.validation or evaluate.best or (evaluate.sites and self.clients.holdout)
+        ):
+            raise ValueError("evaluate.patience would stop on the test data; set evaluate.validation=0.1")
+        if evaluate.patience and not evaluate.every:
+            raise ValueError("evaluate.patience needs evaluations along the way; set evaluate.every=1")
+        return self
 
     @property
     def timed(self) -> bool:

@@ -148,10 +148,12 @@ def csv_text(rows: Iterable[Iterable[object]]) -> str:
 
 def csv_rows(text: str) -> list[dict[str, str]]:
     """Parse what `csv_text` wrote into a dict for each row, without the quotes that it put before formulas."""
-    return [
-        {key: cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULAS) else cell for key, cell in row.items()}
-        for row in csv.DictReader(io.StringIO(text), restval="")
-    ]
+    rows = csv.DictReader(io.StringIO(text), restval="")
+    return [{key: undefused(cell) for key, cell in row.items()} for row in rows]
+
+
+def undefused(cell: str) -> str:
+    return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULAS) else cell
 
 
 def _sync(path: Path) -> None:

@@ -1,7 +1,5 @@
 """The model card that goes with every export, in Markdown."""
 
-import html
-import re
 from collections.abc import Sequence
 from importlib.metadata import version
 
@@ -9,6 +7,7 @@ from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.server.folder import RunFolder
+from umbel.server.report.markdown import markdown_table, markdown_text
 from umbel.server.report.single import shown_settings
 from umbel.server.report.site_results import number, site_notes, site_table
 from umbel.tasks import TableTask, Task
@@ -28,8 +27,8 @@ def model_card(
     whose = f"{site}'s own model" if site else whose
     trained = f" It was trained at {config.clients.count} {status.get('sites', 'simulated')} site(s)." * bool(status)
     parts = [
-        f"# Model card: {_text(config.task.name)}",
-        _text(f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}"),
+        f"# Model card: {markdown_text(config.task.name)}",
+        markdown_text(f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}"),
         "## Data",
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(("task.", "clients."))]),
         "## Preprocessing",
@@ -39,7 +38,10 @@ def model_card(
         "## Results",
         *_results(run, None if site else number_of_round),
         "## Privacy guarantee",
-        *map(_text, status.get("guarantee") or ["None holds for a model that a site has trained on its own data."]),
+        *map(
+            markdown_text,
+            status.get("guarantee") or ["None holds for a model that a site has trained on its own data."],
+        ),
         *["This site's own model was trained without noise, and is outside that guarantee."] * bool(site),
         "## Versions",
         f"Written by Umbel {version('umbel')}, with PyTorch {version('torch')} and Flower {version('flwr')}.",
@@ -83,17 +85,10 @@ def _results(run: RunFolder, number_of_round: int | None) -> list[str]:
     parts = [_table(["Metric", "Value"], [(name, number(line[name]) or "undefined") for name in shown])] * bool(shown)
     if by_site:
         parts += ["On each site's own test examples, with 95% intervals:", _table(*site_table(results))]
-        parts += map(_text, site_notes(results)[:_MOST_ROWS])
+        parts += map(markdown_text, site_notes(results)[:_MOST_ROWS])
     return parts or ["This model was not scored in the run."]
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    cells = [list(map(_text, header)), ["---"] * len(header), *(list(map(_text, row)) for row in rows[-_MOST_ROWS:])]
     more = f"\n\nThe first {len(rows) - _MOST_ROWS} rows are left out." * (len(rows) > _MOST_ROWS)
-    return "\n".join(f"| {' | '.join(row)} |" for row in cells) + more
-
-
-def _text(value: object) -> str:
-    """Return `value` on one line, with nothing in it that Markdown or a browser would act on."""
-    plain = "".join(character if character.isprintable() else " " for character in str(value))
-    return re.sub(r"[\\`*|\[\]#]|(?<!\w)_|_(?!\w)", r"\\\g<0>", html.escape(plain, quote=False))
+    return markdown_table(header, rows[-_MOST_ROWS:]) + more

@@ -3,6 +3,7 @@
 import io
 import itertools
 import warnings
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,25 +13,26 @@ from umbel.common.storage.run_status import Record
 from umbel.server.folder import RunFolder
 
 _POINTS = 500  # of one curve
+_CLASSES = 10  # as many as there are colours
 _SITES = 30  # in one chart
-_AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
+AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
 
 
 def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
     """Plot `quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
-    runs = [(colour, name, _with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
-    wanted = [*((quality, across) for across in _AXES), ("train_loss", "round"), ("epsilon", "round")]
+    runs = [(colour, name, with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
+    wanted = [*((quality, across) for across in AXES), ("train_loss", "round"), ("epsilon", "round")]
     least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
     panels = [(up, across) for up, across in wanted if any(len(_points(run, across, up)) >= least for *_, run in runs)]
     if not panels:
         return ""
     columns = 4 if len(panels) == 4 else 3
     rows = -(-len(panels) // columns)
-    figure = _figure(11, 2.8 * rows + 0.25 * (len(groups) - 1))
+    figure = new_figure(11, 2.8 * rows + 0.25 * (len(groups) - 1))
     legend = {}
     for index, (up, across) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, index, xlabel=_AXES[across], ylabel=_plain(up.replace("_", " ")))
-        _tidy(axes)
+        axes = figure.add_subplot(rows, columns, index, xlabel=AXES[across], ylabel=plain(up.replace("_", " ")))
+        tidy(axes)
         axes.locator_params(axis="x", nbins=6, integer=across == "round")
         for colour, name, run in runs:
             if points := _points(run, across, up):
@@ -38,23 +40,43 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
                 (legend[name],) = axes.plot(*zip(*points, strict=True), marker="." * (len(points) < 25), **style)
     if len(groups) > 1:
         figure.legend(
-            legend.values(), [f" {_plain(name)}" for name in legend], loc="outside lower center", frameon=False
+            legend.values(), [f" {plain(name)}" for name in legend], loc="outside lower center", frameon=False
         )
-    return _svg(figure)
+    return inline_svg(figure)
 
 
 def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
     """Plot each site's score with the federation against its score alone."""
-    figure = _figure(5.5, 4)
-    axes = figure.add_subplot(xlabel=_plain(f"{figure_name} alone"), ylabel=_plain(f"{figure_name} after joining"))
-    _tidy(axes)
+    figure = new_figure(5.5, 4)
+    axes = figure.add_subplot(xlabel=plain(f"{figure_name} alone"), ylabel=plain(f"{figure_name} after joining"))
+    tidy(axes)
     for method, label in (("global", "global model"), ("chosen", "adapted")):
         if points := [(own["alone"], own[method]) for own in scores if "alone" in own and method in own]:
             axes.scatter(*zip(*points, strict=True), s=18, alpha=0.8, label=label)
     middle = sum(axes.get_xlim()) / 2
     axes.axline((middle, middle), slope=1, color="grey", linewidth=0.8, label="no gain")
     axes.legend(frameon=False)
-    return _svg(figure)
+    return inline_svg(figure)
+
+
+def class_mix(sites: Mapping[str, Record]) -> str:
+    """Plot each site's examples as a bar, cut into the commonest classes."""
+    sites = dict(itertools.islice(sites.items(), _SITES))
+    totals = sum((Counter(own["classes"]) for own in sites.values()), Counter[str]())
+    figure = new_figure(10, 1.0 + 0.24 * max(len(sites), min(len(totals), _CLASSES + 1)))
+    axes = figure.add_subplot(xlabel="examples", yticks=range(len(sites)), yticklabels=list(map(plain, sites)))
+    sizes = [own["examples"] for own in sites.values()]
+    axes.barh(range(len(sites)), sizes, color="lightgrey", label="others" * (len(totals) > _CLASSES))
+    left = np.zeros(len(sites))
+    for place, name in enumerate(sorted(name for name, _ in totals.most_common(_CLASSES))):
+        counts = [own["classes"].get(name, 0) for own in sites.values()]
+        axes.barh(range(len(sites)), counts, left=left, color=f"C{place}", label=f" {plain(name[:30])}")
+        left = left + counts
+    axes.invert_yaxis()
+    tidy(axes)
+    if totals:
+        figure.legend(loc="outside right upper", frameon=False, title="class")
+    return inline_svg(figure)
 
 
 def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapping[str, Any]]) -> str:
@@ -62,14 +84,14 @@ def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapp
     sites = dict(itertools.islice(sites.items(), _SITES))
     if not ("histogram" in overall or overall.get("categories")):
         return ""
-    figure = _figure(10, max(2.0, 0.7 + 0.22 * len(sites)))
+    figure = new_figure(10, max(2.0, 0.7 + 0.22 * len(sites)))
     whole, each = figure.subplots(1, 2)
     if "histogram" in overall:
         whole.stairs(overall["histogram"]["counts"], overall["histogram"]["edges"], fill=True)
-        whole.set(xlabel=_plain(name), ylabel="rows")
+        whole.set(xlabel=plain(name), ylabel="rows")
         keys = {"med": "median", "q1": "p25", "q3": "p75", "whislo": "p5", "whishi": "p95"}
         boxes = [
-            {"label": _plain(site)} | {part: own[key] for part, key in keys.items()}
+            {"label": plain(site)} | {part: own[key] for part, key in keys.items()}
             for site, own in sites.items()
             if "median" in own
         ]
@@ -79,22 +101,23 @@ def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapp
         labels = sorted(overall["categories"], key=lambda label: -overall["categories"][label])[:10]
         colours = [f"C{place}" for place in range(len(labels))]
         whole.barh(range(len(labels)), [overall["categories"][label] for label in labels], color=colours)
-        whole.set(yticks=range(len(labels)), yticklabels=[_plain(label[:30]) for label in labels], xlabel="rows")
+        whole.set(yticks=range(len(labels)), yticklabels=[plain(label[:30]) for label in labels], xlabel="rows")
         whole.invert_yaxis()
         left = np.zeros(len(sites))
         for label, colour in zip(labels, colours, strict=True):
             shares = [own.get("categories", {}).get(label, 0) / (own["count"] or 1) for own in sites.values()]
             each.barh(range(len(sites)), shares, left=left, color=colour)
             left = left + shares
-        each.set(yticks=range(len(sites)), yticklabels=list(map(_plain, sites)), xlabel="share of the filled cells")
+        each.set(yticks=range(len(sites)), yticklabels=list(map(plain, sites)), xlabel="share of the filled cells")
     each.invert_yaxis()
     each.set_visible(bool(sites))
-    _tidy(whole)
-    _tidy(each)
-    return _svg(figure)
+    tidy(whole)
+    tidy(each)
+    return inline_svg(figure)
 
 
-def _with_axes(folder: RunFolder) -> list[Record]:
+def with_axes(folder: RunFolder) -> list[Record]:
+    """Return a run's metrics, with its time and its traffic so far under the names of their axes."""
     time = "virtual" if folder.on_virtual_clock() else "wall"
     run = [line | {time: line["clock"]} for line in folder.metrics()]
     if not run or "bytes_up" not in run[0]:
@@ -108,22 +131,22 @@ def _points(run: list[Record], across: str, up: str) -> list[tuple[float, float]
     return points[:: -(len(points) // _POINTS + 1)]
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return text.replace("$", r"\$")
 
 
-def _figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")
 
 
-def _tidy(axes: Any) -> None:
+def tidy(axes: Any) -> None:
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
 
 
-def _svg(figure: Any) -> str:
+def inline_svg(figure: Any) -> str:
     from matplotlib import rc_context
 
     text = io.StringIO()

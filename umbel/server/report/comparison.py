@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from umbel.server.folder import RunFolder
 from umbel.server.report import charts
 from umbel.server.report.page import folded, table, tag, write_page
 from umbel.server.report.single import quality_of, shown_settings
+from umbel.server.report.troubles import counted, troubles
 
 
 @dataclass(frozen=True)
@@ -45,13 +46,23 @@ def compare(runs: Sequence[RunFolder]) -> list[Group]:
     ]
 
 
-def write_comparison(groups: Sequence[Group], path: Path) -> None:
+def write_comparison(groups: Sequence[Group], path: Path, notes: Mapping[str, list[str]] | None = None) -> None:
+    """Write the page. `notes` has what went wrong under each name, if more is known than the run folders tell."""
     runs = [run for group in groups for run in group.runs]
     qualities = [quality_of(run.metrics(), run.status()) for run in runs]
     metrics = list(dict.fromkeys(figure for group in groups for figure in group.metrics))
     results = [
-        [group.name, len(group.runs), *(spread_text(*spread(group.metrics.get(each, []))) for each in metrics)]
+        [
+            group.name,
+            sum(run.ended_well() for run in group.runs),
+            *(spread_text(*spread(group.metrics.get(each, []))) for each in metrics),
+            ". ".join((notes or {}).get(group.name) or counted(map(troubles, group.runs))),
+        ]
         for group in groups
+    ]
+    named = {group.name for group in groups}
+    results += [
+        [name, 0, *[""] * len(metrics), ". ".join(own)] for name, own in (notes or {}).items() if name not in named
     ]
     differing = [
         [key, *("" if (value := group.settings[key]) is None else value for group in groups)]
@@ -69,8 +80,11 @@ def write_comparison(groups: Sequence[Group], path: Path) -> None:
     ]
     unfinished = not all(run.ended_well() for run in runs)
     parts = [
-        tag("p", "The last round's figures. Runs that differ only in their seed show a mean and a standard deviation."),
-        table(["", "Runs", *(figure.replace("_", " ") for figure in metrics)], results),
+        tag(
+            "p",
+            "The last round's figures of the runs that ended well, as a mean and a standard deviation over the seeds.",
+        ),
+        table(["", "Runs", *(figure.replace("_", " ") for figure in metrics), "Notes"], results),
         tag("h2", "Progress"),
         charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
         tag("h2", "Settings that differ"),

@@ -33,6 +33,7 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
         site_section(run.site_results()),
         tag("h2", "Privacy") if "guarantee" in status else "",
         *(tag("p", paragraph) for paragraph in status.get("guarantee", [])),
+        _mix(run.mix()),
         _adaptation(run.adaptation()),
         _overlays(run.path / "overlays"),
         _sites(run, Counter(event.site for event in events if event.kind == "set aside")),
@@ -69,9 +70,20 @@ def _headlines(run: RunFolder, rounds: list[Record], status: Record) -> list[tup
         if "bytes_up" in rounds[0]
     ]
     headlines = [*((name, f"{value:.4g}") for name, value in shown.items()), *sent]
+    if best := status.get("best"):
+        headlines.append((f"best round, by {best['figure']}", str(best["round"])))
     if (clock := rounds[-1]["clock"]) is not None:
         headlines.append(("virtual time" if run.on_virtual_clock() else "time", f"{clock:,.1f} s"))
     return headlines
+
+
+def _mix(sites: Record) -> str:
+    if len(sites) < 2:
+        return ""
+    sizes = sorted(own["examples"] for own in sites.values())
+    lead = f"From {sizes[0]:,} to {sizes[-1]:,} examples at a site, with a median of {sizes[len(sizes) // 2]:,}."
+    shown = f" The chart has the first {_FEW_SITES} sites, and partition.json has all." * (len(sites) > _FEW_SITES)
+    return tag("h2", "The sites' data") + tag("p", lead + shown) + charts.class_mix(sites)
 
 
 def _sites(run: RunFolder, rejected: Counter[str]) -> str:

@@ -72,10 +72,7 @@ def load(
     providers = _providers(entries) if by_provider and split == "train" else None
     remarks = Remarks()
     images = (reading.read(entry.path, remarks) for entry in entries)
-    if len(entries) * math.prod(reading.shape) * reading.dtype.itemsize <= IN_MEMORY_BYTES:
-        examples: TensorDataset | StoredImages = _in_memory(images, labels, reading)
-    else:
-        examples = StoredImages(images, labels, reading, cache)
+    examples = held(images, labels, reading, cache)
     remarks.warn()
     return Data(examples, labels=labels, sites=sites if all(sites) else None, providers=providers)
 
@@ -90,7 +87,12 @@ def _providers(entries: Sequence[Entry]) -> list[str]:
     return [f"{each.site}/" * (len(sites[each.provider or ""]) > 1) + str(each.provider) for each in entries]
 
 
-def _in_memory(images: Iterator[torch.Tensor], labels: torch.Tensor, reading: Reading) -> TensorDataset:
+def held(
+    images: Iterator[torch.Tensor], labels: torch.Tensor, reading: Reading, cache: Path | None
+) -> TensorDataset | StoredImages:
+    """Return the examples, in memory if they are few and otherwise on the disk."""
+    if len(labels) * math.prod(reading.shape) * reading.dtype.itemsize > IN_MEMORY_BYTES:
+        return StoredImages(images, labels, reading, cache)
     pixels = torch.empty(len(labels), *reading.shape, dtype=reading.dtype)
     for row, image in zip(pixels, images, strict=True):
         row.copy_(image)

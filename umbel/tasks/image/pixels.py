@@ -78,8 +78,12 @@ class Reading:
 
 
 def find_shape(paths: Sequence[Path]) -> tuple[int, int]:
+    measured = paths[:: max(1, len(paths) // _MEASURED)]
+    return usual_size(Counter(next(read_pages(path)).values.shape[:2] for path in measured))
+
+
+def usual_size(sizes: Counter[Any]) -> tuple[int, int]:
     """Return the commonest height and width, scaled down if they are large."""
-    sizes = Counter(next(read_pages(path)).values.shape[:2] for path in paths[:: max(1, len(paths) // _MEASURED)])
     height, width = sizes.most_common(1)[0][0]
     shrink = min(1.0, _LARGEST_DEFAULT_SIDE / max(height, width))
     return max(1, round(height * shrink)), max(1, round(width * shrink))

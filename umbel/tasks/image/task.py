@@ -25,6 +25,7 @@ from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.folders import Remarks, contents, files_below
 from umbel.tasks.image import benchmarks, folder, models
 from umbel.tasks.image.benchmarks import Spec
+from umbel.tasks.image.hub import HubPictures
 from umbel.tasks.image.layout import EXPECTED, Entry, find_entries
 from umbel.tasks.image.pixels import Reading, find_keys, find_shape
 from umbel.tasks.labels import as_array
@@ -32,6 +33,7 @@ from umbel.tasks.pictures import is_picture
 from umbel.tasks.scores import classification_metrics
 
 _FOLDER_KEYS = ("classes", "size", "channels", "window", "background", "test_share")
+_OWN = ("folder", "huggingface")  # the data sets that are no benchmark
 _DEFAULT_TEST_SHARE = 0.2
 
 
@@ -42,12 +44,12 @@ class ImageTask(Task):
     headline: ClassVar[str] = "accuracy"
     continuous_inputs: ClassVar[bool] = True
     fork_safe: ClassVar[bool] = True
-    site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers"})
+    site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers", "repository"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     _reading_keys: ClassVar[tuple[str, ...]] = ("window", "background", "test_share")
 
-    dataset: Literal["digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "folder"] = Field(
-        "digits", description="`folder` reads your own images."
+    dataset: Literal["digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "folder", "huggingface"] = (
+        Field("digits", description="`folder` reads your own images, and `huggingface` a data set of that library.")
     )
     download: bool = Field(False, description="Fetch a missing benchmark into `path`.")
     split: benchmarks.EmnistSplit = Field("balanced", description="`emnist`: which of its label sets.")
@@ -68,6 +70,10 @@ class ImageTask(Task):
     test_share: float | None = added(
         None, ge=0, lt=1, description="`folder`: chance that a picture is for the test. Unset: 0.2 with no splits."
     )
+    repository: str | None = added(None, description="`huggingface`: a data set on the Hub. Unset: the one in `path`.")
+    columns: dict[Literal["image", "label", "site", "provider"], str] = added(
+        {}, description="`huggingface`: the columns' names. The image and the label are found by their types."
+    )
     cache_path: Path | None = added(None, description="`folder`: where decoded images are kept. Unset: `TMPDIR`.")
     providers: Annotated[int, Field(ge=1)] | Literal["folders"] | None = Field(
         None, description="A number of random groups, for trials, or one provider for each folder within a class."
@@ -81,14 +87,25 @@ class ImageTask(Task):
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:
-        return benchmarks.recognise(path) or {"dataset": "folder"}
+        return benchmarks.recognise(path) or {
+            "dataset": "huggingface" if (path / "dataset_dict.json").exists() else "folder"
+        }
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
+        if options.get("dataset") == "huggingface":
+            return "classes", "size", "channels", "columns"
         shared = ["test_share"] if options.get("test_share") is not None else []
         return ("classes", "size", "channels", *shared) if options.get("dataset") == "folder" else ()
 
     def resolved(self) -> Self:
+        if (self.repository or self.columns) and self.dataset != "huggingface":
+            raise UsageError("task.repository and task.columns need task.dataset=huggingface. Set it, or drop them.")
+        if self.dataset == "huggingface":
+            if given := [key for key in self._reading_keys if getattr(self, key) is not None]:
+                raise UsageError(f"task.{given[0]} applies only to a folder of images. Drop it.")
+            found = {} if self.classes and self.size and self.channels else self._hub.found_keys()
+            return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
         if self.dataset != "folder":
             if given := [key for key in _FOLDER_KEYS if getattr(self, key) is not None]:
                 raise UsageError(f"task.{given[0]} applies only to your own images. Set task.dataset=folder.")
@@ -114,6 +131,8 @@ class ImageTask(Task):
                 by_provider=self.providers == "folders",
                 cache=self.cache_path,
             )
+        elif self.dataset == "huggingface":
+            data = self._hub.load(split, self.classes or (), self._reading, self.cache_path)
         elif self.dataset == "digits":
             data = benchmarks.digits(split)
         else:
@@ -192,7 +211,7 @@ class ImageTask(Task):
         return {name: as_array(data.labels) == number for number, name in enumerate(self.classes or ())}
 
     def _thumbnail(self, example: Any) -> Image.Image | None:
-        if self.dataset != "folder":
+        if self.dataset not in _OWN:
             return None
         return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())
 
@@ -208,16 +227,20 @@ class ImageTask(Task):
         return find_entries(self._folder(), self.classes or ())
 
     @property
+    def _hub(self) -> HubPictures:
+        return HubPictures(self.path, self.repository, {str(kind): name for kind, name in self.columns.items()})
+
+    @property
     def _reading(self) -> Reading:
         return Reading(self._spec.shape, self.window, self.background)
 
     @cached_property
     def _spec(self) -> Spec:
-        if self.dataset != "folder":
-            return benchmarks.spec(self.dataset, self.split)
-        if not (self.classes and self.size and self.channels):
-            raise UsageError("An image folder needs task.classes, task.size and task.channels. Set them.")
-        return Spec((self.channels, *self.size), len(self.classes), (0.5,), (0.25,))
+        if self.dataset == "folder" or self.dataset == "huggingface":
+            if not (self.classes and self.size and self.channels):
+                raise UsageError("Your own images need task.classes, task.size and task.channels. Set them.")
+            return Spec((self.channels, *self.size), len(self.classes), (0.5,), (0.25,))
+        return benchmarks.spec(self.dataset, self.split)
 
     @cached_property
     def _normalisation(self) -> tuple[Tensor, Tensor]:

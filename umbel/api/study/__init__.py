@@ -1,0 +1,1 @@
+"""Studies: from one file to a paper's table."""

@@ -1,0 +1,144 @@
+"""Digests of the code and the data that a run is made from."""
+
+import hashlib
+import inspect
+import logging
+import pkgutil
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import umbel
+from umbel.common.config.given import only_here, unlisted
+from umbel.common.config.overrides import dotted, is_path_key
+from umbel.common.config.schema import Config
+from umbel.experiment import stage_names
+
+logger = logging.getLogger(__name__)
+
+_LARGE_BYTES = 2 << 30  # data that is larger is known by its files' sizes and times, and isn't read
+_NOT_DATA = ("import_path", "task.cache_path")
+_PACKAGE = Path(umbel.__file__).parent
+_LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib")] + [_PACKAGE]
+_as_loaded: dict[str, tuple[ModuleSpec | None, str]] = {}
+_warn_once = cache(logger.warning)
+
+
+@cache
+def umbel_digest() -> str:
+    return _digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+
+
+def own_code(config: Config) -> dict[str, str]:
+    """Return a digest for each of the user's modules that this process has loaded for the experiment.
+
+    Those are the modules of its stages, and all others from `import_path`.
+    """
+    names = [name for name in stage_names(config) if ":" in name]
+    found = {name: code_digest(name) for name in names if only_here(name)}
+    modules = {name.partition(":")[0] for name in names if not only_here(name)}
+    for name, module in list(sys.modules.items()) if config.import_path else ():
+        file = vars(module).get("__file__") if inspect.ismodule(module) else None
+        if file and file.startswith(str(config.import_path)) and file.endswith(".py") and not _is_library(file):
+            modules.add(name)
+    return found | {name: code_digest(name) for name in sorted(modules - {"__main__", "__mp_main__"})}
+
+
+def code_digest(name: str) -> str:
+    """Return the digest of a module, or of a `module:Class` that has no file of its own, as it would run now."""
+    try:
+        if ":" in name:
+            return _digest(_compiled(unlisted(name) or pkgutil.resolve_name(name), set()))
+        spec = find_spec(name)
+        on_disk = _digest(Path(spec.origin).read_bytes().splitlines()) if spec and spec.origin else ""
+    except (ImportError, AttributeError, OSError, ValueError):
+        return ""
+    if name not in sys.modules:
+        return on_disk
+    if name not in _as_loaded or _as_loaded[name][0] is not spec:  # a reload gives a new spec
+        _as_loaded[name] = spec, on_disk
+    if _as_loaded[name][1] != on_disk:
+        _warn_once(f"The module {name} was edited after this process had loaded it, so its old code runs. Reload it.")
+    return _as_loaded[name][1]
+
+
+class DataDigests:
+    """Reads each file or folder once."""
+
+    def __init__(self, out: Path) -> None:
+        """Nothing within `out`, where the runs go, counts as data."""
+        self._out = out.resolve()
+        self._known: dict[str, str] = {}
+
+    def of(self, config: Config) -> dict[str, str]:
+        """Return a digest for each of the experiment's keys that names a file or a folder."""
+        keys = dotted(config.table()).items()
+        paths = {key: value for key, value in keys if is_path_key(key.rpartition(".")[2]) and key not in _NOT_DATA}
+        for path in set(paths.values()) - self._known.keys():
+            self._known[path] = _digest(self._contents(Path(path)))
+        return {key: self._known[path] for key, path in paths.items()}
+
+    def _contents(self, root: Path) -> Iterator[bytes]:
+        files = self._files(root, set())
+        sizes = {file: file.stat() for file in files}
+        is_large = sum(each.st_size for each in sizes.values()) > _LARGE_BYTES
+        for file, found in sizes.items():
+            yield bytes(file.relative_to(root))
+            if is_large:
+                yield f"{found.st_size} {found.st_mtime_ns}".encode()
+            else:
+                with file.open("rb") as content:
+                    yield hashlib.file_digest(content, "sha256").digest()
+
+    def _files(self, path: Path, seen: set[Path]) -> Iterator[Path]:
+        if path.is_file():
+            yield path
+        elif path.is_dir() and (real := path.resolve()) not in seen and real != self._out:
+            seen.add(real)
+            for inner in sorted(path.iterdir()):
+                if not inner.name.startswith((".", "__pycache__")):
+                    yield from self._files(inner, seen)
+
+
+def _is_library(file: str) -> bool:
+    return any(map(Path(file).is_relative_to, _LIBRARIES))
+
+
+def _compiled(thing: Any, seen: set[int]) -> Iterator[bytes]:
+    """Yield the bytecode of a class or a function, and of what it uses from its own module."""
+    if id(thing) in seen:
+        return
+    seen.add(id(thing))
+    if inspect.isclass(thing):
+        for kind in (kind for kind in thing.__mro__ if kind.__module__ == thing.__module__):
+            for member in vars(kind).values():
+                yield from _compiled(getattr(member, "func", None) or getattr(member, "__func__", member), seen)
+    elif inspect.isfunction(thing):
+        for code in _nested(thing.__code__):
+            constants = [each for each in code.co_consts if not isinstance(each, CodeType | frozenset)]
+            yield code.co_code + repr((constants, code.co_names)).encode()
+            for used in map(thing.__globals__.get, code.co_names):
+                if isinstance(used, int | float | str):
+                    yield repr(used).encode()
+                elif getattr(used, "__module__", None) == thing.__module__:
+                    yield from _compiled(used, seen)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
+
+
+def _digest(parts: Any) -> str:
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(len(part).to_bytes(8, "little") + part)
+    return total.hexdigest()[:16]
