@@ -17,7 +17,7 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
 
 from umbel.common.errors import RunError
-from umbel.common.protocol.patience import be_patient
+from umbel.common.protocol.flower_patience import be_patient
 from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
 
 Request = TypeVar("Request")

@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from importlib.metadata import entry_points
 
-_CHANGES = {"flower-supernode": "supernode_changes", "flower-superlink": "superlink_changes"}
+_CHANGES = {"flower-supernode": "flower_supernode", "flower-superlink": "flower_superlink"}
 
 
 def command(program: str) -> list[str]:

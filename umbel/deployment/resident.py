@@ -21,10 +21,10 @@ from umbel.common.storage.files import LOCK_NAME, PRIVATE, exclusive, make_priva
 from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.flower_node import CLOCK_ADVICE, WRONG_CLOCK, Executor
+from umbel.deployment.flower_supernode import PULSE_VARIABLE
 from umbel.deployment.identities import describe_roster
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines, rotate
 from umbel.deployment.provisioning import split_address
-from umbel.deployment.supernode_changes import PULSE_VARIABLE
 
 logger = logging.getLogger(__name__)
 

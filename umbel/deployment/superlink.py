@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import RunError, UsageError
-from umbel.common.protocol.patience import ANSWER_SECONDS
+from umbel.common.protocol.flower_patience import ANSWER_SECONDS
 from umbel.common.storage.files import exclusive
 from umbel.deployment import flower_programs
 from umbel.deployment.accounts import USERS_VARIABLE, owners_are_known

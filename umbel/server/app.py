@@ -21,8 +21,8 @@ from umbel.experiment import load_experiment
 from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
 from umbel.server.evaluator import CentralEvaluator, new_run
+from umbel.server.flower_grid import guarded
 from umbel.server.folder import RunFolder
-from umbel.server.link import guarded
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.server.survey import Surveyor, survey_into

@@ -17,7 +17,7 @@ from flwr.supercore.utils import uint64_to_int64
 from sqlalchemy import false, select, update
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from umbel.common.protocol.patience import LOCK_SECONDS
+from umbel.common.protocol.flower_patience import LOCK_SECONDS
 from umbel.deployment.accounts import USERS_VARIABLE, owner_of
 
 _REPLY_SECONDS = 7 * 86_400  # for which a reply waits to be pulled

@@ -5,7 +5,7 @@ from typing import Any, cast
 from flwr.serverapp import Grid
 
 from umbel.common.errors import Outage
-from umbel.common.protocol.patience import be_patient
+from umbel.common.protocol.flower_patience import be_patient
 
 
 class _Guarded:
