@@ -7,7 +7,7 @@ FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
-.PHONY: install demo test models test-slow slow-commands slow-others image bench bench-gpu lint docs
+.PHONY: install demo test models test-slow slow-commands slow-others image bench bench-gpu lint docs site
 
 install: .venv/.installed
 
@@ -61,6 +61,10 @@ bench-gpu: $(PFL)/.installed
 	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "PyTorch finds no CUDA device.")'
 	$(PYTEST) -k 'cuda or gpu_fail' --numprocesses auto --maxprocesses 6
 	$(BENCH).gpu --pfl $(PFL)/bin/python --repeats 2
+
+site: install
+	$(BIN)/mkdocs build
+	@echo "To read it: $(BIN)/mkdocs serve"
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ import json
 import typing
 
 from umbel.algorithms import ALGORITHMS
+from umbel.api.study.file import StudyFile, TableSettings
 from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
@@ -67,3 +68,5 @@ for section, field in Config.model_fields.items():
 table("## A site's `site.toml`", SiteSettings)
 for name, schema in (("connection", Connection), ("allow", Allowed), ("policy", Policy)):
     table(f"### `[{name}]`", schema)
+table("## A study file", StudyFile)
+table("### `[table]`", TableSettings)

@@ -74,7 +74,7 @@ def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collect
     _check_privacy(choices)
     _check_algorithm(choices)
     _refuse_if(
-        bool(choices.config.clients.stratify) and choices.privacy.hides_part_of_site,
+        choices.config.clients.stratify and choices.privacy.hides_part_of_site,
         "A share that keeps the classes' balance would make one private unit's place depend on the others.",
         "to unset clients.stratify",
     )

@@ -1,6 +1,5 @@
 """From a recipe, a file or a mapping to a resolved config in which nothing is unsound or left to chance."""
 
-import contextlib
 import logging
 import os
 from collections.abc import Callable, Mapping
@@ -32,7 +31,7 @@ from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
-from umbel.tasks.partition import Indices, Partition, natural_sites, partition
+from umbel.tasks.partition import Partition, natural_sites, partition
 from umbel.tasks.script import own_parts
 from umbel.tasks.survey import Survey, simulated_survey
 
@@ -64,9 +63,9 @@ class Experiment:
         """Return a new run's experiment, with the keys that pooled data calls for."""
         task = build_task(self.config)
         if (fitted := task._for_simulation()) is task:
-            return self._with_bins()._with_strata()
+            return self._with_bins()
         keys = self.config.task.model_copy(update=Settings.table(fitted))
-        return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()._with_strata()
+        return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()
 
     def _with_bins(self) -> "Experiment":
         """Set `clients.bins` if a partition by class has continuous labels."""
@@ -80,27 +79,9 @@ class Experiment:
         binned = clients.model_copy(update={"bins": DEFAULT_BINS})
         return replace(self, config=self.config.model_copy(update={"clients": binned}))
 
-    def _with_strata(self) -> "Experiment":
-        """Set `clients.stratify` if there is a held-out share, and classes whose balance it can keep."""
-        config = self.config
-        holds_out = config.evaluate.validation or config.clients.holdout
-        if config.clients.stratify is not None or not holds_out or privacy_of(config).hides_part_of_site:
-            return self
-        if self._classes() is None:
-            return self
-        clients = config.clients.model_copy(update={"stratify": True})
-        return replace(self, config=config.model_copy(update={"clients": clients}))
-
-    def _classes(self) -> Indices | None:
-        """Return each training example's class, if the labels make classes."""
-        if (labels := self.training_data().labels) is not None:
-            with contextlib.suppress(UsageError):
-                return label_classes(labels, self.config.clients.bins)
-        return None
-
     def mix(self) -> dict[str, dict[str, Any]]:
         """Return each simulated site's number of `examples`, and its count of each of the `classes`."""
-        classes = self._classes()
+        classes = label_classes(self.training_data().labels, self.config.clients.bins)
         classes = None if classes is None or classes.max() >= _MOST_CLASSES else classes
         names = [] if classes is None else class_names(self.training_data().labels, classes)
         found = {}

@@ -55,3 +55,8 @@ def test_every_recipe_runs(name, tmp_path):
     result = umbel.simulate(name, overrides=changes)
     assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^::: umbel\.(?:\w+\.)*(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(umbel.__all__)

@@ -11,6 +11,7 @@ from tests.support.runs import blobs, cli, lines, rows, simulate
 from umbel.api.study.file import plan_lines, read_study
 from umbel.api.study.tables import readable
 
+VALIDATED = {"evaluate.validation": 0.1, "clients.stratify": True}
 NOISY = {"rounds": 5, "train.lr": 3.0, "clients.partition": "dirichlet", "clients.alpha": 0.1}
 TASK = """
 import torch, umbel
@@ -34,7 +35,7 @@ def test_the_round_and_the_rate_are_picked_on_validation_and_the_test_figure_is_
     (line,) = study(NOISY, seeds=2, tune={"train": {"lr": rates}}, table={"metric": "loss"})
     picks = {}
     for rate in rates:
-        runs = [simulate(NOISY | {"train.lr": rate, "seed": n, "evaluate.validation": 0.1}).metrics for n in (0, 1)]
+        runs = [simulate(NOISY | {"train.lr": rate, "seed": n, **VALIDATED}).metrics for n in (0, 1)]
         picks[rate] = [min(run, key=lambda each: each["val_loss"]) for run in runs]
     rate = min(rates, key=lambda each: statistics.mean(pick["val_loss"] for pick in picks[each]))
     tests = [pick["test_loss"] for pick in picks[rate]]
@@ -59,7 +60,7 @@ def test_rows_cross_the_grid_and_costs_to_a_target_are_columns():
     named = {"Fed_Avg & co": {}, "Top-k": {"uplink": {"codec": "topk", "fraction": 0.1}}, "Still": {"train.lr": 0}}
     found = study(rows=named, grid={"clients.count": [2, 3]}, table={"metric": "accuracy", "target": 0.8})
     assert [(line["row"], line["clients.count"]) for line in found] == [(n, c) for c in (2, 3) for n in named]
-    metrics = simulate({"clients.count": 2, "evaluate.validation": 0.1}).metrics
+    metrics = simulate({"clients.count": 2, **VALIDATED}).metrics
     reached = next(line["round"] for line in metrics if line["test_accuracy"] >= 0.8)
     sent = sum(line["bytes_up"] + line["bytes_down"] for line in metrics[:reached])
     assert (found[0]["rounds_to_target"], found[0]["MB_to_target"]) == (reached, sent / 1e6)

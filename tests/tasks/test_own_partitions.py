@@ -62,11 +62,9 @@ def test_held_out_shares_keep_the_classes_balance(seed):
         assert np.abs(np.bincount(LABELS[part], minlength=10) - 0.1 * np.bincount(LABELS)).max() <= 1
 
 
-def test_a_new_simulation_stratifies_unless_it_protects_parts_of_a_site():
-    def chosen(changes):
-        return load_experiment(blobs({"clients.holdout": 0.2} | changes)).for_simulation().config.clients.stratify
-
-    assert [chosen({}), chosen({"clients.stratify": False}), chosen(PROVIDER_DP)] == [True, False, None]
+def test_a_private_units_place_never_depends_on_the_others():
+    with pytest.raises(umbel.UsageError, match=r"unset clients\.stratify"):
+        load_experiment(blobs({"clients.holdout": 0.2, "clients.stratify": True} | PROVIDER_DP))
 
 
 def test_a_saved_partition_gives_the_same_run_and_other_data_is_refused():

@@ -105,7 +105,7 @@ def _require_free_or_same(path: Path, table: Mapping[str, Any]) -> None:
         return
     before = dotted(RunFolder(path).config().table())
     now = dotted(table)
-    filled_in = {"from_data", *({"clients.bins", "clients.stratify", "task.test_share"} - set(now))}
+    filled_in = {"from_data", *({"clients.bins", "task.test_share"} - set(now))}
     if changed := [key for key in sorted({*before, *now} - filled_in) if before.get(key) != now.get(key)]:
         raise UsageError(f"{path} was run with another {changed[0]}. Choose another --out.")
 

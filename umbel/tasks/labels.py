@@ -1,5 +1,6 @@
 """From labels as users have them to the classes by which a partition deals."""
 
+import contextlib
 from typing import Any
 
 import numpy as np
@@ -46,9 +47,12 @@ def classes_of(labels: Any, bins: int | None = None) -> NDArray[np.int64]:
     return classes.reshape(-1)
 
 
-def label_classes(labels: Any, bins: int | None) -> NDArray[np.int64]:
-    """Return `classes_of` the labels, which are binned even without `bins` if they are measurements."""
-    return classes_of(labels, bins or (DEFAULT_BINS if look_continuous(labels) else None))
+def label_classes(labels: Any, bins: int | None) -> NDArray[np.int64] | None:
+    """Return `classes_of` the labels, or None if they make none. Measurements are binned even without `bins`."""
+    if labels is not None:
+        with contextlib.suppress(UsageError):
+            return classes_of(labels, bins or (DEFAULT_BINS if look_continuous(labels) else None))
+    return None
 
 
 def class_names(labels: Any, classes: NDArray[np.int64]) -> list[str]:

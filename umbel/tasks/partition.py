@@ -33,12 +33,8 @@ def seed_of(clients: ClientsConfig, seed: int) -> int:
 
 
 def strata_of(data: Data, clients: ClientsConfig) -> Indices | None:
-    """Return each example's class, if held-out shares are to keep the classes' balance."""
-    if not (clients.stratify and len(data)):
-        return None
-    if data.labels is None:
-        raise UsageError("clients.stratify needs labels, and the data has none. Drop it.")
-    return label_classes(data.labels, clients.bins)
+    """Return each example's class, if there are classes whose balance held-out shares are to keep."""
+    return label_classes(data.labels, clients.bins) if clients.stratify and len(data) else None
 
 
 def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: float = 0.0) -> Partition:

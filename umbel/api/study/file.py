@@ -157,6 +157,9 @@ def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) 
         more["import_path"] = str(home)
     if picks and not config.evaluate.validation:
         more |= {"evaluate.sites": True} if config.clients.holdout else {"evaluate.validation": _VALIDATION}
+    holds_out = picks or config.evaluate.validation or config.clients.holdout
+    if holds_out and "stratify" not in config.clients.model_fields_set and not config.privacy.on:
+        more["clients.stratify"] = True
     return Job(folder, tables, changes | more)
 
 

@@ -71,9 +71,7 @@ class ClientsConfig(Settings):
     )
     shards: int = Field(2, ge=1, description="`shards`: runs of label-sorted data for each site.")
     holdout: float = Field(0.0, ge=0, lt=1, description="Share of a site's data kept for its validation and test.")
-    stratify: bool | None = added(
-        None, description="Keep the classes' balance in held-out shares. Unset: in a new simulation, where it can."
-    )
+    stratify: bool = added(False, description="Held-out shares keep the balance of any classes. A study turns it on.")
 
     @field_validator("partition", mode="before")
     @classmethod

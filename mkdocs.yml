@@ -1,0 +1,21 @@
+site_name: Umbel
+site_dir: .venv/site
+strict: true
+validation: {omitted_files: warn, unrecognized_links: warn, anchors: warn}
+theme: {name: readthedocs, highlightjs: false}
+extra_css: [tables.css]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options: {heading_level: 3, show_root_heading: true, show_root_full_path: false, show_source: false, show_bases: false, members_order: source, filters: ["!^_"]}
+nav:
+  - index.md
+  - glossary.md
+  - Tutorials: [tutorial-model.md, tutorial-algorithm.md, hospital-study.md]
+  - Experiments: [experiments.md, partitions.md, studies.md, results.md, own-task.md, own-script.md, speed.md]
+  - Data: [images.md, tables.md, segmentation.md, docvqa.md, text.md, language-models.md]
+  - Methods: [algorithms.md, compression.md, lora.md, privacy.md, secure-aggregation.md, robustness.md, adaptation.md, asynchrony.md, papers.md]
+  - Real sites: [federation.md, operations.md]
+  - Reference: [api.md, configuration.md, combinations.md, measured.md, formats.md, architecture.md, contributing.md]
