@@ -7,7 +7,7 @@ FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
-.PHONY: install demo test models test-slow slow-commands slow-others image bench bench-gpu lint docs site
+.PHONY: install demo test models test-slow slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
 
@@ -29,15 +29,23 @@ models: install
 
 test-slow: install
 	$(MAKE) --jobs 2 --output-sync slow-commands slow-others
-	$(PYTEST) -m slow tests/deployment
+	$(MAKE) --jobs 2 --output-sync slow-federations slow-operations
 
-# These two run side by side, each in a network namespace of its own. Real federations have deadlines, so they run alone.
+# Each pair runs side by side, in network namespaces of their own. Real federations mostly wait, and have deadlines, so
+# they don't run beside the tests that train.
 COMMAND_TESTS := tests/algorithms tests/api tests/cli
 slow-commands:
 	$(PYTEST) -m slow $(COMMAND_TESTS)
 
 slow-others:
 	$(PYTEST) -m slow $(addprefix --ignore=,$(COMMAND_TESTS) tests/deployment)
+
+OPERATION_TESTS := tests/deployment/test_operations.py tests/deployment/test_compose.py
+slow-federations:
+	$(PYTEST) -m slow $(addprefix --ignore=,$(OPERATION_TESTS)) tests/deployment
+
+slow-operations:
+	$(PYTEST) -m slow $(OPERATION_TESTS)
 
 $(PFL)/.installed: | install
 	$(BIN)/python -m venv $(PFL)

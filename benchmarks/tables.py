@@ -14,6 +14,7 @@ import pandas as pd
 
 import umbel
 from benchmarks.trials import mean_and_spread, print_table
+from tests.support.federation import Federation
 
 
 def heart(data: Path, scratch: Path) -> None:
@@ -25,6 +26,21 @@ def heart(data: Path, scratch: Path) -> None:
     rows |= {f"{site} alone": [each["alone"][site] for each in found] for site in found[0]["alone"]}
     areas = {name: [each["summary"]["auroc"]["overall"] for each in seeds] for name, seeds in rows.items()}
     print_table(["Trained", "AUROC, all test rows"], [[name, mean_and_spread(each)] for name, each in areas.items()])
+
+
+def hospitals(data: Path, scratch: Path) -> None:
+    """The heart study over four real SuperNodes, each with a file of its own, and with no data at the coordinator."""
+    tables = dict(list(pd.read_csv(data / "heart.csv").groupby("hospital")))
+    federation = Federation(scratch / "federation", tables)
+    for name, rows in tables.items():
+        rows.drop(columns="hospital").to_csv(federation.folder(name) / "own.csv", index=False)
+        federation.edit(name, {"pooled": False, "task.path": "own.csv", "allow.tasks": ["tabular"]})
+    changes = {"task.path": None, "clients.count": len(tables), "evaluate.central": False}
+    with federation.children:
+        federation.serve()
+        federation.start_sites(*tables)
+        result = umbel.submit("heart", coordinator=federation.coordinator, overrides=changes, out=scratch / "real")
+    print_table(["Sites", "AUROC, all test rows"], [[len(tables), f"{result.metrics[-1]['site_test_auroc']:.3f}"]])
 
 
 def lung(data: Path, scratch: Path) -> None:
@@ -59,7 +75,7 @@ def scale(_: Path, scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (scale, heart, lung)}
+    parts = {each.__name__: each for each in (scale, heart, hospitals, lung)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -278,7 +278,7 @@ def test_a_run_outlasts_a_slow_write_to_the_superlinks_database(federation, tmp_
     with contextlib.closing(sqlite3.connect(federation.coordinator / "state/superlink.db", timeout=60)) as database:
         database.execute("BEGIN IMMEDIATE")
         federation.release("site-1")
-        time.sleep(9)  # Flower alone gives up after 5 s
+        time.sleep(33)  # Flower's database gives up after 5 s, and its HTTP clients after 30 s
     federation.ends_with(0)
     assert_equals_simulation(out, changes)
 

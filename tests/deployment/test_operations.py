@@ -18,8 +18,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import umbel
 from tests.support.data import require
-from tests.support.federation import Cable, Federation
-from tests.support.runs import ROOT, cli, lines, same_bits, wait_for, weights
+from tests.support.federation import GATED, Cable, Federation
+from tests.support.runs import ROOT, blobs, cli, lines, same_bits, wait_for, weights
 from umbel.deployment.processes import free_ports
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,14 @@ def test_runs_queue_a_slow_site_is_named_and_each_site_gets_the_model(federation
     assert f"The model of round 2, from the run {run}" in (kept / "model_card.md").read_text()
     assert umbel.evaluate(kept)["test_loss"] == pytest.approx(lines(first / "metrics.jsonl")[-1]["test_loss"])
     assert re.search(r"^\d{4}-\d\d-\d\dT[\d:+-]+ site-1 has connected", federation.log("serve").read_text(), re.M)
+
+
+def test_a_callback_ends_a_real_run_as_finished(federation):
+    def stop(line, _):
+        raise umbel.StopEarly("enough")
+
+    result = umbel.submit(blobs(GATED | {"rounds": 1000}), coordinator=federation.coordinator, on_round=stop)
+    assert (len(result.metrics) < 20, result.stopped.endswith("enough.")) == (True, True)
 
 
 def test_another_account_is_hung_up_on(federation):

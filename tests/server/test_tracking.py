@@ -45,3 +45,12 @@ def test_neither_is_even_imported_by_default():
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert (done.returncode, imported & {"torch", "wandb", "tensorboard"}) == (0, {"torch"})
+
+
+def test_wandb_is_given_a_limit_for_its_last_upload(monkeypatch):
+    import wandb
+
+    runs, start = [], wandb.init
+    monkeypatch.setattr(wandb, "init", lambda **options: runs.append(start(**options)) or runs[-1])
+    simulate({"tracking.wandb": "trial", "rounds": 1})
+    assert 0 < runs[0].settings.finish_timeout <= 300
