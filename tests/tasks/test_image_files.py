@@ -175,3 +175,17 @@ def test_no_header_field_reaches_a_message(caplog, recwarn):
     shutil.copy(SAMPLES / "rtplan.dcm", path)
     with pytest.raises(umbel.UsageError, match="no image in it"):
         task_for()
+
+
+def test_padding_is_black_and_no_part_of_the_window():
+    stored = np.where(RAMP < 0.1, -32768, 2000 * RAMP - 1000).astype(np.int16)
+    levels = read("a.dcm", lambda path: write_dicom(path, stored, bits=16, PixelPaddingValue=-32768))[0]
+    assert not levels[RAMP < 0.1].any()
+    assert levels[RAMP >= 0.1] == pytest.approx(np.linspace(0, 255, (RAMP >= 0.1).sum()), abs=0.5)
+
+
+def test_masks_among_the_pictures_and_a_patient_in_both_splits_are_warned_of(caplog):
+    pictures("train/a/p1/1.png", "train/a/p1/1_mask.png", "train/b/p2/1.png", "test/a/p1/2.png")
+    task_for(providers="folders").load("test")
+    assert "1 file(s) are named like masks" in caplog.text
+    assert "1 provider(s) are in both splits" in caplog.text

@@ -183,3 +183,38 @@ def test_a_header_that_claims_more_than_its_file_holds_is_refused():
     Path("data/labelsTr/case0.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(99)))
     with pytest.raises(umbel.UsageError, match=r"case0.*too short for the 500,000,000 bytes"):
         task_for()
+
+
+@pytest.mark.parametrize("ground", [(68, 1, 84), (255, 255, 255)])
+def test_a_background_that_is_not_black_is_no_class(ground):
+    picture_case("a.png", np.array([ground, (32, 144, 140), (253, 231, 36)], np.uint8)[RINGS])
+    task = task_for()
+    assert task.classes == 2
+    assert np.array_equal(task.load("train").examples[0].labels[0:1][0], RINGS)
+
+
+def test_a_black_object_on_white_is_warned_of(caplog):
+    picture_case("a.png", 255 - 255 * DISC)
+    task_for()
+    assert "fills the edge of nearly every mask" in caplog.text
+
+
+def test_palettes_that_disagree_with_other_masks_are_named(caplog):
+    for name, order in (("a.png", [0, 1, 2]), ("b.png", [0, 2, 1])):
+        indexed = Image.fromarray(np.array(order, np.uint8)[RINGS])
+        indexed.putpalette(COLOURS[order].tobytes())
+        picture_case(name, indexed)
+    task_for()
+    assert "another palette index" in caplog.text
+    picture_case("b.png", COLOURS[RINGS])
+    with pytest.raises(umbel.UsageError, match="Save all the masks alike"):
+        task_for()
+
+
+def test_an_image_that_exif_turns_is_warned_of_if_its_mask_stays(caplog):
+    picture_case("a.png", DISC)
+    Path("data/images/a.png").unlink()
+    (exif := Image.Exif())[274] = 3
+    Image.fromarray(40 + 100 * RINGS).save("data/images/a.jpg", exif=exif)
+    task_for().load("train")
+    assert "turned upright" in caplog.text

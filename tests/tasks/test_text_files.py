@@ -7,7 +7,7 @@ import pytest
 
 import umbel
 from umbel.tasks.docvqa.questions import _check_corners
-from umbel.tasks.docvqa.records import find_records, parse_record
+from umbel.tasks.docvqa.records import find_records, parse_record, warn_of_oddities
 from umbel.tasks.text import TextTask
 from umbel.tasks.texts import read_texts
 
@@ -100,3 +100,14 @@ def test_questions_for_validation_are_the_test_split_and_other_files_get_a_word(
         "validation",
     ]
     assert "extra.jsonl" in caplog.text
+
+
+def test_the_header_of_a_joined_export_is_no_author():
+    Path("a.csv").write_text("user,text\nann,hi\n\ufeffuser,text\nbob,yo\n", encoding="utf-8")
+    assert texts("a.csv") == [("ann", "hi"), ("bob", "yo")]
+
+
+def test_a_quoted_list_of_answers_and_a_provider_in_both_splits_are_warned_of(caplog):
+    record = parse_record(RECORD | {"answers": "['9', '9.00']", "provider": "x"}, "here", Path())
+    warn_of_oddities([record], [record])
+    assert ("written as one text" in caplog.text, "in both splits" in caplog.text) == (True, True)

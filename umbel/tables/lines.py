@@ -55,7 +55,7 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
 def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Yield each row's file and line, and its cells in `columns`.
 
-    The header may have any case and spacing, and a title above it.
+    The header may have any case and spacing, and a title above it. Where exports were joined, it comes again.
     """
     header = find_header(path, read_lines(path), columns)
     keys = [column_key(name) for name in header.names]
@@ -70,7 +70,7 @@ def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str
         for row in reader:
             where = f"{path}, line {first + reader.line_num}"
             cells = [cell.strip() for cell in row]
-            if any(cells):
+            if any(cells) and (len(keys) < 2 or list(map(column_key, cells)) != keys):
                 if len(cells) <= max(places) or any(cells[len(keys) :]):
                     raise UsageError(f"{where}: it has {len(cells)} cells, and the header has {len(keys)}.")
                 yield where, [cells[place] for place in places]

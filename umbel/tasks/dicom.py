@@ -15,11 +15,12 @@ from umbel.common.errors import UsageError
 
 ENDINGS = (".dcm", ".dicom", ".ima")
 _MOST_SAMPLES = 1 << 31
+_PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")  # the values outside the field of view
 _UNEVEN = 0.1  # of the usual distance between slices
 
 
 class Frames(NamedTuple):
-    """A file's pixels in its modality's own unit, in which more is brighter."""
+    """A file's pixels in its modality's own unit, in which more is brighter. Padding is NaN."""
 
     values: NDArray[Any]  # frame, row, column, colour
     full_range: tuple[float, float]  # of all that the file could store
@@ -102,8 +103,11 @@ def _frames(dataset: Any, path: Path) -> Frames:
     ends = np.sort(pixels.apply_modality_lut(ends, scales[0]))
     plain = values.dtype == np.uint8 and ends.tolist() == [0, 255]
     if not plain:
+        padding = [dataset[key].value for key in _PADDING if isinstance(dataset.get(key), int)]
+        outside = (values >= min(padding)) & (values <= max(padding)) if padding else False
         pairs = zip(values, scales, strict=True)
         values = np.stack([pixels.apply_modality_lut(*pair).astype(np.float32) for pair in pairs])
+        values = np.where(outside, np.float32("nan"), values)
     low, high = map(float, ends)
     if kind == "MONOCHROME1":  # in which more is darker
         values = 255 - values if plain else low + high - values

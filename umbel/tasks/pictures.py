@@ -32,6 +32,7 @@ class Header(NamedTuple):
     pages: int
     has_alpha: bool
     lossy: bool = False
+    turned: bool = False  # whether its EXIF data turns or mirrors it
 
 
 class Page(NamedTuple):
@@ -70,9 +71,9 @@ def read_header(path: Path) -> Header:
         grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
         pages = 1 if image.format == "MPO" else getattr(image, "n_frames", 1)  # a phone adds a depth map or a preview
         lossy = image.format in ("JPEG", "MPO", "AVIF")
-        return Header(
-            grey, image.mode.startswith(("I", "F")) or _is_deep_png(image), pages, image.has_transparency_data, lossy
-        )
+        deep = image.mode.startswith(("I", "F")) or _is_deep_png(image)
+        turned = lossy and image.getexif().get(ExifTags.Base.Orientation, 1) > 1
+        return Header(grey, deep, pages, image.has_transparency_data, lossy, turned)
 
 
 def read_pages(path: Path) -> Iterator[Page]:

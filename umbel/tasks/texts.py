@@ -55,6 +55,7 @@ def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
             for where, record in read_json_lines(path)
         )
     remarks = Remarks()
+    users = set()
     for where, cells in rows:
         fields = dict(zip(columns, cells, strict=True))
         if (user := identifier(fields["user"]) if "user" in fields else "") is None:
@@ -64,8 +65,11 @@ def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
         elif is_null(fields["text"]):
             remarks.add("text(s) are null, and are left out", where)
         else:
+            users.add(user)
             prompt = fields.get("prompt")
             yield Text(" ".join(user.split()), str(fields["text"]), "" if is_null(prompt) else str(prompt))
+    for user in sorted(user for user in users if f"{user}.0" in users):
+        remarks.add("user(s) are also spelt with .0, and count as two", user)
     remarks.warn()
 
 
@@ -95,6 +99,9 @@ def _by_author(folder: Path) -> Iterator[Text]:
             if not (lines := list(text_lines(path))):
                 raise UsageError(f"{path} is empty. Remove it.")
             if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
-                raise UsageError(f"{path} is a table, not one author's texts. Point task.path at that file.")
+                raise UsageError(
+                    f"{path} is a table, not one author's texts. Point task.path at one file that has all the rows, "
+                    "with a column for the user."
+                )
             yield from (Text(author, line) for line in lines)
     remarks.warn()

@@ -149,7 +149,7 @@ def _find_unit(records: Iterable[Record]) -> Unit:
     extents = [(record, record.boxes.max(0)) for record in records if record.boxes is not None and len(record.boxes)]
     if not (large := [(record, extent) for record, extent in extents if extent.max() > 2]):
         return "fraction"
-    advice = "Set task.boxes to fraction, thousandths or pixels."
+    advice = "Set task.boxes to fraction, thousandths or pixels. Convert any other unit."
     if len(large) < len(extents):
         raise UsageError(f"{large[0][0].where}: its boxes are not in 0-1, as other pages' are. Use one unit. {advice}")
     past_grid = [record for record, extent in large if extent.max() > _SLACK * GRID]

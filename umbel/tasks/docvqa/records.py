@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -96,6 +96,8 @@ def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
     words = texts(fields.get("words"), "words")
     image = optional("image")
     answers = fields.get("answers")
+    if image and not (folder / image).exists():
+        image = image.replace("\\", "/")  # as Windows writes it
     if image and not (folder / image).exists() and (folder / "images").is_dir() and "/" not in image:
         image = f"images/{image}"
     return Record(
@@ -153,3 +155,15 @@ def _providers(path: Path, site: str) -> dict[int, str]:
         return {int(index): provider for provider, indices in own.items() for index in indices}
     except (ValueError, TypeError, AttributeError) as error:
         raise UsageError(f"{path} must map each client to its providers' lists of indices ({error}).") from None
+
+
+def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) -> None:
+    """Warn of answers that look like a list in quotes, and of providers that are among `trained_on` too."""
+    remarks = Remarks()
+    for record in records:
+        if any(re.fullmatch(r"""\[['"].*['"]\]""", answer) for answer in record.answers):
+            remarks.add("question(s) have a list of answers written as one text, and it is read as one", record.where)
+    shared = {record.provider for record in records} & {record.provider for record in trained_on}
+    for provider in sorted(filter(None, shared)):
+        remarks.add("provider(s) are in both splits, which flatters the test scores", provider)
+    remarks.warn()

@@ -19,7 +19,7 @@ from umbel.tables.lines import write_json_lines
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.generated import generated_records
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
-from umbel.tasks.docvqa.records import Record, find_records, read_records
+from umbel.tasks.docvqa.records import Record, find_records, read_records, warn_of_oddities
 from umbel.tasks.docvqa.scores import anls, exact_match
 from umbel.tasks.docvqa.vt5 import INPUTS_FILE, VT5
 from umbel.tasks.folders import Remarks, contents
@@ -85,6 +85,7 @@ class DocVqaTask(Task):
             return None
         if unanswered := next((record for record in records if not record.answers), None):
             raise UsageError(f"{unanswered.where}: it has no answers. Add one, or remove the question.")
+        warn_of_oddities(records, find_records(self.path, "train") if split == "test" else ())
         sites = [record.site for record in records]
         remarks = Remarks()
         for record in records if any(sites) else ():

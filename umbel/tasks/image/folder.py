@@ -46,6 +46,14 @@ def in_split(root: Path, entries: Sequence[Entry], split: Split, test_share: flo
     return [entry for entry in entries if is_for_test(entry) == (split == "test")]
 
 
+def warn_of_shared_providers(entries: Sequence[Entry]) -> None:
+    def providers(split: Split) -> set[str]:
+        return {f"{each.site or '.'}/{each.provider}" for each in entries if each.split == split and each.provider}
+
+    if both := sorted(providers("train") & providers("test")):
+        logger.warning("%d provider(s) are in both splits, which flatters the test scores: %s.", len(both), some(both))
+
+
 def load(
     root: Path,
     entries: Sequence[Entry],

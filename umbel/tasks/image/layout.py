@@ -1,5 +1,6 @@
 """Finding each picture's class, site, provider and split from the folders that it lies in."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -12,6 +13,7 @@ from umbel.tasks.pictures import is_picture
 EXPECTED = "Pictures go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone."
 _WRAPPERS = ("images", "data")
 _DEEPEST_SPLIT = 4
+_MASK = re.compile(r"[_ .-](mask|seg|segmentation|gt)(_\d+)?$", re.IGNORECASE)
 _MISPLACED = "picture(s) are left out, since they are in no [SITE/]train/CLASS/ or test/CLASS/ folder"
 
 Folders = tuple[str, ...]
@@ -48,6 +50,9 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
     else:
         entries = list(_unsplit(places, classes, remarks))
     entries = _without_spare_validation(entries, remarks)
+    for entry in entries:
+        if _MASK.search(entry.path.stem) or (entry.provider or "").lower() in ("mask", "masks"):
+            remarks.add("file(s) are named like masks, but are read as pictures of their class", entry.path)
     remarks.warn()
     if not entries:
         raise UsageError(f"task.path: {root} has no pictures in class folders. {EXPECTED} {contents(root)}")

@@ -74,6 +74,8 @@ class Reading:
         levels = np.nan_to_num((values.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:
             remarks.add("picture(s) have values beyond task.window, which become black or white", path)
+        elif 1 <= np.ptp(levels) < _NARROW * WHITE:
+            remarks.add("picture(s) span under a sixteenth of task.window, and so have little contrast", path)
         return levels.clip(0, WHITE)
 
 

@@ -122,6 +122,8 @@ class ImageTask(Task):
 
     def load(self, split: Split) -> Data | None:
         if self.dataset == "folder":
+            if split == "test" and self.providers == "folders":
+                folder.warn_of_shared_providers(self._entries)
             data = folder.load(
                 self._folder(),
                 folder.in_split(self._folder(), self._entries, split, self.test_share),

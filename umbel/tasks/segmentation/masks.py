@@ -23,6 +23,7 @@ MAX_CLASSES = 1000
 _COLOUR = 1 << 40  # added to a colour's 24 bits, which makes it a number that no mask has
 _NOISE = 6  # levels by which JPEG's pixels differ within a flat region
 _NEAR = 24  # two levels that are closer are one, in a lossy mask
+_MOST_RIMS = 0.9
 _SMALL = 64  # beside labels under this, 255 is no class
 
 
@@ -35,6 +36,7 @@ class Mask:
     values: NDArray[Any]  # slice, row, column
     cleaned: NDArray[Any] | None = None  # the same without soft edges and noise, if it has any
     indices: NDArray[Any] | None = None  # into a grey palette, where they are not its values
+    palette: dict[int, int] | None = None  # the index of each colour, if its values are those of a coloured palette
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,9 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
         return Mask(path, grid, values[:, 0])
     indices = [page.indices for page in pages if page.indices is not None]
     if len(indices) == len(pages) and not pages[0].grey_palette:
-        return Mask(path, grid, np.stack(indices))
+        used, places = np.unique(indices, return_index=True)
+        shown = _codes(np.stack([page.values for page in pages])).reshape(-1)[places]
+        return Mask(path, grid, np.stack(indices), palette=dict(zip(shown.tolist(), used.tolist(), strict=True)))
     colours = np.stack([_painted(page) for page in pages])
     mask = Mask(path, grid, _codes(colours))
     if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
@@ -118,21 +122,37 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
 
 def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
     """Return the `classes`, `labels` and `void` that suit these masks. The labels are None if 0, 1, 2... do."""
-    found = {0}
+    found: set[int] = set()
     soft: Counter[int] = Counter()
     plain = True
     white_beside_others = False
+    rims: Counter[int] = Counter()  # for each value, the masks whose edge it fills most
+    palettes: dict[int, tuple[int, Path]] = {}
+    remarks = Remarks()
     for path in paths:
         mask = read_mask(path, 0, Remarks())
         present = _distinct(mask.values if mask.cleaned is None else mask.cleaned)
         (found if mask.cleaned is None else soft).update(present)
+        rims[_at_rim(mask.values if mask.cleaned is None else mask.cleaned)] += 1
+        for colour, index in (mask.palette or {}).items():
+            if palettes.setdefault(colour, (index, path))[0] != index:
+                remarks.add("mask(s) give a colour another palette index than earlier ones, and the index counts", path)
         plain = plain and mask.cleaned is None and mask.indices is None
         white_beside_others = white_beside_others or (WHITE in present and not set(present) <= {0, WHITE})
         if len(found) > MAX_CLASSES + 1:
             raise UsageError(f"With {path} the masks have over {MAX_CLASSES} values. Are the images among them?")
+    remarks.warn()
+    if both := [colour for colour in palettes if colour >= _COLOUR and colour in found]:
+        raise UsageError(
+            f"{palettes[both[0]][1]} has a palette, and other masks have its colour {_label(both[0])} without one. "
+            "Save all the masks alike."
+        )
     for code, _ in soft.most_common():
         if _nearest(code, found, True) is None:
             found.add(code)
+    ground = (_nearest(rims.most_common(1)[0][0], found, True) or 0) if rims else 0
+    if 0 in found or max(found, default=0) < _SMALL or (ground == WHITE and max(found - {WHITE}, default=0) < _SMALL):
+        found.add(0)
     highest_other = max(found - {WHITE})
     if void is None and (min(found) < 0 or (white_beside_others and highest_other < _SMALL)):
         void = min(found) if min(found) < 0 else WHITE
@@ -141,9 +161,22 @@ def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
         )
     if 1 in found and highest_other < _SMALL and not white_beside_others:
         found.discard(WHITE)  # a black and white mask is 0 and 1
-    codes = sorted(found - {void})
+    codes = sorted(found - {void}, key=lambda code: (0 not in found and code != ground, code))
+    if ground in codes[1:] and rims.most_common(1)[0][1] > _MOST_RIMS * rims.total():
+        logger.warning(
+            "The mask value %s is taken as a class, though it fills the edge of nearly every mask. If it is the "
+            "background, put it first in task.labels.",
+            _label(ground),
+        )
     identity = plain and codes == list(range(len(codes)))
     return {"classes": len(codes) - 1, "labels": None if identity else tuple(map(_label, codes)), "void": void}
+
+
+def _at_rim(values: NDArray[Any]) -> int:
+    """Return the commonest value along the edges of the slices."""
+    edges = np.concatenate([values[:, [0, -1]].ravel(), values[:, :, [0, -1]].ravel()])
+    distinct, counts = np.unique(edges, return_counts=True)
+    return int(distinct[counts.argmax()])
 
 
 def _whole(values: NDArray[Any], path: Path) -> NDArray[Any]:

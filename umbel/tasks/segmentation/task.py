@@ -209,6 +209,8 @@ class SegmentationTask(Task):
         scan = scans.read_image(case.images, axis=axis, background=self.background, remarks=remarks)
         mask = masks.read_mask(case.mask, axis, remarks)
         scans.require_same_grid(scan, case.images[0][0], mask.grid, case.mask)
+        if scan.nifti is None and read_header(case.images[0][0]).turned and not read_header(case.mask).turned:
+            remarks.add("image(s) are turned upright by their EXIF data, and their masks aren't. Check them", case.name)
         labels = self._labelling.classes_of(mask, remarks)
         pixels = scan.normalised(self.window)
         present = tuple(each for each in np.unique(labels).tolist() if 0 < each <= self._classes)
