@@ -9,6 +9,7 @@ import umbel
 from tests.support.hospitals import write_patients
 from tests.support.runs import blobs, cli, lines, rows, simulate
 from umbel.api.study.file import plan_lines, read_study
+from umbel.api.study.fingerprints import own_code
 from umbel.api.study.tables import readable
 
 VALIDATED = {"evaluate.validation": 0.1, "clients.stratify": True}
@@ -203,3 +204,19 @@ def test_an_edit_of_a_helper_module_is_noticed_and_a_crash_costs_only_its_run():
     Path("helper.py").write_text("import os, sys\nVALUE = 1\nif 'worker' in sys.argv[0]: os.abort()\n")
     assert cli("study", "s.toml", "--out", "study", "--seeds", 2, "--workers", 2).returncode == 1
     assert "2 of 2 run(s): failed: its process ended with status -6" in rows("study/table.csv")[0]["notes"]
+
+
+def test_a_rows_code_is_only_what_its_own_modules_import():
+    Path("parts").mkdir()
+    Path("parts/late.py").write_text("")
+    Path("lazy_task.py").write_text(TASK.replace("from helper import VALUE", "def f():\n    from parts import late"))
+    Path("other_rule.py").write_text("import umbel\nclass Rule(umbel.Algorithm): pass\n")
+    named = {"a": {}, "b": {"algorithm.name": "other_rule:Rule"}}
+    found = plan_lines(*read_study({"experiment": {"task": {"name": "lazy_task:Mine"}}, "rows": named}), Path(), {}, ())
+    first, second = (set(own_code(line.candidates[0].jobs[0].asked)) for line in found)
+    assert (first, second - first) == ({"lazy_task", "parts.late"}, {"other_rule"})
+
+
+def test_a_grid_key_with_no_effect_gets_a_note():
+    first, second = study({"rounds": 1}, grid={"clients.alpha": [0.1, 10.0]})
+    assert (first["notes"], "no effect" in second["notes"]) == ("", True)

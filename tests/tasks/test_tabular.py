@@ -131,3 +131,12 @@ def test_a_users_own_task_gets_the_shared_preprocessing():
     umbel.export(run.folder, out="model")
     age = json.loads(Path("model/preprocessing.json").read_text())["inputs"][0]
     assert (age["mean"], age["scale"]) == pytest.approx((frame.age.mean(), frame.age.std()))
+
+
+def test_the_positive_class_is_named_and_another_unit_is_warned_of(caplog):
+    frame = study().assign(ill=lambda rows: rows.ill.map({0: "stayed home", 1: "readmitted"}))
+    run = train(write_table("words.csv", frame)).folder
+    assert "The positive class is stayed home." in (umbel.export(run) / "model_card.md").read_text()
+    assert "another unit" not in caplog.text
+    umbel.predict(run, write_table("new.csv", frame.assign(age=frame.age * 365)))
+    assert "cell(s) of 'age' are over 20 deviations" in caplog.text

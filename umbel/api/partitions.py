@@ -4,11 +4,13 @@ from pathlib import Path
 from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike
+from umbel.api.runs import showing_cause
 from umbel.common.errors import UsageError, as_run_error
 from umbel.experiment import Source, load_experiment
 from umbel.tasks.given_partition import SERVER, write_partition
 
 
+@showing_cause()
 def partition(
     config: Source = None, *, overrides: Overrides = None, out: PathLike | None = None
 ) -> dict[str, dict[str, Any]]:

@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def _showing_cause() -> Iterator[None]:
+def showing_cause() -> Iterator[None]:
     """Log the traceback of the exception behind a `RunError`, unless it is Umbel's own or a full disk's."""
     try:
         yield
@@ -34,7 +34,7 @@ def _showing_cause() -> Iterator[None]:
         raise
 
 
-@_showing_cause()
+@showing_cause()
 def simulate(
     config: Source = None,
     *,
@@ -61,7 +61,7 @@ def simulate(
             return _simulate(run, experiment, sites, evaluator, on_round)
 
 
-@_showing_cause()
+@showing_cause()
 def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound | None = None) -> Result:
     """Go on with a simulation from its last checkpoint."""
     run = RunFolder.open(Path(folder))

@@ -18,6 +18,9 @@ from umbel.tables.summary import MAX_CATEGORIES, Column
 
 logger = logging.getLogger(__name__)
 
+_FAR = 20
+_FEW = 0.01  # of the rows. Of the training rows, no more than one in 400 can be that far.
+
 
 class Encoding(Settings):
     """How one column becomes inputs. A missing cell gives zeros: a number's mean, or none of the categories."""
@@ -64,7 +67,15 @@ class Encoding(Settings):
             if column.notna().any() and not is_numeric(column):
                 raise UsageError(f"The column {self.name!r} holds text here, and numbers for the model.")
             numbers = column.to_numpy(np.float64, na_value=np.nan)
-            return np.nan_to_num((numbers - self.mean) / self.scale)[:, None]
+            inputs = np.nan_to_num((numbers - self.mean) / self.scale)
+            if (far := int((np.abs(inputs) > _FAR).sum())) > _FEW * len(inputs):
+                logger.warning(
+                    "%d cell(s) of %r are over %d deviations from the model's mean. Are they in another unit?",
+                    far,
+                    self.name,
+                    _FAR,
+                )
+            return inputs[:, None]
         codes = self.codes(column)
         if len(unknown := column[(codes < 0) & column.notna().to_numpy()]):
             logger.warning(

@@ -269,6 +269,10 @@ class Task(Plugin):
         """Return for each class of a user's own files whether each example has it."""
         return {}
 
+    def _positive_class(self) -> str:
+        """Return the class that a two-class task's sensitivity and F1 are for, if it has one."""
+        return ""
+
     def _thumbnail(self, example: Any) -> Image.Image | None:
         """Return an example of a user's own files as the model sees it."""
         return None

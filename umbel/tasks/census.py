@@ -31,6 +31,8 @@ def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: boo
         yield f"{site}: {len(rows)} examples; {', '.join(counts)}{more}"
     if members and len(sites) > _LISTED:
         yield f"and {len(sites) - _LISTED} more sites"
+    if positive := task._positive_class():
+        yield f"Sensitivity and F1 are for {positive!r}, the second of task.classes."
     lacking = {
         name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items() if natural
     }

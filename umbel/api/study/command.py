@@ -1,16 +1,18 @@
 """Running a study from its file to its table."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
+from umbel.api.runs import showing_cause
 from umbel.api.study.file import StudyFile, plan_lines, read_study
 from umbel.api.study.fingerprints import DataDigests
 from umbel.api.study.jobs import Job, set_outdated_aside
 from umbel.api.study.page import write_study_page
-from umbel.api.study.results import judge
+from umbel.api.study.results import judge, note_twins
 from umbel.api.study.running import run_jobs, usual_workers
 from umbel.api.study.tables import write_tables
 from umbel.common.config.settings import parse
@@ -19,7 +21,10 @@ from umbel.common.storage.files import exclusive
 from umbel.experiment import Source, load_experiment
 from umbel.server.folder import RunFolder
 
+logger = logging.getLogger(__name__)
 
+
+@showing_cause()
 def study(
     file: Source,
     *,
@@ -62,6 +67,9 @@ def study(
         workers = 1 if on_round else workers or usual_workers([job for job in jobs if not job.is_done()])
         run_jobs(jobs, root, data, workers=workers, ray=ray, on_round=on_round)
         judged = [judge(line, settings.report) for line in lines]
+        note_twins(judged)
+        for criterion in dict.fromkeys(each.criterion for each in judged):
+            logger.info("%s", criterion)
         write_tables(judged, root)
         write_study_page(judged, settings.report, root)
     return [each.cells for each in judged]

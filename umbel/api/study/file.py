@@ -61,6 +61,7 @@ class Line:
 
     row: str
     point: Keys
+    fixed: Keys  # the tuned keys to which the row gives a value of its own
     candidates: list[Candidate]
 
 
@@ -114,7 +115,7 @@ def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: 
                 replace(first, path=folder / f"seed={seed}", changes={**first.changes, "seed": seed}) for seed in seeds
             ]
             candidates.append(Candidate(setting, jobs))
-        lines.append(Line(name, point, candidates))
+        lines.append(Line(name, point, {key: own[key] for key in tunes[name] if key in own}, candidates))
     return lines
 
 

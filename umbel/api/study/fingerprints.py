@@ -1,5 +1,6 @@
 """Digests of the code and the data that a run is made from."""
 
+import ast
 import hashlib
 import inspect
 import logging
@@ -9,7 +10,7 @@ import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import ModuleSpec
-from importlib.util import find_spec
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -36,18 +37,43 @@ def umbel_digest() -> str:
 
 
 def own_code(config: Config) -> dict[str, str]:
-    """Return a digest for each of the user's modules that this process has loaded for the experiment.
-
-    Those are the modules of its stages, and all others from `import_path`.
-    """
+    """Return a digest for each module of the experiment's stages, and for each of the user's that those import."""
     names = [name for name in stage_names(config) if ":" in name]
     found = {name: code_digest(name) for name in names if only_here(name)}
-    modules = {name.partition(":")[0] for name in names if not only_here(name)}
-    for name, module in list(sys.modules.items()) if config.import_path else ():
-        file = vars(module).get("__file__") if inspect.ismodule(module) else None
-        if file and file.startswith(str(config.import_path)) and file.endswith(".py") and not _is_library(file):
-            modules.add(name)
-    return found | {name: code_digest(name) for name in sorted(modules - {"__main__", "__mp_main__"})}
+    due = [name.partition(":")[0] for name in names if not only_here(name)]
+    while due:
+        if (module := due.pop()) not in found:
+            found[module] = code_digest(module)
+            due += _own_imports(module)
+    return dict(sorted(found.items()))
+
+
+def _own_imports(module: str) -> Iterator[str]:
+    """Yield the modules that this one's source imports, within functions too, apart from installed libraries."""
+    if (spec := _own_spec(module)) is None:
+        return
+    for node in ast.walk(ast.parse(Path(spec.origin or "").read_bytes())):
+        if isinstance(node, ast.Import):
+            yield from filter(_own_spec, (alias.name for alias in node.names))
+        elif isinstance(node, ast.ImportFrom) and (spec.parent or not node.level):
+            base = resolve_name("." * node.level + (node.module or ""), spec.parent)
+            yield from filter(_own_spec, [base, *(f"{base}.{alias.name}" for alias in node.names)])
+
+
+def _own_spec(module: str) -> ModuleSpec | None:
+    """Return the spec of a module of the user's, without importing any library to find out."""
+    parts = module.split(".")
+    spec = None
+    for count in range(1, len(parts) + 1):
+        if spec and spec.submodule_search_locations is None:
+            return None
+        try:
+            spec = find_spec(".".join(parts[:count]))
+        except (ImportError, ValueError):
+            return None
+        if spec is None or _is_library(spec.origin or next(iter(spec.submodule_search_locations or ()), "")):
+            return None
+    return spec if spec and (spec.origin or "").endswith(".py") else None
 
 
 def code_digest(name: str) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
-from umbel.api.study.fingerprints import DataDigests, code_digest, own_code, umbel_digest
+from umbel.api.study.fingerprints import DataDigests, own_code, umbel_digest
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config
 from umbel.common.errors import UmbelError
@@ -78,7 +78,7 @@ class Job:
             return ""
         if changed := _differing(origin["settings"], _settings(self.asked)):
             return f"the setting {changed}"
-        if changed := _differing(origin["code"], {name: code_digest(name) for name in origin["code"]}):
+        if changed := _differing(origin["code"], own_code(self.asked)):
             return f"the code of {changed}"
         changed = _differing(origin["data"], data.of(self.asked))
         return changed and f"the data in {changed}"
@@ -109,9 +109,6 @@ class Job:
                 simulate(self.source, overrides=self.changes, out=self.path, on_round=on_round)
         except UmbelError as error:
             self.note(error=str(error))
-        finally:
-            if "code" in (origin := self.origin()):  # a module may be imported only once it is needed
-                self.note(code=own_code(self.asked) | origin["code"])
 
 
 def set_outdated_aside(jobs: list[Job], root: Path, data: DataDigests) -> None:

@@ -26,6 +26,7 @@ def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Pa
     when = "its best round on validation data" if settings.round == "best" else "its last round"
     parts = [
         tag("p", f"Each run's test figure in {when}, as the mean and the standard deviation over the seeds."),
+        *(tag("p", criterion) for criterion in dict.fromkeys(each.criterion for each in judged)),
         table(header, cells),
         *(tag("p", note) for note in notes),
     ]

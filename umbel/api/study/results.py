@@ -1,6 +1,7 @@
 """From a study's runs to its lines: what validation data picks, and the test figures that follow."""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from umbel.api.study.file import Candidate, Line, TableSettings, label
@@ -37,6 +38,7 @@ class Judged:
     outcomes: list[list[Outcome]]
     picked: int
     cells: Record
+    criterion: str  # what counts as best, in a sentence
 
 
 def judge(line: Line, table: TableSettings) -> Judged:
@@ -58,13 +60,30 @@ def judge(line: Line, table: TableSettings) -> Judged:
             notes += [
                 f"with {label(candidate.setting)}, {note}" for note in counted(o.notes * (not o.values) for o in own)
             ]
-    cells: Record = {"row": line.row, **line.point, **(line.candidates[picked].setting if counting else {})}
+    cells: Record = {
+        "row": line.row,
+        **line.point,
+        **line.fixed,
+        **(line.candidates[picked].setting if counting else {}),
+    }
     for column in dict.fromkeys(column for each in counting for column in each.values):
         known = [each.values[column] for each in counting if column in each.values]
         cells[column], cells[f"{column}_sd"] = spread(known if len(known) == len(counting) else [])
     notes += _edges(line.candidates, picked) if counting else []
     cells |= {"runs": len(counting), "failed": len(chosen) - len(counting), "notes": ". ".join(notes)}
-    return Judged(line, outcomes, picked, cells)
+    criterion = f"The {'highest' if sign > 0 else 'lowest'} {metric} counts as best, as the task's costs say."
+    return Judged(line, outcomes, picked, cells, criterion)
+
+
+def note_twins(judged: Sequence[Judged]) -> None:
+    """Tell of a line whose runs went exactly as they did at another point of the grid."""
+    seen: dict[tuple[str, str], Line] = {}
+    for each in judged:
+        runs = each.outcomes[each.picked]
+        course = [[(line.get("train_loss"), line["test"]) for line in run.curve] for run in runs]
+        if each.cells["runs"] and (twin := seen.setdefault((each.line.row, repr(course)), each.line)) is not each.line:
+            note = f"its runs equal those with {label(twin.point)}, so that key may have no effect here"
+            each.cells["notes"] = ". ".join(filter(None, [each.cells["notes"], note]))
 
 
 def _outcome(job: Job, table: TableSettings, metric: str, sign: int, places: tuple[str, ...]) -> Outcome:

@@ -36,6 +36,7 @@ def model_card(
         "## Method",
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(_METHOD)]),
         "## Results",
+        *[markdown_text(f"The positive class is {task._positive_class()}.")] * bool(task._positive_class()),
         *_results(run, None if site else number_of_round),
         "## Privacy guarantee",
         *map(

@@ -33,5 +33,8 @@ def troubles(run: RunFolder) -> list[str]:
 def counted(notes: Iterable[Iterable[str]]) -> list[str]:
     """Join the notes on several runs, each with the number of runs that it holds for."""
     runs = [list(own) for own in notes]
-    counts = Counter(note.strip().rstrip(".") for own in runs for note in own)
+    failure = next((note for own in runs for note in own if note.startswith("failed")), "")  # it stands for the rest
+    counts = Counter(
+        (failure if note.startswith("failed") else note).strip().rstrip(".") for own in runs for note in own
+    )
     return [f"{count} of {len(runs)} run(s): {' '.join(note.split())}" for note, count in counts.items()]

@@ -212,6 +212,9 @@ class ImageTask(Task):
     def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
         return {name: as_array(data.labels) == number for number, name in enumerate(self.classes or ())}
 
+    def _positive_class(self) -> str:
+        return self.classes[1] if self.classes and len(self.classes) == 2 else ""
+
     def _thumbnail(self, example: Any) -> Image.Image | None:
         if self.dataset not in _OWN:
             return None

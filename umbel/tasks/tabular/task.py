@@ -172,6 +172,10 @@ class TabularTask(TableTask):
         classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
         return {name: as_array(data.labels) == number for number, name in enumerate(classes or ())}
 
+    def _positive_class(self) -> str:
+        classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
+        return classes[1] if classes and len(classes) == 2 else ""
+
     def _why_units_mix(self) -> str:
         if self.kind == "survival":
             return "Cox's likelihood compares patients, so none has a gradient alone. Set privacy.unit=client."
