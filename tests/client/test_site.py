@@ -78,5 +78,4 @@ def test_nothing_leaves_that_the_log_cannot_take():
     running = Running()
     Path("state/sent.jsonl").unlink()
     Path("state/sent.jsonl").mkdir()
-    with pytest.raises(IsADirectoryError):
-        running.train(1)
+    assert running.train(1) == Reply.problem(Status.FAILED, "its state folder is full or can't be written")

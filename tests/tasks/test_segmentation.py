@@ -66,7 +66,7 @@ def test_plain_transformers_and_peft_load_the_export(trained, tiny, merged):
     out, source = umbel.export(trained.folder, merged=merged), Path(tiny["task.path"], "imagesTs/case10.nii.gz")
     model = SamModel.from_pretrained(out if merged else out / "base")
     model = model if merged else peft.PeftModel.from_pretrained(model, out / "adapter")
-    found = slices.segment(model.cpu(), scans.read_scan(source, channel=0, axis=2).normalised(None), 64, np.uint8)
+    found = slices.segment(model.cpu(), scans.read_volume(source, 2).normalised(None), 64, np.uint8)
     (ours,) = umbel.predict(trained.folder, source)
     assert (np.moveaxis(found, 0, 2) == np.asarray(nibabel.load(ours).dataobj)).mean() > 0.999
 

@@ -276,7 +276,7 @@ def test_a_stacks_states_are_on_the_disk_before_the_checkpoint_that_names_them(m
         os, "fsync", lambda each: (synced.append(str(Path(f"/proc/self/fd/{each}").readlink())), fsync(each))
     )
     folder = umbel.simulate(blobs(RAGGED | {"uplink.codec": "topk", "rounds": 1})).folder.resolve()
-    before = synced[: next(place for place, path in enumerate(synced) if Path(path).match("checkpoint/*.partial"))]
+    before = synced[: next(place for place, path in enumerate(synced) if Path(path).match("checkpoint/.server*"))]
     states = list(folder.rglob("0000000001-*.safetensors"))
     assert len(states) == 7
     assert {str(path) for state in states for path in (state, state.parent, state.parents[1])} <= set(before)
