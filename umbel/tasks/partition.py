@@ -11,6 +11,7 @@ from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
 from umbel.tasks.base import Data
+from umbel.tasks.folders import some
 from umbel.tasks.given_partition import given_partition
 from umbel.tasks.labels import as_array, classes_of, label_classes
 
@@ -57,7 +58,7 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
         names = natural_sites(data)
         if len(names) != clients.count:
             raise UsageError(
-                f"The data names {len(names)} sites and clients.count is {clients.count}. "
+                f"The data names {len(names)} sites ({some(names)}) and clients.count is {clients.count}. "
                 f"Set clients.count={len(names)}, or 1 to pool them."
             )
         owners[dealt] = _site_of_each_unit(data, _codes(data.sites), units, count)[dealt]
