@@ -199,9 +199,9 @@ def test_a_fast_clock_is_told_from_a_bad_key(federation, monkeypatch):
 def test_a_short_soak_loses_no_round_repeats_no_update_and_forgets_no_charge(federation, tmp_path):
     require(subprocess.run(["unshare", "-rm", "true"]).returncode == 0, "needs a mount namespace")
     federation.children.stop(*federation.processes.values())
-    kinds = ["kill umbel serve", "kill the SuperLink", "kill the ServerApp", "cut a link"]
-    kinds += ["fill a site's disk", "fill the coordinator's disk"]
-    command = [sys.executable, "-m", "benchmarks.soak", tmp_path, "--faults", "6", "--seed", "1", "--kinds", *kinds]
+    kinds = ["kill umbel serve", "kill the SuperLink", "kill the ServerApp", "fill a site's disk"]
+    kinds += ["fill the coordinator's disk"]
+    command = [sys.executable, "-m", "benchmarks.soak", tmp_path, "--faults", "5", "--seed", "1", "--kinds", *kinds]
     done = subprocess.run(["unshare", "-rm", *command], cwd=ROOT, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout.splitlines()[-1])

@@ -81,7 +81,8 @@ def delete_with_objects(state: Any, original: Callable[..., None], message_ins_i
         unread = select(MessageRes.message_id).where(
             MessageRes.reply_to_message_id.in_(message_ins_ids), MessageRes.delivered_at == ""
         )
-        for key in {*message_ins_ids, *session.scalars(unread)}:
+        arriving = set(session.scalars(select(ObjectPushSessionRoot.root_object_id)))  # their sender would fail
+        for key in {*message_ins_ids, *session.scalars(unread)} - arriving:
             state.object_store.delete(key)
         original(state, message_ins_ids)
 
