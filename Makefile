@@ -5,7 +5,6 @@ PYTEST := scripts/loopback-only $(BIN)/pytest
 PFL := .venv/pfl
 FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
-MODELS := facebook/sam-vit-base google-t5/t5-small facebook/dinov2-small distilbert/distilgpt2
 
 .PHONY: install demo test models test-slow slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
@@ -25,7 +24,7 @@ test: install
 	$(PYTEST) -m 'not slow' --numprocesses 2 --dist loadfile
 
 models: install
-	for name in $(MODELS); do $(BIN)/hf download $$name --include '*.json' --include '*.safetensors' --quiet || exit; done
+	$(BIN)/python scripts/fetch_models.py
 
 test-slow: install
 	$(MAKE) --jobs 2 --output-sync slow-commands slow-others
