@@ -109,7 +109,7 @@ MEASURE = """<script>onload = () => { document.title = JSON.stringify({
 def test_chromium_draws_the_pages_offline(hostile, tmp_path):
     require(shutil.which("chromium"), "install chromium")
     comparison = umbel.report(hostile, simulate({"train.lr": 0.3}).folder)
-    for path, charts, pictures in ((hostile / "report.html", 2, [90]), (comparison, 1, [])):
+    for path, charts, pictures in ((hostile / "report.html", 3, [90]), (comparison, 1, [])):
         # Without its policy, so that the measuring script runs, and so would anything that got in.
         Path("page.html").write_text(re.sub("<meta http-equiv[^>]*>", "", path.read_text()) + MEASURE)
         options = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]
