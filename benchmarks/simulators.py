@@ -46,7 +46,6 @@ def umbel(start: Start, work: Work, *changes: str, **environment: object) -> Non
         task = {"name": "benchmarks.own_task:OwnTask", "path": work["data"]}
     table = {
         "rounds": work["rounds"],
-        "import_path": str(RIVALS.parents[1]),
         "task": task | {"model": work["model"]},
         "clients": {"count": work["clients"], "per_round": work["cohort"]},
         "train": {"lr": 0.05, "batch_size": work["batch"], "device": work["device"]},
@@ -56,6 +55,7 @@ def umbel(start: Start, work: Work, *changes: str, **environment: object) -> Non
     experiment.write_text(tomli_w.dumps(table))
     out = experiment.with_name("run")
     sets = [f"--set={each}" for each in changes]
+    environment.setdefault("PYTHONPATH", RIVALS.parents[1])  # Opacus installs a `benchmarks` package of its own
     process = start(sys.executable, "-P", "-m", "umbel", "simulate", experiment, *sets, "--out", out, **environment)
     ends: list[float] = []
     while not ends and process.poll() is None:

@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -117,3 +118,10 @@ def test_another_task_keeps_the_path_in_either_order():
         assert apply_overrides(table, dict(order)) == {
             "task": {"name": "mine:Task", "dataset": "folder", "path": "data"}
         }
+
+
+def test_a_users_module_that_an_installed_one_hides_is_named(monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    Path("json.py").write_text("class Mine: ...")
+    with pytest.raises(umbel.UsageError, match=r"json/__init__.py hides .*/json.py"):
+        umbel.simulate({"import_path": str(Path.cwd()), "task": {"name": "json:Mine"}})

@@ -2,10 +2,12 @@
 
 import importlib
 import inspect
+import os
 import pkgutil
 import sys
 from collections.abc import Collection
 from functools import cached_property
+from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar, cast
@@ -94,7 +96,7 @@ class Catalog(Generic[P]):
             remedy = MOVE_TO_A_FILE if module == "__main__" else "Install it, or set import_path."
             if isinstance(error, AttributeError) and error.obj is sys.modules.get(module) and module != "__main__":
                 remedy = suggest(attribute, [name for name, each in vars(error.obj).items() if isinstance(each, type)])
-            raise UsageError(f"{where} can't be imported: {error}. {remedy}") from None
+            raise UsageError(f"{where} can't be imported: {error}. {_hidden(module) or remedy}") from None
         if not (isinstance(kind, type) and issubclass(kind, self._base)):
             raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")
         if inspect.isabstract(kind):
@@ -106,3 +108,11 @@ def import_from(folder: Path | None) -> None:
     """Let `module:Class` names find their modules in `folder`, after the installed ones."""
     if folder is not None and str(folder) not in sys.path:
         sys.path.append(str(folder))
+
+
+def _hidden(module: str) -> str:
+    """Return the remedy if one module of this name hides another, as an installed one hides a user's."""
+    package = module.partition(".")[0]
+    found = [PathFinder.find_spec(package, [folder]) for folder in sys.path]
+    files = list(dict.fromkeys(os.path.realpath(spec.origin) for spec in found if spec and spec.origin))
+    return f"{files[0]} hides {files[-1]}, so give yours another name." if len(files) > 1 else ""
