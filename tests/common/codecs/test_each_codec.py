@@ -119,6 +119,15 @@ def test_3sfc_finds_a_single_examples_gradient_and_leaves_the_model_alone():
     torch.testing.assert_close(context.model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_synthetic_message_is_decoded_without_tf32_and_the_setting_is_put_back():
+    context, codec = context_for(20, 10), CODECS.builtin["3sfc"](steps=1)
+    payload = codec.encode(noise(context), context)
+    before, seen = torch.backends.cudnn.conv.fp32_precision, []
+    context.model.register_forward_hook(lambda *_: seen.append(torch.backends.cudnn.conv.fp32_precision))
+    codec.decode(payload, context)
+    assert (set(seen), before, torch.backends.cudnn.conv.fp32_precision) == ({"ieee"}, "tf32", "tf32")
+
+
 def test_fedsynth_replays_each_step_as_plain_sgd_would():
     context, codec = context_for(), CODECS.builtin["fedsynth"](batches=5, replay_lr=0.5)
     inputs, labels = (10 * tensor.detach() for tensor in codec.noise(context))

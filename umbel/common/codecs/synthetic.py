@@ -13,6 +13,7 @@ from torch.func import functional_call
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.quantise import pack_rounded, read_rounded
 from umbel.common.errors import UsageError
+from umbel.common.model.devices import exact_convolutions
 from umbel.common.protocol.binary import Reader, to_bytes
 
 _FLOAT16_MAX = 65504.0
@@ -74,7 +75,7 @@ class SyntheticCodec(Codec):
         rows = [read_rounded(reader, math.prod(shape.inputs), self.bits) for _ in range(self.count)]
         labels = reader.tensor(self.count * shape.classes, torch.float16).float().view(self.count, -1)
         context.model.eval()
-        with torch.enable_grad():
+        with torch.enable_grad(), exact_convolutions():  # the two ends may compute on different devices
             return self.expand(torch.stack(rows).view(self.count, *shape.inputs), labels, context).detach()
 
 

@@ -125,7 +125,9 @@ class TrainConfig(Settings):
     keep_optimizer: bool = Field(False, description="Carry the optimiser's state and the loss scale across rounds.")
     clip_grad_norm: float | None = Field(None, gt=0, description="Largest norm of a step's gradient.")
     proximal: float = Field(0.0, ge=0, description="FedProx's mu: adds mu/2 times the squared distance moved.")
-    precision: Literal["full", "bfloat16", "float16"] = Field("full", description="Mixed precision.")
+    precision: Literal["full", "bfloat16", "float16"] = Field(
+        "full", description="Mixed precision. `full` is PyTorch's default, which lets a GPU convolve in TF32."
+    )
     device: str = Field("auto", pattern=DEVICE_PATTERN, description="`auto`, `cpu`, `cuda` or `cuda:N`.")
     gpus: int = Field(1, ge=1, description="GPUs that share each batch of one site.")
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any, cast
 
 import torch
 
@@ -57,6 +58,18 @@ def using_threads(count: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def exact_convolutions() -> Iterator[None]:
+    """Keep cuDNN from rounding float32 to TF32, as PyTorch lets it by default, so that a GPU agrees with a CPU."""
+    settings = cast(Any, torch.backends.cudnn).conv
+    before = settings.fp32_precision
+    settings.fp32_precision = "ieee"
+    try:
+        yield
+    finally:
+        settings.fp32_precision = before
 
 
 def release_threads() -> None:
