@@ -132,9 +132,14 @@ for limit in range(1, 1000, int(sys.argv[1])):  # a child for each moment at whi
 PRIVATE = {**STATEFUL, **PROVIDER_DP, "task.model": "mlp", "train.keep_optimizer": False, "privacy.seeded": True}
 
 
-@pytest.mark.parametrize(("changes", "stride"), [(STATEFUL, 1), (PRIVATE, 4)], ids=["stateful", "private"])
+OVERLAPPED = {"rounds": 5, "strategy.momentum": 0.5, "evaluate.every": 4, "evaluate.snapshots": [2]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "stride"), [(STATEFUL, 1), (PRIVATE, 4), (OVERLAPPED, 3)], ids=["stateful", "private", "overlapped"]
+)
 def test_sigkill_at_every_write_resumes_to_the_same_bits(changes, stride, monkeypatch):
-    changes = changes | {"rounds": 2}
+    changes = {"rounds": 2} | changes
     untouched = umbel.simulate(write_experiment(changes)).folder
     subprocess.run(
         [sys.executable, "-c", KILLED_RUNS, str(stride)],

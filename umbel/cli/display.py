@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from umbel.common.storage.metrics import SCORED_ON, chose_alone, spread_text
+from umbel.common.storage.run_status import Display
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
@@ -79,7 +80,7 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
             elif every_round or record["round"] == rounds:
                 err.print(f"round {record['round']}/{rounds}  {_metrics(metrics)}")
 
-        yield show
+        yield Display(show)
 
 
 def show_result(result: "Result") -> None:

@@ -22,6 +22,7 @@ from umbel.common.storage.files import (
     LOCK_NAME,
     TEMPORARY_SUFFIX,
     append_synced,
+    append_text,
     csv_rows,
     csv_text,
     exclusive,
@@ -60,7 +61,7 @@ class RunFolder:
         self.ledger_path = path / "checkpoint" / "ledger.jsonl"
         self.release_path = path / "checkpoint" / "release.safetensors"
         self._config_path = path / "config.toml"
-        self._checkpoint_path = path / "checkpoint" / "server.safetensors"
+        self.checkpoint_path = path / "checkpoint" / "server.safetensors"
         self._home_path = path / "checkpoint" / "home"  # where the folder was when its config was written
         self._stop_path = path / ".stop"
         self._interrupt_path = path / INTERRUPT_NAME
@@ -180,7 +181,7 @@ class RunFolder:
     def failed_at_once(self) -> bool:
         """Return whether the run failed with no round finished and no privacy spent, so another can take its place."""
         kept = [
-            self._checkpoint_path,
+            self.checkpoint_path,
             self.model_path,
             self.release_path,
             *self.path.glob("checkpoint/**/ledger*.jsonl"),
@@ -203,7 +204,7 @@ class RunFolder:
 
     def log_metrics(self, record: Mapping[str, Any], *, secret: bool = False) -> None:
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in record.items()}
-        append_synced(self.log_path("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
+        append_text(self.log_path("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
 
     def log_traffic(self, number: int, transfers: Sequence[Transfer], *, secret: bool) -> None:
         _append_rows(self.log_path("traffic.csv", secret, create=True), number, Transfer._fields, transfers)
@@ -248,17 +249,17 @@ class RunFolder:
             raise UsageError(f"{path} is missing or cut short. Restore it from a copy.")
         return Accepted(read_lines(path, size))
 
-    def commit(self, state: State, accepted: Changes) -> None:
+    def write_checkpoint(self, path: Path, state: State, accepted: Changes) -> None:
         if accepted:
-            append_synced(self.path / _ACCEPTED, json.dumps(accepted) + "\n")
+            append_text(self.path / _ACCEPTED, json.dumps(accepted) + "\n")
         logs = {name: _size(self.path / name) for name in _LOGS}
-        save_state(self._checkpoint_path, {**state, "logs": logs}, version=CHECKPOINT_FORMAT)
+        save_state(path, {**state, "logs": logs}, version=CHECKPOINT_FORMAT)
 
     def checkpoint(self) -> State | None:
-        if self._checkpoint_path.exists():
-            return load_state(self._checkpoint_path, version=CHECKPOINT_FORMAT)
+        if self.checkpoint_path.exists():
+            return load_state(self.checkpoint_path, version=CHECKPOINT_FORMAT)
         if self.model_path.exists():  # starting again would overwrite a trained model
-            raise UsageError(f"{self._checkpoint_path} is missing. Start a new run with --set start_from={self.path}.")
+            raise UsageError(f"{self.checkpoint_path} is missing. Start a new run with --set start_from={self.path}.")
         return None
 
     def roll_back(self, checkpoint: State | None, *, for_training: bool = True) -> None:
@@ -284,7 +285,7 @@ class RunFolder:
                 write_atomic(path, content)
             elif len(found) > len(content):
                 os.truncate(path, len(content))  # which works on a full disk too
-        for folder in (self.path, self._checkpoint_path.parent, self.path / "snapshots"):
+        for folder in (self.path, self.checkpoint_path.parent, self.path / "snapshots"):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink()
 
@@ -313,7 +314,7 @@ def _size(path: Path) -> int:
 
 def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     first = [] if _size(path) else [["round", *header]]
-    append_synced(path, csv_text([*first, *([number, *row] for row in rows)]))
+    append_text(path, csv_text([*first, *([number, *row] for row in rows)]))
 
 
 def _relocated(table: Mapping[str, Any], before: Path, now: Path) -> dict[str, Any]:

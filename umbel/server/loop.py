@@ -18,13 +18,15 @@ from umbel.common.model.layout import Weights
 from umbel.common.protocol.clock import Clock
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.metrics import SCORED_ON
-from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Record
+from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Display, Record
+from umbel.common.storage.state import State
 from umbel.experiment import make_plan
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.server.assessment import Assessment
+from umbel.server.commits import Commits
 from umbel.server.delivery import deliver
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
@@ -80,6 +82,7 @@ class Coordinator:
             self._weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)
         else:
             self._weights = warmed(evaluator.context, self._config, evaluator.first_weights())
+        self._commits = Commits(run.checkpoint_path, self._round)
         self._recorder = RoundRecorder(self._notify)
         self._warn_once = cache(logger.warning)
         plan = make_plan(self._config, run.set_status()["id"])
@@ -136,7 +139,7 @@ class Coordinator:
         except OSError as error:
             state = "failed"
             self._outage = True
-            message = f"{error}. The checkpoint of round {self._round} is whole."
+            message = f"{error}. The checkpoint of round {self._commits.round} is whole."
             raise RunError(message) from error
         except BaseException as error:
             state, message = self._run.ending(error)
@@ -164,12 +167,16 @@ class Coordinator:
                         record = self._play(grid, self._round + 1, probe)
                     trackers.log(record)
                     if on_round:
+                        if not isinstance(on_round, Display):
+                            self._commits.wait()
                         on_round(record, self._config.rounds)
         except BudgetSpent as error:
             return str(error)
         except StopEarly as stop:
             self._early = (str(stop) or "on_round asked for it") * (self._round < self._config.rounds)
             return ""
+        finally:
+            self._commits.wait()
         return "the clock reached time_limit" if self._round < self._config.rounds else ""
 
     def _require_no_early_end(self) -> None:
@@ -208,7 +215,6 @@ class Coordinator:
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy = self._strategy
-        run = self._run
         self._evaluator.context.rest()
         strategy.begin_round(number, self._weights, grid)
         weights, training = strategy.end_round(number, strategy.collect(grid))
@@ -230,23 +236,36 @@ class Coordinator:
         clock = self._clock.state()
         times = {"seconds": round(seconds, 6), "clock": round(clock["now"], 6)}
         record = {"round": number, **times, **of_sample}
-        if self._secret:  # a round takes longer with a larger or a slower sample
-            run.log_metrics(record, secret=True)
-            record = {"round": number, **dict.fromkeys(times)}
-        record |= public
-        run.log_traffic(number, transfers, secret=self._secret)
-        run.log_participation(number, self._recorder.participation, secret=self._secret)
-        run.log_metrics(record)
-        progress = {"round": number, "clock": clock, "best": self._best, "config": self._config.table()}
-        progress["fingerprint"] = self._evaluator.context.fingerprint
-        progress["code"] = self._evaluator.context.own_code
-        run.commit(
-            {**progress, "weights": vars(weights), "strategy": strategy.state()}, self._session.accepted.take_changes()
-        )
-        self._round = number
-        self._weights = weights
-        self._write_models()
-        return record
+        shown = {"round": number, **dict.fromkeys(times)} if self._secret else record  # a time tells of the sample
+        shown = shown | public
+        with self._commits.writing(number, overlap=self._can_be_lost(number)) as checkpoint:
+            if self._secret:
+                self._run.log_metrics(record, secret=True)
+            self._run.log_traffic(number, transfers, secret=self._secret)
+            self._run.log_participation(number, self._recorder.participation, secret=self._secret)
+            self._run.log_metrics(shown)
+            self._write_checkpoint(checkpoint, {"round": number, "clock": clock, "weights": vars(weights)})
+            self._round = number
+            self._weights = weights
+            self._write_models()
+        return shown
+
+    def _write_checkpoint(self, path: Path, state: State) -> None:
+        context = self._evaluator.context
+        state = state | {"best": self._best, "config": self._config.table(), "strategy": self._strategy.state()}
+        state |= {"fingerprint": context.fingerprint, "code": context.own_code}
+        self._run.write_checkpoint(path, state, self._session.accepted.take_changes())
+
+    def _can_be_lost(self, number: int) -> bool:
+        """Return whether a crash may undo this round even after the next has begun, since it would only be repeated.
+
+        That takes sites that remember nothing of it, and an earlier checkpoint from which its model files follow.
+        """
+        config = self._config
+        remembered = self._superlink or self._evaluator.context.sites_keep_state
+        recorded = config.privacy.on or config.secure_aggregation.enabled
+        new_file = number in (1, self._best.get("round"), *config.evaluate.snapshots)
+        return not (remembered or recorded or new_file)
 
     def _look_at_time(self) -> None:
         """Check the time limit once a round, before its evaluation, so that the last round is always evaluated."""

@@ -44,8 +44,10 @@ def sized(raw: Bytes) -> bytes:
 
 
 def all_finite(tensor: Tensor) -> bool:
-    """Return whether every entry is finite, as `tensor.isfinite().all()` does, but in one pass and with no mask."""
-    return not tensor.numel() or all(math.isfinite(bound) for bound in torch.aminmax(tensor))
+    """Return whether every entry is finite, as `tensor.isfinite().all()` does, but with no mask."""
+    if math.isfinite(tensor.detach().sum()):  # which is quicker, and fails on finite entries only by overflow
+        return True
+    return all(math.isfinite(bound) for bound in torch.aminmax(tensor))
 
 
 class Reader:

@@ -60,7 +60,7 @@ class PendingSyncs:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Leave the syncs of the block's `write_atomic` calls to `settle`."""
+        """Leave the syncs of the block's `write_atomic` and `append_text` calls to `settle`."""
         token = _unsynced.set(self._paths)
         try:
             yield
@@ -72,7 +72,21 @@ class PendingSyncs:
             list(threads.map(_sync, self._paths))
 
 
+def replace_synced(source: Path, target: Path) -> None:
+    """Rename a file that is on the disk already, so that the new name outlasts a power cut."""
+    source.replace(target)
+    _sync(target.parent)
+
+
+def append_text(path: Path, text: str) -> None:
+    make_folder(path.parent)
+    with path.open("ab") as file:
+        file.write(text.encode())
+    _sync(path)
+
+
 def append_synced(path: Path, text: str) -> None:
+    """Do as `append_text` does, but never leave the sync to a `PendingSyncs`."""
     make_folder(path.parent)
     with path.open("ab") as file:
         file.write(text.encode())

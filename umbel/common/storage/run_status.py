@@ -3,6 +3,8 @@
 import json
 import os
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,16 @@ _TAIL_BYTES = 1 << 20
 _SHAPES = {"id": str, "state": str, "message": str, "round": int, "best": dict, "guarantee": list}
 
 Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Display:
+    """An `on_round` that only shows its arguments, and so needn't wait for the round's checkpoint."""
+
+    show: Callable[[Record, int], None]
+
+    def __call__(self, record: Record, rounds: int) -> None:
+        self.show(record, rounds)
 
 
 def read_json(path: Path) -> Record:

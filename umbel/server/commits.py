@@ -1,0 +1,49 @@
+"""Ending a round on the disk, either before the next one starts or while it trains."""
+
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+from umbel.common.storage.files import TEMPORARY_SUFFIX, PendingSyncs, replace_synced
+
+
+class Commits:
+    """Lets the wait for one round's files overlap the next round.
+
+    Such a round's logs and model can be read at once. Its checkpoint takes its place only when they are on the disk,
+    so a crash goes back to the round before.
+    """
+
+    def __init__(self, checkpoint: Path, number: int) -> None:
+        """`number` is the round of the checkpoint that is in place."""
+        self.round = number
+        self._checkpoint = checkpoint
+        self._staged = checkpoint.with_name(f".{checkpoint.name}{TEMPORARY_SUFFIX}")
+        self._pending: Future[None] | None = None
+
+    @contextmanager
+    def writing(self, number: int, *, overlap: bool) -> Iterator[Path]:
+        """Yield the path to which the block, which writes a round's files, must write its checkpoint."""
+        self.wait()
+        if not overlap:
+            yield self._checkpoint
+            self.round = number
+            return
+        syncs = PendingSyncs()
+        with syncs.collecting():
+            yield self._staged
+        thread = ThreadPoolExecutor(1)
+        self._pending = thread.submit(self._finish, syncs, number)
+        thread.shutdown(wait=False)
+
+    def wait(self) -> None:
+        """Return once the last round is committed, or raise what kept it from that."""
+        if self._pending:
+            self._pending.result()
+        self._pending = None
+
+    def _finish(self, syncs: PendingSyncs, number: int) -> None:
+        syncs.settle()
+        replace_synced(self._staged, self._checkpoint)
+        self.round = number
