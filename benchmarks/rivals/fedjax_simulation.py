@@ -12,7 +12,7 @@ def forward(batch: dict[str, jax.Array]) -> jax.Array:
         return hk.nets.MLP([200, 200, 10])(hk.Flatten()(batch["x"]))
     values = batch["x"].transpose(0, 2, 3, 1)
     for channels in (16, 32):
-        values = hk.max_pool(jax.nn.relu(hk.Conv2D(channels, 3)(values)), (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+        values = jax.nn.relu(hk.max_pool(hk.Conv2D(channels, 3)(values), (1, 2, 2, 1), (1, 2, 2, 1), "VALID"))
     return hk.nets.MLP([128, 10])(hk.Flatten()(values))
 
 

@@ -34,7 +34,7 @@ class Transformer(nn.Module):
 
 def cnn() -> nn.Module:
     """Return the layers of the image task's `cnn`."""
-    stages = [[nn.Conv2d(*widths, 3, padding="same"), nn.ReLU(), nn.MaxPool2d(2)] for widths in ((1, 16), (16, 32))]
+    stages = [[nn.Conv2d(*widths, 3, padding="same"), nn.MaxPool2d(2), nn.ReLU()] for widths in ((1, 16), (16, 32))]
     return nn.Sequential(*stages[0], *stages[1], nn.Flatten(), nn.Linear(1568, 128), nn.ReLU(), nn.Linear(128, 10))
 
 

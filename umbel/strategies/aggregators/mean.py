@@ -7,7 +7,7 @@ from torch import Tensor
 
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
-_BLOCK = 1 << 18  # entries widened at once, in memory that is used again
+_BLOCK = 1 << 16  # entries widened at once, in memory that stays in the cache
 
 
 class Mean(Aggregator):

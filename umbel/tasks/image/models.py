@@ -44,7 +44,7 @@ def _dense(widths: Sequence[int]) -> list[nn.Module]:
 def _stack(
     shape: Shape, stages: Sequence[Sequence[int]], head: Sequence[int], *, kernel: int, norm: str = ""
 ) -> nn.Module:
-    """Build a network of convolutional stages, each followed by pooling to half the size, and then dense layers."""
+    """Build a network of convolutional stages, each of which pools to half the size, and then dense layers."""
     channels, height, width = shape
     layers: list[nn.Module] = []
     for stage in stages:
@@ -54,7 +54,7 @@ def _stack(
                 layers.append(nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(8, outputs))
             layers.append(nn.ReLU())
             channels = outputs
-        layers.append(nn.MaxPool2d(2, ceil_mode=True))
+        layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))  # it commutes with the ReLU, which then has less to do
         height = -(-height // 2)
         width = -(-width // 2)
     if max(height, width) > 8:  # keeps the first dense layer small for large images
