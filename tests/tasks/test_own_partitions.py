@@ -1,6 +1,7 @@
 """The further ways to deal data, the user's own, and Hugging Face's and Flower's data sets."""
 
 from collections import Counter
+import re
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +76,8 @@ def test_a_saved_partition_gives_the_same_run_and_other_data_is_refused():
     assert same_bits(weights(simulate(loaded)), weights(simulate(changes)))
     text = Path("p.csv").read_text()
     Path("p.csv").write_bytes(b"\xef\xbb\xbf" + text.replace(",", ";").replace("\n", "\r\n").encode())
+    assert umbel.partition(blobs(loaded)) == sizes
+    Path("p.csv").write_text(re.sub(r"(?m)^(\d+),", r"\1.0,", text))
     assert umbel.partition(blobs(loaded)) == sizes
     Path("p.csv").write_text(text.rsplit("\n", 2)[0])
     with pytest.raises(umbel.UsageError, match="saved for other data"):

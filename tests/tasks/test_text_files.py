@@ -111,3 +111,10 @@ def test_a_quoted_list_of_answers_and_a_provider_in_both_splits_are_warned_of(ca
     record = parse_record(RECORD | {"answers": "['9', '9.00']", "provider": "x"}, "here", Path())
     warn_of_oddities([record], [record])
     assert ("written as one text" in caplog.text, "in both splits" in caplog.text) == (True, True)
+
+
+def test_a_missing_word_of_a_page_is_warned_of(caplog):
+    record = parse_record(RECORD | {"words": ["TOTAL", float("nan")], "boxes": None}, "line 7", Path())
+    warn_of_oddities([record], [])
+    assert "the word 'nan'" in caplog.text
+    assert "line 7" in caplog.text

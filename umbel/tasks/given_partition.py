@@ -55,7 +55,8 @@ def write_partition(path: Path, shares: Mapping[str, Indices], examples: int) ->
 def _read(path: Path, examples: int) -> list[str]:
     owners: dict[int, str] = {}
     for where, (example, site) in read_csv(path, _COLUMNS):
-        number = int(example) if example.isdecimal() and len(example) < 20 else examples
+        digits = example.removesuffix(".0")  # as a dataframe writes a column that has held a missing value
+        number = int(digits) if digits.isdecimal() and len(digits) < 20 else examples
         if number >= examples or number in owners:
             raise UsageError(f"{where}: {example!r:.40} is no number from 0 to {examples - 1}, or it comes twice.")
         if not site.isprintable():

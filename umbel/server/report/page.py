@@ -1,5 +1,6 @@
 """The building blocks of an HTML page. Every text that comes in is escaped."""
 
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 from umbel.common.storage.files import write_atomic
 
 SHOWN_ROWS = 200
+_SPREAD = re.compile(r"[-\d.,]{1,20} ± [\d.,]+|\([-\d.,]+ to [-\d.,]+\)")  # kept on one line
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """
 body { font: 16px/1.5 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem; color: #1d2733 }
 h1 { margin-bottom: 0; overflow-wrap: anywhere } h2 { margin: 2rem 0 .5rem; font-size: 1.2rem }
-.scroll { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-td, th { text-align: left; padding: .2rem 1.5rem .2rem 0; vertical-align: top; border-bottom: 1px solid #e3e7eb }
+.scroll { overflow-x: auto; margin-bottom: 1rem } td span { white-space: nowrap }
+table { border-collapse: collapse; font-size: .85rem; font-variant-numeric: tabular-nums }
+td, th { text-align: left; padding: .2rem 1rem .2rem 0; vertical-align: top; border-bottom: 1px solid #e3e7eb }
 .cards { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 }
 .cards div { background: #f3f5f7; border-radius: 6px; padding: .5rem 1rem; font-size: .85rem }
 .cards b { display: block; font-size: 1.35rem }
@@ -41,7 +44,7 @@ def cards(figures: Iterable[tuple[str, str]]) -> str:
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = ["".join(tag("th", name) for name in header)]
-    lines += ["".join(tag("td", cell) for cell in row) for row in rows[:SHOWN_ROWS]]
+    lines += ["".join(_SPREAD.sub(r"<span>\g<0></span>", tag("td", cell)) for cell in row) for row in rows[:SHOWN_ROWS]]
     more = tag("p", f"And {len(rows) - SHOWN_ROWS:,} more, in the run folder.") if len(rows) > SHOWN_ROWS else ""
     return f'<div class="scroll"><table>{"".join(f"<tr>{line}</tr>" for line in lines)}</table></div>{more}'
 

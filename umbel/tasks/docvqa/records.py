@@ -158,11 +158,13 @@ def _providers(path: Path, site: str) -> dict[int, str]:
 
 
 def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) -> None:
-    """Warn of answers that look like a list in quotes, and of providers that are among `trained_on` too."""
+    """Warn of what an export may have spoilt, and of providers that are among `trained_on` too."""
     remarks = Remarks()
     for record in records:
         if any(re.fullmatch(r"""\[['"].*['"]\]""", answer) for answer in record.answers):
             remarks.add("question(s) have a list of answers written as one text, and it is read as one", record.where)
+        if "nan" in record.words:
+            remarks.add("question(s) have the word 'nan', which may stand for a missing one", record.where)
     shared = {record.provider for record in records} & {record.provider for record in trained_on}
     for provider in sorted(filter(None, shared)):
         remarks.add("provider(s) are in both splits, which flatters the test scores", provider)
