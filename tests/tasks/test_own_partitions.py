@@ -1,7 +1,7 @@
 """The further ways to deal data, the user's own, and Hugging Face's and Flower's data sets."""
 
-from collections import Counter
 import re
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
