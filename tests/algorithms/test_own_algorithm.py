@@ -49,7 +49,8 @@ def test_an_algorithm_with_parts_both_ways_equals_a_plain_loop():
 
 
 def test_the_docs_example_runs(monkeypatch, tmp_path):
-    Path("fedcm.py").write_text((ROOT / "docs/algorithms.md").read_text().split("```python\n")[1].split("```")[0])
+    tutorial = (ROOT / "docs/tutorial-algorithm.md").read_text()
+    Path("fedcm.py").write_text(tutorial.split("```python\n")[1].split("```")[0])
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     last = simulate({"algorithm.name": "fedcm:FedCM", "algorithm.alpha": 0.5, "rounds": 5}).metrics[-1]
     assert (last["test_accuracy"] > 0.85, last["algorithm_momentum_norm"] > 0) == (True, True)

@@ -85,12 +85,12 @@ def test_a_round_that_was_released_and_not_committed_is_never_drawn_again(monkey
     folder = simulate(CORRELATED | {"rounds": 2}).folder
     seen = []
 
-    def crash(self, state, accepted):
+    def crash(self, path, state, accepted):
         seen.append(state["weights"]["vector"])
         raise OSError("the disk is full")
 
     with monkeypatch.context() as patch:
-        patch.setattr(RunFolder, "commit", crash)
+        patch.setattr(RunFolder, "write_checkpoint", crash)
         for _ in range(2):
             with pytest.raises(umbel.RunError):
                 umbel.resume(folder, overrides={"rounds": 4})

@@ -30,7 +30,7 @@ class Page(HTMLParser):
 
     def handle_data(self, text):
         self.texts.append(text)
-        if self.lasttag in ("td", "th") and text.strip():
+        if self.lasttag in ("td", "th", "span") and text.strip():
             self.rows[-1][-1] += text
 
 

@@ -147,9 +147,10 @@ def test_a_hugging_face_data_set_gives_the_pictures_of_the_same_folder(form, mon
         umbel.partition({"task": task | {"columns": {"site": "wart"}}})
 
 
-def test_a_hugging_face_data_set_is_the_data_of_a_task_of_ones_own():
+def test_a_hugging_face_data_set_is_the_data_of_a_task_of_ones_own(monkeypatch):
     import datasets
 
+    monkeypatch.setattr(datasets.config, "TORCHVISION_AVAILABLE", False)  # as docs/images.md advises
     table = datasets.Dataset.from_dict({"x": [[float(n)] for n in range(20)], "y": [0, 1] * 10}).with_format("torch")
 
     class Mine(umbel.Task):
