@@ -151,7 +151,7 @@ def test_the_real_sam_is_unchanged_by_fresh_adapters_and_then_learns(tmp_path):
         "task.path": unpacked("hippocampus.tar", tmp_path),
     }
     changes |= {"task.classes": 2, "task.test_share": 0.02, "rounds": 3, "train.steps": 2, "clients.count": 2}
-    pixels, plain = torch.rand(1, 1, 128, 128), {"lora.rank": None, "strategy.aggregate": "mean"}
+    pixels, plain = torch.rand(1, 3, 128, 128), {"lora.rank": None, "strategy.aggregate": "mean"}
     with torch.no_grad():
         assert torch.equal(
             *(sam.class_scores(build(changes | each).model.eval(), pixels, (32, 32)) for each in ({}, plain))
