@@ -73,7 +73,7 @@ def tune(model: nn.Module, tuned: Tuned, *, widened: bool = False) -> None:
 
 
 def class_scores(model: nn.Module, pixels: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Return class logits of the height and width `size`, for slices with the model's channels and values from 0 to 1."""
+    """Return class logits of the height and width `size`, for slices with values from 0 to 1."""
     colours = [each % 3 for each in range(pixels.shape[1])]
     mean, deviation = (pixels.new_tensor(values)[colours].view(-1, 1, 1) for values in (_MEAN, _DEVIATION))
     masks = model(pixel_values=(pixels - mean) / deviation, multimask_output=True).pred_masks[:, 0]
