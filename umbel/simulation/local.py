@@ -18,5 +18,6 @@ class LocalGrid(SimulatedGrid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
         messages = [self._waiting[key] for key in message_ids if key in self._waiting]
-        for message, raw in zip(messages, self._runtime.answer(map(self._request, messages)), strict=True):
-            yield self._reply(message, raw)
+        answers = self._runtime.answer(map(self._request, messages))
+        # A loop's variable, or zip, would keep each answer alive while the next site trains.
+        return map(lambda raw, message: self._reply(message, raw), answers, messages)

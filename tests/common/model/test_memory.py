@@ -13,11 +13,13 @@ from tests.support.runs import FEDBUFF, LATTICE, QUAFL, same_bits, simulate, wei
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
 
-def test_a_simulated_round_holds_at_most_nine_copies(tmp_path):
+def test_a_simulated_round_holds_at_most_seven_copies(monkeypatch):
+    # This has glibc give freed tensors back at once. Holes in its heap would add up to two copies, by chance.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
     command = [sys.executable, "-m", "benchmarks.large", "local", "--megabytes=100"]
     done = subprocess.run(command, cwd=Path(umbel.__file__).parents[1], capture_output=True, text=True, check=True)
-    copies = round(float(done.stdout.split("|")[-2]))  # the allocator's own few megabytes vary from run to run
-    assert 4 < copies <= 9  # the weights, their sum in float64 and an update are 4
+    copies = round(float(done.stdout.split("|")[-2]))
+    assert 4 < copies <= 7  # the weights, their sum in float64 and an update are 4
 
 
 @pytest.mark.parametrize(
