@@ -67,3 +67,9 @@ def test_the_epsilon_for_a_known_sample_is_that_of_the_plain_gaussian_at_rate_on
     noise = calibrate(lambda noise: {Release(noise, 0.1): 100}, target=4, delta=1e-5)
     assert known_sample_epsilon(Release(noise, 0.1), 100, delta=1e-5) == pytest.approx(14.6, abs=0.05)
     assert known_sample_epsilon(plain, 0, delta=1e-5) == 0
+
+
+def test_releases_of_many_steps_cost_what_their_single_steps_do():
+    rounds = {Release(1.5, 0.02, steps=24): 17, Release(2.0, 0.05, steps=36): 3}
+    steps = {Release(1.5, 0.02): 24 * 17, Release(2.0, 0.05): 36 * 3}
+    assert epsilon(rounds, delta=1e-5) == pytest.approx(epsilon(steps, delta=1e-5), rel=1e-6)

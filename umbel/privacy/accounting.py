@@ -44,7 +44,7 @@ class Release(NamedTuple):
 
 def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
     """Return the epsilon of the given number of releases of each kind, where the kinds were fixed beforehand."""
-    return _epsilon(_sums(releases), delta, accountant)
+    return _epsilon(_sums(releases), math.gcd(*(release.steps for release in releases)), delta, accountant)
 
 
 def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
@@ -118,7 +118,8 @@ def _sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], ...]:
 
 
 @lru_cache(maxsize=4096)
-def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant: Accountant) -> float:
+def _epsilon(releases: tuple[tuple[Release, int], ...], steps: int, delta: float, accountant: Accountant) -> float:
+    """The counts are of single sums, and `steps` divides each of them."""
     if sum(release.sample_rate * count for release, count in releases) <= delta:  # a unit is all but never sampled
         return 0.0
     if any(release.discrete for release, _ in releases):
@@ -132,7 +133,7 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], delta: float, accountant
     grid = 2.0 ** math.floor(math.log2(max(bound / max(1000, 100 * math.sqrt(rounds)), widest / _GRID_POINTS)))
     composed = None
     for release, count in releases:
-        part = _composed(release, grid, count)
+        part = _composed(release._replace(steps=steps), grid, count // steps)
         composed = part if composed is None else composed.compose(part)
     with np.errstate(over="ignore"):  # it divides by tail masses that are all but zero
         return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
@@ -154,9 +155,10 @@ def _composed(release: Release, grid: float, count: int) -> Any:
 def _distribution(release: Release, grid: float) -> Any:
     from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
 
-    return from_gaussian_mechanism(
+    one = from_gaussian_mechanism(
         release.noise_multiplier, sampling_prob=release.sample_rate, value_discretization_interval=grid
     )
+    return one if release.steps == 1 else one.self_compose(release.steps)
 
 
 def _rdp_epsilon(releases: tuple[tuple[Release, int], ...], delta: float, orders: tuple[float, ...] | None) -> float:
