@@ -22,7 +22,6 @@ from umbel.common.storage.files import (
     LOCK_NAME,
     TEMPORARY_SUFFIX,
     append_synced,
-    append_text,
     csv_rows,
     csv_text,
     exclusive,
@@ -204,7 +203,7 @@ class RunFolder:
 
     def log_metrics(self, record: Mapping[str, Any], *, secret: bool = False) -> None:
         finite = {name: value if value is not None and math.isfinite(value) else None for name, value in record.items()}
-        append_text(self.log_path("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n")
+        append_synced(self.log_path("metrics.jsonl", secret, create=True), json.dumps(finite) + "\n", can_wait=True)
 
     def log_traffic(self, number: int, transfers: Sequence[Transfer], *, secret: bool) -> None:
         _append_rows(self.log_path("traffic.csv", secret, create=True), number, Transfer._fields, transfers)
@@ -251,7 +250,7 @@ class RunFolder:
 
     def write_checkpoint(self, path: Path, state: State, accepted: Changes) -> None:
         if accepted:
-            append_text(self.path / _ACCEPTED, json.dumps(accepted) + "\n")
+            append_synced(self.path / _ACCEPTED, json.dumps(accepted) + "\n", can_wait=True)
         logs = {name: _size(self.path / name) for name in _LOGS}
         save_state(path, {**state, "logs": logs}, version=CHECKPOINT_FORMAT)
 
@@ -314,7 +313,7 @@ def _size(path: Path) -> int:
 
 def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     first = [] if _size(path) else [["round", *header]]
-    append_text(path, csv_text([*first, *([number, *row] for row in rows)]))
+    append_synced(path, csv_text([*first, *([number, *row] for row in rows)]), can_wait=True)
 
 
 def _relocated(table: Mapping[str, Any], before: Path, now: Path) -> dict[str, Any]:

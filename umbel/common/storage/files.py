@@ -60,7 +60,7 @@ class PendingSyncs:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Leave the syncs of the block's `write_atomic` and `append_text` calls to `settle`."""
+        """Leave the syncs of the block's `write_atomic` calls, and of its appends that can wait, to `settle`."""
         token = _unsynced.set(self._paths)
         try:
             yield
@@ -78,20 +78,16 @@ def replace_synced(source: Path, target: Path) -> None:
     _sync(target.parent)
 
 
-def append_text(path: Path, text: str) -> None:
+def append_synced(path: Path, text: str, *, can_wait: bool = False) -> None:
+    """Add `text` to a file. It is on the disk on return, unless it `can_wait` and a `PendingSyncs` is collecting."""
     make_folder(path.parent)
     with path.open("ab") as file:
         file.write(text.encode())
-    _sync(path)
-
-
-def append_synced(path: Path, text: str) -> None:
-    """Do as `append_text` does, but never leave the sync to a `PendingSyncs`."""
-    make_folder(path.parent)
-    with path.open("ab") as file:
-        file.write(text.encode())
-        file.flush()
-        os.fsync(file.fileno())
+        if can_wait and (unsynced := _unsynced.get()) is not None:
+            unsynced.add(path)
+        else:
+            file.flush()
+            os.fsync(file.fileno())
 
 
 def make_folder(path: Path) -> None:
