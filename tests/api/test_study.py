@@ -57,6 +57,18 @@ def test_validation_decides_even_where_the_test_split_disagrees():
     assert study({"rounds": 2}, table={"metric": "accuracy"})[0]["test_accuracy"] == 0.1
 
 
+def test_a_misspelt_metric_is_told_before_the_second_run_and_costs_no_run(caplog):
+    told = []
+
+    def run(metric):
+        file = {"experiment": blobs({"rounds": 1}), "seeds": 2, "table": {"metric": metric}}
+        return umbel.study(file, out="study", on_round=lambda *_: told.append("no test 'acuracy'" in caplog.text))
+
+    assert run("acuracy")[0]["runs"] == 0
+    assert run("accuracy")[0]["runs"] == 2
+    assert told == [False, True]
+
+
 def test_rows_cross_the_grid_and_costs_to_a_target_are_columns():
     named = {"Fed_Avg & co": {}, "Top-k": {"uplink": {"codec": "topk", "fraction": 0.1}}, "Still": {"train.lr": 0}}
     found = study(rows=named, grid={"clients.count": [2, 3]}, table={"metric": "accuracy", "target": 0.8})

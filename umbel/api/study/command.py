@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from umbel.api.study.file import StudyFile, plan_lines, read_study
 from umbel.api.study.fingerprints import DataDigests
 from umbel.api.study.jobs import Job, set_outdated_aside
 from umbel.api.study.page import write_study_page
-from umbel.api.study.results import judge, note_twins
+from umbel.api.study.results import judge, note_twins, warn_of_missing_metric
 from umbel.api.study.running import run_jobs, usual_workers
 from umbel.api.study.tables import write_tables
 from umbel.common.config.settings import parse
@@ -65,7 +66,8 @@ def study(
         data = DataDigests(root)
         set_outdated_aside(jobs, root, data)
         workers = 1 if on_round else workers or usual_workers([job for job in jobs if not job.is_done()])
-        run_jobs(jobs, root, data, workers=workers, ray=ray, on_round=on_round)
+        check = partial(warn_of_missing_metric, metric=settings.report.metric)
+        run_jobs(jobs, root, data, workers=workers, ray=ray, on_round=on_round, on_done=check)
         judged = [judge(line, settings.report) for line in lines]
         note_twins(judged)
         for criterion in dict.fromkeys(each.criterion for each in judged):

@@ -1,5 +1,6 @@
 """From a study's runs to its lines: what validation data picks, and the test figures that follow."""
 
+import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,8 @@ from umbel.server.report.comparison import spread
 from umbel.server.report.troubles import counted
 from umbel.tasks.base import direction
 from umbel.tasks.context import build_task
+
+logger = logging.getLogger(__name__)
 
 _COSTS = {"round": "rounds", "megabytes": "MB", "wall": "seconds", "virtual": "virtual_seconds"}
 
@@ -73,6 +76,14 @@ def judge(line: Line, table: TableSettings) -> Judged:
     cells |= {"runs": len(counting), "failed": len(chosen) - len(counting), "notes": ". ".join(notes)}
     criterion = f"The {'highest' if sign > 0 else 'lowest'} {metric} counts as best, as the task's costs say."
     return Judged(line, outcomes, picked, cells, criterion)
+
+
+def warn_of_missing_metric(job: Job, metric: str | None) -> None:
+    """Tell of a finished run that lacks the table's metric, so that nobody waits for the others to learn of it."""
+    names = {name for line in job.run.metrics() for name in line if name.startswith(SCORED_ON)}
+    if metric and not names & {f"test_{metric}", f"site_test_{metric}"}:
+        found = ", ".join(sorted(names)) or "none"
+        logger.warning("The run has no test %r. Its scores: %s. A new table.metric needs no new runs.", metric, found)
 
 
 def note_twins(judged: Sequence[Judged]) -> None:

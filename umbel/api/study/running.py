@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -39,6 +39,7 @@ def run_jobs(
     workers: int = 1,
     ray: str | None = None,
     on_round: OnRound | None = None,
+    on_done: Callable[[Job], None] = lambda job: None,
 ) -> None:
     """Carry out the jobs that aren't done. One that fails leaves the others to go on."""
     due = [job for job in jobs if not job.is_done()]
@@ -56,6 +57,7 @@ def run_jobs(
         name = f"{number}/{len(jobs)}  {job.path.relative_to(root)}"
         if job.is_done():
             logger.info("%s", name)
+            on_done(job)
         else:
             logger.warning("%s: %s", name, job.notes()[0])
 
