@@ -58,6 +58,12 @@ def test_an_author_may_have_a_folder():
     assert [user for user, _ in texts("all")] == ["ann", "ann", "bob"]
 
 
+def test_soft_hyphens_do_not_cut_words_in_silence(caplog):
+    Path("a.csv").write_text("user,text\na,hos\u00adpi\u00adtal\na,ward\n")
+    TextTask(path="a.csv").resolved()
+    assert "1 text(s) have soft hyphens" in caplog.text
+
+
 def test_a_joiner_is_part_of_a_word_unless_the_runs_vocabulary_was_cut_at_it():
     Path("a.csv").write_text(f"user,text\na,{PERSIAN}\n")
     assert TextTask(path="a.csv").resolved().words == (PERSIAN,)
