@@ -14,6 +14,7 @@ from tests.support.federation import GATED, Cable, Federation
 from tests.support.runs import LATTICE, PROVIDER_DP, ROOT, cli, lines, participation, simulate, wait_for, weights
 from umbel.deployment.certificates import write_authority, write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder
+from umbel.deployment.processes import free_ports
 from umbel.deployment.provisioning import template
 from umbel.privacy.ledger import Ledger
 from umbel.server.folder import RunFolder
@@ -85,25 +86,24 @@ def test_an_unknown_key_a_revoked_key_a_wrong_ca_and_plain_text_are_kept_out(fed
     umbel.provision(federation.root, revoke=["revoked"])
     write_authority(federation.folder("wrong-ca") / "ca.pem", Path("other-ca.key"))
     wait_for(lambda: federation.states()["revoked"] == "revoked")
-    connected = {site["name"]: site for site in umbel.status(federation.coordinator)["sites"]}
-    for name, words in zip(names, ["doesn't admit", "doesn't admit", "certificate", "out of reach"], strict=True):
+
+    def contacts():
+        return [site for site in umbel.status(federation.coordinator)["sites"] if site["name"] in names]
+
+    before = contacts()
+    checks = ["doesn't admit", "doesn't admit", "certificate", "out of reach"]
+    for name, words, port in zip(names, checks, free_ports(4), strict=True):
         with pytest.raises(umbel.UsageError, match=words):
             umbel.site(folder := federation.folder(name), check=True, insecure=name == "plain")
         keys = ["--root-certificates", folder / "ca.pem", "--auth-supernode-private-key", folder / "site.key"]
-        node = [
-            "flower-supernode",
-            "--superlink",
-            f"127.0.0.1:{federation.port}",
-            "--isolation",
-            "process",
-            "--port",
-            0,
-        ]
-        arguments = [*node, "--max-retries", 1, *(["--insecure"] if name == "plain" else keys)]
+        node = ["flower-supernode", "--superlink", f"127.0.0.1:{federation.port}", "--isolation", "process"]
+        arguments = [*node, "--port", port, "--max-retries", 1, *(["--insecure"] if name == "plain" else keys)]
         federation.start(name, *arguments, program=[], environment={"FLWR_HOME": Path("flwr").resolve()})
-    for name in names:
+    causes = ["Failed to activate", "Failed to activate", "CERTIFICATE_VERIFY_FAILED", "failed to connect"]
+    for name, cause in zip(names, causes, strict=True):
         assert federation.processes[name].wait(120) != 0
-    assert connected == {site["name"]: site for site in umbel.status(federation.coordinator)["sites"]}
+        assert cause in federation.log(name).read_text()
+    assert contacts() == before
 
 
 INTRUDER = """
