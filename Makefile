@@ -39,7 +39,7 @@ slow-commands:
 slow-others:
 	$(PYTEST) -m slow $(addprefix --ignore=,$(COMMAND_TESTS) tests/deployment)
 
-OPERATION_TESTS := tests/deployment/test_operations.py tests/deployment/test_compose.py
+OPERATION_TESTS := $(addprefix tests/deployment/,test_operations.py test_compose.py test_secure_federation.py)
 slow-federations:
 	$(PYTEST) -m slow $(addprefix --ignore=,$(OPERATION_TESTS)) tests/deployment
 
