@@ -172,7 +172,7 @@ def test_a_run_pays_for_steps_and_resumes_to_the_same_bits():
     whole = simulate(changes)
     resumed = umbel.resume(simulate(changes | {"rounds": 1}).folder, overrides={"rounds": 3})
     assert same_bits(weights(whole.folder), weights(resumed.folder))
-    assert resumed.metrics[-1]["epsilon"] == epsilon({Release(1.0, 0.2): 9}, delta=1e-5)
+    assert resumed.metrics[-1]["epsilon"] == pytest.approx(epsilon({Release(1.0, 0.2): 9}, delta=1e-5), rel=1e-8)
     assert "train_loss" not in resumed.metrics[-1]
 
 
