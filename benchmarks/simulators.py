@@ -55,7 +55,6 @@ def umbel(start: Start, work: Work, *changes: str, **environment: object) -> Non
     experiment.write_text(tomli_w.dumps(table))
     out = experiment.with_name("run")
     sets = [f"--set={each}" for each in changes]
-    environment.setdefault("PYTHONPATH", RIVALS.parents[1])  # Opacus installs a `benchmarks` package of its own
     process = start(sys.executable, "-P", "-m", "umbel", "simulate", experiment, *sets, "--out", out, **environment)
     ends: list[float] = []
     while not ends and process.poll() is None:
