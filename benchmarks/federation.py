@@ -80,12 +80,13 @@ def speed(folder: Path) -> None:
 
 
 def database_megabytes() -> float:
-    """The size of the SuperLink's database with its write-ahead log."""
+    """The size of the SuperLink's database with its write-ahead log and the files of its large objects."""
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             if "--database" in (words := process.cmdline()):
                 path = Path(words[words.index("--database") + 1])
-                return sum(each.stat().st_size for each in path.parent.glob(f"{path.name}*")) / 1e6
+                files = [*path.parent.glob(f"{path.name}*"), *path.parent.glob(f"{path.name}-objects/*")]
+                return sum(each.stat().st_size for each in files) / 1e6
     return 0.0
 
 

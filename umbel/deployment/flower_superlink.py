@@ -11,6 +11,7 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 from flwr.server.superlink.linkstate.sql_linkstate import SqlLinkState
 from flwr.supercore import sql_mixin
 from flwr.supercore.date import now
+from flwr.supercore.object_store import object_store_factory
 from flwr.supercore.state.schema.corestate_models import ObjectPushSession, ObjectPushSessionRoot
 from flwr.supercore.state.schema.linkstate_models import MessageIns, MessageRes
 from flwr.supercore.utils import uint64_to_int64
@@ -19,6 +20,7 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from umbel.common.protocol.flower_patience import LOCK_SECONDS
 from umbel.deployment.accounts import USERS_VARIABLE, owner_of
+from umbel.deployment.flower_objects import FileObjectStore
 
 _REPLY_SECONDS = 7 * 86_400  # for which a reply waits to be pulled
 # A write that changes nothing. It takes the database's lock, so that no reply comes in between two reads.
@@ -107,6 +109,7 @@ class OwnAccountsOnly(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
 def apply() -> None:
     names = vars(sql_mixin)
     names["SQLITE_PRAGMAS"] = tuple((dict(names["SQLITE_PRAGMAS"]) | {"busy_timeout": LOCK_SECONDS * 1000}).items())
+    vars(object_store_factory)["SqlObjectStore"] = FileObjectStore
     changes: dict[str, Callable[..., Any]] = {
         "get_message_res": whole_replies,
         "store_message_res": keep_reply,
