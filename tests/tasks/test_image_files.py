@@ -15,7 +15,10 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut
 import umbel
 from tests.support.dicom import SECRET, write_dicom
 from umbel.tasks.dicom import read_frames
+from umbel.tasks.folders import Remarks
 from umbel.tasks.image import ImageTask
+from umbel.tasks.image.pixels import Reading
+from umbel.tasks.pictures import picture_size
 
 RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
 BYTES = (255 * RAMP).round().astype(np.uint8)
@@ -189,3 +192,66 @@ def test_masks_among_the_pictures_and_a_patient_in_both_splits_are_warned_of(cap
     task_for(providers="folders").load("test")
     assert "1 file(s) are named like masks" in caplog.text
     assert "1 provider(s) are in both splits" in caplog.text
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("ending", ["tif", "png"])
+def test_each_orientation_is_turned_upright(orientation, ending):
+    turned = [BYTES, BYTES[:, ::-1], BYTES[::-1, ::-1], BYTES[::-1]]
+    stored = [*turned, *(each.T for each in turned)][orientation - 1]
+    (exif := Image.Exif())[274] = orientation
+    assert (read(f"a.{ending}", lambda path: Image.fromarray(stored).save(path, exif=exif))[0] == BYTES).all()
+    assert picture_size(Path(f"data/train/a/a.{ending}")) == (24, 16)
+
+
+@pytest.mark.parametrize("top", [4095, 65535])
+@pytest.mark.parametrize(
+    ("name", "encode"),
+    [
+        ("a.ppm", lambda values: b"P6\n24 16\n65535\n" + values.astype(">u2").tobytes()),
+        ("a.jp2", lambda values: imagecodecs.jpeg2k_encode(values, level=0, codecformat="jp2")),
+    ],
+)
+def test_deep_colours_keep_their_levels(name, encode, top):
+    shares = np.dstack([RAMP, 1 - RAMP, RAMP / 2])
+    pixels = read(name, lambda path: path.write_bytes(encode((top * shares).round().astype(np.uint16))))
+    np.testing.assert_allclose(pixels.transpose(1, 2, 0), 255 * shares, atol=0.05)
+
+
+def test_a_run_without_a_window_reads_a_deep_ppm_as_pillow_does():
+    Path("a.ppm").write_bytes(b"P6\n24 16\n4095\n" + np.dstack([TWELVE] * 3).astype(">u2").tobytes())
+    pixels = Reading((3, 16, 24), None, None).read(Path("a.ppm"), Remarks())
+    assert (pixels.permute(1, 2, 0).numpy() == np.asarray(Image.open("a.ppm"))).all()
+
+
+def test_a_grey_pgm_of_twelve_bits_keeps_its_levels():
+    pixels = read("a.pgm", lambda path: path.write_bytes(b"P5\n24 16\n4095\n" + TWELVE.astype(">u2").tobytes()))
+    np.testing.assert_allclose(pixels[0], 255 * RAMP, atol=0.05)
+
+
+def test_a_declared_lack_of_data_is_no_part_of_the_window():
+    values = np.where(RAMP == 0, -9999, RAMP).astype(np.float32)
+    pixels = read("a.tif", lambda path: tifffile.imwrite(path, values, extratags=[(42113, "s", 0, "-9999")]))
+    np.testing.assert_allclose(pixels[0], 255 * RAMP, atol=1e-3)
+
+
+def test_the_transparent_value_of_a_deep_png_is_white():
+    pixels = read("a.png", lambda path: Image.fromarray(TWELVE).save(path, transparency=0))
+    np.testing.assert_allclose(pixels[0], np.where(TWELVE, 255 * RAMP, 255), atol=0.05)
+
+
+def test_three_grey_bands_are_three_colours():
+    bands = np.stack([BYTES, 255 - BYTES, BYTES // 2])
+    options = {"photometric": "minisblack", "planarconfig": "separate"}
+    assert (read("a.tif", lambda path: tifffile.imwrite(path, bands, **options)) == bands).all()
+
+
+def test_floats_that_ask_to_be_inverted_are_warned_of(caplog):
+    read("a.tif", lambda path: tifffile.imwrite(path, RAMP.astype(np.float32), photometric="miniswhite"))
+    assert "shown inverted" in caplog.text
+
+
+def test_a_systems_own_folders_hold_no_examples():
+    pictures("cat/1.png", "dog/1.png", "cat/@eaDir/1.png/THUMB.png", "$RECYCLE.BIN/S-1/1.png")
+    task = task_for(test_share=0)
+    assert (task.classes, len(task.load("train"))) == (("cat", "dog"), 2)

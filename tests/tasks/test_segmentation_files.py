@@ -211,10 +211,43 @@ def test_palettes_that_disagree_with_other_masks_are_named(caplog):
         task_for()
 
 
-def test_an_image_that_exif_turns_is_warned_of_if_its_mask_stays(caplog):
+@pytest.mark.parametrize("ending", ["jpg", "png", "tif", "webp"])
+def test_an_image_that_exif_turns_is_warned_of_if_its_mask_stays(ending, caplog):
     picture_case("a.png", DISC)
     Path("data/images/a.png").unlink()
     (exif := Image.Exif())[274] = 3
-    Image.fromarray(40 + 100 * RINGS).save("data/images/a.jpg", exif=exif)
+    Image.fromarray(40 + 100 * RINGS).save(f"data/images/a.{ending}", exif=exif)
     task_for().load("train")
     assert "turned upright" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_a_stack_that_lists_only_its_first_slice_is_read_whole(dtype):
+    stack = np.stack([RINGS, DISC, RINGS, DISC, 0 * DISC]).astype(dtype)
+    for folder, values in (("images", 40 + 100 * stack), ("masks", stack)):
+        Path("data", folder).mkdir(parents=True)
+        tifffile.imwrite(f"data/{folder}/a.tif", values, imagej=True, truncate=True)
+    assert np.array_equal(task_for().load("train").examples[0].labels[:], stack)
+
+
+@pytest.mark.parametrize(
+    ("name", "mask", "options", "warning"),
+    [
+        ("a.png", np.dstack([COLOURS[2 * (RINGS == 2)], 255 * DISC]), {}, "black or faint paint"),
+        ("a.png", np.dstack([COLOURS[RINGS], np.array([0, 100, 255], np.uint8)[RINGS]]), {}, "black or faint paint"),
+        ("a.png", np.dstack([COLOURS[RINGS], 255 * DISC]), {}, None),
+        ("a.webp", RINGS, {}, "as lossy"),
+        ("a.webp", RINGS, {"lossless": True}, None),
+        ("a.tif", RINGS, {"compression": "jpeg"}, "as lossy"),
+        ("a.tif", RINGS, {"tiffinfo": {262: 0}}, "white as 0"),
+        ("a.tif", RINGS, {"compression": "tiff_lzw"}, None),
+    ],
+)
+def test_a_mask_is_read_right_or_warned_of(name, mask, options, warning, caplog):
+    picture_case(name, mask, **options)
+    labels = task_for().load("train").examples[0].labels[:]
+    if warning:
+        assert warning in caplog.text
+    else:
+        assert not caplog.text
+        assert np.array_equal(labels[0], RINGS)

@@ -101,11 +101,12 @@ def test_boxes_with_a_width_and_a_height_are_refused():
 def test_questions_for_validation_are_the_test_split_and_other_files_get_a_word(caplog):
     for name in ("train", "validation", "extra"):
         Path(f"{name}.jsonl").write_text(json.dumps(RECORD | {"question": name}))
+    Path("test.json").write_text("[]")
     assert [record.question for split in ("train", "test") for record in find_records(Path(), split)] == [
         "train",
         "validation",
     ]
-    assert "extra.jsonl" in caplog.text
+    assert "extra.jsonl, test.json" in caplog.text
 
 
 def test_the_header_of_a_joined_export_is_no_author():
@@ -124,3 +125,32 @@ def test_a_missing_word_of_a_page_is_warned_of(caplog):
     warn_of_oddities([record], [])
     assert "the word 'nan'" in caplog.text
     assert "line 7" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_without_its_mark_is_refused(encoding):
+    Path("authors").mkdir()
+    Path("authors/ann.txt").write_text("good day\n", encoding=encoding)
+    with pytest.raises(umbel.UsageError, match="UTF-16"):
+        texts("authors")
+
+
+def test_backups_and_markup_among_authors_are_warned_of(caplog):
+    Path("authors").mkdir()
+    files = {"ann.txt": "[hi]", "ann.txt~": "hi", "bob.rtf": r"{\rtf1 yo}", "cy.json": '["hi"]', "di.json": '"hi"'}
+    for name, content in files.items():
+        Path("authors", name).write_text(content)
+    texts("authors")
+    assert "3 file(s) seem to be backups" in caplog.text
+
+
+def test_line_breaks_that_a_database_has_escaped_are_warned_of(caplog):
+    Path("a.tsv").write_text("user\ttext\na\tgood\\nday\na\tward\n")
+    TextTask(path="a.tsv").resolved()
+    assert "1 text(s) spell a line break" in caplog.text
+
+
+def test_an_answer_that_is_a_json_fraction_is_warned_of(caplog):
+    Path("train.jsonl").write_text("\n".join(json.dumps(RECORD | {"answers": each}) for each in ([8.9], ["8.90"], 7)))
+    assert [record.answers for record in find_records(Path(), "train")] == [("8.9",), ("8.90",), ("7",)]
+    assert "1 question(s) have a number" in caplog.text

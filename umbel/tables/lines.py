@@ -43,6 +43,8 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
             for number, raw in enumerate(iter(lambda: file.readline(limit + 1), b""), 1):
                 if len(raw) > limit:
                     raise UsageError(f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.")
+                if number == 1 and 3 * raw.count(0) >= len(raw):  # UTF-16 without its mark can be valid UTF-8
+                    raise UsageError(f"{path}, line 1: this is not UTF-8, but perhaps UTF-16. Save the file as UTF-8.")
                 try:
                     text = raw.removeprefix(codecs.BOM_UTF8).decode()
                 except UnicodeDecodeError:

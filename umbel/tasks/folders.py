@@ -13,6 +13,8 @@ from umbel.common.errors import UsageError
 logger = logging.getLogger(__name__)
 
 LITTER = ("thumbs.db", "desktop.ini", "dicomdir")  # Windows and scanners don't hide these with a dot
+# The folders that macOS's archives, Windows's drives and Synology's servers add.
+_SYSTEM = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle")
 Part = Literal["train", "test", "val"]
 _PART = re.compile(
     r"(?:.+[_ -])?(?:(train)(?:ing)?|(test)(?:ing)?|(val|dev)(?:id|idation)?)(?:[_ -]?(?:set|data|images))?"
@@ -54,9 +56,9 @@ def part_named(name: str) -> Part | None:
 
 
 def visible(folder: Path) -> list[Path]:
-    """List `folder` in the same order on every machine, without hidden files and macOS's `__MACOSX`."""
+    """List `folder` in the same order on every machine, without hidden files and the system's own folders."""
     try:
-        return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))), key=name_of)
+        return sorted((path for path in folder.iterdir() if not path.name.startswith(_SYSTEM)), key=name_of)
     except OSError as error:
         raise UsageError(f"Can't read {folder}: {error.strerror}.") from None
 

@@ -12,6 +12,7 @@ from umbel.tables.lines import identifier, is_null, read_csv, read_json_lines, r
 from umbel.tasks.folders import LITTER, Remarks, files_below, name_of, some, visible
 
 _ABOUT = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
+_NOT_PLAIN = re.compile(r"(~|\.(bak|old|orig|tmp|rtf|html?|xml|tex))(\.gz)?$", re.IGNORECASE)
 
 
 class Text(NamedTuple):
@@ -103,5 +104,7 @@ def _by_author(folder: Path) -> Iterator[Text]:
                     f"{path} is a table, not one author's texts. Point task.path at one file that has all the rows, "
                     "with a column for the user."
                 )
+            if _NOT_PLAIN.search(path.name) or (".json" in path.name.lower() and lines[0].startswith(("[", "{"))):
+                remarks.add("file(s) seem to be backups, markup or whole JSON, but are read as plain text", path)
             yield from (Text(author, line) for line in lines)
     remarks.warn()

@@ -52,8 +52,9 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
     }
     chosen["test"] = chosen["test"] or _named(tables, "val")
     remarks = Remarks()
-    for path in tables if split == "train" else ():
-        if path not in chosen["train"] + chosen["test"]:
+    for path in visible(root) if split == "train" else ():
+        seems_data = path in tables or (path.is_file() and part_named(path.name.partition(".")[0]))
+        if seems_data and path not in chosen["train"] + chosen["test"]:
             remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path)
     remarks.warn()
     for path in sorted(chosen[split], key=name_of):
@@ -68,8 +69,16 @@ def _named(tables: Mapping[Path, str], part: str) -> list[Path]:
 
 def read_records(path: Path) -> Iterator[Record]:
     if path.suffix == ".npy":
-        return _published(path)
-    return (parse_record(fields, where, path.parent) for where, fields in read_json_lines(path))
+        yield from _published(path)
+        return
+    remarks = Remarks()
+    for where, fields in read_json_lines(path):
+        answers = fields.get("answers")
+        listed = answers if isinstance(answers, list) else [answers]
+        if any(isinstance(each, float) and not is_null(each) for each in listed):
+            remarks.add("question(s) have a number as an answer, so 8.90 is read as 8.9. Quote them", where)
+        yield parse_record(fields, where, path.parent)
+    remarks.warn()
 
 
 def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:

@@ -64,6 +64,8 @@ class Reading:
 
     def _levels(self, page: Page, path: Path, remarks: Remarks) -> NDArray[Any]:
         values = page.values
+        if page.white_is_zero and values.dtype.kind != "u":
+            remarks.add("picture(s) ask to be shown inverted, but are read as their numbers are", path)
         if self.window is None:
             remarks.add("picture(s) have over 8 bits, and lose the rest. Set task.window=[LOW,HIGH] in a new run", path)
             if page.full_range is None:  # as runs without a window have always read them
@@ -71,7 +73,7 @@ class Reading:
                     np.nan_to_num(values / 256 if values.dtype.kind != "f" else values).clip(0, WHITE).astype(np.uint8)
                 )
         low, high = self.window or page.full_range or (0, WHITE)
-        levels = np.nan_to_num((values.astype(np.float64) - low) * (WHITE / (high - low)))
+        levels = np.nan_to_num((page.measured.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:
             remarks.add("picture(s) have values beyond task.window, which become black or white", path)
         elif 1 <= np.ptp(levels) < _NARROW * WHITE:
@@ -107,7 +109,7 @@ def _window(paths: Sequence[Path], *, beside_bytes: bool) -> tuple[float, float]
     low = math.inf
     high = -math.inf
     for path in paths:
-        values = next(read_pages(path)).values
+        values = next(read_pages(path)).measured
         finite = values[np.isfinite(values)]
         if finite.size:
             low = min(low, float(finite.min()))

@@ -66,7 +66,7 @@ def find_cases(
     if not cases:
         raise UsageError(f"task.path: {root} has no cases. {EXPECTED} {contents(root)}")
     remarks = Remarks()
-    _remark_on_unread(root, cases, remarks)
+    _remark_on_unread(root, cases, table, remarks)
     if table:
         cases = list(_as_listed(cases, table, patient_column, remarks))
     tested = {case.site for case in cases if case.split == "test"}
@@ -157,11 +157,13 @@ def _by_name(folder: Path) -> dict[str, Path]:
     return named
 
 
-def _remark_on_unread(root: Path, cases: Sequence[Case], remarks: Remarks) -> None:
+def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, remarks: Remarks) -> None:
     read = {path for case in cases for path in (case.mask, *(path for path, _ in case.images))}
     folders = {path.parent for path in read}
     for path in files_below(root):
         if path in read or path.parent in read or path.name.lower() == "dataset.json":
+            continue
+        if table and path.resolve() == table.resolve():
             continue
         if path.parent in folders and _CHANNEL.match(path.name):
             remarks.add("file(s) are further channels, and are left out. task.channels reads several", path)

@@ -100,6 +100,8 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
         return Mask(path, scan, _from_channels(_whole(scan.slices, path), path, remarks))
     pages = list(read_pages(path))
     grid = stacked(path, [page.values for page in pages])
+    if pages[0].white_is_zero:
+        remarks.add("mask(s) are stored with white as 0, so their numbers are inverted. Check task.labels", path)
     if pages[0].values.dtype != np.uint8:
         values = _whole(grid.slices, path)
         if (values != values[:, :1]).any():
@@ -111,12 +113,14 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
         shown = _codes(np.stack([page.values for page in pages])).reshape(-1)[places]
         return Mask(path, grid, np.stack(indices), palette=dict(zip(shown.tolist(), used.tolist(), strict=True)))
     colours = np.stack([_painted(page) for page in pages])
+    if any(map(_loses_paint, pages, colours)):
+        remarks.add("mask(s) have black or faint paint, which is read as background. Save them opaque", path)
     mask = Mask(path, grid, _codes(colours))
     if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
         mask = replace(mask, indices=np.stack(indices))
     lossy = read_header(path).lossy
     if lossy and 0 < colours.max() < _NEAR:
-        remarks.add("mask(s) are JPEG, which can't hold labels as close as theirs. Save them as PNG", path)
+        remarks.add("mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG", path)
     return replace(mask, cleaned=_cleaned(colours, mask.values, lossy=lossy))
 
 
@@ -208,6 +212,14 @@ def _painted(page: Page) -> NDArray[np.uint8]:
     painted = page.alpha >= page.alpha.max() / 2 if page.alpha.any() else page.alpha > 0
     values = page.values * painted
     return values if values.any() else np.broadcast_to(painted, values.shape) * np.uint8(WHITE)
+
+
+def _loses_paint(page: Page, colours: NDArray[np.uint8]) -> bool:
+    """Return whether some paint, wider than a soft edge, is read as the transparent ground is."""
+    if page.alpha is None:
+        return False
+    lost = (page.alpha[..., 0] > 0) & ~colours.any(-1)
+    return bool(ndimage.binary_erosion(lost, np.ones((3, 3))).any())
 
 
 def _cleaned(colours: NDArray[np.uint8], codes: NDArray[Any], *, lossy: bool) -> NDArray[Any] | None:

@@ -170,6 +170,7 @@ def _read_picture(path: Path, background: int | None, remarks: Remarks) -> Scan:
 
 
 def _opaque(page: Page, background: int | None) -> NDArray[Any]:
+    page = page._replace(values=page.measured)
     white = 255 if page.values.dtype == np.uint8 else np.nanmax(page.values)
     return page.over(None if background is None else background / 255 * white)
 

@@ -19,7 +19,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpillFile
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.folders import Remarks, contents
-from umbel.tasks.pictures import WHITE, is_transparent, read_header
+from umbel.tasks.pictures import WHITE, is_transparent, orientation, read_header
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import masks, sam, scans, slices
 from umbel.tasks.segmentation.cases import EXPECTED, Case, find_cases, find_images
@@ -209,8 +209,8 @@ class SegmentationTask(Task):
         scan = scans.read_image(case.images, axis=axis, background=self.background, remarks=remarks)
         mask = masks.read_mask(case.mask, axis, remarks)
         scans.require_same_grid(scan, case.images[0][0], mask.grid, case.mask)
-        if scan.nifti is None and read_header(case.images[0][0]).turned and not read_header(case.mask).turned:
-            remarks.add("image(s) are turned upright by their EXIF data, and their masks aren't. Check them", case.name)
+        if scan.nifti is None and orientation(case.images[0][0]) != orientation(case.mask):
+            remarks.add("image(s) and their masks are turned upright by different EXIF data. Check them", case.name)
         labels = self._labelling.classes_of(mask, remarks)
         pixels = scan.normalised(self.window)
         present = tuple(each for each in np.unique(labels).tolist() if 0 < each <= self._classes)

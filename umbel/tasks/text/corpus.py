@@ -33,15 +33,18 @@ def has_joiners(words: Iterable[str]) -> bool:
 def read_corpus(path: Path, *, user_column: str, text_column: str, joined: bool = True) -> dict[str, list[str]]:
     """Return each user's words in order, with `END` after each text. A user who wrote no word has an empty list."""
     users: dict[str, list[str]] = defaultdict(list)
-    hyphenated = 0
+    hyphenated = escaped = 0
     for user, text, _ in read_texts(path, user_column=user_column, text_column=text_column):
         hyphenated += "\N{SOFT HYPHEN}" in text
+        escaped += "\\n" in text
         words = words_of(text, joined=joined)
         users[user] += [*words, END] if words else []
     if not any(users.values()):
         raise UsageError(f"{path} holds no text.")
     if hyphenated:  # they can't be dropped here, since a stored run's words were cut at them
         logger.warning("%s: %d text(s) have soft hyphens (U+00AD), which cut words. Remove them.", path, hyphenated)
+    if escaped:
+        logger.warning("%s: %d text(s) spell a line break as \\n, whose n is read as a letter.", path, escaped)
     return users
 
 
