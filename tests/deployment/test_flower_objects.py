@@ -1,13 +1,13 @@
 """The SuperLink's store of large objects, on a real database."""
 
 import random
-import time
 
 import pytest
 from flwr.app import Array
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree
 from flwr.supercore.object_store import NoObjectInStoreError
 
+from tests.support.runs import wait_for
 from umbel.deployment.flower_objects import FileObjectStore
 
 SIZE = 6_000_000  # two chunks
@@ -46,10 +46,7 @@ def test_the_files_of_deleted_objects_go_by_themselves(store):
     assert len(list(store.folder.iterdir())) == 2
     store.delete(ARRAY.object_id)
     assert store.get(CHUNK) is None
-    end = time.monotonic() + 60
-    while any(store.folder.iterdir()):
-        assert time.monotonic() < end
-        time.sleep(0.1)
+    wait_for(lambda: not any(store.folder.iterdir()), seconds=60)
 
 
 def test_a_deletion_that_is_rolled_back_loses_nothing(store):

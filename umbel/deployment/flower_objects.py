@@ -45,7 +45,7 @@ class FileObjectStore(SqlObjectStore):
             return
         with self._mutation_session():  # nobody sees the row before its file is whole
             super().put(object_id, _IN_A_FILE)
-            partial = self.folder / "partial"
+            partial = self.folder / "partial"  # `write_atomic` would wait for the disk while it holds the lock
             try:
                 partial.write_bytes(object_content)
                 partial.replace(self.folder / object_id)

@@ -26,12 +26,11 @@ _BROKEN = (OSError, ValueError, SyntaxError, RuntimeError, IndexError, zlib.erro
 
 
 class Header(NamedTuple):
-    """What can be known of a picture without decoding it."""
+    """What kind of samples a picture has. Most formats tell that without being decoded."""
 
     grey: bool
     deep: bool  # whether its samples are anything but bytes
     has_alpha: bool
-    lossy: bool = False
 
 
 class Page(NamedTuple):
@@ -75,8 +74,8 @@ def read_header(path: Path) -> Header:
             return Header(samples < 3, tiff.pages.first.dtype != np.uint8, samples in (2, 4))
     with _opened(path) as image:
         grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
-        deep = image.mode.startswith(("I", "F")) or _deep_colours(image, path) is not None
-        return Header(grey, deep, image.has_transparency_data, _is_lossy(image, path))
+        deep = image.mode.startswith(("I", "F")) or _is_deep_png(image) or _deep_colours(image, path) is not None
+        return Header(grey, deep, image.has_transparency_data)
 
 
 def read_pages(path: Path) -> Iterator[Page]:
@@ -100,6 +99,15 @@ def read_pages(path: Path) -> Iterator[Page]:
 
 def is_transparent(path: Path, header: Header) -> bool:
     return header.has_alpha and next(read_pages(path)).alpha is not None
+
+
+def is_lossy(path: Path) -> bool:
+    if is_dicom(path) or _is_beyond_pillow(path):
+        return False
+    with _opened(path) as image:
+        if image.format == "WEBP":
+            return b"VP8L" not in path.read_bytes()  # the name of the chunk that holds lossless data
+        return image.format in ("JPEG", "MPO", "AVIF") or "jpeg" in str(image.info.get("compression"))
 
 
 def orientation(path: Path) -> int:
@@ -145,7 +153,7 @@ def _with_alpha(samples: NDArray[Any]) -> Page:
 
 def _deep_colours(image: Any, path: Path) -> Page | None:
     """Read a picture with several channels of over 8 bits, of which Pillow would keep 8. Return None for any other."""
-    if image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B"):
+    if _is_deep_png(image):
         return _with_alpha(imagecodecs.png_decode(path.read_bytes()))
     if image.format == "JPEG2000" and image.mode in ("RGB", "RGBA", "LA"):
         samples = imagecodecs.jpeg2k_decode(path.read_bytes())
@@ -157,10 +165,8 @@ def _deep_colours(image: Any, path: Path) -> Page | None:
     return None
 
 
-def _is_lossy(image: Image.Image, path: Path) -> bool:
-    if image.format == "WEBP":
-        return b"VP8L" not in path.read_bytes()  # the name of the chunk that holds lossless data
-    return image.format in ("JPEG", "MPO", "AVIF") or "jpeg" in str(image.info.get("compression"))
+def _is_deep_png(image: Any) -> bool:
+    return image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B")
 
 
 def _is_beyond_pillow(path: Path) -> bool:

@@ -45,14 +45,15 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
     if root.is_file():
         yield from read_records(root) if split == "train" else ()
         return
-    tables = {path: name[1] for path in visible(root) if (name := _TABLE.fullmatch(path.name.lower()))}
+    files = visible(root)
+    tables = {path: name[1] for path in files if (name := _TABLE.fullmatch(path.name.lower()))}
     chosen = {
-        "train": _named(tables, "train") + [path for path in visible(root) if _CLIENT_FILE.fullmatch(path.name)],
-        "test": _named(tables, "test") + [path for path in visible(root) if path.name.lower() == "imdb_val.npy"],
+        "train": _named(tables, "train") + [path for path in files if _CLIENT_FILE.fullmatch(path.name)],
+        "test": _named(tables, "test") + [path for path in files if path.name.lower() == "imdb_val.npy"],
     }
     chosen["test"] = chosen["test"] or _named(tables, "val")
     remarks = Remarks()
-    for path in visible(root) if split == "train" else ():
+    for path in files if split == "train" else ():
         seems_data = path in tables or (path.is_file() and part_named(path.name.partition(".")[0]))
         if seems_data and path not in chosen["train"] + chosen["test"]:
             remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path)

@@ -13,7 +13,7 @@ from scipy import ndimage
 
 from umbel.common.errors import UsageError
 from umbel.tasks.folders import Remarks, some
-from umbel.tasks.pictures import WHITE, Page, read_header, read_pages
+from umbel.tasks.pictures import WHITE, Page, is_lossy, read_pages
 from umbel.tasks.segmentation.scans import Scan, is_volume, read_volume, stacked
 
 logger = logging.getLogger(__name__)
@@ -118,7 +118,7 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
     mask = Mask(path, grid, _codes(colours))
     if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
         mask = replace(mask, indices=np.stack(indices))
-    lossy = read_header(path).lossy
+    lossy = is_lossy(path)
     if lossy and 0 < colours.max() < _NEAR:
         remarks.add("mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG", path)
     return replace(mask, cleaned=_cleaned(colours, mask.values, lossy=lossy))
