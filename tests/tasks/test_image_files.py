@@ -141,6 +141,45 @@ def test_every_site_is_read_and_two_may_have_a_patient_001(caplog):
     assert Image.open(run.folder / "checkpoint/contact-sheet.png").width > 100
 
 
+@pytest.mark.parametrize("sites", [[""], ["north/", "west/"]], ids=["pooled", "at sites"])
+def test_classes_above_the_splits_with_patients_below(sites):
+    patients = ("benign/train/p1", "benign/test/p2", "malign/train/p1", "malign/train/p3", "malign/test/p4")
+    pictures(*(f"{site}{patient}/1.png" for site in sites for patient in patients))
+    found = task_for(providers="folders")
+    for task in (found, ImageTask(**found.model_dump())):  # the second reads as a stored run does
+        train = task.load("train")
+        assert (task.classes, train.labels.tolist()) == (("benign", "malign"), [0, 1, 1] * len(sites))
+        assert len(set(train.providers)) == 2 * len(sites)
+        assert task.load("test").labels.tolist() == [0, 1] * len(sites)
+
+
+def test_sites_that_share_no_class_stay_sites_until_they_are_named_as_classes(caplog):
+    pictures("a/train/x/1.png", "a/train/y/1.png", "b/train/z/1.png")
+    assert (task_for().classes, "share no class" in caplog.text) == (("x", "y", "z"), True)
+    assert task_for(classes=["a", "b"]).load("train").labels.tolist() == [0, 0, 1]
+
+
+def test_sites_may_be_numbered_as_the_classes_are():
+    pictures(*(f"{site}/{split}/{label}/1.png" for site in "01" for split in ("train", "test") for label in "012"))
+    assert task_for(classes=["0", "1"]).load("train").labels.tolist() == [0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "warned"),
+    [
+        ("MONOCHROME1", "INVERSE", False),
+        ("MONOCHROME2", "IDENTITY", False),
+        ("MONOCHROME2", "", False),
+        ("MONOCHROME1", "IDENTITY", True),
+        ("MONOCHROME2", "INVERSE", True),
+    ],
+)
+def test_a_header_that_disagrees_on_which_end_is_bright_is_warned_of(kind, shape, warned, caplog):
+    levels = read("a.dcm", lambda path: write_dicom(path, TWELVE, kind=kind, PresentationLUTShape=shape))
+    assert (levels[0, 0, 0] > levels[0, -1, -1]) == (kind == "MONOCHROME1")
+    assert ("PresentationLUTShape" in caplog.text) == warned
+
+
 def test_what_is_left_out_is_counted_and_named(caplog):
     pictures("north/train/a/1.png", "north/train/loose.png", "west/learning/a/1.png", "west/learning/a/2.png")
     Path("data/north/train/a/2.heic").write_bytes(b"0")

@@ -105,6 +105,24 @@ def test_void_is_neither_trained_on_nor_scored(caplog):
     assert losses[0] == losses[1] < 0.01
 
 
+@pytest.mark.parametrize(
+    ("description", "classes", "void", "warning"),
+    [
+        (b'{"labels": {"background": 0, "disc": 1, "ignore": 2}}', 1, 2, "calls it `ignore`"),
+        ('{"labels": {"background": "0", "ignore": "2"}}'.encode("utf-16"), 1, 2, "calls it `ignore`"),
+        (b'{"labels": {"0": "background", "1": "disc", "2": "core"}}', 2, None, ""),
+        (b'{"labels": {"ignore": 2,}}', 2, None, "no readable labels"),
+    ],
+    ids=["nnU-Net", "from PowerShell", "Decathlon", "broken"],
+)
+def test_the_label_that_a_description_ignores_is_void(description, classes, void, warning, caplog):
+    picture_case("a.png", RINGS)
+    Path("data/dataset.json").write_bytes(description)
+    task = task_for()
+    assert (task.classes, task.void) == (classes, void)
+    assert warning in caplog.text if warning else not caplog.text
+
+
 @pytest.mark.parametrize("values", [np.array([0, 85, 170], np.uint8), COLOURS], ids=["grey", "colours"])
 def test_predictions_have_the_masks_own_values(values):
     picture_case("a.png", values[RINGS])

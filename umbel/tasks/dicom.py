@@ -17,6 +17,8 @@ ENDINGS = (".dcm", ".dicom", ".ima")
 _MOST_SAMPLES = 1 << 31
 _PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")  # the values outside the field of view
 _UNEVEN = 0.1  # of the usual distance between slices
+_USUAL_SHAPES = {"MONOCHROME1": "INVERSE", "MONOCHROME2": "IDENTITY"}  # of the presentation LUT
+DISPUTED = "a PresentationLUTShape that contradicts the PhotometricInterpretation"
 
 
 class Frames(NamedTuple):
@@ -24,6 +26,7 @@ class Frames(NamedTuple):
 
     values: NDArray[Any]  # frame, row, column, colour
     full_range: tuple[float, float]  # of all that the file could store
+    disputed: bool = False  # whether two of its fields disagree on which end is bright
 
 
 def is_dicom(path: Path) -> bool:
@@ -60,7 +63,9 @@ def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDAr
     series = set()
     for path in paths:
         with _opened(path) as dataset:
-            frames = _frames(dataset, path).values
+            frames, _, disputed = _frames(dataset, path)
+            if disputed:
+                raise UsageError(f"{path} has {DISPUTED}. Convert the series to NIfTI.")
             keys = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
             if len(frames) > 1 or not all(dataset.get(key) for key in keys):
                 raise UsageError(f"{path} is not one slice with a position in the patient. Convert it to NIfTI.")
@@ -111,7 +116,8 @@ def _frames(dataset: Any, path: Path) -> Frames:
     low, high = map(float, ends)
     if kind == "MONOCHROME1":  # in which more is darker
         values = 255 - values if plain else low + high - values
-    return Frames(values, (low, high))
+    usual = _USUAL_SHAPES.get(kind)
+    return Frames(values, (low, high), (dataset.get("PresentationLUTShape") or usual) != usual)
 
 
 def _rescaling(dataset: Any, frame: int) -> Any:

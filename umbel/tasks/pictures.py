@@ -20,6 +20,7 @@ PICTURE_ENDINGS = (
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
 WHITE = 255
+MAYBE_INVERTED = f"picture(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted"
 _MOST_SAMPLES = 1 << 31
 _WHITE_IS_ZERO = tifffile.PHOTOMETRIC.MINISWHITE
 _BROKEN = (OSError, ValueError, SyntaxError, RuntimeError, IndexError, zlib.error, Image.DecompressionBombError)
@@ -43,6 +44,7 @@ class Page(NamedTuple):
     full_range: tuple[float, float] | None = None  # of what the file could store, where it says so
     no_data: float | None = None  # the value that the file declares to be no measurement
     white_is_zero: bool = False  # in the file. Unsigned values have been inverted.
+    disputed: bool = False  # whether its DICOM header disagrees with itself on which end is bright
 
     @property
     def measured(self) -> NDArray[Any]:
@@ -81,7 +83,7 @@ def read_header(path: Path) -> Header:
 def read_pages(path: Path) -> Iterator[Page]:
     if is_dicom(path):
         frames = dicom.read_frames(path)
-        yield from (Page(values, full_range=frames.full_range) for values in frames.values)
+        yield from (Page(values, full_range=frames.full_range, disputed=frames.disputed) for values in frames.values)
     elif _is_beyond_pillow(path):
         with _explained(path), tifffile.TiffFile(path) as tiff:
             yield from _tiff_pages(tiff)

@@ -43,6 +43,8 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
     depths = {path: _split_depth(folders) for path, folders in places.items()}
     if any(depth is not None and depth + 1 < len(places[path]) for path, depth in depths.items()):
         entries = list(_split_first(places, depths, remarks))
+        if _are_classes_above(entries, classes, remarks):
+            entries = [_with_class_above(entry) for entry in entries]
     elif all(depth != 0 for depth in depths.values()) and any(depths.values()):
         entries = list(_class_first(places, depths, remarks))
     elif all(depth == 0 for depth in depths.values()):  # splits with no class folders
@@ -87,6 +89,27 @@ def _split_first(places: dict[Path, Folders], depths: dict[Path, int | None], re
             else:
                 label, *below = places[path][first:]
                 yield Entry(path, label, "/".join(split[wrapper:-1]) or None, next(iter(below), None), part)
+
+
+def _are_classes_above(entries: Sequence[Entry], classes: Collection[str], remarks: Remarks) -> bool:
+    """Tell CLASS/train/PATIENT/ from SITE/train/CLASS/. The two splits share their classes, and not their patients."""
+    if not entries or not all(entry.site for entry in entries):
+        return False
+    above = {_with_class_above(entry).label for entry in entries}
+    trained = {entry.label for entry in entries if entry.split == "train"}
+    tested = {entry.label for entry in entries if entry.split != "train"}
+    apart = bool(trained and tested) and trained.isdisjoint(tested)
+    if classes:
+        return not above.isdisjoint(classes) and (apart or (trained | tested).isdisjoint(classes))
+    if len(above) > 1 and not apart and len({(each.site, each.label) for each in entries}) == len(trained | tested):
+        for name in sorted(above):
+            remarks.add("folder(s) are read as sites, but share no class. If they are classes, set task.classes", name)
+    return len(above) > 1 and apart
+
+
+def _with_class_above(entry: Entry) -> Entry:
+    site, _, label = (entry.site or "").rpartition("/")
+    return entry._replace(label=label, site=site or None, provider=entry.label)
 
 
 def _class_first(places: dict[Path, Folders], depths: dict[Path, int | None], remarks: Remarks) -> Iterator[Entry]:

@@ -1,5 +1,6 @@
 """Finding the cases in a folder: each image, its mask, its site, its patient and its split."""
 
+import json
 import logging
 import re
 from collections import Counter, defaultdict
@@ -20,6 +21,7 @@ from umbel.tasks.folders import (
     folders_between,
     name_of,
     part_named,
+    some,
     subfolder,
     subfolders,
 )
@@ -35,6 +37,7 @@ _FOLDERS: list[tuple[str, tuple[str, ...], Part | None]] = [
     ("images", ("masks", "labels", "annotations", "segmentations"), None),
     ("imagesTs", ("labelsTs",), "test"),
 ]
+_DESCRIPTION = "dataset.json"
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file of its own
 _MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|label|gt)$", re.IGNORECASE)
 
@@ -100,6 +103,23 @@ def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
     return {name: tuple((path, channel) for channel in channels) for name, path in files.items()}
 
 
+def declared_void(masks: Sequence[Path]) -> int | None:
+    """Return the value that nnU-Net's descriptions, beside the masks' folders, call `ignore`."""
+    declared = {}
+    for path in filter(Path.is_file, sorted({mask.parent.parent / _DESCRIPTION for mask in masks})):
+        try:
+            labels = json.loads(path.read_bytes())["labels"]
+            if "ignore" in labels:
+                declared[int(labels["ignore"])] = path
+        except (OSError, ValueError, LookupError, TypeError):
+            logger.warning("%s has no readable labels. If one of them is to be ignored, set task.void.", path)
+    if len(declared) > 1:
+        raise UsageError(f"{some(list(declared.values()))} give `ignore` different values. Give all masks the same.")
+    for void, path in declared.items():
+        logger.warning("The mask value %d is taken as void, since %s calls it `ignore`.", void, path)
+    return next(iter(declared), None)
+
+
 def _in_site(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
     yield from _in_folder(folder, channels)
     for inner in subfolders(folder):
@@ -161,7 +181,7 @@ def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, rem
     read = {path for case in cases for path in (case.mask, *(path for path, _ in case.images))}
     folders = {path.parent for path in read}
     for path in files_below(root):
-        if path in read or path.parent in read or path.name.lower() == "dataset.json":
+        if path in read or path.parent in read or path.name.lower() == _DESCRIPTION:
             continue
         if table and path.resolve() == table.resolve():
             continue

@@ -22,7 +22,7 @@ from umbel.tasks.folders import Remarks, contents
 from umbel.tasks.pictures import WHITE, is_transparent, orientation, read_header
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import masks, sam, scans, slices
-from umbel.tasks.segmentation.cases import EXPECTED, Case, find_cases, find_images
+from umbel.tasks.segmentation.cases import EXPECTED, Case, declared_void, find_cases, find_images
 from umbel.tasks.segmentation.masks import Labelling
 from umbel.tasks.segmentation.slices import Volume
 
@@ -195,7 +195,8 @@ class SegmentationTask(Task):
         """Return a copy with the keys that suit the masks' values and the images' transparency."""
         found: dict[str, Any] = {}
         if not self.labels:
-            found = masks.find_labels((case.mask for case in self._cases), self.void)
+            paths = [case.mask for case in self._cases]
+            found = masks.find_labels(paths, declared_void(paths) if self.void is None else self.void)
             if not found["classes"]:
                 raise UsageError(f"Every mask in {self.path} is empty. Check the data, or set task.classes.")
             if self.classes not in (None, found["classes"]):  # the user's count goes by the values themselves
