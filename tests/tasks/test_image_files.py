@@ -180,6 +180,21 @@ def test_a_header_that_disagrees_on_which_end_is_bright_is_warned_of(kind, shape
     assert ("PresentationLUTShape" in caplog.text) == warned
 
 
+@pytest.mark.parametrize(("bits", "warned"), [(12, True), (14, False)])
+def test_a_site_whose_scanner_has_fewer_bits_is_warned_of(bits, warned, caplog):
+    for site, own in (("north", bits), ("west", 14)):
+        write_dicom(Path(f"data/{site}/train/a/1.dcm"), (RAMP * (2**own - 1)).astype(np.uint16), bits=own)
+    task_for().load("train")
+    assert ("look dimmer than others: data/north/train/a/1.dcm." in caplog.text) == warned
+
+
+@pytest.mark.parametrize(("subfolders", "warned"), [(2, True), (100, False)])
+def test_a_share_that_few_subfolders_make_impossible_is_warned_of(subfolders, warned, caplog):
+    pictures(*(f"{label}/{label}{number % subfolders}/{number}.png" for label in "ab" for number in range(100)))
+    task_for(test_share=0.2).load("train")
+    assert ("goes whole to one split" in caplog.text) == warned
+
+
 def test_what_is_left_out_is_counted_and_named(caplog):
     pictures("north/train/a/1.png", "north/train/loose.png", "west/learning/a/1.png", "west/learning/a/2.png")
     Path("data/north/train/a/2.heic").write_bytes(b"0")

@@ -133,6 +133,16 @@ def test_predictions_have_the_masks_own_values(values):
     assert predicted.any()
 
 
+@pytest.mark.parametrize(("counts", "warned"), [([40], True), ([2, 3, 5, 6, 9], True), ([13, 13, 12, 13, 13], False)])
+def test_masks_that_number_their_objects_are_warned_of(counts, warned, caplog):
+    for name, count in enumerate(counts):
+        mask = np.zeros(RINGS.shape, np.uint16)
+        mask[10:20, 5 : 5 + count] = np.arange(1, count + 1)
+        picture_case(f"{name}.png", mask)
+    assert task_for().classes == max(counts)
+    assert ("number the objects" in caplog.text) == warned
+
+
 def test_a_tiff_stack_is_a_volume():
     for folder, voxels in (("images", IMAGE.astype(np.uint16)), ("masks", LABELS)):
         Path("data", folder).mkdir(parents=True)

@@ -64,6 +64,22 @@ def test_soft_hyphens_do_not_cut_words_in_silence(caplog):
     assert "1 text(s) have soft hyphens" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ("[deleted],so it goes", "placeholder for their user"),
+        ("Anonymous,so it goes", "placeholder for their user"),
+        ("b,NA", "mark for a missing one"),
+        ("b,[removed]", "mark for a missing one"),
+        ("Anna,the cyst was [removed] in May", ""),
+    ],
+)
+def test_placeholders_are_warned_of(row, warning, caplog):
+    Path("a.csv").write_text(f"user,text\na,ward\n{row}\n")
+    assert len(list(read_texts(Path("a.csv"), user_column="user", text_column="text"))) == 2
+    assert warning in caplog.text if warning else not caplog.text
+
+
 def test_a_joiner_is_part_of_a_word_unless_the_runs_vocabulary_was_cut_at_it():
     Path("a.csv").write_text(f"user,text\na,{PERSIAN}\n")
     assert TextTask(path="a.csv").resolved().words == (PERSIAN,)

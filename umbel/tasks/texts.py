@@ -13,6 +13,8 @@ from umbel.tasks.folders import LITTER, Remarks, files_below, name_of, some, vis
 
 _ABOUT = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 _NOT_PLAIN = re.compile(r"(~|\.(bak|old|orig|tmp|rtf|html?|xml|tex))(\.gz)?$", re.IGNORECASE)
+_PLACEHOLDER = re.compile(r"[\[(<](deleted|removed|unknown|anonymous)[\])>]", re.IGNORECASE)
+_NOBODY = ("anonymous", "anon", "unknown", "deleted", "deleted user", "guest", "-", "?")
 
 
 class Text(NamedTuple):
@@ -67,11 +69,19 @@ def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
             remarks.add("text(s) are null, and are left out", where)
         else:
             users.add(user)
+            if user.lower() in _NOBODY or _PLACEHOLDER.fullmatch(user):
+                remarks.add("text(s) have a placeholder for their user, and so many people may count as one", user)
+            if _is_placeholder(str(fields["text"]).strip()):
+                remarks.add("text(s) look like a mark for a missing one, but are read as words", where)
             prompt = fields.get("prompt")
             yield Text(" ".join(user.split()), str(fields["text"]), "" if is_null(prompt) else str(prompt))
     for user in sorted(user for user in users if f"{user}.0" in users):
         remarks.add("user(s) are also spelt with .0, and count as two", user)
     remarks.warn()
+
+
+def _is_placeholder(text: str) -> bool:
+    return bool(text) and (identifier(text) is None or bool(_PLACEHOLDER.fullmatch(text)))
 
 
 def _cell(record: dict[str, object], column: str, field: str, where: str) -> object:

@@ -43,7 +43,24 @@ def in_split(root: Path, entries: Sequence[Entry], split: Split, test_share: flo
         unit = (None if lone else entry.provider) or f"{entry.label}/{name_of(entry.path)}"
         return entry.split == "test" or bool(test_share and derive_seed("test", unit) / 2**63 < test_share)
 
-    return [entry for entry in entries if is_for_test(entry) == (split == "test")]
+    chosen = [entry for entry in entries if is_for_test(entry) == (split == "test")]
+    if split == "train" and test_share and not lone:
+        _warn_of_uneven_share([entry for entry in entries if entry.split != "test"], chosen, test_share)
+    return chosen
+
+
+def _warn_of_uneven_share(entries: Sequence[Entry], trained: Sequence[Entry], test_share: float) -> None:
+    kept = Counter(entry.label for entry in trained)
+    remarks = Remarks()
+    for label, count in Counter(entry.label for entry in entries).items():
+        tested = count - kept[label]
+        if not (kept[label] and test_share / 2 <= tested / count <= 2 * test_share):
+            remarks.add(
+                "class(es) are far from task.test_share, since a subfolder is taken for a patient's and goes whole to "
+                "one split. To choose the splits, make train/ and test/ folders. For the test",
+                f"{tested} of {count} in {label}",
+            )
+    remarks.warn()
 
 
 def warn_of_shared_providers(entries: Sequence[Entry]) -> None:

@@ -136,7 +136,8 @@ def _unsplit(places: dict[Path, Folders], classes: Collection[str], remarks: Rem
     if len(inner) > 1 and len(set.intersection(*inner.values())) > 1:
         for label in inner:
             remarks.add(
-                "folder(s) are read as classes, but share subfolders, as sites would. Sites need SITE/train/",
+                "folder(s) are read as classes, but share subfolders, as sites or patients would. Those go in "
+                "SITE/train/CLASS/ or CLASS/PATIENT/",
                 label,
             )
 

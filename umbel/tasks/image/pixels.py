@@ -75,6 +75,8 @@ class Reading:
                     np.nan_to_num(values / 256 if values.dtype.kind != "f" else values).clip(0, WHITE).astype(np.uint8)
                 )
         low, high = self.window or page.full_range or (0, WHITE)
+        if page.full_range and np.ptp(page.full_range) < (high - low) / 2:
+            remarks.add("picture(s) have fewer bits than task.window spans, and so look dimmer than others", path)
         levels = np.nan_to_num((page.measured.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:
             remarks.add("picture(s) have values beyond task.window, which become black or white", path)

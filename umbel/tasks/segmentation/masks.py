@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ MAX_CLASSES = 1000
 _COLOUR = 1 << 40  # added to a colour's 24 bits, which makes it a number that no mask has
 _NOISE = 6  # levels by which JPEG's pixels differ within a flat region
 _NEAR = 24  # two levels that are closer are one, in a lossy mask
+_USUAL_CLASSES = 24  # in one mask
+_MANY_COUNTS = 5
 _MOST_RIMS = 0.9
 _SMALL = 64  # beside labels under this, 255 is no class
 
@@ -132,11 +134,13 @@ def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
     white_beside_others = False
     rims: Counter[int] = Counter()  # for each value, the masks whose edge it fills most
     palettes: dict[int, tuple[int, Path]] = {}
+    sets: set[tuple[int, ...]] = set()  # of the values in a mask
     remarks = Remarks()
     for path in paths:
         mask = read_mask(path, 0, Remarks())
         present = _distinct(mask.values if mask.cleaned is None else mask.cleaned)
         (found if mask.cleaned is None else soft).update(present)
+        sets.add(tuple(present))
         rims[_at_rim(mask.values if mask.cleaned is None else mask.cleaned)] += 1
         for colour, index in (mask.palette or {}).items():
             if palettes.setdefault(colour, (index, path))[0] != index:
@@ -172,8 +176,20 @@ def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
             "background, put it first in task.labels.",
             _label(ground),
         )
+    if _may_number_objects(sets):
+        logger.warning(
+            "The masks' values are taken as %d classes. If they number the objects in each picture instead, save them "
+            "with one value for each class.",
+            len(codes) - 1,
+        )
     identity = plain and codes == list(range(len(codes)))
     return {"classes": len(codes) - 1, "labels": None if identity else tuple(map(_label, codes)), "void": void}
+
+
+def _may_number_objects(sets: Collection[tuple[int, ...]]) -> bool:
+    """Tell instance masks, by very many values or by values that count up to another end in each mask."""
+    counting = all(values == tuple(range(len(values))) for values in sets)
+    return max(map(len, sets), default=0) > _USUAL_CLASSES or (counting and len(sets) >= _MANY_COUNTS)
 
 
 def _at_rim(values: NDArray[Any]) -> int:
