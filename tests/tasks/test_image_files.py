@@ -195,6 +195,20 @@ def test_a_share_that_few_subfolders_make_impossible_is_warned_of(subfolders, wa
     assert ("goes whole to one split" in caplog.text) == warned
 
 
+def test_a_copy_of_the_classes_beside_them_is_no_class(caplog):
+    pictures("cells/ill/1.png", "cells/well/1.png", "cells/cells/ill/1.png", "cells/cells/well/1.png")
+    task = task_for(test_share=0)
+    assert (task.classes, task.load("train").labels.tolist()) == (("ill", "well"), [0, 1])
+    assert "2 picture(s) are left out, since their folder holds the other classes again: cells." in caplog.text
+
+
+def test_providers_and_sites_that_differ_only_in_spelling_are_warned_of(caplog):
+    pictures("York/train/a/Acme Ltd/1.png", "York/train/b/ACME  LTD/1.png", "york/train/a/Bell/1.png")
+    simulate({"task.providers": "folders", "evaluate.central": False})
+    assert "ACME  LTD, Acme Ltd are separate providers" in caplog.text
+    assert "York, york are separate sites" in caplog.text
+
+
 def test_what_is_left_out_is_counted_and_named(caplog):
     pictures("north/train/a/1.png", "north/train/loose.png", "west/learning/a/1.png", "west/learning/a/2.png")
     Path("data/north/train/a/2.heic").write_bytes(b"0")

@@ -143,6 +143,26 @@ def test_masks_that_number_their_objects_are_warned_of(counts, warned, caplog):
     assert ("number the objects" in caplog.text) == warned
 
 
+@pytest.mark.parametrize(
+    ("pattern", "warned"), [("patient{}_{:04}", True), ("p{}-slice_{}", True), ("benign_{}{}", False), ("a{}{}", False)]
+)
+def test_slices_saved_as_cases_are_warned_of(pattern, warned, caplog):
+    for number in range(4):
+        picture_case(pattern.format(*divmod(number, 2)) + ".png", DISC)
+    task_for()
+    assert ("begin several cases" in caplog.text) == warned
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"), [("1,a", "but '001' has"), ("001,a\n001,a", "is listed twice"), ("2,a", "The cases are 001")]
+)
+def test_a_row_that_fits_no_case_is_refused_with_the_cause(rows, cause):
+    picture_case("001.png", DISC)
+    Path("cases.csv").write_text(f"case_ids,patient\n{rows}\n")
+    with pytest.raises(umbel.UsageError, match=cause):
+        task_for(sites_path="cases.csv", provider_column="patient")
+
+
 def test_a_tiff_stack_is_a_volume():
     for folder, voxels in (("images", IMAGE.astype(np.uint16)), ("masks", LABELS)):
         Path("data", folder).mkdir(parents=True)

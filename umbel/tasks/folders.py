@@ -3,8 +3,8 @@
 import logging
 import re
 import unicodedata
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -40,6 +40,13 @@ class Remarks:
 def some(names: Sequence[object]) -> str:
     """List the first few names, and count the rest."""
     return ", ".join(map(str, names[:_NAMED])) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+
+
+def spelt_alike(names: Iterable[str]) -> list[str]:
+    """Return the names that differ from another one only in letter case or in spaces."""
+    plain = {name: " ".join(name.casefold().split()) for name in set(names)}
+    counts = Counter(plain.values())
+    return sorted((name for name in plain if counts[plain[name]] > 1), key=lambda name: (plain[name], name))
 
 
 def contents(folder: Path) -> str:

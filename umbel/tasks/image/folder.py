@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed
 from umbel.tasks.base import Data, Split
-from umbel.tasks.folders import Remarks, name_of, some
+from umbel.tasks.folders import Remarks, name_of, some, spelt_alike
 from umbel.tasks.image.layout import EXPECTED, Entry
 from umbel.tasks.image.pixels import Reading
 from umbel.tasks.image.stored import StoredImages
@@ -25,8 +25,7 @@ IN_MEMORY_BYTES = 32 << 20  # of a split's pixels; more than this are kept on th
 
 def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
     classes = sorted({entry.label for entry in entries})
-    spellings = Counter(name.casefold().strip() for name in classes)
-    if alike := [name for name in classes if spellings[name.casefold().strip()] > 1]:
+    if alike := spelt_alike(classes):
         logger.warning("%s are separate classes, though their names differ only in case or spaces.", some(alike))
     return tuple(classes)
 
@@ -86,7 +85,9 @@ def load(
         names = some(sorted(set(strangers)))
         problem = f"{root} has {len(strangers)} {split} images of {names}, which task.classes doesn't list"
         if split == "test":
-            raise UsageError(f"{problem}. Rename the folder, or add the class.")
+            raise UsageError(
+                f"{problem}. Rename the folder, or add the class. If they have no labels, move them out of task.path."
+            )
         # The server writes the list, so failing here would tell it which classes a site has.
         logger.warning("%s. They are left out.", problem)
         entries = [entry for entry in entries if entry.label in numbers]

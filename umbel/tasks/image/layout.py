@@ -101,7 +101,8 @@ def _are_classes_above(entries: Sequence[Entry], classes: Collection[str], remar
     apart = bool(trained and tested) and trained.isdisjoint(tested)
     if classes:
         return not above.isdisjoint(classes) and (apart or (trained | tested).isdisjoint(classes))
-    if len(above) > 1 and not apart and len({(each.site, each.label) for each in entries}) == len(trained | tested):
+    owned = {(entry.site, entry.label.casefold()) for entry in entries}
+    if len(above) > 1 and not apart and len(owned) == len({label for _, label in owned}):
         for name in sorted(above):
             remarks.add("folder(s) are read as sites, but share no class. If they are classes, set task.classes", name)
     return len(above) > 1 and apart
@@ -126,13 +127,18 @@ def _unsplit(places: dict[Path, Folders], classes: Collection[str], remarks: Rem
     if any(name in classes for folders in places.values() for name in folders[:wrapper]):
         wrapper = 0
     inner: dict[str, set[str]] = defaultdict(set)
+    for folders in filter(None, places.values()):
+        inner[folders[wrapper]].update(folders[wrapper + 1 : wrapper + 2])
+    copies = {label for label, below in inner.items() if len(below) > 1 and below == inner.keys() - {label}}
+    copies -= set(classes)
     for path, folders in places.items():
-        if folders:
-            label, *below = folders[wrapper:]
-            inner[label].update(below[:1])
-            yield Entry(path, label, None, next(iter(below), None), None)
-        else:
+        if not folders:
             remarks.add("picture(s) are left out, since they are in no class folder", path)
+        elif folders[wrapper] in copies:
+            remarks.add("picture(s) are left out, since their folder holds the other classes again", folders[wrapper])
+        else:
+            label, *below = folders[wrapper:]
+            yield Entry(path, label, None, next(iter(below), None), None)
     if len(inner) > 1 and len(set.intersection(*inner.values())) > 1:
         for label in inner:
             remarks.add(

@@ -39,6 +39,7 @@ _FOLDERS: list[tuple[str, tuple[str, ...], Part | None]] = [
 ]
 _DESCRIPTION = "dataset.json"
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file of its own
+_SLICE = re.compile(r"(.*\d)[_ -][a-z]*[_ -]?\d+", re.IGNORECASE)  # as in patient01_slice07
 _MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|label|gt)$", re.IGNORECASE)
 
 Sources = tuple[tuple[Path, int], ...]  # for each channel its file or its series' folder, and its place in that
@@ -72,6 +73,8 @@ def find_cases(
     _remark_on_unread(root, cases, table, remarks)
     if table:
         cases = list(_as_listed(cases, table, patient_column, remarks))
+    if not patient_column:
+        _remark_on_slices(cases, remarks)
     tested = {case.site for case in cases if case.split == "test"}
     for case in cases:
         if case.split == "val" and case.site in tested:
@@ -207,10 +210,9 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
         alike = unlisted[row["case_ids"]]
         matches = [case for case in alike if case.site == row.get("site_ids")] or alike
         if len(matches) != 1:
-            problem = (
-                "is at several sites, and the row names none of them" if matches else "is listed twice, or has no files"
+            raise UsageError(
+                f"{where}: the case {row['case_ids']!r} {_why_unmatched(row['case_ids'], cases, matches)}."
             )
-            raise UsageError(f"{where}: the case {row['case_ids']!r} {problem}.")
         alike.remove(case := matches[0])
         split = part_named(row.get("train_test_split", case.split))
         site = row.get("site_ids", case.site)
@@ -224,6 +226,28 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
         raise UsageError(f"task.sites_path: {table} lists no case.")
     for case in rest:
         remarks.add(f"case(s) are not in {table}, and are left out", case.name)
+
+
+def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) -> str:
+    names = sorted({case.name for case in cases})
+    if matches:
+        return "is at several sites, and the row names none of them"
+    if name in names:
+        return "is listed twice"
+    if padded := [each for each in names if each.lstrip("0") == name.lstrip("0")]:
+        return f"has no files, but {padded[0]!r} has. A spreadsheet drops leading zeros unless the column is text"
+    return f"has no files. The cases are {some(names)}"
+
+
+def _remark_on_slices(cases: Sequence[Case], remarks: Remarks) -> None:
+    stems = Counter(match[1] for case in cases if (match := _SLICE.fullmatch(case.name)))
+    several = [stem for stem, count in stems.items() if count > 1]
+    for stem in several if len(several) > 1 else ():
+        remarks.add(
+            "name(s) begin several cases, which are split and protected apart. If each is a patient, say so with "
+            "task.sites_path and task.provider_column",
+            stem,
+        )
 
 
 def _is_for_test(case: Case, share: float | None) -> bool:
