@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from umbel.common.storage.files import PRIVATE, write_atomic
-from umbel.tasks.base import Column, Data, Task
-from umbel.tasks.folders import some, spelt_alike
+from umbel.tasks.base import Data, Task
+from umbel.tasks.folders import some, warn_of_spellings
 from umbel.tasks.partition import Indices
 
 logger = logging.getLogger(__name__)
@@ -24,8 +24,9 @@ _CAPTION = 14
 
 def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: bool) -> Iterator[str]:
     """Yield a line for each site, if the task knows its classes. A `natural` site that lacks one gets a warning."""
-    _warn_of_spellings("sites", data.sites)
-    _warn_of_spellings("providers", data.providers)
+    for kind, names in (("sites", data.sites), ("providers", data.providers)):
+        if names is not None and isinstance(next(iter(names), None), str):
+            warn_of_spellings(kind, map(str, names))
     members = task._class_members(data)
     for site, rows in list(sites.items())[:_LISTED] if members else ():
         counts = [f"{name} {own[rows].sum()}" for name, own in list(members.items())[:_LISTED]]
@@ -40,13 +41,6 @@ def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: boo
     }
     for name, where in [pair for pair in lacking.items() if pair[1]][:_LISTED]:
         logger.warning("The class %r has no training example at %s.", name, some(where))
-
-
-def _warn_of_spellings(kind: str, names: Column | None) -> None:
-    if names is None or not isinstance(next(iter(names), None), str):
-        return
-    if alike := spelt_alike(map(str, names)):
-        logger.warning("%s are separate %s, though their names differ only in case or spaces.", some(alike), kind)
 
 
 def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], path: Path) -> bool:

@@ -42,11 +42,13 @@ def some(names: Sequence[object]) -> str:
     return ", ".join(map(str, names[:_NAMED])) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
 
 
-def spelt_alike(names: Iterable[str]) -> list[str]:
-    """Return the names that differ from another one only in letter case or in spaces."""
+def warn_of_spellings(kind: str, names: Iterable[str]) -> None:
+    """Warn of the names that differ from another one only in letter case or in spaces."""
     plain = {name: " ".join(name.casefold().split()) for name in set(names)}
     counts = Counter(plain.values())
-    return sorted((name for name in plain if counts[plain[name]] > 1), key=lambda name: (plain[name], name))
+    alike = sorted((name for name in plain if counts[plain[name]] > 1), key=lambda name: (plain[name], name))
+    if alike:
+        logger.warning("%s are separate %s, though their names differ only in case or spaces.", some(alike), kind)
 
 
 def contents(folder: Path) -> str:

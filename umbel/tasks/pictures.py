@@ -1,7 +1,7 @@
 """Reading pictures of any depth, with their pages and their transparency."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,13 +14,13 @@ from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from umbel.common.errors import UsageError
 from umbel.tasks import dicom
+from umbel.tasks.folders import Remarks
 
 PICTURE_ENDINGS = (
     *(".jpg", ".jpeg", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
 WHITE = 255
-MAYBE_INVERTED = f"picture(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted"
 _MOST_SAMPLES = 1 << 31
 _WHITE_IS_ZERO = tifffile.PHOTOMETRIC.MINISWHITE
 _BROKEN = (OSError, ValueError, SyntaxError, RuntimeError, IndexError, zlib.error, Image.DecompressionBombError)
@@ -101,6 +101,14 @@ def read_pages(path: Path) -> Iterator[Page]:
 
 def is_transparent(path: Path, header: Header) -> bool:
     return header.has_alpha and next(read_pages(path)).alpha is not None
+
+
+def remark_on_pages(path: Path, pages: Sequence[Page], background: int | None, remarks: Remarks) -> None:
+    """Note why the pages may look otherwise to the model than they do in a viewer."""
+    if pages[0].disputed:
+        remarks.add(f"picture(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted", path)
+    if background is None and any(page.alpha is not None for page in pages):
+        remarks.add("picture(s) have transparency, which is ignored. Set task.background=255 in a new run", path)
 
 
 def is_lossy(path: Path) -> bool:

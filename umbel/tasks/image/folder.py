@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed
 from umbel.tasks.base import Data, Split
-from umbel.tasks.folders import Remarks, name_of, some, spelt_alike
+from umbel.tasks.folders import Remarks, name_of, some, warn_of_spellings
 from umbel.tasks.image.layout import EXPECTED, Entry
 from umbel.tasks.image.pixels import Reading
 from umbel.tasks.image.stored import StoredImages
@@ -25,8 +25,7 @@ IN_MEMORY_BYTES = 32 << 20  # of a split's pixels; more than this are kept on th
 
 def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
     classes = sorted({entry.label for entry in entries})
-    if alike := spelt_alike(classes):
-        logger.warning("%s are separate classes, though their names differ only in case or spaces.", some(alike))
+    warn_of_spellings("classes", classes)
     return tuple(classes)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from umbel.tasks.folders import Remarks
-from umbel.tasks.pictures import MAYBE_INVERTED, WHITE, Page, is_transparent, read_header, read_pages
+from umbel.tasks.pictures import WHITE, Page, is_transparent, read_header, read_pages, remark_on_pages
 
 _LARGEST_DEFAULT_SIDE = 224
 _MEASURED = 256  # pictures, for the commonest size
@@ -40,10 +40,7 @@ class Reading:
         page = next(pages := read_pages(path))
         if next(pages, None) is not None:
             remarks.add("file(s) have several pages or frames, and only the first is read", path)
-        if page.disputed:
-            remarks.add(MAYBE_INVERTED, path)
-        if page.alpha is not None and self.background is None:
-            remarks.add("picture(s) have transparency, which is ignored. Set task.background=255 in a new run", path)
+        remark_on_pages(path, [page], self.background, remarks)
         if page.values.dtype != np.uint8:
             page = page._replace(values=self._levels(page, path, remarks))
         levels = page.over(self.background)

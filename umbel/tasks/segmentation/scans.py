@@ -19,7 +19,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.tasks import dicom
 from umbel.tasks.folders import LITTER, Remarks, visible
-from umbel.tasks.pictures import MAYBE_INVERTED, Page, is_dicom, read_pages
+from umbel.tasks.pictures import Page, is_dicom, read_pages, remark_on_pages
 from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Sources
 
 MAX_VOXELS = 1 << 31
@@ -164,10 +164,7 @@ def _check_header(nifti: Any, path: Path) -> None:
 
 def _read_picture(path: Path, background: int | None, remarks: Remarks) -> Scan:
     pages = list(read_pages(path))
-    if pages[0].disputed:
-        remarks.add(MAYBE_INVERTED, path)
-    if background is None and any(page.alpha is not None for page in pages):
-        remarks.add("picture(s) have transparency, which is ignored. Set task.background=255 in a new run", path)
+    remark_on_pages(path, pages, background, remarks)
     return stacked(path, [_opaque(page, background) for page in pages])
 
 
