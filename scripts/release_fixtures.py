@@ -1,23 +1,40 @@
-"""Write what a release stores and offers into a new folder: python -m scripts.release_fixtures tests/fixtures/COMMIT
+"""Write what a release stores and offers into a new folder: python -m scripts.release_fixtures FOLDER
 
-Run it once, on the released commit. Later releases must open and continue all of it.
+Run it once, on the released commit, and copy the folder to tests/fixtures/COMMIT. Later releases must open and continue
+all of it. A run records where it was made, so choose a folder whose path says nothing of you, such as /srv/fixtures.
 """
 
 import contextlib
 import json
+import secrets
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+from PIL import Image
 
 import umbel
-from tests.support.hospitals import STRICT, submit, write_hospital
+from tests.support import tables
+from tests.support.hospitals import STRICT, HospitalGrid, edit, submit, write_hospital
 from tests.support.surface import surface
+from umbel.client.approvals import Approvals
+from umbel.client.settings import read_site_file
+from umbel.deployment.coordinator import CoordinatorFolder
+from umbel.deployment.identities import identity_line
+from umbel.experiment import load_experiment
+from umbel.server.evaluator import new_run
+from umbel.server.loop import Coordinator
+from umbel.server.survey import Surveyor
+from umbel.simulation.flower_internals import server_identity
 
 SMALL = {"rounds": 2, "task.hidden": [4], "clients.count": 3, "train.steps": 3, "train.device": "cpu"}
 UNEVEN = {"clients.count": 4, "clients.per_round": 2, "speed.distribution": "exponential", "speed.slow_share": 0.25}
 PRIVATE = {"privacy.clip": 0.5, "privacy.noise_multiplier": 1.0, "privacy.seeded": True}
 PROVIDERS = {"task.providers": 30, "privacy.sample_rate": 0.5, "privacy.providers_per_round": 5}
+SECURE = {"secure_aggregation.enabled": True}
 RUNS = {
     "sync": {"strategy.optimizer": "adam", "strategy.lr": 0.01, "train.keep_optimizer": True, "train.momentum": 0.9},
     "fedbuff": UNEVEN | {"strategy.name": "fedbuff", "strategy.momentum": 0.5, "uplink.codec": "topk"},
@@ -27,18 +44,54 @@ RUNS = {
     "lora": {"lora.rank": 2, "lora.adapters": 2, "strategy.aggregate": "lora-svd"},
     "error-feedback": {"uplink.codec": "topk", "downlink.codec": "sign", "clients.per_round": 2},
     "adaptation": {"clients.holdout": 0.3, "train.proximal": 0.1, "adapt.epochs": 1, "adapt.alone_epochs": 1},
+    "scaffold": {"algorithm.name": "scaffold", "clients.per_round": 2},
+    "ditto": {"algorithm.name": "ditto", "clients.holdout": 0.3},
+    "codec-state": {"uplink.codec": "lowrank", "strategy.aggregate": "centered-clipping"},
+    "secure-sum": SECURE | {"uplink.codec": "random-k"},
+    "example-privacy": PRIVATE | {"privacy.unit": "example", "privacy.sample_rate": 0.1, "clients.holdout": 0.2},
+    "adaptive-clip": PRIVATE
+    | PROVIDERS
+    | {"privacy.unit": "provider", "privacy.clip_quantile": 0.5, "privacy.noise_multiplier": 0.3},
+    "distributed-noise": PRIVATE | SECURE | {"privacy.unit": "client", "privacy.noise": "distributed"},
+    "correlated-noise": PRIVATE
+    | {"privacy.unit": "client", "privacy.noise": "correlated", "clients.count": 4, "clients.per_round": 2},
 }
+PUBLIC = {"task.public": True, "task.classes": ["0", "1"], "task.ranges": {"age": [30, 80], "marker": [0, 10]}}
+HOSPITALS = ("east", "north", "south")
+AT_HOSPITALS = {"rounds": 2, "clients.count": 3, "task.path": None, "evaluate.central": False, "evaluate.sites": True}
+
+
+def write_run(folder, experiment, changes):
+    """The run stops after round 2. `expected.json` has the lines of its next two rounds."""
+    run = umbel.simulate(experiment, overrides=changes, out=folder / "run").folder
+    if folder.name == "adaptation":
+        umbel.adapt(run)
+    with tempfile.TemporaryDirectory() as scratch:
+        longer = umbel.resume(shutil.copytree(run, Path(scratch, "run")), overrides={"rounds": 4})
+    (folder / "expected.json").write_text(json.dumps(longer.metrics[2:], indent=1) + "\n")
 
 
 def write_runs(root):
-    """Each run stops after round 2. `expected.json` has the lines of its next two rounds."""
     for name, changes in RUNS.items():
-        run = umbel.simulate("digits", overrides=SMALL | changes, out=root / name / "run").folder
-        if name == "adaptation":
-            umbel.adapt(run)
-        with tempfile.TemporaryDirectory() as scratch:
-            longer = umbel.resume(shutil.copytree(run, Path(scratch, "run")), overrides={"rounds": 4})
-        (root / name / "expected.json").write_text(json.dumps(longer.metrics[2:], indent=1) + "\n")
+        write_run(root / name, "digits", SMALL | changes)
+    visits = tables.study(120).assign(patient=[f"p{row % 60}" for row in range(120)])
+    for name, frame, changes in (
+        ("table", visits, {"task.provider_column": "patient", "clients.holdout": 0.2}),
+        ("public-table", visits[["hospital", "age", "marker", "ill"]], PUBLIC),
+    ):
+        (root / name).mkdir()
+        path = tables.write_table(root / name / "table.csv", frame)
+        write_run(root / name, tables.experiment(path), {"rounds": 2, "evaluate.sites": True} | changes)
+    generator = np.random.default_rng(0)
+    for number in range(36):  # the run leaves out the class "other", and takes no subfolder for a patient
+        split = "test" if number < 6 else "train"
+        label = "other" if number > 32 else ("dark", "light")[number % 2]
+        path = root / "image-folder" / "data" / split / label / f"p{number % 5}" / f"{number}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(generator.integers(256, size=(4, 4), dtype=np.uint8)).save(path)
+    task = {"name": "image", "dataset": "folder", "path": str(root / "image-folder" / "data")}
+    changes = {"task.classes": ["dark", "light"], "clients.holdout": 0.3, "evaluate.sites": True}
+    write_run(root / "image-folder", {"task": task}, SMALL | changes)
 
 
 def write_federation(root):
@@ -51,12 +104,74 @@ def write_federation(root):
             shutil.rmtree(file.parent / "data")  # the tests write the same images again
 
 
+def write_unacknowledged(root, changes):
+    """Two strict sites that have paid for round 2 and answered, and a coordinator that died before it committed."""
+    root.mkdir()
+    commit = Coordinator._write_checkpoint
+
+    def dying(self, path, state):
+        if state["round"] == 2:
+            raise KeyboardInterrupt
+        commit(self, path, state)
+
+    with contextlib.chdir(root), patch.object(Coordinator, "_write_checkpoint", dying):
+        files = [write_hospital(name, format=1) for name in ("north", "south")]
+        with contextlib.suppress(KeyboardInterrupt):
+            submit(files, changes, out="run")
+        for file in files:
+            shutil.rmtree(file.parent / "data")
+
+
+def write_hospitals(root):
+    """The tutorial's study at three provisioned sites with a roster, of which one asks for approval.
+
+    `run` has ended after round 2, `pending` awaits that approval, and `queued` has not begun.
+    """
+    umbel.provision(root, address="localhost", sites=HOSPITALS)
+    files = [root / "sites" / name / "site.toml" for name in HOSPITALS]
+    for file, (_, rows) in zip(files, tables.study().groupby("hospital"), strict=True):
+        tables.write_table(file.with_name("patients.csv"), rows.drop(columns="hospital"))
+        policy = {"policy.secure_aggregation": True, "policy.roster_path": "../../roster.toml"}
+        edit(file, {"task.path": "patients.csv", "allow.tasks": ["tabular"], "device": "cpu"} | policy)
+    umbel.provision(root, identities=[identity_line(read_site_file(file)) for file in files])
+
+    def survey(config, _, training):
+        return Surveyor(config, secrets.token_hex(8), HospitalGrid(files), training=training).survey()
+
+    def play(run, evaluator):
+        grid = HospitalGrid(files)
+        Coordinator(run, evaluator, clock=grid.clock, superlink=True).run(grid)
+
+    with server_identity():
+        study = tables.experiment("", AT_HOSPITALS | SECURE | {"strategy.join_timeout": 1})
+        experiment = load_experiment(study, survey=survey)
+        runs = {name: new_run(experiment, root / name) for name in ("run", "pending", "queued")}
+        edit(files[0], {"policy.approval": True})
+        approvals = Approvals(files[0].with_name("state"))
+        for name, (run, evaluator) in runs.items():
+            run.set_status(sites="real", state="submitted")
+            if name != "queued":
+                with contextlib.suppress(umbel.RunError):
+                    play(run, evaluator)
+            if name == "run":
+                approvals.grant(*approvals.pending())
+                play(run, evaluator)
+    CoordinatorFolder(root / "coordinator").queue.add(root / "queued", "", own_ledger=False)
+    for path in [root / "ca.key", *root.glob("*/server.key"), *root.glob("sites/*/site.key")]:
+        path.unlink()  # no test connects with these
+
+
 def main(root):
     root.mkdir()
     write_runs(root / "runs")
     write_federation(root / "federation")
+    write_unacknowledged(root / "unacknowledged-sync", {})
+    write_unacknowledged(root / "unacknowledged-fedbuff", {"strategy.name": "fedbuff", "clients.per_round": 1})
+    write_hospitals(root / "hospitals")
+    grid = {"rounds": 1, "task": {"name": "image", "hidden": [4]}, "clients": {"count": 2}, "train": {"steps": 1}}
+    umbel.sweep(grid, grid={"train.lr": [0.1]}, seeds=[0], out=root / "sweep")
     (root / "surface.json").write_text(json.dumps(surface(), indent=1) + "\n")
-    for pattern in ("report.html", "*.lock"):
+    for pattern in ("*.html", "*.lock"):
         for path in root.rglob(pattern):
             path.unlink()
 

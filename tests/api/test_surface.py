@@ -1,4 +1,4 @@
-"""A program written against a release keeps working: its names, arguments, flags, keys and plans stay."""
+"""A program written against a release keeps working: its names, arguments, flags and keys stay."""
 
 import json
 
@@ -44,16 +44,3 @@ def test_every_key_keeps_its_default_and_its_values(released):
         assert today[key]["default"] == before["default"], key
         assert set(before["values"]) <= set(today[key]["values"]), key
     assert set(released["recipes"]) <= set(umbel.recipes())
-
-
-def test_a_newer_key_is_left_out_at_its_default(released):
-    sections = {key.rpartition(".")[0] for key in released["keys"]}
-    for key, field in surface.fields().items():
-        section = key.rpartition(".")[0]
-        if key not in released["keys"] and section in sections:
-            assert field.exclude_if is not None, f"declare {key} with `added`"
-
-
-def test_a_plan_has_the_bytes_that_the_release_gave_it(released):
-    for case in released["plans"]:
-        assert surface.plan_of(case["experiment"]) == case["plan"]

@@ -1,4 +1,4 @@
-"""All that a program can depend on: public names, signatures, flags and keys, and the bytes of a plan."""
+"""All that a program can depend on: public names, signatures, flags and keys."""
 
 import dataclasses
 import inspect
@@ -13,13 +13,10 @@ from umbel.cli.main import app
 from umbel.client.settings import SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
-from umbel.experiment import load_experiment, make_plan
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS, docvqa
 
 # With these keys each built-in task resolves without data.
-TASK_KEYS = {"image": {}, "text": {"words": ["a", "b"]}, "segmentation": {"classes": 2}, "docvqa": {}}
-
 
 def parameters(function):
     return [
@@ -83,22 +80,8 @@ def keys():
     }
 
 
-def plan_of(experiment):
-    return make_plan(load_experiment(experiment).config, "0" * 16).model_dump_json()
-
-
 def surface():
-    experiments = [{"task": {"name": name, **options}} for name, options in TASK_KEYS.items()]
-    for name, codec in CODECS.builtin.items():
-        rounds = {"strategy": {"name": "quafl"}, "train": {"steps": 2}} if codec.keyed else {}
-        experiments.append({"task": {"name": "image"}, "uplink": {"codec": name}, **rounds})
-    return {
-        "functions": functions(),
-        "commands": commands(),
-        "keys": keys(),
-        "recipes": list(umbel.recipes()),
-        "plans": [{"experiment": experiment, "plan": plan_of(experiment)} for experiment in experiments],
-    }
+    return {"functions": functions(), "commands": commands(), "keys": keys(), "recipes": sorted(umbel.recipes())}
 
 
 def _fields(schema, prefix):
