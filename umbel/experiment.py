@@ -167,17 +167,17 @@ def read_experiment(
         table = read_toml(path)
     table = anchor_paths(apply_overrides(anchor_paths(table, base), overrides or {}), Path.cwd())
     config = parse(Config, table)
-    config = config.model_copy(update={"task": config.task.model_copy(update=task_keys)})
     if config.import_path is None and any(":" in name for name in stage_names(config)):
         config = config.model_copy(update={"import_path": base})
     import_from(config.import_path)
-    return Experiment(name, config)
+    changes = {"site_keys": _site_keys_set(config), "task": config.task.model_copy(update=task_keys)}
+    return Experiment(name, config.model_copy(update=changes))
 
 
-def resolve(experiment: Experiment, survey: Surveyor = simulated_survey, *, new: bool = False) -> Experiment:
+def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, *, new: bool = False) -> Experiment:
     """Check every stage and their combination, and write down each default, so that a later release can't move it.
 
-    Only a `new` run may get keys that change how its files are read.
+    Only a `new` run may get keys that change how its files are read. Without a `survey`, a table gets no statistics.
     """
     config = experiment.config
     import_from(config.import_path)
@@ -189,7 +189,10 @@ def resolve(experiment: Experiment, survey: Surveyor = simulated_survey, *, new:
     table = config.table()
     if isinstance(task, TableTask):
         task = _with_preprocessing(config, task, survey)
-    resolved = (task._for_new_run() if new else task).resolved()
+    if isinstance(task, TableTask) and task.needs_statistics:
+        resolved: Task = task
+    else:
+        resolved = (task._for_new_run() if new else task).resolved()
     table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)
@@ -220,6 +223,16 @@ def resolve(experiment: Experiment, survey: Surveyor = simulated_survey, *, new:
     return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)
 
 
+def before_statistics(config: Config) -> Config:
+    """Return a study as real sites are shown it when they are asked for statistics.
+
+    It differs from the study's runs in the statistics alone, so one approval covers both.
+    """
+    if "count" not in config.clients.model_fields_set:
+        raise UsageError("The coordinator must know how many sites to wait for. Set clients.count.")
+    return resolve(Experiment("", config), None, new=True).config
+
+
 def make_plan(config: Config, run: str) -> Plan:
     """Return what the sites are told. It leaves out `rounds` where it can, so a longer run keeps its plan."""
     table = config.model_dump(mode="json", include=set(SharedConfig.model_fields))
@@ -230,7 +243,7 @@ def make_plan(config: Config, run: str) -> Plan:
         table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
     if config.round_kind.exchanges_models:  # averaging leaves a site only s / (s + 1) of its progress
         table["train"]["lr"] = min(1e6, config.train.lr * (config.clients.cohort + 1) / config.clients.cohort)
-    table["clients"].pop("path", None)
+    del table["clients"]["path"], table["clients"]["folds_path"]
     return Plan(
         **table,
         run=run,
@@ -265,6 +278,14 @@ def stage_names(config: Config) -> tuple[str, ...]:
     )
 
 
+def _site_keys_set(config: Config) -> tuple[str, ...]:
+    """Return the keys that an experiment sets although each site takes them from its own file, apart from paths."""
+    kind = TASKS.find(config.task, section="task")
+    keys = (kind.own_keys() - kind._local_keys) & config.task.options.keys() & kind.model_fields.keys()
+    changed = (key for key in keys if config.task.options[key] != kind.model_fields[key].default)
+    return tuple(sorted(key for key in changed if not kind._holds_path(key)))
+
+
 def _with_dependent_defaults(config: Config) -> Config:
     """Fill in the keys whose default depends on the algorithm or the kind of privacy."""
     algorithm = Choices.of(config).algorithm
@@ -279,12 +300,12 @@ def _with_dependent_defaults(config: Config) -> Config:
     return config.model_copy(update=changes)
 
 
-def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor) -> TableTask:
+def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None) -> TableTask:
     if config.privacy.on:
         if task.public is False or task.statistics:
             raise UsageError("The sites' statistics have no noise. Drop task.statistics, and set task.public=true.")
         task = task.model_copy(update={"public": True})
-    if not task.needs_statistics:
+    if survey is None or not task.needs_statistics:
         return task
     found = survey(config, task, True)
     for each in disagreements(found.sites):

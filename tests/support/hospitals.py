@@ -25,6 +25,7 @@ from umbel.strategies.downlink import whole_model
 from umbel.tasks.context import ModelContext
 
 IMAGES = {"classes": ["dark", "light"], "size": [4, 4], "channels": 1}
+TRUSTING = {"unit": "none", "approval": False, "min_cell_size": 1}
 STRICT = {"unit": "provider", "epsilon": 50.0}
 STUDY = {
     "rounds": 2,
@@ -58,7 +59,12 @@ def usual_patients(name):
 
 def write_hospital(name, policy=STRICT, patients=None, **keys):
     write_patients(f"{name}/data", patients or usual_patients(name))
-    table = {"name": name, "task": {"path": "data", "providers": "folders", **IMAGES}, "policy": policy, **keys}
+    table = {
+        "name": name,
+        "task": {"path": "data", "providers": "folders", **IMAGES},
+        "policy": TRUSTING | policy,
+        **keys,
+    }
     (path := Path(name, "site.toml").resolve()).write_text(tomli_w.dumps(table))
     return path
 

@@ -8,8 +8,8 @@ from umbel.client.settings import read_site_file
 from umbel.client.site import Site
 from umbel.common.model.layout import digest
 from umbel.common.protocol.broadcast import Broadcast
-from umbel.common.protocol.details import Introduction
-from umbel.common.protocol.wire import ASKS_DETAILS, Action, Greeting, Instruction, Reply, Status
+from umbel.common.protocol.details import Greeting
+from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.deployment.identities import identity_line
 from umbel.experiment import load_experiment, make_plan
 from umbel.privacy.secure_sum.collector import Collector, read_card
@@ -54,8 +54,8 @@ class Liar:
         self.format = Format(32, 2.0**-20)
         self.cards = {}
         for name in self.files:
-            greeting = self.good(name, Instruction(Action.JOIN, digest([self.plan]), model=ASKS_DETAILS), self.plan)
-            told = Introduction.decode(Greeting.decode(greeting).details)
+            greeting = self.good(name, Instruction(Action.JOIN, digest([self.plan])), self.plan)
+            told = Greeting.decode(greeting).introduction
             self.scope = Scope(run, told.roster)
             self.cards[name] = read_card(bytes.fromhex(told.card), name, self.scope)
 

@@ -16,6 +16,7 @@ from umbel.experiment import load_experiment, make_plan
 from umbel.strategies.downlink import Downlink
 from umbel.tasks.context import ModelContext
 
+from .hospitals import TRUSTING
 from .runs import blobs
 
 
@@ -24,7 +25,7 @@ class Line:
 
     def __init__(self, changes=None, *, policy=None, run="0" * 16, state="state", forged=None):
         self.config = load_experiment(blobs(changes)).config
-        own = {"pooled": False, "policy": Policy(**policy or {})}
+        own = {"pooled": False, "policy": Policy(**TRUSTING | (policy or {}))}
         self.settings = pooled_settings(self.config, Path(state).resolve()).model_copy(update=own)
         self.plan = make_plan(self.config, run)
         self.plan = forged(self.plan) if forged else self.plan

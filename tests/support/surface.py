@@ -16,7 +16,6 @@ from umbel.common.config.schema import Config
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS, docvqa
 
-# With these keys each built-in task resolves without data.
 
 def parameters(function):
     return [

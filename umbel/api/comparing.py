@@ -105,7 +105,9 @@ def _require_free_or_same(path: Path, table: Mapping[str, Any]) -> None:
         return
     before = dotted(RunFolder(path).config().table())
     now = dotted(table)
-    filled_in = {"from_data", *({"clients.bins", "task.test_share"} - set(now))}
+    filled_in = {"from_data", "site_keys", *({"clients.bins", "task.test_share"} - set(now))}
+    if before["clients.split"] == "by-seed":  # a migration has written these, and the run goes on with them
+        filled_in |= {"clients.split", "task.subfolders", "task.other_classes"}
     if changed := [key for key in sorted({*before, *now} - filled_in) if before.get(key) != now.get(key)]:
         raise UsageError(f"{path} was run with another {changed[0]}. Choose another --out.")
 

@@ -162,7 +162,9 @@ def _trained(
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         kind = TASKS.builtin.get(task.name, Task)
-        changes = {f"task.{key}": kind._unsplit.get(key) for key in kind.split_keys} | changes
+        changes = (
+            {f"task.{key}": kind._unsplit.get(key) for key in kind.split_keys} | {"clients.folds_path": None} | changes
+        )
     evaluator = CentralEvaluator(stored_experiment(run, changes))
     context = evaluator.context
     load_model(context, path, key="The run")

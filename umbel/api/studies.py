@@ -12,8 +12,11 @@ from umbel.api.arguments import Overrides, PathLike
 from umbel.api.federation import submit
 from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
+from umbel.common.config.schema import Config
+from umbel.common.config.settings import parse
 from umbel.common.errors import RunError, UsageError, as_run_error
 from umbel.common.storage.files import csv_text, safe_name, write_atomic
+from umbel.common.storage.migrations.experiments import upgrade_config
 from umbel.common.storage.run_status import Record
 from umbel.experiment import Source, Surveyor, read_experiment
 from umbel.server.assessment import assess_stored
@@ -100,7 +103,7 @@ def compare(
             "A comparison shows each site's own model. Run it in sync, without privacy or secure aggregation."
         )
     asked = json.dumps(given.table(), sort_keys=True).encode()
-    if (record := root / "experiment.json").exists() and record.read_bytes() != asked:
+    if (record := root / "experiment.json").exists() and not _is_comparison_of(given, json.loads(record.read_bytes())):
         raise UsageError(f"{root} holds the comparison of another experiment. Choose another --out.")
 
     def trained(path: Path, source: Source, own: Mapping[str, Any]) -> RunFolder:
@@ -122,6 +125,11 @@ def compare(
     if len(sites) > MAX_COMPARED_SITES:
         raise UsageError(f"A comparison trains each site alone, so it takes at most {MAX_COMPARED_SITES} sites.")
     same = federated.config().table()  # with the shared preprocessing, so the sites aren't asked for it again
+    if federated.config().secure_aggregation.enabled:
+        raise UsageError(
+            "The sites demand secure aggregation, so none sends a model of its own to compare. The federated run is "
+            f"in {federated.path}."
+        )
     for site in sites:
         alone = {"strategy.only_site": site, "strategy.quorum": None, "evaluate.every": 0}
         try:
@@ -139,6 +147,11 @@ def compare(
     write_atomic(root / "comparison.json", json.dumps(found, indent=2).encode())
     write_baselines(found, root / "comparison.html")
     return found
+
+
+def _is_comparison_of(given: Config, stored: Record) -> bool:
+    before = upgrade_config(stored, begun=False) | {"task": stored["task"], "site_keys": given.site_keys}
+    return parse(Config, before).table() == given.table()
 
 
 def evaluate_at_sites(run: RunFolder, overrides: Overrides, coordinator: PathLike | None) -> dict[str, float]:

@@ -12,6 +12,7 @@ from umbel.common.config.schema import CONFIG_FORMAT, Plan
 from umbel.common.protocol.binary import Bytes, Reader, sized
 from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import safe_name, write_atomic
+from umbel.common.storage.migrations.frames import upgrade_instruction
 from umbel.compatibility import Choices
 
 REQUEST_NAME = "request"
@@ -36,7 +37,7 @@ class Adapted:
     @staticmethod
     def read_request(path: Path) -> tuple[Instruction, bytes]:
         reader = Reader(path.read_bytes())
-        return Instruction.decode(reader.sized()), bytes(reader.take(len(reader)))
+        return Instruction.decode(upgrade_instruction(bytes(reader.sized()))), bytes(reader.take(len(reader)))
 
     def result(self, key: bytes) -> dict[str, Any] | None:
         """Return what was found for this request before, if it was finished."""
@@ -59,6 +60,7 @@ def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: R
     table = {name: value for name, value in plan.table().items() if name in sections}
     own = settings.table()
     table |= {"format": CONFIG_FORMAT, "task": table["task"] | own["task"]}
+    table["clients"] = plan.clients.model_dump(mode="json", include={"seed", "split", "folds_path"}, exclude_none=True)
     if "import_path" in own:
         table["import_path"] = own["import_path"]
     table["privacy"].pop(

@@ -14,6 +14,7 @@ from umbel.common.config.schema import Config
 from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.protocol.messages import unwrap, wrap
+from umbel.common.storage.migrations.experiments import upgrade_config
 
 app = ClientApp()
 
@@ -43,6 +44,6 @@ def open_site(path: Path) -> Site:
 @cache
 def _open_pooled(run: Path) -> ClientRuntime:
     """Sites that share a machine with the server, and take their data's place from its run folder."""
-    config = parse(Config, read_toml(run / "config.toml"))
+    config = parse(Config, upgrade_config(read_toml(run / "config.toml"), begun=True))
     import_from(config.import_path)
     return ClientRuntime(pooled_settings(config, run / "checkpoint" / "sites"))

@@ -1,44 +1,72 @@
-"""The plans that a site's operator has approved, and those that await it."""
+"""The studies that a site's operator has approved, and those that await it."""
 
 import hashlib
+import json
 import logging
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
+from umbel.common.config.plans import read_plan, study_of
+from umbel.common.config.schema import Plan
 from umbel.common.errors import UmbelError, UsageError
-from umbel.common.protocol.wire import AWAITS_APPROVAL
 from umbel.common.storage.files import make_folder, write_atomic
+from umbel.common.storage.migrations.sites import upgrade_approval
 
 logger = logging.getLogger(__name__)
 
+APPROVAL_FORMAT = 2
 _MOST_PENDING = 20  # so that a server can't fill the disk with requests
 
 
 class Unapproved(UmbelError):
-    """The site's operator has yet to decide on a plan."""
+    """The site's operator has yet to decide on a study."""
+
+
+class Study(NamedTuple):
+    """What an operator approves: a plan, and the columns that it reads at this site."""
+
+    plan: Plan
+    columns: list[str] | None  # None where the approval names none
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        try:
+            stored = upgrade_approval(path.read_bytes())
+            if stored["format"] > APPROVAL_FORMAT:
+                raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.")
+            return cls(read_plan(stored["plan"].encode()), stored["columns"])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from None
+
+    def covers(self, other: "Study") -> bool:
+        return self.columns in (None, other.columns) and study_of(self.plan) == study_of(other.plan)
 
 
 class Approvals:
-    """An approval is for a plan's exact bytes, so a server can change nothing after it."""
+    """One approval covers a study's statistics, training and scores. Any other setting or column needs another."""
 
     def __init__(self, state: Path) -> None:
         self._pending = state / "approvals" / "pending"
         self._granted = state / "approvals" / "granted"
 
-    def require(self, plan: bytes) -> None:
-        """Raise `Unapproved`, and keep the plan for the operator, unless it has been approved."""
-        name = f"{hashlib.sha256(plan).hexdigest()[:32]}.json"
-        if (self._granted / name).exists():
+    def require(self, plan: Plan, columns: Sequence[str] | None) -> None:
+        """Raise `Unapproved`, and keep the request for the operator, unless the study has been approved."""
+        study = Study(plan, None if columns is None else list(columns))
+        if any(Study.read(path).covers(study) for path in _files(self._granted)):
             return
-        if not (self._pending / name).exists():
-            for oldest in self._requests()[: 1 - _MOST_PENDING]:
+        if not any(request.covers(study) for request in self.pending().values()):
+            for oldest in _files(self._pending)[: 1 - _MOST_PENDING]:
                 oldest.unlink()
-            write_atomic(self._pending / name, plan)
-            logger.warning("A run awaits approval. `umbel site --pending` shows what it would send and cost.")
-        raise Unapproved(AWAITS_APPROVAL)
+            stored = {"format": APPROVAL_FORMAT, "plan": plan.model_dump_json(), "columns": study.columns}
+            content = json.dumps(stored).encode()
+            write_atomic(self._pending / f"{hashlib.sha256(content).hexdigest()[:32]}.json", content)
+            logger.warning("A study awaits approval. `umbel site --pending` shows what it would send and cost.")
+        raise Unapproved
 
-    def pending(self) -> dict[str, bytes]:
-        """Return the plans that await approval, by their ids."""
-        return {path.stem: path.read_bytes() for path in self._requests()}
+    def pending(self) -> dict[str, Study]:
+        """Return the studies that await approval, by their ids."""
+        return {path.stem: Study.read(path) for path in _files(self._pending)}
 
     def grant(self, request: str) -> None:
         if request not in self.pending():
@@ -46,5 +74,6 @@ class Approvals:
         make_folder(self._granted)
         (self._pending / f"{request}.json").rename(self._granted / f"{request}.json")
 
-    def _requests(self) -> list[Path]:
-        return sorted(self._pending.glob("[!.]*.json"), key=lambda path: path.stat().st_mtime)
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(folder.glob("[!.]*.json"), key=lambda path: path.stat().st_mtime)

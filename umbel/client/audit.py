@@ -14,7 +14,7 @@ from rich.filesize import decimal
 from umbel.common.config.schema import Plan
 from umbel.common.protocol.wire import Instruction, Reply, Status
 from umbel.common.storage.files import append_synced
-from umbel.privacy.ledger import Void
+from umbel.common.storage.migrations.sites import upgrade_audit_line
 from umbel.privacy.units import privacy_of
 
 AUDIT_FORMAT = 1
@@ -57,7 +57,7 @@ class Audit:
         for line in self._lines():
             if (line["action"], line["status"]) == ("train", "ok") and line["noised"]:
                 releases.add((line["run"], line["round"]))  # a stored reply may have left twice
-            if reason := line.get("voids", _inferred_void(line)):
+            if reason := line["voids"]:
                 voids.setdefault(reason, line["run"])
         return Counter(run for run, _ in releases), voids
 
@@ -66,7 +66,7 @@ class Audit:
         if not updates:
             return "no update has left this site"
         bare = sum(not line["noised"] for line in updates)
-        masked = sum(line.get("masked", False) for line in updates)
+        masked = sum(line["masked"] for line in updates)
         runs = {line["run"] for line in updates}
         return (
             f"{len(updates)} update(s) in {len(runs)} run(s), {bare} of them without noise"
@@ -78,18 +78,10 @@ class Audit:
         for raw in self.path.read_bytes().splitlines() if self.path.exists() else []:
             with contextlib.suppress(ValueError):  # cut short by a crash, so its message never left
                 if self._site in (None, (line := json.loads(raw))["site"]):
-                    yield line
+                    yield upgrade_audit_line(line)
 
     def _is_torn(self) -> bool:
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             file.seek(-1, os.SEEK_END)
             return file.read() != b"\n"
         return False
-
-
-def _inferred_void(line: dict[str, Any]) -> str:
-    """Infer why a line voids the ledger's total, or return "". It is for older lines, which have no `voids`."""
-    if line["action"] == "train":
-        return Void.BARE if line["status"] == "ok" and not line["noised"] else ""
-    held_out = [name for name in line["figures"] if line["action"] == "adapt" or name.startswith("val_")]
-    return Void.SCORES if held_out else ""

@@ -4,7 +4,6 @@ import logging
 import secrets
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
 
 from torch import Tensor
 
@@ -29,12 +28,16 @@ class ChargedSession(ClientSession):
     """Pays before it touches the data, and tells the coordinator what it enforces."""
 
     def prepare(self, site: str) -> None:
+        super().prepare(site)
         if self.context.privacy.needs_providers:
             self.client_data.providers(site)
 
+    def join(self, site: str) -> bytes:
+        return self._with_terms(site, super().join(site))
+
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         with self._environment.ledger(site).locked():
-            return self._with_news(site, self._answer(site, instruction, body, self._charge(site, instruction)))
+            return self._with_terms(site, self._answer(site, instruction, body, self._charge(site, instruction)))
 
     def _before_data(self) -> None:
         require_worst_case_fits(self.context, self._policy)
@@ -50,9 +53,7 @@ class ChargedSession(ClientSession):
         if not self._regroups():
             return
         reason = "pooled data" if self._settings.pooled else "a number in task.providers"
-        if not self._record.adopted:
-            raise Refusal(f"policy.unit: {reason} is for trials, where one record less would regroup the others")
-        logger.warning("This run goes on as it began, but with %s its guarantee protects nobody.", reason)
+        raise Refusal(f"policy.unit: {reason} is for trials, where one record less would regroup the others")
 
     def _regroups(self) -> bool:
         """Return whether a provider's records here depend on who else there is."""
@@ -65,11 +66,6 @@ class ChargedSession(ClientSession):
         if self.plan.privacy.seeded:
             return Void.BARE
         return Void.REGROUPED if self._regroups() else ""
-
-    def _details(self, site: str, asked: bool) -> dict[str, Any]:
-        terms = self._terms(site)
-        self._record = self._record.having_told(terms.table() if asked else None, self._settings.state_path, self.plan)
-        return super()._details(site, asked) | terms.table()
 
     def _terms(self, site: str) -> Terms:
         policy = self._policy
@@ -92,16 +88,8 @@ class ChargedSession(ClientSession):
             releases=ledger.spent(site, run=self.plan.run).total(),
         )
 
-    def _with_news(self, site: str, raw: bytes) -> bytes:
-        """Add to a reply the site's terms, if they have grown weaker or it has paid twice for an instruction."""
-        if self._record.told is None:
-            return raw
-        terms = self._terms(site)
-        paid = self._environment.ledger(site).release_ids(self.plan.run, site)
-        instructions = {name.partition("-")[0] for name in paid}
-        if terms.releases == len(instructions) and not terms.weaker_than(Terms(**self._record.told)):
-            return raw
-        return replace(Reply.decode(raw), metrics=terms.table()).encode()
+    def _with_terms(self, site: str, raw: bytes) -> bytes:
+        return replace(Reply.decode(raw), terms=self._terms(site).encode()).encode()
 
     def _charge(self, site: str, instruction: Instruction) -> SiteState:
         """Pay for the instruction before the data is touched, since even a failure would tell something of it.

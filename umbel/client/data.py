@@ -77,15 +77,21 @@ class ClientData:
             if self._dealt is not None and site not in self._dealt:
                 raise Refusal(f"the pooled data has no share for a site named {site!r}")
             indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
-            plan = self._plan
-            private = self._context.privacy.hides_part_of_site
-            key: tuple[Part, ...] = (*self._secret, seed_of(plan.clients, plan.seed), site, "holdout")
-            units = self._providers
-            if units is None and private and plan.clients.holdout:  # each example then gets a draw of its own
-                units = np.arange(len(self.data))
-            parts = hold_out(indices, units, plan.clients.holdout, *key, private=private, strata=self._strata)
-            self._shares[site] = Share(*parts)
+            self._shares[site] = Share(*self._split(site, indices))
         return self._shares[site]
+
+    def _split(self, site: str, indices: Indices) -> list[Indices]:
+        """Return a site's examples for training, for validation and for testing."""
+        clients = self._plan.clients
+        if clients.holdout and (folds := self._context.task._folds):
+            names = self.data.ids if self._providers is None else self._providers
+            return [indices[part] for part in folds.hold_out(indices if names is None else names, clients.holdout)]
+        private = self._context.privacy.hides_part_of_site
+        key: tuple[Part, ...] = (*self._secret, seed_of(clients, self._plan.seed), site, "holdout")
+        units = self._providers
+        if units is None and private and clients.holdout:  # each example then gets a draw of its own
+            units = np.arange(len(self.data))
+        return hold_out(indices, units, clients.holdout, *key, private=private, strata=self._strata)
 
     def providers(self, site: str) -> dict[str, Indices]:
         """Return the training examples of each of the site's providers."""

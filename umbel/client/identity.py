@@ -1,8 +1,11 @@
 """A site's standing among its peers: its key, the roster that it has pinned, and whom it takes to collude."""
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from umbel.client.refusal import Refusal
-from umbel.client.settings import Policy
+from umbel.client.settings import Policy, RuntimeSettings
 from umbel.common.config.schema import Plan
+from umbel.privacy.secure_sum.keys import own_identity, read_identity
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import Thresholds, usual_colluders
 
@@ -10,6 +13,13 @@ from umbel.privacy.secure_sum.thresholds import Thresholds, usual_colluders
 def pinned_roster(policy: Policy) -> IdentityRoster | None:
     """Read the site's roster, if it has one. An edit of the file is in force from the next message on."""
     return IdentityRoster.read(policy.roster_path) if policy.roster_path else None
+
+
+def identity_of(site: str, settings: RuntimeSettings, roster: IdentityRoster | None) -> Ed25519PrivateKey:
+    """Return the key that the site signs with: the provisioned one if its roster says so, and otherwise its own."""
+    if roster and site in roster.provisioned and settings.provisioned_identity_path:
+        return read_identity(settings.provisioned_identity_path)
+    return own_identity(settings.state_path, site)
 
 
 def own_thresholds(plan: Plan, policy: Policy, roster: IdentityRoster | None) -> Thresholds:
@@ -26,7 +36,8 @@ def claimed_honest(plan: Plan, policy: Policy) -> int:
         return 1
     roster = pinned_roster(policy)
     limits = own_thresholds(plan, policy, roster)
-    return max(1, limits.honest) if roster and limits.lying else 1
+    # Whoever provisioned could play any site whose key it has seen, so such a roster earns no credit for peers.
+    return max(1, limits.honest) if roster and limits.lying and not roster.provisioned else 1
 
 
 def check_secure_aggregation(plan: Plan, policy: Policy) -> None:

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from umbel.algorithms import ALGORITHMS
+from umbel.client.data_terms import require_data_terms
 from umbel.client.identity import check_secure_aggregation, claimed_honest
+from umbel.client.plans import StoredPlans
 from umbel.client.refusal import NEWER, Refusal, require_known
 from umbel.client.settings import Policy, RuntimeSettings
 from umbel.client.strict import require_listed_plan
@@ -36,7 +38,7 @@ class Disclosure:
     policy: Policy
     privacy: Privacy
 
-    def allows(self, fact: Literal["examples", "loss", "cosine", "errors"]) -> bool:
+    def allows(self, fact: Literal["examples", "loss", "cosine"]) -> bool:
         return fact in self.privacy.leaves_site and self.policy.allows(fact)
 
     @property
@@ -74,6 +76,8 @@ def settings_for(plan: SharedConfig, settings: S) -> S:
 
 def admit(plan: Plan, settings: RuntimeSettings) -> None:
     """Refuse a plan that names code or files that the site hasn't allowed, is unsound, or breaks its policy."""
+    if (closed := settings.policy.why_closed) and not StoredPlans(settings.state_path).holds_run(plan):
+        raise Refusal(closed)
     allow = settings.allow
     if plan.task.name not in allow.tasks:
         raise Refusal(f"allow.tasks: this site doesn't run the task {plan.task.name!r}{_hint(TASKS, plan.task)}")
@@ -118,6 +122,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         raise Refusal(f"policy.holdout: this site needs clients.holdout = {settings.policy.holdout:g}")
     if settings.policy.strict:
         require_listed_plan(plan, settings.policy)
+    require_data_terms(plan, settings)
 
 
 def unfixed_keys(kind: type[Task], options: Mapping[str, Any], settings: RuntimeSettings) -> str:
@@ -133,8 +138,9 @@ def undeclared_keys(task: Task, settings: RuntimeSettings) -> list[str]:
 
 
 def own_cost(plan: Plan, policy: Policy) -> Cost:
-    """Return what one of the run's releases costs this site."""
-    return privacy_of(plan).mechanism.cost(claimed_honest(plan, policy))
+    """Return what one of the run's releases costs this site. Only a fixed reply time keeps its sample secret."""
+    cost = privacy_of(plan).mechanism.cost(claimed_honest(plan, policy))
+    return cost._replace(secret_sample=policy.reply_seconds is not None)
 
 
 def check_budget(plan: Plan, policy: Policy, ledger: Ledger, site: str, cost: Cost) -> None:
@@ -174,11 +180,11 @@ def _hint(catalog: Catalog[P], config: OpenSection) -> str:
 def _check_privacy(plan: Plan, policy: Policy) -> None:
     privacy = plan.privacy
     kind = privacy_of(plan)
-    if policy.unit not in kind.satisfies:
+    if policy.least_unit not in kind.satisfies:
         raise Refusal(f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}")
     if policy.demands_privacy and privacy.seeded:
         raise Refusal("policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted")
-    if policy.epsilon and not (kind.noise_at_site and own_cost(plan, policy).bounds(policy.unit)):
+    if policy.epsilon and not (kind.noise_at_site and own_cost(plan, policy).bounds(policy.least_unit)):
         raise Refusal("policy.epsilon: this site needs privacy.unit = 'client' with privacy.noise = 'distributed'")
     least = policy.min_noise_multiplier
     if (privacy.noise_multiplier or 0) < least:

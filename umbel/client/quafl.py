@@ -15,6 +15,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.protocol.binary import Reader
 from umbel.common.protocol.contact import Contact
 from umbel.common.protocol.wire import NO_TOKEN, STEPS, Instruction, Reply, Status
+from umbel.common.storage.files import PRIVATE
 from umbel.common.storage.state import State, load_state, save_state
 
 _FILE = "contact.safetensors"
@@ -132,7 +133,7 @@ class QuaflSession(ClientSession):
     def _save(self, site: str, standing: Standing) -> None:
         state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(standing).items()}
         with storage_errors():
-            save_state(self._path(site), state, version=1)
+            save_state(self._path(site), state, version=STATE_FORMAT, mode=PRIVATE)
 
     def _path(self, site: str) -> Path:
         return self._store(site).folder / _FILE

@@ -2,20 +2,27 @@
 
 import json
 import secrets
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from filelock import FileLock
+
+from umbel.client.plans import StoredPlans
 from umbel.client.refusal import Refusal
+from umbel.client.settings import RuntimeSettings
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Plan
 from umbel.common.errors import UsageError
-from umbel.common.storage.files import PRIVATE, write_atomic
+from umbel.common.storage.files import PRIVATE, make_folder, write_atomic
+from umbel.common.storage.migrations.sites import upgrade_run_record
 from umbel.privacy.units import privacy_of
 
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2
 # The sections of a plan that say what a stored state is.
 _BINDING = ("privacy", "uplink", "downlink", "algorithm", "secure_aggregation")
+# The keys of a site's own file that say who a patient is, and so which records a run holds out.
+_PATIENT_KEYS = ("provider_column", "providers", "user_column")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,43 +30,42 @@ class RunRecord:
     """The contents of a site's runs/RUN/run.json."""
 
     settings: dict[str, Any]  # those that the run's states were made under
-    secret: str = ""  # keys the draw of the holdout at a strict site
-    adopted: bool = False  # whether the run began under an Umbel that kept no record
-    told: dict[str, Any] | None = None  # the terms in its last greeting, or None if that coordinator didn't ask
+    secret: str = ""  # keys the draw of the holdout, where that must be secret and the site has no folds
+    reading: dict[str, Any] | None = None  # how the site's own file told patients apart, if that was recorded
 
     @classmethod
-    def open(cls, state: Path, plan: Plan, *, strict: bool) -> Self:
-        """Return the run's record, and make it if there is none. Refuse a plan with other settings than the run's."""
-        path = _path(state, plan)
-        settings = _binding(plan.model_dump(mode="json"))
-        if path.exists():
-            record = cls._read(path)
-        elif any(path.parent.glob("*/*.safetensors")) and not path.exists():  # another worker may be ahead of this one
-            record = cls(settings=_earlier_settings(state, plan), adopted=True)
-        else:
-            record = cls(settings=settings, secret=secrets.token_hex(32) if strict else "")
-        differing = [key for key in {**settings, **record.settings} if settings.get(key) != record.settings.get(key)]
-        if differing:
-            raise Refusal(f"this site holds state of this run id that was made under another {differing[0]}")
+    def open(cls, site: RuntimeSettings, plan: Plan) -> Self:
+        """Return the run's record, and make it if there is none. Refuse other settings than the run began with."""
+        path = site.state_path / "runs" / plan.run / "run.json"
         if not path.exists():
-            record.save(state, plan)
+            make_folder(path.parent)
+            with FileLock(path.with_suffix(".lock")):  # a simulation's workers must all get the same secret
+                if not path.exists():
+                    record = cls._first(site, plan, has_states=any(path.parent.glob("*/*.safetensors")))
+                    write_atomic(path, json.dumps({"format": RECORD_FORMAT, **asdict(record)}).encode(), mode=PRIVATE)
+        record = cls._read(path)
+        if key := _differing(record.settings, _binding(plan)):
+            raise Refusal(f"this site holds state of this run id that was made under another {key}")
+        if record.reading is not None and (key := _differing(record.reading, _reading(site))):
+            raise Refusal(
+                f"task.{key} has changed in this site's own file, so the run would be tested on patients that it has "
+                "trained on; restore it, or start a new run"
+            )
         return record
 
-    def having_told(self, terms: dict[str, Any] | None, state: Path, plan: Plan) -> Self:
-        """Return the record after a greeting, and save it if it has changed."""
-        record = replace(self, told=terms)
-        if record != self:
-            record.save(state, plan)
-        return record
-
-    def save(self, state: Path, plan: Plan) -> None:
-        content = json.dumps({"format": RECORD_FORMAT, **asdict(self)}).encode()
-        write_atomic(_path(state, plan), content, mode=PRIVATE if self.secret else 0o666)
+    @classmethod
+    def _first(cls, site: RuntimeSettings, plan: Plan, *, has_states: bool) -> Self:
+        if has_states:  # the record is lost, or the run began before there were any
+            return cls(settings=_stored_binding(site.state_path, plan))
+        # Examples are drawn by position, and one example less would shift all the others in a public draw.
+        by_position = privacy_of(plan).noises_steps and not plan.privacy.seeded and plan.clients.split == "folds"
+        secret = secrets.token_hex(32) if site.policy.strict or by_position else ""
+        return cls(settings=_binding(plan), secret=secret, reading=_reading(site))
 
     @classmethod
     def _read(cls, path: Path) -> Self:
         try:
-            fields = json.loads(path.read_bytes())
+            fields = upgrade_run_record(json.loads(path.read_bytes()))
             if fields.pop("format") > RECORD_FORMAT:
                 raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.")
             return cls(**fields)
@@ -67,21 +73,26 @@ class RunRecord:
             raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
 
 
-def _path(state: Path, plan: Plan) -> Path:
-    return state / "runs" / plan.run / "run.json"
-
-
-def _binding(plan: dict[str, Any]) -> dict[str, Any]:
-    keys = dotted({section: plan.get(section, {}) for section in _BINDING})
+def _binding(plan: Plan) -> dict[str, Any]:
+    keys = dotted(plan.model_dump(mode="json", include=set(_BINDING)))
     return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}
 
 
-def _earlier_settings(state: Path, plan: Plan) -> dict[str, Any]:
-    """Return the settings of the plans that an earlier Umbel stored for this run id, if they leave no doubt."""
-    stored = (json.loads(path.read_bytes()) for path in (state / "plans").glob("*.json"))
-    found = [_binding(each) for each in stored if each["run"] == plan.run]
-    if not found and not privacy_of(plan).noise_at_site:  # its replies claim no noise, so no residual can void one
-        return _binding(plan.model_dump(mode="json"))
+def _reading(site: RuntimeSettings) -> dict[str, Any]:
+    return {key: site.task[key] for key in _PATIENT_KEYS if key in site.task}
+
+
+def _differing(before: dict[str, Any], now: dict[str, Any]) -> str:
+    return next((key for key in {**now, **before} if now.get(key) != before.get(key)), "")
+
+
+def _stored_binding(state: Path, plan: Plan) -> dict[str, Any]:
+    """Return the settings of the plans that the site has stored for this run id, if they leave no doubt."""
+    found = [_binding(each) for each in StoredPlans(state).of_run(plan.run)]
+    if (
+        not found and not privacy_of(plan).noise_at_site
+    ):  # without noise at the site, no old residual breaks a guarantee
+        return _binding(plan)
     if not found or any(each != found[0] for each in found):
         raise Refusal("this site holds state of this run id, and can't tell which settings it was made under")
     return found[0]

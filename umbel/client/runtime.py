@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import json
 import logging
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,9 +13,11 @@ from typing import NamedTuple
 from umbel.client.adapted import Adapted, write_model_folder
 from umbel.client.approvals import Approvals, Unapproved
 from umbel.client.charged import ChargedSession
+from umbel.client.data_terms import with_own_folds
 from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
-from umbel.client.policy import Disclosure, admit, settings_for
+from umbel.client.plans import StoredPlans
+from umbel.client.policy import admit, settings_for
 from umbel.client.pruning import model_folder, require_unpruned
 from umbel.client.quafl import QuaflSession
 from umbel.client.receiver import NeedsModel
@@ -28,11 +29,14 @@ from umbel.client.strict import require_listed_action
 from umbel.client.survey import answer_survey
 from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
 from umbel.client.training.job import Diverged
+from umbel.common.config.plans import plan_table
 from umbel.common.config.schema import Plan
 from umbel.common.config.settings import MAX_TOML_BYTES, parse
 from umbel.common.errors import UmbelError, UsageError, WireError, describe
+from umbel.common.failures import DataError, Failure
 from umbel.common.model.layout import digest
 from umbel.common.protocol.binary import Reader
+from umbel.common.protocol.details import Demands
 from umbel.common.protocol.survey import Question
 from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import PendingSyncs, write_atomic
@@ -42,6 +46,7 @@ from umbel.privacy.secure_sum.keys import Violation
 from umbel.privacy.secure_sum.participant import StaleCard, Unrepeatable
 from umbel.privacy.terms import Gap, Terms
 from umbel.privacy.units import privacy_of
+from umbel.tasks.context import build_task
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +66,17 @@ class NeedsPlan(UmbelError):
     """The instruction belongs to a plan that this site doesn't hold."""
 
 
-# What can go wrong at a site without any fault in the code that it runs.
+# What a protocol foresees at a site. Anything else stops a simulation, a disk that is full too.
 _OF_A_SUM = (Violation, StaleCard, Unrepeatable)
-_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, StorageError, Unapproved, *_OF_A_SUM)
+_FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, Unapproved, *_OF_A_SUM)
+# The code that a site sends for each kind of error whose cause tells nothing of its data.
+_FAILURES: dict[type[Exception], Failure] = {
+    Unapproved: Failure.AWAITS_APPROVAL,
+    StorageError: Failure.STORAGE,
+    WireError: Failure.INSTRUCTION,
+    Unrepeatable: Failure.UNREPEATABLE,
+    Diverged: Failure.DIVERGED,  # a provider's own divergence never gets this far
+}
 
 
 class ClientRuntime:
@@ -74,7 +87,7 @@ class ClientRuntime:
         self.environment = environment or Environment(settings)
         self._failures = FailureLog()
         self._current: tuple[bytes, ClientSession] | None = None
-        self._asked_details = False  # by the coordinator that last sent a plan
+        self._plans = StoredPlans(settings.state_path)
         self.plan: Plan | None = None  # of the request at hand
 
     def answer(self, requests: Iterable[Request]) -> Iterator[bytes]:
@@ -150,13 +163,13 @@ class ClientRuntime:
                 "The coordinator turned %s away: %s", request.site, printable(request.body.decode(errors="replace"))
             )
             return Reply().encode()
-        if instruction.action is Action.JOIN:
+        if instruction.action is Action.POLL:
+            return Reply(payload=Demands(secure_sum=self.settings.policy.secure_aggregation).encode()).encode()
+        if instruction.action in (Action.JOIN, Action.REJOIN):
             if len(request.body) > MAX_TOML_BYTES or digest([request.body]) != instruction.plan:
                 raise WireError("the plan doesn't match its digest")
-            self._asked_details = instruction.asks_details
-            reply = self._session(request.site, instruction.plan, request.body).join(request.site, instruction)
-            if not self._plan_path(instruction.plan).exists():
-                write_atomic(self._plan_path(instruction.plan), request.body)
+            reply = self._session(request.site, instruction.plan, request.body).join(request.site)
+            self._plans.keep(instruction.plan, request.body)
             return reply
         if instruction.action is Action.SURVEY:
             question = Question.decode(request.body)
@@ -205,25 +218,25 @@ class ClientRuntime:
         return self._current[1]
 
     def _admitted(self, key: bytes, raw: bytes | None = None) -> Plan:
-        path = self._plan_path(key)
-        raw = raw or (path.read_bytes() if path.exists() else b"")
+        """Return the plan with this digest as the site follows it, if its policy and its operator let it."""
+        raw = raw or self._plans.raw(key)
         if digest([raw]) != key:
             raise NeedsPlan("the run's plan is lost")
         try:
-            require_known(Plan, table := json.loads(raw))
+            require_known(Plan, table := plan_table(raw))
             self.plan = parse(Plan, table)
-        except (ValueError, UsageError) as error:
+        except UsageError as error:
             raise Refusal(f"it can't read the plan, so it may need a newer Umbel: {error}") from None
-        admit(self.plan, settings_for(self.plan, self.settings))
+        admit(self.plan, settings := settings_for(self.plan, self.settings))
         require_unpruned(self.settings.state_path, self.plan.run)
         if self.plan.round_kind.exchanges_models and not self.environment.resident:
             raise Refusal(
                 "QuAFL trains between messages, and a stock SuperNode keeps no process alive for that; "
                 "start this site with `umbel site`, or set strategy.name=fedbuff"
             )
-        if self.settings.policy.approval:
-            Approvals(self.settings.state_path).require(raw)
-        return self.plan
+        if settings.policy.needs_approval:
+            Approvals(settings.state_path).require(self.plan, build_task(self.plan, settings.task)._columns_read())
+        return with_own_folds(self.plan, settings)
 
     def _build(self, plan: Plan, loading: Stopwatch) -> ClientSession:
         kind = ClientSession
@@ -232,9 +245,6 @@ class ClientRuntime:
         elif privacy_of(plan).noise_at_site:
             kind = ChargedSession
         return kind(plan, settings_for(plan, self.settings), self.environment, loading)
-
-    def _plan_path(self, key: bytes) -> Path:
-        return self.settings.state_path / "plans" / f"{key.hex()}.json"
 
     @contextlib.contextmanager
     def _escalating(self, site: str) -> Iterator[None]:
@@ -247,7 +257,7 @@ class ClientRuntime:
     def _excuse(self, site: str, error: Exception) -> Reply:
         if isinstance(error, NeedsModel | NeedsPlan | StaleCard):
             return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
-        reply = Reply.problem(*self._told(error))
+        reply = self._told(error)
         if isinstance(error, Unapproved):  # which the log has told of already
             return reply
         if not isinstance(error, UmbelError):
@@ -255,25 +265,24 @@ class ClientRuntime:
                 logger.error("%s failed again: %r", site, error)
         elif self.environment.has_operator or str(error) not in reply.reason:  # a simulation shows the reason anyway
             logger.warning("%s: %s", site, error)
-        if isinstance(error, Voided) and self._asked_details:
-            return replace(reply, metrics=Terms(gaps=Gap.VOID).table())
+        if isinstance(error, Voided):
+            return replace(reply, terms=Terms(gaps=Gap.VOID).encode())
         return reply
 
-    def _told(self, error: Exception) -> tuple[Status, str]:
-        """Return what the server may know of an error."""
+    def _told(self, error: Exception) -> Reply:
+        """Return what the server may know of an error: a code, or a refusal that rests on nothing of the data."""
         if isinstance(error, Refusal):
-            return Status.REFUSED, str(error)
+            return Reply.problem(Status.REFUSED, str(error))
         if isinstance(error, Violation):
-            return Status.REFUSED, printable(f"secure aggregation: {error}")
+            return Reply.problem(Status.REFUSED, printable(f"secure aggregation: {error}"))
         if isinstance(error, LedgerError):
-            return Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped"
-        if isinstance(error, WireError):
-            return Status.FAILED, f"it can't read the instruction: {error}"
-        if isinstance(error, Diverged | Unrepeatable | Unapproved):  # a provider's own divergence never gets this far
-            return Status.FAILED, str(error)
-        if self.plan and Disclosure(self.settings.policy, privacy_of(self.plan)).allows("errors"):
-            return Status.FAILED, str(error) if isinstance(error, UmbelError) else repr(error)
-        return Status.FAILED, "it failed; the site's own log says why"
+            return Reply.problem(Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped")
+        for kind, failure in _FAILURES.items():
+            if isinstance(error, kind):
+                return Reply.failed(failure)
+        if self.plan and "errors" in privacy_of(self.plan).leaves_site and isinstance(error, UsageError):
+            return Reply.failed(error.failure if isinstance(error, DataError) else Failure.DATA)
+        return Reply.failed(Failure.OTHER)
 
 
 def _same_training(request: Request) -> tuple[bytes, int, bytes] | None:

@@ -9,7 +9,7 @@ from typing import Any
 from filelock import FileLock
 from torch import Tensor
 
-from umbel.client.identity import own_thresholds, pinned_roster
+from umbel.client.identity import identity_of, own_thresholds, pinned_roster
 from umbel.client.receiver import Received, Summed
 from umbel.client.refusal import Refusal
 from umbel.client.settings import RuntimeSettings
@@ -23,7 +23,7 @@ from umbel.common.protocol.binary import Bytes, Reader
 from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.protocol.wire import STEPS, Action, Instruction, Reply
 from umbel.common.storage.files import make_folder, safe_name
-from umbel.privacy.secure_sum.keys import own_identity, public_bytes
+from umbel.privacy.secure_sum.keys import public_bytes
 from umbel.privacy.secure_sum.masks import Residues
 from umbel.privacy.secure_sum.numbers import Format, OutOfRange, site_input, spoiled_input, to_integers
 from umbel.privacy.secure_sum.participant import InputRequest, Participant
@@ -44,8 +44,10 @@ class SecureUpdate(ClientUpdate):
         with self._participant(site) as participant:
             card = participant.card()
         roster = pinned_roster(self._settings.policy)
-        demands = self._settings.policy.secure_aggregation
-        return {"card": card.encode().hex(), "roster": roster.fingerprint if roster else "", "demands_sum": demands}
+        details = {"card": card.encode().hex(), "demands_sum": self._settings.policy.secure_aggregation}
+        if roster:
+            details |= {"roster": roster.fingerprint, "roster_provisioned": bool(roster.provisioned)}
+        return details
 
     def protocol_step(self, site: str, instruction: Instruction, body: bytes) -> Reply:
         with self._participant(site) as participant:
@@ -124,8 +126,8 @@ class SecureUpdate(ClientUpdate):
 @contextmanager
 def participant_of(plan: Plan, settings: RuntimeSettings, site: str) -> Iterator[Participant]:
     """Lock the site's record of a run's secure sums, and yield its side of the protocol."""
-    identity = own_identity(settings.state_path, site)
     roster = pinned_roster(settings.policy)
+    identity = identity_of(site, settings, roster)
     if roster and not roster.lists(site, public_bytes(identity)):
         raise Refusal("policy.roster_path: its own roster lacks this site, or has another key for it")
     limits = own_thresholds(plan, settings.policy, roster)

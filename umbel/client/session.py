@@ -2,12 +2,13 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
 from importlib.metadata import version
-from typing import Any
 
+from umbel.client import least_sizes
 from umbel.client.adaptation import Adaptation
 from umbel.client.adapted import Adapted, write_model_folder
 from umbel.client.data import ClientData
@@ -25,15 +26,18 @@ from umbel.client.work import SiteWork
 from umbel.common.config.schema import AdaptConfig, Plan
 from umbel.common.config.settings import parse
 from umbel.common.errors import WireError
+from umbel.common.failures import DataError, Failure
 from umbel.common.model.devices import pick_device
 from umbel.common.model.layout import Weights, digest
 from umbel.common.protocol.binary import Reader
-from umbel.common.protocol.wire import NO_TOKEN, Action, Greeting, Instruction, Reply, Status
+from umbel.common.protocol.details import Greeting, Introduction
+from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.common.storage.files import safe_name
 from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
+from umbel.tasks.labels import as_array
 from umbel.tasks.models import dump_model
 from umbel.tasks.partition import Indices
 from umbel.tasks.scores import Scores
@@ -51,7 +55,7 @@ class ClientSession:
         self._settings = settings
         self._policy = settings.policy
         self._environment = environment
-        self._record = RunRecord.open(settings.state_path, plan, strict=self._policy.strict)
+        self._record = RunRecord.open(settings, plan)
         device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
         self.context = ModelContext(plan, device, task_keys=settings.task, loaded=environment.loaded)
         self._disclosure = Disclosure(self._policy, self.context.privacy)
@@ -80,13 +84,19 @@ class ClientSession:
 
     def prepare(self, site: str) -> None:
         """Do the work on a site's data that must not be left to a later answer."""
+        self._require_enough_patients(site)
 
-    def join(self, site: str, instruction: Instruction) -> bytes:
+    def join(self, site: str) -> bytes:
         context = self.context
-        digests = context.fingerprint, context.initial_digest, context.code_digest
-        details = self._details(site, instruction.asks_details)
-        told = json.dumps(details).encode() if details and instruction.asks_details else b""
-        return Reply(payload=Greeting(site, *digests, self._has_data(site), told).encode()).encode()
+        greeting = Greeting(
+            name=site,
+            fingerprint=context.fingerprint.hex(),
+            initial=context.initial_digest.hex(),
+            code=context.code_digest.hex(),
+            has_data=self._has_data(site),
+            introduction=self._introduction(site),
+        )
+        return Reply(payload=greeting.encode()).encode()
 
     def train(self, site: str, instruction: Instruction, body: bytes, *, steps: int = 0) -> bytes:
         stored = self._store(site).load(instruction.token) if self._stores_replies else None
@@ -94,7 +104,7 @@ class ClientSession:
 
     def evaluate(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if not self._policy.allows("evaluation"):
-            return Reply.problem(Status.FAILED, "policy.figures: its scores stay at the site").encode()
+            return Reply.failed(Failure.SCORES_WITHHELD).encode()
         base = self._base(site, instruction)
         weights = self._receiver.receive(body, instruction.model, base.reference, version=instruction.round)
         self._keep_own_model(site, weights, base)
@@ -111,37 +121,43 @@ class ClientSession:
         return self._scores(splits, with_intervals=instruction.action is Action.ASSESS).encode()
 
     def _scores(self, splits: Mapping[str, tuple[Data, Indices]], *, with_intervals: bool) -> Reply:
-        """Return the reply with the metrics of the model as it stands."""
+        """Return the reply with the metrics of the model as it stands, as far as enough patients are behind them."""
         counts = self._disclosure.allows("examples") and not self._disclosure.masked
+        least = self._policy.min_cell_size
         metrics: dict[str, float] = {}
         details = ScoreDetails()
+        examples = 0
         for prefix, (data, indices) in splits.items():
             evaluate = partial(self.context.metrics, data, batch_size=self.plan.evaluation_batch_size)
+            patients = least_sizes.patients_of(data, indices)
             found = evaluate(indices)
-            metrics |= {f"{prefix}_{name}": float(value) for name, value in found.items()}
+            if not (told := least_sizes.tellable(found, patients, least)):
+                continue
+            examples += len(indices)
+            metrics |= {f"{prefix}_{name}": float(value) for name, value in told.items()}
             if isinstance(found, Scores):
-                details.causes.update({f"{prefix}_{name}": cause for name, cause in found.causes.items()})
-                if (histograms := found.histograms(self._policy.min_cell_size)) is not None:
-                    details.histograms[f"{prefix}_auroc"] = histograms if counts else None
+                withheld = [name for name in told if told is not found and math.isnan(told[name])]
+                causes = found.causes | dict.fromkeys(withheld, least_sizes.RARE_CLASS)
+                details.causes.update({f"{prefix}_{name}": cause for name, cause in causes.items()})
+                if (histograms := found.histograms(least, patients)) is not None:
+                    details.histograms[f"{prefix}_auroc"] = histograms if counts and told is found else None
             if with_intervals and prefix == "test":
-                intervals = {
-                    f"test_{name}": each for name, each in intervals_of(found, evaluate, data, indices).items()
-                }
+                intervals = {f"test_{name}": each for name, each in intervals_of(told, evaluate, data, indices).items()}
                 details = details.model_copy(
                     update={"intervals": intervals, "test_examples": len(indices) if counts else None}
                 )
         if not metrics:
-            return Reply(Status.NO_DATA)
-        examples = self._disclosure.count(sum(len(indices) for _, indices in splits.values()))
-        payload = details.model_dump_json(exclude_defaults=True).encode() if details != ScoreDetails() else b""
-        return Reply(examples=examples, metrics=metrics, payload=payload)
+            has_examples = any(len(indices) for _, indices in splits.values())
+            return Reply.failed(Failure.TOO_FEW_PATIENTS) if has_examples and least > 1 else Reply(Status.NO_DATA)
+        payload = details.encode() if details != ScoreDetails() else b""
+        return Reply(examples=self._disclosure.count(examples), metrics=metrics, payload=payload)
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if self._policy.strict:  # even the time that it takes depends on the data
             Adapted(self._settings.state_path, self.plan.run, site).put_off(instruction, body)
             logger.warning("%s was asked to adapt. To do so, stop the site and run `umbel site --adapt`.", site)
             return Reply().encode()
-        if self._policy.allows("adaptation"):
+        if self._policy.allows("adaptation") and self._can_tell_of_holdout(site):
             return self._adapt(site, instruction, body).encode()
         # The server picks the holdout, so even a failure or an empty split could tell it of one provider.
         try:
@@ -175,6 +191,31 @@ class ClientSession:
     def _after_data(self) -> None:
         """Check and set up what needs the data."""
 
+    def _require_enough_patients(self, site: str) -> None:
+        """Stop a real site whose updates and counts would rest on a handful of patients, unless that is a secret."""
+        if self._settings.pooled or "presence" not in self.context.privacy.leaves_site:
+            return
+        patients = least_sizes.count(least_sizes.patients_of(self.client_data.data, self.client_data.share(site).train))
+        if not patients:
+            raise DataError("It has no training data. Check task.path.", Failure.NO_TRAINING_DATA)
+        if patients < (least := self._policy.min_cell_size):
+            problem = f"It has {patients} patient(s) to train on, and policy.min_cell_size is {least}."
+            raise DataError(problem, Failure.TOO_FEW_PATIENTS)
+
+    def _can_tell_of_holdout(self, site: str) -> bool:
+        """Return whether the site's validation and test shares are each large enough for their scores to leave."""
+        data = self.client_data.data
+        share = self.client_data.share(site)
+        least = self._policy.min_cell_size
+        for indices in (share.validation, share.test):
+            patients = least_sizes.patients_of(data, indices)
+            if 0 < least_sizes.count(patients) < least:
+                return False
+            is_binary = data.labels is not None and self.context.task._positive_class()
+            if is_binary and least_sizes.has_rare_class(as_array(data.labels)[indices], patients, least):
+                return False
+        return True
+
     def _voided_by_update(self) -> str:
         return Void.BARE
 
@@ -182,14 +223,13 @@ class ClientSession:
         """Return what the site may say of that. Where even this is a secret, an empty site trains like any other."""
         return bool(len(self.client_data.share(site).train)) or "presence" not in self.context.privacy.leaves_site
 
-    def _details(self, site: str, asked: bool) -> dict[str, Any]:
-        """Return the newer fields of the greeting that this run needs."""
-        details = self.updater.details(site)
-        if self._environment.has_operator:
-            details["version"] = version("umbel")
-        if self.plan.faults.colluding and site in self.client_data.faulty:
-            details["colludes"] = True
-        return details
+    def _introduction(self, site: str) -> Introduction:
+        return Introduction(
+            **self.updater.details(site),
+            version=version("umbel") if self._environment.has_operator else "",
+            colludes=self.plan.faults.colluding and site in self.client_data.faulty,
+            keeps_own_model=not self._policy.share_own_model,
+        )
 
     def _answer(self, site: str, instruction: Instruction, body: bytes, stored: SiteState) -> bytes:
         if stored.reply:

@@ -7,13 +7,15 @@ from pydantic import Field, model_validator
 
 from umbel.common.config.overrides import anchor_paths
 from umbel.common.config.schema import DEVICE_PATTERN, Config, SharedConfig, Unit
-from umbel.common.config.settings import Settings, added, parse, read_toml
+from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.storage.files import safe_name
+from umbel.common.storage.migrations.sites import upgrade_site_file
 from umbel.privacy.ledger import Void
 from umbel.tasks import TASKS
 
-SITE_FORMAT = 1
-Figure = Literal["examples", "loss", "cosine", "evaluation", "errors", "adaptation", "statistics"]
+SITE_FORMAT = 2
+IDENTITY_NAME = "identity.key"
+Figure = Literal["examples", "loss", "cosine", "evaluation", "adaptation", "statistics"]
 _STRICT_KEYS = (
     "reply_seconds",
     "load_seconds",
@@ -28,45 +30,55 @@ _STRICT_KEYS = (
 class Policy(Settings):
     """The site's terms. No server can override them."""
 
-    unit: Unit = Field("none", description="The weakest privacy that is accepted. A provider-level run meets any.")
+    unit: Unit | None = Field(
+        None, description="The weakest privacy that is accepted. Until it is set, the site joins no new run."
+    )
     epsilon: float | None = Field(
         None,
         gt=0,
-        description='The total over all runs. At `unit = "client"` it needs `secure_aggregation`.',
+        description="The total over all runs, which a strict unit needs. At `client` it needs `secure_aggregation`.",
     )
     delta: float = Field(1e-5, gt=0, lt=1, description="The delta at which the total is held.")
     min_noise_multiplier: float = Field(0.0, ge=0, description="The least noise that is accepted.")
     figures: tuple[Figure, ...] | None = Field(
         None,
-        description="What else may leave. Unset: all; for `client` not the last two; if strict or with a total, none.",
+        description="What else may leave. Unset: all; for `client` the first three; if strict or with a total, none.",
     )
-    approval: bool = added(False, description="Take part in a run only once `umbel site --approve` has approved it.")
-    min_cell_size: int = added(
-        5, ge=1, description="The fewest rows behind a statistic, a category or a cell of a histogram that leaves."
+    approval: bool | None = Field(
+        None, description='Join a study only after `umbel site --approve`. Unset: on with `unit = "none"`.'
     )
-    holdout: float | None = added(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
-    reply_seconds: float | None = added(
+    stored_runs_only: bool = Field(False, description="Finish the runs that the site holds, and join no new one.")
+    share_own_model: bool = Field(
+        False, description="Let a model that this site trains alone, as in `umbel compare`, be scored at other sites."
+    )
+    min_cell_size: int = Field(
+        5, ge=1, description="The fewest patients behind a statistic, a category or a score that leaves."
+    )
+    holdout: float | None = Field(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
+    reply_seconds: float | None = Field(
         None, gt=0, le=1e6, description="Strict: the work on the data for an update always takes this long."
     )
-    load_seconds: float | None = added(
+    load_seconds: float | None = Field(
         None, gt=0, le=1e6, description="Strict: the same for loading the data. Unset: `reply_seconds`."
     )
-    max_providers: int | None = added(
+    max_providers: int | None = Field(
         None, ge=1, le=10**9, description="A public bound on the site's providers. Each plan is then timed first."
     )
-    max_examples: int | None = added(None, ge=1, le=10**9, description="The same for its examples.")
-    max_steps: int | None = added(None, ge=1, description="Strict: the most `train.steps` that are accepted.")
-    max_batch_size: int | None = added(None, ge=1, description="Strict: the same for `train.batch_size`.")
-    max_releases: int | None = added(None, ge=1, description="Strict: the most updates over all runs.")
-    secure_aggregation: bool = added(False, description="Send no update in the clear.")
-    roster_path: Path | None = added(None, description="The `roster.toml` with the only peers that this site takes.")
-    min_peers: int | None = added(None, ge=1, description="The fewest other sites in any sum that this one is in.")
-    colluders: int | None = added(
+    max_examples: int | None = Field(None, ge=1, le=10**9, description="The same for its examples.")
+    max_steps: int | None = Field(None, ge=1, description="Strict: the most `train.steps` that are accepted.")
+    max_batch_size: int | None = Field(None, ge=1, description="Strict: the same for `train.batch_size`.")
+    max_releases: int | None = Field(None, ge=1, description="Strict: the most updates over all runs.")
+    secure_aggregation: bool = Field(False, description="Send no update in the clear. It needs `roster_path`.")
+    roster_path: Path | None = Field(None, description="The `roster.toml` with the only peers that this site takes.")
+    min_peers: int | None = Field(None, ge=1, description="The fewest other sites in any sum that this one is in.")
+    colluders: int | None = Field(
         None, ge=0, description="Peers that may be on the server's side. Unset: under a third of the roster, or one."
     )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if not self.stored_runs_only:  # a stored run goes on under the policy that it began with
+            self._require_whole()
         if self.epsilon and not (self.strict or (self.demands_privacy and self.secure_aggregation)):
             raise ValueError(
                 "a site can hold a total epsilon only for noise that it adds itself; set unit = 'provider' or "
@@ -74,7 +86,7 @@ class Policy(Settings):
             )
         if self.min_peers and not self.secure_aggregation:
             raise ValueError("min_peers does nothing while a server can ask for clear updates; set secure_aggregation")
-        if self.min_noise_multiplier and self.unit == "none":
+        if self.min_noise_multiplier and not self.demands_privacy:
             raise ValueError("min_noise_multiplier needs a unit; set unit = 'client' or 'provider'")
         for key in _STRICT_KEYS:
             if getattr(self, key) and not self.strict:
@@ -85,9 +97,43 @@ class Policy(Settings):
             raise ValueError("max_providers, max_examples and load_seconds do nothing without reply_seconds; set it")
         return self
 
+    def _require_whole(self) -> None:
+        """Refuse a policy that sounds safe, and lacks the key that would make it so."""
+        if self.strict and self.epsilon is None:
+            raise ValueError(
+                f"unit = {self.unit!r} alone lets a coordinator ask for next to no noise; set epsilon, such as 8.0"
+            )
+        if self.secure_aggregation and not self.roster_path:
+            raise ValueError("without a roster a coordinator can invent the peers of a secure sum; set roster_path")
+        if self.roster_path and not self.secure_aggregation:
+            raise ValueError(
+                "roster_path alone lets a coordinator ask for clear updates; set secure_aggregation = true"
+            )
+
+    @property
+    def least_unit(self) -> Unit:
+        """The weakest privacy that is accepted in a run that the site takes part in."""
+        return self.unit or "none"
+
     @property
     def demands_privacy(self) -> bool:
-        return self.unit != "none"
+        return self.least_unit != "none"
+
+    @property
+    def needs_approval(self) -> bool:
+        return self.unit == "none" if self.approval is None else self.approval
+
+    @property
+    def why_closed(self) -> str:
+        """Why the site joins no new run, or "" if it does."""
+        if self.unit is None:
+            return "policy.unit: this site joins no new run until its operator has chosen a policy in its site.toml"
+        if self.stored_runs_only:
+            return (
+                "policy.unit: this site only finishes the runs that it holds. To join a new one, its operator chooses "
+                "a policy, and sets format = 2 in a site.toml that has format = 1 or else drops stored_runs_only"
+            )
+        return ""
 
     @property
     def strict(self) -> bool:
@@ -106,7 +152,7 @@ class Policy(Settings):
     def counted_unit(self, run: SharedConfig | None = None) -> str:
         """Return the unit for which the site's total is worked out. A policy without one follows the `run`."""
         if self.epsilon or self.strict:
-            return self.unit
+            return self.least_unit
         return "example" if run and run.privacy.unit == "example" else "provider"
 
     @property
@@ -121,9 +167,9 @@ class Policy(Settings):
     def warnings(self) -> list[str]:
         """Return the ways in which a policy that sounds strict promises less than it seems to."""
         found = {
-            "Without policy.epsilon, a server may ask for as little noise as it likes.": self.epsilon is None,
             f"Without policy.reply_seconds and policy.max_{self.unit}s, the timing of this site's replies can show "
-            f"which {self.unit}s it holds and samples.": not self.bounds_time,
+            f"which {self.unit}s it holds and samples. Without the first, its ledger takes no credit for "
+            "sampling.": not self.bounds_time,
             "policy.figures lists evaluation, which voids the guarantee for anyone with a record in the test split.": (
                 self.allows("evaluation")
             ),
@@ -133,8 +179,6 @@ class Policy(Settings):
         warnings = [warning for warning, applies in found.items() if applies and self.strict]
         if self.epsilon and not self.strict and self.figures:
             warnings.append("What policy.figures lists leaves without noise, and policy.epsilon doesn't cover it.")
-        if self.secure_aggregation and not self.roster_path:
-            warnings.append("Without policy.roster_path, a server can invent this site's peers, and so see its update.")
         return warnings
 
     def allows(self, figure: Figure) -> bool:
@@ -144,7 +188,11 @@ class Policy(Settings):
             return figure in self.figures
         if self.epsilon:  # no figure is charged to the total
             return False
-        return self.unit == "none" or (self.unit == "client" and figure not in ("adaptation", "statistics"))
+        return not self.demands_privacy or figure in ("examples", "loss", "cosine")
+
+
+# For sites that all belong to the experiment's author, and so have nothing to keep from the coordinator.
+TRIAL_POLICY = Policy(unit="none", approval=False, min_cell_size=1, share_own_model=True)
 
 
 class Allowed(Settings):
@@ -152,8 +200,8 @@ class Allowed(Settings):
 
     tasks: tuple[str, ...] = Field(("image",), description="Task names, and `module:Class` names.")
     codecs: tuple[str, ...] = Field((), description="`module:Class` names. Built-in codecs are always allowed.")
-    algorithms: tuple[str, ...] = added((), description="`module:Class` names. Built-in algorithms are always allowed.")
-    partitions: tuple[str, ...] = added((), description="With `pooled`: `module:function` names of partitions.")
+    algorithms: tuple[str, ...] = Field((), description="`module:Class` names. Built-in algorithms are always allowed.")
+    partitions: tuple[str, ...] = Field((), description="With `pooled`: `module:function` names of partitions.")
     pretrained: tuple[str, ...] = Field((), description="Names or folders of pretrained models.")
 
 
@@ -173,12 +221,15 @@ class RuntimeSettings(Settings):
     task: dict[str, Any] = Field(
         {}, description="`path` and the task's other site keys. Any further key is one that the experiment must match."
     )
-    data: dict[str, dict[str, Any]] = added(
+    data: dict[str, dict[str, Any]] = Field(
         {}, description="Further data sets by name. Each has the keys of `task`, and `task` for the one that reads it."
     )
     pooled: bool = Field(False, description="The data is every site's, and this one takes its share. For trials.")
-    partition_path: Path | None = added(None, description="With `pooled`: the file of a saved partition.")
+    partition_path: Path | None = Field(None, description="With `pooled`: the file of a saved partition.")
     import_path: Path | None = Field(None, description="A folder with the site's own modules.")
+    provisioned_identity_path: Path | None = Field(
+        None, description="The identity key that `umbel provision` made. Unset: `identity.key`, beside this file."
+    )
     allow: Allowed = Allowed()
     policy: Policy = Policy()
 
@@ -204,13 +255,13 @@ class RuntimeSettings(Settings):
 class SiteSettings(RuntimeSettings):
     """A `site.toml`."""
 
-    format: int = Field(SITE_FORMAT, ge=1, le=SITE_FORMAT, description="The version of this file's format.")
+    format: int = Field(SITE_FORMAT, ge=SITE_FORMAT, le=SITE_FORMAT, description="The version of this file's format.")
     name: str = Field(min_length=1, max_length=100, description="The name that the site's key is registered under.")
-    witness_path: Path | None = added(
+    witness_path: Path | None = Field(
         None,
         description="A copy of the ledger's head, outside the state folder. Unset: `site.witness`, beside this file.",
     )
-    prune_after_days: float | None = added(
+    prune_after_days: float | None = Field(
         None, gt=0, description="Delete a run's state once it has been idle for so long. Unset: keep it."
     )
     connection: Connection | None = None
@@ -222,12 +273,11 @@ def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
     allow = Allowed(
         tasks=(config.task.name,),
         algorithms=(config.algorithm.name,),
-        partitions=(config.clients.partition,) * config.clients.has_own_partition,
+        partitions=(config.clients.partition,) if config.clients.has_own_partition else (),
         codecs=(config.uplink.codec, config.downlink.codec),
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),
     )
     own = {key: value for key, value in config.task.options.items() if key in task.own_keys()}
-    policy = Policy(min_cell_size=1)
     return RuntimeSettings(
         state_path=state,
         task=own,
@@ -235,10 +285,14 @@ def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
         import_path=config.import_path,
         partition_path=config.clients.path,
         allow=allow,
-        policy=policy,
+        policy=TRIAL_POLICY,
     )
 
 
 def read_site_file(path: Path) -> SiteSettings:
-    defaults = {"state_path": "state", "witness_path": f"{path.stem}.witness"}
-    return parse(SiteSettings, anchor_paths(defaults | read_toml(path), path.parent))
+    defaults = {
+        "state_path": "state",
+        "witness_path": f"{path.stem}.witness",
+        "provisioned_identity_path": IDENTITY_NAME,
+    }
+    return parse(SiteSettings, anchor_paths(defaults | upgrade_site_file(read_toml(path)), path.parent))

@@ -14,7 +14,8 @@ from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError, WireError
-from umbel.common.protocol.wire import ASKS_AGAIN, Action, Instruction, Reply, Status, status_of
+from umbel.common.failures import Failure
+from umbel.common.protocol.wire import Action, Instruction, Reply, Status, status_of
 from umbel.common.storage.files import make_private_folder
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.ledger import LedgerError
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _FIXED = ("name", "connection", "state_path", "witness_path", "pooled", "import_path")
 _SENT = {
     "join": "its greeting",
+    "rejoin": "its greeting",
     "train": "an update",
     "evaluate": "scores",
     "adapt": "the outcome of adaptation",
@@ -63,7 +65,10 @@ class Site:
             if self._writable:
                 logger.error("%s answers nothing until it can write to its state folder: %s", self.settings.name, error)
             self._writable = False
-            return Reply.problem(Status.FAILED, "its state folder is full or can't be written").encode()
+            return Reply.failed(Failure.STORAGE).encode()
+        except Exception:  # a stock SuperNode would send the exception's text to the server
+            logger.exception("%s failed to answer.", self.settings.name)
+            return Reply.failed(Failure.OTHER).encode()
         self._writable = True
         return raw
 
@@ -76,7 +81,7 @@ class Site:
             self._follow_file()
         except UsageError as error:
             logger.error("%s answers nothing for now. %s", self.settings.name, error)
-            raw = Reply.problem(Status.FAILED, "its site.toml needs attention; its log says why").encode()
+            raw = Reply.failed(Failure.SITE_FILE).encode()
             plan = None
         else:
             raw = self._standing_refusal(read) or self._fresh_answer(read, instruction, body)
@@ -94,12 +99,11 @@ class Site:
 
     def _standing_refusal(self, read: Instruction | None) -> bytes | None:
         """Return the refusal of some work again, if the coordinator only asks whether the site has changed its mind."""
-        asks_again = read is not None and read.action is Action.JOIN and read.model == ASKS_AGAIN
-        return self._refused[1] if read and asks_again and self._refused[0] == read.plan else None
+        return self._refused[1] if read and read.action is Action.REJOIN and self._refused[0] == read.plan else None
 
     def _fresh_answer(self, read: Instruction | None, instruction: bytes, body: bytes) -> bytes:
         (raw,) = self._runtime.answer([Request(self.settings.name, instruction, body)])
-        if read and read.action is not Action.JOIN:
+        if read and read.action not in (Action.JOIN, Action.REJOIN, Action.POLL):
             self._refused = (read.plan, raw) if status_of(raw) == Status.REFUSED else (b"", b"")
         return raw
 
@@ -114,7 +118,7 @@ class Site:
             policy = self.settings.policy
             unit = policy.counted_unit(self._runtime.plan)
             total = filter_epsilon(ledger.enforced(unit), delta=policy.delta)
-            void = ", though void" * bool(ledger.void_for(unit))
+            void = ", though void" if ledger.void_for(unit) else ""
             what += f" with noise, which brings its total to epsilon {total:.3g}{void}"
         elif line["action"] == "train":
             what += " without noise"
@@ -123,6 +127,8 @@ class Site:
     def _open_runtime(self) -> None:
         self._runtime = ClientRuntime(self.settings, self.environment)
         self._refused = b"", b""  # a plan's digest, and the reply
+        if closed := self.settings.policy.why_closed:
+            logger.warning("%s.", closed)
         for warning in self.settings.policy.warnings():
             logger.warning("%s", warning)
 

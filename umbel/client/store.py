@@ -13,11 +13,10 @@ from umbel.common.model.layout import Weights
 from umbel.common.model.nested import to_device
 from umbel.common.protocol.wire import Instruction
 from umbel.common.storage.files import PRIVATE, safe_name
+from umbel.common.storage.migrations.frames import upgrade_reply
 from umbel.common.storage.state import State, load_state, save_state
 
-STATE_FORMAT = 3
-_FORMAT_1 = ("residual", "reference", "site_only", "trainer", "reply", "release_id", "key")
-_ADDED_IN = {"noised": 2, "algorithm": 2, "epoch": 2, "personal": 2, "codec": 2, "privacy": 3}
+STATE_FORMAT = 4
 
 
 class StorageError(UmbelError):
@@ -69,18 +68,18 @@ class SiteStore:
             if path is None:
                 return None
             fields = load_state(path, version=STATE_FORMAT)
+        if fields.get("reply"):
+            fields["reply"] = upgrade_reply(fields["reply"])
         trainer = fields.pop("trainer")  # an optimiser puts its own state where that belongs
         return SiteState(trainer=trainer, **to_device(fields, self._device))
 
     def save(self, instruction: Instruction, state: SiteState) -> None:
-        """Store `state` in the oldest format that can hold it, and drop the others but the one that it was built on."""
+        """Store `state`, and drop the others but the one that it was built on."""
         number = f"{instruction.round:010}"
         path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
-        newer = {name: value for name in _ADDED_IN if (value := getattr(state, name)) is not None}
-        fields = {name: getattr(state, name) for name in _FORMAT_1} | newer
+        fields = {name: value for name, value in vars(state).items() if value is not None and name != "lost"}
         with storage_errors():
-            version = max((_ADDED_IN[name] for name in newer), default=1)
-            save_state(path, fields, version=version, mode=PRIVATE if state.key else 0o666)
+            save_state(path, fields, version=STATE_FORMAT, mode=PRIVATE)
             others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
             earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
             for other in others - set(earlier[-1:] if self._spare else []):

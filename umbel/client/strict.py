@@ -11,7 +11,9 @@ from umbel.common.config.schema import Plan
 from umbel.common.protocol.wire import SUM_STEPS, Action
 
 ACTIONS = (
+    Action.POLL,
     Action.JOIN,
+    Action.REJOIN,
     Action.TRAIN,
     Action.EVALUATE,
     Action.ASSESS,
@@ -22,11 +24,11 @@ ACTIONS = (
 )
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
 PLAN_KEYS = {
-    "": "run seed site_data strategy weighting validation evaluation_batch_size",
-    "clients.": "count per_round partition alpha bins shards holdout classes seed",
+    "": "format run seed site_data site_keys strategy weighting validation evaluation_batch_size",
+    "clients.": "count per_round partition alpha bins shards holdout classes seed split stratify",
     "train.": (
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
-        "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus"
+        "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus workers"
     ),
     "lora.": "rank alpha dropout targets train dora freeze_a adapters",
     "privacy.": (
@@ -50,10 +52,12 @@ def require_listed_plan(plan: Plan, policy: Policy) -> None:
         if key not in listed and key.partition(".")[0] not in OPEN_SECTIONS:
             raise Refusal(f"policy.unit: a strict site doesn't let the server set {key}")
     train = plan.train
+    if train.workers:
+        raise Refusal("policy.unit: a strict site doesn't let the server set train.workers")
     if (policy.max_steps or policy.max_units) and not train.steps:
         raise Refusal("policy: an epoch's work depends on the data, and this site caps its work; set train.steps")
     for key, value in (("steps", train.steps), ("batch_size", train.batch_size * train.accumulate)):
         cap = getattr(policy, f"max_{key}")
         if cap and value and value > cap:
-            times = " times train.accumulate" * (key == "batch_size" and train.accumulate > 1)
+            times = " times train.accumulate" if key == "batch_size" and train.accumulate > 1 else ""
             raise Refusal(f"policy.max_{key}: the run has train.{key}{times} = {value}, over {cap}")

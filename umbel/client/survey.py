@@ -1,9 +1,13 @@
 """A site's answers about its table: its statistics, as far as its policy lets them leave."""
 
+import numpy as np
+
+from umbel.client import least_sizes
 from umbel.client.identity import pinned_roster
 from umbel.client.refusal import Refusal
 from umbel.client.secure import participant_of
 from umbel.client.settings import RuntimeSettings
+from umbel.common.config.plans import for_all_sites
 from umbel.common.config.schema import Plan
 from umbel.common.errors import WireError
 from umbel.common.protocol.binary import Reader
@@ -15,7 +19,7 @@ from umbel.privacy.secure_sum.participant import InputRequest
 from umbel.tables import totals
 from umbel.tables.summary import Column, Description, summarise
 from umbel.tasks.context import build_task
-from umbel.tasks.survey import shares_of, surveyed_rows
+from umbel.tasks.survey import checked_rows, shares_of, table_task
 
 _MOST_CELLS = 200
 
@@ -23,14 +27,18 @@ _MOST_CELLS = 200
 def answer_survey(
     plan: Plan, settings: RuntimeSettings, site: str, instruction: Instruction, question: Question
 ) -> Reply:
+    if plan.privacy.on:
+        raise Refusal("privacy.unit: statistics have no noise, so a private study gets none; set task.ranges")
+    if plan.clients.split != "folds" and not settings.pooled:
+        raise Refusal("clients.split: a stored run has its statistics already")
     if not settings.policy.allows("statistics"):
         raise Refusal("policy.figures: this site tells no statistics; set task.public=true, with task.ranges")
     if not plan.secure_aggregation.enabled:
         if question.step is not Step.DESCRIBE:
             raise Refusal("that step is for secure aggregation, and this survey has none")
-        return _told(Description(site=site, columns=_columns(plan, settings, site, question)))
-    columns = _columns(plan, settings, site, question) if question.step in (Step.DESCRIBE, Step.TOTALS) else []
-    with participant_of(plan, settings, site) as participant:
+        return _told(Description(site=site, columns=_columns(plan, settings, site)))
+    columns = _columns(plan, settings, site) if question.step in (Step.DESCRIBE, Step.TOTALS) else []
+    with participant_of(for_all_sites(plan), settings, site) as participant:
         if question.step is Step.DESCRIBE:
             roster = pinned_roster(settings.policy)
             keys = {"card": participant.card().encode().hex(), "roster": roster.fingerprint if roster else ""}
@@ -48,11 +56,17 @@ def answer_survey(
         return Reply(payload=participant.mask(request, Residues([Block(len(integers), 64)], [integers])))
 
 
-def _columns(plan: Plan, settings: RuntimeSettings, site: str, question: Question) -> list[Column]:
-    data = surveyed_rows(build_task(plan, settings.task), training=question.training)
-    frame = data.examples.iloc[shares_of(data, plan).get(site, [])] if settings.pooled else data.examples
+def _columns(plan: Plan, settings: RuntimeSettings, site: str) -> list[Column]:
+    """Describe all the site's rows. The difference of two descriptions of chosen rows would be a patient's record."""
+    task = table_task(build_task(plan, settings.task))
+    data = checked_rows(task, task._all_rows())
+    rows = shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
+    patients = least_sizes.patients_of(data, rows)
     least = settings.policy.min_cell_size
-    return summarise(frame, least=least, most=_MOST_CELLS) if len(frame) >= least else []
+    if least_sizes.count(patients) < least:
+        return []
+    identifiers = task._identifiers(data)
+    return summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
 
 
 def _told(description: Description) -> Reply:

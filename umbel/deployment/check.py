@@ -12,6 +12,7 @@ import numpy as np
 
 from umbel.client.audit import Audit
 from umbel.client.charged import ChargedSession
+from umbel.client.data_terms import with_own_folds
 from umbel.client.environment import Environment
 from umbel.client.ledger import SiteLedger
 from umbel.client.policy import admit, own_cost, settings_for, unfixed_keys
@@ -20,7 +21,6 @@ from umbel.client.session import ClientSession
 from umbel.client.settings import SiteSettings, read_site_file
 from umbel.client.timing import Stopwatch
 from umbel.common.config.catalog import import_from
-from umbel.common.config.overrides import is_path_key
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
@@ -34,11 +34,12 @@ from umbel.experiment import Source, load_experiment, make_plan, read_experiment
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
+from umbel.tables.identifiers import identifier_error
 from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task
 from umbel.tasks.census import SHEET_NAME, census, write_contact_sheet
 from umbel.tasks.context import build_task, load_split
-from umbel.tasks.survey import surveyed_rows
+from umbel.tasks.survey import checked_rows
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     settings = read_site_file(path)
     import_from(settings.import_path)
     yield "device", str(pick_device(settings.device or "auto"))
+    if undecided := [*_undeclared(settings), *_unchosen(settings)]:
+        raise UsageError("\n\n".join([f"{path} is not ready.", *undecided]))
     sheet = path.with_name(SHEET_NAME)
     if experiment is not None:
         try:
@@ -62,6 +65,10 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     for warning in settings.policy.warnings():
         logger.warning("%s", warning)
     yield "policy", _spending(settings)
+    if closed := settings.policy.why_closed:
+        yield "new runs", closed
+    elif settings.policy.needs_approval:
+        yield "approval", "each study waits for `umbel site --pending` and `umbel site --approve ID`"
     if settings.policy.roster_path:
         yield "roster", describe_roster(settings)
     yield "sent", Audit(settings.state_path, settings.name).summary()
@@ -73,12 +80,31 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         yield "connection", try_connection(connection.address, connection.ca_path, key)
 
 
+def _unchosen(settings: SiteSettings) -> Iterator[str]:
+    if settings.policy.unit is None:
+        yield "policy.unit is not set, so this site sends nothing. Choose a policy: the file explains two."
+
+
+def _undeclared(settings: SiteSettings) -> Iterator[str]:
+    """Yield what the file has yet to say of each of the site's tables, with a draft of it."""
+    if settings.pooled or settings.policy.stored_runs_only:
+        return
+    data_sets = {f"data.{name}": settings.with_data(name) for name in settings.data} | {"task": settings}
+    for section, own in data_sets.items():
+        if own.allow.tasks and "path" in own.task:
+            kind = TASKS.find(TaskConfig(name=own.allow.tasks[0]), section="allow")
+            if draft := kind._draft_declarations(own.task, section):
+                yield draft
+
+
 def _check_data(settings: SiteSettings, experiment: Source, sheet: Path) -> Iterator[tuple[str, str]]:
     if experiment is None:
         task, data = _load_alone(settings)
     else:
-        paths = {key: value for key, value in settings.task.items() if is_path_key(key)}
-        config = load_experiment(experiment, task_keys=paths).config
+        own = TASKS.find(read_experiment(experiment, None).config.task, section="task").own_keys()
+        config = load_experiment(
+            experiment, task_keys={key: settings.task[key] for key in own & settings.task.keys()}
+        ).config
         task = build_task(config, settings.task)
         data = _load_for(settings, config)
         yield "experiment", _verdict(settings, config)
@@ -141,21 +167,22 @@ def _spending(settings: SiteSettings) -> str:
         spent = filter_epsilon(ledger.enforced(unit), delta=policy.delta)
         limit = f" of {policy.epsilon:g}" if policy.epsilon and unit == policy.unit else ""
         reasons = ledger.reasons_void(unit)
-        return f"epsilon {spent:.3g}{limit}" + f"; that total is void, since {' and '.join(reasons)}" * bool(reasons)
+        void = f"; that total is void, since {' and '.join(reasons)}" if reasons else ""
+        return f"epsilon {spent:.3g}{limit}{void}"
 
     held = f"the ledger holds {ledger.spent().total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
     unit = policy.counted_unit()
     not_for_providers = ledger.void_for("provider")
     if Void.EXAMPLES not in not_for_providers:
         return f"unit {policy.unit}; {held}, {total(unit)}"
-    larger = policy.unit if policy.epsilon and not policy.strict else "provider"
+    larger = policy.least_unit if policy.epsilon and not policy.strict else "provider"
     return f"unit {policy.unit}; {held}. For examples, {total('example')}. For {larger}s, {total(larger)}"
 
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
     """Say what the run would cost a site that is asked in every round. Raise `UsageError` if its policy can't pay."""
     if not privacy_of(config).noise_at_site or config.privacy.seeded:
-        masked = "masked, but " * config.secure_aggregation.enabled
+        masked = "masked, but " if config.secure_aggregation.enabled else ""
         return f"this site would take part, and send its updates {masked}without secret noise"
     policy = settings.policy
     privacy = config.privacy
@@ -195,7 +222,10 @@ def _load_alone(settings: SiteSettings) -> tuple[Task, Data | None]:
         found["pretrained"] = settings.allow.pretrained[0]
     task = TASKS.build(TaskConfig(name=settings.allow.tasks[0], **{**found, **settings.task}), section="task")
     if isinstance(task, TableTask):  # which has no model yet
-        return task, surveyed_rows(task, training=False)
+        rows = checked_rows(task, task._all_rows())
+        if identifiers := task._identifiers(rows):
+            raise UsageError(f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.")
+        return task, rows
     task = task._for_new_run().resolved()._for_simulation()
     return task, load_split(task, "train", {}, seed=0)
 
@@ -208,11 +238,14 @@ def _load_for(settings: SiteSettings, config: Config) -> Data:
         with tempfile.TemporaryDirectory() as scratch:  # a check leaves nothing in the site's state
             trial = settings.model_copy(update={"state_path": Path(scratch)})
             kind = ChargedSession if privacy_of(plan).noise_at_site else ClientSession
-            data = kind(plan, trial, Environment(trial, lambda _: SiteLedger(settings)), loading).client_data.data
+            session = kind(
+                with_own_folds(plan, trial), trial, Environment(trial, lambda _: SiteLedger(settings)), loading
+            )
+            session.prepare(settings.name)
         if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
             raise UsageError(
                 f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that."
             )
-        return data
+        return session.client_data.data
     except Refusal as error:
         raise UsageError(f"This site would refuse the experiment: {error}.") from None

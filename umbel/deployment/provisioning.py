@@ -5,13 +5,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+from umbel.client.settings import IDENTITY_NAME
 from umbel.common.config.settings import read_toml, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.deployment import certificates
 from umbel.deployment.identities import changed_roster
 from umbel.deployment.processes import LOOPBACK
+from umbel.privacy.secure_sum.keys import write_identity
+from umbel.privacy.secure_sum.roster import IdentityRoster
+from umbel.privacy.secure_sum.thresholds import LEAST_SITES
 
+ROSTER_NAME = "roster.toml"
 FLEET_PORT = 9092
 CONTROL_PORT = 9093
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
@@ -39,27 +44,58 @@ def provision(
         if root.exists() and (not root.is_dir() or not all(path.is_dir() for path in root.rglob("*"))):
             raise UsageError(f"{root} holds files and is not a federation. Choose another folder.")
     staying = [*(name for name in known if name not in revoke), *sites]
-    roster = changed_roster(root / "roster.toml", identities, revoke=revoke, admitted=staying)
+    new = [name for name in sites if name not in known or name in revoke]
+    before = IdentityRoster.read(root / ROSTER_NAME) if (root / ROSTER_NAME).exists() else IdentityRoster(sites={})
+    roster, keys = changed_roster(before, identities, revoke=revoke, admitted=staying, new=new)
+    demands_sum = not pooled and len(set(staying)) >= LEAST_SITES and bool(roster.sites)
     done = _write_coordinator(root, address, control_port) if address else []
     for name in revoke:
         (admitted / f"{name}.pub").unlink()
         done.append(f"Revoked {name}.")
     for name in sites:
         folder = root / "sites" / name
-        if name in known and name not in revoke:
+        if name not in new:
             done.append(f"{name} is admitted already.")
             continue
         write_atomic(folder / "ca.pem", (root / "coordinator" / "ca.pem").read_bytes())
-        values = {"name": name, "address": read_toml(record)["address"], "pooled": str(pooled).lower()}
-        _write_once(folder / "site.toml", template("site.toml", **values))
+        _write_once(folder / "site.toml", _site_file(name, read_toml(record)["address"], pooled, demands_sum))
+        if name in keys:
+            write_identity(folder / IDENTITY_NAME, keys[name])
         certificates.write_node_key(folder / "site.key", admitted / f"{name}.pub")
         done.append(f"Wrote {folder}. Hand it to that site alone.")
-    if roster:
-        roster.write(root / "roster.toml")
-        done.append(f"Wrote {root / 'roster.toml'}, with {len(roster.sites)} site(s). Hand a copy to each of them.")
-        done.append(f"Its fingerprint is {roster.fingerprint}")
-        if missing := sorted(set(staying) - roster.sites.keys()):
-            done.append(f"It has no identity yet for {', '.join(missing)}.")
+    if roster.fingerprint != before.fingerprint:
+        done += _write_roster(root, roster, before, staying)
+    if demands_sum and new and len(before.sites) < LEAST_SITES and (earlier := sorted(set(staying) - set(new))):
+        done.append(
+            f"The new site.toml demands the secure sum. Have {', '.join(earlier)} set secure_aggregation = true and "
+            f'roster_path = "{ROSTER_NAME}" under [policy] too, since all sites of a sum must pin the same roster.'
+        )
+    return done
+
+
+def _site_file(name: str, address: str, pooled: bool, demands_sum: bool) -> str:
+    policy = template("trial-policy.toml") if pooled else template("policy.toml", unless="" if demands_sum else "# ")
+    return template("site.toml", name=name, address=address, pooled=str(pooled).lower(), policy=policy.rstrip())
+
+
+def _write_roster(root: Path, roster: IdentityRoster, before: IdentityRoster, admitted: Sequence[str]) -> list[str]:
+    """Write the roster, and a copy into each site's folder that is still here and has pinned no other."""
+    roster.write(root / ROSTER_NAME)
+    for name in admitted:
+        copy = root / "sites" / name / ROSTER_NAME
+        if copy.parent.is_dir() and (not copy.exists() or IdentityRoster.read(copy).fingerprint == before.fingerprint):
+            roster.write(copy)
+    done = [
+        f"Wrote {root / ROSTER_NAME}, with {len(roster.sites)} site(s). Each of them needs this copy of it.",
+        f"Its fingerprint is {roster.fingerprint}",
+    ]
+    if roster.provisioned:
+        done.append(
+            f"The keys of {', '.join(roster.provisioned)} were made here, so the roster holds only against a "
+            "coordinator that follows the protocol. For more, have each send the line of `umbel site --identity`."
+        )
+    if missing := sorted(set(admitted) - roster.sites.keys()):
+        done.append(f"It has no identity yet for {', '.join(missing)}.")
     return done
 
 

@@ -1,14 +1,12 @@
 """What a run that awaits a site's approval would send and cost, in words."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
-from typing import get_args
 
 import torch
 from rich.filesize import decimal
 
-from umbel.client.approvals import Approvals
+from umbel.client.approvals import Approvals, Study
 from umbel.client.ledger import SiteLedger
 from umbel.client.policy import Disclosure, admit, own_cost, settings_for
 from umbel.client.refusal import Refusal
@@ -16,59 +14,106 @@ from umbel.client.settings import Figure, SiteSettings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.overrides import dotted
 from umbel.common.config.schema import Plan, SharedConfig, TaskConfig
-from umbel.common.config.settings import parse
 from umbel.common.errors import UsageError
 from umbel.common.protocol.wire import printable
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.units import privacy_of
-from umbel.tasks import TableTask
+from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
+from umbel.tasks.folds import FOLDS, FoldChoice
 
 _SHOWN_ROUNDS = (1, 10, 100)
+_FEW = 32  # records behind an update
 
 
 def pending_requests(settings: SiteSettings) -> list[str]:
-    """Return a paragraph for each run that awaits approval."""
+    """Return a paragraph for each study that awaits approval."""
     import_from(settings.import_path)
     paragraphs = []
-    for request, raw in Approvals(settings.state_path).pending().items():
+    for request, study in Approvals(settings.state_path).pending().items():
         try:
-            lines = list(_describe(parse(Plan, json.loads(raw)), settings))
+            lines = [*_describe(study, settings), ("approve", f"umbel site --approve {request}")]
         except (Refusal, UsageError) as error:
-            lines = [("refused", str(error))]
-        lines.append(("approve", f"umbel site --approve {request}"))
-        paragraphs.append("\n".join(f"{subject:<9} {printable(words)}" for subject, words in lines))
+            lines = [("run", study.plan.run), ("refused", str(error))]
+        paragraphs.append("\n".join(f"{subject:<9} {_whole(words)}" for subject, words in lines))
     return paragraphs
 
 
-def _describe(plan: Plan, site: SiteSettings) -> Iterator[tuple[str, str]]:
+def _whole(words: str) -> str:
+    """Make a line safe for a terminal without cutting it, since an operator must see all that is approved."""
+    return "".join(printable(character) for character in words)
+
+
+def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
+    plan = study.plan
     settings = settings_for(plan, site)
     admit(plan, settings)
+    task = build_task(plan, settings.task)
     yield "run", plan.run
     yield "reads", str(settings.task.get("path", "what the task's own code reads"))
+    if study.columns is not None:
+        yield "columns", ", ".join(study.columns)
+    if not settings.pooled and plan.clients.split == "folds":
+        yield "folds", _folds(plan, task)
     defaults = dotted(SharedConfig(task=TaskConfig(name="")).table())
     for key, value in dotted(plan.table()).items():
-        if key != "run" and value != defaults.get(key):
+        if key not in ("run", "format", "task.statistics") and value != defaults.get(key):
             yield "setting", f"{key} = {value}"
-    task = build_task(plan, settings.task)
-    if isinstance(task, TableTask) and task.needs_statistics:
-        yield "sends", f"statistics of its table, in cells of at least {settings.policy.min_cell_size} rows"
-    else:
-        context = ModelContext(plan, torch.device("cpu"), task_keys=settings.task)
-        form = "masked" if plan.secure_aggregation.enabled else "in the clear"
-        size = f"{context.layout.size:,} weights, {decimal(context.shared_bytes)} before any codec"
-        yield "sends", f"an update in each round that it is asked in ({size}), {form}"
+    least = settings.policy.min_cell_size
+    if isinstance(task, TableTask) and not plan.privacy.on and settings.policy.allows("statistics"):
+        yield "sends", f"statistics of those columns, each from at least {least} patients"
+    form = "masked" if plan.secure_aggregation.enabled else "in the clear"
+    yield "sends", f"an update in each round that it is asked in{_size(plan, task, settings)}, {form}"
+    if settings.policy.allows("evaluation"):
+        yield "sends", f"scores of the coordinator's models, each on at least {least} patients, in the clear"
     yield "also", ", ".join(_figures(plan, settings)) or "no figure"
     yield "costs", _cost(plan, settings)
+    if risk := _risk(plan, settings):
+        yield "risk", risk
+    yield "covers", "this study's statistics, runs and scores; another setting or column needs another approval"
+
+
+def _folds(plan: Plan, task: Task) -> str:
+    choice = FoldChoice.of(plan)
+    validation, held_out = choice.held_out(plan.clients.holdout)
+    parts = {"test": choice.test(task._folded_test_share()), "validation": validation, "held-out test": held_out}
+    taken = {fold for folds in parts.values() for fold in folds}
+    parts = {"training": [fold for fold in range(FOLDS) if fold not in taken], **parts}
+    named = (
+        f"{part} on {', '.join(str(fold + 1) for fold in sorted(folds))}" for part, folds in parts.items() if folds
+    )
+    return f"of this site's {FOLDS}: {'; '.join(named)}"
+
+
+def _size(plan: Plan, task: Task, settings: SiteSettings) -> str:
+    if isinstance(task, TableTask) and task.needs_statistics:  # the model follows from them
+        return ""
+    context = ModelContext(plan, torch.device("cpu"), task_keys=settings.task)
+    return f" ({context.layout.size:,} weights, {decimal(context.shared_bytes)} before any codec)"
 
 
 def _figures(plan: Plan, settings: SiteSettings) -> Iterator[Figure]:
+    """Yield the figures that may leave, beside the statistics and the scores."""
     disclosure = Disclosure(settings.policy, privacy_of(plan))
-    for figure in get_args(Figure):
-        if figure in ("examples", "loss", "cosine", "errors"):
-            yield from [figure] * disclosure.allows(figure)
-        elif settings.policy.allows(figure):
+    for figure in ("examples", "loss", "cosine"):
+        if disclosure.allows(figure):
             yield figure
+    if settings.policy.allows("adaptation"):
+        yield "adaptation"
+
+
+def _risk(plan: Plan, settings: SiteSettings) -> str:
+    """Say what a coordinator could learn of single records, if anything leaves without this site's own noise."""
+    if privacy_of(plan).noise_at_site and not plan.privacy.seeded:
+        if not settings.policy.allows("evaluation"):
+            return ""
+        return "The scores have no noise. With models of its choice, the coordinator could read test records from them."
+    risk = "The coordinator could read patients' records from such updates and scores, since they have no noise."
+    if plan.secure_aggregation.enabled:
+        risk += " Masks hide which site an update is from, and don't stop a coordinator that sets out to read one."
+    if plan.train.steps and (records := plan.train.steps * plan.train.batch_size * plan.train.accumulate) < _FEW:
+        risk += f" Each update here comes from only {records} record(s), which makes that easy."
+    return f"{risk} Approve only if you would trust the coordinator with this data."
 
 
 def _cost(plan: Plan, settings: SiteSettings) -> str:

@@ -12,6 +12,7 @@ from umbel.common.errors import RunError, StopEarly, UsageError
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.run_queue import Entry, RunQueue
+from umbel.experiment import before_statistics
 from umbel.privacy.units import privacy_of
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
@@ -81,12 +82,10 @@ def submit_run(
 
 
 def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, training: bool) -> Survey:
-    """Return the statistics of the real sites' tables."""
-    if "count" not in config.clients.model_fields_set:
-        raise UsageError("The coordinator must know how many sites to wait for. Set clients.count.")
+    """Return the statistics of the real sites' tables. A real site describes all its rows, whatever `training` is."""
+    study = before_statistics(config)
     with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
-        run = RunFolder.create(Path(folder), config)
-        run.set_status(training_rows=training)
+        run = RunFolder.create(Path(folder), study)
         submit_run(coordinator, run, job="survey")
         return read_survey(run)
 

@@ -17,7 +17,7 @@ from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 
-# Beside the update: whether the site has data, its count of examples, its training metrics, an exception's text, the
+# Beside the update: whether the site has data, its count of examples, its training metrics, a failure's kind, the
 # model's buffers, and an algorithm's parts; and the clip that its earlier releases have led to.
 SiteFact = Literal["presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "clip"]
 # Who took part, with all that hints at it, such as bytes and times; and each site's number of steps.

@@ -16,8 +16,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import append_synced, make_folder, write_atomic
 from umbel.privacy.accounting import Release
 
-LEDGER_FORMAT = 3  # a ledger has the oldest format that can hold its charges
-_FIELDS_IN_FORMAT = {1: 2, 2: 5, 3: 6}
+LEDGER_FORMAT = 4
 _NESTED_UNITS = ("example", "provider", "client")
 
 
@@ -55,7 +54,10 @@ class Void(StrEnum):
 
 
 class Cost(NamedTuple):
-    """What one release costs. Under distributed noise that depends on how many sites' shares stay secret."""
+    """What one release costs. Under distributed noise that depends on how many sites' shares stay secret.
+
+    A line of an older format lacks the last fields, so the defaults here can never change.
+    """
 
     noise_multiplier: float
     sample_rate: float
@@ -63,16 +65,12 @@ class Cost(NamedTuple):
     claimed: int = 0  # the shares that the site can be sure of
     unit: str = "provider"  # of noise that a site adds
     steps: int = 1
+    secret_sample: bool = True  # False if the time of the reply may have shown the server who was sampled
 
     @property
     def release(self) -> Release:
         """The cost on the run's assumptions."""
         return Release(self.noise_multiplier, self.sample_rate, discrete=bool(self.honest), steps=self.steps)
-
-    @property
-    def format(self) -> int:
-        """The oldest format of the ledger that can hold it."""
-        return 3 if self.unit == "example" else 2 if self.honest else 1
 
     def bounds(self, unit: str) -> bool:
         """Return whether it bounds what can be learned of `unit`. A bound on a part says nothing of the whole."""
@@ -82,7 +80,8 @@ class Cost(NamedTuple):
         """Return the cost for `unit` that holds whatever the server does."""
         noise = self.noise_multiplier * (math.sqrt(self.claimed / self.honest) if self.honest else 1)
         if unit == self.unit:
-            return self.release._replace(noise_multiplier=noise)
+            rate = self.sample_rate if self.secret_sample else 1.0
+            return self.release._replace(noise_multiplier=noise, sample_rate=rate)
         # One part of a unit can turn that unit's clipped update right round.
         return Release(noise / 2, 1.0, discrete=bool(self.honest)) if self.bounds(unit) else Release(0.0, 1.0)
 
@@ -101,8 +100,8 @@ class Charge(NamedTuple):
         return cls(fields.pop("run"), fields.pop("subject"), fields.pop("release_id"), Cost(**fields))
 
     def line(self) -> str:
-        cost = {name: getattr(self.cost, name) for name in Cost._fields[: _FIELDS_IN_FORMAT[self.cost.format]]}
-        return json.dumps({"run": self.run, "subject": self.subject, "release_id": self.release_id, **cost}) + "\n"
+        names = {"run": self.run, "subject": self.subject, "release_id": self.release_id}
+        return json.dumps(names | self.cost._asdict()) + "\n"
 
 
 class Ledger:
@@ -120,7 +119,6 @@ class Ledger:
         self.voids: dict[str, dict[str, Any]] = {}  # by reason; none is ever taken back
         self._seen: dict[tuple[str, str], set[str]] = {}
         self._counts: dict[str, dict[str, Counter[Cost]]] = {}
-        self._format = 1
         self._length = 0
         self._hash = hashlib.sha256()
         self._refresh()  # reading needs no lock: the lines that a head counts never change
@@ -142,7 +140,7 @@ class Ledger:
 
     def head(self) -> dict[str, Any]:
         """Return the contents of the head file for the lines that have been read or written so far."""
-        head = {"format": self._format, "bytes": self._length, "sha256": self._hash.hexdigest()}
+        head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}
         return head | ({"void": self.voids} if self.voids else {})
 
     def continues(self, head: dict[str, Any]) -> bool:
@@ -178,7 +176,7 @@ class Ledger:
     def void_for(self, unit: str) -> list[str]:
         """Return the reasons for which the total for `unit` is void."""
         of_examples = any(cost.unit == "example" and not cost.bounds(unit) for cost, _ in self._costs(None, None))
-        return [*self.voids, *[Void.EXAMPLES] * of_examples]
+        return [*self.voids, Void.EXAMPLES] if of_examples else list(self.voids)
 
     def subjects(self) -> list[str]:
         return list(self._counts)
@@ -198,8 +196,7 @@ class Ledger:
             after = self._hash.copy()
             after.update(lines)
             grown = {"bytes": self._length + len(lines), "sha256": after.hexdigest()}
-            newer = {"format": max(self._format, *(charge.cost.format for charge in new))}
-            self._write_head(self.head() | grown | newer)
+            self._write_head(self.head() | grown)
             self._take(lines)
 
     def _costs(self, subject: str | None, run: str | None) -> Iterator[tuple[Cost, int]]:
@@ -236,6 +233,5 @@ class Ledger:
             self._seen.setdefault((charge.run, charge.subject), set()).add(charge.release_id)
             counts = self._counts.setdefault(charge.subject, {}).setdefault(charge.run, Counter())
             counts[charge.cost] += 1
-            self._format = max(self._format, charge.cost.format)
         self._length += len(lines)
         self._hash.update(lines)

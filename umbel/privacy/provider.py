@@ -72,7 +72,7 @@ class SiteBudget(LedgerBudget):
         super().__init__(config, mechanism, run, ledger)
         saved = run.status().get("terms")
         self._assurances = Assurances(saved, lambda terms: run.set_status(terms=terms))
-        if self.releases and saved is None:  # an Umbel that asked for no terms began this run
+        if self.releases and saved is None:  # nothing is recorded of the terms behind those releases
             self.hear("the sites of its first rounds", Terms())
 
     def require_calls(self, calls: Mapping[str, bytes]) -> None:

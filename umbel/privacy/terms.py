@@ -1,14 +1,14 @@
 """What a site tells the coordinator that it enforces. None of it comes from the site's data."""
 
-from collections.abc import Mapping
+import struct
 from enum import IntFlag
 from typing import Self
 
 from pydantic import Field, ValidationError
 
-from umbel.common.protocol.details import Details
+from umbel.common.config.settings import Settings
 
-MAX_COUNT = 1 << 24  # a reply's float32 holds every whole number up to here
+_LAYOUT = "<HddI"
 
 
 class Gap(IntFlag):
@@ -24,23 +24,21 @@ class Gap(IntFlag):
     PEERS = 128  # under distributed noise, it has no pinned roster or assumes more colluders than the run
 
 
-class Terms(Details):
-    """A greeting holds these, and a reply's metrics bring them up to date. The defaults stand for an older site."""
+class Terms(Settings):
+    """A site that adds the noise sends these with its greeting and each update. The defaults promise the least."""
 
-    gaps: int = Field(int(Gap.POLICY | Gap.TIMING), ge=0, lt=MAX_COUNT)
+    gaps: int = Field(int(Gap.POLICY | Gap.TIMING), ge=0)
     epsilon: float = Field(0.0, ge=0)  # its total budget, or 0 if it has none
     delta: float = Field(0.0, ge=0, lt=1)
-    releases: int = Field(0, ge=0, le=MAX_COUNT)  # how many it has paid for in this run
+    releases: int = Field(0, ge=0)  # how many it has paid for in this run
+
+    def encode(self) -> bytes:
+        return struct.pack(_LAYOUT, self.gaps, self.epsilon, self.delta, self.releases)
 
     @classmethod
-    def in_metrics(cls, metrics: Mapping[str, float]) -> Self | None:
-        """Return the terms that a reply's metrics bring, if they bring valid ones."""
-        if "gaps" not in metrics:
-            return None
+    def decode(cls, raw: bytes) -> Self:
+        """Return the terms in `raw`. Terms that can't be read are taken to promise the least."""
         try:
-            return cls.model_validate(metrics)
-        except ValidationError:
-            return None
-
-    def weaker_than(self, other: Self) -> bool:
-        return bool(self.gaps & ~other.gaps) or self.epsilon > other.epsilon or self.delta > other.delta
+            return cls(**dict(zip(cls.model_fields, struct.unpack(_LAYOUT, raw), strict=True)))
+        except (struct.error, ValidationError):
+            return cls()

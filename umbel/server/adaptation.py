@@ -19,14 +19,13 @@ from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.run_status import Record
 from umbel.common.storage.state import State
-from umbel.experiment import make_plan
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.report import write_report
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange
 from umbel.strategies.recorder import Event, RoundRecorder, log_event
-from umbel.strategies.roster import Roster
+from umbel.strategies.roster import Roster, audience
 from umbel.tasks.base import direction
 
 logger = logging.getLogger(__name__)
@@ -86,8 +85,9 @@ def _ask(
 
     recorder = RoundRecorder(notify)
     count = config.clients.count
-    roster = Roster(make_plan(config, run.status()["id"]), evaluator.context, recorder)
+    roster = Roster(run.plan(config), evaluator.context, recorder)
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
+    members, _ = audience(members, config.strategy.only_site)
     exchange = Exchange(recorder, WallClock(), deadline=config.adapt.deadline)
     accepted = run.accepted(checkpoint)
     model = layout.digest(weights)

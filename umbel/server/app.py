@@ -5,29 +5,29 @@ yet. `ledger` is the coordinator's privacy ledger, which otherwise belongs to th
 for adaptation in place of training, and `job` for an `assess`ment of the model or a `survey` of the tables.
 """
 
-import secrets
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from umbel.common.config.catalog import import_from
-from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
 from umbel.common.protocol.clock import WallClock
 from umbel.common.protocol.flower_arrays import join_chunks_once
 from umbel.common.storage.run_status import job_key
 from umbel.experiment import load_experiment
+from umbel.privacy.units import privacy_of
 from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
+from umbel.server.demands import as_sites_demand
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.flower_grid import guarded
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
-from umbel.server.survey import Surveyor, survey_into
-from umbel.tasks.base import Task
-from umbel.tasks.survey import Survey
+from umbel.server.survey import survey_into, survey_sites
+from umbel.strategies.recorder import Event, log_event
 
 app = ServerApp()
 
@@ -40,7 +40,7 @@ def main(grid: Grid, context: Context) -> None:
     join_chunks_once()
     job = "adapt" if context.run_config.get("adapt") else str(context.run_config.get("job", ""))
     try:
-        _work(guarded(grid), job, out, source, ledger)
+        work(guarded(grid), job, out, source, ledger)
     except Exception as error:
         run = RunFolder(Path(out))
         if run.status().get(job_key(job, "state")) == "submitted":  # or it would be taken for a crash, and restarted
@@ -48,7 +48,8 @@ def main(grid: Grid, context: Context) -> None:
         raise
 
 
-def _work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
+def work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
+    """Do one job on a run folder over the sites of `grid`. The arguments are the keys of the run config."""
     if job == "survey":
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)
@@ -57,15 +58,14 @@ def _work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
         return
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))
-        evaluator = CentralEvaluator(resumed_experiment(run, None))
     else:
-
-        def survey(config: Config, task: Task, training: bool) -> Survey:
-            return Surveyor(config, secrets.token_hex(8), grid, training=training).survey()
-
-        run, evaluator = new_run(load_experiment(source, survey=survey), out)
+        run, _ = new_run(load_experiment(source, survey=partial(survey_sites, grid)), out)
         run.set_status(sites="real")
+    import_from(run.config().import_path)
     with run.locked():
+        if not job and not run.has_begun():
+            _meet_demands(run, grid)
+        evaluator = CentralEvaluator(resumed_experiment(run, None))
         if job == "adapt":
             adapt_sites(run, evaluator, grid)
             return
@@ -75,3 +75,14 @@ def _work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
             return
         ledger_path = Path(ledger) if ledger else None
         Coordinator(run, evaluator, clock=WallClock(), ledger_path=ledger_path, superlink=True).run(grid)
+
+
+def _meet_demands(run: RunFolder, grid: Grid) -> None:
+    config = run.config()
+
+    def notify(event: Event) -> None:
+        run.log_event(event, secret="sample" not in privacy_of(config).published)
+        log_event(event)
+
+    if (demanded := as_sites_demand(config, grid, notify)) is not config:
+        run.write_config(demanded)

@@ -14,13 +14,12 @@ from umbel.common.model.layout import Weights
 from umbel.common.protocol.clock import Clock, WallClock
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.common.storage.run_status import Record
-from umbel.experiment import make_plan
 from umbel.server.folder import RunFolder
 from umbel.strategies.accepted import Accepted
 from umbel.strategies.downlink import whole_model
 from umbel.strategies.exchange import Exchange, Member
 from umbel.strategies.recorder import Event, RoundRecorder, log_event
-from umbel.strategies.roster import Roster
+from umbel.strategies.roster import Roster, audience
 from umbel.strategies.scores import SiteScores
 from umbel.tasks.base import Task, direction
 from umbel.tasks.context import ModelContext
@@ -46,12 +45,13 @@ def assess_stored(
 
     number = checkpoint["round"]
     count = config.clients.count
-    roster = Roster(make_plan(config, run.status()["id"]), context, RoundRecorder(notify))
+    roster = Roster(run.plan(config), context, RoundRecorder(notify))
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
     if not members:
         raise RunError(f"No site has joined. {roster.last_problem}")
+    members, unasked = audience(members, config.strategy.only_site)
     asker = Assessment(config, context, roster.plan_digest, run.accepted(checkpoint), WallClock())
-    return asker.results(grid, members, number, weights, absent)
+    return asker.results(grid, members, number, weights, absent | unasked)
 
 
 class Assessment:
@@ -136,14 +136,5 @@ def _summary(sites: Mapping[str, Record], scores: SiteScores, task: Task) -> dic
                 found["weighted_mean"] = statistics.fmean(defined.values(), sizes)
         if math.isfinite(overall.get(_PREFIX + name, math.nan)):
             found["overall"] = overall[_PREFIX + name]
-            found["overall_lacks"] = _withheld(scores, _PREFIX + name)
         summary[name] = found
     return summary
-
-
-def _withheld(scores: SiteScores, name: str) -> int:
-    """Count the examples that sites have kept out of their histograms, since their class is too rare there."""
-    counted = ((each.test_examples or 0, each.histograms.get(name)) for each in scores.details.values())
-    return sum(
-        max(0, n - min(others.total + own.total for others, own in classes)) for n, classes in counted if classes
-    )

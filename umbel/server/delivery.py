@@ -14,14 +14,19 @@ from umbel.strategies.session import LATE, ServerSession
 
 
 def deliver(run: RunFolder, session: ServerSession, grid: Grid, members: Sequence[Member], number: int) -> None:
-    """Send the model of round `number` outside any round. A site that doesn't get it gets an event."""
+    """Send the model of round `number` outside any round. A site that doesn't get it gets an event.
+
+    A model that one site has trained alone is delivered to that site only.
+    """
     config = session.config
-    body = sized(model_card(run, config, session.context.task, number).encode()) + run.model_path.read_bytes()
+    model = run.model_path.read_bytes()
     exchange = Exchange(RoundRecorder(session.recorder.notify), session.clock, deadline=config.strategy.deadline)
-    missed = {member.name: LATE if member.version else "it needs a newer Umbel" for member in members}
+    missed = {}
     for member in members:
-        if member.version:
-            exchange.ask(member, Instruction(Action.DELIVER, session.roster.plan_digest, number), body)
+        if config.strategy.only_site in (None, member.name):
+            card = model_card(run, config, session.context.task, number, reader=member.name).encode()
+            exchange.ask(member, Instruction(Action.DELIVER, session.roster.plan_digest, number), sized(card) + model)
+            missed[member.name] = LATE
     for call, reply in map(exchange.read, exchange.collect(grid)):
         del missed[call.site]
         if reply.status is not Status.OK:

@@ -14,6 +14,7 @@ from typing import Any, Self
 import tomli_w
 
 from umbel.common.config.overrides import is_path_key
+from umbel.common.config.plans import read_plan
 from umbel.common.config.schema import CONFIG_FORMAT, Config
 from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import Outage, UmbelError, UsageError
@@ -29,13 +30,16 @@ from umbel.common.storage.files import (
     unused_path,
     write_atomic,
 )
+from umbel.common.storage.migrations.experiments import plan_in_format_1, upgrade_config
+from umbel.common.storage.migrations.runs import upgrade_checkpoint
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, read_json, read_status, update_status
 from umbel.common.storage.state import State, load_state, save_state
+from umbel.experiment import make_plan
 from umbel.server.logs import committed_part, read_lines
 from umbel.strategies.accepted import Accepted, Changes
 from umbel.strategies.recorder import Event, Participation, Transfer
 
-CHECKPOINT_FORMAT = 1
+CHECKPOINT_FORMAT = 2
 SECRET = "coordinator-only"
 _SECRET_NOTICE = """\
 This folder is the coordinator's own. It shows which sites took part in each round, and client-level privacy holds
@@ -62,6 +66,7 @@ class RunFolder:
         self._config_path = path / "config.toml"
         self.checkpoint_path = path / "checkpoint" / "server.safetensors"
         self._home_path = path / "checkpoint" / "home"  # where the folder was when its config was written
+        self._plan_path = path / "checkpoint" / "plan.json"
         self._stop_path = path / ".stop"
         self._interrupt_path = path / INTERRUPT_NAME
 
@@ -106,7 +111,34 @@ class RunFolder:
             raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
         if os.access(self._home_path, os.R_OK):
             table = _relocated(table, Path(os.fsdecode(self._home_path.read_bytes())), self.path)
-        return parse(Config, table)
+        return parse(Config, upgrade_config(table, begun=self.has_begun()))
+
+    def plan(self, config: Config) -> bytes:
+        """Return the plan as the sites are sent it, which keeps its bytes for as long as it means the same.
+
+        Instructions, and so the ledgers' charges and the sites' stored replies, are named by the digest of those bytes.
+        """
+        if read_toml(self._config_path).get("format") != CONFIG_FORMAT:
+            self.write_config(self.config())  # how it is upgraded depends on whether the run has begun, as it now may
+        plan = make_plan(config, self.set_status()["id"])
+        stored = self._plan_path.read_bytes() if self._plan_path.exists() else None
+        raw = stored or plan_in_format_1(plan.model_dump(mode="json"))
+        if read_plan(raw).table() != plan.table():
+            raw = plan.model_dump_json().encode()
+        if raw != stored:
+            write_atomic(self._plan_path, raw)
+        return raw
+
+    def has_begun(self) -> bool:
+        """Return whether anything has been trained or paid for. A site's own model folder has a model alone."""
+        if self.checkpoint_path.exists() or self.model_path.exists():
+            return True
+        # A real run's ledgers are elsewhere, so any private run that sites have joined may have been paid for.
+        privacy = read_toml(self._config_path).get("privacy")
+        is_private = isinstance(privacy, dict) and privacy.get("unit", "none") != "none"
+        return is_private and any(
+            event.kind == "joined" for secret in (False, True) for event in self.events(secret=secret)
+        )
 
     def write_config(self, config: Config) -> None:
         table = config.table() | ({} if config.privacy.on else {"privacy": {"unit": "none"}})
@@ -256,7 +288,7 @@ class RunFolder:
 
     def checkpoint(self) -> State | None:
         if self.checkpoint_path.exists():
-            return load_state(self.checkpoint_path, version=CHECKPOINT_FORMAT)
+            return upgrade_checkpoint(load_state(self.checkpoint_path, version=CHECKPOINT_FORMAT))
         if self.model_path.exists():  # starting again would overwrite a trained model
             raise UsageError(f"{self.checkpoint_path} is missing. Start a new run with --set start_from={self.path}.")
         return None

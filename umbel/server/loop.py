@@ -20,7 +20,6 @@ from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Display, Record
 from umbel.common.storage.state import State
-from umbel.experiment import make_plan
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
@@ -85,7 +84,7 @@ class Coordinator:
         self._commits = Commits(run.checkpoint_path, self._round)
         self._recorder = RoundRecorder(self._notify)
         self._warn_once = cache(logger.warning)
-        plan = make_plan(self._config, run.set_status()["id"])
+        plan = run.plan(self._config)
         self._budget = self._privacy.open_budget(self._config, run, lambda: Ledger(ledger_path or run.ledger_path))
         self._session = ServerSession(
             self._config,
@@ -103,7 +102,7 @@ class Coordinator:
             self._strategy.restore(checkpoint["strategy"])
             self._session.accepted = run.accepted(checkpoint)
             self._write_models()
-            for name, before in checkpoint.get("code", {}).items():
+            for name, before in checkpoint["code"].items():
                 if evaluator.context.own_code.get(name) != before:
                     detail = f"the module of {name} has changed since the last round, and the run goes on with it"
                     self._notify(Event(self._round + 1, "differs", "", detail))
@@ -173,7 +172,8 @@ class Coordinator:
         except BudgetSpent as error:
             return str(error)
         except StopEarly as stop:
-            self._early = (str(stop) or "on_round asked for it") * (self._round < self._config.rounds)
+            if self._round < self._config.rounds:
+                self._early = str(stop) or "on_round asked for it"
             return ""
         finally:
             self._commits.wait()
@@ -209,9 +209,9 @@ class Coordinator:
         if not (self._config.evaluate.sites and self._round) or self._run.site_results().get("round") == self._round:
             return
         session = self._session
-        members = session.last_call(grid, self._round)
+        members, absent = session.audience(session.last_call(grid, self._round))
         asker = Assessment(self._config, session.context, session.roster.plan_digest, session.accepted, self._clock)
-        self._run.write_site_results(asker.results(grid, members, self._round, self._weights, {}))
+        self._run.write_site_results(asker.results(grid, members, self._round, self._weights, absent))
 
     def _play(self, grid: Grid, number: int, probe: Callable[[], dict[str, float]]) -> Record:
         strategy = self._strategy

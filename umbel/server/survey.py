@@ -1,44 +1,55 @@
 """Asking real sites for their tables' statistics. The server needs no data and no model for it."""
 
+import secrets
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from flwr.serverapp import Grid
 from pydantic import TypeAdapter, ValidationError
 
+from umbel.common.config.plans import for_all_sites
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, WireError
+from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
 from umbel.common.protocol.binary import Bytes, sized
-from umbel.common.protocol.clock import POLL_SECONDS, WallClock
+from umbel.common.protocol.clock import WallClock
 from umbel.common.protocol.survey import Question, Step
-from umbel.common.protocol.wire import AWAITS_APPROVAL, Action, Instruction, Reply, Status, printable
+from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import write_atomic
-from umbel.experiment import make_plan
+from umbel.experiment import before_statistics, make_plan
 from umbel.privacy.secure_sum.collector import Collector, read_card
 from umbel.privacy.secure_sum.keys import Scope, Violation
 from umbel.privacy.secure_sum.masks import Block
 from umbel.privacy.secure_sum.messages import Attempt, encode_kits
 from umbel.privacy.secure_sum.thresholds import Thresholds
+from umbel.server.demands import as_sites_demand, connected
 from umbel.server.folder import RunFolder
-from umbel.strategies.exchange import Exchange, Member
-from umbel.strategies.recorder import RoundRecorder
+from umbel.strategies.exchange import Exchange, Member, listed
+from umbel.strategies.recorder import Event, RoundRecorder, log_event
 from umbel.tables import totals
 from umbel.tables.summary import Column, Description, merged
+from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
 
 _FILE = "survey.json"
-_APPROVAL_SECONDS = 10  # between questions to a site whose operator has yet to approve
+_APPROVAL_SECONDS = 3  # between questions to a site whose operator has yet to approve
 _SURVEY = TypeAdapter(Survey)
 
 
 def survey_into(run: RunFolder, grid: Grid) -> None:
-    """Survey the sites for the folder's config, and leave the result there. Its status says which rows are meant."""
+    """Survey the sites for the folder's config, and leave the result there."""
     with run.job("survey"):
-        status = run.status()
-        found = Surveyor(run.config(), status["id"], grid, training=status["training_rows"]).survey()
+        notify = partial(run.log_event, secret=False)
+        found = Surveyor(as_sites_demand(run.config(), grid, notify), run.status()["id"], grid, notify).survey()
         write_atomic(run.path / _FILE, _SURVEY.dump_json(found))
+
+
+def survey_sites(grid: Grid, config: Config, task: Task, training: bool) -> Survey:
+    """Survey the sites of `grid` for an experiment that has no run folder yet."""
+    return Surveyor(as_sites_demand(before_statistics(config), grid), secrets.token_hex(8), grid).survey()
 
 
 def read_survey(run: RunFolder) -> Survey:
@@ -48,17 +59,20 @@ def read_survey(run: RunFolder) -> Survey:
 class Surveyor:
     """Every site must answer, since statistics that lacked one would be wrong without anyone knowing."""
 
-    def __init__(self, config: Config, run: str, grid: Grid, *, training: bool) -> None:
-        self._config = config.model_copy(update={"clients": config.clients.model_copy(update={"per_round": None})})
+    def __init__(self, config: Config, run: str, grid: Grid, notify: Callable[[Event], None] = log_event) -> None:
+        """`config` is the study as `before_statistics` gives it."""
+        self._config = config
         self._run = run
         self._grid = grid
-        self._training = training
-        self._plan = make_plan(self._config, run).model_dump_json().encode()
+        self._notify = notify
+        plan = make_plan(config, run)
+        self._plan = plan.model_dump_json().encode()
+        self._limits = Thresholds.of(for_all_sites(plan))
 
     def survey(self) -> Survey:
         told: dict[str, Description] = {}
         members = {}
-        for member, raw in self._ask(self._connected(), Step.DESCRIBE, lambda _: b"").items():
+        for member, raw in self._ask(connected(self._grid, self._config), Step.DESCRIBE, lambda _: b"").items():
             try:
                 description = Description.model_validate_json(bytes(raw))
             except ValidationError:
@@ -78,7 +92,9 @@ class Surveyor:
             raise RunError(f"The secure sum of the statistics failed: {error}") from None
 
     def _totals(self, told: dict[str, Description], members: list[Member], outlines: list[Column]) -> list[Column]:
-        limits = Thresholds.of(self._config)
+        limits = self._limits
+        if len({each.roster for each in told.values()}) > 1:
+            raise RunError("The sites have not all pinned the same roster. `umbel site --check` shows each one's.")
         scope = Scope(self._run, next(iter(told.values())).roster)
         cards = [read_card(bytes.fromhex(each.card), site, scope) for site, each in told.items()]
         attempt = Attempt(
@@ -99,22 +115,13 @@ class Surveyor:
         trip(Step.UNMASK, collector.to_unmask, collector.take_shares)
         return totals.unpack(collector.total()[0], outlines)
 
-    def _connected(self) -> list[Member]:
-        count = self._config.clients.count
-        timeout = self._config.strategy.join_timeout
-        end = time.monotonic() + timeout
-        while len(nodes := list(self._grid.get_nodes())) < count:
-            if time.monotonic() > end:
-                raise RunError(f"{len(nodes)} of {count} sites connected within strategy.join_timeout ({timeout:g} s).")
-            time.sleep(POLL_SECONDS)
-        return [
-            Member(each.name or f"node {each.node_id}", each.node_id, each.last_activated_at, b"") for each in nodes
-        ]
-
     def _ask(self, members: list[Member], step: Step, rest: Callable[[str], bytes]) -> dict[Member, Bytes]:
         end = time.monotonic() + self._config.strategy.join_timeout
         replies = self._replies(members, step, rest)
-        while time.monotonic() < end and (undecided := [each for each in members if _awaits(replies.get(each.name))]):
+        if undecided := _undecided(members, replies):
+            names = listed(member.name for member in undecided)
+            self._notify(Event(0, "waiting", "", f"for the operators of {names} to approve this study"))
+        while time.monotonic() < end and (undecided := _undecided(members, replies)):
             time.sleep(_APPROVAL_SECONDS)
             replies |= self._replies(undecided, step, rest)
         for member in members:
@@ -127,9 +134,10 @@ class Surveyor:
         exchange = Exchange(RoundRecorder(), WallClock(), deadline=self._config.strategy.deadline)
         instruction = Instruction(Action.SURVEY, digest([self._plan]))
         for member in members:
-            exchange.ask(member, instruction, Question(self._plan, self._training, step, rest(member.name)).encode())
+            exchange.ask(member, instruction, Question(self._plan, step, rest(member.name)).encode())
         return {call.site: reply for call, reply in map(exchange.read, exchange.collect(self._grid))}
 
 
-def _awaits(reply: Reply | None) -> bool:
-    return reply is not None and reply.status is Status.FAILED and reply.reason == AWAITS_APPROVAL
+def _undecided(members: list[Member], replies: dict[str, Reply]) -> list[Member]:
+    """Return the sites whose operator has yet to approve the study."""
+    return [each for each in members if each.name in replies and replies[each.name].failure is Failure.AWAITS_APPROVAL]

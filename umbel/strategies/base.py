@@ -13,6 +13,7 @@ from umbel.common.protocol.binary import Reader, to_bytes
 from umbel.common.protocol.wire import Action
 from umbel.common.storage.state import State
 from umbel.strategies.aggregate import RoundAggregate
+from umbel.strategies.exchange import Member
 from umbel.strategies.scores import SiteScores
 from umbel.strategies.server_update import ServerUpdate
 from umbel.strategies.session import ServerSession
@@ -44,10 +45,10 @@ class BaseStrategy(Strategy):
 
     def begin_evaluation(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
         session = self.session
-        members = []
+        members: list[Member] = []
         if self._config.evaluate.sites:
             session.downlink.publish(server_round, weights)
-            members = session.gather(grid, server_round)
+            members, _ = session.audience(session.gather(grid, server_round))
         session.open_exchange()
         return [session.ask(member, session.instruction(Action.EVALUATE, server_round, member)) for member in members]
 

@@ -68,7 +68,7 @@ class Downlink:
         if state:
             self._patches = state["patches"]
             self.first_digest = state["first_digest"]
-            self._codec_state = to_device(state.get("codec", {}), self._context.device)
+            self._codec_state = to_device(state["codec"], self._context.device)
             self._set(state["version"], Weights(**state["reference"]).to(self._context.device))
 
     def _set(self, version: int, reference: Weights) -> None:

@@ -24,6 +24,8 @@ _NAMED = 10
 _LOST = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
 _MESSAGE_TYPES = {
     Action.JOIN: "query",
+    Action.REJOIN: "query",
+    Action.POLL: "query",
     Action.NOTICE: "query",
     Action.TRAIN: "train",
     Action.EVALUATE: "evaluate",
@@ -71,7 +73,9 @@ class Member:
     colludes: bool = False
     card: str = ""  # this and the rest are as in its `Introduction`
     roster: str = ""
+    roster_provisioned: bool = False
     demands_sum: bool = False
+    keeps_own_model: bool = False
     version: str = ""
 
     @property

@@ -29,7 +29,7 @@ class Participation(NamedTuple):
 class Event(NamedTuple):
     """Something that happened to a site or to the run in a round, such as a site's joining or refusing."""
 
-    round: int
+    round: int  # 0 before the first
     kind: Literal[
         "joined",
         "skipped",
@@ -42,13 +42,15 @@ class Event(NamedTuple):
         "empty",
         "wrapped",
         "undelivered",
+        "secured",
     ]
     site: str
     detail: str
 
     def __str__(self) -> str:
         subject = f"{self.site} {self.kind}" if self.site else self.kind
-        return f"Round {self.round}: {subject}: {self.detail}"
+        when = f"Round {self.round}" if self.round else "Before round 1"
+        return f"{when}: {subject}: {self.detail}"
 
 
 def log_event(event: Event) -> None:

@@ -1,18 +1,18 @@
 """Which sites are in the run, by name. Flower's node ids are only their addresses."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.common.config.schema import Plan
 from umbel.common.errors import WireError
+from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
 from umbel.common.protocol.clock import POLL_SECONDS
-from umbel.common.protocol.details import Introduction
-from umbel.common.protocol.wire import ASKS_AGAIN, ASKS_DETAILS, AWAITS_APPROVAL, Action, Greeting, Instruction, Status
+from umbel.common.protocol.details import Greeting
+from umbel.common.protocol.wire import Action, Instruction, Status
 from umbel.privacy.terms import Terms
 from umbel.strategies.exchange import Member, address, listed, open_reply, push
 from umbel.strategies.recorder import SERVER, Event, RoundRecorder
@@ -23,20 +23,32 @@ _FIRST_RETRY_SECONDS = 4.0
 _NAMED = 5  # of the sites that join at once
 
 
+def audience(members: Sequence[Member], only_site: str | None) -> tuple[list[Member], dict[str, str]]:
+    """Return the sites that may be sent the run's model, and for each of the others why not.
+
+    A model that one site has trained alone goes to the others only with that site's consent.
+    """
+    owner = next((member for member in members if member.name == only_site), None)
+    if only_site is None or (owner and not owner.keeps_own_model):
+        return list(members), {}
+    reason = f"{only_site} doesn't let its own model be scored elsewhere (policy.share_own_model)"
+    return [owner] if owner else [], {member.name: reason for member in members if member is not owner}
+
+
 class Roster:
     """Sends the plan to each node that appears, and admits those that answer with the same model."""
 
     def __init__(
         self,
-        plan: Plan,
+        plan: bytes,
         context: ModelContext,
         recorder: RoundRecorder,
         *,
         hear: Callable[[str, Terms], None] = lambda *_: None,
     ) -> None:
-        """Prepare the plan's bytes. `hear` gets what each site says that it enforces."""
+        """`plan` is the bytes that the sites are sent. `hear` gets what each site says that it enforces."""
         self._hear = hear
-        self._body = plan.model_dump_json().encode()
+        self._body = plan
         self._recorder = recorder
         self._fingerprint = context.fingerprint
         self._code = context.code_digest
@@ -53,6 +65,7 @@ class Roster:
         self._round = 0
         self._in_order: list[Member] = []  # the members, until they change
         self._nodes: object = None  # as the Grid last listed them
+        self.without_data: set[str] = set()  # sites that a partition of pooled data has left empty
         self.last_problem = ""
 
     def gather(self, grid: Grid, number: int, *, expected: int, enough: int, timeout: float) -> list[Member]:
@@ -71,7 +84,9 @@ class Roster:
                 return self._in_order
             if not told and polled > end - timeout + 30:
                 names = {*self._deciding.values(), *(name for _, name in self._asked.values() if name)}
-                detail = f"for {listed(names)}; " * bool(names) + f"{answered} of {expected} sites have answered"
+                detail = f"{answered} of {expected} sites have answered"
+                if names:
+                    detail = f"for {listed(names)}; {detail}"
                 self._recorder.notify(Event(number, "waiting", "", detail))
                 told = True
             time.sleep(max(0.0, polled + POLL_SECONDS - time.monotonic()))
@@ -86,7 +101,7 @@ class Roster:
     def dismiss(self, name: str, reason: str = "") -> None:
         """Ask the site for no more work until it connects anew, or says that its file has changed."""
         member = self._members.pop(name, None)
-        if member and member.is_real and member.version:  # an older site would join only to refuse again
+        if member and member.is_real:
             self._problems[member.node] = reason
             self._retry_later(member.node)
         self._in_order = []
@@ -117,9 +132,9 @@ class Roster:
         for node in [node for node, due in self._retry_at.items() if due <= time.monotonic() or node in gone]:
             del self._retry_at[node]
             self._greeted.discard(node)
-        instruction = Instruction(Action.JOIN, self.plan_digest, model=ASKS_DETAILS)
+        instruction = Instruction(Action.JOIN, self.plan_digest)
         new = sorted(online.keys() - self._greeted)
-        again = replace(instruction, model=ASKS_AGAIN)
+        again = replace(instruction, action=Action.REJOIN)
         messages = [address(node, again if node in self._problems else instruction, self._body) for node in new]
         for message_id, node in zip(push(grid, messages), new, strict=True):
             if message_id:
@@ -153,23 +168,21 @@ class Roster:
             if registered and greeting.name != registered:
                 raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {registered!r}")
             name = greeting.name
-            terms = Terms.decode(greeting.details)
-            introduction = Introduction.decode(greeting.details)
             if name in self._members or name == SERVER:
                 raise WireError("that name is taken; give each site its own")
-            if greeting.fingerprint != self._fingerprint:
+            if greeting.fingerprint != self._fingerprint.hex():
                 raise WireError(
                     "it built another model than the server's: their tensors, shapes, dtypes or frozen weights differ; "
                     "install the same task code and pretrained weights at both"
                 )
         except WireError as error:
             self.last_problem = f"{name}: {error}"
-            undecided = reply.status is Status.FAILED and reply.reason == AWAITS_APPROVAL
+            undecided = reply.failure is Failure.AWAITS_APPROVAL
             if self._problems.get(node) != str(error):
                 self._recorder.notify(Event(self._round, "waiting" if undecided else "refused", name, str(error)))
             self._problems[node] = str(error)
-            if news := Terms.in_metrics(reply.metrics):
-                self._hear(name, news)
+            if reply.terms:
+                self._hear(name, Terms.decode(reply.terms))
             if undecided:
                 self._deciding[node] = name
             elif reply.status is Status.FAILED:
@@ -180,15 +193,18 @@ class Roster:
                 push(grid, [address(node, Instruction(Action.NOTICE, self.plan_digest), str(error).encode())])
             return ""
         self._problems.pop(node, None)
+        introduction = greeting.introduction
         if introduction.version:
             self._recorder.versions[name] = introduction.version
         if not greeting.has_data:
             self.last_problem = f"{name} has no training data"
+            self.without_data.add(name)
             self._recorder.notify(Event(self._round, "skipped", name, "it has no training data"))
             return ""
-        self._members[name] = Member(name, node, self._online[node], greeting.initial, **introduction.table())
-        self._hear(name, terms)
-        if greeting.code != self._code:
+        initial = bytes.fromhex(greeting.initial)
+        self._members[name] = Member(name, node, self._online[node], initial, **introduction.table())
+        self._hear(name, Terms.decode(reply.terms))
+        if greeting.code != self._code.hex():
             detail = "its copy of the task's or the algorithm's module is not the server's, but it takes part"
             self._recorder.notify(Event(self._round, "differs", name, detail))
         return name

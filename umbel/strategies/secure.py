@@ -57,7 +57,11 @@ class SecureStrategy(BaseStrategy):
             plan=session.roster.plan_digest,
             round=server_round,
             threshold=self._limits.threshold,
-            number=session.sums.begin(roster=roster, demanded=all(member.demands_sum for member in cards)),
+            number=session.sums.begin(
+                roster=roster,
+                demanded=all(member.demands_sum for member in cards),
+                provisioned=any(member.roster_provisioned for member in cards),
+            ),
             cards=list(cards.values()),
         )
         self._collector = collector = Collector(attempt)

@@ -6,7 +6,8 @@ from functools import cache, partial, reduce
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from umbel.common.config.schema import Config, Plan
+from umbel.common.config.plans import read_plan
+from umbel.common.config.schema import Config
 from umbel.common.errors import Outage, RunError
 from umbel.common.model.layout import Weights
 from umbel.common.protocol.broadcast import Broadcast
@@ -20,7 +21,7 @@ from umbel.strategies.accepted import Accepted
 from umbel.strategies.downlink import Downlink
 from umbel.strategies.exchange import Call, Exchange, Member
 from umbel.strategies.recorder import Event, RoundRecorder
-from umbel.strategies.roster import Roster
+from umbel.strategies.roster import Roster, audience
 from umbel.tasks.context import ModelContext
 
 LATE = "it didn't answer in time"
@@ -37,7 +38,7 @@ class ServerSession:
     def __init__(
         self,
         config: Config,
-        plan: Plan,
+        plan: bytes,
         context: ModelContext,
         first: Weights,
         *,
@@ -49,7 +50,7 @@ class ServerSession:
     ) -> None:
         self._pulls_singly = pulls_singly
         self.config = config
-        self.plan = plan
+        self.plan = read_plan(plan)
         self.context = context
         self.clock = clock
         self.recorder = recorder
@@ -76,8 +77,13 @@ class ServerSession:
         members = self.roster.gather(grid, number, expected=count, enough=enough, timeout=timeout)
         begun = self._gathered or number > 1
         self._gathered = True
+        reason = self.roster.last_problem or f"No more connected within strategy.join_timeout ({timeout:g} s)."
+        if not begun and len(members) + len(self.roster.without_data) < count:
+            # A model of fewer sites than the study names would be another study's result.
+            raise RunError(
+                f"{len(members)} of the {count} sites of clients.count have joined, and a run starts with all. {reason}"
+            )
         if len(members) < least:
-            reason = self.roster.last_problem or f"No more connected within strategy.join_timeout ({timeout:g} s)."
             kind = Outage if begun and self.roster.lacks_answers(count) else RunError
             raise kind(f"{len(members)} sites can take part, and a round needs {least}. {reason}")
         return members
@@ -88,6 +94,10 @@ class ServerSession:
         enough = 1 if self._gathered else count
         self._gathered = True
         return self.roster.gather(grid, number, expected=count, enough=enough, timeout=_LAST_CALL_SECONDS)
+
+    def audience(self, members: Sequence[Member]) -> tuple[list[Member], dict[str, str]]:
+        """Return those of the sites that may be sent the model to score, and for each of the others why not."""
+        return audience(members, self.config.strategy.only_site)
 
     def sample(self, members: Sequence[Member], size: int, *key: Part) -> list[Member]:
         return [members[index] for index in self.context.privacy.sample(len(members), size, *key)]
@@ -161,8 +171,8 @@ class ServerSession:
                 self.set_aside(number, call.site, "it has lost its state, and will join again")
             case Status.FAILED | Status.MISSED:
                 self._do_without(number, call, reply.reason)
-        if call.instruction.action is Action.TRAIN and (terms := Terms.in_metrics(reply.metrics)):
-            self.budget.hear(call.site, terms)
+        if call.instruction.action is Action.TRAIN and reply.terms:
+            self.budget.hear(call.site, Terms.decode(reply.terms))
         return reply.status is Status.OK
 
     def accept(self, calls: Iterable[Call]) -> None:

@@ -1,6 +1,6 @@
-"""Histograms whose cells never hold fewer values than a site allows, and which can be summed across sites."""
+"""Histograms whose cells never hold fewer patients than a site allows, and which can be summed across sites."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -25,19 +25,35 @@ class Cells(Settings):
         return self
 
     @classmethod
-    def of(cls, numbers: NDArray[Any], *, least: int = 1, most: int | None = None) -> "Cells":
-        """Group finite `numbers` into at most `most` cells of at least `least` each. By default that is exact."""
-        values, counts = np.unique(numbers.astype(np.float64), return_counts=True)
-        if len(numbers) < least:
+    def of(
+        cls,
+        numbers: NDArray[Any],
+        *,
+        patients: NDArray[np.int64] | None = None,
+        least: int = 1,
+        most: int | None = None,
+        is_safe: Callable[[NDArray[Any], NDArray[np.int64]], bool] = lambda numbers, patients: True,
+    ) -> "Cells":
+        """Group finite `numbers` into at most `most` cells of at least `least` patients each. By default that is exact.
+
+        `patients` says whose each number is. `is_safe` is a further test of a cell's numbers and their patients.
+        """
+        patients = np.arange(len(numbers)) if patients is None else patients
+        if len(np.unique(patients)) < least:
             return cls()
+        values, counts = np.unique(numbers.astype(np.float64), return_counts=True)
         size = max(least, -(-len(numbers) // most) if most and len(values) > most else 1)
         if size > 1:
-            ends = counts.cumsum()
-            starts = [0]
-            while (last := int(ends.searchsorted(ends[starts[-1]] - counts[starts[-1]] + size))) < len(ends):
-                if len(numbers) - ends[last] < size:  # the rest would be too few for a cell of their own
-                    break
-                starts.append(last + 1)
+            starts = _starts(counts, size)
+            if least > 1:
+                order = numbers.argsort(kind="stable")
+                firsts = np.append(0, counts.cumsum())
+
+                def passes(start: int, end: int) -> bool:
+                    rows = order[firsts[start] : firsts[end]]
+                    return len(np.unique(patients[rows])) >= least and is_safe(numbers[rows], patients[rows])
+
+                starts = _joined(starts, len(values), passes)
             sums = np.add.reduceat(values * counts, starts)
             counts = np.add.reduceat(counts, starts)
             values = sums / counts
@@ -62,3 +78,25 @@ class Cells(Settings):
             np.array(self.values)[ends.searchsorted(each, "right")] for each in (ranks // 1, np.ceil(ranks))
         )
         return (below + (above - below) * (ranks % 1)).tolist()
+
+
+def _starts(counts: NDArray[np.int64], size: int) -> list[int]:
+    """Return the first of the distinct values in each cell, for cells of at least `size` numbers."""
+    ends = counts.cumsum()
+    starts = [0]
+    while (last := int(ends.searchsorted(ends[starts[-1]] - counts[starts[-1]] + size))) < len(ends):
+        if ends[-1] - ends[last] < size:  # the rest would be too few for a cell of their own
+            break
+        starts.append(last + 1)
+    return starts
+
+
+def _joined(starts: list[int], end: int, passes: Callable[[int, int], bool]) -> list[int]:
+    """Return the starts that are left once each cell that doesn't pass has been joined with its neighbours."""
+    kept = [0]
+    for start in starts[1:]:
+        if passes(kept[-1], start):
+            kept.append(start)
+    while len(kept) > 1 and not passes(kept[-1], end):
+        kept.pop()
+    return kept

@@ -50,9 +50,10 @@ def _of_contents(whole: Column, own: Mapping[str, Column]) -> Iterator[_Finding]
     empty = [site for site, each in own.items() if each.kind == "unknown"]
     yield "empty column", empty, "it has no values, or too few to tell of"
     if whole.kind == "mixed":
-        texts = [site for site, each in own.items() if each.kind in ("category", "text")]
+        texts = [site for site, each in own.items() if each.kind in ("category", "text", "identifier")]
         yield "type", texts, "it holds text, where other sites have numbers"
-    constant = [site for site, each in own.items() if each.kind == "number" and each.count > 4 and not each.squares]
+    told = {site: each for site, each in own.items() if each.kind == "number" and not each.hides_moments}
+    constant = [site for site, each in told.items() if each.count > 4 and not each.squares]
     yield "no variance", constant, "it has one value only, and so no variance"
 
 

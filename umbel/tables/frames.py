@@ -43,6 +43,14 @@ def read_table(
     The `wanted` columns must be there. It keeps `only` those columns, or all, and not the `skipped` ones. A column
     holds numbers if its cells are numbers, unless it is one of `texts`.
     """
+    cells, separator = read_cells(path, wanted=wanted, only=only, skipped=skipped)
+    return typed_table(path, cells, separator, texts=texts, decimal=decimal)
+
+
+def read_cells(
+    path: Path, *, wanted: Collection[str], only: Collection[str] | None, skipped: Collection[str] = ()
+) -> tuple[Frame, str]:
+    """Return a table's cells as its file has them, with missing ones marked, and its separator if it has one."""
     try:
         frame, separator = _cells(path, wanted)
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
@@ -50,7 +58,12 @@ def read_table(
     cells = {name: _cleaned(column) for name, column in _named(path, frame).items()}
     filled = np.logical_or.reduce([column.notna().to_numpy() for column in cells.values()])
     kept = set(map(column_key, cells if only is None else only)) - set(map(column_key, skipped))
-    cells = {name: column[filled] for name, column in cells.items() if column_key(name) in kept}
+    columns = {name: column[filled] for name, column in cells.items() if column_key(name) in kept}
+    return pandas().DataFrame(columns), separator
+
+
+def typed_table(path: Path, cells: Frame, separator: str, *, texts: Collection[str], decimal: str | None) -> Frame:
+    """Return the `cells` that were read from `path`, with each column as numbers or as text."""
     as_text = set(map(column_key, texts))
     unread = [each for name, each in cells.items() if not is_numeric(each) and column_key(name) not in as_text]
     mark = decimal or _decimal_mark(path, unread, separator)

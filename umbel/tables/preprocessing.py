@@ -14,6 +14,7 @@ from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
 from umbel.tables.dialect import column_key
 from umbel.tables.frames import Frame, Series, as_categories, find_column, is_numeric, pandas
+from umbel.tables.identifiers import identifier_error
 from umbel.tables.summary import MAX_CATEGORIES, Column
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ class Encoding(Settings):
                 f"The column {column.name!r} holds numbers at some sites and text at others. `umbel stats` shows "
                 "where. Mend it, or list it in task.categorical or task.ignore."
             )
+        if column.kind == "identifier":
+            raise identifier_error(column.name)
         if column.kind == "text":
             raise UsageError(
                 f"The column {column.name!r} has over {MAX_CATEGORIES} different texts, so it is no category. If it "

@@ -13,6 +13,7 @@ from umbel.tables.summary import Column
 _PIECE_BITS = 48
 _PIECES = 7
 _ONE = 2 ** (2 * _PIECE_BITS)
+_WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments"}
 
 
 def outline(columns: Sequence[Column]) -> list[Column]:
@@ -23,6 +24,7 @@ def outline(columns: Sequence[Column]) -> list[Column]:
             kind=each.kind,
             count=int(each.kind != "unknown"),
             categories=dict.fromkeys(each.categories, 1),
+            **each.model_dump(include=_WHAT_IS_HIDDEN),
         )
         for each in columns
     ]
@@ -60,6 +62,7 @@ def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]
                 mean=float(mean),
                 squares=max(0.0, float(second - mean * first)),
                 categories={label: int(next(numbers)) for label in wanted.categories},
+                **wanted.model_dump(include=_WHAT_IS_HIDDEN),
             )
         )
     return columns

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, cast
@@ -21,6 +21,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.state import dump_tensors
 from umbel.common.storage.streams import StoredStream
+from umbel.tasks.folds import Folds
 from umbel.tasks.pretrained import is_from_transformers
 
 Split = Literal["train", "test"]
@@ -44,11 +45,12 @@ class Data:
     providers: Column | None = None  # for provider-level privacy; no partition splits a provider
     lacks_provider: str = ""  # where an example is whose provider is unknown, which rules out that privacy
     random_providers: bool = False  # whether they are random groups of examples, which protect nobody
+    ids: Column | None = None  # names that outlast other examples' coming and going, by which a real site splits them
 
     def __post_init__(self) -> None:
         if _is_stream(self.examples):
             object.__setattr__(self, "examples", StoredStream(self.examples))
-        for name in ("labels", "sites", "providers"):
+        for name in ("labels", "sites", "providers", "ids"):
             column = getattr(self, name)
             if column is not None and len(column) != len(self):
                 raise UsageError(f"The task's data has {len(self)} examples and {len(column)} {name}. Give one each.")
@@ -95,6 +97,10 @@ class Task(Plugin):
     fork_safe: ClassVar[bool] = False
     # Keys that a site takes from its own file and never from the server, as it does `path` and every `*_path`.
     site_keys: ClassVar[frozenset[str]] = frozenset()
+    # Those of them that change no result, so that a site needn't set them just because the experiment does.
+    _local_keys: ClassVar[frozenset[str]] = frozenset()
+    # Values that can flatter a result, which a real site takes only if its own file has them too.
+    _needs_consent: ClassVar[Mapping[str, Any]] = {}
     # Keys that name pretrained models, which a site's file must allow.
     pretrained_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that say how this data is split, and so don't apply when a model is scored on other data.
@@ -111,12 +117,16 @@ class Task(Plugin):
     _float32_adapters: ClassVar[bool] = False
 
     path: Path | None = Field(None, description="Where the data is.")
+    _folds: Folds | None = None  # at a real site, the secret deal of its patients
 
     @classmethod
     def own_keys(cls) -> frozenset[str]:
         """Return the keys that a site takes from its own file: `site_keys`, and every key that holds a path."""
-        paths = {key for key, field in cls.model_fields.items() if is_path_key(key) or "Path" in str(field.annotation)}
-        return cls.site_keys | paths
+        return cls.site_keys | set(filter(cls._holds_path, cls.model_fields))
+
+    @classmethod
+    def _holds_path(cls, key: str) -> bool:
+        return is_path_key(key) or "Path" in str(cls.model_fields[key].annotation)
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
@@ -213,10 +223,6 @@ class Task(Plugin):
         """
         return False
 
-    def example_losses(self, model: Callable[[Tensor], Tensor], batch: Any) -> Tensor:
-        """Return each example's loss, from one call of the model. Training doesn't use it."""
-        raise NotImplementedError
-
     def logits(self, model: nn.Module, batch: Any) -> Tensor:
         """Return a row of class scores for each thing that a training batch predicts. `distil` needs this method."""
         raise NotImplementedError
@@ -260,6 +266,23 @@ class Task(Plugin):
     def _for_simulation(self) -> Self:
         """Return a copy of a resolved task, with what a new run needs if it both trains and tests on `path`."""
         return self
+
+    def _folded_test_share(self) -> float:
+        """Return the share of the patients that `load` takes for the test split from a real site's folds."""
+        return 0.0
+
+    def _why_undeclared(self) -> str:
+        """Return what a real site's own file has yet to declare for this study, if anything. It reads no data."""
+        return ""
+
+    @classmethod
+    def _draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
+        """Return the lines that a site with these keys under `section` has yet to write, for its operator to edit."""
+        return ""
+
+    def _columns_read(self) -> list[str] | None:
+        """Return the columns of a site's table that this study reads, if the site has declared any."""
+        return None
 
     def _layout_advice(self) -> str:
         """Return where the data should lie and what is there, for an error that has found none."""

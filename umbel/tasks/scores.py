@@ -19,25 +19,40 @@ _MOST_CELLS = 1000  # of all the classes together
 class Scores(dict[str, float]):
     """Metrics that keep the predictions behind them. `Task.evaluate` may return one in place of a dict."""
 
-    def __init__(self, compute: Callable[..., Mapping[str, float | str]], *columns: NDArray[Any]) -> None:
-        """`compute` takes the `columns`, with a row for each example. For an undefined metric it gives the cause."""
+    def __init__(
+        self,
+        compute: Callable[..., Mapping[str, float | str]],
+        *columns: NDArray[Any],
+        outcomes: NDArray[Any] | None = None,
+    ) -> None:
+        """`compute` takes the `columns`, with a row for each example. For an undefined metric it gives the cause.
+
+        `outcomes` has each example's class, or whether it had the event. A real site tells no score of a rare one.
+        """
         found = compute(*columns)
         super().__init__({name: math.nan if isinstance(value, str) else value for name, value in found.items()})
         self.causes = {name: value for name, value in found.items() if isinstance(value, str)}
         self._compute = compute
         self.columns = columns
+        self.outcomes = outcomes
 
     def of(self, rows: NDArray[np.int64]) -> "Scores":
         """Return the metrics of some of the examples."""
         return Scores(self._compute, *(column[rows] for column in self.columns))
 
-    def histograms(self, least: int) -> Histograms | None:
-        """Return a classifier's scores in cells of at least `least` examples, or None if this is no classifier."""
+    def patients_or_rows(self, patients: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Return `patients`, which has one for each example, unless the task has made other rows of the examples."""
+        rows = len(self.columns[0])
+        return patients if len(patients) == rows else np.arange(rows)
+
+    def histograms(self, least: int, patients: NDArray[np.int64]) -> Histograms | None:
+        """Return a classifier's scores in cells of at least `least` patients, or None if this is no classifier."""
         if self._compute is not _classification:
             return None
         probabilities, labels = self.columns
         classes = _judged(probabilities)
-        return _histograms(probabilities, labels, least, max(20, _MOST_CELLS // len(classes) // 2))
+        most = max(20, _MOST_CELLS // len(classes) // 2)
+        return _histograms(probabilities, labels, self.patients_or_rows(patients), least, most)
 
 
 def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
@@ -58,7 +73,7 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
     classes = labels.reshape(-1).long().numpy(force=True)
     if len(classes) != len(logits) or not 0 <= classes.min() <= classes.max() < logits.shape[1]:
         raise UsageError(f"classification_metrics needs one label from 0 to {logits.shape[1] - 1} for each example.")
-    return Scores(_classification, logits.log_softmax(1).numpy(force=True), classes)
+    return Scores(_classification, logits.log_softmax(1).numpy(force=True), classes, outcomes=classes)
 
 
 def summed_auroc(sites: Iterable[Histograms]) -> float:
@@ -71,15 +86,15 @@ def _judged(scores: NDArray[Any]) -> Sequence[int]:
     return [1] if scores.shape[1] == 2 else range(scores.shape[1])
 
 
-def _histograms(scores: NDArray[Any], labels: NDArray[Any], least: int, most: int | None) -> Histograms:
+def _histograms(
+    scores: NDArray[Any], labels: NDArray[Any], patients: NDArray[np.int64], least: int, most: int | None
+) -> Histograms:
     finite = np.nan_to_num(scores, nan=0.0, neginf=-1e30)
-    return [
-        (
-            Cells.of(finite[labels != each, each], least=least, most=most),
-            Cells.of(finite[labels == each, each], least=least, most=most),
-        )
-        for each in _judged(scores)
-    ]
+
+    def cells(rows: NDArray[np.bool_], column: int) -> Cells:
+        return Cells.of(finite[rows, column], patients=patients[rows], least=least, most=most)
+
+    return [(cells(labels != each, each), cells(labels == each, each)) for each in _judged(scores)]
 
 
 def _mean_auroc(classes: Iterable[Sequence[Cells]]) -> float:
@@ -108,7 +123,7 @@ def _classification(scores: NDArray[Any], labels: NDArray[Any]) -> dict[str, flo
     if np.isnan(scores).any():
         found["auroc"] = "the model's outputs are not finite"
     else:
-        area = _mean_auroc(_histograms(scores, labels, 1, None))
+        area = _mean_auroc(_histograms(scores, labels, np.arange(len(labels)), 1, None))
         found["auroc"] = "the examples are all of one class" if math.isnan(area) else area
     found["f1"] = float(np.mean(f1)) if f1 else "no example is positive, or is predicted to be"
     if count == 2:

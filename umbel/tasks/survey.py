@@ -1,14 +1,16 @@
 """The statistics of the rows that one process holds."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import contextlib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from umbel.common.config.schema import SharedConfig
 from umbel.common.errors import UsageError
 from umbel.tables.cells import Cells
-from umbel.tables.frames import pandas
+from umbel.tables.dialect import column_key
+from umbel.tables.frames import Frame, pandas
 from umbel.tables.summary import Column, merged, summarise
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
@@ -24,11 +26,14 @@ class Survey:
     sites: Mapping[str, list[Column]]
 
 
-def surveyed_rows(task: Task, *, training: bool) -> Data:
-    """Return the training rows, or all of them."""
+def table_task(task: Task) -> TableTask:
     if not isinstance(task, TableTask):
         raise UsageError("Statistics are for tables. Take the tabular task, or a subclass of umbel.TableTask.")
-    data = task.rows() if training else task._all_rows()
+    return task
+
+
+def checked_rows(task: TableTask, data: Data) -> Data:
+    """Return the rows that the task gave, if they have the form that statistics need."""
     if not (isinstance(data, Data) and isinstance(data.examples, pandas().DataFrame)):
         raise UsageError(f"{type(task).__name__}.rows must return umbel.Data(frame), with a pandas.DataFrame.")
     return data
@@ -44,12 +49,31 @@ def shares_of(data: Data, config: SharedConfig) -> Mapping[str, Indices]:
 
 def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey:
     """Return what the sites would tell with no least cell size. Training needs no exact quantiles."""
-    data = surveyed_rows(task, training=training)
+    table = table_task(task)
+    data = checked_rows(table, table._all_rows())
+    identifiers = table._identifiers(data)
+    if training:
+        data = checked_rows(table, table.rows())
+    else:
+        data = replace(data, examples=_with_numeric_outcomes(data.examples, table._outcomes()))
     if not len(data):
         raise UsageError(f"The task found no rows in {task.path}. Check task.path.")
     shares = shares_of(data, config) if data.sites is not None or not training else {"all": np.arange(len(data))}
-    sites = {site: summarise(data.examples.iloc[rows], most=1 if training else None) for site, rows in shares.items()}
+    sites = {
+        site: summarise(data.examples.iloc[rows], identifiers, most=1 if training else None)
+        for site, rows in shares.items()
+    }
     overall = merged(sites.values())
     if config.secure_aggregation.enabled:
         return Survey([column.model_copy(update={"cells": Cells()}) for column in overall], {})
     return Survey(overall, sites)
+
+
+def _with_numeric_outcomes(frame: Frame, outcomes: Collection[str]) -> Frame:
+    """Return the table with each outcome that is written in numbers as numbers, whose mean a reader wants to see."""
+    frame = frame.copy()
+    for name in frame.columns:
+        if column_key(str(name)) in map(column_key, outcomes):
+            with contextlib.suppress(ValueError):
+                frame[name] = frame[name].astype(float)
+    return frame

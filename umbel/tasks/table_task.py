@@ -13,8 +13,12 @@ from torch import nn
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.tables.dialect import column_key
+from umbel.tables.identifiers import identifier_columns
 from umbel.tables.preprocessing import Encoding, Preprocessing
 from umbel.tasks.base import Data, Task
+from umbel.tasks.labels import as_array
+
+_FEWEST_NAMES_AT_A_SITE = 10
 
 
 class TableTask(Task):
@@ -46,6 +50,7 @@ class TableTask(Task):
         None, description="Each column's mean and scale, or its categories. Umbel fills it in."
     )
     _run_seed: int = 0
+    _split_by_seed: bool = False  # whether the run is split as format 1 did it
 
     @abstractmethod
     def rows(self) -> Data:
@@ -70,8 +75,14 @@ class TableTask(Task):
         write_atomic(folder / "preprocessing.json", json.dumps(table, indent=2, ensure_ascii=False).encode())
 
     def _all_rows(self) -> Data:
-        """Return the rows that `umbel stats` tells of."""
+        """Return the rows that `umbel stats` tells of, and that a real site describes."""
         return self.rows()
+
+    def _identifiers(self, data: Data) -> set[str]:
+        """Return the columns of these rows that name patients, and so may never be categories."""
+        patients = None if data.providers is None else as_array(data.providers)
+        # At a small site a true category may look so by chance, and the least cell size hides its values there.
+        return identifier_columns(data.examples, patients, fewest=_FEWEST_NAMES_AT_A_SITE if self._folds else 2)
 
     def _outcomes(self) -> Collection[str]:
         """Return the columns of `rows` that are no inputs."""

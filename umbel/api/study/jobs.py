@@ -17,6 +17,7 @@ from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config
 from umbel.common.errors import UmbelError
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
+from umbel.common.storage.migrations.runs import upgrade_origin
 from umbel.common.storage.run_status import Record, read_json
 from umbel.experiment import Source, read_experiment
 from umbel.server.folder import RunFolder
@@ -24,7 +25,7 @@ from umbel.server.report.troubles import troubles
 
 logger = logging.getLogger(__name__)
 
-ORIGIN_FORMAT = 1
+ORIGIN_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Job:
         return self.has_begun() and self.run.ended_well()
 
     def origin(self) -> Record:
-        return read_json(self.beside("origin.json"))
+        return upgrade_origin(read_json(self.beside("origin.json")))
 
     def note(self, **changes: Any) -> None:
         write_atomic(self.beside("origin.json"), json.dumps(self.origin() | changes, indent=2).encode() + b"\n")
@@ -123,7 +124,9 @@ def set_outdated_aside(jobs: list[Job], root: Path, data: DataDigests) -> None:
 
 def _settings(config: Config) -> Record:
     """Return the keys that aren't paths. What those lead to has its digest, so a project can be moved."""
-    return {key: value for key, value in dotted(config.table()).items() if not is_path_key(key.rpartition(".")[2])}
+    keys = dotted(config.table())
+    del keys["site_keys"]  # they follow from the task's keys
+    return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}
 
 
 def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:

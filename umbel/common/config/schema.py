@@ -7,9 +7,10 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_valid
 
 from umbel.common.config.given import name_of
 from umbel.common.config.rounds import ROUND_KINDS, RoundKind
-from umbel.common.config.settings import Settings, added
+from umbel.common.config.settings import Settings
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
+PLAN_FORMAT = 2
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 Accountant = Literal["pld", "rdp"]
 Unit = Literal["none", "client", "provider", "example"]
@@ -61,17 +62,27 @@ class ClientsConfig(Settings):
         description="How pooled data is [dealt to simulated sites](partitions.md): `iid`, `dirichlet`, `shards`, "
         "`classes`, `quantity`, `natural`, `file`, or `package.module:my_function`.",
     )
-    seed: int | None = added(None, ge=0, description="Of the partition and the held-out shares. Unset: `seed`.")
+    seed: int | None = Field(None, ge=0, description="Of the partition and the held-out shares. Unset: `seed`.")
     alpha: float = Field(1.0, gt=0, description="`dirichlet`, `quantity`: lower makes the sites more unlike.")
-    classes: int = added(2, ge=1, description="`classes`: how many each site has.")
-    path: Path | None = added(None, description="`file`: a partition that `umbel partition` has saved.")
-    options: dict[str, Any] = added({}, description="Keyword arguments for your function or Flower partitioner.")
-    bins: int | None = added(
+    classes: int = Field(2, ge=1, description="`classes`: how many each site has.")
+    path: Path | None = Field(None, description="`file`: a partition that `umbel partition` has saved.")
+    options: dict[str, Any] = Field({}, description="Keyword arguments for your function or Flower partitioner.")
+    bins: int | None = Field(
         None, ge=2, le=10_000, description="Classes that numeric labels are cut into. Unset: 10 if they are continuous."
     )
     shards: int = Field(2, ge=1, description="`shards`: runs of label-sorted data for each site.")
     holdout: float = Field(0.0, ge=0, lt=1, description="Share of a site's data kept for its validation and test.")
-    stratify: bool = added(False, description="Held-out shares keep the balance of any classes. A study turns it on.")
+    stratify: bool = Field(
+        False, description="In a simulation, held-out shares keep the balance of any classes. A study turns it on."
+    )
+    split: Literal["folds", "by-seed"] = Field(
+        "folds",
+        description="How patients are [split for testing](tables.md#the-test-split). `by-seed` is how a run that was "
+        "stored in format 1 goes on, and real sites take it for no other run.",
+    )
+    folds_path: Path | None = Field(
+        None, description="A real site's secret deal of its patients. The site writes this into its own model folders."
+    )
 
     @field_validator("partition", mode="before")
     @classmethod
@@ -110,8 +121,8 @@ class TrainConfig(Settings):
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as AdamW's beta1.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty for SGD, decoupled decay for AdamW.")
     batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a batch.")
-    accumulate: int = added(1, ge=1, le=10**6, description="Batches in a step. Each one's loss is divided by this.")
-    workers: int = added(0, ge=0, le=64, description="Processes that load a site's batches ahead of its steps.")
+    accumulate: int = Field(1, ge=1, le=10**6, description="Batches in a step. Each one's loss is divided by this.")
+    workers: int = Field(0, ge=0, le=64, description="Processes that load a site's batches ahead of its steps.")
     epochs: int | None = Field(None, ge=1, le=10**6, description="Passes over the site's data in a round. Unset: 1.")
     steps: int | None = Field(None, ge=1, le=10**9, description="Steps in a round, in place of `epochs`.")
     schedule: Literal["constant", "cosine", "polynomial", "step", "exponential"] = Field(
@@ -182,7 +193,7 @@ class StrategyConfig(OpenSection):
     aggregate: str = Field(
         "mean", description="`mean`, `lora-svd`, a [robust rule](robustness.md), or `package.module:MyAggregator`."
     )
-    nearest_neighbor_mixing: int | None = added(
+    nearest_neighbor_mixing: int | None = Field(
         None,
         ge=0,
         description="Before the rule, replace each update by the mean of all but this many furthest from it.",
@@ -197,13 +208,13 @@ class StrategyConfig(OpenSection):
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 for Nesterov and as beta1.")
     beta2: float = Field(0.99, ge=0, lt=1, description="Adam's and Yogi's second decay.")
     eps: float = Field(1e-3, gt=0, description="What Adagrad, Adam and Yogi add to the root.")
-    adam_bias_correction: bool = added(True, description="`adam`: off, it is FedAdam as Reddi et al. (2021) give it.")
+    adam_bias_correction: bool = Field(True, description="`adam`: off, it is FedAdam as Reddi et al. (2021) give it.")
     deadline: float | None = Field(None, gt=0, description="Seconds to wait for a site's reply. Unset: no limit.")
     quorum: int | None = Field(
         None, ge=0, description="Fewest good updates that make a round. Unset: 1, or 0 with `speed.dropout`."
     )
     join_timeout: float = Field(600.0, gt=0, description="Seconds to wait for real sites to connect.")
-    only_site: str | None = added(None, description="Train this site alone, as `umbel compare` does. Unset: all.")
+    only_site: str | None = Field(None, description="Train this site alone, as `umbel compare` does. Unset: all.")
     concurrency: int | None = Field(None, ge=1, description="`fedbuff`: sites that train at once. Unset: all.")
     max_staleness: int | None = Field(
         None, ge=0, description="`fedbuff`: an update that is more rounds old is dropped. Unset: none is."
@@ -244,12 +255,12 @@ class PrivacyConfig(Settings):
     """Differential privacy."""
 
     unit: Unit = Field("none", description="Whose presence is hidden.")
-    noise: Noise = added(
+    noise: Noise = Field(
         "independent",
         description="`distributed`: each site adds a share, under secure aggregation. `correlated`: no secret sample.",
     )
     clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update or gradient.")
-    clip_quantile: float | None = added(
+    clip_quantile: float | None = Field(
         None, gt=0, lt=1, description="The clip starts at `clip`, and follows this quantile of the norms. Unset: fixed."
     )
     epsilon: float | None = Field(None, gt=0, description="The run's budget. Alone, it also sets the noise.")
@@ -266,12 +277,12 @@ class PrivacyConfig(Settings):
     providers_per_round: float | None = Field(
         None, gt=0, description="`provider`: the divisor, a public guess of how many train at a site."
     )
-    separation: int | None = added(
+    separation: int | None = Field(
         None,
         ge=2,
         description="`correlated`: least rounds from a site's turn to its next. Unset: `count // per_round`.",
     )
-    participations: int | None = added(
+    participations: int | None = Field(
         None, ge=1, description="`correlated`: a site's most turns. Unset: as many as `separation` allows."
     )
     project: bool = Field(False, description="Return to the ball of radius `clip` after every local step.")
@@ -362,7 +373,7 @@ class EvaluateConfig(Settings):
         0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
     )
     best: str | None = Field(None, description="The figure that picks the best model, such as `val_loss`.")
-    patience: int | None = added(
+    patience: int | None = Field(
         None, ge=1, description="End the run once the best round lies so many rounds back. Unset: play every round."
     )
     snapshots: tuple[PositiveInt, ...] = Field((), description="Rounds whose model is kept.")
@@ -397,7 +408,7 @@ class FaultsConfig(Settings):
         le=1e12,
         description="`scaled`, `flipped`, `random`, `ipm`: how many times too long the updates are.",
     )
-    deviations: float | None = added(None, gt=0, le=1e6, description="`alie`: the paper's z. Unset: by its rule.")
+    deviations: float | None = Field(None, gt=0, le=1e6, description="`alie`: the paper's z. Unset: by its rule.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -475,7 +486,7 @@ class SharedConfig(Settings):
     """The sections that the sites need too."""
 
     seed: int = Field(0, ge=0, description="Every random choice derives from it, except privacy's.")
-    site_data: str | None = added(
+    site_data: str | None = Field(
         None, min_length=1, description="The `[data.NAME]` that real sites read. Unset: the `[task]` of their files."
     )
     task: TaskConfig
@@ -486,8 +497,11 @@ class SharedConfig(Settings):
     downlink: LinkConfig = LinkConfig()
     privacy: PrivacyConfig = PrivacyConfig()
     faults: FaultsConfig = FaultsConfig()
-    algorithm: AlgorithmConfig = added(AlgorithmConfig())
-    secure_aggregation: SecureAggregationConfig = added(SecureAggregationConfig())
+    algorithm: AlgorithmConfig = AlgorithmConfig()
+    secure_aggregation: SecureAggregationConfig = SecureAggregationConfig()
+    site_keys: tuple[str, ...] = Field(
+        (), description="The task's keys that the experiment sets, and so each real site must set. Umbel fills it in."
+    )
 
 
 class Config(SharedConfig):
@@ -500,16 +514,22 @@ class Config(SharedConfig):
     import_path: Path | None = Field(
         None, description="Where `module:Class` names are looked for. Unset: beside the experiment file."
     )
-    from_data: tuple[str, ...] = added(
+    from_data: tuple[str, ...] = Field(
         (), description="Under privacy, the keys whose values came from the data. Umbel fills it in."
     )
-    warm_start: WarmStartConfig = added(WarmStartConfig())
+    warm_start: WarmStartConfig = WarmStartConfig()
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
     adapt: AdaptConfig = AdaptConfig()
     tracking: TrackingConfig = TrackingConfig()
     simulation: SimulationConfig = SimulationConfig()
     speed: SpeedConfig = SpeedConfig()
+
+    @field_validator("format")
+    @classmethod
+    def _in_newest_format(cls, _: int) -> int:
+        """An experiment of any format starts a new run with today's defaults. Only a stored run is migrated."""
+        return CONFIG_FORMAT
 
     @property
     def round_kind(self) -> RoundKind:
@@ -546,6 +566,7 @@ class Plan(SharedConfig):
     weighting: Literal["examples", "uniform"]
     validation: float = Field(ge=0, lt=1)
     evaluation_batch_size: int = Field(ge=1)
+    format: int = Field(PLAN_FORMAT, ge=PLAN_FORMAT, le=PLAN_FORMAT)
 
     @property
     def round_kind(self) -> RoundKind:

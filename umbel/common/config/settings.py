@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 
 from umbel.common.errors import UsageError
@@ -36,15 +36,6 @@ class Settings(BaseModel):
 
 
 S = TypeVar("S", bound=Settings)
-
-
-def added(default: Any, **options: Any) -> Any:
-    """Declare a key that a release lacked. It is left out of every table while it is at its default.
-
-    An experiment that doesn't use the key then keeps its plan's bytes, so older sites take it and stored runs resume.
-    The default can never change. `options` are those of pydantic's `Field`.
-    """
-    return Field(default, exclude_if=lambda value: value == default, **options)
 
 
 def parse(schema: type[S], values: Mapping[str, Any], *, section: str = "", beside: Iterable[str] = ()) -> S:

@@ -18,21 +18,20 @@ class Step(IntEnum):
 
 
 class Question(NamedTuple):
-    """The body of an instruction in a survey."""
+    """The body of an instruction in a survey. A site describes its whole table, so a server can't choose among rows."""
 
     plan: bytes
-    training: bool  # whether it is about the training rows only
     step: Step
     rest: bytes = b""
 
     def encode(self) -> bytes:
-        return sized(self.plan) + bytes([self.training, self.step]) + self.rest
+        return sized(self.plan) + bytes([self.step]) + self.rest
 
     @classmethod
     def decode(cls, raw: bytes) -> Self:
         reader = Reader(raw)
         plan = bytes(reader.sized())
-        training, step = reader.unpack("<?B")
+        (step,) = reader.unpack("<B")
         if step not in list(Step):
             raise WireError(f"its step, {step}, is unknown, so its reader needs a newer Umbel")
-        return cls(plan, training, Step(step), bytes(reader.take(len(reader))))
+        return cls(plan, Step(step), bytes(reader.take(len(reader))))

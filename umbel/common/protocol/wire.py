@@ -13,15 +13,15 @@ from typing import Self, TypeVar
 from zlib_ng.zlib_ng import crc32
 
 from umbel.common.errors import WireError
+from umbel.common.failures import Failure
 from umbel.common.model.layout import DIGEST_BYTES, digest
 from umbel.common.protocol.binary import Bytes, Reader, sized, varint
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2  # of instructions and replies
+# The version of the frames that carry a model, and of the frame that a token is the digest of. Ledgers and stored
+# states are named by tokens and by digests of such frames, so this can't follow the wire's version.
+_FRAME_VERSION = 1
 NO_TOKEN = bytes(DIGEST_BYTES)
-# A coordinator asks for newer fields in the place of the model's digest, which no release reads in a JOIN.
-ASKS_DETAILS = b"\x01".ljust(DIGEST_BYTES, b"\0")
-ASKS_AGAIN = b"\x03".ljust(DIGEST_BYTES, b"\0")  # the same, of a site that has refused this run
-AWAITS_APPROVAL = "its operator has yet to approve this run"  # the reason of a FAILED reply that is worth waiting out
 MAX_METRICS = 4096
 MAX_TEXT = 2000
 STEPS = "steps"  # the metric in which a site tells its local steps, where the server can't work them out
@@ -45,6 +45,8 @@ class Action(IntEnum):
     ASSESS = 8  # as EVALUATE, with intervals
     SURVEY = 9  # the body is the plan and a step of the survey of a table
     DELIVER = 10  # the body is the model's card, then the file of the run's last model
+    REJOIN = 11  # as JOIN, of a site that has refused this run, and whose file may have changed since
+    POLL = 12  # it asks what the site demands of any run, before there is a plan
 
 
 SUM_STEPS = (Action.KIT, Action.AGREE, Action.UNMASK)
@@ -84,19 +86,17 @@ class Instruction:
     @property
     def token(self) -> bytes:
         """A digest that identifies this instruction: a repeat has the same token, and anything else has another."""
-        return digest([self.encode()])
-
-    @property
-    def asks_details(self) -> bool:
-        """Whether this is a JOIN from a coordinator that reads the newer fields of a greeting."""
-        return self.action is Action.JOIN and bool(self.model[0] & ASKS_DETAILS[0])
+        return digest([seal(self.action, [self._fields()])])
 
     def encode(self) -> bytes:
-        return seal(self.action, [struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)])
+        return seal(self.action, [self._fields()], version=WIRE_VERSION)
+
+    def _fields(self) -> bytes:
+        return struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
-        action, reader = unseal(raw, Action)
+        action, reader = unseal(raw, Action, version=WIRE_VERSION)
         number, plan, model, accepted = reader.unpack(_INSTRUCTION)
         reader.finish()
         return cls(action, plan, number, model, accepted)
@@ -104,20 +104,34 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Reply:
-    """A site's answer. The payload is an update, a `Greeting`, or the reason when the status isn't OK."""
+    """A site's answer. The payload is an update, a greeting, a refusal's reason or the code of a failure."""
 
     status: Status = Status.OK
     examples: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict)
     payload: Bytes = b""
     front: bytes = b""  # when sending: the payload's first fields, kept apart so that a large rest is copied only once
+    terms: bytes = b""  # what a site that adds the noise enforces
 
     @classmethod
     def problem(cls, status: Status, reason: str) -> Self:
         return cls(status, payload=reason[:MAX_TEXT].encode(errors="replace"))
 
+    @classmethod
+    def failed(cls, failure: Failure) -> Self:
+        return cls(Status.FAILED, payload=failure.name.encode())
+
+    @property
+    def failure(self) -> Failure | None:
+        """The failure whose code this reply carries, if it carries one."""
+        if self.status is not Status.FAILED:
+            return None
+        return Failure.__members__.get(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
+
     @property
     def reason(self) -> str:
+        if self.failure:
+            return self.failure.value
         return printable(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
 
     def encode(self) -> bytes:
@@ -125,61 +139,43 @@ class Reply:
             sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
             for name, value in self.metrics.items()
         ]
-        return seal(self.status, [varint(self.examples), varint(len(metrics)), *metrics, self.front, self.payload])
+        # The lowest bit of the count says whether terms follow, so that the many replies without them spend no byte.
+        head = [varint(self.examples), varint(2 * len(metrics) + bool(self.terms)), *metrics]
+        if self.terms:
+            head.append(sized(self.terms))
+        return seal(self.status, [*head, self.front, self.payload], version=WIRE_VERSION)
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
-        status, reader = unseal(raw, Status)
+        status, reader = unseal(raw, Status, version=WIRE_VERSION)
         examples = reader.varint()
-        count = reader.varint()
+        count, has_terms = divmod(reader.varint(), 2)
         if count > MAX_METRICS:
             raise WireError(f"it holds {count} figures; the limit is {MAX_METRICS}")
         metrics = {read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
-        return cls(status, examples, metrics, reader.take(len(reader)))
-
-
-@dataclass(frozen=True)
-class Greeting:
-    """The payload with which a site joins a run."""
-
-    name: str
-    fingerprint: bytes  # of its model's layout
-    initial: bytes  # digest of the weights that it built from the seed
-    code: bytes  # digest of the module that its task is written in
-    has_data: bool
-    details: bytes = b""  # JSON with newer fields, only for a coordinator that asks
-
-    def encode(self) -> bytes:
-        digests = self.fingerprint + self.initial + self.code
-        return sized(self.name.encode()) + digests + bytes([self.has_data]) + self.details
-
-    @classmethod
-    def decode(cls, raw: Bytes) -> Self:
-        reader = Reader(raw)
-        name = read_name(reader)
-        fingerprint, initial, code, has_data = reader.unpack(f"<{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s?")
-        return cls(name, fingerprint, initial, code, has_data, bytes(reader.take(len(reader))))
+        terms = bytes(reader.sized()) if has_terms else b""
+        return cls(status, examples, metrics, reader.take(len(reader)), terms=terms)
 
 
 K = TypeVar("K", bound=IntEnum)
 
 
-def seal(kind: IntEnum, parts: Sequence[Bytes]) -> bytes:
-    """Frame `parts` with the wire version and `kind` in front, and a CRC-32 behind."""
-    parts = [_MAGIC + bytes([WIRE_VERSION, kind]), *parts]
+def seal(kind: IntEnum, parts: Sequence[Bytes], *, version: int = _FRAME_VERSION) -> bytes:
+    """Frame `parts` with the `version` and `kind` in front, and a CRC-32 behind."""
+    parts = [_MAGIC + bytes([version, kind]), *parts]
     checksum = 0
     for part in parts:
         checksum = crc32(part, checksum)
     return b"".join([*parts, struct.pack("<I", checksum)])
 
 
-def unseal(raw: Bytes, kinds: type[K]) -> tuple[K, Reader]:
+def unseal(raw: Bytes, kinds: type[K], *, version: int = _FRAME_VERSION) -> tuple[K, Reader]:
     view = memoryview(raw)
     if len(view) < 7 or view[:1] != _MAGIC:
         raise WireError("it is not an Umbel message")
-    if view[1] != WIRE_VERSION:
+    if view[1] != version:
         raise WireError(
-            f"it has wire version {view[1]} and its reader has version {WIRE_VERSION}; "
+            f"it has wire version {view[1]} and its reader has version {version}; "
             "install the same Umbel at the site and at the coordinator"
         )
     if crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):

@@ -75,11 +75,19 @@ def own_identity(state: Path, site: str) -> Ed25519PrivateKey:
         make_folder(path.parent)
         with FileLock(path.parent / ".lock"):
             if not path.exists():
-                form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-                write_atomic(path, Ed25519PrivateKey.generate().private_bytes(*form), mode=PRIVATE)
+                write_identity(path, Ed25519PrivateKey.generate())
+    return read_identity(path)
+
+
+def write_identity(path: Path, key: Ed25519PrivateKey) -> None:
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    write_atomic(path, key.private_bytes(*form), mode=PRIVATE)
+
+
+def read_identity(path: Path) -> Ed25519PrivateKey:
     try:
         key = serialization.load_pem_private_key(path.read_bytes(), None)
-    except (ValueError, TypeError):
+    except (FileNotFoundError, ValueError, TypeError):
         key = None
     if not isinstance(key, Ed25519PrivateKey):
         raise UsageError(f"{path} is not the identity key that Umbel wrote. Restore it from a copy.")

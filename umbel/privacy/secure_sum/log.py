@@ -15,14 +15,17 @@ class SumLog:
     def __init__(self, run: RunLog) -> None:
         self._run = run
 
-    def begin(self, *, roster: str, demanded: bool) -> int:
-        """Commit to the next attempt's number, and return it. `demanded` says whether every site's policy does so."""
+    def begin(self, *, roster: str, demanded: bool, provisioned: bool) -> int:
+        """Commit to the next attempt's number, and return it.
+
+        `demanded` says whether every site's policy demands the sum, and `provisioned` whether the roster has a key that
+        its site didn't make itself.
+        """
         before = self._saved()
         number = before["attempts"] + 1
         rosters = sorted({*before["rosters"], roster})
-        self._run.set_status(
-            **{_KEY: {"attempts": number, "rosters": rosters, "demanded": before["demanded"] and demanded}}
-        )
+        weakest = {"demanded": before["demanded"] and demanded, "provisioned": before["provisioned"] or provisioned}
+        self._run.set_status(**{_KEY: {"attempts": number, "rosters": rosters, **weakest}})
         return number
 
     def describe(self, config: Config) -> list[str]:
@@ -46,6 +49,7 @@ class SumLog:
             "the coordinator listed the sites' keys, and so could have invented peers": not all(
                 saved["rosters"] or [""]
             ),
+            "whoever provisioned the federation has seen keys in its roster": saved["provisioned"],
             "not every site's policy demands secure aggregation": not saved["demanded"],
         }
         if open_ways := [reason for reason, applies in reasons.items() if applies]:
@@ -62,4 +66,4 @@ class SumLog:
         ]
 
     def _saved(self) -> dict[str, Any]:
-        return self._run.status().get(_KEY, {"attempts": 0, "rosters": [], "demanded": True})
+        return {"attempts": 0, "rosters": [], "demanded": True, "provisioned": False} | self._run.status().get(_KEY, {})

@@ -12,7 +12,7 @@ from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 
-ROSTER_FORMAT = 1
+ROSTER_FORMAT = 2
 _HexKey = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True, pattern=r"^\s*[0-9a-fA-F]{64}\s*$")]
 
 
@@ -21,6 +21,7 @@ class IdentityRoster(Settings):
 
     format: int = Field(ROSTER_FORMAT, ge=1, le=ROSTER_FORMAT)
     sites: dict[str, _HexKey]
+    provisioned: tuple[str, ...] = ()  # the sites whose secret key whoever provisioned has seen
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -39,7 +40,11 @@ class IdentityRoster(Settings):
             raise UsageError(f"{path} is not a roster that this Umbel can read. {error}") from None
 
     def write(self, path: Path) -> None:
-        table = {"format": self.format, "sites": dict(sorted(self.sites.items()))}
+        table = {
+            "format": ROSTER_FORMAT,
+            "provisioned": sorted(self.provisioned),
+            "sites": dict(sorted(self.sites.items())),
+        }
         write_atomic(path, tomli_w.dumps(table).encode())
 
     def lists(self, name: str, identity: bytes) -> bool:
@@ -47,7 +52,7 @@ class IdentityRoster(Settings):
 
     @property
     def fingerprint(self) -> str:
-        """The SHA-256 of the names and keys, in groups to read aloud. The file's order and form don't count."""
+        """The SHA-256 of the names, keys and marks, in groups to read aloud. The file's order and form don't count."""
         hasher = hashes.Hash(hashes.SHA256())
-        hasher.update(json.dumps(["umbel roster", sorted(self.sites.items())]).encode())
+        hasher.update(json.dumps(["umbel roster", sorted(self.sites.items()), *sorted(self.provisioned)]).encode())
         return hasher.finalize().hex("-", 4)

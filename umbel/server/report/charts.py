@@ -79,6 +79,10 @@ def class_mix(sites: Mapping[str, Record]) -> str:
     return inline_svg(figure)
 
 
+def _filled(column: Mapping[str, Any]) -> int:
+    return sum(column.get("categories", {}).values()) + column.get("withheld", 0)
+
+
 def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapping[str, Any]]) -> str:
     """Plot a column over all sites, and beside that each site's quartiles or its shares of the categories."""
     sites = dict(itertools.islice(sites.items(), _SITES))
@@ -105,7 +109,7 @@ def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapp
         whole.invert_yaxis()
         left = np.zeros(len(sites))
         for label, colour in zip(labels, colours, strict=True):
-            shares = [own.get("categories", {}).get(label, 0) / (own["count"] or 1) for own in sites.values()]
+            shares = [own.get("categories", {}).get(label, 0) / (_filled(own) or 1) for own in sites.values()]
             each.barh(range(len(sites)), shares, left=left, color=colour)
             left = left + shares
         each.set(yticks=range(len(sites)), yticklabels=list(map(plain, sites)), xlabel="share of the filled cells")

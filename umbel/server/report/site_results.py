@@ -32,7 +32,23 @@ def site_table(results: Mapping[str, Any], names: list[str] | None = None) -> Ta
     worst = [
         f"{number(own['worst'])} at {own['worst_site']}" if "worst" in (own := summary[name]) else "" for name in names
     ]
-    return ["Site", "n", *(name.replace("_", " ") for name in names)], [*rows, ["worst site", "", *worst]]
+    if any(worst):
+        rows.append(["worst site", "", *worst])
+    return ["Site", "n", *(name.replace("_", " ") for name in names)], rows
+
+
+def as_seen_by(results: Mapping[str, Any], site: str) -> dict[str, Any]:
+    """Return the results that one site may be given: its own, and the totals with no other site's name or number."""
+    others = [own for name, own in results["sites"].items() if name != site]
+    return {
+        "round": results["round"],
+        "sites": {name: own for name, own in results["sites"].items() if name == site},
+        "summary": {
+            name: {key: own[key] for key in _SUMMARIES if key in own} for name, own in results["summary"].items()
+        },
+        "unheard": results["unheard"],
+        "unscored": sum("metrics" not in own for own in others),
+    }
 
 
 def site_notes(results: Mapping[str, Any]) -> list[str]:
@@ -49,6 +65,8 @@ def site_notes(results: Mapping[str, Any]) -> list[str]:
             notes.append(
                 f"The overall {name} lacks {lacks} example(s), whose class is too rare at their site to tell of."
             )
+    if results.get("unscored"):
+        notes.append(f"{results['unscored']} other site(s) gave no scores, and are not in the totals.")
     if results["unheard"]:
         notes.append(f"{results['unheard']} site(s) were not in the run at its end, and gave no scores.")
     return notes

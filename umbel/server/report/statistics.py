@@ -16,8 +16,8 @@ def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column"
     rows = [
         [
             name,
-            str(own["count"]),
-            f"{own['missing_share'] or 0:.0%}",
+            "withheld" if own["count"] is None else str(own["count"]),
+            f"over {own['missing_over']} cells" if "missing_over" in own else f"{own['missing_share'] or 0:.0%}",
             number(own["mean"]),
             number(own["std"]),
             _values(own),
@@ -50,8 +50,12 @@ def _values(column: Mapping[str, Any]) -> str:
     if "median" in column:
         return f"{'about ' * (not column['exact'])}{column['median']:.4g} ({column['p25']:.4g} to {column['p75']:.4g})"
     if column["kind"] != "category":
-        return {"text": "free text", "mixed": "numbers and text"}.get(column["kind"], "")
+        if column["kind"] == "number" and column["mean"] is None:
+            return "withheld: at some site, all but a few patients have one value"
+        return {"text": "free text", "identifier": "names patients", "mixed": "numbers and text"}.get(
+            column["kind"], ""
+        )
     commonest = sorted(column["categories"].items(), key=lambda pair: -pair[1])
     shown = [f"{label} {count}" for label, count in commonest[:_SHOWN_CATEGORIES]]
-    rest = column["count"] - sum(count for _, count in commonest[:_SHOWN_CATEGORIES])
-    return ", ".join(shown + [f"others {rest}"] * bool(rest))
+    rest = column["withheld"] + sum(count for _, count in commonest[_SHOWN_CATEGORIES:])
+    return ", ".join([*shown, f"others {rest}"] if rest else shown)

@@ -39,6 +39,7 @@ class CausalLmTask(Task):
     site_keys: ClassVar[frozenset[str]] = frozenset(
         {"user_column", "text_column", "prompt_column", "providers", "checkpointing", "new_tokens", "temperature"}
     )
+    _local_keys: ClassVar[frozenset[str]] = frozenset({"checkpointing", "new_tokens", "temperature"})
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     _slows_loading: ClassVar[frozenset[str]] = frozenset({"tokens", "separator"})

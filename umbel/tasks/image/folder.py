@@ -6,14 +6,17 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
+from umbel.common.failures import DataError, Failure
 from umbel.common.seeding import derive_seed
 from umbel.tasks.base import Data, Split
 from umbel.tasks.folders import Remarks, name_of, some, warn_of_spellings
+from umbel.tasks.folds import Folds
 from umbel.tasks.image.layout import EXPECTED, Entry
 from umbel.tasks.image.pixels import Reading
 from umbel.tasks.image.stored import StoredImages
@@ -29,19 +32,49 @@ def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
     return tuple(classes)
 
 
-def in_split(root: Path, entries: Sequence[Entry], split: Split, test_share: float | None) -> list[Entry]:
+def has_patient_folders(entries: Sequence[Entry]) -> bool:
+    """Return whether subfolders tell a class's pictures apart. A single one, as in CLASS/images/, doesn't."""
+    subfolders = defaultdict(set)
+    for entry in entries:
+        if entry.provider is not None:
+            subfolders[entry.site, entry.label].add(entry.provider)
+    return any(len(names) > 1 for names in subfolders.values())
+
+
+def name_for_split(entry: Entry, *, by_patient: bool) -> str:
+    """Return the name by which a picture is drawn for a split: its patient's, or else its own."""
+    if by_patient and entry.provider:
+        return entry.provider
+    return "/".join(filter(None, [entry.label, entry.provider, name_of(entry.path)]))
+
+
+def in_split(
+    root: Path,
+    entries: Sequence[Entry],
+    split: Split,
+    test_share: float | None,
+    folds: Folds | None,
+    *,
+    by_patient: bool,
+) -> list[Entry]:
     """Return a split's pictures. Each provider's folder, or each picture, gets a draw of its own for the test share."""
     if test_share is None and entries[0].split is None:  # such folders can be scored whole
         if split == "train":
             raise UsageError(f"{root} has no train/ folder. {EXPECTED} For that, set task.test_share, which may be 0.")
         return list(entries)
     lone = len({entry.provider for entry in entries}) == 1  # as with CLASS/images/
-
-    def is_for_test(entry: Entry) -> bool:
-        unit = (None if lone else entry.provider) or f"{entry.label}/{name_of(entry.path)}"
-        return entry.split == "test" or bool(test_share and derive_seed("test", unit) / 2**63 < test_share)
-
-    chosen = [entry for entry in entries if is_for_test(entry) == (split == "test")]
+    if not test_share:
+        drawn = [False] * len(entries)
+    elif folds:
+        drawn = folds.tested([name_for_split(entry, by_patient=by_patient) for entry in entries], test_share).tolist()
+    else:
+        units = [(None if lone else entry.provider) or f"{entry.label}/{name_of(entry.path)}" for entry in entries]
+        drawn = [derive_seed("test", unit) / 2**63 < test_share for unit in units]
+    chosen = [
+        entry
+        for entry, is_drawn in zip(entries, drawn, strict=True)
+        if (is_drawn or entry.split == "test") == (split == "test")
+    ]
     if split == "train" and test_share and not lone:
         _warn_of_uneven_share([entry for entry in entries if entry.split != "test"], chosen, test_share)
     return chosen
@@ -61,12 +94,16 @@ def _warn_of_uneven_share(entries: Sequence[Entry], trained: Sequence[Entry], te
     remarks.warn()
 
 
-def warn_of_shared_providers(entries: Sequence[Entry]) -> None:
-    def providers(split: Split) -> set[str]:
+def require_whole_patients(root: Path, entries: Sequence[Entry]) -> None:
+    def patients(split: Split) -> set[str]:
         return {f"{each.site or '.'}/{each.provider}" for each in entries if each.split == split and each.provider}
 
-    if both := sorted(providers("train") & providers("test")):
-        logger.warning("%d provider(s) are in both splits, which flatters the test scores: %s.", len(both), some(both))
+    if both := sorted(patients("train") & patients("test")):
+        raise DataError(
+            f"{root} has {len(both)} patient(s) in both splits, which would flatter the test scores: {some(both)}. "
+            "Move each to one split. If those folders are no patients, set task.subfolders=plain.",
+            Failure.PATIENT_IN_BOTH_SPLITS,
+        )
 
 
 def load(
@@ -76,40 +113,46 @@ def load(
     *,
     classes: Sequence[str],
     reading: Reading,
-    by_provider: bool,
+    patients: Literal["all", "some", "none"],
+    skip_other_classes: bool,
     cache: Path | None,
 ) -> Data | None:
+    """Read a split's pictures. `patients` says how many of them lie in a folder of their patient's."""
     numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
     if strangers := [entry.label for entry in entries if entry.label not in numbers]:
         names = some(sorted(set(strangers)))
         problem = f"{root} has {len(strangers)} {split} images of {names}, which task.classes doesn't list"
-        if split == "test":
-            raise UsageError(
-                f"{problem}. Rename the folder, or add the class. If they have no labels, move them out of task.path."
-            )
-        # The server writes the list, so failing here would tell it which classes a site has.
+        if split == "test" or not skip_other_classes:
+            remedy = "If they have no labels, move them out of task.path."
+            if split == "train":
+                remedy = "To train without them, set task.other_classes=skip."
+            raise DataError(f"{problem}. Rename the folder, or add the class. {remedy}", Failure.UNKNOWN_CLASS)
         logger.warning("%s. They are left out.", problem)
         entries = [entry for entry in entries if entry.label in numbers]
     if not entries:
         return None
     labels = torch.tensor([numbers[entry.label] for entry in entries])
     sites = [entry.site for entry in entries]
-    providers = _providers(entries) if by_provider and split == "train" else None
+    providers = None if patients == "none" else _providers(entries, required=patients == "all" and split == "train")
+    ids = [name_for_split(entry, by_patient=False) for entry in entries]
     remarks = Remarks()
     images = (reading.read(entry.path, remarks) for entry in entries)
     examples = held(images, labels, reading, cache)
     remarks.warn()
-    return Data(examples, labels=labels, sites=sites if all(sites) else None, providers=providers)
+    return Data(examples, labels=labels, sites=sites if all(sites) else None, providers=providers, ids=ids)
 
 
-def _providers(entries: Sequence[Entry]) -> list[str]:
+def _providers(entries: Sequence[Entry], *, required: bool) -> list[str]:
     """Return each picture's provider. Where two sites both have a patient 001, the site is part of the name."""
     sites = defaultdict(set)
     for entry in entries:
-        if entry.provider is None:
+        if entry.provider is None and required:
             raise UsageError(f"{entry.path} is in no provider's folder. Move it into one.")
-        sites[entry.provider].add(entry.site)
-    return [f"{each.site}/" * (len(sites[each.provider or ""]) > 1) + str(each.provider) for each in entries]
+        sites[name_for_split(entry, by_patient=True)].add(entry.site)
+    names = [name_for_split(entry, by_patient=True) for entry in entries]
+    return [
+        f"{entry.site}/{name}" if len(sites[name]) > 1 else name for entry, name in zip(entries, names, strict=True)
+    ]
 
 
 def held(

@@ -1,7 +1,7 @@
 """The `image` task."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +17,6 @@ from torch.nn.functional import cross_entropy, pad
 from torch.utils.data import TensorDataset
 
 from umbel.common.codecs import SyntheticShape
-from umbel.common.config.settings import added
 from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
 from umbel.tables.lines import write_json_lines
@@ -45,6 +44,8 @@ class ImageTask(Task):
     continuous_inputs: ClassVar[bool] = True
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers", "repository"})
+    _local_keys: ClassVar[frozenset[str]] = frozenset({"download"})
+    _needs_consent: ClassVar[Mapping[str, Any]] = {"subfolders": "plain", "other_classes": "skip"}
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     _reading_keys: ClassVar[tuple[str, ...]] = ("window", "background", "test_share")
 
@@ -61,22 +62,29 @@ class ImageTask(Task):
         None, description="`folder`: height and width. Unset: the commonest, scaled down to 224."
     )
     channels: Literal[1, 3] | None = Field(None, description="`folder`: grey or colour. Unset: found.")
-    window: tuple[float, float] | None = added(
+    window: tuple[float, float] | None = Field(
         None, description="`folder`: the values that are black and white in pictures of over 8 bits. Unset: found."
     )
-    background: int | None = added(
+    background: int | None = Field(
         None, ge=0, le=255, description="`folder`: the grey behind what is transparent. Unset: white, if it is found."
     )
-    test_share: float | None = added(
+    test_share: float | None = Field(
         None, ge=0, lt=1, description="`folder`: chance that a picture is for the test. Unset: 0.2 with no splits."
     )
-    repository: str | None = added(None, description="`huggingface`: a data set on the Hub. Unset: the one in `path`.")
-    columns: dict[Literal["image", "label", "site", "provider"], str] = added(
+    repository: str | None = Field(None, description="`huggingface`: a data set on the Hub. Unset: the one in `path`.")
+    columns: dict[Literal["image", "label", "site", "provider"], str] = Field(
         {}, description="`huggingface`: the columns' names. The image and the label are found by their types."
     )
-    cache_path: Path | None = added(None, description="`folder`: where decoded images are kept. Unset: `TMPDIR`.")
+    cache_path: Path | None = Field(None, description="`folder`: where decoded images are kept. Unset: `TMPDIR`.")
     providers: Annotated[int, Field(ge=1)] | Literal["folders"] | None = Field(
-        None, description="A number of random groups, for trials, or one provider for each folder within a class."
+        None,
+        description="A number of random groups, for trials. `folders` demands a patient's folder for each picture.",
+    )
+    subfolders: Literal["patients", "plain"] = Field(
+        "patients", description="`folder`: what the folders within a class are. A patient's pictures stay together."
+    )
+    other_classes: Literal["refuse", "skip"] = Field(
+        "refuse", description="`folder`: what becomes of training pictures whose class is not among `classes`."
     )
 
     @model_validator(mode="after")
@@ -122,17 +130,7 @@ class ImageTask(Task):
 
     def load(self, split: Split) -> Data | None:
         if self.dataset == "folder":
-            if split == "test" and self.providers == "folders":
-                folder.warn_of_shared_providers(self._entries)
-            data = folder.load(
-                self._folder(),
-                folder.in_split(self._folder(), self._entries, split, self.test_share),
-                split,
-                classes=self.classes or (),
-                reading=self._reading,
-                by_provider=self.providers == "folders",
-                cache=self.cache_path,
-            )
+            data = self._load_folder(split)
         elif self.dataset == "huggingface":
             data = self._hub.load(split, self.classes or (), self._reading, self.cache_path)
         elif self.dataset == "digits":
@@ -160,9 +158,6 @@ class ImageTask(Task):
 
     def stackable(self) -> bool:
         return not self.augment and type(self).loss is ImageTask.loss and type(self).batch is ImageTask.batch
-
-    def example_losses(self, model: Callable[[Tensor], Tensor], batch: tuple[Tensor, Tensor]) -> Tensor:
-        return cross_entropy(model(batch[0]), batch[1], reduction="none")
 
     def logits(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return model(batch[0])
@@ -205,6 +200,26 @@ class ImageTask(Task):
         if self.dataset == "folder" and self.test_share is None and self._entries[0].split is None:
             return self.model_copy(update={"test_share": _DEFAULT_TEST_SHARE})
         return self
+
+    def _load_folder(self, split: Split) -> Data | None:
+        root = self._folder()
+        patients: Literal["all", "some", "none"] = "all" if self.providers == "folders" else "none"
+        if self.subfolders == "patients" and folder.has_patient_folders(self._entries):
+            folder.require_whole_patients(root, self._entries)
+            patients = "all" if self.providers == "folders" else "some"
+        return folder.load(
+            root,
+            folder.in_split(root, self._entries, split, self.test_share, self._folds, by_patient=patients != "none"),
+            split,
+            classes=self.classes or (),
+            reading=self._reading,
+            patients=patients,
+            skip_other_classes=self.other_classes == "skip",
+            cache=self.cache_path,
+        )
+
+    def _folded_test_share(self) -> float:
+        return self.test_share or 0.0
 
     def _layout_advice(self) -> str:
         return f"{EXPECTED} {contents(self._folder())}" if self.dataset == "folder" else ""

@@ -25,6 +25,7 @@ from umbel.tasks.folders import (
     subfolder,
     subfolders,
 )
+from umbel.tasks.folds import Folds
 from umbel.tasks.pictures import PICTURE_ENDINGS, is_dicom
 
 logger = logging.getLogger(__name__)
@@ -56,9 +57,21 @@ class Case:
     site: str | None = None
     patient: str | None = None
 
+    @property
+    def provider(self) -> str:
+        """The name of its patient, or its own where no patient is known. Two sites may both have a patient 1."""
+        name = self.patient or self.name
+        return f"{self.site}/{name}" if self.site else name
+
 
 def find_cases(
-    root: Path, *, channels: Sequence[int], table: Path | None, patient_column: str | None, test_share: float | None
+    root: Path,
+    *,
+    channels: Sequence[int],
+    table: Path | None,
+    patient_column: str | None,
+    test_share: float | None,
+    folds: Folds | None = None,
 ) -> list[Case]:
     """Return the cases below `root`, and warn of every scan that is in none."""
     if not root.is_dir():
@@ -81,7 +94,11 @@ def find_cases(
             remarks.add("validation case(s) are left out, since there is a test split", case.name)
     remarks.warn()
     cases = [case for case in cases if not (case.split == "val" and case.site in tested)]
-    cases = [replace(case, split="test") if _is_for_test(case, test_share) else case for case in cases]
+    drawn = _drawn_for_test(cases, test_share or 0, folds)
+    cases = [
+        replace(case, split="test") if is_drawn or case.split != "train" else case
+        for case, is_drawn in zip(cases, drawn, strict=True)
+    ]
     _require_whole_patients(cases)
     return cases
 
@@ -250,9 +267,11 @@ def _remark_on_slices(cases: Sequence[Case], remarks: Remarks) -> None:
         )
 
 
-def _is_for_test(case: Case, share: float | None) -> bool:
-    """Decide by a draw of the case's or its patient's own, so that where it lands doesn't depend on the others."""
-    return case.split != "train" or derive_seed("test", case.patient or case.name) / 2**63 < (share or 0)
+def _drawn_for_test(cases: Sequence[Case], share: float, folds: Folds | None) -> list[bool]:
+    """Decide by a draw of each case's or its patient's own, so that where it lands doesn't depend on the others."""
+    if folds and share:
+        return folds.tested([case.provider for case in cases], share).tolist()
+    return [derive_seed("test", case.patient or case.name) / 2**63 < share for case in cases]
 
 
 def _require_whole_patients(cases: Sequence[Case]) -> None:

@@ -14,7 +14,6 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from umbel.common.config.settings import added
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpillFile
 from umbel.tasks.base import Data, Split, Task
@@ -50,20 +49,20 @@ class SegmentationTask(Task):
     tune: sam.Tuned = Field("output", description="Which of SAM's own weights train, with `[lora]` or without.")
     size: int = Field(224, ge=16, le=4096, description="The side that slices are resized to, rounded up to 16s.")
     classes: int | None = Field(None, ge=1, le=1000, description="Beside the background. Unset: found.")
-    labels: tuple[int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")], ...] | None = added(
+    labels: tuple[int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")], ...] | None = Field(
         None,
         min_length=2,
         max_length=1001,
         description="Each class's mask value, the background's first. Unset: found.",
     )
-    void: int | None = added(None, description="A mask value that is neither trained on nor scored. Unset: found.")
-    background: int | None = added(
+    void: int | None = Field(None, description="A mask value that is neither trained on nor scored. Unset: found.")
+    background: int | None = Field(
         None, ge=0, le=255, description="The grey behind what is transparent in an image. Unset: white, if it is found."
     )
     slices: int = Field(5, ge=1, le=1000, description="Neighbouring slices in a training sample.")
     plane: Literal["axial", "coronal", "sagittal"] = Field("axial", description="How volumes are sliced.")
     channel: int = Field(0, ge=0, le=9999, description="The modality to read, where a case has several.")
-    channels: tuple[Annotated[int, Field(ge=0, le=9999)], ...] | None = added(
+    channels: tuple[Annotated[int, Field(ge=0, le=9999)], ...] | None = Field(
         None, min_length=2, max_length=64, description="Several modalities to read together, in place of `channel`."
     )
     window: tuple[float, float] | None = Field(
@@ -71,7 +70,7 @@ class SegmentationTask(Task):
     )
     augment: bool = Field(True, description="Train on random turns, zooms, shifts and contrasts.")
     sites_path: Path | None = Field(None, description="A CSV with `site_ids,case_ids,train_test_split`.")
-    provider_column: str | None = added(
+    provider_column: str | None = Field(
         None, description="Its column with each case's patient. Unset: each case is one."
     )
     test_share: float | None = Field(None, ge=0, lt=1, description="Chance that a case is moved to the test split.")
@@ -120,7 +119,7 @@ class SegmentationTask(Task):
         volumes = [self._volume(case, spill, remarks) for case in cases]
         remarks.warn()
         sites = [case.site for case in cases]
-        providers = [_at_site(case, case.patient or case.name) for case in cases]
+        providers = [case.provider for case in cases]
         return Data(volumes, sites=sites if all(sites) else None, providers=providers) if cases else None
 
     def made_up_examples(self) -> list[Volume]:
@@ -222,6 +221,9 @@ class SegmentationTask(Task):
         labelled = np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2)))
         return Volume(_at_site(case, case.name), spill.put(pixels), spill.put(labels), labelled, present)
 
+    def _folded_test_share(self) -> float:
+        return self.test_share or 0.0
+
     def _layout_advice(self) -> str:
         return f"{EXPECTED} {contents(self.path)}" if self.path else ""
 
@@ -264,7 +266,11 @@ class SegmentationTask(Task):
             raise UsageError("The segmentation task needs task.path, or task.classes at a server with no data.")
         if self.provider_column and not self.sites_path:
             raise UsageError("task.provider_column names a column of the table at task.sites_path. Set that too.")
-        listed: dict[str, Any] = {"table": self.sites_path, "patient_column": self.provider_column}
+        listed: dict[str, Any] = {
+            "table": self.sites_path,
+            "patient_column": self.provider_column,
+            "folds": self._folds,
+        }
         return find_cases(self.path, channels=self.channels or [self.channel], test_share=self.test_share, **listed)
 
 

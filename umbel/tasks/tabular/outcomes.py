@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
 from umbel.common.errors import UsageError
+from umbel.common.failures import DataError, Failure
 from umbel.tables.frames import Series, is_numeric
 from umbel.tables.preprocessing import Encoding
 from umbel.tasks.scores import Scores, classification_metrics
@@ -62,9 +63,10 @@ class Classification(Outcome):
     def targets(self, columns: Sequence[Series]) -> Tensor:
         codes = self._encoding.codes(columns[0])
         if len(strange := columns[0][codes < 0]):
-            raise UsageError(
+            raise DataError(
                 f"Row {strange.index[0]} has the class {strange.iloc[0]!r}, which is none of {list(self._classes)}. "
-                "Mend it, or list all the classes in task.classes."
+                "Mend it, or list all the classes in task.classes.",
+                Failure.UNKNOWN_CLASS,
             )
         return torch.from_numpy(codes)
 
@@ -149,7 +151,8 @@ class Survival(Outcome):
         return cox_loss(outputs[:, 0], targets[:, 0], targets[:, 1]).float()
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> Scores:
-        return Scores(_survival_metrics, outputs[:, 0].double().numpy(force=True), *targets.numpy(force=True).T)
+        times, events = targets.numpy(force=True).T
+        return Scores(_survival_metrics, outputs[:, 0].double().numpy(force=True), times, events, outcomes=events)
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"relative hazard": outputs[:, 0].double().exp().tolist()}

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,8 +13,10 @@ from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_key, numpy_generator
 from umbel.tables.dialect import column_key
 from umbel.tables.frames import ENDINGS, Frame, Series, find_column, is_numeric, pandas
+from umbel.tables.row_ids import Hashes, row_ids
 from umbel.tasks.base import Data
 from umbel.tasks.folders import LITTER, name_of, visible
+from umbel.tasks.folds import draws
 from umbel.tasks.partition import group
 
 logger = logging.getLogger(__name__)
@@ -28,13 +30,27 @@ class Rows:
     sites: NDArray[Any] | None
     providers: NDArray[Any] | None
     lacks_provider: str = ""
+    ids: Hashes | None = None  # a name for each row that no other row changes
 
     def take(self, chosen: NDArray[np.bool_]) -> Self:
-        sites, providers = (None if each is None else each[chosen] for each in (self.sites, self.providers))
-        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider)
+        columns = (self.sites, self.providers, self.ids)
+        sites, providers, ids = (None if each is None else each[chosen] for each in columns)
+        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider, ids)
 
     def data(self, examples: Any, labels: Any = None) -> Data:
-        return Data(examples, labels, self.sites, self.providers, self.lacks_provider)
+        return Data(examples, labels, self.sites, self.providers, self.lacks_provider, ids=self.ids)
+
+    @property
+    def patients(self) -> NDArray[Any] | None:
+        """The name by which each row is drawn for a split: its patient's, or else its own."""
+        return self.ids if self.providers is None else self.providers
+
+
+class Table(NamedTuple):
+    """One file's rows, with a hash of each unless the run is split by seed."""
+
+    frame: Frame
+    hashes: Hashes | None
 
 
 def table_files(path: Path) -> list[Path]:
@@ -50,16 +66,24 @@ def table_files(path: Path) -> list[Path]:
     return tables
 
 
-def gather(path: Path, read: Callable[[Path], Frame], *, site_column: str | None, provider_column: str | None) -> Rows:
-    """Read every table at `path`. In a folder, a table with no site column is one site's, named after its file."""
+def gather(
+    path: Path, read: Callable[[Path], Table], *, site_column: str | None, provider_column: str | None, one_site: bool
+) -> Rows:
+    """Read every table at `path`.
+
+    In a folder, a table with no site column is one site's, named after its file, unless all of them are `one_site`'s.
+    """
     frames = []
+    hashes = []
     sites = []
     spellings: dict[str, str] = {}
     for file in table_files(path):
-        frame = read(file)
+        frame, own_hashes = read(file)
+        if own_hashes is not None:
+            hashes.append(own_hashes)
         frames.append(frame.rename(columns=lambda name: spellings.setdefault(column_key(name), name)))
         site = find_column(frame, site_column) if site_column else None
-        if site is None and path.is_dir():
+        if site is None and path.is_dir() and not one_site:
             site = pandas().Series(name_of(file).removesuffix(".gz").rpartition(".")[0], frame.index)
         sites.append(site)
     frame = _joined(frames)
@@ -67,7 +91,8 @@ def gather(path: Path, read: Callable[[Path], Frame], *, site_column: str | None
     provider = find_column(frame, provider_column) if provider_column else None
     named = {column_key(name) for name in (site_column, provider_column) if name}
     frame = frame.drop(columns=[name for name in frame.columns if column_key(name) in named])
-    rows = Rows(frame, _names(site), *_patients(path, provider, site))
+    ids = row_ids(np.concatenate(hashes), _names(site)) if hashes else None
+    rows = Rows(frame, _names(site), *_patients(path, provider, site, ids), ids)
     return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
 
 
@@ -79,8 +104,13 @@ def without(rows: Rows, unusable: NDArray[np.bool_], path: Path, reason: str) ->
     return rows.take(~unusable)
 
 
+def drawn_test_rows(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
+    """Give each patient, or each row, a draw of its own, so that nobody's presence moves anybody else."""
+    return draws(derive_key(seed, "test rows"), rows.patients) < share
+
+
 def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: int) -> NDArray[np.bool_]:
-    """Pick `share` of each site's patients within each stratum. A site's pick doesn't depend on the other sites."""
+    """Pick `share` of each site's patients within each stratum, as `clients.split = "by-seed"` does."""
     count = len(rows.frame)
     patients = np.arange(count) if rows.providers is None else pandas().factorize(rows.providers)[0]
     firsts = np.unique(patients, return_index=True)[1]
@@ -94,8 +124,8 @@ def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: 
     return tested[patients]
 
 
-def independent_test_rows(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
-    """Give each patient, or each row, a draw of its own, so that nobody's presence moves anybody else."""
+def test_rows_by_content(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
+    """Draw each patient, or all equal rows as one, as `clients.split = "by-seed"` does with public preprocessing."""
     units = rows.frame if rows.providers is None else pandas().Series(rows.providers)
     hashes = pandas().util.hash_pandas_object(units, index=False).to_numpy()
     salt = np.frombuffer(derive_key(seed, "test rows")[:8], np.uint64)
@@ -116,14 +146,17 @@ def _names(column: Series | None) -> NDArray[Any] | None:
     return None if column is None else column.fillna("").to_numpy(str)
 
 
-def _patients(path: Path, provider: Series | None, site: Series | None) -> tuple[NDArray[Any] | None, str]:
+def _patients(
+    path: Path, provider: Series | None, site: Series | None, ids: Hashes | None
+) -> tuple[NDArray[Any] | None, str]:
     """Return each row's patient, and where the first row is that names none. Two sites may both have a patient 1."""
     if provider is None:
         return None, ""
     unknown = provider.isna().to_numpy()
-    names = np.where(
-        unknown, np.char.add("row ", np.arange(len(provider)).astype(str)), provider.fillna("").to_numpy(str)
-    )
+    names = provider.fillna("").to_numpy(str)
+    if unknown.any():
+        own = np.arange(len(provider)) if ids is None else ids
+        names = np.where(unknown, np.char.add("row ", own.astype(str)), names)
     if site is not None and site.nunique() > 1:
         names = np.char.add(np.char.add(site.fillna("").to_numpy(str), "/"), names)
     return names, f"{path}, row {provider.index[unknown][0]}" if unknown.any() else ""

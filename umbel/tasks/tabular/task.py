@@ -1,6 +1,5 @@
 """The `tabular` task."""
 
-import contextlib
 import itertools
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -19,14 +18,25 @@ from umbel.common.errors import UsageError
 from umbel.common.model.memory import require_room
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.tables.dialect import column_key
-from umbel.tables.frames import Frame, find_column, is_numeric, read_table
+from umbel.tables.frames import find_column, is_numeric
+from umbel.tables.identifiers import identifier_error, likely_patient_columns
 from umbel.tables.preprocessing import Encoding
 from umbel.tasks.base import Data, Split
 from umbel.tasks.labels import as_array
 from umbel.tasks.table_task import TableTask
 from umbel.tasks.tabular.coefficients import coefficient_rows
+from umbel.tasks.tabular.offer import Offered, draft_offer
 from umbel.tasks.tabular.outcomes import Classification, Outcome, Regression, Survival
-from umbel.tasks.tabular.rows import Rows, gather, independent_test_rows, stratified_test_rows, without
+from umbel.tasks.tabular.reader import TableReader
+from umbel.tasks.tabular.rows import (
+    Rows,
+    drawn_test_rows,
+    gather,
+    stratified_test_rows,
+    table_files,
+    test_rows_by_content,
+    without,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +49,7 @@ class TabularTask(TableTask):
 
     name: ClassVar[str] = "tabular"
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column", "decimal"})
+    _local_keys: ClassVar[frozenset[str]] = frozenset({"one_row_per_patient"})  # each real site declares its own
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     _unsplit: ClassVar[Mapping[str, Any]] = {"test_share": 0}
 
@@ -57,6 +68,12 @@ class TabularTask(TableTask):
     site_column: str | None = Field(None, description="The column that names the site. A site's own file needs none.")
     provider_column: str | None = Field(
         None, description="The column that names the patient, whose rows stay together."
+    )
+    one_row_per_patient: bool | None = Field(
+        None, description="No patient has several rows. A real site needs this or `provider_column`."
+    )
+    offer: dict[str, Offered] | None = Field(
+        None, min_length=1, description="[The only columns that can be read](tables.md#what-a-site-offers)."
     )
     features: tuple[str, ...] | None = Field(None, min_length=1, description="The inputs. Unset: all other columns.")
     ignore: tuple[str, ...] = Field((), description="Columns that are no inputs.")
@@ -80,6 +97,11 @@ class TabularTask(TableTask):
     @property
     def headline(self) -> str:  # type: ignore[override]
         return {"classification": "auroc", "regression": "rmse", "survival": "c_index"}[self.kind]
+
+    @classmethod
+    def own_keys(cls) -> frozenset[str]:
+        # These two guard a site's table, so a subclass with `site_keys` of its own must not hand them to the server.
+        return super().own_keys() | {"offer", "one_row_per_patient"}
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
@@ -106,10 +128,13 @@ class TabularTask(TableTask):
         return nn.Sequential(*layers, last)
 
     def load(self, split: Split) -> Data | None:
+        if split == "train" and not self._split_by_seed:
+            self._require_no_identifier()
         rows = self._rows.take(self._tested == (split == "test"))
         if not len(rows.frame):
             return None
-        if unused := [name for name in rows.frame.columns if column_key(name) not in self._known] * (split == "train"):
+        unused = [name for name in rows.frame.columns if column_key(name) not in self._known]
+        if unused and split == "train":
             logger.warning("The model doesn't know the column(s) %s, which are left out.", ", ".join(map(repr, unused)))
         targets = self._outcome.targets([find_column(rows.frame, name) for name in self._outcomes()])
         labels = targets[:, 1].long() if self.kind == "survival" else targets
@@ -128,7 +153,7 @@ class TabularTask(TableTask):
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         names = [each.name for each in self.preprocessing.encodings]
-        frame = self._read(source, names, others=False)
+        frame = self._reader(names, others=False).inputs(source)
         outputs = model(self.preprocessing.apply(frame).to(next(model.parameters()).device))
         columns = {"row": frame.index.tolist()}
         if self.provider_column and (patients := find_column(frame, self.provider_column)) is not None:
@@ -146,13 +171,56 @@ class TabularTask(TableTask):
             write_atomic(folder / "coefficients.csv", csv_text(rows).encode())
 
     def _all_rows(self) -> Data:
-        """Return every row that names its site, with an outcome that is written in numbers as numbers."""
-        frame = self._as_read.frame.copy()
-        for name in frame.columns:
-            if column_key(name) in map(column_key, self._outcomes()):
-                with contextlib.suppress(ValueError):
-                    frame[name] = frame[name].astype(float)
-        return self._as_read.data(frame)
+        return self._as_read.data(self._as_read.frame)
+
+    def _identifiers(self, data: Data) -> set[str]:
+        found = super()._identifiers(data)
+        if data.providers is None and not self.one_row_per_patient:
+            declared = {*map(column_key, self.categorical), *map(column_key, self._outcomes())}
+            skipped = [name for name in data.examples.columns if column_key(name) in declared]
+            found |= likely_patient_columns(data.examples, self._as_read.sites, skipped=skipped)
+        return found
+
+    def _require_no_identifier(self) -> None:
+        """Refuse a column that names patients, whether a survey or the experiment itself has made it a category."""
+        for name in sorted(self._identifiers(self._all_rows())):
+            encoding = self._encodings.get(column_key(name))
+            if (encoding and encoding.categories) or column_key(name) == column_key(self.target or ""):
+                raise identifier_error(name)
+
+    def _folded_test_share(self) -> float:
+        return self.test_share
+
+    def _why_undeclared(self) -> str:
+        if self.offer is None:
+            return "task.offer: this site's own file lists no columns; `umbel site --check` drafts the list"
+        if not (self.provider_column or self.one_row_per_patient):
+            return "task.provider_column: this site's own file must name it, or say task.one_row_per_patient = true"
+        offered = set(map(column_key, self._reader([], others=True).offered))
+        for name in self._named_columns():
+            if column_key(name) not in offered:
+                return f"task.offer: this site offers no column named {name!r}"
+        return ""
+
+    @classmethod
+    def _draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
+        drafts = []
+        patient = own.get("provider_column")
+        if not (patient or own.get("one_row_per_patient")):
+            drafts.append(
+                f"Under [{section}], say how patients are told apart, so that none is both trained and tested on:\n"
+                'provider_column = "NAME"  # the column with the patient\'s id\n'
+                "one_row_per_patient = true  # or this, if no patient has several rows"
+            )
+        if "offer" not in own:
+            drafts.append(draft_offer(table_files(Path(own["path"]))[0], section, patient))
+        return "\n\n".join(drafts)
+
+    def _columns_read(self) -> list[str] | None:
+        return None if self.offer is None else sorted(self._study_reader.chosen)
+
+    def _named_columns(self) -> list[str]:
+        return [*self._outcomes(), *(self.features or ())]
 
     def _outcomes(self) -> list[str]:
         return [name for name in (self.target, self.time, self.event) if name]
@@ -201,10 +269,10 @@ class TabularTask(TableTask):
     def _as_read(self) -> Rows:
         if self.path is None:
             raise UsageError("The tabular task needs task.path. Set it to the table, or to a folder with each site's.")
-        wanted = [*self._outcomes(), *(self.features or ()), *filter(None, [self.provider_column])]
-        columns = {"site_column": self.site_column, "provider_column": self.provider_column}
-        rows = gather(self.path, lambda file: self._read(file, wanted, others=not self.features), **columns)
-        if self.site_column and rows.sites is None:
+        reader = self._study_reader
+        columns = {"site_column": reader.site_column, "provider_column": self.provider_column}
+        rows = gather(self.path, reader.table, **columns, one_site=bool(self._folds))
+        if reader.site_column and rows.sites is None:
             logger.warning("%s has no column %r, so it is taken to be one site's.", self.path, self.site_column)
         return rows
 
@@ -228,18 +296,42 @@ class TabularTask(TableTask):
     @cached_property
     def _tested(self) -> NDArray[np.bool_]:
         seed = self._run_seed if self.split_seed is None else self.split_seed
+        if not self.test_share:
+            return np.zeros(len(self._rows.frame), bool)
+        if self._folds:
+            return self._folds.tested(self._rows.patients, self.test_share)
+        if not self._split_by_seed:
+            return drawn_test_rows(self._rows, self.test_share, seed)
         if self.public:
-            return independent_test_rows(self._rows, self.test_share, seed)
+            return test_rows_by_content(self._rows, self.test_share, seed)
         strata = None if self.kind == "regression" else find_column(self._rows.frame, self._outcomes()[-1])
         return stratified_test_rows(self._rows, strata, self.test_share, seed)
 
-    def _read(self, file: Path, wanted: list[str], *, others: bool) -> Frame:
-        """Read the `wanted` columns and the identifiers, and with `others` all the rest that aren't ignored."""
-        identifiers = [name for name in (self.site_column, self.provider_column) if name]
-        labels = [self.event or "", (self.target or "") * (self.kind == "classification")]
-        known = [each.name for each in self.statistics or () if each.categories] + [*self.categories] * bool(
-            self.public
+    @property
+    def _study_reader(self) -> TableReader:
+        return self._reader(self._named_columns(), others=not self.features)
+
+    def _reader(self, wanted: list[str], *, others: bool) -> TableReader:
+        """Return a reader of the `wanted` columns, and with `others` of all the rest that aren't ignored."""
+        labels = [self.event, self.target if self.kind == "classification" else None]
+        if self.public:
+            known, categories = [*self.ranges, *self.categories, *self._outcomes()], list(self.categories)
+        else:
+            known = [each.name for each in self.statistics or ()]
+            categories = [each.name for each in self.statistics or () if each.categories]
+        skipped = self.ignore
+        site_column = self.site_column
+        if self._folds and site_column:  # a coordinator could otherwise pick rows by the column that it names
+            skipped, site_column = (*skipped, site_column), None
+        return TableReader(
+            wanted=wanted,
+            others=others,
+            skipped=skipped,
+            texts=[*filter(None, labels), *self.categorical, *categories],
+            site_column=site_column,
+            provider_column=self.provider_column,
+            decimal=self.decimal,
+            offer=self.offer,
+            folds=self._folds,
+            hashed=None if self._split_by_seed else known,
         )
-        only = None if others else [*wanted, *identifiers]
-        texts = [*identifiers, *labels, *self.categorical, *known]
-        return read_table(file, wanted=wanted, texts=texts, only=only, skipped=self.ignore, decimal=self.decimal)

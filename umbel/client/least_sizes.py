@@ -1,0 +1,48 @@
+"""Holding a site's scores against the least number of patients that its policy lets a number rest on."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.tasks.base import Data
+from umbel.tasks.labels import as_array
+from umbel.tasks.partition import Indices
+from umbel.tasks.scores import Scores
+
+RARE_CLASS = "a class has fewer patients here than policy.min_cell_size"
+_OF_ALL_CLASSES = ("loss", "accuracy")
+
+
+def patients_of(data: Data, indices: Indices) -> Indices:
+    """Return a number for each of these examples that is the same for the examples of one patient."""
+    if data.providers is None:
+        return np.arange(len(indices))
+    return np.unique(as_array(data.providers)[indices], return_inverse=True)[1]
+
+
+def count(patients: Indices) -> int:
+    return len(np.unique(patients))
+
+
+def has_rare_class(classes: NDArray[Any], patients: Indices, least: int) -> bool:
+    return any(count(patients[classes == each]) < least for each in np.unique(classes))
+
+
+def tellable(metrics: Mapping[str, float], patients: Indices, least: int) -> Mapping[str, float]:
+    """Return the metrics that may leave. It is `metrics` itself if all may, and otherwise a plain dict.
+
+    With two outcomes every metric tells of a rare one, since its complement does: the accuracy of a model that always
+    says "healthy" is the share of the ill. With more classes, the loss and the accuracy single out none of them.
+    """
+    if count(patients) < least:
+        return {}
+    if least == 1 or not isinstance(metrics, Scores) or metrics.outcomes is None:
+        return metrics
+    if not has_rare_class(metrics.outcomes, metrics.patients_or_rows(patients), least):
+        return metrics
+    if len(np.unique(metrics.outcomes)) <= 2:
+        return {}
+    return {name: value if name in _OF_ALL_CLASSES else math.nan for name, value in metrics.items()}

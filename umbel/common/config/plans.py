@@ -1,0 +1,54 @@
+"""Reading a plan's bytes, and telling whether two plans are of one run or of one study."""
+
+import json
+from typing import Any
+
+from umbel.common.config.schema import Plan
+from umbel.common.config.settings import parse
+from umbel.common.errors import UsageError
+from umbel.common.storage.migrations.experiments import upgrade_plan
+
+# A run may go on with other values for these, since they change neither what is learned nor what leaves a site.
+_FREE_TRAIN_KEYS = ("device", "gpus", "workers", "schedule_rounds")
+
+
+def plan_table(raw: bytes) -> dict[str, Any]:
+    """Return the keys of a plan, whether it was just sent or is stored, in the newest format."""
+    try:
+        table = json.loads(raw)
+    except ValueError as error:
+        raise UsageError(f"The plan is not JSON: {error}") from None
+    if not isinstance(table, dict):
+        raise UsageError("The plan is not a JSON object.")
+    return upgrade_plan(table)
+
+
+def read_plan(raw: bytes) -> Plan:
+    return parse(Plan, plan_table(raw))
+
+
+def run_of(plan: Plan) -> dict[str, Any]:
+    """Return the keys that stay the same for as long as a run goes on."""
+    table = plan.table()
+    del table["evaluation_batch_size"]
+    for key in _FREE_TRAIN_KEYS:
+        table["train"].pop(key, None)
+    return table
+
+
+def study_of(plan: Plan) -> dict[str, Any]:
+    """Return the keys that a study's request for statistics and its runs all have in common."""
+    table = run_of(plan)
+    table["task"].pop("statistics", None)
+    if plan.clients.split == "folds":  # an approval of format 1, whose run is split by seed, was for that run alone
+        del table["run"]
+    return table
+
+
+def for_all_sites(plan: Plan) -> Plan:
+    """Return the plan for a secure sum that asks every site, as statistics do whatever `clients.per_round` is."""
+    if plan.clients.cohort == plan.clients.count:
+        return plan
+    clients = plan.clients.model_copy(update={"per_round": None})
+    secure = plan.secure_aggregation.model_copy(update={"threshold": None, "colluders": None})
+    return plan.model_copy(update={"clients": clients, "secure_aggregation": secure})

@@ -1,0 +1,35 @@
+"""The fixed list of failures that a site may report. What caused one stays in the site's own log."""
+
+from enum import Enum
+
+from umbel.common.errors import UsageError
+
+_SEE_LOG = "the site's own log says more"
+
+
+class Failure(Enum):
+    """A member's name is the code that is sent, and its value is what the coordinator shows for that code."""
+
+    OTHER = "it failed; the site's own log says why"
+    AWAITS_APPROVAL = "its operator has yet to approve this run"
+    SITE_FILE = "its site.toml needs attention; its log says why"
+    STORAGE = "its state folder is full or can't be written"
+    INSTRUCTION = f"it can't read the instruction; {_SEE_LOG}"
+    DIVERGED = "its training turned NaN or infinite, so it keeps its last good state; try a lower train.lr"
+    UNREPEATABLE = "it can't give its input to this secure sum again, and gives no second one"
+    SCORES_WITHHELD = "policy.figures: its scores stay at the site"
+    # The rest depend on the data, so a run that hides a part of the site gets OTHER in their place.
+    DATA = f"its data or its model doesn't suit this experiment; {_SEE_LOG}"
+    NO_TRAINING_DATA = "it has no training data"
+    TOO_FEW_PATIENTS = "it has fewer patients for this than its policy.min_cell_size"
+    UNKNOWN_CLASS = f"it has a class that is not among task.classes; {_SEE_LOG}"
+    IDENTIFIER = f"a column's values each belong to about one patient, so it is no category; {_SEE_LOG}"
+    PATIENT_IN_BOTH_SPLITS = f"it has a patient in both the training and the test split; {_SEE_LOG}"
+
+
+class DataError(UsageError):
+    """A fault in a site's data. Its words may quote a record, so a real site sends only `failure`."""
+
+    def __init__(self, message: str, failure: Failure = Failure.DATA) -> None:
+        super().__init__(message)
+        self.failure = failure

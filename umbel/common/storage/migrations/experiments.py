@@ -1,0 +1,102 @@
+"""A run's config.toml, and the plan that its sites were sent."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic_core import to_json
+
+Table = dict[str, Any]
+
+# Format 1 left these keys out while they had these values. The empty name is the top level.
+_LEFT_OUT: Mapping[str, Mapping[str, Any]] = {
+    "": {"site_data": None, "from_data": []},
+    "clients": {"seed": None, "classes": 2, "path": None, "options": {}, "bins": None, "stratify": False},
+    "train": {"accumulate": 1, "workers": 0},
+    "strategy": {"nearest_neighbor_mixing": None, "adam_bias_correction": True, "only_site": None},
+    "privacy": {"noise": "independent", "clip_quantile": None, "separation": None, "participations": None},
+    "evaluate": {"patience": None},
+    "faults": {"deviations": None},
+}
+# Format 1 left these sections out whole while they had these values.
+_SECTIONS_LEFT_OUT: Mapping[str, Mapping[str, Any]] = {
+    "algorithm": {"name": "fedavg"},
+    "secure_aggregation": {"enabled": False, "threshold": None, "colluders": None, "adversary": "lying", "bits": None},
+    "warm_start": {"steps": 0, "lr": 1e-3, "batch_size": 8},
+}
+_NOT_IN_A_PLAN = ("from_data", "warm_start", "strategy", "evaluate")
+# Format 2 has other defaults for these, so a run of format 1 needs them written out.
+_FORMER_SPLIT = {"split": "by-seed"}
+_FORMER_IMAGE_READING = {"subfolders": "plain", "other_classes": "skip"}
+# A subclass of the image task has a name of its own, so the task is known by the keys that it always stores.
+_IMAGE_KEYS = {"dataset", "split", "model", "hidden", "augment"}
+
+
+def upgrade_config(stored: Mapping[str, Any], *, begun: bool) -> Table:
+    """Return a stored config in format 2. A run that has not `begun` has nothing to keep, and gets the new defaults."""
+    if stored.get("format", 1) != 1:
+        return dict(stored)
+    return _with_former_defaults(stored, skipped=(), begun=begun) | {"format": 2}
+
+
+def upgrade_plan(stored: Mapping[str, Any]) -> Table:
+    """Return a plan in format 2. A plan of format 1 has no `format` key."""
+    if "format" in stored:
+        return dict(stored)
+    return _with_former_defaults(stored, skipped=_NOT_IN_A_PLAN, begun=True) | {"format": 2}
+
+
+def upgrade_flat_settings(stored: Mapping[str, Any]) -> Table:
+    """Return dotted settings of format 1 with the keys that were left out, in the sections that can be there."""
+    defaults = {key: value for key, value in _dotted_defaults() if value not in (None, {})}
+    return defaults | dict(stored)
+
+
+def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
+    """Return the bytes that format 1 gave a plan. A run folder of that format holds no copy of them.
+
+    The digest of these bytes is in the token of every instruction that the run's ledgers have paid for.
+    """
+    table = copy.deepcopy(dict(plan))
+    del table["format"], table["site_keys"], table["clients"]["split"], table["clients"]["folds_path"]
+    for name, defaults in _LEFT_OUT.items():
+        if name not in _NOT_IN_A_PLAN:
+            _drop_equal(table[name] if name else table, defaults)
+    _drop_equal(table, _SECTIONS_LEFT_OUT)
+    if table["task"].keys() >= _IMAGE_KEYS:
+        _drop_equal(table["task"], {"columns": {}, **_FORMER_IMAGE_READING})
+    return to_json(table)
+
+
+def _with_former_defaults(stored: Mapping[str, Any], *, skipped: tuple[str, ...], begun: bool) -> Table:
+    table = copy.deepcopy(dict(stored))
+    for name, defaults in {**_LEFT_OUT, **_SECTIONS_LEFT_OUT}.items():
+        if name not in skipped:
+            _fill(table, name, {key: value for key, value in defaults.items() if key not in skipped})
+    is_image = isinstance(table.get("task"), dict) and table["task"].keys() >= _IMAGE_KEYS
+    if is_image:
+        _fill(table, "task", {"columns": {}})
+        _fill(table, "task", _FORMER_IMAGE_READING if begun else {"subfolders": "patients", "other_classes": "refuse"})
+    if begun:
+        _fill(table, "clients", _FORMER_SPLIT)
+    return table
+
+
+def _fill(table: Table, name: str, defaults: Mapping[str, Any]) -> None:
+    section = table.setdefault(name, {}) if name else table
+    if isinstance(section, dict):  # the schema tells of any other value in words
+        for key, value in defaults.items():
+            if value is not None:
+                section.setdefault(key, copy.deepcopy(value))
+
+
+def _drop_equal(section: Table, defaults: Mapping[str, Any]) -> None:
+    for key, value in defaults.items():
+        if key in section and section[key] == value:
+            del section[key]
+
+
+def _dotted_defaults() -> Iterator[tuple[str, Any]]:
+    for name, defaults in {**_LEFT_OUT, **_SECTIONS_LEFT_OUT}.items():
+        for key, value in defaults.items():
+            yield f"{name}.{key}" if name else key, value

@@ -1,0 +1,113 @@
+"""A real site's patients, dealt once into ten folds by a secret. A study chooses only among whole folds.
+
+A patient's fold follows from the secret and the patient's id alone. So a new patient moves nobody else, and a
+coordinator can neither know who is in a fold nor ask for a part of one.
+"""
+
+import hashlib
+import json
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.config.schema import SharedConfig
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import PRIVATE, write_atomic
+from umbel.tasks.labels import as_array
+
+FOLDS = 10
+DEAL_FORMAT = 1
+Mask = NDArray[np.bool_]
+
+
+def draws(key: bytes, names: Any) -> NDArray[np.float64]:
+    """Return a number from 0 to 1 for each name, which depends on nothing but that name and the key."""
+    distinct, places = np.unique(as_array(names), return_inverse=True)
+    hashes = b"".join(
+        hashlib.blake2b(str(name).encode(errors="surrogatepass"), key=key, digest_size=8).digest()
+        for name in distinct.tolist()
+    )
+    return (np.frombuffer(hashes, "<u8") >> 11)[places] / 2.0**53
+
+
+def is_whole_folds(share: float) -> bool:
+    return math.isclose(share * FOLDS, round(share * FOLDS), abs_tol=1e-9)
+
+
+def make_deal(path: Path) -> None:
+    """Draw the secret of a data set's folds, unless it has one."""
+    if not path.exists():
+        _write(path, {"format": DEAL_FORMAT, "secret": secrets.token_hex(32), "row_columns": None})
+
+
+@dataclass(frozen=True)
+class FoldChoice:
+    """Which folds a study takes. The test split counts up from the seed's fold, and the holdout counts down from it."""
+
+    seed: int
+
+    @classmethod
+    def of(cls, config: SharedConfig) -> Self:
+        seeds = (config.task.options.get("split_seed"), config.clients.seed, config.seed)
+        return cls(next(seed for seed in seeds if isinstance(seed, int)))
+
+    def test(self, share: float) -> list[int]:
+        return [(self.seed + step) % FOLDS for step in range(round(share * FOLDS))]
+
+    def held_out(self, share: float) -> tuple[list[int], list[int]]:
+        """Return the folds of the holdout's validation part, and those of its test part."""
+        folds = [(self.seed - 1 - step) % FOLDS for step in range(round(share * FOLDS))]
+        return folds[: len(folds) // 2], folds[len(folds) // 2 :]
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The deal that is stored at `path`, and one study's choice among its folds."""
+
+    path: Path
+    choice: FoldChoice
+
+    def tested(self, names: Any, share: float) -> Mask:
+        """Return for each patient's name whether it is in the test split."""
+        return np.isin(self._folds_of(names), self.choice.test(share))
+
+    def hold_out(self, names: Any, share: float) -> list[Mask]:
+        """Return for each name whether it is for training, for validation and for testing."""
+        folds = self._folds_of(names)
+        validation, test = (np.isin(folds, chosen) for chosen in self.choice.held_out(share))
+        return [~(validation | test), validation, test]
+
+    def row_columns(self, offered: Sequence[str]) -> list[str]:
+        """Return the columns that tell rows without a patient's id apart: those that were offered at the first deal.
+
+        They are kept, because a change of the offer would otherwise deal every row anew.
+        """
+        deal = self._read()
+        if deal["row_columns"] is None:
+            _write(self.path, deal := deal | {"row_columns": sorted(offered)})
+        return list(deal["row_columns"])
+
+    def _folds_of(self, names: Any) -> NDArray[np.int64]:
+        return (draws(bytes.fromhex(self._read()["secret"]), names) * FOLDS).astype(np.int64)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            deal = json.loads(self.path.read_bytes())
+            if deal["format"] > DEAL_FORMAT:
+                raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+            return deal
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise UsageError(
+                f"The site's deal of its patients, {self.path}, can't be read ({error!r}). Restore it from a copy: "
+                "with another deal, a model would be tested on patients that it has trained on."
+            ) from None
+
+
+def _write(path: Path, deal: dict[str, Any]) -> None:
+    write_atomic(path, json.dumps(deal).encode(), mode=PRIVATE)
