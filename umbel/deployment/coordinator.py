@@ -1,6 +1,7 @@
 """The coordinator's folder."""
 
 import json
+import os
 from pathlib import Path
 
 from pydantic import Field
@@ -8,7 +9,7 @@ from pydantic import Field
 from umbel.common.config.overrides import anchor_paths
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.common.storage.files import write_atomic
+from umbel.common.storage.files import make_private_file, make_private_folder, write_atomic
 from umbel.deployment.flower_control import Control
 from umbel.deployment.run_queue import RunQueue
 
@@ -41,7 +42,23 @@ class CoordinatorFolder:
         self.queue = RunQueue(self.state / "queue")
         self._mode_path = self.state / "mode.json"
 
+    def close_state(self) -> None:
+        """Close the state folder to other accounts, since the sites' replies lie in its database in the clear.
+
+        What lies in the folder is closed too, because a mounted volume may have a mode that only its owner can change.
+        """
+        for folder in (self.state, self.queue.path, self.state / "flwr"):
+            make_private_folder(folder)
+        for pattern in ("*.db", "*.db-wal", "*.db-shm", "*.db-journal"):
+            for path in self.state.glob(pattern):
+                make_private_file(path)
+
     def control(self) -> Control:
+        if os.access(self.state, os.F_OK) and not os.access(self.state, os.X_OK):
+            raise UsageError(
+                f"{self.state} holds the sites' replies, so only the account that runs `umbel serve` can open it. "
+                "Run this command as that account."
+            )
         insecure = self._mode_path.exists() and json.loads(self._mode_path.read_bytes())["insecure"]
         return Control(self.settings.control_port, None if insecure else self.path / "ca.pem")
 

@@ -16,7 +16,7 @@ from typing import Self
 
 from umbel.common.config.offline import OFFLINE
 from umbel.common.errors import UsageError
-from umbel.common.storage.files import make_folder
+from umbel.common.storage.files import make_private_file
 from umbel.deployment import watchdog
 
 LOOPBACK = "127.0.0.1"
@@ -43,12 +43,17 @@ class Children:
     def start(
         self, command: Sequence[object], *, log: Path, environment: Mapping[str, object] | None = None
     ) -> Process:
-        """Run a program of this Python environment, with its output added to `log`."""
+        """Run a program of this Python environment, with its output added to `log`.
+
+        The log is private, since a site's errors can quote its data.
+        """
         search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
         if (program := shutil.which(str(command[0]), path=search)) is None:
             raise UsageError(f"{command[0]} is not installed beside Umbel. Reinstall Umbel.")
         own = {name: str(value) for name, value in (environment or {}).items()}
-        make_folder(log.parent)
+        make_private_file(log)
+        if _older(log).exists():
+            make_private_file(_older(log))
         with log.open("ab") as output:
             process = subprocess.Popen(
                 [program, *map(str, command[1:])],
@@ -101,9 +106,14 @@ def rotate(log: Path) -> None:
     with contextlib.suppress(OSError):
         if log.stat().st_size > MAX_LOG_BYTES:
             try:
-                shutil.copyfile(log, log.with_name(f"{log.name}.1"))
+                make_private_file(_older(log))
+                shutil.copyfile(log, _older(log))
             finally:
                 os.truncate(log, 0)
+
+
+def _older(log: Path) -> Path:
+    return log.with_name(f"{log.name}.1")
 
 
 def last_lines(log: Path, count: int = 6) -> str:

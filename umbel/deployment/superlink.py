@@ -13,7 +13,7 @@ from pathlib import Path
 
 from umbel.common.errors import RunError, UsageError
 from umbel.common.protocol.flower_patience import ANSWER_SECONDS
-from umbel.common.storage.files import exclusive
+from umbel.common.storage.files import exclusive, make_private_file
 from umbel.deployment import flower_programs
 from umbel.deployment.accounts import USERS_VARIABLE, owners_are_known
 from umbel.deployment.certificates import read_public_key
@@ -65,6 +65,7 @@ class SuperLink:
         if self._database.exists():  # SQLite never gives space back by itself
             with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self._database)) as database:
                 database.execute("VACUUM")
+        make_private_file(self._database)  # SQLite gives its -wal and -shm files the database's mode
         self.starts += 1
         self._processes = [self._children.start(command, log=self._log, environment=self._environment)]
         self._await_start()
@@ -173,6 +174,7 @@ def running_superlink(
         if not (folder.path / name).is_file():
             raise UsageError(f"{folder.path} has no {name}. Run `umbel provision` again; plain text needs --insecure.")
     with exclusive(folder.state, "Another `umbel serve`"), Children() as children:
+        folder.close_state()
         folder.record_mode(insecure=insecure)
         with contextlib.closing(folder.control()) as control:
             link = SuperLink(folder, children, control, log or folder.state / "superlink.log", insecure=insecure)

@@ -5,7 +5,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from umbel.common.storage.files import TEMPORARY_SUFFIX, PendingSyncs, replace_synced
+from umbel.common.storage.files import (
+    TEMPORARY_SUFFIX,
+    PendingSyncs,
+    make_private_folder,
+    remove_leftovers,
+    replace_synced,
+)
 
 
 class Commits:
@@ -16,7 +22,13 @@ class Commits:
     """
 
     def __init__(self, checkpoint: Path, number: int) -> None:
-        """`number` is the round of the checkpoint that is in place."""
+        """Take over the checkpoint's folder. `number` is the round of the checkpoint that is in place.
+
+        The folder holds replies, and the secrets of simulated sites. So it is closed to other accounts, and cleared of
+        the temporary files that a killed process has left.
+        """
+        make_private_folder(checkpoint.parent)
+        remove_leftovers(checkpoint.parent)
         self.round = number
         self._checkpoint = checkpoint
         self._staged = checkpoint.with_name(f".{checkpoint.name}{TEMPORARY_SUFFIX}")

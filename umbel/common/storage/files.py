@@ -2,17 +2,20 @@
 
 import csv
 import errno
+import fcntl
 import hashlib
 import io
 import itertools
 import logging
 import os
+import re
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import quote
 
 from filelock import FileLock, Timeout
@@ -23,6 +26,7 @@ PRIVATE = 0o600  # the mode of a file that holds a secret
 LOCK_NAME = ".lock"
 INTERRUPT_NAME = ".interrupted"  # in a run folder, from a submitter's Ctrl-C until the run goes on
 TEMPORARY_SUFFIX = ".partial"
+_TEMPORARY = re.compile(rf"\.(?P<target>.+)\.\d+{re.escape(TEMPORARY_SUFFIX)}")  # the digits are a process id
 _FORMULAS = ("=", "+", "-", "@", "\t", "\r")
 _unsynced: ContextVar[set[Path] | None] = ContextVar("unsynced", default=None)
 _warn_once = cache(logging.getLogger(__name__).warning)
@@ -31,22 +35,37 @@ _warn_once = cache(logging.getLogger(__name__).warning)
 def write_atomic(path: Path, content: bytes | Iterable[bytes | memoryview], *, mode: int = 0o666) -> None:
     """Replace `path` with `content`, or with its pieces in turn, which are on the disk on return.
 
-    Any failure leaves the old file in place.
+    Any failure leaves the old file in place. Writing a `PRIVATE` file also removes the temporary copies that killed
+    writers have left of it, so that a secret which the new content erases is gone from those too.
     """
     make_folder(path.parent)
+    if mode == PRIVATE:
+        for other in path.parent.iterdir():
+            if _target_of(other.name) == path.name:
+                _remove_if_abandoned(other)
     temporary = path.with_name(f".{path.name}.{os.getpid()}{TEMPORARY_SUFFIX}")
     try:
-        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with _open_locked(temporary, mode) as file:
             file.writelines([content] if isinstance(content, bytes) else content)
+            file.flush()
             if _unsynced.get() is None:
-                file.flush()
                 os.fsync(file.fileno())
-        temporary.replace(path)
+            temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
     if (unsynced := _unsynced.get()) is not None:
         unsynced.add(path)
     _sync(path.parent)
+
+
+def remove_leftovers(folder: Path) -> None:
+    """Remove the temporary files that killed writers have left anywhere under `folder`, since they may hold secrets.
+
+    A file that another process is still writing stays.
+    """
+    for parent, _, names in os.walk(folder):
+        for name in filter(_target_of, names):
+            _remove_if_abandoned(Path(parent, name))
 
 
 class PendingSyncs:
@@ -100,12 +119,27 @@ def make_folder(path: Path) -> None:
 
 def make_private_folder(path: Path) -> None:
     """Create `path` if need be, and close it to the machine's other users."""
-    make_folder(path)
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(mode=0o700, exist_ok=True)
+        _sync(path.parent)
     if path.stat().st_mode & 0o077:
         try:
             path.chmod(0o700)
         except PermissionError:
             _warn_once(f"{path} holds secrets, and is open to other users. Have its owner run: chmod 700 {path}")
+
+
+def make_private_file(path: Path) -> None:
+    """Create an empty file at `path` if there is none, and close the file to the machine's other users.
+
+    It is for a file that another program writes, which would otherwise take its mode from the umask.
+    """
+    make_folder(path.parent)
+    if not path.exists():
+        path.touch(PRIVATE)
+    if path.is_file() and path.stat().st_mode & 0o077:
+        path.chmod(PRIVATE)
 
 
 @contextmanager
@@ -164,6 +198,33 @@ def csv_rows(text: str) -> list[dict[str, str]]:
 
 def undefused(cell: str) -> str:
     return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULAS) else cell
+
+
+def _target_of(name: str) -> str | None:
+    """Return the name of the file that a temporary file of `write_atomic` stands for, or None for any other file."""
+    match = _TEMPORARY.fullmatch(name)
+    return match["target"] if match else None
+
+
+@contextmanager
+def _open_locked(temporary: Path, mode: int) -> Iterator[BinaryIO]:
+    """Open a temporary file for writing, with the lock that tells it from one whose writer has died."""
+    while True:
+        with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            with suppress(OSError):  # a file system without locks can still take an export or a report
+                fcntl.flock(file, fcntl.LOCK_EX)
+            if temporary.exists():  # another process may have removed it in the moment before the lock
+                yield file
+                return
+
+
+def _remove_if_abandoned(temporary: Path) -> None:
+    """Remove a temporary file unless its writer holds its lock, or it belongs to another account."""
+    with suppress(FileNotFoundError, BlockingIOError, PermissionError), temporary.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if os.path.samestat(os.fstat(file.fileno()), temporary.stat()):  # or else a new write has taken the name
+            temporary.unlink()
+            _sync(temporary.parent)
 
 
 def _sync(path: Path) -> None:

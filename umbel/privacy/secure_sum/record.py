@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from filelock import FileLock
+
 from umbel.common.storage.files import PRIVATE
 from umbel.common.storage.state import load_state, save_state
 from umbel.privacy.secure_sum.keys import KEY_BYTES
@@ -51,3 +53,19 @@ class Record:
     def finished(self, shares: bytes) -> Self:
         """Return the record after the last step, without the attempt's secrets."""
         return replace(self, shares=shares, mask_key=b"", seed=b"", own_share=b"")
+
+
+def erase_unfinished_attempts(folder: Path) -> None:
+    """Erase the secrets of each attempt in a run's folder that never reached its last step. Call it when the run ends.
+
+    A site that drops out of the last round gets no further attempt whose secrets would replace those. The record keeps
+    the attempt's number, so the site still refuses to begin that attempt or an earlier one again.
+    """
+    for path in folder.glob("*.secure"):
+        with FileLock(path.with_suffix(".lock")):
+            record = Record.open(path)
+            if record.seed:
+                erased = Record(
+                    channel=record.channel, attempt=record.attempt, round=record.round, request=record.request
+                )
+                erased.save(path)
