@@ -3,18 +3,20 @@
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Protocol
 
 from umbel.common.config.extras import require
+from umbel.common.config.overrides import is_path_key
 from umbel.common.config.schema import Config
 from umbel.common.storage.run_status import Record
 from umbel.server.folder import RunFolder
-from umbel.server.report.single import shown_settings
 
 logger = logging.getLogger(__name__)
 
 _FINISH_SECONDS = 120  # or a service that is out of reach would hold a finished run for good
+_WITHHELD = "(withheld)"
+_LONGEST_SHAPE = 8  # whole numbers in a task's list that is sent, such as the widths of a model's layers
 
 
 class Tracker(Protocol):
@@ -33,11 +35,20 @@ class Wandb:
         import wandb
 
         self._model = run.model_path if config.tracking.upload_model else None
+        # By default the library also sends the host's name, its hardware and load, the code and the package list.
         quiet = wandb.Settings(
             console="off",
             disable_git=True,
             save_code=False,
+            label_disable=True,
+            sagemaker_disable=True,
+            host="",
+            program="umbel",
+            docker="",
             x_disable_meta=True,
+            x_disable_machine_info=True,
+            x_disable_stats=True,
+            x_save_requirements=False,
             init_timeout=30,
             login_timeout=30,
             finish_timeout=_FINISH_SECONDS,
@@ -49,7 +60,7 @@ class Wandb:
             resume="allow",
             name=run.path.name,
             dir=run.sites_path.parent,
-            config=shown_settings(config),
+            config=sent_settings(config),
             allow_val_change=True,
             reinit="create_new",
             settings=quiet,
@@ -105,6 +116,37 @@ class Trackers:
     def close(self, *, failed: bool) -> None:
         for tracker in self._open:
             _attempt(type(tracker).__name__, tracker.close, failed=failed)
+
+
+def sent_settings(config: Config) -> Record:
+    """Return the settings that may go to an outside service: those without paths or anything read from the data.
+
+    A task's lists and tables can hold the names of classes, columns and categories, a vocabulary or a table's
+    statistics. They are withheld whatever their keys are, so that the rule covers a user's own task too.
+    """
+    settings = config.table() | {"algorithm": config.algorithm.table()}
+    from_data = {*config.from_data}
+    for key, value in settings["task"].items():
+        if isinstance(value, list | dict) and not _is_shape(value):
+            from_data.add(f"task.{key}")
+    return {key: _screened(key, value, from_data) for key, value in settings.items()}
+
+
+def _is_shape(value: object) -> bool:
+    return isinstance(value, list) and len(value) <= _LONGEST_SHAPE and all(isinstance(each, int) for each in value)
+
+
+def _screened(key: str, value: Any, from_data: Collection[str]) -> Any:
+    """Return the value of a dotted key, with a placeholder for each part that is a path or comes from the data."""
+    if key in from_data or is_path_key(key.rpartition(".")[2]):
+        return _WITHHELD
+    if isinstance(value, dict):
+        return {name: _screened(f"{key}.{name}", each, from_data) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_screened(key, each, from_data) for each in value]
+    if isinstance(value, str) and ("/" in value or "\\" in value):  # a plug-in can hold a path under any key
+        return _WITHHELD
+    return value
 
 
 def _attempt(name: str, work: Callable[..., Any], *arguments: object, **options: object) -> Any:
