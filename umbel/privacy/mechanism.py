@@ -38,7 +38,6 @@ class Mechanism:
     noise_multiplier: float
     sample_rate: float
     divisor: float
-    seeded: bool = False
     honest: int = 0  # under distributed noise, the sites whose shares add up to `noise_multiplier`
     unit: str = "provider"  # of noise that a site adds
     steps: int = 1  # the noised sums in one release
@@ -52,7 +51,6 @@ class Mechanism:
             noise_multiplier=privacy.noise_multiplier,
             sample_rate=sample_rate,
             divisor=divisor,
-            seeded=privacy.seeded,
         )
 
     @property
@@ -88,13 +86,11 @@ class PrivateSum:
         """Return the noised mean. An empty sum gets its noise too.
 
         The noised sum is rounded to a public grid, so that its lowest bits tell nothing of the sum under the noise.
-        Seeded noise hides nothing anyway, and is left as it is so that seeded experiments keep their results.
         """
         deviation = self._mechanism.noise_multiplier * self.clip
         noised = self._noise().mul_(deviation).add_(self.total)
-        if not self._mechanism.seeded:
-            step = deviation * _GRID
-            noised.div_(step).round_().add_(0.0).mul_(step)  # adding zero drops the sign of a zero
+        step = deviation * _GRID
+        noised.div_(step).round_().add_(0.0).mul_(step)  # adding zero drops the sign of a zero
         return noised.div_(self._mechanism.divisor)
 
     def _noise(self) -> Tensor:
