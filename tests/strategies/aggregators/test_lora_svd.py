@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import umbel
 from tests.support.runs import CLIENT_DP, FEDBUFF, PROVIDER_DP, simulate
 from tests.support.sites import Line
-from umbel.strategies.aggregators.base import Parameters
+from umbel.strategies.aggregators.base import AggregationRound, Parameters
 from umbel.strategies.aggregators.lora_svd import LoraSvd, best_pair
 
 SVD = {"lora.rank": 2, "strategy.aggregate": "lora-svd"}
@@ -55,7 +55,7 @@ def test_on_a_model_it_refactors_each_adapter_averages_the_rest_and_reports_the_
     context = Line(SVD | {"lora.targets": ["0"], "lora.train": ["2"], "lora.adapters": 2}).context
     layout, start = context.layout, context.initial.vector
     updates = torch.randn(2, layout.size, generator=torch.Generator().manual_seed(0))
-    accumulator = LoraSvd().begin_parameters(Parameters(layout, start, context.adapters))
+    accumulator = LoraSvd().begin_round(AggregationRound(1, parameters=Parameters(layout, start, context.adapters)))
     accumulator.add(updates[0], 1)
     accumulator.add(updates[1], 3)
     (a, b, *rest), first, second = (layout.split(start + update.float()) for update in (accumulator.result(), *updates))

@@ -51,7 +51,7 @@ class Aggregator(Plugin):
     """Turns a round's updates into one. A subclass's fields are its keys under `[strategy]`.
 
     It writes `begin`, or `begin_round` if it needs state, the round or the sites' names. Either returns an object
-    with `add(update, weight)` and `result()`.
+    with `add(update, weight)` and `result()`. It keeps nothing on itself: state goes in `AggregationRound.state`.
     """
 
     linear: ClassVar[bool] = False  # it is the plain mean, whose sensitivity client-level privacy relies on
@@ -61,6 +61,11 @@ class Aggregator(Plugin):
     def _can_begin(self) -> Self:
         if type(self).begin is Aggregator.begin and type(self).begin_round is Aggregator.begin_round:
             raise ValueError(f"{type(self).__name__} must define begin, or begin_round")
+        if hasattr(self, "begin_parameters"):  # it would be skipped in silence, and the run would use another rule
+            raise ValueError(
+                f"{type(self).__name__} defines begin_parameters, which Umbel doesn't call. Define "
+                "begin_round(self, current), and read current.parameters, which is None for buffers"
+            )
         return self
 
     @property
@@ -72,10 +77,6 @@ class Aggregator(Plugin):
         """Return an empty accumulator. It will get at least one flat, finite update, each with a positive weight."""
         raise NotImplementedError
 
-    def begin_parameters(self, parameters: Parameters) -> Accumulator:
-        """Return the accumulator for the model's parameters, as against its buffers, for a rule that needs that."""
-        return self.begin()
-
     def begin_round(self, current: AggregationRound) -> Accumulator:
-        """Return an empty accumulator for `current`. By default that is one of the two above."""
-        return self.begin() if current.parameters is None else self.begin_parameters(current.parameters)
+        """Return an empty accumulator for `current`. By default that is what `begin` returns."""
+        return self.begin()

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from umbel.common.model.layout import Factors
-from umbel.strategies.aggregators.base import Accumulator, Aggregator, Parameters
+from umbel.strategies.aggregators.base import Accumulator, AggregationRound, Aggregator, Parameters
 from umbel.strategies.aggregators.mean import RunningMean
 
 _NULL = 1e-7  # a singular value this far under the largest is float32's rounding
@@ -23,11 +23,8 @@ class LoraSvd(Aggregator):
     name: ClassVar[str] = "lora-svd"
     refactors: ClassVar[bool] = True
 
-    def begin(self) -> Accumulator:
-        return RunningMean()
-
-    def begin_parameters(self, parameters: Parameters) -> Accumulator:
-        return _Products(parameters)
+    def begin_round(self, current: AggregationRound) -> Accumulator:
+        return RunningMean() if current.parameters is None else _Products(current.parameters)
 
 
 class _Products:
