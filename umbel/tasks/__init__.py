@@ -5,6 +5,6 @@ from umbel.tasks.base import Data, Task
 from umbel.tasks.script import ScriptTask
 from umbel.tasks.table_task import TableTask
 
-TASKS: Catalog[Task] = Catalog(Task, __name__, key="name", newer={"causal-lm", "tabular"})
+TASKS: Catalog[Task] = Catalog(Task, __name__, key="name")
 
 __all__ = ["TASKS", "Data", "ScriptTask", "TableTask", "Task"]

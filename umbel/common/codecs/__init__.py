@@ -4,8 +4,6 @@ from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.linear import LinearCodec
 from umbel.common.config.catalog import Catalog
 
-CODECS: Catalog[Codec] = Catalog(
-    Codec, __name__, key="codec", newer=("random-k", "rotation", "shared-lowrank", "subset")
-)
+CODECS: Catalog[Codec] = Catalog(Codec, __name__, key="codec")
 
 __all__ = ["CODECS", "Codec", "CodecContext", "LinearCodec", "SyntheticShape"]

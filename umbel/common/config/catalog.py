@@ -5,7 +5,6 @@ import inspect
 import os
 import pkgutil
 import sys
-from collections.abc import Collection
 from functools import cached_property
 from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoints, entry_points
@@ -41,11 +40,10 @@ class Catalog(Generic[P]):
     """Every named subclass of `base` in the modules of `package`: writing the file registers it.
 
     Other packages add theirs as entry points, in a group named after the package, such as `umbel.codecs`.
+    A name that is both built in and installed is refused, since either choice could run the wrong code in silence.
     """
 
-    def __init__(self, base: type, package: str, *, key: str, newer: Collection[str] = ()) -> None:
-        """`newer` has the names that the first release left free, under which an installed plug-in goes first."""
-        self._newer = newer
+    def __init__(self, base: type, package: str, *, key: str) -> None:
         self._base = base
         self._package = package
         self._key = key
@@ -73,9 +71,16 @@ class Catalog(Generic[P]):
         where = f"{section}.{self._key} = {name!r}"
         if ":" in name:
             return self._import(name, where)
-        if name in self.builtin and not (name in self._newer and name in self._installed().names):
-            return self.builtin[name]
         installed = self._installed()
+        if name in self.builtin:
+            if name in installed.names:
+                kind = self.builtin[name]
+                raise UsageError(
+                    f"{where} is ambiguous: Umbel has that name built in, and an installed package gives it to "
+                    f"{installed[name].value}. Rename that package's entry point, or write {installed[name].value!r} "
+                    f"for its class or '{kind.__module__}:{kind.__name__}' for Umbel's."
+                )
+            return self.builtin[name]
         if name not in installed.names:
             raise UsageError(f"{where} is unknown. {suggest(name, [*self.builtin, *installed.names])}")
         return self._import(installed[name].value, where)

@@ -3,8 +3,6 @@
 from umbel.common.config.catalog import Catalog
 from umbel.strategies.aggregators.base import Accumulator, AggregationRound, Aggregator
 
-AGGREGATORS: Catalog[Aggregator] = Catalog(
-    Aggregator, __name__, key="aggregate", newer=("krum", "multi-krum", "geometric-median", "centered-clipping")
-)
+AGGREGATORS: Catalog[Aggregator] = Catalog(Aggregator, __name__, key="aggregate")
 
 __all__ = ["AGGREGATORS", "Accumulator", "AggregationRound", "Aggregator"]
