@@ -1,5 +1,7 @@
 """Codecs and aggregators that remember something from one round to the next."""
 
+import logging
+import random
 import threading
 from collections import defaultdict, deque
 from functools import cached_property
@@ -11,6 +13,7 @@ import torch
 
 import umbel
 from tests.support.runs import same_bits, simulate, simulate_through, weights
+from umbel.common.config.hidden_state import AttributeGuard
 
 
 class Updates(list):
@@ -35,31 +38,51 @@ class Momentum(umbel.Aggregator):
 
 
 class PrivateMomentum(umbel.Aggregator):
-    """The same, as it had to be written for the first release."""
-
     _velocity: dict = defaultdict(float)  # noqa: RUF012
-    _rounds: int = 0
 
+    def begin(self):
+        def finish(mean):
+            self._velocity[len(mean)] = 0.5 * self._velocity[len(mean)] + mean
+            return self._velocity[len(mean)]
+
+        return Updates(finish)
+
+
+class CachedHistory(umbel.Aggregator):
     @cached_property
     def past(self):
         return deque(maxlen=2)
 
     def begin(self):
-        def finish(mean):
-            self._rounds += 1
-            self.past.append(np.float64(mean.norm()))
-            self._velocity[len(mean)] = 0.5 * self._velocity[len(mean)] + mean
-            return self._velocity[len(mean)] * (1 + sum(self.past)) / self._rounds
-
-        return Updates(finish)
+        return Updates(lambda mean: self.past.append(mean) or mean)
 
 
-class Locked(umbel.Aggregator):
-    _lock = None
+class Undeclared(umbel.Aggregator):
+    def begin(self):
+        self._seen = True
+        return Updates(lambda mean: mean)
+
+
+class Constant(umbel.Aggregator):
+    _scale: float = 0.5
+
+    @cached_property
+    def tools(self):
+        """Things that are awkward to compare, and never change."""
+        cycle = [torch.ones(2, dtype=torch.bfloat16), torch.eye(2).to_sparse(), np.arange(3), torch.Generator(), np]
+        cycle.append(cycle)
+        return {"cycle": cycle, "lock": threading.Lock(), "log": logging.getLogger(), "same": lambda mean: mean}
 
     def begin(self):
-        self._lock = threading.Lock()
+        return Updates(lambda mean: self._scale * self.tools["same"](mean))
+
+
+class ByParameters(umbel.Aggregator):
+    def begin(self):
         return Updates(lambda mean: mean)
+
+    def begin_parameters(self, parameters):
+        return Updates(lambda mean: -mean)
 
 
 class Smoothed(umbel.Codec):
@@ -88,11 +111,11 @@ SEEN = []
     "changes",
     [
         {"strategy.aggregate": Momentum, "task.model": "tied"},
-        {"strategy.aggregate": PrivateMomentum},
+        {"strategy.aggregate": Constant},
         {"uplink.codec": Smoothed, "uplink.error_feedback": False},
         {"downlink.codec": Smoothed, "clients.per_round": 2},
     ],
-    ids=["aggregator", "private-attributes", "uplink", "downlink"],
+    ids=["aggregator", "constant-attributes", "uplink", "downlink"],
 )
 def test_state_is_saved_so_that_a_resume_gives_the_same_bits(changes, caplog):
     whole = simulate(changes | {"rounds": 5})
@@ -118,15 +141,66 @@ def test_a_codecs_state_is_each_sites_own_and_rolls_back():
     torch.testing.assert_close(weights(lost.path), weights(halved.folder), atol=1e-4, rtol=0)
 
 
-def test_state_that_cannot_be_saved_is_named(caplog):
-    umbel.resume(simulate({"strategy.aggregate": Locked, "uplink.codec": Counting}), overrides={"rounds": 4})
-    assert "The checkpoint lacks Locked._lock" in caplog.text
-    assert "Counting changes a private attribute" in caplog.text
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"strategy.aggregate": PrivateMomentum}, r"PrivateMomentum changes self\._velocity.*current\.state"),
+        ({"strategy.aggregate": CachedHistory}, r"CachedHistory changes self\.past.*current\.state"),
+        ({"strategy.aggregate": Undeclared}, r"Undeclared changes self\._seen.*current\.state"),
+        ({"uplink.codec": Counting}, r"Counting changes self\._calls.*context\.state"),
+        ({"downlink.codec": Counting, "rounds": 2}, r"Counting changes self\._calls.*context\.state"),
+        ({"strategy.aggregate": ByParameters}, r"ByParameters defines begin_parameters.*begin_round"),
+    ],
+    ids=["private", "cached", "undeclared", "uplink", "downlink", "begin_parameters"],
+)
+def test_a_stage_that_would_go_wrong_in_silence_is_refused_at_once(changes, words):
+    with pytest.raises((umbel.UsageError, umbel.RunError), match=words):
+        simulate({"rounds": 1} | changes)
 
 
-def test_an_installed_aggregator_keeps_a_name_that_a_built_in_one_has_since_taken(monkeypatch):
-    installed = EntryPoints([EntryPoint("krum", f"{__name__}:Momentum", "umbel.aggregators")])
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: torch.zeros(2), lambda held: held.data.add_(1)),
+        (lambda: np.zeros(2), lambda held: held.fill(1)),
+        (torch.Generator, lambda held: torch.rand(1, generator=held)),
+        (np.random.default_rng, lambda held: held.random()),
+        (random.Random, lambda held: held.random()),
+        (lambda: torch.nn.BatchNorm1d(1), lambda held: held(torch.ones(2, 1))),
+        (lambda: [threading.Lock(), {1}], lambda held: held[1].add(2)),
+    ],
+)
+def test_a_change_inside_an_attribute_is_seen(make, change):
+    plugin = Undeclared()
+    plugin._held = make()
+    guard = AttributeGuard(plugin, "Use the state.")
+    guard.check()
+    change(plugin._held)
+    with pytest.raises(umbel.UsageError, match=r"changes self\._held"):
+        guard.check()
+
+
+@pytest.mark.parametrize(
+    ("key", "name", "group"),
+    [
+        ("strategy.aggregate", "krum", "aggregators"),
+        ("strategy.aggregate", "mean", "aggregators"),
+        ("uplink.codec", "topk", "codecs"),
+        ("algorithm.name", "fedavg", "algorithms"),
+        ("task.name", "tabular", "tasks"),
+    ],
+)
+def test_a_name_that_is_both_built_in_and_installed_is_refused(key, name, group, monkeypatch):
+    installed = EntryPoints([EntryPoint(name, "their_package:Theirs", f"umbel.{group}")])
+    monkeypatch.setattr("umbel.common.config.catalog.entry_points", installed.select)
+    with pytest.raises(umbel.UsageError, match=f"'{name}' is ambiguous.*their_package:Theirs"):
+        simulate({key: name})
+
+
+def test_either_class_of_a_clash_can_be_named_by_its_module(monkeypatch):
+    installed = EntryPoints([EntryPoint("mean", f"{__name__}:Momentum", "umbel.aggregators")])
     monkeypatch.setattr("umbel.common.config.catalog.entry_points", installed.select)
     SEEN.clear()
-    simulate({"strategy.aggregate": "krum"})
-    assert len(SEEN) == 3
+    simulate({"strategy.aggregate": f"{__name__}:Momentum", "rounds": 1})
+    simulate({"strategy.aggregate": "umbel.strategies.aggregators.mean:Mean", "rounds": 1})
+    assert len(SEEN) == 1

@@ -8,7 +8,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from umbel.algorithms import ServerRound, Tensors
-from umbel.common.config import hidden_state
+from umbel.common.config.hidden_state import AttributeGuard
 from umbel.common.errors import UsageError
 from umbel.common.model.buffers import move_buffers
 from umbel.common.model.layout import Weights, digest
@@ -37,6 +37,9 @@ class ServerUpdate:
         self._context = session.context
         self._algorithm = session.context.algorithm
         self._aggregator = AGGREGATORS.build(session.config.strategy, section="strategy")
+        self._guard = AttributeGuard(
+            self._aggregator, "Define begin_round(self, current), and keep it as tensors in current.state."
+        )
         self._optimizer = ServerOptimizer(session.config.strategy)
         self._aggregator_state: dict[str, Tensors] = {"parameters": {}, "buffers": {}}
         self._algorithm_state: Tensors | None = None
@@ -127,7 +130,7 @@ class ServerUpdate:
             "broken": self._broken,
             "summed_weight": self._summed_weight,
         }
-        aggregator = {"state": self._aggregator_state, "attributes": hidden_state.capture(self._aggregator)}
+        aggregator = {"state": self._aggregator_state}
         return {"optimizer": self._optimizer.state, "algorithm": algorithm, "aggregator": aggregator}
 
     def restore(self, state: State) -> None:
@@ -140,14 +143,14 @@ class ServerUpdate:
             self._population = algorithm["population"]
             self._broken = algorithm["broken"]
             self._summed_weight = algorithm.get("summed_weight", 0)
-        aggregator = state.get("aggregator", {"state": self._aggregator_state, "attributes": {}})
+        aggregator = state.get("aggregator", {"state": self._aggregator_state})
         self._aggregator_state = to_device(aggregator["state"], device)
-        if lost := hidden_state.restore(self._aggregator, aggregator["attributes"], device):
+        if moved := aggregator.get("moved"):  # only a checkpoint that has just been upgraded has this key
             logger.warning(
-                "The checkpoint lacks %s.%s. If that is state, this run now differs from an unbroken one: keep tensors "
-                "in the `state` that begin_round is given.",
+                "What %s kept in its attributes is now in current.state, as %s. The run goes on exactly only if the "
+                "aggregator reads its state from there.",
                 type(self._aggregator).__name__,
-                lost[0],
+                ", ".join(moved),
             )
 
     def _accumulator(self, current: AggregationRound) -> Accumulator:
@@ -160,6 +163,7 @@ class ServerUpdate:
         return self._aggregator.begin_round(current)
 
     def _keep_aggregator_state(self, aggregate: RoundAggregate) -> None:
+        self._guard.check()
         for key, state in aggregate.states().items():
             if not all(isinstance(name, str) and isinstance(each, Tensor) for name, each in state.items()):
                 raise UsageError(f"{type(self._aggregator).__name__} must keep only named tensors in its state.")

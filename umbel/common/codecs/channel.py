@@ -1,18 +1,14 @@
 """One direction of the link between the server and the sites."""
 
-import logging
-
 from torch import Tensor, nn
 
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.dense import Dense
-from umbel.common.config.hidden_state import fingerprint
+from umbel.common.config.hidden_state import AttributeGuard
 from umbel.common.config.schema import LinkConfig
 from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.seeding import Part, torch_generator
-
-logger = logging.getLogger(__name__)
 
 _NO_STATE = ReadOnly({}, "A codec has state only in `encode`, and only with keeps_state = True.")
 
@@ -37,7 +33,7 @@ class Channel:
         self._layout = layout
         self._synthetic = synthetic
         self._seed = seed
-        self._private = fingerprint(codec) if codec.__private_attributes__ else None
+        self._guard = AttributeGuard(codec, "Set keeps_state = True, and keep it as tensors in context.state.")
 
     def context(
         self, reference: Weights, *purpose: Part, number: int, site: str = "", state: dict[str, Tensor] | None = None
@@ -64,11 +60,5 @@ class Channel:
             raise UsageError(f"{name}.encode must return bytes, not {type(message).__name__}.")
         if not all(isinstance(key, str) and isinstance(value, Tensor) for key, value in context.state.items()):
             raise UsageError(f"{name}.encode must keep only named tensors in context.state.")
-        if self._private is not None and fingerprint(self.codec) != self._private:
-            self._private = None
-            logger.warning(
-                "%s changes a private attribute, which a process's sites share and a resume loses. If that is more "
-                "than a cache, set keeps_state = True and use context.state.",
-                name,
-            )
+        self._guard.check()
         return bytes(message)

@@ -1,85 +1,73 @@
-"""State that a plug-in keeps on itself, as one had to before Umbel handed it a place for state."""
+"""Refusing a plug-in that keeps state on itself, where sites would share it and a resume would lose it."""
 
-import json
-from collections import deque
+import io
+import pickle
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 from pydantic import BaseModel
 from torch import Tensor
 
+from umbel.common.errors import UsageError
 from umbel.common.model.layout import digest
 from umbel.common.protocol.binary import to_bytes
-from umbel.common.storage.state import State
 
-_COLLECTIONS: dict[str, Any] = {"list": list, "tuple": tuple, "set": set}
+_PLAIN = (type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 
 
-def capture(plugin: BaseModel) -> State:
-    """Return the plug-in's private attributes and cached properties. One that can't be saved stands as None."""
-    cached = {name: value for name, value in vars(plugin).items() if name not in type(plugin).model_fields}
-    captured: State = {}
-    for name, value in {**cached, **(plugin.__pydantic_private__ or {})}.items():
+class AttributeGuard:
+    """Checks that a plug-in's private attributes and cached properties keep the values that they began with."""
+
+    def __init__(self, plugin: BaseModel, remedy: str) -> None:
+        """Note the attributes of a plug-in that hasn't been used yet. `remedy` says where its state belongs."""
+        self._plugin = plugin
+        self._remedy = remedy
+        self._first = self._fingerprints()
+
+    def check(self) -> None:
+        """Raise `UsageError` if an attribute has changed."""
+        kind = type(self._plugin)
+        for name, fingerprint in self._fingerprints().items():
+            if name not in self._first and isinstance(cached := getattr(kind, name, None), cached_property):
+                # The plug-in may have changed the value since it was first read, so it is worked out afresh.
+                self._first[name] = _fingerprint(cached.func(self._plugin))
+            if fingerprint != self._first.get(name):
+                raise UsageError(
+                    f"{kind.__name__} changes self.{name}, which a resume would lose. {self._remedy} "
+                    "A mere cache belongs in a function with functools.cache."
+                )
+
+    def _fingerprints(self) -> dict[str, bytes]:
+        plugin = self._plugin
+        attributes = {**vars(plugin), **(plugin.__pydantic_private__ or {})}
+        fields = type(plugin).model_fields
+        return {name: _fingerprint(value) for name, value in attributes.items() if name not in fields}
+
+
+def _fingerprint(value: object) -> bytes:
+    """Return a digest of all that `value` holds. Equal contents give the same digest."""
+    stream = io.BytesIO()
+    _ContentPickler(stream).dump(value)
+    return digest([stream.getvalue()])
+
+
+class _ContentPickler(pickle.Pickler):
+    """Writes any object's contents, for comparison only. Nothing reads them back."""
+
+    def persistent_id(self, value: Any) -> str | None:
+        """Return the text that stands for a value that pickle would refuse, or would write by its address."""
+        if type(value) in _PLAIN:
+            return None
+        if isinstance(value, torch.Generator):
+            value = value.get_state()
+        if isinstance(value, Tensor):
+            dense = value.detach().to_dense()
+            return f"{dense.dtype} {tuple(dense.shape)} {digest([to_bytes(dense)]).hex()}"
+        if callable(value) and hasattr(value, "__qualname__"):  # a class or a function, which may be a local one
+            return str(value.__qualname__)
         try:
-            captured[name] = _encode(value)
-        except TypeError:
-            captured[name] = None
-    return captured
-
-
-def restore(plugin: BaseModel, captured: State, device: torch.device) -> list[str]:
-    """Put back what `capture` took, and return the names of the attributes that it could not take."""
-    private = plugin.__pydantic_private__ or {}
-    for name, tree in captured.items():
-        if tree is not None:
-            home = plugin.__pydantic_private__ if name in plugin.__private_attributes__ else vars(plugin)
-            assert home is not None
-            home[name] = _decode(tree, home.get(name), device)
-    return sorted(name for name in {*private, *captured} if captured.get(name) is None)
-
-
-def fingerprint(plugin: BaseModel) -> str:
-    """Return text that changes whenever one of the plug-in's private attributes does."""
-    private = {name: tree for name, tree in capture(plugin).items() if name in plugin.__private_attributes__}
-    return json.dumps(private, default=lambda tensor: digest([to_bytes(tensor)]).hex())
-
-
-def _encode(value: Any) -> list[Any]:
-    if value is None or type(value) in (bool, int, float, str):
-        return ["plain", value]
-    if isinstance(value, Tensor):
-        return ["tensor", value, value.device.type == "cpu"]
-    if isinstance(value, np.ndarray | np.generic):
-        return ["array", torch.from_numpy(np.array(value)), isinstance(value, np.generic)]
-    if isinstance(value, torch.Generator):
-        return ["generator", value.get_state(), value.device.type == "cpu"]
-    if isinstance(value, dict):
-        return ["dict", [[_encode(key), _encode(item)] for key, item in value.items()]]
-    if type(value) is deque:
-        return ["deque", list(map(_encode, value)), value.maxlen]
-    if type(value) in _COLLECTIONS.values():
-        return [type(value).__name__, list(map(_encode, value))]
-    raise TypeError(type(value).__name__)
-
-
-def _decode(tree: list[Any], fresh: Any, device: torch.device) -> Any:
-    """`fresh` is the value that a new plug-in has in this place, from which a dict takes its kind."""
-    match tree:
-        case ["plain", value]:
-            return value
-        case ["tensor", tensor, on_cpu]:
-            return tensor if on_cpu else tensor.to(device)
-        case ["array", tensor, scalar]:
-            return tensor.numpy()[()] if scalar else tensor.numpy()
-        case ["generator", state, on_cpu]:
-            return torch.Generator("cpu" if on_cpu else device).set_state(state)
-        case ["dict", pairs]:
-            mapping = fresh if isinstance(fresh, dict) else {}
-            mapping.clear()
-            for key, item in pairs:
-                mapping[_decode(key, None, device)] = _decode(item, None, device)
-            return mapping
-        case ["deque", items, longest]:
-            return deque((_decode(item, None, device) for item in items), longest)
-    return _COLLECTIONS[tree[0]](_decode(item, None, device) for item in tree[1])
+            value.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        except Exception:  # a lock, a file or a library's handle, whose contents can't be seen
+            return type(value).__qualname__
+        return None
