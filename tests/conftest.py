@@ -1,5 +1,6 @@
 import os
 import sys
+from types import SimpleNamespace
 
 # Tests run side by side, and tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -39,3 +40,9 @@ def command(monkeypatch, capsys):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def no_time_passes(monkeypatch):
+    """A site with a fixed reply time then neither waits nor, on a busy machine, overruns."""
+    monkeypatch.setattr("umbel.client.timing.time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None))

@@ -2,19 +2,25 @@
 
 import json
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 import umbel
-from tests.support.hospitals import Server, submit, usual_patients, write_patients
+from tests.support import provisioned
+from tests.support.hospitals import Server, edit, submit, usual_patients, write_patients
 from tests.support.runs import ROOT, lines, untimed
 from umbel.client.audit import Audit
-from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
+from umbel.client.store import SiteStore
+from umbel.common.config.schema import CONFIG_FORMAT
 from umbel.common.protocol.wire import Instruction, Reply, Status
+from umbel.common.storage.migrations.frames import upgrade_instruction
+from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.privacy.ledger import Ledger
+from umbel.privacy.terms import Terms
+from umbel.server.folder import RunFolder
 
 formats = pytest.mark.parametrize(
     "fixtures", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda path: path.name
@@ -40,26 +46,22 @@ def test_a_stored_run_opens_and_resumes(fixtures, caplog):
 
 
 @formats
-def test_a_stored_site_repeats_its_reply_for_free_and_goes_on_until_its_budget_is_spent(fixtures):
-    site = shutil.copytree(fixtures / "site", Path("site").resolve())
+def test_a_stored_reply_is_upgraded_whole_and_keeps_its_token(fixtures):
+    site = fixtures / "site"
     settings = read_site_file(site / "site.toml")
     assert Audit(settings.state_path, settings.name).summary().startswith("1 update(s) in 1 run(s), 0 of them")
-    runtime, first = ClientRuntime(settings), Instruction.decode((site / "instruction").read_bytes())
-
-    def ask(instruction):
-        (raw,) = runtime.answer([Request(settings.name, instruction.encode(), (site / "body").read_bytes())])
-        return raw, Ledger(settings.ledger_path(settings.name)).spent().total()
-
-    assert ask(first) == ((site / "reply").read_bytes(), 1)
-    later = [ask(replace(first, round=number, accepted=first.token)) for number in (2, 3)]
-    assert [(Reply.decode(raw).status, spent) for raw, spent in later] == [(Status.OK, 2), (Status.REFUSED, 2)]
+    instruction = Instruction.decode(upgrade_instruction((site / "instruction").read_bytes()))
+    (run,) = (site / "state/runs").iterdir()
+    stored = SiteStore(settings.state_path, run.name, settings.name, torch.device("cpu")).load(instruction.token)
+    assert bytes(Reply.decode(stored.reply).payload) == (site / "reply").read_bytes()[5:-4]
+    assert Ledger(settings.ledger_path(settings.name)).holds(run.name, settings.name, stored.release_id)
 
 
 @pytest.mark.parametrize(
     "stored", sorted(ROOT.glob("tests/fixtures/*/runs/*")), ids=lambda path: f"{path.parents[1].name}-{path.name}"
 )
 def test_each_kind_of_run_opens_and_goes_on_as_its_release_went_on(stored, caplog):
-    run = shutil.copytree(stored / "run", Path("run"))
+    run = shutil.copytree(stored, Path("project")) / "run"
     before, plans = lines(run / "metrics.jsonl"), list(run.rglob("plans/*"))
     assert umbel.evaluate(run)["test_loss"] == pytest.approx(before[-1]["test_loss"], rel=1e-4)
     assert "Finished at round 2 of 2" in umbel.report(run).read_text()
@@ -67,6 +69,10 @@ def test_each_kind_of_run_opens_and_goes_on_as_its_release_went_on(stored, caplo
     metrics = umbel.resume(run, overrides={"rounds": 4}).metrics
     expected = json.loads((stored / "expected.json").read_text())
     assert metrics[:2] == before
+    if "terms" in json.loads((run / "run.json").read_text()):  # each of these sites' replies carries its terms now
+        expected = [
+            line | {"bytes_up": line["bytes_up"] + line["clients"] * (1 + len(Terms().encode()))} for line in expected
+        ]
     known = [{name: line[name] for name in then} for line, then in zip(metrics[2:], expected, strict=True)]
     assert untimed(known) == [pytest.approx(line, rel=1e-3) for line in untimed(expected)]
     assert list(run.rglob("plans/*")) == plans
@@ -94,8 +100,10 @@ def test_stored_sites_go_on_with_their_run_their_holdout_and_their_ledgers(relea
     assert [line["clients"] for line in run.metrics()] == [2, 2, 2]
     assert "lost" not in caplog.text
     assert Path("north/state/ledger.jsonl").read_text().startswith(charges)
-    assert json.loads(next(Path("north").rglob("run.json")).read_text())["secret"] == ""
-    assert "the sites of its first rounds" in " ".join(run.status()["guarantee"])
+    stored = next((release / "federation/north").rglob("run.json"), None)  # the first release kept no such record
+    secret = json.loads(stored.read_text())["secret"] if stored else ""
+    assert json.loads(next(Path("north").rglob("run.json")).read_text())["secret"] == secret
+    assert ("the sites of its first rounds" in " ".join(run.status()["guarantee"])) == (stored is None)
     assert umbel.export(run.path).exists()
     assert umbel.report(run.path).exists()
     with pytest.raises(umbel.RunError, match=r"policy\.epsilon"):
@@ -109,3 +117,86 @@ def test_a_stored_residual_stays_bound_to_the_plan_that_was_stored_with_it(relea
     (run,) = (site / "state/runs").iterdir()
     other = Server(site / "site.toml", {"uplink.codec": "topk", "privacy.noise_multiplier": 2.0}, run=run.name)
     assert "made under another privacy.noise_multiplier" in other.join().reason
+
+
+RELEASED = ROOT / "tests/fixtures/2c1c7ae"
+
+
+@pytest.mark.parametrize("kind", ["sync", "fedbuff"])
+def test_a_release_that_was_paid_for_and_never_acknowledged_is_not_charged_again(kind):
+    shutil.copytree(RELEASED / f"unacknowledged-{kind}", Path.cwd(), dirs_exist_ok=True)
+    files = [Path(name, "site.toml").resolve() for name in ("north", "south")]
+    for file in files:
+        write_patients(file.parent / "data", usual_patients(file.parent.name))
+    ledgers = {path: path.read_text() for path in Path.cwd().rglob("ledger.jsonl")}
+    run = submit(files, {}, resume="run")
+    assert [line["round"] for line in run.metrics()] == [1, 2]
+    assert len(ledgers) == 3
+    assert {path: path.read_text() for path in ledgers} == ledgers
+
+
+@pytest.fixture
+def hospitals():
+    root = shutil.copytree(RELEASED / "hospitals", Path("federation").resolve())
+    return root, provisioned.Hospitals(sorted(root.glob("sites/*/site.toml")))
+
+
+def test_sites_of_format_1_finish_their_approved_secure_study_on_the_same_test_patients(hospitals):
+    root, sites = hospitals
+    run = RunFolder.open(root / "run")
+    before = run.site_results()
+    (run.path / "sites.json").unlink()
+    sites.work(run, "assess")
+    assert run.site_results() == before
+    run.write_config(run.config().model_copy(update={"rounds": 4}))
+    sites.work(run)
+    assert [line["clients"] for line in run.metrics()] == [3] * 4
+    assert (umbel.export(run.path) / "coefficients.csv").exists()
+    assert len(list(root.glob("sites/*/state/approvals/pending/*"))) == 1  # the one that was there
+
+
+def test_a_sites_stored_model_is_scored_on_the_rows_that_its_run_kept_out(hospitals):
+    root, _ = hospitals
+    (model,) = root.glob("sites/north/state/models/*")
+    found = umbel.evaluate(
+        model, overrides={"task.path": str(root / "sites/north/patients.csv"), "task.test_share": 0.2}
+    )
+    then = RunFolder.open(root / "run").site_results()["sites"]["north"]["metrics"]["loss"]["value"]
+    assert found["test_loss"] == pytest.approx(then, rel=1e-4)
+
+
+def test_a_queued_run_waits_for_sites_of_format_1_to_choose_and_then_gets_the_new_defaults(hospitals):
+    root, sites = hospitals
+    (entry,) = CoordinatorFolder(root / "coordinator").queue.entries()
+    run = RunFolder.open(root / entry.folder.name)
+    with pytest.raises(umbel.RunError, match="only finishes the runs that it holds"):
+        sites.work(run)
+    with pytest.raises(umbel.RunError, match="only finishes the runs that it holds"):
+        sites.stats(provisioned.study({"task.target": "ill"}))
+    offer = {name: {} for name in ("age", "marker", "smoker", "ill")}
+    for file in sites.files:
+        edit(file, {"format": 2, "policy.approval": False, "task.offer": offer, "task.one_row_per_patient": True})
+    sites.work(run)
+    assert (len(run.metrics()), run.config().clients.split, run.config().format) == (2, "folds", CONFIG_FORMAT)
+    stored = RunFolder.open(root / "run")
+    stored.write_config(stored.config().model_copy(update={"rounds": 3}))
+    sites.work(stored)
+    assert (len(stored.metrics()), stored.config().clients.split) == (3, "by-seed")
+
+
+def test_a_stored_run_id_lets_no_other_settings_in(hospitals):
+    root, sites = hospitals
+    run = RunFolder.open(root / "run")
+    config = run.config()
+    forged = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": 1, "steps": 1})})
+    assert sites.join("north", forged, run=run.status()["id"]).status is Status.REFUSED
+    assert sites.join("north", config, run=run.status()["id"]).status is Status.OK
+
+
+def test_a_stored_sweep_is_not_made_again():
+    out = shutil.copytree(RELEASED / "sweep", Path("sweep"))
+    before = next(out.glob("*/*/metrics.jsonl")).read_text()
+    grid = {"rounds": 1, "task": {"name": "image", "hidden": [4]}, "clients": {"count": 2}, "train": {"steps": 1}}
+    (row,) = umbel.sweep(grid, grid={"train.lr": [0.1]}, seeds=[0], out=out)
+    assert (row["runs"], next(out.glob("*/*/metrics.jsonl")).read_text()) == (1, before)
+    assert not (out / "outdated").exists()

@@ -1,6 +1,7 @@
 """A program written against a release keeps working: its names, arguments, flags and keys stay."""
 
 import json
+import re
 
 import pytest
 
@@ -9,11 +10,22 @@ from tests.support import surface
 from tests.support.runs import ROOT
 
 RELEASES = sorted((ROOT / "tests" / "fixtures").glob("*/surface.json"))
+# What has changed on purpose. CHANGELOG.md must give the upgrade step for each.
+REMOVED_MEMBERS = ("example_losses", "begin_parameters")
+CHANGED_KEYS = ("format", "policy.unit", "policy.approval", "policy.figures")
 
 
 @pytest.fixture(params=RELEASES, ids=lambda path: path.parent.name)
 def released(request):
-    return json.loads(request.param.read_text())
+    stored = json.loads(request.param.read_text())
+    functions = {name: each for name, each in stored["functions"].items() if not name.endswith(REMOVED_MEMBERS)}
+    keys = {key: each for key, each in stored["keys"].items() if key.partition(".")[2] not in CHANGED_KEYS}
+    return stored | {"functions": functions, "keys": keys}
+
+
+def test_each_break_has_its_upgrade_step():
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    assert [name for name in (*REMOVED_MEMBERS, *CHANGED_KEYS) if not re.search(f"[`.]{name}[` ]", changelog)] == []
 
 
 def test_every_public_name_takes_the_calls_that_it_took(released):

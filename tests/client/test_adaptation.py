@@ -182,7 +182,7 @@ def test_a_task_without_logits_gets_no_distillation(monkeypatch):
 def test_a_site_that_keeps_its_scores_answers_alike_however_it_went():
     replies = set()
     for number, changes in enumerate([{}, {"task.groups": 1}, {"task.raising_groups": list(range(12))}]):
-        line = Line(QUICK | PROVIDER_DP | changes, policy={"unit": "provider"}, state=f"state{number}")
+        line = Line(QUICK | PROVIDER_DP | changes, policy={"unit": "provider", "epsilon": 50.0}, state=f"state{number}")
         line.join()
         body = sized(line.config.adapt.model_dump_json().encode()) + line.downlink.body()
         line.send(replace(line.instruction(), action=Action.ADAPT), body)

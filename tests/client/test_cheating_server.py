@@ -47,7 +47,7 @@ def neighbours(tmp_path_factory):
     files = []
     for own in (patients, patients | {"m": 40}):
         with contextlib.chdir(tmp_path_factory.mktemp("neighbour")):
-            files.append(write_hospital("north", {"unit": "provider"}, own))
+            files.append(write_hospital("north", STRICT, own))
     return files
 
 
@@ -192,7 +192,7 @@ def reply_times(name, policy, patients, changes):
     ("caps", "changes"), [({}, EPOCHS), ({"max_providers": 10}, {"train.batch_size": 8})], ids=["epochs", "capped"]
 )
 def test_reply_times_are_the_same_with_a_very_large_provider_and_without(caps, changes, clock):
-    small, changes = usual_patients("north"), EVERYONE | changes | {"clients.holdout": 0.01}
+    small, changes = usual_patients("north"), EVERYONE | changes
     large, fixed = small | {"zed": 300}, STRICT | {"reply_seconds": 5.0} | caps
     assert reply_times("a", fixed, small, changes) == pytest.approx(reply_times("b", fixed, large, changes))
     assert reply_times("c", STRICT, small, changes) != pytest.approx(reply_times("d", STRICT, large, changes))

@@ -53,7 +53,7 @@ def test_a_site_with_a_budget_releases_nothing_after_a_loss(loss):
 
 @pytest.mark.parametrize("loss", LOSSES)
 def test_a_site_without_one_goes_on_with_a_warning_and_a_void_total(loss, caplog):
-    file, _ = released_twice({"unit": "provider"})
+    file, _ = released_twice({})
     LOSSES[loss](file)
     server = Server(file, run="1" * 16)
     assert (server.join().status, server.train().status) == (Status.OK, Status.OK)
@@ -105,7 +105,7 @@ def test_an_update_without_secret_noise_voids_the_total(changes, upgraded):
 
 
 def test_a_budget_that_an_edit_adds_needs_the_witness_too():
-    file = write_hospital("north", {"unit": "provider"}, witness_path="site.toml/witness")
+    file = write_hospital("north", {}, witness_path="site.toml/witness")
     server = Server(file)
     assert (server.join().status, server.train(1).status) == (Status.OK, Status.OK)
     edit(file, {"policy": STRICT})

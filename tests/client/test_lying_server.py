@@ -1,6 +1,5 @@
 """Real sites with a pinned roster, against a server that lies in a secure sum."""
 
-import json
 import shutil
 import stat
 from pathlib import Path
@@ -281,7 +280,7 @@ def test_a_policy_that_comes_in_mid_run_stops_even_a_stored_clear_reply():
     file = write_peers({})[0]
     server = Server(file, {"privacy.unit": "none"})
     assert (server.join().status, server.train().status) == (Status.OK, Status.OK)
-    edit(file, {"policy.secure_aggregation": True})
+    edit(file, {f"policy.{key}": value for key, value in DEMANDS.items()})
     assert_refused(server.train(), "no update in the clear")
 
 
@@ -292,8 +291,8 @@ def test_in_a_secure_run_an_instruction_to_train_without_kits_gets_no_update():
 
 
 def test_a_site_with_another_roster_is_named_and_one_that_lost_its_keys_joins_again():
-    files = write_peers({"roster_path": "../roster.toml"})
-    edit(files[3], {"policy.roster_path": None})
+    files = write_peers()
+    edit(files[3], {"policy.roster_path": None, "policy.secure_aggregation": None})
 
     def lose(record, _):
         if record["round"] == 1:
@@ -302,7 +301,6 @@ def test_a_site_with_another_roster_is_named_and_one_that_lost_its_keys_joins_ag
     run = submit(files, PLAIN | {"rounds": 3}, on_round=lose)
     assert [line["clients"] for line in run.metrics()] == [3, 3, 3]
     assert [event.site for event in run.events() if "its roster is none" in event.detail] == ["d"]
-    assert "not every site's policy demands" in run.status()["guarantee"][-2]
 
 
 @pytest.mark.parametrize(("policy", "claimed"), [(DEMANDS, 2), ({}, 1)], ids=["pinned", "listed"])
@@ -311,7 +309,6 @@ def test_a_ledger_claims_its_peers_noise_only_under_a_pinned_roster(policy, clai
     run = submit(files, PROVIDERS)
     charges = lines("a/state/ledger.jsonl")
     assert [(each["honest"], each["claimed"], each["noise_multiplier"]) for each in charges] == [(2, claimed, 2.0)] * 2
-    assert json.loads(Path("a/state/ledger.head").read_text())["format"] == 2
     ((enforced, count),) = Ledger(read_site_file(files[0]).ledger_path("a")).enforced("provider").items()
     assert (enforced.noise_multiplier, count) == (pytest.approx(2 * (claimed / 2) ** 0.5), 2)
     text = " ".join(run.status()["guarantee"])

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.support.hospitals import IMAGES, Server, edit, usual_patients, write_hospital, write_patients
+from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients, write_hospital, write_patients
 from tests.support.runs import lines
 from umbel.client.site import Site
+from umbel.common.failures import Failure
 from umbel.common.protocol.binary import sized
-from umbel.common.protocol.wire import ASKS_AGAIN, AWAITS_APPROVAL, Action, Instruction, Status
+from umbel.common.protocol.wire import Action, Instruction, Status
 from umbel.privacy.ledger import Ledger
 
 STATE = Path("north/state")
@@ -32,7 +33,7 @@ def test_nothing_is_read_or_sent_until_the_operator_has_approved_that_very_plan(
     file = write_hospital("north", {"unit": "provider", "epsilon": 50.0, "approval": True})
     Path("north/data").rename("away")
     server = Server(file)
-    assert server.join().reason == AWAITS_APPROVAL
+    assert server.join().failure is Failure.AWAITS_APPROVAL
     assert server.train(1).status is not Status.OK
     Path("away").rename("north/data")
     (request,), shown = requests(file, capsys)
@@ -45,16 +46,16 @@ def test_nothing_is_read_or_sent_until_the_operator_has_approved_that_very_plan(
     umbel.site(file, approve=request)
     assert (server.join().status, server.train(1).status) == (Status.OK, Status.OK)
     weaker = Server(file, {"privacy.noise_multiplier": 0.9}, run="1" * 16)
-    assert weaker.join().reason == AWAITS_APPROVAL
+    assert weaker.join().failure is Failure.AWAITS_APPROVAL
     assert f"total epsilon of {first:.3g} becomes" in requests(file, capsys)[1]
 
 
 def test_a_plan_that_the_policy_refuses_is_never_put_to_the_operator_and_requests_are_few(capsys):
-    file = write_hospital("north", {"unit": "provider", "approval": True})
+    file = write_hospital("north", STRICT | {"approval": True})
     assert Server(file, {"privacy.unit": "none"}).join().status is Status.REFUSED
     assert requests(file, capsys)[0] == []
     for number in range(22):
-        Server(file, run=f"{number:016}").join()
+        Server(file, {"seed": number}).join()
     assert len(list(STATE.glob("approvals/pending/*"))) == 20
 
 
@@ -76,14 +77,14 @@ def test_a_run_reads_the_data_set_that_it_names_and_all_of_them_share_one_ledger
 
 
 def test_a_site_that_refused_work_says_so_again_until_its_file_changes():
-    file = write_hospital("north", {"unit": "provider", "max_releases": 1})
+    file = write_hospital("north", STRICT | {"max_releases": 1})
     server = Server(file)
     plan = server.plan
     server.join()
     assert [server.train(number).status for number in (1, 2)] == [Status.OK, Status.REFUSED]
-    assert "max_releases" in send(server, Action.JOIN, plan, model=ASKS_AGAIN).reason
+    assert "max_releases" in send(server, Action.REJOIN, plan).reason
     edit(file, {"policy.max_releases": 2})
-    assert send(server, Action.JOIN, plan, model=ASKS_AGAIN).status is Status.OK
+    assert send(server, Action.REJOIN, plan).status is Status.OK
     assert server.train(2).status is Status.OK
 
 

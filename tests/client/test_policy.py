@@ -12,11 +12,12 @@ from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
 from tests.tasks.test_image import write_images
 from umbel.common.config.schema import LinkConfig, TaskConfig
+from umbel.common.failures import Failure
 from umbel.common.protocol.wire import Action, Reply, Status
 from umbel.privacy.accounting import Release, filter_epsilon
 from umbel.privacy.ledger import Ledger
 
-PROVIDER = {"unit": "provider"}
+PROVIDER = {"unit": "provider", "epsilon": 50.0}
 
 
 def releases():
@@ -71,10 +72,13 @@ def test_only_the_allowed_figures_leave():
     reply = line.train()
     assert (reply.examples, list(reply.metrics)) == (1, ["cosine"])
     assert "policy.figures" in line.send(line.instruction(action=Action.EVALUATE)).reason
-    for figures, told in ((["examples"], False), (None, True)):
-        failing = Line({"task.raising_groups": [0]}, policy={"figures": figures}, state=f"state-{told}")
-        failing.join()
-        assert (SECRET in failing.train().reason) == told
+
+
+def test_a_failure_leaves_as_a_code_and_its_text_stays_in_the_sites_log(caplog):
+    failing = Line({"task.raising_groups": [0]})
+    failing.join()
+    assert failing.train() == Reply.failed(Failure.OTHER)
+    assert SECRET in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -101,8 +105,8 @@ def test_under_provider_privacy_every_byte_but_the_noised_update_is_the_same_wha
         )
         line.join(), line.train(1), line.train(2)
         update_bytes = 4 * line.context.layout.size
-        assert all(Reply.decode(raw) == Reply(Status.OK, 1, {}, raw[5:-4]) for raw in line.sent[1:])
-        assert all(len(raw) == update_bytes + 9 for raw in line.sent[1:])
+        for reply in map(Reply.decode, line.sent[1:]):
+            assert (reply.status, reply.examples, reply.metrics, len(reply.payload)) == (Status.OK, 1, {}, update_bytes)
         sent.append([line.sent[0], *(raw[: -update_bytes - 4] for raw in line.sent[1:])])
     assert all(transcript == sent[0] for transcript in sent)
 
@@ -127,8 +131,9 @@ def test_a_repeat_is_free_and_any_other_instruction_is_charged():
     assert releases().total() == 2
 
 
+@pytest.mark.usefixtures("no_time_passes")
 def test_the_total_holds_across_runs_with_different_settings():
-    policy, statuses = {**PROVIDER, "epsilon": 9.0}, []
+    policy, statuses = {**PROVIDER, "epsilon": 9.0, "reply_seconds": 1}, []
     for run, noise in (("a" * 16, 2.0), ("b" * 16, 1.2)):
         line = Line({**PROVIDER_DP, "privacy.noise_multiplier": noise}, policy=policy, run=run)
         line.join()
@@ -138,6 +143,14 @@ def test_the_total_holds_across_runs_with_different_settings():
     assert "policy.epsilon" in replies[-1].reason
     one_more = releases() + type(releases())([Release(1.2, 0.5)])
     assert filter_epsilon(releases(), delta=1e-5) <= 9 < filter_epsilon(one_more, delta=1e-5)
+
+
+@pytest.mark.usefixtures("no_time_passes")
+@pytest.mark.parametrize(("timing", "rate"), [({}, 1.0), ({"reply_seconds": 1}, 0.5)])
+def test_only_a_fixed_reply_time_earns_the_ledger_credit_for_sampling(timing, rate):
+    line = Line(PROVIDER_DP, policy=PROVIDER | timing)
+    line.join(), line.train()
+    assert Ledger(Path("state/ledger.jsonl")).enforced("provider") == {Release(1.0, rate): 1}
 
 
 def test_a_site_holds_the_server_to_the_runs_own_budget():

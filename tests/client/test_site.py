@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import tomli_w
 
+from tests.support.hospitals import STRICT, TRUSTING
 from tests.support.runs import PROVIDER_DP, lines
 from tests.support.sites import Line
 from umbel.client.audit import Audit
 from umbel.client.site import Site
+from umbel.common.failures import Failure
 from umbel.common.protocol.wire import Action, Reply, Status
 
 FILE = Path("site.toml")
@@ -37,10 +39,10 @@ class Running:
 def test_a_tightened_policy_binds_the_run_that_is_under_way():
     running = Running()
     assert "loss" in running.train(1).metrics
-    running.edit(policy={"figures": ["examples"]})
+    running.edit(policy=TRUSTING | {"figures": ["examples"]})
     assert running.train(1).metrics == {}  # a repeat, from the store
     assert running.train(2).metrics == {}
-    running.edit(policy={"unit": "provider"})
+    running.edit(policy=STRICT)
     refusal = running.train(3)
     assert (refusal.status, refusal.reason.startswith("policy.unit")) == (Status.REFUSED, True)
 
@@ -78,4 +80,4 @@ def test_nothing_leaves_that_the_log_cannot_take():
     running = Running()
     Path("state/sent.jsonl").unlink()
     Path("state/sent.jsonl").mkdir()
-    assert running.train(1) == Reply.problem(Status.FAILED, "its state folder is full or can't be written")
+    assert running.train(1) == Reply.failed(Failure.STORAGE)

@@ -7,6 +7,7 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
 import umbel
+from tests.support.hospitals import STRICT, edit
 from tests.support.runs import PROVIDER_DP
 from tests.tasks.test_image import write_images
 from umbel.client.settings import read_site_file
@@ -26,7 +27,8 @@ def _provisioned(_in_own_folder):
 
 def test_keys_are_private_and_each_folder_holds_only_its_own():
     keys = sorted(Path("fed").rglob("*.key"))
-    assert [str(key.parent) for key in keys] == ["fed", "fed/coordinator", "fed/sites/north", "fed/sites/south"]
+    own = [f"fed/sites/{site}/{name}.key" for site in ("north", "south") for name in ("identity", "site")]
+    assert list(map(str, keys)) == ["fed/ca.key", "fed/coordinator/server.key", *own]
     assert {stat.S_IMODE(key.stat().st_mode) for key in keys} == {0o600}
     settings = read_site_file(SITE / "site.toml")
     assert (settings.name, settings.connection.address) == ("north", "localhost:7000")
@@ -65,26 +67,32 @@ def local_findings(**keywords):
 
 
 def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
+    with pytest.raises(umbel.UsageError, match=r"policy\.unit is not set"):
+        local_findings()
+    edit(SITE / "site.toml", {"policy.unit": "none"})
     with pytest.raises(umbel.UsageError, match=r"task\.path"):
         local_findings()
     write_images(SITE / "data")
     assert local_findings()["data"] == "8 training examples"
     Path("e.toml").write_text('[task]\nname = "image"\ndataset = "folder"\npath = "the coordinator\'s"')
     assert "would take part" in local_findings(experiment="e.toml")["experiment"]
-    (SITE / "site.toml").write_text((SITE / "site.toml").read_text().replace('unit = "none"', 'unit = "provider"'))
+    edit(SITE / "site.toml", {"policy": STRICT})
     with pytest.raises(umbel.UsageError, match=r"needs task\.classes"):
         local_findings()
     with pytest.raises(umbel.UsageError, match=r"would refuse .* policy\.unit"):
         local_findings(experiment="e.toml")
 
 
+@pytest.mark.usefixtures("no_time_passes")
 def test_a_check_says_how_many_rounds_the_budget_covers():
     write_images(SITE / "data", inner="patient")
     classes = sorted(path.name for path in (SITE / "data/train").iterdir())
     terms = {"providers": "folders", "classes": classes, "size": [8, 8], "channels": 1}
     covered = umbel.privacy(sample_rate=0.5, rounds=3, delta=1e-5, noise_multiplier=1.0)["policy_epsilon"]
     own = apply_overrides(read_toml(SITE / "site.toml"), {f"task.{key}": value for key, value in terms.items()})
-    (SITE / "site.toml").write_text(tomli_w.dumps(own | {"policy": {"unit": "provider", "epsilon": covered + 0.01}}))
+    (SITE / "site.toml").write_text(
+        tomli_w.dumps(own | {"policy": {"unit": "provider", "epsilon": covered + 0.01, "reply_seconds": 1}})
+    )
     study = {"task": {"name": "image", "dataset": "folder", **terms}}
     found = local_findings(experiment=apply_overrides(study, PROVIDER_DP | {"rounds": 3}))
     assert found["experiment"].endswith(f"total to epsilon {covered:.3g}")
@@ -105,7 +113,7 @@ def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():
         umbel.site(SITE)
 
 
-def test_a_federation_gains_a_roster_and_loses_nothing(capsys):
+def test_a_federation_takes_its_sites_own_identities_and_loses_nothing(capsys):
     root = Path("federation")
     umbel.provision(root, address="localhost", sites=["a", "b", "c"])
     before = {path: path.read_bytes() for path in root.rglob("*") if path.is_file()}
@@ -113,8 +121,9 @@ def test_a_federation_gains_a_roster_and_loses_nothing(capsys):
         umbel.site(root / "sites" / name, identity=True)
     first, again, second = capsys.readouterr().out.split()
     assert first == again
-    assert "no identity yet for c" in umbel.provision(root, identities=[first, second])[-1]
-    assert all(path.read_bytes() == content for path, content in before.items())
+    assert "The keys of c were made here" in umbel.provision(root, identities=[first, second])[-1]
+    assert all(path.read_bytes() == content for path, content in before.items() if path.name != "roster.toml")
+    assert len({path.read_bytes() for path in root.rglob("roster.toml")}) == 1
     roster = (root / "roster.toml").read_text()
     mistakes = {"a": "NAME=KEY", f"d={first[2:]}": "no site 'd'", "c=12": r"sites\.c", f"c={first[2:]}": "same key"}
     for line, words in mistakes.items():

@@ -217,15 +217,17 @@ def test_what_it_cannot_cover_is_refused(changes, words):
 
 @pytest.mark.parametrize("unit", ["client", "provider"])
 def test_a_policy_for_a_larger_unit_refuses_it(unit):
-    reply = Line(EXAMPLE_DP, policy={"unit": unit}).join()
+    reply = Line(EXAMPLE_DP, policy={"unit": unit, "epsilon": 9.0 if unit == "provider" else None}).join()
     assert (reply.status, reply.reason[:11]) == (Status.REFUSED, "policy.unit")
 
 
+@pytest.mark.usefixtures("no_time_passes")
 def test_a_site_holds_its_total_and_keeps_one_for_each_unit():
-    providers = Line(PROVIDER_DP | {"privacy.noise_multiplier": 8.0}, policy={"unit": "example", "epsilon": 6.0})
+    policy = {"unit": "example", "epsilon": 6.0, "reply_seconds": 0.5}
+    providers = Line(PROVIDER_DP | {"privacy.noise_multiplier": 8.0}, policy=policy)
     providers.join()
     assert providers.train().status is Status.OK
-    line = Line(EXAMPLE_DP, policy={"unit": "example", "epsilon": 6.0}, run="1" * 16)
+    line = Line(EXAMPLE_DP, policy=policy, run="1" * 16)
     line.join()
     replies = [line.train(number) for number in range(1, 6)]
     paid = sum(reply.status is Status.OK for reply in replies)
@@ -240,10 +242,8 @@ def test_a_site_holds_its_total_and_keeps_one_for_each_unit():
 
 
 def test_a_real_site_hides_examples_that_fail_and_that_it_has_none(caplog):
-    for run, keys in enumerate(
-        [{"task.raising_groups": [0, 1, 2], "task.nan_groups": [3]}, {"clients.holdout": 0.9999}]
-    ):
-        line = Line(EXAMPLE_DP | keys, policy={"unit": "example"}, run=str(run) * 16)
+    for run, keys in enumerate([{"task.raising_groups": [0, 1, 2], "task.nan_groups": [3]}, {"task.groups": 0}]):
+        line = Line(EXAMPLE_DP | keys, policy={"unit": "example", "epsilon": 99.0}, run=str(run) * 16)
         line.join()
         assert bool(line.decode(line.train()).isfinite().all())
     assert "adds zero" in caplog.text
@@ -257,5 +257,5 @@ class Timed(Blobs):
 
 @pytest.mark.parametrize(("most", "status"), [(10, Status.OK), (10**7, Status.REFUSED)])
 def test_a_site_with_a_fixed_reply_time_rehearses_its_largest_sample(most, status):
-    policy = {"unit": "example", "reply_seconds": 60, "load_seconds": 0.5, "max_examples": most}
+    policy = {"unit": "example", "epsilon": 99.0, "reply_seconds": 60, "load_seconds": 0.5, "max_examples": most}
     assert Line(EXAMPLE_DP | {"task.name": f"{__name__}:Timed"}, policy=policy).join().status is status

@@ -1,5 +1,6 @@
 """Stored files that somebody has edited or moved, and settings that are valid but absurd."""
 
+import errno
 import shutil
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import umbel
 from tests.support.hospitals import write_patients
 from tests.support.runs import rows, same_bits, simulate, simulate_through, weights
+from umbel.common.storage.state import save_state
 from umbel.server.logs import Tail
 
 HARMLESS = {
@@ -73,7 +75,8 @@ def test_a_tail_gives_each_whole_line_once_and_starts_over_when_its_file_is_cut_
 
 def test_a_run_goes_on_after_it_was_moved_with_its_project():
     write_patients("project/data", {"a": 8, "b": 8})
-    shutil.copytree("project/data/train", "project/data/test")
+    write_patients("held", {"c": 8})
+    shutil.move("held/train", "project/data/test")
     Path("project/study.toml").write_text('rounds = 1\n[task]\nname = "image"\ndataset = "folder"\npath = "data"\n')
     whole = umbel.simulate("project/study.toml", overrides={"rounds": 2, "clients.count": 2}, out="whole")
     umbel.simulate("project/study.toml", overrides={"clients.count": 2}, out="project/runs/first")
@@ -126,3 +129,19 @@ def test_names_reach_the_terminal_as_text(command):
     folder = ["--set", "task.dataset=folder", "--set", "task.path=data", "--set", "clients.partition=natural"]
     status, _, error = command("simulate", *folder)
     assert (status, "\x1b" in error, "Rename it" in error) == (2, False, True)
+
+
+def test_a_simulated_site_that_cannot_save_its_state_stops_the_run_and_a_resume_mends_it(monkeypatch):
+    changes = {"algorithm.name": "scaffold", "simulation.engine": "local"}
+    whole = simulate(changes)
+
+    def full_once(path, *arguments, **options):
+        if "site-2" in str(path) and path.name.startswith("0000000002"):
+            monkeypatch.setattr("umbel.client.store.save_state", save_state)
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save_state(path, *arguments, **options)
+
+    monkeypatch.setattr("umbel.client.store.save_state", full_once)
+    with pytest.raises(umbel.RunError, match="No space left"):
+        simulate(changes, out="cramped")
+    assert same_bits(weights(umbel.resume("cramped")), weights(whole))

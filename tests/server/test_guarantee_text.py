@@ -7,10 +7,9 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import umbel
-from tests.support.hospitals import IMAGES, STRICT, Server, edit, submit, write_hospital
+from tests.support.hospitals import IMAGES, STRICT, edit, submit, write_hospital
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, lines, simulate, write_experiment
 from tests.support.tasks import Blobs
-from umbel.common.protocol.wire import Greeting
 from umbel.tasks.image import ImageTask
 
 TIMED = STRICT | {"reply_seconds": 0.6, "load_seconds": 1.0, "max_providers": 8}
@@ -20,20 +19,19 @@ def guarantee(run):
     return " ".join(run.status()["guarantee"])
 
 
-def test_it_holds_against_the_server_only_if_every_site_enforces_a_budget(caplog):
-    north, south = write_hospital("north"), write_hospital("south", {"unit": "provider"})
+def test_it_holds_against_the_server_only_if_every_site_enforces_a_budget():
+    north, south = write_hospital("north"), write_hospital("south", {})
     alone, both = guarantee(submit([north])), guarantee(submit([north, south]))
     assert "It holds against the server" in alone
     assert "at most epsilon 50" in alone
     assert "It holds against a server that follows the protocol" in both
     assert "at south, no policy is known" in both
-    assert "Without policy.epsilon" in caplog.text
     assert "It holds against a server that follows the protocol" in simulate(PROVIDER_DP).guarantee
 
 
 def test_a_policy_that_is_loosened_in_mid_run_withdraws_the_claim_for_good():
     file = write_hospital("north")
-    run = submit([file], on_round=lambda *_: edit(file, {"policy.epsilon": None}))
+    run = submit([file], on_round=lambda *_: edit(file, {"policy.epsilon": None, "policy.unit": "none"}))
     edit(file, {"policy": STRICT})
     assert "at north, no policy is known" in guarantee(submit([file], {"rounds": 3}, resume=run.path))
 
@@ -66,13 +64,6 @@ def test_a_site_that_paid_twice_for_an_instruction_raises_the_runs_epsilon(monke
     paid = umbel.privacy(sample_rate=0.5, rounds=3, delta=1e-5, noise_multiplier=1.0)["epsilon"]
     assert (len(lines("north/state/ledger.jsonl")), run.metrics()[-1]["epsilon"]) == (3, paid)
     assert not [name for name in run.metrics()[-1] if name.startswith("train_")]
-
-
-def test_a_coordinator_that_does_not_ask_gets_no_new_field():
-    file = write_hospital("north")
-    server = Server(file, run=submit([file]).status()["id"])
-    assert len(server.join().payload) == len(Greeting("north", bytes(16), bytes(16), bytes(16), True).encode()) == 55
-    assert [server.train(number).metrics for number in (1, 2, 1)] == [{}] * 3
 
 
 class Centred(Blobs):

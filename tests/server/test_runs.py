@@ -53,7 +53,7 @@ def test_the_run_folder_has_what_the_format_says():
     result = simulate({"evaluate.every": 2}, out="run")
     names = {"config.toml", "metrics.jsonl", "traffic.csv", "model.safetensors", "checkpoint", "report.html"}
     assert names <= {path.name for path in Path("run").iterdir()}
-    assert tomllib.loads(Path("run/config.toml").read_text())["format"] == 1
+    assert tomllib.loads(Path("run/config.toml").read_text())["format"] == 2
     assert [(line["round"], "test_accuracy" in line) for line in result.metrics] == [(1, False), (2, True), (3, True)]
     assert result.metrics[-1]["clock"] == pytest.approx(sum(line["seconds"] for line in result.metrics), abs=1e-4)
     assert list(traffic("run")[0]) == ["round", "sender", "receiver", "bytes"]

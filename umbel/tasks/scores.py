@@ -40,12 +40,12 @@ class Scores(dict[str, float]):
         """Return the metrics of some of the examples."""
         return Scores(self._compute, *(column[rows] for column in self.columns))
 
-    def patients_or_rows(self, patients: NDArray[np.int64]) -> NDArray[np.int64]:
+    def patients_or_rows(self, patients: NDArray[np.int64] | None) -> NDArray[np.int64]:
         """Return `patients`, which has one for each example, unless the task has made other rows of the examples."""
         rows = len(self.columns[0])
-        return patients if len(patients) == rows else np.arange(rows)
+        return patients if patients is not None and len(patients) == rows else np.arange(rows)
 
-    def histograms(self, least: int, patients: NDArray[np.int64]) -> Histograms | None:
+    def histograms(self, least: int, patients: NDArray[np.int64] | None = None) -> Histograms | None:
         """Return a classifier's scores in cells of at least `least` patients, or None if this is no classifier."""
         if self._compute is not _classification:
             return None

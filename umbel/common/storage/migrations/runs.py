@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from umbel.common.config.overrides import apply_overrides, dotted
+from umbel.common.storage.migrations.aggregators import upgrade_aggregator
 from umbel.common.storage.migrations.experiments import upgrade_config
 from umbel.common.storage.migrations.frames import upgrade_instruction
 from umbel.common.storage.state import State
@@ -17,7 +18,7 @@ def upgrade_checkpoint(stored: State) -> State:
     strategy.setdefault("algorithm", None)  # a run without this was FedAvg, which has no state
     if strategy["algorithm"]:
         strategy["algorithm"] = {"summed_weight": 0} | strategy["algorithm"]
-    strategy.setdefault("aggregator", {"state": {}, "attributes": {}})
+    strategy["aggregator"] = upgrade_aggregator(strategy.get("aggregator"))
     if strategy["downlink"]:
         strategy["downlink"] = {"codec": {}} | strategy["downlink"]
     if "calls" in strategy:  # FedBuff's instructions that were in flight

@@ -1,0 +1,131 @@
+"""No number that leaves a site rests on a handful of patients, or gives them away as the rest of a total."""
+
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import umbel
+from tests.support import tables
+from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study, table_keys
+from umbel.client.least_sizes import tellable
+from umbel.tables.summary import summarise
+
+
+def told(column, patients=None):
+    (found,) = summarise(pd.DataFrame({"x": column}), patients=patients, least=5, most=200)
+    return found
+
+
+@given(st.lists(st.integers(0, 12), min_size=4, max_size=4), st.integers(1, 6))
+def test_no_count_of_categories_and_no_rest_of_a_total_is_of_a_few_patients(sizes, visits):
+    people = pd.Series(np.repeat(["a", "b", "c", None], sizes).tolist() + ["usual"] * 5, dtype="string")
+    column = told(people.repeat(visits).reset_index(drop=True), np.arange(len(people)).repeat(visits))
+    counts = [*column.categories.values(), column.missing, column.count - sum(column.categories.values())]
+    assert all(count == 0 or count >= 5 * visits for count in counts)
+    assert all((people == label).sum() >= 5 for label in column.categories)
+
+
+@pytest.mark.parametrize("visits", [1, 6])
+def test_the_moments_of_a_column_in_which_a_few_patients_stand_out_are_withheld(visits):
+    patients = np.arange(100).repeat(visits)
+    few, other_few = (told(np.repeat([0.0] * 99 + [dose], visits), patients) for dose in (37.5, 80.0))
+    assert few == other_few
+    assert (few.described()["mean"], few.described()["std"]) == (None, None)
+    assert told(np.repeat([0.0] * 95 + [20.0] * 5, visits), patients).described()["mean"] == 1
+
+
+def test_a_histogram_has_no_cell_in_which_one_patient_stands_out():
+    column = told([0.0] * 50 + [10.0] * 30 + [20.0] * 19 + [37.5])
+    assert (column.cells.values, column.cells.counts) == ([0, pytest.approx(14.35)], [50, 50])
+
+
+def test_a_few_missing_cells_are_not_counted():
+    ages = np.arange(100.0)
+    column = told(np.where(ages == 3, np.nan, ages))
+    assert (column.count, column.missing, column.cells.total, column.described()["missing"]) == (100, 0, 100, None)
+    assert (column.mean, column.std) == pytest.approx((np.delete(ages, 3).mean(), np.delete(ages, 3).std(ddof=1)))
+
+
+def test_a_site_describes_the_same_rows_whatever_a_study_splits_off_or_drops():
+    frames = {name: patients(seed=seed).astype({"chol": float}) for seed, name in enumerate(NAMES)}
+    frames["north"].loc[0, "chol"] = np.nan
+    sites = provision(frames, CHOSEN | IN_THE_CLEAR)
+    asked = [{}, {"task.test_share": 0.9}, {"task.split_seed": 3}, {"task.incomplete": "drop"}]
+    first, *others = (sites.stats(study(changes)) for changes in asked)
+    assert others == [first] * 3
+    assert first.overall[0].mean == pytest.approx(pd.concat(frames.values()).age.mean())
+
+
+def scores(labels, classes=2):
+    generator = torch.Generator().manual_seed(0)
+    return umbel.classification_metrics(torch.randn(len(labels), classes, generator=generator), torch.tensor(labels))
+
+
+def test_scores_need_enough_patients_in_all_and_in_each_class():
+    balanced = scores([0] * 30 + [1] * 30)
+    assert tellable(balanced, np.arange(60) // 6, 5) is balanced
+    assert tellable(balanced, np.arange(60) // 10, 5) == {}
+    assert tellable({"loss": 1.0}, np.arange(60) // 15, 5) == {}
+    assert tellable(scores([0] * 57 + [1] * 3), np.arange(60), 5) == {}
+    several = tellable(scores([0] * 30 + [1] * 28 + [2] * 2, 3), np.arange(60), 5)
+    assert [name for name, value in several.items() if not math.isnan(value)] == ["loss", "accuracy"]
+
+
+def test_a_histogram_of_scores_counts_patients():
+    ((others, own),) = scores([0] * 60 + [1] * 60).histograms(5, np.arange(120) // 12)
+    assert (others.total, own.total) == (60, 60)
+    assert len(own.counts) < len(scores([0] * 60 + [1] * 60).histograms(5)[0][1].counts)
+
+
+def test_a_small_hospital_trains_and_gives_no_scores_and_a_tiny_one_does_neither():
+    small = patients(60, 3).assign(disease=[1] * 4 + [0] * 56)
+    sites = provision({"north": patients(), "small": small})
+    # Whichever folds hold the ill patients, the test has at most four of them.
+    runs = [sites.submit(study({"clients.count": 2, "task.test_share": 0.5, "seed": seed})) for seed in (0, 5)]
+    notes = [run.site_results()["sites"]["small"].get("note", "") for run in runs]
+    assert any("fewer patients" in note for note in notes)
+    assert "small" not in sites.card("north")
+    small[:4].to_csv(sites.files[1].with_name("patients.csv"), index=False)
+    with pytest.raises(umbel.RunError, match="small: it has (fewer patients|no training data)"):
+        sites.submit(study({"clients.count": 2}))
+
+
+def visits(site, count=40):
+    people = patients(count).assign(
+        mrn=[f"{site}{n}" for n in range(count)], name=[f"Name {site}{n}" for n in range(count)]
+    )
+    return people.loc[people.index.repeat(6)]
+
+
+def test_a_name_that_an_operator_offers_by_mistake_is_still_no_category():
+    keys = table_keys(["age", "name", "mrn", "disease"]) | {"task.provider_column": "mrn"}
+    sites = provision({name: visits(name) for name in NAMES}, CHOSEN | keys)
+    with pytest.raises(umbel.UsageError, match="'name' seems to name patients"):
+        sites.submit(study())
+    asked = {"task.public": True, "task.classes": ["0", "1"]}
+    with pytest.raises(umbel.RunError, match="each belong to about one patient"):
+        sites.submit(study(asked | {"task.categories": {"name": ["Name north1"]}}))
+    with pytest.raises(umbel.RunError, match="offers no column named 'mrn'"):
+        sites.submit(study(asked | {"task.features": ["mrn"], "task.categories": {"mrn": ["north1"]}}))
+
+
+@pytest.mark.parametrize(
+    ("rows_each", "changes"),
+    [(1, {}), (6, {}), (20, {}), (6, {"task.provider_column": "mrn"}), (1, {"task.categorical": ["name"]})],
+)
+def test_in_a_simulation_names_are_no_categories_either(rows_each, changes):
+    people = tables.study(60).assign(name=[f"Name {n}" for n in range(60)], mrn=range(60))
+    path = tables.write_table("table.csv", people.loc[people.index.repeat(rows_each)])
+    with pytest.raises(umbel.UsageError, match=r"'name' seems to name patients.*task\.provider_column"):
+        tables.train(path, changes)
+
+
+def test_a_true_category_with_many_values_trains_once_it_is_declared():
+    path = tables.write_table("table.csv", tables.study().assign(region=[f"r{n % 20}" for n in range(240)]))
+    for declared in ({"task.one_row_per_patient": True}, {"task.categorical": ["region"]}):
+        assert tables.train(path, declared | {"rounds": 1}).metrics
