@@ -11,6 +11,7 @@ from umbel.common.config.schema import Config
 from umbel.common.config.settings import Settings
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.tasks import TASKS, Task
+from umbel.tasks.tabular.offer import Offered
 
 INTRODUCTION = """\
 # Configuration
@@ -66,7 +67,7 @@ for section, field in Config.model_fields.items():
         for name, kind in catalog.builtin.items() if catalog else []:
             table(f'### With `{key} = "{name}"`', kind)
 table("## A site's `site.toml`", SiteSettings)
-for name, schema in (("connection", Connection), ("allow", Allowed), ("policy", Policy)):
+for name, schema in (("task.offer.NAME", Offered), ("connection", Connection), ("allow", Allowed), ("policy", Policy)):
     table(f"### `[{name}]`", schema)
 table("## A study file", StudyFile)
 table("### `[table]`", TableSettings)

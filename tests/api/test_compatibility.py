@@ -22,6 +22,7 @@ from umbel.privacy.ledger import Ledger
 from umbel.privacy.terms import Terms
 from umbel.server.folder import RunFolder
 
+TERMS_BYTES = 1 + len(Terms().encode())  # in each reply of a site that adds noise, since wire version 2
 formats = pytest.mark.parametrize(
     "fixtures", sorted((ROOT / "tests" / "fixtures").glob("format-*")), ids=lambda path: path.name
 )
@@ -40,6 +41,7 @@ def test_a_stored_run_opens_and_resumes(fixtures, caplog):
     assert umbel.export(run).exists()
     *kept, last = umbel.resume(run, overrides={"rounds": 3, "train.device": "cpu"}).metrics
     expected = json.loads((fixtures / "expected.json").read_text())
+    expected["bytes_up"] += last["clients"] * TERMS_BYTES
     assert (kept, {name: last[name] for name in expected}) == (before, pytest.approx(expected, rel=1e-3))
     assert [Ledger(path).spent().total() for path in run.rglob("ledger-*.jsonl")] == [3, 3]
     assert "lost its state" not in caplog.text
@@ -69,10 +71,8 @@ def test_each_kind_of_run_opens_and_goes_on_as_its_release_went_on(stored, caplo
     metrics = umbel.resume(run, overrides={"rounds": 4}).metrics
     expected = json.loads((stored / "expected.json").read_text())
     assert metrics[:2] == before
-    if "terms" in json.loads((run / "run.json").read_text()):  # each of these sites' replies carries its terms now
-        expected = [
-            line | {"bytes_up": line["bytes_up"] + line["clients"] * (1 + len(Terms().encode()))} for line in expected
-        ]
+    if "terms" in json.loads((run / "run.json").read_text()):
+        expected = [line | {"bytes_up": line["bytes_up"] + line["clients"] * TERMS_BYTES} for line in expected]
     known = [{name: line[name] for name in then} for line, then in zip(metrics[2:], expected, strict=True)]
     assert untimed(known) == [pytest.approx(line, rel=1e-3) for line in untimed(expected)]
     assert list(run.rglob("plans/*")) == plans

@@ -119,7 +119,9 @@ def test_a_model_carries_nothing_of_one_provider_into_the_next():
     sums, task = [], f"{__name__}:Stateful"
     for first in (0, 1):
         Path(str(first)).mkdir()
-        (file := Path(f"{first}/site.toml")).write_text(f'name = "north"\nallow.tasks = ["{task}"]')
+        (file := Path(f"{first}/site.toml")).write_text(
+            f'name = "north"\nallow.tasks = ["{task}"]\npolicy = {{ unit = "none", approval = false }}'
+        )
         changes = {"task.name": task, "task.first": first, "import_path": str(ROOT), "privacy.clip": 0.01}
         sums.append(sum_before_noise(Server(file, EVERYONE | changes)))
     assert float((sums[1] - sums[0]).norm()) <= 0.01

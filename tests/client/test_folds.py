@@ -123,7 +123,7 @@ def test_a_patient_in_both_splits_is_refused():
     write_patients("other", {"b": 4})
     Path("other/train").rename("data/test")
     experiment = {"rounds": 1, "task": {"name": "image", "dataset": "folder", "path": "data"}, "clients": {"count": 2}}
-    with pytest.raises(umbel.UsageError, match="1 patient.s. in both splits"):
+    with pytest.raises(umbel.UsageError, match=r"1 patient\(s\) in both splits"):
         umbel.simulate(experiment)
     assert umbel.simulate(experiment, overrides={"task.subfolders": "plain"}).metrics
 

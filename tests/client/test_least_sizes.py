@@ -91,7 +91,7 @@ def test_a_small_hospital_trains_and_gives_no_scores_and_a_tiny_one_does_neither
     assert any("fewer patients" in note for note in notes)
     assert "small" not in sites.card("north")
     small[:4].to_csv(sites.files[1].with_name("patients.csv"), index=False)
-    with pytest.raises(umbel.RunError, match="small: it has (fewer patients|no training data)"):
+    with pytest.raises(umbel.RunError, match=r"small: it has (fewer patients|no training data)"):
         sites.submit(study({"clients.count": 2}))
 
 

@@ -20,7 +20,7 @@ def test_the_multiplier_of_the_updates():
 
 def test_the_clip_grows_by_the_published_rule_and_the_noise_is_sized_by_the_old_one(monkeypatch):
     monkeypatch.setattr(SecureGenerator, "normal", lambda self, count: torch.full((count,), count - 1.0).double())
-    mechanism = Mechanism(clip=0.1, noise_multiplier=1, sample_rate=1, divisor=20, seeded=True)
+    mechanism = Mechanism(clip=0.1, noise_multiplier=1, sample_rate=1, divisor=20)
     state, means, clips = {}, [], []
     for _ in range(23):
         total = AdaptiveSum(mechanism, SecureGenerator(bytes(32), ""), torch.zeros(2), 0.5, state)

@@ -44,6 +44,7 @@ from umbel.common.storage.run_status import CARD_NAME
 from umbel.privacy.ledger import LedgerError, Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.privacy.secure_sum.participant import StaleCard, Unrepeatable
+from umbel.privacy.secure_sum.record import erase_unfinished_attempts
 from umbel.privacy.terms import Gap, Terms
 from umbel.privacy.units import privacy_of
 from umbel.tasks.context import build_task
@@ -194,6 +195,7 @@ class ClientRuntime:
         """Store a run's last model and its card. It reads no data, so the reply tells nothing of any."""
         folder = model_folder(self.settings.state_path, plan.run)
         with storage_errors():
+            erase_unfinished_attempts(self.settings.state_path / "runs" / plan.run)
             write_atomic(folder / CARD_NAME, bytes(body.sized()))
             write_model_folder(folder, [body.take(len(body))], plan, settings_for(plan, self.settings))
         logger.info("Run %s has ended. Its model and card are in %s.", plan.run, folder)

@@ -16,7 +16,7 @@ from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError, WireError
 from umbel.common.failures import Failure
 from umbel.common.protocol.wire import Action, Instruction, Reply, Status, status_of
-from umbel.common.storage.files import make_private_folder
+from umbel.common.storage.files import make_private_folder, remove_leftovers
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.ledger import LedgerError
 
@@ -52,6 +52,7 @@ class Site:
         """Return the one ledger of this process, which so remembers its charges through any edit or deletion."""
         if self._ledger is None:
             make_private_folder(self.settings.state_path)
+            remove_leftovers(self.settings.state_path)
             ledger = SiteLedger(self.settings)
             ledger.adopt()
             self._ledger = ledger

@@ -15,7 +15,7 @@ import tomli_w
 
 from umbel.common.config.overrides import is_path_key
 from umbel.common.config.plans import read_plan
-from umbel.common.config.schema import CONFIG_FORMAT, Config
+from umbel.common.config.schema import CONFIG_FORMAT, Config, Plan
 from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import Outage, UmbelError, UsageError
 from umbel.common.storage.files import (
@@ -27,6 +27,7 @@ from umbel.common.storage.files import (
     csv_text,
     exclusive,
     is_held,
+    make_private_folder,
     unused_path,
     write_atomic,
 )
@@ -121,11 +122,12 @@ class RunFolder:
         if read_toml(self._config_path).get("format") != CONFIG_FORMAT:
             self.write_config(self.config())  # how it is upgraded depends on whether the run has begun, as it now may
         plan = make_plan(config, self.set_status()["id"])
-        stored = self._plan_path.read_bytes() if self._plan_path.exists() else None
-        raw = stored or plan_in_format_1(plan.model_dump(mode="json"))
-        if read_plan(raw).table() != plan.table():
-            raw = plan.model_dump_json().encode()
-        if raw != stored:
+        stored = [
+            path.read_bytes() for path in [self._plan_path, *self.sites_path.glob("plans/*.json")] if path.exists()
+        ]
+        candidates = [*stored, plan_in_format_1(plan.model_dump(mode="json"))]
+        raw = next((each for each in candidates if _means(each, plan)), plan.model_dump_json().encode())
+        if not (self._plan_path.exists() and raw == stored[0]):
             write_atomic(self._plan_path, raw)
         return raw
 
@@ -145,6 +147,7 @@ class RunFolder:
         if not config.lora.rank:
             del table["lora"]
         write_atomic(self._config_path, tomli_w.dumps({"format": CONFIG_FORMAT, **table}).encode())
+        make_private_folder(self._home_path.parent)
         write_atomic(self._home_path, os.fsencode(self.path))
 
     def status(self) -> Record:
@@ -310,6 +313,7 @@ class RunFolder:
                 content = path.read_bytes()
                 kept[path] = content[: content.rfind(b"\n") + 1]  # they tell why a round failed, so they stay
         self._interrupt_path.unlink(missing_ok=True)
+        make_private_folder(self.checkpoint_path.parent)
         for path, content in kept.items():
             found = path.read_bytes() if path.exists() else b""
             if not found.startswith(content):
@@ -333,6 +337,13 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
         RunFolder.require_free(Path(out))
         return Path(out)
     return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
+
+
+def _means(raw: bytes, plan: Plan) -> bool:
+    try:
+        return read_plan(raw).table() == plan.table()
+    except UsageError:  # a damaged copy is simply replaced
+        return False
 
 
 def _is_litter(path: Path) -> bool:

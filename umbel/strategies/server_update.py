@@ -134,16 +134,15 @@ class ServerUpdate:
         return {"optimizer": self._optimizer.state, "algorithm": algorithm, "aggregator": aggregator}
 
     def restore(self, state: State) -> None:
-        """Go on from `state`. The first release saved only the optimiser's."""
         device = self._context.device
         self._optimizer.state = state["optimizer"]
-        if algorithm := state.get("algorithm"):
+        if algorithm := state["algorithm"]:
             self._algorithm_state = to_device(algorithm["state"], device)
             self._epoch = algorithm["epoch"]
             self._population = algorithm["population"]
             self._broken = algorithm["broken"]
-            self._summed_weight = algorithm.get("summed_weight", 0)
-        aggregator = state.get("aggregator", {"state": self._aggregator_state})
+            self._summed_weight = algorithm["summed_weight"]
+        aggregator = state["aggregator"]
         self._aggregator_state = to_device(aggregator["state"], device)
         if moved := aggregator.get("moved"):  # only a checkpoint that has just been upgraded has this key
             logger.warning(

@@ -74,7 +74,9 @@ def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         if value is None:
             section.pop(name, None)
         else:
-            section[name] = value
+            section[name] = (
+                copy.deepcopy(value) if isinstance(value, Mapping) else value
+            )  # a later key may be set in it
     return result
 
 

@@ -40,7 +40,7 @@ def study_of(plan: Plan) -> dict[str, Any]:
     """Return the keys that a study's request for statistics and its runs all have in common."""
     table = run_of(plan)
     table["task"].pop("statistics", None)
-    if plan.clients.split == "folds":  # an approval of format 1, whose run is split by seed, was for that run alone
+    if plan.clients.split == "folds":  # an approval of format 1, whose run is split by seed, is for that run alone
         del table["run"]
     return table
 
