@@ -34,7 +34,9 @@ def hospitals(data: Path, scratch: Path) -> None:
     federation = Federation(scratch / "federation", tables)
     for name, rows in tables.items():
         rows.drop(columns="hospital").to_csv(federation.folder(name) / "own.csv", index=False)
-        federation.edit(name, {"pooled": False, "task.path": "own.csv", "allow.tasks": ["tabular"]})
+        offer = {column: {} for column in rows.columns.drop("hospital")}
+        own = {"task.path": "own.csv", "task.offer": offer, "task.one_row_per_patient": True}
+        federation.edit(name, own | {"pooled": False, "allow.tasks": ["tabular"]})
     changes = {"task.path": None, "clients.count": len(tables), "evaluate.central": False}
     with federation.children:
         federation.serve()

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import umbel
-from tests.support import provisioned
+from tests.support import provisioned, tables
 from tests.support.hospitals import Server, edit, submit, usual_patients, write_patients
 from tests.support.runs import ROOT, lines, untimed
 from umbel.client.audit import Audit
@@ -200,3 +200,16 @@ def test_a_stored_sweep_is_not_made_again():
     (row,) = umbel.sweep(grid, grid={"train.lr": [0.1]}, seeds=[0], out=out)
     assert (row["runs"], next(out.glob("*/*/metrics.jsonl")).read_text()) == (1, before)
     assert not (out / "outdated").exists()
+
+
+def test_a_stored_study_that_gains_a_run_does_not_mix_two_splits():
+    out = Path("sweep")
+    path = tables.write_table("table.csv", tables.study())
+    experiment = tables.experiment(path, {"rounds": 1})
+    umbel.sweep(experiment, seeds=[0], out=out)
+    (config,) = out.glob("*/*/config.toml")
+    edit(config, {"clients.split": "by-seed"})  # as the migration leaves a run of format 1
+    umbel.sweep(experiment, seeds=[0], out=out)
+    assert not (out / "outdated").exists()
+    umbel.sweep(experiment, seeds=[0, 1], out=out)
+    assert {RunFolder(path.parent).config().clients.split for path in out.glob("*/*/config.toml")} == {"folds"}

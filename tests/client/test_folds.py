@@ -12,6 +12,9 @@ from tests.support.hospitals import IMAGES, Server, edit, write_hospital, write_
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study
 from umbel.client.data_terms import with_own_folds
 from umbel.client.settings import read_site_file
+from umbel.common.failures import Failure
+from umbel.common.protocol.wire import Reply, Status
+from umbel.deployment.check import check_site
 from umbel.experiment import make_plan, read_experiment
 from umbel.tasks.context import build_task
 
@@ -147,3 +150,41 @@ def test_the_same_study_scores_alike_in_a_simulation_and_at_real_sites():
     # Each has 1,350 test patients, so a difference has a standard error of about 0.015, and the deal is not seeded.
     assert real["auroc"]["overall"] == pytest.approx(simulated["site_test_auroc"], abs=0.06)
     assert real["accuracy"]["weighted_mean"] == pytest.approx(simulated["site_test_accuracy"], abs=0.07)
+
+
+def test_a_mistake_in_an_offer_can_be_mended_and_a_new_deal_ends_the_runs_that_began():
+    sites = provision(changes=CHOSEN | {"task.offer.chol": {"column": "cholesterin"}})
+    with pytest.raises(umbel.RunError, match="its data"):
+        sites.stats(study())
+    sites.edit({"task.offer.chol": {}})
+    run = sites.submit(study())
+    file = sites.files[0]
+    edit(file, {"task.offer.chol": None})
+    patients().drop(columns="chol").to_csv(file.with_name("patients.csv"), index=False)
+    with pytest.raises(umbel.UsageError, match=r"lost the column 'chol'.*folds/task\.json"):
+        list(check_site(file))
+    (file.parent / "state/folds/task.json").unlink()
+    sites.work(run, "assess")
+    assert "the deal into folds has changed" in run.site_results()["sites"]["east"]["note"]
+
+
+def test_an_offer_gives_a_study_its_own_names_spellings_and_units():
+    frame = patients()
+    german = pd.DataFrame(
+        {"Alter": frame.age, "Chol": frame.chol / 40, "Geschlecht": frame.sex.str[0], "disease": frame.disease}
+    )
+    offer = {"age": {"column": "Alter"}, "chol": {"scale": 40}, "disease": {}}
+    offer["sex"] = {"column": "Geschlecht", "values": {"f": "female", "m": "male"}}
+    sites = provision({"east": frame, "north": german}, CHOSEN)
+    edit(sites.files[1], {"task.offer": offer})
+    found = sites.stats(study({"clients.count": 2})).sites
+    plain, mapped = ({each.name: (round(each.mean, 6), each.categories) for each in found[name]} for name in found)
+    assert plain == mapped
+
+
+def test_a_picture_in_no_patients_folder_rules_out_provider_level_privacy():
+    file = write_hospital("north", task={"path": "data", **IMAGES})
+    assert Server(file).join().status is Status.OK
+    first = min(Path("north/data").rglob("*.png"))
+    first.rename(first.parent.with_name("loose.png"))
+    assert Server(file).join() == Reply.failed(Failure.OTHER)

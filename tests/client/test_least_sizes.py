@@ -129,3 +129,41 @@ def test_a_true_category_with_many_values_trains_once_it_is_declared():
     path = tables.write_table("table.csv", tables.study().assign(region=[f"r{n % 20}" for n in range(240)]))
     for declared in ({"task.one_row_per_patient": True}, {"task.categorical": ["region"]}):
         assert tables.train(path, declared | {"rounds": 1}).metrics
+
+
+@pytest.mark.parametrize("named", [False, True], ids=["rows", "patients"])
+def test_two_descriptions_never_differ_by_a_few_patients(named):
+    def table(count):
+        people = patients(100).assign(mrn=range(100))[:count]
+        return people.loc[people.index.repeat(6 if named else 1)]
+
+    keys = {"task.provider_column": "mrn", "task.one_row_per_patient": None} if named else {}
+    sites = provision({"north": table(90)}, CHOSEN | keys)
+    ages = []
+    for count in (90, 91, 94, 95, 95):
+        table(count).to_csv(sites.files[0].with_name("patients.csv"), index=False)
+        ages.append(sites.stats(study({"clients.count": 1})).overall[0])
+    assert [age.outdated for age in ages] == [False, True, True, False, False]
+    assert [age.mean for age in ages] == pytest.approx([table(count).age.mean() for count in (90, 90, 90, 95, 95)])
+
+
+class OwnTable(umbel.TableTask):
+    def rows(self):
+        return umbel.Data(pd.read_csv(self.path))
+
+    def build_model(self):
+        return torch.nn.Linear(self.preprocessing.width, 1)
+
+    load = loss = None
+
+
+def test_a_table_task_of_ones_own_must_know_its_patients_too():
+    name = f"{__name__}:OwnTable"
+    keys = {"task": {"path": "patients.csv"}, "allow.tasks": [name], **CHOSEN}
+    sites = provision({"north": visits("north")})
+    sites.edit(keys)
+    own = study({"task": {"name": name}, "clients": {"count": 1}})
+    with pytest.raises(umbel.RunError, match="its task names no patients"):
+        sites.stats(own)
+    with pytest.raises(umbel.UsageError, match="seems to name patients"):
+        umbel.simulate(own, overrides={"task.path": str(sites.files[0].with_name("patients.csv"))})

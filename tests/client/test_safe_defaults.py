@@ -1,5 +1,6 @@
 """A provisioned site gives away nothing that its operator didn't choose."""
 
+import contextlib
 import re
 import tomllib
 from pathlib import Path
@@ -89,7 +90,9 @@ def test_one_approval_covers_a_study_with_its_statistics_and_scores_and_nothing_
     run = sites.submit(study(chosen))
     sites.work(run, "assess")
     assert (len(run.metrics()), len(run.site_results()["sites"]), sites.approve()) == (2, 3, [0, 0, 0])
-    for other in ({}, chosen | ONE_RECORD, chosen | {"task.split_seed": 1}):
+    probing = run.config().task.options["statistics"]
+    next(each for each in probing if each["name"] == "sex")["categories"].append("intersex")
+    for other in ({}, chosen | ONE_RECORD, chosen | {"task.statistics": probing}):
         with pytest.raises(umbel.RunError, match="yet to approve"):
             sites.submit(study(other))
 
@@ -135,7 +138,7 @@ def test_a_private_plan_gets_no_statistics():
 
 
 def test_a_site_that_demands_client_level_privacy_gives_no_scores():
-    sites = provision(changes=IN_THE_CLEAR | {"policy.unit": "client"})
+    sites = provision(changes=IN_THE_CLEAR | CHOSEN | {"policy.unit": "client"})
     run = sites.submit(study(CLIENT_DP))
     assert not run.site_results()["summary"]
     assert "north" not in sites.card("east")
@@ -167,6 +170,15 @@ def test_a_sites_own_model_is_scored_elsewhere_only_with_its_consent_and_is_neve
     asked = {line["action"] for line in lines("federation/sites/east/state/sent.jsonl")}
     assert bool(asked & {"evaluate", "assess"}) == consent
     assert (sites.card("east"), "trained at 1 real site" in sites.card("north")) == ("", True)
+    with contextlib.nullcontext() if consent else pytest.raises(umbel.RunError, match="one site's own model"):
+        sites.submit(study({"start_from": str(run.path)}))
+
+
+def test_a_model_that_only_one_site_happened_to_train_is_its_own_too():
+    sites = provision(changes=CHOSEN | IN_THE_CLEAR)
+    run = sites.submit(study({"rounds": 1, "clients.per_round": 1}))
+    scored = {name for name, own in run.site_results()["sites"].items() if "metrics" in own}
+    assert {name for name in NAMES if sites.card(name)} == scored == run.trainers()
 
 
 def test_a_class_folder_that_a_site_would_leave_out_stops_it_unless_its_operator_agrees():
@@ -188,6 +200,24 @@ def test_a_check_drafts_an_offer_without_the_columns_that_name_patients():
         list(check_site(sites.files[0]))
     draft = tomllib.loads(str(raised.value)[str(raised.value).index("[task.offer]") :])
     assert list(draft["task"]["offer"]) == ["age", "chol", "sex", "disease", "Größe (cm)"]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_check_takes_the_tutorials_study_under_each_choice(strict):
+    private = PUBLIC | {
+        "privacy": {"unit": "provider", "clip": 1.0, "epsilon": 2.0, "sample_rate": 0.1, "providers_per_round": 14}
+    }
+    experiment = study(private if strict else {})
+    sites = provision()
+    if strict:
+        agreed = make_plan(load_experiment(experiment).config, "0" * 16).task.options | {"split_seed": 0}
+        experiment["task"]["split_seed"] = 0
+        sites.edit(
+            {"policy.unit": "provider", "policy.epsilon": 50.0} | {f"task.{key}": each for key, each in agreed.items()}
+        )
+    findings = check_site(sites.files[0], experiment=experiment)
+    assert "would take part" in next(finding for subject, finding in findings if subject == "experiment")
+    assert not sites.files[0].with_name("state").exists()
 
 
 def test_a_site_of_another_wire_version_is_refused_in_words(monkeypatch):

@@ -108,14 +108,15 @@ with context.wrap_socket(socket.create_connection(("127.0.0.1", {federation.cont
     assert [answer.strip() for answer in answers] == [b"HTTP", b""]
 
 
-def test_a_site_joins_once_its_file_allows_it_and_its_operator_has_approved(federation, tmp_path):
+def test_a_site_joins_again_once_its_file_allows_it_and_its_operator_has_approved(federation, tmp_path):
     folder = federation.folder("site-1")
-    federation.edit("site-1", {"policy.unit": "provider"})
     submit = federation.submit({"rounds": 1000}, out := tmp_path / "run")
     wait_for(lambda: lines(out / "metrics.jsonl"))
+    federation.edit("site-1", {"policy.unit": "client"})
+    wait_for(lambda: lines(out / "metrics.jsonl")[-1]["clients"] == 1)
     federation.edit("site-1", {"policy.unit": "none", "policy.approval": True})
     wait_for(lambda: list(folder.glob("state/approvals/pending/*.json")))
-    assert {line["clients"] for line in lines(out / "metrics.jsonl")} == {1}
+    assert lines(out / "metrics.jsonl")[-1]["clients"] == 1
     (request,) = re.findall(r"--approve (\w+)", cli("site", "--pending", folder).stdout)
     assert cli("site", "--approve", request, folder).returncode == 0
     wait_for(lambda: lines(out / "metrics.jsonl")[-1]["clients"] == 2)

@@ -41,8 +41,10 @@ def test_running_sites_take_up_a_roster_and_then_send_nothing_in_the_clear(feder
         federation.edit(name, {"policy.secure_aggregation": True, "policy.roster_path": "../../roster.toml"})
     assert fingerprint in "".join(cli("site", "--check", federation.folder("site-0")).stderr.split())
     federation.submit(RUN, tmp_path / "run")
-    federation.ends_with(1)
-    assert "no update in the clear" in " ".join(federation.log("submit").read_text().split())
+    federation.ends_with(0)
+    assert "secure aggregation is turned on" in " ".join(federation.log("submit").read_text().split())
+    sent = lines(federation.folder("site-0") / "state/sent.jsonl")
+    assert {line["masked"] for line in sent if line["action"] == "train"} == {True}
 
 
 def test_a_server_that_is_killed_while_it_unmasks_loses_no_finished_round(federation, tmp_path):

@@ -1,57 +1,72 @@
-"""A study on three real sites, each with a table of its own and none at the coordinator."""
+"""The hospital tutorial over three real SuperNodes, from the generated files, with no data at the coordinator."""
 
 import json
+import re
+from pathlib import Path
 
+import pandas as pd
 import pytest
-import torch
+import tomli_w
 
 import umbel
 from tests.support.federation import Federation
-from tests.support.runs import weights
-from tests.support.tables import experiment, study, train, write_table
+from tests.support.plants import SITE_KEYS, files_with_plants, planted_table
+from tests.support.provisioned import NAMES, study
+from tests.support.runs import cli, wait_for
+from tests.support.tables import write_table
 
 pytestmark = pytest.mark.slow
 
-FRAME = study().assign(marker=lambda rows: -rows.marker)
-FRAME.loc[0, "smoker"] = None
-NAMES = sorted(set(FRAME.hospital))
-RUN = {"clients.count": 3, "rounds": 2, "evaluate.sites": True, "task.test_share": 0.4}
+TABLES = {name: planted_table(name, seed, count=500) for seed, name in enumerate(NAMES)}
+STUDY = {"task.provider_column": "patient", "strategy.join_timeout": 120, "train.batch_size": 64}
 
 
 @pytest.fixture(scope="module")
 def federation(tmp_path_factory):
-    federation = Federation(tmp_path_factory.mktemp("federation"), NAMES)
-    for name, rows in FRAME.groupby("hospital"):
-        write_table(federation.folder(name) / "own.csv", rows.drop(columns="hospital"))
-        federation.edit(name, {"pooled": False, "task.path": "own.csv", "allow.tasks": ["tabular"]})
+    federation = Federation.of_hospitals(tmp_path_factory.mktemp("federation"), NAMES)
+    data = tmp_path_factory.mktemp("data")
+    for name, rows in TABLES.items():
+        own = {"task.path": write_table(data / f"{name}.csv", rows), "policy.unit": "none", "device": "cpu"}
+        federation.edit(name, SITE_KEYS | own)
     with federation.children:
         federation.serve()
         federation.start_sites(*NAMES)
         yield federation
 
 
-def without_data(changes):
-    return experiment("", RUN | {"task.path": None, "evaluate.central": False} | changes)
+def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federation):
+    Path("study.toml").write_text(tomli_w.dumps(study(STUDY)))
+    stats = federation.start(
+        "stats", "stats", Path("study.toml").resolve(), "--coordinator", federation.coordinator, "--json"
+    )
+    for name in NAMES:
+        wait_for(lambda name=name: list(federation.folder(name).glob("state/approvals/pending/*.json")))
+        (request,) = re.findall(r"--approve (\w+)", cli("site", "--pending", federation.folder(name)).stdout)
+        umbel.site(federation.folder(name), approve=request)
+    assert stats.wait(300) == 0, federation.log("stats").read_text()
+    found = json.loads(federation.log("stats").read_text().splitlines()[-1])
+    pooled = pd.concat(rows.assign(hospital=name) for name, rows in TABLES.items())
+    age = found["columns"]["age"]
+    assert (age["mean"], age["std"]) == pytest.approx((pooled.age.mean(), pooled.age.std()))
+    assert (found["sites"], "median" in age, found["columns"]["dose"]["mean"]) == ({}, False, None)
 
-
-def test_it_equals_its_simulation_and_is_scored_again_without_training(federation):
-    real = umbel.submit(without_data({}), coordinator=federation.coordinator).folder
-    simulated = train(write_table("pooled.csv", FRAME), RUN)
-    torch.testing.assert_close(weights(real), weights(simulated.folder), atol=1e-5, rtol=0)
+    real = umbel.submit("study.toml", coordinator=federation.coordinator, out=federation.coordinator / "run").folder
     (real / "sites.json").unlink()
-    found = umbel.evaluate(real, coordinator=federation.coordinator)
-    assert found["site_test_auroc"] == pytest.approx(simulated.metrics[-1]["test_auroc"], abs=0.02)
-    assert [site["n"] for site in json.loads((real / "sites.json").read_text())["sites"].values()] == [32] * 3
+    scores = umbel.evaluate(real, coordinator=federation.coordinator)
+    umbel.export(real, out=federation.coordinator / "model")
+    changes = {"task.path": write_table("pooled.csv", pooled), "task.ignore": ["name"], "simulation.engine": "local"}
+    simulated = umbel.simulate(study(STUDY | changes)).metrics[-1]
+    # Each has 450 test patients, so a difference has a standard error of about 0.025, and the deal is not seeded.
+    assert scores["site_test_auroc"] == pytest.approx(simulated["site_test_auroc"], abs=0.1)
 
 
-def test_a_secure_sum_of_statistics_shows_only_totals(federation):
-    found = umbel.stats(without_data({"secure_aggregation.enabled": True}), coordinator=federation.coordinator)
-    marker = found["columns"]["marker"]
-    assert (marker["mean"], marker["std"]) == pytest.approx((FRAME.marker.mean(), FRAME.marker.std()))
-    assert (found["sites"], "median" in marker) == ({}, False)
+def test_a_mistyped_study_is_refused_and_no_plant_is_in_any_file(federation):
+    with pytest.raises(umbel.RunError, match="offers no column named 'female'"):
+        umbel.stats(study(STUDY | {"task.target": "female"}), coordinator=federation.coordinator)
+    assert files_with_plants(federation.root) == []
 
 
 def test_a_sites_policy_can_withhold_its_statistics(federation):
     federation.edit("east", {"policy.figures": ["examples"]})
     with pytest.raises(umbel.RunError, match=r"east gave no statistics: policy\.figures"):
-        umbel.stats(without_data({}), coordinator=federation.coordinator)
+        umbel.stats(study(STUDY), coordinator=federation.coordinator)

@@ -147,3 +147,15 @@ def test_a_cell_and_a_columns_name_stay_text():
     assert any(HOSTILE in cell for cell in cells)
     assert not any(cell.startswith("=") for cell in cells)
     assert len(pd.read_csv("out/predicted/predictions.csv")) == 240
+
+
+def test_the_overall_auroc_is_not_inflated_where_each_site_has_a_handful_of_positives():
+    """Seven positives are one cell at the default least size. At their mean alone, the AUROC was 0.06 too high."""
+    errors = []
+    for seed in range(30):
+        labels = (torch.arange(480) % 120 < 7).long()
+        logits = torch.randn(480, generator=torch.Generator().manual_seed(seed)) + 1.4 * labels - 3
+        sites = [umbel.classification_metrics(logits[part], labels[part]) for part in torch.arange(480).chunk(4)]
+        errors.append(summed_auroc(each.histograms(5) for each in sites) - metrics.roc_auc_score(labels, logits))
+    assert abs(np.mean(errors)) < 0.003
+    assert np.abs(errors).max() < 0.015

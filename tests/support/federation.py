@@ -28,6 +28,13 @@ class Federation:
             self.add(name)
         self.children, self.processes = Children(), {}
 
+    @classmethod
+    def of_hospitals(cls, root, names):
+        """Provision all the sites at once and not for a trial, so that each has the generated site.toml as it is."""
+        federation = cls(root, ())
+        provision(root, sites=names)
+        return federation
+
     def add(self, name):
         provision(self.root, sites=[name], pooled=True)
         (self.folder(name) / "data").mkdir(exist_ok=True)

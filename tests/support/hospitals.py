@@ -25,7 +25,7 @@ from umbel.strategies.downlink import whole_model
 from umbel.tasks.context import ModelContext
 
 IMAGES = {"classes": ["dark", "light"], "size": [4, 4], "channels": 1}
-TRUSTING = {"unit": "none", "approval": False, "min_cell_size": 1}
+TRUSTING = {"unit": "none", "approval": False, "min_cell_size": 1, "share_own_model": True}
 STRICT = {"unit": "provider", "epsilon": 50.0}
 STUDY = {
     "rounds": 2,

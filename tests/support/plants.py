@@ -14,9 +14,8 @@ OFFERED = (*COLUMNS, "diagnosis", "dose")
 SITE_KEYS = table_keys(OFFERED) | {"task.one_row_per_patient": None, "task.provider_column": "patient"}
 
 
-def planted_table(site, seed):
+def planted_table(site, seed, count=120):
     """Each patient has six visits. One has a diagnosis and a dose that nobody else has."""
-    count = 120
     people = patients(count, seed).assign(
         patient=[f"zqx-id-{site}-{number}" for number in range(count)],
         name=[f"zqx Name {site} {number}" for number in range(count)],

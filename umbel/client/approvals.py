@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from umbel.common.config.plans import read_plan, study_of
 from umbel.common.config.schema import Plan
@@ -40,7 +40,20 @@ class Study(NamedTuple):
             raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from None
 
     def covers(self, other: "Study") -> bool:
-        return self.columns in (None, other.columns) and study_of(self.plan) == study_of(other.plan)
+        same_inputs = None in (self.categories, other.categories) or self.categories == other.categories
+        return same_inputs and self.columns in (None, other.columns) and study_of(self.plan) == study_of(other.plan)
+
+    @property
+    def categories(self) -> dict[str, Any] | None:
+        """Each column's categories in the plan's preprocessing, or None if the plan has no statistics yet."""
+        statistics = self.plan.task.options.get("statistics")
+        if self.columns is None or statistics is None:  # a task of another kind may have a key of that name
+            return None
+        return {each["name"]: each.get("categories") for each in statistics}
+
+    def encode(self) -> bytes:
+        stored = {"format": APPROVAL_FORMAT, "plan": self.plan.model_dump_json(), "columns": self.columns}
+        return json.dumps(stored).encode()
 
 
 class Approvals:
@@ -53,13 +66,16 @@ class Approvals:
     def require(self, plan: Plan, columns: Sequence[str] | None) -> None:
         """Raise `Unapproved`, and keep the request for the operator, unless the study has been approved."""
         study = Study(plan, None if columns is None else list(columns))
-        if any(Study.read(path).covers(study) for path in _files(self._granted)):
-            return
+        for path in _files(self._granted):
+            if (approved := Study.read(path)).covers(study):
+                if approved.categories is None and study.categories is not None:
+                    # From its first run on, the approval is for these categories. Others could probe for rare values.
+                    write_atomic(path, study.encode())
+                return
         if not any(request.covers(study) for request in self.pending().values()):
             for oldest in _files(self._pending)[: 1 - _MOST_PENDING]:
                 oldest.unlink()
-            stored = {"format": APPROVAL_FORMAT, "plan": plan.model_dump_json(), "columns": study.columns}
-            content = json.dumps(stored).encode()
+            content = study.encode()
             write_atomic(self._pending / f"{hashlib.sha256(content).hexdigest()[:32]}.json", content)
             logger.warning("A study awaits approval. `umbel site --pending` shows what it would send and cost.")
         raise Unapproved

@@ -1,6 +1,5 @@
 """The data that a process holds for the sites that it plays."""
 
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,14 +9,13 @@ from umbel.client.faults import LabelFlip, faulty_sites
 from umbel.client.refusal import Refusal
 from umbel.client.training.job import Job
 from umbel.common.config.schema import Plan
+from umbel.common.failures import DataError
 from umbel.common.model.layout import Weights
 from umbel.common.seeding import Part
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, hold_out, partition, seed_of, strata_of
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -46,11 +44,10 @@ class ClientData:
         self.data = context.load("train") or Data([])
         self._providers = None if self.data.providers is None else as_array(self.data.providers)
         if context.privacy.needs_providers and len(self.data) and (self._providers is None or self.data.lacks_provider):
-            if self.data.lacks_provider:  # only the site's own log may say where
-                logger.warning("%s: it names no provider.", self.data.lacks_provider)
-            raise Refusal(
-                "provider-level privacy needs a provider for each record, and this site has none; "
-                "for images and text, its own file sets task.providers"
+            where = self.data.lacks_provider or "The data"
+            raise DataError(  # not a refusal, whose words would tell the server of the data
+                f"{where} names no provider, and provider-level privacy needs one for each record. Give each patient a "
+                "folder, or set task.provider_column or task.providers in site.toml."
             )
         self._shares: dict[str, Share] = {}
         self._strata = strata_of(self.data, plan.clients) if plan.clients.holdout else None

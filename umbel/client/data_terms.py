@@ -3,6 +3,8 @@
 None of these checks reads the data, so a refusal tells of nothing but the plan and the site's own file.
 """
 
+from pathlib import Path
+
 from umbel.client.plans import StoredPlans
 from umbel.client.refusal import Refusal
 from umbel.client.settings import RuntimeSettings
@@ -44,9 +46,12 @@ def with_own_folds(plan: Plan, settings: RuntimeSettings) -> Plan:
     """Return the plan as a real site follows it, with the file of its secret deal. The first call makes that file."""
     if settings.pooled or plan.clients.split != "folds":
         return plan
-    name = "task" if plan.site_data is None else f"data-{safe_name(plan.site_data)}"
-    make_deal(path := settings.state_path / "folds" / f"{name}.json")
+    make_deal(path := deal_path(settings.state_path, plan.site_data))
     return plan.model_copy(update={"clients": plan.clients.model_copy(update={"folds_path": path})})
+
+
+def deal_path(state: Path, data_set: str | None) -> Path:
+    return state / "folds" / ("task.json" if data_set is None else f"data-{safe_name(data_set)}.json")
 
 
 def _require_stored_columns(plan: Plan, settings: RuntimeSettings) -> None:

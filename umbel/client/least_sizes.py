@@ -31,6 +31,11 @@ def has_rare_class(classes: NDArray[Any], patients: Indices, least: int) -> bool
     return any(count(patients[classes == each]) < least for each in np.unique(classes))
 
 
+def has_rare_member(members: Mapping[str, NDArray[Any]], indices: Indices, patients: Indices, least: int) -> bool:
+    """Return whether only a few of these patients have one of a task's classes. An example may have several."""
+    return any(0 < count(patients[has[indices]]) < least for has in members.values())
+
+
 def tellable(metrics: Mapping[str, float], patients: Indices, least: int) -> Mapping[str, float]:
     """Return the metrics that may leave. It is `metrics` itself if all may, and otherwise a plain dict.
 

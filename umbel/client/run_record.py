@@ -17,6 +17,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import PRIVATE, make_folder, write_atomic
 from umbel.common.storage.migrations.sites import upgrade_run_record
 from umbel.privacy.units import privacy_of
+from umbel.tasks.folds import Folds
 
 RECORD_FORMAT = 2
 # The sections of a plan that say what a stored state is.
@@ -31,7 +32,7 @@ class RunRecord:
 
     settings: dict[str, Any]  # those that the run's states were made under
     secret: str = ""  # keys the draw of the holdout, where that must be secret and the site has no folds
-    reading: dict[str, Any] | None = None  # how the site's own file told patients apart, if that was recorded
+    reading: dict[str, Any] | None = None  # how the site told its patients apart and dealt them, if that was recorded
 
     @classmethod
     def open(cls, site: RuntimeSettings, plan: Plan) -> Self:
@@ -46,10 +47,10 @@ class RunRecord:
         record = cls._read(path)
         if key := _differing(record.settings, _binding(plan)):
             raise Refusal(f"this site holds state of this run id that was made under another {key}")
-        if record.reading is not None and (key := _differing(record.reading, _reading(site))):
+        if record.reading is not None and (key := _differing(record.reading, _reading(site, plan))):
             raise Refusal(
-                f"task.{key} has changed in this site's own file, so the run would be tested on patients that it has "
-                "trained on; restore it, or start a new run"
+                f"{key} has changed at this site, so the run would be tested on patients that it has trained on; "
+                "restore it, or start a new run"
             )
         return record
 
@@ -60,7 +61,7 @@ class RunRecord:
         # Examples are drawn by position, and one example less would shift all the others in a public draw.
         by_position = privacy_of(plan).noises_steps and not plan.privacy.seeded and plan.clients.split == "folds"
         secret = secrets.token_hex(32) if site.policy.strict or by_position else ""
-        return cls(settings=_binding(plan), secret=secret, reading=_reading(site))
+        return cls(settings=_binding(plan), secret=secret, reading=_reading(site, plan))
 
     @classmethod
     def _read(cls, path: Path) -> Self:
@@ -78,8 +79,11 @@ def _binding(plan: Plan) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}
 
 
-def _reading(site: RuntimeSettings) -> dict[str, Any]:
-    return {key: site.task[key] for key in _PATIENT_KEYS if key in site.task}
+def _reading(site: RuntimeSettings, plan: Plan) -> dict[str, Any]:
+    reading = {f"task.{key}": site.task[key] for key in _PATIENT_KEYS if key in site.task}
+    if folds := Folds.of(plan):
+        reading["the deal into folds"] = folds.fingerprint
+    return reading
 
 
 def _differing(before: dict[str, Any], now: dict[str, Any]) -> str:

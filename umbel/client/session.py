@@ -37,7 +37,6 @@ from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.labels import as_array
 from umbel.tasks.models import dump_model
 from umbel.tasks.partition import Indices
 from umbel.tasks.scores import Scores
@@ -133,6 +132,8 @@ class ClientSession:
             found = evaluate(indices)
             if not (told := least_sizes.tellable(found, patients, least)):
                 continue
+            if not isinstance(found, Scores) and self._has_rare_class(data, indices):
+                continue  # as in segmentation, where a class has a score of its own and a part in the mean
             examples += len(indices)
             metrics |= {f"{prefix}_{name}": float(value) for name, value in told.items()}
             if isinstance(found, Scores):
@@ -208,13 +209,17 @@ class ClientSession:
         share = self.client_data.share(site)
         least = self._policy.min_cell_size
         for indices in (share.validation, share.test):
-            patients = least_sizes.patients_of(data, indices)
-            if 0 < least_sizes.count(patients) < least:
-                return False
-            is_binary = data.labels is not None and self.context.task._positive_class()
-            if is_binary and least_sizes.has_rare_class(as_array(data.labels)[indices], patients, least):
+            patients = least_sizes.count(least_sizes.patients_of(data, indices))
+            if 0 < patients < least or self._has_rare_class(data, indices):
                 return False
         return True
+
+    def _has_rare_class(self, data: Data, indices: Indices) -> bool:
+        least = self._policy.min_cell_size
+        if least == 1 or not len(indices):
+            return False
+        patients = least_sizes.patients_of(data, indices)
+        return least_sizes.has_rare_member(self.context.task._class_members(data), indices, patients, least)
 
     def _voided_by_update(self) -> str:
         return Void.BARE

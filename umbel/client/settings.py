@@ -45,7 +45,7 @@ class Policy(Settings):
         description="What else may leave. Unset: all; for `client` the first three; if strict or with a total, none.",
     )
     approval: bool | None = Field(
-        None, description='Join a study only after `umbel site --approve`. Unset: on with `unit = "none"`.'
+        None, description="Join a study only after `umbel site --approve`. Unset: on unless the site adds the noise."
     )
     stored_runs_only: bool = Field(False, description="Finish the runs that the site holds, and join no new one.")
     share_own_model: bool = Field(
@@ -121,7 +121,9 @@ class Policy(Settings):
 
     @property
     def needs_approval(self) -> bool:
-        return self.unit == "none" if self.approval is None else self.approval
+        """Whether each study waits for the operator. It does by default wherever updates leave without noise."""
+        adds_noise = self.strict or self.epsilon is not None
+        return (self.unit is not None and not adds_noise) if self.approval is None else self.approval
 
     @property
     def why_closed(self) -> str:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from umbel.client import least_sizes
+from umbel.client.descriptions import without_small_changes
 from umbel.client.identity import pinned_roster
 from umbel.client.refusal import Refusal
 from umbel.client.secure import participant_of
@@ -10,6 +11,7 @@ from umbel.client.settings import RuntimeSettings
 from umbel.common.config.plans import for_all_sites
 from umbel.common.config.schema import Plan
 from umbel.common.errors import WireError
+from umbel.common.failures import DataError, Failure
 from umbel.common.protocol.binary import Reader
 from umbel.common.protocol.survey import Question, Step
 from umbel.common.protocol.wire import Instruction, Reply
@@ -60,13 +62,23 @@ def _columns(plan: Plan, settings: RuntimeSettings, site: str) -> list[Column]:
     """Describe all the site's rows. The difference of two descriptions of chosen rows would be a patient's record."""
     task = table_task(build_task(plan, settings.task))
     data = checked_rows(task, task._all_rows())
+    if not settings.pooled and data.providers is None and not task.one_row_per_patient:
+        raise DataError(
+            f"{type(task).__name__}.rows names no patients, so the least sizes would count rows. Give Data.providers, "
+            "or set task.one_row_per_patient = true in site.toml.",
+            Failure.PATIENTS_UNKNOWN,
+        )
     rows = shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
     patients = least_sizes.patients_of(data, rows)
     least = settings.policy.min_cell_size
     if least_sizes.count(patients) < least:
         return []
     identifiers = task._identifiers(data)
-    return summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
+    columns = summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
+    if plan.clients.folds_path is None or least == 1:
+        return columns
+    path = settings.state_path / "described" / plan.clients.folds_path.with_suffix(".safetensors").name
+    return without_small_changes(path, columns, data, least)
 
 
 def _told(description: Description) -> Reply:

@@ -3,6 +3,7 @@
 import bisect
 import logging
 import math
+import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ import numpy as np
 
 from umbel.client.audit import Audit
 from umbel.client.charged import ChargedSession
-from umbel.client.data_terms import with_own_folds
+from umbel.client.data_terms import deal_path, with_own_folds
 from umbel.client.environment import Environment
 from umbel.client.ledger import SiteLedger
 from umbel.client.policy import admit, own_cost, settings_for, unfixed_keys
@@ -39,6 +40,7 @@ from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task
 from umbel.tasks.census import SHEET_NAME, census, write_contact_sheet
 from umbel.tasks.context import build_task, load_split
+from umbel.tasks.folds import FoldChoice, Folds, make_deal
 from umbel.tasks.survey import checked_rows
 
 logger = logging.getLogger(__name__)
@@ -52,16 +54,14 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
     if undecided := [*_undeclared(settings), *_unchosen(settings)]:
         raise UsageError("\n\n".join([f"{path} is not ready.", *undecided]))
     sheet = path.with_name(SHEET_NAME)
-    if experiment is not None:
-        try:
-            yield from _check_data(settings_for(read_experiment(experiment, None).config, settings), experiment, sheet)
-        except Refusal as error:
-            raise UsageError(f"This site would refuse the experiment: {error}.") from None
-    elif settings.task or not settings.data:
-        yield from _check_data(settings, None, sheet)
-    for name in settings.data if experiment is None else ():
-        yield "data set", name
-        yield from _check_data(settings.with_data(name), None, sheet.with_stem(f"{sheet.stem}-{safe_name(name)}"))
+    with tempfile.TemporaryDirectory() as folder:  # a check leaves nothing in the site's state
+        scratch = Path(folder)
+        if (deals := deal_path(settings.state_path, None).parent).is_dir():
+            shutil.copytree(deals, deal_path(scratch, None).parent)
+        if experiment is not None:
+            yield from _check_experiment(settings, experiment, scratch, sheet)
+        else:
+            yield from _check_data_sets(settings, scratch, sheet)
     for warning in settings.policy.warnings():
         logger.warning("%s", warning)
     yield "policy", _spending(settings)
@@ -97,17 +97,39 @@ def _undeclared(settings: SiteSettings) -> Iterator[str]:
                 yield draft
 
 
-def _check_data(settings: SiteSettings, experiment: Source, sheet: Path) -> Iterator[tuple[str, str]]:
-    if experiment is None:
-        task, data = _load_alone(settings)
-    else:
-        own = TASKS.find(read_experiment(experiment, None).config.task, section="task").own_keys()
-        config = load_experiment(
-            experiment, task_keys={key: settings.task[key] for key in own & settings.task.keys()}
-        ).config
-        task = build_task(config, settings.task)
-        data = _load_for(settings, config)
-        yield "experiment", _verdict(settings, config)
+def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, sheet: Path) -> Iterator[tuple[str, str]]:
+    """Try an experiment as the site would be sent it. `scratch` stands in for the state folder."""
+    given = read_experiment(experiment, None).config
+    # `umbel submit` turns the secure sum on for a site that demands it.
+    changes = {"secure_aggregation.enabled": True} if site.policy.secure_aggregation else {}
+    try:
+        settings = settings_for(given, site)
+        own = TASKS.find(given.task, section="task").own_keys() & settings.task.keys()
+        config = load_experiment(experiment, changes, task_keys={key: settings.task[key] for key in own}).config
+        data = _load_for(settings, config, scratch)
+    except Refusal as error:
+        raise UsageError(f"This site would refuse the experiment: {error}.") from None
+    yield "experiment", _verdict(settings, config)
+    yield from _check_data(settings, data)
+    yield from _contents(build_task(config, settings.task), data, settings, sheet)
+
+
+def _check_data_sets(site: SiteSettings, scratch: Path, sheet: Path) -> Iterator[tuple[str, str]]:
+    names: list[str | None] = [None, *site.data] if site.task or not site.data else [*site.data]
+    for name in names:
+        settings = site
+        own_sheet = sheet
+        if name is not None:
+            yield "data set", name
+            settings = site.with_data(name)
+            own_sheet = sheet.with_stem(f"{sheet.stem}-{safe_name(name)}")
+        task, data = _load_alone(settings, deal_path(scratch, name))
+        yield from _check_data(settings, data)
+        if not isinstance(task, TableTask):
+            yield from _contents(task, data, settings, own_sheet)
+
+
+def _check_data(settings: SiteSettings, data: Data) -> Iterator[tuple[str, str]]:
     if not data:
         raise UsageError(
             f"task.path: there is no training data in {settings.task.get('path')}. "
@@ -123,7 +145,8 @@ def _check_data(settings: SiteSettings, experiment: Source, sheet: Path) -> Iter
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
     if settings.policy.needs_providers and not providers:
         raise UsageError(
-            "policy.unit = 'provider' needs a provider for each record, and the data has none. Set task.providers."
+            "policy.unit = 'provider' needs a provider for each record, and the data has none. Give each patient "
+            "a folder, or set task.provider_column."
         )
     if settings.policy.needs_providers and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
@@ -137,8 +160,6 @@ def _check_data(settings: SiteSettings, experiment: Source, sheet: Path) -> Iter
     if len(data) > (settings.policy.max_examples or math.inf):
         raise UsageError(f"The data has {len(data)} examples, over policy.max_examples. Raise it.")
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
-    if experiment or not isinstance(task, TableTask):
-        yield from _contents(task, data, settings, sheet)
     if providers == 1 < len(data):
         logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
 
@@ -210,7 +231,7 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     return f"this site would take part; {cost}"
 
 
-def _load_alone(settings: SiteSettings) -> tuple[Task, Data | None]:
+def _load_alone(settings: SiteSettings, deal: Path) -> tuple[Task, Data]:
     """Read the training data as the first allowed task would, for a check with no experiment to go by."""
     if not settings.allow.tasks:
         raise UsageError("allow.tasks is empty, so this site would refuse every run.")
@@ -221,31 +242,26 @@ def _load_alone(settings: SiteSettings) -> tuple[Task, Data | None]:
             raise UsageError("allow.pretrained is empty, and this site's task needs a pretrained model. List one.")
         found["pretrained"] = settings.allow.pretrained[0]
     task = TASKS.build(TaskConfig(name=settings.allow.tasks[0], **{**found, **settings.task}), section="task")
+    if not settings.pooled:
+        make_deal(deal)
+        task._folds = Folds(deal, FoldChoice(0))
     if isinstance(task, TableTask):  # which has no model yet
         rows = checked_rows(task, task._all_rows())
         if identifiers := task._identifiers(rows):
             raise UsageError(f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.")
         return task, rows
     task = task._for_new_run().resolved()._for_simulation()
-    return task, load_split(task, "train", {}, seed=0)
+    return task, load_split(task, "train", {}, seed=0) or Data([])
 
 
-def _load_for(settings: SiteSettings, config: Config) -> Data:
+def _load_for(settings: SiteSettings, config: Config, scratch: Path) -> Data:
     plan = make_plan(config, "0" * 16)
-    try:
-        admit(plan, settings)
-        loading = Stopwatch()
-        with tempfile.TemporaryDirectory() as scratch:  # a check leaves nothing in the site's state
-            trial = settings.model_copy(update={"state_path": Path(scratch)})
-            kind = ChargedSession if privacy_of(plan).noise_at_site else ClientSession
-            session = kind(
-                with_own_folds(plan, trial), trial, Environment(trial, lambda _: SiteLedger(settings)), loading
-            )
-            session.prepare(settings.name)
-        if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
-            raise UsageError(
-                f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that."
-            )
-        return session.client_data.data
-    except Refusal as error:
-        raise UsageError(f"This site would refuse the experiment: {error}.") from None
+    admit(plan, settings)
+    loading = Stopwatch()
+    trial = settings.model_copy(update={"state_path": scratch})
+    kind = ChargedSession if privacy_of(plan).noise_at_site else ClientSession
+    session = kind(with_own_folds(plan, trial), trial, Environment(trial, lambda _: SiteLedger(settings)), loading)
+    session.prepare(settings.name)
+    if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
+        raise UsageError(f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that.")
+    return session.client_data.data

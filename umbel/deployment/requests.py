@@ -23,6 +23,10 @@ from umbel.tasks.context import ModelContext, build_task
 from umbel.tasks.folds import FOLDS, FoldChoice
 
 _SHOWN_ROUNDS = (1, 10, 100)
+_COVERS = (
+    "this study's statistics, scores and runs, for any number of rounds and from any weights. Another of the settings "
+    "above, another column, or other categories than in its first run need another approval"
+)
 _FEW = 32  # records behind an update
 
 
@@ -53,6 +57,11 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     yield "reads", str(settings.task.get("path", "what the task's own code reads"))
     if study.columns is not None:
         yield "columns", ", ".join(study.columns)
+    elif isinstance(task, TableTask):
+        yield "columns", "all that the task's own code returns from `rows`"
+    for name, categories in (study.categories or {}).items():
+        if categories:
+            yield "values", f"{name}: an input for each of {', '.join(categories)}"
     if not settings.pooled and plan.clients.split == "folds":
         yield "folds", _folds(plan, task)
     defaults = dotted(SharedConfig(task=TaskConfig(name="")).table())
@@ -70,7 +79,7 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     yield "costs", _cost(plan, settings)
     if risk := _risk(plan, settings):
         yield "risk", risk
-    yield "covers", "this study's statistics, runs and scores; another setting or column needs another approval"
+    yield "covers", _COVERS
 
 
 def _folds(plan: Plan, task: Task) -> str:
@@ -111,6 +120,10 @@ def _risk(plan: Plan, settings: SiteSettings) -> str:
     risk = "The coordinator could read patients' records from such updates and scores, since they have no noise."
     if plan.secure_aggregation.enabled:
         risk += " Masks hide which site an update is from, and don't stop a coordinator that sets out to read one."
+    else:
+        risk += " With no masks, an update also shows it the outcome of a patient who alone has some category here."
+    if plan.clients.count == 2:
+        risk += " The other site can work this site's update out from the model."
     if plan.train.steps and (records := plan.train.steps * plan.train.batch_size * plan.train.accumulate) < _FEW:
         risk += f" Each update here comes from only {records} record(s), which makes that easy."
     return f"{risk} Approve only if you would trust the coordinator with this data."

@@ -87,7 +87,7 @@ def _ask(
     count = config.clients.count
     roster = Roster(run.plan(config), evaluator.context, recorder)
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
-    members, _ = audience(members, config.strategy.only_site)
+    members, _ = audience(members, run.sole_trainer())
     exchange = Exchange(recorder, WallClock(), deadline=config.adapt.deadline)
     accepted = run.accepted(checkpoint)
     model = layout.digest(weights)

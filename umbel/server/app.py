@@ -43,7 +43,7 @@ def main(grid: Grid, context: Context) -> None:
         work(guarded(grid), job, out, source, ledger)
     except Exception as error:
         run = RunFolder(Path(out))
-        if run.status().get(job_key(job, "state")) == "submitted":  # or it would be taken for a crash, and restarted
+        if run.status().get(job_key(job, "state")) in ("submitted", "running"):  # or it would pass for a crash
             run.note_end(job, error)
         raise
 
@@ -79,6 +79,7 @@ def work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
 
 def _meet_demands(run: RunFolder, grid: Grid) -> None:
     config = run.config()
+    run.set_status(state="running", message="")
 
     def notify(event: Event) -> None:
         run.log_event(event, secret="sample" not in privacy_of(config).published)

@@ -49,7 +49,7 @@ def assess_stored(
     members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
     if not members:
         raise RunError(f"No site has joined. {roster.last_problem}")
-    members, unasked = audience(members, config.strategy.only_site)
+    members, unasked = audience(members, run.sole_trainer())
     asker = Assessment(config, context, roster.plan_digest, run.accepted(checkpoint), WallClock())
     return asker.results(grid, members, number, weights, absent | unasked)
 

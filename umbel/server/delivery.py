@@ -23,7 +23,7 @@ def deliver(run: RunFolder, session: ServerSession, grid: Grid, members: Sequenc
     exchange = Exchange(RoundRecorder(session.recorder.notify), session.clock, deadline=config.strategy.deadline)
     missed = {}
     for member in members:
-        if config.strategy.only_site in (None, member.name):
+        if session.sole_trainer in (None, member.name):
             card = model_card(run, config, session.context.task, number, reader=member.name).encode()
             exchange.ask(member, Instruction(Action.DELIVER, session.roster.plan_digest, number), sized(card) + model)
             missed[member.name] = LATE

@@ -39,6 +39,7 @@ from umbel.experiment import make_plan
 from umbel.server.logs import committed_part, read_lines
 from umbel.strategies.accepted import Accepted, Changes
 from umbel.strategies.recorder import Event, Participation, Transfer
+from umbel.strategies.roster import sole_trainer
 
 CHECKPOINT_FORMAT = 2
 SECRET = "coordinator-only"
@@ -250,6 +251,14 @@ class RunFolder:
         """Return the rows of the public participation.csv."""
         path = self.path / "participation.csv"
         return csv_rows(path.read_text(encoding="utf-8")) if path.exists() else []
+
+    def trainers(self) -> set[str]:
+        """Return the sites whose updates are in the model. It is empty where the sample is a secret."""
+        return {row["site"] for row in self.participation()}
+
+    def sole_trainer(self) -> str | None:
+        """Return the site whose own model this run's is, since no other site's update is in it. Usually None."""
+        return sole_trainer(self.config(), self.trainers())
 
     def write_adaptation(self, summary: Record, rows: Sequence[Sequence[object]]) -> None:
         write_atomic(self.path / "adaptation.csv", csv_text([("site", "method", "score"), *rows]).encode())

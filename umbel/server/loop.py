@@ -5,7 +5,7 @@ import json
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,8 +34,10 @@ from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
 from umbel.server.tracking import Trackers
 from umbel.server.warm_start import warmed
+from umbel.strategies.exchange import Member
 from umbel.strategies.kinds import build_strategy
 from umbel.strategies.recorder import SERVER, Event, RoundRecorder, log_event
+from umbel.strategies.roster import audience
 from umbel.strategies.session import Resample, ServerSession
 from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
@@ -101,6 +103,7 @@ class Coordinator:
         if checkpoint:
             self._strategy.restore(checkpoint["strategy"])
             self._session.accepted = run.accepted(checkpoint)
+            self._session.trainers = run.trainers()
             self._write_models()
             for name, before in checkpoint["code"].items():
                 if evaluator.context.own_code.get(name) != before:
@@ -122,7 +125,9 @@ class Coordinator:
         trackers = Trackers(self._run, self._config)
         try:
             if self._round < self._config.rounds:
-                self._session.gather(grid, self._round + 1)
+                members = self._session.gather(grid, self._round + 1)
+                if not self._round:
+                    self._require_consent_to_start(members)
             self._tick = time.monotonic()
             self._clock.restore(self._clock_state)  # only now, so that the wait for the sites doesn't count
             self._look_at_time()
@@ -178,6 +183,18 @@ class Coordinator:
         finally:
             self._commits.wait()
         return "the clock reached time_limit" if self._round < self._config.rounds else ""
+
+    def _require_consent_to_start(self, members: Sequence[Member]) -> None:
+        """Refuse to send the sites first weights that are one real site's own model, unless that site consents."""
+        start = self._config.start_from
+        if (
+            start is None
+            or (earlier := RunFolder(start if start.is_dir() else start.parent)).status().get("sites") != "real"
+        ):
+            return
+        owner = earlier.sole_trainer()
+        if owner != self._config.strategy.only_site and (reasons := audience(members, owner)[1]):
+            raise RunError(f"start_from is one site's own model, and {min(reasons.values())}.")
 
     def _require_no_early_end(self) -> None:
         if self._superlink and (reason := self._run.take_stop()) is not None:
@@ -282,9 +299,9 @@ class Coordinator:
         task = self._evaluator.context.task
         chosen = self._config.evaluate.best
         prefixes = ("val", "site_val", "test", "site_test")
-        name = next(
-            filter(metrics.__contains__, [chosen] if chosen else [f"{p}_{task.headline}" for p in prefixes]), None
-        )
+        # Under a secure sum the sites' AUROCs have only a mean, which is named apart.
+        usual = [f"{prefix}_{kind}{task.headline}" for prefix in prefixes for kind in ("", "mean_")]
+        name = next(filter(metrics.__contains__, [chosen] if chosen else usual), None)
         if chosen and name is None and not chosen.startswith("site_"):  # sites may just have failed this time
             raise UsageError(f"evaluate.best = {chosen!r} is not a figure of this run. {suggest(chosen, metrics)}")
         if name is None and not chosen and (scores := [each for each in metrics if each.startswith(SCORED_ON)]):

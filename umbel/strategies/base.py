@@ -103,4 +103,6 @@ class BaseStrategy(Strategy):
 
     def _conclude(self, weights: Weights, aggregate: RoundAggregate, ended: int) -> tuple[Weights, MetricRecord]:
         self.session.recorder.participation = aggregate.used
+        if "sample" in self._context.privacy.published:
+            self.session.trainers.update(each.site for each in aggregate.used)
         return weights, aggregate.metrics(ended=ended)

@@ -1,12 +1,13 @@
 """Which sites are in the run, by name. Flower's node ids are only their addresses."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from umbel.common.config.schema import Config
 from umbel.common.errors import WireError
 from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
@@ -23,15 +24,22 @@ _FIRST_RETRY_SECONDS = 4.0
 _NAMED = 5  # of the sites that join at once
 
 
+def sole_trainer(config: Config, trainers: Collection[str]) -> str | None:
+    """Return the site that trains a run alone, by the experiment's wish or because no other has yet sent an update."""
+    if config.strategy.only_site is None and len(trainers) == 1:
+        return next(iter(trainers))
+    return config.strategy.only_site
+
+
 def audience(members: Sequence[Member], only_site: str | None) -> tuple[list[Member], dict[str, str]]:
     """Return the sites that may be sent the run's model, and for each of the others why not.
 
-    A model that one site has trained alone goes to the others only with that site's consent.
+    A model that `only_site` has trained alone goes to the others only with that site's consent.
     """
     owner = next((member for member in members if member.name == only_site), None)
     if only_site is None or (owner and not owner.keeps_own_model):
         return list(members), {}
-    reason = f"{only_site} doesn't let its own model be scored elsewhere (policy.share_own_model)"
+    reason = f"{only_site} doesn't let its own model go to other sites (policy.share_own_model)"
     return [owner] if owner else [], {member.name: reason for member in members if member is not owner}
 
 

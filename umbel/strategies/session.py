@@ -21,7 +21,7 @@ from umbel.strategies.accepted import Accepted
 from umbel.strategies.downlink import Downlink
 from umbel.strategies.exchange import Call, Exchange, Member
 from umbel.strategies.recorder import Event, RoundRecorder
-from umbel.strategies.roster import Roster, audience
+from umbel.strategies.roster import Roster, audience, sole_trainer
 from umbel.tasks.context import ModelContext
 
 LATE = "it didn't answer in time"
@@ -59,6 +59,7 @@ class ServerSession:
         self.downlink = Downlink(context, first)
         self.roster = Roster(plan, context, recorder, hear=budget.hear)
         self.accepted = Accepted()
+        self.trainers: set[str] = set()  # the sites whose updates are in the model, unless that is a secret
         self.on_lost_state: Callable[[str], None] = lambda site: None
         quorum = config.strategy.quorum
         self.quorum = int(not config.speed.drops) if quorum is None else quorum
@@ -97,7 +98,12 @@ class ServerSession:
 
     def audience(self, members: Sequence[Member]) -> tuple[list[Member], dict[str, str]]:
         """Return those of the sites that may be sent the model to score, and for each of the others why not."""
-        return audience(members, self.config.strategy.only_site)
+        return audience(members, self.sole_trainer)
+
+    @property
+    def sole_trainer(self) -> str | None:
+        """The site whose own model the run's is, since no other site's update is in it. Usually None."""
+        return sole_trainer(self.config, self.trainers)
 
     def sample(self, members: Sequence[Member], size: int, *key: Part) -> list[Member]:
         return [members[index] for index in self.context.privacy.sample(len(members), size, *key)]

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, model_validator
+from pydantic import Field, NonNegativeFloat, model_validator
 
 from umbel.common.config.settings import Settings
 
 Count = Annotated[int, Field(ge=0, le=10**12)]
+_PARTS = 16
 
 
 class Cells(Settings):
@@ -17,11 +18,14 @@ class Cells(Settings):
 
     values: list[float] = Field(default_factory=list)
     counts: list[Count] = Field(default_factory=list)
+    spreads: list[NonNegativeFloat] = Field(default_factory=list)  # each cell's standard deviation, where it is told
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if len(self.values) != len(self.counts) or not all(self.counts):
             raise ValueError("give a count above zero for each value")
+        if self.spreads and len(self.spreads) != len(self.values):
+            raise ValueError("give a spread for each value, or none")
         return self
 
     @classmethod
@@ -32,6 +36,7 @@ class Cells(Settings):
         patients: NDArray[np.int64] | None = None,
         least: int = 1,
         most: int | None = None,
+        with_spreads: bool = False,
         is_safe: Callable[[NDArray[Any], NDArray[np.int64]], bool] = lambda numbers, patients: True,
     ) -> "Cells":
         """Group finite `numbers` into at most `most` cells of at least `least` patients each. By default that is exact.
@@ -43,6 +48,7 @@ class Cells(Settings):
             return cls()
         values, counts = np.unique(numbers.astype(np.float64), return_counts=True)
         size = max(least, -(-len(numbers) // most) if most and len(values) > most else 1)
+        spreads = []
         if size > 1:
             starts = _starts(counts, size)
             if least > 1:
@@ -54,10 +60,26 @@ class Cells(Settings):
                     return len(np.unique(patients[rows])) >= least and is_safe(numbers[rows], patients[rows])
 
                 starts = _joined(starts, len(values), passes)
-            sums = np.add.reduceat(values * counts, starts)
-            counts = np.add.reduceat(counts, starts)
-            values = sums / counts
-        return cls.model_construct(values=values.tolist(), counts=counts.tolist())
+            sizes = np.add.reduceat(counts, starts)
+            means = np.add.reduceat(values * counts, starts) / sizes
+            if with_spreads:
+                deviations = values - np.repeat(means, np.diff([*starts, len(values)]))
+                spreads = np.sqrt(np.add.reduceat(deviations**2 * counts, starts) / sizes).tolist()
+            values, counts = means, sizes
+        return cls.model_construct(values=values.tolist(), counts=counts.tolist(), spreads=spreads)
+
+    def spread_out(self) -> "Cells":
+        """Return cells in which each of these is a few equal parts, which lie as a normal curve with its spread would.
+
+        Ranks need this. A site's few ill patients overlap with the healthy, and would not if all stood at their mean.
+        """
+        from scipy.special import ndtri
+
+        steps = ndtri((np.arange(_PARTS) + 0.5) / _PARTS)
+        spreads = np.array(self.spreads or [0.0] * len(self.values))
+        values = np.array(self.values)[:, None] + spreads[:, None] * (steps / steps.std())
+        parts = Cells.model_construct(values=values.ravel().tolist(), counts=np.repeat(self.counts, _PARTS).tolist())
+        return Cells.summed([parts])
 
     @classmethod
     def summed(cls, parts: Iterable["Cells"]) -> "Cells":

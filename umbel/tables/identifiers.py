@@ -47,8 +47,8 @@ def likely_patient_columns(frame: Frame, sites: NDArray[Any] | None, *, skipped:
 def identifier_error(name: str) -> DataError:
     return DataError(
         f"The column {name!r} seems to name patients, since its values each belong to about one, so it is no category. "
-        "If it is the patient's id, set task.provider_column. Otherwise list it in task.ignore. If it is a category "
-        "after all, and the table has a row for each patient, set task.one_row_per_patient=true.",
+        "If it is the patient's id, set task.provider_column. Otherwise list it in task.ignore. If many patients do "
+        "share each value, and the table has a row for each patient, set task.one_row_per_patient=true.",
         Failure.IDENTIFIER,
     )
 

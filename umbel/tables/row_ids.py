@@ -30,9 +30,20 @@ def row_ids(hashes: Hashes, sites: NDArray[Any] | None) -> Hashes:
     """
     if sites is not None:
         codes, names = pandas().factorize(sites)
-        hashes = hashes + _text_hashes(names)[codes]
+        hashes = hashes + _text_hashes(map(str, names))[codes]
     counts = pandas().Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
     return _mixed(hashes) + counts
+
+
+def patient_hashes(column: Series, patients: NDArray[Any] | None) -> Hashes:
+    """Return a hash of each patient's cells in one column. Without `patients`, each row is taken for one."""
+    hashes = row_ids(row_hashes(column.to_frame("cell")), patients)
+    if patients is None:
+        return hashes
+    codes, names = pandas().factorize(patients)
+    totals = np.zeros(len(names), np.uint64)
+    np.add.at(totals, codes, _mixed(hashes))
+    return totals
 
 
 def _cell_hashes(cells: Series) -> Hashes:

@@ -37,6 +37,7 @@ class Column(Settings):
     hidden_categories: tuple[str, ...] = ()  # those of them whose count is hidden at some site, and lacks that site's
     hides_missing: bool = False  # a few missing cells are counted as filled
     hides_moments: bool = False  # a few patients differ from the commonest value, and are counted as having it
+    outdated: bool = False  # it is an earlier description, since only a few patients have changed
 
     @property
     def std(self) -> float | None:
@@ -49,6 +50,8 @@ class Column(Settings):
         found["missing_share"] = self.missing / rows if rows else None
         if self.hides_missing:
             found |= {"count": None, "missing": None, "missing_share": None, "missing_over": self.missing}
+        if self.outdated:
+            found["outdated"] = True
         found |= {"mean": None, "std": None}
         if self.kind == "number" and not self.hides_moments:
             found |= {"mean": self.mean, "std": self.std}
@@ -178,6 +181,7 @@ def _merged(parts: Sequence[Column]) -> Column:
     count = sum(part.count for part in parts)
     sizes: dict[str, Any] = {"name": parts[0].name, "count": count, "missing": sum(part.missing for part in parts)}
     sizes["hides_missing"] = any(part.hides_missing for part in parts)
+    sizes["outdated"] = any(part.outdated for part in parts)
     kinds = {part.kind for part in parts} - {"unknown"}
     if kinds == {"number"} and count:
         mean = math.fsum(part.mean * (part.count / count) for part in parts)

@@ -13,7 +13,7 @@ from umbel.tables.summary import Column
 _PIECE_BITS = 48
 _PIECES = 7
 _ONE = 2 ** (2 * _PIECE_BITS)
-_WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments"}
+_WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments", "outdated"}
 
 
 def outline(columns: Sequence[Column]) -> list[Column]:

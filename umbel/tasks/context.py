@@ -27,7 +27,7 @@ from umbel.common.seeding import Part, seeded_globals
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, TableTask, lora
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.folds import FoldChoice, Folds
+from umbel.tasks.folds import Folds
 from umbel.tasks.partition import Indices
 from umbel.tasks.script import own_parts
 
@@ -37,8 +37,7 @@ Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of 
 def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None) -> Task:
     """Return the config's task. `task_keys` are a site's own."""
     task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
-    if config.clients.folds_path:
-        task._folds = Folds(config.clients.folds_path, FoldChoice.of(config))
+    task._folds = Folds.of(config)
     if isinstance(task, TableTask):
         task._run_seed = config.seed
         task._split_by_seed = config.clients.split == "by-seed"

@@ -73,6 +73,11 @@ class Folds:
     path: Path
     choice: FoldChoice
 
+    @classmethod
+    def of(cls, config: SharedConfig) -> Self | None:
+        """Return the folds of a real site's plan or model folder. A simulation has none."""
+        return cls(config.clients.folds_path, FoldChoice.of(config)) if config.clients.folds_path else None
+
     def tested(self, names: Any, share: float) -> Mask:
         """Return for each patient's name whether it is in the test split."""
         return np.isin(self._folds_of(names), self.choice.test(share))
@@ -83,15 +88,18 @@ class Folds:
         validation, test = (np.isin(folds, chosen) for chosen in self.choice.held_out(share))
         return [~(validation | test), validation, test]
 
-    def row_columns(self, offered: Sequence[str]) -> list[str]:
-        """Return the columns that tell rows without a patient's id apart: those that were offered at the first deal.
+    def row_columns(self) -> list[str] | None:
+        """Return the columns that tell rows without a patient's id apart, once `keep_row_columns` has fixed them."""
+        return self._read()["row_columns"]
 
-        They are kept, because a change of the offer would otherwise deal every row anew.
-        """
-        deal = self._read()
-        if deal["row_columns"] is None:
-            _write(self.path, deal := deal | {"row_columns": sorted(offered)})
-        return list(deal["row_columns"])
+    def keep_row_columns(self, offered: Sequence[str]) -> None:
+        """Fix those columns at the first deal, because a change of the offer would otherwise deal every row anew."""
+        _write(self.path, self._read() | {"row_columns": sorted(offered)})
+
+    @property
+    def fingerprint(self) -> str:
+        """A digest that is another one once the patients have been dealt anew."""
+        return hashlib.sha256(self._read()["secret"].encode()).hexdigest()[:16]
 
     def _folds_of(self, names: Any) -> NDArray[np.int64]:
         return (draws(bytes.fromhex(self._read()["secret"]), names) * FOLDS).astype(np.int64)

@@ -52,7 +52,7 @@ class Scores(dict[str, float]):
         probabilities, labels = self.columns
         classes = _judged(probabilities)
         most = max(20, _MOST_CELLS // len(classes) // 2)
-        return _histograms(probabilities, labels, self.patients_or_rows(patients), least, most)
+        return _histograms(_log_odds(probabilities), labels, self.patients_or_rows(patients), least, most)
 
 
 def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
@@ -78,8 +78,17 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
 
 def summed_auroc(sites: Iterable[Histograms]) -> float:
     """Return the AUROC over all the sites' examples together, or NaN if it is undefined."""
-    classes = [tuple(map(Cells.summed, zip(*parts, strict=True))) for parts in zip(*sites, strict=True)]
+    classes = [
+        tuple(Cells.summed(cells.spread_out() for cells in side) for side in zip(*parts, strict=True))
+        for parts in zip(*sites, strict=True)
+    ]
     return _mean_auroc(classes)
+
+
+def _log_odds(scores: NDArray[Any]) -> NDArray[Any]:
+    """Turn logarithms of probabilities into log odds, which have the same order and are nearer to a normal curve."""
+    scores = np.clip(scores, -700, -1e-300)
+    return scores - np.log(-np.expm1(scores))
 
 
 def _judged(scores: NDArray[Any]) -> Sequence[int]:
@@ -92,7 +101,7 @@ def _histograms(
     finite = np.nan_to_num(scores, nan=0.0, neginf=-1e30)
 
     def cells(rows: NDArray[np.bool_], column: int) -> Cells:
-        return Cells.of(finite[rows, column], patients=patients[rows], least=least, most=most)
+        return Cells.of(finite[rows, column], patients=patients[rows], least=least, most=most, with_spreads=True)
 
     return [(cells(labels != each, each), cells(labels == each, each)) for each in _judged(scores)]
 

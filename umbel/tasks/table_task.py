@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 from torch import nn
@@ -13,7 +13,7 @@ from torch import nn
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.tables.dialect import column_key
-from umbel.tables.identifiers import identifier_columns
+from umbel.tables.identifiers import identifier_columns, likely_patient_columns
 from umbel.tables.preprocessing import Encoding, Preprocessing
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
@@ -39,6 +39,8 @@ class TableTask(Task):
                 return umbel.Data(TensorDataset(self.preprocessing.apply(frame), torch.tensor(frame["outcome"])))
     """
 
+    _local_keys: ClassVar[frozenset[str]] = frozenset({"one_row_per_patient"})  # each real site declares its own
+
     public: bool | None = Field(
         None, description="Preprocess by `ranges` and `categories`, with no statistics. Unset: only under privacy."
     )
@@ -49,8 +51,16 @@ class TableTask(Task):
     statistics: tuple[Encoding, ...] | None = Field(
         None, description="Each column's mean and scale, or its categories. Umbel fills it in."
     )
+    one_row_per_patient: bool | None = Field(
+        None, description="No patient has several rows. A real site needs this, unless its patients are named."
+    )
     _run_seed: int = 0
     _split_by_seed: bool = False  # whether the run is split as format 1 did it
+
+    @classmethod
+    def own_keys(cls) -> frozenset[str]:
+        # It is not in `site_keys`, since a subclass with keys of its own there would hand it to the server.
+        return super().own_keys() | {"one_row_per_patient"}
 
     @abstractmethod
     def rows(self) -> Data:
@@ -82,7 +92,17 @@ class TableTask(Task):
         """Return the columns of these rows that name patients, and so may never be categories."""
         patients = None if data.providers is None else as_array(data.providers)
         # At a small site a true category may look so by chance, and the least cell size hides its values there.
-        return identifier_columns(data.examples, patients, fewest=_FEWEST_NAMES_AT_A_SITE if self._folds else 2)
+        found = identifier_columns(data.examples, patients, fewest=_FEWEST_NAMES_AT_A_SITE if self._folds else 2)
+        if patients is None and not self.one_row_per_patient:
+            declared = set(map(column_key, self._declared_categories()))
+            skipped = [name for name in map(str, data.examples.columns) if column_key(name) in declared]
+            sites = None if data.sites is None else as_array(data.sites)
+            found |= likely_patient_columns(data.examples, sites, skipped=skipped)
+        return found
+
+    def _declared_categories(self) -> Collection[str]:
+        """Return the columns that the experiment itself says are categories or outcomes."""
+        return self._outcomes()
 
     def _outcomes(self) -> Collection[str]:
         """Return the columns of `rows` that are no inputs."""

@@ -84,6 +84,13 @@ class Job:
         changed = _differing(origin["data"], data.of(self.asked))
         return changed and f"the data in {changed}"
 
+    def has_former_split(self) -> bool:
+        """Return whether the run splits its patients as it was stored, and not as a new run of it would."""
+        if not self.has_begun() or (config := self.run.config()).clients.split == self.asked.clients.split:
+            return False
+        options = config.task.options
+        return bool(options.get("statistics") or options.get("public") or options.get("dataset") == "folder")
+
     def set_aside(self, root: Path, folder: Path) -> None:
         """Move the run, with the files beside it, to the same place under `folder` that it has under `root`."""
         place = folder / self.path.parent.relative_to(root)
@@ -116,6 +123,8 @@ def set_outdated_aside(jobs: list[Job], root: Path, data: DataDigests) -> None:
     """Move the runs whose settings, code or data have changed out of the way, so that they are made again."""
     folder = unused_path(root / "outdated" / time.strftime("%Y%m%d-%H%M%S"))
     outdated = {job.path: (job, change) for job in jobs if (change := job.what_has_changed(data))}
+    if not all(job.has_begun() for job in jobs):  # old runs and new ones would be tested on different patients
+        outdated |= {job.path: (job, "how patients are split") for job in jobs if job.has_former_split()}
     for job, _ in outdated.values():
         job.set_aside(root, folder)
     if changes := ", ".join(dict.fromkeys(change for _, change in outdated.values())):

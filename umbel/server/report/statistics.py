@@ -15,7 +15,7 @@ _SHOWN_CATEGORIES = 12
 def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column") -> Table:
     rows = [
         [
-            name,
+            f"{name} (before a few patients changed)" if own.get("outdated") else name,
             "withheld" if own["count"] is None else str(own["count"]),
             f"over {own['missing_over']} cells" if "missing_over" in own else f"{own['missing_share'] or 0:.0%}",
             number(own["mean"]),

@@ -33,12 +33,9 @@ def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
 
 
 def has_patient_folders(entries: Sequence[Entry]) -> bool:
-    """Return whether subfolders tell a class's pictures apart. A single one, as in CLASS/images/, doesn't."""
-    subfolders = defaultdict(set)
-    for entry in entries:
-        if entry.provider is not None:
-            subfolders[entry.site, entry.label].add(entry.provider)
-    return any(len(names) > 1 for names in subfolders.values())
+    """Return whether subfolders tell pictures apart, which those of CLASS/images/ or CLASS/CLASS_png/ don't."""
+    named = {(entry.label, entry.provider) for entry in entries if entry.provider is not None}
+    return len({folder.casefold().replace(label.casefold(), "") for label, folder in named}) > 1
 
 
 def name_for_split(entry: Entry, *, by_patient: bool) -> str:
@@ -139,7 +136,8 @@ def load(
     images = (reading.read(entry.path, remarks) for entry in entries)
     examples = held(images, labels, reading, cache)
     remarks.warn()
-    return Data(examples, labels=labels, sites=sites if all(sites) else None, providers=providers, ids=ids)
+    loose = next((str(entry.path) for entry in entries if entry.provider is None and providers), "")
+    return Data(examples, labels, sites if all(sites) else None, providers, lacks_provider=loose, ids=ids)
 
 
 def _providers(entries: Sequence[Entry], *, required: bool) -> list[str]:

@@ -107,7 +107,9 @@ class Regression(Outcome):
         return mse_loss(outputs[:, 0], targets) / 2
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> Scores:
-        return Scores(self._errors, outputs[:, 0].double().numpy(force=True), targets.double().numpy(force=True))
+        values = targets.double().numpy(force=True)
+        outcomes = values if len(np.unique(values)) == 2 else None  # such a target is a class in all but name
+        return Scores(self._errors, outputs[:, 0].double().numpy(force=True), values, outcomes=outcomes)
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": (outputs[:, 0].double() * self._encoding.scale + self._encoding.mean).tolist()}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from umbel.common.errors import UsageError
 from umbel.tables.dialect import column_key
 from umbel.tables.frames import Frame, find_column, read_cells, read_table, typed_table
 from umbel.tables.row_ids import Hashes, row_hashes
@@ -59,9 +60,17 @@ class TableReader:
             frame, _ = self._through_offer(file, [*sources, *patient])
             return Table(frame, self._hashes(frame))
         # A real site's rows are told apart by the same cells in every study, so that no study deals them anew.
-        dealt_by = sources if patient else self.folds.row_columns(sources)
-        frame, cells = self._through_offer(file, [*sources, *dealt_by, *patient])
-        return Table(frame, row_hashes(_only(cells, dealt_by)))
+        dealt_by = None if patient else self.folds.row_columns()
+        frame, cells = self._through_offer(file, [*sources, *patient], also=dealt_by or ())
+        if gone := [name for name in dealt_by or () if find_column(cells, name) is None]:
+            raise UsageError(
+                f"{file} has lost the column {gone[0]!r}, by which its rows were dealt into folds. Put it back: it "
+                f"needn't be offered. Or delete folds/{self.folds.path.name} in the site's state to deal anew, which "
+                "ends the runs that have begun."
+            )
+        if dealt_by is None and not patient:
+            self.folds.keep_row_columns(sources)
+        return Table(frame, row_hashes(_only(cells, dealt_by or sources)))
 
     @property
     def _identifiers(self) -> list[str]:
@@ -72,9 +81,9 @@ class TableReader:
         texts = [*self._identifiers, *self.texts]
         return read_table(file, wanted=wanted, texts=texts, only=only, skipped=self.skipped, decimal=self.decimal)
 
-    def _through_offer(self, file: Path, needed: Sequence[str]) -> tuple[Frame, Frame]:
-        """Return the study's columns of a file that has the `needed` ones, and the cells as the file has them."""
-        cells, separator = read_cells(file, wanted=needed, only=[*needed, *self._identifiers])
+    def _through_offer(self, file: Path, needed: Sequence[str], also: Sequence[str] = ()) -> tuple[Frame, Frame]:
+        """Return the study's columns of a file that has the `needed` ones, and its cells of those and `also`."""
+        cells, separator = read_cells(file, wanted=needed, only=[*needed, *also, *self._identifiers])
         study = renamed(cells, self.chosen)
         for name in self._identifiers:
             if find_column(study, name) is None and (column := find_column(cells, name)) is not None:

@@ -3,6 +3,7 @@
 import itertools
 import logging
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -19,7 +20,7 @@ from umbel.common.model.memory import require_room
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.tables.dialect import column_key
 from umbel.tables.frames import find_column, is_numeric
-from umbel.tables.identifiers import identifier_error, likely_patient_columns
+from umbel.tables.identifiers import identifier_error
 from umbel.tables.preprocessing import Encoding
 from umbel.tasks.base import Data, Split
 from umbel.tasks.labels import as_array
@@ -49,7 +50,6 @@ class TabularTask(TableTask):
 
     name: ClassVar[str] = "tabular"
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column", "decimal"})
-    _local_keys: ClassVar[frozenset[str]] = frozenset({"one_row_per_patient"})  # each real site declares its own
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     _unsplit: ClassVar[Mapping[str, Any]] = {"test_share": 0}
 
@@ -68,9 +68,6 @@ class TabularTask(TableTask):
     site_column: str | None = Field(None, description="The column that names the site. A site's own file needs none.")
     provider_column: str | None = Field(
         None, description="The column that names the patient, whose rows stay together."
-    )
-    one_row_per_patient: bool | None = Field(
-        None, description="No patient has several rows. A real site needs this or `provider_column`."
     )
     offer: dict[str, Offered] | None = Field(
         None, min_length=1, description="[The only columns that can be read](tables.md#what-a-site-offers)."
@@ -100,8 +97,7 @@ class TabularTask(TableTask):
 
     @classmethod
     def own_keys(cls) -> frozenset[str]:
-        # These two guard a site's table, so a subclass with `site_keys` of its own must not hand them to the server.
-        return super().own_keys() | {"offer", "one_row_per_patient"}
+        return super().own_keys() | {"offer"}
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
@@ -173,13 +169,8 @@ class TabularTask(TableTask):
     def _all_rows(self) -> Data:
         return self._as_read.data(self._as_read.frame)
 
-    def _identifiers(self, data: Data) -> set[str]:
-        found = super()._identifiers(data)
-        if data.providers is None and not self.one_row_per_patient:
-            declared = {*map(column_key, self.categorical), *map(column_key, self._outcomes())}
-            skipped = [name for name in data.examples.columns if column_key(name) in declared]
-            found |= likely_patient_columns(data.examples, self._as_read.sites, skipped=skipped)
-        return found
+    def _declared_categories(self) -> list[str]:
+        return [*self.categorical, *self._outcomes()]
 
     def _require_no_identifier(self) -> None:
         """Refuse a column that names patients, whether a survey or the experiment itself has made it a category."""
@@ -270,8 +261,12 @@ class TabularTask(TableTask):
         if self.path is None:
             raise UsageError("The tabular task needs task.path. Set it to the table, or to a folder with each site's.")
         reader = self._study_reader
+        if self._split_by_seed:  # such a run reads the file as it began, since its split may go by all the columns
+            reader = replace(reader, offer=None)
         columns = {"site_column": reader.site_column, "provider_column": self.provider_column}
         rows = gather(self.path, reader.table, **columns, one_site=bool(self._folds))
+        if self.one_row_per_patient and rows.providers is None:
+            rows = replace(rows, providers=rows.ids)
         if reader.site_column and rows.sites is None:
             logger.warning("%s has no column %r, so it is taken to be one site's.", self.path, self.site_column)
         return rows

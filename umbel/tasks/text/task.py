@@ -100,7 +100,9 @@ class TextTask(Task):
             logger.warning(
                 "%.0f%% of the training words are not in the vocabulary. Check that it suits.", 100 * unknown
             )
-        return Data(TensorDataset(windows), sites=users, providers=users if self.providers else None)
+        # A real site keeps each author on one side of its holdout, and counts authors for its least sizes.
+        by_author = self.providers or (self._folds and all(users))
+        return Data(TensorDataset(windows), sites=users, providers=users if by_author else None)
 
     def made_up_examples(self) -> TensorDataset:
         return TensorDataset(torch.arange(2 * self.window + 1, dtype=torch.int32)[None] % len(self._vocabulary))

@@ -30,6 +30,7 @@ _FORMER_SPLIT = {"split": "by-seed"}
 _FORMER_IMAGE_READING = {"subfolders": "plain", "other_classes": "skip"}
 # A subclass of the image task has a name of its own, so the task is known by the keys that it always stores.
 _IMAGE_KEYS = {"dataset", "split", "model", "hidden", "augment"}
+_EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")  # the values of its key `split`
 
 
 def upgrade_config(stored: Mapping[str, Any], *, begun: bool) -> Table:
@@ -63,7 +64,7 @@ def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
         if name not in _NOT_IN_A_PLAN:
             _drop_equal(table[name] if name else table, defaults)
     _drop_equal(table, _SECTIONS_LEFT_OUT)
-    if table["task"].keys() >= _IMAGE_KEYS:
+    if _is_image_task(table["task"]):
         _drop_equal(table["task"], {"columns": {}, **_FORMER_IMAGE_READING})
     return to_json(table)
 
@@ -73,13 +74,16 @@ def _with_former_defaults(stored: Mapping[str, Any], *, skipped: tuple[str, ...]
     for name, defaults in {**_LEFT_OUT, **_SECTIONS_LEFT_OUT}.items():
         if name not in skipped:
             _fill(table, name, {key: value for key, value in defaults.items() if key not in skipped})
-    is_image = isinstance(table.get("task"), dict) and table["task"].keys() >= _IMAGE_KEYS
-    if is_image:
+    if _is_image_task(table.get("task")):
         _fill(table, "task", {"columns": {}})
         _fill(table, "task", _FORMER_IMAGE_READING if begun else {"subfolders": "patients", "other_classes": "refuse"})
     if begun:
         _fill(table, "clients", _FORMER_SPLIT)
     return table
+
+
+def _is_image_task(task: Any) -> bool:
+    return isinstance(task, dict) and task.keys() >= _IMAGE_KEYS and task["split"] in _EMNIST_SPLITS
 
 
 def _fill(table: Table, name: str, defaults: Mapping[str, Any]) -> None:
