@@ -130,7 +130,7 @@ def test_a_real_site_runs_a_users_algorithm_only_if_its_file_allows_it():
 
 
 def test_a_strict_site_times_an_algorithms_own_steps():
-    policy = {"unit": "provider", "reply_seconds": 1e5, "load_seconds": 0.5, "max_providers": 10}
+    policy = {"unit": "provider", "epsilon": 50.0, "reply_seconds": 1e5, "load_seconds": 0.5, "max_providers": 10}
     assert Server(write_hospital("north", policy), {"algorithm.name": "scaffold"}).join().status is Status.OK
 
 

@@ -6,7 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import umbel
-from tests.support.hospitals import submit, write_hospital
+from tests.support.hospitals import submit, write_hospital, write_patients
 from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, same_bits, simulate, simulate_through, traffic, weights
 from tests.support.states import site_state
@@ -131,8 +131,9 @@ def test_a_real_site_can_use_its_own_model(name):
 
 def test_a_strict_site_never_scores_its_personal_model():
     def scores(name):
-        file = write_hospital(name, {"unit": "provider", "figures": ["evaluation"]}, {"a": 4, "b": 4})
-        (file.parent / "data/test").symlink_to("train")
+        file = write_hospital(name, {"unit": "provider", "epsilon": 50.0, "figures": ["evaluation"]}, {"a": 4, "b": 4})
+        write_patients(f"{name}/held", {"c": 4, "d": 4})
+        (file.parent / "held/train").rename(file.parent / "data/test")
         still = {"privacy.clip": 1e-9, "evaluate.sites": True, "algorithm.name": name}
         return submit([file], still).metrics()[-1]["site_test_loss"]
 

@@ -241,9 +241,11 @@ def test_a_site_holds_its_total_and_keeps_one_for_each_unit():
     assert (ledger.void_for("example"), ledger.void_for("provider")) == ([], [Void.EXAMPLES])
 
 
-def test_a_real_site_hides_examples_that_fail_and_that_it_has_none(caplog):
-    for run, keys in enumerate([{"task.raising_groups": [0, 1, 2], "task.nan_groups": [3]}, {"task.groups": 0}]):
+def test_a_real_site_hides_examples_that_fail_and_that_it_has_none(caplog, monkeypatch):
+    for run, keys in enumerate([{"task.raising_groups": [0, 1, 2], "task.nan_groups": [3]}, {}]):
         line = Line(EXAMPLE_DP | keys, policy={"unit": "example", "epsilon": 99.0}, run=str(run) * 16)
+        if not keys:
+            monkeypatch.setattr(Blobs, "load", lambda *_: None)
         line.join()
         assert bool(line.decode(line.train()).isfinite().all())
     assert "adds zero" in caplog.text

@@ -4,6 +4,7 @@ import pytest
 
 import umbel
 from tests.support.runs import same_bits, simulate, simulate_through, weights
+from umbel.common.failures import Failure
 from umbel.common.protocol.wire import Reply, Status
 
 NAN = b"\0\0\xc0\x7f"
@@ -65,11 +66,22 @@ def test_a_refusal_that_breaks_the_quorum_has_the_round_sampled_again():
     assert sorted(event.site for event in run.events() if event.kind == "refused") == ["site-0", "site-1"]
 
 
-def test_a_site_whose_joining_failed_is_greeted_again(monkeypatch):
+def test_a_run_does_not_start_without_a_site_whose_joining_failed():
+    failures = [Reply.failed(Failure.STORAGE).encode()]
+    with pytest.raises(umbel.RunError, match=r"2 of the 3 sites .* site-0: its state folder"):
+        simulate_through(lambda site, number, raw: failures.pop() if failures else raw)
+
+
+def test_a_site_whose_joining_failed_in_mid_run_is_greeted_again(monkeypatch):
     monkeypatch.setattr("umbel.strategies.roster.RETRY_SECONDS", 0)
-    failures = [Reply.problem(Status.FAILED, "its disk was not mounted yet").encode()]
-    run = simulate_through(lambda site, number, raw: failures.pop() if failures else raw)
-    assert run.metrics()[-1]["clients"] == 3
+    troubles = [Reply(Status.NEEDS_PLAN).encode(), Reply.failed(Failure.STORAGE).encode()]
+
+    def tamper(site, number, raw):
+        has_lost_its_plan = number == 2 or len(troubles) == 1
+        return troubles.pop(0) if site == "site-0" and troubles and has_lost_its_plan else raw
+
+    run = simulate_through(tamper, {"rounds": 5})
+    assert ([line["clients"] for line in run.metrics()][1], run.metrics()[-1]["clients"], troubles) == (2, 3, [])
 
 
 def test_a_site_with_no_data_is_skipped(caplog):
@@ -81,7 +93,7 @@ def test_a_site_with_no_data_is_skipped(caplog):
 def test_a_site_with_nan_data_is_named_and_the_rest_learn(caplog):
     result = simulate({"task.nan_groups": [0], "clients.partition": "natural"})
     assert result.metrics[-1]["test_accuracy"] > 0.75
-    assert "clinic 0 set aside: its loss turned NaN" in caplog.text
+    assert "clinic 0 set aside: its training turned NaN" in caplog.text
 
 
 def test_the_order_in_which_replies_arrive_changes_no_bit(monkeypatch):

@@ -133,7 +133,9 @@ def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
     experiment = load_experiment(blobs({"uplink.codec": "topk", "downlink.codec": "qsgd"}))
     config, context = experiment.config, CentralEvaluator(experiment).context
     parts = {"clock": WallClock(), "recorder": RoundRecorder(), "budget": Budget(), "sums": None}
-    session = ServerSession(config, make_plan(config, "0" * 16), context, context.initial, **parts)
+    session = ServerSession(
+        config, make_plan(config, "0" * 16).model_dump_json().encode(), context, context.initial, **parts
+    )
     strategy = SyncStrategy(session, context.initial)
     with open_grid(experiment, context, experiment.simulated_sites(), tmp_path / "sites") as grid:
         result = Strategy.start(strategy, grid, strategy.pack(context.initial), num_rounds=3)

@@ -6,6 +6,7 @@ import torch
 import umbel
 from tests.support.runs import LATTICE, QUAFL, blobs, participation, simulate, simulate_through, weights
 from tests.support.sites import Line
+from umbel.client.store import STATE_FORMAT
 from umbel.common.codecs.lattice import Lattice, OutOfRange, for_attempt
 from umbel.common.protocol.wire import Status
 from umbel.common.storage.state import load_state
@@ -15,7 +16,9 @@ from umbel.server.folder import RunFolder
 def models(folder):
     """The server's model, then each site's."""
     run = RunFolder.open(folder)
-    sites = [load_state(path, version=1)["mixed"] for path in sorted(run.sites_path.rglob("contact.safetensors"))]
+    sites = [
+        load_state(path, version=STATE_FORMAT)["mixed"] for path in sorted(run.sites_path.rglob("contact.safetensors"))
+    ]
     return torch.stack([model["vector"].double() for model in [run.checkpoint()["weights"], *sites]])
 
 

@@ -5,7 +5,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import umbel
-from umbel.common.storage.state import load_state
+from umbel.server.folder import RunFolder
 
 from .runs import simulate, weights
 
@@ -45,4 +45,4 @@ def point(folder, number=None):
 
 
 def server_state(folder):
-    return load_state(folder / "checkpoint/server.safetensors", version=1)["strategy"]["algorithm"]
+    return RunFolder(folder).checkpoint()["strategy"]["algorithm"]

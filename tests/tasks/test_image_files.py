@@ -161,7 +161,7 @@ def test_sites_that_share_no_class_stay_sites_until_they_are_named_as_classes(ca
 
 def test_sites_may_be_numbered_as_the_classes_are():
     pictures(*(f"{site}/{split}/{label}/1.png" for site in "01" for split in ("train", "test") for label in "012"))
-    assert task_for(classes=["0", "1"]).load("train").labels.tolist() == [0, 1, 0, 1]
+    assert task_for(classes=["0", "1"], other_classes="skip").load("train").labels.tolist() == [0, 1, 0, 1]
 
 
 @pytest.mark.parametrize(
@@ -255,11 +255,11 @@ def test_padding_is_black_and_no_part_of_the_window():
     assert levels[RAMP >= 0.1] == pytest.approx(np.linspace(0, 255, (RAMP >= 0.1).sum()), abs=0.5)
 
 
-def test_masks_among_the_pictures_and_a_patient_in_both_splits_are_warned_of(caplog):
+def test_masks_among_the_pictures_are_warned_of_and_a_patient_in_both_splits_is_refused(caplog):
     pictures("train/a/p1/1.png", "train/a/p1/1_mask.png", "train/b/p2/1.png", "test/a/p1/2.png")
-    task_for(providers="folders").load("test")
+    with pytest.raises(umbel.UsageError, match=r"1 patient\(s\) in both splits"):
+        task_for(providers="folders").load("test")
     assert "1 file(s) are named like masks" in caplog.text
-    assert "1 provider(s) are in both splits" in caplog.text
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -138,7 +138,7 @@ class RunFolder:
             return True
         # A real run's ledgers are elsewhere, so any private run that sites have joined may have been paid for.
         privacy = read_toml(self._config_path).get("privacy")
-        is_private = isinstance(privacy, dict) and privacy.get("unit", "none") != "none"
+        is_private = isinstance(privacy, dict) and "clip" in privacy  # which every kind of privacy has
         return is_private and any(
             event.kind == "joined" for secret in (False, True) for event in self.events(secret=secret)
         )

@@ -259,15 +259,15 @@ def test_the_choice_is_logged_once_with_its_reason(changes, choice, caplog):
     assert caplog.text.count("Training backend: ") == caplog.text.count(f"Training backend: {choice}") == 1
 
 
-def test_a_site_whose_state_cannot_be_read_is_set_aside_alone(monkeypatch):
+def test_a_site_whose_state_cannot_be_read_stops_the_run_and_is_named(monkeypatch):
     def load(path, **options):
         if path.parent.name == "site-0":
             raise OSError("Input/output error")
         return load_state(path, **options)
 
     monkeypatch.setattr("umbel.client.store.load_state", load)
-    result = umbel.simulate(blobs(RAGGED | {"uplink.codec": "sign", "rounds": 3}))
-    assert [(line["clients"], line["set_aside"]) for line in result.metrics] == [(7, 0), (6, 1), (6, 1)]
+    with pytest.raises(umbel.RunError, match="site-0 failed: Input/output error"):
+        umbel.simulate(blobs(RAGGED | {"uplink.codec": "sign", "rounds": 3}))
 
 
 def test_a_stacks_states_are_on_the_disk_before_the_checkpoint_that_names_them(monkeypatch):
