@@ -192,14 +192,14 @@ def test_a_change_inside_an_attribute_is_seen(make, change):
 )
 def test_a_name_that_is_both_built_in_and_installed_is_refused(key, name, group, monkeypatch):
     installed = EntryPoints([EntryPoint(name, "their_package:Theirs", f"umbel.{group}")])
-    monkeypatch.setattr("umbel.common.config.catalog.entry_points", installed.select)
+    monkeypatch.setattr("umbel.common.config.catalog._entry_points", lambda group, _: installed.select(group=group))
     with pytest.raises(umbel.UsageError, match=f"'{name}' is ambiguous.*their_package:Theirs"):
         simulate({key: name})
 
 
 def test_either_class_of_a_clash_can_be_named_by_its_module(monkeypatch):
     installed = EntryPoints([EntryPoint("mean", f"{__name__}:Momentum", "umbel.aggregators")])
-    monkeypatch.setattr("umbel.common.config.catalog.entry_points", installed.select)
+    monkeypatch.setattr("umbel.common.config.catalog._entry_points", lambda group, _: installed.select(group=group))
     SEEN.clear()
     simulate({"strategy.aggregate": f"{__name__}:Momentum", "rounds": 1})
     simulate({"strategy.aggregate": "umbel.strategies.aggregators.mean:Mean", "rounds": 1})

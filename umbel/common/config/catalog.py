@@ -5,7 +5,7 @@ import inspect
 import os
 import pkgutil
 import sys
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
@@ -91,7 +91,7 @@ class Catalog(Generic[P]):
         return parse(kind, config.options, section=section, beside=type(config).model_fields)
 
     def _installed(self) -> EntryPoints:
-        return entry_points(group=f"umbel.{self._package.rpartition('.')[2]}")
+        return _entry_points(f"umbel.{self._package.rpartition('.')[2]}", tuple(sys.path))
 
     def _import(self, name: str, where: str) -> type[P]:
         module, _, attribute = name.partition(":")
@@ -107,6 +107,12 @@ class Catalog(Generic[P]):
         if inspect.isabstract(kind):
             raise UsageError(f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.")
         return cast(type[P], kind)
+
+
+@cache
+def _entry_points(group: str, search_path: tuple[str, ...]) -> EntryPoints:
+    """Return a group's entry points. Finding them reads every installed package, so it is done once for each path."""
+    return entry_points(group=group)
 
 
 def import_from(folder: Path | None) -> None:
