@@ -154,7 +154,11 @@ class OwnTable(umbel.TableTask):
     def build_model(self):
         return torch.nn.Linear(self.preprocessing.width, 1)
 
-    load = loss = None
+    def load(self, split):
+        raise AssertionError("the statistics are refused before any data is loaded")
+
+    def loss(self, model, batch):
+        raise AssertionError("nothing is trained")
 
 
 def test_a_table_task_of_ones_own_must_know_its_patients_too():

@@ -26,7 +26,7 @@ def write_idx(path, array):
 def write_images(root, splits=("train", "test"), inner=""):
     for split in splits:
         for label, shade in (("dark", 30), ("light", 220)):
-            folder = Path(root, split, label, inner)
+            folder = Path(root, split, label, f"another {inner}" if inner and split == "test" else inner)
             folder.mkdir(parents=True, exist_ok=True)
             for index in range(4):
                 Image.new("RGB", (10, 8), (shade + index,) * 3).save(folder / f"{index}.png")
@@ -131,8 +131,8 @@ def test_a_broken_image_and_an_unknown_test_class_are_named():
 
 def test_folders_name_sites_and_providers():
     write_images("d/north", inner="patient 1"), write_images("d/south", inner="patient 2")
-    assert folder_task("d").load("train").providers is None
-    data = folder_task("d", providers="folders").load("train")
+    assert folder_task("d", subfolders="plain").load("train").providers is None
+    data = folder_task("d").load("train")
     assert set(zip(data.sites, data.providers, strict=True)) == {("north", "patient 1"), ("south", "patient 2")}
     config = {"task": {"name": "image", "dataset": "folder", "path": "d"}, "clients": {"partition": "natural"}}
     last = umbel.simulate(config).metrics[-1]

@@ -18,7 +18,7 @@ class Cells(Settings):
 
     values: list[float] = Field(default_factory=list)
     counts: list[Count] = Field(default_factory=list)
-    spreads: list[NonNegativeFloat] = Field(default_factory=list)  # each cell's standard deviation, where it is told
+    spreads: list[NonNegativeFloat] = Field([])  # each cell's standard deviation, where it is told
 
     @model_validator(mode="after")
     def _check(self) -> Self:

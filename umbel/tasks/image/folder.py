@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Literal
 
 import torch
 from torch.utils.data import TensorDataset
@@ -34,8 +33,11 @@ def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
 
 def has_patient_folders(entries: Sequence[Entry]) -> bool:
     """Return whether subfolders tell pictures apart, which those of CLASS/images/ or CLASS/CLASS_png/ don't."""
-    named = {(entry.label, entry.provider) for entry in entries if entry.provider is not None}
-    return len({folder.casefold().replace(label.casefold(), "") for label, folder in named}) > 1
+    names = defaultdict(set)
+    for entry in entries:
+        if entry.provider is not None:
+            names[entry.split].add(entry.provider.casefold().replace(entry.label.casefold(), ""))
+    return any(len(own) > 1 for own in names.values())
 
 
 def name_for_split(entry: Entry, *, by_patient: bool) -> str:
@@ -110,11 +112,12 @@ def load(
     *,
     classes: Sequence[str],
     reading: Reading,
-    patients: Literal["all", "some", "none"],
+    by_patient: bool,
+    require_patients: bool,
     skip_other_classes: bool,
     cache: Path | None,
 ) -> Data | None:
-    """Read a split's pictures. `patients` says how many of them lie in a folder of their patient's."""
+    """Read a split's pictures. `by_patient` takes subfolders for patients, which `require_patients` demands."""
     numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
     if strangers := [entry.label for entry in entries if entry.label not in numbers]:
         names = some(sorted(set(strangers)))
@@ -130,7 +133,7 @@ def load(
         return None
     labels = torch.tensor([numbers[entry.label] for entry in entries])
     sites = [entry.site for entry in entries]
-    providers = None if patients == "none" else _providers(entries, required=patients == "all" and split == "train")
+    providers = _providers(entries, required=require_patients and split == "train") if by_patient else None
     ids = [name_for_split(entry, by_patient=False) for entry in entries]
     remarks = Remarks()
     images = (reading.read(entry.path, remarks) for entry in entries)

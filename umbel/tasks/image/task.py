@@ -203,17 +203,18 @@ class ImageTask(Task):
 
     def _load_folder(self, split: Split) -> Data | None:
         root = self._folder()
-        patients: Literal["all", "some", "none"] = "all" if self.providers == "folders" else "none"
-        if self.subfolders == "patients" and folder.has_patient_folders(self._entries):
+        by_patient = self.providers == "folders"
+        if self.subfolders == "patients" and (by_patient or folder.has_patient_folders(self._entries)):
             folder.require_whole_patients(root, self._entries)
-            patients = "all" if self.providers == "folders" else "some"
+            by_patient = True
         return folder.load(
             root,
-            folder.in_split(root, self._entries, split, self.test_share, self._folds, by_patient=patients != "none"),
+            folder.in_split(root, self._entries, split, self.test_share, self._folds, by_patient=by_patient),
             split,
             classes=self.classes or (),
             reading=self._reading,
-            patients=patients,
+            by_patient=by_patient,
+            require_patients=self.providers == "folders",
             skip_other_classes=self.other_classes == "skip",
             cache=self.cache_path,
         )
