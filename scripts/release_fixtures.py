@@ -6,7 +6,6 @@ all of it. A run records where it was made, so choose a folder whose path says n
 
 import contextlib
 import json
-import secrets
 import shutil
 import sys
 import tempfile
@@ -17,18 +16,12 @@ import numpy as np
 from PIL import Image
 
 import umbel
-from tests.support import tables
-from tests.support.hospitals import STRICT, HospitalGrid, edit, submit, write_hospital
+from tests.support import provisioned, tables
+from tests.support.hospitals import STRICT, edit, submit, write_hospital
 from tests.support.surface import surface
-from umbel.client.approvals import Approvals
-from umbel.client.settings import read_site_file
 from umbel.deployment.coordinator import CoordinatorFolder
-from umbel.deployment.identities import identity_line
-from umbel.experiment import load_experiment
-from umbel.server.evaluator import new_run
+from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
-from umbel.server.survey import Surveyor
-from umbel.simulation.flower_internals import server_identity
 
 SMALL = {"rounds": 2, "task.hidden": [4], "clients.count": 3, "train.steps": 3, "train.device": "cpu"}
 UNEVEN = {"clients.count": 4, "clients.per_round": 2, "speed.distribution": "exponential", "speed.slow_share": 0.25}
@@ -57,8 +50,6 @@ RUNS = {
     | {"privacy.unit": "client", "privacy.noise": "correlated", "clients.count": 4, "clients.per_round": 2},
 }
 PUBLIC = {"task.public": True, "task.classes": ["0", "1"], "task.ranges": {"age": [30, 80], "marker": [0, 10]}}
-HOSPITALS = ("east", "north", "south")
-AT_HOSPITALS = {"rounds": 2, "clients.count": 3, "task.path": None, "evaluate.central": False, "evaluate.sites": True}
 
 
 def write_run(folder, experiment, changes):
@@ -91,6 +82,7 @@ def write_runs(root):
         Image.fromarray(generator.integers(256, size=(4, 4), dtype=np.uint8)).save(path)
     task = {"name": "image", "dataset": "folder", "path": str(root / "image-folder" / "data")}
     changes = {"task.classes": ["dark", "light"], "clients.holdout": 0.3, "evaluate.sites": True}
+    changes |= {"task.subfolders": "plain", "task.other_classes": "skip"}
     write_run(root / "image-folder", {"task": task}, SMALL | changes)
 
 
@@ -115,7 +107,7 @@ def write_unacknowledged(root, changes):
         commit(self, path, state)
 
     with contextlib.chdir(root), patch.object(Coordinator, "_write_checkpoint", dying):
-        files = [write_hospital(name, format=1) for name in ("north", "south")]
+        files = [write_hospital(name) for name in ("north", "south")]
         with contextlib.suppress(KeyboardInterrupt):
             submit(files, changes, out="run")
         for file in files:
@@ -127,36 +119,18 @@ def write_hospitals(root):
 
     `run` has ended after round 2, `pending` awaits that approval, and `queued` has not begun.
     """
-    umbel.provision(root, address="localhost", sites=HOSPITALS)
-    files = [root / "sites" / name / "site.toml" for name in HOSPITALS]
-    for file, (_, rows) in zip(files, tables.study().groupby("hospital"), strict=True):
-        tables.write_table(file.with_name("patients.csv"), rows.drop(columns="hospital"))
-        policy = {"policy.secure_aggregation": True, "policy.roster_path": "../../roster.toml"}
-        edit(file, {"task.path": "patients.csv", "allow.tasks": ["tabular"], "device": "cpu"} | policy)
-    umbel.provision(root, identities=[identity_line(read_site_file(file)) for file in files])
-
-    def survey(config, _, training):
-        return Surveyor(config, secrets.token_hex(8), HospitalGrid(files), training=training).survey()
-
-    def play(run, evaluator):
-        grid = HospitalGrid(files)
-        Coordinator(run, evaluator, clock=grid.clock, superlink=True).run(grid)
-
-    with server_identity():
-        study = tables.experiment("", AT_HOSPITALS | SECURE | {"strategy.join_timeout": 1})
-        experiment = load_experiment(study, survey=survey)
-        runs = {name: new_run(experiment, root / name) for name in ("run", "pending", "queued")}
-        edit(files[0], {"policy.approval": True})
-        approvals = Approvals(files[0].with_name("state"))
-        for name, (run, evaluator) in runs.items():
-            run.set_status(sites="real", state="submitted")
-            if name != "queued":
-                with contextlib.suppress(umbel.RunError):
-                    play(run, evaluator)
-            if name == "run":
-                approvals.grant(*approvals.pending())
-                play(run, evaluator)
-    CoordinatorFolder(root / "coordinator").queue.add(root / "queued", "", own_ledger=False)
+    sites = provisioned.provision(root=root)
+    run = sites.submit(provisioned.study(), root / "run")
+    edit(sites.files[0], {"policy.approval": True})
+    with contextlib.suppress(umbel.RunError):
+        sites.work(run)
+    sites.approve()
+    pending = RunFolder.create(root / "pending", run.config().model_copy(update={"seed": 1}))
+    with contextlib.suppress(umbel.RunError):
+        sites.work(pending)
+    queued = RunFolder.create(root / "queued", run.config())
+    queued.set_status(sites="real", state="submitted")
+    CoordinatorFolder(root / "coordinator").queue.add(queued.path, "", own_ledger=False)
     for path in [root / "ca.key", *root.glob("*/server.key"), *root.glob("sites/*/site.key")]:
         path.unlink()  # no test connects with these
 

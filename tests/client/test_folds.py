@@ -10,6 +10,7 @@ import umbel
 from tests.support import tables
 from tests.support.hospitals import IMAGES, Server, edit, write_hospital, write_patients
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study
+from tests.support.sites import Line
 from umbel.client.data_terms import with_own_folds
 from umbel.client.settings import read_site_file
 from umbel.common.failures import Failure
@@ -18,6 +19,7 @@ from umbel.deployment.check import check_site
 from umbel.experiment import make_plan, read_experiment
 from umbel.tasks.context import build_task
 
+EXAMPLE_DP = {"unit": "example", "clip": 1.0, "noise_multiplier": 1.0, "sample_rate": 1.0}
 BY_PATIENT = {"task.provider_column": "patient", "task.one_row_per_patient": None}
 
 
@@ -133,7 +135,7 @@ def test_a_patient_in_both_splits_is_refused():
 
 def test_at_example_level_one_example_less_moves_no_other_into_or_out_of_the_holdout():
     file = write_hospital("north", {}, {"all": 60}, task={"path": "data", **IMAGES})
-    private = {"privacy": {"unit": "example", "clip": 1.0, "noise_multiplier": 1.0, "sample_rate": 1.0}}
+    private = {"privacy": EXAMPLE_DP}
     before = site_split(file, private | {"clients.holdout": 0.4})
     first = min(Path("north/data").rglob("*.png"))
     first.unlink()
@@ -188,3 +190,12 @@ def test_a_picture_in_no_patients_folder_rules_out_provider_level_privacy():
     first = min(Path("north/data").rglob("*.png"))
     first.rename(first.parent.with_name("loose.png"))
     assert Server(file).join() == Reply.failed(Failure.OTHER)
+
+
+def test_in_a_simulation_the_holdout_of_example_level_privacy_is_a_secret():
+    def held_out(state, seeded):
+        line = Line({"privacy": EXAMPLE_DP | {"seeded": seeded}, "train.steps": 1, "clients.holdout": 0.5}, state=state)
+        return line.session(pooled=True).client_data.share("site-0").test.tolist()
+
+    assert held_out("a", False) == held_out("a", False) != held_out("b", False)
+    assert held_out("c", True) == held_out("d", True)

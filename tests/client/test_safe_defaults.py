@@ -18,6 +18,7 @@ from umbel.common.protocol.survey import Question, Step
 from umbel.common.protocol.wire import Action, Instruction, Status, seal
 from umbel.deployment.check import check_site
 from umbel.experiment import load_experiment, make_plan
+from umbel.strategies.exchange import Exchange
 
 PUBLIC = {"task.ranges": {"age": [20, 90]}, "task.classes": ["0", "1"], "task.features": ["age"]}
 CLIENT_DP = PUBLIC | {"privacy": {"unit": "client", "clip": 1.0, "noise_multiplier": 1.0}}
@@ -135,6 +136,23 @@ def test_a_private_plan_gets_no_statistics():
     plan = make_plan(load_experiment(study(CLIENT_DP)).config, "0" * 16).model_dump_json().encode()
     reply = sites.send("north", Instruction(Action.SURVEY, digest([plan])), Question(plan, Step.DESCRIBE).encode())
     assert (reply.status, "statistics have no noise" in reply.reason) == (Status.REFUSED, True)
+
+
+def test_sites_that_are_asked_different_questions_unmask_no_sum_of_statistics(monkeypatch):
+    """The others are asked of no column but the outcome, so that the total would be north's own."""
+    sites = provision()
+    ask = Exchange.ask
+
+    def ask_differently(self, member, instruction, body):
+        if instruction.action is Action.SURVEY and member.name != "north":
+            question = Question.decode(body)
+            plan = question.plan.replace(b'"ignore":[]', b'"ignore":["age","chol","sex"]')
+            instruction, body = Instruction(Action.SURVEY, digest([plan])), question._replace(plan=plan).encode()
+        return ask(self, member, instruction, body)
+
+    monkeypatch.setattr(Exchange, "ask", ask_differently)
+    with pytest.raises(umbel.RunError, match="bad signature, or is for another attempt"):
+        sites.stats(study())
 
 
 def test_a_site_that_demands_client_level_privacy_gives_no_scores():

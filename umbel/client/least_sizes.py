@@ -27,13 +27,8 @@ def count(patients: Indices) -> int:
     return len(np.unique(patients))
 
 
-def has_rare_class(classes: NDArray[Any], patients: Indices, least: int) -> bool:
+def _has_rare_class(classes: NDArray[Any], patients: Indices, least: int) -> bool:
     return any(count(patients[classes == each]) < least for each in np.unique(classes))
-
-
-def has_rare_member(members: Mapping[str, NDArray[Any]], indices: Indices, patients: Indices, least: int) -> bool:
-    """Return whether only a few of these patients have one of a task's classes. An example may have several."""
-    return any(0 < count(patients[has[indices]]) < least for has in members.values())
 
 
 def tellable(metrics: Mapping[str, float], patients: Indices, least: int) -> Mapping[str, float]:
@@ -46,7 +41,7 @@ def tellable(metrics: Mapping[str, float], patients: Indices, least: int) -> Map
         return {}
     if least == 1 or not isinstance(metrics, Scores) or metrics.outcomes is None:
         return metrics
-    if not has_rare_class(metrics.outcomes, metrics.patients_or_rows(patients), least):
+    if not _has_rare_class(metrics.outcomes, metrics.patients_or_rows(patients), least):
         return metrics
     if len(np.unique(metrics.outcomes)) <= 2:
         return {}

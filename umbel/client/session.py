@@ -2,10 +2,8 @@
 
 import json
 import logging
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from importlib.metadata import version
 
 from umbel.client import least_sizes
@@ -17,6 +15,7 @@ from umbel.client.policy import Disclosure
 from umbel.client.receiver import NeedsModel, Received
 from umbel.client.refusal import Refusal, require_known
 from umbel.client.run_record import RunRecord
+from umbel.client.scoring import Scorer
 from umbel.client.secure import SecureUpdate
 from umbel.client.settings import RuntimeSettings
 from umbel.client.store import SiteState, SiteStore, StorageError
@@ -35,12 +34,8 @@ from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Sta
 from umbel.common.storage.files import safe_name
 from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.keys import Violation
-from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import dump_model
-from umbel.tasks.partition import Indices
-from umbel.tasks.scores import Scores
-from umbel.tasks.site_scores import ScoreDetails, intervals_of
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +53,7 @@ class ClientSession:
         device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
         self.context = ModelContext(plan, device, task_keys=settings.task, loaded=environment.loaded)
         self._disclosure = Disclosure(self._policy, self.context.privacy)
+        self._scorer = Scorer(self.context, self._disclosure, batch_size=plan.evaluation_batch_size)
         self._before_data()
         with loading.running():
             self.client_data = ClientData(
@@ -117,48 +113,18 @@ class ClientSession:
             data, test = self.client_data.test(site)
             validation = self.client_data.share(site).validation
         splits = {"val": (self.client_data.data, validation), "test": (data, test)}
-        return self._scores(splits, with_intervals=instruction.action is Action.ASSESS).encode()
-
-    def _scores(self, splits: Mapping[str, tuple[Data, Indices]], *, with_intervals: bool) -> Reply:
-        """Return the reply with the metrics of the model as it stands, as far as enough patients are behind them."""
-        counts = self._disclosure.allows("examples") and not self._disclosure.masked
-        least = self._policy.min_cell_size
-        metrics: dict[str, float] = {}
-        details = ScoreDetails()
-        examples = 0
-        for prefix, (data, indices) in splits.items():
-            evaluate = partial(self.context.metrics, data, batch_size=self.plan.evaluation_batch_size)
-            patients = least_sizes.patients_of(data, indices)
-            found = evaluate(indices)
-            if not (told := least_sizes.tellable(found, patients, least)):
-                continue
-            if not isinstance(found, Scores) and self._has_rare_class(data, indices):
-                continue  # as in segmentation, where a class has a score of its own and a part in the mean
-            examples += len(indices)
-            metrics |= {f"{prefix}_{name}": float(value) for name, value in told.items()}
-            if isinstance(found, Scores):
-                withheld = [name for name in told if told is not found and math.isnan(told[name])]
-                causes = found.causes | dict.fromkeys(withheld, least_sizes.RARE_CLASS)
-                details.causes.update({f"{prefix}_{name}": cause for name, cause in causes.items()})
-                if (histograms := found.histograms(least, patients)) is not None:
-                    details.histograms[f"{prefix}_auroc"] = histograms if counts and told is found else None
-            if with_intervals and prefix == "test":
-                intervals = {f"test_{name}": each for name, each in intervals_of(told, evaluate, data, indices).items()}
-                details = details.model_copy(
-                    update={"intervals": intervals, "test_examples": len(indices) if counts else None}
-                )
-        if not metrics:
-            has_examples = any(len(indices) for _, indices in splits.values())
-            return Reply.failed(Failure.TOO_FEW_PATIENTS) if has_examples and least > 1 else Reply(Status.NO_DATA)
-        payload = details.encode() if details != ScoreDetails() else b""
-        return Reply(examples=self._disclosure.count(examples), metrics=metrics, payload=payload)
+        return self._scorer.reply(splits, with_intervals=instruction.action is Action.ASSESS).encode()
 
     def adapt(self, site: str, instruction: Instruction, body: bytes) -> bytes:
         if self._policy.strict:  # even the time that it takes depends on the data
             Adapted(self._settings.state_path, self.plan.run, site).put_off(instruction, body)
             logger.warning("%s was asked to adapt. To do so, stop the site and run `umbel site --adapt`.", site)
             return Reply().encode()
-        if self._policy.allows("adaptation") and self._can_tell_of_holdout(site):
+        share = self.client_data.share(site)
+        held_out = (share.validation, share.test)
+        if self._policy.allows("adaptation") and all(
+            self._scorer.is_enough(self.client_data.data, each) for each in held_out
+        ):
             return self._adapt(site, instruction, body).encode()
         # The server picks the holdout, so even a failure or an empty split could tell it of one provider.
         try:
@@ -202,24 +168,6 @@ class ClientSession:
         if patients < (least := self._policy.min_cell_size):
             problem = f"It has {patients} patient(s) to train on, and policy.min_cell_size is {least}."
             raise DataError(problem, Failure.TOO_FEW_PATIENTS)
-
-    def _can_tell_of_holdout(self, site: str) -> bool:
-        """Return whether the site's validation and test shares are each large enough for their scores to leave."""
-        data = self.client_data.data
-        share = self.client_data.share(site)
-        least = self._policy.min_cell_size
-        for indices in (share.validation, share.test):
-            patients = least_sizes.count(least_sizes.patients_of(data, indices))
-            if 0 < patients < least or self._has_rare_class(data, indices):
-                return False
-        return True
-
-    def _has_rare_class(self, data: Data, indices: Indices) -> bool:
-        least = self._policy.min_cell_size
-        if least == 1 or not len(indices):
-            return False
-        patients = least_sizes.patients_of(data, indices)
-        return least_sizes.has_rare_member(self.context.task._class_members(data), indices, patients, least)
 
     def _voided_by_update(self) -> str:
         return Void.BARE
