@@ -151,19 +151,25 @@ def test_a_run_that_names_another_module_is_refused_by_every_site(federation, tm
     }
 
 
-def test_a_site_with_another_model_is_told_so_and_the_other_goes_on(federation, tmp_path):
+def test_a_site_with_another_model_is_told_so_and_the_run_starts_once_it_is_mended(federation, tmp_path):
     (marker := federation.folder("site-1") / "data" / "other-model").touch()
     synthetic = {"uplink.codec": "3sfc", "uplink.steps": 2, "downlink.codec": "lowrank", "rounds": 2}
     federation.submit(
         synthetic | {"evaluate.central": False, "evaluate.sites": True, "clients.holdout": 0.3}, tmp_path / "run"
     )
-    federation.ends_with(0)
-    marker.unlink()
+    try:
+        federation.ends_with(1)
+    finally:
+        marker.unlink()
     assert "another model" in events(tmp_path / "run", "refused")["site-1"]
-    assert "another model" in federation.log("site-1").read_text()
-    assert [(line["clients"], "site_test_loss" in line) for line in lines(tmp_path / "run/metrics.jsonl")] == [
-        (1, True)
-    ] * 2
+    wait_for(lambda: "another model" in federation.log("site-1").read_text())
+    assert not lines(tmp_path / "run/metrics.jsonl")
+    federation.edit("site-1", {"device": "auto"})  # after any edit of its file, a site builds its model anew
+    federation.resume(tmp_path / "run")
+    federation.ends_with(0)
+    federation.edit("site-1", {"device": "cpu"})
+    scored = [(line["clients"], "site_test_loss" in line) for line in lines(tmp_path / "run/metrics.jsonl")]
+    assert scored == [(2, True)] * 2
 
 
 @pytest.mark.parametrize(
@@ -236,16 +242,17 @@ def test_a_run_outlasts_a_cut_link_and_sigkill_of_the_serverapp_and_of_a_site(fe
     assert [Ledger(ledger.path).spent().total() for ledger in charges.values()] == [7, 7]
 
 
-def test_a_stalled_site_costs_only_the_deadline_and_a_late_one_joins(federation, tmp_path):
-    federation.children.stop(federation.processes["site-1"])
+def test_a_stalled_site_costs_only_the_deadline_and_one_that_was_away_joins_again(federation, tmp_path):
     out = tmp_path / "run"
-    changes = {"rounds": 1000, "strategy.deadline": 10, "strategy.join_timeout": 8, "downlink.codec": "sign"}
+    changes = {"rounds": 1000, "strategy.deadline": 10, "strategy.join_timeout": 60, "downlink.codec": "sign"}
     submit = federation.submit(changes, out)
-    assert wait_for(lambda: lines(out / "metrics.jsonl"))[0]["clients"] == 1
+    assert wait_for(lambda: lines(out / "metrics.jsonl"))[0]["clients"] == 2
+    federation.children.stop(federation.processes["site-1"])
+    wait_for(lambda: lines(out / "metrics.jsonl")[-1]["clients"] == 1)
     federation.start_sites("site-1")
-    wait_for(lambda: lines(out / "metrics.jsonl")[-1]["clients"] == 2)
+    back = wait_for(lambda: (last := lines(out / "metrics.jsonl")[-1])["clients"] == 2 and last["round"])
     federation.hold("site-1")
-    stalled = wait_for(lambda: [line for line in lines(out / "metrics.jsonl") if line["set_aside"]])[0]
+    stalled = wait_for(lambda: [line for line in lines(out / "metrics.jsonl")[back:] if line["set_aside"]])[0]
     federation.release("site-1")
     assert (stalled["clients"], "in time" in events(out, "set aside")["site-1"]) == (1, True)
     wait_for(lambda: any(line["clients"] == 2 for line in lines(out / "metrics.jsonl")[stalled["round"] :]))
