@@ -63,7 +63,10 @@ def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federatio
 def test_a_mistyped_study_is_refused_and_no_plant_is_in_any_file(federation):
     with pytest.raises(umbel.RunError, match="offers no column named 'female'"):
         umbel.stats(study(STUDY | {"task.target": "female"}), coordinator=federation.coordinator)
-    assert files_with_plants(federation.root) == []
+    own_logs = {federation.log(name): name for name in NAMES}  # a site's own log may quote its own data
+    assert set(files_with_plants(federation.root)) <= own_logs.keys()
+    for log, name in own_logs.items():
+        assert set(re.findall(r"zqx[- ]\w+[- ](\w+)", log.read_text())) <= {name}
 
 
 def test_a_sites_policy_can_withhold_its_statistics(federation):
