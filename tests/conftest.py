@@ -1,4 +1,5 @@
 import os
+import random
 import sys
 from types import SimpleNamespace
 
@@ -46,3 +47,12 @@ def _in_own_folder(tmp_path, monkeypatch):
 def no_time_passes(monkeypatch):
     """A site with a fixed reply time then neither waits nor, on a busy machine, overruns."""
     monkeypatch.setattr("umbel.client.timing.time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None))
+
+
+@pytest.fixture(autouse=True)
+def _seeded_folds(monkeypatch):
+    """A real site in this process deals its patients alike in every run of a test, so no test fails by chance."""
+    generator = random.Random(0)
+    monkeypatch.setattr(
+        "umbel.tasks.folds.secrets", SimpleNamespace(token_hex=lambda size: generator.randbytes(size).hex())
+    )

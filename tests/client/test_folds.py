@@ -149,7 +149,7 @@ def test_the_same_study_scores_alike_in_a_simulation_and_at_real_sites():
     real = provision(frames, CHOSEN | IN_THE_CLEAR).submit(study(changes)).site_results()["summary"]
     pooled = tables.write_table("pooled.csv", pd.concat(frame.assign(hospital=name) for name, frame in frames.items()))
     simulated = umbel.simulate(study(changes | {"task.path": pooled, "simulation.engine": "local"})).metrics[-1]
-    # Each has 1,350 test patients, so a difference has a standard error of about 0.015, and the deal is not seeded.
+    # Each has 1,350 test patients, so a difference has a standard error of about 0.015.
     assert real["auroc"]["overall"] == pytest.approx(simulated["site_test_auroc"], abs=0.06)
     assert real["accuracy"]["weighted_mean"] == pytest.approx(simulated["site_test_accuracy"], abs=0.07)
 
