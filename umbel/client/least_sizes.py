@@ -7,20 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.tasks.base import Data
-from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices
 from umbel.tasks.scores import Scores
 
 RARE_CLASS = "a class has fewer patients here than policy.min_cell_size"
 _OF_ALL_CLASSES = ("loss", "accuracy")
-
-
-def patients_of(data: Data, indices: Indices) -> Indices:
-    """Return a number for each of these examples that is the same for the examples of one patient."""
-    if data.providers is None:
-        return np.arange(len(indices))
-    return np.unique(as_array(data.providers)[indices], return_inverse=True)[1]
 
 
 def count(patients: Indices) -> int:

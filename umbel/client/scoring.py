@@ -12,7 +12,7 @@ from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.partition import Indices
 from umbel.tasks.scores import Scores
-from umbel.tasks.site_scores import ScoreDetails, intervals_of
+from umbel.tasks.site_scores import ScoreDetails, intervals_of, patients_of
 
 
 class Scorer:
@@ -32,7 +32,7 @@ class Scorer:
         examples = 0
         for prefix, (data, indices) in splits.items():
             evaluate = partial(self._context.metrics, data, batch_size=self._batch_size)
-            patients = least_sizes.patients_of(data, indices)
+            patients = patients_of(data, indices)
             found = evaluate(indices)
             # Plain metrics don't say which class they depend on, so one rare class withholds them all.
             if not (isinstance(found, Scores) or self.is_enough(data, indices)):
@@ -63,7 +63,7 @@ class Scorer:
         """Return whether these examples have enough patients or none, in all and in each of the task's classes."""
         if self._least == 1 or not len(indices):
             return True
-        patients = least_sizes.patients_of(data, indices)
+        patients = patients_of(data, indices)
         classes = self._context.task._class_members(data).values()
         groups = [patients, *(patients[has_class[indices]] for has_class in classes)]
         return not any(0 < least_sizes.count(group) < self._least for group in groups)

@@ -36,6 +36,7 @@ from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import dump_model
+from umbel.tasks.site_scores import patients_of
 
 logger = logging.getLogger(__name__)
 
@@ -162,7 +163,7 @@ class ClientSession:
         """Stop a real site whose updates and counts would rest on a handful of patients, unless that is a secret."""
         if self._settings.pooled or "presence" not in self.context.privacy.leaves_site:
             return
-        patients = least_sizes.count(least_sizes.patients_of(self.client_data.data, self.client_data.share(site).train))
+        patients = least_sizes.count(patients_of(self.client_data.data, self.client_data.share(site).train))
         if not patients:
             raise DataError("It has no training data. Check task.path.", Failure.NO_TRAINING_DATA)
         if patients < (least := self._policy.min_cell_size):

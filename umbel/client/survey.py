@@ -21,6 +21,7 @@ from umbel.privacy.secure_sum.participant import InputRequest
 from umbel.tables import totals
 from umbel.tables.summary import Column, Description, summarise
 from umbel.tasks.context import build_task
+from umbel.tasks.site_scores import patients_of
 from umbel.tasks.survey import checked_rows, shares_of, table_task
 
 _MOST_CELLS = 200
@@ -69,7 +70,7 @@ def _columns(plan: Plan, settings: RuntimeSettings, site: str) -> list[Column]:
             Failure.PATIENTS_UNKNOWN,
         )
     rows = shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
-    patients = least_sizes.patients_of(data, rows)
+    patients = patients_of(data, rows)
     least = settings.policy.min_cell_size
     if least_sizes.count(patients) < least:
         return []

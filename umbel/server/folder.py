@@ -113,7 +113,9 @@ class RunFolder:
             raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
         if os.access(self._home_path, os.R_OK):
             table = _relocated(table, Path(os.fsdecode(self._home_path.read_bytes())), self.path)
-        return parse(Config, upgrade_config(table, begun=self.has_begun()))
+        if table.get("format") != CONFIG_FORMAT:
+            table = upgrade_config(table, begun=self.has_begun())
+        return parse(Config, table)
 
     def plan(self, config: Config) -> bytes:
         """Return the plan as the sites are sent it, which keeps its bytes for as long as it means the same.

@@ -187,10 +187,10 @@ class Coordinator:
     def _require_consent_to_start(self, members: Sequence[Member]) -> None:
         """Refuse to send the sites first weights that are one real site's own model, unless that site consents."""
         start = self._config.start_from
-        if (
-            start is None
-            or (earlier := RunFolder(start if start.is_dir() else start.parent)).status().get("sites") != "real"
-        ):
+        if start is None:
+            return
+        earlier = RunFolder(start if start.is_dir() else start.parent)
+        if earlier.status().get("sites") != "real":
             return
         owner = earlier.sole_trainer()
         if owner != self._config.strategy.only_site and (reasons := audience(members, owner)[1]):

@@ -36,6 +36,13 @@ class ScoreDetails(Details):
     test_examples: Count | None = None
 
 
+def patients_of(data: Data, indices: Indices) -> Indices:
+    """Return a number for each of these examples that is the same for the examples of one patient."""
+    if data.providers is None:
+        return np.arange(len(indices))
+    return np.unique(as_array(data.providers)[indices], return_inverse=True)[1]
+
+
 def intervals_of(
     metrics: Mapping[str, float], evaluate: Callable[[Indices], Mapping[str, float]], data: Data, indices: Indices
 ) -> dict[str, Interval]:
@@ -52,9 +59,7 @@ def intervals_of(
 def _intervals(
     metrics: Mapping[str, float], evaluate: Callable[[Indices], Mapping[str, float]], data: Data, indices: Indices
 ) -> dict[str, Interval]:
-    units = np.arange(len(indices))
-    if data.providers is not None:
-        units = np.unique(as_array(data.providers)[indices], return_inverse=True)[1]
+    units = patients_of(data, indices)
     count = int(units.max(initial=-1)) + 1
     generator = numpy_generator("intervals")
     if count < _FEWEST_UNITS:
