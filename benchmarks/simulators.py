@@ -23,8 +23,8 @@ from safetensors.torch import save_file
 from benchmarks.trials import FASHION_MNIST, print_table
 from umbel.deployment.processes import Children, free_ports
 from umbel.deployment.provisioning import template
-from umbel.simulation.ray_cluster import private_home
 from umbel.tasks.image import ImageTask
+from umbel.transport.ray_cluster import private_home
 
 RIVALS = Path(__file__).with_name("rivals")
 MANY = {"clients": 1200, "cohort": 50, "batch": 10}

@@ -4,12 +4,12 @@ import json
 import typing
 
 from umbel.algorithms import ALGORITHMS
-from umbel.api.study.file import StudyFile, TableSettings
 from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
 from umbel.common.config.settings import Settings
 from umbel.strategies.aggregators import AGGREGATORS
+from umbel.studies.file import StudyFile, TableSettings
 from umbel.tasks import TASKS, Task
 from umbel.tasks.tabular.offer import Offered
 
@@ -26,10 +26,10 @@ This page is made from the schema by `make docs`. Only `task.name` has no defaul
 - A file is UTF-8 or UTF-16 TOML of at most 1 MiB."""
 
 
-def is_section(annotation):
-    return any(
-        isinstance(kind, type) and issubclass(kind, Settings) for kind in (annotation, *typing.get_args(annotation))
-    )
+def schema_of(annotation):
+    """Return the settings class of a section, which may be optional, or None for a plain key."""
+    kinds = () if typing.get_origin(annotation) is tuple else (annotation, *typing.get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Settings)), None)
 
 
 def choices(annotation):
@@ -41,7 +41,7 @@ def choices(annotation):
 def table(title, schema):
     rows = []
     for name, field in schema.model_fields.items():
-        if not is_section(field.annotation):
+        if not schema_of(field.annotation):
             default = (
                 "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
             )
@@ -56,8 +56,8 @@ def table(title, schema):
 print(INTRODUCTION)
 table("## Top level", Config)
 for section, field in Config.model_fields.items():
-    if is_section(field.annotation) and section != "downlink":
-        table(f"## `[{section}]`" + (" and `[downlink]`" if section == "uplink" else ""), field.annotation)
+    if schema_of(field.annotation) and section != "downlink":
+        table(f"## `[{section}]`" + (" and `[downlink]`" if section == "uplink" else ""), schema_of(field.annotation))
         key, catalog = {
             "task": ("name", TASKS),
             "algorithm": ("name", ALGORITHMS),

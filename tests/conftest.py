@@ -20,8 +20,8 @@ settings.load_profile("seeded")
 def _no_charts(request, monkeypatch):
     """Drawing takes longer than most tests' whole runs."""
     if request.path.name != "test_report.py":
-        monkeypatch.setattr("umbel.server.report.charts.curves", lambda *_: "")
-        monkeypatch.setattr("umbel.server.report.charts.class_mix", lambda *_: "")
+        monkeypatch.setattr("umbel.reports.charts.curves", lambda *_: "")
+        monkeypatch.setattr("umbel.reports.charts.class_mix", lambda *_: "")
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def no_time_passes(monkeypatch):
     """A site with a fixed reply time then neither waits nor, on a busy machine, overruns."""
-    monkeypatch.setattr("umbel.client.timing.time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None))
+    monkeypatch.setattr("umbel.client.policy.timing.time", SimpleNamespace(monotonic=lambda: 0.0, sleep=lambda _: None))
 
 
 @pytest.fixture(autouse=True)

@@ -18,12 +18,12 @@ if TYPE_CHECKING:
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
     from umbel.api.studies import compare, stats
-    from umbel.api.study.command import study
     from umbel.common.codecs import Codec, LinearCodec, SyntheticShape
     from umbel.common.config.recipes import recipes
+    from umbel.metrics.scores import classification_metrics
     from umbel.strategies.aggregators import Aggregator
+    from umbel.studies.command import study
     from umbel.tasks import Data, ScriptTask, TableTask, Task
-    from umbel.tasks.scores import classification_metrics
 
 __version__ = "0.1.0"
 __all__ = [
@@ -75,7 +75,7 @@ _HOMES = {
     "algorithms": ("Algorithm", "ClientRound", "LocalStep", "Part", "Phase", "ServerRound"),
     "api.comparing": ("report", "sweep"),
     "api.partitions": ("partition",),
-    "api.study.command": ("study",),
+    "studies.command": ("study",),
     "api.project": ("init",),
     "api.adaptation": ("adapt",),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
@@ -87,7 +87,7 @@ _HOMES = {
     "common.config.recipes": ("recipes",),
     "strategies.aggregators": ("Aggregator",),
     "tasks": ("Data", "ScriptTask", "TableTask", "Task"),
-    "tasks.scores": ("classification_metrics",),
+    "metrics.scores": ("classification_metrics",),
     "api.studies": ("compare", "stats"),
 }
 

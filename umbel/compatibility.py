@@ -11,10 +11,10 @@ from umbel.common.config.schema import Config, Plan, TrainConfig
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Layout
 from umbel.privacy.base import Privacy
-from umbel.privacy.correlated import CorrelatedPrivacy, limits_of
 from umbel.privacy.secure_sum.scales import least_rotated_bits
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES, MAX_SITES, Thresholds
 from umbel.privacy.units import privacy_of
+from umbel.privacy.units.correlated import CorrelatedPrivacy, limits_of
 
 # The keys of `[train]` that each of a script's own parts takes the place of.
 _REPLACED_KEYS = {
@@ -62,13 +62,13 @@ class Choices:
         )
 
 
-def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collection[str]) -> None:
+def check_sites(choices: Choices, *, continuous_inputs: bool, overridden_hooks: Collection[str]) -> None:
     """Refuse what is unsound at a site. Sites check this too, since they can't trust the server to.
 
-    `own_parts` names the methods of `ScriptTask` that the task writes.
+    `overridden_hooks` names the methods of `ScriptTask` that the task writes.
     """
     _check_secure_sum(choices)
-    _check_script(choices, own_parts)
+    _check_script(choices, overridden_hooks)
     _check_codecs(choices, continuous_inputs)
     _check_rounds(choices)
     _check_privacy(choices)
@@ -79,7 +79,7 @@ def check_sites(choices: Choices, *, continuous_inputs: bool, own_parts: Collect
         "to unset clients.stratify",
     )
     if choices.privacy.noises_steps:
-        _check_noised_steps(choices, own_parts)
+        _check_noised_steps(choices, overridden_hooks)
 
 
 def check_server(config: Config, choices: Choices, aggregator: AggregatorTraits) -> None:
@@ -320,7 +320,7 @@ def _check_secure_server(config: Config, choices: Choices) -> None:
     _refuse_if(
         choices.algorithm.algorithm.coupled_state
         and strategy.weighting == "examples"
-        and limits.sites < config.clients.count,
+        and limits.sites < config.clients.taking_part,
         f"{choices.algorithm.name} needs the count of all sites' examples, which no secure sum over some sites gives.",
         "strategy.weighting=uniform",
     )
@@ -384,13 +384,13 @@ def _check_privacy(choices: Choices) -> None:
     if isinstance(privacy, CorrelatedPrivacy):
         separation = limits_of(config).separation
         _refuse_if(
-            not 2 <= separation <= config.clients.count // config.clients.cohort,
+            not 2 <= separation <= config.clients.taking_part // config.clients.cohort,
             "Correlated noise needs each site to rest between its turns, and there are too few sites for such a rota.",
-            f"clients.per_round={max(1, config.clients.count // max(2, separation))}, or privacy.noise=independent",
+            f"clients.per_round={max(1, config.clients.taking_part // max(2, separation))}, or privacy.noise=independent",
         )
 
 
-def _check_noised_steps(choices: Choices, own_parts: Collection[str]) -> None:
+def _check_noised_steps(choices: Choices, overridden_hooks: Collection[str]) -> None:
     train = choices.config.train
     algorithm = choices.algorithm
     _refuse_if(
@@ -409,14 +409,14 @@ def _check_noised_steps(choices: Choices, own_parts: Collection[str]) -> None:
         "With float16 the loss scale follows the data, so one example could change another's gradient.",
         "train.precision=bfloat16",
     )
-    for part in sorted({"build_loader", "fit"} & set(own_parts)):
+    for part in sorted({"build_loader", "fit"} & set(overridden_hooks)):
         _refuse_if(
             True,
             f"Example-level privacy must draw each batch and see each example's gradient, and the task writes {part}.",
             "Task.batch and Task.loss in its place, or privacy.unit=provider",
         )
     _refuse_if(
-        algorithm.has_phases or algorithm.algorithm._repeats_batch,
+        algorithm.has_phases or algorithm.algorithm.repeats_batch,
         f"{algorithm.name} takes more gradients than the one for each step that example-level privacy pays for.",
         "algorithm.name=fedavg",
     )
@@ -476,15 +476,15 @@ def _check_algorithm(choices: Choices) -> None:
     )
 
 
-def _check_script(choices: Choices, own_parts: Collection[str]) -> None:
+def _check_script(choices: Choices, overridden_hooks: Collection[str]) -> None:
     config = choices.config
     checked = choices.algorithm
     _refuse_if(
-        "fit" in own_parts and config.round_kind.exchanges_models,
+        "fit" in overridden_hooks and config.round_kind.exchanges_models,
         f"Under {config.round_kind.title} a contact can come after any step, and the task's fit has no steps.",
         "strategy.name=fedbuff",
     )
-    for part in sorted(own_parts):
+    for part in sorted(overridden_hooks):
         for key in _REPLACED_KEYS[part].split():
             default = TrainConfig.model_fields[key].default
             _refuse_if(
@@ -493,26 +493,26 @@ def _check_script(choices: Choices, own_parts: Collection[str]) -> None:
                 f"train.{key}={str(default).lower()}" if default is not None else f"train.{key}= (unset)",
             )
     _refuse_if(
-        "build_scheduler" in own_parts and "build_optimizer" not in own_parts,
+        "build_scheduler" in overridden_hooks and "build_optimizer" not in overridden_hooks,
         "The task writes build_scheduler, which needs an optimiser of the task's own.",
         "to write build_optimizer too, or train.schedule",
     )
     _refuse_if(
-        "build_scheduler" in own_parts and checked.has_phases,
+        "build_scheduler" in overridden_hooks and checked.has_phases,
         f"{checked.name} trains in phases, and the task's scheduler counts one line of steps.",
         "train.schedule in its place",
     )
     _refuse_if(
-        checked.algorithm.uses_distance and ("build_optimizer" in own_parts or "fit" in own_parts),
+        checked.algorithm.uses_distance and ("build_optimizer" in overridden_hooks or "fit" in overridden_hooks),
         f"{checked.name} needs to know how far a gradient moves a weight, and the task's own optimiser hides that.",
         "train.optimizer=sgd in its place, or algorithm.name=fedavg",
     )
     _refuse_if(
-        config.faults.flips_labels and ("build_loader" in own_parts or "fit" in own_parts),
+        config.faults.flips_labels and ("build_loader" in overridden_hooks or "fit" in overridden_hooks),
         "faults.kind = 'label-flip' changes Umbel's batches, and the task makes its own.",
         "faults.kind=flipped",
     )
-    if "fit" not in own_parts:
+    if "fit" not in overridden_hooks:
         return
     _refuse_if(
         checked.changes_steps or checked.has_phases or checked.keeps_personal_model,

@@ -19,20 +19,20 @@ from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.compatibility import Choices, check_server, check_sites
+from umbel.data.tables.disagreements import disagreements
+from umbel.data.tables.preprocessing import Encoding
 from umbel.privacy.accounting import calibrate, epsilon
 from umbel.privacy.adaptive import update_multiplier
 from umbel.privacy.secure_sum.thresholds import Thresholds
 from umbel.privacy.units import privacy_of
 from umbel.strategies.aggregators import AGGREGATORS
-from umbel.tables.disagreements import disagreements
-from umbel.tables.preprocessing import Encoding
 from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
 from umbel.tasks.partition import Partition, natural_sites, partition
-from umbel.tasks.script import own_parts
+from umbel.tasks.script import overridden_hooks
 from umbel.tasks.survey import Survey, simulated_survey
 
 logger = logging.getLogger(__name__)
@@ -55,14 +55,14 @@ class Experiment:
         task = build_task(self.config)
         if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
             raise UsageError(
-                f"The task found no training data in {task.path}. Check task.path. {task._layout_advice()}".strip()
+                f"The task found no training data in {task.path}. Check task.path. {task.layout_advice()}".strip()
             )
         return data
 
     def for_simulation(self) -> "Experiment":
         """Return a new run's experiment, with the keys that pooled data calls for."""
         task = build_task(self.config)
-        if (fitted := task._for_simulation()) is task:
+        if (fitted := task.for_simulation()) is task:
             return self._with_bins()
         keys = self.config.task.model_copy(update=Settings.table(fitted))
         return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()
@@ -185,14 +185,14 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     config = _with_dependent_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
-    check_sites(choices, continuous_inputs=task.continuous_inputs, own_parts=own_parts(type(task)))
+    check_sites(choices, continuous_inputs=task.continuous_inputs, overridden_hooks=overridden_hooks(type(task)))
     table = config.table()
     if isinstance(task, TableTask):
         task = _with_preprocessing(config, task, survey)
     if isinstance(task, TableTask) and task.needs_statistics:
         resolved: Task = task
     else:
-        resolved = (task._for_new_run() if new else task).resolved()
+        resolved = (task.for_new_run() if new else task).resolved()
     table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)
@@ -239,11 +239,12 @@ def make_plan(config: Config, run: str) -> Plan:
     kind = TASKS.find(config.task, section="task")
     own = kind.own_keys()
     table["task"] = {key: value for key, value in table["task"].items() if key not in own}
-    if config.train.schedule in ("cosine", "polynomial") or "build_scheduler" in own_parts(kind):
+    if config.train.schedule in ("cosine", "polynomial") or "build_scheduler" in overridden_hooks(kind):
         table["train"]["schedule_rounds"] = config.train.schedule_rounds or config.rounds
     if config.round_kind.exchanges_models:  # averaging leaves a site only s / (s + 1) of its progress
         table["train"]["lr"] = min(1e6, config.train.lr * (config.clients.cohort + 1) / config.clients.cohort)
-    del table["clients"]["path"], table["clients"]["folds_path"]
+    for key in ("path", "folds_path", "selection", "selection_options"):
+        del table["clients"][key]
     return Plan(
         **table,
         run=run,
@@ -281,9 +282,9 @@ def stage_names(config: Config) -> tuple[str, ...]:
 def _site_keys_set(config: Config) -> tuple[str, ...]:
     """Return the keys that an experiment sets although each site takes them from its own file, apart from paths."""
     kind = TASKS.find(config.task, section="task")
-    keys = (kind.own_keys() - kind._local_keys) & config.task.options.keys() & kind.model_fields.keys()
+    keys = (kind.own_keys() - kind.machine_keys) & config.task.options.keys() & kind.model_fields.keys()
     changed = (key for key in keys if config.task.options[key] != kind.model_fields[key].default)
-    return tuple(sorted(key for key in changed if not kind._holds_path(key)))
+    return tuple(sorted(key for key in changed if not kind.holds_path(key)))
 
 
 def _with_dependent_defaults(config: Config) -> Config:

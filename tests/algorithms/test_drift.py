@@ -11,7 +11,7 @@ from tests.support.runs import PROVIDER_DP, SEEDED, flat, lines, same_bits, simu
 from tests.support.states import site_state
 from umbel.common.config.schema import TrainConfig
 from umbel.common.model.schedule import distance_travelled
-from umbel.common.protocol.wire import Reply, Status
+from umbel.common.wire.frames import Reply, Status
 from umbel.experiment import load_experiment
 
 WEIGHTED = {"task.sizes": [3, 1]}

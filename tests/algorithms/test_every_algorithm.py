@@ -16,8 +16,8 @@ from tests.support.states import site_state
 from umbel.algorithms import ALGORITHMS
 from umbel.client.runtime import ClientRuntime
 from umbel.client.session import ClientSession
-from umbel.common.protocol.wire import Reply, Status
-from umbel.simulation.ray_cluster import ray_session
+from umbel.common.wire.frames import Reply, Status
+from umbel.transport.ray_cluster import ray_session
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS.builtin)
 RICH = {"task.model": "tied", "clients.partition": "dirichlet", "clients.holdout": 0.3, "evaluate.sites": True}

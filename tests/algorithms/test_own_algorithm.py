@@ -10,7 +10,7 @@ import umbel
 from tests.support.hospitals import Server, edit, write_hospital
 from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT, cli, lines, same_bits, simulate, weights
-from umbel.common.protocol.wire import Status
+from umbel.common.wire.frames import Status
 
 
 class MimeLite(umbel.Algorithm):

@@ -11,7 +11,7 @@ from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, same_bits, simulate, simulate_through, traffic, weights
 from tests.support.states import site_state
 from tests.support.tasks import Blobs
-from umbel.client.training.step import Step
+from umbel.training.step import Step
 
 TIED = {"task.model": "tied", "train.weight_decay": 0.1, "train.momentum": 0.9}
 

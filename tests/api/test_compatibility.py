@@ -11,12 +11,12 @@ import umbel
 from tests.support import provisioned, tables
 from tests.support.hospitals import Server, edit, submit, usual_patients, write_patients
 from tests.support.runs import ROOT, lines, untimed
-from umbel.client.audit import Audit
+from umbel.client.records.audit import Audit
+from umbel.client.records.store import SiteStore
 from umbel.client.settings import read_site_file
-from umbel.client.store import SiteStore
 from umbel.common.config.schema import CONFIG_FORMAT
-from umbel.common.protocol.wire import Instruction, Reply, Status
 from umbel.common.storage.migrations.frames import upgrade_instruction
+from umbel.common.wire.frames import Instruction, Reply, Status
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.terms import Terms

@@ -9,9 +9,9 @@ import umbel
 from tests.support.hospitals import Server, write_hospital
 from tests.support.runs import CLIENT_DP, FEDBUFF, PROVIDER_DP, QUAFL, blobs, cli, simulate, write_experiment
 from tests.support.tasks import SECRET, Blobs
-from umbel.common.protocol.wire import Status
-from umbel.simulation.ray_cluster import ray_session
+from umbel.common.wire.frames import Status
 from umbel.tasks.image import ImageTask
+from umbel.transport.ray_cluster import ray_session
 
 BUG = {"task.raising_groups": [5]}
 FORK = {"simulation.engine": "fork", "simulation.workers": 2}

@@ -15,8 +15,8 @@ from umbel.client.adaptation import Adaptation, distillation_loss, fisher_diagon
 from umbel.client.session import ClientSession
 from umbel.common.config.schema import AdaptConfig
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import sized
-from umbel.common.protocol.wire import Action, Status
+from umbel.common.wire.binary import sized
+from umbel.common.wire.frames import Action, Status
 from umbel.server.folder import RunFolder
 
 METHODS = ["alone", "global", "fine-tune", "freeze-base", "ewc", "distil", "chosen"]

@@ -21,9 +21,9 @@ import umbel
 from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients, write_hospital
 from tests.support.runs import ROOT
 from tests.support.tasks import Blobs
-from umbel.client import strict
+from umbel.client.policy import strict
 from umbel.common.model.devices import using_threads
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status
+from umbel.common.wire.frames import Action, Instruction, Reply, Status
 from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.image import ImageTask
 

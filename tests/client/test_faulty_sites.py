@@ -2,7 +2,7 @@ import pytest
 
 from tests.support.runs import flat, simulate, weights
 from tests.support.sites import Line
-from umbel.common.protocol.wire import Status
+from umbel.common.wire.frames import Status
 
 
 @pytest.mark.parametrize(("kind", "along"), [("scaled", 10), ("flipped", -10), ("random", 0)])

@@ -11,10 +11,10 @@ from tests.support import tables
 from tests.support.hospitals import IMAGES, Server, edit, write_hospital, write_patients
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study
 from tests.support.sites import Line
-from umbel.client.data_terms import with_own_folds
+from umbel.client.policy.data_terms import with_own_folds
 from umbel.client.settings import read_site_file
 from umbel.common.failures import Failure
-from umbel.common.protocol.wire import Reply, Status
+from umbel.common.wire.frames import Reply, Status
 from umbel.deployment.check import check_site
 from umbel.experiment import make_plan, read_experiment
 from umbel.tasks.context import build_task

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 import umbel
 from tests.support import tables
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study, table_keys
-from umbel.client.least_sizes import tellable
-from umbel.tables.summary import summarise
+from umbel.client.policy.least_sizes import tellable
+from umbel.data.tables.summary import summarise
 
 
 def told(column, patients=None):

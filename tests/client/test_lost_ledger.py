@@ -8,7 +8,7 @@ import pytest
 
 import umbel
 from tests.support.hospitals import STRICT, Server, edit, write_hospital
-from umbel.common.protocol.wire import Status
+from umbel.common.wire.frames import Status
 from umbel.deployment.check import check_site
 
 STATE = Path("north/state")

@@ -15,8 +15,8 @@ from tests.support.runs import lines, same_bits, weights
 from tests.support.secure import DEMANDS, DISTRIBUTED, NAMES, SECURE, Liar, write_peers
 from umbel.client.settings import read_site_file
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.wire import Action, Status
 from umbel.common.storage.state import load_state
+from umbel.common.wire.frames import Action, Status
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.keys import own_identity, public_bytes

@@ -12,8 +12,8 @@ from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients
 from tests.support.runs import lines
 from umbel.client.site import Site
 from umbel.common.failures import Failure
-from umbel.common.protocol.binary import sized
-from umbel.common.protocol.wire import Action, Instruction, Status
+from umbel.common.wire.binary import sized
+from umbel.common.wire.frames import Action, Instruction, Status
 from umbel.privacy.ledger import Ledger
 
 STATE = Path("north/state")

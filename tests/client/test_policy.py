@@ -13,7 +13,7 @@ from tests.support.tasks import SECRET, Blobs
 from tests.tasks.test_image import write_images
 from umbel.common.config.schema import LinkConfig, TaskConfig
 from umbel.common.failures import Failure
-from umbel.common.protocol.wire import Action, Reply, Status
+from umbel.common.wire.frames import Action, Reply, Status
 from umbel.privacy.accounting import Release, filter_epsilon
 from umbel.privacy.ledger import Ledger
 

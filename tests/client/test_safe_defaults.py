@@ -11,14 +11,14 @@ import umbel
 from tests.support.hospitals import IMAGES, edit, submit, write_hospital, write_patients
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, Hospitals, patients, provision, study
 from tests.support.runs import lines
-from umbel.client.policy import own_cost
+from umbel.client.policy.admission import own_cost
 from umbel.client.settings import read_site_file
 from umbel.common.model.layout import digest
-from umbel.common.protocol.survey import Question, Step
-from umbel.common.protocol.wire import Action, Instruction, Status, seal
+from umbel.common.wire.frames import Action, Instruction, Status, seal
+from umbel.common.wire.survey import Question, Step
 from umbel.deployment.check import check_site
 from umbel.experiment import load_experiment, make_plan
-from umbel.strategies.exchange import Exchange
+from umbel.server.sites.exchange import Exchange
 
 PUBLIC = {"task.ranges": {"age": [20, 90]}, "task.classes": ["0", "1"], "task.features": ["age"]}
 CLIENT_DP = PUBLIC | {"privacy": {"unit": "client", "clip": 1.0, "noise_multiplier": 1.0}}

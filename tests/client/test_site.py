@@ -9,10 +9,10 @@ import tomli_w
 from tests.support.hospitals import STRICT, TRUSTING
 from tests.support.runs import PROVIDER_DP, lines
 from tests.support.sites import Line
-from umbel.client.audit import Audit
+from umbel.client.records.audit import Audit
 from umbel.client.site import Site
 from umbel.common.failures import Failure
-from umbel.common.protocol.wire import Action, Reply, Status
+from umbel.common.wire.frames import Action, Reply, Status
 
 FILE = Path("site.toml")
 

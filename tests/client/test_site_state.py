@@ -5,9 +5,9 @@ import torch
 
 from tests.support.runs import simulate, weights
 from tests.support.sites import Line
-from umbel.client.training.loop import Trainer
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.wire import NO_TOKEN, Status
+from umbel.common.wire.frames import NO_TOKEN, Status
+from umbel.training.loop import Trainer
 
 TOPK = {"uplink.codec": "topk", "uplink.fraction": 0.1}
 

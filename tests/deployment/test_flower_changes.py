@@ -4,10 +4,10 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 
-from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction
-from umbel.deployment.flower_supernode import pull_whole
-from umbel.simulation.flower_internals import server_identity
-from umbel.strategies.exchange import address
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction
+from umbel.server.sites.exchange import address
+from umbel.transport.flower.internals import server_identity
+from umbel.transport.flower.supernode import pull_whole
 
 
 def test_a_supernode_keeps_only_its_latest_tasks():

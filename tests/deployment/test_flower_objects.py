@@ -8,7 +8,7 @@ from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, 
 from flwr.supercore.object_store import NoObjectInStoreError
 
 from tests.support.runs import wait_for
-from umbel.deployment.flower_objects import FileObjectStore
+from umbel.transport.flower.objects import FileObjectStore
 
 SIZE = 6_000_000  # two chunks
 ARRAY = Array("uint8", (SIZE,), "umbel", random.Random(0).randbytes(SIZE))

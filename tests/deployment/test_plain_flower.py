@@ -8,7 +8,7 @@ import torch
 from tests.support.federation import GATED, Federation
 from tests.support.runs import lines, simulate, wait_for, weights, write_experiment
 from umbel.deployment.processes import free_ports
-from umbel.simulation.ray_cluster import private_home
+from umbel.transport.ray_cluster import private_home
 
 pytestmark = pytest.mark.slow
 CHANGES = GATED | {"clients.count": 1, "rounds": 2, "uplink.codec": "topk"}

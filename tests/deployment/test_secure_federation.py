@@ -9,7 +9,7 @@ import umbel
 from tests.support.federation import GATED, Federation
 from tests.support.runs import ROOT, cli, lines, simulate, simulate_through, wait_for, weights
 from tests.support.secure import SECURE
-from umbel.common.protocol.wire import Action
+from umbel.common.wire.frames import Action
 
 pytestmark = pytest.mark.slow
 

@@ -10,7 +10,7 @@ from scipy.stats import chisquare, kstest
 
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, flat, lines, simulate, weights
 from tests.support.secure import DISTRIBUTED
-from umbel.client.timing import Stopwatch
+from umbel.client.policy.timing import Stopwatch
 from umbel.experiment import load_experiment
 from umbel.privacy.accounting import Release, _renyi_curve, epsilon
 from umbel.privacy.discrete_gaussian import MAX_DEVIATION, discrete_gaussian

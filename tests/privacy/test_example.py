@@ -13,7 +13,7 @@ from tests.privacy.test_guarantee import sums_before_noise
 from tests.support.runs import EXAMPLE_DP, PROVIDER_DP, SEEDED, flat, same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
-from umbel.common.protocol.wire import Status
+from umbel.common.wire.frames import Status
 from umbel.privacy.accounting import Release, epsilon
 from umbel.privacy.ledger import Ledger, Void
 from umbel.privacy.mechanism import PrivateSum

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, flat, same_bits, simulate, simulate_through, weights
-from umbel.common.protocol.wire import Reply, Status
+from umbel.common.wire.frames import Reply, Status
 from umbel.privacy.mechanism import PrivateSum, clip
 from umbel.privacy.randomness import SecureGenerator
 

@@ -137,11 +137,11 @@ def test_a_simulated_site_that_cannot_save_its_state_stops_the_run_and_a_resume_
 
     def full_once(path, *arguments, **options):
         if "site-2" in str(path) and path.name.startswith("0000000002"):
-            monkeypatch.setattr("umbel.client.store.save_state", save_state)
+            monkeypatch.setattr("umbel.client.records.store.save_state", save_state)
             raise OSError(errno.ENOSPC, "No space left on device")
         save_state(path, *arguments, **options)
 
-    monkeypatch.setattr("umbel.client.store.save_state", full_once)
+    monkeypatch.setattr("umbel.client.records.store.save_state", full_once)
     with pytest.raises(umbel.RunError, match="No space left"):
         simulate(changes, out="cramped")
     assert same_bits(weights(umbel.resume("cramped")), weights(whole))

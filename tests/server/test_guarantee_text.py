@@ -38,7 +38,7 @@ def test_a_policy_that_is_loosened_in_mid_run_withdraws_the_claim_for_good():
 
 def test_it_names_timing_unless_every_site_bounds_it(monkeypatch, caplog):
     monkeypatch.setattr("time.monotonic", lambda: 0.0)  # so that a busy machine overruns nothing
-    monkeypatch.setattr("umbel.client.timing.time.sleep", lambda _: None)
+    monkeypatch.setattr("umbel.client.policy.timing.time.sleep", lambda _: None)
     north = write_hospital("north", TIMED)
     assert "Timing" not in guarantee(submit([north]))
     assert "timing" not in caplog.text

@@ -12,9 +12,9 @@ from sklearn import metrics
 import umbel
 from tests.support.runs import lines, rows, same_bits, simulate, weights
 from tests.support.tables import experiment, study, train, write_table
+from umbel.metrics.scores import summed_auroc
+from umbel.metrics.site_scores import intervals_of
 from umbel.tasks.base import Data
-from umbel.tasks.scores import summed_auroc
-from umbel.tasks.site_scores import intervals_of
 
 AT_SITES = {"evaluate.sites": True, "task.test_share": 0.4}
 HOSTILE = '=cmd|<img src=x onerror="alert(1)">'

@@ -38,10 +38,10 @@ from umbel.common.codecs import CODECS
 from umbel.deployment.processes import Children, free_ports
 from umbel.experiment import load_experiment
 from umbel.simulation.engines import uses_ray
-from umbel.simulation.flower_internals import server_identity
-from umbel.simulation.ray_cluster import private_home, ray_session
-from umbel.simulation.ray_grid import RayGrid, plan_workers, spread
-from umbel.simulation.worker import Brief
+from umbel.transport.flower.internals import server_identity
+from umbel.transport.ray_actors import RayGrid, plan_workers, spread
+from umbel.transport.ray_cluster import private_home, ray_session
+from umbel.transport.worker import Brief
 
 EXPERIMENT = {
     "task.model": "tied",

@@ -5,7 +5,7 @@ import pytest
 import umbel
 from tests.support.runs import same_bits, simulate, simulate_through, weights
 from umbel.common.failures import Failure
-from umbel.common.protocol.wire import Reply, Status
+from umbel.common.wire.frames import Reply, Status
 
 NAN = b"\0\0\xc0\x7f"
 TIED = {"task.model": "tied", "strategy.deadline": 1.0}
@@ -73,7 +73,7 @@ def test_a_run_does_not_start_without_a_site_whose_joining_failed():
 
 
 def test_a_site_whose_joining_failed_in_mid_run_is_greeted_again(monkeypatch):
-    monkeypatch.setattr("umbel.strategies.roster.RETRY_SECONDS", 0)
+    monkeypatch.setattr("umbel.server.sites.roster.RETRY_SECONDS", 0)
     troubles = [Reply(Status.NEEDS_PLAN).encode(), Reply.failed(Failure.STORAGE).encode()]
 
     def tamper(site, number, raw):
@@ -97,7 +97,7 @@ def test_a_site_with_nan_data_is_named_and_the_rest_learn(caplog):
 
 
 def test_the_order_in_which_replies_arrive_changes_no_bit(monkeypatch):
-    from umbel.simulation.local import LocalGrid
+    from umbel.transport.local import LocalGrid
 
     in_order, pull = simulate({"clients.count": 6}), LocalGrid.pull_messages
     monkeypatch.setattr(LocalGrid, "pull_messages", lambda self, ids: pull(self, list(ids)[::-1]))

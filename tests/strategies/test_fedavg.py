@@ -9,12 +9,12 @@ from safetensors.torch import save_file
 
 from tests.support.runs import blobs, flat, lines, simulate, traffic, weights
 from tests.support.tasks import Blobs
-from umbel.common.protocol.clock import WallClock
+from umbel.common.wire.clock import WallClock
 from umbel.experiment import load_experiment, make_plan
 from umbel.privacy.budget import Budget
 from umbel.server.evaluator import CentralEvaluator
+from umbel.server.sites.recorder import RoundRecorder
 from umbel.simulation.engines import open_grid
-from umbel.strategies.recorder import RoundRecorder
 from umbel.strategies.session import ServerSession
 from umbel.strategies.sync import SyncStrategy
 

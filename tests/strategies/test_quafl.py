@@ -6,10 +6,10 @@ import torch
 import umbel
 from tests.support.runs import LATTICE, QUAFL, blobs, participation, simulate, simulate_through, weights
 from tests.support.sites import Line
-from umbel.client.store import STATE_FORMAT
+from umbel.client.records.store import STATE_FORMAT
 from umbel.common.codecs.lattice import Lattice, OutOfRange, for_attempt
-from umbel.common.protocol.wire import Status
 from umbel.common.storage.state import load_state
+from umbel.common.wire.frames import Status
 from umbel.server.folder import RunFolder
 
 

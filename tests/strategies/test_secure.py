@@ -22,7 +22,7 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.secure import DISTRIBUTED, SECURE
-from umbel.common.protocol.wire import Action, Reply
+from umbel.common.wire.frames import Action, Reply
 from umbel.experiment import load_experiment
 from umbel.privacy.secure_sum.numbers import read_total, site_input
 from umbel.tasks.context import ModelContext

@@ -12,17 +12,17 @@ from umbel.client.site import Site
 from umbel.common.config.overrides import apply_overrides
 from umbel.common.config.settings import read_toml
 from umbel.common.model.layout import Weights, digest
-from umbel.common.protocol.binary import sized
-from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply
+from umbel.common.wire.binary import sized
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
-from umbel.simulation.flower_internals import server_identity
-from umbel.simulation.grid import SimulatedGrid
-from umbel.strategies.downlink import whole_model
+from umbel.server.sites.downlink import whole_model
 from umbel.tasks.context import ModelContext
+from umbel.transport.flower.internals import server_identity
+from umbel.transport.simulated import SimulatedGrid
 
 IMAGES = {"classes": ["dark", "light"], "size": [4, 4], "channels": 1}
 TRUSTING = {"unit": "none", "approval": False, "min_cell_size": 1, "share_own_model": True}

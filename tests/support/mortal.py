@@ -27,7 +27,7 @@ def answer_and_maybe_stop(site, instruction, body):
 
 if __name__ == "__main__":
     from umbel.client.site import Site
-    from umbel.common.protocol.wire import Instruction
+    from umbel.common.wire.frames import Instruction
 
     honest = Site.answer
     Site.answer = answer_and_maybe_stop

@@ -7,15 +7,15 @@ import numpy as np
 import pandas as pd
 
 import umbel
-from umbel.client.approvals import Approvals
+from umbel.client.policy.approvals import Approvals
 from umbel.common.config.overrides import apply_overrides
 from umbel.common.model.layout import digest
-from umbel.common.protocol.wire import Action, Instruction, Reply
+from umbel.common.wire.frames import Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan, read_experiment
 from umbel.server.app import work
 from umbel.server.evaluator import new_run
 from umbel.server.survey import survey_sites
-from umbel.simulation.flower_internals import server_identity
+from umbel.transport.flower.internals import server_identity
 
 from .hospitals import HospitalGrid, edit
 

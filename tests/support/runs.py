@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 import umbel
 from umbel.common.codecs import CODECS
 from umbel.common.config.overrides import apply_overrides
-from umbel.common.protocol.wire import Instruction
+from umbel.common.wire.frames import Instruction
 from umbel.experiment import load_experiment
 from umbel.server.evaluator import new_run
 from umbel.server.loop import Coordinator

@@ -7,9 +7,9 @@ import torch
 from umbel.client.settings import read_site_file
 from umbel.client.site import Site
 from umbel.common.model.layout import digest
-from umbel.common.protocol.broadcast import Broadcast
-from umbel.common.protocol.details import Greeting
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status
+from umbel.common.wire.broadcast import Broadcast
+from umbel.common.wire.details import Greeting
+from umbel.common.wire.frames import Action, Instruction, Reply, Status
 from umbel.deployment.identities import identity_line
 from umbel.experiment import load_experiment, make_plan
 from umbel.privacy.secure_sum.collector import Collector, read_card
@@ -17,7 +17,7 @@ from umbel.privacy.secure_sum.keys import Scope
 from umbel.privacy.secure_sum.messages import Attempt
 from umbel.privacy.secure_sum.numbers import Format
 from umbel.privacy.secure_sum.roster import IdentityRoster
-from umbel.strategies.downlink import whole_model
+from umbel.server.sites.downlink import whole_model
 from umbel.tasks.context import ModelContext
 from umbel.tasks.summands import Summands, SumRequest
 

@@ -6,14 +6,14 @@ from pathlib import Path
 import torch
 
 from umbel.client.environment import Environment
+from umbel.client.policy.timing import Stopwatch
 from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.session import ClientSession
 from umbel.client.settings import Policy, pooled_settings
-from umbel.client.timing import Stopwatch
 from umbel.common.model.layout import digest
-from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
-from umbel.strategies.downlink import Downlink
+from umbel.server.sites.downlink import Downlink
 from umbel.tasks.context import ModelContext
 
 from .hospitals import TRUSTING

@@ -2,7 +2,7 @@
 
 import torch
 
-from umbel.client.store import SiteStore
+from umbel.client.records.store import SiteStore
 from umbel.server.folder import RunFolder
 
 

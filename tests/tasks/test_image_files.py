@@ -14,11 +14,11 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut
 
 import umbel
 from tests.support.dicom import SECRET, write_dicom
-from umbel.tasks.dicom import read_frames
-from umbel.tasks.folders import Remarks
+from umbel.data.dicom import read_frames
+from umbel.data.folders import Remarks
+from umbel.data.images import picture_size
 from umbel.tasks.image import ImageTask
 from umbel.tasks.image.pixels import Reading
-from umbel.tasks.pictures import picture_size
 
 RAMP = np.linspace(0, 1, 16 * 24).reshape(16, 24)
 BYTES = (255 * RAMP).round().astype(np.uint8)

@@ -10,7 +10,7 @@ import umbel
 from tests.support.runs import same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
-from umbel.client.store import SiteStore
+from umbel.client.records.store import SiteStore
 from umbel.common.config.schema import LoraConfig
 from umbel.tasks.lora import add_adapters
 

@@ -13,7 +13,7 @@ from PIL import Image
 import umbel
 from tests.support.dicom import write_series
 from tests.support.volumes import AFFINE, phantom, save, tiny_sam, write_cases
-from umbel.tasks.folders import Remarks
+from umbel.data.folders import Remarks
 from umbel.tasks.segmentation import SegmentationTask
 from umbel.tasks.segmentation.scans import read_image
 

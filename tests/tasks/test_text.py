@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 import umbel
 from tests.support.runs import CLIENT_DP, lines
 from tests.support.sites import Line
-from umbel.common.protocol.wire import Status
+from umbel.common.wire.frames import Status
 from umbel.tasks.text import TextTask
 
 TEXTS = [("Zoë", 'One, two; "three"\nfour.'), ("Al", "Café au lait"), ("Zoë", "It's five")]

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 import umbel
+from umbel.data.texts import read_texts
 from umbel.tasks.docvqa.questions import _check_corners
 from umbel.tasks.docvqa.records import find_records, parse_record, warn_of_oddities
 from umbel.tasks.text import TextTask
-from umbel.tasks.texts import read_texts
 
 PERSIAN = "\u0645\u06cc\u200c\u062e\u0648\u0627\u0647\u0645"
 RECORD = {"question": "total", "answers": ["9"], "words": ["a", "b"], "boxes": [[0.1, 0.1, 0.2, 0.2]] * 2}

@@ -69,7 +69,7 @@ class Algorithm(Plugin):
     has_proximal_term: ClassVar[bool] = False
     fixed_server_rule: ClassVar[bool] = False
     # Whether a step takes a second gradient. An algorithm that doesn't say so is stopped at that step instead.
-    _repeats_batch: ClassVar[bool] = False
+    repeats_batch: ClassVar[bool] = False
 
     def server_init(self, server: ServerRound) -> Tensors:
         """Return the server's first state."""

@@ -11,8 +11,8 @@ from umbel.algorithms.base import Algorithm, Part, Phase
 from umbel.algorithms.declarations import check_declarations, writes
 from umbel.algorithms.rounds import ClientRound, ServerRound, Tensors
 from umbel.common.errors import RunError, UsageError, WireError
-from umbel.common.protocol.binary import Reader, all_finite, to_bytes
 from umbel.common.seeding import seeded_globals
+from umbel.common.wire.binary import Reader, all_finite, to_bytes
 
 
 class CheckedAlgorithm:

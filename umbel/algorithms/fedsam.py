@@ -14,7 +14,7 @@ class FedSam(umbel.Algorithm):
     """FedAvg with sharpness-aware steps, which take twice as long."""
 
     name: ClassVar[str] = "fedsam"
-    _repeats_batch: ClassVar[bool] = True
+    repeats_batch: ClassVar[bool] = True
 
     rho: float = Field(0.05, ge=0, description="The radius within which the loss should be low.")
 

@@ -7,18 +7,18 @@ from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
-from umbel.api.study.file import combinations, folder_name, label
-from umbel.api.study.fingerprints import DataDigests
-from umbel.api.study.jobs import Job, set_outdated_aside
-from umbel.api.study.running import run_jobs
 from umbel.common.config.overrides import dotted
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.experiment import Source, load_experiment
+from umbel.reports import compare, write_comparison, write_report
+from umbel.reports.comparison import last_metrics, spread
+from umbel.reports.troubles import counted
 from umbel.server.folder import RunFolder
-from umbel.server.report import compare, write_comparison, write_report
-from umbel.server.report.comparison import last_metrics, spread
-from umbel.server.report.troubles import counted
+from umbel.studies.file import combinations, folder_name, label
+from umbel.studies.fingerprints import DataDigests
+from umbel.studies.jobs import Job, set_outdated_aside
+from umbel.studies.running import run_jobs
 
 MAX_SWEEP_RUNS = 10_000
 

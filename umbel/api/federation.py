@@ -94,8 +94,8 @@ def site(
     for the roster, and return. With `pending`, print the runs that await approval, and with `approve`, approve the one
     of that id. With `prune`, delete the state of the runs that have ended.
     """
-    from umbel.client.approvals import Approvals
-    from umbel.client.pruning import prune_runs
+    from umbel.client.policy.approvals import Approvals
+    from umbel.client.records.pruning import prune_runs
     from umbel.client.settings import read_site_file
     from umbel.deployment.check import check_site
     from umbel.deployment.identities import identity_line

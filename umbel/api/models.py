@@ -12,18 +12,18 @@ import torch
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.studies import evaluate_at_sites
-from umbel.client.adapted import Adapted
 from umbel.client.quafl import last_standing
-from umbel.client.store import SiteState, SiteStore
+from umbel.client.records.adapted import Adapted
+from umbel.client.records.store import SiteState, SiteStore
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import assign
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.run_status import CARD_NAME
 from umbel.compatibility import Choices
+from umbel.reports.card import model_card
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
-from umbel.server.report.card import model_card
 from umbel.server.resuming import stored_experiment
 from umbel.tasks import TASKS, Task, lora
 from umbel.tasks.context import ModelContext
@@ -109,7 +109,7 @@ def export(
         whole = base = Path(scratch, "whole")
         published = ""
         if config.rank and not merged:
-            published = "" if _base_has_trained(context) else context.task._published_base()
+            published = "" if _base_has_trained(context) else context.task.published_base()
             lora.save_adapter(model, config, whole / "adapter", base=published or str(out / "base"))
             base = whole / "base"
         if config.rank:
@@ -163,7 +163,9 @@ def _trained(
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         kind = TASKS.builtin.get(task.name, Task)
         changes = (
-            {f"task.{key}": kind._unsplit.get(key) for key in kind.split_keys} | {"clients.folds_path": None} | changes
+            {f"task.{key}": kind.unsplit_values.get(key) for key in kind.split_keys}
+            | {"clients.folds_path": None}
+            | changes
         )
     evaluator = CentralEvaluator(stored_experiment(run, changes))
     context = evaluator.context

@@ -18,18 +18,18 @@ from umbel.common.errors import RunError, UsageError, as_run_error
 from umbel.common.storage.files import csv_text, safe_name, write_atomic
 from umbel.common.storage.migrations.experiments import upgrade_config
 from umbel.common.storage.run_status import Record
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.disagreements import disagreements
+from umbel.data.tables.frames import ENDINGS
 from umbel.experiment import Source, Surveyor, read_experiment
+from umbel.reports import write_report
+from umbel.reports.baselines import baseline_table, write_baselines
+from umbel.reports.statistics import write_statistics
 from umbel.server.assessment import assess_stored
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
-from umbel.server.report import write_report
-from umbel.server.report.baselines import baseline_table, write_baselines
-from umbel.server.report.statistics import write_statistics
 from umbel.server.resuming import resumed_experiment
 from umbel.simulation.engines import engine_ready, open_grid
-from umbel.tables.dialect import column_key
-from umbel.tables.disagreements import disagreements
-from umbel.tables.frames import ENDINGS
 from umbel.tasks.context import build_task
 from umbel.tasks.survey import simulated_survey
 

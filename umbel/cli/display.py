@@ -52,7 +52,7 @@ class ConsoleHandler(logging.Handler):
         self._said: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno == logging.WARNING and record.name.startswith(("umbel.tasks", "umbel.tables")):
+        if record.levelno == logging.WARNING and record.name.startswith(("umbel.tasks", "umbel.data")):
             if record.getMessage() in self._said:
                 return
             self._said.add(record.getMessage())
@@ -154,7 +154,7 @@ def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def show_site_results(results: Mapping[str, Any]) -> None:
     """Show the task's headline at each site, or only its summaries if the sites are many."""
-    from umbel.server.report.site_results import site_notes, site_table
+    from umbel.reports.site_results import site_notes, site_table
 
     if results.get("summary"):
         header, rows = site_table(results, [results["figure"]] if results["figure"] in results["summary"] else None)

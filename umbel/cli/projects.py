@@ -61,7 +61,7 @@ def study(
     ray: Annotated[str | None, typer.Option(metavar="HOST:PORT|local", help="Run them on Ray.")] = None,
 ) -> None:
     """Run a study's rows, grid and seeds, and write its table as CSV, Markdown and LaTeX."""
-    from umbel.api.study.tables import readable
+    from umbel.studies.tables import readable
 
     lines = umbel.study(file, out=out, overrides=overrides(sets), rows=row or (), seeds=seeds, workers=workers, ray=ray)
     header, cells, notes = readable(lines)

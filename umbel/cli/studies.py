@@ -23,8 +23,8 @@ def stats(
     as_json: Json = False,
 ) -> None:
     """Describe each column, at each site and overall, and show where the sites disagree."""
-    from umbel.server.report.statistics import column_table
-    from umbel.tables.disagreements import Disagreement
+    from umbel.data.tables.disagreements import Disagreement
+    from umbel.reports.statistics import column_table
 
     page = out or (None if as_json else Path("statistics.html"))
     found = umbel.stats(experiment, overrides=overrides(sets), coordinator=coordinator, out=page)
@@ -45,7 +45,7 @@ def compare(
     coordinator: RealSites = None,
 ) -> None:
     """Train federated, at each site alone and pooled, and test each model at every site."""
-    from umbel.server.report.baselines import baseline_table
+    from umbel.reports.baselines import baseline_table
 
     with progress(every_round=False) as show:
         found = umbel.compare(experiment, overrides=overrides(sets), out=out, coordinator=coordinator, on_round=show)

@@ -13,17 +13,18 @@ from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
 from umbel.client.data import ClientData
-from umbel.client.training.job import Diverged, Job
-from umbel.client.training.loop import Objective, Trainer
 from umbel.common.config.schema import AdaptConfig, Method
 from umbel.common.errors import UsageError
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights, find, resolve
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import numpy_generator, seeded_globals
-from umbel.tasks.base import Data, direction
+from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.partition import Indices
+from umbel.tasks.scoring import direction
+from umbel.training.job import Diverged, Job
+from umbel.training.loop import Objective, Trainer
 
 logger = logging.getLogger(__name__)
 

@@ -13,8 +13,8 @@ from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.common.protocol.messages import unwrap, wrap
 from umbel.common.storage.migrations.experiments import upgrade_config
+from umbel.transport.flower.messages import unwrap, wrap
 
 app = ClientApp()
 

@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from umbel.client.policy import check_budget, own_cost, undeclared_keys
+from umbel.client.policy.admission import check_budget, own_cost, undeclared_keys
+from umbel.client.policy.refusal import Refusal
+from umbel.client.policy.rehearsal import require_worst_case_fits
+from umbel.client.policy.timing import fixed_time, require_no_overrun
 from umbel.client.receiver import Received
-from umbel.client.refusal import Refusal
-from umbel.client.rehearsal import require_worst_case_fits
+from umbel.client.records.store import SiteState
 from umbel.client.session import ClientSession
-from umbel.client.store import SiteState
-from umbel.client.timing import fixed_time, require_no_overrun
 from umbel.client.work import DeviceFault, SiteWork
 from umbel.common.model.devices import denormals_flushed
-from umbel.common.protocol.wire import Instruction, Reply
+from umbel.common.wire.frames import Instruction, Reply
 from umbel.privacy.ledger import Charge, Void
 from umbel.privacy.randomness import privacy_key
 from umbel.privacy.terms import Gap, Terms

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from umbel.client.faults import LabelFlip, faulty_sites
-from umbel.client.refusal import Refusal
-from umbel.client.training.job import Job
+from umbel.client.policy.refusal import Refusal
 from umbel.common.config.schema import Plan
 from umbel.common.failures import DataError
 from umbel.common.model.layout import Weights
@@ -16,6 +15,7 @@ from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, hold_out, partition, seed_of, strata_of
+from umbel.training.job import Job
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from umbel.client.crashes import SiteCrash
 from umbel.client.settings import RuntimeSettings
-from umbel.client.training.backends import Backend, VectorisedBackend
-from umbel.client.training.background import Background, Progress, WhenContacted
-from umbel.client.training.loop import Trainer
-from umbel.client.training.vectorised import Findings
 from umbel.privacy.ledger import Ledger
 from umbel.tasks.context import Loaded, ModelContext
+from umbel.training.backends import Backend, VectorisedBackend
+from umbel.training.background import Background, Progress, WhenContacted
+from umbel.training.loop import Trainer
+from umbel.training.vectorised import Findings
 
 logger = logging.getLogger(__name__)
 

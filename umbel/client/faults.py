@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from umbel.client.training.job import Diverged
 from umbel.common.config.schema import FaultsConfig
 from umbel.common.errors import UsageError
 from umbel.common.model.nested import map_leaves
-from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import numpy_generator
+from umbel.common.wire.binary import all_finite
 from umbel.tasks.base import Data
 from umbel.tasks.labels import as_array
+from umbel.training.job import Diverged
 
 
 def faulty_sites(sites: Sequence[str], config: FaultsConfig, seed: int) -> set[str]:

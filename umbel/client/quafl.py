@@ -6,17 +6,17 @@ from pathlib import Path
 
 from torch import Tensor
 
+from umbel.client.records.store import STATE_FORMAT, SiteState, SiteStore, storage_errors
 from umbel.client.session import ClientSession
-from umbel.client.store import STATE_FORMAT, SiteState, SiteStore, storage_errors
-from umbel.client.training.job import Diverged, Job
 from umbel.common.codecs.lattice import OutOfRange, extents, for_attempt
 from umbel.common.model.buffers import buffer_changes, move_buffers
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Reader
-from umbel.common.protocol.contact import Contact
-from umbel.common.protocol.wire import NO_TOKEN, STEPS, Instruction, Reply, Status
 from umbel.common.storage.files import PRIVATE
 from umbel.common.storage.state import State, load_state, save_state
+from umbel.common.wire.binary import Reader
+from umbel.common.wire.contact import Contact
+from umbel.common.wire.frames import NO_TOKEN, STEPS, Instruction, Reply, Status
+from umbel.training.job import Diverged, Job
 
 _FILE = "contact.safetensors"
 

@@ -8,9 +8,9 @@ from torch import Tensor
 from umbel.common.codecs.linear import RoundMap
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Bytes, Reader
-from umbel.common.protocol.broadcast import Broadcast
-from umbel.common.protocol.wire import Form, Instruction, unseal
+from umbel.common.wire.binary import Bytes, Reader
+from umbel.common.wire.broadcast import Broadcast
+from umbel.common.wire.frames import Form, Instruction, unseal
 from umbel.privacy.secure_sum.numbers import Format
 from umbel.privacy.secure_sum.participant import InputRequest
 from umbel.tasks.context import ModelContext

@@ -10,37 +10,36 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from umbel.client.adapted import Adapted, write_model_folder
-from umbel.client.approvals import Approvals, Unapproved
 from umbel.client.charged import ChargedSession
-from umbel.client.data_terms import with_own_folds
 from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
-from umbel.client.plans import StoredPlans
-from umbel.client.policy import admit, settings_for
-from umbel.client.pruning import model_folder, require_unpruned
+from umbel.client.policy.admission import admit, settings_for
+from umbel.client.policy.approvals import Approvals, Unapproved
+from umbel.client.policy.data_terms import with_own_folds
+from umbel.client.policy.refusal import Refusal, Voided, require_known
+from umbel.client.policy.strict import require_listed_action
+from umbel.client.policy.timing import Stopwatch, fixed_time, require_no_overrun
 from umbel.client.quafl import QuaflSession
 from umbel.client.receiver import NeedsModel
-from umbel.client.refusal import Refusal, Voided, require_known
+from umbel.client.records.adapted import Adapted, write_model_folder
+from umbel.client.records.plans import StoredPlans
+from umbel.client.records.pruning import model_folder, require_unpruned
+from umbel.client.records.store import StorageError, storage_errors
 from umbel.client.session import ClientSession
 from umbel.client.settings import RuntimeSettings
-from umbel.client.store import StorageError, storage_errors
-from umbel.client.strict import require_listed_action
 from umbel.client.survey import answer_survey
-from umbel.client.timing import Stopwatch, fixed_time, require_no_overrun
-from umbel.client.training.job import Diverged
 from umbel.common.config.plans import plan_table
 from umbel.common.config.schema import Plan
 from umbel.common.config.settings import MAX_TOML_BYTES, parse
 from umbel.common.errors import UmbelError, UsageError, WireError, describe
 from umbel.common.failures import DataError, Failure
 from umbel.common.model.layout import digest
-from umbel.common.protocol.binary import Reader
-from umbel.common.protocol.details import Demands
-from umbel.common.protocol.survey import Question
-from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import PendingSyncs, write_atomic
 from umbel.common.storage.run_status import CARD_NAME
+from umbel.common.wire.binary import Reader
+from umbel.common.wire.details import Demands
+from umbel.common.wire.frames import SUM_STEPS, Action, Instruction, Reply, Status, printable
+from umbel.common.wire.survey import Question
 from umbel.privacy.ledger import LedgerError, Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.privacy.secure_sum.participant import StaleCard, Unrepeatable
@@ -48,6 +47,7 @@ from umbel.privacy.secure_sum.record import erase_unfinished_attempts
 from umbel.privacy.terms import Gap, Terms
 from umbel.privacy.units import privacy_of
 from umbel.tasks.context import build_task
+from umbel.training.job import Diverged
 
 logger = logging.getLogger(__name__)
 
@@ -237,7 +237,7 @@ class ClientRuntime:
                 "start this site with `umbel site`, or set strategy.name=fedbuff"
             )
         if settings.policy.needs_approval:
-            Approvals(settings.state_path).require(self.plan, build_task(self.plan, settings.task)._columns_read())
+            Approvals(settings.state_path).require(self.plan, build_task(self.plan, settings.task).columns_read())
         return with_own_folds(self.plan, settings)
 
     def _build(self, plan: Plan, loading: Stopwatch) -> ClientSession:

@@ -4,15 +4,15 @@ import math
 from collections.abc import Mapping
 from functools import partial
 
-from umbel.client import least_sizes
-from umbel.client.policy import Disclosure
+from umbel.client.policy import least_sizes
+from umbel.client.policy.admission import Disclosure
 from umbel.common.failures import Failure
-from umbel.common.protocol.wire import Reply, Status
+from umbel.common.wire.frames import Reply, Status
+from umbel.metrics.scores import Scores
+from umbel.metrics.site_scores import ScoreDetails, intervals_of, patients_of
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.partition import Indices
-from umbel.tasks.scores import Scores
-from umbel.tasks.site_scores import ScoreDetails, intervals_of, patients_of
 
 
 class Scorer:
@@ -64,6 +64,6 @@ class Scorer:
         if self._least == 1 or not len(indices):
             return True
         patients = patients_of(data, indices)
-        classes = self._context.task._class_members(data).values()
+        classes = self._context.task.class_members(data).values()
         groups = [patients, *(patients[has_class[indices]] for has_class in classes)]
         return not any(0 < least_sizes.count(group) < self._least for group in groups)

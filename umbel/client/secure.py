@@ -9,20 +9,20 @@ from typing import Any
 from filelock import FileLock
 from torch import Tensor
 
-from umbel.client.identity import identity_of, own_thresholds, pinned_roster
+from umbel.client.policy.identity import identity_of, own_thresholds, pinned_roster
+from umbel.client.policy.refusal import Refusal
 from umbel.client.receiver import Received, Summed
-from umbel.client.refusal import Refusal
+from umbel.client.records.store import storage_errors
 from umbel.client.settings import RuntimeSettings
-from umbel.client.store import storage_errors
 from umbel.client.update import ClientUpdate, Compressed, Extras
 from umbel.client.work import SiteWork
 from umbel.common.codecs import CodecContext
 from umbel.common.config.schema import Plan
 from umbel.common.model.buffers import buffer_changes
-from umbel.common.protocol.binary import Bytes, Reader
-from umbel.common.protocol.broadcast import Broadcast
-from umbel.common.protocol.wire import STEPS, Action, Instruction, Reply
 from umbel.common.storage.files import make_folder, safe_name
+from umbel.common.wire.binary import Bytes, Reader
+from umbel.common.wire.broadcast import Broadcast
+from umbel.common.wire.frames import STEPS, Action, Instruction, Reply
 from umbel.privacy.secure_sum.keys import public_bytes
 from umbel.privacy.secure_sum.masks import Residues
 from umbel.privacy.secure_sum.numbers import Format, OutOfRange, site_input, spoiled_input, to_integers

@@ -6,20 +6,20 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager, suppress
 from importlib.metadata import version
 
-from umbel.client import least_sizes
 from umbel.client.adaptation import Adaptation
-from umbel.client.adapted import Adapted, write_model_folder
 from umbel.client.data import ClientData
 from umbel.client.environment import Environment
-from umbel.client.policy import Disclosure
+from umbel.client.policy import least_sizes
+from umbel.client.policy.admission import Disclosure
+from umbel.client.policy.refusal import Refusal, require_known
+from umbel.client.policy.timing import Stopwatch
 from umbel.client.receiver import NeedsModel, Received
-from umbel.client.refusal import Refusal, require_known
-from umbel.client.run_record import RunRecord
+from umbel.client.records.adapted import Adapted, write_model_folder
+from umbel.client.records.run_record import RunRecord
+from umbel.client.records.store import SiteState, SiteStore, StorageError
 from umbel.client.scoring import Scorer
 from umbel.client.secure import SecureUpdate
 from umbel.client.settings import RuntimeSettings
-from umbel.client.store import SiteState, SiteStore, StorageError
-from umbel.client.timing import Stopwatch
 from umbel.client.update import ClientUpdate
 from umbel.client.work import SiteWork
 from umbel.common.config.schema import AdaptConfig, Plan
@@ -28,15 +28,15 @@ from umbel.common.errors import WireError
 from umbel.common.failures import DataError, Failure
 from umbel.common.model.devices import pick_device
 from umbel.common.model.layout import Weights, digest
-from umbel.common.protocol.binary import Reader
-from umbel.common.protocol.details import Greeting, Introduction
-from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.common.storage.files import safe_name
+from umbel.common.wire.binary import Reader
+from umbel.common.wire.details import Greeting, Introduction
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.metrics.site_scores import patients_of
 from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import dump_model
-from umbel.tasks.site_scores import patients_of
 
 logger = logging.getLogger(__name__)
 

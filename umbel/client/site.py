@@ -7,16 +7,16 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from umbel.client.audit import Audit
 from umbel.client.environment import Environment
-from umbel.client.ledger import SiteLedger
+from umbel.client.records.audit import Audit
+from umbel.client.records.ledger import SiteLedger
 from umbel.client.runtime import ClientRuntime, Request
 from umbel.client.settings import read_site_file
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError, WireError
 from umbel.common.failures import Failure
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status, status_of
 from umbel.common.storage.files import make_private_folder, remove_leftovers
+from umbel.common.wire.frames import Action, Instruction, Reply, Status, status_of
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.ledger import LedgerError
 

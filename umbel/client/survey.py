@@ -2,26 +2,26 @@
 
 import numpy as np
 
-from umbel.client import least_sizes
-from umbel.client.descriptions import without_small_changes
-from umbel.client.identity import pinned_roster
-from umbel.client.refusal import Refusal
+from umbel.client.policy import least_sizes
+from umbel.client.policy.identity import pinned_roster
+from umbel.client.policy.refusal import Refusal
+from umbel.client.records.descriptions import without_small_changes
 from umbel.client.secure import participant_of
 from umbel.client.settings import RuntimeSettings
 from umbel.common.config.plans import for_all_sites
 from umbel.common.config.schema import Plan
 from umbel.common.errors import WireError
 from umbel.common.failures import DataError, Failure
-from umbel.common.protocol.binary import Reader
-from umbel.common.protocol.survey import Question, Step
-from umbel.common.protocol.wire import Instruction, Reply
+from umbel.common.wire.binary import Reader
+from umbel.common.wire.frames import Instruction, Reply
+from umbel.common.wire.survey import Question, Step
+from umbel.data.tables import totals
+from umbel.data.tables.summary import Column, Description, summarise
+from umbel.metrics.site_scores import patients_of
 from umbel.privacy.secure_sum.masks import Block, Residues
 from umbel.privacy.secure_sum.messages import read_kits
 from umbel.privacy.secure_sum.participant import InputRequest
-from umbel.tables import totals
-from umbel.tables.summary import Column, Description, summarise
 from umbel.tasks.context import build_task
-from umbel.tasks.site_scores import patients_of
 from umbel.tasks.survey import checked_rows, shares_of, table_task
 
 _MOST_CELLS = 200
@@ -62,7 +62,7 @@ def answer_survey(
 def _columns(plan: Plan, settings: RuntimeSettings, site: str) -> list[Column]:
     """Describe all the site's rows. The difference of two descriptions of chosen rows would be a patient's record."""
     task = table_task(build_task(plan, settings.task))
-    data = checked_rows(task, task._all_rows())
+    data = checked_rows(task, task.all_rows())
     if not settings.pooled and data.providers is None and not task.one_row_per_patient:
         raise DataError(
             f"{type(task).__name__}.rows names no patients, so the least sizes would count rows. Give Data.providers, "
@@ -74,7 +74,7 @@ def _columns(plan: Plan, settings: RuntimeSettings, site: str) -> list[Column]:
     least = settings.policy.min_cell_size
     if least_sizes.count(patients) < least:
         return []
-    identifiers = task._identifiers(data)
+    identifiers = task.identifier_columns(data)
     columns = summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
     if plan.clients.folds_path is None or least == 1:
         return columns

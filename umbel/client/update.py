@@ -11,23 +11,23 @@ from umbel.client.data import ClientData
 from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
 from umbel.client.faults import spoiled
-from umbel.client.policy import Disclosure
+from umbel.client.policy.admission import Disclosure
+from umbel.client.policy.refusal import Refusal
 from umbel.client.receiver import Received, Receiver
-from umbel.client.refusal import Refusal
+from umbel.client.records.store import SiteState
 from umbel.client.settings import RuntimeSettings
-from umbel.client.store import SiteState
-from umbel.client.training.job import Diverged
-from umbel.client.training.loop import Trainer
 from umbel.client.work import Resources, SiteWork
 from umbel.common.codecs.base import CodecContext, NotFinite, cosine
 from umbel.common.config.schema import Plan
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Bytes, all_finite
-from umbel.common.protocol.wire import STEPS, Instruction, Reply
 from umbel.common.seeding import torch_generator
+from umbel.common.wire.binary import Bytes, all_finite
+from umbel.common.wire.frames import STEPS, Instruction, Reply
 from umbel.privacy.adaptive import CLIP
 from umbel.tasks.context import ModelContext
+from umbel.training.job import Diverged
+from umbel.training.loop import Trainer
 
 
 class Compressed(NamedTuple):

@@ -14,12 +14,9 @@ from umbel.algorithms import ClientRound
 from umbel.client.data import ClientData
 from umbel.client.environment import Environment
 from umbel.client.failures import FailureLog
+from umbel.client.policy.refusal import Voided
 from umbel.client.receiver import Received
-from umbel.client.refusal import Voided
-from umbel.client.store import SiteState
-from umbel.client.training.backends import Backend, Outcome
-from umbel.client.training.job import Diverged, Job, Trained
-from umbel.client.training.loop import Trainer
+from umbel.client.records.store import SiteState
 from umbel.common.codecs.linear import RoundMap
 from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.attributes import attributes_restored
@@ -29,6 +26,9 @@ from umbel.common.seeding import Part
 from umbel.common.storage.state import State
 from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.context import ModelContext
+from umbel.training.backends import Backend, Outcome
+from umbel.training.job import Diverged, Job, Trained
+from umbel.training.loop import Trainer
 
 
 class DeviceFault(Voided):

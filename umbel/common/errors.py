@@ -6,7 +6,16 @@ from typing import Any, NoReturn
 
 
 class UmbelError(Exception):
-    """A failure whose message is written for the user."""
+    """A failure whose message is written for the user.
+
+    Args:
+        message: What went wrong, and what to do about it. The wording may change in any release.
+        code: A short name for the kind of failure, such as "unknown-column", for programs and tests to check.
+    """
+
+    def __init__(self, message: str = "", *, code: str = "") -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class UsageError(UmbelError):

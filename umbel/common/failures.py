@@ -31,6 +31,6 @@ class Failure(Enum):
 class DataError(UsageError):
     """A fault in a site's data. Its words may quote a record, so a real site sends only `failure`."""
 
-    def __init__(self, message: str, failure: Failure = Failure.DATA) -> None:
-        super().__init__(message)
+    def __init__(self, message: str, failure: Failure = Failure.DATA, *, code: str = "") -> None:
+        super().__init__(message, code=code)
         self.failure = failure

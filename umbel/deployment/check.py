@@ -11,37 +11,37 @@ from pathlib import Path
 
 import numpy as np
 
-from umbel.client.audit import Audit
 from umbel.client.charged import ChargedSession
-from umbel.client.data_terms import deal_path, with_own_folds
 from umbel.client.environment import Environment
-from umbel.client.ledger import SiteLedger
-from umbel.client.policy import admit, own_cost, settings_for, unfixed_keys
-from umbel.client.refusal import Refusal
+from umbel.client.policy.admission import admit, own_cost, settings_for, unfixed_keys
+from umbel.client.policy.data_terms import deal_path, with_own_folds
+from umbel.client.policy.refusal import Refusal
+from umbel.client.policy.timing import Stopwatch
+from umbel.client.records.audit import Audit
+from umbel.client.records.ledger import SiteLedger
 from umbel.client.session import ClientSession
 from umbel.client.settings import SiteSettings, read_site_file
-from umbel.client.timing import Stopwatch
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
 from umbel.common.model.devices import pick_device
 from umbel.common.storage.files import is_held, safe_name
+from umbel.data.tables.identifiers import identifier_error
 from umbel.deployment.certificates import read_node_key
-from umbel.deployment.flower_node import try_connection
 from umbel.deployment.identities import describe_roster
 from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source, load_experiment, make_plan, read_experiment
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
-from umbel.tables.identifiers import identifier_error
 from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task
 from umbel.tasks.census import SHEET_NAME, census, write_contact_sheet
 from umbel.tasks.context import build_task, load_split
 from umbel.tasks.folds import FoldChoice, Folds, make_deal
 from umbel.tasks.survey import checked_rows
+from umbel.transport.flower.node import try_connection
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +93,7 @@ def _undeclared(settings: SiteSettings) -> Iterator[str]:
     for section, own in data_sets.items():
         if own.allow.tasks and "path" in own.task:
             kind = TASKS.find(TaskConfig(name=own.allow.tasks[0]), section="allow")
-            if draft := kind._draft_declarations(own.task, section):
+            if draft := kind.draft_declarations(own.task, section):
                 yield draft
 
 
@@ -167,7 +167,7 @@ def _check_data(settings: SiteSettings, data: Data) -> Iterator[tuple[str, str]]
 def _contents(task: Task, data: Data, settings: SiteSettings, sheet: Path) -> Iterator[tuple[str, str]]:
     everything = {settings.name: np.arange(len(data))}
     yield from (("classes", line) for line in census(task, data, everything, natural=True))
-    if keys := {key: value for key, value in Settings.table(task).items() if key in task._reading_keys}:
+    if keys := {key: value for key, value in Settings.table(task).items() if key in task.reading_keys}:
         yield (
             "reading",
             f"it suits this data if the experiment has {', '.join(f'task.{k} = {v}' for k, v in keys.items())}",
@@ -246,11 +246,11 @@ def _load_alone(settings: SiteSettings, deal: Path) -> tuple[Task, Data]:
         make_deal(deal)
         task._folds = Folds(deal, FoldChoice(0))
     if isinstance(task, TableTask):  # which has no model yet
-        rows = checked_rows(task, task._all_rows())
-        if identifiers := task._identifiers(rows):
+        rows = checked_rows(task, task.all_rows())
+        if identifiers := task.identifier_columns(rows):
             raise UsageError(f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.")
         return task, rows
-    task = task._for_new_run().resolved()._for_simulation()
+    task = task.for_new_run().resolved().for_simulation()
     return task, load_split(task, "train", {}, seed=0) or Data([])
 
 

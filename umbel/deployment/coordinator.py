@@ -10,8 +10,8 @@ from umbel.common.config.overrides import anchor_paths
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_file, make_private_folder, write_atomic
-from umbel.deployment.flower_control import Control
 from umbel.deployment.run_queue import RunQueue
+from umbel.transport.flower.control import Control
 
 COORDINATOR_FORMAT = 1
 

@@ -17,12 +17,12 @@ from umbel.common.storage.run_status import Record
 from umbel.deployment.certificates import write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.dispatcher import Dispatcher
-from umbel.deployment.flower_control import Unreachable
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
 from umbel.deployment.provisioning import provision
 from umbel.deployment.submission import submit_run
 from umbel.deployment.superlink import running_superlink
 from umbel.server.folder import RunFolder
+from umbel.transport.flower.control import Unreachable
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from umbel.client.identity import identity_of, pinned_roster
+from umbel.client.policy.identity import identity_of, pinned_roster
 from umbel.client.settings import SiteSettings
 from umbel.common.config.settings import parse, suggest
 from umbel.common.errors import UsageError

@@ -8,7 +8,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import INTERRUPT_NAME
 from umbel.common.storage.run_status import VERSIONS_NAME, Record, last_line, last_round, read_json, read_status
 from umbel.deployment.coordinator import CoordinatorFolder
-from umbel.deployment.flower_control import FlowerRun, Node
+from umbel.transport.flower.control import FlowerRun, Node
 
 _WORDS = {"registered": "never connected", "unregistered": "revoked"}
 

@@ -6,16 +6,16 @@ from collections.abc import Iterator
 import torch
 from rich.filesize import decimal
 
-from umbel.client.approvals import Approvals, Study
-from umbel.client.ledger import SiteLedger
-from umbel.client.policy import Disclosure, admit, own_cost, settings_for
-from umbel.client.refusal import Refusal
+from umbel.client.policy.admission import Disclosure, admit, own_cost, settings_for
+from umbel.client.policy.approvals import Approvals, Study
+from umbel.client.policy.refusal import Refusal
+from umbel.client.records.ledger import SiteLedger
 from umbel.client.settings import Figure, SiteSettings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.overrides import dotted
 from umbel.common.config.schema import Plan, SharedConfig, TaskConfig
 from umbel.common.errors import UsageError
-from umbel.common.protocol.wire import printable
+from umbel.common.wire.frames import printable
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.units import privacy_of
 from umbel.tasks import TableTask, Task
@@ -85,7 +85,7 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
 def _folds(plan: Plan, task: Task) -> str:
     choice = FoldChoice.of(plan)
     validation, held_out = choice.held_out(plan.clients.holdout)
-    parts = {"test": choice.test(task._folded_test_share()), "validation": validation, "held-out test": held_out}
+    parts = {"test": choice.test(task.folded_test_share()), "validation": validation, "held-out test": held_out}
     taken = {fold for folds in parts.values() for fold in folds}
     parts = {"training": [fold for fold in range(FOLDS) if fold not in taken], **parts}
     named = (
@@ -122,7 +122,7 @@ def _risk(plan: Plan, settings: SiteSettings) -> str:
         risk += " Masks hide which site an update is from, and don't stop a coordinator that sets out to read one."
     else:
         risk += " With no masks, an update also shows it the outcome of a patient who alone has some category here."
-    if plan.clients.count == 2:
+    if plan.clients.taking_part == 2:
         risk += " The other site can work this site's update out from the model."
     if plan.train.steps and (records := plan.train.steps * plan.train.batch_size * plan.train.accumulate) < _FEW:
         risk += f" Each update here comes from only {records} record(s), which makes that easy."

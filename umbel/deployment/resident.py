@@ -12,19 +12,19 @@ from pathlib import Path
 from flwr.app import Context, Message
 
 from umbel.client.app import app, open_site
-from umbel.client.pruning import prune_runs
+from umbel.client.records.pruning import prune_runs
 from umbel.client.settings import Connection, SiteSettings
 from umbel.client.site import Site
 from umbel.common.errors import UsageError
-from umbel.common.protocol.flower_arrays import join_chunks_once
 from umbel.common.storage.files import LOCK_NAME, PRIVATE, exclusive, make_private_folder, safe_name, write_atomic
-from umbel.deployment import flower_programs
 from umbel.deployment.certificates import read_node_key
-from umbel.deployment.flower_node import CLOCK_ADVICE, WRONG_CLOCK, Executor
-from umbel.deployment.flower_supernode import PULSE_VARIABLE
 from umbel.deployment.identities import describe_roster
 from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines, rotate
 from umbel.deployment.provisioning import split_address
+from umbel.transport.flower import programs as flower_programs
+from umbel.transport.flower.arrays import join_chunks_once
+from umbel.transport.flower.node import CLOCK_ADVICE, WRONG_CLOCK, Executor
+from umbel.transport.flower.supernode import PULSE_VARIABLE
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from umbel.experiment import before_statistics
 from umbel.privacy.units import privacy_of
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
+from umbel.server.sites.recorder import Event, log_event
 from umbel.server.survey import read_survey
-from umbel.strategies.recorder import Event, log_event
 from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
 

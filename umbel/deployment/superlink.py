@@ -12,15 +12,15 @@ from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import RunError, UsageError
-from umbel.common.protocol.flower_patience import ANSWER_SECONDS
 from umbel.common.storage.files import exclusive, make_private_file
-from umbel.deployment import flower_programs
 from umbel.deployment.accounts import USERS_VARIABLE, owners_are_known
 from umbel.deployment.certificates import read_public_key
 from umbel.deployment.coordinator import CoordinatorFolder
-from umbel.deployment.flower_control import Control, Node, Unreachable
 from umbel.deployment.processes import LOOPBACK, Children, Process, last_lines, rotate
 from umbel.deployment.provisioning import split_address
+from umbel.transport.flower import programs as flower_programs
+from umbel.transport.flower.control import Control, Node, Unreachable
+from umbel.transport.flower.patience import ANSWER_SECONDS
 
 logger = logging.getLogger(__name__)
 

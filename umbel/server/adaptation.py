@@ -13,20 +13,20 @@ from flwr.serverapp import Grid
 from umbel.common.config.schema import Method
 from umbel.common.errors import RunError, UsageError
 from umbel.common.model.layout import Weights, digest
-from umbel.common.protocol.binary import sized
-from umbel.common.protocol.clock import WallClock
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.run_status import Record
 from umbel.common.storage.state import State
+from umbel.common.wire.binary import sized
+from umbel.common.wire.clock import WallClock
+from umbel.common.wire.frames import Action, Instruction, Reply, Status
+from umbel.reports import write_report
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
-from umbel.server.report import write_report
-from umbel.strategies.downlink import whole_model
-from umbel.strategies.exchange import Exchange
-from umbel.strategies.recorder import Event, RoundRecorder, log_event
-from umbel.strategies.roster import Roster, audience
-from umbel.tasks.base import direction
+from umbel.server.sites.downlink import whole_model
+from umbel.server.sites.exchange import Exchange
+from umbel.server.sites.recorder import Event, RoundRecorder, log_event
+from umbel.server.sites.roster import Roster, audience
+from umbel.tasks.scoring import direction
 
 logger = logging.getLogger(__name__)
 

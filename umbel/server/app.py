@@ -13,21 +13,21 @@ from flwr.serverapp import Grid, ServerApp
 
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
-from umbel.common.protocol.clock import WallClock
-from umbel.common.protocol.flower_arrays import join_chunks_once
 from umbel.common.storage.run_status import job_key
+from umbel.common.wire.clock import WallClock
 from umbel.experiment import load_experiment
 from umbel.privacy.units import privacy_of
 from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
 from umbel.server.demands import as_sites_demand
 from umbel.server.evaluator import CentralEvaluator, new_run
-from umbel.server.flower_grid import guarded
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
+from umbel.server.sites.recorder import Event, log_event
 from umbel.server.survey import survey_into, survey_sites
-from umbel.strategies.recorder import Event, log_event
+from umbel.transport.flower.arrays import join_chunks_once
+from umbel.transport.flower.grid import guarded
 
 app = ServerApp()
 

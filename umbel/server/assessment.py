@@ -11,19 +11,20 @@ from flwr.serverapp import Grid
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.clock import Clock, WallClock
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status
 from umbel.common.storage.run_status import Record
+from umbel.common.wire.clock import Clock, WallClock
+from umbel.common.wire.frames import Action, Instruction, Reply, Status
 from umbel.server.folder import RunFolder
-from umbel.strategies.accepted import Accepted
-from umbel.strategies.downlink import whole_model
-from umbel.strategies.exchange import Exchange, Member
-from umbel.strategies.recorder import Event, RoundRecorder, log_event
-from umbel.strategies.roster import Roster, audience
+from umbel.server.sites.accepted import Accepted
+from umbel.server.sites.downlink import whole_model
+from umbel.server.sites.exchange import Exchange, Member
+from umbel.server.sites.recorder import Event, RoundRecorder, log_event
+from umbel.server.sites.roster import Roster, audience
 from umbel.strategies.scores import SiteScores
-from umbel.tasks.base import Task, direction
+from umbel.tasks.base import Task
 from umbel.tasks.context import ModelContext
 from umbel.tasks.models import read_model
+from umbel.tasks.scoring import direction
 
 RESULTS_FORMAT = 1
 _PREFIX = "test_"

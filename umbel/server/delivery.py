@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from flwr.serverapp import Grid
 
-from umbel.common.protocol.binary import sized
-from umbel.common.protocol.wire import Action, Instruction, Status
+from umbel.common.wire.binary import sized
+from umbel.common.wire.frames import Action, Instruction, Status
+from umbel.reports.card import model_card
 from umbel.server.folder import RunFolder
-from umbel.server.report.card import model_card
-from umbel.strategies.exchange import Exchange, Member
-from umbel.strategies.recorder import Event, RoundRecorder
+from umbel.server.sites.exchange import Exchange, Member
+from umbel.server.sites.recorder import Event, RoundRecorder
 from umbel.strategies.session import LATE, ServerSession
 
 

@@ -8,12 +8,12 @@ from flwr.serverapp import Grid
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError, WireError
-from umbel.common.protocol.clock import POLL_SECONDS, WallClock
-from umbel.common.protocol.details import Demands
-from umbel.common.protocol.wire import NO_TOKEN, Action, Instruction, Status
+from umbel.common.wire.clock import POLL_SECONDS, WallClock
+from umbel.common.wire.details import Demands
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Status
 from umbel.experiment import Experiment, resolve
-from umbel.strategies.exchange import Exchange, Member, listed
-from umbel.strategies.recorder import Event, RoundRecorder, log_event
+from umbel.server.sites.exchange import Exchange, Member, listed
+from umbel.server.sites.recorder import Event, RoundRecorder, log_event
 
 _FIRST_WORD_SECONDS = 30
 

@@ -48,7 +48,7 @@ class CentralEvaluator:
             if not test:
                 task = self.context.task
                 remedy = " or ".join([*(f"task.{key}" for key in sorted(task.split_keys)), "evaluate.central=false"])
-                advice = f"Add some, or set {remedy}. {task._layout_advice()}"
+                advice = f"Add some, or set {remedy}. {task.layout_advice()}"
                 raise UsageError(f"The task found no test data in {task.path}. {advice}".strip())
             self._sets["test"] = test, None
 

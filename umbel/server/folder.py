@@ -37,9 +37,9 @@ from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, read_jso
 from umbel.common.storage.state import State, load_state, save_state
 from umbel.experiment import make_plan
 from umbel.server.logs import committed_part, read_lines
-from umbel.strategies.accepted import Accepted, Changes
-from umbel.strategies.recorder import Event, Participation, Transfer
-from umbel.strategies.roster import sole_trainer
+from umbel.server.sites.accepted import Accepted, Changes
+from umbel.server.sites.recorder import Event, Participation, Transfer
+from umbel.server.sites.roster import sole_trainer
 
 CHECKPOINT_FORMAT = 2
 SECRET = "coordinator-only"

@@ -15,32 +15,32 @@ from flwr.serverapp import Grid
 from umbel.common.config.settings import suggest
 from umbel.common.errors import Outage, RunError, StopEarly, UsageError, as_run_error
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.clock import Clock
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Display, Record
 from umbel.common.storage.state import State
+from umbel.common.wire.clock import Clock
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
+from umbel.reports import write_report
 from umbel.server.assessment import Assessment
 from umbel.server.commits import Commits
 from umbel.server.delivery import deliver
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.guarantee import describe_guarantee
-from umbel.server.report import write_report
 from umbel.server.resuming import require_same_experiment
+from umbel.server.sites.exchange import Member
+from umbel.server.sites.recorder import SERVER, Event, RoundRecorder, log_event
+from umbel.server.sites.roster import audience
 from umbel.server.tracking import Trackers
 from umbel.server.warm_start import warmed
-from umbel.strategies.exchange import Member
 from umbel.strategies.kinds import build_strategy
-from umbel.strategies.recorder import SERVER, Event, RoundRecorder, log_event
-from umbel.strategies.roster import audience
 from umbel.strategies.session import Resample, ServerSession
-from umbel.tasks.base import direction
 from umbel.tasks.models import dump_model
+from umbel.tasks.scoring import direction
 
 logger = logging.getLogger(__name__)
 

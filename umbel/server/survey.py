@@ -14,11 +14,13 @@ from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, WireError
 from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
-from umbel.common.protocol.binary import Bytes, sized
-from umbel.common.protocol.clock import WallClock
-from umbel.common.protocol.survey import Question, Step
-from umbel.common.protocol.wire import Action, Instruction, Reply, Status, printable
 from umbel.common.storage.files import write_atomic
+from umbel.common.wire.binary import Bytes, sized
+from umbel.common.wire.clock import WallClock
+from umbel.common.wire.frames import Action, Instruction, Reply, Status, printable
+from umbel.common.wire.survey import Question, Step
+from umbel.data.tables import totals
+from umbel.data.tables.summary import Column, Description, merged
 from umbel.experiment import before_statistics, make_plan
 from umbel.privacy.secure_sum.collector import Collector, read_card
 from umbel.privacy.secure_sum.keys import Scope, Violation
@@ -27,10 +29,8 @@ from umbel.privacy.secure_sum.messages import Attempt, encode_kits
 from umbel.privacy.secure_sum.thresholds import Thresholds
 from umbel.server.demands import as_sites_demand, connected
 from umbel.server.folder import RunFolder
-from umbel.strategies.exchange import Exchange, Member, listed
-from umbel.strategies.recorder import Event, RoundRecorder, log_event
-from umbel.tables import totals
-from umbel.tables.summary import Column, Description, merged
+from umbel.server.sites.exchange import Exchange, Member, listed
+from umbel.server.sites.recorder import Event, RoundRecorder, log_event
 from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
 

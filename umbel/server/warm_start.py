@@ -4,14 +4,14 @@ import logging
 
 import numpy as np
 
-from umbel.client.training.job import Diverged, Job
-from umbel.client.training.loop import Trainer
 from umbel.common.config.schema import Config, TrainConfig
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Weights
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
+from umbel.training.job import Diverged, Job
+from umbel.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
 

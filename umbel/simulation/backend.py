@@ -4,12 +4,12 @@ import logging
 from collections.abc import Mapping
 
 from umbel.client.data import ClientData
-from umbel.client.rehearsal import with_algorithm_state
-from umbel.client.training.job import Job
-from umbel.client.training.vectorised import Findings, Unsuited, probe
+from umbel.client.policy.rehearsal import with_algorithm_state
 from umbel.common.config.schema import Config
 from umbel.experiment import make_plan
 from umbel.tasks.context import ModelContext
+from umbel.training.job import Job
+from umbel.training.vectorised import Findings, Unsuited, probe
 
 logger = logging.getLogger(__name__)
 

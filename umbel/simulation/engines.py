@@ -10,20 +10,20 @@ import torch
 from torch.utils.data import TensorDataset
 
 from umbel.client.settings import pooled_settings
-from umbel.common.config.schema import Config, SimulationConfig
+from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError, as_run_error
 from umbel.common.model.devices import pick_device, usable_cards
 from umbel.experiment import Experiment, is_named, require_importable
 from umbel.simulation.backend import choose_backend
-from umbel.simulation.flower_internals import server_identity
-from umbel.simulation.grid import SimulatedGrid
-from umbel.simulation.local import LocalGrid
-from umbel.simulation.ray_cluster import ray_session
-from umbel.simulation.ray_grid import RayGrid, plan_workers
 from umbel.simulation.timed import TimedGrid
-from umbel.simulation.worker import Brief, Built
-from umbel.simulation.workers import BuiltOtherwise, WorkerGrid, why_no_workers
 from umbel.tasks.context import ModelContext
+from umbel.transport.flower.internals import server_identity
+from umbel.transport.local import LocalGrid
+from umbel.transport.ray_actors import RayGrid, plan_workers
+from umbel.transport.ray_cluster import ray_session
+from umbel.transport.simulated import SimulatedGrid
+from umbel.transport.worker import Brief, Built
+from umbel.transport.workers import BuiltOtherwise, WorkerGrid, why_no_workers
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def uses_ray(config: Config) -> bool:
     if config.simulation.engine != "auto":
         return config.simulation.engine == "ray"
     spare_cards = config.train.device in ("auto", "cuda") and usable_cards() >= 2 * config.train.gpus
-    return spare_cards or config.simulation != SimulationConfig()
+    return spare_cards or config.simulation.asks_for_workers
 
 
 def choose_engine(experiment: Experiment, context: ModelContext, sites: Mapping[str, int]) -> str:

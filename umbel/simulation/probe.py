@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from umbel.common.codecs.base import cosine
-from umbel.common.protocol.binary import from_bytes, to_bytes
+from umbel.common.wire.binary import from_bytes, to_bytes
 
 
 class MeanProbe:

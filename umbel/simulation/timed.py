@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from flwr.app import Error, Message
 
 from umbel.common.config.schema import Config
-from umbel.common.protocol.messages import unwrap
-from umbel.common.protocol.wire import SUM_STEPS, Action, Instruction
 from umbel.common.storage.state import State
-from umbel.simulation.flower_internals import NODE_UNAVAILABLE, set_message_id
-from umbel.simulation.grid import SimulatedGrid
+from umbel.common.wire.frames import SUM_STEPS, Action, Instruction
 from umbel.simulation.speeds import Speeds
+from umbel.transport.flower.internals import NODE_UNAVAILABLE, set_message_id
+from umbel.transport.flower.messages import unwrap
+from umbel.transport.simulated import SimulatedGrid
 
 
 @dataclass

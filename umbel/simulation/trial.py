@@ -12,9 +12,7 @@ import torch
 from torch import nn
 
 from umbel.client.data import ClientData
-from umbel.client.rehearsal import with_algorithm_state
-from umbel.client.training.job import Job
-from umbel.client.training.loop import Trainer
+from umbel.client.policy.rehearsal import with_algorithm_state
 from umbel.common.config.schema import TrainConfig
 from umbel.common.errors import Unsupported
 from umbel.common.model.attributes import changed_names, hidden_state, snapshot
@@ -26,6 +24,8 @@ from umbel.common.seeding import seeded_globals
 from umbel.experiment import Experiment, make_plan
 from umbel.tasks import TASKS, ScriptTask, lora
 from umbel.tasks.context import ModelContext
+from umbel.training.job import Job
+from umbel.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def _is_plain(context: ModelContext) -> bool:
     own = any(not type(each).__module__.startswith("torch.nn.modules.") for each in modules)
     hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)
     buffered = any(True for _ in context.model.buffers())
-    return not (own or hooked or buffered or context.own_parts or context.layout.frozen)
+    return not (own or hooked or buffered or context.overridden_hooks or context.layout.frozen)
 
 
 class _Trial:
@@ -71,7 +71,7 @@ class _Trial:
         if context.privacy.needs_providers:
             job = replace(job, indices=max(client_data.providers(site).values(), key=len, default=job.indices))
         self._job: Job = with_algorithm_state(context, replace(job, span=range(_STEPS)))
-        if "fit" in context.own_parts:
+        if "fit" in context.overridden_hooks:
             self._job = replace(self._job, indices=job.indices[: _STEPS * train.batch_size])
 
     def run(self) -> None:
@@ -100,7 +100,7 @@ class _Trial:
     def _check_rate(self) -> None:
         context = self._context
         lr = self._config.train.lr
-        if "build_optimizer" not in context.own_parts or lr == TrainConfig().lr:
+        if "build_optimizer" not in context.overridden_hooks or lr == TrainConfig().lr:
             return
         task = cast(ScriptTask, context.task)
         one, other = (task.build_optimizer(context.model, rate).param_groups for rate in (lr, 2 * lr + 1e-6))
@@ -109,7 +109,7 @@ class _Trial:
 
     def _check_gradients(self) -> None:
         context = self._context
-        if "fit" in context.own_parts or context.is_large:  # they may have been cleared
+        if "fit" in context.overridden_hooks or context.is_large:  # they may have been cleared
             return
         trained = {name: each for name, each in context.model.named_parameters() if each.requires_grad}
         idle = [name for name, each in trained.items() if each.grad is None]

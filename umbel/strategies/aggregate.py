@@ -11,12 +11,12 @@ from torch import Tensor
 
 from umbel.algorithms import ServerRound, Tensors
 from umbel.common.config.schema import Plan
-from umbel.common.protocol.wire import OWN_METRICS, STEPS
+from umbel.common.wire.frames import OWN_METRICS, STEPS
 from umbel.privacy.adaptive import CLIP
+from umbel.server.sites.recorder import Participation
 from umbel.strategies.aggregators import Accumulator, AggregationRound
 from umbel.strategies.aggregators.mean import RunningMean
 from umbel.strategies.collusion import Collusion
-from umbel.strategies.recorder import Participation
 from umbel.strategies.updates import MetricMeans, Update
 from umbel.tasks.context import ModelContext
 

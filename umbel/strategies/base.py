@@ -9,11 +9,11 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Reader, to_bytes
-from umbel.common.protocol.wire import Action
 from umbel.common.storage.state import State
+from umbel.common.wire.binary import Reader, to_bytes
+from umbel.common.wire.frames import Action
+from umbel.server.sites.exchange import Member
 from umbel.strategies.aggregate import RoundAggregate
-from umbel.strategies.exchange import Member
 from umbel.strategies.scores import SiteScores
 from umbel.strategies.server_update import ServerUpdate
 from umbel.strategies.session import ServerSession

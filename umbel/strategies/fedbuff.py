@@ -11,13 +11,13 @@ from flwr.serverapp import Grid
 
 from umbel.common.errors import WireError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.wire import Action, Form, Instruction, Reply, unseal
 from umbel.common.storage.state import State
+from umbel.common.wire.frames import Action, Form, Instruction, Reply, unseal
 from umbel.privacy.budget import BudgetSpent
+from umbel.server.sites.downlink import whole_model
+from umbel.server.sites.exchange import Call, Member
 from umbel.strategies.aggregate import ClearAggregate
 from umbel.strategies.base import BaseStrategy
-from umbel.strategies.downlink import whole_model
-from umbel.strategies.exchange import Call, Member
 from umbel.strategies.session import LATE, ServerSession
 from umbel.strategies.updates import open_update
 

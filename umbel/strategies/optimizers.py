@@ -7,8 +7,8 @@ from torch.optim.adagrad import adagrad
 from umbel.common.config.schema import StrategyConfig
 from umbel.common.errors import RunError
 from umbel.common.model.optimizer import Optimizer
-from umbel.common.protocol.binary import all_finite
 from umbel.common.storage.state import State
+from umbel.common.wire.binary import all_finite
 
 _MOMENTUM = 0.9  # unless it is set, for every optimiser but plain SGD
 

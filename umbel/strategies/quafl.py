@@ -11,12 +11,12 @@ from umbel.common.codecs.lattice import EXACT, OutOfRange, extents, for_attempt
 from umbel.common.errors import WireError
 from umbel.common.model.buffers import buffer_changes
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.contact import Contact
-from umbel.common.protocol.wire import Action, Reply, Status
 from umbel.common.storage.state import State
+from umbel.common.wire.contact import Contact
+from umbel.common.wire.frames import Action, Reply, Status
+from umbel.server.sites.exchange import Call, Member
 from umbel.strategies.aggregate import ClearAggregate
 from umbel.strategies.base import BaseStrategy
-from umbel.strategies.exchange import Call, Member
 from umbel.strategies.session import ServerSession
 from umbel.strategies.updates import Update, open_update
 

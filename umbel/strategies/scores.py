@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator, Mapping
 
 from umbel.common.errors import WireError
-from umbel.common.protocol.wire import Reply, printable
+from umbel.common.wire.frames import Reply, printable
+from umbel.metrics.scores import summed_auroc
+from umbel.metrics.site_scores import ScoreDetails
 from umbel.strategies.updates import MetricMeans
-from umbel.tasks.scores import summed_auroc
-from umbel.tasks.site_scores import ScoreDetails
 
 
 class SiteScores:

@@ -8,17 +8,17 @@ from flwr.serverapp import Grid
 
 from umbel.common.errors import WireError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Bytes
-from umbel.common.protocol.wire import Action, Instruction
 from umbel.common.storage.state import State
+from umbel.common.wire.binary import Bytes
+from umbel.common.wire.frames import Action, Instruction
 from umbel.privacy.secure_sum.collector import Collector, read_card
 from umbel.privacy.secure_sum.keys import Scope, Violation
 from umbel.privacy.secure_sum.messages import Attempt, Card
 from umbel.privacy.secure_sum.numbers import read_total
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES, Thresholds
+from umbel.server.sites.exchange import Call, Member
+from umbel.server.sites.recorder import Event
 from umbel.strategies.base import BaseStrategy
-from umbel.strategies.exchange import Call, Member
-from umbel.strategies.recorder import Event
 from umbel.strategies.secure_aggregate import SecureAggregate, SumDecoder
 from umbel.strategies.session import Resample, ServerSession
 from umbel.tasks.summands import SumRequest

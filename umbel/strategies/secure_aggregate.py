@@ -11,13 +11,13 @@ from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError, WireError
 from umbel.common.model.layout import Weights
 from umbel.common.model.nested import to_device
-from umbel.common.protocol.wire import STEPS
 from umbel.common.storage.state import State
-from umbel.privacy.distributed import DistributedPrivacy
+from umbel.common.wire.frames import STEPS
 from umbel.privacy.secure_sum.numbers import WIDE, Total
 from umbel.privacy.secure_sum.scales import GaussianScale, NoiseScale, PeakScale, Scale
+from umbel.privacy.units.distributed import DistributedPrivacy
+from umbel.server.sites.recorder import Participation
 from umbel.strategies.aggregate import RoundAggregate
-from umbel.strategies.recorder import Participation
 from umbel.tasks.context import ModelContext
 from umbel.tasks.summands import Others, Summands
 

@@ -13,15 +13,15 @@ from umbel.common.errors import UsageError
 from umbel.common.model.buffers import move_buffers
 from umbel.common.model.layout import Weights, digest
 from umbel.common.model.nested import to_device
-from umbel.common.protocol.broadcast import Broadcast
 from umbel.common.storage.state import State
+from umbel.common.wire.broadcast import Broadcast
+from umbel.server.sites.exchange import Member
+from umbel.server.sites.recorder import Event
 from umbel.strategies.aggregate import ClearAggregate, RoundAggregate
 from umbel.strategies.aggregators import AGGREGATORS, Accumulator, AggregationRound
 from umbel.strategies.aggregators.base import Parameters
 from umbel.strategies.aggregators.mixing import NearestNeighborMixing
-from umbel.strategies.exchange import Member
 from umbel.strategies.optimizers import ServerOptimizer
-from umbel.strategies.recorder import Event
 from umbel.strategies.session import ServerSession
 
 logger = logging.getLogger(__name__)

@@ -10,18 +10,18 @@ from umbel.common.config.plans import read_plan
 from umbel.common.config.schema import Config
 from umbel.common.errors import Outage, RunError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.broadcast import Broadcast
-from umbel.common.protocol.clock import Clock
-from umbel.common.protocol.wire import NO_TOKEN, SUM_STEPS, Action, Instruction, Reply, Status
 from umbel.common.seeding import Part
+from umbel.common.wire.broadcast import Broadcast
+from umbel.common.wire.clock import Clock
+from umbel.common.wire.frames import NO_TOKEN, SUM_STEPS, Action, Instruction, Reply, Status
 from umbel.privacy.budget import Budget
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.terms import Terms
-from umbel.strategies.accepted import Accepted
-from umbel.strategies.downlink import Downlink
-from umbel.strategies.exchange import Call, Exchange, Member
-from umbel.strategies.recorder import Event, RoundRecorder
-from umbel.strategies.roster import Roster, audience, sole_trainer
+from umbel.server.sites.accepted import Accepted
+from umbel.server.sites.downlink import Downlink
+from umbel.server.sites.exchange import Call, Exchange, Member
+from umbel.server.sites.recorder import Event, RoundRecorder
+from umbel.server.sites.roster import Roster, audience, sole_trainer
 from umbel.tasks.context import ModelContext
 
 LATE = "it didn't answer in time"

@@ -11,9 +11,9 @@ from umbel.common.codecs import Codec, CodecContext
 from umbel.common.errors import WireError
 from umbel.common.model.buffers import buffer_changes
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Reader, all_finite
-from umbel.common.protocol.wire import Reply
-from umbel.strategies.exchange import Call, Member
+from umbel.common.wire.binary import Reader, all_finite
+from umbel.common.wire.frames import Reply
+from umbel.server.sites.exchange import Call, Member
 from umbel.tasks.context import ModelContext
 
 

@@ -1,7 +1,6 @@
 """The task interface."""
 
 from abc import abstractmethod
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +13,6 @@ from torch import Tensor, nn
 from torch.utils.data import Dataset, IterableDataset, TensorDataset, default_collate
 
 from umbel.common.codecs import SyntheticShape
-from umbel.common.config.catalog import Plugin
 from umbel.common.config.overrides import is_path_key
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
@@ -23,6 +21,7 @@ from umbel.common.storage.state import dump_tensors
 from umbel.common.storage.streams import StoredStream
 from umbel.tasks.folds import Folds
 from umbel.tasks.pretrained import is_from_transformers
+from umbel.tasks.scoring import Scoring
 
 Split = Literal["train", "test"]
 Column = Sequence[Any] | NDArray[Any] | Tensor
@@ -65,7 +64,7 @@ def _is_stream(examples: Any) -> bool:
     return isinstance(examples, Iterable) and not isinstance(examples, Sized)
 
 
-class Task(Plugin):
+class Task(Scoring):
     """A model, its data and its loss. A subclass's fields are its keys under `[task]`.
 
     A subclass must write `build_model`, `load` and `loss`. The other methods have defaults. `headline` names the metric
@@ -89,8 +88,6 @@ class Task(Plugin):
         umbel.simulate({"rounds": 3, "task": {"name": "my_task:MyTask"}})
     """
 
-    headline: ClassVar[str] = "loss"
-    costs: ClassVar[frozenset[str]] = frozenset({"loss", "error", "mae", "mse", "rmse", "perplexity"})
     # Whether the model is a classifier of continuous inputs, as synthetic codecs need. See `synthetic_shape`.
     continuous_inputs: ClassVar[bool] = False
     # Whether it and its data keep no file open and no thread running. `engine = "auto"` may then fork the process.
@@ -98,23 +95,23 @@ class Task(Plugin):
     # Keys that a site takes from its own file and never from the server, as it does `path` and every `*_path`.
     site_keys: ClassVar[frozenset[str]] = frozenset()
     # Those of them that change no result, so that a site needn't set them just because the experiment does.
-    _local_keys: ClassVar[frozenset[str]] = frozenset()
+    machine_keys: ClassVar[frozenset[str]] = frozenset()
     # Values that can flatter a result, which a real site takes only if its own file has them too.
-    _needs_consent: ClassVar[Mapping[str, Any]] = {}
+    values_needing_consent: ClassVar[Mapping[str, Any]] = {}
     # Keys that name pretrained models, which a site's file must allow.
     pretrained_keys: ClassVar[frozenset[str]] = frozenset()
     # Keys that say how this data is split, and so don't apply when a model is scored on other data.
     split_keys: ClassVar[frozenset[str]] = frozenset()
     # The values that those take then, where the default would still split.
-    _unsplit: ClassVar[Mapping[str, Any]] = {}
+    unsplit_values: ClassVar[Mapping[str, Any]] = {}
     # Keys that `resolved` fills in and that `leak` speaks for. A guarantee names every other one as from the data.
-    _told_by_leak: ClassVar[frozenset[str]] = frozenset()
+    keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset()
     # Keys that multiply the time that `load` takes, which a site with a fixed reply time must set itself.
-    _slows_loading: ClassVar[frozenset[str]] = frozenset()
-    # Keys that `_for_new_run` finds, which a server with no data must be told by the sites' operators.
-    _reading_keys: ClassVar[tuple[str, ...]] = ()
+    slow_loading_keys: ClassVar[frozenset[str]] = frozenset()
+    # Keys that `for_new_run` finds, which a server with no data must be told by the sites' operators.
+    reading_keys: ClassVar[tuple[str, ...]] = ()
     # Whether adapters are float32 on a model of any dtype. Otherwise they take their layer's.
-    _float32_adapters: ClassVar[bool] = False
+    float32_adapters: ClassVar[bool] = False
 
     path: Path | None = Field(None, description="Where the data is.")
     _folds: Folds | None = None  # at a real site, the secret deal of its patients
@@ -122,10 +119,10 @@ class Task(Plugin):
     @classmethod
     def own_keys(cls) -> frozenset[str]:
         """Return the keys that a site takes from its own file: `site_keys`, and every key that holds a path."""
-        return cls.site_keys | set(filter(cls._holds_path, cls.model_fields))
+        return cls.site_keys | set(filter(cls.holds_path, cls.model_fields))
 
     @classmethod
-    def _holds_path(cls, key: str) -> bool:
+    def holds_path(cls, key: str) -> bool:
         return is_path_key(key) or "Path" in str(cls.model_fields[key].annotation)
 
     @classmethod
@@ -149,27 +146,6 @@ class Task(Plugin):
     @abstractmethod
     def load(self, split: Split) -> Data | None:
         """Return the examples of a split, or None where there is no such split."""
-
-    @abstractmethod
-    def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """Return the batch's mean loss, or a mapping that holds it as "loss" beside parts of it to log."""
-
-    def score(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
-        """Return the metrics of a batch, each a mean over its examples."""
-        loss = self.loss(model, batch)
-        return {"loss": loss} if isinstance(loss, Tensor) else loss
-
-    def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Return the metrics over (batch, size) pairs. Write this in place of `score` if they aren't plain means."""
-        totals: dict[str, float] = defaultdict(float)
-        count = 0
-        for batch, size in batches:
-            count += size
-            if not isinstance(metrics := self.score(model, batch), Mapping):
-                raise UsageError(f'{type(self).__name__}.score must return named figures, as in {{"loss": value}}.')
-            for name, value in metrics.items():
-                totals[name] += float(value) * size
-        return {name: total / count for name, total in totals.items()}
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Any:
         """Gather examples into a batch. Augmentation goes here; the global generators are seeded.
@@ -259,64 +235,59 @@ class Task(Plugin):
         """Return the shape of one input and the number of classes. A task with `continuous_inputs` must write this."""
         return None
 
-    def _for_new_run(self) -> Self:
+    def for_new_run(self) -> Self:
         """Return a copy that reads the data at hand without loss. A stored run keeps the keys that it began with."""
         return self
 
-    def _for_simulation(self) -> Self:
+    def for_simulation(self) -> Self:
         """Return a copy of a resolved task, with what a new run needs if it both trains and tests on `path`."""
         return self
 
-    def _folded_test_share(self) -> float:
+    def folded_test_share(self) -> float:
         """Return the share of the patients that `load` takes for the test split from a real site's folds."""
         return 0.0
 
-    def _why_undeclared(self) -> str:
+    def missing_declarations(self) -> str:
         """Return what a real site's own file has yet to declare for this study, if anything. It reads no data."""
         return ""
 
     @classmethod
-    def _draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
+    def draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
         """Return the lines that a site with these keys under `section` has yet to write, for its operator to edit."""
         return ""
 
-    def _columns_read(self) -> list[str] | None:
+    def columns_read(self) -> list[str] | None:
         """Return the columns of a site's table that this study reads, if the site has declared any."""
         return None
 
-    def _layout_advice(self) -> str:
+    def layout_advice(self) -> str:
         """Return where the data should lie and what is there, for an error that has found none."""
         return ""
 
-    def _class_members(self, data: Data) -> Mapping[str, NDArray[Any]]:
+    def class_members(self, data: Data) -> Mapping[str, NDArray[Any]]:
         """Return for each class of a user's own files whether each example has it."""
         return {}
 
-    def _positive_class(self) -> str:
+    def positive_class_name(self) -> str:
         """Return the class that a two-class task's sensitivity and F1 are for, if it has one."""
         return ""
 
-    def _thumbnail(self, example: Any) -> Image.Image | None:
+    def example_thumbnail(self, example: Any) -> Image.Image | None:
         """Return an example of a user's own files as the model sees it."""
         return None
 
-    def _why_units_mix(self) -> str:
+    def why_examples_mix(self) -> str:
         """Return how one provider's or example's data would reach the work on another, if it would."""
         return ""
 
-    def _published_base(self) -> str:
+    def published_base(self) -> str:
         """Return where `transformers` finds the very model that `build_model` gives, if there is such a place."""
         return ""
 
 
-def direction(task: Task, figure: str) -> int:
-    """Return 1 if more of the metric is better, and -1 if less is. Its name may have a prefix, as in `val_loss`."""
-    return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1
-
-
 def keys_to_fix(kind: type[Task], options: Mapping[str, Any], *, timed: bool) -> list[str]:
     """Return the keys that a strict site's own file must set. `timed` says whether it fixes its reply time."""
-    return [*kind.loading_keys(options), *sorted(kind._slows_loading if timed else ())]
+    return [*kind.loading_keys(options), *sorted(kind.slow_loading_keys if timed else ())]
 
 
 def unvouched_keys(kind: type[Task]) -> list[str]:
@@ -337,5 +308,5 @@ def keys_from_data(task: Task, resolved: Task) -> list[str]:
     """Return the keys that `resolved` has filled in, apart from paths and from those that `leak` speaks for."""
     before = Settings.table(task)
     after = Settings.table(resolved)
-    silent = task.own_keys() | task._told_by_leak
+    silent = task.own_keys() | task.keys_covered_by_leak
     return [f"task.{key}" for key in after if after[key] != before.get(key) and key not in silent]

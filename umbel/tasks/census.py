@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from umbel.common.storage.files import PRIVATE, write_atomic
+from umbel.data.folders import some, warn_of_spellings
 from umbel.tasks.base import Data, Task
-from umbel.tasks.folders import some, warn_of_spellings
 from umbel.tasks.partition import Indices
 
 logger = logging.getLogger(__name__)
@@ -27,14 +27,14 @@ def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: boo
     for kind, names in (("sites", data.sites), ("providers", data.providers)):
         if names is not None and isinstance(next(iter(names), None), str):
             warn_of_spellings(kind, map(str, names))
-    members = task._class_members(data)
+    members = task.class_members(data)
     for site, rows in list(sites.items())[:_LISTED] if members else ():
         counts = [f"{name} {own[rows].sum()}" for name, own in list(members.items())[:_LISTED]]
         more = f" and {len(members) - _LISTED} more classes" * (len(members) > _LISTED)
         yield f"{site}: {len(rows)} examples; {', '.join(counts)}{more}"
     if members and len(sites) > _LISTED:
         yield f"and {len(sites) - _LISTED} more sites"
-    if positive := task._positive_class():
+    if positive := task.positive_class_name():
         yield f"Sensitivity and F1 are for {positive!r}, the second of task.classes."
     lacking = {
         name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items() if natural
@@ -46,9 +46,9 @@ def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: boo
 def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], path: Path) -> bool:
     """Draw a row of examples for each site, taking its classes in turn. Return whether the task has such pictures."""
     shown = [(site, rows) for site, rows in sites.items() if len(rows)][:_LISTED]
-    if not (shown and task._class_members(data) and task._thumbnail(data.examples[0])):
+    if not (shown and task.class_members(data) and task.example_thumbnail(data.examples[0])):
         return False
-    members = task._class_members(data)
+    members = task.class_members(data)
     height = max(1, 3 // len(shown))  # rows for each site
     sheet = Image.new("RGB", (_COLUMNS * (_SIDE + 4), len(shown) * height * (_SIDE + _CAPTION + 4)), "lightgrey")
     draw = ImageDraw.Draw(sheet)
@@ -57,7 +57,7 @@ def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], pa
             row, column = divmod(number * height * _COLUMNS + place, _COLUMNS)
             left = column * (_SIDE + 4) + 2
             top = row * (_SIDE + _CAPTION + 4) + 2
-            if picture := task._thumbnail(data.examples[index]):
+            if picture := task.example_thumbnail(data.examples[index]):
                 sheet.paste(ImageOps.contain(picture, (_SIDE, _SIDE), Image.Resampling.NEAREST), (left, top + _CAPTION))
             draw.text((left, top), ascii(f"{site[:9]}: {label[:10]}")[1:-1], "black")
     sheet.save(content := io.BytesIO(), "PNG")

@@ -22,14 +22,14 @@ from umbel.common.model.layout import Layout, Weights, digest, find
 from umbel.common.model.memory import LARGE_BYTES, release
 from umbel.common.model.nested import to_device
 from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
-from umbel.common.protocol.binary import Bytes
 from umbel.common.seeding import Part, seeded_globals
+from umbel.common.wire.binary import Bytes
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, TableTask, lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.folds import Folds
 from umbel.tasks.partition import Indices
-from umbel.tasks.script import own_parts
+from umbel.tasks.script import overridden_hooks
 
 Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share
 
@@ -88,11 +88,11 @@ class ModelContext:
         self.device = device
         self._loaded = {} if loaded is None else loaded
         self.task = build_task(config, task_keys)
-        self.own_parts = own_parts(type(self.task))
+        self.overridden_hooks = overridden_hooks(type(self.task))
         choices = Choices.of(config)
         self.algorithm = choices.algorithm
         self.privacy = choices.privacy
-        if self.privacy.hides_part_of_site and (reason := self.task._why_units_mix()):
+        if self.privacy.hides_part_of_site and (reason := self.task.why_examples_mix()):
             raise UsageError(reason)
         model, self.groupnorms, self.without_adapters = self._build()
         self.model = model.to(device)
@@ -219,7 +219,7 @@ class ModelContext:
             return model, groupnorms, []
         with seeded_globals(config.seed, "lora"):
             layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
-            return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task._float32_adapters)
+            return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
 
     def _kept_by_algorithm(self) -> list[str]:
         """Return the names of the tensors that learn, in the modules that the algorithm keeps at the site."""

@@ -14,7 +14,7 @@ from umbel.common.config.given import unlisted
 from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import csv_text, undefused, write_atomic
-from umbel.tables.lines import read_csv
+from umbel.data.tables.lines import read_csv
 from umbel.tasks.base import Data
 from umbel.tasks.labels import as_array, classes_of
 

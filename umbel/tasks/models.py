@@ -9,8 +9,8 @@ from torch import Tensor
 
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Weights, assign, find
-from umbel.common.protocol.binary import Bytes, all_finite
 from umbel.common.storage.state import dump_tensors
+from umbel.common.wire.binary import Bytes, all_finite
 from umbel.tasks.context import ModelContext
 
 

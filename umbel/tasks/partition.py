@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
+from umbel.data.folders import some
 from umbel.tasks.base import Data
-from umbel.tasks.folders import some
 from umbel.tasks.given_partition import given_partition
 from umbel.tasks.labels import as_array, classes_of, label_classes
 

@@ -54,7 +54,7 @@ class ScriptTask(Task):
         raise NotImplementedError
 
 
-def own_parts(kind: type[Task]) -> frozenset[str]:
+def overridden_hooks(kind: type[Task]) -> frozenset[str]:
     """Return the names of `ScriptTask`'s methods that a task writes. A plain task's members are never among them."""
     if not issubclass(kind, ScriptTask):
         return frozenset()

@@ -14,8 +14,8 @@ from umbel.common.codecs import CodecContext
 from umbel.common.codecs.linear import LinearCodec, RoundMap
 from umbel.common.errors import ReadOnly, UsageError, WireError
 from umbel.common.model.layout import Weights
-from umbel.common.protocol.binary import Bytes, Reader, all_finite, to_bytes
-from umbel.common.protocol.wire import STEPS
+from umbel.common.wire.binary import Bytes, Reader, all_finite, to_bytes
+from umbel.common.wire.frames import STEPS
 from umbel.privacy.secure_sum.masks import Block
 from umbel.privacy.secure_sum.messages import Kit, encode_kits, read_kits
 from umbel.privacy.secure_sum.numbers import WIDE, Format, blocks_of

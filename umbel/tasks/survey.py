@@ -8,10 +8,10 @@ import numpy as np
 
 from umbel.common.config.schema import SharedConfig
 from umbel.common.errors import UsageError
-from umbel.tables.cells import Cells
-from umbel.tables.dialect import column_key
-from umbel.tables.frames import Frame, pandas
-from umbel.tables.summary import Column, merged, summarise
+from umbel.data.tables.cells import Cells
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import Frame, pandas
+from umbel.data.tables.summary import Column, merged, summarise
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, partition
@@ -50,12 +50,12 @@ def shares_of(data: Data, config: SharedConfig) -> Mapping[str, Indices]:
 def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey:
     """Return what the sites would tell with no least cell size. Training needs no exact quantiles."""
     table = table_task(task)
-    data = checked_rows(table, table._all_rows())
-    identifiers = table._identifiers(data)
+    data = checked_rows(table, table.all_rows())
+    identifiers = table.identifier_columns(data)
     if training:
         data = checked_rows(table, table.rows())
     else:
-        data = replace(data, examples=_with_numeric_outcomes(data.examples, table._outcomes()))
+        data = replace(data, examples=_with_numeric_outcomes(data.examples, table.outcome_columns()))
     if not len(data):
         raise UsageError(f"The task found no rows in {task.path}. Check task.path.")
     shares = shares_of(data, config) if data.sites is not None or not training else {"all": np.arange(len(data))}

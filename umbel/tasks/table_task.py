@@ -12,9 +12,9 @@ from torch import nn
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.tables.dialect import column_key
-from umbel.tables.identifiers import identifier_columns, likely_patient_columns
-from umbel.tables.preprocessing import Encoding, Preprocessing
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.identifiers import identifier_columns, likely_patient_columns
+from umbel.data.tables.preprocessing import Encoding, Preprocessing
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
 
@@ -39,7 +39,7 @@ class TableTask(Task):
                 return umbel.Data(TensorDataset(self.preprocessing.apply(frame), torch.tensor(frame["outcome"])))
     """
 
-    _local_keys: ClassVar[frozenset[str]] = frozenset({"one_row_per_patient"})  # each real site declares its own
+    machine_keys: ClassVar[frozenset[str]] = frozenset({"one_row_per_patient"})  # each real site declares its own
 
     public: bool | None = Field(
         None, description="Preprocess by `ranges` and `categories`, with no statistics. Unset: only under privacy."
@@ -69,7 +69,7 @@ class TableTask(Task):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """The shared preprocessing. `apply(frame)` gives the inputs, of which a row has `width`."""
-        outcomes = set(map(column_key, self._outcomes()))
+        outcomes = set(map(column_key, self.outcome_columns()))
         return Preprocessing(each for key, each in self._encodings.items() if key not in outcomes)
 
     @property
@@ -84,11 +84,11 @@ class TableTask(Task):
         table = {"format": 1} | {name: [each.described() for each in own] for name, own in parts.items()}
         write_atomic(folder / "preprocessing.json", json.dumps(table, indent=2, ensure_ascii=False).encode())
 
-    def _all_rows(self) -> Data:
+    def all_rows(self) -> Data:
         """Return the rows that `umbel stats` tells of, and that a real site describes."""
         return self.rows()
 
-    def _identifiers(self, data: Data) -> set[str]:
+    def identifier_columns(self, data: Data) -> set[str]:
         """Return the columns of these rows that name patients, and so may never be categories."""
         patients = None if data.providers is None else as_array(data.providers)
         # At a small site a true category may look so by chance, and the least cell size hides its values there.
@@ -102,9 +102,9 @@ class TableTask(Task):
 
     def _declared_categories(self) -> Collection[str]:
         """Return the columns that the experiment itself says are categories or outcomes."""
-        return self._outcomes()
+        return self.outcome_columns()
 
-    def _outcomes(self) -> Collection[str]:
+    def outcome_columns(self) -> Collection[str]:
         """Return the columns of `rows` that are no inputs."""
         return ()
 
@@ -112,7 +112,7 @@ class TableTask(Task):
         """Return how the model's outputs stand for those columns."""
         return []
 
-    def _why_units_mix(self) -> str:
+    def why_examples_mix(self) -> str:
         if self.public:
             return ""
         return "The sites' statistics have no noise. Set task.public=true, with task.ranges and task.categories."

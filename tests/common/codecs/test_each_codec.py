@@ -16,7 +16,7 @@ from umbel import WireError
 from umbel.common.codecs import CODECS
 from umbel.common.codecs.base import cosine
 from umbel.common.codecs.packing import pack, pack_positions, unpack, unpack_positions
-from umbel.common.protocol.binary import Reader
+from umbel.common.wire.binary import Reader
 
 
 def through(name, update, context, **options):

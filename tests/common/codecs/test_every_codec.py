@@ -15,11 +15,11 @@ from torch.nn.functional import cross_entropy
 from tests.support.runs import TESTED_APART, UPDATE_CODECS, simulate, simulate_through, traffic
 from tests.support.sites import Line
 from umbel import WireError
-from umbel.client.store import SiteStore
+from umbel.client.records.store import SiteStore
 from umbel.common.codecs import CODECS, CodecContext, SyntheticShape
 from umbel.common.model.layout import Layout
-from umbel.common.protocol.wire import NO_TOKEN
 from umbel.common.seeding import seeded_globals
+from umbel.common.wire.frames import NO_TOKEN
 
 # Settings to try beside each codec's defaults.
 VARIANTS = {

@@ -6,10 +6,10 @@ from torch import nn
 
 import umbel
 from tests.support.runs import blobs, simulate
-from umbel.client.training.losses import Losses, OverCards
 from umbel.common.model.devices import pick_device, server_device, usable_cards
 from umbel.experiment import load_experiment
 from umbel.tasks.context import ModelContext
+from umbel.training.losses import Losses, OverCards
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 

@@ -13,7 +13,7 @@ from umbel.common.config.catalog import Plugin
 from umbel.common.config.schema import LinkConfig
 from umbel.common.errors import WireError
 from umbel.common.model.layout import Layout, Weights
-from umbel.common.protocol.binary import Bytes, Reader, all_finite
+from umbel.common.wire.binary import Bytes, Reader, all_finite
 
 _BLOCK = 1 << 18
 _LEAST_SQUARE = 1e-20  # of a norm whose entries' squares float32 can still hold

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from umbel.common.codecs.base import CodecContext
 from umbel.common.codecs.linear import LinearCodec
-from umbel.common.protocol.binary import Reader
+from umbel.common.wire.binary import Reader
 
 
 class Dense(LinearCodec):

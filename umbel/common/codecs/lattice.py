@@ -15,7 +15,7 @@ from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import CHUNK, uniform_source
 from umbel.common.errors import WireError
 from umbel.common.model.layout import Layout
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.wire.binary import Reader, to_bytes
 
 EXACT = 2  # the attempt at which nothing is rounded
 _MORE_BITS = 4

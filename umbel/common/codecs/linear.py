@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.common.codecs.base import Codec, CodecContext
-from umbel.common.protocol.binary import Reader, to_bytes
 from umbel.common.seeding import Part, derive_key
+from umbel.common.wire.binary import Reader, to_bytes
 
 
 class LinearCodec(Codec):

@@ -10,7 +10,7 @@ from torch import Tensor
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.quantise import nearest_levels, pack_levels, pack_rounded, read_levels, read_rounded
 from umbel.common.model.layout import Layout
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.wire.binary import Reader, to_bytes
 
 _ITERATIONS = 2
 _SPARE_DIRECTIONS = 3  # searched beside the wanted ones, so that few iterations are enough

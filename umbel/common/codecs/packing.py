@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.common.errors import WireError
-from umbel.common.protocol.binary import Reader, sized
+from umbel.common.wire.binary import Reader, sized
 
 Integers = NDArray[np.integer[Any]]
 

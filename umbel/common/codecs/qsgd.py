@@ -9,7 +9,7 @@ from torch import Tensor
 from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import CHUNK, uniform_source
-from umbel.common.protocol.binary import Reader, from_bytes, to_bytes
+from umbel.common.wire.binary import Reader, from_bytes, to_bytes
 
 
 class Qsgd(Codec):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from umbel.common.codecs.packing import pack, unpack
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.wire.binary import Reader, to_bytes
 
 CHUNK = 1 << 18  # entries that stay in the processor's cache through several passes
 _SAMPLE = 4096

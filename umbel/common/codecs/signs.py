@@ -12,7 +12,7 @@ from umbel.common.codecs.base import Codec, CodecContext
 from umbel.common.codecs.packing import pack, unpack
 from umbel.common.codecs.quantise import mean_magnitude
 from umbel.common.codecs.sparse import SparseCodec
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.wire.binary import Reader, to_bytes
 
 
 class Sign(Codec):

@@ -10,7 +10,7 @@ from torch import Tensor
 from umbel.common.codecs.base import Codec
 from umbel.common.codecs.packing import pack_positions, unpack_positions
 from umbel.common.model.layout import Layout
-from umbel.common.protocol.binary import Reader
+from umbel.common.wire.binary import Reader
 
 _SAMPLE = 1 << 15
 

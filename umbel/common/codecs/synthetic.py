@@ -14,7 +14,7 @@ from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.quantise import pack_rounded, read_rounded
 from umbel.common.errors import UsageError
 from umbel.common.model.devices import exact_convolutions
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.wire.binary import Reader, to_bytes
 
 _FLOAT16_MAX = 65504.0
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from umbel.common.codecs.base import CodecContext
 from umbel.common.codecs.sparse import SparseCodec
-from umbel.common.protocol.binary import Reader, to_bytes
+from umbel.common.wire.binary import Reader, to_bytes
 
 
 class TopK(SparseCodec):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import digest
-from umbel.common.protocol.binary import to_bytes
+from umbel.common.wire.binary import to_bytes
 
 _PLAIN = (type(None), bool, int, float, str, bytes, tuple, list, dict, set, frozenset)
 

@@ -47,7 +47,7 @@ def study_of(plan: Plan) -> dict[str, Any]:
 
 def for_all_sites(plan: Plan) -> Plan:
     """Return the plan for a secure sum that asks every site, as statistics do whatever `clients.per_round` is."""
-    if plan.clients.cohort == plan.clients.count:
+    if plan.clients.cohort == plan.clients.taking_part:
         return plan
     clients = plan.clients.model_copy(update={"per_round": None})
     secure = plan.secure_aggregation.model_copy(update={"threshold": None, "colluders": None})

@@ -50,12 +50,21 @@ class AlgorithmConfig(OpenSection):
     name: str = Field("fedavg", description="A [built-in algorithm](algorithms.md), or `package.module:MyAlgorithm`.")
 
 
+class QueryConfig(OpenSection):
+    """A query of your own, which takes the place of training. The section's other keys are that query's."""
+
+    name: str = Field(description="A subclass of [`umbel.Query`](own-query.md), as `package.module:MyQuery`.")
+
+
 class ClientsConfig(Settings):
     """The sites, and how pooled data is dealt to them."""
 
     count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
     per_round: int | None = Field(
         None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all."
+    )
+    sites: tuple[str, ...] | None = Field(
+        None, min_length=1, description="The names of the only sites that take part. Unset: all `count` of them."
     )
     partition: BuiltInPartition | str = Field(
         "iid",
@@ -100,17 +109,43 @@ class ClientsConfig(Settings):
             if getattr(self, key) != ClientsConfig.model_fields[key].default and self.partition != owner:
                 raise ValueError(f"{key} does nothing unless clients.partition = {owner!r}; set that or drop it")
         counted_later = self.partition == "natural" and "count" not in self.model_fields_set
-        if self.cohort > self.count and not counted_later:
+        if self.sites and len(set(self.sites)) < len(self.sites):
+            raise ValueError("clients.sites names a site twice; name each one once")
+        if self.sites and self.cohort > len(self.sites):
+            raise ValueError(f"clients.per_round ({self.per_round}) is above the number of clients.sites; lower it")
+        if self.cohort > self.taking_part and not counted_later:
             raise ValueError(f"clients.per_round ({self.per_round}) is above clients.count ({self.count}); lower it")
         return self
 
     @property
+    def taking_part(self) -> int:
+        """The number of sites in the run, which is less than `count` if `sites` names only some."""
+        return len(self.sites) if self.sites else self.count
+
+    @property
     def cohort(self) -> int:
-        return self.per_round or self.count
+        """The number of sites that are asked in a round."""
+        return self.per_round or self.taking_part
 
     @property
     def has_own_partition(self) -> bool:
         return ":" in self.partition
+
+
+class ServerClientsConfig(ClientsConfig):
+    """The sites, how pooled data is dealt to them, and how the server picks those of a round."""
+
+    selection: str = Field(
+        "uniform",
+        description="[How a round's sites are picked](selection.md): `uniform`, `power-of-choice`, or "
+        "`package.module:MySelection`.",
+    )
+    selection_options: dict[str, Any] = Field({}, description="The selection rule's own keys, such as `candidates`.")
+
+    @field_validator("selection", mode="before")
+    @classmethod
+    def _class_to_name(cls, value: Any) -> Any:
+        return name_of(value) if isinstance(value, type) else value
 
 
 class TrainConfig(Settings):
@@ -393,14 +428,14 @@ class AdaptConfig(Settings):
     deadline: float | None = Field(None, gt=0, description="Seconds to wait for the sites. Unset: no limit.")
 
 
-class FaultsConfig(Settings):
-    """Simulated sites that send bad updates."""
+class FaultsConfig(OpenSection):
+    """Simulated sites that send bad updates. The section's other keys are the attack's own."""
 
     share: float = Field(
         0.0, ge=0, le=1, description="Share of the simulated sites, picked by the seed, that are faulty."
     )
-    kind: Literal["scaled", "flipped", "random", "alie", "ipm", "min-max", "label-flip"] = Field(
-        "flipped", description="[What they do](robustness.md#faulty-sites)."
+    kind: str = Field(
+        "flipped", description="A [built-in attack](robustness.md#faulty-sites), or `package.module:MyAttack`."
     )
     scale: float = Field(
         10.0,
@@ -435,18 +470,42 @@ class TrackingConfig(Settings):
     tensorboard: bool = Field(False, description="Write events into the run's `tensorboard/`.")
 
 
+class ObserverConfig(OpenSection):
+    """An observer's name. The table's other keys are that observer's own."""
+
+    name: str
+
+
 class SimulationConfig(Settings):
-    """The processes that play the sites."""
+    """The processes that play the sites, and what only a simulation can do."""
 
     engine: Literal["auto", "local", "fork", "spawn", "ray"] = Field(
-        "auto", description="`auto` takes Ray when another key here is set. docs/speed.md has the whole rule."
+        "auto", description="`auto` takes Ray when a key for its workers is set. docs/speed.md has the whole rule."
     )
     address: str | None = Field(None, description="A running Ray cluster, as `HOST:PORT`. Unset: this machine.")
     workers: int | None = Field(None, ge=1, description="Of `fork`, `spawn` or `ray`. Unset: as many as fit.")
     cpus_per_worker: float = Field(1.0, gt=0, description="A Ray worker's share of the CPUs.")
     gpus_per_worker: float | None = Field(
-        None, ge=0, description="0.25 puts four workers on a card. Unset: `train.gpus`, if there are cards."
+        None, ge=0, description="0.25 puts four workers on a GPU. Unset: `train.gpus`, if there are GPUs."
     )
+    observers: tuple[ObserverConfig, ...] = Field(
+        (), description="[Observers](observers.md), each as `package.module:MyObserver` or as a table with a `name`."
+    )
+    allow_unsound: bool = Field(
+        False, description="Run a combination that is refused only for its theory. Every output then says so."
+    )
+
+    @field_validator("observers", mode="before")
+    @classmethod
+    def _names_to_tables(cls, value: Any) -> Any:
+        if not isinstance(value, list | tuple):
+            return value
+        return [{"name": each} if isinstance(each, str | type) else each for each in value]
+
+    @property
+    def asks_for_workers(self) -> bool:
+        """Whether a key that describes worker processes is set."""
+        return bool(self.model_dump(exclude_defaults=True, exclude={"engine", "observers", "allow_unsound"}))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -498,6 +557,7 @@ class SharedConfig(Settings):
     privacy: PrivacyConfig = PrivacyConfig()
     faults: FaultsConfig = FaultsConfig()
     algorithm: AlgorithmConfig = AlgorithmConfig()
+    query: QueryConfig | None = None
     secure_aggregation: SecureAggregationConfig = SecureAggregationConfig()
     site_keys: tuple[str, ...] = Field(
         (), description="The task's keys that the experiment sets, and so each real site must set. Umbel fills it in."
@@ -517,6 +577,7 @@ class Config(SharedConfig):
     from_data: tuple[str, ...] = Field(
         (), description="Under privacy, the keys whose values came from the data. Umbel fills it in."
     )
+    clients: ServerClientsConfig = ServerClientsConfig()
     warm_start: WarmStartConfig = WarmStartConfig()
     strategy: StrategyConfig = StrategyConfig()
     evaluate: EvaluateConfig = EvaluateConfig()
@@ -555,7 +616,7 @@ class Config(SharedConfig):
     def sites_at_once(self) -> int:
         """The most sites that train at the same time."""
         overlapping = self.round_kind.overlapping
-        return (self.strategy.concurrency or self.clients.count) if overlapping else self.clients.cohort
+        return (self.strategy.concurrency or self.clients.taking_part) if overlapping else self.clients.cohort
 
 
 class Plan(SharedConfig):

@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from umbel.common.protocol.binary import to_bytes
+from umbel.common.wire.binary import to_bytes
 
 
 @contextmanager

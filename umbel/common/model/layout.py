@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from umbel.common.errors import UsageError
 from umbel.common.model.spectral import refresh_spectral_vectors, spectral_vectors
-from umbel.common.protocol.binary import Bytes, Reader, to_bytes, view_bytes
+from umbel.common.wire.binary import Bytes, Reader, to_bytes, view_bytes
 
 DIGEST_BYTES = 16  # a server that could make two plans collide would have one paid for at the other's price
 

@@ -12,7 +12,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from umbel.common.protocol.binary import Bytes, view_bytes
+from umbel.common.wire.binary import Bytes, view_bytes
 
 
 def safetensors_pieces(values: Mapping[str, Tensor | bytes], metadata: Mapping[str, str]) -> list[Bytes]:

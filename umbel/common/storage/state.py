@@ -11,9 +11,9 @@ from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
 from umbel.common.errors import UsageError
-from umbel.common.protocol.binary import Bytes, to_bytes, view_bytes
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.pieces import safetensors_pieces
+from umbel.common.wire.binary import Bytes, to_bytes, view_bytes
 
 State = dict[str, Any]
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from umbel.common.protocol.binary import Bytes, Reader
+from umbel.common.wire.binary import Bytes, Reader
 from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.keys import SIGNATURE_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
 from umbel.privacy.secure_sum.masks import Block, Int64, Residues

@@ -12,8 +12,8 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from filelock import FileLock
 
 from umbel.common.errors import UmbelError, UsageError
-from umbel.common.protocol.binary import Bytes, sized, varint
 from umbel.common.storage.files import PRIVATE, make_folder, safe_name, write_atomic
+from umbel.common.wire.binary import Bytes, sized, varint
 
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64

@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from umbel.common.codecs.packing import pack_array, unpack_array
-from umbel.common.protocol.binary import Bytes, Reader
+from umbel.common.wire.binary import Bytes, Reader
 
 Int64 = NDArray[np.int64]
 

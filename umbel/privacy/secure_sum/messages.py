@@ -8,8 +8,8 @@ from typing import NamedTuple, Self
 
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
-from umbel.common.protocol.binary import Bytes, Reader, sized, varint
-from umbel.common.protocol.wire import read_name
+from umbel.common.wire.binary import Bytes, Reader, sized, varint
+from umbel.common.wire.frames import read_name
 from umbel.privacy.secure_sum.keys import KEY_BYTES, SIGNATURE_BYTES, Scope, Violation, is_signed
 from umbel.privacy.secure_sum.shamir import SHARE_BYTES
 from umbel.privacy.secure_sum.thresholds import MAX_SITES

@@ -14,8 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from umbel.common.protocol.binary import all_finite
 from umbel.common.seeding import derive_key
+from umbel.common.wire.binary import all_finite
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.secure_sum.keys import KEY_BYTES
 from umbel.privacy.secure_sum.masks import Block, Int64, Residues

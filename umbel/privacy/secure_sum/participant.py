@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from umbel.common.errors import UmbelError
-from umbel.common.protocol.binary import Bytes, Reader
-from umbel.common.protocol.wire import Instruction
+from umbel.common.wire.binary import Bytes, Reader
+from umbel.common.wire.frames import Instruction
 from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.keys import KEY_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
 from umbel.privacy.secure_sum.masks import Residues

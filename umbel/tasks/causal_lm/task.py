@@ -17,12 +17,12 @@ from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed, seeded_globals
-from umbel.tables.lines import write_json_lines
+from umbel.data.tables.lines import write_json_lines
+from umbel.data.texts import Text, read_texts, text_lines
 from umbel.tasks import lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.causal_lm.windows import IGNORED, Encoder, Tokens, windows
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
-from umbel.tasks.texts import Text, read_texts, text_lines
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +39,11 @@ class CausalLmTask(Task):
     site_keys: ClassVar[frozenset[str]] = frozenset(
         {"user_column", "text_column", "prompt_column", "providers", "checkpointing", "new_tokens", "temperature"}
     )
-    _local_keys: ClassVar[frozenset[str]] = frozenset({"checkpointing", "new_tokens", "temperature"})
+    machine_keys: ClassVar[frozenset[str]] = frozenset({"checkpointing", "new_tokens", "temperature"})
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
-    _slows_loading: ClassVar[frozenset[str]] = frozenset({"tokens", "separator"})
-    _float32_adapters: ClassVar[bool] = True
+    slow_loading_keys: ClassVar[frozenset[str]] = frozenset({"tokens", "separator"})
+    float32_adapters: ClassVar[bool] = True
 
     pretrained: str = Field("distilbert/distilgpt2", description="A causal language model on Hugging Face's hub.")
     pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
@@ -152,7 +152,7 @@ class CausalLmTask(Task):
         model.save_pretrained(folder)
         self._encoder.tokenizer.save_pretrained(folder)
 
-    def _published_base(self) -> str:
+    def published_base(self) -> str:
         return str(self._source)
 
     def _continued(self, model: Any, prompt: str, number: int) -> str:

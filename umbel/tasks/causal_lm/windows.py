@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
-from umbel.tasks.texts import Text
+from umbel.data.texts import Text
 
 IGNORED = -100  # the target of a prompt's tokens and of padding, as in `cross_entropy`
 

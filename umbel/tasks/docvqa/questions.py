@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpilledArray, SpillFile
+from umbel.data.folders import Remarks
+from umbel.data.images import picture_size
 from umbel.tasks.docvqa.records import Record
-from umbel.tasks.folders import Remarks
-from umbel.tasks.pictures import picture_size
 
 Unit = Literal["fraction", "thousandths", "pixels"]
 GRID = 1000

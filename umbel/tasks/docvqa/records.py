@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.unpickle import load_npy
-from umbel.tables.lines import identifier, is_null, read_json_lines, read_lines
+from umbel.data.folders import Remarks, name_of, part_named, visible
+from umbel.data.tables.lines import identifier, is_null, read_json_lines, read_lines
 from umbel.tasks.base import Split
-from umbel.tasks.folders import Remarks, name_of, part_named, visible
 
 _TABLE = re.compile(r"(.*)\.jsonl(\.gz)?")
 _CLIENT_FILE = re.compile(r"imdb_train_client_(\d+)\.npy")

@@ -15,14 +15,14 @@ from torch.nn.functional import cross_entropy
 from umbel.common.errors import UsageError
 from umbel.common.model.nested import to_device
 from umbel.common.storage.files import write_atomic
-from umbel.tables.lines import write_json_lines
+from umbel.data.folders import Remarks, contents
+from umbel.data.tables.lines import write_json_lines
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.generated import generated_records
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
 from umbel.tasks.docvqa.records import Record, find_records, read_records, warn_of_oddities
 from umbel.tasks.docvqa.scores import anls, exact_match
 from umbel.tasks.docvqa.vt5 import INPUTS_FILE, VT5
-from umbel.tasks.folders import Remarks, contents
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
 
 SETTINGS_FILE = "task.json"
@@ -160,7 +160,7 @@ class DocVqaTask(Task):
         self._encoder.tokenizer.save_pretrained(folder)
         write_atomic(folder / SETTINGS_FILE, self.model_dump_json(exclude=set(self.own_keys()), indent=2).encode())
 
-    def _layout_advice(self) -> str:
+    def layout_advice(self) -> str:
         is_folder = self.path is not None and self.path.is_dir()
         return f"Questions go in train.jsonl and test.jsonl. {contents(self.path)}" if self.path and is_folder else ""
 

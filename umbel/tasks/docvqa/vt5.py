@@ -13,8 +13,8 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.state import dump_tensors
+from umbel.data.images import WHITE, read_pages
 from umbel.tasks.docvqa.questions import GRID, Picture
-from umbel.tasks.pictures import WHITE, read_pages
 
 INPUTS_FILE = "inputs.safetensors"
 _OCTAVES = 8

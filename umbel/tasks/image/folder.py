@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 from umbel.common.errors import UsageError
 from umbel.common.failures import DataError, Failure
 from umbel.common.seeding import derive_seed
+from umbel.data.folders import Remarks, name_of, some, warn_of_spellings
 from umbel.tasks.base import Data, Split
-from umbel.tasks.folders import Remarks, name_of, some, warn_of_spellings
 from umbel.tasks.folds import Folds
 from umbel.tasks.image.layout import EXPECTED, Entry
 from umbel.tasks.image.pixels import Reading

@@ -13,7 +13,7 @@ from PIL import Image
 from umbel.common.config.extras import require
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
-from umbel.tables.lines import identifier
+from umbel.data.tables.lines import identifier
 from umbel.tasks.base import Data, Split
 from umbel.tasks.image.folder import held
 from umbel.tasks.image.pixels import Reading, usual_size

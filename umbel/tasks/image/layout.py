@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from umbel.common.errors import UsageError
-from umbel.tasks.folders import Part, Remarks, contents, files_below, folders_between, part_named
-from umbel.tasks.pictures import is_picture
+from umbel.data.folders import Part, Remarks, contents, files_below, folders_between, part_named
+from umbel.data.images import is_picture
 
 EXPECTED = "Pictures go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone."
 _WRAPPERS = ("images", "data")
@@ -50,7 +50,7 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
     elif all(depth == 0 for depth in depths.values()):  # splits with no class folders
         entries = []
     else:
-        entries = list(_unsplit(places, classes, remarks))
+        entries = list(unsplit_values(places, classes, remarks))
     entries = _without_spare_validation(entries, remarks)
     for entry in entries:
         if _MASK.search(entry.path.stem) or (entry.provider or "").lower() in ("mask", "masks"):
@@ -122,7 +122,7 @@ def _class_first(places: dict[Path, Folders], depths: dict[Path, int | None], re
             remarks.add(_MISPLACED, path.parent)
 
 
-def _unsplit(places: dict[Path, Folders], classes: Collection[str], remarks: Remarks) -> Iterator[Entry]:
+def unsplit_values(places: dict[Path, Folders], classes: Collection[str], remarks: Remarks) -> Iterator[Entry]:
     wrapper = _shared_depth([folders[:-1] for folders in places.values() if folders])
     if any(name in classes for folders in places.values() for name in folders[:wrapper]):
         wrapper = 0

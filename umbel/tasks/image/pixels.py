@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from umbel.tasks.folders import Remarks
-from umbel.tasks.pictures import WHITE, Page, is_transparent, read_header, read_pages, remark_on_pages
+from umbel.data.folders import Remarks
+from umbel.data.images import WHITE, Page, is_transparent, read_header, read_pages, remark_on_pages
 
 _LARGEST_DEFAULT_SIDE = 224
 _MEASURED = 256  # pictures, for the commonest size

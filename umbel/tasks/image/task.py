@@ -19,17 +19,17 @@ from torch.utils.data import TensorDataset
 from umbel.common.codecs import SyntheticShape
 from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
-from umbel.tables.lines import write_json_lines
+from umbel.data.folders import Remarks, contents, files_below
+from umbel.data.images import is_picture
+from umbel.data.tables.lines import write_json_lines
+from umbel.metrics.scores import classification_metrics
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.folders import Remarks, contents, files_below
 from umbel.tasks.image import benchmarks, folder, models
 from umbel.tasks.image.benchmarks import Spec
 from umbel.tasks.image.hub import HubPictures
 from umbel.tasks.image.layout import EXPECTED, Entry, find_entries
 from umbel.tasks.image.pixels import Reading, find_keys, find_shape
 from umbel.tasks.labels import as_array
-from umbel.tasks.pictures import is_picture
-from umbel.tasks.scores import classification_metrics
 
 _FOLDER_KEYS = ("classes", "size", "channels", "window", "background", "test_share")
 _OWN = ("folder", "huggingface")  # the data sets that are no benchmark
@@ -44,10 +44,10 @@ class ImageTask(Task):
     continuous_inputs: ClassVar[bool] = True
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers", "repository"})
-    _local_keys: ClassVar[frozenset[str]] = frozenset({"download"})
-    _needs_consent: ClassVar[Mapping[str, Any]] = {"subfolders": "plain", "other_classes": "skip"}
+    machine_keys: ClassVar[frozenset[str]] = frozenset({"download"})
+    values_needing_consent: ClassVar[Mapping[str, Any]] = {"subfolders": "plain", "other_classes": "skip"}
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
-    _reading_keys: ClassVar[tuple[str, ...]] = ("window", "background", "test_share")
+    reading_keys: ClassVar[tuple[str, ...]] = ("window", "background", "test_share")
 
     dataset: Literal["digits", "mnist", "fashion-mnist", "emnist", "cifar10", "cifar100", "folder", "huggingface"] = (
         Field("digits", description="`folder` reads your own images, and `huggingface` a data set of that library.")
@@ -110,7 +110,7 @@ class ImageTask(Task):
         if (self.repository or self.columns) and self.dataset != "huggingface":
             raise UsageError("task.repository and task.columns need task.dataset=huggingface. Set it, or drop them.")
         if self.dataset == "huggingface":
-            if given := [key for key in self._reading_keys if getattr(self, key) is not None]:
+            if given := [key for key in self.reading_keys if getattr(self, key) is not None]:
                 raise UsageError(f"task.{given[0]} applies only to a folder of images. Drop it.")
             found = {} if self.classes and self.size and self.channels else self._hub.found_keys()
             return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
@@ -190,13 +190,13 @@ class ImageTask(Task):
     def synthetic_shape(self) -> SyntheticShape:
         return SyntheticShape(self._spec.shape, self._spec.classes)
 
-    def _for_new_run(self) -> Self:
+    def for_new_run(self) -> Self:
         if self.dataset == "folder" and self.path and self.classes and self.size and self.channels:
             with contextlib.suppress(UsageError):  # a server needs no data, and `load` tells of bad data
                 return self._surveyed()
         return self
 
-    def _for_simulation(self) -> Self:
+    def for_simulation(self) -> Self:
         if self.dataset == "folder" and self.test_share is None and self._entries[0].split is None:
             return self.model_copy(update={"test_share": _DEFAULT_TEST_SHARE})
         return self
@@ -219,19 +219,19 @@ class ImageTask(Task):
             cache=self.cache_path,
         )
 
-    def _folded_test_share(self) -> float:
+    def folded_test_share(self) -> float:
         return self.test_share or 0.0
 
-    def _layout_advice(self) -> str:
+    def layout_advice(self) -> str:
         return f"{EXPECTED} {contents(self._folder())}" if self.dataset == "folder" else ""
 
-    def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+    def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
         return {name: as_array(data.labels) == number for number, name in enumerate(self.classes or ())}
 
-    def _positive_class(self) -> str:
+    def positive_class_name(self) -> str:
         return self.classes[1] if self.classes and len(self.classes) == 2 else ""
 
-    def _thumbnail(self, example: Any) -> Image.Image | None:
+    def example_thumbnail(self, example: Any) -> Image.Image | None:
         if self.dataset not in _OWN:
             return None
         return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())

@@ -10,10 +10,8 @@ from pathlib import Path
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed
-from umbel.tables.dialect import column_key, find_header
-from umbel.tables.lines import identifier, read_csv, read_lines
-from umbel.tasks import dicom
-from umbel.tasks.folders import (
+from umbel.data import dicom
+from umbel.data.folders import (
     Part,
     Remarks,
     contents,
@@ -25,8 +23,10 @@ from umbel.tasks.folders import (
     subfolder,
     subfolders,
 )
+from umbel.data.images import PICTURE_ENDINGS, is_dicom
+from umbel.data.tables.dialect import column_key, find_header
+from umbel.data.tables.lines import identifier, read_csv, read_lines
 from umbel.tasks.folds import Folds
-from umbel.tasks.pictures import PICTURE_ENDINGS, is_dicom
 
 logger = logging.getLogger(__name__)
 

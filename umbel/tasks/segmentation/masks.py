@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from umbel.common.errors import UsageError
-from umbel.tasks.folders import Remarks, some
-from umbel.tasks.pictures import WHITE, Page, is_lossy, read_pages
+from umbel.data.folders import Remarks, some
+from umbel.data.images import WHITE, Page, is_lossy, read_pages
 from umbel.tasks.segmentation.scans import Scan, is_volume, read_volume, stacked
 
 logger = logging.getLogger(__name__)

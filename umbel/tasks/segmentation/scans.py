@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.tasks import dicom
-from umbel.tasks.folders import LITTER, Remarks, visible
-from umbel.tasks.pictures import Page, is_dicom, read_pages, remark_on_pages
+from umbel.data import dicom
+from umbel.data.folders import LITTER, Remarks, visible
+from umbel.data.images import Page, is_dicom, read_pages, remark_on_pages
 from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Sources
 
 MAX_VOXELS = 1 << 31

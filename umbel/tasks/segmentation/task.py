@@ -16,9 +16,9 @@ from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpillFile
+from umbel.data.folders import Remarks, contents
+from umbel.data.images import WHITE, is_transparent, orientation, read_header
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.folders import Remarks, contents
-from umbel.tasks.pictures import WHITE, is_transparent, orientation, read_header
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import masks, sam, scans, slices
 from umbel.tasks.segmentation.cases import EXPECTED, Case, declared_void, find_cases, find_images
@@ -42,7 +42,7 @@ class SegmentationTask(Task):
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "sites_path", "provider_column"})
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column"})
-    _reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background")
+    reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background")
 
     pretrained: str = Field("facebook/sam-vit-base", description="A SAM on Hugging Face's hub, such as `sam-vit-huge`.")
     pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
@@ -184,7 +184,7 @@ class SegmentationTask(Task):
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
 
-    def _for_new_run(self) -> Self:
+    def for_new_run(self) -> Self:
         if self.path and (self.classes or self.labels):
             with contextlib.suppress(UsageError):  # a server needs no data, and `load` tells of bad data
                 return self._surveyed()
@@ -221,17 +221,17 @@ class SegmentationTask(Task):
         labelled = np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2)))
         return Volume(_at_site(case, case.name), spill.put(pixels), spill.put(labels), labelled, present)
 
-    def _folded_test_share(self) -> float:
+    def folded_test_share(self) -> float:
         return self.test_share or 0.0
 
-    def _layout_advice(self) -> str:
+    def layout_advice(self) -> str:
         return f"{EXPECTED} {contents(self.path)}" if self.path else ""
 
-    def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+    def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
         names = list(enumerate(self._labelling.names))[1:]
         return {f"label {name}": np.array([number in each.present for each in data.examples]) for number, name in names}
 
-    def _thumbnail(self, example: Volume) -> Image.Image:
+    def example_thumbnail(self, example: Volume) -> Image.Image:
         return slices.thumbnail(example, self._classes)
 
     def _dice(self, model: nn.Module, volume: Volume) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from umbel.tables.preprocessing import Preprocessing
+from umbel.data.tables.preprocessing import Preprocessing
 from umbel.tasks.tabular.outcomes import Outcome
 
 _INTERCEPT = "(intercept)"

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
-from umbel.tables.dialect import column_key, number_pattern
-from umbel.tables.frames import Frame, Series, as_categories, find_column, is_numeric, pandas, read_cells
+from umbel.data.tables.dialect import column_key, number_pattern
+from umbel.data.tables.frames import Frame, Series, as_categories, find_column, is_numeric, pandas, read_cells
 
 _MANY_VALUES = 15
 _IDENTIFYING = re.compile(r"(^|_)(id|mrn|ssn|name|surname|patient|birth|dob|address|phone|email|zip|postcode)($|_)")

@@ -12,9 +12,9 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 from umbel.common.errors import UsageError
 from umbel.common.failures import DataError, Failure
-from umbel.tables.frames import Series, is_numeric
-from umbel.tables.preprocessing import Encoding
-from umbel.tasks.scores import Scores, classification_metrics
+from umbel.data.tables.frames import Series, is_numeric
+from umbel.data.tables.preprocessing import Encoding
+from umbel.metrics.scores import Scores, classification_metrics
 from umbel.tasks.tabular.survival import concordance, cox_loss
 
 _EVENTS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}

@@ -6,9 +6,9 @@ from functools import cached_property
 from pathlib import Path
 
 from umbel.common.errors import UsageError
-from umbel.tables.dialect import column_key
-from umbel.tables.frames import Frame, find_column, read_cells, read_table, typed_table
-from umbel.tables.row_ids import Hashes, row_hashes
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import Frame, find_column, read_cells, read_table, typed_table
+from umbel.data.tables.row_ids import Hashes, row_hashes
 from umbel.tasks.folds import Folds
 from umbel.tasks.tabular.offer import Offered, renamed, scaled, source_of
 from umbel.tasks.tabular.rows import Table
@@ -73,29 +73,29 @@ class TableReader:
         return Table(frame, row_hashes(_only(cells, dealt_by or sources)))
 
     @property
-    def _identifiers(self) -> list[str]:
+    def identifier_columns(self) -> list[str]:
         return [name for name in (self.site_column, self.provider_column) if name]
 
     def _by_name(self, file: Path, wanted: Sequence[str]) -> Frame:
-        only = None if self.others else [*wanted, *self._identifiers]
-        texts = [*self._identifiers, *self.texts]
+        only = None if self.others else [*wanted, *self.identifier_columns]
+        texts = [*self.identifier_columns, *self.texts]
         return read_table(file, wanted=wanted, texts=texts, only=only, skipped=self.skipped, decimal=self.decimal)
 
     def _through_offer(self, file: Path, needed: Sequence[str], also: Sequence[str] = ()) -> tuple[Frame, Frame]:
         """Return the study's columns of a file that has the `needed` ones, and its cells of those and `also`."""
-        cells, separator = read_cells(file, wanted=needed, only=[*needed, *also, *self._identifiers])
+        cells, separator = read_cells(file, wanted=needed, only=[*needed, *also, *self.identifier_columns])
         study = renamed(cells, self.chosen)
-        for name in self._identifiers:
+        for name in self.identifier_columns:
             if find_column(study, name) is None and (column := find_column(cells, name)) is not None:
                 study[name] = column
-        frame = typed_table(file, study, separator, texts=[*self._identifiers, *self.texts], decimal=self.decimal)
+        frame = typed_table(file, study, separator, texts=[*self.identifier_columns, *self.texts], decimal=self.decimal)
         return scaled(file, frame, self.chosen), cells
 
     def _hashes(self, frame: Frame) -> Hashes | None:
         """Hash the columns that the model knows, so that a column which is added to the file later moves no row."""
         if self.hashed is None:
             return None
-        identifiers = set(map(column_key, self._identifiers))
+        identifiers = set(map(column_key, self.identifier_columns))
         names = [name for name in self.hashed or frame.columns if column_key(name) not in identifiers]
         return row_hashes(_only(frame, names))
 

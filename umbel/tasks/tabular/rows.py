@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_key, numpy_generator
-from umbel.tables.dialect import column_key
-from umbel.tables.frames import ENDINGS, Frame, Series, find_column, is_numeric, pandas
-from umbel.tables.row_ids import Hashes, row_ids
+from umbel.data.folders import LITTER, name_of, visible
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import ENDINGS, Frame, Series, find_column, is_numeric, pandas
+from umbel.data.tables.row_ids import Hashes, row_ids
 from umbel.tasks.base import Data
-from umbel.tasks.folders import LITTER, name_of, visible
 from umbel.tasks.folds import draws
 from umbel.tasks.partition import group
 

@@ -18,10 +18,10 @@ from torch.utils.data import TensorDataset
 from umbel.common.errors import UsageError
 from umbel.common.model.memory import require_room
 from umbel.common.storage.files import csv_text, write_atomic
-from umbel.tables.dialect import column_key
-from umbel.tables.frames import find_column, is_numeric
-from umbel.tables.identifiers import identifier_error
-from umbel.tables.preprocessing import Encoding
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import find_column, is_numeric
+from umbel.data.tables.identifiers import identifier_error
+from umbel.data.tables.preprocessing import Encoding
 from umbel.tasks.base import Data, Split
 from umbel.tasks.labels import as_array
 from umbel.tasks.table_task import TableTask
@@ -51,7 +51,7 @@ class TabularTask(TableTask):
     name: ClassVar[str] = "tabular"
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column", "decimal"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
-    _unsplit: ClassVar[Mapping[str, Any]] = {"test_share": 0}
+    unsplit_values: ClassVar[Mapping[str, Any]] = {"test_share": 0}
 
     kind: Literal["classification", "regression", "survival"] = Field(
         "classification", description="What is predicted."
@@ -87,7 +87,7 @@ class TabularTask(TableTask):
         foreign = ("target", "classes") if self.kind == "survival" else ("time", "event", "event_value")
         if given := [key for key in foreign if getattr(self, key) is not None]:
             raise ValueError(f"{given[0]} does nothing with task.kind = {self.kind!r}; set the kind or drop it")
-        if leaks := {column_key(name) for name in self.features or ()} & set(map(column_key, self._outcomes())):
+        if leaks := {column_key(name) for name in self.features or ()} & set(map(column_key, self.outcome_columns())):
             raise ValueError(f"{min(leaks)!r} is the outcome, and can't be among the features")
         return self
 
@@ -132,7 +132,7 @@ class TabularTask(TableTask):
         unused = [name for name in rows.frame.columns if column_key(name) not in self._known]
         if unused and split == "train":
             logger.warning("The model doesn't know the column(s) %s, which are left out.", ", ".join(map(repr, unused)))
-        targets = self._outcome.targets([find_column(rows.frame, name) for name in self._outcomes()])
+        targets = self._outcome.targets([find_column(rows.frame, name) for name in self.outcome_columns()])
         labels = targets[:, 1].long() if self.kind == "survival" else targets
         return rows.data(TensorDataset(self.preprocessing.apply(rows.frame), targets), labels)
 
@@ -166,23 +166,23 @@ class TabularTask(TableTask):
             rows = coefficient_rows(model, self.preprocessing, self._outcome)
             write_atomic(folder / "coefficients.csv", csv_text(rows).encode())
 
-    def _all_rows(self) -> Data:
+    def all_rows(self) -> Data:
         return self._as_read.data(self._as_read.frame)
 
     def _declared_categories(self) -> list[str]:
-        return [*self.categorical, *self._outcomes()]
+        return [*self.categorical, *self.outcome_columns()]
 
     def _require_no_identifier(self) -> None:
         """Refuse a column that names patients, whether a survey or the experiment itself has made it a category."""
-        for name in sorted(self._identifiers(self._all_rows())):
+        for name in sorted(self.identifier_columns(self.all_rows())):
             encoding = self._encodings.get(column_key(name))
             if (encoding and encoding.categories) or column_key(name) == column_key(self.target or ""):
                 raise identifier_error(name)
 
-    def _folded_test_share(self) -> float:
+    def folded_test_share(self) -> float:
         return self.test_share
 
-    def _why_undeclared(self) -> str:
+    def missing_declarations(self) -> str:
         if self.offer is None:
             return "task.offer: this site's own file lists no columns; `umbel site --check` drafts the list"
         if not (self.provider_column or self.one_row_per_patient):
@@ -194,7 +194,7 @@ class TabularTask(TableTask):
         return ""
 
     @classmethod
-    def _draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
+    def draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
         drafts = []
         patient = own.get("provider_column")
         if not (patient or own.get("one_row_per_patient")):
@@ -207,13 +207,13 @@ class TabularTask(TableTask):
             drafts.append(draft_offer(table_files(Path(own["path"]))[0], section, patient))
         return "\n\n".join(drafts)
 
-    def _columns_read(self) -> list[str] | None:
+    def columns_read(self) -> list[str] | None:
         return None if self.offer is None else sorted(self._study_reader.chosen)
 
     def _named_columns(self) -> list[str]:
-        return [*self._outcomes(), *(self.features or ())]
+        return [*self.outcome_columns(), *(self.features or ())]
 
-    def _outcomes(self) -> list[str]:
+    def outcome_columns(self) -> list[str]:
         return [name for name in (self.target, self.time, self.event) if name]
 
     def _outcome_encodings(self) -> list[Encoding]:
@@ -227,22 +227,22 @@ class TabularTask(TableTask):
             raise UsageError(f"task.target: {self.target!r} has {encoding.width} classes. Set task.kind=regression.")
         return [encoding]
 
-    def _class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+    def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
         classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
         return {name: as_array(data.labels) == number for number, name in enumerate(classes or ())}
 
-    def _positive_class(self) -> str:
+    def positive_class_name(self) -> str:
         classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
         return classes[1] if classes and len(classes) == 2 else ""
 
-    def _why_units_mix(self) -> str:
+    def why_examples_mix(self) -> str:
         if self.kind == "survival":
             return "Cox's likelihood compares patients, so none has a gradient alone. Set privacy.unit=client."
-        return super()._why_units_mix()
+        return super().why_examples_mix()
 
     @cached_property
     def _known(self) -> set[str]:
-        return {*self._encodings, *map(column_key, self._outcomes())}
+        return {*self._encodings, *map(column_key, self.outcome_columns())}
 
     @cached_property
     def _outcome(self) -> Outcome:
@@ -252,7 +252,7 @@ class TabularTask(TableTask):
         return (Classification if self.kind == "classification" else Regression)(*self._outcome_encodings())
 
     def _require_outcome(self) -> None:
-        if len(self._outcomes()) < 1 + (self.kind == "survival"):
+        if len(self.outcome_columns()) < 1 + (self.kind == "survival"):
             keys = "task.time and task.event" if self.kind == "survival" else "task.target"
             raise UsageError(f"The tabular task needs to know what to predict. Set {keys}.")
 
@@ -277,7 +277,7 @@ class TabularTask(TableTask):
         self._require_outcome()
         rows = self._as_read
         assert self.path is not None
-        outcomes = set(map(column_key, self._outcomes()))
+        outcomes = set(map(column_key, self.outcome_columns()))
         needed = [name for name in rows.frame.columns if self.incomplete == "drop" or column_key(name) in outcomes]
         reason = "have a missing cell" if self.incomplete == "drop" else "have no outcome"
         rows = without(rows, rows.frame[needed].isna().any(axis=1).to_numpy(), self.path, reason)
@@ -299,7 +299,7 @@ class TabularTask(TableTask):
             return drawn_test_rows(self._rows, self.test_share, seed)
         if self.public:
             return test_rows_by_content(self._rows, self.test_share, seed)
-        strata = None if self.kind == "regression" else find_column(self._rows.frame, self._outcomes()[-1])
+        strata = None if self.kind == "regression" else find_column(self._rows.frame, self.outcome_columns()[-1])
         return stratified_test_rows(self._rows, strata, self.test_share, seed)
 
     @property
@@ -310,7 +310,7 @@ class TabularTask(TableTask):
         """Return a reader of the `wanted` columns, and with `others` of all the rest that aren't ignored."""
         labels = [self.event, self.target if self.kind == "classification" else None]
         if self.public:
-            known, categories = [*self.ranges, *self.categories, *self._outcomes()], list(self.categories)
+            known, categories = [*self.ranges, *self.categories, *self.outcome_columns()], list(self.categories)
         else:
             known = [each.name for each in self.statistics or ()]
             categories = [each.name for each in self.statistics or () if each.categories]

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import UsageError
-from umbel.tables.lines import read_lines
-from umbel.tasks.texts import read_texts
+from umbel.data.tables.lines import read_lines
+from umbel.data.texts import read_texts
 
 logger = logging.getLogger(__name__)
 

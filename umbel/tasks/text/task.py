@@ -16,9 +16,9 @@ from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.tables.lines import read_lines, write_json_lines
+from umbel.data.folders import some
+from umbel.data.tables.lines import read_lines, write_json_lines
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.folders import some
 from umbel.tasks.text.corpus import END, UNKNOWN, has_joiners, read_corpus, read_vocabulary, words_of
 from umbel.tasks.text.lstm import WordModel
 
@@ -39,8 +39,8 @@ class TextTask(Task):
     fork_safe: ClassVar[bool] = True
     site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
-    _slows_loading: ClassVar[frozenset[str]] = frozenset({"window"})
-    _told_by_leak: ClassVar[frozenset[str]] = frozenset({"words", "words_from_data"})
+    slow_loading_keys: ClassVar[frozenset[str]] = frozenset({"window"})
+    keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"words", "words_from_data"})
 
     user_column: str = Field("user", description="The column that names who wrote a text.")
     text_column: str = Field("text", description="The column with the text.")

@@ -1,7 +1,7 @@
 """Instructions and replies of wire version 1 that were stored, to be sent or answered later."""
 
-from umbel.common.protocol.binary import varint
-from umbel.common.protocol.wire import WIRE_VERSION, Action, Status, seal, unseal
+from umbel.common.wire.binary import varint
+from umbel.common.wire.frames import WIRE_VERSION, Action, Status, seal, unseal
 
 
 def upgrade_instruction(stored: bytes) -> bytes:

@@ -1,0 +1,282 @@
+"""The vectorised backend gives the plain loop's result, or isn't chosen."""
+
+import os
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import TensorDataset
+
+import umbel
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, lines, untimed, weights
+from tests.support.tasks import Blobs
+from tests.support.zoo import INPUTS, LABELS, WORKING, Net, Zoo, shaped, with_head
+from umbel.algorithms import ALGORITHMS
+from umbel.common.storage.state import load_state
+from umbel.training import backends
+from umbel.training.vectorised import linear
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
+RAGGED = {"clients.count": 7, "clients.partition": "dirichlet", "rounds": 2}
+# With these sizes the first layer is kept as factors, and the second is not.
+FEW_ROWS = {"task.width": 200, "task.each": 1, "train.batch_size": 2, "clients.alpha": 5}
+# What vmap has no rule for, what reads a tensor's value into Python, and what keeps state outside its tensors.
+PLAIN = {
+    *("cumulative-norm", "lstm", "packed-gru", "old-spectral-norm", "kept-activation"),
+    *("extra-state", "checkpointed", "scripted", "spectral-norm", "unsaved-sparse", "sparse-embedding"),
+}
+
+
+@pytest.fixture
+def both_ways(monkeypatch):
+    """Run an experiment as chosen and with the plain loop, compare the two, and return the stacks that trained."""
+    stacks, honest = [], backends.train_stack
+    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
+
+    def counted(*arguments):
+        outcomes = honest(*arguments)
+        stacks.append(outcomes[0].func.__self__)
+        return outcomes
+
+    def run(table, changes=None, atol=1e-5):
+        stacks.clear()
+        with monkeypatch.context() as patch:
+            patch.setattr(backends, "train_stack", counted)
+            chosen = umbel.simulate(table, overrides=changes)
+            patch.setattr("umbel.simulation.engines.choose_backend", lambda *_: None)
+            plain = umbel.simulate(table, overrides=changes)
+        torch.testing.assert_close(weights(chosen.folder), weights(plain.folder), atol=atol, rtol=0)
+        assert untimed(chosen.metrics) == [pytest.approx(line, abs=10 * atol) for line in untimed(plain.metrics)]
+        assert lines(chosen.folder / "events.jsonl") == lines(plain.folder / "events.jsonl")
+        return list(stacks)
+
+    return run
+
+
+def zoo(name, task=Zoo):
+    train = {"lr": 0.1, "batch_size": 4, "device": "cpu", "momentum": 0.5, "weight_decay": 0.01}
+    return {"rounds": 2, "task": {"name": task, "model": name}, "clients": {"count": 5}, "train": train}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WORKING)
+def test_the_backends_agree_on_every_model_of_the_zoo(name, device, both_ways):
+    stacks = both_ways(zoo(name), {"train.device": device}, atol=1e-4 if device == "cpu" else 1e-2)
+    assert len(stacks) == (0 if name in PLAIN else 2) or device == "cuda"
+
+
+@pytest.mark.parametrize("sizes", [{}, FEW_ROWS], ids=["many-rows", "few-rows"])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"train.momentum": 0.9, "train.weight_decay": 0.05, "train.epochs": 2},
+        {"train.epochs": 2, "train.schedule": "cosine", "train.warmup_steps": 3, "clients.per_round": 5},
+        {"train.optimizer": "adamw", "train.lr": 0.01, "train.weight_decay": 0.1, "train.schedule": "cosine"},
+        {"train.clip_grad_norm": 0.3},
+        {"train.proximal": 0.5, "train.keep_optimizer": True, "train.momentum": 0.5},
+        {"train.steps": 5, "task.dtype": "float64", "uplink.codec": "sign", "downlink.codec": "sign"},
+        {"uplink.codec": "topk", "uplink.fraction": 0.5, "uplink.train_from_residual": 0.5, "task.dtype": "float64"},
+        {"task.model": "dropout"},
+        {"task.model": "personal", "clients.holdout": 0.3, "evaluate.sites": True},
+        {"task.model": "frozen"},
+        {"task.name": "tests.support.tasks:Stackable"},
+        {"lora.rank": 2, "lora.dropout": 0.2},
+        {"faults.kind": "label-flip", "faults.share": 0.3},
+        CLIENT_DP | SEEDED | {"privacy.project": True, "privacy.clip": 0.1},
+        PROVIDER_DP | SEEDED | {"train.batch_size": 3, "clients.count": 1},
+        PROVIDER_DP | SEEDED | {"task.nan_groups": [20, 21], "clients.count": 1, "task.groups": 40},
+    ],
+    ids=str,
+)
+def test_sites_of_unequal_size_train_as_they_do_one_by_one(changes, sizes, both_ways):
+    assert len(both_ways(blobs(RAGGED | sizes | changes))) == 2
+
+
+def test_a_layer_with_few_rows_is_never_built(both_ways):
+    stack, _ = both_ways(blobs(RAGGED | FEW_ROWS))
+    assert {name: type(each) for name, each in stack._linear.items()} == {
+        "0.weight": linear.Factored,
+        "2.weight": linear.Fused,
+    }
+
+
+@pytest.mark.parametrize("model", ["dropout", "tied"])
+@pytest.mark.parametrize("name", ALGORITHMS.builtin)
+def test_every_algorithm_takes_the_same_steps(name, model, both_ways):
+    changes = {"algorithm.name": name, "task.model": model, "clients.holdout": 0.2, "evaluate.sites": True}
+    assert len(both_ways(blobs(RAGGED | changes | {"clients.alpha": 5}))) == 2
+
+
+class Peculiar(umbel.Algorithm):
+    """Its step depends on the site's name, reads numbers into Python, draws noise and adds a loss of its own."""
+
+    def local_step(self, step):
+        gradient = step.gradient()
+        if gradient.norm().item() > 1 and step.site.endswith("1"):
+            gradient = step.gradient(extra=lambda model, batch: model(batch[0]).square().mean())
+        step.apply(gradient + 0.01 * random.random() * torch.randn_like(gradient))
+        step.weights = step.weights.clamp(-0.3, 0.3)
+
+
+def test_a_users_algorithm_sees_one_site_at_a_time(both_ways):
+    assert len(both_ways(blobs(RAGGED | {"algorithm.name": Peculiar, "task.model": "dropout"}))) == 2
+
+
+def linear_of(width=64, **options):
+    return nn.Linear(width, width, **options)
+
+
+def wide(function, **parts):
+    return with_head(lambda net, x: function(net, x.repeat(1, 8)), 64, **parts)
+
+
+def late_reader(net, inputs):
+    """Only a batch of two, which the probe doesn't try, reads the weight without `F.linear`."""
+    return inputs @ net.body.weight if len(inputs) == 2 else net.body(inputs)
+
+
+def keeping(layer):
+    """Its penalty is too small for a comparison of weights to see."""
+    kept = list(layer.parameters())
+    return Net(lambda net, x: net.head(x) + 1e-9 * kept[0].square().sum(1), head=layer)
+
+
+def hooked(layer):
+    layer.weight.register_hook(lambda gradient: gradient.clamp(-9, 9))
+    return layer
+
+
+STACKED = {
+    "in-place": lambda: wide(lambda net, x: net.body(x).relu_(), body=linear_of(bias=False)),
+    "called-twice": lambda: wide(lambda net, x: net.body(net.body(x).tanh()), body=linear_of()),
+    "also-read": lambda: wide(lambda net, x: net.body(x) / net.body.weight.detach().norm(), body=linear_of()),
+    "without-gradient": lambda: wide(lambda net, x: net.body(x) * torch.no_grad()(net.body)(x), body=linear_of()),
+    "by-keyword": lambda: wide(lambda net, x: F.linear(input=x, weight=net.body.weight), body=linear_of()),
+    "sequences": lambda: wide(lambda net, x: net.body(torch.stack([x, -x], 1)).relu().mean(1), body=linear_of()),
+    "dropout-in-place": lambda: wide(lambda net, x: net.drop(x + 1), drop=nn.Dropout(0.3, inplace=True)),
+    "channel-dropout": lambda: shaped((2, 2, 2), nn.Conv2d(2, 4, 1), nn.Dropout2d(), nn.Dropout(), width=16),
+    "noise": lambda: with_head(lambda net, x: x + torch.randn_like(x) * torch.rand(())),
+    "attention-dropout": lambda: shaped((2, 4), nn.TransformerEncoderLayer(4, 2, 16, batch_first=True), width=8),
+}
+NOT_STACKED = {
+    "numpy-in-forward": lambda: with_head(lambda net, x: x * np.random.rand()),
+    "branches-on-values": lambda: with_head(lambda net, x: x if x.sum() > 0 else -x),
+    "gradient-penalty": lambda: Net(
+        lambda net, x: (
+            net.head(x) + torch.autograd.grad(net.head(x.requires_grad_()).sum(), x, create_graph=True)[0].sum()
+        ),
+        head=nn.Linear(8, 3),
+    ),
+    "kept-reference": lambda: keeping(nn.Linear(8, 3)),
+    "rare-hook": lambda: hooked(nn.Linear(8, 3)),
+    "renormed": lambda: with_head(lambda net, x: x + net.words(torch.arange(1)), words=nn.Embedding(1, 8, max_norm=9)),
+    "late-reader": lambda: wide(late_reader, body=linear_of()),
+}
+
+
+class Oddities(Zoo):
+    def build_model(self):
+        return (STACKED | NOT_STACKED)[self.model]()
+
+
+@pytest.mark.parametrize("name", STACKED | NOT_STACKED)
+def test_models_that_a_stack_could_get_wrong(name, both_ways):
+    assert len(both_ways(zoo(name, Oddities), {"evaluate.central": False})) == 2 * (name in STACKED)
+
+
+class Augmented(Zoo):
+    def batch(self, examples, indices, *, training):
+        inputs, labels = super().batch(examples, indices, training=training)
+        return {"x": inputs + torch.randn_like(inputs) * np.random.rand() * random.random(), "y": labels, "kind": "a"}
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch["x"]), batch.pop("y"))
+
+
+class Padded(Zoo):
+    """A batch is as wide as its own longest example, so one call for many sites would give other batches."""
+
+    def load(self, split):
+        return umbel.Data(TensorDataset(INPUTS, LABELS, torch.arange(48) % 12 == 0))
+
+    def batch(self, examples, indices, *, training):
+        inputs, labels, long = super().batch(examples, indices, training=training)
+        return inputs[:, : 8 if long.any() else 6], labels
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(F.pad(batch[0], (0, 8 - batch[0].shape[1]))), batch[1])
+
+
+def test_a_tasks_own_batches_are_those_of_the_plain_loop(both_ways):
+    assert len(both_ways(zoo("conv2d", Augmented))) == 2
+    both_ways(zoo("conv2d", Padded))
+
+
+@pytest.mark.parametrize("sizes", [{}, FEW_ROWS])
+def test_a_site_that_diverges_takes_no_other_with_it(sizes, both_ways):
+    table = blobs(RAGGED | sizes | {"task.nan_groups": [22 if sizes else 23]})
+    assert len(both_ways(table)) == 2
+    assert [line["set_aside"] for line in umbel.simulate(table).metrics] == [1, 1]
+
+
+class OneBadRecord(Blobs):
+    def batch(self, examples, indices, *, training):
+        if training and 0 in indices:
+            raise ValueError("a bad record")
+        return super().batch(examples, indices, training=training)
+
+
+def test_an_exception_in_a_stack_names_the_site_that_raises_it_alone(monkeypatch):
+    messages = []
+    for _ in range(2):
+        with pytest.raises(umbel.RunError, match=r"site-\d failed: .*a bad record") as caught:
+            umbel.simulate(blobs({"task.name": OneBadRecord, "clients.count": 7}))
+        messages.append(str(caught.value))
+        monkeypatch.setattr("umbel.simulation.engines.choose_backend", lambda *_: None)
+    assert messages[0] == messages[1]
+
+
+@pytest.mark.parametrize(
+    ("changes", "choice"),
+    [
+        ({}, "vectorised"),
+        ({"clients.per_round": 3}, "the plain loop, since fewer than 4"),
+        ({"task.dtype": "bfloat16"}, "the plain loop, since the weights are not all float32"),
+        ({"task.raising_groups": [99]}, "the plain loop, since a trial under torch.func.vmap ended in RuntimeError"),
+        ({"task.width": 300_000}, "the plain loop, since the model is too large"),
+    ],
+    ids=str,
+)
+def test_the_choice_is_logged_once_with_its_reason(changes, choice, caplog):
+    caplog.set_level("INFO")
+    umbel.simulate(blobs(RAGGED | {"rounds": 1, "evaluate.central": False} | changes))
+    assert caplog.text.count("Training backend: ") == caplog.text.count(f"Training backend: {choice}") == 1
+
+
+def test_a_site_whose_state_cannot_be_read_stops_the_run_and_is_named(monkeypatch):
+    def load(path, **options):
+        if path.parent.name == "site-0":
+            raise OSError("Input/output error")
+        return load_state(path, **options)
+
+    monkeypatch.setattr("umbel.client.records.store.load_state", load)
+    with pytest.raises(umbel.RunError, match="site-0 failed: Input/output error"):
+        umbel.simulate(blobs(RAGGED | {"uplink.codec": "sign", "rounds": 3}))
+
+
+def test_a_stacks_states_are_on_the_disk_before_the_checkpoint_that_names_them(monkeypatch):
+    synced, fsync = [], os.fsync
+    monkeypatch.setattr(
+        os, "fsync", lambda each: (synced.append(str(Path(f"/proc/self/fd/{each}").readlink())), fsync(each))
+    )
+    folder = umbel.simulate(blobs(RAGGED | {"uplink.codec": "topk", "rounds": 1})).folder.resolve()
+    before = synced[: next(place for place, path in enumerate(synced) if Path(path).match("checkpoint/.server*"))]
+    states = list(folder.rglob("0000000001-*.safetensors"))
+    assert len(states) == 7
+    assert {str(path) for state in states for path in (state, state.parent, state.parents[1])} <= set(before)

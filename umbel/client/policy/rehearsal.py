@@ -1,0 +1,136 @@
+"""Timing a plan's worst case on made-up data, before a site with a fixed reply time admits it."""
+
+import contextlib
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+from torch import Tensor
+
+from umbel.algorithms import ClientRound, ServerRound
+from umbel.client.policy.refusal import Refusal
+from umbel.client.policy.timing import Stopwatch
+from umbel.client.settings import Policy
+from umbel.common.model.attributes import attributes_restored
+from umbel.common.wire.binary import Reader
+from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.randomness import SecureGenerator
+from umbel.tasks.base import Data
+from umbel.tasks.context import ModelContext
+from umbel.tasks.summands import Summands
+from umbel.training.backends import Backend
+from umbel.training.job import Diverged, Job
+from umbel.training.loop import Trainer
+
+_MARGIN = 2  # for a machine that is busier later than it is now
+_CHANCE = 1e-12  # that a round samples more providers than are planned for
+_STEPS = 4  # that are timed
+_REPEATS = 3
+_DRAWS = 1 << 20  # the most examples whose sampling is timed
+
+
+def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
+    """Refuse a plan whose largest sample, with full batches for providers, would overrun `reply_seconds`."""
+    if not (policy.reply_seconds and policy.max_units):
+        return
+    if context.config.train.precision == "float16":
+        raise Refusal(
+            f"policy.max_{policy.unit}s: float16 repeats a step as often as the data makes it overflow; take bfloat16"
+        )
+    if unbounded := sorted(context.overridden_hooks & {"build_loader", "fit"}):
+        raise Refusal(
+            f"policy.max_{policy.unit}s: this site times each plan first, and can't bound the task's {unbounded[0]}"
+        )
+    from scipy.stats import binom
+
+    mechanism = context.privacy.mechanism
+    examples = context.task.made_up_examples()
+    if examples is None:
+        raise Refusal(
+            f"policy.max_{policy.unit}s: this site times each plan first, and the task has no made_up_examples"
+        )
+    sample = max(1, int(binom.isf(_CHANCE, policy.max_units * mechanism.steps, mechanism.sample_rate)))
+    of_examples = context.privacy.noises_steps
+    jobs = sample * (not of_examples) + context.algorithm.keeps_personal_model
+    worst = _MARGIN * jobs * _seconds_for_a_provider(context, mechanism, examples) if jobs else 0.0
+    if of_examples:
+        worst += _MARGIN * _seconds_for_examples(context, mechanism, examples, sample, policy.max_units)
+    if worst > policy.reply_seconds:
+        raise Refusal(
+            f"policy.reply_seconds: a round of up to {sample} {context.privacy.unit}s could take {worst:.3g} s here, "
+            f"over {policy.reply_seconds:g}; lower train.steps, train.batch_size or privacy.sample_rate"
+        )
+
+
+def _seconds_for_examples(context: ModelContext, mechanism: Mechanism, examples: Any, sample: int, most: int) -> float:
+    """Return the time to draw each step's sample from the `most` examples, and to take `sample` gradients in all."""
+    job = Job(start=context.initial, data=Data(examples), indices=np.zeros(1, np.int64), round=1, owner=("rehearsal",))
+    generator = SecureGenerator(bytes(32), "rehearsal")
+    total = PrivateSum(mechanism, generator, job.start.vector)
+    trainer = Trainer(context)
+    trainer.prepare(job)
+    backend = Backend(trainer, context)
+    gradient = _median_seconds(lambda: backend.add_gradients(total, job, lambda: attributes_restored(context.model)))
+    drawn = min(most, _DRAWS)
+    drawing = _median_seconds(lambda: generator.poisson_sample(drawn, mechanism.sample_rate)) * most / drawn
+    return (sample + mechanism.steps) * gradient + mechanism.steps * drawing  # even an empty step copies the weights
+
+
+def _median_seconds(work: Callable[[], object]) -> float:
+    watches = [Stopwatch() for _ in range(1 + _REPEATS)]
+    for watch in watches:
+        with watch.running():
+            work()
+    return statistics.median(watch.seconds for watch in watches[1:])  # the first only warms up
+
+
+def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism, examples: Any) -> float:
+    train = context.config.train
+    steps = train.steps or 1
+    job = Job(
+        start=context.initial,
+        data=Data(examples),
+        indices=np.resize(np.arange(len(examples)), train.batch_size * train.accumulate),
+        round=1,
+        owner=("rehearsal",),
+        span=range(min(steps, _STEPS)),
+    )
+    job = with_algorithm_state(context, job)
+    project = _projection(context)
+    total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), project(job.start.vector))
+    trainer = Trainer(context)
+
+    def train_and_add() -> None:
+        delta = job.start.vector
+        with contextlib.suppress(Diverged), attributes_restored(context.model):  # it has taken all its steps by then
+            delta = trainer.train(job).delta
+        total.add(project(delta))
+
+    seconds = _median_seconds(train_and_add)
+    trainer.load(context.initial)
+    return seconds * steps / min(steps, _STEPS)
+
+
+def _projection(context: ModelContext) -> Callable[[Tensor], Tensor]:
+    """Return what is done to each provider's delta before its clip."""
+    if not context.privacy.shares_noise:
+        return lambda delta: delta
+    summands = Summands(context)
+    return summands.round_map(1, context.initial, summands.first_shared).project
+
+
+def with_algorithm_state(context: ModelContext, job: Job) -> Job:
+    """Give the job the state and the parts that the algorithm's steps would have in a first round."""
+    algorithm = context.algorithm
+    server = ServerRound(
+        round=1, weights=job.start.vector, client_lr=context.config.train.lr, named=context.layout.named
+    )
+    sent = algorithm.broadcast(algorithm.server_init(server), server)
+    parts = algorithm.read_parts("downlink", Reader(sent), server.weights)
+    client = SimpleNamespace(
+        site="rehearsal", round=1, weights=server.weights, received=parts, memory={}, named=server.named
+    )
+    return replace(job, state=algorithm.client_init(cast(ClientRound, client)), received=parts)

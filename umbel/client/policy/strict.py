@@ -1,0 +1,63 @@
+"""All that a server may choose at a strict site, which is one whose policy demands provider or example privacy.
+
+docs/privacy.md says for each entry why it tells the server nothing. A key or an instruction that Umbel gains later is
+refused until it has been added in both places.
+"""
+
+from umbel.client.policy.refusal import Refusal
+from umbel.client.settings import Policy
+from umbel.common.config.overrides import dotted
+from umbel.common.config.schema import Plan
+from umbel.common.wire.frames import SUM_STEPS, Action
+
+ACTIONS = (
+    Action.POLL,
+    Action.JOIN,
+    Action.REJOIN,
+    Action.TRAIN,
+    Action.EVALUATE,
+    Action.ASSESS,
+    Action.NOTICE,
+    Action.ADAPT,
+    Action.DELIVER,
+    *SUM_STEPS,
+)
+OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
+PLAN_KEYS = {
+    "": "format run seed site_data site_keys strategy weighting validation evaluation_batch_size",
+    "clients.": "count per_round partition alpha bins shards holdout classes seed split stratify",
+    "train.": (
+        "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
+        "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus workers"
+    ),
+    "lora.": "rank alpha dropout targets train dora freeze_a adapters",
+    "privacy.": (
+        "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded "
+        "noise clip_quantile"
+    ),
+    "secure_aggregation.": "enabled threshold colluders adversary bits",
+    "faults.": "share kind scale deviations",
+}
+
+
+def require_listed_action(action: Action) -> None:
+    if action not in ACTIONS:
+        raise Refusal(f"policy.unit: a strict site takes no {action.name} instruction")
+
+
+def require_listed_plan(plan: Plan, policy: Policy) -> None:
+    """Refuse a plan that has a key beyond the list, or that asks for more work than the policy's caps."""
+    listed = {section + key for section, keys in PLAN_KEYS.items() for key in keys.split()}
+    for key in dotted(plan.table()):
+        if key not in listed and key.partition(".")[0] not in OPEN_SECTIONS:
+            raise Refusal(f"policy.unit: a strict site doesn't let the server set {key}")
+    train = plan.train
+    if train.workers:
+        raise Refusal("policy.unit: a strict site doesn't let the server set train.workers")
+    if (policy.max_steps or policy.max_units) and not train.steps:
+        raise Refusal("policy: an epoch's work depends on the data, and this site caps its work; set train.steps")
+    for key, value in (("steps", train.steps), ("batch_size", train.batch_size * train.accumulate)):
+        cap = getattr(policy, f"max_{key}")
+        if cap and value and value > cap:
+            times = " times train.accumulate" if key == "batch_size" and train.accumulate > 1 else ""
+            raise Refusal(f"policy.max_{key}: the run has train.{key}{times} = {value}, over {cap}")

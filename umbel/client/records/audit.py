@@ -1,0 +1,87 @@
+"""A real site's own record of everything that it has sent. A line is on the disk before its message leaves."""
+
+import contextlib
+import datetime
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rich.filesize import decimal
+
+from umbel.common.config.schema import Plan
+from umbel.common.storage.files import append_synced
+from umbel.common.storage.migrations.sites import upgrade_audit_line
+from umbel.common.wire.frames import Instruction, Reply, Status
+from umbel.privacy.units import privacy_of
+
+AUDIT_FORMAT = 1
+
+
+class Audit:
+    """Writes and reads sent.jsonl, which has a line for each reply that a site has sent."""
+
+    def __init__(self, state: Path, site: str | None) -> None:
+        """Use the log in the folder `state`. With no `site`, read the lines of every name that has used the folder."""
+        self.path = state / "sent.jsonl"
+        self._site = site
+
+    def record(self, instruction: Instruction | None, plan: Plan | None, raw: bytes, *, voids: str) -> dict[str, Any]:
+        """Append a line for the reply `raw`. `voids` is the reason, if any, for which it voids the ledger's total."""
+        reply = Reply.decode(raw)
+        line = {
+            "format": AUDIT_FORMAT,
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "site": self._site,
+            "run": plan and plan.run,
+            "round": instruction and instruction.round,
+            "action": instruction and instruction.action.name.lower(),
+            "status": reply.status.name.lower(),
+            "bytes": len(raw),
+            "noised": plan is not None and privacy_of(plan).noise_at_site and not plan.privacy.seeded,
+            "masked": plan is not None and plan.secure_aggregation.enabled,
+            "voids": voids,
+            "examples": reply.examples,
+            "figures": list(reply.metrics),
+            "reason": "" if reply.status is Status.OK else reply.reason,
+        }
+        append_synced(self.path, "\n" * self._is_torn() + json.dumps(line) + "\n")
+        return line
+
+    def history(self) -> tuple[Counter[str], dict[str, str]]:
+        """Return the least number of noised releases in each run, and for each reason the run that voided the total."""
+        releases = set[tuple[str, int]]()
+        voids: dict[str, str] = {}
+        for line in self._lines():
+            if (line["action"], line["status"]) == ("train", "ok") and line["noised"]:
+                releases.add((line["run"], line["round"]))  # a stored reply may have left twice
+            if reason := line["voids"]:
+                voids.setdefault(reason, line["run"])
+        return Counter(run for run, _ in releases), voids
+
+    def summary(self) -> str:
+        updates = [line for line in self._lines() if (line["action"], line["status"]) == ("train", "ok")]
+        if not updates:
+            return "no update has left this site"
+        bare = sum(not line["noised"] for line in updates)
+        masked = sum(line["masked"] for line in updates)
+        runs = {line["run"] for line in updates}
+        return (
+            f"{len(updates)} update(s) in {len(runs)} run(s), {bare} of them without noise"
+            f"{f' and {masked} masked' if masked else ''}; "
+            f"{decimal(sum(line['bytes'] for line in updates))}, the last at {updates[-1]['time']}. See {self.path}"
+        )
+
+    def _lines(self) -> Iterator[dict[str, Any]]:
+        for raw in self.path.read_bytes().splitlines() if self.path.exists() else []:
+            with contextlib.suppress(ValueError):  # cut short by a crash, so its message never left
+                if self._site in (None, (line := json.loads(raw))["site"]):
+                    yield upgrade_audit_line(line)
+
+    def _is_torn(self) -> bool:
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(-1, os.SEEK_END)
+            return file.read() != b"\n"
+        return False

@@ -1,0 +1,65 @@
+"""What a real site has told of its table before, so that two descriptions never differ by a few patients.
+
+Otherwise the totals of Monday, less those of Tuesday, would be the record of the one patient who came in between.
+"""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from umbel.client.records.store import storage_errors
+from umbel.common.storage.files import PRIVATE
+from umbel.common.storage.state import load_state, save_state
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import is_numeric
+from umbel.data.tables.row_ids import patient_hashes
+from umbel.data.tables.summary import Column
+from umbel.tasks.base import Data
+from umbel.tasks.labels import as_array
+
+logger = logging.getLogger(__name__)
+
+DESCRIPTIONS_FORMAT = 1
+
+
+def without_small_changes(path: Path, columns: list[Column], data: Data, least: int) -> list[Column]:
+    """Return `columns`, with the earlier description of each one in which fewer than `least` patients have changed.
+
+    The file at `path` has each column's last new description, and a hash of each patient's cells behind it.
+    """
+    with storage_errors():
+        stored = load_state(path, version=DESCRIPTIONS_FORMAT) if path.exists() else {}
+    # A row's own name follows from all its cells, so one new column would pass for a change of every patient.
+    are_rows = data.providers is None or data.providers is data.ids
+    patients = None if are_rows else as_array(data.providers)
+    told = []
+    fresh = {}
+    for column, (_, cells) in zip(columns, data.examples.items(), strict=True):
+        key = f"{least} {'numbers' if is_numeric(cells) else 'text'} {column_key(column.name)}"
+        now = patient_hashes(cells, patients).view(np.int64)
+        changed = _changes(stored[key]["patients"].numpy(), now) if key in stored else least
+        if 0 < changed < least:
+            earlier = Column.model_validate_json(stored[key]["column"])
+            column = earlier.model_copy(update={"name": column.name, "outdated": True})
+        elif changed:
+            fresh[key] = {"column": column.model_dump_json(), "patients": torch.from_numpy(now)}
+        told.append(column)
+    if fresh:
+        with storage_errors():
+            save_state(path, stored | fresh, version=DESCRIPTIONS_FORMAT, mode=PRIVATE)
+    if outdated := [column.name for column in told if column.outdated]:
+        logger.info(
+            "Fewer than %d patients have changed in %s, so the site repeats its earlier statistics. To send new ones, "
+            "whose difference from those would show these patients, delete %s.",
+            least,
+            ", ".join(outdated),
+            path,
+        )
+    return told
+
+
+def _changes(before: np.ndarray, now: np.ndarray) -> int:
+    """Return how many patients have come, gone or changed, at the least."""
+    return max(len(np.setdiff1d(before, now)), len(np.setdiff1d(now, before)))

@@ -1,0 +1,44 @@
+"""Deleting what a site holds for runs that are over. Ledgers, the audit log and models are never touched."""
+
+import logging
+import shutil
+import time
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from umbel.client.policy.refusal import Refusal
+from umbel.client.records.adapted import REQUEST_NAME
+from umbel.common.storage.files import write_atomic
+
+logger = logging.getLogger(__name__)
+
+_DAY = 86_400
+
+
+def model_folder(state: Path, run: str) -> Path:
+    """Return the folder for the last model of a run, which the coordinator sends when the run ends."""
+    return state / "models" / run
+
+
+def require_unpruned(state: Path, run: str) -> None:
+    """Refuse a run whose state is gone, since that state also held what the site must never answer twice."""
+    if (state / "pruned" / run).exists():
+        raise Refusal("this site has pruned the run's state; start a new run, with start_from for its model")
+
+
+def prune_runs(state: Path, *, ended: bool, idle_days: float | None) -> list[str]:
+    """Delete the state of the runs that have been idle for so long, and with `ended` of all that have ended."""
+    pruned = []
+    for folder in sorted(state.glob("runs/*")):
+        files = [path.stat() for path in folder.rglob("*") if path.is_file()]
+        used_at = max((each.st_mtime for each in files), default=folder.stat().st_mtime)
+        model = model_folder(state, folder.name) / "model.safetensors"
+        is_over = ended and model.exists() and model.stat().st_mtime >= used_at
+        is_idle = idle_days is not None and used_at < time.time() - idle_days * _DAY
+        if (is_over or is_idle) and not any(state.glob(f"adapted/{folder.name}/*/{REQUEST_NAME}")):
+            write_atomic(state / "pruned" / folder.name, b"")
+            shutil.rmtree(folder)
+            logger.info("Pruned run %s, which held %s.", folder.name, decimal(sum(each.st_size for each in files)))
+            pruned.append(folder.name)
+    return pruned

@@ -1,0 +1,102 @@
+"""What a site has settled for a run. It lies with the run's states, so that neither outlives the other."""
+
+import json
+import secrets
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from filelock import FileLock
+
+from umbel.client.policy.refusal import Refusal
+from umbel.client.records.plans import StoredPlans
+from umbel.client.settings import RuntimeSettings
+from umbel.common.config.overrides import dotted, is_path_key
+from umbel.common.config.schema import Plan
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import PRIVATE, make_folder, write_atomic
+from umbel.common.storage.migrations.sites import upgrade_run_record
+from umbel.privacy.units import privacy_of
+from umbel.tasks.folds import Folds
+
+RECORD_FORMAT = 2
+# The sections of a plan that say what a stored state is.
+_BINDING = ("privacy", "uplink", "downlink", "algorithm", "secure_aggregation")
+# The keys of a site's own file that say who a patient is, and so which records a run holds out.
+_PATIENT_KEYS = ("provider_column", "providers", "user_column")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunRecord:
+    """The contents of a site's runs/RUN/run.json."""
+
+    settings: dict[str, Any]  # those that the run's states were made under
+    secret: str = ""  # keys the draw of the holdout, where that must be secret and the site has no folds
+    reading: dict[str, Any] | None = None  # how the site told its patients apart and dealt them, if that was recorded
+
+    @classmethod
+    def open(cls, site: RuntimeSettings, plan: Plan) -> Self:
+        """Return the run's record, and make it if there is none. Refuse other settings than the run began with."""
+        path = site.state_path / "runs" / plan.run / "run.json"
+        if not path.exists():
+            make_folder(path.parent)
+            with FileLock(path.with_suffix(".lock")):  # a simulation's workers must all get the same secret
+                if not path.exists():
+                    record = cls._first(site, plan, has_states=any(path.parent.glob("*/*.safetensors")))
+                    write_atomic(path, json.dumps({"format": RECORD_FORMAT, **asdict(record)}).encode(), mode=PRIVATE)
+        record = cls._read(path)
+        if key := _differing(record.settings, _binding(plan)):
+            raise Refusal(f"this site holds state of this run id that was made under another {key}")
+        if record.reading is not None and (key := _differing(record.reading, _reading(site, plan))):
+            raise Refusal(
+                f"{key} has changed at this site, so the run would be tested on patients that it has trained on; "
+                "restore it, or start a new run"
+            )
+        return record
+
+    @classmethod
+    def _first(cls, site: RuntimeSettings, plan: Plan, *, has_states: bool) -> Self:
+        if has_states:  # the record is lost, or the run began before there were any
+            return cls(settings=_stored_binding(site.state_path, plan))
+        # Examples are drawn by position, and one example less would shift all the others in a public draw.
+        by_position = privacy_of(plan).noises_steps and not plan.privacy.seeded and plan.clients.split == "folds"
+        secret = secrets.token_hex(32) if site.policy.strict or by_position else ""
+        return cls(settings=_binding(plan), secret=secret, reading=_reading(site, plan))
+
+    @classmethod
+    def _read(cls, path: Path) -> Self:
+        try:
+            fields = upgrade_run_record(json.loads(path.read_bytes()))
+            if fields.pop("format") > RECORD_FORMAT:
+                raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.")
+            return cls(**fields)
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+
+
+def _binding(plan: Plan) -> dict[str, Any]:
+    keys = dotted(plan.model_dump(mode="json", include=set(_BINDING)))
+    return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}
+
+
+def _reading(site: RuntimeSettings, plan: Plan) -> dict[str, Any]:
+    reading = {f"task.{key}": site.task[key] for key in _PATIENT_KEYS if key in site.task}
+    if folds := Folds.of(plan):
+        reading["the deal into folds"] = folds.fingerprint
+    return reading
+
+
+def _differing(before: dict[str, Any], now: dict[str, Any]) -> str:
+    return next((key for key in {**now, **before} if now.get(key) != before.get(key)), "")
+
+
+def _stored_binding(state: Path, plan: Plan) -> dict[str, Any]:
+    """Return the settings of the plans that the site has stored for this run id, if they leave no doubt."""
+    found = [_binding(each) for each in StoredPlans(state).of_run(plan.run)]
+    if (
+        not found and not privacy_of(plan).noise_at_site
+    ):  # without noise at the site, no old residual breaks a guarantee
+        return _binding(plan)
+    if not found or any(each != found[0] for each in found):
+        raise Refusal("this site holds state of this run id, and can't tell which settings it was made under")
+    return found[0]

@@ -1,0 +1,95 @@
+"""A site's state between rounds, on its own disk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from umbel.common.errors import UmbelError, UsageError
+from umbel.common.model.layout import Weights
+from umbel.common.model.nested import to_device
+from umbel.common.storage.files import PRIVATE, safe_name
+from umbel.common.storage.migrations.frames import upgrade_reply
+from umbel.common.storage.state import State, load_state, save_state
+from umbel.common.wire.frames import Instruction
+
+STATE_FORMAT = 4
+
+
+class StorageError(UmbelError):
+    """A site's own state can't be read or written."""
+
+
+@dataclass
+class SiteState:
+    """What a site holds after answering one instruction."""
+
+    residual: Tensor | None = None
+    reference: Tensor | None = None  # the global parameters, on which the next downlink patches build
+    site_only: list[Tensor] = field(default_factory=list)
+    trainer: State = field(default_factory=dict)
+    reply: bytes | None = None
+    release_id: str = ""  # what the ledger knows the reply by
+    key: bytes = b""  # of the sample and the noise, only until the reply is made
+    noised: Tensor | None = None  # a release that was made and could not be encoded
+    algorithm: dict[str, Tensor] | None = None
+    epoch: int | None = None  # the round in which the algorithm's state last started afresh
+    personal: State | None = None  # the personal model, with its own optimiser
+    codec: dict[str, Tensor] | None = None
+    privacy: dict[str, Tensor] | None = None  # an adaptive clip
+    lost: bool = False  # whether this stands in for a state that the site should have had; it is never saved
+
+    def own_model(self, weights: Weights) -> tuple[Weights, list[Tensor]]:
+        """Return the weights and the site-only tensors that the site uses when the global weights are `weights`."""
+        if self.personal is None:
+            return weights, self.site_only
+        return Weights(self.personal["vector"], self.personal["buffers"]), self.personal["site_only"]
+
+
+class SiteStore:
+    """Keeps a state under the token of each instruction, until the server shows which one it built on.
+
+    Each instruction names the site's last update that the server used. Starting from that state means that an update
+    which was late, rejected or lost in a crash leaves no trace, and so no residual is dropped or sent twice.
+    """
+
+    def __init__(self, root: Path, run: str, site: str, device: torch.device, *, spare: bool = False) -> None:
+        """With `spare` it keeps one more state, for a server whose last checkpoint may be two instructions back."""
+        self.folder = root / "runs" / run / safe_name(site)
+        self._device = device
+        self._spare = spare
+
+    def load(self, token: bytes) -> SiteState | None:
+        with storage_errors():
+            path = next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)
+            if path is None:
+                return None
+            fields = load_state(path, version=STATE_FORMAT)
+        if fields.get("reply"):
+            fields["reply"] = upgrade_reply(fields["reply"])
+        trainer = fields.pop("trainer")  # an optimiser puts its own state where that belongs
+        return SiteState(trainer=trainer, **to_device(fields, self._device))
+
+    def save(self, instruction: Instruction, state: SiteState) -> None:
+        """Store `state`, and drop the others but the one that it was built on."""
+        number = f"{instruction.round:010}"
+        path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
+        fields = {name: value for name, value in vars(state).items() if value is not None and name != "lost"}
+        with storage_errors():
+            save_state(path, fields, version=STATE_FORMAT, mode=PRIVATE)
+            others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
+            earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
+            for other in others - set(earlier[-1:] if self._spare else []):
+                other.unlink()
+
+
+@contextmanager
+def storage_errors() -> Iterator[None]:
+    """Tell a failure of the site's disk from an error in the user's code."""
+    try:
+        yield
+    except (OSError, UsageError) as error:
+        raise StorageError(str(error)) from error

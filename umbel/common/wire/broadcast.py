@@ -1,0 +1,38 @@
+"""What an algorithm, or a secure sum, sends to the sites beside the model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+from umbel.common.errors import WireError
+from umbel.common.model.layout import DIGEST_BYTES, digest
+from umbel.common.wire.binary import Bytes, sized, varint
+from umbel.common.wire.frames import Form, seal, unseal
+
+
+@dataclass(frozen=True, kw_only=True)
+class Broadcast:
+    """An envelope around a model's body."""
+
+    model: bytes  # digest of the weights that the body yields
+    epoch: int  # the round in which the algorithm's state last started afresh, or the sum's attempt
+    parts: bytes
+
+    @cached_property
+    def digest(self) -> bytes:
+        """What an instruction names in place of the model, so that its token covers the parts too."""
+        return digest([self.model, varint(self.epoch), self.parts])
+
+    def wrap(self, body: bytes) -> bytes:
+        return seal(Form.BROADCAST, [self.model, varint(self.epoch), sized(self.parts), body])
+
+    @classmethod
+    def unwrap(cls, raw: Bytes, expected: bytes) -> tuple[Self, Bytes]:
+        """Return the envelope and the body in it. `expected` is the digest that the instruction names."""
+        form, reader = unseal(raw, Form)
+        if form is not Form.BROADCAST:
+            raise WireError("it lacks the parts that go beside the model")
+        broadcast = cls(model=bytes(reader.take(DIGEST_BYTES)), epoch=reader.varint(), parts=bytes(reader.sized()))
+        if broadcast.digest != expected:
+            raise WireError("the parts beside the model don't match their digest")
+        return broadcast, reader.take(len(reader))

@@ -1,0 +1,63 @@
+"""The payloads of replies that are JSON: a site's greeting, and what it demands of any run."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, ValidationError, field_validator
+
+from umbel.common.config.settings import Settings
+from umbel.common.errors import WireError
+from umbel.common.wire.binary import Bytes
+
+_Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+
+
+class Details(Settings):
+    """A payload in JSON, which leaves out the fields that are at their defaults."""
+
+    def encode(self) -> bytes:
+        return self.model_dump_json(exclude_defaults=True).encode()
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        try:
+            return cls.model_validate_json(bytes(raw) or b"{}")
+        except ValidationError:
+            raise WireError("its details can't be read") from None
+
+
+class Demands(Details):
+    """A site's answer to a poll. It comes from the site's policy alone."""
+
+    secure_sum: bool = False
+
+
+class Introduction(Details):
+    """What a site says of itself, and the coordinator keeps for as long as the site is in the run."""
+
+    weight: int = Field(1, ge=0)  # of its updates, for an algorithm that weighs a site among all sites
+    colludes: bool = False  # whether it is one of a simulation's faulty sites that act together
+    version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
+    keeps_own_model: bool = False  # whether a model that it trains alone may go to no other site
+    # Under secure aggregation:
+    card: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its signed keys, in hex
+    roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned
+    roster_provisioned: bool = False  # whether whoever provisioned has seen a key in that roster
+    demands_sum: bool = False  # whether its policy forbids an update in the clear
+
+
+class Greeting(Details):
+    """The payload with which a site joins a run."""
+
+    name: str
+    fingerprint: _Digest  # of its model's layout
+    initial: _Digest  # of the weights that it built from the seed
+    code: _Digest  # of the module that its task is written in
+    has_data: bool = True
+    introduction: Introduction = Introduction()
+
+    @field_validator("name")
+    @classmethod
+    def _is_showable(cls, name: str) -> str:
+        if not (0 < len(name.encode()) < 256 and name.isprintable()):
+            raise ValueError("it is empty, too long or unprintable")
+        return name

@@ -1,0 +1,204 @@
+"""The bytes that cross between the server and a site. docs/formats.md describes them.
+
+No message holds a tensor's name or shape: both ends derive those from the layout.
+"""
+
+import math
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Self, TypeVar
+
+from zlib_ng.zlib_ng import crc32
+
+from umbel.common.errors import WireError
+from umbel.common.failures import Failure
+from umbel.common.model.layout import DIGEST_BYTES, digest
+from umbel.common.wire.binary import Bytes, Reader, sized, varint
+
+WIRE_VERSION = 2  # of instructions and replies
+# The version of the frames that carry a model, and of the frame that a token is the digest of. Ledgers and stored
+# states are named by tokens and by digests of such frames, so this can't follow the wire's version.
+_FRAME_VERSION = 1
+NO_TOKEN = bytes(DIGEST_BYTES)
+MAX_METRICS = 4096
+MAX_TEXT = 2000
+STEPS = "steps"  # the metric in which a site tells its local steps, where the server can't work them out
+OWN_METRICS = (STEPS, "lr", "cosine")  # Umbel's own in a reply to training; every other is a part of the loss
+_MAGIC = b"U"
+_INSTRUCTION = f"<I{DIGEST_BYTES}s{DIGEST_BYTES}s{DIGEST_BYTES}s"
+_FLOAT32_MAX = 3.4e38
+
+
+class Action(IntEnum):
+    """What an instruction asks a site to do."""
+
+    JOIN = 0
+    TRAIN = 1
+    EVALUATE = 2
+    NOTICE = 3  # the body is words for the site's operator
+    ADAPT = 4  # the body is the settings, then the whole model
+    KIT = 5  # this and the next two are steps of a secure sum, whose input is the reply to TRAIN
+    AGREE = 6
+    UNMASK = 7
+    ASSESS = 8  # as EVALUATE, with intervals
+    SURVEY = 9  # the body is the plan and a step of the survey of a table
+    DELIVER = 10  # the body is the model's card, then the file of the run's last model
+    REJOIN = 11  # as JOIN, of a site that has refused this run, and whose file may have changed since
+    POLL = 12  # it asks what the site demands of any run, before there is a plan
+
+
+SUM_STEPS = (Action.KIT, Action.AGREE, Action.UNMASK)
+
+
+class Status(IntEnum):
+    """How a site fared with an instruction, as its reply says."""
+
+    OK = 0
+    NO_DATA = 1
+    FAILED = 2  # this instruction went wrong; the next may not
+    REFUSED = 3  # the site will take no part in this run
+    NEEDS_MODEL = 4  # it doesn't hold the weights that the patches build on
+    NEEDS_PLAN = 5  # it has lost the run's plan and must join again
+    MISSED = 6  # its model is beyond the range of the lattice code
+
+
+class Form(IntEnum):
+    """How a body carries the model: whole, as patches, or in a QuAFL contact."""
+
+    WHOLE = 0
+    PATCHES = 1
+    CONTACT = 2
+    BROADCAST = 3
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """What the server asks of one site. The plan or the model goes beside it, as a body that sites share."""
+
+    action: Action
+    plan: bytes  # digest of the plan
+    round: int = 0
+    model: bytes = NO_TOKEN  # digest of the weights that the body yields
+    accepted: bytes = NO_TOKEN  # token of the site's last update that the server used
+
+    @property
+    def token(self) -> bytes:
+        """A digest that identifies this instruction: a repeat has the same token, and anything else has another."""
+        return digest([seal(self.action, [self._fields()])])
+
+    def encode(self) -> bytes:
+        return seal(self.action, [self._fields()], version=WIRE_VERSION)
+
+    def _fields(self) -> bytes:
+        return struct.pack(_INSTRUCTION, self.round, self.plan, self.model, self.accepted)
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        action, reader = unseal(raw, Action, version=WIRE_VERSION)
+        number, plan, model, accepted = reader.unpack(_INSTRUCTION)
+        reader.finish()
+        return cls(action, plan, number, model, accepted)
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A site's answer. The payload is an update, a greeting, a refusal's reason or the code of a failure."""
+
+    status: Status = Status.OK
+    examples: int = 0
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    payload: Bytes = b""
+    front: bytes = b""  # when sending: the payload's first fields, kept apart so that a large rest is copied only once
+    terms: bytes = b""  # what a site that adds the noise enforces
+
+    @classmethod
+    def problem(cls, status: Status, reason: str) -> Self:
+        return cls(status, payload=reason[:MAX_TEXT].encode(errors="replace"))
+
+    @classmethod
+    def failed(cls, failure: Failure) -> Self:
+        return cls(Status.FAILED, payload=failure.name.encode())
+
+    @property
+    def failure(self) -> Failure | None:
+        """The failure whose code this reply carries, if it carries one."""
+        if self.status is not Status.FAILED:
+            return None
+        return Failure.__members__.get(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
+
+    @property
+    def reason(self) -> str:
+        if self.failure:
+            return self.failure.value
+        return printable(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
+
+    def encode(self) -> bytes:
+        metrics = [
+            sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
+            for name, value in self.metrics.items()
+        ]
+        # The lowest bit of the count says whether terms follow, so that the many replies without them spend no byte.
+        head = [varint(self.examples), varint(2 * len(metrics) + bool(self.terms)), *metrics]
+        if self.terms:
+            head.append(sized(self.terms))
+        return seal(self.status, [*head, self.front, self.payload], version=WIRE_VERSION)
+
+    @classmethod
+    def decode(cls, raw: Bytes) -> Self:
+        status, reader = unseal(raw, Status, version=WIRE_VERSION)
+        examples = reader.varint()
+        count, has_terms = divmod(reader.varint(), 2)
+        if count > MAX_METRICS:
+            raise WireError(f"it holds {count} figures; the limit is {MAX_METRICS}")
+        metrics = {read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
+        terms = bytes(reader.sized()) if has_terms else b""
+        return cls(status, examples, metrics, reader.take(len(reader)), terms=terms)
+
+
+K = TypeVar("K", bound=IntEnum)
+
+
+def seal(kind: IntEnum, parts: Sequence[Bytes], *, version: int = _FRAME_VERSION) -> bytes:
+    """Frame `parts` with the `version` and `kind` in front, and a CRC-32 behind."""
+    parts = [_MAGIC + bytes([version, kind]), *parts]
+    checksum = 0
+    for part in parts:
+        checksum = crc32(part, checksum)
+    return b"".join([*parts, struct.pack("<I", checksum)])
+
+
+def unseal(raw: Bytes, kinds: type[K], *, version: int = _FRAME_VERSION) -> tuple[K, Reader]:
+    view = memoryview(raw)
+    if len(view) < 7 or view[:1] != _MAGIC:
+        raise WireError("it is not an Umbel message")
+    if view[1] != version:
+        raise WireError(
+            f"it has wire version {view[1]} and its reader has version {version}; "
+            "install the same Umbel at the site and at the coordinator"
+        )
+    if crc32(view[:-4]) != int.from_bytes(view[-4:], "little"):
+        raise WireError("it is truncated or corrupt: its checksum is wrong")
+    try:
+        return kinds(view[2]), Reader(view[3:-4])
+    except ValueError:
+        raise WireError(f"its kind, {view[2]}, is unknown, so its reader needs a newer Umbel") from None
+
+
+def status_of(raw: Bytes) -> int | None:
+    """Return a reply's status byte without checking the rest, or None if the reply is too short."""
+    return raw[2] if len(raw) > 2 else None
+
+
+def printable(text: str) -> str:
+    """Make another party's text safe for a terminal and a log, by cutting it and blanking unprintable characters."""
+    return "".join(character if character.isprintable() else " " for character in text[:MAX_TEXT])
+
+
+def read_name(reader: Reader) -> str:
+    raw = reader.sized()
+    name = bytes(raw[:256]).decode(errors="replace")
+    if not 0 < len(raw) < 256 or not name.isprintable():
+        raise WireError("it holds a name that is empty, too long or unprintable")
+    return name

@@ -1,0 +1,245 @@
+"""Reading pictures of any depth, with their pages and their transparency."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import imagecodecs
+import numpy as np
+import tifffile
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, ImageOps, ImageSequence, UnidentifiedImageError
+
+from umbel.common.errors import UsageError
+from umbel.data import dicom
+from umbel.data.folders import Remarks
+
+PICTURE_ENDINGS = (
+    *(".jpg", ".jpeg", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+)
+WHITE = 255
+_MOST_SAMPLES = 1 << 31
+_WHITE_IS_ZERO = tifffile.PHOTOMETRIC.MINISWHITE
+_BROKEN = (OSError, ValueError, SyntaxError, RuntimeError, IndexError, zlib.error, Image.DecompressionBombError)
+
+
+class Header(NamedTuple):
+    """What kind of samples a picture has. Most formats tell that without being decoded."""
+
+    grey: bool
+    deep: bool  # whether its samples are anything but bytes
+    has_alpha: bool
+
+
+class Page(NamedTuple):
+    """One upright page, with its samples as the file has them."""
+
+    values: NDArray[Any]  # row, column, and one colour or three
+    alpha: NDArray[np.float32] | None = None  # row, column, 1; from 0 to 1. It is None for an opaque page.
+    indices: NDArray[np.uint8] | None = None  # into the palette, if there is one
+    grey_palette: bool = False
+    full_range: tuple[float, float] | None = None  # of what the file could store, where it says so
+    no_data: float | None = None  # the value that the file declares to be no measurement
+    white_is_zero: bool = False  # in the file. Unsigned values have been inverted.
+    disputed: bool = False  # whether its DICOM header disagrees with itself on which end is bright
+
+    @property
+    def measured(self) -> NDArray[Any]:
+        """The values, with NaN where there is no measurement."""
+        return self.values if self.no_data is None else np.where(self.values == self.no_data, np.nan, self.values)
+
+    def over(self, ground: float | None) -> NDArray[Any]:
+        """Return the values as they look on a plain ground. Without a ground, transparency is ignored."""
+        if ground is None or self.alpha is None:
+            return self.values
+        return self.values * self.alpha + ground * (1 - self.alpha)
+
+
+def is_picture(path: Path) -> bool:
+    return path.name.lower().endswith(PICTURE_ENDINGS) or dicom.is_dicom(path)
+
+
+def is_dicom(path: Path) -> bool:
+    return not path.name.lower().endswith(PICTURE_ENDINGS) and dicom.is_dicom(path)
+
+
+def read_header(path: Path) -> Header:
+    if is_dicom(path):
+        values = dicom.read_frames(path).values
+        return Header(values.shape[3] == 1, values.dtype != np.uint8, False)
+    if _is_beyond_pillow(path):
+        with _explained(path), tifffile.TiffFile(path) as tiff:
+            samples = tiff.pages.first.samplesperpixel
+            return Header(samples < 3, tiff.pages.first.dtype != np.uint8, samples in (2, 4))
+    with _opened(path) as image:
+        grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
+        deep = image.mode.startswith(("I", "F")) or _is_deep_png(image) or _deep_colours(image, path) is not None
+        return Header(grey, deep, image.has_transparency_data)
+
+
+def read_pages(path: Path) -> Iterator[Page]:
+    if is_dicom(path):
+        frames = dicom.read_frames(path)
+        yield from (Page(values, full_range=frames.full_range, disputed=frames.disputed) for values in frames.values)
+    elif _is_beyond_pillow(path):
+        with _explained(path), tifffile.TiffFile(path) as tiff:
+            yield from _tiff_pages(tiff)
+    else:
+        with _opened(path) as image:
+            if deep := _deep_colours(image, path):
+                yield deep
+                return
+            # A phone adds a depth map or a preview to its JPEG.
+            for page in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
+                tags = getattr(page, "tag_v2", {})
+                white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+                yield _page(ImageOps.exif_transpose(page))._replace(white_is_zero=white_is_zero)
+
+
+def is_transparent(path: Path, header: Header) -> bool:
+    return header.has_alpha and next(read_pages(path)).alpha is not None
+
+
+def remark_on_pages(path: Path, pages: Sequence[Page], background: int | None, remarks: Remarks) -> None:
+    """Note why the pages may look otherwise to the model than they do in a viewer."""
+    if pages[0].disputed:
+        remarks.add(f"picture(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted", path)
+    if background is None and any(page.alpha is not None for page in pages):
+        remarks.add("picture(s) have transparency, which is ignored. Set task.background=255 in a new run", path)
+
+
+def is_lossy(path: Path) -> bool:
+    if is_dicom(path) or _is_beyond_pillow(path):
+        return False
+    with _opened(path) as image:
+        if image.format == "WEBP":
+            return b"VP8L" not in path.read_bytes()  # the name of the chunk that holds lossless data
+        return image.format in ("JPEG", "MPO", "AVIF") or "jpeg" in str(image.info.get("compression"))
+
+
+def orientation(path: Path) -> int:
+    """Return EXIF's number for the way in which a picture is turned upright. It is 1 for one that is stored so."""
+    if is_dicom(path):
+        return 1
+    if _is_beyond_pillow(path):
+        with _explained(path), tifffile.TiffFile(path) as tiff:
+            return int(tiff.pages.first.tags.valueof("Orientation", 1)) or 1
+    with _opened(path) as image:
+        return image.getexif().get(ExifTags.Base.Orientation) or 1
+
+
+def picture_size(path: Path) -> tuple[int, int]:
+    """Return a picture's upright width and height, without decoding it."""
+    with _opened(path) as image:
+        on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        already_turned = image.format == "TIFF"
+        return (image.height, image.width) if on_its_side and not already_turned else image.size
+
+
+def _page(image: Image.Image) -> Page:
+    if image.mode.startswith(("I", "F")):
+        values = np.atleast_3d(np.asarray(image))
+        clear = values == image.info.get("transparency", np.nan)
+        return Page(values, (~clear).astype(np.float32) if clear.any() else None)
+    grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
+    mode = ("L" if grey else "RGB") + "A" * image.has_transparency_data
+    page = _with_alpha(np.atleast_3d(np.asarray(image.convert(mode))))
+    if image.mode != "P":
+        return page
+    palette = np.reshape(image.getpalette() or [0, 0, 0], (-1, 3))
+    return page._replace(indices=np.asarray(image), grey_palette=not np.ptp(palette, axis=1).any())
+
+
+def _with_alpha(samples: NDArray[Any]) -> Page:
+    if samples.shape[2] in (1, 3):
+        return Page(samples)
+    opaque = np.iinfo(samples.dtype).max if samples.dtype.kind in "iu" else 1
+    alpha = (samples[..., -1:] / opaque).astype(np.float32)
+    return Page(samples[..., :-1], alpha if alpha.min() < 1 else None)
+
+
+def _deep_colours(image: Any, path: Path) -> Page | None:
+    """Read a picture with several channels of over 8 bits, of which Pillow would keep 8. Return None for any other."""
+    if _is_deep_png(image):
+        return _with_alpha(imagecodecs.png_decode(path.read_bytes()))
+    if image.format == "JPEG2000" and image.mode in ("RGB", "RGBA", "LA"):
+        samples = imagecodecs.jpeg2k_decode(path.read_bytes())
+        return _with_alpha(samples) if samples.itemsize > 1 else None
+    scaled_ppm = image.format == "PPM" and image.mode == "RGB" and image.tile[0].codec_name == "ppm"
+    if scaled_ppm and (top := image.tile[0].args[1]) > WHITE:
+        samples = np.fromfile(path, ">u2", image.height * image.width * 3, offset=image.tile[0].offset)
+        return Page(samples.astype(np.uint16).reshape(image.height, image.width, 3), full_range=(0, top))
+    return None
+
+
+def _is_deep_png(image: Any) -> bool:
+    return image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B")
+
+
+def _is_beyond_pillow(path: Path) -> bool:
+    """Return whether it is a TIFF that Pillow would cut short or refuse."""
+    if path.suffix.lower() not in (".tif", ".tiff"):
+        return False
+    with _explained(path):
+        with path.open("rb") as file:
+            if file.read(2) not in (b"II", b"MM"):  # another format under this name, which Pillow knows by its content
+                return False
+        with tifffile.TiffFile(path) as tiff:
+            first = tiff.pages.first
+            three_bands = first.samplesperpixel == 3 and first.photometric == tifffile.PHOTOMETRIC.MINISBLACK
+            return first.dtype not in (np.uint8, np.bool_) or three_bands or _is_stack_in_one_page(tiff)
+
+
+def _is_stack_in_one_page(tiff: Any) -> bool:
+    """ImageJ lists only the first slice of a large stack."""
+    return (tiff.is_imagej or tiff.is_shaped or tiff.is_stk) and len(tiff.pages) == 1 and tiff.series[0].is_truncated
+
+
+def _tiff_pages(tiff: Any) -> Iterator[Page]:
+    first = tiff.pages.first
+    if _is_stack_in_one_page(tiff):
+        stack = _tiff_samples(tiff.series[0], first).reshape(-1, *first.shape)
+        yield from (_tiff_page(first, samples) for samples in stack)
+    else:
+        for page in [page for page in tiff.pages if not page.is_reduced] or [first]:
+            yield _tiff_page(page, _tiff_samples(page, page))
+
+
+def _tiff_samples(part: Any, page: Any) -> NDArray[Any]:
+    """Decode a page, or a stack of pages like `page`, if it is a picture of a bearable size."""
+    alpha = [each for each in page.extrasamples if each != tifffile.EXTRASAMPLE.UNSPECIFIED]
+    if page.samplesperpixel - len(alpha) not in (1, 3) or part.size > _MOST_SAMPLES or page.dtype.kind not in "iuf":
+        raise ValueError(f"it has {page.dtype} in the shape {part.shape}, and a picture has one band or three")
+    return part.asarray()
+
+
+def _tiff_page(page: Any, stored: NDArray[Any]) -> Page:
+    samples = np.atleast_3d(np.moveaxis(stored, 0, 2) if page.axes == "SYX" else stored)
+    white_is_zero = page.photometric == _WHITE_IS_ZERO
+    no_data = page.nodata if "GDAL_NODATA" in page.tags else None
+    if white_is_zero and samples.dtype.kind == "u":
+        samples = 2**page.bitspersample - 1 - samples
+    turn = page.tags.valueof("Orientation", 1)
+    samples = samples.swapaxes(0, 1) if turn > 4 else samples
+    upright = samples[:: -1 if turn in (3, 4, 7, 8) else 1, :: -1 if turn in (2, 3, 6, 7) else 1]
+    return _with_alpha(upright)._replace(no_data=no_data, white_is_zero=white_is_zero)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Image.Image]:
+    # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
+    with _explained(path), path.open("rb") as file, Image.open(file) as image:
+        yield image
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except UnidentifiedImageError:
+        raise UsageError(f"{path} is not a readable image (its format is unknown). Replace or remove it.") from None
+    except _BROKEN as error:
+        raise UsageError(f"{path} is not a readable image ({error}). Replace or remove it.") from None

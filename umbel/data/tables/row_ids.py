@@ -1,0 +1,69 @@
+"""Names for the rows of a table that has no ids. A row keeps its name wherever it stands and whoever else is there."""
+
+import hashlib
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import Frame, Series, is_numeric, pandas
+
+Hashes = NDArray[np.uint64]
+
+
+def row_hashes(frame: Frame) -> Hashes:
+    """Return a hash of each row's cells. The order of the columns doesn't count, and nor does a missing cell."""
+    total = np.zeros(len(frame), np.uint64)
+    for name, column in frame.items():
+        codes, distinct = pandas().factorize(column)
+        hashes = _mixed(_cell_hashes(pandas().Series(distinct)) ^ _text_hashes([column_key(str(name))]))
+        total += np.append(hashes, np.uint64(0))[codes]
+    return total
+
+
+def row_ids(hashes: Hashes, sites: NDArray[Any] | None) -> Hashes:
+    """Return a name for each row, from its hash, its site and its count among the equal rows before it.
+
+    Equal rows are interchangeable, so one more of them takes a new name and leaves the others theirs.
+    """
+    if sites is not None:
+        codes, names = pandas().factorize(sites)
+        hashes = hashes + _text_hashes(map(str, names))[codes]
+    counts = pandas().Series(hashes).groupby(hashes).cumcount().to_numpy(np.uint64)
+    return _mixed(hashes) + counts
+
+
+def patient_hashes(column: Series, patients: NDArray[Any] | None) -> Hashes:
+    """Return a hash of each patient's cells in one column. Without `patients`, each row is taken for one."""
+    hashes = row_ids(row_hashes(column.to_frame("cell")), patients)
+    if patients is None:
+        return hashes
+    codes, names = pandas().factorize(patients)
+    totals = np.zeros(len(names), np.uint64)
+    np.add.at(totals, codes, _mixed(hashes))
+    return totals
+
+
+def _cell_hashes(cells: Series) -> Hashes:
+    """Hash a number by its value, so that 1, 1.0 and 1,0 are the same cell in whatever form a file is saved."""
+    if is_numeric(cells):
+        return (cells.to_numpy(np.float64) + 0.0).view(np.uint64)  # adding zero makes one zero of -0 and 0
+    texts = cells.astype(str)
+    numbers = pandas().to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(np.float64) + 0.0
+    hashes = numbers.view(np.uint64).copy()
+    hashes[np.isnan(numbers)] = _text_hashes(texts[np.isnan(numbers)])
+    return hashes
+
+
+def _text_hashes(texts: Iterable[str]) -> Hashes:
+    digests = (hashlib.blake2b(text.encode(errors="surrogatepass"), digest_size=8).digest() for text in texts)
+    return np.frombuffer(b"".join(digests), "<u8")
+
+
+def _mixed(hashes: Hashes) -> Hashes:
+    """Apply SplitMix64's last step. It is written out since a site's folds must outlast any library's own hash."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
+    return hashes

@@ -1,0 +1,200 @@
+"""What a site tells of each column, and the sum of that over the sites."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from umbel.common.config.settings import Settings
+from umbel.data.tables.cells import Cells, Count
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
+
+MAX_CATEGORIES = 200  # a column with more is free text or an identifier, and none of its values is told
+QUANTILES = {"min": 0, "p5": 0.05, "p25": 0.25, "median": 0.5, "p75": 0.75, "p95": 0.95, "max": 1}
+_BINS = 20
+
+
+class Column(Settings):
+    """One column's statistics. Its kind is `unknown` where too few cells are filled to tell of them.
+
+    A site hides a number that would rest on a few patients, or give them away as the rest of a total.
+    """
+
+    name: str = Field(max_length=1000)
+    kind: Literal["number", "category", "text", "identifier", "mixed", "unknown"]
+    count: Count = 0  # of the filled cells
+    missing: Count = 0
+    mean: float = 0.0
+    squares: float = Field(0.0, ge=0)  # the sum of the squared deviations from the mean
+    cells: Cells = Cells()
+    exact: bool = True  # whether each cell is one value
+    categories: dict[str, Count] = Field(default_factory=dict)  # those that are common enough to be named
+    hidden_categories: tuple[str, ...] = ()  # those of them whose count is hidden at some site, and lacks that site's
+    hides_missing: bool = False  # a few missing cells are counted as filled
+    hides_moments: bool = False  # a few patients differ from the commonest value, and are counted as having it
+    outdated: bool = False  # it is an earlier description, since only a few patients have changed
+
+    @property
+    def std(self) -> float | None:
+        return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else None
+
+    def described(self) -> dict[str, Any]:
+        """Return the statistics as `umbel stats --json` gives them."""
+        rows = self.count + self.missing
+        found: dict[str, Any] = {"kind": self.kind, "count": self.count, "missing": self.missing}
+        found["missing_share"] = self.missing / rows if rows else None
+        if self.hides_missing:
+            found |= {"count": None, "missing": None, "missing_share": None, "missing_over": self.missing}
+        if self.outdated:
+            found["outdated"] = True
+        found |= {"mean": None, "std": None}
+        if self.kind == "number" and not self.hides_moments:
+            found |= {"mean": self.mean, "std": self.std}
+        if self.kind == "category":
+            told = {label: count for label, count in self.categories.items() if label not in self.hidden_categories}
+            found |= {"categories": told, "withheld": self.count - sum(told.values())}
+        if self.kind == "number" and self.cells.total and not self.hides_moments:
+            quantiles = dict(zip(QUANTILES, self.cells.quantiles(QUANTILES.values()), strict=True))
+            counts, edges = np.histogram(self.cells.values, _BINS, weights=self.cells.counts)
+            found |= {name: value for name, value in quantiles.items() if self.exact or name not in ("min", "max")}
+            found |= {"exact": self.exact, "histogram": {"edges": edges.tolist(), "counts": counts.tolist()}}
+        return found
+
+
+class Description(Settings):
+    """A site's first answer in a survey. Under secure aggregation its columns are outlines, and it shows its keys."""
+
+    site: str = Field("", max_length=100)
+    columns: list[Column] = Field(max_length=10_000)
+    card: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")
+    roster: str = Field("", max_length=80)
+
+
+def summarise(
+    frame: Frame,
+    identifiers: Collection[str] = (),
+    *,
+    patients: NDArray[np.int64] | None = None,
+    least: int = 1,
+    most: int | None = None,
+) -> list[Column]:
+    """Return each column's statistics, with at most `most` cells, and nothing of the values in the `identifiers`.
+
+    No number rests on fewer than `least` of the `patients`, which says whose each row is.
+    """
+    describer = _Describer(np.arange(len(frame)) if patients is None else patients, least, most)
+    return [describer.column(str(name), column, str(name) in identifiers) for name, column in frame.items()]
+
+
+def merged(sites: Iterable[Sequence[Column]]) -> list[Column]:
+    """Return the statistics of all the sites' rows together. A site that lacks a column adds nothing to it."""
+    alike = defaultdict(list)
+    for columns in sites:
+        for column in columns:
+            alike[column_key(column.name)].append(column)
+    return [_merged(parts) for parts in alike.values()]
+
+
+class _Describer:
+    """Describes the columns of one table, in which `patients` says whose each row is."""
+
+    def __init__(self, patients: NDArray[np.int64], least: int, most: int | None) -> None:
+        self._patients = patients
+        self._least = least
+        self._most = most
+
+    def column(self, name: str, column: Series, is_identifier: bool) -> Column:
+        filled = column.notna().to_numpy()
+        unknown = Column(name=name, kind="unknown", missing=len(column))  # so that the filled cells aren't counted
+        if not filled.any() or self._are_few(self._patients[filled]):
+            return unknown
+        hidden = int((~filled).sum()) if self._are_few(self._patients[~filled]) else 0
+        count = int(filled.sum()) + hidden
+        sizes: dict[str, Any] = {
+            "name": name,
+            "count": count,
+            "missing": len(column) - count,
+            "hides_missing": bool(hidden),
+        }
+        if is_numeric(column):
+            numbers = self._numbers(column[filled].to_numpy(np.float64), self._patients[filled], hidden)
+            return Column(**sizes, kind="number", **numbers) if numbers else unknown
+        if is_identifier:
+            return Column(**sizes, kind="identifier")
+        codes, labels = pandas().factorize(as_categories(column), sort=True)
+        if len(labels) > MAX_CATEGORIES:
+            return Column(**sizes, kind="text")
+        return Column(**sizes, kind="category", **self._categories(codes, list(map(str, labels)), bool(hidden)))
+
+    def _are_few(self, patients: NDArray[np.int64]) -> bool:
+        return self._least > 1 and 0 < len(np.unique(patients)) < self._least
+
+    def _few_stand_out(self, numbers: NDArray[Any], patients: NDArray[np.int64]) -> bool:
+        """Return whether all but a few patients have one value, so that a mean would tell those few patients' own."""
+        return self._least > 1 and self._are_few(patients[numbers != _commonest(numbers)])
+
+    def _numbers(self, numbers: NDArray[Any], patients: NDArray[np.int64], hidden: int) -> dict[str, Any]:
+        """Return a numeric column's moments and cells, with `hidden` missing cells counted in, or nothing."""
+        if self._few_stand_out(numbers, patients):
+            usual = _commonest(numbers)
+            if self._are_few(patients[numbers == usual]):
+                return {}
+            return {"mean": usual, "exact": False, "hides_moments": True}
+        cells = Cells.of(
+            numbers,
+            patients=patients,
+            least=self._least,
+            most=self._most,
+            is_safe=lambda *cell: not self._few_stand_out(*cell),
+        )
+        mean = float(numbers.mean())
+        squares = float(np.square(numbers - mean).sum()) if np.ptp(numbers) else 0.0
+        if hidden:
+            cells.counts[int(np.argmax(cells.counts))] += hidden
+            squares *= (len(numbers) + hidden - 1) / (len(numbers) - 1)  # which keeps the deviation
+        exact = self._least == 1 and (self._most is None or len(np.unique(numbers)) <= self._most)
+        return {"mean": mean, "squares": squares, "cells": cells, "exact": exact}
+
+    def _categories(self, codes: NDArray[np.int64], labels: list[str], hides_missing: bool) -> dict[str, Any]:
+        """Return the counts of the categories that can be named. A missing cell has the code -1."""
+        common = [code for code in range(len(labels)) if not self._are_few(self._patients[codes == code])]
+        counts = np.bincount(codes[codes >= 0], minlength=len(labels))
+        told = {labels[code]: int(counts[code]) for code in common}
+        rest = ~np.isin(codes, common if hides_missing else [*common, -1])
+        if not (told and self._are_few(self._patients[rest])):
+            return {"categories": told}
+        smallest = min(told, key=told.__getitem__)  # otherwise the total less the told counts would be those few
+        return {"categories": told | {smallest: 0}, "hidden_categories": (smallest,)}
+
+
+def _commonest(numbers: NDArray[Any]) -> float:
+    values, counts = np.unique(numbers, return_counts=True)
+    return float(values[counts.argmax()])
+
+
+def _merged(parts: Sequence[Column]) -> Column:
+    count = sum(part.count for part in parts)
+    sizes: dict[str, Any] = {"name": parts[0].name, "count": count, "missing": sum(part.missing for part in parts)}
+    sizes["hides_missing"] = any(part.hides_missing for part in parts)
+    sizes["outdated"] = any(part.outdated for part in parts)
+    kinds = {part.kind for part in parts} - {"unknown"}
+    if kinds == {"number"} and count:
+        mean = math.fsum(part.mean * (part.count / count) for part in parts)
+        squares = math.fsum(part.squares + part.count * (part.mean - mean) ** 2 for part in parts)
+        cells = Cells.summed(part.cells for part in parts)
+        flags = {"exact": all(part.exact for part in parts), "hides_moments": any(part.hides_moments for part in parts)}
+        return Column(**sizes, kind="number", mean=mean, squares=squares, cells=cells, **flags)
+    categories: Counter[str] = Counter()
+    for part in parts:
+        categories.update(part.categories)
+    if kinds == {"category"} and len(categories) <= MAX_CATEGORIES:
+        hidden = tuple(sorted({label for part in parts for label in part.hidden_categories}))
+        return Column(**sizes, kind="category", categories=dict(sorted(categories.items())), hidden_categories=hidden)
+    if "identifier" in kinds:
+        return Column(**sizes, kind="identifier")
+    return Column(**sizes, kind="unknown" if not count else "mixed" if "number" in kinds else "text")

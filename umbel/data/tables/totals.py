@@ -1,0 +1,76 @@
+"""Columns' statistics as integers that a secure sum can add, so that the server sees only their totals."""
+
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.summary import Column
+
+# Each number has a fixed point, and is cut into pieces that leave 64 bits room for a sum over all sites.
+_PIECE_BITS = 48
+_PIECES = 7
+_ONE = 2 ** (2 * _PIECE_BITS)
+_WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments", "outdated"}
+
+
+def outline(columns: Sequence[Column]) -> list[Column]:
+    """Return the columns' names, kinds and categories, with none of their figures."""
+    return [
+        Column(
+            name=each.name,
+            kind=each.kind,
+            count=int(each.kind != "unknown"),
+            categories=dict.fromkeys(each.categories, 1),
+            **each.model_dump(include=_WHAT_IS_HIDDEN),
+        )
+        for each in columns
+    ]
+
+
+def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.int64]:
+    """Return one site's part of the totals of the columns in `outlines`."""
+    own = {column_key(each.name): each for each in columns}
+    pieces = []
+    for wanted in outlines:
+        for number in _sums(own.get(column_key(wanted.name), Column(name="", kind="unknown")), wanted):
+            rest = round(number * _ONE)
+            for _ in range(_PIECES - 1):
+                rest, piece = divmod(rest, 2**_PIECE_BITS)
+                pieces.append(piece)
+            pieces.append(rest)
+    return np.array(pieces, np.int64)
+
+
+def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]:
+    numbers = (
+        Fraction(sum(piece << (_PIECE_BITS * place) for place, piece in enumerate(pieces)), _ONE)
+        for pieces in total.reshape(-1, _PIECES).tolist()
+    )
+    columns = []
+    for wanted in outlines:
+        count, missing, first, second = (next(numbers) for _ in range(4))
+        mean = first / (count or 1)
+        columns.append(
+            Column(
+                name=wanted.name,
+                kind=wanted.kind,
+                count=int(count),
+                missing=int(missing),
+                mean=float(mean),
+                squares=max(0.0, float(second - mean * first)),
+                categories={label: int(next(numbers)) for label in wanted.categories},
+                **wanted.model_dump(include=_WHAT_IS_HIDDEN),
+            )
+        )
+    return columns
+
+
+def _sums(column: Column, wanted: Column) -> Iterator[Fraction]:
+    mean = Fraction(column.mean)
+    yield from map(Fraction, (column.count, column.missing))
+    yield mean * column.count
+    yield Fraction(column.squares) + mean**2 * column.count
+    yield from (Fraction(column.categories.get(label, 0)) for label in wanted.categories)

@@ -1,0 +1,1 @@
+"""Evaluation metrics, computed from sums that add up across sites."""

@@ -1,0 +1,24 @@
+"""The kinds of privacy, by their unit and their noise."""
+
+from umbel.common.config.schema import SharedConfig
+from umbel.privacy.base import Privacy
+from umbel.privacy.units.client import ClientPrivacy
+from umbel.privacy.units.correlated import CorrelatedPrivacy
+from umbel.privacy.units.distributed import DistributedClientPrivacy, DistributedProviderPrivacy
+from umbel.privacy.units.example import ExamplePrivacy
+from umbel.privacy.units.none import NoPrivacy
+from umbel.privacy.units.provider import ProviderPrivacy
+
+KINDS: dict[tuple[str, str], type[Privacy]] = {
+    ("none", "independent"): NoPrivacy,
+    ("client", "independent"): ClientPrivacy,
+    ("client", "distributed"): DistributedClientPrivacy,
+    ("client", "correlated"): CorrelatedPrivacy,
+    ("provider", "independent"): ProviderPrivacy,
+    ("provider", "distributed"): DistributedProviderPrivacy,
+    ("example", "independent"): ExamplePrivacy,
+}
+
+
+def privacy_of(config: SharedConfig) -> Privacy:
+    return KINDS[config.privacy.unit, config.privacy.noise](config)

@@ -1,0 +1,103 @@
+"""Client-level privacy (McMahan et al. 2018): a trusted server hides whether one site took part."""
+
+import hashlib
+import logging
+from abc import ABC
+from collections.abc import Callable
+from typing import ClassVar
+
+from torch import Tensor
+
+from umbel.common.config.schema import Config
+from umbel.common.seeding import Part
+from umbel.common.wire.binary import to_bytes
+from umbel.privacy.accounting import filter_epsilon
+from umbel.privacy.base import LocalWork, Privacy, SiteFact
+from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
+from umbel.privacy.ledger import Ledger
+from umbel.privacy.mechanism import Mechanism, PrivateSum, clip
+from umbel.privacy.randomness import SecureGenerator, privacy_key
+
+logger = logging.getLogger(__name__)
+
+EVERYONE = ""  # the one subject of the server's ledger
+
+
+class ClientPrivacy(Privacy):
+    """Sites clip. The server samples them in secret, clips again, sums and adds the noise."""
+
+    unit: ClassVar[str] = "client"
+    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client"})
+    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset({"presence", "examples", "loss", "cosine", "errors"})
+    noise_at_server: ClassVar[bool] = True
+    hides_part_of_site: ClassVar[bool] = False
+
+    @property
+    def sample_rate(self) -> float:
+        return self.config.clients.cohort / self.config.clients.taking_part
+
+    @property
+    def divisor(self) -> float:
+        return float(self.config.clients.cohort)
+
+    def sample(self, count: int, size: int, *key: Part) -> list[int]:
+        return SecureGenerator(privacy_key(self.config, *key), "sample").poisson_sample(count, self.sample_rate)
+
+    def at_client(self, work: LocalWork) -> Tensor:
+        delta = work.train_site()
+        # Only the server knows an adaptive clip, and it needs each norm from before any clipping.
+        return delta if self.config.privacy.clip_quantile else clip(delta, self.mechanism.clip)
+
+    def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
+        return self.new_sum(privacy_key(self.config, number), like, state)
+
+    def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
+        return CentralBudget(config, self.mechanism, run, open_ledger())
+
+
+class ServerBudget(LedgerBudget, ABC):
+    """All sites pay as one, for each noised sum."""
+
+    def begin_round(self) -> None:
+        self._require({EVERYONE: "next"})
+
+    def charge_aggregate(self, number: int, aggregate: Tensor, state: dict[str, Tensor]) -> Tensor:
+        self._charge({EVERYONE: f"{number}-{hashlib.sha256(to_bytes(aggregate)).hexdigest()[:24]}"})
+        return aggregate
+
+    def _lifetime(self) -> list[str]:
+        """Return a paragraph on the ledger's other runs, if it has any."""
+        if (lifetime := self._ledger.spent(EVERYONE)).total() <= self.releases:
+            return []
+        total = rounded_up(filter_epsilon(lifetime, delta=self._config.privacy.delta))
+        return [f"With the earlier runs in the coordinator's ledger, the Renyi filter stands at epsilon {total}."]
+
+
+class CentralBudget(ServerBudget):
+    """It takes credit for a secret sample, and so watches for whatever could show that sample."""
+
+    def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
+        super().__init__(config, mechanism, run, ledger)
+        settings = {
+            "time_limit makes the number of rounds depend on who was sampled": config.time_limit,
+            "tracking.wandb sees when each round ends": config.tracking.wandb,
+        }
+        if leaks := [leak for leak, value in settings.items() if value]:
+            logger.warning("Client-level privacy needs a secret sample, and %s.", " and ".join(leaks))
+            run.set_status(timing_leaks=sorted({*leaks, *run.status().get("timing_leaks", [])}))
+
+    def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
+        lines = [
+            f"Client-level differential privacy: {spent} ({method}). The unit is one site, with all its data.",
+            "It holds against anyone who sees the models, as long as who took part stays secret. It does not hold "
+            "against the server, which sees each update, or against someone who can watch the traffic or the run's "
+            "pace.",
+            f"Not covered: {UNCOVERED_SCORES}; a site that fails, if whether it answers can be seen; {uncovered}; "
+            "other runs.",
+        ]
+        leaks = self._run.status().get("timing_leaks", [])
+        if any(line["seconds"] is not None for line in self._run.metrics()):
+            leaks.append("metrics.jsonl holds the times of its first rounds")
+        if leaks:
+            lines.append(f"Timing can show the sample: {'; '.join(leaks)}. {self._known_sample()}")
+        return lines + self._lifetime()

@@ -1,0 +1,78 @@
+"""Example-level privacy, or DP-SGD (Abadi et al. 2016): a site hides whether one record is there.
+
+Each step takes every example with a fixed chance, clips each one's whole gradient, sums, adds noise and divides by the
+public batch size. A round's steps are paid for together, before the first.
+"""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import ClassVar
+
+from torch import Tensor
+
+from umbel.common.config.schema import Config
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import LocalWork, Privacy, RunFact
+from umbel.privacy.budget import Budget, RunLog
+from umbel.privacy.ledger import Ledger
+from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.randomness import SecureGenerator
+from umbel.privacy.units.provider import SiteBudget
+
+
+class ExamplePrivacy(Privacy):
+    """A site's optimiser sees only noised gradients. The rate, the divisor and the steps all come from the config."""
+
+    unit: ClassVar[str] = "example"
+    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "example"})
+    published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
+    noise_at_site: ClassVar[bool] = True
+    noises_steps: ClassVar[bool] = True
+
+    @property
+    def sample_rate(self) -> float:
+        return self.config.privacy.sample_rate or 0.0
+
+    @property
+    def divisor(self) -> float:
+        return float(self.config.train.batch_size)
+
+    @property
+    def mechanism(self) -> Mechanism:
+        return replace(super().mechanism, unit=self.unit, steps=self._steps)
+
+    def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
+        return {Release(noise_multiplier, self.sample_rate, steps=self._steps): rounds}
+
+    def at_client(self, work: LocalWork) -> Tensor:
+        mechanism = self.mechanism
+        noise = SecureGenerator(work.key, "noise")
+        sampler = SecureGenerator(work.key, "sample")
+        steps = itertools.count()
+
+        def noised_gradient() -> Tensor:
+            total = PrivateSum(mechanism, noise, work.start)
+            with work.on_data():
+                sample = sampler.poisson_sample(work.example_count(), mechanism.sample_rate)
+                # Dropout and augmentation get a secret seed, since adding an example renumbers the others.
+                work.add_gradients(total, sample, work.key.hex(), next(steps))
+            return total.result()
+
+        return work.train_on(noised_gradient)
+
+    def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
+        return ExampleBudget(config, self.mechanism, run, open_ledger())
+
+    @property
+    def _steps(self) -> int:
+        return self.config.train.steps or 1
+
+
+class ExampleBudget(SiteBudget):
+    """Each site pays for all the steps of each round in which it is asked."""
+
+    unit_text: ClassVar[str] = "The unit is one training example. A person with many examples is not protected."
+
+    def _as_published(self) -> list[str]:
+        return []

@@ -1,0 +1,153 @@
+"""Provider-level privacy (PFL-DocVQA, Tito et al. 2024): a site hides whether one provider's records are there."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import ClassVar
+
+from torch import Tensor
+
+from umbel.common.config.schema import Config
+from umbel.privacy.accounting import Release, epsilon
+from umbel.privacy.assurances import NAMED, Assurances
+from umbel.privacy.base import LocalWork, Privacy, RunFact, SiteFact
+from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
+from umbel.privacy.ledger import Ledger
+from umbel.privacy.mechanism import Mechanism
+from umbel.privacy.randomness import SecureGenerator
+from umbel.privacy.terms import Gap, Terms
+
+_LETS_A_SERVER_CHEAT = {
+    Gap.POLICY: "no policy is known to demand {unit}-level privacy with a total budget",
+    Gap.POOLED: "the data is dealt from a pool by the run's seed",
+    Gap.STACKED: "the simulation trains {unit}s in one stack, so the clip holds only up to rounding",
+    Gap.VOID: "the ledger's total is void",
+    Gap.PEERS: "the site can't be sure of all its peers' noise, so its ledger claims less than this figure assumes",
+}
+_UNKNOWN_GAP = "a gap is open that only a newer Umbel knows"
+_NAMED_APART = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
+
+
+class ProviderPrivacy(Privacy):
+    """A site samples its providers in secret, trains and clips each by itself, sums and adds the noise."""
+
+    unit: ClassVar[str] = "provider"
+    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client", "provider", "example"})
+    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset({"clip"})
+    published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
+    noise_at_site: ClassVar[bool] = True
+    needs_providers: ClassVar[bool] = True
+
+    @property
+    def sample_rate(self) -> float:
+        return self.config.privacy.sample_rate or 0.0
+
+    @property
+    def divisor(self) -> float:
+        return self.config.privacy.providers_per_round or 0.0
+
+    def at_client(self, work: LocalWork) -> Tensor:
+        total = self.new_sum(work.key, work.start, work.privacy_state)
+        with work.on_data():
+            for delta in self.sampled_deltas(work):
+                total.add(delta)
+        return total.result().to(work.start.dtype)
+
+    def sampled_deltas(self, work: LocalWork) -> Iterator[Tensor]:
+        names = work.providers()
+        sample = SecureGenerator(work.key, "sample").poisson_sample(len(names), self.sample_rate)
+        return work.train_providers([names[index] for index in sample])
+
+    def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
+        return SiteBudget(config, self.mechanism, run, open_ledger())
+
+
+class SiteBudget(LedgerBudget):
+    """Each site pays by itself, and is counted when it is asked. That count decides when the run stops.
+
+    A site that has lost its stored reply pays for a repeat again, so the reported epsilon takes the larger count.
+    """
+
+    unit_text: ClassVar[str] = "The unit is one provider, with all its records."
+
+    def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
+        super().__init__(config, mechanism, run, ledger)
+        saved = run.status().get("terms")
+        self._assurances = Assurances(saved, lambda terms: run.set_status(terms=terms))
+        if self.releases and saved is None:  # nothing is recorded of the terms behind those releases
+            self.hear("the sites of its first rounds", Terms())
+
+    def require_calls(self, calls: Mapping[str, bytes]) -> None:
+        self._require({site: token.hex() for site, token in calls.items()})
+
+    def charge_calls(self, calls: Mapping[str, bytes]) -> None:
+        if calls:
+            self._charge({site: token.hex() for site, token in calls.items()})
+
+    def hear(self, site: str, terms: Terms) -> None:
+        self._assurances.hear(site, terms, asked=self._count(site))
+
+    def _reported(self) -> int:
+        counts = (self._count(site) + self._assurances.extra_releases(site) for site in self._ledger.subjects())
+        return max(counts, default=0)
+
+    def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
+        gaps = self._assurances.gaps
+        unit = self._config.privacy.unit
+        lines = [
+            f"{unit.capitalize()}-level differential privacy: {spent} at the worst site ({method}). {self.unit_text}",
+            self._adversary(),
+            f"Not covered: {UNCOVERED_SCORES}; whether a site's data loads at all; a crash of a site or its GPU; "
+            "an overrun of a fixed reply time, which a server can try for, and which voids that site's total; "
+            f"{uncovered}; other runs, which each site's ledger adds up.",
+        ]
+        if sites := gaps.get(Gap.RANDOM_PROVIDERS):
+            lines.append(
+                f"No guarantee holds for any person or record at {listed(sites)}, where the providers are random "
+                "groups of records, as with a number in task.providers. The figure is what real providers would get."
+            )
+        if sites := gaps.get(Gap.TIMING):
+            lines.append(
+                f"Timing is not covered at {listed(sites)}: how long a site takes to answer can show which {unit}s "
+                f"it holds, and which it sampled. {self._known_sample()}"
+            )
+        if sites := gaps.get(Gap.LOADING):
+            lines.append(f"At {listed(sites)} the server sets task keys, and can see under which ones the data loads.")
+        return lines + self._as_published()
+
+    def _adversary(self) -> str:
+        unit = self._config.privacy.unit
+        others = (
+            f"the other sites and anyone who sees the traffic or the model, as long as each {unit} is at one site only"
+        )
+        reasons = [
+            f"at {listed(sites)}, {_LETS_A_SERVER_CHEAT.get(Gap(gap), _UNKNOWN_GAP).format(unit=unit)}"
+            for gap, sites in sorted(self._assurances.gaps.items())
+            if gap not in _NAMED_APART
+        ]
+        total, delta = self._assurances.largest_budget
+        if reasons or not total:
+            because = "; ".join(reasons) or "no site has said what it enforces"
+            return (
+                f"It holds against a server that follows the protocol, {others}. "
+                f"A server that cheats could learn more: {because}."
+            )
+        return (
+            f"It holds against the server, {others}. Every site says that it enforces this itself. A server that asks "
+            f"for more is held to a site's total over all runs, which is at most epsilon {total:g} at delta {delta:g}."
+        )
+
+    def _as_published(self) -> list[str]:
+        """Return a paragraph with the figure that the paper's accounting would give, where that differs."""
+        config = self._config
+        if not config.round_kind.synchronous or config.clients.cohort == config.clients.count or self._mechanism.honest:
+            return []
+        rate = self._mechanism.sample_rate * config.clients.cohort / config.clients.taking_part
+        releases = {Release(self._mechanism.noise_multiplier, rate): config.rounds}
+        credited = epsilon(releases, delta=config.privacy.delta, accountant=config.privacy.accountant)
+        return [
+            "For comparison only, and no guarantee against the server: taking credit for the sampling of sites, as "
+            f"PFL-DocVQA does, gives epsilon {rounded_up(credited)} over {config.rounds} rounds."
+        ]
+
+
+def listed(sites: list[str]) -> str:
+    return ", ".join(sites[:NAMED]) + " and others" * (len(sites) > NAMED)

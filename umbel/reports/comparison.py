@@ -1,0 +1,123 @@
+"""The report that compares runs. Runs that differ only in their seed are one group, with a mean and a spread."""
+
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from umbel.common.config.overrides import dotted
+from umbel.common.storage.metrics import SCORED_ON, spread_text
+from umbel.common.storage.run_status import Record
+from umbel.reports import charts
+from umbel.reports.page import folded, table, tag, write_page
+from umbel.reports.single import quality_of, shown_settings
+from umbel.reports.troubles import counted, troubles
+from umbel.server.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Group:
+    """Runs that differ only in their seed, with their settings and metrics."""
+
+    name: str
+    settings: dict[str, Any]  # those in which the groups differ
+    runs: list[RunFolder]
+    metrics: dict[str, list[float]]  # of each run's last round, and its totals
+
+
+def compare(runs: Sequence[RunFolder]) -> list[Group]:
+    alike: dict[str, tuple[Record, list[RunFolder]]] = {}
+    for run in runs:
+        settings = {key: value for key, value in dotted(shown_settings(run.config())).items() if key != "seed"}
+        alike.setdefault(json.dumps(settings, sort_keys=True), (settings, []))[1].append(run)
+    tables = [settings for settings, _ in alike.values()]
+    keys = [
+        key
+        for key in dict.fromkeys(key for each in tables for key in each)
+        if any(each.get(key) != tables[0].get(key) for each in tables)
+    ]
+    names = [_name(own) for _, own in alike.values()]
+    names = [name if names.count(name) == 1 else f"{name} ({number})" for number, name in enumerate(names, 1)]
+    return [
+        Group(name, {key: settings.get(key) for key in keys}, own, last_metrics(own))
+        for name, (settings, own) in zip(names, alike.values(), strict=True)
+    ]
+
+
+def write_comparison(groups: Sequence[Group], path: Path, notes: Mapping[str, list[str]] | None = None) -> None:
+    """Write the page. `notes` has what went wrong under each name, if more is known than the run folders tell."""
+    runs = [run for group in groups for run in group.runs]
+    qualities = [quality_of(run.metrics(), run.status()) for run in runs]
+    metrics = list(dict.fromkeys(figure for group in groups for figure in group.metrics))
+    results = [
+        [
+            group.name,
+            sum(run.ended_well() for run in group.runs),
+            *(spread_text(*spread(group.metrics.get(each, []))) for each in metrics),
+            ". ".join((notes or {}).get(group.name) or counted(map(troubles, group.runs))),
+        ]
+        for group in groups
+    ]
+    named = {group.name for group in groups}
+    results += [
+        [name, 0, *[""] * len(metrics), ". ".join(own)] for name, own in (notes or {}).items() if name not in named
+    ]
+    differing = [
+        [key, *("" if (value := group.settings[key]) is None else value for group in groups)]
+        for key in groups[0].settings
+    ]
+    states = [
+        (
+            f"{run.path.parent.name}/{run.path.name}",
+            run.config().seed,
+            run.status().get("state", ""),
+            len(run.metrics()),
+            " ".join(run.status().get("guarantee", [])[:1]),
+        )
+        for run in runs
+    ]
+    unfinished = not all(run.ended_well() for run in runs)
+    parts = [
+        tag(
+            "p",
+            "The last round's figures of the runs that ended well, as a mean and a standard deviation over the seeds.",
+        ),
+        table(["", "Runs", *(figure.replace("_", " ") for figure in metrics), "Notes"], results),
+        tag("h2", "Progress"),
+        charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
+        tag("h2", "Settings that differ"),
+        table(["Key", *(group.name for group in groups)], differing) if differing else tag("p", "None but the seed."),
+        folded(
+            "Each run" + ": some are unfinished" * unfinished,
+            table(["Folder", "Seed", "State", "Rounds", "Privacy"], states),
+            is_open=unfinished,
+        ),
+    ]
+    write_page(path, f"{len(runs)} runs compared", parts)
+
+
+def spread(values: Sequence[float]) -> tuple[float | None, float | None]:
+    """Return the mean and the standard deviation of `values`, each None if there are too few values for it."""
+    return statistics.mean(values) if values else None, statistics.stdev(values) if len(values) > 1 else None
+
+
+def _name(runs: Sequence[RunFolder]) -> str:
+    """Name a group after its first run's folder, or after the folder in which a sweep keeps one setting's seeds."""
+    return runs[0].path.parent.name if runs[0].path.name.startswith("seed=") else runs[0].path.name
+
+
+def last_metrics(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
+    """Collect, by name, the last round's metrics and the total time and traffic of the runs that ended well."""
+    found: dict[str, list[float]] = {}
+    for run in runs:
+        if not (run.ended_well() and (rounds := run.metrics())):
+            continue
+        own = {name: value for name, value in rounds[-1].items() if name.startswith((*SCORED_ON, "epsilon"))}
+        own["virtual_seconds" if run.on_virtual_clock() else "seconds"] = rounds[-1]["clock"]
+        for way in ("up", "down") if "bytes_up" in rounds[0] else ():
+            own[f"MB_{way}"] = sum(line[f"bytes_{way}"] for line in rounds) / 1e6
+        for name, value in own.items():
+            found.setdefault(name, []).extend([] if value is None else [value])
+    return found

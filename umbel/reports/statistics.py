@@ -1,0 +1,61 @@
+"""The page of `umbel stats`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from umbel.reports import charts
+from umbel.reports.page import folded, table, tag, write_page
+from umbel.reports.site_results import Table, number
+
+_CHARTS = 60  # columns
+_SHOWN_CATEGORIES = 12
+
+
+def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column") -> Table:
+    rows = [
+        [
+            f"{name} (before a few patients changed)" if own.get("outdated") else name,
+            "withheld" if own["count"] is None else str(own["count"]),
+            f"over {own['missing_over']} cells" if "missing_over" in own else f"{own['missing_share'] or 0:.0%}",
+            number(own["mean"]),
+            number(own["std"]),
+            _values(own),
+        ]
+        for name, own in columns.items()
+    ]
+    return [first, "Count", "Missing", "Mean", "Deviation", "Median (quartiles), or categories"], rows
+
+
+def write_statistics(found: Mapping[str, Any], path: Path) -> None:
+    sites = found["sites"]
+    problems = [(each["column"], ", ".join(each["sites"]), each["detail"]) for each in found["disagreements"]]
+    lead = f"{len(found['columns'])} columns at {len(sites)} sites." if sites else "Totals from a secure sum."
+    parts = [
+        tag("p", lead),
+        tag("h2", "Where sites disagree") if sites else "",
+        table(["Column", "Sites", "What"], problems) if problems else tag("p", "Nowhere that shows.") * bool(sites),
+        tag("h2", "All sites"),
+        table(*column_table(found["columns"])),
+    ]
+    for place, (name, overall) in enumerate(found["columns"].items()):
+        own = {site: each["columns"][name] for site, each in sites.items() if name in each["columns"]}
+        chart = charts.distribution(name, overall, own) if place < _CHARTS else ""
+        each_site = folded("Each site", table(*column_table(own, "Site")), is_open=len(own) <= 6) if own else ""
+        parts.append(tag("h2", name) + chart + each_site if chart or each_site else "")
+    write_page(path, "Statistics", parts)
+
+
+def _values(column: Mapping[str, Any]) -> str:
+    if "median" in column:
+        return f"{'about ' * (not column['exact'])}{column['median']:.4g} ({column['p25']:.4g} to {column['p75']:.4g})"
+    if column["kind"] != "category":
+        if column["kind"] == "number" and column["mean"] is None:
+            return "withheld: at some site, all but a few patients have one value"
+        return {"text": "free text", "identifier": "names patients", "mixed": "numbers and text"}.get(
+            column["kind"], ""
+        )
+    commonest = sorted(column["categories"].items(), key=lambda pair: -pair[1])
+    shown = [f"{label} {count}" for label, count in commonest[:_SHOWN_CATEGORIES]]
+    rest = column["withheld"] + sum(count for _, count in commonest[_SHOWN_CATEGORIES:])
+    return ", ".join([*shown, f"others {rest}"] if rest else shown)

@@ -1,0 +1,79 @@
+"""The server's end of the downlink."""
+
+from functools import cache, partial
+
+from torch import Tensor
+
+from umbel.common.model.layout import Layout, Weights
+from umbel.common.model.nested import to_device
+from umbel.common.storage.state import State
+from umbel.common.wire.binary import sized, varint
+from umbel.common.wire.frames import Form, seal
+from umbel.tasks.context import ModelContext
+
+
+def whole_model(layout: Layout, weights: Weights) -> bytes:
+    return seal(Form.WHOLE, [layout.pack_buffers(weights.buffers), layout.pack_vector(weights.vector)])
+
+
+class Downlink:
+    """Keeps the `reference`, the weights as the sites hold them. Version N is the model after round N.
+
+    With a codec, each version is the last one plus a patch that encodes the server's weights minus the reference.
+    Whatever a patch leaves out is still in that difference next time, which is the server's error feedback.
+    """
+
+    def __init__(self, context: ModelContext, first: Weights) -> None:
+        self._context = context
+        self._layout = context.layout
+        self._patches: list[bytes] = []  # the latest ones, while they are together smaller than the model
+        self._codec_state: dict[str, Tensor] = {}
+        self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
+        self._set(0, Weights(self._layout.rounded(first.vector), first.buffers))
+        self.first_digest = self.digest
+
+    def publish(self, version: int, weights: Weights) -> None:
+        if version == self.version:
+            return
+        context = self._context
+        held = self.reference.vector
+        if not context.sends_patches:
+            self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
+            return
+        message = context.patch_context(held, version, version, "downlink", state=self._codec_state)
+        patch = context.downlink.encode(weights.vector - held, message)
+        self._patches.append(sized(patch))
+        while sum(map(len, self._patches)) >= self._whole_size:
+            del self._patches[0]
+        self._set(version, Weights(context.patched(held, patch, version), weights.buffers))
+
+    def body(self, held: int | None = None) -> bytes:
+        """Return the smallest message that brings a site from the version that it holds, if any, to this one."""
+        missed = None if held is None or not self._context.sends_patches else self.version - held
+        if missed is None or missed > len(self._patches):
+            return self.whole()
+        if missed not in self._bodies:
+            buffers = self._layout.pack_buffers(self.reference.buffers)
+            patches = self._patches[len(self._patches) - missed :]
+            self._bodies[missed] = seal(Form.PATCHES, [buffers, varint(missed), *patches])
+        return self._bodies[missed]
+
+    def state(self) -> State:
+        if not self._context.sends_patches:
+            return {}  # the reference follows from the server's weights
+        held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
+        return {**held, "first_digest": self.first_digest, "codec": self._codec_state}
+
+    def restore(self, state: State) -> None:
+        if state:
+            self._patches = state["patches"]
+            self.first_digest = state["first_digest"]
+            self._codec_state = to_device(state["codec"], self._context.device)
+            self._set(state["version"], Weights(**state["reference"]).to(self._context.device))
+
+    def _set(self, version: int, reference: Weights) -> None:
+        self.version = version
+        self.reference = reference
+        self.digest = self._layout.digest(reference)
+        self._bodies: dict[int, bytes] = {}
+        self.whole = cache(partial(whole_model, self._layout, reference))  # stays this version's, for whoever keeps it

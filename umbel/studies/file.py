@@ -1,0 +1,186 @@
+"""The study file, and the runs that it asks for."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from umbel.common.config.overrides import anchor_paths, apply_overrides, dotted
+from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path, study_path
+from umbel.common.config.schema import Config
+from umbel.common.config.settings import Settings, parse, read_toml, suggest
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import safe_name
+from umbel.experiment import Source, stage_names
+from umbel.studies.jobs import Job
+
+STUDY_FORMAT = 1
+MAX_RUNS = 10_000
+_VALIDATION = 0.1  # of the training data, if the study picks something and the experiment keeps none
+
+Keys = dict[str, Any]
+
+
+class TableSettings(Settings):
+    """What the table reports."""
+
+    metric: str | None = Field(None, description="Such as `accuracy` or `loss`. Unset: the task's headline.")
+    round: Literal["best", "last"] = Field("best", description="`best` is each run's best on validation data.")
+    target: float | None = Field(None, description="Adds the rounds, bytes and time until the metric reaches this.")
+
+
+class StudyFile(Settings):
+    """The keys of a study file."""
+
+    format: int = Field(STUDY_FORMAT, ge=1, le=STUDY_FORMAT, description="The version of this file's format.")
+    experiment: str | Keys = Field(DEFAULT_RECIPE, description="A recipe, a file, or an experiment's own tables.")
+    seeds: PositiveInt | tuple[NonNegativeInt, ...] = Field(1, description="How many, from 0, or a list.")
+    set: Keys = Field({}, description="Keys that change for every run.")
+    rows: dict[str, Keys] = Field({}, description="Each row's name, and its keys. It may have a `tune` of its own.")
+    grid: Keys = Field({}, description="Lists of values. Each combination gives every row a line of its own.")
+    tune: Keys = Field({}, description="Lists of values. Each line reports the combination that is best on validation.")
+    report: TableSettings = Field(TableSettings(), alias="table")
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One combination of the tuned keys, with a run for each seed."""
+
+    setting: Keys
+    jobs: list[Job]
+
+
+@dataclass(frozen=True)
+class Line:
+    """One line of the table: a row at one point of the grid."""
+
+    row: str
+    point: Keys
+    fixed: Keys  # the tuned keys to which the row gives a value of its own
+    candidates: list[Candidate]
+
+
+def read_study(source: Source) -> tuple[StudyFile, Path]:
+    """Return the study, and the folder from which its paths count."""
+    if isinstance(source, Mapping):
+        return parse(StudyFile, source), Path.cwd()
+    path = Path(source or "")
+    if path.is_file() or path.suffix or len(path.parts) > 1:
+        table = read_toml(path)
+        if "task" in table:
+            raise UsageError(f'{path} is an experiment. A study names it, as in experiment = "{path.name}".')
+        return parse(StudyFile, table), path.resolve().parent
+    return parse(StudyFile, read_toml(study_path(str(source)))), Path.cwd()
+
+
+def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: Sequence[str]) -> list[Line]:
+    """Return the table's lines with their runs. `overrides` go over the study's `set`, and under all else."""
+    rows = study.rows or {"all": {}}
+    for name in only:
+        if name not in rows:
+            raise UsageError(f"The study has no row {name!r}. {suggest(name, rows)}")
+    if len({folder_name(name).casefold() for name in rows}) < len(rows):
+        raise UsageError("Two rows have names that differ only in case. Rename one.")
+    seeds = range(study.seeds) if isinstance(study.seeds, int) else list(dict.fromkeys(study.seeds))
+    grid = _lists(study.grid, "grid")
+    tunes = {
+        name: _lists(study.tune, "tune") | _lists(keys.get("tune", {}), f"rows.{name}.tune")
+        for name, keys in rows.items()
+    }
+    count = len(seeds) * _size(grid) * sum(map(_size, tunes.values()))
+    if not 0 < count <= MAX_RUNS:
+        raise UsageError(f"This study has {count:,} runs. It takes from 1 to {MAX_RUNS:,}.")
+    common = _anchored(dotted(study.set), base) | _anchored(overrides, Path.cwd())
+    tables, home = _experiment(study, base)
+    tables = apply_overrides(tables, common)
+    picks = study.report.round == "best" or any(_size(tune) > 1 for tune in tunes.values())
+    lines = []
+    for point, name in itertools.product(list(combinations(grid)), only or rows):
+        own = dotted({key: value for key, value in rows[name].items() if key != "tune"})
+        candidates = []
+        for setting in combinations({key: values for key, values in tunes[name].items() if key not in own}):
+            if clash := (own.keys() & point.keys()) | (setting.keys() & point.keys()):
+                raise UsageError(f"{min(clash)} is in the grid, and also in the row {name!r} or its tune. Drop one.")
+            changes = _anchored({**own, **point, **setting}, base)
+            if "seed" in common | changes:
+                raise UsageError("A study's seeds go in its key seeds.")
+            folder = root / folder_name(name) / folder_name(label(point | setting) or "all")
+            first = _job(folder, tables, changes, home, picks=picks)
+            jobs = [
+                replace(first, path=folder / f"seed={seed}", changes={**first.changes, "seed": seed}) for seed in seeds
+            ]
+            candidates.append(Candidate(setting, jobs))
+        lines.append(Line(name, point, {key: own[key] for key in tunes[name] if key in own}, candidates))
+    return lines
+
+
+def combinations(lists: Mapping[str, Sequence[Any]]) -> Iterator[Keys]:
+    """Yield each combination of the values, under dotted keys. A value may be a table of keys that go together."""
+    for values in itertools.product(*lists.values()):
+        yield dotted(dict(zip(lists, values, strict=True)))
+
+
+def label(setting: Mapping[str, Any]) -> str:
+    return ",".join(f"{key}={value}" for key, value in setting.items())
+
+
+def folder_name(name: str) -> str:
+    return name if re.fullmatch(r"\w[\w.,=+-]{,150}", name, re.ASCII) else safe_name(name)
+
+
+def _experiment(study: StudyFile, base: Path) -> tuple[Keys, Path]:
+    """Return the experiment's tables, and the folder that its modules lie in."""
+    given = study.experiment
+    if isinstance(given, str):
+        is_file = (base / given).is_file() or Path(given).suffix
+        path = base / given if is_file else recipe_path(given)
+        home = path.resolve().parent if is_file else base
+        tables = anchor_paths(read_toml(path), home if is_file else Path.cwd())
+    else:
+        home = base
+        tables = anchor_paths(given, base)
+    return tables, home
+
+
+def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) -> Job:
+    """Return the job without a seed, and with what it needs in order to be imported and judged."""
+    try:
+        config = parse(Config, apply_overrides(tables, changes))
+    except UsageError as error:
+        raise UsageError(f"With {folder.parent.name}/{folder.name}: {error}") from None
+    more: Keys = {}
+    if config.import_path is None and any(":" in name for name in stage_names(config)):
+        more["import_path"] = str(home)
+    if picks and not config.evaluate.validation:
+        more |= {"evaluate.sites": True} if config.clients.holdout else {"evaluate.validation": _VALIDATION}
+    holds_out = picks or config.evaluate.validation or config.clients.holdout
+    if holds_out and "stratify" not in config.clients.model_fields_set and not config.privacy.on:
+        more["clients.stratify"] = True
+    return Job(folder, tables, changes | more)
+
+
+def _anchored(keys: Keys, base: Path) -> Keys:
+    """Return dotted keys with their paths made absolute."""
+    lasts = {key: key.rpartition(".")[2] for key in keys}
+    return {key: anchor_paths({lasts[key]: value}, base)[lasts[key]] for key, value in keys.items()}
+
+
+def _lists(table: Any, section: str) -> dict[str, list[Any]]:
+    if not isinstance(table, Mapping):
+        raise UsageError(f"{section} is a table of lists, as in {section}.train.lr = [0.01, 0.1].")
+    lists = dotted(table)
+    for key, values in lists.items():
+        if not isinstance(values, list | tuple) or not values:
+            raise UsageError(f"{section}.{key} = {values!r}: give a list of the values to try.")
+        if len(set(map(repr, values))) < len(values):
+            raise UsageError(f"{section}.{key} has a value twice.")
+    return lists
+
+
+def _size(lists: Mapping[str, Sequence[Any]]) -> int:
+    return math.prod(map(len, lists.values()))

@@ -1,0 +1,97 @@
+"""A study's charts, as files and in its page."""
+
+import io
+import statistics
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from umbel.common.storage.files import write_atomic
+from umbel.reports.charts import AXES, inline_svg, new_figure, plain, tidy
+from umbel.reports.page import table, tag, write_page
+from umbel.studies.file import TableSettings, label
+from umbel.studies.results import Judged, Outcome
+from umbel.studies.tables import readable
+
+_CHARTS = {"rounds": "round", "traffic": "megabytes"}  # each file's name, and what it has across
+_PANELS = 12
+_STYLES = ("-", "--", "-.", ":")  # for print without colour
+
+
+def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Path) -> None:
+    header, cells, notes = readable([each.cells for each in judged])
+    when = "its best round on validation data" if settings.round == "best" else "its last round"
+    parts = [
+        tag("p", f"Each run's test figure in {when}, as the mean and the standard deviation over the seeds."),
+        *(tag("p", criterion) for criterion in dict.fromkeys(each.criterion for each in judged)),
+        table(header, cells),
+        *(tag("p", note) for note in notes),
+    ]
+    for name, across in _CHARTS.items():
+        figure = _chart(judged, across)
+        for ending in ("svg", "pdf"):
+            (root / f"{name}.{ending}").unlink(missing_ok=True)
+            if figure:
+                write_atomic(root / f"{name}.{ending}", _saved(figure, ending))
+        parts.append(inline_svg(figure) if figure else "")
+    parts.append(tag("p", "runs.csv lists every run, with its folder and the digests of its code and data."))
+    write_page(root / "report.html", root.name, parts)
+
+
+def _chart(judged: Sequence[Judged], across: str) -> Any:
+    """Return a panel for each point of the grid, with each row's mean and a band of one deviation. It may be None."""
+    panels: dict[str, list[tuple[str, list[Outcome]]]] = {}
+    for each in judged:
+        runs = [run for run in each.outcomes[each.picked] if run.values and across in run.curve[0]]
+        if runs and each.cells["runs"]:
+            panels.setdefault(label(each.line.point), []).append((each.line.row, runs))
+    if not panels:
+        return None
+    rows = list(dict.fromkeys(each.line.row for each in judged))
+    columns = min(3, len(panels))
+    height = -(-min(len(panels), _PANELS) // columns)
+    figure = new_figure(4.2 * columns, 3 * height + 0.4)
+    legend = {}
+    for index, (title, lines) in enumerate(list(panels.items())[:_PANELS], 1):
+        up = plain(lines[0][1][0].figure.replace("_", " "))
+        axes = figure.add_subplot(height, columns, index, title=plain(title), xlabel=AXES[across], ylabel=up)
+        axes.locator_params(axis="x", nbins=6, integer=across == "round")
+        tidy(axes)
+        for row, runs in lines:
+            places, means, deviations = _band(runs, across)
+            colour = f"C{rows.index(row)}"
+            style = {"color": colour, "linestyle": _STYLES[rows.index(row) % len(_STYLES)]}
+            (legend[row],) = axes.plot(places, means, marker="." * (len(places) < 3), **style)
+            axes.fill_between(places, means - deviations, means + deviations, color=colour, alpha=0.15, linewidth=0)
+    if len(panels) > _PANELS:
+        figure.suptitle(f"The first {_PANELS} of the grid's {len(panels)} points")
+    names = [f" {plain(name)}" for name in legend]
+    figure.legend(legend.values(), names, loc="outside lower center", ncols=min(2 * columns, len(names)), frameon=False)
+    return figure
+
+
+def _band(runs: Sequence[Outcome], across: str) -> Any:
+    """Return the places, means and deviations of the rounds in which every run has a figure."""
+    points = [
+        (
+            statistics.fmean(line[across] for line in lines),
+            statistics.fmean(values),
+            statistics.stdev(values) if len(values) > 1 else 0,
+        )
+        for lines in zip(*(run.curve for run in runs), strict=False)
+        if None not in (values := [line["test"] for line in lines])
+    ]
+    return np.array(points).reshape(-1, 3).T
+
+
+def _saved(figure: Any, ending: str) -> bytes:
+    from matplotlib import rc_context
+
+    content = io.BytesIO()
+    with rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():  # publishers refuse the default kind of font
+        warnings.filterwarnings("ignore", "Glyph")
+        figure.savefig(content, format=ending)
+    return content.getvalue()

@@ -1,0 +1,153 @@
+"""From a study's runs to its lines: what validation data picks, and the test figures that follow."""
+
+import logging
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.storage.run_status import Record
+from umbel.compatibility import Choices
+from umbel.reports.charts import with_axes
+from umbel.reports.comparison import spread
+from umbel.reports.troubles import counted
+from umbel.studies.file import Candidate, Line, TableSettings, label
+from umbel.studies.jobs import Job
+from umbel.tasks.context import build_task
+from umbel.tasks.scoring import direction
+
+logger = logging.getLogger(__name__)
+
+_COSTS = {"round": "rounds", "megabytes": "MB", "wall": "seconds", "virtual": "virtual_seconds"}
+
+
+@dataclass
+class Outcome:
+    """What one run gives the table."""
+
+    job: Job
+    notes: list[str]
+    curve: list[Record] = field(default_factory=list)  # its rounds, each with its `test` figure if it has one
+    figure: str = ""  # the name of the metric in metrics.jsonl
+    validation: float | None = None
+    values: dict[str, float] = field(default_factory=dict)  # by column; empty if the run doesn't count
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A line of the table, with the runs of each candidate, and the place of the one that was picked."""
+
+    line: Line
+    outcomes: list[list[Outcome]]
+    picked: int
+    cells: Record
+    criterion: str  # what counts as best, in a sentence
+
+
+def judge(line: Line, table: TableSettings) -> Judged:
+    config = line.candidates[0].jobs[0].asked
+    task = build_task(config)
+    metric = table.metric or task.headline
+    sign = direction(task, metric)
+    places = ("site_", "") if Choices.of(config).algorithm.personalises else ("", "site_")
+    outcomes = [[_outcome(job, table, metric, sign, places) for job in each.jobs] for each in line.candidates]
+    picked = max(range(len(outcomes)), key=lambda place: _merit(outcomes[place], sign))
+    chosen = outcomes[picked]
+    counting = [each for each in chosen if each.values]
+    notes = counted(each.notes for each in chosen)
+    if len(outcomes) > 1 and not all(each.validation is not None for each in counting):
+        counting = []
+        notes.append(f"nothing can be picked, since the runs have no validation {metric}")
+    for candidate, own in zip(line.candidates, outcomes, strict=True):
+        if own is not chosen:
+            notes += [
+                f"with {label(candidate.setting)}, {note}" for note in counted(o.notes * (not o.values) for o in own)
+            ]
+    cells: Record = {
+        "row": line.row,
+        **line.point,
+        **line.fixed,
+        **(line.candidates[picked].setting if counting else {}),
+    }
+    for column in dict.fromkeys(column for each in counting for column in each.values):
+        known = [each.values[column] for each in counting if column in each.values]
+        cells[column], cells[f"{column}_sd"] = spread(known if len(known) == len(counting) else [])
+    notes += _edges(line.candidates, picked) if counting else []
+    cells |= {"runs": len(counting), "failed": len(chosen) - len(counting), "notes": ". ".join(notes)}
+    criterion = f"The {'highest' if sign > 0 else 'lowest'} {metric} counts as best, as the task's costs say."
+    return Judged(line, outcomes, picked, cells, criterion)
+
+
+def warn_of_missing_metric(job: Job, metric: str | None) -> None:
+    """Tell of a finished run that lacks the table's metric, so that nobody waits for the others to learn of it."""
+    names = {name for line in job.run.metrics() for name in line if name.startswith(SCORED_ON)}
+    if metric and not names & {f"test_{metric}", f"site_test_{metric}"}:
+        found = ", ".join(sorted(names)) or "none"
+        logger.warning("The run has no test %r. Its scores: %s. A new table.metric needs no new runs.", metric, found)
+
+
+def note_twins(judged: Sequence[Judged]) -> None:
+    """Tell of a line whose runs went exactly as they did at another point of the grid."""
+    seen: dict[tuple[str, str], Line] = {}
+    for each in judged:
+        runs = each.outcomes[each.picked]
+        course = [[(line.get("train_loss"), line["test"]) for line in run.curve] for run in runs]
+        if each.cells["runs"] and (twin := seen.setdefault((each.line.row, repr(course)), each.line)) is not each.line:
+            note = f"its runs equal those with {label(twin.point)}, so that key may have no effect here"
+            each.cells["notes"] = ". ".join(filter(None, [each.cells["notes"], note]))
+
+
+def _outcome(job: Job, table: TableSettings, metric: str, sign: int, places: tuple[str, ...]) -> Outcome:
+    outcome = Outcome(job, job.notes())
+    if not job.is_done():
+        return outcome
+    rounds = with_axes(job.run)
+    names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
+    tested = next((name for place in places if (name := f"{place}test_{metric}") in names), None)
+    validated = next((name for place in places if (name := f"{place}val_{metric}") in names), "")
+    if tested is None:
+        outcome.notes.append(f"it has no test {metric}, only {', '.join(sorted(names)) or 'no scores'}")
+        return outcome
+    outcome.figure = tested
+    outcome.curve = [line | {"test": line.get(tested)} for line in rounds]
+    chosen = [line for line in rounds if tested in line][-1]
+    if table.round == "best":
+        if not (scored := [line for line in rounds if line.get(validated) is not None]):
+            outcome.notes.append(f"it has no validation {metric} to pick a round by")
+            return outcome
+        chosen = max(scored, key=lambda line: sign * line[validated])
+    if chosen.get(tested) is None:
+        outcome.notes.append(f"{tested} is not finite in round {chosen['round']}")
+        return outcome
+    outcome.validation = chosen.get(validated)
+    outcome.values = {tested: chosen[tested], "round": chosen["round"]}
+    if "epsilon" in rounds[-1]:  # of the whole run, since every round had a part in the pick
+        outcome.values["epsilon"] = rounds[-1]["epsilon"]
+    if table.target is not None:
+        reached = (
+            line for line in rounds if line.get(tested) is not None and sign * line[tested] >= sign * table.target
+        )
+        if first := next(reached, None):
+            outcome.values |= {
+                f"{name}_to_target": first[key] for key, name in _COSTS.items() if first.get(key) is not None
+            }
+        else:
+            outcome.notes.append(f"{tested} never reached {table.target:g}")
+    return outcome
+
+
+def _merit(outcomes: list[Outcome], sign: int) -> tuple[int, float]:
+    """Rank first by the runs that count, so that a rate which diverges for some seeds can't win by its survivors."""
+    scores = [each.validation for each in outcomes if each.values and each.validation is not None]
+    return len(scores), sign * statistics.fmean(scores or [0])
+
+
+def _edges(candidates: list[Candidate], picked: int) -> list[str]:
+    """Tell of a picked number that is the least or the greatest of several, since a better one may lie beyond."""
+    notes = []
+    for key, value in candidates[picked].setting.items():
+        tried = [each.setting.get(key) for each in candidates]
+        numbers = {each for each in tried if isinstance(each, int | float)}
+        if len(numbers) > 2 and value in (min(numbers), max(numbers)):
+            notes.append(f"{key} = {value} is at the edge of the values tried")
+    return notes

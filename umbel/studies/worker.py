@@ -1,0 +1,24 @@
+"""Carries out one run of a study in a process of its own, or in a worker of Ray's."""
+
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+
+def carry_out(order: str) -> None:
+    """Run the job that `order` describes, in JSON."""
+    given = json.loads(order)
+    sys.path += [folder for folder in given["search"] if folder not in sys.path]
+    os.environ["HOME"] = given["home"]  # Ray's own is empty, and pretrained models are cached in the user's
+    os.chdir(given["folder"])
+    from umbel.studies.jobs import Job
+
+    Job(Path(given["path"]), given["source"], given["changes"]).carry_out()
+
+
+if __name__ == "__main__":
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("umbel").setLevel(logging.INFO)
+    carry_out(Path(sys.argv[1]).read_text(encoding="utf-8"))

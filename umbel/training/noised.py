@@ -1,0 +1,65 @@
+"""Steps on gradients that have had their noise already. Neither they nor the algorithm ever see an example."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from umbel.algorithms.rounds import ExtraLoss
+from umbel.common.config.schema import TrainConfig
+from umbel.common.errors import UsageError
+from umbel.tasks.context import ModelContext
+from umbel.training.batches import Draw, Feed
+from umbel.training.job import Job
+from umbel.training.step import Step
+
+
+class NoFeed(Feed):
+    """Empty batches, in numbers that follow from the config and not from the size of the site."""
+
+    @property
+    def epoch_steps(self) -> int:
+        return round(1 / (self._context.config.privacy.sample_rate or 1))
+
+    def steps(self, count: int) -> Iterator[list[Draw]]:
+        return ([Draw(None, 1, (0, number))] for number in itertools.count())
+
+    def load(self, draw: Draw) -> None:
+        return None
+
+
+class NoisedStep(Step):
+    """It has one gradient to give for each step, since only one is paid for. Its loss is always zero."""
+
+    __slots__ = ("_noised_gradient", "_spent")
+
+    def __init__(
+        self,
+        context: ModelContext,
+        config: TrainConfig,
+        job: Job,
+        trainable: Sequence[Tensor],
+        losses: Callable[[Any], dict[str, Tensor]],
+    ) -> None:
+        super().__init__(context, config, job, trainable, losses)
+        assert job.noised_gradient is not None
+        self._noised_gradient = job.noised_gradient
+
+    def begin(self, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
+        super().begin(batches, number, lr)
+        self._spent = False
+
+    def _backward(self, *, raw: bool, extra: ExtraLoss | None = None, only_pass: bool = False) -> dict[str, Tensor]:
+        if self._spent or extra:
+            raise UsageError(
+                "Example-level privacy pays for one gradient of the task's loss in each step, and the algorithm or the "
+                "optimiser asks for a second, or for an extra loss. The nearest sound choice is privacy.unit=provider."
+            )
+        self._spent = True
+        gradient = self._noised_gradient().to(self.start.dtype)
+        if self._config.proximal and not raw:
+            gradient.add_(self._flat(self._shared) - self.start, alpha=self._config.proximal)
+        for tensor, value in zip(self._shared, self._context.layout.split(gradient), strict=True):
+            tensor.grad = value.to(tensor.dtype)
+        return {"loss": gradient.new_zeros(())}

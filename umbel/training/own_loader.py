@@ -1,0 +1,175 @@
+"""Batches from a task's own loader.
+
+The loader is built anew for each job and brought to where one long script would be by that round, so a site stores
+nothing of it. For a `DataLoader` over indexed examples that costs only its sampler's time.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sized
+from contextlib import AbstractContextManager
+from functools import cached_property
+from typing import Any, cast
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+    default_convert,
+)
+
+from umbel.common.errors import Unsupported, UsageError
+from umbel.common.seeding import Part, seeded_globals
+from umbel.tasks.base import Task
+from umbel.tasks.script import ScriptTask
+from umbel.tasks.subset import subset
+from umbel.training.batches import Draw, Feed, grouped
+
+MAX_COUNTED = 1_000_000  # batches in an epoch of a loader that has no length
+_TORCH_SAMPLERS = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+_END = object()
+
+
+class OwnLoader(Feed):
+    """The batches of `ScriptTask.build_loader`."""
+
+    @cached_property
+    def epoch_steps(self) -> int:
+        batches = self._length
+        if batches is None:
+            batches = sum(1 for _ in itertools.islice(self._epoch(self._build(), 0), MAX_COUNTED + 1))
+            if batches > MAX_COUNTED:
+                raise Unsupported(f"{self._method} gives over {MAX_COUNTED:,} batches, or no end. Set train.steps.")
+        return -(-self._require_some(batches) // self._config.accumulate)
+
+    def steps(self, count: int) -> Iterator[list[Draw]]:
+        loader = self._loader
+        past = (self._job.round - 1) * count
+        length = None if self._length is None and self._config.steps else self.epoch_steps
+        epoch = 0
+        while True:
+            if length and not _remembers(loader):
+                passed, past = divmod(past, length)
+                epoch += passed
+            length = 0
+            for draws in grouped(self._epoch(loader, epoch), self._config.accumulate):
+                length += 1
+                if past:
+                    past -= 1
+                else:
+                    yield draws
+            self._require_some(length)
+            epoch += 1
+            loader = self._build() if isinstance(loader, Iterator) else loader
+
+    def _gather(self, key: Any) -> Any:
+        loader = self._loader
+        if not _is_indexed(loader):
+            return key
+        dataset = loader.dataset
+        if loader.batch_sampler is None:
+            return loader.collate_fn(dataset[key])
+        many = getattr(dataset, "__getitems__", None)
+        return loader.collate_fn(many(key) if many else [dataset[index] for index in key])
+
+    @property
+    def workers(self) -> int:
+        """How many processes load ahead. A loader that isn't indexed runs its own."""
+        return (self._config.workers or self._loader.num_workers) if _is_indexed(self._loader) else 0
+
+    @cached_property
+    def _loader(self) -> Any:
+        return self._build()
+
+    @property
+    def _method(self) -> str:
+        return f"{type(self._context.task).__name__}.build_loader"
+
+    @property
+    def _length(self) -> int | None:
+        """The batches in an epoch, if the loader knows them."""
+        try:
+            return len(self._loader) if isinstance(self._loader, Sized) else None
+        except TypeError:  # a DataLoader of a stream
+            return None
+
+    def _build(self) -> Any:
+        task = cast(ScriptTask, self._context.task)
+        with self._seeded_by("loader"):
+            loader = task.build_loader(subset(self._job.data, self._job.indices), self._config.batch_size)
+        if not isinstance(loader, Iterable):
+            raise Unsupported(f"{self._method} must return a DataLoader, or something else that yields batches.")
+        collates = isinstance(loader, DataLoader) and loader.collate_fn not in (default_collate, default_convert)
+        if collates and type(task).batch is Task.batch:
+            raise Unsupported(
+                f"{self._method} has a collate_fn of its own, and evaluation would not use it. Write `batch` too: "
+                "return collate([examples[index] for index in indices.tolist()])."
+            )
+        return loader
+
+    def _epoch(self, loader: Any, epoch: int) -> Iterator[Draw]:
+        """Yield one epoch's batches: their indices if the loader is indexed, and otherwise the batches themselves."""
+        for part in _parts(loader):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+        batched = _is_indexed(loader) and loader.batch_sampler is not None
+        with self._seeded_by("epoch", epoch):
+            keys = iter(_indices_only(loader) if _is_indexed(loader) else loader)
+        for number in itertools.count():
+            with self._seeded_by("epoch", epoch, number):
+                key = next(keys, _END)
+            if key is _END:
+                return
+            yield Draw(key, len(cast(Sized, key)) if batched else 1, (epoch, number))
+
+    def _seeded_by(self, *parts: Part) -> AbstractContextManager[None]:
+        return seeded_globals(self._context.config.seed, *self._job.owner, self._purpose, *parts)
+
+    def _require_some(self, count: int) -> int:
+        if not count:
+            raise UsageError(
+                f"{self._method} gives no batch of {len(self._job.indices)} examples. Lower train.batch_size, or "
+                "turn drop_last off."
+            )
+        return count
+
+
+class _Echo:
+    """A data set in which each example is its own index."""
+
+    def __getitem__(self, index: Any) -> Any:
+        return index
+
+
+def _is_indexed(loader: Any) -> bool:
+    plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
+    return plain and not isinstance(loader.dataset, IterableDataset)
+
+
+def _indices_only(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Return a loader of the same batches' indices. It draws from the loader's generator just as the loader would."""
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    return DataLoader(cast(Any, _Echo()), None, sampler=sampler, collate_fn=lambda key: key, generator=loader.generator)
+
+
+def _parts(loader: Any) -> list[Any]:
+    """Return the loader and whatever in it may be told the epoch."""
+    if not isinstance(loader, DataLoader):
+        return [loader]
+    inner = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    return [loader, loader.batch_sampler, inner, loader.dataset]
+
+
+def _remembers(loader: Any) -> bool:
+    """Return whether an epoch's order may depend on the earlier epochs, which can be gone through cheaply."""
+    if not _is_indexed(loader):
+        return False
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = sampler.sampler if type(sampler) is BatchSampler else sampler
+    if type(sampler) in _TORCH_SAMPLERS:
+        return getattr(sampler, "generator", None) is not None
+    return not (hasattr(sampler, "set_epoch") or isinstance(sampler, list | tuple | range))

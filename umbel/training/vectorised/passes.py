@@ -1,0 +1,225 @@
+"""One forward and backward pass of the task's loss, for many jobs at once."""
+
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+from torch.overrides import TorchFunctionMode
+
+from umbel.common.model.nested import leaves_of, with_leaves
+from umbel.training.losses import Losses
+from umbel.training.vectorised.convolution import Convolution, plain_convolution
+from umbel.training.vectorised.findings import Unsuited
+from umbel.training.vectorised.generators import JobGenerators
+from umbel.training.vectorised.linear import SharedWeight
+from umbel.training.vectorised.rows import Rows
+from umbel.training.vectorised.unmapped import unmapped
+
+
+class Batches(NamedTuple):
+    """A batch of each job. They differ only in the values of their tensors."""
+
+    template: Any
+    tensors: list[Tensor]  # with a row for each job
+
+    def of(self, tensors: Iterable[Tensor]) -> Any:
+        return with_leaves(self.template, tensors)
+
+
+@dataclass(frozen=True)
+class Pass:
+    """What a pass gives. Every tensor has a row for each of its jobs."""
+
+    parts: dict[str, Tensor]  # of the loss
+    gradients: dict[str, Tensor]  # of the weights that the loss used
+    buffers: dict[str, Tensor]  # as the pass has left them
+    factors: dict[SharedWeight, tuple[Tensor, Tensor]]  # each one's inputs, and the gradients at its outputs
+
+
+class Passes:
+    """Runs the resident model on each job's own tensors, and changes none of them."""
+
+    def __init__(
+        self, losses: Losses, linear: Mapping[str, SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
+    ) -> None:
+        self._losses = losses
+        self._linear = linear
+        self._job_by_job = job_by_job
+        self._generators = generators
+        self._places = _places(losses)
+        self._parameters = dict(losses.model.named_parameters())
+
+    def run(self, rows: Rows, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batches: Batches) -> Pass:
+        """`weights` and `buffers` are the whole stack's."""
+        taken = {name: rows.take(each).detach() for name, each in weights.items()}
+        learning = {name: each.requires_grad_() for name, each in taken.items() if self._parameters[name].requires_grad}
+        mode = _Routing(rows, self._linear.values(), self._job_by_job, self._generators)
+        own = {**taken, **{name: rows.take(each).clone() for name, each in buffers.items()}}
+
+        def one_job(
+            anchor: Tensor, values: list[Tensor], batch: list[Tensor]
+        ) -> tuple[dict[str, Tensor], list[Tensor]]:
+            mode.anchor = anchor
+            named = dict(zip(own, values, strict=True)) | {name: each.first for name, each in self._linear.items()}
+            tensors = {place: each for name, each in named.items() for place in self._places[name]}
+            with mode if self._linear or self._job_by_job else nullcontext():
+                parts = torch.func.functional_call(self._losses, tensors, (batches.of(batch),), tie_weights=False)
+            return parts, [tensors[self._places[name][0]] for name in buffers]
+
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops over the jobs itself
+            parts, changed = torch.func.vmap(one_job)(torch.empty(len(rows)), list(own.values()), batches.tensors)
+        wanted: list[Any] = [*learning.values(), *(call.outputs for call in mode.calls)]
+        resident = [each for each in self._parameters.values() if each.requires_grad]
+        found = torch.autograd.grad(parts["loss"].sum(), wanted + resident, allow_unused=True)
+        if any(each is not None for each in found[len(wanted) :]):
+            raise Unsuited("the loss reaches a weight through a reference of its own, and not through the model")
+        return Pass(
+            parts={name: each.detach().reshape(-1).float() for name, each in parts.items()},
+            gradients={name: each for name, each in zip(learning, found, strict=False) if each is not None},
+            buffers={name: each.detach() for name, each in zip(buffers, changed, strict=True)},
+            factors=_factors(mode.calls, found[len(learning) : len(wanted)]),
+        )
+
+
+def _places(losses: Losses) -> dict[str, list[str]]:
+    """Return the attributes that hold each tensor, under its first name in the model.
+
+    `functional_call` would find tied tensors itself, but it never restores a module that the model lists twice.
+    """
+    places: dict[int, list[str]] = defaultdict(list)
+    for prefix, module in losses.named_modules():
+        options: dict[str, Any] = {"prefix": prefix, "recurse": False, "remove_duplicate": False}
+        for name, tensor in itertools.chain(module.named_parameters(**options), module.named_buffers(**options)):
+            places[id(tensor)].append(name)
+    return {names[0].removeprefix("model."): names for names in places.values()}
+
+
+class _Call(NamedTuple):
+    weight: SharedWeight
+    inputs: Tensor
+    outputs: GradientEdge
+
+
+def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict[SharedWeight, tuple[Tensor, Tensor]]:
+    """Join the calls of each weight, which has several if it is tied or used again."""
+    pairs = defaultdict(list)
+    for call, gradient in zip(calls, gradients, strict=True):
+        if gradient is not None:
+            pairs[call.weight].append((call.inputs, gradient))
+    return {
+        weight: each[0] if len(each) == 1 else (torch.cat([a for a, _ in each], 1), torch.cat([b for _, b in each], 1))
+        for weight, each in pairs.items()
+    }
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def describes_tensor(result: object) -> bool:
+    """Return whether a torch function's result tells only of a tensor's form, and nothing of its values."""
+    return isinstance(result, int | torch.Size | torch.dtype | torch.device)
+
+
+def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    return input, weight, bias
+
+
+class _Routing(TorchFunctionMode):
+    """Sends `F.linear` and `F.conv2d` to the stack's linear weights, and runs some functions for each job in turn."""
+
+    anchor: Tensor  # any tensor that vmap maps over
+
+    def __init__(
+        self, rows: Rows, linear: Iterable[SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
+    ) -> None:
+        super().__init__()
+        self._rows = rows
+        self._linear = {id(each.first): each for each in linear}
+        self._job_by_job = job_by_job
+        self._generators = generators
+        self.calls: list[_Call] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is nn.functional.linear:
+            inputs, weight, bias = linear_arguments(*args, **kwargs)
+            if id(weight) in self._linear and id(inputs) not in self._linear:
+                return self._apply(self._linear[id(weight)], inputs, bias)
+        if (
+            func is nn.functional.conv2d
+            and (call := plain_convolution(*args, **kwargs))
+            and id(call.weight) in self._linear
+        ):
+            return self._convolve(call)
+        if getattr(func, "__name__", "") in self._job_by_job:
+            result = self._in_turn(func, args, kwargs)
+        else:
+            result = func(*args, **kwargs)
+        given = tensors_in((*args, *kwargs.values()))
+        if not describes_tensor(result) and any(id(each) in self._linear for each in given):
+            raise Unsuited("a linear layer's weight is read in another way than in the probe")
+        return result
+
+    def _apply(self, weight: SharedWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
+            flat = inputs.reshape(len(inputs), -1, inputs.shape[-1])
+            outputs = weight.forward(self._rows, flat)
+            if torch.is_grad_enabled():
+                self.calls.append(_Call(weight, flat.detach(), get_gradient_edge(outputs.requires_grad_())))
+            # Either way the model gets a new tensor, which it may change in place.
+            outputs = outputs + biases[0][:, None] if biases else outputs.clone()
+            return (outputs.view(*inputs.shape[:-1], -1),)
+
+        return unmapped(stacked, self.anchor, *tensors_in([inputs, bias]))[0]
+
+    def _convolve(self, call: Convolution) -> Tensor:
+        def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
+            images = inputs.flatten(0, 1)
+            maps = nn.functional.conv2d(images, call.weight, None, call.stride, call.padding).movedim(1, -1)
+            outputs = maps.reshape(len(inputs), -1, maps.shape[-1])
+            if torch.is_grad_enabled():
+                patches = call.patches(images.detach()).reshape(*outputs.shape[:2], -1)
+                outputs = outputs if outputs.requires_grad else outputs.detach().requires_grad_()
+                edge = get_gradient_edge(outputs)
+                self.calls.append(_Call(self._linear[id(call.weight)], patches, edge))
+            outputs = outputs + biases[0][:, None] if biases else outputs.clone()
+            return (outputs.view(*inputs.shape[:2], *maps.shape[1:]).movedim(-1, 2),)
+
+        return unmapped(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
+
+    def _in_turn(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call `func` for each job, with that job's generators."""
+        in_place = func.__name__.endswith("_") or kwargs.get("inplace")
+        results: list[Any] = []
+
+        def stacked(*tensors: Tensor) -> tuple[Tensor, ...]:
+            sliced = [each.unbind() for each in tensors]
+            for place, row in enumerate(self._rows.numbers):
+                own = [each[place].clone() if in_place else each[place] for each in sliced]
+                own_args, own_kwargs = with_leaves((args, kwargs), own)
+                with self._generators.torch_only(row):
+                    results.append(func(*own_args, **own_kwargs))
+            return tuple(map(_stacked, zip(*map(leaves_of, results), strict=True)))
+
+        outputs = unmapped(stacked, self.anchor, *leaves_of((args, kwargs)))
+        return args[0].copy_(outputs[0]) if in_place else with_leaves(results[0], outputs)
+
+
+def _stacked(tensors: Sequence[Tensor]) -> Tensor:
+    """Stack `tensors` so that each keeps its order in memory, on which dropout's masks depend."""
+    order = sorted(range(tensors[0].ndim), key=lambda dimension: -tensors[0].stride()[dimension])
+    stacked = torch.stack([each.permute(order) for each in tensors])
+    return stacked.permute(0, *(1 + order.index(dimension) for dimension in range(len(order))))

@@ -1,0 +1,265 @@
+"""Finding out whether a run's jobs can train as stacks, and whether that pays. It times nothing, so it never wavers."""
+
+import copy
+import logging
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.jit import ScriptModule
+from torch.overrides import TorchFunctionMode
+
+from umbel.algorithms import Phase
+from umbel.common.model.attributes import attributes_restored, changed_names, hidden_state
+from umbel.common.model.layout import find, is_extra_state
+from umbel.common.model.nested import to_device
+from umbel.common.seeding import seeded_globals, torch_generators, watching_draws
+from umbel.privacy.mechanism import clip
+from umbel.tasks.context import ModelContext
+from umbel.training.batches import Feed
+from umbel.training.examples import gradients_one_by_one
+from umbel.training.job import Job, Trained
+from umbel.training.loop import Trainer
+from umbel.training.vectorised.clipping import clipped_sum
+from umbel.training.vectorised.convolution import plain_convolution
+from umbel.training.vectorised.findings import Findings, Unsuited
+from umbel.training.vectorised.passes import describes_tensor, linear_arguments, tensors_in
+from umbel.training.vectorised.schedule import form_of
+from umbel.training.vectorised.stacks import Strayed, train_stack
+
+logger = logging.getLogger(__name__)
+
+LEAST_JOBS = 4  # fewer don't make up for vmap's own cost in each step
+_MOST_JOBS = 256
+_STACK_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # of weights, and again of activations
+# A stack saves the fixed cost of each operation. With more activations than this for each, it loses more in the caches.
+_OPERATION_BYTES = {"cpu": 16 << 10, "cuda": 1 << 20}
+_MOST_EXAMPLES = 1024
+_EXAMPLE_BYTES = {"cpu": 16 << 20, "cuda": 2 << 30}  # of their activations and gradients together
+_TOLERANCE = 1e-3  # of an update's norm
+
+
+def probe(context: ModelContext, example: Callable[[], Job], *, jobs_at_once: int) -> Findings:
+    """Return how to stack jobs like the `example`, or raise `Unsuited` with the reason not to.
+
+    It trains a few tiny jobs both ways on the context's model, and compares the results.
+    """
+    if reason := _ruled_out(context, jobs_at_once):
+        raise Unsuited(reason)
+    context = _with_sgd(context)
+    trainer = Trainer(context)
+    try:
+        with attributes_restored(context.model):
+            job = example()
+            if context.privacy.noises_steps:
+                return _probe_examples(context, trainer, job)
+            findings = _sized(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
+            return _compare(context, trainer, findings, _tiny_jobs(context, job))
+    except Unsuited:
+        raise
+    except Exception as error:
+        logger.debug("The probe of the vectorised backend failed.", exc_info=True)
+        raise Unsuited(f"a trial under torch.func.vmap ended in {type(error).__name__}") from None
+    finally:
+        trainer.load(context.initial)
+        context.model.zero_grad()
+
+
+def _with_sgd(context: ModelContext) -> ModelContext:
+    """AdamW turns a gradient that is only rounding into a full step, so two runs of it can't be compared closely."""
+    changes = {"optimizer": "sgd", "warmup_steps": 0}
+    plain = copy.copy(context)
+    plain.config = context.config.model_copy(update={"train": context.config.train.model_copy(update=changes)})
+    return plain
+
+
+def _ruled_out(context: ModelContext, jobs_at_once: int) -> str:
+    config = context.config
+    train = config.train
+    layout = context.layout
+    size = sum(each.nbytes for each in context.model.parameters())
+    parameters = [slot for slot in layout.shared + layout.site_only if slot not in layout.site_only_buffers]
+    reasons = {
+        f"fewer than {LEAST_JOBS} sites train at once": jobs_at_once < LEAST_JOBS,
+        # FedBuff's sites would be stacked differently after a resume.
+        "the rounds are asynchronous": not (config.round_kind.synchronous or context.privacy.hides_part_of_site),
+        "the task brings parts of its own script": context.overridden_hooks and not context.privacy.noises_steps,
+        "gradients accumulate, or batches load ahead": train.accumulate > 1 or train.workers,
+        "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
+        "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
+        "the model has extra state": any(map(is_extra_state, context.model.state_dict())),
+        # Its graph changes as it warms up, so the probe's answer would depend on what the process had run before.
+        "the model has TorchScript in it": any(isinstance(each, ScriptModule) for each in context.model.modules()),
+        "the model has hooks on its gradients": _has_gradient_hooks(context.model),
+        "the model is too large to stack": size * LEAST_JOBS > _STACK_BYTES[context.device.type],
+    }
+    return next((reason for reason, applies in reasons.items() if applies), "")
+
+
+class _Watch(TorchFunctionMode):
+    """Notes which torch functions must run for each job in turn, and how each shared matrix is read."""
+
+    def __init__(self, context: ModelContext) -> None:
+        super().__init__()
+        layout = context.layout
+        pairs = zip(layout.shared, find(context.model, layout.shared), strict=True)
+        dimensions = (2, 4) if context.privacy.noises_steps else (2,)  # only examples share a convolution's weight
+        self._matrices = {id(tensor): slot.name for slot, tensor in pairs if tensor.ndim in dimensions}
+        self._generators = torch_generators(context.device)
+        self.job_by_job: set[str] = set()
+        self.linear_rows: Counter[str] = Counter()
+        self.read_otherwise: set[str] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        before = [each.get_state() for each in self._generators]
+        result = func(*args, **kwargs)
+        if not all(map(torch.equal, before, (each.get_state() for each in self._generators))):
+            self.job_by_job.add(func.__name__)
+        if func is nn.functional.embedding and kwargs.get("max_norm") is not None:
+            raise Unsuited("an embedding changes its own weights")
+        if _is_mapped_wrongly(func, kwargs):
+            self.job_by_job.add(func.__name__)
+        given: Sequence[Any] = (*args, *kwargs.values())
+        if func is nn.functional.linear:
+            inputs, weight, bias = linear_arguments(*args, **kwargs)
+            given = inputs, bias
+            if id(weight) in self._matrices:
+                self.linear_rows[self._matrices[id(weight)]] += inputs.numel() // inputs.shape[-1]
+        if func is nn.functional.conv2d and (call := plain_convolution(*args, **kwargs)):
+            given = call.inputs, call.bias
+            if id(call.weight) in self._matrices:
+                self.linear_rows[self._matrices[id(call.weight)]] += result.numel() // len(call.weight)
+        if not describes_tensor(result):
+            self.read_otherwise |= {
+                self._matrices[id(each)] for each in tensors_in(given) if id(each) in self._matrices
+            }
+        return result
+
+
+def _is_mapped_wrongly(func: Any, options: Mapping[str, Any]) -> bool:
+    """vmap joins the jobs' embedding tables into one, and then keeps only the first job's padding row from training."""
+    if func is nn.functional.embedding:
+        return bool(
+            options.get("padding_idx") is not None or options.get("scale_grad_by_freq") or options.get("sparse")
+        )
+    return func is torch.embedding
+
+
+def _has_gradient_hooks(model: nn.Module) -> bool:
+    of_tensors = any(each._backward_hooks or each._post_accumulate_grad_hooks for each in model.parameters())
+    return of_tensors or any(each._backward_hooks or each._backward_pre_hooks for each in model.modules())
+
+
+def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
+    """Return how to take many examples' gradients at once, if a few of them come out as they do one by one."""
+    single = context.config.train.model_copy(update={"batch_size": 1})
+    findings, activations, _ = _observe(
+        context, trainer, job, Feed(context, single, job, purpose="", no_lone_example=False)
+    )
+    sizes = {slot.name: slot.size for slot in context.layout.shared}
+    built = sum(size for name, size in sizes.items() if findings.linear.get(name) != 1)
+    each = activations + built * context.layout.dtype.itemsize
+    size = min(_MOST_EXAMPLES, _EXAMPLE_BYTES[context.device.type] // each)
+    if size < LEAST_JOBS:
+        raise Unsuited("an example is too large to gain from it")
+    few = replace(job, indices=job.indices[:LEAST_JOBS])
+    gradients = list(gradients_one_by_one(context, few, nullcontext))
+    bound = statistics.median(float(gradient.norm()) for gradient in gradients)
+    plain = torch.stack([clip(gradient, bound) for gradient in gradients]).sum(0)
+    if not float((clipped_sum(context, trainer.losses, findings, few, bound) - plain).norm()) <= _TOLERANCE * bound:
+        raise Unsuited("a trial under torch.func.vmap gave other gradients than the plain loop")
+    return replace(findings, size=size)
+
+
+def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> tuple[Findings, int, int]:
+    """Watch one plain pass. Return what a stack needs to know, its activations' bytes, and its operations."""
+    steps = feed.steps(LEAST_JOBS)
+    trainer.prepare(job)
+    saved: list[Tensor] = []
+    hidden = hidden_state(context.model)
+
+    def keep(tensor: Tensor) -> Tensor:
+        saved.append(tensor.detach())
+        return saved[-1]
+
+    with seeded_globals("probe", device=context.device):
+        draws = [next(steps)[0] for _ in range(LEAST_JOBS)]
+        with watching_draws() as drew:
+            batches = [feed.load(draw) for draw in draws]
+        size = draws[0].size
+        if len({form_of(batch) for batch, draw in zip(batches, draws, strict=True) if draw.size == size}) > 1:
+            raise Unsuited("batches of one size differ in more than their tensors' values")
+        watch = _Watch(context)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
+            batch = to_device(batches[0], context.device)
+            with watch:
+                loss = trainer.losses(batch)["loss"]
+    if changed := changed_names(hidden, hidden_state(context.model)):
+        raise Unsuited(f"training changes the attribute {changed[0]}")
+    linear = {name: rows // size for name, rows in watch.linear_rows.items() if not rows % size}
+    linear = {name: rows for name, rows in linear.items() if name not in watch.read_otherwise}
+    findings = Findings(linear=linear, job_by_job=frozenset(watch.job_by_job), draws_elsewhere=drew())
+    return findings, _activation_bytes(context.model, saved), _operations(loss)
+
+
+def _sized(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:
+    device = context.device.type
+    weights = context.shared_bytes
+    size = min(_MOST_JOBS, _STACK_BYTES[device] // max(weights, activations))
+    if size < LEAST_JOBS or activations > operations * _OPERATION_BYTES[device]:
+        raise Unsuited("a step is too large to gain from it")
+    return replace(findings, size=size)
+
+
+def _activation_bytes(model: nn.Module, saved: Sequence[Tensor]) -> int:
+    weights = {each.untyped_storage().data_ptr() for each in model.parameters()}
+    sizes = {each.untyped_storage().data_ptr(): each.nbytes for each in saved}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def _operations(loss: Tensor) -> int:
+    """Count the nodes of the loss's graph."""
+    seen = set()
+    waiting = [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [following for following, _ in node.next_functions]
+    return len(seen)
+
+
+def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
+    """Return three jobs of at most two steps. The last has a short batch."""
+    size = min(context.config.train.batch_size, len(job.indices))
+    sizes = [min(2 * size, len(job.indices))] * 2 + [max(min(2, size), size - 1)]
+    parts = np.split(np.resize(job.indices, sum(sizes)), np.cumsum(sizes)[:-1])
+    return [replace(job, indices=part, owner=(*job.owner, place), span=range(2)) for place, part in enumerate(parts)]
+
+
+def _compare(context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]) -> Findings:
+    try:
+        outcomes = train_stack(context, trainer, findings, jobs)
+    except Strayed:
+        findings = replace(findings, draws_elsewhere=True)
+        outcomes = train_stack(context, trainer, findings, jobs)
+    for job, outcome in zip(jobs, outcomes, strict=True):
+        if not _agree(outcome(), trainer.train(job), job.start.vector):
+            raise Unsuited("a trial under torch.func.vmap gave other weights than the plain loop")
+    return findings
+
+
+def _agree(stacked: Trained, plain: Trained, start: Tensor) -> bool:
+    rounding = 4 * torch.finfo(start.dtype).eps * float(start.norm())
+    if float((stacked.delta - plain.delta).norm()) > _TOLERANCE * float(plain.delta.norm()) + rounding:
+        return False
+    if any(abs(stacked.metrics[name] - value) > _TOLERANCE * (1 + abs(value)) for name, value in plain.metrics.items()):
+        return False
+    pairs = zip([*stacked.buffers, *stacked.site_only], [*plain.buffers, *plain.site_only], strict=True)
+    return all(torch.allclose(one.double(), other.double(), _TOLERANCE, 1e-4) for one, other in pairs)

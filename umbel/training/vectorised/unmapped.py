@@ -1,0 +1,26 @@
+"""Stepping out of `torch.func.vmap`, to work on tensors that have a row for each job.
+
+The public way is an `autograd.Function` with a `vmap` rule, which costs more for each call than a small layer does.
+"""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+from torch._C._functorch import _add_batch_dim, _unwrap_batched, maybe_get_level
+from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
+
+from umbel.training.vectorised.findings import Unsuited
+
+
+def unmapped(function: Callable[..., Sequence[Tensor]], anchor: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Call `function` outside the vmap that maps over `anchor`, and map its results again. Autograd follows it."""
+    interpreter = retrieve_current_functorch_interpreter()
+    level = maybe_get_level(anchor)
+    if interpreter.level() != level:
+        raise Unsuited("the model uses torch.func itself")
+    with interpreter.lower():
+        jobs = len(_unwrap_batched(anchor, level)[0])
+        pairs = [_unwrap_batched(each, level) for each in tensors]
+        stacked = [each.expand(jobs, *each.shape) if place is None else each.movedim(place, 0) for each, place in pairs]
+        results = function(*stacked)
+    return [_add_batch_dim(each, 0, level) for each in results]

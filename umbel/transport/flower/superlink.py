@@ -1,0 +1,125 @@
+"""Umbel's changes to the SuperLink. They use names outside Flower's public API, tested on flwr 1.39."""
+
+import os
+import time
+from collections.abc import Callable
+from functools import partialmethod
+from typing import Any
+
+import uvicorn
+from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.server.superlink.linkstate.sql_linkstate import SqlLinkState
+from flwr.supercore import sql_mixin
+from flwr.supercore.date import now
+from flwr.supercore.object_store import object_store_factory
+from flwr.supercore.state.schema.corestate_models import ObjectPushSession, ObjectPushSessionRoot
+from flwr.supercore.state.schema.linkstate_models import MessageIns, MessageRes
+from flwr.supercore.utils import uint64_to_int64
+from sqlalchemy import false, select, update
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+from umbel.deployment.accounts import USERS_VARIABLE, owner_of
+from umbel.transport.flower.objects import FileObjectStore
+from umbel.transport.flower.patience import LOCK_SECONDS
+
+_REPLY_SECONDS = 7 * 86_400  # for which a reply waits to be pulled
+# A write that changes nothing. It takes the database's lock, so that no reply comes in between two reads.
+_LOCK = update(MessageRes).where(false()).values(ttl=0)
+_UPLOADS = (
+    select(MessageRes.reply_to_message_id, ObjectPushSession.session_id)
+    .join(ObjectPushSessionRoot, ObjectPushSessionRoot.root_object_id == MessageRes.message_id)
+    .join(ObjectPushSession, ObjectPushSession.session_id == ObjectPushSessionRoot.session_id)
+    .where(ObjectPushSession.pending_count > 0)
+)
+
+
+def whole_replies(state: Any, original: Callable[..., Any], message_ids: set[str], run_id: int) -> Any:
+    """Hand out only the replies of which every byte is here.
+
+    Flower hands one out as soon as it is announced. The ServerApp would then wait for its bytes, past any deadline.
+    """
+    with state.session() as session:
+        session.execute(_LOCK)
+        _drop_uploads(state, ObjectPushSession.expires_at <= now())
+        expired = select(MessageIns.message_id).where(MessageIns.created_at + MessageIns.ttl < time.time())
+        state.delete_messages(set(session.scalars(expired)))
+        return original(state, message_ids - set(session.scalars(_UPLOADS)), run_id)
+
+
+def keep_reply(state: Any, original: Callable[..., str | None], message: Any) -> str | None:
+    """Store a reply so that it outlasts its instruction's lifetime, since the ServerApp may be busy until then."""
+    with state.session() as session:
+        if (stored := original(state, message)) is not None:
+            for table, key in ((MessageIns, message.metadata.reply_to_message_id), (MessageRes, stored)):
+                lifetime = time.time() + _REPLY_SECONDS - table.created_at
+                session.execute(update(table).where(table.message_id == key).values(ttl=lifetime))
+        return stored
+
+
+def forget_lost_instructions(state: Any, original: Callable[..., Any], node_id: int, *more: Any, **named: Any) -> Any:
+    """Delete what a node has fetched and not answered when it asks for more, so that the ServerApp sends it again.
+
+    A SuperNode asks only once it is done with its last message. Flower would wait for the lost reply for good.
+    """
+    if node_id != SUPERLINK_NODE_ID:
+        node = uint64_to_int64(node_id)
+        with state.session() as session:
+            session.execute(_LOCK)
+            _drop_uploads(state, MessageRes.src_node_id == node)
+            fetched = select(MessageIns.message_id).where(MessageIns.dst_node_id == node, MessageIns.delivered_at != "")
+            lost = fetched.where(MessageIns.message_id.not_in(select(MessageRes.reply_to_message_id)))
+            state.delete_messages(set(session.scalars(lost)))
+    return original(state, node_id, *more, **named)
+
+
+def delete_with_objects(state: Any, original: Callable[..., None], message_ins_ids: set[str]) -> None:
+    """Delete instructions with their bytes, and with those of the replies that nobody has pulled.
+
+    Flower keeps them until the run ends.
+    """
+    if not message_ins_ids:
+        return
+    with state.session() as session:
+        unread = select(MessageRes.message_id).where(
+            MessageRes.reply_to_message_id.in_(message_ins_ids), MessageRes.delivered_at == ""
+        )
+        arriving = set(session.scalars(select(ObjectPushSessionRoot.root_object_id)))  # their sender would fail
+        for key in {*message_ins_ids, *session.scalars(unread)} - arriving:
+            state.object_store.delete(key)
+        original(state, message_ins_ids)
+
+
+def _drop_uploads(state: Any, condition: Any) -> None:
+    with state.session() as session:
+        for _, upload in session.execute(_UPLOADS.where(condition)).all():
+            state._cleanup_push_session(upload, cleanup_messages=True)
+
+
+class OwnAccountsOnly(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
+    """Hangs up on other accounts of this machine, since the Control API runs code and has no authentication."""
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        peer = transport.get_extra_info("peername")
+        owner = owner_of(peer, transport.get_extra_info("sockname")) if peer else None
+        if str(owner) not in os.environ[USERS_VARIABLE].split():
+            transport.abort()
+
+
+def apply() -> None:
+    names = vars(sql_mixin)
+    names["SQLITE_PRAGMAS"] = tuple((dict(names["SQLITE_PRAGMAS"]) | {"busy_timeout": LOCK_SECONDS * 1000}).items())
+    vars(object_store_factory)["SqlObjectStore"] = FileObjectStore
+    changes: dict[str, Callable[..., Any]] = {
+        "get_message_res": whole_replies,
+        "store_message_res": keep_reply,
+        "get_message_ins": forget_lost_instructions,
+        "delete_messages": delete_with_objects,
+    }
+    for name, change in changes.items():
+        setattr(SqlLinkState, name, partialmethod(change, getattr(SqlLinkState, name)))
+    options: dict[str, Any] = {"access_log": False}  # it would have a line for each poll
+    if USERS_VARIABLE in os.environ:
+        options["http"] = OwnAccountsOnly
+    run = uvicorn.run
+    vars(uvicorn)["run"] = lambda **given: run(**given | options)

@@ -1,0 +1,169 @@
+"""What a worker of the `fork` or `spawn` engine does, from its start to its end."""
+
+import gc
+import io
+import logging
+import math
+import mmap
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from logging.handlers import QueueHandler
+from multiprocessing.connection import Connection
+from typing import NamedTuple, NoReturn, Self
+
+import torch
+
+from umbel.client.crashes import PackedCrash, SiteCrash
+from umbel.client.environment import Simulation
+from umbel.client.runtime import ClientRuntime
+from umbel.client.settings import RuntimeSettings
+from umbel.common.config.schema import Config
+from umbel.common.errors import describe
+from umbel.common.model.attributes import attributes_restored
+from umbel.common.model.nested import to_device
+from umbel.common.seeding import seeded_globals
+from umbel.simulation.probe import MeanProbe
+from umbel.tasks.base import Data
+from umbel.tasks.context import Loaded, ModelContext
+from umbel.training.vectorised import Findings
+
+
+class Brief(NamedTuple):
+    """What the processes that play the sites are told."""
+
+    config: Config
+    settings: RuntimeSettings
+    stacking: Findings | None
+    log_levels: dict[str, int]
+
+    def runtime(self, probe: MeanProbe, loaded: Loaded) -> ClientRuntime:
+        return ClientRuntime(self.settings, Simulation(self.settings, probe, loaded, self.stacking))
+
+
+class Built(NamedTuple):
+    """Enough of a process's model, data and loss to tell that another process has built them otherwise."""
+
+    weights: bytes = b""
+    examples: int = 0
+    loss: float = 0.0
+    failure: str = ""
+
+    @classmethod
+    def of(cls, context: ModelContext) -> Self:
+        data = context.load("train") or Data([])
+        indices = torch.linspace(0, len(data) - 1, min(len(data), context.config.train.batch_size, 16)).long()
+        context.layout.write(context.model, context.initial)
+        with torch.no_grad(), seeded_globals("built"), attributes_restored(context.model):
+            batch = to_device(context.task.batch(data.examples, indices, training=True), context.device)
+            loss = context.losses(context.model.eval(), batch)["loss"]
+        return cls(context.initial_digest, len(data), float(loss.nan_to_num()))
+
+    def matches(self, other: Self) -> bool:
+        return self[:2] == other[:2] and math.isclose(self.loss, other.loss, rel_tol=1e-3, abs_tol=1e-6)
+
+
+class Answered(NamedTuple):
+    """One reply of a worker."""
+
+    reply: bytes | slice  # or its place on the tray
+    sums: bytes
+
+
+class Printed(NamedTuple):
+    """What a task has written to one of a worker's streams."""
+
+    stream: str
+    text: str
+
+
+Send = Callable[[Answered | Printed | logging.LogRecord], None]
+
+
+def work(line: Connection, tray: mmap.mmap, lifeline: int, brief: Brief, shared: Loaded | None) -> NoReturn:
+    """Answer each list of requests on `line`, until this process is killed or the parent closes `lifeline`."""
+    lock = threading.RLock()
+    status = 1
+
+    def send(item: object) -> None:
+        with lock:
+            line.send(item)
+
+    try:
+        gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
+        _follow(lifeline)
+        _forward_output(send)
+        probe = MeanProbe()
+        loaded = {} if shared is None else shared
+        if shared is None:
+            send(_build(brief, loaded))
+        runtime = brief.runtime(probe, loaded)
+        while requests := line.recv():
+            tray.seek(0)
+            for count, reply in enumerate(runtime.answer(requests), 1):
+                start = tray.tell()
+                fits = len(reply) <= len(tray) - tray.tell()
+                sums = probe.drain() if count == len(requests) else b""
+                send(Answered(slice(start, start + tray.write(reply)) if fits else reply, sums))
+    except SiteCrash as crash:
+        send(PackedCrash.of(crash))
+        line.recv()  # the parent ends this worker once it has read that
+    except SystemExit as ended:
+        status = ended.code if isinstance(ended.code, int) else 1
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _build(brief: Brief, loaded: Loaded) -> Built:
+    """Set a new program up as its parent is, and load the task."""
+    for name, level in brief.log_levels.items():
+        logging.getLogger(name).setLevel(level)
+    try:
+        return Built.of(ModelContext(brief.config, torch.device("cpu"), loaded=loaded))
+    except Exception as error:
+        return Built(failure=describe(error))
+
+
+def _follow(lifeline: int) -> None:
+    """End when the parent does, and leave Ctrl-C to it."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by the task's own subprocesses
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a new program starts with it held back
+
+    def wait() -> None:
+        os.read(lifeline, 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
+def _forward_output(send: Send) -> None:
+    """Send all output to the parent. Its streams and handlers may have been locked by another thread at the fork."""
+
+    class Stream(io.TextIOBase):
+        def __init__(self, name: str) -> None:
+            self._name = name
+
+        def write(self, text: str) -> int:
+            send(Printed(self._name, text))
+            return len(text)
+
+    class Handler(QueueHandler):
+        def __init__(self) -> None:
+            logging.Handler.__init__(self)
+
+        def enqueue(self, record: logging.LogRecord) -> None:
+            send(record)
+
+    sys.stdout = Stream("stdout")
+    sys.stderr = Stream("stderr")
+    for logger in logging.root.manager.loggerDict.values():
+        if isinstance(logger, logging.Logger):
+            logger.handlers = []
+            logger.propagate = True
+    logging.root.handlers = [Handler()]

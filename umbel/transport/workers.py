@@ -1,0 +1,181 @@
+"""The `fork` and `spawn` engines: a worker process on each core of this machine."""
+
+import contextlib
+import logging
+import mmap
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection, Pipe, wait
+
+import torch
+
+from umbel.client.crashes import PackedCrash
+from umbel.client.runtime import Request
+from umbel.common.errors import RunError, UsageError
+from umbel.common.model.devices import release_threads, using_threads
+from umbel.tasks.context import Loaded
+from umbel.transport.pool import HAND_BYTES, Answers, PooledGrid
+from umbel.transport.worker import Answered, Brief, Built, Printed, work
+
+logger = logging.getLogger(__name__)
+
+_REPLACEMENTS = 2  # of the workers that die on one list of requests
+
+
+class BuiltOtherwise(UsageError):
+    """A new process doesn't get the model, the data or the loss that this one has."""
+
+
+@dataclass
+class Worker:
+    """One worker process, and the requests that it is working on."""
+
+    pid: int  # 0 once it has ended
+    line: Connection
+    tray: mmap.mmap  # shared memory for its replies, which a pipe would copy several times
+    requests: list[Request] = field(default_factory=list)
+    answered: int = 0  # of those, by this process or by one that it replaces
+    repeats: int = 0  # how many of its next replies have been given already
+    deaths: int = 0
+
+
+def why_no_workers(engine: str) -> str:
+    """Return why this process can't start that engine's workers, or nothing if it can."""
+    if sys.platform != "linux":
+        return "it needs Linux"
+    with_card = engine == "fork" and torch.cuda.device_count()
+    return "PyTorch can't train in a forked process on a machine with a GPU" if with_card else ""
+
+
+class WorkerGrid(PooledGrid):
+    """While it is open this process computes on one thread too, since idle threads spin on the workers' cores."""
+
+    def __init__(
+        self, costs: Mapping[str, int], brief: Brief, shared: Loaded | None, *, workers: int, model_bytes: int
+    ) -> None:
+        """Workers are copies of this process that start with the `shared` data. With None they are new programs."""
+        super().__init__(costs, workers=workers, model_bytes=model_bytes)
+        self._brief = brief
+        self._shared = shared
+        self.workers: list[Worker] = []
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(using_threads(1))
+            self._lifeline, self._held = os.pipe()
+            stack.callback(os.close, self._lifeline)
+            stack.callback(os.close, self._held)
+            stack.callback(self._end_all)
+            for _ in range(workers):
+                self.workers.append(self._new_worker())
+            self._cleanup = stack.pop_all()
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def require_same_build(self, here: Built) -> None:
+        """Wait until the new programs have loaded the task, and refuse them if they got something else."""
+        for worker in self.workers:
+            item = None
+            with contextlib.suppress(EOFError, ConnectionError):
+                while not isinstance(item := worker.line.recv(), Built):
+                    pass  # this process has shown the same output, when it loaded the task
+            if not (isinstance(item, Built) and item.matches(here)):
+                cause = item.failure if isinstance(item, Built) else "it has ended"
+                raise BuiltOtherwise(
+                    "A new process doesn't build the task as this one has "
+                    f"({cause or 'its model, data or loss differs'}). Set simulation.engine=local."
+                )
+
+    def _start(self, worker: int, requests: list[Request]) -> None:
+        chosen = self.workers[worker]
+        chosen.requests = requests
+        chosen.answered = chosen.deaths = 0
+        with contextlib.suppress(ConnectionError):  # `_await` then finds it dead
+            chosen.line.send(requests)
+
+    def _await(self, workers: Iterable[int]) -> Iterator[Answers]:
+        ready = wait([self.workers[number].line for number in workers])
+        for number, worker in enumerate(self.workers):
+            if worker.line not in ready:
+                continue
+            try:
+                item = worker.line.recv()
+            except (EOFError, OSError):
+                self._replace(number)
+                continue
+            match item:
+                case Answered() if worker.repeats:
+                    worker.repeats -= 1
+                case Answered(reply, sums):
+                    worker.answered += 1
+                    yield Answers(number, [worker.tray[reply] if isinstance(reply, slice) else reply], sums)
+                case PackedCrash():
+                    item.reraise()
+                case Printed(stream, text):
+                    getattr(sys, stream).write(text)
+                case logging.LogRecord():
+                    logging.getLogger(item.name).handle(item)
+
+    def _replace(self, number: int) -> None:
+        """Give a dead worker's requests to a new one. It does them all again, so that the same sites train together."""
+        dead = self.workers[number]
+        status = _end(dead)
+        cause = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"ended with status {status}"
+        if dead.deaths >= _REPLACEMENTS:
+            raise RunError(
+                f"A worker process {cause}, as did {dead.deaths} before it. Resume with a lower simulation.workers, "
+                "or with simulation.engine=local."
+            ) from None
+        logger.warning("A worker process %s. Another takes its place.", cause)
+        self.workers[number] = new = self._new_worker()
+        self._start(number, dead.requests)
+        new.answered = new.repeats = dead.answered
+        new.deaths = dead.deaths + 1
+
+    def _new_worker(self) -> Worker:
+        ours, theirs = Pipe()
+        with theirs:
+            if self._shared is not None:
+                tray = mmap.mmap(-1, 2 * HAND_BYTES)
+                return Worker(self._fork(theirs, tray, self._shared), ours, tray)
+            with os.fdopen(os.memfd_create("umbel-tray"), "r+b") as memory:
+                memory.truncate(2 * HAND_BYTES)
+                pid = _spawn(theirs.fileno(), memory.fileno(), self._lifeline)
+                ours.send(self._brief)
+                return Worker(pid, ours, mmap.mmap(memory.fileno(), 0))
+
+    def _fork(self, line: Connection, tray: mmap.mmap, shared: Loaded) -> int:
+        release_threads()  # they don't survive a fork, so a task that asked for more would wait for good
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
+            pid = os.fork()
+        if not pid:
+            os.close(self._held)
+            work(line, tray, self._lifeline, self._brief, shared)
+        return pid
+
+    def _end_all(self) -> None:
+        for worker in self.workers:
+            _end(worker)
+
+
+def _spawn(*descriptors: int) -> int:
+    """Start a worker that finds modules where this process does, and never runs the user's main script."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-P", "-m", "umbel.transport.spawned", *map(str, descriptors)]
+    kept = [(os.POSIX_SPAWN_DUP2, each, each) for each in descriptors]
+    return os.posix_spawn(sys.executable, command, environment, file_actions=kept, setsigmask=[signal.SIGINT])
+
+
+def _end(worker: Worker) -> int:
+    """End a worker, and return its exit status. States are written atomically, so that is safe at any time."""
+    pid = worker.pid
+    worker.pid = 0
+    if not pid:
+        return 0
+    os.kill(pid, signal.SIGKILL)
+    worker.line.close()
+    worker.tray.close()
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
