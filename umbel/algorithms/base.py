@@ -83,6 +83,18 @@ class Algorithm(Plugin):
         """Return the parts that `downlink` declares, which go to every site of the round."""
         return {}
 
+    def client_start(self, state: Tensors, client: ClientRound) -> Tensor:
+        """Return the weights from which the site trains in this round. Its update is the change from those.
+
+        By default they are the global weights. IFCA returns the broadcast model with the lowest `client.loss`, and
+        leaves its choice in `client.memory` for `client_update`.
+
+        Args:
+            state: The site's state, which is read-only here.
+            client: The site's round.
+        """
+        return client.weights
+
     def local_step(self, step: LocalStep) -> None:
         """Train on one batch."""
         step.apply(step.gradient())
@@ -121,5 +133,16 @@ class Algorithm(Plugin):
 
         It starts as a copy of the global model, trains after each update, and is what the site is scored with.
         `step.weights` are its weights, and `step.start` the global ones. Nothing of it reaches an update.
+        """
+        raise NotImplementedError
+
+    def scored_weights(self, state: Tensors, client: ClientRound) -> Tensor:
+        """Return the weights with which a site is scored, and which it keeps as its own model.
+
+        Without this method a site is scored with its personal model if it has one, and else with the global model.
+
+        Args:
+            state: The site's state after its last update that the server used.
+            client: The site's round. `client.received` has the parts that `broadcast` gives after the round.
         """
         raise NotImplementedError

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from umbel.algorithms.base import Algorithm, Part, Phase
-from umbel.algorithms.declarations import check_declarations, writes
+from umbel.algorithms.declarations import check_declarations, overrides
 from umbel.algorithms.rounds import ClientRound, ServerRound, Tensors
 from umbel.common.errors import RunError, UsageError, WireError
 from umbel.common.seeding import seeded_globals
@@ -24,19 +24,21 @@ class CheckedAlgorithm:
         self._mutable_fields = {name: repr(value) for name, value in algorithm if isinstance(value, dict | list | set)}
         self.name = type(algorithm).__name__
         check_declarations(algorithm)
-        self.changes_steps = writes(algorithm, "local_step")
-        self.has_phases = writes(algorithm, "phases")
-        self.keeps_client_state = writes(algorithm, "client_init") or algorithm.coupled_state
-        self.updates_client = writes(algorithm, "client_update")
-        self.updates_server = writes(algorithm, "server_update")
-        self.keeps_personal_model = writes(algorithm, "personal_step")
-        self.personalises = self.keeps_personal_model or writes(algorithm, "site_only")
+        self.changes_steps = overrides(algorithm, "local_step")
+        self.has_phases = overrides(algorithm, "phases")
+        self.keeps_client_state = overrides(algorithm, "client_init") or algorithm.coupled_state
+        self.updates_client = overrides(algorithm, "client_update")
+        self.updates_server = overrides(algorithm, "server_update")
+        self.keeps_personal_model = overrides(algorithm, "personal_step")
+        self.picks_start = overrides(algorithm, "client_start")
+        self.picks_scored_model = overrides(algorithm, "scored_weights")
+        self.personalises = self.keeps_personal_model or self.picks_scored_model or overrides(algorithm, "site_only")
         self.broadcasts = bool(algorithm.downlink) or algorithm.coupled_state
         # Whether it takes anything from single updates, past the aggregator and any noise at the server.
-        self.reads_updates = bool(algorithm.uplink) or writes(algorithm, "server_receive") or algorithm.coupled_state
+        self.reads_updates = bool(algorithm.uplink) or overrides(algorithm, "server_receive") or algorithm.coupled_state
         self.acts_at_server = self.broadcasts or self.reads_updates or self.updates_server
         per_round = (self.keeps_client_state, self.updates_client, self.has_phases, self.keeps_personal_model)
-        self.needs_rounds = self.acts_at_server or any(per_round)
+        self.needs_rounds = self.acts_at_server or self.picks_start or self.picks_scored_model or any(per_round)
 
     def server_init(self, server: ServerRound) -> Tensors:
         return self._own(self._tensors("server_init", self._call("server_init", server), server.weights))
@@ -44,6 +46,12 @@ class CheckedAlgorithm:
     def client_init(self, client: ClientRound) -> Tensors:
         state = self._call("client_init", client, lent=client.received.values())
         return self._own(self._tensors("client_init", state, client.weights))
+
+    def client_start(self, state: Tensors, client: ClientRound) -> Tensor:
+        return self._vector("client_start", state, client)
+
+    def scored_weights(self, state: Tensors, client: ClientRound) -> Tensor:
+        return self._vector("scored_weights", state, client)
 
     def broadcast(self, state: Tensors, server: ServerRound) -> bytes:
         parts = self._call("broadcast", server, dict(state), lent=state.values())
@@ -115,13 +123,20 @@ class CheckedAlgorithm:
     def _call(self, method: str, at: ClientRound | ServerRound, *arguments: Any, lent: Iterable[Tensor] = ()) -> Any:
         """Call one of the methods that end in a round's context, with the global generators seeded."""
         function = getattr(self.algorithm, method)
-        if not writes(self.algorithm, method):
+        if not overrides(self.algorithm, method):
             return function(*arguments, at)
         with (
             seeded_globals(self._seed, at.round, at.site, method, device=at.weights.device),
             self.unchanged(method, at.weights, *lent),
         ):
             return function(*arguments, at)
+
+    def _vector(self, method: str, state: Tensors, client: ClientRound) -> Tensor:
+        """Call a method that must return weights for the site."""
+        vector = self._call(method, client, dict(state), lent=[*state.values(), *client.received.values()])
+        if not (isinstance(vector, Tensor) and vector.shape == client.weights.shape):
+            raise UsageError(f"{self.name}.{method} must return a vector like the weights.", code="not-a-vector")
+        return vector.detach().to(client.weights)
 
     def _pair(self, method: str, result: Any, form: str) -> tuple[Any, Any]:
         if not (isinstance(result, tuple) and len(result) == 2):

@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 _METHODS = [name for name, value in vars(Algorithm).items() if inspect.isfunction(value) and not name.startswith("_")]
 
 
-def writes(algorithm: Algorithm, method: str) -> bool:
+def overrides(algorithm: Algorithm, method: str) -> bool:
     """Return whether the algorithm has its own version of `method`."""
     return getattr(type(algorithm), method) is not getattr(Algorithm, method)
 
@@ -32,9 +32,9 @@ def check_declarations(algorithm: Algorithm) -> None:
         parts = getattr(algorithm, direction)
         if not (isinstance(parts, Mapping) and all(isinstance(part, Part) for part in parts.values())):
             raise UsageError(f'{name}.{direction} must name its parts, as in {{"momentum": umbel.Part()}}.')
-        if parts and not writes(algorithm, method):
+        if parts and not overrides(algorithm, method):
             raise UsageError(f"{name} declares {direction} parts, and has no {method} to return them.")
-    if writes(algorithm, "broadcast") and not algorithm.downlink:
+    if overrides(algorithm, "broadcast") and not algorithm.downlink:
         raise UsageError(f'{name}.broadcast needs its parts declared, as in downlink = {{"c": umbel.Part()}}.')
 
 

@@ -19,7 +19,7 @@ class LocalStep(ABC):
         round: The round, from 1.
         number: The step within the round, or within its phase, from 0.
         lr: This step's rate, after the schedule and the warm-up.
-        start: The global weights from which the round began.
+        start: The weights from which the round began: the global ones, unless `client_start` gave others.
         state: The site's state, which is read-only here.
         received: The parts that `broadcast` sent.
         memory: A dict of your own that lasts for the round's steps. `client_update` can read it.
@@ -69,7 +69,8 @@ class ClientRound(ABC):
         round: The round, from 1.
         weights: The global weights that the site received.
         received: The parts that `broadcast` sent.
-        memory: What the round's steps left in `LocalStep.memory`. It is empty under provider-level privacy.
+        memory: What `client_start` put here, and what the round's steps left in `LocalStep.memory`. Under
+            provider-level privacy the steps leave nothing.
         named: A function from a vector to a view of each parameter in it, under that parameter's name.
     """
 
@@ -78,7 +79,12 @@ class ClientRound(ABC):
     round: int
     weights: Tensor
     received: Mapping[str, Tensor]
-    memory: Mapping[str, Any]
+    memory: dict[str, Any]
+
+    @property
+    @abstractmethod
+    def personal(self) -> Tensor | None:
+        """The weights of the site's personal model, once `personal_step` has trained one."""
 
     @property
     @abstractmethod
@@ -91,6 +97,10 @@ class ClientRound(ABC):
     @abstractmethod
     def gradient(self, at: Tensor | None = None) -> Tensor:
         """Return the mean gradient over all the site's training data, at the global weights or at `at`."""
+
+    @abstractmethod
+    def loss(self, at: Tensor | None = None) -> float:
+        """Return the mean loss over all the site's training data, at the global weights or at the vector `at`."""
 
 
 @dataclass(frozen=True, kw_only=True)

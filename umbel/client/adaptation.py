@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
+from umbel.tasks.evaluation import evaluate
 from umbel.client.data import ClientData
 from umbel.common.config.schema import AdaptConfig, Method
 from umbel.common.errors import UsageError
@@ -190,8 +191,8 @@ class Adaptation:
 
     def _score(self, candidate: Candidate, indices: Indices) -> dict[str, float]:
         self._trainer.load(candidate.weights, candidate.site_only)
-        metrics = self._context.score(self._data, indices, batch_size=self._batch_size, prefix="")
-        return {name.removeprefix("_"): value for name, value in metrics.items()}
+        metrics = evaluate(self._context, self._data, indices, batch_size=self._batch_size)
+        return {name: float(value) for name, value in metrics.items()}
 
 
 def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:

@@ -6,7 +6,8 @@ from pathlib import Path
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from umbel.client.runtime import ClientRuntime, Request
+from umbel.client.request import Request
+from umbel.client.runtime import ClientRuntime
 from umbel.client.settings import pooled_settings
 from umbel.client.site import Site
 from umbel.common.config.catalog import import_from

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from umbel.client.faults import LabelFlip, faulty_sites
+from umbel.attacks import Labels, faulty_sites
 from umbel.client.policy.refusal import Refusal
 from umbel.common.config.schema import Plan
 from umbel.common.failures import DataError
@@ -43,33 +43,24 @@ class ClientData:
         self._grouped: dict[str, dict[str, Indices]] = {}
         self.data = context.load("train") or Data([])
         self._providers = None if self.data.providers is None else as_array(self.data.providers)
-        if context.privacy.needs_providers and len(self.data) and (self._providers is None or self.data.lacks_provider):
-            where = self.data.lacks_provider or "The data"
-            raise DataError(  # not a refusal, whose words would tell the server of the data
-                f"{where} names no provider, and provider-level privacy needs one for each record. Give each patient a "
-                "folder, or set task.provider_column or task.providers in site.toml."
-            )
+        if reason := context.privacy.why_unsuitable(self.data):
+            raise DataError(reason, code="no-providers")  # not a refusal, whose words would tell the server of the data
         self._shares: dict[str, Share] = {}
         self._strata = strata_of(self.data, plan.clients) if plan.clients.holdout else None
         self._dealt = None
         if pooled:
             clients = plan.clients.model_copy(update={"path": saved})
             self._dealt = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
-        self.faulty = faulty_sites(list(self._dealt or ()), plan.faults, plan.seed)
-        self._label_flip = LabelFlip(self.data) if plan.faults.flips_labels else None
+        taking_part = [site for site in self._dealt or () if site in (plan.clients.sites or (site,))]
+        self.faulty = faulty_sites(taking_part, plan.faults.share, plan.seed)
+        self.labels = Labels(self.data.labels)
 
     def job(self, site: str, number: int, start: Weights) -> Job:
         """Return the job of training on all the site's training examples in round `number`."""
-        return Job(
-            start=start,
-            data=self.data,
-            indices=self.share(site).train,
-            round=number,
-            owner=(site,),
-            relabel=self._label_flip if site in self.faulty else None,
-        )
+        return Job(start=start, data=self.data, indices=self.share(site).train, round=number, owner=(site,))
 
     def share(self, site: str) -> Share:
+        """Return the indices of a site's examples for training, validation and testing."""
         if site not in self._shares:
             if self._dealt is not None and site not in self._dealt:
                 raise Refusal(f"the pooled data has no share for a site named {site!r}")
@@ -83,12 +74,13 @@ class ClientData:
         if clients.holdout and (folds := self._context.task._folds):
             names = self.data.ids if self._providers is None else self._providers
             return [indices[part] for part in folds.hold_out(indices if names is None else names, clients.holdout)]
-        private = self._context.privacy.hides_part_of_site
         key: tuple[Part, ...] = (*self._secret, seed_of(clients, self._plan.seed), site, "holdout")
-        units = self._providers
-        if units is None and private and clients.holdout:  # each example then gets a draw of its own
-            units = np.arange(len(self.data))
-        return hold_out(indices, units, clients.holdout, *key, private=private, strata=self._strata)
+        units, independent = self._context.privacy.holdout_draw(self._providers, len(self.data) if clients.holdout else 0)
+        return hold_out(indices, units, clients.holdout, *key, private=independent, strata=self._strata)
+
+    def training_groups(self, site: str) -> list[Indices]:
+        """Return the groups of a site's examples that train separately under the run's kind of privacy."""
+        return self._context.privacy.training_groups(self.share(site).train, lambda: self.providers(site))
 
     def providers(self, site: str) -> dict[str, Indices]:
         """Return the training examples of each of the site's providers."""
@@ -112,5 +104,6 @@ class ClientData:
         return own, everything[:0] if own.sites is None else np.flatnonzero(as_array(own.sites).astype(str) == site)
 
     def own_test(self) -> tuple[Data, Indices]:
+        """Return the task's own test split, with the indices of all its examples."""
         own = self._context.load("test") or Data([])
         return own, np.arange(len(own))

@@ -6,6 +6,8 @@ from functools import cache
 
 from torch import Tensor
 
+from typing import TYPE_CHECKING
+from umbel.common.round import Answer
 from umbel.client.crashes import SiteCrash
 from umbel.client.settings import RuntimeSettings
 from umbel.privacy.ledger import Ledger
@@ -15,25 +17,44 @@ from umbel.training.background import Background, Progress, WhenContacted
 from umbel.training.loop import Trainer
 from umbel.training.vectorised import Findings
 
-logger = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from umbel.client.request import SiteRequest
 
 Probe = Callable[[Tensor, Tensor, float], None]  # sees each target, what it decodes to, and its weight
 
 
 class Environment:
-    """A real site's: it trusts nobody, outlives any failure, and has an operator who reads its log."""
+    """The surroundings of a real site, which trusts nobody, outlives any failure and has an operator who reads its log.
 
-    repeats_exactly = False  # whether work that is done again gives the same bits, so that no reply need be stored
+    Args:
+        settings: The site's own settings.
+        open_ledger: Gives a site's privacy ledger by the site's name. By default that is a plain file.
+        audit: Records a request, its answer and the bytes of the reply before they leave.
+
+    Attributes:
+        repeats_exactly: Whether work that is done again gives the same bits, so that no reply need be stored.
+        resident: Whether this process lives on between messages.
+        loaded: The data, if the process has read it already.
+        probe: Is shown each update before and after compression.
+    """
+
+    repeats_exactly = False
     has_operator = True
 
-    def __init__(self, settings: RuntimeSettings, open_ledger: Callable[[str], Ledger] | None = None) -> None:
+    def __init__(
+        self,
+        settings: RuntimeSettings,
+        open_ledger: Callable[[str], Ledger] | None = None,
+        audit: "Callable[[SiteRequest, Answer, bytes], None]" = lambda *_: None,
+    ) -> None:
         self.ledger = open_ledger or cache(lambda site: Ledger(settings.ledger_path(site)))
-        self.resident = False  # whether this process lives on between messages
-        self.loaded: Loaded | None = None  # the data, if the process has read it already
+        self.audit = audit
+        self.resident = False
+        self.loaded: Loaded | None = None
         self.probe: Probe | None = None
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
-        """Return what computes the steps. No two of a real site's providers or examples ever share any arithmetic."""
+        """Return the training backend. At a real site it never batches providers or examples together."""
         return Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
@@ -41,11 +62,11 @@ class Environment:
         return Background(trainer, steps=steps)
 
     def escalate(self, site: str, error: Exception) -> None:
-        """Raise if an error that no protocol foresees should stop the whole run. Here the site only fails."""
+        """Raise if an unforeseen error should stop the whole run. A real site only fails this one instruction."""
 
 
 class Simulation(Environment):
-    """A simulated site's: the data and the code are the user's own, and so is any exception."""
+    """The surroundings of simulated sites, whose data and code are the user's own, so that any exception is shown."""
 
     repeats_exactly = True
     has_operator = False

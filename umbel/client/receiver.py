@@ -1,74 +1,71 @@
-"""The site's end of the downlink."""
+"""The site's end of the downlink, which turns an instruction's body into the global weights."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from torch import Tensor
 
-from umbel.common.codecs.linear import RoundMap
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
 from umbel.common.wire.binary import Bytes, Reader
 from umbel.common.wire.broadcast import Broadcast
-from umbel.common.wire.frames import Form, Instruction, unseal
-from umbel.privacy.secure_sum.numbers import Format
-from umbel.privacy.secure_sum.participant import InputRequest
-from umbel.tasks.context import ModelContext
+from umbel.common.wire.frames import Form, unseal
+from umbel.tasks.components import Components
 
 
 class NeedsModel(UmbelError):
-    """The patches didn't lead to the server's weights."""
-
-
-class Summed(NamedTuple):
-    """How a round's update goes into a secure sum."""
-
-    mapping: RoundMap
-    format: Format
-    masking: InputRequest
+    """The patches didn't lead to the server's weights, so the site must be sent the whole model."""
 
 
 @dataclass(frozen=True)
 class Received:
-    """All that a site is sent for a round's training."""
+    """The global weights as a site has been sent them, with what the algorithm broadcasts beside them.
 
-    round: int
+    Attributes:
+        weights: The global weights.
+        parts: The tensors that the algorithm's `broadcast` returned.
+        epoch: The round in which the algorithm's state last started afresh.
+    """
+
     weights: Weights
     parts: dict[str, Tensor] = field(default_factory=dict)
     epoch: int = 0
-    summed: Summed | None = None
 
 
 class Receiver:
-    """Turns a body into the global weights, and proves that they are the server's, bit for bit."""
+    """Decodes the global weights, and proves by their digest that they are the server's, bit for bit.
 
-    def __init__(self, context: ModelContext) -> None:
-        self._context = context
-        # The sites of one process decode a round's model and parts once.
+    In both methods `held` is the vector that any patches build on, and `version` is the round after which the server
+    had these weights. The sites of one process decode a round's body only once.
+    """
+
+    def __init__(self, components: Components) -> None:
+        self._components = components
+        self._context = components.context
         self._last: tuple[bytes, Weights] | None = None
-        self._last_round: tuple[tuple[int, bytes], Received] | None = None
+        self._last_with_parts: tuple[bytes, Received] | None = None
 
-    def for_training(self, instruction: Instruction, body: Bytes, held: Tensor | None) -> Received:
-        """Return the weights and the algorithm's parts. `held` is the vector that any patches build on."""
+    def with_parts(self, body: Bytes, digest: bytes, held: Tensor | None, *, version: int) -> Received:
+        """Return the weights in a body, and the algorithm's parts if it broadcasts any."""
         algorithm = self._context.algorithm
-        number = instruction.round
         if not algorithm.broadcasts:
-            return Received(number, self.receive(body, instruction.model, held, version=number - 1))
-        if self._last_round is None or self._last_round[0] != (number, instruction.model):
-            broadcast, inner = Broadcast.unwrap(body, instruction.model)
-            weights = self.receive(inner, broadcast.model, held, version=number - 1)
+            return Received(self.weights(body, digest, held, version=version))
+        if self._last_with_parts is None or self._last_with_parts[0] != digest:
+            broadcast, inner = Broadcast.unwrap(body, digest)
+            weights = self.weights(inner, broadcast.model, held, version=version)
             reader = Reader(broadcast.parts)
             parts = algorithm.read_parts("downlink", reader, weights.vector)
             reader.finish()
-            self._last_round = (number, instruction.model), Received(number, weights, parts, broadcast.epoch)
-        return self._last_round[1]
+            self._last_with_parts = digest, Received(weights, parts, broadcast.epoch)
+        return self._last_with_parts[1]
 
-    def receive(self, body: Bytes, digest: bytes, held: Tensor | None, *, version: int) -> Weights:
-        """Return the model as it was after round `version`."""
+    def weights(self, body: Bytes, digest: bytes, held: Tensor | None, *, version: int) -> Weights:
+        """Return the weights in a body that has nothing else. In a run with no global model they are the first ones."""
+        context = self._context
+        if not self._components.shares_model:
+            return context.initial
         if self._last and self._last[0] == digest:
             return self._last[1]
-        self._last = self._last_round = None  # or the old weights would be held while the new are decoded
-        context = self._context
+        self._last = self._last_with_parts = None  # or the old weights would be held while the new are decoded
         layout = context.layout
         form, reader = unseal(body, Form)
         if form not in (Form.WHOLE, Form.PATCHES):
@@ -80,7 +77,7 @@ class Receiver:
         else:
             vector = context.initial.vector if held is None else held
             for number in range(version - reader.varint() + 1, version + 1):
-                vector = context.patched(vector, reader.sized(), number)
+                vector = self._components.patched(vector, reader.sized(), number)
         reader.finish()
         weights = Weights(vector, buffers)
         if layout.digest(weights) != digest:

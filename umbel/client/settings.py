@@ -122,8 +122,8 @@ class Policy(Settings):
     @property
     def needs_approval(self) -> bool:
         """Whether each study waits for the operator. It does by default wherever updates leave without noise."""
-        adds_noise = self.strict or self.epsilon is not None
-        return (self.unit is not None and not adds_noise) if self.approval is None else self.approval
+        pays_for_updates = self.strict or self.epsilon is not None
+        return (self.unit is not None and not pays_for_updates) if self.approval is None else self.approval
 
     @property
     def why_closed(self) -> str:
@@ -143,19 +143,13 @@ class Policy(Settings):
         return self.unit in ("provider", "example")
 
     @property
-    def needs_providers(self) -> bool:
+    def demands_providers(self) -> bool:
         return self.unit == "provider"
 
     @property
     def max_units(self) -> int | None:
         """A public bound on the units that a release may sample from. A site has no more providers than examples."""
         return self.max_providers or self.max_examples
-
-    def counted_unit(self, run: SharedConfig | None = None) -> str:
-        """Return the unit for which the site's total is worked out. A policy without one follows the `run`."""
-        if self.epsilon or self.strict:
-            return self.least_unit
-        return "example" if run and run.privacy.unit == "example" else "provider"
 
     @property
     def bounds_time(self) -> bool:
@@ -184,6 +178,7 @@ class Policy(Settings):
         return warnings
 
     def allows(self, figure: Figure) -> bool:
+        """Return whether the policy lets this kind of fact leave the site beside its updates."""
         if self.strict and figure != "evaluation":
             return False
         if self.figures is not None:
@@ -203,6 +198,9 @@ class Allowed(Settings):
     tasks: tuple[str, ...] = Field(("image",), description="Task names, and `module:Class` names.")
     codecs: tuple[str, ...] = Field((), description="`module:Class` names. Built-in codecs are always allowed.")
     algorithms: tuple[str, ...] = Field((), description="`module:Class` names. Built-in algorithms are always allowed.")
+    queries: tuple[str, ...] = Field((), description="`module:Class` names of users' own queries.")
+    attacks: tuple[str, ...] = Field((), description="With `pooled`: `module:Class` names of simulated attacks.")
+    unsound: bool = Field(False, description="With `pooled`: take part in a run with `simulation.allow_unsound`.")
     partitions: tuple[str, ...] = Field((), description="With `pooled`: `module:function` names of partitions.")
     pretrained: tuple[str, ...] = Field((), description="Names or folders of pretrained models.")
 
@@ -275,6 +273,9 @@ def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
     allow = Allowed(
         tasks=(config.task.name,),
         algorithms=(config.algorithm.name,),
+        queries=(config.query.name,) if config.query else (),
+        attacks=(config.faults.kind,),
+        unsound=config.simulation.allow_unsound,
         partitions=(config.clients.partition,) if config.clients.has_own_partition else (),
         codecs=(config.uplink.codec, config.downlink.codec),
         pretrained=tuple(filter(None, (getattr(task, key) for key in task.pretrained_keys))),

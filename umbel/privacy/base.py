@@ -1,80 +1,147 @@
-"""The privacy interface: who is hidden from whom."""
+"""The interface of a kind of privacy, which says who is hidden from whom.
 
+Other modules call its methods. Only this package and the combination check read its flags.
+"""
+
+import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import ClassVar, Literal, Protocol
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
 from umbel.common.codecs.linear import RoundMap
 from umbel.common.config.schema import Config, SharedConfig
+from umbel.common.errors import UsageError
+from umbel.common.round import Fact
 from umbel.common.seeding import Part, numpy_generator
-from umbel.privacy.accounting import Release
-from umbel.privacy.adaptive import AdaptiveSum
+from umbel.privacy.accounting import Release, calibrate, epsilon
+from umbel.privacy.adaptive import CLIP, AdaptiveSum, update_multiplier
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 
-# Beside the update: whether the site has data, its count of examples, its training metrics, a failure's kind, the
-# model's buffers, and an algorithm's parts; and the clip that its earlier releases have led to.
-SiteFact = Literal["presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "clip"]
-# Who took part, with all that hints at it, such as bytes and times; and each site's number of steps.
-RunFact = Literal["sample", "steps"]
+if TYPE_CHECKING:
+    from umbel.tasks import Data, Task
+
+Indices = NDArray[np.int64]
+R = TypeVar("R", covariant=True)
+# What a run's folder may show: who took part, with all that hints at it, such as bytes and times; each site's number of
+# steps; the text of an exception, which may quote a record; and the sites' sizes and classes.
+RunFact = Literal["sample", "steps", "exceptions", "mix"]
 
 
 class LocalWork(Protocol):
-    """A site's data and weights in one round, as a kind of privacy may use them."""
+    """A site's data and weights in one round, as a kind of privacy may use them.
+
+    Attributes:
+        start: The weights that the site trains from.
+        key: The secret key of the round's sample and noise, where the site adds the noise.
+        privacy_state: The state that the site's last release left. This release may change it.
+    """
 
     start: Tensor
-    key: bytes  # of the sample and the noise, where the site adds that
-    privacy_state: dict[str, Tensor]  # what the site's last release left; this one may change it
+    key: bytes
+    privacy_state: dict[str, Tensor]
 
     @property
     def round_map(self) -> RoundMap | None:
-        """The way into the secure sum, if there is one."""
+        """The linear map that takes an update into the round's secure sum, if the run has one."""
 
     def train_site(self) -> Tensor:
-        """Return the delta from training on all the site's data."""
+        """Train on all the site's data, and return the change in the weights."""
 
-    def train_site_in_silence(self) -> Iterator[Tensor]:
-        """Yield the same, or nothing if the training fails."""
+    def train_site_hiding_errors(self) -> Iterator[Tensor]:
+        """Yield the result of `train_site`, or nothing if the training fails, so that the server can't tell."""
 
-    def providers(self) -> Sequence[str]: ...
+    def providers(self) -> Sequence[str]:
+        """Return the names of the providers, such as patients, that the site has training examples of."""
 
     def train_providers(self, names: Sequence[str]) -> Iterator[Tensor]:
-        """Yield each provider's own delta. One whose training fails is left out."""
+        """Train on each named provider's examples alone, and yield each change. One that fails is left out."""
 
-    def example_count(self) -> int: ...
+    def example_count(self) -> int:
+        """Return the number of the site's training examples."""
 
     def add_gradients(self, total: PrivateSum, positions: Sequence[int], *seed: Part) -> None:
-        """Add the gradient of each of these examples at the present weights. One that fails is left out."""
+        """Add the gradient of each example at these `positions` to `total`. An example that fails is left out."""
 
     def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
-        """Return the delta from steps that never see the data. Each calls `gradient` at most once."""
+        """Train with steps that call `gradient` and never see the data, and return the change in the weights."""
 
     def on_data(self) -> AbstractContextManager[None]:
-        """Mark work whose time depends on the data."""
+        """Mark a block whose duration depends on the data, so that a site with a fixed reply time can pad it."""
+
+
+class Batching(Protocol[R]):
+    """The ways in which a simulation can compute for many units at once. Each takes the expected number of units."""
+
+    def of_sites(self, count: int) -> R: ...
+
+    def of_providers(self, count: int) -> R: ...
+
+    def of_examples(self, count: int) -> R: ...
+
+
+class WorkTimer(Protocol):
+    """Times a plan's work on made-up examples, for a site that must answer within a fixed time."""
+
+    def seconds_for_a_provider(self) -> float: ...
+
+    def seconds_for_examples(self, sampled: int) -> float: ...
+
+
+class HoldoutDraw(NamedTuple):
+    """How a site picks its held-out examples.
+
+    Attributes:
+        units: A name for each example, where examples with one name must stay together.
+        independent: Whether each unit gets a draw of its own, so that no unit's place depends on another's presence.
+    """
+
+    units: NDArray[Any] | None
+    independent: bool
 
 
 class Privacy(ABC):
-    """One kind of privacy for one run. Every default is the one that discloses and permits the least."""
+    """One kind of privacy for one run. Every default is the one that discloses and permits the least.
+
+    Attributes:
+        unit: Whose presence is hidden, as `privacy.unit` names it.
+        satisfies: The values of a site's `policy.unit` that this kind meets.
+        leaves_site: The facts about its training data that a site may send beside its update.
+        published: The facts that the run's folder may show.
+        noise_at_site: Each site adds noise, and pays for each update from its own ledger.
+        noise_at_server: The server adds noise to the sum of the updates.
+        shares_noise: Each site adds a share of the noise, to integers that only a secure sum may hold.
+        hides_part_of_site: The unit is smaller than a site, so no unit's data may reach the work on another.
+        needs_providers: Each record must name its provider.
+        noises_steps: Every step's gradient is private, so anything may be built on it.
+        adds_noise: The run has differential privacy at all.
+    """
 
     unit: ClassVar[str]
-    satisfies: ClassVar[frozenset[str]] = frozenset({"none"})  # the units of a site's policy that it meets
-    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset()
+    satisfies: ClassVar[frozenset[str]] = frozenset({"none"})
+    leaves_site: ClassVar[frozenset[Fact]] = frozenset()
     published: ClassVar[frozenset[RunFact]] = frozenset()
-    noise_at_site: ClassVar[bool] = False  # the site then pays for each update from its own ledger
-    noise_at_server: ClassVar[bool] = False  # on a sum, over a sample that must stay secret
-    shares_noise: ClassVar[bool] = False  # a site adds a part of it, to integers that only a secure sum may hold
-    hides_part_of_site: ClassVar[bool] = True  # nothing of one unit's data may then reach another's update
+    noise_at_site: ClassVar[bool] = False
+    noise_at_server: ClassVar[bool] = False
+    shares_noise: ClassVar[bool] = False
+    hides_part_of_site: ClassVar[bool] = True
     needs_providers: ClassVar[bool] = False
-    noises_steps: ClassVar[bool] = False  # every step's gradient is private, so anything may be built on it
+    noises_steps: ClassVar[bool] = False
     adds_noise: ClassVar[bool] = True
 
     def __init__(self, config: SharedConfig) -> None:
         self.config = config
+
+    # The mechanism, and what it costs.
 
     @property
     def sample_rate(self) -> float:
@@ -83,38 +150,151 @@ class Privacy(ABC):
 
     @property
     def divisor(self) -> float:
-        """The public number that stands for the size of a sample."""
+        """The public number that a noised sum is divided by, in place of the secret size of its sample."""
         return 1.0
 
     @property
     def mechanism(self) -> Mechanism:
-        """The settings of one release, whose `release.event` is what it spends."""
+        """The clipping bound, the noise and the sampling rate of one release."""
         return Mechanism.of(self.config.privacy, sample_rate=self.sample_rate, divisor=self.divisor)
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
-        """Return what so many rounds cost a unit at the most."""
+        """Return the noised releases that one unit is in, at the most, during so many rounds."""
         return {Release(noise_multiplier, self.sample_rate, discrete=self.shares_noise): rounds}
 
     def new_sum(self, key: bytes, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
-        """Begin a round's noised sum. Taking its result brings `state` up to date."""
+        """Begin a round's clipped and noised sum. Taking its result brings `state` up to date."""
         generator = SecureGenerator(key, "noise")
         if quantile := self.config.privacy.clip_quantile:
             return AdaptiveSum(self.mechanism, generator, like, quantile, state)
         return PrivateSum(self.mechanism, generator, like)
 
-    def sample(self, count: int, size: int, *key: Part) -> list[int]:
-        """Return which of `count` sites are asked, in order. `key` names the draw."""
-        generator = numpy_generator(self.config.seed, *key, "sample")
-        return sorted(generator.choice(count, min(size, count), False))
+    def lets_leave(self, fact: Fact) -> bool:
+        """Return whether a site may send this fact about its training data without breaking the guarantee."""
+        return fact in self.leaves_site
+
+    def publishes(self, fact: RunFact) -> bool:
+        """Return whether the files of a run's folder that users share may show this fact."""
+        if fact == "mix" and self.config.secure_aggregation.enabled:
+            return False
+        return fact in self.published
+
+    # The experiment's settings.
+
+    def defaults(self) -> dict[str, Any]:
+        """Return the dotted keys that have another default under this kind of privacy."""
+        return {"strategy.weighting": "uniform"}
+
+    def table(self) -> dict[str, Any]:
+        """Return the section `[privacy]` as a run stores it."""
+        return self.config.privacy.table()
+
+    def note_from_data(self, keys: Collection[str]) -> list[str]:
+        """Return those of the settings that came from the data which the guarantee must name, or refuse one."""
+        return sorted(set(keys))
+
+    def calibrated(self, config: Config) -> Config:
+        """Return the config with the noise multiplier that its epsilon calls for, or refuse one that overspends."""
+        privacy = config.privacy
+        noise = privacy.noise_multiplier
+        if noise is None:
+            assert privacy.epsilon is not None
+            spent = partial(self.releases, rounds=config.rounds)  # a site may be asked in every round
+            noise = calibrate(spent, target=privacy.epsilon, delta=privacy.delta, accountant=privacy.accountant)
+        elif privacy.epsilon is not None:
+            first = epsilon(self.releases(noise, 1), delta=privacy.delta, accountant=privacy.accountant)
+            if first > privacy.epsilon:
+                raise UsageError(
+                    f"One round at privacy.noise_multiplier = {noise:g} costs epsilon {first:.3g}, which is over "
+                    f"privacy.epsilon = {privacy.epsilon:g}. Raise one, or set only one.",
+                    code="first-round-over-budget",
+                )
+        if privacy.clip_quantile:
+            update_multiplier(noise, self.divisor)  # which refuses too small a sample
+        return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})
+
+    # The task, the model and the data.
+
+    def require_suitable(self, task: "Task", model: nn.Module) -> None:
+        """Refuse a task or a model that would carry one unit's data into the work on another."""
+        if self.hides_part_of_site and (reason := task.why_examples_mix()):
+            raise UsageError(reason, code="examples-mix")
+
+    def why_unsuitable(self, data: "Data") -> str:
+        """Return what this kind of privacy needs of training data and doesn't find in it, or "" if all is there."""
+        return ""
+
+    def protects_nobody(self, data: "Data") -> bool:
+        """Return whether the units of this data are random groups of records, so that no person is hidden."""
+        return False
+
+    def require_whole_site_use(self, what: str) -> None:
+        """Refuse `what`, a use of all a site's data at once, where that would get past the clipping and the noise."""
+        if self.hides_part_of_site:
+            raise UsageError(
+                f"{what}, which reads the data past the clipping and noise. The nearest sound choice is "
+                "privacy.unit=client.",
+                code="reads-past-noise",
+            )
+
+    def holdout_draw(self, providers: NDArray[Any] | None, count: int) -> HoldoutDraw:
+        """Return how to pick the held-out share of `count` examples, which belong to these `providers` if any."""
+        if self.hides_part_of_site and providers is None:
+            return HoldoutDraw(np.arange(count), independent=True)
+        return HoldoutDraw(providers, independent=self.hides_part_of_site)
+
+    def holdout_secret(self) -> str:
+        """Return a new secret for the draw of a site's holdout if a public draw would tell of a unit, or else ""."""
+        by_position = self.noises_steps and not self.config.privacy.seeded and self.config.clients.split == "folds"
+        return secrets.token_hex(32) if by_position else ""  # one example less would shift all the others' places
+
+    def training_groups(self, examples: Indices, providers: Callable[[], Mapping[str, Indices]]) -> list[Indices]:
+        """Return the groups of a site's `examples` that train separately. `providers` groups them by provider."""
+        return [examples]
+
+    def round_cost(self, examples: int) -> int:
+        """Return a number in proportion to the work of one round at a site of this size, for dealing sites out."""
+        return 1 if self.config.train.steps and not self.hides_part_of_site else examples
+
+    def choose_batching(self, batching: Batching[R]) -> R:
+        """Call the method of `batching` for the units that train side by side, and return its result."""
+        return batching.of_sites(self.config.clients.cohort)
+
+    def worst_case_seconds(self, timer: WorkTimer, sampled: int) -> float:
+        """Return how long a site would work on its data in a round that samples so many units."""
+        return sampled * timer.seconds_for_a_provider()
+
+    # A round at a site.
+
+    def first_site_state(self) -> dict[str, Tensor]:
+        """Return the state with which a site that adds the noise begins: the first bound of an adaptive clip."""
+        if self.noise_at_site and self.config.privacy.clip_quantile:
+            return {CLIP: torch.tensor(self.config.privacy.clip, dtype=torch.float64)}
+        return {}
 
     @abstractmethod
     def at_client(self, work: LocalWork) -> Tensor:
-        """Return the update that a site may send."""
+        """Train, and return the update that the site may send, with any clipping and noise."""
+
+    # A round at the server.
+
+    def sample(self, count: int, size: int, *key: Part) -> list[int]:
+        """Return the sorted positions of about `size` of `count` sites. `key` tells one draw from another."""
+        generator = numpy_generator(self.config.seed, *key, "sample")
+        return sorted(generator.choice(count, min(size, count), False))
+
+    def quorum(self, wanted: int) -> int:
+        """Return the fewest good updates that make a round, where the experiment would want so many."""
+        return wanted
+
+    def public_sample(self, count: int, share: float) -> tuple[int, float]:
+        """Return a round's number of updates and their share of all the sites' weight, as an algorithm may see them."""
+        return count, share
 
     def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum | None:
-        """Return the sum that takes the aggregator's place in round `number`, if there is one."""
+        """Return the noised sum that takes the aggregator's place in round `number`, if the server adds the noise."""
         return None
 
     @abstractmethod
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
-        """Return the server's account of the run."""
+        """Return the server's account of what the run spends."""

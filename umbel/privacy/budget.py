@@ -79,6 +79,10 @@ class Budget:
         """Return the guarantee in a few short paragraphs. It says what is enforced, and names what is not."""
         return ["No differential privacy. The data stays at the sites, but updates and the model can reveal it."]
 
+    def caveats(self, escaped: Sequence[str]) -> list[str]:
+        """Return a paragraph for each of the things that `escaped` the noise. A run without noise needs none."""
+        return []
+
 
 class LedgerBudget(Budget, ABC):
     """Counts releases in a ledger, for each subject that pays by itself."""
@@ -124,6 +128,9 @@ class LedgerBudget(Budget, ABC):
         if self._config.start_from:
             uncovered += "; whatever the weights in start_from had learned"
         return self._describe(spent, self._method(), uncovered)
+
+    def caveats(self, escaped: Sequence[str]) -> list[str]:
+        return [f"Outside any guarantee: {what}." for what in escaped]
 
     def _method(self) -> str:
         """Return the figures from which the run's epsilon can be worked out again."""

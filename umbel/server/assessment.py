@@ -1,42 +1,57 @@
-"""Each site's results for a finished model, with their intervals, and what they come to over all sites."""
+"""The final evaluation: each site's results for a finished model, and those of all the sites' examples together."""
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from flwr.serverapp import Grid
-
-from umbel.common.config.schema import Config
+from umbel import assembly
 from umbel.common.errors import RunError, UsageError
 from umbel.common.model.layout import Weights
+from umbel.common.round import Member
 from umbel.common.storage.run_status import Record
-from umbel.common.wire.clock import Clock, WallClock
-from umbel.common.wire.frames import Action, Instruction, Reply, Status
+from umbel.common.storage.state import State
+from umbel.metrics import as_scores, example_count
+from umbel.privacy.budget import Budget
+from umbel.privacy.secure_sum.log import SumLog
+from umbel.queries.evaluate import Assess
+from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
-from umbel.server.sites.accepted import Accepted
-from umbel.server.sites.downlink import whole_model
-from umbel.server.sites.exchange import Exchange, Member
+from umbel.server.sites.downlink import WholeModel
+from umbel.server.sites.federation import Federation
 from umbel.server.sites.recorder import Event, RoundRecorder, log_event
-from umbel.server.sites.roster import Roster, audience
-from umbel.strategies.scores import SiteScores
+from umbel.server.sites.scores import SiteScores, score_at_sites
+from umbel.strategies.learners.base import ServerLearner
 from umbel.tasks.base import Task
-from umbel.tasks.context import ModelContext
 from umbel.tasks.models import read_model
 from umbel.tasks.scoring import direction
+from umbel.transport.base import Transport
 
 RESULTS_FORMAT = 1
 _PREFIX = "test_"
+_TOO_FEW = "it has fewer patients than its policy.min_cell_size, so it tells no scores of its own"
 
 
-def assess_stored(
-    run: RunFolder, config: Config, context: ModelContext, grid: Grid, model: Path | None = None
-) -> Record:
-    """Have the sites join anew, and return their results for the run's last model, or for the file `model`."""
+def rejoin(
+    run: RunFolder, evaluator: CentralEvaluator, checkpoint: State, transport: Transport, notify: Callable[[Event], None]
+) -> tuple[Federation, list[Member]]:
+    """Have a stored run's sites join anew for work after its rounds, and return them with their federation."""
+    config = evaluator.config
+    weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)
+    federation = assembly.open_federation(
+        config, run.plan(config), evaluator.components, weights, transport, RoundRecorder(notify), sums=SumLog(run), budget=Budget()
+    )
+    federation.roster.accepted = run.accepted(checkpoint)
+    federation.trainers = run.trainers()
+    return federation, federation.gather_after_rounds(checkpoint["round"], timeout=config.strategy.join_timeout)
+
+
+def assess_stored(run: RunFolder, evaluator: CentralEvaluator, transport: Transport, model: Path | None = None) -> Record:
+    """Return the contents of sites.json for a stored run's last model, or for the weights in the file `model`."""
     if (checkpoint := run.checkpoint()) is None:
-        raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.")
-    weights = read_model(context, model, key="The model") if model else Weights(**checkpoint["weights"])
+        raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.", code="no-model")
+    weights = read_model(evaluator.context, model, key="The model") if model else Weights(**checkpoint["weights"])
     absent: dict[str, str] = {}
 
     def notify(event: Event) -> None:
@@ -44,84 +59,77 @@ def assess_stored(
         if event.kind in ("skipped", "refused"):
             absent[event.site] = event.detail
 
-    number = checkpoint["round"]
-    count = config.clients.count
-    roster = Roster(run.plan(config), context, RoundRecorder(notify))
-    members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
+    federation, members = rejoin(run, evaluator, checkpoint, transport, notify)
     if not members:
-        raise RunError(f"No site has joined. {roster.last_problem}")
-    members, unasked = audience(members, run.sole_trainer())
-    asker = Assessment(config, context, roster.plan_digest, run.accepted(checkpoint), WallClock())
-    return asker.results(grid, members, number, weights, absent | unasked)
+        raise RunError(f"No site has joined. {federation.roster.last_problem}", code="sites-missing")
+    learner = assembly.server_learner(federation)
+    learner.restore(checkpoint["strategy"])
+    return final_results(federation, learner, members, checkpoint["round"], weights, absent)
 
 
-class Assessment:
-    """Asks the sites outside any round, so that it counts in no round's bytes or time."""
+def final_results(
+    federation: Federation,
+    learner: ServerLearner,
+    members: Sequence[Member],
+    number: int,
+    weights: Weights,
+    absent: Mapping[str, str] = {},
+) -> Record:
+    """Have the sites score the `weights` of round `number`, and return the contents of sites.json.
 
-    def __init__(self, config: Config, context: ModelContext, plan: bytes, accepted: Accepted, clock: Clock) -> None:
-        self._config = config
-        self._context = context
-        self._plan = plan
-        self._accepted = accepted
-        self._clock = clock
-
-    def results(
-        self, grid: Grid, members: Sequence[Member], number: int, weights: Weights, absent: Mapping[str, str]
-    ) -> Record:
-        """Return the contents of sites.json. `absent` has the sites that can't be asked, each with the reason."""
-        layout = self._context.layout
-        weights = Weights(layout.rounded(weights.vector), weights.buffers)
-        body = whole_model(layout, weights)
-        model = layout.digest(weights)
-        exchange = Exchange(RoundRecorder(), self._clock, deadline=self._config.strategy.deadline)
-        for member in members:
-            exchange.ask(
-                member, Instruction(Action.ASSESS, self._plan, number, model, self._accepted.token(member.name)), body
-            )
-        replies = {call.site: reply for call, reply in map(exchange.read, exchange.collect(grid))}
-        scores = SiteScores({site: reply for site, reply in replies.items() if reply.status is Status.OK})
-        notes = {
-            member.name: _why_not(replies.get(member.name)) for member in members if member.name not in scores.replies
-        }
-        sites = {site: {"note": note} for site, note in {**absent, **notes}.items()} | _by_site(scores)
-        return {
-            "format": RESULTS_FORMAT,
-            "round": number,
-            "figure": self._context.task.headline,
-            "unheard": max(0, self._config.clients.count - len(sites)),
-            "sites": dict(sorted(sites.items())),
-            "summary": _summary(sites, scores, self._context.task),
-        }
+    `absent` has the sites that have not joined, each with the reason.
+    """
+    task = federation.components.context.task
+    members, unasked = federation.audience(members)
+    model = learner.scored_model(number, WholeModel(federation.components, weights, federation.roster.accepted))
+    scores = score_at_sites(federation, Assess, number, model, members)
+    sites = {site: {"note": note} for site, note in {**absent, **unasked, **scores.missing}.items()} | _by_site(scores)
+    results = {
+        "format": RESULTS_FORMAT,
+        "round": number,
+        "figure": task.headline,
+        "unheard": max(0, federation.config.clients.taking_part - len(sites)),
+        "sites": dict(sorted(sites.items())),
+        "summary": _summary(sites, scores, task),
+    }
+    if covered := scores.covered("test"):
+        pooled = as_scores(scores.pooled("test"))
+        metrics = {name: _entry(pooled[name], pooled.causes.get(name, ""), scores.intervals.get(name)) for name in pooled}
+        results["overall"] = {"sites": covered, "n": example_count(scores.sums("test")), "metrics": metrics}
+    return results
 
 
-def _why_not(reply: Reply | None) -> str:
-    if reply is None:
-        return "it didn't answer in time"
-    return "it has no test examples" if reply.status is Status.NO_DATA else reply.reason or "it has lost the run's plan"
+def _entry(value: float, cause: str, interval: Sequence[float] | None) -> Record:
+    """Return a metric as sites.json has it: its value and any interval, or why it is undefined."""
+    if not math.isfinite(value):
+        return {"value": None, "undefined": cause or "the task gave no finite number"}
+    numbers = {"value": value, **dict(zip(("low", "high"), interval or (), strict=False))}
+    return {key: float(f"{each:.6g}") for key, each in numbers.items()}
 
 
 def _by_site(scores: SiteScores) -> dict[str, Record]:
     causes = {(site, name): cause for site, name, cause in scores.undefined()}
     sites: dict[str, Record] = {}
-    for site, reply in scores.replies.items():
-        details = scores.details[site]
-        metrics: dict[str, Record] = {}
-        for name, value in reply.metrics.items():
-            if (site, name) in causes:
-                metrics[name] = {"value": None, "undefined": causes[site, name]}
-            else:
-                interval = dict(zip(("low", "high"), details.intervals.get(name, ()), strict=False))
-                metrics[name] = {key: float(f"{each:.6g}") for key, each in {"value": value, **interval}.items()}
-        own = {name.removeprefix(_PREFIX): each for name, each in metrics.items() if name.startswith(_PREFIX)}
-        sites[site] = {"n": details.test_examples, "metrics": own} if own else {"note": "it has no test examples"}
+    for site, metrics in scores.metrics.items():
+        intervals = scores.details[site].intervals
+        own = {
+            name.removeprefix(_PREFIX): _entry(value, causes.get((site, name), ""), intervals.get(name))
+            for name, value in metrics.items()
+            if name.startswith(_PREFIX)
+        }
+        if own:
+            sites[site] = {"n": scores.counts[site].get("test"), "metrics": own}
+        else:
+            sites[site] = {"note": _TOO_FEW if "test" in scores.offered[site] else "it has no test examples"}
     return sites
 
 
 def _summary(sites: Mapping[str, Record], scores: SiteScores, task: Task) -> dict[str, Record]:
+    """Return for each test metric its value over all the examples, its means over the sites, and the worst site."""
     scored = {site: own for site, own in sites.items() if "metrics" in own}
-    overall = scores.overall()
+    combined = scores.combined()
     summary = {}
-    for name in dict.fromkeys(name for own in scored.values() for name in own["metrics"]):
+    for name in dict.fromkeys([*(name for own in scored.values() for name in own["metrics"]), *scores.pooled("test")]):
         values = {site: own["metrics"].get(name, {}).get("value") for site, own in scored.items()}
         defined = {site: value for site, value in values.items() if value is not None}
         found: dict[str, Any] = {"sites": len(defined), "undefined_at": sorted(values.keys() - defined.keys())}
@@ -135,7 +143,7 @@ def _summary(sites: Mapping[str, Record], scores: SiteScores, task: Task) -> dic
             }
             if all(sizes := [scored[site]["n"] for site in defined]):
                 found["weighted_mean"] = statistics.fmean(defined.values(), sizes)
-        if math.isfinite(overall.get(_PREFIX + name, math.nan)):
-            found["overall"] = overall[_PREFIX + name]
+        if _PREFIX + name in combined:
+            found["overall"] = combined[_PREFIX + name]
         summary[name] = found
     return summary

@@ -1,4 +1,4 @@
-"""Choosing and opening the Grid that a config asks for."""
+"""Choosing and opening the transport that a config asks for."""
 
 import logging
 from collections.abc import Iterator, Mapping
@@ -15,15 +15,14 @@ from umbel.common.errors import UsageError, as_run_error
 from umbel.common.model.devices import pick_device, usable_cards
 from umbel.experiment import Experiment, is_named, require_importable
 from umbel.simulation.backend import choose_backend
-from umbel.simulation.timed import TimedGrid
+from umbel.simulation.timed import TimedTransport
 from umbel.tasks.context import ModelContext
-from umbel.transport.flower.internals import server_identity
-from umbel.transport.local import LocalGrid
-from umbel.transport.ray_actors import RayGrid, plan_workers
+from umbel.transport.local import LocalTransport
+from umbel.transport.ray_actors import RayTransport, plan_workers
 from umbel.transport.ray_cluster import ray_session
-from umbel.transport.simulated import SimulatedGrid
-from umbel.transport.worker import Brief, Built
-from umbel.transport.workers import BuiltOtherwise, WorkerGrid, why_no_workers
+from umbel.transport.simulated import SimulatedTransport
+from umbel.transport.worker import WorkerConfig, BuildSummary
+from umbel.transport.workers import BuiltDifferently, WorkerTransport, why_no_workers
 
 logger = logging.getLogger(__name__)
 
@@ -36,12 +35,12 @@ _SMALL_BATCH = 1 << 20  # values
 def uses_ray(config: Config) -> bool:
     if config.simulation.engine != "auto":
         return config.simulation.engine == "ray"
-    spare_cards = config.train.device in ("auto", "cuda") and usable_cards() >= 2 * config.train.gpus
-    return spare_cards or config.simulation.asks_for_workers
+    spare_gpus = config.train.device in ("auto", "cuda") and usable_cards() >= 2 * config.train.gpus
+    return spare_gpus or config.simulation.asks_for_workers
 
 
 def choose_engine(experiment: Experiment, context: ModelContext, sites: Mapping[str, int]) -> str:
-    """Return the engine's name. It times nothing, so one machine always gives one answer and the same bits."""
+    """Return the name of the engine for a run. Nothing is timed, so one machine always gives the same results."""
     config = experiment.config
     cores = torch.get_num_threads()
     if uses_ray(config):
@@ -70,7 +69,7 @@ def _memory_holds_copies(count: int) -> bool:
 
 
 def _values_in_an_example(examples: object) -> int:
-    """Return the size of an example as far as it shows without reading one."""
+    """Return how many numbers one example has, or 0 if that can't be told without reading one."""
     if isinstance(examples, TensorDataset):
         return sum(tensor[:1].numel() for tensor in examples.tensors)
     return getattr(examples, "values_in_an_example", 0)
@@ -97,45 +96,49 @@ def engine_ready(config: Config) -> Iterator[None]:
 
 
 @contextmanager
-def open_grid(
+def open_transport(
     experiment: Experiment, context: ModelContext, sites: Mapping[str, int], state: Path, *, rounds: bool = True
-) -> Iterator[SimulatedGrid]:
-    """Open the Grid of a run's `rounds`, or one for other work, which has no virtual clock."""
+) -> Iterator[SimulatedTransport]:
+    """Start the processes that play the sites, and yield the transport to them.
+
+    Args:
+        experiment: The run's settings and data.
+        context: The server's copy of the model.
+        sites: Each site's number of examples.
+        state: The folder for the sites' states.
+        rounds: Whether the sites will train in rounds, for which the vectorised backend is tried first.
+    """
     config = experiment.config
     levels = {name: logging.getLogger(name).level for name in ("", "umbel")}
     stacking = choose_backend(config, context, sites) if rounds else None
-    brief = Brief(config, pooled_settings(config, state), stacking, levels)
-    with server_identity(), ExitStack() as stack:
-        grid = _open_engine(experiment, context, sites, brief, stack)
-        yield TimedGrid(grid, config, sites) if rounds and config.timed else grid
+    setup = WorkerConfig(config, pooled_settings(config, state), stacking, levels)
+    with ExitStack() as stack:
+        yield _open_engine(experiment, context, sites, setup, stack)
 
 
 def _open_engine(
-    experiment: Experiment, context: ModelContext, sites: Mapping[str, int], brief: Brief, stack: ExitStack
-) -> SimulatedGrid:
+    experiment: Experiment, context: ModelContext, sites: Mapping[str, int], setup: WorkerConfig, stack: ExitStack
+) -> SimulatedTransport:
     config = experiment.config
     size = context.shared_bytes
-    fixed = (
-        config.train.steps and not context.privacy.hides_part_of_site
-    )  # a site's work then doesn't grow with its data
-    costs = dict.fromkeys(sites, 1) if fixed else sites
+    costs = {site: context.privacy.round_cost(examples) for site, examples in sites.items()}
     count = config.simulation.workers or min(torch.get_num_threads(), config.sites_at_once)
     match choose_engine(experiment, context, sites):
         case "ray":
-            return stack.enter_context(closing(RayGrid(costs, brief, model_bytes=size)))
+            return stack.enter_context(closing(RayTransport(costs, setup, model_bytes=size)))
         case "fork":
             shared = experiment.loaded if _is_fork_safe(context) else {}
-            return stack.enter_context(closing(WorkerGrid(costs, brief, shared, workers=count, model_bytes=size)))
+            return stack.enter_context(closing(WorkerTransport(costs, setup, shared, workers=count, model_bytes=size)))
         case "spawn":
-            grid = stack.enter_context(closing(WorkerGrid(costs, brief, None, workers=count, model_bytes=size)))
+            transport = stack.enter_context(closing(WorkerTransport(costs, setup, None, workers=count, model_bytes=size)))
             try:
                 with as_run_error():
-                    here = Built.of(context)
-                grid.require_same_build(here)
-                return grid
-            except BuiltOtherwise:
+                    here = BuildSummary.of(context)
+                transport.require_same_build(here)
+                return transport
+            except BuiltDifferently:
                 if config.simulation.engine != "auto":
                     raise
                 logger.warning("A new process doesn't build the task as this one has, so the sites train in this one.")
-                grid.close()
-    return LocalGrid(sites, brief, experiment.loaded)
+                transport.close()
+    return LocalTransport(sites, setup, experiment.loaded)

@@ -1,45 +1,52 @@
-"""The virtual clock: a Grid that holds back another's replies until they would have arrived. It never sleeps."""
+"""The virtual clock: a transport that holds back another's replies until they would have arrived. It never sleeps."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-
-from flwr.app import Error, Message
 
 from umbel.common.config.schema import Config
 from umbel.common.storage.state import State
-from umbel.common.wire.frames import SUM_STEPS, Action, Instruction
+from umbel.common.wire.frames import AMONG_ALL, SUM_STEPS, Action
 from umbel.simulation.speeds import Speeds
-from umbel.transport.flower.internals import NODE_UNAVAILABLE, set_message_id
-from umbel.transport.flower.messages import unwrap
-from umbel.transport.simulated import SimulatedGrid
+from umbel.transport.base import Incoming, Node, Outgoing, Transport
+from umbel.transport.simulated import SimulatedTransport
 
 
 @dataclass
 class Flight:
-    """A message and its reply on the virtual clock, with when the one was sent and when the other arrives."""
+    """An instruction and its reply on the virtual clock.
 
-    site: str
-    training: bytes | None  # the instruction's token, if it is one to train
-    sent: float
-    arrival: float  # until there is a reply, without the time that the reply takes to travel
-    reply: Message | None = None
-    timed: bool = True  # only the messages of training, and of its secure sum, take any time
-
-
-class TimedGrid(SimulatedGrid):
-    """A Grid that delays replies in virtual time. It is the strategy's clock too, which moves only in `wait`.
-
-    Sites do their work only when one of them may be next to answer. They all do it then, so Ray has a batch to share.
+    Attributes:
+        site: The site that is asked.
+        training: The instruction's token, if it is one to train.
+        sent: When the instruction was sent.
+        arrival: When the reply arrives. Until the reply is made, this lacks the time that the reply takes to travel.
+        reply: The reply, once the site has done its work.
+        timed: Whether the messages take any time. Only those of training and of its secure sum do.
     """
 
-    def __init__(self, inner: SimulatedGrid, config: Config, sites: Mapping[str, int]) -> None:
-        super().__init__(sites)
-        self._inner = inner
+    site: str
+    training: bytes | None
+    sent: float
+    arrival: float
+    reply: Incoming | None = None
+    timed: bool = True
+
+
+class TimedTransport(Transport):
+    """Delays another transport's replies in virtual time. It is also the run's clock, which moves only in `wait`.
+
+    Sites do their work only when one of them may be next to answer. They all do it then, so that workers can share it.
+    """
+
+    kind = "virtual"
+
+    def __init__(self, inner: SimulatedTransport, config: Config, sites: Mapping[str, int]) -> None:
+        self.inner = inner
+        self.clock = self
         self._config = config
         self._speeds = Speeds(config, sites)
-        self.probe = inner.probe
-        self.clock = self
-        self.kind = "virtual"
+        self._dropouts = itertools.count(1)
         self._flights: dict[str, Flight] = {}  # by message id
         self._training: dict[str, str] = {}  # for each site, the id of its latest instruction that takes time
         self._now = 0.0
@@ -64,63 +71,67 @@ class TimedGrid(SimulatedGrid):
         self._sent_before = {(site, bytes.fromhex(token)): sent for site, token, sent in state.get("flights", [])}
         self._contacts: dict[str, tuple[int, float]] = state.get("contacts", {})  # QuAFL's last, by round and time
 
-    def push_messages(self, messages: Iterable[Message]) -> list[str]:
-        messages = list(messages)
+    def nodes(self) -> Sequence[Node]:
+        return self.inner.nodes()
+
+    def send(self, messages: Sequence[Outgoing]) -> list[str]:
         busy = {flight.site for flight in self._flights.values() if not flight.reply}
-        if any(self._sites[message.metadata.dst_node_id] in busy for message in messages):
+        if any(self.nodes()[message.node].name in busy for message in messages):
             self._work()  # a site takes its messages in order
         ids = [self._launch(message) for message in messages]
         if self._config.round_kind.exchanges_models:
-            self._work()  # a contact changes the site even if the server stops waiting for it
+            self._work()  # a QuAFL exchange changes the site even if the server stops waiting for it
         return ids
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
-        wanted = {key: self._flights[key] for key in message_ids if key in self._flights}
+    def receive(self, ids: Sequence[str]) -> Iterator[Incoming]:
+        wanted = {key: self._flights[key] for key in ids if key in self._flights}
         if any(not flight.reply and flight.arrival <= self._now for flight in wanted.values()):
             self._work()
         due = [(flight.arrival, flight.site, key) for key, flight in wanted.items() if flight.arrival <= self._now]
         for *_, key in sorted(due):
             yield from filter(None, [self._flights.pop(key).reply])
 
-    def _launch(self, message: Message) -> str:
-        site, raw, body, _ = self._request(message)
-        instruction = Instruction.decode(raw)
+    def _launch(self, message: Outgoing) -> str:
+        """Pass an instruction on, work out when its reply would arrive, and return its id."""
+        site = self.nodes()[message.node].name
+        instruction = message.instruction
         speeds = self._speeds
-        if instruction.action not in (Action.TRAIN, *SUM_STEPS):
-            (key,) = self._inner.push_messages([message])
+        is_sum_step = instruction.action in SUM_STEPS and instruction.model != AMONG_ALL
+        if not (is_sum_step or instruction.action is Action.TRAIN):
+            (key,) = self.inner.send([message])
             self._flights[key] = Flight(site, None, self._now, self._now, timed=False)
             return key
         self._flights.pop(self._training.get(site, ""), None)  # the server has given up on it, and so does the site
-        if instruction.action in SUM_STEPS:
-            (key,) = self._inner.push_messages([message])
-            self._flights[key] = Flight(site, None, self._now, self._now + speeds.down(site, len(raw) + len(body)))
-            self._training[site] = key
-            return key
-        sent = self._sent_before.pop((site, instruction.token), self._now)
-        flight = Flight(site, instruction.token, sent, sent + speeds.down(site, len(raw) + len(body)))
-        if speeds.drops(site, instruction.round):
-            set_message_id(message, key := f"dropped-{next(self._counter)}")
-            flight.reply = Message(Error(NODE_UNAVAILABLE, "the site dropped out"), reply_to=message)
+        download = speeds.down(site, len(instruction.encode()) + len(message.body))
+        token = None if is_sum_step else instruction.token
+        sent = self._sent_before.pop((site, token), self._now) if token else self._now
+        flight = Flight(site, token, sent, sent + download)
+        if token and speeds.drops(site, instruction.round):
+            key = f"dropped-{next(self._dropouts)}"
+            flight.reply = Incoming(key, error="the site dropped out")
             flight.arrival = sent + self._config.speed.dropout_delay
-        elif self._config.round_kind.exchanges_models:
-            (key,) = self._inner.push_messages([message])
-            self._inner.steps[key] = self._steps_since_contact(site, instruction.round, flight.arrival)
         else:
-            (key,) = self._inner.push_messages([message])
-            flight.arrival += speeds.training(site, instruction.round)
+            (key,) = self.inner.send([message])
+            if token and self._config.round_kind.exchanges_models:
+                steps = self._steps_since_contact(site, instruction.round, flight.arrival)
+                self.inner.waiting[key] = self.inner.waiting[key]._replace(steps=steps)
+            elif token:
+                flight.arrival += speeds.training(site, instruction.round)
         self._flights[key] = flight
         self._training[site] = key
         return key
 
     def _steps_since_contact(self, site: str, number: int, time: float) -> int:
+        """Return how many local steps a QuAFL site has had time for since the server last contacted it."""
         last, since = self._contacts.get(site, (0, time))
         self._contacts[site] = number, time
         return self._speeds.steps_within(site, last, time - since)
 
     def _work(self) -> None:
+        """Have the sites answer all the instructions in flight."""
         while missing := [key for key, flight in self._flights.items() if not flight.reply]:
-            for reply in self._inner.pull_messages(missing):
-                flight = self._flights[reply.metadata.reply_to_message_id]
-                flight.reply = reply
+            for incoming in self.inner.receive(missing):
+                flight = self._flights[incoming.id]
+                flight.reply = incoming
                 if flight.timed:
-                    flight.arrival += self._speeds.up(flight.site, len(unwrap(reply, 1)[0]))
+                    flight.arrival += self._speeds.up(flight.site, len(incoming.reply))

@@ -1,8 +1,8 @@
-"""What Umbel's Flower strategies share: evaluation, the packing of weights, and their saved state."""
+"""What Umbel's strategies share: Flower's `Strategy` interface, the evaluation at the sites, and the saved state."""
 
 import logging
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -11,98 +11,93 @@ from flwr.serverapp.strategy import Strategy
 from umbel.common.model.layout import Weights
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import Reader, to_bytes
-from umbel.common.wire.frames import Action
-from umbel.server.sites.exchange import Member
-from umbel.strategies.aggregate import RoundAggregate
-from umbel.strategies.scores import SiteScores
-from umbel.strategies.server_update import ServerUpdate
-from umbel.strategies.session import ServerSession
+from umbel.queries.evaluate import Evaluate
+from umbel.server.sites.asker import Outcome
+from umbel.server.sites.federation import Federation
+from umbel.server.sites.scores import score_at_sites
+from umbel.strategies.learners.base import RoundSum, ServerLearner
 
 logger = logging.getLogger(__name__)
 
+Metrics = dict[str, float]
+
 
 class BaseStrategy(Strategy):
-    """Decides when sites are asked and when a round is over. A subclass writes `begin_round` and `end_round`.
+    """Decides when sites are asked and when a round is over. A subclass writes `play_round`.
 
-    Umbel's ServerApp calls those, gathers the replies with `collect`, which streams them, and saves `state` after each
-    round. A round is one step of the server. Flower's methods are the same, with the weights copied into its records.
+    Flower's own `Strategy.start` can drive any of these. One round may exchange several sets of messages, as a secure
+    sum or a resent model does, and Flower's loop sends only one set. So the `configure_` methods hand it none, and the
+    `aggregate_` methods ask the sites themselves, through the federation's transport.
+
+    Args:
+        federation: The run's sites.
+        learner: Knows what the sites are asked, and what the server makes of their answers.
     """
 
-    def __init__(self, session: ServerSession, first: Weights) -> None:
-        self.session = session
-        self._config = session.config
-        self._context = session.context
-        self._weights = first
-        self._update = ServerUpdate(session)
+    def __init__(self, federation: Federation, learner: ServerLearner) -> None:
+        self.federation = federation
+        self.learner = learner
+        self._config = federation.config
 
     @abstractmethod
-    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
-        """Return the round's first instructions to train."""
+    def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
+        """Take one step of the server from the global `weights`, and return the next weights and the round's metrics."""
 
-    @abstractmethod
-    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
-        """Return the next weights, and the round's metrics."""
+    def evaluate_at_sites(self, number: int, weights: Weights) -> Metrics:
+        """Have the sites score the weights after round `number`, if the experiment asks for that."""
+        if not self._config.evaluate.sites:
+            return {}
+        federation = self.federation
+        federation.downlink.publish(number, weights)
+        members, _ = federation.audience(federation.gather(number))
+        model = self.learner.scored_model(number, federation.current_model)
+        scores = score_at_sites(federation, Evaluate, number, model, members)
+        return {f"site_{name}": value for name, value in scores.combined().items()}
 
-    def begin_evaluation(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
-        session = self.session
-        members: list[Member] = []
-        if self._config.evaluate.sites:
-            session.downlink.publish(server_round, weights)
-            members, _ = session.audience(session.gather(grid, server_round))
-        session.open_exchange()
-        return [session.ask(member, session.instruction(Action.EVALUATE, server_round, member)) for member in members]
+    def state(self) -> State:
+        """Return all that the next round needs beside the weights, for the checkpoint."""
+        federation = self.federation
+        return {**self.learner.state(), "downlink": federation.downlink.state(), "releases": federation.budget.releases}
+
+    def restore(self, state: State) -> None:
+        self.learner.restore(state)
+        self.federation.downlink.restore(state["downlink"])
+        self.federation.budget.verify(state["releases"])
+
+    def _record(self, total: RoundSum, outcome: Outcome) -> Metrics:
+        """Note whose updates the round has used, and return the round's metrics."""
+        federation = self.federation
+        federation.recorder.participation = total.used
+        if federation.components.context.privacy.publishes("sample"):
+            federation.trainers.update(each.site for each in total.used)
+        return {"clients": len(total.used), "set_aside": outcome.asked - len(total.used), **total.metrics()}
+
+    # Flower's interface.
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        return self.begin_round(server_round, self.unpack(arrays), grid)
+        self._given = self.unpack(arrays)
+        return []
 
     def aggregate_train(self, server_round: int, replies: Iterable[Message]) -> tuple[ArrayRecord, MetricRecord]:
-        weights, metrics = self.end_round(server_round, replies)
-        return self.pack(weights), metrics
+        weights, metrics = self.play_round(server_round, self._given)
+        return self.pack(weights), MetricRecord(dict(metrics))
 
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> list[Message]:
-        return self.begin_evaluation(server_round, self.unpack(arrays), grid)
+    configure_evaluate = configure_train
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        scores = SiteScores({call.site: reply for call, reply in self.session.good_replies(server_round, replies)})
-        for site, name, cause in scores.undefined():
-            self.session.note_unscored(server_round, site, f"{name} is undefined there, and not in the mean: {cause}")
-        return MetricRecord({f"site_{name}": value for name, value in scores.combined().items()})
+        return MetricRecord(dict(self.evaluate_at_sites(server_round, self._given)))
 
     def summary(self) -> None:
         logger.info("Strategy: %s", self._config.strategy.table())
 
-    def collect(self, grid: Grid) -> Iterator[Message]:
-        """Send the messages that were last configured, and stream their replies."""
-        return self.session.exchange.collect(grid)
-
     def pack(self, weights: Weights) -> ArrayRecord:
-        raw = to_bytes(weights.vector) + self._context.layout.pack_buffers(weights.buffers)
+        """Return the weights as Flower's record, in one array of bytes, since Flower's own arrays lack bfloat16."""
+        raw = to_bytes(weights.vector) + self.federation.components.context.layout.pack_buffers(weights.buffers)
         return ArrayRecord({"weights": Array("uint8", (len(raw),), "umbel", raw)})
 
     def unpack(self, arrays: ArrayRecord) -> Weights:
-        layout = self._context.layout
-        reader = Reader(arrays["weights"].data, self._context.device)
-        return Weights(reader.tensor(layout.size, layout.dtype), layout.unpack_buffers(reader))
-
-    def state(self) -> State:
-        session = self.session
-        return {**self._update.state(), "downlink": session.downlink.state(), "releases": session.budget.releases}
-
-    def restore(self, state: State) -> None:
-        self._update.restore(state)
-        self.session.downlink.restore(state["downlink"])
-        self.session.budget.verify(state["releases"])
-
-    def _publish(self, number: int, weights: Weights) -> None:
-        self._weights = weights
-        self.session.downlink.publish(number - 1, self._weights)
-
-    def _conclude(self, weights: Weights, aggregate: RoundAggregate, ended: int) -> tuple[Weights, MetricRecord]:
-        self.session.recorder.participation = aggregate.used
-        if "sample" in self._context.privacy.published:
-            self.session.trainers.update(each.site for each in aggregate.used)
-        return weights, aggregate.metrics(ended=ended)
+        context = self.federation.components.context
+        reader = Reader(arrays["weights"].data, context.device)
+        return Weights(reader.tensor(context.layout.size, context.layout.dtype), context.layout.unpack_buffers(reader))

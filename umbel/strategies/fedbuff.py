@@ -2,163 +2,147 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
-from functools import partial
-
-from flwr.app import Message, MetricRecord
-from flwr.serverapp import Grid
+from functools import cache, partial
 
 from umbel.common.errors import WireError
 from umbel.common.model.layout import Weights
+from umbel.common.round import Member, Question
 from umbel.common.storage.state import State
-from umbel.common.wire.frames import Action, Form, Instruction, Reply, unseal
+from umbel.common.wire.broadcast import Broadcast
+from umbel.common.wire.frames import Form, Instruction, Reply, kind_of
 from umbel.privacy.budget import BudgetSpent
+from umbel.queries.train import Train
+from umbel.server.sites.asker import Outcome
 from umbel.server.sites.downlink import whole_model
-from umbel.server.sites.exchange import Call, Member
-from umbel.strategies.aggregate import ClearAggregate
-from umbel.strategies.base import BaseStrategy
-from umbel.strategies.session import LATE, ServerSession
-from umbel.strategies.updates import open_update
+from umbel.server.sites.exchange import Call
+from umbel.server.sites.federation import Federation
+from umbel.strategies.base import BaseStrategy, Metrics
+from umbel.strategies.learners.training import Training
+from umbel.strategies.learners.update_sums import ClearUpdateSum
 
 logger = logging.getLogger(__name__)
 
 
 class FedBuffStrategy(BaseStrategy):
-    """Keeps sites training, and steps whenever `clients.per_round` updates have arrived.
+    """Keeps sites training, and takes a step whenever `clients.per_round` updates have arrived.
 
-    Calls outlive their round, so it needs `collect`. A site trains at most once from each version of the model: a
-    second update from there would tell little more, and the noise of a private run is sized for one a round.
+    A call to a site outlives its round. A site trains at most once from each version of the model: a second update from
+    there would tell little more, and the noise of a private run is sized for one update a round.
     """
 
-    def __init__(self, session: ServerSession, first: Weights) -> None:
-        super().__init__(session, first)
-        if self._config.clients.cohort == self._config.clients.count > 1:
-            logger.warning("Each step waits for every site, as a synchronous round does. Lower clients.per_round.")
-        self._training = self.session.exchange
-        self._versions: dict[int, Weights] = {}  # by round: the weights that open calls train from
-        self._served: set[str] = set()  # sites that have been handed this round's weights
-        self._saved_calls: list[State] = []
+    learner: Training
+
+    def __init__(self, federation: Federation, learner: Training) -> None:
+        super().__init__(federation, learner)
+        if self._config.clients.cohort == self._config.clients.taking_part > 1:
+            message = "Each step waits for every site, as a synchronous round does. Lower clients.per_round."
+            logger.warning(message, extra={"code": "buffer-holds-all"})
+        self._exchange = federation.asker.new_exchange()
+        self._saved_calls: list[State] = []  # those that were open at the checkpoint, until they are opened again
+        self._saved_versions: dict[int, Weights] = {}  # the weights that they train from, by round
+
+    def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
+        federation = self.federation
+        federation.downlink.publish(number - 1, weights)
+        self._members = federation.gather(number)
+        self.learner.begin_round(number, self._members)
+        self._query = self.learner.query(number)
+        self._served: set[str] = set()  # the sites that have been sent this round's weights
         self._spent: BudgetSpent | None = None
-
-    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
-        self._publish(server_round, weights)
-        self._round = server_round
-        self._ended = 0
-        self._spent = None
-        self._versions[server_round] = self.session.downlink.reference
-        self._members = self.session.gather(grid, server_round)
-        self._served.clear()
-        self.session.exchange = self._training
+        total = self.learner.new_sum(number)
+        outcome = Outcome()
         self._reopen()
-        return self._hand_out()
-
-    def collect(self, grid: Grid) -> Iterator[Message]:
-        return self._arrivals(grid) if self.session.exchange is self._training else super().collect(grid)
-
-    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
-        aggregate = self._update.new_aggregate(server_round)
-        for message in replies:
-            call, reply = self._training.read(message)
-            self._close(call)
-            if self.session.is_good(server_round, call, reply):
-                self._buffer(call, reply, aggregate)
-            if len(aggregate) >= self._config.clients.cohort:
+        self._hand_out(outcome)
+        for call, reply in self._exchange.as_they_arrive():
+            self._exchange.calls.remove(call)
+            outcome.asked += 1
+            federation.asker.take(call, reply, partial(self._buffer, total), outcome, number=number)
+            if len(total.used) >= self._config.clients.cohort:
                 break
-        if self._spent and len(aggregate) < max(1, self.session.quorum):
+            self._hand_out(outcome)
+        if self._spent and len(total.used) < max(1, federation.quorum):
             raise self._spent
-        self.session.require_quorum(server_round, len(aggregate), self._ended, resample=False)
-        needed = {call.instruction.round for call in self._training.calls}
-        self._versions = {number: weights for number, weights in self._versions.items() if number in needed}
-        weights = self._update.step(self._weights, aggregate) if aggregate else self._weights
-        return self._conclude(weights, aggregate, self._ended)
+        outcome.refused = False  # the calls that are still open rule out beginning the round again
+        federation.require_quorum(number, outcome)
+        if total.has_result:
+            weights = self.learner.step(weights, total)
+        return weights, self._record(total, outcome)
 
     def state(self) -> State:
         calls = [
             {
                 "site": call.site,
                 "instruction": call.instruction.encode(),
-                "patches": call.body if unseal(call.body, Form)[0] is Form.PATCHES else None,
+                # A whole model with nothing beside it follows from "versions".
+                "patches": None if kind_of(call.question.body) == Form.WHOLE else call.question.body,
                 "asked_at": call.asked_at,
             }
-            for call in self._training.calls
+            for call in self._exchange.calls
         ]
-        versions = {str(number): vars(weights) for number, weights in self._versions.items()}
+        queries = (call.query for call in self._exchange.calls)
+        versions = {str(each.round): vars(each.reference) for each in queries if isinstance(each, Train)}
         return {**super().state(), "calls": calls, "versions": versions}
 
     def restore(self, state: State) -> None:
         super().restore(state)
+        device = self.federation.components.context.device
         self._saved_calls = state["calls"]
-        device = self._context.device
-        self._versions = {int(number): Weights(**weights).to(device) for number, weights in state["versions"].items()}
+        self._saved_versions = {int(number): Weights(**each).to(device) for number, each in state["versions"].items()}
 
     def _reopen(self) -> None:
         """Repeat the calls that were open at the checkpoint. A site that has done the work answers from its store."""
-        members = {member.name: member for member in self._members}
-        bodies = dict[int, bytes]()
+        federation = self.federation
+        versions = self._saved_versions
+        model_of = cache(lambda number: whole_model(federation.components.context.layout, versions[number]))
         for saved in self._saved_calls:
             instruction = Instruction.decode(saved["instruction"])
-            if saved["site"] in members and instruction.plan == self.session.roster.plan_digest:
-                whole = partial(whole_model, self._context.layout, self._versions[instruction.round])
-                body = (
-                    saved["patches"] or bodies.get(instruction.round) or bodies.setdefault(instruction.round, whole())
-                )
-                self._training.reopen(Call(members[saved["site"]], instruction, body, whole, saved["asked_at"]))
+            member = federation.roster.member(saved["site"])
+            if member and instruction.plan == federation.roster.plan_digest:
+                model = partial(model_of, instruction.round)
+                body = saved["patches"] or model()
+                whole = partial(_with_whole_model, body, instruction.model, model)
+                question = Question(body, instruction.model, instruction.accepted, whole)
+                query = Train(federation, instruction.round, versions[instruction.round])
+                self._exchange.open(Call(member, query, instruction, question, saved["asked_at"]), counted=False)
         self._saved_calls = []
+        self._saved_versions = {}
 
-    def _arrivals(self, grid: Grid) -> Iterator[Message]:
-        """Yield replies as they arrive, until no site is left that could send one."""
-        while ended := self._training.next(grid):
-            call, message = ended
-            if message:
-                yield message
-            else:
-                self._close(call)
-                self.session.set_aside(self._round, call.site, LATE)
-            self._hand_out()
-
-    def _hand_out(self) -> list[Message]:
-        """Send the current weights to idle sites, until `strategy.concurrency` are at work."""
-        taken = self._served | {call.site for call in self._training.calls}
-        idle = [member for member in self._members if member.name not in taken and self.session.roster.holds(member)]
-        idle = list(filter(self._can_pay, idle))
-        room = max(0, (self._config.strategy.concurrency or len(self._members)) - len(self._training.calls))
-        chosen = self.session.sample(idle, room, self._round, self._ended)
+    def _hand_out(self, outcome: Outcome) -> None:
+        """Send the current weights to idle sites, until `strategy.concurrency` of them are at work."""
+        federation = self.federation
+        open_calls = self._exchange.calls
+        taken = self._served | {call.site for call in open_calls}
+        idle = [member for member in self._members if member.name not in taken and federation.roster.holds(member)]
+        if federation.budget.nearly_spent():
+            idle = list(filter(self._can_pay, idle))
+        room = max(0, (self._config.strategy.concurrency or len(self._members)) - len(open_calls))
+        places = federation.components.context.privacy.sample(len(idle), room, self._query.round, outcome.asked)
+        chosen = [idle[place] for place in places]
         self._served.update(member.name for member in chosen)
-        return self.session.ask_to_train(chosen, self._round)
+        federation.asker.send(self._exchange, self._query, chosen, self._query.question)
 
     def _can_pay(self, member: Member) -> bool:
-        """Return whether the site has budget left. Fast sites spend theirs first, and then rest."""
-        if not self._context.privacy.noise_at_site:
-            return True
-        token = self.session.instruction(Action.TRAIN, self._round, member).token
+        """Return whether the site has privacy budget left. Fast sites spend theirs first, and then rest."""
+        token = self.federation.asker.instruction(self._query, self._query.question(member)).token
         try:
-            self.session.budget.require_calls({member.name: token})
+            self.federation.budget.require_calls({member.name: token})
         except BudgetSpent as error:
             self._spent = error
             return False
         return True
 
-    def _close(self, call: Call) -> None:
-        self._training.calls.remove(call)
-        self._ended += 1
-
-    def _buffer(self, call: Call, reply: Reply, aggregate: ClearAggregate) -> None:
-        session = self.session
+    def _buffer(self, total: ClearUpdateSum, call: Call, reply: Reply) -> None:
+        """Add an update to the round's sum, scaled down by its staleness, or raise `WireError` if it is too old."""
         limit = self._config.strategy.max_staleness
-        staleness = self._round - call.instruction.round
+        staleness = self._query.round - call.instruction.round
         if limit is not None and staleness > limit:
-            session.set_aside(
-                self._round, call.site, f"its update is {staleness} rounds old, past strategy.max_staleness"
-            )
-            return
-        reference = self._versions[call.instruction.round]
-        try:
-            # Buffers move towards the site's values. Its changes, added late, could make a variance negative.
-            update = open_update(call, reply, self._context, reference, session.downlink.reference.buffers)
-        except WireError as error:
-            session.set_aside(self._round, call.site, f"its update can't be used: {error}")
-            return
-        aggregate.add(replace(update, delta=update.delta / math.sqrt(1 + staleness), staleness=staleness))
-        if self._context.sites_keep_state:
-            session.accept([call])
+            raise WireError(f"its update is {staleness} rounds old, past strategy.max_staleness")
+        contribution = call.query.read(call.member, reply)
+        contribution.parts["update"] = contribution.parts["update"] / math.sqrt(1 + staleness)
+        total.add(contribution, staleness=staleness)
+        self.federation.accept([call])
+
+
+def _with_whole_model(body: bytes, digest: bytes, model: "partial[bytes]") -> bytes:
+    """Return a stored body with the whole model in place of any patches, inside the algorithm's envelope if it has one."""
+    return Broadcast.unwrap(body, digest)[0].wrap(model()) if kind_of(body) == Form.BROADCAST else model()

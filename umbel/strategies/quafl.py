@@ -1,83 +1,83 @@
-"""Quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024): the server's side."""
+"""Quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024): when the server asks, and its step."""
 
-from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, field
 
 import torch
-from flwr.app import Message, MetricRecord
-from flwr.serverapp import Grid
+from torch import Tensor
 
-from umbel.common.codecs.lattice import EXACT, OutOfRange, extents, for_attempt
-from umbel.common.errors import WireError
-from umbel.common.model.buffers import buffer_changes
+from umbel.common.codecs.lattice import extents
 from umbel.common.model.layout import Weights
+from umbel.common.round import Contribution
 from umbel.common.storage.state import State
-from umbel.common.wire.contact import Contact
-from umbel.common.wire.frames import Action, Reply, Status
-from umbel.server.sites.exchange import Call, Member
-from umbel.strategies.aggregate import ClearAggregate
-from umbel.strategies.base import BaseStrategy
-from umbel.strategies.session import ServerSession
-from umbel.strategies.updates import Update, open_update
+from umbel.queries.quafl import ExchangeModels
+from umbel.server.sites.federation import Federation
+from umbel.server.sites.recorder import Participation
+from umbel.strategies.base import BaseStrategy, Metrics
+from umbel.strategies.learners.training import Training
+from umbel.strategies.learners.update_sums import ClearUpdateSum
 
-_RECENT = 32  # contacts whose distances set the lattice's step
+_RECENT = 32  # exchanges whose distances set the lattice's step
+
+
+@dataclass
+class _ModelSum:
+    """Adds the sites' models to round `number`'s sum, and measures how far each lies from the server's."""
+
+    federation: Federation
+    number: int
+    total: ClearUpdateSum
+    distances: list[tuple[Participation, Tensor]] = field(default_factory=list)
+
+    def add(self, contribution: Contribution) -> None:
+        last = self.federation.roster.accepted.round(contribution.sites[0]) or self.number - 1
+        distance = extents(contribution.parts["update"], self.federation.components.context.layout)
+        self.total.add(contribution, staleness=self.number - 1 - last)
+        if contribution.parts["had_model"]:
+            self.distances.append((self.total.used[-1], distance))
 
 
 class QuaflStrategy(BaseStrategy):
-    """Contacts a sample of sites, which answer at once with the model that they have, and averages with them.
+    """Asks a sample of sites, which answer at once with the model that they have, and averages with them.
 
     A site that doesn't answer counts as the server's own model, and it undoes its own averaging once it learns of
     that. So a step keeps the mean of all the models whoever fails.
     """
 
-    def __init__(self, session: ServerSession, first: Weights) -> None:
-        super().__init__(session, first)
+    learner: Training
+
+    def __init__(self, federation: Federation, learner: Training) -> None:
+        super().__init__(federation, learner)
         self._next_contact = 0.0
-        self._attempts: dict[str, int] = {}  # of this round's sites
-        self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the contacts that they led up to
-        self._distances = torch.empty(0, len(self._context.layout.sizes), dtype=torch.float64)
+        self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the exchanges that they led up to
+        self._distances = torch.empty(0, len(federation.components.context.layout.sizes), dtype=torch.float64)
 
-    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
-        self._publish(server_round, weights)
-        while self.session.clock.now() < self._next_contact:
-            self.session.clock.wait(self._next_contact)
-        members = self.session.gather(grid, server_round)
-        self._next_contact = self.session.clock.now() + self._config.strategy.interval
-        cohort = self.session.sample(members, self._config.clients.per_round or len(members), server_round)
-        self._attempts = {member.name: 0 if self.session.accepted.round(member.name) else EXACT for member in cohort}
-        self.session.open_exchange()
-        return [self._contact(server_round, member) for member in cohort]
-
-    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
-        aggregate = self._update.new_aggregate(server_round)
-        accepted = []
-        distances = []
-        misses = 0
-        for call, reply in self.session.good_replies(server_round, replies, also=Status.MISSED):
-            try:
-                update = self._open(call, reply)
-            except WireError as error:
-                if isinstance(error, OutOfRange) and self._attempts[call.site] < EXACT:
-                    misses += 1
-                    self._attempts[call.site] += 1
-                    self._contact(server_round, call.member)
-                else:
-                    self.session.set_aside(server_round, call.site, f"its model can't be used: {error}")
-                continue
-            last = self.session.accepted.round(call.site) or server_round - 1
-            aggregate.add(replace(update, staleness=server_round - 1 - last))
-            accepted.append(call)
-            if reply.payload:
-                distances.append((aggregate.used[-1], extents(update.delta, self._context.layout)))
-        self.session.require_quorum(server_round, len(aggregate), len(self._attempts), resample=self.session.refusals)
-        self.session.accept(accepted)
-        for used, distance in distances:
-            steps, contacts = self._paces.get(used.site, (0, 0))
-            self._paces[used.site] = steps + (used.local_steps or 0), contacts + 1
+    def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
+        federation = self.federation
+        components = federation.components
+        clock = federation.transport.clock
+        federation.downlink.publish(number - 1, weights)
+        while clock.now() < self._next_contact:
+            clock.wait(self._next_contact)
+        members = federation.gather(number)
+        self._next_contact = clock.now() + self._config.strategy.interval
+        places = components.context.privacy.sample(len(members), self._config.clients.per_round or len(members), number)
+        cohort = [members[place] for place in places]
+        widest = self._distances.amax(dim=0) if len(self._distances) else None
+        query = ExchangeModels(federation, number, weights, [member.name for member in cohort], widest, self._damping)
+        models = _ModelSum(federation, number, total := self.learner.new_sum(number))
+        outcome = federation.ask(query, cohort, into=models)
+        federation.require_quorum(number, outcome)
+        federation.accept(outcome.used)
+        for used, distance in models.distances:
+            steps, exchanges = self._paces.get(used.site, (0, 0))
+            self._paces[used.site] = steps + (used.local_steps or 0), exchanges + 1
             self._distances = torch.cat([self._distances, distance[None]])[-_RECENT:]
-        weights, metrics = self._conclude(self._average(aggregate), aggregate, len(self._attempts))
-        if self._context.uplink.codec.keyed or self._context.downlink.codec.keyed:
-            metrics["lattice_misses"] = misses
+        if total.has_result:
+            share = len(total.used) / (len(cohort) + 1) if self._config.strategy.server_averaging else 1.0
+            weights = self.learner.step(weights, total, share=share)
+        metrics = self._record(total, outcome)
+        if components.uplink.codec.keyed or components.downlink.codec.keyed:
+            metrics["lattice_misses"] = query.misses
         return weights, metrics
 
     def state(self) -> State:
@@ -90,52 +90,9 @@ class QuaflStrategy(BaseStrategy):
         self._distances = state["distances"]
         self._paces = state["paces"]
 
-    def _contact(self, number: int, member: Member) -> Message:
-        channel = self._context.downlink
-        weights = self._weights
-        attempt = self._attempts[member.name]
-        context = channel.context(weights, number, member.name, attempt, "downlink", number=number, site=member.name)
-        if len(self._distances):
-            context = replace(context, distances=self._distances.amax(dim=0))
-        code = for_attempt(channel.codec, attempt).encode(weights.vector, context)
-        contact = Contact(
-            attempt=attempt,
-            share=1 / (len(self._attempts) + 1) if self._config.strategy.site_averaging else 1.0,
-            damping=self._damping(member.name),
-            model=self._context.layout.pack_buffers(weights.buffers) + code,
-        )
-        return self.session.exchange.ask(
-            member, self.session.instruction(Action.TRAIN, number, member), contact.encode()
-        )
-
     def _damping(self, site: str) -> float:
-        """Return the slowest site's mean number of steps over this one's."""
+        """Return the factor that scales a site's progress down to the slowest site's mean number of steps."""
         if not self._config.strategy.damping or site not in self._paces:
             return 1.0
-        means = {name: max(1.0, steps / contacts) for name, (steps, contacts) in self._paces.items()}
+        means = {name: max(1.0, steps / exchanges) for name, (steps, exchanges) in self._paces.items()}
         return min(means.values()) / means[site]
-
-    def _open(self, call: Call, reply: Reply) -> Update:
-        """Return the site's model and buffers, less the server's."""
-        channel = self._context.uplink
-        weights = self._weights
-        if reply.status is Status.MISSED:
-            raise OutOfRange("the site couldn't decode the server's model")
-        if not reply.payload:  # it had no model, and has taken the server's
-            return Update(
-                member=call.member,
-                examples=reply.examples,
-                metrics=reply.metrics,
-                delta=torch.zeros_like(weights.vector),
-                buffer_changes=buffer_changes(weights.buffers, weights.buffers) if weights.buffers else None,
-            )
-        message = replace(channel.context(weights, number=call.instruction.round, site=call.site), own=weights.vector)
-        codec = for_attempt(channel.codec, self._attempts[call.site])
-        update = open_update(call, reply, self._context, weights, weights.buffers, decoder=(codec, message))
-        return replace(update, delta=update.delta - weights.vector)
-
-    def _average(self, aggregate: ClearAggregate) -> Weights:
-        if not aggregate:
-            return self._weights
-        share = len(aggregate) / (len(self._attempts) + 1) if self._config.strategy.server_averaging else 1.0
-        return self._update.step(self._weights, aggregate, share=share)

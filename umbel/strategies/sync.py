@@ -1,53 +1,55 @@
-"""Synchronous rounds (McMahan et al. 2017)."""
+"""Synchronous rounds (McMahan et al. 2017). docs/architecture.md walks through `play_round`."""
 
-from collections.abc import Iterable
-
-from flwr.app import Message, MetricRecord
-from flwr.serverapp import Grid
-
-from umbel.common.errors import RunError, WireError
 from umbel.common.model.layout import Weights
-from umbel.strategies.base import BaseStrategy
-from umbel.strategies.updates import open_update
+from umbel.common.storage.state import State
+from umbel.server.sites.federation import Federation
+from umbel.strategies.base import BaseStrategy, Metrics
+from umbel.strategies.learners.base import ServerLearner
+from umbel.strategies.selection.selector import Selector
 
 
 class SyncStrategy(BaseStrategy):
-    """Asks a sample of sites, waits for them, and takes one server step. Flower's own `start` can drive it too."""
+    """Asks a cohort of sites, waits for them all, and takes one step at the server."""
 
-    def begin_round(self, server_round: int, weights: Weights, grid: Grid) -> list[Message]:
-        session = self.session
-        session.budget.begin_round()
-        self._publish(server_round, weights)
-        members = session.gather(grid, server_round)
-        if (alone := self._config.strategy.only_site) is not None:
-            members = [member for member in members if member.name == alone]
-            if not members:
-                raise RunError(f"strategy.only_site: no site named {alone!r} is in the run.")
-        self._update.begin_round(server_round, members)
-        session.open_exchange()
-        cohort = session.sample(members, self._config.clients.per_round or len(members), server_round)
-        chosen = set(session.budget.choose(server_round, [member.name for member in cohort]))
-        return session.ask_to_train([member for member in cohort if member.name in chosen], server_round)
+    def __init__(self, federation: Federation, learner: ServerLearner) -> None:
+        super().__init__(federation, learner)
+        self._selector = Selector(federation)
 
-    def end_round(self, server_round: int, replies: Iterable[Message]) -> tuple[Weights, MetricRecord]:
-        session = self.session
-        reference = session.downlink.reference
-        aggregate = self._update.new_aggregate(server_round)
-        used = []
-        for call, reply in session.good_replies(server_round, replies):
-            try:
-                aggregate.add(open_update(call, reply, self._context, reference, reference.buffers))
-            except WireError as error:
-                session.set_aside(server_round, call.site, f"its update can't be used: {error}")
-            else:
-                used.append(call)
-            del reply  # or a large one would be held while the next arrives
-        asked = len(session.exchange.calls)
-        if not self._context.privacy.noise_at_server:  # there even an empty sample gets its noise
-            session.require_quorum(server_round, len(aggregate), asked, resample=session.refusals)
-            if not aggregate:
-                return self._conclude(self._weights, aggregate, asked)
-        weights = self._update.step(self._weights, aggregate)
-        if self._context.sites_keep_state:
-            session.accept(used)
-        return self._conclude(weights, aggregate, asked)
+    def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
+        federation = self.federation
+        learner = self.learner
+
+        # Stop here if the run's privacy budget can't pay for another round.
+        federation.budget.begin_round()
+
+        # Make these weights the ones that sites are sent, whole or as compressed patches.
+        federation.downlink.publish(number - 1, weights)
+
+        # Find out which sites are connected, and choose the round's cohort among them.
+        members = federation.gather(number)
+        learner.begin_round(number, members)
+        cohort = self._selector.choose(number, members)
+
+        # Ask the cohort. Each site pays for its answer, trains, takes its update through the stages and passes it
+        # through its disclosure gate. The answers are added up as they come: in the clear, where the server may clip
+        # them and add noise, or under masks that cancel only in the sum. A site that fails is set aside.
+        query = learner.query(number)
+        total = learner.new_sum(number)
+        outcome = federation.ask(query, cohort, into=total)
+        federation.require_quorum(number, outcome)
+
+        # Turn the sum into the next weights, and tell each site that was used to build on this round's state. The
+        # other sites roll back, so that an answer that was late or lost leaves no trace.
+        if total.has_result:
+            weights = learner.step(weights, total)
+            federation.accept(outcome.used)
+
+        # The coordinator now evaluates the weights, logs the round and commits its checkpoint.
+        return weights, self._record(total, outcome)
+
+    def state(self) -> State:
+        return {**super().state(), "selection": self._selector.state}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._selector.state = state["selection"]

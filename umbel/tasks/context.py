@@ -1,4 +1,4 @@
-"""What the server and every site each build from the same settings: the task, the model and the run's choices."""
+"""The task and its model, which the server and every site each build from the same settings."""
 
 import inspect
 from collections.abc import Iterator, Mapping
@@ -45,6 +45,7 @@ def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None)
 
 
 def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data | None:
+    """Return a split of the task's data, reading and checking it unless it is in `loaded` already."""
     if split not in loaded:
         with seeded_globals(seed, "load", split):
             try:
@@ -58,23 +59,27 @@ def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data |
         if data and isinstance(data.examples, DataLoader) and type(task).batch is Task.batch:
             raise UsageError(
                 f"{type(task).__name__}.load gives a DataLoader, whose batches can't be dealt to sites. Give its "
-                "dataset, and make the loader in ScriptTask.build_loader."
+                "dataset, and make the loader in build_loader."
             )
         loaded[split] = data
     return loaded[split]
 
 
-@cache
-def _source(kind: type) -> bytes:
-    """Return a class's module, whatever its line ends. It is cached, since a later edit is not what runs."""
-    try:
-        return b"\n".join(Path(inspect.getfile(kind)).read_bytes().splitlines())
-    except (OSError, TypeError):  # a notebook's
-        return b""
-
-
 class ModelContext:
-    """One resident model with its layout. Whoever uses the model first writes their weights into it."""
+    """The one copy of the model that a process keeps in memory. Whoever uses it first writes their weights into it.
+
+    Args:
+        config: The run's settings.
+        device: Where the model lives.
+        task_keys: A site's own values for the task's keys, such as the path of its data.
+        loaded: The splits that this process has read already.
+
+    Attributes:
+        task: Builds the model, and reads and scores the data.
+        choices: The run's algorithm, kind of privacy and codecs. The first two decide which tensors stay at a site.
+        layout: Sorts the model's tensors into shared parameters, buffers, frozen and site-only ones.
+        fingerprint: A digest of the layout and the frozen weights, which shows that two ends have built one model.
+    """
 
     def __init__(
         self,
@@ -89,11 +94,9 @@ class ModelContext:
         self._loaded = {} if loaded is None else loaded
         self.task = build_task(config, task_keys)
         self.overridden_hooks = overridden_hooks(type(self.task))
-        choices = Choices.of(config)
+        self.choices = choices = Choices.of(config)
         self.algorithm = choices.algorithm
         self.privacy = choices.privacy
-        if self.privacy.hides_part_of_site and (reason := self.task.why_examples_mix()):
-            raise UsageError(reason)
         model, self.groupnorms, self.without_adapters = self._build()
         self.model = model.to(device)
         self.kept_by_algorithm = self._kept_by_algorithm()
@@ -101,16 +104,8 @@ class ModelContext:
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
         check_model(choices, self.layout)
-        if self.privacy.noises_steps:
-            require_separate_examples(model)
-        common: dict[str, Any] = {"model": model, "layout": self.layout, "seed": config.seed}
-        self.uplink = Channel(choices.uplink, config.uplink, synthetic=self.task.synthetic_shape(), **common)
-        self.downlink = Channel(choices.downlink, config.downlink, synthetic=self.task.synthetic_shape(), **common)
+        self.privacy.require_suitable(self.task, model)
         self.fingerprint = self.layout.fingerprint(model)
-        kinds = [type(self.task), type(self.algorithm.algorithm)]
-        self.code_digest = digest(_source(kind) for kind in kinds if kind not in ALGORITHMS.builtin.values())
-        own = [kind for kind in kinds if kind not in (*TASKS.builtin.values(), *ALGORITHMS.builtin.values())]
-        self.own_code = {kind.__name__: digest([_source(kind)]).hex() for kind in own}  # the user's classes
         self._initial: Weights | None = self.layout.read(model)
         self.initial_digest = self.layout.digest(self.initial)
         self.shared_bytes = self.layout.size * self.layout.dtype.itemsize
@@ -125,8 +120,10 @@ class ModelContext:
 
     def rest(self) -> None:
         """Free a large model's memory until somebody next writes weights into it."""
-        if self.is_large and not self.uplink.codec.synthetic and not self.downlink.codec.synthetic:
-            self._initial = self._initial if self.sends_patches else None
+        uplink, downlink = self.choices.uplink, self.choices.downlink
+        if self.is_large and not uplink.synthetic and not downlink.synthetic:  # a synthetic codec runs the model
+            if not downlink.lossy or downlink.keyed:  # patches build on the first weights
+                self._initial = None
             release(find(self.model, self.layout.shared))
 
     def drop_gradients(self) -> None:
@@ -138,7 +135,7 @@ class ModelContext:
     @property
     def sends_buffers(self) -> bool:
         """Whether a site's buffers leave it. They get no noise."""
-        return "buffers" in self.privacy.leaves_site
+        return self.privacy.lets_leave("buffers")
 
     @property
     def frozen_batchnorms(self) -> dict[str, nn.Module]:
@@ -146,38 +143,12 @@ class ModelContext:
         layers = {} if self.sends_buffers else batchnorm_layers(self.model)
         return {name: layer for name, layer in layers.items() if f"{name}.running_mean" not in self.kept_by_algorithm}
 
-    @property
-    def sends_patches(self) -> bool:
-        return self.downlink.codec.lossy and not self.downlink.codec.keyed
-
-    @cached_property
-    def sites_keep_state(self) -> bool:
-        """Whether a site needs anything from one round in the next."""
-        for_codecs = self.uplink.feeds_back or self.uplink.codec.keeps_state or self.sends_patches
-        for_algorithm = self.algorithm.keeps_client_state or self.algorithm.keeps_personal_model
-        for_training = self.config.train.keep_optimizer or bool(self.layout.site_only)
-        for_privacy = self.privacy.noise_at_site and bool(self.config.privacy.clip_quantile)
-        return for_codecs or for_algorithm or for_training or for_privacy
-
-    def patched(self, vector: Tensor, patch: Bytes, number: int) -> Tensor:
-        """Return the global parameters after round `number`'s patch. Both ends compute them here."""
-        return self.layout.rounded(vector + self.downlink.codec.decode(patch, self.patch_context(vector, number)))
-
-    def patch_context(
-        self, vector: Tensor, number: int, *purpose: Part, state: dict[str, Tensor] | None = None
-    ) -> CodecContext:
-        # The first buffers stand in, since a site that is catching up never saw those of the rounds that it missed.
-        return self.downlink.context(Weights(vector, self.initial.buffers), *purpose, number=number, state=state)
-
-    def server_round(self, train: TrainConfig, number: int, weights: Tensor) -> ServerRound:
-        """Return what the algorithm's methods for the server are handed. `train` is the plan's."""
-        rate = learning_rate(train, round_number=number, step=0, steps=train.steps or 1)
-        return ServerRound(round=number, weights=weights, client_lr=max(rate, LEAST_DISTANCE), named=self.layout.named)
-
     def load(self, split: Split) -> Data | None:
+        """Return the task's examples of a split, which are read once for each process."""
         return load_split(self.task, split, self._loaded, seed=self.config.seed)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
+        """Return the task's loss on a batch as "loss", with any parts of it that the task wants logged."""
         loss = self.task.loss(model, batch)
         parts = dict(loss) if isinstance(loss, Mapping) else {"loss": loss}
         if "loss" not in parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts.values()):
@@ -186,24 +157,6 @@ class ModelContext:
                 'or a mapping of such tensors in which one is "loss".'
             )
         return parts
-
-    def score(self, data: Data, indices: Indices | None = None, *, batch_size: int, prefix: str) -> dict[str, float]:
-        """Return the task's metrics for the model as it stands, under names with `prefix`."""
-        return {f"{prefix}_{name}": float(value) for name, value in self.metrics(data, indices, batch_size).items()}
-
-    def metrics(self, data: Data, indices: Indices | None, batch_size: int) -> Mapping[str, float]:
-        """Return what the task's `evaluate` gives. No examples give no metrics."""
-        chosen = torch.arange(len(data)) if indices is None else torch.from_numpy(indices)
-        if not len(chosen):
-            return {}
-
-        def batches() -> Iterator[tuple[Any, int]]:
-            for part in chosen.split(batch_size):
-                yield to_device(self.task.batch(data.examples, part, training=False), self.device), len(part)
-
-        self.model.eval()
-        with torch.no_grad(), seeded_globals(self.config.seed, "evaluate", device=self.device):
-            return self.task.evaluate(self.model, batches())
 
     def _build(self) -> tuple[nn.Module, dict[str, Any], list[str]]:
         """Return a new model, its GroupNorms that replace BatchNorm, and its frozen layers that have no adapter."""

@@ -1,23 +1,22 @@
-"""The `local` engine: every site in this process."""
+"""The `local` engine, which plays every site in the server's own process."""
 
-from collections.abc import Iterable, Iterator
-
-from flwr.app import Message
+from collections.abc import Iterable, Iterator, Sequence
 
 from umbel.tasks.context import Loaded
-from umbel.transport.simulated import SimulatedGrid
-from umbel.transport.worker import Brief
+from umbel.transport.base import Incoming
+from umbel.transport.simulated import SimulatedTransport
+from umbel.transport.worker import WorkerConfig
 
 
-class LocalGrid(SimulatedGrid):
-    """A site works only when its reply is asked for, so that one update at a time is in memory."""
+class LocalTransport(SimulatedTransport):
+    """Has a site work only when its reply is asked for, so that one update at a time is in memory."""
 
-    def __init__(self, sites: Iterable[str], brief: Brief, loaded: Loaded) -> None:
+    def __init__(self, sites: Iterable[str], setup: WorkerConfig, loaded: Loaded) -> None:
         super().__init__(sites)
-        self._runtime = brief.runtime(self.probe, loaded)
+        self._runtime = setup.runtime(self.probe, loaded)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
-        messages = [self._waiting[key] for key in message_ids if key in self._waiting]
-        answers = self._runtime.answer(map(self._request, messages))
-        # A loop's variable, or zip, would keep each answer alive while the next site trains.
-        return map(lambda raw, message: self._reply(message, raw), answers, messages)
+    def receive(self, ids: Sequence[str]) -> Iterator[Incoming]:
+        ids = [key for key in ids if key in self.waiting]
+        replies = self._runtime.answer([self.waiting[key] for key in ids])
+        # A loop's variable, or zip, would keep each reply alive while the next site trains.
+        return map(lambda reply, key: self.answered(key, reply), replies, ids)

@@ -1,4 +1,4 @@
-"""What the engines with workers share: dealing the sites' messages out, and taking the replies back."""
+"""What the engines with worker processes share: assigning instructions to workers, and taking the replies back."""
 
 import heapq
 from abc import abstractmethod
@@ -6,84 +6,96 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from flwr.app import Message
+from umbel.client.request import Request
+from umbel.common.wire.frames import Action, kind_of
+from umbel.transport.base import Incoming
+from umbel.transport.simulated import SimulatedTransport
 
-from umbel.client.runtime import Request
-from umbel.transport.simulated import SimulatedGrid
-
-HAND_BYTES = 64 << 20  # of dense updates that one worker is asked for at once
-_DEALS_AHEAD = 2  # of the earliest open hand, since the server holds later replies until it has that one's
+BATCH_BYTES = 64 << 20  # the most bytes of uncompressed updates that one worker is asked for at once
+# How many batches for each worker may start past the oldest unfinished one. The server takes replies in order, so this
+# bounds how many it must hold.
+_BATCHES_AHEAD = 2
+_USE_THE_MODEL = (Action.TRAIN, Action.EVALUATE, Action.ASSESS, Action.ADAPT)
 
 
 class Answers(NamedTuple):
-    """A worker's next replies, in the order of its requests."""
+    """Some of a worker's replies, in the order of its requests. The last come with the sums of its `MeanProbe`."""
 
     worker: int
     replies: list[bytes]
-    sums: bytes  # its probe's, with the last of them
+    sums: bytes
 
 
-class PooledGrid(SimulatedGrid):
-    """A subclass writes `_start` and `_await`.
+class PooledTransport(SimulatedTransport):
+    """Shares the sites' work among workers. A subclass writes `_start` and `_await`.
 
-    As in the `local` engine, a pull waits for every reply, so no site is late by the wall clock. Which sites share a
-    hand follows from the messages alone, never from who is idle, so a run repeats its stacks.
+    As in the `local` engine, `receive` waits for every reply, so no site is late by the wall clock. Which sites share a
+    batch of work follows from the instructions alone and never from who is idle, so a run can be repeated exactly.
+
+    Args:
+        costs: Each site's work in a round, in any unit.
+        workers: The number of workers.
+        model_bytes: The size of one uncompressed update.
     """
 
     def __init__(self, costs: Mapping[str, int], *, workers: int, model_bytes: int) -> None:
-        """Deal to `workers` by `costs`, which has each site's work in a round, in any unit."""
         super().__init__(costs)
         self._costs = costs
         self._count = workers
-        self._most = max(1, HAND_BYTES // model_bytes)
+        self._most = max(1, BATCH_BYTES // model_bytes)
 
-    def pull_messages(self, message_ids: Iterable[str]) -> Iterator[Message]:
-        hands = deque(enumerate(self._hands([self._waiting[key] for key in message_ids if key in self._waiting])))
+    def receive(self, ids: Sequence[str]) -> Iterator[Incoming]:
+        batches = deque(enumerate(self._batches([key for key in ids if key in self.waiting])))
         idle = list(range(self._count))
-        busy = dict[int, tuple[int, deque[Message]]]()
-        replies = list[Message]()
+        busy = dict[int, tuple[int, deque[str]]]()  # by worker, oldest first: the batch's number and unanswered ids
+        replies = list[Incoming]()
         while True:
-            # `busy` is in the order of the hands.
-            while hands and idle and hands[0][0] < next(iter(busy.values()), hands[0])[0] + _DEALS_AHEAD * self._count:
+            while batches and idle:
+                oldest, _ = next(iter(busy.values()), batches[0])
+                if batches[0][0] >= oldest + _BATCHES_AHEAD * self._count:
+                    break
                 worker = idle.pop()
-                number, hand = hands.popleft()
-                busy[worker] = number, hand
-                self._start(worker, list(map(self._request, hand)))
+                busy[worker] = batches.popleft()
+                self._start(worker, [self.waiting[key] for key in busy[worker][1]])
             yield from replies
             if not busy:
                 return
             replies = []
             for worker, raws, sums in self._await(busy):
-                _, hand = busy[worker]
-                replies += [self._reply(hand.popleft(), raw) for raw in raws]
+                _, unanswered = busy[worker]
+                replies += [self.answered(unanswered.popleft(), raw) for raw in raws]
                 self.probe.merge(sums)
-                if not hand:
+                if not unanswered:
                     del busy[worker]
                     idle.append(worker)
 
     @abstractmethod
-    def _start(self, worker: int, requests: list[Request]) -> None: ...
+    def _start(self, worker: int, requests: list[Request]) -> None:
+        """Give a batch of requests to an idle worker."""
 
     @abstractmethod
     def _await(self, workers: Iterable[int]) -> Iterable[Answers]:
-        """Wait until one of these has something to say."""
+        """Wait until one of these busy workers has sent something, and return any replies that have come."""
 
-    def _hands(self, messages: list[Message]) -> Iterator[deque[Message]]:
-        joining = all(message.metadata.message_type == "query" for message in messages)  # their replies are tiny
-        most = max(1, len(messages)) if joining else self._most
-        for first in range(0, len(messages), self._count * most):
-            part = messages[first : first + self._count * most]
-            costs = [self._costs[self._sites[message.metadata.dst_node_id]] for message in part]
-            yield from (deque(part[index] for index in hand) for hand in deal(costs, self._count, most))
+    def _batches(self, ids: list[str]) -> Iterator[deque[str]]:
+        are_large = any(kind_of(self.waiting[key].instruction) in _USE_THE_MODEL for key in ids)
+        most = self._most if are_large else max(1, len(ids))
+        for first in range(0, len(ids), self._count * most):
+            part = ids[first : first + self._count * most]
+            costs = [self._costs[self.waiting[key].site] for key in part]
+            yield from (deque(part[index] for index in batch) for batch in assign_evenly(costs, self._count, most))
 
 
-def deal(costs: Sequence[int], count: int, most: int) -> list[list[int]]:
-    """Up to `count` hands of up to `most` indices, with near-equal totals. The dearest goes first, to the lightest."""
-    hands: list[list[int]] = [[] for _ in range(count)]
-    totals = [(0, number) for number in range(count)]  # a heap of the hands that have room
+def assign_evenly(costs: Sequence[int], count: int, most: int) -> list[list[int]]:
+    """Split the indices of `costs` into up to `count` batches of up to `most` indices, with nearly equal total costs.
+
+    The most expensive item that is left always goes to the batch with the lowest total so far.
+    """
+    batches: list[list[int]] = [[] for _ in range(count)]
+    totals = [(0, number) for number in range(count)]  # a heap of the batches that have room
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         total, number = heapq.heappop(totals)
-        hands[number].append(index)
-        if len(hands[number]) < most:
+        batches[number].append(index)
+        if len(batches[number]) < most:
             heapq.heappush(totals, (total + max(1, costs[index]), number))
-    return sorted(sorted(hand) for hand in hands if hand)
+    return sorted(sorted(batch) for batch in batches if batch)

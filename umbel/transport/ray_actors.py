@@ -11,16 +11,17 @@ import torch
 
 from umbel.client.crashes import PackedCrash, SiteCrash
 from umbel.client.environment import Simulation
-from umbel.client.runtime import ClientRuntime, Request
+from umbel.client.request import Request
+from umbel.client.runtime import ClientRuntime
 from umbel.client.settings import RuntimeSettings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.simulation.probe import MeanProbe
+from umbel.transport.probe import MeanProbe
 from umbel.training.vectorised import Findings
-from umbel.transport.pool import Answers, PooledGrid
-from umbel.transport.worker import Brief
+from umbel.transport.pool import Answers, PooledTransport
+from umbel.transport.worker import WorkerConfig
 
 _RESTARTS = 3
 
@@ -39,7 +40,7 @@ class Worker:
         own = RuntimeSettings.model_validate_json(settings)
         self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}, stacking))
 
-    def cards(self) -> str:
+    def visible_gpus(self) -> str:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
 
     def sees(self, path: str) -> bool:
@@ -52,26 +53,26 @@ class Worker:
             return PackedCrash.of(crash)
 
 
-class RayGrid(PooledGrid):
-    """A Grid whose sites are played by Ray actors. It needs a Ray session."""
+class RayTransport(PooledTransport):
+    """A transport whose sites are played by Ray actors. It needs a Ray session."""
 
-    def __init__(self, costs: Mapping[str, int], brief: Brief, *, model_bytes: int) -> None:
+    def __init__(self, costs: Mapping[str, int], setup: WorkerConfig, *, model_bytes: int) -> None:
         import ray
 
-        config = brief.config
-        settings = brief.settings
+        config = setup.config
+        settings = setup.settings
         count, cpus, gpus = plan_workers(config, ray.cluster_resources())
         super().__init__(costs, workers=count, model_bytes=model_bytes)
         if settings.device is None and (gpus or config.train.device == "auto"):
-            settings = settings.model_copy(update={"device": "auto" if gpus else "cpu"})  # each sees only its own cards
+            settings = settings.model_copy(update={"device": "auto" if gpus else "cpu"})  # each sees only its own GPUs
         actor = ray.remote(num_cpus=cpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
         import_path = config.import_path and str(config.import_path)
         home = None if config.simulation.address else str(Path.home())
-        arguments = settings.model_dump_json(), brief.stacking, import_path, max(1, int(cpus)), home
+        arguments = settings.model_dump_json(), setup.stacking, import_path, max(1, int(cpus)), home
         self.workers: list[Any] = []
         for share, number in spread(count, gpus, int(ray.cluster_resources().get("GPU", 0))).items():
             self.workers += [actor.options(num_gpus=share).remote(*arguments) for _ in range(number)]
-            _get([worker.cards.remote() for worker in self.workers])  # unlike shares must not meet on one card
+            _get([worker.visible_gpus.remote() for worker in self.workers])  # unlike shares must not meet on one GPU
         self._calls: dict[Any, int] = {}  # the worker of each reference
         self._require_shared_folder(settings.state_path)
 
@@ -113,10 +114,10 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
     have_cpus = resources.get("CPU", 0)
     have_gpus = resources.get("GPU", 0)
     if gpus is None:
-        wants_cards = config.train.device != "cpu" and (
+        wants_gpus = config.train.device != "cpu" and (
             have_gpus or config.train.device != "auto" or config.train.gpus > 1
         )
-        gpus = config.train.gpus if wants_cards else 0
+        gpus = config.train.gpus if wants_gpus else 0
     if any(share > 1 and share % 1 for share in (cpus, gpus)):
         raise UsageError("Ray takes only whole shares above 1. Round simulation.cpus_per_worker and gpus_per_worker.")
     fit = min(_fit(have_cpus, cpus), _fit(have_gpus, gpus) if gpus else math.inf)
@@ -128,17 +129,20 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
     return simulation.workers or int(min(fit, config.sites_at_once)), cpus, gpus
 
 
-def spread(workers: int, share: float, cards: int) -> dict[float, int]:
-    """Return the shares to ask for, and how many of each. Ray fills a card before the next, so each is widened."""
+def spread(workers: int, share: float, gpus: int) -> dict[float, int]:
+    """Return the fractions of a GPU to ask Ray for, each with its number of workers.
+
+    Ray fills one GPU before it uses the next, so the fractions are widened until the workers spread over all `gpus`.
+    """
     if not 0 < share < 1:
         return {share: workers}
-    least, fuller = divmod(workers, cards)
-    on_a_card = {least: cards - fuller, least + 1: fuller}
-    return {math.floor(1e4 / each) / 1e4: each * number for each, number in on_a_card.items() if each * number}
+    least, fuller = divmod(workers, gpus)
+    on_a_gpu = {least: gpus - fuller, least + 1: fuller}
+    return {math.floor(1e4 / each) / 1e4: each * number for each, number in on_a_gpu.items() if each * number}
 
 
 def _fit(have: float, share: float) -> int:
-    return int(have // share) if share >= 1 else int(have) * int(1 / share + 1e-9)  # no share spans two cards
+    return int(have // share) if share >= 1 else int(have) * int(1 / share + 1e-9)  # no share spans two GPUs
 
 
 def _get(references: Any) -> Any:

@@ -26,14 +26,14 @@ from umbel.common.errors import describe
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals
-from umbel.simulation.probe import MeanProbe
+from umbel.transport.probe import MeanProbe
 from umbel.tasks.base import Data
 from umbel.tasks.context import Loaded, ModelContext
 from umbel.training.vectorised import Findings
 
 
-class Brief(NamedTuple):
-    """What the processes that play the sites are told."""
+class WorkerConfig(NamedTuple):
+    """What a process needs in order to play a simulation's sites. `stacking` sets up the vectorised backend."""
 
     config: Config
     settings: RuntimeSettings
@@ -44,8 +44,8 @@ class Brief(NamedTuple):
         return ClientRuntime(self.settings, Simulation(self.settings, probe, loaded, self.stacking))
 
 
-class Built(NamedTuple):
-    """Enough of a process's model, data and loss to tell that another process has built them otherwise."""
+class BuildSummary(NamedTuple):
+    """A digest of a process's model, the size of its data and one loss, to compare with another process's."""
 
     weights: bytes = b""
     examples: int = 0
@@ -69,7 +69,7 @@ class Built(NamedTuple):
 class Answered(NamedTuple):
     """One reply of a worker."""
 
-    reply: bytes | slice  # or its place on the tray
+    reply: bytes | slice  # or its place in the worker's reply buffer
     sums: bytes
 
 
@@ -83,34 +83,34 @@ class Printed(NamedTuple):
 Send = Callable[[Answered | Printed | logging.LogRecord], None]
 
 
-def work(line: Connection, tray: mmap.mmap, lifeline: int, brief: Brief, shared: Loaded | None) -> NoReturn:
-    """Answer each list of requests on `line`, until this process is killed or the parent closes `lifeline`."""
+def work(pipe: Connection, reply_buffer: mmap.mmap, parent_pipe: int, setup: WorkerConfig, shared: Loaded | None) -> NoReturn:
+    """Answer each list of requests on `pipe`, until this process is killed or the parent closes `parent_pipe`."""
     lock = threading.RLock()
     status = 1
 
     def send(item: object) -> None:
         with lock:
-            line.send(item)
+            pipe.send(item)
 
     try:
         gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
-        _follow(lifeline)
+        _follow(parent_pipe)
         _forward_output(send)
         probe = MeanProbe()
         loaded = {} if shared is None else shared
         if shared is None:
-            send(_build(brief, loaded))
-        runtime = brief.runtime(probe, loaded)
-        while requests := line.recv():
-            tray.seek(0)
+            send(_build(setup, loaded))
+        runtime = setup.runtime(probe, loaded)
+        while requests := pipe.recv():
+            reply_buffer.seek(0)
             for count, reply in enumerate(runtime.answer(requests), 1):
-                start = tray.tell()
-                fits = len(reply) <= len(tray) - tray.tell()
+                start = reply_buffer.tell()
+                fits = len(reply) <= len(reply_buffer) - reply_buffer.tell()
                 sums = probe.drain() if count == len(requests) else b""
-                send(Answered(slice(start, start + tray.write(reply)) if fits else reply, sums))
+                send(Answered(slice(start, start + reply_buffer.write(reply)) if fits else reply, sums))
     except SiteCrash as crash:
         send(PackedCrash.of(crash))
-        line.recv()  # the parent ends this worker once it has read that
+        pipe.recv()  # the parent ends this worker once it has read that
     except SystemExit as ended:
         status = ended.code if isinstance(ended.code, int) else 1
     except BaseException:
@@ -119,31 +119,31 @@ def work(line: Connection, tray: mmap.mmap, lifeline: int, brief: Brief, shared:
         os._exit(status)
 
 
-def _build(brief: Brief, loaded: Loaded) -> Built:
-    """Set a new program up as its parent is, and load the task."""
-    for name, level in brief.log_levels.items():
+def _build(setup: WorkerConfig, loaded: Loaded) -> BuildSummary:
+    """Give a spawned worker its parent's log levels, load the task, and return a summary for the parent to check."""
+    for name, level in setup.log_levels.items():
         logging.getLogger(name).setLevel(level)
     try:
-        return Built.of(ModelContext(brief.config, torch.device("cpu"), loaded=loaded))
+        return BuildSummary.of(ModelContext(setup.config, torch.device("cpu"), loaded=loaded))
     except Exception as error:
-        return Built(failure=describe(error))
+        return BuildSummary(failure=describe(error))
 
 
-def _follow(lifeline: int) -> None:
-    """End when the parent does, and leave Ctrl-C to it."""
+def _follow(parent_pipe: int) -> None:
+    """Make this worker exit when its parent process does, and ignore Ctrl-C, which the parent handles."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by the task's own subprocesses
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a new program starts with it held back
 
     def wait() -> None:
-        os.read(lifeline, 1)
+        os.read(parent_pipe, 1)
         os._exit(1)
 
     threading.Thread(target=wait, daemon=True).start()
 
 
 def _forward_output(send: Send) -> None:
-    """Send all output to the parent. Its streams and handlers may have been locked by another thread at the fork."""
+    """Send this worker's output and logs to the parent, since the fork may have copied their streams' locks held."""
 
     class Stream(io.TextIOBase):
         def __init__(self, name: str) -> None:

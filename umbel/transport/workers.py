@@ -14,19 +14,19 @@ from multiprocessing.connection import Connection, Pipe, wait
 import torch
 
 from umbel.client.crashes import PackedCrash
-from umbel.client.runtime import Request
+from umbel.client.request import Request
 from umbel.common.errors import RunError, UsageError
 from umbel.common.model.devices import release_threads, using_threads
 from umbel.tasks.context import Loaded
-from umbel.transport.pool import HAND_BYTES, Answers, PooledGrid
-from umbel.transport.worker import Answered, Brief, Built, Printed, work
+from umbel.transport.pool import BATCH_BYTES, Answers, PooledTransport
+from umbel.transport.worker import Answered, WorkerConfig, BuildSummary, Printed, work
 
 logger = logging.getLogger(__name__)
 
 _REPLACEMENTS = 2  # of the workers that die on one list of requests
 
 
-class BuiltOtherwise(UsageError):
+class BuiltDifferently(UsageError):
     """A new process doesn't get the model, the data or the loss that this one has."""
 
 
@@ -35,8 +35,8 @@ class Worker:
     """One worker process, and the requests that it is working on."""
 
     pid: int  # 0 once it has ended
-    line: Connection
-    tray: mmap.mmap  # shared memory for its replies, which a pipe would copy several times
+    pipe: Connection
+    reply_buffer: mmap.mmap  # shared memory for its replies, which a pipe would copy several times
     requests: list[Request] = field(default_factory=list)
     answered: int = 0  # of those, by this process or by one that it replaces
     repeats: int = 0  # how many of its next replies have been given already
@@ -47,25 +47,28 @@ def why_no_workers(engine: str) -> str:
     """Return why this process can't start that engine's workers, or nothing if it can."""
     if sys.platform != "linux":
         return "it needs Linux"
-    with_card = engine == "fork" and torch.cuda.device_count()
-    return "PyTorch can't train in a forked process on a machine with a GPU" if with_card else ""
+    has_gpu = engine == "fork" and torch.cuda.device_count()
+    return "PyTorch can't train in a forked process on a machine with a GPU" if has_gpu else ""
 
 
-class WorkerGrid(PooledGrid):
-    """While it is open this process computes on one thread too, since idle threads spin on the workers' cores."""
+class WorkerTransport(PooledTransport):
+    """Plays the sites in worker processes on this machine, and replaces a worker that dies.
+
+    While it is open the server's process computes on one thread, since idle threads would spin on the workers' cores.
+    """
 
     def __init__(
-        self, costs: Mapping[str, int], brief: Brief, shared: Loaded | None, *, workers: int, model_bytes: int
+        self, costs: Mapping[str, int], setup: WorkerConfig, shared: Loaded | None, *, workers: int, model_bytes: int
     ) -> None:
         """Workers are copies of this process that start with the `shared` data. With None they are new programs."""
         super().__init__(costs, workers=workers, model_bytes=model_bytes)
-        self._brief = brief
+        self._setup = setup
         self._shared = shared
         self.workers: list[Worker] = []
         with contextlib.ExitStack() as stack:
             stack.enter_context(using_threads(1))
-            self._lifeline, self._held = os.pipe()
-            stack.callback(os.close, self._lifeline)
+            self._parent_pipe, self._held = os.pipe()
+            stack.callback(os.close, self._parent_pipe)
             stack.callback(os.close, self._held)
             stack.callback(self._end_all)
             for _ in range(workers):
@@ -75,16 +78,16 @@ class WorkerGrid(PooledGrid):
     def close(self) -> None:
         self._cleanup.close()
 
-    def require_same_build(self, here: Built) -> None:
+    def require_same_build(self, here: BuildSummary) -> None:
         """Wait until the new programs have loaded the task, and refuse them if they got something else."""
         for worker in self.workers:
             item = None
             with contextlib.suppress(EOFError, ConnectionError):
-                while not isinstance(item := worker.line.recv(), Built):
+                while not isinstance(item := worker.pipe.recv(), BuildSummary):
                     pass  # this process has shown the same output, when it loaded the task
-            if not (isinstance(item, Built) and item.matches(here)):
-                cause = item.failure if isinstance(item, Built) else "it has ended"
-                raise BuiltOtherwise(
+            if not (isinstance(item, BuildSummary) and item.matches(here)):
+                cause = item.failure if isinstance(item, BuildSummary) else "it has ended"
+                raise BuiltDifferently(
                     "A new process doesn't build the task as this one has "
                     f"({cause or 'its model, data or loss differs'}). Set simulation.engine=local."
                 )
@@ -94,15 +97,15 @@ class WorkerGrid(PooledGrid):
         chosen.requests = requests
         chosen.answered = chosen.deaths = 0
         with contextlib.suppress(ConnectionError):  # `_await` then finds it dead
-            chosen.line.send(requests)
+            chosen.pipe.send(requests)
 
     def _await(self, workers: Iterable[int]) -> Iterator[Answers]:
-        ready = wait([self.workers[number].line for number in workers])
+        ready = wait([self.workers[number].pipe for number in workers])
         for number, worker in enumerate(self.workers):
-            if worker.line not in ready:
+            if worker.pipe not in ready:
                 continue
             try:
-                item = worker.line.recv()
+                item = worker.pipe.recv()
             except (EOFError, OSError):
                 self._replace(number)
                 continue
@@ -111,7 +114,7 @@ class WorkerGrid(PooledGrid):
                     worker.repeats -= 1
                 case Answered(reply, sums):
                     worker.answered += 1
-                    yield Answers(number, [worker.tray[reply] if isinstance(reply, slice) else reply], sums)
+                    yield Answers(number, [worker.reply_buffer[reply] if isinstance(reply, slice) else reply], sums)
                 case PackedCrash():
                     item.reraise()
                 case Printed(stream, text):
@@ -139,21 +142,21 @@ class WorkerGrid(PooledGrid):
         ours, theirs = Pipe()
         with theirs:
             if self._shared is not None:
-                tray = mmap.mmap(-1, 2 * HAND_BYTES)
-                return Worker(self._fork(theirs, tray, self._shared), ours, tray)
-            with os.fdopen(os.memfd_create("umbel-tray"), "r+b") as memory:
-                memory.truncate(2 * HAND_BYTES)
-                pid = _spawn(theirs.fileno(), memory.fileno(), self._lifeline)
-                ours.send(self._brief)
+                reply_buffer = mmap.mmap(-1, 2 * BATCH_BYTES)
+                return Worker(self._fork(theirs, reply_buffer, self._shared), ours, reply_buffer)
+            with os.fdopen(os.memfd_create("umbel-replies"), "r+b") as memory:
+                memory.truncate(2 * BATCH_BYTES)
+                pid = _spawn(theirs.fileno(), memory.fileno(), self._parent_pipe)
+                ours.send(self._setup)
                 return Worker(pid, ours, mmap.mmap(memory.fileno(), 0))
 
-    def _fork(self, line: Connection, tray: mmap.mmap, shared: Loaded) -> int:
+    def _fork(self, pipe: Connection, reply_buffer: mmap.mmap, shared: Loaded) -> int:
         release_threads()  # they don't survive a fork, so a task that asked for more would wait for good
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
             pid = os.fork()
         if not pid:
             os.close(self._held)
-            work(line, tray, self._lifeline, self._brief, shared)
+            work(pipe, reply_buffer, self._parent_pipe, self._setup, shared)
         return pid
 
     def _end_all(self) -> None:
@@ -176,6 +179,6 @@ def _end(worker: Worker) -> int:
     if not pid:
         return 0
     os.kill(pid, signal.SIGKILL)
-    worker.line.close()
-    worker.tray.close()
+    worker.pipe.close()
+    worker.reply_buffer.close()
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

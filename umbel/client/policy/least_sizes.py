@@ -2,38 +2,48 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from umbel.metrics.scores import Scores
+from umbel.metrics import Scores, patients_of
+from umbel.tasks.base import Data, Task
 from umbel.tasks.partition import Indices
 
 RARE_CLASS = "a class has fewer patients here than policy.min_cell_size"
-_OF_ALL_CLASSES = ("loss", "accuracy")
+OF_ALL_CLASSES = ("loss", "accuracy")  # the metrics of a classifier that single out none of many classes
 
 
 def count(patients: Indices) -> int:
+    """Return how many different patients these examples belong to."""
     return len(np.unique(patients))
 
 
-def _has_rare_class(classes: NDArray[Any], patients: Indices, least: int) -> bool:
-    return any(count(patients[classes == each]) < least for each in np.unique(classes))
+def is_enough(task: Task, data: Data, indices: Indices, *, least: int) -> bool:
+    """Return whether these examples have at least `least` patients or none, in all and in each of the task's classes."""
+    if least == 1 or not len(indices):
+        return True
+    patients = patients_of(data, indices)
+    groups = [patients, *(patients[has_class[indices]] for has_class in task.class_members(data).values())]
+    return not any(0 < count(group) < least for group in groups)
 
 
-def tellable(metrics: Mapping[str, float], patients: Indices, least: int) -> Mapping[str, float]:
-    """Return the metrics that may leave. It is `metrics` itself if all may, and otherwise a plain dict.
+def tellable(task: Task, scores: Scores, data: Data, indices: Indices, *, least: int) -> Mapping[str, float]:
+    """Return those of the scores on these examples that may leave: `scores` itself if all may, or else a plain dict.
 
     With two outcomes every metric tells of a rare one, since its complement does: the accuracy of a model that always
     says "healthy" is the share of the ill. With more classes, the loss and the accuracy single out none of them.
     """
+    if least == 1:
+        return scores
+    if scores.outcomes is None:  # such metrics don't say which class they depend on, so one rare class withholds all
+        return scores if is_enough(task, data, indices, least=least) else {}
+    patients = patients_of(data, indices)
     if count(patients) < least:
         return {}
-    if least == 1 or not isinstance(metrics, Scores) or metrics.outcomes is None:
-        return metrics
-    if not _has_rare_class(metrics.outcomes, metrics.patients_or_rows(patients), least):
-        return metrics
-    if len(np.unique(metrics.outcomes)) <= 2:
+    of_rows = scores.patients_or_rows(patients)
+    classes = np.unique(scores.outcomes)
+    if all(count(of_rows[scores.outcomes == each]) >= least for each in classes):
+        return scores
+    if len(classes) <= 2:
         return {}
-    return {name: value if name in _OF_ALL_CLASSES else math.nan for name, value in metrics.items()}
+    return {name: value if name in OF_ALL_CLASSES else math.nan for name, value in scores.items()}

@@ -16,6 +16,10 @@ class Refusal(UmbelError):
     """The site won't do this. The message goes to the server, so it must hold nothing of the data."""
 
 
+class NeedsPlan(UmbelError):
+    """The instruction belongs to a plan that this site doesn't hold, so the site must join again."""
+
+
 class Voided(Refusal):
     """The site stops because something has just voided its total, which a coordinator's guarantee must then say."""
 

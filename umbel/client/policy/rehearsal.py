@@ -3,7 +3,8 @@
 import contextlib
 import statistics
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -20,7 +21,7 @@ from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.summands import Summands
+from umbel.tasks.partition import Indices
 from umbel.training.backends import Backend
 from umbel.training.job import Diverged, Job
 from umbel.training.loop import Trainer
@@ -32,8 +33,11 @@ _REPEATS = 3
 _DRAWS = 1 << 20  # the most examples whose sampling is timed
 
 
-def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
-    """Refuse a plan whose largest sample, with full batches for providers, would overrun `reply_seconds`."""
+def require_worst_case_fits(context: ModelContext, policy: Policy, project: Callable[[Tensor], Tensor]) -> None:
+    """Refuse a plan whose largest sample, with full batches for providers, would overrun `policy.reply_seconds`.
+
+    `project` is what the run does to each provider's update before it is clipped.
+    """
     if not (policy.reply_seconds and policy.max_units):
         return
     if context.config.train.precision == "float16":
@@ -53,11 +57,10 @@ def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
             f"policy.max_{policy.unit}s: this site times each plan first, and the task has no made_up_examples"
         )
     sample = max(1, int(binom.isf(_CHANCE, policy.max_units * mechanism.steps, mechanism.sample_rate)))
-    of_examples = context.privacy.noises_steps
-    jobs = sample * (not of_examples) + context.algorithm.keeps_personal_model
-    worst = _MARGIN * jobs * _seconds_for_a_provider(context, mechanism, examples) if jobs else 0.0
-    if of_examples:
-        worst += _MARGIN * _seconds_for_examples(context, mechanism, examples, sample, policy.max_units)
+    timer = _Timer(context, examples, policy.max_units, project)
+    worst = _MARGIN * context.privacy.worst_case_seconds(timer, sample)
+    if context.algorithm.keeps_personal_model:
+        worst += _MARGIN * timer.seconds_for_a_provider()
     if worst > policy.reply_seconds:
         raise Refusal(
             f"policy.reply_seconds: a round of up to {sample} {context.privacy.unit}s could take {worst:.3g} s here, "
@@ -65,18 +68,55 @@ def require_worst_case_fits(context: ModelContext, policy: Policy) -> None:
         )
 
 
-def _seconds_for_examples(context: ModelContext, mechanism: Mechanism, examples: Any, sample: int, most: int) -> float:
-    """Return the time to draw each step's sample from the `most` examples, and to take `sample` gradients in all."""
-    job = Job(start=context.initial, data=Data(examples), indices=np.zeros(1, np.int64), round=1, owner=("rehearsal",))
-    generator = SecureGenerator(bytes(32), "rehearsal")
-    total = PrivateSum(mechanism, generator, job.start.vector)
-    trainer = Trainer(context)
-    trainer.prepare(job)
-    backend = Backend(trainer, context)
-    gradient = _median_seconds(lambda: backend.add_gradients(total, job, lambda: attributes_restored(context.model)))
-    drawn = min(most, _DRAWS)
-    drawing = _median_seconds(lambda: generator.poisson_sample(drawn, mechanism.sample_rate)) * most / drawn
-    return (sample + mechanism.steps) * gradient + mechanism.steps * drawing  # even an empty step copies the weights
+@dataclass
+class _Timer:
+    """Times the work on made-up `examples`, for a site with at most `most_units` providers or examples."""
+
+    context: ModelContext
+    examples: Any
+    most_units: int
+    project: Callable[[Tensor], Tensor]
+
+    def seconds_for_examples(self, sampled: int) -> float:
+        """Return the time to draw each step's sample, and to take so many examples' gradients in all."""
+        context = self.context
+        mechanism = context.privacy.mechanism
+        job = self._job(np.zeros(1, np.int64))
+        generator = SecureGenerator(bytes(32), "rehearsal")
+        total = PrivateSum(mechanism, generator, job.start.vector)
+        trainer = Trainer(context)
+        trainer.prepare(job)
+        backend = Backend(trainer, context)
+        guard = partial(attributes_restored, context.model)
+        gradient = _median_seconds(lambda: backend.add_gradients(total, job, guard))
+        drawn = min(self.most_units, _DRAWS)
+        drawing = _median_seconds(lambda: generator.poisson_sample(drawn, mechanism.sample_rate))
+        # Even a step with an empty sample copies the weights.
+        return (sampled + mechanism.steps) * gradient + mechanism.steps * drawing * self.most_units / drawn
+
+    def seconds_for_a_provider(self) -> float:
+        """Return the time to train on one provider with full batches, and to clip and add its update."""
+        context = self.context
+        train = context.config.train
+        steps = train.steps or 1
+        job = self._job(np.resize(np.arange(len(self.examples)), train.batch_size * train.accumulate))
+        job = with_algorithm_state(context, replace(job, span=range(min(steps, _STEPS))))
+        generator = SecureGenerator(bytes(32), "rehearsal")
+        total = PrivateSum(context.privacy.mechanism, generator, self.project(job.start.vector))
+        trainer = Trainer(context)
+
+        def train_and_add() -> None:
+            delta = job.start.vector
+            with contextlib.suppress(Diverged), attributes_restored(context.model):  # all its steps are taken by then
+                delta = trainer.train(job).delta
+            total.add(self.project(delta))
+
+        seconds = _median_seconds(train_and_add)
+        trainer.load(context.initial)
+        return seconds * steps / min(steps, _STEPS)
+
+    def _job(self, indices: Indices) -> Job:
+        return Job(start=self.context.initial, data=Data(self.examples), indices=indices, round=1, owner=("rehearsal",))
 
 
 def _median_seconds(work: Callable[[], object]) -> float:
@@ -85,41 +125,6 @@ def _median_seconds(work: Callable[[], object]) -> float:
         with watch.running():
             work()
     return statistics.median(watch.seconds for watch in watches[1:])  # the first only warms up
-
-
-def _seconds_for_a_provider(context: ModelContext, mechanism: Mechanism, examples: Any) -> float:
-    train = context.config.train
-    steps = train.steps or 1
-    job = Job(
-        start=context.initial,
-        data=Data(examples),
-        indices=np.resize(np.arange(len(examples)), train.batch_size * train.accumulate),
-        round=1,
-        owner=("rehearsal",),
-        span=range(min(steps, _STEPS)),
-    )
-    job = with_algorithm_state(context, job)
-    project = _projection(context)
-    total = PrivateSum(mechanism, SecureGenerator(bytes(32), "rehearsal"), project(job.start.vector))
-    trainer = Trainer(context)
-
-    def train_and_add() -> None:
-        delta = job.start.vector
-        with contextlib.suppress(Diverged), attributes_restored(context.model):  # it has taken all its steps by then
-            delta = trainer.train(job).delta
-        total.add(project(delta))
-
-    seconds = _median_seconds(train_and_add)
-    trainer.load(context.initial)
-    return seconds * steps / min(steps, _STEPS)
-
-
-def _projection(context: ModelContext) -> Callable[[Tensor], Tensor]:
-    """Return what is done to each provider's delta before its clip."""
-    if not context.privacy.shares_noise:
-        return lambda delta: delta
-    summands = Summands(context)
-    return summands.round_map(1, context.initial, summands.first_shared).project
 
 
 def with_algorithm_state(context: ModelContext, job: Job) -> Job:

@@ -25,7 +25,7 @@ ACTIONS = (
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
 PLAN_KEYS = {
     "": "format run seed site_data site_keys strategy weighting validation evaluation_batch_size",
-    "clients.": "count per_round partition alpha bins shards holdout classes seed split stratify",
+    "clients.": "count per_round sites partition alpha bins shards holdout classes seed split stratify",
     "train.": (
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
         "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus workers"

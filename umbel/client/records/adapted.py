@@ -52,6 +52,11 @@ class Adapted:
         write_atomic(self._scores_path, json.dumps({"format": 1, "request": key.hex(), **result}, indent=2).encode())
 
 
+def own_model_folder(state: Path, run: str, site: str) -> Path:
+    """Return the folder in which a site keeps the personal model that a run has given it."""
+    return state / "personal" / run / safe_name(site)
+
+
 def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: RuntimeSettings) -> None:
     """Write a site's own model with the settings that rebuild it."""
     sections = ["seed", "task", "lora", "privacy"]

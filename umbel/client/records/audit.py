@@ -11,6 +11,9 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from umbel.client.request import SiteRequest
+from umbel.common.errors import WireError
+from umbel.common.round import Answer
 from umbel.common.config.schema import Plan
 from umbel.common.storage.files import append_synced
 from umbel.common.storage.migrations.sites import upgrade_audit_line
@@ -28,9 +31,13 @@ class Audit:
         self.path = state / "sent.jsonl"
         self._site = site
 
-    def record(self, instruction: Instruction | None, plan: Plan | None, raw: bytes, *, voids: str) -> dict[str, Any]:
-        """Append a line for the reply `raw`. `voids` is the reason, if any, for which it voids the ledger's total."""
+    def record(self, request: SiteRequest, answer: Answer, raw: bytes) -> dict[str, Any]:
+        """Append a line for the reply `raw`, which the gate has made of this answer, and return the line."""
         reply = Reply.decode(raw)
+        plan = request.plan
+        instruction = None
+        with contextlib.suppress(WireError):
+            instruction = request.instruction
         line = {
             "format": AUDIT_FORMAT,
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
@@ -40,18 +47,19 @@ class Audit:
             "action": instruction and instruction.action.name.lower(),
             "status": reply.status.name.lower(),
             "bytes": len(raw),
-            "noised": plan is not None and privacy_of(plan).noise_at_site and not plan.privacy.seeded,
-            "masked": plan is not None and plan.secure_aggregation.enabled,
-            "voids": voids,
+            "noised": answer.noised,
+            "masked": request.masking is not None,
+            "voids": answer.voids,
             "examples": reply.examples,
             "figures": list(reply.metrics),
             "reason": "" if reply.status is Status.OK else reply.reason,
         }
-        append_synced(self.path, "\n" * self._is_torn() + json.dumps(line) + "\n")
+        start = "\n" if self._is_torn() else ""  # a crash may have cut the last line short
+        append_synced(self.path, f"{start}{json.dumps(line)}\n")
         return line
 
     def history(self) -> tuple[Counter[str], dict[str, str]]:
-        """Return the least number of noised releases in each run, and for each reason the run that voided the total."""
+        """Return each run's count of noised updates sent, and the first run that voided the ledger for each reason."""
         releases = set[tuple[str, int]]()
         voids: dict[str, str] = {}
         for line in self._lines():
@@ -62,6 +70,7 @@ class Audit:
         return Counter(run for run, _ in releases), voids
 
     def summary(self) -> str:
+        """Return one sentence on the updates that have left the site, for `umbel site --check`."""
         updates = [line for line in self._lines() if (line["action"], line["status"]) == ("train", "ok")]
         if not updates:
             return "no update has left this site"

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 from filelock import FileLock
 
+from umbel.privacy.admission import secret_noise_cost
 from umbel.client.policy.refusal import Refusal
 from umbel.client.records.plans import StoredPlans
 from umbel.client.settings import RuntimeSettings
@@ -21,7 +22,7 @@ from umbel.tasks.folds import Folds
 
 RECORD_FORMAT = 2
 # The sections of a plan that say what a stored state is.
-_BINDING = ("privacy", "uplink", "downlink", "algorithm", "secure_aggregation")
+_BINDING = ("privacy", "uplink", "downlink", "algorithm", "query", "secure_aggregation")
 # The keys of a site's own file that say who a patient is, and so which records a run holds out.
 _PATIENT_KEYS = ("provider_column", "providers", "user_column")
 
@@ -57,10 +58,8 @@ class RunRecord:
     @classmethod
     def _first(cls, site: RuntimeSettings, plan: Plan, *, has_states: bool) -> Self:
         if has_states:  # the record is lost, or the run began before there were any
-            return cls(settings=_stored_binding(site.state_path, plan))
-        # Examples are drawn by position, and one example less would shift all the others in a public draw.
-        by_position = privacy_of(plan).noises_steps and not plan.privacy.seeded and plan.clients.split == "folds"
-        secret = secrets.token_hex(32) if site.policy.strict or by_position else ""
+            return cls(settings=_stored_binding(site, plan))
+        secret = secrets.token_hex(32) if site.policy.strict else privacy_of(plan).holdout_secret()
         return cls(settings=_binding(plan), secret=secret, reading=_reading(site, plan))
 
     @classmethod
@@ -90,12 +89,10 @@ def _differing(before: dict[str, Any], now: dict[str, Any]) -> str:
     return next((key for key in {**now, **before} if now.get(key) != before.get(key)), "")
 
 
-def _stored_binding(state: Path, plan: Plan) -> dict[str, Any]:
+def _stored_binding(site: RuntimeSettings, plan: Plan) -> dict[str, Any]:
     """Return the settings of the plans that the site has stored for this run id, if they leave no doubt."""
-    found = [_binding(each) for each in StoredPlans(state).of_run(plan.run)]
-    if (
-        not found and not privacy_of(plan).noise_at_site
-    ):  # without noise at the site, no old residual breaks a guarantee
+    found = [_binding(each) for each in StoredPlans(site.state_path).of_run(plan.run)]
+    if not found and secret_noise_cost(plan, site.policy) is None:  # so no old residual can break a guarantee
         return _binding(plan)
     if not found or any(each != found[0] for each in found):
         raise Refusal("this site holds state of this run id, and can't tell which settings it was made under")

@@ -40,6 +40,8 @@ class SiteState:
     personal: State | None = None  # the personal model, with its own optimiser
     codec: dict[str, Tensor] | None = None
     privacy: dict[str, Tensor] | None = None  # an adaptive clip
+    attack: dict[str, Tensor] | None = None  # what a simulated faulty site remembers
+    query: dict[str, Tensor] | None = None  # the state of a user's query
     lost: bool = False  # whether this stands in for a state that the site should have had; it is never saved
 
     def own_model(self, weights: Weights) -> tuple[Weights, list[Tensor]]:

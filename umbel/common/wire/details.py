@@ -34,12 +34,12 @@ class Demands(Details):
 class Introduction(Details):
     """What a site says of itself, and the coordinator keeps for as long as the site is in the run."""
 
-    weight: int = Field(1, ge=0)  # of its updates, for an algorithm that weighs a site among all sites
-    colludes: bool = False  # whether it is one of a simulation's faulty sites that act together
+    hides_count: bool = False  # whether its policy keeps its number of examples from the server
+    faulty: bool = False  # whether it is one of the sites that play an attack in a simulation
     version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
     keeps_own_model: bool = False  # whether a model that it trains alone may go to no other site
     # Under secure aggregation:
-    card: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its signed keys, in hex
+    signed_keys: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its name and public keys for the run, signed, in hex
     roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned
     roster_provisioned: bool = False  # whether whoever provisioned has seen a key in that roster
     demands_sum: bool = False  # whether its policy forbids an update in the clear

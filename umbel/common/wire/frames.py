@@ -32,24 +32,33 @@ _FLOAT32_MAX = 3.4e38
 
 
 class Action(IntEnum):
-    """What an instruction asks a site to do."""
+    """What an instruction asks a site to do. Each has a query in umbel/queries/.
+
+    The numbers are part of the tokens by which privacy ledgers and stored states are named, so they never change.
+    """
 
     JOIN = 0
-    TRAIN = 1
+    TRAIN = 1  # or answer the user's own query, in a run that has one
     EVALUATE = 2
-    NOTICE = 3  # the body is words for the site's operator
-    ADAPT = 4  # the body is the settings, then the whole model
-    KIT = 5  # this and the next two are steps of a secure sum, whose input is the reply to TRAIN
+    NOTICE = 3
+    ADAPT = 4
+    ROUND_KEYS = 5  # this and the next two are the secure sum's protocol rounds, around the query that is masked
     AGREE = 6
     UNMASK = 7
-    ASSESS = 8  # as EVALUATE, with intervals
-    SURVEY = 9  # the body is the plan and a step of the survey of a table
-    DELIVER = 10  # the body is the model's card, then the file of the run's last model
+    ASSESS = 8  # the final evaluation, which has intervals
+    SURVEY = 9  # describe the site's table
+    DELIVER = 10
     REJOIN = 11  # as JOIN, of a site that has refused this run, and whose file may have changed since
-    POLL = 12  # it asks what the site demands of any run, before there is a plan
+    POLL = 12  # say what the site demands of any run, before there is a plan
+    TABLE_TOTALS = 13
+    SCORE_SUMS = 14
+    SCORE_SPREADS = 15
+    LOSS = 16
 
 
-SUM_STEPS = (Action.KIT, Action.AGREE, Action.UNMASK)
+SUM_STEPS = (Action.ROUND_KEYS, Action.AGREE, Action.UNMASK)
+# What an instruction for one of those steps has in place of a model's digest, if the sum is over all the run's sites.
+AMONG_ALL = b"\xff" * DIGEST_BYTES
 
 
 class Status(IntEnum):
@@ -110,7 +119,6 @@ class Reply:
     examples: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict)
     payload: Bytes = b""
-    front: bytes = b""  # when sending: the payload's first fields, kept apart so that a large rest is copied only once
     terms: bytes = b""  # what a site that adds the noise enforces
 
     @classmethod
@@ -134,7 +142,8 @@ class Reply:
             return self.failure.value
         return printable(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
 
-    def encode(self) -> bytes:
+    def encode(self, *pieces: Bytes) -> bytes:
+        """Return the reply's bytes. Any `pieces` follow the payload, so that a large one is copied only once."""
         metrics = [
             sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
             for name, value in self.metrics.items()
@@ -143,7 +152,7 @@ class Reply:
         head = [varint(self.examples), varint(2 * len(metrics) + bool(self.terms)), *metrics]
         if self.terms:
             head.append(sized(self.terms))
-        return seal(self.status, [*head, self.front, self.payload], version=WIRE_VERSION)
+        return seal(self.status, [*head, self.payload, *pieces], version=WIRE_VERSION)
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
@@ -151,7 +160,7 @@ class Reply:
         examples = reader.varint()
         count, has_terms = divmod(reader.varint(), 2)
         if count > MAX_METRICS:
-            raise WireError(f"it holds {count} figures; the limit is {MAX_METRICS}")
+            raise WireError(f"it holds {count} metrics; the limit is {MAX_METRICS}")
         metrics = {read_name(reader): reader.unpack("<f")[0] for _ in range(count)}
         terms = bytes(reader.sized()) if has_terms else b""
         return cls(status, examples, metrics, reader.take(len(reader)), terms=terms)
@@ -186,8 +195,8 @@ def unseal(raw: Bytes, kinds: type[K], *, version: int = _FRAME_VERSION) -> tupl
         raise WireError(f"its kind, {view[2]}, is unknown, so its reader needs a newer Umbel") from None
 
 
-def status_of(raw: Bytes) -> int | None:
-    """Return a reply's status byte without checking the rest, or None if the reply is too short."""
+def kind_of(raw: Bytes) -> int | None:
+    """Return a frame's action, status or form without checking the rest, or None if the frame is too short."""
     return raw[2] if len(raw) > 2 else None
 
 

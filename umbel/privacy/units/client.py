@@ -8,11 +8,18 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from umbel.common.round import Fact
+from umbel.common.errors import UsageError
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import Batching, Indices, R, WorkTimer
+from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from torch import nn
 from umbel.common.config.schema import Config
 from umbel.common.seeding import Part
 from umbel.common.wire.binary import to_bytes
 from umbel.privacy.accounting import filter_epsilon
-from umbel.privacy.base import LocalWork, Privacy, SiteFact
+from umbel.privacy.base import LocalWork, Privacy
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum, clip
@@ -28,7 +35,7 @@ class ClientPrivacy(Privacy):
 
     unit: ClassVar[str] = "client"
     satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client"})
-    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset({"presence", "examples", "loss", "cosine", "errors"})
+    leaves_site: ClassVar[frozenset[Fact]] = frozenset({"presence", "examples", "loss", "cosine", "errors"})
     noise_at_server: ClassVar[bool] = True
     hides_part_of_site: ClassVar[bool] = False
 
@@ -42,6 +49,22 @@ class ClientPrivacy(Privacy):
 
     def sample(self, count: int, size: int, *key: Part) -> list[int]:
         return SecureGenerator(privacy_key(self.config, *key), "sample").poisson_sample(count, self.sample_rate)
+
+    def note_from_data(self, keys: Collection[str]) -> list[str]:
+        if "clients.count" in keys:
+            raise UsageError(
+                "Under client-level privacy the sampling rate can't come from the data. Set clients.count.",
+                code="rate-from-data",
+            )
+        return super().note_from_data(keys)
+
+    def quorum(self, wanted: int) -> int:
+        """Return 0: even an empty sample gets its noise, since a round that failed would show the sample's size."""
+        return 0
+
+    def public_sample(self, count: int, share: float) -> tuple[int, float]:
+        """Return the expected values, since the size of the sample is a secret."""
+        return round(self.divisor), self.sample_rate
 
     def at_client(self, work: LocalWork) -> Tensor:
         delta = work.train_site()

@@ -14,9 +14,16 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from umbel.common.round import Fact
+from umbel.common.errors import UsageError
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import Batching, Indices, R, WorkTimer
+from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from torch import nn
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
-from umbel.privacy.base import LocalWork, Privacy, RunFact, SiteFact
+from umbel.privacy.base import LocalWork, Privacy, RunFact
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, RunLog
 from umbel.privacy.discrete_gaussian import MAX_DEVIATION, discrete_gaussian
 from umbel.privacy.ledger import Ledger
@@ -51,6 +58,9 @@ class DistributedPrivacy(Privacy):
     @property
     def mechanism(self) -> Mechanism:
         return replace(super().mechanism, honest=Thresholds.of(self.config).honest, unit=self.unit)
+
+    def defaults(self) -> dict[str, Any]:
+        return super().defaults() | {"uplink.error_feedback": False, "privacy.accountant": "rdp"}
 
     def noise(self, size: int) -> IntegerNoise:
         mechanism = self.mechanism
@@ -106,11 +116,11 @@ class DistributedClientPrivacy(DistributedPrivacy):
 
     unit: ClassVar[str] = "client"
     satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client"})
-    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset({"presence"})
+    leaves_site: ClassVar[frozenset[Fact]] = frozenset({"presence"})
     hides_part_of_site: ClassVar[bool] = False
 
     def deltas(self, work: LocalWork) -> Iterator[Tensor]:
-        return work.train_site_in_silence()
+        return work.train_site_hiding_errors()
 
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
         return SharedClientBudget(config, self.mechanism, run, open_ledger())

@@ -11,6 +11,14 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from umbel.common.model.checks import require_separate_examples
+from umbel.common.round import Fact
+from umbel.common.errors import UsageError
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import Batching, Indices, R, WorkTimer
+from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from torch import nn
 from umbel.common.config.schema import Config
 from umbel.privacy.accounting import Release
 from umbel.privacy.base import LocalWork, Privacy, RunFact
@@ -19,6 +27,9 @@ from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.units.provider import SiteBudget
+
+if TYPE_CHECKING:
+    from umbel.tasks import Task
 
 
 class ExamplePrivacy(Privacy):
@@ -44,6 +55,16 @@ class ExamplePrivacy(Privacy):
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
         return {Release(noise_multiplier, self.sample_rate, steps=self._steps): rounds}
+
+    def require_suitable(self, task: "Task", model: nn.Module) -> None:
+        super().require_suitable(task, model)
+        require_separate_examples(model)
+
+    def choose_batching(self, batching: Batching[R]) -> R:
+        return batching.of_examples(round(self.divisor))
+
+    def worst_case_seconds(self, timer: WorkTimer, sampled: int) -> float:
+        return timer.seconds_for_examples(sampled)
 
     def at_client(self, work: LocalWork) -> Tensor:
         mechanism = self.mechanism

@@ -5,22 +5,44 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from umbel.common.round import Fact
+from umbel.common.errors import UsageError
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import Batching, Indices, R, WorkTimer
+from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from torch import nn
 from umbel.common.config.schema import Config
-from umbel.privacy.base import LocalWork, Privacy, RunFact, SiteFact
+from umbel.privacy.base import LocalWork, Privacy, RunFact
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
 
 
 class NoPrivacy(Privacy):
-    """A site's policy alone decides what leaves it."""
+    """A run without differential privacy, in which a site's policy alone decides what leaves it."""
 
     unit: ClassVar[str] = "none"
-    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset(
-        {"presence", "examples", "loss", "cosine", "errors", "buffers", "parts"}
+    leaves_site: ClassVar[frozenset[Fact]] = frozenset(
+        {"presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "statistics"}
     )
-    published: ClassVar[frozenset[RunFact]] = frozenset({"sample", "steps"})
+    published: ClassVar[frozenset[RunFact]] = frozenset({"sample", "steps", "exceptions", "mix"})
     hides_part_of_site: ClassVar[bool] = False
     adds_noise: ClassVar[bool] = False
+
+    def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
+        return {}
+
+    def defaults(self) -> dict[str, Any]:
+        return {}
+
+    def table(self) -> dict[str, Any]:
+        return {"unit": self.unit}
+
+    def note_from_data(self, keys: Collection[str]) -> list[str]:
+        return []
+
+    def calibrated(self, config: Config) -> Config:
+        return config
 
     def at_client(self, work: LocalWork) -> Tensor:
         return work.train_site()

@@ -5,15 +5,25 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from umbel.common.round import Fact
+from umbel.common.errors import UsageError
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import Batching, Indices, R, WorkTimer
+from typing import TYPE_CHECKING, Any
+from collections.abc import Collection, Mapping
+from torch import nn
 from umbel.common.config.schema import Config
 from umbel.privacy.accounting import Release, epsilon
 from umbel.privacy.assurances import NAMED, Assurances
-from umbel.privacy.base import LocalWork, Privacy, RunFact, SiteFact
+from umbel.privacy.base import LocalWork, Privacy, RunFact
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.terms import Gap, Terms
+
+if TYPE_CHECKING:
+    from umbel.tasks import Data
 
 _LETS_A_SERVER_CHEAT = {
     Gap.POLICY: "no policy is known to demand {unit}-level privacy with a total budget",
@@ -31,7 +41,7 @@ class ProviderPrivacy(Privacy):
 
     unit: ClassVar[str] = "provider"
     satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client", "provider", "example"})
-    leaves_site: ClassVar[frozenset[SiteFact]] = frozenset({"clip"})
+    leaves_site: ClassVar[frozenset[Fact]] = frozenset({"clip"})
     published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
     noise_at_site: ClassVar[bool] = True
     needs_providers: ClassVar[bool] = True
@@ -43,6 +53,24 @@ class ProviderPrivacy(Privacy):
     @property
     def divisor(self) -> float:
         return self.config.privacy.providers_per_round or 0.0
+
+    def why_unsuitable(self, data: "Data") -> str:
+        if not len(data) or (data.providers is not None and not data.lacks_provider):
+            return ""
+        return (
+            f"{data.lacks_provider or 'The data'} names no provider, and privacy.unit = 'provider' needs one for each "
+            "record. Give each patient a folder and set task.providers=folders, or set task.provider_column, or for a "
+            "trial task.providers=1000."
+        )
+
+    def training_groups(self, examples: Indices, providers: Callable[[], Mapping[str, Indices]]) -> list[Indices]:
+        return list(providers().values())
+
+    def choose_batching(self, batching: Batching[R]) -> R:
+        return batching.of_providers(round(self.divisor))
+
+    def protects_nobody(self, data: "Data") -> bool:
+        return data.random_providers
 
     def at_client(self, work: LocalWork) -> Tensor:
         total = self.new_sum(work.key, work.start, work.privacy_state)

@@ -1,19 +1,39 @@
-"""The server's end of the downlink."""
+"""The server's end of the downlink, which sends the global model to the sites, whole or as compressed patches."""
 
 from functools import cache, partial
 
 from torch import Tensor
 
+from umbel.common.round import Member, Question
+from umbel.server.sites.accepted import Accepted
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.model.nested import to_device
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import sized, varint
 from umbel.common.wire.frames import Form, seal
-from umbel.tasks.context import ModelContext
+from umbel.tasks.components import Components
 
 
 def whole_model(layout: Layout, weights: Weights) -> bytes:
+    """Return the body of an instruction that carries all of the model's shared tensors, uncompressed."""
     return seal(Form.WHOLE, [layout.pack_buffers(weights.buffers), layout.pack_vector(weights.vector)])
+
+
+class WholeModel:
+    """The server's own weights as a question, for work outside the rounds, in which no codec comes between.
+
+    Calling it with a site gives the question for that site. `accepted` tells each site which of its states to use.
+    """
+
+    def __init__(self, components: Components, weights: Weights, accepted: Accepted) -> None:
+        layout = components.context.layout
+        weights = Weights(layout.rounded(weights.vector), weights.buffers)
+        self.body = whole_model(layout, weights) if components.shares_model else b""
+        self._digest = layout.digest(weights)
+        self._accepted = accepted
+
+    def __call__(self, site: Member) -> Question:
+        return Question(self.body, self._digest, self._accepted.token(site.name))
 
 
 class Downlink:
@@ -23,9 +43,9 @@ class Downlink:
     Whatever a patch leaves out is still in that difference next time, which is the server's error feedback.
     """
 
-    def __init__(self, context: ModelContext, first: Weights) -> None:
-        self._context = context
-        self._layout = context.layout
+    def __init__(self, components: Components, first: Weights) -> None:
+        self._components = components
+        self._layout = components.context.layout
         self._patches: list[bytes] = []  # the latest ones, while they are together smaller than the model
         self._codec_state: dict[str, Tensor] = {}
         self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
@@ -33,23 +53,24 @@ class Downlink:
         self.first_digest = self.digest
 
     def publish(self, version: int, weights: Weights) -> None:
+        """Make the server's `weights` the version that sites are sent from now on."""
         if version == self.version:
             return
-        context = self._context
+        components = self._components
         held = self.reference.vector
-        if not context.sends_patches:
+        if not components.sends_patches:
             self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
             return
-        message = context.patch_context(held, version, version, "downlink", state=self._codec_state)
-        patch = context.downlink.encode(weights.vector - held, message)
+        message = components.patch_context(held, version, version, "downlink", state=self._codec_state)
+        patch = components.downlink.encode(weights.vector - held, message)
         self._patches.append(sized(patch))
         while sum(map(len, self._patches)) >= self._whole_size:
             del self._patches[0]
-        self._set(version, Weights(context.patched(held, patch, version), weights.buffers))
+        self._set(version, Weights(components.patched(held, patch, version), weights.buffers))
 
     def body(self, held: int | None = None) -> bytes:
         """Return the smallest message that brings a site from the version that it holds, if any, to this one."""
-        missed = None if held is None or not self._context.sends_patches else self.version - held
+        missed = None if held is None or not self._components.sends_patches else self.version - held
         if missed is None or missed > len(self._patches):
             return self.whole()
         if missed not in self._bodies:
@@ -59,7 +80,7 @@ class Downlink:
         return self._bodies[missed]
 
     def state(self) -> State:
-        if not self._context.sends_patches:
+        if not self._components.sends_patches:
             return {}  # the reference follows from the server's weights
         held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
         return {**held, "first_digest": self.first_digest, "codec": self._codec_state}
@@ -68,8 +89,8 @@ class Downlink:
         if state:
             self._patches = state["patches"]
             self.first_digest = state["first_digest"]
-            self._codec_state = to_device(state["codec"], self._context.device)
-            self._set(state["version"], Weights(**state["reference"]).to(self._context.device))
+            self._codec_state = to_device(state["codec"], self._components.context.device)
+            self._set(state["version"], Weights(**state["reference"]).to(self._components.context.device))
 
     def _set(self, version: int, reference: Weights) -> None:
         self.version = version

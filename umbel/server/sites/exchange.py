@@ -1,100 +1,33 @@
-"""Sending instructions over a Flower Grid and gathering the replies."""
+"""Sending instructions over a transport and waiting for the replies, with deadlines and resending."""
 
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from flwr.app import Array, Message
-from flwr.common.constant import ErrorCode
-from flwr.serverapp import Grid
-
-from umbel.common.errors import Outage, WireError
-from umbel.common.wire.clock import Clock
-from umbel.common.wire.frames import SUM_STEPS, Action, Instruction, Reply, Status, printable, status_of
+from umbel.common.errors import WireError
+from umbel.common.round import Member, Query, Question
+from umbel.common.wire.frames import Instruction, Reply, Status, kind_of
 from umbel.server.sites.recorder import SERVER, Event, RoundRecorder, Transfer
-from umbel.transport.flower.messages import as_array, frames_of, unwrap, wrap
+from umbel.transport.base import Incoming, Outgoing, Transport
 
+LATE = "it didn't answer in time"
 _RESTART_CHECK_SECONDS = 2
-_NO_LIMIT = 365 * 86_400  # Flower takes a message without a lifetime to have 12 hours
-_FIRST_WORD_SECONDS = 30  # of a wait for sites; each later word comes after twice the time
+_FIRST_NOTICE_SECONDS = 30  # until the log says whom the server waits for; each later notice comes after twice the time
 _RESENDS = 3
 _NAMED = 10
-_LOST = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
-_MESSAGE_TYPES = {
-    Action.JOIN: "query",
-    Action.REJOIN: "query",
-    Action.POLL: "query",
-    Action.NOTICE: "query",
-    Action.TRAIN: "train",
-    Action.EVALUATE: "evaluate",
-    Action.ASSESS: "evaluate",
-    Action.SURVEY: "query",
-    Action.DELIVER: "query",
-    Action.ADAPT: "train",
-    **dict.fromkeys(SUM_STEPS, "query"),
-}
-
-
-def address(node: int, instruction: Instruction, body: bytes | Array, *, ttl: float | None = None) -> Message:
-    content = wrap([instruction.encode(), body])
-    return Message(
-        content, node, _MESSAGE_TYPES[instruction.action], ttl=ttl or _NO_LIMIT, group_id=str(instruction.round)
-    )
-
-
-def push(grid: Grid, messages: list[Message]) -> list[str]:
-    """Send `messages`, and return their ids. The id is empty where the SuperLink declined one, as its node had left."""
-    ids = [message_id or "" for message_id in grid.push_messages(messages)] if messages else []
-    if len(ids) != len(messages):
-        raise Outage("The SuperLink didn't take the round's messages. Its log says why.")
-    return ids
-
-
-def open_reply(message: Message) -> Reply:
-    if message.has_error():
-        return Reply.problem(Status.FAILED, f"Flower reports: {printable(message.error.reason or '')}")
-    try:
-        return Reply.decode(*unwrap(message, 1))
-    except WireError as error:
-        return Reply.problem(Status.FAILED, f"its reply can't be read: {error}")
-
-
-@dataclass(frozen=True)
-class Member:
-    """A site that has joined the run."""
-
-    name: str
-    node: int
-    connected_at: str
-    initial: bytes  # digest of the weights that the site built from the seed
-    weight: int = 1  # of its updates, where the run needs to know that of every site
-    colludes: bool = False
-    card: str = ""  # this and the rest are as in its `Introduction`
-    roster: str = ""
-    roster_provisioned: bool = False
-    demands_sum: bool = False
-    keeps_own_model: bool = False
-    version: str = ""
-
-    @property
-    def is_real(self) -> bool:
-        """Whether the site is on a SuperNode. A simulated node never connects."""
-        return bool(self.connected_at)
 
 
 @dataclass(eq=False)
 class Call:
-    """One instruction to one site, with what is needed to send it again."""
+    """One instruction to one site, with all that is needed to send it again."""
 
     member: Member
+    query: Query
     instruction: Instruction
-    body: bytes
-    whole: Callable[[], bytes] | None  # the body for a site that can't use its patches
+    question: Question
     asked_at: float
-    message: Message | None = None  # as it was last sent
-    answered: bool = False
     resends: int = 0  # after it was lost on the way
 
     @property
@@ -102,59 +35,82 @@ class Call:
         return self.member.name
 
 
-class Exchange:
-    """Sends instructions to sites and gathers their replies. A site has at most one open call.
+def open_reply(incoming: Incoming) -> Reply:
+    """Decode a site's reply. An error of the transport, or bytes that can't be read, count as the site's failure."""
+    if incoming.error:
+        return Reply.problem(Status.FAILED, incoming.error)
+    try:
+        return Reply.decode(incoming.reply)
+    except WireError as error:
+        return Reply.problem(Status.FAILED, f"its reply can't be read: {error}")
 
-    A site that can't use its patches is sent the whole model, and one that has restarted or
-    whose message was lost is asked again.
+
+class Exchange:
+    """A set of calls that are open together, with at most one for each site.
+
+    A site that can't apply its patches is sent the whole model, and a site that has restarted or whose message was lost
+    is asked again. A site that misses the deadline counts as having replied with a failure.
+
+    Args:
+        transport: Carries the messages.
+        recorder: Gets the size of each message, and the notices of a long wait.
+        deadline: Seconds to wait for each reply, or None for no limit.
+        singly: Take one reply at a time, so that large ones wait at the SuperLink and not in memory.
     """
 
-    def __init__(self, recorder: RoundRecorder, clock: Clock, *, deadline: float | None, singly: bool = False) -> None:
-        """With `singly` it pulls one reply at a time, so that large ones wait at the SuperLink and not in memory."""
-        self._singly = singly
+    def __init__(
+        self, transport: Transport, recorder: RoundRecorder, *, deadline: float | None, singly: bool = False
+    ) -> None:
+        self._transport = transport
+        self._clock = transport.clock
         self._recorder = recorder
-        self._clock = clock
         self._deadline = deadline
+        self._singly = singly
         self.calls: list[Call] = []
-        self._shared = as_array(b"")  # the last body, which Flower then hashes once for all the sites
-        self._unsent: list[tuple[Message, Call]] = []
+        self._unsent: list[Call] = []
         self._waiting: dict[str, Call] = {}  # by message id
         self._given_up: deque[Call] = deque()
-        self._by_id: dict[str, Call] = {}
-        self._pulled: Iterator[Message] | None = None  # the rest of the latest pull, which may be lazy
-        self._pulled_at = self._looked_at = clock.now()
-        self._told_after = _FIRST_WORD_SECONDS / 2
+        self._pulled: Iterator[Incoming] | None = None  # the rest of the latest pull, which may be lazy
+        self._pulled_at = self._looked_at = self._clock.now()
+        self._notified_after = _FIRST_NOTICE_SECONDS / 2
 
-    def ask(
-        self, member: Member, instruction: Instruction, body: bytes, whole: Callable[[], bytes] | None = None
-    ) -> Message:
-        self.calls.append(Call(member, instruction, body, whole, self._clock.now()))
-        return self._send(self.calls[-1])
-
-    def reopen(self, call: Call) -> None:
-        """Send a call from a checkpoint again, without counting its bytes a second time."""
+    def open(self, call: Call, *, counted: bool = True) -> None:
+        """Add a call, which is sent at the next wait. A call from a checkpoint has had its bytes `counted` before."""
         self.calls.append(call)
-        self._send(call, counted=False)
+        self._queue(call, counted=counted)
 
-    def collect(self, grid: Grid) -> Iterator[Message]:
-        """Yield the replies that meet the deadline, including those to calls that are made meanwhile.
+    def in_order(self) -> Iterator[tuple[Call, Reply]]:
+        """Yield each call with its reply, including calls that are opened meanwhile.
 
         They come in the order of the calls, whatever order they arrive in, so that sums are the same in every run.
         """
-        ready: dict[Call, Message | None] = {}
+        ready: dict[Call, Incoming | None] = {}
         for call in self.calls:
-            while call not in ready and (ended := self.next(grid, awaited=call)):
+            while call not in ready and (ended := self._next(awaited=call)):
                 ready[ended[0]] = ended[1]
                 del ended  # or a large reply would outlive its turn
-            yield from filter(None, [ready.pop(call)])
+            yield call, self._read(call, ready.pop(call))
 
-    def next(self, grid: Grid, awaited: Call | None = None) -> tuple[Call, Message | None] | None:
+    def as_they_arrive(self) -> Iterator[tuple[Call, Reply]]:
+        """Yield each call with its reply as soon as that has come, until no call is open."""
+        while ended := self._next():
+            yield ended[0], self._read(*ended)
+
+    def _read(self, call: Call, incoming: Incoming | None) -> Reply:
+        """Decode a reply and count its bytes. Its sender is known by its call, and never by what the reply claims."""
+        if incoming is None:
+            return Reply.problem(Status.FAILED, LATE)
+        if not incoming.error:
+            self._recorder.transfers.append(Transfer(call.site, SERVER, len(incoming.reply)))
+        return open_reply(incoming)
+
+    def _next(self, awaited: Call | None = None) -> tuple[Call, Incoming | None] | None:
         """Wait for the next call to end, and return it with its reply if that came in time.
 
         Return None if no call is open. `awaited` is the call whose reply the caller needs before any other.
         """
         while True:
-            self._push(grid)
+            self._send_queued()
             if self._given_up:
                 return self._given_up.popleft(), None
             if not self._waiting:
@@ -162,91 +118,82 @@ class Exchange:
             fresh = self._pulled is None
             if self._pulled is None:
                 self._pulled_at = self._clock.now()
-                self._pulled = self._pull(grid, awaited)
-            for reply in self._pulled:
-                if (call := self._waiting.pop(reply.metadata.reply_to_message_id, None)) is None:
-                    continue
-                if reply.has_error() and reply.error.code in _LOST and self._may_resend(call):
-                    call.resends += 1
-                    self._send_again(call, _connections(grid))
-                    continue
-                if not (call.whole and _needs_model(reply) and call.body != call.whole()):
-                    return call, reply
-                self.read(reply)
-                call.body = call.whole()
-                call.answered = False
-                self._send(call)
+                self._pulled = self._pull(awaited)
+            for incoming in self._pulled:
+                if (call := self._waiting.pop(incoming.id, None)) and not self._asks_again(call, incoming):
+                    return call, incoming
             self._pulled = None
-            self._review(grid)
+            self._review()
             if fresh and self._waiting and not (self._unsent or self._given_up):
                 self._clock.wait(min(map(self._due, self._waiting.values())))
 
-    def read(self, message: Message) -> tuple[Call, Reply]:
-        """Decode a reply, count its bytes, and return it with its call.
+    def _asks_again(self, call: Call, incoming: Incoming) -> bool:
+        """Send the call again if it was lost or if the site needs the whole model, and return whether it was."""
+        if incoming.lost and call.member.connected_at and call.resends < _RESENDS:
+            if self._clock.now() >= self._due(call):
+                return False
+            call.resends += 1
+            self._send_again(call, self._connections())
+            return True
+        whole = call.question.whole
+        if whole is None or kind_of(incoming.reply) != Status.NEEDS_MODEL or call.question.body == whole():
+            return False
+        self._read(call, incoming)
+        call.question = call.question._replace(body=whole())
+        self._queue(call)
+        return True
 
-        The sender is known by the instruction that the reply answers, and never by what the reply claims.
-        """
-        if message.metadata.reply_to_message_id not in self._by_id:  # a message has its id only once it is pushed
-            self._by_id = {call.message.metadata.message_id: call for call in self.calls if call.message}
-        call = self._by_id.pop(message.metadata.reply_to_message_id)
-        call.answered = True
-        if message.has_content():
-            self._recorder.transfers.append(Transfer(call.site, SERVER, sum(map(len, frames_of(message)))))
-        return call, open_reply(message)
-
-    def _send(self, call: Call, *, counted: bool = True) -> Message:
+    def _queue(self, call: Call, *, counted: bool = True) -> None:
         if counted:
-            self._recorder.transfers.append(
-                Transfer(SERVER, call.site, len(call.instruction.encode()) + len(call.body))
-            )
-        if self._shared.data is not call.body:
-            self._shared = as_array(call.body)
-        # The lifetime keeps a slow site from working through a queue of rounds that are long over.
-        ttl = self._deadline and self._deadline + 5
-        call.message = address(call.member.node, call.instruction, self._shared, ttl=ttl)
-        self._unsent.append((call.message, call))
-        return call.message
+            size = len(call.instruction.encode()) + len(call.question.body)
+            self._recorder.transfers.append(Transfer(SERVER, call.site, size))
+        self._unsent.append(call)
 
-    def _pull(self, grid: Grid, awaited: Call | None) -> Iterator[Message]:
-        if not self._singly:
-            return iter(grid.pull_messages(list(self._waiting)))
-        in_order = awaited and not self._deadline  # with one, a reply that waited its turn could expire
-        ids = [key for key, call in self._waiting.items() if call is awaited or not in_order]
-        return itertools.chain.from_iterable(grid.pull_messages([key]) for key in ids)
-
-    def _push(self, grid: Grid) -> None:
-        unsent = self._unsent
+    def _send_queued(self) -> None:
+        calls = self._unsent
+        if not calls:
+            return
         self._unsent = []
-        for message_id, (_, call) in zip(push(grid, [message for message, _ in unsent]), unsent, strict=True):
+        # The lifetime keeps a slow site from working through a queue of rounds that are long over.
+        lifetime = self._deadline and self._deadline + 5
+        messages = [Outgoing(call.member.node, call.instruction, call.question.body, lifetime) for call in calls]
+        for message_id, call in zip(self._transport.send(messages), calls, strict=True):
             if message_id:
                 self._waiting[message_id] = call
             else:
                 self._given_up.append(call)
 
-    def _review(self, grid: Grid) -> None:
+    def _pull(self, awaited: Call | None) -> Iterator[Incoming]:
+        if not self._singly:
+            return iter(self._transport.receive(list(self._waiting)))
+        in_order = awaited and not self._deadline  # with a deadline, a reply that waited its turn could expire
+        ids = [key for key, call in self._waiting.items() if call is awaited or not in_order]
+        return itertools.chain.from_iterable(self._transport.receive([key]) for key in ids)
+
+    def _review(self) -> None:
         """Give up on calls that were due before the latest pull, and ask again where a node has connected anew."""
         late = [key for key, call in self._waiting.items() if self._due(call) <= self._pulled_at]
         self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
         if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:
             self._looked_at = self._pulled_at
-            online = _connections(grid)
+            online = self._connections()
             for key, call in list(self._waiting.items()):  # Flower would wait for these replies for good
                 if online.get(call.member.node, call.member.connected_at) != call.member.connected_at:
                     self._send_again(self._waiting.pop(key), online)
-            self._tell_of_wait()
+            self._notify_of_wait()
 
-    def _may_resend(self, call: Call) -> bool:
-        return call.member.is_real and call.resends < _RESENDS and self._clock.now() < self._due(call)
+    def _connections(self) -> dict[int, str]:
+        return {node.id: node.connected_at for node in self._transport.nodes()}
 
     def _send_again(self, call: Call, online: Mapping[int, str]) -> None:
         call.member = replace(call.member, connected_at=online.get(call.member.node, call.member.connected_at))
-        self._send(call)
+        self._queue(call)
 
-    def _tell_of_wait(self) -> None:
-        since = self._pulled_at - self._told_after * 2
-        if slow := [call for call in self._waiting.values() if call.member.is_real and call.asked_at <= since]:
-            self._told_after *= 2
-            detail = f"for {listed(call.site for call in slow)}, after {self._told_after:.0f} s"
+    def _notify_of_wait(self) -> None:
+        since = self._pulled_at - self._notified_after * 2
+        if slow := [call for call in self._waiting.values() if call.member.connected_at and call.asked_at <= since]:
+            self._notified_after *= 2
+            detail = f"for {listed(call.site for call in slow)}, after {self._notified_after:.0f} s"
             self._recorder.notify(Event(max(call.instruction.round for call in slow), "waiting", "", detail))
 
     def _due(self, call: Call) -> float:
@@ -254,14 +201,7 @@ class Exchange:
 
 
 def listed(names: Iterable[str]) -> str:
-    """Return the first few of some sites' names, and the count of the others."""
+    """Return the first few of some sites' names in alphabetical order, and the count of the others."""
     names = sorted(names)
-    return ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
-
-
-def _connections(grid: Grid) -> dict[int, str]:
-    return {info.node_id: info.last_activated_at for info in grid.get_nodes()}
-
-
-def _needs_model(reply: Message) -> bool:
-    return list(map(status_of, frames_of(reply))) == [Status.NEEDS_MODEL]
+    shown = ", ".join(names[:_NAMED])
+    return f"{shown} and {len(names) - _NAMED} more" if len(names) > _NAMED else shown

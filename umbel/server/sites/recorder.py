@@ -65,8 +65,16 @@ class RoundRecorder:
     transfers: list[Transfer] = field(default_factory=list)
     participation: list[Participation] = field(default_factory=list)  # of the latest round
     versions: dict[str, str] = field(default_factory=dict)  # of each real site's Umbel
+    _seen: set[object] = field(default_factory=set)
+
+    def notify_once(self, event: Event) -> None:
+        """Pass an event on, unless the same has happened to the same site in an earlier round."""
+        if event[1:] not in self._seen:
+            self._seen.add(event[1:])
+            self.notify(event)
 
     def take_transfers(self) -> list[Transfer]:
+        """Return the transfers since the last call, and forget them."""
         taken = self.transfers
         self.transfers = []
         return taken

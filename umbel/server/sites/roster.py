@@ -1,26 +1,27 @@
-"""Which sites are in the run, by name. Flower's node ids are only their addresses."""
+"""Which sites are in the run, by name. A transport's nodes are only their addresses."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from flwr.app import Message
-from flwr.serverapp import Grid
-
 from umbel.common.config.schema import Config
-from umbel.common.errors import WireError
+from umbel.common.errors import RunError, WireError
 from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
+from umbel.common.round import Member
 from umbel.common.wire.clock import POLL_SECONDS
 from umbel.common.wire.details import Greeting
-from umbel.common.wire.frames import Action, Instruction, Status
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.privacy.terms import Terms
-from umbel.server.sites.exchange import Member, address, listed, open_reply, push
+from umbel.server.sites.accepted import Accepted
+from umbel.server.sites.exchange import listed, open_reply
 from umbel.server.sites.recorder import SERVER, Event, RoundRecorder
-from umbel.tasks.context import ModelContext
+from umbel.tasks.components import Components
+from umbel.transport.base import Incoming, Node, Outgoing, Transport
 
 RETRY_SECONDS = 60.0  # the longest pause before a site that couldn't join is asked again
 _FIRST_RETRY_SECONDS = 4.0
+_NOTICE_SECONDS = 30  # until the log says whom the server waits for
 _NAMED = 5  # of the sites that join at once
 
 
@@ -32,84 +33,156 @@ def sole_trainer(config: Config, trainers: Collection[str]) -> str | None:
 
 
 def audience(members: Sequence[Member], only_site: str | None) -> tuple[list[Member], dict[str, str]]:
-    """Return the sites that may be sent the run's model, and for each of the others why not.
+    """Return the sites that may be sent the run's model, and for each of the other sites the reason why not.
 
     A model that `only_site` has trained alone goes to the others only with that site's consent.
     """
     owner = next((member for member in members if member.name == only_site), None)
-    if only_site is None or (owner and not owner.keeps_own_model):
+    if only_site is None or (owner and not owner.introduction.keeps_own_model):
         return list(members), {}
     reason = f"{only_site} doesn't let its own model go to other sites (policy.share_own_model)"
     return [owner] if owner else [], {member.name: reason for member in members if member is not owner}
 
 
-class Roster:
-    """Sends the plan to each node that appears, and admits those that answer with the same model."""
+def wanted_nodes(nodes: Sequence[Node], config: Config) -> Sequence[Node]:
+    """Return the nodes that `clients.sites` doesn't rule out. A node without a name must first say which site it is."""
+    names = set(config.clients.sites or ())
+    return [node for node in nodes if not node.name or node.name in names] if names else nodes
 
-    def __init__(
-        self,
-        plan: bytes,
-        context: ModelContext,
-        recorder: RoundRecorder,
-        *,
-        hear: Callable[[str, Terms], None] = lambda *_: None,
-    ) -> None:
-        """`plan` is the bytes that the sites are sent. `hear` gets what each site says that it enforces."""
-        self._hear = hear
-        self._body = plan
-        self._recorder = recorder
-        self._fingerprint = context.fingerprint
-        self._code = context.code_digest
-        self.plan_digest = digest([self._body])
-        self._members: dict[str, Member] = {}
-        self._greeted: set[int] = set()  # nodes that answered, or have yet to
-        self._asked: dict[str, tuple[int, str]] = {}  # by message id: the node, and the name registered for its key
-        self._online: dict[int, str] = {}  # each node, and when it connected
-        self._retry_at: dict[int, float] = {}  # nodes that aren't in the run, and may be able to join later
-        self._pauses: dict[int, float] = {}  # the last one before such a retry
-        self._problems: dict[int, str] = {}  # why each of them isn't in the run
-        self._failed: set[int] = set()  # those that failed to join, which is not the same as refusing
-        self._deciding: dict[int, str] = {}  # those whose operator has yet to approve the run, with their names
-        self._round = 0
-        self._in_order: list[Member] = []  # the members, until they change
-        self._nodes: object = None  # as the Grid last listed them
-        self.without_data: set[str] = set()  # sites that a partition of pooled data has left empty
+
+def connected(transport: Transport, config: Config, notify: Callable[[Event], None]) -> list[Member]:
+    """Wait until all the experiment's sites are connected, and return them, for a query that comes before any run."""
+    count = config.clients.taking_part
+    timeout = config.strategy.join_timeout
+    start = time.monotonic()
+    notified = False
+    while len(nodes := wanted_nodes(transport.nodes(), config)) < count:
+        waited = time.monotonic() - start
+        if waited > timeout:
+            raise RunError(
+                f"{len(nodes)} of {count} sites connected within strategy.join_timeout ({timeout:g} s).",
+                code="sites-missing",
+            )
+        if waited > _NOTICE_SECONDS and not notified:
+            notify(Event(0, "waiting", "", f"{len(nodes)} of {count} sites have connected"))
+            notified = True
+        time.sleep(POLL_SECONDS)
+    return [Member(node.name or f"node {node.id}", node.id, node.connected_at) for node in nodes]
+
+
+class Membership:
+    """What an `Asker` must know of the sites' standing in a run. This base is for sites that join no run.
+
+    Attributes:
+        plan_digest: The digest of the plan, which every instruction names.
+        last_problem: What last went wrong with a site, for the error if the run can't go on.
+    """
+
+    def __init__(self, plan_digest: bytes = NO_TOKEN) -> None:
+        self.plan_digest = plan_digest
         self.last_problem = ""
 
-    def gather(self, grid: Grid, number: int, *, expected: int, enough: int, timeout: float) -> list[Member]:
-        """Return the members that are online, by name, once there are `enough` or all `expected` have answered."""
+    def holds(self, member: Member) -> bool:
+        """Return whether the site is still in the run."""
+        return True
+
+    def dismiss(self, name: str, reason: str) -> None:
+        """Ask the site for no more work until it connects anew, or says that its file has changed."""
+
+    def greet_again(self, name: str) -> None:
+        """Have the site join anew before it is asked anything else."""
+
+    def forget(self, name: str) -> None:
+        """Have the site join anew, and start from nothing, since it has lost its state."""
+
+    def hear(self, name: str, terms: bytes) -> None:
+        """Take note of the privacy terms that a site says it enforces."""
+
+
+class Roster(Membership):
+    """Sends the plan to each node that appears, and admits the sites that answer with the same model.
+
+    Args:
+        config: The run's settings.
+        plan: The plan as the sites are sent it.
+        components: The server's own model and code, which a site's must match.
+        transport: Carries the messages.
+        recorder: Gets an event for each site that joins or can't.
+
+    Attributes:
+        accepted: Each site's last update that the server used.
+        faulty: The simulated sites that play an attack.
+        without_data: The sites that a partition of pooled data has left empty.
+        on_terms: Called with what each site says that it enforces.
+        on_lost_state: Called with the name of a site that has lost its state.
+    """
+
+    def __init__(
+        self, config: Config, plan: bytes, components: Components, transport: Transport, recorder: RoundRecorder
+    ) -> None:
+        super().__init__(digest([plan]))
+        self._config = config
+        self._plan = plan
+        self._components = components
+        self._transport = transport
+        self._recorder = recorder
+        self._members: dict[str, Member] = {}
+        self._greeted: set[int] = set()  # nodes that have been sent the plan
+        self._asked: dict[str, Node] = {}  # those that have yet to answer, by message id
+        self._online: dict[int, str] = {}  # each node, and when it connected
+        self._retry_at: dict[int, float] = {}  # nodes that aren't in the run, and may be able to join later
+        self._pauses: dict[int, float] = {}  # the last pause before such a retry
+        self._problems: dict[int, str] = {}  # why each of them isn't in the run
+        self._failed: set[int] = set()  # nodes that failed to join, which is not the same as refusing
+        self._deciding: dict[int, str] = {}  # nodes whose operator has yet to approve the run, with their names
+        self._round = 0
+        self._in_order: list[Member] = []  # the members, until they change
+        self._nodes: object = None  # as the transport last listed them
+        self.accepted = Accepted()
+        self.faulty: set[str] = set()
+        self.without_data: set[str] = set()
+        self.on_terms: Callable[[str, Terms], None] = lambda site, terms: None
+        self.on_lost_state: Callable[[str], None] = lambda site: None
+
+    def gather(self, number: int, *, enough: int, timeout: float) -> list[Member]:
+        """Return the connected members in the order of their names, once there are `enough` or all have answered.
+
+        The same list is returned until the members change, so that a round costs no more for there being many.
+        """
         self._round = number
+        expected = self._config.clients.taking_part
         end = time.monotonic() + timeout
-        told = False
+        notified = False
         while True:
             polled = time.monotonic()
-            self._poll(grid)
-            members = self._members.values()
-            undecided = self._deciding.keys() | {node for node, _ in self._asked.values()}
+            self._poll()
+            undecided = self._deciding.keys() | {node.id for node in self._asked.values()}
             answered = len(self._greeted) - len(undecided & self._greeted)
-            if len(members) >= enough or answered >= expected or polled >= end:
-                self._in_order = self._in_order or sorted(members, key=lambda member: member.name)
+            if len(self._members) >= enough or answered >= expected or polled >= end:
+                self._in_order = self._in_order or sorted(self._members.values(), key=lambda member: member.name)
                 return self._in_order
-            if not told and polled > end - timeout + 30:
-                names = {*self._deciding.values(), *(name for _, name in self._asked.values() if name)}
+            if not notified and polled > end - timeout + _NOTICE_SECONDS:
+                names = {*self._deciding.values(), *(node.name for node in self._asked.values() if node.name)}
                 detail = f"{answered} of {expected} sites have answered"
                 if names:
                     detail = f"for {listed(names)}; {detail}"
                 self._recorder.notify(Event(number, "waiting", "", detail))
-                told = True
+                notified = True
             time.sleep(max(0.0, polled + POLL_SECONDS - time.monotonic()))
+
+    def member(self, name: str) -> Member | None:
+        return self._members.get(name)
 
     def holds(self, member: Member) -> bool:
         return member.name in self._members
 
-    def lacks_answers(self, expected: int) -> bool:
-        """Return whether some of the `expected` sites are away or have failed, as opposed to having refused."""
-        return len(self._greeted) - len(self._asked) < expected or bool(self._failed)
+    def lacks_answers(self) -> bool:
+        """Return whether some of the run's sites are away or have failed, as opposed to having refused."""
+        return len(self._greeted) - len(self._asked) < self._config.clients.taking_part or bool(self._failed)
 
-    def dismiss(self, name: str, reason: str = "") -> None:
-        """Ask the site for no more work until it connects anew, or says that its file has changed."""
+    def dismiss(self, name: str, reason: str) -> None:
         member = self._members.pop(name, None)
-        if member and member.is_real:
+        if member and member.connected_at:
             self._problems[member.node] = reason
             self._retry_later(member.node)
         self._in_order = []
@@ -120,87 +193,74 @@ class Roster:
             self._in_order = []
             self._nodes = None
 
-    def _poll(self, grid: Grid) -> None:
-        found = grid.get_nodes()
+    def forget(self, name: str) -> None:
+        self.greet_again(name)
+        self.accepted.set(name, 0, NO_TOKEN)
+        self.on_lost_state(name)
+
+    def hear(self, name: str, terms: bytes) -> None:
+        self.on_terms(name, Terms.decode(terms))
+
+    def _poll(self) -> None:
+        """Greet the nodes that are new, forget those that have left, and admit those that have answered."""
+        found = self._transport.nodes()
         if isinstance(found, tuple) and found is self._nodes and not (self._asked or self._retry_at):
-            return  # a simulation's nodes never change, and a round must not cost more for there being many
+            return  # a simulation's nodes never change
         self._in_order = []
         self._nodes = found
-        nodes = {info.node_id: info for info in found}
-        online = {node: info.last_activated_at for node, info in nodes.items()}
-        # A node that has left or restarted has lost its messages, and may be back with other settings.
+        nodes = {node.id: node for node in wanted_nodes(found, self._config)}
+        self._follow({node.id: node.connected_at for node in nodes.values()})
+        join = Instruction(Action.JOIN, self.plan_digest)
+        rejoin = replace(join, action=Action.REJOIN)
+        new = sorted(nodes.keys() - self._greeted)
+        messages = [Outgoing(node, rejoin if node in self._problems else join, self._plan) for node in new]
+        for message_id, node in zip(self._transport.send(messages), new, strict=True):
+            if message_id:
+                self._asked[message_id] = nodes[node]
+                self._greeted.add(node)
+        replies = self._transport.receive(list(self._asked)) if self._asked else []
+        if joined := [name for reply in replies if (name := self._admit(reply))]:
+            who = ", ".join(sorted(joined)) if len(joined) <= _NAMED else f"{len(joined)} sites"
+            detail = f"{who}, with a plan of {len(join.encode()) + len(self._plan)} bytes; {len(self._members)} in all"
+            self._recorder.notify(Event(self._round, "joined", "", detail))
+
+    def _follow(self, online: dict[int, str]) -> None:
+        """Forget the nodes that have left or restarted, which have lost their messages, and those due for a retry."""
         if gone := {node for node, since in self._online.items() if online.get(node) != since}:
             self._greeted -= gone
             self._failed -= gone
             self._problems = {node: why for node, why in self._problems.items() if node not in gone}
             self._deciding = {node: name for node, name in self._deciding.items() if node not in gone}
             self._members = {name: member for name, member in self._members.items() if member.node not in gone}
-            self._asked = {key: asked for key, asked in self._asked.items() if asked[0] not in gone}
+            self._asked = {key: node for key, node in self._asked.items() if node.id not in gone}
         self._online = online
         for node in [node for node, due in self._retry_at.items() if due <= time.monotonic() or node in gone]:
             del self._retry_at[node]
             self._greeted.discard(node)
-        instruction = Instruction(Action.JOIN, self.plan_digest)
-        new = sorted(online.keys() - self._greeted)
-        again = replace(instruction, action=Action.REJOIN)
-        messages = [address(node, again if node in self._problems else instruction, self._body) for node in new]
-        for message_id, node in zip(push(grid, messages), new, strict=True):
-            if message_id:
-                self._asked[message_id] = node, nodes[node].name
-                self._greeted.add(node)
-        replies = grid.pull_messages(list(self._asked)) if self._asked else []
-        if joined := [name for reply in replies if (name := self._admit(grid, reply))]:
-            who = ", ".join(sorted(joined)) if len(joined) <= _NAMED else f"{len(joined)} sites"
-            sent = len(instruction.encode()) + len(self._body)
-            detail = f"{who}, with a plan of {sent} bytes; {len(self._members)} in all"
-            self._recorder.notify(Event(self._round, "joined", "", detail))
 
     def _retry_later(self, node: int) -> None:
         first = _FIRST_RETRY_SECONDS if self._online[node] else RETRY_SECONDS
         self._pauses[node] = min(max(first, 2 * self._pauses.get(node, 0)), RETRY_SECONDS)
         self._retry_at[node] = time.monotonic() + self._pauses[node]
 
-    def _admit(self, grid: Grid, message: Message) -> str:
-        """Return the site's name, if it is in the run now."""
-        if (asked := self._asked.pop(message.metadata.reply_to_message_id, None)) is None:
+    def _admit(self, incoming: Incoming) -> str:
+        """Act on a node's answer to the plan, and return its site's name if that site is in the run now."""
+        if (node := self._asked.pop(incoming.id, None)) is None:
             return ""
-        node, registered = asked
-        name = registered or f"node {node}"
-        reply = open_reply(message)
-        self._failed.discard(node)
-        self._deciding.pop(node, None)
+        name = node.name or f"node {node.id}"
+        reply = open_reply(incoming)
+        self._failed.discard(node.id)
+        self._deciding.pop(node.id, None)
         try:
             if reply.status is not Status.OK:
                 raise WireError(reply.reason)
             greeting = Greeting.decode(reply.payload)
-            if registered and greeting.name != registered:
-                raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {registered!r}")
-            name = greeting.name
-            if name in self._members or name == SERVER:
-                raise WireError("that name is taken; give each site its own")
-            if greeting.fingerprint != self._fingerprint.hex():
-                raise WireError(
-                    "it built another model than the server's: their tensors, shapes, dtypes or frozen weights differ; "
-                    "install the same task code and pretrained weights at both"
-                )
+            name = node.name or greeting.name
+            self._check(greeting, node)
         except WireError as error:
-            self.last_problem = f"{name}: {error}"
-            undecided = reply.failure is Failure.AWAITS_APPROVAL
-            if self._problems.get(node) != str(error):
-                self._recorder.notify(Event(self._round, "waiting" if undecided else "refused", name, str(error)))
-            self._problems[node] = str(error)
-            if reply.terms:
-                self._hear(name, Terms.decode(reply.terms))
-            if undecided:
-                self._deciding[node] = name
-            elif reply.status is Status.FAILED:
-                self._failed.add(node)
-            if reply.status is Status.FAILED or (reply.status is Status.REFUSED and self._online[node]):
-                self._retry_later(node)
-            if reply.status is Status.OK:  # otherwise the site knows already
-                push(grid, [address(node, Instruction(Action.NOTICE, self.plan_digest), str(error).encode())])
+            self._turn_away(node.id, name, reply, str(error))
             return ""
-        self._problems.pop(node, None)
+        self._problems.pop(node.id, None)
         introduction = greeting.introduction
         if introduction.version:
             self._recorder.versions[name] = introduction.version
@@ -210,9 +270,43 @@ class Roster:
             self._recorder.notify(Event(self._round, "skipped", name, "it has no training data"))
             return ""
         initial = bytes.fromhex(greeting.initial)
-        self._members[name] = Member(name, node, self._online[node], initial, **introduction.table())
-        self._hear(name, Terms.decode(reply.terms))
-        if greeting.code != self._code.hex():
+        self._members[name] = Member(name, node.id, self._online[node.id], initial, introduction, reply.examples)
+        if introduction.faulty:
+            self.faulty.add(name)
+        self.hear(name, reply.terms)
+        if greeting.code != self._components.code_digest.hex():
             detail = "its copy of the task's or the algorithm's module is not the server's, but it takes part"
             self._recorder.notify(Event(self._round, "differs", name, detail))
         return name
+
+    def _check(self, greeting: Greeting, node: Node) -> None:
+        """Raise `WireError` with the reason if the site that sent this greeting can't be in the run."""
+        if node.name and greeting.name != node.name:
+            raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {node.name!r}")
+        if greeting.name in self._members or greeting.name == SERVER:
+            raise WireError("that name is taken; give each site its own")
+        if (wanted := self._config.clients.sites) and greeting.name not in wanted:
+            raise WireError("it is not among clients.sites")
+        if greeting.fingerprint != self._components.context.fingerprint.hex():
+            raise WireError(
+                "it built another model than the server's: their tensors, shapes, dtypes or frozen weights differ; "
+                "install the same task code and pretrained weights at both"
+            )
+
+    def _turn_away(self, node: int, name: str, reply: Reply, reason: str) -> None:
+        """Record why a node hasn't joined, and ask it again later if that may change."""
+        self.last_problem = f"{name}: {reason}"
+        undecided = reply.failure is Failure.AWAITS_APPROVAL
+        if self._problems.get(node) != reason:
+            self._recorder.notify(Event(self._round, "waiting" if undecided else "refused", name, reason))
+        self._problems[node] = reason
+        if reply.terms:
+            self.hear(name, reply.terms)
+        if undecided:
+            self._deciding[node] = name
+        elif reply.status is Status.FAILED:
+            self._failed.add(node)
+        if reply.status is Status.FAILED or (reply.status is Status.REFUSED and self._online[node]):
+            self._retry_later(node)
+        if reply.status is Status.OK:  # otherwise the site knows already
+            self._transport.send([Outgoing(node, Instruction(Action.NOTICE, self.plan_digest), reason.encode())])

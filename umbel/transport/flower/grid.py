@@ -1,30 +1,81 @@
-"""The Grid of a real SuperLink, whose failures are outages and not faults of the run."""
+"""The transport to real sites, over the Grid that Flower gives a ServerApp."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
+from flwr.app import Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 
 from umbel.common.errors import Outage
+from umbel.common.wire.frames import Action, printable
+from umbel.transport.base import Incoming, Node, Outgoing, Transport
+from umbel.transport.flower.messages import as_array, frames_of, wrap
 from umbel.transport.flower.patience import be_patient
 
+_NO_LIMIT = 365 * 86_400  # seconds. Flower gives a message without a lifetime only 12 hours.
+_LOST = (ErrorCode.MESSAGE_UNAVAILABLE, ErrorCode.REPLY_MESSAGE_UNAVAILABLE)
+_MESSAGE_TYPES = {Action.TRAIN: "train", Action.ADAPT: "train", Action.EVALUATE: "evaluate", Action.ASSESS: "evaluate"}
 
-class _Guarded:
+
+class FlowerTransport(Transport):
+    """Sends instructions as Flower messages through a SuperLink, and raises `Outage` when the SuperLink fails."""
+
+    holds_replies = True
+
     def __init__(self, grid: Grid) -> None:
+        super().__init__()
         self._grid = grid
+        self._last_body = as_array(b"")  # sites that get one body share one array, which Flower then hashes once
+        if hasattr(type(grid), "_runtime_client"):  # the Grid of Flower's own simulation runtime has no client
+            be_patient(cast(Any, grid)._runtime_client)
 
-    def __getattr__(self, name: str) -> Any:
-        def call(*arguments: Any) -> Any:
-            try:
-                return getattr(self._grid, name)(*arguments)
-            except Exception as error:
-                raise Outage(f"The SuperLink failed a request: {error!r:.300}") from None
+    def nodes(self) -> list[Node]:
+        with _as_outage():
+            return [Node(each.node_id, each.name, each.last_activated_at) for each in self._grid.get_nodes()]
 
-        return call
+    def send(self, messages: Sequence[Outgoing]) -> list[str]:
+        if not messages:
+            return []
+        addressed = [self._message(each) for each in messages]
+        with _as_outage():
+            ids = [message_id or "" for message_id in self._grid.push_messages(addressed)]
+        if len(ids) != len(messages):
+            raise Outage("The SuperLink didn't take the round's messages. Its log says why.", code="superlink-failed")
+        return ids
+
+    def receive(self, ids: Sequence[str]) -> list[Incoming]:
+        with _as_outage():
+            return [_incoming(message) for message in self._grid.pull_messages(ids)]
+
+    def _message(self, outgoing: Outgoing) -> Message:
+        if self._last_body.data is not outgoing.body:
+            self._last_body = as_array(outgoing.body)
+        instruction = outgoing.instruction
+        return Message(
+            wrap([instruction.encode(), self._last_body]),
+            outgoing.node,
+            _MESSAGE_TYPES.get(instruction.action, "query"),
+            ttl=outgoing.lifetime or _NO_LIMIT,
+            group_id=str(instruction.round),
+        )
 
 
-def guarded(grid: Grid) -> Grid:
-    """Return `grid` so that its methods wait for a busy SuperLink, and raise `Outage` when it fails."""
-    if hasattr(type(grid), "_runtime_client"):  # the Grid of Flower's simulation runtime has none
-        be_patient(cast(Any, grid)._runtime_client)
-        return cast(Grid, _Guarded(grid))
-    return grid
+def _incoming(message: Message) -> Incoming:
+    answered = message.metadata.reply_to_message_id
+    if message.has_error():
+        reason = f"Flower reports: {printable(message.error.reason or '')}"
+        return Incoming(answered, error=reason, lost=message.error.code in _LOST)
+    frames = frames_of(message)
+    if len(frames) != 1:
+        return Incoming(answered, error="its reply can't be read: it is not an Umbel message")
+    return Incoming(answered, frames[0])
+
+
+@contextmanager
+def _as_outage() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Outage(f"The SuperLink failed a request: {error!r:.300}", code="superlink-failed") from None

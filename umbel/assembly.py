@@ -1,0 +1,222 @@
+"""The one place that builds a run's round from its settings, at a site and at the server.
+
+It picks who pays, which stages an update goes through, and whether sums are masked. The code that it assembles never
+asks which kind of privacy the run has.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from umbel.client.data import ClientData
+from umbel.client.environment import Environment
+from umbel.client.masking import Masks, NoMasks
+from umbel.client.payment import LedgerPayment, NoPayment
+from umbel.client.policy.rehearsal import require_worst_case_fits
+from umbel.client.policy.timing import Stopwatch
+from umbel.client.records.run_record import RunRecord
+from umbel.client.request import AdmittedRun, SiteRequest
+from umbel.client.session import SiteLearner, SiteSession
+from umbel.client.settings import RuntimeSettings
+from umbel.client.site_work import SiteWork
+from umbel.common.config.plans import read_plan
+from umbel.common.config.schema import Config, Plan
+from umbel.common.model.devices import pick_device
+from umbel.common.model.layout import Weights
+from umbel.common.round import Query, Stage
+from umbel.common.wire.frames import Action
+from umbel.privacy.budget import Budget
+from umbel.privacy.disclosure import Disclosure
+from umbel.privacy.secure_sum.log import SumLog
+from umbel.privacy.secure_sum.scales import GaussianScale, NoiseScale, PeakScale, Scale
+from umbel.privacy.units.distributed import DistributedPrivacy
+from umbel.queries import adapt, deliver, evaluate, join, loss, statistics, sum_steps
+from umbel.queries.own import OwnQuery, OwnQueryAtSite
+from umbel.queries.quafl import ExchangeModels, QuaflSite
+from umbel.queries.train import SiteTraining, Train, stages
+from umbel.queries.train.summands import UpdateSummands
+from umbel.server.sites.asker import Asker
+from umbel.server.sites.federation import Federation, quorum_of
+from umbel.server.sites.recorder import RoundRecorder
+from umbel.server.sites.roster import Membership, Roster
+from umbel.server.sites.secure_asker import SecureAsker
+from umbel.strategies.learners.base import ServerLearner
+from umbel.strategies.learners.collusion import Collusion
+from umbel.strategies.learners.masked import MaskedTraining
+from umbel.strategies.learners.own_query import OwnQueryLearner
+from umbel.strategies.learners.training import Training
+from umbel.strategies.learners.update_sums import Tap
+from umbel.tasks.components import Components
+from umbel.tasks.context import ModelContext
+from umbel.transport.base import Transport
+
+_QUERIES: Sequence[type[Query]] = (
+    join.Poll,
+    join.Join,
+    join.Notice,
+    statistics.Describe,
+    statistics.TableTotals,
+    loss.TrainingLoss,
+    evaluate.Evaluate,
+    evaluate.Assess,
+    evaluate.ScoreSums,
+    evaluate.ScoreSpreads,
+    adapt.Adapt,
+    deliver.Deliver,
+    sum_steps.ShareRoundKeys,
+    sum_steps.Agree,
+    sum_steps.Unmask,
+)
+QUERY_OF_ACTION = {query.action: query for query in _QUERIES} | {Action.REJOIN: join.Join}
+
+
+# At a site.
+
+
+def query_for(request: SiteRequest) -> type[Query]:
+    """Return the query that answers an instruction. For one to train, that depends on the run's plan."""
+    if request.instruction.action is not Action.TRAIN:
+        return QUERY_OF_ACTION[request.instruction.action]
+    plan = request.admitted().plan
+    if plan.query:
+        return OwnQuery
+    return ExchangeModels if plan.round_kind.exchanges_models else Train
+
+
+def admitted_run(plan: Plan, settings: RuntimeSettings) -> AdmittedRun:
+    """Return what a site needs for any query of a run that it has admitted."""
+    masks = Masks(plan, settings) if plan.secure_aggregation.enabled else NoMasks()
+    return AdmittedRun(plan, settings, Disclosure(settings.policy, plan), masks)
+
+
+def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch) -> SiteSession:
+    """Build a run's model at a site, and read the data while the stopwatch `loading` runs."""
+    plan, settings, *_ = run
+    record = RunRecord.open(settings, plan)
+    device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
+    context = ModelContext(plan, device, task_keys=settings.task, loaded=environment.loaded)
+    components = Components(context)
+    summands = _update_summands(components, plan)
+
+    def before_clipping(update: Tensor) -> Tensor:
+        if summands is None or not context.privacy.shares_noise:
+            return update
+        return summands.round_map(1, context.initial, summands.first_shared).project(update)
+
+    require_worst_case_fits(context, settings.policy, before_clipping)
+    with loading.running():
+        data = ClientData(context, plan, pooled=settings.pooled, secret=record.secret, saved=settings.partition_path)
+    session = SiteSession(run, components, data, environment)
+    session.learner = _site_learner(session, summands)
+    context.rest()
+    return session
+
+
+def _site_learner(session: SiteSession, summands: UpdateSummands | None) -> SiteLearner:
+    if query := session.components.query:
+        return OwnQueryAtSite(session, query)
+    if session.plan.round_kind.exchanges_models:
+        return QuaflSite(session)
+    privacy = session.context.privacy
+    payment = LedgerPayment(session) if privacy.noise_at_site else NoPayment(session)
+    # Batch sites only in synchronous rounds without provider-level or example-level privacy.
+    in_batches = session.plan.round_kind.synchronous and not privacy.hides_part_of_site
+    return SiteTraining(session, payment, _stages(session, summands, in_batches), summands, in_batches=in_batches)
+
+
+def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: bool) -> list[Stage[SiteWork]]:
+    """Return what is done to a site's update after its training, clipping and noise, in order."""
+    if session.context.privacy.shares_noise:
+        return []  # the update is the sum's integers already, and alone it isn't private, so nothing may build on it
+    components = session.components
+    listed: list[Stage[SiteWork]] = [stages.report_training]
+    if components.attack and components.attack.spoils:
+        listed.append(stages.play_attack)
+    listed += [stages.add_residual, stages.quantise if summands else stages.encode]
+    if components.uplink.codec.lossy:
+        listed.append(stages.keep_residual)
+        if in_batches:
+            listed.append(stages.probe_compression)
+    listed.append(stages.update_algorithm)
+    if summands:
+        listed.append(stages.receive_for_server)
+    return listed
+
+
+def _update_summands(components: Components, plan: Plan) -> UpdateSummands | None:
+    """Return the layout of the secure sum of the updates, if the run has one."""
+    if not plan.secure_aggregation.enabled or components.query:
+        return None
+    rotated = components.uplink.codec.lossy or components.context.privacy.shares_noise
+    return UpdateSummands(components, weighted=plan.weighting == "examples", rotated=rotated)
+
+
+# At the server.
+
+
+def open_asker(
+    config: Config,
+    transport: Transport,
+    recorder: RoundRecorder,
+    membership: Membership,
+    *,
+    run: str,
+    sums: SumLog,
+    quorum: int = 0,
+) -> Asker:
+    """Return what puts queries to the sites of the run with the id `run`: in the clear, or through the secure sum."""
+    if config.secure_aggregation.enabled:
+        return SecureAsker(config, transport, recorder, membership, run=run, log=sums, quorum=quorum)
+    return Asker(config, transport, recorder, membership)
+
+
+def open_federation(
+    config: Config,
+    plan: bytes,
+    components: Components,
+    first: Weights,
+    transport: Transport,
+    recorder: RoundRecorder,
+    *,
+    sums: SumLog,
+    budget: Budget,
+) -> Federation:
+    """Return a run's sites as the server works with them. `plan` is the bytes that they are sent."""
+    settings = read_plan(plan)
+    roster = Roster(config, plan, components, transport, recorder)
+    quorum = quorum_of(config, components)
+    asker = open_asker(config, transport, recorder, roster, run=settings.run, sums=sums, quorum=quorum)
+    return Federation(
+        config, settings, components, first, transport=transport, roster=roster, asker=asker, recorder=recorder, budget=budget
+    )
+
+
+def server_learner(federation: Federation, observers: Sequence[Tap] = ()) -> ServerLearner:
+    """Return the server's end of the run's rounds. The `observers` of a simulation see each update."""
+    components = federation.components
+    if components.query:
+        return OwnQueryLearner(federation, components.query)
+    summands = _update_summands(components, federation.plan)
+    if summands is None:
+        taps = list(observers)
+        if components.attack and components.attack.colludes:
+            taps.insert(0, Collusion(components.attack, federation.roster.faulty, federation.config.seed))
+        return Training(federation, taps)
+    privacy = components.context.privacy
+    if isinstance(privacy, DistributedPrivacy):
+        return MaskedTraining(federation, summands, NoiseScale(privacy.format(summands.size)), privacy.divisor)
+    return MaskedTraining(federation, summands, _scale(federation.config, components), 1)
+
+
+def _scale(config: Config, components: Components) -> Scale:
+    """Return the rule that picks the step of a secure sum's integers, where no noise fixes it."""
+    bits = config.secure_aggregation.bits
+    if not components.uplink.codec.lossy:
+        return PeakScale(bits or 32)
+    return GaussianScale(
+        bits or 6 + math.ceil(math.log2(config.clients.cohort) / 2),
+        weighted=config.strategy.weighting == "examples",
+        tolerant=not components.context.algorithm.algorithm.coupled_state,  # the sites' states know nothing of a wrap
+    )

@@ -1,0 +1,49 @@
+"""The classes of a task's examples, for attacks that change them within a batch of any shape."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from umbel.common.errors import UsageError
+from umbel.common.model.nested import map_leaves
+
+
+class Labels:
+    """The numbered class of each example, from the `labels` of a task's data."""
+
+    def __init__(self, labels: Any) -> None:
+        self._given = labels
+
+    @cached_property
+    def values(self) -> Tensor:
+        """A vector with each example's class."""
+        labels = np.asarray([] if self._given is None else self._given)
+        if labels.ndim != 1 or not len(labels) or labels.dtype.kind not in "iubf":
+            problem = "faults.kind needs a numbered class for each example in the data's labels."
+            raise UsageError(problem, code="attack-needs-labels")
+        return torch.tensor(labels)
+
+    @cached_property
+    def classes(self) -> Tensor:
+        """The different classes, in ascending order."""
+        return self.values.unique()
+
+    def replace(self, batch: Any, indices: Tensor, labels: Tensor) -> Any:
+        """Return the batch of the examples at `indices`, with these `labels` in place of their own."""
+        own = self.values[indices].tolist()
+        found: list[Tensor] = []
+
+        def swap(value: Any) -> Any:
+            if found or not isinstance(value, Tensor) or value.numel() != len(own) or value.flatten().tolist() != own:
+                return value
+            found.append(value)
+            return labels.to(value).view(value.shape)
+
+        changed = map_leaves(batch, swap)
+        if not found:
+            problem = "faults.kind finds no tensor in the task's batch that holds its labels."
+            raise UsageError(problem, code="attack-finds-no-labels")
+        return changed

@@ -1,0 +1,175 @@
+"""The disclosure gate, through which every reply of a site leaves. Nothing else at a site builds a reply."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from umbel.client.environment import Environment
+from umbel.client.failures import FailureLog
+from umbel.client.policy.approvals import Unapproved
+from umbel.client.policy.refusal import NeedsPlan, Refusal, Voided
+from umbel.client.receiver import NeedsModel
+from umbel.client.records.store import StorageError
+from umbel.client.request import SiteRequest
+from umbel.client.settings import Policy
+from umbel.common.errors import UmbelError, UsageError, WireError
+from umbel.common.failures import DataError, Failure
+from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Query
+from umbel.common.wire.binary import Bytes, varint
+from umbel.common.wire.frames import Reply, Status, printable
+from umbel.common.wire.tensors import encode_tensors
+from umbel.privacy.disclosure import Disclosure
+from umbel.privacy.ledger import LedgerError
+from umbel.privacy.secure_sum.keys import Violation
+from umbel.privacy.secure_sum.participant import StaleKeys, Unrepeatable
+from umbel.privacy.terms import Gap, Terms
+from umbel.training.job import Diverged
+
+logger = logging.getLogger(__name__)
+
+# The errors that the protocol provides for. Any other error stops a simulation, since it is the user's to mend.
+_OF_A_SUM = (Violation, StaleKeys, Unrepeatable)
+FORESEEN = (Declined, Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, Unapproved, *_OF_A_SUM)
+# The code that a site sends for each kind of error whose cause tells nothing of its data.
+_FAILURES: dict[type[Exception], Failure] = {
+    Unapproved: Failure.AWAITS_APPROVAL,
+    StorageError: Failure.STORAGE,
+    WireError: Failure.INSTRUCTION,
+    Unrepeatable: Failure.UNREPEATABLE,
+    Diverged: Failure.DIVERGED,  # a single provider's divergence never gets this far
+}
+_COUNT = AnswerPart(("examples",), adds=True)
+
+
+def unrecorded(failure: Failure) -> bytes:
+    """Return the reply of a site that can't write its audit log. It is a fixed code, and so tells nothing."""
+    return Reply.failed(failure).encode()
+
+
+class Gate:
+    """Lets out the declared parts of an answer that the site may disclose, or else a code from a fixed list.
+
+    Args:
+        policy: The site's own policy.
+        environment: Keeps the audit log at a real site, and stops a simulation at an unforeseen error.
+    """
+
+    def __init__(self, policy: Policy, environment: Environment) -> None:
+        self._policy = policy
+        self._environment = environment
+        self._failures = FailureLog()
+
+    def release(self, request: SiteRequest, work: Callable[[SiteRequest], Answer]) -> bytes:
+        """Do the `work` for a request, and return the bytes that may leave, once they are in the audit log."""
+        try:
+            with request.until_sent:
+                answer = work(request)
+                raw = self._encode(request, answer)
+                if answer.save:
+                    answer.save(raw)
+        except Exception as error:
+            if not isinstance(error, FORESEEN):
+                self._environment.escalate(request.site, error)
+            answer = Answer(reply := self._error_reply(request, error))
+            raw = reply.encode()
+        self._environment.audit(request, answer, raw)
+        return raw
+
+    def _encode(self, request: SiteRequest, answer: Answer) -> bytes:
+        """Return the reply with as much of the answer as may leave, masked if the server asks for a secure sum."""
+        content = answer.content
+        if isinstance(content, Reply) and content.status is not Status.OK:  # a refusal that the site repeats
+            return content.encode()
+        query = request.query
+        assert query is not None
+        disclosure = request.run.disclosure if request.run else Disclosure(self._policy, None)
+        in_sum = request.masking is not None
+        metrics = {name: value for name, value in content.metrics.items() if _passes(query, name, disclosure, in_sum)}
+        tells_count = content.examples != query.hidden_count and disclosure.passes(_COUNT, within_sum=False)
+        header = Reply(
+            examples=content.examples if tells_count else query.hidden_count,
+            metrics={} if in_sum else metrics,
+            terms=answer.terms,
+        )
+        if isinstance(content, Reply):  # its payload passed this gate when it was stored
+            return header.encode(content.payload)
+        parts = _allowed_parts(query, content, disclosure, in_sum)
+        content.parts = {}  # or a large update would be held twice while the reply is stored
+        if not in_sum:
+            return header.encode(*_pieces(query, parts))
+        assert request.run is not None
+        if answer.summands:
+            summands = answer.summands(replace(content, parts=parts, metrics=metrics))
+        else:
+            summands = {name: tensor for part in parts.values() for name, tensor in part.items()}
+        return header.encode(request.run.masks.apply(request, summands))
+
+    def _error_reply(self, request: SiteRequest, error: Exception) -> Reply:
+        """Log an error for the site's operator, and return what the server may know of it."""
+        if isinstance(error, Declined):
+            return Reply.failed(error.code) if isinstance(error.code, Failure) else Reply(error.code)
+        if isinstance(error, NeedsModel | NeedsPlan | StaleKeys):
+            return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
+        reply = self._code_or_refusal(request, error)
+        if isinstance(error, Unapproved):  # the log has told of the pending request already
+            return reply
+        if not isinstance(error, UmbelError):
+            if not self._failures.add(f"{request.site} failed.", error):
+                logger.error("%s failed again: %r", request.site, error)
+        elif self._environment.has_operator or str(error) not in reply.reason:  # a simulation shows the reason anyway
+            logger.warning("%s: %s", request.site, error, extra={"code": error.code})
+        if isinstance(error, Voided):
+            return replace(reply, terms=Terms(gaps=Gap.VOID).encode())
+        return reply
+
+    def _code_or_refusal(self, request: SiteRequest, error: Exception) -> Reply:
+        """Return a failure's code, or a refusal, whose words are made of the plan and the site's own file alone."""
+        if isinstance(error, Refusal):
+            return Reply.problem(Status.REFUSED, str(error))
+        if isinstance(error, Violation):
+            return Reply.problem(Status.REFUSED, printable(f"secure aggregation: {error}"))
+        if isinstance(error, LedgerError):
+            return Reply.problem(Status.REFUSED, "its privacy ledger is corrupt or lost, so it has stopped")
+        for kind, failure in _FAILURES.items():
+            if isinstance(error, kind):
+                return Reply.failed(failure)
+        if isinstance(error, UsageError) and Disclosure(self._policy, request.plan).allows("errors"):
+            return Reply.failed(error.failure if isinstance(error, DataError) else Failure.DATA)
+        return Reply.failed(Failure.OTHER)
+
+
+def _passes(query: type[Query], metric: str, disclosure: Disclosure, in_sum: bool) -> bool:
+    if query.metrics is None:
+        return False
+    fact = query.metric_facts.get(metric)
+    return disclosure.passes(query.metrics._replace(discloses=(fact,)) if fact else query.metrics, within_sum=in_sum)
+
+
+def _allowed_parts(query: type[Query], content: Contribution, disclosure: Disclosure, in_sum: bool) -> dict[str, Any]:
+    """Return the parts that may leave, in their declared order. In a secure sum a withheld part adds zeros."""
+    if undeclared := content.parts.keys() - query.parts.keys():
+        raise UmbelError(f"{query.__name__} doesn't declare the part {min(undeclared)!r}.", code="undeclared-part")
+    allowed = {}
+    for name, declared in query.parts.items():
+        if (value := content.parts.get(name)) is None:
+            continue
+        if disclosure.passes(declared, within_sum=in_sum):
+            allowed[name] = value
+        elif not declared.optional:
+            raise Refusal(f"policy: this site doesn't send the part {name!r} of a {query.action.name} answer this way")
+        elif in_sum:
+            allowed[name] = {key: torch.zeros_like(tensor) for key, tensor in value.items()}
+    return allowed
+
+
+def _pieces(query: type[Query], parts: dict[str, Any]) -> list[Bytes]:
+    """Return the bytes of the parts in the clear. An optional part has its length in front, which is 0 if it is out."""
+    pieces: list[Bytes] = []
+    for name, declared in query.parts.items():
+        value = parts.get(name, b"")
+        raw = encode_tensors(value) if isinstance(value, dict) else value
+        pieces += [varint(len(raw)), raw] if declared.optional else [raw]
+    return pieces

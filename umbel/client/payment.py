@@ -1,0 +1,158 @@
+"""Paying for an update from the site's own privacy ledger, before any data is touched."""
+
+import logging
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+
+from torch import Tensor
+
+from umbel.client.policy.admission import undeclared_keys
+from umbel.client.policy.refusal import Refusal
+from umbel.client.policy.timing import fixed_time, require_no_overrun
+from umbel.client.records.store import SiteState
+from umbel.client.request import SiteRequest
+from umbel.client.session import SiteSession
+from umbel.client.site_work import DeviceFault, SiteWork
+from umbel.common.model.devices import denormals_flushed
+from umbel.privacy.admission import own_cost, secret_noise_cost, why_over_budget
+from umbel.privacy.ledger import Charge, Void
+from umbel.privacy.randomness import privacy_key
+from umbel.privacy.terms import Gap, Terms
+
+logger = logging.getLogger(__name__)
+
+
+class NoPayment:
+    """For a run in which the site adds no noise, and so has nothing to pay.
+
+    Attributes:
+        stores_replies: Whether each reply is stored, so that a repeated instruction gets the same bytes.
+        noised: Whether the updates carry noise that the coordinator can't know.
+        voids: Why sending an update voids the total in the site's ledger, if it does.
+    """
+
+    noised = False
+    voids: str = Void.BARE
+
+    def __init__(self, session: SiteSession) -> None:
+        self._session = session
+        # A simulation can work a reply out again, unless under FedBuff the state that it came from is gone by then.
+        moves_on = session.plan.round_kind.overlapping and session.components.sites_keep_state
+        self.stores_replies = moves_on or not session.environment.repeats_exactly
+
+    def pay(self, request: SiteRequest) -> SiteState:
+        """Pay for an instruction unless that is done, and return what the site has stored under the instruction."""
+        stored = self._session.store(request.site).load(request.instruction.token) if self.stores_replies else None
+        return stored or SiteState()
+
+    def release(self, request: SiteRequest, work: SiteWork, stored: SiteState, train: Callable[[], Tensor]) -> Tensor:
+        """Return the update that has been paid for. `train` makes it, unless `stored` has it from an earlier try."""
+        return train()
+
+    def terms(self, site: str) -> bytes:
+        """Return what the site tells the coordinator that it enforces."""
+        return b""
+
+
+class LedgerPayment(NoPayment):
+    """For a run in which the site adds the noise: it charges each update to its ledger, and makes each only once."""
+
+    def __init__(self, session: SiteSession) -> None:
+        super().__init__(session)
+        self._policy = session.policy
+        self._plan = session.plan
+        self.stores_replies = True  # each holds fresh noise
+        settings = session.run.settings
+        self._random_units = session.context.privacy.protects_nobody(session.client_data.data)
+        regroups = settings.pooled or self._random_units  # a provider's records then depend on who else there is
+        self._open_keys = undeclared_keys(session.context.task, settings) if self._policy.strict else []
+        self.noised = secret_noise_cost(self._plan, self._policy) is not None
+        if self.noised:
+            self.voids = Void.REGROUPED if regroups else ""
+        if self._open_keys:
+            message = "A server can set %s, and see whether the data loads. Fix them in site.toml."
+            logger.warning(message, ", ".join(self._open_keys), extra={"code": "unfixed-loading-keys"})
+        if self._policy.strict and regroups:
+            reason = "pooled data" if settings.pooled else "a number in task.providers"
+            raise Refusal(f"policy.unit: {reason} is for trials, where one record less would regroup the others")
+
+    def pay(self, request: SiteRequest) -> SiteState:
+        """Charge the ledger before the data is touched, since even a failure would tell something of the data.
+
+        The key of the sample and the noise is stored first. So a repeat after a crash makes the same release, and is
+        free, while a repeat whose state is gone gets a new key and a new charge.
+        """
+        site = request.site
+        instruction = request.instruction
+        store = self._session.store(site)
+        ledger = self._session.environment.ledger(site)
+        request.until_sent.enter_context(ledger.locked())
+        cost = own_cost(self._plan, self._policy)
+        stored = store.load(instruction.token)
+        if not (stored and ledger.holds(self._plan.run, site, stored.release_id)):
+            require_no_overrun(self._policy, ledger)
+            if reason := why_over_budget(self._plan, self._policy, ledger, site, cost):
+                raise Refusal(reason)
+            release_id = f"{instruction.token.hex()}-{secrets.token_hex(16)}"
+            stored = SiteState(key=privacy_key(self._plan, instruction.round, site), release_id=release_id)
+            store.save(instruction, stored)
+            ledger.charge([Charge(self._plan.run, site, stored.release_id, cost)])
+        return stored
+
+    def release(self, request: SiteRequest, work: SiteWork, stored: SiteState, train: Callable[[], Tensor]) -> Tensor:
+        noised = self._timed(work, stored.key, train) if stored.noised is None else stored.noised
+        work.privacy_state |= stored.privacy or {}
+        work.next_state.release_id = stored.release_id
+        kept = SiteState(release_id=stored.release_id, noised=noised, privacy=work.privacy_state or None)
+        request.until_sent.enter_context(self._kept_on_failure(request, kept))
+        return noised
+
+    def terms(self, site: str) -> bytes:
+        policy = self._policy
+        unit = self._plan.privacy.unit
+        ledger = self._session.environment.ledger(site)
+        cost = own_cost(self._plan, policy)
+        found = {
+            Gap.POLICY: policy.epsilon is None or policy.unit != unit,
+            Gap.TIMING: not policy.bounds_time,
+            Gap.POOLED: self._session.run.settings.pooled,
+            Gap.RANDOM_PROVIDERS: self._random_units,
+            Gap.STACKED: self._session.backend.size > 1,
+            Gap.VOID: bool(ledger.void_for(unit)),
+            Gap.LOADING: bool(self._open_keys),
+            Gap.PEERS: cost.claimed < cost.honest,
+        }
+        return Terms(
+            gaps=sum(gap for gap, applies in found.items() if applies),
+            epsilon=policy.epsilon or 0,
+            delta=policy.delta,
+            releases=ledger.spent(site, run=self._plan.run).total(),
+        ).encode()
+
+    def _timed(self, work: SiteWork, key: bytes, train: Callable[[], Tensor]) -> Tensor:
+        """Return the update with the noise of `key`, after the site's fixed reply time if it has one."""
+        ledger = self._session.environment.ledger(work.site)
+        require_no_overrun(self._policy, ledger)
+        # A server could otherwise pick weights that are slow for one provider's records alone.
+        arithmetic = denormals_flushed() if self._policy.reply_seconds else nullcontext()
+        with arithmetic, fixed_time(self._policy, Void.REPLY_OVERRUN, lambda: ledger, self._plan.run) as stopwatch:
+            work.key = key
+            work.on_data = stopwatch.running
+            try:
+                return train()
+            except DeviceFault:
+                ledger.void(Void.DEVICE_FAULT, run=self._plan.run)
+                raise
+
+    @contextmanager
+    def _kept_on_failure(self, request: SiteRequest, kept: SiteState) -> Iterator[None]:
+        """Store the noised update if no reply comes of it.
+
+        The failure tells something of the update, so a repeat must not make another update with the same noise.
+        """
+        try:
+            yield
+        except Exception:
+            self._session.store(request.site).save(request.instruction, kept)
+            raise

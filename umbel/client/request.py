@@ -1,0 +1,95 @@
+"""One instruction at a site, from its arrival to its reply."""
+
+from contextlib import ExitStack
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, NamedTuple
+
+from umbel.client.masking import NoMasks
+from umbel.client.settings import RuntimeSettings
+from umbel.common.config.schema import Plan
+from umbel.common.round import Query
+from umbel.common.wire.binary import Bytes
+from umbel.common.wire.broadcast import Broadcast
+from umbel.common.wire.frames import Instruction
+from umbel.privacy.disclosure import Disclosure
+from umbel.privacy.secure_sum.participant import InputRequest
+
+if TYPE_CHECKING:
+    from umbel.client.host import Host
+    from umbel.client.session import SiteSession
+
+read_instruction = lru_cache(1024)(Instruction.decode)  # a round's sites mostly get the same bytes
+
+
+class Request(NamedTuple):
+    """One message for one site, as it arrives. `steps` tells a simulated QuAFL site how many it has had time for."""
+
+    site: str
+    instruction: bytes
+    body: bytes
+    steps: int = 0
+
+
+class AdmittedRun(NamedTuple):
+    """A run that the site's policy and its operator have let in.
+
+    Attributes:
+        plan: The run's settings as the site follows them.
+        settings: The site's own settings for the data set that the run names.
+        disclosure: What may leave the site in this run.
+        masks: The site's side of the secure sum, if the run has one.
+    """
+
+    plan: Plan
+    settings: RuntimeSettings
+    disclosure: Disclosure
+    masks: NoMasks
+
+
+class SiteRequest:
+    """What a query's `answer` is given: the question, and the way to the site's run, model and data.
+
+    Attributes:
+        site: The name of the site that is asked.
+        body: The question's body, without the envelopes that have been opened so far.
+        query: The query that answers, once it is known.
+        plan: The run's plan, as soon as it has been read, even if the site then refuses it.
+        run: The run, once it is admitted.
+        masking: The secure sum that the answer must go into, if there is one.
+        sum_parameters: What the server says about the form of that sum's numbers.
+        until_sent: Holds locks and handlers until the reply is encoded and the site's state is saved.
+    """
+
+    def __init__(self, host: "Host", message: Request) -> None:
+        self.host = host
+        self.site, self._instruction, body, self.steps = message
+        self.body: Bytes = body
+        self.query: type[Query] | None = None
+        self.plan: Plan | None = None
+        self.run: AdmittedRun | None = None
+        self.masking: InputRequest | None = None
+        self.sum_parameters: Bytes = b""
+        self.until_sent = ExitStack()
+
+    @cached_property
+    def instruction(self) -> Instruction:
+        return read_instruction(self._instruction)
+
+    @cached_property
+    def digest(self) -> bytes:
+        """The digest that the contents of `body` must have."""
+        return self.instruction.model
+
+    def admitted(self) -> AdmittedRun:
+        """Return the run that the instruction belongs to, without reading any data. Raise if the site refuses it."""
+        return self.run or self.host.admit(self)
+
+    def session(self) -> "SiteSession":
+        """Return the run's model and data, which are loaded at the first request that needs them."""
+        return self.host.session(self)
+
+    def open_envelope(self) -> Broadcast:
+        """Take the outermost envelope off the body, check it against its digest, and return it."""
+        envelope, self.body = Broadcast.unwrap(self.body, self.digest)
+        self.digest = envelope.model
+        return envelope

@@ -1,0 +1,273 @@
+"""One site's training in one round, as the kind of privacy, the algorithm and the update's stages see it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from umbel.algorithms import ClientRound
+from umbel.attacks import AttackRound
+from umbel.client.policy.refusal import Voided
+from umbel.client.receiver import Received
+from umbel.client.records.store import SiteState
+from umbel.client.session import SiteSession
+from umbel.common.codecs.linear import RoundMap
+from umbel.common.errors import ReadOnly, UsageError
+from umbel.common.model.attributes import attributes_restored
+from umbel.common.model.layout import Weights
+from umbel.common.model.schedule import distance_travelled, learning_rate
+from umbel.common.seeding import Part, torch_generator
+from umbel.common.storage.state import State
+from umbel.privacy.mechanism import PrivateSum
+from umbel.privacy.secure_sum.numbers import Format
+from umbel.training.backends import Outcome
+from umbel.training.job import Diverged, Job, Trained
+from umbel.training.loop import Trainer
+
+
+class DeviceFault(Voided):
+    """One provider's failure has left the GPU unusable, which can't be hidden from the server."""
+
+
+class SiteWork(ClientRound):
+    """One site's round. The algorithm gets it as its `ClientRound`, and the kind of privacy as its `LocalWork`.
+
+    Attributes:
+        sent: The weights and the algorithm's parts from the server.
+        base: The site's state before this round.
+        next_state: The state that the site will have if the server uses this round's update.
+        round_map: The linear map that takes an update into the secure sum, if the run has one.
+        sum_format: The width and the step of that sum's integers.
+        ahead: The result of the site's training, if it has trained in a client batch already.
+        trained: The result of training on all the site's data, once there is one.
+        target: The update with the residual added, which is what the codec is given.
+        decoded: The update as the server would decode it.
+    """
+
+    sum_format: Format
+    target: Tensor
+    decoded: Tensor
+
+    def __init__(self, session: SiteSession, site: str, number: int, sent: Received, base: SiteState) -> None:
+        self.session = session
+        self._context = session.context
+        self.site = site
+        self.round = number
+        self.sent = sent
+        self.base = base
+        self.weights = sent.weights.vector
+        self.received = ReadOnly(sent.parts, "An algorithm can't change the parts that it receives.")
+        self.memory: dict[str, Any] = {}
+        self.named = self._context.layout.named
+        self.key = b""
+        self.privacy_state = dict(base.privacy or self._context.privacy.first_site_state())
+        self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
+        self.round_map: RoundMap | None = None
+        self.ahead: Outcome | None = None
+        self.trained: Trained | None = None
+        self.next_state = SiteState(personal=base.personal, site_only=base.site_only, trainer=base.trainer)
+
+    @cached_property
+    def state(self) -> dict[str, Tensor]:
+        """The algorithm's state before this round. It starts afresh if the server's has."""
+        if self.base.algorithm is not None and self.base.epoch == self.sent.epoch:
+            return self.base.algorithm
+        return self._context.algorithm.client_init(self)
+
+    @cached_property
+    def start(self) -> Tensor:
+        """The weights that the site trains from: the global ones, unless the algorithm or a residual moves them."""
+        algorithm = self._context.algorithm
+        start = algorithm.client_start(self.state, self) if algorithm.picks_start else self.weights
+        share = float(self._context.config.uplink.train_from_residual)
+        return start.add(self.base.residual, alpha=share) if share and self.base.residual is not None else start
+
+    @cached_property
+    def job(self) -> Job:
+        """The job of training on all the site's data."""
+        job = self._job_at(self.start)
+        attack = self.session.components.attack
+        if attack and self.attack_round and attack.poisons:
+            job = replace(job, relabel=partial(attack.poison, current=self.attack_round))
+        return replace(job, carried=self.base.trainer if self._context.config.train.keep_optimizer else None)
+
+    @cached_property
+    def attack_round(self) -> AttackRound | None:
+        """What the run's attack is given at this site, or None if the site is honest."""
+        client_data = self.session.client_data
+        if self.site not in client_data.faulty:
+            return None
+        self.next_state.attack = state = {name: value.clone() for name, value in (self.base.attack or {}).items()}
+        generator = torch_generator(self._context.config.seed, self.round, self.site, "fault")
+        return AttackRound(self.round, self.site, self.weights, self.named, generator, state, client_data.labels)
+
+    @property
+    def examples(self) -> int:
+        return len(self.session.client_data.share(self.site).train)
+
+    @property
+    def weight(self) -> int:
+        """The weight of the site's update in the server's mean."""
+        return self.examples if self.session.plan.weighting == "examples" else 1
+
+    # What an algorithm can ask for.
+
+    @property
+    def personal(self) -> Tensor | None:
+        return self.next_state.personal["vector"] if self.next_state.personal else None
+
+    @property
+    def distance(self) -> Tensor:
+        algorithm = self._context.algorithm
+        train = self._context.config.train
+        if not algorithm.algorithm.uses_distance:
+            problem = f"{algorithm.name} reads client.distance, so it must set uses_distance = True."
+            raise UsageError(problem, code="undeclared-distance")
+        if self.trained:
+            rates = self.trained.rates
+        elif train.steps:  # providers have trained, and only what the plan says of their steps is public
+            rates = [
+                learning_rate(train, round_number=self.round, step=n, steps=train.steps) for n in range(train.steps)
+            ]
+        else:
+            raise UsageError(f"{algorithm.name} reads client.distance where it isn't known. Set train.steps.")
+        return self.weights.new_tensor(distance_travelled(train, rates))
+
+    def gradient(self, at: Tensor | None = None) -> Tensor:
+        self._context.privacy.require_whole_site_use(f"{self._context.algorithm.name} calls client.gradient")
+        return self.session.trainer.mean_gradient(self._job_at(self.weights if at is None else at))
+
+    def loss(self, at: Tensor | None = None) -> float:
+        self._context.privacy.require_whole_site_use(f"{self._context.algorithm.name} calls client.loss")
+        return self.session.trainer.mean_loss(self._job_at(self.weights if at is None else at))
+
+    # What a kind of privacy can ask for.
+
+    def train_site(self) -> Tensor:
+        outcome = self.ahead or self.session.backend.train([replace(self.job, state=self.state)])[0]
+        self.ahead = None  # a client batch is freed once its last site has taken its result
+        return self._keep(outcome())
+
+    def train_site_hiding_errors(self) -> Iterator[Tensor]:
+        delta = None
+        with self._errors_hidden("Training at {} failed, and adds zero."):
+            delta = self.train_site()
+        return iter([] if delta is None else [delta])
+
+    def providers(self) -> Sequence[str]:
+        return list(self.session.client_data.providers(self.site))
+
+    def train_providers(self, names: Sequence[str]) -> Iterator[Tensor]:
+        """Yield each provider's change to the weights. At a real site the backend takes them one at a time.
+
+        In a batch, one provider's size changes how the others' arithmetic is rounded, and a server can pick a scale at
+        which that rounding is larger than the clipping bound.
+        """
+        backend = self.session.backend
+        providers = self.session.client_data.providers(self.site)
+        job = replace(self.job, state=self.state)
+        for first in range(0, len(names), backend.size):
+            part = names[first : first + backend.size]
+            for outcome in backend.train([replace(job, indices=providers[n], owner=(self.site, n)) for n in part]):
+                delta = None
+                with self._errors_hidden("A provider's training at {} failed, and adds zero."):
+                    delta = outcome().delta
+                if delta is not None:
+                    yield delta
+        self._forget_data()
+
+    def example_count(self) -> int:
+        return self.examples
+
+    def add_gradients(self, total: PrivateSum, positions: Sequence[int], *seed: Part) -> None:
+        job = replace(self.job, indices=self.job.indices[np.array(positions, np.int64)], owner=seed)
+        guard = partial(self._errors_hidden, "An example's gradient at {} failed, and adds zero.")
+        self.session.backend.add_gradients(total, job, guard)
+
+    def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
+        return self._keep(self.session.trainer.train(replace(self.job, state=self.state, noised_gradient=gradient)))
+
+    # The round itself.
+
+    def train(self) -> Tensor:
+        """Train the update and any personal model, and return the update with the run's clipping and noise."""
+        _ = self.state, self.start  # the algorithm's part comes before any work on the data is timed
+        update = self._context.privacy.at_client(self)
+        if trainer := self.session.personal_trainer:
+            self._train_personal(trainer)
+        self._context.rest()
+        return update
+
+    def _job_at(self, vector: Tensor) -> Job:
+        job = self.session.client_data.job(self.site, self.round, Weights(vector, self.sent.weights.buffers))
+        return replace(job, site_only=self.base.site_only, received=self.sent.parts)
+
+    def _keep(self, trained: Trained) -> Tensor:
+        """Keep what training on all the site's data has left, and return the change in the weights."""
+        self.trained = trained
+        self.memory |= trained.memory
+        self.next_state.site_only = trained.site_only
+        self.next_state.trainer = trained.carried
+        return trained.delta
+
+    def _train_personal(self, trainer: Trainer) -> None:
+        """Train the site's personal model. If that fails the model stays as it was."""
+        before = self.base.personal or personal_state(self.sent.weights, self.base.site_only, {})
+        self.next_state.personal = before
+        job = replace(
+            self.job,
+            start=Weights(before["vector"], before["buffers"]),
+            origin=self.weights,
+            owner=(self.site, "personal", "model"),  # no provider's job has three parts
+            site_only=before["site_only"],
+            carried=before["trainer"],
+            state=self.state,
+        )
+        with self.on_data():
+            if self.examples:
+                with self._errors_hidden("The personal model at {} failed to train, and stays as it was."):
+                    trained = trainer.train(job)
+                    weights = self._context.layout.read(self._context.model)
+                    self.next_state.personal = personal_state(weights, trained.site_only, trained.carried)
+            self._forget_data()
+
+    def _forget_data(self) -> None:
+        """Clear the resident model of all that was trained without noise, since a synthetic codec runs that model."""
+        self.session.trainer.load(self.sent.weights, self.base.site_only)
+        self._context.model.zero_grad()
+
+    @contextmanager
+    def _errors_hidden(self, message: str) -> Iterator[None]:
+        """Keep a failure in the block from the server, since whether it happens depends on the data."""
+        try:
+            with attributes_restored(self._context.model):
+                yield
+        except Exception as error:
+            if not isinstance(error, Diverged):
+                self.session.environment.escalate(self.site, error)
+            self.session.hidden_failures.add(message.format(self.site), error)
+            _require_usable(self._context.device)
+
+
+def personal_state(weights: Weights, site_only: Sequence[Tensor], trainer: State) -> State:
+    """Return a site's own model, with its optimiser's state, in the form in which the site stores it."""
+    return {
+        "vector": weights.vector,
+        "buffers": list(weights.buffers),
+        "site_only": list(site_only),
+        "trainer": trainer,
+    }
+
+
+def _require_usable(device: torch.device) -> None:
+    """Raise after an assertion on the GPU has failed, when every later provider would fail because of this one."""
+    try:
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+    except RuntimeError:
+        raise DeviceFault("its GPU has failed, and it waits for a restart") from None

@@ -1,0 +1,116 @@
+"""Holding a run's privacy and its secure sum against a site's own policy."""
+
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from umbel.common.config.schema import Plan, SharedConfig
+from umbel.privacy.accounting import epsilon, filter_epsilon
+from umbel.privacy.ledger import Cost, Ledger
+from umbel.privacy.secure_sum.mode import thresholds_for
+from umbel.privacy.secure_sum.roster import IdentityRoster
+from umbel.privacy.secure_sum.thresholds import Thresholds, usual_colluders
+from umbel.privacy.units import privacy_of
+
+if TYPE_CHECKING:
+    from umbel.client.settings import Policy
+
+
+def pinned_roster(policy: "Policy") -> IdentityRoster | None:
+    """Read the list of peers that the site has pinned, if it has one. An edit is in force from the next message."""
+    return IdentityRoster.read(policy.roster_path) if policy.roster_path else None
+
+
+def own_thresholds(
+    plan: Plan, policy: "Policy", roster: IdentityRoster | None, *, among_all: bool = False
+) -> Thresholds:
+    """Return a sum's thresholds with as many colluders as the site itself assumes, which a server can't lower."""
+    colluders = policy.colluders
+    if colluders is None:
+        colluders = usual_colluders(len(roster.sites)) if roster else 0
+    return thresholds_for(plan, among_all=among_all).assuming(colluders)
+
+
+def own_cost(plan: Plan, policy: "Policy") -> Cost:
+    """Return what one of the run's releases costs this site. Only a fixed reply time keeps its sample secret."""
+    cost = privacy_of(plan).mechanism.cost(_sure_shares(plan, policy))
+    return cost._replace(secret_sample=policy.reply_seconds is not None)
+
+
+def secret_noise_cost(plan: Plan, policy: "Policy") -> Cost | None:
+    """Return the cost of a release if the site adds noise that the coordinator can't know, and otherwise None."""
+    return own_cost(plan, policy) if privacy_of(plan).noise_at_site and not plan.privacy.seeded else None
+
+
+def counted_unit(policy: "Policy", run: SharedConfig | None = None) -> str:
+    """Return the unit for which a site's total epsilon is worked out. A policy without one follows the `run`."""
+    if policy.epsilon or policy.strict:
+        return policy.least_unit
+    return "example" if run and run.privacy.unit == "example" else "provider"
+
+
+def why_over_budget(plan: Plan, policy: "Policy", ledger: Ledger, site: str, cost: Cost) -> str:
+    """Return why one more release would pass the run's budget or the site's total, or "" if the site can pay."""
+    privacy = plan.privacy
+    if policy.max_releases and ledger.spent().total() >= policy.max_releases:
+        return f"policy.max_releases: this site has made its {policy.max_releases} releases"
+    if privacy.epsilon is not None:
+        in_run = ledger.spent(site, run=plan.run) + Counter([cost.release])
+        if epsilon(in_run, delta=privacy.delta, accountant=privacy.accountant) > privacy.epsilon:
+            return f"privacy.epsilon: another round would pass the run's budget of {privacy.epsilon:g}"
+    if policy.epsilon is not None:
+        unit = counted_unit(policy)
+        total = filter_epsilon(ledger.enforced(unit) + Counter([cost.enforced(unit)]), delta=policy.delta)
+        if not total <= policy.epsilon:
+            return f"policy.epsilon: another round would bring the site's total to {total:.3g} of {policy.epsilon:g}"
+    return ""
+
+
+def why_too_exposed(plan: Plan, policy: "Policy") -> str:
+    """Return how the run would protect the site less well than its policy demands, or "" if it would not."""
+    return _why_sum_is_weak(plan, policy) or _why_noise_is_weak(plan, policy)
+
+
+def _why_sum_is_weak(plan: Plan, policy: "Policy") -> str:
+    if not plan.secure_aggregation.enabled:
+        return "policy.secure_aggregation: this site sends no update in the clear" if policy.secure_aggregation else ""
+    limits = own_thresholds(plan, policy, pinned_roster(policy))
+    if policy.secure_aggregation and not limits.lying:
+        return "policy.secure_aggregation: this site needs secure_aggregation.adversary = 'lying'"
+    if limits.threshold <= (policy.min_peers or 0):
+        return (
+            f"policy.min_peers: this site needs {policy.min_peers} others in every sum, and "
+            f"secure_aggregation.threshold is {limits.threshold}"
+        )
+    flaw = limits.flaw()
+    return f"policy.colluders: {flaw}" if flaw else ""
+
+
+def _why_noise_is_weak(plan: Plan, policy: "Policy") -> str:
+    privacy = plan.privacy
+    kind = privacy_of(plan)
+    if policy.least_unit not in kind.satisfies:
+        return f"policy.unit: this site needs {policy.unit}-level privacy, and the run has {privacy.unit!r}"
+    if policy.demands_privacy and privacy.seeded:
+        return "policy.unit: this site refuses privacy.seeded, since seeded noise can be subtracted"
+    if policy.epsilon and not (kind.noise_at_site and own_cost(plan, policy).bounds(policy.least_unit)):
+        return "policy.epsilon: this site needs privacy.unit = 'client' with privacy.noise = 'distributed'"
+    least = policy.min_noise_multiplier
+    if (privacy.noise_multiplier or 0) < least:
+        return f"policy.min_noise_multiplier: the run has {privacy.noise_multiplier}, under {least:g}"
+    if kind.shares_noise and (sure := own_cost(plan, policy).enforced(kind.unit).noise_multiplier) < least:
+        return f"policy.min_noise_multiplier: this site can be sure of only {sure:.4g}, under {least:g}"
+    if plan.weighting == "examples" and kind.shares_noise:
+        return "a count of examples would enter the sum without noise; set strategy.weighting=uniform"
+    if plan.weighting == "examples" and not policy.allows("examples"):
+        return "policy.figures: this site doesn't tell its number of examples; set strategy.weighting=uniform"
+    return ""
+
+
+def _sure_shares(plan: Plan, policy: "Policy") -> int:
+    """Return how many sites' noise this site can be sure of in any sum that it is in, whatever the server does."""
+    if not plan.secure_aggregation.enabled:
+        return 1
+    roster = pinned_roster(policy)
+    limits = own_thresholds(plan, policy, roster)
+    # Whoever provisioned could play any site whose key they have seen, so such a roster earns no credit for peers.
+    return max(1, limits.honest) if roster and limits.lying and not roster.provisioned else 1

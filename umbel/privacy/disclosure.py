@@ -1,0 +1,61 @@
+"""What may leave a site in one run, by the site's own policy and by the run's kind of privacy together."""
+
+import math
+from typing import TYPE_CHECKING
+
+from umbel.common.config.schema import SharedConfig
+from umbel.common.round import AnswerPart, Fact
+from umbel.privacy.units import privacy_of
+
+if TYPE_CHECKING:
+    from umbel.client.settings import Policy
+
+
+class Disclosure:
+    """The rules by which a site's disclosure gate passes or withholds each piece of an answer.
+
+    Args:
+        policy: The site's own policy.
+        plan: The run's settings, or None before the site has any. Then only the site's settings may leave.
+
+    Attributes:
+        least_in_sums: The fewest patients behind the sums that the site adds to an evaluation. Under masks that is 1,
+            since the server sees those sums only added to other sites'.
+    """
+
+    def __init__(self, policy: "Policy", plan: SharedConfig | None) -> None:
+        self._policy = policy
+        self._privacy = None if plan is None else privacy_of(plan)
+        self._masked = plan is not None and plan.secure_aggregation.enabled
+        self.least_in_sums = 1 if self._masked else policy.min_cell_size
+
+    def allows(self, fact: Fact) -> bool:
+        """Return whether the site may disclose this fact at all, in the clear or within a secure sum."""
+        if fact == "settings" or self._privacy is None:
+            return fact == "settings"
+        match fact:
+            case "update":
+                return True  # the site has admitted the run, and so accepts how its updates are protected
+            case "examples" | "loss" | "cosine" | "statistics":
+                return self._privacy.lets_leave(fact) and self._policy.allows(fact)
+            case "evaluation" | "adaptation":  # no kind of privacy covers these, so the policy alone decides
+                return self._policy.allows(fact)
+            case "scored_examples":
+                return self._policy.allows("examples")
+        return self._privacy.lets_leave(fact)
+
+    def passes(self, part: AnswerPart, *, within_sum: bool) -> bool:
+        """Return whether a declared part may leave. `within_sum` says that the answer is about to be masked."""
+        if self._masked and part.adds != within_sum:
+            return False
+        return all(map(self.allows, part.discloses))
+
+    def blurred(self, score: float) -> float:
+        """Return one of the site's own scores as precisely as it may leave in the clear.
+
+        An exact share gives away its numerator and denominator. With those of the large sites, the server could
+        subtract its way from a masked total to the counts of a site that has too few patients to tell its own.
+        """
+        if not self._masked or self._policy.min_cell_size == 1 or not math.isfinite(score):
+            return score
+        return round(score, 2) if 0.1 <= abs(score) <= 1 else float(f"{score:.2g}")

@@ -1,0 +1,71 @@
+"""Turning any query's named tensors into the integers of a secure sum, and the total back into tensors.
+
+A real number becomes three 64-bit integers, which hold it from about 1e-18 to 1e28. So a query needs no scaling, even
+when it adds squares of counts in raw units.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from umbel.common.round import Integers, Summands
+from umbel.privacy.secure_sum.masks import Block, Int64, Residues
+
+_UNITS = (2.0**42, 2.0**-10, 2.0**-62)  # what 1 stands for in each of a real number's integers
+_LARGEST = 2.0**96  # with less, the integers of 300 sites add up without wrapping
+
+
+def blocks_for(summands: Summands) -> list[Block]:
+    """Return the length and the modulus of the integers that stand for each summand."""
+    blocks = []
+    for each in summands.values():
+        if isinstance(each, Integers):
+            blocks.append(Block(len(each.values), each.bits))
+        elif each.is_floating_point():
+            blocks.append(Block(len(_UNITS) * each.numel() + 1, 64))
+        else:
+            blocks.append(Block(each.numel(), 64))
+    return blocks
+
+
+def to_residues(summands: Summands) -> Residues:
+    """Return one site's input to the secure sum, before it is masked."""
+    integers = [each.values if isinstance(each, Integers) else _integers(each) for each in summands.values()]
+    return Residues(blocks_for(summands), [each.numpy() for each in integers])
+
+
+def from_totals(summands: Summands, totals: Sequence[Int64]) -> dict[str, Tensor]:
+    """Return the unmasked totals under the summands' names. Real numbers come back in float64.
+
+    A tensor of real numbers is all NaN if some site had an entry in it that was not finite or was too large.
+    """
+    tensors = {}
+    for (name, like), array in zip(summands.items(), totals, strict=True):
+        total = torch.from_numpy(array)
+        if isinstance(like, Integers):
+            tensors[name] = total
+        elif not like.is_floating_point():
+            tensors[name] = total.view(like.shape)
+        elif total[-1]:
+            tensors[name] = torch.full(like.shape, math.nan, dtype=torch.float64)
+        else:
+            pieces = total[:-1].view(len(_UNITS), -1).double()
+            tensors[name] = (pieces.new_tensor(_UNITS) @ pieces).view(like.shape)
+    return tensors
+
+
+def _integers(tensor: Tensor) -> Tensor:
+    """Return a tensor's entries as integers. For real numbers a last integer says whether any was out of range."""
+    rest = tensor.detach().reshape(-1).cpu()
+    if not rest.is_floating_point():
+        return rest
+    fits = bool((rest.double().abs() < _LARGEST).all())
+    rest = rest.double() if fits else torch.zeros(len(rest), dtype=torch.float64)
+    pieces = []
+    for unit in _UNITS:
+        piece = (rest / unit).round()
+        rest = rest - piece * unit
+        pieces.append(piece.long())
+    return torch.cat([*pieces, torch.tensor([int(not fits)])])

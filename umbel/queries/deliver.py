@@ -1,0 +1,47 @@
+"""The query that hands each real site the run's last model, with its model card."""
+
+import logging
+from collections.abc import Callable
+
+from umbel.client.records.adapted import write_model_folder
+from umbel.client.records.pruning import model_folder
+from umbel.client.records.store import storage_errors
+from umbel.client.request import SiteRequest
+from umbel.common.round import Answer, Contribution, Member, Query, Question
+from umbel.common.storage.files import write_atomic
+from umbel.common.storage.run_status import CARD_NAME
+from umbel.common.wire.binary import Reader, sized
+from umbel.common.wire.frames import Action
+from umbel.privacy.secure_sum.record import erase_unfinished_attempts
+
+logger = logging.getLogger(__name__)
+
+
+class Deliver(Query):
+    """Sends the file of round `number`'s model. `card_for` gives the model card as the named site may read it.
+
+    The site reads no data for this, so its empty answer tells nothing of any.
+    """
+
+    action = Action.DELIVER
+    failure_event = "undelivered"
+
+    def __init__(self, number: int, model: bytes, card_for: Callable[[str], str]) -> None:
+        self.round = number
+        self._model = model
+        self._card_for = card_for
+
+    def question(self, site: Member) -> Question:
+        return Question(sized(self._card_for(site.name).encode()) + self._model)
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        plan, settings, *_ = request.admitted()
+        body = Reader(request.body)
+        folder = model_folder(settings.state_path, plan.run)
+        with storage_errors():
+            erase_unfinished_attempts(settings.state_path / "runs" / plan.run)
+            write_atomic(folder / CARD_NAME, bytes(body.sized()))
+            write_model_folder(folder, [body.take(len(body))], plan, settings)
+        logger.info("Run %s has ended. Its model and card are in %s.", plan.run, folder)
+        return Answer(Contribution([request.site]))

@@ -1,0 +1,269 @@
+"""The queries that score a model on the sites' held-out examples. docs/metrics.md has the method.
+
+A site answers `Evaluate` with its own metrics and with the sums behind them, from which the server computes the metrics
+of all the examples together. Under secure aggregation the gate withholds those sums, and the server asks for them again
+with `ScoreSums`. `ScoreSpreads` gives the pooled metrics their intervals.
+"""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, ClassVar, NamedTuple
+
+import torch
+from pydantic import Field, TypeAdapter, ValidationError
+from torch import Tensor
+
+from umbel.client.policy import least_sizes
+from umbel.client.request import SiteRequest
+from umbel.client.session import SiteSession
+from umbel.client.site_work import SiteWork
+from umbel.common.errors import WireError
+from umbel.common.failures import Failure
+from umbel.common.model.layout import Weights
+from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Member, Query, Question, Summands, enclosure
+from umbel.common.wire.binary import Reader, sized
+from umbel.common.wire.details import Details
+from umbel.common.wire.frames import Action, Reply, Status
+from umbel.common.wire.tensors import alike, decode_outline, encode_outline, encode_tensors, read_tensors
+from umbel.metrics import Scores, Sums, as_scores, intervals_of, patients_of, spread_shapes
+from umbel.privacy.ledger import Void
+from umbel.tasks.base import Data
+from umbel.tasks.evaluation import evaluate, prefixed
+from umbel.tasks.partition import Indices
+
+SPLITS = ("val", "test")  # each is the prefix of its metrics, and with a slash of its sums
+ScoredModel = Callable[[Member], Question]  # gives the question that carries the model to a site
+_COUNTS = TypeAdapter(dict[str, Annotated[int, Field(ge=1, le=10**15)]])
+_SUMS = AnswerPart(("evaluation", "scored_examples"), adds=True)
+
+
+class ScoreDetails(Details):
+    """What goes with a site's own metrics, by the metrics' names: why one is undefined, and its 95% interval."""
+
+    causes: dict[str, Annotated[str, Field(max_length=200)]] = Field(default_factory=dict)
+    intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
+
+
+class _Scored(NamedTuple):
+    """A model's scores on one split of a site's examples.
+
+    Attributes:
+        told: Those of the `scores` that enough patients are behind for them to leave in the clear.
+        adds: Whether the split's sums may go into the sums of all the sites.
+    """
+
+    data: Data
+    indices: Indices
+    scores: Scores
+    told: Mapping[str, float]
+    adds: bool
+
+
+class Evaluate(Query):
+    """Asks sites to score the `model` of round `number`."""
+
+    action = Action.EVALUATE
+    parts: ClassVar[Mapping[str, AnswerPart]] = {
+        "details": AnswerPart(("evaluation",), optional=True),
+        "counts": _SUMS._replace(optional=True),
+        "outline": AnswerPart(_SUMS.discloses, optional=True),
+        "sums": _SUMS._replace(optional=True),
+    }
+    metrics = AnswerPart(("evaluation",))
+    failure_event = "unscored"
+    is_final: ClassVar[bool] = False
+
+    def __init__(self, number: int, model: ScoredModel) -> None:
+        self.round = number
+        self._model = model
+
+    def question(self, site: Member) -> Question:
+        return self._model(site)
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        session = request.session()
+        return session.learner.with_model(partial(cls._answer, session, request))
+
+    def read(self, site: Member, reply: Reply) -> Contribution:
+        contribution = super().read(site, reply)
+        raw = contribution.parts
+        outline = decode_outline(bytes(raw["outline"]))
+        try:
+            counts = _COUNTS.validate_json(bytes(raw["counts"]) or b"{}")
+        except ValidationError:
+            raise WireError("its counts can't be read") from None
+        sums = read_tensors(Reader(raw["sums"]), outline) if raw["sums"] else {}
+        details = ScoreDetails.decode(raw["details"])
+        contribution.parts = {"details": details, "counts": counts, "outline": outline, "sums": sums}
+        return contribution
+
+    @classmethod
+    def _answer(cls, session: SiteSession, request: SiteRequest) -> Answer:
+        blurred = session.run.disclosure.blurred
+        splits = _score(session, request, keeps_model=cls.is_final)
+        metrics: dict[str, float] = {}
+        details = ScoreDetails()
+        counts = {}
+        sums: Sums = {}
+        for split, (data, indices, scores, told, adds) in splits.items():
+            if adds:
+                sums |= {f"{split}/{name}": tensor for name, tensor in scores.sums().items()}
+            if not told:
+                continue
+            counts[split] = len(indices)
+            metrics |= {name: blurred(value) for name, value in prefixed(split, told).items()}
+            withheld = [name for name in told if math.isnan(told[name]) and told is not scores]
+            causes = scores.causes | dict.fromkeys(withheld, least_sizes.RARE_CLASS)
+            details.causes.update({f"{split}_{name}": cause for name, cause in causes.items()})
+            if cls.is_final and split == "test":
+                rescore = partial(_evaluate, session, data)
+                for name, (low, high) in intervals_of(told, rescore, data, indices).items():
+                    details.intervals[f"test_{name}"] = blurred(low), blurred(high)
+        if not (metrics or (sums and session.run.disclosure.allows("scored_examples"))):
+            raise Declined(Failure.TOO_FEW_PATIENTS if splits and session.policy.min_cell_size > 1 else Status.NO_DATA)
+        parts = {
+            "details": details.encode(),
+            "counts": json.dumps(counts, separators=(",", ":")).encode(),
+            "outline": encode_outline(sums),
+            "sums": sums,
+        }
+        return Answer(Contribution([request.site], parts, metrics=metrics), voids=voided_by_scores(session))
+
+
+class Assess(Evaluate):
+    """The evaluation of a finished model, for which each site also works out intervals of its own test metrics."""
+
+    action = Action.ASSESS
+    is_final = True
+
+
+class ScoreSums(Query):
+    """Asks for the secure sum of the sums in `outline`, which the sites have named in their answers to `Evaluate`."""
+
+    action = Action.SCORE_SUMS
+    parts: ClassVar[Mapping[str, AnswerPart]] = {"sums": _SUMS}
+    summed = "all"
+    failure_event = "unscored"
+
+    def __init__(self, number: int, model: ScoredModel, outline: Mapping[str, Tensor], given: bytes = b"") -> None:
+        self.round = number
+        self._model = model
+        self._outline = outline
+        self._enclose = enclosure(given or encode_outline(outline))
+
+    def question(self, site: Member) -> Question:
+        return self._enclose(self._model(site))
+
+    def summands(self) -> Summands:
+        return self._outline
+
+    def read(self, site: Member, reply: Reply) -> Contribution:
+        return Contribution([site.name], {"sums": read_tensors(Reader(reply.payload), self._outline)})
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        session = request.session()
+        outline = decode_outline(request.open_envelope().parts)
+        splits = session.learner.with_model(partial(_score, session, request))
+        own = {
+            f"{split}/{name}": tensor
+            for split, scored in splits.items()
+            if scored.adds
+            for name, tensor in scored.scores.sums().items()
+        }
+        return _summed_answer(session, request, own, outline)
+
+
+class ScoreSpreads(ScoreSums):
+    """Sends the `pooled` sums of the test split back, and asks how much each site's patients spread around them."""
+
+    action = Action.SCORE_SPREADS
+
+    def __init__(self, number: int, model: ScoredModel, pooled: Sums) -> None:
+        super().__init__(number, model, _spread_outline(pooled), sized(encode_outline(pooled)) + encode_tensors(pooled))
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        session = request.session()
+        reader = Reader(request.open_envelope().parts)
+        pooled = read_tensors(reader, decode_outline(bytes(reader.sized())))
+        test = session.learner.with_model(partial(_score, session, request)).get("test")
+        if test is None or not test.adds:
+            raise Declined(Failure.TOO_FEW_PATIENTS)
+        if not all(name in pooled and alike(own, pooled[name]) for name, own in test.scores.sums().items()):
+            raise WireError("the pooled sums are not those of this task")
+        spreads = test.scores.spread_sums(pooled, patients_of(test.data, test.indices))
+        return _summed_answer(session, request, spreads, _spread_outline(pooled))
+
+
+def voided_by_scores(session: SiteSession) -> str:
+    """Return why sending scores voids the site's ledger: they have no noise, and here they tell of training data."""
+    personal = session.context.algorithm.personalises or not session.components.shares_model
+    return Void.SCORES if (session.plan.clients.holdout or personal) and not session.policy.strict else ""
+
+
+def _spread_outline(pooled: Sums) -> dict[str, Tensor]:
+    shapes = spread_shapes(pooled)
+    return {name: torch.empty(shape, dtype=torch.float64, device="meta") for name, shape in shapes.items()}
+
+
+def _summed_answer(session: SiteSession, request: SiteRequest, own: Sums, outline: Mapping[str, Tensor]) -> Answer:
+    """Return the answer with the site's `own` sums in the order of `outline`, and zeros for those that it lacks."""
+    sums = {name: own.get(name, torch.zeros_like(like, device="cpu")) for name, like in outline.items()}
+    if not all(alike(sums[name], like) for name, like in outline.items()):
+        raise WireError("the sums that it asks for are not those of this task")
+    return Answer(Contribution([request.site], {"sums": sums}), voids=voided_by_scores(session))
+
+
+def _evaluate(session: SiteSession, data: Data, indices: Indices) -> Scores:
+    return as_scores(evaluate(session.context, data, indices, batch_size=session.plan.evaluation_batch_size))
+
+
+def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = False) -> dict[str, _Scored]:
+    """Score the request's model on each of the site's splits that has examples, unless that has just been done."""
+    policy = session.policy
+    if not policy.allows("evaluation"):
+        raise Declined(Failure.SCORES_WITHHELD)
+    instruction = request.instruction
+    key = request.site, instruction.round, request.digest, instruction.accepted
+    if session.last_evaluation[0] == key and request.query is not None and request.query.summed:
+        return session.last_evaluation[1]
+    splits = {}
+    for split, (data, indices) in _load_model(session, request, keeps_model).items():
+        if len(indices):
+            scores = _evaluate(session, data, indices)
+            tellable = partial(least_sizes.tellable, session.context.task, scores, data, indices)
+            adds = tellable(least=session.run.disclosure.least_in_sums) is scores
+            splits[split] = _Scored(data, indices, scores, tellable(least=policy.min_cell_size), adds)
+    session.last_evaluation = key, splits
+    return splits
+
+
+def _load_model(session: SiteSession, request: SiteRequest, keeps_model: bool) -> dict[str, tuple[Data, Indices]]:
+    """Make the resident model the one that the site is scored with, and return the examples of each split."""
+    site = request.site
+    number = request.instruction.round
+    algorithm = session.context.algorithm
+    client_data = session.client_data
+    base = session.learner.last_state(request)
+    if algorithm.picks_scored_model:
+        sent = session.receiver.with_parts(request.body, request.digest, base.reference, version=number)
+        weights = sent.weights
+        work = SiteWork(session, site, number, sent, base)
+        own, site_only = base.own_model(weights)
+        own = Weights(algorithm.scored_weights(work.state, work), own.buffers)
+    else:
+        weights = session.receiver.weights(request.body, request.digest, base.reference, version=number)
+        own, site_only = base.own_model(weights)
+    # A simulated site's own model follows from its stored state, unless the algorithm picks it with the site's data.
+    if (algorithm.personalises and session.environment.has_operator) or (algorithm.picks_scored_model and keeps_model):
+        session.write_own_model(site, own, site_only)
+    if session.policy.strict:
+        # The server picks the holdout, and could single a provider out with it. A personal model has no noise.
+        session.trainer.load(weights)
+        return {"test": client_data.own_test()}
+    session.trainer.load(own, site_only)
+    return {"val": (client_data.data, client_data.share(site).validation), "test": client_data.test(site)}

@@ -1,0 +1,79 @@
+"""The queries by which a site enters a run. The server's end of joining is the `Roster`, which keeps asking."""
+
+import logging
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import ClassVar
+
+from umbel.client.request import AdmittedRun, SiteRequest
+from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query
+from umbel.common.wire.details import Demands, Greeting, Introduction
+from umbel.common.wire.frames import Action, Reply, printable
+
+logger = logging.getLogger(__name__)
+
+
+def introduction_of(request: SiteRequest, run: AdmittedRun, *, faulty: bool = False) -> Introduction:
+    """Return what a site says about itself, all of which comes from its settings and none from its data."""
+    policy = run.settings.policy
+    return Introduction(
+        **run.masks.introduction(request.site),
+        version=version("umbel") if request.host.environment.has_operator else "",
+        faulty=faulty,
+        hides_count=not policy.allows("examples"),
+        keeps_own_model=not policy.share_own_model,
+    )
+
+
+class Poll(Query):
+    """Asks a site what it demands of any run, before there is a plan."""
+
+    action = Action.POLL
+    parts: ClassVar[Mapping[str, AnswerPart]] = {"demands": AnswerPart(("settings",))}
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        demands = Demands(secure_sum=request.host.settings.policy.secure_aggregation)
+        return Answer(Contribution([request.site], {"demands": demands.encode()}))
+
+    def read(self, site: Member, reply: Reply) -> Contribution:
+        return Contribution([site.name], {"demands": Demands.decode(reply.payload)})
+
+
+class Join(Query):
+    """Sends a site the plan. If the site admits it, it loads its model and data, and answers with a `Greeting`."""
+
+    action = Action.JOIN
+    parts: ClassVar[Mapping[str, AnswerPart]] = {"greeting": AnswerPart(("settings",))}
+    hidden_count = 1
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        site = request.site
+        run = request.host.admit_sent_plan(request)
+        session = request.session()
+        context = session.context
+        greeting = Greeting(
+            name=site,
+            fingerprint=context.fingerprint.hex(),
+            initial=context.initial_digest.hex(),
+            code=session.components.code_digest.hex(),
+            has_data=session.has_data(site),
+            introduction=introduction_of(request, run, faulty=site in session.client_data.faulty),
+        )
+        examples = len(session.client_data.share(site).train)  # for selection rules, and algorithms like SCAFFOLD
+        request.host.keep_sent_plan(request)
+        contribution = Contribution([site], {"greeting": greeting.encode()}, examples)
+        return Answer(contribution, terms=session.learner.terms(site))
+
+
+class Notice(Query):
+    """Tells a site's operator why the coordinator has turned the site away."""
+
+    action = Action.NOTICE
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        reason = printable(bytes(request.body).decode(errors="replace"))
+        logger.warning("The coordinator turned %s away: %s", request.site, reason, extra={"code": "turned-away"})
+        return Answer(Contribution([request.site]))

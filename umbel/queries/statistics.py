@@ -1,0 +1,133 @@
+"""The queries for the statistics of the sites' tables, which come before there is a model."""
+
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+import numpy as np
+import torch
+from pydantic import ValidationError
+
+from umbel.client.policy import least_sizes
+from umbel.client.policy.refusal import Refusal
+from umbel.client.records.descriptions import without_small_changes
+from umbel.client.request import AdmittedRun, SiteRequest
+from umbel.common.errors import WireError
+from umbel.common.failures import DataError, Failure
+from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query, Question, Summands
+from umbel.common.wire.binary import Bytes
+from umbel.common.wire.details import Introduction
+from umbel.common.wire.frames import Action, Reply
+from umbel.data.tables import totals
+from umbel.data.tables.summary import Column, Description, summarise
+from umbel.metrics import patients_of
+from umbel.privacy.ledger import Void
+from umbel.privacy.units import privacy_of
+from umbel.queries.join import introduction_of
+from umbel.tasks.context import build_task
+from umbel.tasks.survey import checked_rows, shares_of, table_task
+
+_MOST_CELLS = 200  # of a column's histogram
+
+
+class Describe(Query):
+    """Sends the study's `plan`, and asks each site to describe its whole table, so the server can't choose rows.
+
+    Under secure aggregation the gate withholds the columns' statistics. The server then gets the outline alone, which
+    has the columns' names, kinds and categories, and asks for `TableTotals`.
+    """
+
+    action = Action.SURVEY
+    parts: ClassVar[Mapping[str, AnswerPart]] = {
+        "introduction": AnswerPart(("settings",), optional=True),
+        "outline": AnswerPart(("statistics",), optional=True),
+        "columns": AnswerPart(("statistics",), adds=True, optional=True),
+    }
+
+    def __init__(self, plan: bytes) -> None:
+        self._plan = plan
+
+    def question(self, site: Member) -> Question:
+        return Question(self._plan)
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        site = request.site
+        run = request.host.admit_sent_plan(request)
+        columns = _own_columns(run, site)
+        request.host.keep_sent_plan(request)
+        parts = {
+            "introduction": introduction_of(request, run).encode(),
+            "outline": Description(site=site, columns=totals.outline(columns)).model_dump_json().encode(),
+            "columns": Description(site=site, columns=columns).model_dump_json().encode(),
+        }
+        return Answer(Contribution([site], parts), voids=Void.STATISTICS)
+
+    def read(self, site: Member, reply: Reply) -> Contribution:
+        raw = super().read(site, reply).parts
+        parts = {
+            "introduction": Introduction.decode(raw["introduction"]),
+            "outline": _description(raw["outline"]),
+            "columns": _description(raw["columns"]) if raw["columns"] else None,
+        }
+        return Contribution([site.name], parts)
+
+
+class TableTotals(Query):
+    """Asks for the secure sum of the counts and moments of the columns in `outline`."""
+
+    action = Action.TABLE_TOTALS
+    parts: ClassVar[Mapping[str, AnswerPart]] = {"totals": AnswerPart(("statistics",), adds=True)}
+    summed = "all"
+
+    def __init__(self, outline: Sequence[Column]) -> None:
+        self._outline = outline
+
+    def summands(self) -> Summands:
+        return {"totals": torch.from_numpy(totals.pack([], self._outline))}
+
+    def sum_parameters(self) -> bytes:
+        return Description(columns=list(self._outline)).model_dump_json().encode()
+
+    @classmethod
+    def answer(cls, request: SiteRequest) -> Answer:
+        outline = _description(request.sum_parameters).columns
+        integers = torch.from_numpy(totals.pack(_own_columns(request.admitted(), request.site), outline))
+        return Answer(Contribution([request.site], {"totals": {"totals": integers}}), voids=Void.STATISTICS)
+
+
+def _description(raw: Bytes) -> Description:
+    try:
+        return Description.model_validate_json(bytes(raw))
+    except ValidationError:
+        raise WireError("its list of columns can't be read") from None
+
+
+def _own_columns(run: AdmittedRun, site: str) -> list[Column]:
+    """Describe all the site's rows. The difference of two descriptions of chosen rows would be a patient's record."""
+    plan = run.plan
+    settings = run.settings
+    if not privacy_of(plan).lets_leave("statistics"):
+        raise Refusal("privacy.unit: statistics have no noise, so a private study gets none; set task.ranges")
+    if plan.clients.split != "folds" and not settings.pooled:
+        raise Refusal("clients.split: a stored run has its statistics already")
+    if not settings.policy.allows("statistics"):
+        raise Refusal("policy.figures: this site tells no statistics; set task.public=true, with task.ranges")
+    task = table_task(build_task(plan, settings.task))
+    data = checked_rows(task, task.all_rows())
+    if not settings.pooled and data.providers is None and not task.one_row_per_patient:
+        raise DataError(
+            f"{type(task).__name__}.rows names no patients, so the least sizes would count rows. Give Data.providers, "
+            "or set task.one_row_per_patient = true in site.toml.",
+            Failure.PATIENTS_UNKNOWN,
+        )
+    rows = shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
+    patients = patients_of(data, rows)
+    least = settings.policy.min_cell_size
+    if least_sizes.count(patients) < least:
+        return []
+    identifiers = task.identifier_columns(data)
+    columns = summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
+    if plan.clients.folds_path is None or least == 1:
+        return columns
+    path = settings.state_path / "described" / plan.clients.folds_path.with_suffix(".safetensors").name
+    return without_small_changes(path, columns, data, least)

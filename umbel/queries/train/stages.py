@@ -1,0 +1,155 @@
+"""The stages that a site's update goes through after training. `assembly` lists those that a run needs, in order.
+
+Each stage changes the contribution, whose part "update" starts as the clipped and noised change in the weights, and
+may put something into `work.next_state`.
+"""
+
+import math
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from umbel.client.site_work import SiteWork
+from umbel.common.codecs.base import CodecContext, NotFinite, cosine
+from umbel.common.errors import UmbelError, WireError
+from umbel.common.model.buffers import buffer_changes
+from umbel.common.round import Contribution
+from umbel.common.wire.binary import Bytes, Reader, all_finite
+from umbel.common.wire.frames import STEPS
+from umbel.privacy.adaptive import CLIP
+from umbel.privacy.secure_sum.numbers import OutOfRange, to_integers
+from umbel.training.job import Diverged
+
+_FINE_BITS = 24  # from here on, the bias of rounding to the nearest step is below that of float32
+
+
+def report_training(contribution: Contribution, work: SiteWork) -> None:
+    """Add the training's metrics, and the bound at which an adaptive clip stood."""
+    if trained := work.trained:
+        contribution.metrics |= trained.metrics
+        # In the clear the server works the usual number of steps out from the count of examples.
+        if work.round_map or trained.steps != work.session.plan.train.steps_for(work.examples):
+            contribution.metrics[STEPS] = math.nan if trained.steps is None else trained.steps
+    if work.privacy_state:
+        work.next_state.privacy = work.privacy_state
+        before = work.base.privacy or work.session.context.privacy.first_site_state()
+        contribution.metrics[CLIP] = float(before[CLIP])
+
+
+def play_attack(contribution: Contribution, work: SiteWork) -> None:
+    """Let the simulation's attack change a faulty site's update."""
+    attack = work.session.components.attack
+    if attack and work.attack_round:
+        spoiled = attack.spoil(contribution.parts["update"], work.attack_round)
+        contribution.parts["update"] = attack.checked("spoil", spoiled, work.attack_round)
+        if not all_finite(contribution.parts["update"]):
+            raise Diverged("update")
+
+
+def add_residual(contribution: Contribution, work: SiteWork) -> None:
+    """Add what compression left out of the site's earlier updates, which is the first half of error feedback."""
+    update = contribution.parts["update"]
+    work.target = update if work.base.residual is None else update + work.base.residual
+
+
+def encode(contribution: Contribution, work: SiteWork) -> None:
+    """Turn the update and the model's buffers into bytes for a server that reads each site's by itself."""
+    context = work.session.context
+    channel = work.session.components.uplink
+    if channel.is_dense:  # the commonest case needs no codec's context, and its bytes may be the update's own memory
+        payload = context.layout.pack_vector(work.target)
+        work.decoded = _decode(payload, work, _codec_context(work)) if context.algorithm.updates_client else work.target
+    else:
+        message = _codec_context(work)
+        payload = channel.encode(work.target, message)
+        needs_decoded = channel.codec.lossy or context.algorithm.updates_client
+        work.decoded = _decode(payload, work, message) if needs_decoded else work.target
+    contribution.parts["update"] = payload
+    if work.trained and context.sends_buffers:
+        contribution.parts["buffers"] = context.layout.pack_buffers(work.trained.buffers)
+
+
+def quantise(contribution: Contribution, work: SiteWork) -> None:
+    """Turn the weighted update into the integers of a secure sum. One that is out of range is left out."""
+    session = work.session
+    mapping = work.round_map
+    assert mapping is not None
+    algorithm = session.context.algorithm
+    channel = session.components.uplink
+    if work.trained and work.trained.buffers and session.context.sends_buffers:
+        contribution.parts["buffers"] = buffer_changes(work.trained.buffers, work.sent.weights.buffers)
+    scale = work.weight / work.sum_format.step
+    unbiased = work.sum_format.bits < _FINE_BITS and not channel.feeds_back
+    work.decoded = work.target
+    try:
+        values = mapping.rotate(mapping.project(work.target)).mul_(scale)
+        integers = to_integers(values, _codec_context(work).generator if unbiased else None)
+    except OutOfRange:
+        del contribution.parts["update"]
+        return
+    contribution.parts["update"] = integers
+    if channel.codec.lossy or algorithm.updates_client or algorithm.reads_updates:
+        work.decoded = mapping.lift(mapping.unrotate(integers.double().div_(scale)))
+
+
+def keep_residual(contribution: Contribution, work: SiteWork) -> None:
+    """Keep what a lossy codec has left out for the next round, and report how well the message follows the update."""
+    if work.session.components.uplink.feeds_back:
+        work.next_state.residual = work.target - work.decoded
+    if work.session.run.disclosure.allows("cosine"):
+        contribution.metrics["cosine"] = cosine(work.target, work.decoded)
+
+
+def probe_compression(contribution: Contribution, work: SiteWork) -> None:
+    """Show a simulation the update before and after compression, for its metric `cosine_of_means`."""
+    if probe := work.session.environment.probe:
+        probe(work.target, work.decoded, work.weight)
+
+
+def update_algorithm(contribution: Contribution, work: SiteWork) -> None:
+    """Let the algorithm work out its next state at the site, and the parts that it sends."""
+    algorithm = work.session.context.algorithm
+    following, parts = algorithm.client_update(work.state, work.decoded, work)
+    if not all(map(all_finite, following.values())):
+        raise Diverged("algorithm's state")
+    if algorithm.keeps_client_state:
+        work.next_state.algorithm = following
+        work.next_state.epoch = work.sent.epoch
+    contribution.parts["algorithm"] = parts
+    if algorithm.algorithm.coupled_state:
+        contribution.parts["lost_state"] = bytes([work.base.lost])
+
+
+def receive_for_server(contribution: Contribution, work: SiteWork) -> None:
+    """Run the algorithm's `server_receive` at the site, since under masks the server sees no single update."""
+    session = work.session
+    algorithm = session.context.algorithm
+    terms: dict[str, torch.Tensor] = {}
+    if algorithm.reads_updates:
+        parts = algorithm.read_parts("uplink", Reader(contribution.parts["algorithm"]), work.weights)
+        server = session.components.server_round(session.plan.train, work.round, work.weights)
+        terms = algorithm.server_receive(work.decoded, parts, replace(server, site=work.site))
+    contribution.parts["algorithm"] = terms
+
+
+def _codec_context(work: SiteWork) -> CodecContext:
+    """Return the uplink codec's context for this site and round, with a copy of its state that the codec may change."""
+    channel = work.session.components.uplink
+    if channel.codec.keeps_state:
+        work.next_state.codec = dict(work.base.codec or {})
+    purpose = (work.round, work.site, "uplink")
+    state = work.next_state.codec
+    context = channel.context(work.sent.weights, *purpose, number=work.round, site=work.site, state=state)
+    real_loss = work.session.trainer.real_loss(work.job) if channel.codec.reads_data else None
+    return replace(context, feedback=channel.feeds_back, real_loss=real_loss)
+
+
+def _decode(payload: Bytes, work: SiteWork, context: CodecContext) -> Tensor:
+    try:
+        return work.session.components.uplink.codec.decode(payload, context)
+    except NotFinite:
+        raise Diverged("message") from None
+    except WireError as error:
+        problem = f"uplink.codec = {work.session.plan.uplink.codec!r} can't read its own message: {error}"
+        raise UmbelError(problem, code="codec-misreads-itself") from None

@@ -1,0 +1,90 @@
+"""What happens around a run's rounds: early stopping, the final evaluation, and what only real sites need."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import TYPE_CHECKING
+
+from umbel.common.errors import RunError, StopEarly, UsageError
+from umbel.common.round import Gathered, Member
+from umbel.queries.deliver import Deliver
+from umbel.reports.card import model_card
+from umbel.server.assessment import final_results
+from umbel.server.ending import describe_guarantee
+from umbel.server.folder import RunFolder
+from umbel.server.sites.roster import audience
+
+if TYPE_CHECKING:
+    from umbel.server.loop import Coordinator
+
+
+class Callback:
+    """Hooks that the `Coordinator` calls. Each does nothing until a subclass writes it."""
+
+    def before_rounds(self, run: "Coordinator", members: Sequence[Member]) -> None:
+        """Called once the sites have joined, if the run has rounds left."""
+
+    def before_round(self, run: "Coordinator") -> None:
+        """Called before each round. Raise `StopEarly` to end the run as finished."""
+
+    def round_metrics(self) -> dict[str, float]:
+        """Return further metrics of the round that has just been played."""
+        return {}
+
+    def after_rounds(self, run: "Coordinator") -> None:
+        """Called after the last round, unless the run has failed."""
+
+
+class Patience(Callback):
+    """Ends the run once its best round lies `evaluate.patience` rounds back."""
+
+    def before_round(self, run: "Coordinator") -> None:
+        evaluate = run.config.evaluate
+        best = run.progress.best
+        was_scored = evaluate.every and run.progress.round % evaluate.every == 0
+        if evaluate.patience and best and was_scored and run.progress.round - best["round"] >= evaluate.patience:
+            if "test_" in best["figure"] and not evaluate.best:
+                problem = "evaluate.patience would stop on the test data, since this run has no validation scores."
+                raise UsageError(problem, code="patience-on-test")
+            raise StopEarly(f"{best['figure']} has not improved since round {best['round']}")
+
+
+class FinalEvaluation(Callback):
+    """Writes each site's results for the last model into sites.json, unless they are there already."""
+
+    def after_rounds(self, run: "Coordinator") -> None:
+        number = run.progress.round
+        if run.config.evaluate.sites and number and run.folder.site_results().get("round") != number:
+            members = run.federation.gather_after_rounds(number)
+            results = final_results(run.federation, run.strategy.learner, members, number, run.progress.weights)
+            run.folder.write_site_results(results)
+
+
+class RealSites(Callback):
+    """What a run over real sites adds: their consent to its start, `umbel stop`, and the delivery of its last model."""
+
+    def before_rounds(self, run: "Coordinator", members: Sequence[Member]) -> None:
+        """Refuse to send the sites first weights that are one real site's own model, unless that site consents."""
+        start = run.config.start_from
+        if start is None or run.progress.round:
+            return
+        earlier = RunFolder(start if start.is_dir() else start.parent)
+        if earlier.status().get("sites") != "real":
+            return
+        owner = earlier.sole_trainer()
+        if owner != run.config.strategy.only_site and (reasons := audience(members, owner)[1]):
+            raise RunError(f"start_from is one site's own model, and {min(reasons.values())}.", code="no-consent")
+
+    def before_round(self, run: "Coordinator") -> None:
+        if (reason := run.folder.take_stop()) is not None:
+            raise StopEarly(reason)
+
+    def after_rounds(self, run: "Coordinator") -> None:
+        """Send the sites the last model. A model that one site has trained alone goes to that site only."""
+        federation = run.federation
+        if not (number := run.progress.round):
+            return
+        run.folder.set_status(guarantee=describe_guarantee(run.config, federation.budget, run.sums))  # for the card
+        members = [each for each in federation.gather_after_rounds(number) if federation.sole_trainer in (None, each.name)]
+        card = partial(model_card, run.folder, run.config, run.evaluator.context.task, number)
+        query = Deliver(number, run.folder.model_path.read_bytes(), lambda site: card(reader=site))
+        federation.ask(query, members, into=Gathered())

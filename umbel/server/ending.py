@@ -1,0 +1,51 @@
+"""What a run leaves in its folder when it ends, well or not: its status, its guarantee in words, and its report."""
+
+import logging
+from typing import TYPE_CHECKING
+
+from umbel.common.config.schema import Config
+from umbel.common.storage.files import safe_name, write_atomic
+from umbel.common.storage.run_status import Record
+from umbel.compatibility import unsound_reasons
+from umbel.privacy.budget import Budget
+from umbel.privacy.secure_sum.log import SumLog
+from umbel.privacy.secure_sum.mode import sum_mode
+from umbel.reports import write_report
+from umbel.tasks import TASKS
+
+if TYPE_CHECKING:
+    from umbel.server.loop import Coordinator
+
+logger = logging.getLogger(__name__)
+
+
+def unsound_reasons_of(config: Config) -> list[str]:
+    """Return why the run would have been refused without `simulation.allow_unsound`. Usually there is no reason."""
+    return [conflict.reason for conflict in unsound_reasons(config)]
+
+
+def describe_guarantee(config: Config, budget: Budget, sums: SumLog) -> list[str]:
+    """Return a run's privacy guarantee as paragraphs: the noise, any secure sum, and each thing that escaped both."""
+    escaped = [TASKS.find(config.task, section="task").leak(config.task.options)]
+    if config.from_data:
+        escaped.append(f"{', '.join(config.from_data)} came from the data, with no noise")
+    if config.evaluate.validation:
+        escaped.append("the training records that evaluate.validation kept at the server")
+    return budget.guarantee() + sum_mode(config).guarantee(config, sums) + budget.caveats(list(filter(None, escaped)))
+
+
+def write_ending(coordinator: "Coordinator", ending: Record) -> None:
+    """Record how a run has ended, with the `state` and `message` in `ending`, and write its report."""
+    folder = coordinator.folder
+    progress = coordinator.progress
+    evaluator = coordinator.evaluator
+    evaluator.context.layout.write(evaluator.context.model, progress.weights)  # the task may have kept its model
+    guarantee = describe_guarantee(coordinator.config, coordinator.federation.budget, coordinator.sums)
+    try:
+        status = folder.set_status(**ending, round=progress.round, best=progress.best, guarantee=guarantee)
+        if folder.ended_well():
+            for name, image in evaluator.overlays(progress.weights).items():
+                write_atomic(folder.path / "overlays" / f"{safe_name(name)}.png", image)
+        write_report(folder, coordinator.config, status)
+    except OSError as error:  # a full disk has been reported already, and must not hide that report
+        logger.warning("The report can't be written: %s", error)

@@ -1,0 +1,149 @@
+"""How far a run has come: its round, its weights and its best model, as its checkpoint has them."""
+
+import logging
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from umbel.common.config.settings import suggest
+from umbel.common.errors import UsageError
+from umbel.common.model.layout import Weights
+from umbel.common.storage.files import write_atomic
+from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.storage.run_status import Record
+from umbel.common.storage.state import State
+from umbel.server.commits import Commits
+from umbel.server.ending import unsound_reasons_of
+from umbel.server.evaluator import CentralEvaluator
+from umbel.server.folder import RunFolder
+from umbel.server.resuming import require_same_experiment
+from umbel.server.sites.recorder import Event
+from umbel.server.warm_start import warmed
+from umbel.strategies.base import BaseStrategy
+from umbel.tasks.models import dump_model
+from umbel.tasks.scoring import direction
+
+logger = logging.getLogger(__name__)
+
+_PREFIXES = ("val", "site_val", "test", "site_test")  # of the metrics that pick the best model, the best suited first
+
+
+class Progress:
+    """Reads a run's checkpoint, and commits a new one with the model files after each round.
+
+    Attributes:
+        round: The last finished round, or 0.
+        weights: The global weights after that round.
+        best: The `round`, the metric (as `figure`) and the `value` of the best model so far, if there is one.
+        clock_state: Where the run's clock stood.
+    """
+
+    def __init__(self, folder: RunFolder, evaluator: CentralEvaluator) -> None:
+        self._folder = folder
+        self._evaluator = evaluator
+        self._config = config = evaluator.config
+        self._context = context = evaluator.context
+        self._warn_once = cache(logger.warning)
+        self._marks = {"unsound": " ".join(reasons)} if (reasons := unsound_reasons_of(config)) else {}
+        self._checkpoint = checkpoint = folder.checkpoint()
+        folder.roll_back(checkpoint)
+        self.round: int = checkpoint["round"] if checkpoint else 0
+        self.best: dict[str, Any] = checkpoint["best"] if checkpoint else {}
+        self.clock_state: State = checkpoint["clock"] if checkpoint else {}
+        if checkpoint:
+            require_same_experiment(checkpoint["config"], config)
+            if checkpoint["fingerprint"] != context.fingerprint:
+                problem = "The model's tensors or its frozen weights are not those that this run began with."
+                raise UsageError(f"{problem} Restore them.", code="model-changed")
+            self.weights = Weights(**checkpoint["weights"]).to(context.device)
+        else:
+            self.weights = warmed(context, config, evaluator.first_weights())
+        self._commits = Commits(folder.checkpoint_path, self.round)
+
+    @property
+    def committed(self) -> int:
+        """The last round whose checkpoint is on the disk."""
+        return self._commits.round
+
+    def restore(self, strategy: BaseStrategy) -> None:
+        """Put the strategy and its federation back as they stood at the checkpoint, if there is one."""
+        checkpoint, self._checkpoint = self._checkpoint, None
+        if checkpoint is None:
+            return
+        federation = strategy.federation
+        strategy.restore(checkpoint["strategy"])
+        federation.roster.accepted = self._folder.accepted(checkpoint)
+        federation.trainers = self._folder.trainers()
+        self._write_models()
+        for name, before in checkpoint["code"].items():
+            if federation.components.own_code.get(name) != before:
+                detail = f"the module of {name} has changed since the last round, and the run goes on with it"
+                federation.recorder.notify(Event(self.round + 1, "differs", "", detail))
+
+    def consider_for_best(self, number: int, metrics: Record) -> None:
+        """Note round `number` if it is the best so far, judged on validation data where there is any."""
+        task = self._context.task
+        chosen = self._config.evaluate.best
+        wanted = [chosen] if chosen else [f"{prefix}_{task.headline}" for prefix in _PREFIXES]
+        # A metric that doesn't add up across the sites has only a mean, under a name that says so.
+        names = [each for name in wanted for each in (name, _name_of_mean(name))]
+        name = next(filter(metrics.__contains__, names), None)
+        if chosen and name is None and not chosen.startswith("site_"):  # sites may just have failed this time
+            problem = f"evaluate.best = {chosen!r} is not a metric of this run. {suggest(chosen, metrics)}"
+            raise UsageError(problem, code="unknown-metric")
+        if name is None and not chosen and (scores := [each for each in metrics if each.startswith(SCORED_ON)]):
+            self._warn_once(f"No best model is kept: the task's headline, {task.headline!r}, is none of {scores}.")
+        if name is None or not math.isfinite(metrics[name]):
+            return
+        sign = direction(task, name)
+        same_metric = name in (self.best.get("figure"), _name_of_mean(self.best.get("figure", "")))
+        if not same_metric or sign * metrics[name] > sign * self.best["value"]:
+            self.best = {"round": number, "figure": name, "value": metrics[name], "lowest": sign < 0}
+
+    @contextmanager
+    def committing(
+        self, number: int, weights: Weights, clock: State, strategy: BaseStrategy, *, repeatable: bool
+    ) -> Iterator[None]:
+        """Commit round `number` once the block has written its logs.
+
+        A `repeatable` round may reach the disk while the next one trains, unless it makes a model file that no earlier
+        checkpoint could make again.
+        """
+        new_file = number in (1, self.best.get("round"), *self._config.evaluate.snapshots)
+        with self._commits.writing(number, overlap=repeatable and not new_file) as path:
+            yield
+            state = {
+                "round": number,
+                "clock": clock,
+                "weights": vars(weights),
+                "best": self.best,
+                "config": self._config.table(),
+                "strategy": strategy.state(),
+                "fingerprint": self._context.fingerprint,
+                "code": strategy.federation.components.own_code,
+            }
+            self._folder.write_checkpoint(path, state, strategy.federation.roster.accepted.take_changes())
+            self.round = number
+            self.weights = weights
+            self._write_models()
+
+    def wait(self) -> None:
+        """Return once the last round is on the disk, or raise what kept it from that."""
+        self._commits.wait()
+
+    def _write_models(self) -> None:
+        """Write the model files. They follow from the checkpoint, so after a crash they are simply written again."""
+        folder = self._folder
+        content = dump_model(self._context, self.weights, **self._marks)
+        write_atomic(folder.model_path, content)
+        if self.best.get("round") == self.round:
+            write_atomic(folder.best_path, content)
+        if self.round in self._config.evaluate.snapshots:
+            write_atomic(folder.path / "snapshots" / f"round-{self.round}.safetensors", content)
+
+
+def _name_of_mean(name: str) -> str:
+    """Return the name that the mean over the sites has for a metric such as `site_test_auroc`."""
+    return name.replace("site_val_", "site_val_mean_", 1).replace("site_test_", "site_test_mean_", 1)

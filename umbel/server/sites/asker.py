@@ -1,0 +1,156 @@
+"""Asking sites a query, and the one way in which the server handles a site that fails to answer it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from umbel.privacy.secure_sum.keys import Violation
+from umbel.common.config.schema import Config
+from umbel.common.errors import RunError, WireError
+from umbel.common.round import AskAgain, Member, Query, Question, Sum
+from umbel.common.wire.frames import SUM_STEPS, Instruction, Reply, Status
+from umbel.server.sites.exchange import Call, Exchange
+from umbel.server.sites.recorder import Event, RoundRecorder
+from umbel.server.sites.roster import Membership
+from umbel.transport.base import Transport
+
+Use = Callable[[Call, Reply], None]  # takes in a good reply, or raises `WireError` and keeps nothing of it
+
+
+class Resample(RunError):
+    """Sites that the round needed have left the run or must join anew, so the round can be sampled again."""
+
+
+@dataclass
+class Outcome:
+    """What became of one query.
+
+    Attributes:
+        asked: The number of sites that were asked.
+        used: The calls whose answers are in the `Sum`.
+        missing: Why each of the other sites' answers isn't, in words, by the site's name.
+        replies: The replies of those other sites, where they sent one.
+        refused: Whether a site has refused the run, and so is out of it.
+        problem: Why the secure sum as a whole has failed, if it has.
+    """
+
+    asked: int = 0
+    used: list[Call] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)
+    replies: dict[str, Reply] = field(default_factory=dict)
+    refused: bool = False
+    problem: str = ""
+
+
+class Asker:
+    """Puts queries to sites in the clear, and adds their answers to a `Sum`.
+
+    Args:
+        config: The run's settings.
+        transport: Carries the messages.
+        recorder: Gets the size of each message, and an event for each site that fails.
+        membership: Knows the run's plan, and is told of sites that refuse the run or have lost their state.
+
+    Attributes:
+        deadline: Seconds to wait for a reply, or None for no limit.
+        pulls_singly: Whether replies are so large that they are best taken one at a time.
+        least_sites: The fewest sites with which a round can begin.
+    """
+
+    least_sites = 1
+
+    def __init__(self, config: Config, transport: Transport, recorder: RoundRecorder, membership: Membership) -> None:
+        self._config = config
+        self._transport = transport
+        self._recorder = recorder
+        self._membership = membership
+        self.deadline = config.strategy.deadline
+        self.pulls_singly = False
+
+    def ask(self, query: Query, members: Sequence[Member], into: Sum) -> Outcome:
+        """Ask these sites, wait for them all, and add each good answer to `into`."""
+        exchange = self.new_exchange()
+        self.send(exchange, query, members, query.question)
+
+        def add(call: Call, reply: Reply) -> None:
+            into.add(query.read(call.member, reply))
+
+        return self._collect(exchange, add, Outcome(len(members)), in_order=query.in_order)
+
+    def eligible(self, members: list[Member], number: int) -> list[Member]:
+        """Return those of the run's sites that can be asked together in round `number`."""
+        return members
+
+    def new_exchange(self) -> Exchange:
+        return Exchange(self._transport, self._recorder, deadline=self.deadline, singly=self.pulls_singly)
+
+    def instruction(self, query: Query, question: Question) -> Instruction:
+        return Instruction(query.action, self._membership.plan_digest, query.round, question.digest, question.accepted)
+
+    def send(
+        self, exchange: Exchange, query: Query, members: Sequence[Member], question_for: Callable[[Member], Question]
+    ) -> None:
+        """Pay for a call to each of these sites, and then open the calls in `exchange`."""
+        calls = []
+        for member in members:
+            question = question_for(member)
+            calls.append(Call(member, query, self.instruction(query, question), question, self._transport.clock.now()))
+        query.pay({call.site: call.instruction.token for call in calls})
+        for call in calls:
+            exchange.open(call)
+
+    def take(self, call: Call, reply: Reply, use: Use, outcome: Outcome, *, number: int) -> None:
+        """Pass a site's answer to `use`, or else deal with its failure in round `number`, and note it in `outcome`."""
+        if reply.terms:
+            self._membership.hear(call.site, reply.terms)
+        if reply.status not in call.query.statuses:
+            outcome.replies[call.site] = reply
+            self._handle_failure(call, reply, outcome, number)
+            return
+        try:
+            use(call, reply)
+        except (WireError, Violation) as error:
+            self._do_without(call, f"its reply can't be used: {error}", outcome, number)
+        else:
+            outcome.used.append(call)
+
+    def refuse(self, number: int, site: str, reason: str, outcome: Outcome) -> None:
+        """Take a site out of the run, until it connects anew or its own file changes."""
+        self._membership.dismiss(site, reason)
+        self._membership.last_problem = f"{site}: {reason}"
+        self._recorder.notify(Event(number, "refused", site, reason))
+        outcome.missing[site] = reason
+        outcome.refused = True
+
+    def _collect(self, exchange: Exchange, use: Use, outcome: Outcome, *, in_order: bool = True) -> Outcome:
+        for call, reply in exchange.in_order() if in_order else exchange.as_they_arrive():
+            try:
+                self.take(call, reply, use, outcome, number=call.instruction.round)
+            except AskAgain:
+                self.send(exchange, call.query, [call.member], call.query.question)
+            del reply  # or a large one would be held while the next arrives
+        return outcome
+
+    def _handle_failure(self, call: Call, reply: Reply, outcome: Outcome, number: int) -> None:
+        match reply.status:
+            case Status.REFUSED:
+                self.refuse(number, call.site, reply.reason, outcome)
+            case Status.NEEDS_PLAN if call.instruction.action in SUM_STEPS:  # its other state may well be whole
+                self._membership.greet_again(call.site)
+                self._do_without(call, "its keys or its roster have changed, and it will join again", outcome, number)
+            case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
+                self._membership.forget(call.site)
+                self._do_without(call, "it has lost its state, and will join again", outcome, number)
+            case Status.NO_DATA:
+                self._do_without(call, "it has no examples for this", outcome, number)
+            case _:
+                self._do_without(call, reply.reason, outcome, number)
+
+    def _do_without(self, call: Call, reason: str, outcome: Outcome, number: int) -> None:
+        """Go on without a site's answer, and log the event that the query wants for that."""
+        outcome.missing[call.site] = reason
+        match call.query.failure_event:
+            case "unscored":  # a site gives the same answer in every evaluation
+                self._recorder.notify_once(Event(number, "unscored", call.site, reason))
+            case "set aside" | "undelivered" as kind:
+                self._membership.last_problem = f"{call.site}: {reason}"
+                self._recorder.notify(Event(number, kind, call.site, reason))

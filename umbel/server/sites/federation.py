@@ -1,0 +1,142 @@
+"""A run's sites as the server works with them: gathering them, asking them, and remembering what each one holds."""
+
+from collections.abc import Iterable, Sequence
+
+from umbel.common.config.schema import Config, Plan
+from umbel.common.errors import Outage, RunError
+from umbel.common.model.layout import Weights
+from umbel.common.round import Member, Query, Question, Sum
+from umbel.privacy.budget import Budget
+from umbel.server.sites.asker import Asker, Outcome, Resample
+from umbel.server.sites.downlink import Downlink
+from umbel.server.sites.exchange import Call
+from umbel.server.sites.recorder import RoundRecorder
+from umbel.server.sites.roster import Roster, audience, sole_trainer
+from umbel.tasks.components import Components
+from umbel.transport.base import Transport
+
+_LAST_CALL_SECONDS = 30
+
+
+def quorum_of(config: Config, components: Components) -> int:
+    """Return the fewest good updates that make a round."""
+    wanted = config.strategy.quorum
+    return components.context.privacy.quorum(int(not config.speed.drops) if wanted is None else wanted)
+
+
+class Federation:
+    """The sites of one run. `assembly.open_federation` builds one.
+
+    Attributes:
+        config: The run's settings.
+        plan: Those of them that the sites are sent.
+        components: The server's copy of the model, with the run's algorithm and codecs.
+        transport: Carries the messages, and has the run's clock.
+        roster: Who is in the run.
+        asker: Puts queries to the sites, in the clear or through the secure sum.
+        recorder: Collects the round's transfers and events.
+        budget: The server's account of the run's privacy.
+        downlink: The weights as the sites hold them.
+        trainers: The sites whose updates are in the model, unless that is a secret.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        plan: Plan,
+        components: Components,
+        first: Weights,
+        *,
+        transport: Transport,
+        roster: Roster,
+        asker: Asker,
+        recorder: RoundRecorder,
+        budget: Budget,
+    ) -> None:
+        self.config = config
+        self.plan = plan
+        self.components = components
+        self.transport = transport
+        self.roster = roster
+        self.asker = asker
+        self.recorder = recorder
+        self.budget = budget
+        self.downlink = Downlink(components, first)
+        self.trainers: set[str] = set()
+        self.quorum = quorum_of(config, components)
+        self._gathered = False
+        roster.on_terms = budget.hear
+        asker.pulls_singly = transport.holds_replies and components.context.is_large
+
+    def gather(self, number: int) -> list[Member]:
+        """Return the sites that can be asked in round `number`. The first call waits for all, later ones for a quorum."""
+        roster = self.roster
+        count = self.config.clients.taking_part
+        timeout = self.config.strategy.join_timeout
+        least = max(self.asker.least_sites, self.quorum)
+        members = roster.gather(number, enough=least if self._gathered else count, timeout=timeout)
+        begun = self._gathered or number > 1
+        self._gathered = True
+        reason = roster.last_problem or f"No more connected within strategy.join_timeout ({timeout:g} s)."
+        if not begun and len(members) + len(roster.without_data) < count:
+            # A model of fewer sites than the study names would be another study's result.
+            key = "clients.sites" if self.config.clients.sites else "clients.count"
+            raise RunError(
+                f"{len(members)} of the {count} sites of {key} have joined, and a run starts with all. {reason}",
+                code="sites-missing",
+            )
+        if len(members) < least:
+            kind = Outage if begun and roster.lacks_answers() else RunError
+            raise kind(f"{len(members)} sites can take part, and a round needs {least}. {reason}", code="too-few-sites")
+        return self.asker.eligible(members, number)
+
+    def gather_after_rounds(self, number: int, *, timeout: float = _LAST_CALL_SECONDS) -> list[Member]:
+        """Return the sites that are there once round `number` was the last, however few they are."""
+        enough = 1 if self._gathered else self.config.clients.taking_part
+        self._gathered = True
+        return self.asker.eligible(self.roster.gather(number, enough=enough, timeout=timeout), number)
+
+    def ask(self, query: Query, members: Sequence[Member], *, into: Sum) -> Outcome:
+        """Ask these sites, wait for them all, and add their good answers to `into`."""
+        return self.asker.ask(query, members, into)
+
+    def require_quorum(self, number: int, outcome: Outcome) -> None:
+        """Stop the run if a round has too few good updates, or begin the round again if that is due to a refusal."""
+        if len(outcome.used) < self.quorum:
+            raise (Resample if outcome.refused else Outage)(
+                f"Round {number} got {len(outcome.used)} good updates from {outcome.asked} sites, and strategy.quorum "
+                f"is {self.quorum}. {self.roster.last_problem}",
+                code="no-quorum",
+            )
+
+    def accept(self, calls: Iterable[Call]) -> None:
+        """Note that the answers to these calls were used, so that each site builds on the state that came with its."""
+        if self.components.sites_keep_state:
+            for call in calls:
+                self.roster.accepted.set(call.site, call.instruction.round, call.instruction.token)
+
+    def weight_of(self, site: str) -> int:
+        """Return a site's weight among all the sites, as it was when the site joined."""
+        member = self.roster.member(site)
+        return member.examples if member and self.plan.weighting == "examples" else 1
+
+    def current_model(self, member: Member) -> Question:
+        """Return the question that brings a site to the latest published weights in the fewest bytes."""
+        accepted = self.roster.accepted
+        downlink = self.downlink
+        if number := accepted.round(member.name):
+            held: int | None = number - 1
+        else:
+            held = 0 if member.initial == downlink.first_digest else None
+        if not self.components.shares_model:
+            return Question(accepted=accepted.token(member.name))
+        return Question(downlink.body(held), downlink.digest, accepted.token(member.name), downlink.whole)
+
+    def audience(self, members: Sequence[Member]) -> tuple[list[Member], dict[str, str]]:
+        """Return those of the sites that may be sent the model to score, and for each of the others why not."""
+        return audience(members, self.sole_trainer)
+
+    @property
+    def sole_trainer(self) -> str | None:
+        """The site whose own model the run's is, since no other site's update is in it. Usually None."""
+        return sole_trainer(self.config, self.trainers)

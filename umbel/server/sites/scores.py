@@ -1,0 +1,136 @@
+"""Evaluation at the sites, from the server's side: each site's own metrics, and those of all their examples together."""
+
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+
+from torch import Tensor
+
+from umbel.client.policy.least_sizes import OF_ALL_CLASSES, RARE_CLASS
+from umbel.common.errors import WireError
+from umbel.common.round import Contribution, Member, Total
+from umbel.common.wire.frames import printable
+from umbel.common.wire.tensors import alike
+from umbel.metrics import Scores, Sums, pooled_intervals, pooled_metrics, spread_shapes
+from umbel.privacy.secure_sum.thresholds import LEAST_SITES
+from umbel.queries.evaluate import SPLITS, Evaluate, ScoreDetails, ScoredModel, ScoreSpreads, ScoreSums
+from umbel.server.sites.federation import Federation
+from umbel.server.sites.recorder import Event
+from umbel.tasks.base import Task
+
+
+class SiteScores:
+    """The `Sum` of the sites' answers to one evaluation. A metric's name has its split in front, as in `test_loss`.
+
+    Attributes:
+        metrics: Each site's own metrics, by the site's name.
+        details: Each site's causes of undefined metrics, and its intervals.
+        counts: Each site's number of examples in each split, if it tells them.
+        offered: The splits that each site has sums for.
+        outline: The names, shapes and types of all those sums.
+        total: The sums over the sites whose sums have arrived.
+        missing: Why each of the other sites that were asked gave no answer.
+        intervals: The 95% interval of each test metric over all the examples, after a final evaluation.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.metrics: dict[str, dict[str, float]] = {}
+        self.details: dict[str, ScoreDetails] = {}
+        self.counts: dict[str, dict[str, int]] = {}
+        self.offered: dict[str, set[str]] = {}
+        self.outline: dict[str, Tensor] = {}
+        self.total = Total()
+        self.missing: dict[str, str] = {}
+        self.intervals: dict[str, tuple[float, float]] = {}
+
+    def add(self, contribution: Contribution) -> None:
+        (site,) = contribution.sites
+        parts = contribution.parts
+        if not all(alike(like, self.outline.get(name, like)) for name, like in parts["outline"].items()):
+            raise WireError("its sums have other shapes than the other sites'")
+        self.outline |= parts["outline"]
+        self.metrics[site] = contribution.metrics
+        self.details[site] = parts["details"]
+        self.counts[site] = parts["counts"]
+        self.offered[site] = {name.partition("/")[0] for name in parts["outline"]}
+        if parts["sums"]:
+            self.total.add(Contribution([site], {"sums": parts["sums"]}))
+
+    def sums(self, split: str) -> Sums:
+        """Return a split's sums over all the sites, without the split in their names."""
+        prefix = f"{split}/"
+        return {name.removeprefix(prefix): each for name, each in self.total.tensors.items() if name.startswith(prefix)}
+
+    def covered(self, split: str) -> list[str]:
+        """Return the sites whose examples of a split are in its sums."""
+        return [site for site in self.total.sites if split in self.offered[site]] if self.sums(split) else []
+
+    def pooled(self, split: str) -> Mapping[str, float]:
+        """Return the metrics of a split over the examples of the sites that it covers, without the split in front."""
+        sums = self.sums(split)
+        return pooled_metrics(self._task, sums) if sums else {}
+
+    def undefined(self) -> Iterator[tuple[str, str, str]]:
+        """Yield the site, the name and the cause of each of the sites' own metrics that is undefined."""
+        for site, metrics in self.metrics.items():
+            for name, value in metrics.items():
+                if not math.isfinite(value):
+                    yield site, name, printable(self.details[site].causes.get(name, "the task gave no finite number"))
+
+    def combined(self) -> dict[str, float]:
+        """Return each metric over all the examples. One that doesn't add up gets a mean, named as `test_mean_NAME`."""
+        found = {}
+        for split in SPLITS:
+            pooled = self.pooled(split)
+            covered = set(self.covered(split))
+            prefix = f"{split}_"
+            own = (name.removeprefix(prefix) for each in self.metrics.values() for name in each if name.startswith(prefix))
+            for name in dict.fromkeys([*own, *pooled]):
+                values = {site: each.get(prefix + name, math.nan) for site, each in self.metrics.items()}
+                values = {site: value for site, value in values.items() if math.isfinite(value)}
+                counts = [self.counts[site].get(split, 0) for site in values]
+                mean = statistics.fmean(values.values(), counts if all(counts) else None) if values else math.nan
+                if name in pooled and covered >= values.keys():
+                    found[prefix + name] = pooled[name]
+                elif name in OF_ALL_CLASSES and all(counts) and self._has_rare_class():
+                    found[prefix + name] = mean  # such a site sends no sums, but these two are plain means
+                if prefix + name not in found or name == "auroc":
+                    found[f"{prefix}mean_{name}"] = mean
+        return {name: float(f"{value:.7g}") for name, value in found.items() if math.isfinite(value)}
+
+    def _has_rare_class(self) -> bool:
+        """Return whether some site has withheld a classifier's other metrics, which shows that the task is one."""
+        return any(cause == RARE_CLASS for each in self.details.values() for cause in each.causes.values())
+
+
+def score_at_sites(
+    federation: Federation, kind: type[Evaluate], number: int, model: ScoredModel, members: Sequence[Member]
+) -> SiteScores:
+    """Have these sites score a model, and add up their sums. `kind` says whether it is the final evaluation."""
+    scores = SiteScores(federation.components.context.task)
+    scores.missing = federation.ask(kind(number, model), members, into=scores).missing
+
+    def note(site: str, detail: str) -> None:
+        federation.recorder.notify_once(Event(number, "unscored", site, detail))
+
+    if scores.outline and not scores.total.sites:  # under secure aggregation the sums come only in a masked sum
+        adding = [member for member in members if scores.offered.get(member.name)]
+        # A split that only a site or two have would be their own sums, however many sites add zeros.
+        splits = {each for each in SPLITS if sum(each in own for own in scores.offered.values()) >= LEAST_SITES}
+        outline = {name: like for name, like in scores.outline.items() if name.partition("/")[0] in splits}
+        problem = "too few sites have examples to score"
+        if outline:
+            problem = federation.ask(ScoreSums(number, model, outline), adding, into=scores.total).problem
+        if problem:
+            note("", f"there are only means of the sites' own metrics, since {problem}")
+    for site, name, cause in scores.undefined():
+        note(site, f"its own {name} is undefined: {cause}")
+    covered = scores.covered("test")
+    if kind.is_final and covered and spread_shapes(pooled := scores.sums("test")):
+        spreads = Total()
+        asked = [member for member in members if member.name in set(covered)]
+        federation.ask(ScoreSpreads(number, model, pooled), asked, into=spreads)
+        if len(spreads.sites) == len(covered):  # an interval from fewer patients would be too narrow
+            scores.intervals = pooled_intervals(federation.components.context.task, pooled, spreads.tensors)
+    return scores

@@ -1,0 +1,118 @@
+"""Asking real sites for their tables' statistics. The server needs no data and no model for it."""
+
+import secrets
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from umbel import assembly
+from umbel.common.config.schema import Config
+from umbel.common.errors import RunError
+from umbel.common.failures import Failure
+from umbel.common.model.layout import digest
+from umbel.common.round import Gathered, Member, Total
+from umbel.common.storage.files import write_atomic
+from umbel.common.wire.frames import printable
+from umbel.data.tables import totals
+from umbel.data.tables.summary import merged
+from umbel.experiment import before_statistics, make_plan
+from umbel.privacy.secure_sum.log import SumLog
+from umbel.queries.statistics import Describe, TableTotals
+from umbel.server.demands import as_sites_demand
+from umbel.server.folder import RunFolder
+from umbel.server.sites.asker import Asker, Outcome
+from umbel.server.sites.exchange import listed
+from umbel.server.sites.recorder import Event, RoundRecorder, log_event
+from umbel.server.sites.roster import Membership, connected
+from umbel.tasks.base import Task
+from umbel.tasks.survey import Survey
+from umbel.transport.base import Transport
+
+_FILE = "survey.json"
+_APPROVAL_SECONDS = 3  # between questions to a site whose operator has yet to approve
+_SURVEY = TypeAdapter(Survey)
+
+
+def survey_into(run: RunFolder, transport: Transport) -> None:
+    """Ask the sites for the statistics of the study in a folder, and leave the result there for `read_survey`."""
+    with run.job("survey"):
+        notify = partial(run.log_event, secret=False)
+        found = _survey(as_sites_demand(run.config(), transport, notify), run, transport, notify)
+        write_atomic(run.path / _FILE, _SURVEY.dump_json(found))
+
+
+def survey_sites(transport: Transport, config: Config, task: Task, training: bool) -> Survey:
+    """Ask the sites for the statistics of an experiment that has no run folder yet. It is an `experiment.Surveyor`."""
+    with tempfile.TemporaryDirectory() as folder:  # for the study's id and the count of its secure sums
+        scratch = RunFolder(Path(folder))
+        scratch.set_status(id=secrets.token_hex(8))
+        return _survey(as_sites_demand(before_statistics(config), transport), scratch, transport, log_event)
+
+
+def read_survey(run: RunFolder) -> Survey:
+    return _SURVEY.validate_json((run.path / _FILE).read_bytes())
+
+
+def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callable[[Event], None]) -> Survey:
+    """Return the statistics of all the sites. Every site must answer, or they would be wrong without anyone knowing."""
+    run_id = run.status()["id"]
+    plan = make_plan(config, run_id).model_dump_json().encode()
+    membership = Membership(digest([plan]))
+    asker = assembly.open_asker(config, transport, RoundRecorder(), membership, run=run_id, sums=SumLog(run))
+    nodes = connected(transport, config, notify)
+    answers = _describe(asker, Describe(plan), nodes, config.strategy.join_timeout, notify)
+    members: dict[str, Member] = {}
+    described = {}
+    for node in nodes:
+        parts = answers[node.name].parts
+        site = printable(parts["outline"].site)
+        if site in members or node.name not in (site, f"node {node.node}"):
+            raise RunError(f"{node.name} calls itself {site!r}, which is not its name or is taken.", code="wrong-name")
+        members[site] = replace(node, name=site, introduction=parts["introduction"])
+        described[site] = parts
+    sites = sorted(name for name in members if name in (config.clients.sites or members))
+    if all(described[site]["columns"] for site in sites):
+        own = {site: described[site]["columns"].columns for site in sites}
+        return Survey(merged(own.values()), own)
+    # Under secure aggregation the sites have sent only outlines, and their numbers come in a masked sum.
+    if len({members[site].introduction.roster for site in sites}) > 1:
+        problem = "The sites have not all pinned the same roster. `umbel site --check` shows each one's."
+        raise RunError(problem, code="rosters-differ")
+    outline = totals.outline(merged(described[site]["outline"].columns for site in sites))
+    total = Total()
+    _require_all(asker.ask(TableTotals(outline), [members[site] for site in sites], total))
+    try:
+        return Survey(totals.unpack(total.tensors["totals"].numpy(), outline), {})
+    except (KeyError, ValidationError):
+        raise RunError("The secure sum of the statistics gives no valid totals.", code="no-statistics") from None
+
+
+def _describe(
+    asker: Asker, query: Describe, members: Sequence[Member], timeout: float, notify: Callable[[Event], None]
+) -> Gathered:
+    """Return each site's description, asking again for up to `timeout` seconds while an operator has yet to approve."""
+    answers = Gathered()
+    end = time.monotonic() + timeout
+    notified = False
+    while True:
+        outcome = asker.ask(query, [member for member in members if member.name not in answers], answers)
+        undecided = [site for site, reply in outcome.replies.items() if reply.failure is Failure.AWAITS_APPROVAL]
+        if undecided and not notified:
+            notify(Event(0, "waiting", "", f"for the operators of {listed(undecided)} to approve this study"))
+            notified = True
+        if not undecided or time.monotonic() >= end:
+            _require_all(outcome)
+            return answers
+        time.sleep(_APPROVAL_SECONDS)
+
+
+def _require_all(outcome: Outcome) -> None:
+    for site, reason in outcome.missing.items():
+        raise RunError(f"{site} gave no statistics: {reason}", code="no-statistics")
+    if outcome.problem:
+        raise RunError(f"The secure sum of the statistics failed: {outcome.problem}", code="no-statistics")

@@ -1,0 +1,79 @@
+"""The interfaces between a strategy, which decides when sites are asked, and what they are asked."""
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from umbel.common.model.layout import Weights
+from umbel.common.round import Contribution, Member, Query
+from umbel.common.storage.state import State
+from umbel.queries.evaluate import ScoredModel
+from umbel.server.sites.recorder import Participation
+
+
+class RoundSum(ABC):
+    """The `Sum` of one round's answers.
+
+    Attributes:
+        used: The sites whose answers are in it.
+    """
+
+    def __init__(self) -> None:
+        self.used: list[Participation] = []
+
+    @property
+    def has_result(self) -> bool:
+        """Whether the server has anything to take a step with."""
+        return bool(self.used)
+
+    @abstractmethod
+    def add(self, contribution: Contribution) -> None: ...
+
+    @abstractmethod
+    def metrics(self) -> dict[str, float]:
+        """Return the round's metrics that follow from the answers. Call it after the server's step."""
+
+
+class ServerLearner(ABC):
+    """The server's end of what the sites are asked in each round, with the state that this keeps."""
+
+    def begin_round(self, number: int, members: Sequence[Member]) -> None:  # noqa: B027 (not every learner needs it)
+        """Prepare round `number`, in which these sites are in the run. The round's weights have been published."""
+
+    @abstractmethod
+    def query(self, number: int) -> Query: ...
+
+    @abstractmethod
+    def new_sum(self, number: int) -> RoundSum: ...
+
+    @abstractmethod
+    def step(self, weights: Weights, total: Any) -> Weights:
+        """Return the weights after the round, given the sum from `new_sum`."""
+
+    def scored_model(self, number: int, model: ScoredModel) -> ScoredModel:
+        """Return `model` with whatever else the sites need in order to score the weights after round `number`."""
+        return model
+
+    @abstractmethod
+    def state(self) -> State: ...
+
+    @abstractmethod
+    def restore(self, state: State) -> None: ...
+
+
+class MetricMeans:
+    """Weighted means of the metrics that sites report. Not every site reports every metric."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0])
+
+    def add(self, metrics: Mapping[str, float], weight: float) -> None:
+        for name, value in metrics.items():
+            if math.isfinite(value) and weight > 0:
+                self._sums[name][0] += weight * value
+                self._sums[name][1] += weight
+
+    def result(self) -> dict[str, float]:
+        return {name: float(f"{total / weight:.7g}") for name, (total, weight) in self._sums.items()}

@@ -1,0 +1,49 @@
+"""Simulated faulty sites that see a round's honest updates, and all send one vector that is made from them."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+
+import torch
+
+from umbel.algorithms import ServerRound
+from umbel.attacks import Attack, AttackRound
+from umbel.common.model.nested import to_device
+from umbel.common.seeding import seeded_globals, torch_generator
+from umbel.strategies.aggregators.cohort import Cohort
+from umbel.strategies.learners.update_sums import Tap, Update
+
+
+class Collusion(Tap):
+    """Holds back the updates of the `faulty` sites, and at the round's end replaces each by the attack's vector."""
+
+    name = "attack"
+
+    def __init__(self, attack: Attack, faulty: Collection[str], seed: int) -> None:
+        super().__init__()
+        self._attack = attack
+        self._faulty = faulty
+        self._seed = seed
+
+    def begin_round(self, server: ServerRound) -> None:
+        self._server = server
+        self._honest = Cohort()
+        self._held: list[Update] = []
+
+    def intercept(self, update: Update) -> Iterable[Update]:
+        if update.site in self._faulty:
+            self._held.append(update)
+            return []
+        self._honest.add(update.delta.clone())  # an aggregator may change the update that it is given
+        return [update]
+
+    def flush(self) -> Iterable[Update]:
+        honest, held, server = self._honest, self._held, self._server
+        self.begin_round(server)
+        crafted = torch.zeros_like(server.weights)  # with no honest update there is nothing to go by
+        if held and len(honest):
+            self.state = to_device(self.state, server.weights.device)
+            generator = torch_generator(self._seed, server.round, "collude")
+            current = AttackRound(server.round, "", server.weights, server.named, generator, self.state, None, len(held))
+            with seeded_globals(self._seed, server.round, "collude", device=server.weights.device):
+                crafted = self._attack.checked("collude", self._attack.collude(honest, current), current)
+        return (replace(update, delta=crafted.clone()) for update in held)

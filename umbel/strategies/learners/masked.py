@@ -1,0 +1,150 @@
+"""Training under secure aggregation at the server: from the integers of each round's sum to the round's means."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from umbel.algorithms import ServerRound, Tensors
+from umbel.common.errors import UsageError, WireError
+from umbel.common.model.layout import Weights
+from umbel.common.model.nested import to_device
+from umbel.common.round import Contribution, Member, Summands
+from umbel.common.storage.state import State
+from umbel.common.wire.frames import STEPS
+from umbel.privacy.secure_sum.numbers import WIDE, read_total
+from umbel.privacy.secure_sum.scales import Scale
+from umbel.queries.train import Train
+from umbel.queries.train.summands import Others, UpdateSummands
+from umbel.server.sites.federation import Federation
+from umbel.server.sites.recorder import Event, Participation
+from umbel.strategies.learners.training import Training
+from umbel.strategies.learners.update_sums import UpdateSum
+
+
+class MaskedTrain(Train):
+    """`Train` in a secure sum. Set `outline` to the summands' lengths, and `parameters` to what the sites are told."""
+
+    outline: Summands
+    parameters: bytes
+
+    def summands(self) -> Summands:
+        return self.outline
+
+    def sum_parameters(self) -> bytes:
+        return self.parameters
+
+
+class MaskedUpdateSum(UpdateSum):
+    """A round's means, of which no site's own part is known. `decode` turns the unmasked integers into them."""
+
+    def __init__(
+        self,
+        federation: Federation,
+        server: ServerRound,
+        decode: Callable[[Contribution, "MaskedUpdateSum"], tuple[Tensor, Others] | None],
+    ) -> None:
+        super().__init__(federation, server)
+        self._decode = decode
+        self._steps = math.nan
+        self.extra_metrics["wrapped"] = 0
+
+    def add(self, contribution: Contribution) -> None:
+        if (decoded := self._decode(contribution, self)) is None:
+            return
+        self._delta, self._others = [decoded[0]], decoded[1]
+        self.used = [Participation(site, None, 0) for site in contribution.sites]
+        self.weight = round(self._others.weight)
+        if self._others.lost_state:
+            self.lost_state = ["a site"]
+        metrics = dict(self._others.metrics)
+        self._steps = metrics.pop(STEPS, math.nan)
+        self._means.add(metrics, 1)
+
+    def delta(self) -> Tensor:
+        return self._delta.pop()  # so that the caller can free it
+
+    def buffer_changes(self) -> Tensor | None:
+        return self._others.buffer_changes
+
+    def means(self) -> Tensors:
+        return self._others.terms
+
+
+class MaskedTraining(Training):
+    """Training in which the server sees only sums. Each sum moves the integers' step and the codec's shared state on.
+
+    Args:
+        summands: The layout of the sum.
+        scale: Picks the width and the step of the integers for each round.
+        divisor: What the sum of the updates is divided by, beside the sum of the sites' weights.
+    """
+
+    def __init__(self, federation: Federation, summands: UpdateSummands, scale: Scale, divisor: float) -> None:
+        super().__init__(federation, taps=())
+        self._summands = summands
+        self._scale = scale
+        self._divisor = divisor
+        self._shared = summands.first_shared
+        self._everyone = 0
+
+    def begin_round(self, number: int, members: Sequence[Member]) -> None:
+        super().begin_round(number, members)
+        self._everyone = len(members)
+
+    def query(self, number: int) -> Train:
+        federation = self._federation
+        query = MaskedTrain(federation, number, federation.downlink.reference, self.broadcast)
+        used = self._scale.format()
+        query.outline = self._summands.outline(used)
+        query.parameters = self._summands.pack_parameters(used, self._shared)
+        return query
+
+    def new_sum(self, number: int) -> MaskedUpdateSum:  # type: ignore[override]
+        return MaskedUpdateSum(self._federation, self._server_round(number), self._decode)
+
+    def step(self, weights: Weights, total: UpdateSum, *, share: float = 1.0) -> Weights:
+        """Learn the weight of all the sites from the sum, since no site tells its own, and then take the step.
+
+        Until a sum has had them all, the missing sites count as average ones, and no coupled state is kept.
+        """
+        if len(total.used) == self._everyone:
+            self._summed_weight = total.weight
+        self._total_weight = self._summed_weight or total.weight * self._everyone / len(total.used)
+        if not self._summed_weight and self._federation.plan.weighting == "examples":
+            self._broken = "no sum has yet had all the sites, whose total weight it needs"
+        return super().step(weights, total, share=share)
+
+    def state(self) -> State:
+        return {**super().state(), "secure": {"scale": self._scale.state, "shared": self._shared}}
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._scale.state = state["secure"]["scale"]
+        self._shared = to_device(state["secure"]["shared"], self._context.device)
+
+    def _decode(self, contribution: Contribution, into: MaskedUpdateSum) -> tuple[Tensor, Others] | None:
+        """Return the mean update and all else in an unmasked sum, or None if the sum has wrapped too badly to use."""
+        total = read_total([each.numpy() for each in contribution.parts["total"].values()])
+        used = self._scale.format()
+        if total.wrapped and used.bits == WIDE.bits:
+            raise WireError("a site's numbers are too large for it, or its bytes are wrong; try a lower train.lr")
+        is_usable = self._scale.observe(total)
+        if total.wrapped:
+            into.extra_metrics["wrapped"] = 1
+            outcome = "it is used with those few entries wrong" if is_usable else "the round counts as empty"
+            detail = f"the sum didn't fit its modulus, so {outcome}, and the next round has more room"
+            self._federation.recorder.notify(Event(into.server.round, "wrapped", "", detail))
+        if not is_usable:
+            return None
+        others = self._summands.read_others(total.others, sites=len(contribution.sites))
+        reference = self._federation.downlink.reference
+        mapping = self._summands.round_map(into.server.round, reference, self._shared)
+        mean = mapping.unrotate(torch.from_numpy(total.update * (used.step / (others.weight * self._divisor))))
+        delta = mapping.lift(mean)
+        if delta.shape != reference.vector.shape:
+            problem = f"{type(mapping.codec).__name__}.lift must return a vector like the update."
+            raise UsageError(problem, code="not-a-vector")
+        self._shared = self._summands.next_shared(mapping, mean)
+        return delta, others

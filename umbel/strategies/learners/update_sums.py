@@ -1,0 +1,213 @@
+"""The sums of a round of training: of the updates, the buffers, the algorithm's terms and the metrics."""
+
+import math
+from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from umbel.algorithms import ServerRound, Tensors
+from umbel.common.model.layout import Weights
+from umbel.common.plugin_values import named_numbers
+from umbel.common.round import Contribution
+from umbel.common.storage.state import State
+from umbel.common.wire.frames import OWN_METRICS, STEPS
+from umbel.privacy.adaptive import CLIP
+from umbel.privacy.mechanism import PrivateSum
+from umbel.server.sites.federation import Federation
+from umbel.server.sites.recorder import Participation
+from umbel.strategies.aggregators import Accumulator, AggregationRound
+from umbel.strategies.aggregators.mean import RunningMean
+from umbel.strategies.learners.base import MetricMeans, RoundSum
+
+
+@dataclass(frozen=True)
+class Update:
+    """One site's decoded update, on its way to the aggregator.
+
+    Attributes:
+        weight: Its weight in the mean.
+        parts: What the algorithm's `client_update` sent with it.
+        staleness: The number of the server's steps since the site was sent the weights that it trained from.
+    """
+
+    site: str
+    delta: Tensor
+    weight: int
+    buffer_changes: Tensor | None
+    parts: Tensors
+    staleness: int
+
+
+class Tap:
+    """Stands between the updates and the aggregator, as a simulation's attacks and observers do. This one is idle.
+
+    Attributes:
+        name: The key of its state in the checkpoint.
+    """
+
+    name = ""
+
+    def __init__(self) -> None:
+        self.state: State = {}
+
+    def begin_round(self, server: ServerRound) -> None:
+        """Forget any updates of a round that was begun before."""
+
+    def intercept(self, update: Update) -> Iterable[Update]:
+        """Return the updates that go on now in place of this one."""
+        return [update]
+
+    def flush(self) -> Iterable[Update]:
+        """Return the updates that were held back, once the round's last has come."""
+        return []
+
+    def after_step(self, aggregate: Tensor, weights: Weights) -> dict[str, float]:
+        """Return metrics for the round, given what the aggregator made of the updates and the next global weights."""
+        return {}
+
+
+class UpdateSum(RoundSum):
+    """What a round's updates come to, as the server's step needs it.
+
+    Attributes:
+        server: What the algorithm's methods for the server are given in this round.
+        weight: The weight of the sites that were used, on the scale of the weight of all the sites.
+        lost_state: The sites that trained without the algorithm's state that they should have had.
+        extra_metrics: Metrics that come from the aggregator and from taps.
+    """
+
+    def __init__(self, federation: Federation, server: ServerRound) -> None:
+        super().__init__()
+        self._federation = federation
+        self._context = federation.components.context
+        self._means = MetricMeans()
+        self._steps: float = 0  # NaN if some site's are unknown
+        self.server = server
+        self.weight = 0
+        self.lost_state: list[str] = []
+        self.extra_metrics: dict[str, float] = {}
+
+    @abstractmethod
+    def delta(self) -> Tensor:
+        """Return the aggregate of the updates. Call it once, after the last of them."""
+
+    @abstractmethod
+    def buffer_changes(self) -> Tensor | None:
+        """Return the aggregate of the changes to the model's buffers, if any travel."""
+
+    @abstractmethod
+    def means(self) -> Tensors:
+        """Return the weighted means of what the algorithm's `server_receive` returned."""
+
+    def states(self) -> dict[str, Tensors]:
+        """Return the aggregator's next state, for the parameters and for the buffers."""
+        return {}
+
+    def metrics(self) -> dict[str, float]:
+        privacy = self._context.privacy
+        record: dict[str, float] = {}
+        if privacy.publishes("steps") and math.isfinite(self._steps):
+            record["local_steps"] = round(self._steps)
+        if not self._federation.plan.round_kind.synchronous and self.used:
+            record["staleness"] = round(sum(used.staleness for used in self.used) / len(self.used), 3)
+        for name, mean in self._means.result().items():
+            is_umbels = name in OWN_METRICS or (name == CLIP and privacy.lets_leave("clip"))
+            record[name if is_umbels else f"train_{name}"] = mean
+        source = f"{self._context.algorithm.name}'s server.metrics"
+        return record | self.extra_metrics | named_numbers(self.server.metrics, source, "algorithm_")
+
+
+class ClearUpdateSum(UpdateSum):
+    """Takes a round's updates one at a time. Nothing of an update that it refuses stays in any sum.
+
+    Args:
+        begin: Makes an accumulator for one of the `rounds`.
+        rounds: What the aggregator is given for the parameters, and for the buffers.
+        taps: What the updates pass through on their way to the aggregator, in order.
+    """
+
+    def __init__(
+        self,
+        federation: Federation,
+        server: ServerRound,
+        begin: Callable[[AggregationRound], Accumulator],
+        rounds: tuple[AggregationRound, AggregationRound],
+        taps: Sequence[Tap],
+    ) -> None:
+        super().__init__(federation, server)
+        self._rounds = rounds
+        self._begin = begin
+        self._taps = taps
+        self._vectors = begin(rounds[0])
+        self._buffers: Accumulator | None = None
+        self._terms: dict[str, RunningMean] = defaultdict(RunningMean)
+
+    @property
+    def has_result(self) -> bool:
+        """A noised sum has a result even if it is empty, or the model's standing still would show the sample's size."""
+        return bool(self.used) or isinstance(self._vectors, PrivateSum)
+
+    def add(self, contribution: Contribution, *, staleness: int = 0) -> None:
+        (site,) = contribution.sites
+        parts = contribution.parts
+        privacy = self._context.privacy
+        plan = self._federation.plan
+        member = self._federation.roster.member(site)
+        weight = contribution.examples if plan.weighting == "examples" else 1
+        update = Update(site, parts["update"], weight, parts.get("buffers"), parts.get("algorithm", {}), staleness)
+        self._pass_on([update], self._taps)
+        reported = dict(contribution.metrics)
+        steps = reported.pop(STEPS, None)
+        if privacy.lets_leave("loss"):
+            self._means.add(reported, weight)
+        elif privacy.lets_leave("clip") and CLIP in reported:
+            self._means.add({CLIP: reported[CLIP]}, 1)
+        if steps is None and (plan.train.steps or not (member and member.introduction.hides_count)):
+            steps = plan.train.steps_for(contribution.examples)
+        known = int(steps) if steps is not None and 0 <= steps < math.inf else None
+        self._steps += math.nan if known is None else known
+        self.used.append(Participation(site, known if privacy.publishes("steps") else None, staleness))
+        self.weight += self._federation.weight_of(site)
+        if parts.get("lost_state"):
+            self.lost_state.append(site)
+
+    def delta(self) -> Tensor:
+        for place, tap in enumerate(self._taps, 1):
+            self._pass_on(tap.flush(), self._taps[place:])
+        delta = self._vectors.result()
+        self.extra_metrics |= named_numbers(getattr(self._vectors, "figures", {}), "The aggregator's figures")
+        return delta
+
+    def buffer_changes(self) -> Tensor | None:
+        return self._buffers.result() if self._buffers is not None else None
+
+    def means(self) -> Tensors:
+        return {name: mean.result().to(self.server.weights.dtype) for name, mean in self._terms.items()}
+
+    def states(self) -> dict[str, Tensors]:
+        return {"parameters": self._rounds[0].state, "buffers": self._rounds[1].state}
+
+    def _pass_on(self, updates: Iterable[Update], taps: Sequence[Tap]) -> None:
+        """Take updates through the `taps`, and add up those that come out."""
+        for update in updates:
+            if taps:
+                self._pass_on(taps[0].intercept(update), taps[1:])
+            else:
+                self._aggregate(update)
+
+    def _aggregate(self, update: Update) -> None:
+        algorithm = self._context.algorithm
+        if algorithm.reads_updates:
+            terms = algorithm.server_receive(update.delta, update.parts, replace(self.server, site=update.site))
+            for name, term in terms.items():
+                self._terms[name].add(term, update.weight)
+        for each in self._rounds:
+            each.sites.append(update.site)
+        self._vectors.add(update.delta, update.weight)
+        if update.buffer_changes is not None:
+            if self._buffers is None:
+                self._buffers = self._begin(self._rounds[1])
+            self._buffers.add(update.buffer_changes, update.weight)
