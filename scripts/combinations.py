@@ -7,7 +7,7 @@ from functools import cache
 import torch
 
 from umbel.algorithms import ALGORITHMS
-from umbel.common.errors import UsageError
+from umbel.compatibility import UnsoundCombination
 from umbel.experiment import load_experiment
 from umbel.tasks.context import ModelContext
 
@@ -52,8 +52,19 @@ CHOICES = {name: keys for group in GROUPS.values() for name, keys in group.items
 INTRODUCTION = """\
 # What combines
 
-This page is made by `make docs` from what the parts declare. A pair either works or is refused before the run, with the
-reason that its number leads to and the nearest sound choice. Each pair is tried on a ResNet with `train.steps` set.
+This page is made by `make docs` from what the components declare. A pair of choices either works or is refused before
+the run. One error lists all of a run's conflicts, each with its reason and the nearest sound choice. Only the two
+conflicts of weights that stay at a site come later, once the model is built. In Python the error's `code` is
+`unsound-combination`, and each of its `conflicts` has a `code`, a `reason` and a `fix`. The `fix` is a dict to pass as
+`overrides`, or words where no setting can mend the conflict.
+
+| Cell | Meaning |
+|---|---|
+| yes | The pair works. |
+| theory (N) | Only theory rules the pair out. `simulation.allow_unsound = true` lets a simulation run it. |
+| no (N) | The pair would weaken privacy or the masks, can't run, or would ignore a setting. No key lifts this. |
+
+N leads to the [reason](#reasons). Each pair is tried on a ResNet with `train.steps` set.
 The lattice codec is for QuAFL alone, `rotation` and `shared-lowrank` need secure aggregation, and weighting by examples
 is refused under privacy. Distributed noise has the same column for both units. Correlated noise and an adaptive
 clip combine as their unit does, with [a few more limits](privacy.md#an-adaptive-clip)."""
@@ -70,14 +81,29 @@ def overrides(first, second):
 
 
 @cache
-def refusal(first, second):
-    """Return why the pair is refused, or nothing if it is not."""
+def conflicts(first, second):
+    """Return the conflicts for which the pair of choices is refused. A pair that works has none."""
     try:
         ModelContext(load_experiment("digits", overrides(first, second)).config, torch.device("cpu"))
-    except UsageError as error:
-        reason = str(error).partition(" The nearest sound choice")[0]
-        return re.sub(f"^({'|'.join(kind.__name__ for kind in ALGORITHMS.builtin.values())})", "The algorithm", reason)
-    return ""
+    except UnsoundCombination as error:
+        return error.conflicts
+    return []
+
+
+def general_reason(conflict):
+    """Return a conflict's reason without the algorithm's name, so that all the algorithms can share one note."""
+    names = "|".join(kind.__name__ for kind in ALGORITHMS.builtin.values())
+    return re.sub(f"^({names})", "The algorithm", conflict.reason)
+
+
+def cell(pair, reasons):
+    """Return the verdict on a pair. `reasons` holds the number of each note so far, and gains any new note."""
+    found = conflicts(*pair)
+    if not found:
+        return "yes"
+    binding = [conflict for conflict in found if not conflict.liftable]
+    number = reasons.setdefault(general_reason((binding or found)[0]), len(reasons) + 1)
+    return f"no ({number})" if binding else f"theory ({number})"
 
 
 def print_table(title, rows, columns, reasons):
@@ -87,8 +113,7 @@ def print_table(title, rows, columns, reasons):
         cells = []
         for column in columns:
             pair = next((pair for pair in ((row, column), (column, row)) if pair in tried), None)
-            reason = pair and refusal(*pair)
-            cells.append(f"no ({reasons.setdefault(reason, len(reasons) + 1)})" if reason else "yes" * bool(pair))
+            cells.append(cell(pair, reasons) if pair else "")
         print(f"| {row} | {' | '.join(cells)} |")
 
 
@@ -96,12 +121,13 @@ def main():
     algorithms = list(GROUPS["algorithm"])
     others = [name for name in CHOICES if name not in algorithms]
     restrictive = [*GROUPS["strategy"], *GROUPS["privacy"], *GROUPS["secure"]]
-    unlisted = [pair for pair in pairs() if not set(pair) & {*algorithms, *restrictive} and refusal(*pair)]
+    unlisted = [pair for pair in pairs() if not set(pair) & {*algorithms, *restrictive} and conflicts(*pair)]
     reasons = {}
     print(INTRODUCTION)
     print_table("Algorithms", others, algorithms, reasons)
     print_table("Strategies and privacy", others, restrictive, reasons)
-    print("\nEvery other pair works" + "".join(f"; {a} with {b} does not: {refusal(a, b)}" for a, b in unlisted) + ".")
+    exceptions = "".join(f"; {' with '.join(pair)}: {cell(pair, reasons)}" for pair in unlisted)
+    print(f"\nEvery other pair works{exceptions}.")
     print("\n## Reasons\n", *(f"{number}. {reason}" for reason, number in reasons.items()), sep="\n")
 
 

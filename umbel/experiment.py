@@ -18,7 +18,7 @@ from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.compatibility import Choices, check_server, check_sites
+from umbel.compatibility import Choices, check_experiment, check_server
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.preprocessing import Encoding
 from umbel.privacy.accounting import calibrate, epsilon
@@ -185,7 +185,8 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     config = _with_dependent_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
-    check_sites(choices, continuous_inputs=task.continuous_inputs, overridden_hooks=overridden_hooks(type(task)))
+    hooks = overridden_hooks(type(task))
+    check_experiment(config, choices, aggregator, continuous_inputs=task.continuous_inputs, overridden_hooks=hooks)
     table = config.table()
     if isinstance(task, TableTask):
         task = _with_preprocessing(config, task, survey)
@@ -215,7 +216,7 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
             table["clients"]["per_round"] = min(config.clients.per_round, count)
     table["from_data"] = sorted(set(from_data)) if config.privacy.on else []
     config = parse(Config, table)
-    check_server(config, choices, aggregator)
+    check_server(config, choices, aggregator)  # again, now that a natural partition's sites have been counted
     if config.secure_aggregation.enabled:
         limits = Thresholds.of(config)
         chosen = {"threshold": limits.threshold, "colluders": limits.colluders}

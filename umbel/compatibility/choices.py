@@ -1,0 +1,47 @@
+"""The components of a run whose declarations the rules of combination compare."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from umbel.algorithms import ALGORITHMS
+from umbel.algorithms.checked import CheckedAlgorithm
+from umbel.common.codecs import CODECS, Codec
+from umbel.common.config.schema import Config, LinkConfig, Plan
+from umbel.privacy.base import Privacy
+from umbel.privacy.units import privacy_of
+
+
+@dataclass(frozen=True)
+class Choices:
+    """A run's algorithm, privacy unit and codecs, built from the server's config or from a site's plan."""
+
+    config: Config | Plan
+    algorithm: CheckedAlgorithm
+    privacy: Privacy
+    uplink: Codec
+    downlink: Codec
+
+    @classmethod
+    def of(cls, config: Config | Plan) -> Self:
+        return cls(
+            config,
+            CheckedAlgorithm(ALGORITHMS.build(config.algorithm, section="algorithm"), config.seed),
+            privacy_of(config),
+            CODECS.build(config.uplink, section="uplink"),
+            CODECS.build(config.downlink, section="downlink"),
+        )
+
+    @property
+    def links(self) -> list[tuple[str, LinkConfig, Codec]]:
+        """The name, the settings and the codec of the uplink, and then those of the downlink."""
+        return [("uplink", self.config.uplink, self.uplink), ("downlink", self.config.downlink, self.downlink)]
+
+    @property
+    def protects_sum(self) -> bool:
+        """Whether masks or the server's noise rest on each round being one plain sum of the updates."""
+        return self.privacy.noise_at_server or self.config.secure_aggregation.enabled
+
+    @property
+    def instead_of_quafl(self) -> dict[str, str]:
+        """The fix for a run that can't use QuAFL: FedBuff, which is asynchronous too, if the run can use FedBuff."""
+        return {"strategy.name": "sync" if self.protects_sum or self.algorithm.acts_at_server else "fedbuff"}
