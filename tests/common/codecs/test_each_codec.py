@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils import parameters_to_vector
 
 from tests.common.codecs.test_every_codec import context_for, noise
+from tests.support.errors import raises
 from umbel import WireError
 from umbel.common.codecs import CODECS
 from umbel.common.codecs.base import cosine
@@ -50,7 +51,7 @@ def test_positions_cost_little_more_than_their_entropy():
 
 
 def test_a_position_past_the_end_is_refused():
-    with pytest.raises(WireError, match="beyond"):
+    with raises("position-out-of-range", kind=WireError):
         unpack_positions(Reader(pack_positions(torch.tensor([3, 100]), 100)), 2, 100)
 
 

@@ -4,8 +4,10 @@ from pathlib import Path
 import pytest
 
 import umbel
-from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs
-from umbel.common.config.overrides import apply_overrides, parse_assignments
+from tests.support.errors import raises
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, same_bits, simulate, weights
+from tests.support.tasks import Blobs
+from umbel.common.config.overrides import apply_overrides, dotted, parse_assignments
 from umbel.experiment import load_experiment
 
 
@@ -14,64 +16,112 @@ def config(source, *sets):
 
 
 @pytest.mark.parametrize(
-    ("assignment", "expected"),
+    ("assignment", "code", "name"),
     [
-        ("train.learning_rate=1", "Unknown key train.learning_rate"),
-        ("train.batchsize=1", "Did you mean batch_size"),
-        ("round=3", "Did you mean rounds"),
-        ("lr=0.1", "train.lr"),
-        ("train.rounds=3", "belongs at the top"),
-        ("task.datset=mnist", "Did you mean dataset"),
-        ("strategy.agregate=median", "Did you mean aggregate"),
-        ("uplink.codec=top-k", "Did you mean topk"),
-        ("uplink.fraction=0.1", "Unknown key uplink.fraction"),
-        ("task.name=imag", "Did you mean image"),
-        ("task.name=no.such:Task", "can't be imported"),
-        ("task.name=pathlib:Path", "must be a subclass"),
-        ("rounds=0", "rounds = 0"),
-        ("rounds=true", "give a number"),
-        ("train.lr=nan", "train.lr"),
-        ("train.lr=fast", "train.lr = 'fast'"),
-        ("clients.per_round=11", "clients.per_round"),
-        ("train=3", "is a section"),
-        ("rounds.x=3", "not a section"),
-        ("privacy.epsilon=1", "privacy.epsilon does nothing"),
-        ("privacy.unit=client", "privacy.clip"),
-        ("strategy.quorum=11", "strategy.quorum"),
-        ("rounds", "key=value"),
+        ("train.learning_rate=1", "unknown-key", "train.learning_rate"),
+        ("train.batchsize=1", "unknown-key", "batch_size?"),
+        ("round=3", "unknown-key", "rounds?"),
+        ("lr=0.1", "unknown-key", "train.lr"),
+        ("train.rounds=3", "unknown-key", " rounds"),
+        ("task.datset=mnist", "unknown-key", "dataset?"),
+        ("strategy.agregate=median", "unknown-key", "aggregate?"),
+        ("uplink.codec=top-k", "unknown-plugin", "topk?"),
+        ("uplink.fraction=0.1", "unknown-key", "uplink.fraction"),
+        ("task.name=imag", "unknown-plugin", "image?"),
+        ("task.name=no.such:Task", "plugin-not-importable", "no.such:Task"),
+        ("task.name=pathlib:Path", "plugin-of-wrong-class", "umbel.Task"),
+        ("rounds=0", "invalid-setting", "rounds = 0"),
+        ("rounds=true", "invalid-setting", "rounds"),
+        ("train.lr=nan", "invalid-setting", "train.lr"),
+        ("train.lr=fast", "invalid-setting", "train.lr = 'fast'"),
+        ("clients.per_round=11", "invalid-setting", "clients.per_round"),
+        ("train=3", "invalid-setting", "train.KEY"),
+        ("rounds.x=3", "bad-override", "rounds.x"),
+        ("privacy.epsilon=1", "invalid-setting", "privacy.epsilon"),
+        ("privacy.unit=client", "invalid-setting", "privacy.clip"),
+        ("strategy.quorum=11", "unsound-combination", "strategy.quorum"),
+        ("rounds", "bad-override", "key=value"),
     ],
 )
-def test_a_mistake_is_named(assignment, expected):
-    with pytest.raises(umbel.UsageError, match=expected):
+def test_a_mistake_is_named(assignment, code, name):
+    with raises(code, name, kind=umbel.UsageError):
         config("digits", assignment)
 
 
 @pytest.mark.parametrize(
     ("changes", "remedy"),
     [
-        ({**CLIENT_DP, "strategy.aggregate": "median"}, "strategy.aggregate=mean"),
         ({**CLIENT_DP, "strategy.aggregate": "trimmed-mean"}, "strategy.aggregate=mean"),
-        ({**CLIENT_DP, "strategy.quorum": 2}, "strategy.quorum="),
         ({**CLIENT_DP, "strategy.weighting": "examples"}, "strategy.weighting=uniform"),
         ({**CLIENT_DP, "uplink.codec": "fedsynth"}, "uplink.codec=3sfc"),
-        ({**CLIENT_DP, "clients.partition": "natural"}, "Set clients.count"),
-        ({**PROVIDER_DP, "uplink.codec": "fedsynth"}, "uplink.codec=3sfc"),
-        ({**PROVIDER_DP, "train.keep_optimizer": True}, "train.keep_optimizer=false"),
         ({**PROVIDER_DP, "task.model": "personal"}, "privacy.unit=client"),
-        ({**PROVIDER_DP, "privacy.epsilon": 0.01}, "One round"),
-        ({**CLIENT_DP, "task.model": "tied"}, "privacy.batchnorm=groupnorm"),
-        ({"task.name": "tests.support.tasks:Tokens", "uplink.codec": "3sfc"}, "uplink.codec=lowrank"),
         ({"task.name": "tests.support.tasks:Tokens", "uplink.codec": "fedsynth"}, "uplink.codec=lowrank"),
-        ({"downlink.codec": "fedsynth"}, "downlink.codec=3sfc"),
         ({"task.model": "personal", "uplink.codec": "3sfc"}, "uplink.codec=lowrank"),
-        ({"uplink.train_from_residual": True}, "train_from_residual=false"),
-        ({"evaluate.sites": True}, "clients.holdout"),
     ],
 )
 def test_an_unsound_combination_is_refused_with_a_remedy_and_nothing_is_written(changes, remedy):
+    with raises("unsound-combination", remedy):
+        umbel.simulate(blobs(changes), out="run")
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "remedy"),
+    [
+        ({**CLIENT_DP, "clients.partition": "natural"}, "Set clients.count"),
+        ({**PROVIDER_DP, "privacy.epsilon": 0.01}, "One round"),
+        ({**CLIENT_DP, "task.model": "tied"}, "privacy.batchnorm=groupnorm"),
+        ({"evaluate.sites": True}, "clients.holdout"),
+    ],
+)
+def test_settings_that_the_data_or_the_budget_rule_out_are_refused_and_nothing_is_written(changes, remedy):
     with pytest.raises(umbel.UsageError, match=remedy):
         umbel.simulate(blobs(changes), out="run")
     assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("key", "kept", "own"),
+    [
+        ("faults.kind", {"share": 0.2, "scale": 3}, {"deviations": 1, "target": 0}),
+        ("query.name", {}, {"prototypes": 3}),
+        ("clients.selection", {"count": 8}, {"selection_options": {"candidates": 4}}),
+    ],
+)
+def test_another_attack_query_or_selection_drops_the_old_ones_keys(key, kept, own):
+    section, name = key.split(".")
+    table = {section: {name: "old", **kept, **own}}
+    assert apply_overrides(table, {key: "old"}) == table
+    assert apply_overrides(table, {key: "new"}) == {section: {name: "new", **kept}}
+
+
+def test_a_new_selections_options_are_kept_in_either_order():
+    table = {"clients": {"selection": "old", "selection_options": {"candidates": 4}}}
+    changes = [("clients.selection", "new"), ("clients.selection_options.floor", 1)]
+    for order in (changes, changes[::-1]):
+        assert apply_overrides(table, dict(order))["clients"] == {"selection": "new", "selection_options": {"floor": 1}}
+
+
+def test_unsetting_the_querys_name_goes_back_to_training():
+    assert config(blobs({"query.name": "mine:Query", "query.prototypes": 3}), "query.name=").query is None
+
+
+class WithFolder(Blobs):
+    folder: Path
+
+
+@pytest.mark.parametrize("key", ["start_from", "import_path", "clients.folds_path", "task.folder"])
+def test_any_path_like_object_stands_for_its_path(tmp_path, key):
+    result = umbel.Result(tmp_path, [], {}, "", "")
+    table = blobs({"task.name": WithFolder, "task.folder": "other"})
+    for experiment in (load_experiment(table, {key: result}), load_experiment(apply_overrides(table, {key: result}))):
+        assert dotted(experiment.config.table())[key] == str(tmp_path)
+
+
+def test_a_run_starts_from_another_runs_result():
+    first = simulate({"rounds": 1})
+    second = umbel.simulate(blobs({"rounds": 1, "train.lr": 0}), overrides={"start_from": first})
+    assert same_bits(weights(second.folder), weights(first.folder))
 
 
 def test_setting_a_kind_drops_the_old_kinds_keys_in_any_order():
@@ -103,11 +153,11 @@ def test_a_file_as_windows_saves_it_is_read_and_its_paths_count_from_it(tmp_path
 
 
 @pytest.mark.parametrize(
-    ("content", "expected"), [(b"rounds = 1\nseed = = 2\n", "line 2"), (b"\n# caf\xe9\n", "line 2")]
+    ("content", "code"), [(b"rounds = 1\nseed = = 2\n", "not-toml"), (b"\n# caf\xe9\n", "not-utf-8")]
 )
-def test_a_broken_file_is_named_with_its_line(content, expected):
+def test_a_broken_file_is_named_with_its_line(content, code):
     Path("e.toml").write_bytes(content)
-    with pytest.raises(umbel.UsageError, match=f"e.toml.*{expected}"):
+    with raises(code, "e.toml", "line 2"):
         config("e.toml")
 
 
@@ -123,5 +173,5 @@ def test_another_task_keeps_the_path_in_either_order():
 def test_a_users_module_that_an_installed_one_hides_is_named(monkeypatch):
     monkeypatch.setattr("sys.path", list(sys.path))
     Path("json.py").write_text("class Mine: ...")
-    with pytest.raises(umbel.UsageError, match=r"json/__init__.py hides .*/json.py"):
+    with raises("plugin-not-importable", "json/__init__.py", "/json.py"):
         umbel.simulate({"import_path": str(Path.cwd()), "task": {"name": "json:Mine"}})

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from umbel import UsageError
+from tests.support.errors import raises
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.state import dump_tensors, load_state, save_state
 
@@ -23,13 +23,13 @@ def test_a_tree_keeps_its_values_and_dtypes():
 def test_a_damaged_file_is_named(damage):
     save_state(PATH, {"a": torch.ones(4)}, version=1)
     PATH.write_bytes(damage(PATH.read_bytes()))
-    with pytest.raises(UsageError, match="damaged"):
+    with raises("damaged-file", PATH.name):
         load_state(PATH, version=1)
 
 
 def test_a_newer_format_is_refused():
     save_state(PATH, {}, version=2)
-    with pytest.raises(UsageError, match="newer Umbel"):
+    with raises("newer-format", PATH.name):
         load_state(PATH, version=1)
 
 

@@ -52,7 +52,7 @@ def unpack_positions(reader: Reader, count: int, size: int) -> Tensor:
         raise WireError(f"it holds {len(stops)} positions where {count} belong")
     positions = ((_gaps(stops) << bits) + low + 1).cumsum() - 1
     if positions[-1] >= size:
-        raise WireError("it holds a position beyond the model's end")
+        raise WireError("it holds a position beyond the model's end", code="position-out-of-range")
     return torch.from_numpy(positions).to(reader.device)
 
 

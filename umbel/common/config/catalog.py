@@ -82,7 +82,8 @@ class Catalog(Generic[P]):
                 )
             return self.builtin[name]
         if name not in installed.names:
-            raise UsageError(f"{where} is unknown. {suggest(name, [*self.builtin, *installed.names])}")
+            hint = suggest(name, [*self.builtin, *installed.names])
+            raise UsageError(f"{where} is unknown. {hint}", code="unknown-plugin")
         return self._import(installed[name].value, where)
 
     def build(self, config: OpenSection, *, section: str) -> P:
@@ -101,9 +102,12 @@ class Catalog(Generic[P]):
             remedy = MOVE_TO_A_FILE if module == "__main__" else "Install it, or set import_path."
             if isinstance(error, AttributeError) and error.obj is sys.modules.get(module) and module != "__main__":
                 remedy = suggest(attribute, [name for name, each in vars(error.obj).items() if isinstance(each, type)])
-            raise UsageError(f"{where} can't be imported: {error}. {_hidden(module) or remedy}") from None
+            remedy = _shadowing_remedy(module) or remedy
+            raise UsageError(f"{where} can't be imported: {error}. {remedy}", code="plugin-not-importable") from None
         if not (isinstance(kind, type) and issubclass(kind, self._base)):
-            raise UsageError(f"{where} must be a subclass of umbel.{self._base.__name__}.")
+            raise UsageError(
+                f"{where} must be a subclass of umbel.{self._base.__name__}.", code="plugin-of-wrong-class"
+            )
         if inspect.isabstract(kind):
             raise UsageError(f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.")
         return cast(type[P], kind)
@@ -121,7 +125,7 @@ def import_from(folder: Path | None) -> None:
         sys.path.append(str(folder))
 
 
-def _hidden(module: str) -> str:
+def _shadowing_remedy(module: str) -> str:
     """Return the remedy if one module of this name hides another, as an installed one hides a user's."""
     package = module.partition(".")[0]
     found = [PathFinder.find_spec(package, [folder]) for folder in sys.path]

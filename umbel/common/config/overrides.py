@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.common.config.schema import Config, PrivacyConfig, StrategyConfig
+from umbel.common.config.schema import Config, FaultsConfig, PrivacyConfig, StrategyConfig
 from umbel.common.config.settings import MAX_DEPTH
 from umbel.common.errors import UsageError
 
@@ -21,7 +21,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key:
-            raise UsageError(f"--set {assignment}: write it as key=value, such as --set train.lr=0.1.")
+            raise UsageError(
+                f"--set {assignment}: write it as key=value, such as --set train.lr=0.1.", code="bad-override"
+            )
         try:
             overrides[key] = tomllib.loads(f"value = {text}")["value"] if text else None
         except (ValueError, RecursionError):
@@ -37,7 +39,9 @@ def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
         if not equals or not key or key in grid:
-            raise UsageError(f"--grid {assignment}: give each key once, as in --grid train.lr=0.1,0.2.")
+            raise UsageError(
+                f"--grid {assignment}: give each key once, as in --grid train.lr=0.1,0.2.", code="bad-override"
+            )
         try:
             grid[key] = tomllib.loads(f"values = [{text}]")["values"]
         except (ValueError, RecursionError):
@@ -73,10 +77,12 @@ def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
         section, name = _locate(result, key)
         if value is None:
             section.pop(name, None)
+        elif isinstance(value, Mapping):
+            section[name] = copy.deepcopy(value)  # a later override may set a key in this table
         else:
-            section[name] = (
-                copy.deepcopy(value) if isinstance(value, Mapping) else value
-            )  # a later key may be set in it
+            section[name] = value
+    if "query.name" in overrides and overrides["query.name"] is None:  # there is no default query to fall back on
+        result.pop("query", None)
     return result
 
 
@@ -88,9 +94,11 @@ def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
     """Return a copy of `table` in which every path is absolute. Relative paths are counted from `base`."""
     result = {}
     for key, value in table.items():
+        if isinstance(value, os.PathLike):  # under any key, since a plug-in may name its paths as it likes
+            value = os.fsdecode(value)
         if isinstance(value, Mapping):
             value = anchor_paths(value, base)
-        elif is_path_key(key) and isinstance(value, str | int | Path):
+        elif is_path_key(key) and isinstance(value, str | int):
             value = str((base / os.path.expanduser(str(value))).resolve())  # noqa: PTH111 (Path's raises at an unknown user)
         result[key] = value
     return result
@@ -99,11 +107,11 @@ def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
 def _locate(table: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
     *parents, name = key.split(".")
     if len(parents) > MAX_DEPTH:
-        raise UsageError(f"Can't set {key[:40]}...: no key has so many parts.")
+        raise UsageError(f"Can't set {key[:40]}...: no key has so many parts.", code="bad-override")
     for parent in parents:
         table = table.setdefault(parent, {})
         if not isinstance(table, dict):
-            raise UsageError(f"Can't set {key}: {parent} is a value, not a section.")
+            raise UsageError(f"Can't set {key}: {parent} is a value, not a section.", code="bad-override")
     return table, name
 
 
@@ -118,7 +126,7 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
     match key:
         case "task.name":
             return [name for name in section if name != "path"]
-        case "uplink.codec" | "downlink.codec" | "algorithm.name":
+        case "uplink.codec" | "downlink.codec" | "algorithm.name" | "query.name":
             return list(section)
         case "task.dataset":  # MNIST and Fashion-MNIST name their files alike, so a kept path would be misread
             return [
@@ -144,7 +152,9 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
         case "strategy.optimizer":
             return ["lr", "momentum", "beta2", "eps", "adam_bias_correction"]
         case "faults.kind":
-            return ["deviations"]
+            return ["deviations", *(name for name in section if name not in FaultsConfig.model_fields)]
+        case "clients.selection":
+            return ["selection_options"]
         case "train.optimizer":
             return ["momentum"]
         case "train.schedule":

@@ -44,7 +44,8 @@ def parse(schema: type[S], values: Mapping[str, Any], *, section: str = "", besi
         return schema.model_validate(values)
     except ValidationError as error:
         problems = [_explain(schema, problem, section, list(beside)) for problem in error.errors()]
-        raise UsageError("\n".join(problems)) from None
+        misspelt = any(problem["type"] == "extra_forbidden" for problem in error.errors())
+        raise UsageError("\n".join(problems), code="unknown-key" if misspelt else "invalid-setting") from None
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -69,19 +70,22 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise UsageError(f"Can't read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+        raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.", code="not-utf-8") from None
     except RecursionError:
         raise UsageError(f"{path} is nested more than {MAX_DEPTH} deep, so it can't be a settings file.") from None
     except ValueError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from None
+        raise UsageError(f"{path} is not valid TOML: {error}.", code="not-toml") from None
 
 
 def _require_shallow(value: Any, depth: int = 0) -> None:
     """Raise `RecursionError` if tables or lists are nested more deeply than any setting is."""
     if depth > MAX_DEPTH:
         raise RecursionError
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _require_shallow(inner, depth + 1)
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
+            _require_shallow(inner, depth + 1)
 
 
 def _explain(schema: type[Settings], problem: ErrorDetails, section: str, beside: list[str]) -> str:

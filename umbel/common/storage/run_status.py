@@ -37,7 +37,7 @@ def read_json(path: Path) -> Record:
     except (ValueError, RecursionError):
         found = None
     if not isinstance(found, dict):
-        raise UsageError(f"{path} is damaged. Restore it from a copy.")
+        raise UsageError(f"{path} is damaged. Restore it from a copy.", code="damaged-file")
     return found
 
 
@@ -45,7 +45,10 @@ def read_status(folder: Path) -> Record:
     status = read_json(folder / "run.json")
     for key, shape in _SHAPES.items():
         if key in status and not isinstance(status[key], shape):
-            raise UsageError(f"{folder / 'run.json'} is damaged: {key} is {status[key]!r:.40}. Restore it from a copy.")
+            raise UsageError(
+                f"{folder / 'run.json'} is damaged: {key} is {status[key]!r:.40}. Restore it from a copy.",
+                code="damaged-file",
+            )
     return status
 
 

@@ -1,5 +1,6 @@
 """Arrays on disk, so that memory doesn't grow with the data."""
 
+import errno
 import math
 import os
 import tempfile
@@ -38,6 +39,17 @@ class SpillFile:
             raise self._problem(error) from None
         return SpilledArray(self, offset, array.shape, array.dtype)
 
+    def read(self, offset: int, count: int) -> NDArray[np.uint8]:
+        """Return `count` bytes from `offset` on. One system call may give fewer: on Linux, at most 2 GiB."""
+        raw = np.empty(count, np.uint8)
+        done = 0
+        while done < count:
+            got = os.preadv(self.file.fileno(), [raw[done:].data], offset + done)
+            if not got:
+                raise OSError(errno.EIO, f"A temporary file in {self.folder} ends {count - done} bytes early")
+            done += got
+        return raw
+
     def _problem(self, error: OSError) -> UsageError:
         return UsageError(f"Can't keep working data in {self.folder}: {error.strerror}. {self._remedy}.")
 
@@ -56,7 +68,6 @@ class SpilledArray:
 
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         start, stop, _ = rows.indices(len(self))
-        array = np.empty((stop - start, *self.shape[1:]), self.dtype)
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
-        os.preadv(self.spill.file.fileno(), [array.data], self.offset + start * row_bytes)
-        return array
+        raw = self.spill.read(self.offset + start * row_bytes, (stop - start) * row_bytes)
+        return raw.view(self.dtype).reshape(stop - start, *self.shape[1:])

@@ -1,18 +1,20 @@
 """Saved state: a tree of tensors, bytes and JSON values in one versioned safetensors file."""
 
 import json
+import struct
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.common.storage.pieces import safetensors_pieces
 from umbel.common.wire.binary import Bytes, to_bytes, view_bytes
 
 State = dict[str, Any]
@@ -28,7 +30,7 @@ def save_state(path: Path, state: Mapping[str, Any], *, version: int, mode: int 
 
     tree = json.dumps(state, default=store)
     metadata = {"format": str(version), "tree": tree, "crc32": _checksum(tree, tensors)}
-    write_atomic(path, safetensors_pieces(tensors, metadata), mode=mode)
+    write_atomic(path, _safetensors_pieces(tensors, metadata), mode=mode)
 
 
 def load_state(path: Path, *, version: int) -> State:
@@ -47,12 +49,15 @@ def load_state(path: Path, *, version: int) -> State:
             metadata = file.metadata()
             tensors = {key: file.get_tensor(key).clone() for key in file.keys()}  # noqa: SIM118 (it isn't iterable)
         if int(metadata["format"]) > version:
-            raise UsageError(f"{path} has format {metadata['format']}, from a newer Umbel. Upgrade Umbel to open it.")
+            raise UsageError(
+                f"{path} has format {metadata['format']}, from a newer Umbel. Upgrade Umbel to open it.",
+                code="newer-format",
+            )
         if metadata["crc32"] != _checksum(metadata["tree"], tensors):
             raise ValueError("its checksum is wrong")
         return json.loads(metadata["tree"], object_hook=fetch)
     except (safetensors.SafetensorError, KeyError, TypeError, ValueError) as error:
-        raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+        raise UsageError(f"{path} is damaged ({error}). Restore it from a copy.", code="damaged-file") from None
 
 
 def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> list[Bytes]:
@@ -61,7 +66,7 @@ def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> list[Bytes]:
     A tied tensor is stored under each of its names, so `load_state_dict` takes the result as it is.
     """
     tensors = {name: value for name, value in state_dict.items() if isinstance(value, Tensor)}
-    return safetensors_pieces(tensors, {"format": "pt", **metadata})
+    return _safetensors_pieces(tensors, {"format": "pt", **metadata})
 
 
 def _checksum(tree: str, tensors: Mapping[str, Tensor | bytes]) -> str:
@@ -69,3 +74,34 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor | bytes]) -> str:
     for _, value in sorted(tensors.items()):
         checksum = crc32(value if isinstance(value, bytes) else view_bytes(value), checksum)
     return str(checksum)
+
+
+def _safetensors_pieces(values: Mapping[str, Tensor | bytes], metadata: Mapping[str, str]) -> list[Bytes]:
+    """Return the header, and then each value's bytes. Plain bytes are stored as a vector of uint8."""
+    header: dict[str, object] = {"__metadata__": metadata}
+    pieces: list[Bytes] = []
+    end = 0
+    for name in sorted(values, key=lambda name: (-_dtype(values[name]).itemsize, name)):  # so that each is aligned
+        value = values[name]
+        pieces.append(value if isinstance(value, bytes) else view_bytes(value))
+        shape = [len(value)] if isinstance(value, bytes) else list(value.shape)
+        header[name] = {
+            "dtype": _dtype_name(_dtype(value)),
+            "shape": shape,
+            "data_offsets": [end, end + len(pieces[-1])],
+        }
+        end += len(pieces[-1])
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return [struct.pack("<Q", len(text)), text, *pieces]
+
+
+def _dtype(value: Tensor | bytes) -> torch.dtype:
+    return torch.uint8 if isinstance(value, bytes) else value.dtype
+
+
+@cache
+def _dtype_name(dtype: torch.dtype) -> str:
+    """Ask the library for its name of a dtype."""
+    ((_, described),) = safetensors.deserialize(safetensors.torch.save({"one": torch.empty(1, dtype=dtype)}))
+    return described["dtype"]

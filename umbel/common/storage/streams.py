@@ -3,7 +3,6 @@
 import io
 import itertools
 import logging
-import os
 import pickle
 from array import array
 from collections.abc import Iterable
@@ -63,7 +62,7 @@ class StoredStream(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         index = range(len(self))[index]
         start, end = self._ends[index : index + 2]
-        return pickle.loads(os.pread(self._spill.file.fileno(), end - start, start))
+        return pickle.loads(self._spill.read(start, end - start).data)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
