@@ -1,4 +1,4 @@
-"""Random generators derived from what they are for, so that no result depends on the order of the work."""
+"""Random generators seeded by their purpose, such as (seed, round, site), so that no result depends on work order."""
 
 import hashlib
 import json
@@ -14,11 +14,12 @@ Part = int | str
 
 
 def derive_key(*parts: Part) -> bytes:
-    """Return 32 bytes that depend on every part: usually the seed, the round, the site and the purpose."""
+    """Hash `parts` to a key of 32 bytes. The parts are usually the run's seed, the round, the site and a purpose."""
     return hashlib.sha256(json.dumps(parts).encode()).digest()
 
 
 def derive_seed(*parts: Part) -> int:
+    """Hash `parts` to a seed of 63 bits, as `derive_key` does to a key."""
     return int.from_bytes(derive_key(*parts)[:8], "little") >> 1
 
 
@@ -31,7 +32,7 @@ def numpy_generator(*parts: Part) -> np.random.Generator:
 
 
 def global_generators(device: torch.device | None) -> Callable[[], None]:
-    """Return a function that puts the global generators back as they are now."""
+    """Save the states of the global generators of torch, NumPy and `random`. Return a function that restores them."""
     states = [(generator, generator.get_state()) for generator in torch_generators(device)]
     python_state = random.getstate()
     numpy_state = np.random.get_state()
@@ -46,6 +47,7 @@ def global_generators(device: torch.device | None) -> Callable[[], None]:
 
 
 def seed_globals(*parts: Part, device: torch.device | None) -> None:
+    """Seed the global generators of torch, NumPy and `random` from `parts`."""
     seed = derive_seed(*parts)
     for offset, generator in enumerate(torch_generators(device)):
         generator.manual_seed(seed + offset)
@@ -55,7 +57,7 @@ def seed_globals(*parts: Part, device: torch.device | None) -> None:
 
 @contextmanager
 def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the global generators for code that takes none (dropout, a user's data set), and restore them after."""
+    """Seed the global generators for a block of code that takes no generator, such as dropout. Restore them after."""
     rewind = global_generators(device)
     seed_globals(*parts, device=device)
     try:
@@ -66,15 +68,16 @@ def seeded_globals(*parts: Part, device: torch.device | None = None) -> Iterator
 
 @contextmanager
 def watching_draws(device: torch.device | None = None) -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells, after the block, whether the block drew from the global generators."""
+    """Yield a function that tells, once the block has ended, whether the block drew from a global random generator."""
     states = [_global_states(device)]
     yield lambda: states[0] != states[1]
     states.append(_global_states(device))
 
 
 def torch_generators(device: torch.device | None) -> list[torch.Generator]:
-    cards = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
-    return [torch.default_generator, *(torch.cuda.default_generators[card] for card in cards)]
+    """Return torch's global generators: the CPU's, and every GPU's too if `device` is a GPU."""
+    gpus = range(torch.cuda.device_count() if device is not None and device.type == "cuda" else 0)
+    return [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)]
 
 
 def _global_states(device: torch.device | None) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""Codecs: an update to real bytes and back. Each file here that defines a named `Codec` registers it."""
+"""Codecs, which compress an update to bytes and back. Defining a named `Codec` in a file here registers it."""
 
 from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
 from umbel.common.codecs.linear import LinearCodec

@@ -16,16 +16,21 @@ from umbel.common.model.layout import Layout, Weights
 from umbel.common.wire.binary import Bytes, Reader, all_finite
 
 _BLOCK = 1 << 18
-_LEAST_SQUARE = 1e-20  # of a norm whose entries' squares float32 can still hold
+_LEAST_SQUARE = 1e-20  # below this squared norm, float32 may have rounded the entries' squares to zero
 
 
 class NotFinite(WireError):
-    """A message stands for numbers that are NaN or infinite."""
+    """A received message decodes to numbers that are NaN or infinite."""
 
 
 @dataclass(frozen=True)
 class SyntheticShape:
-    """The shape of one continuous input of a classifier, and its number of classes."""
+    """What a synthetic codec such as 3SFC must know of a classifier in order to make up examples for it.
+
+    Args:
+        inputs: The shape of one continuous input, without the batch dimension.
+        classes: The number of classes.
+    """
 
     inputs: tuple[int, ...]
     classes: int
@@ -33,11 +38,11 @@ class SyntheticShape:
 
 @dataclass(frozen=True, kw_only=True)
 class CodecContext:
-    """What a codec may use besides the update. Most need only the layout."""
+    """What a codec may use, besides the update or the message, to encode or decode. Most codecs need only `layout`."""
 
     layout: Layout
-    model: nn.Module  # for its structure only: the values that it holds are anyone's
-    reference: Weights  # the same bits at both ends; decoding happens on its device
+    model: nn.Module  # for its structure only: its weights may be any site's
+    reference: Weights  # the weights that sender and receiver share exactly; decoding happens on their device
     synthetic: SyntheticShape | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)  # when encoding
     seed: int = 0  # the run's
@@ -47,36 +52,64 @@ class CodecContext:
     state: Any = field(default_factory=dict)  # when encoding, with `keeps_state`: a dict of tensors that lasts
     feedback: bool = True  # when encoding: whether what the message lacks will be sent later
     own: Tensor | None = None  # when decoding a keyed codec: the receiver's own weights
-    distances: Tensor | None = None  # when encoding one: how far off those may be, for each tensor
+    distances: Tensor | None = None  # when encoding a keyed codec: for each tensor, how far `own` may be off
     # At a site without privacy: the loss of a forward function on a fresh batch of the site's own data.
     real_loss: Callable[[Callable[..., Any]], Tensor] | None = None
 
 
 class Codec(Plugin):
-    """Turns a flat update into bytes and back. It holds settings, and keeps any state in its context.
+    """The base class of compression methods: a codec turns a flat update into bytes, and those bytes back.
 
-    A subclass writes `encode` and `read`. `read` gets untrusted bytes: it takes every size from the layout and its
-    own settings, and raises `WireError` at anything else.
+    A subclass writes `encode` and `read`, and its fields are its keys under `[uplink]` or `[downlink]`. A codec holds
+    only settings, and keeps any state in `context.state`. `read` gets untrusted bytes: it takes every size from the
+    layout and its own settings, and raises `WireError` at anything else.
+
+    Attributes:
+        lossy: Whether the decoded update may differ from the original.
+        unbiased: Whether the decoded update equals the original on average.
+        wants_feedback: The default of `error_feedback`, which adds what a message lost to the next update.
+        synthetic: Whether the codec runs the model on made-up inputs, so that the task's inputs must be continuous.
+        reads_data: Whether `encode` uses the site's training data, which differential privacy refuses.
+        keeps_state: Whether `encode` changes `context.state`.
+        keyed: Whether a message carries a whole model, which the receiver decodes with the help of a nearby model of
+            its own, as in QuAFL.
     """
 
     lossy: ClassVar[bool] = True
     unbiased: ClassVar[bool] = False
-    wants_feedback: ClassVar[bool] = True  # the default of `error_feedback`
-    synthetic: ClassVar[bool] = False  # runs the model, so it needs continuous inputs
+    wants_feedback: ClassVar[bool] = True
+    synthetic: ClassVar[bool] = False
     reads_data: ClassVar[bool] = False
-    keeps_state: ClassVar[bool] = False  # `encode` changes `context.state`
-    keyed: ClassVar[bool] = False  # carries a whole model, to a receiver that holds one near it
+    keeps_state: ClassVar[bool] = False
+    keyed: ClassVar[bool] = False
 
     @abstractmethod
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        """Return the message for a finite vector of `context.layout.size` entries, which must be left as it is."""
+        """Compress an update, and return the bytes to send.
+
+        Args:
+            update: A finite vector of `context.layout.size` entries. Don't change it in place.
+            context: The model's layout, a seeded random generator, and the codec's state.
+        """
 
     @abstractmethod
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        """Take one message from `reader` and return the vector that it stands for."""
+        """Take one message that `encode` wrote from `reader`, and return the update that it stands for.
+
+        Args:
+            reader: The received bytes, which can't be trusted. All of them must be consumed.
+            context: The model's layout, and the reference weights that both ends hold.
+        """
 
     def decode(self, payload: Bytes, context: CodecContext) -> Tensor:
-        """Call `read`, and make the checks that every codec needs."""
+        """Return the update in a message. Raise `WireError` if bytes are left over, or the update is malformed.
+
+        This calls `read`, and checks the result's length and that it is finite.
+
+        Args:
+            payload: The bytes that `encode` returned.
+            context: As for `read`.
+        """
         reader = Reader(payload, context.reference.vector.device)
         update = self.read(reader, context).to(context.layout.dtype)
         reader.finish()
@@ -87,11 +120,16 @@ class Codec(Plugin):
         return update
 
     def feeds_back(self, link: LinkConfig) -> bool:
+        """Return whether error feedback is on, so that what a message loses is added to the next update.
+
+        Args:
+            link: The `[uplink]` or `[downlink]` section that names this codec.
+        """
         return self.lossy and (self.wants_feedback if link.error_feedback is None else link.error_feedback)
 
 
 def cosine(first: Tensor, second: Tensor) -> float:
-    """Return the cosine between two vectors. Two zero vectors agree; one alone doesn't."""
+    """Return the cosine similarity of two vectors. It is 1 if both are zero, and 0 if only one is."""
     products = _products(first, second)
     if not all(_LEAST_SQUARE < each < math.inf for each in products[:2]):
         products = _products(first.double(), second.double())
@@ -100,7 +138,7 @@ def cosine(first: Tensor, second: Tensor) -> float:
 
 
 def _products(first: Tensor, second: Tensor) -> list[float]:
-    """Return each vector's product with itself, and then the product of the two. Long sums are taken in float64."""
+    """Return the dot products first·first, second·second and first·second. Blocks are summed in float64."""
     blocks = zip(first.split(_BLOCK), second.to(first.dtype).split(_BLOCK), strict=True)
     products = [each for one, other in blocks for each in (one.dot(one), other.dot(other), one.dot(other))]
     return torch.stack(products).view(-1, 3).sum(0, dtype=torch.float64).tolist()

@@ -14,7 +14,7 @@ _NO_STATE = ReadOnly({}, "A codec has state only in `encode`, and only with keep
 
 
 class Channel:
-    """A codec, with all that it needs in order to encode and decode one model's updates."""
+    """A codec bound to one model and one direction of traffic. It builds the codec's contexts and checks its output."""
 
     def __init__(
         self,
@@ -38,7 +38,11 @@ class Channel:
     def context(
         self, reference: Weights, *purpose: Part, number: int, site: str = "", state: dict[str, Tensor] | None = None
     ) -> CodecContext:
-        """Return the context of one message. `purpose` seeds the encoder, and `state` is its to change."""
+        """Return the codec's context for one message of round `number`.
+
+        `purpose` seeds the encoder's random generator. The encoder may change `state` only if the codec sets
+        `keeps_state`.
+        """
         writable = state is not None and self.codec.keeps_state
         return CodecContext(
             layout=self._layout,
@@ -53,7 +57,7 @@ class Channel:
         )
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        """Call the codec, which may be a user's, and check what it does."""
+        """Encode an update, and check that the codec, maybe a user's, returns bytes and keeps no hidden state."""
         name = type(self.codec).__name__
         message = self.codec.encode(update, context)
         if not isinstance(message, bytes | bytearray | memoryview):

@@ -1,4 +1,4 @@
-"""The lattice code of QuAFL (Zakerinia et al. 2024), with a checksum that catches a miss."""
+"""The lattice code of QuAFL (Zakerinia et al. 2024), with a checksum that detects a wrongly decoded model."""
 
 import math
 import struct
@@ -23,11 +23,11 @@ _FINEST = 2.0**-23  # of a tensor's largest entry: float32 holds no more, and th
 
 
 class OutOfRange(WireError):
-    """The receiver's model is too far from the sender's for this code."""
+    """A lattice message can't be decoded, since the receiver's model is too far from the sender's."""
 
 
 class Lattice(Codec):
-    """Sends each entry's point on a grid, modulo 2^bits. The receiver takes the match nearest to its own model."""
+    """Rounds each weight to a grid and sends its index modulo 2^bits. The receiver picks the match nearest its own."""
 
     name: ClassVar[str] = "lattice"
     unbiased: ClassVar[bool] = True
@@ -82,9 +82,9 @@ class Lattice(Codec):
 
 
 def for_attempt(codec: Codec, attempt: int) -> Codec:
-    """Return the codec to use after `attempt` lattice misses.
+    """Return the codec to use after `attempt` lattice messages have failed with `OutOfRange`.
 
-    That is `codec` itself at first, then the same with more range at the same step, and then an exact one.
+    That is `codec` itself at first, then a lattice with more range at the same step, and then the uncompressed codec.
     """
     if not isinstance(codec, Lattice) or attempt == 0:
         return codec

@@ -32,22 +32,43 @@ class LinearCodec(Codec):
                 return torch.nn.functional.pad(coefficients, (0, context.layout.size - len(coefficients)))
     """
 
-    needs_sum: ClassVar[bool] = False  # it is of no use without secure aggregation
+    needs_sum: ClassVar[bool] = False  # whether the codec is refused without secure aggregation
 
     @abstractmethod
     def project(self, update: Tensor, context: CodecContext) -> Tensor:
-        """Return the update's coefficients, as a vector that has the same length in every round."""
+        """Compress an update linearly, and return its coefficients as a vector of the same length in every round.
+
+        Args:
+            update: A vector of `context.layout.size` entries.
+            context: The layout, and the `seed`, `round` and `shared` tensors that all sites have in common.
+        """
 
     @abstractmethod
     def lift(self, coefficients: Tensor, context: CodecContext) -> Tensor:
-        """Return the update that the coefficients stand for."""
+        """Expand coefficients back into an update of `context.layout.size` entries, linearly.
+
+        Args:
+            coefficients: What `project` returned at one site, or the mean of that over the sites.
+            context: As for `project`.
+        """
 
     def first_shared(self, context: CodecContext) -> dict[str, Tensor]:
-        """Return the first round's `context.shared`. A codec that has any needs secure aggregation, which sends it."""
+        """Return the tensors that the server sends all sites as `context.shared` in round 1, such as a basis.
+
+        Only secure aggregation sends these tensors, so a codec that overrides this method needs secure aggregation.
+
+        Args:
+            context: The model's layout and the run's seed.
+        """
         return {}
 
     def next_shared(self, mean: Tensor, context: CodecContext) -> dict[str, Tensor]:
-        """Return the next round's, with the same names and shapes. `mean` is that of this round's coefficients."""
+        """Return the next round's `context.shared`, with the same names and shapes as this round's.
+
+        Args:
+            mean: The mean of the sites' coefficients in this round.
+            context: This round's context.
+        """
         return dict(context.shared)
 
     @property
@@ -65,9 +86,11 @@ class LinearCodec(Codec):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundMap:
-    """The way from an update to the numbers that are summed in one round, and back. Those are float64, on the CPU.
+    """Maps an update to the numbers that one round's secure sum adds up, and maps their sum back to an update.
 
-    Rotation is by random signs and an orthonormal DCT. It keeps norms, and makes all the entries about equally large.
+    The map is the codec's projection and then, if `rotates`, a rotation by random signs and an orthonormal DCT. The
+    rotation keeps norms and makes all entries about equally large, so that they round well. The numbers are float64, on
+    the CPU.
     """
 
     codec: LinearCodec
@@ -108,7 +131,7 @@ class RoundMap:
 
 
 def public_bytes(count: int, *parts: Part) -> bytes:
-    """Return random bytes that follow from `parts`, and are the same with every version of NumPy and PyTorch."""
+    """Return `count` pseudo-random bytes seeded by `parts`. They are the same with every NumPy and PyTorch version."""
     return hashlib.shake_128(derive_key(*parts)).digest(count)
 
 

@@ -18,7 +18,7 @@ _TOP_WEIGHT = 127
 
 
 class _Matrix(NamedTuple):
-    """A weight tensor seen as rows by columns. A bias that follows it in the layout rides along as one more column."""
+    """A weight tensor's place in the flat vector, as a matrix. A bias that follows it counts as one more column."""
 
     start: int
     rows: int
@@ -94,6 +94,7 @@ class LowRank(Codec):
         return torch.stack([nearest_levels(row, self.bits) for row in rows.float()]).double()
 
     def _divide(self, layout: Layout) -> tuple[list[_Matrix], list[slice]]:
+        """Split the model's tensors into the matrices that are worth factoring, and the slices of all the others."""
         matrices: list[_Matrix] = []
         others = []
         start = 0

@@ -1,4 +1,4 @@
-"""Bit packing and gap coding. They use NumPy, whose many small steps cost a fraction of torch's."""
+"""Packing small integers into bits, and coding sorted positions. NumPy does these small steps faster than torch."""
 
 import math
 from typing import Any
@@ -24,7 +24,7 @@ def pack(values: Tensor, bits: int) -> bytes:
 
 
 def unpack(reader: Reader, count: int, bits: int) -> Tensor:
-    """Read `count` values that `pack` wrote, as uint8 where they fit."""
+    """Read `count` integers of `bits` bits each that `pack` wrote. Up to 8 bits, the result is uint8."""
     return torch.from_numpy(unpack_array(reader, count, bits)).to(reader.device)
 
 
@@ -42,6 +42,7 @@ def pack_positions(positions: Tensor, size: int) -> bytes:
 
 
 def unpack_positions(reader: Reader, count: int, size: int) -> Tensor:
+    """Read `count` positions below `size` that `pack_positions` wrote. Raise `WireError` if they are not valid."""
     bits = _rice_bits(count, size)
     low = unpack_array(reader, count, bits)
     length = reader.varint()
@@ -85,13 +86,14 @@ def unpack_array(reader: Reader, count: int, bits: int) -> Integers:
 
 
 def _gaps(ascending: Integers) -> Integers:
-    """Return how many numbers from zero up are left out before each of these."""
+    """Return the number of integers that are skipped before each ascending position: [2, 3, 7] gives [2, 0, 3]."""
     gaps = ascending.copy()
     gaps[1:] -= ascending[:-1] + 1
     return gaps
 
 
 def _fields(bits: int) -> list[tuple[int, int]]:
+    """Cut an integer of `bits` bits into fields of 8, 4, 2 and 1 bits, and return each field's shift and width."""
     widths = [8] * (bits // 8) + [width for width in (4, 2, 1) if bits % 8 & width]
     return [(sum(widths[:index]), width) for index, width in enumerate(widths)]
 

@@ -21,9 +21,9 @@ def mean_magnitude(values: Tensor) -> Tensor:
 
 
 def nearest_levels(values: Tensor, bits: int) -> Tensor:
-    """Return the odd integers below 2**bits in magnitude that, times one scale, best match `values`.
+    """Quantise `values` to `bits` bits: return odd integers below 2**bits in magnitude, proportional to the values.
 
-    The step is the best of several, tried on a sample: at few bits it pays to clip the largest entries.
+    The step between levels is the best of several, tried on a sample: at few bits it pays to clip the largest entries.
     """
     half = 2 ** (bits - 1)
     largest = values.abs().max()
@@ -58,9 +58,9 @@ def read_rounded(reader: Reader, count: int, bits: int) -> Tensor:
 
 
 def uniform_source(generator: torch.Generator, device: torch.device) -> Callable[[int], Tensor]:
-    """Return a function that draws uniform numbers on `device`.
+    """Return a function that draws a given count of uniform numbers in [0, 1) on `device`, seeded from `generator`.
 
-    On a CPU it uses NumPy, which makes them about twice as fast as torch.
+    On a CPU the function uses NumPy, which is about twice as fast as torch.
     """
     seed = int(torch.randint(2**62, (), generator=generator))
     if device.type == "cpu":

@@ -13,7 +13,10 @@ from umbel.common.codecs.linear import LinearCodec, public_bytes
 
 
 class RandomK(LinearCodec):
-    """Sends the next stretch of one random order of the entries, so that each has its turn and no position travels."""
+    """Sends a share of the entries in each round, going through one random order that all sites know.
+
+    Every entry is thus sent in turn, and no positions need to be sent.
+    """
 
     name: ClassVar[str] = "random-k"
 

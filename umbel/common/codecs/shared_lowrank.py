@@ -21,7 +21,10 @@ from umbel.common.seeding import torch_generator
 
 
 class SharedLowRank(LinearCodec):
-    """Sends each matrix along `rank` directions on either side, which follow the last sums. Small tensors go whole."""
+    """Sends each matrix's projections onto `rank` left and right directions that all sites share.
+
+    The server updates the directions from each round's sum. Tensors that are too small to factor are sent whole.
+    """
 
     name: ClassVar[str] = "shared-lowrank"
 
@@ -42,7 +45,7 @@ class SharedLowRank(LinearCodec):
             if sides := self._sides(slot):
                 left, right = _bases(slot, context, update)
                 matrix = part.reshape(sides)
-                parts += [matrix @ right, _beside(right, matrix.T @ left)]
+                parts += [matrix @ right, _orthogonal_part(right, matrix.T @ left)]
             else:
                 parts.append(part)
         return torch.cat([part.reshape(-1) for part in parts])
@@ -54,7 +57,7 @@ class SharedLowRank(LinearCodec):
                 parts.append(first)
             else:
                 left, right = _bases(slot, context, coefficients)
-                parts.append((first @ right.T + left @ _beside(right, second).T).view(-1))
+                parts.append((first @ right.T + left @ _orthogonal_part(right, second).T).view(-1))
         return torch.cat(parts)
 
     def next_shared(self, mean: Tensor, context: CodecContext) -> dict[str, Tensor]:
@@ -63,18 +66,18 @@ class SharedLowRank(LinearCodec):
             if second is not None:
                 left, right = _bases(slot, context, mean)
                 shared[f"{slot.name}.U"] = _orthonormal(first)
-                shared[f"{slot.name}.V"] = _orthonormal(_beside(right, second) + right @ (first.T @ left))
+                shared[f"{slot.name}.V"] = _orthonormal(_orthogonal_part(right, second) + right @ (first.T @ left))
         return shared
 
     def _sides(self, slot: Slot) -> tuple[int, int] | None:
-        """Return the tensor's rows and columns, if its factors are smaller than it is."""
+        """Return a tensor's rows and columns as a matrix, or None if factoring would not make the tensor smaller."""
         if len(slot.shape) < 2 or not slot.size:
             return None
         sides = slot.shape[0], slot.size // slot.shape[0]
         return sides if self.rank * sum(sides) < slot.size else None
 
     def _split(self, coefficients: Tensor, context: CodecContext) -> Iterator[tuple[Slot, Tensor, Tensor | None]]:
-        """Yield each tensor with its A and B, or with its own entries alone."""
+        """Split coefficients by tensor: yield each slot with its two factors, or with its plain entries and None."""
         start = 0
         for slot in context.layout.shared:
             sides = self._sides(slot)
@@ -91,7 +94,7 @@ def _bases(slot: Slot, context: CodecContext, like: Tensor) -> tuple[Tensor, Ten
     return context.shared[f"{slot.name}.U"].to(like), context.shared[f"{slot.name}.V"].to(like)
 
 
-def _beside(basis: Tensor, columns: Tensor) -> Tensor:
+def _orthogonal_part(basis: Tensor, columns: Tensor) -> Tensor:
     """Return the part of the columns that is orthogonal to the basis."""
     return columns - basis @ (basis.T @ columns)
 

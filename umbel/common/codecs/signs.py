@@ -1,6 +1,6 @@
-"""Codecs that send signs and one shared magnitude.
+"""Codecs that send the entries' signs and a shared magnitude.
 
-That magnitude is the mean of those that it stands for, which is the least-squares choice.
+The magnitude is the mean absolute value of the entries that it replaces, which is the least-squares choice.
 """
 
 from typing import ClassVar

@@ -12,7 +12,7 @@ from umbel.common.errors import UsageError
 
 
 class Subset(LinearCodec):
-    """Sends the named tensors whole. The others keep their first values, such as those of a warm start."""
+    """Sends only the named tensors, uncompressed. The model's other tensors keep their initial values."""
 
     name: ClassVar[str] = "subset"
     wants_feedback: ClassVar[bool] = False

@@ -22,7 +22,7 @@ _FLOAT16_MAX = 65504.0
 class SyntheticCodec(Codec):
     """The base of the codecs that send made-up inputs, their soft labels and one scale.
 
-    The receiver's model turns them back into an update.
+    The receiver takes its model's gradients on those examples, and so turns them back into an update.
     """
 
     synthetic: ClassVar[bool] = True
@@ -36,7 +36,7 @@ class SyntheticCodec(Codec):
 
     @abstractmethod
     def expand(self, inputs: Tensor, labels: Tensor, context: CodecContext) -> Tensor:
-        """Return the direction that the examples stand for. It is differentiable in them if they require gradients."""
+        """Return the unscaled update that synthetic examples decode to, differentiably if they require gradients."""
 
     @abstractmethod
     def fit(self, direction: Tensor, size: float, context: CodecContext) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ class SyntheticCodec(Codec):
         return direction * scale if scale != 0 else torch.zeros_like(direction)
 
     def noise(self, context: CodecContext) -> tuple[Tensor, Tensor]:
-        """Return random inputs and labels to start the search from. Real data would be carried in the message."""
+        """Return random inputs and labels to start the search from. A start from real data could leak that data."""
         shape = _shape(context)
         device = context.reference.vector.device
         inputs = torch.randn(self.count, *shape.inputs, generator=context.generator)
@@ -80,9 +80,9 @@ class SyntheticCodec(Codec):
 
 
 def model_at(vector: Tensor, context: CodecContext) -> Callable[..., Any]:
-    """Return the model's forward function at the parameters `vector` and the reference's buffers.
+    """Return the model's forward function with the flat `vector` as its parameters, and the reference weights' buffers.
 
-    The model itself is untouched.
+    The model itself is not changed.
     """
     layout = context.layout
     tensors = {slot.name: part.to(slot.dtype) for slot, part in zip(layout.shared, layout.split(vector), strict=True)}
@@ -91,9 +91,9 @@ def model_at(vector: Tensor, context: CodecContext) -> Callable[..., Any]:
 
 
 def gradient(vector: Tensor, inputs: Tensor, labels: Tensor, context: CodecContext) -> Tensor:
-    """Return the gradient of the cross-entropy at the parameters `vector`.
+    """Return the gradient of the cross-entropy on synthetic examples, at the flat parameters `vector`.
 
-    Labels are any real numbers, so that each example carries its own weight.
+    The soft labels may be any real numbers, so that each example carries its own weight.
     """
     vector = vector if vector.requires_grad else vector.detach().requires_grad_()
     logits = model_at(vector, context)(inputs.to(context.layout.shared[0].dtype))

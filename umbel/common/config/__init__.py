@@ -1,1 +1,1 @@
-"""Experiment files: their schema, overrides and recipes, and finding the stages that they name."""
+"""Experiment files: their schema, overrides and recipes, and finding the plug-ins that they name."""

@@ -20,7 +20,7 @@ MOVE_TO_A_FILE = "Move the class from the script or notebook into a module, and 
 
 
 class Plugin(Settings):
-    """A stage whose fields are its keys in the experiment file."""
+    """A component that an experiment picks by name, such as a codec. Its fields are its keys in the experiment file."""
 
     name: ClassVar[str]
 
@@ -37,10 +37,12 @@ P = TypeVar("P", bound=Plugin)
 
 
 class Catalog(Generic[P]):
-    """Every named subclass of `base` in the modules of `package`: writing the file registers it.
+    """Finds the plug-ins of one kind, such as the codecs, by the name that an experiment gives.
 
-    Other packages add theirs as entry points, in a group named after the package, such as `umbel.codecs`.
-    A name that is both built in and installed is refused, since either choice could run the wrong code in silence.
+    A name is built in, installed, or of the form `module:Class`. Every subclass of `base` that sets `name` in a module
+    of `package` is built in. Other packages install theirs as entry points, in a group such as `umbel.codecs`. A name
+    that is both built in and installed is refused, since either choice could silently run the wrong code. `key` is the
+    config key that holds the name.
     """
 
     def __init__(self, base: type, package: str, *, key: str) -> None:
@@ -61,12 +63,12 @@ class Catalog(Generic[P]):
         return getattr(config, self._key)
 
     def knows(self, config: OpenSection) -> bool:
-        """Return whether `config` names a module, or a stage that is built in or installed. Nothing is imported."""
+        """Return whether `config` names a built-in or installed plug-in or a `module:Class`. Nothing is imported."""
         name = self.name_in(config)
         return ":" in name or name in self.builtin or name in self._installed().names
 
     def find(self, config: OpenSection, *, section: str) -> type[P]:
-        """Return the class that `config` names."""
+        """Return the plug-in class that `config` names. `section` is the config section's name, for error messages."""
         name = self.name_in(config)
         where = f"{section}.{self._key} = {name!r}"
         if ":" in name:
@@ -115,18 +117,21 @@ class Catalog(Generic[P]):
 
 @cache
 def _entry_points(group: str, search_path: tuple[str, ...]) -> EntryPoints:
-    """Return a group's entry points. Finding them reads every installed package, so it is done once for each path."""
+    """Return a group's entry points. The search reads every installed package, so it is cached for each `sys.path`."""
     return entry_points(group=group)
 
 
 def import_from(folder: Path | None) -> None:
-    """Let `module:Class` names find their modules in `folder`, after the installed ones."""
+    """Add `folder` to the end of `sys.path`, so that `module:Class` names can refer to the user's own files there."""
     if folder is not None and str(folder) not in sys.path:
         sys.path.append(str(folder))
 
 
 def _shadowing_remedy(module: str) -> str:
-    """Return the remedy if one module of this name hides another, as an installed one hides a user's."""
+    """Return advice if two modules on `sys.path` have this name, or else "".
+
+    An installed module then hides the user's own, which explains why the user's class was not found.
+    """
     package = module.partition(".")[0]
     found = [PathFinder.find_spec(package, [folder]) for folder in sys.path]
     files = list(dict.fromkeys(os.path.realpath(spec.origin) for spec in found if spec and spec.origin))

@@ -7,6 +7,7 @@ from umbel.common.errors import UsageError
 
 
 def require(module: str, *, extra: str) -> Any:
+    """Import an optional library, or raise a `UsageError` that says which of Umbel's extras to install."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

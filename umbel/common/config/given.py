@@ -1,4 +1,8 @@
-"""Classes that a config was given as objects. It holds their names, which can't always be imported."""
+"""A registry of the classes and functions that a program put into a config as objects.
+
+A config stores only `module:Class` names. A class that was defined in a function or a notebook can't be imported by its
+name, so this process remembers the object.
+"""
 
 import sys
 from typing import Any
@@ -8,7 +12,7 @@ _GIVEN: set[str] = set()
 
 
 def name_of(kind: Any) -> str:
-    """Return a class's or a function's name as `module:Class`, under which this process can then find it."""
+    """Return the `module:Class` name of a class or a function, and register the object so that the name finds it."""
     name = f"{kind.__module__}:{kind.__qualname__}"
     _GIVEN.add(name)
     _UNLISTED.pop(name, None)
@@ -18,12 +22,15 @@ def name_of(kind: Any) -> str:
 
 
 def unlisted(name: str) -> type | None:
-    """Return the class of this name if no module lists it, as when a function has made it."""
+    """Return the registered class of this name if it can't be imported, as when a function defined it, or else None."""
     return _UNLISTED.get(name)
 
 
 def was_given(name: str) -> bool:
-    """Return whether this process has been given the class as an object, which its program may have changed."""
+    """Return whether the class of this name was put into a config as an object.
+
+    The program may have changed such a class, so importing the name in another process may give other behaviour.
+    """
     return name in _GIVEN
 
 

@@ -1,4 +1,4 @@
-"""Refusing a plug-in that keeps state on itself, where sites would share it and a resume would lose it."""
+"""Refusing a plug-in that keeps state in its attributes, which sites would share and a resume would lose."""
 
 import io
 import pickle
@@ -20,13 +20,13 @@ class AttributeGuard:
     """Checks that a plug-in's private attributes and cached properties keep the values that they began with."""
 
     def __init__(self, plugin: BaseModel, remedy: str) -> None:
-        """Note the attributes of a plug-in that hasn't been used yet. `remedy` says where its state belongs."""
+        """Record the attributes of a plug-in before its first use. `remedy` tells its author where to keep state."""
         self._plugin = plugin
         self._remedy = remedy
         self._first = self._fingerprints()
 
     def check(self) -> None:
-        """Raise `UsageError` if an attribute has changed."""
+        """Raise `UsageError` if any of the plug-in's attributes has changed since the guard was made."""
         kind = type(self._plugin)
         for name, fingerprint in self._fingerprints().items():
             if name not in self._first and isinstance(cached := getattr(kind, name, None), cached_property):
@@ -46,17 +46,17 @@ class AttributeGuard:
 
 
 def _fingerprint(value: object) -> bytes:
-    """Return a digest of all that `value` holds. Equal contents give the same digest."""
+    """Return a digest of an object's contents, so that a change in place can be detected later."""
     stream = io.BytesIO()
     _ContentPickler(stream).dump(value)
     return digest([stream.getvalue()])
 
 
 class _ContentPickler(pickle.Pickler):
-    """Writes any object's contents, for comparison only. Nothing reads them back."""
+    """A pickler that serialises any object by its contents, to be hashed. Its output is never unpickled."""
 
     def persistent_id(self, value: Any) -> str | None:
-        """Return the text that stands for a value that pickle would refuse, or would write by its address."""
+        """Return stand-in text for a value that pickle would refuse or write by its address, and None for any other."""
         if type(value) in _PLAIN:
             return None
         if isinstance(value, torch.Generator):

@@ -1,4 +1,4 @@
-"""The switches that stop libraries from calling hosts that the user never named."""
+"""The environment variables that turn off the telemetry and update checks of Flower, Ray and Hugging Face."""
 
 import os
 
@@ -12,5 +12,8 @@ OFFLINE = {
 
 
 def stay_offline() -> None:
-    """Set the switches here and for child processes. Flower reads some when it is imported, so call this first."""
+    """Turn off the libraries' telemetry and update checks, in this process and its children.
+
+    Call this before importing Flower, which reads some of the variables on import.
+    """
     os.environ.update(OFFLINE)

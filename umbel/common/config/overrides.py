@@ -16,7 +16,10 @@ _ALTERNATIVES = [("train.epochs", "train.steps"), ("privacy.epsilon", "privacy.n
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
-    """Read `key=value` strings. A value is TOML where it can be, else a string; an empty one unsets the key."""
+    """Turn the `key=value` strings of `--set` into overrides.
+
+    A value is read as TOML if possible, and otherwise as a string. An empty value gives None, which unsets the key.
+    """
     overrides: dict[str, Any] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -34,7 +37,10 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
 
 
 def parse_grid(assignments: Iterable[str]) -> dict[str, list[Any]]:
-    """Read `key=a,b,c` strings. Values that hold commas themselves must be TOML, as in `task.hidden=[8,8],[16]`."""
+    """Turn the `key=a,b,c` strings of `--grid` into a list of values for each key.
+
+    Values that hold commas themselves must be TOML, as in `task.hidden=[8,8],[16]`.
+    """
     grid: dict[str, list[Any]] = {}
     for assignment in assignments:
         key, equals, text = (part.strip() for part in assignment.partition("="))
@@ -58,7 +64,11 @@ def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a copy of `table` with the dotted keys set. The order of the overrides makes no difference."""
+    """Return a copy of an experiment's nested `table` with the dotted keys set, or unset where the value is None.
+
+    Changing a choice, such as the codec, also drops the keys that belonged to the old choice. The order of the
+    overrides makes no difference.
+    """
     result = copy.deepcopy(dict(table))
     before = dotted(table)
     for key, value in overrides.items():
@@ -87,6 +97,7 @@ def apply_overrides(table: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
 
 
 def is_path_key(key: str) -> bool:
+    """Return whether a key's name, without its section, marks its value as a path."""
     return key in ("path", "start_from") or key.endswith("_path")
 
 
@@ -105,6 +116,7 @@ def anchor_paths(table: Mapping[str, Any], base: Path) -> dict[str, Any]:
 
 
 def _locate(table: dict[str, Any], key: str) -> tuple[dict[str, Any], str]:
+    """Return the table that holds a dotted key, and the key's last part. Missing tables are created on the way."""
     *parents, name = key.split(".")
     if len(parents) > MAX_DEPTH:
         raise UsageError(f"Can't set {key[:40]}...: no key has so many parts.", code="bad-override")
@@ -122,7 +134,7 @@ def _default(key: str) -> Any:
 
 
 def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
-    """Return the keys of `section` that belonged to the old value of `key`, and so go when it becomes `value`."""
+    """Return the keys of `section` to drop when `key` changes to `value`, since they belonged to its old value."""
     match key:
         case "task.name":
             return [name for name in section if name != "path"]

@@ -1,4 +1,4 @@
-"""Reading a plan's bytes, and telling whether two plans are of one run or of one study."""
+"""Reading a plan, which is the part of an experiment that the server sends to the sites, and comparing two plans."""
 
 import json
 from typing import Any
@@ -13,7 +13,7 @@ _FREE_TRAIN_KEYS = ("device", "gpus", "workers", "schedule_rounds")
 
 
 def plan_table(raw: bytes) -> dict[str, Any]:
-    """Return the keys of a plan, whether it was just sent or is stored, in the newest format."""
+    """Parse a plan's JSON, whether just received or stored, into a table in the newest format. Nothing is validated."""
     try:
         table = json.loads(raw)
     except ValueError as error:
@@ -28,7 +28,7 @@ def read_plan(raw: bytes) -> Plan:
 
 
 def run_of(plan: Plan) -> dict[str, Any]:
-    """Return the keys that stay the same for as long as a run goes on."""
+    """Return a plan's settings without those that may change on a resume. Plans of one run give equal results."""
     table = plan.table()
     del table["evaluation_batch_size"]
     for key in _FREE_TRAIN_KEYS:
@@ -37,7 +37,10 @@ def run_of(plan: Plan) -> dict[str, Any]:
 
 
 def study_of(plan: Plan) -> dict[str, Any]:
-    """Return the keys that a study's request for statistics and its runs all have in common."""
+    """Return the settings that a site's operator approves: a plan's, without the run's id and the table's statistics.
+
+    One approval thereby covers a study's request for statistics and all the runs that follow it.
+    """
     table = run_of(plan)
     table["task"].pop("statistics", None)
     if plan.clients.split == "folds":  # an approval of format 1, whose run is split by seed, is for that run alone

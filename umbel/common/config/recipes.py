@@ -1,4 +1,4 @@
-"""The experiment files that ship with Umbel. The first line of each describes it."""
+"""The recipes: experiment files that ship with Umbel. The first line of each file describes the recipe."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ _FOLDER = Path(__file__).parents[2] / "recipes"
 
 
 def recipes() -> dict[str, str]:
-    """Return the text of every recipe, by name."""
+    """Return the TOML text of every built-in experiment, by the name that `umbel.simulate` takes."""
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.toml"))}
 
 

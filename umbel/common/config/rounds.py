@@ -1,4 +1,4 @@
-"""What each strategy declares about its rounds. Sites and simulations go by this, and never by a strategy's name."""
+"""What each strategy declares about its rounds. Other code reads these traits, and never compares strategy names."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The base of everything that users configure, and errors that name the key at fault."""
+"""The base class of all settings, reading TOML files, and validation errors that name the key at fault."""
 
 import difflib
 import re
@@ -39,7 +39,11 @@ S = TypeVar("S", bound=Settings)
 
 
 def parse(schema: type[S], values: Mapping[str, Any], *, section: str = "", beside: Iterable[str] = ()) -> S:
-    """Validate `values`. `beside` lists the section's other keys, which a misspelt one may have meant."""
+    """Validate `values` as a `schema`, or raise a `UsageError` that names every wrong key.
+
+    `section` is put before each key in a message. `beside` lists the section's keys that are not in `schema`, so that a
+    misspelt key can be matched against those too.
+    """
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -89,6 +93,7 @@ def _require_shallow(value: Any, depth: int = 0) -> None:
 
 
 def _explain(schema: type[Settings], problem: ErrorDetails, section: str, beside: list[str]) -> str:
+    """Turn one of pydantic's validation errors into a sentence that names the dotted key."""
     path = [str(part) for part in problem["loc"]]
     key = ".".join(filter(None, [section, *path]))
     if problem["type"] == "extra_forbidden":
@@ -106,6 +111,7 @@ def _explain(schema: type[Settings], problem: ErrorDetails, section: str, beside
 
 
 def _suggest_key(schema: type[Settings], path: list[str], beside: list[str]) -> str:
+    """Return a hint for an unknown key: the section in which it belongs, or else the nearest spelling."""
     sections = {
         name: field.annotation
         for name, field in schema.model_fields.items()

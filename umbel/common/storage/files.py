@@ -33,10 +33,10 @@ _warn_once = cache(logging.getLogger(__name__).warning)
 
 
 def write_atomic(path: Path, content: bytes | Iterable[bytes | memoryview], *, mode: int = 0o666) -> None:
-    """Replace `path` with `content`, or with its pieces in turn, which are on the disk on return.
+    """Replace the file at `path` with `content`, which is bytes or a series of chunks, and sync it to the disk.
 
-    Any failure leaves the old file in place. Writing a `PRIVATE` file also removes the temporary copies that killed
-    writers have left of it, so that a secret which the new content erases is gone from those too.
+    Any failure leaves the old file in place. Writing with the mode `PRIVATE` also removes the temporary copies of the
+    file that killed writers have left, so that a secret which the new content erases is gone from those copies too.
     """
     make_folder(path.parent)
     if mode == PRIVATE:
@@ -69,9 +69,9 @@ def remove_leftovers(folder: Path) -> None:
 
 
 class PendingSyncs:
-    """Puts many small files on the disk at once, which is faster than one after another.
+    """Defers the fsync of many small files and then syncs them in parallel, which is faster than one after another.
 
-    Until `settle` returns a power cut may tear any of them, so nothing durable may refer to one.
+    Until `settle` returns, a power cut may damage any of the files, so nothing durable may refer to them yet.
     """
 
     def __init__(self) -> None:
@@ -79,7 +79,7 @@ class PendingSyncs:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Leave the syncs of the block's `write_atomic` calls, and of its appends that can wait, to `settle`."""
+        """Within the block, defer the fsyncs of `write_atomic` and of `append_synced(can_wait=True)` until `settle`."""
         token = _unsynced.set(self._paths)
         try:
             yield
@@ -87,18 +87,19 @@ class PendingSyncs:
             _unsynced.reset(token)
 
     def settle(self) -> None:
+        """Sync every file and folder whose fsync was deferred."""
         with ThreadPoolExecutor(8) as threads:  # a file system joins the syncs that wait at the same time
             list(threads.map(_sync, self._paths))
 
 
 def replace_synced(source: Path, target: Path) -> None:
-    """Rename a file that is on the disk already, so that the new name outlasts a power cut."""
+    """Rename an already synced file over `target`, and sync the folder so that the new name outlasts a power cut."""
     source.replace(target)
     _sync(target.parent)
 
 
 def append_synced(path: Path, text: str, *, can_wait: bool = False) -> None:
-    """Add `text` to a file. It is on the disk on return, unless it `can_wait` and a `PendingSyncs` is collecting."""
+    """Append `text` to a file and sync it. With `can_wait`, a collecting `PendingSyncs` takes over the sync."""
     make_folder(path.parent)
     with path.open("ab") as file:
         file.write(text.encode())
@@ -110,7 +111,7 @@ def append_synced(path: Path, text: str, *, can_wait: bool = False) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Create `path` and its parents so that they outlast a power cut."""
+    """Create the folder `path` and its parents, and sync them so that they outlast a power cut."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -118,7 +119,7 @@ def make_folder(path: Path) -> None:
 
 
 def make_private_folder(path: Path) -> None:
-    """Create `path` if need be, and close it to the machine's other users."""
+    """Create the folder `path` if need be, and let only its owner access it (mode 700)."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(mode=0o700, exist_ok=True)
@@ -131,9 +132,9 @@ def make_private_folder(path: Path) -> None:
 
 
 def make_private_file(path: Path) -> None:
-    """Create an empty file at `path` if there is none, and close the file to the machine's other users.
+    """Create an empty file at `path` if there is none, and let only its owner access the file (mode 600).
 
-    It is for a file that another program writes, which would otherwise take its mode from the umask.
+    Use this before another program writes the file, which would otherwise take its mode from the umask.
     """
     make_folder(path.parent)
     if not path.exists():
@@ -144,10 +145,13 @@ def make_private_file(path: Path) -> None:
 
 @contextmanager
 def exclusive(folder: Path, rival: str) -> Iterator[None]:
-    """Lock `folder` against other processes. The system releases the lock however this process dies."""
+    """Lock `folder` against other processes for the block. The system releases the lock however this process dies.
+
+    If the folder is locked already, the `UsageError` names `rival`, such as "Another run", as the likely holder.
+    """
     try:
         make_folder(folder)
-        held = FileLock(folder / LOCK_NAME).acquire(timeout=3)  # outlasts a glance by `is_held`
+        held = FileLock(folder / LOCK_NAME).acquire(timeout=3)  # `is_held` takes the lock for a moment
     except Timeout:
         raise UsageError(f"{rival} is using {folder}. Wait for it, or stop it.") from None
     except OSError as error:
@@ -159,6 +163,7 @@ def exclusive(folder: Path, rival: str) -> Iterator[None]:
 
 
 def is_held(folder: Path) -> bool:
+    """Return whether some process holds the lock that `exclusive` takes on `folder`."""
     try:
         with FileLock(folder / LOCK_NAME).acquire(timeout=0):
             return False
@@ -173,7 +178,7 @@ def unused_path(path: Path) -> Path:
 
 
 def safe_name(name: str) -> str:
-    """Turn `name` into one harmless path component. Different names stay different."""
+    """Escape `name`, such as a site's, so that it is safe as one file name. Different names stay different."""
     raw = name.encode(errors="surrogatepass")
     quoted = quote(raw, safe="").replace(".", "%2E")
     return quoted if len(quoted) <= 150 else f"{quoted[:100]}+{hashlib.sha256(raw).hexdigest()[:32]}"
@@ -197,6 +202,7 @@ def csv_rows(text: str) -> list[dict[str, str]]:
 
 
 def undefused(cell: str) -> str:
+    """Return a CSV cell without the quote that `csv_text` puts before text that looks like a formula."""
     return cell[1:] if cell[:1] == "'" and cell[1:].startswith(_FORMULAS) else cell
 
 
@@ -208,7 +214,7 @@ def _target_of(name: str) -> str | None:
 
 @contextmanager
 def _open_locked(temporary: Path, mode: int) -> Iterator[BinaryIO]:
-    """Open a temporary file for writing, with the lock that tells it from one whose writer has died."""
+    """Open a temporary file for writing and lock it, so that no clean-up mistakes it for a dead writer's leftover."""
     while True:
         with open(temporary, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             with suppress(OSError):  # a file system without locks can still take an export or a report
@@ -219,7 +225,7 @@ def _open_locked(temporary: Path, mode: int) -> Iterator[BinaryIO]:
 
 
 def _remove_if_abandoned(temporary: Path) -> None:
-    """Remove a temporary file unless its writer holds its lock, or it belongs to another account."""
+    """Remove a temporary file, unless a live writer has locked the file or another account owns it."""
     with suppress(FileNotFoundError, BlockingIOError, PermissionError), temporary.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         if os.path.samestat(os.fstat(file.fileno()), temporary.stat()):  # or else a new write has taken the name
@@ -228,6 +234,7 @@ def _remove_if_abandoned(temporary: Path) -> None:
 
 
 def _sync(path: Path) -> None:
+    """Flush a file or a folder to the disk, or leave that to the `PendingSyncs` that is collecting."""
     if (unsynced := _unsynced.get()) is not None:
         unsynced.add(path)
         return

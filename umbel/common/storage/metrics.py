@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-SCORED_ON = ("test_", "val_", "site_test_", "site_val_")  # how the names of a task's scores begin
+SCORED_ON = ("test_", "val_", "site_test_", "site_val_")  # the prefixes of evaluation metrics' names
 
 
 def chose_alone(summary: Mapping[str, Any]) -> int:
-    """Count the sites in adaptation.json that kept the model that they trained alone."""
+    """Count the sites in an adaptation summary whose best model was trained on their own data alone."""
     return sum(site.get("chosen") == "alone" for site in summary["sites"].values())
 
 
 def spread_text(mean: float | None, deviation: float | None) -> str:
+    """Format a mean and its standard deviation for a table, as in "0.9132 ± 0.012". A missing mean gives ""."""
     if mean is None:
         return ""
     return (f"{mean:,.0f}" if abs(mean) >= 1e4 else f"{mean:.4g}") + (f" ± {deviation:.2g}" if deviation else "")

@@ -1,4 +1,4 @@
-"""A run's run.json and the ends of its logs, for the commands that must not wait for torch to load."""
+"""Reading and updating a run's status file, run.json, without torch, so that commands like `status` start fast."""
 
 import json
 import os
@@ -11,18 +11,21 @@ from typing import Any
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 
-GOOD_ENDS = ("finished", "stopped")  # among the states in run.json
+GOOD_ENDS = ("finished", "stopped")  # the states in run.json of a run that ended without an error
 CARD_NAME = "model_card.md"
-VERSIONS_NAME = "checkpoint/versions.json"  # the Umbel of each real site
+VERSIONS_NAME = "checkpoint/versions.json"  # the version of Umbel at each real site
 _TAIL_BYTES = 1 << 20
-_SHAPES = {"id": str, "state": str, "message": str, "round": int, "best": dict, "guarantee": list}
+_STATUS_TYPES = {"id": str, "state": str, "message": str, "round": int, "best": dict, "guarantee": list}
 
 Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Display:
-    """An `on_round` that only shows its arguments, and so needn't wait for the round's checkpoint."""
+    """Marks an `on_round` callback that only shows progress.
+
+    Such a callback reads no file of the run, so the server may call it before the round's checkpoint is written.
+    """
 
     show: Callable[[Record, int], None]
 
@@ -43,8 +46,8 @@ def read_json(path: Path) -> Record:
 
 def read_status(folder: Path) -> Record:
     status = read_json(folder / "run.json")
-    for key, shape in _SHAPES.items():
-        if key in status and not isinstance(status[key], shape):
+    for key, kind in _STATUS_TYPES.items():
+        if key in status and not isinstance(status[key], kind):
             raise UsageError(
                 f"{folder / 'run.json'} is damaged: {key} is {status[key]!r:.40}. Restore it from a copy.",
                 code="damaged-file",
@@ -53,14 +56,17 @@ def read_status(folder: Path) -> Record:
 
 
 def update_status(folder: Path, **changes: Any) -> Record:
-    """Update run.json. The first call gives the run its id, under which sites and ledgers know it."""
+    """Write `changes` into run.json and return the result. The first call gives the run its random id."""
     status = {"id": secrets.token_hex(8), **read_status(folder), **changes}
     write_atomic(folder / "run.json", json.dumps(status, indent=2).encode() + b"\n")
     return status
 
 
 def job_key(job: str, key: str) -> str:
-    """Return the name in run.json of a job's `state`, `message` or `outage`. Training is the job without a name."""
+    """Return the key in run.json that holds the `state`, `message` or `outage` of a job on the run.
+
+    A job such as adaptation puts its name before the key. Training has the empty name, and uses the bare key.
+    """
     return f"{job}_{key}" if job else key
 
 
@@ -75,4 +81,5 @@ def last_line(path: Path) -> Record:
 
 
 def last_round(folder: Path) -> int:
+    """Return the number of the last round in a run's metrics.jsonl, or 0 if there is none."""
     return last_line(folder / "metrics.jsonl").get("round", 0)

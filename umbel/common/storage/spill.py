@@ -16,9 +16,11 @@ from umbel.common.errors import UsageError
 
 
 class SpillFile:
-    """A temporary file that holds arrays.
+    """A temporary file that holds arrays which would take too much memory.
 
-    It has no name and vanishes with this process, however that ends, so it leaves no copy of anyone's data.
+    The file has no name and vanishes with this process, however the process ends, so it leaves no copy of anyone's
+    data. It lies in `folder`, or else in the system's temporary folder. `remedy` is the advice for when the file can't
+    be written.
     """
 
     def __init__(self, folder: Path | None, *, remedy: str = "Set task.cache_path") -> None:
@@ -31,6 +33,7 @@ class SpillFile:
         weakref.finalize(self, self.file.close)
 
     def put(self, array: NDArray[Any]) -> "SpilledArray":
+        """Append an array to the file, and return a handle that reads the array's rows back."""
         offset = self.file.tell()
         try:
             self.file.write(np.ascontiguousarray(array).data)

@@ -21,6 +21,7 @@ State = dict[str, Any]
 
 
 def save_state(path: Path, state: Mapping[str, Any], *, version: int, mode: int = 0o666) -> None:
+    """Write a tree of tensors, bytes and JSON values atomically, with a checksum and the format's `version`."""
     tensors: dict[str, Tensor | bytes] = {}
 
     def store(value: Tensor | bytes) -> dict[str, str]:
@@ -34,7 +35,7 @@ def save_state(path: Path, state: Mapping[str, Any], *, version: int, mode: int 
 
 
 def load_state(path: Path, *, version: int) -> State:
-    """Read what `save_state` wrote. `version` is the newest format that the caller understands."""
+    """Read a tree that `save_state` wrote. Refuse a damaged file, or one whose format is newer than `version`."""
 
     def fetch(node: dict[str, Any]) -> Any:
         match node:
@@ -61,9 +62,10 @@ def load_state(path: Path, *, version: int) -> State:
 
 
 def dump_tensors(state_dict: Mapping[str, Any], **metadata: str) -> list[Bytes]:
-    """Serialise the tensors of `state_dict` as the pieces of a plain safetensors file. Write them before any changes.
+    """Return the tensors of `state_dict` as the chunks of a plain safetensors file, for `write_atomic`.
 
-    A tied tensor is stored under each of its names, so `load_state_dict` takes the result as it is.
+    The chunks share memory with the tensors, so write them before any tensor changes. A tied tensor is stored under
+    each of its names, so `load_state_dict` takes the file's contents as they are.
     """
     tensors = {name: value for name, value in state_dict.items() if isinstance(value, Tensor)}
     return _safetensors_pieces(tensors, {"format": "pt", **metadata})
@@ -77,7 +79,10 @@ def _checksum(tree: str, tensors: Mapping[str, Tensor | bytes]) -> str:
 
 
 def _safetensors_pieces(values: Mapping[str, Tensor | bytes], metadata: Mapping[str, str]) -> list[Bytes]:
-    """Return the header, and then each value's bytes. Plain bytes are stored as a vector of uint8."""
+    """Return a safetensors file as chunks: the header, and then each value's own memory. Bytes are stored as uint8.
+
+    The library's writers copy every tensor or refuse tied ones, and they report a full disk without its error number.
+    """
     header: dict[str, object] = {"__metadata__": metadata}
     pieces: list[Bytes] = []
     end = 0
@@ -102,6 +107,6 @@ def _dtype(value: Tensor | bytes) -> torch.dtype:
 
 @cache
 def _dtype_name(dtype: torch.dtype) -> str:
-    """Ask the library for its name of a dtype."""
+    """Return the name that safetensors headers give a dtype, such as "F32"."""
     ((_, described),) = safetensors.deserialize(safetensors.torch.save({"one": torch.empty(1, dtype=dtype)}))
     return described["dtype"]

@@ -22,7 +22,7 @@ MAX_EXAMPLES = 1_000_000
 
 
 class _CompactPickler(pickle.Pickler):
-    """Stores a tensor's own values. Plain pickle would store all of the tensor that it is a row of."""
+    """A pickler that stores only a tensor view's own values. Plain pickle would store the whole underlying tensor."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor and value._base is not None:
@@ -31,13 +31,16 @@ class _CompactPickler(pickle.Pickler):
 
 
 def pickled(value: Any) -> bytes:
-    """Serialise an example or a batch, for this process or its parent alone to read."""
+    """Pickle an example or a batch compactly. Only this process or its parent may unpickle the result."""
     _CompactPickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
     return buffer.getvalue()
 
 
 class StoredStream(Dataset[Any]):
-    """The examples of an `IterableDataset` or a generator. Other attributes are the stream's own."""
+    """An indexable data set made from an `IterableDataset` or a generator, which is read once into a temporary file.
+
+    Any other public attribute is looked up on the original stream.
+    """
 
     def __init__(self, stream: Iterable[Any]) -> None:
         self._stream = stream

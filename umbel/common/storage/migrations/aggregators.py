@@ -37,7 +37,7 @@ def upgrade_aggregator(stored: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _tensors(name: str, tree: list[Any] | None) -> Iterator[tuple[str, Tensor]]:
-    """Yield the named tensors of one stored value, which is a list of its kind and its contents, or None if unsaved."""
+    """Yield the named tensors of one stored attribute. `tree` is `[kind, contents, ...]`, or None if unsaved."""
     match tree:
         case ["tensor" | "array" | "generator", tensor, _]:
             yield name, tensor

@@ -1,4 +1,4 @@
-"""A run's config.toml, and the plan that its sites were sent."""
+"""Upgrading a run's stored config.toml, and the plan that its sites were sent."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -34,7 +34,11 @@ _EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist"
 
 
 def upgrade_config(stored: Mapping[str, Any], *, begun: bool) -> Table:
-    """Return a stored config in format 2. A run that has not `begun` has nothing to keep, and gets the new defaults."""
+    """Return a stored config in format 2.
+
+    A run that has `begun` gets format 1's defaults written out, so that it goes on as it started. Any other run gets
+    the new defaults.
+    """
     if stored.get("format", 1) != 1:
         return dict(stored)
     return _with_former_defaults(stored, skipped=(), begun=begun) | {"format": 2}
@@ -48,15 +52,15 @@ def upgrade_plan(stored: Mapping[str, Any]) -> Table:
 
 
 def upgrade_flat_settings(stored: Mapping[str, Any]) -> Table:
-    """Return dotted settings of format 1 with the keys that were left out, in the sections that can be there."""
+    """Return dotted settings of format 1, with the default filled in for each key that format 1 left out."""
     defaults = {key: value for key, value in _dotted_defaults() if value not in (None, {})}
     return defaults | dict(stored)
 
 
 def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
-    """Return the bytes that format 1 gave a plan. A run folder of that format holds no copy of them.
+    """Serialise a plan to the exact bytes that format 1 gave it. A run folder of that format holds no copy of them.
 
-    The digest of these bytes is in the token of every instruction that the run's ledgers have paid for.
+    The run's privacy ledgers identify each paid instruction by a token that includes the digest of these bytes.
     """
     table = copy.deepcopy(dict(plan))
     del table["format"], table["site_keys"], table["clients"]["split"], table["clients"]["folds_path"]

@@ -1,11 +1,11 @@
-"""Instructions and replies of wire version 1 that were stored, to be sent or answered later."""
+"""Upgrading instructions and replies that were stored in wire version 1, to be sent or answered later."""
 
 from umbel.common.wire.binary import varint
 from umbel.common.wire.frames import WIRE_VERSION, Action, Status, seal, unseal
 
 
 def upgrade_instruction(stored: bytes) -> bytes:
-    """Return an encoded instruction in wire version 2, which has the same fields and so the same token."""
+    """Return an encoded instruction in wire version 2. The fields stay, so the token that identifies it stays too."""
     if stored[1] != 1:
         return stored
     action, reader = unseal(stored, Action, version=1)
@@ -13,7 +13,11 @@ def upgrade_instruction(stored: bytes) -> bytes:
 
 
 def upgrade_reply(stored: bytes) -> bytes:
-    """Return an encoded reply in wire version 2, whose count of metrics also says whether terms follow."""
+    """Return an encoded reply in wire version 2.
+
+    Version 2 doubles the count of metrics, and uses the lowest bit to say whether further terms follow. In an old reply
+    none do.
+    """
     if stored[1] != 1:
         return stored
     status, reader = unseal(stored, Status, version=1)

@@ -1,4 +1,4 @@
-"""A coordinator's checkpoint, and the record that a study keeps beside each of its runs."""
+"""Upgrading a coordinator's checkpoint, and the origin.json that a study keeps beside each of its runs."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from umbel.common.storage.state import State
 
 
 def upgrade_checkpoint(stored: State) -> State:
-    """Return a checkpoint in format 2. The format of the config in it says which it has."""
+    """Return a checkpoint in format 2. A checkpoint has the same format number as the config stored in it."""
     if stored["config"].get("format", 1) != 1:
         return stored
     strategy = dict(stored["strategy"])
@@ -29,7 +29,7 @@ def upgrade_checkpoint(stored: State) -> State:
 
 
 def upgrade_origin(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a run's origin.json in format 2, whose settings are those that were asked for with none left out."""
+    """Return a study's origin.json for one run in format 2, which lists the requested settings with all defaults."""
     if stored.get("format") != 1 or "settings" not in stored:
         return dict(stored)
     asked = apply_overrides({}, stored["settings"])

@@ -1,4 +1,4 @@
-"""A site's own files: its site.toml, its record of a run, its approvals and its audit log."""
+"""Upgrading a site's own files: its site.toml, its record of a run, its approvals and its audit log."""
 
 import json
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ _IN_A_RUN_RECORD = ("privacy.", "algorithm.", "secure_aggregation.")
 def upgrade_site_file(stored: Mapping[str, Any]) -> dict[str, Any]:
     """Return a site.toml in format 2.
 
-    The template of format 1 wrote a unit that nobody had chosen. Such a site therefore keeps its old policy for the
-    runs that it holds, and joins no other.
+    The template of format 1 wrote a privacy unit that the operator had never chosen. Such a site therefore keeps its
+    old policy for the runs that it has already joined, and joins no new run.
     """
     policy = stored.get("policy", {})
     if stored.get("format") != 1 or not isinstance(policy, Mapping):
@@ -44,7 +44,7 @@ def upgrade_approval(stored: bytes) -> dict[str, Any]:
 
 
 def upgrade_audit_line(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a line of sent.jsonl with the fields that the first lines of format 1 lack."""
+    """Return a line of the audit log, sent.jsonl, with the fields `masked` and `voids` filled in if it lacks them."""
     if stored["action"] == "train":
         voids = "bare" if stored["status"] == "ok" and not stored["noised"] else ""
     else:
