@@ -15,8 +15,7 @@ def upgrade_instruction(stored: bytes) -> bytes:
 def upgrade_reply(stored: bytes) -> bytes:
     """Return an encoded reply in wire version 2.
 
-    Version 2 doubles the count of metrics, and uses the lowest bit to say whether further terms follow. In an old reply
-    none do.
+    Version 2 doubles the count of metrics, and uses the lowest bit to say whether the site's enforced policy follows.
     """
     if stored[1] != 1:
         return stored
