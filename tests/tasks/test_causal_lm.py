@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import umbel
+from tests.support.errors import raises
 from tests.support.language import KINDS, tiny_language_model
 from tests.support.runs import PROVIDER_DP, SEEDED, lines, weights
 from umbel.tasks.causal_lm import CausalLmTask
@@ -122,12 +123,16 @@ def test_predict_writes_the_likeliest_tokens():
     [
         ("bert", {}, "sees the tokens that it should predict"),
         ("gpt2", {"tokens": 65}, "reads at most 64"),
-        ("gpt2", {"prompt_column": "question"}, "task.prompt_column"),
     ],
 )
 def test_what_cannot_be_learned_is_refused(kind, task, words):
     with pytest.raises(umbel.UsageError, match=words):
         simulate(keys(kind, **task))
+
+
+def test_a_missing_prompt_column_is_named():
+    with raises("missing-field", "task.prompt_column", kind=umbel.UsageError):
+        simulate(keys(prompt_column="question"))
 
 
 @pytest.mark.slow

@@ -9,6 +9,7 @@ from transformers import T5ForConditionalGeneration
 
 import umbel
 from tests.support.data import pretrained, unpacked
+from tests.support.errors import raises
 from tests.support.pages import COLOURS, record, tiny_models, write_lines, write_published, write_receipts
 from tests.support.runs import PROVIDER_DP, lines, weights
 from umbel.tasks import docvqa
@@ -129,33 +130,38 @@ def test_boxes_in_any_unit_are_the_same_and_an_ambiguous_one_is_asked_for(tiny, 
         ]
         np.testing.assert_array_equal(*pages)
     else:
-        with pytest.raises(umbel.UsageError, match=r"Set task\.boxes"):
+        with raises("box-unit-unclear", "task.boxes", kind=umbel.UsageError):
             task_for(tiny, path=root).load("train")
 
 
+@pytest.mark.parametrize(("fields", "words"), [({"answers": []}, "no answers"), ({"provider": None}, "no provider")])
+def test_a_record_that_cannot_be_trained_on_is_named_with_its_file_and_line(tiny, tmp_path, fields, words):
+    write_receipts(tmp_path / "data", [record(0), record(1) | fields])
+    with pytest.raises(umbel.UsageError, match=rf"train\.jsonl, line 2: .*{words}"):
+        simulate(tiny | PROVIDER_DP | {"task.path": "data"})
+
+
 @pytest.mark.parametrize(
-    ("fields", "words"),
+    ("fields", "code", "names"),
     [
-        ({"image": "gone.jpg"}, "image is missing"),
-        ({"image": "test.jsonl"}, "not a readable image"),
-        ({"words": ["one"]}, "1 words and 3 boxes"),
-        ({"boxes": [[0, 1]] * 3}, "four numbers"),
-        ({"question": None}, "'question' is missing"),
-        ({"answers": []}, "no answers"),
-        ({"provider": None}, "no provider"),
-        (None, "not JSON"),
+        ({"image": "gone.jpg"}, "missing-image", ["gone.jpg"]),
+        ({"image": "test.jsonl"}, "unreadable-image", ["test.jsonl"]),
+        ({"words": ["one"]}, "box-count", []),
+        ({"boxes": [[0, 1]] * 3}, "malformed-box", []),
+        ({"question": None}, "missing-field", ["'question'"]),
+        (None, "invalid-json", []),
     ],
 )
-def test_a_bad_record_is_named_with_its_file_and_line(tiny, tmp_path, fields, words):
+def test_a_bad_record_is_named_with_its_file_and_line(tiny, tmp_path, fields, code, names):
     file = write_receipts(tmp_path / "data", [record(0), record(1) | (fields or {})]) / "train.jsonl"
     file.write_text(file.read_text()[: None if fields else -9])
-    with pytest.raises(umbel.UsageError, match=rf"train\.jsonl, line 2: .*{words}"):
+    with raises(code, "train.jsonl, line 2", *names, kind=umbel.UsageError):
         simulate(tiny | PROVIDER_DP | {"task.path": "data"})
 
 
 def test_one_stray_box_never_changes_the_unit_of_the_other_pages(tiny, tmp_path):
     pages = [record(0) | {"boxes": [[100, 100, 500, far]] * 3} for far in (900, 1150)]
-    with pytest.raises(umbel.UsageError, match=r"line 2.*Set task\.boxes"):
+    with raises("box-unit-unclear", "line 2", "task.boxes", kind=umbel.UsageError):
         task_for(tiny, path=write_receipts(tmp_path, pages)).load("train")
 
 

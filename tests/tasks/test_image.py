@@ -11,6 +11,7 @@ from PIL import Image
 
 import umbel
 from tests.support.data import fashion_mnist, unpacked
+from tests.support.errors import raises
 from tests.support.runs import same_bits, weights
 from umbel.tasks.image import ImageTask, models
 
@@ -69,14 +70,14 @@ def test_emnist_letters_stand_upright_and_count_from_zero():
 
 def test_missing_cut_and_mismatched_files_are_named():
     task, images = ImageTask(dataset="mnist", path="."), Path("train-images-idx3-ubyte.gz")
-    with pytest.raises(umbel.UsageError, match=r"train-images-idx3-ubyte.*task\.download=true"):
+    with raises("benchmark-missing", "train-images-idx3-ubyte", "task.download=true", kind=umbel.UsageError):
         task.load("train")
     write_idx(images, PIXELS)
     write_idx(Path("train-labels-idx1-ubyte"), np.arange(5))
-    with pytest.raises(umbel.UsageError, match="not 5 images"):
+    with raises("benchmark-mismatch", images.name, kind=umbel.UsageError):
         task.load("train")
     images.write_bytes(images.read_bytes()[:100])
-    with pytest.raises(umbel.UsageError, match=r"ubyte\.gz is not a whole IDX file"):
+    with raises("damaged-idx", images.name, kind=umbel.UsageError):
         task.load("train")
 
 
@@ -90,7 +91,7 @@ def test_cifar_batches_are_read_and_one_that_would_run_code_is_refused():
     pixels, labels = task.load("test").examples.tensors
     assert (pixels.flatten(1).tolist(), labels.tolist()) == (rows.tolist(), [99, 3])
     Path("test").write_bytes(pickle.dumps(Runs()))
-    with pytest.raises(umbel.UsageError, match="would run"):
+    with raises("damaged-cifar", "io.open", kind=umbel.UsageError):
         task.load("test")
     assert not Path("trace").exists()
 
@@ -122,10 +123,10 @@ def test_a_broken_image_and_an_unknown_test_class_are_named():
     task = folder_task("d")
     Path("d/test/dark").rename("d/test/drak")
     task = type(task)(**task.table())
-    with pytest.raises(umbel.UsageError, match="drak"):
+    with raises("unknown-class", "drak", kind=umbel.UsageError):
         task.load("test")
     Path("d/train/dark/2.png").write_bytes(b"broken")
-    with pytest.raises(umbel.UsageError, match=r"2\.png is not a readable image"):
+    with raises("unreadable-image", "2.png", kind=umbel.UsageError):
         task.load("train")
 
 

@@ -1,4 +1,4 @@
-"""Pictures and folders as people have them: read right, or left out with a word."""
+"""Images and folders as people have them are read right, or left out with a warning."""
 
 import logging
 import shutil
@@ -14,9 +14,10 @@ from pydicom.pixels import apply_color_lut, apply_modality_lut
 
 import umbel
 from tests.support.dicom import SECRET, write_dicom
+from tests.support.errors import logged, raises
 from umbel.data.dicom import read_frames
 from umbel.data.folders import Remarks
-from umbel.data.images import picture_size
+from umbel.data.images import image_size
 from umbel.tasks.image import ImageTask
 from umbel.tasks.image.pixels import Reading
 
@@ -36,10 +37,16 @@ def read(name, write, **keys):
     return task_for(**keys).load("train").examples[0][0].double().numpy()
 
 
-def pictures(*names):
+def write_images(*names):
     for name in names:
         (path := Path("data", name)).parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(BYTES).save(path)
+
+
+def counted(caplog, code):
+    """Return the count that starts the first warning with this code, and the subjects that end it."""
+    message = logged(caplog, code)[0]
+    return int(message.split()[0]), message.rpartition(": ")[2].removesuffix(".")
 
 
 def simulate(changes=None):
@@ -86,7 +93,9 @@ def test_a_run_without_the_new_keys_reads_as_it_did_and_says_what_is_lost(caplog
     np.testing.assert_array_equal(read("1.png", DEEP["12 bits.png"], **stored)[0], TWELVE >> 8)
     ink = Image.fromarray(np.dstack([0 * BYTES, BYTES]))
     assert not read("1.png", ink.save, **stored).any()
-    assert all(words in caplog.text for words in ("task.window", "task.background", "of one colour"))
+    assert "task.window" in logged(caplog, "bits-lost")[0]
+    assert "task.background" in logged(caplog, "transparency-ignored")[0]
+    assert logged(caplog, "blank-image")
 
 
 @pytest.mark.parametrize("mode", ["LA", "RGBA"])
@@ -98,7 +107,7 @@ def test_what_is_transparent_is_white(mode):
 @pytest.mark.parametrize("name", ["1.tif", "1.gif", "1.png"])
 def test_no_page_is_dropped_without_a_word(name, caplog):
     read(name, lambda path: Image.fromarray(BYTES).save(path, save_all=True, append_images=[Image.fromarray(~BYTES)]))
-    assert f"1 file(s) have several pages or frames, and only the first is read: data/train/a/{name}" in caplog.text
+    assert counted(caplog, "extra-pages") == (1, f"data/train/a/{name}")
 
 
 @pytest.mark.parametrize(
@@ -113,27 +122,27 @@ def test_no_page_is_dropped_without_a_word(name, caplog):
     ids=str,
 )
 def test_the_usual_layouts_are_read(pattern, caplog):
-    pictures(*(each.format(label) for each in pattern for label in ("cat", "dog")))
+    write_images(*(each.format(label) for each in pattern for label in ("cat", "dog")))
     task = task_for()
     assert (task.classes, [task.load(split).labels.tolist() for split in ("train", "test")]) == (
         ("cat", "dog"),
         [[0, 1]] * 2,
     )
-    assert "left out" not in caplog.text
+    assert not caplog.text
 
 
 def test_class_folders_alone_get_a_test_share():
-    pictures(*(f"pets/{label}/{number}.png" for label in ("cat", "dog") for number in range(20)))
+    write_images(*(f"pets/{label}/{number}.png" for label in ("cat", "dog") for number in range(20)))
     assert "test_share = 0.2" in (simulate().folder / "config.toml").read_text()
     task = task_for(test_share=0.2)
     assert (task.classes, len(task.load("train")) + len(task.load("test"))) == (("cat", "dog"), 40)
-    with pytest.raises(umbel.UsageError, match=r"task\.test_share"):
+    with raises("no-train-folder", "task.test_share", kind=umbel.UsageError):
         task_for().load("train")
 
 
 def test_every_site_is_read_and_two_may_have_a_patient_001(caplog):
     caplog.set_level(logging.INFO)
-    pictures("north/train/a/001/1.png", "north/train/b/002/1.png", "west/Training/a/001/1.png", "west/test/a/1.png")
+    write_images("north/train/a/001/1.png", "north/train/b/002/1.png", "west/Training/a/001/1.png", "west/test/a/1.png")
     run = simulate({"clients.partition": "natural", "task.providers": "folders"})
     assert run.metrics[-1]["clients"] == 2
     assert "north: 2 examples; a 1, b 1" in caplog.text
@@ -144,7 +153,7 @@ def test_every_site_is_read_and_two_may_have_a_patient_001(caplog):
 @pytest.mark.parametrize("sites", [[""], ["north/", "west/"]], ids=["pooled", "at sites"])
 def test_classes_above_the_splits_with_patients_below(sites):
     patients = ("benign/train/p1", "benign/test/p2", "malign/train/p1", "malign/train/p3", "malign/test/p4")
-    pictures(*(f"{site}{patient}/1.png" for site in sites for patient in patients))
+    write_images(*(f"{site}{patient}/1.png" for site in sites for patient in patients))
     found = task_for(providers="folders")
     for task in (found, ImageTask(**found.model_dump())):  # the second reads as a stored run does
         train = task.load("train")
@@ -154,13 +163,13 @@ def test_classes_above_the_splits_with_patients_below(sites):
 
 
 def test_sites_that_share_no_class_stay_sites_until_they_are_named_as_classes(caplog):
-    pictures("a/train/x/1.png", "a/train/y/1.png", "b/train/z/1.png")
-    assert (task_for().classes, "share no class" in caplog.text) == (("x", "y", "z"), True)
+    write_images("a/train/x/1.png", "a/train/y/1.png", "b/train/z/1.png")
+    assert (task_for().classes, counted(caplog, "sites-share-no-class")) == (("x", "y", "z"), (2, "a, b"))
     assert task_for(classes=["a", "b"]).load("train").labels.tolist() == [0, 0, 1]
 
 
 def test_sites_may_be_numbered_as_the_classes_are():
-    pictures(*(f"{site}/{split}/{label}/1.png" for site in "01" for split in ("train", "test") for label in "012"))
+    write_images(*(f"{site}/{split}/{label}/1.png" for site in "01" for split in ("train", "test") for label in "012"))
     assert task_for(classes=["0", "1"], other_classes="skip").load("train").labels.tolist() == [0, 1, 0, 1]
 
 
@@ -177,7 +186,7 @@ def test_sites_may_be_numbered_as_the_classes_are():
 def test_a_header_that_disagrees_on_which_end_is_bright_is_warned_of(kind, shape, warned, caplog):
     levels = read("a.dcm", lambda path: write_dicom(path, TWELVE, kind=kind, PresentationLUTShape=shape))
     assert (levels[0, 0, 0] > levels[0, -1, -1]) == (kind == "MONOCHROME1")
-    assert ("PresentationLUTShape" in caplog.text) == warned
+    assert bool(logged(caplog, "disputed-polarity")) == warned
 
 
 @pytest.mark.parametrize(("bits", "warned"), [(12, True), (14, False)])
@@ -185,40 +194,44 @@ def test_a_site_whose_scanner_has_fewer_bits_is_warned_of(bits, warned, caplog):
     for site, own in (("north", bits), ("west", 14)):
         write_dicom(Path(f"data/{site}/train/a/1.dcm"), (RAMP * (2**own - 1)).astype(np.uint16), bits=own)
     task_for().load("train")
-    assert ("look dimmer than others: data/north/train/a/1.dcm." in caplog.text) == warned
+    assert (
+        any(each.endswith(": data/north/train/a/1.dcm.") for each in logged(caplog, "fewer-bits-than-window")) == warned
+    )
 
 
 @pytest.mark.parametrize(("subfolders", "warned"), [(2, True), (100, False)])
 def test_a_share_that_few_subfolders_make_impossible_is_warned_of(subfolders, warned, caplog):
-    pictures(*(f"{label}/{label}{number % subfolders}/{number}.png" for label in "ab" for number in range(100)))
+    write_images(*(f"{label}/{label}{number % subfolders}/{number}.png" for label in "ab" for number in range(100)))
     task_for(test_share=0.2).load("train")
-    assert ("goes whole to one split" in caplog.text) == warned
+    assert bool(logged(caplog, "uneven-test-share")) == warned
 
 
 def test_a_copy_of_the_classes_beside_them_is_no_class(caplog):
-    pictures("cells/ill/1.png", "cells/well/1.png", "cells/cells/ill/1.png", "cells/cells/well/1.png")
+    write_images("cells/ill/1.png", "cells/well/1.png", "cells/cells/ill/1.png", "cells/cells/well/1.png")
     task = task_for(test_share=0)
     assert (task.classes, task.load("train").labels.tolist()) == (("ill", "well"), [0, 1])
-    assert "2 picture(s) are left out, since their folder holds the other classes again: cells." in caplog.text
+    assert counted(caplog, "copy-of-classes") == (2, "cells")
 
 
 def test_providers_and_sites_that_differ_only_in_spelling_are_warned_of(caplog):
-    pictures("York/train/a/Acme Ltd/1.png", "York/train/b/ACME  LTD/1.png", "york/train/a/Bell/1.png")
+    write_images("York/train/a/Acme Ltd/1.png", "York/train/b/ACME  LTD/1.png", "york/train/a/Bell/1.png")
     simulate({"task.providers": "folders", "evaluate.central": False})
-    assert "ACME  LTD, Acme Ltd are separate providers" in caplog.text
-    assert "York, york are separate sites" in caplog.text
+    warnings = logged(caplog, "names-alike")
+    assert any("ACME  LTD, Acme Ltd" in each and "providers" in each for each in warnings)
+    assert any("York, york" in each and "sites" in each for each in warnings)
 
 
 def test_what_is_left_out_is_counted_and_named(caplog):
-    pictures("north/train/a/1.png", "north/train/loose.png", "west/learning/a/1.png", "west/learning/a/2.png")
+    write_images("north/train/a/1.png", "north/train/loose.png", "west/learning/a/1.png", "west/learning/a/2.png")
     Path("data/north/train/a/2.heic").write_bytes(b"0")
     assert len(task_for().load("train")) == 1
-    assert all(words in caplog.text for words in ("3 picture(s) are left out", "west/learning/a", "2.heic"))
+    assert counted(caplog, "misplaced-images") == (3, "data/north/train, data/west/learning/a")
+    assert counted(caplog, "unknown-format") == (1, "data/north/train/a/2.heic")
 
 
 def test_an_error_shows_what_was_found_beside_what_was_expected():
-    pictures("train/cat.1.png", "test/2.png")
-    with pytest.raises(umbel.UsageError, match=r"train/CLASS/.*It holds test/, train/"):
+    write_images("train/cat.1.png", "test/2.png")
+    with raises("no-images", "train/CLASS/", "test/, train/", kind=umbel.UsageError):
         task_for()
 
 
@@ -240,11 +253,11 @@ def test_no_header_field_reaches_a_message(caplog, recwarn):
     caplog.set_level(logging.DEBUG)
     path = write_dicom(Path("data/train/a/1.dcm"), TWELVE)
     path.write_bytes(path.read_bytes().replace(b"MONOCHROME2 ", SECRET.encode().ljust(12)))
-    with pytest.raises(umbel.UsageError, match=r"1\.dcm is not a readable DICOM") as error:
+    with raises("unreadable-dicom", "1.dcm", kind=umbel.UsageError) as error:
         task_for()
     assert SECRET not in f"{error.value} {error.value.__cause__} {caplog.text} {[str(w.message) for w in recwarn]}"
     shutil.copy(SAMPLES / "rtplan.dcm", path)
-    with pytest.raises(umbel.UsageError, match="no image in it"):
+    with raises("dicom-without-image", "1.dcm", kind=umbel.UsageError):
         task_for()
 
 
@@ -255,11 +268,11 @@ def test_padding_is_black_and_no_part_of_the_window():
     assert levels[RAMP >= 0.1] == pytest.approx(np.linspace(0, 255, (RAMP >= 0.1).sum()), abs=0.5)
 
 
-def test_masks_among_the_pictures_are_warned_of_and_a_patient_in_both_splits_is_refused(caplog):
-    pictures("train/a/p1/1.png", "train/a/p1/1_mask.png", "train/b/p2/1.png", "test/a/p1/2.png")
-    with pytest.raises(umbel.UsageError, match=r"1 patient\(s\) in both splits"):
+def test_masks_among_the_images_are_warned_of_and_a_patient_in_both_splits_is_refused(caplog):
+    write_images("train/a/p1/1.png", "train/a/p1/1_mask.png", "train/b/p2/1.png", "test/a/p1/2.png")
+    with raises("patient-in-both-splits", "p1", kind=umbel.UsageError):
         task_for(providers="folders").load("test")
-    assert "1 file(s) are named like masks" in caplog.text
+    assert counted(caplog, "named-like-mask") == (1, "data/train/a/p1/1_mask.png")
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -269,7 +282,7 @@ def test_each_orientation_is_turned_upright(orientation, ending):
     stored = [*turned, *(each.T for each in turned)][orientation - 1]
     (exif := Image.Exif())[274] = orientation
     assert (read(f"a.{ending}", lambda path: Image.fromarray(stored).save(path, exif=exif))[0] == BYTES).all()
-    assert picture_size(Path(f"data/train/a/a.{ending}")) == (24, 16)
+    assert image_size(Path(f"data/train/a/a.{ending}")) == (24, 16)
 
 
 @pytest.mark.parametrize("top", [4095, 65535])
@@ -316,10 +329,10 @@ def test_three_grey_bands_are_three_colours():
 
 def test_floats_that_ask_to_be_inverted_are_warned_of(caplog):
     read("a.tif", lambda path: tifffile.imwrite(path, RAMP.astype(np.float32), photometric="miniswhite"))
-    assert "shown inverted" in caplog.text
+    assert logged(caplog, "inversion-ignored")
 
 
 def test_a_systems_own_folders_hold_no_examples():
-    pictures("cat/1.png", "dog/1.png", "cat/@eaDir/1.png/THUMB.png", "$RECYCLE.BIN/S-1/1.png")
+    write_images("cat/1.png", "dog/1.png", "cat/@eaDir/1.png/THUMB.png", "$RECYCLE.BIN/S-1/1.png")
     task = task_for(test_share=0)
     assert (task.classes, len(task.load("train"))) == (("cat", "dog"), 2)

@@ -9,6 +9,7 @@ from transformers import SamModel
 
 import umbel
 from tests.support.data import pretrained, unpacked
+from tests.support.errors import raises
 from tests.support.runs import PROVIDER_DP, weights
 from tests.support.volumes import AFFINE, phantom, tiny_sam, write_cases, write_decathlon
 from umbel.experiment import load_experiment
@@ -139,7 +140,7 @@ def test_at_its_own_size_the_fitted_model_is_the_pretrained_one(tiny):
 
 
 def test_a_bad_case_stops_the_run_before_it_has_a_folder(tiny, tmp_path):
-    with pytest.raises(umbel.UsageError, match="the label 2"):
+    with raises("unknown-label", "label 2", kind=umbel.UsageError):
         umbel.simulate("flap-sam-small", overrides=tiny | {"task.classes": 1}, out="run")
     assert not (tmp_path / "run").exists()
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
+from tests.support.errors import raises
 from tests.support.volumes import AFFINE, phantom, save, write_cases
 from umbel import UsageError
 from umbel.tasks.segmentation import SegmentationTask
@@ -53,26 +54,25 @@ def test_dtypes_ranges_orientations_channels_and_litter_make_no_difference(tmp_p
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("spoil", "code", "names"),
     [
-        (lambda image, mask: mask.unlink(), "has no mask"),
-        (lambda image, mask: image.unlink(), "has no image"),
-        (lambda image, mask: save(mask, LABELS[1:]), "20x24x6.*19x24x6"),
-        (lambda image, mask: save(mask, LABELS, AFFINE + np.eye(4, k=3)), "different affines"),
-        (lambda image, mask: save(mask, LABELS * 2), "the label 4"),
-        (lambda image, mask: save(mask, LABELS / 3), "fractions"),
-        (lambda image, mask: image.write_bytes(image.read_bytes()[:-200]), "not a readable NIfTI"),
-        (lambda image, mask: mask.write_text("nothing"), "not a readable NIfTI"),
-        (lambda image, mask: mask.write_bytes(b""), "not a readable NIfTI"),
-        (lambda image, mask: save(image.with_suffix(""), IMAGE), "same case"),
+        (lambda image, mask: mask.unlink(), "missing-mask", []),
+        (lambda image, mask: image.unlink(), "missing-image", []),
+        (lambda image, mask: save(mask, LABELS[1:]), "shapes-differ", ["20x24x6", "19x24x6"]),
+        (lambda image, mask: save(mask, LABELS, AFFINE + np.eye(4, k=3)), "affines-differ", []),
+        (lambda image, mask: save(mask, LABELS * 2), "unknown-label", ["label 4"]),
+        (lambda image, mask: save(mask, LABELS / 3), "fractional-mask", []),
+        (lambda image, mask: image.write_bytes(image.read_bytes()[:-200]), "unreadable-nifti", []),
+        (lambda image, mask: mask.write_text("nothing"), "unreadable-nifti", []),
+        (lambda image, mask: mask.write_bytes(b""), "unreadable-nifti", []),
+        (lambda image, mask: save(image.with_suffix(""), IMAGE), "duplicate-case", []),
     ],
 )
-def test_a_bad_case_is_named(tmp_path, spoil, words):
+def test_a_bad_case_is_named(tmp_path, spoil, code, names):
     write_cases(tmp_path, range(3))
     spoil(tmp_path / "imagesTr/case1.nii.gz", tmp_path / "labelsTr/case1.nii.gz")
-    with pytest.raises(UsageError, match=words) as error:
+    with raises(code, "case1.nii", *names, kind=UsageError):
         load(tmp_path)
-    assert "case1.nii" in str(error.value)
 
 
 def test_thin_flat_and_empty_volumes_give_a_batch(tmp_path):
@@ -112,9 +112,15 @@ def test_sites_come_from_folders_or_from_a_table_as_a_spreadsheet_saves_it(tmp_p
     table.write_bytes("\r\n".join(rows).encode("utf-8-sig"))
     assert load(root, sites_path=table).providers == ["Zürich/case0", "Bern/case3"]
     assert load(root, "test", sites_path=table).providers == ["Bern/case2"]
-    for row in ("case9;Bern;train", "case1;Bern;maybe", "case0;Bern;test", "case1"):
+    bad_rows = {
+        "case9;Bern;train": "unknown-case",
+        "case1;Bern;maybe": "no-site-or-split",
+        "case0;Bern;test": "case-listed-twice",
+        "case1": "ragged-row",
+    }
+    for row, code in bad_rows.items():
         table.write_text("\n".join([*rows, row]))
-        with pytest.raises(UsageError, match=r"sites\.csv, line 7"):
+        with raises(code, "sites.csv, line 7", kind=UsageError):
             load(root, sites_path=table)
 
 
@@ -126,7 +132,7 @@ def test_a_case_keeps_its_split_whoever_else_is_there(tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "1"])
-def test_pictures_with_png_masks_work(tmp_path, mode):
+def test_2d_images_with_png_masks_work(tmp_path, mode):
     labels = LABELS[:, :, 0].clip(0, 1 if mode == "1" else 2)
     for folder in ("images", "masks"):
         (tmp_path / folder).mkdir()

@@ -12,6 +12,7 @@ from PIL import Image
 
 import umbel
 from tests.support.dicom import write_series
+from tests.support.errors import logged, raises
 from tests.support.volumes import AFFINE, phantom, save, tiny_sam, write_cases
 from umbel.data.folders import Remarks
 from umbel.tasks.segmentation import SegmentationTask
@@ -28,7 +29,7 @@ def task_for(**keys):
     return SegmentationTask(path="data", **keys).resolved()
 
 
-def picture_case(name, mask, **options):
+def image_case(name, mask, **options):
     for folder in ("data/images", "data/masks"):
         Path(folder).mkdir(parents=True, exist_ok=True)
     Image.fromarray(40 + 100 * RINGS).save(f"data/images/{Path(name).stem}.png")
@@ -61,20 +62,20 @@ def smooth(values):
     ids=["white", "scattered", "16 bits", "gif", "colours", "alpha", "jpeg", "jpeg of three", "resized"],
 )
 def test_values_become_classes_by_one_rule(name, mask, truth, labels, agreement):
-    picture_case(name, mask)
+    image_case(name, mask)
     task = task_for()
     assert (task.labels, task.classes) == (labels, len(labels) - 1)
     assert (task.load("train").examples[0].labels[:][0] == truth).mean() >= agreement
 
 
 def test_a_case_that_lacks_a_class_has_the_same_mapping():
-    picture_case("a.gif", np.array([0, 128, 255], np.uint8)[RINGS])
-    picture_case("b.gif", 255 * DISC)
+    image_case("a.gif", np.array([0, 128, 255], np.uint8)[RINGS])
+    image_case("b.gif", 255 * DISC)
     np.testing.assert_array_equal(task_for().load("train").examples[1].labels[:][0], 2 * DISC)
 
 
 def test_a_run_without_labels_keeps_its_values_as_classes():
-    picture_case("a.png", 4 * DISC)
+    image_case("a.png", 4 * DISC)
     assert task_for(classes=4).load("train").examples[0].present == (4,)
 
 
@@ -88,9 +89,9 @@ def test_a_one_hot_mask_and_nan_outside_the_field_of_view(first):
 
 
 def test_void_is_neither_trained_on_nor_scored(caplog):
-    picture_case("a.png", np.where(RINGS == 2, 255, DISC).astype(np.uint8))
+    image_case("a.png", np.where(RINGS == 2, 255, DISC).astype(np.uint8))
     task = task_for(size=64, augment=False)
-    assert (task.classes, task.void, "taken as void" in caplog.text) == (1, 255, True)
+    assert (task.classes, task.void, bool(logged(caplog, "void-inferred"))) == (1, 255, True)
 
     class Right(torch.nn.Linear):  # but for the void, where it says what it is told to
         def forward(self, pixel_values, **_):
@@ -108,24 +109,24 @@ def test_void_is_neither_trained_on_nor_scored(caplog):
 @pytest.mark.parametrize(
     ("description", "classes", "void", "warning"),
     [
-        (b'{"labels": {"background": 0, "disc": 1, "ignore": 2}}', 1, 2, "calls it `ignore`"),
-        ('{"labels": {"background": "0", "ignore": "2"}}'.encode("utf-16"), 1, 2, "calls it `ignore`"),
+        (b'{"labels": {"background": 0, "disc": 1, "ignore": 2}}', 1, 2, "void-declared"),
+        ('{"labels": {"background": "0", "ignore": "2"}}'.encode("utf-16"), 1, 2, "void-declared"),
         (b'{"labels": {"0": "background", "1": "disc", "2": "core"}}', 2, None, ""),
-        (b'{"labels": {"ignore": 2,}}', 2, None, "no readable labels"),
+        (b'{"labels": {"ignore": 2,}}', 2, None, "unreadable-dataset-json"),
     ],
     ids=["nnU-Net", "from PowerShell", "Decathlon", "broken"],
 )
 def test_the_label_that_a_description_ignores_is_void(description, classes, void, warning, caplog):
-    picture_case("a.png", RINGS)
+    image_case("a.png", RINGS)
     Path("data/dataset.json").write_bytes(description)
     task = task_for()
     assert (task.classes, task.void) == (classes, void)
-    assert warning in caplog.text if warning else not caplog.text
+    assert logged(caplog, warning) if warning else not caplog.text
 
 
 @pytest.mark.parametrize("values", [np.array([0, 85, 170], np.uint8), COLOURS], ids=["grey", "colours"])
 def test_predictions_have_the_masks_own_values(values):
-    picture_case("a.png", values[RINGS])
+    image_case("a.png", values[RINGS])
     (path,) = umbel.predict(simulate({"train.lr": 0}), "data/images")
     predicted = np.asarray(Image.open(path))
     assert predicted.shape == values[RINGS].shape
@@ -138,9 +139,9 @@ def test_masks_that_number_their_objects_are_warned_of(counts, warned, caplog):
     for name, count in enumerate(counts):
         mask = np.zeros(RINGS.shape, np.uint16)
         mask[10:20, 5 : 5 + count] = np.arange(1, count + 1)
-        picture_case(f"{name}.png", mask)
+        image_case(f"{name}.png", mask)
     assert task_for().classes == max(counts)
-    assert ("number the objects" in caplog.text) == warned
+    assert bool(logged(caplog, "instance-masks")) == warned
 
 
 @pytest.mark.parametrize(
@@ -148,18 +149,19 @@ def test_masks_that_number_their_objects_are_warned_of(counts, warned, caplog):
 )
 def test_slices_saved_as_cases_are_warned_of(pattern, warned, caplog):
     for number in range(4):
-        picture_case(pattern.format(*divmod(number, 2)) + ".png", DISC)
+        image_case(pattern.format(*divmod(number, 2)) + ".png", DISC)
     task_for()
-    assert ("begin several cases" in caplog.text) == warned
+    assert bool(logged(caplog, "slices-as-cases")) == warned
 
 
 @pytest.mark.parametrize(
-    ("rows", "cause"), [("1,a", "but '001' has"), ("001,a\n001,a", "is listed twice"), ("2,a", "The cases are 001")]
+    ("rows", "code", "name"),
+    [("1,a", "unknown-case", "'001'"), ("001,a\n001,a", "case-listed-twice", "'001'"), ("2,a", "unknown-case", "001")],
 )
-def test_a_row_that_fits_no_case_is_refused_with_the_cause(rows, cause):
-    picture_case("001.png", DISC)
+def test_a_row_that_fits_no_case_is_refused_with_the_cause(rows, code, name):
+    image_case("001.png", DISC)
     Path("cases.csv").write_text(f"case_ids,patient\n{rows}\n")
-    with pytest.raises(umbel.UsageError, match=cause):
+    with raises(code, name, kind=umbel.UsageError):
         task_for(sites_path="cases.csv", provider_column="patient")
 
 
@@ -179,7 +181,7 @@ def test_a_dicom_series_is_the_volume_that_it_was_cut_from():
     (path,) = umbel.predict(simulate(), series)
     np.testing.assert_allclose(nibabel.load(path).affine, AFFINE)
     (series / "IM0").unlink()
-    with pytest.raises(umbel.UsageError, match="not evenly spaced"):
+    with raises("uneven-slices", "a/CT", kind=umbel.UsageError):
         task_for().load("train")
 
 
@@ -192,7 +194,7 @@ def test_all_four_channels_reach_the_model(apart, caplog):
     ):
         save(Path(f"data/imagesTr/{name}.nii.gz"), voxels)
     first = task_for().load("train").examples[0].pixels[:]
-    assert "task.channels reads several" in caplog.text
+    assert "task.channels" in logged(caplog, "extra-channels")[0]
     pixels = task_for(channels=[0, 1, 2, 3]).load("train").examples[0].pixels[:]
     np.testing.assert_allclose(pixels[:, :2], np.concatenate([first, 1 - first], 1), atol=2e-3)
     run = simulate({"task.channels": [0, 1, 2, 3]})
@@ -205,7 +207,7 @@ def test_one_patients_scans_are_one_provider_and_share_a_split(caplog):
     task = task_for(sites_path="cases.csv", provider_column="patient", test_share=0.4)
     train, test = (task.load(split).providers for split in ("train", "test"))
     assert (len(train + test), len({*train, *test}), {*train} & {*test}) == (12, 6, set())
-    assert "1 case(s) are not in cases.csv, and are left out: case12" in caplog.text
+    assert logged(caplog, "unlisted-cases")[0].endswith(": case12.")
 
 
 @pytest.mark.parametrize("pattern", ["{split}/{kind}", "{kind}/{split}", "north/{split}/{kind}"])
@@ -221,7 +223,9 @@ def test_a_misnamed_site_and_an_empty_mask_get_a_warning(caplog):
     write_cases(Path("data/west"), [0], folders=("scans", "truth"))
     save(Path("data/north/labelsTr/case1.nii.gz"), 0 * LABELS)
     task_for().load("train")
-    assert all(words in caplog.text for words in ("2 file(s) are left out", "west/scans", "1 mask(s) are empty"))
+    assert logged(caplog, "misplaced-scans")[0].startswith("2 ")
+    assert "west/scans" in logged(caplog, "misplaced-scans")[0]
+    assert "1 mask(s) are empty" in caplog.text
 
 
 def test_a_header_that_claims_more_than_its_file_holds_is_refused():
@@ -229,39 +233,39 @@ def test_a_header_that_claims_more_than_its_file_holds_is_refused():
     header = nibabel.Nifti1Header()
     header.set_data_shape((500, 500, 500))
     Path("data/labelsTr/case0.nii.gz").write_bytes(gzip.compress(header.binaryblock + bytes(99)))
-    with pytest.raises(umbel.UsageError, match=r"case0.*too short for the 500,000,000 bytes"):
+    with raises("unreadable-nifti", "case0", "500,000,000", kind=umbel.UsageError):
         task_for()
 
 
 @pytest.mark.parametrize("ground", [(68, 1, 84), (255, 255, 255)])
 def test_a_background_that_is_not_black_is_no_class(ground):
-    picture_case("a.png", np.array([ground, (32, 144, 140), (253, 231, 36)], np.uint8)[RINGS])
+    image_case("a.png", np.array([ground, (32, 144, 140), (253, 231, 36)], np.uint8)[RINGS])
     task = task_for()
     assert task.classes == 2
     assert np.array_equal(task.load("train").examples[0].labels[0:1][0], RINGS)
 
 
 def test_a_black_object_on_white_is_warned_of(caplog):
-    picture_case("a.png", 255 - 255 * DISC)
+    image_case("a.png", 255 - 255 * DISC)
     task_for()
-    assert "fills the edge of nearly every mask" in caplog.text
+    assert logged(caplog, "class-fills-border")
 
 
 def test_palettes_that_disagree_with_other_masks_are_named(caplog):
     for name, order in (("a.png", [0, 1, 2]), ("b.png", [0, 2, 1])):
         indexed = Image.fromarray(np.array(order, np.uint8)[RINGS])
         indexed.putpalette(COLOURS[order].tobytes())
-        picture_case(name, indexed)
+        image_case(name, indexed)
     task_for()
-    assert "another palette index" in caplog.text
-    picture_case("b.png", COLOURS[RINGS])
-    with pytest.raises(umbel.UsageError, match="Save all the masks alike"):
+    assert logged(caplog, "palettes-differ")
+    image_case("b.png", COLOURS[RINGS])
+    with raises("palette-and-colours", "a.png", kind=umbel.UsageError):
         task_for()
 
 
 @pytest.mark.parametrize("ending", ["jpg", "png", "tif", "webp"])
 def test_an_image_that_exif_turns_is_warned_of_if_its_mask_stays(ending, caplog):
-    picture_case("a.png", DISC)
+    image_case("a.png", DISC)
     Path("data/images/a.png").unlink()
     (exif := Image.Exif())[274] = 3
     Image.fromarray(40 + 100 * RINGS).save(f"data/images/a.{ending}", exif=exif)
@@ -281,21 +285,21 @@ def test_a_stack_that_lists_only_its_first_slice_is_read_whole(dtype):
 @pytest.mark.parametrize(
     ("name", "mask", "options", "warning"),
     [
-        ("a.png", np.dstack([COLOURS[2 * (RINGS == 2)], 255 * DISC]), {}, "black or faint paint"),
-        ("a.png", np.dstack([COLOURS[RINGS], np.array([0, 100, 255], np.uint8)[RINGS]]), {}, "black or faint paint"),
+        ("a.png", np.dstack([COLOURS[2 * (RINGS == 2)], 255 * DISC]), {}, "paint-lost"),
+        ("a.png", np.dstack([COLOURS[RINGS], np.array([0, 100, 255], np.uint8)[RINGS]]), {}, "paint-lost"),
         ("a.png", np.dstack([COLOURS[RINGS], 255 * DISC]), {}, None),
-        ("a.webp", RINGS, {}, "as lossy"),
+        ("a.webp", RINGS, {}, "lossy-mask"),
         ("a.webp", RINGS, {"lossless": True}, None),
-        ("a.tif", RINGS, {"compression": "jpeg"}, "as lossy"),
-        ("a.tif", RINGS, {"tiffinfo": {262: 0}}, "white as 0"),
+        ("a.tif", RINGS, {"compression": "jpeg"}, "lossy-mask"),
+        ("a.tif", RINGS, {"tiffinfo": {262: 0}}, "inverted-mask"),
         ("a.tif", RINGS, {"compression": "tiff_lzw"}, None),
     ],
 )
 def test_a_mask_is_read_right_or_warned_of(name, mask, options, warning, caplog):
-    picture_case(name, mask, **options)
+    image_case(name, mask, **options)
     labels = task_for().load("train").examples[0].labels[:]
     if warning:
-        assert warning in caplog.text
+        assert logged(caplog, warning)
     else:
         assert not caplog.text
         assert np.array_equal(labels[0], RINGS)

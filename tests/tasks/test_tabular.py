@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import umbel
+from tests.support.errors import logged
 from tests.support.runs import EXAMPLE_DP
 from tests.support.tables import experiment, study, survival_study, train, write_table
 from umbel.experiment import load_experiment
@@ -137,6 +138,6 @@ def test_the_positive_class_is_named_and_another_unit_is_warned_of(caplog):
     frame = study().assign(ill=lambda rows: rows.ill.map({0: "stayed home", 1: "readmitted"}))
     run = train(write_table("words.csv", frame)).folder
     assert "The positive class is stayed home." in (umbel.export(run) / "model_card.md").read_text()
-    assert "another unit" not in caplog.text
+    assert not logged(caplog, "values-far-from-mean")
     umbel.predict(run, write_table("new.csv", frame.assign(age=frame.age * 365)))
-    assert "cell(s) of 'age' are over 20 deviations" in caplog.text
+    assert "'age'" in logged(caplog, "values-far-from-mean")[0]

@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, lines
 from tests.support.sites import Line
 from umbel.common.wire.frames import Status
@@ -61,22 +62,22 @@ def test_every_form_gives_the_same_words(write):
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "words"),
+    ("name", "content", "code", "names"),
     [
-        ("a.jsonl", b"", "holds no text"),
-        ("a.csv", b"", "is empty"),
-        ("a.csv", b"user,words\na,b\n", "line 1.*'text'"),
-        ("a.csv", b'user,text\na,b\nc,"d\n', "line 3"),
-        ("a.csv", b"user,text\na,b, and c\n", "line 2.*3 cells"),
-        ("a.jsonl", b'{"user": "a", "text": "b"}\n{"author": "a"}', "line 2.*'user'"),
-        ("a.jsonl", b'{"user": "a", "text": "b"}\n\n{"user": "\xe9"}', "line 3.*UTF-8"),
-        ("a.jsonl", b"[1]", "line 1.*object"),
-        ("a.jsonl.gz", b"plain", "gzip"),
+        ("a.jsonl", b"", "no-text", []),
+        ("a.csv", b"", "empty-file", []),
+        ("a.csv", b"user,words\na,b\n", "column-not-in-header", ["line 1", "'text'"]),
+        ("a.csv", b'user,text\na,b\nc,"d\n', "invalid-csv", ["line 3"]),
+        ("a.csv", b"user,text\na,b, and c\n", "ragged-row", ["line 2"]),
+        ("a.jsonl", b'{"user": "a", "text": "b"}\n{"author": "a"}', "missing-field", ["line 2", "'user'"]),
+        ("a.jsonl", b'{"user": "a", "text": "b"}\n\n{"user": "\xe9"}', "not-utf-8", ["line 3"]),
+        ("a.jsonl", b"[1]", "not-a-json-object", ["line 1"]),
+        ("a.jsonl.gz", b"plain", "unreadable-file", ["gzip"]),
     ],
 )
-def test_bad_input_is_named(name, content, words):
+def test_bad_input_is_named(name, content, code, names):
     Path(name).write_bytes(content)
-    with pytest.raises(umbel.UsageError, match=f"{name}.*{words}"):
+    with raises(code, name, *names, kind=umbel.UsageError):
         task_for(name)
 
 
@@ -87,7 +88,7 @@ def test_the_end_is_held_out_and_little_text_is_kept_or_reported(caplog):
     assert "1 of 3 users wrote under task.min_words and are left out: mute" in caplog.text
 
 
-def test_the_figures_are_a_plain_pass_over_the_words_and_the_gradient_stops_at_the_window():
+def test_the_metrics_are_a_plain_pass_over_the_words_and_the_gradient_stops_at_the_window():
     task = task_for(write_table([("a", RHYME)]), window=7, dropout=0, vocabulary_size=8)
     model, batch = task.build_model(), task.batch(task.load("train").examples, torch.arange(2), training=True)
     tokens = torch.tensor([1] * 8 + task._numbers([*RHYME.split(), "<end>"]))
@@ -146,5 +147,5 @@ def test_scripts_with_marks_keep_their_words_and_long_names_their_files():
 
 def test_a_folder_with_a_table_is_not_read_as_one_author(tmp_path):
     write_table(TEXTS)
-    with pytest.raises(umbel.UsageError, match="is a table"):
+    with raises("table-among-authors", "texts.jsonl", kind=umbel.UsageError):
         task_for(tmp_path)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import logged, raises
 from umbel.data.texts import read_texts
 from umbel.tasks.docvqa.questions import _check_corners
 from umbel.tasks.docvqa.records import find_records, parse_record, warn_of_oddities
@@ -22,26 +23,27 @@ def texts(path):
 @pytest.mark.parametrize(
     ("name", "content", "left_out"),
     [
-        ("a.jsonl", '{"user": 7.0, "text": "hi"}\n{"user": 8, "text": "yo"}\n', ""),
+        ("a.jsonl", '{"user": 7.0, "text": "hi"}\n{"user": 8, "text": "yo"}\n', None),
         (
             "a.jsonl",
             '{"user": 7, "text": "hi"}\n{"user": 7, "text": null}\n{"user": 8, "text": "yo"}',
-            "1 text(s) are null",
+            ("null-text", 1),
         ),
         (
             "a.jsonl",
             '{"user": 7, "text": "hi"}\n{"user": NaN, "text": "x"}\n{"user": 8, "text": "yo"}',
-            "missing value",
+            ("missing-user", 1),
         ),
-        ("a.csv", "user,text\n7,hi\nnan,x\nNULL,y\n8,yo\n", "2 text(s) have a missing value"),
-        ("a.csv", "sep=;\nuser;text\n7;hi\n8;yo\n", ""),
-        ("a.csv", "Chats of June, all users\n\nUser,Text\n7,hi\n8,yo\n", ""),
+        ("a.csv", "user,text\n7,hi\nnan,x\nNULL,y\n8,yo\n", ("missing-user", 2)),
+        ("a.csv", "sep=;\nuser;text\n7;hi\n8;yo\n", None),
+        ("a.csv", "Chats of June, all users\n\nUser,Text\n7,hi\n8,yo\n", None),
     ],
 )
 def test_an_export_gives_the_clean_texts(name, content, left_out, caplog):
     Path(name).write_text(content)
     assert texts(name) == [("7", "hi"), ("8", "yo")]
-    assert left_out in caplog.text if left_out else not caplog.text
+    counted = [(record.code, int(record.getMessage().split()[0])) for record in caplog.records]
+    assert counted == ([left_out] if left_out else [])
 
 
 def test_a_quote_in_a_plain_tsv_is_only_a_character():
@@ -61,23 +63,23 @@ def test_an_author_may_have_a_folder():
 def test_soft_hyphens_do_not_cut_words_in_silence(caplog):
     Path("a.csv").write_text("user,text\na,hos\u00adpi\u00adtal\na,ward\n")
     TextTask(path="a.csv").resolved()
-    assert "1 text(s) have soft hyphens" in caplog.text
+    assert "a.csv: 1 " in logged(caplog, "soft-hyphens")[0]
 
 
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
-        ("[deleted],so it goes", "placeholder for their user"),
-        ("Anonymous,so it goes", "placeholder for their user"),
-        ("b,NA", "mark for a missing one"),
-        ("b,[removed]", "mark for a missing one"),
+        ("[deleted],so it goes", "placeholder-user"),
+        ("Anonymous,so it goes", "placeholder-user"),
+        ("b,NA", "placeholder-text"),
+        ("b,[removed]", "placeholder-text"),
         ("Anna,the cyst was [removed] in May", ""),
     ],
 )
 def test_placeholders_are_warned_of(row, warning, caplog):
     Path("a.csv").write_text(f"user,text\na,ward\n{row}\n")
     assert len(list(read_texts(Path("a.csv"), user_column="user", text_column="text"))) == 2
-    assert warning in caplog.text if warning else not caplog.text
+    assert logged(caplog, warning) if warning else not caplog.text
 
 
 def test_a_joiner_is_part_of_a_word_unless_the_runs_vocabulary_was_cut_at_it():
@@ -110,7 +112,7 @@ def test_a_missing_provider_is_never_called_nan(given, read):
 
 
 def test_boxes_with_a_width_and_a_height_are_refused():
-    with pytest.raises(umbel.UsageError, match="line 1: 2 of its 2 boxes end before they start"):
+    with raises("boxes-reversed", "line 1", kind=umbel.UsageError):
         _check_corners([parse_record(RECORD | {"boxes": [[0.5, 0.7, 0.1, 0.03]] * 2}, "line 1", Path())])
 
 
@@ -122,7 +124,7 @@ def test_questions_for_validation_are_the_test_split_and_other_files_get_a_word(
         "train",
         "validation",
     ]
-    assert "extra.jsonl, test.json" in caplog.text
+    assert "extra.jsonl, test.json" in logged(caplog, "unused-files")[0]
 
 
 def test_the_header_of_a_joined_export_is_no_author():
@@ -133,21 +135,21 @@ def test_the_header_of_a_joined_export_is_no_author():
 def test_a_quoted_list_of_answers_and_a_provider_in_both_splits_are_warned_of(caplog):
     record = parse_record(RECORD | {"answers": "['9', '9.00']", "provider": "x"}, "here", Path())
     warn_of_oddities([record], [record])
-    assert ("written as one text" in caplog.text, "in both splits" in caplog.text) == (True, True)
+    assert logged(caplog, "answers-as-one-text")
+    assert logged(caplog, "provider-in-both-splits")
 
 
 def test_a_missing_word_of_a_page_is_warned_of(caplog):
     record = parse_record(RECORD | {"words": ["TOTAL", float("nan")], "boxes": None}, "line 7", Path())
     warn_of_oddities([record], [])
-    assert "the word 'nan'" in caplog.text
-    assert "line 7" in caplog.text
+    assert "line 7" in logged(caplog, "nan-word")[0]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf_16_without_its_mark_is_refused(encoding):
     Path("authors").mkdir()
     Path("authors/ann.txt").write_text("good day\n", encoding=encoding)
-    with pytest.raises(umbel.UsageError, match="UTF-16"):
+    with raises("utf-16", "ann.txt", kind=umbel.UsageError):
         texts("authors")
 
 
@@ -157,16 +159,16 @@ def test_backups_and_markup_among_authors_are_warned_of(caplog):
     for name, content in files.items():
         Path("authors", name).write_text(content)
     texts("authors")
-    assert "3 file(s) seem to be backups" in caplog.text
+    assert logged(caplog, "not-plain-text")[0].startswith("3 ")
 
 
 def test_line_breaks_that_a_database_has_escaped_are_warned_of(caplog):
     Path("a.tsv").write_text("user\ttext\na\tgood\\nday\na\tward\n")
     TextTask(path="a.tsv").resolved()
-    assert "1 text(s) spell a line break" in caplog.text
+    assert "a.tsv: 1 " in logged(caplog, "escaped-line-breaks")[0]
 
 
 def test_an_answer_that_is_a_json_fraction_is_warned_of(caplog):
     Path("train.jsonl").write_text("\n".join(json.dumps(RECORD | {"answers": each}) for each in ([8.9], ["8.90"], 7)))
     assert [record.answers for record in find_records(Path(), "train")] == [("8.9",), ("8.90",), ("7",)]
-    assert "1 question(s) have a number" in caplog.text
+    assert logged(caplog, "numeric-answer")[0].startswith("1 ")

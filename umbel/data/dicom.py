@@ -1,4 +1,4 @@
-"""DICOM images and series, through pydicom. Headers name patients, so no field's value reaches a message or a log."""
+"""Reading DICOM images and series with pydicom. Headers name patients, so no message or log quotes a header's value."""
 
 import logging
 import warnings
@@ -16,21 +16,21 @@ from umbel.common.errors import UsageError
 ENDINGS = (".dcm", ".dicom", ".ima")
 _MOST_SAMPLES = 1 << 31
 _PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")  # the values outside the field of view
-_UNEVEN = 0.1  # of the usual distance between slices
-_USUAL_SHAPES = {"MONOCHROME1": "INVERSE", "MONOCHROME2": "IDENTITY"}  # of the presentation LUT
+_UNEVEN = 0.1  # the share of the mean step between slices by which one step may differ from it
+_USUAL_SHAPES = {"MONOCHROME1": "INVERSE", "MONOCHROME2": "IDENTITY"}  # the PresentationLUTShape that fits each
 DISPUTED = "a PresentationLUTShape that contradicts the PhotometricInterpretation"
 
 
 class Frames(NamedTuple):
-    """A file's pixels in its modality's own unit, in which more is brighter. Padding is NaN."""
+    """A DICOM file's pixels in the modality's own unit, such as Hounsfield. Higher is brighter, and padding is NaN."""
 
     values: NDArray[Any]  # frame, row, column, colour
-    full_range: tuple[float, float]  # of all that the file could store
+    full_range: tuple[float, float]  # the lowest and highest value that the file could store
     disputed: bool = False  # whether two of its fields disagree on which end is bright
 
 
 def is_dicom(path: Path) -> bool:
-    """Tell by the ending, or by the standard's mark, since scanners often give a file no ending."""
+    """Return whether a file is DICOM, by its ending or by the "DICM" marker, since scanners often write no ending."""
     if path.name.lower().endswith(ENDINGS):
         return True
     if not path.is_file():
@@ -53,9 +53,9 @@ def is_one_series(paths: Sequence[Path]) -> bool:
 
 
 def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    """Return the voxels by column, row, slice and colour, and their affine to RAS.
+    """Assemble a series' files into a volume. Return its voxels (column, row, slice, colour) and its affine to RAS.
 
-    Slices are ordered by their position in the patient, whatever the files' names and numbers say.
+    Slices are ordered by their position in the patient, not by their file names or instance numbers.
     """
     slices = []
     positions = []
@@ -81,7 +81,9 @@ def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDAr
     steps = np.diff(np.array(positions)[order], axis=0)
     step = steps.mean(0) if len(steps) else normal
     if not step.any() or (np.linalg.norm(steps - step, axis=1) > _UNEVEN * np.linalg.norm(step)).any():
-        raise UsageError(f"The slices in {folder} are not evenly spaced. One is missing, or is there twice.")
+        raise UsageError(
+            f"The slices in {folder} are not evenly spaced. One is missing, or is there twice.", code="uneven-slices"
+        )
     affine = np.eye(4)
     affine[:3] = np.column_stack([along_row * grids[0][7], along_column * grids[0][6], step, positions[order[0]]])
     affine[:2] *= -1  # DICOM counts towards the left and the back
@@ -91,7 +93,10 @@ def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDAr
 def _frames(dataset: Any, path: Path) -> Frames:
     pixels = require("pydicom.pixels", extra="dicom")
     if not any(key in dataset for key in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
-        raise UsageError(f"{path} is a DICOM file with no image in it, such as a report or a plan. Remove it.")
+        raise UsageError(
+            f"{path} is a DICOM file with no image in it, such as a report or a plan. Remove it.",
+            code="dicom-without-image",
+        )
     if dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) > _MOST_SAMPLES:
         raise UsageError(f"{path} claims over 2^31 pixels. Replace or remove it.")
     values = dataset.pixel_array
@@ -121,7 +126,7 @@ def _frames(dataset: Any, path: Path) -> Frames:
 
 
 def _rescaling(dataset: Any, frame: int) -> Any:
-    """Return the part of a file that holds a frame's slope and intercept. An enhanced file keeps them apart."""
+    """Return the DICOM data set with a frame's rescale slope and intercept. Enhanced files nest these in sequences."""
     own = list(dataset.get("PerFrameFunctionalGroupsSequence", []))[frame : frame + 1]
     groups = [*own, *dataset.get("SharedFunctionalGroupsSequence", [])]
     return next((each for group in groups for each in group.get("PixelValueTransformationSequence", [])), dataset)
@@ -129,11 +134,11 @@ def _rescaling(dataset: Any, frame: int) -> Any:
 
 @contextmanager
 def _opened(path: Path, **options: bool) -> Iterator[Any]:
-    """Open a file, with pydicom's own warnings and errors kept back, since they quote its fields."""
+    """Open a DICOM file with pydicom's warnings, logs and error texts suppressed, since they can quote patient data."""
     pydicom = require("pydicom", extra="dicom")
-    chatter = logging.getLogger("pydicom")
-    level = chatter.level
-    chatter.setLevel(logging.CRITICAL + 1)
+    pydicom_logger = logging.getLogger("pydicom")
+    level = pydicom_logger.level
+    pydicom_logger.setLevel(logging.CRITICAL + 1)
     try:
         with warnings.catch_warnings(action="ignore"):
             dataset = pydicom.dcmread(path, force=True, **options)
@@ -145,7 +150,8 @@ def _opened(path: Path, **options: bool) -> Iterator[Any]:
     except Exception as error:  # pydicom and its decoders raise all kinds
         raise UsageError(
             f"{path} is not a readable DICOM image ({type(error).__name__}). It is damaged, or no installed decoder "
-            "knows its compression. Replace or remove it."
+            "knows its compression. Replace or remove it.",
+            code="unreadable-dicom",
         ) from None
     finally:
-        chatter.setLevel(level)
+        pydicom_logger.setLevel(level)

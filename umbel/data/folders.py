@@ -1,4 +1,4 @@
-"""Reading users' folders, in the same way for every task."""
+"""Listing users' data folders and warning about their contents, in the same way for every task."""
 
 import logging
 import re
@@ -12,7 +12,7 @@ from umbel.common.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-LITTER = ("thumbs.db", "desktop.ini", "dicomdir")  # Windows and scanners don't hide these with a dot
+_LITTER = ("thumbs.db", "desktop.ini", "dicomdir")  # Windows and scanners don't hide these with a dot
 # The folders that macOS's archives, Windows's drives and Synology's servers add.
 _SYSTEM = (".", "__MACOSX", "$RECYCLE.BIN", "System Volume Information", "@eaDir", "#recycle")
 Part = Literal["train", "test", "val"]
@@ -23,42 +23,50 @@ _NAMED = 5
 
 
 class Remarks:
-    """What a reader has to warn of. Each kind of remark becomes one warning, which counts and names its subjects."""
+    """Collects a reader's warnings, so that a problem with many files is logged once, with a count and examples."""
 
     def __init__(self) -> None:
-        self._subjects: dict[str, list[str]] = defaultdict(list)
+        self._subjects: dict[tuple[str, str], list[str]] = defaultdict(list)
 
-    def add(self, remark: str, subject: object) -> None:
-        """`remark` follows the count, as in "file(s) are left out"."""
-        self._subjects[remark].append(str(subject))
+    def add(self, remark: str, subject: object, code: str = "") -> None:
+        """Note a problem with `subject`, such as a file. It is logged as "COUNT remark: SUBJECTS.", under `code`."""
+        self._subjects[remark, code].append(str(subject))
 
     def warn(self) -> None:
-        for remark, subjects in self._subjects.items():
-            logger.warning("%d %s: %s.", len(subjects), remark, some(list(dict.fromkeys(subjects))))
+        for (remark, code), subjects in self._subjects.items():
+            logger.warning(
+                "%d %s: %s.", len(subjects), remark, some(list(dict.fromkeys(subjects))), extra={"code": code}
+            )
 
 
 def some(names: Sequence[object]) -> str:
-    """List the first few names, and count the rest."""
-    return ", ".join(map(str, names[:_NAMED])) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    """Format names for a message: the first five, and a count of the rest, as in "a, b, c, d, e and 3 more"."""
+    listed = ", ".join(map(str, names[:_NAMED]))
+    return f"{listed} and {len(names) - _NAMED} more" if len(names) > _NAMED else listed
 
 
 def warn_of_spellings(kind: str, names: Iterable[str]) -> None:
-    """Warn of the names that differ from another one only in letter case or in spaces."""
+    """Warn of names that differ only in letter case or spaces. `kind` says what they name, such as "sites"."""
     plain = {name: " ".join(name.casefold().split()) for name in set(names)}
     counts = Counter(plain.values())
     alike = sorted((name for name in plain if counts[plain[name]] > 1), key=lambda name: (plain[name], name))
     if alike:
-        logger.warning("%s are separate %s, though their names differ only in case or spaces.", some(alike), kind)
+        logger.warning(
+            "%s are separate %s, though their names differ only in case or spaces.",
+            some(alike),
+            kind,
+            extra={"code": "names-alike"},
+        )
 
 
 def contents(folder: Path) -> str:
-    """Say what a folder holds, for an error that has said what it should hold."""
-    names = [name_of(path) + "/" * path.is_dir() for path in visible(folder)]
+    """Return a sentence that lists what a folder holds, to end an error about an unexpected layout."""
+    names = [f"{name_of(path)}/" if path.is_dir() else name_of(path) for path in visible(folder)]
     return f"It holds {some(names)}." if names else "It is empty."
 
 
 def part_named(name: str) -> Part | None:
-    """Return the part of a data set that a folder's or a file's name stands for, as `Training` does for `train`."""
+    """Return the split that a folder's or file's name stands for, or None. "Training" and "seg_train" give "train"."""
     if match := _PART.fullmatch(name.lower()):
         return "train" if match[1] else "test" if match[2] else "val"
     return None
@@ -72,12 +80,17 @@ def visible(folder: Path) -> list[Path]:
         raise UsageError(f"Can't read {folder}: {error.strerror}.") from None
 
 
+def without_litter(folder: Path) -> list[Path]:
+    """List `folder` as `visible` does, and also leave out index files such as Thumbs.db and DICOMDIR."""
+    return [path for path in visible(folder) if path.name.lower() not in _LITTER]
+
+
 def subfolders(folder: Path) -> list[Path]:
     return [path for path in visible(folder) if path.is_dir()]
 
 
 def subfolder(folder: Path, *names: str) -> Path | None:
-    """Return the subfolder with the first of `names` that there is, in any letter case."""
+    """Return the subfolder that has the earliest of the candidate `names`, in any letter case, or None."""
     found = {path.name.lower(): path for path in reversed(subfolders(folder))}
     return next((found[name.lower()] for name in names if name.lower() in found), None)
 
@@ -86,7 +99,7 @@ def files_below(path: Path) -> Iterator[Path]:
     if path.is_dir():
         for child in visible(path):
             yield from files_below(child)
-    elif path.name.lower() not in LITTER:
+    elif path.name.lower() not in _LITTER:
         yield path
 
 

@@ -1,4 +1,4 @@
-"""Reading pictures of any depth, with their pages and their transparency."""
+"""Reading image files of any bit depth, including multi-page files, transparency and DICOM."""
 
 import zlib
 from collections.abc import Iterator, Sequence
@@ -16,87 +16,95 @@ from umbel.common.errors import UsageError
 from umbel.data import dicom
 from umbel.data.folders import Remarks
 
-PICTURE_ENDINGS = (
+IMAGE_ENDINGS = (
     *(".jpg", ".jpeg", ".jfif", ".jp2", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
 WHITE = 255
 _MOST_SAMPLES = 1 << 31
 _WHITE_IS_ZERO = tifffile.PHOTOMETRIC.MINISWHITE
-_BROKEN = (OSError, ValueError, SyntaxError, RuntimeError, IndexError, zlib.error, Image.DecompressionBombError)
+_DECODING_ERRORS = (
+    OSError,
+    ValueError,
+    SyntaxError,
+    RuntimeError,
+    IndexError,
+    zlib.error,
+    Image.DecompressionBombError,
+)
 
 
 class Header(NamedTuple):
-    """What kind of samples a picture has. Most formats tell that without being decoded."""
+    """An image's pixel format: grey or colour, bit depth and transparency. Most formats give it without decoding."""
 
     grey: bool
-    deep: bool  # whether its samples are anything but bytes
+    deep: bool  # whether its samples are anything but unsigned 8-bit integers
     has_alpha: bool
 
 
 class Page(NamedTuple):
-    """One upright page, with its samples as the file has them."""
+    """One page or frame of an image file, turned upright, with its pixel values at the file's own bit depth."""
 
     values: NDArray[Any]  # row, column, and one colour or three
     alpha: NDArray[np.float32] | None = None  # row, column, 1; from 0 to 1. It is None for an opaque page.
     indices: NDArray[np.uint8] | None = None  # into the palette, if there is one
     grey_palette: bool = False
-    full_range: tuple[float, float] | None = None  # of what the file could store, where it says so
+    full_range: tuple[float, float] | None = None  # the lowest and highest value possible, if the file says
     no_data: float | None = None  # the value that the file declares to be no measurement
-    white_is_zero: bool = False  # in the file. Unsigned values have been inverted.
+    white_is_zero: bool = False  # the file stores white as 0. If `values` are unsigned, they are already inverted.
     disputed: bool = False  # whether its DICOM header disagrees with itself on which end is bright
 
     @property
     def measured(self) -> NDArray[Any]:
-        """The values, with NaN where there is no measurement."""
+        """The pixel values, with NaN wherever the file's "no data" value stands."""
         return self.values if self.no_data is None else np.where(self.values == self.no_data, np.nan, self.values)
 
     def over(self, ground: float | None) -> NDArray[Any]:
-        """Return the values as they look on a plain ground. Without a ground, transparency is ignored."""
+        """Return the pixel values alpha-blended over the grey level `ground`. With None, transparency is ignored."""
         if ground is None or self.alpha is None:
             return self.values
         return self.values * self.alpha + ground * (1 - self.alpha)
 
 
 def is_picture(path: Path) -> bool:
-    return path.name.lower().endswith(PICTURE_ENDINGS) or dicom.is_dicom(path)
+    return path.name.lower().endswith(IMAGE_ENDINGS) or dicom.is_dicom(path)
 
 
 def is_dicom(path: Path) -> bool:
-    return not path.name.lower().endswith(PICTURE_ENDINGS) and dicom.is_dicom(path)
+    """Return whether a file is read as DICOM. A file with the ending of an ordinary image format never is."""
+    return not path.name.lower().endswith(IMAGE_ENDINGS) and dicom.is_dicom(path)
 
 
 def read_header(path: Path) -> Header:
     if is_dicom(path):
         values = dicom.read_frames(path).values
         return Header(values.shape[3] == 1, values.dtype != np.uint8, False)
-    if _is_beyond_pillow(path):
-        with _explained(path), tifffile.TiffFile(path) as tiff:
+    if _needs_tifffile(path):
+        with _as_usage_error(path), tifffile.TiffFile(path) as tiff:
             samples = tiff.pages.first.samplesperpixel
             return Header(samples < 3, tiff.pages.first.dtype != np.uint8, samples in (2, 4))
     with _opened(path) as image:
-        grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
-        deep = image.mode.startswith(("I", "F")) or _is_deep_png(image) or _deep_colours(image, path) is not None
-        return Header(grey, deep, image.has_transparency_data)
+        deep = image.mode.startswith(("I", "F")) or _is_deep_png(image) or _deep_colour_page(image, path) is not None
+        return Header(_is_grey(image), deep, image.has_transparency_data)
 
 
 def read_pages(path: Path) -> Iterator[Page]:
     if is_dicom(path):
         frames = dicom.read_frames(path)
         yield from (Page(values, full_range=frames.full_range, disputed=frames.disputed) for values in frames.values)
-    elif _is_beyond_pillow(path):
-        with _explained(path), tifffile.TiffFile(path) as tiff:
+    elif _needs_tifffile(path):
+        with _as_usage_error(path), tifffile.TiffFile(path) as tiff:
             yield from _tiff_pages(tiff)
     else:
         with _opened(path) as image:
-            if deep := _deep_colours(image, path):
+            if deep := _deep_colour_page(image, path):
                 yield deep
                 return
             # A phone adds a depth map or a preview to its JPEG.
             for page in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
                 tags = getattr(page, "tag_v2", {})
                 white_is_zero = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
-                yield _page(ImageOps.exif_transpose(page))._replace(white_is_zero=white_is_zero)
+                yield _pillow_page(ImageOps.exif_transpose(page))._replace(white_is_zero=white_is_zero)
 
 
 def is_transparent(path: Path, header: Header) -> bool:
@@ -104,15 +112,23 @@ def is_transparent(path: Path, header: Header) -> bool:
 
 
 def remark_on_pages(path: Path, pages: Sequence[Page], background: int | None, remarks: Remarks) -> None:
-    """Note why the pages may look otherwise to the model than they do in a viewer."""
+    """Add a warning to `remarks` if the model may see an image inverted, or without its transparency."""
     if pages[0].disputed:
-        remarks.add(f"picture(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted", path)
+        remarks.add(
+            f"image(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted",
+            path,
+            code="disputed-polarity",
+        )
     if background is None and any(page.alpha is not None for page in pages):
-        remarks.add("picture(s) have transparency, which is ignored. Set task.background=255 in a new run", path)
+        remarks.add(
+            "image(s) have transparency, which is ignored. Set task.background=255 in a new run",
+            path,
+            code="transparency-ignored",
+        )
 
 
 def is_lossy(path: Path) -> bool:
-    if is_dicom(path) or _is_beyond_pillow(path):
+    if is_dicom(path) or _needs_tifffile(path):
         return False
     with _opened(path) as image:
         if image.format == "WEBP":
@@ -121,36 +137,41 @@ def is_lossy(path: Path) -> bool:
 
 
 def orientation(path: Path) -> int:
-    """Return EXIF's number for the way in which a picture is turned upright. It is 1 for one that is stored so."""
+    """Return an image's EXIF orientation, from 1 to 8. An image that is stored upright, or has no such tag, gives 1."""
     if is_dicom(path):
         return 1
-    if _is_beyond_pillow(path):
-        with _explained(path), tifffile.TiffFile(path) as tiff:
+    if _needs_tifffile(path):
+        with _as_usage_error(path), tifffile.TiffFile(path) as tiff:
             return int(tiff.pages.first.tags.valueof("Orientation", 1)) or 1
     with _opened(path) as image:
         return image.getexif().get(ExifTags.Base.Orientation) or 1
 
 
-def picture_size(path: Path) -> tuple[int, int]:
-    """Return a picture's upright width and height, without decoding it."""
+def image_size(path: Path) -> tuple[int, int]:
+    """Return an image's width and height once it is turned upright, without decoding its pixels."""
     with _opened(path) as image:
         on_its_side = image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
         already_turned = image.format == "TIFF"
         return (image.height, image.width) if on_its_side and not already_turned else image.size
 
 
-def _page(image: Image.Image) -> Page:
+def _pillow_page(image: Image.Image) -> Page:
     if image.mode.startswith(("I", "F")):
         values = np.atleast_3d(np.asarray(image))
         clear = values == image.info.get("transparency", np.nan)
         return Page(values, (~clear).astype(np.float32) if clear.any() else None)
-    grey = Image.getmodebase(image.mode) == "L" and image.mode != "P"
-    mode = ("L" if grey else "RGB") + "A" * image.has_transparency_data
+    mode = "L" if _is_grey(image) else "RGB"
+    if image.has_transparency_data:
+        mode += "A"
     page = _with_alpha(np.atleast_3d(np.asarray(image.convert(mode))))
     if image.mode != "P":
         return page
     palette = np.reshape(image.getpalette() or [0, 0, 0], (-1, 3))
     return page._replace(indices=np.asarray(image), grey_palette=not np.ptp(palette, axis=1).any())
+
+
+def _is_grey(image: Image.Image) -> bool:
+    return Image.getmodebase(image.mode) == "L" and image.mode != "P"
 
 
 def _with_alpha(samples: NDArray[Any]) -> Page:
@@ -161,8 +182,8 @@ def _with_alpha(samples: NDArray[Any]) -> Page:
     return Page(samples[..., :-1], alpha if alpha.min() < 1 else None)
 
 
-def _deep_colours(image: Any, path: Path) -> Page | None:
-    """Read a picture with several channels of over 8 bits, of which Pillow would keep 8. Return None for any other."""
+def _deep_colour_page(image: Any, path: Path) -> Page | None:
+    """Decode a multi-channel image of over 8 bits, which Pillow would cut to 8. Return None for any other image."""
     if _is_deep_png(image):
         return _with_alpha(imagecodecs.png_decode(path.read_bytes()))
     if image.format == "JPEG2000" and image.mode in ("RGB", "RGBA", "LA"):
@@ -179,11 +200,11 @@ def _is_deep_png(image: Any) -> bool:
     return image.format == "PNG" and image.tile[0].args in ("RGB;16B", "RGBA;16B", "LA;16B")
 
 
-def _is_beyond_pillow(path: Path) -> bool:
-    """Return whether it is a TIFF that Pillow would cut short or refuse."""
+def _needs_tifffile(path: Path) -> bool:
+    """Return whether a file is a TIFF that Pillow would refuse, or of which it would lose bits, bands or slices."""
     if path.suffix.lower() not in (".tif", ".tiff"):
         return False
-    with _explained(path):
+    with _as_usage_error(path):
         with path.open("rb") as file:
             if file.read(2) not in (b"II", b"MM"):  # another format under this name, which Pillow knows by its content
                 return False
@@ -194,7 +215,7 @@ def _is_beyond_pillow(path: Path) -> bool:
 
 
 def _is_stack_in_one_page(tiff: Any) -> bool:
-    """ImageJ lists only the first slice of a large stack."""
+    """Return whether a TIFF holds a stack of slices but lists only the first, as ImageJ saves large stacks."""
     return (tiff.is_imagej or tiff.is_shaped or tiff.is_stk) and len(tiff.pages) == 1 and tiff.series[0].is_truncated
 
 
@@ -209,10 +230,10 @@ def _tiff_pages(tiff: Any) -> Iterator[Page]:
 
 
 def _tiff_samples(part: Any, page: Any) -> NDArray[Any]:
-    """Decode a page, or a stack of pages like `page`, if it is a picture of a bearable size."""
+    """Decode `part`, a TIFF page or a series of pages like `page`. Refuse one that is huge, or is not grey or RGB."""
     alpha = [each for each in page.extrasamples if each != tifffile.EXTRASAMPLE.UNSPECIFIED]
     if page.samplesperpixel - len(alpha) not in (1, 3) or part.size > _MOST_SAMPLES or page.dtype.kind not in "iuf":
-        raise ValueError(f"it has {page.dtype} in the shape {part.shape}, and a picture has one band or three")
+        raise ValueError(f"it has {page.dtype} in the shape {part.shape}, and an image has one band or three")
     return part.asarray()
 
 
@@ -231,15 +252,19 @@ def _tiff_page(page: Any, stored: NDArray[Any]) -> Page:
 @contextmanager
 def _opened(path: Path) -> Iterator[Image.Image]:
     # Given a name, Pillow maps an uncompressed TIFF into memory, and scrambles one that lies on its side.
-    with _explained(path), path.open("rb") as file, Image.open(file) as image:
+    with _as_usage_error(path), path.open("rb") as file, Image.open(file) as image:
         yield image
 
 
 @contextmanager
-def _explained(path: Path) -> Iterator[None]:
+def _as_usage_error(path: Path) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise UsageError(f"{path} is not a readable image (its format is unknown). Replace or remove it.") from None
-    except _BROKEN as error:
-        raise UsageError(f"{path} is not a readable image ({error}). Replace or remove it.") from None
+        raise UsageError(
+            f"{path} is not a readable image (its format is unknown). Replace or remove it.", code="unreadable-image"
+        ) from None
+    except _DECODING_ERRORS as error:
+        raise UsageError(
+            f"{path} is not a readable image ({error}). Replace or remove it.", code="unreadable-image"
+        ) from None

@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from umbel.common.errors import UsageError
-from umbel.data.folders import LITTER, Remarks, files_below, name_of, some, visible
+from umbel.data.folders import Remarks, files_below, name_of, some, without_litter
 from umbel.data.tables.lines import identifier, is_null, read_csv, read_json_lines, read_lines
 
-_ABOUT = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
+_README = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
 _NOT_PLAIN = re.compile(r"(~|\.(bak|old|orig|tmp|rtf|html?|xml|tex))(\.gz)?$", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"[\[(<](deleted|removed|unknown|anonymous)[\])>]", re.IGNORECASE)
-_NOBODY = ("anonymous", "anon", "unknown", "deleted", "deleted user", "guest", "-", "?")
+_ANONYMOUS_USERS = ("anonymous", "anon", "unknown", "deleted", "deleted user", "guest", "-", "?")
 
 
 class Text(NamedTuple):
-    """One text, with its author and the prompt that it answers. Either is empty if it wasn't asked for."""
+    """One text, with its author and the prompt that it answers. Either is "" if no column was named for it."""
 
     user: str
     text: str
@@ -26,26 +26,26 @@ class Text(NamedTuple):
 
 
 def read_texts(path: Path, *, user_column: str, text_column: str, prompt_column: str | None = None) -> Iterator[Text]:
-    """Yield the texts in the order of the files. An empty `user_column` means that a table names no authors."""
+    """Yield the texts in a table or a folder of authors, in file order. A `user_column` of "" means no authors."""
     if not path.exists():
         raise UsageError(f"task.path: {path} doesn't exist. Point it at a JSON Lines or CSV file, or at a folder.")
     if not path.is_dir():
         columns = {"user": user_column, "text": text_column, "prompt": prompt_column}
-        return _in_table(path, {field: column for field, column in columns.items() if column})
+        return _read_table(path, {field: column for field, column in columns.items() if column})
     if prompt_column:
         raise UsageError(f"task.prompt_column needs a table, and {path} is a folder. Point task.path at the file.")
-    return _by_author(path)
+    return _read_author_files(path)
 
 
 def text_lines(path: Path) -> Iterator[str]:
-    """Yield each line that isn't blank. One that is a JSON string is unquoted, so it can hold line breaks."""
+    """Yield a file's non-blank lines, one text each. A JSON string is decoded, so that a text can hold newlines."""
     for line in filter(None, map(str.strip, read_lines(path))):
         with contextlib.suppress(ValueError):
             line = json.loads(line) if line.startswith('"') else line
         yield line
 
 
-def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
+def _read_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
     name = path.name.lower().removesuffix(".gz")
     if name.endswith((".xls", ".xlsx", ".ods", ".parquet", ".docx", ".pdf")):
         raise UsageError(f"{path} has a format that texts aren't read from. Save it as CSV or as JSON Lines.")
@@ -54,7 +54,7 @@ def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
         rows = read_csv(path, list(columns.values()))
     else:
         rows = (
-            (where, [_cell(record, column, field, where) for field, column in columns.items()])
+            (where, [_json_field(record, column, field, where) for field, column in columns.items()])
             for where, record in read_json_lines(path)
         )
     remarks = Remarks()
@@ -64,15 +64,21 @@ def _in_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
         if (user := identifier(fields["user"]) if "user" in fields else "") is None:
             if fields["user"] == "":
                 raise UsageError(f"{where}: it names no user.")
-            remarks.add("text(s) have a missing value for their user, and are left out", where)
+            remarks.add("text(s) have a missing value for their user, and are left out", where, code="missing-user")
         elif is_null(fields["text"]):
-            remarks.add("text(s) are null, and are left out", where)
+            remarks.add("text(s) are null, and are left out", where, code="null-text")
         else:
             users.add(user)
-            if user.lower() in _NOBODY or _PLACEHOLDER.fullmatch(user):
-                remarks.add("text(s) have a placeholder for their user, and so many people may count as one", user)
+            if user.lower() in _ANONYMOUS_USERS or _PLACEHOLDER.fullmatch(user):
+                remarks.add(
+                    "text(s) have a placeholder for their user, and so many people may count as one",
+                    user,
+                    code="placeholder-user",
+                )
             if _is_placeholder(str(fields["text"]).strip()):
-                remarks.add("text(s) look like a mark for a missing one, but are read as words", where)
+                remarks.add(
+                    "text(s) look like a mark for a missing one, but are read as words", where, code="placeholder-text"
+                )
             prompt = fields.get("prompt")
             yield Text(" ".join(user.split()), str(fields["text"]), "" if is_null(prompt) else str(prompt))
     for user in sorted(user for user in users if f"{user}.0" in users):
@@ -84,27 +90,28 @@ def _is_placeholder(text: str) -> bool:
     return bool(text) and (identifier(text) is None or bool(_PLACEHOLDER.fullmatch(text)))
 
 
-def _cell(record: dict[str, object], column: str, field: str, where: str) -> object:
+def _json_field(record: dict[str, object], column: str, field: str, where: str) -> object:
     if column not in record:
         raise UsageError(
-            f"{where}: it has no text under {column!r}, only {some(list(record))}. Check task.{field}_column."
+            f"{where}: it has no text under {column!r}, only {some(list(record))}. Check task.{field}_column.",
+            code="missing-field",
         )
     if isinstance(value := record[column], list | dict):
         raise UsageError(f"{where}: {column!r} holds a list or an object, where it should hold one text.")
     return value
 
 
-def _by_author(folder: Path) -> Iterator[Text]:
-    """Read a file for each author or, where there are only folders, a folder for each."""
-    children = [path for path in visible(folder) if path.name.lower() not in LITTER]
+def _read_author_files(folder: Path) -> Iterator[Text]:
+    """Yield the texts in a folder that has one file per author, or else one subfolder per author."""
+    children = without_litter(folder)
     remarks = Remarks()
-    by_folder = all(path.is_dir() or _ABOUT.match(path.name) for path in children)
+    by_folder = all(path.is_dir() or _README.match(path.name) for path in children)
     for child in children:
         if child.is_dir() != by_folder:
             remarks.add(f"entries are left out, since each author has a {'folder' if by_folder else 'file'}", child)
             continue
         author = re.sub(r"(\.(txt|jsonl?))?(\.gz)?$", "", name_of(child), flags=re.IGNORECASE)
-        if _ABOUT.match(child.name):
+        if _README.match(child.name):
             remarks.add("file(s) seem to be about the data, but are read as an author's", child)
         for path in files_below(child):
             if not (lines := list(text_lines(path))):
@@ -112,9 +119,14 @@ def _by_author(folder: Path) -> Iterator[Text]:
             if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
                 raise UsageError(
                     f"{path} is a table, not one author's texts. Point task.path at one file that has all the rows, "
-                    "with a column for the user."
+                    "with a column for the user.",
+                    code="table-among-authors",
                 )
             if _NOT_PLAIN.search(path.name) or (".json" in path.name.lower() and lines[0].startswith(("[", "{"))):
-                remarks.add("file(s) seem to be backups, markup or whole JSON, but are read as plain text", path)
+                remarks.add(
+                    "file(s) seem to be backups, markup or whole JSON, but are read as plain text",
+                    path,
+                    code="not-plain-text",
+                )
             yield from (Text(author, line) for line in lines)
     remarks.warn()

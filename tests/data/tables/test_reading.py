@@ -6,9 +6,10 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-import umbel
+from tests.support.errors import logged, raises
 from tests.support.runs import same_bits, weights
 from tests.support.tables import study, train, write_table
+from umbel import UsageError
 
 FRAME = study(90)
 
@@ -61,21 +62,21 @@ def test_a_file_for_each_site_is_the_same_as_a_column():
 
 
 @pytest.mark.parametrize(
-    ("content", "words"),
+    ("content", "code", "names"),
     [
-        ("hospital;dose;ill\na;1,250;0\na;2,500;1\n", "decimal one or stand between thousands"),
-        ("hospital;dose;ill\na;1,5;0\na;2.5;1\n", "decimal mark is unclear"),
-        ("hospital,dose,ill\na,1,0\na,2,1\na,<0.5,1\n", r"row 4: 'dose' holds numbers, and '<0.5' is none"),
-        ("hospital,dose,ill\na,1,0\na,2,5,1\n", "4 cells, and the header has 3"),
-        ("hospital,dose,Dose,ill\na,1,1,0\n", "two columns named"),
-        ("hospital,dose,sick\na,1,0\n", "needs one column named 'ill'"),
-        ("hospital,dose,ill\nZ\udcfcrich,1,0\n", "UTF-8"),
-        ("", "is empty"),
+        ("hospital;dose;ill\na;1,250;0\na;2,500;1\n", "ambiguous-decimal-mark", ["1,250", "task.decimal"]),
+        ("hospital;dose;ill\na;1,5;0\na;2.5;1\n", "mixed-decimal-marks", ["1,5", "2.5"]),
+        ("hospital,dose,ill\na,1,0\na,2,1\na,<0.5,1\n", "not-a-number", ["row 4", "'dose'", "'<0.5'"]),
+        ("hospital,dose,ill\na,1,0\na,2,5,1\n", "ragged-row", ["row 3"]),
+        ("hospital,dose,Dose,ill\na,1,1,0\n", "repeated-column", ["'Dose'"]),
+        ("hospital,dose,sick\na,1,0\n", "column-not-in-header", ["'ill'"]),
+        ("hospital,dose,ill\nZ\udcfcrich,1,0\n", "not-utf-8", []),
+        ("", "empty-file", []),
     ],
 )
-def test_an_unclear_table_is_refused_with_the_cause(content, words):
+def test_an_unclear_table_is_refused_with_the_cause(content, code, names):
     Path("table.csv").write_bytes(content.encode(errors="surrogateescape"))
-    with pytest.raises(umbel.UsageError, match=words):
+    with raises(code, "table.csv", *names, kind=UsageError):
         train("table.csv")
 
 
@@ -84,5 +85,6 @@ def test_rows_that_cannot_be_used_are_counted(caplog):
     frame.loc[[3, 4], "ill"] = None
     frame.loc[8, "hospital"] = None
     train(write_table("table.csv", frame), {"rounds": 1})
-    assert "2 row(s) have no outcome, and are left out. The first is row 5" in caplog.text
-    assert "1 row(s) have no 'hospital'" in caplog.text
+    no_site, no_outcome = dict.fromkeys(logged(caplog, "rows-left-out"))
+    assert ("1 row" in no_site, "'hospital'" in no_site) == (True, True)
+    assert ("2 row" in no_outcome, "row 5" in no_outcome) == (True, True)

@@ -1,1 +1,1 @@
-"""Users' tables: reading them, their statistics, and the preprocessing that follows from those."""
+"""Reading users' tables, summarising their columns, and turning the columns into a model's inputs."""

@@ -1,4 +1,4 @@
-"""Histograms whose cells never hold fewer patients than a site allows, and which can be summed across sites."""
+"""Histograms in which each cell (bin) covers at least a minimum number of patients, and which add up across sites."""
 
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Self
@@ -14,11 +14,11 @@ _PARTS = 16
 
 
 class Cells(Settings):
-    """Each cell is the mean of some neighbouring values, with their count. The means ascend."""
+    """A histogram. Each cell (bin) is the mean and the count of some neighbouring values, and the means ascend."""
 
     values: list[float] = Field(default_factory=list)
     counts: list[Count] = Field(default_factory=list)
-    spreads: list[NonNegativeFloat] = Field([])  # each cell's standard deviation, where it is told
+    spreads: list[NonNegativeFloat] = Field([])  # each cell's standard deviation, if the site reports it
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -39,9 +39,16 @@ class Cells(Settings):
         with_spreads: bool = False,
         is_safe: Callable[[NDArray[Any], NDArray[np.int64]], bool] = lambda numbers, patients: True,
     ) -> "Cells":
-        """Group finite `numbers` into at most `most` cells of at least `least` patients each. By default that is exact.
+        """Build the histogram of finite `numbers`. With the defaults, each distinct value has a cell of its own.
 
-        `patients` says whose each number is. `is_safe` is a further test of a cell's numbers and their patients.
+        Args:
+            numbers: The values to count.
+            patients: The patient of each number. None means that each number is from another patient.
+            least: The fewest patients in a cell. With fewer patients in all, the histogram is empty.
+            most: The most cells.
+            with_spreads: Whether to record each cell's standard deviation.
+            is_safe: A further test of a cell's numbers and patients, applied if `least` is over 1. A cell that fails is
+                merged with a neighbour.
         """
         patients = np.arange(len(numbers)) if patients is None else patients
         if len(np.unique(patients)) < least:
@@ -69,9 +76,10 @@ class Cells(Settings):
         return cls.model_construct(values=values.tolist(), counts=counts.tolist(), spreads=spreads)
 
     def spread_out(self) -> "Cells":
-        """Return cells in which each of these is a few equal parts, which lie as a normal curve with its spread would.
+        """Return a finer histogram, in which each cell is 16 points on a normal curve with the cell's spread.
 
-        Ranks need this. A site's few ill patients overlap with the healthy, and would not if all stood at their mean.
+        Rank metrics such as AUROC need this. The scores of ill and healthy patients overlap, and would not if all
+        scores in a cell stood at its mean. Each point keeps its cell's count, so the total grows 16-fold.
         """
         from scipy.special import ndtri
 
@@ -93,7 +101,7 @@ class Cells(Settings):
         return sum(self.counts)
 
     def quantiles(self, shares: Iterable[float]) -> list[float]:
-        """Return them by linear interpolation, as NumPy and pandas would from the values themselves."""
+        """Return the quantile for each of `shares` (from 0 to 1), by linear interpolation as in NumPy and pandas."""
         ranks = np.array(list(shares)) * (self.total - 1)
         ends = np.cumsum(self.counts)
         below, above = (
@@ -103,7 +111,7 @@ class Cells(Settings):
 
 
 def _starts(counts: NDArray[np.int64], size: int) -> list[int]:
-    """Return the first of the distinct values in each cell, for cells of at least `size` numbers."""
+    """Group sorted values with these `counts` into cells of at least `size`. Return each cell's first index."""
     ends = counts.cumsum()
     starts = [0]
     while (last := int(ends.searchsorted(ends[starts[-1]] - counts[starts[-1]] + size))) < len(ends):
@@ -114,7 +122,7 @@ def _starts(counts: NDArray[np.int64], size: int) -> list[int]:
 
 
 def _joined(starts: list[int], end: int, passes: Callable[[int, int], bool]) -> list[int]:
-    """Return the starts that are left once each cell that doesn't pass has been joined with its neighbours."""
+    """Merge each cell that fails `passes(start, end)` with its neighbours, and return the remaining cells' starts."""
     kept = [0]
     for start in starts[1:]:
         if passes(kept[-1], start):

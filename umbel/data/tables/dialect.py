@@ -1,4 +1,4 @@
-"""Finding a table's header, separator and decimal mark. Every reader of tables goes by this."""
+"""Finding a table's header, separator and decimal mark. All table readers share these rules."""
 
 import csv
 import itertools
@@ -12,14 +12,14 @@ from typing import NamedTuple
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 
-HEAD_LINES = 100  # within which the header must lie
+HEAD_LINES = 100  # the header must be among this many lines at the top of a file
 MINUS = "\u2212"
 _SEPARATORS = ",;\t|"
-_GROUPING = " '\u2019\u00a0\u202f"  # between thousands, beside the mark that isn't the decimal one
+_GROUPING = " '\u2019\u00a0\u202f"  # thousands separators, apart from the comma and the point
 
 
 class Header(NamedTuple):
-    """A table's header, and how many lines lie above it."""
+    """A table's column names, the separator between them, and the number of lines above the header row."""
 
     above: int
     names: list[str]
@@ -27,12 +27,12 @@ class Header(NamedTuple):
 
 
 def column_key(name: str) -> str:
-    """Return what a column is known by, whatever its case and spacing."""
+    """Return a column name's normal form, so that "Blood Pressure" and "blood-pressure" name the same column."""
     return "_".join(unicodedata.normalize("NFC", name).lower().replace("-", " ").split())
 
 
 def find_header(path: Path, lines: Iterable[str], wanted: Collection[str]) -> Header:
-    """Return the header among a text file's first `lines`, with the separator that gives it the most columns."""
+    """Return the header of a delimited text file, by trying each usual separator on the file's first `lines`."""
     head = list(itertools.islice(lines, HEAD_LINES))
     csv.field_size_limit(max(csv.field_size_limit(), *map(len, head), 0))
     splits = {
@@ -43,7 +43,12 @@ def find_header(path: Path, lines: Iterable[str], wanted: Collection[str]) -> He
 
 
 def header_among(path: Path, splits: Mapping[str, Sequence[Sequence[str]]], wanted: Collection[str]) -> Header:
-    """Return the first row that holds the `wanted` columns, or with none wanted the first that is about full."""
+    """Find the header among a table's first rows, which may begin with a title or with blank lines.
+
+    `splits` has those rows as split by each candidate separator. The header is the first row that is over half as full
+    as the usual row and has all the `wanted` columns, under the separator that gives the most columns. A wanted column
+    that is absent or repeated raises `UsageError`.
+    """
     keys = {column_key(name) for name in wanted}
     found = []
     for mark, rows in splits.items():
@@ -54,7 +59,7 @@ def header_among(path: Path, splits: Mapping[str, Sequence[Sequence[str]]], want
                 lacks = len(keys - set(map(column_key, row)))
                 found.append(((lacks, -min(width, usual[0][0]), above), Header(above, list(row), mark)))
     if not found:
-        raise UsageError(f"{path} is empty.")
+        raise UsageError(f"{path} is empty.", code="empty-file")
     fewest = min(rank[0] for rank, _ in found)
     fitting = [each for each in found if each[0][0] == fewest]
     separator = min(fitting)[1].separator
@@ -62,15 +67,17 @@ def header_among(path: Path, splits: Mapping[str, Sequence[Sequence[str]]], want
     present = [column_key(name) for name in header.names]
     for name in wanted:
         if present.count(column_key(name)) != 1:
-            near = (
-                "" if column_key(name) in present else f" {suggest(name, [each for each in header.names if each][:40])}"
+            names = [each for each in header.names if each][:40]
+            near = "" if column_key(name) in present else f" {suggest(name, names)}"
+            raise UsageError(
+                f"{path}, line {header.above + 1}: the header needs one column named {name!r}.{near}",
+                code="column-not-in-header",
             )
-            raise UsageError(f"{path}, line {header.above + 1}: the header needs one column named {name!r}.{near}")
     return header
 
 
 def number_pattern(decimal: str) -> str:
-    """Return a regular expression for a number with this decimal mark, with or without marks between thousands."""
+    """Return a regular expression for a number with this decimal mark, with or without thousands separators."""
     whole = rf"(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{grouping_marks(decimal)}][0-9]{{3}})+)"
     point = re.escape(decimal)
     return rf"[-+{MINUS}]?(?:{whole}(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"
@@ -81,13 +88,20 @@ def grouping_marks(decimal: str) -> str:
 
 
 def decimal_mark(path: Path, separator: str, *, point: str, comma: str, either: str) -> str:
-    """Return a table's decimal mark from three of its cells, each empty if the table has no such cell.
+    """Return a table's decimal mark, or raise `UsageError` if its cells leave the mark unclear.
 
-    `point` and `comma` are numbers only with that mark. `either` is one with both, but of two values.
+    Each keyword is a sample cell, or "" if the table has no such cell. `point` is a number only with a decimal point,
+    as "1.5" is, and `comma` only with a decimal comma. `either` has another value under each mark, as "1,250" has.
     """
     remedy = "Set task.decimal to '.' or ','."
     if point and comma:
-        raise UsageError(f"{path} has both {point!r} and {comma!r}, so its decimal mark is unclear. {remedy}")
+        raise UsageError(
+            f"{path} has both {point!r} and {comma!r}, so its decimal mark is unclear. {remedy}",
+            code="mixed-decimal-marks",
+        )
     if either and not (point or comma) and ("," in either or separator == ";"):
-        raise UsageError(f"{path}: in {either!r} the mark may be a decimal one or stand between thousands. {remedy}")
+        raise UsageError(
+            f"{path}: in {either!r} the mark may be a decimal one or stand between thousands. {remedy}",
+            code="ambiguous-decimal-mark",
+        )
     return "," if comma else "."

@@ -1,4 +1,4 @@
-"""Where sites' tables disagree in ways that would spoil a shared model."""
+"""Finding the differences between sites' tables that would spoil a shared model, such as another unit or spelling."""
 
 import difflib
 import itertools
@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from umbel.data.folders import some
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.summary import Column, merged
 
-_OTHER_UNIT = 2.0  # the least ratio of means. Pounds are 2.2 times kilograms.
-_FAR_OFF = 10.0  # a ratio that is worth a look however wide the values spread
-_NAMED = 5
+_OTHER_UNIT = 2.0  # the smallest ratio of two means that suggests another unit. Pounds are 2.2 times kilograms.
+_FAR_OFF = 10.0  # a ratio of means that is reported however widely the values spread
 
 
 class Disagreement(NamedTuple):
-    """One finding, with the sites that it is about."""
+    """One way in which a column at some `sites` differs from the same column at the other sites."""
 
     column: str
     kind: str  # missing column, empty column, type, spelling, unit, or no variance
@@ -23,43 +23,43 @@ class Disagreement(NamedTuple):
     detail: str
 
     def __str__(self) -> str:
-        sites = ", ".join(self.sites[:_NAMED]) + f" and {len(self.sites) - _NAMED} more" * (len(self.sites) > _NAMED)
-        return f"{self.column!r} at {sites}: {self.detail}."
+        return f"{self.column!r} at {some(self.sites)}: {self.detail}."
 
 
 def disagreements(sites: Mapping[str, Sequence[Column]]) -> list[Disagreement]:
+    """Compare the sites' column statistics, which are given by site name, and return each difference that matters."""
     keyed = {site: {column_key(each.name): each for each in columns} for site, columns in sites.items()}
     found = []
-    for whole in merged(sites.values()):
-        key = column_key(whole.name)
-        own = {site: columns[key] for site, columns in keyed.items() if key in columns}
+    for pooled in merged(sites.values()):
+        key = column_key(pooled.name)
+        by_site = {site: columns[key] for site, columns in keyed.items() if key in columns}
         findings = [
-            ("missing column", [site for site in sites if site not in own], "there is no such column"),
-            *_of_contents(whole, own),
-            *_spellings(whole, own),
-            *_units(own),
+            ("missing column", [site for site in sites if site not in by_site], "there is no such column"),
+            *_content_findings(pooled, by_site),
+            *_spelling_findings(pooled, by_site),
+            *_unit_findings(by_site),
         ]
-        found += [Disagreement(whole.name, *finding) for finding in findings if finding[1]]
+        found += [Disagreement(pooled.name, *finding) for finding in findings if finding[1]]
     return found
 
 
-_Finding = tuple[str, list[str], str]
+_Finding = tuple[str, list[str], str]  # a `Disagreement`'s kind, sites and detail. One with no sites is dropped.
 
 
-def _of_contents(whole: Column, own: Mapping[str, Column]) -> Iterator[_Finding]:
-    empty = [site for site, each in own.items() if each.kind == "unknown"]
+def _content_findings(pooled: Column, by_site: Mapping[str, Column]) -> Iterator[_Finding]:
+    empty = [site for site, each in by_site.items() if each.kind == "unknown"]
     yield "empty column", empty, "it has no values, or too few to tell of"
-    if whole.kind == "mixed":
-        texts = [site for site, each in own.items() if each.kind in ("category", "text", "identifier")]
+    if pooled.kind == "mixed":
+        texts = [site for site, each in by_site.items() if each.kind in ("category", "text", "identifier")]
         yield "type", texts, "it holds text, where other sites have numbers"
-    told = {site: each for site, each in own.items() if each.kind == "number" and not each.hides_moments}
-    constant = [site for site, each in told.items() if each.count > 4 and not each.squares]
+    reported = {site: each for site, each in by_site.items() if each.kind == "number" and not each.hides_moments}
+    constant = [site for site, each in reported.items() if each.count > 4 and not each.squares]
     yield "no variance", constant, "it has one value only, and so no variance"
 
 
-def _spellings(whole: Column, own: Mapping[str, Column]) -> Iterator[_Finding]:
-    holders = {label: {site for site in own if label in own[site].categories} for label in whole.categories}
-    commonest_first = sorted(whole.categories, key=lambda label: -whole.categories[label])
+def _spelling_findings(pooled: Column, by_site: Mapping[str, Column]) -> Iterator[_Finding]:
+    holders = {label: {site for site in by_site if label in by_site[site].categories} for label in pooled.categories}
+    commonest_first = sorted(pooled.categories, key=lambda label: -pooled.categories[label])
     for usual, other in itertools.combinations(commonest_first, 2):
         first, second = (re.sub(r"[\s_.]+|(?<=\w)-(?=\w)", "", label.casefold()) for label in (usual, other))
         alike = (
@@ -67,14 +67,16 @@ def _spellings(whole: Column, own: Mapping[str, Column]) -> Iterator[_Finding]:
         )
         if first == second or (alike and not holders[usual] & holders[other]):
             yield "spelling", sorted(holders[other]), f"{other!r} may be another spelling of {usual!r}"
-    told = {site: set(each.categories) for site, each in own.items() if len(each.categories) > 1}
-    apart = [site for site in told if len(told) > 1 and all(holders.get(label) == {site} for label in told[site])]
+    reported = {site: set(each.categories) for site, each in by_site.items() if len(each.categories) > 1}
+    apart = [
+        site for site in reported if len(reported) > 1 and all(holders.get(label) == {site} for label in reported[site])
+    ]
     yield "spelling", apart, "none of its categories is spelt as at any other site"
 
 
-def _units(own: Mapping[str, Column]) -> Iterator[_Finding]:
-    """Yield each site whose values are several times the median site's, and hardly overlap with them."""
-    varied = {site: each for site, each in own.items() if each.kind == "number" and each.squares and each.mean > 0}
+def _unit_findings(by_site: Mapping[str, Column]) -> Iterator[_Finding]:
+    """Yield a finding for each site whose mean is so far from the median site's that its unit may be another."""
+    varied = {site: each for site, each in by_site.items() if each.kind == "number" and each.squares and each.mean > 0}
     if len(varied) < 2:
         return
     usual = sorted(varied.values(), key=lambda each: each.mean)[len(varied) // 2]

@@ -29,33 +29,21 @@ def pandas() -> Any:
     return require("pandas", extra="tabular")
 
 
-def read_table(
-    path: Path,
-    *,
-    wanted: Collection[str],
-    texts: Collection[str],
-    only: Collection[str] | None,
-    skipped: Collection[str],
-    decimal: str | None,
-) -> Frame:
-    """Return the table, indexed by the numbers of its rows in the file.
-
-    The `wanted` columns must be there. It keeps `only` those columns, or all, and not the `skipped` ones. A column
-    holds numbers if its cells are numbers, unless it is one of `texts`.
-    """
-    cells, separator = read_cells(path, wanted=wanted, only=only, skipped=skipped)
-    return typed_table(path, cells, separator, texts=texts, decimal=decimal)
-
-
 def read_cells(
     path: Path, *, wanted: Collection[str], only: Collection[str] | None, skipped: Collection[str] = ()
 ) -> tuple[Frame, str]:
-    """Return a table's cells as its file has them, with missing ones marked, and its separator if it has one."""
+    """Read a table without parsing its numbers. Return the cells, and the separator ("" unless the file is text).
+
+    The frame is indexed by row number in the file, and cells such as "NA" are marked as missing. The `wanted` columns
+    must exist. The result has the columns in `only` (all, if that is None), less the `skipped` ones.
+    """
     try:
-        frame, separator = _cells(path, wanted)
+        frame, separator = _read_by_format(path, wanted)
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise UsageError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
-    cells = {name: _cleaned(column) for name, column in _named(path, frame).items()}
+        raise UsageError(
+            f"Can't read {path}: {getattr(error, 'strerror', None) or error}.", code="unreadable-file"
+        ) from None
+    cells = {name: _cleaned(column) for name, column in _named_columns(path, frame).items()}
     filled = np.logical_or.reduce([column.notna().to_numpy() for column in cells.values()])
     kept = set(map(column_key, cells if only is None else only)) - set(map(column_key, skipped))
     columns = {name: column[filled] for name, column in cells.items() if column_key(name) in kept}
@@ -63,20 +51,20 @@ def read_cells(
 
 
 def typed_table(path: Path, cells: Frame, separator: str, *, texts: Collection[str], decimal: str | None) -> Frame:
-    """Return the `cells` that were read from `path`, with each column as numbers or as text."""
+    """Parse the cells from `read_cells`. Columns of numbers become floats, apart from those named in `texts`."""
     as_text = set(map(column_key, texts))
     unread = [each for name, each in cells.items() if not is_numeric(each) and column_key(name) not in as_text]
     mark = decimal or _decimal_mark(path, unread, separator)
     return pandas().DataFrame(
         {
-            name: as_categories(column) if column_key(name) in as_text else _typed(path, name, column, mark)
+            name: as_categories(column) if column_key(name) in as_text else _parsed_column(path, name, column, mark)
             for name, column in cells.items()
         }
     )
 
 
 def find_column(frame: Frame, name: str) -> Series | None:
-    """Return the column of this name, whatever its case and spacing."""
+    """Return the frame's column with this name, ignoring case and spacing, or None if there is none."""
     return next((frame[each] for each in frame.columns if column_key(str(each)) == column_key(name)), None)
 
 
@@ -85,12 +73,12 @@ def is_numeric(column: Series) -> bool:
 
 
 def as_categories(column: Series) -> Series:
-    """Return the cells as text, in which a whole number has no decimals."""
+    """Return a column's cells as category labels. Whole numbers lose their decimals, so 1.0 and "1" are one label."""
     return column.astype(_TEXT).str.replace(r"^(-?[0-9]+)[.,]0{1,2}$", r"\1", regex=True)
 
 
-def _cells(path: Path, wanted: Collection[str]) -> tuple[Frame, str]:
-    """Return the cells under the header, and the separator if it is a text file."""
+def _read_by_format(path: Path, wanted: Collection[str]) -> tuple[Frame, str]:
+    """Read the rows below a table's header, as the file's ending demands. Return them and the separator, or ""."""
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".numbers"):
         raise UsageError(f"{path} has a format that Umbel doesn't read. Save it as .xlsx or as CSV.")
@@ -100,16 +88,16 @@ def _cells(path: Path, wanted: Collection[str]) -> tuple[Frame, str]:
         dialect.header_among(path, {"": [list(frame.columns)]}, wanted)
         return frame.set_axis(frame.index + 1), ""
     if suffix in (".xlsx", ".xlsm"):
-        return _sheet(path, wanted), ""
+        return _read_workbook(path, wanted), ""
     header = dialect.find_header(path, read_lines(path), wanted)
-    return _delimited(path, header), header.separator
+    return _read_delimited(path, header), header.separator
 
 
-def _sheet(path: Path, wanted: Collection[str]) -> Frame:
+def _read_workbook(path: Path, wanted: Collection[str]) -> Frame:
     require("openpyxl", extra="tabular")
     sheets = pandas().read_excel(path, sheet_name=None, header=None, dtype=object, na_filter=False)
     found = {}
-    problem = UsageError(f"{path} is empty.")
+    problem = UsageError(f"{path} is empty.", code="empty-file")
     for name, sheet in reversed(sheets.items()):
         head = sheet.head(dialect.HEAD_LINES).astype(str).to_numpy().tolist()
         try:
@@ -126,7 +114,7 @@ def _sheet(path: Path, wanted: Collection[str]) -> Frame:
     return rows.set_axis(header.names, axis=1)
 
 
-def _delimited(path: Path, header: dialect.Header) -> Frame:
+def _read_delimited(path: Path, header: dialect.Header) -> Frame:
     arrow = require("pyarrow", extra="tabular")
     reader = require("pyarrow.csv", extra="tabular")
     bad = []
@@ -155,15 +143,17 @@ def _delimited(path: Path, header: dialect.Header) -> Frame:
         if bad:
             raise UsageError(
                 f"{path}, row {bad[0].number}: it has {bad[0].actual_columns} cells, and the header has {len(names)}. "
-                "Check its separators and quotes."
+                "Check its separators and quotes.",
+                code="ragged-row",
             ) from None
-        remedy = " Save the file as UTF-8." * ("UTF8" in str(error))
-        raise UsageError(f"Can't read {path}: {error}.{remedy}") from None
+        if "UTF8" in str(error):
+            raise UsageError(f"Can't read {path}: {error}. Save the file as UTF-8.", code="not-utf-8") from None
+        raise UsageError(f"Can't read {path}: {error}.", code="unreadable-file") from None
     frame = table.to_pandas(types_mapper=lambda _: pandas().StringDtype("pyarrow"))
     return frame.set_axis(frame.index + header.above + 2).set_axis(header.names, axis=1)
 
 
-def _named(path: Path, frame: Frame) -> dict[str, Series]:
+def _named_columns(path: Path, frame: Frame) -> dict[str, Series]:
     columns: dict[str, Series] = {}
     keys = set()
     for place, (title, column) in enumerate(frame.items(), 1):
@@ -171,7 +161,7 @@ def _named(path: Path, frame: Frame) -> dict[str, Series]:
             if _cleaned(column).notna().any():
                 logger.warning("%s: column %d has no name, and is left out.", path, place)
         elif column_key(name) in keys:
-            raise UsageError(f"{path} has two columns named {name!r}. Rename one.")
+            raise UsageError(f"{path} has two columns named {name!r}. Rename one.", code="repeated-column")
         else:
             keys.add(column_key(name))
             columns[name] = column
@@ -203,7 +193,7 @@ def _decimal_mark(path: Path, columns: list[Series], separator: str) -> str:
     return dialect.decimal_mark(path, separator, **found)
 
 
-def _typed(path: Path, name: str, column: Series, decimal: str) -> Series:
+def _parsed_column(path: Path, name: str, column: Series, decimal: str) -> Series:
     if not is_numeric(column):
         present = column.dropna()
         fits = present.str.fullmatch(dialect.number_pattern(decimal))
@@ -213,7 +203,8 @@ def _typed(path: Path, name: str, column: Series, decimal: str) -> Series:
             row = fits.index[~fits.to_numpy(bool)][0]
             raise UsageError(
                 f"{path}, row {row}: {name!r} holds numbers, and {present[row][:40]!r} is none. Mend that cell, or "
-                "list the column in task.categorical."
+                "list the column in task.categorical.",
+                code="not-a-number",
             )
         plain = column.str.replace(f"[{dialect.grouping_marks(decimal)}]", "", regex=True)
         column = plain.str.replace(decimal, ".").str.replace(dialect.MINUS, "-").astype("float64[pyarrow]")

@@ -1,4 +1,4 @@
-"""Reading users' tables row by row. Each row comes with its file and line, for errors."""
+"""Reading CSV and JSON Lines row by row, without pandas. Each row comes with its file and line, for error messages."""
 
 import codecs
 import csv
@@ -24,12 +24,12 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
 
 def is_null(value: object) -> bool:
-    """Return whether a JSON value is missing. pandas writes that as NaN."""
+    """Return whether a JSON value is missing: null, or the NaN that pandas writes in its place."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def identifier(value: object) -> str | None:
-    """Return the name that a cell gives, or None if it is an export's word for a missing one. 7.0 is the name 7."""
+    """Return a cell as the id of a user, site or patient, or None for a missing value such as "NULL". 7.0 gives "7"."""
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
     name = str(value).encode(errors="replace").decode().strip()
@@ -43,21 +43,28 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
             for number, raw in enumerate(iter(lambda: file.readline(limit + 1), b""), 1):
                 if len(raw) > limit:
                     raise UsageError(f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.")
-                if number == 1 and 3 * raw.count(0) >= len(raw):  # UTF-16 without its mark can be valid UTF-8
-                    raise UsageError(f"{path}, line 1: this is not UTF-8, but perhaps UTF-16. Save the file as UTF-8.")
+                if number == 1 and 3 * raw.count(0) >= len(raw):  # UTF-16 without a BOM can be valid UTF-8
+                    raise UsageError(
+                        f"{path}, line 1: this is not UTF-8, but perhaps UTF-16. Save the file as UTF-8.", code="utf-16"
+                    )
                 try:
                     text = raw.removeprefix(codecs.BOM_UTF8).decode()
                 except UnicodeDecodeError:
-                    raise UsageError(f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.") from None
+                    raise UsageError(
+                        f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.", code="not-utf-8"
+                    ) from None
                 yield from io.StringIO(unicodedata.normalize("NFC", text), newline=None)
     except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.") from None
+        raise UsageError(
+            f"Can't read {path}: {getattr(error, 'strerror', None) or error}.", code="unreadable-file"
+        ) from None
 
 
 def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
-    """Yield each row's file and line, and its cells in `columns`.
+    """Yield a CSV or TSV file's rows, each as its place ("FILE, line N") and its cells in the named `columns`.
 
-    The header may have any case and spacing, and a title above it. Where exports were joined, it comes again.
+    The header may have any case and spacing, and a title above it. Repeats of the header, as concatenated files have,
+    are skipped.
     """
     header = find_header(path, read_lines(path), columns)
     keys = [column_key(name) for name in header.names]
@@ -74,16 +81,19 @@ def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str
             cells = [cell.strip() for cell in row]
             if any(cells) and (len(keys) < 2 or list(map(column_key, cells)) != keys):
                 if len(cells) <= max(places) or any(cells[len(keys) :]):
-                    raise UsageError(f"{where}: it has {len(cells)} cells, and the header has {len(keys)}.")
+                    raise UsageError(
+                        f"{where}: it has {len(cells)} cells, and the header has {len(keys)}.", code="ragged-row"
+                    )
                 yield where, [cells[place] for place in places]
     except csv.Error as error:
         raise UsageError(
-            f"{path}, line {first + reader.line_num}: this is not valid CSV ({error}). Check its quotes."
+            f"{path}, line {first + reader.line_num}: this is not valid CSV ({error}). Check its quotes.",
+            code="invalid-csv",
         ) from None
 
 
 def _is_plain_tsv(path: Path, header: Header) -> bool:
-    """Return whether each line is a whole row, with a quote that is only a character of its text."""
+    """Return whether a TSV file's quotes are ordinary text: each line is a whole row, and some cell is misquoted."""
     if header.separator != "\t":
         return False
     stray = False
@@ -96,15 +106,10 @@ def _is_plain_tsv(path: Path, header: Header) -> bool:
 
 
 def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    for where, value in read_json_values(path):
-        if not isinstance(value, dict):
-            raise UsageError(f"{where}: each line must be one JSON object, in braces.")
-        yield where, value
-
-
-def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
+    """Yield a JSON Lines file's objects, each after its place ("FILE, line N")."""
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
+            where = f"{path}, line {number}"
             try:
                 # An escaped accent is composed only once it is unescaped.
                 plain = json.dumps(json.loads(line), ensure_ascii=False) if "\\u" in line else line
@@ -112,9 +117,11 @@ def read_json_values(path: Path) -> Iterator[tuple[str, Any]]:
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "it is too large")
                 raise UsageError(
-                    f"{path}, line {number}: this is not JSON ({reason}). Write one record on each line."
+                    f"{where}: this is not JSON ({reason}). Write one record on each line.", code="invalid-json"
                 ) from None
-            yield f"{path}, line {number}", value
+            if not isinstance(value, dict):
+                raise UsageError(f"{where}: each line must be one JSON object, in braces.", code="not-a-json-object")
+            yield where, value
 
 
 def write_json_lines(path: Path, records: Iterable[Mapping[str, Any]]) -> Path:

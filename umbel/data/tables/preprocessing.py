@@ -1,4 +1,4 @@
-"""The one preprocessing that all sites share: standardised numbers, and one input for each category."""
+"""The preprocessing of tables that all sites share: numbers are standardised, and categories are one-hot encoded."""
 
 import logging
 from collections.abc import Iterable, Sequence
@@ -19,12 +19,12 @@ from umbel.data.tables.summary import MAX_CATEGORIES, Column
 
 logger = logging.getLogger(__name__)
 
-_FAR = 20
-_FEW = 0.01  # of the rows. Of the training rows, no more than one in 400 can be that far.
+_FAR = 20  # standard deviations from the mean. By Chebyshev's inequality, at most 1 training row in 400 is further.
+_MOST_FAR_SHARE = 0.01  # a larger share of such rows suggests another unit
 
 
 class Encoding(Settings):
-    """How one column becomes inputs. A missing cell gives zeros: a number's mean, or none of the categories."""
+    """How one column becomes model inputs. A missing cell gives zeros, which stand for the mean or for no category."""
 
     name: str
     mean: float = 0.0
@@ -61,22 +61,23 @@ class Encoding(Settings):
         return self.model_dump(mode="json", exclude={"categories"} if self.categories is None else {"mean", "scale"})
 
     def codes(self, column: Series) -> NDArray[np.int64]:
-        """Return the place of each cell among the categories, or -1."""
+        """Return each cell's index in `categories`, or -1 for a cell that is missing or has an unknown label."""
         return pandas().Categorical(as_categories(column), self.categories).codes.astype(np.int64)
 
     def apply(self, column: Series) -> NDArray[np.generic]:
-        """Return a row of inputs for each cell."""
+        """Encode a column as an array with one row per cell and `width` columns."""
         if self.categories is None:
             if column.notna().any() and not is_numeric(column):
                 raise UsageError(f"The column {self.name!r} holds text here, and numbers for the model.")
             numbers = column.to_numpy(np.float64, na_value=np.nan)
             inputs = np.nan_to_num((numbers - self.mean) / self.scale)
-            if (far := int((np.abs(inputs) > _FAR).sum())) > _FEW * len(inputs):
+            if (far := int((np.abs(inputs) > _FAR).sum())) > _MOST_FAR_SHARE * len(inputs):
                 logger.warning(
                     "%d cell(s) of %r are over %d deviations from the model's mean. Are they in another unit?",
                     far,
                     self.name,
                     _FAR,
+                    extra={"code": "values-far-from-mean"},
                 )
             return inputs[:, None]
         codes = self.codes(column)
@@ -91,14 +92,22 @@ class Encoding(Settings):
 
 
 class Preprocessing:
-    """Turns a data frame into the model's inputs. The order of the frame's columns doesn't matter."""
+    """Turns a data frame into the model's inputs, in the same way at every site. A `TableTask` has one.
+
+    Args:
+        encodings: How each column is encoded. The inputs are ordered by column name, whatever the frame's own order.
+    """
 
     def __init__(self, encodings: Iterable[Encoding]) -> None:
         self.encodings: Sequence[Encoding] = sorted(encodings, key=lambda each: column_key(each.name))
         self.width = sum(each.width for each in self.encodings)
 
     def apply(self, frame: Frame) -> Tensor:
-        """Return a row of `width` inputs for each of the frame's. A column that it lacks counts as missing."""
+        """Return the model's inputs for a table, as a float32 tensor with `width` values for each row.
+
+        Args:
+            frame: A pandas data frame. A column that it lacks counts as missing, and extra columns are ignored.
+        """
         inputs = np.zeros((len(frame), self.width), np.float32)
         first = 0
         for encoding in self.encodings:

@@ -1,4 +1,4 @@
-"""Names for the rows of a table that has no ids. A row keeps its name wherever it stands and whoever else is there."""
+"""Ids for the rows of a table that has none. A row's id depends on its content, not on its position in the table."""
 
 import hashlib
 from collections.abc import Iterable
@@ -14,7 +14,7 @@ Hashes = NDArray[np.uint64]
 
 
 def row_hashes(frame: Frame) -> Hashes:
-    """Return a hash of each row's cells. The order of the columns doesn't count, and nor does a missing cell."""
+    """Return a hash of each row's cells, which ignores missing cells and the order of the columns."""
     total = np.zeros(len(frame), np.uint64)
     for name, column in frame.items():
         codes, distinct = pandas().factorize(column)
@@ -24,9 +24,9 @@ def row_hashes(frame: Frame) -> Hashes:
 
 
 def row_ids(hashes: Hashes, sites: NDArray[Any] | None) -> Hashes:
-    """Return a name for each row, from its hash, its site and its count among the equal rows before it.
+    """Return an id for each row, made from the row's hash, its site and the number of identical rows before it.
 
-    Equal rows are interchangeable, so one more of them takes a new name and leaves the others theirs.
+    Identical rows are interchangeable, so an added duplicate gets a new id and the existing rows keep theirs.
     """
     if sites is not None:
         codes, names = pandas().factorize(sites)
@@ -36,7 +36,7 @@ def row_ids(hashes: Hashes, sites: NDArray[Any] | None) -> Hashes:
 
 
 def patient_hashes(column: Series, patients: NDArray[Any] | None) -> Hashes:
-    """Return a hash of each patient's cells in one column. Without `patients`, each row is taken for one."""
+    """Return one hash per patient of that patient's cells in `column`. Without `patients`, each row is a patient."""
     hashes = row_ids(row_hashes(column.to_frame("cell")), patients)
     if patients is None:
         return hashes
@@ -47,9 +47,9 @@ def patient_hashes(column: Series, patients: NDArray[Any] | None) -> Hashes:
 
 
 def _cell_hashes(cells: Series) -> Hashes:
-    """Hash a number by its value, so that 1, 1.0 and 1,0 are the same cell in whatever form a file is saved."""
+    """Return a hash of each cell. Numbers are hashed by value, so "1", "1.0" and "1,0" agree in every file format."""
     if is_numeric(cells):
-        return (cells.to_numpy(np.float64) + 0.0).view(np.uint64)  # adding zero makes one zero of -0 and 0
+        return (cells.to_numpy(np.float64) + 0.0).view(np.uint64)  # adding 0.0 turns -0.0 into 0.0
     texts = cells.astype(str)
     numbers = pandas().to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(np.float64) + 0.0
     hashes = numbers.view(np.uint64).copy()
@@ -63,7 +63,7 @@ def _text_hashes(texts: Iterable[str]) -> Hashes:
 
 
 def _mixed(hashes: Hashes) -> Hashes:
-    """Apply SplitMix64's last step. It is written out since a site's folds must outlast any library's own hash."""
+    """Scramble hashes with SplitMix64's finaliser. A library's hash could change, and reshuffle a site's folds."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return hashes

@@ -1,4 +1,4 @@
-"""What a site tells of each column, and the sum of that over the sites."""
+"""The statistics that a site reports for each column of its table, and how they are merged across sites."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,15 +14,16 @@ from umbel.data.tables.cells import Cells, Count
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
 
-MAX_CATEGORIES = 200  # a column with more is free text or an identifier, and none of its values is told
+MAX_CATEGORIES = 200  # a column with more is free text or an identifier, and none of its values is reported
 QUANTILES = {"min": 0, "p5": 0.05, "p25": 0.25, "median": 0.5, "p75": 0.75, "p95": 0.95, "max": 1}
 _BINS = 20
 
 
 class Column(Settings):
-    """One column's statistics. Its kind is `unknown` where too few cells are filled to tell of them.
+    """One column's statistics, at one site or pooled. The kind is `unknown` if too few patients have a value.
 
-    A site hides a number that would rest on a few patients, or give them away as the rest of a total.
+    A site hides any statistic that rests on only a few patients, or that would expose them when subtracted from a
+    total.
     """
 
     name: str = Field(max_length=1000)
@@ -32,12 +33,14 @@ class Column(Settings):
     mean: float = 0.0
     squares: float = Field(0.0, ge=0)  # the sum of the squared deviations from the mean
     cells: Cells = Cells()
-    exact: bool = True  # whether each cell is one value
-    categories: dict[str, Count] = Field(default_factory=dict)  # those that are common enough to be named
-    hidden_categories: tuple[str, ...] = ()  # those of them whose count is hidden at some site, and lacks that site's
+    exact: bool = True  # whether each cell of the histogram holds a single distinct value
+    categories: dict[str, Count] = Field(
+        default_factory=dict
+    )  # the count of each label that is common enough to report
+    hidden_categories: tuple[str, ...] = ()  # labels whose count omits a site that had to hide its own
     hides_missing: bool = False  # a few missing cells are counted as filled
     hides_moments: bool = False  # a few patients differ from the commonest value, and are counted as having it
-    outdated: bool = False  # it is an earlier description, since only a few patients have changed
+    outdated: bool = False  # these are earlier statistics, repeated because only a few patients have changed
 
     @property
     def std(self) -> float | None:
@@ -56,8 +59,8 @@ class Column(Settings):
         if self.kind == "number" and not self.hides_moments:
             found |= {"mean": self.mean, "std": self.std}
         if self.kind == "category":
-            told = {label: count for label, count in self.categories.items() if label not in self.hidden_categories}
-            found |= {"categories": told, "withheld": self.count - sum(told.values())}
+            reported = {label: count for label, count in self.categories.items() if label not in self.hidden_categories}
+            found |= {"categories": reported, "withheld": self.count - sum(reported.values())}
         if self.kind == "number" and self.cells.total and not self.hides_moments:
             quantiles = dict(zip(QUANTILES, self.cells.quantiles(QUANTILES.values()), strict=True))
             counts, edges = np.histogram(self.cells.values, _BINS, weights=self.cells.counts)
@@ -67,7 +70,11 @@ class Column(Settings):
 
 
 class Description(Settings):
-    """A site's first answer in a survey. Under secure aggregation its columns are outlines, and it shows its keys."""
+    """A site's first reply to a request for federated statistics: its name and its columns' statistics.
+
+    Under secure aggregation the columns carry no counts or means. `card` then has the site's signed public keys, and
+    `roster` the fingerprint of the list of sites that it trusts.
+    """
 
     site: str = Field("", max_length=100)
     columns: list[Column] = Field(max_length=10_000)
@@ -83,9 +90,14 @@ def summarise(
     least: int = 1,
     most: int | None = None,
 ) -> list[Column]:
-    """Return each column's statistics, with at most `most` cells, and nothing of the values in the `identifiers`.
+    """Return the statistics of each column of `frame`, leaving out whatever would expose a few patients.
 
-    No number rests on fewer than `least` of the `patients`, which says whose each row is.
+    Args:
+        frame: A site's table.
+        identifiers: The text columns that identify patients. Only their counts of filled and missing cells are given.
+        patients: Each row's patient. None means that each row is another patient.
+        least: The fewest patients that a statistic may rest on.
+        most: The most cells in a numeric column's histogram.
     """
     describer = _Describer(np.arange(len(frame)) if patients is None else patients, least, most)
     return [describer.column(str(name), column, str(name) in identifiers) for name, column in frame.items()]
@@ -101,7 +113,7 @@ def merged(sites: Iterable[Sequence[Column]]) -> list[Column]:
 
 
 class _Describer:
-    """Describes the columns of one table, in which `patients` says whose each row is."""
+    """Computes the statistics of one table's columns, hiding any that rests on fewer than `least` patients."""
 
     def __init__(self, patients: NDArray[np.int64], least: int, most: int | None) -> None:
         self._patients = patients
@@ -135,11 +147,14 @@ class _Describer:
         return self._least > 1 and 0 < len(np.unique(patients)) < self._least
 
     def _few_stand_out(self, numbers: NDArray[Any], patients: NDArray[np.int64]) -> bool:
-        """Return whether all but a few patients have one value, so that a mean would tell those few patients' own."""
+        """Return whether all but a few patients share one value, so that the mean would reveal those few's values."""
         return self._least > 1 and self._are_few(patients[numbers != _commonest(numbers)])
 
     def _numbers(self, numbers: NDArray[Any], patients: NDArray[np.int64], hidden: int) -> dict[str, Any]:
-        """Return a numeric column's moments and cells, with `hidden` missing cells counted in, or nothing."""
+        """Return a numeric column's mean, spread and histogram as `Column` fields, or {} if none is safe to report.
+
+        `hidden` is a count of missing cells that is too small to report. The histogram counts those cells as filled.
+        """
         if self._few_stand_out(numbers, patients):
             usual = _commonest(numbers)
             if self._are_few(patients[numbers == usual]):
@@ -156,20 +171,20 @@ class _Describer:
         squares = float(np.square(numbers - mean).sum()) if np.ptp(numbers) else 0.0
         if hidden:
             cells.counts[int(np.argmax(cells.counts))] += hidden
-            squares *= (len(numbers) + hidden - 1) / (len(numbers) - 1)  # which keeps the deviation
+            squares *= (len(numbers) + hidden - 1) / (len(numbers) - 1)  # keeps the standard deviation
         exact = self._least == 1 and (self._most is None or len(np.unique(numbers)) <= self._most)
         return {"mean": mean, "squares": squares, "cells": cells, "exact": exact}
 
     def _categories(self, codes: NDArray[np.int64], labels: list[str], hides_missing: bool) -> dict[str, Any]:
-        """Return the counts of the categories that can be named. A missing cell has the code -1."""
+        """Return the counts of the labels that enough patients have, as `Column` fields. Code -1 is a missing cell."""
         common = [code for code in range(len(labels)) if not self._are_few(self._patients[codes == code])]
         counts = np.bincount(codes[codes >= 0], minlength=len(labels))
-        told = {labels[code]: int(counts[code]) for code in common}
+        reported = {labels[code]: int(counts[code]) for code in common}
         rest = ~np.isin(codes, common if hides_missing else [*common, -1])
-        if not (told and self._are_few(self._patients[rest])):
-            return {"categories": told}
-        smallest = min(told, key=told.__getitem__)  # otherwise the total less the told counts would be those few
-        return {"categories": told | {smallest: 0}, "hidden_categories": (smallest,)}
+        if not (reported and self._are_few(self._patients[rest])):
+            return {"categories": reported}
+        smallest = min(reported, key=reported.__getitem__)  # or subtraction from the total would expose the few others
+        return {"categories": reported | {smallest: 0}, "hidden_categories": (smallest,)}
 
 
 def _commonest(numbers: NDArray[Any]) -> float:

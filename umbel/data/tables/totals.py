@@ -1,4 +1,4 @@
-"""Columns' statistics as integers that a secure sum can add, so that the server sees only their totals."""
+"""Column statistics as integers that a secure sum can add, so that the server sees only the totals over all sites."""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.summary import Column
 
-# Each number has a fixed point, and is cut into pieces that leave 64 bits room for a sum over all sites.
+# Each number is stored in fixed point and cut into 48-bit pieces, so that a sum over all sites fits in 64 bits.
 _PIECE_BITS = 48
 _PIECES = 7
 _ONE = 2 ** (2 * _PIECE_BITS)
@@ -17,7 +17,7 @@ _WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments", "outda
 
 
 def outline(columns: Sequence[Column]) -> list[Column]:
-    """Return the columns' names, kinds and categories, with none of their figures."""
+    """Return the columns' names, kinds and category labels, with placeholders instead of their counts and means."""
     return [
         Column(
             name=each.name,
@@ -31,7 +31,7 @@ def outline(columns: Sequence[Column]) -> list[Column]:
 
 
 def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.int64]:
-    """Return one site's part of the totals of the columns in `outlines`."""
+    """Encode one site's counts, sums and sums of squares as integers, in the order that `outlines` gives."""
     own = {column_key(each.name): each for each in columns}
     pieces = []
     for wanted in outlines:
@@ -45,6 +45,7 @@ def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.in
 
 
 def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]:
+    """Decode the sum of all sites' `pack` vectors into the statistics of their pooled rows."""
     numbers = (
         Fraction(sum(piece << (_PIECE_BITS * place) for place, piece in enumerate(pieces)), _ONE)
         for pieces in total.reshape(-1, _PIECES).tolist()

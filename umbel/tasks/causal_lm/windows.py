@@ -1,4 +1,4 @@
-"""From one author's texts to windows of tokens, in which each token that is learned is a target exactly once."""
+"""Tokenising an author's texts and cutting them into windows, so that each token to be learned is a target once."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -13,14 +13,14 @@ IGNORED = -100  # the target of a prompt's tokens and of padding, as in `cross_e
 
 
 class Tokens(NamedTuple):
-    """A model's inputs, and the token that should follow each."""
+    """A sequence of input token ids, and at each position the next token as the target, or `IGNORED`."""
 
     inputs: NDArray[np.int32]
     targets: NDArray[np.int32]
 
 
 class Encoder:
-    """Puts a start token before each text and an end token after it. A text's own words never become such tokens."""
+    """Tokenises texts, each between a start and an end token. A special token's name within a text stays plain text."""
 
     def __init__(self, tokenizer: Any, separator: str) -> None:
         if tokenizer.eos_token_id is None:
@@ -31,7 +31,7 @@ class Encoder:
         self._start: int = self.end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
     def opening(self, prompt: str, *, answered: bool) -> list[int]:
-        """Return the tokens that the model goes on from. The separator follows a prompt that is to be `answered`."""
+        """Return the start token and the prompt's tokens, followed by the separator's if a response is to follow."""
         return [self._start, *self._ids(prompt + self._separator if answered else prompt)]
 
     def encode(self, text: Text) -> Tokens:
@@ -42,7 +42,7 @@ class Encoder:
         return Tokens(ids[:-1], targets)
 
     def pack(self, texts: Sequence[Tokens]) -> Tokens:
-        """Join texts into one stream. Where the end token is also the start token, it stands once between two."""
+        """Concatenate encoded texts into one stream. An end token that is also the start token isn't doubled."""
         if self._start != self.end:
             texts = [Tokens(np.append(inputs, self.end), np.append(targets, IGNORED)) for inputs, targets in texts]
         return Tokens(*(np.concatenate(column).astype(np.int32) for column in zip(*texts, strict=True)))
@@ -53,7 +53,10 @@ class Encoder:
 
 
 def windows(stream: Tokens, size: int) -> Iterator[Tokens]:
-    """Cut `stream` from its end, so that a response keeps as much of its prompt as fits. Each window has a target."""
+    """Cut `stream` into windows of at most `size` tokens, and skip those with no target.
+
+    The cuts are counted from the end, so that a response keeps as much of its prompt as fits.
+    """
     for stop in reversed(range(len(stream.inputs), 0, -size)):
         rows = slice(max(0, stop - size), stop)
         if (stream.targets[rows] != IGNORED).any():

@@ -19,9 +19,15 @@ Answerer = Callable[[Iterable[Mapping[str, Any]]], list[tuple[str, float]]]
 
 
 def load(folder: str | os.PathLike[str], *, boxes: Unit | None = None, device: str = "cpu") -> Answerer:
-    """Load an exported model, and return a function that gives each question's answer and confidence.
+    """Load an exported docvqa model, and return a function that answers questions with it.
 
-    The function takes questions as mappings, with the same fields as the lines of a data file.
+    The function takes mappings with the same fields as the lines of a data file. It returns an (answer, confidence)
+    pair for each.
+
+    Args:
+        folder: The folder that `umbel export` wrote.
+        boxes: The unit of the word boxes: "fraction", "thousandths" or "pixels". None infers it at each call.
+        device: The PyTorch device to run on.
     """
     root = Path(folder).resolve()
     base = root / "base" if (root / "adapter").is_dir() else root

@@ -1,6 +1,6 @@
-"""Invented receipts with questions about them, for a warm start that costs no privacy.
+"""Synthetic receipts with questions about them, to pretrain on (a warm start) without spending any privacy budget.
 
-Names, places and goods are strings of random syllables. The other words are those that any till prints.
+Names, places and goods are strings of random syllables. The other words are common on real receipts.
 """
 
 import random
@@ -27,11 +27,11 @@ _COLUMNS = 48
 
 
 def generated_records(count: int, seed: int) -> Iterator[Record]:
-    """Yield `count` questions, each about a receipt of its own. The four fields take turns."""
+    """Yield `count` questions, each on a new random receipt, asking in turn for company, address, date and total."""
     generator = random.Random(seed)
     for number, field in zip(range(count), cycle(_QUESTIONS)):
         lines, answers = _receipt(generator)
-        words, boxes = _set_in_type(lines)
+        words, boxes = _lay_out(lines)
         yield Record(
             where=f"generated receipt {number}",
             question=generator.choice(_QUESTIONS[field]),
@@ -46,7 +46,7 @@ def generated_records(count: int, seed: int) -> Iterator[Record]:
 
 
 def _receipt(generator: random.Random) -> tuple[list[str], dict[str, str]]:
-    """Return a receipt's lines, and the answer for each field."""
+    """Make up a receipt. Return its lines of text, and its company, address, date and total as printed."""
     pick = generator.choice
     company = f"{_name(generator)} {pick(_TRADES)} {pick(_LEGAL_FORMS)}".strip()
     address = [
@@ -68,7 +68,7 @@ def _receipt(generator: random.Random) -> tuple[list[str], dict[str, str]]:
 
 
 def _bill(generator: random.Random) -> tuple[list[str], str]:
-    """Return the lines from the first item to the change, and the total as it is printed."""
+    """Make up a receipt's items, tax and payment. Return those lines of text, and the total as printed."""
     lines = []
     subtotal = 0
     for _ in range(generator.randint(1, 5)):
@@ -98,8 +98,8 @@ def _money(cents: int) -> str:
     return f"{cents / 100:.2f}"
 
 
-def _set_in_type(lines: list[str]) -> tuple[tuple[str, ...], np.ndarray]:
-    """Return the words with their boxes, as fractions of a page on which every character has the same width."""
+def _lay_out(lines: list[str]) -> tuple[tuple[str, ...], np.ndarray]:
+    """Lay out lines of text in a fixed-width font. Return the words, and their boxes as fractions of the page."""
     words = []
     boxes = []
     for row, line in enumerate(lines):

@@ -1,4 +1,4 @@
-"""Encoding records as tokens and boxes, which is done once, and gathering those into batches."""
+"""Tokenising document questions and their pages' word boxes once, and padding them into batches."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -14,23 +14,23 @@ from torch.nn.utils.rnn import pad_sequence
 from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpilledArray, SpillFile
 from umbel.data.folders import Remarks
-from umbel.data.images import picture_size
+from umbel.data.images import image_size
 from umbel.tasks.docvqa.records import Record
 
 Unit = Literal["fraction", "thousandths", "pixels"]
 GRID = 1000
 IGNORED = -100
-_TURNED_WORDS = 0.1  # of a page
+_TURNED_WORDS = 0.1  # a page is refused if this share of its boxes end before they start
 _SLACK = 1.1  # OCR's boxes overhang the page a little
 
 
 @dataclass(eq=False)
-class Picture:
-    """A page's image file, with its features once they have been computed."""
+class PageImage:
+    """A page's image file, with a disk cache of the features that the frozen image encoder computes from it."""
 
     path: Path
     spill: SpillFile
-    features: SpilledArray | None = None  # the frozen encoder's, from the first time that they are needed
+    features: SpilledArray | None = None  # None until they are first needed
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Question:
     prompt: NDArray[np.int32]
     page: NDArray[np.int32]  # a token and its word's box in each row; the questions about a page share it
     targets: list[NDArray[np.int32]]
-    picture: Picture | None
+    picture: PageImage | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,14 +65,14 @@ class Encoder:
             _check_corners(records)
         unit = self.unit or (_find_unit(records) if self.layout else "fraction")
         pages: dict[object, NDArray[np.int32]] = {}
-        pictures: dict[Path, Picture] = {}
+        pictures: dict[Path, PageImage] = {}
         for record in records:
             if (key := (record.image, record.words, np.asarray(record.boxes, float).tobytes())) not in pages:
                 pages[key] = self._page(record, unit)
             if self.pictures and record.image not in pictures:
-                _size(record)
+                _checked_image_size(record)
                 assert record.image
-                pictures[record.image] = Picture(record.image, spill)
+                pictures[record.image] = PageImage(record.image, spill)
             prompt = self._ids(f"question: {record.question} context:")[: self.tokens - 1]
             targets = [self._ids(answer)[: self.answer_tokens - 1] for answer in record.answers]
             targets = [np.append(target, np.int32(self.tokenizer.eos_token_id)) for target in targets]
@@ -81,9 +81,9 @@ class Encoder:
         return questions
 
     def batch(self, questions: Sequence[Question], *, training: bool) -> dict[str, Any]:
-        """Pad questions into a batch. A page that is too long loses its end.
+        """Pad questions into a batch of tensors. A page that doesn't fit in `tokens` is truncated.
 
-        Training picks one of each question's right answers at random.
+        In training, the label is one of the question's right answers, drawn at random. Otherwise it is the first.
         """
         end = np.array([[self.tokenizer.eos_token_id, 0, 0, 0, 0]])
         rows = []
@@ -122,7 +122,9 @@ def _padded(rows: list[Tensor], value: int) -> Tensor:
 def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
     if record.boxes is None:
         raise UsageError(f"{record.where}: it has no boxes. Add them, or set task.layout=false.")
-    shares = record.boxes / (np.tile(_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID)
+    shares = record.boxes / (
+        np.tile(_checked_image_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID
+    )
     if shares.max() > 2:
         raise UsageError(f"{record.where}: its boxes are far off the page if they are in {unit}. Change task.boxes.")
     if shares.min() < -1:
@@ -131,40 +133,53 @@ def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
 
 
 def _check_corners(records: Iterable[Record]) -> None:
-    """Refuse a page on which many boxes end before they start. OCR gives a few such for turned words."""
+    """Refuse a page whose boxes seem to be (left, top, width, height), because many of them end before they start.
+
+    A few such boxes only get a warning, since OCR gives them for rotated words.
+    """
     remarks = Remarks()
     for record in records:
         if record.boxes is not None and (backwards := (record.boxes[:, 2:] < record.boxes[:, :2]).any(1)).any():
             if backwards.mean() >= _TURNED_WORDS:
                 raise UsageError(
                     f"{record.where}: {backwards.sum()} of its {len(record.boxes)} boxes end before they start, "
-                    "as left, top, width, height would. Give each box as x0, y0, x1, y1."
+                    "as left, top, width, height would. Give each box as x0, y0, x1, y1.",
+                    code="boxes-reversed",
                 )
             remarks.add("question(s) have a few boxes that end before they start", record.where)
     remarks.warn()
 
 
 def _find_unit(records: Iterable[Record]) -> Unit:
-    """Return the one unit in which every box lies on its page, or raise `UsageError` if that is unclear."""
+    """Infer whether boxes are in fractions, thousandths or pixels of a page. Raise `UsageError` if it is unclear."""
     extents = [(record, record.boxes.max(0)) for record in records if record.boxes is not None and len(record.boxes)]
     if not (large := [(record, extent) for record, extent in extents if extent.max() > 2]):
         return "fraction"
     advice = "Set task.boxes to fraction, thousandths or pixels. Convert any other unit."
     if len(large) < len(extents):
-        raise UsageError(f"{large[0][0].where}: its boxes are not in 0-1, as other pages' are. Use one unit. {advice}")
+        raise UsageError(
+            f"{large[0][0].where}: its boxes are not in 0-1, as other pages' are. Use one unit. {advice}",
+            code="box-unit-unclear",
+        )
     past_grid = [record for record, extent in large if extent.max() > _SLACK * GRID]
-    pictured = [(record, extent) for record, extent in large if record.image and record.image.exists()]
-    past_image = [record for record, extent in pictured if (extent > _SLACK * np.tile(_size(record), 2)).any()]
+    with_images = [(record, extent) for record, extent in large if record.image and record.image.exists()]
+    past_image = [
+        record for record, extent in with_images if (extent > _SLACK * np.tile(_checked_image_size(record), 2)).any()
+    ]
     if bool(past_grid) == bool(past_image):  # one page must never decide how the others are read
         where = (past_grid or [large[0][0]])[0].where
-        raise UsageError(f"{where}: it is not clear whether the boxes are in pixels or in 0-1000. {advice}")
+        raise UsageError(
+            f"{where}: it is not clear whether the boxes are in pixels or in 0-1000. {advice}", code="box-unit-unclear"
+        )
     return "pixels" if past_grid else "thousandths"
 
 
-def _size(record: Record) -> tuple[int, int]:
+def _checked_image_size(record: Record) -> tuple[int, int]:
     if record.image is None or not record.image.is_file():
-        raise UsageError(f"{record.where}: its image is missing ({record.image or 'it names none'}).")
+        raise UsageError(
+            f"{record.where}: its image is missing ({record.image or 'it names none'}).", code="missing-image"
+        )
     try:
-        return picture_size(record.image)
+        return image_size(record.image)
     except UsageError as error:
-        raise UsageError(f"{record.where}: {error}") from None
+        raise UsageError(f"{record.where}: {error}", code=error.code) from None

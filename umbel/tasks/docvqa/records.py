@@ -1,4 +1,4 @@
-"""Questions about pages, from JSON Lines or from the files of PFL-DocVQA."""
+"""Reading questions about scanned pages, from JSON Lines or from the .npy files of the PFL-DocVQA data set."""
 
 import json
 import re
@@ -36,60 +36,67 @@ class Record:
 
 
 def find_records(root: Path, split: Split) -> Iterator[Record]:
-    """Yield the records of `split` in the folder or file `root`.
+    """Yield the questions of one split of the data set at `root`, which is a folder or a single file.
 
-    A single file is all for training, and so is scored whole by `umbel evaluate`.
+    A single file is all training data. It has no test split, so `umbel evaluate` scores the whole file.
     """
     if not root.exists():
         raise UsageError(f"task.path: {root} doesn't exist. Point it at the folder with train.jsonl and test.jsonl.")
     if root.is_file():
-        yield from read_records(root) if split == "train" else ()
+        if split == "train":
+            yield from read_records(root)
         return
     files = visible(root)
     tables = {path: name[1] for path in files if (name := _TABLE.fullmatch(path.name.lower()))}
     chosen = {
-        "train": _named(tables, "train") + [path for path in files if _CLIENT_FILE.fullmatch(path.name)],
-        "test": _named(tables, "test") + [path for path in files if path.name.lower() == "imdb_val.npy"],
+        "train": _files_of_split(tables, "train") + [path for path in files if _CLIENT_FILE.fullmatch(path.name)],
+        "test": _files_of_split(tables, "test") + [path for path in files if path.name.lower() == "imdb_val.npy"],
     }
-    chosen["test"] = chosen["test"] or _named(tables, "val")
+    chosen["test"] = chosen["test"] or _files_of_split(tables, "val")
     remarks = Remarks()
-    for path in files if split == "train" else ():
+    for path in files:
         seems_data = path in tables or (path.is_file() and part_named(path.name.partition(".")[0]))
-        if seems_data and path not in chosen["train"] + chosen["test"]:
-            remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path)
+        if split == "train" and seems_data and path not in chosen["train"] + chosen["test"]:
+            remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path, code="unused-files")
     remarks.warn()
     for path in sorted(chosen[split], key=name_of):
         yield from read_records(path)
 
 
-def _named(tables: Mapping[Path, str], part: str) -> list[Path]:
-    """Return the files with the name of this part of the data, or else those with another usual name for it."""
+def _files_of_split(tables: Mapping[Path, str], part: str) -> list[Path]:
+    """Return the files named exactly after a split, such as train.jsonl, or else those with a synonym like training."""
     exact = [path for path, stem in tables.items() if stem == part]
     return exact or [path for path, stem in tables.items() if part_named(stem) == part]
 
 
 def read_records(path: Path) -> Iterator[Record]:
     if path.suffix == ".npy":
-        yield from _published(path)
+        yield from _read_pfl_docvqa(path)
         return
     remarks = Remarks()
     for where, fields in read_json_lines(path):
         answers = fields.get("answers")
         listed = answers if isinstance(answers, list) else [answers]
         if any(isinstance(each, float) and not is_null(each) for each in listed):
-            remarks.add("question(s) have a number as an answer, so 8.90 is read as 8.9. Quote them", where)
+            remarks.add(
+                "question(s) have a number as an answer, so 8.90 is read as 8.9. Quote them",
+                where,
+                code="numeric-answer",
+            )
         yield parse_record(fields, where, path.parent)
     remarks.warn()
 
 
 def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
+    """Check one question's `fields` and return its record. Errors cite `where`, and image paths start at `folder`."""
+
     def text(value: Any, key: str) -> str:
         if (
             isinstance(value, bool)
             or (is_null(value) and key != "words")
             or not isinstance(value, str | int | float | np.integer)
         ):
-            raise UsageError(f"{where}: {key!r} is missing, or holds something that is not text.")
+            raise UsageError(f"{where}: {key!r} is missing, or holds something that is not text.", code="missing-field")
         return str(value).encode(errors="replace").decode()
 
     def texts(value: Any, key: str) -> tuple[str, ...]:
@@ -132,13 +139,15 @@ def _boxes(value: Any, words: int, where: str) -> NDArray[np.float32] | None:
         if not np.isfinite(boxes).all():
             raise ValueError
     except (ValueError, TypeError):
-        raise UsageError(f"{where}: each box must be four numbers: x0, y0, x1, y1.") from None
+        raise UsageError(f"{where}: each box must be four numbers: x0, y0, x1, y1.", code="malformed-box") from None
     if len(boxes) != words:
-        raise UsageError(f"{where}: it has {words} words and {len(boxes)} boxes. Give one box for each word.")
+        raise UsageError(
+            f"{where}: it has {words} words and {len(boxes)} boxes. Give one box for each word.", code="box-count"
+        )
     return boxes
 
 
-def _published(path: Path) -> Iterator[Record]:
+def _read_pfl_docvqa(path: Path) -> Iterator[Record]:
     entries = load_npy(path)
     client = _CLIENT_FILE.fullmatch(path.name)
     site = f"client_{client[1]}" if client else None
@@ -168,14 +177,22 @@ def _providers(path: Path, site: str) -> dict[int, str]:
 
 
 def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) -> None:
-    """Warn of what an export may have spoilt, and of providers that are among `trained_on` too."""
+    """Warn of answers and words that an export may have mangled, and of providers that are also in `trained_on`."""
     remarks = Remarks()
     for record in records:
         if any(re.fullmatch(r"""\[['"].*['"]\]""", answer) for answer in record.answers):
-            remarks.add("question(s) have a list of answers written as one text, and it is read as one", record.where)
+            remarks.add(
+                "question(s) have a list of answers written as one text, and it is read as one",
+                record.where,
+                code="answers-as-one-text",
+            )
         if "nan" in record.words:
-            remarks.add("question(s) have the word 'nan', which may stand for a missing one", record.where)
+            remarks.add(
+                "question(s) have the word 'nan', which may stand for a missing one", record.where, code="nan-word"
+            )
     shared = {record.provider for record in records} & {record.provider for record in trained_on}
     for provider in sorted(filter(None, shared)):
-        remarks.add("provider(s) are in both splits, which flatters the test scores", provider)
+        remarks.add(
+            "provider(s) are in both splits, which flatters the test scores", provider, code="provider-in-both-splits"
+        )
     remarks.warn()

@@ -14,24 +14,28 @@ from torch.nn.functional import adaptive_avg_pool2d, layer_norm
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.state import dump_tensors
 from umbel.data.images import WHITE, read_pages
-from umbel.tasks.docvqa.questions import GRID, Picture
+from umbel.tasks.docvqa.questions import GRID, PageImage
 
 INPUTS_FILE = "inputs.safetensors"
 _OCTAVES = 8
 
 
 class VT5(nn.Module):
-    """A T5 with added inputs for word boxes and the page's image. Both start at zero, so T5 keeps what it knows."""
+    """T5 with added inputs for word boxes and the page's image. Their weights start at zero, to keep what T5 knows."""
 
     def __init__(self, t5: Any, *, layout: bool, vision: Any, pixels: Any, patches: int) -> None:
-        """Wrap `t5`. `vision` is an image encoder to freeze, or None, and `pixels` its preprocessing settings."""
+        """Wrap the pretrained `t5`, adding an input for word boxes if `layout` is set.
+
+        `vision` is an image encoder, which is frozen, or None, and `pixels` is its image processor. The encoder's
+        features are pooled to a grid of at most `patches` by `patches` regions.
+        """
         super().__init__()
         self.t5 = t5
         self.vision = vision
         self._pixels = pixels
         self._patches = patches
         self.inputs = nn.ModuleDict()
-        if layout:  # waves of the coordinates: near boxes start alike, and few weights travel or take noise
+        if layout:  # sinusoidal features: nearby boxes look alike, and there are few weights to send or to noise
             self.inputs["layout"] = nn.Linear(4 * 2 * _OCTAVES, t5.config.d_model, bias=False)
         if vision is not None:
             vision.requires_grad_(False).eval()
@@ -46,7 +50,7 @@ class VT5(nn.Module):
         return self
 
     def forward(self, tokens: Tensor, boxes: Tensor, mask: Tensor, features: Tensor | None, labels: Tensor) -> Tensor:
-        """Return the logits of each of the answer's tokens, given those before it."""
+        """Return the logits for each token of the answer in `labels`, given the answer's earlier tokens."""
         previous = self.t5.prepare_decoder_input_ids_from_labels(labels)
         return self.t5(**self.embed(tokens, boxes, mask, features), decoder_input_ids=previous, use_cache=False).logits
 
@@ -58,7 +62,7 @@ class VT5(nn.Module):
             waves = torch.cat([angles.sin(), angles.cos()], dim=2) * boxes.any(dim=2, keepdim=True)
             embedded = embedded + self.inputs["layout"](waves)
         if features is not None:
-            # They start as the token for padding. T5 normalises its inputs, so from zero one step would be a leap.
+            # Patches start as the padding token. T5 normalises its inputs, so from zero the first step would be huge.
             seen = table.weight[self.t5.config.pad_token_id] + self.inputs["image"](features)
             embedded = torch.cat([embedded, seen], dim=1)
             mask = torch.cat([mask, mask.new_ones(seen.shape[:2])], dim=1)
@@ -73,17 +77,18 @@ class VT5(nn.Module):
         options = {"max_new_tokens": most, "do_sample": False, "num_beams": 1, "output_scores": True}
         out = self.t5.generate(**inputs, **options, return_dict_in_generate=True)
         tokens = out.sequences[:, 1:]
-        chances = torch.stack([scores.float().log_softmax(1).amax(1) for scores in out.scores], dim=1)
+        log_probabilities = torch.stack([scores.float().log_softmax(1).amax(1) for scores in out.scores], dim=1)
         ends = tokens == self.t5.config.eos_token_id
-        return tokens, chances.masked_fill(ends.cumsum(1) - ends.long() > 0, 0).sum(1).exp()
+        return tokens, log_probabilities.masked_fill(ends.cumsum(1) - ends.long() > 0, 0).sum(1).exp()
 
-    def features(self, pictures: list[Picture]) -> Tensor:
+    def features(self, images: list[PageImage]) -> Tensor:
+        """Return the frozen image encoder's features for each page. Each page is encoded once and then cached."""
         device = next(self.vision.parameters()).device
-        for picture in pictures:
-            if picture.features is None:  # one page at a time, so that its bits don't depend on the batch
+        for image in images:
+            if image.features is None:  # one page at a time, so that rounding doesn't depend on the batch
                 with torch.no_grad(), torch.autocast(device.type, enabled=False):
-                    picture.features = picture.spill.put(self._look(picture.path, device).half().cpu().numpy())
-        return torch.from_numpy(np.stack([p.features[:] for p in pictures if p.features])).to(device).float()
+                    image.features = image.spill.put(self._encode_page(image.path, device).half().cpu().numpy())
+        return torch.from_numpy(np.stack([p.features[:] for p in images if p.features])).to(device).float()
 
     def save(self, folder: Path) -> None:
         self.t5.save_pretrained(folder)
@@ -95,14 +100,14 @@ class VT5(nn.Module):
     def load_inputs(self, folder: Path) -> None:
         self.inputs.load_state_dict(safetensors.torch.load_file(folder / INPUTS_FILE), strict=False)
 
-    def _look(self, path: Path, device: torch.device) -> Tensor:
-        """Encode the whole page, never a crop, and average its features over a grid of regions."""
+    def _encode_page(self, path: Path, device: torch.device) -> Tensor:
+        """Run the image encoder on a whole page, uncropped, and average its features over a grid of regions."""
         page = next(read_pages(path))
         if page.values.dtype != np.uint8:  # a page's brightest value is its paper
             page = page._replace(values=np.nan_to_num(page.values * (WHITE / max(np.nanmax(page.values), 1e-30))))
         levels = np.rint(page.over(WHITE)).clip(0, WHITE).astype(np.uint8)
-        picture = Image.fromarray(np.broadcast_to(levels, (*levels.shape[:2], 3)))
-        small = np.array(picture.resize((224, 224), Image.Resampling.BILINEAR))
+        image = Image.fromarray(np.broadcast_to(levels, (*levels.shape[:2], 3)))
+        small = np.array(image.resize((224, 224), Image.Resampling.BILINEAR))
         mean = torch.tensor(self._pixels.image_mean)
         deviation = torch.tensor(self._pixels.image_std)
         pixels = (torch.from_numpy(small) / 255 - mean) / deviation

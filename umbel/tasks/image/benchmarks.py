@@ -1,4 +1,4 @@
-"""The standard data sets. torchvision downloads them on request; the files are read here, with no unsafe unpickling."""
+"""The standard image data sets, such as MNIST. torchvision only downloads them, as it would unpickle CIFAR unsafely."""
 
 import gzip
 import itertools
@@ -41,7 +41,7 @@ _SPECS = {
     "cifar10": Spec((3, 32, 32), 10, (0.491, 0.482, 0.447), (0.247, 0.243, 0.262)),
     "cifar100": Spec((3, 32, 32), 100, (0.507, 0.487, 0.441), (0.267, 0.256, 0.276)),
 }
-# torchvision's class for each, and the folder below its root where that puts the files.
+# For each data set, its torchvision class and the subfolder into which that class downloads.
 _TORCHVISION = {
     "mnist": ("MNIST", "MNIST/raw"),
     "fashion-mnist": ("FashionMNIST", "FashionMNIST/raw"),
@@ -56,7 +56,7 @@ def spec(dataset: str, variant: EmnistSplit) -> Spec:
 
 
 def recognise(root: Path) -> dict[str, Any]:
-    """Return the task keys for the standard data set whose files are in `root`, or {} if there is none."""
+    """Return the `task.dataset` and `task.split` of the standard data set whose files are in `root`, or {}."""
     for dataset, variant in itertools.product(_TORCHVISION, _EMNIST_CLASSES):
         if _find(dataset, root, _file_names(dataset, variant, "train")[0]):
             return {"dataset": dataset, "split": variant}
@@ -64,7 +64,7 @@ def recognise(root: Path) -> dict[str, Any]:
 
 
 def digits(split: Split) -> Data:
-    """Return a split of scikit-learn's 1,797 digits. Every fifth is for testing."""
+    """Return the training or test split of scikit-learn's 1,797 digit images. Every fifth image is a test image."""
     from sklearn.datasets import load_digits
 
     pixels, labels = load_digits(return_X_y=True)
@@ -81,7 +81,8 @@ def load(dataset: str, variant: EmnistSplit, root: Path, split: Split, *, downlo
         if (path := _find(dataset, root, name)) is None:
             raise UsageError(
                 f"task.path: {root} has no {name}. Point task.path at the {dataset} files, "
-                "or set task.download=true to fetch them."
+                "or set task.download=true to fetch them.",
+                code="benchmark-missing",
             )
         paths.append(path)
     if dataset.startswith("cifar"):
@@ -89,12 +90,15 @@ def load(dataset: str, variant: EmnistSplit, root: Path, split: Split, *, downlo
     else:
         pixels = _read_idx(paths[0], dimensions=3)[:, None]
         labels = _read_idx(paths[1], dimensions=1).astype(np.int64)
-    if dataset == "emnist":  # it is stored transposed, and its letters count from 1
+    if dataset == "emnist":  # EMNIST is stored transposed, and its letters count from 1
         pixels = pixels.swapaxes(2, 3)
         labels = labels - (variant == "letters")
     shape, classes, _, _ = spec(dataset, variant)
     if pixels.shape != (len(labels), *shape):
-        raise UsageError(f"{paths[0]} holds {pixels.shape} pixels, not {len(labels)} images of {shape}. Replace it.")
+        raise UsageError(
+            f"{paths[0]} holds {pixels.shape} pixels, not {len(labels)} images of {shape}. Replace it.",
+            code="benchmark-mismatch",
+        )
     if len(labels) and not 0 <= labels.min() <= labels.max() < classes:
         raise UsageError(f"{paths[-1]} has labels beyond the {classes} classes of {dataset}. Check task.dataset.")
     return _data(pixels, labels)
@@ -125,7 +129,7 @@ def _download(dataset: str, variant: str, root: Path) -> None:
 
     source = getattr(datasets, _TORCHVISION[dataset][0])
     try:
-        if dataset.startswith("cifar"):  # its class would unpickle the files as it is built
+        if dataset.startswith("cifar"):  # torchvision's CIFAR class would unpickle the files
             datasets.utils.download_and_extract_archive(source.url, root, filename=source.filename, md5=source.tgz_md5)
         else:
             source(root, download=True, **({"split": variant} if dataset == "emnist" else {}))
@@ -143,7 +147,7 @@ def _read_idx(path: Path, *, dimensions: int) -> Pixels:
                 raise ValueError("its header is wrong")
             return np.frombuffer(stream.read(math.prod(shape) + 1), np.uint8).reshape(shape)
     except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise UsageError(f"{path} is not a whole IDX file ({error}). Fetch it again.") from None
+        raise UsageError(f"{path} is not a whole IDX file ({error}). Fetch it again.", code="damaged-idx") from None
 
 
 def _read_cifar(path: Path) -> tuple[Pixels, NDArray[np.int64]]:
@@ -153,4 +157,4 @@ def _read_cifar(path: Path) -> tuple[Pixels, NDArray[np.int64]]:
         labels = np.array(batch["labels"] if "labels" in batch else batch["fine_labels"], np.int64)
         return np.asarray(batch["data"], np.uint8).reshape(-1, 3, 32, 32), labels
     except (OSError, EOFError, KeyError, TypeError, ValueError, pickle.UnpicklingError) as error:
-        raise UsageError(f"{path} is not a CIFAR batch ({error}). Fetch it again.") from None
+        raise UsageError(f"{path} is not a CIFAR batch ({error}). Fetch it again.", code="damaged-cifar") from None

@@ -1,4 +1,4 @@
-"""Pictures from a data set of Hugging Face's `datasets` library."""
+"""Reading images from a Hugging Face `datasets` data set, on the Hub or saved in a folder."""
 
 import math
 from collections import Counter
@@ -15,16 +15,19 @@ from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.data.tables.lines import identifier
 from umbel.tasks.base import Data, Split
-from umbel.tasks.image.folder import held
+from umbel.tasks.image.folder import as_dataset
 from umbel.tasks.image.pixels import Reading, usual_size
 
 _SPLITS = {"train": ("train",), "test": ("test", "validation")}
-_MEASURED = 256  # pictures, for their size and colour
+_MEASURED = 256  # the most images that are sampled to find the size and the number of channels
 _GREY = ("1", "L", "LA")
 
 
 class HubPictures:
-    """The splits of one data set. A column that `columns` doesn't name is found by its type."""
+    """The training and test images of a Hugging Face data set, from the Hub's `repository` or else from `path`.
+
+    `columns` names the image, label, site and provider columns. An unnamed image or label column is found by its type.
+    """
 
     def __init__(self, path: Path | None, repository: str | None, columns: Mapping[str, str]) -> None:
         self._library = library = require("datasets", extra="datasets")
@@ -42,15 +45,15 @@ class HubPictures:
         self._columns = columns
 
     def found_keys(self) -> dict[str, Any]:
-        """Return the `classes`, `size` and `channels` that suit the training split."""
+        """Return values for `task.classes`, `task.size` and `task.channels`, inferred from the training split."""
         rows = self._split("train")
         if rows is None:
             raise UsageError(f"The data set {self._source} has no train split, only {', '.join(self._splits)}.")
         label = self._column(rows, "label")
         names = getattr(rows.features[label], "names", None) or sorted(set(self._names(rows, label)))
-        pictures = list(self._pictures(rows.select(range(0, len(rows), math.ceil(len(rows) / _MEASURED)))))
-        size = usual_size(Counter((each.height, each.width) for each in pictures))
-        grey = all(each.mode in _GREY for each in pictures)
+        images = list(self._images(rows.select(range(0, len(rows), math.ceil(len(rows) / _MEASURED)))))
+        size = usual_size(Counter((each.height, each.width) for each in images))
+        grey = all(each.mode in _GREY for each in images)
         return {"classes": tuple(names), "size": size, "channels": 1 if grey else 3}
 
     def load(self, split: Split, classes: Sequence[str], reading: Reading, cache: Path | None) -> Data | None:
@@ -58,14 +61,14 @@ class HubPictures:
             return None
         numbers = {name: number for number, name in enumerate(classes)}
         names = self._names(rows, self._column(rows, "label"))
-        if strangers := sorted(set(names) - numbers.keys()):
-            raise UsageError(f"The {split} split has the class {strangers[0]!r}, which task.classes doesn't list.")
+        if unlisted := sorted(set(names) - numbers.keys()):
+            raise UsageError(f"The {split} split has the class {unlisted[0]!r}, which task.classes doesn't list.")
         labels = torch.tensor([numbers[name] for name in names])
-        images = (_levels(picture, reading) for picture in self._pictures(rows))
+        images = (_pixels(image, reading) for image in self._images(rows))
         owners = {
             kind: self._names(rows, self._column(rows, kind)) for kind in ("site", "provider") if kind in self._columns
         }
-        return Data(held(images, labels, reading, cache), labels, owners.get("site"), owners.get("provider"))
+        return Data(as_dataset(images, labels, reading, cache), labels, owners.get("site"), owners.get("provider"))
 
     def _split(self, split: Split) -> Any:
         return next((self._splits[name] for name in _SPLITS[split] if len(self._splits.get(name, ()))), None)
@@ -86,29 +89,28 @@ class HubPictures:
     def _names(self, rows: Any, column: str) -> list[str]:
         values = rows.with_format(None)[column][:]
         if classes := getattr(rows.features[column], "names", None):
-            values = [None if value is None or value < 0 else classes[value] for value in values]
-            names = [None if value is None else str(value) for value in values]
+            names = [None if value is None or value < 0 else str(classes[value]) for value in values]
         else:
             names = list(map(identifier, values))
         if None in names:
             raise UsageError(f"Row {names.index(None)} of {self._source} has no {column}. Fill it in, or drop the row.")
         return [name for name in names if name is not None]
 
-    def _pictures(self, rows: Any) -> Iterator[Image.Image]:
+    def _images(self, rows: Any) -> Iterator[Image.Image]:
         column = self._column(rows, "image")
         for number, row in enumerate(rows.with_format(None).select_columns([column])):
-            picture = row[column]
-            if not isinstance(picture, Image.Image) or picture.mode.startswith(("I", "F")):
+            image = row[column]
+            if not isinstance(image, Image.Image) or image.mode.startswith(("I", "F")):
                 raise UsageError(
-                    f"Row {number} of {self._source} has no 8-bit picture in {column}. Deeper ones are read from "
+                    f"Row {number} of {self._source} has no 8-bit image in {column}. Deeper ones are read from "
                     "files, with task.dataset=folder."
                 )
-            yield picture
+            yield image
 
 
-def _levels(picture: Image.Image, reading: Reading) -> torch.Tensor:
+def _pixels(image: Image.Image, reading: Reading) -> torch.Tensor:
     channels, height, width = reading.shape
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    picture = picture.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
-    return torch.from_numpy(np.array(picture).reshape(height, width, channels)).permute(2, 0, 1)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(image).reshape(height, width, channels)).permute(2, 0, 1)

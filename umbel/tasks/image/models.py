@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -20,17 +21,17 @@ def build(name: Name, shape: Shape, classes: int, *, hidden: Sequence[int]) -> n
         widths = [math.prod(shape), *hidden, classes]
         require_room(widths, key="task.hidden")
         return nn.Sequential(*_dense(widths))
-    builders = {
-        "cnn": _cnn,
-        "convnet": _convnet,
-        "lenet5": _lenet5,
+    builders: dict[str, Callable[[Shape, int], Any]] = {
+        "cnn": partial(_plain_cnn, stages=[[16], [32]], hidden=[128]),
+        "convnet": partial(_plain_cnn, stages=[[128]] * 3, norm="group"),
+        "lenet5": partial(_plain_cnn, stages=[[6], [16]], hidden=[120, 84], kernel=5),
         "lenet5-unpadded": _unpadded_lenet5,
-        "vgg11": _vgg11,
+        "vgg11": partial(_plain_cnn, stages=[[64], [128], [256] * 2, [512] * 2, [512] * 2], norm="batch"),
         "resnet18": _resnet18,
         "resnet20": _resnet20,
         "regnet": _regnet,
     }
-    model: Any = builders[name](shape, classes)
+    model = builders[name](shape, classes)
     return model.to(memory_format=torch.channels_last)  # on a CPU, convolution and pooling take about half as long
 
 
@@ -41,10 +42,10 @@ def _dense(widths: Sequence[int]) -> list[nn.Module]:
     return layers[:-1]
 
 
-def _stack(
-    shape: Shape, stages: Sequence[Sequence[int]], head: Sequence[int], *, kernel: int, norm: str = ""
+def _plain_cnn(
+    shape: Shape, classes: int, *, stages: list[list[int]], hidden: Sequence[int] = (), kernel: int = 3, norm: str = ""
 ) -> nn.Module:
-    """Build a network of convolutional stages, each of which pools to half the size, and then dense layers."""
+    """Build a CNN. Each of `stages` lists its convolutions' widths and ends in 2x2 pooling; dense layers follow."""
     channels, height, width = shape
     layers: list[nn.Module] = []
     for stage in stages:
@@ -54,26 +55,14 @@ def _stack(
                 layers.append(nn.BatchNorm2d(outputs) if norm == "batch" else nn.GroupNorm(8, outputs))
             layers.append(nn.ReLU())
             channels = outputs
-        layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))  # it commutes with the ReLU, which then has less to do
+        layers.insert(-1, nn.MaxPool2d(2, ceil_mode=True))  # before the ReLU: the same result, with less work
         height = -(-height // 2)
         width = -(-width // 2)
     if max(height, width) > 8:  # keeps the first dense layer small for large images
         height = min(height, 8)
         width = min(width, 8)
         layers.append(nn.AdaptiveAvgPool2d((height, width)))
-    return nn.Sequential(*layers, *_dense([channels * height * width, *head]))
-
-
-def _cnn(shape: Shape, classes: int) -> nn.Module:
-    return _stack(shape, [[16], [32]], [128, classes], kernel=3)
-
-
-def _convnet(shape: Shape, classes: int) -> nn.Module:
-    return _stack(shape, [[128]] * 3, [classes], kernel=3, norm="group")
-
-
-def _lenet5(shape: Shape, classes: int) -> nn.Module:
-    return _stack(shape, [[6], [16]], [120, 84, classes], kernel=5)
+    return nn.Sequential(*layers, *_dense([channels * height * width, *hidden, classes]))
 
 
 def _unpadded_lenet5(shape: Shape, classes: int) -> nn.Module:
@@ -83,10 +72,6 @@ def _unpadded_lenet5(shape: Shape, classes: int) -> nn.Module:
         raise UsageError("task.model: lenet5-unpadded needs images of at least 16 by 16. Take lenet5.")
     stages = [(nn.Conv2d(*pair, 5), nn.ReLU(), nn.MaxPool2d(2)) for pair in ((shape[0], 6), (6, 16))]
     return nn.Sequential(*itertools.chain(*stages), *_dense([16 * height * width, 120, 84, classes]))
-
-
-def _vgg11(shape: Shape, classes: int) -> nn.Module:
-    return _stack(shape, [[64], [128], [256] * 2, [512] * 2, [512] * 2], [classes], kernel=3, norm="batch")
 
 
 def _resnet18(shape: Shape, classes: int) -> nn.Module:

@@ -1,4 +1,4 @@
-"""From a picture's own samples to the levels from 0 to 255 that a model gets, on one scale for all sites."""
+"""Converting an image file's pixel values to the levels from 0 to 255 that a model gets, on one scale for all sites."""
 
 import math
 from collections import Counter
@@ -16,16 +16,20 @@ from umbel.data.folders import Remarks
 from umbel.data.images import WHITE, Page, is_transparent, read_header, read_pages, remark_on_pages
 
 _LARGEST_DEFAULT_SIDE = 224
-_MEASURED = 256  # pictures, for the commonest size
+_MEASURED = 256  # about this many images are sampled to find the commonest size
 _LUMA = (0.299, 0.587, 0.114)
 _TWELVE_BITS = 2**12 - 1
 _SIXTEEN_BITS = 2**16 - 1
-_NARROW = 1 / 16  # of the range that the bits allow
+_NARROW = 1 / 16  # values that span less than this share of their range have little contrast
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How a run reads pictures. With a `window` the levels are floats, and otherwise bytes."""
+    """The settings with which a run decodes every image into a tensor of levels from 0 to 255.
+
+    `shape` is (channels, height, width). `window` has the values that become black and white in images of over 8 bits,
+    and makes the levels floats instead of bytes. `background` is the grey level behind transparent pixels.
+    """
 
     shape: tuple[int, int, int]
     window: tuple[float, float] | None
@@ -39,46 +43,51 @@ class Reading:
         channels, height, width = self.shape
         page = next(pages := read_pages(path))
         if next(pages, None) is not None:
-            remarks.add("file(s) have several pages or frames, and only the first is read", path)
+            remarks.add("file(s) have several pages or frames, and only the first is read", path, code="extra-pages")
         remark_on_pages(path, [page], self.background, remarks)
         if page.values.dtype != np.uint8:
             page = page._replace(values=self._levels(page, path, remarks))
         levels = page.over(self.background)
         if self.window and page.values.dtype != np.uint8:
             grey = levels @ np.array(_LUMA)[:, None] if channels < levels.shape[2] else levels
-            planes = [
-                _resized(Image.fromarray(grey[..., each].astype(np.float32)), self.shape)
-                for each in range(grey.shape[2])
-            ]
-            pixels = np.broadcast_to(np.dstack(planes), (height, width, channels))
+            planes = [Image.fromarray(plane) for plane in np.moveaxis(grey, 2, 0).astype(np.float32)]
         else:
             as_bytes = np.rint(levels).astype(np.uint8) if levels.dtype != np.uint8 else levels
             image = Image.fromarray(as_bytes[..., 0] if as_bytes.shape[2] == 1 else as_bytes)
-            pixels = _resized(image.convert("L" if channels == 1 else "RGB"), self.shape).reshape(
-                height, width, channels
-            )
+            planes = [image.convert("L" if channels == 1 else "RGB")]
+        resized = [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
+        pixels = np.broadcast_to(np.dstack(resized), (height, width, channels))
         if np.ptp(pixels, axis=(0, 1)).max() < 1:
-            remarks.add("picture(s) are of one colour, as the model sees them", path)
+            remarks.add("image(s) are of one colour, as the model sees them", path, code="blank-image")
         return torch.from_numpy(pixels.copy()).permute(2, 0, 1).to(self.dtype)
 
     def _levels(self, page: Page, path: Path, remarks: Remarks) -> NDArray[Any]:
         values = page.values
         if page.white_is_zero and values.dtype.kind != "u":
-            remarks.add("picture(s) ask to be shown inverted, but are read as their numbers are", path)
+            remarks.add(
+                "image(s) ask to be shown inverted, but are read as their numbers are", path, code="inversion-ignored"
+            )
         if self.window is None:
-            remarks.add("picture(s) have over 8 bits, and lose the rest. Set task.window=[LOW,HIGH] in a new run", path)
-            if page.full_range is None:  # as runs without a window have always read them
-                return (
-                    np.nan_to_num(values / 256 if values.dtype.kind != "f" else values).clip(0, WHITE).astype(np.uint8)
-                )
+            remarks.add(
+                "image(s) have over 8 bits, and lose the rest. Set task.window=[LOW,HIGH] in a new run",
+                path,
+                code="bits-lost",
+            )
+            if page.full_range is None:  # keep the high byte, which stored runs without a window rely on
+                scaled = values if values.dtype.kind == "f" else values / 256
+                return np.nan_to_num(scaled).clip(0, WHITE).astype(np.uint8)
         low, high = self.window or page.full_range or (0, WHITE)
         if page.full_range and np.ptp(page.full_range) < (high - low) / 2:
-            remarks.add("picture(s) have fewer bits than task.window spans, and so look dimmer than others", path)
+            remarks.add(
+                "image(s) have fewer bits than task.window spans, and so look dimmer than others",
+                path,
+                code="fewer-bits-than-window",
+            )
         levels = np.nan_to_num((page.measured.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:
-            remarks.add("picture(s) have values beyond task.window, which become black or white", path)
+            remarks.add("image(s) have values beyond task.window, which become black or white", path)
         elif 1 <= np.ptp(levels) < _NARROW * WHITE:
-            remarks.add("picture(s) span under a sixteenth of task.window, and so have little contrast", path)
+            remarks.add("image(s) span under a sixteenth of task.window, and so have little contrast", path)
         return levels.clip(0, WHITE)
 
 
@@ -88,14 +97,14 @@ def find_shape(paths: Sequence[Path]) -> tuple[int, int]:
 
 
 def usual_size(sizes: Counter[Any]) -> tuple[int, int]:
-    """Return the commonest height and width, scaled down if they are large."""
+    """Return the commonest (height, width) among the counted `sizes`, scaled down so that no side is over 224."""
     height, width = sizes.most_common(1)[0][0]
     shrink = min(1.0, _LARGEST_DEFAULT_SIDE / max(height, width))
     return max(1, round(height * shrink)), max(1, round(width * shrink))
 
 
 def find_keys(paths: Sequence[Path]) -> dict[str, Any]:
-    """Return the `channels`, `window` and `background` that keep what these pictures hold."""
+    """Return values for `task.channels`, `task.window` and `task.background` that lose nothing of these images."""
     headers = {path: read_header(path) for path in paths}
     deep = [path for path, header in headers.items() if header.deep]
     return {
@@ -106,7 +115,11 @@ def find_keys(paths: Sequence[Path]) -> dict[str, Any]:
 
 
 def _window(paths: Sequence[Path], *, beside_bytes: bool) -> tuple[float, float]:
-    """Return the range that the bits in use allow, or the values' own where that one would waste them."""
+    """Return the values that become black and white, for a set of images of over 8 bits.
+
+    The window is the full range of the bits in use, such as 0 to 4095. It is the values' own range if some are
+    negative, or if they span little of the full range and the data set has no 8-bit images (`beside_bytes`).
+    """
     low = math.inf
     high = -math.inf
     for path in paths:
@@ -116,12 +129,8 @@ def _window(paths: Sequence[Path], *, beside_bytes: bool) -> tuple[float, float]
             low = min(low, float(finite.min()))
             high = max(high, float(finite.max()))
     top = 1 if high <= 1 else max(WHITE, 2 ** math.ceil(high).bit_length() - 1)
-    if beside_bytes and top > _TWELVE_BITS:  # such files are mostly 8-bit pictures that an editor has saved with 16
+    if beside_bytes and top > _TWELVE_BITS:  # such files are mostly 8-bit images that an editor has saved with 16
         top = max(top, _SIXTEEN_BITS)
     if low < high and (low < 0 or (high - low < _NARROW * top and not beside_bytes)):
         return low, high
     return 0.0, float(top)
-
-
-def _resized(image: Image.Image, shape: tuple[int, int, int]) -> NDArray[Any]:
-    return np.asarray(image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR))

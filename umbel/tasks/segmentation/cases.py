@@ -1,4 +1,4 @@
-"""Finding the cases in a folder: each image, its mask, its site, its patient and its split."""
+"""Finding a segmentation data set's cases: each scan, with its mask, site, patient and split."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ from umbel.data.folders import (
     subfolder,
     subfolders,
 )
-from umbel.data.images import PICTURE_ENDINGS, is_dicom
+from umbel.data.images import IMAGE_ENDINGS, is_dicom
 from umbel.data.tables.dialect import column_key, find_header
 from umbel.data.tables.lines import identifier, read_csv, read_lines
 from umbel.tasks.folds import Folds
@@ -31,7 +31,7 @@ from umbel.tasks.folds import Folds
 logger = logging.getLogger(__name__)
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
-ENDINGS = NIFTI_ENDINGS + PICTURE_ENDINGS + dicom.ENDINGS
+ENDINGS = NIFTI_ENDINGS + IMAGE_ENDINGS + dicom.ENDINGS
 EXPECTED = "Cases go in [SITE/]imagesTr/ and labelsTr/, or in [SITE/][train/]images/ and masks/."
 _FOLDERS: list[tuple[str, tuple[str, ...], Part | None]] = [
     ("imagesTr", ("labelsTr",), "train"),
@@ -43,12 +43,12 @@ _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file o
 _SLICE = re.compile(r"(.*\d)[_ -][a-z]*[_ -]?\d+", re.IGNORECASE)  # as in patient01_slice07
 _MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|label|gt)$", re.IGNORECASE)
 
-Sources = tuple[tuple[Path, int], ...]  # for each channel its file or its series' folder, and its place in that
+Sources = tuple[tuple[Path, int], ...]  # for each channel: its file or DICOM folder, and its index in there
 
 
 @dataclass(frozen=True)
 class Case:
-    """Where one case's image and mask are, and which split, site and patient it belongs to."""
+    """One scan to be segmented: the paths of its image and mask, and its split, site and patient."""
 
     name: str
     images: Sources
@@ -59,7 +59,7 @@ class Case:
 
     @property
     def provider(self) -> str:
-        """The name of its patient, or its own where no patient is known. Two sites may both have a patient 1."""
+        """The patient's id, or else the case's name, prefixed with the site since two sites may share an id."""
         name = self.patient or self.name
         return f"{self.site}/{name}" if self.site else name
 
@@ -73,7 +73,11 @@ def find_cases(
     test_share: float | None,
     folds: Folds | None = None,
 ) -> list[Case]:
-    """Return the cases below `root`, and warn of every scan that is in none."""
+    """Return the cases below `root`, each assigned to the training or test split, and warn of files that are left out.
+
+    `table` is an optional CSV that gives each case's site, split or patient. `test_share` is the chance that a
+    patient's training cases move to the test split, drawn by `folds` at a real site.
+    """
     if not root.is_dir():
         raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}")
     cases = list(_in_site(root, channels))
@@ -104,10 +108,10 @@ def find_cases(
 
 
 def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
-    """Find the images in `source`, with no masks to go by."""
+    """Return the scans to predict on in a file or folder, by case name, with the source of each channel."""
     files = _by_name(source) if source.exists() else {}
     if not files:
-        raise UsageError(f"{source} is no NIfTI file, DICOM series or picture, and holds none.")
+        raise UsageError(f"{source} is no NIfTI file, DICOM series or image, and holds none.")
     if source.is_dir() and all(map(is_dicom, files.values())) and dicom.is_one_series(list(files.values())):
         files = {name_of(source): source}
     split = [_CHANNEL.fullmatch(name) for name in files]
@@ -124,7 +128,7 @@ def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
 
 
 def declared_void(masks: Sequence[Path]) -> int | None:
-    """Return the value that nnU-Net's descriptions, beside the masks' folders, call `ignore`."""
+    """Return the mask value that nnU-Net's dataset.json, beside the masks' folder, labels `ignore`, or None."""
     declared = {}
     for path in filter(Path.is_file, sorted({mask.parent.parent / _DESCRIPTION for mask in masks})):
         try:
@@ -132,11 +136,20 @@ def declared_void(masks: Sequence[Path]) -> int | None:
             if "ignore" in labels:
                 declared[int(labels["ignore"])] = path
         except (OSError, ValueError, LookupError, TypeError):
-            logger.warning("%s has no readable labels. If one of them is to be ignored, set task.void.", path)
+            logger.warning(
+                "%s has no readable labels. If one of them is to be ignored, set task.void.",
+                path,
+                extra={"code": "unreadable-dataset-json"},
+            )
     if len(declared) > 1:
         raise UsageError(f"{some(list(declared.values()))} give `ignore` different values. Give all masks the same.")
     for void, path in declared.items():
-        logger.warning("The mask value %d is taken as void, since %s calls it `ignore`.", void, path)
+        logger.warning(
+            "The mask value %d is taken as void, since %s calls it `ignore`.",
+            void,
+            path,
+            extra={"code": "void-declared"},
+        )
     return next(iter(declared), None)
 
 
@@ -151,7 +164,10 @@ def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
     for images_name, masks_names, split in _FOLDERS:
         images_folder = subfolder(folder, images_name)
         masks_folder = subfolder(folder, *masks_names)
-        unlabelled = masks_folder is None and "test" in (split, part_named(folder.name))  # challenges keep those back
+        unlabelled = masks_folder is None and "test" in (
+            split,
+            part_named(folder.name),
+        )  # challenges withhold test masks
         if images_folder is None or unlabelled:
             continue
         images = _by_name(images_folder)
@@ -161,7 +177,9 @@ def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
             if name not in masks and not ((match := _CHANNEL.fullmatch(name)) and match[1] in masks):
                 where = masks_folder or folder / masks_names[0]
                 found = contents(masks_folder) if masks_folder else ""
-                raise UsageError(f"{path} has no mask in {where}. Add one, or remove the image. {found}".strip())
+                raise UsageError(
+                    f"{path} has no mask in {where}. Add one, or remove the image. {found}".strip(), code="missing-mask"
+                )
         for name, mask in masks.items():
             own = [f"{name}_{channel:04}" for channel in channels]
             if name in images:
@@ -170,14 +188,15 @@ def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
                 sources = tuple((images[each], 0) for each in own)
             else:
                 raise UsageError(
-                    f"{mask} has no image {name} or {missing[0]} in {images_folder}. Add one, or remove the mask."
+                    f"{mask} has no image {name} or {missing[0]} in {images_folder}. Add one, or remove the mask.",
+                    code="missing-image",
                 )
             inner = next(filter(None, map(part_named, folders_between(images_folder, sources[0][0])[:1])), None)
             yield Case(name, sources, mask, split or inner or "train")
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
-    """Return each scan by its case's name. A subfolder of DICOM files is one series, named after that subfolder."""
+    """Return a folder's scans by case name. A subfolder of DICOM files is one series, named after that subfolder."""
     found = {}
     for path in files_below(folder):
         between = folders_between(folder, path)
@@ -193,7 +212,7 @@ def _by_name(folder: Path) -> dict[str, Path]:
     for path, (stem, between) in found.items():
         name = stem if counts[stem] == 1 else "/".join([*between, stem])
         if named.setdefault(name, path) != path:
-            raise UsageError(f"{named[name]} and {path} are the same case. Remove one.")
+            raise UsageError(f"{named[name]} and {path} are the same case. Remove one.", code="duplicate-case")
     return named
 
 
@@ -206,15 +225,26 @@ def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, rem
         if table and path.resolve() == table.resolve():
             continue
         if path.parent in folders and _CHANNEL.match(path.name):
-            remarks.add("file(s) are further channels, and are left out. task.channels reads several", path)
+            remarks.add(
+                "file(s) are further channels, and are left out. task.channels reads several",
+                path,
+                code="extra-channels",
+            )
         elif path.parent in folders and not path.name.lower().endswith(ENDINGS):
             remarks.add("file(s) have a format that Umbel doesn't read, and are left out", path)
         else:
-            remarks.add("file(s) are left out, since they are in no pair of folders with images and masks", path.parent)
+            remarks.add(
+                "file(s) are left out, since they are in no pair of folders with images and masks",
+                path.parent,
+                code="misplaced-scans",
+            )
 
 
 def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remarks: Remarks) -> Iterator[Case]:
-    """Yield the cases of the table's rows. One that only names patients needs no site and no split."""
+    """Yield the cases that the CSV `table` lists, with the site, split and patient that each row gives.
+
+    A table with a `patient_column` may omit the site and the split, which then come from the folders.
+    """
     columns = ["site_ids", "case_ids", "train_test_split"]
     if patient_column:
         present = set(map(column_key, find_header(table, read_lines(table), ["case_ids", patient_column]).names))
@@ -227,14 +257,13 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
         alike = unlisted[row["case_ids"]]
         matches = [case for case in alike if case.site == row.get("site_ids")] or alike
         if len(matches) != 1:
-            raise UsageError(
-                f"{where}: the case {row['case_ids']!r} {_why_unmatched(row['case_ids'], cases, matches)}."
-            )
+            code, reason = _why_unmatched(row["case_ids"], cases, matches)
+            raise UsageError(f"{where}: the case {row['case_ids']!r} {reason}.", code=code)
         alike.remove(case := matches[0])
         split = part_named(row.get("train_test_split", case.split))
         site = row.get("site_ids", case.site)
         if split is None or site == "":
-            raise UsageError(f"{where}: give a site, and train or test as the split.")
+            raise UsageError(f"{where}: give a site, and train or test as the split.", code="no-site-or-split")
         if (patient := identifier(row[patient_column]) if patient_column else None) is None and patient_column:
             raise UsageError(f"{where}: it names no patient under {patient_column!r}.")
         yield replace(case, site=site, split=split, patient=patient)
@@ -242,33 +271,38 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
     if len(rest) == len(cases):
         raise UsageError(f"task.sites_path: {table} lists no case.")
     for case in rest:
-        remarks.add(f"case(s) are not in {table}, and are left out", case.name)
+        remarks.add(f"case(s) are not in {table}, and are left out", case.name, code="unlisted-cases")
 
 
-def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) -> str:
+def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) -> tuple[str, str]:
+    """Return an error code and the reason why the case `name` in a table's row doesn't match exactly one case."""
     names = sorted({case.name for case in cases})
     if matches:
-        return "is at several sites, and the row names none of them"
+        return "ambiguous-case", "is at several sites, and the row names none of them"
     if name in names:
-        return "is listed twice"
+        return "case-listed-twice", "is listed twice"
     if padded := [each for each in names if each.lstrip("0") == name.lstrip("0")]:
-        return f"has no files, but {padded[0]!r} has. A spreadsheet drops leading zeros unless the column is text"
-    return f"has no files. The cases are {some(names)}"
+        advice = "A spreadsheet drops leading zeros unless the column is text"
+        return "unknown-case", f"has no files, but {padded[0]!r} has. {advice}"
+    return "unknown-case", f"has no files. The cases are {some(names)}"
 
 
 def _remark_on_slices(cases: Sequence[Case], remarks: Remarks) -> None:
     stems = Counter(match[1] for case in cases if (match := _SLICE.fullmatch(case.name)))
     several = [stem for stem, count in stems.items() if count > 1]
-    for stem in several if len(several) > 1 else ():
+    if len(several) < 2:
+        return
+    for stem in several:
         remarks.add(
             "name(s) begin several cases, which are split and protected apart. If each is a patient, say so with "
             "task.sites_path and task.provider_column",
             stem,
+            code="slices-as-cases",
         )
 
 
 def _drawn_for_test(cases: Sequence[Case], share: float, folds: Folds | None) -> list[bool]:
-    """Decide by a draw of each case's or its patient's own, so that where it lands doesn't depend on the others."""
+    """Return whether each case is drawn for testing. Each patient is drawn independently, so no case moves another."""
     if folds and share:
         return folds.tested([case.provider for case in cases], share).tolist()
     return [derive_seed("test", case.patient or case.name) / 2**63 < share for case in cases]

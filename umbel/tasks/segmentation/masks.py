@@ -1,4 +1,4 @@
-"""From the values in users' masks to classes, by one rule for every format, and back again."""
+"""Mapping the values in users' mask files to class numbers, by one rule for every format, and predictions back."""
 
 import logging
 from collections import Counter
@@ -20,30 +20,34 @@ logger = logging.getLogger(__name__)
 
 Label = int | str  # a number, or a colour as "#rrggbb"
 MAX_CLASSES = 1000
-_COLOUR = 1 << 40  # added to a colour's 24 bits, which makes it a number that no mask has
+_COLOUR = 1 << 40  # a pixel's "code" is its grey value, or this offset plus its 24-bit RGB colour
 _NOISE = 6  # levels by which JPEG's pixels differ within a flat region
-_NEAR = 24  # two levels that are closer are one, in a lossy mask
-_USUAL_CLASSES = 24  # in one mask
-_MANY_COUNTS = 5
-_MOST_RIMS = 0.9
-_SMALL = 64  # beside labels under this, 255 is no class
+_NEAR = 24  # in a lossy mask, two levels this close count as the same label
+_USUAL_CLASSES = 24  # more values in one mask suggest that it numbers objects, not classes
+_MANY_COUNTS = 5  # so do masks that count 0, 1, 2... up to this many different ends
+_BORDER_SHARE = 0.9  # a value that fills the border of a larger share of the masks is probably the background
+_SMALL = 64  # if all other labels are below this, 255 is not a class of its own
 
 
 @dataclass(frozen=True)
 class Mask:
-    """A mask file's values, with one number for each voxel."""
+    """A mask file's contents before they are mapped to classes: one number per voxel, even for a colour."""
 
     path: Path
     grid: Scan
     values: NDArray[Any]  # slice, row, column
-    cleaned: NDArray[Any] | None = None  # the same without soft edges and noise, if it has any
-    indices: NDArray[Any] | None = None  # into a grey palette, where they are not its values
+    cleaned: NDArray[Any] | None = None  # `values` without soft edges and compression noise, if the mask has any
+    indices: NDArray[Any] | None = None  # the indices into a grey palette, if they differ from `values`
     palette: dict[int, int] | None = None  # the index of each colour, if its values are those of a coloured palette
 
 
 @dataclass(frozen=True)
 class Labelling:
-    """How mask values stand for classes. Without `labels` a value is its class. Void comes after the last class."""
+    """The mapping between mask values and class numbers.
+
+    `labels` has each class's mask value, the background's first; without `labels`, a value is its own class number. The
+    `void` value, which is neither trained on nor scored, maps to the number after the last class.
+    """
 
     classes: int
     labels: Sequence[Label] | None
@@ -58,6 +62,7 @@ class Labelling:
         return list(map(str, self.labels or range(self.classes + 1)))
 
     def classes_of(self, mask: Mask, remarks: Remarks) -> NDArray[Any]:
+        """Return each voxel's class number, or raise `UsageError` if the mask has a value that stands for no class."""
         numbers = {code: number for number, code in enumerate(map(_code, self.labels or range(self.classes + 1)))}
         if self.void is not None:
             numbers[self.void] = self.classes + 1
@@ -70,10 +75,9 @@ class Labelling:
             if set(present) <= {0, WHITE} and 1 in numbers and self.void != WHITE and WHITE not in (self.labels or ()):
                 own = numbers | {WHITE: numbers[1]}
             if values is mask.cleaned:
-                own = {
-                    code: own[near] for code in present if (near := _nearest(code, own, bool(self.labels))) is not None
-                }
-            if not (strangers := [code for code in present if code not in own]):
+                within = _NEAR if self.labels else 0
+                own = {code: own[near] for code in present if (near := _nearest(code, own, within)) is not None}
+            if not (unlisted := [code for code in present if code not in own]):
                 if values is mask.cleaned:
                     remarks.add("mask(s) have soft edges or noise, and each pixel takes the nearest label", mask.path)
                 classes: NDArray[Any] = np.zeros(values.shape, self.dtype)
@@ -82,12 +86,13 @@ class Labelling:
                 return classes
         allowed = f"task.labels has {some(self.labels)}" if self.labels else f"task.classes allows 0 to {self.classes}"
         raise UsageError(
-            f"{mask.path} has the label {_label(strangers[-1])}, and {allowed}. "
-            "List every mask value in task.labels, or set task.void."
+            f"{mask.path} has the label {_label(unlisted[-1])}, and {allowed}. "
+            "List every mask value in task.labels, or set task.void.",
+            code="unknown-label",
         )
 
     def values_of(self, classes: NDArray[Any]) -> NDArray[Any]:
-        """Return a prediction in the values that the training masks had. Colours get a last axis of three."""
+        """Convert predicted class numbers to the training masks' values. Colour labels add a last axis for RGB."""
         if not self.labels:
             return classes
         codes = list(map(_code, self.labels))
@@ -99,13 +104,17 @@ class Labelling:
 def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
     if is_volume(path):
         scan = read_volume(path, axis)
-        return Mask(path, scan, _from_channels(_whole(scan.slices, path), path, remarks))
+        return Mask(path, scan, _from_channels(_as_integers(scan.slices, path), path, remarks))
     pages = list(read_pages(path))
     grid = stacked(path, [page.values for page in pages])
     if pages[0].white_is_zero:
-        remarks.add("mask(s) are stored with white as 0, so their numbers are inverted. Check task.labels", path)
+        remarks.add(
+            "mask(s) are stored with white as 0, so their numbers are inverted. Check task.labels",
+            path,
+            code="inverted-mask",
+        )
     if pages[0].values.dtype != np.uint8:
-        values = _whole(grid.slices, path)
+        values = _as_integers(grid.slices, path)
         if (values != values[:, :1]).any():
             raise UsageError(f"{path} has colours of over 8 bits. Save it in grey, with a number for each class.")
         return Mask(path, grid, values[:, 0])
@@ -116,35 +125,46 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
         return Mask(path, grid, np.stack(indices), palette=dict(zip(shown.tolist(), used.tolist(), strict=True)))
     colours = np.stack([_painted(page) for page in pages])
     if any(map(_loses_paint, pages, colours)):
-        remarks.add("mask(s) have black or faint paint, which is read as background. Save them opaque", path)
+        remarks.add(
+            "mask(s) have black or faint paint, which is read as background. Save them opaque", path, code="paint-lost"
+        )
     mask = Mask(path, grid, _codes(colours))
     if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
         mask = replace(mask, indices=np.stack(indices))
     lossy = is_lossy(path)
     if lossy and 0 < colours.max() < _NEAR:
-        remarks.add("mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG", path)
-    return replace(mask, cleaned=_cleaned(colours, mask.values, lossy=lossy))
+        remarks.add(
+            "mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG",
+            path,
+            code="lossy-mask",
+        )
+    return replace(mask, cleaned=_snapped_to_labels(colours, mask.values, lossy=lossy))
 
 
 def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
-    """Return the `classes`, `labels` and `void` that suit these masks. The labels are None if 0, 1, 2... do."""
+    """Infer `task.classes`, `task.labels` and `task.void` from mask files. Values 0, 1, 2... need no labels (None)."""
     found: set[int] = set()
     soft: Counter[int] = Counter()
     plain = True
     white_beside_others = False
-    rims: Counter[int] = Counter()  # for each value, the masks whose edge it fills most
+    borders: Counter[int] = Counter()  # for each value, the number of masks in whose border it is the commonest
     palettes: dict[int, tuple[int, Path]] = {}
-    sets: set[tuple[int, ...]] = set()  # of the values in a mask
+    sets: set[tuple[int, ...]] = set()  # the distinct values of each mask
     remarks = Remarks()
     for path in paths:
         mask = read_mask(path, 0, Remarks())
-        present = _distinct(mask.values if mask.cleaned is None else mask.cleaned)
+        values = mask.values if mask.cleaned is None else mask.cleaned
+        present = _distinct(values)
         (found if mask.cleaned is None else soft).update(present)
         sets.add(tuple(present))
-        rims[_at_rim(mask.values if mask.cleaned is None else mask.cleaned)] += 1
+        borders[_border_value(values)] += 1
         for colour, index in (mask.palette or {}).items():
             if palettes.setdefault(colour, (index, path))[0] != index:
-                remarks.add("mask(s) give a colour another palette index than earlier ones, and the index counts", path)
+                remarks.add(
+                    "mask(s) give a colour another palette index than earlier ones, and the index counts",
+                    path,
+                    code="palettes-differ",
+                )
         plain = plain and mask.cleaned is None and mask.indices is None
         white_beside_others = white_beside_others or (WHITE in present and not set(present) <= {0, WHITE})
         if len(found) > MAX_CLASSES + 1:
@@ -153,63 +173,73 @@ def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
     if both := [colour for colour in palettes if colour >= _COLOUR and colour in found]:
         raise UsageError(
             f"{palettes[both[0]][1]} has a palette, and other masks have its colour {_label(both[0])} without one. "
-            "Save all the masks alike."
+            "Save all the masks alike.",
+            code="palette-and-colours",
         )
     for code, _ in soft.most_common():
-        if _nearest(code, found, True) is None:
+        if _nearest(code, found) is None:
             found.add(code)
-    ground = (_nearest(rims.most_common(1)[0][0], found, True) or 0) if rims else 0
+    ground = (_nearest(borders.most_common(1)[0][0], found) or 0) if borders else 0
     if 0 in found or max(found, default=0) < _SMALL or (ground == WHITE and max(found - {WHITE}, default=0) < _SMALL):
         found.add(0)
     highest_other = max(found - {WHITE})
     if void is None and (min(found) < 0 or (white_beside_others and highest_other < _SMALL)):
         void = min(found) if min(found) < 0 else WHITE
         logger.warning(
-            "The mask value %d is taken as void, and not trained on or scored. Otherwise set task.labels.", void
+            "The mask value %d is taken as void, and not trained on or scored. Otherwise set task.labels.",
+            void,
+            extra={"code": "void-inferred"},
         )
     if 1 in found and highest_other < _SMALL and not white_beside_others:
         found.discard(WHITE)  # a black and white mask is 0 and 1
     codes = sorted(found - {void}, key=lambda code: (0 not in found and code != ground, code))
-    if ground in codes[1:] and rims.most_common(1)[0][1] > _MOST_RIMS * rims.total():
+    if ground in codes[1:] and borders.most_common(1)[0][1] > _BORDER_SHARE * borders.total():
         logger.warning(
             "The mask value %s is taken as a class, though it fills the edge of nearly every mask. If it is the "
             "background, put it first in task.labels.",
             _label(ground),
+            extra={"code": "class-fills-border"},
         )
     if _may_number_objects(sets):
         logger.warning(
-            "The masks' values are taken as %d classes. If they number the objects in each picture instead, save them "
+            "The masks' values are taken as %d classes. If they number the objects in each image instead, save them "
             "with one value for each class.",
             len(codes) - 1,
+            extra={"code": "instance-masks"},
         )
     identity = plain and codes == list(range(len(codes)))
     return {"classes": len(codes) - 1, "labels": None if identity else tuple(map(_label, codes)), "void": void}
 
 
 def _may_number_objects(sets: Collection[tuple[int, ...]]) -> bool:
-    """Tell instance masks, by very many values or by values that count up to another end in each mask."""
+    """Return whether masks seem to number object instances rather than classes, given each mask's set of values.
+
+    The signs are very many values in one mask, or values that run 0, 1, 2... to a different end in several masks.
+    """
     counting = all(values == tuple(range(len(values))) for values in sets)
     return max(map(len, sets), default=0) > _USUAL_CLASSES or (counting and len(sets) >= _MANY_COUNTS)
 
 
-def _at_rim(values: NDArray[Any]) -> int:
+def _border_value(values: NDArray[Any]) -> int:
     """Return the commonest value along the edges of the slices."""
     edges = np.concatenate([values[:, [0, -1]].ravel(), values[:, :, [0, -1]].ravel()])
     distinct, counts = np.unique(edges, return_counts=True)
     return int(distinct[counts.argmax()])
 
 
-def _whole(values: NDArray[Any], path: Path) -> NDArray[Any]:
+def _as_integers(values: NDArray[Any], path: Path) -> NDArray[Any]:
     if values.dtype.kind != "f":
         return values
     values = np.nan_to_num(values, nan=0, posinf=0, neginf=0)
     if np.abs(values - values.round()).max() > 0.01:
-        raise UsageError(f"{path} holds fractions, so it is no mask. Resample masks by nearest neighbour.")
+        raise UsageError(
+            f"{path} holds fractions, so it is no mask. Resample masks by nearest neighbour.", code="fractional-mask"
+        )
     return values.round().astype(np.int64 if np.abs(values).max() >= 2**15 else np.int16)
 
 
 def _from_channels(values: NDArray[Any], path: Path, remarks: Remarks) -> NDArray[Any]:
-    """Return the labels of a volume that may be one-hot, with a channel for the background or without."""
+    """Reduce a mask volume's channels to one label per voxel. One-hot masks may have a background channel or not."""
     if not (values != values[:, :1]).any():
         return values[:, 0]
     on = values != 0
@@ -222,7 +252,7 @@ def _from_channels(values: NDArray[Any], path: Path, remarks: Remarks) -> NDArra
 
 
 def _painted(page: Page) -> NDArray[np.uint8]:
-    """Return a page's colours, with what is transparent as black. Black paint on a transparent ground is white."""
+    """Return a mask's colours, with transparent pixels as black. If all its paint is black, the paint becomes white."""
     if page.alpha is None:
         return page.values
     painted = page.alpha >= page.alpha.max() / 2 if page.alpha.any() else page.alpha > 0
@@ -231,15 +261,18 @@ def _painted(page: Page) -> NDArray[np.uint8]:
 
 
 def _loses_paint(page: Page, colours: NDArray[np.uint8]) -> bool:
-    """Return whether some paint, wider than a soft edge, is read as the transparent ground is."""
+    """Return whether a painted region of a transparent mask, wider than a soft edge, was read as background."""
     if page.alpha is None:
         return False
     lost = (page.alpha[..., 0] > 0) & ~colours.any(-1)
     return bool(ndimage.binary_erosion(lost, np.ones((3, 3))).any())
 
 
-def _cleaned(colours: NDArray[np.uint8], codes: NDArray[Any], *, lossy: bool) -> NDArray[Any] | None:
-    """Return each pixel's nearest level, if the mask was compressed or resized smoothly. Levels fill flat regions."""
+def _snapped_to_labels(colours: NDArray[np.uint8], codes: NDArray[Any], *, lossy: bool) -> NDArray[Any] | None:
+    """Undo lossy compression or smooth resizing of a mask, by snapping each pixel to the nearest true label.
+
+    The true labels are the values that fill flat regions. Return None if the mask needs no such repair.
+    """
     present = _distinct(codes)
     if len(present) < (2 if lossy else 5) or colours.max() < _NEAR:
         return None
@@ -248,13 +281,11 @@ def _cleaned(colours: NDArray[np.uint8], codes: NDArray[Any], *, lossy: bool) ->
     flat, counts = np.unique(codes[spread <= _NOISE], return_counts=True)
     levels: list[int] = []
     for code in flat[np.argsort(-counts, kind="stable")].tolist() or [0]:
-        if _nearest(code, levels, True) is None:
+        if _nearest(code, levels) is None:
             levels.append(code)
-    if (
-        len(levels) == 1
-        and _distance(furthest := max(present, key=lambda code: _distance(code, levels[0])), levels[0]) > _SMALL
-    ):
-        levels.append(furthest)  # of a shape too thin to be flat anywhere
+    furthest = max(present, key=lambda code: _distance(code, levels[0]))
+    if len(levels) == 1 and _distance(furthest, levels[0]) > _SMALL:
+        levels.append(furthest)  # the label of a shape too thin to be flat anywhere
     if not lossy:
         exact = _distinct(codes[spread == 0])
         between = [code for code in present if code not in exact and _distance(code, 0) > _NEAR]
@@ -262,11 +293,13 @@ def _cleaned(colours: NDArray[np.uint8], codes: NDArray[Any], *, lossy: bool) ->
             return None
     distinct, places = np.unique(codes, return_inverse=True)
     gaps = np.array([_colour(code) for code in distinct.tolist()])[:, None] - np.array(list(map(_colour, levels)))
-    return np.array(list(map(_rounded, levels)))[np.square(gaps).sum(2).argmin(1)][places].reshape(codes.shape)
+    return np.array(list(map(_level_before_jpeg, levels)))[np.square(gaps).sum(2).argmin(1)][places].reshape(
+        codes.shape
+    )
 
 
-def _rounded(code: int) -> int:
-    """Return the level that JPEG most likely began with: full, empty or grey where it nearly is."""
+def _level_before_jpeg(code: int) -> int:
+    """Return the colour that a mask probably had before JPEG, by snapping to 0, 255 or pure grey where it is close."""
     parts = [0 if part < _NEAR / 2 else WHITE if part > WHITE - _NEAR else part for part in _colour(code)]
     return parts[1] if max(parts) - min(parts) <= _NOISE else _code("#" + bytes(parts).hex())
 
@@ -301,6 +334,6 @@ def _distance(first: int, second: int) -> int:
     return max(abs(ours - theirs) for ours, theirs in zip(_colour(first), _colour(second), strict=True))
 
 
-def _nearest(code: int, others: Iterable[int], roughly: bool) -> int | None:
+def _nearest(code: int, others: Iterable[int], within: int = _NEAR) -> int | None:
     near = min(others, key=lambda other: _distance(code, other), default=None)
-    return near if near is not None and _distance(code, near) <= _NEAR * roughly else None
+    return near if near is not None and _distance(code, near) <= within else None

@@ -1,4 +1,4 @@
-"""SAM (Kirillov et al. 2023) at another input size, with a mask token for each class and no prompts."""
+"""Adapting SAM (Kirillov et al. 2023) to segment without prompts, at any input size, with one mask token per class."""
 
 import copy
 import re
@@ -20,17 +20,17 @@ _TUNED = {
     "output": r"mask_decoder\.(mask_tokens|upscale_|output_hypernetworks)",
     "none": "$",
 }
-# Without prompts, and with SAM's own single mask left aside, no output depends on these.
+# The parameters that never train: with no prompts, and with SAM's single-mask output unused, they get no gradient.
 _UNUSED = r"shared_image|prompt_encoder\.(?!no_mask)|mask_decoder\.(iou_prediction|output_hypernetworks_mlps\.0\.)"
 _MEAN = (0.485, 0.456, 0.406)
 _DEVIATION = (0.229, 0.224, 0.225)
 
 
 def fitted(pretrained: Any, *, size: int, classes: int, channels: int = 3) -> nn.Module:
-    """Return a plain `SamModel` with the pretrained weights, fitted to the input `size` and the number of classes.
+    """Return a `SamModel` with the weights of `pretrained`, adapted to the input `size` and the number of `classes`.
 
-    With `multimask_output`, its masks are the background's and then the classes'. With other than three `channels`,
-    the filters of the three colours are dealt among them.
+    Called with `multimask_output`, the model returns the background's mask and then one per class. With other than
+    three `channels`, the input channels take the red, green and blue filters in turn.
     """
     config = copy.deepcopy(pretrained.config)
     grid = size // PATCH
@@ -66,14 +66,17 @@ def fitted(pretrained: Any, *, size: int, classes: int, channels: int = 3) -> nn
 
 
 def tune(model: nn.Module, tuned: Tuned, *, widened: bool = False) -> None:
-    """Choose what trains. The first layer of a model that is `widened` to modalities must learn to tell them apart."""
+    """Freeze all of SAM's parameters but the `tuned` group.
+
+    If the input was `widened` to several modalities, the patch embedding trains too, so as to tell them apart.
+    """
     for name, parameter in model.named_parameters():
         chosen = bool(re.match(_TUNED[tuned], name)) or (widened and "patch_embed" in name)
         parameter.requires_grad_(chosen and not re.match(_UNUSED, name))
 
 
 def class_scores(model: nn.Module, pixels: Tensor, size: tuple[int, ...]) -> Tensor:
-    """Return class logits of the height and width `size`, for slices with values from 0 to 1."""
+    """Run SAM on slices with values from 0 to 1, and return the class logits resized to `size` (height, width)."""
     colours = [each % 3 for each in range(pixels.shape[1])]
     mean, deviation = (pixels.new_tensor(values)[colours].view(-1, 1, 1) for values in (_MEAN, _DEVIATION))
     masks = model(pixel_values=(pixels - mean) / deviation, multimask_output=True).pred_masks[:, 0]
@@ -81,9 +84,9 @@ def class_scores(model: nn.Module, pixels: Tensor, size: tuple[int, ...]) -> Ten
 
 
 def _resized(name: str, tensor: Tensor, shape: torch.Size, global_layers: list[int]) -> Tensor:
-    """Resize a table of position embeddings to `shape`.
+    """Resize one of SAM's tables of position embeddings to `shape`, for another input size.
 
-    It interpolates in float64, so that different machines round to the same frozen weights.
+    The interpolation is in float64, so that different machines round to the same frozen weights.
     """
     if name.endswith("pos_embed"):
         grid = interpolate(tensor.double().permute(0, 3, 1, 2), shape[1:3], mode="bilinear")

@@ -1,4 +1,4 @@
-"""NIfTI volumes, DICOM series and pictures as stacks of slices, and masks written back onto their grids."""
+"""Reading NIfTI volumes, DICOM series and 2D images as arrays of slices, and writing masks on the same grids."""
 
 import gzip
 import io
@@ -18,30 +18,30 @@ from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.data import dicom
-from umbel.data.folders import LITTER, Remarks, visible
+from umbel.data.folders import Remarks, without_litter
 from umbel.data.images import Page, is_dicom, read_pages, remark_on_pages
 from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Sources
 
 MAX_VOXELS = 1 << 31
 _PERCENTILES = (0.5, 99.5)
 _AFFINE_TOLERANCE = 0.01  # of a voxel
-_BEST_GZIP = 1032  # the most by which it can shrink anything
+_MAX_GZIP_RATIO = 1032  # gzip can't compress anything by a larger factor
 _RAS = np.array([[0, 1], [1, 1], [2, 1]])
 
 
 @dataclass(frozen=True)
 class Scan:
-    """An image or a mask as a stack of slices, with what is needed to write a mask on the same grid."""
+    """An image or a mask as an array of slices, with the geometry that is needed to write a mask on the same grid."""
 
     slices: NDArray[Any]  # slice, colour, row, column
     nifti: Any = None  # the file's own grid and header
-    axis: int = 0  # of the volume once it is turned to RAS, along which it was sliced
+    axis: int = 0  # the axis along which the volume was sliced, after reorienting it to RAS
     modalities: bool = False  # whether each colour is a channel with a scale of its own
 
     def normalised(self, window: tuple[float, float] | None) -> NDArray[np.float16]:
-        """Return the slices scaled to between 0 and 1. NaN, as lies outside a field of view, becomes 0.
+        """Return the slices scaled from `window`, or else from the scan's own percentiles, to 0-1. NaN becomes 0.
 
-        No statistic spans cases, so nothing of one patient reaches another's input.
+        No statistic is shared between scans, so one patient's data never affects another's input.
         """
         values = self.slices.astype(np.float32)
         for part in np.moveaxis(values, 1, 0) if self.modalities else [values]:
@@ -56,8 +56,9 @@ class Scan:
 
     @property
     def shape_text(self) -> str:
-        depth, _, *sides = self.slices.shape
-        return "x".join(map(str, self.nifti.shape[:3] if self.nifti else [depth] * (depth > 1) + sides))
+        depth, _, height, width = self.slices.shape
+        sides = (depth, height, width) if depth > 1 else (height, width)
+        return "x".join(map(str, self.nifti.shape[:3] if self.nifti else sides))
 
     def write_mask(self, mask: NDArray[Any], folder: Path, name: str) -> Path:
         """Write `mask` into `folder` on this scan's own grid, as NIfTI, PNG or a TIFF stack, and return the file."""
@@ -69,7 +70,7 @@ class Scan:
             write_atomic(path := folder / f"{name}.tif", content.getvalue())
             return path
         if mask.ndim == 4:
-            raise UsageError(f"This model's masks are colours, which NIfTI can't hold. Give {name} as pictures.")
+            raise UsageError(f"This model's masks are colours, which NIfTI can't hold. Give {name} as 2D images.")
         orientations = _nibabel().orientations
         back = orientations.ornt_transform(_RAS, orientations.io_orientation(self.nifti.affine))
         voxels = orientations.apply_orientation(np.moveaxis(mask, 0, self.axis), back).reshape(self.nifti.shape[:3])
@@ -81,19 +82,23 @@ class Scan:
 
 
 def read_image(sources: Sources, *, axis: int, background: int | None, remarks: Remarks) -> Scan:
-    """Read a case's channels, from one file or from one each."""
+    """Read a case's image as one scan. Its channels may come from one file, or from one file each."""
     wanted: dict[Path, list[int]] = {}
     for path, channel in sources:
         wanted.setdefault(path, []).append(channel)
     scans: list[Scan] = []
     for path, channels in wanted.items():
-        scan = read_volume(path, axis) if is_volume(path) else _read_picture(path, background, remarks)
+        scan = read_volume(path, axis) if is_volume(path) else _read_image_file(path, background, remarks)
         count = scan.slices.shape[1]
         if scan.nifti is not None or len(channels) > 1:
             if max(channels) >= count:
                 raise UsageError(f"{path} has {count} channel(s), counted from 0. Lower task.channel.")
             if len(channels) < count:
-                remarks.add("scan(s) have further channels, which are left out. task.channels reads several", path)
+                remarks.add(
+                    "scan(s) have further channels, which are left out. task.channels reads several",
+                    path,
+                    code="extra-channels",
+                )
             scan = replace(scan, slices=scan.slices if channels == list(range(count)) else scan.slices[:, channels])
         elif len(sources) > 1 and count > 1:
             raise UsageError(f"{path} is one of several channels, so it must be grey.")
@@ -106,12 +111,12 @@ def read_image(sources: Sources, *, axis: int, background: int | None, remarks: 
 
 
 def is_volume(path: Path) -> bool:
-    """Return whether it has a place in the patient, as a NIfTI file and a folder with a DICOM series do."""
+    """Return whether a path is a volume with patient coordinates: a NIfTI file, or a folder with a DICOM series."""
     return path.is_dir() or path.name.lower().endswith(NIFTI_ENDINGS)
 
 
 def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
-    """Return a picture's pages as the slices of one scan."""
+    """Join the pages of an image file, such as a multi-page TIFF, into the slices of one scan."""
     if len({page.shape for page in pages}) > 1:
         raise UsageError(f"The pages of {path} differ in size or colours, so they are no stack. Save each apart.")
     return Scan(np.stack(pages).transpose(0, 3, 1, 2))
@@ -120,12 +125,17 @@ def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
 def require_same_grid(image: Scan, image_path: Path, other: Scan, path: Path) -> None:
     if image.slices[:, 0].shape != other.slices[:, 0].shape or (image.nifti is None) != (other.nifti is None):
         shapes = f"{image_path} has the shape {image.shape_text}, and {path} has {other.shape_text}"
-        raise UsageError(f"{shapes}. Resample one, and give both as volumes or both as pictures.")
+        raise UsageError(
+            f"{shapes}. Resample one, and give both as volumes or both as 2D images.", code="shapes-differ"
+        )
     if image.nifti:
-        ours = _turned_affine(image.nifti)
-        theirs = _turned_affine(other.nifti)
+        ours = _ras_affine(image.nifti)
+        theirs = _ras_affine(other.nifti)
         if np.abs(ours - theirs).max() > _AFFINE_TOLERANCE * np.linalg.norm(ours[:3, :3], axis=0).min():
-            raise UsageError(f"{image_path} and {path} have different affines. Resample the mask onto the image.")
+            raise UsageError(
+                f"{image_path} and {path} have different affines. Resample the mask onto the image.",
+                code="affines-differ",
+            )
 
 
 def read_volume(path: Path, axis: int) -> Scan:
@@ -134,7 +144,7 @@ def read_volume(path: Path, axis: int) -> Scan:
     errors = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error)
     try:
         if path.is_dir():
-            nifti = nibabel.Nifti1Image(*dicom.read_series(path, list(filter(is_dicom, _files(path)))))
+            nifti = nibabel.Nifti1Image(*dicom.read_series(path, list(filter(is_dicom, without_litter(path)))))
         else:
             nifti = nibabel.load(path, mmap=False)
             _check_header(nifti, path)
@@ -142,27 +152,25 @@ def read_volume(path: Path, axis: int) -> Scan:
         turned = nibabel.apply_orientation(voxels, nibabel.io_orientation(nifti.affine))
     except (OSError, EOFError, ValueError, nibabel.orientations.OrientationError, *errors) as error:
         reason = " ".join(str(error).split())
-        raise UsageError(f"{path} is not a readable NIfTI file ({reason}). Replace or remove it.") from None
+        raise UsageError(
+            f"{path} is not a readable NIfTI file ({reason}). Replace or remove it.", code="unreadable-nifti"
+        ) from None
     if turned.shape[axis] > 1 and 1 in turned.shape[:3]:  # a single slice is taken in its own plane
         axis = turned.shape.index(1)
     return Scan(np.moveaxis(turned, (axis, 3), (0, 1)), nifti, axis)
 
 
-def _files(folder: Path) -> list[Path]:
-    return [path for path in visible(folder) if path.name.lower() not in LITTER]
-
-
 def _check_header(nifti: Any, path: Path) -> None:
-    """Refuse a header that claims more than the limit, or than its file can hold, before any memory is taken."""
+    """Refuse a NIfTI header that claims over 2^31 voxels or more than its file can hold, before allocating any."""
     dtype = nifti.get_data_dtype()
     count = math.prod(nifti.shape)
     if not 0 < count <= MAX_VOXELS or dtype.kind not in "iuf":
         raise ValueError(f"it has {dtype} in the shape {nifti.shape}; the limit is 2^31 real numbers")
-    if count * dtype.itemsize > path.stat().st_size * (_BEST_GZIP if path.suffix.lower() == ".gz" else 1):
+    if count * dtype.itemsize > path.stat().st_size * (_MAX_GZIP_RATIO if path.suffix.lower() == ".gz" else 1):
         raise ValueError(f"it is too short for the {count * dtype.itemsize:,} bytes that its header claims")
 
 
-def _read_picture(path: Path, background: int | None, remarks: Remarks) -> Scan:
+def _read_image_file(path: Path, background: int | None, remarks: Remarks) -> Scan:
     pages = list(read_pages(path))
     remark_on_pages(path, pages, background, remarks)
     return stacked(path, [_opaque(page, background) for page in pages])
@@ -174,7 +182,7 @@ def _opaque(page: Page, background: int | None) -> NDArray[Any]:
     return page.over(None if background is None else background / 255 * white)
 
 
-def _turned_affine(nifti: Any) -> NDArray[np.float64]:
+def _ras_affine(nifti: Any) -> NDArray[np.float64]:
     orientations = _nibabel().orientations
     return nifti.affine @ orientations.inv_ornt_aff(orientations.io_orientation(nifti.affine), (*nifti.shape, 1, 1)[:3])
 

@@ -15,24 +15,24 @@ from torch.nn.functional import affine_grid, grid_sample, interpolate
 from umbel.common.storage.spill import SpilledArray
 from umbel.tasks.segmentation.sam import class_scores
 
-_LABELLED_SHARE = 2 / 3  # of the samples, which are drawn from where the volume has labels
+_LABELLED_SHARE = 2 / 3  # the chance that a training sample is centred on a slice that has labels
 _PIXELS_AT_ONCE = 8 * 224**2
 _OVERLAY_SIDE = 320
 
 
 @dataclass(frozen=True)
 class Volume:
-    """A prepared case, whose pixels and labels are kept on disk."""
+    """One case, normalised and ready for training. Its pixels and class labels stay on disk until they are sampled."""
 
     name: str
     pixels: SpilledArray  # slice, colour, row, column
     labels: SpilledArray
     labelled: NDArray[np.int64]  # the slices that hold more than background
-    present: tuple[int, ...]  # the classes in it, beside the background
+    present: tuple[int, ...]  # the classes that occur, apart from the background
 
 
 def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Tensor, Tensor]:
-    """Return the pixels and labels of `count` neighbouring slices from a random place, or all of a thinner volume."""
+    """Draw a training sample: the pixels and labels of up to `count` neighbouring slices, resized to `size`."""
     depth = len(volume.pixels)
     places = volume.labelled if len(volume.labelled) and torch.rand(()) < _LABELLED_SHARE else range(depth)
     first = max(0, min(int(places[int(torch.randint(len(places), ()))]) - count // 2, depth - count))
@@ -45,7 +45,7 @@ def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Ten
 
 
 def scores_by_part(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int) -> Iterator[tuple[slice, Tensor]]:
-    """Yield a few slices at a time, as their range and their logits on the volume's own grid."""
+    """Run the model over a volume a few slices at a time. Yield each range of slices and its full-resolution logits."""
     step = max(1, _PIXELS_AT_ONCE // size**2)
     device = next(model.parameters()).device
     for rows in (slice(first, first + step) for first in range(0, len(pixels), step)):
@@ -58,20 +58,18 @@ def segment(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int, dt
 
 
 def thumbnail(volume: Volume, classes: int) -> Image.Image:
-    """Draw a slice from the middle of the labelled part, with its mask."""
+    """Return an image of the volume's middle labelled slice, tinted with its true mask."""
     pixels, truth = _middle(volume)
     return Image.fromarray(_tinted(pixels, truth, classes))
 
 
 def overlay(model: nn.Module, volume: Volume, size: int, classes: int) -> Image.Image:
-    """Draw that slice bare, with the truth, and with the prediction."""
+    """Draw the volume's middle labelled slice three times in a row: plain, with the true mask, and as predicted."""
     pixels, truth = _middle(volume)
     masks = (0 * truth, truth, segment(model, pixels, size, int)[0])
-    picture = Image.fromarray(np.concatenate([_tinted(pixels, mask, classes) for mask in masks], axis=1))
+    image = Image.fromarray(np.concatenate([_tinted(pixels, mask, classes) for mask in masks], axis=1))
     scale = _OVERLAY_SIDE / max(truth.shape)
-    return picture.resize(
-        (math.ceil(picture.width * scale), math.ceil(picture.height * scale)), Image.Resampling.NEAREST
-    )
+    return image.resize((math.ceil(image.width * scale), math.ceil(image.height * scale)), Image.Resampling.NEAREST)
 
 
 def _middle(volume: Volume) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -94,7 +92,7 @@ def _resized(pixels: NDArray[Any], size: int) -> Tensor:
 
 
 def _distorted(pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Apply a small random turn, zoom, shift and change of contrast. Never mirror: left and right may be classes."""
+    """Augment slices with a small random rotation, zoom, shift and contrast. Never mirror, as sides may be classes."""
     turn, zoom, across, down, contrast = (2 * torch.rand(5) - 1).tolist()
     cosine, sine = ((1 + 0.1 * zoom) * wave(math.radians(15) * turn) for wave in (math.cos, math.sin))
     matrix = torch.tensor([[cosine, -sine, 0.1 * across], [sine, cosine, 0.1 * down]]).expand(len(pixels), 2, 3)

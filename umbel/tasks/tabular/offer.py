@@ -1,4 +1,4 @@
-"""The columns that a site offers to studies. It reads no others, whatever a study names."""
+"""A site's offer, `[task.offer]`: the only columns that a study can read there, and how they map to the study's."""
 
 import re
 from collections.abc import Mapping
@@ -30,7 +30,7 @@ def source_of(name: str, offered: Offered) -> str:
 
 
 def renamed(cells: Frame, offer: Mapping[str, Offered]) -> Frame:
-    """Return the offered columns of a file's cells, under the study's names and in its spellings."""
+    """Return the offered columns of a site's table, with the study's column names and category spellings."""
     columns = {}
     for name, offered in offer.items():
         column = find_column(cells, source_of(name, offered))
@@ -39,7 +39,7 @@ def renamed(cells: Frame, offer: Mapping[str, Offered]) -> Frame:
 
 
 def scaled(path: Path, frame: Frame, offer: Mapping[str, Offered]) -> Frame:
-    """Return a typed table with its numbers in the study's units."""
+    """Convert a table's numbers to the study's units, by multiplying each offered column by its `scale`."""
     for name, offered in offer.items():
         if offered.scale != 1:
             if not is_numeric(frame[name]):
@@ -49,7 +49,7 @@ def scaled(path: Path, frame: Frame, offer: Mapping[str, Offered]) -> Frame:
 
 
 def draft_offer(path: Path, section: str, provider_column: str | None) -> str:
-    """Return an offer of a table's columns to paste into a site.toml. Those that may name patients are comments."""
+    """Draft a `[task.offer]` for site.toml that lists a table's columns, with likely identifiers commented out."""
     patient = [provider_column] if provider_column else []
     cells, _ = read_cells(path, wanted=patient, only=None)
     lines = [
@@ -65,7 +65,7 @@ def draft_offer(path: Path, section: str, provider_column: str | None) -> str:
 
 
 def _may_identify(name: str, column: Series) -> bool:
-    """Return whether a column is named like an id, or has as many values as names, dates or record numbers."""
+    """Return whether a column may identify patients, by its name or by values like names, dates or record numbers."""
     if _IDENTIFYING.search(column_key(name)):
         return True
     texts = as_categories(column.dropna()).drop_duplicates()

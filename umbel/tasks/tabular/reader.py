@@ -1,4 +1,4 @@
-"""Reading a study's columns from one file: by the study's own names, or through a site's offer."""
+"""Reading a study's columns from one file, either by the study's names or through the site's `[task.offer]`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from umbel.common.errors import UsageError
 from umbel.data.tables.dialect import column_key
-from umbel.data.tables.frames import Frame, find_column, read_cells, read_table, typed_table
+from umbel.data.tables.frames import Frame, find_column, read_cells, typed_table
 from umbel.data.tables.row_ids import Hashes, row_hashes
 from umbel.tasks.folds import Folds
 from umbel.tasks.tabular.offer import Offered, renamed, scaled, source_of
@@ -16,22 +16,22 @@ from umbel.tasks.tabular.rows import Table
 
 @dataclass(frozen=True, kw_only=True)
 class TableReader:
-    """What a study reads of a table. The columns of the site and of the patient come along if the file has them."""
+    """Reads the columns that a study needs from a table, with the site and patient columns if the file has them."""
 
     wanted: Sequence[str]  # the columns that must be there
     others: bool  # whether all other columns are read too
-    skipped: Collection[str]  # but for these
-    texts: Collection[str]  # columns whose numbers are codes
+    skipped: Collection[str]  # columns that are never read
+    texts: Collection[str]  # columns that are read as categories, even if they hold numbers
     site_column: str | None
     provider_column: str | None
     decimal: str | None
     offer: Mapping[str, Offered] | None
     folds: Folds | None
-    hashed: Collection[str] | None  # the model's columns, if they are known; None if rows need no hashes
+    hashed: Collection[str] | None  # the columns in a row's hash. Empty means all, and None means no hashes.
 
     @cached_property
     def offered(self) -> dict[str, Offered]:
-        """The offer without the patient's column, which never leaves the site."""
+        """The site's offer, less the column with the patient's id, which never leaves the site."""
         patient = column_key(self.provider_column or "")
         entries = (self.offer or {}).items()
         return {name: each for name, each in entries if patient not in map(column_key, (name, source_of(name, each)))}
@@ -43,34 +43,34 @@ class TableReader:
         return {name: each for name, each in self.offered.items() if column_key(name) in keys}
 
     def inputs(self, file: Path) -> Frame:
-        """Return the wanted columns of a file that a model is applied to, which needs no other."""
+        """Read a file for prediction. Only the model's input columns must be there, not the outcome or the patient."""
         if self.offer is None:
             return self._by_name(file, self.wanted)
         return self._through_offer(file, _sources(self.chosen))[0]
 
     def table(self, file: Path) -> Table:
-        """Return a file's rows for training and testing."""
+        """Read a file for training and testing, with a hash of each row that keeps the row in one split."""
         patient = [self.provider_column] if self.provider_column else []
         if self.offer is None:
             frame = self._by_name(file, [*self.wanted, *patient])
             return Table(frame, self._hashes(frame))
-        # The header is looked for by the site's own names. A coordinator's could be found in a patient's row.
+        # Find the header by the site's own column names. Names that a coordinator chose could match a patient's row.
         sources = _sources(self.offered)
         if self.folds is None:
             frame, _ = self._through_offer(file, [*sources, *patient])
             return Table(frame, self._hashes(frame))
-        # A real site's rows are told apart by the same cells in every study, so that no study deals them anew.
-        dealt_by = None if patient else self.folds.row_columns()
-        frame, cells = self._through_offer(file, [*sources, *patient], also=dealt_by or ())
-        if gone := [name for name in dealt_by or () if find_column(cells, name) is None]:
+        # A real site hashes the same columns in every study, so that no study can reassign its rows to other folds.
+        fold_columns = None if patient else self.folds.row_columns()
+        frame, cells = self._through_offer(file, [*sources, *patient], also=fold_columns or ())
+        if gone := [name for name in fold_columns or () if find_column(cells, name) is None]:
             raise UsageError(
                 f"{file} has lost the column {gone[0]!r}, by which its rows were dealt into folds. Put it back: it "
                 f"needn't be offered. Or delete folds/{self.folds.path.name} in the site's state to deal anew, which "
                 "ends the runs that have begun."
             )
-        if dealt_by is None and not patient:
+        if fold_columns is None and not patient:
             self.folds.keep_row_columns(sources)
-        return Table(frame, row_hashes(_only(cells, dealt_by or sources)))
+        return Table(frame, row_hashes(_only(cells, fold_columns or sources)))
 
     @property
     def identifier_columns(self) -> list[str]:
@@ -78,11 +78,14 @@ class TableReader:
 
     def _by_name(self, file: Path, wanted: Sequence[str]) -> Frame:
         only = None if self.others else [*wanted, *self.identifier_columns]
-        texts = [*self.identifier_columns, *self.texts]
-        return read_table(file, wanted=wanted, texts=texts, only=only, skipped=self.skipped, decimal=self.decimal)
+        cells, separator = read_cells(file, wanted=wanted, only=only, skipped=self.skipped)
+        return typed_table(file, cells, separator, texts=[*self.identifier_columns, *self.texts], decimal=self.decimal)
 
     def _through_offer(self, file: Path, needed: Sequence[str], also: Sequence[str] = ()) -> tuple[Frame, Frame]:
-        """Return the study's columns of a file that has the `needed` ones, and its cells of those and `also`."""
+        """Read a file through the offer. Return the study's parsed columns, and the raw cells under the file's names.
+
+        The raw cells have the `needed` columns, which must exist, and any `also`, site and patient columns that do.
+        """
         cells, separator = read_cells(file, wanted=needed, only=[*needed, *also, *self.identifier_columns])
         study = renamed(cells, self.chosen)
         for name in self.identifier_columns:
@@ -92,7 +95,7 @@ class TableReader:
         return scaled(file, frame, self.chosen), cells
 
     def _hashes(self, frame: Frame) -> Hashes | None:
-        """Hash the columns that the model knows, so that a column which is added to the file later moves no row."""
+        """Hash each row by the model's columns only, so that a column added to the file later moves no row's split."""
         if self.hashed is None:
             return None
         identifiers = set(map(column_key, self.identifier_columns))

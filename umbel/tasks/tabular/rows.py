@@ -1,4 +1,4 @@
-"""A study's rows: reading each site's, leaving out those that can't be used, and splitting off the test rows."""
+"""Assembling a study's rows: reading each site's table, dropping unusable rows, and choosing the test rows."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_key, numpy_generator
-from umbel.data.folders import LITTER, name_of, visible
+from umbel.data.folders import name_of, without_litter
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import ENDINGS, Frame, Series, find_column, is_numeric, pandas
 from umbel.data.tables.row_ids import Hashes, row_ids
@@ -24,13 +24,13 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Rows:
-    """A frame, with each row's site and patient where those are known."""
+    """A data frame, with each row's site and patient (`providers`) where those are known."""
 
     frame: Frame
     sites: NDArray[Any] | None
     providers: NDArray[Any] | None
-    lacks_provider: str = ""
-    ids: Hashes | None = None  # a name for each row that no other row changes
+    lacks_provider: str = ""  # the file and number of the first row that names no patient
+    ids: Hashes | None = None  # an id for each row, which stays the same when other rows come or go
 
     def take(self, chosen: NDArray[np.bool_]) -> Self:
         columns = (self.sites, self.providers, self.ids)
@@ -42,22 +42,22 @@ class Rows:
 
     @property
     def patients(self) -> NDArray[Any] | None:
-        """The name by which each row is drawn for a split: its patient's, or else its own."""
+        """The key that decides each row's split: the id of the row's patient, or else the row's own id."""
         return self.ids if self.providers is None else self.providers
 
 
 class Table(NamedTuple):
-    """One file's rows, with a hash of each unless the run is split by seed."""
+    """One file's rows, and a hash of each row. Under `clients.split = "by-seed"` there are no hashes."""
 
     frame: Frame
     hashes: Hashes | None
 
 
 def table_files(path: Path) -> list[Path]:
-    """Return the file, or the tables in the folder, which has one for each site."""
+    """Return the tables at `task.path`: the file itself, or each CSV, TSV, Excel or Parquet file in the folder."""
     if not path.is_dir():
         return [path]
-    files = [each for each in visible(path) if each.name.lower() not in LITTER and not each.name.startswith("~$")]
+    files = [each for each in without_litter(path) if not each.name.startswith("~$")]
     tables = [each for each in files if each.name.lower().endswith(ENDINGS)]
     if not tables:
         raise UsageError(f"task.path: {path} holds no CSV, TSV, Excel or Parquet file.")
@@ -69,9 +69,10 @@ def table_files(path: Path) -> list[Path]:
 def gather(
     path: Path, read: Callable[[Path], Table], *, site_column: str | None, provider_column: str | None, one_site: bool
 ) -> Rows:
-    """Read every table at `path`.
+    """Read each table at `path` with `read`, and join them, with the site and patient columns taken out of the frame.
 
-    In a folder, a table with no site column is one site's, named after its file, unless all of them are `one_site`'s.
+    In a folder, a table with no site column belongs to a site that is named after the file. With `one_site`, as at a
+    real site, file names are not taken for sites.
     """
     frames = []
     hashes = []
@@ -91,26 +92,34 @@ def gather(
     provider = find_column(frame, provider_column) if provider_column else None
     named = {column_key(name) for name in (site_column, provider_column) if name}
     frame = frame.drop(columns=[name for name in frame.columns if column_key(name) in named])
-    ids = row_ids(np.concatenate(hashes), _names(site)) if hashes else None
-    rows = Rows(frame, _names(site), *_patients(path, provider, site, ids), ids)
+    ids = row_ids(np.concatenate(hashes), _as_strings(site)) if hashes else None
+    rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids)
     return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
 
 
 def without(rows: Rows, unusable: NDArray[np.bool_], path: Path, reason: str) -> Rows:
+    """Drop the `unusable` rows, with a warning that counts them and gives the `reason`, such as "have no outcome"."""
     if not unusable.any():
         return rows
     first = rows.frame.index[unusable][0]
-    logger.warning("%s: %d row(s) %s, and are left out. The first is row %d.", path, unusable.sum(), reason, first)
+    logger.warning(
+        "%s: %d row(s) %s, and are left out. The first is row %d.",
+        path,
+        unusable.sum(),
+        reason,
+        first,
+        extra={"code": "rows-left-out"},
+    )
     return rows.take(~unusable)
 
 
 def drawn_test_rows(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
-    """Give each patient, or each row, a draw of its own, so that nobody's presence moves anybody else."""
+    """Return a mask of the test rows. Each patient is drawn independently, so adding one never moves another."""
     return draws(derive_key(seed, "test rows"), rows.patients) < share
 
 
 def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: int) -> NDArray[np.bool_]:
-    """Pick `share` of each site's patients within each stratum, as `clients.split = "by-seed"` does."""
+    """Return a mask of the test rows for `clients.split = "by-seed"`: `share` of each site's patients, stratified."""
     count = len(rows.frame)
     patients = np.arange(count) if rows.providers is None else pandas().factorize(rows.providers)[0]
     firsts = np.unique(patients, return_index=True)[1]
@@ -125,7 +134,10 @@ def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: 
 
 
 def test_rows_by_content(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
-    """Draw each patient, or all equal rows as one, as `clients.split = "by-seed"` does with public preprocessing."""
+    """Return a mask of the test rows for `clients.split = "by-seed"` with public preprocessing.
+
+    A seeded hash of the patient's id decides, or else one of the row's cells, so identical rows share a split.
+    """
     units = rows.frame if rows.providers is None else pandas().Series(rows.providers)
     hashes = pandas().util.hash_pandas_object(units, index=False).to_numpy()
     salt = np.frombuffer(derive_key(seed, "test rows")[:8], np.uint64)
@@ -142,14 +154,18 @@ def _joined(frames: Sequence[Frame]) -> Frame:
     return pandas().concat(frames)
 
 
-def _names(column: Series | None) -> NDArray[Any] | None:
+def _as_strings(column: Series | None) -> NDArray[Any] | None:
     return None if column is None else column.fillna("").to_numpy(str)
 
 
 def _patients(
     path: Path, provider: Series | None, site: Series | None, ids: Hashes | None
 ) -> tuple[NDArray[Any] | None, str]:
-    """Return each row's patient, and where the first row is that names none. Two sites may both have a patient 1."""
+    """Return each row's patient id, and the place of the first row that has none, or "".
+
+    A row with no patient counts as a patient of its own. With several sites, ids start with the site's name, since two
+    sites may both have a patient 1.
+    """
     if provider is None:
         return None, ""
     unknown = provider.isna().to_numpy()

@@ -21,9 +21,9 @@ _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"  # Persian and Sinha
 
 
 def words_of(text: str, *, joined: bool = True) -> list[str]:
-    """Return the words in lower case. Unless `joined`, a zero-width joiner parts two words."""
+    """Split a text into lower-case words. A zero-width joiner is part of a word if `joined`, and otherwise ends one."""
     plain = text.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
-    return [sys.intern(word) for word in _word(joined).findall(plain)]
+    return [sys.intern(word) for word in _word_pattern(joined).findall(plain)]
 
 
 def has_joiners(words: Iterable[str]) -> bool:
@@ -40,16 +40,26 @@ def read_corpus(path: Path, *, user_column: str, text_column: str, joined: bool 
         words = words_of(text, joined=joined)
         users[user] += [*words, END] if words else []
     if not any(users.values()):
-        raise UsageError(f"{path} holds no text.")
-    if hyphenated:  # they can't be dropped here, since a stored run's words were cut at them
-        logger.warning("%s: %d text(s) have soft hyphens (U+00AD), which cut words. Remove them.", path, hyphenated)
+        raise UsageError(f"{path} holds no text.", code="no-text")
+    if hyphenated:  # removing them here would change the words of stored runs, whose vocabularies are cut at them
+        logger.warning(
+            "%s: %d text(s) have soft hyphens (U+00AD), which cut words. Remove them.",
+            path,
+            hyphenated,
+            extra={"code": "soft-hyphens"},
+        )
     if escaped:
-        logger.warning("%s: %d text(s) spell a line break as \\n, whose n is read as a letter.", path, escaped)
+        logger.warning(
+            "%s: %d text(s) spell a line break as \\n, whose n is read as a letter.",
+            path,
+            escaped,
+            extra={"code": "escaped-line-breaks"},
+        )
     return users
 
 
 def read_vocabulary(path: Path) -> list[str]:
-    """Return the word of each line, without repeats. The list may have ranks, counts and a header."""
+    """Return the words of a word list with one on each line, skipping repeats and any ranks, counts or header."""
     lines = [words for line in read_lines(path) if not line.startswith("<") and (words := words_of(line))]
     numbered = [any(map(str.isdecimal, words)) for words in lines]
     if len(lines) > 1 and all(numbered[1:]) and not numbered[0]:
@@ -62,8 +72,8 @@ def read_vocabulary(path: Path) -> list[str]:
 
 
 @cache
-def _word(joined: bool) -> re.Pattern[str]:
-    """Return the pattern of a word. It adds the marks that many scripts spell with, which Python's own class lacks."""
+def _word_pattern(joined: bool) -> re.Pattern[str]:
+    """Return the regular expression for a word. It accepts the combining marks of scripts such as Devanagari."""
     marks = "".join(filter(lambda each: unicodedata.category(each).startswith("M"), map(chr, range(0x300, 0x10000))))
-    joints = rf"(?:[{_JOINERS}]+[\w{marks}]+)*" * joined
+    joints = rf"(?:[{_JOINERS}]+[\w{marks}]+)*" if joined else ""
     return re.compile(rf"\w[\w{marks}]*{joints}(?:'\w+)*")

@@ -20,14 +20,17 @@ class WordModel(nn.Module):
         nn.init.zeros_(self.decoder.bias)
 
     def forward(self, before: Tensor, tokens: Tensor, wanted: Tensor) -> Tensor:
-        """Return logits for the word after each `wanted` token. The words `before` set the state, with no gradient."""
+        """Return next-word logits at each position of `tokens` where the mask `wanted` is true.
+
+        The preceding words, `before`, only warm up the LSTM's state, and get no gradient.
+        """
         states: list[Any] = [None] * len(self.layers)
         if before.numel():
             with torch.no_grad():
-                self._read(before, states)
-        return self.decoder(self._read(tokens, states)[wanted])
+                self._run_layers(before, states)
+        return self.decoder(self._run_layers(tokens, states)[wanted])
 
-    def _read(self, tokens: Tensor, states: list[Any]) -> Tensor:
+    def _run_layers(self, tokens: Tensor, states: list[Any]) -> Tensor:
         hidden = self.dropout(self.embedding(tokens))
         for index, layer in enumerate(self.layers):
             hidden, states[index] = layer(hidden, states[index])
