@@ -14,7 +14,7 @@ from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
 
 ENDINGS = (".dcm", ".dicom", ".ima")
-_MOST_SAMPLES = 1 << 31
+MOST_SAMPLES = 1 << 31  # a file that claims more pixel values is refused before it is decoded
 _PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")  # the values outside the field of view
 _UNEVEN = 0.1  # the share of the mean step between slices by which one step may differ from it
 _USUAL_SHAPES = {"MONOCHROME1": "INVERSE", "MONOCHROME2": "IDENTITY"}  # the PresentationLUTShape that fits each
@@ -27,16 +27,6 @@ class Frames(NamedTuple):
     values: NDArray[Any]  # frame, row, column, colour
     full_range: tuple[float, float]  # the lowest and highest value that the file could store
     disputed: bool = False  # whether two of its fields disagree on which end is bright
-
-
-def is_dicom(path: Path) -> bool:
-    """Return whether a file is DICOM, by its ending or by the "DICM" marker, since scanners often write no ending."""
-    if path.name.lower().endswith(ENDINGS):
-        return True
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return file.read(132)[128:] == b"DICM"
 
 
 def read_frames(path: Path) -> Frames:
@@ -97,7 +87,7 @@ def _frames(dataset: Any, path: Path) -> Frames:
             f"{path} is a DICOM file with no image in it, such as a report or a plan. Remove it.",
             code="dicom-without-image",
         )
-    if dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) > _MOST_SAMPLES:
+    if dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) > MOST_SAMPLES:
         raise UsageError(f"{path} claims over 2^31 pixels. Replace or remove it.")
     values = dataset.pixel_array
     kind = dataset.PhotometricInterpretation

@@ -34,9 +34,8 @@ class Remarks:
 
     def warn(self) -> None:
         for (remark, code), subjects in self._subjects.items():
-            logger.warning(
-                "%d %s: %s.", len(subjects), remark, some(list(dict.fromkeys(subjects))), extra={"code": code}
-            )
+            examples = some(list(dict.fromkeys(subjects)))
+            logger.warning("%d %s: %s.", len(subjects), remark, examples, extra={"code": code})
 
 
 def some(names: Sequence[object]) -> str:
@@ -65,6 +64,10 @@ def contents(folder: Path) -> str:
     return f"It holds {some(names)}." if names else "It is empty."
 
 
+def unreadable(path: Path, error: Exception) -> UsageError:
+    return UsageError(f"Can't read {path}: {getattr(error, 'strerror', None) or error}.", code="unreadable-file")
+
+
 def part_named(name: str) -> Part | None:
     """Return the split that a folder's or file's name stands for, or None. "Training" and "seg_train" give "train"."""
     if match := _PART.fullmatch(name.lower()):
@@ -77,7 +80,7 @@ def visible(folder: Path) -> list[Path]:
     try:
         return sorted((path for path in folder.iterdir() if not path.name.startswith(_SYSTEM)), key=name_of)
     except OSError as error:
-        raise UsageError(f"Can't read {folder}: {error.strerror}.") from None
+        raise unreadable(folder, error) from None
 
 
 def without_litter(folder: Path) -> list[Path]:

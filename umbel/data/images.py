@@ -21,7 +21,6 @@ IMAGE_ENDINGS = (
     *(".pbm", ".pgm", ".ppm", ".pnm"),
 )
 WHITE = 255
-_MOST_SAMPLES = 1 << 31
 _WHITE_IS_ZERO = tifffile.PHOTOMETRIC.MINISWHITE
 _DECODING_ERRORS = (
     OSError,
@@ -67,12 +66,17 @@ class Page(NamedTuple):
 
 
 def is_picture(path: Path) -> bool:
-    return path.name.lower().endswith(IMAGE_ENDINGS) or dicom.is_dicom(path)
+    return path.name.lower().endswith(IMAGE_ENDINGS) or is_dicom(path)
 
 
 def is_dicom(path: Path) -> bool:
-    """Return whether a file is read as DICOM. A file with the ending of an ordinary image format never is."""
-    return not path.name.lower().endswith(IMAGE_ENDINGS) and dicom.is_dicom(path)
+    """Return whether a file is DICOM, by its ending or, since scanners often write none, by its "DICM" marker."""
+    if path.name.lower().endswith(dicom.ENDINGS):
+        return True
+    if path.name.lower().endswith(IMAGE_ENDINGS) or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(132)[128:] == b"DICM"
 
 
 def read_header(path: Path) -> Header:
@@ -117,13 +121,13 @@ def remark_on_pages(path: Path, pages: Sequence[Page], background: int | None, r
         remarks.add(
             f"image(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted",
             path,
-            code="disputed-polarity",
+            "disputed-polarity",
         )
     if background is None and any(page.alpha is not None for page in pages):
         remarks.add(
             "image(s) have transparency, which is ignored. Set task.background=255 in a new run",
             path,
-            code="transparency-ignored",
+            "transparency-ignored",
         )
 
 
@@ -232,7 +236,8 @@ def _tiff_pages(tiff: Any) -> Iterator[Page]:
 def _tiff_samples(part: Any, page: Any) -> NDArray[Any]:
     """Decode `part`, a TIFF page or a series of pages like `page`. Refuse one that is huge, or is not grey or RGB."""
     alpha = [each for each in page.extrasamples if each != tifffile.EXTRASAMPLE.UNSPECIFIED]
-    if page.samplesperpixel - len(alpha) not in (1, 3) or part.size > _MOST_SAMPLES or page.dtype.kind not in "iuf":
+    bands = page.samplesperpixel - len(alpha)
+    if bands not in (1, 3) or part.size > dicom.MOST_SAMPLES or page.dtype.kind not in "iuf":
         raise ValueError(f"it has {page.dtype} in the shape {part.shape}, and an image has one band or three")
     return part.asarray()
 
@@ -260,11 +265,8 @@ def _opened(path: Path) -> Iterator[Image.Image]:
 def _as_usage_error(path: Path) -> Iterator[None]:
     try:
         yield
-    except UnidentifiedImageError:
-        raise UsageError(
-            f"{path} is not a readable image (its format is unknown). Replace or remove it.", code="unreadable-image"
-        ) from None
     except _DECODING_ERRORS as error:
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
         raise UsageError(
-            f"{path} is not a readable image ({error}). Replace or remove it.", code="unreadable-image"
+            f"{path} is not a readable image ({reason}). Replace or remove it.", code="unreadable-image"
         ) from None

@@ -64,20 +64,20 @@ def _read_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
         if (user := identifier(fields["user"]) if "user" in fields else "") is None:
             if fields["user"] == "":
                 raise UsageError(f"{where}: it names no user.")
-            remarks.add("text(s) have a missing value for their user, and are left out", where, code="missing-user")
+            remarks.add("text(s) have a missing value for their user, and are left out", where, "missing-user")
         elif is_null(fields["text"]):
-            remarks.add("text(s) are null, and are left out", where, code="null-text")
+            remarks.add("text(s) are null, and are left out", where, "null-text")
         else:
             users.add(user)
             if user.lower() in _ANONYMOUS_USERS or _PLACEHOLDER.fullmatch(user):
                 remarks.add(
                     "text(s) have a placeholder for their user, and so many people may count as one",
                     user,
-                    code="placeholder-user",
+                    "placeholder-user",
                 )
             if _is_placeholder(str(fields["text"]).strip()):
                 remarks.add(
-                    "text(s) look like a mark for a missing one, but are read as words", where, code="placeholder-text"
+                    "text(s) look like a mark for a missing one, but are read as words", where, "placeholder-text"
                 )
             prompt = fields.get("prompt")
             yield Text(" ".join(user.split()), str(fields["text"]), "" if is_null(prompt) else str(prompt))
@@ -126,7 +126,7 @@ def _read_author_files(folder: Path) -> Iterator[Text]:
                 remarks.add(
                     "file(s) seem to be backups, markup or whole JSON, but are read as plain text",
                     path,
-                    code="not-plain-text",
+                    "not-plain-text",
                 )
             yield from (Text(author, line) for line in lines)
     remarks.warn()

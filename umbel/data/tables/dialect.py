@@ -1,4 +1,4 @@
-"""Finding a table's header, separator and decimal mark. All table readers share these rules."""
+"""Finding a table's header and separator, and recognising its numbers. All table readers share these rules."""
 
 import csv
 import itertools
@@ -85,23 +85,3 @@ def number_pattern(decimal: str) -> str:
 
 def grouping_marks(decimal: str) -> str:
     return _GROUPING + ("," if decimal == "." else ".")
-
-
-def decimal_mark(path: Path, separator: str, *, point: str, comma: str, either: str) -> str:
-    """Return a table's decimal mark, or raise `UsageError` if its cells leave the mark unclear.
-
-    Each keyword is a sample cell, or "" if the table has no such cell. `point` is a number only with a decimal point,
-    as "1.5" is, and `comma` only with a decimal comma. `either` has another value under each mark, as "1,250" has.
-    """
-    remedy = "Set task.decimal to '.' or ','."
-    if point and comma:
-        raise UsageError(
-            f"{path} has both {point!r} and {comma!r}, so its decimal mark is unclear. {remedy}",
-            code="mixed-decimal-marks",
-        )
-    if either and not (point or comma) and ("," in either or separator == ";"):
-        raise UsageError(
-            f"{path}: in {either!r} the mark may be a decimal one or stand between thousands. {remedy}",
-            code="ambiguous-decimal-mark",
-        )
-    return "," if comma else "."

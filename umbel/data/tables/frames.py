@@ -10,6 +10,7 @@ import numpy as np
 
 from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
+from umbel.data.folders import unreadable
 from umbel.data.tables import dialect
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.lines import read_lines
@@ -40,9 +41,7 @@ def read_cells(
     try:
         frame, separator = _read_by_format(path, wanted)
     except (OSError, ValueError, KeyError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"Can't read {path}: {getattr(error, 'strerror', None) or error}.", code="unreadable-file"
-        ) from None
+        raise unreadable(path, error) from None
     cells = {name: _cleaned(column) for name, column in _named_columns(path, frame).items()}
     filled = np.logical_or.reduce([column.notna().to_numpy() for column in cells.values()])
     kept = set(map(column_key, cells if only is None else only)) - set(map(column_key, skipped))
@@ -148,7 +147,7 @@ def _read_delimited(path: Path, header: dialect.Header) -> Frame:
             ) from None
         if "UTF8" in str(error):
             raise UsageError(f"Can't read {path}: {error}. Save the file as UTF-8.", code="not-utf-8") from None
-        raise UsageError(f"Can't read {path}: {error}.", code="unreadable-file") from None
+        raise unreadable(path, error) from None
     frame = table.to_pandas(types_mapper=lambda _: pandas().StringDtype("pyarrow"))
     return frame.set_axis(frame.index + header.above + 2).set_axis(header.names, axis=1)
 
@@ -178,19 +177,23 @@ def _cleaned(column: Series) -> Series:
 
 
 def _decimal_mark(path: Path, columns: list[Series], separator: str) -> str:
-    found = {"point": "", "comma": "", "either": ""}
+    """Infer a table's decimal mark from its columns of numbers, or raise `UsageError` if the mark is unclear."""
+    point = comma = either = ""  # the first cell like "1.5", like "1,5", and like "1,250", which fits both marks
     for column in columns:
         cells = column.dropna().drop_duplicates()
-        point, comma = (cells.str.fullmatch(dialect.number_pattern(mark)) for mark in ".,")
-        if 2 * (point | comma).sum() >= len(cells):
-            marked = cells.str.contains("[.,]")
-            for kind, fits in (
-                ("point", point & ~comma),
-                ("comma", comma & ~point),
-                ("either", point & comma & marked),
-            ):
-                found[kind] = found[kind] or next(iter(cells[fits].head(1)), "")
-    return dialect.decimal_mark(path, separator, **found)
+        fits_point, fits_comma = (cells.str.fullmatch(dialect.number_pattern(mark)) for mark in ".,")
+        if 2 * (fits_point | fits_comma).sum() >= len(cells):
+            point = point or next(iter(cells[fits_point & ~fits_comma].head(1)), "")
+            comma = comma or next(iter(cells[fits_comma & ~fits_point].head(1)), "")
+            either = either or next(iter(cells[fits_point & fits_comma & cells.str.contains("[.,]")].head(1)), "")
+    remedy = "Set task.decimal to '.' or ','."
+    if point and comma:
+        problem = f"{path} has both {point!r} and {comma!r}, so its decimal mark is unclear"
+        raise UsageError(f"{problem}. {remedy}", code="mixed-decimal-marks")
+    if either and not (point or comma) and ("," in either or separator == ";"):
+        problem = f"{path}: in {either!r} the mark may be a decimal one or stand between thousands"
+        raise UsageError(f"{problem}. {remedy}", code="ambiguous-decimal-mark")
+    return "," if comma else "."
 
 
 def _parsed_column(path: Path, name: str, column: Series, decimal: str) -> Series:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from umbel.common.failures import DataError, Failure
 from umbel.data.tables.frames import Frame, Series, is_numeric, pandas
 
-_PATIENTS_FOR_A_VALUE = 1.5  # an identifier averages fewer. The limit is over 1, as namesakes share a value.
+_PATIENTS_FOR_A_VALUE = 1.5  # an identifier has fewer on average. It is over 1 as patients may share a name.
 _FEW_VALUES = 5  # with fewer distinct values, a column is an identifier only if no value is shared
 # Where the patients are unknown, an id with several visits looks like a category with many values that are all rare.
 _MANY_VALUES = 15

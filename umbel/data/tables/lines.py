@@ -16,6 +16,7 @@ from typing import Any
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
+from umbel.data.folders import unreadable
 from umbel.data.tables.dialect import Header, column_key, find_header
 
 MAX_LINE_BYTES = 16 << 20
@@ -55,16 +56,13 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
                     ) from None
                 yield from io.StringIO(unicodedata.normalize("NFC", text), newline=None)
     except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(
-            f"Can't read {path}: {getattr(error, 'strerror', None) or error}.", code="unreadable-file"
-        ) from None
+        raise unreadable(path, error) from None
 
 
 def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
     """Yield a CSV or TSV file's rows, each as its place ("FILE, line N") and its cells in the named `columns`.
 
-    The header may have any case and spacing, and a title above it. Repeats of the header, as concatenated files have,
-    are skipped.
+    The header may have any case and spacing, and a title above it. Its repeats in concatenated files are skipped.
     """
     header = find_header(path, read_lines(path), columns)
     keys = [column_key(name) for name in header.names]

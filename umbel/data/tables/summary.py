@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -127,27 +128,22 @@ class _Describer:
             return unknown
         hidden = int((~filled).sum()) if self._are_few(self._patients[~filled]) else 0
         count = int(filled.sum()) + hidden
-        sizes: dict[str, Any] = {
-            "name": name,
-            "count": count,
-            "missing": len(column) - count,
-            "hides_missing": bool(hidden),
-        }
+        described = partial(Column, name=name, count=count, missing=len(column) - count, hides_missing=bool(hidden))
         if is_numeric(column):
             numbers = self._numbers(column[filled].to_numpy(np.float64), self._patients[filled], hidden)
-            return Column(**sizes, kind="number", **numbers) if numbers else unknown
+            return described(kind="number", **numbers) if numbers else unknown
         if is_identifier:
-            return Column(**sizes, kind="identifier")
+            return described(kind="identifier")
         codes, labels = pandas().factorize(as_categories(column), sort=True)
         if len(labels) > MAX_CATEGORIES:
-            return Column(**sizes, kind="text")
-        return Column(**sizes, kind="category", **self._categories(codes, list(map(str, labels)), bool(hidden)))
+            return described(kind="text")
+        return described(kind="category", **self._categories(codes, list(map(str, labels)), bool(hidden)))
 
     def _are_few(self, patients: NDArray[np.int64]) -> bool:
         return self._least > 1 and 0 < len(np.unique(patients)) < self._least
 
     def _few_stand_out(self, numbers: NDArray[Any], patients: NDArray[np.int64]) -> bool:
-        """Return whether all but a few patients share one value, so that the mean would reveal those few's values."""
+        """Return whether all but a few patients share one value, so that the mean would expose those few patients."""
         return self._least > 1 and self._are_few(patients[numbers != _commonest(numbers)])
 
     def _numbers(self, numbers: NDArray[Any], patients: NDArray[np.int64], hidden: int) -> dict[str, Any]:

@@ -32,17 +32,8 @@ def generated_records(count: int, seed: int) -> Iterator[Record]:
     for number, field in zip(range(count), cycle(_QUESTIONS)):
         lines, answers = _receipt(generator)
         words, boxes = _lay_out(lines)
-        yield Record(
-            where=f"generated receipt {number}",
-            question=generator.choice(_QUESTIONS[field]),
-            answers=(answers[field],),
-            words=words,
-            boxes=boxes,
-            image=None,
-            provider=None,
-            site=None,
-            id=None,
-        )
+        question = generator.choice(_QUESTIONS[field])
+        yield Record(f"generated receipt {number}", question, answers=(answers[field],), words=words, boxes=boxes)
 
 
 def _receipt(generator: random.Random) -> tuple[list[str], dict[str, str]]:

@@ -70,7 +70,7 @@ class Encoder:
             if (key := (record.image, record.words, np.asarray(record.boxes, float).tobytes())) not in pages:
                 pages[key] = self._page(record, unit)
             if self.pictures and record.image not in pictures:
-                _checked_image_size(record)
+                _page_size(record)  # raises if the image is missing or unreadable
                 assert record.image
                 pictures[record.image] = PageImage(record.image, spill)
             prompt = self._ids(f"question: {record.question} context:")[: self.tokens - 1]
@@ -122,9 +122,7 @@ def _padded(rows: list[Tensor], value: int) -> Tensor:
 def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
     if record.boxes is None:
         raise UsageError(f"{record.where}: it has no boxes. Add them, or set task.layout=false.")
-    shares = record.boxes / (
-        np.tile(_checked_image_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID
-    )
+    shares = record.boxes / (np.tile(_page_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID)
     if shares.max() > 2:
         raise UsageError(f"{record.where}: its boxes are far off the page if they are in {unit}. Change task.boxes.")
     if shares.min() < -1:
@@ -163,9 +161,7 @@ def _find_unit(records: Iterable[Record]) -> Unit:
         )
     past_grid = [record for record, extent in large if extent.max() > _SLACK * GRID]
     with_images = [(record, extent) for record, extent in large if record.image and record.image.exists()]
-    past_image = [
-        record for record, extent in with_images if (extent > _SLACK * np.tile(_checked_image_size(record), 2)).any()
-    ]
+    past_image = [record for record, extent in with_images if (extent > _SLACK * np.tile(_page_size(record), 2)).any()]
     if bool(past_grid) == bool(past_image):  # one page must never decide how the others are read
         where = (past_grid or [large[0][0]])[0].where
         raise UsageError(
@@ -174,7 +170,7 @@ def _find_unit(records: Iterable[Record]) -> Unit:
     return "pixels" if past_grid else "thousandths"
 
 
-def _checked_image_size(record: Record) -> tuple[int, int]:
+def _page_size(record: Record) -> tuple[int, int]:
     if record.image is None or not record.image.is_file():
         raise UsageError(
             f"{record.where}: its image is missing ({record.image or 'it names none'}).", code="missing-image"

@@ -29,10 +29,10 @@ class Record:
     answers: tuple[str, ...]
     words: tuple[str, ...]
     boxes: NDArray[np.float32] | None  # x0, y0, x1, y1 for each word, in the file's own unit
-    image: Path | None
-    provider: str | None
-    site: str | None
-    id: str | None
+    image: Path | None = None
+    provider: str | None = None
+    site: str | None = None
+    id: str | None = None
 
 
 def find_records(root: Path, split: Split) -> Iterator[Record]:
@@ -57,7 +57,7 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
     for path in files:
         seems_data = path in tables or (path.is_file() and part_named(path.name.partition(".")[0]))
         if split == "train" and seems_data and path not in chosen["train"] + chosen["test"]:
-            remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path, code="unused-files")
+            remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path, "unused-files")
     remarks.warn()
     for path in sorted(chosen[split], key=name_of):
         yield from read_records(path)
@@ -79,9 +79,7 @@ def read_records(path: Path) -> Iterator[Record]:
         listed = answers if isinstance(answers, list) else [answers]
         if any(isinstance(each, float) and not is_null(each) for each in listed):
             remarks.add(
-                "question(s) have a number as an answer, so 8.90 is read as 8.9. Quote them",
-                where,
-                code="numeric-answer",
+                "question(s) have a number as an answer, so 8.90 is read as 8.9. Quote them", where, "numeric-answer"
             )
         yield parse_record(fields, where, path.parent)
     remarks.warn()
@@ -91,11 +89,8 @@ def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
     """Check one question's `fields` and return its record. Errors cite `where`, and image paths start at `folder`."""
 
     def text(value: Any, key: str) -> str:
-        if (
-            isinstance(value, bool)
-            or (is_null(value) and key != "words")
-            or not isinstance(value, str | int | float | np.integer)
-        ):
+        is_text = isinstance(value, str | int | float | np.integer) and not isinstance(value, bool)
+        if not is_text or (is_null(value) and key != "words"):
             raise UsageError(f"{where}: {key!r} is missing, or holds something that is not text.", code="missing-field")
         return str(value).encode(errors="replace").decode()
 
@@ -184,15 +179,13 @@ def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) ->
             remarks.add(
                 "question(s) have a list of answers written as one text, and it is read as one",
                 record.where,
-                code="answers-as-one-text",
+                "answers-as-one-text",
             )
         if "nan" in record.words:
-            remarks.add(
-                "question(s) have the word 'nan', which may stand for a missing one", record.where, code="nan-word"
-            )
+            remarks.add("question(s) have the word 'nan', which may stand for a missing one", record.where, "nan-word")
     shared = {record.provider for record in records} & {record.provider for record in trained_on}
     for provider in sorted(filter(None, shared)):
         remarks.add(
-            "provider(s) are in both splits, which flatters the test scores", provider, code="provider-in-both-splits"
+            "provider(s) are in both splits, which flatters the test scores", provider, "provider-in-both-splits"
         )
     remarks.warn()

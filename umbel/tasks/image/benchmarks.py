@@ -92,7 +92,8 @@ def load(dataset: str, variant: EmnistSplit, root: Path, split: Split, *, downlo
         labels = _read_idx(paths[1], dimensions=1).astype(np.int64)
     if dataset == "emnist":  # EMNIST is stored transposed, and its letters count from 1
         pixels = pixels.swapaxes(2, 3)
-        labels = labels - (variant == "letters")
+        if variant == "letters":
+            labels = labels - 1
     shape, classes, _, _ = spec(dataset, variant)
     if pixels.shape != (len(labels), *shape):
         raise UsageError(

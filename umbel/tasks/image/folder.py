@@ -71,15 +71,14 @@ def in_split(
                 code="no-train-folder",
             )
         return list(entries)
-    one_subfolder_name = len({entry.provider for entry in entries}) == 1  # as with CLASS/images/
+    has_patients = len({entry.provider for entry in entries}) != 1  # CLASS/images/ is not a patient's folder
     if not test_share:
         drawn = [False] * len(entries)
     elif folds:
         drawn = folds.tested([name_for_split(entry, by_patient=by_patient) for entry in entries], test_share).tolist()
     else:
         units = [
-            (None if one_subfolder_name else entry.provider) or f"{entry.label}/{name_of(entry.path)}"
-            for entry in entries
+            (entry.provider if has_patients else None) or f"{entry.label}/{name_of(entry.path)}" for entry in entries
         ]
         drawn = [derive_seed("test", unit) / 2**63 < test_share for unit in units]
     chosen = [
@@ -87,7 +86,7 @@ def in_split(
         for entry, is_drawn in zip(entries, drawn, strict=True)
         if (is_drawn or entry.split == "test") == (split == "test")
     ]
-    if split == "train" and test_share and not one_subfolder_name:
+    if split == "train" and test_share and has_patients:
         _warn_of_uneven_share([entry for entry in entries if entry.split != "test"], chosen, test_share)
     return chosen
 
@@ -102,7 +101,7 @@ def _warn_of_uneven_share(entries: Sequence[Entry], trained: Sequence[Entry], te
                 "class(es) are far from task.test_share, since a subfolder is taken for a patient's and goes whole to "
                 "one split. To choose the splits, make train/ and test/ folders. For the test",
                 f"{tested} of {count} in {label}",
-                code="uneven-test-share",
+                "uneven-test-share",
             )
     remarks.warn()
 
@@ -168,12 +167,12 @@ def load(
 
 def _providers(entries: Sequence[Entry], *, required: bool) -> list[str]:
     """Return each image's patient. A name that occurs at several sites gets the site as a prefix."""
+    names = [name_for_split(entry, by_patient=True) for entry in entries]
     sites = defaultdict(set)
-    for entry in entries:
+    for entry, name in zip(entries, names, strict=True):
         if entry.provider is None and required:
             raise UsageError(f"{entry.path} is in no provider's folder. Move it into one.")
-        sites[name_for_split(entry, by_patient=True)].add(entry.site)
-    names = [name_for_split(entry, by_patient=True) for entry in entries]
+        sites[name].add(entry.site)
     return [
         f"{entry.site}/{name}" if len(sites[name]) > 1 else name for entry, name in zip(entries, names, strict=True)
     ]

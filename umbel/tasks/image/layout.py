@@ -42,7 +42,7 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
         if is_picture(path):
             places[path] = folders_between(root, path)
         else:
-            remarks.add("file(s) are not images that Umbel reads, and are left out", path, code="unknown-format")
+            remarks.add("file(s) are not images that Umbel reads, and are left out", path, "unknown-format")
     depths = {path: _split_depth(folders) for path, folders in places.items()}
     if any(depth is not None and depth + 1 < len(places[path]) for path, depth in depths.items()):
         entries = list(_split_first(places, depths, remarks))
@@ -58,9 +58,7 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
     for entry in entries:
         if _MASK.search(entry.path.stem) or (entry.provider or "").lower() in ("mask", "masks"):
             remarks.add(
-                "file(s) are named like masks, but are read as images of their class",
-                entry.path,
-                code="named-like-mask",
+                "file(s) are named like masks, but are read as images of their class", entry.path, "named-like-mask"
             )
     remarks.warn()
     if not entries:
@@ -85,7 +83,7 @@ def _split_first(places: dict[Path, Folders], depths: dict[Path, int | None], re
     splits: dict[Folders, list[Path]] = defaultdict(list)
     for path, depth in depths.items():
         if depth is None or depth + 1 == len(places[path]):
-            remarks.add(_MISPLACED, path.parent, code="misplaced-images")
+            remarks.add(_MISPLACED, path.parent, "misplaced-images")
         else:
             splits[places[path][: depth + 1]].append(path)
     pooled = any(len(split) == 1 and part_named(split[0]) == "train" for split in splits)
@@ -94,8 +92,10 @@ def _split_first(places: dict[Path, Folders], depths: dict[Path, int | None], re
     for split, paths in splits.items():
         part = part_named(split[-1])
         inner = {places[path][len(split)] for path in paths}
-        skipped = len(inner) == 1 and (min(inner).lower() in _WRAPPERS or part_named(min(inner)) == part)
-        first = len(split) + (skipped and all(len(places[path]) > len(split) + 1 for path in paths))
+        is_wrapper = len(inner) == 1 and (min(inner).lower() in _WRAPPERS or part_named(min(inner)) == part)
+        first = len(split)  # the index of the class folder
+        if is_wrapper and all(len(places[path]) > first + 1 for path in paths):
+            first += 1
         for path in paths:
             if (pooled and len(split) > 1) or (split[-1].lower() != part and (split[:-1], part) in exact):
                 remarks.add(f"image(s) are left out, since another folder is the {part} split", "/".join(split))
@@ -123,7 +123,7 @@ def _are_classes_above(entries: Sequence[Entry], classes: Collection[str], remar
             remarks.add(
                 "folder(s) are read as sites, but share no class. If they are classes, set task.classes",
                 name,
-                code="sites-share-no-class",
+                "sites-share-no-class",
             )
     return len(above) > 1 and apart
 
@@ -140,7 +140,7 @@ def _class_first(places: dict[Path, Folders], depths: dict[Path, int | None], re
             *site, label, split = places[path]
             yield Entry(path, label, "/".join(site) or None, None, part_named(split))
         else:
-            remarks.add(_MISPLACED, path.parent, code="misplaced-images")
+            remarks.add(_MISPLACED, path.parent, "misplaced-images")
 
 
 def _without_splits(places: dict[Path, Folders], classes: Collection[str], remarks: Remarks) -> Iterator[Entry]:
@@ -160,7 +160,7 @@ def _without_splits(places: dict[Path, Folders], classes: Collection[str], remar
             remarks.add(
                 "image(s) are left out, since their folder holds the other classes again",
                 folders[wrapper],
-                code="copy-of-classes",
+                "copy-of-classes",
             )
         else:
             label, *below = folders[wrapper:]

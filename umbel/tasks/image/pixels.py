@@ -43,7 +43,7 @@ class Reading:
         channels, height, width = self.shape
         page = next(pages := read_pages(path))
         if next(pages, None) is not None:
-            remarks.add("file(s) have several pages or frames, and only the first is read", path, code="extra-pages")
+            remarks.add("file(s) have several pages or frames, and only the first is read", path, "extra-pages")
         remark_on_pages(path, [page], self.background, remarks)
         if page.values.dtype != np.uint8:
             page = page._replace(values=self._levels(page, path, remarks))
@@ -58,20 +58,20 @@ class Reading:
         resized = [np.asarray(plane.resize((width, height), Image.Resampling.BILINEAR)) for plane in planes]
         pixels = np.broadcast_to(np.dstack(resized), (height, width, channels))
         if np.ptp(pixels, axis=(0, 1)).max() < 1:
-            remarks.add("image(s) are of one colour, as the model sees them", path, code="blank-image")
+            remarks.add("image(s) are of one colour, as the model sees them", path, "blank-image")
         return torch.from_numpy(pixels.copy()).permute(2, 0, 1).to(self.dtype)
 
     def _levels(self, page: Page, path: Path, remarks: Remarks) -> NDArray[Any]:
         values = page.values
         if page.white_is_zero and values.dtype.kind != "u":
             remarks.add(
-                "image(s) ask to be shown inverted, but are read as their numbers are", path, code="inversion-ignored"
+                "image(s) ask to be shown inverted, but are read as their numbers are", path, "inversion-ignored"
             )
         if self.window is None:
             remarks.add(
                 "image(s) have over 8 bits, and lose the rest. Set task.window=[LOW,HIGH] in a new run",
                 path,
-                code="bits-lost",
+                "bits-lost",
             )
             if page.full_range is None:  # keep the high byte, which stored runs without a window rely on
                 scaled = values if values.dtype.kind == "f" else values / 256
@@ -81,7 +81,7 @@ class Reading:
             remarks.add(
                 "image(s) have fewer bits than task.window spans, and so look dimmer than others",
                 path,
-                code="fewer-bits-than-window",
+                "fewer-bits-than-window",
             )
         levels = np.nan_to_num((page.measured.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:

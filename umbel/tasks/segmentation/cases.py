@@ -164,10 +164,7 @@ def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
     for images_name, masks_names, split in _FOLDERS:
         images_folder = subfolder(folder, images_name)
         masks_folder = subfolder(folder, *masks_names)
-        unlabelled = masks_folder is None and "test" in (
-            split,
-            part_named(folder.name),
-        )  # challenges withhold test masks
+        unlabelled = masks_folder is None and "test" in (split, part_named(folder.name))  # a challenge's test set
         if images_folder is None or unlabelled:
             continue
         images = _by_name(images_folder)
@@ -226,9 +223,7 @@ def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, rem
             continue
         if path.parent in folders and _CHANNEL.match(path.name):
             remarks.add(
-                "file(s) are further channels, and are left out. task.channels reads several",
-                path,
-                code="extra-channels",
+                "file(s) are further channels, and are left out. task.channels reads several", path, "extra-channels"
             )
         elif path.parent in folders and not path.name.lower().endswith(ENDINGS):
             remarks.add("file(s) have a format that Umbel doesn't read, and are left out", path)
@@ -236,7 +231,7 @@ def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, rem
             remarks.add(
                 "file(s) are left out, since they are in no pair of folders with images and masks",
                 path.parent,
-                code="misplaced-scans",
+                "misplaced-scans",
             )
 
 
@@ -271,7 +266,7 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
     if len(rest) == len(cases):
         raise UsageError(f"task.sites_path: {table} lists no case.")
     for case in rest:
-        remarks.add(f"case(s) are not in {table}, and are left out", case.name, code="unlisted-cases")
+        remarks.add(f"case(s) are not in {table}, and are left out", case.name, "unlisted-cases")
 
 
 def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) -> tuple[str, str]:
@@ -297,7 +292,7 @@ def _remark_on_slices(cases: Sequence[Case], remarks: Remarks) -> None:
             "name(s) begin several cases, which are split and protected apart. If each is a patient, say so with "
             "task.sites_path and task.provider_column",
             stem,
-            code="slices-as-cases",
+            "slices-as-cases",
         )
 
 

@@ -55,7 +55,8 @@ class Labelling:
 
     @property
     def dtype(self) -> type:
-        return np.uint8 if self.classes + (self.void is not None) < 256 else np.uint16
+        highest = self.classes if self.void is None else self.classes + 1
+        return np.uint8 if highest < 256 else np.uint16
 
     @property
     def names(self) -> list[str]:
@@ -111,7 +112,7 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
         remarks.add(
             "mask(s) are stored with white as 0, so their numbers are inverted. Check task.labels",
             path,
-            code="inverted-mask",
+            "inverted-mask",
         )
     if pages[0].values.dtype != np.uint8:
         values = _as_integers(grid.slices, path)
@@ -126,7 +127,7 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
     colours = np.stack([_painted(page) for page in pages])
     if any(map(_loses_paint, pages, colours)):
         remarks.add(
-            "mask(s) have black or faint paint, which is read as background. Save them opaque", path, code="paint-lost"
+            "mask(s) have black or faint paint, which is read as background. Save them opaque", path, "paint-lost"
         )
     mask = Mask(path, grid, _codes(colours))
     if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
@@ -134,9 +135,7 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
     lossy = is_lossy(path)
     if lossy and 0 < colours.max() < _NEAR:
         remarks.add(
-            "mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG",
-            path,
-            code="lossy-mask",
+            "mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG", path, "lossy-mask"
         )
     return replace(mask, cleaned=_snapped_to_labels(colours, mask.values, lossy=lossy))
 
@@ -163,7 +162,7 @@ def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
                 remarks.add(
                     "mask(s) give a colour another palette index than earlier ones, and the index counts",
                     path,
-                    code="palettes-differ",
+                    "palettes-differ",
                 )
         plain = plain and mask.cleaned is None and mask.indices is None
         white_beside_others = white_beside_others or (WHITE in present and not set(present) <= {0, WHITE})

@@ -97,7 +97,7 @@ def read_image(sources: Sources, *, axis: int, background: int | None, remarks: 
                 remarks.add(
                     "scan(s) have further channels, which are left out. task.channels reads several",
                     path,
-                    code="extra-channels",
+                    "extra-channels",
                 )
             scan = replace(scan, slices=scan.slices if channels == list(range(count)) else scan.slices[:, channels])
         elif len(sources) > 1 and count > 1:
