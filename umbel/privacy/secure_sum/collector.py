@@ -8,7 +8,15 @@ from umbel.common.wire.binary import Bytes, Reader
 from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.keys import SIGNATURE_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
 from umbel.privacy.secure_sum.masks import Block, Int64, Residues
-from umbel.privacy.secure_sum.messages import BOX_BYTES, NO_SHARE, Attempt, Card, Kit, Survivors, require_distinct
+from umbel.privacy.secure_sum.messages import (
+    ENCRYPTED_SHARE_BYTES,
+    NO_SHARE,
+    Attempt,
+    RoundKeys,
+    SignedKeys,
+    Survivors,
+    require_distinct,
+)
 
 
 class Collector:
@@ -16,33 +24,35 @@ class Collector:
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
-        self._indices = {card.name: index for index, card in enumerate(attempt.cards)}
-        self._kits: dict[int, Kit] = {}
-        self._boxes: dict[int, dict[int, bytes]] = {}  # by sender, and then by receiver
+        self._indices = {signed.name: index for index, signed in enumerate(attempt.sites)}
+        self._round_keys: dict[int, RoundKeys] = {}
+        self._encrypted_shares: dict[int, dict[int, bytes]] = {}  # by sender, and then by receiver
         self._survivors: set[int] = set()
         self._signatures: dict[int, bytes] = {}
         self._shares: dict[int, dict[int, bytes]] = {}  # by holder, and then by whose secret it is
 
     @property
-    def kits(self) -> dict[int, Kit]:
-        return dict(sorted(self._kits.items()))
+    def round_keys(self) -> dict[int, RoundKeys]:
+        return dict(sorted(self._round_keys.items()))
 
-    def take_kit(self, site: str, raw: Bytes) -> None:
+    def take_round_keys(self, site: str, raw: Bytes) -> None:
         index = self._indices[site]
         reader = Reader(raw)
-        kit = Kit.read(reader)
-        boxes = {peer: bytes(reader.take(BOX_BYTES)) for peer in self._indices.values() if peer != index}
+        keys = RoundKeys.read(reader)
+        encrypted_shares = {
+            peer: bytes(reader.take(ENCRYPTED_SHARE_BYTES)) for peer in self._indices.values() if peer != index
+        }
         reader.finish()
-        self.attempt.verify_kit(index, kit)
-        require_distinct("a mask key", [each.mask_key for each in (kit, *self._kits.values())])
-        for key in (kit.mask_key, kit.sealing_key):
+        self.attempt.verify_round_keys(index, keys)
+        require_distinct("a mask key", [each.mask_key for each in (keys, *self._round_keys.values())])
+        for key in (keys.mask_key, keys.sealing_key):
             shared_secret(X25519PrivateKey.generate(), key, site)
-        self._kits[index] = kit
-        self._boxes[index] = boxes
+        self._round_keys[index] = keys
+        self._encrypted_shares[index] = encrypted_shares
 
     def expect_inputs(self, shown: Iterable[Bytes], blocks: Sequence[Block]) -> None:
         """Close the list of kits. `shown` is what the sites get with it, as they will hash it."""
-        self._view = self.attempt.view(shown, self.kits)
+        self._view = self.attempt.view(shown, self.round_keys)
         self._blocks = blocks
         self._total = Residues(blocks)
 
@@ -56,33 +66,35 @@ class Collector:
     def take_signature(self, site: str, raw: Bytes) -> None:
         index = self._indices[site]
         statement = self.attempt.survivors_statement(self._view, sorted(self._survivors))
-        if len(raw) != SIGNATURE_BYTES or not is_signed(self.attempt.cards[index].identity, bytes(raw), statement):
+        if len(raw) != SIGNATURE_BYTES or not is_signed(self.attempt.sites[index].identity, bytes(raw), statement):
             raise Violation("its signature on the list of survivors is bad")
         self._signatures[index] = bytes(raw)
 
     def to_unmask(self, site: str) -> bytes:
         index = self._indices[site]
         signatures = dict(sorted(self._signatures.items())[: self.attempt.threshold])
-        boxes = b"".join(self._boxes[sender][index] for sender in sorted(self._kits) if sender != index)
-        return Survivors(self.attempt.number, sorted(self._survivors), signatures, boxes).encode()
+        encrypted_shares = b"".join(
+            self._encrypted_shares[sender][index] for sender in sorted(self._round_keys) if sender != index
+        )
+        return Survivors(self.attempt.number, sorted(self._survivors), signatures, encrypted_shares).encode()
 
     def take_shares(self, site: str, raw: Bytes) -> None:
         reader = Reader(raw)
-        shares = {owner: bytes(reader.take(shamir.SHARE_BYTES)) for owner in sorted(self._kits)}
+        shares = {owner: bytes(reader.take(shamir.SHARE_BYTES)) for owner in sorted(self._round_keys)}
         reader.finish()
         self._shares[self._indices[site]] = shares
 
     def total(self) -> list[Int64]:
         """Return the sum of the survivors' inputs. Call it once."""
         attempt = self.attempt
-        for owner in self._kits:
+        for owner in self._round_keys:
             secret = self._rebuild(owner)
             if owner in self._survivors:
                 self._total.mask(attempt.self_key(secret), subtract=True)
                 continue
             mask_key = X25519PrivateKey.from_private_bytes(secret)
             for peer in self._survivors:  # add what the missing site would have
-                shared = shared_secret(mask_key, self._kits[peer].mask_key, attempt.cards[peer].name)
+                shared = shared_secret(mask_key, self._round_keys[peer].mask_key, attempt.sites[peer].name)
                 self._total.mask(attempt.pair_key(shared, self._view, owner, peer), subtract=owner > peer)
         return self._total.signed()
 
@@ -94,20 +106,20 @@ class Collector:
             chosen = (shares[:left_out] + shares[left_out + 1 :])[:threshold]
             if len(chosen) == threshold and self._matches(owner, secret := shamir.combine(dict(chosen))):
                 return secret
-        raise Violation(f"the shares of the secret of {self.attempt.cards[owner].name} don't match its kit")
+        raise Violation(f"the shares of the secret of {self.attempt.sites[owner].name} don't match its kit")
 
     def _matches(self, owner: int, secret: bytes) -> bool:
-        kit = self._kits[owner]
+        keys = self._round_keys[owner]
         if owner in self._survivors:
-            return self.attempt.seed_hash(secret) == kit.seed_hash
-        return public_bytes(X25519PrivateKey.from_private_bytes(secret)) == kit.mask_key
+            return self.attempt.seed_hash(secret) == keys.seed_hash
+        return public_bytes(X25519PrivateKey.from_private_bytes(secret)) == keys.mask_key
 
 
-def read_card(raw: Bytes, site: str, scope: Scope) -> Card:
+def read_signed_keys(raw: Bytes, site: str, scope: Scope) -> SignedKeys:
     """Return the card in a site's greeting, or raise if its peers would refuse it."""
-    card = Card.read(Reader(raw))
-    if card.name != site:
-        raise Violation(f"its card has the name {card.name!r}")
-    card.verify(scope)
-    shared_secret(X25519PrivateKey.generate(), card.channel, site)
-    return card
+    signed = SignedKeys.read(Reader(raw))
+    if signed.name != site:
+        raise Violation(f"its card has the name {signed.name!r}")
+    signed.verify(scope)
+    shared_secret(X25519PrivateKey.generate(), signed.channel, site)
+    return signed

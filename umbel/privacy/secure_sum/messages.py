@@ -14,12 +14,12 @@ from umbel.privacy.secure_sum.keys import KEY_BYTES, SIGNATURE_BYTES, Scope, Vio
 from umbel.privacy.secure_sum.shamir import SHARE_BYTES
 from umbel.privacy.secure_sum.thresholds import MAX_SITES
 
-BOX_BYTES = 2 * SHARE_BYTES + 16  # a share of the mask key, one of the self seed, and the tag
+ENCRYPTED_SHARE_BYTES = 2 * SHARE_BYTES + 16  # a share of the mask key, one of the self seed, and the tag
 NO_SHARE = b"\xff" * SHARE_BYTES  # for a box that didn't open; it is above the field's prime
 _SIGNED_PAIR = f"{KEY_BYTES}s{KEY_BYTES}s{SIGNATURE_BYTES}s"
 
 
-class Card(NamedTuple):
+class SignedKeys(NamedTuple):
     """A site's name and keys for a run, as it gives them when it joins."""
 
     name: str
@@ -42,7 +42,7 @@ class Card(NamedTuple):
             raise Violation(f"the card of {self.name} has a bad signature, or is for another run or roster")
 
 
-class Kit(NamedTuple):
+class RoundKeys(NamedTuple):
     """The public part of a site's secrets for one attempt."""
 
     mask_key: bytes  # X25519
@@ -64,18 +64,18 @@ class Attempt:
     round: int
     threshold: int
     number: int
-    cards: Sequence[Card]
+    sites: Sequence[SignedKeys]
 
     @classmethod
     def decode(cls, raw: Bytes, *, scope: Scope, plan: bytes, round: int, threshold: int) -> Self:
         reader = Reader(raw)
         number = reader.varint()
-        cards = [Card.read(reader) for _ in range(_read_count(reader))]
+        sites = [SignedKeys.read(reader) for _ in range(_read_count(reader))]
         reader.finish()
-        return cls(scope=scope, plan=plan, round=round, threshold=threshold, number=number, cards=cards)
+        return cls(scope=scope, plan=plan, round=round, threshold=threshold, number=number, sites=sites)
 
     def encode(self) -> bytes:
-        return b"".join([varint(self.number), varint(len(self.cards)), *(card.encode() for card in self.cards)])
+        return b"".join([varint(self.number), varint(len(self.sites)), *(signed.encode() for signed in self.sites)])
 
     @cached_property
     def digest(self) -> bytes:
@@ -84,22 +84,22 @@ class Attempt:
     def seed_hash(self, seed: bytes) -> bytes:
         return self.scope.digest("seed", self.digest, seed)
 
-    def kit_statement(self, index: int, kit: Kit) -> bytes:
-        return self.scope.digest("kit", self.digest, varint(index), kit.mask_key, kit.sealing_key, kit.seed_hash)
+    def kit_statement(self, index: int, keys: RoundKeys) -> bytes:
+        return self.scope.digest("kit", self.digest, varint(index), keys.mask_key, keys.sealing_key, keys.seed_hash)
 
-    def verify_kit(self, index: int, kit: Kit) -> None:
-        card = self.cards[index]
-        if not is_signed(card.identity, kit.signature, self.kit_statement(index, kit)):
-            raise Violation(f"the kit of {card.name} has a bad signature, or is for another attempt")
+    def verify_round_keys(self, index: int, keys: RoundKeys) -> None:
+        signed = self.sites[index]
+        if not is_signed(signed.identity, keys.signature, self.kit_statement(index, keys)):
+            raise Violation(f"the kit of {signed.name} has a bad signature, or is for another attempt")
 
-    def box(self, secret: bytes, sender: int, receiver: int, kit: Kit) -> ChaCha20Poly1305:
+    def share_cipher(self, secret: bytes, sender: int, receiver: int, keys: RoundKeys) -> ChaCha20Poly1305:
         """Return the cipher of one peer's shares of a kit. `secret` is that of the sealing key and its channel key."""
-        names = (self.cards[index].name.encode() for index in (sender, receiver))
-        return ChaCha20Poly1305(self.scope.derive(secret, "box", self.digest, *names, kit.mask_key, kit.sealing_key))
+        names = (self.sites[index].name.encode() for index in (sender, receiver))
+        return ChaCha20Poly1305(self.scope.derive(secret, "box", self.digest, *names, keys.mask_key, keys.sealing_key))
 
-    def view(self, shown: Iterable[Bytes], kits: Mapping[int, Kit]) -> bytes:
+    def view(self, shown: Iterable[Bytes], round_keys: Mapping[int, RoundKeys]) -> bytes:
         """Return the digest of all that a site trains and masks by. `shown` covers the model and the codec's state."""
-        return self.scope.digest("view", self.digest, encode_kits(kits), *shown)
+        return self.scope.digest("view", self.digest, encode_round_keys(round_keys), *shown)
 
     def self_key(self, seed: bytes) -> bytes:
         return self.scope.derive(seed, "self mask", self.digest)
@@ -118,7 +118,7 @@ class Survivors(NamedTuple):
     attempt: int
     indices: list[int]
     signatures: Mapping[int, bytes] = {}
-    boxes: bytes = b""  # from each other kit, in order
+    encrypted_shares: bytes = b""  # from each other kit, in order
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
@@ -130,15 +130,15 @@ class Survivors(NamedTuple):
 
     def encode(self) -> bytes:
         lists = _encode_indices(self.indices) + _encode_indices(list(self.signatures))
-        return b"".join([varint(self.attempt), lists, *self.signatures.values(), self.boxes])
+        return b"".join([varint(self.attempt), lists, *self.signatures.values(), self.encrypted_shares])
 
 
-def encode_kits(kits: Mapping[int, Kit]) -> bytes:
-    return _encode_indices(list(kits)) + b"".join(itertools.chain(*kits.values()))
+def encode_round_keys(round_keys: Mapping[int, RoundKeys]) -> bytes:
+    return _encode_indices(list(round_keys)) + b"".join(itertools.chain(*round_keys.values()))
 
 
-def read_kits(reader: Reader) -> dict[int, Kit]:
-    return {index: Kit.read(reader) for index in _read_indices(reader)}
+def read_round_keys(reader: Reader) -> dict[int, RoundKeys]:
+    return {index: RoundKeys.read(reader) for index in _read_indices(reader)}
 
 
 def require_distinct(what: str, values: Sequence[object]) -> None:

@@ -17,14 +17,14 @@ from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.keys import KEY_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
 from umbel.privacy.secure_sum.masks import Residues
 from umbel.privacy.secure_sum.messages import (
-    BOX_BYTES,
+    ENCRYPTED_SHARE_BYTES,
     NO_SHARE,
     Attempt,
-    Card,
-    Kit,
+    RoundKeys,
+    SignedKeys,
     Survivors,
-    encode_kits,
-    read_kits,
+    encode_round_keys,
+    read_round_keys,
     require_distinct,
 )
 from umbel.privacy.secure_sum.record import Record
@@ -34,7 +34,7 @@ from umbel.privacy.secure_sum.thresholds import Thresholds
 _NONCE = bytes(12)  # each key seals one box
 
 
-class StaleCard(UmbelError):
+class StaleKeys(UmbelError):
     """The server goes by a card that the site no longer has, so the site must join again."""
 
 
@@ -47,7 +47,7 @@ class InputRequest(NamedTuple):
 
     instruction: Instruction
     attempt: int
-    kits: Mapping[int, Kit]
+    round_keys: Mapping[int, RoundKeys]
     shown: Sequence[Bytes]
 
 
@@ -76,39 +76,41 @@ class Participant:
         self._record = Record.open(path)
         self._channel = X25519PrivateKey.from_private_bytes(self._record.channel)
 
-    def card(self) -> Card:
-        card = Card(self._name, public_bytes(self._identity), public_bytes(self._channel), b"")
-        return card._replace(signature=self._identity.sign(card.statement(self._scope)))
+    def signed_keys(self) -> SignedKeys:
+        signed = SignedKeys(self._name, public_bytes(self._identity), public_bytes(self._channel), b"")
+        return signed._replace(signature=self._identity.sign(signed.statement(self._scope)))
 
-    def kit(self, instruction: Instruction, body: bytes) -> bytes:
+    def round_keys(self, instruction: Instruction, body: bytes) -> bytes:
         """Draw the attempt's secrets, and return the signed kit with a box of shares for each peer."""
         attempt = self._decode(instruction, body)
         if attempt.digest == self._record.digest:
             return self._record.kit
         if attempt.number <= self._record.attempt:
             raise Violation(f"attempt {attempt.number} is not past this site's last, {self._record.attempt}")
-        self._check_cohort(attempt.cards)
+        self._check_cohort(attempt.sites)
         own = self._index(attempt)
         mask_key = X25519PrivateKey.generate()
         seed = secrets.token_bytes(KEY_BYTES)
-        sharing = {"count": len(attempt.cards), "threshold": attempt.threshold}
+        sharing = {"count": len(attempt.sites), "threshold": attempt.threshold}
         key_shares = shamir.split(mask_key.private_bytes_raw(), **sharing)
         seed_shares = shamir.split(seed, **sharing)
         sealing_key = X25519PrivateKey.generate()
-        kit = Kit(public_bytes(mask_key), public_bytes(sealing_key), attempt.seed_hash(seed), b"")
-        kit = kit._replace(signature=self._identity.sign(attempt.kit_statement(own, kit)))
-        boxes = []
-        for peer, card in enumerate(attempt.cards):
+        keys = RoundKeys(public_bytes(mask_key), public_bytes(sealing_key), attempt.seed_hash(seed), b"")
+        keys = keys._replace(signature=self._identity.sign(attempt.kit_statement(own, keys)))
+        encrypted_shares = []
+        for peer, signed in enumerate(attempt.sites):
             if peer != own:
-                box = attempt.box(shared_secret(sealing_key, card.channel, card.name), own, peer, kit)
-                boxes.append(box.encrypt(_NONCE, key_shares[peer] + seed_shares[peer], None))
+                share_cipher = attempt.share_cipher(
+                    shared_secret(sealing_key, signed.channel, signed.name), own, peer, keys
+                )
+                encrypted_shares.append(share_cipher.encrypt(_NONCE, key_shares[peer] + seed_shares[peer], None))
         record = Record(
             channel=self._record.channel,
             attempt=attempt.number,
             round=attempt.round,
             request=body,
             digest=attempt.digest,
-            kit=b"".join([*kit, *boxes]),
+            kit=b"".join([*keys, *encrypted_shares]),
             mask_key=mask_key.private_bytes_raw(),
             seed=seed,
             own_share=seed_shares[own],
@@ -119,18 +121,18 @@ class Participant:
     def check_input(self, request: InputRequest) -> Attempt:
         """Refuse an instruction to train that the site would not mask an input for."""
         attempt = self._current(request.instruction, request.attempt)
-        kits = request.kits
-        seen = request.instruction.token, attempt.view(request.shown, kits)
+        round_keys = request.round_keys
+        seen = request.instruction.token, attempt.view(request.shown, round_keys)
         if self._record.sent and seen != (self._record.token, self._record.view):
             raise Violation("this site has given an input under this kit, and gives no second")
-        if any(index >= len(attempt.cards) for index in kits):
+        if any(index >= len(attempt.sites) for index in round_keys):
             raise Violation("a kit is from a stranger to this attempt")
-        if kits.get(self._index(attempt)) != Kit.read(Reader(self._record.kit)):
+        if round_keys.get(self._index(attempt)) != RoundKeys.read(Reader(self._record.kit)):
             raise Violation("this site's own kit is not among the kits")
-        _require_enough(len(kits), "kits", attempt)
-        require_distinct("a mask key", [kit.mask_key for kit in kits.values()])
-        for index, kit in kits.items():
-            attempt.verify_kit(index, kit)
+        _require_enough(len(round_keys), "kits", attempt)
+        require_distinct("a mask key", [keys.mask_key for keys in round_keys.values()])
+        for index, keys in round_keys.items():
+            attempt.verify_round_keys(index, keys)
         return attempt
 
     def mask(self, request: InputRequest, values: Residues) -> bytes:
@@ -140,19 +142,25 @@ class Participant:
         if not record.seed:
             raise Unrepeatable("this attempt is over, and its secrets are erased")
         own = self._index(attempt)
-        view = attempt.view(request.shown, request.kits)
+        view = attempt.view(request.shown, request.round_keys)
         mask_key = X25519PrivateKey.from_private_bytes(record.mask_key)
         values.mask(attempt.self_key(record.seed))
-        for peer, kit in request.kits.items():
+        for peer, keys in request.round_keys.items():
             if peer != own:
-                secret = shared_secret(mask_key, kit.mask_key, attempt.cards[peer].name)
+                secret = shared_secret(mask_key, keys.mask_key, attempt.sites[peer].name)
                 values.mask(attempt.pair_key(secret, view, own, peer), subtract=own > peer)
         masked = values.pack()
         sent = self._scope.digest("input", masked)
         if record.sent not in (b"", sent):  # the difference of the two would be bare
             raise Unrepeatable("its first input under this kit is lost, and it gives no second")
         self._keep(
-            replace(record, token=request.instruction.token, view=view, kits=encode_kits(request.kits), sent=sent)
+            replace(
+                record,
+                token=request.instruction.token,
+                view=view,
+                kits=encode_round_keys(request.round_keys),
+                sent=sent,
+            )
         )
         return masked
 
@@ -173,36 +181,38 @@ class Participant:
         if self._thresholds.lying:
             self._require_agreement(attempt, survivors)
         own = self._index(attempt)
-        boxes = Reader(survivors.boxes)
+        encrypted_shares = Reader(survivors.encrypted_shares)
         shares = []
-        for peer, kit in read_kits(Reader(record.kits)).items():
+        for peer, keys in read_round_keys(Reader(record.kits)).items():
             if peer == own:
                 shares.append(record.own_share)
                 continue
-            secret = shared_secret(self._channel, kit.sealing_key, attempt.cards[peer].name)
+            secret = shared_secret(self._channel, keys.sealing_key, attempt.sites[peer].name)
             try:
-                both = attempt.box(secret, peer, own, kit).decrypt(_NONCE, bytes(boxes.take(BOX_BYTES)), None)
+                both = attempt.share_cipher(secret, peer, own, keys).decrypt(
+                    _NONCE, bytes(encrypted_shares.take(ENCRYPTED_SHARE_BYTES)), None
+                )
             except InvalidTag:  # the other sites' shares may be enough
                 both = 2 * NO_SHARE
             shares.append(both[shamir.SHARE_BYTES :] if peer in survivors.indices else both[: shamir.SHARE_BYTES])
-        boxes.finish()
+        encrypted_shares.finish()
         self._keep(record.finished(b"".join(shares)))
         return self._record.shares
 
-    def _check_cohort(self, cards: Sequence[Card]) -> None:
-        names = [card.name for card in cards]
+    def _check_cohort(self, sites: Sequence[SignedKeys]) -> None:
+        names = [signed.name for signed in sites]
         require_distinct("a name", names)
-        require_distinct("a key", [key for card in cards for key in (card.identity, card.channel)])
+        require_distinct("a key", [key for signed in sites for key in (signed.identity, signed.channel)])
         if names != sorted(names) or self._name not in names:
             raise Violation("the cohort is out of order, or lacks this site")
-        if self.card() not in cards:
-            raise StaleCard()
-        if flaw := replace(self._thresholds, sites=len(cards)).flaw():
+        if self.signed_keys() not in sites:
+            raise StaleKeys()
+        if flaw := replace(self._thresholds, sites=len(sites)).flaw():
             raise Violation(flaw)
-        for card in cards:
-            if self._roster and not self._roster.lists(card.name, card.identity):
-                raise Violation(f"{card.name} is a stranger: this site's roster doesn't have it with that key")
-            card.verify(self._scope)
+        for signed in sites:
+            if self._roster and not self._roster.lists(signed.name, signed.identity):
+                raise Violation(f"{signed.name} is a stranger: this site's roster doesn't have it with that key")
+            signed.verify(self._scope)
 
     def _bound_to(self, attempt: Attempt, survivors: list[int]) -> Record:
         """Return the record with this list of survivors, if the site can take it."""
@@ -213,7 +223,7 @@ class Participant:
             raise Violation("this site has taken another list of survivors, and never gives both shares of a peer")
         if self._index(attempt) not in survivors:
             raise Violation("the list of survivors lacks this site")
-        if not read_kits(Reader(record.kits)).keys() >= set(survivors):
+        if not read_round_keys(Reader(record.kits)).keys() >= set(survivors):
             raise Violation("the list of survivors has a site that this one didn't mask against")
         _require_enough(len(survivors), "survivors", attempt)
         return replace(record, survivors=survivors)
@@ -223,14 +233,14 @@ class Participant:
             raise Violation("this site has not signed the list of survivors")
         statement = attempt.survivors_statement(self._record.view, survivors.indices)
         for index, signature in survivors.signatures.items():
-            if index not in survivors.indices or not is_signed(attempt.cards[index].identity, signature, statement):
+            if index not in survivors.indices or not is_signed(attempt.sites[index].identity, signature, statement):
                 raise Violation("the list of survivors has a bad signature, or one for another list or model")
         _require_enough(len(survivors.signatures), "signatures on the list of survivors", attempt)
 
     def _current(self, instruction: Instruction, number: int) -> Attempt:
         record = self._record
         if not record.attempt:
-            raise StaleCard()
+            raise StaleKeys()
         attempt = self._decode(instruction, record.request)
         if number != record.attempt or attempt.digest != record.digest:
             raise Violation(f"this site's kit is for attempt {record.attempt}, in round {record.round}, and no other")
@@ -243,7 +253,7 @@ class Participant:
         )
 
     def _index(self, attempt: Attempt) -> int:
-        return [card.name for card in attempt.cards].index(self._name)
+        return [signed.name for signed in attempt.sites].index(self._name)
 
     def _keep(self, record: Record) -> None:
         if record != self._record:
