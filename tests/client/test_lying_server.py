@@ -50,7 +50,7 @@ def signed_card(liar, name, key, **fields):
 
 def signed_kit(liar, name, mask_key):
     index = NAMES.index(name)
-    kit = liar.collector.kits[index]._replace(mask_key=mask_key)
+    kit = liar.collector.round_keys[index]._replace(mask_key=mask_key)
     statement = liar.collector.attempt.kit_statement(index, kit)
     return {index: kit._replace(signature=colluders_key(name).sign(statement))}
 
@@ -116,9 +116,9 @@ def test_an_attempt_must_be_past_the_last(liar):
 
 def test_bad_kits_are_refused(liar):
     liar.kits(1)
-    old = liar.collector.kits
+    old = liar.collector.round_keys
     liar.kits(2)
-    kits = liar.collector.kits
+    kits = liar.collector.round_keys
     lies = [
         ("fewer than the threshold", {index: kits[index] for index in (0, 1)}),
         ("bad signature", kits | {3: kits[3]._replace(mask_key=bytes(range(32)))}),
@@ -140,7 +140,7 @@ def test_a_site_gives_one_input_under_a_kit(liar):
     others = [
         {"weights": Weights(first.vector * 2, first.buffers)},
         {"used": Format(32, 1.0)},
-        {"kits": {index: liar.collector.kits[index] for index in (0, 1, 2)}},
+        {"kits": {index: liar.collector.round_keys[index] for index in (0, 1, 2)}},
         {"accepted": bytes(range(16))},
     ]
     for other in others:
@@ -187,7 +187,7 @@ def test_a_server_that_tells_sites_different_lists_gets_at_most_one_secret_of_ea
     told = {"a": [0, 2, 3], "b": [0, 1, 2, 3], "c": [0, 2, 3]}
     signed = {name: bytes(agreeing(liar, name, indices).payload) for name, indices in told.items()}
     attempt = liar.collector.attempt
-    view = attempt.view([liar.envelope.model, liar.envelope.parts], liar.collector.kits)
+    view = attempt.view([liar.envelope.model, liar.envelope.parts], liar.collector.round_keys)
     forged = {name: colluders_key("d").sign(attempt.survivors_statement(view, told[name])) for name in "ab"}
     without_b = {0: signed["a"], 2: signed["c"], 3: forged["a"]}
     assert unmasking(liar, "a", indices=told["a"], signatures=without_b).status is Status.OK
@@ -224,7 +224,7 @@ def test_what_the_server_gets_from_one_site_is_uniform_even_without_the_self_mas
     liar.agreement()
     shares = {index: bytes(unmasking(liar, name).payload)[: shamir.SHARE_BYTES] for index, name in enumerate("abc")}
     seed = shamir.combine(shares)
-    assert liar.collector.attempt.seed_hash(seed) == liar.collector.kits[0].seed_hash
+    assert liar.collector.attempt.seed_hash(seed) == liar.collector.round_keys[0].seed_hash
     received = Residues.unpack(liar.summands.blocks(liar.format), liar.masked["a"])
     for _ in range(2):
         values = received.signed()[0]
@@ -320,7 +320,7 @@ def test_each_attempt_is_charged_and_a_refused_one_is_not():
     liar = Liar(write_peers(STRICT | DEMANDS), PROVIDERS)
     for number in (1, 2):
         liar.kits(number)
-        assert_refused(liar.send("a", *liar.training(kits={0: liar.collector.kits[0]})), "fewer than")
+        assert_refused(liar.send("a", *liar.training(kits={0: liar.collector.round_keys[0]})), "fewer than")
         liar.inputs()
         liar.inputs()
     assert len(lines("a/state/ledger.jsonl")) == 2

@@ -12,7 +12,7 @@ from umbel.common.wire.details import Greeting
 from umbel.common.wire.frames import Action, Instruction, Reply, Status
 from umbel.deployment.identities import identity_line
 from umbel.experiment import load_experiment, make_plan
-from umbel.privacy.secure_sum.collector import Collector, read_card
+from umbel.privacy.secure_sum.collector import Collector, read_signed_keys
 from umbel.privacy.secure_sum.keys import Scope
 from umbel.privacy.secure_sum.messages import Attempt
 from umbel.privacy.secure_sum.numbers import Format
@@ -57,7 +57,7 @@ class Liar:
             greeting = self.good(name, Instruction(Action.JOIN, digest([self.plan])), self.plan)
             told = Greeting.decode(greeting).introduction
             self.scope = Scope(run, told.roster)
-            self.cards[name] = read_card(bytes.fromhex(told.card), name, self.scope)
+            self.cards[name] = read_signed_keys(bytes.fromhex(told.card), name, self.scope)
 
     def send(self, name, instruction, body):
         if self.restarts:
@@ -74,18 +74,18 @@ class Liar:
 
     def attempt(self, number=1, cards=None):
         fields = {"plan": digest([self.plan]), "round": 1, "threshold": self.config.secure_aggregation.threshold}
-        return Attempt(scope=self.scope, number=number, cards=cards or list(self.cards.values()), **fields)
+        return Attempt(scope=self.scope, number=number, sites=cards or list(self.cards.values()), **fields)
 
     def kits(self, number=1, names=None):
         self.collector = Collector(self.attempt(number))
         for name in names or self.files:
             kit = self.good(name, self.instruction(Action.KIT), self.collector.attempt.encode())
-            self.collector.take_kit(name, kit)
+            self.collector.take_round_keys(name, kit)
 
     def training(self, *, kits=None, weights=None, used=None, **fields):
         """Return an instruction to train and its body."""
         weights = weights or self.context.initial
-        request = SumRequest(used or self.format, self.summands.first_shared, kits or self.collector.kits)
+        request = SumRequest(used or self.format, self.summands.first_shared, kits or self.collector.round_keys)
         model = self.context.layout.digest(weights)
         parts = self.summands.pack_request(request)
         self.envelope = Broadcast(model=model, epoch=self.collector.attempt.number, parts=parts)

@@ -42,7 +42,7 @@ from umbel.common.wire.frames import SUM_STEPS, Action, Instruction, Reply, Stat
 from umbel.common.wire.survey import Question
 from umbel.privacy.ledger import LedgerError, Void
 from umbel.privacy.secure_sum.keys import Violation
-from umbel.privacy.secure_sum.participant import StaleCard, Unrepeatable
+from umbel.privacy.secure_sum.participant import StaleKeys, Unrepeatable
 from umbel.privacy.secure_sum.record import erase_unfinished_attempts
 from umbel.privacy.terms import Gap, Terms
 from umbel.privacy.units import privacy_of
@@ -68,7 +68,7 @@ class NeedsPlan(UmbelError):
 
 
 # What a protocol foresees at a site. Anything else stops a simulation, a disk that is full too.
-_OF_A_SUM = (Violation, StaleCard, Unrepeatable)
+_OF_A_SUM = (Violation, StaleKeys, Unrepeatable)
 _FORESEEN = (Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, Unapproved, *_OF_A_SUM)
 # The code that a site sends for each kind of error whose cause tells nothing of its data.
 _FAILURES: dict[type[Exception], Failure] = {
@@ -257,7 +257,7 @@ class ClientRuntime:
             raise
 
     def _excuse(self, site: str, error: Exception) -> Reply:
-        if isinstance(error, NeedsModel | NeedsPlan | StaleCard):
+        if isinstance(error, NeedsModel | NeedsPlan | StaleKeys):
             return Reply(Status.NEEDS_MODEL if isinstance(error, NeedsModel) else Status.NEEDS_PLAN)
         reply = self._told(error)
         if isinstance(error, Unapproved):  # which the log has told of already

@@ -42,7 +42,7 @@ class SecureUpdate(ClientUpdate):
 
     def details(self, site: str) -> dict[str, Any]:
         with self._participant(site) as participant:
-            card = participant.card()
+            card = participant.signed_keys()
         roster = pinned_roster(self._settings.policy)
         details = {"card": card.encode().hex(), "demands_sum": self._settings.policy.secure_aggregation}
         if roster:
@@ -51,7 +51,11 @@ class SecureUpdate(ClientUpdate):
 
     def protocol_step(self, site: str, instruction: Instruction, body: bytes) -> Reply:
         with self._participant(site) as participant:
-            steps = {Action.KIT: participant.kit, Action.AGREE: participant.agree, Action.UNMASK: participant.unmask}
+            steps = {
+                Action.KIT: participant.round_keys,
+                Action.AGREE: participant.agree,
+                Action.UNMASK: participant.unmask,
+            }
             return Reply(payload=steps[instruction.action](instruction, body))
 
     def check(self, site: str, instruction: Instruction, body: bytes) -> None:

@@ -19,7 +19,7 @@ from umbel.data.tables import totals
 from umbel.data.tables.summary import Column, Description, summarise
 from umbel.metrics.site_scores import patients_of
 from umbel.privacy.secure_sum.masks import Block, Residues
-from umbel.privacy.secure_sum.messages import read_kits
+from umbel.privacy.secure_sum.messages import read_round_keys
 from umbel.privacy.secure_sum.participant import InputRequest
 from umbel.tasks.context import build_task
 from umbel.tasks.survey import checked_rows, shares_of, table_task
@@ -44,10 +44,10 @@ def answer_survey(
     with participant_of(for_all_sites(plan), settings, site) as participant:
         if question.step is Step.DESCRIBE:
             roster = pinned_roster(settings.policy)
-            keys = {"card": participant.card().encode().hex(), "roster": roster.fingerprint if roster else ""}
+            keys = {"card": participant.signed_keys().encode().hex(), "roster": roster.fingerprint if roster else ""}
             return _told(Description(site=site, columns=totals.outline(columns), **keys))
         if question.step is not Step.TOTALS:
-            steps = {Step.KIT: participant.kit, Step.AGREE: participant.agree, Step.UNMASK: participant.unmask}
+            steps = {Step.KIT: participant.round_keys, Step.AGREE: participant.agree, Step.UNMASK: participant.unmask}
             return Reply(payload=steps[question.step](instruction, question.rest))
         reader = Reader(question.rest)
         shown = bytes(reader.sized())
@@ -55,7 +55,7 @@ def answer_survey(
             integers = totals.pack(columns, Description.model_validate_json(shown).columns)
         except ValueError:
             raise WireError("its list of columns can't be read") from None
-        request = InputRequest(instruction, 1, read_kits(reader), [shown])
+        request = InputRequest(instruction, 1, read_round_keys(reader), [shown])
         return Reply(payload=participant.mask(request, Residues([Block(len(integers), 64)], [integers])))
 
 

@@ -22,10 +22,10 @@ from umbel.common.wire.survey import Question, Step
 from umbel.data.tables import totals
 from umbel.data.tables.summary import Column, Description, merged
 from umbel.experiment import before_statistics, make_plan
-from umbel.privacy.secure_sum.collector import Collector, read_card
+from umbel.privacy.secure_sum.collector import Collector, read_signed_keys
 from umbel.privacy.secure_sum.keys import Scope, Violation
 from umbel.privacy.secure_sum.masks import Block
-from umbel.privacy.secure_sum.messages import Attempt, encode_kits
+from umbel.privacy.secure_sum.messages import Attempt, encode_round_keys
 from umbel.privacy.secure_sum.thresholds import Thresholds
 from umbel.server.demands import as_sites_demand, connected
 from umbel.server.folder import RunFolder
@@ -96,9 +96,9 @@ class Surveyor:
         if len({each.roster for each in told.values()}) > 1:
             raise RunError("The sites have not all pinned the same roster. `umbel site --check` shows each one's.")
         scope = Scope(self._run, next(iter(told.values())).roster)
-        cards = [read_card(bytes.fromhex(each.card), site, scope) for site, each in told.items()]
+        cards = [read_signed_keys(bytes.fromhex(each.card), site, scope) for site, each in told.items()]
         attempt = Attempt(
-            scope=scope, plan=digest([self._plan]), round=0, threshold=limits.threshold, number=1, cards=cards
+            scope=scope, plan=digest([self._plan]), round=0, threshold=limits.threshold, number=1, sites=cards
         )
         collector = Collector(attempt)
 
@@ -106,10 +106,10 @@ class Surveyor:
             for member, raw in self._ask(members, step, body).items():
                 take(member.name, raw)
 
-        trip(Step.KIT, lambda _: attempt.encode(), collector.take_kit)
+        trip(Step.KIT, lambda _: attempt.encode(), collector.take_round_keys)
         shown = Description(columns=outlines).model_dump_json().encode()
         collector.expect_inputs([shown], [Block(len(totals.pack([], outlines)), 64)])
-        trip(Step.TOTALS, lambda _: sized(shown) + encode_kits(collector.kits), collector.take_input)
+        trip(Step.TOTALS, lambda _: sized(shown) + encode_round_keys(collector.round_keys), collector.take_input)
         if limits.lying:
             trip(Step.AGREE, collector.to_agree, collector.take_signature)
         trip(Step.UNMASK, collector.to_unmask, collector.take_shares)

@@ -11,9 +11,9 @@ from umbel.common.model.layout import Weights
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import Bytes
 from umbel.common.wire.frames import Action, Instruction
-from umbel.privacy.secure_sum.collector import Collector, read_card
+from umbel.privacy.secure_sum.collector import Collector, read_signed_keys
 from umbel.privacy.secure_sum.keys import Scope, Violation
-from umbel.privacy.secure_sum.messages import Attempt, Card
+from umbel.privacy.secure_sum.messages import Attempt, SignedKeys
 from umbel.privacy.secure_sum.numbers import read_total
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES, Thresholds
 from umbel.server.sites.exchange import Call, Member
@@ -62,7 +62,7 @@ class SecureStrategy(BaseStrategy):
                 demanded=all(member.demands_sum for member in cards),
                 provisioned=any(member.roster_provisioned for member in cards),
             ),
-            cards=list(cards.values()),
+            sites=list(cards.values()),
         )
         self._collector = collector = Collector(attempt)
         body = attempt.encode()
@@ -70,7 +70,9 @@ class SecureStrategy(BaseStrategy):
         if len(cards) < session.least_members:
             self._too_few(len(cards), session.least_members)
         else:
-            ready = self._step(Action.KIT, list(cards), lambda _: body, collector.take_kit, needs=self._least_inputs)
+            ready = self._step(
+                Action.KIT, list(cards), lambda _: body, collector.take_round_keys, needs=self._least_inputs
+            )
         if not ready and self._retried != server_round and not all(map(session.roster.holds, cards)):
             self._retried = server_round
             raise Resample()
@@ -79,7 +81,7 @@ class SecureStrategy(BaseStrategy):
             return []
         used = self._decoder.scale.format()
         summands = self._decoder.summands
-        parts = summands.pack_request(SumRequest(used, self._decoder.shared, collector.kits))
+        parts = summands.pack_request(SumRequest(used, self._decoder.shared, collector.round_keys))
         envelope = session.enclose(attempt.number, parts)
         collector.expect_inputs([envelope.model, parts], summands.blocks(used))
         return session.ask_to_train(ready, server_round)
@@ -182,13 +184,13 @@ class SecureStrategy(BaseStrategy):
                 self.session.refuse(self._round, member.name, f"its roster is {theirs}, and most sites' is {usual}")
         return [member for member in members if member.roster == roster], roster
 
-    def _cards(self, cohort: Sequence[Member], scope: Scope) -> dict[Member, Card]:
+    def _cards(self, cohort: Sequence[Member], scope: Scope) -> dict[Member, SignedKeys]:
         """Return the cohort's cards, without any for which the other sites would refuse the round."""
         cards = {}
         keys = set[bytes]()
         for member in cohort:
             try:
-                card = read_card(bytes.fromhex(member.card), member.name, scope)
+                card = read_signed_keys(bytes.fromhex(member.card), member.name, scope)
                 if keys & {card.identity, card.channel}:
                     raise Violation("it has the same key as another site")
             except (Violation, WireError) as error:

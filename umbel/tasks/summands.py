@@ -17,7 +17,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.wire.binary import Bytes, Reader, all_finite, to_bytes
 from umbel.common.wire.frames import STEPS
 from umbel.privacy.secure_sum.masks import Block
-from umbel.privacy.secure_sum.messages import Kit, encode_kits, read_kits
+from umbel.privacy.secure_sum.messages import RoundKeys, encode_round_keys, read_round_keys
 from umbel.privacy.secure_sum.numbers import WIDE, Format, blocks_of
 from umbel.tasks.context import ModelContext
 
@@ -32,7 +32,7 @@ class SumRequest(NamedTuple):
 
     format: Format
     shared: Mapping[str, Tensor]
-    kits: Mapping[int, Kit]
+    kits: Mapping[int, RoundKeys]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class Summands:
 
     def pack_request(self, request: SumRequest) -> bytes:
         shared = [to_bytes(request.shared[name]) for name in self.first_shared]
-        return b"".join([struct.pack(_FORMAT, *request.format), *shared, encode_kits(request.kits)])
+        return b"".join([struct.pack(_FORMAT, *request.format), *shared, encode_round_keys(request.kits)])
 
     def read_request(self, raw: Bytes) -> SumRequest:
         reader = Reader(raw, self._context.device)
@@ -89,7 +89,7 @@ class Summands:
         shared = {
             name: reader.tensor(like.numel(), like.dtype).view(like.shape) for name, like in self.first_shared.items()
         }
-        kits = read_kits(reader)
+        kits = read_round_keys(reader)
         reader.finish()
         if not (1 < used.bits <= WIDE.bits and 0 < used.step < math.inf and all(map(all_finite, shared.values()))):
             raise WireError("its step, its width or the codec's shared state is out of range")
