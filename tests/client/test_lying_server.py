@@ -39,16 +39,21 @@ def assert_refused(reply, words):
     assert (reply.status, words in reply.reason) == (Status.REFUSED, True), reply.reason
 
 
+def assert_violation(reply, code, *names):
+    for words in (f" {code}: ", *names):
+        assert_refused(reply, words)
+
+
 def colluders_key(name):
     return own_identity(Path(name, "state"), name)
 
 
-def signed_card(liar, name, key, **fields):
+def signed_keys(liar, name, key, **fields):
     card = liar.cards[name]._replace(identity=public_bytes(key), **fields)
     return card._replace(signature=key.sign(card.statement(liar.scope)))
 
 
-def signed_kit(liar, name, mask_key):
+def signed_round_keys(liar, name, mask_key):
     index = NAMES.index(name)
     kit = liar.collector.round_keys[index]._replace(mask_key=mask_key)
     statement = liar.collector.attempt.kit_statement(index, kit)
@@ -84,56 +89,58 @@ def test_an_honest_server_gets_the_sum_and_a_repeat_of_any_step_the_same_bytes(l
 def test_a_bad_cohort_is_refused(liar):
     a, b, c, d = liar.cards.values()
     cohorts = {
-        "bad signature": [a, b, c, d._replace(channel=bytes(range(32)))],
-        "stranger": [a, b, c, signed_card(liar, "d", Ed25519PrivateKey.generate())],
-        "a name is repeated": [a, b, b, c],
-        "a key is repeated": [a, b, c, signed_card(liar, "d", colluders_key("d"), channel=c.channel)],
-        "all zeros": [a, b, c, signed_card(liar, "d", colluders_key("d"), channel=bytes(32))],
-        "from 3 to": [a, b],
-        "lacks this site": [b, c, d],
+        "bad-keys-signature": [a, b, c, d._replace(channel=bytes(range(32)))],
+        "not-in-roster": [a, b, c, signed_keys(liar, "d", Ed25519PrivateKey.generate())],
+        "repeated-name": [a, b, b, c],
+        "repeated-key": [a, b, c, signed_keys(liar, "d", colluders_key("d"), channel=c.channel)],
+        "degenerate-key": [a, b, c, signed_keys(liar, "d", colluders_key("d"), channel=bytes(32))],
+        "unsafe-threshold": [a, b],
+        "bad-cohort": [b, c, d],
     }
-    for words, cards in cohorts.items():
-        assert_refused(liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, cards).encode()), words)
+    for code, sites in cohorts.items():
+        assert_violation(liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, sites).encode()), code)
     liar.kits()
 
 
-def test_a_card_from_another_run_is_refused(liar):
+def test_signed_keys_from_another_run_are_refused(liar):
     other = Liar(liar.files.values(), run="1" * 16)
     cards = [*list(liar.cards.values())[:3], other.cards["d"]]
-    assert_refused(liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, cards).encode()), "another run")
+    assert_violation(
+        liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, cards).encode()), "bad-keys-signature"
+    )
 
 
 def test_an_attempt_must_be_past_the_last(liar):
     liar.kits(5)
     fewer = list(liar.cards.values())[:3]
     for attempt in (liar.attempt(4), liar.attempt(5, fewer)):
-        assert_refused(liar.send("a", liar.instruction(Action.KIT), attempt.encode()), "not past")
-    assert_refused(liar.send("a", liar.instruction(Action.KIT, round=2), liar.attempt(5).encode()), "not past")
+        assert_violation(liar.send("a", liar.instruction(Action.KIT), attempt.encode()), "old-attempt")
+    assert_violation(liar.send("a", liar.instruction(Action.KIT, round=2), liar.attempt(5).encode()), "old-attempt")
     stale = liar.training()
     liar.kits(6)
-    assert_refused(liar.send("a", *stale), "attempt 6")
+    assert_violation(liar.send("a", *stale), "wrong-attempt", "attempt 6")
 
 
-def test_bad_kits_are_refused(liar):
+def test_bad_round_keys_are_refused(liar):
     liar.kits(1)
     old = liar.collector.round_keys
     liar.kits(2)
     kits = liar.collector.round_keys
     lies = [
-        ("fewer than the threshold", {index: kits[index] for index in (0, 1)}),
-        ("bad signature", kits | {3: kits[3]._replace(mask_key=bytes(range(32)))}),
-        ("another attempt", kits | {3: old[3]}),
-        ("stranger", kits | {4: old[3]}),
-        ("own kit", {index: kits[index] for index in (1, 2, 3)}),
-        ("mask key is repeated", kits | signed_kit(liar, "d", kits[1].mask_key)),
-        ("all zeros", kits | signed_kit(liar, "d", bytes(32))),
+        ("below-threshold", {index: kits[index] for index in (0, 1)}),
+        ("bad-round-keys-signature", kits | {3: kits[3]._replace(mask_key=bytes(range(32)))}),
+        ("bad-round-keys-signature", kits | {3: old[3]}),
+        ("unknown-site", kits | {4: old[3]}),
+        ("own-keys-missing", {index: kits[index] for index in (1, 2, 3)}),
+        ("repeated-mask-key", kits | signed_round_keys(liar, "d", kits[1].mask_key)),
+        ("degenerate-key", kits | signed_round_keys(liar, "d", bytes(32))),
     ]
-    for words, shown in lies:
-        assert_refused(liar.send("a", *liar.training(kits=shown)), words)
-    assert_refused(liar.send("a", *liar.training(round=2)), "round 1")
+    for code, shown in lies:
+        assert_violation(liar.send("a", *liar.training(kits=shown)), code)
+    assert_violation(liar.send("a", *liar.training(round=2)), "wrong-attempt", "round 1")
 
 
-def test_a_site_gives_one_input_under_a_kit(liar):
+def test_a_site_gives_one_input_under_its_round_keys(liar):
     liar.kits()
     liar.inputs()
     first = liar.context.initial
@@ -144,7 +151,7 @@ def test_a_site_gives_one_input_under_a_kit(liar):
         {"accepted": bytes(range(16))},
     ]
     for other in others:
-        assert_refused(liar.send("a", *liar.training(**other)), "no second")
+        assert_violation(liar.send("a", *liar.training(**other)), "second-input")
 
 
 def test_a_site_that_has_lost_its_reply_and_would_now_make_another_sends_nothing():
@@ -161,22 +168,27 @@ def test_a_site_that_has_lost_its_reply_and_would_now_make_another_sends_nothing
 
 def test_a_bad_list_of_survivors_is_refused(liar):
     liar.kits(names=["a", "b", "c"])
-    assert_refused(agreeing(liar, "a", [0, 1, 2]), "no input")
+    assert_violation(agreeing(liar, "a", [0, 1, 2]), "no-input")
     liar.inputs(["a", "b", "c"])
-    lists = {"fewer than": [0, 1], "lacks this site": [1, 2, 3], "didn't mask": [0, 1, 3], "repeated": [0, 1, 1]}
-    for words, indices in lists.items():
-        assert_refused(agreeing(liar, "a", indices), words)
+    lists = {
+        "below-threshold": [0, 1],
+        "not-a-survivor": [1, 2, 3],
+        "unknown-survivor": [0, 1, 3],
+        "unordered-list": [0, 1, 1],
+    }
+    for code, indices in lists.items():
+        assert_violation(agreeing(liar, "a", indices), code)
 
 
 def test_no_site_gives_both_shares_of_a_peer(liar):
     liar.kits()
     liar.inputs()
-    assert_refused(unmasking(liar, "a"), "has not signed")
+    assert_violation(unmasking(liar, "a"), "survivors-not-signed")
     liar.agreement()
-    assert_refused(agreeing(liar, "a", [0, 1, 2]), "another list")
-    assert_refused(unmasking(liar, "a", indices=[0, 1, 2]), "another list")
+    assert_violation(agreeing(liar, "a", [0, 1, 2]), "second-survivors-list")
+    assert_violation(unmasking(liar, "a", indices=[0, 1, 2]), "second-survivors-list")
     assert unmasking(liar, "a").status is Status.OK
-    assert_refused(unmasking(liar, "a", indices=[0, 1, 2]), "both shares")
+    assert_violation(unmasking(liar, "a", indices=[0, 1, 2]), "second-survivors-list")
 
 
 def test_a_server_that_tells_sites_different_lists_gets_at_most_one_secret_of_each():
@@ -192,8 +204,8 @@ def test_a_server_that_tells_sites_different_lists_gets_at_most_one_secret_of_ea
     without_b = {0: signed["a"], 2: signed["c"], 3: forged["a"]}
     assert unmasking(liar, "a", indices=told["a"], signatures=without_b).status is Status.OK
     with_b = {1: signed["b"], 3: forged["b"]}
-    assert_refused(unmasking(liar, "b", signatures=with_b), "2 signatures")
-    assert_refused(unmasking(liar, "b", signatures={0: signed["a"], **with_b}), "bad signature")
+    assert_violation(unmasking(liar, "b", signatures=with_b), "below-threshold", "2 signatures")
+    assert_violation(unmasking(liar, "b", signatures={0: signed["a"], **with_b}), "bad-survivors-signature")
 
 
 def test_sites_that_are_shown_different_models_sign_nothing_together_and_their_sum_is_noise():
@@ -208,7 +220,7 @@ def test_sites_that_are_shown_different_models_sign_nothing_together_and_their_s
         if adversary == "lying":
             liar.agreement()
             assert agreeing(liar, "a", [0, 1, 2, 3]).status is Status.OK
-            assert_refused(unmasking(liar, "a"), "another list or model")
+            assert_violation(unmasking(liar, "a"), "bad-survivors-signature")
         else:
             total = read_total(liar.total(NAMES))
             assert total.wrapped
@@ -256,7 +268,7 @@ def test_a_resumed_run_goes_on_from_the_last_attempt_and_the_sites_still_refuse_
     assert "masks off either" in run.status()["guarantee"][-2]
     assert IdentityRoster.read(Path("roster.toml")).fingerprint in (run.path / "report.html").read_text()
     run.set_status(secure_aggregation=run.status()["secure_aggregation"] | {"attempts": 0})
-    with pytest.raises(umbel.RunError, match="not past this site's last, 2"):
+    with pytest.raises(umbel.RunError, match=r"old-attempt: .* 2"):
         submit(files, {"rounds": 3}, resume=run.path)
 
 
@@ -284,7 +296,7 @@ def test_a_policy_that_comes_in_mid_run_stops_even_a_stored_clear_reply():
     assert_refused(server.train(), "no update in the clear")
 
 
-def test_in_a_secure_run_an_instruction_to_train_without_kits_gets_no_update():
+def test_in_a_secure_run_an_instruction_to_train_without_round_keys_gets_no_update():
     server = Server(write_peers()[0], {"clients.count": 4} | PLAIN)
     server.join()
     assert server.train().status is Status.FAILED
@@ -320,7 +332,7 @@ def test_each_attempt_is_charged_and_a_refused_one_is_not():
     liar = Liar(write_peers(STRICT | DEMANDS), PROVIDERS)
     for number in (1, 2):
         liar.kits(number)
-        assert_refused(liar.send("a", *liar.training(kits={0: liar.collector.round_keys[0]})), "fewer than")
+        assert_violation(liar.send("a", *liar.training(kits={0: liar.collector.round_keys[0]})), "below-threshold")
         liar.inputs()
         liar.inputs()
     assert len(lines("a/state/ledger.jsonl")) == 2

@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.errors import raises
 from umbel import UsageError
 from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.masks import Block, Residues
@@ -80,7 +81,7 @@ def test_a_roster_has_one_fingerprint_however_it_is_saved_and_another_after_any_
     path.write_text(f'# ours\r\n[sites]\r\nb = "{other.upper()} "\r\n"a" = \'{one}\'', encoding="utf-16")
     assert IdentityRoster.read(path).fingerprint == fingerprint
     assert IdentityRoster(sites={"a": other, "b": one}).fingerprint != fingerprint
-    for text, words in {f'a = "{one}"\nb = "{one}"': "same key", 'a = "ab"': r"sites\.a"}.items():
+    for text, named in {f'a = "{one}"\nb = "{one}"': "'a' and 'b'", 'a = "ab"': "sites.a"}.items():
         path.write_text(f"[sites]\n{text}")
-        with pytest.raises(UsageError, match=words):
+        with raises("bad-roster", named, kind=UsageError):
             IdentityRoster.read(path)

@@ -1,4 +1,5 @@
-"""The masked sum with recovery from dropouts (Bonawitz et al. 2017). docs/secure-aggregation.md has the protocol.
+"""Secure aggregation: a masked sum that survives dropouts (Bonawitz et al. 2017).
 
-A `Participant` is one site's side and a `Collector` the server's. Both take bytes and return bytes.
+A `Participant` is one site's side of the protocol and a `Collector` is the server's. Both take and return bytes.
+docs/secure-aggregation.md describes the four protocol rounds: round keys, masked input, agreement and unmasking.
 """

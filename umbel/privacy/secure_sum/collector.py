@@ -1,4 +1,4 @@
-"""The server's side of one attempt. A `take` method raises at a bad reply, and then keeps nothing of it."""
+"""The server's side of the secure sum."""
 
 from collections.abc import Iterable, Sequence
 
@@ -20,7 +20,10 @@ from umbel.privacy.secure_sum.messages import (
 
 
 class Collector:
-    """Relays the sites' kits, adds up their masked inputs, and takes the masks off the sum."""
+    """The server's state in one attempt: relays the sites' keys, adds their masked inputs and unmasks the sum.
+
+    Each `take_*` method stores one site's reply. If the reply is invalid, the method raises and stores nothing.
+    """
 
     def __init__(self, attempt: Attempt) -> None:
         self.attempt = attempt
@@ -29,13 +32,14 @@ class Collector:
         self._encrypted_shares: dict[int, dict[int, bytes]] = {}  # by sender, and then by receiver
         self._survivors: set[int] = set()
         self._signatures: dict[int, bytes] = {}
-        self._shares: dict[int, dict[int, bytes]] = {}  # by holder, and then by whose secret it is
+        self._shares: dict[int, dict[int, bytes]] = {}  # by the share's holder, and then by the secret's owner
 
     @property
     def round_keys(self) -> dict[int, RoundKeys]:
         return dict(sorted(self._round_keys.items()))
 
     def take_round_keys(self, site: str, raw: Bytes) -> None:
+        """Verify and store a site's round keys, with the encrypted shares that the site made for its peers."""
         index = self._indices[site]
         reader = Reader(raw)
         keys = RoundKeys.read(reader)
@@ -44,33 +48,39 @@ class Collector:
         }
         reader.finish()
         self.attempt.verify_round_keys(index, keys)
-        require_distinct("a mask key", [each.mask_key for each in (keys, *self._round_keys.values())])
+        require_distinct("mask key", [each.mask_key for each in (keys, *self._round_keys.values())])
         for key in (keys.mask_key, keys.sealing_key):
-            shared_secret(X25519PrivateKey.generate(), key, site)
+            shared_secret(X25519PrivateKey.generate(), key, site)  # raises for a key that the peers would refuse
         self._round_keys[index] = keys
         self._encrypted_shares[index] = encrypted_shares
 
     def expect_inputs(self, shown: Iterable[Bytes], blocks: Sequence[Block]) -> None:
-        """Close the list of kits. `shown` is what the sites get with it, as they will hash it."""
+        """Fix the set of round keys, and start an empty sum of masked inputs with the layout `blocks`.
+
+        `shown` is the other data, such as the model's digest, that each site receives and hashes into its mask keys.
+        """
         self._view = self.attempt.view(shown, self.round_keys)
         self._blocks = blocks
         self._total = Residues(blocks)
 
     def take_input(self, site: str, raw: Bytes) -> None:
+        """Add a site's masked input to the sum, which makes the site a survivor."""
         self._total.add(Residues.unpack(self._blocks, raw))
         self._survivors.add(self._indices[site])
 
     def to_agree(self, site: str) -> bytes:
+        """Return the request that asks a site to sign the list of survivors."""
         return Survivors(self.attempt.number, sorted(self._survivors)).encode()
 
     def take_signature(self, site: str, raw: Bytes) -> None:
         index = self._indices[site]
         statement = self.attempt.survivors_statement(self._view, sorted(self._survivors))
         if len(raw) != SIGNATURE_BYTES or not is_signed(self.attempt.sites[index].identity, bytes(raw), statement):
-            raise Violation("its signature on the list of survivors is bad")
+            raise Violation("the site's signature on the list of survivors is invalid", code="bad-survivors-signature")
         self._signatures[index] = bytes(raw)
 
     def to_unmask(self, site: str) -> bytes:
+        """Return the request for a site's shares: the signed list of survivors, and the shares encrypted for it."""
         index = self._indices[site]
         signatures = dict(sorted(self._signatures.items())[: self.attempt.threshold])
         encrypted_shares = b"".join(
@@ -85,7 +95,7 @@ class Collector:
         self._shares[self._indices[site]] = shares
 
     def total(self) -> list[Int64]:
-        """Return the sum of the survivors' inputs. Call it once."""
+        """Remove the masks and return the sum of the survivors' inputs. Call this once, as it unmasks in place."""
         attempt = self.attempt
         for owner in self._round_keys:
             secret = self._rebuild(owner)
@@ -93,20 +103,25 @@ class Collector:
                 self._total.mask(attempt.self_key(secret), subtract=True)
                 continue
             mask_key = X25519PrivateKey.from_private_bytes(secret)
-            for peer in self._survivors:  # add what the missing site would have
+            for peer in self._survivors:  # add the pairwise masks that the dropout would have added
                 shared = shared_secret(mask_key, self._round_keys[peer].mask_key, attempt.sites[peer].name)
                 self._total.mask(attempt.pair_key(shared, self._view, owner, peer), subtract=owner > peer)
         return self._total.signed()
 
     def _rebuild(self, owner: int) -> bytes:
-        """Return the secret that matches the owner's kit. With a share to spare, one wrong share does no harm."""
+        """Rebuild the secret of the site `owner` from its peers' Shamir shares, and check it against its round keys.
+
+        The secret is the self-mask seed of a survivor, or the private mask key of a dropout. If there is a spare share,
+        one wrong share is tolerated.
+        """
         threshold = self.attempt.threshold
         shares = [(holder, held[owner]) for holder, held in sorted(self._shares.items()) if held[owner] != NO_SHARE]
         for left_out in range(threshold, -1, -1):
             chosen = (shares[:left_out] + shares[left_out + 1 :])[:threshold]
             if len(chosen) == threshold and self._matches(owner, secret := shamir.combine(dict(chosen))):
                 return secret
-        raise Violation(f"the shares of the secret of {self.attempt.sites[owner].name} don't match its kit")
+        name = self.attempt.sites[owner].name
+        raise Violation(f"the shares of the secret of {name} don't match its round keys", code="bad-shares")
 
     def _matches(self, owner: int, secret: bytes) -> bool:
         keys = self._round_keys[owner]
@@ -116,10 +131,10 @@ class Collector:
 
 
 def read_signed_keys(raw: Bytes, site: str, scope: Scope) -> SignedKeys:
-    """Return the card in a site's greeting, or raise if its peers would refuse it."""
+    """Parse the signed keys that a site sends when it joins. Raise `Violation` if its peers would refuse them."""
     signed = SignedKeys.read(Reader(raw))
     if signed.name != site:
-        raise Violation(f"its card has the name {signed.name!r}")
+        raise Violation(f"the site's signed keys carry the name {signed.name!r}", code="wrong-name")
     signed.verify(scope)
     shared_secret(X25519PrivateKey.generate(), signed.channel, site)
     return signed

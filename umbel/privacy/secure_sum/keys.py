@@ -1,4 +1,4 @@
-"""Signatures, key agreement and hashes, each bound to its purpose, the run and the roster."""
+"""The secure sum's signatures, key agreement and hashes, and the file that holds a site's identity key."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,18 +21,27 @@ _PROTOCOL = b"umbel secure sum 1"
 
 
 class Violation(UmbelError):
-    """A message breaks the protocol. The words hold nothing secret."""
+    """The error raised when a message breaks the secure sum's protocol.
+
+    The error's text is sent to the other party, so the text holds nothing secret and begins with the error's code.
+    """
+
+    def __init__(self, message: str = "", *, code: str = "") -> None:
+        super().__init__(f"{code}: {message}" if code else message, code=code)
 
 
 @dataclass(frozen=True)
 class Scope:
-    """The run, and the fingerprint of the roster that its sites have pinned, which is empty if they have none."""
+    """The run and the roster that every hash and derived key is bound to, so that none can be reused elsewhere.
+
+    `roster` is the fingerprint of the roster that the sites have pinned, or "" if they have pinned none.
+    """
 
     run: str
     roster: str
 
     def digest(self, purpose: str, *fields: Bytes) -> bytes:
-        """Return the SHA-256 of the fields. No two different calls hash the same bytes."""
+        """Return the SHA-256 of the scope, `purpose` and `fields`. Each has a length prefix, so none is ambiguous."""
         hasher = hashes.Hash(hashes.SHA256())
         hasher.update(b"".join(map(sized, (_PROTOCOL, purpose.encode(), self.run.encode(), self.roster.encode()))))
         for field in fields:
@@ -41,11 +50,13 @@ class Scope:
         return hasher.finalize()
 
     def derive(self, secret: bytes, purpose: str, *fields: Bytes) -> bytes:
+        """Derive a key from `secret` by HKDF, bound to the scope, `purpose` and `fields`."""
         return HKDF(hashes.SHA256(), KEY_BYTES, salt=None, info=self.digest(purpose, *fields)).derive(secret)
 
 
-@lru_cache(maxsize=4096)  # the sites of one process all check the same signatures, and a cohort's cards recur
+@lru_cache(maxsize=4096)  # simulated sites in one process check the same signatures, round after round
 def is_signed(identity: bytes, signature: bytes, statement: bytes) -> bool:
+    """Return whether `signature` is a valid Ed25519 signature on `statement` by the public key `identity`."""
     try:
         Ed25519PublicKey.from_public_bytes(identity).verify(signature, statement)
     except InvalidSignature:
@@ -54,10 +65,11 @@ def is_signed(identity: bytes, signature: bytes, statement: bytes) -> bool:
 
 
 def shared_secret(private: X25519PrivateKey, public: bytes, owner: str) -> bytes:
+    """Return the X25519 secret shared with the site `owner`. Raise `Violation` if its public key is degenerate."""
     try:
         return private.exchange(X25519PublicKey.from_public_bytes(public))
     except ValueError:
-        raise Violation(f"the key of {owner} gives a secret of all zeros") from None
+        raise Violation(f"the key of {owner} gives a secret of all zeros", code="degenerate-key") from None
 
 
 def public_bytes(key: X25519PrivateKey | Ed25519PrivateKey) -> bytes:
@@ -69,7 +81,7 @@ def identity_path(state: Path, site: str) -> Path:
 
 
 def own_identity(state: Path, site: str) -> Ed25519PrivateKey:
-    """Return the site's signing key from its state folder, and make it there if there is none."""
+    """Return the site's private signing key from its state folder, creating the key on first use."""
     path = identity_path(state, site)
     if not path.exists():
         make_folder(path.parent)
@@ -90,5 +102,7 @@ def read_identity(path: Path) -> Ed25519PrivateKey:
     except (FileNotFoundError, ValueError, TypeError):
         key = None
     if not isinstance(key, Ed25519PrivateKey):
-        raise UsageError(f"{path} is not the identity key that Umbel wrote. Restore it from a copy.")
+        raise UsageError(
+            f"{path} is not the identity key that Umbel wrote. Restore it from a copy.", code="bad-identity-key"
+        )
     return key

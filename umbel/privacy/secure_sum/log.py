@@ -1,4 +1,4 @@
-"""The server's durable count of attempts, and what a run can say of its secure sums."""
+"""The server's durable record of a run's secure sums, and the statement of what they hid."""
 
 from typing import Any
 
@@ -10,16 +10,22 @@ _KEY = "secure_aggregation"
 
 
 class SumLog:
-    """Keeps its part of the run's status. Unlike the checkpoint, that is never rolled back."""
+    """Counts a run's attempts at a secure sum, and records the weakest conditions under which any was made.
+
+    The record is in the run's status file, which unlike the checkpoint is never rolled back. So an attempt's number is
+    never used twice.
+    """
 
     def __init__(self, run: RunLog) -> None:
         self._run = run
 
     def begin(self, *, roster: str, demanded: bool, provisioned: bool) -> int:
-        """Commit to the next attempt's number, and return it.
+        """Record a new attempt on disk, and return its number.
 
-        `demanded` says whether every site's policy demands the sum, and `provisioned` whether the roster has a key that
-        its site didn't make itself.
+        Args:
+            roster: The fingerprint of the roster that the sites have pinned, or "" for none.
+            demanded: Whether every site's policy demands secure aggregation.
+            provisioned: Whether the roster has a key that its site didn't make itself.
         """
         before = self._saved()
         number = before["attempts"] + 1
@@ -29,7 +35,7 @@ class SumLog:
         return number
 
     def describe(self, config: Config) -> list[str]:
-        """Return what the server could and could not see."""
+        """Return the paragraphs of the run's privacy statement that say what the server could and could not see."""
         limits = Thresholds.of(config)
         saved = self._saved()
         beside = "" if config.privacy.on else ", counts of examples, buffers and training metrics"
@@ -44,20 +50,15 @@ class SumLog:
             "lies can do so exactly, by repeating a round without one site or with its state rolled back. Only noise "
             "stops that."
         )
+        always_pinned = bool(saved["rosters"]) and all(saved["rosters"])
         reasons = {
             "the sites didn't agree on each round's survivors": not limits.lying,
-            "the coordinator listed the sites' keys, and so could have invented peers": not all(
-                saved["rosters"] or [""]
-            ),
+            "the coordinator listed the sites' keys, and so could have invented peers": not always_pinned,
             "whoever provisioned the federation has seen keys in its roster": saved["provisioned"],
             "not every site's policy demands secure aggregation": not saved["demanded"],
         }
-        if open_ways := [reason for reason, applies in reasons.items() if applies]:
-            return [
-                seen,
-                f"The masks hold against a server that follows the protocol, but {'; '.join(open_ways)}.",
-                limit,
-            ]
+        if caveats := "; ".join(reason for reason, applies in reasons.items() if applies):
+            return [seen, f"The masks hold against a server that follows the protocol, but {caveats}.", limit]
         return [
             seen,
             "A server that lies can't take the masks off either. Every site says that its policy demands them, and "

@@ -1,4 +1,4 @@
-"""Integers modulo a power of two: adding masks to them, and packing them."""
+"""Vectors of integers modulo a power of two: adding pseudorandom masks to them, and packing them into bytes."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
@@ -12,19 +12,19 @@ from umbel.common.wire.binary import Bytes, Reader
 
 Int64 = NDArray[np.int64]
 
-_CHUNK_BYTES = 1 << 17  # of a mask at a time, which then stays in the processor's cache
+_CHUNK_BYTES = 1 << 17  # a mask is generated in chunks that fit the processor's cache
 _ZEROS = memoryview(bytes(_CHUNK_BYTES))
 
 
 class Block(NamedTuple):
-    """A run of `size` integers modulo 2**bits."""
+    """The layout of one part of a masked vector: `size` integers, each modulo 2**bits."""
 
     size: int
     bits: int
 
     @property
     def word(self) -> np.dtype[Any]:
-        """The narrowest unsigned type that holds them. Its own overflow is a multiple of the modulus."""
+        """The narrowest unsigned dtype that holds `bits` bits. Overflow in that dtype leaves the residues right."""
         return np.dtype(f"<u{next(width for width in (1, 2, 4, 8) if 8 * width >= self.bits)}")
 
     @property
@@ -33,10 +33,10 @@ class Block(NamedTuple):
 
 
 class Residues:
-    """One site's input, or a sum of inputs."""
+    """A vector of modular integers, in blocks of different widths: one site's input, or a sum of inputs."""
 
     def __init__(self, blocks: Sequence[Block], values: Iterable[NDArray[Any]] | None = None) -> None:
-        """Take a copy of the integers of each block, or start from zeros."""
+        """Copy `values`, which has an array of integers for each block. Without `values`, start from zeros."""
         self._blocks = blocks
         if values is None:
             self._words = [np.zeros(block.size, block.word) for block in blocks]
@@ -66,7 +66,7 @@ class Residues:
             words += more
 
     def mask(self, key: bytes, *, subtract: bool = False) -> None:
-        """Add the AES-256-CTR stream of `key`, which must be the key of no other mask."""
+        """Add a mask in place, or subtract it. The mask is the AES-256-CTR stream of `key`, so each needs a new key."""
         stream = Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor()
         buffer = bytearray(_CHUNK_BYTES + 16)
         operation = np.subtract if subtract else np.add
@@ -78,7 +78,7 @@ class Residues:
                 operation(part, np.frombuffer(buffer, words.dtype, len(part)), out=part)
 
     def signed(self) -> list[Int64]:
-        """Return each block's integers, from minus half the modulus up to just under half."""
+        """Return each block as signed integers, in the range from -2**(bits - 1) to 2**(bits - 1) - 1."""
         return [
             ((words << block.spare_bits).view(f"<i{words.itemsize}") >> block.spare_bits).astype(np.int64)
             for block, words in zip(self._blocks, self._words, strict=True)

@@ -1,4 +1,8 @@
-"""The protocol's messages, and what each signature and key in them is bound to. docs/formats.md has their bytes."""
+"""The secure sum's messages, and what each signature and key is bound to. docs/formats.md gives their bytes.
+
+The labels "card", "kit" and "box" go into hashes, and so can never change. They stand for a site's signed keys, its
+round keys and an encrypted share.
+"""
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,16 +19,16 @@ from umbel.privacy.secure_sum.shamir import SHARE_BYTES
 from umbel.privacy.secure_sum.thresholds import MAX_SITES
 
 ENCRYPTED_SHARE_BYTES = 2 * SHARE_BYTES + 16  # a share of the mask key, one of the self seed, and the tag
-NO_SHARE = b"\xff" * SHARE_BYTES  # for a box that didn't open; it is above the field's prime
+NO_SHARE = b"\xff" * SHARE_BYTES  # stands for a share that failed to decrypt; it is above the field's prime
 _SIGNED_PAIR = f"{KEY_BYTES}s{KEY_BYTES}s{SIGNATURE_BYTES}s"
 
 
 class SignedKeys(NamedTuple):
-    """A site's name and keys for a run, as it gives them when it joins."""
+    """A site's name and public keys for a whole run, signed with its identity key. A site sends them when it joins."""
 
     name: str
-    identity: bytes  # its Ed25519 key
-    channel: bytes  # its X25519 key, under which its peers seal shares
+    identity: bytes  # the Ed25519 key that verifies the site's signatures
+    channel: bytes  # the X25519 key to which peers encrypt their shares for this site
     signature: bytes
 
     @classmethod
@@ -35,18 +39,22 @@ class SignedKeys(NamedTuple):
         return sized(self.name.encode()) + self.identity + self.channel + self.signature
 
     def statement(self, scope: Scope) -> bytes:
+        """Return the digest that `signature` signs."""
         return scope.digest("card", self.name.encode(), self.identity, self.channel)
 
     def verify(self, scope: Scope) -> None:
         if not is_signed(self.identity, self.signature, self.statement(scope)):
-            raise Violation(f"the card of {self.name} has a bad signature, or is for another run or roster")
+            raise Violation(
+                f"the keys of {self.name} have a bad signature, or are for another run or roster",
+                code="bad-keys-signature",
+            )
 
 
 class RoundKeys(NamedTuple):
-    """The public part of a site's secrets for one attempt."""
+    """The public keys that a site draws for one attempt at a sum, and a hash of its self-mask seed, all signed."""
 
-    mask_key: bytes  # X25519
-    sealing_key: bytes  # X25519. Its secret is never stored, so a site can't open its own boxes later.
+    mask_key: bytes  # X25519, for agreeing on pairwise masks
+    sealing_key: bytes  # X25519, for encrypting shares. The private key is never stored, so the sender can't decrypt.
     seed_hash: bytes
     signature: bytes
 
@@ -57,7 +65,11 @@ class RoundKeys(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Attempt:
-    """One try at a round's sum. Sites are known by their index in `cards`, which are in the order of the names."""
+    """The public settings of one attempt at a round's secure sum, and the hashes and keys derived from them.
+
+    A round that is retried gets a new attempt with a higher `number`. The protocol refers to a site by its index in
+    `sites`, which is sorted by name.
+    """
 
     scope: Scope
     plan: bytes  # the plan's digest, which covers the settings of any noise
@@ -85,40 +97,61 @@ class Attempt:
         return self.scope.digest("seed", self.digest, seed)
 
     def kit_statement(self, index: int, keys: RoundKeys) -> bytes:
+        """Return the digest that the site at `index` signs to vouch for its round keys."""
         return self.scope.digest("kit", self.digest, varint(index), keys.mask_key, keys.sealing_key, keys.seed_hash)
 
     def verify_round_keys(self, index: int, keys: RoundKeys) -> None:
         signed = self.sites[index]
         if not is_signed(signed.identity, keys.signature, self.kit_statement(index, keys)):
-            raise Violation(f"the kit of {signed.name} has a bad signature, or is for another attempt")
+            raise Violation(
+                f"the round keys of {signed.name} have a bad signature, or are for another attempt",
+                code="bad-round-keys-signature",
+            )
 
     def share_cipher(self, secret: bytes, sender: int, receiver: int, keys: RoundKeys) -> ChaCha20Poly1305:
-        """Return the cipher of one peer's shares of a kit. `secret` is that of the sealing key and its channel key."""
+        """Return the cipher for the Shamir shares that the site `sender` gives to the site `receiver`.
+
+        `keys` are the sender's round keys. `secret` is the X25519 secret between the sender's sealing key and the
+        receiver's channel key.
+        """
         names = (self.sites[index].name.encode() for index in (sender, receiver))
         return ChaCha20Poly1305(self.scope.derive(secret, "box", self.digest, *names, keys.mask_key, keys.sealing_key))
 
     def view(self, shown: Iterable[Bytes], round_keys: Mapping[int, RoundKeys]) -> bytes:
-        """Return the digest of all that a site trains and masks by. `shown` covers the model and the codec's state."""
+        """Return the digest of all that the server has shown a site: the attempt, the round keys and `shown`.
+
+        `shown` covers the model and the codec's state. Masks and signatures are bound to this digest, so the server
+        gains nothing by showing different things to different sites.
+        """
         return self.scope.digest("view", self.digest, encode_round_keys(round_keys), *shown)
 
     def self_key(self, seed: bytes) -> bytes:
+        """Return the key of a site's self mask, which hides its input even if its pairwise masks are revealed."""
         return self.scope.derive(seed, "self mask", self.digest)
 
     def pair_key(self, secret: bytes, view: bytes, one: int, other: int) -> bytes:
-        """Return the key of two sites' mask. Under different views they get different keys, and the sum is noise."""
+        """Return the key of the mask that two sites share, which one adds and the other subtracts.
+
+        If the two sites were shown different views, their keys differ, the masks don't cancel and the sum is noise.
+        """
         return self.scope.derive(secret, "pair mask", view, *map(varint, sorted((one, other))))
 
     def survivors_statement(self, view: bytes, survivors: Sequence[int]) -> bytes:
+        """Return the digest that a site signs to agree on the list of survivors."""
         return self.scope.digest("survivors", view, _encode_indices(survivors))
 
 
 class Survivors(NamedTuple):
-    """The body of an instruction to agree. One to unmask has the signatures and the site's boxes too."""
+    """The server's list of the sites whose masked inputs are in the sum.
+
+    It is the body of the request to sign the list. The request to unmask also fills in the peers' signatures on the
+    list, and the shares that the peers encrypted for the receiving site.
+    """
 
     attempt: int
     indices: list[int]
     signatures: Mapping[int, bytes] = {}
-    encrypted_shares: bytes = b""  # from each other kit, in order
+    encrypted_shares: bytes = b""  # from each peer that sent round keys, in the order of their indices
 
     @classmethod
     def decode(cls, raw: Bytes) -> Self:
@@ -142,8 +175,9 @@ def read_round_keys(reader: Reader) -> dict[int, RoundKeys]:
 
 
 def require_distinct(what: str, values: Sequence[object]) -> None:
+    """Raise `Violation` if two of `values` are equal. `what` names the kind of value, such as "name"."""
     if len(set(values)) < len(values):
-        raise Violation(f"{what} is repeated")
+        raise Violation(f"a {what} is repeated", code=f"repeated-{what.replace(' ', '-')}")
 
 
 def _encode_indices(indices: Sequence[int]) -> bytes:
@@ -153,11 +187,11 @@ def _encode_indices(indices: Sequence[int]) -> bytes:
 def _read_indices(reader: Reader) -> list[int]:
     indices = [reader.varint() for _ in range(_read_count(reader))]
     if any(one >= other for one, other in itertools.pairwise(indices)):
-        raise Violation("a site is repeated in a list, or out of order")
+        raise Violation("a site is repeated in a list, or out of order", code="unordered-list")
     return indices
 
 
 def _read_count(reader: Reader) -> int:
     if (count := reader.varint()) > MAX_SITES:
-        raise Violation(f"a list has {count} sites, and the limit is {MAX_SITES}")
+        raise Violation(f"a list has {count} sites, and the limit is {MAX_SITES}", code="too-many-sites")
     return count

@@ -1,7 +1,8 @@
-"""From real numbers to the integers of a masked sum, and back.
+"""Fixed-point encoding: from a site's real numbers to the integers of a masked sum, and back.
 
-A sum has two blocks. The update's has a step and a width that the server picks for the round, and only the sum has to
-fit in it. The wide block holds all else at a fixed step, and starts with a checksum that shows if the first wrapped.
+A sum has two blocks. The first holds the update, with a step and a bit width that the server picks for the round. Only
+the sum has to fit in that width, not each site's input. The second, wide block has 64 bits and a fixed step. It holds a
+checksum, which shows whether the first block overflowed (wrapped), and then all the other numbers.
 """
 
 import secrets
@@ -26,11 +27,11 @@ _CHUNK = 1 << 18
 
 
 class OutOfRange(ArithmeticError):
-    """A number is too large for a sum, or is not finite."""
+    """The error raised when a number is too large for a masked sum, or is not finite."""
 
 
 class Format(NamedTuple):
-    """Integers modulo 2**bits, of which 1 stands for `step`."""
+    """A fixed-point format: integers modulo 2**bits, where the integer 1 stands for the real number `step`."""
 
     bits: int
     step: float
@@ -40,7 +41,7 @@ WIDE = Format(64, 2.0**-26)
 
 
 class Total(NamedTuple):
-    """A round's sum."""
+    """A round's unmasked sum: the update, the other numbers such as counts, and whether the update overflowed."""
 
     update: Int64  # in steps of the round's format
     others: Tensor
@@ -48,11 +49,12 @@ class Total(NamedTuple):
 
 
 def blocks_of(size: int, bits: int, others: int) -> list[Block]:
+    """Return the layout of a sum: `size` update entries of `bits` bits, then a checksum and `others` wide numbers."""
     return [Block(size, bits), Block(1 + others, WIDE.bits)]
 
 
 def to_integers(values: Tensor, generator: torch.Generator | None = None) -> Tensor:
-    """Round float64 `values`, which are used up. With a generator it rounds at random, and so without bias."""
+    """Round float64 `values` to int64, overwriting the input. With a generator, round stochastically, without bias."""
     if not all_finite(values) or (len(values) and max(map(abs, torch.aminmax(values))) >= _LARGEST):
         raise OutOfRange()
     if generator is None:
@@ -61,16 +63,17 @@ def to_integers(values: Tensor, generator: torch.Generator | None = None) -> Ten
 
 
 def site_input(update: Tensor, bits: int, others: Tensor) -> Residues:
-    """Return what a site masks. `update` holds integers, and `others` real numbers."""
+    """Return a site's vector before masking: the integer `update`, its checksum, and `others` in fixed point."""
     integers = update.numpy()
     wide = np.concatenate([[_checksum(integers)], to_integers(others / WIDE.step).numpy()])
     return Residues(blocks_of(len(update), bits, len(others)), [integers, wide])
 
 
 def spoiled_input(blocks: Sequence[Block]) -> Residues:
-    """Return random integers, for a site whose numbers are out of range. The whole sum then shows as wrapped.
+    """Return random integers, which a site sends if its numbers are out of range. The sum's checksum then fails.
 
-    A refusal would tell the server of this site alone, and it could find an entry by trying one step after another.
+    A refusal would tell the server something about this one site: by trying one step size after another, the server
+    could measure an entry of the site's update.
     """
     values = Residues(blocks)
     values.mask(secrets.token_bytes(KEY_BYTES))
@@ -78,19 +81,21 @@ def spoiled_input(blocks: Sequence[Block]) -> Residues:
 
 
 def read_total(blocks: Sequence[Int64]) -> Total:
+    """Decode the two blocks of an unmasked sum, and use the checksum to tell whether the update overflowed."""
     update, wide = blocks
     return Total(update, torch.from_numpy(wide[1:] * WIDE.step), wrapped=bool(_checksum(update) != wide[0]))
 
 
 def _checksum(integers: Int64) -> np.int64:
-    """Return a random linear form modulo 2**64, which is the wide block's own modulus, so its sum tells no more.
+    """Return the dot product of `integers` with fixed pseudorandom coefficients, modulo 2**64.
 
-    A wrap of a block of b bits leaves it unchanged with a chance of about 2**(b - 64).
+    The checksum is linear, so the sites' checksums add up to that of the true sum, and reveal no more than that sum. An
+    overflow in a block of b bits goes unnoticed with a probability of about 2**(b - 64).
     """
-    starts = range(0, len(integers), _CHUNK)
-    parts = [
-        part @ _coefficients(start)[: len(part)] for start in starts for part in [integers[start : start + _CHUNK]]
-    ]
+    parts = []
+    for start in range(0, len(integers), _CHUNK):
+        part = integers[start : start + _CHUNK]
+        parts.append(part @ _coefficients(start)[: len(part)])
     return np.array(parts, np.int64).sum()
 
 

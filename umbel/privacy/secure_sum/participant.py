@@ -1,4 +1,4 @@
-"""A site's side of the protocol. It trusts nothing that the server says."""
+"""A site's side of the secure sum. The site checks everything that the server sends, since the server may lie."""
 
 import secrets
 from collections.abc import Mapping, Sequence
@@ -31,19 +31,26 @@ from umbel.privacy.secure_sum.record import Record
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import Thresholds
 
-_NONCE = bytes(12)  # each key seals one box
+_NONCE = bytes(12)  # a fixed nonce is safe, since each key encrypts only one message
 
 
 class StaleKeys(UmbelError):
-    """The server goes by a card that the site no longer has, so the site must join again."""
+    """The error raised when the server refers to keys that the site no longer has. The site must join again."""
 
 
 class Unrepeatable(UmbelError):
-    """The site can't give again the input that it has made, and must give no other under the same masks."""
+    """The error raised when a site is asked again for a masked input that it can't reproduce exactly.
+
+    The site must send nothing else, since two inputs under the same masks would reveal their difference.
+    """
 
 
 class InputRequest(NamedTuple):
-    """The protocol's part of an instruction to train."""
+    """What a site needs from the server's instruction in order to mask its input.
+
+    `attempt` is the attempt's number, and `round_keys` has each site's keys by its index. `shown` is the other data
+    that the masks are bound to, such as the model's digest.
+    """
 
     instruction: Instruction
     attempt: int
@@ -52,9 +59,10 @@ class InputRequest(NamedTuple):
 
 
 class Participant:
-    """Answers one instruction for one site. The caller holds a lock on the record at `path`.
+    """Carries out one step of the secure sum for one site. The caller must hold a lock on the record at `path`.
 
-    A repeat of a step gets the same bytes, and anything else for a step that is done gets a `Violation`.
+    The site's progress is saved in that record. So a repeated request gets the same reply, even after a restart, and a
+    different request for a step that is already done raises `Violation`.
     """
 
     def __init__(
@@ -77,16 +85,19 @@ class Participant:
         self._channel = X25519PrivateKey.from_private_bytes(self._record.channel)
 
     def signed_keys(self) -> SignedKeys:
+        """Return the site's public keys for this run, signed with its identity key."""
         signed = SignedKeys(self._name, public_bytes(self._identity), public_bytes(self._channel), b"")
         return signed._replace(signature=self._identity.sign(signed.statement(self._scope)))
 
     def round_keys(self, instruction: Instruction, body: bytes) -> bytes:
-        """Draw the attempt's secrets, and return the signed kit with a box of shares for each peer."""
+        """Draw the site's secrets for an attempt. Return its signed round keys, and encrypted shares for each peer."""
         attempt = self._decode(instruction, body)
         if attempt.digest == self._record.digest:
             return self._record.kit
         if attempt.number <= self._record.attempt:
-            raise Violation(f"attempt {attempt.number} is not past this site's last, {self._record.attempt}")
+            raise Violation(
+                f"attempt {attempt.number} is not past this site's last, {self._record.attempt}", code="old-attempt"
+            )
         self._check_cohort(attempt.sites)
         own = self._index(attempt)
         mask_key = X25519PrivateKey.generate()
@@ -115,32 +126,34 @@ class Participant:
             seed=seed,
             own_share=seed_shares[own],
         )
-        self._keep(record)
+        self._save(record)
         return record.kit
 
     def check_input(self, request: InputRequest) -> Attempt:
-        """Refuse an instruction to train that the site would not mask an input for."""
+        """Raise `Violation` unless the site may mask an input for `request`. Return the attempt that it belongs to."""
         attempt = self._current(request.instruction, request.attempt)
         round_keys = request.round_keys
         seen = request.instruction.token, attempt.view(request.shown, round_keys)
         if self._record.sent and seen != (self._record.token, self._record.view):
-            raise Violation("this site has given an input under this kit, and gives no second")
+            raise Violation(
+                "this site has given an input under these round keys, and gives no second", code="second-input"
+            )
         if any(index >= len(attempt.sites) for index in round_keys):
-            raise Violation("a kit is from a stranger to this attempt")
+            raise Violation("some round keys are from a site that is not in this attempt", code="unknown-site")
         if round_keys.get(self._index(attempt)) != RoundKeys.read(Reader(self._record.kit)):
-            raise Violation("this site's own kit is not among the kits")
-        _require_enough(len(round_keys), "kits", attempt)
-        require_distinct("a mask key", [keys.mask_key for keys in round_keys.values()])
+            raise Violation("the list of round keys lacks this site's own", code="own-keys-missing")
+        _require_enough(len(round_keys), "sites with round keys", attempt)
+        require_distinct("mask key", [keys.mask_key for keys in round_keys.values()])
         for index, keys in round_keys.items():
             attempt.verify_round_keys(index, keys)
         return attempt
 
     def mask(self, request: InputRequest, values: Residues) -> bytes:
-        """Add the masks to `values`, and return them packed."""
+        """Add the site's self mask and pairwise masks to `values` in place, and return the result as bytes."""
         attempt = self.check_input(request)
         record = self._record
         if not record.seed:
-            raise Unrepeatable("this attempt is over, and its secrets are erased")
+            raise Unrepeatable("this attempt is over, and its secrets are erased", code="secrets-erased")
         own = self._index(attempt)
         view = attempt.view(request.shown, request.round_keys)
         mask_key = X25519PrivateKey.from_private_bytes(record.mask_key)
@@ -151,9 +164,11 @@ class Participant:
                 values.mask(attempt.pair_key(secret, view, own, peer), subtract=own > peer)
         masked = values.pack()
         sent = self._scope.digest("input", masked)
-        if record.sent not in (b"", sent):  # the difference of the two would be bare
-            raise Unrepeatable("its first input under this kit is lost, and it gives no second")
-        self._keep(
+        if record.sent not in (b"", sent):  # the masks would cancel in the difference of the two inputs
+            raise Unrepeatable(
+                "its first input under these round keys is lost, and it gives no second", code="input-lost"
+            )
+        self._save(
             replace(
                 record,
                 token=request.instruction.token,
@@ -165,17 +180,21 @@ class Participant:
         return masked
 
     def agree(self, instruction: Instruction, body: bytes) -> bytes:
-        """Return a signature on the list of survivors. A site signs one list in an attempt."""
+        """Return the site's signature on the list of survivors. A site signs only one list in an attempt."""
         survivors = Survivors.decode(body)
         attempt = self._current(instruction, survivors.attempt)
-        self._keep(self._bound_to(attempt, survivors.indices))
+        self._save(self._with_survivors(attempt, survivors.indices))
         return self._identity.sign(attempt.survivors_statement(self._record.view, survivors.indices))
 
     def unmask(self, instruction: Instruction, body: bytes) -> bytes:
-        """Return a share for each kit: of its seed if that site is a survivor, and of its mask key if not."""
+        """Return this site's Shamir share of one secret of each site, and erase its own secrets for the attempt.
+
+        The share is of a survivor's self-mask seed, or of a dropout's mask key. It is never of both, because the two
+        together would unmask that site's input.
+        """
         survivors = Survivors.decode(body)
         attempt = self._current(instruction, survivors.attempt)
-        record = self._bound_to(attempt, survivors.indices)
+        record = self._with_survivors(attempt, survivors.indices)
         if record.shares:
             return record.shares
         if self._thresholds.lying:
@@ -196,54 +215,68 @@ class Participant:
                 both = 2 * NO_SHARE
             shares.append(both[shamir.SHARE_BYTES :] if peer in survivors.indices else both[: shamir.SHARE_BYTES])
         encrypted_shares.finish()
-        self._keep(record.finished(b"".join(shares)))
+        self._save(record.finished(b"".join(shares)))
         return self._record.shares
 
     def _check_cohort(self, sites: Sequence[SignedKeys]) -> None:
+        """Raise unless the attempt's sites are distinct, verified and enough, and include this site's current keys."""
         names = [signed.name for signed in sites]
-        require_distinct("a name", names)
-        require_distinct("a key", [key for signed in sites for key in (signed.identity, signed.channel)])
+        require_distinct("name", names)
+        require_distinct("key", [key for signed in sites for key in (signed.identity, signed.channel)])
         if names != sorted(names) or self._name not in names:
-            raise Violation("the cohort is out of order, or lacks this site")
+            raise Violation("the cohort is out of order, or lacks this site", code="bad-cohort")
         if self.signed_keys() not in sites:
-            raise StaleKeys()
+            raise StaleKeys(code="stale-keys")
         if flaw := replace(self._thresholds, sites=len(sites)).flaw():
-            raise Violation(flaw)
+            raise Violation(flaw, code="unsafe-threshold")
         for signed in sites:
             if self._roster and not self._roster.lists(signed.name, signed.identity):
-                raise Violation(f"{signed.name} is a stranger: this site's roster doesn't have it with that key")
+                raise Violation(f"{signed.name} is not in this site's roster with that key", code="not-in-roster")
             signed.verify(self._scope)
 
-    def _bound_to(self, attempt: Attempt, survivors: list[int]) -> Record:
-        """Return the record with this list of survivors, if the site can take it."""
+    def _with_survivors(self, attempt: Attempt, survivors: list[int]) -> Record:
+        """Check the server's list of survivors, and return a copy of the site's record that commits to that list."""
         record = self._record
         if not record.sent:
-            raise Violation("this site has given no input in this attempt")
+            raise Violation("this site has given no input in this attempt", code="no-input")
         if record.survivors not in (None, survivors):
-            raise Violation("this site has taken another list of survivors, and never gives both shares of a peer")
+            raise Violation(
+                "this site has taken another list of survivors, and never gives both shares of a peer",
+                code="second-survivors-list",
+            )
         if self._index(attempt) not in survivors:
-            raise Violation("the list of survivors lacks this site")
+            raise Violation("the list of survivors lacks this site", code="not-a-survivor")
         if not read_round_keys(Reader(record.kits)).keys() >= set(survivors):
-            raise Violation("the list of survivors has a site that this one didn't mask against")
+            raise Violation(
+                "the list of survivors has a site that this one didn't mask against", code="unknown-survivor"
+            )
         _require_enough(len(survivors), "survivors", attempt)
         return replace(record, survivors=survivors)
 
     def _require_agreement(self, attempt: Attempt, survivors: Survivors) -> None:
+        """Raise `Violation` unless a threshold of survivors signed the same list and view as this site."""
         if self._record.survivors is None:
-            raise Violation("this site has not signed the list of survivors")
+            raise Violation("this site has not signed the list of survivors", code="survivors-not-signed")
         statement = attempt.survivors_statement(self._record.view, survivors.indices)
         for index, signature in survivors.signatures.items():
             if index not in survivors.indices or not is_signed(attempt.sites[index].identity, signature, statement):
-                raise Violation("the list of survivors has a bad signature, or one for another list or model")
+                raise Violation(
+                    "the list of survivors has a bad signature, or one for another list or model",
+                    code="bad-survivors-signature",
+                )
         _require_enough(len(survivors.signatures), "signatures on the list of survivors", attempt)
 
     def _current(self, instruction: Instruction, number: int) -> Attempt:
+        """Return the attempt that the site last drew round keys for. Raise if the instruction is for another."""
         record = self._record
         if not record.attempt:
-            raise StaleKeys()
+            raise StaleKeys(code="stale-keys")
         attempt = self._decode(instruction, record.request)
         if number != record.attempt or attempt.digest != record.digest:
-            raise Violation(f"this site's kit is for attempt {record.attempt}, in round {record.round}, and no other")
+            raise Violation(
+                f"this site's round keys are only for attempt {record.attempt}, in round {record.round}",
+                code="wrong-attempt",
+            )
         return attempt
 
     def _decode(self, instruction: Instruction, raw: bytes) -> Attempt:
@@ -255,7 +288,7 @@ class Participant:
     def _index(self, attempt: Attempt) -> int:
         return [signed.name for signed in attempt.sites].index(self._name)
 
-    def _keep(self, record: Record) -> None:
+    def _save(self, record: Record) -> None:
         if record != self._record:
             record.save(self._path)
             self._record = record
@@ -263,4 +296,4 @@ class Participant:
 
 def _require_enough(count: int, what: str, attempt: Attempt) -> None:
     if count < attempt.threshold:
-        raise Violation(f"{count} {what} are fewer than the threshold of {attempt.threshold}")
+        raise Violation(f"{count} {what} are fewer than the threshold of {attempt.threshold}", code="below-threshold")

@@ -1,4 +1,4 @@
-"""What a site keeps of the protocol. Each decision is on its disk before the reply that rests on it leaves."""
+"""A site's saved state in the secure sum. Each decision is on disk before the reply that depends on it is sent."""
 
 import secrets
 from dataclasses import asdict, dataclass, replace
@@ -16,30 +16,33 @@ RECORD_FORMAT = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Record:
-    """A site's channel key for a run, and how far its latest attempt has come."""
+    """A site's private channel key for a run, and its secrets and replies in its latest attempt at a secure sum.
+
+    The fields' names are the keys of the stored file, and so can't change.
+    """
 
     channel: bytes
-    # From the kit on:
+    # Set when the site sends its round keys:
     attempt: int = 0
     round: int = 0
     request: bytes = b""  # the attempt as the server sent it
     digest: bytes = b""  # of the attempt
-    kit: bytes = b""  # the reply
+    kit: bytes = b""  # the reply: the site's round keys and encrypted shares
     mask_key: bytes = b""
     seed: bytes = b""
     own_share: bytes = b""  # of the seed
-    # From the input on:
+    # Set when the site sends its masked input:
     token: bytes = b""  # of the instruction to train
     view: bytes = b""
-    kits: bytes = b""
+    kits: bytes = b""  # the round keys of all the sites
     sent: bytes = b""  # digest of the masked input
-    # From the first list of survivors on:
+    # Set when the site first accepts a list of survivors:
     survivors: list[int] | None = None
     shares: bytes = b""  # the reply to the instruction to unmask
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Read the record, or make one with a new channel key. Kits from before that key are then void."""
+        """Read the record at `path`, or create one with a new channel key if the file doesn't exist."""
         if path.exists():
             return cls(**load_state(path, version=RECORD_FORMAT))
         record = cls(channel=secrets.token_bytes(KEY_BYTES))
@@ -51,15 +54,15 @@ class Record:
         save_state(path, fields, version=RECORD_FORMAT, mode=PRIVATE)
 
     def finished(self, shares: bytes) -> Self:
-        """Return the record after the last step, without the attempt's secrets."""
+        """Return a copy of the record that holds the last step's reply, `shares`, and has no secrets of the attempt."""
         return replace(self, shares=shares, mask_key=b"", seed=b"", own_share=b"")
 
 
 def erase_unfinished_attempts(folder: Path) -> None:
-    """Erase the secrets of each attempt in a run's folder that never reached its last step. Call it when the run ends.
+    """Erase the secrets of each attempt in a run's folder that never reached its last step. Call this as a run ends.
 
-    A site that drops out of the last round gets no further attempt whose secrets would replace those. The record keeps
-    the attempt's number, so the site still refuses to begin that attempt or an earlier one again.
+    A site that drops out of the last round gets no further attempt to overwrite its secrets. The record keeps the
+    attempt's number, so the site still refuses to begin that attempt or an earlier one again.
     """
     for path in folder.glob("*.secure"):
         with FileLock(path.with_suffix(".lock")):

@@ -17,11 +17,14 @@ _HexKey = Annotated[str, StringConstraints(strip_whitespace=True, to_lower=True,
 
 
 class IdentityRoster(Settings):
-    """A `roster.toml`."""
+    """The contents of `roster.toml`: each site's name and public identity key.
+
+    A site that pins a roster joins a secure sum only with the peers listed there, so the server can't invent peers.
+    """
 
     format: int = Field(ROSTER_FORMAT, ge=1, le=ROSTER_FORMAT)
     sites: dict[str, _HexKey]
-    provisioned: tuple[str, ...] = ()  # the sites whose secret key whoever provisioned has seen
+    provisioned: tuple[str, ...] = ()  # the sites whose private key was made by `umbel provision`, not by the site
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -37,7 +40,7 @@ class IdentityRoster(Settings):
         try:
             return parse(cls, table)
         except UsageError as error:
-            raise UsageError(f"{path} is not a roster that this Umbel can read. {error}") from None
+            raise UsageError(f"{path} is not a roster that this Umbel can read. {error}", code="bad-roster") from None
 
     def write(self, path: Path) -> None:
         table = {
@@ -48,11 +51,12 @@ class IdentityRoster(Settings):
         write_atomic(path, tomli_w.dumps(table).encode())
 
     def lists(self, name: str, identity: bytes) -> bool:
+        """Return whether the roster has the site `name` with the public key `identity`."""
         return self.sites.get(name) == identity.hex()
 
     @property
     def fingerprint(self) -> str:
-        """The SHA-256 of the names, keys and marks, in groups to read aloud. The file's order and form don't count."""
+        """A SHA-256 of the roster's contents, for operators to compare. The file's order and layout don't affect it."""
         hasher = hashes.Hash(hashes.SHA256())
         hasher.update(json.dumps(["umbel roster", sorted(self.sites.items()), *sorted(self.provisioned)]).encode())
         return hasher.finalize().hex("-", 4)

@@ -1,4 +1,7 @@
-"""How the server picks each round's step and width, from public settings and the sums that it has seen."""
+"""How the server picks the fixed-point format of each round's secure sum, from public settings and earlier sums.
+
+A step that is too coarse loses precision, and one that is too fine makes the sum overflow (wrap).
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -17,21 +20,22 @@ _WIDENING = 1.25
 
 
 class Scale(ABC):
-    """Gives a round's format, and learns from its sum. The checkpoint keeps `state`."""
+    """A rule that picks each round's fixed-point format from the earlier sums. `state` is saved in the checkpoint."""
 
     def __init__(self) -> None:
         self.state: State = {}
 
     @abstractmethod
-    def format(self) -> Format: ...
+    def format(self) -> Format:
+        """Return the step and the bit width for the next sum."""
 
     @abstractmethod
     def observe(self, total: Total) -> bool:
-        """Take in the sum that `format` gave, and return whether it is good enough to use."""
+        """Update the state from a sum that was made in the current format. Return whether that sum can be used."""
 
 
 class _Following(Scale):
-    """Sizes the step by the larger of the last two sums. With none to go by, it takes the wide format."""
+    """A scale whose step is proportional to the larger of the last two sums. Without those, it uses 64 bits."""
 
     def format(self) -> Format:
         size = max(self.state.get("sizes", []), default=0)
@@ -42,7 +46,7 @@ class _Following(Scale):
 
     @abstractmethod
     def _width(self) -> tuple[int, float]:
-        """Return the bits, and how many times a sum's size fits in half the modulus."""
+        """Return the bit width and the headroom, which is the ratio of half the modulus to a recent sum's size."""
 
     def _remember(self, size: float) -> None:
         self.state = {"sizes": [*self.state.get("sizes", [])[-1:], size], "sums": self.state.get("sums", 0) + 1}
@@ -52,7 +56,7 @@ class _Following(Scale):
 
 
 class PeakScale(_Following):
-    """For entries of any distribution. It leaves ample room above the largest, and uses no sum that wraps."""
+    """The scale for entries of any distribution. It leaves room above the largest, and rejects any overflowed sum."""
 
     def __init__(self, bits: int) -> None:
         super().__init__()
@@ -70,10 +74,19 @@ class PeakScale(_Following):
 
 
 class GaussianScale(_Following):
-    """For rotated entries. It leaves a few deviations of room, so that few bits do, and a few entries may wrap."""
+    """The scale for randomly rotated updates, whose entries are close to Gaussian.
+
+    It leaves room for only a few standard deviations. So few bits are needed, and a few entries may overflow.
+    """
 
     def __init__(self, bits: int, *, weighted: bool, tolerant: bool) -> None:
-        """`weighted` says that updates are multiplied by counts. Unless it is `tolerant`, it uses no sum that wraps."""
+        """Set up the scale.
+
+        Args:
+            bits: The bit width, once the sums' size has settled.
+            weighted: Whether the sites multiply their updates by counts of examples, which needs a coarser first step.
+            tolerant: Whether a sum in which a few entries overflowed may still be used.
+        """
         super().__init__()
         self._bits = bits
         self._first = Format(32, 2.0**-12 if weighted else 2.0**-22)
@@ -85,7 +98,7 @@ class GaussianScale(_Following):
     def observe(self, total: Total) -> bool:
         used = self.format()
         size = _root_mean_square(total.update)
-        guessed = not self.state  # a wrap is then far larger than the sum
+        guessed = not self.state  # the first format has so much room that one wrapped entry would swamp the sum
         if total.wrapped and (guessed or not self._tolerant or _is_saturated(size, used)):
             if used.bits < _SETTLING_BITS:
                 self.state = {"sizes": [size * used.step], "sums": _SETTLING_SUMS - 1}
@@ -102,7 +115,7 @@ class GaussianScale(_Following):
 
 
 class NoiseScale(Scale):
-    """For distributed noise, whose step is part of the guarantee. Each wrap adds a bit for the rest of the run."""
+    """The scale under distributed noise, where the privacy guarantee fixes the step. Each overflow adds one bit."""
 
     def __init__(self, least: Format) -> None:
         super().__init__()
@@ -118,12 +131,15 @@ class NoiseScale(Scale):
 
 
 def gaussian_headroom(bits: int) -> float:
-    """Return how many deviations fit in half the modulus. Past 8 bits, half of each further bit goes to room."""
+    """Return how many standard deviations of a Gaussian sum should fit in half the modulus, at this bit width.
+
+    Each bit beyond 8 is split evenly between more headroom and more precision.
+    """
     return 4 if bits <= 4 else 6 * 2 ** max(0, (bits - 8) / 2)
 
 
 def least_rotated_bits(sites: int) -> int:
-    """Return the fewest bits at which a sum is larger than the error of rounding at that many sites."""
+    """Return the smallest bit width at which a rotated sum exceeds the rounding error that `sites` sites add to it."""
     return next(bits for bits in range(4, 33) if 2 ** (bits - 1) / gaussian_headroom(bits) > 1.2 * math.sqrt(sites / 6))
 
 
@@ -132,4 +148,5 @@ def _root_mean_square(integers: Int64) -> float:
 
 
 def _is_saturated(size: float, used: Format) -> bool:
+    """Return whether a sum's root mean square, `size`, is so large that many of its entries must have overflowed."""
     return size > _SATURATED * 2 ** (used.bits - 1)

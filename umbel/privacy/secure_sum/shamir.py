@@ -27,7 +27,7 @@ def split(secret: bytes, *, count: int, threshold: int) -> list[bytes]:
 
 
 def combine(shares: Mapping[int, bytes]) -> bytes:
-    """Return the secret behind the shares, which are given by their indices. Wrong shares give wrong bytes."""
+    """Rebuild a secret from shares, keyed by their index in the result of `split`. Wrong shares go undetected."""
     weights = _lagrange_weights(tuple(index + 1 for index in shares))
     values = (int.from_bytes(share, "little") for share in shares.values())
     secret = sum(weight * value for weight, value in zip(weights, values, strict=True)) % PRIME
@@ -36,7 +36,7 @@ def combine(shares: Mapping[int, bytes]) -> bytes:
 
 @lru_cache(maxsize=16)
 def _lagrange_weights(points: tuple[int, ...]) -> list[int]:
-    """Return what each point's value counts for in the polynomial's value at 0."""
+    """Return the Lagrange coefficients that give a polynomial's value at 0 from its values at `points`."""
     weights = []
     for point in points:
         others = [other for other in points if other != point]

@@ -1,4 +1,4 @@
-"""How many sites must stay in a round, so that those who collude with the server learn nothing."""
+"""How many sites must stay in a secure sum, so that the server and colluding sites can't unmask another site."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -11,16 +11,23 @@ MAX_SITES = 300  # in one sum. Each masks against every other, so the work grows
 
 @dataclass(frozen=True, kw_only=True)
 class Thresholds:
-    """Of a round's `sites`, `threshold` can unmask the sum, and `colluders` may tell the server all that they know."""
+    """The sizes that a secure sum's security depends on.
+
+    Attributes:
+        sites: The number of sites in a round.
+        threshold: The number of sites that must stay to the end for the sum to be unmasked.
+        colluders: The most sites that are assumed to share their secrets with the server.
+        lying: Whether the server may tell sites different things. The sites then all sign the list of survivors.
+    """
 
     sites: int
     threshold: int
     colluders: int
-    lying: bool  # whether the sites agree on the survivors, which stops a server that tells them different things
+    lying: bool
 
     @classmethod
     def of(cls, config: SharedConfig) -> Self:
-        """Return a run's, with the defaults filled in."""
+        """Return the thresholds that a run's config sets, with defaults for those that it leaves unset."""
         section = config.secure_aggregation
         sites = config.clients.cohort
         lying = section.adversary == "lying"
@@ -37,10 +44,11 @@ class Thresholds:
         return self.threshold - self.colluders
 
     def assuming(self, colluders: int) -> Self:
+        """Return a copy that assumes at least `colluders` colluding sites."""
         return replace(self, colluders=max(self.colluders, colluders))
 
     def flaw(self) -> str:
-        """Return why these would not hide a site, or "" if they would."""
+        """Return the reason why these thresholds would not hide a site's input, or "" if they are safe."""
         if not LEAST_SITES <= self.sites <= MAX_SITES:
             return f"a secure sum needs from {LEAST_SITES} to {MAX_SITES} sites in a round, and this has {self.sites}"
         if self.threshold > self.sites:
@@ -55,9 +63,10 @@ class Thresholds:
         return ""
 
     def least_threshold(self) -> int:
+        """Return the smallest threshold that is safe for this many sites and colluders."""
         return max(self.colluders + 2, (self.sites + self.colluders) // 2 + 1 if self.lying else 0)
 
 
 def usual_colluders(sites: int) -> int:
-    """Return the most that are under a third of the sites, and at least one."""
+    """Return the default number of colluders: the largest count under a third of the sites, and at least one."""
     return max(1, (sites - 1) // 3)
