@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, same_bits, simulate, weights
 from umbel.privacy.adaptive import AdaptiveSum, update_multiplier
 from umbel.privacy.mechanism import Mechanism
@@ -58,7 +59,6 @@ def test_the_clip_moves_both_ways_at_no_extra_cost_and_survives_a_resume(unit):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"privacy.noise_multiplier": 1.0}, "needs more than 10 units"),
         ({"privacy.project": True}, "privacy.project=false"),
         ({"privacy.noise": "distributed", "secure_aggregation.enabled": True}, "adds a count"),
     ],
@@ -66,3 +66,8 @@ def test_the_clip_moves_both_ways_at_no_extra_cost_and_survives_a_resume(unit):
 def test_what_the_count_cannot_go_with_is_refused(changes, words):
     with pytest.raises(umbel.UsageError, match=words):
         simulate(CLIENT_DP | ADAPTIVE | changes)
+
+
+def test_a_count_that_would_spend_the_whole_budget_is_refused():
+    with raises("too-few-units-for-quantile", "privacy.clip_quantile", "10", kind=umbel.UsageError):
+        simulate(CLIENT_DP | ADAPTIVE | {"privacy.noise_multiplier": 1.0})

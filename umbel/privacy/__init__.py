@@ -1,4 +1,4 @@
-"""Differential privacy: a file for each unit, and the mechanism, the accounting and the ledger that they share.
+"""Differential privacy: the units of privacy, and the mechanism, the accounting and the ledger that they share.
 
-`import umbel` loads this file, so it imports nothing.
+This file imports nothing, because `import umbel` loads it and must stay fast.
 """

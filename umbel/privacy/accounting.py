@@ -20,13 +20,13 @@ MAX_NOISE = 1e6
 _GRID_POINTS = 50_000
 _STRIDE = 16
 
-# The orders that a site's filter watches, fixed for good: choosing them after seeing the runs would be unsound.
+# The Renyi orders of a site's privacy filter. They can never change: choosing them after seeing the runs is unsound.
 FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
 _INTEGER_ORDERS = (*range(2, 65), 96, 128, 192, 256, 512, 1024)
 
 
 class Release(NamedTuple):
-    """The settings that decide what one release costs in privacy. It is made of `steps` noised sums."""
+    """The settings that decide the privacy cost of one release, which is `steps` Poisson-sampled Gaussian sums."""
 
     noise_multiplier: float
     sample_rate: float
@@ -35,7 +35,7 @@ class Release(NamedTuple):
 
     @property
     def event(self) -> Any:
-        """The same as a `dp_accounting.DpEvent`."""
+        """The release as a `dp_accounting.DpEvent`, for use with that library's accountants."""
         from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent, SelfComposedDpEvent
 
         one = PoissonSampledDpEvent(self.sample_rate, GaussianDpEvent(self.noise_multiplier))
@@ -43,24 +43,27 @@ class Release(NamedTuple):
 
 
 def epsilon(releases: Mapping[Release, int], *, delta: float, accountant: Accountant = "pld") -> float:
-    """Return the epsilon of the given number of releases of each kind, where the kinds were fixed beforehand."""
-    return _epsilon(_sums(releases), math.gcd(*(release.steps for release in releases)), delta, accountant)
+    """Return the total epsilon at `delta` of `releases`, which maps each kind of release to its count.
+
+    The result is valid only if the releases' settings were fixed beforehand. Otherwise use `filter_epsilon`.
+    """
+    return _epsilon(_single_sums(releases), math.gcd(*(release.steps for release in releases)), delta, accountant)
 
 
 def filter_epsilon(releases: Mapping[Release, int], *, delta: float) -> float:
-    """Return the epsilon to hold under a fixed budget when each release's settings may depend on those before.
+    """Return the epsilon to compare with a fixed budget, when a release's settings may depend on earlier releases.
 
-    A Renyi filter is valid at one order fixed beforehand (Feldman and Zrnic 2021). This runs one at each of
-    `FILTER_ORDERS`, with an equal share of `delta`, and takes the best.
+    A Renyi privacy filter is valid at one order that is fixed beforehand (Feldman and Zrnic 2021). This function runs a
+    filter at each of `FILTER_ORDERS`, with an equal share of `delta`, and takes the smallest epsilon.
     """
-    items = _sums(releases)
+    items = _single_sums(releases)
     return _rdp_epsilon(items, delta / len(FILTER_ORDERS), FILTER_ORDERS) if items else 0.0
 
 
 def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float:
-    """Return the epsilon of `count` releases against someone who learns which units each one sampled.
+    """Return the epsilon of `count` releases against an adversary who learns which units each release sampled.
 
-    A unit is then in a binomial number of plain Gaussian releases, whose delta is exact (Balle and Wang 2018).
+    A unit is then in a binomial number of unsampled Gaussian releases, whose delta is exact (Balle and Wang 2018).
     """
     from scipy.optimize import brentq
     from scipy.stats import binom, norm
@@ -84,7 +87,10 @@ def known_sample_epsilon(release: Release, count: int, *, delta: float) -> float
 def calibrate(
     releases: Callable[[float], Mapping[Release, int]], *, target: float, delta: float, accountant: Accountant = "pld"
 ) -> float:
-    """Return the least noise multiplier, to four digits, whose `releases` cost at most epsilon `target`."""
+    """Return the smallest noise multiplier, to four digits, at which a run's epsilon is at most `target`.
+
+    `releases` takes a noise multiplier, and returns the count of each kind of release that the run would make.
+    """
     from scipy.optimize import brentq
 
     def excess(noise: float, method: Accountant = accountant) -> float:
@@ -97,7 +103,10 @@ def calibrate(
     while excess(high) > 0:
         high *= 2
         if high > MAX_NOISE:
-            raise UsageError(f"No noise reaches epsilon {target:g} at delta {delta:g}. Raise one of them.")
+            raise UsageError(
+                f"No noise reaches epsilon {target:g} at delta {delta:g}. Raise one of them.",
+                code="epsilon-out-of-reach",
+            )
     while excess(low := max(high / 1.5, MIN_NOISE)) <= 0:
         if low == MIN_NOISE:
             return low
@@ -109,8 +118,8 @@ def calibrate(
     return noise
 
 
-def _sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], ...]:
-    """Count the single noised sums of each kind."""
+def _single_sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], ...]:
+    """Split the releases into single noised sums, and return each kind with its count, in a form that can be cached."""
     sums: Counter[Release] = Counter()
     for release, count in releases.items():
         sums[release._replace(steps=1)] += count * release.steps
@@ -119,7 +128,7 @@ def _sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], ...]:
 
 @lru_cache(maxsize=4096)
 def _epsilon(releases: tuple[tuple[Release, int], ...], steps: int, delta: float, accountant: Accountant) -> float:
-    """The counts are of single sums, and `steps` divides each of them."""
+    """Return the epsilon of counts of single noised sums. PLD composes them in groups of `steps`, a common divisor."""
     if sum(release.sample_rate * count for release, count in releases) <= delta:  # a unit is all but never sampled
         return 0.0
     if any(release.discrete for release, _ in releases):
@@ -135,7 +144,7 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], steps: int, delta: float
     for release, count in releases:
         part = _composed(release._replace(steps=steps), grid, count // steps)
         composed = part if composed is None else composed.compose(part)
-    with np.errstate(over="ignore"):  # it divides by tail masses that are all but zero
+    with np.errstate(over="ignore"):  # dp-accounting divides by tail masses that are almost zero
         return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
 
 
@@ -143,7 +152,8 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], steps: int, delta: float
 def _composed(release: Release, grid: float, count: int) -> Any:
     """Return the privacy loss distribution of `count` releases.
 
-    It is cached: a run asks for each count in turn, and one more release is several times cheaper than starting afresh.
+    Results are cached because a run asks for each count in turn, and composing one more release is several times
+    cheaper than starting afresh.
     """
     one = _distribution(release, grid)
     if count % _STRIDE == 0:
@@ -173,7 +183,7 @@ def _rdp_epsilon(releases: tuple[tuple[Release, int], ...], delta: float, orders
 def _renyi_curve(release: Release, orders: tuple[float, ...] | None) -> Any:
     from dp_accounting.rdp import RdpAccountant
 
-    logging.getLogger("absl").setLevel(logging.ERROR)  # it warns of each order that it safely leaves out
+    logging.getLogger("absl").setLevel(logging.ERROR)  # dp-accounting warns of each order that it safely skips
     if release.discrete and orders:  # the divergence never falls with the order, so the next integer's bounds it
         orders = tuple(map(math.ceil, orders))
     return RdpAccountant(orders).compose(release.event)

@@ -1,7 +1,8 @@
-"""Adaptive clipping (Andrew et al. 2021): the clip follows a private estimate of a quantile of the units' norms.
+"""Adaptive clipping (Andrew et al. 2021): the clipping norm follows a private estimate of a quantile of the norms.
 
-Each unit adds 1/2 to a count if its norm is within the clip, and -1/2 if not. The count gets noise of deviation u, and
-the updates get the multiplier (z^-2 - (2u)^-2)^-1/2, so the pair costs as much as one release at the multiplier z.
+Each unit adds 1/2 to a count if its update's norm is within the bound, and -1/2 if not. The count gets noise of
+standard deviation u, and the updates get the noise multiplier (z^-2 - (2u)^-2)^-1/2. Together they cost as much as one
+release at the multiplier z.
 """
 
 import math
@@ -14,25 +15,29 @@ from umbel.common.errors import UsageError
 from umbel.privacy.mechanism import Mechanism, PrivateSum, clip_factor
 from umbel.privacy.randomness import SecureGenerator
 
-CLIP = "clip"  # its name in the state, and in a round's metrics
+CLIP = "clip"  # the clipping norm's key in the saved state and in a round's metrics
 _COUNT_NOISE = 1 / 20  # u, as a share of the expected count
 _RATE = 0.2
 _RANGE = (1e-9, 1e9)  # the same as for `privacy.clip`
 
 
 def update_multiplier(noise_multiplier: float, expected: float) -> float:
-    """Return the noise multiplier of the updates, once a count of `expected` units has had its part of the budget."""
+    """Return the updates' noise multiplier, raised to pay for the noised count of the unclipped updates.
+
+    `expected` is the expected number of units in a round. Raise `UsageError` if the count alone would cost too much.
+    """
     deviation = _COUNT_NOISE * expected
     if 2 * deviation <= noise_multiplier:
         raise UsageError(
             f"privacy.clip_quantile needs more than {noise_multiplier / 2 / _COUNT_NOISE:.3g} units in a round at this "
-            f"noise, and there are {expected:g}: their count alone would spend the budget. Sample more, or unset it."
+            f"noise, and there are {expected:g}: their count alone would spend the budget. Sample more, or unset it.",
+            code="too-few-units-for-quantile",
         )
     return (noise_multiplier**-2 - (2 * deviation) ** -2) ** -0.5
 
 
 class AdaptiveSum(PrivateSum):
-    """Clips at the bound in `state`, and leaves the next round's there when its result is taken."""
+    """A private sum that reads its clipping norm from `state`. `result` writes the next round's norm back there."""
 
     def __init__(
         self, mechanism: Mechanism, generator: SecureGenerator, like: Tensor, quantile: float, state: dict[str, Tensor]

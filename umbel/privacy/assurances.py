@@ -1,15 +1,18 @@
-"""What the sites of a provider-level run have said that they enforce. The run's guarantee claims no more."""
+"""The server's record of the privacy policies that sites say they enforce. A run's guarantee claims no more."""
 
 from collections.abc import Callable
 from typing import Any
 
 from umbel.privacy.terms import Terms
 
-NAMED = 4  # of the sites that have one gap; one more is kept, to know that there are others
+NAMED = 4  # the most sites that are named for one caveat; one more is stored, to show that there are others
 
 
 class Assurances:
-    """Keeps the weakest terms that any site has had at any time in the run."""
+    """Tracks the weakest privacy policy that any site has reported at any time in a run.
+
+    `saved` is the state of a resumed run, or None. `save` is called with the state whenever the state changes.
+    """
 
     def __init__(self, saved: dict[str, Any] | None, save: Callable[[dict[str, Any]], object]) -> None:
         self._state = saved or {"gaps": {}, "epsilon": 0.0, "delta": 0.0, "extra_releases": {}}
@@ -17,20 +20,20 @@ class Assurances:
 
     @property
     def gaps(self) -> dict[int, list[str]]:
-        """A few of the sites that have each gap."""
+        """For each `Gap` that some site has reported, the names of the first few such sites."""
         return {int(gap): sites for gap, sites in self._state["gaps"].items()}
 
     @property
     def largest_budget(self) -> tuple[float, float]:
-        """The largest epsilon and delta among the sites' totals."""
+        """The largest epsilon and the largest delta among the sites' total privacy budgets."""
         return self._state["epsilon"], self._state["delta"]
 
     def extra_releases(self, site: str) -> int:
-        """Return how many more releases the site has paid for than the server has asked it for."""
+        """Return how many more noised releases the site says it has paid for than the server has requested from it."""
         return self._state["extra_releases"].get(site, 0)
 
     def hear(self, site: str, terms: Terms, *, asked: int) -> None:
-        """Take in a site's terms. `asked` is the server's own count of its releases."""
+        """Record the policy that a site reports. `asked` is how many releases the server has requested from it."""
         before = self._state
         gaps = dict(before["gaps"])
         for gap in (str(1 << bit) for bit in range(terms.gaps.bit_length()) if terms.gaps >> bit & 1):

@@ -1,7 +1,7 @@
-"""Banded correlated noise (Choquette-Choo et al. 2023; Kalinin and Lampert 2024), and what it costs.
+"""Banded correlated noise (Choquette-Choo et al. 2023; Kalinin and Lampert 2024), and its privacy cost.
 
-Round i's noise is n_i = w_i - sum over j >= 1 of c_j n_(i-j), where w_i is fresh and c_j = binom(2j, j) / 4^j. Later
-rounds so take most of the earlier noise back. All the rounds together are one Gaussian release.
+Round i's noise is n_i = w_i - sum over j >= 1 of c_j n_(i-j), where w_i is fresh noise and c_j = binom(2j, j) / 4^j. So
+later rounds cancel most of the earlier noise. All the rounds together count as one Gaussian release.
 """
 
 import math
@@ -20,7 +20,10 @@ _MOST_BANDS = 32  # the server keeps a vector for each
 
 @dataclass(frozen=True)
 class Limits:
-    """A site takes part at least `separation` rounds apart, and at most `participations` times if that is set."""
+    """The limits on a site's participation that the accounting of correlated noise relies on.
+
+    A site's rounds are at least `separation` apart, and number at most `participations` if that is set.
+    """
 
     separation: int
     participations: int | None = None
@@ -30,7 +33,11 @@ class Limits:
         return np.array([math.comb(2 * j, j) / 4**j for j in range(min(self.separation, _MOST_BANDS))])
 
     def squared_sensitivity(self, rounds: int) -> float:
-        """Return it for a site that takes every turn as early as it may. No two turns' coefficients overlap."""
+        """Return the squared L2 sensitivity of the first `rounds` rounds together, in units of the clipping norm.
+
+        The worst case is a site that takes part as early and as often as it may. The separation is at least the number
+        of bands, so the contributions of its rounds don't overlap.
+        """
         squares = self.coefficients**2
         whole, rest = divmod(rounds, self.separation)
         if self.participations is not None and whole >= self.participations:
@@ -38,13 +45,14 @@ class Limits:
         return float(whole * squares.sum() + squares[:rest].sum())
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
+        """Return the one Gaussian release that costs as much as `rounds` rounds of correlated noise."""
         if not rounds:
             return {}
         return {Release(noise_multiplier / math.sqrt(self.squared_sensitivity(rounds)), 1.0): 1}
 
 
 class BandedSum(PrivateSum):
-    """Keeps the latest rounds' noise in `state`, which must stay as secret as the noise itself."""
+    """A private sum whose noise is correlated across rounds. `state` holds past noise, and so must stay secret."""
 
     def __init__(
         self, mechanism: Mechanism, generator: SecureGenerator, like: Tensor, limits: Limits, state: dict[str, Tensor]

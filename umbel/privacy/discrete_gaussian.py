@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from umbel.privacy.randomness import SecureGenerator
 
 MAX_DEVIATION = 1 << 26  # twice its square, times any count of steps that can occur, fits in 64 bits
-_FURTHEST = 2**32 - 1  # a candidate this far out is kept with a chance under exp(-2000), as is any further one
+_FURTHEST = 2**32 - 1  # distances are capped here, where the chance of acceptance is already under exp(-2000)
 _BATCH = 1 << 17
 
 Unsigned = NDArray[np.uint64]
@@ -16,7 +16,7 @@ Flags = NDArray[np.bool_]
 
 
 def discrete_gaussian(generator: SecureGenerator, count: int, deviation: int) -> NDArray[np.int64]:
-    """Draw `count` integers, each x with a chance in proportion to exp(-x**2 / (2 * deviation**2))."""
+    """Draw `count` integers, where x has a probability proportional to exp(-x**2 / (2 * deviation**2))."""
     drawn = []
     missing = count
     while missing > 0:
@@ -32,7 +32,7 @@ def discrete_gaussian(generator: SecureGenerator, count: int, deviation: int) ->
 
 
 def _discrete_laplace(generator: SecureGenerator, tries: int, scale: int) -> NDArray[np.int64]:
-    """Return up to `tries` integers, each x with a chance in proportion to exp(-abs(x) / scale)."""
+    """Draw up to `tries` integers by rejection, where x has a probability proportional to exp(-abs(x) / scale)."""
     words, width = _uniform(generator, tries, scale)
     rests = words // np.uint64(width)
     rests = rests[_exp_trials(generator, rests, scale)]
@@ -42,7 +42,7 @@ def _discrete_laplace(generator: SecureGenerator, tries: int, scale: int) -> NDA
 
 
 def _geometric(generator: SecureGenerator, count: int) -> Unsigned:
-    """Return how many trials of chance exp(-1) succeed before the first that fails, `count` times."""
+    """Draw `count` geometric values: the successes before the first failure, in trials of probability exp(-1)."""
     successes = np.zeros(count, np.uint64)
     going = np.arange(count)
     while len(going):
@@ -52,9 +52,10 @@ def _geometric(generator: SecureGenerator, count: int) -> Unsigned:
 
 
 def _exp_trials(generator: SecureGenerator, numerators: Unsigned, denominator: int) -> Flags:
-    """Return a trial of chance exp(-g) for each g = numerator / denominator, which is at most 1.
+    """Draw a Bernoulli value that is true with probability exp(-g), for each g = numerator / denominator <= 1.
 
-    Trials of chance g, g/2, g/3 and so on first fail at an odd step with exactly that chance.
+    A series of trials with probabilities g, g/2, g/3 and so on first fails at an odd step with exactly that
+    probability.
     """
     outcomes = np.ones(len(numerators), bool)
     going = np.arange(len(numerators))
@@ -70,7 +71,11 @@ def _exp_trials(generator: SecureGenerator, numerators: Unsigned, denominator: i
 
 
 def _uniform(generator: SecureGenerator, count: int, bound: int) -> tuple[Unsigned, int]:
-    """Return words that are uniform below `bound` times some width, and that width."""
+    """Draw `count` integers that are uniform below `bound * width`, and return them with `width`.
+
+    `width` is the largest that fits in 64 bits, so few draws are rejected. Dividing by it gives a uniform integer below
+    `bound`.
+    """
     width = (2**64 - 1) // bound
     words = generator.words(count)
     while len(beyond := np.flatnonzero(words >= np.uint64(bound * width))):

@@ -1,4 +1,4 @@
-"""A durable record of every noised release. It is written before the release leaves, and only ever grows."""
+"""The privacy ledger: an append-only record of noised releases. Each is written to disk before it is sent."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ class LedgerError(UsageError):
 
 
 class Void(StrEnum):
-    """The reasons for which a ledger's total no longer bounds everything that has been sent."""
+    """The reasons why a ledger's total epsilon may no longer bound everything that a site has sent."""
 
     BARE = "bare"
     SCORES = "scores"
@@ -39,6 +39,7 @@ class Void(StrEnum):
 
     @classmethod
     def explain(cls, reason: str) -> str:
+        """Return a stored reason in words for the user. A reason that this version doesn't know is returned as is."""
         words: dict[str, str] = {
             cls.BARE: "an update left without secret noise",
             cls.SCORES: "scores of held-out training data left",
@@ -54,35 +55,38 @@ class Void(StrEnum):
 
 
 class Cost(NamedTuple):
-    """What one release costs. Under distributed noise that depends on how many sites' shares stay secret.
+    """The settings of one noised release that decide its privacy cost, as the ledger stores them.
 
-    A line of an older format lacks the last fields, so the defaults here can never change.
+    A stored line may lack the fields that have defaults, so those defaults can never change.
     """
 
     noise_multiplier: float
     sample_rate: float
-    honest: int = 0  # the shares that `noise_multiplier` assumes, or 0 if the noise isn't distributed
-    claimed: int = 0  # the shares that the site can be sure of
-    unit: str = "provider"  # of noise that a site adds
+    honest: int = 0  # how many sites' noise `noise_multiplier` assumes, or 0 if the noise isn't distributed
+    claimed: int = 0  # how many sites' noise this site can be sure stays secret
+    unit: str = "provider"  # the unit of privacy, when a site adds the noise
     steps: int = 1
     secret_sample: bool = True  # False if the time of the reply may have shown the server who was sampled
 
     @property
     def release(self) -> Release:
-        """The cost on the run's assumptions."""
+        """The release to account for if the run's assumptions hold, such as its number of honest sites."""
         return Release(self.noise_multiplier, self.sample_rate, discrete=bool(self.honest), steps=self.steps)
 
     def bounds(self, unit: str) -> bool:
-        """Return whether it bounds what can be learned of `unit`. A bound on a part says nothing of the whole."""
+        """Return whether this release's guarantee also covers `unit`, which must be the same unit or a smaller one.
+
+        A guarantee for a client covers its providers and their examples, but not the other way round.
+        """
         return _NESTED_UNITS.index(unit) <= _NESTED_UNITS.index(self.unit)
 
     def enforced(self, unit: str) -> Release:
-        """Return the cost for `unit` that holds whatever the server does."""
+        """Return the release to account for at the level of `unit`, counting only what holds if the server cheats."""
         noise = self.noise_multiplier * (math.sqrt(self.claimed / self.honest) if self.honest else 1)
         if unit == self.unit:
             rate = self.sample_rate if self.secret_sample else 1.0
             return self.release._replace(noise_multiplier=noise, sample_rate=rate)
-        # One part of a unit can turn that unit's clipped update right round.
+        # Changing a part of a unit can reverse the unit's clipped update, which doubles the sensitivity.
         return Release(noise / 2, 1.0, discrete=bool(self.honest)) if self.bounds(unit) else Release(0.0, 1.0)
 
 
@@ -105,11 +109,12 @@ class Charge(NamedTuple):
 
 
 class Ledger:
-    """The privacy spent so far, kept in two files.
+    """The privacy spent so far, kept in two files so that damage is detected.
 
-    `NAME.jsonl` holds a line for each charge, and `NAME.head` the length and SHA-256 of the lines that count. A charge
-    appends its lines and then replaces the head. So a crash leaves at most a tail that was never released, while a file
-    that is cut, edited or deleted no longer matches its head. The head also lists what voids the total.
+    `NAME.jsonl` holds a line for each charge, and `NAME.head` the length and SHA-256 of the committed lines. A charge
+    appends its lines and then replaces the head. So a crash leaves at most uncommitted lines, for a release that was
+    never sent, while a file that is cut, edited or deleted no longer matches its head. The head also lists the events
+    that have invalidated the total.
     """
 
     def __init__(self, path: Path) -> None:
@@ -121,7 +126,7 @@ class Ledger:
         self._counts: dict[str, dict[str, Counter[Cost]]] = {}
         self._length = 0
         self._hash = hashlib.sha256()
-        self._refresh()  # reading needs no lock: the lines that a head counts never change
+        self._refresh()  # reading needs no lock, since committed lines never change
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -133,6 +138,7 @@ class Ledger:
             yield
 
     def holds(self, run: str, subject: str, release_id: str) -> bool:
+        """Return whether this release has already been charged."""
         return release_id in self._seen.get((run, subject), ())
 
     def release_ids(self, run: str, subject: str) -> set[str]:
@@ -144,28 +150,31 @@ class Ledger:
         return head | ({"void": self.voids} if self.voids else {})
 
     def continues(self, head: dict[str, Any]) -> bool:
-        """Return whether this ledger holds all that it held when it had `head`."""
+        """Return whether the ledger still has every charge and invalidation of the earlier state that `head` gives."""
         lines = self.path.read_bytes()[: min(head["bytes"], self._length)] if self._length else b""
         return hashlib.sha256(lines).hexdigest() == head["sha256"] and head["void"].keys() <= self.voids.keys()
 
     def void(self, reason: str, *, run: str, seconds: float = 0.0) -> None:
-        """Record that the total is void. `seconds` is the fixed time that was overrun, if that is the reason."""
+        """Record for good that the ledger's total no longer bounds all that was sent, for a `reason` from `Void`.
+
+        If the reason is that a fixed time limit was overrun, `seconds` is that limit.
+        """
         with self.locked():
             if reason not in self.voids or self.voids[reason]["seconds"] < seconds:
                 self.voids[reason] = {"run": run, "seconds": seconds}
                 self._write_head(self.head())
 
     def spent(self, subject: str | None = None, *, run: str | None = None) -> Counter[Release]:
-        """Count the releases of each kind that were charged to one subject or to all, in one run or in all."""
+        """Count the charged releases of each kind. `subject` and `run` restrict the count to one payer or one run."""
         total: Counter[Release] = Counter()
         for cost, count in self._costs(subject, run):
             total[cost.release] += count
         return total
 
     def enforced(self, unit: str) -> Counter[Release]:
-        """Count all the releases as they bear on `unit`, with only the noise that the site could be sure of.
+        """Count all releases by their cost at the level of `unit`, with only the noise that the site could be sure of.
 
-        Releases that hid only examples are not counted for a larger unit, whose total they void.
+        Example-level releases are left out for a larger unit. They invalidate that unit's total, as `void_for` reports.
         """
         total: Counter[Release] = Counter()
         for cost, count in self._costs(None, None):
@@ -174,7 +183,7 @@ class Ledger:
         return total
 
     def void_for(self, unit: str) -> list[str]:
-        """Return the reasons for which the total for `unit` is void."""
+        """Return the reasons why the total epsilon for `unit` doesn't bound all that was sent. Empty if it does."""
         of_examples = any(cost.unit == "example" and not cost.bounds(unit) for cost, _ in self._costs(None, None))
         return [*self.voids, Void.EXAMPLES] if of_examples else list(self.voids)
 
@@ -182,7 +191,7 @@ class Ledger:
         return list(self._counts)
 
     def charge(self, charges: Iterable[Charge]) -> None:
-        """Record the charges that the ledger doesn't hold yet. They are on the disk on return."""
+        """Append the charges that the ledger doesn't hold yet, and return once they are safely on disk."""
         with self.locked():
             new = [charge for charge in charges if not self.holds(charge.run, charge.subject, charge.release_id)]
             lines = "".join(charge.line() for charge in new).encode()
@@ -197,7 +206,7 @@ class Ledger:
             after.update(lines)
             grown = {"bytes": self._length + len(lines), "sha256": after.hexdigest()}
             self._write_head(self.head() | grown)
-            self._take(lines)
+            self._count_lines(lines)
 
     def _costs(self, subject: str | None, run: str | None) -> Iterator[tuple[Cost, int]]:
         for runs in self._counts.values() if subject is None else [self._counts.get(subject, {})]:
@@ -208,26 +217,31 @@ class Ledger:
         write_atomic(self._head, json.dumps(head).encode())
 
     def _refresh(self) -> None:
+        """Verify the files, and read the charges that were added since the last call. Raise `LedgerError` on damage."""
         try:
             if not (self._length or self._head.exists() or self.path.exists()):
                 return
             head = json.loads(self._head.read_bytes())
             if head["format"] > LEDGER_FORMAT:
-                raise LedgerError(f"The privacy ledger {self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+                raise LedgerError(
+                    f"The privacy ledger {self.path} is from a newer Umbel. Upgrade Umbel to open it.",
+                    code="newer-ledger",
+                )
             lines = self.path.read_bytes()[: head["bytes"]] if head["bytes"] else b""
             if len(lines) != head["bytes"] or hashlib.sha256(lines).hexdigest() != head["sha256"]:
                 raise ValueError("its checksum is wrong")
             if hashlib.sha256(lines[: self._length]).digest() != self._hash.digest():
                 raise ValueError("it has lost charges since it was opened")
-            self._take(lines[self._length :])
+            self._count_lines(lines[self._length :])
             self.voids |= head.get("void", {})
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise LedgerError(
                 f"The privacy ledger {self.path} is corrupt ({error}). Nothing is released until it and "
-                f"{self._head.name} are restored from a copy: the count never starts again from zero."
+                f"{self._head.name} are restored from a copy: the count never starts again from zero.",
+                code="corrupt-ledger",
             ) from None
 
-    def _take(self, lines: bytes) -> None:
+    def _count_lines(self, lines: bytes) -> None:
         for line in lines.splitlines():
             charge = Charge.parse(line)
             self._seen.setdefault((charge.run, charge.subject), set()).add(charge.release_id)

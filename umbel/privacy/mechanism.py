@@ -14,11 +14,11 @@ from umbel.privacy.ledger import Cost
 from umbel.privacy.randomness import SecureGenerator
 
 _MARGIN = 1 - 2.0**-22  # so that rounding the scaled entries to float32 can't lift the norm above the bound
-_GRID = 2.0**-20  # of the noise's deviation
+_GRID = 2.0**-20  # the spacing of the grid that results are rounded to, in standard deviations of the noise
 
 
 def clip_factor(update: Tensor, bound: float) -> float:
-    """Return the factor that brings `update` within `bound`: 1 if it is within, and 0 if its norm isn't finite."""
+    """Return the factor that scales `update` to an L2 norm of at most `bound`, or 0 if the norm isn't finite."""
     norm = float(torch.linalg.vector_norm(update, dtype=torch.float64))
     if not math.isfinite(norm):
         return 0.0
@@ -26,45 +26,53 @@ def clip_factor(update: Tensor, bound: float) -> float:
 
 
 def clip(update: Tensor, bound: float) -> Tensor:
+    """Return `update` scaled to an L2 norm of at most `bound`. An update that isn't finite becomes zeros."""
     factor = clip_factor(update, bound)
-    return update if factor == 1 else update * factor if factor else torch.zeros_like(update)
+    if factor == 0:
+        return torch.zeros_like(update)
+    return update if factor == 1 else update * factor
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mechanism:
-    """The public settings of one release. None comes from the data."""
+    """The settings of the Gaussian mechanism for one noised release. All are public: none depends on the data."""
 
     clip: float
     noise_multiplier: float
     sample_rate: float
-    divisor: float
-    honest: int = 0  # under distributed noise, the sites whose shares add up to `noise_multiplier`
-    unit: str = "provider"  # of noise that a site adds
+    divisor: float  # the noised sum is divided by this to give a mean
+    honest: int = 0  # under distributed noise, the number of sites whose shares add up to `noise_multiplier`
+    unit: str = "provider"  # the unit of privacy, when a site adds the noise
     steps: int = 1  # the noised sums in one release
 
     @classmethod
     def of(cls, privacy: PrivacyConfig, *, sample_rate: float, divisor: float) -> Self:
         if not (privacy.clip and privacy.noise_multiplier and 0 < sample_rate <= 1 and divisor):
-            raise UsageError("The privacy settings are incomplete: clip, noise_multiplier and a rate are needed.")
-        return cls(
-            clip=privacy.clip,
-            noise_multiplier=privacy.noise_multiplier,
-            sample_rate=sample_rate,
-            divisor=divisor,
-        )
+            raise UsageError(
+                "The privacy settings are incomplete: clip, noise_multiplier and a rate are needed.",
+                code="incomplete-privacy",
+            )
+        noise = privacy.noise_multiplier
+        return cls(clip=privacy.clip, noise_multiplier=noise, sample_rate=sample_rate, divisor=divisor)
 
     @property
     def release(self) -> Release:
         return self.cost().release
 
     def cost(self, claimed: int = 1) -> Cost:
-        """Return a release's cost to a site that can be sure of `claimed` shares, if the noise is distributed."""
+        """Return the ledger's entry for one release.
+
+        Under distributed noise, `claimed` is the number of sites whose noise this site can be sure stays secret.
+        """
         sure = min(claimed, self.honest)
         return Cost(self.noise_multiplier, self.sample_rate, self.honest, sure, self.unit, self.steps)
 
 
 class PrivateSum:
-    """A running sum to which each unit adds at most `clip`, whatever it hands in. Memory is one vector."""
+    """A running sum of updates, each clipped to the L2 norm `clip`, whose `result` adds Gaussian noise.
+
+    It holds one vector, with the shape and device of `like`, however many updates are added.
+    """
 
     def __init__(self, mechanism: Mechanism, generator: SecureGenerator, like: Tensor) -> None:
         self._mechanism = mechanism
@@ -73,19 +81,20 @@ class PrivateSum:
         self.total = torch.zeros_like(like, dtype=torch.float64)
 
     def add(self, update: Tensor, weight: float = 1.0) -> None:
-        """Add one unit's update. Units count alike, whatever `weight` they claim."""
+        """Clip one unit's update and add it. `weight` is ignored, since a weight would raise the sensitivity."""
         update = update.double()
         if factor := clip_factor(update, self.clip):
             self.total.add_(update, alpha=factor)
 
     def add_clipped(self, total: Tensor) -> None:
-        """Add the sum of some units' updates, each of which the caller has brought within `clip`."""
+        """Add a sum of several units' updates, each of which the caller has already clipped to the norm `clip`."""
         self.total.add_(total)
 
     def result(self) -> Tensor:
-        """Return the noised mean. An empty sum gets its noise too.
+        """Add the noise to the sum, even if it is empty, and return the mean.
 
-        The noised sum is rounded to a public grid, so that its lowest bits tell nothing of the sum under the noise.
+        The noised sum is rounded to a public grid, so that its lowest floating-point bits reveal nothing of the true
+        sum.
         """
         deviation = self._mechanism.noise_multiplier * self.clip
         noised = self._noise().mul_(deviation).add_(self.total)
@@ -94,5 +103,5 @@ class PrivateSum:
         return noised.div_(self._mechanism.divisor)
 
     def _noise(self) -> Tensor:
-        """Return this release's noise, in units of its deviation."""
+        """Return the noise for this release, before it is scaled by the noise multiplier and the clipping norm."""
         return self._generator.normal(len(self.total)).to(self.total.device)

@@ -1,4 +1,4 @@
-"""Noise and samples from a cryptographic generator. torch's CPU generator keeps only 32 bits of its seed."""
+"""Noise and samples from a cryptographic generator, since torch's CPU generator keeps only 32 bits of its seed."""
 
 import math
 import os
@@ -50,5 +50,8 @@ class SecureGenerator:
 
 
 def privacy_key(config: SharedConfig, *owner: Part) -> bytes:
-    """Return a fresh key from the operating system, or with `privacy.seeded` one that follows from the seed."""
+    """Return a 32-byte key for a `SecureGenerator`, from the operating system's randomness.
+
+    With `privacy.seeded` the key is derived from the run's seed and `owner` instead, so that the run can be repeated.
+    """
     return derive_key(config.seed, *owner) if config.privacy.seeded else os.urandom(32)

@@ -1,4 +1,4 @@
-"""The server's optimisers, which treat a round's direction as a negative gradient (Reddi et al. 2021)."""
+"""The server's optimisers, which treat a round's aggregated update as a negative gradient (Reddi et al. 2021)."""
 
 import torch
 from torch import Tensor
@@ -10,11 +10,11 @@ from umbel.common.model.optimizer import Optimizer
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import all_finite
 
-_MOMENTUM = 0.9  # unless it is set, for every optimiser but plain SGD
+_MOMENTUM = 0.9  # the default for every optimiser but plain SGD
 
 
 class ServerOptimizer:
-    """The optimiser that `[strategy]` names, with its state."""
+    """Applies each round's aggregated update to the global weights, with the optimiser that `[strategy]` names."""
 
     def __init__(self, config: StrategyConfig) -> None:
         self._config = config
@@ -24,7 +24,10 @@ class ServerOptimizer:
         self.state: State | None = None
 
     def step(self, vector: Tensor, direction: Tensor) -> Tensor:
-        """Return `vector` after one step along `direction`."""
+        """Return new weights: the flat weights `vector` after one step along the aggregated update `direction`.
+
+        If the new weights aren't finite, raise `RunError` and leave the optimiser's state unchanged.
+        """
         config = self._config
         vector = vector.clone()
         gradient = direction.to(vector.dtype, copy=True).neg_()
@@ -35,7 +38,10 @@ class ServerOptimizer:
         else:
             state = self._pytorch(vector, gradient)
         if not all_finite(vector):
-            raise RunError("The global weights overflowed. Lower strategy.lr, or set strategy.aggregate=median.")
+            raise RunError(
+                "The global weights overflowed. Lower strategy.lr, or set strategy.aggregate=median.",
+                code="weights-overflowed",
+            )
         self.state = state
         return vector
 
@@ -63,7 +69,7 @@ class ServerOptimizer:
         return {"square": square}
 
     def _uncorrected(self, vector: Tensor, gradient: Tensor) -> State:
-        """Take a step of FedAdam or FedYogi as their paper has them, which PyTorch lacks."""
+        """Take a step of FedAdam or FedYogi as in their paper, without the bias correction that PyTorch applies."""
         config = self._config
         mean = self._saved("mean", vector).lerp_(gradient, 1 - (self._momentum or 0))
         square = self._saved("square", vector)

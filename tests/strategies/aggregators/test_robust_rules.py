@@ -6,6 +6,7 @@ import torch
 from scipy.optimize import minimize
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import same_bits, simulate, weights
 from umbel.strategies.aggregators import AGGREGATORS, AggregationRound
 from umbel.strategies.aggregators.base import Parameters
@@ -40,7 +41,7 @@ def test_krum():
 def test_krum_breaks_ties_by_name_and_refuses_too_few_updates():
     rows = torch.tensor([[-1.0], [0], [1]])
     assert [float(aggregate("krum", rows, sites=list(names))) for names in ("abc", "cba")] == [-1, 1]
-    with pytest.raises(umbel.RunError, match="Krum needs 7"):
+    with raises("too-few-updates", "7", kind=umbel.RunError):
         aggregate("krum", NUMBERS[:6], faulty=2)
     with pytest.raises(umbel.UsageError, match="needs 7 updates"):
         simulate({"strategy.aggregate": "krum", "strategy.faulty": 2})

@@ -1,4 +1,4 @@
-"""Aggregators: many updates to one. Each file here that defines a named `Aggregator` registers it."""
+"""Aggregators: rules that combine the sites' updates into one. A named `Aggregator` in this folder is registered."""
 
 from umbel.common.config.catalog import Catalog
 from umbel.strategies.aggregators.base import Accumulator, AggregationRound, Aggregator

@@ -12,18 +12,23 @@ from umbel.common.model.layout import Factors, Layout
 
 
 class Accumulator(Protocol):
-    """One round's updates, taken one at a time and always in the same order.
+    """Combines one round's updates, which it is given one at a time and in a reproducible order.
 
-    If it has a mapping named `figures` after `result`, that goes into the round's metrics.
+    To report metrics for the round, give the accumulator a mapping named `figures`. Umbel reads it after `result`.
     """
 
-    def add(self, update: Tensor, weight: float) -> None: ...
+    def add(self, update: Tensor, weight: float) -> None:
+        """Take one site's flat `update`, with its `weight`, such as the site's number of examples."""
 
-    def result(self) -> Tensor: ...
+    def result(self) -> Tensor:
+        """Return the combined update. Umbel calls this once, after the last `add`."""
 
 
 class Parameters(NamedTuple):
-    """What a round's updates are changes to."""
+    """The model's parameters at the start of a round, to which the sites' updates are differences.
+
+    `reference` is the flat vector, `layout` splits it into tensors, and `adapters` locates each LoRA adapter's factors.
+    """
 
     layout: Layout
     reference: Tensor
@@ -32,13 +37,13 @@ class Parameters(NamedTuple):
 
 @dataclass(frozen=True)
 class AggregationRound:
-    """One round of one thing that is aggregated: the model's parameters, or its buffers.
+    """What an aggregator is told about a round. The model's parameters and its buffers are aggregated separately.
 
     Attributes:
-        round: The round, from 1.
-        state: Named tensors that you put here are here again in the next round, after a resume too.
-        parameters: What the updates are changes to. It is None for buffers.
-        sites: The names of the sites so far. During `add`, the last is the one whose update that is.
+        round: The round's number, from 1.
+        state: A dict for the aggregator's own tensors. It is kept from round to round, and across a resume.
+        parameters: The parameters at the start of the round, or None when buffers are being aggregated.
+        sites: The names of the sites added so far. During `add`, the last name is that of the current update's site.
     """
 
     round: int
@@ -48,20 +53,25 @@ class AggregationRound:
 
 
 class Aggregator(Plugin):
-    """Turns a round's updates into one. A subclass's fields are its keys under `[strategy]`.
+    """The base class of rules that combine a round's updates into one, such as the mean or the median.
 
-    It writes `begin`, or `begin_round` if it needs state, the round or the sites' names. Either returns an object
-    with `add(update, weight)` and `result()`. It keeps nothing on itself: state goes in `AggregationRound.state`.
+    A subclass overrides `begin`, or `begin_round` if it needs state, the round's number or the sites' names. Either
+    returns an accumulator: an object with `add(update, weight)` and `result()`. The subclass's fields become its keys
+    under `[strategy]`. Keep state in `AggregationRound.state`, which is checkpointed, and not on the aggregator.
+
+    Attributes:
+        linear: True only for the plain mean, whose sensitivity client-level privacy relies on.
+        refactors: True if the rule rebuilds LoRA's factors, so that all updates must start from the same factors.
     """
 
-    linear: ClassVar[bool] = False  # it is the plain mean, whose sensitivity client-level privacy relies on
-    refactors: ClassVar[bool] = False  # it rebuilds LoRA's factors, so all updates must start from the same ones
+    linear: ClassVar[bool] = False
+    refactors: ClassVar[bool] = False
 
     @model_validator(mode="after")
     def _can_begin(self) -> Self:
         if type(self).begin is Aggregator.begin and type(self).begin_round is Aggregator.begin_round:
             raise ValueError(f"{type(self).__name__} must define begin, or begin_round")
-        if hasattr(self, "begin_parameters"):  # it would be skipped in silence, and the run would use another rule
+        if hasattr(self, "begin_parameters"):  # ignoring that method would silently change the rule
             raise ValueError(
                 f"{type(self).__name__} defines begin_parameters, which Umbel doesn't call. Define "
                 "begin_round(self, current), and read current.parameters, which is None for buffers"
@@ -70,13 +80,17 @@ class Aggregator(Plugin):
 
     @property
     def fewest_updates(self) -> int:
-        """The number of updates that a round must have for this rule."""
+        """The smallest number of updates in a round with which this rule works."""
         return 1
 
     def begin(self) -> Accumulator:
-        """Return an empty accumulator. It will get at least one flat, finite update, each with a positive weight."""
+        """Return an empty accumulator for a round. It will get one or more flat, finite updates of positive weight."""
         raise NotImplementedError
 
     def begin_round(self, current: AggregationRound) -> Accumulator:
-        """Return an empty accumulator for `current`. By default that is what `begin` returns."""
+        """Return an empty accumulator for one round. By default this calls `begin`.
+
+        Args:
+            current: The round's number, the aggregator's saved state, the starting parameters and the sites' names.
+        """
         return self.begin()

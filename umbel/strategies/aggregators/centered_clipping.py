@@ -1,6 +1,7 @@
 """Centred clipping (Karimireddy et al. 2021).
 
-From the last round's result z, each pass adds the mean of the differences u - z, each cut to a length of `radius`.
+The centre z starts at the last round's result. Each pass clips every update's difference from z to the norm `radius`,
+and adds the mean of those differences to z.
 """
 
 import statistics
@@ -16,7 +17,7 @@ from umbel.strategies.aggregators.robust import DistanceRule
 
 
 class CenteredClipping(DistanceRule):
-    """A mean in which no update pulls further than a radius from the last round's result."""
+    """A robust mean, which clips each update to within a radius of the last round's result before averaging."""
 
     name: ClassVar[str] = "centered-clipping"
 

@@ -1,4 +1,4 @@
-"""All of a round's updates, for the rules that need them together."""
+"""Storage and shared arithmetic for the aggregation rules that need all of a round's updates at once."""
 
 from collections.abc import Callable, Iterator
 from functools import cached_property
@@ -10,11 +10,11 @@ from umbel.common.storage.spill import SpilledArray, SpillFile
 
 _BLOCK = 1 << 22  # entries that are worked on at once
 _HELD_BYTES = 256 << 20
-_HUGE = 1e300  # a product of float64 updates is cut to this, so that sums of them stay finite
+_HUGE = 1e300  # inner products are clamped to this, so that their sums stay finite
 
 
 class Cohort:
-    """Updates past the first few hundred megabytes wait on disk."""
+    """All of a round's flat updates. The first few hundred megabytes are held in memory, and the rest on disk."""
 
     def __init__(self) -> None:
         self._held: list[Tensor] = []
@@ -34,14 +34,17 @@ class Cohort:
         self._spilled.append(spill.put(update.cpu().numpy()))
 
     def reduce(self, rule: Callable[[Tensor], Tensor], *, dim: int = 0) -> Tensor:
-        """Apply a coordinate-wise `rule` to blocks in which the updates lie along `dim`. The result is in float64."""
+        """Reduce the updates to one float64 vector with a coordinate-wise `rule`, such as the median.
+
+        To bound memory, `rule` gets one block of coordinates at a time, with the updates stacked along `dim`.
+        """
         result = torch.empty_like(self._held[0], dtype=torch.float64)
         for part in self._parts():
             result[part] = rule(torch.stack(list(self._rows(part)), dim=dim))
         return result
 
     def combine(self, weights: Tensor) -> Tensor:
-        """Return the sum of the updates with these weights."""
+        """Return the weighted sum of the updates, in float64. `weights` has one entry for each update."""
         total = torch.zeros_like(self._held[0], dtype=torch.float64)
         for update, weight in zip(self, weights.tolist(), strict=True):
             if weight:
@@ -50,7 +53,7 @@ class Cohort:
 
     @cached_property
     def products(self) -> Tensor:
-        """The inner product of each two updates, in float64 and on the CPU. No update may be added after this."""
+        """The updates' Gram matrix, in float64 and on the CPU. It is cached, so add no update after reading it."""
         products = torch.zeros(len(self), len(self), dtype=torch.float64)
         for part in self._parts():
             block = torch.stack(list(self._rows(part))).double()
@@ -71,7 +74,10 @@ class Cohort:
 
 
 class WholeCohort:
-    """An accumulator for a rule over the whole cohort. It ignores weights, because a faulty site could claim any."""
+    """An accumulator that collects all the updates and then applies `rule` to them.
+
+    The updates' weights are ignored, because a faulty site could claim any weight.
+    """
 
     def __init__(self, rule: Callable[[Cohort], Tensor]) -> None:
         self._rule = rule
@@ -85,12 +91,13 @@ class WholeCohort:
 
 
 def ranked(scores: Tensor, sites: list[str]) -> list[int]:
-    """Return the updates' places from the lowest score up. Ties go by the sites' names."""
+    """Return the updates' indices from the lowest score to the highest. Ties are broken by the sites' names."""
     values = scores.tolist()
-    return sorted(range(len(values)), key=lambda place: (values[place], sites[place] if sites else ""))
+    return sorted(range(len(values)), key=lambda index: (values[index], sites[index] if sites else ""))
 
 
-def mean_of(cohort: Cohort, places: list[int]) -> Tensor:
+def mean_of(cohort: Cohort, indices: list[int]) -> Tensor:
+    """Return the unweighted mean of the updates at `indices`."""
     weights = torch.zeros(len(cohort), dtype=torch.float64)
-    weights[places] = 1
-    return cohort.combine(weights) / len(places)
+    weights[indices] = 1
+    return cohort.combine(weights) / len(indices)

@@ -10,11 +10,11 @@ from umbel.strategies.aggregators.base import AggregationRound
 from umbel.strategies.aggregators.cohort import Cohort, ranked
 from umbel.strategies.aggregators.robust import DistanceRule
 
-_SMOOTHING = 1e-6  # the least distance that is divided by
+_SMOOTHING = 1e-6  # a floor on distances, which are used as divisors
 
 
 class GeometricMedian(DistanceRule):
-    """The point with the least total distance to the updates. It bears any minority of faulty ones."""
+    """The point with the least total distance to the updates. It tolerates any minority of faulty updates."""
 
     name: ClassVar[str] = "geometric-median"
 
@@ -22,7 +22,8 @@ class GeometricMedian(DistanceRule):
 
     def rule(self, cohort: Cohort, current: AggregationRound) -> Tensor:
         squares = cohort.squared_distances()
-        # Weiszfeld's rule sticks on an input, and from the mean it is slow to leave a huge outlier behind.
+        # Start from the mean of the majority nearest to the most central update. Weiszfeld's iteration gets stuck if
+        # it starts at an update, and converges slowly from the overall mean if there is a huge outlier.
         centre = ranked(squares.sqrt().sum(dim=1), current.sites)[0]
         majority = ranked(squares[centre], current.sites)[: len(cohort) // 2 + 1]
         weights = torch.zeros(len(cohort), dtype=torch.float64)

@@ -15,7 +15,7 @@ from umbel.strategies.aggregators.robust import DistanceRule
 
 
 class MultiKrum(DistanceRule):
-    """The mean of the updates with the lowest scores."""
+    """The mean of the updates with the lowest Krum scores, which are those closest to their nearest neighbours."""
 
     name: ClassVar[str] = "multi-krum"
 
@@ -31,7 +31,8 @@ class MultiKrum(DistanceRule):
         if count < self.fewest_updates:
             raise RunError(
                 f"Round {current.round} has {count} updates, and Krum needs {self.fewest_updates} to bear "
-                f"{self.faulty or 0} faulty ones. Resume once more sites answer."
+                f"{self.faulty or 0} faulty ones. Resume once more sites answer.",
+                code="too-few-updates",
             )
         faulty = (count - 3) // 2 if self.faulty is None else self.faulty
         order = ranked(krum_scores(cohort, faulty), current.sites)
@@ -39,7 +40,7 @@ class MultiKrum(DistanceRule):
 
 
 class Krum(MultiKrum):
-    """The update with the lowest score."""
+    """The single update with the lowest Krum score, which is the one closest to its nearest neighbours."""
 
     name: ClassVar[str] = "krum"
 
@@ -47,5 +48,6 @@ class Krum(MultiKrum):
 
 
 def krum_scores(cohort: Cohort, faulty: int) -> Tensor:
+    """Return each update's sum of squared distances to its n - `faulty` - 2 nearest others, among n updates."""
     nearest = cohort.squared_distances().sort(dim=1).values[:, 1:]  # the first is its distance to itself
     return nearest[:, : len(cohort) - faulty - 2].sum(dim=1)

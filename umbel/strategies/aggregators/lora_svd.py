@@ -1,4 +1,4 @@
-"""The best low-rank form of the mean of the sites' adapters (FLAP-SAM, Asokan et al. 2024)."""
+"""Aggregating LoRA adapters by a truncated SVD of the mean of their products (FLAP-SAM, Asokan et al. 2024)."""
 
 import math
 from collections.abc import Sequence
@@ -12,13 +12,16 @@ from umbel.strategies.aggregators.base import Accumulator, AggregationRound, Agg
 from umbel.strategies.aggregators.mean import RunningMean
 
 _NULL = 1e-7  # a singular value this far under the largest is float32's rounding
-_LEAST_LEAD = 0.01  # of A's squared length
+_LEAST_LEAD = 0.01  # the least margin of A's squared norm over B's, as a share of A's
 
 Pair = tuple[Tensor, Tensor]  # B and A, as matrices
 
 
 class LoraSvd(Aggregator):
-    """Averages the products B A, which differs from averaging the factors. Everything else gets the weighted mean."""
+    """Averages each LoRA adapter's products B A across sites, and factors that mean again at the adapter's rank.
+
+    Averaging B and A separately would not give the mean of the products. Other parameters get the weighted mean.
+    """
 
     name: ClassVar[str] = "lora-svd"
     refactors: ClassVar[bool] = True
@@ -28,7 +31,7 @@ class LoraSvd(Aggregator):
 
 
 class _Products:
-    """The accumulator of `LoraSvd`. It keeps each site's update, and factors the mean of each adapter's products."""
+    """The accumulator of `LoraSvd`. It keeps every site's update until `result` factors each adapter's mean product."""
 
     def __init__(self, parameters: Parameters) -> None:
         self._parameters = parameters
@@ -62,12 +65,14 @@ class _Products:
 
 
 def best_pair(pairs: Sequence[Pair], weights: Sequence[float], old: Pair) -> tuple[Pair, Tensor]:
-    """Return the pair of `old`'s rank nearest to the weighted sum of the products, and that sum's singular values.
+    """Return the LoRA factors (B, A) whose product best approximates the weighted sum of the products of `pairs`.
 
-    Each singular value is shared out so that A's row keeps the lead over B's column that it started with, in squared
-    length. Gradient descent conserves that lead, so the first round makes no jump, neither factor's gradient blows
-    up, and a direction with no weight stays trainable. The pair is then rotated onto `old`, or optimisers' states
-    and residuals would point the wrong way.
+    The factors have the rank of `old`, the round's starting factors. The sum's singular values are returned too.
+
+    Each singular value is split between the factors so that the squared norm of A's row exceeds that of B's column by
+    the same margin as in `old`. Gradient descent conserves that margin, so the first round makes no jump, neither
+    factor's gradient blows up, and a direction with no weight stays trainable. The factors are then rotated to align
+    with `old`, since optimisers' states and error-feedback residuals would otherwise point the wrong way.
     """
     old_b, old_a = old
     rank = len(old_a)

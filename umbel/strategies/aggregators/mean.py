@@ -7,11 +7,11 @@ from torch import Tensor
 
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
 
-_BLOCK = 1 << 16  # entries widened at once, in memory that stays in the cache
+_BLOCK = 1 << 16  # entries that are converted to float64 at once, in a buffer that fits the processor's cache
 
 
 class Mean(Aggregator):
-    """The weighted mean, streamed: memory doesn't grow with the cohort."""
+    """The weighted mean of the updates. It keeps a running sum, so memory doesn't grow with the number of sites."""
 
     name: ClassVar[str] = "mean"
     linear: ClassVar[bool] = True
@@ -21,7 +21,7 @@ class Mean(Aggregator):
 
 
 class RunningMean:
-    """A weighted sum in float64, since finite updates can overflow float32."""
+    """An accumulator for the weighted mean. It sums in float64, since a sum of finite updates can overflow float32."""
 
     def __init__(self) -> None:
         self._total = torch.empty(0)
@@ -39,7 +39,7 @@ class RunningMean:
         self.weight += weight
 
     def result(self) -> Tensor:
-        """Return the mean. Call it once: the sum becomes the mean in place, and is then the caller's to free."""
+        """Return the mean. Call this only once: the sum is divided in place, and the accumulator then lets go of it."""
         mean = self._total.div_(self.weight)
         self._total = torch.empty(0)
         return mean

@@ -1,4 +1,4 @@
-"""Nearest-neighbour mixing (Allouah et al. 2023), which goes before any rule."""
+"""Nearest-neighbour mixing (Allouah et al. 2023), a step before any aggregation rule that makes it more robust."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -11,7 +11,10 @@ from umbel.strategies.aggregators.cohort import Cohort, mean_of, ranked
 
 
 class NearestNeighborMixing:
-    """Replaces each of n updates by the mean of its n - `faulty` nearest, itself included, and then applies a rule."""
+    """An accumulator that smooths the updates, and passes them to the accumulator that `begin` makes.
+
+    Each of the n updates is replaced by the mean of its n - `faulty` nearest updates, itself included.
+    """
 
     def __init__(
         self, begin: Callable[[AggregationRound], Accumulator], current: AggregationRound, faulty: int
@@ -35,7 +38,8 @@ class NearestNeighborMixing:
         if len(cohort) <= self._faulty:
             raise RunError(
                 f"Round {self._current.round} has {len(cohort)} updates, and strategy.nearest_neighbor_mixing leaves "
-                f"out {self._faulty}. Resume once more sites answer."
+                f"out {self._faulty}. Resume once more sites answer.",
+                code="too-few-updates",
             )
         dtype = next(iter(cohort)).dtype
         for site, distances in zip(sites, cohort.squared_distances().fill_diagonal_(-1), strict=True):

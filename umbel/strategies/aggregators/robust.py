@@ -1,4 +1,4 @@
-"""The coordinate-wise median and trimmed mean (Yin et al. 2018)."""
+"""The coordinate-wise median and trimmed mean (Yin et al. 2018), and the base class of distance-based rules."""
 
 from abc import abstractmethod
 from typing import ClassVar
@@ -11,7 +11,7 @@ from umbel.strategies.aggregators.cohort import Cohort, WholeCohort
 
 
 class Median(Aggregator):
-    """The middle value of each coordinate, or the mean of the middle two."""
+    """The coordinate-wise median of the updates. With an even number of updates it is the mean of the middle two."""
 
     name: ClassVar[str] = "median"
 
@@ -20,7 +20,7 @@ class Median(Aggregator):
 
 
 class TrimmedMean(Aggregator):
-    """The mean of each coordinate without its extremes."""
+    """The coordinate-wise mean of the updates, without each coordinate's largest and smallest values."""
 
     name: ClassVar[str] = "trimmed-mean"
 
@@ -31,7 +31,10 @@ class TrimmedMean(Aggregator):
 
 
 class DistanceRule(Aggregator):
-    """A rule that goes by whole vectors' lengths. Buffers get the median, since their counters would swamp those."""
+    """The base class of robust rules that compare whole updates by Euclidean distance, such as Krum.
+
+    The model's buffers get the coordinate-wise median instead, since counters among them would dominate any distance.
+    """
 
     def begin(self) -> Accumulator:
         return WholeCohort(lambda cohort: self.rule(cohort, AggregationRound(1)))
@@ -42,7 +45,8 @@ class DistanceRule(Aggregator):
         return WholeCohort(lambda cohort: self.rule(cohort, current))
 
     @abstractmethod
-    def rule(self, cohort: Cohort, current: AggregationRound) -> Tensor: ...
+    def rule(self, cohort: Cohort, current: AggregationRound) -> Tensor:
+        """Return the aggregate of all the round's updates, which are in `cohort`."""
 
 
 def _trimmed(cohort: Cohort, dropped: int) -> Tensor:
