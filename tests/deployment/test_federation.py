@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.federation import GATED, Cable, Federation
 from tests.support.runs import LATTICE, PROVIDER_DP, ROOT, cli, lines, participation, simulate, wait_for, weights
 from umbel.deployment.certificates import write_authority, write_node_key
@@ -91,9 +92,9 @@ def test_an_unknown_key_a_revoked_key_a_wrong_ca_and_plain_text_are_kept_out(fed
         return [site for site in umbel.status(federation.coordinator)["sites"] if site["name"] in names]
 
     before = contacts()
-    checks = ["doesn't admit", "doesn't admit", "certificate", "out of reach"]
-    for name, words, port in zip(names, checks, free_ports(4), strict=True):
-        with pytest.raises(umbel.UsageError, match=words):
+    codes = ["key-not-admitted", "key-not-admitted", "coordinator-unreachable", "coordinator-unreachable"]
+    for name, code, port in zip(names, codes, free_ports(4), strict=True):
+        with raises(code, kind=umbel.UsageError):
             umbel.site(folder := federation.folder(name), check=True, insecure=name == "plain")
         keys = ["--root-certificates", folder / "ca.pem", "--auth-supernode-private-key", folder / "site.key"]
         node = ["flower-supernode", "--superlink", f"127.0.0.1:{federation.port}", "--isolation", "process"]

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import umbel
 from tests.support.data import require
+from tests.support.errors import raises
 from tests.support.federation import GATED, Cable, Federation
 from tests.support.runs import ROOT, blobs, cli, lines, same_bits, wait_for, weights
 from umbel.deployment.processes import free_ports
@@ -193,7 +194,7 @@ def test_a_fast_clock_is_told_from_a_bad_key(federation, monkeypatch):
     wait_for(lambda: "early" in federation.states())
     ahead = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=1)
     monkeypatch.setattr("flwr.client.grpc_rere_client.node_auth_client_interceptor.now", lambda: ahead)
-    with pytest.raises(umbel.UsageError, match="clock is over 5 s ahead"):
+    with raises("wrong-clock", kind=umbel.UsageError):
         umbel.site(federation.folder("early"), check=True)
 
 

@@ -7,6 +7,7 @@ from cryptography import x509
 from cryptography.x509.verification import PolicyBuilder, Store
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import STRICT, edit
 from tests.support.runs import PROVIDER_DP
 from tests.tasks.test_image import write_images
@@ -52,7 +53,7 @@ def test_adding_revoking_and_renewing_keep_what_a_site_has_edited():
     umbel.provision("fed", address="localhost:7000", sites=["north"], revoke=["north"])
     assert (SITE / "site.key").read_bytes() != old_key
     assert ((SITE / "site.toml").read_text(), (SITE / "ca.pem").read_bytes()) == ("edited", authority)
-    with pytest.raises(umbel.UsageError, match="Did you mean east"):
+    with raises("site-not-admitted", "eats", "east", kind=umbel.UsageError):
         umbel.provision("fed", revoke=["eats"])
 
 
@@ -106,10 +107,10 @@ def test_a_check_says_how_many_rounds_the_budget_covers():
 def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():
     (SITE / "state").mkdir()
     (SITE / "state/ledger.jsonl").write_text("{}")
-    with pytest.raises(umbel.UsageError, match=r"ledger .* is corrupt"):
+    with raises("corrupt-ledger", "ledger.jsonl", kind=umbel.UsageError):
         umbel.site(SITE)
     (SITE / "site.key").chmod(0o644)
-    with pytest.raises(umbel.UsageError, match="chmod 600"):
+    with raises("readable-key", "site.key", kind=umbel.UsageError):
         umbel.site(SITE)
 
 
@@ -125,8 +126,10 @@ def test_a_federation_takes_its_sites_own_identities_and_loses_nothing(capsys):
     assert all(path.read_bytes() == content for path, content in before.items() if path.name != "roster.toml")
     assert len({path.read_bytes() for path in root.rglob("roster.toml")}) == 1
     roster = (root / "roster.toml").read_text()
-    mistakes = {"a": "NAME=KEY", f"d={first[2:]}": "no site 'd'", "c=12": r"sites\.c", f"c={first[2:]}": "same key"}
-    for line, words in mistakes.items():
+    for line, code, name in [("a", "bad-identity-line", "'a'"), (f"d={first[2:]}", "site-not-admitted", "'d'")]:
+        with raises(code, name, kind=umbel.UsageError):
+            umbel.provision(root, sites=["e"], identities=[line])
+    for line, words in {"c=12": r"sites\.c", f"c={first[2:]}": "same key"}.items():
         with pytest.raises(umbel.UsageError, match=words):
             umbel.provision(root, sites=["e"], identities=[line])
     assert ((root / "roster.toml").read_text(), (root / "sites/e").exists()) == (roster, False)

@@ -1,1 +1,1 @@
-"""Real SuperLinks and SuperNodes: their files, their processes and the runs sent to them."""
+"""Running a real federation: provisioning its folders, supervising Flower's processes, and queueing its runs."""

@@ -1,4 +1,4 @@
-"""Keys and certificates for a federation."""
+"""Making and reading a federation's TLS certificates, and the keys with which its SuperNodes sign in."""
 
 import datetime
 import ipaddress
@@ -20,6 +20,7 @@ _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Umbel federatio
 
 
 def write_authority(certificate_path: Path, key_path: Path) -> None:
+    """Create the federation's certificate authority: a private key and a self-signed certificate."""
     key = _new_key(key_path, PrivateFormat.PKCS8)
     usage = x509.KeyUsage(False, False, False, False, False, True, True, False, False)  # signs certificates and CRLs
     builder = _builder(_AUTHORITY, key, AUTHORITY_DAYS).add_extension(x509.BasicConstraints(True, 0), critical=True)
@@ -30,12 +31,17 @@ def write_authority(certificate_path: Path, key_path: Path) -> None:
 def write_server_certificate(
     certificate_path: Path, key_path: Path, *, authority_key: Path, hosts: Iterable[str]
 ) -> None:
+    """Create the coordinator's TLS key, and a certificate for `hosts` that the federation's authority signs."""
     try:
         signer = serialization.load_pem_private_key(authority_key.read_bytes(), None)
     except (OSError, ValueError) as error:
-        raise UsageError(f"A new certificate needs the CA's key, {authority_key} ({error}). Put it back.") from None
+        raise UsageError(
+            f"A new certificate needs the CA's key, {authority_key} ({error}). Put it back.", code="bad-ca-key"
+        ) from None
     if not isinstance(signer, ec.EllipticCurvePrivateKey):
-        raise UsageError(f"{authority_key} is not the key that `umbel provision` wrote. Put that back.")
+        raise UsageError(
+            f"{authority_key} is not the key that `umbel provision` wrote. Put that back.", code="bad-ca-key"
+        )
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "Umbel coordinator")])
     builder = _builder(subject, _new_key(key_path, PrivateFormat.PKCS8), SERVER_DAYS)
     for extension in (
@@ -49,6 +55,7 @@ def write_server_certificate(
 
 
 def write_node_key(private_path: Path, public_path: Path) -> None:
+    """Create the OpenSSH key pair with which a site's SuperNode signs in at the SuperLink."""
     public = _new_key(private_path, PrivateFormat.OpenSSH).public_key()
     write_atomic(public_path, public.public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n")
 
@@ -58,21 +65,26 @@ def read_public_key(path: Path) -> bytes:
     try:
         key = serialization.load_ssh_public_key(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise UsageError(f"{path} is not an OpenSSH public key ({error}).") from None
+        raise UsageError(f"{path} is not an OpenSSH public key ({error}).", code="bad-node-key") from None
     if not isinstance(key, ec.EllipticCurvePublicKey):
-        raise UsageError(f"{path} is not an ECDSA key. Make one with `ssh-keygen -t ecdsa -b 384`.")
+        raise UsageError(
+            f"{path} is not an ECDSA key. Make one with `ssh-keygen -t ecdsa -b 384`.", code="bad-node-key"
+        )
     return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
 
 def read_node_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    """Read a site's private sign-in key. Raise `UsageError` if it isn't ECDSA, or if other accounts can read it."""
     try:
         key = serialization.load_ssh_private_key(path.read_bytes(), None)
     except (OSError, ValueError, TypeError) as error:
-        raise UsageError(f"connection.key_path: {path} is not an OpenSSH private key ({error}).") from None
+        raise UsageError(
+            f"connection.key_path: {path} is not an OpenSSH private key ({error}).", code="bad-node-key"
+        ) from None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
-        raise UsageError(f"connection.key_path: {path} is not an ECDSA key.")
+        raise UsageError(f"connection.key_path: {path} is not an ECDSA key.", code="bad-node-key")
     if path.stat().st_mode & 0o077:
-        raise UsageError(f"connection.key_path: others can read {path}. Run `chmod 600` on it.")
+        raise UsageError(f"connection.key_path: others can read {path}. Run `chmod 600` on it.", code="readable-key")
     return key
 
 

@@ -1,4 +1,4 @@
-"""The coordinator's folder."""
+"""The coordinator's folder, which holds its settings, its keys and its state."""
 
 import json
 import os
@@ -34,7 +34,8 @@ class CoordinatorFolder:
         self.path = path = path.resolve()
         if not (path / "coordinator.toml").is_file():
             raise UsageError(
-                f"{path} has no coordinator.toml. Name the coordinator/ folder that `umbel provision` wrote."
+                f"{path} has no coordinator.toml. Name the coordinator/ folder that `umbel provision` wrote.",
+                code="not-a-coordinator",
             )
         self.settings = parse(CoordinatorSettings, anchor_paths(read_toml(path / "coordinator.toml"), path))
         self.state = self.settings.state_path
@@ -43,9 +44,10 @@ class CoordinatorFolder:
         self._mode_path = self.state / "mode.json"
 
     def close_state(self) -> None:
-        """Close the state folder to other accounts, since the sites' replies lie in its database in the clear.
+        """Make the state folder private to this account, since its database holds the sites' replies unencrypted.
 
-        What lies in the folder is closed too, because a mounted volume may have a mode that only its owner can change.
+        The folder's contents are made private too, because the mode of a mounted volume may be its owner's alone to
+        change.
         """
         for folder in (self.state, self.queue.path, self.state / "flwr"):
             make_private_folder(folder)
@@ -54,13 +56,16 @@ class CoordinatorFolder:
                 make_private_file(path)
 
     def control(self) -> Control:
+        """Return a client for this coordinator's Control API, with TLS unless the SuperLink was started without."""
         if os.access(self.state, os.F_OK) and not os.access(self.state, os.X_OK):
             raise UsageError(
                 f"{self.state} holds the sites' replies, so only the account that runs `umbel serve` can open it. "
-                "Run this command as that account."
+                "Run this command as that account.",
+                code="wrong-account",
             )
         insecure = self._mode_path.exists() and json.loads(self._mode_path.read_bytes())["insecure"]
         return Control(self.settings.control_port, None if insecure else self.path / "ca.pem")
 
     def record_mode(self, *, insecure: bool) -> None:
+        """Save whether the SuperLink runs without TLS, so that other commands know how to connect to it."""
         write_atomic(self._mode_path, json.dumps({"insecure": insecure}).encode())

@@ -1,4 +1,4 @@
-"""A whole federation on this machine, by the same secure path as a real one."""
+"""`umbel demo`: a whole federation on this machine, with the processes, TLS and authentication of a real one."""
 
 import contextlib
 import logging
@@ -17,12 +17,13 @@ from umbel.common.storage.run_status import Record
 from umbel.deployment.certificates import write_node_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.dispatcher import Dispatcher
-from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines
+from umbel.deployment.processes import Children, free_ports, last_lines
 from umbel.deployment.provisioning import provision
 from umbel.deployment.submission import submit_run
 from umbel.deployment.superlink import running_superlink
 from umbel.server.folder import RunFolder
 from umbel.transport.flower.control import Unreachable
+from umbel.transport.flower.loopback import LOOPBACK
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ _SITE_GRACE_SECONDS = 20  # longer than a site gives its own SuperNode
 def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record, int], None] | None) -> None:
     """Carry out `run` with a real SuperLink and a process for each site, all on this machine.
 
-    The sites keep their state where a simulation would, so `umbel resume` can go on with the run.
+    The sites keep their state where a simulation would, so `umbel resume` can continue the run.
     """
     config = run.config()
     logs = run.sites_path.parent / "logs"
@@ -68,10 +69,12 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
 
             def watch() -> None:
                 link.require_running()
-                with contextlib.suppress(Unreachable):  # it may only be busy
+                with contextlib.suppress(Unreachable):  # the SuperLink may only be busy
                     dispatcher.step()
                 for name, (process, log) in started.items():
                     if process.poll() is not None:
-                        raise RunError(f"{name} ended with status {process.returncode}.\n{last_lines(log)}")
+                        raise RunError(
+                            f"{name} ended with status {process.returncode}.\n{last_lines(log)}", code="site-ended"
+                        )
 
             submit_run(coordinator, run, own_ledger=True, on_round=on_round, watch=watch)

@@ -1,4 +1,4 @@
-"""Works through a coordinator's queue, one run at a time, and starts a run again when it has died."""
+"""Works through a coordinator's queue, one run at a time, and restarts a run that has died."""
 
 import contextlib
 import logging
@@ -14,17 +14,17 @@ from umbel.deployment.superlink import SuperLink, backoff
 
 logger = logging.getLogger(__name__)
 
-_ASK_SECONDS = 2  # between questions to the SuperLink, which are dearer than a look at the folder
-_STUCK_SECONDS = 30  # that a ServerApp may outlive its Flower run
+_ASK_SECONDS = 2  # between queries to the SuperLink, which cost more than reading the run's folder
+_STUCK_SECONDS = 30  # how long a ServerApp may outlive its Flower run before it counts as hung
 
 
 @dataclass
 class _Progress:
-    """How the first entry of the queue stands."""
+    """The dispatcher's bookkeeping for the queue entry that it is working on."""
 
     entry: Entry
     flower_run: int | None = None
-    link_starts: int = 0  # the SuperLink's count when the Flower run began
+    link_starts: int = 0  # how often the SuperLink had been started when the Flower run began
     not_before: float = 0.0
     seen_alive: float = 0.0  # when the SuperLink last listed the Flower run as unfinished
     restarts: int = 0  # since the run last finished a round
@@ -32,10 +32,16 @@ class _Progress:
 
 
 class Dispatcher:
-    """Each `step` looks at the first entry of the queue, and does what is due."""
+    """Starts the queued runs on the SuperLink one at a time, and restarts those that crash. Call `step` regularly."""
 
     def __init__(self, link: SuperLink, *, restarts: int, quiet: bool = False) -> None:
-        """`restarts` is the most in a row that bring no finished round. `quiet` keeps its news out of the log."""
+        """Set up a dispatcher for the queue of `link`'s coordinator.
+
+        Args:
+            link: The running SuperLink.
+            restarts: How many times in a row a run may be restarted without finishing a round.
+            quiet: Whether to log progress at the DEBUG level instead of INFO.
+        """
         self._link = link
         self._coordinator = link.folder
         self._limit = restarts
@@ -44,6 +50,7 @@ class Dispatcher:
         self.restarts = 0  # of all runs
 
     def step(self) -> None:
+        """Start, restart or remove the first entry of the queue if that is due. This never waits for a run to end."""
         if self._current and not self._current.entry.is_queued():
             logger.log(self._level, "%s was withdrawn.", self._current.entry.folder)
             self._stop(self._current)
@@ -54,7 +61,7 @@ class Dispatcher:
             return
         try:
             if not (current.entry.folder / "run.json").exists():
-                raise UsageError("It has been moved or deleted.")
+                raise UsageError("It has been moved or deleted.", code="run-folder-missing")
             if current.flower_run is None:
                 self._start_when_due(current)
             elif self._has_ended(current, current.flower_run):
@@ -68,7 +75,7 @@ class Dispatcher:
         entry = current.entry
         if time.monotonic() < current.not_before or is_held(entry.folder):
             return
-        if read_status(entry.folder).get(job_key(entry.job, "state")) in GOOD_ENDS:  # before this process began
+        if read_status(entry.folder).get(job_key(entry.job, "state")) in GOOD_ENDS:  # it ended under an earlier server
             self._finish(current)
             return
         self._record(entry, state="submitted", outage=False)
@@ -81,7 +88,10 @@ class Dispatcher:
         logger.log(self._level, "Started %s%s.", entry.folder, f" ({entry.job})" if entry.job else "")
 
     def _has_ended(self, current: _Progress, flower_run: int) -> bool:
-        """The ServerApp holds the folder's lock for as long as it works, so most crashes show there at once."""
+        """Return whether the entry's ServerApp has ended. Restart the SuperLink if the ServerApp hangs.
+
+        A ServerApp holds its run folder's lock while it works, so most crashes show there without asking the SuperLink.
+        """
         entry = current.entry
         begun = read_status(entry.folder).get(job_key(entry.job, "state")) != "submitted"
         held = is_held(entry.folder)
@@ -98,6 +108,7 @@ class Dispatcher:
         return not held
 
     def _settle(self, current: _Progress, status: Record) -> None:
+        """Handle a ServerApp that has ended: remove its entry if the run is over, or else schedule a restart."""
         entry = current.entry
         state, message, outage = (status.get(job_key(entry.job, key)) for key in ("state", "message", "outage"))
         if state in GOOD_ENDS:
@@ -105,21 +116,24 @@ class Dispatcher:
             self._finish(current)
             return
         same_link = current.link_starts == self._link.starts
-        told = state == "failed" and same_link
-        reason = message if told else "The ServerApp was stopped." if same_link else "The SuperLink was restarted."
+        reported_failure = state == "failed" and same_link
+        if reported_failure:
+            reason = message
+        else:
+            reason = "The ServerApp was stopped." if same_link else "The SuperLink was restarted."
         if (reached := last_round(entry.folder)) > current.round:
             current.round = reached
             current.restarts = 0
         self._stop(current)
-        if (told and not outage) or current.restarts >= self._limit:
-            tried = f" It was restarted {current.restarts} time(s) in vain." * bool(current.restarts)
+        if (reported_failure and not outage) or current.restarts >= self._limit:
+            tried = f" It was restarted {current.restarts} time(s) in vain." if current.restarts else ""
             self._record(entry, state="failed", message=f"{reason}{tried}")
             logger.log(self._level, "%s has failed. %s%s", entry.folder, reason, tried)
             self._finish(current)
             return
         pause = backoff(current.restarts)
         news = f"{reason} The run goes on in {pause} s: restart {current.restarts + 1} of {self._limit}."
-        self._record(entry, state="submitted", message=news)  # on a full disk it raises, and the count waits
+        self._record(entry, state="submitted", message=news)  # first, so that a full disk uses up no restart
         logger.warning("%s: %s", entry.folder, news)
         self.restarts += 1
         current.restarts += 1

@@ -1,4 +1,4 @@
-"""What `umbel status` tells of a coordinator's sites and runs."""
+"""The states of a coordinator's sites and runs, as `umbel status` shows them."""
 
 import contextlib
 import datetime
@@ -10,10 +10,11 @@ from umbel.common.storage.run_status import VERSIONS_NAME, Record, last_line, la
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.transport.flower.control import FlowerRun, Node
 
-_WORDS = {"registered": "never connected", "unregistered": "revoked"}
+_SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 
 
 def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
+    """Return a record for each site, under "sites", and for each past or queued run, under "runs"."""
     with contextlib.closing(coordinator.control()) as control:
         nodes = control.nodes()
         runs = control.runs()
@@ -28,7 +29,7 @@ def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
         "sites": [
             _site(node, versions)
             for node in sorted(nodes, key=lambda node: node.name)
-            if node.status != "unregistered" or node.name not in admitted  # or it has a new key
+            if node.status != "unregistered" or node.name not in admitted  # hide the old key of a readmitted site
         ],
         "runs": [_run(Path(out), latest.get(out), queued) for out in dict.fromkeys([*latest, *queued])],
     }
@@ -38,7 +39,7 @@ def _site(node: Node, versions: Record) -> Record:
     contact = node.last_contact and datetime.datetime.fromtimestamp(node.last_contact, datetime.UTC).isoformat()
     return {
         "name": node.name or str(node.id),
-        "state": _WORDS.get(node.status, node.status),
+        "state": _SITE_STATES.get(node.status, node.status),
         "connected": node.connected_at[:19],
         "last_contact": (contact or "")[:19],
         "version": versions.get(node.name, ""),
@@ -53,7 +54,7 @@ def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str]) -> Recor
         state = "starting" if queued[:1] == [str(folder)] else "queued"
     else:
         state = _end_of(folder) or flower_run.outcome
-    event = last_line(folder / "events.jsonl")  # which has no event of a run whose sample is secret
+    event = last_line(folder / "events.jsonl")  # a run whose sample is secret logs no events here
     waits = state == "running" and event.get("kind") == "waiting" and event["round"] > number
     return {
         "folder": str(folder),
@@ -65,14 +66,14 @@ def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str]) -> Recor
 
 
 def _end_of(folder: Path) -> str:
-    """Return how a run ended according to its own run.json, or "" if that can't be read.
+    """Return how a run ended according to its own run.json, or "" if that file can't be read.
 
-    Flower's word is not enough: it also calls a run stopped that was cleared away after a crash.
+    Flower's status is not enough, since Flower also reports "stopped" for a run that was cleaned up after a crash.
     """
     try:
         state = read_status(folder).get("state", "")
     except (OSError, UsageError):
         return ""
-    if state in ("submitted", "running"):  # its ServerApp had no time to say
+    if state in ("submitted", "running"):  # the ServerApp died before it could record its end
         return "interrupted" if (folder / INTERRUPT_NAME).exists() else "failed"
     return state

@@ -18,14 +18,18 @@ from umbel.common.config.offline import OFFLINE
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_file
 from umbel.deployment import watchdog
+from umbel.transport.flower.loopback import LOOPBACK
 
-LOOPBACK = "127.0.0.1"
 MAX_LOG_BYTES = 10_000_000
 Process = subprocess.Popen[bytes]
 
 
 class Children:
-    """Starts and stops child processes. Each leads its own process group, so that its descendants end with it."""
+    """A context manager that starts child processes, and stops them when the block ends or this process dies.
+
+    Each child leads its own process group, so its descendants are stopped with it. `grace` is the number of seconds
+    between SIGTERM and SIGKILL.
+    """
 
     def __init__(self, *, grace: float = watchdog.GRACE_SECONDS) -> None:
         self._grace = grace
@@ -43,13 +47,13 @@ class Children:
     def start(
         self, command: Sequence[object], *, log: Path, environment: Mapping[str, object] | None = None
     ) -> Process:
-        """Run a program of this Python environment, with its output added to `log`.
+        """Start a program of this Python environment, with its output appended to the file `log`.
 
-        The log is private, since a site's errors can quote its data.
+        Only this account can read the log, since a site's errors can quote its data.
         """
         search = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)])
         if (program := shutil.which(str(command[0]), path=search)) is None:
-            raise UsageError(f"{command[0]} is not installed beside Umbel. Reinstall Umbel.")
+            raise UsageError(f"{command[0]} is not installed beside Umbel. Reinstall Umbel.", code="program-missing")
         own = {name: str(value) for name, value in (environment or {}).items()}
         make_private_file(log)
         if _older(log).exists():
@@ -63,7 +67,7 @@ class Children:
                 stderr=output,
                 start_new_session=True,
             )
-        self._tell([*self._running, process])
+        self._set_running([*self._running, process])
         return process
 
     def stop(self, *processes: Process) -> None:
@@ -77,9 +81,10 @@ class Children:
             watchdog.signal_group(process.pid, signal.SIGKILL)
             process.wait()
             watchdog.await_group(process.pid, 1)
-        self._tell([process for process in self._running if process not in processes])
+        self._set_running([process for process in self._running if process not in processes])
 
-    def _tell(self, running: list[Process]) -> None:
+    def _set_running(self, running: list[Process]) -> None:
+        """Record which children are running, and tell the watchdog, which stops them if this process dies."""
         self._running = running
         if self._watchdog.stdin:
             with contextlib.suppress(BrokenPipeError):  # a service manager signals every process at once
@@ -91,18 +96,8 @@ def free_ports(count: int) -> list[int]:
         return [stack.enter_context(socket.create_server((LOOPBACK, 0))).getsockname()[1] for _ in range(count)]
 
 
-def bypass_proxies_for_loopback() -> None:
-    """Add the loopback address to the environment's `NO_PROXY` and `no_proxy`.
-
-    Otherwise a proxy named in the environment would be handed Flower's calls between processes of this machine.
-    """
-    for name in ("NO_PROXY", "no_proxy"):
-        hosts = [host for host in os.environ.get(name, os.environ.get(name.swapcase(), "")).split(",") if host]
-        os.environ[name] = ",".join(dict.fromkeys([*hosts, LOOPBACK]))
-
-
 def rotate(log: Path) -> None:
-    """Move a log's lines to LOG.1 once it has grown large. The programs that append to it go on writing."""
+    """Move a large log's contents to LOG.1. The log is truncated in place, so programs can go on appending to it."""
     with contextlib.suppress(OSError):
         if log.stat().st_size > MAX_LOG_BYTES:
             try:
@@ -117,6 +112,7 @@ def _older(log: Path) -> Path:
 
 
 def last_lines(log: Path, count: int = 6) -> str:
+    """Return the last `count` lines of a log, without colour codes, for quoting in an error."""
     if not log.exists():
         return ""
     with log.open("rb") as file:

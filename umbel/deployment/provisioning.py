@@ -11,10 +11,10 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.deployment import certificates
 from umbel.deployment.identities import changed_roster
-from umbel.deployment.processes import LOOPBACK
 from umbel.privacy.secure_sum.keys import write_identity
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES
+from umbel.transport.flower.loopback import LOOPBACK
 
 ROSTER_NAME = "roster.toml"
 FLEET_PORT = 9092
@@ -33,16 +33,24 @@ def provision(
     pooled: bool = False,
     control_port: int = CONTROL_PORT,
 ) -> list[str]:
-    """Create the federation or change it, and say what was done. No file that a user may have edited is rewritten."""
+    """Create or change a federation's folders under `root`, and return a line about each thing done.
+
+    Files that a user may have edited are never rewritten. `umbel.provision` describes the arguments.
+    """
     record = root / "federation.toml"
     admitted = root / "coordinator" / "sites"
     known = [path.stem for path in admitted.glob("*.pub")]
     _check_names(sites, revoke, known)
     if not record.exists():
         if address is None:
-            raise UsageError("A new federation needs --address: the HOST[:PORT] at which sites reach the coordinator.")
+            raise UsageError(
+                "A new federation needs --address: the HOST[:PORT] at which sites reach the coordinator.",
+                code="address-missing",
+            )
         if root.exists() and (not root.is_dir() or not all(path.is_dir() for path in root.rglob("*"))):
-            raise UsageError(f"{root} holds files and is not a federation. Choose another folder.")
+            raise UsageError(
+                f"{root} holds files and is not a federation. Choose another folder.", code="not-a-federation"
+            )
     staying = [*(name for name in known if name not in revoke), *sites]
     new = [name for name in sites if name not in known or name in revoke]
     before = IdentityRoster.read(root / ROSTER_NAME) if (root / ROSTER_NAME).exists() else IdentityRoster(sites={})
@@ -79,7 +87,7 @@ def _site_file(name: str, address: str, pooled: bool, demands_sum: bool) -> str:
 
 
 def _write_roster(root: Path, roster: IdentityRoster, before: IdentityRoster, admitted: Sequence[str]) -> list[str]:
-    """Write the roster, and a copy into each site's folder that is still here and has pinned no other."""
+    """Write the roster, and copy it to each site's folder under `root` that has no roster or has the previous one."""
     roster.write(root / ROSTER_NAME)
     for name in admitted:
         copy = root / "sites" / name / ROSTER_NAME
@@ -100,13 +108,15 @@ def _write_roster(root: Path, roster: IdentityRoster, before: IdentityRoster, ad
 
 
 def template(file: str, /, **values: object) -> str:
+    """Return the text of a file in templates/, with its `$name` placeholders filled in from `values`."""
     return Template((Path(__file__).parent / "templates" / file).read_text(encoding="utf-8")).substitute(values)
 
 
 def split_address(address: str, *, key: str) -> tuple[str, int]:
+    """Split HOST[:PORT] into a host and a port, by default the fleet port. `key` names the setting in an error."""
     match = _ADDRESS.fullmatch(address)
     if match is None or not 0 < int(match["port"] or FLEET_PORT) < 65536:
-        raise UsageError(f"{key}: {address!r} is not HOST or HOST:PORT.")
+        raise UsageError(f"{key}: {address!r} is not HOST or HOST:PORT.", code="bad-address")
     return match["host"], int(match["port"] or FLEET_PORT)
 
 
@@ -118,7 +128,12 @@ def _write_coordinator(root: Path, address: str, control_port: int) -> list[str]
     certificates.write_server_certificate(
         folder / "server.pem", folder / "server.key", authority_key=root / "ca.key", hosts=[host.strip("[]"), LOOPBACK]
     )
-    interface = LOOPBACK if host in (LOOPBACK, "localhost") else "[::]" if host.startswith("[") else "0.0.0.0"
+    if host in (LOOPBACK, "localhost"):
+        interface = LOOPBACK
+    elif host.startswith("["):
+        interface = "[::]"
+    else:
+        interface = "0.0.0.0"
     _write_once(
         folder / "coordinator.toml",
         template("coordinator.toml", listen=f"{interface}:{port}", control_port=control_port),
@@ -140,14 +155,18 @@ def _check_names(sites: Sequence[str], revoke: Sequence[str], known: Sequence[st
     for name in sites:
         if not _NAME.fullmatch(name) or name == "server":
             raise UsageError(
-                f"--site {name!r}: use up to 64 letters, digits, dots, dashes or underscores, and not 'server'."
+                f"--site {name!r}: use up to 64 letters, digits, dots, dashes or underscores, and not 'server'.",
+                code="bad-site-name",
             )
     for names, flag in ((sites, "--site"), (revoke, "--revoke")):
         if len({name.lower() for name in names}) < len(names):
-            raise UsageError(f"{flag} has a name twice.")
+            raise UsageError(f"{flag} has a name twice.", code="repeated-site-name")
     for name in revoke:
         if name not in known:
-            raise UsageError(f"--revoke {name}: no such site is admitted. {suggest(name, known) if known else ''}")
+            raise UsageError(
+                f"--revoke {name}: no such site is admitted. {suggest(name, known) if known else ''}",
+                code="site-not-admitted",
+            )
 
 
 def _write_once(path: Path, text: str) -> None:

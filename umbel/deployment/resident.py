@@ -1,4 +1,4 @@
-"""A real site: a SuperNode, and this process beside it, which keeps torch, the model and the data loaded."""
+"""`umbel site`: a SuperNode, and a long-lived process beside it that keeps torch, the model and the data loaded."""
 
 import contextlib
 import logging
@@ -19,10 +19,11 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import LOCK_NAME, PRIVATE, exclusive, make_private_folder, safe_name, write_atomic
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.identities import describe_roster
-from umbel.deployment.processes import LOOPBACK, Children, free_ports, last_lines, rotate
+from umbel.deployment.processes import Children, free_ports, last_lines, rotate
 from umbel.deployment.provisioning import split_address
 from umbel.transport.flower import programs as flower_programs
 from umbel.transport.flower.arrays import join_chunks_once
+from umbel.transport.flower.loopback import LOOPBACK
 from umbel.transport.flower.node import CLOCK_ADVICE, WRONG_CLOCK, Executor
 from umbel.transport.flower.supernode import PULSE_VARIABLE
 
@@ -48,20 +49,29 @@ def node_folder_of(settings: SiteSettings) -> Path:
 
 
 def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
-    """Check the site's connection settings, and return them with the port filled in and, if `insecure`, no keys."""
+    """Validate the site's `[connection]`, and return it with the port filled in. If `insecure`, drop its keys."""
     if (connection := settings.connection) is None:
-        raise UsageError("site.toml has no [connection]. Give it the coordinator's address, ca_path and key_path.")
+        raise UsageError(
+            "site.toml has no [connection]. Give it the coordinator's address, ca_path and key_path.",
+            code="no-connection",
+        )
     address = "{}:{}".format(*split_address(connection.address, key="connection.address"))
     if insecure:
         return Connection(address=address)
     if not (connection.ca_path and connection.key_path and connection.ca_path.is_file()):
-        raise UsageError("connection.ca_path and connection.key_path must name files. Plain text needs --insecure.")
+        raise UsageError(
+            "connection.ca_path and connection.key_path must name files. Plain text needs --insecure.",
+            code="connection-files-missing",
+        )
     read_node_key(connection.key_path)
     return connection.model_copy(update={"address": address})
 
 
 def run_site(path: Path, *, insecure: bool = False) -> None:
-    """Answer the coordinator until interrupted. It runs the ClientApp that is installed here, and nothing else."""
+    """Run the site whose site.toml is at `path` until it is interrupted, restarting its SuperNode whenever that ends.
+
+    The site runs only the ClientApp that is installed here, and never code that the coordinator sends.
+    """
     join_chunks_once()
     site = open_site(path)
     settings = site.settings
@@ -75,7 +85,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         return app(message, context)
 
     with _Housekeeping(site) as housekeeping, tempfile.TemporaryDirectory() as home, Children() as children:
-        site.ledger()  # one that is corrupt or lost stops the site here
+        site.ledger()  # raises if the privacy ledger is corrupt or lost
         if settings.policy.roster_path:
             logger.info("Its roster has %s.", describe_roster(settings))
         secret = secrets.token_bytes(32)  # so that no other user of this machine can take the SuperNode's messages
@@ -108,9 +118,10 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
 
 
 def adapt_site(path: Path) -> list[Path]:
-    """Do the adaptation that a site with provider-level privacy has put off, and return the results' folders.
+    """Fine-tune the models whose local adaptation the site deferred, and return the folders of the results.
 
-    It refuses to work beside the running site, whose replies it would slow.
+    A site with provider-level privacy defers adaptation because the work would affect its reply times. For the same
+    reason this function refuses to run while the site is running.
     """
     site = Site(path)
     with exclusive(node_folder_of(site.settings), "A running `umbel site`"):
@@ -118,7 +129,7 @@ def adapt_site(path: Path) -> list[Path]:
 
 
 class _Housekeeping(contextlib.ExitStack):
-    """Holds the lock of the site's node folder, rotates the SuperNode's log and prunes, between messages."""
+    """Holds the lock of the site's node folder. Between messages, `step` rotates the log and deletes idle runs."""
 
     def __init__(self, site: Site) -> None:
         super().__init__()
@@ -133,7 +144,7 @@ class _Housekeeping(contextlib.ExitStack):
         self._due = now + _ALIVE_SECONDS
         settings = self._site.settings
         rotate(self._folder / "supernode.log")
-        with contextlib.suppress(OSError, UsageError):  # the site's answers tell of a folder that can't be written
+        with contextlib.suppress(OSError, UsageError):  # the site's replies already report an unwritable folder
             if not (self._folder / LOCK_NAME).exists():
                 self.close()
                 make_private_folder(settings.state_path)
@@ -149,9 +160,10 @@ class _Housekeeping(contextlib.ExitStack):
 
 @contextlib.contextmanager
 def _signs_of_life(pulse: Path, path: Path, executor: Executor) -> Iterator[None]:
-    """Keep touching two files, through hours of training too.
+    """Touch two files every few seconds from a thread, to show that the site is alive even during long training.
 
-    The SuperNode watches `pulse`. Health checks read the age of `path`, which is touched while the SuperNode answers.
+    The SuperNode stops if `pulse` goes stale. Health checks read the age of `path`, which is touched only while the
+    SuperNode answers.
     """
     over = threading.Event()
 

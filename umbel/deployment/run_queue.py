@@ -1,4 +1,4 @@
-"""The runs that wait for a coordinator, as files, so that they outlast `umbel submit` and `umbel serve` alike."""
+"""A coordinator's queue of runs. It is kept in files, so it survives the end of `umbel submit` or `umbel serve`."""
 
 import json
 import logging
@@ -16,12 +16,12 @@ QUEUE_FORMAT = 1
 
 @dataclass(frozen=True)
 class Entry:
-    """Some work on a run folder. It is in the queue until that work has ended."""
+    """One queued job on a run folder, stored in the file `path`. The entry stays in the queue until the job ends."""
 
     path: Path
     folder: Path
     job: str  # empty for training, or else adapt, assess or survey
-    own_ledger: bool
+    own_ledger: bool  # whether the run keeps its own privacy ledger instead of using the coordinator's
 
     def is_queued(self) -> bool:
         return self.path.exists()
@@ -31,7 +31,7 @@ class Entry:
 
 
 class RunQueue:
-    """A folder with a file for each entry. The process that works through it holds its lock."""
+    """A queue of jobs, as a folder with a file for each. The process that runs the jobs holds the folder's lock."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,4 +57,5 @@ class RunQueue:
         return found
 
     def is_served(self) -> bool:
+        """Return whether some process, such as `umbel serve`, is working through the queue."""
         return self.path.is_dir() and is_held(self.path)

@@ -24,14 +24,18 @@ from umbel.tasks.survey import Survey
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.3
-_ABSENCE_SECONDS = 120  # of `umbel serve`, which leaves a service manager the time to start it again
+_ABSENCE_SECONDS = 120  # how long to wait for a stopped `umbel serve`, which a service manager may restart
 
 
 def require_serving(coordinator: CoordinatorFolder) -> None:
+    """Raise `RunError` unless `umbel serve` is running for this coordinator and is ready for runs."""
     with contextlib.closing(coordinator.control()) as control:
         control.nodes()
     if not coordinator.queue.is_served():
-        raise RunError("`umbel serve` is still starting, or was started before Umbel was upgraded. Restart it if so.")
+        raise RunError(
+            "`umbel serve` is still starting, or was started before Umbel was upgraded. Restart it if so.",
+            code="not-serving",
+        )
 
 
 def submit_run(
@@ -43,16 +47,23 @@ def submit_run(
     on_round: Callable[[Record, int], None] | None = None,
     watch: Callable[[], None] = lambda: None,
 ) -> None:
-    """Queue `run`, and follow it until it ends. Raise `RunError` unless it ends well.
+    """Queue a job on `run` and wait until it ends. Raise `RunError` if it fails. Ctrl-C stops the run.
 
-    A `job` other than training is "adapt", "assess" or "survey".
-    Ctrl-C stops the run. `watch` is called at each poll, and may raise too.
+    Args:
+        coordinator: The folder of the coordinator whose `umbel serve` does the work.
+        run: The run's folder.
+        own_ledger: Whether the run keeps its own privacy ledger instead of using the coordinator's.
+        job: "" for training, or else "adapt", "assess" or "survey".
+        on_round: Called with each finished round's metrics and the total number of rounds.
+        watch: Called at each poll. An exception from it stops the run.
     """
     require_serving(coordinator)
     queue = coordinator.queue
     ahead = queue.entries()
     if any(entry.folder == run.path for entry in ahead):
-        raise UsageError(f"{run.path} is in the queue already. `umbel status` shows how it stands.")
+        raise UsageError(
+            f"{run.path} is in the queue already. `umbel status` shows how it stands.", code="already-queued"
+        )
     with run.locked():
         run.roll_back(run.checkpoint(), for_training=not job)
         run.take_stop()
@@ -74,15 +85,21 @@ def submit_run(
             control.stop_runs(run.path)
         raise
     if not ended:
-        raise RunError("`umbel serve` has stopped. The run stays in the queue, and goes on when that starts again.")
+        raise RunError(
+            "`umbel serve` has stopped. The run stays in the queue, and goes on when that starts again.",
+            code="serve-stopped",
+        )
     state, message = (run.status().get(job_key(job, key)) for key in ("state", "message"))
     if state not in GOOD_ENDS:
         reason = message if state == "failed" else "The run has left the queue. The log of `umbel serve` says why."
-        raise RunError(f"{reason}\n{advice}".strip())
+        raise RunError(f"{reason}\n{advice}".strip(), code="run-failed")
 
 
 def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, training: bool) -> Survey:
-    """Return the statistics of the real sites' tables. A real site describes all its rows, whatever `training` is."""
+    """Collect the federated statistics of the real sites' tables, as a job in the coordinator's queue.
+
+    `task` and `training` are ignored: a real site uses its own task settings, and always describes all its rows.
+    """
     study = before_statistics(config)
     with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
         run = RunFolder.create(Path(folder), study)
@@ -91,7 +108,7 @@ def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, trai
 
 
 def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callable[[], None]) -> bool:
-    """Return True once the entry has left the queue, or False if nothing serves the queue any more."""
+    """Relay a job's progress until it ends. Return False if `umbel serve` stops and doesn't come back in time."""
     served_at = time.monotonic()
     while time.monotonic() < served_at + _ABSENCE_SECONDS:
         time.sleep(_POLL_SECONDS)
@@ -108,7 +125,7 @@ def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callabl
 
 
 class _Follower:
-    """Passes on the rounds and events that the ServerApp logs, and the news of restarts."""
+    """Tails a run's folder: calls `on_round` for each new round, and logs new events and notices of restarts."""
 
     def __init__(self, run: RunFolder, job: str, on_round: Callable[[Record, int], None] | None) -> None:
         self._run = run

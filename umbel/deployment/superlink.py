@@ -1,4 +1,4 @@
-"""The SuperLink that a coordinator runs, and starts again when it dies."""
+"""Starting and supervising the coordinator's SuperLink, the Flower server that the sites connect to."""
 
 import contextlib
 import logging
@@ -13,30 +13,33 @@ from pathlib import Path
 
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import exclusive, make_private_file
-from umbel.deployment.accounts import USERS_VARIABLE, owners_are_known
 from umbel.deployment.certificates import read_public_key
 from umbel.deployment.coordinator import CoordinatorFolder
-from umbel.deployment.processes import LOOPBACK, Children, Process, last_lines, rotate
+from umbel.deployment.processes import Children, Process, last_lines, rotate
 from umbel.deployment.provisioning import split_address
 from umbel.transport.flower import programs as flower_programs
 from umbel.transport.flower.control import Control, Node, Unreachable
+from umbel.transport.flower.loopback import LOOPBACK, USERS_VARIABLE, owners_are_known
 from umbel.transport.flower.patience import ANSWER_SECONDS
 
 logger = logging.getLogger(__name__)
 
 _START_SECONDS = 180
-_STEADY_SECONDS = 30  # of service, after which a SuperLink's end no longer counts as one of a row
+_STEADY_SECONDS = 30  # a SuperLink that has run this long resets the count of consecutive restarts
 _LONGEST_PAUSE = 300
 _TLS_FILES = {"--ssl-ca-certfile": "ca.pem", "--ssl-certfile": "server.pem", "--ssl-keyfile": "server.key"}
 
 
 def backoff(restarts: int) -> int:
-    """Return the seconds to wait before a restart, when so many in a row have gone before it."""
+    """Return the seconds to wait before a restart. The wait doubles with each of the `restarts` in a row before it."""
     return min(2 << restarts, _LONGEST_PAUSE)
 
 
 class SuperLink:
-    """A `flower-superlink` with its executor. Its registered keys follow the folder's `sites/*.pub`."""
+    """Supervises the `flower-superlink` process, and the executor process that starts its ServerApps.
+
+    The sites that may sign in are kept in step with the public keys in the coordinator's `sites/*.pub`.
+    """
 
     def __init__(
         self, folder: CoordinatorFolder, children: Children, control: Control, log: Path, *, insecure: bool
@@ -51,7 +54,7 @@ class SuperLink:
         self._database = folder.state / ("insecure.db" if insecure else "superlink.db")
         self._environment = {"FLWR_HOME": str(folder.state / "flwr"), **_admitted_accounts(folder)}
         self._processes: list[Process] = []
-        self._complain = cache(logger.warning)  # once for each complaint
+        self._warn_once = cache(logger.warning)  # logs each distinct warning only once
         self._online: set[str] = set()
         self._restarts = 0  # in a row
         self._started_at = self._answered_at = time.monotonic()
@@ -75,10 +78,13 @@ class SuperLink:
     def require_running(self) -> None:
         for process in self._processes:
             if process.poll() is not None:
-                raise RunError(f"The SuperLink ended with status {process.returncode}.\n{last_lines(self._log)}")
+                raise RunError(
+                    f"The SuperLink ended with status {process.returncode}.\n{last_lines(self._log)}",
+                    code="superlink-ended",
+                )
 
     def keep_running(self) -> None:
-        """Restart the SuperLink if it has ended or hangs. Raise `RunError` once that has been in vain too often."""
+        """Restart the SuperLink if it has ended or hangs. Raise `RunError` after too many restarts in a row."""
         try:
             self.require_running()
         except RunError as error:
@@ -102,10 +108,10 @@ class SuperLink:
                 return
             except (RunError, UsageError, OSError) as error:
                 reason = str(error)
-        raise RunError(reason)
+        raise RunError(reason, code="superlink-ended")
 
     def tend(self) -> None:
-        """Follow the folder's keys, tell of the sites that have come and gone, and rotate the log."""
+        """Do the regular upkeep: admit and revoke sites by their key files, log who came and left, rotate the log."""
         rotate(self._log)
         nodes = self.control.nodes()
         self._answered_at = time.monotonic()
@@ -145,6 +151,7 @@ class SuperLink:
                 time.sleep(0.2)
 
     def _sync_keys(self, listed: list[Node]) -> None:
+        """Register each key in `sites/*.pub` that the SuperLink lacks, and unregister each node whose file is gone."""
         if self._insecure:
             return
         wanted = {}
@@ -152,7 +159,7 @@ class SuperLink:
             try:
                 wanted[read_public_key(path)] = path.stem
             except UsageError as error:
-                self._complain(str(error))
+                self._warn_once(str(error))
         nodes = {node.key: node for node in listed}
         for key, node in nodes.items():
             if node.status != "unregistered" and key not in wanted:
@@ -163,16 +170,20 @@ class SuperLink:
                 self.control.register(name, key)
                 logger.debug("Admitted %s.", name)
             elif nodes[key].status == "unregistered" or nodes[key].name != name:
-                self._complain(f"The key of {name} was revoked, or has another name. Give the site a new one.")
+                self._warn_once(f"The key of {name} was revoked, or has another name. Give the site a new one.")
 
 
 @contextlib.contextmanager
 def running_superlink(
     folder: CoordinatorFolder, *, insecure: bool = False, log: Path | None = None
 ) -> Iterator[SuperLink]:
-    for name in () if insecure else _TLS_FILES.values():
-        if not (folder.path / name).is_file():
-            raise UsageError(f"{folder.path} has no {name}. Run `umbel provision` again; plain text needs --insecure.")
+    """Lock the coordinator's state folder, and run its SuperLink for the duration of the block."""
+    for name in _TLS_FILES.values():
+        if not insecure and not (folder.path / name).is_file():
+            raise UsageError(
+                f"{folder.path} has no {name}. Run `umbel provision` again; plain text needs --insecure.",
+                code="tls-file-missing",
+            )
     with exclusive(folder.state, "Another `umbel serve`"), Children() as children:
         folder.close_state()
         folder.record_mode(insecure=insecure)
@@ -183,21 +194,21 @@ def running_superlink(
 
 
 def _admitted_accounts(folder: CoordinatorFolder) -> dict[str, str]:
-    """Return the variable that tells the SuperLink which accounts may use its Control API."""
+    """Return the environment that tells the SuperLink which accounts of this machine may use its Control API."""
     if not owners_are_known():
         logger.warning("This system doesn't tell who owns a connection, so all its accounts can use the Control API.")
         return {}
     try:
         named = [pwd.getpwnam(name).pw_uid for name in folder.settings.control_users]
     except KeyError as error:
-        raise UsageError(f"control_users in coordinator.toml: {error.args[0]}.") from None
+        raise UsageError(f"control_users in coordinator.toml: {error.args[0]}.", code="unknown-account") from None
     return {USERS_VARIABLE: " ".join(map(str, [0, os.geteuid(), *named]))}
 
 
 def _await_free(host: str, port: int, key: str) -> None:
-    """Wait up to 10 s for a port to be free, and raise `UsageError` if it isn't.
+    """Wait up to 10 s for a port to be free, and raise `UsageError`, naming the setting `key`, if it isn't.
 
-    gRPC would share a taken port in silence. The wait is for a SuperLink whose parent has just been killed.
+    gRPC would silently share a port that is taken. The wait lets a SuperLink whose parent was just killed finish.
     """
     end = time.monotonic() + 10
     while True:
@@ -206,5 +217,7 @@ def _await_free(host: str, port: int, key: str) -> None:
             return
         except OSError as error:
             if time.monotonic() > end:
-                raise UsageError(f"{key} in coordinator.toml: port {port} can't be opened ({error}).") from None
+                raise UsageError(
+                    f"{key} in coordinator.toml: port {port} can't be opened ({error}).", code="port-unavailable"
+                ) from None
             time.sleep(0.5)

@@ -1,6 +1,7 @@
-"""Ends the process groups named on standard input once that closes, which it does however the parent dies.
+"""A script that stops its parent's child processes when the parent dies, even by SIGKILL.
 
-It runs as a bare script and imports nothing of Umbel.
+The parent writes its children's process groups to the script's standard input, which closes when the parent ends. The
+script imports nothing of Umbel.
 """
 
 import contextlib
@@ -21,6 +22,7 @@ def signal_group(group: int, number: int) -> bool:
 
 
 def await_group(group: int, seconds: float) -> None:
+    """Wait until the process group has no process left, for at most `seconds`."""
     end = time.monotonic() + seconds
     while signal_group(group, 0) and time.monotonic() < end:
         time.sleep(0.05)

@@ -1,4 +1,4 @@
-"""The SuperLink's Control API. These are names outside Flower's public API, tested on flwr 1.39."""
+"""A client for the SuperLink's Control API. It uses Flower's internals, tested on flwr 1.39."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -17,7 +17,7 @@ from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
 
 from umbel.common.errors import RunError
-from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
+from umbel.transport.flower.loopback import LOOPBACK, bypass_proxies_for_loopback
 from umbel.transport.flower.patience import be_patient
 
 Request = TypeVar("Request")
@@ -45,18 +45,17 @@ class FlowerRun:
     """A run, as the SuperLink lists it."""
 
     id: int
-    out: str
+    out: str  # the Umbel run folder that it works on
     submitted_at: str
     finished: bool
     outcome: str  # completed, failed or stopped
-    details: str
 
 
 class Control:
     """A client for the Control API of the SuperLink on this machine."""
 
     def __init__(self, port: int, ca_path: Path | None) -> None:
-        """Set up a client for `port` on loopback. Without a CA certificate it speaks plain text."""
+        """Set up a client for `port` on loopback. If `ca_path` is None, the client connects without TLS."""
         bypass_proxies_for_loopback()
         self._address = f"{LOOPBACK}:{port}"
         self._client = ControlHttpClient.from_server_address(
@@ -90,14 +89,11 @@ class Control:
         request = proto.StartRunRequest(fab=fab, override_config=user_config_to_proto(dict(run_config)))
         return self._call(self._client.StartRun, request).run_id
 
-    def stop(self, run: int) -> None:
-        self._call(self._client.StopRun, proto.StopRunRequest(run_id=run))
-
     def stop_runs(self, folder: Path | None = None) -> None:
-        """Stop the unfinished Flower runs that work on `folder`, or without it all of them."""
+        """Stop the unfinished Flower runs that work on the run folder `folder`, or all of them if `folder` is None."""
         for run in self.runs():
             if not run.finished and (folder is None or run.out == str(folder)):
-                self.stop(run.id)
+                self._call(self._client.StopRun, proto.StopRunRequest(run_id=run.id))
 
     def runs(self, run: int | None = None) -> list[FlowerRun]:
         """Return the SuperLink's runs, oldest first, or only the one with the id `run`."""
@@ -108,7 +104,6 @@ class Control:
                 submitted_at=info.pending_at,
                 finished=info.status.status == "finished",
                 outcome=info.status.sub_status,
-                details=info.status.details,
             )
             for info in self._call(self._client.ListRuns, proto.ListRunsRequest(run_id=run)).run_dict.values()
         ]
@@ -118,11 +113,14 @@ class Control:
         try:
             return method(request)
         except httpx.HTTPStatusError as error:
-            raise RunError(f"The SuperLink refused a request: {error.response.text[:300]}") from None
+            raise RunError(
+                f"The SuperLink refused a request: {error.response.text[:300]}", code="superlink-refused"
+            ) from None
         except httpx.HTTPError as error:
             raise Unreachable(
                 f"The coordinator doesn't answer at {self._address} ({error}). Is `umbel serve` running, under "
-                "this account?"
+                "this account?",
+                code="coordinator-unreachable",
             ) from None
 
 
@@ -130,4 +128,6 @@ def _last_contact(info: NodeInfo) -> float | None:
     """Return the time of a node's last heartbeat, or for one that is gone the time at which it went offline."""
     if not info.last_activated_at:
         return None
-    return info.online_until - HEARTBEAT_PATIENCE * info.heartbeat_interval * (info.status == "online")
+    if info.status == "online":
+        return info.online_until - HEARTBEAT_PATIENCE * info.heartbeat_interval
+    return info.online_until

@@ -1,4 +1,4 @@
-"""A SuperNode's Runtime and Fleet APIs. These are names outside Flower's public API, tested on flwr 1.39."""
+"""A site's calls to its SuperNode and to the SuperLink. They use Flower's internals, tested on flwr 1.39."""
 
 import contextlib
 import logging
@@ -28,7 +28,7 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from umbel.common.errors import UsageError
-from umbel.deployment.processes import LOOPBACK, bypass_proxies_for_loopback
+from umbel.transport.flower.loopback import LOOPBACK, bypass_proxies_for_loopback
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +41,10 @@ _ACQUIRE = "/flwr.proto.Runtime/AcquireTask"
 
 
 class Executor:
-    """Takes messages from a SuperNode in `--isolation process`, in place of Flower's process for each message."""
+    """Fetches messages from the local SuperNode and answers them in this process.
+
+    Flower would start a new process for each message. The SuperNode must be run with `--isolation process`.
+    """
 
     def __init__(self, port: int, secret: bytes) -> None:
         bypass_proxies_for_loopback()
@@ -79,7 +82,10 @@ class Executor:
 
 
 def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePrivateKey | None) -> str:
-    """Sign in at the SuperLink and out again, and say how it went. Without a key, only see that it answers."""
+    """Test a site's connection by signing in at the SuperLink and out again, and return a line for the operator.
+
+    Raise `UsageError` with the likely cause if that fails. Without a `key`, only check that the SuperLink answers.
+    """
     interceptors = [NodeAuthClientInterceptor(key, key.public_key())] if key else []
     with create_channel(
         address, ca_path is None, ca_path.read_bytes() if ca_path else None, interceptors=interceptors
@@ -97,21 +103,23 @@ def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePriv
             details = error.details() or ""
             if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 raise UsageError(
-                    f"connection.address: {address} is out of reach, or its certificate isn't this CA's ({details})."
+                    f"connection.address: {address} is out of reach, or its certificate isn't this CA's ({details}).",
+                    code="coordinator-unreachable",
                 ) from None
             if WRONG_CLOCK in details:
-                raise UsageError(CLOCK_ADVICE) from None
+                raise UsageError(CLOCK_ADVICE, code="wrong-clock") from None
             if key is None:
                 return f"{address} answers, in plain text"
-            raise UsageError(  # Flower gives one answer for all three
+            raise UsageError(  # Flower gives the same error for each of these causes
                 "connection.key_path: the coordinator doesn't admit this key. It is unknown or revoked, or a site "
-                "that used it is running elsewhere or crashed in the last minute."
+                "that used it is running elsewhere or crashed in the last minute.",
+                code="key-not-admitted",
             ) from None
     return f"{address} is verified and admits this key"
 
 
 def _answer(client: RuntimeHttpClient, app: Callable[[Message, Context], Message]) -> None:
-    message, context, _, _ = pull_task_input(client)  # the last is the server's FAB, which is dropped unread
+    message, context, _, _ = pull_task_input(client)  # the last value is the server's app bundle, which never runs
     try:
         reply = app(message, context)
     except Exception:
@@ -123,9 +131,9 @@ def _answer(client: RuntimeHttpClient, app: Callable[[Message, Context], Message
 
 
 def _beat(client: RuntimeHttpClient) -> bool:
-    """Send one heartbeat for the task, and return whether that worked.
+    """Send the SuperNode one heartbeat for the message being answered, and return whether that worked.
 
-    Flower's own heartbeat interrupts the process when a task is over, which a resident process must outlive.
+    Flower's own heartbeat interrupts the process when its task is over, but this process must go on to the next one.
     """
     try:
         client.SendTaskHeartbeat(SendTaskHeartbeatRequest())

@@ -1,4 +1,4 @@
-"""The SuperLink's store of messages' bytes. It uses names outside Flower's public API, tested on flwr 1.39."""
+"""A faster store for the SuperLink's message contents. It uses Flower's internals, tested on flwr 1.39."""
 
 import contextlib
 import shutil
@@ -17,18 +17,18 @@ _SWEEP_SECONDS = 1
 
 
 class FileObjectStore(SqlObjectStore):
-    """Keeps each large object in a file beside the database, and only its row in the database.
+    """An object store that keeps each large object in a file, with only a placeholder row in the SQLite database.
 
-    SQLite writes a large value up to four times before it is rid of it, and no other request can write meanwhile.
+    SQLite writes a large value up to four times between inserting and deleting it, and blocks other writers meanwhile.
     """
 
     def __init__(self, database_path: str) -> None:
         super().__init__(database_path, verify=False)  # `put` verifies
         self.folder = Path(f"{make_url(self.database_url).database}-objects")
-        self.closed = threading.Event()  # which ends the sweeping
+        self.closed = threading.Event()  # set this to stop the thread that removes unused files
 
     def initialize(self, log_queries: bool = False) -> list[str]:
-        """Start with no objects. Their runs ended with the last SuperLink, and a power cut may have cut their files."""
+        """Set up an empty store. Old objects' runs ended with the last SuperLink, and their files may be truncated."""
         shutil.rmtree(self.folder, ignore_errors=True)
         tables = super().initialize(log_queries)
         self.clear()
@@ -50,7 +50,7 @@ class FileObjectStore(SqlObjectStore):
                 partial.write_bytes(object_content)
                 partial.replace(self.folder / object_id)
             finally:
-                partial.unlink(missing_ok=True)  # on a full disk it would keep the last free bytes
+                partial.unlink(missing_ok=True)  # on a full disk a leftover file would hold the last free bytes
 
     def get(self, object_id: str) -> bytes | None:
         content = super().get(object_id)
@@ -58,17 +58,17 @@ class FileObjectStore(SqlObjectStore):
             return content
         try:
             return (self.folder / object_id).read_bytes()
-        except FileNotFoundError:  # it was deleted a moment ago
+        except FileNotFoundError:  # the object was deleted a moment ago
             return None
 
     def sweep(self) -> None:
-        """Remove the files of deleted objects. `delete` can't, since its transaction may still be rolled back."""
+        """Remove the files of deleted objects. `delete` can't do so, since its transaction may still be rolled back."""
         unused = [path for path in self.folder.iterdir() if path.name not in self]
         if not unused:
             return
         with self._mutation_session():
             for path in unused:
-                if path.name not in self:  # it may have been put again before the lock was had
+                if path.name not in self:  # the object may have been stored again before the lock was taken
                     path.unlink(missing_ok=True)
 
     def _keep_sweeping(self) -> None:

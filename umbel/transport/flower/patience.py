@@ -1,11 +1,14 @@
-"""How long Flower's parts wait for a busy SuperLink. These are names outside Flower's public API, tested on 1.39."""
+"""Timeouts that let Flower's components wait for a busy SuperLink. It uses Flower's internals, tested on 1.39."""
 
 from typing import Any
 
-LOCK_SECONDS = 120  # Flower's own 5 s for its database's lock are too few for a large model
+LOCK_SECONDS = 120  # the wait for the database's lock; Flower's default of 5 s is too short for a large model
 ANSWER_SECONDS = LOCK_SECONDS + 30
 
 
 def be_patient(client: Any) -> None:
-    """Make one of Flower's HTTP clients outwait the database, since a pull that it gives up on loses its replies."""
+    """Raise a Flower HTTP client's timeout above the wait for the SuperLink's database lock.
+
+    A request for replies that timed out first would lose those replies.
+    """
     client._client.timeout = ANSWER_SECONDS

@@ -1,4 +1,4 @@
-"""Umbel's changes to the SuperLink. They use names outside Flower's public API, tested on flwr 1.39."""
+"""Umbel's patches to Flower's SuperLink. They use Flower's internals, tested on flwr 1.39."""
 
 import os
 import time
@@ -18,11 +18,11 @@ from flwr.supercore.utils import uint64_to_int64
 from sqlalchemy import false, select, update
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from umbel.deployment.accounts import USERS_VARIABLE, owner_of
+from umbel.transport.flower.loopback import USERS_VARIABLE, owner_of
 from umbel.transport.flower.objects import FileObjectStore
 from umbel.transport.flower.patience import LOCK_SECONDS
 
-_REPLY_SECONDS = 7 * 86_400  # for which a reply waits to be pulled
+_REPLY_SECONDS = 7 * 86_400  # how long a reply is kept for the ServerApp to pull
 # A write that changes nothing. It takes the database's lock, so that no reply comes in between two reads.
 _LOCK = update(MessageRes).where(false()).values(ttl=0)
 _UPLOADS = (
@@ -34,9 +34,9 @@ _UPLOADS = (
 
 
 def whole_replies(state: Any, original: Callable[..., Any], message_ids: set[str], run_id: int) -> Any:
-    """Hand out only the replies of which every byte is here.
+    """Patch `get_message_res` to give the ServerApp only the replies that have been uploaded in full.
 
-    Flower hands one out as soon as it is announced. The ServerApp would then wait for its bytes, past any deadline.
+    Flower returns a reply as soon as it is announced. The ServerApp would then wait for its bytes, past any deadline.
     """
     with state.session() as session:
         session.execute(_LOCK)
@@ -47,7 +47,7 @@ def whole_replies(state: Any, original: Callable[..., Any], message_ids: set[str
 
 
 def keep_reply(state: Any, original: Callable[..., str | None], message: Any) -> str | None:
-    """Store a reply so that it outlasts its instruction's lifetime, since the ServerApp may be busy until then."""
+    """Patch `store_message_res` to keep a reply for a week, since a busy ServerApp may not pull it in time."""
     with state.session() as session:
         if (stored := original(state, message)) is not None:
             for table, key in ((MessageIns, message.metadata.reply_to_message_id), (MessageRes, stored)):
@@ -57,9 +57,10 @@ def keep_reply(state: Any, original: Callable[..., str | None], message: Any) ->
 
 
 def forget_lost_instructions(state: Any, original: Callable[..., Any], node_id: int, *more: Any, **named: Any) -> Any:
-    """Delete what a node has fetched and not answered when it asks for more, so that the ServerApp sends it again.
+    """Patch `get_message_ins` to delete the instructions that a polling node fetched earlier and never answered.
 
-    A SuperNode asks only once it is done with its last message. Flower would wait for the lost reply for good.
+    A SuperNode polls only once it is done with its last message, so those replies are lost. Flower would wait for them
+    forever. Once the instruction is deleted, the ServerApp sends it again.
     """
     if node_id != SUPERLINK_NODE_ID:
         node = uint64_to_int64(node_id)
@@ -73,9 +74,9 @@ def forget_lost_instructions(state: Any, original: Callable[..., Any], node_id: 
 
 
 def delete_with_objects(state: Any, original: Callable[..., None], message_ins_ids: set[str]) -> None:
-    """Delete instructions with their bytes, and with those of the replies that nobody has pulled.
+    """Patch `delete_messages` to also free the stored contents of the instructions and of their unread replies.
 
-    Flower keeps them until the run ends.
+    Flower keeps those contents until the run ends.
     """
     if not message_ins_ids:
         return
@@ -83,7 +84,7 @@ def delete_with_objects(state: Any, original: Callable[..., None], message_ins_i
         unread = select(MessageRes.message_id).where(
             MessageRes.reply_to_message_id.in_(message_ins_ids), MessageRes.delivered_at == ""
         )
-        arriving = set(session.scalars(select(ObjectPushSessionRoot.root_object_id)))  # their sender would fail
+        arriving = set(session.scalars(select(ObjectPushSessionRoot.root_object_id)))  # uploads in progress must stay
         for key in {*message_ins_ids, *session.scalars(unread)} - arriving:
             state.object_store.delete(key)
         original(state, message_ins_ids)
@@ -96,7 +97,10 @@ def _drop_uploads(state: Any, condition: Any) -> None:
 
 
 class OwnAccountsOnly(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
-    """Hangs up on other accounts of this machine, since the Control API runs code and has no authentication."""
+    """An HTTP protocol that drops connections from accounts that `UMBEL_CONTROL_USERS` doesn't list.
+
+    The SuperLink's Control API runs code and has no authentication, so other users of the machine must not reach it.
+    """
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -107,6 +111,7 @@ class OwnAccountsOnly(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
 
 
 def apply() -> None:
+    """Install the patches in this process. Call this before the SuperLink starts."""
     names = vars(sql_mixin)
     names["SQLITE_PRAGMAS"] = tuple((dict(names["SQLITE_PRAGMAS"]) | {"busy_timeout": LOCK_SECONDS * 1000}).items())
     vars(object_store_factory)["SqlObjectStore"] = FileObjectStore
@@ -118,7 +123,7 @@ def apply() -> None:
     }
     for name, change in changes.items():
         setattr(SqlLinkState, name, partialmethod(change, getattr(SqlLinkState, name)))
-    options: dict[str, Any] = {"access_log": False}  # it would have a line for each poll
+    options: dict[str, Any] = {"access_log": False}  # the log would have a line for each poll
     if USERS_VARIABLE in os.environ:
         options["http"] = OwnAccountsOnly
     run = uvicorn.run

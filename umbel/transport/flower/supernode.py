@@ -1,4 +1,4 @@
-"""Umbel's changes to the SuperNode. They use names outside Flower's public API, tested on flwr 1.39."""
+"""Umbel's patches to Flower's SuperNode. They use Flower's internals, tested on flwr 1.39."""
 
 import contextlib
 import os
@@ -13,16 +13,17 @@ from typing import Any
 
 PULSE_VARIABLE = "UMBEL_PULSE"  # names a file that the site's process keeps touching
 SILENT_SECONDS = 60
-_LEAST = 0.07  # of Flower's own pause
-_BACK_OFF = 0.1  # of the time for which nothing has happened
+_LEAST = 0.07  # the shortest sleep, as a share of the sleep that Flower asks for
+_BACK_OFF = 0.1  # the sleep grows to this share of the time for which nothing has happened
 _KEPT_TASKS = 8
 
 
 class Pace:
-    """Stands in for the `time` module, with shorter pauses while a run is busy.
+    """A stand-in for the `time` module in Flower's polling loops, which sleeps less while a run is active.
 
-    Flower sleeps a fixed 3 s whenever it finds no message, and 0.5 s at a time for a reply, which is most of a short
-    round. A pause of another length than the last shows that something has happened.
+    Flower sleeps a fixed 3 s whenever it finds no message, and 0.5 s at a time while it awaits a reply, which is most
+    of a short round. When Flower asks for a different duration than last time, something has happened, so the sleeps
+    start short again and then grow.
     """
 
     def __init__(self) -> None:
@@ -40,7 +41,7 @@ class Pace:
 
 
 class Arrival:
-    """Stands in for the SuperNode's state while a message arrives, and holds back the task that announces it."""
+    """A proxy for the SuperNode's state during a message's download. It defers the task that announces the message."""
 
     def __init__(self, state: Any) -> None:
         self._state = state
@@ -60,10 +61,11 @@ class Arrival:
 
 
 def pull_whole(pull: Callable[..., int | None], *, state: Any, object_store: Any, **others: Any) -> int | None:
-    """Offer a message to the site only once all of it is here. `pull` gives the run's id, or None for no message.
+    """Wrap Flower's `pull` so that a message is offered to the site only once it has been downloaded in full.
 
-    Flower offers it first, and leaves the offer open if the run stops meanwhile. The site would then wait over an hour
-    for the rest, or give a reply that nothing awaits and that leaves each later reply one message behind.
+    Like `pull`, return the run's id, or None if there is no message. Flower offers the message first, and leaves the
+    offer open if the run stops meanwhile. The site would then wait over an hour for the rest, or send a reply that
+    nothing awaits and that leaves each later reply one message behind.
     """
     forget_finished_tasks(state)
     arrival = Arrival(state)
@@ -77,16 +79,19 @@ def pull_whole(pull: Callable[..., int | None], *, state: Any, object_store: Any
 
 
 def forget_finished_tasks(state: Any) -> None:
-    """Drop all but the latest tasks. Flower keeps one for each message, and looks through them all at every poll."""
+    """Drop all but the SuperNode's latest tasks. Flower keeps one for each message, and scans all at every poll."""
     with state.lock_task_store:
         for task in list(state.task_store)[:-_KEPT_TASKS]:
             del state.task_store[task]
 
 
 def end_with_silent_site(pulse: Path) -> None:
-    """Sign out once the site's process has stopped answering, so that the coordinator no longer waits for it."""
+    """Stop this SuperNode once the site's process has not touched the file `pulse` for `SILENT_SECONDS`.
+
+    The SuperNode then signs out, so the coordinator no longer waits for a site that hangs.
+    """
     latest = 0
-    silent = 0  # it counts looks and not time, so a machine that wakes from sleep isn't taken for hung
+    silent = 0  # counts checks and not elapsed time, so a machine that wakes from sleep isn't taken for hung
     while silent < SILENT_SECONDS:
         time.sleep(1)
         silent += 1
@@ -100,6 +105,7 @@ def end_with_silent_site(pulse: Path) -> None:
 
 
 def apply() -> None:
+    """Install the patches in this process. Call this before the SuperNode starts."""
     from flwr.supernode import start_client_internal
 
     names = vars(start_client_internal)
