@@ -141,9 +141,6 @@ class Ledger:
         """Return whether this release has already been charged."""
         return release_id in self._seen.get((run, subject), ())
 
-    def release_ids(self, run: str, subject: str) -> set[str]:
-        return set(self._seen.get((run, subject), ()))
-
     def head(self) -> dict[str, Any]:
         """Return the contents of the head file for the lines that have been read or written so far."""
         head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}

@@ -104,7 +104,7 @@ class Attempt:
         signed = self.sites[index]
         if not is_signed(signed.identity, keys.signature, self.kit_statement(index, keys)):
             raise Violation(
-                f"the round keys of {signed.name} have a bad signature, or are for another attempt",
+                f"the set of round keys from {signed.name} has a bad signature, or is for another attempt",
                 code="bad-round-keys-signature",
             )
 
