@@ -1,5 +1,6 @@
 """The commands in the docs, and every recipe."""
 
+import inspect
 import re
 import shlex
 from pathlib import Path
@@ -14,6 +15,7 @@ from umbel.common.config.recipes import recipe_path
 from umbel.common.config.settings import read_toml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+UNLISTED = ("umbel.api.runs", "umbel.api.adaptation")  # their docstrings describe the arguments in prose
 QUICK = re.compile(r"<!-- tested -->\n```sh\n(.*?)```", re.DOTALL)
 
 
@@ -55,6 +57,14 @@ def test_every_recipe_runs(name, tmp_path):
     result = umbel.simulate(name, overrides=changes)
     assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))
+
+
+def test_the_public_functions_of_studies_and_the_api_document_every_argument():
+    functions = [getattr(umbel, name) for name in umbel.__all__] + [umbel.Result.model]
+    for function in functions:
+        if function.__module__.startswith(("umbel.api", "umbel.studies")) and function.__module__ not in UNLISTED:
+            listed = re.findall(r"^    \*?(\w+): ", inspect.getdoc(function), re.MULTILINE)
+            assert listed == [name for name in inspect.signature(function).parameters if name != "self"], function
 
 
 def test_the_api_reference_has_every_public_name():

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, FEDBUFF, LATTICE, PROVIDER_DP, QUAFL, UPDATE_CODECS, simulate
 from umbel.strategies.aggregators import AGGREGATORS
 
@@ -16,7 +17,7 @@ def experiment(tmp_path_factory):
 
 def test_the_project_learns_and_is_never_overwritten(experiment):
     assert umbel.simulate(experiment).metrics[-1]["test_accuracy"] > 0.9
-    with pytest.raises(umbel.UsageError, match="there already"):
+    with raises("out-is-taken", "my_task.py"):
         umbel.init(experiment.parent)
 
 

@@ -10,6 +10,7 @@ from PIL import Image
 
 import umbel
 from tests.support.data import require
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, rows, simulate
 from tests.support.tasks import Blobs
 
@@ -24,7 +25,8 @@ class Page(HTMLParser):
 
     def handle_starttag(self, tag, attributes):
         self.tags.append((tag, dict(attributes)))
-        self.rows += [[]] * (tag == "tr")
+        if tag == "tr":
+            self.rows.append([])
         if tag in ("td", "th"):
             self.rows[-1].append("")
 
@@ -93,7 +95,7 @@ def test_a_comparison_pools_seeds_and_shows_only_what_differs():
 
 def test_a_report_never_overwrites_another_kind_of_file():
     folder = simulate().folder
-    with pytest.raises(umbel.UsageError, match="html"):
+    with raises("not-a-page-name", "metrics.jsonl"):
         umbel.report(folder, out=folder / "metrics.jsonl")
 
 

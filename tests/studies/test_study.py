@@ -6,6 +6,7 @@ import pytest
 import tomli_w
 
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.hospitals import write_patients
 from tests.support.runs import blobs, cli, lines, rows, simulate
 from umbel.studies.file import plan_lines, read_study
@@ -31,7 +32,7 @@ def study(changes=None, out="study", **keys):
     return umbel.study({"experiment": blobs(changes), **keys}, out=out, workers=1)
 
 
-def test_the_round_and_the_rate_are_picked_on_validation_and_the_test_figure_is_reported():
+def test_the_round_and_the_rate_are_picked_on_validation_and_the_test_metric_is_reported():
     rates = [0.01, 1.0, 3.0]
     (line,) = study(NOISY, seeds=2, tune={"train": {"lr": rates}}, table={"metric": "loss"})
     picks = {}
@@ -62,11 +63,11 @@ def test_a_misspelt_metric_is_told_before_the_second_run_and_costs_no_run(caplog
 
     def run(metric):
         file = {"experiment": blobs({"rounds": 1}), "seeds": 2, "table": {"metric": metric}}
-        return umbel.study(file, out="study", on_round=lambda *_: told.append("no test 'acuracy'" in caplog.text))
+        return umbel.study(file, out="study", on_round=lambda *_: told.append(len(logged(caplog, "missing-metric"))))
 
     assert run("acuracy")[0]["runs"] == 0
     assert run("accuracy")[0]["runs"] == 2
-    assert told == [False, True]
+    assert told == [0, 1]
 
 
 def test_rows_cross_the_grid_and_costs_to_a_target_are_columns():
@@ -122,7 +123,7 @@ def test_runs_of_other_data_are_never_averaged(caplog):
     umbel.study(file, out="study", workers=1)
     next(Path("data/train").rglob("*.png")).unlink()
     umbel.study(file, out="study", workers=1, seeds=2)
-    assert "this has changed: the data in task.path" in caplog.text
+    assert "task.path" in logged(caplog, "runs-outdated")[0]
     assert len({run["data"] for run in rows("study/runs.csv")}) == 1
 
 
@@ -146,11 +147,6 @@ def test_a_sweeps_page_and_its_file_count_the_same_runs():
     [
         ({"rows": {"a": {"train.rl": 1}}}, r"With a/all: Unknown key train\.rl"),
         ({"rows": {"a": {"algorithm.name": "fedprocks"}}}, "Did you mean fedprox"),
-        ({"grid": {"train.lr": 0.1}}, "give a list"),
-        ({"grid": {"seed": [1, 2]}}, "seeds go in"),
-        ({"grid": {"train.lr": [1, 2]}, "rows": {"a": {"train.lr": 3}}}, "in the grid, and also"),
-        ({"rows": {"a": {}, "A": {}}}, "only in case"),
-        ({"seeds": 10**9}, "It takes from 1 to"),
         ({"tabel": {}}, "Unknown key tabel"),
     ],
 )
@@ -160,7 +156,23 @@ def test_a_mistake_shows_before_any_run(keys, words):
     assert not Path("study").exists()
 
 
-def test_figures_have_the_digits_that_their_spread_bears():
+@pytest.mark.parametrize(
+    ("keys", "code"),
+    [
+        ({"grid": {"train.lr": 0.1}}, "not-a-list"),
+        ({"grid": {"seed": [1, 2]}}, "seed-as-setting"),
+        ({"grid": {"train.lr": [1, 2]}, "rows": {"a": {"train.lr": 3}}}, "key-set-twice"),
+        ({"rows": {"a": {}, "A": {}}}, "row-names-clash"),
+        ({"seeds": 10**9}, "run-count"),
+    ],
+)
+def test_a_mistake_in_the_study_file_shows_before_any_run(keys, code):
+    with raises(code):
+        study(**keys)
+    assert not Path("study").exists()
+
+
+def test_metrics_have_the_digits_that_their_spread_bears():
     table = [{"row": "a", "x": 0.881234, "x_sd": 0.01234}, {"row": "b", "x": 0.7, "x_sd": 0.03}]
     _, cells, _ = readable([row | {"runs": 3, "failed": 0, "notes": ""} for row in table])
     assert [line[1] for line in cells] == ["0.881 ± 0.012", "0.700 ± 0.030"]

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import blobs, rows, simulate, write_experiment
 from umbel.common.config.overrides import parse_grid
 
@@ -30,8 +31,17 @@ def test_a_sweep_resumes_skips_and_ends_with_means_and_deviations():
     assert {key: summary[1][key] for key in wanted} == wanted
     assert {key: float(rows("sweep/summary.csv")[1][key]) for key in wanted} == wanted
     assert "train.lr=0.3" in Path("sweep/report.html").read_text()
-    with pytest.raises(umbel.UsageError, match="another rounds"):
-        umbel.sweep(blobs({"rounds": 4}), **options)
+
+
+def test_a_run_with_other_settings_is_made_again_unless_it_has_no_record():
+    umbel.sweep(blobs({"rounds": 1}), out="sweep")
+    (row,) = umbel.sweep(blobs({"rounds": 2}), out="sweep")
+    assert row["test_loss"] == simulate({"rounds": 2}).metrics[-1]["test_loss"]
+    assert len(list(Path("sweep").glob("outdated/*/all/seed=0/model.safetensors"))) == 1
+    Path("sweep/all/seed=0.origin.json").unlink()
+    assert umbel.sweep(blobs({"rounds": 2}), out="sweep")[0]["seconds"] == row["seconds"]
+    with raises("other-experiment", "rounds"):
+        umbel.sweep(blobs({"rounds": 3}), out="sweep")
 
 
 def test_a_failed_run_leaves_the_others_and_gives_status_1(command):

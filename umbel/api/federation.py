@@ -23,7 +23,14 @@ def demo(
     out: PathLike | None = None,
     on_round: "OnRound | None" = None,
 ) -> "Result":
-    """Run an experiment as `simulate` does, but with a real SuperLink and a SuperNode for each site, all local."""
+    """Run an experiment as `simulate` does, but over a real SuperLink and a SuperNode for each site, all local.
+
+    Args:
+        config: The experiment: a recipe's name, a TOML file or a mapping. None is the recipe `digits`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        out: The run's folder. Default: a new folder under runs/.
+        on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
+    """
     from umbel.api.result import result_of
     from umbel.common.model.devices import pick_device
     from umbel.deployment.demo import MAX_SITES, run_demo
@@ -52,9 +59,17 @@ def provision(
     pooled: bool = False,
     identities: Sequence[str] = (),
 ) -> list[str]:
-    """Write a federation's folders, or add and revoke sites. A new `address` renews the certificate.
+    """Write the keys and settings of a coordinator and its sites, or add and revoke sites.
 
-    `identities` are lines from `site(identity=True)`, which go into the roster for secure aggregation.
+    The result is a list of lines that say what was done.
+
+    Args:
+        folder: The federation's folder. The coordinator and each site get a subfolder.
+        address: HOST or HOST:PORT at which the sites reach the coordinator. A new address renews the certificate.
+        sites: The names of the sites to add.
+        revoke: The names of the sites to shut out.
+        pooled: For a trial: the sites site-0, site-1 and so on each take a share of one data set.
+        identities: Lines that `site(identity=True)` printed. They go into the roster for secure aggregation.
     """
     from umbel.deployment import provisioning
 
@@ -64,9 +79,12 @@ def provision(
 
 
 def serve(coordinator: PathLike, *, insecure: bool = False, metrics: str | int | None = None) -> None:
-    """Run the SuperLink and the submitted runs until interrupted, and restart whichever dies.
+    """Run the coordinator's SuperLink and the submitted runs until interrupted, and restart any that dies.
 
-    `metrics` is a port on loopback, or HOST:PORT, at which Prometheus can scrape the coordinator.
+    Args:
+        coordinator: The coordinator's folder, as `provision` wrote it.
+        insecure: Talk to the sites in plain text, with no TLS and no authentication.
+        metrics: A port on loopback, or HOST:PORT, at which Prometheus can scrape the coordinator.
     """
     from umbel.deployment.coordinator import CoordinatorFolder
     from umbel.deployment.service import serve_forever
@@ -87,12 +105,20 @@ def site(
     approve: str | None = None,
     prune: bool = False,
 ) -> None:
-    """Run a site until interrupted.
+    """Run a site until interrupted, or do one of the operator's jobs and return.
 
-    With `check`, log how its data, policy and connection stand, and return. With `adapt`, do the adaptation that a
-    site with provider-level privacy has put off, and return. With `identity`, print the site's name and public key
-    for the roster, and return. With `pending`, print the runs that await approval, and with `approve`, approve the one
-    of that id. With `prune`, delete the state of the runs that have ended.
+    Give at most one of `check`, `adapt`, `identity`, `pending`, `approve` and `prune`.
+
+    Args:
+        folder: The site's folder, or its site.toml.
+        check: Log whether the site's data, policy and connection are in order.
+        experiment: With `check`, an experiment to try against the site's data and policy.
+        insecure: Talk to the coordinator in plain text, with no TLS and no authentication.
+        adapt: Do the adaptation that a site with provider-level privacy has put off.
+        identity: Print the site's name and public key, for the roster of secure aggregation.
+        pending: Print the runs that await the operator's approval.
+        approve: Approve the pending run with this id.
+        prune: Delete the site's state of the runs that have ended. Privacy ledgers stay.
     """
     from umbel.client.policy.approvals import Approvals
     from umbel.client.records.pruning import prune_runs
@@ -140,7 +166,16 @@ def submit(
     resume: PathLike | None = None,
     on_round: "OnRound | None" = None,
 ) -> "Result":
-    """Run an experiment on the real sites, or with `resume` go on with one. Call it on the coordinator's machine."""
+    """Start or resume a run on the real sites, and wait for its end. Call this on the coordinator's machine.
+
+    Args:
+        config: The experiment: a recipe's name, a TOML file or a mapping. None is the recipe `digits`.
+        coordinator: The coordinator's folder, for which `serve` must be running.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        out: The run's folder. Default: a new folder under runs/.
+        resume: The folder of a run to go on with, in place of `config` and `out`.
+        on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
+    """
     from umbel.api.result import result_of
     from umbel.deployment.coordinator import CoordinatorFolder
     from umbel.deployment.submission import real_survey, require_serving, submit_run
@@ -169,7 +204,11 @@ def submit(
 
 
 def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
-    """Return the state of the coordinator's sites and runs, under the keys `sites` and `runs`."""
+    """Return the state of a coordinator's sites and runs, as lists of rows under the keys `sites` and `runs`.
+
+    Args:
+        coordinator: The coordinator's folder, as `provision` wrote it.
+    """
     from umbel.deployment.coordinator import CoordinatorFolder
     from umbel.deployment.overview import overview
 

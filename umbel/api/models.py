@@ -1,7 +1,4 @@
-"""Using a run's model: scoring it, predicting with it, and taking it out of Umbel.
-
-Each takes the last round's model, or with `best` the best round's, or with `site` that site's adapted or personal one.
-"""
+"""Using a run's trained model: scoring it, predicting with it, and exporting it."""
 
 import json
 import logging
@@ -11,7 +8,8 @@ from pathlib import Path
 import torch
 
 from umbel.api.arguments import Overrides, PathLike
-from umbel.api.studies import evaluate_at_sites
+from umbel.api.changed_code import require_same_model
+from umbel.api.site_evaluation import evaluate_at_sites
 from umbel.client.quafl import last_standing
 from umbel.client.records.adapted import Adapted
 from umbel.client.records.store import SiteState, SiteStore
@@ -40,17 +38,28 @@ def evaluate(
     site: str | None = None,
     sites: bool = False,
     coordinator: PathLike | None = None,
+    accept_changed_code: bool = False,
 ) -> dict[str, float]:
-    """Score a run's last model, or its best, on the task's test split. Data with no such split is scored whole.
+    """Score a run's model on the task's test split, and return the metrics by name, such as `test_loss`.
 
-    With `sites`, or with a real federation's `coordinator`, each site scores the last model on its own test examples,
-    and nothing trains. Their results go into the run's sites.json, and their means are returned.
+    Data that has no test split is scored whole. Nothing trains.
+
+    Args:
+        folder: The run's folder, or its `Result`.
+        overrides: Settings to change, under dotted keys. `{"task.path": DIR}` scores other data.
+        best: Take the best round's model instead of the last round's.
+        site: Take the adapted or personal model of the simulated site with this name.
+        sites: Have each simulated site score the last model on its own test examples. Each site's results go into the
+            run's sites.json, and their summaries are returned as `site_test_*`.
+        coordinator: The coordinator's folder, to do what `sites` does at the real sites.
+        accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
+            change the model's results. By default that raises a `UsageError`.
     """
     if sites or coordinator is not None:
         if best or site:
             raise UsageError("The sites score the run's last model. Drop --best and --site.")
-        return evaluate_at_sites(RunFolder.open(Path(folder)), overrides, coordinator)
-    evaluator = _trained(folder, overrides, best, site)
+        return evaluate_at_sites(RunFolder.open(Path(folder)), overrides, coordinator, accept_changed_code)
+    evaluator = load_trained(folder, overrides, best, site, accept_changed_code)
     context = evaluator.context
     config = evaluator.config
     if not (data := context.load("test") or context.load("train")):
@@ -66,12 +75,24 @@ def predict(
     overrides: Overrides = None,
     best: bool = False,
     site: str | None = None,
+    accept_changed_code: bool = False,
 ) -> list[Path]:
-    """Apply a run's model to a file or a folder, and return the files written. They go in `predictions` by default."""
+    """Apply a run's model to new data with the task's `predict` method, and return the files written.
+
+    Args:
+        folder: The run's folder, or its `Result`.
+        source: The file or folder to predict for.
+        out: An empty or new folder for the predictions. Default: a new folder named `predictions`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        best: Take the best round's model instead of the last round's.
+        site: Take the adapted or personal model of the simulated site with this name.
+        accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
+            change the model's results. By default that raises a `UsageError`.
+    """
     out = _free_folder(out, "predictions")
     if not Path(source).exists():
         raise UsageError(f"{source} doesn't exist.")
-    context = _trained(folder, overrides, best, site).context
+    context = load_trained(folder, overrides, best, site, accept_changed_code).context
     made = not out.exists()
     make_folder(out)
     try:
@@ -90,13 +111,24 @@ def export(
     overrides: Overrides = None,
     best: bool = False,
     site: str | None = None,
+    accept_changed_code: bool = False,
 ) -> Path:
-    """Write a run's model so that it loads without the run.
+    """Write a run's model and its model card into a folder that loads without the run, and return that folder.
 
-    LoRA gives `base` and `adapter`, unless `merged`. A language model's `base` is left out if none of it has trained.
+    A LoRA run gives the subfolders `base` and `adapter`. A published base model is left out if none of it has trained.
+
+    Args:
+        folder: The run's folder, or its `Result`.
+        out: An empty or new folder. Default: a new folder named `export`.
+        merged: Fold the LoRA adapters into the weights, and write one plain model.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        best: Take the best round's model instead of the last round's.
+        site: Take the adapted or personal model of the simulated site with this name.
+        accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
+            change the model's results. By default that raises a `UsageError`.
     """
     out = _free_folder(out, "export")
-    evaluator = _trained(folder, overrides, best, site, body_will_do=True)
+    evaluator = load_trained(folder, overrides, best, site, accept_changed_code, shared_part_suffices=True)
     context = evaluator.context
     run = RunFolder.open(Path(folder))
     status = run.status()
@@ -122,6 +154,7 @@ def export(
 
 
 def _base_has_trained(context: ModelContext) -> bool:
+    """Return whether a LoRA run changed more than its adapters, so that the published base model won't do."""
     layout = context.layout
     if not all(lora.is_adapter(slot.name) for slot in layout.shared + layout.site_only):
         return True
@@ -130,6 +163,7 @@ def _base_has_trained(context: ModelContext) -> bool:
 
 
 def _write_plain_model(context: ModelContext, folder: Path) -> None:
+    """Export a model without adapters in the task's own format, and list any layers that replaced BatchNorm."""
     make_folder(folder)
     context.task.export(context.model, folder)
     if context.groupnorms:
@@ -137,11 +171,21 @@ def _write_plain_model(context: ModelContext, folder: Path) -> None:
         logger.warning("The run made BatchNorm into GroupNorm. To load it, swap in the layers of groupnorm.json.")
 
 
-def _trained(
-    folder: PathLike, overrides: Overrides, best: bool, site: str | None, *, body_will_do: bool = False
+def load_trained(
+    folder: PathLike,
+    overrides: Overrides,
+    best: bool,
+    site: str | None,
+    accept_changed_code: bool,
+    *,
+    shared_part_suffices: bool = False,
 ) -> CentralEvaluator:
-    """Return the server's side of a run, with the model that was asked for loaded into it."""
-    run = RunFolder.open(Path(folder))
+    """Rebuild a run's model, load the requested weights into it, and return the evaluator that holds the model.
+
+    The first five arguments are those of `evaluate`. Where the algorithm keeps part of the model at each site, the
+    server's model is incomplete and is refused, unless `shared_part_suffices`.
+    """
+    run = federated_run = RunFolder.open(Path(folder))
     changes = dict(overrides or {})
     personal = None
     if site is not None:
@@ -169,6 +213,8 @@ def _trained(
         )
     evaluator = CentralEvaluator(stored_experiment(run, changes))
     context = evaluator.context
+    if not accept_changed_code:
+        require_same_model(federated_run, context, overrides)
     load_model(context, path, key="The run")
     if personal:
         weights, site_only = personal.own_model(context.layout.read(context.model))
@@ -177,7 +223,7 @@ def _trained(
             assign(context.model, context.layout.site_only, site_only)
     elif context.kept_by_algorithm and run.status():  # a site's own folder has no status, and holds a whole model
         problem = f"With {context.algorithm.name} the server's model lacks the part that each site trains for itself."
-        if not body_will_do:
+        if not shared_part_suffices:
             raise UsageError(f"{problem} Give --site NAME, or at a real site the folder in its state/personal/.")
         logger.warning("%s That part is exported untrained. --site NAME gives a whole model.", problem)
     return evaluator
@@ -194,7 +240,7 @@ def _personal_state(run: RunFolder, site: str) -> SiteState | None:
 
 
 def _free_folder(out: PathLike | None, name: str) -> Path:
-    """Return `out`, which must be empty. Without one, return a new folder here."""
+    """Return the absolute path of `out`, which must be empty or new. Without `out`, pick an unused path like `name`."""
     path = Path(out) if out is not None else unused_path(Path(name))
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise UsageError(f"{path} is not an empty folder. Choose another --out.")

@@ -1,4 +1,4 @@
-"""Looking at and saving how an experiment deals its data to sites."""
+"""Showing and saving how an experiment splits its data among simulated sites."""
 
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,14 @@ from umbel.tasks.given_partition import SERVER, write_partition
 def partition(
     config: Source = None, *, overrides: Overrides = None, out: PathLike | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Return each simulated site's number of `examples` and its count of each of the `classes`.
+    """Show how an experiment splits its data among simulated sites, without training.
 
-    `out` names a CSV file to save the partition in, which `clients.partition = "file"` loads.
+    The result has an entry for each site, with its number of `examples` and its count of each of the `classes`.
+
+    Args:
+        config: The experiment: a recipe's name, a TOML file or a mapping. None is the recipe `digits`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        out: A new CSV file to save the partition in. `clients.partition = "file"` loads such a file.
     """
     if out is not None and (Path(out).suffix.lower() != ".csv" or Path(out).exists()):
         raise UsageError(f"--out {out}: name a new file that ends in .csv.")

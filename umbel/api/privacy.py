@@ -23,11 +23,23 @@ def privacy(
     separation: int | None = None,
     participations: int | None = None,
 ) -> dict[str, Any]:
-    """Work out the `epsilon` that `noise_multiplier` costs, or the least noise that stays within `epsilon`.
+    """Work out the epsilon that a noise level costs, or the least noise that stays within an epsilon.
 
-    Give one of the two. The result holds both, with the other arguments and `policy_epsilon`. Example-level privacy
-    has `steps` in each round. Correlated noise takes `separation` and `participations` in place of `sample_rate`. An
-    adaptive clip costs the same as a fixed one.
+    Give either `noise_multiplier` or `epsilon`. The result holds both, the other arguments, and `policy_epsilon`, which
+    is the cost as a site's policy counts it. Adaptive clipping costs the same as a fixed clip.
+
+    Args:
+        rounds: The number of rounds.
+        delta: The delta of the guarantee. It should be well under one over the number of protected units.
+        sample_rate: The chance that a unit (a site, a provider or an example) takes part in a round or a step.
+        noise_multiplier: The noise's standard deviation divided by the clipping norm.
+        epsilon: The budget to stay within.
+        accountant: "pld" or "rdp". The first is tighter. Distributed noise always uses "rdp".
+        steps: The noised steps in each round, for example-level privacy.
+        noise: "independent", "distributed" or "correlated", as the key `privacy.noise`.
+        separation: For correlated noise, which takes no `sample_rate`: the fewest rounds from one turn of a site to its
+            next.
+        participations: For correlated noise: the most rounds that one site takes part in.
     """
     correlated = noise == "correlated"
     checks = {
@@ -53,6 +65,7 @@ def privacy(
     accountant = "rdp" if noise == "distributed" else accountant
 
     def releases(multiplier: float) -> dict[Release, int]:
+        """Return each kind of noised release that the run makes at this noise level, with how often it is made."""
         if separation:
             return Limits(separation, participations).releases(multiplier, rounds)
         return {Release(multiplier, sample_rate or 1, discrete=noise == "distributed", steps=steps): rounds}

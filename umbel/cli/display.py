@@ -20,12 +20,12 @@ if TYPE_CHECKING:
 
 
 def escaped(text: str, *, keep: str = "") -> str:
-    """Write out the characters that a terminal would act on, as Python does, but for those in `keep`."""
+    """Replace control characters, apart from those in `keep`, by Python's escapes, so a terminal can't act on them."""
     return "".join(each if each.isprintable() or each in keep else ascii(each)[1:-1] for each in text)
 
 
 class PlainConsole(Console):
-    """A console on which names from files and from other machines stay text."""
+    """A console that escapes control characters, so names from files or other machines can't control the terminal."""
 
     def print(self, *objects: Any, **options: Any) -> None:
         super().print(*(escaped(each, keep="\n\t") if isinstance(each, str) else each for each in objects), **options)
@@ -49,14 +49,14 @@ class ConsoleHandler(logging.Handler):
 
     def __init__(self) -> None:
         super().__init__()
-        self._said: set[str] = set()
+        self._printed: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno == logging.WARNING and record.name.startswith(("umbel.tasks", "umbel.data")):
-            if record.getMessage() in self._said:
+            if record.getMessage() in self._printed:
                 return
-            self._said.add(record.getMessage())
-        stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z ", time.localtime(record.created)) * self.dated
+            self._printed.add(record.getMessage())
+        stamp = time.strftime("%Y-%m-%dT%H:%M:%S%z ", time.localtime(record.created)) if self.dated else ""
         with suppress(OSError):  # a log on a full disk must not stop a service
             err.print(stamp + self.format(record), style="yellow" if record.levelno >= logging.WARNING else None)
 
@@ -84,6 +84,7 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 
 
 def show_result(result: "Result") -> None:
+    """Print the summary at the end of a run: its last scores, traffic and folder, its guarantee and any caveat."""
     from umbel.server.folder import RunFolder
 
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
@@ -101,11 +102,14 @@ def show_result(result: "Result") -> None:
             rows[name] = decimal(sum(line[name] for line in result.metrics))
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
     show_site_results(RunFolder(result.folder).site_results())
-    if "epsilon" in last or "wrapped" in last:  # only a private run has the one, and only a secure run the other
+    if "epsilon" in last or "wrapped" in last:  # the run had differential privacy or secure aggregation
         out.print(result.guarantee)
+    for reason in result.unsound:
+        out.print(f"This run is unsound: {reason}", style="bold yellow")
 
 
 def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
+    """Print what the sites gained from joining, from the result of `umbel.adapt`."""
     notes = Counter(site["note"] for site in summary["sites"].values() if "note" in site)
     out.print(
         f"Mean {summary['figure']} on held-out data at {len(summary['sites']) - notes.total()} sites", style="bold"
@@ -123,6 +127,7 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
 
 
 def show_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
+    """Print the table and the notes of a sweep, from the result of `umbel.sweep`."""
     names = [
         name for name in dict.fromkeys(name for row in rows for name in row) if not name.endswith(("_sd", "notes"))
     ]
@@ -141,30 +146,34 @@ def show_sweep(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
 
 
 def show_rows(rows: Mapping[str, Any]) -> None:
+    """Print names and values in two aligned columns."""
     width = max(map(len, rows), default=0)
     for name, value in rows.items():
         out.print(f"  {name.replace('_', ' '):<{width}}  {escaped(_number(value))}")
 
 
 def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
+    """Print dicts with the same keys as a table under a title."""
     out.print(f"{title.capitalize()}{'' if rows else ': none'}", style="bold")
     if rows:
         show_cells(list(rows[0]), [[str(value) for value in row.values()] for row in rows])
 
 
 def show_site_results(results: Mapping[str, Any]) -> None:
-    """Show the task's headline at each site, or only its summaries if the sites are many."""
+    """Print the task's headline metric at each site, or only its summaries if the sites are many."""
     from umbel.reports.site_results import site_notes, site_table
 
     if results.get("summary"):
         header, rows = site_table(results, [results["figure"]] if results["figure"] in results["summary"] else None)
         count = len(results["sites"])
         show_cells(header, rows if count <= _FEW_SITES else rows[count:])
-    for note in site_notes(results)[:_FEW_SITES] if results else ():
-        out.print(note)
+    if results:
+        for note in site_notes(results)[:_FEW_SITES]:
+            out.print(note)
 
 
 def show_cells(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Print a header and rows of text in aligned columns."""
     lines = [list(map(escaped, line)) for line in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

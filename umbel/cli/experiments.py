@@ -10,7 +10,7 @@ import typer
 
 import umbel
 from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows, show_site_results
-from umbel.cli.options import Best, Experiment, Folder, Json, Out, RealSites, Sets, Site, overrides
+from umbel.cli.options import Best, ChangedCode, Experiment, Folder, Json, Out, RealSites, Sets, Site, overrides
 
 app = typer.Typer()
 
@@ -49,6 +49,7 @@ def evaluate(
     sets: Sets = None,
     best: Best = False,
     site: Site = None,
+    accept_changed_code: ChangedCode = False,
     sites: Annotated[bool, typer.Option("--sites", help="Have each simulated site score it.")] = False,
     coordinator: RealSites = None,
     as_json: Json = False,
@@ -57,7 +58,10 @@ def evaluate(
     from umbel.server.folder import RunFolder
 
     where: dict[str, Any] = {"site": site, "sites": sites, "coordinator": coordinator}
-    _show(umbel.evaluate(folder, overrides=overrides(sets), best=best, **where), as_json)
+    _show(
+        umbel.evaluate(folder, overrides=overrides(sets), best=best, accept_changed_code=accept_changed_code, **where),
+        as_json,
+    )
     if (sites or coordinator) and not as_json:
         show_site_results(RunFolder(folder).site_results())
 
@@ -70,9 +74,11 @@ def predict(
     sets: Sets = None,
     best: Best = False,
     site: Site = None,
+    accept_changed_code: ChangedCode = False,
 ) -> None:
     """Apply a run's model to new data, and list the files written."""
-    print(*umbel.predict(folder, source, out=out, overrides=overrides(sets), best=best, site=site), sep="\n")
+    which: dict[str, Any] = {"best": best, "site": site, "accept_changed_code": accept_changed_code}
+    print(*umbel.predict(folder, source, out=out, overrides=overrides(sets), **which), sep="\n")
 
 
 @app.command()
@@ -83,9 +89,11 @@ def export(
     sets: Sets = None,
     best: Best = False,
     site: Site = None,
+    accept_changed_code: ChangedCode = False,
 ) -> None:
     """Write a run's model so that it loads without the run folder."""
-    print(umbel.export(folder, out=out, merged=merged, overrides=overrides(sets), best=best, site=site))
+    which: dict[str, Any] = {"best": best, "site": site, "accept_changed_code": accept_changed_code}
+    print(umbel.export(folder, out=out, merged=merged, overrides=overrides(sets), **which))
 
 
 @app.command()
@@ -136,6 +144,7 @@ def privacy(
 
 
 def _show(metrics: Mapping[str, Any], as_json: bool) -> None:
+    """Print values by name, as aligned rows or as JSON. JSON has null for a number that is not finite."""
     if not as_json:
         show_rows(metrics)
         return

@@ -26,6 +26,7 @@ def _root(version: Annotated[bool, typer.Option("--version", help="Print the ver
 
 
 def _prepare_process() -> None:
+    """Send Umbel's log to the terminal, and make SIGINT and SIGTERM both raise `KeyboardInterrupt`."""
     logger = logging.getLogger("umbel")
     logger.addHandler(ConsoleHandler())
     logger.setLevel(logging.INFO)
@@ -36,6 +37,7 @@ def _prepare_process() -> None:
 
 
 def main() -> None:
+    """Run the `umbel` command. Umbel's own errors are printed as a message, without a traceback."""
     _prepare_process()
     try:
         app(prog_name="umbel")

@@ -79,7 +79,7 @@ def partition(
     sets: Sets = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Save the partition in this CSV file.")] = None,
 ) -> None:
-    """Show how an experiment deals its data to simulated sites."""
+    """Show how an experiment splits its data among simulated sites."""
     sites = umbel.partition(experiment, overrides=overrides(sets), out=out)
     rows = [
         [site, str(own["examples"]), "  ".join(f"{name}: {count}" for name, count in own["classes"].items())]

@@ -1,4 +1,4 @@
-"""The commands of a study across sites."""
+"""The commands `stats` and `compare`, which look at the sites' data and at what federating gains them."""
 
 import json
 from pathlib import Path

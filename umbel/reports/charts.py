@@ -12,14 +12,17 @@ import numpy as np
 from umbel.common.storage.run_status import Record
 from umbel.server.folder import RunFolder
 
-_POINTS = 500  # of one curve
+_POINTS = 500  # the most points drawn for one curve
 _CLASSES = 10  # as many as there are colours
 _SITES = 30  # in one chart
 AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
 
 
 def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
-    """Plot `quality` against rounds, time and bytes, then the loss and epsilon. A group's runs share a colour."""
+    """Plot the metric named `quality` against rounds, time and traffic, and the training loss and epsilon by round.
+
+    The runs of one group share a colour.
+    """
     runs = [(colour, name, with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
     wanted = [*((quality, across) for across in AXES), ("train_loss", "round"), ("epsilon", "round")]
     least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
@@ -37,7 +40,7 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
         for colour, name, run in runs:
             if points := _points(run, across, up):
                 style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[colour // 10 % 3], "linewidth": 1.4}
-                (legend[name],) = axes.plot(*zip(*points, strict=True), marker="." * (len(points) < 25), **style)
+                (legend[name],) = axes.plot(*zip(*points, strict=True), marker="." if len(points) < 25 else "", **style)
     if len(groups) > 1:
         figure.legend(
             legend.values(), [f" {plain(name)}" for name in legend], loc="outside lower center", frameon=False
@@ -45,10 +48,10 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
     return inline_svg(figure)
 
 
-def gains(scores: Sequence[Mapping[str, float]], figure_name: str) -> str:
+def gains(scores: Sequence[Mapping[str, float]], metric: str) -> str:
     """Plot each site's score with the federation against its score alone."""
     figure = new_figure(5.5, 4)
-    axes = figure.add_subplot(xlabel=plain(f"{figure_name} alone"), ylabel=plain(f"{figure_name} after joining"))
+    axes = figure.add_subplot(xlabel=plain(f"{metric} alone"), ylabel=plain(f"{metric} after joining"))
     tidy(axes)
     for method, label in (("global", "global model"), ("chosen", "adapted")):
         if points := [(own["alone"], own[method]) for own in scores if "alone" in own and method in own]:
@@ -66,7 +69,7 @@ def class_mix(sites: Mapping[str, Record]) -> str:
     figure = new_figure(10, 1.0 + 0.24 * max(len(sites), min(len(totals), _CLASSES + 1)))
     axes = figure.add_subplot(xlabel="examples", yticks=range(len(sites)), yticklabels=list(map(plain, sites)))
     sizes = [own["examples"] for own in sites.values()]
-    axes.barh(range(len(sites)), sizes, color="lightgrey", label="others" * (len(totals) > _CLASSES))
+    axes.barh(range(len(sites)), sizes, color="lightgrey", label="others" if len(totals) > _CLASSES else "")
     left = np.zeros(len(sites))
     for place, name in enumerate(sorted(name for name, _ in totals.most_common(_CLASSES))):
         counts = [own["classes"].get(name, 0) for own in sites.values()]
@@ -80,6 +83,7 @@ def class_mix(sites: Mapping[str, Record]) -> str:
 
 
 def _filled(column: Mapping[str, Any]) -> int:
+    """Return the number of cells of a categorical column that have a value."""
     return sum(column.get("categories", {}).values()) + column.get("withheld", 0)
 
 
@@ -121,7 +125,7 @@ def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapp
 
 
 def with_axes(folder: RunFolder) -> list[Record]:
-    """Return a run's metrics, with its time and its traffic so far under the names of their axes."""
+    """Return a run's metrics by round, with its time and its traffic so far added under the keys of `AXES`."""
     time = "virtual" if folder.on_virtual_clock() else "wall"
     run = [line | {time: line["clock"]} for line in folder.metrics()]
     if not run or "bytes_up" not in run[0]:
@@ -131,26 +135,31 @@ def with_axes(folder: RunFolder) -> list[Record]:
 
 
 def _points(run: list[Record], across: str, up: str) -> list[tuple[float, float]]:
+    """Return the (x, y) points of the metric `up` against `across`, thinned to at most `_POINTS`."""
     points = [(line[across], line[up]) for line in run if line.get(across) is not None and line.get(up) is not None]
     return points[:: -(len(points) // _POINTS + 1)]
 
 
 def plain(text: str) -> str:
+    """Escape dollar signs, which Matplotlib would read as the start of a formula."""
     return text.replace("$", r"\$")
 
 
 def new_figure(width: float, height: float) -> Any:
+    """Return a Matplotlib figure of this size in inches. Matplotlib is imported only now, since that is slow."""
     from matplotlib.figure import Figure
 
     return Figure(figsize=(width, height), layout="constrained")
 
 
 def tidy(axes: Any) -> None:
+    """Give a chart the reports' style: a faint grid, and no frame at the top or the right."""
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
 
 
 def inline_svg(figure: Any) -> str:
+    """Return a Matplotlib figure as an `<svg>` element to embed in a page."""
     from matplotlib import rc_context
 
     text = io.StringIO()

@@ -13,7 +13,7 @@ from umbel.common.storage.run_status import Record
 from umbel.reports import charts
 from umbel.reports.page import folded, table, tag, write_page
 from umbel.reports.single import quality_of, shown_settings
-from umbel.reports.troubles import counted, troubles
+from umbel.reports.troubles import counted, troubles, unsound_notes
 from umbel.server.folder import RunFolder
 
 
@@ -28,6 +28,7 @@ class Group:
 
 
 def compare(runs: Sequence[RunFolder]) -> list[Group]:
+    """Group the runs that differ only in their seed, and find the settings in which the groups differ."""
     alike: dict[str, tuple[Record, list[RunFolder]]] = {}
     for run in runs:
         settings = {key: value for key, value in dotted(shown_settings(run.config())).items() if key != "seed"}
@@ -47,10 +48,13 @@ def compare(runs: Sequence[RunFolder]) -> list[Group]:
 
 
 def write_comparison(groups: Sequence[Group], path: Path, notes: Mapping[str, list[str]] | None = None) -> None:
-    """Write the page. `notes` has what went wrong under each name, if more is known than the run folders tell."""
+    """Write the page that compares groups of runs.
+
+    `notes` has caveats by group name. A sweep gives them, since it also knows of runs that failed without a folder.
+    """
     runs = [run for group in groups for run in group.runs]
     qualities = [quality_of(run.metrics(), run.status()) for run in runs]
-    metrics = list(dict.fromkeys(figure for group in groups for figure in group.metrics))
+    metrics = list(dict.fromkeys(metric for group in groups for metric in group.metrics))
     results = [
         [
             group.name,
@@ -72,7 +76,7 @@ def write_comparison(groups: Sequence[Group], path: Path, notes: Mapping[str, li
         (
             f"{run.path.parent.name}/{run.path.name}",
             run.config().seed,
-            run.status().get("state", ""),
+            ", ".join([run.status().get("state", ""), *unsound_notes(run.status())]),
             len(run.metrics()),
             " ".join(run.status().get("guarantee", [])[:1]),
         )
@@ -82,15 +86,15 @@ def write_comparison(groups: Sequence[Group], path: Path, notes: Mapping[str, li
     parts = [
         tag(
             "p",
-            "The last round's figures of the runs that ended well, as a mean and a standard deviation over the seeds.",
+            "The last round's metrics of the runs that ended well, as a mean and a standard deviation over the seeds.",
         ),
-        table(["", "Runs", *(figure.replace("_", " ") for figure in metrics), "Notes"], results),
+        table(["", "Runs", *(metric.replace("_", " ") for metric in metrics), "Notes"], results),
         tag("h2", "Progress"),
         charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
         tag("h2", "Settings that differ"),
         table(["Key", *(group.name for group in groups)], differing) if differing else tag("p", "None but the seed."),
         folded(
-            "Each run" + ": some are unfinished" * unfinished,
+            "Each run: some are unfinished" if unfinished else "Each run",
             table(["Folder", "Seed", "State", "Rounds", "Privacy"], states),
             is_open=unfinished,
         ),
@@ -116,8 +120,8 @@ def last_metrics(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
             continue
         own = {name: value for name, value in rounds[-1].items() if name.startswith((*SCORED_ON, "epsilon"))}
         own["virtual_seconds" if run.on_virtual_clock() else "seconds"] = rounds[-1]["clock"]
-        for way in ("up", "down") if "bytes_up" in rounds[0] else ():
-            own[f"MB_{way}"] = sum(line[f"bytes_{way}"] for line in rounds) / 1e6
+        if "bytes_up" in rounds[0]:
+            own |= {f"MB_{way}": sum(line[f"bytes_{way}"] for line in rounds) / 1e6 for way in ("up", "down")}
         for name, value in own.items():
             found.setdefault(name, []).extend([] if value is None else [value])
     return found

@@ -25,6 +25,7 @@ pre { background: #f3f5f7; padding: 1rem; overflow: auto } summary { cursor: poi
 
 
 def write_page(path: Path, title: str, parts: Iterable[str]) -> None:
+    """Write an HTML page from `parts`, which are HTML already. The page can neither run scripts nor fetch files."""
     head = [
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">',
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
@@ -34,15 +35,18 @@ def write_page(path: Path, title: str, parts: Iterable[str]) -> None:
 
 
 def tag(name: str, text: object) -> str:
+    """Return `text`, escaped, within the HTML element `name`."""
     return f"<{name}>{escape(str(text))}</{name}>"
 
 
-def cards(figures: Iterable[tuple[str, str]]) -> str:
-    inner = "".join(f"<div>{tag('b', value)}{escape(name.replace('_', ' '))}</div>" for name, value in figures)
+def cards(values: Iterable[tuple[str, str]]) -> str:
+    """Return a row of tiles, each of which shows one (name, value) pair."""
+    inner = "".join(f"<div>{tag('b', value)}{escape(name.replace('_', ' '))}</div>" for name, value in values)
     return f'<div class="cards">{inner}</div>'
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    """Return an HTML table of the first `SHOWN_ROWS` rows, with every cell escaped."""
     lines = ["".join(tag("th", name) for name in header)]
     lines += ["".join(_SPREAD.sub(r"<span>\g<0></span>", tag("td", cell)) for cell in row) for row in rows[:SHOWN_ROWS]]
     more = tag("p", f"And {len(rows) - SHOWN_ROWS:,} more, in the run folder.") if len(rows) > SHOWN_ROWS else ""
@@ -50,4 +54,5 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 
 
 def folded(summary: str, inner: str, *, is_open: bool = False) -> str:
-    return f"<details{' open' * is_open}>{tag('summary', summary)}{inner}</details>"
+    """Return the HTML `inner` in a section that the reader can open and close, under the title `summary`."""
+    return f"<details{' open' if is_open else ''}>{tag('summary', summary)}{inner}</details>"

@@ -15,6 +15,7 @@ from umbel.common.storage.run_status import Record
 from umbel.reports import charts
 from umbel.reports.page import cards, folded, table, tag, write_page
 from umbel.reports.site_results import site_section
+from umbel.reports.troubles import unsound_notes
 from umbel.server.folder import RunFolder
 
 _LONGEST_LIST = 50
@@ -22,12 +23,14 @@ _FEW_SITES = 30
 
 
 def write_report(run: RunFolder, config: Config, status: Record, path: Path | None = None) -> None:
+    """Write a run's HTML report to `path`, by default report.html in its folder. `status` is as in run.json."""
     rounds = run.metrics()
     events = [event for event in run.events() if event.kind not in ("joined", "waiting")]
     state = f"{status.get('state', 'not started').capitalize()} at round {len(rounds)} of {config.rounds}."
     problems = table(["Round", "What", "Site", "Why"], events)
     parts = [
         tag("p", f"The {config.task.name} task at {config.clients.count} sites. {state} {status.get('message', '')}"),
+        *(f"<p>{tag('strong', f'This run is {note}.')}</p>" for note in unsound_notes(run.status())),
         cards(_headlines(run, rounds, status)),
         charts.curves({"": [run]}, quality_of(rounds, status)),
         site_section(run.site_results()),
@@ -59,17 +62,15 @@ def shown_settings(config: Config) -> Record:
 
 
 def _headlines(run: RunFolder, rounds: list[Record], status: Record) -> list[tuple[str, str]]:
+    """Return the (name, value) pairs for the top of the report: scores, epsilon, traffic, best round and time."""
     if not rounds:
         return []
     scores = next((line for line in reversed(rounds) if quality_of(rounds, status) in line), {})
     shown = {name: value for name, value in scores.items() if name.startswith(SCORED_ON) and value is not None}
     shown = dict(list(shown.items())[:8]) | {name: rounds[-1][name] for name in ["epsilon"] if rounds[-1].get(name)}
-    sent = [
-        (way, decimal(sum(line[f"bytes_{way}"] for line in rounds)))
-        for way in ("up", "down")
-        if "bytes_up" in rounds[0]
-    ]
-    headlines = [*((name, f"{value:.4g}") for name, value in shown.items()), *sent]
+    headlines = [(name, f"{value:.4g}") for name, value in shown.items()]
+    if "bytes_up" in rounds[0]:
+        headlines += [(way, decimal(sum(line[f"bytes_{way}"] for line in rounds))) for way in ("up", "down")]
     if best := status.get("best"):
         headlines.append((f"best round, by {best['figure']}", str(best["round"])))
     if (clock := rounds[-1]["clock"]) is not None:
@@ -78,15 +79,18 @@ def _headlines(run: RunFolder, rounds: list[Record], status: Record) -> list[tup
 
 
 def _mix(sites: Record) -> str:
+    """Return the section on the sizes and classes of the sites' data."""
     if len(sites) < 2:
         return ""
     sizes = sorted(own["examples"] for own in sites.values())
     lead = f"From {sizes[0]:,} to {sizes[-1]:,} examples at a site, with a median of {sizes[len(sizes) // 2]:,}."
-    shown = f" The chart has the first {_FEW_SITES} sites, and partition.json has all." * (len(sites) > _FEW_SITES)
-    return tag("h2", "The sites' data") + tag("p", lead + shown) + charts.class_mix(sites)
+    if len(sites) > _FEW_SITES:
+        lead += f" The chart has the first {_FEW_SITES} sites, and partition.json has all."
+    return tag("h2", "The sites' data") + tag("p", lead) + charts.class_mix(sites)
 
 
 def _sites(run: RunFolder, rejected: Counter[str]) -> str:
+    """Return the section on each site's part in the run. `rejected` counts its updates that were set aside."""
     used: dict[str, list[dict[str, str]]] = defaultdict(list)
     for row in run.participation():
         used[row["site"]].append(row)
@@ -105,6 +109,7 @@ def _sites(run: RunFolder, rejected: Counter[str]) -> str:
 
 
 def _adaptation(summary: Record) -> str:
+    """Return the section on what each site gained from joining, if `umbel adapt` has run."""
     if not (methods := list(summary.get("means", ()))):
         return ""
     sites = summary["sites"]
@@ -144,6 +149,7 @@ def _adaptation(summary: Record) -> str:
 
 
 def _overlays(folder: Path) -> str:
+    """Return the section with the task's images of test cases, embedded in the page."""
     figures = [
         f'<figure><img alt="{escape(name := unquote(path.stem))}" '
         f'src="data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}">{tag("figcaption", name)}</figure>'

@@ -8,11 +8,12 @@ from umbel.reports import charts
 from umbel.reports.page import folded, table, tag, write_page
 from umbel.reports.site_results import Table, number
 
-_CHARTS = 60  # columns
+_CHARTS = 60  # the most columns that get a chart
 _SHOWN_CATEGORIES = 12
 
 
 def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column") -> Table:
+    """Return a table with a row of statistics for each entry of `columns`. `first` heads the entries' names."""
     rows = [
         [
             f"{name} (before a few patients changed)" if own.get("outdated") else name,
@@ -28,13 +29,15 @@ def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column"
 
 
 def write_statistics(found: Mapping[str, Any], path: Path) -> None:
+    """Write the page of tables and charts from the result of `umbel.stats`."""
     sites = found["sites"]
     problems = [(each["column"], ", ".join(each["sites"]), each["detail"]) for each in found["disagreements"]]
     lead = f"{len(found['columns'])} columns at {len(sites)} sites." if sites else "Totals from a secure sum."
     parts = [
         tag("p", lead),
         tag("h2", "Where sites disagree") if sites else "",
-        table(["Column", "Sites", "What"], problems) if problems else tag("p", "Nowhere that shows.") * bool(sites),
+        table(["Column", "Sites", "What"], problems) if problems else "",
+        tag("p", "Nowhere that shows.") if sites and not problems else "",
         tag("h2", "All sites"),
         table(*column_table(found["columns"])),
     ]
@@ -47,8 +50,10 @@ def write_statistics(found: Mapping[str, Any], path: Path) -> None:
 
 
 def _values(column: Mapping[str, Any]) -> str:
+    """Describe a column's values in one cell: its quartiles, its commonest categories, or why neither is shown."""
     if "median" in column:
-        return f"{'about ' * (not column['exact'])}{column['median']:.4g} ({column['p25']:.4g} to {column['p75']:.4g})"
+        quartiles = f"{column['median']:.4g} ({column['p25']:.4g} to {column['p75']:.4g})"
+        return quartiles if column["exact"] else f"about {quartiles}"
     if column["kind"] != "category":
         if column["kind"] == "number" and column["mean"] is None:
             return "withheld: at some site, all but a few patients have one value"

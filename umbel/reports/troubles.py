@@ -1,11 +1,13 @@
 """What went wrong in a run, in the few words that a row of a table has room for."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.server.folder import RunFolder
 
+UNSOUND = "unsound: "  # begins the note of a run that simulation.allow_unsound let through
 _EVENTS = {
     "set aside": "updates were set aside",
     "refused": "sites refused or were turned away",
@@ -18,11 +20,14 @@ _EVENTS = {
 
 
 def troubles(run: RunFolder) -> list[str]:
+    """Return short notes on what a reader of a run's metrics should know, such as a failure or rejected updates."""
     status = run.status()
     state = status.get("state", "not started")
     if not run.ended_well():
-        return [": ".join(filter(None, [state, status.get("message")]))]
-    found = [status["message"]] if state == "stopped" else []
+        return [": ".join(filter(None, [state, status.get("message")])), *unsound_notes(status)]
+    found = unsound_notes(status)
+    if state == "stopped":
+        found.append(status["message"])
     found += dict.fromkeys(_EVENTS[event.kind] for event in run.events() if event.kind in _EVENTS)
     last = (run.metrics() or [{}])[-1]
     if undefined := [name for name, value in last.items() if name.startswith(SCORED_ON) and value is None]:
@@ -30,10 +35,15 @@ def troubles(run: RunFolder) -> list[str]:
     return found
 
 
+def unsound_notes(status: Mapping[str, Any]) -> list[str]:
+    """Return a note for each reason under `unsound` in a run's status. Such a run has no theory to back its result."""
+    return [UNSOUND + reason.rstrip(".") for reason in status.get("unsound", ())]
+
+
 def counted(notes: Iterable[Iterable[str]]) -> list[str]:
-    """Join the notes on several runs, each with the number of runs that it holds for."""
+    """Merge the notes of several runs, each as "2 of 3 run(s): ...". All failures count under the first failure."""
     runs = [list(own) for own in notes]
-    failure = next((note for own in runs for note in own if note.startswith("failed")), "")  # it stands for the rest
+    failure = next((note for own in runs for note in own if note.startswith("failed")), "")  # shown for every failure
     counts = Counter(
         (failure if note.startswith("failed") else note).strip().rstrip(".") for own in runs for note in own
     )

@@ -39,6 +39,7 @@ from umbel.server.tracking import Trackers
 from umbel.server.warm_start import warmed
 from umbel.strategies.kinds import build_strategy
 from umbel.strategies.session import Resample, ServerSession
+from umbel.studies.definition import model_definition
 from umbel.tasks.models import dump_model
 from umbel.tasks.scoring import direction
 
@@ -271,6 +272,7 @@ class Coordinator:
         context = self._evaluator.context
         state = state | {"best": self._best, "config": self._config.table(), "strategy": self._strategy.state()}
         state |= {"fingerprint": context.fingerprint, "code": context.own_code}
+        state["definition"] = model_definition(context.task, context.model)
         self._run.write_checkpoint(path, state, self._session.accepted.take_changes())
 
     def _can_be_lost(self, number: int) -> bool:

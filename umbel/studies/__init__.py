@@ -1,1 +1,1 @@
-"""Studies: from one file to a paper's table."""
+"""Sets of runs that end in a table: `study`, and its presets `sweep` and `compare`, which share one runner."""

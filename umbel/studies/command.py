@@ -1,4 +1,4 @@
-"""Running a study from its file to its table."""
+"""`umbel study`: running a study, from its file to its table."""
 
 import logging
 from collections.abc import Sequence
@@ -10,16 +10,12 @@ from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
 from umbel.api.runs import showing_cause
 from umbel.common.config.settings import parse
-from umbel.common.errors import UsageError, as_run_error
-from umbel.common.storage.files import exclusive
-from umbel.experiment import Source, load_experiment
-from umbel.server.folder import RunFolder
+from umbel.common.errors import UsageError
+from umbel.experiment import Source
 from umbel.studies.file import StudyFile, plan_lines, read_study
-from umbel.studies.fingerprints import DataDigests
-from umbel.studies.jobs import Job, set_outdated_aside
 from umbel.studies.page import write_study_page
-from umbel.studies.results import judge, note_twins, warn_of_missing_metric
-from umbel.studies.running import run_jobs, usual_workers
+from umbel.studies.results import judge, note_identical_runs, warn_of_missing_metric
+from umbel.studies.runner import open_runner
 from umbel.studies.tables import write_tables
 
 logger = logging.getLogger(__name__)
@@ -37,50 +33,37 @@ def study(
     ray: str | None = None,
     on_round: OnRound | None = None,
 ) -> list[dict[str, Any]]:
-    """Run a study, write its tables and charts into `out`, and return the lines of table.csv.
+    """Run a study's rows, grid and seeds, write its tables and charts, and return the lines of table.csv.
 
-    `file` is a study file, the name of one that ships with Umbel, or a mapping. `overrides` go over its `set`, and
-    `rows` and `seeds` narrow it. `workers` is the number of runs side by side, by default one for each GPU or core.
-    `ray` runs them on a Ray cluster at that address, or with "local" on one that is started here. With `on_round` they
-    run one after another in this process.
+    A run that fails is noted in its row, and the other runs go on.
 
-    Give `out` again to go on. A run whose settings, code or data have changed is moved aside and made again.
+    Args:
+        file: A study file, the name of a study that ships with Umbel, or a mapping of the same keys.
+        out: The study's folder. Give the same folder again to go on: finished runs are kept, and a run whose settings,
+            code or data have changed is moved to outdated/ and made again.
+        overrides: Settings to change for every run, under dotted keys. They take precedence over the study's `set`.
+        rows: Run only the rows with these names.
+        seeds: A number of seeds from 0, or a list of seeds, in place of the file's.
+        workers: The number of runs side by side. Default: one for each GPU, or else for each core.
+        ray: The address of a Ray cluster to run on, or "local" to start one here.
+        on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned. The
+            runs then go one after another in this process.
     """
     root = Path(out).resolve()
-    if (root / "config.toml").exists() or root.is_file():
-        raise UsageError(f"{root} is a run or a file. Choose another --out.")
     if (on_round and (ray or (workers or 1) > 1)) or (ray and workers):
         raise UsageError("Give only one of workers, ray and on_round.")
     settings, base = read_study(file)
     if seeds is not None:
         settings = settings.model_copy(update={"seeds": parse(StudyFile, {"seeds": seeds}).seeds})
     lines = plan_lines(settings, base, root, dict(overrides or {}), rows)
-    candidates = [candidate for line in lines for candidate in line.candidates]
-    for candidate in candidates:
-        _try(candidate.jobs[0], root)
-    jobs = [job for candidate in candidates for job in candidate.jobs]
-    for job in jobs:
-        if not job.has_begun():
-            RunFolder.require_free(job.path)
-    with exclusive(root, "Another study"):
-        data = DataDigests(root)
-        set_outdated_aside(jobs, root, data)
-        workers = 1 if on_round else workers or usual_workers([job for job in jobs if not job.is_done()])
+    jobs = [job for line in lines for candidate in line.candidates for job in candidate.jobs]
+    with open_runner(root, on_round) as runner:
         check = partial(warn_of_missing_metric, metric=settings.report.metric)
-        run_jobs(jobs, root, data, workers=workers, ray=ray, on_round=on_round, on_done=check)
+        runner.run(jobs, workers=1 if on_round else workers, ray=ray, on_done=check)
         judged = [judge(line, settings.report) for line in lines]
-        note_twins(judged)
+        note_identical_runs(judged)
         for criterion in dict.fromkeys(each.criterion for each in judged):
             logger.info("%s", criterion)
         write_tables(judged, root)
         write_study_page(judged, settings.report, root)
     return [each.cells for each in judged]
-
-
-def _try(job: Job, root: Path) -> None:
-    """Resolve a job's experiment, so that a mistake shows now and not hours in."""
-    try:
-        with as_run_error():
-            load_experiment(job.source, job.changes)
-    except UsageError as error:
-        raise UsageError(f"With {job.path.parent.relative_to(root)}: {error}") from None

@@ -57,7 +57,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Line:
-    """One line of the table: a row at one point of the grid."""
+    """One line of the table: a named row at one point of the grid, with a candidate for each tuned setting."""
 
     row: str
     point: Keys
@@ -66,7 +66,7 @@ class Line:
 
 
 def read_study(source: Source) -> tuple[StudyFile, Path]:
-    """Return the study, and the folder from which its paths count."""
+    """Read a study from a file, a shipped study's name or a mapping, with the folder that its paths count from."""
     if isinstance(source, Mapping):
         return parse(StudyFile, source), Path.cwd()
     path = Path(source or "")
@@ -79,22 +79,24 @@ def read_study(source: Source) -> tuple[StudyFile, Path]:
 
 
 def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: Sequence[str]) -> list[Line]:
-    """Return the table's lines with their runs. `overrides` go over the study's `set`, and under all else."""
+    """Return the lines of a study's table, each with the jobs behind it.
+
+    The study's paths count from `base`, and its runs go under `root`. `overrides` take precedence over the study's
+    `set`, but not over a row, the grid or a tuned key. If `only` names rows, the other rows are left out.
+    """
     rows = study.rows or {"all": {}}
     for name in only:
         if name not in rows:
             raise UsageError(f"The study has no row {name!r}. {suggest(name, rows)}")
     if len({folder_name(name).casefold() for name in rows}) < len(rows):
-        raise UsageError("Two rows have names that differ only in case. Rename one.")
+        raise UsageError("Two rows have names that differ only in case. Rename one.", code="row-names-clash")
     seeds = range(study.seeds) if isinstance(study.seeds, int) else list(dict.fromkeys(study.seeds))
     grid = _lists(study.grid, "grid")
     tunes = {
         name: _lists(study.tune, "tune") | _lists(keys.get("tune", {}), f"rows.{name}.tune")
         for name, keys in rows.items()
     }
-    count = len(seeds) * _size(grid) * sum(map(_size, tunes.values()))
-    if not 0 < count <= MAX_RUNS:
-        raise UsageError(f"This study has {count:,} runs. It takes from 1 to {MAX_RUNS:,}.")
+    require_run_count(len(seeds) * _size(grid) * sum(map(_size, tunes.values())))
     common = _anchored(dotted(study.set), base) | _anchored(overrides, Path.cwd())
     tables, home = _experiment(study, base)
     tables = apply_overrides(tables, common)
@@ -105,10 +107,13 @@ def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: 
         candidates = []
         for setting in combinations({key: values for key, values in tunes[name].items() if key not in own}):
             if clash := (own.keys() & point.keys()) | (setting.keys() & point.keys()):
-                raise UsageError(f"{min(clash)} is in the grid, and also in the row {name!r} or its tune. Drop one.")
+                raise UsageError(
+                    f"{min(clash)} is in the grid, and also in the row {name!r} or its tune. Drop one.",
+                    code="key-set-twice",
+                )
             changes = _anchored({**own, **point, **setting}, base)
             if "seed" in common | changes:
-                raise UsageError("A study's seeds go in its key seeds.")
+                raise UsageError("A study's seeds go in its key seeds.", code="seed-as-setting")
             folder = root / folder_name(name) / folder_name(label(point | setting) or "all")
             first = _job(folder, tables, changes, home, picks=picks)
             jobs = [
@@ -119,6 +124,12 @@ def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: 
     return lines
 
 
+def require_run_count(count: int) -> None:
+    """Refuse a study or a sweep that has no runs, or so many that the number is likely a mistake."""
+    if not 0 < count <= MAX_RUNS:
+        raise UsageError(f"These settings ask for {count:,} runs. It takes from 1 to {MAX_RUNS:,}.", code="run-count")
+
+
 def combinations(lists: Mapping[str, Sequence[Any]]) -> Iterator[Keys]:
     """Yield each combination of the values, under dotted keys. A value may be a table of keys that go together."""
     for values in itertools.product(*lists.values()):
@@ -126,10 +137,12 @@ def combinations(lists: Mapping[str, Sequence[Any]]) -> Iterator[Keys]:
 
 
 def label(setting: Mapping[str, Any]) -> str:
+    """Write a setting as `key=value,key=value`, for folder names and tables."""
     return ",".join(f"{key}={value}" for key, value in setting.items())
 
 
 def folder_name(name: str) -> str:
+    """Return a row's or a setting's name as a folder name, escaped only if it has unsafe characters."""
     return name if re.fullmatch(r"\w[\w.,=+-]{,150}", name, re.ASCII) else safe_name(name)
 
 
@@ -148,11 +161,14 @@ def _experiment(study: StudyFile, base: Path) -> tuple[Keys, Path]:
 
 
 def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) -> Job:
-    """Return the job without a seed, and with what it needs in order to be imported and judged."""
+    """Return a setting's job, without a seed, with the keys that a study needs added.
+
+    Those are the import path of the user's code, and validation data if the study `picks` a round or a setting.
+    """
     try:
         config = parse(Config, apply_overrides(tables, changes))
     except UsageError as error:
-        raise UsageError(f"With {folder.parent.name}/{folder.name}: {error}") from None
+        raise UsageError(f"With {folder.parent.name}/{folder.name}: {error}", code=error.code) from None
     more: Keys = {}
     if config.import_path is None and any(":" in name for name in stage_names(config)):
         more["import_path"] = str(home)
@@ -165,18 +181,19 @@ def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) 
 
 
 def _anchored(keys: Keys, base: Path) -> Keys:
-    """Return dotted keys with their paths made absolute."""
+    """Return settings under dotted keys, with each path among their values made absolute from `base`."""
     lasts = {key: key.rpartition(".")[2] for key in keys}
     return {key: anchor_paths({lasts[key]: value}, base)[lasts[key]] for key, value in keys.items()}
 
 
 def _lists(table: Any, section: str) -> dict[str, list[Any]]:
+    """Check that a `grid` or `tune` table has a list of distinct values for each key, and flatten its keys."""
     if not isinstance(table, Mapping):
         raise UsageError(f"{section} is a table of lists, as in {section}.train.lr = [0.01, 0.1].")
     lists = dotted(table)
     for key, values in lists.items():
         if not isinstance(values, list | tuple) or not values:
-            raise UsageError(f"{section}.{key} = {values!r}: give a list of the values to try.")
+            raise UsageError(f"{section}.{key} = {values!r}: give a list of the values to try.", code="not-a-list")
         if len(set(map(repr, values))) < len(values):
             raise UsageError(f"{section}.{key} has a value twice.")
     return lists

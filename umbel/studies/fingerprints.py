@@ -33,11 +33,12 @@ _warn_once = cache(logger.warning)
 
 @cache
 def umbel_digest() -> str:
-    return _digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    """Return a digest of Umbel's own source files, which tells apart runs from different versions."""
+    return short_digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
 
 
 def own_code(config: Config) -> dict[str, str]:
-    """Return a digest for each module of the experiment's stages, and for each of the user's that those import."""
+    """Return a digest of each module that the experiment names as `module:Class`, and of the user's code it imports."""
     names = [name for name in stage_names(config) if ":" in name]
     found = {name: code_digest(name) for name in names if only_here(name)}
     due = [name.partition(":")[0] for name in names if not only_here(name)]
@@ -49,7 +50,7 @@ def own_code(config: Config) -> dict[str, str]:
 
 
 def _own_imports(module: str) -> Iterator[str]:
-    """Yield the modules that this one's source imports, within functions too, apart from installed libraries."""
+    """Yield the user's modules that a module's source imports, within functions too. Libraries are left out."""
     if (spec := _own_spec(module)) is None:
         return
     for node in ast.walk(ast.parse(Path(spec.origin or "").read_bytes())):
@@ -71,7 +72,7 @@ def _own_spec(module: str) -> ModuleSpec | None:
             spec = find_spec(".".join(parts[:count]))
         except (ImportError, ValueError):
             return None
-        if spec is None or _is_library(spec.origin or next(iter(spec.submodule_search_locations or ()), "")):
+        if spec is None or is_library(spec.origin or next(iter(spec.submodule_search_locations or ()), "")):
             return None
     return spec if spec and (spec.origin or "").endswith(".py") else None
 
@@ -80,9 +81,9 @@ def code_digest(name: str) -> str:
     """Return the digest of a module, or of a `module:Class` that has no file of its own, as it would run now."""
     try:
         if ":" in name:
-            return _digest(_compiled(unlisted(name) or pkgutil.resolve_name(name), set()))
+            return short_digest(_compiled(unlisted(name) or pkgutil.resolve_name(name), set()))
         spec = find_spec(name)
-        on_disk = _digest(Path(spec.origin).read_bytes().splitlines()) if spec and spec.origin else ""
+        on_disk = short_digest(Path(spec.origin).read_bytes().splitlines()) if spec and spec.origin else ""
     except (ImportError, AttributeError, OSError, ValueError):
         return ""
     if name not in sys.modules:
@@ -95,10 +96,10 @@ def code_digest(name: str) -> str:
 
 
 class DataDigests:
-    """Reads each file or folder once."""
+    """Digests of the data files that experiments name. Each file or folder is read only once."""
 
     def __init__(self, out: Path) -> None:
-        """Nothing within `out`, where the runs go, counts as data."""
+        """Leave out the folder `out`, where the runs are written, even if it lies within a data folder."""
         self._out = out.resolve()
         self._known: dict[str, str] = {}
 
@@ -107,10 +108,11 @@ class DataDigests:
         keys = dotted(config.table()).items()
         paths = {key: value for key, value in keys if is_path_key(key.rpartition(".")[2]) and key not in _NOT_DATA}
         for path in set(paths.values()) - self._known.keys():
-            self._known[path] = _digest(self._contents(Path(path)))
+            self._known[path] = short_digest(self._contents(Path(path)))
         return {key: self._known[path] for key, path in paths.items()}
 
     def _contents(self, root: Path) -> Iterator[bytes]:
+        """Yield the name and the hash of each file under `root`, or for large data each file's size and time."""
         files = self._files(root, set())
         sizes = {file: file.stat() for file in files}
         is_large = sum(each.st_size for each in sizes.values()) > _LARGE_BYTES
@@ -123,6 +125,7 @@ class DataDigests:
                     yield hashlib.file_digest(content, "sha256").digest()
 
     def _files(self, path: Path, seen: set[Path]) -> Iterator[Path]:
+        """Yield the files under `path` in a fixed order, without hidden files and without following a link twice."""
         if path.is_file():
             yield path
         elif path.is_dir() and (real := path.resolve()) not in seen and real != self._out:
@@ -132,7 +135,8 @@ class DataDigests:
                     yield from self._files(inner, seen)
 
 
-def _is_library(file: str) -> bool:
+def is_library(file: str) -> bool:
+    """Return whether a source file belongs to Python, to an installed package or to Umbel, and not to the user."""
     return any(map(Path(file).is_relative_to, _LIBRARIES))
 
 
@@ -146,7 +150,7 @@ def _compiled(thing: Any, seen: set[int]) -> Iterator[bytes]:
             for member in vars(kind).values():
                 yield from _compiled(getattr(member, "func", None) or getattr(member, "__func__", member), seen)
     elif inspect.isfunction(thing):
-        for code in _nested(thing.__code__):
+        for code in nested_code(thing.__code__):
             constants = [each for each in code.co_consts if not isinstance(each, CodeType | frozenset)]
             yield code.co_code + repr((constants, code.co_names)).encode()
             for used in map(thing.__globals__.get, code.co_names):
@@ -156,14 +160,16 @@ def _compiled(thing: Any, seen: set[int]) -> Iterator[bytes]:
                     yield from _compiled(used, seen)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object, and the code of every function, lambda and comprehension defined within it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _nested(constant)
+            yield from nested_code(constant)
 
 
-def _digest(parts: Any) -> str:
+def short_digest(parts: Any) -> str:
+    """Return 16 hexadecimal digits of the SHA-256 of a sequence of byte strings."""
     total = hashlib.sha256()
     for part in parts:
         total.update(len(part).to_bytes(8, "little") + part)

@@ -1,25 +1,26 @@
-"""One run of a study or a sweep, with the record beside its folder of what it was made from."""
+"""One run of a study, a sweep or a comparison, and the origin record that says what the run was made from."""
 
 import json
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from umbel.api.federation import submit
 from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config
-from umbel.common.errors import UmbelError
+from umbel.common.errors import UmbelError, UsageError
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.migrations.runs import upgrade_origin
 from umbel.common.storage.run_status import Record, read_json
 from umbel.experiment import Source, read_experiment
-from umbel.reports.troubles import troubles
+from umbel.reports.troubles import troubles, unsound_notes
 from umbel.server.folder import RunFolder
 from umbel.studies.fingerprints import DataDigests, own_code, umbel_digest
 
@@ -30,15 +31,17 @@ ORIGIN_FORMAT = 2
 
 @dataclass(frozen=True)
 class Job:
-    """An experiment with some changes, and the folder for its run."""
+    """A run to be made: the experiment `source` with `changes` under dotted keys, in the folder `path`."""
 
     path: Path
     source: Source
     changes: Mapping[str, Any]
+    coordinator: Path | None = None  # of the real sites that train; None for a simulation
+    tolerated: tuple[type[UmbelError], ...] = (UmbelError,)  # errors that are recorded, and not raised
 
     @cached_property
     def asked(self) -> Config:
-        """The experiment as it is given, before the data fills anything in."""
+        """The settings as the user gave them, before any key is filled in from the data."""
         return read_experiment(self.source, self.changes).config
 
     @property
@@ -46,6 +49,7 @@ class Job:
         return RunFolder(self.path)
 
     def beside(self, ending: str) -> Path:
+        """Return the path of a file next to the run's folder, such as its log or its origin record."""
         return self.path.with_name(f"{self.path.name}.{ending}")
 
     def has_begun(self) -> bool:
@@ -54,17 +58,32 @@ class Job:
     def is_done(self) -> bool:
         return self.has_begun() and self.run.ended_well()
 
+    def require_usable_folder(self) -> None:
+        """Refuse a folder that holds other files, or whose run had real sites where the job's are simulated.
+
+        The reverse is refused too.
+        """
+        if not self.has_begun():
+            RunFolder.require_free(self.path)
+        elif (is_real := self.run.status().get("sites") == "real") != (self.coordinator is not None):
+            remedy = (
+                "was run on real sites. Give --coordinator DIR" if is_real else "is a simulation. Drop --coordinator"
+            )
+            raise UsageError(f"{self.path} {remedy}, or choose another --out.", code="other-kind-of-sites")
+
     def origin(self) -> Record:
+        """Return the origin record: the run's settings, the digests of its code and data, and its last error."""
         return upgrade_origin(read_json(self.beside("origin.json")))
 
     def note(self, **changes: Any) -> None:
+        """Update keys of the origin record."""
         write_atomic(self.beside("origin.json"), json.dumps(self.origin() | changes, indent=2).encode() + b"\n")
 
     def notes(self) -> list[str]:
-        """Return all that a reader of this run's figures should know."""
+        """Return the caveats that belong beside this run's metrics in a table, such as why the run failed."""
         origin = self.origin()
         if not self.is_done() and origin.get("error"):
-            return [f"failed: {origin['error']}"]
+            return [f"failed: {origin['error']}", *unsound_notes(self.run.status())]
         found = troubles(self.run) if self.has_begun() else ["not started"]
         if self.has_begun() and "code" not in origin:
             found.append("made before its code and data were recorded")
@@ -73,19 +92,19 @@ class Job:
         return found
 
     def what_has_changed(self, data: DataDigests) -> str:
-        """Return what differs from when the run was made, or "" if nothing is known to."""
+        """Name the setting, code or data that differs from the origin record, or return "" if none is known to."""
         origin = self.origin()
         if not self.has_begun() or "code" not in origin:
             return ""
-        if changed := _differing(origin["settings"], _settings(self.asked)):
+        if changed := first_difference(origin["settings"], _settings(self.asked)):
             return f"the setting {changed}"
-        if changed := _differing(origin["code"], own_code(self.asked)):
+        if changed := first_difference(origin["code"], own_code(self.asked)):
             return f"the code of {changed}"
-        changed = _differing(origin["data"], data.of(self.asked))
+        changed = first_difference(origin["data"], data.of(self.asked))
         return changed and f"the data in {changed}"
 
-    def has_former_split(self) -> bool:
-        """Return whether the run splits its patients as it was stored, and not as a new run of it would."""
+    def has_outdated_split(self) -> bool:
+        """Return whether the stored run splits its patients into training and test sets unlike a new run would."""
         if not self.has_begun() or (config := self.run.config()).clients.split == self.asked.clients.split:
             return False
         options = config.task.options
@@ -101,6 +120,7 @@ class Job:
                     path.rename(place / path.name)
 
     def record_start(self, data: DataDigests) -> None:
+        """Write the origin record of a new run, or add this version of Umbel to the record of a resumed run."""
         if not self.has_begun():
             self.beside("origin.json").unlink(missing_ok=True)
             made_of = {"settings": _settings(self.asked), "code": own_code(self.asked), "data": data.of(self.asked)}
@@ -109,34 +129,48 @@ class Job:
             self.note(error="", umbel_code=list(dict.fromkeys([*origin.get("umbel_code", []), umbel_digest()])))
 
     def carry_out(self, on_round: OnRound | None = None) -> None:
-        """Start or resume the run in this process. A failure goes into the record."""
+        """Start or resume the run from this process. A tolerated error goes into the origin record."""
+        resumes = self.has_begun() and not self.run.failed_at_once()
         try:
-            if self.has_begun() and not self.run.failed_at_once():
+            if self.coordinator is None and resumes:
                 resume(self.path, on_round=on_round)
-            else:
+            elif self.coordinator is None:
                 simulate(self.source, overrides=self.changes, out=self.path, on_round=on_round)
-        except UmbelError as error:
+            elif resumes:
+                submit(coordinator=self.coordinator, resume=self.path, on_round=on_round)
+            else:
+                submit(
+                    self.source, coordinator=self.coordinator, overrides=self.changes, out=self.path, on_round=on_round
+                )
+        except self.tolerated as error:
             self.note(error=str(error))
 
 
-def set_outdated_aside(jobs: list[Job], root: Path, data: DataDigests) -> None:
+def set_outdated_aside(jobs: Sequence[Job], root: Path, data: DataDigests) -> None:
     """Move the runs whose settings, code or data have changed out of the way, so that they are made again."""
     folder = unused_path(root / "outdated" / time.strftime("%Y%m%d-%H%M%S"))
     outdated = {job.path: (job, change) for job in jobs if (change := job.what_has_changed(data))}
     if not all(job.has_begun() for job in jobs):  # old runs and new ones would be tested on different patients
-        outdated |= {job.path: (job, "how patients are split") for job in jobs if job.has_former_split()}
+        outdated |= {job.path: (job, "how patients are split") for job in jobs if job.has_outdated_split()}
     for job, _ in outdated.values():
         job.set_aside(root, folder)
     if changes := ", ".join(dict.fromkeys(change for _, change in outdated.values())):
-        logger.warning("%d run(s) are made again, since this has changed: %s. See %s.", len(outdated), changes, folder)
+        logger.warning(
+            "%d run(s) are made again, since this has changed: %s. See %s.",
+            len(outdated),
+            changes,
+            folder,
+            extra={"code": "runs-outdated"},
+        )
 
 
 def _settings(config: Config) -> Record:
-    """Return the keys that aren't paths. What those lead to has its digest, so a project can be moved."""
+    """Return the settings without paths. The files behind a path have a digest instead, so a project can move."""
     keys = dotted(config.table())
     del keys["site_keys"]  # they follow from the task's keys
     return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}
 
 
-def _differing(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+def first_difference(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """Return the first key, in alphabetical order, whose value differs between two mappings, or ""."""
     return next((key for key in sorted({*before, *now}) if before.get(key) != now.get(key)), "")

@@ -1,4 +1,4 @@
-"""A study's charts, as files and in its page."""
+"""A study's report.html, and its charts as SVG and PDF files."""
 
 import io
 import statistics
@@ -16,16 +16,17 @@ from umbel.studies.file import TableSettings, label
 from umbel.studies.results import Judged, Outcome
 from umbel.studies.tables import readable
 
-_CHARTS = {"rounds": "round", "traffic": "megabytes"}  # each file's name, and what it has across
+_CHARTS = {"rounds": "round", "traffic": "megabytes"}  # each file's name, and what it has on the x axis
 _PANELS = 12
 _STYLES = ("-", "--", "-.", ":")  # for print without colour
 
 
 def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Path) -> None:
+    """Write a study's report.html, and its charts of the metric against rounds and against traffic."""
     header, cells, notes = readable([each.cells for each in judged])
     when = "its best round on validation data" if settings.round == "best" else "its last round"
     parts = [
-        tag("p", f"Each run's test figure in {when}, as the mean and the standard deviation over the seeds."),
+        tag("p", f"Each run's test metric in {when}, as the mean and the standard deviation over the seeds."),
         *(tag("p", criterion) for criterion in dict.fromkeys(each.criterion for each in judged)),
         table(header, cells),
         *(tag("p", note) for note in notes),
@@ -42,7 +43,10 @@ def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Pa
 
 
 def _chart(judged: Sequence[Judged], across: str) -> Any:
-    """Return a panel for each point of the grid, with each row's mean and a band of one deviation. It may be None."""
+    """Plot each row's mean metric against `across`, with a band of one deviation and a panel for each grid point.
+
+    Return None if no run has anything to plot.
+    """
     panels: dict[str, list[tuple[str, list[Outcome]]]] = {}
     for each in judged:
         runs = [run for run in each.outcomes[each.picked] if run.values and across in run.curve[0]]
@@ -56,7 +60,7 @@ def _chart(judged: Sequence[Judged], across: str) -> Any:
     figure = new_figure(4.2 * columns, 3 * height + 0.4)
     legend = {}
     for index, (title, lines) in enumerate(list(panels.items())[:_PANELS], 1):
-        up = plain(lines[0][1][0].figure.replace("_", " "))
+        up = plain(lines[0][1][0].metric.replace("_", " "))
         axes = figure.add_subplot(height, columns, index, title=plain(title), xlabel=AXES[across], ylabel=up)
         axes.locator_params(axis="x", nbins=6, integer=across == "round")
         tidy(axes)
@@ -64,7 +68,7 @@ def _chart(judged: Sequence[Judged], across: str) -> Any:
             places, means, deviations = _band(runs, across)
             colour = f"C{rows.index(row)}"
             style = {"color": colour, "linestyle": _STYLES[rows.index(row) % len(_STYLES)]}
-            (legend[row],) = axes.plot(places, means, marker="." * (len(places) < 3), **style)
+            (legend[row],) = axes.plot(places, means, marker="." if len(places) < 3 else "", **style)
             axes.fill_between(places, means - deviations, means + deviations, color=colour, alpha=0.15, linewidth=0)
     if len(panels) > _PANELS:
         figure.suptitle(f"The first {_PANELS} of the grid's {len(panels)} points")
@@ -74,7 +78,7 @@ def _chart(judged: Sequence[Judged], across: str) -> Any:
 
 
 def _band(runs: Sequence[Outcome], across: str) -> Any:
-    """Return the places, means and deviations of the rounds in which every run has a figure."""
+    """Return the x values, means and deviations of the test metric, for the rounds in which every run has it."""
     points = [
         (
             statistics.fmean(line[across] for line in lines),
@@ -88,6 +92,7 @@ def _band(runs: Sequence[Outcome], across: str) -> Any:
 
 
 def _saved(figure: Any, ending: str) -> bytes:
+    """Return a chart as the bytes of a file of the format `ending`."""
     from matplotlib import rc_context
 
     content = io.BytesIO()

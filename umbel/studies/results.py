@@ -1,4 +1,4 @@
-"""From a study's runs to its lines: what validation data picks, and the test figures that follow."""
+"""From a study's runs to its table: the round and setting that validation data picks, and their test metrics."""
 
 import logging
 import statistics
@@ -23,19 +23,19 @@ _COSTS = {"round": "rounds", "megabytes": "MB", "wall": "seconds", "virtual": "v
 
 @dataclass
 class Outcome:
-    """What one run gives the table."""
+    """One run's share of the table: its metric by round, its reported values and its caveats."""
 
     job: Job
     notes: list[str]
-    curve: list[Record] = field(default_factory=list)  # its rounds, each with its `test` figure if it has one
-    figure: str = ""  # the name of the metric in metrics.jsonl
+    curve: list[Record] = field(default_factory=list)  # its rounds, each with its reported metric under `test`
+    metric: str = ""  # the name of the metric in metrics.jsonl
     validation: float | None = None
     values: dict[str, float] = field(default_factory=dict)  # by column; empty if the run doesn't count
 
 
 @dataclass(frozen=True)
 class Judged:
-    """A line of the table, with the runs of each candidate, and the place of the one that was picked."""
+    """A finished line of the table: the outcomes of each candidate, the index of the picked one, and the cells."""
 
     line: Line
     outcomes: list[list[Outcome]]
@@ -45,13 +45,14 @@ class Judged:
 
 
 def judge(line: Line, table: TableSettings) -> Judged:
+    """Pick a line's best candidate on validation data, and average that candidate's test metrics over the seeds."""
     config = line.candidates[0].jobs[0].asked
     task = build_task(config)
     metric = table.metric or task.headline
     sign = direction(task, metric)
-    places = ("site_", "") if Choices.of(config).algorithm.personalises else ("", "site_")
-    outcomes = [[_outcome(job, table, metric, sign, places) for job in each.jobs] for each in line.candidates]
-    picked = max(range(len(outcomes)), key=lambda place: _merit(outcomes[place], sign))
+    prefixes = ("site_", "") if Choices.of(config).algorithm.personalises else ("", "site_")
+    outcomes = [[_outcome(job, table, metric, sign, prefixes) for job in each.jobs] for each in line.candidates]
+    picked = max(range(len(outcomes)), key=lambda place: _rank(outcomes[place], sign))
     chosen = outcomes[picked]
     counting = [each for each in chosen if each.values]
     notes = counted(each.notes for each in chosen)
@@ -60,9 +61,8 @@ def judge(line: Line, table: TableSettings) -> Judged:
         notes.append(f"nothing can be picked, since the runs have no validation {metric}")
     for candidate, own in zip(line.candidates, outcomes, strict=True):
         if own is not chosen:
-            notes += [
-                f"with {label(candidate.setting)}, {note}" for note in counted(o.notes * (not o.values) for o in own)
-            ]
+            failures = counted([] if each.values else each.notes for each in own)
+            notes += [f"with {label(candidate.setting)}, {note}" for note in failures]
     cells: Record = {
         "row": line.row,
         **line.point,
@@ -72,22 +72,27 @@ def judge(line: Line, table: TableSettings) -> Judged:
     for column in dict.fromkeys(column for each in counting for column in each.values):
         known = [each.values[column] for each in counting if column in each.values]
         cells[column], cells[f"{column}_sd"] = spread(known if len(known) == len(counting) else [])
-    notes += _edges(line.candidates, picked) if counting else []
+    notes += _edge_notes(line.candidates, picked) if counting else []
     cells |= {"runs": len(counting), "failed": len(chosen) - len(counting), "notes": ". ".join(notes)}
     criterion = f"The {'highest' if sign > 0 else 'lowest'} {metric} counts as best, as the task's costs say."
     return Judged(line, outcomes, picked, cells, criterion)
 
 
 def warn_of_missing_metric(job: Job, metric: str | None) -> None:
-    """Tell of a finished run that lacks the table's metric, so that nobody waits for the others to learn of it."""
+    """Warn if a finished run lacks the table's metric, so that a misspelt name shows after the first run."""
     names = {name for line in job.run.metrics() for name in line if name.startswith(SCORED_ON)}
     if metric and not names & {f"test_{metric}", f"site_test_{metric}"}:
         found = ", ".join(sorted(names)) or "none"
-        logger.warning("The run has no test %r. Its scores: %s. A new table.metric needs no new runs.", metric, found)
+        logger.warning(
+            "The run has no test %r. Its scores: %s. A new table.metric needs no new runs.",
+            metric,
+            found,
+            extra={"code": "missing-metric"},
+        )
 
 
-def note_twins(judged: Sequence[Judged]) -> None:
-    """Tell of a line whose runs went exactly as they did at another point of the grid."""
+def note_identical_runs(judged: Sequence[Judged]) -> None:
+    """Add a note to each line whose runs went exactly as at another point of the grid: a key had no effect."""
     seen: dict[tuple[str, str], Line] = {}
     for each in judged:
         runs = each.outcomes[each.picked]
@@ -97,18 +102,23 @@ def note_twins(judged: Sequence[Judged]) -> None:
             each.cells["notes"] = ". ".join(filter(None, [each.cells["notes"], note]))
 
 
-def _outcome(job: Job, table: TableSettings, metric: str, sign: int, places: tuple[str, ...]) -> Outcome:
+def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: tuple[str, ...]) -> Outcome:
+    """Read one run's reported round, its test metric there, and what reaching the target cost.
+
+    `sign` is 1 if higher is better and -1 if lower is. `prefixes` lists "" (the server's metrics) and "site_" (the
+    sites') in order of preference.
+    """
     outcome = Outcome(job, job.notes())
     if not job.is_done():
         return outcome
     rounds = with_axes(job.run)
     names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
-    tested = next((name for place in places if (name := f"{place}test_{metric}") in names), None)
-    validated = next((name for place in places if (name := f"{place}val_{metric}") in names), "")
+    tested = next((name for prefix in prefixes if (name := f"{prefix}test_{metric}") in names), None)
+    validated = next((name for prefix in prefixes if (name := f"{prefix}val_{metric}") in names), "")
     if tested is None:
         outcome.notes.append(f"it has no test {metric}, only {', '.join(sorted(names)) or 'no scores'}")
         return outcome
-    outcome.figure = tested
+    outcome.metric = tested
     outcome.curve = [line | {"test": line.get(tested)} for line in rounds]
     chosen = [line for line in rounds if tested in line][-1]
     if table.round == "best":
@@ -136,14 +146,17 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, places: tup
     return outcome
 
 
-def _merit(outcomes: list[Outcome], sign: int) -> tuple[int, float]:
-    """Rank first by the runs that count, so that a rate which diverges for some seeds can't win by its survivors."""
+def _rank(outcomes: list[Outcome], sign: int) -> tuple[int, float]:
+    """Return a candidate's sort key: its number of usable runs, and then their mean on validation data.
+
+    The number comes first so that a learning rate which diverges for some seeds can't win by the seeds that survive.
+    """
     scores = [each.validation for each in outcomes if each.values and each.validation is not None]
     return len(scores), sign * statistics.fmean(scores or [0])
 
 
-def _edges(candidates: list[Candidate], picked: int) -> list[str]:
-    """Tell of a picked number that is the least or the greatest of several, since a better one may lie beyond."""
+def _edge_notes(candidates: list[Candidate], picked: int) -> list[str]:
+    """Return a note for each picked value that is the least or greatest tried, as a better one may lie beyond."""
     notes = []
     for key, value in candidates[picked].setting.items():
         tried = [each.setting.get(key) for each in candidates]

@@ -8,6 +8,7 @@ from pathlib import Path
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.common.storage.run_status import Record
 from umbel.reports.markdown import markdown_table, markdown_text
+from umbel.reports.troubles import UNSOUND
 from umbel.studies.file import label
 from umbel.studies.results import Judged
 
@@ -27,45 +28,49 @@ _MOST_DIGITS = 4
 
 
 def columns_of(rows: Sequence[Record]) -> list[str]:
-    """Return the settings' columns, then the figures', and then the counts and notes."""
+    """Return the table's column names in order: the settings, the metrics, and then the counts and notes."""
     names = list(dict.fromkeys(name for row in rows for name in row))
-    figures = [name for name in names if f"{name}_sd" in names or (name.endswith("_sd") and name[:-3] in names)]
-    return [*(name for name in names if name not in (*figures, *_LAST)), *figures, *_LAST]
+    metrics = [name for name in names if f"{name}_sd" in names or (name.endswith("_sd") and name[:-3] in names)]
+    return [*(name for name in names if name not in (*metrics, *_LAST)), *metrics, *_LAST]
 
 
 def readable(rows: Sequence[Record]) -> tuple[list[str], list[list[str]], list[str]]:
-    """Return the header, the cells and the numbered notes of the table as people read it."""
+    """Return the header, the cells and the numbered notes of a study's table, with means as `mean ± deviation`."""
     names = columns_of(rows)
     shown = [name for name in names[:-2] if not (name.endswith("_sd") and name[:-3] in names)]
     notes = list(dict.fromkeys(row["notes"] for row in rows if row["notes"]))
     columns = [
-        _figures(rows, name) if f"{name}_sd" in names else [str(row.get(name, "")) for row in rows] for name in shown
+        _mean_cells(rows, name) if f"{name}_sd" in names else [str(row.get(name, "")) for row in rows] for name in shown
     ]
     header = ["" if name == "row" else name if "." in name else name.replace("_", " ") for name in shown]
     if notes:
         header.append("note")
-        columns.append([f"({notes.index(row['notes']) + 1})" if row["notes"] else "" for row in rows])
+        marks = {note: f"({number})" for number, note in enumerate(notes, 1)}
+        marks |= {note: f"unsound {mark}" for note, mark in marks.items() if UNSOUND in note}
+        columns.append([marks.get(row["notes"], "") for row in rows])
     cells = [list(line) for line in zip(*columns, strict=True)]
     return header, cells, [f"({number}) {note}." for number, note in enumerate(notes, 1)]
 
 
 def write_tables(judged: Sequence[Judged], root: Path) -> None:
+    """Write table.csv, table.md, table.tex and runs.csv into the study's folder."""
     rows = [each.cells for each in judged]
-    names = columns_of(rows)
     header, cells, notes = readable(rows)
-    runs = list(_runs(judged, root))
-    files = {
-        "table.csv": csv_text([names, *([row.get(name) for name in names] for row in rows)]),
-        "table.md": "\n\n".join([markdown_table(header, cells), *map(markdown_text, notes)]) + "\n",
-        "table.tex": _latex(header, cells, notes),
-        "runs.csv": csv_text([list(runs[0]), *(run.values() for run in runs)]),
-    }
-    for name, text in files.items():
-        write_atomic(root / name, text.encode(errors="replace"))
+    write_records(root / "table.csv", rows, columns_of(rows))
+    write_records(root / "runs.csv", list(_runs(judged, root)))
+    markdown = "\n\n".join([markdown_table(header, cells), *map(markdown_text, notes)]) + "\n"
+    write_atomic(root / "table.md", markdown.encode(errors="replace"))
+    write_atomic(root / "table.tex", _latex(header, cells, notes).encode(errors="replace"))
 
 
-def _figures(rows: Sequence[Record], name: str) -> list[str]:
-    """Return a column's means and deviations, with the decimals that give a usual deviation two digits."""
+def write_records(path: Path, rows: Sequence[Record], columns: Sequence[str] = ()) -> None:
+    """Write dicts as a CSV file. Without `columns`, every key becomes a column, in the order of first appearance."""
+    columns = columns or list(dict.fromkeys(key for row in rows for key in row))
+    write_atomic(path, csv_text([columns, *(map(row.get, columns) for row in rows)]).encode(errors="replace"))
+
+
+def _mean_cells(rows: Sequence[Record], name: str) -> list[str]:
+    """Format a column as `mean ± deviation`, with enough decimals to give the median deviation two digits."""
     pairs = [(row.get(name), row.get(f"{name}_sd")) for row in rows]
     means = [abs(mean) for mean, _ in pairs if mean] or [1]
     deviations = [deviation for _, deviation in pairs if deviation]
@@ -97,6 +102,7 @@ def _escaped(text: str) -> str:
 
 
 def _runs(judged: Sequence[Judged], root: Path) -> Iterator[Record]:
+    """Yield a row of runs.csv for every run, whether or not the table reports the run."""
     for each in judged:
         for place, (candidate, outcomes) in enumerate(zip(each.line.candidates, each.outcomes, strict=True)):
             for outcome in outcomes:
@@ -109,7 +115,7 @@ def _runs(judged: Sequence[Judged], root: Path) -> Iterator[Record]:
                     "reported": place == each.picked and bool(outcome.values and each.cells["runs"]),
                     "round": outcome.values.get("round"),
                     "validation": outcome.validation,
-                    "test": outcome.values.get(outcome.figure),
+                    "test": outcome.values.get(outcome.metric),
                     "folder": job.path.relative_to(root).as_posix(),
                     "id": job.run.status().get("id"),
                     "umbel": " ".join(origin.get("umbel_code", [])),

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 
 
-def carry_out(order: str) -> None:
-    """Run the job that `order` describes, in JSON."""
-    given = json.loads(order)
+def carry_out(job_json: str) -> None:
+    """Run the job that `job_json` describes, in the working folder and with the import path of the study."""
+    given = json.loads(job_json)
     sys.path += [folder for folder in given["search"] if folder not in sys.path]
-    os.environ["HOME"] = given["home"]  # Ray's own is empty, and pretrained models are cached in the user's
+    os.environ["HOME"] = given["home"]  # Ray sets an empty home, and pretrained models are cached in the user's
     os.chdir(given["folder"])
     from umbel.studies.jobs import Job
 

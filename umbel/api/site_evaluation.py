@@ -1,0 +1,63 @@
+"""Scoring a stored model on the test examples of each site, simulated or real."""
+
+import math
+from pathlib import Path
+
+from umbel.api.arguments import Overrides, PathLike
+from umbel.api.changed_code import require_same_model
+from umbel.common.errors import RunError, UsageError, as_run_error
+from umbel.common.storage.run_status import Record
+from umbel.reports import write_report
+from umbel.server.assessment import assess_stored
+from umbel.server.evaluator import CentralEvaluator
+from umbel.server.folder import RunFolder
+from umbel.server.resuming import resumed_experiment
+from umbel.simulation.engines import engine_ready, open_grid
+
+
+def evaluate_at_sites(
+    run: RunFolder, overrides: Overrides, coordinator: PathLike | None, accept_changed_code: bool
+) -> dict[str, float]:
+    """Have each site score the run's last model, store the results in the run, and return each metric's summary.
+
+    The arguments are those of `umbel.evaluate`. Real sites are asked if there is a `coordinator`.
+    """
+    if coordinator is not None:
+        from umbel.deployment.coordinator import CoordinatorFolder
+        from umbel.deployment.submission import submit_run
+
+        with run.locked():
+            run.write_config(resumed_experiment(run, overrides).config)
+        submit_run(CoordinatorFolder(Path(coordinator)), run, job="assess")
+    elif run.status().get("sites") == "real":
+        raise UsageError(f"{run.path} was run on real sites. Give --coordinator DIR.")
+    else:
+        run.write_site_results(simulated_site_results(run, overrides, accept_changed_code=accept_changed_code))
+    write_report(run, run.config(), run.status())
+    summary = run.site_results()["summary"]
+    if not summary:
+        raise RunError(f"No site gave scores. {run.path / 'sites.csv'} says why.")
+    found = {
+        name: own.get("overall", own.get("weighted_mean", own.get("unweighted_mean"))) for name, own in summary.items()
+    }
+    return {f"site_test_{name}": math.nan if value is None else value for name, value in found.items()}
+
+
+def simulated_site_results(
+    run: RunFolder, overrides: Overrides, model: Path | None = None, *, accept_changed_code: bool = False
+) -> Record:
+    """Return the scores, in the form of sites.json, that the simulated sites of `run` give a model.
+
+    The weights come from the file `model`, or by default from the run's own last round.
+    """
+    with run.locked(), as_run_error():
+        experiment = resumed_experiment(run, {**(overrides or {}), "evaluate.sites": True})
+        context = CentralEvaluator(experiment).context
+        if not accept_changed_code:
+            require_same_model(run, context, overrides)
+        sites = experiment.simulated_sites()
+        with (
+            engine_ready(experiment.config),
+            open_grid(experiment, context, sites, run.sites_path, rounds=False) as grid,
+        ):
+            return assess_stored(run, experiment.config, context, grid, model)

@@ -1,0 +1,65 @@
+"""Federated statistics of a table: each column described at each site and overall."""
+
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from umbel.api.arguments import Overrides, PathLike, require_page_name
+from umbel.common.errors import UsageError, as_run_error
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.disagreements import disagreements
+from umbel.data.tables.frames import ENDINGS
+from umbel.experiment import Source, Surveyor, read_experiment
+from umbel.reports.statistics import write_statistics
+from umbel.tasks.context import build_task
+from umbel.tasks.survey import simulated_survey
+
+
+def stats(
+    config: Source, *, overrides: Overrides = None, coordinator: PathLike | None = None, out: PathLike | None = None
+) -> dict[str, Any]:
+    """Describe each column of a table at each site and overall, and find where the sites disagree.
+
+    The result has the keys `columns` (over all sites), `sites` (each site's rows and columns) and `disagreements`.
+
+    Args:
+        config: An experiment whose task reads a table, or the path of the table itself.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        coordinator: The coordinator's folder, to ask the real sites. Without it the sites are simulated.
+        out: An HTML file to write the tables and charts to.
+    """
+    if out is not None:
+        require_page_name(out)
+    if not isinstance(config, Mapping | None) and str(config).lower().endswith(ENDINGS):
+        config = {"task": {"name": "tabular", "path": str(config)}, "clients": {"count": 1}}
+    settings = read_experiment(config, overrides).config
+    if settings.privacy.on:
+        raise UsageError(
+            "Statistics have no noise, so a private run goes by the public task.ranges in their place. To see them "
+            "outside any guarantee, set privacy.unit=none.",
+            code="statistics-under-privacy",
+        )
+    survey: Surveyor = simulated_survey
+    if coordinator is not None:
+        from umbel.deployment.coordinator import CoordinatorFolder
+        from umbel.deployment.submission import real_survey
+
+        survey = partial(real_survey, CoordinatorFolder(Path(coordinator)))
+    with as_run_error():
+        summaries = survey(settings, build_task(settings), False)
+    names = {column_key(each.name): each.name for each in summaries.overall}
+    found = {
+        "columns": {each.name: each.described() for each in summaries.overall},
+        "sites": {
+            site: {
+                "rows": columns[0].count + columns[0].missing if columns else None,
+                "columns": {names[column_key(each.name)]: each.described() for each in columns},
+            }
+            for site, columns in summaries.sites.items()
+        },
+        "disagreements": [each._asdict() for each in disagreements(summaries.sites)],
+    }
+    if out is not None:
+        write_statistics(found, Path(out))
+    return found

@@ -1,0 +1,113 @@
+"""`umbel compare`: a study of one experiment trained federated, at each site alone, and on the pooled data."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from umbel.api.arguments import Overrides, PathLike
+from umbel.api.result import OnRound
+from umbel.api.site_evaluation import simulated_site_results
+from umbel.common.config.schema import Config
+from umbel.common.errors import RunError, UsageError
+from umbel.common.storage.files import csv_text, safe_name, write_atomic
+from umbel.common.storage.run_status import Record
+from umbel.experiment import Source
+from umbel.reports.baselines import baseline_table, write_baselines
+from umbel.studies.jobs import Job
+from umbel.studies.runner import open_runner
+from umbel.studies.unrecorded import require_same_comparison
+
+logger = logging.getLogger(__name__)
+
+MAX_COMPARED_SITES = 100
+
+
+def compare(
+    config: Source,
+    *,
+    out: PathLike,
+    overrides: Overrides = None,
+    coordinator: PathLike | None = None,
+    on_round: OnRound | None = None,
+) -> dict[str, Any]:
+    """Show what federating gains: train federated, at each site alone and pooled, and test each model at every site.
+
+    The result has `federated`, `alone` (by site) and `pooled`, each in the form of sites.json. Real sites, and
+    experiments with `clients.holdout`, have no `pooled`. The table goes into comparison.csv and comparison.html.
+
+    Args:
+        config: The experiment: a recipe's name, a TOML file or a mapping.
+        out: The comparison's folder. Give the same folder again to go on, as with `study`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        coordinator: The coordinator's folder, to train at the real sites. Without it the sites are simulated.
+        on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
+    """
+    root = Path(out).resolve()
+    real_sites = None if coordinator is None else Path(coordinator)
+    changes = {**(overrides or {}), "evaluate.sites": True}
+    federated = Job(root / "federated", config, changes, real_sites, tolerated=())
+    if _hides_site_models(federated.asked):
+        raise UsageError(
+            "A comparison shows each site's own model. Run it in sync, without privacy or secure aggregation.",
+            code="comparison-needs-own-models",
+        )
+    with open_runner(root, on_round) as runner:
+        require_same_comparison(root, federated.asked)
+        runner.run([federated])
+        found = {"federated": _results(federated), "alone": {}}
+        resolved = federated.run.config()  # it has the shared preprocessing, so the sites aren't asked for that again
+        alone = _jobs_alone(federated, resolved, list(found["federated"]["sites"]))
+        runner.run(list(alone.values()))
+        found["alone"] = {site: _results(job) for site, job in alone.items()}
+        if resolved.clients.holdout:
+            logger.warning("There is no pooled row: with clients.holdout, one site would hold out other examples.")
+        elif real_sites is None:
+            changes = {"clients.count": 1, "evaluate.sites": False, "evaluate.every": 0}
+            pooled = Job(root / "pooled", resolved.table(), changes, tolerated=())
+            runner.run([pooled])
+            found["pooled"] = simulated_site_results(federated.run, None, pooled.run.model_path) | _unsound(pooled)
+        header, rows = baseline_table(found)
+        write_atomic(root / "comparison.csv", csv_text([header, *rows]).encode())
+        write_atomic(root / "comparison.json", json.dumps(found, indent=2).encode())
+        write_baselines(found, root / "comparison.html")
+    return found
+
+
+def _hides_site_models(config: Config) -> bool:
+    """Return whether the experiment keeps the server from getting a model that one site has trained alone."""
+    return config.secure_aggregation.enabled or config.privacy.on or not config.round_kind.synchronous
+
+
+def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str, Job]:
+    """Return a job for each site that trains it alone, under the `resolved` settings of the federated run."""
+    if len(sites) > MAX_COMPARED_SITES:
+        raise UsageError(f"A comparison trains each site alone, so it takes at most {MAX_COMPARED_SITES} sites.")
+    if _hides_site_models(resolved):  # real sites can turn secure aggregation on when the run starts
+        raise UsageError(
+            "The sites demand secure aggregation, so none sends a model of its own to compare. The federated run is "
+            f"in {federated.path}.",
+            code="comparison-needs-own-models",
+        )
+    return {
+        site: Job(
+            federated.path.with_name("alone") / safe_name(site),
+            resolved.table(),
+            {"strategy.only_site": site, "strategy.quorum": None, "evaluate.every": 0},
+            federated.coordinator,
+            tolerated=(RunError,),
+        )
+        for site in sites
+    }
+
+
+def _results(job: Job) -> Record:
+    """Return the scores of a job's model at each site, or under `failed` the reason why the job has no model."""
+    results = job.run.site_results() if job.is_done() else {"failed": job.origin().get("error") or job.notes()[0]}
+    return results | _unsound(job)
+
+
+def _unsound(job: Job) -> Record:
+    """Return the entry that marks a model's results as those of an unsound run, or {} for a sound run."""
+    reasons = job.run.status().get("unsound")
+    return {"unsound": reasons} if reasons else {}

@@ -1,0 +1,38 @@
+"""Checks for stored sweeps and comparisons whose runs have no origin record (origin.json).
+
+The code and the data of such a run are unknown, so the run can only be reused under exactly its own settings.
+"""
+
+from pathlib import Path
+
+from umbel.common.config.overrides import dotted
+from umbel.common.config.schema import Config
+from umbel.common.config.settings import parse
+from umbel.common.errors import UsageError
+from umbel.common.storage.migrations.experiments import upgrade_config
+from umbel.common.storage.run_status import read_json
+from umbel.experiment import load_experiment
+from umbel.studies.jobs import Job, first_difference
+
+
+def require_same_run(job: Job) -> None:
+    """Refuse to reuse a run without an origin record if its config.toml has other settings than the job asks for."""
+    if not job.has_begun() or job.origin().get("settings"):
+        return
+    before = dotted(job.run.config().table())
+    now = dotted(load_experiment(job.source, job.changes).config.table())
+    filled_in = {"from_data", "site_keys", *({"clients.bins", "task.test_share"} - set(now))}
+    if before["clients.split"] == "by-seed":  # a migration has written these keys, and the run goes on with them
+        filled_in |= {"clients.split", "task.subfolders", "task.other_classes"}
+    if key := first_difference(before | dict.fromkeys(filled_in), now | dict.fromkeys(filled_in)):
+        raise UsageError(f"{job.path} was run with another {key}. Choose another --out.", code="other-experiment")
+
+
+def require_same_comparison(root: Path, asked: Config) -> None:
+    """Refuse to reuse a comparison whose folder has an experiment.json with other settings than `asked`."""
+    if stored := read_json(root / "experiment.json"):
+        before = upgrade_config(stored, begun=False) | {"task": stored["task"], "site_keys": asked.site_keys}
+        if parse(Config, before).table() != asked.table():
+            raise UsageError(
+                f"{root} holds the comparison of another experiment. Choose another --out.", code="other-experiment"
+            )
