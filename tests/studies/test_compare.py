@@ -5,6 +5,9 @@ import pytest
 
 import umbel
 from tests.support.errors import raises
+from tests.support.federation import Federation
+from tests.support.provisioned import NAMES, patients, table_keys
+from tests.support.provisioned import study as hospital_study
 from tests.support.runs import blobs, rows
 from tests.support.tables import experiment, study, write_table
 from umbel.experiment import read_experiment
@@ -77,3 +80,22 @@ def test_a_run_folder_is_never_taken_for_the_output(function):
     Path("run/config.toml").touch()
     with raises("out-is-taken"):
         function({"experiment": blobs()} if function is umbel.study else blobs(), out="run")
+
+
+@pytest.mark.slow
+def test_real_sites_are_compared_and_nothing_trains_twice(tmp_path):
+    names = NAMES[:2]  # three would demand secure aggregation
+    federation = Federation.of_hospitals(tmp_path / "federation", names)
+    policy = {"policy.unit": "none", "policy.approval": False, "policy.share_own_model": True, "device": "cpu"}
+    for seed, name in enumerate(names):
+        path = write_table(tmp_path / f"{name}.csv", patients(400, seed))
+        federation.edit(name, table_keys() | policy | {"task.path": path})
+    config = hospital_study({"rounds": 2, "clients.count": 2, "strategy.join_timeout": 120})
+    with federation.children:
+        federation.serve()
+        federation.start_sites(*names)
+        found, played = compare(config, coordinator=federation.coordinator)
+        assert (played, "pooled" in found) == (3 * 2, False)
+        for results in (found["federated"], *(found["alone"][name] for name in names)):
+            assert all(results["sites"][name]["metrics"]["auroc"]["value"] > 0 for name in names)
+        assert compare(config, coordinator=federation.coordinator) == (found, 0)

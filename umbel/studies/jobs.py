@@ -15,6 +15,7 @@ from umbel.api.result import OnRound
 from umbel.api.runs import resume, simulate
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config
+from umbel.common.config.settings import parse
 from umbel.common.errors import UmbelError, UsageError
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.migrations.runs import upgrade_origin
@@ -96,7 +97,9 @@ class Job:
         origin = self.origin()
         if not self.has_begun() or "code" not in origin:
             return ""
-        if changed := first_difference(origin["settings"], _settings(self.asked)):
+        # A record lacks the keys that Umbel has gained since it was written, and their defaults change nothing.
+        defaults = _settings(parse(Config, {"task": {"name": self.asked.task.name}}))
+        if changed := first_difference(defaults | origin["settings"], defaults | _settings(self.asked)):
             return f"the setting {changed}"
         if changed := first_difference(origin["code"], own_code(self.asked)):
             return f"the code of {changed}"
