@@ -8,7 +8,8 @@ import dis
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from types import CodeType
@@ -50,50 +51,52 @@ class _CodeWalk:
 
     def __init__(self, task_class: type, layer_classes: list[type]) -> None:
         self._package = task_class.__module__.partition(".")[0]
-        self._seen: set[int] = set()
         self._attributes: list[Any] = []  # the namespaces in which a name after a dot is looked up
         for kind in (task_class, *layer_classes):
             self._attributes += map(vars, filter(self._is_users, kind.__mro__))
 
-    def parts(self, thing: Any) -> Iterator[str]:
-        """Yield text that changes when a constant, a function or a class changes, or any user code that it reaches."""
-        if isinstance(thing, int | float | str):
-            yield repr(thing)
-        elif isinstance(thing, tuple):
-            for each in thing:
-                yield from self.parts(each)
-        elif isinstance(thing, staticmethod | classmethod | property):
-            yield from self.parts(thing.fget if isinstance(thing, property) else thing.__func__)
-        elif inspect.isroutine(thing) or inspect.isclass(thing):
-            thing = thing if inspect.isclass(thing) else inspect.unwrap(thing)
-            if not self._is_users(thing):
-                yield getattr(thing, "__name__", "")
-            elif id(thing) not in self._seen:
-                self._seen.add(id(thing))
-                yield from self._of_class(thing) if inspect.isclass(thing) else self._of_function(thing)
+    def parts(self, starts: Iterable[Any]) -> Iterator[str]:
+        """Yield text that changes when one of these functions or classes changes, or any user code that they reach."""
+        seen: set[int] = set()
+        due = deque(starts)
+        while due:
+            thing = due.popleft()
+            if isinstance(thing, int | float | str):
+                yield repr(thing)
+            elif isinstance(thing, tuple):
+                due += thing
+            elif isinstance(thing, staticmethod | classmethod | property):
+                due.append(thing.fget if isinstance(thing, property) else thing.__func__)
+            elif inspect.isroutine(thing) or inspect.isclass(thing):
+                thing = thing if inspect.isclass(thing) else inspect.unwrap(thing)
+                if not self._is_users(thing):
+                    yield getattr(thing, "__name__", "")
+                elif id(thing) not in seen:
+                    seen.add(id(thing))
+                    if inspect.isclass(thing):
+                        due += self._implicit_methods(thing)
+                    elif inspect.isfunction(thing):
+                        yield from map(_instructions, nested_code(thing.__code__))
+                        due += self._used_by(thing)
 
-    def _of_class(self, kind: type) -> Iterator[str]:
-        """Yield the parts of the methods that are called without being named: `forward`, `__getitem__` and the like."""
+    def _implicit_methods(self, kind: type) -> Iterator[Any]:
+        """Yield the methods of a class that are called without being named: `forward`, `__getitem__` and the like."""
         for namespace in map(vars, filter(self._is_users, kind.__mro__)):
             self._attributes.append(namespace)
             for name, member in sorted(namespace.items()):
                 if inspect.isfunction(member) and (name == "forward" or name.startswith("__")):
-                    yield from self.parts(member)
+                    yield member
 
-    def _of_function(self, function: Any) -> Iterator[str]:
-        if not inspect.isfunction(function):
-            return
-        yield from self.parts((function.__defaults__, *(function.__kwdefaults__ or {}).values()))
+    def _used_by(self, function: Any) -> Iterator[Any]:
+        """Yield a function's default arguments, its closure's values, and whatever each name in it may refer to."""
+        yield function.__defaults__, *(function.__kwdefaults__ or {}).values()
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # the variable has no value yet
-                yield from self.parts(cell.cell_contents)
-        for code in nested_code(function.__code__):
-            yield _instructions(code)
-            used = [function.__globals__.get(name, sys.modules.get(name)) for name in code.co_names]
-            modules = [vars(each) for each in used if inspect.ismodule(each) and self._is_users(each)]
-            for name in code.co_names:
-                for namespace in (function.__globals__, *modules, *self._attributes):
-                    yield from self.parts(namespace.get(name))
+                yield cell.cell_contents
+        names = [name for code in nested_code(function.__code__) for name in code.co_names]
+        modules = filter(self._is_users, filter(inspect.ismodule, map(function.__globals__.get, names)))
+        for namespace in (function.__globals__, *map(vars, modules), *self._attributes):
+            yield from map(namespace.get, names)
 
     def _is_users(self, thing: Any) -> bool:
         """Return whether a module, class or function is in the task's own package, or outside installed libraries."""
