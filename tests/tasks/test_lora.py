@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
@@ -63,7 +64,7 @@ def test_mixing_weights_train_and_stay_at_the_site():
 def test_another_base_is_noticed_at_a_site_and_in_a_saved_model():
     lora = {"lora.rank": 2}
     assert Line(lora).context.fingerprint != Line(lora | {"seed": 1}).context.fingerprint
-    with pytest.raises(umbel.UsageError, match="other frozen weights"):
+    with raises("other-frozen-weights", "start_from"):
         simulate(lora | {"seed": 1, "start_from": str(simulate(lora).folder)})
 
 
@@ -76,8 +77,6 @@ def test_a_resume_gives_the_same_bits():
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"lora.rank": 2, "lora.targets": ["query"]}, "lora.targets.*'query'"),
-        ({"lora.rank": 2, "lora.train": ["head"]}, "lora.train.*'head'"),
         ({"lora.dora": True}, "without lora.rank"),
         ({"lora.rank": 2, "lora.adapters": 2, "lora.dora": True}, "mixing"),
     ],
@@ -85,6 +84,12 @@ def test_a_resume_gives_the_same_bits():
 def test_a_bad_setting_is_named(changes, words):
     with pytest.raises(umbel.UsageError, match=words):
         simulate(changes)
+
+
+@pytest.mark.parametrize("key", ["lora.targets", "lora.train"])
+def test_a_part_that_the_model_lacks_is_named(key):
+    with raises("unknown-model-part", key, "query"):
+        simulate({"lora.rank": 2, key: ["query"]})
 
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
@@ -100,6 +105,6 @@ def test_a_name_that_ends_another_picks_only_its_own_layer():
 
 
 def test_an_adapter_on_a_tied_weight_is_never_merged(tmp_path):
-    with pytest.raises(umbel.UsageError, match="tied"):
+    with raises("adapter-cannot-merge", "--merged"):
         umbel.export(simulate({"lora.rank": 2, "task.model": "tied"}).folder, merged=True, out="out")
     assert [path.name for path in tmp_path.iterdir()] == ["runs"]

@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import Server, write_hospital
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, same_bits, simulate, weights
 from umbel.common.config.schema import ClientsConfig
@@ -44,7 +45,7 @@ def test_each_site_has_exactly_so_many_classes_and_no_example_is_lost(each):
     shares = as_lists(deal(partition="classes", classes=each))
     assert {len(set(LABELS[share])) for share in shares} == {each}
     assert sorted(index for share in shares for index in share) == list(range(len(LABELS)))
-    with pytest.raises(umbel.UsageError, match="from 4 to 10"):
+    with raises("classes-out-of-range", "4", "10"):
         deal(partition="classes", count=3)
 
 
@@ -80,16 +81,16 @@ def test_a_saved_partition_gives_the_same_run_and_other_data_is_refused():
     Path("p.csv").write_text(re.sub(r"(?m)^(\d+),", r"\1.0,", text))
     assert umbel.partition(blobs(loaded)) == sizes
     Path("p.csv").write_text(text.rsplit("\n", 2)[0])
-    with pytest.raises(umbel.UsageError, match="saved for other data"):
+    with raises("partition-of-other-data"):
         simulate(loaded)
 
 
 def test_a_function_deals_the_data_and_what_it_leaves_out_is_told(caplog):
     changes = {"clients.count": 2, "clients.partition": by_parity, "clients.options": {"skip": 24}}
     assert [len(share) for share in as_lists(deal(count=2, partition=by_parity, options={"skip": 1}))] == [499, 500]
-    with pytest.raises(umbel.UsageError, match="must return a whole number"):
+    with raises("bad-partition-function"):
         deal(count=2, partition=lambda *_: [5])
-    with pytest.raises(umbel.UsageError, match="at two sites"):
+    with raises("provider-at-two-sites"):
         simulate(changes)
     digits = umbel.simulate("digits", overrides=changes | {"rounds": 1})
     assert (digits.metrics[0]["clients"], "gives 24 of 1437 examples to no site" in caplog.text) == (2, True)
@@ -106,7 +107,7 @@ def test_flower_partitioners_deal_the_data():
     assert [sorted(set(LABELS[share])) for share in shares] == [sorted({site, (site + 1) % 10}) for site in range(10)]
     linear = deal(count=4, partition=f"{FLOWER}LinearPartitioner")
     assert list(map(len, as_lists(linear))) == [100, 200, 300, 400]
-    with pytest.raises(umbel.UsageError, match=r"clients\.options"):
+    with raises("partitioner-refuses", "clients.options"):
         deal(partition=f"{FLOWER}DirichletPartitioner")
 
 

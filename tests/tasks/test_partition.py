@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import participation
 from tests.support.zoo import INPUTS, Zoo
-from umbel import Data, UsageError
+from umbel import Data
 from umbel.common.config.schema import ClientsConfig
 from umbel.tasks.partition import hold_out, partition
 
@@ -47,7 +48,7 @@ def test_natural_sites_keep_their_names_and_a_split_provider_is_named():
     clients = ClientsConfig(count=2, partition="natural")
     dealt = partition(Data(range(3), sites=["b", "a", "b"]), clients, seed=0).sites
     assert {name: part.tolist() for name, part in dealt.items()} == {"a": [1], "b": [0, 2]}
-    with pytest.raises(UsageError, match="'acme' has records at two sites"):
+    with raises("provider-at-two-sites", "acme"):
         partition(Data(range(3), sites=["b", "a", "b"], providers=["acme", "acme", "x"]), clients, seed=0)
 
 
@@ -75,7 +76,7 @@ def test_labels_of_any_form_are_dealt_by_their_classes(form):
 
 
 def test_labels_that_make_no_classes_are_refused():
-    with pytest.raises(UsageError, match="nearly all differ"):
+    with raises("labels-make-no-classes"):
         partition(Data(INPUTS, labels=INPUTS), ClientsConfig(count=2, partition="dirichlet"), seed=0)
 
 

@@ -1,5 +1,6 @@
 """A task with parts of its own script learns what that script learns."""
 
+import os
 import random
 import re
 import sys
@@ -14,6 +15,7 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import PROVIDER_DP, ROOT, SEEDED, same_bits, weights
 from tests.support.zoo import INPUTS, LABELS
 
@@ -37,7 +39,7 @@ class Plain(umbel.Task):
         return cross_entropy(model(batch[0]), batch[1])
 
 
-class InOrder(Plain, umbel.ScriptTask):
+class InOrder(Plain):
     def build_loader(self, data, batch_size):
         return DataLoader(data.examples, batch_size)
 
@@ -223,7 +225,7 @@ def test_a_loader_and_a_loop_are_given_their_own_examples_alone(part, changes, s
         note(data)
 
     methods = {"fit": fit} if part == "fit" else {"build_loader": lambda self, data, batch_size: note(data)}
-    simulate(task(Bare, **methods), changes | {"clients.count": 3})
+    simulate(task(Plain, **methods), changes | {"clients.count": 3})
     assert (len(seen) >= 3, set(map(len, seen)), len(frozenset().union(*seen))) == (True, {size}, size * len(seen))
 
 
@@ -232,14 +234,58 @@ def noisy(self, examples, indices, *, training):
     return inputs + training * (torch.rand(8) + random.random() + np.random.rand()), labels
 
 
-@pytest.mark.parametrize(
-    ("base", "methods", "warns"), [(Plain, {}, False), (Plain, {"batch": noisy}, True), (Bare, {"batch": noisy}, False)]
-)
-def test_workers_change_no_bit(base, methods, warns, caplog):
+def with_workers(counts, base, **methods):
     kind = task(base, build_model=lambda self: nn.Sequential(nn.Dropout(), nn.Linear(8, 3)), **methods)
-    alone, helped = (simulate(kind, {"clients.count": 2, "rounds": 2, "train.workers": n}) for n in (0, 2))
-    assert same_bits(weights(alone.folder), weights(helped.folder))
-    assert ("train.workers is not used" in caplog.text) == warns
+    return [weights(simulate(kind, {"clients.count": 2, "rounds": 2, "train.workers": n}).folder) for n in counts]
+
+
+@pytest.mark.parametrize(("base", "methods"), [(Plain, {}), (Bare, {"batch": noisy}), (InOrder, {"batch": noisy})])
+def test_workers_change_no_bit(base, methods):
+    assert same_bits(*with_workers([0, 2], base, **methods))
+
+
+def test_workers_load_a_plain_tasks_random_batches_with_a_seed_for_each():
+    trainer = os.getpid()
+
+    def elsewhere(self, examples, indices, *, training):
+        assert not training or os.getpid() != trainer
+        return noisy(self, examples, indices, training=training)
+
+    (helped,) = with_workers([2], Plain, batch=elsewhere)
+    assert same_bits(helped, *with_workers([0], Plain, batch=noisy, seeds_each_batch=True))
+    assert not same_bits(helped, *with_workers([0], Plain, batch=noisy))
+
+
+def test_a_script_task_is_a_task_that_seeds_each_batch():
+    assert same_bits(
+        *with_workers([0], Bare, batch=noisy), *with_workers([0], Plain, batch=noisy, seeds_each_batch=True)
+    )
+
+
+class Helpers:
+    def fit(self, model, data, config):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("bases", "members", "name"),
+    [
+        ((Plain,), {"fit": lambda self, inputs: None}, "fit"),
+        ((Plain,), {"build_loader": lambda self, split, shuffle: None}, "build_loader"),
+        ((Plain,), {"build_optimizer": property(lambda self: None)}, "build_optimizer"),
+        ((Plain,), {"fit": True, "__annotations__": {"fit": bool}}, "fit"),
+        ((Plain,), {"site_folds": 5, "__annotations__": {"site_folds": int}}, "site_folds"),
+        ((Plain, Helpers), {}, "fit"),
+    ],
+)
+def test_a_member_that_only_shares_a_hooks_name_is_refused(bases, members, name):
+    with raises("hook-name-clash", "Mine", name):
+        simulate(type("Mine", bases, {"__module__": __name__, **members}))
+
+
+def test_a_script_task_may_name_a_hooks_arguments_as_it_likes():
+    kind = task(Bare, build_loader=lambda self, rows, size: DataLoader(rows.examples, size))
+    assert_learned(simulate(kind), script(epochs(DataLoader(PAIRS, 10))))
 
 
 @pytest.mark.parametrize("wrap", [Stream, lambda rows: iter(Stream(rows))], ids=["iterable", "generator"])
@@ -273,7 +319,7 @@ def one_step(self, model, data, config):
 )
 def test_an_own_loop_combines_with_the_rest(changes):
     changes = changes | {"clients.count": 3, "train.batch_size": 48}
-    assert_learned(simulate(task(Bare, fit=one_step), changes), weights(simulate(Bare, changes).folder))
+    assert_learned(simulate(task(Plain, fit=one_step), changes), weights(simulate(Bare, changes).folder))
 
 
 FIT = {"fit": one_step}
@@ -287,15 +333,29 @@ STEPPED = ("fedprox", "scaffold", "feddyn", "fednova", "fedsam", "ditto", "fedre
         *((FIT, {"algorithm.name": name}, f"(?i){name} (changes|needs)") for name in STEPPED),
         (FIT, PROVIDER_DP | {"privacy.project": True}, "privacy.project"),
         (FIT, {"train.clip_grad_norm": 1}, "train.clip_grad_norm would do nothing"),
-        ({"fit": lambda self, model, data, config: model}, {}, "must train the model that it is given"),
         ({"build_optimizer": sgd}, {"train.momentum": 0.9}, "train.momentum would do nothing"),
         ({"build_optimizer": sgd}, {"algorithm.name": "scaffold"}, "own optimiser hides that"),
-        ({"build_optimizer": lambda self, model, lr: sgd(self, new_model(), lr)}, {}, "not the model's"),
-        (PLATEAU, {}, "ReduceLROnPlateau"),
-        ({"build_loader": lambda self, data, size: DataLoader(data.examples, collate_fn=list)}, {}, "collate_fn"),
     ],
 )
 def test_what_would_be_ignored_is_refused_before_anything_is_written(methods, changes, words):
     with pytest.raises(umbel.UsageError, match=words):
         simulate(task(Bare, **methods), changes)
+    assert not list(Path().rglob("config.toml"))
+
+
+@pytest.mark.parametrize(
+    ("methods", "code"),
+    [
+        ({"fit": lambda self, model, data, config: model}, "bad-fit-result"),
+        ({"build_optimizer": lambda self, model, lr: sgd(self, new_model(), lr)}, "optimizer-of-other-tensors"),
+        (PLATEAU, "scheduler-needs-metric"),
+        (
+            {"build_loader": lambda self, data, size: DataLoader(data.examples, collate_fn=list)},
+            "loader-collates-alone",
+        ),
+    ],
+)
+def test_a_hook_that_umbel_cannot_follow_is_refused_before_anything_is_written(methods, code):
+    with raises(code, "Mine", kind=umbel.UsageError):
+        simulate(task(Bare, **methods))
     assert not list(Path().rglob("config.toml"))

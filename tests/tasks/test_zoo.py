@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 from transformers import BatchEncoding
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, SEEDED, same_bits, weights
 from tests.support.zoo import INPUTS, LABELS, REFUSED, WORKING, Zoo, loss_of, simulate_zoo
 from umbel.common.model.attributes import attributes_restored
@@ -74,6 +75,45 @@ def test_what_would_go_wrong_is_refused_by_name_before_anything_is_written(name)
     assert not list(Path().rglob("config.toml"))
 
 
+class UnusualBuffers(Zoo):
+    def build_model(self):
+        model = nn.Sequential(nn.Linear(8, 3))
+        if self.model == "nan":
+            model.register_buffer("kept", torch.tensor([[torch.nan, 1], [torch.inf, 2]]).T)
+        elif self.model == "minimum":
+            model.append(torch.ao.quantization.MinMaxObserver())
+        elif self.model.startswith("observers"):
+            model.qconfig = torch.ao.quantization.get_default_qat_qconfig("fbgemm")
+            model = torch.ao.quantization.prepare_qat(model)
+            if self.model == "observers-run-once":
+                model(INPUTS)
+        return model
+
+
+@pytest.mark.parametrize("sites", [1, 5])
+def test_a_buffer_that_stays_nan_changes_nothing_and_survives_a_resume(sites):
+    changes = {"clients.count": sites}
+    begun = simulate_zoo("nan", changes | {"rounds": 1}, UnusualBuffers)
+    trained = weights(umbel.resume(begun, overrides={"rounds": 3}).folder)
+    torch.testing.assert_close(trained.pop("kept"), UnusualBuffers(model="nan").build_model().kept, equal_nan=True)
+    assert same_bits(trained, weights(simulate_zoo("none", changes, UnusualBuffers).folder))
+
+
+@pytest.mark.parametrize(
+    ("name", "code", "buffer"),
+    [("minimum", "buffer-starts-non-finite", "1.min_val"), ("observers", "buffer-resized", "weight_fake_quant.scale")],
+)
+def test_an_observer_that_has_seen_nothing_is_refused_by_name(name, code, buffer):
+    with raises(code, buffer, kind=umbel.UsageError):
+        simulate_zoo(name, {"clients.count": 3}, UnusualBuffers)
+    assert not list(Path().rglob("config.toml"))
+
+
+def test_observers_train_after_the_remedy():
+    metrics = simulate_zoo("observers-run-once", {"clients.count": 3}, UnusualBuffers).metrics
+    assert metrics[-1]["test_loss"] < metrics[0]["test_loss"]
+
+
 def test_state_that_only_training_reads_is_warned_of_and_a_kept_activation_is_not(caplog):
     simulate_zoo("kept-activation")
     assert "state_dict" not in caplog.text
@@ -82,7 +122,7 @@ def test_state_that_only_training_reads_is_warned_of_and_a_kept_activation_is_no
 
 
 def test_an_export_that_would_not_load_is_refused():
-    with pytest.raises(umbel.UsageError, match="_extra_state is no tensor"):
+    with raises("export-not-tensor", "_extra_state"):
         umbel.export(simulate_zoo("versioned"))
 
 
@@ -120,7 +160,7 @@ def test_under_privacy_spectral_norm_divides_by_the_largest_singular_value(name)
 
 
 def test_under_privacy_other_statistics_are_refused_or_warned_of(caplog):
-    with pytest.raises(umbel.UsageError, match="InstanceNorm layer '1'"):
+    with raises("untrained-instance-norm", "'1'"):
         simulate_zoo("instance-norm", ALMOST_NO_NOISE)
     simulate_zoo("spectral-norm", ALMOST_NO_NOISE)
     assert "buffer" not in caplog.text
@@ -164,24 +204,29 @@ def test_adapters_on_every_kind_of_layer_learn_resume_and_export(name, targets, 
     model = peft.PeftModel.from_pretrained(loaded(name, out / "base"), out / "adapter", torch_device="cpu")
     assert cross_entropy(model.eval()(INPUTS.clone().requires_grad_()), LABELS).item() == said
     if name in NO_MERGE:
-        with pytest.raises(umbel.UsageError, match=f"The weight of {targets[0]} .* Drop --merged"):
+        with raises("adapter-cannot-merge", targets[0], "--merged"):
             umbel.export(result, merged=True)
     else:
         assert loss_of(loaded(name, umbel.export(result, merged=True))) == said
 
 
 @pytest.mark.parametrize(
-    ("name", "changes", "words"),
+    ("name", "changes", "code", "named"),
     [
-        ("lstm", {"lora.targets": ["lstm"]}, "lstm is a LSTM, which takes no adapter"),
-        ("transformer-layer", {"lora.targets": ["out_proj"]}, "whole attention layer"),
-        ("transformer-layer", {"lora.targets": ["self_attn"], "lora.dora": True}, "can't take lora.dora"),
-        ("embedding", {"lora.targets": ["words"], "lora.adapters": 2}, "words is a Embedding"),
-        ("grouped", {"lora.targets": ["1"], "lora.rank": 3}, "2 groups"),
+        ("lstm", {"lora.targets": ["lstm"]}, "layer-takes-no-adapter", "lstm"),
+        ("transformer-layer", {"lora.targets": ["out_proj"]}, "layer-takes-no-adapter", "out_proj"),
+        (
+            "transformer-layer",
+            {"lora.targets": ["self_attn"], "lora.dora": True},
+            "layer-unsuited-to-lora",
+            "lora.dora",
+        ),
+        ("embedding", {"lora.targets": ["words"], "lora.adapters": 2}, "layer-unsuited-to-lora", "words"),
+        ("grouped", {"lora.targets": ["1"], "lora.rank": 3}, "layer-unsuited-to-lora", "2"),
     ],
 )
-def test_a_layer_that_takes_no_such_adapter_is_named(name, changes, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_a_layer_that_takes_no_such_adapter_is_named(name, changes, code, named):
+    with raises(code, named):
         simulate_zoo(name, {"lora.rank": 2} | changes)
 
 

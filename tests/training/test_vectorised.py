@@ -34,26 +34,26 @@ PLAIN = {
 
 @pytest.fixture
 def both_ways(monkeypatch):
-    """Run an experiment as chosen and with the plain loop, compare the two, and return the stacks that trained."""
-    stacks, honest = [], backends.train_stack
+    """Run an experiment as chosen and with the plain loop, compare the two, and return the client batches."""
+    batches, honest = [], backends.train_client_batch
     monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
 
     def counted(*arguments):
         outcomes = honest(*arguments)
-        stacks.append(outcomes[0].func.__self__)
+        batches.append(outcomes[0].func.__self__)
         return outcomes
 
     def run(table, changes=None, atol=1e-5):
-        stacks.clear()
+        batches.clear()
         with monkeypatch.context() as patch:
-            patch.setattr(backends, "train_stack", counted)
+            patch.setattr(backends, "train_client_batch", counted)
             chosen = umbel.simulate(table, overrides=changes)
             patch.setattr("umbel.simulation.engines.choose_backend", lambda *_: None)
             plain = umbel.simulate(table, overrides=changes)
         torch.testing.assert_close(weights(chosen.folder), weights(plain.folder), atol=atol, rtol=0)
         assert untimed(chosen.metrics) == [pytest.approx(line, abs=10 * atol) for line in untimed(plain.metrics)]
         assert lines(chosen.folder / "events.jsonl") == lines(plain.folder / "events.jsonl")
-        return list(stacks)
+        return list(batches)
 
     return run
 
@@ -66,8 +66,8 @@ def zoo(name, task=Zoo):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", WORKING)
 def test_the_backends_agree_on_every_model_of_the_zoo(name, device, both_ways):
-    stacks = both_ways(zoo(name), {"train.device": device}, atol=1e-4 if device == "cpu" else 1e-2)
-    assert len(stacks) == (0 if name in PLAIN else 2) or device == "cuda"
+    batches = both_ways(zoo(name), {"train.device": device}, atol=1e-4 if device == "cpu" else 1e-2)
+    assert len(batches) == (0 if name in PLAIN else 2) or device == "cuda"
 
 
 @pytest.mark.parametrize("sizes", [{}, FEW_ROWS], ids=["many-rows", "few-rows"])
@@ -99,8 +99,8 @@ def test_sites_of_unequal_size_train_as_they_do_one_by_one(changes, sizes, both_
 
 
 def test_a_layer_with_few_rows_is_never_built(both_ways):
-    stack, _ = both_ways(blobs(RAGGED | FEW_ROWS))
-    assert {name: type(each) for name, each in stack._linear.items()} == {
+    batch, _ = both_ways(blobs(RAGGED | FEW_ROWS))
+    assert {name: type(each) for name, each in batch._linear.items()} == {
         "0.weight": linear.Factored,
         "2.weight": linear.Fused,
     }
@@ -186,7 +186,7 @@ class Oddities(Zoo):
 
 
 @pytest.mark.parametrize("name", STACKED | NOT_STACKED)
-def test_models_that_a_stack_could_get_wrong(name, both_ways):
+def test_models_that_a_client_batch_could_get_wrong(name, both_ways):
     assert len(both_ways(zoo(name, Oddities), {"evaluate.central": False})) == 2 * (name in STACKED)
 
 
@@ -232,7 +232,7 @@ class OneBadRecord(Blobs):
         return super().batch(examples, indices, training=training)
 
 
-def test_an_exception_in_a_stack_names_the_site_that_raises_it_alone(monkeypatch):
+def test_an_exception_in_a_client_batch_names_the_site_that_raises_it_alone(monkeypatch):
     messages = []
     for _ in range(2):
         with pytest.raises(umbel.RunError, match=r"site-\d failed: .*a bad record") as caught:
@@ -270,7 +270,7 @@ def test_a_site_whose_state_cannot_be_read_stops_the_run_and_is_named(monkeypatc
         umbel.simulate(blobs(RAGGED | {"uplink.codec": "sign", "rounds": 3}))
 
 
-def test_a_stacks_states_are_on_the_disk_before_the_checkpoint_that_names_them(monkeypatch):
+def test_a_client_batchs_states_are_on_the_disk_before_the_checkpoint_that_names_them(monkeypatch):
     synced, fsync = [], os.fsync
     monkeypatch.setattr(
         os, "fsync", lambda each: (synced.append(str(Path(f"/proc/self/fd/{each}").readlink())), fsync(each))

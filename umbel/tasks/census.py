@@ -16,35 +16,43 @@ from umbel.tasks.partition import Indices
 logger = logging.getLogger(__name__)
 
 SHEET_NAME = "contact-sheet.png"
-_LISTED = 12  # sites, classes, and rows of the sheet
+_LISTED = 12  # the most sites or classes that are listed or drawn
 _COLUMNS = 8
 _SIDE = 112
 _CAPTION = 14
 
 
 def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: bool) -> Iterator[str]:
-    """Yield a line for each site, if the task knows its classes. A `natural` site that lacks one gets a warning."""
+    """Yield log lines with each site's number of examples in each class, if the task has `class_members`.
+
+    Also warn of site or provider names that differ only in spelling and, if the sites are the data's own (`natural`),
+    of a class that some site lacks.
+    """
     for kind, names in (("sites", data.sites), ("providers", data.providers)):
         if names is not None and isinstance(next(iter(names), None), str):
             warn_of_spellings(kind, map(str, names))
     members = task.class_members(data)
-    for site, rows in list(sites.items())[:_LISTED] if members else ():
-        counts = [f"{name} {own[rows].sum()}" for name, own in list(members.items())[:_LISTED]]
-        more = f" and {len(members) - _LISTED} more classes" * (len(members) > _LISTED)
-        yield f"{site}: {len(rows)} examples; {', '.join(counts)}{more}"
-    if members and len(sites) > _LISTED:
-        yield f"and {len(sites) - _LISTED} more sites"
+    if members:
+        more = f" and {len(members) - _LISTED} more classes" if len(members) > _LISTED else ""
+        for site, rows in list(sites.items())[:_LISTED]:
+            counts = [f"{name} {own[rows].sum()}" for name, own in list(members.items())[:_LISTED]]
+            yield f"{site}: {len(rows)} examples; {', '.join(counts)}{more}"
+        if len(sites) > _LISTED:
+            yield f"and {len(sites) - _LISTED} more sites"
     if positive := task.positive_class_name():
         yield f"Sensitivity and F1 are for {positive!r}, the second of task.classes."
-    lacking = {
-        name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items() if natural
-    }
+    if not natural:
+        return
+    lacking = {name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items()}
     for name, where in [pair for pair in lacking.items() if pair[1]][:_LISTED]:
         logger.warning("The class %r has no training example at %s.", name, some(where))
 
 
 def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], path: Path) -> bool:
-    """Draw a row of examples for each site, taking its classes in turn. Return whether the task has such pictures."""
+    """Write a PNG of sample images from each site, so that the data's owner can see what the model will see.
+
+    Return False, and write nothing, if the task lacks `class_members` or `example_thumbnail`.
+    """
     shown = [(site, rows) for site, rows in sites.items() if len(rows)][:_LISTED]
     if not (shown and task.class_members(data) and task.example_thumbnail(data.examples[0])):
         return False
@@ -57,8 +65,9 @@ def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], pa
             row, column = divmod(number * height * _COLUMNS + place, _COLUMNS)
             left = column * (_SIDE + 4) + 2
             top = row * (_SIDE + _CAPTION + 4) + 2
-            if picture := task.example_thumbnail(data.examples[index]):
-                sheet.paste(ImageOps.contain(picture, (_SIDE, _SIDE), Image.Resampling.NEAREST), (left, top + _CAPTION))
+            if thumbnail := task.example_thumbnail(data.examples[index]):
+                fitted = ImageOps.contain(thumbnail, (_SIDE, _SIDE), Image.Resampling.NEAREST)
+                sheet.paste(fitted, (left, top + _CAPTION))
             draw.text((left, top), ascii(f"{site[:9]}: {label[:10]}")[1:-1], "black")
     sheet.save(content := io.BytesIO(), "PNG")
     write_atomic(path, content.getvalue(), mode=PRIVATE)
@@ -66,6 +75,7 @@ def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], pa
 
 
 def _picks(members: Mapping[str, np.ndarray], rows: Indices, count: int) -> list[tuple[int, str]]:
+    """Choose up to `count` of a site's examples, taking its classes in turn. Return each one's index and class."""
     present = {name: rows[own[rows]] for name, own in members.items() if own[rows].any()} or {"": rows}
     each = -(-count // len(present))
     spread = {name: own[:: max(1, len(own) // each)][:each] for name, own in present.items()}

@@ -1,4 +1,4 @@
-"""A real site's patients, dealt once into ten folds by a secret. A study chooses only among whole folds.
+"""Assigning a real site's patients to ten fixed folds by a secret. A study's splits can take only whole folds.
 
 A patient's fold follows from the secret and the patient's id alone. So a new patient moves nobody else, and a
 coordinator can neither know who is in a fold nor ask for a part of one.
@@ -27,7 +27,7 @@ Mask = NDArray[np.bool_]
 
 
 def draws(key: bytes, names: Any) -> NDArray[np.float64]:
-    """Return a number from 0 to 1 for each name, which depends on nothing but that name and the key."""
+    """Return a pseudo-random number from 0 to 1 for each name, which depends on nothing but that name and the key."""
     distinct, places = np.unique(as_array(names), return_inverse=True)
     hashes = b"".join(
         hashlib.blake2b(str(name).encode(errors="surrogatepass"), key=key, digest_size=8).digest()
@@ -37,18 +37,22 @@ def draws(key: bytes, names: Any) -> NDArray[np.float64]:
 
 
 def is_whole_folds(share: float) -> bool:
+    """Return whether a share of the patients is a whole number of the ten folds, such as 0.2."""
     return math.isclose(share * FOLDS, round(share * FOLDS), abs_tol=1e-9)
 
 
 def make_deal(path: Path) -> None:
-    """Draw the secret of a data set's folds, unless it has one."""
+    """Create the file with the random secret that assigns a data set's patients to folds, unless it exists."""
     if not path.exists():
         _write(path, {"format": DEAL_FORMAT, "secret": secrets.token_hex(32), "row_columns": None})
 
 
 @dataclass(frozen=True)
 class FoldChoice:
-    """Which folds a study takes. The test split counts up from the seed's fold, and the holdout counts down from it."""
+    """Which of the ten folds a study holds back, given its seed.
+
+    The test split counts up from fold `seed % 10`, and the holdout counts down from the fold before it.
+    """
 
     seed: int
 
@@ -58,6 +62,7 @@ class FoldChoice:
         return cls(next(seed for seed in seeds if isinstance(seed, int)))
 
     def test(self, share: float) -> list[int]:
+        """Return the numbers of the folds that make a test split of this share of the patients."""
         return [(self.seed + step) % FOLDS for step in range(round(share * FOLDS))]
 
     def held_out(self, share: float) -> tuple[list[int], list[int]]:
@@ -68,7 +73,7 @@ class FoldChoice:
 
 @dataclass(frozen=True)
 class Folds:
-    """The deal that is stored at `path`, and one study's choice among its folds."""
+    """A real site's secret assignment of patients to folds, stored at `path`, with one study's choice of folds."""
 
     path: Path
     choice: FoldChoice
@@ -79,26 +84,29 @@ class Folds:
         return cls(config.clients.folds_path, FoldChoice.of(config)) if config.clients.folds_path else None
 
     def tested(self, names: Any, share: float) -> Mask:
-        """Return for each patient's name whether it is in the test split."""
+        """Return a mask of which of these patients' ids are in a test split that takes `share` of the folds."""
         return np.isin(self._folds_of(names), self.choice.test(share))
 
     def hold_out(self, names: Any, share: float) -> list[Mask]:
-        """Return for each name whether it is for training, for validation and for testing."""
+        """Return three masks over these patients' ids, for training, validation and testing.
+
+        Validation and testing together take `share` of the folds.
+        """
         folds = self._folds_of(names)
         validation, test = (np.isin(folds, chosen) for chosen in self.choice.held_out(share))
         return [~(validation | test), validation, test]
 
     def row_columns(self) -> list[str] | None:
-        """Return the columns that tell rows without a patient's id apart, once `keep_row_columns` has fixed them."""
+        """Return the columns whose values identify a row that has no patient id, or None if none are stored yet."""
         return self._read()["row_columns"]
 
     def keep_row_columns(self, offered: Sequence[str]) -> None:
-        """Fix those columns at the first deal, because a change of the offer would otherwise deal every row anew."""
+        """Store the columns that identify a row without a patient id, so that offering others later moves no row."""
         _write(self.path, self._read() | {"row_columns": sorted(offered)})
 
     @property
     def fingerprint(self) -> str:
-        """A digest that is another one once the patients have been dealt anew."""
+        """A short hash of the secret, which changes only if the patients are assigned to folds anew."""
         return hashlib.sha256(self._read()["secret"].encode()).hexdigest()[:16]
 
     def _folds_of(self, names: Any) -> NDArray[np.int64]:

@@ -27,7 +27,10 @@ _COLUMNS = ("example", "site")
 def given_partition(
     data: Data, clients: ClientsConfig, names: list[str], generator: np.random.Generator, *, validates: bool
 ) -> tuple[list[str], Indices]:
-    """Return the sites' names and each example's site. One past the last site is the server, and two is nobody."""
+    """Apply the user's partition, and return the sites' names and each example's site number.
+
+    The number `clients.count` stands for the server's validation set, and `clients.count + 1` for an unused example.
+    """
     if clients.has_own_partition:
         sites = _from_code(data, clients, generator)
         return names, np.where(sites < 0, clients.count + 1, sites)
@@ -46,6 +49,7 @@ def given_partition(
 
 
 def write_partition(path: Path, shares: Mapping[str, Indices], examples: int) -> None:
+    """Save a partition as a CSV file of example numbers and site names, which `clients.partition = "file"` reads."""
     owners = np.full(examples, "", dtype=object)
     for name, indices in shares.items():
         owners[indices] = name
@@ -64,12 +68,14 @@ def _read(path: Path, examples: int) -> list[str]:
         owners[number] = undefused(site)
     if len(owners) < examples:
         raise UsageError(
-            f"{path} has {len(owners)} examples, and the data has {examples}. Was it saved for other data?"
+            f"{path} has {len(owners)} examples, and the data has {examples}. Was it saved for other data?",
+            code="partition-of-other-data",
         )
     return [owners[number] for number in range(examples)]
 
 
 def _from_code(data: Data, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
+    """Return each example's site number, or -1 for none, from the function or class that the config names."""
     where = f"clients.partition = {clients.partition!r}"
     if clients.partition.startswith("flwr_datasets"):
         require("flwr_datasets", extra="datasets")
@@ -81,7 +87,9 @@ def _from_code(data: Data, clients: ClientsConfig, generator: np.random.Generato
         try:
             return _from_partitioner(code, data, clients, generator)
         except (TypeError, ValueError) as error:
-            raise UsageError(f"{where} refuses this data or clients.options: {error}") from None
+            raise UsageError(
+                f"{where} refuses this data or clients.options: {error}", code="partitioner-refuses"
+            ) from None
     sites = as_array(code(data, clients.count, generator, **clients.options))
     if (
         sites.shape != (len(data),)
@@ -90,13 +98,17 @@ def _from_code(data: Data, clients: ClientsConfig, generator: np.random.Generato
     ):
         raise UsageError(
             f"{where} must return a whole number for each of the {len(data)} examples: its site, from 0 to "
-            f"{clients.count - 1}, or -1 to leave it out."
+            f"{clients.count - 1}, or -1 to leave it out.",
+            code="bad-partition-function",
         )
     return sites.astype(np.int64)
 
 
 def _from_partitioner(kind: Any, data: Data, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Show a Flower partitioner a table of what is known of each example, in a random order."""
+    """Return each example's site number, or -1 for none, from a partitioner class of Flower Datasets.
+
+    The partitioner is given a shuffled table of the examples' labels, sites and providers.
+    """
     order = generator.permutation(len(data))  # its IID partitioner cuts the rows as they lie
     columns = {"example": order}
     if data.labels is not None:

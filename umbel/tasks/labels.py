@@ -1,4 +1,4 @@
-"""From labels as users have them to the classes by which a partition deals."""
+"""Turning labels, in whatever form a user has them, into the numbered classes that partitions work with."""
 
 import contextlib
 from typing import Any
@@ -42,13 +42,17 @@ def classes_of(labels: Any, bins: int | None = None) -> NDArray[np.int64]:
     if _nearly_all_differ(len(rows), len(array)):
         raise UsageError(
             f"The data's labels have the shape {list(array.shape)}, and nearly all differ, so they make no classes. "
-            "Give one class or one number for each example, or set clients.partition=iid."
+            "Give one class or one number for each example, or set clients.partition=iid.",
+            code="labels-make-no-classes",
         )
     return classes.reshape(-1)
 
 
 def label_classes(labels: Any, bins: int | None) -> NDArray[np.int64] | None:
-    """Return `classes_of` the labels, or None if they make none. Measurements are binned even without `bins`."""
+    """Return each example's class number, or None if the labels are missing or make no classes.
+
+    Continuous labels are put into quantile bins even if `bins` is not given.
+    """
     if labels is not None:
         with contextlib.suppress(UsageError):
             return classes_of(labels, bins or (DEFAULT_BINS if look_continuous(labels) else None))
@@ -67,7 +71,7 @@ def class_names(labels: Any, classes: NDArray[np.int64]) -> list[str]:
 
 
 def look_continuous(labels: Any) -> bool:
-    """Return whether the labels are measurements, which are too many to be classes."""
+    """Return whether the labels look like continuous measurements, with too many values to be classes."""
     array = as_array(labels)
     if array.ndim > 1 or array.dtype.kind not in "iuf":
         return False

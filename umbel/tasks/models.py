@@ -15,9 +15,10 @@ from umbel.tasks.context import ModelContext
 
 
 def dump_model(context: ModelContext, weights: Weights) -> list[Bytes]:
-    """Write `weights` into the model, and return the pieces of its safetensors file, which are the model's memory.
+    """Write `weights` into the model, and return the model's safetensors file as chunks of bytes.
 
-    A frozen base that is pretrained or under adapters is left out, and the model's fingerprint stands for it.
+    The chunks share the model's memory, so write them out before it changes. Frozen weights that are pretrained or
+    under LoRA adapters are left out, and the file holds the model's fingerprint in their place.
     """
     model = context.model
     layout = context.layout
@@ -71,7 +72,8 @@ def read_model(context: ModelContext, path: Path, *, key: str) -> Weights:
             )
     if fingerprint not in (None, context.fingerprint.hex()):
         raise UsageError(
-            f"{key}: {path} was trained on other frozen weights. Use the base, seed and settings that made it."
+            f"{key}: {path} was trained on other frozen weights. Use the base, seed and settings that made it.",
+            code="other-frozen-weights",
         )
     vector = torch.cat([given[id(own[slot.name])].reshape(-1).to(layout.dtype) for slot in layout.shared])
     if not all_finite(vector):

@@ -1,4 +1,7 @@
-"""Dealing pooled data to simulated sites, and setting shares of it aside."""
+"""Dividing pooled data among simulated sites, and holding out parts of it for validation and testing.
+
+What gets assigned is a unit: a provider with all its examples or, in data without providers, one example.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,11 +33,12 @@ class Partition:
 
 
 def seed_of(clients: ClientsConfig, seed: int) -> int:
+    """Return the seed for dividing the data: `clients.seed` if it is set, or else the run's seed."""
     return seed if clients.seed is None else clients.seed
 
 
 def strata_of(data: Data, clients: ClientsConfig) -> Indices | None:
-    """Return each example's class, if there are classes whose balance held-out shares are to keep."""
+    """Return each example's class if `clients.stratify` asks held-out parts to keep the class balance, else None."""
     return label_classes(data.labels, clients.bins) if clients.stratify and len(data) else None
 
 
@@ -78,6 +82,7 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
 
 
 def natural_sites(data: Data) -> list[str]:
+    """Return the sorted names of the sites that the data itself assigns its examples to."""
     if data.sites is None:
         raise UsageError("clients.partition = 'natural' needs data that names its sites, and this doesn't. Use iid.")
     names = [str(name) for name in np.unique(as_array(data.sites))]
@@ -97,11 +102,11 @@ def hold_out(
     private: bool = True,
     strata: Indices | None = None,
 ) -> list[Indices]:
-    """Split a site's examples into training, validation and test, with `share` going to the last two.
+    """Split a site's examples into training, validation and test indices, with `share` going to the last two.
 
-    A provider goes whole. If it is `private` it gets a draw of its own, since where it lands must not depend on who
-    else is there; the shares are then only met on average. Otherwise each part keeps the balance of the
-    `strata`, which are the classes of all the data.
+    A provider's examples stay together. If the run is `private`, each provider is placed by a random draw of its own,
+    since its place must not depend on who else is in the data; the shares are then only met on average. Otherwise each
+    part keeps the balance of `strata`, if given: the class of every example in the data. `key` seeds the split.
     """
     if not share:
         return [indices, indices[:0], indices[:0]]
@@ -123,7 +128,7 @@ def hold_out(
 
 
 def group(codes: Indices, count: int) -> list[Indices]:
-    """Return, for each code below `count`, the ascending positions in `codes` that hold it."""
+    """Group positions by value: return, for each number below `count`, the positions in `codes` that hold it."""
     return np.split(np.argsort(codes, kind="stable"), np.bincount(codes, minlength=count).cumsum())[:-1]
 
 
@@ -132,13 +137,14 @@ def _codes(column: Any) -> Indices:
 
 
 def _commonest(labels: Indices, units: Indices, count: int) -> Indices:
+    """Return the most frequent label among the examples of each of `count` units. `units` gives each example's."""
     pairs, tallies = np.unique(np.stack([units, labels]), axis=1, return_counts=True)
     order = np.lexsort((tallies, pairs[0]))
     return pairs[1, order][np.searchsorted(pairs[0, order], np.arange(count), side="right") - 1]
 
 
 def _interleaved(order: Indices, classes: Indices, generator: np.random.Generator) -> Indices:
-    """Spread each class evenly along `order`, so that any stretch of it has the classes' balance."""
+    """Reorder `order` so that each class is spread evenly, and any stretch has about the overall class balance."""
     places = np.empty(len(order))
     for members in group(classes[order], 0):
         places[members] = (np.arange(len(members)) + generator.random()) / max(1, len(members))
@@ -149,12 +155,15 @@ def _site_of_each_unit(data: Data, sites: Indices, units: Indices, count: int) -
     owners = _commonest(sites, units, count)
     if len(split := np.flatnonzero(owners[units] != sites)):
         provider = as_array(data.providers)[split[0]]
-        raise UsageError(f"Provider {str(provider)!r} has records at two sites. A provider must be at one site only.")
+        raise UsageError(
+            f"Provider {str(provider)!r} has records at two sites. A provider must be at one site only.",
+            code="provider-at-two-sites",
+        )
     return owners
 
 
 def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Return each unit's site, spreading every class over the sites in its own proportions (Hsu et al. 2019)."""
+    """Return each unit's site, spreading each class over the sites in Dirichlet proportions (Hsu et al. 2019)."""
     owners = np.empty_like(labels)
     for members in group(labels, 0):
         edges = generator.dirichlet(np.full(clients.count, clients.alpha)).cumsum()[:-1] * len(members)
@@ -163,7 +172,7 @@ def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Gen
 
 
 def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Return each unit's site: sort by label, cut into equal runs, and deal the runs (McMahan et al. 2017)."""
+    """Return each unit's site: sort by label, cut into equal shards, and give out shards (McMahan et al. 2017)."""
     shards = clients.count * clients.shards
     if shards > len(labels) + MAX_EMPTY_SHARDS:
         raise UsageError(f"clients.shards = {clients.shards:,} cuts {len(labels):,} examples too finely. Lower it.")
@@ -179,10 +188,11 @@ def _few_classes(labels: Indices, clients: ClientsConfig, generator: np.random.G
     if not clients.classes <= len(classes) <= clients.classes * clients.count:
         raise UsageError(
             f"{clients.count} sites with clients.classes = {clients.classes} can't hold the data's {len(classes)} "
-            f"classes. Set it from {-(-len(classes) // clients.count)} to {len(classes)}."
+            f"classes. Set it from {-(-len(classes) // clients.count)} to {len(classes)}.",
+            code="classes-out-of-range",
         )
     holders: list[list[int]] = [[] for _ in classes]
-    for site in range(clients.count):  # it takes those that are held least, so that every class is held
+    for site in range(clients.count):  # each site takes the least-held classes, so that every class is held
         rarest = np.argsort(generator.random(len(classes)) + np.array(list(map(len, holders))))
         for each in rarest[: clients.classes]:
             holders[each].append(site)

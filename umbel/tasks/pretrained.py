@@ -28,7 +28,10 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
 def pretrained_model(
     kind: str, source: str | Path, *, key: str, extra: str, dtype: str = "float32", **options: Any
 ) -> Any:
-    """Load a pretrained model, from safetensors only. Refuse it if any but a pooler's weight is missing."""
+    """Load a pretrained `transformers` model from safetensors, and refuse it if a weight is missing.
+
+    Only the pooler's weights may be missing. Errors name the setting `key`, or the package `extra` to install.
+    """
     model, report = from_pretrained(
         kind, source, key=key, extra=extra, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
     )

@@ -1,61 +1,53 @@
-"""A task that brings parts of its own training script."""
+"""Finding out which parts of its own training script a task brings."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal
+import inspect
+from typing import ClassVar
 
-from torch import nn
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler
-
-from umbel.tasks.base import Data, Task
+from umbel.common.errors import UsageError
+from umbel.tasks.base import Task
+from umbel.tasks.hooks.training import TrainingHooks
 
 _HOOKS = ("build_optimizer", "build_scheduler", "build_loader", "fit")
 
 
 class ScriptTask(Task):
-    """A task with its own optimiser, scheduler, loader or whole training loop. It writes only those that it needs.
+    """A `Task` with `seeds_each_batch = True`. Any task may write `build_optimizer`, `build_loader` or `fit`."""
 
-    Each is built anew in every round, from nothing but its arguments. docs/own-script.md is the guide.
-
-    Example:
-        class MyTask(umbel.ScriptTask):
-            def build_optimizer(self, model, lr):
-                return torch.optim.RMSprop(model.parameters(), lr)
-
-            def build_loader(self, data, batch_size):
-                return DataLoader(data.examples, batch_size, shuffle=True, drop_last=True)
-
-    Attributes:
-        scheduler_interval: Whether the scheduler steps after each of the optimiser's steps, or after each epoch.
-    """
-
-    scheduler_interval: ClassVar[Literal["step", "epoch"]] = "step"
-
-    def build_optimizer(self, model: nn.Module, lr: float) -> Optimizer:
-        """Return an optimiser of the model's parameters. `lr` is `train.lr`, or adaptation's rate."""
-        raise NotImplementedError
-
-    def build_scheduler(self, optimizer: Optimizer, steps: int) -> LRScheduler:
-        """Return a scheduler that spans the whole run, in which it steps `steps` times."""
-        raise NotImplementedError
-
-    def build_loader(self, data: Data, batch_size: int) -> Iterable[Any]:
-        """Return a `DataLoader`, or anything else that yields an epoch's batches.
-
-        `data` holds the training examples of one site alone, or under provider-level privacy those of one provider.
-        """
-        raise NotImplementedError
-
-    def fit(self, model: nn.Module, data: Data, config: Mapping[str, Any]) -> Mapping[str, float] | None:
-        """Train `model` in place for one round, and return figures such as {"loss": 0.3}.
-
-        `data` is as in `build_loader`. `config` has "round", "lr", "epochs", "batch_size" and "device".
-        """
-        raise NotImplementedError
+    seeds_each_batch: ClassVar[bool] = True
 
 
 def overridden_hooks(kind: type[Task]) -> frozenset[str]:
-    """Return the names of `ScriptTask`'s methods that a task writes. A plain task's members are never among them."""
-    if not issubclass(kind, ScriptTask):
-        return frozenset()
-    return frozenset(name for name in _HOOKS if getattr(kind, name) is not getattr(ScriptTask, name))
+    """Return which of `build_optimizer`, `build_scheduler`, `build_loader` and `fit` a task class implements.
+
+    Raises:
+        UsageError: The class has an unrelated member with the name of such a hook, or a key that a property hides.
+    """
+    for key in kind.model_fields:
+        if key in _HOOKS or isinstance(inspect.getattr_static(kind, key, None), property):
+            raise UsageError(
+                f"{kind.__name__} has a key named {key}, which is also the name of a member of umbel.Task. Rename it.",
+                code="hook-name-clash",
+            )
+    if not issubclass(kind, ScriptTask):  # whose subclasses mean these names as hooks, whatever their arguments
+        for name in _HOOKS:
+            _require_meant_as_hook(kind, name)
+    return frozenset(name for name in _HOOKS if getattr(kind, name) is not getattr(TrainingHooks, name))
+
+
+def _require_meant_as_hook(kind: type[Task], name: str) -> None:
+    """Refuse a member that only shares a hook's name, because Umbel would call it in place of its own training."""
+    owners = [each for each in kind.__mro__ if name in vars(each)]
+    if owners == [TrainingHooks]:
+        return
+    expected = _argument_names(getattr(TrainingHooks, name))
+    if owners[0] is TrainingHooks or _argument_names(getattr(kind, name)) != expected:
+        raise UsageError(
+            f"{kind.__name__}.{name} clashes with the hook {name}(self, {', '.join(expected)}) of umbel.Task, which "
+            "takes over part of training. Rename yours, or if you mean the hook, give it those argument names in a "
+            "class that comes before umbel.Task.",
+            code="hook-name-clash",
+        )
+
+
+def _argument_names(member: object) -> list[str]:
+    return [name for name in inspect.signature(member).parameters if name != "self"] if callable(member) else []

@@ -1,4 +1,4 @@
-"""One site's part of pooled data, in a form from which a loader can't reach the rest by mistake."""
+"""Extracting one site's examples from pooled data, so that a task's own loader can't reach other sites' by mistake."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,7 +13,7 @@ from umbel.tasks.partition import Indices
 
 
 class Rows(Dataset[Any]):
-    """Some examples of a data set. Unlike torch's `Subset` it has no attribute that leads to the others."""
+    """A view of some examples of a data set. Unlike torch's `Subset`, it has no public attribute for the whole."""
 
     def __init__(self, examples: Any, indices: Indices) -> None:
         self._examples = examples

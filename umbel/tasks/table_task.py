@@ -22,9 +22,16 @@ _FEWEST_NAMES_AT_A_SITE = 10
 
 
 class TableTask(Task):
-    """A task that gets one shared preprocessing, made before round 1 from the statistics that the sites tell.
+    """A task that gets one shared preprocessing, made before round 1 from the sites' column statistics.
 
     A subclass writes `rows`, and uses `preprocessing` in `build_model` and in `load`. `umbel stats` works for it too.
+
+    Args:
+        public: Whether to preprocess by `ranges` and `categories`, so that no statistic leaves a site.
+        ranges: Each numeric column's usual least and greatest value, if `public`.
+        categories: Each other column's categories, if `public`.
+        statistics: Each column's mean and scale, or its categories. Umbel fills this key in.
+        one_row_per_patient: Whether no patient has several rows. A real site must say so, or name its patients.
 
     Example:
         class MyTask(umbel.TableTask):
@@ -55,11 +62,21 @@ class TableTask(Task):
         None, description="No patient has several rows. A real site needs this, unless its patients are named."
     )
     _run_seed: int = 0
-    _split_by_seed: bool = False  # whether the run is split as format 1 did it
+    _split_by_seed: bool = False
+
+    @property
+    def run_seed(self) -> int:
+        """The experiment's `seed`, from which `load` can draw a test split that is the same in every process."""
+        return self._run_seed
+
+    @property
+    def split_by_seed(self) -> bool:
+        """Whether `clients.split` is "by-seed": the test split is one seeded shuffle, and not a draw per patient."""
+        return self._split_by_seed
 
     @classmethod
     def own_keys(cls) -> frozenset[str]:
-        # It is not in `site_keys`, since a subclass with keys of its own there would hand it to the server.
+        # This key is not in `site_keys`, because a subclass that set `site_keys` would then let the server choose it.
         return super().own_keys() | {"one_row_per_patient"}
 
     @abstractmethod
@@ -78,44 +95,66 @@ class TableTask(Task):
         return not self.public and self.statistics is None
 
     def export(self, model: nn.Module, folder: Path) -> None:
-        """Write the weights, and `preprocessing.json` with the inputs in their order."""
+        """Write the weights, and `preprocessing.json`, which says how columns become the model's inputs and outputs.
+
+        Args:
+            model: The trained model.
+            folder: The folder to write into.
+        """
         super().export(model, folder)
-        parts = {"inputs": self.preprocessing.encodings, "outputs": self._outcome_encodings()}
+        parts = {"inputs": self.preprocessing.encodings, "outputs": self.outcome_encodings()}
         table = {"format": 1} | {name: [each.described() for each in own] for name, own in parts.items()}
         write_atomic(folder / "preprocessing.json", json.dumps(table, indent=2, ensure_ascii=False).encode())
 
     def all_rows(self) -> Data:
-        """Return the rows that `umbel stats` tells of, and that a real site describes."""
+        """Return the rows that `umbel stats` and a real site's check describe: by default, the training rows."""
         return self.rows()
 
     def identifier_columns(self, data: Data) -> set[str]:
-        """Return the columns of these rows that name patients, and so may never be categories."""
+        """Return the columns that seem to identify patients, whose values must never leave a site as categories.
+
+        Args:
+            data: What `rows` or `all_rows` returned.
+        """
         patients = None if data.providers is None else as_array(data.providers)
-        # At a small site a true category may look so by chance, and the least cell size hides its values there.
+        # At a small real site a true category may look like an identifier by chance. The minimum cell size hides its
+        # values there anyway.
         found = identifier_columns(data.examples, patients, fewest=_FEWEST_NAMES_AT_A_SITE if self._folds else 2)
         if patients is None and not self.one_row_per_patient:
-            declared = set(map(column_key, self._declared_categories()))
+            declared = set(map(column_key, self.declared_categories()))
             skipped = [name for name in map(str, data.examples.columns) if column_key(name) in declared]
             sites = None if data.sites is None else as_array(data.sites)
             found |= likely_patient_columns(data.examples, sites, skipped=skipped)
         return found
 
+    def declared_categories(self) -> Collection[str]:
+        """Return the columns that the experiment declares as categories or outcomes, so are not guessed to be ids."""
+        return self._declared_categories()
+
     def _declared_categories(self) -> Collection[str]:
-        """Return the columns that the experiment itself says are categories or outcomes."""
         return self.outcome_columns()
 
     def outcome_columns(self) -> Collection[str]:
-        """Return the columns of `rows` that are no inputs."""
+        """Return the columns of `rows` that the model predicts, which are therefore left out of its inputs."""
         return ()
 
+    def outcome_encodings(self) -> list[Encoding]:
+        """Return the scale or the categories of each outcome column that the model predicts, for `export` to record."""
+        return self._outcome_encodings()
+
     def _outcome_encodings(self) -> list[Encoding]:
-        """Return how the model's outputs stand for those columns."""
         return []
 
     def why_examples_mix(self) -> str:
+        """Rule out provider-level and example-level privacy if preprocessing uses the sites' un-noised statistics."""
         if self.public:
             return ""
         return "The sites' statistics have no noise. Set task.public=true, with task.ranges and task.categories."
+
+    @property
+    def column_encodings(self) -> dict[str, Encoding]:
+        """The shared mean and scale, or categories, of every input and outcome column, by its normalised name."""
+        return self._encodings
 
     @cached_property
     def _encodings(self) -> dict[str, Encoding]:

@@ -1,17 +1,24 @@
-"""Training backends: how a round's steps are computed. One is chosen for a run, before it starts."""
+"""Training backends, which compute a round's local steps one job at a time or many at once. A run uses one."""
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
 
 from umbel.common.model.attributes import attributes_restored
+from umbel.common.model.nested import cloned
+from umbel.common.seeding import global_generators
 from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.context import ModelContext
 from umbel.training.examples import Guard, gradients_one_by_one
 from umbel.training.job import Job, Trained
 from umbel.training.loop import Trainer
-from umbel.training.vectorised import LEAST_JOBS, Findings, clipped_sum, train_stack
+from umbel.training.vectorised import LEAST_JOBS, Findings, clipped_sum, train_client_batch
 
 logger = logging.getLogger(__name__)
 
@@ -19,45 +26,49 @@ Outcome = Callable[[], Trained]  # gives one job's result, or raises what its tr
 
 
 class Backend:
-    """The plain loop, which takes any job. It trains each one when its result is asked for."""
+    """The plain backend, which can train any job. It trains one job at a time, when that job's result is asked for."""
 
     def __init__(self, trainer: Trainer, context: ModelContext) -> None:
         self._trainer = trainer
         self._context = context
-        self.size = 1  # how many jobs it is best given at once
+        self.size = 1  # the best number of jobs for one call of `train`
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Train jobs that have the same examples."""
+        """Return for each job a function that gives its result, or raises its error. The jobs share one `Data`."""
         return [partial(self._trainer.train, job) for job in jobs]
 
     def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
-        """Add the gradient of each of the job's examples, at the weights that the model holds."""
+        """Add each example's gradient, at the model's present weights, to DP-SGD's clipped sum `total`."""
         for gradient in gradients_one_by_one(self._context, job, guard):
             total.add(gradient)
 
 
 class VectorisedBackend(Backend):
-    """Trains many sites or providers as one stack, or takes the gradients of many examples at once."""
+    """Trains many sites or providers as one client batch, or computes many examples' gradients at once."""
 
     def __init__(self, trainer: Trainer, context: ModelContext, findings: Findings) -> None:
         super().__init__(trainer, context)
         self._findings = findings
-        self._note_once = cache(partial(logger.info, "A stack is trained one by one, after %s"))
+        self._note_once = cache(partial(logger.info, "A client batch is trained one by one, after %s"))
         self.size = findings.size
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """A stack that fails can't say whose data was at fault. Its jobs then train alone, to find that out."""
+        """Train the jobs together if there are enough of them.
+
+        A client batch that fails can't say whose data was at fault, so its jobs then train one by one.
+        """
+        jobs = [self._replayable(job) for job in jobs]
         if len(jobs) >= LEAST_JOBS:
             try:
                 with attributes_restored(self._context.model):
-                    return train_stack(self._context, self._trainer, self._findings, jobs)
+                    return train_client_batch(self._context, self._trainer, self._findings, jobs)
             except Exception as error:
                 self._note_once(type(error).__name__)
-        return super().train(jobs)
+        return super().train([_rewound(job) for job in jobs])
 
     def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
         for first in range(0, len(job.indices), self.size):
-            part = replace(job, indices=job.indices[first : first + self.size])
+            part = self._replayable(replace(job, indices=job.indices[first : first + self.size]))
             try:
                 with attributes_restored(self._context.model):
                     total.add_clipped(
@@ -65,4 +76,34 @@ class VectorisedBackend(Backend):
                     )
             except Exception as error:
                 self._note_once(type(error).__name__)
-                super().add_gradients(total, part, guard)
+                super().add_gradients(total, _rewound(part), guard)
+
+    def _replayable(self, job: Job) -> Job:
+        return replace(job, relabel=_RecordedAttack(job.relabel, self._context.device)) if job.relabel else job
+
+
+class _RecordedAttack:
+    """Wraps a job's `relabel` and records its batches, so that a retry doesn't advance the attack's state twice."""
+
+    def __init__(self, attack: Callable[[Any, Tensor], Any], device: torch.device) -> None:
+        self._attack = attack
+        self._device = device
+        self._results: deque[tuple[Any, Callable[[], None]]] = deque()
+
+    def __call__(self, batch: Any, indices: Tensor) -> Any:
+        changed = self._attack(batch, indices)
+        self._results.append((cloned(changed), global_generators(self._device)))
+        return changed
+
+    def replay(self, batch: Any, indices: Tensor) -> Any:
+        """Return the next recorded batch, with the generators as the attack left them. After the last, attack anew."""
+        if not self._results:
+            return self._attack(batch, indices)
+        changed, restore_generators = self._results.popleft()
+        restore_generators()
+        return changed
+
+
+def _rewound(job: Job) -> Job:
+    """Return the job for a second attempt, in which its attack repeats the batches of the first."""
+    return replace(job, relabel=job.relabel.replay) if isinstance(job.relabel, _RecordedAttack) else job

@@ -1,4 +1,4 @@
-"""Training at a site between QuAFL's contacts."""
+"""Local training under QuAFL, where a site trains between the server's requests and replies with the steps done."""
 
 import contextlib
 from collections.abc import Callable
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class _Effort:
+class _RunningJob:
     """A job in background training, with its finished steps and any error that ended it."""
 
     job: Job
@@ -23,20 +23,25 @@ class _Effort:
 
 
 class Progress(Protocol):
-    """The training of a site's own model from one contact to the next."""
+    """How a QuAFL site trains between two exchanges with the server: really in the background, or simulated."""
 
-    def begin(self, job: Job) -> None: ...
+    def begin(self, job: Job) -> None:
+        """Start training on `job`, and abandon any earlier job."""
 
     def progress(self, job: Job, steps: int) -> Trained | None:
-        """Return the finished steps of `job`, if there are any. `steps` is how many a virtual clock had time for."""
+        """Return the result of the steps of `job` that are finished by now, or None if there are none.
 
-    def between_steps(self, work: Callable[[], T]) -> T: ...
+        In a simulation `steps` is how many steps the virtual clock had time for.
+        """
+
+    def between_steps(self, work: Callable[[], T]) -> T:
+        """Run `work` while no training step is using the model, and return its result."""
 
     def close(self) -> None: ...
 
 
 class WhenContacted:
-    """Takes a simulated site's steps only when the next contact comes."""
+    """Simulates background training: when the server asks, it takes the steps that the site had time for."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -55,39 +60,39 @@ class WhenContacted:
 
 
 class Background:
-    """Trains a job one step at a time, on the one thread that uses the model. A contact never waits for a step."""
+    """Trains a real site's job on a background thread, one step at a time, so that a reply never waits for a step."""
 
     def __init__(self, trainer: Trainer, *, steps: int) -> None:
         self._trainer = trainer
         self._steps = steps
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="umbel-training")
-        self._effort: _Effort | None = None
+        self._running: _RunningJob | None = None
 
     def begin(self, job: Job) -> None:
         """Start training on `job`. A step of the previous job that is still under way is thrown away."""
-        self._effort = _Effort(job)
-        self._thread.submit(self._step, self._effort)
+        self._running = _RunningJob(job)
+        self._thread.submit(self._step, self._running)
 
     def progress(self, job: Job, steps: int) -> Trained | None:
         """Return the result of the job's finished steps, or None if there are none. Raise what the training raised."""
-        effort = self._effort
-        if effort and effort.error:
-            raise effort.error
-        return effort.done if effort else None
+        running = self._running
+        if running and running.error:
+            raise running.error
+        return running.done if running else None
 
     def between_steps(self, work: Callable[[], T]) -> T:
         """Run `work` on the training thread between two steps, so that it can use the model, and return its result."""
         return self._thread.submit(work).result()
 
     def close(self) -> None:
-        self._effort = None
+        self._running = None
         self._thread.shutdown()
 
-    def _step(self, effort: _Effort) -> None:
-        job = effort.job
-        done = effort.done
-        taken = done.steps if done else 0
-        if effort is not self._effort or taken == self._steps:
+    def _step(self, running: _RunningJob) -> None:
+        job = running.job
+        done = running.done
+        taken = (done.steps or 0) if done else 0
+        if running is not self._running or taken == self._steps:
             return
         if done:
             start = Weights(job.start.vector + done.delta, done.buffers)
@@ -96,10 +101,10 @@ class Background:
         try:
             step = self._trainer.train(replace(job, span=range(taken, taken + 1)))
         except Exception as error:
-            effort.error = error
+            running.error = error
             return
         before = done.metrics if done else {}
         means = {name: (taken * before.get(name, 0) + value) / (taken + 1) for name, value in step.metrics.items()}
-        effort.done = replace(step, steps=taken + 1, metrics=means | {"lr": step.metrics["lr"]})
+        running.done = replace(step, steps=taken + 1, metrics=means | {"lr": step.metrics["lr"]})
         with contextlib.suppress(RuntimeError):  # the site is shutting down
-            self._thread.submit(self._step, effort)
+            self._thread.submit(self._step, running)

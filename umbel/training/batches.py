@@ -1,4 +1,4 @@
-"""Which examples each step of a job trains on, and loading them."""
+"""Choosing the examples of each training step, and loading them as batches."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,14 +11,13 @@ from torch import Tensor
 from umbel.common.config.schema import TrainConfig
 from umbel.common.seeding import seeded_globals, torch_generator
 from umbel.tasks.context import ModelContext
-from umbel.tasks.script import ScriptTask
 from umbel.training.job import Job
 
 T = TypeVar("T")
 
 
 class Draw(NamedTuple):
-    """One batch, before it is loaded."""
+    """The description of one batch, from which `Feed.load` loads it."""
 
     key: Any  # what `Feed.load` takes, such as the examples' indices
     size: int  # its weight in the means of the metrics
@@ -26,12 +25,15 @@ class Draw(NamedTuple):
 
 
 class Feed:
-    """Umbel's own batches: the job's examples in a new order for each epoch, gathered by `Task.batch`."""
+    """A job's source of training batches: its examples, shuffled for each epoch and gathered by `Task.batch`."""
 
     def __init__(
         self, context: ModelContext, config: TrainConfig, job: Job, *, purpose: str, no_lone_example: bool
     ) -> None:
-        """With `no_lone_example` a last batch of one joins the batch before it, as BatchNorm needs."""
+        """`purpose` goes into the seeds, so that feeds for different uses shuffle differently.
+
+        With `no_lone_example` a last batch of one example joins the batch before it, as BatchNorm needs.
+        """
         self._context = context
         self._config = config
         self._job = job
@@ -40,16 +42,19 @@ class Feed:
 
     @property
     def workers(self) -> int:
-        """How many processes load ahead."""
+        """The number of processes that load batches ahead of the training steps."""
         return self._config.workers
 
     @property
     def epoch_steps(self) -> int:
-        """The optimiser's steps in one epoch."""
+        """The number of optimiser steps in one epoch."""
         return -(-len(self._sizes()) // self._config.accumulate)
 
     def steps(self, count: int) -> Iterator[list[Draw]]:
-        """Yield each step's batches without end, for a round of `count` steps. No step spans two epochs."""
+        """Yield, without end, the batches of each optimiser step: several if gradients accumulate.
+
+        No step spans two epochs. `count` is a round's number of steps, by which a task's own loader finds its place.
+        """
         job = self._job
         generator = torch_generator(self._context.config.seed, job.round, *job.owner, self._purpose)
         sizes = self._sizes()
@@ -59,20 +64,27 @@ class Feed:
             yield from grouped((Draw(*batch, (epoch, number)) for number, batch in batches), self._config.accumulate)
 
     def load(self, draw: Draw) -> Any:
-        with self._seeded(draw):
-            batch = self._gather(draw.key)
-        return self._job.relabel(batch, draw.key) if self._job.relabel else batch
+        """Return the batch to train on: the task's batch, with any attack's change applied."""
+        return self.attacked(self.load_clean(draw), draw)
 
-    @property
-    def seeds_each_batch(self) -> bool:
-        """Whether a batch has random numbers of its own. A plain task's come in turn with the model's, as released."""
-        return isinstance(self._context.task, ScriptTask)
+    def load_clean(self, draw: Draw) -> Any:
+        """Return the batch as the task makes it, before any attack. A loader process may call this method."""
+        with self._seeded(draw):
+            return self._gather(draw.key)
+
+    def attacked(self, batch: Any, draw: Draw) -> Any:
+        """Apply the job's `relabel`, if it has one. Only the training process may, since an attack can keep state."""
+        return self._job.relabel(batch, self._indices(draw)) if self._job.relabel else batch
+
+    def _indices(self, draw: Draw) -> Tensor:
+        return draw.key
 
     def _gather(self, indices: Tensor) -> Any:
         return self._context.task.batch(self._job.data.examples, indices, training=True)
 
     def _seeded(self, draw: Draw) -> AbstractContextManager[None]:
-        if not self.seeds_each_batch:
+        """Seed the global generators for one batch, unless augmentation shares the model's random stream."""
+        if not (self._context.task.seeds_each_batch or self._context.overridden_hooks or self._config.workers):
             return nullcontext()
         job = self._job
         return seeded_globals(self._context.config.seed, job.round, *job.owner, self._purpose, *draw.place)
@@ -80,7 +92,9 @@ class Feed:
     def _sizes(self) -> list[int]:
         size = self._config.batch_size
         full, rest = divmod(len(self._job.indices), size)
-        sizes = [size] * full + [rest] * (rest > 0 or not full)
+        sizes = [size] * full
+        if rest or not full:
+            sizes.append(rest)
         if self._no_lone_example and len(sizes) > 1 and sizes[-1] == 1:
             sizes[-2:] = [sizes[-2] + 1]
         return sizes

@@ -1,4 +1,7 @@
-"""Each example's gradient in arithmetic of its own, for any model. A real site computes them in no other way."""
+"""Per-example gradients for DP-SGD, each from a pass of its own, which works for any model.
+
+A real site uses only this way, so that one example can't affect another's gradient.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -19,7 +22,7 @@ Guard = Callable[[], AbstractContextManager[None]]  # wraps one example's work, 
 def gradients_one_by_one(context: ModelContext, job: Job, guard: Guard) -> Iterator[Tensor]:
     """Yield the flat gradient of each of the job's examples, at the weights that the model holds.
 
-    Every example finds the same weights and buffers, whatever the one before it has done to them.
+    The weights and buffers are restored after each example, in case its pass has changed them.
     """
     model = context.model
     shared = context.layout.shared
@@ -37,9 +40,10 @@ def gradients_one_by_one(context: ModelContext, job: Job, guard: Guard) -> Itera
             yield gradient
 
 
-def gather(context: ModelContext, job: Job, indices: Sequence[int]) -> Any:
+def gather(context: ModelContext, job: Job, indices: Sequence[int], *, training: bool = True) -> Any:
+    """Return the batch of the examples at `indices` in the job's data, with any attack's change applied."""
     chosen = torch.tensor(indices)
-    batch = context.task.batch(job.data.examples, chosen, training=True)
+    batch = context.task.batch(job.data.examples, chosen, training=training)
     return job.relabel(batch, chosen) if job.relabel else batch
 
 

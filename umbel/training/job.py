@@ -23,39 +23,68 @@ class Diverged(UmbelError):
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """One round's training on one site's or one provider's examples."""
+    """A request for one round's local training, on one site's examples or on one provider's.
+
+    Attributes:
+        start: The weights that training starts from.
+        data: The data that this process has loaded. In a simulation it is every site's.
+        indices: The positions in `data` of the examples to train on.
+        round: The round's number, from 1.
+        owner: The site's name, and the provider's if there is one. With the round, it seeds the job's randomness.
+        site_only: The site's values of the tensors that never leave it. Empty means their initial values.
+        carried: The state of the optimiser and of the loss scaler, if the site keeps them from earlier steps.
+        state: The algorithm's state at this site.
+        received: The tensors that the algorithm sent from the server beside the model.
+        relabel: An attack. It takes a batch and the examples' positions in `data`, and returns the batch to use. It may
+            change inputs as well as labels, draw from the global generators and keep state: every backend calls it
+            once for each batch, in order, in the training process.
+        noised_gradient: Under example-level privacy, gives each step its clipped and noised gradient, in place of a
+            batch.
+        span: The steps to take now, if the round's training is done in pieces, as under QuAFL.
+        origin: The weights from which the first piece started, if they are not `start`.
+        memory: What earlier pieces left in the algorithm's `step.memory`.
+    """
 
     start: Weights
     data: Data
     indices: Indices
     round: int
-    owner: Sequence[Part]  # the site, and the provider if there is one: with the round, this seeds the job
+    owner: Sequence[Part]
     site_only: Sequence[Tensor] = ()
     carried: State | None = None
-    state: Mapping[str, Tensor] = field(default_factory=dict)  # the algorithm's, at this site
-    received: Mapping[str, Tensor] = field(default_factory=dict)  # the algorithm's parts from the server
-    relabel: Callable[[Any, Tensor], Any] | None = None  # changes a batch, given its indices
-    noised_gradient: Callable[[], Tensor] | None = None  # if set, each step takes this in place of a batch
-    # For a round that is taken in pieces: the steps of this one, the weights at which the first began, and what the
-    # earlier steps left in the algorithm's memory.
+    state: Mapping[str, Tensor] = field(default_factory=dict)
+    received: Mapping[str, Tensor] = field(default_factory=dict)
+    relabel: Callable[[Any, Tensor], Any] | None = None
+    noised_gradient: Callable[[], Tensor] | None = None
     span: range | None = None
     origin: Tensor | None = None
     memory: Mapping[str, Any] = field(default_factory=dict)
 
     def steps_of(self, steps: int) -> range:
-        """Return which of a phase's `steps` this job takes."""
+        """Return the step numbers that this job takes out of a round's `steps`: all, or those in its `span`."""
         return range(steps)[self.span.start : self.span.stop] if self.span else range(steps)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trained:
-    """The outcome of a job."""
+    """The result of one job's local training.
+
+    Attributes:
+        delta: The change of the shared parameters, as one flat vector.
+        buffers: The values of the model's buffers after training.
+        site_only: The values of the tensors that never leave the site.
+        carried: The state of the optimiser and of the loss scaler, if later steps will need it.
+        metrics: The means of the loss and its parts, and the last learning rate; or what the task's `fit` returned.
+        steps: The number of local steps, or None if the task's own `fit` took them, where Umbel can't count them.
+        rates: The learning rates of the steps that really moved the shared weights.
+        memory: What the steps left in the algorithm's `step.memory`.
+    """
 
     delta: Tensor
     buffers: Sequence[Tensor]
     site_only: list[Tensor]
     carried: State
     metrics: dict[str, float]
-    steps: int
-    rates: Sequence[float]  # of the steps that really moved the shared weights
+    steps: int | None
+    rates: Sequence[float]
     memory: Mapping[str, Any] = field(default_factory=dict)

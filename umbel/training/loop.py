@@ -1,4 +1,4 @@
-"""The plain training loop: from given weights and examples to a delta, for any model and any algorithm."""
+"""The plain training loop: from starting weights and examples to a change of weights, for any model and algorithm."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from umbel.algorithms import Phase
 from umbel.common.config.schema import TrainConfig
 from umbel.common.errors import Unsupported, UsageError
 from umbel.common.model.batchnorm import batchnorm_layers
-from umbel.common.model.checks import require_same_shapes
+from umbel.common.model.checks import require_finite_buffer_starts, require_same_shapes
 from umbel.common.model.layout import Weights, assign, find, owner_of
 from umbel.common.model.nested import to_device
 from umbel.common.model.schedule import learning_rate
@@ -23,11 +23,11 @@ from umbel.common.wire.binary import all_finite
 from umbel.common.wire.frames import OWN_METRICS
 from umbel.privacy.mechanism import clip_factor
 from umbel.tasks.context import ModelContext
-from umbel.tasks.script import ScriptTask
 from umbel.tasks.subset import subset
 from umbel.training.batches import Feed
+from umbel.training.examples import gather
 from umbel.training.job import Diverged, Job, Trained
-from umbel.training.losses import Losses, OverCards
+from umbel.training.losses import Losses, SplitOverGpus
 from umbel.training.noised import NoFeed, NoisedStep
 from umbel.training.own_loader import OwnLoader
 from umbel.training.own_optimizer import OwnOptimizer
@@ -38,7 +38,7 @@ Objective = Callable[[nn.Module, Any], Tensor]
 
 
 class Trainer:
-    """Trains the resident model. Nothing of one job reaches the next."""
+    """Runs jobs, one at a time, on the one model that a process keeps in memory. No state passes between jobs."""
 
     def __init__(
         self,
@@ -49,10 +49,14 @@ class Trainer:
         objective: Objective | None = None,
         personal: bool = False,
     ) -> None:
-        """By default it trains for the site's update.
+        """Make a trainer. By default it trains the update that a site sends to the server.
 
-        With `own` settings it takes plain steps on a model that never leaves the site, and keeps the `held` layers in
-        evaluation mode. With `personal` it takes the algorithm's steps on the site's personal model.
+        Args:
+            context: The task, the model and the run's settings.
+            own: Settings for plain training outside the federated algorithm, as in adaptation or a warm start.
+            held: Layers to keep in evaluation mode, when training anything but a site's update.
+            objective: A loss to minimise in place of the task's.
+            personal: Whether to train a site's personal model, with the algorithm's `personal_step`.
         """
         self._context = context
         self._config = own or context.config.train
@@ -62,6 +66,7 @@ class Trainer:
         privacy = context.config.privacy
         self._radius = privacy.clip if for_update and privacy.project else None
         self._held = list(context.frozen_batchnorms.values()) if for_update else held
+        self._sends_buffers = for_update and context.sends_buffers
         self._fits = for_update and "fit" in context.overridden_hooks
         self._scheduled = own is None and "build_scheduler" in context.overridden_hooks
         self.phases = algorithm.phases() if for_update else [Phase()]
@@ -80,10 +85,12 @@ class Trainer:
         self.losses = Losses(model, self._losses)
         self._runner: Callable[[Any], dict[str, Tensor]] = self.losses.forward
         if self._config.gpus > 1:
-            self._runner = OverCards(self.losses, range(context.device.index, context.device.index + self._config.gpus))
+            self._runner = SplitOverGpus(
+                self.losses, range(context.device.index, context.device.index + self._config.gpus)
+            )
 
     def load(self, weights: Weights, site_only: Sequence[Tensor] = ()) -> None:
-        """Make the resident model one site's."""
+        """Write the shared weights and one site's own tensors into the model, and reset its non-persistent buffers."""
         model = self._context.model
         layout = self._context.layout
         layout.write(model, weights)
@@ -92,6 +99,7 @@ class Trainer:
             setattr(owner_of(model, name), name.rpartition(".")[2], value.clone())
 
     def train(self, job: Job) -> Trained:
+        """Run the job's local training, and return the result. Raise `Diverged` if its numbers are not finite."""
         context = self._context
         self.prepare(job)
         if self._fits:
@@ -103,15 +111,16 @@ class Trainer:
         return self.conclude(job, step)
 
     def seed_of(self, job: Job) -> Sequence[Part]:
-        """Return what seeds the global generators for the job's steps."""
+        """Return the key from which the global generators are seeded for the job's steps."""
         return self._context.config.seed, job.round, *job.owner, f"train{job.span.start or ''}" if job.span else "train"
 
     def begin(self, job: Job) -> Step:
+        """Return the `Step` object, with its optimiser, through which all the job's steps are taken."""
         kind = NoisedStep if job.noised_gradient else Step
         return kind(self._context, self._config, job, self._trainable, self._runner)
 
     def take(self, step: Step, phase: Phase, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Take one step on the resident model. `batches` are on its device, each with its size."""
+        """Take one local step of the algorithm on the model. `batches` are on its device, each with its size."""
         step.begin(batches, number, lr)
         with self._context.algorithm.unchanged(self._hook, step.start, *step.state.values(), *step.received.values()):
             step.finish(self._method, self._take(step), shared=phase.trains != "site_only")
@@ -119,19 +128,19 @@ class Trainer:
             self._project(step.start, self._radius)
 
     def conclude(self, job: Job, step: Step) -> Trained:
-        """Return what the job's steps have made of the resident model."""
+        """Return the job's result after its last step: the change of weights, mean losses and state to keep."""
         self._check_steps(step)
         metrics = {metric_name(name): float(total) / sum(step.sizes) for name, total in step.totals.items()}
         carries = self._config.keep_optimizer or job.span
         return replace(
-            self._outcome(step.start, {**metrics, "lr": step.lr}, steps=len(step.sizes)),
+            self._outcome(job, step.start, {**metrics, "lr": step.lr}, steps=len(step.sizes)),
             carried={"optimizer": step.optimizer.state(), "scaler": step.scaler.state_dict()} if carries else {},
             rates=step.rates,
             memory=step.memory,
         )
 
     def mean_gradient(self, job: Job) -> Tensor:
-        """Return the gradient of the mean loss over all the job's examples, at its first weights."""
+        """Return the flat gradient of the mean loss over all the job's examples, at `job.start`."""
         context = self._context
         self.prepare(job)
         full = self._config.model_copy(update={"precision": "full", "accumulate": 1})
@@ -144,8 +153,29 @@ class Trainer:
                 total.add_(step.gradient(raw=True), alpha=draw.size / len(job.indices))
         return total
 
+    @torch.no_grad()
+    def mean_loss(self, job: Job) -> float:
+        """Return the task's mean loss over the job's examples at `job.start`, or NaN if the job has no examples.
+
+        The model runs in evaluation mode on evaluation batches, and the global generators are left as they were.
+        """
+        context = self._context
+        if not len(job.indices):
+            return math.nan
+        self.load(job.start, job.site_only)
+        context.model.eval()
+        total = 0.0
+        with seeded_globals(context.config.seed, job.round, *job.owner, "loss", device=context.device):
+            for indices in torch.from_numpy(job.indices).split(self._config.batch_size):
+                batch = to_device(gather(context, job, indices.tolist(), training=False), context.device)
+                total += float(self.losses(batch)["loss"]) * len(indices)
+        return total / len(job.indices)
+
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
-        """Return a function that scores any forward function on the next batch of the job's examples."""
+        """Return a function that gives the task's loss for any forward function, on the job's next batch.
+
+        A synthetic codec uses it to judge candidate weights on the site's real data.
+        """
         context = self._context
         feed = Feed(context, self._config, job, purpose="real-loss", no_lone_example=self._has_batchnorm)
         draws = itertools.chain.from_iterable(feed.steps(feed.epoch_steps))
@@ -153,27 +183,33 @@ class Trainer:
         return lambda forward: self._losses(cast(nn.Module, forward), next(batches))["loss"]
 
     def _fit(self, job: Job) -> Trained:
-        """Run the task's own training loop."""
+        """Train the job by calling the task's own `fit`, whose steps Umbel can't count."""
         context = self._context
         config = self._config
+        if job.relabel:
+            raise Unsupported(
+                f"The attack changes training batches, and {type(context.task).__name__}.fit makes its own. Write "
+                "build_loader and build_optimizer in place of fit, or choose an attack on the update.",
+                code="attack-needs-batches",
+            )
         lr = learning_rate(config, round_number=job.round, step=0, steps=1)
-        told = {"round": job.round, "lr": lr, "epochs": config.epochs or 1, "batch_size": config.batch_size}
+        settings = {"round": job.round, "lr": lr, "epochs": config.epochs or 1, "batch_size": config.batch_size}
         context.model.zero_grad()
         with seeded_globals(context.config.seed, job.round, *job.owner, "train", device=context.device):
             data = subset(job.data, job.indices)
-            figures = cast(ScriptTask, context.task).fit(context.model, data, told | {"device": context.device})
-        if not isinstance(figures, Mapping | None):
+            reported = context.task.fit(context.model, data, settings | {"device": context.device})
+        if not isinstance(reported, Mapping | None):
             raise Unsupported(
                 f"{type(context.task).__name__}.fit must train the model that it is given, and return None or named "
-                'figures, as in {"loss": value}.'
+                'metrics, as in {"loss": value}.',
+                code="bad-fit-result",
             )
         context.model.to(context.device)
-        metrics = {metric_name(name): float(value) for name, value in (figures or {}).items()}
-        start = context.layout.rounded(job.start.vector)
-        return self._outcome(start, metrics, steps=config.steps_for(len(job.indices)))
+        metrics = {metric_name(name): float(value) for name, value in (reported or {}).items()}
+        return self._outcome(job, context.layout.rounded(job.start.vector), metrics, steps=None)
 
-    def _outcome(self, start: Tensor, metrics: dict[str, float], *, steps: int) -> Trained:
-        """Return what training has made of the resident model."""
+    def _outcome(self, job: Job, start: Tensor, metrics: dict[str, float], *, steps: int | None) -> Trained:
+        """Read the trained model, check that it can be sent, and return its change from the flat weights `start`."""
         model = self._context.model
         layout = self._context.layout
         require_same_shapes(model, layout)
@@ -182,6 +218,8 @@ class Trainer:
         delta = trained.vector.sub_(start)
         if not (math.isfinite(metrics.get("loss", 0)) and all_finite(delta)):
             raise Diverged()
+        if self._sends_buffers:
+            require_finite_buffer_starts(layout, job.start.buffers, trained.buffers)
         site_only = [tensor.detach().clone() for tensor in find(model, layout.site_only)]
         return Trained(
             delta=delta,
@@ -194,7 +232,7 @@ class Trainer:
         )
 
     def _check_steps(self, step: Step) -> None:
-        """Refuse an algorithm's steps that train nothing, or that go round an optimiser which the settings need."""
+        """Refuse an algorithm whose steps trained nothing, or bypassed an optimiser that the settings ask for."""
         if not step.totals:
             raise UsageError(f"{self._method} never took a gradient. Call step.gradient().")
         if step.applied:
@@ -214,26 +252,28 @@ class Trainer:
             raise UsageError(f"{self._method} never calls step.apply, and so ignores {ignored[0]}.")
 
     def prepare(self, job: Job) -> None:
+        """Load the job's starting weights, and put the model in training mode, apart from any held layers."""
         self.load(job.start, job.site_only)
         self._context.model.train()
         for layer in self._held:
             layer.eval()
 
     def _run(self, job: Job, step: Step, index: int, phase: Phase) -> None:
-        """Take the steps of one phase."""
+        """Take the job's steps in one of the algorithm's phases of training. Most algorithms have only one phase."""
         device = self._context.device
         feed, steps = self.feed(job, index, phase)
         span = job.steps_of(steps)
         rate = self._rates(job, step, feed, steps)
         planned = itertools.islice(feed.steps(steps), span.start, span.stop)
         with self.only(phase) as learns, closing(loaded(feed, planned)) as each_step:
-            for number, batches in zip(span, each_step, strict=True) if learns else ():
-                self.take(
-                    step, phase, [(to_device(batch, device), size) for batch, size in batches], number, rate(number)
-                )
+            if not learns:
+                return
+            for number, batches in zip(span, each_step, strict=True):
+                on_device = [(to_device(batch, device), size) for batch, size in batches]
+                self.take(step, phase, on_device, number, rate(number))
 
     def _rates(self, job: Job, step: Step, feed: Feed, steps: int) -> Callable[[int], float]:
-        """Return a function that gives a step's rate, and sets it in an optimiser of the task's own."""
+        """Return a function from a step's number to its learning rate, which also updates a task's own optimiser."""
         config = self._config
         optimizer = step.optimizer
 
@@ -244,13 +284,13 @@ class Trainer:
             return usual
         interval = 1
         if self._scheduled:
-            interval = feed.epoch_steps if cast(ScriptTask, self._context.task).scheduler_interval == "epoch" else 1
+            interval = feed.epoch_steps if self._context.task.scheduler_interval == "epoch" else 1
             optimizer.schedule(-(-(config.schedule_rounds or 1) * steps // interval))
         return lambda number: optimizer.prepare(usual(number), ((job.round - 1) * steps + number) // interval)
 
     @contextmanager
     def only(self, phase: Phase) -> Iterator[bool]:
-        """Freeze the weights that the phase doesn't train, and stop the layers that own its other buffers.
+        """During the block, freeze the weights that the phase doesn't train, and their layers' running statistics.
 
         Yield whether any weight is left to train.
         """
@@ -278,7 +318,10 @@ class Trainer:
                 owner.training = True
 
     def feed(self, job: Job, index: int, phase: Phase) -> tuple[Feed, int]:
-        """Return a phase's batches, and its number of steps. One of the usual length gets FedAvg's batches."""
+        """Return the source of batches for one phase of the job's training, and the phase's number of steps.
+
+        A phase without its own number of epochs is shuffled exactly as FedAvg's training would be.
+        """
         config = self._config
         kind = OwnLoader if "build_loader" in self._context.overridden_hooks else Feed
         kind = NoFeed if job.noised_gradient else kind
@@ -292,6 +335,7 @@ class Trainer:
         return {"loss": self._objective(model, batch)} if self._objective else self._context.losses(model, batch)
 
     def _project(self, origin: Tensor, radius: float) -> None:
+        """Pull the model's shared weights back to within `radius` of `origin`, for `privacy.project`."""
         model = self._context.model
         layout = self._context.layout
         moved = layout.read(model).vector.sub_(origin)
@@ -300,4 +344,5 @@ class Trainer:
 
 
 def metric_name(name: str) -> str:
+    """Return the name under which a part of the loss is logged, with "_loss" added if Umbel uses the name itself."""
     return f"{name}_loss" if name in OWN_METRICS else name

@@ -10,7 +10,7 @@ from umbel.common.model.nested import leaves_of
 
 
 class Losses(nn.Module):
-    """Its forward pass gives the parts of a batch's loss."""
+    """Wraps a model as a module whose forward pass takes a batch and returns the task's loss and its named parts."""
 
     def __init__(self, model: nn.Module, compute: Callable[[nn.Module, Any], dict[str, Tensor]]) -> None:
         super().__init__()
@@ -21,11 +21,11 @@ class Losses(nn.Module):
         return self._compute(self.model, batch)
 
 
-class OverCards:
-    """Splits each batch over several cards, and weighs each card's loss by its examples."""
+class SplitOverGpus:
+    """Computes a batch's losses on several GPUs, and averages them weighted by each GPU's number of examples."""
 
-    def __init__(self, losses: Losses, cards: Sequence[int]) -> None:
-        self._parallel = nn.DataParallel(_Share(losses), list(cards))
+    def __init__(self, losses: Losses, gpus: Sequence[int]) -> None:
+        self._parallel = nn.DataParallel(_GpuShare(losses), list(gpus))
 
     def __call__(self, batch: Any) -> dict[str, Tensor]:
         # DataParallel's threads know whether autocast is on, and forget its dtype.
@@ -33,8 +33,8 @@ class OverCards:
         return {name: each.sum() / sizes.sum() for name, each in sums.items()}
 
 
-class _Share(nn.Module):
-    """One card's work. The task's loss is given that card's copy of the model, and no wrapper."""
+class _GpuShare(nn.Module):
+    """Computes the summed losses and the size of one GPU's part of a batch, on that GPU's copy of the model."""
 
     def __init__(self, losses: Losses) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Steps on gradients that have had their noise already. Neither they nor the algorithm ever see an example."""
+"""Local steps under example-level privacy, which use clipped and noised gradients and never see an example."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from umbel.training.step import Step
 
 
 class NoFeed(Feed):
-    """Empty batches, in numbers that follow from the config and not from the size of the site."""
+    """A feed of empty batches for DP-SGD. An epoch's length follows from the sample rate, to hide the site's size."""
 
     @property
     def epoch_steps(self) -> int:
@@ -30,7 +30,11 @@ class NoFeed(Feed):
 
 
 class NoisedStep(Step):
-    """It has one gradient to give for each step, since only one is paid for. Its loss is always zero."""
+    """A local step whose gradient is DP-SGD's noised one.
+
+    The privacy budget pays for one gradient in each step, so a second is refused. The reported loss is always zero,
+    because the true loss has no noise.
+    """
 
     __slots__ = ("_noised_gradient", "_spent")
 

@@ -1,7 +1,7 @@
 """Batches from a task's own loader.
 
-The loader is built anew for each job and brought to where one long script would be by that round, so a site stores
-nothing of it. For a `DataLoader` over indexed examples that costs only its sampler's time.
+The loader is built anew for each job and advanced to where one long training script would be by that round, so a site
+stores none of its state. For a `DataLoader` over indexed examples, advancing costs only the sampler's time.
 """
 
 import itertools
@@ -10,6 +10,8 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any, cast
 
+import torch
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -25,7 +27,6 @@ from torch.utils.data import (
 from umbel.common.errors import Unsupported, UsageError
 from umbel.common.seeding import Part, seeded_globals
 from umbel.tasks.base import Task
-from umbel.tasks.script import ScriptTask
 from umbel.tasks.subset import subset
 from umbel.training.batches import Draw, Feed, grouped
 
@@ -35,7 +36,7 @@ _END = object()
 
 
 class OwnLoader(Feed):
-    """The batches of `ScriptTask.build_loader`."""
+    """A job's source of training batches when the task implements `build_loader`."""
 
     @cached_property
     def epoch_steps(self) -> int:
@@ -76,9 +77,12 @@ class OwnLoader(Feed):
         many = getattr(dataset, "__getitems__", None)
         return loader.collate_fn(many(key) if many else [dataset[index] for index in key])
 
+    def _indices(self, draw: Draw) -> Tensor:
+        return torch.from_numpy(self._job.indices)[torch.as_tensor(draw.key).reshape(-1)]
+
     @property
     def workers(self) -> int:
-        """How many processes load ahead. A loader that isn't indexed runs its own."""
+        """The number of processes that Umbel starts to load ahead. A streaming loader runs its own, so it gets none."""
         return (self._config.workers or self._loader.num_workers) if _is_indexed(self._loader) else 0
 
     @cached_property
@@ -91,23 +95,31 @@ class OwnLoader(Feed):
 
     @property
     def _length(self) -> int | None:
-        """The batches in an epoch, if the loader knows them."""
+        """The number of batches in an epoch, or None if the loader has no length."""
         try:
             return len(self._loader) if isinstance(self._loader, Sized) else None
         except TypeError:  # a DataLoader of a stream
             return None
 
     def _build(self) -> Any:
-        task = cast(ScriptTask, self._context.task)
+        task = self._context.task
+        data = subset(self._job.data, self._job.indices)
         with self._seeded_by("loader"):
-            loader = task.build_loader(subset(self._job.data, self._job.indices), self._config.batch_size)
+            loader = task.build_loader(data, self._config.batch_size)
         if not isinstance(loader, Iterable):
             raise Unsupported(f"{self._method} must return a DataLoader, or something else that yields batches.")
+        if self._job.relabel and not (_is_indexed(loader) and cast(Any, loader).dataset is data.examples):
+            raise Unsupported(
+                f"The attack must know which examples a batch holds, and {self._method} hides that. Return a "
+                "DataLoader of data.examples itself, or choose an attack on the update.",
+                code="attack-needs-batches",
+            )
         collates = isinstance(loader, DataLoader) and loader.collate_fn not in (default_collate, default_convert)
         if collates and type(task).batch is Task.batch:
             raise Unsupported(
                 f"{self._method} has a collate_fn of its own, and evaluation would not use it. Write `batch` too: "
-                "return collate([examples[index] for index in indices.tolist()])."
+                "return collate([examples[index] for index in indices.tolist()]).",
+                code="loader-collates-alone",
             )
         return loader
 
@@ -139,25 +151,26 @@ class OwnLoader(Feed):
 
 
 class _Echo:
-    """A data set in which each example is its own index."""
+    """A data set in which each example is its own index, for running a sampler without loading any data."""
 
     def __getitem__(self, index: Any) -> Any:
         return index
 
 
 def _is_indexed(loader: Any) -> bool:
+    """Return whether the loader is an ordinary `DataLoader` over indexed examples, as opposed to a stream."""
     plain = isinstance(loader, DataLoader) and type(loader).__iter__ is DataLoader.__iter__
     return plain and not isinstance(loader.dataset, IterableDataset)
 
 
 def _indices_only(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """Return a loader of the same batches' indices. It draws from the loader's generator just as the loader would."""
+    """Return a loader that yields only the indices of `loader`'s batches, and draws the same random numbers."""
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     return DataLoader(cast(Any, _Echo()), None, sampler=sampler, collate_fn=lambda key: key, generator=loader.generator)
 
 
 def _parts(loader: Any) -> list[Any]:
-    """Return the loader and whatever in it may be told the epoch."""
+    """Return the loader, its samplers and its data set: the objects that may have a `set_epoch` method."""
     if not isinstance(loader, DataLoader):
         return [loader]
     inner = getattr(loader.batch_sampler, "sampler", loader.sampler)
@@ -165,7 +178,7 @@ def _parts(loader: Any) -> list[Any]:
 
 
 def _remembers(loader: Any) -> bool:
-    """Return whether an epoch's order may depend on the earlier epochs, which can be gone through cheaply."""
+    """Return whether an indexed loader's order may depend on earlier epochs, which must then be replayed."""
     if not _is_indexed(loader):
         return False
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

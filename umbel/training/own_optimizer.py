@@ -1,4 +1,4 @@
-"""A task's own optimiser and scheduler, behind the interface of Umbel's."""
+"""An adapter that gives a task's own optimiser and scheduler the interface of Umbel's built-in optimiser."""
 
 import copy
 import inspect
@@ -12,18 +12,19 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from umbel.common.errors import Unsupported
 from umbel.common.storage.state import State
-from umbel.tasks.script import ScriptTask
+from umbel.tasks.base import Task
 
 _NOT_SETTINGS = ("params", "param_names")
 
 
 class OwnOptimizer:
-    """Steps the optimiser of `ScriptTask.build_optimizer`.
+    """Steps the optimiser from `Task.build_optimizer`, and sets its learning rates.
 
-    A scheduler is built anew and stepped to the round's place in the run. So a site that misses rounds keeps time.
+    A scheduler is built anew in each round and advanced to that round's place in the run, so a site that misses rounds
+    stays on schedule.
     """
 
-    def __init__(self, task: ScriptTask, model: nn.Module, lr: float, *, state: State | None) -> None:
+    def __init__(self, task: Task, model: nn.Module, lr: float, *, state: State | None) -> None:
         self._task = task
         self._name = type(task).__name__
         self._inner = task.build_optimizer(model, lr)
@@ -33,7 +34,8 @@ class OwnOptimizer:
         if any(id(tensor) not in known for group in self.param_groups for tensor in group["params"]):
             raise Unsupported(
                 f"{self._name}.build_optimizer trains a tensor that is not the model's, so it would never reach the "
-                "server. Make it a parameter of the model."
+                "server. Make it a parameter of the model.",
+                code="optimizer-of-other-tensors",
             )
         self._lr = lr
         self._first_rates = [copy.copy(group.get("lr")) for group in self.param_groups]
@@ -56,13 +58,15 @@ class OwnOptimizer:
         if isinstance(self._scheduler, ReduceLROnPlateau) or not hasattr(self._scheduler, "step"):
             raise Unsupported(
                 f"{self._name}.build_scheduler must return a scheduler that follows from the step alone. "
-                f"{type(self._scheduler).__name__} doesn't."
+                f"{type(self._scheduler).__name__} doesn't.",
+                code="scheduler-needs-metric",
             )
 
     def prepare(self, lr: float, place: int) -> float:
-        """Set the rates for a step, and return the first group's.
+        """Set the learning rates for the next step, and return the first parameter group's.
 
-        They follow the task's scheduler after `place` steps, or without one they keep their ratios to Umbel's `lr`.
+        With a scheduler the rates are those after `place` of its steps. Without one, every group's initial rate is
+        scaled by the ratio of `lr` to `train.lr`.
         """
         unscheduled = self._settings() if self._saved else []
         if self._scheduler:
@@ -97,7 +101,7 @@ class OwnOptimizer:
                 self._scheduled += 1
 
     def _restore(self, unscheduled: list[dict[str, Any]]) -> None:
-        """Load the kept state, apart from the rates and whatever else the scheduler has set since."""
+        """Load the optimiser state from the last round, but keep the rates and settings that the scheduler has set."""
         scheduled = [
             {key: value for key, value in now.items() if key in ("lr", "initial_lr") or value != before.get(key)}
             for now, before in zip(self._settings(), unscheduled, strict=True)

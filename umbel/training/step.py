@@ -18,7 +18,6 @@ from umbel.common.seeding import global_generators
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import all_finite
 from umbel.tasks.context import ModelContext
-from umbel.tasks.script import ScriptTask
 from umbel.training.job import Diverged, Job
 from umbel.training.own_optimizer import OwnOptimizer
 
@@ -26,7 +25,10 @@ _LEAST_SCALE = 2.0**-14
 
 
 class Step(LocalStep):
-    """It serves all the steps of one job. `begin` turns it to the next step's batches."""
+    """The plain loop's implementation of `LocalStep`, through which an algorithm takes gradients and moves weights.
+
+    One object serves all the steps of a job, and holds the job's optimiser and its running totals of the loss.
+    """
 
     __slots__ = (
         "_batches", "_config", "_context", "_copies", "_losses", "_moved", "_replay", "_shared", "_trainable",
@@ -57,10 +59,10 @@ class Step(LocalStep):
         self.named = context.layout.named
         self.applied = False  # whether the optimiser has been asked for a step
         self.ever_moved = False
-        self.rates: list[float] = []  # of the steps that have really moved the shared weights
-        self.sizes: list[int] = []  # of every step's batches
-        self.totals: dict[str, Tensor] = {}  # of the parts of the loss, over the examples
-        # If the next step's pass at the present weights has been computed already, this takes over its result.
+        self.rates: list[float] = []  # the learning rate of each step that moved the shared weights
+        self.sizes: list[int] = []  # the number of examples in each step
+        self.totals: dict[str, Tensor] = {}  # each part of the loss, summed over the examples
+        # Set by the vectorised backend: installs gradients that it has already computed, and returns the losses.
         self.ready: Callable[[], dict[str, Tensor]] | None = None
         carried = job.carried or {}
         self.optimizer = _optimizer(context, config, trainable, carried.get("optimizer"))
@@ -69,19 +71,20 @@ class Step(LocalStep):
             self.scaler.load_state_dict(carried["scaler"])
 
     def begin(self, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Turn to a step that takes these batches, each with its size."""
+        """Start step `number`, with the learning rate `lr`, on these batches, each given with its size."""
         self._batches = batches
         self.number = number
         self.lr = lr
-        self.parts: dict[str, Tensor] = {}  # of the loss, from the step's first pass
+        self.parts: dict[str, Tensor] = {}  # the loss and its parts, from the step's first pass
         self._replay: Sequence[Callable[[], None]] | None = None
-        self._copies: list[tuple[Tensor, int]] = []  # of the weights that the algorithm has been given, by version
+        self._copies: list[tuple[Tensor, int]] = []  # to notice an in-place change of `weights`
         self._moved = False
 
     def finish(self, method: str, returned: object, *, shared: bool) -> None:
-        """End a step that the algorithm's `method` has taken, and refuse what it did to no effect.
+        """Record a finished step's loss and rate, and refuse an algorithm's mistakes that would silently do nothing.
 
-        `shared` says whether its phase trains the shared weights.
+        `method` names the algorithm's method, and `returned` is what it returned. `shared` says whether this phase of
+        training moves the shared weights.
         """
         if returned is not None:
             raise UsageError(f"{method} returned a value, which is not used. Give a gradient to step.apply.")
@@ -96,7 +99,7 @@ class Step(LocalStep):
             self.totals[name] = torch.add(self.totals.get(name, 0.0), value.detach().float(), alpha=self.sizes[-1])
 
     def descend(self) -> None:
-        """Take FedAvg's step. It is `apply(gradient())` without making the gradient flat."""
+        """Take FedAvg's plain step. This equals `apply(gradient())`, without the cost of flattening the gradient."""
         optimizer = self.optimizer
         if isinstance(optimizer, OwnOptimizer) and optimizer.needs_closure and not self.scaler.is_enabled():
             optimizer.step(self.lr, self._closure)
@@ -150,7 +153,10 @@ class Step(LocalStep):
                     tensor.copy_(value)
 
     def _pass(self, raw: bool, extra: ExtraLoss | None) -> None:
-        """Fill the gradients. Every pass of a step starts from the same buffers and draws the same random numbers."""
+        """Compute the parameters' gradients on the step's batches.
+
+        If an algorithm takes several gradients in a step, each starts from the same buffers and random state.
+        """
         if self._replay is None:
             self._replay = global_generators(self._context.device), self._buffer_rewind()
             self.parts = self._backward(raw=raw, extra=extra)
@@ -168,7 +174,7 @@ class Step(LocalStep):
         return partial(assign, model, slots, [buffer.clone() for buffer in find(model, slots)])
 
     def _closure(self) -> Tensor:
-        """Fill the gradients and return the loss, as L-BFGS asks many times in a step."""
+        """Compute the gradients and return the loss, for an optimiser such as L-BFGS that asks many times in a step."""
         parts = self._backward(raw=False)
         self.parts = self.parts or parts
         if self._config.clip_grad_norm:
@@ -176,10 +182,10 @@ class Step(LocalStep):
         return (parts["loss"] + parts.get("proximal", 0)).detach() * len(self._batches) / self._config.accumulate
 
     def _backward(self, *, raw: bool, extra: ExtraLoss | None = None, only_pass: bool = False) -> dict[str, Tensor]:
-        """Fill the gradients, and return the parts of the loss.
+        """Compute the parameters' gradients, and return the loss and its named parts.
 
-        A loss scale that is not kept starts high in every round, where skipping the steps that overflow could skip
-        them all. So such a step is taken again at half the scale.
+        In float16, a loss scale that is not kept between rounds starts high, and skipping the steps that overflow could
+        skip a whole short round. So a pass that overflows is repeated at half the scale.
         """
         scaler = self.scaler
         if not scaler.is_enabled() or self._config.keep_optimizer:
@@ -197,7 +203,10 @@ class Step(LocalStep):
                 rewind()
 
     def _accumulate(self, raw: bool, extra: ExtraLoss | None, *, lend: bool) -> dict[str, Tensor]:
-        """Sum the batches' gradients. The loss gets copies of the batches, unless they are never needed again."""
+        """Sum the gradients of the step's batches, and return the mean losses.
+
+        A loss may change its batch in place, so it gets a copy, unless `lend` says that no later pass needs the batch.
+        """
         for tensor in self._trainable:
             tensor.grad = None
         each = [self._add_gradient(batch if lend else cloned(batch), raw, extra) for batch, _ in self._batches]
@@ -228,7 +237,7 @@ class Step(LocalStep):
             distance = torch.stack([(now - was).square().sum() for now, was in pairs]).sum()
             parts["proximal"] = config.proximal / 2 * distance
             objective = objective + parts["proximal"]
-        rewind = self._buffer_rewind() if extra else None  # it may run the model again
+        rewind = self._buffer_rewind() if extra else None  # the extra loss may run the model again
         if extra:
             parts["extra"] = extra(self._context.model, for_extra)
             objective = objective + parts["extra"]
@@ -241,6 +250,7 @@ class Step(LocalStep):
         return parts
 
     def _take(self) -> None:
+        """Step the optimiser along the parameters' present gradients, and note whether the weights moved."""
         self.ready = None
         taken = self.optimizer.steps
         self.scaler.step(cast(Any, self.optimizer), self.lr)
@@ -249,8 +259,10 @@ class Step(LocalStep):
         self.scaler.update()
 
     def _rescale(self, factor: float) -> None:
-        """Move the gradients between float16's loss scale and their own. The scale is a power of two."""
-        for tensor in self._trainable if factor != 1 else ():
+        """Multiply the gradients by `factor`, to apply or remove float16's loss scale, which is a power of two."""
+        if factor == 1:
+            return
+        for tensor in self._trainable:
             if tensor.grad is not None:
                 tensor.grad.mul_(factor)
 
@@ -267,6 +279,6 @@ def _optimizer(
     context: ModelContext, config: TrainConfig, trainable: Sequence[Tensor], state: State | None
 ) -> Optimizer | OwnOptimizer:
     if "build_optimizer" in context.overridden_hooks:
-        return OwnOptimizer(cast(ScriptTask, context.task), context.model, config.lr, state=state)
+        return OwnOptimizer(context.task, context.model, config.lr, state=state)
     adam = config.optimizer == "adamw"
     return Optimizer(trainable, adam=adam, momentum=config.momentum, weight_decay=config.weight_decay, state=state)

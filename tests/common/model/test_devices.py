@@ -1,15 +1,15 @@
-"""Choosing a card, and sharing a batch among several."""
+"""Choosing a GPU, and sharing a batch among several."""
 
 import pytest
 import torch
 from torch import nn
 
-import umbel
+from tests.support.errors import logged, raises
 from tests.support.runs import blobs, simulate
 from umbel.common.model.devices import pick_device, server_device, usable_cards
 from umbel.experiment import load_experiment
 from umbel.tasks.context import ModelContext
-from umbel.training.losses import Losses, OverCards
+from umbel.training.losses import Losses, SplitOverGpus
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -26,8 +26,8 @@ def old_driver(monkeypatch):
 
 def test_auto_warns_of_an_old_driver_and_trains_on_the_cpu(old_driver, caplog):
     assert len(simulate({"train.device": "auto"}).metrics) == 3
-    assert caplog.text.count("driver may be too old") == 1
-    with pytest.raises(umbel.UsageError, match=r"train\.device=cpu"):
+    assert len(logged(caplog, "gpu-unusable")) == 1
+    with raises("too-few-gpus", "train.device=cpu"):
         pick_device("cuda")
 
 
@@ -52,7 +52,7 @@ def test_a_batch_over_cuda_cards_keeps_its_precision_its_model_and_its_mean():
         return {"loss": outputs.float().square().mean()}
 
     with torch.autocast("cuda", torch.bfloat16):
-        shared = OverCards(Losses(model, loss), [0, torch.cuda.device_count() - 1])([inputs])["loss"]
+        shared = SplitOverGpus(Losses(model, loss), [0, torch.cuda.device_count() - 1])([inputs])["loss"]
         whole = loss(model, [inputs])["loss"]
     assert seen == [(torch.bfloat16, 4)] * 3
     torch.testing.assert_close(shared, whole)

@@ -12,9 +12,13 @@ from umbel.common.wire.binary import to_bytes
 
 @contextmanager
 def attributes_restored(model: nn.Module) -> Iterator[None]:
-    """Give each module, after the block, the attributes and tensors that it had before. Their contents may differ."""
+    """Undo, after the block, any assignment to the attributes of the model's modules.
+
+    Changes made in place, such as to a tensor's values, are not undone.
+    """
     rewinds = [
-        _scripted(each) if isinstance(each, torch.jit.ScriptModule) else _plain(each) for each in model.modules()
+        _rewind_scripted(each) if isinstance(each, torch.jit.ScriptModule) else _rewind_plain(each)
+        for each in model.modules()
     ]
     try:
         yield
@@ -23,7 +27,8 @@ def attributes_restored(model: nn.Module) -> Iterator[None]:
             rewind()
 
 
-def _plain(module: nn.Module) -> Callable[[], None]:
+def _rewind_plain(module: nn.Module) -> Callable[[], None]:
+    """Return a function that rebinds a module's attributes, parameters and buffers to the objects they hold now."""
     attributes = dict(vars(module))
     tensors: list[tuple[dict[str, Any], dict[str, Any]]] = [
         (each, dict(each)) for each in (module._buffers, module._parameters)
@@ -39,8 +44,8 @@ def _plain(module: nn.Module) -> Callable[[], None]:
     return rewind
 
 
-def _scripted(module: Any) -> Callable[[], None]:
-    """TorchScript keeps a module's attributes outside Python, and has no public way to list them."""
+def _rewind_scripted(module: Any) -> Callable[[], None]:
+    """Return a function that restores a TorchScript module's attributes, which only a private call can list."""
     attributes = cast(Any, torch._C)._jit_debug_module_iterators(module._c)["named_attributes"]
 
     def rewind() -> None:
@@ -52,7 +57,10 @@ def _scripted(module: Any) -> Callable[[], None]:
 
 
 def hidden_state(model: nn.Module) -> dict[str, Any]:
-    """Return a snapshot of each module's plain attributes, unsaved buffers and extra state that is no tensor."""
+    """Return snapshots of the model's state that never travels, to find out whether training changes any of it.
+
+    That state is the modules' plain attributes, non-persistent buffers, and extra state that is no tensor.
+    """
     saved = model.state_dict()
     found = {name: value for name, value in saved.items() if not isinstance(value, Tensor)}
     found |= {name: buffer for name, buffer in model.named_buffers() if name not in saved}
@@ -63,11 +71,16 @@ def hidden_state(model: nn.Module) -> dict[str, Any]:
 
 
 def snapshot(value: Any) -> Any:
-    """Return something that compares equal for as long as `value` is unchanged. Other objects are not looked into."""
+    """Return a summary of `value` that stays equal for as long as `value` is unchanged.
+
+    Tensors, arrays and containers are compared by content. Trainable parameters and other objects go by identity.
+    """
     if isinstance(value, nn.Parameter) and value.requires_grad:
         return id(value)
     if isinstance(value, Tensor):
-        return hash(to_bytes(value.detach().to_dense()))
+        dense = value.detach().to_dense()
+        # Reading a tensor's bytes forbids resizing it ever after, and some modules resize their buffers in training.
+        return hash(to_bytes(dense if isinstance(value, nn.Parameter) else dense.clone()))
     if isinstance(value, Mapping):
         return [(key, snapshot(item)) for key, item in value.items()]
     if isinstance(value, list | tuple):
@@ -78,4 +91,5 @@ def snapshot(value: Any) -> Any:
 
 
 def changed_names(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    """Return the names that are new in `after`, or whose snapshot differs from the one in `before`."""
     return [name for name, value in after.items() if name not in before or before[name] != value]

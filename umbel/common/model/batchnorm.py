@@ -18,7 +18,7 @@ def batchnorm_layers(model: nn.Module) -> dict[str, _BatchNorm]:
 def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
     """Replace each BatchNorm layer with a GroupNorm that takes over its scale and shift.
 
-    Return the arguments of each new layer, by its name.
+    Return the constructor arguments of each new layer, by its name, so that an exported model can be rebuilt.
     """
     made: dict[str, dict[str, Any]] = {}
     for name, layer in batchnorm_layers(model).items():
@@ -41,21 +41,27 @@ def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def require_trained_statistics(layers: Mapping[str, Any]) -> None:
+    """Refuse BatchNorm layers whose running statistics are still the initial ones, as privacy will freeze them."""
     for name, layer in layers.items():
         if _is_untrained(layer):
             raise UsageError(
                 f"The model's BatchNorm layer {name!r} is untrained, and privacy forbids learning its statistics. "
-                "Set privacy.batchnorm=groupnorm to convert such layers, or privacy.batchnorm=freeze to keep them."
+                "Set privacy.batchnorm=groupnorm to convert such layers, or privacy.batchnorm=freeze to keep them.",
+                code="untrained-batchnorm",
             )
 
 
 def require_trained_instance_norms(model: nn.Module, *, kept: Collection[str]) -> None:
-    """Refuse an InstanceNorm that is scored with running statistics which are neither learned nor `kept` at a site."""
+    """Refuse an InstanceNorm layer whose running statistics would stay at their initial values under privacy.
+
+    `kept` names the tensors that stay at a site, where they can still be learned.
+    """
     for name, layer in model.named_modules():
         if isinstance(layer, _InstanceNorm) and _is_untrained(layer) and f"{name}.running_mean" not in kept:
             raise UsageError(
                 f"The model's InstanceNorm layer {name!r} is untrained, and privacy forbids learning its statistics. "
-                "Build it with track_running_stats=False."
+                "Build it with track_running_stats=False.",
+                code="untrained-instance-norm",
             )
 
 

@@ -1,4 +1,4 @@
-"""Arithmetic on a model's buffers, which may be integer counters or hold infinities."""
+"""Arithmetic on a model's buffers, which may be integer counters or hold infinities and NaN."""
 
 from collections.abc import Sequence
 
@@ -9,10 +9,16 @@ from torch import Tensor
 def buffer_changes(after: Sequence[Tensor], before: Sequence[Tensor]) -> Tensor:
     """Return `after` minus `before` as one flat float64 tensor.
 
-    An unchanged entry counts as zero even where it is infinite, as in an attention mask.
+    An unchanged entry counts as zero even where it is NaN or infinite, as in an attention mask.
     """
     pairs = zip(after, before, strict=True)
-    return torch.cat([torch.where(new == old, 0, _wide(new) - _wide(old)).double().view(-1) for new, old in pairs])
+    changes = [torch.where(unchanged(new, old), 0, _wide(new) - _wide(old)) for new, old in pairs]
+    return torch.cat([change.double().reshape(-1) for change in changes])
+
+
+def unchanged(new: Tensor, old: Tensor) -> Tensor:
+    """Return a mask of the entries in which two values of a buffer are equal, counting NaN as equal to NaN."""
+    return (new == old) | (new.isnan() & old.isnan())
 
 
 def move_buffers(buffers: Sequence[Tensor], changes: Tensor) -> list[Tensor]:

@@ -1,29 +1,37 @@
 """Refusing, by name, a model whose tensors can't be carried between the sites and the server."""
 
 import itertools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
 from umbel.common.errors import Unsupported
 from umbel.common.model.batchnorm import batchnorm_layers
+from umbel.common.model.buffers import unchanged
 from umbel.common.model.layout import Layout, find, is_extra_state, resolve
 
 RUN_ONCE = "Run the model once on a made-up input in build_model"
 
 
 def require_plain_tensors(model: nn.Module) -> None:
-    """Refuse tensors that have no values yet, that aren't dense, or that `state_dict` doesn't name as they are."""
+    """Refuse a model with lazy, meta, sparse or quantised tensors, or whose `state_dict` hides a trained weight.
+
+    Only the dense tensors of the `state_dict` travel between the sites and the server.
+    """
     for name, tensor in itertools.chain(model.named_parameters(), model.named_buffers()):
         if nn.parameter.is_lazy(tensor):
-            raise Unsupported(f"{name} is lazy, so it has no shape yet. {RUN_ONCE}.")
+            raise Unsupported(f"{name} is lazy, so it has no shape yet. {RUN_ONCE}.", code="lazy-tensor")
         if tensor.is_meta:
-            raise Unsupported(f"{name} is on the meta device, so it has no values. Build the model on the CPU.")
+            raise Unsupported(
+                f"{name} is on the meta device, so it has no values. Build the model on the CPU.", code="meta-tensor"
+            )
     saved = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     for name, tensor in saved.items():
         if tensor.layout != torch.strided:
             raise Unsupported(
-                f"{name} is sparse. Make it dense, or if it never changes register it with persistent=False."
+                f"{name} is sparse. Make it dense, or if it never changes register it with persistent=False.",
+                code="sparse-tensor",
             )
         if tensor.is_quantized or not (is_extra_state(name) or _holds(model, name)):
             raise Unsupported(
@@ -35,7 +43,8 @@ def require_plain_tensors(model: nn.Module) -> None:
         if parameter.requires_grad and id(parameter) not in named:
             raise Unsupported(
                 f"{name} trains, and the model's state_dict leaves it out or copies it, so it would never reach the "
-                "server. Remove the hook or the state_dict method that does so."
+                "server. Remove the hook or the state_dict method that does so.",
+                code="hidden-parameter",
             )
 
 
@@ -46,7 +55,22 @@ def require_same_shapes(model: nn.Module, layout: Layout) -> None:
         if buffer is None or buffer.shape != slot.shape:
             raise Unsupported(
                 f"Training changes the shape of the buffer {slot.name}, so sites can't agree on it. {RUN_ONCE} if "
-                "that settles the shape, or register it with persistent=False if it is a cache."
+                "that settles the shape, or register it with persistent=False if it is a cache.",
+                code="buffer-resized",
+            )
+
+
+def require_finite_buffer_starts(layout: Layout, before: Sequence[Tensor], after: Sequence[Tensor]) -> None:
+    """Refuse a buffer that starts as NaN or infinity and that training fills in, as a quantisation observer's does.
+
+    The server averages the sites' changes to each buffer, and such a change is not a number.
+    """
+    for slot, old, new in zip(layout.buffers, before, after, strict=True):
+        if old.is_floating_point() and not (old.isfinite() | unchanged(new, old)).all():
+            raise Unsupported(
+                f"The buffer {slot.name} starts as NaN or infinity and training changes it, so the sites' changes "
+                f"can't be averaged. {RUN_ONCE}, give the buffer a finite first value, or list it in Task.site_only.",
+                code="buffer-starts-non-finite",
             )
 
 

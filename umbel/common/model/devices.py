@@ -21,23 +21,26 @@ def usable_cards() -> int:
     if not torch.cuda.device_count():
         return 0
     if not torch.cuda.is_available():
-        logger.warning("There is a GPU that this PyTorch can't use. Its driver may be too old.")
+        logger.warning(
+            "There is a GPU that this PyTorch can't use. Its driver may be too old.", extra={"code": "gpu-unusable"}
+        )
         return 0
     return torch.cuda.device_count()
 
 
 def pick_device(name: str, *, gpus: int = 1) -> torch.device:
-    """Return the device for `name`, and check that there are `gpus` neighbouring cards starting at it."""
-    cards = 0 if name == "cpu" else usable_cards()
-    if name in ("cpu", "auto") and not cards:
+    """Return the torch device for `train.device`, and check that `gpus` consecutive GPUs exist from that one on."""
+    available = 0 if name == "cpu" else usable_cards()
+    if name in ("cpu", "auto") and not available:
         if gpus > 1:
             raise UsageError(f"train.gpus = {gpus}, but training runs on the CPU here. Set train.gpus=1.")
         return torch.device("cpu")
     first = int(name.partition(":")[2] or 0)
-    if first + gpus > cards:
+    if first + gpus > available:
         raise UsageError(
             f"train.device = {name!r} with train.gpus = {gpus} needs {first + gpus} CUDA device(s), and there are "
-            f"{cards}. Ask for fewer, or set train.device=cpu."
+            f"{available}. Ask for fewer, or set train.device=cpu.",
+            code="too-few-gpus",
         )
     torch.cuda.init()
     torch.cuda.set_device(first)  # where a task's own `.cuda()` puts things
@@ -45,13 +48,14 @@ def pick_device(name: str, *, gpus: int = 1) -> torch.device:
 
 
 def server_device(name: str) -> torch.device:
-    """Return the card that the sites are told to use if this machine has it, or else whatever it has."""
+    """Return the server's device: the one that `train.device` names if this machine has it, or else what it has."""
     lacking = name != "cpu" and int(name.partition(":")[2] or 0) >= usable_cards()
     return pick_device("auto" if lacking else name)
 
 
 @contextmanager
 def using_threads(count: int) -> Iterator[None]:
+    """Let torch use `count` CPU threads during the block."""
     before = torch.get_num_threads()
     torch.set_num_threads(count)
     try:
@@ -73,14 +77,14 @@ def exact_convolutions() -> Iterator[None]:
 
 
 def release_threads() -> None:
-    """End OpenMP's threads. It starts new ones from this thread when it next needs them."""
+    """End OpenMP's worker threads. OpenMP starts new ones, with this thread's settings, when it next needs them."""
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD).omp_pause_resource_all(1)
 
 
 @contextmanager
 def denormals_flushed() -> Iterator[None]:
-    """Treat the tiniest floats as zero, on which a CPU is many times slower. Each new thread inherits the setting."""
+    """Treat denormal floats as zero during the block, because a CPU computes with them many times more slowly."""
     torch.set_flush_denormal(True)
     release_threads()
     try:

@@ -16,12 +16,12 @@ from umbel.common.errors import UsageError
 from umbel.common.model.spectral import refresh_spectral_vectors, spectral_vectors
 from umbel.common.wire.binary import Bytes, Reader, to_bytes, view_bytes
 
-DIGEST_BYTES = 16  # a server that could make two plans collide would have one paid for at the other's price
+DIGEST_BYTES = 16  # enough that a server can't forge a second plan with the digest of a cheaper one
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor of the model. A tied tensor has one slot, under its first name."""
+    """The name, shape and dtype of one of the model's tensors. A tied tensor has one slot, under its first name."""
 
     name: str
     shape: torch.Size
@@ -44,7 +44,7 @@ class Weights:
 
 
 class Factors(NamedTuple):
-    """One LoRA adapter: the places of A and B among the shared parameters, and its rows of A."""
+    """Where one LoRA adapter's two matrices are: the positions of A and B in `Layout.shared`, and its rows of A."""
 
     a: int
     b: int
@@ -52,7 +52,11 @@ class Factors(NamedTuple):
 
 
 class Layout:
-    """Sorts a model's tensors into shared, buffer, frozen and site-only, and moves them in and out of it."""
+    """Sorts a model's tensors by role, and converts between the model and the flat `Weights` that travel.
+
+    `shared` parameters train and travel. `buffers` travel without gradients. `frozen` parameters never change and are
+    never sent. `site_only` tensors train at each site and stay there.
+    """
 
     def __init__(self, model: nn.Module, *, site_only: Collection[str] = (), buffers_travel: bool = True) -> None:
         self._derives_buffers = not buffers_travel and bool(spectral_vectors(model))
@@ -82,7 +86,10 @@ class Layout:
         if not self.size:
             raise UsageError("The model has nothing to train: every parameter is frozen or stays at the site.")
         if complex_slots := [slot.name for slot in self.shared + self.buffers if slot.dtype.is_complex]:
-            raise UsageError(f"{complex_slots[0]} is complex. Store it as a real tensor with torch.view_as_real.")
+            raise UsageError(
+                f"{complex_slots[0]} is complex. Store it as a real tensor with torch.view_as_real.",
+                code="complex-tensor",
+            )
         self.dtype = torch.float64 if any(slot.dtype == torch.float64 for slot in self.shared) else torch.float32
 
     def split(self, vector: Tensor) -> list[Tensor]:
@@ -92,21 +99,23 @@ class Layout:
         ]
 
     def named(self, vector: Tensor) -> dict[str, Tensor]:
-        """Return the same views, under the parameters' names."""
+        """Split a flat `vector` into views that are shaped as the shared parameters, by the parameters' names."""
         return {slot.name: part for slot, part in zip(self.shared, self.split(vector), strict=True)}
 
     def read(self, model: nn.Module) -> Weights:
+        """Return a copy of the model's shared parameters and buffers."""
         vector = torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in find(model, self.shared)])
         return Weights(vector, [buffer.detach().clone() for buffer in find(model, self.buffers)])
 
     def write(self, model: nn.Module, weights: Weights) -> None:
+        """Copy `weights` into the model. If buffers don't travel, recompute spectral norm's vectors from them."""
         assign(model, self.shared, self.split(weights.vector))
         assign(model, self.buffers, weights.buffers)
         if self._derives_buffers:
             refresh_spectral_vectors(model)
 
     def rounded(self, vector: Tensor) -> Tensor:
-        """Return `vector` as it will be once the model holds it, which matters in half precision."""
+        """Return `vector` rounded to each parameter's dtype, as the model would hold it in half precision."""
         if self._runs == [(self.dtype, self.size)]:
             return vector
         return torch.cat([part.to(self.dtype) for part in self._native(vector)])
@@ -127,14 +136,14 @@ class Layout:
         return [reader.tensor(slot.size, slot.dtype).view(slot.shape) for slot in self.buffers]
 
     def digest(self, weights: Weights) -> bytes:
-        """Return a hash of `weights`, which is equal at two ends only if they hold the same bits."""
+        """Return a hash of `weights`, by which the server and a site check that they hold the same bits."""
         return digest(map(view_bytes, [weights.vector, *weights.buffers]))
 
     def fingerprint(self, model: nn.Module) -> bytes:
-        """Return a hash of the model's tensors and their roles, and of the frozen tensors' values.
+        """Return a hash of the names, shapes and roles of the model's tensors, and of the frozen tensors' values.
 
-        Two ends get the same hash only if their models agree in all of these. Stored runs hold it, so it must never
-        change. A frozen tensor's name is left out: libraries rename those.
+        The server and a site compare it to check that they built the same model. Stored runs hold it, so its definition
+        must never change. A frozen tensor's name is left out, because libraries rename such tensors.
         """
         named = [
             [[slot.name, list(slot.shape), str(slot.dtype)] for slot in role]
@@ -173,6 +182,7 @@ def resolve(model: nn.Module, name: str) -> Any:
 
 
 def owner_of(model: nn.Module, name: str) -> Any:
+    """Return the module that directly holds the tensor with this dotted name."""
     return resolve(model, name.rpartition(".")[0])
 
 
@@ -186,6 +196,7 @@ def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
 
 @torch.no_grad()
 def assign(model: nn.Module, slots: Sequence[Slot], values: Sequence[Tensor]) -> None:
+    """Copy `values` into the model's tensors for `slots`, in place."""
     for slot, tensor, value in zip(slots, find(model, slots), values, strict=True):
         if is_extra_state(slot.name):
             owner_of(model, slot.name).set_extra_state(value.to(tensor, copy=True))

@@ -17,7 +17,10 @@ LARGE_BYTES = 64 << 20  # from this size, memory matters more than the time that
 
 
 def release(tensors: Iterable[Tensor]) -> None:
-    """Give up the values of `tensors`, which take no memory until they are written again, and all freed memory."""
+    """Return the memory of `tensors`, and all the process's freed memory, to the operating system (Linux only).
+
+    The tensors lose their values, and take no memory until they are written again.
+    """
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)

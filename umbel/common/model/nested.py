@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of `batch` in which `change` has replaced all that is no mapping, sequence or dataclass."""
+    """Return a copy of a nested batch with `change` applied to each leaf: each item that is not itself a container."""
     if isinstance(batch, Tensor | PackedSequence):
         return change(batch)
     if isinstance(batch, list | tuple):
@@ -44,7 +44,7 @@ def leaves_of(batch: Any) -> list[Tensor]:
 
 
 def with_leaves(batch: Any, tensors: Iterable[Tensor]) -> Any:
-    """Return a copy of `batch` that holds `tensors` in place of its own."""
+    """Return a copy of a nested batch in which `tensors`, in order, replace the batch's own tensors."""
     rest = iter(tensors)
     return map_leaves(batch, lambda leaf: next(rest) if isinstance(leaf, Tensor) else leaf)
 

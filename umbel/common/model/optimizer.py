@@ -15,7 +15,7 @@ from umbel.common.storage.state import State
 
 
 class Optimizer:
-    """Steps `tensors` along their `.grad`, skipping those that have none."""
+    """SGD or AdamW on a list of tensors, with state that can be saved. A tensor without a `.grad` is skipped."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""The local learning rate. It follows from the round and the step, so a site has nothing to remember."""
+"""The schedule of the local learning rate. A rate follows from the round and the step, so a site keeps no state."""
 
 import math
 from collections.abc import Iterable
@@ -27,7 +27,10 @@ def learning_rate(train: TrainConfig, *, round_number: int, step: int, steps: in
 
 
 def distance_travelled(train: TrainConfig, rates: Iterable[float]) -> float:
-    """Return how far SGD with these rates moves a weight whose gradient is 1 at the start (Wang et al. 2020)."""
+    """Return how far SGD with these learning rates moves a weight whose gradient is 1 at the start.
+
+    With plain SGD that is the sum of the rates. FedNova (Wang et al. 2020) and SCAFFOLD divide an update by it.
+    """
     distance = velocity = 0.0
     for rate in rates:
         gradient = 1 - (train.weight_decay + train.proximal) * distance

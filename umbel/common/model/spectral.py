@@ -1,4 +1,4 @@
-"""Spectral norm under privacy. Its vectors are buffers, which no site sends, so both ends work them out anew."""
+"""Spectral norm under privacy, where no buffer leaves a site: its vectors are recomputed from the weights instead."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ class SpectralVectors(NamedTuple):
 
 
 def spectral_vectors(model: nn.Module) -> list[SpectralVectors]:
-    """Return the vectors of both of torch's forms of spectral norm."""
+    """Return each weight under spectral norm with its singular vectors, for both of torch's implementations."""
     found = []
     for module in model.modules():
         for hook in module._forward_pre_hooks.values():
@@ -37,7 +37,7 @@ def spectral_vectors(model: nn.Module) -> list[SpectralVectors]:
 
 @torch.no_grad()
 def refresh_spectral_vectors(model: nn.Module) -> None:
-    """Set the vectors by power iteration from a fixed start, so that they follow from the weights alone."""
+    """Recompute spectral norm's vectors by power iteration from a fixed start, so that only the weights matter."""
     for weight, dim, left, right in spectral_vectors(model):
         matrix = weight.movedim(dim, 0).flatten(1).float()
         outputs = torch.randn(len(left), generator=torch.Generator().manual_seed(0)).to(matrix)

@@ -25,9 +25,11 @@ _MIXING = ".lora_A.default.mixing"
 def add_adapters(
     model: nn.Module, config: LoraConfig, *, targets: Collection[str], beside: Collection[str], float32: bool = False
 ) -> list[str]:
-    """Freeze `model`, apart from the parts in `beside`, and add adapters that change no output yet.
+    """Freeze `model` and add LoRA adapters, which change no output until they are trained.
 
-    Return the layers that a user might expect to have adapters, and that get them only if they are named exactly.
+    `targets` and `beside` are the task's defaults for `lora.targets` and `lora.train`: the layers to adapt, and the
+    parts to train in full. Return the layers that stay frozen without an adapter although a user might expect one, for
+    a warning.
     """
     chosen, passed_over = choose_layers(model, config.targets or targets)
     for name in chosen:
@@ -45,9 +47,9 @@ def add_adapters(
     for parameter in trained:
         parameter.requires_grad_(True)
     for layer in adapted_layers(model).values():
-        _fit(layer, config)
-    for name, parameter in model.named_parameters() if float32 else ():
-        if is_adapter(name):
+        _configure_layer(layer, config)
+    for name, parameter in model.named_parameters():
+        if float32 and is_adapter(name):
             parameter.data = parameter.data.float()
     _unfuse(model)
     return [name for name in passed_over if not any(each.requires_grad for each in parts[name].parameters())]
@@ -59,11 +61,15 @@ def is_adapter(name: str) -> bool:
 
 
 def mixing_weights(model: nn.Module) -> list[str]:
+    """Return the names of the weights with which each site mixes a layer's adapters, if `lora.adapters` > 1."""
     return [name for name in model.state_dict() if name.endswith(_MIXING)]
 
 
 def find_factors(layout: Layout, config: LoraConfig) -> list[Factors]:
-    """Return the adapters that are the product of two shared factors. A grouped convolution's is no such product."""
+    """Return where the matrices A and B of each adapter are among the shared parameters, for LoRA's aggregators.
+
+    An adapter with a frozen matrix, or on a grouped convolution, is no product of two shared matrices and is left out.
+    """
     places = {slot.name: index for index, slot in enumerate(layout.shared)}
     pairs = [
         (place, places.get(name.removesuffix(a) + b))
@@ -97,6 +103,7 @@ def peft_config(config: LoraConfig, targets: list[str]) -> Any:
 
 @torch.no_grad()
 def fold_mixing(model: nn.Module) -> None:
+    """Multiply the mixing weights into each adapter's matrix A and remove them, leaving plain `peft` adapters."""
     for layer in adapted_layers(model).values():
         for first in layer.lora_A.values():
             if hasattr(first, "mixing"):
@@ -105,8 +112,8 @@ def fold_mixing(model: nn.Module) -> None:
                 del first.mixing
 
 
-def _fit(layer: Any, config: LoraConfig) -> None:
-    """Apply the settings that `peft` doesn't have to one adapted layer."""
+def _configure_layer(layer: Any, config: LoraConfig) -> None:
+    """Apply `lora.freeze_a` and `lora.adapters`, which `peft` lacks, to one adapted layer, and make attention exact."""
     base = layer.get_base_layer()
     if isinstance(base, nn.Embedding):  # here it is B that starts at random, and A at zero
         layer.lora_embedding_B["default"].requires_grad_(not config.freeze_a)
@@ -115,7 +122,7 @@ def _fit(layer: Any, config: LoraConfig) -> None:
         layer.__class__ = _exact_attention(layer.__class__)
     first = layer.lora_A["default"]
     first.requires_grad_(not config.freeze_a)
-    if config.adapters > 1:  # they lie side by side in one wide adapter, whose rows of A they share out
+    if config.adapters > 1:  # the adapters are stored as one wide adapter, and each owns some rows of A
         first.mixing = nn.Parameter(torch.ones(config.adapters))
         first.register_forward_hook(_mix)
 
@@ -124,7 +131,7 @@ def _fit(layer: Any, config: LoraConfig) -> None:
 def _exact_attention(kind: type) -> type:
     """Return a subclass of `peft`'s adapted attention that leaves the frozen weights alone.
 
-    `peft` adds the adapter to them and subtracts it again in every pass, so they drift by rounding.
+    `peft` adds the adapter to the frozen weights and subtracts it again in every pass, so they drift by rounding.
     """
 
     def forward(self: Any, *inputs: Any, **options: Any) -> Any:
@@ -152,5 +159,6 @@ def _row_weights(first: Any) -> Tensor:
 
 
 def _mix(first: Any, _: object, output: Tensor) -> Tensor:
+    """Scale each adapter's part of the output of matrix A by that adapter's mixing weight, as a forward hook."""
     weights = _row_weights(first).to(output.dtype)
     return output * weights.view(-1, *[1] * (first.weight.ndim - 2))

@@ -31,12 +31,15 @@ def save_adapter(model: nn.Module, config: LoraConfig, folder: Path, *, base: st
 
 
 def remove_adapters(model: nn.Module, *, merge: bool) -> None:
-    """Put the model's own layers back in place of the adapted ones. `merge` keeps what the adapters learned."""
+    """Replace each adapted layer by its original layer. With `merge`, add the adapter into its weight first."""
     fold_mixing(model)
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     for name, layer in _outermost(model).items():
         if merge and (reason := _why_no_merge(layer, uses)):
-            raise UsageError(f"The weight of {name} {reason}, so no adapter can be merged into it. Drop --merged.")
+            raise UsageError(
+                f"The weight of {name} {reason}, so no adapter can be merged into it. Drop --merged.",
+                code="adapter-cannot-merge",
+            )
         if isinstance(layer.get_base_layer(), nn.MultiheadAttention):
             layer.unload_and_optionally_merge_module(merge, safe_merge=False, adapter_names=None)
         elif merge:
@@ -72,5 +75,5 @@ def _task_type(model: Any) -> str | None:
 
 
 def _outermost(model: nn.Module) -> dict[str, Any]:
-    """Return the adapted layers, without the one that is inside each adapted attention."""
+    """Return the adapted layers by name, without the output projection nested inside each adapted attention."""
     return {name: layer for name, layer in adapted_layers(model).items() if not name.endswith(".base_layer.out_proj")}

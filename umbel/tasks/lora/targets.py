@@ -20,9 +20,10 @@ def adapted_by_default(module: nn.Module) -> bool:
 
 
 def choose_layers(model: nn.Module, endings: Collection[str]) -> tuple[list[str], list[str]]:
-    """Return the layers that get adapters, and those that are passed over.
+    """Return the names of the layers that get LoRA adapters, and of adaptable layers that are passed over.
 
-    An ending takes the layers that are adapted by default, and other layers only if it matches none of those.
+    A name ending selects the plain linear layers and 2D convolutions that it matches. It selects other kinds, such as
+    embeddings, only if it matches no plain layer. With no endings, every plain layer is chosen.
     """
     modules = dict(model.named_modules())
     # Attention reads this layer's weight and never calls it. An adapter on the attention covers both.
@@ -44,13 +45,15 @@ def choose_layers(model: nn.Module, endings: Collection[str]) -> tuple[list[str]
         if not matches and (unsuited := _ending_in(modules, ending)):
             raise UsageError(
                 f"lora.targets: {unsuited[0]} is a {type(modules[unsuited[0]]).__name__}, which takes no adapter. "
-                "Name a linear, convolutional, embedding or whole attention layer, or list it in lora.train."
+                "Name a linear, convolutional, embedding or whole attention layer, or list it in lora.train.",
+                code="layer-takes-no-adapter",
             )
         chosen |= dict.fromkeys(matches or matching([*usual, *others], [ending], "lora.targets"))
     return list(chosen), [name for ending in endings for name in _ending_in(others, ending) if name not in chosen]
 
 
 def require_suited(name: str, layer: nn.Module, config: LoraConfig) -> None:
+    """Refuse LoRA settings that this kind of layer can't take, such as DoRA on an attention layer."""
     attention = isinstance(layer, nn.MultiheadAttention)
     groups = layer.groups if isinstance(layer, CONVOLUTIONS) else 1
     problems = {
@@ -62,15 +65,22 @@ def require_suited(name: str, layer: nn.Module, config: LoraConfig) -> None:
     }
     for problem, applies in problems.items():
         if applies:
-            raise UsageError(f"{name} is a {type(layer).__name__}, which can't take {problem}. Check lora.targets.")
+            raise UsageError(
+                f"{name} is a {type(layer).__name__}, which can't take {problem}. Check lora.targets.",
+                code="layer-unsuited-to-lora",
+            )
 
 
 def matching(names: Collection[str], endings: Collection[str], key: str) -> list[str]:
+    """Return the dotted names that end in one of `endings`. An ending without a match is an error in setting `key`."""
     found: dict[str, None] = {}
     for ending in endings:
         if not (matches := _ending_in(names, ending)):
             last_parts = {name.rpartition(".")[2] for name in names if name}
-            raise UsageError(f"{key}: the model has no such part as {ending!r}. {suggest(ending, last_parts)}")
+            raise UsageError(
+                f"{key}: the model has no such part as {ending!r}. {suggest(ending, last_parts)}",
+                code="unknown-model-part",
+            )
         found |= dict.fromkeys(matches)
     return list(found)
 

@@ -1,7 +1,7 @@
-"""The sum of many examples' clipped gradients in one pass, where each example is a job of its own under vmap.
+"""The sum of many examples' clipped gradients for DP-SGD, in one pass that treats each example as a job under vmap.
 
-A linear layer's gradient for one example is the product of its input and the gradient at its output. Its norm is the
-product of their norms (Goodfellow 2015), so that gradient is never built.
+A linear layer's gradient for one example is the outer product of the layer's input and the gradient at its output. Its
+norm is the product of their norms (Goodfellow 2015), so the per-example gradient never has to be built.
 """
 
 from collections import defaultdict
@@ -24,11 +24,14 @@ from umbel.training.vectorised.passes import Batches, Pass, Passes
 from umbel.training.vectorised.rows import Rows
 from umbel.training.vectorised.schedule import form_of, gathers_rows
 
-_MARGIN = 1 - 2.0**-16  # for the rounding of a norm in float32
+_MARGIN = 1 - 2.0**-16  # clips slightly harder, so that float32 rounding can't leave a norm above the bound
 
 
 def clipped_sum(context: ModelContext, losses: Losses, findings: Findings, job: Job, clip: float) -> Tensor:
-    """Return the sum of the job's examples' gradients, each clipped to `clip`. One that isn't finite adds zero."""
+    """Return the sum of the job's per-example gradients, each clipped to the norm `clip`, as one flat vector.
+
+    An example whose gradient is not finite adds zero.
+    """
     layout = context.layout
     count = len(job.indices)
     tensors = {
@@ -40,24 +43,24 @@ def clipped_sum(context: ModelContext, losses: Losses, findings: Findings, job: 
     generators = JobGenerators([(*job.owner, index) for index in job.indices.tolist()], context.device)
     passes = Passes(losses, linear, findings.job_by_job, generators)
     total = torch.zeros(layout.size, dtype=layout.dtype, device=context.device)
-    for rows, batches in _alike(context, findings, job, generators):
+    for rows, batches in _grouped_by_form(context, findings, job, generators):
         _add_clipped(layout.named(total), passes.run(rows, weights, buffers, batches), linear, clip)
     return total
 
 
-def _alike(
+def _grouped_by_form(
     context: ModelContext, findings: Findings, job: Job, generators: JobGenerators
 ) -> Iterator[tuple[Rows, Batches]]:
-    """Yield the examples whose batches of one have the same form."""
+    """Load each example as a batch of one, and yield groups of equal shapes, since vmap needs equal shapes."""
     device = context.device
     indices = job.indices.tolist()
-    if gathers_rows(context.task, job.data.examples):
+    if gathers_rows(context.task, job.data.examples) and not job.relabel:
         batch = to_device(gather(context, job, indices), device)
         yield Rows(range(len(indices)), device), Batches(batch, [each[:, None] for each in leaves_of(batch)])
         return
     groups: dict[Hashable, dict[int, Any]] = defaultdict(dict)
     for row, index in enumerate(indices):
-        if findings.draws_elsewhere:
+        if findings.draws_elsewhere or job.relabel:
             with generators.every(row):
                 batch = gather(context, job, [index])
         else:
@@ -70,6 +73,7 @@ def _alike(
 
 
 def _add_clipped(totals: dict[str, Tensor], found: Pass, linear: dict[str, SharedWeight], clip: float) -> None:
+    """Clip each example's gradient from one pass, and add the clipped gradients to `totals`, by parameter name."""
     built = {name: each.flatten(1) if each.ndim > 1 else each[:, None] for name, each in found.gradients.items()}
     products = {}
     for name, weight in linear.items():
@@ -77,7 +81,7 @@ def _add_clipped(totals: dict[str, Tensor], found: Pass, linear: dict[str, Share
             inputs, gradients = found.factors[weight]
             if inputs.shape[1] == 1:
                 products[name] = inputs[:, 0], gradients[:, 0]
-            else:  # a norm from the factors alone could cancel to less than the product's
+            else:  # with several rows, rounding could make a norm from the factors too small, and so unsafe
                 built[name] = torch.bmm(gradients.mT, inputs).flatten(1)
     norms = [_norms(each) for each in built.values()] + [_norms(a) * _norms(b) for a, b in products.values()]
     lengths = torch.linalg.vector_norm(torch.stack(norms), dim=0)

@@ -1,4 +1,4 @@
-"""A convolution as a linear layer on patches, which is how each example's gradient of its weight is found."""
+"""Viewing a convolution as a linear layer on image patches, which gives each example's gradient of its weight."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,7 +18,7 @@ class Convolution(NamedTuple):
     padding: list[int]
 
     def patches(self, images: Tensor) -> Tensor:
-        """Return a view with the dimensions image, output row, output column, row, column and channel."""
+        """Return the patches that the kernel sees, indexed by image, output row and column, row, column and channel."""
         height, width = self.weight.shape[2:]
         rows, columns = self.padding
         padded = nn.functional.pad(images.movedim(1, -1), (0, 0, columns, columns, rows, rows))
@@ -34,7 +34,7 @@ def plain_convolution(
     dilation: Size = 1,
     groups: int = 1,
 ) -> Convolution | None:
-    """Take the arguments of `F.conv2d`, and return the call if it is a plain one."""
+    """Parse the arguments of `F.conv2d`, or return None if the call can't be treated as a linear layer on patches."""
     kernel = weight.shape[2:]
     if groups != 1 or _pair(dilation) != [1, 1] or input.ndim != 4:
         return None

@@ -1,4 +1,4 @@
-"""What the probe learns of a model, and a stack needs to know."""
+"""What the probe learns about a model before a run, which the vectorised backend needs in order to train it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,15 +7,22 @@ from umbel.common.errors import UmbelError
 
 
 class Unsuited(UmbelError):
-    """A stack has met something that it can't compute as the plain loop would."""
+    """The vectorised backend can't reproduce the plain loop's result for this run, or would be no faster."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """It holds only plain values, since one process probes and tells the workers."""
+    """How to train one run's model in client batches. Only plain values, since they are sent to worker processes.
 
-    size: int = 2  # the most jobs in a stack
-    # The weights that only `F.linear` reads, each with the rows that it is given for one example.
+    Attributes:
+        size: The most jobs to train together.
+        linear: The names of the weights that are used only as a linear layer or a plain convolution, each with the
+            number of input rows that one example gives that layer.
+        job_by_job: The names of the torch functions that must run separately for each job, such as dropout.
+        draws_elsewhere: Whether `Task.batch` or the algorithm draws random numbers, outside the model's forward pass.
+    """
+
+    size: int = 2
     linear: Mapping[str, int] = field(default_factory=dict)
-    job_by_job: frozenset[str] = frozenset()  # the names of the torch functions that run for each job in turn
-    draws_elsewhere: bool = False  # whether `Task.batch` or the algorithm draws random numbers
+    job_by_job: frozenset[str] = frozenset()
+    draws_elsewhere: bool = False

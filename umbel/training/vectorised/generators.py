@@ -1,4 +1,4 @@
-"""The global generators of each job in a stack, so that a job draws the numbers that it would draw alone."""
+"""Separate random generators for each job of a client batch, so that a job draws the numbers it would draw alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,7 +10,10 @@ from umbel.common.seeding import Part, derive_seed, global_generators, seed_glob
 
 
 class JobGenerators:
-    """Swaps a job's states into the global generators and out again. Each job's are seeded when first needed."""
+    """Keeps each job's random state, and swaps it into the global generators while that job's code runs.
+
+    A job is known by its row in the client batch, and its state is seeded from its key when first needed.
+    """
 
     def __init__(self, keys: Sequence[Sequence[Part]], device: torch.device) -> None:
         self._keys = keys
@@ -33,12 +36,13 @@ class JobGenerators:
         self._states[row] = state
 
     def write(self, state: Sequence[Tensor]) -> None:
-        """Put a result of `state` into torch's global generators."""
+        """Put one job's states, as `state` returned them, into torch's global generators."""
         for generator, each in zip(self._generators, state, strict=True):
             generator.set_state(each)
 
     @contextmanager
     def torch_only(self, row: int) -> Iterator[None]:
+        """Run the block with torch's global generators in one job's state, and keep the state that the block leaves."""
         outer = self._read()
         self.write(self.state(row))
         try:
@@ -49,7 +53,10 @@ class JobGenerators:
 
     @contextmanager
     def every(self, row: int) -> Iterator[None]:
-        """Swap Python's and NumPy's generators too, which takes many times longer."""
+        """Run the block with torch's, Python's and NumPy's global generators all in one job's state.
+
+        This takes many times longer than `torch_only`.
+        """
         outer = global_generators(self._device)
         if row in self._others:
             self._others[row]()

@@ -1,6 +1,7 @@
-"""SGD on a linear layer's weight without ever building its gradient, which is the product of two thin matrices.
+"""Faster SGD on a linear layer's weight in a client batch, without ever building the weight's gradient.
 
-Those are the layer's inputs, and the gradient at its outputs.
+That gradient is the product of two thin matrices: the layer's inputs, and the gradient at its outputs. The classes here
+work from those two factors.
 """
 
 from abc import ABC, abstractmethod
@@ -11,16 +12,17 @@ from torch import Tensor, nn
 
 from umbel.common.config.schema import TrainConfig
 from umbel.training.vectorised.findings import Unsuited
-from umbel.training.vectorised.optimizer import StackedOptimizer
+from umbel.training.vectorised.optimizer import BatchedOptimizer
 from umbel.training.vectorised.rows import Rows, for_each_row
 
-_LEAST_WEIGHTS = 1 << 13  # below this, the gradient costs less than avoiding it
+_LEAST_WEIGHTS = 1 << 13  # for a smaller weight, building the gradient is cheaper than avoiding it
 
 
 class SharedWeight:
-    """A weight that is the same for every job. Inputs and outputs have three dimensions: job, row and feature.
+    """A linear layer's weight that has the same value, `first`, for every job of a client batch.
 
-    For a convolution a row is one patch, with the channels last.
+    Inputs and outputs have three dimensions: job, row and feature. For a convolution a row is one image patch, with the
+    channels last.
     """
 
     def __init__(self, first: Tensor) -> None:
@@ -30,22 +32,27 @@ class SharedWeight:
         return nn.functional.linear(inputs, self.first)
 
     def shaped(self, product: Tensor) -> Tensor:
-        """Return a product of output gradients and inputs, in the shape of the weight."""
+        """Reshape a weight gradient, computed as output gradients times inputs, to the shape of the weight."""
         return product.view(len(self.first), *self.first.shape[2:], -1).movedim(-1, 1)
 
 
 class LinearWeight(SharedWeight, ABC):
-    """A linear layer's weight that each job in a stack trains for itself."""
+    """A linear layer's weight that starts at `first`, and that each job of a client batch trains for itself."""
 
     @abstractmethod
-    def step(self, rows: Rows, inputs: Tensor, gradients: Tensor, rates: Sequence[float]) -> None: ...
+    def step(self, rows: Rows, inputs: Tensor, gradients: Tensor, rates: Sequence[float]) -> None:
+        """Take an SGD step for the jobs in `rows`, given the layer's inputs and the gradients at its outputs."""
 
     @abstractmethod
-    def write_delta(self, row: int, out: Tensor) -> None: ...
+    def write_delta(self, row: int, out: Tensor) -> None:
+        """Write into `out` how far training has moved one job's weight from its first value."""
 
 
 def linear_weight(first: Tensor, config: TrainConfig, *, jobs: int, inputs: int) -> LinearWeight | None:
-    """Return the cheapest form for a weight to which a job gives this many `inputs`, or None for the usual one."""
+    """Return the cheapest way to train a linear layer's weight, or None if ordinary gradients should be used.
+
+    `inputs` is the most input rows that any job will give the layer in the whole round.
+    """
     if config.optimizer != "sgd" or config.clip_grad_norm or first.numel() < _LEAST_WEIGHTS:
         return None
     if inputs * sum(first.shape) < first.numel():
@@ -54,7 +61,7 @@ def linear_weight(first: Tensor, config: TrainConfig, *, jobs: int, inputs: int)
 
 
 class Fused(LinearWeight):
-    """Each job has a copy, and a step of plain SGD adds the product straight into it."""
+    """Keeps a copy of the weight for each job, and takes a plain SGD step as one in-place matrix multiply-add."""
 
     def __init__(self, first: Tensor, jobs: int) -> None:
         super().__init__(first)
@@ -72,9 +79,10 @@ class Fused(LinearWeight):
 
 
 class Factored(LinearWeight):
-    """A job's weight is never built. It is a multiple of the first weight, plus one of each past input's product.
+    """Keeps each job's weight in low-rank form, which is cheaper when a job sees few inputs in a round.
 
-    SGD with momentum and decay is linear, so the same optimiser steps those coefficients.
+    The weight is a multiple of the first weight, plus a multiple of the outer product of each past input and its output
+    gradient. SGD with momentum and weight decay is linear, so the usual optimiser can step those multiples.
     """
 
     def __init__(self, first: Tensor, config: TrainConfig, *, jobs: int, inputs: int) -> None:
@@ -82,7 +90,7 @@ class Factored(LinearWeight):
         self._gradients, self._inputs = (first.new_zeros(jobs, inputs, width) for width in first.shape)
         self._coefficients = first.new_zeros(jobs, 1 + inputs, dtype=torch.float64)
         self._coefficients[:, 0] = 1
-        self._optimizer = StackedOptimizer(self._coefficients, config)
+        self._optimizer = BatchedOptimizer(self._coefficients, config)
         self._decays = bool(config.weight_decay)
         self._filled = [0] * jobs
 

@@ -1,4 +1,4 @@
-"""SGD and AdamW for a stack, in which each job has a rate and a number of steps of its own."""
+"""SGD and AdamW for a client batch, in which each job has its own learning rate and its own count of steps."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from umbel.training.vectorised.rows import Rows, for_each_row
 _ADAMW = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fused": True}
 
 
-class StackedOptimizer:
-    """Steps one stacked tensor as `umbel.common.model.optimizer.Optimizer` would step each of its rows."""
+class BatchedOptimizer:
+    """Optimises one tensor that has a row for each job, as the plain loop's optimiser would each row alone."""
 
     def __init__(self, stacked: Tensor, config: TrainConfig) -> None:
         self._stacked = stacked
@@ -26,6 +26,7 @@ class StackedOptimizer:
         self._steps = [0] * len(stacked)
 
     def step(self, rows: Rows, gradient: Tensor, rates: Sequence[float]) -> None:
+        """Step the jobs in `rows`. `gradient` has a row for each of those jobs, and `rates` a learning rate."""
         weights = rows.take(self._stacked)
         moments = [rows.take(each) for each in self._moments]
         if self._adam:

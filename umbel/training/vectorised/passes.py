@@ -24,27 +24,28 @@ from umbel.training.vectorised.unmapped import unmapped
 
 
 class Batches(NamedTuple):
-    """A batch of each job. They differ only in the values of their tensors."""
+    """One training batch for each of several jobs. The batches differ only in the values of their tensors."""
 
     template: Any
     tensors: list[Tensor]  # with a row for each job
 
     def of(self, tensors: Iterable[Tensor]) -> Any:
+        """Return a batch with the structure of `template`, such as a tuple or a dict, that holds `tensors`."""
         return with_leaves(self.template, tensors)
 
 
 @dataclass(frozen=True)
 class Pass:
-    """What a pass gives. Every tensor has a row for each of its jobs."""
+    """The result of one forward and backward pass for several jobs. Every tensor has a row for each job."""
 
-    parts: dict[str, Tensor]  # of the loss
-    gradients: dict[str, Tensor]  # of the weights that the loss used
+    parts: dict[str, Tensor]  # the loss and its named parts
+    gradients: dict[str, Tensor]  # by name, for the weights that the loss used
     buffers: dict[str, Tensor]  # as the pass has left them
-    factors: dict[SharedWeight, tuple[Tensor, Tensor]]  # each one's inputs, and the gradients at its outputs
+    factors: dict[SharedWeight, tuple[Tensor, Tensor]]  # each linear weight's inputs and output gradients
 
 
 class Passes:
-    """Runs the resident model on each job's own tensors, and changes none of them."""
+    """Computes the loss and gradients of many jobs at once, by running the one model on each job's own tensors."""
 
     def __init__(
         self, losses: Losses, linear: Mapping[str, SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
@@ -57,7 +58,10 @@ class Passes:
         self._parameters = dict(losses.model.named_parameters())
 
     def run(self, rows: Rows, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batches: Batches) -> Pass:
-        """`weights` and `buffers` are the whole stack's."""
+        """Run one forward and backward pass for the jobs in `rows`, each on its own batch.
+
+        `weights` and `buffers` have a row for every job of the client batch, and are left unchanged.
+        """
         taken = {name: rows.take(each).detach() for name, each in weights.items()}
         learning = {name: each.requires_grad_() for name, each in taken.items() if self._parameters[name].requires_grad}
         mode = _Routing(rows, self._linear.values(), self._job_by_job, self._generators)
@@ -90,7 +94,7 @@ class Passes:
 
 
 def _places(losses: Losses) -> dict[str, list[str]]:
-    """Return the attributes that hold each tensor, under its first name in the model.
+    """Map each parameter's and buffer's first name in the model to all the attribute paths that hold that tensor.
 
     `functional_call` would find tied tensors itself, but it never restores a module that the model lists twice.
     """
@@ -103,13 +107,15 @@ def _places(losses: Losses) -> dict[str, list[str]]:
 
 
 class _Call(NamedTuple):
+    """One use of a linear weight in a forward pass: its inputs, and where autograd gives the output gradient."""
+
     weight: SharedWeight
     inputs: Tensor
     outputs: GradientEdge
 
 
 def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict[SharedWeight, tuple[Tensor, Tensor]]:
-    """Join the calls of each weight, which has several if it is tied or used again."""
+    """Return each linear weight's inputs and output gradients, joined over all its uses in the forward pass."""
     pairs = defaultdict(list)
     for call, gradient in zip(calls, gradients, strict=True):
         if gradient is not None:
@@ -121,6 +127,7 @@ def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict
 
 
 def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the tensors among a function's arguments, looking inside lists and tuples."""
     for value in values:
         if isinstance(value, Tensor):
             yield value
@@ -129,16 +136,21 @@ def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
 
 
 def describes_tensor(result: object) -> bool:
-    """Return whether a torch function's result tells only of a tensor's form, and nothing of its values."""
+    """Return whether a torch function's result is only a size, dtype or device, and so holds no tensor's values."""
     return isinstance(result, int | torch.Size | torch.dtype | torch.device)
 
 
 def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the arguments of a call of `F.linear` in order, whether they were given by position or by name."""
     return input, weight, bias
 
 
 class _Routing(TorchFunctionMode):
-    """Sends `F.linear` and `F.conv2d` to the stack's linear weights, and runs some functions for each job in turn."""
+    """Intercepts torch calls during a forward pass under vmap, where vmap's own handling is slow or wrong.
+
+    `F.linear` and `F.conv2d` go to the matching `SharedWeight`, and their inputs are recorded. The functions named in
+    `job_by_job`, such as dropout, run separately for each job.
+    """
 
     anchor: Tensor  # any tensor that vmap maps over
 
@@ -165,7 +177,7 @@ class _Routing(TorchFunctionMode):
         ):
             return self._convolve(call)
         if getattr(func, "__name__", "") in self._job_by_job:
-            result = self._in_turn(func, args, kwargs)
+            result = self._job_by_job_call(func, args, kwargs)
         else:
             result = func(*args, **kwargs)
         given = tensors_in((*args, *kwargs.values()))
@@ -200,8 +212,8 @@ class _Routing(TorchFunctionMode):
 
         return unmapped(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
 
-    def _in_turn(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call `func` for each job, with that job's generators."""
+    def _job_by_job_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Call `func` separately for each job, with that job's random generators, and join the results."""
         in_place = func.__name__.endswith("_") or kwargs.get("inplace")
         results: list[Any] = []
 
@@ -219,7 +231,7 @@ class _Routing(TorchFunctionMode):
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """Stack `tensors` so that each keeps its order in memory, on which dropout's masks depend."""
+    """Stack `tensors` so that each keeps its memory layout, because dropout's masks depend on the layout."""
     order = sorted(range(tensors[0].ndim), key=lambda dimension: -tensors[0].stride()[dimension])
     stacked = torch.stack([each.permute(order) for each in tensors])
     return stacked.permute(0, *(1 + order.index(dimension) for dimension in range(len(order))))

@@ -1,4 +1,7 @@
-"""Finding out whether a run's jobs can train as stacks, and whether that pays. It times nothing, so it never wavers."""
+"""Deciding before a run whether its jobs can train in client batches, and whether that would be faster.
+
+The decision uses sizes and never timings, so the same run always gets the same backend.
+"""
 
 import copy
 import logging
@@ -26,40 +29,41 @@ from umbel.training.batches import Feed
 from umbel.training.examples import gradients_one_by_one
 from umbel.training.job import Job, Trained
 from umbel.training.loop import Trainer
+from umbel.training.vectorised.client_batch import StrayRandomness, train_client_batch
 from umbel.training.vectorised.clipping import clipped_sum
 from umbel.training.vectorised.convolution import plain_convolution
 from umbel.training.vectorised.findings import Findings, Unsuited
 from umbel.training.vectorised.passes import describes_tensor, linear_arguments, tensors_in
 from umbel.training.vectorised.schedule import form_of
-from umbel.training.vectorised.stacks import Strayed, train_stack
 
 logger = logging.getLogger(__name__)
 
 LEAST_JOBS = 4  # fewer don't make up for vmap's own cost in each step
 _MOST_JOBS = 256
-_STACK_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # of weights, and again of activations
-# A stack saves the fixed cost of each operation. With more activations than this for each, it loses more in the caches.
+_BATCH_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # a client batch's weights, and again its activations
+# Batching saves each operation's fixed cost. Above this many bytes of activations for each, cache misses cost more.
 _OPERATION_BYTES = {"cpu": 16 << 10, "cuda": 1 << 20}
 _MOST_EXAMPLES = 1024
-_EXAMPLE_BYTES = {"cpu": 16 << 20, "cuda": 2 << 30}  # of their activations and gradients together
+_EXAMPLE_BYTES = {"cpu": 16 << 20, "cuda": 2 << 30}  # the activations and gradients of one pass for DP-SGD
 _TOLERANCE = 1e-3  # of an update's norm
 
 
 def probe(context: ModelContext, example: Callable[[], Job], *, jobs_at_once: int) -> Findings:
-    """Return how to stack jobs like the `example`, or raise `Unsuited` with the reason not to.
+    """Return how to train jobs like `example()` in client batches, or raise `Unsuited` with the reason not to.
 
-    It trains a few tiny jobs both ways on the context's model, and compares the results.
+    The probe trains a few tiny jobs on the context's model, both together and with the plain loop, and compares the
+    results. `jobs_at_once` is how many jobs the run could train together.
     """
-    if reason := _ruled_out(context, jobs_at_once):
+    if reason := _why_unsuited(context, jobs_at_once):
         raise Unsuited(reason)
     context = _with_sgd(context)
     trainer = Trainer(context)
     try:
         with attributes_restored(context.model):
-            job = example()
+            job = replace(example(), relabel=None)  # a trial must not advance an attack's state
             if context.privacy.noises_steps:
                 return _probe_examples(context, trainer, job)
-            findings = _sized(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
+            findings = _with_batch_size(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
             return _compare(context, trainer, findings, _tiny_jobs(context, job))
     except Unsuited:
         raise
@@ -72,14 +76,18 @@ def probe(context: ModelContext, example: Callable[[], Job], *, jobs_at_once: in
 
 
 def _with_sgd(context: ModelContext) -> ModelContext:
-    """AdamW turns a gradient that is only rounding into a full step, so two runs of it can't be compared closely."""
+    """Return a copy of the context that trains with SGD and no warm-up, for comparing the two backends.
+
+    AdamW turns a gradient that is only rounding error into a full step, so two runs of it can't be compared closely.
+    """
     changes = {"optimizer": "sgd", "warmup_steps": 0}
     plain = copy.copy(context)
     plain.config = context.config.model_copy(update={"train": context.config.train.model_copy(update=changes)})
     return plain
 
 
-def _ruled_out(context: ModelContext, jobs_at_once: int) -> str:
+def _why_unsuited(context: ModelContext, jobs_at_once: int) -> str:
+    """Return why the settings or the model rule out client batches without any trial, or "" if they don't."""
     config = context.config
     train = config.train
     layout = context.layout
@@ -87,29 +95,32 @@ def _ruled_out(context: ModelContext, jobs_at_once: int) -> str:
     parameters = [slot for slot in layout.shared + layout.site_only if slot not in layout.site_only_buffers]
     reasons = {
         f"fewer than {LEAST_JOBS} sites train at once": jobs_at_once < LEAST_JOBS,
-        # FedBuff's sites would be stacked differently after a resume.
+        # FedBuff's sites would be batched differently after a resume.
         "the rounds are asynchronous": not (config.round_kind.synchronous or context.privacy.hides_part_of_site),
         "the task brings parts of its own script": context.overridden_hooks and not context.privacy.noises_steps,
         "gradients accumulate, or batches load ahead": train.accumulate > 1 or train.workers,
         "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
         "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
         "the model has extra state": any(map(is_extra_state, context.model.state_dict())),
-        # Its graph changes as it warms up, so the probe's answer would depend on what the process had run before.
+        # TorchScript's graph changes as it warms up, so the probe's answer would depend on what had run before.
         "the model has TorchScript in it": any(isinstance(each, ScriptModule) for each in context.model.modules()),
         "the model has hooks on its gradients": _has_gradient_hooks(context.model),
-        "the model is too large to stack": size * LEAST_JOBS > _STACK_BYTES[context.device.type],
+        "the model is too large for a client batch": size * LEAST_JOBS > _BATCH_BYTES[context.device.type],
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
 
 
-class _Watch(TorchFunctionMode):
-    """Notes which torch functions must run for each job in turn, and how each shared matrix is read."""
+class _CallRecorder(TorchFunctionMode):
+    """Watches the torch calls of one ordinary forward pass, to learn how the pass can be vectorised.
+
+    It records the functions that must run separately for each job, and which weights are used only as linear layers.
+    """
 
     def __init__(self, context: ModelContext) -> None:
         super().__init__()
         layout = context.layout
         pairs = zip(layout.shared, find(context.model, layout.shared), strict=True)
-        dimensions = (2, 4) if context.privacy.noises_steps else (2,)  # only examples share a convolution's weight
+        dimensions = (2, 4) if context.privacy.noises_steps else (2,)  # only DP-SGD treats convolutions as linear
         self._matrices = {id(tensor): slot.name for slot, tensor in pairs if tensor.ndim in dimensions}
         self._generators = torch_generators(context.device)
         self.job_by_job: set[str] = set()
@@ -144,7 +155,10 @@ class _Watch(TorchFunctionMode):
 
 
 def _is_mapped_wrongly(func: Any, options: Mapping[str, Any]) -> bool:
-    """vmap joins the jobs' embedding tables into one, and then keeps only the first job's padding row from training."""
+    """Return whether a torch call is an embedding lookup to which vmap would give wrong gradients.
+
+    vmap joins the jobs' embedding tables into one, and then keeps only the first job's padding row from training.
+    """
     if func is nn.functional.embedding:
         return bool(
             options.get("padding_idx") is not None or options.get("scale_grad_by_freq") or options.get("sparse")
@@ -158,7 +172,7 @@ def _has_gradient_hooks(model: nn.Module) -> bool:
 
 
 def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
-    """Return how to take many examples' gradients at once, if a few of them come out as they do one by one."""
+    """Return how to vectorise DP-SGD's per-example gradients, after checking a few against the plain loop's."""
     single = context.config.train.model_copy(update={"batch_size": 1})
     findings, activations, _ = _observe(
         context, trainer, job, Feed(context, single, job, purpose="", no_lone_example=False)
@@ -179,7 +193,7 @@ def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findin
 
 
 def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> tuple[Findings, int, int]:
-    """Watch one plain pass. Return what a stack needs to know, its activations' bytes, and its operations."""
+    """Watch one ordinary forward pass. Return the findings, its activations' bytes and its number of operations."""
     steps = feed.steps(LEAST_JOBS)
     trainer.prepare(job)
     saved: list[Tensor] = []
@@ -196,7 +210,7 @@ def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> t
         size = draws[0].size
         if len({form_of(batch) for batch, draw in zip(batches, draws, strict=True) if draw.size == size}) > 1:
             raise Unsuited("batches of one size differ in more than their tensors' values")
-        watch = _Watch(context)
+        watch = _CallRecorder(context)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
             batch = to_device(batches[0], context.device)
             with watch:
@@ -209,10 +223,11 @@ def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> t
     return findings, _activation_bytes(context.model, saved), _operations(loss)
 
 
-def _sized(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:
+def _with_batch_size(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:
+    """Set how many jobs train together, from a memory budget. Raise `Unsuited` if batching would not pay."""
     device = context.device.type
     weights = context.shared_bytes
-    size = min(_MOST_JOBS, _STACK_BYTES[device] // max(weights, activations))
+    size = min(_MOST_JOBS, _BATCH_BYTES[device] // max(weights, activations))
     if size < LEAST_JOBS or activations > operations * _OPERATION_BYTES[device]:
         raise Unsuited("a step is too large to gain from it")
     return replace(findings, size=size)
@@ -225,7 +240,7 @@ def _activation_bytes(model: nn.Module, saved: Sequence[Tensor]) -> int:
 
 
 def _operations(loss: Tensor) -> int:
-    """Count the nodes of the loss's graph."""
+    """Count the nodes of the loss's autograd graph, as a measure of the per-operation overhead that batching saves."""
     seen = set()
     waiting = [loss.grad_fn]
     while waiting:
@@ -236,7 +251,7 @@ def _operations(loss: Tensor) -> int:
 
 
 def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
-    """Return three jobs of at most two steps. The last has a short batch."""
+    """Return three trial jobs of at most two steps. The last has a short batch, to try batches of unequal size."""
     size = min(context.config.train.batch_size, len(job.indices))
     sizes = [min(2 * size, len(job.indices))] * 2 + [max(min(2, size), size - 1)]
     parts = np.split(np.resize(job.indices, sum(sizes)), np.cumsum(sizes)[:-1])
@@ -244,11 +259,12 @@ def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
 
 
 def _compare(context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]) -> Findings:
+    """Train the trial jobs with both backends, and raise `Unsuited` unless they agree. Return the final findings."""
     try:
-        outcomes = train_stack(context, trainer, findings, jobs)
-    except Strayed:
+        outcomes = train_client_batch(context, trainer, findings, jobs)
+    except StrayRandomness:
         findings = replace(findings, draws_elsewhere=True)
-        outcomes = train_stack(context, trainer, findings, jobs)
+        outcomes = train_client_batch(context, trainer, findings, jobs)
     for job, outcome in zip(jobs, outcomes, strict=True):
         if not _agree(outcome(), trainer.train(job), job.start.vector):
             raise Unsuited("a trial under torch.func.vmap gave other weights than the plain loop")
@@ -262,4 +278,4 @@ def _agree(stacked: Trained, plain: Trained, start: Tensor) -> bool:
     if any(abs(stacked.metrics[name] - value) > _TOLERANCE * (1 + abs(value)) for name, value in plain.metrics.items()):
         return False
     pairs = zip([*stacked.buffers, *stacked.site_only], [*plain.buffers, *plain.site_only], strict=True)
-    return all(torch.allclose(one.double(), other.double(), _TOLERANCE, 1e-4) for one, other in pairs)
+    return all(torch.allclose(one.double(), other.double(), _TOLERANCE, 1e-4, equal_nan=True) for one, other in pairs)

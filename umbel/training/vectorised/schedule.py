@@ -1,4 +1,4 @@
-"""Which jobs of a stack take their next step together: those whose batches have the same shapes."""
+"""Choosing which jobs of a client batch take their next step together: those whose batches have the same shapes."""
 
 import itertools
 from collections import defaultdict
@@ -20,18 +20,22 @@ from umbel.training.vectorised.passes import Batches
 from umbel.training.vectorised.rows import Rows
 
 
-class Turn(NamedTuple):
-    """One step of some jobs."""
+class StepGroup(NamedTuple):
+    """One training step that several jobs take together, with each job's batch, step number and learning rate."""
 
     rows: Rows
     batches: Batches
-    size: int  # of each one's batch
-    numbers: list[int]  # of each one's step
+    size: int  # the examples in each job's batch
+    numbers: list[int]
     rates: list[float]
 
 
 class Schedule:
-    """The jobs need not keep in step. One that has come to a short batch waits until others have one as short."""
+    """Iterates over all the steps of a client batch's jobs, grouped so that each group's batches have equal shapes.
+
+    The jobs need not keep in step. The largest group goes first, so a job that has come to a short batch waits, and can
+    share a pass with other jobs whose batch is as short.
+    """
 
     def __init__(
         self,
@@ -40,7 +44,7 @@ class Schedule:
         feeds: Sequence[tuple[Feed, int]],
         drawing: Callable[[int], AbstractContextManager[None]],
     ) -> None:
-        """`drawing(row)` is entered to load a batch of that job."""
+        """`feeds` has each job's source of batches and number of steps. Job `row` loads inside `drawing(row)`."""
         self._context = context
         self._jobs = jobs
         self._feeds = [feed for feed, _ in feeds]
@@ -49,11 +53,11 @@ class Schedule:
             [draw for (draw,) in itertools.islice(feed.steps(steps), len(job.steps_of(steps)))]
             for job, (feed, steps) in zip(jobs, feeds, strict=True)
         ]
-        self._drawing = drawing
+        self._own_generators = drawing
         self._at_once = gathers_rows(context.task, jobs[0].data.examples) and not any(job.relabel for job in jobs)
-        self.examples = [sum(draw.size for draw in draws) for draws in self._draws]  # that each job trains on
+        self.examples = [sum(draw.size for draw in draws) for draws in self._draws]  # each job's total for the round
 
-    def __iter__(self) -> Iterator[Turn]:
+    def __iter__(self) -> Iterator[StepGroup]:
         train = self._context.config.train
         taken = [0] * len(self._jobs)
         waiting: dict[Hashable, dict[int, Any]] = defaultdict(dict)  # by form, each job's next batch
@@ -73,20 +77,23 @@ class Schedule:
                 for row in ready
             ]
             size = self._draws[ready[0]][numbers[0]].size
-            stacked = self._stack([batches[row] for row in ready], size)
-            yield Turn(Rows(ready, self._context.device), stacked, size, numbers, rates)
+            stacked = self._joined([batches[row] for row in ready], size)
+            yield StepGroup(Rows(ready, self._context.device), stacked, size, numbers, rates)
             for row in ready:
                 taken[row] += 1
 
     def _load(self, row: int, draw: Draw) -> tuple[Hashable, Any]:
-        """Return the batch's form and the batch, or only its indices if all the jobs' are gathered in one call."""
+        """Return a key by which to group one job's next batch, and the batch.
+
+        If one call of `Task.batch` will gather the whole group's examples, return only their indices for the batch.
+        """
         if self._at_once:
             return draw.size, draw.key
-        with self._drawing(row):
+        with self._own_generators(row):
             batch = self._feeds[row].load(draw)
         return (draw.size, form_of(batch)), batch
 
-    def _stack(self, batches: Sequence[Any], size: int) -> Batches:
+    def _joined(self, batches: Sequence[Any], size: int) -> Batches:
         context = self._context
         if self._at_once:
             template = context.task.batch(self._jobs[0].data.examples, torch.cat(list(batches)), training=True)
@@ -98,7 +105,7 @@ class Schedule:
 
 
 def form_of(batch: Any) -> Hashable:
-    """Return something that is equal for two batches only if they differ in nothing but their tensors' values."""
+    """Return a key that is equal for two batches only if they differ in nothing but their tensors' values."""
     leaves: list[Hashable] = []
 
     def note(leaf: Any) -> None:
@@ -111,5 +118,5 @@ def form_of(batch: Any) -> Hashable:
 
 
 def gathers_rows(task: Task, examples: Any) -> bool:
-    """Return whether one call of `Task.batch` for several jobs is known to give each one's batch, end to end."""
+    """Return whether one call of `Task.batch` on several jobs' indices gives their batches, concatenated."""
     return task.stackable() or (type(task).batch is Task.batch and type(examples) is TensorDataset)

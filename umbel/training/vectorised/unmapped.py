@@ -1,6 +1,7 @@
-"""Stepping out of `torch.func.vmap`, to work on tensors that have a row for each job.
+"""Leaving `torch.func.vmap` for one call, to work directly on the tensors that have a row for each job.
 
-The public way is an `autograd.Function` with a `vmap` rule, which costs more for each call than a small layer does.
+This uses torch's private interface. The public way is an `autograd.Function` with a `vmap` rule, which costs more for
+each call than a small layer does.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,7 +14,10 @@ from umbel.training.vectorised.findings import Unsuited
 
 
 def unmapped(function: Callable[..., Sequence[Tensor]], anchor: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Call `function` outside the vmap that maps over `anchor`, and map its results again. Autograd follows it."""
+    """From inside vmap, call `function` once on all the jobs' `tensors` together, and return results mapped again.
+
+    `anchor` is any tensor that this vmap maps over. Gradients flow through the call.
+    """
     interpreter = retrieve_current_functorch_interpreter()
     level = maybe_get_level(anchor)
     if interpreter.level() != level:

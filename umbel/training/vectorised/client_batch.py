@@ -1,4 +1,7 @@
-"""Training a stack. The gradients always come from one pass for all its jobs, and there are two ways to take steps."""
+"""Training a client batch: several jobs whose gradients come from one vectorised pass.
+
+FedAvg's optimiser steps are vectorised too. Any other kind of step is taken separately for each job.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -19,39 +22,39 @@ from umbel.training.loop import Trainer, metric_name
 from umbel.training.vectorised.findings import Findings, Unsuited
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import LinearWeight, linear_weight
-from umbel.training.vectorised.optimizer import StackedOptimizer
+from umbel.training.vectorised.optimizer import BatchedOptimizer
 from umbel.training.vectorised.passes import Pass, Passes
-from umbel.training.vectorised.schedule import Schedule, Turn
+from umbel.training.vectorised.schedule import Schedule, StepGroup
 
 
-class Strayed(Unsuited):
-    """Something has drawn from the global generators while they held no job's state."""
+class StrayRandomness(Unsuited):
+    """Some code drew from the global generators while they held no job's state, so the draw belongs to no job."""
 
 
-def train_stack(
+def train_client_batch(
     context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]
 ) -> list[Callable[[], Trained]]:
-    """Train jobs on the same data as one stack. Return a function for each, which builds its result."""
-    order = sorted(range(len(jobs)), key=lambda job: -len(jobs[job].indices))  # so jobs that go on are adjacent
-    kind = _InTurn if steps_in_turn(context) else _Together
+    """Train jobs that share one `Data` together. Return for each job, in order, a function that builds its result."""
+    order = sorted(range(len(jobs)), key=lambda job: -len(jobs[job].indices))  # so that long jobs stay adjacent
+    kind = _SeparateSteps if _needs_separate_steps(context) else _BatchedSteps
     trainer.prepare(jobs[0])
     with seeded_globals("stack", device=context.device), watching_draws(context.device) as drew:
-        stack = kind(context, trainer, findings, [jobs[job] for job in order])
-        stack.train()
+        client_batch = kind(context, trainer, findings, [jobs[job] for job in order])
+        client_batch.train()
     if drew():
-        raise Strayed("it draws random numbers that a stack can't keep apart for each site")
-    return [partial(stack.trained, row) for row in sorted(range(len(jobs)), key=order.__getitem__)]
+        raise StrayRandomness("it draws random numbers that a client batch can't keep apart for each site")
+    return [partial(client_batch.trained, row) for row in sorted(range(len(jobs)), key=order.__getitem__)]
 
 
-def steps_in_turn(context: ModelContext) -> bool:
-    """Return whether a step is more than the stacked optimiser can take."""
+def _needs_separate_steps(context: ModelContext) -> bool:
+    """Return whether the run's local steps involve more than `BatchedOptimizer` can do for all jobs at once."""
     train = context.config.train
     own = context.algorithm.changes_steps or context.algorithm.has_phases
     return bool(own or train.proximal or train.keep_optimizer or context.config.privacy.project)
 
 
-class _Stack(ABC):
-    """What both kinds hold: each job's weights, buffers and generators."""
+class _ClientBatch(ABC):
+    """Jobs that train together, with a row of weights and buffers and a set of random generators for each job."""
 
     def __init__(self, context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]) -> None:
         self._context = context
@@ -61,13 +64,15 @@ class _Stack(ABC):
         self._generators = JobGenerators([trainer.seed_of(job) for job in jobs], context.device)
 
     @abstractmethod
-    def train(self) -> None: ...
+    def train(self) -> None:
+        """Take all the steps of all the jobs."""
 
     @abstractmethod
-    def trained(self, row: int) -> Trained: ...
+    def trained(self, row: int) -> Trained:
+        """Return one job's result after `train`, or raise `Diverged` if its numbers are not finite."""
 
-    def _fill(self, linear: Mapping[str, LinearWeight]) -> None:
-        """Give each job its own first tensors, apart from those that are held as `linear`."""
+    def _allocate(self, linear: Mapping[str, LinearWeight]) -> None:
+        """Copy each job's starting weights and buffers into its rows, except the weights that `linear` stores."""
         layout = self._context.layout
         jobs = self._jobs
         vectors = {id(job.start.vector): job.start.vector for job in jobs}
@@ -81,19 +86,21 @@ class _Stack(ABC):
 
     def _schedule(self, index: int, phase: Phase) -> Schedule:
         feeds = [self._trainer.feed(job, index, phase) for job in self._jobs]
-        return Schedule(self._context, self._jobs, feeds, self._drawing)
+        return Schedule(self._context, self._jobs, feeds, self._own_generators)
 
-    def _drawing(self, row: int) -> AbstractContextManager[None]:
-        return self._generators.every(row) if self._findings.draws_elsewhere else nullcontext()
+    def _own_generators(self, row: int) -> AbstractContextManager[None]:
+        """Return a context with one job's global generators, if its batches or its algorithm may draw from them."""
+        may_draw = self._findings.draws_elsewhere or self._jobs[row].relabel
+        return self._generators.every(row) if may_draw else nullcontext()
 
-    def _pass(self, turn: Turn) -> Pass:
-        return self._passes.run(turn.rows, self._weights, self._buffers, turn.batches)
+    def _pass(self, group: StepGroup) -> Pass:
+        return self._passes.run(group.rows, self._weights, self._buffers, group.batches)
 
 
 def _stacked(
     slots: Sequence[Slot], values: Sequence[Sequence[Tensor]], without: Mapping[str, object] = {}
 ) -> dict[str, Tensor]:
-    """Stack each slot's tensors. `values` has a list of them for each job."""
+    """Return, by name, each model tensor with a row for each job. `values` has one list of tensors for each job."""
     return {
         slot.name: each[0].expand(len(each), *slot.shape).clone(memory_format=torch.contiguous_format)
         if all(other is each[0] for other in each)
@@ -103,30 +110,30 @@ def _stacked(
     }
 
 
-class _Together(_Stack):
-    """FedAvg's step, for all the jobs at once."""
+class _BatchedSteps(_ClientBatch):
+    """A client batch that takes FedAvg's plain optimiser step for all its jobs at once."""
 
     def train(self) -> None:
         config = self._context.config.train
         schedule = self._schedule(0, Phase())
         self._seen = schedule.examples
         self._linear = self._linear_weights()
-        self._fill(self._linear)
-        optimizers = {name: StackedOptimizer(stacked, config) for name, stacked in self._weights.items()}
+        self._allocate(self._linear)
+        optimizers = {name: BatchedOptimizer(stacked, config) for name, stacked in self._weights.items()}
         totals: dict[str, Tensor] = {}
         self._rates: list[list[float]] = [[] for _ in self._jobs]
-        for turn in schedule:
-            rows = turn.rows
-            result = self._pass(turn)
+        for group in schedule:
+            rows = group.rows
+            result = self._pass(group)
             for name, gradient in _clipped(result.gradients, config.clip_grad_norm).items():
-                optimizers[name].step(rows, gradient, turn.rates)
+                optimizers[name].step(rows, gradient, group.rates)
             for weight in filter(result.factors.__contains__, self._linear.values()):
-                weight.step(rows, *result.factors[weight], turn.rates)
+                weight.step(rows, *result.factors[weight], group.rates)
             for name, buffer in result.buffers.items():
                 self._buffers[name][rows.index] = buffer
             for name, part in result.parts.items():
-                totals.setdefault(name, part.new_zeros(len(self._jobs)))[rows.index] += part * turn.size
-            for row, rate in zip(rows.numbers, turn.rates, strict=True):
+                totals.setdefault(name, part.new_zeros(len(self._jobs)))[rows.index] += part * group.size
+            for row, rate in zip(rows.numbers, group.rates, strict=True):
                 self._rates[row].append(rate)
         self._totals = {metric_name(name): total.tolist() for name, total in totals.items()}
 
@@ -155,6 +162,7 @@ class _Together(_Stack):
         )
 
     def _linear_weights(self) -> dict[str, LinearWeight]:
+        """Return the linear weights that can train without building gradients, if all jobs start from one model."""
         start = self._jobs[0].start.vector
         if any(job.start.vector is not start for job in self._jobs):
             return {}
@@ -168,7 +176,7 @@ class _Together(_Stack):
 
 
 def _clipped(gradients: dict[str, Tensor], bound: float | None) -> dict[str, Tensor]:
-    """Do for each job what `torch.nn.utils.clip_grad_norm_` does."""
+    """Clip each job's gradients to the total norm `bound`, as `torch.nn.utils.clip_grad_norm_` would."""
     if not bound:
         return gradients
     norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(dim=0)
@@ -176,46 +184,49 @@ def _clipped(gradients: dict[str, Tensor], bound: float | None) -> dict[str, Ten
     return {name: each * factors.view(-1, *[1] * (each.ndim - 1)) for name, each in gradients.items()}
 
 
-class _InTurn(_Stack):
-    """Each job takes the plain loop's own step, and finds the gradient at its weights ready.
+class _SeparateSteps(_ClientBatch):
+    """A client batch that computes its gradients together, and then runs the plain loop's step for each job.
 
-    So an algorithm's code sees one site, as it always does. A step's further gradients are computed for it alone.
+    So an algorithm's code sees one site at a time, as it always does. If a step asks for further gradients, they are
+    computed for that job alone.
     """
 
     def train(self) -> None:
         context = self._context
         trainer = self._trainer
-        self._fill({})
+        self._allocate({})
         self._parameters = [context.model.get_parameter(name) for name in self._weights]
         self._slots = [*context.layout.buffers, *context.layout.site_only_buffers]
         self._steps = [trainer.begin(job) for job in self._jobs]
         for index, phase in enumerate(trainer.phases):
             with trainer.only(phase) as learns:
-                for turn in self._schedule(index, phase) if learns else ():
-                    self._take(turn, phase)
+                if not learns:
+                    continue
+                for group in self._schedule(index, phase):
+                    self._take(group, phase)
 
     def trained(self, row: int) -> Trained:
         with self._resident(row):
             return self._trainer.conclude(self._jobs[row], self._steps[row])
 
-    def _take(self, turn: Turn, phase: Phase) -> None:
+    def _take(self, group: StepGroup, phase: Phase) -> None:
         generators = self._generators
         random = bool(self._findings.job_by_job)
-        before = [generators.state(row) for row in turn.rows.numbers] if random else []
-        result = self._pass(turn)
-        for place, row in enumerate(turn.rows.numbers):
+        before = [generators.state(row) for row in group.rows.numbers] if random else []
+        result = self._pass(group)
+        for place, row in enumerate(group.rows.numbers):
             after = generators.state(row) if random else None
             if random:
                 generators.set_state(row, before[place])
             step = self._steps[row]
             step.ready = partial(self._adopt, result, place, after)
-            batch = turn.batches.of(each[place] for each in turn.batches.tensors)
+            batch = group.batches.of(each[place] for each in group.batches.tensors)
             only_torch = random and not self._findings.draws_elsewhere
-            with self._resident(row), generators.torch_only(row) if only_torch else self._drawing(row):
-                self._trainer.take(step, phase, [(batch, turn.size)], turn.numbers[place], turn.rates[place])
+            with self._resident(row), generators.torch_only(row) if only_torch else self._own_generators(row):
+                self._trainer.take(step, phase, [(batch, group.size)], group.numbers[place], group.rates[place])
 
     def _adopt(self, result: Pass, place: int, generators: Sequence[Tensor] | None) -> dict[str, Tensor]:
-        """Leave the resident model as if it had run the job's pass itself, and return the parts of the loss."""
+        """Give the model one job's gradients, buffers and random state from the shared pass, and return its losses."""
         for name, parameter in zip(self._weights, self._parameters, strict=True):
             if name in result.gradients:
                 parameter.grad = result.gradients[name][place].clone(memory_format=torch.contiguous_format)
@@ -226,7 +237,7 @@ class _InTurn(_Stack):
 
     @contextmanager
     def _resident(self, row: int) -> Iterator[None]:
-        """Make the resident model one job's. Its parameters are the job's rows themselves."""
+        """Point the model's parameters at one job's rows during the block, so that a step changes those rows."""
         model = self._context.model
         own = [parameter.data for parameter in self._parameters]
         buffers = [self._buffers[slot.name][row] for slot in self._slots]

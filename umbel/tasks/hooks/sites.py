@@ -1,0 +1,78 @@
+"""The hooks with which a task says what a real site decides for itself, whatever the server asks."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from umbel.common.config.catalog import Plugin
+from umbel.common.config.overrides import is_path_key
+from umbel.tasks.folds import Folds
+
+
+class SiteHooks(Plugin):
+    """Says which of a task's keys belong to a real site's own `site.toml`, and what that file must declare.
+
+    Attributes:
+        site_keys: Keys that a site takes from its own file and never from the server, as it does every path. If the
+            experiment sets one, each site must set it too.
+        machine_keys: Site keys that change no result, so a site may leave them unset although the experiment sets them.
+        values_needing_consent: Keys with a value that can flatter a result. A site accepts that value from the server
+            only if its own file has it too.
+        pretrained_keys: Keys that name pretrained models, which a site's file must allow.
+    """
+
+    site_keys: ClassVar[frozenset[str]] = frozenset()
+    machine_keys: ClassVar[frozenset[str]] = frozenset()
+    values_needing_consent: ClassVar[Mapping[str, Any]] = {}
+    pretrained_keys: ClassVar[frozenset[str]] = frozenset()
+
+    _folds: Folds | None = None
+
+    @property
+    def site_folds(self) -> Folds | None:
+        """A real site's secret assignment of its patients to ten folds, or None in a simulation.
+
+        In `load`, `site_folds.tested(patient_ids, share)` marks the patients of the test split.
+        """
+        return self._folds
+
+    def folded_test_share(self) -> float:
+        """Return the share that `load` passes to `site_folds.tested`, so that the site can check it is whole folds."""
+        return 0.0
+
+    @classmethod
+    def own_keys(cls) -> frozenset[str]:
+        """Return the keys that a site takes from its own file: `site_keys`, and every key that holds a path."""
+        return cls.site_keys | set(filter(cls.holds_path, cls.model_fields))
+
+    @classmethod
+    def holds_path(cls, key: str) -> bool:
+        """Return whether a key holds a file's or folder's path, judged by its name and its type.
+
+        Args:
+            key: The name of one of the task's fields.
+        """
+        return is_path_key(key) or "Path" in str(cls.model_fields[key].annotation)
+
+    def missing_declarations(self) -> str:
+        """Return what a real site's file must still declare for this study, or "". The site refuses until it does.
+
+        The server sees the text, so the hook must read no data.
+        """
+        return ""
+
+    @classmethod
+    def draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
+        """Return draft lines for the declarations that a site's file lacks, which `umbel site --check` prints.
+
+        Args:
+            own: The task keys that the site's file already has.
+            section: The name of the TOML table that holds those keys.
+        """
+        return ""
+
+    def columns_read(self) -> list[str] | None:
+        """Return the columns of a site's table that this study reads, for its operator to approve.
+
+        None means that the site has declared no columns.
+        """
+        return None
