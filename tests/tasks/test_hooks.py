@@ -32,7 +32,7 @@ PUBLIC_NAMES = {
 
 
 def unreachable_members(source):
-    """Return the private members of the base classes that this code reads or overrides, and that have no public name."""
+    """Return the base classes' private members that this code reads or overrides, and that have no public name."""
     names = {getattr(node, key, None) for node in ast.walk(ast.parse(source)) for key in ("attr", "name", "id")}
     private = {name for name in names & MEMBERS if re.match("_[a-z]", name)}
     return {name for name in private if PUBLIC_NAMES.get(name) not in MEMBERS}
@@ -66,7 +66,8 @@ def test_a_users_task_gets_the_contact_sheet():
         class_members=lambda self, data: {str(label): (data.labels == label).numpy() for label in range(3)},
         example_thumbnail=lambda self, example: Image.new("RGB", (4, 4), colours[example[1]]),
     )
-    with Image.open(simulate(kind, {"clients.count": 2, "rounds": 1}).folder / "contact-sheet.png") as sheet:
+    folder = simulate(kind, {"clients.count": 2, "rounds": 1}).folder
+    with Image.open(folder / "checkpoint" / "contact-sheet.png") as sheet:
         assert set(colours) <= set(map(tuple, np.asarray(sheet).reshape(-1, 3).tolist()))
 
 

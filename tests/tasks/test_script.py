@@ -273,7 +273,7 @@ class Helpers:
         ((Plain,), {"fit": lambda self, inputs: None}, "fit"),
         ((Plain,), {"build_loader": lambda self, split, shuffle: None}, "build_loader"),
         ((Plain,), {"build_optimizer": property(lambda self: None)}, "build_optimizer"),
-        ((Plain,), {"fit": True, "__annotations__": {"fit": bool}}, "fit"),
+        ((Plain,), {"__annotations__": {"fit": bool}}, "fit"),
         ((Plain,), {"site_folds": 5, "__annotations__": {"site_folds": int}}, "site_folds"),
         ((Plain, Helpers), {}, "fit"),
     ],

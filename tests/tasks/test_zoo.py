@@ -281,9 +281,6 @@ class Tabled(Zoo):
     build_optimizer: str = "mine"
     table = property(lambda self: TensorDataset(INPUTS, LABELS))
 
-    def fit(self):
-        raise AssertionError
-
     def load(self, split):
         return umbel.Data(self.table)
 

@@ -22,10 +22,13 @@ def overridden_hooks(kind: type[Task]) -> frozenset[str]:
     Raises:
         UsageError: The class has an unrelated member with the name of such a hook, or a key that a property hides.
     """
-    for key in kind.model_fields:
-        if key in _HOOKS or isinstance(inspect.getattr_static(kind, key, None), property):
+    for key, field in kind.model_fields.items():
+        # A key may share a hook's name, since stored runs hold keys.
+        # But pydantic makes the hook its default if it has none.
+        inherits_hook = key in _HOOKS and field.default is getattr(TrainingHooks, key)
+        if inherits_hook or isinstance(inspect.getattr_static(kind, key, None), property):
             raise UsageError(
-                f"{kind.__name__} has a key named {key}, which is also the name of a member of umbel.Task. Rename it.",
+                f"{kind.__name__}'s key {key} has the name of a member of umbel.Task, which hides it. Rename the key.",
                 code="hook-name-clash",
             )
     if not issubclass(kind, ScriptTask):  # whose subclasses mean these names as hooks, whatever their arguments
