@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, simulate
 from tests.support.tasks import Blobs, Tied
 
@@ -83,7 +84,7 @@ class Misspelt(Blobs):
     [
         ("task.name", Float, "Float.loss must return the batch's mean"),
         ("task.name", Unreduced, "Unreduced.loss must return the batch's mean"),
-        ("task.name", Nameless, "Nameless.score must return named figures"),
+        ("task.name", Nameless, "Nameless.score"),
         ("task.name", Remembering, "can't set self.mean.*cached_property"),
         ("task.name", Lost, "no-such.csv.*task.path"),
         ("uplink.codec", Unencoded, "Unencoded.encode must return bytes"),
@@ -118,7 +119,7 @@ def test_a_bug_shows_once_however_many_sites_meet_it(caplog):
 
 def test_a_run_that_failed_at_once_gives_way_unless_it_spent_privacy():
     for folder, privacy in (("plain", {}), ("private", PROVIDER_DP)):
-        with pytest.raises(umbel.UsageError, match="named figures"):
+        with raises("unnamed-metrics", "Nameless.score"):
             simulate(privacy | {"task.name": Nameless}, out=folder)
     assert len(simulate(out="plain").metrics) == 3
     for folder in ("plain", "private"):
@@ -141,6 +142,7 @@ def test_the_docs_way_to_load_an_export_gives_the_runs_scores():
 def test_a_task_in_a_script_is_refused_before_other_processes_start():
     script = f"""
 import umbel
+from tests.support.errors import raises
 from tests.support.tasks import Blobs
 class Mine(Blobs): pass
 for run, more in ((umbel.demo, {{}}), (umbel.simulate, {{"simulation.engine": "ray"}})):

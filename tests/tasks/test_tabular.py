@@ -18,7 +18,7 @@ from tests.support.runs import EXAMPLE_DP
 from tests.support.tables import experiment, study, survival_study, train, write_table
 from umbel.experiment import load_experiment
 from umbel.tasks.context import build_task
-from umbel.tasks.tabular.survival import concordance
+from umbel.tasks.tabular.survival import survival_scores
 
 DESCENT = {"rounds": 1, "train.steps": 1, "train.batch_size": 10**6, "task.test_share": 0, "evaluate.central": False}
 POOLED = DESCENT | {"clients.count": 1, "train.steps": 800, "train.lr": 1.0}
@@ -63,7 +63,8 @@ def test_cox_is_stratified_by_site_and_takes_ties_as_efron_does(stratified):
 def test_concordance_is_harrells():
     frame = survival_study()
     expected = concordance_index(frame.time, -frame.age, frame.status)
-    assert concordance(*(frame[name].to_numpy(float) for name in ("age", "time", "status"))) == pytest.approx(expected)
+    found = survival_scores(*(frame[name].to_numpy(float, copy=True) for name in ("age", "time", "status")))
+    assert found["c_index"] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("changes", [{}, {"task.target": "smoker"}], ids=["two classes", "three"])

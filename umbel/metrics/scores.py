@@ -1,66 +1,179 @@
-"""A classifier's metrics, with what an interval and an AUROC over all sites need."""
+"""The result of an evaluation, the sums that a site sends for it, and the metrics of many sites' sums."""
 
+import logging
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+from urllib.parse import unquote
 
 import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
 from umbel.data.tables.cells import Cells
+from umbel.metrics.classification import Predictions, pooled_classification
+from umbel.metrics.terms import (
+    EXAMPLES,
+    IMPOSSIBLE,
+    OWN,
+    Array,
+    Arrays,
+    Found,
+    Sums,
+    Terms,
+    as_arrays,
+    estimates,
+    example_count,
+    in_ascii,
+    mean_terms,
+)
 
-Histograms = list[tuple[Cells, Cells]]  # for each class, its scores on the other classes' examples and on its own
-_CALIBRATION_BINS = 10
-_MOST_CELLS = 1000  # of all the classes together
+if TYPE_CHECKING:
+    from umbel.tasks.scoring import Scoring
+
+logger = logging.getLogger(__name__)
+
+SPREAD = "spread/"
+CLUSTERS = "patients"
+SHARES = ("accuracy", "auroc", "f1", "sensitivity", "specificity", "c_index", "c_index_within_sites", "exact_match")
+_OF_PAIRS = ("auroc", "c_index_within_sites")
+_CLASSIFIER_ORDER = ("loss", "accuracy", "auroc", "f1", "sensitivity", "specificity", "brier", "calibration_error")
 
 
 class Scores(dict[str, float]):
-    """Metrics that keep the predictions behind them. `Task.evaluate` may return one in place of a dict."""
+    """The metrics of one evaluation by name, with the terms from which they can be pooled with other sites' metrics.
+
+    An undefined metric is NaN, and `causes` has the reason under the metric's name.
+
+    Args:
+        found: Each metric's value, or in its place the reason why it is undefined.
+        terms: What each example adds to the metrics' sums. Without them the metrics can't be pooled.
+        outcomes: Each example's class, or whether it had the event. A real site reveals no metric of a rare outcome.
+    """
 
     def __init__(
-        self,
-        compute: Callable[..., Mapping[str, float | str]],
-        *columns: NDArray[Any],
-        outcomes: NDArray[Any] | None = None,
+        self, found: Mapping[str, float | str], terms: Terms | None = None, *, outcomes: Array | None = None
     ) -> None:
-        """`compute` takes the `columns`, with a row for each example. For an undefined metric it gives the cause.
-
-        `outcomes` has each example's class, or whether it had the event. A real site tells no score of a rare one.
-        """
-        found = compute(*columns)
         super().__init__({name: math.nan if isinstance(value, str) else value for name, value in found.items()})
         self.causes = {name: value for name, value in found.items() if isinstance(value, str)}
-        self._compute = compute
-        self.columns = columns
         self.outcomes = outcomes
+        self._terms = terms
+        self._as_computed = dict(self)
 
-    def of(self, rows: NDArray[np.int64]) -> "Scores":
-        """Return the metrics of some of the examples."""
-        return Scores(self._compute, *(column[rows] for column in self.columns))
+    @property
+    def terms(self) -> Terms | None:
+        """The terms of the sums, or None if a task has since replaced or removed a metric that they stand for."""
+        for name, value in self._as_computed.items():
+            if name not in self or not (self[name] == value or math.isnan(value)):
+                return None
+        return self._terms
 
-    def patients_or_rows(self, patients: NDArray[np.int64] | None) -> NDArray[np.int64]:
-        """Return `patients`, which has one for each example, unless the task has made other rows of the examples."""
-        rows = len(self.columns[0])
+    def patients_or_rows(self, patients: Array | None) -> Array:
+        """Return the patient of each entry of `outcomes`, given the patient of each example.
+
+        A task may predict several things for an example, such as its pixels. Each then counts as a patient of its own.
+        """
+        if self.outcomes is None:
+            return np.zeros(0, np.int64) if patients is None else patients
+        rows = len(self.outcomes)
         return patients if patients is not None and len(patients) == rows else np.arange(rows)
 
-    def histograms(self, least: int, patients: NDArray[np.int64] | None = None) -> Histograms | None:
+    def sums(self) -> Sums:
+        """Return the sums that the server adds over the sites and gives to `pooled_metrics`. There may be none."""
+        if (terms := self.terms) is None:
+            return {}
+        return {name: torch.from_numpy(np.asarray(total)) for name, total in terms.sums().items()}
+
+    def spread_sums(self, pooled: Sums, patients: Array) -> Sums:
+        """Return this site's sums for `pooled_intervals`, which say how much the metrics vary between patients.
+
+        A patient's influence on a metric is how far the patient's examples move the pooled value, times the number of
+        pooled examples. For each metric this returns the sums of the influences and of their squares, and for an AUROC
+        or a C-index also of their fourth powers. All are finite, with the names and shapes of `spread_shapes(pooled)`.
+
+        Args:
+            pooled: All the sites' `sums`, added up.
+            patients: A number for each example, which is the same for all the examples of one patient.
+        """
+        spreads = {name: torch.zeros(shape, dtype=torch.float64) for name, shape in spread_shapes(pooled).items()}
+        if (terms := self.terms) is None:
+            return spreads
+        with np.errstate(all="ignore"):
+            clusters, influences = terms.influences(as_arrays(pooled), patients)
+            names, clusters = np.unique(clusters, return_inverse=True)
+            for name, rows in influences.items():
+                if (key := SPREAD + in_ascii(name)) in spreads:
+                    by_cluster = np.bincount(clusters, rows) * float(example_count(pooled))
+                    powers = np.array([(by_cluster**power).sum() for power in (1, 2, 4)[: len(spreads[key])]])
+                    if np.isfinite(powers).all():
+                        spreads[key] = torch.from_numpy(powers)
+        spreads[CLUSTERS] += len(names)
+        spreads[EXAMPLES] += int(terms.sizes.sum())
+        return spreads
+
+    def histograms(self, least: int, patients: Array | None = None) -> list[tuple[Cells, Cells]] | None:
         """Return a classifier's scores in cells of at least `least` patients, or None if this is no classifier."""
-        if self._compute is not _classification:
+        if not isinstance(terms := self._terms, Predictions):
             return None
-        probabilities, labels = self.columns
-        classes = _judged(probabilities)
-        most = max(20, _MOST_CELLS // len(classes) // 2)
-        return _histograms(_log_odds(probabilities), labels, self.patients_or_rows(patients), least, most)
+        patients = self.patients_or_rows(patients)
+        log_odds = terms._log_odds()
+        most = max(20, 500 // log_odds.shape[1])
+
+        def cells(scores: Array, rows: Array) -> Cells:
+            return Cells.of(scores[rows], patients=patients[rows], least=least, most=most, with_spreads=True)
+
+        pairs = zip(log_odds.T, terms._is_own().T, strict=True)
+        return [(cells(scores, ~is_own), cells(scores, is_own)) for scores, is_own in pairs]
+
+
+def summed_auroc(sites: Iterable[list[tuple[Cells, Cells]]]) -> float:
+    """Return the AUROC over all the sites' examples together, or NaN if it is undefined."""
+    areas = []
+    for parts in zip(*sites, strict=True):
+        others, own = (Cells.summed(cells.spread_out() for cells in side) for side in zip(*parts, strict=True))
+        if others.counts and own.counts:
+            below = np.cumsum([0, *others.counts])
+            lower, not_higher = (below[np.searchsorted(others.values, own.values, side)] for side in ("left", "right"))
+            areas.append(float((lower + not_higher) / 2 @ own.counts) / others.total / own.total)
+    return sum(areas) / len(areas) if areas else math.nan
+
+
+def as_scores(result: Mapping[str, float]) -> Scores:
+    """Return what a task's `evaluate` gave as `Scores`. Those made of a plain mapping have no sums."""
+    return result if isinstance(result, Scores) else Scores({name: float(value) for name, value in result.items()})
+
+
+def scores_of(columns: Arrays, *, outcomes: Array | None = None) -> Scores:
+    """Return the metrics of the sums that `columns` holds the terms of, with a row for each example. See terms.py."""
+    terms = Terms(columns)
+    return Scores({name: each.value for name, each in estimates(terms.sums()).items()}, terms, outcomes=outcomes)
+
+
+def token_losses(logits: Tensor, targets: Tensor, is_predicted: Tensor) -> Array:
+    """Return for each sequence of a batch its summed cross entropy and its number of predicted tokens.
+
+    Args:
+        logits: A row for each predicted token of the batch, in order.
+        targets: The right token for each of those rows.
+        is_predicted: A mask with a row for each sequence, which says where those tokens are.
+    """
+    losses = cross_entropy(logits.detach().float(), targets, reduction="none")
+    totals = losses.new_zeros(is_predicted.shape).masked_scatter_(is_predicted, losses).sum(1)
+    return mean_terms(totals.numpy(force=True), is_predicted.sum(1).numpy(force=True))
 
 
 def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
-    """Return `loss`, `accuracy`, `auroc`, `f1`, `calibration_error`, `sensitivity` and `specificity`.
+    """Return a classifier's usual metrics, in a form that Umbel can pool over the sites and give intervals for.
 
-    The last two are for two classes only. `logits` has a row for each example and a column for each class, or one
-    column with the log odds of class 1. With more than two classes, `auroc` and `f1` are means over the classes. Return
-    the result from `Task.evaluate` as it is, and the sites' AUROCs are combined through their histograms.
+    They are `loss`, `accuracy`, `auroc`, `f1`, `brier` and `calibration_error`. Two classes also get `sensitivity`,
+    `specificity`, `calibration_intercept` and `calibration_slope`. With more classes, `auroc` and `f1` are means over
+    the classes. Return the result itself from `Task.evaluate`, since a copy in a plain dict can't be pooled.
+
+    Args:
+        logits: A row for each example, with a column for each class or one column with the log odds of class 1.
+        labels: Each example's true class, counted from 0.
 
     Example:
         def evaluate(self, model, batches):
@@ -72,73 +185,62 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
         logits = logits * logits.new_tensor([0, 1])
     classes = labels.reshape(-1).long().numpy(force=True)
     if len(classes) != len(logits) or not 0 <= classes.min() <= classes.max() < logits.shape[1]:
-        raise UsageError(f"classification_metrics needs one label from 0 to {logits.shape[1] - 1} for each example.")
-    return Scores(_classification, logits.log_softmax(1).numpy(force=True), classes, outcomes=classes)
+        raise UsageError(
+            f"classification_metrics needs one label from 0 to {logits.shape[1] - 1} for each example.",
+            code="labels-out-of-range",
+        )
+    predictions = Predictions(logits.log_softmax(1).numpy(force=True), classes)
+    return Scores(_in_classifier_order(predictions.metrics()), predictions, outcomes=classes)
 
 
-def summed_auroc(sites: Iterable[Histograms]) -> float:
-    """Return the AUROC over all the sites' examples together, or NaN if it is undefined."""
-    classes = [
-        tuple(Cells.summed(cells.spread_out() for cells in side) for side in zip(*parts, strict=True))
-        for parts in zip(*sites, strict=True)
-    ]
-    return _mean_auroc(classes)
+def pooled_metrics(task: "Scoring", sums: Sums) -> Scores:
+    """Return the metrics of all the examples behind `sums`, as one evaluation of those examples would give them.
+
+    A metric that doesn't add up is left out. Impossible sums make metrics undefined, and raise nothing.
+
+    Args:
+        task: The task that was evaluated, which finishes any sums that it has declared itself.
+        sums: The sites' `Scores.sums()`, added up by name.
+    """
+    found = finished(sums)
+    if own := {unquote(name.removeprefix(OWN)): total.clone() for name, total in sums.items() if name.startswith(OWN)}:
+        try:
+            found |= {name: _finite(float(value)) for name, value in task.metrics_from_sums(own).items()}
+        except Exception as error:  # a faulty site's sums must not end the run
+            logger.warning(
+                f"{type(task).__name__}.metrics_from_sums fails on the sites' sums, so its metrics are left out: "
+                f"{type(error).__name__}",
+                extra={"code": "own-sums-fail"},
+            )
+    return Scores(found if example_count(sums) else dict.fromkeys(found, "no site has sent sums of any example"))
 
 
-def _log_odds(scores: NDArray[Any]) -> NDArray[Any]:
-    """Turn logarithms of probabilities into log odds, which have the same order and are nearer to a normal curve."""
-    scores = np.clip(scores, -700, -1e-300)
-    return scores - np.log(-np.expm1(scores))
+def spread_shapes(pooled: Sums) -> dict[str, tuple[int, ...]]:
+    """Return the names and shapes of the float64 sums that `Scores.spread_sums(pooled, ...)` gives at every site."""
+    names = [in_ascii(name) for name in finished(pooled) if name != "calibration_error"]  # which is biased upwards
+    return {EXAMPLES: (), CLUSTERS: ()} | {SPREAD + name: (3 if name in _OF_PAIRS else 2,) for name in names if name}
 
 
-def _judged(scores: NDArray[Any]) -> Sequence[int]:
-    return [1] if scores.shape[1] == 2 else range(scores.shape[1])
+def finished(sums: Sums) -> Found:
+    """Return the metrics that the names of `sums` describe, which are all but those of a task's own sums."""
+    arrays = as_arrays(sums)
+    with np.errstate(all="ignore"):
+        found: Found = {name: each.value for name, each in estimates(arrays).items()}
+        if ranked := pooled_classification(arrays):
+            found = _in_classifier_order(found | ranked)
+    if any(name.startswith("classification/") for name in sums):
+        # Only here is a share known to lie within 0 and 1. A user's own `accuracy` may be in per cent.
+        found |= {name: IMPOSSIBLE for name in SHARES if _is_outside_0_to_1(found.get(name, 0.0))}
+    return {name: _finite(value) for name, value in found.items()}
 
 
-def _histograms(
-    scores: NDArray[Any], labels: NDArray[Any], patients: NDArray[np.int64], least: int, most: int | None
-) -> Histograms:
-    finite = np.nan_to_num(scores, nan=0.0, neginf=-1e30)
-
-    def cells(rows: NDArray[np.bool_], column: int) -> Cells:
-        return Cells.of(finite[rows, column], patients=patients[rows], least=least, most=most, with_spreads=True)
-
-    return [(cells(labels != each, each), cells(labels == each, each)) for each in _judged(scores)]
+def _is_outside_0_to_1(value: float | str) -> bool:
+    return not isinstance(value, str) and not -1e-9 <= value <= 1 + 1e-9
 
 
-def _mean_auroc(classes: Iterable[Sequence[Cells]]) -> float:
-    areas = []
-    for others, own in classes:
-        if others.counts and own.counts:
-            below = np.cumsum([0, *others.counts])
-            lower, not_higher = (below[np.searchsorted(others.values, own.values, side)] for side in ("left", "right"))
-            areas.append(float((lower + not_higher) / 2 @ own.counts) / others.total / own.total)
-    return sum(areas) / len(areas) if areas else math.nan
+def _finite(value: float | str) -> float | str:
+    return value if isinstance(value, str) or math.isfinite(value) else "the task gave no finite number"
 
 
-def _classification(scores: NDArray[Any], labels: NDArray[Any]) -> dict[str, float | str]:
-    """`scores` are the logarithms of the probabilities."""
-    count = scores.shape[1]
-    guesses = scores.argmax(1)
-    right = guesses == labels
-    hits = np.bincount(labels[right], minlength=count)
-    actual = np.bincount(labels, minlength=count)
-    either = actual + np.bincount(guesses, minlength=count)
-    f1 = [2 * hits[each] / either[each] for each in _judged(scores) if either[each]]
-    found: dict[str, float | str] = {
-        "loss": float(-scores[np.arange(len(labels)), labels].mean()),
-        "accuracy": float(right.mean()),
-    }
-    if np.isnan(scores).any():
-        found["auroc"] = "the model's outputs are not finite"
-    else:
-        area = _mean_auroc(_histograms(scores, labels, np.arange(len(labels)), 1, None))
-        found["auroc"] = "the examples are all of one class" if math.isnan(area) else area
-    found["f1"] = float(np.mean(f1)) if f1 else "no example is positive, or is predicted to be"
-    if count == 2:
-        found["sensitivity"] = float(hits[1] / actual[1]) if actual[1] else "no example is positive"
-        found["specificity"] = float(hits[0] / actual[0]) if actual[0] else "no example is negative"
-    chances, outcomes = (np.exp(scores[:, 1]), labels) if count == 2 else (np.exp(scores.max(1)), right)
-    bins = np.minimum(np.nan_to_num(chances) * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-    found["calibration_error"] = float(np.abs(np.bincount(bins, chances - outcomes)).sum() / len(labels))
-    return found
+def _in_classifier_order(found: Found) -> Found:
+    return {name: found[name] for name in _CLASSIFIER_ORDER if name in found} | found

@@ -28,15 +28,22 @@ def model_card(
     site: str | None = None,
     reader: str | None = None,
 ) -> str:
-    """Return the card of the model of that round, or of `site`'s own. It holds only what the run has published.
+    """Return the Markdown model card of one of a run's models. The card holds only what the run has published.
 
-    The card that goes to the site `reader` has that site's own results and the totals, and no other site's.
+    Args:
+        run: The run that trained the model.
+        config: That run's settings.
+        task: That run's task.
+        number_of_round: The round after which the model was saved, if that is known.
+        site: The site whose personal model this is, if it is not the global model.
+        reader: The site that gets the card, which then shows that site's results and the totals, and no other site's.
     """
     status = run.status()
     settings = _settings(config, task)
     whose = f"The model of round {number_of_round}" if number_of_round else "A site's own model"
     whose = f"{site}'s own model" if site else whose
     trained = f" {_trained_at(run, config, number_of_round)}" if status else ""
+    positive = task.positive_class_name()
     parts = [
         f"# Model card: {markdown_text(config.task.name)}",
         markdown_text(f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}"),
@@ -47,26 +54,22 @@ def model_card(
         "## Method",
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(_METHOD)]),
         "## Results",
-        *(
-            [markdown_text(f"The positive class is {task.positive_class_name()}.")]
-            if task.positive_class_name()
-            else []
-        ),
+        markdown_text(f"The positive class is {positive}.") if positive else "",
         *_results(run, None if site else number_of_round, reader),
         "## Privacy guarantee",
         *map(
             markdown_text,
             status.get("guarantee") or ["None holds for a model that a site has trained on its own data."],
         ),
-        *(["This site's own model was trained without noise, and is outside that guarantee."] if site else []),
+        "This site's own model was trained without noise, and is outside that guarantee." if site else "",
         "## Versions",
         f"Written by Umbel {version('umbel')}, with PyTorch {version('torch')} and Flower {version('flwr')}.",
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> str:
-    """Say how many sites' updates are in the model."""
+    """Return a sentence that says how many sites have sent updates that are in the model."""
     kind = run.status().get("sites", "simulated")
     if "sample" not in privacy_of(config).published:
         return f"It was trained at a secret sample of {config.clients.count} {kind} site(s)."
@@ -88,6 +91,7 @@ def _settings(config: Config, task: Task) -> dict[str, object]:
 
 
 def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
+    """Return the text of the model card's section on how a table's columns become the model's inputs."""
     if not isinstance(task, TableTask):
         return "The task's own, with the settings above."
     rows = [
@@ -105,6 +109,7 @@ def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
 
 
 def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[str]:
+    """Return the paragraphs and tables of the model card's section on that round's metrics."""
     line = next((line for line in run.metrics() if line["round"] == number_of_round), {})
     results = run.site_results()
     by_site = bool(results) and results["round"] == number_of_round

@@ -15,47 +15,70 @@ _SUMMARIES = {
 
 
 def site_table(results: Mapping[str, Any], names: list[str] | None = None) -> Table:
-    """Return a row for each site, and then the labelled summaries. `names` picks among the metrics."""
+    """Return a header and rows: one for each site, then the pooled metrics, the sites' means and the worst site.
+
+    Args:
+        results: The contents of sites.json.
+        names: The metrics to show. By default, all.
+    """
     summary = results["summary"]
-    names = [name for name in summary if names is None or name in names]
-    rows = [
-        [
-            site,
-            "" if own.get("n") is None else str(own["n"]),
-            *(_cell(own.get("metrics", {}).get(name)) for name in names),
-        ]
-        for site, own in results["sites"].items()
-    ]
+    pooled = _pooled(results)
+    names = [name for name in summary | pooled["metrics"] if names is None or name in names]
+    summaries = [summary.get(name, {}) for name in names]
+    rows = [_row(site, own, names) for site, own in results["sites"].items()]
+    if any(name in pooled["metrics"] for name in names):
+        rows.append(_row(_SUMMARIES["overall"], pooled, names))
     for key, label in _SUMMARIES.items():
-        if any(key in summary[name] for name in names):
-            rows.append([label, "", *(number(summary[name].get(key)) for name in names)])
-    worst = [
-        f"{number(own['worst'])} at {own['worst_site']}" if "worst" in (own := summary[name]) else "" for name in names
-    ]
+        if key != "overall" and any(key in each for each in summaries):
+            rows.append([label, "", *(number(each.get(key)) for each in summaries)])
+    worst = [f"{number(each['worst'])} at {each['worst_site']}" if "worst" in each else "" for each in summaries]
     if any(worst):
         rows.append(["worst site", "", *worst])
     return ["Site", "n", *(name.replace("_", " ") for name in names)], rows
 
 
+def _pooled(results: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the metrics of all examples together. A file with no `overall` key has at most their values."""
+    values = {name: {"value": own["overall"]} for name, own in results["summary"].items() if "overall" in own}
+    return results.get("overall") or {"metrics": values}
+
+
+def _row(label: str, scored: Mapping[str, Any], names: list[str]) -> list[str]:
+    count = "" if scored.get("n") is None else str(scored["n"])
+    return [label, count, *(_cell(scored.get("metrics", {}).get(name)) for name in names)]
+
+
 def as_seen_by(results: Mapping[str, Any], site: str) -> dict[str, Any]:
-    """Return the results that one site may be given: its own, and the totals with no other site's name or number."""
-    others = [own for name, own in results["sites"].items() if name != site]
-    return {
+    """Return the part of sites.json that `site` may read: its own results and the totals, and no other site's name."""
+    covered = _pooled(results).get("sites", ())
+    others = {name: own for name, own in results["sites"].items() if name != site}
+    seen = {
         "round": results["round"],
         "sites": {name: own for name, own in results["sites"].items() if name == site},
         "summary": {
             name: {key: own[key] for key in _SUMMARIES if key in own} for name, own in results["summary"].items()
         },
         "unheard": results["unheard"],
-        "unscored": sum("metrics" not in own for own in others),
+        "unscored": sum("metrics" not in own and name not in covered for name, own in others.items()),
     }
+    if overall := results.get("overall"):
+        seen["overall"] = {
+            **overall,
+            "sites": [name for name in covered if name == site],
+            "other_sites": sum(name != site for name in covered),
+            "other_sites_missing": len(others.keys() - set(covered)),
+        }
+    return seen
 
 
 def site_notes(results: Mapping[str, Any]) -> list[str]:
-    """Return a sentence for each thing that the table lacks."""
-    notes = []
+    """Return a sentence for each site or metric that `site_table` lacks, with the reason."""
+    notes = _pooled_notes(results)
+    covered = _pooled(results).get("sites", ())
     for site, own in results["sites"].items():
-        if "note" in own:
+        if "note" in own and site in covered:
+            notes.append(f"{site} is in the totals, and has no scores of its own here: {own['note']}.")
+        elif "note" in own:
             notes.append(f"{site} gave no scores: {own['note']}.")
         for name, each in own.get("metrics", {}).items():
             if "undefined" in each:
@@ -72,20 +95,43 @@ def site_notes(results: Mapping[str, Any]) -> list[str]:
     return notes
 
 
+def _pooled_notes(results: Mapping[str, Any]) -> list[str]:
+    """Return sentences on which sites the pooled metrics cover, if not all, and on those that are undefined."""
+    if not (overall := results.get("overall")):
+        return []
+    notes = []
+    if results["sites"].keys() - set(overall["sites"]) or results["unheard"] or overall.get("other_sites_missing"):
+        covered = list(overall["sites"][:_FEW_SITES])
+        if unnamed := len(overall["sites"]) - len(covered) + overall.get("other_sites", 0):
+            covered.append(f"{unnamed} other site(s)")
+        notes.append(
+            f'The row "{_SUMMARIES["overall"]}" covers only the patients of {", ".join(covered) or "no site"}.'
+        )
+    for name, each in overall["metrics"].items():
+        if "undefined" in each:
+            notes.append(f"{name} is undefined for all examples together: {each['undefined']}.")
+    return notes
+
+
 def site_section(results: Mapping[str, Any]) -> str:
+    """Return the HTML of a report's section on each site's results. With many sites, their rows are folded away."""
     if not results:
         return ""
     header, rows = site_table(results)
     count = len(results["sites"])
     lead = f"The model of round {results['round']} on each site's own test examples, with 95% intervals."
-    notes = "".join(tag("p", note) for note in site_notes(results)[:_FEW_SITES])
+    notes = [tag("p", note) for note in site_notes(results)[:_FEW_SITES]]
     if count <= _FEW_SITES:
-        return tag("h2", "Each site's results") + tag("p", lead) + table(header, rows) + notes
-    inner = table(header, rows[count:]) + folded(f"{count} sites", table(header, rows[:count]) + notes)
+        inner = table(header, rows) + "".join(notes)
+    else:
+        shown = len(_pooled_notes(results))
+        inner = table(header, rows[count:]) + "".join(notes[:shown])
+        inner += folded(f"{count} sites", table(header, rows[:count]) + "".join(notes[shown:]))
     return tag("h2", "Each site's results") + tag("p", lead) + inner
 
 
 def number(value: float | None) -> str:
+    """Return a metric's value as text for a table, with three decimals or four significant digits."""
     if value is None:
         return ""
     return f"{value:.3f}" if 0.01 <= abs(value) < 10 or not value else f"{value:.4g}"
@@ -94,5 +140,5 @@ def number(value: float | None) -> str:
 def _cell(metric: Mapping[str, Any] | None) -> str:
     if metric is None or metric["value"] is None:
         return "undefined" if metric else ""
-    interval = f" ({number(metric['low'])} to {number(metric['high'])})" if "low" in metric else ""
+    interval = f" ({number(metric['low'])} to {number(metric['high'])})" if metric.get("low") is not None else ""
     return number(metric["value"]) + interval

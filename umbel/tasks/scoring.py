@@ -1,44 +1,157 @@
-"""The part of the task interface that scores a model."""
+"""The part of the task interface that defines a model's loss and metrics."""
 
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from umbel.common.config.catalog import Plugin
 from umbel.common.errors import UsageError
+from umbel.metrics.scores import Scores
+from umbel.metrics.terms import LONGEST_NAME, OWN, Arrays, Sums, Terms, in_ascii
+
+_MOST_OWN_NUMBERS = 50_000
 
 
 class Scoring(Plugin):
     """The methods and attributes with which a `Task` defines its loss and its metrics."""
 
+    # The metric that picks the best model.
     headline: ClassVar[str] = "loss"
-    costs: ClassVar[frozenset[str]] = frozenset({"loss", "error", "mae", "mse", "rmse", "perplexity"})
+    # The metrics of which less is better. Of every other metric, more is better.
+    costs: ClassVar[frozenset[str]] = frozenset({"loss", "error", "mae", "mse", "rmse", "perplexity", "brier"})
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Any) -> Tensor | Mapping[str, Tensor]:
-        """Return the batch's mean loss, or a mapping that holds it as "loss" beside parts of it to log."""
+        """Return the mean loss of a batch, which training minimises.
+
+        To log parts of the loss too, return a mapping that has them beside the whole, which is named "loss".
+
+        Args:
+            model: The model to apply.
+            batch: What the task's `batch` method returned, on the model's device.
+        """
 
     def score(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
-        """Return the metrics of a batch, each a mean over its examples."""
+        """Return the evaluation metrics of a batch by name, each a mean over its examples. By default, the loss.
+
+        Args:
+            model: The model to evaluate.
+            batch: What the task's `batch` method returned, on the model's device.
+        """
         loss = self.loss(model, batch)
         return {"loss": loss} if isinstance(loss, Tensor) else loss
 
+    def metric_sums(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
+        """Return named sums over a batch, for metrics that are no means, such as precision. By default, none.
+
+        Umbel adds them over the batches and the sites, and gives the totals to `metrics_from_sums`. A sum may be a
+        number or a tensor. Its shape, and whether it is an integer, must be the same for every batch at every site.
+
+        Args:
+            model: The model to evaluate.
+            batch: What the task's `batch` method returned, on the model's device.
+
+        Example:
+            def metric_sums(self, model, batch):
+                flagged = model(batch[0]).argmax(1) == 1
+                return {"flagged": flagged.sum(), "hits": (flagged & (batch[1] == 1)).sum()}
+        """
+        return {}
+
+    def metrics_from_sums(self, sums: Mapping[str, Tensor]) -> Mapping[str, Tensor | float]:
+        """Return metrics by name from the totals of `metric_sums`, with NaN for a metric that is undefined.
+
+        This method also runs at a server that has no data, so it must read none.
+
+        Args:
+            sums: The totals, as int64 or float64 tensors on the CPU.
+
+        Example:
+            def metrics_from_sums(self, sums):
+                return {"precision": sums["hits"] / sums["flagged"]}
+        """
+        raise UsageError(
+            f"{type(self).__name__} has metric_sums and no metrics_from_sums method. Write it.", code="unfinished-sums"
+        )
+
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Return the metrics over (batch, size) pairs. Write this in place of `score` if they aren't plain means."""
-        totals: dict[str, float] = defaultdict(float)
-        count = 0
+        """Return the metrics of all the batches together: the means of `score`, and those of `metrics_from_sums`.
+
+        Override this for a metric that needs all the predictions at once. Umbel can't pool a plain dict over the sites,
+        so it then reports the mean of the sites' values, as `mean_NAME`. `umbel.classification_metrics` can be pooled.
+
+        Args:
+            model: The model to evaluate, already in evaluation mode and with gradients off.
+            batches: Pairs of a batch and its number of examples.
+        """
+        totals: dict[str, dict[int, float]] = defaultdict(dict)  # by metric, and then by the batch's number
+        sizes: list[int] = []
+        own: Sums = {}
         for batch, size in batches:
-            count += size
-            if not isinstance(metrics := self.score(model, batch), Mapping):
-                raise UsageError(f'{type(self).__name__}.score must return named figures, as in {{"loss": value}}.')
-            for name, value in metrics.items():
-                totals[name] += float(value) * size
-        return {name: total / count for name, total in totals.items()}
+            for name, value in self._named("score", self.score(model, batch)).items():
+                totals[name][len(sizes)] = float(value) * size
+            sizes.append(size)
+            for name, value in self._named("metric_sums", self.metric_sums(model, batch)).items():
+                own[name] = self._added(name, own.get(name), value)
+        found = {name: sum(by_batch.values()) / sum(sizes) for name, by_batch in totals.items()}
+        if own:
+            if sum(total.numel() for total in own.values()) > _MOST_OWN_NUMBERS or not all(map(in_ascii, own)):
+                raise UsageError(
+                    f"{type(self).__name__}.metric_sums may give {_MOST_OWN_NUMBERS:,} numbers in all, under names of "
+                    f"1 to {LONGEST_NAME} characters. Give fewer, or shorter names.",
+                    code="sums-too-large",
+                )
+            copies = {name: total.clone() for name, total in own.items()}
+            for name, value in self._named("metrics_from_sums", self.metrics_from_sums(copies)).items():
+                found[name] = float(value)
+                totals.pop(name, None)
+        return Scores(found, _BatchTerms(totals, sizes, own))
+
+    def _named(self, method: str, result: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Return the result of one of the user's methods, after checking that it is a mapping."""
+        if not isinstance(result, Mapping):
+            raise UsageError(
+                f'{type(self).__name__}.{method} must return named metrics, as in {{"loss": value}}.',
+                code="unnamed-metrics",
+            )
+        return result
+
+    def _added(self, name: str, total: Tensor | None, value: Tensor | float) -> Tensor:
+        """Return one of the task's own sums with a batch's value added, in 64 bits on the CPU."""
+        term = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
+        term = term.to(torch.float64 if term.is_floating_point() else torch.int64, copy=True)
+        if total is None:
+            return term
+        if (term.shape, term.dtype) != (total.shape, total.dtype):
+            raise UsageError(
+                f"{type(self).__name__}.metric_sums gives {name!r} another shape or type for one batch than for "
+                "another. Sum over the batch's examples, and give `bincount` a minlength.",
+                code="uneven-sums",
+            )
+        return total + term
+
+
+class _BatchTerms(Terms):
+    """The terms of the default `evaluate`: a row for each batch, and beside those the totals of the task's own sums."""
+
+    def __init__(self, totals: Mapping[str, Mapping[int, float]], sizes: list[int], own: Sums) -> None:
+        columns = {
+            f"mean/{in_ascii(name)}": np.array([(by_batch.get(at, 0.0), size) for at, size in enumerate(sizes)])
+            for name, by_batch in totals.items()
+            if in_ascii(name)
+        }
+        super().__init__(columns, np.array(sizes, np.int64))
+        self._own = own
+
+    def sums(self) -> Arrays:
+        return super().sums() | {OWN + in_ascii(name): total.numpy().copy() for name, total in self._own.items()}
 
 
 def direction(task: Scoring, figure: str) -> int:
-    """Return 1 if more of the metric is better, and -1 if less is. Its name may have a prefix, as in `val_loss`."""
+    """Return 1 if more of the metric `figure` is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
     return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1

@@ -1,7 +1,6 @@
-"""The `causal-lm` task."""
+"""The `causal-lm` task: fine-tuning a pretrained language model to predict the next token."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
@@ -19,6 +18,8 @@ from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_seed, seeded_globals
 from umbel.data.tables.lines import write_json_lines
 from umbel.data.texts import Text, read_texts, text_lines
+from umbel.metrics.scores import scores_of, token_losses
+from umbel.metrics.terms import mean_terms
 from umbel.tasks import lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.causal_lm.windows import IGNORED, Encoder, Tokens, windows
@@ -26,7 +27,7 @@ from umbel.tasks.pretrained import from_pretrained, pretrained_model
 
 logger = logging.getLogger(__name__)
 
-_SCORES_AT_ONCE = 1 << 25
+_LOGITS_AT_ONCE = 1 << 25
 
 Batch = tuple[Tensor, Tensor]  # the inputs and the targets
 
@@ -71,7 +72,7 @@ class CausalLmTask(Task):
     def build_model(self) -> nn.Module:
         if self.tokens > self._positions:
             raise UsageError(f"task.tokens = {self.tokens}, and the model reads at most {self._positions}. Lower it.")
-        model = pretrained_model("AutoModelForCausalLM", self._source, **self._named, dtype=self.dtype)
+        model = pretrained_model("AutoModelForCausalLM", self._source, **self._loading_hints, dtype=self.dtype)
         if _sees_ahead(model):
             raise UsageError(f"task.pretrained: {self._source} sees the tokens that it should predict, as BERT does.")
         if self.checkpointing:
@@ -104,7 +105,7 @@ class CausalLmTask(Task):
         return [Tokens(ids, ids)]
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Batch:
-        """Pad on the right. No token sees a later one, so the padding needs no mask."""
+        """Return the examples' inputs and targets, padded on the right. A causal model needs no mask for that."""
         inputs, targets = zip(*(map(torch.from_numpy, examples[index]) for index in indices.tolist()), strict=True)
         return (
             pad_sequence(list(inputs), batch_first=True, padding_value=self._encoder.end).long(),
@@ -113,29 +114,35 @@ class CausalLmTask(Task):
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs, targets = batch
-        return _scores(model, inputs)[targets != IGNORED]
+        return _all_logits(model, inputs)[targets != IGNORED]
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs, targets = batch
-        return cross_entropy(_scores(model, inputs).flatten(0, 1), targets.flatten())
+        return cross_entropy(_all_logits(model, inputs).flatten(0, 1), targets.flatten())
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Return the mean loss over all the tokens that are learned, and its perplexity."""
-        rows = max(1, _SCORES_AT_ONCE // (self.tokens * self._vocabulary_size))
-        total = 0.0
-        count = 0
+        """Return the mean loss over all the predicted tokens, which leave out prompts, and the perplexity."""
+        rows = max(1, _LOGITS_AT_ONCE // (self.tokens * self._vocabulary_size))
+        has_own_loss = type(self).loss is not CausalLmTask.loss  # a subclass's mean is taken for one example at a time
+        losses = []
         for batch, _ in batches:
-            for inputs, targets in zip(*(each.split(rows) for each in batch), strict=True):
-                learned = (targets != IGNORED).nonzero()
-                width = int(learned[:, 1].max()) + 1
-                total += float(self.loss(model, (inputs[:, :width], targets[:, :width]))) * len(learned)
-                count += len(learned)
-        return {"loss": total / count, "perplexity": math.exp(min(total / count, 700))}
+            for inputs, targets in zip(*(each.split(1 if has_own_loss else rows) for each in batch), strict=True):
+                learned = targets != IGNORED
+                width = int(learned.nonzero()[:, 1].max()) + 1
+                part = (inputs[:, :width], targets[:, :width])
+                if has_own_loss:
+                    count = int(learned.sum())
+                    losses.append(mean_terms([float(self.loss(model, part)) * count], count))
+                else:
+                    losses.append(token_losses(self.logits(model, part), targets[learned], learned))
+        loss = np.concatenate(losses)
+        return scores_of({"mean/loss": loss, "exp_mean/perplexity": loss})
 
     def lora_targets(self, model: Any) -> list[str]:
-        """Return every linear layer but the last, whose weight is often the embeddings'.
+        """Return the layers that get adapters: all linear ones but the output layer, often tied to the embeddings.
 
-        A state-space layer, such as Mamba's, reads two of its layers' weights without calling them.
+        Two layers of a state-space block, such as Mamba's, get none either. The block reads their weights without
+        calling them, so an adapter would have no effect.
         """
         left = [model.get_output_embeddings()]
         for mixer in filter(lambda module: hasattr(module, "A_log"), model.modules()):
@@ -156,6 +163,7 @@ class CausalLmTask(Task):
         return str(self._source)
 
     def _continued(self, model: Any, prompt: str, number: int) -> str:
+        """Return the text that the model writes after a prompt. The prompt's `number` seeds any sampling."""
         encoder = self._encoder
         opening = torch.tensor([encoder.opening(prompt, answered=bool(self.prompt_column))], device=model.device)
         room = self._positions - opening.shape[1]
@@ -188,7 +196,10 @@ class CausalLmTask(Task):
         return kept
 
     def _is_for_test(self, text: Text) -> bool:
-        """Decide by the words alone, so that equal texts go one way and no author affects another's split."""
+        """Return whether a text is in the test split.
+
+        A hash of the text decides, so that copies share a split and no author's data affects another's split.
+        """
         return derive_seed("test", text.prompt, text.text) / 2**63 < (self.test_share or 0)
 
     @property
@@ -196,20 +207,21 @@ class CausalLmTask(Task):
         return self.pretrained_path or self.pretrained
 
     @property
-    def _named(self) -> dict[str, Any]:
+    def _loading_hints(self) -> dict[str, Any]:
+        """The task key and the package extra that an error should name if the pretrained model can't be loaded."""
         return {"key": "task.pretrained_path" if self.pretrained_path else "task.pretrained", "extra": self.name}
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(from_pretrained("AutoTokenizer", self._source, **self._named), self.separator)
+        return Encoder(from_pretrained("AutoTokenizer", self._source, **self._loading_hints), self.separator)
 
     @cached_property
     def _architecture(self) -> Any:
-        return from_pretrained("AutoConfig", self._source, **self._named).get_text_config()
+        return from_pretrained("AutoConfig", self._source, **self._loading_hints).get_text_config()
 
     @property
     def _positions(self) -> int:
-        """The most tokens that the model reads at once. Some kinds have no limit."""
+        """The most tokens that the model reads at once, or a huge number for an architecture that has no limit."""
         most = getattr(self._architecture, "max_position_embeddings", None) or 0
         return most if most > 0 else 1 << 30
 
@@ -218,14 +230,14 @@ class CausalLmTask(Task):
         return self._architecture.vocab_size
 
 
-def _scores(model: nn.Module, inputs: Tensor) -> Tensor:
+def _all_logits(model: nn.Module, inputs: Tensor) -> Tensor:
     return model(input_ids=inputs, use_cache=False).logits.float()
 
 
 @torch.no_grad()
 def _sees_ahead(model: nn.Module) -> bool:
-    """Return whether the first token's scores depend on the second. `AutoModelForCausalLM` loads such models too."""
-    one, other = (_scores(model.eval(), torch.tensor([[1, second]]))[0, 0] for second in (2, 3))
+    """Return whether a model's logits for a token depend on the next token, as BERT's do. It then isn't causal."""
+    one, other = (_all_logits(model.eval(), torch.tensor([[1, second]]))[0, 0] for second in (2, 3))
     rounding = max(1e-4, 2 * torch.finfo(next(model.parameters()).dtype).eps)
     return bool((one - other).norm() > rounding * one.norm())
 

@@ -1,4 +1,4 @@
-"""The `docvqa` task (PFL-DocVQA, Tito et al. 2024)."""
+"""The `docvqa` task: answering questions about scanned documents (PFL-DocVQA, Tito et al. 2024)."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +17,8 @@ from umbel.common.model.nested import to_device
 from umbel.common.storage.files import write_atomic
 from umbel.data.folders import Remarks, contents
 from umbel.data.tables.lines import write_json_lines
+from umbel.metrics.scores import scores_of, token_losses
+from umbel.metrics.terms import Array, mean_terms
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.generated import generated_records
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
@@ -62,9 +64,9 @@ class DocVqaTask(Task):
         pixels = None
         where = {"key": "task.pretrained", "extra": self.name}
         t5 = pretrained_model("T5ForConditionalGeneration", source, **where, dropout_rate=self.dropout)
-        if eyes := self.vision_path or self.vision:
-            vision = pretrained_model("AutoModel", eyes, key="task.vision", extra=self.name)
-            pixels = from_pretrained("AutoImageProcessor", eyes, key="task.vision", extra=self.name)
+        if image_encoder := self.vision_path or self.vision:
+            vision = pretrained_model("AutoModel", image_encoder, key="task.vision", extra=self.name)
+            pixels = from_pretrained("AutoImageProcessor", image_encoder, key="task.vision", extra=self.name)
             if hasattr(vision, "pooler"):
                 vision.pooler = None  # unused, and random where the checkpoint has none
         model = VT5(t5, layout=self.layout, vision=vision, pixels=pixels, patches=self.patches)
@@ -102,7 +104,7 @@ class DocVqaTask(Task):
     def made_up_examples(self) -> list[Question] | None:
         """Return one invented question of the greatest length, or None if there is an image encoder.
 
-        An image encoder needs each page decoded, which takes a time that no key bounds.
+        An image encoder needs each page decoded, and no setting limits how long that takes.
         """
         if self.vision or self.vision_path:
             return None
@@ -133,16 +135,17 @@ class DocVqaTask(Task):
         return ["t5.decoder"]
 
     def evaluate(self, model: Any, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
+        """Return the mean loss over the answers' tokens, and the mean ANLS and exact match over the questions."""
         questions = [question for part, _ in batches for question in part]
-        loss = sum(float(self.loss(model, part)) * len(part["tokens"]) for part in self._parts(model, questions))
-        pairs = [
-            (guess, each.answers) for (guess, _), each in zip(self._answers(model, questions), questions, strict=True)
-        ]
-        scores = {score.__name__: sum(score(*pair) for pair in pairs) for score in (anls, exact_match)}
-        return {name: total / len(questions) for name, total in {"loss": loss, **scores}.items()}
+        columns = {"mean/loss": np.concatenate(list(self._losses(model, questions)))}
+        guesses = [guess for guess, _ in self._answers(model, questions)]
+        for score in (anls, exact_match):
+            values = [score(guess, each.answers) for guess, each in zip(guesses, questions, strict=True)]
+            columns[f"mean/{score.__name__}"] = mean_terms(values)
+        return scores_of(columns)
 
     def answer(self, model: nn.Module, records: Sequence[Record]) -> list[tuple[str, float]]:
-        """Return each record's answer, with the probability that the model gives it."""
+        """Return the model's answer to each record's question, with the model's probability of that answer."""
         return list(self._answers(model, self._encoder.questions(records)))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
@@ -164,6 +167,17 @@ class DocVqaTask(Task):
         is_folder = self.path is not None and self.path.is_dir()
         return f"Questions go in train.jsonl and test.jsonl. {contents(self.path)}" if self.path and is_folder else ""
 
+    def _losses(self, model: nn.Module, questions: list[Question]) -> Iterator[Array]:
+        """Yield, for a few questions at a time, each answer's summed loss and its number of tokens."""
+        has_own_loss = type(self).loss is not DocVqaTask.loss  # a subclass's mean is taken for one question at a time
+        for batch in self._parts(model, questions, singly=has_own_loss):
+            learned = batch["labels"] != IGNORED
+            if has_own_loss:
+                count = int(learned.sum())
+                yield mean_terms([float(self.loss(model, batch)) * count], count)
+            else:
+                yield token_losses(self.logits(model, batch), batch["labels"][learned], learned)
+
     def _answers(self, model: Any, questions: list[Question]) -> Iterator[tuple[str, float]]:
         for batch in self._parts(model, questions):
             tokens, chances = model.answer(model.embed(*_inputs(model, batch)), most=self.answer_tokens)
@@ -172,8 +186,9 @@ class DocVqaTask(Task):
             )
             yield from zip(texts, chances.tolist(), strict=True)
 
-    def _parts(self, model: nn.Module, questions: list[Question]) -> Iterator[dict[str, Any]]:
-        step = max(1, _TOKENS_AT_ONCE // self.tokens)
+    def _parts(self, model: nn.Module, questions: list[Question], *, singly: bool = False) -> Iterator[dict[str, Any]]:
+        """Yield the questions in evaluation batches that are small enough for the memory, on the model's device."""
+        step = 1 if singly else max(1, _TOKENS_AT_ONCE // self.tokens)
         device = next(model.parameters()).device
         for first in range(0, len(questions), step):
             yield to_device(self._encoder.batch(questions[first : first + step], training=False), device)
@@ -194,6 +209,7 @@ class DocVqaTask(Task):
 
 
 def _inputs(model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    pictures = [question.picture for question in batch["questions"] if question.picture]
-    features = getattr(model, "module", model).features(pictures) if pictures else None  # DataParallel wraps it
+    """Return a batch's tokens, bounding boxes and attention mask, and its pages' image features if there are any."""
+    pages = [question.picture for question in batch["questions"] if question.picture]
+    features = getattr(model, "module", model).features(pages) if pages else None  # DataParallel wraps it
     return batch["tokens"], batch["boxes"], batch["mask"], features

@@ -1,4 +1,4 @@
-"""The `image` task."""
+"""The `image` task: classification of benchmark images or of the user's own."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -32,7 +32,7 @@ from umbel.tasks.image.pixels import Reading, find_keys, find_shape
 from umbel.tasks.labels import as_array
 
 _FOLDER_KEYS = ("classes", "size", "channels", "window", "background", "test_share")
-_OWN = ("folder", "huggingface")  # the data sets that are no benchmark
+_USER_DATASETS = ("folder", "huggingface")
 _DEFAULT_TEST_SHARE = 0.2
 
 
@@ -63,13 +63,13 @@ class ImageTask(Task):
     )
     channels: Literal[1, 3] | None = Field(None, description="`folder`: grey or colour. Unset: found.")
     window: tuple[float, float] | None = Field(
-        None, description="`folder`: the values that are black and white in pictures of over 8 bits. Unset: found."
+        None, description="`folder`: the values that are black and white in images of over 8 bits. Unset: found."
     )
     background: int | None = Field(
         None, ge=0, le=255, description="`folder`: the grey behind what is transparent. Unset: white, if it is found."
     )
     test_share: float | None = Field(
-        None, ge=0, lt=1, description="`folder`: chance that a picture is for the test. Unset: 0.2 with no splits."
+        None, ge=0, lt=1, description="`folder`: chance that an image is for the test. Unset: 0.2 with no splits."
     )
     repository: str | None = Field(None, description="`huggingface`: a data set on the Hub. Unset: the one in `path`.")
     columns: dict[Literal["image", "label", "site", "provider"], str] = Field(
@@ -78,13 +78,13 @@ class ImageTask(Task):
     cache_path: Path | None = Field(None, description="`folder`: where decoded images are kept. Unset: `TMPDIR`.")
     providers: Annotated[int, Field(ge=1)] | Literal["folders"] | None = Field(
         None,
-        description="A number of random groups, for trials. `folders` demands a patient's folder for each picture.",
+        description="A number of random groups, for trials. `folders` demands a patient's folder for each image.",
     )
     subfolders: Literal["patients", "plain"] = Field(
-        "patients", description="`folder`: what the folders within a class are. A patient's pictures stay together."
+        "patients", description="`folder`: what the folders within a class are. A patient's images stay together."
     )
     other_classes: Literal["refuse", "skip"] = Field(
-        "refuse", description="`folder`: what becomes of training pictures whose class is not among `classes`."
+        "refuse", description="`folder`: what becomes of training images whose class is not among `classes`."
     )
 
     @model_validator(mode="after")
@@ -123,7 +123,7 @@ class ImageTask(Task):
             return self
         if self.path is None:
             raise UsageError("Set task.path, or at a server with no data task.classes, task.size and task.channels.")
-        return self._surveyed()
+        return self._with_keys_from_data()
 
     def build_model(self) -> nn.Module:
         return models.build(self.model, self._spec.shape, self._spec.classes, hidden=self.hidden)
@@ -173,9 +173,9 @@ class ImageTask(Task):
             if is_picture(path):
                 paths.append(path)
             else:
-                remarks.add("file(s) are no pictures that Umbel reads, and are left out", path)
+                remarks.add("file(s) are no images that Umbel reads, and are left out", path)
         if not paths:
-            raise UsageError(f"{source} is no picture, and holds none.")
+            raise UsageError(f"{source} is no image, and holds none.")
         mean, scale = self._normalisation
         device = next(model.parameters()).device
         lines = []
@@ -192,8 +192,8 @@ class ImageTask(Task):
 
     def for_new_run(self) -> Self:
         if self.dataset == "folder" and self.path and self.classes and self.size and self.channels:
-            with contextlib.suppress(UsageError):  # a server needs no data, and `load` tells of bad data
-                return self._surveyed()
+            with contextlib.suppress(UsageError):  # a server may have no data, and `load` reports bad data
+                return self._with_keys_from_data()
         return self
 
     def for_simulation(self) -> Self:
@@ -232,12 +232,12 @@ class ImageTask(Task):
         return self.classes[1] if self.classes and len(self.classes) == 2 else ""
 
     def example_thumbnail(self, example: Any) -> Image.Image | None:
-        if self.dataset not in _OWN:
+        if self.dataset not in _USER_DATASETS:
             return None
         return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())
 
-    def _surveyed(self) -> Self:
-        """Return a copy in which every key for reading the folder is set to suit its training pictures."""
+    def _with_keys_from_data(self) -> Self:
+        """Return a copy of the task whose unset keys, such as `classes`, suit the folder's training images."""
         entries = [entry for entry in self._entries if entry.split != "test"] or self._entries
         paths = [entry.path for entry in entries]
         found = {"classes": folder.find_classes(entries), "size": self.size or find_shape(paths), **find_keys(paths)}
@@ -275,6 +275,7 @@ class ImageTask(Task):
 
 
 def _shift_and_mirror(pixels: Tensor) -> Tensor:
+    """Shift each image of a batch at random by up to an eighth of its side, and mirror about half of them."""
     count, _, height, width = pixels.shape
     margin = max(1, min(height, width) // 8)
     rows = torch.randint(2 * margin + 1, (count, 1)) + torch.arange(height)

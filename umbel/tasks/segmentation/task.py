@@ -1,4 +1,4 @@
-"""The `segmentation` task (FLAP-SAM, Asokan et al. 2024)."""
+"""The `segmentation` task: fine-tuning Segment Anything on scans and their masks (FLAP-SAM, Asokan et al. 2024)."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +18,8 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.spill import SpillFile
 from umbel.data.folders import Remarks, contents
 from umbel.data.images import WHITE, is_transparent, orientation, read_header
+from umbel.metrics.scores import scores_of
+from umbel.metrics.terms import mean_terms
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import masks, sam, scans, slices
@@ -34,7 +36,8 @@ _MADE_UP_SIDE = 512  # of a usual CT slice
 class SegmentationTask(Task):
     """Segment volumes slice by slice.
 
-    An example is a whole case, so no split or site divides a case. A provider is a patient, or else a case.
+    An example is a whole case, so no split or site divides a case. The provider, whom privacy protects, is the case's
+    patient if `provider_column` names one, and otherwise the case itself.
     """
 
     name: ClassVar[str] = "segmentation"
@@ -96,7 +99,7 @@ class SegmentationTask(Task):
     def resolved(self) -> Self:
         if self.classes or self.labels:
             return self.model_copy(update={"classes": self.classes or len(self.labels or ()) - 1})
-        return self._surveyed()
+        return self._with_keys_from_data()
 
     def build_model(self) -> nn.Module:
         name = f"facebook/{self.pretrained}" if self.pretrained.startswith("sam-vit-") else self.pretrained
@@ -160,13 +163,15 @@ class SegmentationTask(Task):
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
         """Return the mean Dice over volumes, for each class and overall.
 
-        Each volume is scored on its own grid. A class that is in neither the truth nor the prediction has no score
-        there.
+        Each volume is scored at its own size. A volume doesn't count for a class that is in neither its mask nor its
+        prediction.
         """
-        table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).nanmean(0)
-        pairs = zip(self._labelling.names[1:], table, strict=True)
-        scored = {f"dice_{label.lstrip('#')}": float(dice) for label, dice in pairs if not dice.isnan()}
-        return {"dice": float(table.nanmean()) if scored else 1.0, **scored}
+        table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).numpy()
+        columns = {
+            f"class_mean/dice/{label.lstrip('#')}": mean_terms(np.nan_to_num(dice), ~np.isnan(dice))
+            for label, dice in zip(self._labelling.names[1:], table.T, strict=True)
+        }
+        return scores_of(columns)
 
     def overlays(self, model: nn.Module, examples: list[Volume]) -> dict[str, Image.Image]:
         return {
@@ -186,25 +191,26 @@ class SegmentationTask(Task):
 
     def for_new_run(self) -> Self:
         if self.path and (self.classes or self.labels):
-            with contextlib.suppress(UsageError):  # a server needs no data, and `load` tells of bad data
-                return self._surveyed()
+            with contextlib.suppress(UsageError):  # a server may have no data, and `load` reports bad data
+                return self._with_keys_from_data()
         return self
 
-    def _surveyed(self) -> Self:
-        """Return a copy with the keys that suit the masks' values and the images' transparency."""
+    def _with_keys_from_data(self) -> Self:
+        """Return a copy of the task whose unset keys suit the values in the masks and the images' transparency."""
         found: dict[str, Any] = {}
         if not self.labels:
             paths = [case.mask for case in self._cases]
             found = masks.find_labels(paths, declared_void(paths) if self.void is None else self.void)
             if not found["classes"]:
                 raise UsageError(f"Every mask in {self.path} is empty. Check the data, or set task.classes.")
-            if self.classes not in (None, found["classes"]):  # the user's count goes by the values themselves
+            if self.classes not in (None, found["classes"]):  # with the user's own count, each mask value is its class
                 found["labels"] = None
-        pictures = [path for case in self._cases for path, _ in case.images if not scans.is_volume(path)]
-        found["background"] = WHITE if any(is_transparent(path, read_header(path)) for path in pictures) else None
+        images = [path for case in self._cases for path, _ in case.images if not scans.is_volume(path)]
+        found["background"] = WHITE if any(is_transparent(path, read_header(path)) for path in images) else None
         return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
 
     def _volume(self, case: Case, spill: SpillFile, remarks: Remarks) -> Volume:
+        """Read and check one case's image and mask, and store them in `spill` as the model will see them."""
         axis = _AXES[self.plane]
         scan = scans.read_image(case.images, axis=axis, background=self.background, remarks=remarks)
         mask = masks.read_mask(case.mask, axis, remarks)
@@ -235,6 +241,7 @@ class SegmentationTask(Task):
         return slices.thumbnail(example, self._classes)
 
     def _dice(self, model: nn.Module, volume: Volume) -> Tensor:
+        """Return one volume's Dice for each class but the background, with NaN where mask and prediction lack it."""
         overlap, total = torch.zeros(2, self._classes + 1, dtype=torch.float64)
         for rows, scores in slices.scores_by_part(model, volume.pixels, self._side):
             found = scores.argmax(1).flatten().cpu()

@@ -13,19 +13,24 @@ _INTERCEPT = "(intercept)"
 
 
 def coefficient_rows(model: nn.Linear, preprocessing: Preprocessing, outcome: Outcome) -> list[list[object]]:
-    """Return a table with its header. A number's coefficient is for one unit, and a category's against the first."""
+    """Return the rows of coefficients.csv, the header first.
+
+    A numeric column's coefficient is for one of its own units. A category's is against the column's first category.
+    """
     weight = model.weight.detach().double()
     bias = torch.zeros(len(weight)) if model.bias is None else model.bias.detach().double()
     rows: list[list[object]] = [["outcome", "column", "category", "coefficient", *filter(None, [outcome.ratio])]]
     for name, (weights, intercept) in outcome.equations(weight, bias).items():
         for column, category, value in _terms(weights, intercept, preprocessing):
             if outcome.has_intercept or column != _INTERCEPT:
-                ratio = [math.exp(value) if value < 700 else math.inf] * bool(outcome.ratio)
-                rows.append([name, column, category, value, *ratio])
+                rows.append([name, column, category, value])
+                if outcome.ratio:
+                    rows[-1].append(math.exp(value) if value < 700 else math.inf)
     return rows
 
 
 def _terms(weights: Tensor, intercept: float, preprocessing: Preprocessing) -> Iterator[tuple[str, str, float]]:
+    """Yield the column, the category and the coefficient of each term, with the standardisation undone."""
     encodings = preprocessing.encodings
     for encoding, part in zip(encodings, weights.split([each.width for each in encodings]), strict=True):
         own = part.tolist()

@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import cross_entropy, mse_loss
 
@@ -14,27 +13,31 @@ from umbel.common.errors import UsageError
 from umbel.common.failures import DataError, Failure
 from umbel.data.tables.frames import Series, is_numeric
 from umbel.data.tables.preprocessing import Encoding
-from umbel.metrics.scores import Scores, classification_metrics
-from umbel.tasks.tabular.survival import concordance, cox_loss
+from umbel.metrics.scores import Scores, classification_metrics, scores_of
+from umbel.metrics.terms import MOMENTS, mean_terms
+from umbel.tasks.tabular.survival import cox_loss, survival_scores
 
 _EVENTS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
 
 
 class Outcome(ABC):
-    """One kind of study. `ratio` names what a linear model's exponentiated coefficient is, if anything."""
+    """The kind of thing that a table's model predicts, which decides its targets, loss, metrics and predictions."""
 
-    ratio: ClassVar[str] = ""
+    ratio: ClassVar[str] = ""  # what a linear model's exponentiated coefficient is called, if it has a meaning
     has_intercept: ClassVar[bool] = True
     width = 1  # of the model's output
 
     @abstractmethod
-    def targets(self, columns: Sequence[Series]) -> Tensor: ...
+    def targets(self, columns: Sequence[Series]) -> Tensor:
+        """Return each row's training target, from the table's outcome columns."""
 
     @abstractmethod
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the mean training loss of the model's outputs for a batch."""
 
     @abstractmethod
-    def metrics(self, outputs: Tensor, targets: Tensor) -> Scores: ...
+    def metrics(self, outputs: Tensor, targets: Tensor) -> Scores:
+        """Return the evaluation metrics of the model's outputs for all the evaluated rows."""
 
     @abstractmethod
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
@@ -42,11 +45,11 @@ class Outcome(ABC):
 
     @abstractmethod
     def equations(self, weight: Tensor, bias: Tensor) -> dict[str, tuple[Tensor, float]]:
-        """Return a linear model's weights and intercept in the outcome's own units, by what they predict."""
+        """Return a linear model's weights and intercept in the outcome's own units, keyed by what they predict."""
 
 
 class Classification(Outcome):
-    """With two classes the model gives the log odds of the second."""
+    """An outcome that is a class. The model gives a logit for each, or with two classes the log odds of the second."""
 
     ratio: ClassVar[str] = "odds_ratio"
 
@@ -93,7 +96,7 @@ class Classification(Outcome):
 
 
 class Regression(Outcome):
-    """The model gives the standardised target. The loss is half its squared error."""
+    """An outcome that is a number. The model predicts it standardised, and the loss is half the squared error."""
 
     def __init__(self, encoding: Encoding) -> None:
         if encoding.categories is not None:
@@ -108,8 +111,15 @@ class Regression(Outcome):
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> Scores:
         values = targets.double().numpy(force=True)
+        errors = outputs[:, 0].double().numpy(force=True) - values
+        columns = {
+            "mean/loss": mean_terms(np.square(errors) / 2),
+            "root_mean/rmse": mean_terms(np.square(errors * self._encoding.scale)),
+            "mean/mae": mean_terms(np.abs(errors) * self._encoding.scale),
+            MOMENTS: np.stack([np.ones_like(values), values, np.square(values), np.square(errors)], 1),
+        }
         outcomes = values if len(np.unique(values)) == 2 else None  # such a target is a class in all but name
-        return Scores(self._errors, outputs[:, 0].double().numpy(force=True), values, outcomes=outcomes)
+        return scores_of(columns, outcomes=outcomes)
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"prediction": (outputs[:, 0].double() * self._encoding.scale + self._encoding.mean).tolist()}
@@ -118,18 +128,9 @@ class Regression(Outcome):
         target = self._encoding
         return {target.name: (weight[0] * target.scale, float(bias[0]) * target.scale + target.mean)}
 
-    def _errors(self, guesses: NDArray[Any], targets: NDArray[Any]) -> dict[str, float | str]:
-        squared = float(np.square(guesses - targets).mean())
-        return {
-            "loss": squared / 2,
-            "rmse": squared**0.5 * self._encoding.scale,
-            "mae": float(np.abs(guesses - targets).mean()) * self._encoding.scale,
-            "r2": 1 - squared / float(targets.var()) if np.ptp(targets) else "the target has one value only",
-        }
-
 
 class Survival(Outcome):
-    """The model gives the logarithm of the hazard, relative to a patient at the means."""
+    """An outcome that is a time to an event. The model gives the log hazard, relative to a patient with mean inputs."""
 
     ratio: ClassVar[str] = "hazard_ratio"
     has_intercept: ClassVar[bool] = False
@@ -154,18 +155,10 @@ class Survival(Outcome):
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> Scores:
         times, events = targets.numpy(force=True).T
-        return Scores(_survival_metrics, outputs[:, 0].double().numpy(force=True), times, events, outcomes=events)
+        return survival_scores(outputs[:, 0].double().numpy(force=True), times, events)
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
         return {"relative hazard": outputs[:, 0].double().exp().tolist()}
 
     def equations(self, weight: Tensor, bias: Tensor) -> dict[str, tuple[Tensor, float]]:
         return {"hazard": (weight[0], 0.0)}
-
-
-def _survival_metrics(risks: NDArray[Any], times: NDArray[Any], events: NDArray[Any]) -> dict[str, float | str]:
-    index = concordance(risks, times, events)
-    return {
-        "loss": float(cox_loss(*map(torch.from_numpy, (risks, times, events)))),
-        "c_index": "no patient is known to have outlived another" if index is None else index,
-    }

@@ -1,15 +1,39 @@
 """Cox's partial likelihood, with Efron's handling of ties, and Harrell's concordance index."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import ClassVar
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
+
+from umbel.metrics.scores import Scores
+from umbel.metrics.terms import Array, Arrays, Terms, estimates, mean_terms
+
+_WITHIN_SITES = "c_index_within_sites"
+
+
+def survival_scores(risks: Array, times: Array, events: Array) -> Scores:
+    """Return the Cox loss and the C-index of one site's rows, from their log hazards, durations and event flags."""
+    terms = _PairTerms({f"mean/{_WITHIN_SITES}": _pair_counts(risks, times, events)})
+    loss = float(cox_loss(*map(torch.from_numpy, (risks, times, events))))
+    return Scores({"loss": loss, "c_index": estimates(terms.sums())[_WITHIN_SITES].value}, terms, outcomes=events)
+
+
+class _PairTerms(Terms):
+    """Each row's counts of concordant and comparable pairs. Pairs of rows at different sites can't be counted."""
+
+    # The Cox loss grows with the number of rows, so there is no true value for an interval to cover.
+    pooled_names: ClassVar[Mapping[str, str]] = {"c_index": _WITHIN_SITES, "loss": ""}
+
+    def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
+        """Return twice the usual influences, since a row's pairs are also counted among its partners' terms."""
+        clusters, found = super().influences(pooled, patients)
+        return clusters, {name: 2 * rows for name, rows in found.items()}
 
 
 def cox_loss(risks: Tensor, times: Tensor, events: Tensor) -> Tensor:
-    """Return the negative log partial likelihood over the number of rows. The risk sets hold only these rows."""
+    """Return Cox's negative log partial likelihood, divided by the number of rows. Risk sets hold only these rows."""
     _, groups, sizes = torch.unique(-times, return_inverse=True, return_counts=True)  # the latest time first
     order = groups.argsort(stable=True)
     groups = groups[order]
@@ -24,31 +48,36 @@ def cox_loss(risks: Tensor, times: Tensor, events: Tensor) -> Tensor:
     return (denominators - risks[died]).sum() / len(risks)
 
 
-def concordance(risks: NDArray[Any], times: NDArray[Any], events: NDArray[Any]) -> float | None:
-    """Return the share of comparable pairs in which the earlier event has the higher risk, or None with no such pair.
+def _pair_counts(risks: Array, times: Array, events: Array) -> Array:
+    """Return for each row twice the number of concordant pairs that it is in, and twice that of comparable pairs.
 
-    A row that is censored at the time of an event outlived it. Equal risks count half.
+    A pair is comparable if one row is known to have outlived the other, as a row censored at the time of an event has.
+    The pair is concordant if the earlier event has the higher risk, and counts half if the risks are equal.
     """
     died = events.astype(bool)
-    later = len(times) - np.sort(times).searchsorted(times[died], "right")
-    censored = np.sort(times[~died])
-    pairs = int((later + censored.searchsorted(times[died], "right") - censored.searchsorted(times[died])).sum())
-    if not pairs:
-        return None
-    concordant, discordant = (_outlived_by_lower(sign * risks, times, died) for sign in (1, -1))
-    return (pairs + concordant - discordant) / (2 * pairs)
+    ends = 2 * np.unique(times, return_inverse=True)[1] + ~died  # a row outlived every event with a lower number
+    outlived_by = len(ends) - np.sort(ends).searchsorted(ends, "right")
+    pairs = died * outlived_by + np.sort(ends[died]).searchsorted(ends)
+    concordant, discordant = (_outlived_by_lower(sign * risks, ends, died) for sign in (1, -1))
+    return mean_terms(pairs + concordant - discordant, 2 * pairs)
 
 
-def _outlived_by_lower(risks: NDArray[Any], times: NDArray[Any], died: NDArray[np.bool_]) -> int:
-    """Count the pairs of an event and a row of lower risk that outlived it, a bit of the risks' ranks at a time."""
-    order = np.lexsort((-risks, died, -times))  # whoever outlived a row comes before it; tied events never count
-    ranks = np.unique(risks, return_inverse=True)[1][order]
-    died = died[order]
-    total = 0
+def _outlived_by_lower(risks: Array, ends: Array, died: Array) -> Array:
+    """Count for each row its pairs in which an event was outlived by a row of lower risk.
+
+    Each pair is counted at the highest binary digit in which its risks' ranks differ, so no table of all pairs is made.
+    """
+    order = np.lexsort((-risks, -ends))  # whoever outlived a row comes before it; tied events never count
+    ranks = np.unique(risks, return_inverse=True)[1]
+    counts = np.zeros(len(risks), np.int64)
     for bit in range(int(ranks.max()).bit_length()):
-        alike = np.argsort(ranks >> (bit + 1), kind="stable")
-        prefixes = ranks[alike] >> (bit + 1)
-        lower = (ranks[alike] >> bit) & 1 == 0
+        rows = order[np.argsort(ranks[order] >> (bit + 1), kind="stable")]
+        prefixes = ranks[rows] >> (bit + 1)
+        lower = (ranks[rows] >> bit) & 1 == 0
+        higher_event = ~lower & died[rows]
         before = lower.cumsum() - lower
-        total += int((before - before[prefixes.searchsorted(prefixes)])[~lower & died[alike]].sum())
-    return total
+        so_far = higher_event.cumsum()
+        lower_before = before - before[prefixes.searchsorted(prefixes)]
+        events_after = so_far[prefixes.searchsorted(prefixes, "right") - 1] - so_far
+        counts[rows] += np.where(lower, events_after, higher_event * lower_before)
+    return counts

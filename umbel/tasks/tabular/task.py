@@ -1,4 +1,4 @@
-"""The `tabular` task."""
+"""The `tabular` task: classification, regression and survival analysis on the rows of a table."""
 
 import itertools
 import logging
@@ -42,7 +42,7 @@ from umbel.tasks.tabular.rows import (
 logger = logging.getLogger(__name__)
 
 _MOST_CLASSES = 100
-_HARMLESS_KEYS = ("model", "hidden")  # on which loading doesn't depend
+_HARMLESS_KEYS = ("model", "hidden")  # keys that can't make loading fail
 
 
 class TabularTask(TableTask):
@@ -101,7 +101,10 @@ class TabularTask(TableTask):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
-        """Return every key that is given, and those whose default would let a server choose for the site."""
+        """Return the keys that a strict site must fix itself: all that the experiment sets and that affect loading.
+
+        The two keys of the test split are always among them, or a server could choose which rows a site tests on.
+        """
         given = [key for key, value in options.items() if value and key not in (*_HARMLESS_KEYS, *cls.own_keys())]
         return list(dict.fromkeys([*given, "test_share", "split_seed"]))
 
@@ -173,7 +176,10 @@ class TabularTask(TableTask):
         return [*self.categorical, *self.outcome_columns()]
 
     def _require_no_identifier(self) -> None:
-        """Refuse a column that names patients, whether a survey or the experiment itself has made it a category."""
+        """Raise an error if a column that identifies patients is the target, or is a categorical input.
+
+        Its values would be published with the model, whether they came from the sites' statistics or the experiment.
+        """
         for name in sorted(self.identifier_columns(self.all_rows())):
             encoding = self._encodings.get(column_key(name))
             if (encoding and encoding.categories) or column_key(name) == column_key(self.target or ""):
@@ -222,7 +228,9 @@ class TabularTask(TableTask):
         if self.classes:
             return [Encoding(name=self.target, categories=self.classes)]
         if (encoding := self._encodings.get(column_key(self.target))) is None:
-            raise UsageError(f"Describe the target {self.target!r} in task.classes, or in task.ranges.")
+            raise UsageError(
+                f"Describe the target {self.target!r} in task.classes, or in task.ranges.", code="undescribed-target"
+            )
         if self.kind == "classification" and encoding.width > _MOST_CLASSES:
             raise UsageError(f"task.target: {self.target!r} has {encoding.width} classes. Set task.kind=regression.")
         return [encoding]
@@ -242,6 +250,7 @@ class TabularTask(TableTask):
 
     @cached_property
     def _known(self) -> set[str]:
+        """The normalised names of the columns that the model takes or predicts."""
         return {*self._encodings, *map(column_key, self.outcome_columns())}
 
     @cached_property
@@ -252,16 +261,17 @@ class TabularTask(TableTask):
         return (Classification if self.kind == "classification" else Regression)(*self._outcome_encodings())
 
     def _require_outcome(self) -> None:
-        if len(self.outcome_columns()) < 1 + (self.kind == "survival"):
+        if len(self.outcome_columns()) < (2 if self.kind == "survival" else 1):
             keys = "task.time and task.event" if self.kind == "survival" else "task.target"
             raise UsageError(f"The tabular task needs to know what to predict. Set {keys}.")
 
     @cached_property
     def _as_read(self) -> Rows:
+        """All the rows of the table, before any is dropped for a missing cell."""
         if self.path is None:
             raise UsageError("The tabular task needs task.path. Set it to the table, or to a folder with each site's.")
         reader = self._study_reader
-        if self._split_by_seed:  # such a run reads the file as it began, since its split may go by all the columns
+        if self._split_by_seed:  # such a split may hash all the columns, so `offer` must not hide any
             reader = replace(reader, offer=None)
         columns = {"site_column": reader.site_column, "provider_column": self.provider_column}
         rows = gather(self.path, reader.table, **columns, one_site=bool(self._folds))
@@ -273,7 +283,7 @@ class TabularTask(TableTask):
 
     @cached_property
     def _rows(self) -> Rows:
-        """The rows that a model can be trained or tested on, with a class as text."""
+        """The rows that have an outcome, and with `incomplete = "drop"` every input too. Classes are still text."""
         self._require_outcome()
         rows = self._as_read
         assert self.path is not None
@@ -290,6 +300,7 @@ class TabularTask(TableTask):
 
     @cached_property
     def _tested(self) -> NDArray[np.bool_]:
+        """Whether each of the usable rows is in the test split."""
         seed = self._run_seed if self.split_seed is None else self.split_seed
         if not self.test_share:
             return np.zeros(len(self._rows.frame), bool)
@@ -307,7 +318,7 @@ class TabularTask(TableTask):
         return self._reader(self._named_columns(), others=not self.features)
 
     def _reader(self, wanted: list[str], *, others: bool) -> TableReader:
-        """Return a reader of the `wanted` columns, and with `others` of all the rest that aren't ignored."""
+        """Return a table reader for the `wanted` columns. With `others` it also reads all that aren't in `ignore`."""
         labels = [self.event, self.target if self.kind == "classification" else None]
         if self.public:
             known, categories = [*self.ranges, *self.categories, *self.outcome_columns()], list(self.categories)

@@ -1,13 +1,13 @@
-"""The `text` task (Yu, Bagdasaryan and Shmatikov 2020)."""
+"""The `text` task: next-word prediction with an LSTM (Yu, Bagdasaryan and Shmatikov 2020)."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
@@ -18,6 +18,8 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.data.folders import some
 from umbel.data.tables.lines import read_lines, write_json_lines
+from umbel.metrics.scores import scores_of, token_losses
+from umbel.metrics.terms import mean_terms
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.text.corpus import END, UNKNOWN, has_joiners, read_corpus, read_vocabulary, words_of
 from umbel.tasks.text.lstm import WordModel
@@ -27,12 +29,15 @@ logger = logging.getLogger(__name__)
 _UNKNOWN = 0
 _END = 1
 _PADDING = -1
-_SCORES_AT_ONCE = 1 << 24
-_MAX_VOCABULARY_BYTES = 900_000  # it travels in the plan, and stands in config.toml
+_LOGITS_AT_ONCE = 1 << 24
+_MAX_VOCABULARY_BYTES = 900_000  # the vocabulary is sent to every site, and is stored in config.toml
 
 
 class TextTask(Task):
-    """Predict each user's next word. An example is a window of words, with the window before it for the state."""
+    """Predict each user's next word.
+
+    An example is a window of words to predict, together with the preceding window, which sets the LSTM's state.
+    """
 
     name: ClassVar[str] = "text"
     headline: ClassVar[str] = "accuracy"
@@ -68,7 +73,9 @@ class TextTask(Task):
         if self.vocabulary_path:
             words = read_vocabulary(self.vocabulary_path)[: self.vocabulary_size]
         else:
-            counts = Counter(word for text in self._users.values() for word in text[: self._cut(text)] if word != END)
+            counts = Counter(
+                word for text in self._users.values() for word in text[: self._training_length(text)] if word != END
+            )
             words = sorted(counts, key=lambda word: (-counts[word], word))[: self.vocabulary_size]
         if sum(len(word.encode()) + 8 for word in words) > _MAX_VOCABULARY_BYTES:
             raise UsageError("The vocabulary takes more than 900 kB. Lower task.vocabulary_size.")
@@ -87,7 +94,9 @@ class TextTask(Task):
         rows = []
         users = []
         for user, text in self._users.items():
-            start, stop = (0, self._cut(text)) if split == "train" else (self._cut(text), len(text))
+            start, stop = (
+                (0, self._training_length(text)) if split == "train" else (self._training_length(text), len(text))
+            )
             if start < stop:
                 stream = [_END] * (size + 1) + self._numbers(text[:stop]) + [_PADDING] * ((start - stop) % size)
                 rows.append(torch.tensor(stream[start:], dtype=torch.int32).unfold(0, 2 * size + 1, size))
@@ -120,17 +129,18 @@ class TextTask(Task):
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
         """Return the loss, perplexity and accuracy over all words. Guessing that a word is unknown is never right."""
-        loss = 0.0
-        right = 0
-        count = 0
+        losses = []
+        hits = []
         for batch, _ in batches:
-            for part in batch.split(max(1, _SCORES_AT_ONCE // (self.window * len(self._vocabulary)))):
+            for part in batch.split(max(1, _LOGITS_AT_ONCE // (self.window * len(self._vocabulary)))):
                 logits = self.logits(model, part)
                 targets = self._targets(part)
-                loss += float(cross_entropy(logits, targets, reduction="sum"))
-                right += int((logits[:, 1:].argmax(1) + 1 == targets).sum())
-                count += len(targets)
-        return {"loss": loss / count, "perplexity": math.exp(min(loss / count, 700)), "accuracy": right / count}
+                is_word = part[:, self.window + 1 :] != _PADDING
+                losses.append(token_losses(logits, targets, is_word))
+                right = is_word.masked_scatter(is_word, logits[:, 1:].argmax(1) + 1 == targets)
+                hits.append(mean_terms(right.sum(1).numpy(force=True), is_word.sum(1).numpy(force=True)))
+        loss = np.concatenate(losses)
+        return scores_of({"mean/loss": loss, "exp_mean/perplexity": loss, "mean/accuracy": np.concatenate(hits)})
 
     def head(self, model: nn.Module) -> list[str]:
         return [f"layers.{self.layers - 1}", "decoder"]
@@ -155,8 +165,8 @@ class TextTask(Task):
         targets = batch[:, self.window + 1 :]
         return targets[targets != _PADDING]
 
-    def _cut(self, text: list[str]) -> int:
-        """Return where a user's training words end. It rounds up, so that the shortest text is all for training."""
+    def _training_length(self, text: list[str]) -> int:
+        """Return how many of a user's first words are for training, rounded up so that every user has some."""
         return len(text) - int(len(text) * (self.test_share or 0))
 
     def _numbers(self, words: list[str]) -> list[int]:
@@ -168,7 +178,10 @@ class TextTask(Task):
 
     @cached_property
     def _joined(self) -> bool:
-        """Whether zero-width joiners are part of words. The vocabulary says so, and a run thus keeps its own way."""
+        """Whether zero-width joiners count as part of a word.
+
+        The vocabulary decides, so that a stored model's text is always split into words as its training text was.
+        """
         return self.words is None or has_joiners(self.words)
 
     @cached_property
@@ -182,6 +195,7 @@ class TextTask(Task):
         users = read_corpus(self.path, user_column=self.user_column, text_column=self.text_column, joined=self._joined)
         if few := [user for user, text in users.items() if len(text) - text.count(END) < self.min_words]:
             logger.warning(
-                f"{len(few)} of {len(users)} users wrote under task.min_words and are left out: {some(few)}."
+                f"{len(few)} of {len(users)} users wrote under task.min_words and are left out: {some(few)}.",
+                extra={"code": "too-few-words"},
             )
         return {user: users[user] for user in sorted(users.keys() - set(few))}

@@ -1,0 +1,182 @@
+"""Each example's terms of the sums behind a metric, and the metrics that are smooth functions of a few such sums.
+
+A sum's name says how to finish it, so that a server needs no data:
+
+    examples               the number of examples
+    mean/NAME              [total, weight], where the metric NAME is total / weight
+    root_mean/NAME         the same, where NAME is the square root of that mean
+    exp_mean/NAME          the same, where NAME is the exponential of that mean
+    class_mean/NAME/CLASS  the same, for the metric NAME_CLASS. NAME is the mean over the classes that have any weight
+    regression/moments     [count, sum of targets, sum of squared targets, sum of squared errors], for `r2`
+    classification/...     see classification.py
+    own/NAME               a sum that the task has declared, and that only the task can finish
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, ClassVar, NamedTuple
+from urllib.parse import quote, unquote
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+Sums = dict[str, Tensor]
+Array = NDArray[Any]
+Arrays = dict[str, Array]
+Found = dict[str, float | str]  # for each metric, its value or the reason why it has none
+
+EXAMPLES = "examples"
+MOMENTS = "regression/moments"
+OWN = "own/"
+IMPOSSIBLE = "the sites' sums can't be those of any examples"
+LONGEST_NAME = 80  # of a metric or a task's own sum, once it is spelled in ASCII
+_WHY_NO_WEIGHT = {
+    "f1": "no example is positive, or is predicted to be",
+    "sensitivity": "no example is positive",
+    "specificity": "no example is negative",
+    "c_index_within_sites": "no patient is known to have outlived another",
+}
+
+
+class Estimate(NamedTuple):
+    """A metric's value, or the reason why it has none, with its derivatives by the sums that it is computed from."""
+
+    value: float | str
+    gradients: Mapping[str, Array] = {}
+
+
+class Terms:
+    """What each example of one evaluation adds to each sum, which is kept so that intervals can go by patient.
+
+    Args:
+        columns: For each sum's name, an array whose rows add up to that sum.
+        sizes: The number of consecutive examples behind each row, if a row stands for a whole batch.
+    """
+
+    # For a metric that is pooled under another name, that name. It is "" if the metric can have no interval at all.
+    pooled_names: ClassVar[Mapping[str, str]] = {}
+
+    def __init__(self, columns: Arrays, sizes: Array | None = None) -> None:
+        self.columns = columns
+        self.sizes = np.ones(len(next(iter(columns.values()))), np.int64) if sizes is None else sizes
+
+    def sums(self) -> Arrays:
+        """Return the sums that a site sends for these examples."""
+        return {EXAMPLES: np.asarray(self.sizes.sum())} | {name: rows.sum(0) for name, rows in self.columns.items()}
+
+    def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
+        """Return a cluster's number for each row, and how far each row moves each metric of the pooled examples.
+
+        The clusters are independent of each other. Each is a patient, or the batches that have patients in common,
+        or all the rows if nothing says which patient a row is from.
+        """
+        found = {
+            name: sum(self.columns[key] @ gradient for key, gradient in gradients.items() if key in self.columns)
+            + np.zeros(len(self.sizes))
+            for name, (_, gradients) in estimates(pooled).items()
+        }
+        if self.sizes.sum() != len(patients):  # the task has made other rows of its examples, such as one a pixel
+            return np.zeros(len(self.sizes), np.int64), found
+        if len(self.sizes) == len(patients):
+            return patients, found
+        return _linked_batches(self.sizes, patients), found
+
+
+def mean_terms(totals: ArrayLike, weights: ArrayLike = 1) -> Array:
+    """Return the rows [total, weight] of a mean. They are int64 if both are counts, and float64 otherwise."""
+    totals = np.asarray(totals)
+    rows = np.empty((len(totals), 2), np.result_type(totals, np.asarray(weights), np.int64))
+    rows[:, 0] = totals
+    rows[:, 1] = weights
+    return rows
+
+
+def in_ascii(name: str) -> str:
+    """Return a name of the user's with its special characters escaped as in a URL, or "" if it is too long to send."""
+    escaped = quote(name, safe=" /")
+    return escaped if len(escaped) <= LONGEST_NAME else ""
+
+
+def as_arrays(sums: Mapping[str, Tensor]) -> Arrays:
+    """Return sums as float64 arrays, in which no count that a site has made up can wrap around."""
+    return {name: total.numpy(force=True).astype(np.float64) for name, total in sums.items()}
+
+
+def example_count(sums: Mapping[str, Tensor]) -> int:
+    """Return the number of examples behind some sums, or 0 if the sums give no sensible number."""
+    count = float(sums[EXAMPLES].sum()) if EXAMPLES in sums else 0.0
+    return int(count) if 0 < count < math.inf else 0
+
+
+def estimates(sums: Arrays) -> dict[str, Estimate]:
+    """Return every metric that is a mean, a function of a mean, or R². A sum of the wrong shape is passed over."""
+    found = {}
+    by_class: dict[str, dict[str, Estimate]] = defaultdict(dict)
+    for key, total in sums.items():
+        kind, _, escaped = key.partition("/")
+        name = unquote(escaped)
+        if key == MOMENTS and total.shape == (4,):
+            found["r2"] = _r2(*total.tolist())
+        if total.shape != (2,) or not (escaped and len(escaped) <= LONGEST_NAME and name.isprintable()):
+            continue
+        if kind in ("mean", "root_mean", "exp_mean"):
+            found[name] = _mean(key, *total.tolist())
+        elif kind == "class_mean":
+            metric, _, label = name.partition("/")
+            classes = by_class[metric]
+            if total[1]:
+                classes[f"{metric}_{label}"] = _mean(key, *total.tolist())
+    for metric, classes in by_class.items():
+        found |= {metric: _mean_over_classes(list(classes.values())), **classes}
+    return found
+
+
+def _mean(key: str, total: float, weight: float) -> Estimate:
+    kind, _, name = key.partition("/")
+    if not weight:
+        return Estimate(_WHY_NO_WEIGHT.get(name, "no example has a value"))
+    mean = total / weight
+    if not 0 < weight < math.inf or (kind == "root_mean" and mean < 0):
+        return Estimate(IMPOSSIBLE)
+    value = mean
+    slope = 1.0
+    if kind == "root_mean":
+        value = math.sqrt(mean)
+        slope = 0.5 / value if value else 0.0
+    elif kind == "exp_mean":
+        value = slope = math.exp(min(mean, 700))
+    return Estimate(value, {key: np.array([slope / weight, -slope * mean / weight])})
+
+
+def _mean_over_classes(classes: list[Estimate]) -> Estimate:
+    if not classes:
+        return Estimate(1.0)  # no class is in the truth or in the prediction, so the two agree
+    values = [each.value for each in classes if not isinstance(each.value, str)]
+    if len(values) < len(classes):
+        return Estimate(IMPOSSIBLE)
+    gradients = {key: gradient / len(classes) for each in classes for key, gradient in each.gradients.items()}
+    return Estimate(sum(values) / len(values), gradients)
+
+
+def _r2(count: float, targets: float, squares: float, errors: float) -> Estimate:
+    if not count > 0 or errors < 0 or squares < 0:
+        return Estimate(IMPOSSIBLE)
+    mean = targets / count
+    variation = squares - mean * targets
+    if variation <= 1e-12 * squares:  # what is left is rounding
+        return Estimate("the target has one value only")
+    unexplained = errors / variation
+    gradient = np.array([unexplained * mean * mean, -2 * unexplained * mean, unexplained, -1]) / variation
+    return Estimate(1 - unexplained, {MOMENTS: gradient})
+
+
+def _linked_batches(sizes: Array, patients: Array) -> Array:
+    """Return a number for each batch that is the same for all the batches that are linked by a patient's examples."""
+    from scipy.sparse import csr_array
+    from scipy.sparse.csgraph import connected_components
+
+    batches = np.repeat(np.arange(len(sizes)), sizes)
+    members = csr_array((np.ones(len(patients)), (batches, np.unique(patients, return_inverse=True)[1])))
+    return connected_components(members @ members.T)[1]
