@@ -118,7 +118,7 @@ def test_survival_pools_only_the_pairs_within_each_site():
         *((2, centre, scale, 0.5) for centre, scale in [(0, 1), (0, 8), (0, 0.001), (-0.7, 0.003), (1, 0.03)]),
         (2, -7, 1, 0.005),
         (2, -5, 0.01, 0.005),
-        *((classes, 0, scale, None) for classes in (3, 10, 32) for scale in (0.01, 0.1, 0.3, 1, 3)),
+        *((classes, 0, scale, None) for classes in (3, 10, 24) for scale in (0.003, 0.01, 0.1, 0.3, 1, 3)),
     ],
 )
 def test_the_binned_auroc_is_within_a_thousandth(classes, centre, scale, share):
@@ -135,11 +135,11 @@ def test_the_binned_auroc_is_within_a_thousandth(classes, centre, scale, share):
     assert found["auroc"] == pytest.approx(exact, abs=0.001)
 
 
-@pytest.mark.parametrize("classes", [2, 3, 32, 33, 20_000, 60_000])
+@pytest.mark.parametrize("classes", [2, 3, 24, 25, 20_000, 60_000])
 def test_the_sums_stay_small_whatever_the_number_of_classes(classes):
     sums = umbel.classification_metrics(torch.zeros(3, classes), torch.tensor([0, 1, 1])).sums()
     assert sum(total.numel() for total in sums.values()) < 50_000
-    assert ("auroc" in pooled_metrics(None, sums)) == (classes <= 32)
+    assert ("auroc" in pooled_metrics(None, sums)) == (classes <= 24)
 
 
 @pytest.mark.parametrize(("shift", "stretch"), [(0, 1), (-6, 1), (3, 5), (0, 0.02), (1, -1)])
@@ -199,7 +199,7 @@ def test_impossible_sums_raise_nothing(draw):
     for factor in (0, -1, math.nan, math.inf):
         assert pooled_intervals(None, sums, {name: total * factor for name, total in spreads.items()}) == {}
     for name in sums:
-        for shape in ((), (0,), (2, 0), (1, 3, 2, 1), (5, 5)):
+        for shape in ((), (0,), (2, 0), (1, 4, 2, 1), (1, 4, 2, 0), (5, 5)):
             assert not any(map(math.isinf, pooled_metrics(None, sums | {name: torch.ones(shape)}).values()))
 
 

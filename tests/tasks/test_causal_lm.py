@@ -8,6 +8,7 @@ import torch
 import transformers
 
 import umbel
+from tests.support.errors import raises
 from tests.support.language import KINDS, tiny_language_model
 from tests.support.runs import PROVIDER_DP, SEEDED, lines, weights
 from umbel.tasks.causal_lm import CausalLmTask
@@ -118,16 +119,17 @@ def test_predict_writes_the_likeliest_tokens():
 
 
 @pytest.mark.parametrize(
-    ("kind", "task", "words"),
-    [
-        ("bert", {}, "sees the tokens that it should predict"),
-        ("gpt2", {"tokens": 65}, "reads at most 64"),
-        ("gpt2", {"prompt_column": "question"}, "task.prompt_column"),
-    ],
+    ("kind", "task", "code", "name"),
+    [("bert", {}, "not-causal", "task.pretrained"), ("gpt2", {"tokens": 65}, "too-many-tokens", "64")],
 )
-def test_what_cannot_be_learned_is_refused(kind, task, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_what_cannot_be_learned_is_refused(kind, task, code, name):
+    with raises(code, name):
         simulate(keys(kind, **task))
+
+
+def test_a_missing_prompt_column_is_refused():
+    with pytest.raises(umbel.UsageError, match=r"task\.prompt_column"):
+        simulate(keys("gpt2", prompt_column="question"))
 
 
 @pytest.mark.slow

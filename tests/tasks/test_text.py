@@ -9,6 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import umbel
+from tests.support.errors import logged
 from tests.support.runs import CLIENT_DP, lines
 from tests.support.sites import Line
 from umbel.common.wire.frames import Status
@@ -84,7 +85,7 @@ def test_the_end_is_held_out_and_little_text_is_kept_or_reported(caplog):
     task = task_for(write_table([("long", RHYME), ("short", "Yes"), ("mute", "...")]), test_share=0.25)
     assert streams(task) == {"long": "the cat sat on a mat and then ran up", "short": "yes <end>"}
     assert streams(task, "test") == {"long": "<unk> <unk> <end>"}  # the vocabulary never saw the test split
-    assert "1 of 3 users wrote under task.min_words and are left out: mute" in caplog.text
+    assert "mute" in logged(caplog, "too-few-words")[0]
 
 
 def test_the_figures_are_a_plain_pass_over_the_words_and_the_gradient_stops_at_the_window():

@@ -23,10 +23,10 @@ _F1 = "classification/f1"
 _HISTOGRAM = "classification/histogram"
 _CALIBRATION_BINS = 10
 _LIMIT = 32.0  # log odds beyond this count as equal in the histogram and in the calibration
-_LEVELS = 3
+_LEVELS = 4
 _ZOOM = 8
-_BINS = 8192  # of a level, shared among the classes
-_MOST_CLASSES_FOR_AUROC = 32  # with more, each class's bins would be too coarse
+_BINS = 6144  # of a level, shared among the classes
+_MOST_CLASSES_FOR_AUROC = 24  # with more, each class's bins would be too coarse
 _MOST_CLASSES_FOR_F1 = 20_000
 _NOT_FINITE = "the model's outputs are not finite"
 

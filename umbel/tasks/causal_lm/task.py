@@ -71,10 +71,16 @@ class CausalLmTask(Task):
 
     def build_model(self) -> nn.Module:
         if self.tokens > self._positions:
-            raise UsageError(f"task.tokens = {self.tokens}, and the model reads at most {self._positions}. Lower it.")
+            raise UsageError(
+                f"task.tokens = {self.tokens}, and the model reads at most {self._positions}. Lower it.",
+                code="too-many-tokens",
+            )
         model = pretrained_model("AutoModelForCausalLM", self._source, **self._loading_hints, dtype=self.dtype)
         if _sees_ahead(model):
-            raise UsageError(f"task.pretrained: {self._source} sees the tokens that it should predict, as BERT does.")
+            raise UsageError(
+                f"task.pretrained: {self._source} sees the tokens that it should predict, as BERT does.",
+                code="not-causal",
+            )
         if self.checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise UsageError(f"{type(model).__name__} has no gradient checkpointing. Set task.checkpointing=false.")

@@ -228,9 +228,7 @@ class TabularTask(TableTask):
         if self.classes:
             return [Encoding(name=self.target, categories=self.classes)]
         if (encoding := self._encodings.get(column_key(self.target))) is None:
-            raise UsageError(
-                f"Describe the target {self.target!r} in task.classes, or in task.ranges.", code="undescribed-target"
-            )
+            raise UsageError(f"Describe the target {self.target!r} in task.classes, or in task.ranges.")
         if self.kind == "classification" and encoding.width > _MOST_CLASSES:
             raise UsageError(f"task.target: {self.target!r} has {encoding.width} classes. Set task.kind=regression.")
         return [encoding]
