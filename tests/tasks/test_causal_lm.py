@@ -124,15 +124,20 @@ def test_predict_writes_the_likeliest_tokens():
         ("bert", {}, "sees the tokens that it should predict"),
         ("gpt2", {"tokens": 65}, "reads at most 64"),
     ],
+    ("kind", "task", "code", "name"),
+    [("bert", {}, "not-causal", "task.pretrained"), ("gpt2", {"tokens": 65}, "too-many-tokens", "64")],
 )
-def test_what_cannot_be_learned_is_refused(kind, task, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_what_cannot_be_learned_is_refused(kind, task, code, name):
+    with raises(code, name):
         simulate(keys(kind, **task))
 
 
 def test_a_missing_prompt_column_is_named():
     with raises("missing-field", "task.prompt_column", kind=umbel.UsageError):
         simulate(keys(prompt_column="question"))
+def test_a_missing_prompt_column_is_refused():
+    with pytest.raises(umbel.UsageError, match=r"task\.prompt_column"):
+        simulate(keys("gpt2", prompt_column="question"))
 
 
 @pytest.mark.slow
