@@ -9,36 +9,52 @@ from umbel.common.errors import RunError, StopEarly, UmbelError, UsageError, Wir
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
     from umbel.api.adaptation import adapt
-    from umbel.api.comparing import report, sweep
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import evaluate, export, predict
     from umbel.api.partitions import partition
     from umbel.api.privacy import privacy
     from umbel.api.project import init
+    from umbel.api.reporting import report
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
-    from umbel.api.studies import compare, stats
+    from umbel.api.statistics import stats
+    from umbel.attacks import Attack, AttackEvaluation, AttackRound
     from umbel.common.codecs import Codec, LinearCodec, SyntheticShape
     from umbel.common.config.recipes import recipes
     from umbel.metrics.scores import classification_metrics
+    from umbel.queries.interface import Query, QueryServer, QuerySite
+    from umbel.simulation.observers import ObservedRound, Observer
     from umbel.strategies.aggregators import Aggregator
+    from umbel.strategies.selection import Selection, SelectionRound
     from umbel.studies.command import study
+    from umbel.studies.compare import compare
+    from umbel.studies.sweep import sweep
     from umbel.tasks import Data, ScriptTask, TableTask, Task
 
 __version__ = "0.1.0"
 __all__ = [
     "Aggregator",
     "Algorithm",
+    "Attack",
+    "AttackEvaluation",
+    "AttackRound",
     "ClientRound",
     "Codec",
     "Data",
     "LinearCodec",
     "LocalStep",
+    "ObservedRound",
+    "Observer",
     "Part",
     "Phase",
+    "Query",
+    "QueryServer",
+    "QuerySite",
     "Result",
     "RunError",
     "ScriptTask",
+    "Selection",
+    "SelectionRound",
     "ServerRound",
     "StopEarly",
     "SyntheticShape",
@@ -73,7 +89,12 @@ __all__ = [
 
 _HOMES = {
     "algorithms": ("Algorithm", "ClientRound", "LocalStep", "Part", "Phase", "ServerRound"),
-    "api.comparing": ("report", "sweep"),
+    "api.reporting": ("report",),
+    "studies.sweep": ("sweep",),
+    "attacks": ("Attack", "AttackEvaluation", "AttackRound"),
+    "queries.interface": ("Query", "QueryServer", "QuerySite"),
+    "simulation.observers": ("ObservedRound", "Observer"),
+    "strategies.selection": ("Selection", "SelectionRound"),
     "api.partitions": ("partition",),
     "studies.command": ("study",),
     "api.project": ("init",),
@@ -88,7 +109,8 @@ _HOMES = {
     "strategies.aggregators": ("Aggregator",),
     "tasks": ("Data", "ScriptTask", "TableTask", "Task"),
     "metrics.scores": ("classification_metrics",),
-    "api.studies": ("compare", "stats"),
+    "api.statistics": ("stats",),
+    "studies.compare": ("compare",),
 }
 
 stay_offline()

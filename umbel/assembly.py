@@ -6,7 +6,6 @@ asks which kind of privacy the run has.
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -189,7 +188,15 @@ def open_federation(
     quorum = quorum_of(config, components)
     asker = open_asker(config, transport, recorder, roster, run=settings.run, sums=sums, quorum=quorum)
     return Federation(
-        config, settings, components, first, transport=transport, roster=roster, asker=asker, recorder=recorder, budget=budget
+        config,
+        settings,
+        components,
+        first,
+        transport=transport,
+        roster=roster,
+        asker=asker,
+        recorder=recorder,
+        budget=budget,
     )
 
 

@@ -4,28 +4,28 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from umbel.client.faults import LabelFlip
+from umbel.attacks import Labels, attack_of
 from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.config.given import only_here, was_given
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, Plan, SharedConfig
-from umbel.common.config.settings import Settings, parse, read_toml
+from umbel.common.config.settings import Settings, parse, read_toml, suggest
 from umbel.common.errors import UsageError
 from umbel.compatibility import Choices, check_experiment, check_server
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.preprocessing import Encoding
-from umbel.privacy.accounting import calibrate, epsilon
-from umbel.privacy.adaptive import update_multiplier
-from umbel.privacy.secure_sum.thresholds import Thresholds
+from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.privacy.units import privacy_of
+from umbel.queries.interface import query_of
 from umbel.strategies.aggregators import AGGREGATORS
+from umbel.strategies.selection import selection_of
 from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
@@ -95,17 +95,17 @@ class Experiment:
         """Return the sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
         config = self.config
         data = self.training_data()
-        if privacy_of(config).needs_providers and data.providers is None:
-            raise UsageError(
-                "privacy.unit = 'provider' needs a provider for each record, and the data has none. "
-                "For images, set task.providers=folders, or for a trial task.providers=1000."
-            )
-        if privacy_of(config).needs_providers and data.lacks_provider:
-            raise UsageError(f"{data.lacks_provider}: it names no provider, and privacy.unit = 'provider' needs one.")
+        if reason := privacy_of(config).why_unsuitable(data):
+            raise UsageError(reason, code="no-providers")
         if config.evaluate.sites and not (config.clients.holdout or self._sites_have_tests()):
-            raise UsageError("evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2.")
-        if config.faults.flips_labels:
-            LabelFlip(data)  # which checks the labels
+            problem = "evaluate.sites needs data that the sites don't train on. Set clients.holdout=0.2."
+            raise UsageError(problem, code="nothing-held-out")
+        if attack := attack_of(config.faults):
+            attack.require_labels(Labels(data.labels))
+        for name in config.clients.sites or ():
+            if name not in self.partition.sites:
+                problem = f"clients.sites has {name!r}, and the data has no such site."
+                raise UsageError(f"{problem} {suggest(name, list(self.partition.sites)[:50])}", code="unknown-site")
         for key, value in config.speed:
             if isinstance(value, tuple) and len(value) != config.clients.count:
                 raise UsageError(
@@ -198,30 +198,26 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)
     table["algorithm"] = config.algorithm.table() | Settings.table(choices.algorithm.algorithm)
-    uniform = choices.privacy.adds_noise or config.round_kind.exchanges_models
-    table["strategy"].setdefault("weighting", "uniform" if uniform else "examples")
+    table["strategy"].setdefault("weighting", "uniform" if config.round_kind.exchanges_models else "examples")
+    table["clients"]["selection_options"] = Settings.table(selection_of(config))
+    for section, plugin in (("faults", choices.attack), ("query", query_of(config))):
+        if plugin is not None:
+            table[section] |= Settings.table(plugin)
     for section, codec in (("uplink", choices.uplink), ("downlink", choices.downlink)):
         table[section] |= {**Settings.table(codec), "error_feedback": codec.feeds_back(getattr(config, section))}
-    if not config.privacy.on:
-        table["privacy"] = {"unit": "none"}
+    table["privacy"] = choices.privacy.table()
     if config.clients.partition == "natural" and "count" not in config.clients.model_fields_set:
-        if choices.privacy.noise_at_server:
-            raise UsageError(
-                "Under client-level privacy the sampling rate can't come from the data. Set clients.count."
-            )
+        choices.privacy.note_from_data(["clients.count"])  # which refuses before the data is read, if at all
         data = Experiment("", config.model_copy(update={"task": type(config.task)(**table["task"])}), experiment.loaded)
         table["clients"]["count"] = count = len(natural_sites(data.training_data()))
         from_data.append("clients.count")
         if config.clients.per_round:
             table["clients"]["per_round"] = min(config.clients.per_round, count)
-    table["from_data"] = sorted(set(from_data)) if config.privacy.on else []
+    table["from_data"] = choices.privacy.note_from_data(from_data)
     config = parse(Config, table)
     check_server(config, choices, aggregator)  # again, now that a natural partition's sites have been counted
-    if config.secure_aggregation.enabled:
-        limits = Thresholds.of(config)
-        chosen = {"threshold": limits.threshold, "colluders": limits.colluders}
-        config = config.model_copy(update={"secure_aggregation": config.secure_aggregation.model_copy(update=chosen)})
-    return Experiment(experiment.name, _with_noise(config) if config.privacy.on else config, experiment.loaded)
+    config = sum_mode(config).resolved(config)
+    return Experiment(experiment.name, privacy_of(config).calibrated(config), experiment.loaded)
 
 
 def before_statistics(config: Config) -> Config:
@@ -277,6 +273,9 @@ def stage_names(config: Config) -> tuple[str, ...]:
         config.downlink.codec,
         config.strategy.aggregate,
         config.clients.partition,
+        config.clients.selection,
+        config.faults.kind,
+        *(section.name for section in (config.query, *config.simulation.observers) if section),
     )
 
 
@@ -289,23 +288,28 @@ def _site_keys_set(config: Config) -> tuple[str, ...]:
 
 
 def _with_dependent_defaults(config: Config) -> Config:
-    """Fill in the keys whose default depends on the algorithm or the kind of privacy."""
+    """Fill in the keys that the user has left unset and whose default depends on the algorithm, query or privacy."""
     algorithm = Choices.of(config).algorithm
-    changes: dict[str, Any] = {}
-    privacy = privacy_of(config)
-    if (algorithm.algorithm.coupled_state or privacy.shares_noise) and config.uplink.error_feedback is None:
-        changes["uplink"] = config.uplink.model_copy(update={"error_feedback": False})
-    if algorithm.personalises and config.clients.holdout and "sites" not in config.evaluate.model_fields_set:
-        changes["evaluate"] = config.evaluate.model_copy(update={"sites": True})
-    if privacy.shares_noise and "accountant" not in config.privacy.model_fields_set:
-        changes["privacy"] = config.privacy.model_copy(update={"accountant": "rdp"})
-    return config.model_copy(update=changes)
+    query = query_of(config)
+    defaults = privacy_of(config).defaults()
+    if algorithm.algorithm.coupled_state:
+        defaults["uplink.error_feedback"] = False
+    if (algorithm.personalises or (query and query.own_models)) and config.clients.holdout:
+        defaults["evaluate.sites"] = True
+    for dotted_key, value in defaults.items():
+        name, key = dotted_key.split(".")
+        section = getattr(config, name)
+        if key not in section.model_fields_set or getattr(section, key) is None:
+            config = config.model_copy(update={name: section.model_copy(update={key: value})})
+    return config
 
 
 def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None) -> TableTask:
-    if config.privacy.on:
+    """Return the task with the statistics that scale its columns: the sites' own, or under privacy public ones."""
+    if not privacy_of(config).lets_leave("statistics"):
         if task.public is False or task.statistics:
-            raise UsageError("The sites' statistics have no noise. Drop task.statistics, and set task.public=true.")
+            problem = "The sites' statistics have no noise. Drop task.statistics, and set task.public=true."
+            raise UsageError(problem, code="statistics-under-privacy")
         task = task.model_copy(update={"public": True})
     if survey is None or not task.needs_statistics:
         return task
@@ -313,24 +317,3 @@ def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None
     for each in disagreements(found.sites):
         logger.warning("%s", each)
     return task.model_copy(update={"statistics": tuple(map(Encoding.of, found.overall))})
-
-
-def _with_noise(config: Config) -> Config:
-    privacy = config.privacy
-    kind = privacy_of(config)
-    noise = privacy.noise_multiplier
-    if noise is None:
-        assert privacy.epsilon is not None
-        # A site may be asked in every round, so the noise is sized for that.
-        spent = partial(kind.releases, rounds=config.rounds)
-        noise = calibrate(spent, target=privacy.epsilon, delta=privacy.delta, accountant=privacy.accountant)
-    elif privacy.epsilon is not None:
-        first = epsilon(kind.releases(noise, 1), delta=privacy.delta, accountant=privacy.accountant)
-        if first > privacy.epsilon:
-            raise UsageError(
-                f"One round at privacy.noise_multiplier = {noise:g} costs epsilon {first:.3g}, which is over "
-                f"privacy.epsilon = {privacy.epsilon:g}. Raise one, or set only one."
-            )
-    if privacy.clip_quantile:
-        update_multiplier(noise, kind.divisor)  # which refuses too small a sample
-    return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})

@@ -75,7 +75,7 @@ def test_a_half_set_policy_is_refused(policy, words):
 
 
 def test_one_approval_covers_a_study_with_its_statistics_and_scores_and_nothing_else(capsys, monkeypatch):
-    monkeypatch.setattr("umbel.server.survey._APPROVAL_SECONDS", 0.4)
+    monkeypatch.setattr("umbel.server.statistics._APPROVAL_SECONDS", 0.4)
     sites = provision(changes={"policy.unit": "none"})
     chosen = {"task.features": ["age", "sex"]}
     with pytest.raises(umbel.RunError, match="yet to approve"):
@@ -99,7 +99,7 @@ def test_one_approval_covers_a_study_with_its_statistics_and_scores_and_nothing_
 
 
 def test_a_column_that_is_offered_after_an_approval_needs_another(monkeypatch):
-    monkeypatch.setattr("umbel.server.survey._APPROVAL_SECONDS", 0.4)
+    monkeypatch.setattr("umbel.server.statistics._APPROVAL_SECONDS", 0.4)
     sites = provision(changes={"policy.unit": "none", "task.offer": {"age": {}, "disease": {}}})
     for _ in range(2):
         with pytest.raises(umbel.RunError, match="yet to approve"):

@@ -14,7 +14,7 @@ from umbel.common.wire.frames import Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan, read_experiment
 from umbel.server.app import work
 from umbel.server.evaluator import new_run
-from umbel.server.survey import survey_sites
+from umbel.server.statistics import survey_sites
 from umbel.transport.flower.internals import server_identity
 
 from .hospitals import HospitalGrid, edit

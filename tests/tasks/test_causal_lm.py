@@ -119,11 +119,6 @@ def test_predict_writes_the_likeliest_tokens():
 
 
 @pytest.mark.parametrize(
-    ("kind", "task", "words"),
-    [
-        ("bert", {}, "sees the tokens that it should predict"),
-        ("gpt2", {"tokens": 65}, "reads at most 64"),
-    ],
     ("kind", "task", "code", "name"),
     [("bert", {}, "not-causal", "task.pretrained"), ("gpt2", {"tokens": 65}, "too-many-tokens", "64")],
 )
@@ -132,11 +127,8 @@ def test_what_cannot_be_learned_is_refused(kind, task, code, name):
         simulate(keys(kind, **task))
 
 
-def test_a_missing_prompt_column_is_named():
-    with raises("missing-field", "task.prompt_column", kind=umbel.UsageError):
-        simulate(keys(prompt_column="question"))
 def test_a_missing_prompt_column_is_refused():
-    with pytest.raises(umbel.UsageError, match=r"task\.prompt_column"):
+    with raises("missing-field", "task.prompt_column"):
         simulate(keys("gpt2", prompt_column="question"))
 
 

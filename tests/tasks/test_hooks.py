@@ -26,8 +26,8 @@ PUBLIC_NAMES = {
     "_run_seed": "run_seed",
     "_split_by_seed": "split_by_seed",
     "_encodings": "column_encodings",
-    "_declared_categories": "declared_categories",
-    "_outcome_encodings": "outcome_encodings",
+    "declared_categories": "declared_categories",
+    "outcome_encodings": "outcome_encodings",
 }
 
 

@@ -9,11 +9,17 @@ from umbel.server.adaptation import adapt_sites, adaptable
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import resumed_experiment
-from umbel.simulation.engines import engine_ready, open_grid
+from umbel.simulation.engines import engine_ready, open_transport
 
 
 def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLike | None = None) -> dict[str, Any]:
-    """Adapt a run's last model at every site, and return the summary. A run on real sites needs its `coordinator`."""
+    """Adapt a run's last model to each site's own data, and return the summary that goes into adaptation.json.
+
+    Args:
+        folder: The run's folder, or its `Result`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"adapt.epochs": 10}`.
+        coordinator: The coordinator's folder, which a run on real sites needs.
+    """
     run = RunFolder.open(Path(folder))
     if (run.status().get("sites") == "real") != (coordinator is not None):
         remedy = (
@@ -29,9 +35,9 @@ def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLik
             sites = experiment.simulated_sites()
             with (
                 engine_ready(experiment.config),
-                open_grid(experiment, evaluator.context, sites, run.sites_path, rounds=False) as grid,
+                open_transport(experiment, evaluator.context, sites, run.sites_path, rounds=False) as transport,
             ):
-                adapt_sites(run, evaluator, grid)
+                adapt_sites(run, evaluator, transport)
     if coordinator is not None:
         from umbel.deployment.coordinator import CoordinatorFolder
         from umbel.deployment.submission import submit_run

@@ -10,8 +10,9 @@ from umbel.common.storage.state import State
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
-from umbel.studies.definition import model_definition
+from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
+from umbel.tasks.definition import model_definition
 from umbel.tasks.models import read_model
 
 logger = logging.getLogger(__name__)
@@ -36,7 +37,9 @@ def require_same_model(run: RunFolder, context: ModelContext, overrides: Overrid
     before = checkpoint.get("definition", {})
     comparable = before.get("versions") == now["versions"]
     # Without comparable digests there is only the digest of the task's whole file, which even a comment changes.
-    if before == now or (not comparable and checkpoint["code"].get(name) in (None, context.own_code.get(name))):
+    if before == now or (
+        not comparable and checkpoint["code"].get(name) in (None, Components(context).own_code.get(name))
+    ):
         return
     pairs = _logged_and_recomputed(run, checkpoint, overrides)
     differences = [

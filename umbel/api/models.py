@@ -10,8 +10,7 @@ import torch
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.changed_code import require_same_model
 from umbel.api.site_evaluation import evaluate_at_sites
-from umbel.client.quafl import last_standing
-from umbel.client.records.adapted import Adapted
+from umbel.client.records.adapted import Adapted, own_model_folder
 from umbel.client.records.store import SiteState, SiteStore
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
@@ -19,12 +18,15 @@ from umbel.common.model.layout import assign
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.run_status import CARD_NAME
 from umbel.compatibility import Choices
+from umbel.queries.interface import query_of
+from umbel.queries.quafl import last_standing
 from umbel.reports.card import model_card
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
-from umbel.tasks import TASKS, Task, lora
+from umbel.tasks import TASKS, Task, evaluation, lora
 from umbel.tasks.context import ModelContext
+from umbel.tasks.evaluation import prefixed
 from umbel.tasks.models import load_model
 
 logger = logging.getLogger(__name__)
@@ -64,7 +66,7 @@ def evaluate(
     config = evaluator.config
     if not (data := context.load("test") or context.load("train")):
         raise UsageError(f"The task found no data in {context.task.path}. Check task.path.")
-    return context.score(data, batch_size=config.evaluate.batch_size, prefix="test")
+    return prefixed("test", evaluation.evaluate(context, data, batch_size=config.evaluate.batch_size))
 
 
 def predict(
@@ -189,9 +191,10 @@ def load_trained(
     changes = dict(overrides or {})
     personal = None
     if site is not None:
-        adapted = Adapted(run.sites_path, run.status().get("id", ""), site).folder
-        if not best and adapted.is_dir():
-            run = RunFolder.open(adapted)
+        run_id = run.status().get("id", "")
+        written = (Adapted(run.sites_path, run_id, site).folder, own_model_folder(run.sites_path, run_id, site))
+        if not best and (own := next(filter(Path.is_dir, written), None)):
+            run = RunFolder.open(own)
         elif best:
             raise UsageError("A site's own model is kept only for the last round. Drop --best.")
         elif not (personal := _personal_state(run, site)):
@@ -221,6 +224,8 @@ def load_trained(
         context.layout.write(context.model, weights)
         if site_only:
             assign(context.model, context.layout.site_only, site_only)
+    elif not evaluator.components.shares_model:
+        raise UsageError("This run's query has no global model. Give --site NAME.", code="no-global-model")
     elif context.kept_by_algorithm and run.status():  # a site's own folder has no status, and holds a whole model
         problem = f"With {context.algorithm.name} the server's model lacks the part that each site trains for itself."
         if not shared_part_suffices:
@@ -233,7 +238,10 @@ def _personal_state(run: RunFolder, site: str) -> SiteState | None:
     """Return a simulated site's last state, if the run's algorithm gives each site a model of its own."""
     config = run.config()
     import_from(config.import_path)
-    if not (Choices.of(config).algorithm.personalises and (checkpoint := run.checkpoint())):
+    algorithm = Choices.of(config).algorithm
+    query = query_of(config)
+    in_state = (algorithm.personalises and not algorithm.picks_scored_model) or (query is not None and query.own_models)
+    if not (in_state and (checkpoint := run.checkpoint())):
         return None
     store = SiteStore(run.sites_path, run.status()["id"], site, torch.device("cpu"))
     return store.load(run.accepted(checkpoint).token(site)) or last_standing(store)

@@ -14,7 +14,9 @@ from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
-from umbel.simulation.engines import engine_ready, open_grid
+from umbel.simulation.engines import engine_ready, open_transport
+from umbel.simulation.observers import CompressionProbe, observer_taps, observers_of
+from umbel.simulation.timed import TimedTransport
 from umbel.simulation.trial import try_out
 from umbel.tasks.census import SHEET_NAME
 
@@ -42,20 +44,26 @@ def simulate(
     out: PathLike | None = None,
     on_round: OnRound | None = None,
 ) -> Result:
-    """Run an experiment: a recipe's name, a TOML file or a mapping. `overrides` has dotted keys, as `--set` does.
+    """Run an experiment with simulated sites, and return its `Result`.
 
-    `on_round(metrics, rounds)` gets each round's line of metrics.jsonl, and the number of rounds planned. A
-    callback that raises `StopEarly` ends the run as finished. An exception in the task or another plug-in stops the
-    run, and is the cause of a `RunError`.
+    An exception in the task or in another of the user's classes stops the run, and is the cause of a `RunError`.
+
+    Args:
+        config: A recipe's name, the path of a TOML file, or a mapping with the same keys. Unset: the default recipe.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        out: The folder for the run, which must be empty or new. Unset: a new folder under runs/.
+        on_round: Called with each round's line of metrics.jsonl and the number of rounds planned. It can raise
+            `StopEarly` to end the run as finished.
     """
     with as_run_error():
         experiment = load_experiment(config, overrides).for_simulation()
         sites = experiment.simulated_sites()
+        observers_of(experiment.config)  # so that a wrong name is refused before there is a run folder
     with engine_ready(experiment.config):
         with as_run_error():
             run, evaluator = new_run(experiment, out, trial=try_out)
             experiment.show_data(run.path / "checkpoint" / SHEET_NAME)
-            if not (experiment.config.privacy.on or experiment.config.secure_aggregation.enabled):
+            if evaluator.context.privacy.publishes("mix"):
                 run.write_mix(experiment.mix())
         with run.locked():
             return _simulate(run, experiment, sites, evaluator, on_round)
@@ -63,7 +71,13 @@ def simulate(
 
 @showing_cause()
 def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound | None = None) -> Result:
-    """Go on with a simulation from its last checkpoint."""
+    """Go on with a simulation from its last checkpoint, and return its `Result`.
+
+    Args:
+        folder: The run's folder, or its `Result`.
+        overrides: Settings to change, such as `{"rounds": 50}`. One that would change what has been run is refused.
+        on_round: As in `simulate`.
+    """
     run = RunFolder.open(Path(folder))
     if run.status().get("sites") == "real":
         raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.")
@@ -84,11 +98,13 @@ def _simulate(
     evaluator: CentralEvaluator,
     on_round: OnRound | None,
 ) -> Result:
-    with open_grid(experiment, evaluator.context, sites, run.sites_path) as grid:
-        coordinator = Coordinator(run, evaluator, clock=grid.clock)
+    with open_transport(experiment, evaluator.context, sites, run.sites_path) as engine:
+        transport = TimedTransport(engine, experiment.config, sites) if experiment.config.timed else engine
+        callbacks = [CompressionProbe(engine.probe)]
+        coordinator = Coordinator(run, evaluator, transport, callbacks=callbacks, observers=observer_taps)
         run.write_config(experiment.config)
         try:
-            coordinator.run(grid, on_round=on_round, probe=grid.probe.metrics)
+            coordinator.run(on_round=on_round)
         except KeyboardInterrupt:
             logger.warning("Interrupted. %s goes on from the last finished round.", run.resuming())
             raise

@@ -12,7 +12,7 @@ from umbel.server.assessment import assess_stored
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import resumed_experiment
-from umbel.simulation.engines import engine_ready, open_grid
+from umbel.simulation.engines import engine_ready, open_transport
 
 
 def evaluate_at_sites(
@@ -37,10 +37,13 @@ def evaluate_at_sites(
     summary = run.site_results()["summary"]
     if not summary:
         raise RunError(f"No site gave scores. {run.path / 'sites.csv'} says why.")
-    found = {
-        name: own.get("overall", own.get("weighted_mean", own.get("unweighted_mean"))) for name, own in summary.items()
-    }
-    return {f"site_test_{name}": math.nan if value is None else value for name, value in found.items()}
+    found = {}
+    for name, own in summary.items():
+        if "overall" in own:
+            found[f"site_test_{name}"] = own["overall"]
+        else:  # the metric doesn't add up, or is undefined
+            found[f"site_test_mean_{name}"] = own.get("weighted_mean", own.get("unweighted_mean", math.nan))
+    return found
 
 
 def simulated_site_results(
@@ -52,12 +55,13 @@ def simulated_site_results(
     """
     with run.locked(), as_run_error():
         experiment = resumed_experiment(run, {**(overrides or {}), "evaluate.sites": True})
-        context = CentralEvaluator(experiment).context
+        evaluator = CentralEvaluator(experiment)
+        context = evaluator.context
         if not accept_changed_code:
             require_same_model(run, context, overrides)
         sites = experiment.simulated_sites()
         with (
             engine_ready(experiment.config),
-            open_grid(experiment, context, sites, run.sites_path, rounds=False) as grid,
+            open_transport(experiment, context, sites, run.sites_path, rounds=False) as transport,
         ):
-            return assess_stored(run, experiment.config, context, grid, model)
+            return assess_stored(run, evaluator, transport, model)

@@ -11,6 +11,7 @@ from umbel.data.tables.dialect import column_key
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.frames import ENDINGS
 from umbel.experiment import Source, Surveyor, read_experiment
+from umbel.privacy.units import privacy_of
 from umbel.reports.statistics import write_statistics
 from umbel.tasks.context import build_task
 from umbel.tasks.survey import simulated_survey
@@ -34,7 +35,7 @@ def stats(
     if not isinstance(config, Mapping | None) and str(config).lower().endswith(ENDINGS):
         config = {"task": {"name": "tabular", "path": str(config)}, "clients": {"count": 1}}
     settings = read_experiment(config, overrides).config
-    if settings.privacy.on:
+    if not privacy_of(settings).lets_leave("statistics"):
         raise UsageError(
             "Statistics have no noise, so a private run goes by the public task.ranges in their place. To see them "
             "outside any guarantee, set privacy.unit=none.",

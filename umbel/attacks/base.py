@@ -57,9 +57,10 @@ class AttackEvaluation:
 
 
 class Attack(Plugin):
-    """What a simulation's faulty sites do, beside any algorithm and aggregator. Its fields are its keys under `[faults]`.
+    """What a simulation's faulty sites do, beside any algorithm and aggregator.
 
-    A subclass writes any of `poison`, `spoil` and `collude`, and `metrics` to measure how well the attack works.
+    Its fields are its keys under `[faults]`. A subclass writes any of `poison`, `spoil` and `collude`, and
+    `metrics` to measure how well the attack works.
 
     Example:
         class Lazy(umbel.Attack):

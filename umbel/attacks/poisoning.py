@@ -79,10 +79,12 @@ class Backdoor(Attack):
             is_input = isinstance(value, Tensor) and (value.is_floating_point() or value.dtype == torch.uint8)
             if stamped or not is_input or len(value.shape) < 2 or len(value) != len(indices) or value[0].numel() < 2:
                 return value
-            corner = [slice(-self.trigger_size, None)] * min(2, value.ndim - 1)
+            edge = slice(-self.trigger_size, None)
+            rows = chosen.to(value.device)
+            place: Any = (rows, ..., edge, edge) if value.ndim > 2 else (rows, edge)
             stamped.append(value.clone())
             brightest = value.max() if self.trigger_value is None else self.trigger_value
-            stamped[0][(chosen.to(value.device), ..., *corner)] = brightest
+            stamped[0][place] = brightest
             return stamped[0]
 
         batch = map_leaves(batch, stamp)

@@ -34,7 +34,9 @@ class PlainConsole(Console):
 # Soft wrapping keeps paths whole.
 out = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
-_DETAILS = ("_f1", "_sensitivity", "_specificity", "_calibration_error", "_mean_auroc")  # too many for a progress line
+# The endings of metrics that are left out of the progress line, which has no room for them.
+_DETAILS: tuple[str, ...] = ("_f1", "_sensitivity", "_specificity", "_brier", "_mean_auroc", "_within_sites")
+_DETAILS += ("_calibration_error", "_calibration_intercept", "_calibration_slope")
 _FEW_SITES = 20
 _SCORES = (*SCORED_ON, "epsilon")
 

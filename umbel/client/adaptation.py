@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
-from umbel.tasks.evaluation import evaluate
 from umbel.client.data import ClientData
 from umbel.common.config.schema import AdaptConfig, Method
 from umbel.common.errors import UsageError
@@ -22,6 +21,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.seeding import numpy_generator, seeded_globals
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
+from umbel.tasks.evaluation import evaluate
 from umbel.tasks.partition import Indices
 from umbel.tasks.scoring import direction
 from umbel.training.job import Diverged, Job

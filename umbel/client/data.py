@@ -75,7 +75,9 @@ class ClientData:
             names = self.data.ids if self._providers is None else self._providers
             return [indices[part] for part in folds.hold_out(indices if names is None else names, clients.holdout)]
         key: tuple[Part, ...] = (*self._secret, seed_of(clients, self._plan.seed), site, "holdout")
-        units, independent = self._context.privacy.holdout_draw(self._providers, len(self.data) if clients.holdout else 0)
+        units, independent = self._context.privacy.holdout_draw(
+            self._providers, len(self.data) if clients.holdout else 0
+        )
         return hold_out(indices, units, clients.holdout, *key, private=independent, strata=self._strata)
 
     def training_groups(self, site: str) -> list[Indices]:

@@ -1,15 +1,14 @@
 """Where a site runs. All that differs between a real site and a simulated one is here."""
 
-import logging
 from collections.abc import Callable
 from functools import cache
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from typing import TYPE_CHECKING
-from umbel.common.round import Answer
 from umbel.client.crashes import SiteCrash
 from umbel.client.settings import RuntimeSettings
+from umbel.common.round import Answer
 from umbel.privacy.ledger import Ledger
 from umbel.tasks.context import Loaded, ModelContext
 from umbel.training.backends import Backend, VectorisedBackend

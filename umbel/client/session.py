@@ -18,7 +18,7 @@ from umbel.client.records.store import SiteState, SiteStore
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.failures import DataError, Failure
 from umbel.common.model.layout import Weights
-from umbel.common.round import Answer, Query
+from umbel.common.round import Answer
 from umbel.common.wire.frames import NO_TOKEN
 from umbel.metrics import patients_of
 from umbel.tasks.components import Components

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from umbel.common.config.overrides import anchor_paths
-from umbel.common.config.schema import DEVICE_PATTERN, Config, SharedConfig, Unit
+from umbel.common.config.schema import DEVICE_PATTERN, Config, Unit
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.storage.files import safe_name
 from umbel.common.storage.migrations.sites import upgrade_site_file
@@ -200,7 +200,9 @@ class Allowed(Settings):
     algorithms: tuple[str, ...] = Field((), description="`module:Class` names. Built-in algorithms are always allowed.")
     queries: tuple[str, ...] = Field((), description="`module:Class` names of users' own queries.")
     attacks: tuple[str, ...] = Field((), description="With `pooled`: `module:Class` names of simulated attacks.")
-    unsound: bool = Field(False, description="With `pooled`: take part in a run with `simulation.allow_unsound`.")
+    unsound: bool = Field(
+        False, description="With `pooled`: take a plan that only theory rules out. A simulation sets it."
+    )
     partitions: tuple[str, ...] = Field((), description="With `pooled`: `module:function` names of partitions.")
     pretrained: tuple[str, ...] = Field((), description="Names or folders of pretrained models.")
 

@@ -1,4 +1,4 @@
-"""Checks of the state and the metrics that a user's class hands back, with errors that name the class and the method."""
+"""Checks of the state and the metrics that a user's class hands back, with errors that name the class."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.model.layout import Layout
-from umbel.compatibility import aggregation, algorithms, codecs, hooks, privacy, rounds, secure_sum
+from umbel.compatibility import aggregation, algorithms, codecs, hooks, privacy, rounds, seams, secure_sum
 from umbel.compatibility.choices import Choices
 from umbel.compatibility.conflict import Conflict, UnsoundCombination
 from umbel.strategies.aggregators import AGGREGATORS, Aggregator
@@ -24,6 +24,8 @@ __all__ = [
     "check_model",
     "check_server",
     "check_sites",
+    "hides_site_models",
+    "require_no_simulation_keys",
     "unsound_reasons",
 ]
 
@@ -77,7 +79,21 @@ def unsound_reasons(config: Config) -> list[Conflict]:
     return [conflict for conflict in (*at_sites, *_at_server(config, choices, aggregator)) if conflict.liftable]
 
 
+def require_no_simulation_keys(config: Config) -> None:
+    """Refuse, for a run over SuperNodes, the keys that do what only a simulation may."""
+    for key in ("allow_unsound", "observers"):
+        if getattr(config.simulation, key):
+            reason = f"simulation.{key} is for simulations, and this run is over real sites."
+            raise UnsoundCombination([Conflict("only-in-simulations", reason, {f"simulation.{key}": None})])
+
+
+def hides_site_models(config: Config) -> bool:
+    """Return whether the experiment keeps the server from getting a model that one site has trained alone."""
+    return config.secure_aggregation.enabled or config.privacy.on or not config.round_kind.synchronous
+
+
 def _at_sites(choices: Choices, continuous_inputs: bool, overridden_hooks: Collection[str]) -> Iterator[Conflict]:
+    yield from seams.at_sites(choices)
     yield from secure_sum.at_sites(choices)
     yield from hooks.at_sites(choices, overridden_hooks)
     yield from codecs.at_sites(choices, continuous_inputs)
@@ -87,6 +103,7 @@ def _at_sites(choices: Choices, continuous_inputs: bool, overridden_hooks: Colle
 
 
 def _at_server(config: Config, choices: Choices, aggregator: Aggregator) -> Iterator[Conflict]:
+    yield from seams.at_server(config, choices)
     yield from rounds.at_server(config, choices)
     yield from secure_sum.at_server(config)
     yield from privacy.at_server(config, choices)

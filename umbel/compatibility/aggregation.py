@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from umbel.algorithms.checked import CheckedAlgorithm
-from umbel.algorithms.declarations import writes
+from umbel.algorithms.declarations import overrides
 from umbel.common.config.schema import Config, StrategyConfig
 from umbel.compatibility.choices import Choices
 from umbel.compatibility.conflict import Conflict
@@ -86,4 +86,4 @@ def _may_ignore_aggregator(checked: CheckedAlgorithm) -> bool:
     state, and steps along the aggregator's result.
     """
     algorithm = checked.algorithm
-    return checked.updates_server and writes(algorithm, "server_receive") and not algorithm.coupled_state
+    return checked.updates_server and overrides(algorithm, "server_receive") and not algorithm.coupled_state

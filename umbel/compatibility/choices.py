@@ -5,6 +5,7 @@ from typing import Self
 
 from umbel.algorithms import ALGORITHMS
 from umbel.algorithms.checked import CheckedAlgorithm
+from umbel.attacks import Attack, attack_of
 from umbel.common.codecs import CODECS, Codec
 from umbel.common.config.schema import Config, LinkConfig, Plan
 from umbel.privacy.base import Privacy
@@ -13,13 +14,14 @@ from umbel.privacy.units import privacy_of
 
 @dataclass(frozen=True)
 class Choices:
-    """A run's algorithm, privacy unit and codecs, built from the server's config or from a site's plan."""
+    """A run's algorithm, privacy unit, codecs and attack, built from the server's config or from a site's plan."""
 
     config: Config | Plan
     algorithm: CheckedAlgorithm
     privacy: Privacy
     uplink: Codec
     downlink: Codec
+    attack: Attack | None
 
     @classmethod
     def of(cls, config: Config | Plan) -> Self:
@@ -29,6 +31,7 @@ class Choices:
             privacy_of(config),
             CODECS.build(config.uplink, section="uplink"),
             CODECS.build(config.downlink, section="downlink"),
+            attack_of(config.faults),
         )
 
     @property

@@ -43,10 +43,10 @@ def at_sites(choices: Choices, overridden_hooks: Collection[str]) -> Iterator[Co
             FEDAVG,
             "train.optimizer=sgd in place of the task's optimiser",
         )
-    if config.faults.flips_labels and ("build_loader" in overridden_hooks or "fit" in overridden_hooks):
+    if choices.attack and choices.attack.poisons and ("build_loader" in overridden_hooks or "fit" in overridden_hooks):
         yield Conflict(
             "label-flip-with-own-batches",
-            "faults.kind = 'label-flip' changes Umbel's batches, and the task makes its own.",
+            f"faults.kind = {config.faults.kind!r} changes Umbel's batches, and the task makes its own.",
             # Distributed noise takes no other kind of fault.
             {"faults.share": 0} if choices.privacy.shares_noise else {"faults.kind": "flipped"},
         )

@@ -21,7 +21,7 @@ def at_sites(choices: Choices, overridden_hooks: Collection[str]) -> Iterator[Co
     if privacy.needs_providers and config.train.keep_optimizer:
         reason = "train.keep_optimizer would carry one provider's gradients into another's update."
         yield Conflict("provider-privacy-with-kept-optimizer", reason, {"train.keep_optimizer": False})
-    if privacy.noise_at_server and config.faults.colluding:
+    if privacy.noise_at_server and choices.attack and choices.attack.colludes:
         yield Conflict(
             "client-privacy-with-collusion",
             f"With faults.kind = {config.faults.kind!r} one honest site moves the faulty ones' updates too, and "

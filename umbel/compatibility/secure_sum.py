@@ -88,7 +88,7 @@ def _under_masks(choices: Choices) -> Iterator[Conflict]:
     if choices.privacy.noise_at_server:
         reason = "Noise at the server needs each update in the clear, to clip it, and secure aggregation hides them."
         yield Conflict("masks-with-server-noise", reason, {"privacy.noise": "distributed"})
-    if config.faults.colluding:
+    if choices.attack and choices.attack.colludes:
         yield Conflict(
             "masks-with-collusion",
             f"With faults.kind = {config.faults.kind!r} sites need the honest updates, which secure aggregation hides.",
@@ -118,7 +118,7 @@ def _with_distributed_noise(choices: Choices) -> Iterator[Conflict]:
     if config.privacy.accountant != "rdp":
         reason = "The PLD accountant is not proven for the discrete Gaussian of distributed noise."
         yield Conflict("distributed-noise-needs-rdp", reason, {"privacy.accountant": "rdp"})
-    if config.faults.share > 0 and not config.faults.flips_labels:
+    if choices.attack and (choices.attack.spoils or choices.attack.colludes):
         yield Conflict(
             "distributed-noise-with-faults",
             f"faults.kind = {config.faults.kind!r} spoils an update, and with distributed noise a site makes none "

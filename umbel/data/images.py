@@ -65,7 +65,7 @@ class Page(NamedTuple):
         return self.values * self.alpha + ground * (1 - self.alpha)
 
 
-def is_picture(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.name.lower().endswith(IMAGE_ENDINGS) or is_dicom(path)
 
 

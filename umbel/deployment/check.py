@@ -11,15 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from umbel.client.charged import ChargedSession
+from umbel import assembly
 from umbel.client.environment import Environment
-from umbel.client.policy.admission import admit, own_cost, settings_for, unfixed_keys
+from umbel.client.policy.admission import admit, settings_for, unfixed_keys
 from umbel.client.policy.data_terms import deal_path, with_own_folds
 from umbel.client.policy.refusal import Refusal
 from umbel.client.policy.timing import Stopwatch
 from umbel.client.records.audit import Audit
 from umbel.client.records.ledger import SiteLedger
-from umbel.client.session import ClientSession
 from umbel.client.settings import SiteSettings, read_site_file
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config, TaskConfig
@@ -33,8 +32,9 @@ from umbel.deployment.identities import describe_roster
 from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source, load_experiment, make_plan, read_experiment
 from umbel.privacy.accounting import epsilon, filter_epsilon
+from umbel.privacy.admission import counted_unit, secret_noise_cost
 from umbel.privacy.ledger import Void
-from umbel.privacy.units import privacy_of
+from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task
 from umbel.tasks.census import SHEET_NAME, census, write_contact_sheet
@@ -143,12 +143,12 @@ def _check_data(settings: SiteSettings, data: Data) -> Iterator[tuple[str, str]]
                 "coordinator."
             )
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
-    if settings.policy.needs_providers and not providers:
+    if settings.policy.demands_providers and not providers:
         raise UsageError(
             "policy.unit = 'provider' needs a provider for each record, and the data has none. Give each patient "
             "a folder, or set task.provider_column."
         )
-    if settings.policy.needs_providers and data.lacks_provider:
+    if settings.policy.demands_providers and data.lacks_provider:
         raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
     if settings.policy.strict and (settings.pooled or data.random_providers):
         raise UsageError(
@@ -192,7 +192,7 @@ def _spending(settings: SiteSettings) -> str:
         return f"epsilon {spent:.3g}{limit}{void}"
 
     held = f"the ledger holds {ledger.spent().total()} releases" if path.exists() else f"no ledger yet in {path.parent}"
-    unit = policy.counted_unit()
+    unit = counted_unit(policy)
     not_for_providers = ledger.void_for("provider")
     if Void.EXAMPLES not in not_for_providers:
         return f"unit {policy.unit}; {held}, {total(unit)}"
@@ -202,13 +202,11 @@ def _spending(settings: SiteSettings) -> str:
 
 def _verdict(settings: SiteSettings, config: Config) -> str:
     """Say what the run would cost a site that is asked in every round. Raise `UsageError` if its policy can't pay."""
-    if not privacy_of(config).noise_at_site or config.privacy.seeded:
-        masked = "masked, but " if config.secure_aggregation.enabled else ""
-        return f"this site would take part, and send its updates {masked}without secret noise"
     policy = settings.policy
     privacy = config.privacy
-    each = own_cost(make_plan(config, "0" * 16), policy)
-    unit = policy.counted_unit(config)
+    if (each := secret_noise_cost(make_plan(config, "0" * 16), policy)) is None:
+        return f"this site would take part, and send its updates {sum_mode(config).form}, without secret noise"
+    unit = counted_unit(policy, config)
     spent = SiteLedger(settings).enforced(unit)
 
     def in_run(rounds: int) -> float:
@@ -259,8 +257,8 @@ def _load_for(settings: SiteSettings, config: Config, scratch: Path) -> Data:
     admit(plan, settings)
     loading = Stopwatch()
     trial = settings.model_copy(update={"state_path": scratch})
-    kind = ChargedSession if privacy_of(plan).noise_at_site else ClientSession
-    session = kind(with_own_folds(plan, trial), trial, Environment(trial, lambda _: SiteLedger(settings)), loading)
+    run = assembly.admitted_run(with_own_folds(plan, trial), trial)
+    session = assembly.open_session(run, Environment(trial, lambda _: SiteLedger(settings)), loading)
     session.prepare(settings.name)
     if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
         raise UsageError(f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that.")

@@ -5,11 +5,12 @@ from typing import NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from umbel.client.policy.identity import identity_of, pinned_roster
+from umbel.client.masking import identity_of
 from umbel.client.settings import SiteSettings
 from umbel.common.config.settings import parse, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_folder
+from umbel.privacy.admission import pinned_roster
 from umbel.privacy.secure_sum.keys import identity_path, own_identity, public_bytes
 from umbel.privacy.secure_sum.roster import IdentityRoster
 

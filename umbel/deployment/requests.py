@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from rich.filesize import decimal
 
-from umbel.client.policy.admission import Disclosure, admit, own_cost, settings_for
+from umbel.client.policy.admission import admit, settings_for
 from umbel.client.policy.approvals import Approvals, Study
 from umbel.client.policy.refusal import Refusal
 from umbel.client.records.ledger import SiteLedger
@@ -17,7 +17,9 @@ from umbel.common.config.schema import Plan, SharedConfig, TaskConfig
 from umbel.common.errors import UsageError
 from umbel.common.wire.frames import printable
 from umbel.privacy.accounting import filter_epsilon
-from umbel.privacy.units import privacy_of
+from umbel.privacy.admission import counted_unit, secret_noise_cost
+from umbel.privacy.disclosure import Disclosure
+from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
 from umbel.tasks.folds import FOLDS, FoldChoice
@@ -69,13 +71,18 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
         if key not in ("run", "format", "task.statistics") and value != defaults.get(key):
             yield "setting", f"{key} = {value}"
     least = settings.policy.min_cell_size
-    if isinstance(task, TableTask) and not plan.privacy.on and settings.policy.allows("statistics"):
+    if isinstance(task, TableTask) and Disclosure(settings.policy, plan).allows("statistics"):
         yield "sends", f"statistics of those columns, each from at least {least} patients"
-    form = "masked" if plan.secure_aggregation.enabled else "in the clear"
-    yield "sends", f"an update in each round that it is asked in{_size(plan, task, settings)}, {form}"
+    form = sum_mode(plan).form
+    if plan.query:
+        yield "sends", f"whatever the code of {plan.query.name} answers, in each round that it is asked in, {form}"
+    else:
+        yield "sends", f"an update in each round that it is asked in{_size(plan, task, settings)}, {form}"
     if settings.policy.allows("evaluation"):
         yield "sends", f"scores of the coordinator's models, each on at least {least} patients, in the clear"
-    yield "also", ", ".join(_figures(plan, settings)) or "no figure"
+    if settings.policy.allows("evaluation") and settings.policy.allows("examples"):
+        yield "sends", f"the counts, sums and histograms behind those scores, {form}"
+    yield "also", ", ".join(_figures(plan, settings)) or "nothing"
     yield "costs", _cost(plan, settings)
     if risk := _risk(plan, settings):
         yield "risk", risk
@@ -102,8 +109,8 @@ def _size(plan: Plan, task: Task, settings: SiteSettings) -> str:
 
 
 def _figures(plan: Plan, settings: SiteSettings) -> Iterator[Figure]:
-    """Yield the figures that may leave, beside the statistics and the scores."""
-    disclosure = Disclosure(settings.policy, privacy_of(plan))
+    """Yield the entries of `policy.figures` that would leave in this run, beside the statistics and the scores."""
+    disclosure = Disclosure(settings.policy, plan)
     for figure in ("examples", "loss", "cosine"):
         if disclosure.allows(figure):
             yield figure
@@ -113,15 +120,12 @@ def _figures(plan: Plan, settings: SiteSettings) -> Iterator[Figure]:
 
 def _risk(plan: Plan, settings: SiteSettings) -> str:
     """Say what a coordinator could learn of single records, if anything leaves without this site's own noise."""
-    if privacy_of(plan).noise_at_site and not plan.privacy.seeded:
+    if secret_noise_cost(plan, settings.policy):
         if not settings.policy.allows("evaluation"):
             return ""
         return "The scores have no noise. With models of its choice, the coordinator could read test records from them."
     risk = "The coordinator could read patients' records from such updates and scores, since they have no noise."
-    if plan.secure_aggregation.enabled:
-        risk += " Masks hide which site an update is from, and don't stop a coordinator that sets out to read one."
-    else:
-        risk += " With no masks, an update also shows it the outcome of a patient who alone has some category here."
+    risk += f" {sum_mode(plan).risk}"
     if plan.clients.taking_part == 2:
         risk += " The other site can work this site's update out from the model."
     if plan.train.steps and (records := plan.train.steps * plan.train.batch_size * plan.train.accumulate) < _FEW:
@@ -131,11 +135,11 @@ def _risk(plan: Plan, settings: SiteSettings) -> str:
 
 def _cost(plan: Plan, settings: SiteSettings) -> str:
     policy = settings.policy
-    if not privacy_of(plan).noise_at_site or plan.privacy.seeded:
+    if (cost := secret_noise_cost(plan, policy)) is None:
         return "this site adds no secret noise, so no epsilon holds against the coordinator"
-    unit = policy.counted_unit(plan)
+    unit = counted_unit(policy, plan)
     spent = SiteLedger(settings).enforced(unit)
-    release = own_cost(plan, policy).enforced(unit)
+    release = cost.enforced(unit)
     totals = (filter_epsilon(spent + Counter({release: rounds}), delta=policy.delta) for rounds in (0, *_SHOWN_ROUNDS))
     now, *later = (f"{total:.3g}" for total in totals)
     after = ", ".join(f"{total} after {rounds} round(s)" for total, rounds in zip(later, _SHOWN_ROUNDS, strict=True))

@@ -10,6 +10,7 @@ from pathlib import Path
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, StopEarly, UsageError
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
+from umbel.compatibility import require_no_simulation_keys
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.run_queue import Entry, RunQueue
 from umbel.experiment import before_statistics
@@ -17,7 +18,7 @@ from umbel.privacy.units import privacy_of
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
 from umbel.server.sites.recorder import Event, log_event
-from umbel.server.survey import read_survey
+from umbel.server.statistics import read_survey
 from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
 
@@ -57,6 +58,7 @@ def submit_run(
         on_round: Called with each finished round's metrics and the total number of rounds.
         watch: Called at each poll. An exception from it stops the run.
     """
+    require_no_simulation_keys(run.config())
     require_serving(coordinator)
     queue = coordinator.queue
     ahead = queue.entries()
@@ -132,7 +134,7 @@ class _Follower:
         self._job = job
         self._on_round = on_round
         self._config = run.config()
-        self._events = Tail(run.log_path("events.jsonl", "sample" not in privacy_of(self._config).published))
+        self._events = Tail(run.log_path("events.jsonl", not privacy_of(self._config).publishes("sample")))
         self._metrics = Tail(run.log_path("metrics.jsonl", False))
         self._round = len(run.metrics())
         self._news = ""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
-from umbel.data.tables.cells import Cells
 from umbel.metrics.classification import Predictions, pooled_classification
 from umbel.metrics.terms import (
     EXAMPLES,
@@ -112,32 +111,6 @@ class Scores(dict[str, float]):
         spreads[CLUSTERS] += len(names)
         spreads[EXAMPLES] += int(terms.sizes.sum())
         return spreads
-
-    def histograms(self, least: int, patients: Array | None = None) -> list[tuple[Cells, Cells]] | None:
-        """Return a classifier's scores in cells of at least `least` patients, or None if this is no classifier."""
-        if not isinstance(terms := self._terms, Predictions):
-            return None
-        patients = self.patients_or_rows(patients)
-        log_odds = terms._log_odds()
-        most = max(20, 500 // log_odds.shape[1])
-
-        def cells(scores: Array, rows: Array) -> Cells:
-            return Cells.of(scores[rows], patients=patients[rows], least=least, most=most, with_spreads=True)
-
-        pairs = zip(log_odds.T, terms._is_own().T, strict=True)
-        return [(cells(scores, ~is_own), cells(scores, is_own)) for scores, is_own in pairs]
-
-
-def summed_auroc(sites: Iterable[list[tuple[Cells, Cells]]]) -> float:
-    """Return the AUROC over all the sites' examples together, or NaN if it is undefined."""
-    areas = []
-    for parts in zip(*sites, strict=True):
-        others, own = (Cells.summed(cells.spread_out() for cells in side) for side in zip(*parts, strict=True))
-        if others.counts and own.counts:
-            below = np.cumsum([0, *others.counts])
-            lower, not_higher = (below[np.searchsorted(others.values, own.values, side)] for side in ("left", "right"))
-            areas.append(float((lower + not_higher) / 2 @ own.counts) / others.total / own.total)
-    return sum(areas) / len(areas) if areas else math.nan
 
 
 def as_scores(result: Mapping[str, float]) -> Scores:

@@ -41,14 +41,16 @@ class LocalWork(Protocol):
     """A site's data and weights in one round, as a kind of privacy may use them.
 
     Attributes:
-        start: The weights that the site trains from.
         key: The secret key of the round's sample and noise, where the site adds the noise.
         privacy_state: The state that the site's last release left. This release may change it.
     """
 
-    start: Tensor
     key: bytes
     privacy_state: dict[str, Tensor]
+
+    @property
+    def start(self) -> Tensor:
+        """The weights that the site trains from."""
 
     @property
     def round_map(self) -> RoundMap | None:

@@ -2,15 +2,15 @@
 
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from umbel.client.adaptation import Adaptation
 from umbel.client.policy import least_sizes
+from umbel.client.policy.refusal import require_known
 from umbel.client.records.adapted import Adapted
 from umbel.client.request import SiteRequest
-from umbel.client.policy.refusal import require_known
 from umbel.client.session import SiteSession
 from umbel.common.config.schema import AdaptConfig
 from umbel.common.config.settings import parse

@@ -27,7 +27,7 @@ from umbel.common.wire.binary import Reader, sized
 from umbel.common.wire.details import Details
 from umbel.common.wire.frames import Action, Reply, Status
 from umbel.common.wire.tensors import alike, decode_outline, encode_outline, encode_tensors, read_tensors
-from umbel.metrics import Scores, Sums, as_scores, intervals_of, patients_of, spread_shapes
+from umbel.metrics import Scores, Sums, as_scores, intervals_of, spread_shapes, spread_sums_of
 from umbel.privacy.ledger import Void
 from umbel.tasks.base import Data
 from umbel.tasks.evaluation import evaluate, prefixed
@@ -190,13 +190,16 @@ class ScoreSpreads(ScoreSums):
         session = request.session()
         reader = Reader(request.open_envelope().parts)
         pooled = read_tensors(reader, decode_outline(bytes(reader.sized())))
-        test = session.learner.with_model(partial(_score, session, request)).get("test")
-        if test is None or not test.adds:
-            raise Declined(Failure.TOO_FEW_PATIENTS)
-        if not all(name in pooled and alike(own, pooled[name]) for name, own in test.scores.sums().items()):
-            raise WireError("the pooled sums are not those of this task")
-        spreads = test.scores.spread_sums(pooled, patients_of(test.data, test.indices))
-        return _summed_answer(session, request, spreads, _spread_outline(pooled))
+
+        def spreads() -> Sums:
+            test = _score(session, request).get("test")
+            if test is None or not test.adds:
+                raise Declined(Failure.TOO_FEW_PATIENTS)
+            if not all(name in pooled and alike(own, pooled[name]) for name, own in test.scores.sums().items()):
+                raise WireError("the pooled sums are not those of this task")
+            return spread_sums_of(test.scores, partial(_evaluate, session, test.data), test.data, test.indices, pooled)
+
+        return _summed_answer(session, request, session.learner.with_model(spreads), _spread_outline(pooled))
 
 
 def voided_by_scores(session: SiteSession) -> str:
@@ -229,7 +232,7 @@ def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = Fa
         raise Declined(Failure.SCORES_WITHHELD)
     instruction = request.instruction
     key = request.site, instruction.round, request.digest, instruction.accepted
-    if session.last_evaluation[0] == key and request.query is not None and request.query.summed:
+    if session.last_evaluation[0] == key and request.query is ScoreSums:
         return session.last_evaluation[1]
     splits = {}
     for split, (data, indices) in _load_model(session, request, keeps_model).items():

@@ -145,7 +145,7 @@ class Query(Plugin):
         """
 
 
-QUERIES: Catalog[Query] = Catalog(Query, "umbel.queries", key="name", built_in=False)
+QUERIES: Catalog[Query] = Catalog(Query, "umbel.queries", key="name", modules=())
 
 
 def query_of(config: SharedConfig) -> Query | None:

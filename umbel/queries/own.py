@@ -72,7 +72,9 @@ class OwnQuery(Query):
         self.round = number
         self._model = model
         self._declared = declared
-        self._enclose = enclosure(safetensors.torch.save({name: each.cpu().contiguous() for name, each in asked.items()}))
+        self._enclose = enclosure(
+            safetensors.torch.save({name: each.cpu().contiguous() for name, each in asked.items()})
+        )
 
     def question(self, site: Member) -> Question:
         return self._enclose(self._model(site))
@@ -192,7 +194,9 @@ class _Site(interface.QuerySite):
         trainer = self._session.trainer
         if extra is not None:
             if "fit" in context.overridden_hooks:
-                raise UsageError("site.train can't add to the loss of a task that has its own fit.", code="extra-in-fit")
+                raise UsageError(
+                    "site.train can't add to the loss of a task that has its own fit.", code="extra-in-fit"
+                )
             added = extra
             trainer = Trainer(
                 context, objective=lambda model, batch: context.losses(model, batch)["loss"] + added(model, batch)

@@ -193,7 +193,7 @@ class QuaflSite(SiteLearner):
             return replace(now, diverged=True)
         if trained:
             now.offered = Weights(last.mixed.vector.add(trained.delta, alpha=damping), trained.buffers)
-            now.figures = {**trained.metrics, STEPS: trained.steps}
+            now.figures = {**trained.metrics, STEPS: trained.steps or 0}
             now.site_only = trained.site_only
             now.trainer = trained.carried if self.session.plan.train.keep_optimizer else {}
         return now

@@ -44,7 +44,7 @@ class ShareRoundKeys(SumStep):
 
 
 class Agree(SumStep):
-    """Asks a site to sign the list of the sites whose inputs arrived, so that the server can't tell sites other lists."""
+    """Asks a site to sign the list of the sites whose inputs arrived, so that all the sites go by one list."""
 
     action = Action.AGREE
     step = Participant.agree

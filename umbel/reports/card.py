@@ -71,7 +71,7 @@ def model_card(
 def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> str:
     """Return a sentence that says how many sites have sent updates that are in the model."""
     kind = run.status().get("sites", "simulated")
-    if "sample" not in privacy_of(config).published:
+    if not privacy_of(config).publishes("sample"):
         return f"It was trained at a secret sample of {config.clients.count} {kind} site(s)."
     last = number_of_round or math.inf
     sites = {row["site"] for row in run.participation() if int(row["round"]) <= last}

@@ -99,7 +99,7 @@ def _sites(run: RunFolder, rejected: Counter[str]) -> str:
             site,
             len(own := used.get(site, [])),
             rejected[site],
-            sum(int(row["local_steps"]) for row in own) if all(row["local_steps"] for row in own) else "private",
+            sum(int(row["local_steps"]) for row in own) if all(row["local_steps"] for row in own) else "not told",
             f"{sum(int(row['staleness']) for row in own) / len(own):.1f}" if own else "",
         )
         for site in sorted({*used, *rejected}, key=lambda site: (-rejected[site], len(site), site))

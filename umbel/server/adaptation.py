@@ -6,27 +6,29 @@ import math
 import shutil
 import statistics
 import typing
+from pathlib import Path
 from typing import Any
 
-from flwr.serverapp import Grid
-
+from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Method
 from umbel.common.errors import RunError, UsageError
 from umbel.common.model.layout import Weights, digest
+from umbel.common.round import Contribution
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.run_status import Record
 from umbel.common.storage.state import State
-from umbel.common.wire.binary import sized
-from umbel.common.wire.clock import WallClock
-from umbel.common.wire.frames import Action, Instruction, Reply, Status
+from umbel.common.wire.frames import MAX_TEXT, Status, printable
+from umbel.queries.adapt import Adapt
+from umbel.queries.interface import query_of
 from umbel.reports import write_report
+from umbel.server.assessment import rejoin
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
-from umbel.server.sites.downlink import whole_model
-from umbel.server.sites.exchange import Exchange
-from umbel.server.sites.recorder import Event, RoundRecorder, log_event
-from umbel.server.sites.roster import Roster, audience
+from umbel.server.sites.downlink import WholeModel
+from umbel.server.sites.exchange import LATE
+from umbel.server.sites.recorder import Event, log_event
 from umbel.tasks.scoring import direction
+from umbel.transport.base import Transport
 
 logger = logging.getLogger(__name__)
 
@@ -36,93 +38,100 @@ _TOO_SMALL = "it is too small to split into training, validation and test data"
 
 def adaptable(run: RunFolder) -> State:
     """Return the run's checkpoint, or raise `UsageError` if the run can't be adapted."""
+    import_from(run.config().import_path)
+    if (query := query_of(run.config())) and query.own_models:
+        raise UsageError("This run's query has no global model that sites could adapt.", code="no-global-model")
     if not run.config().clients.holdout:
         raise UsageError(
             "Adaptation is scored on data that the sites kept out of training, and this run kept none. "
-            "Run it again with --set clients.holdout=0.2."
+            "Run it again with --set clients.holdout=0.2.",
+            code="nothing-held-out",
         )
     if (checkpoint := run.checkpoint()) is None:
         raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.")
     return checkpoint
 
 
-def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, grid: Grid) -> None:
+def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, transport: Transport) -> None:
     """Ask each site to adapt the run's model, and write the results into the run folder.
 
     Sites that have answered this same request are not asked again. The caller holds the folder's lock.
     """
     with run.job("adapt"):
         checkpoint = adaptable(run)
-        answers, failed = _ask(run, evaluator, grid, checkpoint)
+        answers, failed = _ask(run, evaluator, transport, checkpoint)
         _publish(run, evaluator, checkpoint["round"], answers | failed)
         if failed:
             site, answer = next(iter(failed.items()))
             raise RunError(
-                f"{len(failed)} site(s) didn't adapt. {site}: {answer['note']}. Run it again to ask only those."
+                f"{len(failed)} site(s) didn't adapt. {site}: {answer['note']}. Run it again to ask only those.",
+                code="sites-did-not-adapt",
             )
 
 
+class _StoredAnswers(dict[str, Record]):
+    """A `Sum` that keeps each site's answer to one request in a `folder`, so that no site is asked a second time."""
+
+    def __init__(self, folder: Path) -> None:
+        for other in set(folder.parent.glob("*")) - {folder}:  # a site keeps only the model of its last request
+            shutil.rmtree(other)
+        stored = (json.loads(path.read_bytes()) for path in folder.glob("*.json"))
+        super().__init__({each["site"]: each for each in stored})
+        self._folder = folder
+
+    def add(self, contribution: Contribution) -> None:
+        (site,) = contribution.sites
+        self[site] = answer = {"site": site, **_read(contribution)}
+        write_atomic(self._folder / f"{safe_name(site)}.json", json.dumps(answer).encode())
+        logger.info("%s: %s", site, answer.get("note") or answer["chosen"])
+
+
 def _ask(
-    run: RunFolder, evaluator: CentralEvaluator, grid: Grid, checkpoint: State
+    run: RunFolder, evaluator: CentralEvaluator, transport: Transport, checkpoint: State
 ) -> tuple[dict[str, Record], dict[str, Record]]:
+    """Return the entry in adaptation.json of each site that has answered, and that of each site that has failed."""
     config = evaluator.config
-    layout = evaluator.context.layout
-    weights = Weights(**checkpoint["weights"])
-    number = checkpoint["round"]
-    failed = dict[str, Record]()
-    weights = Weights(layout.rounded(weights.vector), weights.buffers)
-    body = sized(config.adapt.model_dump_json(exclude={"deadline"}).encode()) + whole_model(layout, weights)
-    folder = run.sites_path.parent / "adaptation" / digest([body]).hex()
-    for other in set(folder.parent.glob("*")) - {folder}:  # a site keeps only the model of its last request
-        shutil.rmtree(other)
-    answers = {each["site"]: each for each in (json.loads(path.read_bytes()) for path in folder.glob("*.json"))}
     small: dict[str, Record] = {}
+    failed: dict[str, Record] = {}
 
     def notify(event: Event) -> None:
         log_event(event)
-        if event.kind in ("skipped", "refused") and event.site not in answers:
+        if event.kind in ("skipped", "refused"):
             (small if event.kind == "skipped" else failed)[event.site] = {"note": event.detail}
 
-    recorder = RoundRecorder(notify)
-    count = config.clients.count
-    roster = Roster(run.plan(config), evaluator.context, recorder)
-    members = roster.gather(grid, number, expected=count, enough=count, timeout=config.strategy.join_timeout)
-    members, _ = audience(members, run.sole_trainer())
-    exchange = Exchange(recorder, WallClock(), deadline=config.adapt.deadline)
-    accepted = run.accepted(checkpoint)
-    model = layout.digest(weights)
-    for member in members:
-        if member.name not in answers:
-            token = accepted.token(member.name)
-            exchange.ask(member, Instruction(Action.ADAPT, roster.plan_digest, number, model, token), body)
-    while ended := exchange.next(grid):
-        call, message = ended
-        reply = exchange.read(message)[1] if message else Reply.problem(Status.FAILED, "it missed adapt.deadline")
-        if reply.status in (Status.OK, Status.NO_DATA):
-            answers[call.site] = answer = {"site": call.site, **_read(reply)}
-            write_atomic(folder / f"{safe_name(call.site)}.json", json.dumps(answer).encode())
-            logger.info("%d/%d  %s: %s", len(answers), len(members), call.site, answer.get("note") or answer["chosen"])
+    federation, members = rejoin(run, evaluator, checkpoint, transport, notify)
+    federation.asker.deadline = config.adapt.deadline
+    model = WholeModel(evaluator.components, Weights(**checkpoint["weights"]), federation.roster.accepted)
+    query = Adapt(checkpoint["round"], config.adapt, model)
+    answers = _StoredAnswers(run.sites_path.parent / "adaptation" / digest([query.body]).hex())
+    unasked = [member for member in federation.audience(members)[0] if member.name not in answers]
+    outcome = federation.ask(query, unasked, into=answers)
+    for site, reason in outcome.missing.items():
+        if site in outcome.replies and outcome.replies[site].status is Status.NO_DATA:
+            small[site] = {"note": _TOO_SMALL}
         else:
-            failed[call.site] = {"note": reply.reason or "it has lost the run's plan"}
+            failed[site] = {"note": "it missed adapt.deadline" if reason == LATE else reason}
+    failed = {site: note for site, note in failed.items() if site not in answers}
+    count = config.clients.taking_part
     if (absent := count - len(answers | small | failed)) > 0:
         failed["(not connected)"] = {"note": f"{absent} of {count} sites didn't connect within strategy.join_timeout"}
-    return answers | small, failed
+    return small | answers, failed
 
 
-def _read(reply: Reply) -> Record:
-    if reply.status is Status.NO_DATA:
-        return {"note": _TOO_SMALL}
-    scores = {
-        name: float(f"{reply.metrics[name]:.6g}")
-        for name in METHODS
-        if math.isfinite(reply.metrics.get(name, math.nan))
-    }
-    if not scores:
+def _read(answer: Contribution) -> Record:
+    """Return a site's entry in adaptation.json: its methods' scores, or a note that says why it has none."""
+    if not answer.metrics:
         return {"note": "its policy keeps the outcome at the site"}
-    return {"scores": scores, "chosen": reply.reason, "test_examples": reply.examples}
+    told = {name: answer.metrics.get(name, math.nan) for name in METHODS}
+    scores = {name: float(f"{value:.6g}") for name, value in told.items() if math.isfinite(value)}
+    if not scores:
+        return {"note": "the task's headline metric is not finite on its test examples, as an AUROC of one class isn't"}
+    chosen = printable(bytes(answer.parts["chosen"][:MAX_TEXT]).decode(errors="replace"))
+    return {"scores": scores, "chosen": chosen, "test_examples": answer.examples}
 
 
 def _publish(run: RunFolder, evaluator: CentralEvaluator, number: int, answers: dict[str, Record]) -> None:
+    """Write adaptation.json and adaptation.csv from the sites' entries, and the report again."""
     task = evaluator.context.task
     sites = {site: {key: value for key, value in answers[site].items() if key != "site"} for site in sorted(answers)}
     scores = {site: answer["scores"] for site, answer in sites.items() if "scores" in answer}

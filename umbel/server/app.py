@@ -14,20 +14,22 @@ from flwr.serverapp import Grid, ServerApp
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
 from umbel.common.storage.run_status import job_key
-from umbel.common.wire.clock import WallClock
+from umbel.compatibility import require_no_simulation_keys
 from umbel.experiment import load_experiment
 from umbel.privacy.units import privacy_of
 from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
+from umbel.server.callbacks import RealSites
 from umbel.server.demands import as_sites_demand
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.server.sites.recorder import Event, log_event
-from umbel.server.survey import survey_into, survey_sites
+from umbel.server.statistics import survey_into, survey_sites
+from umbel.transport.base import Transport
 from umbel.transport.flower.arrays import join_chunks_once
-from umbel.transport.flower.grid import guarded
+from umbel.transport.flower.grid import FlowerTransport
 
 app = ServerApp()
 
@@ -40,7 +42,7 @@ def main(grid: Grid, context: Context) -> None:
     join_chunks_once()
     job = "adapt" if context.run_config.get("adapt") else str(context.run_config.get("job", ""))
     try:
-        work(guarded(grid), job, out, source, ledger)
+        work(FlowerTransport(grid), job, out, source, ledger)
     except Exception as error:
         run = RunFolder(Path(out))
         if run.status().get(job_key(job, "state")) in ("submitted", "running"):  # or it would pass for a crash
@@ -48,42 +50,43 @@ def main(grid: Grid, context: Context) -> None:
         raise
 
 
-def work(grid: Grid, job: str, out: str, source: str, ledger: str) -> None:
-    """Do one job on a run folder over the sites of `grid`. The arguments are the keys of the run config."""
+def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> None:
+    """Do one job on a run folder over the sites of `transport`. The arguments are the keys of the run config."""
     if job == "survey":
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)
         with run.locked():
-            survey_into(run, grid)
+            survey_into(run, transport)
         return
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))
     else:
-        run, _ = new_run(load_experiment(source, survey=partial(survey_sites, grid)), out)
+        run, _ = new_run(load_experiment(source, survey=partial(survey_sites, transport)), out)
         run.set_status(sites="real")
     import_from(run.config().import_path)
     with run.locked():
         if not job and not run.has_begun():
-            _meet_demands(run, grid)
+            _meet_demands(run, transport)
         evaluator = CentralEvaluator(resumed_experiment(run, None))
+        require_no_simulation_keys(evaluator.config)
         if job == "adapt":
-            adapt_sites(run, evaluator, grid)
+            adapt_sites(run, evaluator, transport)
             return
         if job == "assess":
             with run.job("assess"):
-                run.write_site_results(assess_stored(run, evaluator.config, evaluator.context, grid))
+                run.write_site_results(assess_stored(run, evaluator, transport))
             return
         ledger_path = Path(ledger) if ledger else None
-        Coordinator(run, evaluator, clock=WallClock(), ledger_path=ledger_path, superlink=True).run(grid)
+        Coordinator(run, evaluator, transport, ledger_path=ledger_path, callbacks=[RealSites()]).run()
 
 
-def _meet_demands(run: RunFolder, grid: Grid) -> None:
+def _meet_demands(run: RunFolder, transport: Transport) -> None:
     config = run.config()
     run.set_status(state="running", message="")
 
     def notify(event: Event) -> None:
-        run.log_event(event, secret="sample" not in privacy_of(config).published)
+        run.log_event(event, secret=not privacy_of(config).publishes("sample"))
         log_event(event)
 
-    if (demanded := as_sites_demand(config, grid, notify)) is not config:
+    if (demanded := as_sites_demand(config, transport, notify)) is not config:
         run.write_config(demanded)

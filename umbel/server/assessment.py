@@ -30,24 +30,38 @@ from umbel.transport.base import Transport
 
 RESULTS_FORMAT = 1
 _PREFIX = "test_"
+_IDEALS = {"calibration_intercept": 0.0, "calibration_slope": 1.0}  # neither more nor less of these is better
 _TOO_FEW = "it has fewer patients than its policy.min_cell_size, so it tells no scores of its own"
 
 
 def rejoin(
-    run: RunFolder, evaluator: CentralEvaluator, checkpoint: State, transport: Transport, notify: Callable[[Event], None]
+    run: RunFolder,
+    evaluator: CentralEvaluator,
+    checkpoint: State,
+    transport: Transport,
+    notify: Callable[[Event], None],
 ) -> tuple[Federation, list[Member]]:
     """Have a stored run's sites join anew for work after its rounds, and return them with their federation."""
     config = evaluator.config
     weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)
     federation = assembly.open_federation(
-        config, run.plan(config), evaluator.components, weights, transport, RoundRecorder(notify), sums=SumLog(run), budget=Budget()
+        config,
+        run.plan(config),
+        evaluator.components,
+        weights,
+        transport,
+        RoundRecorder(notify),
+        sums=SumLog(run),
+        budget=Budget(),
     )
     federation.roster.accepted = run.accepted(checkpoint)
     federation.trainers = run.trainers()
     return federation, federation.gather_after_rounds(checkpoint["round"], timeout=config.strategy.join_timeout)
 
 
-def assess_stored(run: RunFolder, evaluator: CentralEvaluator, transport: Transport, model: Path | None = None) -> Record:
+def assess_stored(
+    run: RunFolder, evaluator: CentralEvaluator, transport: Transport, model: Path | None = None
+) -> Record:
     """Return the contents of sites.json for a stored run's last model, or for the weights in the file `model`."""
     if (checkpoint := run.checkpoint()) is None:
         raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.", code="no-model")
@@ -94,7 +108,9 @@ def final_results(
     }
     if covered := scores.covered("test"):
         pooled = as_scores(scores.pooled("test"))
-        metrics = {name: _entry(pooled[name], pooled.causes.get(name, ""), scores.intervals.get(name)) for name in pooled}
+        metrics = {
+            name: _entry(pooled[name], pooled.causes.get(name, ""), scores.intervals.get(name)) for name in pooled
+        }
         results["overall"] = {"sites": covered, "n": example_count(scores.sums("test")), "metrics": metrics}
     return results
 
@@ -135,12 +151,11 @@ def _summary(sites: Mapping[str, Record], scores: SiteScores, task: Task) -> dic
         found: dict[str, Any] = {"sites": len(defined), "undefined_at": sorted(values.keys() - defined.keys())}
         if defined:
             sign = direction(task, name)
-            worst = min(defined, key=lambda site: sign * defined[site])
-            found |= {
-                "unweighted_mean": statistics.fmean(defined.values()),
-                "worst_site": worst,
-                "worst": defined[worst],
-            }
+            ideal = _IDEALS.get(name)
+            merits = {site: sign * value if ideal is None else -abs(value - ideal) for site, value in defined.items()}
+            worst = min(merits, key=merits.__getitem__)
+            mean = statistics.fmean(defined.values())
+            found |= {"unweighted_mean": mean, "worst_site": worst, "worst": defined[worst]}
             if all(sizes := [scored[site]["n"] for site in defined]):
                 found["weighted_mean"] = statistics.fmean(defined.values(), sizes)
         if _PREFIX + name in combined:

@@ -84,7 +84,9 @@ class RealSites(Callback):
         if not (number := run.progress.round):
             return
         run.folder.set_status(guarantee=describe_guarantee(run.config, federation.budget, run.sums))  # for the card
-        members = [each for each in federation.gather_after_rounds(number) if federation.sole_trainer in (None, each.name)]
+        members = [
+            each for each in federation.gather_after_rounds(number) if federation.sole_trainer in (None, each.name)
+        ]
         card = partial(model_card, run.folder, run.config, run.evaluator.context.task, number)
         query = Deliver(number, run.folder.model_path.read_bytes(), lambda site: card(reader=site))
         federation.ask(query, members, into=Gathered())

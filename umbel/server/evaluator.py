@@ -4,17 +4,22 @@ import io
 import logging
 import os
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
+from umbel.attacks import AttackEvaluation, Labels
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import require_trained_instance_norms, require_trained_statistics
 from umbel.common.model.devices import server_device, using_threads
 from umbel.common.model.layout import Weights
+from umbel.common.plugin_values import named_numbers
 from umbel.experiment import Experiment
 from umbel.server.folder import RunFolder, choose_folder
 from umbel.tasks.base import Data
+from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
+from umbel.tasks.evaluation import evaluate, prefixed
 from umbel.tasks.models import read_model
 from umbel.tasks.partition import Indices
 
@@ -28,9 +33,11 @@ class CentralEvaluator:
         self.config = config = experiment.config
         device = server_device(config.train.device)
         self.context = ModelContext(config, device, loaded=experiment.loaded)
+        self.components = Components(self.context)
         self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
         self._sets: dict[str, tuple[Data, Indices | None]] = {}
-        whole = not self.context.kept_by_algorithm  # otherwise each site has a part of the model that the server lacks
+        # The server can't score a model of which the sites keep a part, or all.
+        whole = self.components.shares_model and not self.context.kept_by_algorithm
         if config.evaluate.validation and whole:
             data = experiment.training_data()
             kept = experiment.partition.validation
@@ -43,16 +50,17 @@ class CentralEvaluator:
             try:
                 test = self.context.load("test")
             except UsageError as error:
-                hint = " At a server with no data, set evaluate.central=false." * (self.context.task.path is None)
-                raise UsageError(f"{error}{hint}") from None
+                hint = "" if self.context.task.path else " At a server with no data, set evaluate.central=false."
+                raise UsageError(f"{error}{hint}", code=error.code) from None
             if not test:
                 task = self.context.task
                 remedy = " or ".join([*(f"task.{key}" for key in sorted(task.split_keys)), "evaluate.central=false"])
                 advice = f"Add some, or set {remedy}. {task.layout_advice()}"
-                raise UsageError(f"The task found no test data in {task.path}. {advice}".strip())
+                raise UsageError(f"The task found no test data in {task.path}. {advice}".strip(), code="no-test-data")
             self._sets["test"] = test, None
 
     def first_weights(self) -> Weights:
+        """Return the weights of `start_from`, or else those that the seed gives."""
         config = self.config
         context = self.context
         first = read_model(context, config.start_from, key="start_from") if config.start_from else context.initial
@@ -62,27 +70,35 @@ class CentralEvaluator:
         return first
 
     def score(self, weights: Weights) -> dict[str, float]:
-        self.context.layout.write(self.context.model, weights)
+        """Return the metrics of these weights on the server's validation and test data, with those of any attack."""
+        context = self.context
+        context.layout.write(context.model, weights)
+        score = partial(evaluate, context, batch_size=self.config.evaluate.batch_size)
         metrics: dict[str, float] = {}
-        size = self.config.evaluate.batch_size
-        for prefix, (data, indices) in self._sets.items():
-            with using_threads(self._threads):
-                metrics |= self.context.score(data, indices, batch_size=size, prefix=prefix)
+        with using_threads(self._threads):
+            for prefix, (data, indices) in self._sets.items():
+                metrics |= prefixed(prefix, score(data, indices))
+            if (attack := self.components.attack) and "test" in self._sets:
+                test = self._sets["test"][0]
+                evaluation = AttackEvaluation(
+                    context.model.eval(),
+                    Labels(test.labels),
+                    lambda indices, change: score(test, torch.as_tensor(indices).numpy(), change=change),
+                )
+                metrics |= named_numbers(attack.metrics(evaluation), f"What {type(attack).__name__}.metrics returns")
         return metrics
 
     def overlays(self, weights: Weights) -> dict[str, bytes]:
-        """Return the task's pictures of the test split, as PNG."""
+        """Return the task's images of the test split, as PNG."""
         context = self.context
-        pictures = {}
+        images = {}
         if "test" in self._sets:
             context.layout.write(context.model, weights)
             with torch.no_grad():
-                for name, picture in context.task.overlays(
-                    context.model.eval(), self._sets["test"][0].examples
-                ).items():
-                    picture.save(content := io.BytesIO(), "PNG")
-                    pictures[name] = content.getvalue()
-        return pictures
+                for name, image in context.task.overlays(context.model.eval(), self._sets["test"][0].examples).items():
+                    image.save(content := io.BytesIO(), "PNG")
+                    images[name] = content.getvalue()
+        return images
 
 
 def new_run(
@@ -128,9 +144,14 @@ def _warn_of_personal_models(evaluator: CentralEvaluator) -> None:
     config = evaluator.config
     context = evaluator.context
     name = context.algorithm.name
+    if not evaluator.components.shares_model and not config.evaluate.sites:
+        message = "Only the sites can score this query's own models. Set clients.holdout=0.2 and evaluate.sites=true."
+        logger.warning(message, extra={"code": "own-models-unscored"})
     if not context.algorithm.personalises:
         return
-    if not (context.kept_by_algorithm or context.algorithm.keeps_personal_model):
+    if not (
+        context.kept_by_algorithm or context.algorithm.keeps_personal_model or context.algorithm.picks_scored_model
+    ):
         logger.warning("%s finds nothing in this model to keep at the sites, so they share all of it.", name)
     elif not config.evaluate.sites:
         logger.warning(

@@ -36,6 +36,7 @@ from umbel.common.storage.migrations.runs import upgrade_checkpoint
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, read_json, read_status, update_status
 from umbel.common.storage.state import State, load_state, save_state
 from umbel.experiment import make_plan
+from umbel.privacy.units import privacy_of
 from umbel.server.logs import committed_part, read_lines
 from umbel.server.sites.accepted import Accepted, Changes
 from umbel.server.sites.recorder import Event, Participation, Transfer
@@ -146,7 +147,7 @@ class RunFolder:
         )
 
     def write_config(self, config: Config) -> None:
-        table = config.table() | ({} if config.privacy.on else {"privacy": {"unit": "none"}})
+        table = config.table() | {"privacy": privacy_of(config).table()}
         if not config.lora.rank:
             del table["lora"]
         write_atomic(self._config_path, tomli_w.dumps({"format": CONFIG_FORMAT, **table}).encode())
@@ -225,7 +226,8 @@ class RunFolder:
         ]
         if (status := self.status()).get("state") != "failed" or any(path.exists() for path in kept):
             return False
-        return status.get("sites") != "real" or not self.config().privacy.on  # its ledgers are elsewhere
+        # A real run's ledgers are elsewhere, so it counts as paid for if a round would cost anything.
+        return status.get("sites") != "real" or not privacy_of(self.config()).releases(1.0, 1)
 
     def metrics(self, *, secret: bool = False) -> list[Record]:
         return read_lines(self.log_path("metrics.jsonl", secret))

@@ -7,7 +7,6 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
 
 from umbel import assembly
 from umbel.common.errors import Outage, RunError, StopEarly, as_run_error
@@ -80,7 +79,14 @@ class Coordinator:
         plan = folder.plan(config)
         budget = self._privacy.open_budget(config, folder, lambda: Ledger(ledger_path or folder.ledger_path))
         self.federation = federation = assembly.open_federation(
-            config, plan, evaluator.components, progress.weights, transport, self._recorder, sums=self.sums, budget=budget
+            config,
+            plan,
+            evaluator.components,
+            progress.weights,
+            transport,
+            self._recorder,
+            sums=self.sums,
+            budget=budget,
         )
         learner = assembly.server_learner(federation, observers(federation))
         self.strategy = STRATEGIES[config.strategy.name](federation, learner)
@@ -102,7 +108,10 @@ class Coordinator:
                     callback.after_rounds(self)
         except OSError as error:
             outage = True
-            status = {"state": "failed", "message": f"{error}. The checkpoint of round {self.progress.committed} is whole."}
+            status = {
+                "state": "failed",
+                "message": f"{error}. The checkpoint of round {self.progress.committed} is whole.",
+            }
             raise RunError(status["message"], code="disk-failed") from error
         except BaseException as error:
             state, message = self.folder.ending(error)
@@ -158,7 +167,10 @@ class Coordinator:
         finally:
             progress.wait()
         if progress.round < rounds:
-            return {"state": "stopped", "message": f"Stopped after round {progress.round}: the clock reached time_limit."}
+            return {
+                "state": "stopped",
+                "message": f"Stopped after round {progress.round}: the clock reached time_limit.",
+            }
         return {"state": "finished", "message": ""}
 
     def _play(self, number: int) -> Record:
@@ -199,7 +211,7 @@ class Coordinator:
         return shown
 
     def _is_repeatable(self) -> bool:
-        """Return whether the round has left no trace outside the run's checkpoint, so that a crash would only repeat it."""
+        """Return whether the round has left no trace outside the checkpoint, so that it can simply be repeated."""
         federation = self.federation
         remembered = federation.transport.holds_replies or federation.components.sites_keep_state
         return not (remembered or federation.budget.metrics() or self.sums.attempts)

@@ -22,6 +22,7 @@ from umbel.server.resuming import require_same_experiment
 from umbel.server.sites.recorder import Event
 from umbel.server.warm_start import warmed
 from umbel.strategies.base import BaseStrategy
+from umbel.tasks.definition import model_definition
 from umbel.tasks.models import dump_model
 from umbel.tasks.scoring import direction
 
@@ -45,6 +46,7 @@ class Progress:
         self._evaluator = evaluator
         self._config = config = evaluator.config
         self._context = context = evaluator.context
+        self._definition = model_definition(context.task, context.model)
         self._warn_once = cache(logger.warning)
         self._marks = {"unsound": " ".join(reasons)} if (reasons := unsound_reasons_of(config)) else {}
         self._checkpoint = checkpoint = folder.checkpoint()
@@ -122,6 +124,7 @@ class Progress:
                 "config": self._config.table(),
                 "strategy": strategy.state(),
                 "fingerprint": self._context.fingerprint,
+                "definition": self._definition,
                 "code": strategy.federation.components.own_code,
             }
             self._folder.write_checkpoint(path, state, strategy.federation.roster.accepted.take_changes())

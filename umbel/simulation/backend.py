@@ -1,7 +1,8 @@
 """Choosing a simulation's training backend, once for all its workers."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from umbel.client.data import ClientData
 from umbel.client.policy.rehearsal import with_algorithm_state
@@ -14,11 +15,27 @@ from umbel.training.vectorised import Findings, Unsuited, probe
 logger = logging.getLogger(__name__)
 
 
+@dataclass
+class _Probes:
+    """Tries the vectorised backend for each kind of unit, on jobs like the one that `example` gives."""
+
+    context: ModelContext
+    example: Callable[[], Job]
+
+    def of_sites(self, count: int) -> Findings:
+        return probe(self.context, self.example, jobs_at_once=count)
+
+    def of_providers(self, count: int) -> Findings:
+        return probe(self.context, self.example, jobs_at_once=count, within_site=True)
+
+    def of_examples(self, count: int) -> Findings:
+        return probe(self.context, self.example, jobs_at_once=count, within_site=True, for_gradients=True)
+
+
 def choose_backend(config: Config, context: ModelContext, sites: Mapping[str, int]) -> Findings | None:
-    """Return what the vectorised backend needs, or None for the plain loop, and log the choice."""
-    at_once = round(context.privacy.divisor) if context.privacy.hides_part_of_site else config.clients.cohort
+    """Return the settings of the vectorised backend if the run can use it, or None for the plain loop."""
     try:
-        findings = probe(context, lambda: _largest_job(config, context, sites), jobs_at_once=at_once)
+        findings = context.privacy.choose_batching(_Probes(context, lambda: _largest_job(config, context, sites)))
     except Unsuited as reason:
         logger.info("Training backend: the plain loop, since %s.", reason)
         return None

@@ -15,13 +15,12 @@ from umbel.common.errors import UsageError, as_run_error
 from umbel.common.model.devices import pick_device, usable_cards
 from umbel.experiment import Experiment, is_named, require_importable
 from umbel.simulation.backend import choose_backend
-from umbel.simulation.timed import TimedTransport
 from umbel.tasks.context import ModelContext
 from umbel.transport.local import LocalTransport
 from umbel.transport.ray_actors import RayTransport, plan_workers
 from umbel.transport.ray_cluster import ray_session
 from umbel.transport.simulated import SimulatedTransport
-from umbel.transport.worker import WorkerConfig, BuildSummary
+from umbel.transport.worker import BuildSummary, WorkerConfig
 from umbel.transport.workers import BuiltDifferently, WorkerTransport, why_no_workers
 
 logger = logging.getLogger(__name__)
@@ -130,7 +129,9 @@ def _open_engine(
             shared = experiment.loaded if _is_fork_safe(context) else {}
             return stack.enter_context(closing(WorkerTransport(costs, setup, shared, workers=count, model_bytes=size)))
         case "spawn":
-            transport = stack.enter_context(closing(WorkerTransport(costs, setup, None, workers=count, model_bytes=size)))
+            transport = stack.enter_context(
+                closing(WorkerTransport(costs, setup, None, workers=count, model_bytes=size))
+            )
             try:
                 with as_run_error():
                     here = BuildSummary.of(context)

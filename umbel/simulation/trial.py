@@ -6,7 +6,7 @@ Only what a model's `state_dict` holds reaches the server, the other sites and a
 import logging
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -14,7 +14,7 @@ from torch import nn
 from umbel.client.data import ClientData
 from umbel.client.policy.rehearsal import with_algorithm_state
 from umbel.common.config.schema import TrainConfig
-from umbel.common.errors import Unsupported
+from umbel.common.errors import Unsupported, UsageError
 from umbel.common.model.attributes import changed_names, hidden_state, snapshot
 from umbel.common.model.checks import RUN_ONCE
 from umbel.common.model.layout import Slot, assign, find
@@ -22,7 +22,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.model.spectral import spectral_vectors
 from umbel.common.seeding import seeded_globals
 from umbel.experiment import Experiment, make_plan
-from umbel.tasks import TASKS, ScriptTask, lora
+from umbel.tasks import TASKS, lora
 from umbel.tasks.context import ModelContext
 from umbel.training.job import Job
 from umbel.training.loop import Trainer
@@ -34,6 +34,7 @@ _STEPS = 2
 
 def try_out(experiment: Experiment, server: ModelContext) -> None:
     """Refuse or warn of what the trial finds. Any other failure is left for the first round to report."""
+    _require_held_out_examples(experiment, server)
     if type(server.task) in TASKS.builtin.values() or _is_plain(server):
         return
     try:
@@ -43,6 +44,21 @@ def try_out(experiment: Experiment, server: ModelContext) -> None:
         raise
     except Exception:
         logger.debug("The trial before the first round failed.", exc_info=True)
+
+
+def _require_held_out_examples(experiment: Experiment, context: ModelContext) -> None:
+    """Refuse `evaluate.sites` where the holdout leaves no site a test example, so that no site would be scored."""
+    config = experiment.config
+    if not (config.evaluate.sites and config.clients.holdout):
+        return
+    client_data = ClientData(context, make_plan(config, "0" * 16), pooled=True)
+    if not any(len(client_data.share(site).test) for site in config.clients.sites or experiment.partition.sites):
+        raise UsageError(
+            "evaluate.sites has nothing to score: clients.holdout keeps whole providers (such as patients or users) "
+            "out of training, and holds none out at any site, as when each site has only one. Raise clients.holdout, "
+            "or drop it and give the task a test split that names the sites.",
+            code="nothing-held-out",
+        )
 
 
 def _is_plain(context: ModelContext) -> bool:
@@ -68,8 +84,7 @@ class _Trial:
         sizes = experiment.simulated_sites()
         site = max(sizes, key=sizes.__getitem__)
         job = client_data.job(site, 1, context.initial)
-        if context.privacy.needs_providers:
-            job = replace(job, indices=max(client_data.providers(site).values(), key=len, default=job.indices))
+        job = replace(job, indices=max(client_data.training_groups(site), key=len, default=job.indices))
         self._job: Job = with_algorithm_state(context, replace(job, span=range(_STEPS)))
         if "fit" in context.overridden_hooks:
             self._job = replace(self._job, indices=job.indices[: _STEPS * train.batch_size])
@@ -102,7 +117,7 @@ class _Trial:
         lr = self._config.train.lr
         if "build_optimizer" not in context.overridden_hooks or lr == TrainConfig().lr:
             return
-        task = cast(ScriptTask, context.task)
+        task = context.task
         one, other = (task.build_optimizer(context.model, rate).param_groups for rate in (lr, 2 * lr + 1e-6))
         if [group.get("lr") for group in one] == [group.get("lr") for group in other]:
             logger.warning("%s.build_optimizer ignores its lr, so train.lr does nothing.", type(task).__name__)

@@ -41,7 +41,7 @@ class BaseStrategy(Strategy):
 
     @abstractmethod
     def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
-        """Take one step of the server from the global `weights`, and return the next weights and the round's metrics."""
+        """Take one step of the server from the global `weights`, and return the next weights and the metrics."""
 
     def evaluate_at_sites(self, number: int, weights: Weights) -> Metrics:
         """Have the sites score the weights after round `number`, if the experiment asks for that."""

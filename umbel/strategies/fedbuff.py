@@ -144,5 +144,5 @@ class FedBuffStrategy(BaseStrategy):
 
 
 def _with_whole_model(body: bytes, digest: bytes, model: "partial[bytes]") -> bytes:
-    """Return a stored body with the whole model in place of any patches, inside the algorithm's envelope if it has one."""
+    """Return a stored body with the whole model in place of any patches, inside the algorithm's envelope."""
     return Broadcast.unwrap(body, digest)[0].wrap(model()) if kind_of(body) == Form.BROADCAST else model()

@@ -12,6 +12,7 @@ from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import csv_text, safe_name, write_atomic
 from umbel.common.storage.run_status import Record
+from umbel.compatibility import hides_site_models
 from umbel.experiment import Source
 from umbel.reports.baselines import baseline_table, write_baselines
 from umbel.studies.jobs import Job
@@ -47,7 +48,7 @@ def compare(
     real_sites = None if coordinator is None else Path(coordinator)
     changes = {**(overrides or {}), "evaluate.sites": True}
     federated = Job(root / "federated", config, changes, real_sites, tolerated=())
-    if _hides_site_models(federated.asked):
+    if hides_site_models(federated.asked):
         raise UsageError(
             "A comparison shows each site's own model. Run it in sync, without privacy or secure aggregation.",
             code="comparison-needs-own-models",
@@ -74,16 +75,11 @@ def compare(
     return found
 
 
-def _hides_site_models(config: Config) -> bool:
-    """Return whether the experiment keeps the server from getting a model that one site has trained alone."""
-    return config.secure_aggregation.enabled or config.privacy.on or not config.round_kind.synchronous
-
-
 def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str, Job]:
     """Return a job for each site that trains it alone, under the `resolved` settings of the federated run."""
     if len(sites) > MAX_COMPARED_SITES:
         raise UsageError(f"A comparison trains each site alone, so it takes at most {MAX_COMPARED_SITES} sites.")
-    if _hides_site_models(resolved):  # real sites can turn secure aggregation on when the run starts
+    if hides_site_models(resolved):  # real sites can turn secure aggregation on when the run starts
         raise UsageError(
             "The sites demand secure aggregation, so none sends a model of its own to compare. The federated run is "
             f"in {federated.path}.",

@@ -17,6 +17,7 @@ from umbel.common.config.settings import Settings, parse, read_toml, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import safe_name
 from umbel.experiment import Source, stage_names
+from umbel.privacy.units import privacy_of
 from umbel.studies.jobs import Job
 
 STUDY_FORMAT = 1
@@ -175,7 +176,8 @@ def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) 
     if picks and not config.evaluate.validation:
         more |= {"evaluate.sites": True} if config.clients.holdout else {"evaluate.validation": _VALIDATION}
     holds_out = picks or config.evaluate.validation or config.clients.holdout
-    if holds_out and "stratify" not in config.clients.model_fields_set and not config.privacy.on:
+    may_read_classes = privacy_of(config).lets_leave("statistics")  # a balanced split depends on them, without noise
+    if holds_out and "stratify" not in config.clients.model_fields_set and may_read_classes:
         more["clients.stratify"] = True
     return Job(folder, tables, changes | more)
 

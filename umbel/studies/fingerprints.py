@@ -6,7 +6,6 @@ import inspect
 import logging
 import pkgutil
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from importlib.machinery import ModuleSpec
@@ -15,7 +14,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-import umbel
+from umbel.common.code_digests import PACKAGE, is_library, nested_code, short_digest
 from umbel.common.config.given import only_here, unlisted
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config
@@ -25,8 +24,6 @@ logger = logging.getLogger(__name__)
 
 _LARGE_BYTES = 2 << 30  # data that is larger is known by its files' sizes and times, and isn't read
 _NOT_DATA = ("import_path", "task.cache_path")
-_PACKAGE = Path(umbel.__file__).parent
-_LIBRARIES = [Path(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib", "purelib", "platlib")] + [_PACKAGE]
 _as_loaded: dict[str, tuple[ModuleSpec | None, str]] = {}
 _warn_once = cache(logger.warning)
 
@@ -34,7 +31,7 @@ _warn_once = cache(logger.warning)
 @cache
 def umbel_digest() -> str:
     """Return a digest of Umbel's own source files, which tells apart runs from different versions."""
-    return short_digest(path.read_bytes() for path in sorted(_PACKAGE.rglob("*.py")))
+    return short_digest(path.read_bytes() for path in sorted(PACKAGE.rglob("*.py")))
 
 
 def own_code(config: Config) -> dict[str, str]:
@@ -135,11 +132,6 @@ class DataDigests:
                     yield from self._files(inner, seen)
 
 
-def is_library(file: str) -> bool:
-    """Return whether a source file belongs to Python, to an installed package or to Umbel, and not to the user."""
-    return any(map(Path(file).is_relative_to, _LIBRARIES))
-
-
 def _compiled(thing: Any, seen: set[int]) -> Iterator[bytes]:
     """Yield the bytecode of a class or a function, and of what it uses from its own module."""
     if id(thing) in seen:
@@ -158,19 +150,3 @@ def _compiled(thing: Any, seen: set[int]) -> Iterator[bytes]:
                     yield repr(used).encode()
                 elif getattr(used, "__module__", None) == thing.__module__:
                     yield from _compiled(used, seen)
-
-
-def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """Yield a code object, and the code of every function, lambda and comprehension defined within it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from nested_code(constant)
-
-
-def short_digest(parts: Any) -> str:
-    """Return 16 hexadecimal digits of the SHA-256 of a sequence of byte strings."""
-    total = hashlib.sha256()
-    for part in parts:
-        total.update(len(part).to_bytes(8, "little") + part)
-    return total.hexdigest()[:16]

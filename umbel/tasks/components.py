@@ -7,7 +7,6 @@ from pathlib import Path
 from torch import Tensor
 
 from umbel.algorithms import ALGORITHMS, ServerRound
-from umbel.attacks import attack_of
 from umbel.common.codecs import CodecContext
 from umbel.common.codecs.channel import Channel
 from umbel.common.config.schema import TrainConfig
@@ -49,7 +48,7 @@ class Components:
             )
             for codec, link in ((context.choices.uplink, config.uplink), (context.choices.downlink, config.downlink))
         )
-        self.attack = attack_of(config.faults)
+        self.attack = context.choices.attack
         self.query = query_of(config)
         self.shares_model = not (self.query and self.query.own_models)
         self.sends_patches = self.downlink.codec.lossy and not self.downlink.codec.keyed

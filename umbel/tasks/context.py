@@ -1,34 +1,24 @@
 """The task and its model, which the server and every site each build from the same settings."""
 
-import inspect
-from collections.abc import Iterator, Mapping
-from functools import cache, cached_property
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from umbel.algorithms import ALGORITHMS, ServerRound
-from umbel.common.codecs import CodecContext
-from umbel.common.codecs.channel import Channel
-from umbel.common.config.schema import Config, Plan, SharedConfig, TrainConfig
+from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
-from umbel.common.model.checks import require_plain_tensors, require_separate_examples
-from umbel.common.model.layout import Layout, Weights, digest, find
+from umbel.common.model.checks import require_plain_tensors
+from umbel.common.model.layout import Layout, Weights, find
 from umbel.common.model.memory import LARGE_BYTES, release
-from umbel.common.model.nested import to_device
-from umbel.common.model.schedule import LEAST_DISTANCE, learning_rate
-from umbel.common.seeding import Part, seeded_globals
-from umbel.common.wire.binary import Bytes
+from umbel.common.seeding import seeded_globals
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, TableTask, lora
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.folds import Folds
-from umbel.tasks.partition import Indices
 from umbel.tasks.script import overridden_hooks
 
 Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share

@@ -14,7 +14,7 @@ from umbel.common.wire.binary import Bytes, all_finite
 from umbel.tasks.context import ModelContext
 
 
-def dump_model(context: ModelContext, weights: Weights) -> list[Bytes]:
+def dump_model(context: ModelContext, weights: Weights, **metadata: str) -> list[Bytes]:
     """Write `weights` into the model, and return the model's safetensors file as chunks of bytes.
 
     The chunks share the model's memory, so write them out before it changes. Frozen weights that are pretrained or
@@ -25,10 +25,10 @@ def dump_model(context: ModelContext, weights: Weights) -> list[Bytes]:
     layout.write(model, weights)
     tensors = model.state_dict(keep_vars=True)
     if not (layout.frozen and (context.task.pretrained_keys or context.config.lora.rank)):
-        return dump_tensors(tensors)
+        return dump_tensors(tensors, **metadata)
     frozen = set(map(id, find(model, layout.frozen)))
     trained = {name: value for name, value in tensors.items() if id(value) not in frozen}
-    return dump_tensors(trained, fingerprint=context.fingerprint.hex())
+    return dump_tensors(trained, fingerprint=context.fingerprint.hex(), **metadata)
 
 
 def load_model(context: ModelContext, path: Path, *, key: str) -> None:

@@ -12,6 +12,7 @@ from umbel.data.tables.cells import Cells
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, pandas
 from umbel.data.tables.summary import Column, merged, summarise
+from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, partition
@@ -59,14 +60,16 @@ def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey
     if not len(data):
         raise UsageError(f"The task found no rows in {task.path}. Check task.path.")
     shares = shares_of(data, config) if data.sites is not None or not training else {"all": np.arange(len(data))}
+    if config.clients.sites and data.sites is not None:
+        shares = {site: rows for site, rows in shares.items() if site in config.clients.sites} or shares
     sites = {
         site: summarise(data.examples.iloc[rows], identifiers, most=1 if training else None)
         for site, rows in shares.items()
     }
     overall = merged(sites.values())
-    if config.secure_aggregation.enabled:
-        return Survey([column.model_copy(update={"cells": Cells()}) for column in overall], {})
-    return Survey(overall, sites)
+    if shown := sum_mode(config).seen_by_server(sites):
+        return Survey(overall, shown)
+    return Survey([column.model_copy(update={"cells": Cells()}) for column in overall], {})  # no histogram adds up
 
 
 def _with_numeric_outcomes(frame: Frame, outcomes: Collection[str]) -> Frame:

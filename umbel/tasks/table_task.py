@@ -129,9 +129,6 @@ class TableTask(Task):
 
     def declared_categories(self) -> Collection[str]:
         """Return the columns that the experiment declares as categories or outcomes, so are not guessed to be ids."""
-        return self._declared_categories()
-
-    def _declared_categories(self) -> Collection[str]:
         return self.outcome_columns()
 
     def outcome_columns(self) -> Collection[str]:
@@ -140,9 +137,6 @@ class TableTask(Task):
 
     def outcome_encodings(self) -> list[Encoding]:
         """Return the scale or the categories of each outcome column that the model predicts, for `export` to record."""
-        return self._outcome_encodings()
-
-    def _outcome_encodings(self) -> list[Encoding]:
         return []
 
     def why_examples_mix(self) -> str:

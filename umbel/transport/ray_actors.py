@@ -18,9 +18,9 @@ from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.transport.probe import MeanProbe
 from umbel.training.vectorised import Findings
 from umbel.transport.pool import Answers, PooledTransport
+from umbel.transport.probe import MeanProbe
 from umbel.transport.worker import WorkerConfig
 
 _RESTARTS = 3

@@ -1,4 +1,4 @@
-"""The program of a `spawn` engine's worker. Its arguments are the descriptors of its pipe, reply_buffer and parent_pipe."""
+"""The program of a `spawn` worker. Its arguments are the descriptors of its two pipes and of its reply buffer."""
 
 import mmap
 import sys

@@ -26,10 +26,10 @@ from umbel.common.errors import describe
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals
-from umbel.transport.probe import MeanProbe
 from umbel.tasks.base import Data
 from umbel.tasks.context import Loaded, ModelContext
 from umbel.training.vectorised import Findings
+from umbel.transport.probe import MeanProbe
 
 
 class WorkerConfig(NamedTuple):
@@ -83,7 +83,9 @@ class Printed(NamedTuple):
 Send = Callable[[Answered | Printed | logging.LogRecord], None]
 
 
-def work(pipe: Connection, reply_buffer: mmap.mmap, parent_pipe: int, setup: WorkerConfig, shared: Loaded | None) -> NoReturn:
+def work(
+    pipe: Connection, reply_buffer: mmap.mmap, parent_pipe: int, setup: WorkerConfig, shared: Loaded | None
+) -> NoReturn:
     """Answer each list of requests on `pipe`, until this process is killed or the parent closes `parent_pipe`."""
     lock = threading.RLock()
     status = 1

@@ -19,7 +19,7 @@ from umbel.common.errors import RunError, UsageError
 from umbel.common.model.devices import release_threads, using_threads
 from umbel.tasks.context import Loaded
 from umbel.transport.pool import BATCH_BYTES, Answers, PooledTransport
-from umbel.transport.worker import Answered, WorkerConfig, BuildSummary, Printed, work
+from umbel.transport.worker import Answered, BuildSummary, Printed, WorkerConfig, work
 
 logger = logging.getLogger(__name__)
 

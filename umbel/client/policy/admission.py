@@ -1,31 +1,23 @@
 """Holding a server's plan against a site's own terms."""
 
-from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from umbel.attacks import ATTACKS
-from umbel.common.config.schema import QueryConfig
-from umbel.privacy.admission import why_too_exposed
-from umbel.queries.interface import QUERIES
 from umbel.algorithms import ALGORITHMS
+from umbel.attacks import ATTACKS
 from umbel.client.policy.data_terms import require_data_terms
 from umbel.client.policy.refusal import NEWER, Refusal, require_known
 from umbel.client.policy.strict import require_listed_plan
 from umbel.client.records.plans import StoredPlans
-from umbel.client.settings import Policy, RuntimeSettings
+from umbel.client.settings import RuntimeSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.catalog import Catalog, P
-from umbel.common.config.schema import OpenSection, Plan, SharedConfig
+from umbel.common.config.schema import OpenSection, Plan, QueryConfig, SharedConfig
 from umbel.common.errors import UsageError
-from umbel.common.wire.frames import STEPS, Reply, printable
+from umbel.common.wire.frames import printable
 from umbel.compatibility import Choices, check_sites
-from umbel.privacy.accounting import epsilon, filter_epsilon
-from umbel.privacy.adaptive import CLIP
-from umbel.privacy.base import Privacy
-from umbel.privacy.ledger import Cost, Ledger
-from umbel.privacy.units import privacy_of
+from umbel.privacy.admission import why_too_exposed
+from umbel.queries.interface import QUERIES
 from umbel.tasks import TASKS, Task
 from umbel.tasks.base import keys_to_fix, unvouched_keys
 from umbel.tasks.script import overridden_hooks
@@ -66,7 +58,12 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         if model is not None and model not in allow.pretrained:
             raise Refusal(f"allow.pretrained: this site doesn't load {model!r}")
     try:
-        check_sites(Choices.of(plan), continuous_inputs=kind.continuous_inputs, overridden_hooks=overridden_hooks(kind), allow_unsound=settings.pooled and allow.unsound)
+        check_sites(
+            Choices.of(plan),
+            continuous_inputs=kind.continuous_inputs,
+            overridden_hooks=overridden_hooks(kind),
+            allow_unsound=settings.pooled and allow.unsound,
+        )
     except UsageError as error:
         raise Refusal(str(error)) from None
     if not settings.pooled and (leak := kind.leak(plan.task.options)):

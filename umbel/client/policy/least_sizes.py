@@ -19,7 +19,7 @@ def count(patients: Indices) -> int:
 
 
 def is_enough(task: Task, data: Data, indices: Indices, *, least: int) -> bool:
-    """Return whether these examples have at least `least` patients or none, in all and in each of the task's classes."""
+    """Return whether these examples have `least` patients or more, or none, in all and in each class."""
     if least == 1 or not len(indices):
         return True
     patients = patients_of(data, indices)

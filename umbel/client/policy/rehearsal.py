@@ -17,7 +17,7 @@ from umbel.client.policy.timing import Stopwatch
 from umbel.client.settings import Policy
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.wire.binary import Reader
-from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.mechanism import PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext

@@ -14,11 +14,9 @@ from rich.filesize import decimal
 from umbel.client.request import SiteRequest
 from umbel.common.errors import WireError
 from umbel.common.round import Answer
-from umbel.common.config.schema import Plan
 from umbel.common.storage.files import append_synced
 from umbel.common.storage.migrations.sites import upgrade_audit_line
-from umbel.common.wire.frames import Instruction, Reply, Status
-from umbel.privacy.units import privacy_of
+from umbel.common.wire.frames import Reply, Status
 
 AUDIT_FORMAT = 1
 

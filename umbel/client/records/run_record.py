@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from filelock import FileLock
 
-from umbel.privacy.admission import secret_noise_cost
 from umbel.client.policy.refusal import Refusal
 from umbel.client.records.plans import StoredPlans
 from umbel.client.settings import RuntimeSettings
@@ -17,6 +16,7 @@ from umbel.common.config.schema import Plan
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import PRIVATE, make_folder, write_atomic
 from umbel.common.storage.migrations.sites import upgrade_run_record
+from umbel.privacy.admission import secret_noise_cost
 from umbel.privacy.units import privacy_of
 from umbel.tasks.folds import Folds
 

@@ -5,6 +5,7 @@ import inspect
 import os
 import pkgutil
 import sys
+from collections.abc import Sequence
 from functools import cache, cached_property
 from importlib.machinery import PathFinder
 from importlib.metadata import EntryPoints, entry_points
@@ -42,10 +43,11 @@ class Catalog(Generic[P]):
     A name is built in, installed, or of the form `module:Class`. Every subclass of `base` that sets `name` in a module
     of `package` is built in. Other packages install theirs as entry points, in a group such as `umbel.codecs`. A name
     that is both built in and installed is refused, since either choice could silently run the wrong code. `key` is the
-    config key that holds the name.
+    config key that holds the name, and `modules` limits the search to those of the package's modules.
     """
 
-    def __init__(self, base: type, package: str, *, key: str) -> None:
+    def __init__(self, base: type, package: str, *, key: str, modules: Sequence[str] | None = None) -> None:
+        self._modules = modules
         self._base = base
         self._package = package
         self._key = key
@@ -53,8 +55,11 @@ class Catalog(Generic[P]):
     @cached_property
     def builtin(self) -> dict[str, type[P]]:
         found: dict[str, Any] = {}
-        for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__):
-            for member in vars(importlib.import_module(f"{self._package}.{info.name}")).values():
+        modules = self._modules
+        if modules is None:
+            modules = [info.name for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__)]
+        for module in modules:
+            for member in vars(importlib.import_module(f"{self._package}.{module}")).values():
                 if isinstance(member, type) and "name" in vars(member) and issubclass(member, self._base):
                     found[vars(member)["name"]] = member
         return dict(sorted(found.items()))

@@ -46,12 +46,3 @@ def study_of(plan: Plan) -> dict[str, Any]:
     if plan.clients.split == "folds":  # an approval of format 1, whose run is split by seed, is for that run alone
         del table["run"]
     return table
-
-
-def for_all_sites(plan: Plan) -> Plan:
-    """Return the plan for a secure sum that asks every site, as statistics do whatever `clients.per_round` is."""
-    if plan.clients.cohort == plan.clients.taking_part:
-        return plan
-    clients = plan.clients.model_copy(update={"per_round": None})
-    secure = plan.secure_aggregation.model_copy(update={"threshold": None, "colluders": None})
-    return plan.model_copy(update={"clients": clients, "secure_aggregation": secure})

@@ -374,7 +374,7 @@ class SecureAggregationConfig(Settings):
         None, ge=0, description="Sites that may be on the server's side. Unset: under a third, as `threshold` allows."
     )
     adversary: Literal["lying", "curious"] = Field(
-        "lying", description="The server to hold against. `curious` follows the protocol, and saves a trip."
+        "lying", description="The server to hold against. `curious` follows the protocol, and saves a protocol round."
     )
     bits: int | None = Field(
         None, ge=4, le=32, description="For each number of the sum. Unset: 32, or with a codec 8 for 10 sites."
@@ -407,7 +407,7 @@ class EvaluateConfig(Settings):
     validation: float = Field(
         0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
     )
-    best: str | None = Field(None, description="The figure that picks the best model, such as `val_loss`.")
+    best: str | None = Field(None, description="The metric that picks the best model, such as `val_loss`.")
     patience: int | None = Field(
         None, ge=1, description="End the run once the best round lies so many rounds back. Unset: play every round."
     )
@@ -447,18 +447,9 @@ class FaultsConfig(OpenSection):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.deviations and self.kind != "alie":
+        if self.deviations and self.kind != "alie" and ":" not in self.kind:
             raise ValueError("deviations does nothing unless faults.kind = 'alie'; drop it")
         return self
-
-    @property
-    def colluding(self) -> bool:
-        """Whether there are faulty sites that make their update from the honest ones."""
-        return self.share > 0 and self.kind in ("alie", "ipm", "min-max")
-
-    @property
-    def flips_labels(self) -> bool:
-        return self.share > 0 and self.kind == "label-flip"
 
 
 class TrackingConfig(Settings):

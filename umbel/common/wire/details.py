@@ -39,7 +39,9 @@ class Introduction(Details):
     version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
     keeps_own_model: bool = False  # whether a model that it trains alone may go to no other site
     # Under secure aggregation:
-    signed_keys: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its name and public keys for the run, signed, in hex
+    signed_keys: str = Field(
+        "", pattern=r"^([0-9a-f]{2}){0,400}$"
+    )  # its name and public keys for the run, signed, in hex
     roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned
     roster_provisioned: bool = False  # whether whoever provisioned has seen a key in that roster
     demands_sum: bool = False  # whether its policy forbids an update in the clear

@@ -5,12 +5,11 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, model_validator
 
 from umbel.common.config.settings import Settings
 
 Count = Annotated[int, Field(ge=0, le=10**12)]
-_PARTS = 16
 
 
 class Cells(Settings):
@@ -18,14 +17,11 @@ class Cells(Settings):
 
     values: list[float] = Field(default_factory=list)
     counts: list[Count] = Field(default_factory=list)
-    spreads: list[NonNegativeFloat] = Field([])  # each cell's standard deviation, if the site reports it
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if len(self.values) != len(self.counts) or not all(self.counts):
             raise ValueError("give a count above zero for each value")
-        if self.spreads and len(self.spreads) != len(self.values):
-            raise ValueError("give a spread for each value, or none")
         return self
 
     @classmethod
@@ -36,7 +32,6 @@ class Cells(Settings):
         patients: NDArray[np.int64] | None = None,
         least: int = 1,
         most: int | None = None,
-        with_spreads: bool = False,
         is_safe: Callable[[NDArray[Any], NDArray[np.int64]], bool] = lambda numbers, patients: True,
     ) -> "Cells":
         """Build the histogram of finite `numbers`. With the defaults, each distinct value has a cell of its own.
@@ -46,7 +41,6 @@ class Cells(Settings):
             patients: The patient of each number. None means that each number is from another patient.
             least: The fewest patients in a cell. With fewer patients in all, the histogram is empty.
             most: The most cells.
-            with_spreads: Whether to record each cell's standard deviation.
             is_safe: A further test of a cell's numbers and patients, applied if `least` is over 1. A cell that fails is
                 merged with a neighbour.
         """
@@ -55,7 +49,6 @@ class Cells(Settings):
             return cls()
         values, counts = np.unique(numbers.astype(np.float64), return_counts=True)
         size = max(least, -(-len(numbers) // most) if most and len(values) > most else 1)
-        spreads = []
         if size > 1:
             starts = _starts(counts, size)
             if least > 1:
@@ -69,25 +62,8 @@ class Cells(Settings):
                 starts = _joined(starts, len(values), passes)
             sizes = np.add.reduceat(counts, starts)
             means = np.add.reduceat(values * counts, starts) / sizes
-            if with_spreads:
-                deviations = values - np.repeat(means, np.diff([*starts, len(values)]))
-                spreads = np.sqrt(np.add.reduceat(deviations**2 * counts, starts) / sizes).tolist()
             values, counts = means, sizes
-        return cls.model_construct(values=values.tolist(), counts=counts.tolist(), spreads=spreads)
-
-    def spread_out(self) -> "Cells":
-        """Return a finer histogram, in which each cell is 16 points on a normal curve with the cell's spread.
-
-        Rank metrics such as AUROC need this. The scores of ill and healthy patients overlap, and would not if all
-        scores in a cell stood at its mean. Each point keeps its cell's count, so the total grows 16-fold.
-        """
-        from scipy.special import ndtri
-
-        steps = ndtri((np.arange(_PARTS) + 0.5) / _PARTS)
-        spreads = np.array(self.spreads or [0.0] * len(self.values))
-        values = np.array(self.values)[:, None] + spreads[:, None] * (steps / steps.std())
-        parts = Cells.model_construct(values=values.ravel().tolist(), counts=np.repeat(self.counts, _PARTS).tolist())
-        return Cells.summed([parts])
+        return cls.model_construct(values=values.tolist(), counts=counts.tolist())
 
     @classmethod
     def summed(cls, parts: Iterable["Cells"]) -> "Cells":

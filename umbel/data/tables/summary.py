@@ -71,16 +71,10 @@ class Column(Settings):
 
 
 class Description(Settings):
-    """A site's first reply to a request for federated statistics: its name and its columns' statistics.
-
-    Under secure aggregation the columns carry no counts or means. `card` then has the site's signed public keys, and
-    `roster` the fingerprint of the list of sites that it trusts.
-    """
+    """A site's name and its columns' statistics or, under secure aggregation, their outline with no counts or means."""
 
     site: str = Field("", max_length=100)
     columns: list[Column] = Field(max_length=10_000)
-    card: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")
-    roster: str = Field("", max_length=80)
 
 
 def summarise(

@@ -18,6 +18,7 @@ class SumLog:
 
     def __init__(self, run: RunLog) -> None:
         self._run = run
+        self.attempts = 0  # that this process has begun
 
     def begin(self, *, roster: str, demanded: bool, provisioned: bool) -> int:
         """Record a new attempt on disk, and return its number.
@@ -32,6 +33,7 @@ class SumLog:
         rosters = sorted({*before["rosters"], roster})
         weakest = {"demanded": before["demanded"] and demanded, "provisioned": before["provisioned"] or provisioned}
         self._run.set_status(**{_KEY: {"attempts": number, "rosters": rosters, **weakest}})
+        self.attempts += 1
         return number
 
     def describe(self, config: Config) -> list[str]:

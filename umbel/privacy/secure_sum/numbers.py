@@ -19,7 +19,7 @@ from umbel.common.seeding import derive_key
 from umbel.common.wire.binary import all_finite
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.secure_sum.keys import KEY_BYTES
-from umbel.privacy.secure_sum.masks import Block, Int64, Residues
+from umbel.privacy.secure_sum.masks import Int64
 from umbel.privacy.secure_sum.thresholds import MAX_SITES
 
 _LARGEST = 2**63 // (MAX_SITES + 1)  # so that no sum of 64 bits can wrap
@@ -48,11 +48,6 @@ class Total(NamedTuple):
     wrapped: bool
 
 
-def blocks_of(size: int, bits: int, others: int) -> list[Block]:
-    """Return the layout of a sum: `size` update entries of `bits` bits, then a checksum and `others` wide numbers."""
-    return [Block(size, bits), Block(1 + others, WIDE.bits)]
-
-
 def to_integers(values: Tensor, generator: torch.Generator | None = None) -> Tensor:
     """Round float64 `values` to int64, overwriting the input. With a generator, round stochastically, without bias."""
     if not all_finite(values) or (len(values) and max(map(abs, torch.aminmax(values))) >= _LARGEST):
@@ -62,22 +57,14 @@ def to_integers(values: Tensor, generator: torch.Generator | None = None) -> Ten
     return values.add_(torch.rand(len(values), generator=generator)).floor_().long()
 
 
-def site_input(update: Tensor, bits: int, others: Tensor) -> Residues:
-    """Return a site's vector before masking: the integer `update`, its checksum, and `others` in fixed point."""
-    integers = update.numpy()
-    wide = np.concatenate([[_checksum(integers)], to_integers(others / WIDE.step).numpy()])
-    return Residues(blocks_of(len(update), bits, len(others)), [integers, wide])
+def wide_block(update: Tensor, others: Tensor) -> Tensor:
+    """Return a site's wide block: the checksum of its integer `update`, then `others` in fixed point."""
+    return torch.cat([torch.tensor([_checksum(update.numpy())]), to_integers(others / WIDE.step)])
 
 
-def spoiled_input(blocks: Sequence[Block]) -> Residues:
-    """Return random integers, which a site sends if its numbers are out of range. The sum's checksum then fails.
-
-    A refusal would tell the server something about this one site: by trying one step size after another, the server
-    could measure an entry of the site's update.
-    """
-    values = Residues(blocks)
-    values.mask(secrets.token_bytes(KEY_BYTES))
-    return values
+def random_integers(count: int) -> Tensor:
+    """Return uniform secret 64-bit integers. In a block of a sum they make the sum's checksum fail."""
+    return torch.from_numpy(SecureGenerator(secrets.token_bytes(KEY_BYTES), "spoil").words(count).view(np.int64))
 
 
 def read_total(blocks: Sequence[Int64]) -> Total:

@@ -3,19 +3,14 @@
 import hashlib
 import logging
 from abc import ABC
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import ClassVar
 
 from torch import Tensor
 
-from umbel.common.round import Fact
-from umbel.common.errors import UsageError
-from umbel.privacy.accounting import Release
-from umbel.privacy.base import Batching, Indices, R, WorkTimer
-from typing import TYPE_CHECKING, Any
-from collections.abc import Collection, Mapping
-from torch import nn
 from umbel.common.config.schema import Config
+from umbel.common.errors import UsageError
+from umbel.common.round import Fact
 from umbel.common.seeding import Part
 from umbel.common.wire.binary import to_bytes
 from umbel.privacy.accounting import filter_epsilon

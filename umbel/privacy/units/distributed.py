@@ -9,20 +9,14 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
-from umbel.common.round import Fact
-from umbel.common.errors import UsageError
-from umbel.privacy.accounting import Release
-from umbel.privacy.base import Batching, Indices, R, WorkTimer
-from typing import TYPE_CHECKING, Any
-from collections.abc import Collection, Mapping
-from torch import nn
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
+from umbel.common.round import Fact
 from umbel.privacy.base import LocalWork, Privacy, RunFact
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, RunLog
 from umbel.privacy.discrete_gaussian import MAX_DEVIATION, discrete_gaussian

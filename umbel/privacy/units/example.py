@@ -7,21 +7,14 @@ public batch size. A round's steps are paid for together, before the first.
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from umbel.common.model.checks import require_separate_examples
-from umbel.common.round import Fact
-from umbel.common.errors import UsageError
-from umbel.privacy.accounting import Release
-from umbel.privacy.base import Batching, Indices, R, WorkTimer
-from typing import TYPE_CHECKING, Any
-from collections.abc import Collection, Mapping
-from torch import nn
 from umbel.common.config.schema import Config
+from umbel.common.model.checks import require_separate_examples
 from umbel.privacy.accounting import Release
-from umbel.privacy.base import LocalWork, Privacy, RunFact
+from umbel.privacy.base import Batching, LocalWork, Privacy, R, RunFact, WorkTimer
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum

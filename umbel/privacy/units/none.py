@@ -1,18 +1,13 @@
 """Training without differential privacy."""
 
-from collections.abc import Callable
-from typing import ClassVar
+from collections.abc import Callable, Collection
+from typing import Any, ClassVar
 
 from torch import Tensor
 
-from umbel.common.round import Fact
-from umbel.common.errors import UsageError
-from umbel.privacy.accounting import Release
-from umbel.privacy.base import Batching, Indices, R, WorkTimer
-from typing import TYPE_CHECKING, Any
-from collections.abc import Collection, Mapping
-from torch import nn
 from umbel.common.config.schema import Config
+from umbel.common.round import Fact
+from umbel.privacy.accounting import Release
 from umbel.privacy.base import LocalWork, Privacy, RunFact
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger

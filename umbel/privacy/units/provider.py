@@ -1,21 +1,15 @@
 """Provider-level privacy (PFL-DocVQA, Tito et al. 2024): a site hides whether one provider's records are there."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
-from umbel.common.round import Fact
-from umbel.common.errors import UsageError
-from umbel.privacy.accounting import Release
-from umbel.privacy.base import Batching, Indices, R, WorkTimer
-from typing import TYPE_CHECKING, Any
-from collections.abc import Collection, Mapping
-from torch import nn
 from umbel.common.config.schema import Config
+from umbel.common.round import Fact
 from umbel.privacy.accounting import Release, epsilon
 from umbel.privacy.assurances import NAMED, Assurances
-from umbel.privacy.base import LocalWork, Privacy, RunFact
+from umbel.privacy.base import Batching, Indices, LocalWork, Privacy, R, RunFact
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from torch import Tensor
 
@@ -47,7 +47,7 @@ class Train(Query):
     metrics = AnswerPart(("loss",), adds=True)
     metric_facts: ClassVar[Mapping[str, Fact]] = {STEPS: "examples", "cosine": "cosine", CLIP: "clip"}
     hidden_count = 1
-    summed = "cohort"
+    summed: ClassVar[Literal["cohort", "all"] | None] = "cohort"
     failure_event = "set aside"
 
     def __init__(

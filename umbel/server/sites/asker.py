@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from umbel.privacy.secure_sum.keys import Violation
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, WireError
 from umbel.common.round import AskAgain, Member, Query, Question, Sum
 from umbel.common.wire.frames import SUM_STEPS, Instruction, Reply, Status
+from umbel.privacy.secure_sum.keys import Violation
 from umbel.server.sites.exchange import Call, Exchange
 from umbel.server.sites.recorder import Event, RoundRecorder
 from umbel.server.sites.roster import Membership

@@ -4,13 +4,13 @@ from functools import cache, partial
 
 from torch import Tensor
 
-from umbel.common.round import Member, Question
-from umbel.server.sites.accepted import Accepted
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.model.nested import to_device
+from umbel.common.round import Member, Question
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import sized, varint
 from umbel.common.wire.frames import Form, seal
+from umbel.server.sites.accepted import Accepted
 from umbel.tasks.components import Components
 
 

@@ -69,7 +69,7 @@ class Federation:
         asker.pulls_singly = transport.holds_replies and components.context.is_large
 
     def gather(self, number: int) -> list[Member]:
-        """Return the sites that can be asked in round `number`. The first call waits for all, later ones for a quorum."""
+        """Return the sites that round `number` can ask. The first call waits for all, later ones for a quorum."""
         roster = self.roster
         count = self.config.clients.taking_part
         timeout = self.config.strategy.join_timeout

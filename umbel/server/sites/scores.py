@@ -1,4 +1,4 @@
-"""Evaluation at the sites, from the server's side: each site's own metrics, and those of all their examples together."""
+"""Evaluation at the sites, from the server's side: each site's own metrics, and those of all their examples."""
 
 import math
 import statistics
@@ -11,7 +11,7 @@ from umbel.common.errors import WireError
 from umbel.common.round import Contribution, Member, Total
 from umbel.common.wire.frames import printable
 from umbel.common.wire.tensors import alike
-from umbel.metrics import Scores, Sums, pooled_intervals, pooled_metrics, spread_shapes
+from umbel.metrics import Sums, pooled_intervals, pooled_metrics, spread_shapes
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES
 from umbel.queries.evaluate import SPLITS, Evaluate, ScoreDetails, ScoredModel, ScoreSpreads, ScoreSums
 from umbel.server.sites.federation import Federation
@@ -85,7 +85,9 @@ class SiteScores:
             pooled = self.pooled(split)
             covered = set(self.covered(split))
             prefix = f"{split}_"
-            own = (name.removeprefix(prefix) for each in self.metrics.values() for name in each if name.startswith(prefix))
+            own = (
+                name.removeprefix(prefix) for each in self.metrics.values() for name in each if name.startswith(prefix)
+            )
             for name in dict.fromkeys([*own, *pooled]):
                 values = {site: each.get(prefix + name, math.nan) for site, each in self.metrics.items()}
                 values = {site: value for site, value in values.items() if math.isfinite(value)}
@@ -124,8 +126,11 @@ def score_at_sites(
             problem = federation.ask(ScoreSums(number, model, outline), adding, into=scores.total).problem
         if problem:
             note("", f"there are only means of the sites' own metrics, since {problem}")
-    for site, name, cause in scores.undefined():
-        note(site, f"its own {name} is undefined: {cause}")
+    undefined = list(scores.undefined())
+    combined = scores.combined() if undefined else {}
+    for site, name, cause in undefined:
+        if name not in combined or name.endswith("_auroc"):
+            note(site, f"{name} is undefined there, and not in the mean: {cause}")
     covered = scores.covered("test")
     if kind.is_final and covered and spread_shapes(pooled := scores.sums("test")):
         spreads = Total()

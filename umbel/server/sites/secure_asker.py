@@ -2,13 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import WireError
 from umbel.common.round import Contribution, Member, Query, Question, Sum, enclosure
 from umbel.common.wire.binary import Bytes
-from umbel.common.wire.frames import AMONG_ALL, NO_TOKEN
 from umbel.privacy.secure_sum.collector import Collector, read_signed_keys
 from umbel.privacy.secure_sum.fixed_point import blocks_for, from_totals
 from umbel.privacy.secure_sum.keys import Scope, Violation
@@ -16,7 +14,7 @@ from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.secure_sum.messages import Attempt, SignedKeys, encode_round_keys
 from umbel.privacy.secure_sum.mode import thresholds_for
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES, MAX_SITES
-from umbel.queries.sum_steps import Agree, ShareRoundKeys, SumStep, Unmask
+from umbel.queries.sum_steps import Agree, ShareRoundKeys, Unmask
 from umbel.server.sites.asker import Asker, Outcome, Resample
 from umbel.server.sites.recorder import Event, RoundRecorder
 from umbel.server.sites.roster import Membership

@@ -43,7 +43,9 @@ class Collusion(Tap):
         if held and len(honest):
             self.state = to_device(self.state, server.weights.device)
             generator = torch_generator(self._seed, server.round, "collude")
-            current = AttackRound(server.round, "", server.weights, server.named, generator, self.state, None, len(held))
+            current = AttackRound(
+                server.round, "", server.weights, server.named, generator, self.state, None, len(held)
+            )
             with seeded_globals(self._seed, server.round, "collude", device=server.weights.device):
                 crafted = self._attack.checked("collude", self._attack.collude(honest, current), current)
         return (replace(update, delta=crafted.clone()) for update in held)

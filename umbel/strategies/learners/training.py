@@ -32,7 +32,7 @@ _RARELY = 50  # rounds between a site's turns
 
 
 class Training(ServerLearner):
-    """Asks the sites for updates, and then runs the aggregator, the algorithm and the server's optimiser, in that order.
+    """Asks the sites for updates, and runs the aggregator, the algorithm and the server's optimiser, in that order.
 
     Args:
         federation: The run's sites.
@@ -66,7 +66,10 @@ class Training(ServerLearner):
         if self._algorithm.algorithm.coupled_state and clients.taking_part > _RARELY * clients.cohort:
             turns = clients.taking_part // clients.cohort
             logger.warning(
-                "A site takes part once in %d rounds, so %s's state goes stale.", turns, self._algorithm.name, extra={"code": "stale-state"}
+                "A site takes part once in %d rounds, so %s's state goes stale.",
+                turns,
+                self._algorithm.name,
+                extra={"code": "stale-state"},
             )
 
     def begin_round(self, number: int, members: Sequence[Member]) -> None:
@@ -117,7 +120,9 @@ class Training(ServerLearner):
         reference = federation.downlink.reference
         delta = total.delta()
         if not (isinstance(delta, Tensor) and delta.shape == weights.vector.shape):
-            problem = f"strategy.aggregate = {federation.config.strategy.aggregate!r} must give a vector like an update."
+            problem = (
+                f"strategy.aggregate = {federation.config.strategy.aggregate!r} must give a vector like an update."
+            )
             raise UsageError(problem, code="not-a-vector")
         delta = federation.budget.charge_aggregate(total.server.round, delta, total.states().get("parameters", {}))
         aggregate = delta.clone() if self._taps else None
@@ -167,7 +172,7 @@ class Training(ServerLearner):
                 "aggregator reads its state from there.",
                 type(self._aggregator).__name__,
                 ", ".join(moved),
- extra={"code": "aggregator-state-moved"},
+                extra={"code": "aggregator-state-moved"},
             )
 
     def _server_round(self, number: int) -> ServerRound:
@@ -188,7 +193,10 @@ class Training(ServerLearner):
         self._guard.check()
         for key, state in total.states().items():
             if not all(isinstance(name, str) and isinstance(each, Tensor) for name, each in state.items()):
-                raise UsageError(f"{type(self._aggregator).__name__} must keep only named tensors in its state.", code="not-named-tensors")
+                raise UsageError(
+                    f"{type(self._aggregator).__name__} must keep only named tensors in its state.",
+                    code="not-named-tensors",
+                )
             self._aggregator_state[key] = state
 
     def _direction(self, delta: Tensor, total: UpdateSum) -> Tensor:

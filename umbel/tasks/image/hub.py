@@ -23,7 +23,7 @@ _MEASURED = 256  # the most images that are sampled to find the size and the num
 _GREY = ("1", "L", "LA")
 
 
-class HubPictures:
+class HubImages:
     """The training and test images of a Hugging Face data set, from the Hub's `repository` or else from `path`.
 
     `columns` names the image, label, site and provider columns. An unnamed image or label column is found by its type.

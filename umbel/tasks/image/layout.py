@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from umbel.common.errors import UsageError
 from umbel.data.folders import Part, Remarks, contents, files_below, folders_between, part_named
-from umbel.data.images import is_picture
+from umbel.data.images import is_image
 
 EXPECTED = "Images go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone."
 _WRAPPERS = ("images", "data")
@@ -39,7 +39,7 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
     remarks = Remarks()
     places = {}
     for path in files_below(root):
-        if is_picture(path):
+        if is_image(path):
             places[path] = folders_between(root, path)
         else:
             remarks.add("file(s) are not images that Umbel reads, and are left out", path, "unknown-format")

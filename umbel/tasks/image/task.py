@@ -20,13 +20,13 @@ from umbel.common.codecs import SyntheticShape
 from umbel.common.errors import UsageError
 from umbel.common.seeding import numpy_generator
 from umbel.data.folders import Remarks, contents, files_below
-from umbel.data.images import is_picture
+from umbel.data.images import is_image
 from umbel.data.tables.lines import write_json_lines
 from umbel.metrics.scores import classification_metrics
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.image import benchmarks, folder, models
 from umbel.tasks.image.benchmarks import Spec
-from umbel.tasks.image.hub import HubPictures
+from umbel.tasks.image.hub import HubImages
 from umbel.tasks.image.layout import EXPECTED, Entry, find_entries
 from umbel.tasks.image.pixels import Reading, find_keys, find_shape
 from umbel.tasks.labels import as_array
@@ -170,7 +170,7 @@ class ImageTask(Task):
         remarks = Remarks()
         paths = []
         for path in files_below(source):
-            if is_picture(path):
+            if is_image(path):
                 paths.append(path)
             else:
                 remarks.add("file(s) are no images that Umbel reads, and are left out", path)
@@ -248,8 +248,8 @@ class ImageTask(Task):
         return find_entries(self._folder(), self.classes or ())
 
     @property
-    def _hub(self) -> HubPictures:
-        return HubPictures(self.path, self.repository, {str(kind): name for kind, name in self.columns.items()})
+    def _hub(self) -> HubImages:
+        return HubImages(self.path, self.repository, {str(kind): name for kind, name in self.columns.items()})
 
     @property
     def _reading(self) -> Reading:

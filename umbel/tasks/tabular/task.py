@@ -172,7 +172,7 @@ class TabularTask(TableTask):
     def all_rows(self) -> Data:
         return self._as_read.data(self._as_read.frame)
 
-    def _declared_categories(self) -> list[str]:
+    def declared_categories(self) -> list[str]:
         return [*self.categorical, *self.outcome_columns()]
 
     def _require_no_identifier(self) -> None:
@@ -222,7 +222,7 @@ class TabularTask(TableTask):
     def outcome_columns(self) -> list[str]:
         return [name for name in (self.target, self.time, self.event) if name]
 
-    def _outcome_encodings(self) -> list[Encoding]:
+    def outcome_encodings(self) -> list[Encoding]:
         if self.kind == "survival" or not self.target:
             return []
         if self.classes:
@@ -234,11 +234,11 @@ class TabularTask(TableTask):
         return [encoding]
 
     def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
-        classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
+        classes = self.outcome_encodings()[0].categories if self.kind == "classification" else None
         return {name: as_array(data.labels) == number for number, name in enumerate(classes or ())}
 
     def positive_class_name(self) -> str:
-        classes = self._outcome_encodings()[0].categories if self.kind == "classification" else None
+        classes = self.outcome_encodings()[0].categories if self.kind == "classification" else None
         return classes[1] if classes and len(classes) == 2 else ""
 
     def why_examples_mix(self) -> str:
@@ -256,7 +256,7 @@ class TabularTask(TableTask):
         self._require_outcome()
         if self.kind == "survival":
             return Survival(self.event_value)
-        return (Classification if self.kind == "classification" else Regression)(*self._outcome_encodings())
+        return (Classification if self.kind == "classification" else Regression)(*self.outcome_encodings())
 
     def _require_outcome(self) -> None:
         if len(self.outcome_columns()) < (2 if self.kind == "survival" else 1):

@@ -48,20 +48,28 @@ _EXAMPLE_BYTES = {"cpu": 16 << 20, "cuda": 2 << 30}  # the activations and gradi
 _TOLERANCE = 1e-3  # of an update's norm
 
 
-def probe(context: ModelContext, example: Callable[[], Job], *, jobs_at_once: int) -> Findings:
+def probe(
+    context: ModelContext,
+    example: Callable[[], Job],
+    *,
+    jobs_at_once: int,
+    within_site: bool = False,
+    for_gradients: bool = False,
+) -> Findings:
     """Return how to train jobs like `example()` in client batches, or raise `Unsuited` with the reason not to.
 
     The probe trains a few tiny jobs on the context's model, both together and with the plain loop, and compares the
-    results. `jobs_at_once` is how many jobs the run could train together.
+    results. `jobs_at_once` is how many jobs the run could train together. `within_site` says that the jobs are parts
+    of one site, and `for_gradients` that only each example's own gradient is wanted, as in DP-SGD.
     """
-    if reason := _why_unsuited(context, jobs_at_once):
+    if reason := _why_unsuited(context, jobs_at_once, within_site, for_gradients):
         raise Unsuited(reason)
     context = _with_sgd(context)
     trainer = Trainer(context)
     try:
         with attributes_restored(context.model):
             job = replace(example(), relabel=None)  # a trial must not advance an attack's state
-            if context.privacy.noises_steps:
+            if for_gradients:
                 return _probe_examples(context, trainer, job)
             findings = _with_batch_size(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
             return _compare(context, trainer, findings, _tiny_jobs(context, job))
@@ -86,7 +94,7 @@ def _with_sgd(context: ModelContext) -> ModelContext:
     return plain
 
 
-def _why_unsuited(context: ModelContext, jobs_at_once: int) -> str:
+def _why_unsuited(context: ModelContext, jobs_at_once: int, within_site: bool, for_gradients: bool) -> str:
     """Return why the settings or the model rule out client batches without any trial, or "" if they don't."""
     config = context.config
     train = config.train
@@ -96,8 +104,8 @@ def _why_unsuited(context: ModelContext, jobs_at_once: int) -> str:
     reasons = {
         f"fewer than {LEAST_JOBS} sites train at once": jobs_at_once < LEAST_JOBS,
         # FedBuff's sites would be batched differently after a resume.
-        "the rounds are asynchronous": not (config.round_kind.synchronous or context.privacy.hides_part_of_site),
-        "the task brings parts of its own script": context.overridden_hooks and not context.privacy.noises_steps,
+        "the rounds are asynchronous": not (config.round_kind.synchronous or within_site),
+        "the task brings parts of its own script": context.overridden_hooks and not for_gradients,
         "gradients accumulate, or batches load ahead": train.accumulate > 1 or train.workers,
         "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
         "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
@@ -116,11 +124,10 @@ class _CallRecorder(TorchFunctionMode):
     It records the functions that must run separately for each job, and which weights are used only as linear layers.
     """
 
-    def __init__(self, context: ModelContext) -> None:
+    def __init__(self, context: ModelContext, dimensions: tuple[int, ...]) -> None:
         super().__init__()
         layout = context.layout
         pairs = zip(layout.shared, find(context.model, layout.shared), strict=True)
-        dimensions = (2, 4) if context.privacy.noises_steps else (2,)  # only DP-SGD treats convolutions as linear
         self._matrices = {id(tensor): slot.name for slot, tensor in pairs if tensor.ndim in dimensions}
         self._generators = torch_generators(context.device)
         self.job_by_job: set[str] = set()
@@ -175,8 +182,8 @@ def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findin
     """Return how to vectorise DP-SGD's per-example gradients, after checking a few against the plain loop's."""
     single = context.config.train.model_copy(update={"batch_size": 1})
     findings, activations, _ = _observe(
-        context, trainer, job, Feed(context, single, job, purpose="", no_lone_example=False)
-    )
+        context, trainer, job, Feed(context, single, job, purpose="", no_lone_example=False), (2, 4)
+    )  # for single examples' gradients, a convolution's weight counts as a linear layer's
     sizes = {slot.name: slot.size for slot in context.layout.shared}
     built = sum(size for name, size in sizes.items() if findings.linear.get(name) != 1)
     each = activations + built * context.layout.dtype.itemsize
@@ -192,7 +199,9 @@ def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findin
     return replace(findings, size=size)
 
 
-def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> tuple[Findings, int, int]:
+def _observe(
+    context: ModelContext, trainer: Trainer, job: Job, feed: Feed, dimensions: tuple[int, ...] = (2,)
+) -> tuple[Findings, int, int]:
     """Watch one ordinary forward pass. Return the findings, its activations' bytes and its number of operations."""
     steps = feed.steps(LEAST_JOBS)
     trainer.prepare(job)
@@ -210,7 +219,7 @@ def _observe(context: ModelContext, trainer: Trainer, job: Job, feed: Feed) -> t
         size = draws[0].size
         if len({form_of(batch) for batch, draw in zip(batches, draws, strict=True) if draw.size == size}) > 1:
             raise Unsuited("batches of one size differ in more than their tensors' values")
-        watch = _CallRecorder(context)
+        watch = _CallRecorder(context, dimensions)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda each: each):
             batch = to_device(batches[0], context.device)
             with watch:

@@ -14,7 +14,7 @@ def upgrade_checkpoint(stored: State) -> State:
     """Return a checkpoint in format 2. A checkpoint has the same format number as the config stored in it."""
     if stored["config"].get("format", 1) != 1:
         return stored
-    strategy = dict(stored["strategy"])
+    strategy = {"selection": {}, "taps": {}} | stored["strategy"]
     strategy.setdefault("algorithm", None)  # a run without this was FedAvg, which has no state
     if strategy["algorithm"]:
         strategy["algorithm"] = {"summed_weight": 0} | strategy["algorithm"]

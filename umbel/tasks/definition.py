@@ -18,10 +18,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from umbel.studies.fingerprints import is_library, nested_code, short_digest
+from umbel.common.code_digests import is_library, nested_code, short_digest
 from umbel.tasks import TASKS, Task
 
-_TASK_METHODS = ("build_model", "rows", "load", "batch", "loss", "score", "evaluate", "logits")
+_TASK_METHODS = ("build_model", "rows", "load", "batch", "loss", "score", "evaluate", "metric_sums", "logits")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 
 
