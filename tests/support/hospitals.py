@@ -15,14 +15,14 @@ from umbel.common.model.layout import Weights, digest
 from umbel.common.wire.binary import sized
 from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
+from umbel.server.callbacks import RealSites
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.server.sites.downlink import whole_model
 from umbel.tasks.context import ModelContext
-from umbel.transport.flower.internals import server_identity
-from umbel.transport.simulated import SimulatedGrid
+from umbel.transport.simulated import SimulatedTransport
 
 IMAGES = {"classes": ["dark", "light"], "size": [4, 4], "channels": 1}
 TRUSTING = {"unit": "none", "approval": False, "min_cell_size": 1, "share_own_model": True}
@@ -73,15 +73,15 @@ def edit(path, changes):
     path.write_text(tomli_w.dumps(apply_overrides(read_toml(path), changes)))
 
 
-class HospitalGrid(SimulatedGrid):
+class HospitalTransport(SimulatedTransport):
     def __init__(self, files):
         self.sites = {site.settings.name: site for site in map(Site, files)}
         super().__init__(self.sites)
 
-    def pull_messages(self, message_ids):
-        for message in [self._waiting[key] for key in message_ids if key in self._waiting]:
-            name, instruction, body, _ = self._request(message)
-            yield self._reply(message, self.sites[name].answer(instruction, body))
+    def receive(self, ids):
+        for key in [key for key in ids if key in self.waiting]:
+            name, instruction, body, _ = self.waiting[key]
+            yield self.answered(key, self.sites[name].answer(instruction, body))
 
 
 def submit(files, changes=None, *, out=None, resume=None, on_round=None):
@@ -92,9 +92,7 @@ def submit(files, changes=None, *, out=None, resume=None, on_round=None):
     else:
         run, evaluator = new_run(load_experiment(study({"clients.count": len(files), **(changes or {})})), out)
         run.set_status(sites="real")
-    with server_identity():
-        grid = HospitalGrid(files)
-        Coordinator(run, evaluator, clock=grid.clock).run(grid, on_round=on_round)
+    Coordinator(run, evaluator, HospitalTransport(files), callbacks=[RealSites()]).run(on_round=on_round)
     return run
 
 

@@ -15,9 +15,8 @@ from umbel.experiment import load_experiment, make_plan, read_experiment
 from umbel.server.app import work
 from umbel.server.evaluator import new_run
 from umbel.server.statistics import survey_sites
-from umbel.transport.flower.internals import server_identity
 
-from .hospitals import HospitalGrid, edit
+from .hospitals import HospitalTransport, edit
 
 NAMES = ("east", "north", "south")
 COLUMNS = ("age", "chol", "sex", "disease")
@@ -64,19 +63,14 @@ def provision(tables=None, changes=CHOSEN, root="federation"):
     return Hospitals(files)
 
 
-class _Tapped(HospitalGrid):
+class _Tapped(HospitalTransport):
     def __init__(self, files, messages):
         super().__init__(files)
         self._messages = messages
 
-    def _request(self, message):
-        request = super()._request(message)
-        self._messages.append(request.body)
-        return request
-
-    def _reply(self, message, raw):
-        self._messages.append(raw)
-        return super()._reply(message, raw)
+    def answered(self, message_id, reply):
+        self._messages += [self.waiting[message_id].body, reply]
+        return super().answered(message_id, reply)
 
 
 class Hospitals:
@@ -91,26 +85,23 @@ class Hospitals:
             edit(file, changes)
 
     def stats(self, experiment):
-        with server_identity():
-            return survey_sites(self._grid(), read_experiment(experiment, None).config, None, False)
+        return survey_sites(self._transport(), read_experiment(experiment, None).config, None, False)
 
     def submit(self, experiment, out=None):
-        with server_identity():
-            run, _ = new_run(load_experiment(experiment, survey=partial(survey_sites, self._grid())), out)
+        run, _ = new_run(load_experiment(experiment, survey=partial(survey_sites, self._transport())), out)
         run.set_status(sites="real")
         self.work(run)
         return run
 
     def work(self, run, job=""):
-        with server_identity():
-            work(self._grid(), job, str(run.path), "", "")
+        work(self._transport(), job, str(run.path), "", "")
 
     def join(self, name, config, *, run="0" * 16):
         plan = make_plan(config, run).model_dump_json().encode()
         return self.send(name, Instruction(Action.JOIN, digest([plan])), plan)
 
     def send(self, name, instruction, body):
-        self.messages.append(self._grid().sites[name].answer(instruction.encode(), body))
+        self.messages.append(self._transport().sites[name].answer(instruction.encode(), body))
         return Reply.decode(self.messages[-1])
 
     def approve(self):
@@ -126,5 +117,5 @@ class Hospitals:
         (file,) = (file for file in self.files if file.parent.name == name)
         return "\n".join(path.read_text() for path in file.parent.glob("state/models/*/model_card.md"))
 
-    def _grid(self):
+    def _transport(self):
         return _Tapped(self.files, self.messages)

@@ -19,7 +19,8 @@ from umbel.common.wire.frames import Instruction
 from umbel.experiment import load_experiment
 from umbel.server.evaluator import new_run
 from umbel.server.loop import Coordinator
-from umbel.simulation.engines import open_grid
+from umbel.simulation.engines import open_transport
+from umbel.simulation.timed import TimedTransport
 
 ROOT = Path(__file__).parents[2]
 UMBEL = [sys.executable, "-m", "umbel"]
@@ -69,21 +70,25 @@ def simulate_through(tamper, changes=None, *, action=None):
     """
     experiment = load_experiment(blobs(changes))
     run, evaluator = new_run(experiment, None)
-    with open_grid(experiment, evaluator.context, experiment.simulated_sites(), run.sites_path) as grid:
-        sites = getattr(grid, "_inner", grid)
-        honest_reply, honest_pull, lost = sites._reply, grid.pull_messages, set()
+    sites = experiment.simulated_sites()
+    with open_transport(experiment, evaluator.context, sites, run.sites_path) as engine:
+        transport = TimedTransport(engine, experiment.config, sites) if experiment.config.timed else engine
+        honest_answered = engine.answered
+        honest_receive = transport.receive
+        lost = set()
 
-        def reply(message, raw):
-            request = grid._request(message)
-            spared = action not in (None, Instruction.decode(request.instruction).action)
-            arrived = raw if spared else tamper(request.site, int(message.metadata.group_id), raw)
+        def answered(message_id, raw):
+            request = engine.waiting[message_id]
+            instruction = Instruction.decode(request.instruction)
+            spared = action not in (None, instruction.action)
+            arrived = raw if spared else tamper(request.site, instruction.round, raw)
             if arrived is None:
-                lost.add(message.metadata.message_id)
-            return honest_reply(message, arrived or b"")
+                lost.add(message_id)
+            return honest_answered(message_id, arrived or b"")
 
-        sites._reply = reply
-        grid.pull_messages = lambda ids: (m for m in honest_pull(ids) if m.metadata.reply_to_message_id not in lost)
-        Coordinator(run, evaluator, clock=grid.clock).run(grid)
+        engine.answered = answered
+        transport.receive = lambda ids: (each for each in honest_receive(ids) if each.id not in lost)
+        Coordinator(run, evaluator, transport).run()
     return run
 
 

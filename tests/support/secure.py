@@ -13,13 +13,15 @@ from umbel.common.wire.frames import Action, Instruction, Reply, Status
 from umbel.deployment.identities import identity_line
 from umbel.experiment import load_experiment, make_plan
 from umbel.privacy.secure_sum.collector import Collector, read_signed_keys
+from umbel.privacy.secure_sum.fixed_point import blocks_for
 from umbel.privacy.secure_sum.keys import Scope
-from umbel.privacy.secure_sum.messages import Attempt
+from umbel.privacy.secure_sum.messages import Attempt, encode_round_keys
 from umbel.privacy.secure_sum.numbers import Format
 from umbel.privacy.secure_sum.roster import IdentityRoster
+from umbel.queries.train.summands import UpdateSummands
 from umbel.server.sites.downlink import whole_model
+from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
-from umbel.tasks.summands import Summands, SumRequest
 
 from .hospitals import study, write_hospital
 
@@ -50,14 +52,17 @@ class Liar:
         self.config = load_experiment(table).config
         self.plan = make_plan(self.config, run).model_copy(update=forged).model_dump_json().encode()
         self.context = ModelContext(self.config, torch.device("cpu"))
-        self.summands = Summands(self.context, weighted=self.config.strategy.weighting == "examples")
+        self.components = Components(self.context)
+        rotated = self.components.uplink.codec.lossy or self.context.privacy.shares_noise
+        weighted = self.config.strategy.weighting == "examples"
+        self.summands = UpdateSummands(self.components, weighted=weighted, rotated=rotated)
         self.format = Format(32, 2.0**-20)
-        self.cards = {}
+        self.signed_keys = {}
         for name in self.files:
             greeting = self.good(name, Instruction(Action.JOIN, digest([self.plan])), self.plan)
             told = Greeting.decode(greeting).introduction
             self.scope = Scope(run, told.roster)
-            self.cards[name] = read_signed_keys(bytes.fromhex(told.card), name, self.scope)
+            self.signed_keys[name] = read_signed_keys(bytes.fromhex(told.signed_keys), name, self.scope)
 
     def send(self, name, instruction, body):
         if self.restarts:
@@ -72,29 +77,31 @@ class Liar:
     def instruction(self, action, **fields):
         return Instruction(**{"action": action, "plan": digest([self.plan]), "round": 1} | fields)
 
-    def attempt(self, number=1, cards=None):
+    def attempt(self, number=1, signed_keys=None):
         fields = {"plan": digest([self.plan]), "round": 1, "threshold": self.config.secure_aggregation.threshold}
-        return Attempt(scope=self.scope, number=number, sites=cards or list(self.cards.values()), **fields)
+        return Attempt(scope=self.scope, number=number, sites=signed_keys or list(self.signed_keys.values()), **fields)
 
-    def kits(self, number=1, names=None):
+    def round_keys(self, number=1, names=None):
         self.collector = Collector(self.attempt(number))
         for name in names or self.files:
-            kit = self.good(name, self.instruction(Action.KIT), self.collector.attempt.encode())
-            self.collector.take_round_keys(name, kit)
+            keys = self.good(name, self.instruction(Action.ROUND_KEYS), self.collector.attempt.encode())
+            self.collector.take_round_keys(name, keys)
 
-    def training(self, *, kits=None, weights=None, used=None, **fields):
+    def training(self, *, round_keys=None, weights=None, used=None, **fields):
         """Return an instruction to train and its body."""
         weights = weights or self.context.initial
-        request = SumRequest(used or self.format, self.summands.first_shared, kits or self.collector.round_keys)
         model = self.context.layout.digest(weights)
-        parts = self.summands.pack_request(request)
+        parts = encode_round_keys(round_keys or self.collector.round_keys)
+        parts += self.summands.pack_parameters(used or self.format, self.summands.first_shared)
         self.envelope = Broadcast(model=model, epoch=self.collector.attempt.number, parts=parts)
         body = self.envelope.wrap(whole_model(self.context.layout, weights))
         return self.instruction(Action.TRAIN, model=self.envelope.digest, **fields), body
 
     def inputs(self, names=None):
         message = self.training()
-        self.collector.expect_inputs([self.envelope.model, self.envelope.parts], self.summands.blocks(self.format))
+        self.collector.expect_inputs(
+            [self.envelope.model, self.envelope.parts], blocks_for(self.summands.outline(self.format))
+        )
         self.masked = {name: self.good(name, *message) for name in names or self.files}
         for name, masked in self.masked.items():
             self.collector.take_input(name, masked)

@@ -5,15 +5,17 @@ from pathlib import Path
 
 import torch
 
+from umbel import assembly
 from umbel.client.environment import Environment
 from umbel.client.policy.timing import Stopwatch
-from umbel.client.runtime import ClientRuntime, Request
-from umbel.client.session import ClientSession
+from umbel.client.request import Request
+from umbel.client.runtime import ClientRuntime
 from umbel.client.settings import Policy, pooled_settings
 from umbel.common.model.layout import digest
 from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply
 from umbel.experiment import load_experiment, make_plan
 from umbel.server.sites.downlink import Downlink
+from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
 
 from .hospitals import TRUSTING
@@ -30,7 +32,8 @@ class Line:
         self.plan = make_plan(self.config, run)
         self.plan = forged(self.plan) if forged else self.plan
         self.context = ModelContext(self.config, torch.device("cpu"))
-        self.downlink = Downlink(self.context, self.context.initial)
+        self.components = Components(self.context)
+        self.downlink = Downlink(self.components, self.context.initial)
         self.sent = []
         self.restart()
 
@@ -39,7 +42,7 @@ class Line:
 
     def session(self, **settings):
         own = self.settings.model_copy(update=settings)
-        return ClientSession(self.plan, own, Environment(own), Stopwatch())
+        return assembly.open_session(assembly.admitted_run(self.plan, own), Environment(own), Stopwatch())
 
     def instruction(self, number=1, accepted=NO_TOKEN, action=Action.TRAIN):
         return Instruction(
@@ -57,6 +60,6 @@ class Line:
         return self.send(self.instruction(number, accepted))
 
     def decode(self, reply, number=1):
-        return self.context.uplink.codec.decode(
-            reply.payload, self.context.uplink.context(self.downlink.reference, number=number)
+        return self.components.uplink.codec.decode(
+            reply.payload, self.components.uplink.context(self.downlink.reference, number=number)
         )
