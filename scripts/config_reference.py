@@ -3,6 +3,8 @@
 import json
 import typing
 
+from umbel.attacks import ATTACKS
+from umbel.strategies.selection import SELECTIONS
 from umbel.algorithms import ALGORITHMS
 from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
@@ -46,8 +48,11 @@ def table(title, schema):
                 "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
             )
             options = ", ".join(choices(field.annotation))
-            notes = f" Values: {options}." * bool(options)
-            notes += " A real site sets its own." * (issubclass(schema, Task) and name in schema.own_keys())
+            notes = ""
+            if options:
+                notes += f" Values: {options}."
+            if issubclass(schema, Task) and name in schema.own_keys():
+                notes += " A real site sets its own."
             rows.append(f"| `{name}` | {default} | {field.description}{notes} |")
     if rows:
         print(f"\n{title}\n\n| Key | Default | Meaning |\n|---|---|---|", *rows, sep="\n")
@@ -63,9 +68,12 @@ for section, field in Config.model_fields.items():
             "algorithm": ("name", ALGORITHMS),
             "uplink": ("codec", CODECS),
             "strategy": ("aggregate", AGGREGATORS),
+            "faults": ("kind", ATTACKS),
+            "clients": ("selection", SELECTIONS),
         }.get(section, ("", None))
         for name, kind in catalog.builtin.items() if catalog else []:
-            table(f'### With `{key} = "{name}"`', kind)
+            where = ", under `[clients.selection_options]`" if catalog is SELECTIONS else ""
+            table(f'### With `{key} = "{name}"`{where}', kind)
 table("## A site's `site.toml`", SiteSettings)
 for name, schema in (("task.offer.NAME", Offered), ("connection", Connection), ("allow", Allowed), ("policy", Policy)):
     table(f"### `[{name}]`", schema)

@@ -16,7 +16,7 @@ from tests.support.tasks import Blobs
 from umbel.algorithms import ALGORITHMS
 from umbel.common.config.overrides import apply_overrides
 from umbel.common.config.schema import PrivacyConfig, StrategyName
-from umbel.compatibility import Choices, Conflict, UnsoundCombination, check_sites, unsound_reasons
+from umbel.compatibility import Choices, Conflict, UnsoundCombination, check_sites, require_no_simulation_keys, unsound_reasons
 from umbel.experiment import load_experiment, make_plan
 from umbel.privacy.base import Privacy
 from umbel.privacy.units import KINDS
@@ -44,6 +44,23 @@ class Counting(umbel.Algorithm):
         return state, {"steps": 1}
 
 
+class Counts(umbel.Query):
+    """Is never run. The checks read only what it declares."""
+
+    own_models: ClassVar = True
+
+    def parts(self, model):
+        return {"count": torch.zeros(())}
+
+    def answer(self, question, site):
+        return {"count": 1}
+
+    def finish(self, state, total, server):
+        return {}
+
+
+QUERY = {"query.name": Counts}
+POWER_OF_CHOICE = {"clients.selection": "power-of-choice", "clients.per_round": 3}
 ALLOW = {"simulation.allow_unsound": True}
 MASKS = {"secure_aggregation.enabled": True}
 DISTRIBUTED = CLIENT_DP | MASKS | {"privacy.noise": "distributed"}
@@ -133,7 +150,9 @@ BINDING = {
     "model-codec-needs-quafl": [{"uplink.codec": "lattice", "uplink.margin": 3}],
     "model-codec-with-error-feedback": [QUAFL | {"downlink.codec": "lattice", "downlink.error_feedback": True}],
     "no-residual-to-train-from": [{"uplink.train_from_residual": True}],
+    "observer-without-updates": [each | {"simulation.observers": ["any:Observer"]} for each in (MASKS, QUERY)],
     "only-site-needs-plain-rounds": [each | {"strategy.only_site": "site-0"} for each in (MASKS, CLIENT_DP, FEDBUFF)],
+    "own-models-with-first-weights": [QUERY | {"warm_start.steps": 2}],
     "own-scheduler-needs-own-optimizer": [with_hooks("build_scheduler")],
     "own-scheduler-with-phases": [with_hooks("build_optimizer", "build_scheduler") | {"algorithm.name": "fedrep"}],
     "part-tells-size": [PROVIDER_DP | SCAFFOLD, PROVIDER_DP | FIT | {"algorithm.name": Counting}],
@@ -152,8 +171,15 @@ BINDING = {
     "quafl-with-own-fit": [QUAFL | FIT],
     "quafl-with-privacy": [QUAFL | CLIENT_DP, QUAFL | PROVIDER_DP],
     "quafl-with-update-codec": [QUAFL | {"uplink.codec": "topk"}],
+    "query-needs-sync": [QUERY | FEDBUFF],
+    "query-with-privacy": [QUERY | CLIENT_DP, QUERY | PROVIDER_DP],
+    "query-with-server-settings": [QUERY | MEDIAN, QUERY | {"strategy.lr": 0.5}],
+    "query-with-update-settings": [QUERY | SCAFFOLD, QUERY | {"uplink.codec": "topk"}, QUERY | LABEL_FLIP],
     "quorum-above-cohort": [{"strategy.quorum": 4}],
     "refactoring-needs-both-factors": [{"strategy.aggregate": "lora-svd"}],
+    "selection-asks-protected-sites": [POWER_OF_CHOICE | MASKS, POWER_OF_CHOICE | PROVIDER_DP],
+    "selection-needs-sync": [POWER_OF_CHOICE | FEDBUFF],
+    "selection-with-client-privacy": [POWER_OF_CHOICE | CLIENT_DP],
     "synthetic-codec-needs-continuous-inputs": [TOKENS | {"uplink.codec": "3sfc"}, TOKENS | {"downlink.codec": "3sfc"}],
     "synthetic-codec-with-site-only-weights": [
         {"task.model": "personal", f"{link}.codec": "3sfc"} for link in ("uplink", "downlink")
@@ -207,7 +233,7 @@ def test_every_rule_has_an_example_and_only_the_listed_rules_can_be_liftable():
     trees = [ast.parse(path.read_text()) for path in (ROOT / "umbel/compatibility").glob("*.py")]
     calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
     rules = [call for call in calls if ast.unparse(call.func) == "Conflict"]
-    assert sorted(rule.args[0].value for rule in rules) == sorted([*LIFTABLE, *BINDING])
+    assert sorted(rule.args[0].value for rule in rules) == sorted([*LIFTABLE, *BINDING, "only-in-simulations"])
     assert {rule.args[0].value for rule in rules if "liftable" in [each.arg for each in rule.keywords]} == set(LIFTABLE)
 
 
@@ -291,6 +317,16 @@ def test_a_setting_that_would_be_ignored_is_never_allowed():
     assert codes(blobs(MEDIAN | ALLOW | {"algorithm.name": "fednova"})) == ["algorithm-bypasses-aggregator"]
 
 
+@pytest.mark.parametrize("changes", [ALLOW, {"simulation.observers": ["any:Observer"]}])
+def test_a_real_run_refuses_what_only_a_simulation_may_do(changes):
+    table = blobs(changes)
+    with raises("unsound-combination") as caught:
+        require_no_simulation_keys(load_experiment(table).config)
+    (conflict,) = caught.value.conflicts
+    assert conflict.code == "only-in-simulations"
+    require_no_simulation_keys(load_experiment(table, conflict.fix).config)
+
+
 def test_a_site_lifts_nothing_unless_it_is_told_to():
     plan = make_plan(load_experiment(blobs(FEDBUFF | SCAFFOLD | ALLOW)).config, "0" * 16)
     check_sites(Choices.of(plan), continuous_inputs=True, overridden_hooks=(), allow_unsound=True)
@@ -318,6 +354,9 @@ def test_a_new_unit_discloses_nothing_until_it_says_so(monkeypatch):
             return work.train_site()
 
         open_budget = None
+
+        def calibrated(self, config):
+            return config
 
     monkeypatch.setitem(KINDS, ("none", "independent"), Careless)
     line = Line({"task.model": "tied", "uplink.codec": "sign"})

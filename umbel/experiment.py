@@ -55,7 +55,8 @@ class Experiment:
         task = build_task(self.config)
         if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
             raise UsageError(
-                f"The task found no training data in {task.path}. Check task.path. {task.layout_advice()}".strip()
+                f"The task found no training data in {task.path}. Check task.path. {task.layout_advice()}".strip(),
+                code="no-training-data",
             )
         return data
 
@@ -109,14 +110,15 @@ class Experiment:
         for key, value in config.speed:
             if isinstance(value, tuple) and len(value) != config.clients.count:
                 raise UsageError(
-                    f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each."
+                    f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each.",
+                    code="speeds-count",
                 )
         if self.partition.unused:
             logger.warning("The partition gives %d of %d examples to no site.", self.partition.unused, len(data))
         return {name: len(share) for name, share in self.partition.sites.items()}
 
     def show_data(self, sheet: Path) -> None:
-        """Log the counts by site and class, and draw the contact sheet if the data is pictures."""
+        """Log the counts by site and class, and draw the contact sheet if the data is images."""
         task = build_task(self.config)
         data = self.training_data()
         for line in census(task, data, self.partition.sites, natural=self.config.clients.partition == "natural"):
@@ -226,7 +228,9 @@ def before_statistics(config: Config) -> Config:
     It differs from the study's runs in the statistics alone, so one approval covers both.
     """
     if "count" not in config.clients.model_fields_set:
-        raise UsageError("The coordinator must know how many sites to wait for. Set clients.count.")
+        raise UsageError(
+            "The coordinator must know how many sites to wait for. Set clients.count.", code="no-site-count"
+        )
     return resolve(Experiment("", config), None, new=True).config
 
 
@@ -256,7 +260,7 @@ def require_importable(config: Config) -> None:
     """Refuse stages that other Python processes, which a run's engine starts, could not import."""
     for name in stage_names(config):
         if only_here(name):
-            raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}")
+            raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}", code="not-importable")
 
 
 def is_named(config: Config) -> bool:

@@ -73,8 +73,11 @@ def test_each_kind_of_run_opens_and_goes_on_as_its_release_went_on(stored, caplo
     assert metrics[:2] == before
     if "terms" in json.loads((run / "run.json").read_text()):
         expected = [line | {"bytes_up": line["bytes_up"] + line["clients"] * TERMS_BYTES} for line in expected]
-    if "site_test_loss" in expected[-1]:  # a reply with scores has changed its form since, and so its length
-        expected = [{name: value for name, value in line.items() if name != "bytes_up"} for line in expected]
+    if "site_test_loss" in expected[-1]:
+        # That release sent each site's metrics and took their mean. Sites now send sums, which are longer and give the
+        # pooled metrics. The loss is the same both ways.
+        changed = {name for name in expected[-1] if name.startswith("site_")} - {"site_test_loss"} | {"bytes_up"}
+        expected = [{name: value for name, value in line.items() if name not in changed} for line in expected]
     known = [{name: line[name] for name in then} for line, then in zip(metrics[2:], expected, strict=True)]
     assert untimed(known) == [pytest.approx(line, rel=1e-3) for line in untimed(expected)]
     assert list(run.rglob("plans/*")) == plans
@@ -149,7 +152,10 @@ def test_sites_of_format_1_finish_their_approved_secure_study_on_the_same_test_p
     before = run.site_results()
     (run.path / "sites.json").unlink()
     sites.work(run, "assess")
-    assert run.site_results() == before
+    for name, then in before["sites"].items():
+        now = run.site_results()["sites"][name]["metrics"]
+        for metric, entry in then["metrics"].items():  # under masks a site rounds its own metrics to two decimals
+            assert now[metric]["value"] == pytest.approx(entry["value"], abs=0.00501), (name, metric)
     run.write_config(run.config().model_copy(update={"rounds": 4}))
     sites.work(run)
     assert [line["clients"] for line in run.metrics()] == [3] * 4

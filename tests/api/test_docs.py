@@ -15,7 +15,6 @@ from umbel.common.config.recipes import recipe_path
 from umbel.common.config.settings import read_toml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-UNLISTED = ("umbel.api.runs", "umbel.api.adaptation")  # their docstrings describe the arguments in prose
 QUICK = re.compile(r"<!-- tested -->\n```sh\n(.*?)```", re.DOTALL)
 
 
@@ -62,7 +61,7 @@ def test_every_recipe_runs(name, tmp_path):
 def test_the_public_functions_of_studies_and_the_api_document_every_argument():
     functions = [getattr(umbel, name) for name in umbel.__all__] + [umbel.Result.model]
     for function in functions:
-        if function.__module__.startswith(("umbel.api", "umbel.studies")) and function.__module__ not in UNLISTED:
+        if function.__module__.startswith(("umbel.api", "umbel.studies")):
             listed = re.findall(r"^    \*?(\w+): ", inspect.getdoc(function), re.MULTILINE)
             assert listed == [name for name in inspect.signature(function).parameters if name != "self"], function
 

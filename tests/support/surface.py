@@ -8,6 +8,8 @@ import pydantic
 import typer
 
 import umbel
+from umbel.attacks import ATTACKS
+from umbel.strategies.selection import SELECTIONS
 from umbel.algorithms import ALGORITHMS
 from umbel.cli.main import app
 from umbel.client.settings import SiteSettings
@@ -64,19 +66,22 @@ def commands():
 def fields():
     """The pydantic field behind each key of an experiment, a site's file and a built-in stage."""
     schemas = {"experiment": Config, "site": SiteSettings}
-    for kind, catalog in {"task": TASKS, "codec": CODECS, "aggregator": AGGREGATORS, "algorithm": ALGORITHMS}.items():
+    catalogs = {"task": TASKS, "codec": CODECS, "aggregator": AGGREGATORS, "algorithm": ALGORITHMS}
+    for kind, catalog in (catalogs | {"attack": ATTACKS, "selection": SELECTIONS}).items():
         schemas |= {f"{kind}:{name}": schema for name, schema in catalog.builtin.items()}
     return {key: field for name, schema in schemas.items() for key, field in _fields(schema, name)}
 
 
 def keys():
-    return {
+    found = {
         key: {
             "default": "required" if field.is_required() else repr(field.default),
             "values": _values(field.annotation),
         }
         for key, field in fields().items()
     }
+    found["experiment.faults.kind"]["values"] = list(ATTACKS.builtin)  # the key also takes a user's class
+    return found
 
 
 def surface():

@@ -25,7 +25,7 @@ def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLik
         remedy = (
             "is a simulation. Drop --coordinator" if coordinator else "was run on real sites. Give --coordinator DIR"
         )
-        raise UsageError(f"{folder} {remedy}.")
+        raise UsageError(f"{folder} {remedy}.", code="wrong-kind-of-run")
     with run.locked():
         adaptable(run)
         experiment = resumed_experiment(run, overrides)

@@ -42,7 +42,8 @@ def demo(
     require_importable(experiment.config)
     if len(sites := experiment.simulated_sites()) > MAX_SITES:
         raise UsageError(
-            f"A demo starts processes for each site, so it takes at most {MAX_SITES}. Lower clients.count."
+            f"A demo starts processes for each site, so it takes at most {MAX_SITES}. Lower clients.count.",
+            code="too-many-sites",
         )
     pick_device(experiment.config.train.device, gpus=experiment.config.train.gpus)
     run, _ = new_run(experiment, out, trial=try_out)
@@ -129,16 +130,19 @@ def site(
     from umbel.deployment.resident import adapt_site, run_site, site_file
 
     if check and adapt:
-        raise UsageError("Give --check or --adapt, not both.")
+        raise UsageError("Give --check or --adapt, not both.", code="bad-arguments")
     if identity and (check or adapt):
-        raise UsageError("Give --identity alone.")
+        raise UsageError("Give --identity alone.", code="bad-arguments")
     if sum([check, adapt, identity, pending, approve is not None, prune]) > 1:
-        raise UsageError("Give --pending, --approve or --prune alone.")
+        raise UsageError("Give --pending, --approve or --prune alone.", code="bad-arguments")
     if check:
         for subject, finding in check_site(site_file(Path(folder)), experiment=experiment, insecure=insecure):
             logger.info("%-11s %s", subject, finding)
     elif experiment is not None:
-        raise UsageError("--experiment is for --check. A running site gets its experiments from the coordinator.")
+        raise UsageError(
+            "--experiment is for --check. A running site gets its experiments from the coordinator.",
+            code="bad-arguments",
+        )
     elif identity:
         print(identity_line(read_site_file(site_file(Path(folder)))))
     elif pending:
@@ -192,11 +196,16 @@ def submit(
         run, _ = new_run(experiment, out)
         run.set_status(sites="real")
     elif config is not None or out is not None:
-        raise UsageError("--resume takes the experiment and the folder from the run. Drop the other arguments.")
+        raise UsageError(
+            "--resume takes the experiment and the folder from the run. Drop the other arguments.", code="bad-arguments"
+        )
     else:
         run = RunFolder.open(Path(resume))
         if run.status().get("sites") != "real":
-            raise UsageError(f"{resume} is a simulation. Go on with `umbel resume`, or set start_from in a new run.")
+            raise UsageError(
+                f"{resume} is a simulation. Go on with `umbel resume`, or set start_from in a new run.",
+                code="wrong-kind-of-run",
+            )
         with run.locked():
             run.write_config(CentralEvaluator(resumed_experiment(run, overrides)).config)
     submit_run(folder, run, on_round=on_round)

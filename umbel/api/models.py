@@ -59,13 +59,13 @@ def evaluate(
     """
     if sites or coordinator is not None:
         if best or site:
-            raise UsageError("The sites score the run's last model. Drop --best and --site.")
+            raise UsageError("The sites score the run's last model. Drop --best and --site.", code="bad-arguments")
         return evaluate_at_sites(RunFolder.open(Path(folder)), overrides, coordinator, accept_changed_code)
     evaluator = load_trained(folder, overrides, best, site, accept_changed_code)
     context = evaluator.context
     config = evaluator.config
     if not (data := context.load("test") or context.load("train")):
-        raise UsageError(f"The task found no data in {context.task.path}. Check task.path.")
+        raise UsageError(f"The task found no data in {context.task.path}. Check task.path.", code="no-data")
     return prefixed("test", evaluation.evaluate(context, data, batch_size=config.evaluate.batch_size))
 
 
@@ -93,7 +93,7 @@ def predict(
     """
     out = _free_folder(out, "predictions")
     if not Path(source).exists():
-        raise UsageError(f"{source} doesn't exist.")
+        raise UsageError(f"{source} doesn't exist.", code="no-such-file")
     context = load_trained(folder, overrides, best, site, accept_changed_code).context
     made = not out.exists()
     make_folder(out)
@@ -196,16 +196,17 @@ def load_trained(
         if not best and (own := next(filter(Path.is_dir, written), None)):
             run = RunFolder.open(own)
         elif best:
-            raise UsageError("A site's own model is kept only for the last round. Drop --best.")
+            raise UsageError("A site's own model is kept only for the last round. Drop --best.", code="bad-arguments")
         elif not (personal := _personal_state(run, site)):
             raise UsageError(
                 f"{folder} holds no adapted model for {site!r}, and no personal one. Check the name, or run "
-                "`umbel adapt`. At a real site, give the folder in its own state/adapted/ or state/personal/."
+                "`umbel adapt`. At a real site, give the folder in its own state/adapted/ or state/personal/.",
+                code="no-site-model",
             )
     path = run.best_path if best else run.model_path
     task = run.config().task
     if not path.exists():
-        raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.")
+        raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.", code="no-model-yet")
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         kind = TASKS.builtin.get(task.name, Task)
@@ -229,7 +230,9 @@ def load_trained(
     elif context.kept_by_algorithm and run.status():  # a site's own folder has no status, and holds a whole model
         problem = f"With {context.algorithm.name} the server's model lacks the part that each site trains for itself."
         if not shared_part_suffices:
-            raise UsageError(f"{problem} Give --site NAME, or at a real site the folder in its state/personal/.")
+            raise UsageError(
+                f"{problem} Give --site NAME, or at a real site the folder in its state/personal/.", code="needs-site"
+            )
         logger.warning("%s That part is exported untrained. --site NAME gives a whole model.", problem)
     return evaluator
 
@@ -251,5 +254,5 @@ def _free_folder(out: PathLike | None, name: str) -> Path:
     """Return the absolute path of `out`, which must be empty or new. Without `out`, pick an unused path like `name`."""
     path = Path(out) if out is not None else unused_path(Path(name))
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
-        raise UsageError(f"{path} is not an empty folder. Choose another --out.")
+        raise UsageError(f"{path} is not an empty folder. Choose another --out.", code="bad-out")
     return path.resolve()

@@ -24,7 +24,7 @@ def partition(
         out: A new CSV file to save the partition in. `clients.partition = "file"` loads such a file.
     """
     if out is not None and (Path(out).suffix.lower() != ".csv" or Path(out).exists()):
-        raise UsageError(f"--out {out}: name a new file that ends in .csv.")
+        raise UsageError(f"--out {out}: name a new file that ends in .csv.", code="bad-out")
     with as_run_error():
         experiment = load_experiment(config, overrides).for_simulation()
         experiment.simulated_sites()

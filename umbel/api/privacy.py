@@ -61,7 +61,7 @@ def privacy(
         "--separation and --participations need --noise correlated.": correlated or not (separation or participations),
     }
     if problems := [problem for problem, fine in checks.items() if not fine]:
-        raise UsageError("\n".join(problems))
+        raise UsageError("\n".join(problems), code="bad-arguments")
     accountant = "rdp" if noise == "distributed" else accountant
 
     def releases(multiplier: float) -> dict[Release, int]:

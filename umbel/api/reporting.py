@@ -18,7 +18,7 @@ def report(*folders: PathLike, out: PathLike | None = None) -> Path:
     paths = (each for folder in folders for each in _runs_of_sweep(Path(folder)) or [Path(folder)])
     runs = [RunFolder.open(path) for path in dict.fromkeys(path.resolve() for path in paths)]
     if not runs:
-        raise UsageError("Name at least one run folder.")
+        raise UsageError("Name at least one run folder.", code="bad-arguments")
     path = Path(out or (runs[0].path / "report.html" if len(runs) == 1 else "comparison.html")).resolve()
     require_page_name(path)
     if len(runs) == 1:

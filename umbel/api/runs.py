@@ -80,7 +80,7 @@ def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound |
     """
     run = RunFolder.open(Path(folder))
     if run.status().get("sites") == "real":
-        raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.")
+        raise UsageError(f"{folder} was run on real sites. Go on with {run.resuming()}.", code="wrong-kind-of-run")
     with run.locked():
         run.roll_back(run.checkpoint())  # so that a damaged file shows before the data is read
         with as_run_error():

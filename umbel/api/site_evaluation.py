@@ -30,13 +30,13 @@ def evaluate_at_sites(
             run.write_config(resumed_experiment(run, overrides).config)
         submit_run(CoordinatorFolder(Path(coordinator)), run, job="assess")
     elif run.status().get("sites") == "real":
-        raise UsageError(f"{run.path} was run on real sites. Give --coordinator DIR.")
+        raise UsageError(f"{run.path} was run on real sites. Give --coordinator DIR.", code="needs-coordinator")
     else:
         run.write_site_results(simulated_site_results(run, overrides, accept_changed_code=accept_changed_code))
     write_report(run, run.config(), run.status())
     summary = run.site_results()["summary"]
     if not summary:
-        raise RunError(f"No site gave scores. {run.path / 'sites.csv'} says why.")
+        raise RunError(f"No site gave scores. {run.path / 'sites.csv'} says why.", code="no-scores")
     found = {}
     for name, own in summary.items():
         if "overall" in own:

@@ -55,7 +55,7 @@ def as_run_error() -> Iterator[None]:
     except (UmbelError, OSError):
         raise
     except Exception as error:
-        raise RunError(describe(error)) from error
+        raise RunError(describe(error), code="exception") from error
 
 
 class ReadOnly(dict[str, Any]):
@@ -66,6 +66,6 @@ class ReadOnly(dict[str, Any]):
         self._remedy = remedy
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise UsageError(self._remedy)
+        raise UsageError(self._remedy, code="read-only")
 
     __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse

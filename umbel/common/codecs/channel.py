@@ -61,8 +61,8 @@ class Channel:
         name = type(self.codec).__name__
         message = self.codec.encode(update, context)
         if not isinstance(message, bytes | bytearray | memoryview):
-            raise UsageError(f"{name}.encode must return bytes, not {type(message).__name__}.")
+            raise UsageError(f"{name}.encode must return bytes, not {type(message).__name__}.", code="not-bytes")
         if not all(isinstance(key, str) and isinstance(value, Tensor) for key, value in context.state.items()):
-            raise UsageError(f"{name}.encode must keep only named tensors in context.state.")
+            raise UsageError(f"{name}.encode must keep only named tensors in context.state.", code="bad-state")
         self._guard.check()
         return bytes(message)

@@ -44,7 +44,7 @@ class FedSynth(SyntheticCodec):
 
     def fit(self, direction: Tensor, size: float, context: CodecContext) -> tuple[Tensor, Tensor]:
         if context.real_loss is None:
-            raise UsageError("fedsynth needs the site's data, so it works only on the uplink.")
+            raise UsageError("fedsynth needs the site's data, so it works only on the uplink.", code="codec-needs-data")
         inputs, labels = self.noise(context)
         optimizer = Optimizer([inputs, labels], adam=True, momentum=None)
         for _ in range(self.steps):

@@ -33,5 +33,8 @@ class Subset(LinearCodec):
         named = context.layout.named(update)
         for part in self.tensors:
             if not any(part in name for name in named):
-                raise UsageError(f"No tensor that trains has {part!r} in its name. The first is {next(iter(named))}.")
+                raise UsageError(
+                    f"No tensor that trains has {part!r} in its name. The first is {next(iter(named))}.",
+                    code="unknown-tensor",
+                )
         return [each.view(-1) for name, each in named.items() if any(part in name for part in self.tensors)]

@@ -103,5 +103,5 @@ def gradient(vector: Tensor, inputs: Tensor, labels: Tensor, context: CodecConte
 
 def _shape(context: CodecContext) -> SyntheticShape:
     if context.synthetic is None:
-        raise UsageError("A task with continuous_inputs must define synthetic_shape.")
+        raise UsageError("A task with continuous_inputs must define synthetic_shape.", code="missing-method")
     return context.synthetic

@@ -29,7 +29,8 @@ class Plugin(Settings):
         if not name.startswith("_"):
             raise UsageError(
                 f"{type(self).__name__} can't set self.{name}: each process builds its own from the settings. "
-                "Work it out in a functools.cached_property."
+                "Work it out in a functools.cached_property.",
+                code="sets-attribute",
             )
         super().__setattr__(name, value)
 
@@ -85,7 +86,8 @@ class Catalog(Generic[P]):
                 raise UsageError(
                     f"{where} is ambiguous: Umbel has that name built in, and an installed package gives it to "
                     f"{installed[name].value}. Rename that package's entry point, or write {installed[name].value!r} "
-                    f"for its class or '{kind.__module__}:{kind.__name__}' for Umbel's."
+                    f"for its class or '{kind.__module__}:{kind.__name__}' for Umbel's.",
+                    code="ambiguous-name",
                 )
             return self.builtin[name]
         if name not in installed.names:
@@ -116,7 +118,9 @@ class Catalog(Generic[P]):
                 f"{where} must be a subclass of umbel.{self._base.__name__}.", code="plugin-of-wrong-class"
             )
         if inspect.isabstract(kind):
-            raise UsageError(f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.")
+            raise UsageError(
+                f"{where} must define {', '.join(sorted(vars(kind)['__abstractmethods__']))}.", code="missing-method"
+            )
         return cast(type[P], kind)
 
 

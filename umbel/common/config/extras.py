@@ -11,4 +11,6 @@ def require(module: str, *, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise UsageError(f"This needs {error.name}. In Umbel's folder, run: pip install '.[{extra}]'") from None
+        raise UsageError(
+            f"This needs {error.name}. In Umbel's folder, run: pip install '.[{extra}]'", code="missing-extra"
+        ) from None

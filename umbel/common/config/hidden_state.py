@@ -35,7 +35,8 @@ class AttributeGuard:
             if fingerprint != self._first.get(name):
                 raise UsageError(
                     f"{kind.__name__} changes self.{name}, which a resume would lose. {self._remedy} "
-                    "A mere cache belongs in a function with functools.cache."
+                    "A mere cache belongs in a function with functools.cache.",
+                    code="hidden-state",
                 )
 
     def _fingerprints(self) -> dict[str, bytes]:

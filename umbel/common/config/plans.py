@@ -17,9 +17,9 @@ def plan_table(raw: bytes) -> dict[str, Any]:
     try:
         table = json.loads(raw)
     except ValueError as error:
-        raise UsageError(f"The plan is not JSON: {error}") from None
+        raise UsageError(f"The plan is not JSON: {error}", code="bad-plan") from None
     if not isinstance(table, dict):
-        raise UsageError("The plan is not a JSON object.")
+        raise UsageError("The plan is not a JSON object.", code="bad-plan")
     return upgrade_plan(table)
 
 

@@ -16,7 +16,9 @@ def recipes() -> dict[str, str]:
 
 def recipe_path(name: str) -> Path:
     if name not in recipes():
-        raise UsageError(f"There is no recipe or file named {name!r}. {suggest(name, recipes())}")
+        raise UsageError(
+            f"There is no recipe or file named {name!r}. {suggest(name, recipes())}", code="unknown-recipe"
+        )
     return _FOLDER / f"{name}.toml"
 
 
@@ -24,5 +26,5 @@ def study_path(name: str) -> Path:
     """Return the file of a study that ships with Umbel."""
     studies = {path.stem: path for path in _FOLDER.glob("studies/*.toml")}
     if name not in studies:
-        raise UsageError(f"There is no study or file named {name!r}. {suggest(name, studies)}")
+        raise UsageError(f"There is no study or file named {name!r}. {suggest(name, studies)}", code="unknown-recipe")
     return studies[name]

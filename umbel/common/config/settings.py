@@ -65,18 +65,20 @@ def read_toml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             raw = file.read(MAX_TOML_BYTES + 1)
         if len(raw) > MAX_TOML_BYTES:
-            raise UsageError(f"{path} is larger than 1 MiB, so it can't be a settings file.")
+            raise UsageError(f"{path} is larger than 1 MiB, so it can't be a settings file.", code="too-large")
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
         _require_shallow(table)
         return table
     except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror}.") from None
+        raise UsageError(f"Can't read {path}: {error.strerror}.", code="unreadable") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.", code="not-utf-8") from None
     except RecursionError:
-        raise UsageError(f"{path} is nested more than {MAX_DEPTH} deep, so it can't be a settings file.") from None
+        raise UsageError(
+            f"{path} is nested more than {MAX_DEPTH} deep, so it can't be a settings file.", code="too-deep"
+        ) from None
     except ValueError as error:
         raise UsageError(f"{path} is not valid TOML: {error}.", code="not-toml") from None
 

@@ -33,7 +33,9 @@ def pick_device(name: str, *, gpus: int = 1) -> torch.device:
     available = 0 if name == "cpu" else usable_cards()
     if name in ("cpu", "auto") and not available:
         if gpus > 1:
-            raise UsageError(f"train.gpus = {gpus}, but training runs on the CPU here. Set train.gpus=1.")
+            raise UsageError(
+                f"train.gpus = {gpus}, but training runs on the CPU here. Set train.gpus=1.", code="no-gpu"
+            )
         return torch.device("cpu")
     first = int(name.partition(":")[2] or 0)
     if first + gpus > available:

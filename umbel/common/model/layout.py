@@ -62,7 +62,10 @@ class Layout:
         self._derives_buffers = not buffers_travel and bool(spectral_vectors(model))
         tensors = {name: value for name, value in model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
         if unknown := set(site_only) - set(tensors):
-            raise UsageError(f"The task keeps {sorted(unknown)} at the site, but the model has no such tensors.")
+            raise UsageError(
+                f"The task keeps {sorted(unknown)} at the site, but the model has no such tensors.",
+                code="unknown-tensor",
+            )
         local = {id(tensors[name]) for name in site_only}
         self.shared: list[Slot] = []
         self.buffers: list[Slot] = []
@@ -84,7 +87,10 @@ class Layout:
         self.sizes = [slot.size for slot in self.shared]
         self.size = sum(self.sizes)
         if not self.size:
-            raise UsageError("The model has nothing to train: every parameter is frozen or stays at the site.")
+            raise UsageError(
+                "The model has nothing to train: every parameter is frozen or stays at the site.",
+                code="nothing-to-train",
+            )
         if complex_slots := [slot.name for slot in self.shared + self.buffers if slot.dtype.is_complex]:
             raise UsageError(
                 f"{complex_slots[0]} is complex. Store it as a real tensor with torch.view_as_real.",

@@ -38,5 +38,6 @@ def require_room(widths: Sequence[int], *, key: str) -> None:
     needed = 8 * sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
     if needed > (memory := psutil.virtual_memory().total):
         raise UsageError(
-            f"{key}: that model needs {decimal(needed)}, and this machine has {decimal(memory)}. Lower it."
+            f"{key}: that model needs {decimal(needed)}, and this machine has {decimal(memory)}. Lower it.",
+            code="too-large",
         )

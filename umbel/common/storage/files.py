@@ -153,11 +153,13 @@ def exclusive(folder: Path, rival: str) -> Iterator[None]:
         make_folder(folder)
         held = FileLock(folder / LOCK_NAME).acquire(timeout=3)  # `is_held` takes the lock for a moment
     except Timeout:
-        raise UsageError(f"{rival} is using {folder}. Wait for it, or stop it.") from None
+        raise UsageError(f"{rival} is using {folder}. Wait for it, or stop it.", code="folder-in-use") from None
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # no mistake of the user's, so a service manager tries again
             raise
-        raise UsageError(f"Can't write to {folder}: {error.strerror}. Choose another place.") from None
+        raise UsageError(
+            f"Can't write to {folder}: {error.strerror}. Choose another place.", code="unwritable"
+        ) from None
     with held:
         yield
 

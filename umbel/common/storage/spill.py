@@ -54,7 +54,9 @@ class SpillFile:
         return raw
 
     def _problem(self, error: OSError) -> UsageError:
-        return UsageError(f"Can't keep working data in {self.folder}: {error.strerror}. {self._remedy}.")
+        return UsageError(
+            f"Can't keep working data in {self.folder}: {error.strerror}. {self._remedy}.", code="unwritable"
+        )
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,8 @@ class StoredStream(Dataset[Any]):
         if len(self) > MAX_EXAMPLES:
             raise UsageError(
                 f"The task's {name} has over {MAX_EXAMPLES:,} examples, or no end. Return its files as the examples, "
-                "and stream them in ScriptTask.build_loader."
+                "and stream them in ScriptTask.build_loader.",
+                code="too-large",
             )
         if drew():
             logger.warning("The task's %s is read once, so it draws at random only once. Augment in `batch`.", name)
