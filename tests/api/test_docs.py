@@ -58,12 +58,28 @@ def test_every_recipe_runs(name, tmp_path):
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))
 
 
-def test_the_public_functions_of_studies_and_the_api_document_every_argument():
-    functions = [getattr(umbel, name) for name in umbel.__all__] + [umbel.Result.model]
-    for function in functions:
-        if function.__module__.startswith(("umbel.api", "umbel.studies")):
-            listed = re.findall(r"^    \*?(\w+): ", inspect.getdoc(function), re.MULTILINE)
-            assert listed == [name for name in inspect.signature(function).parameters if name != "self"], function
+def public_callables():
+    """Yield each public function, and each public method that Umbel defines on a public class."""
+    for name in umbel.__all__:
+        value = getattr(umbel, name)
+        if not isinstance(value, type):
+            yield name, value
+            continue
+        for member, method in inspect.getmembers(value, inspect.isroutine):
+            if not member.startswith("_") and (getattr(method, "__module__", None) or "").startswith("umbel."):
+                yield f"{name}.{member}", method
+
+
+def test_every_public_function_says_what_it_is_for_and_lists_its_arguments():
+    lacking = [name for name in umbel.__all__ if not getattr(umbel, name).__doc__]
+    for name, function in public_callables():
+        if not callable(function):  # a cached property
+            continue
+        text = inspect.getdoc(function) or ""
+        listed = re.findall(r"^    \*{0,2}(\w+): ", text.partition("Args:\n")[2].partition("\n\n")[0], re.MULTILINE)
+        if not text or listed != [each for each in inspect.signature(function).parameters if each != "self"]:
+            lacking.append(name)
+    assert lacking == []
 
 
 def test_the_api_reference_has_every_public_name():
