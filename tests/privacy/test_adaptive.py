@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support.conflicts import conflict
 from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, same_bits, simulate, weights
 from umbel.privacy.adaptive import AdaptiveSum, update_multiplier
@@ -57,14 +58,14 @@ def test_the_clip_moves_both_ways_at_no_extra_cost_and_survives_a_resume(unit):
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "code"),
     [
-        ({"privacy.project": True}, "privacy.project=false"),
-        ({"privacy.noise": "distributed", "secure_aggregation.enabled": True}, "adds a count"),
+        ({"privacy.project": True}, "adaptive-clip-with-projection"),
+        ({"privacy.noise": "distributed", "secure_aggregation.enabled": True}, "adaptive-clip-needs-independent-noise"),
     ],
 )
-def test_what_the_count_cannot_go_with_is_refused(changes, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_what_the_count_cannot_go_with_is_refused(changes, code):
+    with conflict(code):
         simulate(CLIENT_DP | ADAPTIVE | changes)
 
 

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, UPDATE_CODECS, lines, simulate, traffic
 from umbel.privacy.ledger import Ledger
 
@@ -35,7 +36,7 @@ def test_deleting_the_ledger_or_editing_the_config_does_not_reset_the_budget(pri
     (folder / "config.toml").write_text(config)
     for path in (folder / "checkpoint").glob("ledger.*"):
         path.unlink()
-    with pytest.raises(umbel.UsageError, match="never starts again from zero"):
+    with raises("ledger-behind-checkpoint", "ledger.jsonl", kind=umbel.UsageError):
         umbel.resume(folder, overrides={"rounds": 9})
 
 

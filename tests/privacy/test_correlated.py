@@ -10,6 +10,8 @@ import torch
 from scipy.linalg import toeplitz
 
 import umbel
+from tests.support.conflicts import conflict
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, SEEDED, participation, same_bits, simulate, weights
 from umbel.privacy.accounting import epsilon
 from umbel.privacy.banded import BandedSum, Limits
@@ -107,11 +109,11 @@ def test_an_older_checkpoint_is_refused(names, tmp_path):
     umbel.resume(folder, overrides={"rounds": 3})
     for name in names:
         shutil.copy(tmp_path / "old" / f"{name}.safetensors", folder / "checkpoint")
-    with pytest.raises(umbel.UmbelError, match="can't go back"):
+    with raises("correlated-noise-rolled-back", "release.safetensors"):
         umbel.resume(folder)
 
 
 @pytest.mark.parametrize("changes", [{"clients.per_round": 6}, {"privacy.separation": 4}])
 def test_a_rota_that_gives_no_rest_or_cannot_be_filled_is_refused(changes):
-    with pytest.raises(umbel.UsageError, match="too few sites for such a rota"):
+    with conflict("correlated-noise-needs-more-sites"):
         simulate(CORRELATED | changes)

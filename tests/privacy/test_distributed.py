@@ -16,8 +16,9 @@ from umbel.privacy.accounting import Release, _renyi_curve, epsilon
 from umbel.privacy.discrete_gaussian import MAX_DEVIATION, discrete_gaussian
 from umbel.privacy.ledger import Cost
 from umbel.privacy.randomness import SecureGenerator
+from umbel.queries.train.summands import UpdateSummands
+from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
-from umbel.tasks.summands import Summands
 
 TEN = {"clients.count": 10, "rounds": 1, "evaluate.central": False}
 
@@ -58,7 +59,7 @@ def test_a_release_for_one_unit_costs_more_or_all_for_the_other():
 def test_one_provider_moves_the_integers_by_at_most_the_sensitivity_whatever_bases_the_server_picks(codec):
     changes = PROVIDER_DP | DISTRIBUTED | TEN | {"privacy.sample_rate": 1.0, "uplink.codec": codec, "task.width": 64}
     context = ModelContext(load_experiment(blobs(changes)).config, torch.device("cpu"))
-    summands = Summands(context)
+    summands = UpdateSummands(Components(context), weighted=False, rotated=True)
     stretched = {name: basis * 1e3 for name, basis in summands.first_shared.items()}
     mapping = summands.round_map(1, context.initial, stretched)
     generator = torch.Generator().manual_seed(0)

@@ -10,6 +10,7 @@ from torch.utils.data import TensorDataset
 
 import umbel
 from tests.privacy.test_guarantee import sums_before_noise
+from tests.support.conflicts import conflict
 from tests.support.runs import EXAMPLE_DP, PROVIDER_DP, SEEDED, flat, same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
@@ -203,15 +204,25 @@ class TwoGradients(umbel.Algorithm):
         (records("mixing"), "layer '0' always mixes"),
         (records("batchnorm"), "layer '0' is untrained"),
         (records("renormed"), "layer '0' rescales"),
-        ({"train.steps": None}, "train.steps=10"),
-        ({"train.precision": "float16"}, "loss scale"),
-        ({"algorithm.name": "fedsam"}, "more gradients"),
         ({"algorithm.name": f"{__name__}:TwoGradients"}, "asks for a second"),
         ({"privacy.noise": "distributed"}, "privacy.noise does nothing"),
     ],
 )
 def test_what_it_cannot_cover_is_refused(changes, words):
     with pytest.raises(umbel.UmbelError, match=words):
+        simulate(EXAMPLE_DP | changes)
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"train.steps": None}, "example-privacy-needs-steps"),
+        ({"train.precision": "float16"}, "example-privacy-with-float16"),
+        ({"algorithm.name": "fedsam"}, "example-privacy-with-extra-gradients"),
+    ],
+)
+def test_settings_that_it_cannot_pay_for_are_refused(changes, code):
+    with conflict(code):
         simulate(EXAMPLE_DP | changes)
 
 

@@ -31,7 +31,7 @@ def sums_before_noise(run):
     seen, release = [], PrivateSum.result
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PrivateSum, "result", lambda self: seen.append(self.total.clone()) or release(self))
-        patch.setattr("umbel.server.loop.write_report", lambda *arguments: None)
+        patch.setattr("umbel.server.ending.write_report", lambda *arguments: None)
         run()
     return seen
 

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.errors import raises
 from umbel.privacy.accounting import Release
 from umbel.privacy.ledger import Charge, Cost, Ledger, LedgerError
 
@@ -51,7 +52,7 @@ def test_a_tail_torn_by_a_crash_is_dropped():
 def test_a_damaged_ledger_never_starts_from_zero(damage):
     opened = charged()
     damage()
-    with pytest.raises(LedgerError):
+    with raises("corrupt-ledger", PATH.name, kind=LedgerError):
         Ledger(PATH)
-    with pytest.raises(LedgerError):
+    with raises("corrupt-ledger", PATH.name, kind=LedgerError):
         opened.charge([Charge("run-c", "site", "1", Cost(1.0, 0.1))])

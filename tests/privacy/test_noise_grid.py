@@ -2,7 +2,7 @@
 
 import torch
 
-from umbel.common.config.schema import PrivacyConfig
+from umbel.privacy.config import PrivacyConfig
 from umbel.privacy.mechanism import Mechanism, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 

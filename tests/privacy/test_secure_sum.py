@@ -11,11 +11,17 @@ from hypothesis import strategies as st
 
 from tests.support.errors import raises
 from umbel import UsageError
+from umbel.common.round import Integers
 from umbel.privacy.secure_sum import shamir
+from umbel.privacy.secure_sum.fixed_point import to_residues
 from umbel.privacy.secure_sum.masks import Block, Residues
-from umbel.privacy.secure_sum.numbers import OutOfRange, read_total, site_input, to_integers
+from umbel.privacy.secure_sum.numbers import OutOfRange, read_total, to_integers, wide_block
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import Thresholds
+
+
+def site_input(update, bits, others):
+    return to_residues({"update": Integers(update, bits), "others": Integers(wide_block(update, others), 64)})
 
 
 @given(secret=st.binary(min_size=32, max_size=32))

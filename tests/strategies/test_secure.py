@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import umbel
+from tests.support.conflicts import conflict
+from tests.support.errors import raises
 from tests.support.runs import (
     CLIENT_DP,
     PROVIDER_DP,
@@ -22,14 +24,18 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.secure import DISTRIBUTED, SECURE
+from umbel.common.round import Contribution
 from umbel.common.wire.frames import Action, Reply
 from umbel.experiment import load_experiment
-from umbel.privacy.secure_sum.numbers import read_total, site_input
+from umbel.privacy.secure_sum.fixed_point import to_residues
+from umbel.privacy.secure_sum.numbers import Format, read_total
+from umbel.queries.train.summands import UpdateSummands
+from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
-from umbel.tasks.summands import Others, Summands
 
 UNEQUAL = {"clients.count": 7, "clients.partition": "dirichlet"}  # the threshold is 5
-STEPS = [Action.KIT, Action.TRAIN, Action.AGREE, Action.UNMASK]
+SHARED_NOISE = PROVIDER_DP | DISTRIBUTED
+STEPS = [Action.ROUND_KEYS, Action.TRAIN, Action.AGREE, Action.UNMASK]
 OWN_CODECS = """
 import torch, umbel
 
@@ -103,7 +109,7 @@ def test_with_too_few_left_nothing_more_is_asked_and_the_round_is_empty(step):
     assert_near(secure.path, simulate_through(losing({f"site-{n}" for n in range(7)}), changes).path, 1e-4)
     asked = [row for row in (secure.path / "traffic.csv").read_text().split() if row.startswith("2,server,site-6")]
     assert len(asked) == STEPS.index(step) + 1
-    with pytest.raises(umbel.RunError, match="4 sites are left, and a secure sum needs 5"):
+    with raises("no-quorum", "4 sites", "needs 5", kind=umbel.RunError):
         simulate_through(lost, UNEQUAL | SECURE, action=step)
 
 
@@ -115,7 +121,7 @@ def test_one_site_whose_bytes_are_wrong_never_spoils_the_model(step):
         return replace(reply, payload=wrong).encode() if (site, number) == ("site-1", 3) else raw
 
     secure = simulate_through(spoil, UNEQUAL | SECURE | {"strategy.quorum": 0}, action=step)
-    missing = {Action.KIT: {"site-1"}, Action.TRAIN: {f"site-{n}" for n in range(7)}}.get(step, set())
+    missing = {Action.ROUND_KEYS: {"site-1"}, Action.TRAIN: {f"site-{n}" for n in range(7)}}.get(step, set())
     assert_near(secure.path, simulate_through(losing(missing, (3,)), UNEQUAL | {"strategy.quorum": 0}).path)
 
 
@@ -158,7 +164,7 @@ def test_a_summed_codec_learns_sends_little_and_resumes_bit_for_bit(codec, savin
 def test_shared_low_rank_is_a_projection_that_finds_the_leading_directions():
     table = blobs(SECURE | {"uplink.codec": "shared-lowrank", "uplink.rank": 2, "task.width": 40})
     context = ModelContext(load_experiment(table).config, torch.device("cpu"))
-    summands = Summands(context)
+    summands = UpdateSummands(Components(context), weighted=False, rotated=True)
     update = torch.randn(context.layout.size, generator=torch.Generator().manual_seed(0))
     shared = summands.first_shared
     for _ in range(300):
@@ -178,7 +184,7 @@ def test_a_users_linear_codec_is_summed_and_one_that_is_not_linear_is_refused():
     Path("linear_codecs.py").write_text(OWN_CODECS)
     own = {"import_path": str(Path.cwd()), "uplink.codec": "linear_codecs:Pairs"}
     assert_near(simulate(own | SECURE | {"secure_aggregation.bits": 32}).folder, simulate(own).folder, 1e-4)
-    with pytest.raises(umbel.UsageError, match=r"Signs\.project is not one linear map"):
+    with raises("codec-not-linear", "Signs.project", kind=umbel.UsageError):
         simulate(own | SECURE | {"uplink.codec": "linear_codecs:Signs"})
 
 
@@ -188,37 +194,42 @@ def test_workers_give_the_same_model(engine):
     assert (flat(weights(there.folder)) - flat(weights(simulate(UNEQUAL).folder))).abs().max() < 1e-5
 
 
-def test_every_trip_counts_on_the_virtual_clock():
+def test_every_protocol_round_counts_on_the_virtual_clock():
     timed = {"speed.latency": 1.0, "rounds": 1}
     assert simulate(timed | SECURE).metrics[0]["clock"] == simulate(timed).metrics[0]["clock"] + 3 * 2
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "code", "remedy"),
     [
-        ({"strategy.aggregate": "median"}, "only a sum"),
-        ({"strategy.aggregate": "lora-svd", "lora.rank": 2}, "only a sum"),
-        ({"strategy.nearest_neighbor_mixing": 1}, "only a sum"),
-        ({"strategy.name": "fedbuff"}, "start and end together"),
-        ({"uplink.codec": "topk"}, "not one linear map"),
-        ({"downlink.codec": "shared-lowrank"}, "made for updates in a secure sum"),
-        ({"uplink.codec": "rotation", "secure_aggregation.enabled": False}, "made for updates in a secure sum"),
-        (CLIENT_DP, "privacy.noise=distributed"),
-        ({"clients.count": 2}, "from 3 to 300"),
-        ({"clients.count": 301}, "clients.per_round=100"),
-        ({"secure_aggregation.threshold": 11}, "can't be met"),
-        ({"secure_aggregation.threshold": 5}, "threshold=6"),
-        ({"secure_aggregation.colluders": 4}, "threshold=8"),
-        ({"secure_aggregation.bits": 5}, "drown"),
-        ({"algorithm.name": "scaffold", "clients.per_round": 5}, "weighting=uniform"),
-        (PROVIDER_DP | {"privacy.noise": "distributed", "secure_aggregation.enabled": False}, "only the sum"),
-        *((PROVIDER_DP | DISTRIBUTED | {"algorithm.name": name}, "own update") for name in ("scaffold", "feddyn")),
-        (PROVIDER_DP | DISTRIBUTED | {"uplink.codec": "random-k", "uplink.error_feedback": True}, "no residual"),
-        (PROVIDER_DP | DISTRIBUTED | {"privacy.accountant": "pld"}, "not proven"),
+        ({"strategy.aggregate": "median"}, "masks-need-mean", "aggregate=mean"),
+        ({"strategy.aggregate": "lora-svd", "lora.rank": 2}, "masks-need-mean", "aggregate=mean"),
+        ({"strategy.nearest_neighbor_mixing": 1}, "masks-need-mean", "nearest_neighbor_mixing="),
+        ({"strategy.name": "fedbuff"}, "masks-need-sync", "name=sync"),
+        ({"uplink.codec": "topk"}, "masks-need-linear-codec", "codec=shared-lowrank"),
+        ({"downlink.codec": "shared-lowrank"}, "codec-needs-masks", "downlink.codec=lowrank"),
+        ({"uplink.codec": "rotation", "secure_aggregation.enabled": False}, "codec-needs-masks", "enabled=true"),
+        (CLIENT_DP, "masks-with-server-noise", "privacy.noise=distributed"),
+        ({"clients.count": 2}, "masks-cohort-size", "clients.count=3"),
+        ({"clients.count": 301}, "masks-cohort-size", "clients.per_round=100"),
+        ({"secure_aggregation.threshold": 11}, "masks-threshold", "threshold=7"),
+        ({"secure_aggregation.threshold": 5}, "masks-threshold", "threshold=6"),
+        ({"secure_aggregation.colluders": 4}, "masks-threshold", "threshold=8"),
+        ({"secure_aggregation.bits": 5}, "masks-too-few-bits", "bits="),
+        ({"algorithm.name": "scaffold", "clients.per_round": 5}, "masks-hide-total-weight", "weighting=uniform"),
+        (SHARED_NOISE | {"secure_aggregation.enabled": False}, "distributed-noise-needs-masks", "enabled=true"),
+        (SHARED_NOISE | {"algorithm.name": "scaffold"}, "distributed-noise-with-algorithm", "name=fedavg"),
+        (SHARED_NOISE | {"algorithm.name": "feddyn"}, "distributed-noise-with-algorithm", "name=fedavg"),
+        (
+            SHARED_NOISE | {"uplink.codec": "random-k", "uplink.error_feedback": True},
+            "distributed-noise-with-error-feedback",
+            "error_feedback=false",
+        ),
+        (SHARED_NOISE | {"privacy.accountant": "pld"}, "distributed-noise-needs-rdp", "accountant=rdp"),
     ],
 )
-def test_what_does_not_combine_is_refused_with_the_reason(changes, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_what_does_not_combine_is_refused_with_the_remedy(changes, code, remedy):
+    with conflict(code, remedy):
         load_experiment(blobs(SECURE | {"clients.count": 10} | changes))
 
 
@@ -229,17 +240,18 @@ def test_ten_sites_default_to_a_threshold_of_seven_with_three_colluders_and_the_
     assert "could have invented peers" in words
 
 
-def test_the_counters_of_a_site_with_millions_of_examples_fit():
+@pytest.mark.parametrize(("weight", "change"), [(30_000_000, 1e3), (1000, 3e12)], ids=["many examples", "raw units"])
+def test_large_counters_and_buffers_fit(weight, change):
     context = ModelContext(load_experiment(blobs(SECURE | {"task.model": "tied"})).config, torch.device("cpu"))
-    summands = Summands(context, weighted=True)
-    sizes = [(slot.size, 1e3 if slot.dtype.is_floating_point else 1e6) for slot in context.layout.buffers]
+    summands = UpdateSummands(Components(context), weighted=True, rotated=False)
+    sizes = [(slot.size, change if slot.dtype.is_floating_point else 1e6) for slot in context.layout.buffers]
     changes = torch.cat([torch.full((size,), value, dtype=torch.float64) for size, value in sizes])
-    others = Others(weight=30_000_000, lost_state=False, metrics={"loss": 2.0}, buffer_changes=changes, terms={})
-    total = read_total(site_input(torch.zeros(1, dtype=torch.int64), 32, summands.pack_others(others)).signed())
-    read = summands.read_others(total.others, sites=1)
+    parts = {"update": torch.zeros(summands.size, dtype=torch.int64), "buffers": changes}
+    integers = summands.of_site(Format(32, 1.0), weight, Contribution(["a"], parts, metrics={"loss": 2.0}))
+    read = summands.read_others(read_total(to_residues(integers).signed()).others, sites=1)
     assert (read.metrics, read.buffer_changes.tolist()) == ({"loss": 2.0}, changes.tolist())
 
 
 def test_an_update_that_fits_no_sum_fails_the_run_with_the_remedy():
-    with pytest.raises(umbel.RunError, match=r"too large.*lower train\.lr"):
+    with raises("no-quorum", "train.lr", kind=umbel.RunError):
         simulate(SECURE | {"faults.share": 0.4, "faults.kind": "scaled", "faults.scale": 1e12})

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from umbel.common.config.schema import Accountant
 from umbel.common.errors import UsageError
+from umbel.privacy.config import Accountant
 
 MIN_NOISE = 0.01
 MAX_NOISE = 1e6

@@ -1,4 +1,4 @@
-"""Holding a run's privacy and its secure sum against a site's own policy."""
+"""A site's checks that a run's noise and secure sum meet the site's own policy, and what each release costs it."""
 
 from collections import Counter
 from typing import TYPE_CHECKING
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 from umbel.common.config.schema import Plan, SharedConfig
 from umbel.privacy.accounting import epsilon, filter_epsilon
 from umbel.privacy.ledger import Cost, Ledger
-from umbel.privacy.secure_sum.mode import thresholds_for
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import Thresholds, usual_colluders
+from umbel.privacy.terms import Gap
 from umbel.privacy.units import privacy_of
 
 if TYPE_CHECKING:
@@ -23,15 +23,21 @@ def pinned_roster(policy: "Policy") -> IdentityRoster | None:
 def own_thresholds(
     plan: Plan, policy: "Policy", roster: IdentityRoster | None, *, among_all: bool = False
 ) -> Thresholds:
-    """Return a sum's thresholds with as many colluders as the site itself assumes, which a server can't lower."""
+    """Return a secure sum's thresholds, with at least as many colluders as the site's own policy assumes.
+
+    The server can't lower that number. `among_all` asks for a sum over all the run's sites, and not a round's cohort.
+    """
     colluders = policy.colluders
     if colluders is None:
         colluders = usual_colluders(len(roster.sites)) if roster else 0
-    return thresholds_for(plan, among_all=among_all).assuming(colluders)
+    return Thresholds.of(plan, among_all=among_all).assuming(colluders)
 
 
 def own_cost(plan: Plan, policy: "Policy") -> Cost:
-    """Return what one of the run's releases costs this site. Only a fixed reply time keeps its sample secret."""
+    """Return the ledger's entry for one of the run's noised updates at this site.
+
+    The entry takes credit for sampling only if the site has a fixed reply time, as timing could reveal the sample.
+    """
     cost = privacy_of(plan).mechanism.cost(_sure_shares(plan, policy))
     return cost._replace(secret_sample=policy.reply_seconds is not None)
 
@@ -41,8 +47,19 @@ def secret_noise_cost(plan: Plan, policy: "Policy") -> Cost | None:
     return own_cost(plan, policy) if privacy_of(plan).noise_at_site and not plan.privacy.seeded else None
 
 
+def policy_gaps(plan: Plan, policy: "Policy", ledger: Ledger) -> dict[Gap, bool]:
+    """Return whether each caveat applies that follows from how the site's policy and ledger fit the run's privacy."""
+    cost = own_cost(plan, policy)
+    return {
+        Gap.POLICY: policy.epsilon is None or policy.unit != plan.privacy.unit,
+        Gap.TIMING: not policy.bounds_time,
+        Gap.VOID: bool(ledger.void_for(plan.privacy.unit)),
+        Gap.PEERS: cost.claimed < cost.honest,
+    }
+
+
 def counted_unit(policy: "Policy", run: SharedConfig | None = None) -> str:
-    """Return the unit for which a site's total epsilon is worked out. A policy without one follows the `run`."""
+    """Return the privacy unit of a site's total epsilon: the policy's if it sets a total, and else the `run`'s."""
     if policy.epsilon or policy.strict:
         return policy.least_unit
     return "example" if run and run.privacy.unit == "example" else "provider"
@@ -107,10 +124,10 @@ def _why_noise_is_weak(plan: Plan, policy: "Policy") -> str:
 
 
 def _sure_shares(plan: Plan, policy: "Policy") -> int:
-    """Return how many sites' noise this site can be sure of in any sum that it is in, whatever the server does."""
+    """Return how many sites' shares of distributed noise are sure to be in any sum with this site's update."""
     if not plan.secure_aggregation.enabled:
         return 1
     roster = pinned_roster(policy)
     limits = own_thresholds(plan, policy, roster)
-    # Whoever provisioned could play any site whose key they have seen, so such a roster earns no credit for peers.
+    # Whoever made a site's key for it could impersonate that site, so a provisioned roster vouches for no peer.
     return max(1, limits.honest) if roster and limits.lying and not roster.provisioned else 1

@@ -1,6 +1,8 @@
-"""The interface of a kind of privacy, which says who is hidden from whom.
+"""`Privacy`, the interface of a kind of differential privacy. The kinds themselves are in units/.
 
-Other modules call its methods. Only this package and the combination check read its flags.
+A unit is what the guarantee hides: a site, a provider such as a patient, or an example. A release is one noised result
+that is paid for from a privacy budget. Other modules call the methods of `Privacy`. Only this package, the combination
+check and `assembly` read its flags, which tests/privacy/test_one_place.py holds.
 """
 
 import secrets
@@ -38,11 +40,11 @@ RunFact = Literal["sample", "steps", "exceptions", "mix"]
 
 
 class LocalWork(Protocol):
-    """A site's data and weights in one round, as a kind of privacy may use them.
+    """The operations on a site's data from which a kind of privacy builds the site's update in one round.
 
     Attributes:
         key: The secret key of the round's sample and noise, where the site adds the noise.
-        privacy_state: The state that the site's last release left. This release may change it.
+        privacy_state: The state from the site's last release, such as an adaptive clipping norm. Changed in place.
     """
 
     key: bytes
@@ -60,13 +62,13 @@ class LocalWork(Protocol):
         """Train on all the site's data, and return the change in the weights."""
 
     def train_site_hiding_errors(self) -> Iterator[Tensor]:
-        """Yield the result of `train_site`, or nothing if the training fails, so that the server can't tell."""
+        """Yield the result of `train_site`, or nothing if training fails, so that the server learns of no failure."""
 
     def providers(self) -> Sequence[str]:
         """Return the names of the providers, such as patients, that the site has training examples of."""
 
     def train_providers(self, names: Sequence[str]) -> Iterator[Tensor]:
-        """Train on each named provider's examples alone, and yield each change. One that fails is left out."""
+        """Train on each named provider's examples alone, and yield each update. A provider that fails is skipped."""
 
     def example_count(self) -> int:
         """Return the number of the site's training examples."""
@@ -82,7 +84,10 @@ class LocalWork(Protocol):
 
 
 class Batching(Protocol[R]):
-    """The ways in which a simulation can compute for many units at once. Each takes the expected number of units."""
+    """The ways in which a simulation can vectorise training: over sites, over providers or over examples.
+
+    `Privacy.choose_batching` calls the method that suits its unit, with the expected number of units in a batch.
+    """
 
     def of_sites(self, count: int) -> R: ...
 
@@ -100,11 +105,11 @@ class WorkTimer(Protocol):
 
 
 class HoldoutDraw(NamedTuple):
-    """How a site picks its held-out examples.
+    """The rule by which a site picks the examples that it holds out of training.
 
     Attributes:
-        units: A name for each example, where examples with one name must stay together.
-        independent: Whether each unit gets a draw of its own, so that no unit's place depends on another's presence.
+        units: A group for each example, or None for no groups. A group is held out whole or not at all.
+        independent: Whether each group is drawn by itself, so that adding or removing a group moves no other.
     """
 
     units: NDArray[Any] | None
@@ -112,11 +117,13 @@ class HoldoutDraw(NamedTuple):
 
 
 class Privacy(ABC):
-    """One kind of privacy for one run. Every default is the one that discloses and permits the least.
+    """A run's kind of differential privacy: what it hides, who clips and adds the noise, and what else may be told.
+
+    The defaults of this base class disclose and permit the least, so that a new kind is safe until it says otherwise.
 
     Attributes:
         unit: Whose presence is hidden, as `privacy.unit` names it.
-        satisfies: The values of a site's `policy.unit` that this kind meets.
+        satisfies: The values of a site's `policy.unit` under which the site may accept this kind.
         leaves_site: The facts about its training data that a site may send beside its update.
         published: The facts that the run's folder may show.
         noise_at_site: Each site adds noise, and pays for each update from its own ledger.
@@ -124,7 +131,7 @@ class Privacy(ABC):
         shares_noise: Each site adds a share of the noise, to integers that only a secure sum may hold.
         hides_part_of_site: The unit is smaller than a site, so no unit's data may reach the work on another.
         needs_providers: Each record must name its provider.
-        noises_steps: Every step's gradient is private, so anything may be built on it.
+        noises_steps: Each local step's gradient is clipped and noised, as in DP-SGD.
         adds_noise: The run has differential privacy at all.
     """
 
@@ -147,7 +154,7 @@ class Privacy(ABC):
 
     @property
     def sample_rate(self) -> float:
-        """The chance that a unit is in a release."""
+        """The probability that any one unit is sampled for a noised sum."""
         return 1.0
 
     @property
@@ -161,11 +168,14 @@ class Privacy(ABC):
         return Mechanism.of(self.config.privacy, sample_rate=self.sample_rate, divisor=self.divisor)
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
-        """Return the noised releases that one unit is in, at the most, during so many rounds."""
+        """Return, for the accountant, each kind of release that can affect one unit in `rounds`, with its count."""
         return {Release(noise_multiplier, self.sample_rate, discrete=self.shares_noise): rounds}
 
     def new_sum(self, key: bytes, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
-        """Begin a round's clipped and noised sum. Taking its result brings `state` up to date."""
+        """Return an empty sum that clips each update, and adds noise drawn from the secret `key` to its result.
+
+        The sum has the shape of `like`. Taking its result updates `state`, which carries over to the next round.
+        """
         generator = SecureGenerator(key, "noise")
         if quantile := self.config.privacy.clip_quantile:
             return AdaptiveSum(self.mechanism, generator, like, quantile, state)
@@ -184,7 +194,7 @@ class Privacy(ABC):
     # The experiment's settings.
 
     def defaults(self) -> dict[str, Any]:
-        """Return the dotted keys that have another default under this kind of privacy."""
+        """Return the settings whose default differs under this kind of privacy, by dotted key, with that default."""
         return {"strategy.weighting": "uniform"}
 
     def table(self) -> dict[str, Any]:
@@ -192,11 +202,17 @@ class Privacy(ABC):
         return self.config.privacy.table()
 
     def note_from_data(self, keys: Collection[str]) -> list[str]:
-        """Return those of the settings that came from the data which the guarantee must name, or refuse one."""
+        """Return which of the settings `keys`, whose values were read from the data, the guarantee must warn of.
+
+        Such a value has no noise. Raise `UsageError` for a setting that the guarantee needs to be public.
+        """
         return sorted(set(keys))
 
     def calibrated(self, config: Config) -> Config:
-        """Return the config with the noise multiplier that its epsilon calls for, or refuse one that overspends."""
+        """Return the config with `privacy.noise_multiplier` set, if need be to the least that stays within epsilon.
+
+        Raise `UsageError` if the config gives both, and the first round alone would cost more than its epsilon.
+        """
         privacy = config.privacy
         noise = privacy.noise_multiplier
         if noise is None:
@@ -223,15 +239,18 @@ class Privacy(ABC):
             raise UsageError(reason, code="examples-mix")
 
     def why_unsuitable(self, data: "Data") -> str:
-        """Return what this kind of privacy needs of training data and doesn't find in it, or "" if all is there."""
+        """Return a message on what this kind of privacy needs that `data` lacks, such as providers, or else ""."""
         return ""
 
     def protects_nobody(self, data: "Data") -> bool:
-        """Return whether the units of this data are random groups of records, so that no person is hidden."""
+        """Return whether the units of `data` are random groups of records, so that no real person is protected."""
         return False
 
     def require_whole_site_use(self, what: str) -> None:
-        """Refuse `what`, a use of all a site's data at once, where that would get past the clipping and the noise."""
+        """Raise `UsageError` if the unit is smaller than a site, for an operation that reads all a site's data at once.
+
+        The result of such an operation would bypass each unit's clipping. `what` describes the operation.
+        """
         if self.hides_part_of_site:
             raise UsageError(
                 f"{what}, which reads the data past the clipping and noise. The nearest sound choice is "
@@ -240,36 +259,40 @@ class Privacy(ABC):
             )
 
     def holdout_draw(self, providers: NDArray[Any] | None, count: int) -> HoldoutDraw:
-        """Return how to pick the held-out share of `count` examples, which belong to these `providers` if any."""
+        """Return the rule for holding out some of `count` examples. `providers` names each one's provider, if any."""
         if self.hides_part_of_site and providers is None:
             return HoldoutDraw(np.arange(count), independent=True)
         return HoldoutDraw(providers, independent=self.hides_part_of_site)
 
     def holdout_secret(self) -> str:
-        """Return a new secret for the draw of a site's holdout if a public draw would tell of a unit, or else ""."""
+        """Return a new secret seed for picking a site's held-out examples, or "" if a public seed leaks nothing."""
         by_position = self.noises_steps and not self.config.privacy.seeded and self.config.clients.split == "folds"
         return secrets.token_hex(32) if by_position else ""  # one example less would shift all the others' places
 
     def training_groups(self, examples: Indices, providers: Callable[[], Mapping[str, Indices]]) -> list[Indices]:
-        """Return the groups of a site's `examples` that train separately. `providers` groups them by provider."""
+        """Split a site's `examples` into the groups that train separately: one in all, or one for each provider."""
         return [examples]
 
     def round_cost(self, examples: int) -> int:
-        """Return a number in proportion to the work of one round at a site of this size, for dealing sites out."""
+        """Return the relative work of a round at a site with so many examples, to balance a simulation's workers."""
         return 1 if self.config.train.steps and not self.hides_part_of_site else examples
 
+    def usual_steps(self, examples: float) -> float:
+        """Return how many local steps a site with so many examples takes in a typical round, for the virtual clock."""
+        return self.config.train.steps_for(max(1, round(examples)))
+
     def choose_batching(self, batching: Batching[R]) -> R:
-        """Call the method of `batching` for the units that train side by side, and return its result."""
+        """Tell a simulation whether to vectorise over sites, providers or examples, by calling that method."""
         return batching.of_sites(self.config.clients.cohort)
 
     def worst_case_seconds(self, timer: WorkTimer, sampled: int) -> float:
-        """Return how long a site would work on its data in a round that samples so many units."""
+        """Estimate the seconds that a site works on its data in a round that samples `sampled` units."""
         return sampled * timer.seconds_for_a_provider()
 
     # A round at a site.
 
     def first_site_state(self) -> dict[str, Tensor]:
-        """Return the state with which a site that adds the noise begins: the first bound of an adaptive clip."""
+        """Return a site's privacy state before its first round: the first norm of an adaptive clip, or nothing."""
         if self.noise_at_site and self.config.privacy.clip_quantile:
             return {CLIP: torch.tensor(self.config.privacy.clip, dtype=torch.float64)}
         return {}
@@ -281,22 +304,25 @@ class Privacy(ABC):
     # A round at the server.
 
     def sample(self, count: int, size: int, *key: Part) -> list[int]:
-        """Return the sorted positions of about `size` of `count` sites. `key` tells one draw from another."""
+        """Sample about `size` of `count` sites, and return their sorted indices. `key`, such as the round, seeds it."""
         generator = numpy_generator(self.config.seed, *key, "sample")
         return sorted(generator.choice(count, min(size, count), False))
 
     def quorum(self, wanted: int) -> int:
-        """Return the fewest good updates that make a round, where the experiment would want so many."""
+        """Return the fewest usable updates that a round needs. That is the experiment's `wanted`, unless it leaks."""
         return wanted
 
     def public_sample(self, count: int, share: float) -> tuple[int, float]:
-        """Return a round's number of updates and their share of all the sites' weight, as an algorithm may see them."""
+        """Return a round's `count` of updates and their `share` of all the sites' weight, as an algorithm may see them.
+
+        Where the sample is secret, the expected values take the place of the true ones.
+        """
         return count, share
 
     def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum | None:
-        """Return the noised sum that takes the aggregator's place in round `number`, if the server adds the noise."""
+        """Return the noised sum that replaces the aggregator in round `number`, or None if the server adds no noise."""
         return None
 
     @abstractmethod
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
-        """Return the server's account of what the run spends."""
+        """Return the server's account of the run's privacy. `open_ledger` is called only if the run spends any."""

@@ -1,4 +1,4 @@
-"""The server's account of a run's privacy, and the guarantee that it can give for it."""
+"""The server's account of the epsilon that a run has spent, and the text of the run's privacy guarantee."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,7 +22,7 @@ UNCOVERED_SCORES = (
 
 
 class RunLog(Protocol):
-    """The run's folder, as far as its budget needs it."""
+    """The parts of a run's folder that a budget uses: the status file, the metrics and the last noised aggregate."""
 
     release_path: Path
 
@@ -34,42 +34,49 @@ class RunLog(Protocol):
 
 
 class BudgetSpent(UmbelError):
-    """The next round would pass the run's epsilon."""
+    """Raised when another round would take the run's epsilon above `privacy.epsilon`. The run then stops cleanly."""
 
 
 class Budget:
-    """The account of a run that spends nothing. `calls` always maps each site to the token of its instruction."""
+    """The server's account of a run's privacy. This base class is for a run without noise, which spends nothing.
+
+    In each method, `calls` maps the name of each site that is to be asked to the token of its instruction.
+    """
 
     @property
     def releases(self) -> int:
-        """The server's count for the subject that has paid for the most."""
+        """The number of this run's noised releases in the ledger. Where each site pays, the largest site's count."""
         return 0
 
     def begin_round(self) -> None:
-        """Raise `BudgetSpent` if the round can't be paid for, whoever is asked."""
+        """Raise `BudgetSpent` if another round would overspend, whichever sites are asked."""
 
     def require_calls(self, calls: Mapping[str, bytes]) -> None:
-        """Raise `BudgetSpent` unless these sites can be asked."""
+        """Raise `BudgetSpent` if asking these sites for an update would overspend. Nothing is charged."""
 
     def charge_calls(self, calls: Mapping[str, bytes]) -> None:
-        """Pay for asking these sites."""
+        """Record in the ledger that these sites are asked for an update, or raise `BudgetSpent`."""
 
     def choose(self, number: int, sites: Sequence[str]) -> Sequence[str]:
         """Return those of the sampled `sites` that may be asked in round `number`."""
         return sites
 
     def charge_aggregate(self, number: int, aggregate: Tensor, state: dict[str, Tensor]) -> Tensor:
-        """Pay for a round's aggregate, and return the one to use. `state` is its sum's, and is made to match."""
+        """Record the noised `aggregate` of round `number` in the ledger, and return the aggregate to use.
+
+        A round that is replayed after a crash may have to use its first aggregate again. `state`, the noised sum's
+        state, is then reset to the one that went with that aggregate.
+        """
         return aggregate
 
     def hear(self, site: str, terms: Terms) -> None:
-        """Take in what a site says that it enforces."""
+        """Record the privacy policy that a site says it enforces, which limits what the guarantee may claim."""
 
     def verify(self, releases: int) -> None:
-        """Refuse to go on from a checkpoint that counts more releases than the ledger."""
+        """Raise `LedgerError` if a checkpoint counts more `releases` than the ledger, which has then lost charges."""
 
     def nearly_spent(self) -> bool:
-        """Return whether the round that was last paid for may be the last."""
+        """Return whether one more release would overspend, so that the current round may be the run's last."""
         return False
 
     def metrics(self) -> dict[str, float]:
@@ -80,12 +87,12 @@ class Budget:
         return ["No differential privacy. The data stays at the sites, but updates and the model can reveal it."]
 
     def caveats(self, escaped: Sequence[str]) -> list[str]:
-        """Return a paragraph for each of the things that `escaped` the noise. A run without noise needs none."""
+        """Return a warning for each output that `escaped` the noise, for the guarantee. Without noise there is none."""
         return []
 
 
 class LedgerBudget(Budget, ABC):
-    """Counts releases in a ledger, for each subject that pays by itself."""
+    """A budget that records each noised release in a ledger, under the subject that pays: one site, or all as one."""
 
     def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
         self._config = config
@@ -102,7 +109,8 @@ class LedgerBudget(Budget, ABC):
         if self.releases < releases:
             raise LedgerError(
                 f"The privacy ledger {self._ledger.path} holds {self.releases} releases of this run; the checkpoint "
-                f"counts {releases}. Restore the ledger from a copy: the count never starts again from zero."
+                f"counts {releases}. Restore the ledger from a copy: the count never starts again from zero.",
+                code="ledger-behind-checkpoint",
             )
 
     def nearly_spent(self) -> bool:
@@ -119,11 +127,9 @@ class LedgerBudget(Budget, ABC):
                 "No guarantee holds: with privacy.seeded, anyone who knows the seed can subtract the noise. "
                 f"With secret noise this run would have had {privacy.unit}-level {spent}."
             ]
-        flaw = (
-            "the time that drawing the noise takes"
-            if self._mechanism.honest
-            else "the floating-point form of the noise"
-        )
+        flaw = "the floating-point form of the noise"
+        if self._mechanism.honest:  # distributed noise is drawn as integers
+            flaw = "the time that drawing the noise takes"
         uncovered = f"the task's settings; attacks on {flaw}; settings tuned on the same data"
         if self._config.start_from:
             uncovered += "; whatever the weights in start_from had learned"
@@ -133,10 +139,10 @@ class LedgerBudget(Budget, ABC):
         return [f"Outside any guarantee: {what}." for what in escaped]
 
     def _method(self) -> str:
-        """Return the figures from which the run's epsilon can be worked out again."""
+        """Return in words the mechanism's settings, from which a reader can recompute the run's epsilon."""
         privacy = self._config.privacy
         mechanism = self._mechanism
-        steps = f" of {mechanism.steps} steps" * (mechanism.steps > 1)
+        steps = f" of {mechanism.steps} steps" if mechanism.steps > 1 else ""
         clip = f"clip {mechanism.clip:g}"
         if privacy.clip_quantile:
             clip = f"a clip that adapts from {mechanism.clip:g} to quantile {privacy.clip_quantile:g} within that cost"
@@ -147,12 +153,14 @@ class LedgerBudget(Budget, ABC):
 
     @abstractmethod
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
-        """Return the guarantee of a run with secret noise. `uncovered` is what no kind of privacy covers."""
+        """Return the paragraphs of the guarantee of a run with secret noise.
 
-    def _spent(self, release: Release) -> str:
-        """Return in words what the run's releases would cost if each were `release`."""
-        privacy = self._config.privacy
-        return self._in_words(epsilon({release: self._reported()}, delta=privacy.delta, accountant=privacy.accountant))
+        They are built from three phrases: the epsilon `spent`, the `method`, and what is `uncovered` under any unit.
+        """
+
+    def _cost(self, releases: Mapping[Release, int]) -> float:
+        """Return the epsilon of `releases` by the run's accountant, at the run's delta."""
+        return epsilon(releases, delta=self._config.privacy.delta, accountant=self._config.privacy.accountant)
 
     def _in_words(self, value: float) -> str:
         return f"epsilon {rounded_up(value)} at delta {self._config.privacy.delta:g}"
@@ -162,10 +170,11 @@ class LedgerBudget(Budget, ABC):
         return self.releases
 
     def _require(self, releases: Mapping[str, str]) -> None:
-        """Raise `BudgetSpent` unless each subject can pay for its release. One that was charged before is free."""
+        """Raise `BudgetSpent` unless each subject can pay for the release with the given id. A repeated id is free."""
         new = [subject for subject, name in releases.items() if not self._ledger.holds(self._run_id, subject, name)]
         if new and not self._allows(max(map(self._count, new)) + 1):
-            raise BudgetSpent(f"another round would pass the budget of epsilon {self._config.privacy.epsilon:g}")
+            limit = self._config.privacy.epsilon
+            raise BudgetSpent(f"another round would pass the budget of epsilon {limit:g}", code="budget-spent")
 
     def _charge(self, releases: Mapping[str, str]) -> None:
         self._require(releases)
@@ -179,8 +188,7 @@ class LedgerBudget(Budget, ABC):
         return self._ledger.spent(subject, run=self._run_id).total()
 
     def _epsilon(self, releases: int) -> float:
-        privacy = self._config.privacy
-        return epsilon({self._mechanism.release: releases}, delta=privacy.delta, accountant=privacy.accountant)
+        return self._cost({self._mechanism.release: releases})
 
     def _allows(self, releases: int) -> bool:
         limit = self._config.privacy.epsilon
@@ -192,5 +200,5 @@ class LedgerBudget(Budget, ABC):
 
 
 def rounded_up(value: float) -> str:
-    """Return an epsilon as text that never claims more than the accountant."""
+    """Return an epsilon as text, rounded up to three decimals so that the text never overstates the privacy."""
     return f"{math.ceil(value * 1000 - 1e-6) / 1000:g}" if math.isfinite(value) else "infinity"

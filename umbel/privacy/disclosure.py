@@ -19,8 +19,8 @@ class Disclosure:
         plan: The run's settings, or None before the site has any. Then only the site's settings may leave.
 
     Attributes:
-        least_in_sums: The fewest patients behind the sums that the site adds to an evaluation. Under masks that is 1,
-            since the server sees those sums only added to other sites'.
+        least_in_sums: The fewest patients that the site must have scored in order to add to an evaluation's sums. Under
+            secure aggregation that is 1, since the server sees only the total of several sites.
     """
 
     def __init__(self, policy: "Policy", plan: SharedConfig | None) -> None:
@@ -45,16 +45,19 @@ class Disclosure:
         return self._privacy.lets_leave(fact)
 
     def passes(self, part: AnswerPart, *, within_sum: bool) -> bool:
-        """Return whether a declared part may leave. `within_sum` says that the answer is about to be masked."""
+        """Return whether a declared part of an answer may leave. `within_sum` says that the answer will be masked.
+
+        Under secure aggregation a part that adds up leaves only masked, and any other part only in the clear.
+        """
         if self._masked and part.adds != within_sum:
             return False
         return all(map(self.allows, part.discloses))
 
     def blurred(self, score: float) -> float:
-        """Return one of the site's own scores as precisely as it may leave in the clear.
+        """Return one of the site's own metrics, rounded to two digits if the run has secure aggregation.
 
-        An exact share gives away its numerator and denominator. With those of the large sites, the server could
-        subtract its way from a masked total to the counts of a site that has too few patients to tell its own.
+        An exact ratio, such as an accuracy, reveals its numerator and denominator. The server could subtract those of
+        the large sites from a masked total, and so get the counts of a site that is too small to report its own.
         """
         if not self._masked or self._policy.min_cell_size == 1 or not math.isfinite(score):
             return score

@@ -7,9 +7,9 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from umbel.common.config.schema import PrivacyConfig
 from umbel.common.errors import UsageError
 from umbel.privacy.accounting import Release
+from umbel.privacy.config import PrivacyConfig
 from umbel.privacy.ledger import Cost
 from umbel.privacy.randomness import SecureGenerator
 

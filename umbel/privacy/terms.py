@@ -1,13 +1,18 @@
-"""A site's report to the coordinator of the privacy policy that it enforces. Nothing in it depends on the data."""
+"""Each site's report of the privacy policy that it enforces, and the server's record of those reports.
+
+A report never depends on the site's data. A run's guarantee claims no more than the weakest report.
+"""
 
 import struct
+from collections.abc import Callable
 from enum import IntFlag
-from typing import Self
+from typing import Any, Self
 
 from pydantic import Field, ValidationError
 
 from umbel.common.config.settings import Settings
 
+NAMED = 4  # the most sites that are named for one caveat; one more is stored, to show that there are others
 _LAYOUT = "<HddI"
 
 
@@ -45,3 +50,46 @@ class Terms(Settings):
             return cls(**dict(zip(cls.model_fields, struct.unpack(_LAYOUT, raw), strict=True)))
         except (struct.error, ValidationError):
             return cls()
+
+
+class Assurances:
+    """Tracks the weakest privacy policy that any site has reported at any time in a run.
+
+    `saved` is the state of a resumed run, or None. `save` is called with the state whenever the state changes.
+    """
+
+    def __init__(self, saved: dict[str, Any] | None, save: Callable[[dict[str, Any]], object]) -> None:
+        self._state = saved or {"gaps": {}, "epsilon": 0.0, "delta": 0.0, "extra_releases": {}}
+        self._save = save
+
+    @property
+    def gaps(self) -> dict[int, list[str]]:
+        """For each `Gap` that some site has reported, the names of the first few such sites."""
+        return {int(gap): sites for gap, sites in self._state["gaps"].items()}
+
+    @property
+    def largest_budget(self) -> tuple[float, float]:
+        """The largest epsilon and the largest delta among the sites' total privacy budgets."""
+        return self._state["epsilon"], self._state["delta"]
+
+    def extra_releases(self, site: str) -> int:
+        """Return how many more noised releases the site says it has paid for than the server has requested from it."""
+        return self._state["extra_releases"].get(site, 0)
+
+    def hear(self, site: str, terms: Terms, *, asked: int) -> None:
+        """Record the policy that a site reports. `asked` is how many releases the server has requested from it."""
+        before = self._state
+        gaps = dict(before["gaps"])
+        for gap in (str(1 << bit) for bit in range(terms.gaps.bit_length()) if terms.gaps >> bit & 1):
+            gaps[gap] = sorted({site, *gaps.get(gap, [])})[: NAMED + 1]
+        extra = before["extra_releases"]
+        if terms.releases - asked > self.extra_releases(site):
+            extra = extra | {site: terms.releases - asked}
+        self._state = {
+            "gaps": gaps,
+            "epsilon": max(before["epsilon"], terms.epsilon),
+            "delta": max(before["delta"], terms.delta),
+            "extra_releases": extra,
+        }
+        if self._state != before:
+            self._save(self._state)

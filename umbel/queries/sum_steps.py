@@ -1,4 +1,4 @@
-"""The protocol rounds of a secure sum that go around the masked query itself. They read no data."""
+"""The queries that come before and after the masked input in a secure sum. None of them reads a site's data."""
 
 from collections.abc import Callable, Mapping
 from typing import ClassVar
@@ -10,7 +10,11 @@ from umbel.privacy.secure_sum.participant import Participant
 
 
 class SumStep(Query):
-    """One protocol round of the sum for the query `masked`. `body` gives the server's message for a site's name.
+    """One protocol round of a secure sum, in which the server sends each site a message and gets one back.
+
+    Args:
+        masked: The query whose answers are being summed.
+        body: Gives the server's message for a site's name.
 
     Attributes:
         step: The method of the site's `Participant` that answers.

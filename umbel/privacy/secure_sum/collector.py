@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from umbel.common.wire.binary import Bytes, Reader
+from umbel.common.wire.frames import Action
 from umbel.privacy.secure_sum import shamir
 from umbel.privacy.secure_sum.keys import SIGNATURE_BYTES, Scope, Violation, is_signed, public_bytes, shared_secret
 from umbel.privacy.secure_sum.masks import Block, Int64, Residues
@@ -54,12 +55,13 @@ class Collector:
         self._round_keys[index] = keys
         self._encrypted_shares[index] = encrypted_shares
 
-    def expect_inputs(self, shown: Iterable[Bytes], blocks: Sequence[Block]) -> None:
+    def expect_inputs(self, shown: Iterable[Bytes], blocks: Sequence[Block], action: Action = Action.TRAIN) -> None:
         """Fix the set of round keys, and start an empty sum of masked inputs with the layout `blocks`.
 
         `shown` is the other data, such as the model's digest, that each site receives and hashes into its mask keys.
+        `action` is the code of the query that the inputs answer, which is hashed in too.
         """
-        self._view = self.attempt.view(shown, self.round_keys)
+        self._view = self.attempt.view(shown, self.round_keys, action)
         self._blocks = blocks
         self._total = Residues(blocks)
 

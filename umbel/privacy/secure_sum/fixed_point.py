@@ -1,7 +1,8 @@
 """Turning any query's named tensors into the integers of a secure sum, and the total back into tensors.
 
-A real number becomes three 64-bit integers, which hold it from about 1e-18 to 1e28. So a query needs no scaling, even
-when it adds squares of counts in raw units.
+A real number under 2**96 (8e28) becomes three 64-bit integers, which hold it to within 2**-63 (1e-19). So a query needs
+no scaling, even when it adds squares of counts in raw units. The integers add up exactly, and their total is rounded to
+float64. A tensor of integers is added as it is, modulo 2**64.
 """
 
 import math
@@ -13,8 +14,9 @@ from torch import Tensor
 from umbel.common.round import Integers, Summands
 from umbel.privacy.secure_sum.masks import Block, Int64, Residues
 
+LARGEST = 2.0**96  # below this, the integers of `MAX_SITES` sites add up without wrapping
 _UNITS = (2.0**42, 2.0**-10, 2.0**-62)  # what 1 stands for in each of a real number's integers
-_LARGEST = 2.0**96  # with less, the integers of 300 sites add up without wrapping
+_BASE = 2**52  # the ratio of each unit to the next
 
 
 def blocks_for(summands: Summands) -> list[Block]:
@@ -51,9 +53,19 @@ def from_totals(summands: Summands, totals: Sequence[Int64]) -> dict[str, Tensor
         elif total[-1]:
             tensors[name] = torch.full(like.shape, math.nan, dtype=torch.float64)
         else:
-            pieces = total[:-1].view(len(_UNITS), -1).double()
-            tensors[name] = (pieces.new_tensor(_UNITS) @ pieces).view(like.shape)
+            tensors[name] = _real_numbers(total[:-1].view(len(_UNITS), -1)).view(like.shape)
     return tensors
+
+
+def _real_numbers(integers: Tensor) -> Tensor:
+    """Return the float64 numbers for which summed integers stand. `integers` has a row for each of `_UNITS`."""
+    rows = list(integers)
+    for row in (2, 1):  # carry first, or rounding a large row to float64 would lose what is left after rows cancel
+        carry = (rows[row] + _BASE // 2) // _BASE
+        rows[row] = rows[row] - carry * _BASE
+        rows[row - 1] = rows[row - 1] + carry
+    high, middle, low = (row.double() * unit for row, unit in zip(rows, _UNITS, strict=True))
+    return high + (middle + low)
 
 
 def _integers(tensor: Tensor) -> Tensor:
@@ -61,7 +73,7 @@ def _integers(tensor: Tensor) -> Tensor:
     rest = tensor.detach().reshape(-1).cpu()
     if not rest.is_floating_point():
         return rest
-    fits = bool((rest.double().abs() < _LARGEST).all())
+    fits = bool((rest.double().abs() < LARGEST).all())
     rest = rest.double() if fits else torch.zeros(len(rest), dtype=torch.float64)
     pieces = []
     for unit in _UNITS:

@@ -18,7 +18,7 @@ class SumLog:
 
     def __init__(self, run: RunLog) -> None:
         self._run = run
-        self.attempts = 0  # that this process has begun
+        self.attempts = 0  # the attempts that this process has begun
 
     def begin(self, *, roster: str, demanded: bool, provisioned: bool) -> int:
         """Record a new attempt on disk, and return its number.

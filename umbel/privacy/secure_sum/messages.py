@@ -13,7 +13,7 @@ from typing import NamedTuple, Self
 from cryptography.hazmat.primitives.ciphers.aead import ChaCha20Poly1305
 
 from umbel.common.wire.binary import Bytes, Reader, sized, varint
-from umbel.common.wire.frames import read_name
+from umbel.common.wire.frames import Action, read_name
 from umbel.privacy.secure_sum.keys import KEY_BYTES, SIGNATURE_BYTES, Scope, Violation, is_signed
 from umbel.privacy.secure_sum.shamir import SHARE_BYTES
 from umbel.privacy.secure_sum.thresholds import MAX_SITES
@@ -117,13 +117,13 @@ class Attempt:
         names = (self.sites[index].name.encode() for index in (sender, receiver))
         return ChaCha20Poly1305(self.scope.derive(secret, "box", self.digest, *names, keys.mask_key, keys.sealing_key))
 
-    def view(self, shown: Iterable[Bytes], round_keys: Mapping[int, RoundKeys]) -> bytes:
-        """Return the digest of all that the server has shown a site: the attempt, the round keys and `shown`.
+    def view(self, shown: Iterable[Bytes], round_keys: Mapping[int, RoundKeys], action: Action = Action.TRAIN) -> bytes:
+        """Return the digest of all that the server has sent a site: the attempt, round keys, `shown` and `action`.
 
-        `shown` covers the model and the codec's state. Masks and signatures are bound to this digest, so the server
-        gains nothing by showing different things to different sites.
+        `shown` covers the model and the codec's state, and `action` names the query. Masks and signatures are bound to
+        this digest, so the server gains nothing by showing or asking different things of different sites.
         """
-        return self.scope.digest("view", self.digest, encode_round_keys(round_keys), *shown)
+        return self.scope.digest("view", self.digest, varint(action), encode_round_keys(round_keys), *shown)
 
     def self_key(self, seed: bytes) -> bytes:
         """Return the key of a site's self mask, which hides its input even if its pairwise masks are revealed."""

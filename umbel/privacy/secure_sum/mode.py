@@ -1,7 +1,6 @@
-"""What follows from a run's having secure aggregation or not, outside the round itself."""
+"""What differs between runs with and without secure aggregation, apart from the round, which `assembly` builds."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import TypeVar
 
 from umbel.common.config.schema import Config, SharedConfig
@@ -31,7 +30,7 @@ class InTheClear:
         return _with_keys(config, enabled=True)
 
     def seen_by_server(self, by_site: Mapping[str, V]) -> Mapping[str, V]:
-        """Return as much of the sites' own values as the server sees, for a simulation that must show no more."""
+        """Return the sites' own values, or none under masks, so that a simulation shows only what a server sees."""
         return by_site
 
     def guarantee(self, config: Config, sums: SumLog) -> list[str]:
@@ -60,25 +59,9 @@ class Masked(InTheClear):
 
 
 def sum_mode(config: SharedConfig) -> InTheClear:
-    """Return the object that stands for the run's way of adding up the sites' answers."""
+    """Return `Masked` for a run with secure aggregation and `InTheClear` for any other, so callers need no branch."""
     return Masked() if config.secure_aggregation.enabled else InTheClear()
 
 
-def thresholds_for(config: SharedConfig, *, among_all: bool) -> Thresholds:
-    """Return the thresholds of a sum over a round's cohort, or over all the sites, as in statistics and evaluation.
-
-    The threshold for all the sites is never below a cohort's, which is the one that a site's policy has accepted.
-    """
-    of_cohort = Thresholds.of(config)
-    if not among_all or config.clients.cohort == config.clients.taking_part:
-        return of_cohort
-    everyone = config.model_copy(update={"clients": config.clients.model_copy(update={"per_round": None})})
-    of_all = Thresholds.of(_with_keys(everyone, threshold=None, colluders=None))
-    return replace(of_all, threshold=max(of_all.threshold, of_cohort.threshold))
-
-
-C = TypeVar("C", bound=SharedConfig)
-
-
-def _with_keys(config: C, **keys: object) -> C:
+def _with_keys(config: Config, **keys: object) -> Config:
     return config.model_copy(update={"secure_aggregation": config.secure_aggregation.model_copy(update=keys)})

@@ -133,7 +133,7 @@ class Participant:
         """Raise `Violation` unless the site may mask an input for `request`. Return the attempt that it belongs to."""
         attempt = self._current(request.instruction, request.attempt)
         round_keys = request.round_keys
-        seen = request.instruction.token, attempt.view(request.shown, round_keys)
+        seen = request.instruction.token, attempt.view(request.shown, round_keys, request.instruction.action)
         if self._record.sent and seen != (self._record.token, self._record.view):
             raise Violation(
                 "this site has given an input under these round keys, and gives no second", code="second-input"
@@ -155,7 +155,7 @@ class Participant:
         if not record.seed:
             raise Unrepeatable("this attempt is over, and its secrets are erased", code="secrets-erased")
         own = self._index(attempt)
-        view = attempt.view(request.shown, request.round_keys)
+        view = attempt.view(request.shown, request.round_keys, request.instruction.action)
         mask_key = X25519PrivateKey.from_private_bytes(record.mask_key)
         values.mask(attempt.self_key(record.seed))
         for peer, keys in request.round_keys.items():

@@ -32,7 +32,7 @@ class Record:
     seed: bytes = b""
     own_share: bytes = b""  # of the seed
     # Set when the site sends its masked input:
-    token: bytes = b""  # of the instruction to train
+    token: bytes = b""  # of the instruction that asked for the input
     view: bytes = b""
     kits: bytes = b""  # the round keys of all the sites
     sent: bytes = b""  # digest of the masked input

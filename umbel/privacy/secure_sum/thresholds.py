@@ -14,7 +14,7 @@ class Thresholds:
     """The sizes that a secure sum's security depends on.
 
     Attributes:
-        sites: The number of sites in a round.
+        sites: The number of sites that the sum begins with.
         threshold: The number of sites that must stay to the end for the sum to be unmasked.
         colluders: The most sites that are assumed to share their secrets with the server.
         lying: Whether the server may tell sites different things. The sites then all sign the list of survivors.
@@ -26,16 +26,23 @@ class Thresholds:
     lying: bool
 
     @classmethod
-    def of(cls, config: SharedConfig) -> Self:
-        """Return the thresholds that a run's config sets, with defaults for those that it leaves unset."""
+    def of(cls, config: SharedConfig, *, among_all: bool = False) -> Self:
+        """Return the thresholds that a run's config sets, with defaults for those that it leaves unset.
+
+        They are those of a sum over a round's cohort. With `among_all` they are those of a sum over all the run's
+        sites, as in statistics and evaluation. Such a sum withstands as many colluders as the cohort's could, so a site
+        that has accepted the cohort's thresholds is no less safe in it.
+        """
         section = config.secure_aggregation
         sites = config.clients.cohort
         lying = section.adversary == "lying"
-        threshold = section.threshold or (2 * sites // 3 if lying else sites // 2) + 1
-        colluders = section.colluders
-        if colluders is None:
-            allowed = min(threshold - 2, 2 * threshold - sites - 1) if lying else threshold - 2
-            colluders = max(0, min(usual_colluders(sites), allowed))
+        threshold = section.threshold or _usual_threshold(sites, lying)
+        most_colluders = max(0, min(threshold - 2, 2 * threshold - sites - 1) if lying else threshold - 2)
+        colluders = min(usual_colluders(sites), most_colluders) if section.colluders is None else section.colluders
+        if among_all and sites < config.clients.taking_part:
+            sites = config.clients.taking_part
+            least = cls(sites=sites, threshold=threshold, colluders=most_colluders, lying=lying).least_threshold()
+            threshold = max(threshold, least, _usual_threshold(sites, lying))
         return cls(sites=sites, threshold=threshold, colluders=colluders, lying=lying)
 
     @property
@@ -70,3 +77,7 @@ class Thresholds:
 def usual_colluders(sites: int) -> int:
     """Return the default number of colluders: the largest count under a third of the sites, and at least one."""
     return max(1, (sites - 1) // 3)
+
+
+def _usual_threshold(sites: int, lying: bool) -> int:
+    return (2 * sites // 3 if lying else sites // 2) + 1

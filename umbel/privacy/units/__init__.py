@@ -1,4 +1,4 @@
-"""The kinds of privacy, by their unit and their noise."""
+"""The kinds of differential privacy. `KINDS` maps `privacy.unit` and `privacy.noise` to the class of each."""
 
 from umbel.common.config.schema import SharedConfig
 from umbel.privacy.base import Privacy
@@ -21,4 +21,5 @@ KINDS: dict[tuple[str, str], type[Privacy]] = {
 
 
 def privacy_of(config: SharedConfig) -> Privacy:
+    """Return the kind of privacy that a run's `[privacy]` section names."""
     return KINDS[config.privacy.unit, config.privacy.noise](config)

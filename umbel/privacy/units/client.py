@@ -4,13 +4,11 @@ import hashlib
 import logging
 from abc import ABC
 from collections.abc import Callable, Collection
-from typing import ClassVar
 
 from torch import Tensor
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
-from umbel.common.round import Fact
 from umbel.common.seeding import Part
 from umbel.common.wire.binary import to_bytes
 from umbel.privacy.accounting import filter_epsilon
@@ -22,17 +20,17 @@ from umbel.privacy.randomness import SecureGenerator, privacy_key
 
 logger = logging.getLogger(__name__)
 
-EVERYONE = ""  # the one subject of the server's ledger
+EVERYONE = ""  # the subject in the server's ledger, which stands for all the sites together
 
 
 class ClientPrivacy(Privacy):
-    """Sites clip. The server samples them in secret, clips again, sums and adds the noise."""
+    """Hides whole sites. The server samples sites in secret, clips their updates, sums them and adds the noise."""
 
-    unit: ClassVar[str] = "client"
-    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client"})
-    leaves_site: ClassVar[frozenset[Fact]] = frozenset({"presence", "examples", "loss", "cosine", "errors"})
-    noise_at_server: ClassVar[bool] = True
-    hides_part_of_site: ClassVar[bool] = False
+    unit = "client"
+    satisfies = frozenset({"none", "client"})
+    leaves_site = frozenset({"presence", "examples", "loss", "cosine", "errors"})
+    noise_at_server = True
+    hides_part_of_site = False
 
     @property
     def sample_rate(self) -> float:
@@ -58,7 +56,7 @@ class ClientPrivacy(Privacy):
         return 0
 
     def public_sample(self, count: int, share: float) -> tuple[int, float]:
-        """Return the expected values, since the size of the sample is a secret."""
+        """Return the expected number of sites and their expected share, since the sample's true size is a secret."""
         return round(self.divisor), self.sample_rate
 
     def at_client(self, work: LocalWork) -> Tensor:
@@ -74,7 +72,7 @@ class ClientPrivacy(Privacy):
 
 
 class ServerBudget(LedgerBudget, ABC):
-    """All sites pay as one, for each noised sum."""
+    """The budget where the server adds the noise: one account for all the sites, charged for each noised aggregate."""
 
     def begin_round(self) -> None:
         self._require({EVERYONE: "next"})
@@ -84,7 +82,7 @@ class ServerBudget(LedgerBudget, ABC):
         return aggregate
 
     def _lifetime(self) -> list[str]:
-        """Return a paragraph on the ledger's other runs, if it has any."""
+        """Return a paragraph with the epsilon of all the runs in the ledger together, or none if this run is alone."""
         if (lifetime := self._ledger.spent(EVERYONE)).total() <= self.releases:
             return []
         total = rounded_up(filter_epsilon(lifetime, delta=self._config.privacy.delta))
@@ -92,7 +90,10 @@ class ServerBudget(LedgerBudget, ABC):
 
 
 class CentralBudget(ServerBudget):
-    """It takes credit for a secret sample, and so watches for whatever could show that sample."""
+    """The budget of client-level privacy with independent noise.
+
+    Its epsilon assumes that the sample of sites stays secret, so it warns of settings whose timing could reveal it.
+    """
 
     def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
         super().__init__(config, mechanism, run, ledger)
@@ -101,7 +102,8 @@ class CentralBudget(ServerBudget):
             "tracking.wandb sees when each round ends": config.tracking.wandb,
         }
         if leaks := [leak for leak, value in settings.items() if value]:
-            logger.warning("Client-level privacy needs a secret sample, and %s.", " and ".join(leaks))
+            message = "Client-level privacy needs a secret sample, and %s."
+            logger.warning(message, " and ".join(leaks), extra={"code": "timing-shows-sample"})
             run.set_status(timing_leaks=sorted({*leaks, *run.status().get("timing_leaks", [])}))
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:

@@ -9,7 +9,7 @@ from umbel.common.config.schema import Config, SharedConfig
 from umbel.common.seeding import Part, derive_seed
 from umbel.common.storage.files import PRIVATE
 from umbel.common.storage.state import load_state, save_state
-from umbel.privacy.accounting import MAX_NOISE, Release, epsilon
+from umbel.privacy.accounting import MAX_NOISE, Release
 from umbel.privacy.banded import BandedSum, Limits
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, RunLog
 from umbel.privacy.ledger import Cost, Ledger, LedgerError
@@ -21,31 +21,32 @@ RELEASE_FORMAT = 1
 
 
 def limits_of(config: SharedConfig) -> Limits:
+    """Return the run's limits on how often a site takes part. By default the sites take turns evenly."""
     usual = config.clients.taking_part // config.clients.cohort
     return Limits(config.privacy.separation or usual, config.privacy.participations)
 
 
 class CorrelatedPrivacy(ClientPrivacy):
-    """The server takes the sites in turn, and adds noise that later rounds partly cancel."""
+    """Client-level privacy in which the sites take turns, and the server adds noise that later rounds partly cancel."""
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
         return limits_of(self.config).releases(noise_multiplier, rounds)
 
     def sample(self, count: int, size: int, *key: Part) -> list[int]:
-        """Return every site. The budget knows whose turn it is."""
+        """Return every site, since `CorrelatedBudget.choose` picks those whose turn it is."""
         return list(range(count))
 
     def new_sum(self, key: bytes, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
         return BandedSum(self.mechanism, SecureGenerator(key, "noise"), like, limits_of(self.config), state)
 
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
-        return RotaBudget(config, self.mechanism, run, open_ledger())
+        return CorrelatedBudget(config, self.mechanism, run, open_ledger())
 
 
-class RotaBudget(ServerBudget):
-    """Holds each site to the limits, and lets no round be released twice.
+class CorrelatedBudget(ServerBudget):
+    """The budget under correlated noise. It keeps each site within `Limits`, and releases no round twice.
 
-    A round's noised aggregate is stored with everyone's turns before it is used. After a crash the round takes that
+    A round's noised aggregate is stored with the sites' turns before it is used. After a crash the round takes that
     aggregate again, whatever the sites send the second time.
     """
 
@@ -58,14 +59,15 @@ class RotaBudget(ServerBudget):
             self._last = load_state(run.release_path, version=RELEASE_FORMAT)
 
     def begin_round(self) -> None:
-        """Leave the check to `choose`, which knows whether the round is a new one."""
+        """Check nothing yet: `choose` checks the budget, since a round that is replayed after a crash is free."""
 
     def choose(self, number: int, sites: Sequence[str]) -> Sequence[str]:
         last = self._last["round"]
         if last not in (number - 1, number) or self.releases not in (number - 1, last):
             raise LedgerError(
                 f"The run is at round {number}, its ledger holds {self.releases} rounds and {self._run.release_path} "
-                f"holds round {last}. Correlated noise can't go back, so restore the newest copy of all three."
+                f"holds round {last}. Correlated noise can't go back, so restore the newest copy of all three.",
+                code="correlated-noise-rolled-back",
             )
         turns = self._last["turns"]
         if number == last:
@@ -96,13 +98,11 @@ class RotaBudget(ServerBudget):
         return Cost(noise, 1.0)
 
     def _epsilon(self, releases: int) -> float:
-        privacy = self._config.privacy
-        spent = self._limits.releases(self._mechanism.noise_multiplier, releases)
-        return epsilon(spent, delta=privacy.delta, accountant=privacy.accountant)
+        return self._cost(self._limits.releases(self._mechanism.noise_multiplier, releases))
 
     def _method(self) -> str:
         limits = self._limits
-        most = f", and at most {limits.participations} times" * bool(limits.participations)
+        most = f", and at most {limits.participations} times" if limits.participations else ""
         return (
             f"{self.releases} rounds of correlated noise in {len(limits.coefficients)} bands, with noise multiplier "
             f"{self._mechanism.noise_multiplier:g} and clip {self._mechanism.clip:g}; a site takes part at least "

@@ -9,15 +9,14 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
-from umbel.common.round import Fact
-from umbel.privacy.base import LocalWork, Privacy, RunFact
+from umbel.privacy.base import LocalWork, Privacy
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, RunLog
 from umbel.privacy.discrete_gaussian import MAX_DEVIATION, discrete_gaussian
 from umbel.privacy.ledger import Ledger
@@ -34,20 +33,20 @@ _HEADROOM = 6  # deviations of the whole sum in half the modulus
 
 
 class IntegerNoise(NamedTuple):
-    """The public numbers of a site's share. All but `step` are in steps."""
+    """The public settings of a site's share of the noise. `step` is what the integer 1 stands for in an update."""
 
     step: float
-    clip: int  # S
-    sensitivity: int  # D
-    deviation: int
+    clip: int  # S, the clipping norm in steps
+    sensitivity: int  # D, the most steps by which one unit moves the rounded sum
+    deviation: int  # of the share, in steps
 
 
 class DistributedPrivacy(Privacy):
-    """What both units have in common. A subclass yields the deltas of a site's units."""
+    """Privacy in which each site adds a share of the noise inside a secure sum. A subclass says what the unit is."""
 
-    shares_noise: ClassVar[bool] = True
-    noise_at_site: ClassVar[bool] = True
-    published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
+    shares_noise = True
+    noise_at_site = True
+    published = frozenset({"sample"})
 
     @property
     def mechanism(self) -> Mechanism:
@@ -57,6 +56,7 @@ class DistributedPrivacy(Privacy):
         return super().defaults() | {"uplink.error_feedback": False, "privacy.accountant": "rdp"}
 
     def noise(self, size: int) -> IntegerNoise:
+        """Return the step, the clipping norm and the noise of a site's share, for an update of `size` numbers."""
         mechanism = self.mechanism
         root = math.isqrt(size - 1) + 1
         sensitivity = (_FINENESS + 1) * root
@@ -64,13 +64,14 @@ class DistributedPrivacy(Privacy):
         if deviation > MAX_DEVIATION:
             raise UsageError(
                 f"A noise multiplier of {mechanism.noise_multiplier:g} on {size} numbers is more than distributed "
-                "noise can draw exactly, and would leave nothing of an update. Raise privacy.epsilon."
+                "noise can draw exactly, and would leave nothing of an update. Raise privacy.epsilon.",
+                code="noise-too-wide",
             )
         steps = _FINENESS * root
         return IntegerNoise(mechanism.clip / steps, steps, sensitivity, max(_LEAST_DEVIATION, deviation))
 
     def format(self, size: int) -> Format:
-        """Return a format with room for every site's noise, and for twice the expected units all pulling one way."""
+        """Return the sum's width and step, with room for the noise and for twice the expected units' updates."""
         noise = self.noise(size)
         sites = self.config.clients.cohort
         signal = 2 * sites * self.divisor * noise.clip / math.sqrt(size)
@@ -78,7 +79,7 @@ class DistributedPrivacy(Privacy):
         return Format(min(64, 1 + math.ceil(math.log2(half))), noise.step)
 
     def at_client(self, work: LocalWork) -> Tensor:
-        """Return the site's noised integers."""
+        """Return the site's clipped update as the integers of the secure sum, with its share of the noise added."""
         mapping = work.round_map
         assert mapping is not None
         noise = self.noise(mapping.size)
@@ -92,26 +93,26 @@ class DistributedPrivacy(Privacy):
         return integers.add_(torch.from_numpy(share))
 
     @abstractmethod
-    def deltas(self, work: LocalWork) -> Iterator[Tensor]: ...
+    def deltas(self, work: LocalWork) -> Iterator[Tensor]:
+        """Yield the update of each of the site's units in this round, before any clipping."""
 
 
 class DistributedProviderPrivacy(DistributedPrivacy, ProviderPrivacy):
-    """A site samples its providers in secret, and trains and clips each by itself."""
+    """Provider-level privacy with distributed noise. A site samples its providers in secret, and clips each one."""
 
-    def deltas(self, work: LocalWork) -> Iterator[Tensor]:
-        return self.sampled_deltas(work)
+    deltas = ProviderPrivacy.deltas
 
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
         return SharedProviderBudget(config, self.mechanism, run, open_ledger())
 
 
 class DistributedClientPrivacy(DistributedPrivacy):
-    """A site clips its whole update. The server knows whom it asks, so that sampling earns no credit."""
+    """Client-level privacy with distributed noise. The server knows whom it asks, so sampling lowers no epsilon."""
 
-    unit: ClassVar[str] = "client"
-    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client"})
-    leaves_site: ClassVar[frozenset[Fact]] = frozenset({"presence"})
-    hides_part_of_site: ClassVar[bool] = False
+    unit = "client"
+    satisfies = frozenset({"none", "client"})
+    leaves_site = frozenset({"presence"})
+    hides_part_of_site = False
 
     def deltas(self, work: LocalWork) -> Iterator[Tensor]:
         return work.train_site_hiding_errors()
@@ -121,35 +122,34 @@ class DistributedClientPrivacy(DistributedPrivacy):
 
 
 class SharedProviderBudget(SiteBudget):
-    """Each site pays for each attempt in which it is asked to train, whoever survives it."""
+    """The budget under distributed noise. A site pays whenever it is asked to train, even if the sum then fails."""
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         first, *rest = super()._describe(spent, method, uncovered)
         return [first, self._assumption(), *rest]
 
     def _assumption(self) -> str:
+        """Return the paragraph on how many sites may collude, and what is left of the guarantee if all others do."""
         limits = Thresholds.of(self._config)
-        return (
+        alone = self._cost({self._mechanism.cost().enforced(self._mechanism.unit): self._reported()})
+        text = (
             f"The noise is distributed. That figure assumes that at most {limits.colluders} site(s) collude with the "
             f"server, so that every sum of at least {limits.threshold} sites holds the noise of {limits.honest} "
-            f"honest ones. If all the others colluded, a site's own share would give it {self._alone()}."
-            + " A site knows its own share, so the figure doesn't hold against another site."
-            * (not limits.colluders)
+            f"honest ones. If all the others colluded, a site's own share would give it {self._in_words(alone)}."
         )
-
-    def _alone(self) -> str:
-        return self._spent(self._mechanism.cost().enforced(self._mechanism.unit))
+        if not limits.colluders:
+            text += " A site knows its own share, so the figure doesn't hold against another site."
+        return text
 
 
 class SharedClientBudget(SharedProviderBudget):
-    """The same account, for a unit that is the whole site."""
+    """The budget of client-level privacy with distributed noise. It differs only in the guarantee's wording."""
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         gaps = self._assurances.gaps
         adversary = "It holds against a server that follows the protocol, and anyone who sees the traffic or the model."
-        if short := sorted(
-            {site for gap in (Gap.POLICY, Gap.PEERS, Gap.POOLED, Gap.VOID) for site in gaps.get(gap, [])}
-        ):
+        exposed = {site for gap in (Gap.POLICY, Gap.PEERS, Gap.POOLED, Gap.VOID) for site in gaps.get(gap, [])}
+        if short := sorted(exposed):
             adversary += (
                 f" A server that cheats could learn more of {listed(short)}. To stop that, a site needs data of its "
                 "own, a pinned roster, and a policy with a total epsilon that isn't void."

@@ -7,14 +7,14 @@ public batch size. A round's steps are paid for together, before the first.
 import itertools
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from umbel.common.config.schema import Config
 from umbel.common.model.checks import require_separate_examples
 from umbel.privacy.accounting import Release
-from umbel.privacy.base import Batching, LocalWork, Privacy, R, RunFact, WorkTimer
+from umbel.privacy.base import Batching, LocalWork, Privacy, R, WorkTimer
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism, PrivateSum
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
 
 
 class ExamplePrivacy(Privacy):
-    """A site's optimiser sees only noised gradients. The rate, the divisor and the steps all come from the config."""
+    """Hides single examples, by giving a site's optimiser only gradients that are clipped and noised."""
 
-    unit: ClassVar[str] = "example"
-    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "example"})
-    published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
-    noise_at_site: ClassVar[bool] = True
-    noises_steps: ClassVar[bool] = True
+    unit = "example"
+    satisfies = frozenset({"none", "example"})
+    published = frozenset({"sample"})
+    noise_at_site = True
+    noises_steps = True
 
     @property
     def sample_rate(self) -> float:
@@ -84,9 +84,9 @@ class ExamplePrivacy(Privacy):
 
 
 class ExampleBudget(SiteBudget):
-    """Each site pays for all the steps of each round in which it is asked."""
+    """The budget of example-level privacy: a site pays for all the steps of each round in which it is asked."""
 
-    unit_text: ClassVar[str] = "The unit is one training example. A person with many examples is not protected."
+    unit_text = "The unit is one training example. A person with many examples is not protected."
 
-    def _as_published(self) -> list[str]:
+    def _paper_comparison(self) -> list[str]:
         return []

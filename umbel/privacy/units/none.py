@@ -1,14 +1,13 @@
 """Training without differential privacy."""
 
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import Any
 
 from torch import Tensor
 
 from umbel.common.config.schema import Config
-from umbel.common.round import Fact
 from umbel.privacy.accounting import Release
-from umbel.privacy.base import LocalWork, Privacy, RunFact
+from umbel.privacy.base import LocalWork, Privacy
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
 
@@ -16,13 +15,11 @@ from umbel.privacy.ledger import Ledger
 class NoPrivacy(Privacy):
     """A run without differential privacy, in which a site's policy alone decides what leaves it."""
 
-    unit: ClassVar[str] = "none"
-    leaves_site: ClassVar[frozenset[Fact]] = frozenset(
-        {"presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "statistics"}
-    )
-    published: ClassVar[frozenset[RunFact]] = frozenset({"sample", "steps", "exceptions", "mix"})
-    hides_part_of_site: ClassVar[bool] = False
-    adds_noise: ClassVar[bool] = False
+    unit = "none"
+    leaves_site = frozenset({"presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "statistics"})
+    published = frozenset({"sample", "steps", "exceptions", "mix"})
+    hides_part_of_site = False
+    adds_noise = False
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
         return {}

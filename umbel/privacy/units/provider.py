@@ -1,20 +1,18 @@
 """Provider-level privacy (PFL-DocVQA, Tito et al. 2024): a site hides whether one provider's records are there."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from umbel.common.config.schema import Config
-from umbel.common.round import Fact
-from umbel.privacy.accounting import Release, epsilon
-from umbel.privacy.assurances import NAMED, Assurances
-from umbel.privacy.base import Batching, Indices, LocalWork, Privacy, R, RunFact
+from umbel.privacy.accounting import Release
+from umbel.privacy.base import Batching, Indices, LocalWork, Privacy, R
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.randomness import SecureGenerator
-from umbel.privacy.terms import Gap, Terms
+from umbel.privacy.terms import NAMED, Assurances, Gap, Terms
 
 if TYPE_CHECKING:
     from umbel.tasks import Data
@@ -27,18 +25,21 @@ _LETS_A_SERVER_CHEAT = {
     Gap.PEERS: "the site can't be sure of all its peers' noise, so its ledger claims less than this figure assumes",
 }
 _UNKNOWN_GAP = "a gap is open that only a newer Umbel knows"
-_NAMED_APART = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
+_HAVE_OWN_PARAGRAPH = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
 
 
 class ProviderPrivacy(Privacy):
-    """A site samples its providers in secret, trains and clips each by itself, sums and adds the noise."""
+    """Hides providers, such as patients, from the server too.
 
-    unit: ClassVar[str] = "provider"
-    satisfies: ClassVar[frozenset[str]] = frozenset({"none", "client", "provider", "example"})
-    leaves_site: ClassVar[frozenset[Fact]] = frozenset({"clip"})
-    published: ClassVar[frozenset[RunFact]] = frozenset({"sample"})
-    noise_at_site: ClassVar[bool] = True
-    needs_providers: ClassVar[bool] = True
+    A site samples its providers in secret, trains on each alone, clips each update, sums them and adds the noise.
+    """
+
+    unit = "provider"
+    satisfies = frozenset({"none", "client", "provider", "example"})
+    leaves_site = frozenset({"clip"})
+    published = frozenset({"sample"})
+    noise_at_site = True
+    needs_providers = True
 
     @property
     def sample_rate(self) -> float:
@@ -60,6 +61,9 @@ class ProviderPrivacy(Privacy):
     def training_groups(self, examples: Indices, providers: Callable[[], Mapping[str, Indices]]) -> list[Indices]:
         return list(providers().values())
 
+    def usual_steps(self, examples: float) -> float:
+        return self.divisor * super().usual_steps(examples * self.sample_rate / self.divisor)
+
     def choose_batching(self, batching: Batching[R]) -> R:
         return batching.of_providers(round(self.divisor))
 
@@ -69,11 +73,12 @@ class ProviderPrivacy(Privacy):
     def at_client(self, work: LocalWork) -> Tensor:
         total = self.new_sum(work.key, work.start, work.privacy_state)
         with work.on_data():
-            for delta in self.sampled_deltas(work):
+            for delta in self.deltas(work):
                 total.add(delta)
         return total.result().to(work.start.dtype)
 
-    def sampled_deltas(self, work: LocalWork) -> Iterator[Tensor]:
+    def deltas(self, work: LocalWork) -> Iterator[Tensor]:
+        """Draw the round's secret sample of providers, and yield each one's update before any clipping."""
         names = work.providers()
         sample = SecureGenerator(work.key, "sample").poisson_sample(len(names), self.sample_rate)
         return work.train_providers([names[index] for index in sample])
@@ -83,12 +88,13 @@ class ProviderPrivacy(Privacy):
 
 
 class SiteBudget(LedgerBudget):
-    """Each site pays by itself, and is counted when it is asked. That count decides when the run stops.
+    """The server's budget where the sites add the noise: an account for each site, charged when the site is asked.
 
-    A site that has lost its stored reply pays for a repeat again, so the reported epsilon takes the larger count.
+    The run stops when an account is spent. A site that has lost a stored reply pays again for a repeat, which the
+    server can't foresee. So the reported epsilon uses the site's own count where that is larger.
     """
 
-    unit_text: ClassVar[str] = "The unit is one provider, with all its records."
+    unit_text = "The unit is one provider, with all its records."
 
     def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
         super().__init__(config, mechanism, run, ledger)
@@ -133,9 +139,10 @@ class SiteBudget(LedgerBudget):
             )
         if sites := gaps.get(Gap.LOADING):
             lines.append(f"At {listed(sites)} the server sets task keys, and can see under which ones the data loads.")
-        return lines + self._as_published()
+        return lines + self._paper_comparison()
 
     def _adversary(self) -> str:
+        """Return the paragraph on whom the guarantee holds against, given what the sites say they enforce."""
         unit = self._config.privacy.unit
         others = (
             f"the other sites and anyone who sees the traffic or the model, as long as each {unit} is at one site only"
@@ -143,7 +150,7 @@ class SiteBudget(LedgerBudget):
         reasons = [
             f"at {listed(sites)}, {_LETS_A_SERVER_CHEAT.get(Gap(gap), _UNKNOWN_GAP).format(unit=unit)}"
             for gap, sites in sorted(self._assurances.gaps.items())
-            if gap not in _NAMED_APART
+            if gap not in _HAVE_OWN_PARAGRAPH
         ]
         total, delta = self._assurances.largest_budget
         if reasons or not total:
@@ -157,14 +164,13 @@ class SiteBudget(LedgerBudget):
             f"for more is held to a site's total over all runs, which is at most epsilon {total:g} at delta {delta:g}."
         )
 
-    def _as_published(self) -> list[str]:
-        """Return a paragraph with the figure that the paper's accounting would give, where that differs."""
+    def _paper_comparison(self) -> list[str]:
+        """Return a paragraph with the epsilon by PFL-DocVQA's accounting, which takes credit for sampling sites."""
         config = self._config
         if not config.round_kind.synchronous or config.clients.cohort == config.clients.count or self._mechanism.honest:
             return []
         rate = self._mechanism.sample_rate * config.clients.cohort / config.clients.taking_part
-        releases = {Release(self._mechanism.noise_multiplier, rate): config.rounds}
-        credited = epsilon(releases, delta=config.privacy.delta, accountant=config.privacy.accountant)
+        credited = self._cost({Release(self._mechanism.noise_multiplier, rate): config.rounds})
         return [
             "For comparison only, and no guarantee against the server: taking credit for the sampling of sites, as "
             f"PFL-DocVQA does, gives epsilon {rounded_up(credited)} over {config.rounds} rounds."
@@ -172,4 +178,6 @@ class SiteBudget(LedgerBudget):
 
 
 def listed(sites: list[str]) -> str:
-    return ", ".join(sites[:NAMED]) + " and others" * (len(sites) > NAMED)
+    """Return the names of the first few sites as a phrase."""
+    names = ", ".join(sites[:NAMED])
+    return f"{names} and others" if len(sites) > NAMED else names

@@ -28,13 +28,13 @@ if TYPE_CHECKING:
 
 
 class Train(Query):
-    """Asks sites for their updates.
+    """Asks sites to train from the global weights, and decodes the updates that they send back.
 
     Args:
         federation: The run's sites.
         number: The round.
         reference: The weights that the sites train from, against which their updates are decoded.
-        enclose: Puts the algorithm's broadcast around the model, if it has one.
+        enclose: Adds the tensors that the algorithm broadcasts to the question, if the algorithm has any.
     """
 
     action = Action.TRAIN
@@ -77,13 +77,13 @@ class Train(Query):
     def read(self, site: Member, reply: Reply) -> Contribution:
         channel = self._components.uplink
         context = channel.context(self.reference, number=self.round, site=site.name)
-        # Buffers count from the server's latest. Under FedBuff, old changes added late could make a variance negative.
+        # Changes are from the server's latest buffers. Under FedBuff, stale changes could make a variance negative.
         return self._decode(site, reply, channel.codec, context, self._federation.downlink.reference.buffers)
 
     def _decode(
         self, site: Member, reply: Reply, codec: Codec, message: CodecContext, buffers: Sequence[Tensor]
     ) -> Contribution:
-        """Decode an update with this codec. Its buffers become changes from `buffers`."""
+        """Decode a site's untrusted reply with `codec`. The site's model buffers become changes from `buffers`."""
         if reply.examples < 1:
             raise WireError("it has zero weight")
         context = self._components.context
@@ -99,7 +99,7 @@ class Train(Query):
 
 
 class SiteTraining(SiteLearner):
-    """A site's end of `Train`: it pays, trains with the run's clipping and noise, and takes the update through stages.
+    """A site's end of `Train`: it pays for the update, trains with any clipping and noise, and runs the stages.
 
     Args:
         session: The site's model and data.
@@ -162,7 +162,7 @@ class SiteTraining(SiteLearner):
             self._batch = {}
 
     def _begin(self, request: SiteRequest) -> SiteWork:
-        """Decode what the site has been sent, and load the state that it builds on."""
+        """Decode the request's model, load the state of the site's last used update, and return the round's work."""
         number = request.instruction.round
         base = self.last_state(request)
         sent = self.session.receiver.with_parts(request.body, request.digest, base.reference, version=number - 1)
@@ -173,7 +173,7 @@ class SiteTraining(SiteLearner):
         return work
 
     def _save(self, request: SiteRequest, weights: Weights, state: SiteState, raw: bytes) -> None:
-        """Store the state that the site has if the server uses this reply."""
+        """Store the site's next state with the encoded reply `raw`. The state counts once the server uses the reply."""
         session = self.session
         if session.components.sends_patches:
             state.reference = weights.vector

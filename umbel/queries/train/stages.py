@@ -7,7 +7,6 @@ may put something into `work.next_state`.
 import math
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from umbel.client.site_work import SiteWork
@@ -25,7 +24,7 @@ _FINE_BITS = 24  # from here on, the bias of rounding to the nearest step is bel
 
 
 def report_training(contribution: Contribution, work: SiteWork) -> None:
-    """Add the training's metrics, and the bound at which an adaptive clip stood."""
+    """Add the training's metrics to the contribution, with the adaptive clipping norm that the round used, if any."""
     if trained := work.trained:
         contribution.metrics |= trained.metrics
         # In the clear the server works the usual number of steps out from the count of examples.
@@ -54,7 +53,7 @@ def add_residual(contribution: Contribution, work: SiteWork) -> None:
 
 
 def encode(contribution: Contribution, work: SiteWork) -> None:
-    """Turn the update and the model's buffers into bytes for a server that reads each site's by itself."""
+    """Encode the update with the uplink codec, and the model's buffers as bytes, in a run without a secure sum."""
     context = work.session.context
     channel = work.session.components.uplink
     if channel.is_dense:  # the commonest case needs no codec's context, and its bytes may be the update's own memory
@@ -71,7 +70,7 @@ def encode(contribution: Contribution, work: SiteWork) -> None:
 
 
 def quantise(contribution: Contribution, work: SiteWork) -> None:
-    """Turn the weighted update into the integers of a secure sum. One that is out of range is left out."""
+    """Round the weighted update to the integers of a secure sum. If they would be too large, remove the update."""
     session = work.session
     mapping = work.round_map
     assert mapping is not None
@@ -94,7 +93,7 @@ def quantise(contribution: Contribution, work: SiteWork) -> None:
 
 
 def keep_residual(contribution: Contribution, work: SiteWork) -> None:
-    """Keep what a lossy codec has left out for the next round, and report how well the message follows the update."""
+    """Keep what a lossy codec left out, for error feedback, and report the cosine of the update and its decoding."""
     if work.session.components.uplink.feeds_back:
         work.next_state.residual = work.target - work.decoded
     if work.session.run.disclosure.allows("cosine"):
@@ -108,7 +107,7 @@ def probe_compression(contribution: Contribution, work: SiteWork) -> None:
 
 
 def update_algorithm(contribution: Contribution, work: SiteWork) -> None:
-    """Let the algorithm work out its next state at the site, and the parts that it sends."""
+    """Call the algorithm's `client_update`, keep its next state, and add the tensors that it sends to the server."""
     algorithm = work.session.context.algorithm
     following, parts = algorithm.client_update(work.state, work.decoded, work)
     if not all(map(all_finite, following.values())):
@@ -125,7 +124,7 @@ def receive_for_server(contribution: Contribution, work: SiteWork) -> None:
     """Run the algorithm's `server_receive` at the site, since under masks the server sees no single update."""
     session = work.session
     algorithm = session.context.algorithm
-    terms: dict[str, torch.Tensor] = {}
+    terms: dict[str, Tensor] = {}
     if algorithm.reads_updates:
         parts = algorithm.read_parts("uplink", Reader(contribution.parts["algorithm"]), work.weights)
         server = session.components.server_round(session.plan.train, work.round, work.weights)
@@ -146,6 +145,7 @@ def _codec_context(work: SiteWork) -> CodecContext:
 
 
 def _decode(payload: Bytes, work: SiteWork, context: CodecContext) -> Tensor:
+    """Return the update that the server will decode from the site's own `payload`."""
     try:
         return work.session.components.uplink.codec.decode(payload, context)
     except NotFinite:

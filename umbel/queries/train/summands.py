@@ -1,4 +1,4 @@
-"""How a site's update, with all that goes beside it, is laid out as the integers of a secure sum."""
+"""How a site's update, weight, metrics, buffers and algorithm's terms become the integers of a secure sum."""
 
 import logging
 import math
@@ -23,16 +23,16 @@ from umbel.tasks.components import Components
 
 logger = logging.getLogger(__name__)
 
-METRICS = ("loss", "lr", "cosine", STEPS)  # no other travels, since a sum needs the same ones from every site
+METRICS = ("loss", "lr", "cosine", STEPS)  # the only metrics sent, since a sum needs the same ones from every site
 _WEIGHT_UNIT = 1024  # examples. Vectors are weighted in this unit, which leaves room for millions.
-_LARGEST_METRIC = 4e8  # times the site's weight; a larger one is left out
+_LARGEST_METRIC = 4e8  # the limit on a metric times the site's weight; a larger metric is left out
 _LARGE_BUFFER = 2.0**24  # a buffer's whole multiples of this are summed apart, as a variance in raw units needs
 _FORMAT = "<Bd"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Others:
-    """What the server reads from a secure sum beside the update.
+    """All that the server reads from a round's secure sum apart from the update itself.
 
     Attributes:
         weight: The sum of the sites' weights.
@@ -71,7 +71,7 @@ class UpdateSummands:
         self._rotates = rotated
         first = context.initial
         self.first_shared = codec.first_shared(self._channel.context(first, number=1))
-        self._count = _checked_length(codec, self._message(1, first, self.first_shared))
+        self._count = _checked_length(codec, self._codec_context(1, first, self.first_shared))
         self.size = self.round_map(1, first, self.first_shared).size
         self._metrics = METRICS if context.privacy.lets_leave("loss") else ()
         self._buffers = sum(slot.size for slot in context.layout.buffers) if context.sends_buffers else 0
@@ -82,18 +82,19 @@ class UpdateSummands:
 
     def round_map(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> RoundMap:
         """Return the linear map of round `number` from an update to the numbers that are summed."""
-        message = self._message(number, reference, shared)
+        message = self._codec_context(number, reference, shared)
         return RoundMap(codec=self._codec, context=message, count=self._count, rotates=self._rotates)
 
     def next_shared(self, mapping: RoundMap, mean: Tensor) -> Tensors:
         """Return the codec's state for all the sites in the next round, which follows from this round's `mean`."""
         shared = self._codec.next_shared(mean.to(mapping.context.reference.vector), mapping.context)
         if _shapes(shared) != _shapes(self.first_shared) or not all(map(all_finite, shared.values())):
-            raise UsageError(f"{type(self._codec).__name__}.next_shared must give finite tensors like first_shared's.")
+            problem = f"{type(self._codec).__name__}.next_shared must give finite tensors like first_shared's."
+            raise UsageError(problem, code="bad-shared-state")
         return {name: shared[name].detach().to(like) for name, like in self.first_shared.items()}
 
     def outline(self, used: Format) -> Summands:
-        """Return summands of the right lengths and widths, without values."""
+        """Return placeholders with the lengths and bit widths of a site's integers, for the server to start its sum."""
         lengths = {"update": (self.size, used.bits), "others": (1 + sum(self._sizes), WIDE.bits)}
         return {name: Integers(torch.empty(size, device="meta"), bits) for name, (size, bits) in lengths.items()}
 
@@ -102,7 +103,7 @@ class UpdateSummands:
         return b"".join([struct.pack(_FORMAT, *used), *(to_bytes(shared[name]) for name in self.first_shared)])
 
     def read_parameters(self, raw: Bytes) -> tuple[Format, Tensors]:
-        """Read and check what `pack_parameters` made at a server that the site doesn't trust."""
+        """Decode, at a site, the server's bytes from `pack_parameters`. Raise `WireError` if they are out of range."""
         reader = Reader(raw, self._context.device)
         used = Format(*reader.unpack(_FORMAT))
         shared = {
@@ -116,7 +117,7 @@ class UpdateSummands:
     def of_site(self, used: Format, weight: int, contribution: Contribution) -> Summands:
         """Return the integers that a site masks. They are random if its numbers are out of range.
 
-        The whole sum then shows as wrapped. A refusal would tell the server of this site alone, and the server could
+        The whole sum then fails its checksum. A refusal would single this site out, and the server could
         find an entry of its update by trying one step size after another.
         """
         update = contribution.parts.get("update")
@@ -130,6 +131,7 @@ class UpdateSummands:
         return {"update": Integers(update, used.bits), "others": Integers(others, WIDE.bits)}
 
     def _pack_others(self, weight: int, contribution: Contribution) -> Tensor:
+        """Return a site's weight, and its weighted metrics, buffers and algorithm's terms, as one float64 vector."""
         parts = contribution.parts
         terms = parts.get("algorithm", {})
         if _shapes(terms) != self._terms:
@@ -151,7 +153,7 @@ class UpdateSummands:
         return torch.cat(vectors)
 
     def read_others(self, total: Tensor, *, sites: int) -> Others:
-        """Return the means in the `total` of so many sites. A metric is there only if every site gave it."""
+        """Decode a sum's 64-bit block into means over so many `sites`. A metric is kept only if all sites gave it."""
         facts, metrics, buffers, multiples, *terms = total.split(self._sizes)
         buffers = buffers + multiples / WIDE.step * _LARGE_BUFFER
         weight, lost = facts.tolist()
@@ -179,7 +181,7 @@ class UpdateSummands:
         units = [self._unit if slot.dtype.is_floating_point else 1 / WIDE.step for slot in slots]
         return torch.tensor(units, dtype=torch.float64).repeat_interleave(torch.tensor([slot.size for slot in slots]))
 
-    def _message(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> CodecContext:
+    def _codec_context(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> CodecContext:
         lent = ReadOnly(shared, "A codec changes what is shared only by returning it from next_shared.")
         return replace(self._channel.context(reference, number=number), shared=lent)
 
@@ -211,15 +213,16 @@ def _checked_length(codec: LinearCodec, context: CodecContext) -> int:
     updates.append(2 * updates[0] - updates[1])
     projected = [codec.project(update, context) for update in updates]
     if not all(isinstance(each, Tensor) and each.ndim == 1 and len(each) for each in projected):
-        raise UsageError(f"{name}.project must return a vector.")
+        raise UsageError(f"{name}.project must return a vector.", code="not-a-vector")
     lifted = [codec.lift(each, context) for each in projected]
     if not all(isinstance(each, Tensor) and each.shape == like.shape for each in lifted):
-        raise UsageError(f"{name}.lift must return a vector like the update.")
+        raise UsageError(f"{name}.lift must return a vector like the update.", code="not-a-vector")
     for method, results in (("project", projected), ("lift", lifted)):
         if not _is_linear(results):
             raise UsageError(
                 f"{name}.{method} is not one linear map, so a sum of its messages would decode to something else. "
-                "It may depend on context.seed, context.round and context.shared, and not on the values."
+                "It may depend on context.seed, context.round and context.shared, and not on the values.",
+                code="codec-not-linear",
             )
     return len(projected[0])
 

@@ -1,4 +1,4 @@
-"""The one driver of the secure sum. It serves every query whose parts add up."""
+"""The server's driver of the secure sum, which serves every query whose parts add up."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,8 +12,7 @@ from umbel.privacy.secure_sum.fixed_point import blocks_for, from_totals
 from umbel.privacy.secure_sum.keys import Scope, Violation
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.secure_sum.messages import Attempt, SignedKeys, encode_round_keys
-from umbel.privacy.secure_sum.mode import thresholds_for
-from umbel.privacy.secure_sum.thresholds import LEAST_SITES, MAX_SITES
+from umbel.privacy.secure_sum.thresholds import LEAST_SITES, MAX_SITES, Thresholds
 from umbel.queries.sum_steps import Agree, ShareRoundKeys, Unmask
 from umbel.server.sites.asker import Asker, Outcome, Resample
 from umbel.server.sites.recorder import Event, RoundRecorder
@@ -57,10 +56,10 @@ class SecureAsker(Asker):
         self._log = log
         self._quorum = quorum
         self._retried = 0  # the last round that began again because sites had new keys
-        self.least_sites = max(LEAST_SITES, quorum, thresholds_for(config, among_all=False).threshold)
+        self.least_sites = max(LEAST_SITES, quorum, Thresholds.of(config).threshold)
 
     def eligible(self, members: list[Member], number: int) -> list[Member]:
-        """Return the sites that have pinned the commonest roster of peers, and take the others out of the run."""
+        """Return the sites that have pinned the most common roster of peers, and take the others out of the run."""
         counts = Counter(member.introduction.roster for member in members)
         if len(counts) <= 1:
             return members
@@ -86,7 +85,7 @@ class SecureAsker(Asker):
     def _add_up(self, query: Query, members: Sequence[Member], into: Sum, outcome: Outcome) -> None:
         """Take the sites through the protocol, and add their total to `into` as one contribution."""
         among_all = query.summed == "all"
-        limits = thresholds_for(self._config, among_all=among_all)
+        limits = Thresholds.of(self._config, among_all=among_all)
         least_inputs = limits.threshold if among_all else max(limits.threshold, self._quorum)
 
         def step(
@@ -115,12 +114,12 @@ class SecureAsker(Asker):
             if not among_all and self._retried != query.round and not all(map(self._membership.holds, members)):
                 self._retried = query.round
                 self._give_up(query, str(error), outcome)
-                raise Resample() from None
+                raise Resample(code="sites-have-new-keys") from None
             raise
 
         summands = query.summands()
         shown = encode_round_keys(collector.round_keys) + query.sum_parameters()
-        collector.expect_inputs([query.question(ready[0]).digest, shown], blocks_for(summands))
+        collector.expect_inputs([query.question(ready[0]).digest, shown], blocks_for(summands), query.action)
         envelope = enclosure(shown, collector.attempt.number)
         holders = survivors = step(query, ready, collector.take_input, least_inputs, envelope)
         inputs = outcome.used
@@ -164,6 +163,7 @@ class SecureAsker(Asker):
         return Collector(attempt), accepted
 
     def _give_up(self, query: Query, reason: str, outcome: Outcome) -> None:
+        """Note in `outcome` that the sum has no result, and log a round of training as empty."""
         outcome.used = []
         outcome.problem = reason
         if query.failure_event == "set aside":

@@ -24,7 +24,12 @@ from umbel.strategies.learners.update_sums import UpdateSum
 
 
 class MaskedTrain(Train):
-    """`Train` in a secure sum. Set `outline` to the summands' lengths, and `parameters` to what the sites are told."""
+    """The query `Train` under secure aggregation.
+
+    Attributes:
+        outline: Placeholders with the lengths and bit widths of each site's integers.
+        parameters: The integers' format and the codec's shared state, which the sites are sent.
+    """
 
     outline: Summands
     parameters: bytes
@@ -37,7 +42,7 @@ class MaskedTrain(Train):
 
 
 class MaskedUpdateSum(UpdateSum):
-    """A round's means, of which no site's own part is known. `decode` turns the unmasked integers into them."""
+    """A round's mean update and metrics from a secure sum. `decode` gets them from the unmasked integers."""
 
     def __init__(
         self,
@@ -73,7 +78,9 @@ class MaskedUpdateSum(UpdateSum):
 
 
 class MaskedTraining(Training):
-    """Training in which the server sees only sums. Each sum moves the integers' step and the codec's shared state on.
+    """The server's end of training under secure aggregation, where it sees only the sum of each round's updates.
+
+    Each sum also sets the next round's fixed-point format, and the state that the codec shares with all the sites.
 
     Args:
         summands: The layout of the sum.
@@ -105,9 +112,10 @@ class MaskedTraining(Training):
         return MaskedUpdateSum(self._federation, self._server_round(number), self._decode)
 
     def step(self, weights: Weights, total: UpdateSum, *, share: float = 1.0) -> Weights:
-        """Learn the weight of all the sites from the sum, since no site tells its own, and then take the step.
+        """Take the server's step, after finding the total weight of all the sites, which no site reports by itself.
 
-        Until a sum has had them all, the missing sites count as average ones, and no coupled state is kept.
+        That total is known once a sum has included every site. Until then the missing sites count as average ones, and
+        an algorithm such as SCAFFOLD, whose state needs the exact total, starts afresh in each round.
         """
         if len(total.used) == self._everyone:
             self._summed_weight = total.weight
@@ -125,7 +133,7 @@ class MaskedTraining(Training):
         self._shared = to_device(state["secure"]["shared"], self._context.device)
 
     def _decode(self, contribution: Contribution, into: MaskedUpdateSum) -> tuple[Tensor, Others] | None:
-        """Return the mean update and all else in an unmasked sum, or None if the sum has wrapped too badly to use."""
+        """Return the mean update and the other means in an unmasked sum, or None if the sum overflowed too badly."""
         total = read_total([each.numpy() for each in contribution.parts["total"].values()])
         used = self._scale.format()
         if total.wrapped and used.bits == WIDE.bits:
