@@ -4,6 +4,8 @@ Any read counts, since a value that is stored can be branched on later. Putting 
 """
 
 import ast
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,8 @@ FLAGS = set(Privacy.__annotations__)
 # The attributes that tell the kind, by the name of the object that has them. `on` is `unit != "none"`.
 SWITCHES = {"privacy": FLAGS | {"noise", "on"}, "secure_aggregation": {"enabled"}}
 DOTTED = {f"{section}.{key}" for section, keys in SWITCHES.items() for key in keys}
-TYPES = {"Privacy": "privacy", "PrivacyConfig": "privacy", "SecureAggregationConfig": "secure_aggregation"}
+SWITCHES |= dict.fromkeys(("privacy_of", "Privacy", "PrivacyConfig"), SWITCHES["privacy"])
+SWITCHES["SecureAggregationConfig"] = SWITCHES["secure_aggregation"]
 CLASSES = {base.__name__ for kind in KINDS.values() for base in kind.__mro__ if Privacy in base.__mro__[1:]}
 CLASSES |= {"KINDS", InTheClear.__name__, *(kind.__name__ for kind in InTheClear.__subclasses__())}
 NOISES = {noise for _, noise in KINDS}
@@ -46,52 +49,50 @@ def name_in(node):
     return str(name).lstrip("_")
 
 
-def aliases(tree):
-    """Return the names under which a module holds a run's privacy or its section `[secure_aggregation]`."""
-    known = {"privacy": "privacy", "privacy_of": "privacy", "secure_aggregation": "secure_aggregation"}
-    while True:
-        before = len(known)
-        for node in ast.walk(tree):
-            match node:
-                case ast.ClassDef(name=name) if name in TYPES:
-                    known["self"] = TYPES[name]
-                case ast.arg(annotation=hint) | ast.AnnAssign(annotation=hint) if hint:
-                    for word in ast.unparse(hint).strip("'").split(" | "):
-                        if word in TYPES:
-                            known[name_in(getattr(node, "target", node))] = TYPES[word]
-            match node:
-                case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
-                    pairs = zip(targets, values, strict=False)
-                case ast.Assign(targets=targets, value=value):
-                    pairs = [(target, value) for target in targets]
-                case ast.NamedExpr(target=target, value=value) | ast.AnnAssign(target=target, value=value):
-                    pairs = [(target, value)]
-                case _:
-                    pairs = []
-            known |= {
-                name_in(to): known[name_in(value)] for to, value in pairs if name_in(to) and name_in(value) in known
-            }
-        if len(known) == before:
-            return known
+def bindings(tree):
+    """Yield each name that a module binds, with the name of the value or the type that it is bound to."""
+    for node in ast.walk(tree):
+        if hint := getattr(node, "annotation", None):
+            for word in re.findall(r"\w+", ast.unparse(hint)):
+                yield name_in(getattr(node, "target", node)), word
+        match node:
+            case ast.ClassDef(name=name):
+                yield "self", name
+            case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+                yield from zip(map(name_in, targets), map(name_in, values), strict=False)
+            case ast.Assign(targets=targets, value=value):
+                yield from ((name_in(target), name_in(value)) for target in targets)
+            case ast.NamedExpr(target=target, value=value) | ast.AnnAssign(target=target, value=value):
+                yield name_in(target), name_in(value)
+
+
+def switches(tree):
+    """Return `SWITCHES`, with all the other names under which the module holds the same objects."""
+    known = defaultdict(set, SWITCHES)
+    pairs = [(name, origin) for name, origin in bindings(tree) if name]
+    while new := [(name, origin) for name, origin in pairs if not known[origin] <= known[name]]:
+        for name, origin in new:
+            known[name] = known[name] | known[origin]
+    return known
 
 
 def violations(source):
     """Return the numbers of the lines of `source` that find out the kind of privacy, or whether sums are masked."""
     tree = ast.parse(source)
-    held = aliases(tree)
+    held = switches(tree)
     in_messages = {node.value for node in ast.walk(tree) if isinstance(node, ast.FormattedValue)}
 
     def is_violation(node):
         owner, key = lookup(node)
         is_read = owner is not None and node not in in_messages and not isinstance(getattr(node, "ctx", 0), ast.Store)
         # Other things have a `unit` too, such as a site's policy. No other thing has the other flags.
-        if is_read and key in (FLAGS - {"unit"}) | DOTTED | SWITCHES.get(held.get(name_in(owner)), set()):
+        if is_read and key in (FLAGS - {"unit"}) | DOTTED | held[name_in(owner)]:
             return True
         match node:
             case ast.Call(func=ast.Name(id="isinstance" | "type"), args=[subject, *_]):
-                return held.get(name_in(subject)) == "privacy"
+                return "unit" in held[name_in(subject)]
             case ast.MatchClass(kwd_attrs=keys, cls=kind):
-                return bool(set(keys) & SWITCHES.get(TYPES.get(name_in(kind)), set()))
+                return bool(set(keys) & held[name_in(kind)])
             case ast.Compare() | ast.MatchValue():
                 return any(each.value in DOTTED | NOISES for each in ast.walk(node) if isinstance(each, ast.Constant))
             case ast.alias(name=name) | ast.Name(id=name) | ast.Attribute(attr=name):
@@ -141,7 +142,7 @@ def test_every_class_variable_of_the_base_class_is_a_flag():
         "from umbel.privacy.units.distributed import DistributedPrivacy as Other",
         "x = isinstance(sum_mode(config), Masked)",
         "match section:\n case PrivacyConfig(unit='none'): pass",
-        "class PrivacyConfig:\n def check(self): return self.unit",
+        "class PrivacyConfig:\n def check(self): return self.unit\nclass SecureAggregationConfig: pass",
     ],
 )
 def test_a_planted_violation_is_found_everywhere_but_in_its_homes(planted, tmp_path):

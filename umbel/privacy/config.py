@@ -1,5 +1,6 @@
 """The sections `[privacy]` and `[secure_aggregation]` of an experiment file, and which keys each unit takes."""
 
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -123,3 +124,9 @@ def outdated_privacy_keys(key: str, value: Any) -> list[str]:
         case "privacy.unit":
             return PrivacyConfig.foreign_keys(value)
     return []
+
+
+def asks_for_privacy(experiment: Mapping[str, Any]) -> bool:
+    """Return whether an experiment file has differential privacy, going by its raw TOML, which may be invalid."""
+    section = experiment.get("privacy")
+    return isinstance(section, dict) and "clip" in section  # which every unit needs
