@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import evaluate, export, predict
     from umbel.api.partitions import partition
-    from umbel.api.privacy import privacy
     from umbel.api.project import init
     from umbel.api.reporting import report
     from umbel.api.result import Result
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from umbel.common.codecs import Codec, LinearCodec, SyntheticShape
     from umbel.common.config.recipes import recipes
     from umbel.metrics.scores import classification_metrics
+    from umbel.privacy.calculator import privacy
     from umbel.queries.interface import Query, QueryServer, QuerySite
     from umbel.simulation.observers import ObservedRound, Observer
     from umbel.strategies.aggregators import Aggregator
@@ -100,7 +100,7 @@ _HOMES = {
     "api.project": ("init",),
     "api.adaptation": ("adapt",),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
-    "api.privacy": ("privacy",),
+    "privacy.calculator": ("privacy",),
     "api.result": ("Result",),
     "api.models": ("evaluate", "export", "predict"),
     "api.runs": ("resume", "simulate"),

@@ -15,7 +15,7 @@ from umbel.client.request import SiteRequest
 from umbel.client.session import SiteSession
 from umbel.client.site_work import DeviceFault, SiteWork
 from umbel.common.model.devices import denormals_flushed
-from umbel.privacy.admission import own_cost, secret_noise_cost, why_over_budget
+from umbel.privacy.admission import own_cost, policy_gaps, secret_noise_cost, why_over_budget
 from umbel.privacy.ledger import Charge, Void
 from umbel.privacy.randomness import privacy_key
 from umbel.privacy.terms import Gap, Terms
@@ -110,18 +110,12 @@ class LedgerPayment(NoPayment):
 
     def terms(self, site: str) -> bytes:
         policy = self._policy
-        unit = self._plan.privacy.unit
         ledger = self._session.environment.ledger(site)
-        cost = own_cost(self._plan, policy)
-        found = {
-            Gap.POLICY: policy.epsilon is None or policy.unit != unit,
-            Gap.TIMING: not policy.bounds_time,
+        found = policy_gaps(self._plan, policy, ledger) | {
             Gap.POOLED: self._session.run.settings.pooled,
             Gap.RANDOM_PROVIDERS: self._random_units,
             Gap.STACKED: self._session.backend.size > 1,
-            Gap.VOID: bool(ledger.void_for(unit)),
             Gap.LOADING: bool(self._open_keys),
-            Gap.PEERS: cost.claimed < cost.honest,
         }
         return Terms(
             gaps=sum(gap for gap, applies in found.items() if applies),

@@ -6,10 +6,11 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from umbel.common.config.overrides import anchor_paths
-from umbel.common.config.schema import DEVICE_PATTERN, Config, Unit
+from umbel.common.config.schema import DEVICE_PATTERN, Config
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.storage.files import safe_name
 from umbel.common.storage.migrations.sites import upgrade_site_file
+from umbel.privacy.config import Unit
 from umbel.privacy.ledger import Void
 from umbel.tasks import TASKS
 

@@ -36,6 +36,7 @@ from umbel.common.storage.migrations.runs import upgrade_checkpoint
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, read_json, read_status, update_status
 from umbel.common.storage.state import State, load_state, save_state
 from umbel.experiment import make_plan
+from umbel.privacy.config import asks_for_privacy
 from umbel.privacy.units import privacy_of
 from umbel.server.logs import committed_part, read_lines
 from umbel.server.sites.accepted import Accepted, Changes
@@ -140,8 +141,7 @@ class RunFolder:
         if self.checkpoint_path.exists() or self.model_path.exists():
             return True
         # A real run's ledgers are elsewhere, so any private run that sites have joined may have been paid for.
-        privacy = read_toml(self._config_path).get("privacy")
-        is_private = isinstance(privacy, dict) and "clip" in privacy  # which every kind of privacy has
+        is_private = asks_for_privacy(read_toml(self._config_path))
         return is_private and any(
             event.kind == "joined" for secret in (False, True) for event in self.events(secret=secret)
         )

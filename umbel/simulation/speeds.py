@@ -6,6 +6,7 @@ import numpy as np
 
 from umbel.common.config.schema import Config, PerSite
 from umbel.common.seeding import numpy_generator
+from umbel.privacy.units import privacy_of
 
 
 class Speeds:
@@ -47,13 +48,7 @@ class Speeds:
         return min(steps, self._generator(site, number).poisson(np.clip(seconds / mean, 0, 1e15)))
 
     def _steps(self, site: str) -> float:
-        config = self._config
-        privacy = self._config.privacy
-        examples = self._examples[site] * (1 - config.clients.holdout)
-        if privacy.sample_rate and privacy.providers_per_round:  # those of a usual sample: the real one is secret
-            each = examples * privacy.sample_rate / privacy.providers_per_round
-            return privacy.providers_per_round * config.train.steps_for(max(1, round(each)))
-        return config.train.steps_for(max(1, round(examples)))
+        return privacy_of(self._config).usual_steps(self._examples[site] * (1 - self._config.clients.holdout))
 
     def _step_time(self, site: str) -> float:
         factor = self._speed.slow_factor if self._index[site] in self._slow else 1

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.common.config.schema import Config, FaultsConfig, PrivacyConfig, StrategyConfig
+from umbel.common.config.schema import Config, FaultsConfig, StrategyConfig
 from umbel.common.config.settings import MAX_DEPTH
 from umbel.common.errors import UsageError
+from umbel.privacy.config import outdated_privacy_keys
 
 # Setting one key of a pair replaces the other.
 _ALTERNATIVES = [("train.epochs", "train.steps"), ("privacy.epsilon", "privacy.noise_multiplier")]
@@ -177,10 +178,4 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
             return ["per_round"] if section["per_round"] > value else []
         case "simulation.engine" if value == "fork":
             return ["address", "cpus_per_worker", "gpus_per_worker"]
-        case "secure_aggregation.enabled" if not value:
-            return [name for name in section if name != "enabled"]
-        case "privacy.noise":
-            return ["separation", "participations"]
-        case "privacy.unit":
-            return PrivacyConfig.foreign_keys(value)
-    return []
+    return outdated_privacy_keys(key, value)

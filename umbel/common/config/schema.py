@@ -8,13 +8,11 @@ from pydantic import ConfigDict, Field, PositiveInt, ValidationInfo, field_valid
 from umbel.common.config.given import name_of
 from umbel.common.config.rounds import ROUND_KINDS, RoundKind
 from umbel.common.config.settings import Settings
+from umbel.privacy.config import PrivacyConfig, SecureAggregationConfig
 
 CONFIG_FORMAT = 2
 PLAN_FORMAT = 2
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
-Accountant = Literal["pld", "rdp"]
-Unit = Literal["none", "client", "provider", "example"]
-Noise = Literal["independent", "distributed", "correlated"]
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
 BuiltInPartition = Literal["iid", "dirichlet", "shards", "natural", "classes", "quantity", "file"]
@@ -284,107 +282,6 @@ class LinkConfig(OpenSection):
     train_from_residual: Annotated[float, Field(ge=0, le=1)] | bool = Field(
         False, description="Uplink: train from the global weights plus this share of the residual. `true` is 1."
     )
-
-
-class PrivacyConfig(Settings):
-    """Differential privacy."""
-
-    unit: Unit = Field("none", description="Whose presence is hidden.")
-    noise: Noise = Field(
-        "independent",
-        description="`distributed`: each site adds a share, under secure aggregation. `correlated`: no secret sample.",
-    )
-    clip: float | None = Field(None, ge=1e-9, le=1e9, description="Largest norm of one unit's update or gradient.")
-    clip_quantile: float | None = Field(
-        None, gt=0, lt=1, description="The clip starts at `clip`, and follows this quantile of the norms. Unset: fixed."
-    )
-    epsilon: float | None = Field(None, gt=0, description="The run's budget. Alone, it also sets the noise.")
-    noise_multiplier: float | None = Field(
-        None, ge=0.01, le=1e6, description="The noise's deviation divided by `clip`."
-    )
-    delta: float = Field(1e-5, gt=0, lt=1, description="Keep it well under one over the number of units.")
-    accountant: Accountant = Field(
-        "pld", description="`pld` is tighter; `rdp` is what most papers report, and what distributed noise takes."
-    )
-    sample_rate: float | None = Field(
-        None, gt=0, le=1, description="Chance that a provider trains in a round, or that an example is in a step."
-    )
-    providers_per_round: float | None = Field(
-        None, gt=0, description="`provider`: the divisor, a public guess of how many train at a site."
-    )
-    separation: int | None = Field(
-        None,
-        ge=2,
-        description="`correlated`: least rounds from a site's turn to its next. Unset: `count // per_round`.",
-    )
-    participations: int | None = Field(
-        None, ge=1, description="`correlated`: a site's most turns. Unset: as many as `separation` allows."
-    )
-    project: bool = Field(False, description="Return to the ball of radius `clip` after every local step.")
-    batchnorm: Literal["freeze", "groupnorm"] | None = Field(
-        None, description="What becomes of BatchNorm. Unset: trained statistics are frozen, untrained ones refused."
-    )
-    seeded: bool = Field(False, description="Draw noise and samples from `seed`. No guarantee holds then.")
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        needed = {
-            "none": [],
-            "client": ["clip"],
-            "provider": ["clip", "sample_rate", "providers_per_round"],
-            "example": ["clip", "sample_rate"],
-        }[self.unit]
-        if missing := [f"privacy.{key}" for key in needed if getattr(self, key) is None]:
-            raise ValueError(f"{self.unit}-level privacy needs {' and '.join(missing)}")
-        if self.on and self.epsilon is None and self.noise_multiplier is None:
-            raise ValueError("set privacy.epsilon or privacy.noise_multiplier")
-        for key in self.foreign_keys(self.unit):
-            if getattr(self, key) != PrivacyConfig.model_fields[key].default:
-                raise ValueError(
-                    f"privacy.{key} does nothing with privacy.unit = {self.unit!r}; set the unit or drop it"
-                )
-        if self.noise != "correlated" and (self.separation or self.participations):
-            raise ValueError("separation and participations do nothing unless privacy.noise = 'correlated'; drop them")
-        if self.noise == "correlated" and self.unit != "client":
-            raise ValueError("correlated noise is added by a trusted server; set privacy.unit=client")
-        return self
-
-    @property
-    def on(self) -> bool:
-        return self.unit != "none"
-
-    @classmethod
-    def foreign_keys(cls, unit: str) -> list[str]:
-        """Return the keys that mean nothing for `unit`."""
-        if unit == "none":
-            return [key for key in cls.model_fields if key != "unit"]
-        if unit == "example":
-            return ["noise", "clip_quantile", "providers_per_round", "separation", "participations", "project"]
-        return ["sample_rate", "providers_per_round"] if unit == "client" else ["separation", "participations"]
-
-
-class SecureAggregationConfig(Settings):
-    """A masked sum, in which the server sees no site's update."""
-
-    enabled: bool = Field(False, description="Mask each update, with its count, buffers and training metrics.")
-    threshold: int | None = Field(
-        None, ge=2, description="Fewest sites that must stay in a round. Unset: over 2/3 of them, or 1/2 if `curious`."
-    )
-    colluders: int | None = Field(
-        None, ge=0, description="Sites that may be on the server's side. Unset: under a third, as `threshold` allows."
-    )
-    adversary: Literal["lying", "curious"] = Field(
-        "lying", description="The server to hold against. `curious` follows the protocol, and saves a protocol round."
-    )
-    bits: int | None = Field(
-        None, ge=4, le=32, description="For each number of the sum. Unset: 32, or with a codec 8 for 10 sites."
-    )
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.enabled and (given := self.model_dump(exclude_defaults=True)):
-            raise ValueError(f"{next(iter(given))} does nothing without secure_aggregation.enabled; set it or drop it")
-        return self
 
 
 class WarmStartConfig(Settings):

@@ -3,11 +3,11 @@
 import math
 from typing import Any, get_args
 
-from umbel.common.config.schema import Accountant, Noise
 from umbel.common.errors import UsageError
 from umbel.privacy import accounting
 from umbel.privacy.accounting import MAX_NOISE, MIN_NOISE, Release
 from umbel.privacy.banded import Limits
+from umbel.privacy.config import Accountant, Noise
 
 
 def privacy(
