@@ -8,15 +8,16 @@ from torch.func import functional_call, grad, vmap
 from torch.nn.functional import cross_entropy
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, LATTICE, PROVIDER_DP, QUAFL, cli, rows, same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import Blobs
 from umbel.client.adaptation import Adaptation, distillation_loss, fisher_diagonal
-from umbel.client.session import ClientSession
 from umbel.common.config.schema import AdaptConfig
 from umbel.common.model.layout import Weights
 from umbel.common.wire.binary import sized
 from umbel.common.wire.frames import Action, Status
+from umbel.queries.adapt import Adapt
 from umbel.server.folder import RunFolder
 
 METHODS = ["alone", "global", "fine-tune", "freeze-base", "ewc", "distil", "chosen"]
@@ -134,15 +135,15 @@ def test_the_command_sums_up_and_the_adapted_model_exports():
 
 
 def test_an_interrupted_adaptation_asks_only_the_sites_that_are_left(monkeypatch):
-    folder, asked, honest = simulate(QUICK).folder, [], ClientSession.adapt
+    folder, asked, honest = simulate(QUICK).folder, [], Adapt.answer
 
-    def adapt(self, site, *arguments):
-        asked.append(site)
+    def adapt(request):
+        asked.append(request.site)
         if asked == ["site-0", "site-1"]:
             raise KeyboardInterrupt
-        return honest(self, site, *arguments)
+        return honest(request)
 
-    monkeypatch.setattr(ClientSession, "adapt", adapt)
+    monkeypatch.setattr(Adapt, "answer", adapt)
     with pytest.raises(KeyboardInterrupt):
         umbel.adapt(folder)
     assert RunFolder(folder).status()["adapt_state"] == "interrupted"
@@ -164,13 +165,24 @@ def test_under_a_privacy_policy_the_scores_stay_unless_it_allows_them(figures, t
     assert set(json.loads(kept.read_text())["scores"]) == set(METHODS)
 
 
+def test_the_count_of_test_examples_is_the_policys_to_withhold_and_not_the_runs_privacy():
+    told = {}
+    for name, (changes, figures) in {"private": (PROVIDER_DP, None), "hidden": (CLIENT_DP, ["adaptation"])}.items():
+        line = Line(QUICK | changes, policy={"figures": figures}, state=name)
+        line.join()
+        body = sized(line.config.adapt.model_dump_json().encode()) + line.downlink.body()
+        told[name] = line.send(line.instruction(action=Action.ADAPT), body).examples
+    held_out = Line(QUICK | PROVIDER_DP, state="private").session().client_data.share("hospital").test
+    assert told == {"private": len(held_out), "hidden": 0} != {"private": 0, "hidden": 0}
+
+
 def test_a_site_too_small_to_split_is_reported():
     summary = umbel.adapt(simulate(QUICK | {"task.groups": 12, "clients.count": 6}).folder)
     assert "too small" in summary["sites"]["site-0"]["note"]
 
 
 def test_without_a_holdout_it_says_what_to_set():
-    with pytest.raises(umbel.UsageError, match=r"clients\.holdout=0\.2"):
+    with raises("nothing-held-out", "clients.holdout", kind=umbel.UsageError):
         umbel.adapt(simulate().folder)
 
 

@@ -18,10 +18,12 @@ from hypothesis import strategies as st
 from torch import nn
 
 import umbel
+from tests.support.errors import logged
 from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients, write_hospital
 from tests.support.runs import ROOT
 from tests.support.tasks import Blobs
 from umbel.client.policy import strict
+from umbel.client.policy.refusal import NEWER
 from umbel.common.model.devices import using_threads
 from umbel.common.wire.frames import Action, Instruction, Reply, Status
 from umbel.privacy.mechanism import PrivateSum
@@ -200,18 +202,19 @@ def test_reply_times_are_the_same_with_a_very_large_provider_and_without(caps, c
     assert reply_times("c", STRICT, small, changes) != pytest.approx(reply_times("d", STRICT, large, changes))
 
 
-def test_a_plan_whose_worst_case_would_not_fit_is_refused_before_any_data_is_read(clock, monkeypatch):
+def test_a_plan_whose_worst_case_would_not_fit_is_refused_before_any_data_is_read(clock, monkeypatch, caplog):
     file = write_hospital("north", STRICT | {"reply_seconds": 5.0, "max_providers": 20})
     # 20 providers, 10 ms an example and a margin of 2 leave room for 12 examples each.
     assert Server(file, EVERYONE | {"train.steps": 6, "train.batch_size": 2}).join().status is Status.OK
     monkeypatch.delattr(ImageTask, "load")
-    assert "could take 5.6 s" in Server(file, EVERYONE | {"train.steps": 7, "train.batch_size": 2}).join().reason
-    assert "set train.steps" in Server(file, EVERYONE | EPOCHS).join().reason
+    assert "5.6 s" in Server(file, EVERYONE | {"train.steps": 7, "train.batch_size": 2}).join().reason
+    assert logged(caplog, "too-slow")
+    assert "train.steps" in Server(file, EVERYONE | EPOCHS).join().reason
 
 
 @pytest.mark.parametrize(
     ("changes", "words"),
-    [({"train.accumulate": 3}, "times train.accumulate = 12"), ({"train.precision": "float16"}, "float16 repeats")],
+    [({"train.accumulate": 3}, "train.accumulate = 12"), ({"train.precision": "float16"}, "float16")],
 )
 def test_no_key_gets_round_a_sites_caps_on_its_work(changes, words, clock):
     file = write_hospital("north", STRICT | {"reply_seconds": 5.0, "max_providers": 10, "max_batch_size": 8})
@@ -223,9 +226,10 @@ def test_an_overrun_voids_the_total_and_stops_the_site_until_its_time_is_raised(
     file = write_hospital("north", STRICT | {"reply_seconds": 0.2} | limits, {"zed": 300})
     server = Server(file, EVERYONE | EPOCHS)
     assert f"policy.{key}" in (server.join() if key == "load_seconds" else (server.join(), server.train())[1]).reason
-    assert "total is void" in caplog.text
+    assert logged(caplog, "total-voided")
     later = Server(file, run="1" * 16)
-    assert "waits for its operator" in later.join().reason
+    caplog.clear()
+    assert (later.join().status, len(logged(caplog, "overrun"))) == (Status.REFUSED, 1)
     edit(file, {"policy.reply_seconds": 9.0})
     assert (later.join().status, later.train().status) == (Status.OK, Status.OK)
     assert list(json.loads(Path("north/state/ledger.head").read_text())["void"]) == [key]
@@ -241,13 +245,13 @@ def test_a_cap_on_the_work_is_held(cap, value):
 
 
 @pytest.mark.parametrize("keys", [{"task": {"path": "data", "providers": 4, **IMAGES}}, {"pooled": True}], ids=str)
-def test_a_strict_site_refuses_providers_that_one_record_would_regroup(keys):
+def test_a_strict_site_refuses_providers_that_one_record_would_regroup(keys, caplog):
     reply = Server(write_hospital("site-0", **keys)).join()
-    assert (reply.status, "is for trials" in reply.reason) == (Status.REFUSED, True)
+    assert (reply.status, len(logged(caplog, "providers-regroup"))) == (Status.REFUSED, 1)
 
 
 @pytest.mark.parametrize("lost", [[], ["plans"], ["plans", "runs/0000000000000000/run.json"]], ids=str)
-def test_a_residual_from_before_privacy_never_leaves_in_a_noised_reply(lost):
+def test_a_residual_from_before_privacy_never_leaves_in_a_noised_reply(lost, caplog):
     file, sparse = write_hospital("north", {}), {"uplink.codec": "topk", "uplink.fraction": 0.05}
     bare = Server(file, sparse | {"privacy.unit": "none"})
     bare.join(), bare.train()
@@ -255,15 +259,16 @@ def test_a_residual_from_before_privacy_never_leaves_in_a_noised_reply(lost):
         shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
     edit(file, {"policy": STRICT})
     private = Server(bare.site, sparse)
-    assert "holds state of this run id" in private.join().reason
+    assert (private.join().status, len(logged(caplog, "run-id-taken"))) == (Status.REFUSED, 1)
     assert private.train(2, bare.instruction().token).status is Status.NEEDS_PLAN
 
 
-def test_a_release_that_fails_after_its_noise_is_never_made_again_with_that_noise(monkeypatch):
+@pytest.mark.parametrize("step", ["umbel.client.gate._allowed_parts", "umbel.common.codecs.dense.Dense.encode"])
+def test_a_release_that_fails_after_its_noise_is_never_made_again_with_that_noise(step, monkeypatch):
     server, batches = Server(write_hospital("north"), EVERYONE), []
     server.join()
     with monkeypatch.context() as patch:
-        patch.setattr("umbel.client.update.ClientUpdate._compress", lambda *_: 1 / 0)
+        patch.setattr(step, lambda *_: 1 / 0)
         assert server.train().status is Status.FAILED
     monkeypatch.setattr(ImageTask, "batch", lambda *given, **_: batches.append(given))
     assert (server.train().status, batches) == (Status.OK, [])
@@ -285,12 +290,13 @@ def test_the_state_folder_is_closed_to_other_users():
     assert stat.S_IMODE(Path("north/state").stat().st_mode) == 0o700
 
 
-def test_a_strict_site_takes_only_the_listed_instructions_and_keys(monkeypatch):
+def test_a_strict_site_takes_only_the_listed_instructions_and_keys(monkeypatch, caplog):
     server = Server(write_hospital("north"))
     monkeypatch.setattr(strict, "ACTIONS", (Action.JOIN,))
-    assert "takes no NOTICE" in server.send(Instruction(Action.NOTICE, bytes(16)), b"").reason
+    assert "NOTICE" in server.send(Instruction(Action.NOTICE, bytes(16)), b"").reason
     monkeypatch.setitem(strict.PLAN_KEYS, "faults.", "share kind")
-    assert "doesn't let the server set faults.scale" in server.join().reason
+    assert "faults.scale" in server.join().reason
+    assert (len(logged(caplog, "unlisted-action")), len(logged(caplog, "unlisted-key"))) == (1, 1)
 
 
 def test_the_docs_account_for_every_listed_instruction_and_key():
@@ -305,14 +311,14 @@ def test_the_docs_account_for_every_listed_instruction_and_key():
 @pytest.mark.parametrize(
     ("section", "key", "value", "named"),
     [
-        ("train", "future", 1, "the key train.future"),
+        ("train", "future", 1, "train.future"),
         (None, "future", {"a": 1}, "the key future"),
         ("train", "schedule", "future", "train.schedule = 'future'"),
-        ("task", "future", 1, "the key task.future"),
+        ("task", "future", 1, "task.future"),
         ("task", "model", "future", "task.model = 'future'"),
         ("task", "name", "future", "the task 'future'"),
         ("uplink", "codec", "future", "the codec 'future'"),
-        ("uplink", "future", 1, "the key uplink.future"),
+        ("uplink", "future", 1, "uplink.future"),
     ],
 )
 def test_a_site_names_what_it_does_not_know_and_asks_for_a_newer_umbel(section, key, value, named):
@@ -321,7 +327,7 @@ def test_a_site_names_what_it_does_not_know_and_asks_for_a_newer_umbel(section, 
     (plan[section] if section else plan)[key] = value
     server.plan = json.dumps(plan).encode()
     reply = server.join()
-    assert (reply.status, named in reply.reason, "needs a newer Umbel" in reply.reason) == (Status.REFUSED, True, True)
+    assert (reply.status, named in reply.reason, NEWER in reply.reason) == (Status.REFUSED, True, True)
 
 
 def test_a_bad_request_to_adapt_holds_up_no_other(caplog):
@@ -332,7 +338,7 @@ def test_a_bad_request_to_adapt_holds_up_no_other(caplog):
     good.join(), good.adapt()
     umbel.site(file, adapt=True)
     assert [path.parts[-3] for path in Path("north").rglob("scores.json")] == ["1" * 16]
-    assert "can't be run" in caplog.text
+    assert logged(caplog, "bad-adapt-request")
 
 
 @pytest.mark.parametrize(("policy", "flushed"), [({"reply_seconds": 0.5, "load_seconds": 0.5}, True), ({}, False)])

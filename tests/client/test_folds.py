@@ -8,6 +8,7 @@ import pytest
 
 import umbel
 from tests.support import tables
+from tests.support.errors import logged
 from tests.support.hospitals import IMAGES, Server, edit, write_hospital, write_patients
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study
 from tests.support.sites import Line
@@ -42,20 +43,21 @@ def coin_tosses(seed):
     return people.loc[people.index.repeat(6)].reset_index(drop=True)
 
 
-def test_an_experiments_patient_column_is_never_dropped_and_keeps_patients_whole():
+def test_an_experiments_patient_column_is_never_dropped_and_keeps_patients_whole(caplog):
     sites = provision({name: coin_tosses(seed) for seed, name in enumerate(NAMES)})
-    with pytest.raises(umbel.RunError, match=r"task\.provider_column: the experiment sets this"):
+    with pytest.raises(umbel.RunError, match=r"task\.provider_column"):
         sites.submit(study({"task.provider_column": "patient"}))
     sites.edit({"task.one_row_per_patient": None})
-    with pytest.raises(umbel.RunError, match=r"must name it, or say task\.one_row_per_patient"):
+    with pytest.raises(umbel.RunError, match=r"task\.one_row_per_patient"):
         sites.submit(study())
     sites.edit(BY_PATIENT)
     visits = pd.Series([(line - 2) // 6 for line in training_rows(sites.files[0])]).value_counts()
     assert (set(visits), 50 < len(visits) < 90) == ({6}, True)
     run = sites.submit(study({"task.provider_column": "patient"}))
     sites.edit({"task.provider_column": "chol"})
-    with pytest.raises(umbel.RunError, match="tested on patients that it has trained on"):
+    with pytest.raises(umbel.RunError, match=r"task\.provider_column"):
         sites.work(run, "assess")
+    assert logged(caplog, "patients-regrouped")
 
 
 def test_a_real_sites_folds_outlast_new_rows_and_any_choice_of_columns():
@@ -79,7 +81,7 @@ def test_a_study_chooses_only_whole_folds_of_a_secret_deal():
     for key, value in refused.items():
         with pytest.raises(umbel.RunError, match=key):
             sites.stats(study({key: value}))
-    with pytest.raises(umbel.RunError, match="no fold to train on"):
+    with pytest.raises(umbel.RunError, match=r"task\.test_share.*clients\.holdout"):
         sites.stats(study({"clients.holdout": 0.7}))
 
 
@@ -111,7 +113,7 @@ def test_in_a_simulation_equal_rows_fall_independently_and_a_new_row_moves_no_ot
 def site_split(file, changes):
     server = Server(file, changes)
     server.join()
-    session = server.site._runtime._current[1]
+    session = server.site._runtime._host._current[1]
     data, share = session.client_data.data, session.client_data.share("north")
     return [{data.ids[index] for index in part} for part in (share.train, share.validation, share.test)]
 
@@ -184,7 +186,7 @@ def test_an_offer_gives_a_study_its_own_names_spellings_and_units():
     assert plain == mapped
 
 
-def test_a_picture_in_no_patients_folder_rules_out_provider_level_privacy():
+def test_an_image_in_no_patients_folder_rules_out_provider_level_privacy():
     file = write_hospital("north", task={"path": "data", **IMAGES})
     assert Server(file).join().status is Status.OK
     first = min(Path("north/data").rglob("*.png"))

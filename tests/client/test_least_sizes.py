@@ -13,6 +13,7 @@ import umbel
 from tests.support import tables
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study, table_keys
 from umbel.client.policy.least_sizes import tellable
+from umbel.common.failures import Failure
 from umbel.data.tables.summary import summarise
 
 
@@ -88,7 +89,7 @@ def test_a_small_hospital_trains_and_gives_no_scores_and_a_tiny_one_does_neither
     # Whichever folds hold the ill patients, the test has at most four of them.
     runs = [sites.submit(study({"clients.count": 2, "task.test_share": 0.5, "seed": seed})) for seed in (0, 5)]
     notes = [run.site_results()["sites"]["small"].get("note", "") for run in runs]
-    assert any("fewer patients" in note for note in notes)
+    assert any(Failure.TOO_FEW_PATIENTS.value in note for note in notes)
     assert "small" not in sites.card("north")
     small[:4].to_csv(sites.files[1].with_name("patients.csv"), index=False)
     with pytest.raises(umbel.RunError, match=r"small: it has (fewer patients|no training data)"):
@@ -108,7 +109,7 @@ def test_a_name_that_an_operator_offers_by_mistake_is_still_no_category():
     with pytest.raises(umbel.UsageError, match="'name' seems to name patients"):
         sites.submit(study())
     asked = {"task.public": True, "task.classes": ["0", "1"]}
-    with pytest.raises(umbel.RunError, match="each belong to about one patient"):
+    with pytest.raises(umbel.RunError, match=Failure.IDENTIFIER.value):
         sites.submit(study(asked | {"task.categories": {"name": ["Name north1"]}}))
     with pytest.raises(umbel.RunError, match="offers no column named 'mrn'"):
         sites.submit(study(asked | {"task.features": ["mrn"], "task.categories": {"mrn": ["north1"]}}))
@@ -167,7 +168,7 @@ def test_a_table_task_of_ones_own_must_know_its_patients_too():
     sites = provision({"north": visits("north")})
     sites.edit(keys)
     own = study({"task": {"name": name}, "clients": {"count": 1}})
-    with pytest.raises(umbel.RunError, match="its task names no patients"):
+    with pytest.raises(umbel.RunError, match=Failure.PATIENTS_UNKNOWN.value):
         sites.stats(own)
     with pytest.raises(umbel.UsageError, match="seems to name patients"):
         umbel.simulate(own, overrides={"task.path": str(sites.files[0].with_name("patients.csv"))})

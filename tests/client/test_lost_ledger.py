@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.hospitals import STRICT, Server, edit, write_hospital
 from umbel.common.wire.frames import Status
 from umbel.deployment.check import check_site
+from umbel.privacy.ledger import Void
 
 STATE = Path("north/state")
 
@@ -47,7 +49,7 @@ def test_a_site_with_a_budget_releases_nothing_after_a_loss(loss):
     file, _ = released_twice()
     LOSSES[loss](file)
     assert Server(file).join().status is Status.REFUSED
-    with pytest.raises(umbel.UsageError, match="never starts again from zero"):
+    with raises("ledger-lost", kind=umbel.UsageError):
         checked_policy(file)
 
 
@@ -57,9 +59,9 @@ def test_a_site_without_one_goes_on_with_a_warning_and_a_void_total(loss, caplog
     LOSSES[loss](file)
     server = Server(file, run="1" * 16)
     assert (server.join().status, server.train().status) == (Status.OK, Status.OK)
-    assert "is lost or out of date" in caplog.text
+    assert logged(caplog, "ledger-lost")
     edit(file, {"policy": STRICT})
-    assert "void, since an earlier ledger was lost" in checked_policy(file)
+    assert Void.explain(Void.LOST) in checked_policy(file)
 
 
 @pytest.mark.parametrize("policy", [STRICT, {}], ids=["budget", "none"])
@@ -83,7 +85,7 @@ def test_a_site_moves_with_its_state():
 def test_a_site_with_a_budget_needs_a_witness_that_it_can_write(caplog):
     file = write_hospital("north", witness_path="site.toml/witness")
     assert Server(file).join().status is Status.REFUSED
-    assert "Set witness_path" in caplog.text
+    assert logged(caplog, "witness-unwritable")
 
 
 @pytest.mark.parametrize("changes", [{"privacy.unit": "none"}, {"privacy.seeded": True}], ids=["bare", "seeded"])
@@ -101,7 +103,7 @@ def test_an_update_without_secret_noise_voids_the_total(changes, upgraded):
         (STATE / "sent.jsonl").write_text("".join(json.dumps(line) + "\n" for line in older))
     else:
         remove("state/sent.jsonl")
-    assert "void, since an update left without secret noise" in checked_policy(file)
+    assert Void.explain(Void.BARE) in checked_policy(file)
 
 
 def test_a_budget_that_an_edit_adds_needs_the_witness_too():

@@ -14,11 +14,13 @@ from tests.support.hospitals import STRICT, Server, edit, submit
 from tests.support.runs import lines, same_bits, weights
 from tests.support.secure import DEMANDS, DISTRIBUTED, NAMES, SECURE, Liar, write_peers
 from umbel.client.settings import read_site_file
+from umbel.common.failures import Failure
 from umbel.common.model.layout import Weights
 from umbel.common.storage.state import load_state
 from umbel.common.wire.frames import Action, Status
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum import shamir
+from umbel.privacy.secure_sum.fixed_point import blocks_for
 from umbel.privacy.secure_sum.keys import own_identity, public_bytes
 from umbel.privacy.secure_sum.masks import Residues
 from umbel.privacy.secure_sum.messages import Survivors
@@ -49,15 +51,15 @@ def colluders_key(name):
 
 
 def signed_keys(liar, name, key, **fields):
-    card = liar.cards[name]._replace(identity=public_bytes(key), **fields)
-    return card._replace(signature=key.sign(card.statement(liar.scope)))
+    signed = liar.signed_keys[name]._replace(identity=public_bytes(key), **fields)
+    return signed._replace(signature=key.sign(signed.statement(liar.scope)))
 
 
 def signed_round_keys(liar, name, mask_key):
     index = NAMES.index(name)
-    kit = liar.collector.round_keys[index]._replace(mask_key=mask_key)
-    statement = liar.collector.attempt.kit_statement(index, kit)
-    return {index: kit._replace(signature=colluders_key(name).sign(statement))}
+    keys = liar.collector.round_keys[index]._replace(mask_key=mask_key)
+    statement = liar.collector.attempt.kit_statement(index, keys)
+    return {index: keys._replace(signature=colluders_key(name).sign(statement))}
 
 
 def unmasking(liar, name, **changes):
@@ -71,8 +73,8 @@ def agreeing(liar, name, indices):
 
 def test_an_honest_server_gets_the_sum_and_a_repeat_of_any_step_the_same_bytes(liar):
     steps = []
-    liar.kits()
-    steps.append((liar.instruction(Action.KIT), liar.collector.attempt.encode()))
+    liar.round_keys()
+    steps.append((liar.instruction(Action.ROUND_KEYS), liar.collector.attempt.encode()))
     liar.inputs(["a", "b", "c"])
     steps.append(liar.training())
     liar.agreement()
@@ -87,7 +89,7 @@ def test_an_honest_server_gets_the_sum_and_a_repeat_of_any_step_the_same_bytes(l
 
 
 def test_a_bad_cohort_is_refused(liar):
-    a, b, c, d = liar.cards.values()
+    a, b, c, d = liar.signed_keys.values()
     cohorts = {
         "bad-keys-signature": [a, b, c, d._replace(channel=bytes(range(32)))],
         "not-in-roster": [a, b, c, signed_keys(liar, "d", Ed25519PrivateKey.generate())],
@@ -98,56 +100,58 @@ def test_a_bad_cohort_is_refused(liar):
         "bad-cohort": [b, c, d],
     }
     for code, sites in cohorts.items():
-        assert_violation(liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, sites).encode()), code)
-    liar.kits()
+        assert_violation(liar.send("a", liar.instruction(Action.ROUND_KEYS), liar.attempt(1, sites).encode()), code)
+    liar.round_keys()
 
 
 def test_signed_keys_from_another_run_are_refused(liar):
     other = Liar(liar.files.values(), run="1" * 16)
-    cards = [*list(liar.cards.values())[:3], other.cards["d"]]
+    signed = [*list(liar.signed_keys.values())[:3], other.signed_keys["d"]]
     assert_violation(
-        liar.send("a", liar.instruction(Action.KIT), liar.attempt(1, cards).encode()), "bad-keys-signature"
+        liar.send("a", liar.instruction(Action.ROUND_KEYS), liar.attempt(1, signed).encode()), "bad-keys-signature"
     )
 
 
 def test_an_attempt_must_be_past_the_last(liar):
-    liar.kits(5)
-    fewer = list(liar.cards.values())[:3]
+    liar.round_keys(5)
+    fewer = list(liar.signed_keys.values())[:3]
     for attempt in (liar.attempt(4), liar.attempt(5, fewer)):
-        assert_violation(liar.send("a", liar.instruction(Action.KIT), attempt.encode()), "old-attempt")
-    assert_violation(liar.send("a", liar.instruction(Action.KIT, round=2), liar.attempt(5).encode()), "old-attempt")
+        assert_violation(liar.send("a", liar.instruction(Action.ROUND_KEYS), attempt.encode()), "old-attempt")
+    assert_violation(
+        liar.send("a", liar.instruction(Action.ROUND_KEYS, round=2), liar.attempt(5).encode()), "old-attempt"
+    )
     stale = liar.training()
-    liar.kits(6)
+    liar.round_keys(6)
     assert_violation(liar.send("a", *stale), "wrong-attempt", "attempt 6")
 
 
 def test_bad_round_keys_are_refused(liar):
-    liar.kits(1)
+    liar.round_keys(1)
     old = liar.collector.round_keys
-    liar.kits(2)
-    kits = liar.collector.round_keys
+    liar.round_keys(2)
+    keys = liar.collector.round_keys
     lies = [
-        ("below-threshold", {index: kits[index] for index in (0, 1)}),
-        ("bad-round-keys-signature", kits | {3: kits[3]._replace(mask_key=bytes(range(32)))}),
-        ("bad-round-keys-signature", kits | {3: old[3]}),
-        ("unknown-site", kits | {4: old[3]}),
-        ("own-keys-missing", {index: kits[index] for index in (1, 2, 3)}),
-        ("repeated-mask-key", kits | signed_round_keys(liar, "d", kits[1].mask_key)),
-        ("degenerate-key", kits | signed_round_keys(liar, "d", bytes(32))),
+        ("below-threshold", {index: keys[index] for index in (0, 1)}),
+        ("bad-round-keys-signature", keys | {3: keys[3]._replace(mask_key=bytes(range(32)))}),
+        ("bad-round-keys-signature", keys | {3: old[3]}),
+        ("unknown-site", keys | {4: old[3]}),
+        ("own-keys-missing", {index: keys[index] for index in (1, 2, 3)}),
+        ("repeated-mask-key", keys | signed_round_keys(liar, "d", keys[1].mask_key)),
+        ("degenerate-key", keys | signed_round_keys(liar, "d", bytes(32))),
     ]
     for code, shown in lies:
-        assert_violation(liar.send("a", *liar.training(kits=shown)), code)
+        assert_violation(liar.send("a", *liar.training(round_keys=shown)), code)
     assert_violation(liar.send("a", *liar.training(round=2)), "wrong-attempt", "round 1")
 
 
 def test_a_site_gives_one_input_under_its_round_keys(liar):
-    liar.kits()
+    liar.round_keys()
     liar.inputs()
     first = liar.context.initial
     others = [
         {"weights": Weights(first.vector * 2, first.buffers)},
         {"used": Format(32, 1.0)},
-        {"kits": {index: liar.collector.round_keys[index] for index in (0, 1, 2)}},
+        {"round_keys": {index: liar.collector.round_keys[index] for index in (0, 1, 2)}},
         {"accepted": bytes(range(16))},
     ]
     for other in others:
@@ -156,18 +160,18 @@ def test_a_site_gives_one_input_under_its_round_keys(liar):
 
 def test_a_site_that_has_lost_its_reply_and_would_now_make_another_sends_nothing():
     liar = Liar(write_peers(), restarts=True)
-    liar.kits()
+    liar.round_keys()
     liar.inputs()
     shutil.rmtree(Path("a/state/runs", "0" * 16, "a"))
     assert liar.good("a", *liar.training()) == liar.masked["a"]
     shutil.rmtree(Path("a/state/runs", "0" * 16, "a"))
     next(Path("a/data").rglob("*.png")).unlink()
     reply = liar.send("a", *liar.training())
-    assert (reply.status, "gives no second" in reply.reason) == (Status.FAILED, True)
+    assert reply.failure is Failure.UNREPEATABLE
 
 
 def test_a_bad_list_of_survivors_is_refused(liar):
-    liar.kits(names=["a", "b", "c"])
+    liar.round_keys(names=["a", "b", "c"])
     assert_violation(agreeing(liar, "a", [0, 1, 2]), "no-input")
     liar.inputs(["a", "b", "c"])
     lists = {
@@ -181,7 +185,7 @@ def test_a_bad_list_of_survivors_is_refused(liar):
 
 
 def test_no_site_gives_both_shares_of_a_peer(liar):
-    liar.kits()
+    liar.round_keys()
     liar.inputs()
     assert_violation(unmasking(liar, "a"), "survivors-not-signed")
     liar.agreement()
@@ -194,7 +198,7 @@ def test_no_site_gives_both_shares_of_a_peer(liar):
 def test_a_server_that_tells_sites_different_lists_gets_at_most_one_secret_of_each():
     """It wants b's seed from one group and b's mask key from the other. Site d colludes, and signs both lists."""
     liar = Liar(write_peers())
-    liar.kits()
+    liar.round_keys()
     liar.inputs()
     told = {"a": [0, 2, 3], "b": [0, 1, 2, 3], "c": [0, 2, 3]}
     signed = {name: bytes(agreeing(liar, name, indices).payload) for name, indices in told.items()}
@@ -212,7 +216,7 @@ def test_sites_that_are_shown_different_models_sign_nothing_together_and_their_s
     for adversary, policy in (("lying", DEMANDS), ("curious", {})):
         run = adversary.encode().hex().ljust(16, "0")
         liar = Liar(write_peers(policy), {"secure_aggregation.adversary": adversary}, run=run)
-        liar.kits()
+        liar.round_keys()
         first = liar.context.initial
         odd = liar.good("a", *liar.training(weights=Weights(first.vector * 0, first.buffers)))
         liar.inputs(["b", "c", "d"])
@@ -231,13 +235,13 @@ def test_sites_that_are_shown_different_models_sign_nothing_together_and_their_s
 def test_what_the_server_gets_from_one_site_is_uniform_even_without_the_self_mask(bits):
     liar = Liar(write_peers(), {"task.hidden": [2000], "train.lr": 0.0})
     liar.format = Format(bits, 1.0)
-    liar.kits()
+    liar.round_keys()
     liar.inputs()
     liar.agreement()
     shares = {index: bytes(unmasking(liar, name).payload)[: shamir.SHARE_BYTES] for index, name in enumerate("abc")}
     seed = shamir.combine(shares)
     assert liar.collector.attempt.seed_hash(seed) == liar.collector.round_keys[0].seed_hash
-    received = Residues.unpack(liar.summands.blocks(liar.format), liar.masked["a"])
+    received = Residues.unpack(blocks_for(liar.summands.outline(liar.format)), liar.masked["a"])
     for _ in range(2):
         values = received.signed()[0]
         for shift in {0, bits - 5}:
@@ -247,7 +251,7 @@ def test_what_the_server_gets_from_one_site_is_uniform_even_without_the_self_mas
 
 def test_secrets_are_private_and_erased_and_no_count_or_metric_leaves_bare():
     liar = Liar(write_peers(), {"algorithm.name": "scaffold"})
-    liar.kits()
+    liar.round_keys()
     record = Path("a/state/runs", "0" * 16, "a.secure")
     assert {"seed", "mask_key"} <= load_state(record, version=1).keys()
     assert {stat.S_IMODE(path.stat().st_mode) for path in (record, Path("a/state/identities/a.key"))} == {0o600}
@@ -275,7 +279,7 @@ def test_a_resumed_run_goes_on_from_the_last_attempt_and_the_sites_still_refuse_
 @pytest.mark.parametrize(
     ("policy", "changes", "words"),
     [
-        (DEMANDS, {"secure_aggregation.enabled": False}, "no update in the clear"),
+        (DEMANDS, {"secure_aggregation.enabled": False}, "policy.secure_aggregation"),
         (DEMANDS, {"secure_aggregation.adversary": "curious"}, "'lying'"),
         (DEMANDS | {"min_peers": 3}, {}, "policy.min_peers"),
         (DEMANDS | {"colluders": 2}, {}, "policy.colluders"),
@@ -293,7 +297,7 @@ def test_a_policy_that_comes_in_mid_run_stops_even_a_stored_clear_reply():
     server = Server(file, {"privacy.unit": "none"})
     assert (server.join().status, server.train().status) == (Status.OK, Status.OK)
     edit(file, {f"policy.{key}": value for key, value in DEMANDS.items()})
-    assert_refused(server.train(), "no update in the clear")
+    assert_refused(server.train(), "policy.secure_aggregation")
 
 
 def test_in_a_secure_run_an_instruction_to_train_without_round_keys_gets_no_update():
@@ -331,8 +335,10 @@ def test_a_ledger_claims_its_peers_noise_only_under_a_pinned_roster(policy, clai
 def test_each_attempt_is_charged_and_a_refused_one_is_not():
     liar = Liar(write_peers(STRICT | DEMANDS), PROVIDERS)
     for number in (1, 2):
-        liar.kits(number)
-        assert_violation(liar.send("a", *liar.training(kits={0: liar.collector.round_keys[0]})), "below-threshold")
+        liar.round_keys(number)
+        assert_violation(
+            liar.send("a", *liar.training(round_keys={0: liar.collector.round_keys[0]})), "below-threshold"
+        )
         liar.inputs()
         liar.inputs()
     assert len(lines("a/state/ledger.jsonl")) == 2
@@ -341,7 +347,7 @@ def test_each_attempt_is_charged_and_a_refused_one_is_not():
 def test_a_site_can_hold_a_total_for_itself_as_a_whole():
     files = write_peers(DEMANDS | {"unit": "client", "epsilon": 4.0})
     clients = {"privacy.unit": "client", "privacy.noise_multiplier": 2.0, "rounds": 9} | DISTRIBUTED
-    with pytest.raises(umbel.RunError, match=r"policy\.epsilon: another round"):
+    with pytest.raises(umbel.RunError, match=r"policy\.epsilon"):
         submit(files, clients, out="run")
     assert len(lines("run/metrics.jsonl")) == len(lines("a/state/ledger.jsonl")) == 2
     with pytest.raises(umbel.RunError, match=r"needs privacy\.unit = 'client'"):
@@ -360,7 +366,7 @@ def test_a_site_with_a_total_puts_no_count_into_a_sum_and_gives_no_scores():
 def test_a_step_that_is_too_fine_for_a_sites_update_shows_in_the_sum_and_not_in_its_reply(step):
     liar = Liar(write_peers())
     liar.format = Format(64, step)
-    liar.kits()
+    liar.round_keys()
     liar.inputs()
     liar.agreement()
     assert read_total(liar.total()).wrapped

@@ -5,9 +5,8 @@ import re
 import time
 from pathlib import Path
 
-import pytest
-
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.hospitals import IMAGES, STRICT, Server, edit, usual_patients, write_hospital, write_patients
 from tests.support.runs import lines
 from umbel.client.site import Site
@@ -41,7 +40,7 @@ def test_nothing_is_read_or_sent_until_the_operator_has_approved_that_very_plan(
     assert f"{weights} weights" in shown
     assert "privacy.noise_multiplier = 1.0" in shown
     first = float(re.search(r"becomes ([\d.]+) after 1 round", shown)[1])
-    with pytest.raises(umbel.UsageError, match="no such run"):
+    with raises("not-pending", "../pending", kind=umbel.UsageError):
         umbel.site(file, approve="../pending")
     umbel.site(file, approve=request)
     assert (server.join().status, server.train(1).status) == (Status.OK, Status.OK)
@@ -73,7 +72,7 @@ def test_a_run_reads_the_data_set_that_it_names_and_all_of_them_share_one_ledger
         private.train(1)
     assert sizes == {None: sum(usual_patients("north").values()), "skin": 5}
     assert Ledger(STATE / "ledger.jsonl").spent().total() == 2
-    assert "no data set named 'lung'" in Server(file, {"site_data": "lung"}).join().reason
+    assert "'lung'" in Server(file, {"site_data": "lung"}).join().reason
 
 
 def test_a_site_that_refused_work_says_so_again_until_its_file_changes():
@@ -88,7 +87,7 @@ def test_a_site_that_refused_work_says_so_again_until_its_file_changes():
     assert server.train(2).status is Status.OK
 
 
-def test_pruning_takes_only_ended_or_idle_runs_keeps_the_ledger_and_bars_a_replay():
+def test_pruning_takes_only_ended_or_idle_runs_keeps_the_ledger_and_bars_a_replay(caplog):
     file = write_hospital("north")
     site = Site(file)
     runs = [f"{number:016}" for number in range(3)]
@@ -110,7 +109,7 @@ def test_pruning_takes_only_ended_or_idle_runs_keeps_the_ledger_and_bars_a_repla
     assert left() == [runs[2]]
     assert {path: path.read_bytes() for path in kept} == kept
     assert (STATE / "models" / runs[0] / "model_card.md").read_text() == "# Card"
-    assert "pruned" in ended.train(1).reason
+    assert (ended.train(1).status, len(logged(caplog, "pruned"))) == (Status.REFUSED, 1)
     assert live.train(2).status is Status.OK
     assert Ledger(STATE / "ledger.jsonl").spent().total() == 4
 
@@ -121,8 +120,8 @@ def test_a_state_folder_that_cannot_be_written_is_named_once_and_no_update_leave
     server.join()
     (STATE / "sent.jsonl").rename("sent.jsonl")
     (STATE / "sent.jsonl").mkdir()  # which even root can't append to
-    assert {server.train(1).reason for _ in range(3)} == {"its state folder is full or can't be written"}
-    assert (caplog.text.count("answers nothing"), "Traceback" in caplog.text) == (1, False)
+    assert {server.train(1).failure for _ in range(3)} == {Failure.STORAGE}
+    assert (len(logged(caplog, "state-unwritable")), "Traceback" in caplog.text) == (1, False)
     (STATE / "sent.jsonl").rmdir()
     Path("sent.jsonl").rename(STATE / "sent.jsonl")
     assert server.train(1).status is Status.OK

@@ -1,5 +1,6 @@
 """What a site lets a server do, and learn."""
 
+import contextlib
 import signal
 import subprocess
 import sys
@@ -7,11 +8,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT
 from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
 from tests.tasks.test_image import write_images
-from umbel.common.config.schema import LinkConfig, TaskConfig
+from umbel.client.policy.admission import admit
+from umbel.common.config.schema import AlgorithmConfig, FaultsConfig, LinkConfig, QueryConfig, TaskConfig
 from umbel.common.failures import Failure
 from umbel.common.wire.frames import Action, Reply, Status
 from umbel.privacy.accounting import Release, filter_epsilon
@@ -47,6 +50,9 @@ def test_a_plan_against_the_policy_is_refused_by_its_rule(changes, policy, rule)
     [
         ({"task": TaskConfig(name="intruder:Task")}, "allow.tasks"),
         ({"uplink": LinkConfig(codec="intruder:Codec")}, "allow.codecs"),
+        ({"algorithm": AlgorithmConfig(name="intruder:Algorithm")}, "allow.algorithms"),
+        ({"query": QueryConfig(name="intruder:Query")}, "allow.queries"),
+        ({"faults": FaultsConfig(share=0.5, kind="intruder:Attack")}, "faults.share"),
         ({"task": TaskConfig(name="tests.support.tasks:Blobs", path="elsewhere")}, "task.path"),
     ],
 )
@@ -58,6 +64,26 @@ def test_a_plan_cannot_name_a_module_or_a_path(update, rule, monkeypatch, tmp_pa
     assert not Path("trace").exists()
 
 
+@pytest.mark.parametrize("share", [0, 0.5])
+def test_a_pooled_site_imports_no_attack_that_it_does_not_list(share, monkeypatch, tmp_path):
+    Path("intruder.py").write_text("open('trace', 'w').close()")
+    monkeypatch.syspath_prepend(tmp_path)
+    faults = FaultsConfig(share=share, kind="intruder:Attack")
+    line = Line(forged=lambda plan: plan.model_copy(update={"faults": faults}))
+    line.settings = line.settings.model_copy(update={"pooled": True})
+    line.restart()
+    assert ("allow.attacks" in line.join().reason, Path("trace").exists()) == (bool(share), False)
+
+
+@pytest.mark.parametrize(("pooled", "allowed"), [(False, True), (True, False), (True, True)])
+def test_only_a_pooled_site_that_allows_it_takes_an_unsound_plan(pooled, allowed):
+    line = Line({"algorithm.name": "scaffold", "strategy.name": "fedbuff", "simulation.allow_unsound": True})
+    allow = line.settings.allow.model_copy(update={"unsound": allowed})
+    settings = line.settings.model_copy(update={"pooled": pooled, "allow": allow})
+    with contextlib.nullcontext() if pooled and allowed else raises("unsound-plan", "scaffold"):
+        admit(line.plan, settings)
+
+
 def test_a_server_cannot_regroup_a_sites_providers_or_slip_in_an_unsound_codec():
     image = {"task.name": "image", "task.providers": 50, **PROVIDER_DP}
     regrouped = Line(image, forged=lambda plan: plan.model_copy(update={"task": TaskConfig(name="image", providers=9)}))
@@ -66,12 +92,12 @@ def test_a_server_cannot_regroup_a_sites_providers_or_slip_in_an_unsound_codec()
     assert "raw data" in leaky.join().reason
 
 
-def test_only_the_allowed_figures_leave():
+def test_only_the_allowed_facts_leave():
     line = Line({"strategy.weighting": "uniform", "uplink.codec": "sign"}, policy={"figures": ["cosine"]})
     line.join()
     reply = line.train()
     assert (reply.examples, list(reply.metrics)) == (1, ["cosine"])
-    assert "policy.figures" in line.send(line.instruction(action=Action.EVALUATE)).reason
+    assert line.send(line.instruction(action=Action.EVALUATE)).failure is Failure.SCORES_WITHHELD
 
 
 def test_a_failure_leaves_as_a_code_and_its_text_stays_in_the_sites_log(caplog):
@@ -85,7 +111,7 @@ def test_a_failure_leaves_as_a_code_and_its_text_stays_in_the_sites_log(caplog):
     ("allowed", "sent"),
     [(["cosine", "examples"], {"cosine"}), (["loss"], {"loss", "lr", "cosine_loss", "steps_loss"})],
 )
-def test_a_part_of_the_loss_cannot_pass_for_another_figure(allowed, sent, monkeypatch):
+def test_a_part_of_the_loss_cannot_pass_for_another_fact(allowed, sent, monkeypatch):
     loss = Blobs.loss
     monkeypatch.setattr(Blobs, "loss", lambda *given: dict.fromkeys(["loss", "cosine", "steps"], loss(*given)["loss"]))
     line = Line({"strategy.weighting": "uniform", "uplink.codec": "sign"}, policy={"figures": allowed})
@@ -117,7 +143,7 @@ def test_under_provider_privacy_no_exception_text_leaves(monkeypatch):
 
     line = Line(PROVIDER_DP)
     monkeypatch.setattr(Blobs, "load", load)
-    assert line.join().reason == "it failed; the site's own log says why"
+    assert line.join() == Reply.failed(Failure.OTHER)
 
 
 def test_a_repeat_is_free_and_any_other_instruction_is_charged():
@@ -181,7 +207,7 @@ def test_a_site_that_demands_provider_privacy_fixes_how_its_images_are_loaded():
     write_images("d", inner="patient")
     image = {"task.name": "image", "task.dataset": "folder", "task.path": "d", "task.providers": "folders"}
     line = Line(image | PROVIDER_DP, policy=PROVIDER)
-    assert "must set task.classes, task.size, task.channels" in line.join().reason
+    assert "task.classes, task.size, task.channels" in line.join().reason
     for classes, status in ((["dark", "light"], Status.OK), (["light", "dark"], Status.REFUSED)):
         fixed = {"classes": classes, "size": [8, 10], "channels": 3}
         line.settings = line.settings.model_copy(update={"task": line.settings.task | fixed})

@@ -3,22 +3,24 @@
 import contextlib
 import re
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import IMAGES, edit, submit, write_hospital, write_patients
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, Hospitals, patients, provision, study
 from tests.support.runs import lines
-from umbel.client.policy.admission import own_cost
 from umbel.client.settings import read_site_file
+from umbel.client.site import Site
+from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
 from umbel.common.wire.frames import Action, Instruction, Status, seal
-from umbel.common.wire.survey import Question, Step
 from umbel.deployment.check import check_site
 from umbel.experiment import load_experiment, make_plan
-from umbel.server.sites.exchange import Exchange
+from umbel.privacy.admission import own_cost
 
 PUBLIC = {"task.ranges": {"age": [20, 90]}, "task.classes": ["0", "1"], "task.features": ["age"]}
 CLIENT_DP = PUBLIC | {"privacy": {"unit": "client", "clip": 1.0, "noise_multiplier": 1.0}}
@@ -35,16 +37,16 @@ def sent(sites):
 def test_a_site_whose_operator_has_chosen_nothing_sends_no_row():
     sites = provision(changes={})
     for changes in ({}, PUBLIC | {"task.public": True}):
-        with pytest.raises(umbel.RunError, match="until its operator has chosen"):
+        with pytest.raises(umbel.RunError, match=r"policy\.unit"):
             sites.submit(study(ONE_RECORD | changes))
     assert sent(sites) == set()
 
 
-def test_a_site_whose_file_is_as_generated_sends_no_picture():
+def test_a_site_whose_file_is_as_generated_sends_no_image():
     umbel.provision("federation", address="localhost", sites=["north"])
     write_patients("federation/sites/north/data", {f"p{number}": 2 for number in range(9)})
     sites = Hospitals([Path("federation/sites/north/site.toml").resolve()])
-    with pytest.raises(umbel.RunError, match="until its operator has chosen"):
+    with pytest.raises(umbel.RunError, match=r"policy\.unit"):
         sites.submit(study(FOLDER | ONE_RECORD | {"clients.count": 1}))
     assert sent(sites) == set()
 
@@ -63,10 +65,10 @@ def test_each_choice_of_the_template_is_a_whole_policy(choice):
 @pytest.mark.parametrize(
     ("policy", "words"),
     [
-        ({"unit": "example"}, "set epsilon"),
-        ({"unit": "provider"}, "set epsilon"),
-        ({"unit": "none", "roster_path": "roster.toml"}, "set secure_aggregation"),
-        ({"unit": "none", "secure_aggregation": True}, "set roster_path"),
+        ({"unit": "example"}, "epsilon"),
+        ({"unit": "provider"}, "epsilon"),
+        ({"unit": "none", "roster_path": "roster.toml"}, "secure_aggregation"),
+        ({"unit": "none", "secure_aggregation": True}, "roster_path"),
     ],
 )
 def test_a_half_set_policy_is_refused(policy, words):
@@ -78,7 +80,7 @@ def test_one_approval_covers_a_study_with_its_statistics_and_scores_and_nothing_
     monkeypatch.setattr("umbel.server.statistics._APPROVAL_SECONDS", 0.4)
     sites = provision(changes={"policy.unit": "none"})
     chosen = {"task.features": ["age", "sex"]}
-    with pytest.raises(umbel.RunError, match="yet to approve"):
+    with pytest.raises(umbel.RunError, match=Failure.AWAITS_APPROVAL.value):
         sites.stats(study(chosen))
     assert sent(sites) == set()
     umbel.site(sites.files[0], pending=True)
@@ -94,7 +96,7 @@ def test_one_approval_covers_a_study_with_its_statistics_and_scores_and_nothing_
     probing = run.config().task.options["statistics"]
     next(each for each in probing if each["name"] == "sex")["categories"].append("intersex")
     for other in ({}, chosen | ONE_RECORD, chosen | {"task.statistics": probing}):
-        with pytest.raises(umbel.RunError, match="yet to approve"):
+        with pytest.raises(umbel.RunError, match=Failure.AWAITS_APPROVAL.value):
             sites.submit(study(other))
 
 
@@ -102,7 +104,7 @@ def test_a_column_that_is_offered_after_an_approval_needs_another(monkeypatch):
     monkeypatch.setattr("umbel.server.statistics._APPROVAL_SECONDS", 0.4)
     sites = provision(changes={"policy.unit": "none", "task.offer": {"age": {}, "disease": {}}})
     for _ in range(2):
-        with pytest.raises(umbel.RunError, match="yet to approve"):
+        with pytest.raises(umbel.RunError, match=Failure.AWAITS_APPROVAL.value):
             sites.stats(study())
         assert sites.approve() == [1, 1, 1]
         sites.stats(study())
@@ -134,25 +136,27 @@ def test_only_the_sites_own_identities_earn_credit_for_peers(capsys):
 def test_a_private_plan_gets_no_statistics():
     sites = provision(changes=CHOSEN | IN_THE_CLEAR)
     plan = make_plan(load_experiment(study(CLIENT_DP)).config, "0" * 16).model_dump_json().encode()
-    reply = sites.send("north", Instruction(Action.SURVEY, digest([plan])), Question(plan, Step.DESCRIBE).encode())
-    assert (reply.status, "statistics have no noise" in reply.reason) == (Status.REFUSED, True)
+    reply = sites.send("north", Instruction(Action.SURVEY, digest([plan])), plan)
+    assert (reply.status, "privacy.unit" in reply.reason) == (Status.REFUSED, True)
 
 
 def test_sites_that_are_asked_different_questions_unmask_no_sum_of_statistics(monkeypatch):
     """The others are asked of no column but the outcome, so that the total would be north's own."""
     sites = provision()
-    ask = Exchange.ask
+    answer, narrowed = Site.answer, []
 
-    def ask_differently(self, member, instruction, body):
-        if instruction.action is Action.SURVEY and member.name != "north":
-            question = Question.decode(body)
-            plan = question.plan.replace(b'"ignore":[]', b'"ignore":["age","chol","sex"]')
-            instruction, body = Instruction(Action.SURVEY, digest([plan])), question._replace(plan=plan).encode()
-        return ask(self, member, instruction, body)
+    def ask_differently(site, raw, body):
+        instruction = Instruction.decode(raw)
+        if site.settings.name != "north" and instruction.action is not Action.POLL:
+            if instruction.action is Action.SURVEY:
+                narrowed.append(body := body.replace(b'"ignore":[]', b'"ignore":["age","chol","sex"]'))
+            instruction = replace(instruction, plan=digest(narrowed[-1:]))
+        return answer(site, instruction.encode(), body)
 
-    monkeypatch.setattr(Exchange, "ask", ask_differently)
-    with pytest.raises(umbel.RunError, match="bad signature, or is for another attempt"):
+    monkeypatch.setattr(Site, "answer", ask_differently)
+    with raises("no-statistics", kind=umbel.RunError):
         sites.stats(study())
+    assert (b'"chol","sex"' in narrowed[0], sent(sites)) == (True, {"survey", "round_keys"})
 
 
 def test_a_site_that_demands_client_level_privacy_gives_no_scores():
@@ -203,9 +207,9 @@ def test_a_class_folder_that_a_site_would_leave_out_stops_it_unless_its_operator
     file = write_hospital("north", {})
     Path("north/data/train/light").rename("north/data/train/Light")
     plain = {"privacy.unit": "none"}
-    with pytest.raises(umbel.RunError, match=r"a class that is not among task\.classes"):
+    with pytest.raises(umbel.RunError, match=Failure.UNKNOWN_CLASS.value):
         submit([file], plain)
-    with pytest.raises(umbel.RunError, match="needs the same line in the site's own file"):
+    with pytest.raises(umbel.RunError, match=r"task\.other_classes"):
         submit([file], plain | {"task.other_classes": "skip"})
     edit(file, {"task.other_classes": "skip"})
     assert len(submit([file], plain | {"task.other_classes": "skip"}).metrics()) == 2

@@ -5,6 +5,7 @@ import torch
 
 from tests.support.runs import simulate, weights
 from tests.support.sites import Line
+from umbel.common.failures import Failure
 from umbel.common.model.layout import Weights
 from umbel.common.wire.frames import NO_TOKEN, Status
 from umbel.training.loop import Trainer
@@ -41,7 +42,7 @@ def test_a_site_whose_loss_turns_nan_says_so_and_keeps_its_state():
     line.train(1), twin.train(1)
     line.downlink.publish(1, Weights(good.vector * torch.nan, []))
     reply = line.train(2, used)
-    assert (reply.status, "NaN" in reply.reason) == (Status.FAILED, True)
+    assert reply.failure is Failure.DIVERGED
     line.downlink.publish(2, good)
     assert line.train(3, used) == twin.train(3, used)
 

@@ -1,4 +1,4 @@
-"""Adapting the finished model to one site, and what that gains it (Yu, Bagdasaryan and Shmatikov 2020)."""
+"""Adapting the finished global model to one site's data (Yu, Bagdasaryan and Shmatikov 2020)."""
 
 import contextlib
 import copy
@@ -36,11 +36,11 @@ class Candidate:
 
     weights: Weights
     site_only: Sequence[Tensor]
-    merit: tuple[float, float] = (-math.inf, -math.inf)  # on the validation split; more is better
+    merit: tuple[float, float] = (-math.inf, -math.inf)  # the headline metric, then minus the loss; more is better
 
 
 class Adaptation:
-    """Adapts the global model to one site by each method, which keeps its best epoch on the validation split."""
+    """Compares ways to adapt the global model to one site. Each method keeps its best epoch on validation data."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class Adaptation:
         """
         config = self._config
         first = self._trainer.first_site_only
-        start = self._judged(weights, site_only or first)
+        start = self._validated(weights, site_only or first)
         yield "global", start
         lr = self._context.config.train.lr
         if alone := self._train("alone", Candidate(self._context.initial, first), config.alone_epochs, lr):
@@ -113,6 +113,7 @@ class Adaptation:
         objective: Objective | None = None,
         held: Sequence[nn.Module] = (),
     ) -> Candidate | None:
+        """Train from `start`, and return the best epoch's model, or None if the first epoch diverges."""
         context = self._context
         best = None
         changes = {"lr": lr, "epochs": 1, "steps": None, "schedule": "constant", "warmup_steps": 0, "proximal": 0}
@@ -133,7 +134,7 @@ class Adaptation:
             except Diverged:
                 logger.warning("%s: %s diverged in epoch %d. Try a lower rate.", self._site, name, job.round)
                 break
-            now = self._judged(context.layout.read(context.model), trained.site_only)
+            now = self._validated(context.layout.read(context.model), trained.site_only)
             best = now if best is None or now.merit > best.merit else best
             job = replace(job, start=now.weights, site_only=now.site_only, carried=trained.carried, round=job.round + 1)
         return best
@@ -149,8 +150,9 @@ class Adaptation:
         return [each for each in context.model.parameters() if each.requires_grad and each.grad is None]
 
     def _elastic(self, start: Candidate, lr: float) -> Objective:
+        """Return the loss of elastic weight consolidation, which penalises moving important weights from `start`."""
         context = self._context
-        layout = self._context.layout
+        layout = context.layout
         sample = numpy_generator(context.config.seed, self._site, "fisher").permutation(self._share.train)
         fisher = fisher_diagonal(context, self._data, sample[: self._config.fisher_examples])
         if context.config.train.optimizer == "sgd" and self._config.ewc_lambda:
@@ -165,6 +167,7 @@ class Adaptation:
         return objective
 
     def _distilled(self) -> Objective | None:
+        """Return a loss that distils from the model as it stands, or None if the task has no logits."""
         context = self._context
         alpha = self._config.distil_alpha
         temperature = self._config.temperature
@@ -181,11 +184,11 @@ class Adaptation:
 
         return objective
 
-    def _judged(self, weights: Weights, site_only: Sequence[Tensor]) -> Candidate:
+    def _validated(self, weights: Weights, site_only: Sequence[Tensor]) -> Candidate:
         task = self._context.task
         metrics = self._score(Candidate(weights, site_only), self._share.validation)
         if task.headline not in metrics:
-            raise UsageError(f"The task's headline, {task.headline!r}, is none of its figures: {', '.join(metrics)}.")
+            raise UsageError(f"The task's headline, {task.headline!r}, is none of its metrics: {', '.join(metrics)}.")
         merit = metrics[task.headline] * direction(task, task.headline), -metrics.get("loss", 0)
         return Candidate(weights, site_only, merit if all(map(math.isfinite, merit)) else Candidate.merit)
 
@@ -196,6 +199,7 @@ class Adaptation:
 
 
 def distillation_loss(logits: Tensor, taught: Tensor, temperature: float) -> Tensor:
+    """Return the KL divergence of a student's softened predictions from the teacher's, times temperature squared."""
     ours, theirs = ((each.float() / temperature).log_softmax(1) for each in (logits, taught))
     return temperature**2 * kl_div(ours, theirs, reduction="batchmean", log_target=True)
 

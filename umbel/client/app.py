@@ -38,13 +38,13 @@ def answer(message: Message, context: Context) -> Message:
 
 @cache
 def open_site(path: Path) -> Site:
-    """Cached, so that a resident process keeps the model and the data loaded between messages."""
+    """Return the site of this site.toml. It is cached, so that the model and data stay loaded between messages."""
     return Site(path)
 
 
 @cache
 def _open_pooled(run: Path) -> ClientRuntime:
-    """Sites that share a machine with the server, and take their data's place from its run folder."""
+    """Return the runtime for sites in Flower's own simulation, which read the experiment from the folder `run`."""
     config = parse(Config, upgrade_config(read_toml(run / "config.toml"), begun=True))
     import_from(config.import_path)
     return ClientRuntime(pooled_settings(config, run / "checkpoint" / "sites"))

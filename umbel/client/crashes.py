@@ -1,4 +1,4 @@
-"""An exception at a simulated site, on its way from a worker to the user."""
+"""Carrying an exception at a simulated site from a worker process to the user."""
 
 import pickle
 import traceback
@@ -8,7 +8,7 @@ from umbel.common.errors import RunError, describe
 
 
 class SiteCrash(RunError):
-    """Code that a simulated site ran has raised the exception that is this one's cause."""
+    """The error that stops a simulation when code at a site raises. The original exception is its `__cause__`."""
 
     @classmethod
     def of(cls, site: str, error: Exception) -> Self:
@@ -16,7 +16,7 @@ class SiteCrash(RunError):
 
 
 class PackedCrash(NamedTuple):
-    """A `SiteCrash` in a form that crosses between a simulation's own processes, which a traceback can't."""
+    """A `SiteCrash` with its traceback as text, so that a worker process can send it to the main process."""
 
     message: str
     trace: str

@@ -1,4 +1,4 @@
-"""The data that a process holds for the sites that it plays."""
+"""The data of the sites that one process runs, and its split into training, validation and test examples."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from umbel.training.job import Job
 
 @dataclass(frozen=True)
 class Share:
-    """One site's part of the training data."""
+    """The indices of one site's examples, split into those for training, for validation and for testing."""
 
     train: Indices
     validation: Indices
@@ -28,15 +28,19 @@ class Share:
 
 
 class ClientData:
-    """The data that this process has read, and each site's share of it."""
+    """Loads the task's training data, and works out each site's share of it.
+
+    Args:
+        context: The run's task and model.
+        plan: The run's settings.
+        pooled: Whether the data is all the sites' together and must be partitioned, as in a simulation.
+        secret: Goes into the holdout's seed, so that the server can't tell which providers are held out.
+        saved: The file of a saved partition. The site names it, and never the server.
+    """
 
     def __init__(
         self, context: ModelContext, plan: Plan, *, pooled: bool, secret: str = "", saved: Path | None = None
     ) -> None:
-        """Read the data. With a `secret`, the server can't tell which providers a seed would hold out.
-
-        `saved` is the file of a partition, which the site names and never the server.
-        """
         self._context = context
         self._plan = plan
         self._secret = [secret] if secret else []
@@ -47,11 +51,11 @@ class ClientData:
             raise DataError(reason, code="no-providers")  # not a refusal, whose words would tell the server of the data
         self._shares: dict[str, Share] = {}
         self._strata = strata_of(self.data, plan.clients) if plan.clients.holdout else None
-        self._dealt = None
+        self._partition = None
         if pooled:
             clients = plan.clients.model_copy(update={"path": saved})
-            self._dealt = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
-        taking_part = [site for site in self._dealt or () if site in (plan.clients.sites or (site,))]
+            self._partition = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
+        taking_part = [site for site in self._partition or () if site in (plan.clients.sites or (site,))]
         self.faulty = faulty_sites(taking_part, plan.faults.share, plan.seed)
         self.labels = Labels(self.data.labels)
 
@@ -62,9 +66,9 @@ class ClientData:
     def share(self, site: str) -> Share:
         """Return the indices of a site's examples for training, validation and testing."""
         if site not in self._shares:
-            if self._dealt is not None and site not in self._dealt:
+            if self._partition is not None and site not in self._partition:
                 raise Refusal(f"the pooled data has no share for a site named {site!r}")
-            indices = np.arange(len(self.data)) if self._dealt is None else self._dealt[site]
+            indices = np.arange(len(self.data)) if self._partition is None else self._partition[site]
             self._shares[site] = Share(*self._split(site, indices))
         return self._shares[site]
 
@@ -98,10 +102,10 @@ class ClientData:
     def test(self, site: str) -> tuple[Data, Indices]:
         """Return the site's held-out test examples, or with no holdout its own test split."""
         clients = self._plan.clients
-        if clients.holdout or (self._dealt is not None and clients.partition != "natural"):
+        if clients.holdout or (self._partition is not None and clients.partition != "natural"):
             return self.data, self.share(site).test
         own, everything = self.own_test()
-        if self._dealt is None or clients.count == 1:
+        if self._partition is None or clients.count == 1:
             return own, everything
         return own, everything[:0] if own.sites is None else np.flatnonzero(as_array(own.sites).astype(str) == site)
 

@@ -1,4 +1,4 @@
-"""Where a site runs. All that differs between a real site and a simulated one is here."""
+"""The differences between a real site and a simulated one, so that the rest of the site's code serves both."""
 
 from collections.abc import Callable
 from functools import cache
@@ -19,11 +19,11 @@ from umbel.training.vectorised import Findings
 if TYPE_CHECKING:
     from umbel.client.request import SiteRequest
 
-Probe = Callable[[Tensor, Tensor, float], None]  # sees each target, what it decodes to, and its weight
+Probe = Callable[[Tensor, Tensor, float], None]  # gets an update, the update after compression, and its weight
 
 
 class Environment:
-    """The surroundings of a real site, which trusts nobody, outlives any failure and has an operator who reads its log.
+    """How a real site behaves: it keeps an audit log and a ledger, trains without batching, and survives any error.
 
     Args:
         settings: The site's own settings.
@@ -32,6 +32,7 @@ class Environment:
 
     Attributes:
         repeats_exactly: Whether work that is done again gives the same bits, so that no reply need be stored.
+        has_operator: Whether a person runs the site, reads its log and uses the models that it stores.
         resident: Whether this process lives on between messages.
         loaded: The data, if the process has read it already.
         probe: Is shown each update before and after compression.
@@ -57,7 +58,7 @@ class Environment:
         return Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
-        """Return what trains the site's own model from one of QuAFL's contacts to the next."""
+        """Return the object that trains the site's own model between two QuAFL exchanges with the server."""
         return Background(trainer, steps=steps)
 
     def escalate(self, site: str, error: Exception) -> None:
@@ -65,23 +66,25 @@ class Environment:
 
 
 class Simulation(Environment):
-    """The surroundings of simulated sites, whose data and code are the user's own, so that any exception is shown."""
+    """How simulated sites behave: they can train in client batches, and an unforeseen error stops the run.
+
+    `findings` describes the model to the vectorised backend. Without it the sites train one at a time.
+    """
 
     repeats_exactly = True
     has_operator = False
 
     def __init__(
-        self, settings: RuntimeSettings, probe: Probe, loaded: Loaded, stacking: Findings | None = None
+        self, settings: RuntimeSettings, probe: Probe, loaded: Loaded, findings: Findings | None = None
     ) -> None:
-        """`stacking` is what the vectorised backend needs, if the run is to use it."""
         super().__init__(settings)
         self.resident = True
         self.loaded = loaded
         self.probe = probe
-        self._stacking = stacking
+        self._findings = findings
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
-        return VectorisedBackend(trainer, context, self._stacking) if self._stacking else Backend(trainer, context)
+        return VectorisedBackend(trainer, context, self._findings) if self._findings else Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:
         return WhenContacted(trainer)

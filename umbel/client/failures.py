@@ -9,10 +9,12 @@ logger = logging.getLogger(__name__)
 
 
 class FailureLog:
-    """Logs an error once for each place in the code, since one bug fails at every site, provider and round."""
+    """Logs an error once for each place in the code, since one bug fails at every site, provider and round.
+
+    With `discreet`, the log leaves out an unexpected exception's text, which may quote a patient's record.
+    """
 
     def __init__(self, *, discreet: bool = False) -> None:
-        """Start an empty log. `discreet` leaves out an unexpected exception's text, which may quote a record."""
         self._discreet = discreet
         self._seen = set[object]()
 

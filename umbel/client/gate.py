@@ -18,7 +18,7 @@ from umbel.client.settings import Policy
 from umbel.common.errors import UmbelError, UsageError, WireError
 from umbel.common.failures import DataError, Failure
 from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Query
-from umbel.common.wire.binary import Bytes, varint
+from umbel.common.wire.binary import Bytes, Reader, varint
 from umbel.common.wire.frames import Reply, Status, printable
 from umbel.common.wire.tensors import encode_tensors
 from umbel.privacy.disclosure import Disclosure
@@ -30,10 +30,10 @@ from umbel.training.job import Diverged
 
 logger = logging.getLogger(__name__)
 
-# The errors that the protocol provides for. Any other error stops a simulation, since it is the user's to mend.
+# The errors that the protocol has a reply for. Any other error stops a simulation, so that the user sees the bug.
 _OF_A_SUM = (Violation, StaleKeys, Unrepeatable)
 FORESEEN = (Declined, Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Diverged, Unapproved, *_OF_A_SUM)
-# The code that a site sends for each kind of error whose cause tells nothing of its data.
+# The code that a site sends for each kind of error whose cause reveals nothing about the site's data.
 _FAILURES: dict[type[Exception], Failure] = {
     Unapproved: Failure.AWAITS_APPROVAL,
     StorageError: Failure.STORAGE,
@@ -41,16 +41,17 @@ _FAILURES: dict[type[Exception], Failure] = {
     Unrepeatable: Failure.UNREPEATABLE,
     Diverged: Failure.DIVERGED,  # a single provider's divergence never gets this far
 }
-_COUNT = AnswerPart(("examples",), adds=True)
 
 
 def unrecorded(failure: Failure) -> bytes:
-    """Return the reply of a site that can't write its audit log. It is a fixed code, and so tells nothing."""
+    """Return a reply with only a failure's code, for a site that has failed before it could write an audit line."""
     return Reply.failed(failure).encode()
 
 
 class Gate:
-    """Lets out the declared parts of an answer that the site may disclose, or else a code from a fixed list.
+    """Builds every reply of a site, so that the site's policy is enforced in one place.
+
+    A reply holds the declared parts of an answer that the site may disclose, a refusal, or a code from a fixed list.
 
     Args:
         policy: The site's own policy.
@@ -63,7 +64,10 @@ class Gate:
         self._failures = FailureLog()
 
     def release(self, request: SiteRequest, work: Callable[[SiteRequest], Answer]) -> bytes:
-        """Do the `work` for a request, and return the bytes that may leave, once they are in the audit log."""
+        """Call `work` to answer a request, record the reply in the audit log, and return the reply's bytes.
+
+        If `work` raises, the reply is a refusal or a failure's code. Only a simulation lets unforeseen errors through.
+        """
         try:
             with request.until_sent:
                 answer = work(request)
@@ -81,21 +85,22 @@ class Gate:
     def _encode(self, request: SiteRequest, answer: Answer) -> bytes:
         """Return the reply with as much of the answer as may leave, masked if the server asks for a secure sum."""
         content = answer.content
-        if isinstance(content, Reply) and content.status is not Status.OK:  # a refusal that the site repeats
+        if (query := request.query) is None:  # no query has run: the site repeats a refusal that this gate has built
+            assert isinstance(content, Reply)
             return content.encode()
-        query = request.query
-        assert query is not None
         disclosure = request.run.disclosure if request.run else Disclosure(self._policy, None)
         in_sum = request.masking is not None
         metrics = {name: value for name, value in content.metrics.items() if _passes(query, name, disclosure, in_sum)}
-        tells_count = content.examples != query.hidden_count and disclosure.passes(_COUNT, within_sum=False)
+        count = AnswerPart((getattr(query, "count_fact", "examples"),), adds=True)
         header = Reply(
-            examples=content.examples if tells_count else query.hidden_count,
+            examples=content.examples if disclosure.passes(count, within_sum=False) else query.hidden_count,
             metrics={} if in_sum else metrics,
             terms=answer.terms,
         )
-        if isinstance(content, Reply):  # its payload passed this gate when it was stored
-            return header.encode(content.payload)
+        if isinstance(content, Reply):
+            if in_sum:  # a second, different input under the same masks would reveal the difference of the two
+                return header.encode(content.payload)
+            content = Contribution([request.site], _stored_parts(query, content.payload))
         parts = _allowed_parts(query, content, disclosure, in_sum)
         content.parts = {}  # or a large update would be held twice while the reply is stored
         if not in_sum:
@@ -126,7 +131,7 @@ class Gate:
         return reply
 
     def _code_or_refusal(self, request: SiteRequest, error: Exception) -> Reply:
-        """Return a failure's code, or a refusal, whose words are made of the plan and the site's own file alone."""
+        """Return the reply for an error: a failure's code, or a refusal whose text depends on no data."""
         if isinstance(error, Refusal):
             return Reply.problem(Status.REFUSED, str(error))
         if isinstance(error, Violation):
@@ -142,10 +147,22 @@ class Gate:
 
 
 def _passes(query: type[Query], metric: str, disclosure: Disclosure, in_sum: bool) -> bool:
+    """Return whether the named metric of a query's answer may leave the site."""
     if query.metrics is None:
         return False
     fact = query.metric_facts.get(metric)
     return disclosure.passes(query.metrics._replace(discloses=(fact,)) if fact else query.metrics, within_sum=in_sum)
+
+
+def _stored_parts(query: type[Query], payload: Bytes) -> dict[str, Bytes]:
+    """Split a stored reply into parts, to be checked again, since the policy may have changed since it was stored.
+
+    Required parts have no lengths in front, so their bytes all count as the last required part.
+    """
+    reader = Reader(payload)
+    parts: dict[str, Bytes] = {name: reader.sized() for name, part in query.parts.items() if part.optional}
+    required = [name for name in query.parts if name not in parts]
+    return parts | dict.fromkeys(required[-1:], reader.take(len(reader)))
 
 
 def _allowed_parts(query: type[Query], content: Contribution, disclosure: Disclosure, in_sum: bool) -> dict[str, Any]:
@@ -159,14 +176,15 @@ def _allowed_parts(query: type[Query], content: Contribution, disclosure: Disclo
         if disclosure.passes(declared, within_sum=in_sum):
             allowed[name] = value
         elif not declared.optional:
-            raise Refusal(f"policy: this site doesn't send the part {name!r} of a {query.action.name} answer this way")
+            reason = f"policy: this site doesn't send the part {name!r} of a {query.action.name} answer this way"
+            raise Refusal(reason, code="part-withheld")
         elif in_sum:
             allowed[name] = {key: torch.zeros_like(tensor) for key, tensor in value.items()}
     return allowed
 
 
 def _pieces(query: type[Query], parts: dict[str, Any]) -> list[Bytes]:
-    """Return the bytes of the parts in the clear. An optional part has its length in front, which is 0 if it is out."""
+    """Return the parts as unmasked bytes. An optional part has its length in front, which is 0 if it is withheld."""
     pieces: list[Bytes] = []
     for name, declared in query.parts.items():
         value = parts.get(name, b"")

@@ -22,7 +22,7 @@ from umbel.tasks.context import build_task
 
 
 class Host:
-    """Holds each plan against the site's policy, and keeps one run's session at a time."""
+    """Checks each run's plan against the site's policy, and keeps one run's model and data in memory at a time."""
 
     def __init__(self, settings: RuntimeSettings, environment: Environment) -> None:
         self.settings = settings
@@ -31,7 +31,7 @@ class Host:
         self._current: tuple[bytes, SiteSession] | None = None  # the plan's digest, and its session
 
     def admit_sent_plan(self, request: SiteRequest) -> AdmittedRun:
-        """Admit the plan that is the request's body."""
+        """Check the plan in the request's body against its digest and the site's policy, and return the run."""
         raw = bytes(request.body)
         if len(raw) > MAX_TOML_BYTES or digest([raw]) != request.instruction.plan:
             raise WireError("the plan doesn't match its digest")
@@ -50,7 +50,7 @@ class Host:
         if self._current and self._current[0] == key:
             request.run = self._current[1].run
             request.plan = request.run.plan
-            if self.environment.has_operator:  # who may prune beside a running site
+            if self.environment.has_operator:  # an operator may prune a run while the site is running
                 require_unpruned(self.settings.state_path, request.plan.run)
             return request.run
         raw = raw or self._plans.raw(key)

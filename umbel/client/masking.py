@@ -28,14 +28,14 @@ _NO_SUM = "that instruction is for secure aggregation, and this run has none"
 
 
 def identity_of(site: str, settings: RuntimeSettings, roster: IdentityRoster | None) -> Ed25519PrivateKey:
-    """Return the key that the site signs with: the provisioned one if its roster says so, and otherwise its own."""
+    """Return the site's signing key: the one from `umbel provision` if the roster lists that, or else a local one."""
     if roster and site in roster.provisioned and settings.provisioned_identity_path:
         return read_identity(settings.provisioned_identity_path)
     return own_identity(settings.state_path, site)
 
 
 class NoMasks:
-    """A site's part in a run without secure aggregation, whose answers leave in the clear."""
+    """A site's side of a run without secure aggregation. It masks nothing, and refuses the secure sum's steps."""
 
     def introduction(self, site: str) -> dict[str, Any]:
         """Return the fields of the site's `Introduction` that its peers in a secure sum need."""
@@ -45,19 +45,22 @@ class NoMasks:
         """Take the secure sum's envelope off a question whose answer must be masked, and set `request.masking`."""
 
     def check(self, request: "SiteRequest") -> None:
-        """Refuse a question whose answer the site would not mask, before anything is paid for it."""
+        """Check the server's round keys before any work, so that no privacy budget is spent on an unsafe sum."""
 
     def apply(self, request: "SiteRequest", summands: Summands) -> bytes:
         """Return the summands as masked integers."""
-        raise Refusal(_NO_SUM)
+        raise Refusal(_NO_SUM, code="no-secure-sum")
 
     def participant(self, site: str, *, among_all: bool) -> AbstractContextManager[Participant]:
-        """Lock the site's record of the run's sums, and give its side of the protocol for one kind of sum."""
-        raise Refusal(_NO_SUM)
+        """Lock the site's record of the run's secure sums, and give the object that answers the protocol's steps.
+
+        `among_all` picks the thresholds of a sum over all the run's sites, and not of one over a round's cohort.
+        """
+        raise Refusal(_NO_SUM, code="no-secure-sum")
 
 
 class Masks(NoMasks):
-    """A site's part in a run with secure aggregation."""
+    """A site's side of a run with secure aggregation. It checks the server's round keys, and masks answers."""
 
     def __init__(self, plan: Plan, settings: RuntimeSettings) -> None:
         self._plan = plan
@@ -103,6 +106,6 @@ class Masks(NoMasks):
                 yield Participant(site, identity, path, run=self._plan.run, thresholds=limits, roster=roster)
 
     def _participant_for(self, request: "SiteRequest") -> AbstractContextManager[Participant]:
-        """The query decides the thresholds. Round keys that were made under other thresholds then don't fit."""
+        """Return the participant with the thresholds of the request's query, which rejects keys made under others."""
         assert request.query is not None
         return self.participant(request.site, among_all=request.query.summed == "all")

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class NoPayment:
-    """For a run in which the site adds no noise, and so has nothing to pay.
+    """A site's privacy accounting in a run where the site adds no noise, and so charges nothing to its ledger.
 
     Attributes:
         stores_replies: Whether each reply is stored, so that a repeated instruction gets the same bytes.
@@ -42,7 +42,7 @@ class NoPayment:
         self.stores_replies = moves_on or not session.environment.repeats_exactly
 
     def pay(self, request: SiteRequest) -> SiteState:
-        """Pay for an instruction unless that is done, and return what the site has stored under the instruction."""
+        """Charge the ledger for an instruction if it costs anything, and return any state from an earlier try at it."""
         stored = self._session.store(request.site).load(request.instruction.token) if self.stores_replies else None
         return stored or SiteState()
 
@@ -51,12 +51,12 @@ class NoPayment:
         return train()
 
     def terms(self, site: str) -> bytes:
-        """Return what the site tells the coordinator that it enforces."""
+        """Return the encoded `Terms`: the site's budget and the caveats to its guarantee. Empty without noise."""
         return b""
 
 
 class LedgerPayment(NoPayment):
-    """For a run in which the site adds the noise: it charges each update to its ledger, and makes each only once."""
+    """A site's privacy accounting in a run where the site adds the noise. Each update is charged and made once."""
 
     def __init__(self, session: SiteSession) -> None:
         super().__init__(session)
@@ -75,7 +75,8 @@ class LedgerPayment(NoPayment):
             logger.warning(message, ", ".join(self._open_keys), extra={"code": "unfixed-loading-keys"})
         if self._policy.strict and regroups:
             reason = "pooled data" if settings.pooled else "a number in task.providers"
-            raise Refusal(f"policy.unit: {reason} is for trials, where one record less would regroup the others")
+            problem = f"policy.unit: {reason} is for trials, where one record less would regroup the others"
+            raise Refusal(problem, code="providers-regroup")
 
     def pay(self, request: SiteRequest) -> SiteState:
         """Charge the ledger before the data is touched, since even a failure would tell something of the data.
@@ -131,7 +132,7 @@ class LedgerPayment(NoPayment):
         ).encode()
 
     def _timed(self, work: SiteWork, key: bytes, train: Callable[[], Tensor]) -> Tensor:
-        """Return the update with the noise of `key`, after the site's fixed reply time if it has one."""
+        """Train with the sample and noise that `key` seeds, and wait out any fixed reply time of the policy."""
         ledger = self._session.environment.ledger(work.site)
         require_no_overrun(self._policy, ledger)
         # A server could otherwise pick weights that are slow for one provider's records alone.
@@ -147,7 +148,7 @@ class LedgerPayment(NoPayment):
 
     @contextmanager
     def _kept_on_failure(self, request: SiteRequest, kept: SiteState) -> Iterator[None]:
-        """Store the noised update if no reply comes of it.
+        """Store the noised update if a later step, such as compression, fails before the reply is sent.
 
         The failure tells something of the update, so a repeat must not make another update with the same noise.
         """

@@ -13,7 +13,7 @@ from umbel.tasks.components import Components
 
 
 class NeedsModel(UmbelError):
-    """The patches didn't lead to the server's weights, so the site must be sent the whole model."""
+    """Raised when the downlink's compressed changes don't reproduce the server's weights, to ask for them whole."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Receiver:
         self._last_with_parts: tuple[bytes, Received] | None = None
 
     def with_parts(self, body: Bytes, digest: bytes, held: Tensor | None, *, version: int) -> Received:
-        """Return the weights in a body, and the algorithm's parts if it broadcasts any."""
+        """Decode the weights in an instruction's body, with the tensors that the algorithm broadcasts, if any."""
         algorithm = self._context.algorithm
         if not algorithm.broadcasts:
             return Received(self.weights(body, digest, held, version=version))
@@ -59,7 +59,7 @@ class Receiver:
         return self._last_with_parts[1]
 
     def weights(self, body: Bytes, digest: bytes, held: Tensor | None, *, version: int) -> Weights:
-        """Return the weights in a body that has nothing else. In a run with no global model they are the first ones."""
+        """Decode a body that holds only weights. In a run with no global model, return the initial weights."""
         context = self._context
         if not self._components.shares_model:
             return context.initial

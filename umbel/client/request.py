@@ -22,7 +22,7 @@ read_instruction = lru_cache(1024)(Instruction.decode)  # a round's sites mostly
 
 
 class Request(NamedTuple):
-    """One message for one site, as it arrives. `steps` tells a simulated QuAFL site how many it has had time for."""
+    """One message for one site, still in bytes. `steps` is the local steps that a simulated QuAFL site had time for."""
 
     site: str
     instruction: bytes
@@ -47,7 +47,7 @@ class AdmittedRun(NamedTuple):
 
 
 class SiteRequest:
-    """What a query's `answer` is given: the question, and the way to the site's run, model and data.
+    """One instruction as a query's `answer` gets it, with access to the site's run, model and data.
 
     Attributes:
         site: The name of the site that is asked.

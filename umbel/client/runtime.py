@@ -1,4 +1,4 @@
-"""A process that plays sites: one at a hospital, many in a simulation. It takes bytes and returns bytes."""
+"""Turning instructions' bytes into replies' bytes, for one site at a hospital or for many in a simulation."""
 
 import contextlib
 import itertools
@@ -79,7 +79,8 @@ class ClientRuntime:
                     folders.append(path.parent)
                 path.unlink()
             except Exception as error:  # a server wrote the request, and one bad one must not hold up the others
-                logger.error("%s can't be run: %s. Delete it if it is not wanted.", path, describe(error))
+                message = "%s can't be run: %s. Delete it if it is not wanted."
+                logger.error(message, path, describe(error), extra={"code": "bad-adapt-request"})
         return folders
 
     def close(self) -> None:
@@ -93,7 +94,7 @@ class ClientRuntime:
         return raw
 
     def _work(self, request: SiteRequest) -> Answer:
-        """Find the query that the instruction belongs to, and have it answer."""
+        """Find the query for the instruction's action, check any secure sum's keys, and return the query's answer."""
         instruction = request.instruction
         if instruction.action is Action.REJOIN and self._refused[0] == instruction.plan:
             return Answer(Reply.decode(self._refused[1]))  # the site's file is as it was, so the refusal stands
@@ -107,7 +108,7 @@ class ClientRuntime:
         return query.answer(request)
 
     def _learner(self, message: Request) -> SiteLearner | None:
-        """Return what trains for this message's run, or None after an error that each site will meet by itself."""
+        """Return the learner of the message's run, or None after a foreseen error, which each site then reports."""
         with self._escalating(message.site), contextlib.suppress(*FORESEEN):
             return SiteRequest(self._host, message).session().learner
         return None

@@ -31,7 +31,7 @@ T = TypeVar("T")
 
 
 class SiteSession:
-    """What a process keeps in memory for one run, for any of the sites that it plays. `assembly` builds it.
+    """The model, data and trainer of one run, shared by all the sites in a process. `assembly` builds it.
 
     Attributes:
         run: The plan and the site's settings for it.
@@ -62,16 +62,16 @@ class SiteSession:
         self.last_evaluation: tuple[object, Any] = None, None
 
     def prepare(self, site: str) -> None:
-        """Do the work on a site's data that must not be left to a later answer, whose time would then tell of it."""
+        """Check and group a site's data while the run loads, so that no later reply's timing reveals that work."""
         self._require_enough_patients(site)
         self.client_data.training_groups(site)
 
     def has_data(self, site: str) -> bool:
-        """Return whether the site has training data. Where that is a secret, an empty site acts like any other."""
+        """Return whether the site has training data. It is always True if the run's privacy must hide an empty site."""
         return bool(len(self.client_data.share(site).train)) or not self.run.disclosure.allows("presence")
 
     def store(self, site: str) -> SiteStore:
-        """Return the folder of the site's states in this run."""
+        """Return the on-disk store of the site's states in this run."""
         spare = self.plan.round_kind.overlapping
         return SiteStore(self.run.settings.state_path, self.plan.run, site, self.context.device, spare=spare)
 
@@ -82,7 +82,10 @@ class SiteSession:
         write_model_folder(folder, dump_model(self.context, weights), self.plan, self.run.settings)
 
     def _require_enough_patients(self, site: str) -> None:
-        """Stop a real site whose updates and counts would rest on a handful of patients, unless that is a secret."""
+        """Raise if a real site has fewer training patients than `policy.min_cell_size`.
+
+        A site that adds its own noise is not checked, since the error would reveal how few patients it has.
+        """
         if self.run.settings.pooled or not self.run.disclosure.allows("presence"):
             return
         patients = least_sizes.count(patients_of(self.client_data.data, self.client_data.share(site).train))
@@ -109,7 +112,7 @@ class SiteLearner(ABC):
     def answer(self, request: SiteRequest) -> Answer: ...
 
     def last_state(self, request: SiteRequest) -> SiteState:
-        """Return the site's state after its last answer that the server says it used."""
+        """Return the state that the site stored with the last of its answers that the server has used."""
         accepted = request.instruction.accepted
         if accepted == NO_TOKEN or not self.session.components.sites_keep_state:
             return SiteState()
@@ -121,7 +124,7 @@ class SiteLearner(ABC):
         return state
 
     def terms(self, site: str) -> bytes:
-        """Return what the site tells the coordinator that it enforces, if it adds the noise itself."""
+        """Return the encoded budget and caveats of the site's privacy guarantee. Empty if the site adds no noise."""
         return b""
 
     def with_model(self, work: Callable[[], T]) -> T:

@@ -28,7 +28,7 @@ _STRICT_KEYS = (
 
 
 class Policy(Settings):
-    """The site's terms. No server can override them."""
+    """The `[policy]` of a site.toml: which runs the site joins, and what may leave it. No server can override it."""
 
     unit: Unit | None = Field(
         None, description="The weakest privacy that is accepted. Until it is set, the site joins no new run."
@@ -98,7 +98,7 @@ class Policy(Settings):
         return self
 
     def _require_whole(self) -> None:
-        """Refuse a policy that sounds safe, and lacks the key that would make it so."""
+        """Refuse a protection that is only half set, such as a strict `unit` without an `epsilon`."""
         if self.strict and self.epsilon is None:
             raise ValueError(
                 f"unit = {self.unit!r} alone lets a coordinator ask for next to no noise; set epsilon, such as 8.0"
@@ -139,7 +139,7 @@ class Policy(Settings):
 
     @property
     def strict(self) -> bool:
-        """Whether the site trusts the server with nothing but charged releases."""
+        """Whether the site demands provider- or example-level privacy, for which it adds and accounts the noise."""
         return self.unit in ("provider", "example")
 
     @property
@@ -148,7 +148,7 @@ class Policy(Settings):
 
     @property
     def max_units(self) -> int | None:
-        """A public bound on the units that a release may sample from. A site has no more providers than examples."""
+        """A public upper bound on the site's providers or examples. `max_examples` bounds the providers too."""
         return self.max_providers or self.max_examples
 
     @property
@@ -157,7 +157,7 @@ class Policy(Settings):
         return bool(self.reply_seconds and self.max_units)
 
     def seconds(self, limit: Void) -> float | None:
-        """Return the fixed time whose overrun is `limit`."""
+        """Return the policy's fixed time for loading if `limit` is `LOAD_OVERRUN`, and otherwise that for a reply."""
         return (self.load_seconds if limit is Void.LOAD_OVERRUN else None) or self.reply_seconds
 
     def warnings(self) -> list[str]:
@@ -243,7 +243,7 @@ class RuntimeSettings(Settings):
         return self
 
     def with_data(self, name: str) -> Self:
-        """Return the settings with the data set `name` in the place of `task`."""
+        """Return a copy in which `task` has the keys of the site's `[data.NAME]` section with this name."""
         keys = dict(self.data[name])
         reader = keys.pop("task", None)
         tasks = tuple(task for task in self.allow.tasks if reader in (None, task))
@@ -255,7 +255,7 @@ class RuntimeSettings(Settings):
 
 
 class SiteSettings(RuntimeSettings):
-    """A `site.toml`."""
+    """The contents of a real site's `site.toml`."""
 
     format: int = Field(SITE_FORMAT, ge=SITE_FORMAT, le=SITE_FORMAT, description="The version of this file's format.")
     name: str = Field(min_length=1, max_length=100, description="The name that the site's key is registered under.")
@@ -270,7 +270,7 @@ class SiteSettings(RuntimeSettings):
 
 
 def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
-    """Return settings for sites that the experiment's own author plays, which allow whatever it names."""
+    """Return the settings of a simulation's sites, which allow all the code that the experiment names."""
     task = TASKS.build(config.task, section="task")
     allow = Allowed(
         tasks=(config.task.name,),
@@ -295,6 +295,7 @@ def pooled_settings(config: Config, state: Path) -> RuntimeSettings:
 
 
 def read_site_file(path: Path) -> SiteSettings:
+    """Read and check a site.toml of any format. Its relative paths count from the file's folder."""
     defaults = {
         "state_path": "state",
         "witness_path": f"{path.stem}.witness",

@@ -45,7 +45,7 @@ _SENT = {
 
 
 class Site:
-    """The one site that a hospital's process plays. `path` is its site.toml."""
+    """A real site, which answers the server under the settings in the site.toml at `path`, and logs each reply."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -68,12 +68,16 @@ class Site:
         return self._ledger
 
     def answer(self, instruction: bytes, body: bytes) -> bytes:
-        """Return the reply. Nothing leaves under settings that the file no longer has, or without an audit line."""
+        """Return the reply to an instruction, under the settings that site.toml has now.
+
+        If the reply can't be written to the audit log, the server gets only a failure's code.
+        """
         try:
             raw = self._answer(Request(self.settings.name, instruction, body))
         except OSError as error:
             if self._writable:
-                logger.error("%s answers nothing until it can write to its state folder: %s", self.settings.name, error)
+                message = "%s answers nothing until it can write to its state folder: %s"
+                logger.error(message, self.settings.name, error, extra={"code": "state-unwritable"})
             self._writable = False
             return unrecorded(Failure.STORAGE)
         except Exception:  # a stock SuperNode would send the exception's text to the server
@@ -97,7 +101,7 @@ class Site:
         return raw
 
     def _record(self, request: SiteRequest, answer: Answer, raw: bytes) -> None:
-        """Put a reply that is about to leave into the audit log, the ledger if it voids that, and the site's log."""
+        """Record an outgoing reply in the audit log and the site's log, and in the ledger if it voids the guarantee."""
         line = self._audit.record(request, answer, raw)
         if line["voids"]:
             with contextlib.suppress(LedgerError):  # whichever ledger is opened next takes it from the audit log
@@ -137,5 +141,5 @@ class Site:
             self._ledger.follow(settings)
         self._runtime.close()
         self.settings = settings
-        self._open_runtime()  # which holds the run's plan against the new terms
+        self._open_runtime()  # so that the run's plan is checked against the new policy
         logger.info("%s has changed, and is in force now.", self._path)

@@ -31,11 +31,13 @@ from umbel.training.loop import Trainer
 
 
 class DeviceFault(Voided):
-    """One provider's failure has left the GPU unusable, which can't be hidden from the server."""
+    """Raised when one provider's records leave the GPU unusable. The server sees that, so the guarantee is void."""
 
 
 class SiteWork(ClientRound):
-    """One site's round. The algorithm gets it as its `ClientRound`, and the kind of privacy as its `LocalWork`.
+    """One site's training in one round, with the inputs, intermediate results and next state.
+
+    The algorithm gets this object as its `ClientRound`, and the privacy unit as its `LocalWork`.
 
     Attributes:
         sent: The weights and the algorithm's parts from the server.
@@ -98,7 +100,7 @@ class SiteWork(ClientRound):
 
     @cached_property
     def attack_round(self) -> AttackRound | None:
-        """What the run's attack is given at this site, or None if the site is honest."""
+        """The context that a simulated attack gets at this site, or None if the site is honest."""
         client_data = self.session.client_data
         if self.site not in client_data.faulty:
             return None
@@ -208,7 +210,7 @@ class SiteWork(ClientRound):
         return replace(job, site_only=self.base.site_only, received=self.sent.parts)
 
     def _keep(self, trained: Trained) -> Tensor:
-        """Keep what training on all the site's data has left, and return the change in the weights."""
+        """Copy the optimiser's state and the site-only tensors to the next state, and return the weights' change."""
         self.trained = trained
         self.memory |= trained.memory
         self.next_state.site_only = trained.site_only
@@ -243,7 +245,7 @@ class SiteWork(ClientRound):
 
     @contextmanager
     def _errors_hidden(self, message: str) -> Iterator[None]:
-        """Keep a failure in the block from the server, since whether it happens depends on the data."""
+        """Log and suppress an error in the block, since the server could learn about the data from a failure."""
         try:
             with attributes_restored(self._context.model):
                 yield
@@ -265,9 +267,9 @@ def personal_state(weights: Weights, site_only: Sequence[Tensor], trainer: State
 
 
 def _require_usable(device: torch.device) -> None:
-    """Raise after an assertion on the GPU has failed, when every later provider would fail because of this one."""
+    """Raise `DeviceFault` if a CUDA error has left the GPU unusable, since all later providers would then fail too."""
     try:
         if device.type == "cuda":
             torch.cuda.synchronize(device)
     except RuntimeError:
-        raise DeviceFault("its GPU has failed, and it waits for a restart") from None
+        raise DeviceFault("its GPU has failed, and it waits for a restart", code="gpu-failed") from None

@@ -8,7 +8,7 @@ _SEE_LOG = "the site's own log says more"
 
 
 class Failure(Enum):
-    """A member's name is the code that is sent, and its value is what the coordinator shows for that code."""
+    """The failures that a site can report. A member's name is sent, and the coordinator shows the member's value."""
 
     OTHER = "it failed; the site's own log says why"
     AWAITS_APPROVAL = "its operator has yet to approve this run"
@@ -29,7 +29,7 @@ class Failure(Enum):
 
 
 class DataError(UsageError):
-    """A fault in a site's data. Its words may quote a record, so a real site sends only `failure`."""
+    """A fault in a site's data. The message may quote a record, so a real site sends only the code `failure`."""
 
     def __init__(self, message: str, failure: Failure = Failure.DATA, *, code: str = "") -> None:
         super().__init__(message, code=code)

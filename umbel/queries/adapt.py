@@ -1,4 +1,4 @@
-"""The query of `umbel adapt`: each site adapts the finished model to its own data, and tells what that gained it."""
+"""The query of `umbel adapt`: each site adapts the finished model to its own data, and reports the test scores."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from umbel.client.session import SiteSession
 from umbel.common.config.schema import AdaptConfig
 from umbel.common.config.settings import parse
 from umbel.common.model.layout import digest
-from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Member, Query, Question
+from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Fact, Member, Query, Question
 from umbel.common.wire.binary import Reader, sized
 from umbel.common.wire.frames import Action, Status
 from umbel.queries.evaluate import voided_by_scores
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class Adapt(Query):
-    """Sends the settings of `[adapt]` and a model. A site answers with each method's score, and the one that it chose.
+    """Asks sites to adapt a model to their data. A site answers with each method's test score and its chosen method.
 
     Args:
         number: The round whose model is adapted.
@@ -39,6 +39,7 @@ class Adapt(Query):
     action = Action.ADAPT
     parts: ClassVar[Mapping[str, AnswerPart]] = {"chosen": AnswerPart(("adaptation",))}
     metrics = AnswerPart(("adaptation",))
+    count_fact: ClassVar[Fact] = "scored_examples"
     in_order = False  # each answer is stored as it comes, so that a job that is cut short loses none
 
     def __init__(self, number: int, config: AdaptConfig, model: "WholeModel") -> None:
@@ -55,9 +56,8 @@ class Adapt(Query):
         site = request.site
         nothing = Answer(Contribution([site]))
         if session.policy.strict:  # even the time that adapting takes depends on the data
-            Adapted(session.run.settings.state_path, session.plan.run, site).put_off(
-                request.instruction, bytes(request.body)
-            )
+            kept = Adapted(session.run.settings.state_path, session.plan.run, site)
+            kept.put_off(request.instruction, bytes(request.body))
             logger.warning("%s was asked to adapt. To do so, stop the site and run `umbel site --adapt`.", site)
             return nothing
         data = session.client_data.data
@@ -72,12 +72,14 @@ class Adapt(Query):
             return nothing
         if (result := session.learner.with_model(partial(_adapt, session, request))) is None:
             raise Declined(Status.NO_DATA)
-        contribution = Contribution([site], {"chosen": result["chosen"].encode()}, len(share.test), result["scores"])
+        # The global model's score is also one of the site's own evaluation metrics, so it is rounded as those are.
+        scores = {method: session.run.disclosure.blurred(score) for method, score in result["scores"].items()}
+        contribution = Contribution([site], {"chosen": result["chosen"].encode()}, len(share.test), scores)
         return Answer(contribution, voids=voided_by_scores(session))
 
 
 def adapt_for_own_use(session: SiteSession, request: SiteRequest) -> bool:
-    """Adapt without telling the server the outcome, and return whether the site had the data for it."""
+    """Adapt the request's model and keep the result at the site. Return False if the site has too little data."""
     if session.learner.with_model(partial(_adapt, session, request)) is None:
         logger.warning("%s is too small to split, and can't adapt.", request.site)
         return False
@@ -85,7 +87,10 @@ def adapt_for_own_use(session: SiteSession, request: SiteRequest) -> bool:
 
 
 def _adapt(session: SiteSession, request: SiteRequest) -> dict[str, Any] | None:
-    """Try each method unless that is done, and keep the best model. Return None if the site is too small to split."""
+    """Try each adaptation method, store the best model, and return the chosen method with all the scores.
+
+    A repeated request gets the stored result. The result is None if one of the site's three splits is empty.
+    """
     site = request.site
     settings = session.run.settings
     share = session.client_data.share(site)

@@ -1,4 +1,4 @@
-"""The query that hands each real site the run's last model, with its model card."""
+"""The query that sends each real site the run's last model, with its model card."""
 
 import logging
 from collections.abc import Callable
@@ -18,9 +18,12 @@ logger = logging.getLogger(__name__)
 
 
 class Deliver(Query):
-    """Sends the file of round `number`'s model. `card_for` gives the model card as the named site may read it.
+    """Sends sites a finished model to store. A site reads no data for this, so its empty answer reveals nothing.
 
-    The site reads no data for this, so its empty answer tells nothing of any.
+    Args:
+        number: The round that the model comes from.
+        model: The bytes of the model's file.
+        card_for: Returns the model card for the named site, which leaves out the other sites' own results.
     """
 
     action = Action.DELIVER

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def introduction_of(request: SiteRequest, run: AdmittedRun, *, faulty: bool = False) -> Introduction:
-    """Return what a site says about itself, all of which comes from its settings and none from its data."""
+    """Return the site's `Introduction` for a run. It is built from the site's settings and keys, never its data."""
     policy = run.settings.policy
     return Introduction(
         **run.masks.introduction(request.site),
@@ -26,7 +26,7 @@ def introduction_of(request: SiteRequest, run: AdmittedRun, *, faulty: bool = Fa
 
 
 class Poll(Query):
-    """Asks a site what it demands of any run, before there is a plan."""
+    """Asks a site whether its policy demands secure aggregation, so that the server can plan the run to suit."""
 
     action = Action.POLL
     parts: ClassVar[Mapping[str, AnswerPart]] = {"demands": AnswerPart(("settings",))}
@@ -41,7 +41,7 @@ class Poll(Query):
 
 
 class Join(Query):
-    """Sends a site the plan. If the site admits it, it loads its model and data, and answers with a `Greeting`."""
+    """Sends a site the run's plan. A site that admits the plan loads its model and data, and sends a `Greeting`."""
 
     action = Action.JOIN
     parts: ClassVar[Mapping[str, AnswerPart]] = {"greeting": AnswerPart(("settings",))}

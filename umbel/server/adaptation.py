@@ -1,4 +1,4 @@
-"""`umbel adapt` at the server: asking each site what joining gained it, and summing that up."""
+"""The server's side of `umbel adapt`: it collects each site's adaptation scores, and writes their summary."""
 
 import json
 import logging
@@ -70,7 +70,7 @@ def adapt_sites(run: RunFolder, evaluator: CentralEvaluator, transport: Transpor
 
 
 class _StoredAnswers(dict[str, Record]):
-    """A `Sum` that keeps each site's answer to one request in a `folder`, so that no site is asked a second time."""
+    """Collects the sites' answers to one adaptation request as files in `folder`, so that a rerun skips those sites."""
 
     def __init__(self, folder: Path) -> None:
         for other in set(folder.parent.glob("*")) - {folder}:  # a site keeps only the model of its last request
@@ -89,7 +89,7 @@ class _StoredAnswers(dict[str, Record]):
 def _ask(
     run: RunFolder, evaluator: CentralEvaluator, transport: Transport, checkpoint: State
 ) -> tuple[dict[str, Record], dict[str, Record]]:
-    """Return the entry in adaptation.json of each site that has answered, and that of each site that has failed."""
+    """Ask the sites to adapt. Return the entries for adaptation.json of those that answered and those that failed."""
     config = evaluator.config
     small: dict[str, Record] = {}
     failed: dict[str, Record] = {}
@@ -131,7 +131,7 @@ def _read(answer: Contribution) -> Record:
 
 
 def _publish(run: RunFolder, evaluator: CentralEvaluator, number: int, answers: dict[str, Record]) -> None:
-    """Write adaptation.json and adaptation.csv from the sites' entries, and the report again."""
+    """Write adaptation.json and adaptation.csv from the sites' entries, and rebuild the run's report."""
     task = evaluator.context.task
     sites = {site: {key: value for key, value in answers[site].items() if key != "site"} for site in sorted(answers)}
     scores = {site: answer["scores"] for site, answer in sites.items() if "scores" in answer}

@@ -1,6 +1,6 @@
-"""Holding a server's plan against a site's own terms."""
+"""Checking a server's plan against a site's own policy, before the site reads any data."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 from umbel.algorithms import ALGORITHMS
@@ -43,7 +43,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         raise Refusal(closed)
     _require_allowed_code(plan, settings)
     allow = settings.allow
-    kind = _known_stage(TASKS, plan.task, "task")
+    kind = _known_class(TASKS, plan.task, "task")
     if own := sorted(kind.own_keys() & set(plan.task.options)):
         raise Refusal(f"task.{own[0]} is set by the site's own file, never by the server")
     for key in sorted(settings.task.keys() - kind.own_keys()):
@@ -65,7 +65,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
             allow_unsound=settings.pooled and allow.unsound,
         )
     except UsageError as error:
-        raise Refusal(str(error)) from None
+        raise Refusal(str(error), code="unsound-plan") from None
     if not settings.pooled and (leak := kind.leak(plan.task.options)):
         raise Refusal(f"this is only for simulations: {leak}")
     if reason := why_too_exposed(plan, settings.policy):
@@ -80,24 +80,18 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
 def _require_allowed_code(plan: Plan, settings: RuntimeSettings) -> None:
     """Refuse a plan that names code which the site's `[allow]` doesn't list. Nothing is imported before that check."""
     allow = settings.allow
-    if plan.task.name not in allow.tasks:
-        raise Refusal(f"allow.tasks: this site doesn't run the task {plan.task.name!r}{_hint(TASKS, plan.task)}")
+    _require_allowed(TASKS, plan.task, "task", allow.tasks)
     for section, link in (("uplink", plan.uplink), ("downlink", plan.downlink)):
-        if link.codec not in CODECS.builtin and link.codec not in allow.codecs:
-            raise Refusal(f"allow.codecs: this site doesn't run the codec {link.codec!r}{_hint(CODECS, link)}")
-        _known_stage(CODECS, link, section)
+        _require_allowed(CODECS, link, "codec", [*CODECS.builtin, *allow.codecs])
+        _known_class(CODECS, link, section)
     if settings.pooled and plan.clients.has_own_partition and plan.clients.partition not in allow.partitions:
         raise Refusal(f"allow.partitions: this site doesn't run the partition {plan.clients.partition!r}")
     if plan.faults.share and not settings.pooled:
         raise Refusal("faults.share is for simulations, and this is a real site")
     if plan.faults.share and plan.faults.kind not in (*ATTACKS.builtin, *allow.attacks):
         raise Refusal(f"allow.attacks: this site doesn't run the attack {plan.faults.kind!r}")
-    name = plan.algorithm.name
-    if name not in ALGORITHMS.builtin and name not in allow.algorithms:
-        raise Refusal(
-            f"allow.algorithms: this site doesn't run the algorithm {name!r}{_hint(ALGORITHMS, plan.algorithm)}"
-        )
-    _known_stage(ALGORITHMS, plan.algorithm, "algorithm")
+    _require_allowed(ALGORITHMS, plan.algorithm, "algorithm", [*ALGORITHMS.builtin, *allow.algorithms])
+    _known_class(ALGORITHMS, plan.algorithm, "algorithm")
     if plan.query:
         _require_allowed_query(plan.query, settings)
 
@@ -109,7 +103,7 @@ def _require_allowed_query(query: QueryConfig, settings: RuntimeSettings) -> Non
         raise Refusal(f"allow.queries: this site doesn't run the query {query.name!r}")
     if policy.demands_privacy:
         raise Refusal("policy.unit: this site demands noise, and the answer to a user's query is not noised or charged")
-    for fact in sorted(_known_stage(QUERIES, query, "query").discloses):
+    for fact in sorted(_known_class(QUERIES, query, "query").discloses):
         if not policy.allows(fact):
             raise Refusal(f"policy.figures: the query {query.name!r} discloses {fact}, which this site doesn't tell")
 
@@ -126,7 +120,7 @@ def undeclared_keys(task: Task, settings: RuntimeSettings) -> list[str]:
     return [f"task.{key}" for key in unvouched_keys(type(task)) if key not in settings.task]
 
 
-def _known_stage(catalog: Catalog[P], config: OpenSection, section: str) -> type[P]:
+def _known_class(catalog: Catalog[P], config: OpenSection, section: str) -> type[P]:
     """Return the class that the plan names, or refuse a name, a key or a value that this site doesn't know."""
     if not catalog.knows(config):
         raise Refusal(f"this site doesn't know the {section} {catalog.name_in(config)!r}, so {NEWER}, or its package")
@@ -138,5 +132,8 @@ def _known_stage(catalog: Catalog[P], config: OpenSection, section: str) -> type
     return kind
 
 
-def _hint(catalog: Catalog[P], config: OpenSection) -> str:
-    return "" if catalog.knows(config) else f"; it doesn't know that name, so {NEWER}, or its package"
+def _require_allowed(catalog: Catalog[P], config: OpenSection, noun: str, allowed: Sequence[str]) -> None:
+    """Refuse the task, codec or algorithm that `config` names, unless it is among the `allowed` names."""
+    if (name := catalog.name_in(config)) not in allowed:
+        hint = "" if catalog.knows(config) else f"; it doesn't know that name, so {NEWER}, or its package"
+        raise Refusal(f"allow.{noun}s: this site doesn't run the {noun} {name!r}{hint}")

@@ -20,7 +20,7 @@ _MOST_PENDING = 20  # so that a server can't fill the disk with requests
 
 
 class Unapproved(UmbelError):
-    """The site's operator has yet to decide on a study."""
+    """Raised for a study that the site's operator has not approved yet."""
 
 
 class Study(NamedTuple):
@@ -40,6 +40,7 @@ class Study(NamedTuple):
             raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from None
 
     def covers(self, other: "Study") -> bool:
+        """Return whether approving this study also approves `other`: the same settings, columns and categories."""
         same_inputs = None in (self.categories, other.categories) or self.categories == other.categories
         return same_inputs and self.columns in (None, other.columns) and study_of(self.plan) == study_of(other.plan)
 
@@ -57,7 +58,10 @@ class Study(NamedTuple):
 
 
 class Approvals:
-    """One approval covers a study's statistics, training and scores. Any other setting or column needs another."""
+    """The pending and granted approvals in a site's `state` folder.
+
+    One approval covers a study's statistics, training and scores. A change of any setting or column needs a new one.
+    """
 
     def __init__(self, state: Path) -> None:
         self._pending = state / "approvals" / "pending"
@@ -86,7 +90,8 @@ class Approvals:
 
     def grant(self, request: str) -> None:
         if request not in self.pending():
-            raise UsageError(f"--approve {request!r}: no such run awaits approval. `umbel site --pending` lists them.")
+            problem = f"--approve {request!r}: no such run awaits approval. `umbel site --pending` lists them."
+            raise UsageError(problem, code="not-pending")
         make_folder(self._granted)
         (self._pending / f"{request}.json").rename(self._granted / f"{request}.json")
 

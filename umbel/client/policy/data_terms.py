@@ -43,7 +43,7 @@ def require_data_terms(plan: Plan, settings: RuntimeSettings) -> None:
 
 
 def with_own_folds(plan: Plan, settings: RuntimeSettings) -> Plan:
-    """Return the plan as a real site follows it, with the file of its secret deal. The first call makes that file."""
+    """Return the plan with the path of the real site's secret assignment of patients to folds, made on first use."""
     if settings.pooled or plan.clients.split != "folds":
         return plan
     make_deal(path := deal_path(settings.state_path, plan.site_data))
@@ -51,11 +51,12 @@ def with_own_folds(plan: Plan, settings: RuntimeSettings) -> Plan:
 
 
 def deal_path(state: Path, data_set: str | None) -> Path:
+    """Return the file with the secret that assigns a data set's patients to folds."""
     return state / "folds" / ("task.json" if data_set is None else f"data-{safe_name(data_set)}.json")
 
 
 def _require_stored_columns(plan: Plan, settings: RuntimeSettings) -> None:
-    """Refuse a stored run one of whose inputs the site has stopped offering, which would count as missing from now."""
+    """Refuse to continue a run if the site no longer offers one of its input columns, which would read as missing."""
     if (offered := build_task(plan, settings.task).columns_read()) is None:
         return
     options = plan.task.options
@@ -66,6 +67,7 @@ def _require_stored_columns(plan: Plan, settings: RuntimeSettings) -> None:
 
 
 def _require_whole_folds(plan: Plan, task: Task) -> None:
+    """Refuse test and holdout shares that aren't whole folds. A finer share could single out a few patients."""
     shares = {"task.test_share": task.folded_test_share(), "clients.holdout": plan.clients.holdout}
     for key, share in shares.items():
         if not is_whole_folds(share):

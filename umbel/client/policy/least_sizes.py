@@ -1,4 +1,4 @@
-"""Holding a site's scores against the least number of patients that its policy lets a number rest on."""
+"""Withholding evaluation metrics that rest on fewer patients than the site's `policy.min_cell_size`."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ def count(patients: Indices) -> int:
 
 
 def is_enough(task: Task, data: Data, indices: Indices, *, least: int) -> bool:
-    """Return whether these examples have `least` patients or more, or none, in all and in each class."""
+    """Return whether the examples, and those of each class, come from either no patient or at least `least`."""
     if least == 1 or not len(indices):
         return True
     patients = patients_of(data, indices)
@@ -28,7 +28,7 @@ def is_enough(task: Task, data: Data, indices: Indices, *, least: int) -> bool:
 
 
 def tellable(task: Task, scores: Scores, data: Data, indices: Indices, *, least: int) -> Mapping[str, float]:
-    """Return those of the scores on these examples that may leave: `scores` itself if all may, or else a plain dict.
+    """Return the metrics that at least `least` patients are behind: `scores` itself if all are, or else a plain dict.
 
     With two outcomes every metric tells of a rare one, since its complement does: the accuracy of a model that always
     says "healthy" is the share of the ill. With more classes, the loss and the accuracy single out none of them.

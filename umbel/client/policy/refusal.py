@@ -1,4 +1,4 @@
-"""A site's refusals."""
+"""The errors by which a site turns down a plan or an instruction."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +13,7 @@ NEWER = "it needs a newer Umbel"
 
 
 class Refusal(UmbelError):
-    """The site won't do this. The message goes to the server, so it must hold nothing of the data."""
+    """Raised to turn down a plan or an instruction. The server gets the message, so it must not depend on the data."""
 
 
 class NeedsPlan(UmbelError):
@@ -21,11 +21,14 @@ class NeedsPlan(UmbelError):
 
 
 class Voided(Refusal):
-    """The site stops because something has just voided its total, which a coordinator's guarantee must then say."""
+    """A refusal after an event that has broken the site's privacy guarantee. The reply tells the server so."""
 
 
 def require_known(schema: type[Settings], values: Mapping[str, Any], *, section: str = "", remedy: str = NEWER) -> None:
-    """Refuse the server's keys and values that `schema` doesn't take. The server has checked them against its own."""
+    """Refuse settings from the server whose keys or values `schema` doesn't know, and name them.
+
+    The server has validated the settings already, so such a mismatch means that the site's code is older.
+    """
     try:
         schema.model_validate(values)
     except ValidationError as error:

@@ -27,8 +27,8 @@ from umbel.training.job import Diverged, Job
 from umbel.training.loop import Trainer
 
 _MARGIN = 2  # for a machine that is busier later than it is now
-_CHANCE = 1e-12  # that a round samples more providers than are planned for
-_STEPS = 4  # that are timed
+_OVERSAMPLING_CHANCE = 1e-12  # the probability that a round samples more providers than the worst case assumes
+_STEPS = 4  # the most local steps that are timed
 _REPEATS = 3
 _DRAWS = 1 << 20  # the most examples whose sampling is timed
 
@@ -40,23 +40,18 @@ def require_worst_case_fits(context: ModelContext, policy: Policy, project: Call
     """
     if not (policy.reply_seconds and policy.max_units):
         return
+    key = f"policy.max_{policy.unit}s"
     if context.config.train.precision == "float16":
-        raise Refusal(
-            f"policy.max_{policy.unit}s: float16 repeats a step as often as the data makes it overflow; take bfloat16"
-        )
+        raise Refusal(f"{key}: float16 repeats a step as often as the data makes it overflow; take bfloat16")
     if unbounded := sorted(context.overridden_hooks & {"build_loader", "fit"}):
-        raise Refusal(
-            f"policy.max_{policy.unit}s: this site times each plan first, and can't bound the task's {unbounded[0]}"
-        )
+        raise Refusal(f"{key}: this site times each plan first, and can't bound the task's {unbounded[0]}")
     from scipy.stats import binom
 
     mechanism = context.privacy.mechanism
     examples = context.task.made_up_examples()
     if examples is None:
-        raise Refusal(
-            f"policy.max_{policy.unit}s: this site times each plan first, and the task has no made_up_examples"
-        )
-    sample = max(1, int(binom.isf(_CHANCE, policy.max_units * mechanism.steps, mechanism.sample_rate)))
+        raise Refusal(f"{key}: this site times each plan first, and the task has no made_up_examples")
+    sample = max(1, int(binom.isf(_OVERSAMPLING_CHANCE, policy.max_units * mechanism.steps, mechanism.sample_rate)))
     timer = _Timer(context, examples, policy.max_units, project)
     worst = _MARGIN * context.privacy.worst_case_seconds(timer, sample)
     if context.algorithm.keeps_personal_model:
@@ -64,7 +59,8 @@ def require_worst_case_fits(context: ModelContext, policy: Policy, project: Call
     if worst > policy.reply_seconds:
         raise Refusal(
             f"policy.reply_seconds: a round of up to {sample} {context.privacy.unit}s could take {worst:.3g} s here, "
-            f"over {policy.reply_seconds:g}; lower train.steps, train.batch_size or privacy.sample_rate"
+            f"over {policy.reply_seconds:g}; lower train.steps, train.batch_size or privacy.sample_rate",
+            code="too-slow",
         )
 
 
@@ -78,7 +74,7 @@ class _Timer:
     project: Callable[[Tensor], Tensor]
 
     def seconds_for_examples(self, sampled: int) -> float:
-        """Return the time to draw each step's sample, and to take so many examples' gradients in all."""
+        """Return the seconds for one round of DP-SGD in which `sampled` examples are drawn over all the steps."""
         context = self.context
         mechanism = context.privacy.mechanism
         job = self._job(np.zeros(1, np.int64))
@@ -128,7 +124,7 @@ def _median_seconds(work: Callable[[], object]) -> float:
 
 
 def with_algorithm_state(context: ModelContext, job: Job) -> Job:
-    """Give the job the state and the parts that the algorithm's steps would have in a first round."""
+    """Return a trial job with the algorithm's state and broadcast of a first round, so that its hooks can run."""
     algorithm = context.algorithm
     server = ServerRound(
         round=1, weights=job.start.vector, client_lr=context.config.train.lr, named=context.layout.named

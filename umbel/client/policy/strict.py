@@ -22,7 +22,7 @@ ACTIONS = (
     Action.DELIVER,
     *SUM_STEPS,
 )
-OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a stage that the site's file allows
+OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a class that `[allow]` lists
 PLAN_KEYS = {
     "": "format run seed site_data site_keys strategy weighting validation evaluation_batch_size",
     "clients.": "count per_round sites partition alpha bins shards holdout classes seed split stratify",
@@ -42,7 +42,7 @@ PLAN_KEYS = {
 
 def require_listed_action(action: Action) -> None:
     if action not in ACTIONS:
-        raise Refusal(f"policy.unit: a strict site takes no {action.name} instruction")
+        raise Refusal(f"policy.unit: a strict site takes no {action.name} instruction", code="unlisted-action")
 
 
 def require_listed_plan(plan: Plan, policy: Policy) -> None:
@@ -50,7 +50,7 @@ def require_listed_plan(plan: Plan, policy: Policy) -> None:
     listed = {section + key for section, keys in PLAN_KEYS.items() for key in keys.split()}
     for key in dotted(plan.table()):
         if key not in listed and key.partition(".")[0] not in OPEN_SECTIONS:
-            raise Refusal(f"policy.unit: a strict site doesn't let the server set {key}")
+            raise Refusal(f"policy.unit: a strict site doesn't let the server set {key}", code="unlisted-key")
     train = plan.train
     if train.workers:
         raise Refusal("policy.unit: a strict site doesn't let the server set train.workers")

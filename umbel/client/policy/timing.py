@@ -15,7 +15,7 @@ _OVERRUN = "policy.{}: this site has overrun its fixed time, and waits for its o
 
 
 class Stopwatch:
-    """Adds up the time that is spent on the data."""
+    """Adds up the seconds spent inside its `running` blocks, which mark the work that depends on a site's data."""
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -31,10 +31,10 @@ class Stopwatch:
 
 @contextmanager
 def fixed_time(policy: Policy, limit: Void, ledger: Callable[[], Ledger], run: str) -> Iterator[Stopwatch]:
-    """Wait at the end of the block until the stopwatch's time has been made up to the policy's, if it has one.
+    """Sleep after the block, so that the work timed by the yielded stopwatch always takes the policy's fixed time.
 
-    Only the work on the data counts. The server decides how long the rest takes, and could otherwise use up just so
-    much of the time that one large provider causes an overrun. No work is ever cut short.
+    Work that takes longer is not cut short, but it voids the ledger and raises `Voided`. Only the work on the data is
+    timed. The server controls how long the rest takes, and could tune it so that one large provider overruns.
     """
     allowed = policy.seconds(limit)
     stopwatch = Stopwatch()
@@ -49,15 +49,16 @@ def fixed_time(policy: Policy, limit: Void, ledger: Callable[[], Ledger], run: s
                 stopwatch.seconds,
                 limit,
                 allowed,
+                extra={"code": "total-voided"},
             )
-            raise Voided(_OVERRUN.format(limit))
+            raise Voided(_OVERRUN.format(limit), code="overrun")
         if allowed is not None:
             time.sleep(allowed - stopwatch.seconds)
 
 
 def require_no_overrun(policy: Policy, ledger: Ledger) -> None:
-    """Refuse to work within a time that has been overrun before, or the server could probe the data with it."""
+    """Refuse to work until the operator raises a fixed time that was overrun, since overruns reveal the data's size."""
     for limit in (Void.REPLY_OVERRUN, Void.LOAD_OVERRUN):
         allowed = policy.seconds(limit)
         if allowed is not None and allowed <= ledger.voids.get(limit, {}).get("seconds", 0):
-            raise Refusal(_OVERRUN.format(limit))
+            raise Refusal(_OVERRUN.format(limit), code="overrun")

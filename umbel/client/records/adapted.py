@@ -19,19 +19,19 @@ REQUEST_NAME = "request"
 
 
 class Adapted:
-    """A folder that `umbel predict`, `export` and `evaluate` take as they take a run's."""
+    """The folder of a site's adapted model and scores. `umbel predict`, `export` and `evaluate` read it as a run."""
 
     def __init__(self, state: Path, run: str, site: str) -> None:
         self.folder = state / "adapted" / run / safe_name(site)
         self._scores_path = self.folder / "scores.json"
 
     def put_off(self, instruction: Instruction, body: bytes) -> None:
-        """Keep a request until the site's operator runs it. It takes the place of an earlier one."""
+        """Store a request to adapt until the site's operator runs it, replacing any earlier request."""
         write_atomic(self.folder / REQUEST_NAME, sized(instruction.encode()) + body)
 
     @staticmethod
     def waiting(state: Path, site: str) -> list[Path]:
-        """Return the file of each request that was put off."""
+        """Return the files of the stored requests to adapt that the site's operator has yet to run."""
         return sorted(state.glob(f"adapted/*/{safe_name(site)}/{REQUEST_NAME}"))
 
     @staticmethod
@@ -40,7 +40,7 @@ class Adapted:
         return Instruction.decode(upgrade_instruction(bytes(reader.sized()))), bytes(reader.take(len(reader)))
 
     def result(self, key: bytes) -> dict[str, Any] | None:
-        """Return what was found for this request before, if it was finished."""
+        """Return the stored scores and chosen method, if they are those of the request with the digest `key`."""
         stored = json.loads(self._scores_path.read_bytes()) if self._scores_path.exists() else {}
         return stored if stored.get("request") == key.hex() else None
 
@@ -68,8 +68,6 @@ def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: R
     table["clients"] = plan.clients.model_dump(mode="json", include={"seed", "split", "folds_path"}, exclude_none=True)
     if "import_path" in own:
         table["import_path"] = own["import_path"]
-    table["privacy"].pop(
-        "epsilon", None
-    )  # all that matters of privacy here is whether it changed the model's BatchNorm
+    table["privacy"].pop("epsilon", None)  # the section is kept only because privacy can replace BatchNorm layers
     write_atomic(folder / "config.toml", tomli_w.dumps(table).encode())
     write_atomic(folder / "model.safetensors", model)

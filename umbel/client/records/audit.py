@@ -22,10 +22,12 @@ AUDIT_FORMAT = 1
 
 
 class Audit:
-    """Writes and reads sent.jsonl, which has a line for each reply that a site has sent."""
+    """Writes and reads sent.jsonl in the folder `state`, which has a line for each reply that a site has sent.
+
+    With no `site`, it reads the lines of every site name that has used the folder.
+    """
 
     def __init__(self, state: Path, site: str | None) -> None:
-        """Use the log in the folder `state`. With no `site`, read the lines of every name that has used the folder."""
         self.path = state / "sent.jsonl"
         self._site = site
 

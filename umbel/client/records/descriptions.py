@@ -61,5 +61,5 @@ def without_small_changes(path: Path, columns: list[Column], data: Data, least: 
 
 
 def _changes(before: np.ndarray, now: np.ndarray) -> int:
-    """Return how many patients have come, gone or changed, at the least."""
+    """Return a lower bound on the number of patients added, removed or changed between two sets of patient hashes."""
     return max(len(np.setdiff1d(before, now)), len(np.setdiff1d(now, before)))

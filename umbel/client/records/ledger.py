@@ -1,4 +1,4 @@
-"""A real site's privacy ledger, which is held against two other records so that its loss is noticed."""
+"""A real site's privacy ledger, which is checked against a witness file and the audit log to detect its loss."""
 
 import json
 import logging
@@ -14,9 +14,10 @@ logger = logging.getLogger(__name__)
 
 
 class SiteLedger(Ledger):
-    """Keeps a copy of its head outside the state folder, as a witness of how far the ledger had come.
+    """A privacy ledger that notices when it has been deleted or replaced by an older copy.
 
-    Opening one changes nothing on the disk. Call `adopt` before the first charge.
+    It keeps its length and hash in a witness file outside the state folder, and also compares itself with the audit
+    log. Opening the ledger changes nothing on the disk. Call `adopt` before the first charge.
     """
 
     def __init__(self, settings: SiteSettings) -> None:
@@ -38,26 +39,27 @@ class SiteLedger(Ledger):
             raise LedgerError(
                 f"{self._loss} Restore the state folder, or set state_path and pooled as they were: the count never "
                 "starts again from zero. If there is no copy, start the site once without policy.epsilon, which "
-                "voids its total for good. A site with other data takes a folder of its own."
+                "voids its total for good. A site with other data takes a folder of its own.",
+                code="ledger-lost",
             )
         if self._loss:
             self._unrecorded[Void.LOST] = ""
 
     def reasons_void(self, unit: str) -> list[str]:
-        """Return why the total for `unit` can't be relied on, in words. The list is empty if it can."""
+        """Return the reasons, in words, why the total epsilon for this privacy unit is no longer a valid bound."""
         return [Void.explain(reason) for reason in dict.fromkeys([*self.void_for(unit), *self._unrecorded])]
 
     def adopt(self) -> None:
-        """Record what the other records have shown, and bring the witness up to date."""
+        """Write any loss or broken guarantee that opening the ledger found into it, and update the witness file."""
         if self._loss:
-            logger.warning("%s The site goes on, but its total is void.", self._loss)
+            logger.warning("%s The site goes on, but its total is void.", self._loss, extra={"code": "ledger-lost"})
         for reason, run in self._unrecorded.items():
             self.void(reason, run=run)
         with self.locked():
             self._write_witness(self.head())
 
     def follow(self, settings: SiteSettings) -> None:
-        """Take up an edit of the site's file. A budget that is new needs the witness, as it would at a start."""
+        """Apply an edit of site.toml. If the edit adds `policy.epsilon`, the witness file must be writable from now."""
         if settings.policy.epsilon is not None and not self._has_budget:
             self._has_budget = True
             self._witness_path = settings.witness_path
@@ -79,7 +81,7 @@ class SiteLedger(Ledger):
                 "go unnoticed. Set witness_path to a file outside the state folder."
             )
             if self._has_budget:
-                raise LedgerError(problem) from None
+                raise LedgerError(problem, code="witness-unwritable") from None
             logger.warning("%s", problem)
             self._witness_path = None
 

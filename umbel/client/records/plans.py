@@ -11,7 +11,7 @@ from umbel.common.storage.files import write_atomic
 
 
 class StoredPlans:
-    """A folder with each plan's bytes, under their digest."""
+    """The folder in which a site keeps each admitted plan, in a file named by the plan's digest."""
 
     def __init__(self, state: Path) -> None:
         self._folder = state / "plans"

@@ -22,13 +22,15 @@ def model_folder(state: Path, run: str) -> Path:
 
 
 def require_unpruned(state: Path, run: str) -> None:
-    """Refuse a run whose state is gone, since that state also held what the site must never answer twice."""
+    """Refuse a run that has been pruned. Its deleted state recorded which requests must never get a second answer."""
     if (state / "pruned" / run).exists():
-        raise Refusal("this site has pruned the run's state; start a new run, with start_from for its model")
+        raise Refusal(
+            "this site has pruned the run's state; start a new run, with start_from for its model", code="pruned"
+        )
 
 
 def prune_runs(state: Path, *, ended: bool, idle_days: float | None) -> list[str]:
-    """Delete the state of the runs that have been idle for so long, and with `ended` of all that have ended."""
+    """Delete the state of runs idle for over `idle_days`, and with `ended` of finished runs. Return their ids."""
     pruned = []
     for folder in sorted(state.glob("runs/*")):
         files = [path.stat() for path in folder.rglob("*") if path.is_file()]

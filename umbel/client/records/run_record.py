@@ -1,4 +1,4 @@
-"""What a site has settled for a run. It lies with the run's states, so that neither outlives the other."""
+"""The settings that a run began with at a site. They are stored, and deleted, together with the run's states."""
 
 import json
 import secrets
@@ -29,11 +29,17 @@ _PATIENT_KEYS = ("provider_column", "providers", "user_column")
 
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
-    """The contents of a site's runs/RUN/run.json."""
+    """The contents of a site's runs/RUN/run.json, which stops a run from going on under other settings.
 
-    settings: dict[str, Any]  # those that the run's states were made under
-    secret: str = ""  # keys the draw of the holdout, where that must be secret and the site has no folds
-    reading: dict[str, Any] | None = None  # how the site told its patients apart and dealt them, if that was recorded
+    Attributes:
+        settings: The plan's keys that give the run's stored states their meaning.
+        secret: Seeds the draw of the holdout, where that must be secret and the site has no folds.
+        reading: How the site identified its patients and assigned them to folds, if that was recorded.
+    """
+
+    settings: dict[str, Any]
+    secret: str = ""
+    reading: dict[str, Any] | None = None
 
     @classmethod
     def open(cls, site: RuntimeSettings, plan: Plan) -> Self:
@@ -46,18 +52,21 @@ class RunRecord:
                     record = cls._first(site, plan, has_states=any(path.parent.glob("*/*.safetensors")))
                     write_atomic(path, json.dumps({"format": RECORD_FORMAT, **asdict(record)}).encode(), mode=PRIVATE)
         record = cls._read(path)
-        if key := _differing(record.settings, _binding(plan)):
-            raise Refusal(f"this site holds state of this run id that was made under another {key}")
-        if record.reading is not None and (key := _differing(record.reading, _reading(site, plan))):
+        if key := _first_changed_key(record.settings, _binding(plan)):
+            raise Refusal(
+                f"this site holds state of this run id that was made under another {key}", code="run-id-taken"
+            )
+        if record.reading is not None and (key := _first_changed_key(record.reading, _reading(site, plan))):
             raise Refusal(
                 f"{key} has changed at this site, so the run would be tested on patients that it has trained on; "
-                "restore it, or start a new run"
+                "restore it, or start a new run",
+                code="patients-regrouped",
             )
         return record
 
     @classmethod
     def _first(cls, site: RuntimeSettings, plan: Plan, *, has_states: bool) -> Self:
-        if has_states:  # the record is lost, or the run began before there were any
+        if has_states:  # states without a record: rebuild it from the stored plans
             return cls(settings=_stored_binding(site, plan))
         secret = secrets.token_hex(32) if site.policy.strict else privacy_of(plan).holdout_secret()
         return cls(settings=_binding(plan), secret=secret, reading=_reading(site, plan))
@@ -85,15 +94,17 @@ def _reading(site: RuntimeSettings, plan: Plan) -> dict[str, Any]:
     return reading
 
 
-def _differing(before: dict[str, Any], now: dict[str, Any]) -> str:
+def _first_changed_key(before: dict[str, Any], now: dict[str, Any]) -> str:
     return next((key for key in {**now, **before} if now.get(key) != before.get(key)), "")
 
 
 def _stored_binding(site: RuntimeSettings, plan: Plan) -> dict[str, Any]:
-    """Return the settings of the plans that the site has stored for this run id, if they leave no doubt."""
+    """Recover a run's binding settings from its stored plans when run.json is missing. Refuse if they disagree."""
     found = [_binding(each) for each in StoredPlans(site.state_path).of_run(plan.run)]
     if not found and secret_noise_cost(plan, site.policy) is None:  # so no old residual can break a guarantee
         return _binding(plan)
     if not found or any(each != found[0] for each in found):
-        raise Refusal("this site holds state of this run id, and can't tell which settings it was made under")
+        raise Refusal(
+            "this site holds state of this run id, and can't tell which settings it was made under", code="run-id-taken"
+        )
     return found[0]

@@ -25,16 +25,16 @@ class StorageError(UmbelError):
 
 @dataclass
 class SiteState:
-    """What a site holds after answering one instruction."""
+    """All that a site stores after answering one instruction to train, and builds on in its next round."""
 
     residual: Tensor | None = None
     reference: Tensor | None = None  # the global parameters, on which the next downlink patches build
     site_only: list[Tensor] = field(default_factory=list)
     trainer: State = field(default_factory=dict)
     reply: bytes | None = None
-    release_id: str = ""  # what the ledger knows the reply by
-    key: bytes = b""  # of the sample and the noise, only until the reply is made
-    noised: Tensor | None = None  # a release that was made and could not be encoded
+    release_id: str = ""  # the id of the reply's charge in the privacy ledger
+    key: bytes = b""  # seeds the sample and the noise; kept only until the reply is made
+    noised: Tensor | None = None  # a noised update that could not be encoded, which a retry must reuse
     algorithm: dict[str, Tensor] | None = None
     epoch: int | None = None  # the round in which the algorithm's state last started afresh
     personal: State | None = None  # the personal model, with its own optimiser
@@ -52,14 +52,14 @@ class SiteState:
 
 
 class SiteStore:
-    """Keeps a state under the token of each instruction, until the server shows which one it built on.
+    """Stores a site's state after each instruction, under the instruction's token, so that the site can roll back.
 
     Each instruction names the site's last update that the server used. Starting from that state means that an update
     which was late, rejected or lost in a crash leaves no trace, and so no residual is dropped or sent twice.
+    With `spare` the store keeps one more state, for a server whose last checkpoint may be two instructions back.
     """
 
     def __init__(self, root: Path, run: str, site: str, device: torch.device, *, spare: bool = False) -> None:
-        """With `spare` it keeps one more state, for a server whose last checkpoint may be two instructions back."""
         self.folder = root / "runs" / run / safe_name(site)
         self._device = device
         self._spare = spare
@@ -76,7 +76,7 @@ class SiteStore:
         return SiteState(trainer=trainer, **to_device(fields, self._device))
 
     def save(self, instruction: Instruction, state: SiteState) -> None:
-        """Store `state`, and drop the others but the one that it was built on."""
+        """Store `state` for this instruction. Delete all other states, apart from its base state and any spare."""
         number = f"{instruction.round:010}"
         path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
         fields = {name: value for name, value in vars(state).items() if value is not None and name != "lost"}
@@ -90,7 +90,7 @@ class SiteStore:
 
 @contextmanager
 def storage_errors() -> Iterator[None]:
-    """Tell a failure of the site's disk from an error in the user's code."""
+    """Turn a failure to read or write the site's state into `StorageError`, which has its own code in a reply."""
     try:
         yield
     except (OSError, UsageError) as error:

@@ -40,18 +40,19 @@ def varint(number: int) -> bytes:
 
 
 def sized(raw: Bytes) -> bytes:
+    """Return the bytes with their length in front, as `Reader.sized` reads them."""
     return varint(len(raw)) + raw
 
 
 def all_finite(tensor: Tensor) -> bool:
-    """Return whether every entry is finite, as `tensor.isfinite().all()` does, but with no mask."""
+    """Return whether every entry is finite, as `tensor.isfinite().all()` does, without a temporary tensor."""
     if math.isfinite(tensor.detach().sum()):  # which is quicker, and fails on finite entries only by overflow
         return True
     return all(math.isfinite(bound) for bound in torch.aminmax(tensor))
 
 
 class Reader:
-    """Takes fields from the front of a message. It never allocates more than the message holds."""
+    """Reads an untrusted message field by field. It raises `WireError` sooner than read beyond the message's end."""
 
     def __init__(self, raw: Bytes, device: torch.device | None = None) -> None:
         self._rest = memoryview(raw)

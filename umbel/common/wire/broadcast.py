@@ -12,15 +12,21 @@ from umbel.common.wire.frames import Form, seal, unseal
 
 @dataclass(frozen=True, kw_only=True)
 class Broadcast:
-    """An envelope around a model's body."""
+    """An envelope that carries extra data to a site around an instruction's body. Envelopes can be nested.
 
-    model: bytes  # digest of the weights that the body yields
-    epoch: int  # the round in which the algorithm's state last started afresh, or the sum's attempt
+    Attributes:
+        model: The digest of the body inside, which is usually that of the weights.
+        epoch: The round in which the algorithm's state was last reset, or the number of a secure sum's attempt.
+        parts: The extra data, such as an algorithm's tensors or a secure sum's round keys.
+    """
+
+    model: bytes
+    epoch: int
     parts: bytes
 
     @cached_property
     def digest(self) -> bytes:
-        """What an instruction names in place of the model, so that its token covers the parts too."""
+        """The digest that an instruction carries in place of the model's, so that its token covers the parts too."""
         return digest([self.model, varint(self.epoch), self.parts])
 
     def wrap(self, body: bytes) -> bytes:

@@ -22,7 +22,7 @@ class Clock(Protocol):
     def state(self) -> State: ...
 
     def restore(self, state: State) -> None:
-        """Go on from the `state` of any clock, or from zero if it is empty."""
+        """Continue from the checkpointed `state` of a real or virtual clock, or from zero if `state` is empty."""
 
 
 class WallClock:

@@ -1,4 +1,4 @@
-"""The body of a QuAFL contact."""
+"""The body of the instruction in a QuAFL exchange."""
 
 import struct
 from dataclasses import dataclass
@@ -15,8 +15,8 @@ _HEADER = "<Bdf"
 class Contact:
     """What the server sends a site under QuAFL: its model, and how the site is to mix that with its own."""
 
-    attempt: int  # lattice misses so far, which picks the code for both directions
-    share: float  # of the server's model in the site's next one
+    attempt: int  # how often lattice decoding has failed in this exchange, which picks the code for both directions
+    share: float  # the weight of the server's model in the site's next model
     damping: float  # the factor on the site's progress
     model: Bytes  # the buffers, then the codec's message
 

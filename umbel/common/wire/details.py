@@ -26,29 +26,27 @@ class Details(Settings):
 
 
 class Demands(Details):
-    """A site's answer to a poll. It comes from the site's policy alone."""
+    """What a site's policy demands of any run, which the server asks before it writes the plan."""
 
     secure_sum: bool = False
 
 
 class Introduction(Details):
-    """What a site says of itself, and the coordinator keeps for as long as the site is in the run."""
+    """A site's version, keys and policy choices, which the coordinator keeps while the site is in the run."""
 
     hides_count: bool = False  # whether its policy keeps its number of examples from the server
     faulty: bool = False  # whether it is one of the sites that play an attack in a simulation
     version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
     keeps_own_model: bool = False  # whether a model that it trains alone may go to no other site
     # Under secure aggregation:
-    signed_keys: str = Field(
-        "", pattern=r"^([0-9a-f]{2}){0,400}$"
-    )  # its name and public keys for the run, signed, in hex
+    signed_keys: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its signed name and public keys, in hex
     roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned
-    roster_provisioned: bool = False  # whether whoever provisioned has seen a key in that roster
+    roster_provisioned: bool = False  # whether `umbel provision` made, and so has seen, a private key of that roster
     demands_sum: bool = False  # whether its policy forbids an update in the clear
 
 
 class Greeting(Details):
-    """The payload with which a site joins a run."""
+    """A site's answer on joining a run. Its digests let the server check that the site has built the same model."""
 
     name: str
     fingerprint: _Digest  # of its model's layout

@@ -62,7 +62,7 @@ AMONG_ALL = b"\xff" * DIGEST_BYTES
 
 
 class Status(IntEnum):
-    """How a site fared with an instruction, as its reply says."""
+    """The outcome of an instruction, as the site's reply states it."""
 
     OK = 0
     NO_DATA = 1
@@ -74,7 +74,7 @@ class Status(IntEnum):
 
 
 class Form(IntEnum):
-    """How a body carries the model: whole, as patches, or in a QuAFL contact."""
+    """How a body carries the model: whole, as compressed changes, in a QuAFL exchange, or inside an envelope."""
 
     WHOLE = 0
     PATCHES = 1
@@ -179,6 +179,7 @@ def seal(kind: IntEnum, parts: Sequence[Bytes], *, version: int = _FRAME_VERSION
 
 
 def unseal(raw: Bytes, kinds: type[K], *, version: int = _FRAME_VERSION) -> tuple[K, Reader]:
+    """Check an untrusted frame's version and checksum, and return its kind and a reader for its contents."""
     view = memoryview(raw)
     if len(view) < 7 or view[:1] != _MAGIC:
         raise WireError("it is not an Umbel message")

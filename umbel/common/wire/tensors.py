@@ -39,7 +39,7 @@ def decode_outline(raw: bytes) -> Mapping[str, Tensor]:
 
 
 def encode_tensors(tensors: Mapping[str, Tensor]) -> bytes:
-    """Return the tensors' values. Integers are mostly histograms, so only their entries that aren't zero are sent."""
+    """Encode the tensors' values without names or shapes. Integer tensors, mostly histograms, are encoded sparsely."""
     pieces = []
     for tensor in tensors.values():
         flat = tensor.reshape(-1)
