@@ -166,14 +166,14 @@ def test_under_a_privacy_policy_the_scores_stay_unless_it_allows_them(figures, t
 
 
 def test_the_count_of_test_examples_is_the_policys_to_withhold_and_not_the_runs_privacy():
-    told = {}
+    told, held_out = {}, {}
     for name, (changes, figures) in {"private": (PROVIDER_DP, None), "hidden": (CLIENT_DP, ["adaptation"])}.items():
         line = Line(QUICK | changes, policy={"figures": figures}, state=name)
         line.join()
         body = sized(line.config.adapt.model_dump_json().encode()) + line.downlink.body()
         told[name] = line.send(line.instruction(action=Action.ADAPT), body).examples
-    held_out = Line(QUICK | PROVIDER_DP, state="private").session().client_data.share("hospital").test
-    assert told == {"private": len(held_out), "hidden": 0} != {"private": 0, "hidden": 0}
+        held_out[name] = len(line.runtime._host._current[1].client_data.share("hospital").test)
+    assert (told, all(held_out.values())) == (held_out | {"hidden": 0}, True)
 
 
 def test_a_site_too_small_to_split_is_reported():

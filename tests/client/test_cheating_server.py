@@ -263,9 +263,9 @@ def test_a_residual_from_before_privacy_never_leaves_in_a_noised_reply(lost, cap
     assert private.train(2, bare.instruction().token).status is Status.NEEDS_PLAN
 
 
-@pytest.mark.parametrize("step", ["umbel.client.gate._allowed_parts", "umbel.common.codecs.dense.Dense.encode"])
+@pytest.mark.parametrize("step", ["umbel.client.gate._allowed_parts", "umbel.common.codecs.signs.Sign.encode"])
 def test_a_release_that_fails_after_its_noise_is_never_made_again_with_that_noise(step, monkeypatch):
-    server, batches = Server(write_hospital("north"), EVERYONE), []
+    server, batches = Server(write_hospital("north"), EVERYONE | {"uplink.codec": "sign"}), []
     server.join()
     with monkeypatch.context() as patch:
         patch.setattr(step, lambda *_: 1 / 0)

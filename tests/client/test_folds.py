@@ -8,7 +8,7 @@ import pytest
 
 import umbel
 from tests.support import tables
-from tests.support.errors import logged
+from tests.support.errors import logged, raises
 from tests.support.hospitals import IMAGES, Server, edit, write_hospital, write_patients
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study
 from tests.support.sites import Line
@@ -130,7 +130,7 @@ def test_a_patient_in_both_splits_is_refused():
     write_patients("other", {"b": 4})
     Path("other/train").rename("data/test")
     experiment = {"rounds": 1, "task": {"name": "image", "dataset": "folder", "path": "data"}, "clients": {"count": 2}}
-    with pytest.raises(umbel.UsageError, match=r"1 patient\(s\) in both splits"):
+    with raises("patient-in-both-splits", kind=umbel.UsageError):
         umbel.simulate(experiment)
     assert umbel.simulate(experiment, overrides={"task.subfolders": "plain"}).metrics
 
@@ -158,7 +158,7 @@ def test_the_same_study_scores_alike_in_a_simulation_and_at_real_sites():
 
 def test_a_mistake_in_an_offer_can_be_mended_and_a_new_deal_ends_the_runs_that_began():
     sites = provision(changes=CHOSEN | {"task.offer.chol": {"column": "cholesterin"}})
-    with pytest.raises(umbel.RunError, match="its data"):
+    with pytest.raises(umbel.RunError, match=Failure.DATA.value):
         sites.stats(study())
     sites.edit({"task.offer.chol": {}})
     run = sites.submit(study())

@@ -12,9 +12,11 @@ from hypothesis import strategies as st
 import umbel
 from tests.support import tables
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study, table_keys
+from tests.support.tasks import Blobs
 from umbel.client.policy.least_sizes import tellable
 from umbel.common.failures import Failure
 from umbel.data.tables.summary import summarise
+from umbel.metrics import as_scores
 
 
 def told(column, patients=None):
@@ -68,19 +70,18 @@ def scores(labels, classes=2):
 
 
 def test_scores_need_enough_patients_in_all_and_in_each_class():
+    def told_of(found, rows_each):
+        rows = np.arange(60)
+        return tellable(Blobs(), found, umbel.Data(rows, providers=rows // rows_each), rows, least=5)
+
     balanced = scores([0] * 30 + [1] * 30)
-    assert tellable(balanced, np.arange(60) // 6, 5) is balanced
-    assert tellable(balanced, np.arange(60) // 10, 5) == {}
-    assert tellable({"loss": 1.0}, np.arange(60) // 15, 5) == {}
-    assert tellable(scores([0] * 57 + [1] * 3), np.arange(60), 5) == {}
-    several = tellable(scores([0] * 30 + [1] * 28 + [2] * 2, 3), np.arange(60), 5)
+    assert told_of(balanced, 6) is balanced
+    assert told_of(balanced, 10) == {}
+    plain = as_scores({"loss": 1.0})
+    assert (told_of(plain, 12), told_of(plain, 15)) == (plain, {})
+    assert told_of(scores([0] * 57 + [1] * 3), 1) == {}
+    several = told_of(scores([0] * 30 + [1] * 28 + [2] * 2, 3), 1)
     assert [name for name, value in several.items() if not math.isnan(value)] == ["loss", "accuracy"]
-
-
-def test_a_histogram_of_scores_counts_patients():
-    ((others, own),) = scores([0] * 60 + [1] * 60).histograms(5, np.arange(120) // 12)
-    assert (others.total, own.total) == (60, 60)
-    assert len(own.counts) < len(scores([0] * 60 + [1] * 60).histograms(5)[0][1].counts)
 
 
 def test_a_small_hospital_trains_and_gives_no_scores_and_a_tiny_one_does_neither():

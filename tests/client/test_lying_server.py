@@ -10,6 +10,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from scipy.stats import chisquare
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import STRICT, Server, edit, submit
 from tests.support.runs import lines, same_bits, weights
 from tests.support.secure import DEMANDS, DISTRIBUTED, NAMES, SECURE, Liar, write_peers
@@ -350,7 +351,7 @@ def test_a_site_can_hold_a_total_for_itself_as_a_whole():
     with pytest.raises(umbel.RunError, match=r"policy\.epsilon"):
         submit(files, clients, out="run")
     assert len(lines("run/metrics.jsonl")) == len(lines("a/state/ledger.jsonl")) == 2
-    with pytest.raises(umbel.RunError, match=r"needs privacy\.unit = 'client'"):
+    with pytest.raises(umbel.RunError, match=r"privacy\.unit = 'client'"):
         submit(files, PROVIDERS)
 
 
@@ -386,5 +387,5 @@ def test_a_new_roster_at_every_site_costs_no_round_and_no_residual():
 def test_with_a_threshold_of_two_the_last_two_sites_are_not_asked_for_a_sum_that_they_would_refuse():
     files = write_peers({}, NAMES[:3])
     changes = PLAIN | {"secure_aggregation.adversary": "curious", "rounds": 3}
-    with pytest.raises(umbel.RunError, match="2 sites can take part, and a round needs 3"):
+    with raises("too-few-sites", "2", "3", kind=umbel.RunError):
         submit(files, changes, on_round=lambda *_: edit(files[0], {"policy.unit": "client"}))

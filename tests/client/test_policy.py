@@ -80,7 +80,7 @@ def test_only_a_pooled_site_that_allows_it_takes_an_unsound_plan(pooled, allowed
     line = Line({"algorithm.name": "scaffold", "strategy.name": "fedbuff", "simulation.allow_unsound": True})
     allow = line.settings.allow.model_copy(update={"unsound": allowed})
     settings = line.settings.model_copy(update={"pooled": pooled, "allow": allow})
-    with contextlib.nullcontext() if pooled and allowed else raises("unsound-plan", "scaffold"):
+    with contextlib.nullcontext() if pooled and allowed else raises("unsound-plan", "strategy.name"):
         admit(line.plan, settings)
 
 

@@ -169,7 +169,7 @@ def test_a_site_that_demands_client_level_privacy_gives_no_scores():
 def test_a_real_run_starts_with_all_its_sites():
     sites = provision(changes=CHOSEN | IN_THE_CLEAR)
     sites.files[1].with_name("patients.csv").unlink()
-    with pytest.raises(umbel.RunError, match=r"2 of the 3 sites .* north: its data"):
+    with raises("sites-missing", f"north: {Failure.DATA.value}", kind=umbel.RunError):
         sites.submit(study(PUBLIC | {"task.public": True}))
     assert "train" not in sent(sites)
 
