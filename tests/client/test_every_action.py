@@ -9,18 +9,21 @@ import torch
 from tests.support.hospitals import STRICT, Server, write_hospital
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study
 from tests.support.runs import lines
-from tests.support.secure import DEMANDS, SECURE, write_peers
+from tests.support.secure import DEMANDS, SECURE, Liar, write_peers
 from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
-from umbel.common.round import Member, Question
+from umbel.common.round import Member, Question, enclosure
 from umbel.common.wire.binary import sized
 from umbel.common.wire.frames import SUM_STEPS, Action, Instruction, Reply, Status
+from umbel.privacy.secure_sum.fixed_point import blocks_for
+from umbel.privacy.secure_sum.messages import encode_round_keys
 from umbel.queries.evaluate import Evaluate, ScoreSpreads, ScoreSums
 from umbel.queries.statistics import Describe
 from umbel.server.sites.downlink import whole_model
 
 TABLE = {"public": True, "ranges": {"age": [20, 90]}, "classes": ["0", "1"], "features": ["age"]}
 TABLE_STUDY = {"task": study()["task"] | TABLE, "clients": study()["clients"], "privacy": {"unit": "none"}}
+PRIVATE = {"privacy.unit": "provider"}  # so that a small site joins the run
 SITE = Member("north", 0, "")
 EXAMPLES = {"test/examples": torch.zeros((), dtype=torch.int64)}
 OF_SUMS = (Action.TABLE_TOTALS, Action.SCORE_SUMS, Action.SCORE_SPREADS)
@@ -179,3 +182,22 @@ def test_under_masks_the_scores_of_adaptation_are_rounded_like_a_sites_own_metri
     exact = json.loads(kept.read_text())["scores"]
     assert told == pytest.approx({method: round(score, 2) for method, score in exact.items()}, abs=1e-6)
     assert told != pytest.approx(exact, abs=1e-4)
+
+
+@pytest.mark.parametrize("policy", [DEMANDS, {}], ids=["pinned", "no-roster"])
+def test_a_few_patients_enter_a_masked_sum_only_under_a_pinned_roster(policy):
+    """Without a roster the server could play all the peers, and so read the site's own sums."""
+    liar = Liar(write_peers(policy | {"min_cell_size": 9}), {"clients.holdout": 0.4} | PRIVATE)
+    liar.round_keys()
+    layout, weights = liar.context.layout, liar.context.initial
+    model = Question(whole_model(layout, weights), layout.digest(weights))
+    question = ScoreSums(1, lambda _: model, EXAMPLES).question(SITE)
+    keys = encode_round_keys(liar.collector.round_keys)
+    sent = enclosure(keys, 1)(question)
+    liar.collector.expect_inputs([question.digest, keys], blocks_for(EXAMPLES), Action.SCORE_SUMS)
+    for name in liar.files:
+        liar.collector.take_input(
+            name, liar.good(name, liar.instruction(Action.SCORE_SUMS, model=sent.digest), sent.body)
+        )
+    liar.agreement(liar.files)
+    assert bool(liar.total(liar.files)[0].any()) == bool(policy)

@@ -91,7 +91,7 @@ class Gate:
         disclosure = request.run.disclosure if request.run else Disclosure(self._policy, None)
         in_sum = request.masking is not None
         metrics = {name: value for name, value in content.metrics.items() if _passes(query, name, disclosure, in_sum)}
-        count = AnswerPart((getattr(query, "count_fact", "examples"),), adds=True)
+        count = AnswerPart((query.count_fact,), adds=True)
         header = Reply(
             examples=content.examples if disclosure.passes(count, within_sum=False) else query.hidden_count,
             metrics={} if in_sum else metrics,

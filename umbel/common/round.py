@@ -209,6 +209,7 @@ class Query(ABC):
         parts: The parts of an answer, in the order in which they travel. The gate sends no other.
         metrics: The declaration that an answer's metrics fall under. With None the gate sends no metric.
         metric_facts: Metrics that disclose another fact than `metrics` says, by name.
+        count_fact: The fact that an answer's count of examples discloses.
         hidden_count: The count of examples that is sent in place of one that may not leave.
         summed: The sites whose answers are masked together under secure aggregation: those of a round's cohort, or
             all the sites of the run. With None the answer is never masked, so it goes without its parts that add.
@@ -222,6 +223,7 @@ class Query(ABC):
     parts: ClassVar[Mapping[str, AnswerPart]] = {}
     metrics: ClassVar[AnswerPart | None] = None
     metric_facts: ClassVar[Mapping[str, Fact]] = {}
+    count_fact: ClassVar[Fact] = "examples"
     hidden_count: ClassVar[int] = 0
     summed: ClassVar[Literal["cohort", "all"] | None] = None
     statuses: ClassVar[tuple[Status, ...]] = (Status.OK,)

@@ -19,15 +19,16 @@ class Disclosure:
         plan: The run's settings, or None before the site has any. Then only the site's settings may leave.
 
     Attributes:
-        least_in_sums: The fewest patients that the site must have scored in order to add to an evaluation's sums. Under
-            secure aggregation that is 1, since the server sees only the total of several sites.
+        least_in_sums: The fewest patients that the site must have scored in order to add to an evaluation's sums. It is
+            1 where the policy pins the peers of a secure sum, since the server then sees only a total of several sites.
+            Without a pinned roster the server could play all the peers itself.
     """
 
     def __init__(self, policy: "Policy", plan: SharedConfig | None) -> None:
         self._policy = policy
         self._privacy = None if plan is None else privacy_of(plan)
         self._masked = plan is not None and plan.secure_aggregation.enabled
-        self.least_in_sums = 1 if self._masked else policy.min_cell_size
+        self.least_in_sums = 1 if self._masked and policy.secure_aggregation else policy.min_cell_size
 
     def allows(self, fact: Fact) -> bool:
         """Return whether the site may disclose this fact at all, in the clear or within a secure sum."""
