@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import logged
 from tests.support.quadratics import point, run_quadratics, server_state
 from tests.support.runs import PROVIDER_DP, SEEDED, flat, lines, same_bits, simulate, simulate_through, weights
 from tests.support.states import site_state
@@ -177,4 +178,4 @@ def test_a_site_that_leaves_makes_all_start_afresh(name):
 
 def test_sites_that_return_rarely_are_warned_of(caplog):
     simulate({"algorithm.name": "scaffold", "clients.count": 60, "clients.per_round": 1, "rounds": 1})
-    assert "goes stale" in caplog.text
+    assert logged(caplog, "stale-state")

@@ -15,8 +15,9 @@ from tests.support.runs import same_bits, simulate, simulate_through, traffic, u
 from tests.support.states import site_state
 from umbel.algorithms import ALGORITHMS
 from umbel.client.runtime import ClientRuntime
-from umbel.client.session import ClientSession
-from umbel.common.wire.frames import Reply, Status
+from umbel.common.round import Declined
+from umbel.common.wire.frames import Status
+from umbel.queries.train import SiteTraining
 from umbel.transport.ray_cluster import ray_session
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS.builtin)
@@ -87,13 +88,14 @@ def test_an_update_that_is_not_used_leaves_no_trace(name, monkeypatch):
     """One run loses a site's update of round 2 on the way. In the other that site never hears of the round."""
     changes = RICH | CODECS | {"algorithm.name": name, "clients.per_round": None, "evaluate.every": 0}
     lost = simulate_through(lambda site, number, raw: raw[:-1] if (site, number) == ("site-1", 2) else raw, changes)
-    train = ClientSession.train
+    answer = SiteTraining.answer
 
-    def deaf(session, site, instruction, *arguments, **options):
-        absent = (site, instruction.round) == ("site-1", 2)
-        return Reply(Status.NO_DATA).encode() if absent else train(session, site, instruction, *arguments, **options)
+    def deaf(learner, request):
+        if (request.site, request.instruction.round) == ("site-1", 2):
+            raise Declined(Status.NO_DATA)
+        return answer(learner, request)
 
-    monkeypatch.setattr(ClientSession, "train", deaf)
+    monkeypatch.setattr(SiteTraining, "answer", deaf)
     unasked = simulate(changes)
     assert same_bits(weights(lost.path), weights(unasked.folder))
     assert lost.metrics()[-1]["site_test_loss"] == unasked.metrics[-1]["site_test_loss"]
@@ -102,7 +104,7 @@ def test_an_update_that_is_not_used_leaves_no_trace(name, monkeypatch):
 
 @every_algorithm
 def test_its_bytes_are_those_that_travel_and_hold_its_parts(name, monkeypatch):
-    seen, answer = [0, 0], ClientRuntime._answer
+    seen, answer = [0, 0], ClientRuntime._reply
 
     def counted(runtime, request):
         raw = answer(runtime, request)
@@ -111,7 +113,7 @@ def test_its_bytes_are_those_that_travel_and_hold_its_parts(name, monkeypatch):
             seen[1] += len(raw)
         return raw
 
-    monkeypatch.setattr(ClientRuntime, "_answer", counted)
+    monkeypatch.setattr(ClientRuntime, "_reply", counted)
     (line,) = simulate(
         {
             "algorithm.name": name,

@@ -7,9 +7,11 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.hospitals import Server, edit, write_hospital
 from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT, cli, lines, same_bits, simulate, weights
+from tests.support.seams import fails_with
 from umbel.common.wire.frames import Status
 
 
@@ -67,40 +69,58 @@ def in_place(self, step):
     step.apply(step.gradient())
 
 
+MISTAKES = [
+    ({"local_step": in_place}, "changed-in-place", "local_step"),
+    ({"broadcast": lambda self, state, server: {"c": server.weights}}, "undeclared-parts", "downlink"),
+    ({"uplink": {"n": umbel.Part(())}}, "parts-without-method", "client_update"),
+    ({"uplink": ["n"]}, "bad-parts", "uplink"),
+    ({"client_update": lambda self, state, delta, client: (state, {"n": 1})}, "wrong-parts", "uplink"),
+    ({"client_update": lambda self, state, delta, client: state}, "not-a-pair", "(state, parts)"),
+    ({"client_update": lambda self, state, delta, client: ({"last": delta}, {})}, "state-without-init", "client_init"),
+    ({"client_update": lambda self, state, delta, client: client.distance}, "undeclared-distance", "uses_distance"),
+    ({"client_update": lambda self, state, delta, client: (delta.mul_(2), {})}, "changed-in-place", "client_update"),
+    ({"server_update": lambda self, state, delta, means, server: (state, 1.0)}, "not-a-vector", "server_update"),
+    ({"server_update": lambda self, state, delta, means, server: (state, delta / 0)}, "not-finite", "server_update"),
+    (
+        {"server_init": lambda self, server: {"past": []}, "server_update": lambda *given: given[1:3]},
+        "not-named-tensors",
+        "server_init",
+    ),
+    ({"client_start": lambda self, state, client: client.weights[1:]}, "not-a-vector", "client_start"),
+    ({"client_start": lambda self, state, client: client.weights.mul_(2)}, "changed-in-place", "client_start"),
+    ({"phases": lambda self: []}, "bad-phases", "phases"),
+    ({"_history": []}, "state-on-self", "_history"),
+    ({"local_steps": lambda self, step: None}, "misspelt-method", "local_step?"),
+]
+
+
+@pytest.mark.parametrize(("members", "code", "name"), MISTAKES, ids=[f"{code} {name}" for _, code, name in MISTAKES])
+def test_the_error_names_the_mistake(members, code, name):
+    with fails_with(code, "Mistaken", name):
+        simulate({"algorithm.name": mistaken(**members)})
+
+
 @pytest.mark.parametrize(
-    ("members", "message"),
+    ("local_step", "message"),
     [
-        ({"local_step": in_place}, "local_step changed a tensor that it was only lent"),
-        ({"local_step": lambda self, step: None}, "never took a gradient"),
-        ({"local_step": lambda self, step: step.apply(step.gradient()[1:])}, "takes a flat vector"),
-        ({"broadcast": lambda self, state, server: {"c": server.weights}}, "needs its parts declared"),
-        ({"uplink": {"n": umbel.Part(())}}, "has no client_update"),
-        ({"client_update": lambda self, state, delta, client: (state, {"n": 1})}, "`uplink` declares {}"),
-        ({"client_update": lambda self, state, delta, client: state}, r"must return \(state, parts\)"),
-        ({"client_update": lambda self, state, delta, client: ({"last": delta}, {})}, "only with a client_init"),
-        ({"client_update": lambda self, state, delta, client: client.distance}, "must set uses_distance"),
-        ({"server_update": lambda self, state, delta, means, server: (state, 1.0)}, "a vector like the weights"),
-        ({"server_init": lambda self, server: {"past": []}, "server_update": lambda *given: given[1:3]}, "to tensors"),
-        ({"local_step": lambda self, step: step.gradient()}, "returned a value"),
-        ({"local_step": lambda self, step: step.gradient().mul(1).any() and None}, "never moved the weights"),
-        ({"local_step": lambda self, step: step.weights.sub_(step.gradient()).any() and None}, "which is a copy"),
-        ({"local_step": lambda self, step: setattr(step, "weight", step.gradient())}, "no attribute 'weight'"),
-        ({"local_step": lambda self, step: step.state.update(last=step.gradient())}, "Use step.memory"),
-        ({"client_update": lambda self, state, delta, client: (delta.mul_(2), {})}, "only lent"),
-        ({"server_update": lambda self, state, delta, means, server: (state, delta / 0)}, "server_update gave numbers"),
-        ({"_history": []}, "would be shared by a process's sites"),
-        ({"local_steps": lambda self, step: None}, "Did you mean local_step"),
+        (lambda self, step: None, "never took a gradient"),
+        (lambda self, step: step.apply(step.gradient()[1:]), "takes a flat vector"),
+        (lambda self, step: step.gradient(), "returned a value"),
+        (lambda self, step: step.gradient().mul(1).any() and None, "never moved the weights"),
+        (lambda self, step: step.weights.sub_(step.gradient()).any() and None, "which is a copy"),
+        (lambda self, step: setattr(step, "weight", step.gradient()), "no attribute 'weight'"),
+        (lambda self, step: step.state.update(last=step.gradient()), "Use step.memory"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_message_names_the_mistake(members, message):
+def test_the_message_names_the_mistake_in_a_step(local_step, message):
     with pytest.raises(umbel.UmbelError, match=message):
-        simulate({"algorithm.name": mistaken(**members)})
+        simulate({"algorithm.name": mistaken(local_step=local_step)})
 
 
 @pytest.mark.parametrize("privacy", [CLIENT_DP, PROVIDER_DP], ids=["client", "provider"])
 def test_privacy_refuses_a_part_that_is_made_from_the_data(privacy):
-    with pytest.raises(umbel.UsageError, match="nearest sound choice"):
+    with raises("unsound-combination", "MimeLite"):
         simulate(privacy | {"algorithm.name": MimeLite, "train.steps": 2})
 
 
@@ -200,9 +220,9 @@ class Hoarding(umbel.Algorithm):
 
 
 def test_state_in_a_field_is_refused_and_a_method_that_nobody_calls_is_pointed_out(caplog):
-    with pytest.raises(umbel.UsageError, match=r"changed self\.past"):
+    with raises("state-on-self", "self.past"):
         simulate({"algorithm.name": Hoarding})
-    assert "never calls Hoarding.aggregate" in caplog.text
+    assert "Hoarding.aggregate" in logged(caplog, "uncalled-method")[0]
 
 
 def test_a_resume_says_when_the_algorithms_file_has_changed():

@@ -2,19 +2,29 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import FEDBUFF, flat, simulate, weights
 from tests.support.tasks import Blobs
+from umbel.attacks import attack_of
 from umbel.common.config.schema import FaultsConfig
-from umbel.strategies.collusion import Collusion
+from umbel.strategies.learners.collusion import Collusion
+from umbel.strategies.learners.update_sums import Update
 
 HONEST = torch.randn(20, 30, generator=torch.Generator().manual_seed(0), dtype=torch.float64) + 1
 
 
 def crafted(kind, honest, faulty=5, **keys):
-    collusion = Collusion(FaultsConfig(share=0.2, kind=kind, **keys))
-    for update in honest:
-        collusion.observe(update)
-    return collusion.craft(HONEST[0], faulty=faulty)
+    """Return the vector that `faulty` sites all send after seeing the `honest` updates."""
+    updates = {f"honest-{place}": delta for place, delta in enumerate(honest)}
+    held = {f"faulty-{place}": HONEST[0] for place in range(faulty)}
+    collusion = Collusion(attack_of(FaultsConfig(share=0.2, kind=kind, **keys)), held, seed=0)
+    collusion.begin_round(umbel.ServerRound(round=1, weights=HONEST[0], client_lr=1, named=dict))
+    for site, delta in (updates | held).items():
+        passed = list(collusion.intercept(Update(site, delta, 1, None, {}, 0)))
+        assert len(passed) == (site in updates)
+    first, *others = (update.delta for update in collusion.flush())
+    assert [torch.equal(first, other) for other in others] == [True] * (faulty - 1)
+    return first
 
 
 def test_alie_takes_the_papers_deviations_and_is_never_no_fault_at_all():
@@ -73,5 +83,5 @@ def test_flipped_labels_need_labels():
         "faults.share": 0.5,
         "faults.kind": "label-flip",
     }
-    with pytest.raises(umbel.UsageError, match="needs a numbered class"):
+    with raises("attack-needs-labels"):
         simulate(changes)

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Part:
-    """A tensor that travels beside the model or the update. It is sent exactly, and counted in the bytes.
+    """Declares a tensor that an algorithm sends beside the model or the update, uncompressed and counted in the bytes.
 
     Args:
-        shape: Its shape, which is `()` for one number. By default it is a vector like the weights.
-        from_steps: Whether it follows from the site's number of steps alone. No other part may leave a site under
-            privacy, and this kind only if `train.steps` fixes that number.
+        shape: The tensor's shape, which is `()` for one number. By default the tensor is a vector like the weights.
+        from_steps: Whether the value depends only on the site's number of steps, and not on its data. Under privacy a
+            site may send only such parts, and only if `train.steps` fixes that number.
     """
 
     shape: tuple[int, ...] | None = None
@@ -29,11 +29,11 @@ class Part:
 
 @dataclass(frozen=True)
 class Phase:
-    """A stretch of a round's local training.
+    """A stretch of a round's local training in which only some of the weights may change, as in FedRep.
 
     Args:
         trains: The weights that change. The others stay as they are, with their buffers.
-        epochs: Its length. By default that is `train.epochs` or `train.steps`.
+        epochs: The phase's passes over the data. By default `train.epochs` or `train.steps` sets its length.
     """
 
     trains: Literal["all", "shared", "site_only"] = "all"
@@ -43,9 +43,11 @@ class Phase:
 class Algorithm(Plugin):
     """What a site optimises, and what the server does with the result. Its fields are its keys under `[algorithm]`.
 
-    Every method has FedAvg's behaviour by default, so a subclass writes only what differs. It keeps nothing on
-    itself: state is a dict of named tensors that goes in and comes out, and Umbel saves it and rolls it back.
+    Every method has FedAvg's behaviour by default, so a subclass writes only what differs. An algorithm keeps
+    nothing on `self`. Its state is a dict of named tensors that the methods take and return, which Umbel saves, and
+    rolls back when an update goes unused.
 
+    Example:
         class Pulled(umbel.Algorithm):
             mu: float = 0.01
 
@@ -57,9 +59,11 @@ class Algorithm(Plugin):
         uplink: The parts that `client_update` returns.
         coupled_state: The server's state is a weighted sum of the sites' states. Umbel then starts both afresh when
             the sites change or one loses its state, and refuses what would break the sum.
-        uses_distance: It reads `ClientRound.distance`, which only SGD with fresh momentum has.
-        has_proximal_term: It pulls towards the global weights itself, so `train.proximal` is refused.
-        fixed_server_rule: It needs the server to take its direction as it is, so other optimisers are refused.
+        uses_distance: The algorithm reads `ClientRound.distance`, which is defined only for SGD with fresh momentum.
+        has_proximal_term: The algorithm pulls towards the global weights itself, so `train.proximal` is refused.
+        fixed_server_rule: The server must add the algorithm's direction as it is, so server optimisers are refused.
+        repeats_batch: A local step takes a second gradient of its batch. Settings that allow only one are then refused
+            before the run, and not at that step.
     """
 
     downlink: ClassVar[Mapping[str, Part]] = {}
@@ -68,19 +72,31 @@ class Algorithm(Plugin):
     uses_distance: ClassVar[bool] = False
     has_proximal_term: ClassVar[bool] = False
     fixed_server_rule: ClassVar[bool] = False
-    # Whether a step takes a second gradient. An algorithm that doesn't say so is stopped at that step instead.
     repeats_batch: ClassVar[bool] = False
 
     def server_init(self, server: ServerRound) -> Tensors:
-        """Return the server's first state."""
+        """Return the algorithm's state at the server before the first round, as named tensors.
+
+        Args:
+            server: The server's round.
+        """
         return {}
 
     def client_init(self, client: ClientRound) -> Tensors:
-        """Return a site's first state. A site keeps state only if this method is written."""
+        """Return the algorithm's state at a site before its first round. Without this method sites keep no state.
+
+        Args:
+            client: The site's round.
+        """
         return {}
 
     def broadcast(self, state: Tensors, server: ServerRound) -> Tensors:
-        """Return the parts that `downlink` declares, which go to every site of the round."""
+        """Return the parts that `downlink` declares, which go to every site of the round.
+
+        Args:
+            state: The server's state, which is read-only here.
+            server: The server's round.
+        """
         return {}
 
     def client_start(self, state: Tensors, client: ClientRound) -> Tensor:
@@ -96,19 +112,35 @@ class Algorithm(Plugin):
         return client.weights
 
     def local_step(self, step: LocalStep) -> None:
-        """Train on one batch."""
+        """Train a site's model on one batch. By default the site's optimiser steps along the batch's gradient.
+
+        Args:
+            step: The batch's gradient, the weights and the optimiser.
+        """
         step.apply(step.gradient())
 
     def client_update(self, state: Tensors, delta: Tensor, client: ClientRound) -> tuple[Tensors, Tensors]:
         """Return the site's next state, and the parts that `uplink` declares.
 
-        `delta` is the update as the server will decode it, after any clipping, noise and compression. The state
-        counts only if the server uses that update.
+        The site keeps the new state only if the server uses this round's update.
+
+        Args:
+            state: The site's state before the round.
+            delta: The site's update as the server will decode it, after any clipping, noise and compression.
+            client: The site's round.
         """
         return state, {}
 
     def server_receive(self, delta: Tensor, parts: Tensors, server: ServerRound) -> Tensors:
-        """Return the tensors of one site whose weighted means `server_update` needs. By default those are its parts."""
+        """Turn one site's update into named tensors, which Umbel averages over the sites for `server_update`.
+
+        By default the tensors are the site's parts. Raise `umbel.WireError` to set the update aside.
+
+        Args:
+            delta: The site's decoded update.
+            parts: What the site's `client_update` sent with the update.
+            server: The server's round, whose `site` is the site's name.
+        """
         return parts
 
     def server_update(
@@ -116,23 +148,35 @@ class Algorithm(Plugin):
     ) -> tuple[Tensors, Tensor]:
         """Return the server's next state, and the direction that its optimiser steps along.
 
-        `delta` is the aggregate of the updates, and `means` has the means of what `server_receive` returned.
+        Args:
+            state: The server's state before the round.
+            delta: The aggregate of the round's updates.
+            means: The weighted means, over the round's sites, of what `server_receive` returned.
+            server: The server's round.
         """
         return state, delta
 
     def site_only(self, model: nn.Module, task: "Task") -> Collection[str]:
-        """Return the names of the modules whose weights and buffers each site trains for itself and never sends."""
+        """Return the names of the modules whose weights and buffers each site trains for itself and never sends.
+
+        Args:
+            model: The task's model.
+            task: The run's task, whose `head(model)` names the model's last layers.
+        """
         return ()
 
     def phases(self) -> Sequence[Phase]:
-        """Return the phases of a round's local training, in order."""
+        """Return the phases of a round's local training, in order. By default one phase trains all the weights."""
         return [Phase()]
 
     def personal_step(self, step: LocalStep) -> None:
         """Train the site's personal model on one batch. A site keeps such a model only if this method is written.
 
-        It starts as a copy of the global model, trains after each update, and is what the site is scored with.
-        `step.weights` are its weights, and `step.start` the global ones. Nothing of it reaches an update.
+        The personal model starts as a copy of the global model, and trains after the site's update in each round. The
+        site is scored with the personal model, and never sends any of it.
+
+        Args:
+            step: The batch. `step.weights` are the personal model's weights, and `step.start` the global weights.
         """
         raise NotImplementedError
 

@@ -1,4 +1,4 @@
-"""Calls to an algorithm, which may be a user's: what it declares, and checks of all that it returns."""
+"""The wrapper through which Umbel calls an algorithm, so that a user's mistake gets an error that names the method."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,7 +16,16 @@ from umbel.common.wire.binary import Reader, all_finite, to_bytes
 
 
 class CheckedAlgorithm:
-    """An algorithm, with what follows from the methods that it writes."""
+    """Calls an algorithm's methods with the global generators seeded, and checks what each method returns.
+
+    The boolean attributes say what the algorithm needs of a run. They follow from the methods that it overrides.
+
+    Attributes:
+        personalises: Whether each site has a model of its own, or a part of one.
+        broadcasts: Whether the server sends anything of the algorithm's beside the weights.
+        reads_updates: Whether the server takes anything from single updates, past the aggregator and its noise.
+        needs_rounds: Whether the algorithm works round by round, and so does more than change the local step.
+    """
 
     def __init__(self, algorithm: Algorithm, seed: int) -> None:
         self.algorithm = algorithm
@@ -34,18 +43,17 @@ class CheckedAlgorithm:
         self.picks_scored_model = overrides(algorithm, "scored_weights")
         self.personalises = self.keeps_personal_model or self.picks_scored_model or overrides(algorithm, "site_only")
         self.broadcasts = bool(algorithm.downlink) or algorithm.coupled_state
-        # Whether it takes anything from single updates, past the aggregator and any noise at the server.
         self.reads_updates = bool(algorithm.uplink) or overrides(algorithm, "server_receive") or algorithm.coupled_state
         self.acts_at_server = self.broadcasts or self.reads_updates or self.updates_server
         per_round = (self.keeps_client_state, self.updates_client, self.has_phases, self.keeps_personal_model)
         self.needs_rounds = self.acts_at_server or self.picks_start or self.picks_scored_model or any(per_round)
 
     def server_init(self, server: ServerRound) -> Tensors:
-        return self._own(self._tensors("server_init", self._call("server_init", server), server.weights))
+        return self._copied(self._tensors("server_init", self._call("server_init", server), server.weights))
 
     def client_init(self, client: ClientRound) -> Tensors:
         state = self._call("client_init", client, lent=client.received.values())
-        return self._own(self._tensors("client_init", state, client.weights))
+        return self._copied(self._tensors("client_init", state, client.weights))
 
     def client_start(self, state: Tensors, client: ClientRound) -> Tensor:
         return self._vector("client_start", state, client)
@@ -64,7 +72,10 @@ class CheckedAlgorithm:
         following, parts = self._pair("client_update", result, "(state, parts)")
         following = self._tensors("client_update", following, delta)
         if following and not self.keeps_client_state:
-            raise UsageError(f"{self.name}.client_update returns state, which a site keeps only with a client_init.")
+            raise UsageError(
+                f"{self.name}.client_update returns state, which a site keeps only with a client_init.",
+                code="state-without-init",
+            )
         return following, self._packed("client_update", "uplink", parts, delta)
 
     def server_receive(self, delta: Tensor, parts: Tensors, server: ServerRound) -> Tensors:
@@ -80,23 +91,30 @@ class CheckedAlgorithm:
         following, direction = self._pair("server_update", result, "(state, direction)")
         if not (isinstance(direction, Tensor) and direction.shape == server.weights.shape):
             raise UsageError(
-                f"{self.name}.server_update must return (state, direction), with a vector like the weights."
+                f"{self.name}.server_update must return (state, direction), with a vector like the weights.",
+                code="not-a-vector",
             )
-        following = self._own(self._tensors("server_update", following, delta))
+        following = self._copied(self._tensors("server_update", following, delta))
         if not all(map(all_finite, [direction, *following.values()])):
             raise RunError(
-                f"{self.name}.server_update gave numbers that are not finite. If it is sound, lower train.lr."
+                f"{self.name}.server_update gave numbers that are not finite. If it is sound, lower train.lr.",
+                code="not-finite",
             )
         return following, direction
 
     def phases(self) -> list[Phase]:
         phases = list(self.algorithm.phases())
         if not phases or not all(_is_valid(phase) for phase in phases):
-            raise UsageError(f"{self.name}.phases must return a list of umbel.Phase, each of at least one epoch.")
+            raise UsageError(
+                f"{self.name}.phases must return a list of umbel.Phase, each of at least one epoch.", code="bad-phases"
+            )
         return phases
 
     def read_parts(self, direction: str, reader: Reader, like: Tensor) -> Tensors:
-        """Take the parts of `direction` from an untrusted message. `like` is a vector of the weights."""
+        """Read the algorithm's "uplink" or "downlink" parts from an untrusted message.
+
+        `like` is a vector of the weights, which gives the parts their type, their device and their default shape.
+        """
         parts = {}
         for name, part in getattr(self.algorithm, direction).items():
             shape = _shape(part, like)
@@ -107,21 +125,26 @@ class CheckedAlgorithm:
 
     @contextmanager
     def unchanged(self, method: str, *tensors: Tensor) -> Iterator[None]:
-        """Refuse a change in place to the algorithm's fields, or to tensors that other sites or rounds use too."""
+        """Raise after the block if `method` has changed the algorithm's fields, or one of the `tensors`, in place.
+
+        Other sites and later rounds use the same objects, so such a change would corrupt their results.
+        """
         versions = [tensor._version for tensor in tensors]
         yield
         if versions != [tensor._version for tensor in tensors]:
             raise UsageError(
-                f"{self.name}.{method} changed a tensor that it was only lent, as `+=` or `add_` would. Make a new one."
+                f"{self.name}.{method} changed a read-only tensor in place, as `+=` or `add_` would. Make a new one.",
+                code="changed-in-place",
             )
         for field, value in self._mutable_fields.items():
             if repr(getattr(self.algorithm, field)) != value:
                 raise UsageError(
-                    f"{self.name}.{method} changed self.{field}, which a resume loses. Return it as state."
+                    f"{self.name}.{method} changed self.{field}, which a resume loses. Return it as state.",
+                    code="state-on-self",
                 )
 
     def _call(self, method: str, at: ClientRound | ServerRound, *arguments: Any, lent: Iterable[Tensor] = ()) -> Any:
-        """Call one of the methods that end in a round's context, with the global generators seeded."""
+        """Call `method(*arguments, at)` with the global generators seeded, and check that `lent` stays unchanged."""
         function = getattr(self.algorithm, method)
         if not overrides(self.algorithm, method):
             return function(*arguments, at)
@@ -132,7 +155,7 @@ class CheckedAlgorithm:
             return function(*arguments, at)
 
     def _vector(self, method: str, state: Tensors, client: ClientRound) -> Tensor:
-        """Call a method that must return weights for the site."""
+        """Call `client_start` or `scored_weights`, and check that the result is a vector like the weights."""
         vector = self._call(method, client, dict(state), lent=[*state.values(), *client.received.values()])
         if not (isinstance(vector, Tensor) and vector.shape == client.weights.shape):
             raise UsageError(f"{self.name}.{method} must return a vector like the weights.", code="not-a-vector")
@@ -140,30 +163,36 @@ class CheckedAlgorithm:
 
     def _pair(self, method: str, result: Any, form: str) -> tuple[Any, Any]:
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise UsageError(f"{self.name}.{method} must return {form}.")
+            raise UsageError(f"{self.name}.{method} must return {form}.", code="not-a-pair")
         return result
 
     def _tensors(self, method: str, values: Any, like: Tensor) -> Tensors:
-        """Return `values` as tensors on the weights' device. A plain number becomes one."""
+        """Return the dict that `method` gave as tensors on the device of `like`. Plain numbers become tensors."""
         if not isinstance(values, Mapping) or not all(
             isinstance(name, str) and isinstance(value, Tensor | int | float) for name, value in values.items()
         ):
-            raise UsageError(f"{self.name}.{method} must give a dict from names to tensors or numbers.")
+            raise UsageError(
+                f"{self.name}.{method} must give a dict from names to tensors or numbers.", code="not-named-tensors"
+            )
         return {
             name: value.detach().to(like.device) if isinstance(value, Tensor) else like.new_tensor(value)
             for name, value in values.items()
         }
 
-    def _own(self, state: Tensors) -> Tensors:
-        """Copy state, which may be the weights themselves, so that a later method is free to change it in place."""
+    def _copied(self, state: Tensors) -> Tensors:
+        """Copy an algorithm's state, which may alias the weights, so that a later method can change it in place."""
         return {name: value.clone() for name, value in state.items()}
 
     def _packed(self, method: str, direction: str, values: Any, like: Tensor) -> bytes:
+        """Return the bytes of the parts that `method` gave, after checking them against their declaration."""
         parts = self._tensors(method, values, like)
         declared = {name: list(_shape(part, like)) for name, part in getattr(self.algorithm, direction).items()}
         given = {name: list(part.shape) for name, part in parts.items()}
         if given != declared:
-            raise UsageError(f"{self.name}.{method} gave the parts {given}, and `{direction}` declares {declared}.")
+            raise UsageError(
+                f"{self.name}.{method} gave the parts {given}, and `{direction}` declares {declared}.",
+                code="wrong-parts",
+            )
         return b"".join(to_bytes(parts[name].to(like.dtype)) for name in declared)
 
 

@@ -6,6 +6,6 @@ import umbel
 
 
 class FedAvg(umbel.Algorithm):
-    """Every method's default."""
+    """Plain federated averaging, which is the default behaviour of every method of `umbel.Algorithm`."""
 
     name: ClassVar[str] = "fedavg"

@@ -10,7 +10,7 @@ import umbel
 
 
 class FedBn(umbel.Algorithm):
-    """FedAvg for sites whose inputs are distributed differently."""
+    """FedAvg in which each site keeps its own BatchNorm layers, for sites whose inputs are distributed differently."""
 
     name: ClassVar[str] = "fedbn"
 

@@ -15,7 +15,7 @@ State = dict[str, Tensor]
 
 
 class FedNova(umbel.Algorithm):
-    """FedAvg with normalised updates."""
+    """FedAvg in which each update is normalised by how far the site's local steps could have moved the weights."""
 
     name: ClassVar[str] = "fednova"
     # The distance is not declared `from_steps`: with the fixed steps that privacy would need, this is FedAvg anyway.

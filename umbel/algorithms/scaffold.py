@@ -20,7 +20,7 @@ State = dict[str, Tensor]
 
 
 class Scaffold(umbel.Algorithm):
-    """FedAvg with control variates. It doubles the downlink."""
+    """FedAvg with control variates. The server sends its variate beside the weights, which doubles the downlink."""
 
     name: ClassVar[str] = "scaffold"
     downlink: ClassVar[Mapping[str, umbel.Part]] = {"variate": umbel.Part()}

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from umbel.attacks.labels import Labels
 from umbel.common.config.catalog import Plugin
 from umbel.common.errors import UsageError
+from umbel.common.plugin_values import named_tensors
 
 if TYPE_CHECKING:
     from umbel.strategies.aggregators.cohort import Cohort
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class AttackRound:
-    """One round of a faulty site, or in `collude` of all the faulty sites together.
+    """What an attack's methods know of a faulty site's round or, in `collude`, of the round as a whole.
 
     Attributes:
         round: The round, from 1.
@@ -25,7 +26,8 @@ class AttackRound:
         weights: The global weights, as one flat vector.
         named: A function from such a vector to a view of each parameter in it, under that parameter's name.
         generator: Random numbers that follow from the run's seed, the round and the site.
-        state: Named tensors that you put here are here again in the next round, after a resume too.
+        state: Named tensors that you put here are here again in the next round, after a resume too. Each faulty site
+            has its own, and `collude` has one for all the sites.
         labels: The class of each training example. It is None in `collude`.
         faulty: In `collude`, the number of faulty sites in the round.
     """
@@ -59,7 +61,7 @@ class AttackEvaluation:
 class Attack(Plugin):
     """What a simulation's faulty sites do, beside any algorithm and aggregator.
 
-    Its fields are its keys under `[faults]`. A subclass writes any of `poison`, `spoil` and `collude`, and
+    A subclass's fields are its keys under `[faults]`. It writes any of `poison`, `spoil` and `collude`, and
     `metrics` to measure how well the attack works.
 
     Example:
@@ -68,10 +70,14 @@ class Attack(Plugin):
                 return torch.zeros_like(update)
 
     Attributes:
-        keeps_state: Whether faulty sites store `AttackRound.state` between rounds. Turn it off to spare the disk.
+        keeps_state: Whether faulty sites store `AttackRound.state` between rounds. An attack that never uses that state
+            can turn this off, so that the sites write no file for it.
     """
 
     keeps_state: ClassVar[bool] = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise state_on_self(type(self), name)
 
     def poison(self, batch: Any, indices: Tensor, current: AttackRound) -> Any:
         """Return the batch that a faulty site trains on in place of `batch`. Don't change its tensors in place.
@@ -96,7 +102,7 @@ class Attack(Plugin):
         """Return the one update that all the round's faulty sites send, knowing the honest sites' updates.
 
         Args:
-            honest: The honest updates. It has a length, which is at least 1, and yields each update as a flat vector.
+            honest: The honest sites' updates, of which there is at least one. Iterate over them to get flat vectors.
             current: The round.
         """
         raise NotImplementedError
@@ -110,7 +116,11 @@ class Attack(Plugin):
         return {}
 
     def require_labels(self, labels: Labels) -> None:
-        """Refuse, before the first round, training data whose `labels` this attack can't work with."""
+        """Raise `umbel.UsageError` if the attack can't work with the training data. Umbel calls this before round 1.
+
+        Args:
+            labels: The class of each training example.
+        """
 
     @property
     def poisons(self) -> bool:
@@ -125,10 +135,26 @@ class Attack(Plugin):
         return type(self).collude is not Attack.collude
 
     def checked(self, method: str, update: Any, current: AttackRound) -> Tensor:
-        """Return what `spoil` or `collude` gave, after checking it and the state that the method left."""
+        """Return the vector that `spoil` or `collude` gave, after checking its shape and the attack's state.
+
+        Umbel calls this method, and a subclass leaves it alone.
+
+        Args:
+            method: "spoil" or "collude", for the error message.
+            update: What that method returned.
+            current: What that method was given.
+        """
         name = type(self).__name__
         if not (isinstance(update, Tensor) and update.shape == current.weights.shape):
             raise UsageError(f"{name}.{method} must return a vector like the update.", code="not-a-vector")
-        if not all(isinstance(key, str) and isinstance(value, Tensor) for key, value in current.state.items()):
-            raise UsageError(f"{name} must keep only named tensors in current.state.", code="not-named-tensors")
+        current.state.update(named_tensors(current.state, f"{name}'s current.state", current.weights.device))
         return update.detach().to(current.weights)
+
+
+def state_on_self(kind: type[Attack], attribute: str) -> UsageError:
+    """Return the error for an attack that keeps state in one of its own attributes."""
+    return UsageError(
+        f"{kind.__name__}'s self.{attribute} would be shared by a process's sites, and lost on a resume. "
+        "Keep it as tensors in current.state.",
+        code="state-on-self",
+    )

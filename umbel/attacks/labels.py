@@ -1,4 +1,4 @@
-"""The classes of a task's examples, for attacks that change them within a batch of any shape."""
+"""The class labels of a task's examples, and a way for an attack to replace them in a batch of any structure."""
 
 from functools import cached_property
 from typing import Any
@@ -32,7 +32,15 @@ class Labels:
         return self.values.unique()
 
     def replace(self, batch: Any, indices: Tensor, labels: Tensor) -> Any:
-        """Return the batch of the examples at `indices`, with these `labels` in place of their own."""
+        """Return a copy of a batch with other labels.
+
+        A task's batch can have any structure, so the first tensor in it that equals the true labels is replaced.
+
+        Args:
+            batch: A batch, as the task's `batch` made it.
+            indices: The positions of the batch's examples in the data.
+            labels: The new class of each of those examples.
+        """
         own = self.values[indices].tolist()
         found: list[Tensor] = []
 

@@ -46,7 +46,7 @@ class Backdoor(Attack):
     target: int = Field(0, description="The class that the trigger leads to.")
     poisoned: float = Field(0.5, gt=0, le=1, description="The share of a faulty site's examples that get the trigger.")
     trigger_size: int = Field(2, ge=1, description="The side of the square, or the number of entries.")
-    trigger_value: float | None = Field(None, description="Of those inputs. Unset: the largest input in the batch.")
+    trigger_value: float | None = Field(None, description="What the trigger's inputs become. Unset: a batch's largest.")
 
     def poison(self, batch: Any, indices: Tensor, current: AttackRound) -> Any:
         labels = current.labels
@@ -96,5 +96,5 @@ class Backdoor(Attack):
 
 @cache
 def _draws(count: int) -> Tensor:
-    """Return a uniform draw for each example, so that the same examples are poisoned in every batch and round."""
+    """Return a fixed random number in [0, 1) for each example, so that every round poisons the same examples."""
     return torch.rand(count, generator=torch_generator("backdoor"))

@@ -74,10 +74,10 @@ class LittleIsEnough(_Stateless):
 
 
 class MinMax(_Stateless):
-    """The faulty sites move from the honest mean as far as keeps them among the honest updates.
+    """The faulty sites send a vector that is as far from the honest mean as it can be without standing out.
 
-    They stay as near to every honest update as the two furthest of those are to each other (Shejwalkar and Houmansadr
-    2021). The distance is solved for exactly, as a quadratic for each honest update.
+    The vector is no further from any honest update than the two most distant honest updates are from each other
+    (Shejwalkar and Houmansadr 2021). Each honest update gives a quadratic bound on the step, and the least is taken.
     """
 
     name: ClassVar[str] = "min-max"
@@ -108,7 +108,11 @@ def _deviation(honest: "Cohort") -> Tensor:
 
 @cache
 def _alie_deviations(count: int, faulty: int) -> float:
-    """Return the paper's z: the most standard deviations that leave enough honest updates beyond for a majority."""
+    """Return how many standard deviations from the honest mean ALIE's vector lies, with `faulty` of `count` sites.
+
+    The paper takes the largest z at which the faulty sites, with the honest updates that lie even further out, are
+    still a majority. Where that rule gives no positive z, the result is 1.
+    """
     honest = count - faulty
     supporters = count // 2 + 1 - faulty
     if supporters > 0 and honest > 2 * supporters:

@@ -1,6 +1,7 @@
-"""The rules for a user's query, a selection rule and observers."""
+"""Which settings can't be combined with a user's query, a rule that selects sites, or observers."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Any
 
 from umbel.common.config.schema import Config, SharedConfig, StrategyConfig
@@ -13,7 +14,7 @@ _UNIFORM = {"clients.selection": "uniform"}
 
 
 def at_sites(choices: Choices) -> Iterator[Conflict]:
-    """Yield the conflicts of a user's query with the settings that act on updates, of which it sends none."""
+    """Yield the conflicts of a user's query with the settings that act on updates, since a query sends no update."""
     config = choices.config
     if not config.query:
         return
@@ -49,6 +50,7 @@ def at_server(config: Config, choices: Choices) -> Iterator[Conflict]:
 
 
 def _of_selection(config: Config, choices: Choices) -> Iterator[Conflict]:
+    """Yield the conflicts of any selection rule but `uniform` with the strategy, privacy and secure aggregation."""
     rule = selection_of(config)
     name = config.clients.selection
     if name == "uniform":
@@ -67,11 +69,5 @@ def _of_selection(config: Config, choices: Choices) -> Iterator[Conflict]:
 
 
 def _changed(config: SharedConfig, plain: SharedConfig, keys: tuple[str, ...]) -> dict[str, Any]:
-    """Return those of the dotted `keys` that `config` sets otherwise than `plain`, each with its value there."""
-
-    def value(settings: Any, key: str) -> Any:
-        for part in key.split("."):
-            settings = getattr(settings, part)
-        return settings
-
-    return {key: value(plain, key) for key in keys if value(config, key) != value(plain, key)}
+    """Return the dotted `keys` whose values in `config` differ from the defaults in `plain`, each with its default."""
+    return {key: attrgetter(key)(plain) for key in keys if attrgetter(key)(config) != attrgetter(key)(plain)}

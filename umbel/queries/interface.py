@@ -3,17 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, get_args
 
 from torch import Tensor, nn
 
+from umbel.algorithms.declarations import check_method_names
 from umbel.common.config.catalog import Catalog, Plugin
 from umbel.common.config.schema import SharedConfig
+from umbel.common.errors import UsageError
 
 if TYPE_CHECKING:
     from umbel.tasks import Data, Task
 
 Tensors = dict[str, Tensor]
+Disclosed = Literal["examples", "loss", "evaluation", "statistics"]
 
 
 class QuerySite(ABC):
@@ -23,10 +26,11 @@ class QuerySite(ABC):
         name: The site's name.
         round: The round, from 1.
         task: The run's task.
-        model: The global model or, for a query with `own_models`, the site's own as it left it in its last round.
+        model: The global model or, for a query with `own_models`, the site's own model as its last round left it.
         state: Named tensors that you put here are here again in the site's next round. They count only if the server
             uses this answer, and they survive a restart.
-        min_cell_size: The fewest patients that the site's policy wants behind any number. It is 1 in a simulation.
+        min_cell_size: The fewest patients that the site's policy wants behind any number, or 1 in a simulation. Umbel
+            can't tell which patients are behind an entry of an answer, so the query must apply this limit itself.
     """
 
     name: str
@@ -50,7 +54,8 @@ class QuerySite(ABC):
         """Train `model` in place for one round, as the experiment's `[train]` says, and return the training metrics.
 
         Args:
-            extra: A function of the model and a batch, whose result is added to the task's loss.
+            extra: A function of the model and a batch, whose result is added to the task's loss, in the round's
+                `train_loss` too.
         """
 
 
@@ -78,7 +83,7 @@ class Query(Plugin):
 
     In each round the server calls `ask`, each chosen site calls `answer`, and the server calls `finish` with the sum of
     the answers. Under secure aggregation the server sees that sum alone. A subclass's fields are its keys under
-    `[query]`. It keeps nothing on itself: Umbel saves the server's state and each site's, and rolls them back.
+    `[query]`. A query keeps nothing on `self`. Umbel saves the server's state and each site's for a resume.
 
     Example:
         class MeanInput(umbel.Query):
@@ -93,19 +98,21 @@ class Query(Plugin):
 
     Attributes:
         own_models: Whether each site trains a model of its own, so that there is no global model and no weights travel.
-        discloses: What the answers tell, in the words of `policy.figures`. A real site whose policy doesn't let all
-            of that leave refuses the run.
+        discloses: The kinds of fact that the answers reveal, named as in a site's `policy.figures`. A real site refuses
+            the run unless its policy lets all of these leave.
     """
 
     own_models: ClassVar[bool] = False
-    discloses: ClassVar[tuple[Literal["examples", "loss", "evaluation", "statistics"], ...]] = ("statistics",)
+    discloses: ClassVar[tuple[Disclosed, ...]] = ("statistics",)
 
     @abstractmethod
     def parts(self, model: nn.Module) -> Mapping[str, Tensor]:
-        """Declare a site's answer: return tensors with its names, shapes and types. Nothing else can leave a site.
+        """Declare what a site answers with, by returning a tensor of the right shape and type under each name.
+
+        The values are ignored, and a type is float32, float64 or int64. An answer of other names or shapes is refused.
 
         Args:
-            model: The task's model, from which shapes may be taken. A type is float32, float64 or int64.
+            model: The task's model, from which shapes may be taken.
         """
 
     def start(self, server: QueryServer) -> Tensors:
@@ -149,5 +156,12 @@ QUERIES: Catalog[Query] = Catalog(Query, "umbel.queries", key="name", modules=()
 
 
 def query_of(config: SharedConfig) -> Query | None:
-    """Return the user's query that takes the place of training in this run, if it has one."""
-    return QUERIES.build(config.query, section="query") if config.query else None
+    """Return the user's query that takes the place of training in this run, or None if the run has none."""
+    if not config.query:
+        return None
+    query = QUERIES.build(config.query, section="query")
+    check_method_names(type(query), Query)
+    if not query.discloses or not set(query.discloses) <= set(get_args(Disclosed)):
+        problem = f"{type(query).__name__}.discloses must be a tuple with one or more of {get_args(Disclosed)}."
+        raise UsageError(problem, code="bad-discloses")
+    return query

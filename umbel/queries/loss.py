@@ -10,11 +10,16 @@ from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Membe
 from umbel.common.wire.frames import Action
 from umbel.privacy.ledger import Void
 
-_LOSS = AnswerPart(("loss",), adds=True)  # so under secure aggregation no site tells its own
+_LOSS = AnswerPart(("loss",), adds=True)  # a part that adds never leaves unmasked under secure aggregation
 
 
 class TrainingLoss(Query):
-    """Asks sites for the mean loss on their training examples of the `model` that round `number` starts from."""
+    """Asks sites for the global model's mean loss on their training examples.
+
+    Args:
+        number: The round that is about to start from that model.
+        model: Gives the question that carries the model to a site.
+    """
 
     action = Action.LOSS
     metrics = _LOSS

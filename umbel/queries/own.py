@@ -1,4 +1,4 @@
-"""Running a user's `umbel.Query` as a round: its question on the wire, and its answer at a site."""
+"""Running a user's `umbel.Query` as a round: sending the question, and working out and checking a site's answer."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -19,10 +19,10 @@ from umbel.common.errors import UsageError, WireError
 from umbel.common.model.layout import find
 from umbel.common.model.nested import to_device
 from umbel.common.plugin_values import named_tensors
-from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query, Question, Summands, enclosure
+from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Member, Query, Question, Summands, enclosure
 from umbel.common.seeding import seeded_globals
 from umbel.common.wire.binary import Reader, all_finite
-from umbel.common.wire.frames import Action, Reply
+from umbel.common.wire.frames import Action, Reply, Status
 from umbel.common.wire.tensors import DTYPES, read_tensors
 from umbel.queries import interface
 from umbel.tasks.base import Data
@@ -31,7 +31,7 @@ from umbel.tasks.subset import subset
 from umbel.training.job import Diverged
 from umbel.training.loop import Trainer
 
-# The name of the sum that Umbel adds to an answer: the training loss times the examples, and the examples.
+# Umbel adds this tensor to each answer, for the round's `train_loss`. It holds [loss * examples, examples].
 TRAINING = "/training"
 
 
@@ -46,10 +46,11 @@ def declared_parts(query: interface.Query, context: ModelContext) -> dict[str, T
 
 
 class OwnQuery(Query):
-    """Asks sites a user's query in round `number`.
+    """Sends a user's question to the sites, and reads their answers.
 
     Args:
-        model: Gives the question that carries the global model to a site. Where there is none, it carries no bytes.
+        number: The round.
+        model: Gives the question that carries the global model to a site. Without a global model its body is empty.
         asked: What the user's `ask` returned.
         declared: The tensors of an answer, as `declared_parts` gives them.
     """
@@ -99,7 +100,7 @@ class OwnQuery(Query):
 
 
 class OwnQueryAtSite(SiteLearner):
-    """A site's end of `OwnQuery`: it loads the site's model and state, calls the user's `answer` and checks it."""
+    """Answers a user's query at a site: loads the site's model and state, calls `answer` and checks the result."""
 
     def __init__(self, session: SiteSession, own: interface.Query) -> None:
         super().__init__(session)
@@ -113,6 +114,8 @@ class OwnQueryAtSite(SiteLearner):
         if stored := self._payment.pay(request).reply:
             return Answer(Reply.decode(stored), voids=self._payment.voids)
         session = self.session
+        if not session.has_data(request.site):
+            raise Declined(Status.NO_DATA)
         context = session.context
         number = request.instruction.round
         try:
@@ -152,6 +155,7 @@ class OwnQueryAtSite(SiteLearner):
         return typed
 
     def _save(self, request: SiteRequest, state: SiteState, raw: bytes) -> None:
+        """Store the state that the site has if the server uses the reply `raw`, and at a real site its own model."""
         state.reply = raw if self._payment.stores_replies else None
         self.session.store(request.site).save(request.instruction, state)
         if state.personal and self.session.environment.has_operator:
@@ -159,11 +163,11 @@ class OwnQueryAtSite(SiteLearner):
 
 
 class _Site(interface.QuerySite):
-    """One site's round, as a user's `answer` gets it.
+    """The `QuerySite` that a user's `answer` is given for the site `name` in round `number`.
 
     Attributes:
         carried: The optimiser's state, where `train.keep_optimizer` carries it across rounds.
-        training: The loss of the last call of `train` times the site's examples, and the number of those.
+        training: The loss of the last call of `train` times the site's number of examples, and that number.
     """
 
     def __init__(self, session: SiteSession, name: str, number: int, base: SiteState) -> None:

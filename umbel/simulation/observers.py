@@ -1,8 +1,8 @@
 """`umbel.Observer`, which sees a simulation's updates and adds metrics. docs/observers.md is the guide to it."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -10,6 +10,7 @@ from umbel.algorithms import ServerRound
 from umbel.common.config.catalog import Catalog, Plugin
 from umbel.common.config.hidden_state import AttributeGuard
 from umbel.common.config.schema import Config
+from umbel.common.errors import UsageError
 from umbel.common.model.layout import Weights
 from umbel.common.plugin_values import named_numbers, named_tensors
 from umbel.common.seeding import seeded_globals
@@ -21,11 +22,14 @@ from umbel.transport.probe import MeanProbe
 
 @dataclass(frozen=True, kw_only=True)
 class ObservedRound:
-    """One step of the server. Each vector holds the model's shared parameters, flat, and is the observer's own copy.
+    """What an observer sees of one step of the server.
+
+    Each vector holds the model's shared parameters, flat, and is the observer's own copy.
 
     Attributes:
         round: The round, from 1.
         updates: Each site's update as the aggregator got it, after any attack, compression and scaling for staleness.
+            Under FedBuff a fast site can be in a step twice, and then has the mean of its updates and both weights.
         weights: Each of those sites' weight in the mean.
         staleness: For each of those sites, the server's steps since it was sent the weights that it trained from.
         faulty: The names of all the run's sites that play an attack.
@@ -49,9 +53,9 @@ class ObservedRound:
 
 
 class Observer(Plugin):
-    """Measures a simulation's updates under any strategy and aggregator, and can't change the run.
+    """Measures a simulation's updates under any strategy and aggregator, without changing the run.
 
-    List it in `simulation.observers`. It holds a copy of each of a round's updates in memory.
+    Name the class in `simulation.observers`. Each observer holds a copy of all of a round's updates in memory.
 
     Example:
         class Norms(umbel.Observer):
@@ -63,6 +67,8 @@ class Observer(Plugin):
     def observe(self, current: ObservedRound) -> Mapping[str, float | Tensor]:
         """Return named numbers, which go into the round's line of metrics.jsonl as `observer_NAME`.
 
+        Umbel calls this after each step of the server that had at least one update.
+
         Args:
             current: The round's updates, and what the server made of them.
         """
@@ -72,46 +78,57 @@ OBSERVERS: Catalog[Observer] = Catalog(Observer, "umbel.simulation.observers", k
 
 
 def observers_of(config: Config) -> list[Observer]:
+    """Build the observers that `simulation.observers` names."""
     return [OBSERVERS.build(section, section="simulation.observers") for section in config.simulation.observers]
 
 
 def observer_taps(federation: Federation) -> list[Tap]:
     """Return a tap on the server's updates for each of the experiment's observers."""
     config = federation.config
+    owners: dict[str, Tap] = {}
     return [
-        _ObserverTap(observer, f"{place} {section.name}", federation.roster.faulty, config.seed)
+        _ObserverTap(observer, f"{place} {section.name}", federation, owners)
         for place, (section, observer) in enumerate(zip(config.simulation.observers, observers_of(config), strict=True))
     ]
 
 
 class _ObserverTap(Tap):
-    """Copies a round's updates as they pass, and shows them to one observer after the server's step."""
+    """Copies a round's updates as they pass, and shows them to one observer after the server's step.
 
-    def __init__(self, observer: Observer, name: str, faulty: Collection[str], seed: int) -> None:
+    `owners` is shared by the run's observers. It says which of them each metric belongs to, so none is overwritten.
+    """
+
+    def __init__(self, observer: Observer, name: str, federation: Federation, owners: dict[str, Tap]) -> None:
         super().__init__()
         self.name = name
         self._observer = observer
-        self._faulty = faulty
-        self._seed = seed
+        self._faulty = federation.roster.faulty
+        self._seed = federation.config.seed
+        self._owners = owners
         self._guard = AttributeGuard(observer, "Keep it as tensors in current.state.")
 
     def begin_round(self, server: ServerRound) -> None:
         self._server = server
-        self._seen: dict[str, tuple[Tensor, int, int]] = {}
+        self._seen: dict[str, Update] = {}
 
     def intercept(self, update: Update) -> Iterable[Update]:
-        delta, weight, _ = self._seen.get(update.site, (0, 0, 0))  # under FedBuff a fast site can be in a step twice
-        self._seen[update.site] = update.delta + delta, update.weight + weight, update.staleness
-        return [update]
+        kept = replace(update, delta=update.delta.clone())
+        yield update  # the next lines run only if the algorithm doesn't set the update aside
+        if earlier := self._seen.get(update.site):
+            weight = earlier.weight + kept.weight
+            kept = replace(kept, delta=earlier.delta.lerp(kept.delta, kept.weight / weight), weight=weight)
+        self._seen[update.site] = kept
 
     def after_step(self, aggregate: Tensor, weights: Weights) -> dict[str, float]:
         server, seen = self._server, self._seen
         self.begin_round(server)
+        if not seen:  # client-level privacy takes a step of pure noise when its sample is empty
+            return {}
         current = ObservedRound(
             round=server.round,
-            updates={site: each[0] for site, each in seen.items()},
-            weights={site: each[1] for site, each in seen.items()},
-            staleness={site: each[2] for site, each in seen.items()},
+            updates={site: each.delta for site, each in seen.items()},
+            weights={site: each.weight for site, each in seen.items()},
+            staleness={site: each.staleness for site, each in seen.items()},
             faulty=frozenset(self._faulty),
             aggregate=aggregate.to(server.weights, copy=True),
             before=server.weights.clone(),
@@ -124,11 +141,15 @@ class _ObserverTap(Tap):
             metrics = self._observer.observe(current)
         self._guard.check()
         self.state = named_tensors(current.state, f"{name}'s current.state", aggregate.device)
-        return named_numbers(metrics, f"What {name}.observe returns", "observer_")
+        numbers = named_numbers(metrics, f"What {name}.observe returns", "observer_")
+        for metric in numbers:
+            if self._owners.setdefault(metric, self) is not self:
+                raise UsageError(f"Two observers give the metric {metric}. Rename one.", code="metric-given-twice")
+        return numbers
 
 
 class CompressionProbe(Callback):
-    """Adds the metric `cosine_of_means`, which the sites' side of a simulation measures, to each round."""
+    """Logs `cosine_of_means`: the cosine between a simulated round's mean update before and after compression."""
 
     def __init__(self, probe: MeanProbe) -> None:
         self._probe = probe

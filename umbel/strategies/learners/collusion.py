@@ -1,4 +1,4 @@
-"""Simulated faulty sites that see a round's honest updates, and all send one vector that is made from them."""
+"""The server's part in a simulated attack whose faulty sites see the round's honest updates before they send theirs."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -7,8 +7,10 @@ import torch
 
 from umbel.algorithms import ServerRound
 from umbel.attacks import Attack, AttackRound
+from umbel.common.errors import RunError
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals, torch_generator
+from umbel.common.wire.binary import all_finite
 from umbel.strategies.aggregators.cohort import Cohort
 from umbel.strategies.learners.update_sums import Tap, Update
 
@@ -32,9 +34,10 @@ class Collusion(Tap):
     def intercept(self, update: Update) -> Iterable[Update]:
         if update.site in self._faulty:
             self._held.append(update)
-            return []
-        self._honest.add(update.delta.clone())  # an aggregator may change the update that it is given
-        return [update]
+            return
+        kept = update.delta.clone()  # an aggregator may change the update that it is given
+        yield update  # the next line runs only if the algorithm doesn't set the update aside
+        self._honest.add(kept)
 
     def flush(self) -> Iterable[Update]:
         honest, held, server = self._honest, self._held, self._server
@@ -48,4 +51,7 @@ class Collusion(Tap):
             )
             with seeded_globals(self._seed, server.round, "collude", device=server.weights.device):
                 crafted = self._attack.checked("collude", self._attack.collude(honest, current), current)
+            if not all_finite(crafted):
+                problem = f"{type(self._attack).__name__}.collude gave numbers that are not finite."
+                raise RunError(problem, code="not-finite")
         return (replace(update, delta=crafted.clone()) for update in held)

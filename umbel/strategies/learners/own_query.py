@@ -1,6 +1,6 @@
 """The server's end of a user's `umbel.Query`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,12 @@ from umbel.strategies.learners.base import RoundSum, ServerLearner
 
 
 class AnswerSum(RoundSum):
-    """The sum of a round's answers to a user's query. `server` is what the query's methods are given."""
+    """The sum of a round's answers to a user's query.
+
+    Args:
+        server: What the query's methods are given in this round. Its `metrics` go into the round's metrics.
+        source: The name of those metrics in an error message.
+    """
 
     def __init__(self, server: QueryServer, source: str) -> None:
         super().__init__()
@@ -42,7 +47,7 @@ class AnswerSum(RoundSum):
 
 
 class OwnQueryLearner(ServerLearner):
-    """Calls a user's `start`, `ask` and `finish` with the global model loaded, and checks and keeps their state."""
+    """Runs `start`, `ask` and `finish` of a user's query at the server, and keeps the state that they return."""
 
     def __init__(self, federation: Federation, own: Query) -> None:
         self._federation = federation
@@ -56,10 +61,10 @@ class OwnQueryLearner(ServerLearner):
     def begin_round(self, number: int, members: Sequence[Member]) -> None:
         self._server = QueryServer(round=number, task=self._context.task, model=self._context.model)
         if self._state is None:
-            self._state = self._call(self._own.start, self._federation.downlink.reference, self._server)
+            self._state = self._call("start", self._federation.downlink.reference, self._server)
 
     def query(self, number: int) -> OwnQuery:
-        asked = self._call(self._own.ask, self._federation.downlink.reference, self._copied_state(), self._server)
+        asked = self._call("ask", self._federation.downlink.reference, self._copied_state(), self._server)
         return OwnQuery(number, self._federation.current_model, asked, self._declared)
 
     def new_sum(self, number: int) -> AnswerSum:
@@ -69,10 +74,12 @@ class OwnQueryLearner(ServerLearner):
         context = self._context
         sums = {name: total.total.tensors[name].to(context.device, like.dtype) for name, like in self._declared.items()}
         server = replace(self._server, sites=total.total.sites)
-        state = self._call(self._own.finish, weights, self._copied_state(), sums, server)
+        state = self._call("finish", weights, self._copied_state(), sums, server)
         following = context.layout.read(context.model)
         if not all_finite(following.vector):
             raise RunError(f"{self._name}.finish left weights that are not finite.", code="not-finite")
+        if undefined := [name for name, tensor in state.items() if tensor.isnan().any()]:
+            raise RunError(f"{self._name}.finish gave NaN in {undefined[0]!r}, as 0 / 0 would.", code="not-finite")
         self._state = state
         return following
 
@@ -85,12 +92,12 @@ class OwnQueryLearner(ServerLearner):
     def _copied_state(self) -> Tensors:
         return {name: tensor.clone() for name, tensor in (self._state or {}).items()}
 
-    def _call(self, method: Callable[..., Any], weights: Weights, *arguments: Any) -> Tensors:
-        """Call one of the query's methods with `weights` in the model, and return the named tensors that it gives."""
+    def _call(self, method: str, weights: Weights, *arguments: Any) -> Tensors:
+        """Call the query's `method` with `weights` in the model, and return the named tensors that the method gives."""
         context = self._context
         context.layout.write(context.model, weights)
         context.model.eval()
-        with seeded_globals(context.config.seed, self._server.round, method.__name__, device=context.device):
-            result = method(*arguments)
+        with seeded_globals(context.config.seed, self._server.round, method, device=context.device):
+            result = getattr(self._own, method)(*arguments)
         self._guard.check()
-        return named_tensors(result, f"What {self._name}.{method.__name__} returns", context.device)
+        return named_tensors(result, f"What {self._name}.{method} returns", context.device)

@@ -32,15 +32,15 @@ class SelectionRound(ABC):
 
     @abstractmethod
     def sample(self) -> list[str]:
-        """Return the sites that uniform selection would pick. Under client-level privacy that is its secret sample."""
+        """Return the names of the sites that the default rule, `uniform`, would pick in this round."""
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """Return each connected site's number of training examples. It is 1 for a site that doesn't tell."""
+        """Return each connected site's number of training examples. A site that withholds its number counts as 1."""
 
     @abstractmethod
     def losses(self, sites: Sequence[str]) -> dict[str, float]:
-        """Send some sites the global model, and return its mean loss on each one's training examples.
+        """Send some sites the global model, and return its mean loss on each site's training examples.
 
         The bytes count in the round's traffic. A site that fails, or whose policy withholds its loss, is left out.
 
@@ -50,7 +50,7 @@ class SelectionRound(ABC):
 
 
 class Selection(Plugin):
-    """Picks the sites of each synchronous round. Its fields are the keys of `clients.selection_options`.
+    """Picks the sites of each synchronous round. A subclass's fields are the keys of `clients.selection_options`.
 
     Example:
         class InTurn(umbel.Selection):
@@ -60,7 +60,7 @@ class Selection(Plugin):
 
     Attributes:
         asks_sites: Whether the rule calls `sizes` or `losses`. Such a rule is refused under privacy or secure
-            aggregation, where no site may tell its own.
+            aggregation, where a site's own size and loss must stay hidden.
     """
 
     asks_sites: ClassVar[bool] = False

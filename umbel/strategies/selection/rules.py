@@ -24,7 +24,7 @@ class PowerOfChoice(Selection):
     name: ClassVar[str] = "power-of-choice"
     asks_sites: ClassVar[bool] = True
 
-    candidates: int | None = Field(None, ge=1, description="The paper's d. Unset: twice `clients.per_round`.")
+    candidates: int | None = Field(None, ge=1, description="Sites asked for their loss. Unset: twice `per_round`.")
 
     def choose(self, current: SelectionRound) -> Sequence[str]:
         sizes = current.sizes()
