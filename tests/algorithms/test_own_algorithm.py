@@ -126,7 +126,7 @@ def test_privacy_refuses_a_part_that_is_made_from_the_data(privacy):
 
 def test_provider_privacy_keeps_the_data_out_of_a_sites_state():
     kind = mistaken(client_init=lambda self, client: {"gradient": client.gradient()})
-    with pytest.raises(umbel.RunError, match="reads the data past the clipping"):
+    with fails_with("reads-past-noise", "client.gradient"):
         simulate(PROVIDER_DP | {"algorithm.name": kind})
 
 

@@ -135,7 +135,7 @@ def test_a_strict_site_never_scores_its_personal_model():
         write_patients(f"{name}/held", {"c": 4, "d": 4})
         (file.parent / "held/train").rename(file.parent / "data/test")
         still = {"privacy.clip": 1e-9, "evaluate.sites": True, "algorithm.name": name}
-        return submit([file], still).metrics()[-1]["site_test_loss"]
+        return submit([file], still).metrics()[-1]["site_test_mean_loss"]  # a strict site sends no sums
 
     assert scores("ditto") == pytest.approx(scores("fedavg"), abs=1e-6)
 

@@ -151,7 +151,7 @@ def test_a_real_site_keeps_the_model_of_its_cluster(ifca, tmp_path):
 
 def test_provider_privacy_keeps_the_loss_from_the_algorithm():
     kind = variant(umbel.Algorithm, client_start=lambda self, state, client: client.weights * client.loss())
-    with pytest.raises(umbel.UmbelError, match=r"client\.loss"):
+    with fails_with("reads-past-noise", "client.loss"):
         simulate(PROVIDER_DP | {"algorithm.name": kind})
 
 
