@@ -200,7 +200,8 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)
     table["algorithm"] = config.algorithm.table() | Settings.table(choices.algorithm.algorithm)
-    table["strategy"].setdefault("weighting", "uniform" if config.round_kind.exchanges_models else "examples")
+    unweighted = config.round_kind.exchanges_models or config.query
+    table["strategy"].setdefault("weighting", "uniform" if unweighted else "examples")
     table["clients"]["selection_options"] = Settings.table(selection_of(config))
     for section, plugin in (("faults", choices.attack), ("query", query_of(config))):
         if plugin is not None:

@@ -4,7 +4,7 @@ import pickle
 import traceback
 from typing import NamedTuple, NoReturn, Self
 
-from umbel.common.errors import RunError, describe
+from umbel.common.errors import RunError, UmbelError, describe
 
 
 class SiteCrash(RunError):
@@ -12,13 +12,15 @@ class SiteCrash(RunError):
 
     @classmethod
     def of(cls, site: str, error: Exception) -> Self:
-        return cls(f"{site} failed: {describe(error)}")
+        code = error.code if isinstance(error, UmbelError) else "exception"
+        return cls(f"{site} failed: {describe(error)}", code=code)
 
 
 class PackedCrash(NamedTuple):
     """A `SiteCrash` with its traceback as text, so that a worker process can send it to the main process."""
 
     message: str
+    code: str
     trace: str
     cause: bytes
 
@@ -29,9 +31,9 @@ class PackedCrash(NamedTuple):
             pickle.loads(pickled := pickle.dumps(cause))
         except Exception:  # many exceptions can't be rebuilt from their arguments
             pickled = pickle.dumps(RuntimeError(repr(cause)))
-        return cls(str(crash), "".join(traceback.format_exception(cause)), pickled)
+        return cls(str(crash), crash.code, "".join(traceback.format_exception(cause)), pickled)
 
     def reraise(self) -> NoReturn:
         cause = pickle.loads(self.cause)
         cause.add_note(f"It was raised in a worker:\n{self.trace}")
-        raise SiteCrash(self.message) from cause
+        raise SiteCrash(self.message, code=self.code) from cause

@@ -21,6 +21,7 @@ from umbel.common.errors import ReadOnly, UsageError
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights
 from umbel.common.model.schedule import distance_travelled, learning_rate
+from umbel.common.plugin_values import named_tensors
 from umbel.common.seeding import Part, torch_generator
 from umbel.common.storage.state import State
 from umbel.privacy.mechanism import PrivateSum
@@ -93,9 +94,6 @@ class SiteWork(ClientRound):
     def job(self) -> Job:
         """The job of training on all the site's data."""
         job = self._job_at(self.start)
-        attack = self.session.components.attack
-        if attack and self.attack_round and attack.poisons:
-            job = replace(job, relabel=partial(attack.poison, current=self.attack_round))
         return replace(job, carried=self.base.trainer if self._context.config.train.keep_optimizer else None)
 
     @cached_property
@@ -104,7 +102,7 @@ class SiteWork(ClientRound):
         client_data = self.session.client_data
         if self.site not in client_data.faulty:
             return None
-        self.next_state.attack = state = {name: value.clone() for name, value in (self.base.attack or {}).items()}
+        self.next_state.attack = state = named_tensors(self.base.attack or {}, "current.state", self._context.device)
         generator = torch_generator(self._context.config.seed, self.round, self.site, "fault")
         return AttackRound(self.round, self.site, self.weights, self.named, generator, state, client_data.labels)
 
@@ -207,6 +205,9 @@ class SiteWork(ClientRound):
 
     def _job_at(self, vector: Tensor) -> Job:
         job = self.session.client_data.job(self.site, self.round, Weights(vector, self.sent.weights.buffers))
+        attack = self.session.components.attack
+        if attack and self.attack_round and attack.poisons:
+            job = replace(job, relabel=partial(attack.poison, current=self.attack_round))
         return replace(job, site_only=self.base.site_only, received=self.sent.parts)
 
     def _keep(self, trained: Trained) -> Tensor:

@@ -36,14 +36,18 @@ class AttributeGuard:
                 raise UsageError(
                     f"{kind.__name__} changes self.{name}, which a resume would lose. {self._remedy} "
                     "A mere cache belongs in a function with functools.cache.",
-                    code="hidden-state",
+                    code="state-on-self",
                 )
 
     def _fingerprints(self) -> dict[str, bytes]:
         plugin = self._plugin
         attributes = {**vars(plugin), **(plugin.__pydantic_private__ or {})}
         fields = type(plugin).model_fields
-        return {name: _fingerprint(value) for name, value in attributes.items() if name not in fields}
+        return {
+            name: _fingerprint(value)
+            for name, value in attributes.items()
+            if name not in fields or isinstance(value, dict | list | set)  # such a field can be changed in place
+        }
 
 
 def _fingerprint(value: object) -> bytes:

@@ -14,6 +14,7 @@ from umbel.common.codecs.base import CodecContext, NotFinite, cosine
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.buffers import buffer_changes
 from umbel.common.round import Contribution
+from umbel.common.seeding import seeded_globals
 from umbel.common.wire.binary import Bytes, Reader, all_finite
 from umbel.common.wire.frames import STEPS
 from umbel.privacy.adaptive import CLIP
@@ -40,7 +41,8 @@ def play_attack(contribution: Contribution, work: SiteWork) -> None:
     """Let the simulation's attack change a faulty site's update."""
     attack = work.session.components.attack
     if attack and work.attack_round:
-        spoiled = attack.spoil(contribution.parts["update"], work.attack_round)
+        with seeded_globals(work.session.plan.seed, work.round, work.site, "spoil", device=work.weights.device):
+            spoiled = attack.spoil(contribution.parts["update"], work.attack_round)
         contribution.parts["update"] = attack.checked("spoil", spoiled, work.attack_round)
         if not all_finite(contribution.parts["update"]):
             raise Diverged("update")
