@@ -27,6 +27,7 @@ from umbel.metrics import (
 )
 from umbel.tasks import TASKS
 from umbel.tasks.context import ModelContext
+from umbel.tasks.evaluation import evaluate
 from umbel.tasks.tabular.survival import survival_scores
 
 
@@ -56,8 +57,8 @@ def built(name, folder, changes=None):
 )
 def test_every_built_in_task_adds_up(name, changes, tmp_path):
     context, data = built(name, tmp_path, changes)
-    whole = context.metrics(data, np.arange(len(data)), 64)
-    sites = [context.metrics(data, part, 5) for part in thirds(len(data))]
+    whole = evaluate(context, data, batch_size=64)
+    sites = [evaluate(context, data, part, batch_size=5) for part in thirds(len(data))]
     layouts = [{key: (total.shape, total.dtype) for key, total in each.sums().items()} for each in (whole, *sites)]
     assert layouts == [layouts[0]] * 4
     assert {dtype for _, dtype in layouts[0].values()} == {torch.int64, torch.float64}
@@ -82,14 +83,14 @@ def test_every_built_in_task_adds_up(name, changes, tmp_path):
 @pytest.mark.parametrize("name", ["causal-lm", "docvqa"])
 def test_a_subclass_is_scored_by_its_own_loss(name, tmp_path):
     context, data = built(name, tmp_path)
-    usual = context.metrics(data, np.arange(4), 4)["loss"]
+    usual = evaluate(context, data, np.arange(4), batch_size=4)["loss"]
 
     class Doubled(type(context.task)):
         def loss(self, model, batch):
             return 2 * super().loss(model, batch)
 
     context.task = Doubled(**context.task.model_dump())
-    assert context.metrics(data, np.arange(4), 4)["loss"] == pytest.approx(2 * usual, rel=1e-4)
+    assert evaluate(context, data, np.arange(4), batch_size=4)["loss"] == pytest.approx(2 * usual, rel=1e-4)
 
 
 def test_survival_pools_only_the_pairs_within_each_site():

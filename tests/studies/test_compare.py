@@ -60,7 +60,7 @@ def test_a_site_that_fails_alone_costs_only_its_row():
 
 
 def test_a_mistake_leaves_no_folder():
-    with pytest.raises(umbel.UsageError, match=r"clients\.holdout"):
+    with raises("nothing-held-out", "clients.holdout"):
         umbel.compare(blobs(), out="runs/compared")
     assert not list(Path().iterdir())
 

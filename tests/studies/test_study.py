@@ -143,15 +143,15 @@ def test_a_sweeps_page_and_its_file_count_the_same_runs():
 
 
 @pytest.mark.parametrize(
-    ("keys", "words"),
+    ("keys", "code", "names"),
     [
-        ({"rows": {"a": {"train.rl": 1}}}, r"With a/all: Unknown key train\.rl"),
-        ({"rows": {"a": {"algorithm.name": "fedprocks"}}}, "Did you mean fedprox"),
-        ({"tabel": {}}, "Unknown key tabel"),
+        ({"rows": {"a": {"train.rl": 1}}}, "unknown-key", ["a/all", "train.rl"]),
+        ({"rows": {"a": {"algorithm.name": "fedprocks"}}}, "unknown-plugin", ["fedprox"]),
+        ({"tabel": {}}, "unknown-key", ["tabel"]),
     ],
 )
-def test_a_mistake_shows_before_any_run(keys, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_a_mistake_shows_before_any_run(keys, code, names):
+    with raises(code, *names):
         study(**keys)
     assert not Path("study").exists()
 
@@ -203,7 +203,7 @@ def test_patience_and_a_callback_end_a_run_as_finished():
     called = umbel.simulate(blobs(), on_round=stop)
     status = json.loads((called.folder / "run.json").read_text())
     assert (status["state"], status["message"]) == ("finished", "Ended early, after round 2: good enough.")
-    with pytest.raises(umbel.UsageError, match="would stop on the test data"):
+    with raises("patience-on-test"):
         simulate({"evaluate.patience": 2})
 
 

@@ -65,7 +65,7 @@ def test_keys_vary_together_and_a_report_takes_the_sweeps_folder():
     assert [(row["uplink.fraction"], row["runs"]) for row in (plain, sparse)] == [("", 2), (0.5, 2)]
     assert sparse["MB_up"] < plain["MB_up"]
     assert "4 runs compared" in umbel.report("sweep").read_text()
-    with pytest.raises(umbel.UsageError, match=r"With uplink\.codec=none: Unknown key"):
+    with raises("unknown-key", "uplink.codec=none", "uplink.fraction"):
         umbel.sweep(blobs(), grid={"uplink.codec": ["topk", "none"]}, overrides={"uplink.fraction": 0.5}, out="other")
 
 

@@ -134,10 +134,10 @@ def test_boxes_in_any_unit_are_the_same_and_an_ambiguous_one_is_asked_for(tiny, 
             task_for(tiny, path=root).load("train")
 
 
-@pytest.mark.parametrize(("fields", "words"), [({"answers": []}, "no answers"), ({"provider": None}, "no provider")])
-def test_a_record_that_cannot_be_trained_on_is_named_with_its_file_and_line(tiny, tmp_path, fields, words):
+@pytest.mark.parametrize(("fields", "code"), [({"answers": []}, "no-answers"), ({"provider": None}, "no-providers")])
+def test_a_record_that_cannot_be_trained_on_is_named_with_its_file_and_line(tiny, tmp_path, fields, code):
     write_receipts(tmp_path / "data", [record(0), record(1) | fields])
-    with pytest.raises(umbel.UsageError, match=rf"train\.jsonl, line 2: .*{words}"):
+    with raises(code, "train.jsonl, line 2"):
         simulate(tiny | PROVIDER_DP | {"task.path": "data"})
 
 

@@ -146,7 +146,7 @@ def test_every_site_is_read_and_two_may_have_a_patient_001(caplog):
     run = simulate({"clients.partition": "natural", "task.providers": "folders"})
     assert run.metrics[-1]["clients"] == 2
     assert "north: 2 examples; a 1, b 1" in caplog.text
-    assert "The class 'b' has no training example at west" in caplog.text
+    assert any("'b'" in each and "west" in each for each in logged(caplog, "class-missing-at-site"))
     assert Image.open(run.folder / "checkpoint/contact-sheet.png").width > 100
 
 

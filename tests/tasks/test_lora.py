@@ -75,14 +75,14 @@ def test_a_resume_gives_the_same_bits():
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "key"),
     [
-        ({"lora.dora": True}, "without lora.rank"),
-        ({"lora.rank": 2, "lora.adapters": 2, "lora.dora": True}, "mixing"),
+        ({"lora.dora": True}, "lora.rank"),
+        ({"lora.rank": 2, "lora.adapters": 2, "lora.dora": True}, "lora.adapters"),
     ],
 )
-def test_a_bad_setting_is_named(changes, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_a_bad_setting_is_named(changes, key):
+    with raises("invalid-setting", key):
         simulate(changes)
 
 

@@ -65,7 +65,7 @@ def test_held_out_shares_keep_the_classes_balance(seed):
 
 
 def test_a_private_units_place_never_depends_on_the_others():
-    with pytest.raises(umbel.UsageError, match=r"unset clients\.stratify"):
+    with raises("unsound-combination", "clients.stratify"):
         load_experiment(blobs({"clients.holdout": 0.2, "clients.stratify": True} | PROVIDER_DP))
 
 
@@ -144,7 +144,7 @@ def test_a_hugging_face_data_set_gives_the_pictures_of_the_same_folder(form, mon
     assert same_bits(weights(umbel.simulate(common | {"task": task})), weights(folder))
     wards = umbel.partition({"task": task | {"columns": {"site": "ward"}}, "clients": {"partition": "natural"}})
     assert {site: own["examples"] for site, own in wards.items()} == {"1": 2, "2": 6}
-    with pytest.raises(umbel.UsageError, match="Did you mean ward"):
+    with raises("unknown-column", "wart", "ward"):
         umbel.partition({"task": task | {"columns": {"site": "wart"}}})
 
 

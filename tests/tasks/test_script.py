@@ -328,18 +328,19 @@ STEPPED = ("fedprox", "scaffold", "feddyn", "fednova", "fedsam", "ditto", "fedre
 
 
 @pytest.mark.parametrize(
-    ("methods", "changes", "words"),
+    ("methods", "changes", "named"),
     [
-        *((FIT, {"algorithm.name": name}, f"(?i){name} (changes|needs)") for name in STEPPED),
+        *((FIT, {"algorithm.name": name}, name) for name in STEPPED),
         (FIT, PROVIDER_DP | {"privacy.project": True}, "privacy.project"),
-        (FIT, {"train.clip_grad_norm": 1}, "train.clip_grad_norm would do nothing"),
-        ({"build_optimizer": sgd}, {"train.momentum": 0.9}, "train.momentum would do nothing"),
-        ({"build_optimizer": sgd}, {"algorithm.name": "scaffold"}, "own optimiser hides that"),
+        (FIT, {"train.clip_grad_norm": 1}, "train.clip_grad_norm"),
+        ({"build_optimizer": sgd}, {"train.momentum": 0.9}, "train.momentum"),
+        ({"build_optimizer": sgd}, {"algorithm.name": "scaffold"}, "scaffold"),
     ],
 )
-def test_what_would_be_ignored_is_refused_before_anything_is_written(methods, changes, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_what_would_be_ignored_is_refused_before_anything_is_written(methods, changes, named):
+    with raises("unsound-combination") as caught:
         simulate(task(Bare, **methods), changes)
+    assert named in str(caught.value).lower()
     assert not list(Path().rglob("config.toml"))
 
 

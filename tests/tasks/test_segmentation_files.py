@@ -225,7 +225,7 @@ def test_a_misnamed_site_and_an_empty_mask_get_a_warning(caplog):
     task_for().load("train")
     assert logged(caplog, "misplaced-scans")[0].startswith("2 ")
     assert "west/scans" in logged(caplog, "misplaced-scans")[0]
-    assert "1 mask(s) are empty" in caplog.text
+    assert logged(caplog, "empty-masks")[0].startswith("1 ")
 
 
 def test_a_header_that_claims_more_than_its_file_holds_is_refused():
@@ -270,7 +270,7 @@ def test_an_image_that_exif_turns_is_warned_of_if_its_mask_stays(ending, caplog)
     (exif := Image.Exif())[274] = 3
     Image.fromarray(40 + 100 * RINGS).save(f"data/images/a.{ending}", exif=exif)
     task_for().load("train")
-    assert "turned upright" in caplog.text
+    assert logged(caplog, "exif-differs")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])

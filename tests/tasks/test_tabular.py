@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import umbel
-from tests.support.errors import logged
+from tests.support.errors import logged, raises
 from tests.support.runs import EXAMPLE_DP
 from tests.support.tables import experiment, study, survival_study, train, write_table
 from umbel.experiment import load_experiment
@@ -102,7 +102,7 @@ def test_a_patient_stays_on_one_side_and_test_rows_shape_no_statistic():
 
 def test_under_privacy_only_public_ranges_are_used():
     path = write_table("study.csv", study())
-    with pytest.raises(umbel.UsageError, match=r"task\.ranges"):
+    with raises("no-public-columns", "task.ranges"):
         train(path, EXAMPLE_DP)
     public = {"task.ranges": {"age": [30, 80], "marker": [2, 8]}, "task.classes": ["0", "1"]}
     run = train(path, EXAMPLE_DP | public | {"train.steps": 10})

@@ -9,8 +9,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import umbel
-from tests.support.errors import raises
-from tests.support.errors import logged
+from tests.support.errors import logged, raises
 from tests.support.runs import CLIENT_DP, lines
 from tests.support.sites import Line
 from umbel.common.wire.frames import Status

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 from transformers import BatchEncoding
 
 import umbel
-from tests.support.errors import raises
+from tests.support.errors import logged, raises
 from tests.support.runs import CLIENT_DP, SEEDED, same_bits, weights
 from tests.support.zoo import INPUTS, LABELS, REFUSED, WORKING, Zoo, loss_of, simulate_zoo
 from umbel.common.model.attributes import attributes_restored
@@ -129,7 +129,7 @@ def test_an_export_that_would_not_load_is_refused():
 @pytest.mark.parametrize("changes", [{"train.optimizer": "adamw"}, {"train.precision": "float16"}])
 def test_a_float16_model_trains_by_plain_sgd_alone(changes):
     assert simulate_zoo("half").metrics[-1]["test_loss"] == pytest.approx(loss_of(plain_loop("half")), abs=0.01)
-    with pytest.raises(umbel.UsageError, match=r"head\.weight is held in float16"):
+    with raises("float16-weights", "head.weight"):
         simulate_zoo("half", changes)
 
 
@@ -230,13 +230,11 @@ def test_a_layer_that_takes_no_such_adapter_is_named(name, changes, code, named)
         simulate_zoo(name, {"lora.rank": 2} | changes)
 
 
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [("conv1d", "such as 1, are frozen and have no adapter"), ("weight-read", "adapter of body got no gradient")],
-)
-def test_a_layer_that_lora_leaves_untrained_is_warned_of(name, words, caplog):
-    simulate_zoo(name, {"lora.rank": 2})
-    assert words in caplog.text
+def test_a_layer_that_lora_leaves_untrained_is_warned_of(caplog):
+    simulate_zoo("conv1d", {"lora.rank": 2})
+    assert logged(caplog, "layers-without-adapter")
+    simulate_zoo("weight-read", {"lora.rank": 2})
+    assert "adapter of body got no gradient" in caplog.text
 
 
 class Fields(dict):

@@ -11,17 +11,20 @@ model's scores would fill only a few of those bins, so each further level has bi
 to keep their number. The server reads the finest level whose one turn holds all the scores.
 """
 
-from typing import NamedTuple
+import copy
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from umbel.metrics import calibration
-from umbel.metrics.terms import IMPOSSIBLE, Array, Arrays, Found, Terms, estimates, mean_terms
+from umbel.metrics.small_cells import CellRule
+from umbel.metrics.terms import IMPOSSIBLE, Array, Arrays, Found, Terms, Withheld, estimates, mean_terms
 
 _CALIBRATION = "classification/calibration"
 _F1 = "classification/f1"
 _HISTOGRAM = "classification/histogram"
 _CALIBRATION_BINS = 10
+_OF_CONFUSION = ("f1", "sensitivity", "specificity")
 _LIMIT = 32.0  # log odds beyond this count as equal in the histogram and in the calibration
 _LEVELS = 4
 _ZOOM = 8
@@ -60,8 +63,9 @@ class Predictions(Terms):
             gaps = confidences - right
             probabilities[np.arange(len(labels)), labels] -= 1
             columns["mean/brier"] = mean_terms(np.einsum("ij,ij->i", probabilities, probabilities))
-        tenths = np.fmin(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
-        self._gaps = np.bincount(tenths, gaps, _CALIBRATION_BINS)
+        self._tenths = np.fmin(confidences * _CALIBRATION_BINS, _CALIBRATION_BINS - 1).astype(int)
+        self._gaps = np.bincount(self._tenths, gaps, _CALIBRATION_BINS)
+        self._stand_ins: Array | None = None  # replace the log odds in the histogram and in the influences
         super().__init__(columns)
 
     def metrics(self) -> Found:
@@ -84,6 +88,22 @@ class Predictions(Terms):
         if self._classes <= _MOST_CLASSES_FOR_AUROC:
             sums[_HISTOGRAM] = self._histogram()
         return sums
+
+    def without_small_cells(self, rule: CellRule) -> Self:
+        """Return a copy with stand-ins for the scores, which withholds each table of counts that has a small cell."""
+        safe = copy.copy(self)
+        if self._classes == 2:
+            if rule.has_small_cell(2 * self.labels + self._guesses):
+                safe.withheld += (Withheld(tuple(f"mean/{name}" for name in _OF_CONFUSION), _OF_CONFUSION, True),)
+        elif any(rule.has_small_cell(2 * classes + self._right) for classes in (self.labels, self._guesses)):
+            safe.withheld += (Withheld((_F1,), ("f1",)),)
+        if rule.has_small_cell(self._tenths):
+            safe.withheld += (Withheld((_CALIBRATION,), ("calibration_error",)),)
+        if self._classes <= _MOST_CLASSES_FOR_AUROC:
+            safe._stand_ins = self._stand_ins_by(rule)
+            if safe._stand_ins is None:
+                safe.withheld += (Withheld((_HISTOGRAM,), _ranking_names(binary=self._classes == 2)),)
+        return safe
 
     def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
         clusters, found = super().influences(pooled, patients)
@@ -123,12 +143,24 @@ class Predictions(Terms):
 
     def _log_odds(self) -> Array:
         """Return a column of bounded log odds for each class, or with two classes for the positive class alone."""
-        if self._classes == 2:
+        if self._stand_ins is not None:
+            log_odds = self._stand_ins
+        elif self._classes == 2:
             log_odds = self.log_probabilities[:, 1:] - self.log_probabilities[:, :1]
         else:
             scores = np.minimum(self.log_probabilities, -1e-300)
             log_odds = scores - np.log(-np.expm1(scores))
         return np.fmin(np.fmax(log_odds, -_LIMIT), _LIMIT - 1e-9)  # unlike `clip`, these leave no NaN
+
+    def _stand_ins_by(self, rule: CellRule) -> Array | None:
+        """Return stand-ins for `_log_odds`, made apart for a class's own examples and the others', or else None."""
+        log_odds = self._log_odds()
+        for scores, is_own in zip(log_odds.T, self._is_own().T, strict=True):
+            for side in (is_own, ~is_own):
+                if (replaced := rule.among(side).stand_ins(scores[side])) is None:
+                    return None
+                scores[side] = replaced
+        return log_odds
 
     def _is_own(self) -> Array:
         """Return whether each example belongs to the class of each column of `_log_odds`."""
@@ -184,7 +216,7 @@ def pooled_classification(sums: Arrays) -> Found:
     counts = sums.get(_HISTOGRAM, np.zeros(0))
     if counts.shape[1:-1] != (_LEVELS, 2) or not counts.size:
         return found
-    if np.isnan(gaps).any() or not _are_counts(counts):
+    if np.isnan(sums.get("mean/brier", gaps)).any() or not _are_counts(counts):
         cause = _NOT_FINITE if _are_counts(counts) else IMPOSSIBLE
         return found | dict.fromkeys(_ranking_names(binary=len(counts) == 1), cause)
     histograms = [_finest_level(levels) for levels in counts]

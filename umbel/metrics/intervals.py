@@ -82,7 +82,8 @@ def intervals_of(metrics: Mapping[str, float], evaluate: Evaluate, data: "Data",
     aliases = {} if scores.terms is None else scores.terms.pooled_names
     summed = finished(sums)
     with_sums = {aliases.get(name, name): name for name in scores if aliases.get(name, name) in summed}
-    others = [name for name in scores if name not in {*with_sums.values(), *aliases, "calibration_error"}]
+    settled = {*with_sums.values(), *aliases, "calibration_error"}
+    others = [name for name, value in scores.items() if name not in settled and math.isfinite(value)]
     found = {}
     try:
         if with_sums:

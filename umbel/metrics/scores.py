@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
 from umbel.metrics.classification import Predictions, pooled_classification
+from umbel.metrics.small_cells import CellRule
 from umbel.metrics.terms import (
     EXAMPLES,
     IMPOSSIBLE,
@@ -36,6 +37,7 @@ logger = logging.getLogger(__name__)
 
 SPREAD = "spread/"
 CLUSTERS = "patients"
+SMALL_CELL = "one of its counts has fewer patients than policy.min_cell_size"
 SHARES = ("accuracy", "auroc", "f1", "sensitivity", "specificity", "c_index", "c_index_within_sites", "exact_match")
 _OF_PAIRS = ("auroc", "c_index_within_sites")
 _CLASSIFIER_ORDER = ("loss", "accuracy", "auroc", "f1", "sensitivity", "specificity", "brier", "calibration_error")
@@ -83,7 +85,28 @@ class Scores(dict[str, float]):
         """Return the sums that the server adds over the sites and gives to `pooled_metrics`. There may be none."""
         if (terms := self.terms) is None:
             return {}
-        return {name: torch.from_numpy(np.asarray(total)) for name, total in terms.sums().items()}
+        withheld = {name for each in terms.withheld for name in each.sums}
+        return {name: torch.from_numpy(np.asarray(each)) for name, each in terms.sums().items() if name not in withheld}
+
+    def withheld(self) -> list[str]:
+        """Return the names of the metrics whose sums `without_small_cells` has taken out."""
+        return [name for each in self.terms.withheld for name in each.metrics] if self.terms else []
+
+    def without_small_cells(self, patients: Array, least: int) -> "Scores | None":
+        """Return the scores as they may leave a site without a secure sum, or None if none may.
+
+        No histogram's cell and no count in their sums then describes fewer than `least` patients.
+
+        Args:
+            patients: A number for each example, which is the same for all the examples of one patient.
+            least: The site's `policy.min_cell_size`.
+        """
+        if least == 1 or self.terms is None:
+            return self
+        if (terms := self.terms.without_small_cells(CellRule(self.patients_or_rows(patients), least))) is None:
+            return None
+        hidden = {name: SMALL_CELL for each in terms.withheld if each.also_own for name in each.metrics}
+        return Scores({**self, **self.causes, **hidden}, terms, outcomes=self.outcomes)
 
     def spread_sums(self, pooled: Sums, patients: Array) -> Sums:
         """Return this site's sums for `pooled_intervals`, which say how much the metrics vary between patients.

@@ -12,15 +12,18 @@ A sum's name says how to finish it, so that a server needs no data:
     own/NAME               a sum that the task has declared, and that only the task can finish
 """
 
+import copy
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 from urllib.parse import quote, unquote
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from umbel.metrics.small_cells import CellRule
 
 Sums = dict[str, Tensor]
 Array = NDArray[Any]
@@ -47,6 +50,20 @@ class Estimate(NamedTuple):
     gradients: Mapping[str, Array] = {}
 
 
+class Withheld(NamedTuple):
+    """Sums that a site keeps back because they would describe a few patients.
+
+    Attributes:
+        sums: The names of the sums.
+        metrics: The metrics that can't be pooled without those sums.
+        also_own: Whether the site's own values of those metrics would give the sums away, and so are kept back too.
+    """
+
+    sums: tuple[str, ...]
+    metrics: tuple[str, ...]
+    also_own: bool = False
+
+
 class Terms:
     """What each example of one evaluation adds to each sum, which is kept so that intervals can go by patient.
 
@@ -57,14 +74,21 @@ class Terms:
 
     # For a metric that is pooled under another name, that name. It is "" if the metric can have no interval at all.
     pooled_names: ClassVar[Mapping[str, str]] = {}
+    withheld: tuple[Withheld, ...] = ()
 
     def __init__(self, columns: Arrays, sizes: Array | None = None) -> None:
         self.columns = columns
         self.sizes = np.ones(len(next(iter(columns.values()))), np.int64) if sizes is None else sizes
 
     def sums(self) -> Arrays:
-        """Return the sums that a site sends for these examples."""
+        """Return all the sums of these examples, including any that are `withheld`."""
         return {EXAMPLES: np.asarray(self.sizes.sum())} | {name: rows.sum(0) for name, rows in self.columns.items()}
+
+    def without_small_cells(self, rule: CellRule) -> Self | None:
+        """Return a copy whose `withheld` lists the sums that would break the rule, or None if they all would."""
+        if MOMENTS in self.columns and rule.few_stand_out(self.columns[MOMENTS][:, 1]):
+            return None
+        return copy.copy(self)
 
     def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
         """Return a cluster's number for each row, and how far each row moves each metric of the pooled examples.

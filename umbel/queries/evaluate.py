@@ -27,31 +27,41 @@ from umbel.common.wire.binary import Reader, sized
 from umbel.common.wire.details import Details
 from umbel.common.wire.frames import Action, Reply, Status
 from umbel.common.wire.tensors import alike, decode_outline, encode_outline, encode_tensors, read_tensors
-from umbel.metrics import Scores, Sums, as_scores, intervals_of, spread_shapes, spread_sums_of
+from umbel.metrics import Scores, Sums, as_scores, intervals_of, patients_of, spread_shapes, spread_sums_of
 from umbel.privacy.ledger import Void
 from umbel.tasks.base import Data
 from umbel.tasks.evaluation import evaluate, prefixed
 from umbel.tasks.partition import Indices
 
-SPLITS = ("val", "test")  # each is the prefix of its metrics, and with a slash of its sums
+SPLITS = ("val", "test")  # a split names its metrics as in `test_loss`, and its sums as in `test/examples`
 ScoredModel = Callable[[Member], Question]  # gives the question that carries the model to a site
 _COUNTS = TypeAdapter(dict[str, Annotated[int, Field(ge=1, le=10**15)]])
 _SUMS = AnswerPart(("evaluation", "scored_examples"), adds=True)
 
 
 class ScoreDetails(Details):
-    """What goes with a site's own metrics, by the metrics' names: why one is undefined, and its 95% interval."""
+    """What a site sends beside its own metrics. Each name has its split in front, as in `test_auroc`.
+
+    Attributes:
+        causes: Why each undefined metric is undefined.
+        intervals: The 95% interval of each test metric, in a final evaluation.
+        withheld: The metrics whose sums the site keeps back, because they would describe a few patients.
+    """
 
     causes: dict[str, Annotated[str, Field(max_length=200)]] = Field(default_factory=dict)
     intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
+    withheld: list[Annotated[str, Field(max_length=200)]] = Field(default_factory=list)
 
 
 class _Scored(NamedTuple):
     """A model's scores on one split of a site's examples.
 
     Attributes:
-        told: Those of the `scores` that enough patients are behind for them to leave in the clear.
-        adds: Whether the split's sums may go into the sums of all the sites.
+        data: The data set that holds the split.
+        indices: The split's examples in that data set.
+        scores: The metrics with their sums, less whatever would describe a few patients outside a secure sum.
+        told: The site's own metrics that `policy.min_cell_size` lets it send. A withheld metric is NaN.
+        adds: Whether the split's sums may be added to the other sites' sums.
     """
 
     data: Data
@@ -60,9 +70,18 @@ class _Scored(NamedTuple):
     told: Mapping[str, float]
     adds: bool
 
+    def sums(self, split: str) -> Sums:
+        """Return the sums that may be added to the other sites', with the name of the `split` in front of each."""
+        return {f"{split}/{name}": total for name, total in self.scores.sums().items()} if self.adds else {}
+
 
 class Evaluate(Query):
-    """Asks sites to score the `model` of round `number`."""
+    """Asks each site for its own metrics of a model on its held-out examples, and for the sums behind them.
+
+    Args:
+        number: The round whose model is scored.
+        model: Gives the question that carries that model to a site.
+    """
 
     action = Action.EVALUATE
     parts: ClassVar[Mapping[str, AnswerPart]] = {
@@ -108,9 +127,10 @@ class Evaluate(Query):
         details = ScoreDetails()
         counts = {}
         sums: Sums = {}
-        for split, (data, indices, scores, told, adds) in splits.items():
-            if adds:
-                sums |= {f"{split}/{name}": tensor for name, tensor in scores.sums().items()}
+        for split, scored in splits.items():
+            data, indices, scores, told, _ = scored
+            sums |= scored.sums(split)
+            details.withheld.extend(f"{split}_{name}" for name in scores.withheld())
             if not told:
                 continue
             counts[split] = len(indices)
@@ -141,7 +161,14 @@ class Assess(Evaluate):
 
 
 class ScoreSums(Query):
-    """Asks for the secure sum of the sums in `outline`, which the sites have named in their answers to `Evaluate`."""
+    """Asks for the secure sum of the metrics' sums, which the sites left out of their answers to `Evaluate`.
+
+    Args:
+        number: The round whose model is scored.
+        model: Gives the question that carries that model to a site.
+        outline: The names, shapes and types of the sums. A site adds zeros for any that it lacks.
+        given: The bytes that are sent with the model. By default they are the encoded outline.
+    """
 
     action = Action.SCORE_SUMS
     parts: ClassVar[Mapping[str, AnswerPart]] = {"sums": _SUMS}
@@ -168,17 +195,16 @@ class ScoreSums(Query):
         session = request.session()
         outline = decode_outline(request.open_envelope().parts)
         splits = session.learner.with_model(partial(_score, session, request))
-        own = {
-            f"{split}/{name}": tensor
-            for split, scored in splits.items()
-            if scored.adds
-            for name, tensor in scored.scores.sums().items()
-        }
+        own = {name: total for split, scored in splits.items() for name, total in scored.sums(split).items()}
         return _summed_answer(session, request, own, outline)
 
 
 class ScoreSpreads(ScoreSums):
-    """Sends the `pooled` sums of the test split back, and asks how much each site's patients spread around them."""
+    """Asks how much the test metrics vary between patients, from which the server builds 95% intervals.
+
+    The question carries the `pooled` sums of all the sites' test splits. Each site works out how far each of its
+    patients moves each pooled metric, and answers with the sums of those influences and of their powers.
+    """
 
     action = Action.SCORE_SPREADS
 
@@ -195,15 +221,22 @@ class ScoreSpreads(ScoreSums):
             test = _score(session, request).get("test")
             if test is None or not test.adds:
                 raise Declined(Failure.TOO_FEW_PATIENTS)
-            if not all(name in pooled and alike(own, pooled[name]) for name, own in test.scores.sums().items()):
+            own = test.scores.sums()
+            if not all(name in pooled and alike(total, pooled[name]) for name, total in own.items()):
                 raise WireError("the pooled sums are not those of this task")
-            return spread_sums_of(test.scores, partial(_evaluate, session, test.data), test.data, test.indices, pooled)
+            # The spreads around a sum that this site withholds would give that sum away.
+            shared = {name: pooled[name] for name in own}
+            return spread_sums_of(test.scores, partial(_evaluate, session, test.data), test.data, test.indices, shared)
 
         return _summed_answer(session, request, session.learner.with_model(spreads), _spread_outline(pooled))
 
 
 def voided_by_scores(session: SiteSession) -> str:
-    """Return why sending scores voids the site's ledger: they have no noise, and here they tell of training data."""
+    """Return the reason why sending scores voids the total in the site's privacy ledger, or "" if it doesn't.
+
+    Scores carry no noise. They depend on the training data if the site holds its test examples out of that data, or
+    if it is scored with a model of its own.
+    """
     personal = session.context.algorithm.personalises or not session.components.shares_model
     return Void.SCORES if (session.plan.clients.holdout or personal) and not session.policy.strict else ""
 
@@ -226,7 +259,7 @@ def _evaluate(session: SiteSession, data: Data, indices: Indices) -> Scores:
 
 
 def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = False) -> dict[str, _Scored]:
-    """Score the request's model on each of the site's splits that has examples, unless that has just been done."""
+    """Score the request's model on each split that has examples. `ScoreSums` reuses the result of `Evaluate`."""
     policy = session.policy
     if not policy.allows("evaluation"):
         raise Declined(Failure.SCORES_WITHHELD)
@@ -234,19 +267,34 @@ def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = Fa
     key = request.site, instruction.round, request.digest, instruction.accepted
     if session.last_evaluation[0] == key and request.query is ScoreSums:
         return session.last_evaluation[1]
-    splits = {}
-    for split, (data, indices) in _load_model(session, request, keeps_model).items():
-        if len(indices):
-            scores = _evaluate(session, data, indices)
-            tellable = partial(least_sizes.tellable, session.context.task, scores, data, indices)
-            adds = tellable(least=session.run.disclosure.least_in_sums) is scores
-            splits[split] = _Scored(data, indices, scores, tellable(least=policy.min_cell_size), adds)
+    examples = _load_model(session, request, keeps_model)
+    splits = {
+        split: _score_split(session, data, indices) for split, (data, indices) in examples.items() if len(indices)
+    }
     session.last_evaluation = key, splits
     return splits
 
 
+def _score_split(session: SiteSession, data: Data, indices: Indices) -> _Scored:
+    """Score the resident model on one split, and work out how much of the result the site's least sizes let out."""
+    disclosure = session.run.disclosure
+    task = session.context.task
+    scores = _evaluate(session, data, indices)
+    adds = least_sizes.tellable(task, scores, data, indices, least=disclosure.least_in_sums) is scores
+    if adds and disclosure.allows("scored_examples"):
+        if (safe := scores.without_small_cells(patients_of(data, indices), disclosure.least_in_sums)) is None:
+            return _Scored(data, indices, scores, told={}, adds=False)
+        scores = safe
+    told = least_sizes.tellable(task, scores, data, indices, least=session.policy.min_cell_size)
+    return _Scored(data, indices, scores, told, adds)
+
+
 def _load_model(session: SiteSession, request: SiteRequest, keeps_model: bool) -> dict[str, tuple[Data, Indices]]:
-    """Make the resident model the one that the site is scored with, and return the examples of each split."""
+    """Load the weights that the site is scored with, and return the examples of each split.
+
+    Those are the server's weights, with whatever the algorithm keeps or picks at this site. A strict site is scored
+    with the server's weights alone. `keeps_model` stores a model that the algorithm has picked, for later use.
+    """
     site = request.site
     number = request.instruction.round
     algorithm = session.context.algorithm
@@ -265,7 +313,7 @@ def _load_model(session: SiteSession, request: SiteRequest, keeps_model: bool) -
     if (algorithm.personalises and session.environment.has_operator) or (algorithm.picks_scored_model and keeps_model):
         session.write_own_model(site, own, site_only)
     if session.policy.strict:
-        # The server picks the holdout, and could single a provider out with it. A personal model has no noise.
+        # The server could choose a holdout that singles out a provider, and a personal model was trained without noise.
         session.trainer.load(weights)
         return {"test": client_data.own_test()}
     session.trainer.load(own, site_only)

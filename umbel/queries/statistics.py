@@ -1,4 +1,4 @@
-"""The queries for the statistics of the sites' tables, which come before there is a model."""
+"""The queries for the statistics of the sites' tables, which the server needs before it can build a model."""
 
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
@@ -30,7 +30,9 @@ _MOST_CELLS = 200  # of a column's histogram
 
 
 class Describe(Query):
-    """Sends the study's `plan`, and asks each site to describe its whole table, so the server can't choose rows.
+    """Sends the study's `plan`, and asks each site for the counts, moments and histograms of its table's columns.
+
+    A site describes its whole table, so the server can't choose rows.
 
     Under secure aggregation the gate withholds the columns' statistics. The server then gets the outline alone, which
     has the columns' names, kinds and categories, and asks for `TableTotals`.
@@ -73,7 +75,7 @@ class Describe(Query):
 
 
 class TableTotals(Query):
-    """Asks for the secure sum of the counts and moments of the columns in `outline`."""
+    """Asks for the secure sum of the table's counts and moments, for the columns and categories in `outline`."""
 
     action = Action.TABLE_TOTALS
     parts: ClassVar[Mapping[str, AnswerPart]] = {"totals": AnswerPart(("statistics",), adds=True)}
@@ -103,7 +105,11 @@ def _description(raw: Bytes) -> Description:
 
 
 def _own_columns(run: AdmittedRun, site: str) -> list[Column]:
-    """Describe all the site's rows. The difference of two descriptions of chosen rows would be a patient's record."""
+    """Return the statistics of the site's columns, as far as its policy lets them leave.
+
+    They always cover all of the site's rows. If the server could choose rows, it could subtract one answer from
+    another and get a patient's record.
+    """
     plan = run.plan
     settings = run.settings
     if not privacy_of(plan).lets_leave("statistics"):

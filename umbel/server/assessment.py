@@ -12,7 +12,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.round import Member
 from umbel.common.storage.run_status import Record
 from umbel.common.storage.state import State
-from umbel.metrics import as_scores, example_count
+from umbel.metrics import example_count
 from umbel.privacy.budget import Budget
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.queries.evaluate import Assess
@@ -41,7 +41,7 @@ def rejoin(
     transport: Transport,
     notify: Callable[[Event], None],
 ) -> tuple[Federation, list[Member]]:
-    """Have a stored run's sites join anew for work after its rounds, and return them with their federation."""
+    """Reconnect a stored run's sites to evaluate or adapt its model. Return the federation and the sites in it."""
     config = evaluator.config
     weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)
     federation = assembly.open_federation(
@@ -62,7 +62,7 @@ def rejoin(
 def assess_stored(
     run: RunFolder, evaluator: CentralEvaluator, transport: Transport, model: Path | None = None
 ) -> Record:
-    """Return the contents of sites.json for a stored run's last model, or for the weights in the file `model`."""
+    """Have a stored run's sites score its last model, or the weights in the file `model`, for sites.json."""
     if (checkpoint := run.checkpoint()) is None:
         raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.", code="no-model")
     weights = read_model(evaluator.context, model, key="The model") if model else Weights(**checkpoint["weights"])
@@ -107,7 +107,7 @@ def final_results(
         "summary": _summary(sites, scores, task),
     }
     if covered := scores.covered("test"):
-        pooled = as_scores(scores.pooled("test"))
+        pooled = scores.pooled("test")
         metrics = {
             name: _entry(pooled[name], pooled.causes.get(name, ""), scores.intervals.get(name)) for name in pooled
         }
@@ -124,6 +124,7 @@ def _entry(value: float, cause: str, interval: Sequence[float] | None) -> Record
 
 
 def _by_site(scores: SiteScores) -> dict[str, Record]:
+    """Return each answering site's entry in sites.json: its test metrics and count, or a note on why it has none."""
     causes = {(site, name): cause for site, name, cause in scores.undefined()}
     sites: dict[str, Record] = {}
     for site, metrics in scores.metrics.items():

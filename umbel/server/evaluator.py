@@ -27,7 +27,10 @@ logger = logging.getLogger(__name__)
 
 
 class CentralEvaluator:
-    """Scores the global model. Building one checks all that the server needs, before a run folder is made."""
+    """Holds the server's copy of the model, and scores global weights on the server's validation and test data.
+
+    The constructor builds the model and loads that data, so a mistake in either shows before a run folder is made.
+    """
 
     def __init__(self, experiment: Experiment) -> None:
         self.config = config = experiment.config
@@ -36,14 +39,15 @@ class CentralEvaluator:
         self.components = Components(self.context)
         self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
         self._sets: dict[str, tuple[Data, Indices | None]] = {}
-        # The server can't score a model of which the sites keep a part, or all.
+        # The server can score the model only if the sites keep none of its weights to themselves.
         whole = self.components.shares_model and not self.context.kept_by_algorithm
         if config.evaluate.validation and whole:
             data = experiment.training_data()
             kept = experiment.partition.validation
             if not 0 < len(kept) < len(data):
                 raise UsageError(
-                    f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between."
+                    f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between.",
+                    code="validation-share",
                 )
             self._sets["val"] = data, kept
         if config.evaluate.central and whole:
@@ -60,7 +64,7 @@ class CentralEvaluator:
             self._sets["test"] = test, None
 
     def first_weights(self) -> Weights:
-        """Return the weights of `start_from`, or else those that the seed gives."""
+        """Return the weights that round 1 starts from: those in `start_from`, or else the seeded initial weights."""
         config = self.config
         context = self.context
         first = read_model(context, config.start_from, key="start_from") if config.start_from else context.initial
@@ -89,7 +93,7 @@ class CentralEvaluator:
         return metrics
 
     def overlays(self, weights: Weights) -> dict[str, bytes]:
-        """Return the task's images of the test split, as PNG."""
+        """Return the task's images of these weights' predictions on the test split, as PNG bytes by name."""
         context = self.context
         images = {}
         if "test" in self._sets:
@@ -107,12 +111,18 @@ def new_run(
     *,
     trial: Callable[[Experiment, ModelContext], None] | None = None,
 ) -> tuple[RunFolder, CentralEvaluator]:
-    """Make the run's folder, once the server's side of it is known to work and any `trial` of the sites' has passed."""
+    """Check that an experiment can run, then create its run folder. Return the folder and the server's evaluator.
+
+    Args:
+        experiment: The experiment to run.
+        out: The folder's path. With None, a new one is named after the experiment.
+        trial: A further check that runs before the folder is created, such as a training step on a site's data.
+    """
     path = choose_folder(out, experiment.name)
     evaluator = CentralEvaluator(experiment)
     _check_new_model(evaluator.context, evaluator.first_weights())
     if experiment.config.warm_start.steps:
-        evaluator.context.task.generated_examples(1)  # a task that has none refuses here
+        evaluator.context.task.generated_examples(1)  # raises if the task can't generate examples
     if trial:
         trial(experiment, evaluator.context)
     _warn_of_personal_models(evaluator)
@@ -120,14 +130,15 @@ def new_run(
 
 
 def _check_new_model(context: ModelContext, first: Weights) -> None:
-    """Refuse a model that would train wrongly. A stored run is never held to this, so it always opens."""
+    """Raise an error for a model that would train wrongly. Only new runs are checked, so a stored run always opens."""
     train = context.config.train
     layout = context.layout
     halves = [slot.name for slot in layout.shared if slot.dtype == torch.float16]
     if halves and (train.optimizer == "adamw" or train.precision == "float16"):
         raise UsageError(
             f"{halves[0]} is held in float16, in which AdamW's epsilon is zero and no loss can be scaled. Build the "
-            "model in float32, and set train.precision=float16."
+            "model in float32, and set train.precision=float16.",
+            code="float16-weights",
         )
     if not context.sends_buffers:
         layout.write(context.model, first)
@@ -137,10 +148,12 @@ def _check_new_model(context: ModelContext, first: Weights) -> None:
             "%d layer(s), such as %s, are frozen and have no adapter. Name them in lora.targets to adapt them.",
             len(frozen),
             frozen[0],
+            extra={"code": "layers-without-adapter"},
         )
 
 
 def _warn_of_personal_models(evaluator: CentralEvaluator) -> None:
+    """Warn if the sites' personal models would go unscored, would hold nothing personal, or would miss `start_from`."""
     config = evaluator.config
     context = evaluator.context
     name = context.algorithm.name
@@ -152,10 +165,11 @@ def _warn_of_personal_models(evaluator: CentralEvaluator) -> None:
     if not (
         context.kept_by_algorithm or context.algorithm.keeps_personal_model or context.algorithm.picks_scored_model
     ):
-        logger.warning("%s finds nothing in this model to keep at the sites, so they share all of it.", name)
+        message = f"{name} finds nothing in this model to keep at the sites, so they share all of it."
+        logger.warning(message, extra={"code": "nothing-personal"})
     elif not config.evaluate.sites:
-        logger.warning(
-            "Only the sites can score %s's own models. Set clients.holdout=0.2 and evaluate.sites=true.", name
-        )
+        message = f"Only the sites can score {name}'s own models. Set clients.holdout=0.2 and evaluate.sites=true."
+        logger.warning(message, extra={"code": "own-models-unscored"})
     if config.start_from and context.kept_by_algorithm:
-        logger.warning("start_from gives only the shared weights. The others start as the task builds them.")
+        message = "start_from gives only the shared weights. The others start as the task builds them."
+        logger.warning(message, extra={"code": "start-from-shared-only"})

@@ -39,7 +39,7 @@ _SURVEY = TypeAdapter(Survey)
 
 
 def survey_into(run: RunFolder, transport: Transport) -> None:
-    """Ask the sites for the statistics of the study in a folder, and leave the result there for `read_survey`."""
+    """Ask the sites for the table statistics of the experiment in a run folder, and store them there."""
     with run.job("survey"):
         notify = partial(run.log_event, secret=False)
         found = _survey(as_sites_demand(run.config(), transport, notify), run, transport, notify)
@@ -47,7 +47,10 @@ def survey_into(run: RunFolder, transport: Transport) -> None:
 
 
 def survey_sites(transport: Transport, config: Config, task: Task, training: bool) -> Survey:
-    """Ask the sites for the statistics of an experiment that has no run folder yet. It is an `experiment.Surveyor`."""
+    """Ask the sites for the statistics of an experiment that has no run folder yet.
+
+    The arguments after `transport` are those that `load_experiment` passes to its `survey`. Only `config` is used.
+    """
     with tempfile.TemporaryDirectory() as folder:  # for the study's id and the count of its secure sums
         scratch = RunFolder(Path(folder))
         scratch.set_status(id=secrets.token_hex(8))
@@ -55,11 +58,12 @@ def survey_sites(transport: Transport, config: Config, task: Task, training: boo
 
 
 def read_survey(run: RunFolder) -> Survey:
+    """Return the statistics that `survey_into` has stored in a run folder."""
     return _SURVEY.validate_json((run.path / _FILE).read_bytes())
 
 
 def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callable[[Event], None]) -> Survey:
-    """Return the statistics of all the sites. Every site must answer, or they would be wrong without anyone knowing."""
+    """Return the statistics of all the sites' tables. A missing site is an error, since it would skew the totals."""
     run_id = run.status()["id"]
     plan = make_plan(config, run_id).model_dump_json().encode()
     membership = Membership(digest([plan]))
@@ -112,6 +116,7 @@ def _describe(
 
 
 def _require_all(outcome: Outcome) -> None:
+    """Raise `RunError` if any site gave no statistics, or if their secure sum has failed."""
     for site, reason in outcome.missing.items():
         raise RunError(f"{site} gave no statistics: {reason}", code="no-statistics")
     if outcome.problem:

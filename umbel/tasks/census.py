@@ -45,7 +45,9 @@ def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: boo
         return
     lacking = {name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items()}
     for name, where in [pair for pair in lacking.items() if pair[1]][:_LISTED]:
-        logger.warning("The class %r has no training example at %s.", name, some(where))
+        logger.warning(
+            "The class %r has no training example at %s.", name, some(where), extra={"code": "class-missing-at-site"}
+        )
 
 
 def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], path: Path) -> bool:

@@ -1,9 +1,10 @@
 """The part of the task interface that defines a model's loss and metrics."""
 
+import copy
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from umbel.common.config.catalog import Plugin
 from umbel.common.errors import UsageError
 from umbel.metrics.scores import Scores
-from umbel.metrics.terms import LONGEST_NAME, OWN, Arrays, Sums, Terms, in_ascii
+from umbel.metrics.small_cells import CellRule
+from umbel.metrics.terms import LONGEST_NAME, OWN, Arrays, Sums, Terms, Withheld, in_ascii
 
 _MOST_OWN_NUMBERS = 50_000
 
@@ -99,6 +101,7 @@ class Scoring(Plugin):
             for name, value in self._named("metric_sums", self.metric_sums(model, batch)).items():
                 own[name] = self._added(name, own.get(name), value)
         found = {name: sum(by_batch.values()) / sum(sizes) for name, by_batch in totals.items()}
+        from_sums: Mapping[str, Any] = {}
         if own:
             if sum(total.numel() for total in own.values()) > _MOST_OWN_NUMBERS or not all(map(in_ascii, own)):
                 raise UsageError(
@@ -107,10 +110,11 @@ class Scoring(Plugin):
                     code="sums-too-large",
                 )
             copies = {name: total.clone() for name, total in own.items()}
-            for name, value in self._named("metrics_from_sums", self.metrics_from_sums(copies)).items():
+            from_sums = self._named("metrics_from_sums", self.metrics_from_sums(copies))
+            for name, value in from_sums.items():
                 found[name] = float(value)
                 totals.pop(name, None)
-        return Scores(found, _BatchTerms(totals, sizes, own))
+        return Scores(found, _BatchTerms(totals, sizes, own, tuple(from_sums)))
 
     def _named(self, method: str, result: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return the result of one of the user's methods, after checking that it is a mapping."""
@@ -139,17 +143,28 @@ class Scoring(Plugin):
 class _BatchTerms(Terms):
     """The terms of the default `evaluate`: a row for each batch, and beside those the totals of the task's own sums."""
 
-    def __init__(self, totals: Mapping[str, Mapping[int, float]], sizes: list[int], own: Sums) -> None:
+    def __init__(
+        self, totals: Mapping[str, Mapping[int, float]], sizes: list[int], own: Sums, own_metrics: tuple[str, ...]
+    ) -> None:
         columns = {
             f"mean/{in_ascii(name)}": np.array([(by_batch.get(at, 0.0), size) for at, size in enumerate(sizes)])
             for name, by_batch in totals.items()
             if in_ascii(name)
         }
         super().__init__(columns, np.array(sizes, np.int64))
-        self._own = own
+        self._own = {OWN + in_ascii(name): total for name, total in own.items()}
+        self._own_metrics = own_metrics
 
     def sums(self) -> Arrays:
-        return super().sums() | {OWN + in_ascii(name): total.numpy().copy() for name, total in self._own.items()}
+        return super().sums() | {name: total.numpy().copy() for name, total in self._own.items()}
+
+    def without_small_cells(self, rule: CellRule) -> Self:
+        """Return a copy that withholds all of the task's own sums if any integer among them is a small count."""
+        safe = copy.copy(self)
+        counts = (total for total in self._own.values() if not total.is_floating_point())
+        if any(((total > 0) & (total < rule.least)).any() for total in counts):
+            safe.withheld = (Withheld(tuple(self._own), self._own_metrics, also_own=True),)
+        return safe
 
 
 def direction(task: Scoring, figure: str) -> int:

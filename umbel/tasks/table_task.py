@@ -161,7 +161,8 @@ class TableTask(Task):
         if not (self.ranges or self.categories):
             raise UsageError(
                 "Under privacy no statistic leaves a site, so the columns must be described in public. Set "
-                'task.ranges, as in {age = [18, 90]}, and task.categories, as in {sex = ["female", "male"]}.'
+                'task.ranges, as in {age = [18, 90]}, and task.categories, as in {sex = ["female", "male"]}.',
+                code="no-public-columns",
             )
         if empty := [name for name, (low, high) in self.ranges.items() if not low < high]:
             raise UsageError(f"task.ranges: the first number for {empty[0]!r} must be under the second.")

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import simulate
 from umbel.common.storage.files import PRIVATE, make_private_file, remove_leftovers, write_atomic
 from umbel.deployment import processes
@@ -132,7 +133,7 @@ def test_an_existing_state_folder_is_closed_with_its_databases():
 def test_another_account_is_told_why_it_cannot_use_the_state_folder(monkeypatch):
     folder = coordinator()
     monkeypatch.setattr(os, "access", lambda _, mode: mode == os.F_OK)
-    with pytest.raises(umbel.UsageError, match="Run this command as that account"):
+    with raises("wrong-account"):
         folder.control()
 
 

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import umbel
+from tests.support.errors import raises
 from tests.support.tables import experiment, study, write_table
 from umbel.data.tables import totals
 from umbel.data.tables.cells import Cells
@@ -86,5 +87,5 @@ def test_totals_modulo_two_to_the_64_give_the_pooled_statistics():
 
 def test_a_private_run_tells_no_statistics():
     private = {"privacy.unit": "client", "privacy.clip": 1, "privacy.epsilon": 1, "clients.count": 3}
-    with pytest.raises(umbel.UsageError, match="no noise"):
+    with raises("statistics-under-privacy"):
         umbel.stats(experiment(write_table("study.csv", study()), private))

@@ -1,8 +1,8 @@
-"""Evaluation at the sites, from the server's side: each site's own metrics, and those of all their examples."""
+"""The server's side of an evaluation at the sites: collecting their own metrics, and pooling their sums."""
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
@@ -11,16 +11,18 @@ from umbel.common.errors import WireError
 from umbel.common.round import Contribution, Member, Total
 from umbel.common.wire.frames import printable
 from umbel.common.wire.tensors import alike
-from umbel.metrics import Sums, pooled_intervals, pooled_metrics, spread_shapes
+from umbel.metrics import Scores, Sums, pooled_intervals, pooled_metrics, spread_shapes
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES
 from umbel.queries.evaluate import SPLITS, Evaluate, ScoreDetails, ScoredModel, ScoreSpreads, ScoreSums
 from umbel.server.sites.federation import Federation
 from umbel.server.sites.recorder import Event
 from umbel.tasks.base import Task
 
+_WITHHELD = "a site withholds its sums, which would describe fewer patients than its policy.min_cell_size"
+
 
 class SiteScores:
-    """The `Sum` of the sites' answers to one evaluation. A metric's name has its split in front, as in `test_loss`.
+    """Collects the sites' answers to one evaluation. A metric's name has its split in front, as in `test_loss`.
 
     Attributes:
         metrics: Each site's own metrics, by the site's name.
@@ -63,13 +65,25 @@ class SiteScores:
         return {name.removeprefix(prefix): each for name, each in self.total.tensors.items() if name.startswith(prefix)}
 
     def covered(self, split: str) -> list[str]:
-        """Return the sites whose examples of a split are in its sums."""
+        """Return the sites whose examples are included in the pooled sums of a split."""
         return [site for site in self.total.sites if split in self.offered[site]] if self.sums(split) else []
 
-    def pooled(self, split: str) -> Mapping[str, float]:
-        """Return the metrics of a split over the examples of the sites that it covers, without the split in front."""
-        sums = self.sums(split)
-        return pooled_metrics(self._task, sums) if sums else {}
+    def withheld(self, split: str) -> list[str]:
+        """Return the metrics of a split for which some site has kept its sums back, without the split in front."""
+        prefix = f"{split}_"
+        names = (name for site in self.covered(split) for name in self.details[site].withheld)
+        return [name.removeprefix(prefix) for name in names if name.startswith(prefix) and name.isprintable()]
+
+    def pooled(self, split: str) -> Scores:
+        """Return the metrics of a split over the examples of the covered sites, without the split in front.
+
+        A metric that one of those sites withholds is undefined. The others' value would be biased, since a site
+        withholds a count of errors just when it is low.
+        """
+        if not (sums := self.sums(split)):
+            return Scores({})
+        found = pooled_metrics(self._task, sums)
+        return Scores({**found, **found.causes, **dict.fromkeys(self.withheld(split), _WITHHELD)})
 
     def undefined(self) -> Iterator[tuple[str, str, str]]:
         """Yield the site, the name and the cause of each of the sites' own metrics that is undefined."""
@@ -79,10 +93,15 @@ class SiteScores:
                     yield site, name, printable(self.details[site].causes.get(name, "the task gave no finite number"))
 
     def combined(self) -> dict[str, float]:
-        """Return each metric over all the examples. One that doesn't add up gets a mean, named as `test_mean_NAME`."""
+        """Return each metric of all the sites' examples together, under a name such as `test_loss`.
+
+        A metric without sums from every site that reports it gets the mean of the sites' own values instead, under a
+        name such as `test_mean_loss`. The AUROC gets both.
+        """
         found = {}
         for split in SPLITS:
             pooled = self.pooled(split)
+            withheld = self.withheld(split)
             covered = set(self.covered(split))
             prefix = f"{split}_"
             own = (
@@ -93,23 +112,26 @@ class SiteScores:
                 values = {site: value for site, value in values.items() if math.isfinite(value)}
                 counts = [self.counts[site].get(split, 0) for site in values]
                 mean = statistics.fmean(values.values(), counts if all(counts) else None) if values else math.nan
-                if name in pooled and covered >= values.keys():
+                if name in pooled and name not in withheld and covered >= values.keys():
                     found[prefix + name] = pooled[name]
                 elif name in OF_ALL_CLASSES and all(counts) and self._has_rare_class():
-                    found[prefix + name] = mean  # such a site sends no sums, but these two are plain means
+                    found[prefix + name] = mean  # a site with a rare class sends no sums, but these means are exact
                 if prefix + name not in found or name == "auroc":
                     found[f"{prefix}mean_{name}"] = mean
         return {name: float(f"{value:.7g}") for name, value in found.items() if math.isfinite(value)}
 
     def _has_rare_class(self) -> bool:
-        """Return whether some site has withheld a classifier's other metrics, which shows that the task is one."""
+        """Return whether some site reports only its loss and accuracy, because one of its classes is too rare."""
         return any(cause == RARE_CLASS for each in self.details.values() for cause in each.causes.values())
 
 
 def score_at_sites(
     federation: Federation, kind: type[Evaluate], number: int, model: ScoredModel, members: Sequence[Member]
 ) -> SiteScores:
-    """Have these sites score a model, and add up their sums. `kind` says whether it is the final evaluation."""
+    """Have these sites score the model of round `number`, and return their own metrics with their pooled sums.
+
+    `kind` is `Evaluate`, or `Assess` for a final evaluation, which also asks for what the intervals need.
+    """
     scores = SiteScores(federation.components.context.task)
     scores.missing = federation.ask(kind(number, model), members, into=scores).missing
 
@@ -118,7 +140,7 @@ def score_at_sites(
 
     if scores.outline and not scores.total.sites:  # under secure aggregation the sums come only in a masked sum
         adding = [member for member in members if scores.offered.get(member.name)]
-        # A split that only a site or two have would be their own sums, however many sites add zeros.
+        # The total of a split that only one or two sites have would expose them, however many others add zeros.
         splits = {each for each in SPLITS if sum(each in own for own in scores.offered.values()) >= LEAST_SITES}
         outline = {name: like for name, like in scores.outline.items() if name.partition("/")[0] in splits}
         problem = "too few sites have examples to score"

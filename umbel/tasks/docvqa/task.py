@@ -86,13 +86,16 @@ class DocVqaTask(Task):
         if not (records := list(find_records(self.path, split))):
             return None
         if unanswered := next((record for record in records if not record.answers), None):
-            raise UsageError(f"{unanswered.where}: it has no answers. Add one, or remove the question.")
+            raise UsageError(
+                f"{unanswered.where}: it has no answers. Add one, or remove the question.", code="no-answers"
+            )
         warn_of_oddities(records, find_records(self.path, "train") if split == "test" else ())
         sites = [record.site for record in records]
         remarks = Remarks()
-        for record in records if any(sites) else ():
-            if not record.site:
-                remarks.add("question(s) name no site, so the others' sites are not used", record.where)
+        if any(sites):
+            for record in records:
+                if not record.site:
+                    remarks.add("question(s) name no site, so the others' sites are not used", record.where)
         remarks.warn()
         return Data(
             self._encoder.questions(records),

@@ -82,7 +82,8 @@ class HubImages:
             return found[0]
         if name not in rows.features:
             raise UsageError(
-                f"task.columns.{kind}: the data set has no column {name!r}. {suggest(name, rows.features)}"
+                f"task.columns.{kind}: the data set has no column {name!r}. {suggest(name, rows.features)}",
+                code="unknown-column",
             )
         return name
 

@@ -216,12 +216,16 @@ class SegmentationTask(Task):
         mask = masks.read_mask(case.mask, axis, remarks)
         scans.require_same_grid(scan, case.images[0][0], mask.grid, case.mask)
         if scan.nifti is None and orientation(case.images[0][0]) != orientation(case.mask):
-            remarks.add("image(s) and their masks are turned upright by different EXIF data. Check them", case.name)
+            remarks.add(
+                "image(s) and their masks are turned upright by different EXIF data. Check them",
+                case.name,
+                "exif-differs",
+            )
         labels = self._labelling.classes_of(mask, remarks)
         pixels = scan.normalised(self.window)
         present = tuple(each for each in np.unique(labels).tolist() if 0 < each <= self._classes)
         if not present:
-            remarks.add("mask(s) are empty", case.mask)
+            remarks.add("mask(s) are empty", case.mask, "empty-masks")
         if pixels.min() == pixels.max():
             remarks.add("image(s) are of one colour, as the model sees them", case.images[0][0])
         labelled = np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2)))
