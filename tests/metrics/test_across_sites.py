@@ -154,7 +154,7 @@ def test_a_simulation_gives_the_metrics_of_one_evaluation_for_every_other_task(n
     changes = {"rounds": 1, "train.steps": 2, "train.batch_size": 2, "simulation.engine": "local"}
     changes |= {"clients.count": 3, "clients.holdout": 0.7, "evaluate.sites": True, "evaluate.central": False}
     if name == "text":
-        changes |= {"task.window": 5, "task.width": 8, "clients.holdout": 0, "clients.partition": "natural"}
+        changes |= {"task.window": 5, "task.width": 8, "clients.partition": "iid"}
     last = umbel.simulate({"task": {"name": name}}, overrides=tiny(name, tmp_path) | changes).metrics[-1]
     assert sum(map(bool, scored.batches.values())) > 1
     expected = classifier_metrics(*scored.predictions()) if name == "image" else scored.in_one_evaluation()

@@ -97,7 +97,7 @@ def test_a_small_count_among_a_users_own_sums_withholds_them(false_alarms, withh
 
 @pytest.mark.parametrize(
     ("count", "events", "values", "most"),
-    [(120, 7, None, 0.015), (120, 40, None, 0.003), (2000, 100, None, 0.001), (120, 40, 4, 0.03)],
+    [(120, 7, None, 0.015), (120, 40, None, 0.003), (2000, 100, None, 0.001), (120, 40, 4, 0.015)],
 )
 def test_the_auroc_of_four_sites_stand_ins_is_close_and_not_inflated(count, events, values, most):
     """With `values`, the scores take so few distinct values, as those of a model with two binary inputs do."""
@@ -108,13 +108,9 @@ def test_the_auroc_of_four_sites_stand_ins_is_close_and_not_inflated(count, even
         if values:
             logits = np.digitize(logits, np.quantile(logits, np.arange(1, values) / values)) - 3.0
         sites = [sent(logits[part], labels[part]) for part in np.split(np.arange(4 * count), 4)]
-        if not any("auroc" in each.withheld() for each in sites):
-            found = pooled_metrics(None, added(each.sums() for each in sites))["auroc"]
-            errors.append(found - metrics.roc_auc_score(labels, logits))
-    print(
-        f"{len(errors)} of 30 have an AUROC, with a mean error of {np.mean(errors):.4f} and {np.abs(errors).max():.4f}"
-    )
-    assert len(errors) >= (15 if values else 30)
+        found = pooled_metrics(None, added(each.sums() for each in sites))["auroc"]
+        errors.append(found - metrics.roc_auc_score(labels, logits))
+    print(f"The mean error is {np.mean(errors):.4f}, and the largest {np.abs(errors).max():.4f}")
     assert abs(np.mean(errors)) < most / 5
     assert np.abs(errors).max() < most
 
@@ -182,7 +178,7 @@ def test_a_site_that_demands_the_secure_sum_sends_no_sum_in_the_clear(final_eval
             parts = query.read(members[0], reply).parts
             assert (parts["sums"], parts["counts"], parts["details"].withheld) == ({}, {}, [])
             assert "test_auroc" in reply.metrics
-            assert all(value == round(value, 2) or value == float(f"{value:.2g}") for value in reply.metrics.values())
+            assert reply.metrics == pytest.approx({name: float(f"{each:.2g}") for name, each in reply.metrics.items()})
     clear = run.config().model_copy(update={"secure_aggregation": type(run.config().secure_aggregation)()})
     assert sites.join("east", clear).status is Status.REFUSED
 

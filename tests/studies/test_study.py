@@ -9,6 +9,7 @@ import umbel
 from tests.support.errors import logged, raises
 from tests.support.hospitals import write_patients
 from tests.support.runs import blobs, cli, lines, rows, simulate
+from tests.support.tasks import Blobs
 from umbel.studies.file import plan_lines, read_study
 from umbel.studies.fingerprints import own_code
 from umbel.studies.tables import readable
@@ -133,6 +134,22 @@ def test_a_class_from_a_notebook_is_known_by_its_code():
         exec(TASK.replace("from helper import VALUE", f"VALUE = {value}"), namespace)
         (row,) = umbel.sweep({"rounds": 1, "task": {"name": namespace["Mine"]}}, seeds=seeds, out="sweep")
         assert row["test_loss"] == value
+
+
+class WithoutSums(Blobs):
+    def evaluate(self, model, batches):
+        return dict(super().evaluate(model, batches))
+
+
+def test_a_metric_without_sums_is_reported_as_the_sites_mean(caplog):
+    changes = {"task.name": f"{__name__}:WithoutSums", "clients.holdout": 0.4, "evaluate.central": False}
+    (line,) = study(changes, table={"metric": "loss"})
+    best = min(
+        simulate(changes | {"evaluate.sites": True, "clients.stratify": True}).metrics,
+        key=lambda each: each["site_val_mean_loss"],
+    )
+    assert (line["site_test_mean_loss"], line["round"]) == (best["site_test_mean_loss"], best["round"])
+    assert not logged(caplog, "missing-metric")
 
 
 def test_a_sweeps_page_and_its_file_count_the_same_runs():

@@ -80,8 +80,9 @@ def judge(line: Line, table: TableSettings) -> Judged:
 
 def warn_of_missing_metric(job: Job, metric: str | None) -> None:
     """Warn if a finished run lacks the table's metric, so that a misspelt name shows after the first run."""
-    names = {name for line in job.run.metrics() for name in line if name.startswith(SCORED_ON)}
-    if metric and not names & {f"test_{metric}", f"site_test_{metric}"}:
+    rounds = job.run.metrics()
+    if metric and not _logged_name(rounds, ("", "site_"), "test", metric):
+        names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
         found = ", ".join(sorted(names)) or "none"
         logger.warning(
             "The run has no test %r. Its scores: %s. A new table.metric needs no new runs.",
@@ -102,6 +103,17 @@ def note_identical_runs(judged: Sequence[Judged]) -> None:
             each.cells["notes"] = ". ".join(filter(None, [each.cells["notes"], note]))
 
 
+def _logged_name(rounds: Sequence[Record], prefixes: tuple[str, ...], split: str, metric: str) -> str:
+    """Return the name under which a run last logged a split's metric, pooled or as the sites' mean, or ""."""
+    for prefix in prefixes:
+        for line in reversed(rounds):
+            if (name := f"{prefix}{split}_{metric}") in line:
+                return name
+            if prefix and (name := f"{prefix}{split}_mean_{metric}") in line:
+                return name
+    return ""
+
+
 def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: tuple[str, ...]) -> Outcome:
     """Read one run's reported round, its test metric there, and what reaching the target cost.
 
@@ -113,9 +125,8 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: t
         return outcome
     rounds = with_axes(job.run)
     names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
-    tested = next((name for prefix in prefixes if (name := f"{prefix}test_{metric}") in names), None)
-    validated = next((name for prefix in prefixes if (name := f"{prefix}val_{metric}") in names), "")
-    if tested is None:
+    tested, validated = (_logged_name(rounds, prefixes, split, metric) for split in ("test", "val"))
+    if not tested:
         outcome.notes.append(f"it has no test {metric}, only {', '.join(sorted(names)) or 'no scores'}")
         return outcome
     outcome.metric = tested
