@@ -220,7 +220,7 @@ def test_patience_and_a_callback_end_a_run_as_finished():
     called = umbel.simulate(blobs(), on_round=stop)
     status = json.loads((called.folder / "run.json").read_text())
     assert (status["state"], status["message"]) == ("finished", "Ended early, after round 2: good enough.")
-    with raises("patience-on-test"):
+    with raises("invalid-setting", "evaluate.patience", "evaluate.validation"):
         simulate({"evaluate.patience": 2})
 
 
