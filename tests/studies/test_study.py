@@ -9,6 +9,7 @@ import umbel
 from tests.support.errors import logged, raises
 from tests.support.hospitals import write_patients
 from tests.support.runs import blobs, cli, lines, rows, simulate
+from tests.support.tasks import Blobs
 from umbel.studies.file import plan_lines, read_study
 from umbel.studies.fingerprints import own_code
 from umbel.studies.tables import readable
@@ -135,6 +136,22 @@ def test_a_class_from_a_notebook_is_known_by_its_code():
         assert row["test_loss"] == value
 
 
+class WithoutSums(Blobs):
+    def evaluate(self, model, batches):
+        return dict(super().evaluate(model, batches))
+
+
+def test_a_metric_without_sums_is_reported_as_the_sites_mean(caplog):
+    changes = {"task.name": f"{__name__}:WithoutSums", "clients.holdout": 0.4, "evaluate.central": False}
+    (line,) = study(changes, table={"metric": "loss"})
+    best = min(
+        simulate(changes | {"evaluate.sites": True, "clients.stratify": True}).metrics,
+        key=lambda each: each["site_val_mean_loss"],
+    )
+    assert (line["site_test_mean_loss"], line["round"]) == (best["site_test_mean_loss"], best["round"])
+    assert not logged(caplog, "missing-metric")
+
+
 def test_a_sweeps_page_and_its_file_count_the_same_runs():
     umbel.sweep(blobs({"clients.count": 1}), grid={"task.nan_groups": [[0], []]}, out="sweep")
     page = Path("sweep/report.html").read_text().split("</table>")[0]
@@ -143,15 +160,15 @@ def test_a_sweeps_page_and_its_file_count_the_same_runs():
 
 
 @pytest.mark.parametrize(
-    ("keys", "words"),
+    ("keys", "code", "names"),
     [
-        ({"rows": {"a": {"train.rl": 1}}}, r"With a/all: Unknown key train\.rl"),
-        ({"rows": {"a": {"algorithm.name": "fedprocks"}}}, "Did you mean fedprox"),
-        ({"tabel": {}}, "Unknown key tabel"),
+        ({"rows": {"a": {"train.rl": 1}}}, "unknown-key", ["a/all", "train.rl"]),
+        ({"rows": {"a": {"algorithm.name": "fedprocks"}}}, "unknown-plugin", ["fedprox"]),
+        ({"tabel": {}}, "unknown-key", ["tabel"]),
     ],
 )
-def test_a_mistake_shows_before_any_run(keys, words):
-    with pytest.raises(umbel.UsageError, match=words):
+def test_a_mistake_shows_before_any_run(keys, code, names):
+    with raises(code, *names):
         study(**keys)
     assert not Path("study").exists()
 
@@ -203,7 +220,7 @@ def test_patience_and_a_callback_end_a_run_as_finished():
     called = umbel.simulate(blobs(), on_round=stop)
     status = json.loads((called.folder / "run.json").read_text())
     assert (status["state"], status["message"]) == ("finished", "Ended early, after round 2: good enough.")
-    with pytest.raises(umbel.UsageError, match="would stop on the test data"):
+    with raises("invalid-setting", "evaluate.patience", "evaluate.validation"):
         simulate({"evaluate.patience": 2})
 
 
