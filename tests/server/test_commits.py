@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, blobs, same_bits, weights
 from umbel.common.storage.run_status import Display
 from umbel.server.folder import RunFolder
@@ -90,7 +91,7 @@ def test_a_sync_that_fails_behind_the_next_round_stops_the_run(monkeypatch):
 
     with monkeypatch.context() as patch:
         in_background(patch, fail)
-        with pytest.raises(umbel.RunError, match=r"No space left.*round 1 is whole"):
+        with raises("disk-failed", "No space left", "round 1", kind=umbel.RunError):
             umbel.simulate(blobs(PLAIN), out="run")
     assert committed() == 1
     assert same_bits(weights(umbel.resume("run").folder), weights(umbel.simulate(blobs(PLAIN)).folder))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import write_patients
 from tests.support.runs import rows, same_bits, simulate, simulate_through, weights
 from umbel.common.storage.state import save_state
@@ -48,7 +49,7 @@ def test_a_changed_log_is_refused_before_anything_is_written(name):
         run = shutil.copytree(original, Path(label))
         (run / name).write_bytes(edit((run / name).read_bytes()))
         before = contents(run)
-        with pytest.raises(umbel.UsageError, match=name):
+        with raises("damaged-file", name, kind=umbel.UsageError):
             umbel.resume(run, overrides={"rounds": 3})
         assert contents(run) == before
 
@@ -60,7 +61,7 @@ def test_a_changed_log_is_refused_before_anything_is_written(name):
 def test_a_file_of_another_shape_is_named(name, content):
     run = simulate({"rounds": 1}).folder
     (run / name).write_text(content)
-    with pytest.raises(umbel.UsageError, match=name):
+    with raises("damaged-file", name, kind=umbel.UsageError):
         umbel.resume(run, overrides={"rounds": 2})
 
 
@@ -88,7 +89,7 @@ def test_a_run_goes_on_after_it_was_moved_with_its_project():
 
 
 def test_a_run_in_which_no_site_ever_sent_an_update_fails():
-    with pytest.raises(umbel.RunError, match="No site sent an update in any of the 3"):
+    with raises("no-update", "3", kind=umbel.RunError):
         simulate({"speed.dropout": 1.0}, out="run")
     assert '"failed"' in Path("run/run.json").read_text()
     only_once = simulate_through(
@@ -142,6 +143,6 @@ def test_a_simulated_site_that_cannot_save_its_state_stops_the_run_and_a_resume_
         save_state(path, *arguments, **options)
 
     monkeypatch.setattr("umbel.client.records.store.save_state", full_once)
-    with pytest.raises(umbel.RunError, match="No space left"):
+    with raises("disk-failed", "No space left", kind=umbel.RunError):
         simulate(changes, out="cramped")
     assert same_bits(weights(umbel.resume("cramped")), weights(whole))

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import (
     PROVIDER_DP,
     ROOT,
@@ -85,16 +86,16 @@ def test_a_folder_in_use_is_never_overwritten():
     Path("notes").mkdir()
     Path("notes/thesis.txt").write_text("mine")
     before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
-    for out, message in (
-        ("run", "umbel resume"),
-        ("notes", "not an empty folder"),
-        ("notes/thesis.txt", "not an empty"),
+    for out, code, named in (
+        ("run", "out-holds-run", "umbel resume"),
+        ("notes", "out-not-empty", "notes"),
+        ("notes/thesis.txt", "out-not-empty", "thesis.txt"),
     ):
-        with pytest.raises(umbel.UsageError, match=message):
+        with raises(code, named, kind=umbel.UsageError):
             simulate({"seed": 1}, out=out)
-    for overrides, message in (({"train.lr": 1.0}, "train.lr can't change"), ({"rounds": 2}, "past round 3")):
-        with pytest.raises(umbel.UsageError, match=message):
-            umbel.resume("run", overrides=overrides)
+    for key, value, code in (("train.lr", 1.0, "setting-changed"), ("rounds", 2, "rounds-already-run")):
+        with raises(code, key, kind=umbel.UsageError):
+            umbel.resume("run", overrides={key: value})
     with RunFolder.open(Path("run")).locked(), pytest.raises(umbel.UsageError, match="Another run"):
         umbel.resume("run")
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
@@ -146,7 +147,7 @@ def test_sigkill_at_every_write_resumes_to_the_same_bits(changes, stride, monkey
         check=True,
         env={"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"},
     )
-    monkeypatch.setattr("umbel.server.loop.write_report", lambda *arguments: None)
+    monkeypatch.setattr("umbel.server.ending.write_report", lambda *arguments: None)
     killed = list(Path("killed").iterdir())
     assert len(killed) > 15
     for folder in killed:
@@ -175,7 +176,7 @@ def test_a_full_disk_stops_the_run_with_its_checkpoint_whole():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
 
     try:
-        with pytest.raises(umbel.RunError, match="round 3 is whole"):
+        with raises("disk-failed", "round 3", kind=umbel.RunError):
             umbel.resume("run", overrides={"rounds": 5}, on_round=fill)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
@@ -208,7 +209,7 @@ def test_a_reply_lost_to_a_stop_blames_no_site_and_leaves_no_short_round():
         RunFolder(*Path("runs").iterdir()).note_interrupt()
         return b"lost"
 
-    with pytest.raises(umbel.UmbelError, match="interrupted"):
+    with raises("interrupted"):
         simulate_through(spoil)
     run = RunFolder(*Path("runs").iterdir())
     assert (run.status()["state"], [event.kind for event in run.events()]) == ("interrupted", ["joined"])

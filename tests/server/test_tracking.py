@@ -8,6 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import umbel
+from tests.support.errors import logged
 from tests.support.runs import CLIENT_DP, UMBEL, simulate, write_experiment
 from umbel.common.config.schema import Config
 from umbel.server.folder import RunFolder
@@ -93,7 +94,7 @@ def test_a_tracker_that_fails_never_stops_training(monkeypatch, caplog):
     monkeypatch.setattr("torch.utils.tensorboard.SummaryWriter.add_scalar", lambda *_: 1 / 0)
     result = simulate({"tracking.tensorboard": True, "tracking.wandb": "no/such#project"})
     assert len(result.metrics) == 3
-    assert [record.args[0] for record in caplog.records if "goes on" in record.msg] == ["Wandb", "TensorBoard"]
+    assert [message.split()[0] for message in logged(caplog, "tracker-failed")] == ["Wandb", "TensorBoard"]
 
 
 def test_neither_is_even_imported_by_default():

@@ -15,6 +15,7 @@ import torch
 
 import umbel
 from tests.support.data import require
+from tests.support.errors import raises
 from tests.support.runs import (
     FEDBUFF,
     LATTICE,
@@ -38,10 +39,9 @@ from umbel.common.codecs import CODECS
 from umbel.deployment.processes import Children, free_ports
 from umbel.experiment import load_experiment
 from umbel.simulation.engines import uses_ray
-from umbel.transport.flower.internals import server_identity
-from umbel.transport.ray_actors import RayGrid, plan_workers, spread
+from umbel.transport.ray_actors import RayTransport, plan_workers, spread
 from umbel.transport.ray_cluster import private_home, ray_session
-from umbel.transport.worker import Brief
+from umbel.transport.worker import WorkerConfig
 
 EXPERIMENT = {
     "task.model": "tied",
@@ -182,13 +182,13 @@ def test_a_cluster_of_two_nodes_survives_a_killed_worker(tmp_path):
         ({"clients.per_round": 3}, (3, 1, 1)),
     ],
 )
-def test_workers_fill_a_box_of_16_cpus_and_4_gpus(changes, expected):
+def test_workers_fill_a_machine_of_16_cpus_and_4_gpus(changes, expected):
     config = load_experiment(blobs({"clients.count": 50, "train.device": "auto"} | changes)).config
     assert plan_workers(config, {"CPU": 16, "GPU": 4}) == expected
 
 
 @pytest.mark.parametrize("share", [0.1, 0.25, 0.3, 0.5])
-def test_shares_are_widened_until_the_workers_fill_every_card(share):
+def test_shares_are_widened_until_the_workers_fill_every_gpu(share):
     for workers in range(1, 4 * int(1 / share) + 1):
         shares = spread(workers, share, 4)
         assert (sum(shares.values()), min(shares) >= share) == (workers, True)
@@ -200,19 +200,16 @@ def test_workers_are_spread_over_declared_gpus(tmp_path):
     import ray
 
     config = load_experiment(blobs({"simulation.workers": 4, "simulation.gpus_per_worker": 0.25})).config
-    with (
-        ray_session(None, num_cpus=4, num_gpus=3),
-        server_identity(),
-        closing(RayGrid({"a": 1}, Brief(config, pooled_settings(config, tmp_path), None, {}), model_bytes=1)) as grid,
-    ):
-        cards = Counter(ray.get([worker.cards.remote() for worker in grid.workers]))
-    assert (sorted(cards), sorted(cards.values())) == (["0", "1", "2"], [1, 1, 2])
+    setup = WorkerConfig(config, pooled_settings(config, tmp_path), None, {})
+    with ray_session(None, num_cpus=4, num_gpus=3), closing(RayTransport({"a": 1}, setup, model_bytes=1)) as transport:
+        gpus = Counter(ray.get([worker.visible_gpus.remote() for worker in transport.workers]))
+    assert (sorted(gpus), sorted(gpus.values())) == (["0", "1", "2"], [1, 1, 2])
 
 
 def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
     config = load_experiment(blobs({"simulation.gpus_per_worker": 0.5})).config
     assert uses_ray(config)
-    with pytest.raises(umbel.UsageError, match="too few"):
+    with raises("too-few-resources", "simulation.workers", kind=umbel.UsageError):
         plan_workers(config, {"CPU": 16})
 
 

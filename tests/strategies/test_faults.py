@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.runs import same_bits, simulate, simulate_through, weights
 from umbel.common.failures import Failure
 from umbel.common.wire.frames import Reply, Status
+from umbel.transport.local import LocalTransport
 
 NAN = b"\0\0\xc0\x7f"
 TIED = {"task.model": "tied", "strategy.deadline": 1.0}
@@ -46,7 +48,7 @@ def test_a_bad_update_is_set_aside_by_name_and_touches_nothing(name):
 
 def test_a_round_short_of_its_quorum_fails_and_can_be_resumed(tmp_path):
     changes = {"strategy.quorum": 3, "uplink.codec": "topk"}
-    with pytest.raises(umbel.RunError, match=r"Round 2 got 2 good updates .* site-1"):
+    with raises("no-quorum", "Round 2", "strategy.quorum", "site-1", kind=umbel.RunError):
         simulate_through(at_site_1_in_round_2(lambda raw: raw[:-1]), changes)
     (folder,) = (tmp_path / "runs").iterdir()
     assert same_bits(weights(umbel.resume(folder).folder), weights(simulate(changes).folder))
@@ -68,7 +70,7 @@ def test_a_refusal_that_breaks_the_quorum_has_the_round_sampled_again():
 
 def test_a_run_does_not_start_without_a_site_whose_joining_failed():
     failures = [Reply.failed(Failure.STORAGE).encode()]
-    with pytest.raises(umbel.RunError, match=r"2 of the 3 sites .* site-0: its state folder"):
+    with raises("sites-missing", "clients.count", "site-0", Reply.failed(Failure.STORAGE).reason, kind=umbel.RunError):
         simulate_through(lambda site, number, raw: failures.pop() if failures else raw)
 
 
@@ -87,18 +89,16 @@ def test_a_site_whose_joining_failed_in_mid_run_is_greeted_again(monkeypatch):
 def test_a_site_with_no_data_is_skipped(caplog):
     result = simulate({"task.groups": 2})
     assert [line["clients"] for line in result.metrics] == [2, 2, 2]
-    assert "site-2 skipped: it has no training data" in caplog.text
+    assert ["site-2" in message for message in logged(caplog, "skipped")] == [True]
 
 
 def test_a_site_with_nan_data_is_named_and_the_rest_learn(caplog):
     result = simulate({"task.nan_groups": [0], "clients.partition": "natural"})
     assert result.metrics[-1]["test_accuracy"] > 0.75
-    assert "clinic 0 set aside: its training turned NaN" in caplog.text
+    assert [("clinic 0" in each, "NaN" in each) for each in logged(caplog, "set-aside")] == [(True, True)] * 3
 
 
 def test_the_order_in_which_replies_arrive_changes_no_bit(monkeypatch):
-    from umbel.transport.local import LocalGrid
-
-    in_order, pull = simulate({"clients.count": 6}), LocalGrid.pull_messages
-    monkeypatch.setattr(LocalGrid, "pull_messages", lambda self, ids: pull(self, list(ids)[::-1]))
+    in_order, receive = simulate({"clients.count": 6}), LocalTransport.receive
+    monkeypatch.setattr(LocalTransport, "receive", lambda self, ids: receive(self, list(ids)[::-1]))
     assert same_bits(weights(simulate({"clients.count": 6}).folder), weights(in_order.folder))

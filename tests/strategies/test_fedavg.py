@@ -4,19 +4,10 @@ import copy
 
 import pytest
 import torch
-from flwr.serverapp.strategy import Strategy
 from safetensors.torch import save_file
 
-from tests.support.runs import blobs, flat, lines, simulate, traffic, weights
+from tests.support.runs import flat, lines, simulate, traffic, weights
 from tests.support.tasks import Blobs
-from umbel.common.wire.clock import WallClock
-from umbel.experiment import load_experiment, make_plan
-from umbel.privacy.budget import Budget
-from umbel.server.evaluator import CentralEvaluator
-from umbel.server.sites.recorder import RoundRecorder
-from umbel.simulation.engines import open_grid
-from umbel.strategies.session import ServerSession
-from umbel.strategies.sync import SyncStrategy
 
 # Three clinics with 30, 30 and 20 records. Each batch is a clinic's whole data, so the order of records can't matter.
 CLINICS = {"task.groups": 8, "clients.partition": "natural", "train.batch_size": 999, "train.epochs": 3, "rounds": 1}
@@ -127,17 +118,3 @@ def test_sampling_follows_the_seed_and_reaches_every_site():
 
     assert asked(0) == asked(0) != asked(1)
     assert len(set(asked(0))) == 6
-
-
-def test_flowers_own_loop_can_drive_the_strategy(tmp_path):
-    experiment = load_experiment(blobs({"uplink.codec": "topk", "downlink.codec": "qsgd"}))
-    config, context = experiment.config, CentralEvaluator(experiment).context
-    parts = {"clock": WallClock(), "recorder": RoundRecorder(), "budget": Budget(), "sums": None}
-    session = ServerSession(
-        config, make_plan(config, "0" * 16).model_dump_json().encode(), context, context.initial, **parts
-    )
-    strategy = SyncStrategy(session, context.initial)
-    with open_grid(experiment, context, experiment.simulated_sites(), tmp_path / "sites") as grid:
-        result = Strategy.start(strategy, grid, strategy.pack(context.initial), num_rounds=3)
-    context.layout.write(context.model, strategy.unpack(result.arrays))
-    torch.testing.assert_close(context.model.state_dict(), weights(simulate(config.table()).folder), atol=0, rtol=0)

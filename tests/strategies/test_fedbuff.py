@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import (
     CLIENT_DP,
     FEDBUFF,
@@ -97,17 +98,22 @@ def test_under_privacy_no_site_passes_its_budget_and_no_steps_are_told():
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"),
+    ("changes", "code"),
     [
-        (FEDBUFF | CLIENT_DP, "secret random sample"),
-        (FEDBUFF | {"uplink.codec": "lattice"}, "whole models"),
-        (QUAFL | PROVIDER_DP, "no noise covers"),
-        (QUAFL | {"uplink.codec": "topk"}, "small updates"),
-        (QUAFL | {"strategy.aggregate": "median"}, "own rule"),
-        ({"strategy.name": "quafl"}, "train.steps"),
-        ({"strategy.interval": 3}, "does nothing"),
+        (FEDBUFF | CLIENT_DP, "client-privacy-needs-sync"),
+        (FEDBUFF | {"uplink.codec": "lattice"}, "model-codec-needs-quafl"),
+        (QUAFL | PROVIDER_DP, "quafl-with-privacy"),
+        (QUAFL | {"uplink.codec": "topk"}, "quafl-with-update-codec"),
+        (QUAFL | {"strategy.aggregate": "median"}, "quafl-with-other-server-rule"),
+        ({"strategy.name": "quafl"}, "quafl-needs-steps"),
     ],
 )
-def test_what_is_unsound_is_refused_with_the_reason(changes, reason):
-    with pytest.raises(umbel.UsageError, match=reason):
+def test_what_is_unsound_is_refused_with_the_reason(changes, code):
+    with raises("unsound-combination", kind=umbel.UsageError) as caught:
         simulate(changes)
+    assert code in [conflict.code for conflict in caught.value.conflicts]
+
+
+def test_a_key_of_another_strategy_is_refused():
+    with pytest.raises(umbel.UsageError, match="does nothing"):
+        simulate({"strategy.interval": 3})

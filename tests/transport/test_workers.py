@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.runs import (
     CLIENT_DP,
     FEDBUFF,
@@ -36,11 +37,9 @@ from umbel.common.model.devices import using_threads
 from umbel.common.wire.frames import NO_TOKEN, Action, Instruction
 from umbel.experiment import load_experiment
 from umbel.server.evaluator import CentralEvaluator
-from umbel.server.sites.exchange import address
 from umbel.simulation.engines import choose_engine
-from umbel.transport.flower.internals import server_identity
-from umbel.transport.flower.messages import unwrap
-from umbel.transport.pool import Answers, PooledGrid, deal
+from umbel.transport.base import Outgoing
+from umbel.transport.pool import Answers, PooledTransport, assign_evenly
 from umbel.transport.workers import why_no_workers
 
 pytestmark = pytest.mark.skipif(bool(why_no_workers("fork")), reason=why_no_workers("fork"))
@@ -71,10 +70,10 @@ def test_the_plain_loop_gives_the_bits_of_one_thread_in_one_process(changes):
     assert untimed(forked.metrics) == [pytest.approx(line, abs=1e-5) for line in untimed(local.metrics)]
 
 
-@pytest.mark.parametrize("hand_bytes", [1 << 20, 2500, 64], ids=["one-deal", "many-deals", "replies-past-the-tray"])
-def test_stacks_agree_with_local_and_repeat(hand_bytes, monkeypatch):
+@pytest.mark.parametrize("batch_bytes", [1 << 20, 2500, 64], ids=["one-batch", "many-batches", "buffer-overflow"])
+def test_client_batches_agree_with_local_and_repeat(batch_bytes, monkeypatch):
     for module in ("pool", "workers"):
-        monkeypatch.setattr(f"umbel.transport.{module}.HAND_BYTES", hand_bytes)
+        monkeypatch.setattr(f"umbel.transport.{module}.BATCH_BYTES", batch_bytes)
     changes = UNEQUAL | {"task.name": "tests.support.tasks:Stackable", "clients.count": 14}
     first, second, local = (simulate(each).folder for each in (changes | FORK, changes | FORK, changes))
     assert same_bits(weights(first), weights(second))
@@ -108,7 +107,7 @@ def test_a_task_prints_and_logs_as_it_does_in_one_process(capsys, monkeypatch):
     forked = capsys.readouterr()
     assert (forked.out.count("step"), forked.err.count("loss")) == (local.out.count("step"), local.err.count("loss"))
     assert local.err.count("loss") > 10
-    with pytest.raises(umbel.RunError, match="ended with status 3"):
+    with raises("workers-died", "status 3", kind=umbel.RunError):
         simulate(TALKATIVE | FORK | {"task.status": 3})
 
 
@@ -119,7 +118,7 @@ def test_no_site_is_late_by_the_wall_clock(tmp_path):
 
 
 def test_workers_wait_rather_than_run_far_ahead_of_a_slow_site():
-    class OneSlow(PooledGrid):
+    class OneSlow(PooledTransport):
         def _start(self, worker, requests):
             started[worker] = requests[0].site
 
@@ -128,10 +127,9 @@ def test_workers_wait_rather_than_run_far_ahead_of_a_slow_site():
             return [Answers(worker, [started[worker].encode()], b"")]
 
     started = {}
-    with server_identity():
-        grid = OneSlow({str(site): 1 for site in range(30)}, workers=2, model_bytes=1 << 40)
-        messages = [address(node, Instruction(Action.TRAIN, NO_TOKEN), b"") for node in grid.get_node_ids()]
-        order = [int(unwrap(reply, 1)[0]) for reply in grid.pull_messages(grid.push_messages(messages))]
+    transport = OneSlow({str(site): 1 for site in range(30)}, workers=2, model_bytes=1 << 40)
+    messages = [Outgoing(node.id, Instruction(Action.TRAIN, NO_TOKEN), b"") for node in transport.nodes()]
+    order = [int(incoming.reply) for incoming in transport.receive(transport.send(messages))]
     assert (order[:4], sorted(order)) == ([1, 2, 3, 0], list(range(30)))
 
 
@@ -150,12 +148,12 @@ def test_a_task_that_a_script_has_patched_is_never_trained_without_the_patch(mon
     loss = Blobs.loss
     monkeypatch.setattr(Blobs, "loss", lambda *given: 3 * loss(*given)["loss"])
     changes = MUCH_WORK | {"rounds": 1}
-    with pytest.raises(umbel.UsageError, match="doesn't build the task as this one has"):
+    with raises("built-differently", "simulation.engine", kind=umbel.UsageError):
         simulate(changes | SPAWN)
     with using_threads(2):
         automatic, local = (simulate(changes | {"simulation.engine": name}) for name in ("auto", "local"))
     assert same_bits(weights(automatic.folder), weights(local.folder))
-    assert "the sites train in this one" in caplog.text
+    assert logged(caplog, "built-differently")
 
 
 def test_a_forked_task_that_is_not_fork_safe_opens_its_own_file(tmp_path):
@@ -171,7 +169,7 @@ def test_a_worker_that_dies_is_replaced_and_the_run_ends_with_the_same_bits(engi
     expected = simulate(changes | {"simulation.engine": "fork"})
     (tmp_path / "doom").touch()
     survived = simulate(changes)
-    assert caplog.text.count("Another takes its place") == 1
+    assert len(logged(caplog, "worker-replaced")) == 1
     assert same_bits(weights(survived.folder), weights(expected.folder))
     assert [line["clients"] for line in survived.metrics] == [8] * 3
 
@@ -227,16 +225,16 @@ def test_settings_of_ray_are_refused():
 
 
 @given(st.lists(st.integers(1, 1000), max_size=7), st.integers(1, 3))
-def test_hands_hold_each_site_once_and_are_near_the_best_split(sizes, count):
-    hands = deal(sizes, count, 7)
-    assert sorted(itertools.chain(*hands)) == list(range(len(sizes)))
-    assert len(hands) == min(count, len(sizes))
+def test_batches_hold_each_site_once_and_are_near_the_best_split(sizes, count):
+    batches = assign_evenly(sizes, count, 7)
+    assert sorted(itertools.chain(*batches)) == list(range(len(sizes)))
+    assert len(batches) == min(count, len(sizes))
     best = min(
         max(sum(size for size, owner in zip(sizes, owners, strict=True) if owner == each) for each in range(count))
         for owners in itertools.product(range(count), repeat=len(sizes))
     )
-    assert all(3 * sum(sizes[index] for index in hand) <= 4 * best for hand in hands)  # Graham's bound
+    assert all(3 * sum(sizes[index] for index in batch) <= 4 * best for batch in batches)  # Graham's bound
 
 
-def test_no_hand_holds_more_than_its_share_of_memory():
-    assert deal([100, 1, 1, 1, 1, 1], 2, 3) == [[0, 4, 5], [1, 2, 3]]
+def test_no_batch_holds_more_than_its_share_of_memory():
+    assert assign_evenly([100, 1, 1, 1, 1, 1], 2, 3) == [[0, 4, 5], [1, 2, 3]]

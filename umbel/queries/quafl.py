@@ -35,8 +35,8 @@ _FILE = "contact.safetensors"
 class ExchangeModels(Train):
     """Sends sites the server's model, and asks for the model that each has at that moment.
 
-    A lattice code can only be decoded near the receiver's own model. After a miss in either direction the site is asked
-    again with a coarser code, and at last with the exact weights.
+    The lattice codec decodes a model only if it is close to the receiver's own. If decoding fails at either end, which
+    is called a miss, the site is asked again with a code of more bits, and finally with the exact weights.
 
     Args:
         federation: The run's sites.
@@ -44,13 +44,13 @@ class ExchangeModels(Train):
         weights: The server's model.
         sites: The names of the round's sites.
         distances: How far recent sites' models lay from the server's, for each tensor. They set the lattice's step.
-        damping: Gives the factor on a site's progress, by its name.
+        damping: Given a site's name, returns the factor that scales that site's progress.
 
     Attributes:
         misses: How often a site had to be asked again.
     """
 
-    metric_facts: ClassVar[Mapping[str, Fact]] = {STEPS: "settings"}  # they follow from the time, and not from the data
+    metric_facts: ClassVar[Mapping[str, Fact]] = {STEPS: "settings"}  # steps depend on time, and not on the data
     summed = None
     statuses = (Status.OK, Status.MISSED)
 
@@ -86,7 +86,10 @@ class ExchangeModels(Train):
         return Question(contact.encode(), self._federation.downlink.digest, self._accepted.token(name))
 
     def read(self, site: Member, reply: Reply) -> Contribution:
-        """Return the site's model and buffers less the server's. Its part "had_model" is False at a first exchange."""
+        """Decode a site's model and buffers, and return their difference from the server's, or raise `AskAgain`.
+
+        The part "had_model" is False at a site's first exchange, in which it only takes the server's model.
+        """
         try:
             return self._difference(site, reply)
         except OutOfRange:
@@ -114,14 +117,14 @@ class ExchangeModels(Train):
 
 
 @dataclass
-class Standing:
-    """A QuAFL site's own model and its progress, as they stood at the site's last exchange with the server."""
+class ExchangeState:
+    """What a QuAFL site stores at each exchange with the server: its own model, and the state of its training."""
 
     token: bytes
     round: int
-    offered: Weights | None = None  # the model that it answered with; None at its first exchange
-    mixed: Weights | None = None  # after averaging with the server's, which is where it trains on from
-    figures: dict[str, float] = field(default_factory=lambda: {STEPS: 0})  # its metrics, as they are stored
+    offered: Weights | None = None  # the model that the site answered with; None at its first exchange
+    mixed: Weights | None = None  # that model averaged with the server's, from which the site trains on
+    figures: dict[str, float] = field(default_factory=lambda: {STEPS: 0})  # metrics; the name is a stored key
     site_only: list[Tensor] = field(default_factory=list)
     trainer: State = field(default_factory=dict)
     diverged: bool = False
@@ -143,20 +146,20 @@ class QuaflSite(SiteLearner):
         site = request.site
         number = request.instruction.round
         contact = Contact.decode(request.body)
-        standing = self._stand(site, request.instruction, contact.damping, request.steps)
-        if standing.diverged:
-            self._save(site, standing)
+        current = self._advance(site, request.instruction, contact.damping, request.steps)
+        if current.diverged:
+            self._save(site, current)
             raise Diverged()
-        own = standing.offered
+        own = current.offered
         try:
             theirs = self._decode(contact, own, number, site)
         except OutOfRange:
-            self._save(site, standing)
+            self._save(site, current)
             raise Declined(Status.MISSED) from None
-        standing.mixed = theirs if own is None else _mix(own, theirs, contact.share)
-        self._save(site, standing)
-        self._background.begin(self._next_job(site, standing))
-        contribution = Contribution([site], examples=1, metrics=standing.figures)
+        current.mixed = theirs if own is None else _mix(own, theirs, contact.share)
+        self._save(site, current)
+        self._background.begin(self._next_job(site, current))
+        contribution = Contribution([site], examples=1, metrics=current.figures)
         if own is not None:
             channel = self.session.components.uplink
             layout = self.context.layout
@@ -175,13 +178,16 @@ class QuaflSite(SiteLearner):
     def close(self) -> None:
         self._background.close()
 
-    def _stand(self, site: str, instruction: Instruction, damping: float, steps: int) -> Standing:
-        """Return the site's standing with its new steps. After an unused answer, or for a repeat, it takes none."""
+    def _advance(self, site: str, instruction: Instruction, damping: float, steps: int) -> ExchangeState:
+        """Return the site's state for this exchange, including the training that it has done since the last one.
+
+        That training is left out if the instruction is a repeat, or if the server didn't use the site's last answer.
+        """
         last = self._load(site)
         if last and last.token == instruction.token:
             return last
         if last is None or instruction.accepted == NO_TOKEN:
-            return Standing(instruction.token, instruction.round)
+            return ExchangeState(instruction.token, instruction.round)
         now = replace(last, token=instruction.token, round=instruction.round, mixed=None, diverged=False)
         if instruction.accepted != last.token or last.mixed is None:
             return now
@@ -207,21 +213,21 @@ class QuaflSite(SiteLearner):
         )
         return Weights(for_attempt(channel.codec, contact.attempt).decode(reader.take(len(reader)), context), buffers)
 
-    def _next_job(self, site: str, standing: Standing) -> Job:
-        assert standing.mixed
-        job = self.session.client_data.job(site, standing.round, standing.mixed)
-        return replace(job, site_only=standing.site_only, carried=standing.trainer)
+    def _next_job(self, site: str, current: ExchangeState) -> Job:
+        assert current.mixed
+        job = self.session.client_data.job(site, current.round, current.mixed)
+        return replace(job, site_only=current.site_only, carried=current.trainer)
 
-    def _load(self, site: str) -> Standing | None:
+    def _load(self, site: str) -> ExchangeState | None:
         if not self._path(site).exists():
             return None
         with storage_errors():
             state = load_state(self._path(site), version=STATE_FORMAT)
         models = {key: state[key] and Weights(**state[key]).to(self.context.device) for key in ("offered", "mixed")}
-        return Standing(**{**state, **models})
+        return ExchangeState(**{**state, **models})
 
-    def _save(self, site: str, standing: Standing) -> None:
-        state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(standing).items()}
+    def _save(self, site: str, current: ExchangeState) -> None:
+        state = {key: vars(value) if isinstance(value, Weights) else value for key, value in vars(current).items()}
         with storage_errors():
             save_state(self._path(site), state, version=STATE_FORMAT, mode=PRIVATE)
 
@@ -230,7 +236,7 @@ class QuaflSite(SiteLearner):
 
 
 def last_standing(store: SiteStore) -> SiteState | None:
-    """Return the site-only weights from a site's last contact, if it has had one."""
+    """Return the weights that never leave a QuAFL site, as of its last exchange, or None if it has had none."""
     if not (store.folder / _FILE).exists():
         return None
     with storage_errors():

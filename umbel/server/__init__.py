@@ -1,1 +1,1 @@
-"""The ServerApp and what it leaves behind: the run folder, checkpoints and the report."""
+"""The server's side of a run: the ServerApp, the loop over the rounds, and the run folder with its checkpoint."""

@@ -1,8 +1,11 @@
 """The Flower ServerApp.
 
-Its run config has five keys. `out` is the run folder. `experiment` is a recipe or a file, used if `out` holds no run
-yet. `ledger` is the coordinator's privacy ledger, which otherwise belongs to the run folder. `adapt` asks
-for adaptation in place of training, and `job` for an `assess`ment of the model or a `survey` of the tables.
+Its run config has these keys:
+    out: The run folder.
+    experiment: A recipe or a file, which is used if `out` holds no run yet.
+    ledger: The coordinator's privacy ledger. Unset: a ledger inside the run folder.
+    adapt: Whether to adapt the trained model to each site, in place of training.
+    job: "assess" for a final evaluation at the sites, or "survey" for statistics of their tables.
 """
 
 from functools import partial
@@ -38,20 +41,20 @@ app = ServerApp()
 def main(grid: Grid, context: Context) -> None:
     out, source, ledger = (str(context.run_config.get(key, "")) for key in ("out", "experiment", "ledger"))
     if not out:
-        raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""")
+        raise UsageError("""Name the run folder: flwr run --run-config 'out="/absolute/path"'.""", code="no-out")
     join_chunks_once()
     job = "adapt" if context.run_config.get("adapt") else str(context.run_config.get("job", ""))
     try:
         work(FlowerTransport(grid), job, out, source, ledger)
     except Exception as error:
         run = RunFolder(Path(out))
-        if run.status().get(job_key(job, "state")) in ("submitted", "running"):  # or it would pass for a crash
+        if run.status().get(job_key(job, "state")) in ("submitted", "running"):  # else it looks like a crash
             run.note_end(job, error)
         raise
 
 
 def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> None:
-    """Do one job on a run folder over the sites of `transport`. The arguments are the keys of the run config."""
+    """Train the run in `out`, or do another `job` on it, with the sites of `transport`. See the module's keys."""
     if job == "survey":
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)
@@ -81,6 +84,7 @@ def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> 
 
 
 def _meet_demands(run: RunFolder, transport: Transport) -> None:
+    """Turn secure aggregation on in a new run's stored config, if a site's policy demands it."""
     config = run.config()
     run.set_status(state="running", message="")
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Hooks that the `Coordinator` calls. Each does nothing until a subclass writes it."""
+    """Hooks that the `Coordinator` calls around a run's rounds. Each does nothing unless a subclass overrides it."""
 
     def before_rounds(self, run: "Coordinator", members: Sequence[Member]) -> None:
         """Called once the sites have joined, if the run has rounds left."""
@@ -35,7 +35,7 @@ class Callback:
 
 
 class Patience(Callback):
-    """Ends the run once its best round lies `evaluate.patience` rounds back."""
+    """Early stopping: ends the run once `evaluate.patience` rounds have passed since its best round."""
 
     def before_round(self, run: "Coordinator") -> None:
         evaluate = run.config.evaluate
@@ -49,7 +49,7 @@ class Patience(Callback):
 
 
 class FinalEvaluation(Callback):
-    """Writes each site's results for the last model into sites.json, unless they are there already."""
+    """Has the sites score the final model, and writes their results to sites.json unless it has them already."""
 
     def after_rounds(self, run: "Coordinator") -> None:
         number = run.progress.round
@@ -59,11 +59,13 @@ class FinalEvaluation(Callback):
             run.folder.write_site_results(results)
 
 
-class RealSites(Callback):
-    """What a run over real sites adds: their consent to its start, `umbel stop`, and the delivery of its last model."""
+class ConsentToStart(Callback):
+    """Refuses a `start_from` model that one real site has trained alone, unless that site lets other sites have it.
+
+    Simulations are checked too, since a real run could later start from the simulation's model.
+    """
 
     def before_rounds(self, run: "Coordinator", members: Sequence[Member]) -> None:
-        """Refuse to send the sites first weights that are one real site's own model, unless that site consents."""
         start = run.config.start_from
         if start is None or run.progress.round:
             return
@@ -74,6 +76,10 @@ class RealSites(Callback):
         if owner != run.config.strategy.only_site and (reasons := audience(members, owner)[1]):
             raise RunError(f"start_from is one site's own model, and {min(reasons.values())}.", code="no-consent")
 
+
+class RealSites(Callback):
+    """What a run over real sites adds: it obeys `umbel stop`, and delivers its last model to the sites."""
+
     def before_round(self, run: "Coordinator") -> None:
         if (reason := run.folder.take_stop()) is not None:
             raise StopEarly(reason)
@@ -83,7 +89,8 @@ class RealSites(Callback):
         federation = run.federation
         if not (number := run.progress.round):
             return
-        run.folder.set_status(guarantee=describe_guarantee(run.config, federation.budget, run.sums))  # for the card
+        # The model card quotes the guarantee from run.json.
+        run.folder.set_status(guarantee=describe_guarantee(run.config, federation.budget, run.sums))
         members = [
             each for each in federation.gather_after_rounds(number) if federation.sole_trainer in (None, each.name)
         ]

@@ -1,4 +1,4 @@
-"""Ending a round on the disk, either before the next one starts or while it trains."""
+"""Making a round's files durable on the disk, either before the next round starts or while that one trains."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,10 +15,10 @@ from umbel.common.storage.files import (
 
 
 class Commits:
-    """Lets the wait for one round's files overlap the next round.
+    """Puts each round's checkpoint in place, and can flush the round's files to the disk in a background thread.
 
-    Such a round's logs and model can be read at once. Its checkpoint takes its place only when they are on the disk,
-    so a crash goes back to the round before.
+    With a background flush, the round's logs and model can be read at once. Its checkpoint replaces the previous one
+    only when all those files are on the disk, so after a crash the run resumes from the round before.
     """
 
     def __init__(self, checkpoint: Path, number: int) -> None:
@@ -36,7 +36,7 @@ class Commits:
 
     @contextmanager
     def writing(self, number: int, *, overlap: bool) -> Iterator[Path]:
-        """Yield the path to which the block, which writes a round's files, must write its checkpoint."""
+        """Yield the path for round `number`'s checkpoint. With `overlap`, the block's files are flushed later."""
         self.wait()
         if not overlap:
             yield self._checkpoint
@@ -50,7 +50,7 @@ class Commits:
         thread.shutdown(wait=False)
 
     def wait(self) -> None:
-        """Return once the last round is committed, or raise what kept it from that."""
+        """Block until the last round's checkpoint is on the disk, or raise the error from writing it."""
         if self._pending:
             self._pending.result()
         self._pending = None

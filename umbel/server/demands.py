@@ -1,4 +1,4 @@
-"""Asking real sites what they demand of any run, and turning the secure sum on where they demand that."""
+"""Asking real sites, before a run begins, whether their policies demand secure aggregation."""
 
 from collections.abc import Callable
 
@@ -16,9 +16,9 @@ from umbel.transport.base import Transport
 
 
 def as_sites_demand(config: Config, transport: Transport, notify: Callable[[Event], None] = log_event) -> Config:
-    """Return a resolved config with secure aggregation on if a site would refuse it otherwise.
+    """Return `config` with secure aggregation turned on if any site's policy demands that, or else unchanged.
 
-    A site that doesn't answer is passed over here. The run tells of it when it fails to join.
+    A site that doesn't answer is ignored here, and is reported later when it fails to join the run.
     """
     if (with_masks := sum_mode(config).turned_on(config)) is None:
         return config

@@ -1,4 +1,4 @@
-"""What a run leaves in its folder when it ends, well or not: its status, its guarantee in words, and its report."""
+"""What a run writes to its folder when it finishes or fails: its status, its privacy guarantee and its report."""
 
 import logging
 from typing import TYPE_CHECKING
@@ -20,12 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 def unsound_reasons_of(config: Config) -> list[str]:
-    """Return why the run would have been refused without `simulation.allow_unsound`. Usually there is no reason."""
+    """Return a sentence for each rule of combination that `simulation.allow_unsound` has lifted for this run."""
     return [conflict.reason for conflict in unsound_reasons(config)]
 
 
 def describe_guarantee(config: Config, budget: Budget, sums: SumLog) -> list[str]:
-    """Return a run's privacy guarantee as paragraphs: the noise, any secure sum, and each thing that escaped both."""
+    """Return a run's privacy guarantee as paragraphs: on the noise, on any secure sum, and on what neither covers."""
     escaped = [TASKS.find(config.task, section="task").leak(config.task.options)]
     if config.from_data:
         escaped.append(f"{', '.join(config.from_data)} came from the data, with no noise")
@@ -35,11 +35,11 @@ def describe_guarantee(config: Config, budget: Budget, sums: SumLog) -> list[str
 
 
 def write_ending(coordinator: "Coordinator", ending: Record) -> None:
-    """Record how a run has ended, with the `state` and `message` in `ending`, and write its report."""
+    """Write a run's final status to run.json, and then its report. `ending` has the `state` and the `message`."""
     folder = coordinator.folder
     progress = coordinator.progress
     evaluator = coordinator.evaluator
-    evaluator.context.layout.write(evaluator.context.model, progress.weights)  # the task may have kept its model
+    evaluator.context.layout.write(evaluator.context.model, progress.weights)  # the user's task may hold this module
     guarantee = describe_guarantee(coordinator.config, coordinator.federation.budget, coordinator.sums)
     try:
         status = folder.set_status(**ending, round=progress.round, best=progress.best, guarantee=guarantee)
@@ -47,5 +47,5 @@ def write_ending(coordinator: "Coordinator", ending: Record) -> None:
             for name, image in evaluator.overlays(progress.weights).items():
                 write_atomic(folder.path / "overlays" / f"{safe_name(name)}.png", image)
         write_report(folder, coordinator.config, status)
-    except OSError as error:  # a full disk has been reported already, and must not hide that report
+    except OSError as error:  # on a full disk, this second error must not replace the one that ended the run
         logger.warning("The report can't be written: %s", error)

@@ -56,7 +56,8 @@ _LOGS = (*_ROUND_LOGS, *(f"{SECRET}/{name}" for name in _ROUND_LOGS), _ACCEPTED)
 class RunFolder:
     """The files of one run: its config, status, logs, models and checkpoint.
 
-    The checkpoint is the one commit point: log lines past it are cut off when the run goes on.
+    The checkpoint is the only commit point: on a resume, log lines from after the checkpoint are cut off. Methods with
+    a `secret` argument choose between a public log and its counterpart in coordinator-only/.
     """
 
     def __init__(self, path: Path) -> None:
@@ -75,12 +76,14 @@ class RunFolder:
 
     @classmethod
     def require_free(cls, path: Path) -> None:
+        """Raise `UsageError` unless a new run may use `path`: it is new, empty, or has a run that failed at once."""
         if (path / "config.toml").exists():
             if cls(path).failed_at_once():
                 return
-            raise UsageError(f"{path} holds another run. Go on with {cls(path).resuming()}, or choose another --out.")
-        if path.exists() and not (path.is_dir() and all(map(_is_litter, path.iterdir()))):
-            raise UsageError(f"{path} is not an empty folder. Choose another --out.")
+            problem = f"{path} holds another run. Go on with {cls(path).resuming()}, or choose another --out."
+            raise UsageError(problem, code="out-holds-run")
+        if path.exists() and not (path.is_dir() and all(map(_is_ignorable, path.iterdir()))):
+            raise UsageError(f"{path} is not an empty folder. Choose another --out.", code="out-not-empty")
 
     @classmethod
     def create(cls, path: Path, config: Config) -> Self:
@@ -99,7 +102,8 @@ class RunFolder:
     @classmethod
     def open(cls, path: Path) -> Self:
         if not (path / "config.toml").is_file():
-            raise UsageError(f"{path} holds no run: it has no config.toml. Start one with `umbel simulate`.")
+            problem = f"{path} holds no run: it has no config.toml. Start one with `umbel simulate`."
+            raise UsageError(problem, code="no-run")
         return cls(path)
 
     def locked(self) -> AbstractContextManager[None]:
@@ -111,7 +115,7 @@ class RunFolder:
     def config(self) -> Config:
         table = read_toml(self._config_path)
         if isinstance(table.get("format"), int) and table["format"] > CONFIG_FORMAT:
-            raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+            raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
         if os.access(self._home_path, os.R_OK):
             table = _relocated(table, Path(os.fsdecode(self._home_path.read_bytes())), self.path)
         if table.get("format") != CONFIG_FORMAT:
@@ -119,24 +123,26 @@ class RunFolder:
         return parse(Config, table)
 
     def plan(self, config: Config) -> bytes:
-        """Return the plan as the sites are sent it, which keeps its bytes for as long as it means the same.
+        """Return the encoded plan, which is the part of the config that the sites are sent.
 
-        Instructions, and so the ledgers' charges and the sites' stored replies, are named by the digest of those bytes.
+        The stored bytes are reused as long as they describe the same plan, even if this release would encode it
+        differently. Their digest identifies the instructions, and thereby the privacy ledgers' charges and the sites'
+        stored replies.
         """
         if read_toml(self._config_path).get("format") != CONFIG_FORMAT:
-            self.write_config(self.config())  # how it is upgraded depends on whether the run has begun, as it now may
+            self.write_config(self.config())  # the upgrade depends on `has_begun`, which is about to change
         plan = make_plan(config, self.set_status()["id"])
         stored = [
             path.read_bytes() for path in [self._plan_path, *self.sites_path.glob("plans/*.json")] if path.exists()
         ]
         candidates = [*stored, plan_in_format_1(plan.model_dump(mode="json"))]
-        raw = next((each for each in candidates if _means(each, plan)), plan.model_dump_json().encode())
+        raw = next((each for each in candidates if _encodes(each, plan)), plan.model_dump_json().encode())
         if not (self._plan_path.exists() and raw == stored[0]):
             write_atomic(self._plan_path, raw)
         return raw
 
     def has_begun(self) -> bool:
-        """Return whether anything has been trained or paid for. A site's own model folder has a model alone."""
+        """Return whether the folder has a checkpoint or a model, or its run may have spent any privacy budget."""
         if self.checkpoint_path.exists() or self.model_path.exists():
             return True
         # A real run's ledgers are elsewhere, so any private run that sites have joined may have been paid for.
@@ -161,14 +167,14 @@ class RunFolder:
         return update_status(self.path, **changes)
 
     def note_interrupt(self) -> None:
-        """Leave a file that says that the user interrupted the run.
+        """Leave a marker file that says that the user interrupted the run.
 
-        The process that holds the folder needs it, since the stop of its Flower run may reach it as any kind of error.
+        The process that runs the rounds needs the marker, since Flower's stop can reach it as any kind of error.
         """
         self._interrupt_path.touch()
 
     def ask_to_stop(self, reason: str) -> None:
-        """Leave word for the process that holds the folder, which then ends the run after the round at hand."""
+        """Leave a file that tells the process that runs the rounds to end the run after its current round."""
         write_atomic(self._stop_path, reason.encode(errors="replace"))
 
     def take_stop(self) -> str | None:
@@ -183,7 +189,7 @@ class RunFolder:
         return self._interrupt_path.exists()
 
     def ending(self, error: BaseException) -> tuple[str, str]:
-        """Return the state and the message to record for a job that `error` has ended."""
+        """Return the `state` and the `message` for run.json, for a run or another job that `error` has ended."""
         if not isinstance(error, Exception) or self.interrupt_noted():
             return "interrupted", ""
         return "failed", str(error) if isinstance(error, UmbelError) else repr(error)
@@ -195,7 +201,7 @@ class RunFolder:
 
     @contextmanager
     def job(self, name: str) -> Iterator[None]:
-        """Record in run.json how some work on a run other than its training goes."""
+        """Record in run.json whether a job such as adaptation, done in the `with` block, runs, finishes or fails."""
         self.set_status(**{f"{name}_state": "running", f"{name}_message": ""})
         try:
             yield
@@ -217,13 +223,9 @@ class RunFolder:
         return f"`umbel {shlex.join([*words, str(self.path)])}`"
 
     def failed_at_once(self) -> bool:
-        """Return whether the run failed with no round finished and no privacy spent, so another can take its place."""
-        kept = [
-            self.checkpoint_path,
-            self.model_path,
-            self.release_path,
-            *self.path.glob("checkpoint/**/ledger*.jsonl"),
-        ]
+        """Return whether the run failed before finishing a round or spending privacy, so a new run may replace it."""
+        ledgers = self.path.glob("checkpoint/**/ledger*.jsonl")
+        kept = [self.checkpoint_path, self.model_path, self.release_path, *ledgers]
         if (status := self.status()).get("state") != "failed" or any(path.exists() for path in kept):
             return False
         # A real run's ledgers are elsewhere, so it counts as paid for if a round would cost anything.
@@ -235,7 +237,7 @@ class RunFolder:
     def events(self, *, secret: bool = False) -> list[Event]:
         lines = read_lines(path := self.log_path("events.jsonl", secret))
         if any(line.keys() != set(Event._fields) for line in lines):
-            raise UsageError(f"{path} has a line that Umbel didn't write. Take it out.")
+            raise UsageError(f"{path} has a line that Umbel didn't write. Take it out.", code="damaged-file")
         return [Event(**line) for line in lines]
 
     def log_event(self, event: Event, *, secret: bool) -> None:
@@ -257,11 +259,11 @@ class RunFolder:
         return csv_rows(path.read_text(encoding="utf-8")) if path.exists() else []
 
     def trainers(self) -> set[str]:
-        """Return the sites whose updates are in the model. It is empty where the sample is a secret."""
+        """Return the sites whose updates are in the model, or none if client-level privacy keeps that secret."""
         return {row["site"] for row in self.participation()}
 
     def sole_trainer(self) -> str | None:
-        """Return the site whose own model this run's is, since no other site's update is in it. Usually None."""
+        """Return the site's name if only one site has trained this run's model, and otherwise None."""
         return sole_trainer(self.config(), self.trainers())
 
     def write_adaptation(self, summary: Record, rows: Sequence[Sequence[object]]) -> None:
@@ -286,14 +288,15 @@ class RunFolder:
         write_atomic(self.path / "partition.json", json.dumps({"format": 1, "sites": sites}).encode() + b"\n")
 
     def mix(self) -> Record:
-        """Return the size and the classes of each simulated site, where the run may show them."""
+        """Return each simulated site's number of examples and its classes, or {} if privacy kept them unwritten."""
         return read_json(self.path / "partition.json").get("sites", {})
 
     def accepted(self, checkpoint: State) -> Accepted:
+        """Return the record of each site's last used update, as it was at this checkpoint."""
         path = self.path / _ACCEPTED
         size = checkpoint["logs"][_ACCEPTED]
         if _size(path) < size:
-            raise UsageError(f"{path} is missing or cut short. Restore it from a copy.")
+            raise UsageError(f"{path} is missing or cut short. Restore it from a copy.", code="damaged-file")
         return Accepted(read_lines(path, size))
 
     def write_checkpoint(self, path: Path, state: State, accepted: Changes) -> None:
@@ -306,25 +309,28 @@ class RunFolder:
         if self.checkpoint_path.exists():
             return upgrade_checkpoint(load_state(self.checkpoint_path, version=CHECKPOINT_FORMAT))
         if self.model_path.exists():  # starting again would overwrite a trained model
-            raise UsageError(f"{self.checkpoint_path} is missing. Start a new run with --set start_from={self.path}.")
+            problem = f"{self.checkpoint_path} is missing. Start a new run with --set start_from={self.path}."
+            raise UsageError(problem, code="no-checkpoint")
         return None
 
     def roll_back(self, checkpoint: State | None, *, for_training: bool = True) -> None:
         """Remove what a killed process wrote after its last commit. Refuse damaged files before changing any.
 
-        Only training appends to the logs, so other work leaves them as they are.
+        Without `for_training` the per-round logs stay as they are, since only training appends to them.
         """
         if checkpoint and "id" not in self.status():
-            raise UsageError(f"{self.path / 'run.json'} is missing or lacks the run's id. Restore it from a copy.")
+            problem = f"{self.path / 'run.json'} is missing or lacks the run's id. Restore it from a copy."
+            raise UsageError(problem, code="damaged-file")
         kept = {}
-        for name in _LOGS if for_training else ():
-            path = self.path / name
-            kept[path] = committed_part(path, checkpoint["logs"][name], checkpoint["round"]) if checkpoint else b""
+        if for_training:
+            for name in _LOGS:
+                path = self.path / name
+                kept[path] = committed_part(path, checkpoint["logs"][name], checkpoint["round"]) if checkpoint else b""
         for secret in (False, True):
             if (path := self.log_path("events.jsonl", secret)).exists():
-                self.events(secret=secret)  # which checks them
+                self.events(secret=secret)  # raises if a line is damaged
                 content = path.read_bytes()
-                kept[path] = content[: content.rfind(b"\n") + 1]  # they tell why a round failed, so they stay
+                kept[path] = content[: content.rfind(b"\n") + 1]  # events stay, as they tell why a round failed
         self._interrupt_path.unlink(missing_ok=True)
         make_private_folder(self.checkpoint_path.parent)
         for path, content in kept.items():
@@ -332,7 +338,7 @@ class RunFolder:
             if not found.startswith(content):
                 write_atomic(path, content)
             elif len(found) > len(content):
-                os.truncate(path, len(content))  # which works on a full disk too
+                os.truncate(path, len(content))  # unlike a rewrite, this works on a full disk
         for folder in (self.path, self.checkpoint_path.parent, self.path / "snapshots"):
             for path in folder.glob(f".*{TEMPORARY_SUFFIX}"):
                 path.unlink()
@@ -352,14 +358,14 @@ def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
     return unused_path(Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}"))
 
 
-def _means(raw: bytes, plan: Plan) -> bool:
+def _encodes(raw: bytes, plan: Plan) -> bool:
     try:
         return read_plan(raw).table() == plan.table()
     except UsageError:  # a damaged copy is simply replaced
         return False
 
 
-def _is_litter(path: Path) -> bool:
+def _is_ignorable(path: Path) -> bool:
     return path.name in (LOCK_NAME, ".DS_Store") or (path.name.startswith(".") and path.suffix == TEMPORARY_SUFFIX)
 
 
@@ -373,7 +379,7 @@ def _append_rows(path: Path, number: int, header: Sequence[str], rows: Sequence[
 
 
 def _relocated(table: Mapping[str, Any], before: Path, now: Path) -> dict[str, Any]:
-    """Point each path that is gone at what lies in the same place beside the run's new folder, if anything does."""
+    """Return a config for a run folder that has moved from `before` to `now`, with its broken paths moved along."""
     result = dict(table)
     for key, value in table.items():
         if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Reading a run's logs, and holding them against the sizes that its checkpoint has committed."""
+"""Reading a run's log files, and checking them against the sizes that the run's checkpoint recorded."""
 
 import codecs
 import json
@@ -9,31 +9,33 @@ from umbel.common.storage.run_status import Record
 
 
 def read_lines(path: Path, size: int | None = None) -> list[Record]:
-    """Parse a JSON Lines file. An unfinished last line is left out: it may be growing."""
+    """Parse a JSON Lines file, or its first `size` bytes. An unfinished last line is left out, as it may be growing."""
     return _parsed(path, path.read_bytes()[:size] if path.exists() else b"")
 
 
 def committed_part(path: Path, size: int, last_round: int) -> bytes:
     """Return a log's lines up to the checkpoint, which counted `size` bytes, or refuse a log that has been changed.
 
-    What an editor does unasked is undone: a byte-order mark, Windows' line ends, and a last line without its end.
+    Changes that a text editor makes on saving are undone: a byte-order mark, CRLF line ends, a missing last newline.
     """
     if not size:
         return b""
     content = path.read_bytes() if path.exists() else b""
     content = content.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
-    content += b"\n" * (len(content) == size - 1)
+    if len(content) == size - 1:
+        content += b"\n"
     kept = content[:size]
     if len(kept) < size or not kept.endswith(b"\n") or not _ends_at(path, kept, content[size:], last_round):
         raise UsageError(
             f"{path} is missing, or was changed after round {last_round} was saved. Restore it from a copy, or start "
-            "a new run from this one's model with --set start_from=FOLDER."
+            "a new run from this one's model with --set start_from=FOLDER.",
+            code="damaged-file",
         )
     return kept
 
 
 class Tail:
-    """Reads the lines that a JSON Lines file gains from now on."""
+    """Follows a growing JSON Lines file, as `tail -f` does. Lines that the file already has are skipped."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -58,7 +60,7 @@ class Tail:
 
 
 def _ends_at(path: Path, kept: bytes, rest: bytes, last_round: int) -> bool:
-    """Return whether cutting off `rest` leaves the rounds up to the checkpoint's, and takes nothing of them."""
+    """Return whether a log splits cleanly, with rounds up to `last_round` in `kept` and only later ones in `rest`."""
     if path.suffix == ".csv":
         return not rest or f"{last_round + 1},".encode().startswith(rest[: rest.find(b",") + 1] or rest.strip())
     lines = _parsed(path, kept)
@@ -69,7 +71,7 @@ def _parsed(path: Path, content: bytes) -> list[Record]:
     try:
         lines = [json.loads(line) for line in content.split(b"\n")[:-1] if line.strip()]
     except (ValueError, RecursionError):
-        raise UsageError(f"{path} has a line that is not JSON. Restore it from a copy.") from None
+        raise UsageError(f"{path} has a line that is not JSON. Restore it from a copy.", code="damaged-file") from None
     if not all(isinstance(line, dict) for line in lines):
-        raise UsageError(f"{path} has a line that Umbel didn't write. Restore it from a copy.")
+        raise UsageError(f"{path} has a line that Umbel didn't write. Restore it from a copy.", code="damaged-file")
     return lines

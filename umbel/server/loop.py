@@ -1,4 +1,4 @@
-"""The run: round after round of a strategy, each evaluated, logged and committed."""
+"""The loop of a run, which has a strategy play round after round, and evaluates, logs and checkpoints each."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
-from umbel.server.callbacks import Callback, FinalEvaluation, Patience
+from umbel.server.callbacks import Callback, ConsentToStart, FinalEvaluation, Patience
 from umbel.server.ending import unsound_reasons_of, write_ending
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
@@ -52,7 +52,7 @@ class Coordinator:
         transport: Carries the messages to the sites.
         ledger_path: The coordinator's privacy ledger, if it is not the folder's own.
         callbacks: What else happens around the rounds, such as the delivery of the model to real sites.
-        observers: What a simulation shows each update to.
+        observers: Builds a simulation's observers, which see each site's update.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class Coordinator:
         self._privacy = evaluator.context.privacy
         self._secret = not self._privacy.publishes("sample")
         self._unsound = unsound_reasons_of(config)
-        self._callbacks = [FinalEvaluation(), *callbacks, Patience()]
+        self._callbacks = [ConsentToStart(), FinalEvaluation(), *callbacks, Patience()]
         self._clock = transport.clock
         self._recorder = RoundRecorder(self._notify)
         self.progress = progress = Progress(folder, evaluator)
@@ -95,7 +95,8 @@ class Coordinator:
     def run(self, *, on_round: OnRound | None = None) -> None:
         """Play the remaining rounds, and end the run with its report. `on_round` gets each round's metrics."""
         self.evaluator.context.rest()
-        self.folder.set_status(state="running", message="", clock=self._clock.kind, **self._marks())
+        marks = {"unsound": self._unsound} if self._unsound else {}
+        self.folder.set_status(state="running", message="", clock=self._clock.kind, **marks)
         status: Record = {"state": "finished", "message": ""}
         outage = False
         trackers = Trackers(self.folder, self.config)
@@ -108,11 +109,9 @@ class Coordinator:
                     callback.after_rounds(self)
         except OSError as error:
             outage = True
-            status = {
-                "state": "failed",
-                "message": f"{error}. The checkpoint of round {self.progress.committed} is whole.",
-            }
-            raise RunError(status["message"], code="disk-failed") from error
+            message = f"{error}. The checkpoint of round {self.progress.committed} is whole."
+            status = {"state": "failed", "message": message}
+            raise RunError(message, code="disk-failed") from error
         except BaseException as error:
             state, message = self.folder.ending(error)
             outage = isinstance(error, Outage)
@@ -126,10 +125,6 @@ class Coordinator:
             write_ending(self, status)
             trackers.close(failed=status["state"] not in GOOD_ENDS)
 
-    def _marks(self) -> Record:
-        """Return the keys of run.json that say that the run's settings are unsound, if they are."""
-        return {"unsound": self._unsound} if self._unsound else {}
-
     def _start(self) -> None:
         """Wait for the sites, and only then start the run's clock, so that the wait doesn't count."""
         if self.progress.round < self.config.rounds:
@@ -140,7 +135,7 @@ class Coordinator:
                 callback.before_rounds(self, members)
         self._tick = time.monotonic()
         self._clock.restore(self.progress.clock_state)
-        self._look_at_time()
+        self._check_time_limit()
 
     def _play_all(self, trackers: Trackers, on_round: OnRound | None) -> Record:
         """Play the remaining rounds, and return the `state` and the `message` that the run ends with."""
@@ -167,10 +162,8 @@ class Coordinator:
         finally:
             progress.wait()
         if progress.round < rounds:
-            return {
-                "state": "stopped",
-                "message": f"Stopped after round {progress.round}: the clock reached time_limit.",
-            }
+            message = f"Stopped after round {progress.round}: the clock reached time_limit."
+            return {"state": "stopped", "message": message}
         return {"state": "finished", "message": ""}
 
     def _play(self, number: int) -> Record:
@@ -185,13 +178,18 @@ class Coordinator:
             public[CLIP] = of_sample[CLIP]
         if self._unsound:
             public["unsound"] = 1
-        self._look_at_time()
+        self._check_time_limit()
         if self._evaluates(number):
             public |= self.evaluator.score(weights) | self.strategy.evaluate_at_sites(number, weights)
             self.progress.consider_for_best(number, public)
         return self._log_and_commit(number, weights, of_sample, public)
 
     def _log_and_commit(self, number: int, weights: Weights, of_sample: Record, public: Record) -> Record:
+        """Log and checkpoint a round, and return its line of the public metrics.jsonl.
+
+        The metrics in `of_sample` can reveal which sites took part, so under client-level privacy only the
+        coordinator's private log gets them.
+        """
         folder = self.folder
         transfers = self._recorder.take_transfers()
         of_sample["bytes_up"] = sum(transfer.bytes for transfer in transfers if transfer.receiver == SERVER)
@@ -200,7 +198,7 @@ class Coordinator:
         times = {"seconds": round(now - self._tick, 6), "clock": round((clock := self._clock.state())["now"], 6)}
         self._tick = now
         record = {"round": number, **times, **of_sample}
-        shown = {"round": number, **dict.fromkeys(times)} if self._secret else record  # a time tells of the sample
+        shown = {"round": number, **dict.fromkeys(times)} if self._secret else record  # times can reveal the sample
         shown = shown | public
         with self.progress.committing(number, weights, clock, self.strategy, repeatable=self._is_repeatable()):
             if self._secret:
@@ -211,12 +209,12 @@ class Coordinator:
         return shown
 
     def _is_repeatable(self) -> bool:
-        """Return whether the round has left no trace outside the checkpoint, so that it can simply be repeated."""
+        """Return whether a crash can safely lose the round, as no site, ledger or secure sum has a record of it."""
         federation = self.federation
         remembered = federation.transport.holds_replies or federation.components.sites_keep_state
         return not (remembered or federation.budget.metrics() or self.sums.attempts)
 
-    def _look_at_time(self) -> None:
+    def _check_time_limit(self) -> None:
         """Check the time limit once a round, before its evaluation, so that the last round is always evaluated."""
         self._timed_out = self._clock.now() >= (self.config.time_limit or math.inf)
 
@@ -227,7 +225,7 @@ class Coordinator:
         return self.federation.budget.nearly_spent()
 
     def _require_an_update(self) -> None:
-        """Fail a run whose model no site has had a part in. A secret sample may well be empty by chance."""
+        """Fail a run in which no site's update was ever used, unless secret sampling just chose no site."""
         rounds = self.folder.metrics(secret=self._secret)
         if not rounds or any(line["clients"] for line in rounds):
             return

@@ -1,4 +1,4 @@
-"""How far a run has come: its round, its weights and its best model, as its checkpoint has them."""
+"""A run's progress as its checkpoint stores it: the last round, the global weights and the best model so far."""
 
 import logging
 import math
@@ -7,9 +7,13 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import numpy as np
+
+from umbel.common.config.schema import Config, TrainConfig
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import Weights
+from umbel.common.seeding import seeded_globals
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.common.storage.run_status import Record
@@ -20,15 +24,18 @@ from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import require_same_experiment
 from umbel.server.sites.recorder import Event
-from umbel.server.warm_start import warmed
 from umbel.strategies.base import BaseStrategy
+from umbel.tasks.base import Data
+from umbel.tasks.context import ModelContext
 from umbel.tasks.definition import model_definition
 from umbel.tasks.models import dump_model
 from umbel.tasks.scoring import direction
+from umbel.training.job import Diverged, Job
+from umbel.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
 
-_PREFIXES = ("val", "site_val", "test", "site_test")  # of the metrics that pick the best model, the best suited first
+_BEST_PREFIXES = ("val", "site_val", "test", "site_test")  # the splits that can pick the best model, by preference
 
 
 class Progress:
@@ -38,7 +45,7 @@ class Progress:
         round: The last finished round, or 0.
         weights: The global weights after that round.
         best: The `round`, the metric (as `figure`) and the `value` of the best model so far, if there is one.
-        clock_state: Where the run's clock stood.
+        clock_state: The state of the run's wall clock or virtual clock at the checkpoint.
     """
 
     def __init__(self, folder: RunFolder, evaluator: CentralEvaluator) -> None:
@@ -61,7 +68,7 @@ class Progress:
                 raise UsageError(f"{problem} Restore them.", code="model-changed")
             self.weights = Weights(**checkpoint["weights"]).to(context.device)
         else:
-            self.weights = warmed(context, config, evaluator.first_weights())
+            self.weights = _warm_started(context, config, evaluator.first_weights())
         self._commits = Commits(folder.checkpoint_path, self.round)
 
     @property
@@ -85,10 +92,13 @@ class Progress:
                 federation.recorder.notify(Event(self.round + 1, "differs", "", detail))
 
     def consider_for_best(self, number: int, metrics: Record) -> None:
-        """Note round `number` if it is the best so far, judged on validation data where there is any."""
+        """Make round `number` the run's `best` if its `metrics` beat those of the best round so far.
+
+        The deciding metric is `evaluate.best`, or else the task's headline metric, on validation data if there is any.
+        """
         task = self._context.task
         chosen = self._config.evaluate.best
-        wanted = [chosen] if chosen else [f"{prefix}_{task.headline}" for prefix in _PREFIXES]
+        wanted = [chosen] if chosen else [f"{prefix}_{task.headline}" for prefix in _BEST_PREFIXES]
         # A metric that doesn't add up across the sites has only a mean, under a name that says so.
         names = [each for name in wanted for each in (name, _name_of_mean(name))]
         name = next(filter(metrics.__contains__, names), None)
@@ -108,10 +118,11 @@ class Progress:
     def committing(
         self, number: int, weights: Weights, clock: State, strategy: BaseStrategy, *, repeatable: bool
     ) -> Iterator[None]:
-        """Commit round `number` once the block has written its logs.
+        """Write round `number`'s checkpoint and model files, after the `with` block has written the round's logs.
 
-        A `repeatable` round may reach the disk while the next one trains, unless it makes a model file that no earlier
-        checkpoint could make again.
+        If the round is `repeatable` after a crash, its files are flushed to the disk in the background while the next
+        round trains. That doesn't apply to the first round, a best round or a snapshot, whose model files wouldn't
+        match the previous checkpoint.
         """
         new_file = number in (1, self.best.get("round"), *self._config.evaluate.snapshots)
         with self._commits.writing(number, overlap=repeatable and not new_file) as path:
@@ -133,11 +144,11 @@ class Progress:
             self._write_models()
 
     def wait(self) -> None:
-        """Return once the last round is on the disk, or raise what kept it from that."""
+        """Block until the last round's checkpoint is on the disk, or raise the error from writing it."""
         self._commits.wait()
 
     def _write_models(self) -> None:
-        """Write the model files. They follow from the checkpoint, so after a crash they are simply written again."""
+        """Write the latest model, and the best model and a snapshot if due. A resume writes them again."""
         folder = self._folder
         content = dump_model(self._context, self.weights, **self._marks)
         write_atomic(folder.model_path, content)
@@ -147,6 +158,27 @@ class Progress:
             write_atomic(folder.path / "snapshots" / f"round-{self.round}.safetensors", content)
 
 
+def _warm_started(context: ModelContext, config: Config, first: Weights) -> Weights:
+    """Return the weights after `[warm_start]`: training at the server on examples that the task generates.
+
+    The result depends on the seed and on no site's data. Without a warm start it is `first`.
+    """
+    warm = config.warm_start
+    if not warm.steps:
+        return first
+    with seeded_globals(config.seed, "warm start"):
+        data = Data(context.task.generated_examples(warm.steps * warm.batch_size))
+    logger.info("Warm start: %d steps on %d generated examples.", warm.steps, len(data))
+    train = TrainConfig(optimizer="adamw", lr=warm.lr, batch_size=warm.batch_size, steps=warm.steps)
+    job = Job(start=first, data=data, indices=np.arange(len(data)), round=1, owner=("warm start",))
+    try:
+        Trainer(context, own=train, held=list(context.frozen_batchnorms.values())).train(job)
+    except Diverged:
+        problem = "The warm start's loss turned NaN or infinite. Lower warm_start.lr."
+        raise UsageError(problem, code="warm-start-diverged") from None
+    return context.layout.read(context.model)
+
+
 def _name_of_mean(name: str) -> str:
-    """Return the name that the mean over the sites has for a metric such as `site_test_auroc`."""
+    """Return the name of a metric's mean over the sites: `site_test_mean_auroc` for `site_test_auroc`."""
     return name.replace("site_val_", "site_val_mean_", 1).replace("site_test_", "site_test_mean_", 1)

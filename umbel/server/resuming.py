@@ -1,4 +1,4 @@
-"""What may change when a run goes on, and what would make it another experiment."""
+"""Which settings may change when a run is resumed. Changing any other would make it another experiment."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +11,7 @@ from umbel.common.errors import UsageError
 from umbel.experiment import Experiment, resolve
 from umbel.server.folder import RunFolder
 
-_FREE = (
+_MAY_CHANGE = (
     "rounds",
     "time_limit",
     "from_data",
@@ -47,18 +47,20 @@ def resumed_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> E
     require_same_experiment(run.config().table(), experiment.config)
     checkpoint = run.checkpoint()
     if checkpoint and experiment.config.rounds < checkpoint["round"]:
-        raise UsageError(
-            f"rounds = {experiment.config.rounds}, but the run is past round {checkpoint['round']}. Raise it."
-        )
+        problem = f"rounds = {experiment.config.rounds}, but the run is past round {checkpoint['round']}. Raise it."
+        raise UsageError(problem, code="rounds-already-run")
     return experiment
 
 
 def require_same_experiment(table: Mapping[str, Any], config: Config) -> None:
+    """Raise `UsageError` if `config` differs from the stored `table` in a key that a resume may not change."""
     before = dotted(parse(Config, table).table())
     after = dotted(config.table())
     for key in sorted(before.keys() | after.keys()):
-        if before.get(key) != after.get(key) and not (key.startswith(_FREE) or is_path_key(key.rpartition(".")[2])):
+        may_change = key.startswith(_MAY_CHANGE) or is_path_key(key.rpartition(".")[2])
+        if before.get(key) != after.get(key) and not may_change:
             raise UsageError(
                 f"{key} can't change within a run: it was {before.get(key)!r} and is now {after.get(key)!r}. "
-                "Start a new run. If this one has a model, --set start_from=FOLDER takes its weights."
+                "Start a new run. If this one has a model, --set start_from=FOLDER takes its weights.",
+                code="setting-changed",
             )

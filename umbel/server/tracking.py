@@ -1,10 +1,11 @@
-"""Weights & Biases and TensorBoard. They get what metrics.jsonl gets, and their failure never stops a run."""
+"""Sending each round's metrics to Weights & Biases and TensorBoard. A failure of either never stops a run."""
 
 import logging
 import os
 import time
-from collections.abc import Callable, Collection
-from typing import Any, Protocol
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from umbel.common.config.extras import require
 from umbel.common.config.overrides import is_path_key
@@ -14,17 +15,9 @@ from umbel.server.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
-_FINISH_SECONDS = 120  # or a service that is out of reach would hold a finished run for good
+_FINISH_SECONDS = 120  # the longest wait for wandb at a run's end, as the service may be unreachable
 _WITHHELD = "(withheld)"
-_LONGEST_SHAPE = 8  # whole numbers in a task's list that is sent, such as the widths of a model's layers
-
-
-class Tracker(Protocol):
-    """The interface of a service that records each round's metrics."""
-
-    def log(self, number: int, metrics: Record) -> None: ...
-
-    def close(self, *, failed: bool) -> None: ...
+_LONGEST_SHAPE = 8  # a task's list of up to this many integers, such as layer widths, may be sent
 
 
 class Wandb:
@@ -96,26 +89,26 @@ class Trackers:
     """All the trackers that a run asks for. One that fails is dropped with a warning."""
 
     def __init__(self, run: RunFolder, config: Config) -> None:
-        self._open: list[Tracker] = []
-        kinds: list[tuple[Any, object]] = [(Wandb, config.tracking.wandb), (TensorBoard, config.tracking.tensorboard)]
-        for kind in (kind for kind, wanted in kinds if wanted):
-            self._open += filter(None, [_attempt(kind.__name__, kind, run, config)])
+        self._open: list[Wandb | TensorBoard] = []
+        for kind, wanted in ((Wandb, config.tracking.wandb), (TensorBoard, config.tracking.tensorboard)):
+            if wanted:
+                with _warning_on_failure(kind):
+                    self._open.append(kind(run, config))
 
     def log(self, record: Record) -> None:
         metrics = {name: value for name, value in record.items() if name != "round" and value is not None}
-
-        def send(tracker: Tracker) -> Tracker:
-            tracker.log(record["round"], metrics)
-            return tracker
-
         for tracker in list(self._open):
-            if not _attempt(type(tracker).__name__, send, tracker):
-                self._open.remove(tracker)
-                _attempt(type(tracker).__name__, tracker.close, failed=True)
+            with _warning_on_failure(type(tracker)):
+                tracker.log(record["round"], metrics)
+                continue
+            self._open.remove(tracker)
+            with _warning_on_failure(type(tracker)):
+                tracker.close(failed=True)
 
     def close(self, *, failed: bool) -> None:
         for tracker in self._open:
-            _attempt(type(tracker).__name__, tracker.close, failed=failed)
+            with _warning_on_failure(type(tracker)):
+                tracker.close(failed=failed)
 
 
 def sent_settings(config: Config) -> Record:
@@ -149,9 +142,10 @@ def _screened(key: str, value: Any, from_data: Collection[str]) -> Any:
     return value
 
 
-def _attempt(name: str, work: Callable[..., Any], *arguments: object, **options: object) -> Any:
+@contextmanager
+def _warning_on_failure(kind: type) -> Iterator[None]:
     try:
-        return work(*arguments, **options)
+        yield
     except Exception as error:
-        logger.warning("%s failed, and the run goes on without it: %s", name, error)
-        return None
+        message = "%s failed, and the run goes on without it: %s"
+        logger.warning(message, kind.__name__, error, extra={"code": "tracker-failed"})

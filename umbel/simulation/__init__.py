@@ -1,1 +1,1 @@
-"""Flower Grids that play every site on one machine or on a Ray cluster."""
+"""What only simulations need: the choice of engine, the virtual clock, observers and a trial of the user's model."""

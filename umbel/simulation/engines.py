@@ -1,21 +1,25 @@
-"""Choosing and opening the transport that a config asks for."""
+"""Choosing a simulation's engine (`local`, `fork`, `spawn` or `ray`) and training backend, and starting them."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import torch
 from torch.utils.data import TensorDataset
 
+from umbel.client.data import ClientData
+from umbel.client.policy.rehearsal import with_algorithm_state
 from umbel.client.settings import pooled_settings
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError, as_run_error
 from umbel.common.model.devices import pick_device, usable_cards
-from umbel.experiment import Experiment, is_named, require_importable
-from umbel.simulation.backend import choose_backend
+from umbel.experiment import Experiment, is_named, make_plan, require_importable
 from umbel.tasks.context import ModelContext
+from umbel.training.job import Job
+from umbel.training.vectorised import Findings, Unsuited, probe
 from umbel.transport.local import LocalTransport
 from umbel.transport.ray_actors import RayTransport, plan_workers
 from umbel.transport.ray_cluster import ray_session
@@ -25,7 +29,7 @@ from umbel.transport.workers import BuiltDifferently, WorkerTransport, why_no_wo
 
 logger = logging.getLogger(__name__)
 
-_STEPS_TO_SPAWN = 200  # in a round. With fewer, a run may be over before a new program has loaded PyTorch.
+_STEPS_TO_SPAWN = 200  # with fewer steps in a round, a run may end before a spawned worker has loaded PyTorch
 # Work below both limits leaves PyTorch's threads idle, and is small enough to be in memory once for each core.
 _SMALL_MODEL = 1 << 24  # parameters
 _SMALL_BATCH = 1 << 20  # values
@@ -39,7 +43,7 @@ def uses_ray(config: Config) -> bool:
 
 
 def choose_engine(experiment: Experiment, context: ModelContext, sites: Mapping[str, int]) -> str:
-    """Return the name of the engine for a run. Nothing is timed, so one machine always gives the same results."""
+    """Return the name of the engine for a run. Nothing is timed, so a machine always makes the same choice."""
     config = experiment.config
     cores = torch.get_num_threads()
     if uses_ray(config):
@@ -63,7 +67,7 @@ def _is_fork_safe(context: ModelContext) -> bool:
 
 
 def _memory_holds_copies(count: int) -> bool:
-    """Return whether that many more processes like this one, which has loaded the data, take under half the memory."""
+    """Return whether `count` copies of this process, with its loaded data, fit in half of the machine's memory."""
     return count * psutil.Process().memory_info().rss < psutil.virtual_memory().total / 2
 
 
@@ -76,7 +80,7 @@ def _values_in_an_example(examples: object) -> int:
 
 @contextmanager
 def engine_ready(config: Config) -> Iterator[None]:
-    """Start what the engine needs and check that the run fits it, before anything is written."""
+    """Start Ray if the run uses it, and check that the engine and the device can work, before any file is written."""
     if uses_ray(config):
         require_importable(config)
         with ray_session(config.simulation.address):
@@ -87,7 +91,8 @@ def engine_ready(config: Config) -> Iterator[None]:
         return
     engine = config.simulation.engine
     if engine in ("fork", "spawn") and (reason := why_no_workers(engine)):
-        raise UsageError(f"simulation.engine = {engine!r} can't run here: {reason}. Set it to ray or local.")
+        problem = f"simulation.engine = {engine!r} can't run here: {reason}. Set it to ray or local."
+        raise UsageError(problem, code="engine-unavailable")
     if engine == "spawn":
         require_importable(config)
     pick_device(config.train.device, gpus=config.train.gpus)
@@ -109,8 +114,8 @@ def open_transport(
     """
     config = experiment.config
     levels = {name: logging.getLogger(name).level for name in ("", "umbel")}
-    stacking = choose_backend(config, context, sites) if rounds else None
-    setup = WorkerConfig(config, pooled_settings(config, state), stacking, levels)
+    batching = choose_backend(config, context, sites) if rounds else None
+    setup = WorkerConfig(config, pooled_settings(config, state), batching, levels)
     with ExitStack() as stack:
         yield _open_engine(experiment, context, sites, setup, stack)
 
@@ -129,9 +134,8 @@ def _open_engine(
             shared = experiment.loaded if _is_fork_safe(context) else {}
             return stack.enter_context(closing(WorkerTransport(costs, setup, shared, workers=count, model_bytes=size)))
         case "spawn":
-            transport = stack.enter_context(
-                closing(WorkerTransport(costs, setup, None, workers=count, model_bytes=size))
-            )
+            transport = WorkerTransport(costs, setup, None, workers=count, model_bytes=size)
+            stack.callback(transport.close)
             try:
                 with as_run_error():
                     here = BuildSummary.of(context)
@@ -140,6 +144,40 @@ def _open_engine(
             except BuiltDifferently:
                 if config.simulation.engine != "auto":
                     raise
-                logger.warning("A new process doesn't build the task as this one has, so the sites train in this one.")
+                message = "A new process doesn't build the task as this one has, so the sites train in this one."
+                logger.warning(message, extra={"code": "built-differently"})
                 transport.close()
     return LocalTransport(sites, setup, experiment.loaded)
+
+
+@dataclass
+class _Probes:
+    """Tests whether the vectorised backend can batch sites, providers or examples, on the job from `example`."""
+
+    context: ModelContext
+    example: Callable[[], Job]
+
+    def of_sites(self, count: int) -> Findings:
+        return probe(self.context, self.example, jobs_at_once=count)
+
+    def of_providers(self, count: int) -> Findings:
+        return probe(self.context, self.example, jobs_at_once=count, within_site=True)
+
+    def of_examples(self, count: int) -> Findings:
+        return probe(self.context, self.example, jobs_at_once=count, within_site=True, for_gradients=True)
+
+
+def choose_backend(config: Config, context: ModelContext, sites: Mapping[str, int]) -> Findings | None:
+    """Return the settings of the vectorised backend if the run can use it, or None for the plain loop."""
+    try:
+        findings = context.privacy.choose_batching(_Probes(context, lambda: _largest_job(config, context, sites)))
+    except Unsuited as reason:
+        logger.info("Training backend: the plain loop, since %s.", reason)
+        return None
+    logger.info("Training backend: vectorised.")
+    return findings
+
+
+def _largest_job(config: Config, context: ModelContext, sites: Mapping[str, int]) -> Job:
+    client_data = ClientData(context, make_plan(config, "0" * 16), pooled=True)
+    return with_algorithm_state(context, client_data.job(max(sites, key=sites.__getitem__), 1, context.initial))

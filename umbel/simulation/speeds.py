@@ -1,4 +1,4 @@
-"""How long simulated sites take. Every draw follows from the seed, the round and the site."""
+"""How long simulated sites take on the virtual clock. Every random draw depends only on the seed, round and site."""
 
 from collections.abc import Mapping
 
@@ -27,7 +27,7 @@ class Speeds:
         return self._transfer(site, size, self._speed.uplink_mbps)
 
     def drops(self, site: str, number: int) -> bool:
-        chance = self._own(self._speed.dropout, site)
+        chance = self._for_site(self._speed.dropout, site)
         return chance > 0 and numpy_generator(self._config.seed, number, site, "dropout").random() < chance
 
     def training(self, site: str, number: int) -> float:
@@ -50,19 +50,19 @@ class Speeds:
         config = self._config
         privacy = self._config.privacy
         examples = self._examples[site] * (1 - config.clients.holdout)
-        if privacy.sample_rate and privacy.providers_per_round:  # those of a usual sample: the real one is secret
+        if privacy.sample_rate and privacy.providers_per_round:  # assume an average sample, as the real one is secret
             each = examples * privacy.sample_rate / privacy.providers_per_round
             return privacy.providers_per_round * config.train.steps_for(max(1, round(each)))
         return config.train.steps_for(max(1, round(examples)))
 
     def _step_time(self, site: str) -> float:
         factor = self._speed.slow_factor if self._index[site] in self._slow else 1
-        return factor * self._own(self._speed.step_time or 1.0, site)
+        return factor * self._for_site(self._speed.step_time or 1.0, site)
 
     def _transfer(self, site: str, size: int, mbps: PerSite | None) -> float:
-        return self._own(self._speed.latency, site) + (8e-6 * size / self._own(mbps, site) if mbps else 0)
+        return self._for_site(self._speed.latency, site) + (8e-6 * size / self._for_site(mbps, site) if mbps else 0)
 
-    def _own(self, setting: PerSite, site: str) -> float:
+    def _for_site(self, setting: PerSite, site: str) -> float:
         return setting[self._index[site]] if isinstance(setting, tuple) else setting
 
     def _generator(self, site: str, number: int) -> np.random.Generator:

@@ -1,4 +1,4 @@
-"""The virtual clock: a transport that holds back another's replies until they would have arrived. It never sleeps."""
+"""The virtual clock, which makes simulated sites' replies arrive after their simulated times without sleeping."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,9 +34,10 @@ class Flight:
 
 
 class TimedTransport(Transport):
-    """Delays another transport's replies in virtual time. It is also the run's clock, which moves only in `wait`.
+    """Wraps an engine's transport, and holds each reply back until its arrival time on the virtual clock.
 
-    Sites do their work only when one of them may be next to answer. They all do it then, so that workers can share it.
+    This object is also the run's clock, which moves only in `wait`. The sites' real work is put off until a reply is
+    due. All the open instructions are then answered together, so that the engine's workers can share them.
     """
 
     kind = "virtual"
@@ -69,7 +70,9 @@ class TimedTransport(Transport):
         self._now = state.get("now", 0.0)
         # An instruction that is repeated after a resume has been on its way since it was first sent.
         self._sent_before = {(site, bytes.fromhex(token)): sent for site, token, sent in state.get("flights", [])}
-        self._contacts: dict[str, tuple[int, float]] = state.get("contacts", {})  # QuAFL's last, by round and time
+        self._contacts: dict[str, tuple[int, float]] = state.get(
+            "contacts", {}
+        )  # QuAFL: each site's last (round, time)
 
     def nodes(self) -> Sequence[Node]:
         return self.inner.nodes()
@@ -101,7 +104,7 @@ class TimedTransport(Transport):
             (key,) = self.inner.send([message])
             self._flights[key] = Flight(site, None, self._now, self._now, timed=False)
             return key
-        self._flights.pop(self._training.get(site, ""), None)  # the server has given up on it, and so does the site
+        self._flights.pop(self._training.get(site, ""), None)  # drop earlier work, which has missed its deadline
         download = speeds.down(site, len(instruction.encode()) + len(message.body))
         token = None if is_sum_step else instruction.token
         sent = self._sent_before.pop((site, token), self._now) if token else self._now

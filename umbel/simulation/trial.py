@@ -1,6 +1,7 @@
-"""Two steps on a spare copy of a user's model before the first round, to find state that a federation would lose.
+"""A trial of two training steps on a spare copy of a user's model, to find state that a federation would lose.
 
-Only what a model's `state_dict` holds reaches the server, the other sites and a checkpoint.
+It runs before the first round. Only what a model's `state_dict` holds reaches the server, the other sites and a
+checkpoint.
 """
 
 import logging
@@ -33,7 +34,10 @@ _STEPS = 2
 
 
 def try_out(experiment: Experiment, server: ModelContext) -> None:
-    """Refuse or warn of what the trial finds. Any other failure is left for the first round to report."""
+    """Train a copy of a user's model for two steps, and refuse or warn of behaviour that a federation can't follow.
+
+    Any other exception in the trial is ignored here, since the first round will report it.
+    """
     _require_held_out_examples(experiment, server)
     if type(server.task) in TASKS.builtin.values() or _is_plain(server):
         return
@@ -62,7 +66,7 @@ def _require_held_out_examples(experiment: Experiment, context: ModelContext) ->
 
 
 def _is_plain(context: ModelContext) -> bool:
-    """Return whether the model is torch's own layers with nothing but weights that train, in Umbel's own loop."""
+    """Return whether the trial is needless: only PyTorch's own layers, no hooks, buffers or frozen weights."""
     modules = list(context.model.modules())
     own = any(not type(each).__module__.startswith("torch.nn.modules.") for each in modules)
     hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)
@@ -71,7 +75,7 @@ def _is_plain(context: ModelContext) -> bool:
 
 
 class _Trial:
-    """The spare model, and the job that it trains on."""
+    """Trains a spare copy of the model on the largest site's data, and checks what the training has changed."""
 
     def __init__(self, experiment: Experiment, device: torch.device) -> None:
         self._loaded = experiment.loaded
@@ -100,11 +104,13 @@ class _Trial:
         buffers = _values(model, layout.buffers)
         Trainer(context).train(self._job)
         if new := sorted(names ^ set(model.state_dict())):
-            raise Unsupported(f"Training adds or removes {new[0]}, so sites can't agree on the model. {RUN_ONCE}.")
+            problem = f"Training adds or removes {new[0]}, so sites can't agree on the model. {RUN_ONCE}."
+            raise Unsupported(problem, code="training-changes-layout")
         if changed := changed_names(frozen, _values(model, layout.frozen)):
             raise Unsupported(
                 f"Training changes {changed[0]}, which needs no gradient and so never travels. Register it as a "
-                "buffer, or list it in Task.site_only."
+                "buffer, or list it in Task.site_only.",
+                code="training-changes-frozen",
             )
         self._check_gradients()
         if not context.sends_buffers:
@@ -124,7 +130,7 @@ class _Trial:
 
     def _check_gradients(self) -> None:
         context = self._context
-        if "fit" in context.overridden_hooks or context.is_large:  # they may have been cleared
+        if "fit" in context.overridden_hooks or context.is_large:  # the gradients may have been cleared
             return
         trained = {name: each for name, each in context.model.named_parameters() if each.requires_grad}
         idle = [name for name, each in trained.items() if each.grad is None]
@@ -150,17 +156,18 @@ class _Trial:
             )
 
     def _check_hidden_state(self, changed: list[str]) -> None:
-        """Compare the trained model with a new one that has been given all that travels."""
+        """Refuse or warn if the `changed` attributes, which are outside the `state_dict`, affect the model's loss."""
         trained = self._context
         fresh = self._new_context()
         slots = [*trained.layout.shared, *trained.layout.buffers, *trained.layout.site_only]
         assign(fresh.model, slots, find(trained.model, slots))
-        listed = ", ".join(changed[:3]) + " and more" * (len(changed) > 3)
+        listed = ", ".join(changed[:3]) + (" and more" if len(changed) > 3 else "")
         remedy = "Keep it in a buffer, with register_buffer and persistent=True."
         if self._losses_differ(fresh, training=False):
             raise Unsupported(
                 f"Training changes {listed}, which the model's outputs depend on and which is no tensor of its "
-                f"state_dict, so the server's model would lack it. {remedy}"
+                f"state_dict, so the server's model would lack it. {remedy}",
+                code="hidden-state",
             )
         if self._losses_differ(fresh, training=True):
             logger.warning(

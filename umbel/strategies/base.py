@@ -23,15 +23,15 @@ Metrics = dict[str, float]
 
 
 class BaseStrategy(Strategy):
-    """Decides when sites are asked and when a round is over. A subclass writes `play_round`.
+    """The base of the strategies, which decide when sites are asked and when a round is over.
 
-    Flower's own `Strategy.start` can drive any of these. One round may exchange several sets of messages, as a secure
-    sum or a resent model does, and Flower's loop sends only one set. So the `configure_` methods hand it none, and the
-    `aggregate_` methods ask the sites themselves, through the federation's transport.
+    A subclass implements `play_round`. Each is also a Flower strategy, so Flower's `Strategy.start` can drive it. A
+    round may need several exchanges of messages, as a secure sum does, but Flower's loop makes only one. So the
+    `configure_` methods return no messages, and the `aggregate_` methods ask the sites through the federation.
 
     Args:
         federation: The run's sites.
-        learner: Knows what the sites are asked, and what the server makes of their answers.
+        learner: Builds each round's query, and turns the sum of the answers into the next weights.
     """
 
     def __init__(self, federation: Federation, learner: ServerLearner) -> None:
@@ -41,10 +41,10 @@ class BaseStrategy(Strategy):
 
     @abstractmethod
     def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
-        """Take one step of the server from the global `weights`, and return the next weights and the metrics."""
+        """Play round `number` from the global `weights`, and return the next weights and the round's metrics."""
 
     def evaluate_at_sites(self, number: int, weights: Weights) -> Metrics:
-        """Have the sites score the weights after round `number`, if the experiment asks for that."""
+        """Return the `site_*` metrics of the weights after round `number`, or {} if `evaluate.sites` is off."""
         if not self._config.evaluate.sites:
             return {}
         federation = self.federation
@@ -55,7 +55,7 @@ class BaseStrategy(Strategy):
         return {f"site_{name}": value for name, value in scores.combined().items()}
 
     def state(self) -> State:
-        """Return all that the next round needs beside the weights, for the checkpoint."""
+        """Return what a checkpoint must hold, beside the weights, for the next round to be the same after a resume."""
         federation = self.federation
         return {**self.learner.state(), "downlink": federation.downlink.state(), "releases": federation.budget.releases}
 

@@ -24,10 +24,11 @@ logger = logging.getLogger(__name__)
 
 
 class FedBuffStrategy(BaseStrategy):
-    """Keeps sites training, and takes a step whenever `clients.per_round` updates have arrived.
+    """Keeps sites training all the time, and steps the server whenever `clients.per_round` updates have arrived.
 
-    A call to a site outlives its round. A site trains at most once from each version of the model: a second update from
-    there would tell little more, and the noise of a private run is sized for one update a round.
+    A round is one such step, so a site may be asked in one round and answer in a later one. A site trains at most once
+    from each version of the model: a second update from the same weights would add little, and a private run's noise is
+    sized for one update a round.
     """
 
     learner: Training
@@ -38,8 +39,8 @@ class FedBuffStrategy(BaseStrategy):
             message = "Each step waits for every site, as a synchronous round does. Lower clients.per_round."
             logger.warning(message, extra={"code": "buffer-holds-all"})
         self._exchange = federation.asker.new_exchange()
-        self._saved_calls: list[State] = []  # those that were open at the checkpoint, until they are opened again
-        self._saved_versions: dict[int, Weights] = {}  # the weights that they train from, by round
+        self._saved_calls: list[State] = []  # the calls that were open at the checkpoint, until they are sent again
+        self._saved_versions: dict[int, Weights] = {}  # the weights that those calls train from, by round
 
     def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:
         federation = self.federation
@@ -52,17 +53,18 @@ class FedBuffStrategy(BaseStrategy):
         total = self.learner.new_sum(number)
         outcome = Outcome()
         self._reopen()
-        self._hand_out(outcome)
+        self._ask_idle_sites(outcome)
         for call, reply in self._exchange.as_they_arrive():
             self._exchange.calls.remove(call)
             outcome.asked += 1
             federation.asker.take(call, reply, partial(self._buffer, total), outcome, number=number)
+            del reply  # so that a large reply is freed before the next one arrives
             if len(total.used) >= self._config.clients.cohort:
                 break
-            self._hand_out(outcome)
+            self._ask_idle_sites(outcome)
         if self._spent and len(total.used) < max(1, federation.quorum):
             raise self._spent
-        outcome.refused = False  # the calls that are still open rule out beginning the round again
+        outcome.refused = False  # a round with open calls can't be restarted, so too few updates stop the run
         federation.require_quorum(number, outcome)
         if total.has_result:
             weights = self.learner.step(weights, total)
@@ -73,7 +75,7 @@ class FedBuffStrategy(BaseStrategy):
             {
                 "site": call.site,
                 "instruction": call.instruction.encode(),
-                # A whole model with nothing beside it follows from "versions".
+                # A body that is just the whole model is not stored, since it can be rebuilt from "versions".
                 "patches": None if kind_of(call.question.body) == Form.WHOLE else call.question.body,
                 "asked_at": call.asked_at,
             }
@@ -90,7 +92,7 @@ class FedBuffStrategy(BaseStrategy):
         self._saved_versions = {int(number): Weights(**each).to(device) for number, each in state["versions"].items()}
 
     def _reopen(self) -> None:
-        """Repeat the calls that were open at the checkpoint. A site that has done the work answers from its store."""
+        """Resend the calls that were open at the checkpoint. A site that had answered sends its stored reply."""
         federation = self.federation
         versions = self._saved_versions
         model_of = cache(lambda number: whole_model(federation.components.context.layout, versions[number]))
@@ -107,7 +109,7 @@ class FedBuffStrategy(BaseStrategy):
         self._saved_calls = []
         self._saved_versions = {}
 
-    def _hand_out(self, outcome: Outcome) -> None:
+    def _ask_idle_sites(self, outcome: Outcome) -> None:
         """Send the current weights to idle sites, until `strategy.concurrency` of them are at work."""
         federation = self.federation
         open_calls = self._exchange.calls
@@ -122,7 +124,7 @@ class FedBuffStrategy(BaseStrategy):
         federation.asker.send(self._exchange, self._query, chosen, self._query.question)
 
     def _can_pay(self, member: Member) -> bool:
-        """Return whether the site has privacy budget left. Fast sites spend theirs first, and then rest."""
+        """Return whether the site's privacy budget allows another update. Fast sites run out first."""
         token = self.federation.asker.instruction(self._query, self._query.question(member)).token
         try:
             self.federation.budget.require_calls({member.name: token})
@@ -144,5 +146,5 @@ class FedBuffStrategy(BaseStrategy):
 
 
 def _with_whole_model(body: bytes, digest: bytes, model: "partial[bytes]") -> bytes:
-    """Return a stored body with the whole model in place of any patches, inside the algorithm's envelope."""
+    """Rebuild a stored instruction's body around the whole model, keeping any broadcast of the algorithm."""
     return Broadcast.unwrap(body, digest)[0].wrap(model()) if kind_of(body) == Form.BROADCAST else model()

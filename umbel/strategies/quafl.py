@@ -1,4 +1,4 @@
-"""Quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024): when the server asks, and its step."""
+"""The server's side of quantised asynchronous federated learning (QuAFL, Zakerinia et al. 2024)."""
 
 from dataclasses import dataclass, field
 
@@ -16,12 +16,12 @@ from umbel.strategies.base import BaseStrategy, Metrics
 from umbel.strategies.learners.training import Training
 from umbel.strategies.learners.update_sums import ClearUpdateSum
 
-_RECENT = 32  # exchanges whose distances set the lattice's step
+_RECENT = 32  # the lattice codec's step follows the distances between models in this many latest exchanges
 
 
 @dataclass
 class _ModelSum:
-    """Adds the sites' models to round `number`'s sum, and measures how far each lies from the server's."""
+    """The `Sum` of a QuAFL round. It adds each site's model less the server's, and keeps the distance between them."""
 
     federation: Federation
     number: int
@@ -37,10 +37,11 @@ class _ModelSum:
 
 
 class QuaflStrategy(BaseStrategy):
-    """Asks a sample of sites, which answer at once with the model that they have, and averages with them.
+    """Asks a sample of sites for their current models, however far they have trained, and averages with them.
 
-    A site that doesn't answer counts as the server's own model, and it undoes its own averaging once it learns of
-    that. So a step keeps the mean of all the models whoever fails.
+    Each site also averages its own model with the server's. If a site's answer doesn't arrive, the server counts its
+    own model in that site's place, and the site later undoes its averaging. So a round preserves the mean of all the
+    models, whichever sites fail.
     """
 
     learner: Training
@@ -48,7 +49,7 @@ class QuaflStrategy(BaseStrategy):
     def __init__(self, federation: Federation, learner: Training) -> None:
         super().__init__(federation, learner)
         self._next_contact = 0.0
-        self._paces: dict[str, tuple[int, int]] = {}  # for each site, its steps and the exchanges that they led up to
+        self._paces: dict[str, tuple[int, int]] = {}  # each site's total steps, and its number of exchanges
         self._distances = torch.empty(0, len(federation.components.context.layout.sizes), dtype=torch.float64)
 
     def play_round(self, number: int, weights: Weights) -> tuple[Weights, Metrics]:

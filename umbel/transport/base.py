@@ -9,12 +9,12 @@ from umbel.common.wire.frames import Instruction
 
 
 class Node(NamedTuple):
-    """A process, or a simulated one, that answers for a site.
+    """A connected process that answers for one site: a Flower SuperNode, or its stand-in in a simulation.
 
     Attributes:
-        id: Its address.
-        name: The name under which its key is registered. It is empty where nodes have no keys.
-        connected_at: When it last connected, which changes if it restarts. It is empty for a simulated node.
+        id: The node's address in the transport.
+        name: The site's name, as registered with the node's key. It is empty if nodes don't authenticate.
+        connected_at: When the node last connected, so a restart changes it. It is empty for a simulated node.
     """
 
     id: int
@@ -32,7 +32,7 @@ class Outgoing(NamedTuple):
 
 
 class Incoming(NamedTuple):
-    """What has come back for one instruction.
+    """A site's reply to one instruction, or the transport's error in place of the reply.
 
     Attributes:
         id: The id that `Transport.send` gave the instruction.
@@ -70,4 +70,4 @@ class Transport(ABC):
 
     @abstractmethod
     def receive(self, ids: Sequence[str]) -> Iterable[Incoming]:
-        """Return the replies that have come for these messages. A simulation makes each one as it is asked for."""
+        """Return the replies that have arrived for these message ids. A simulation computes them on demand here."""

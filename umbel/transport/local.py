@@ -9,7 +9,7 @@ from umbel.transport.worker import WorkerConfig
 
 
 class LocalTransport(SimulatedTransport):
-    """Has a site work only when its reply is asked for, so that one update at a time is in memory."""
+    """Plays the sites in this process, each only when its reply is fetched, so one update at a time is in memory."""
 
     def __init__(self, sites: Iterable[str], setup: WorkerConfig, loaded: Loaded) -> None:
         super().__init__(sites)

@@ -12,14 +12,14 @@ from umbel.transport.base import Incoming
 from umbel.transport.simulated import SimulatedTransport
 
 BATCH_BYTES = 64 << 20  # the most bytes of uncompressed updates that one worker is asked for at once
-# How many batches for each worker may start past the oldest unfinished one. The server takes replies in order, so this
-# bounds how many it must hold.
+# How many batches for each worker may start past the oldest unfinished batch. The server uses replies in order, so this
+# bounds how many replies it must buffer.
 _BATCHES_AHEAD = 2
 _USE_THE_MODEL = (Action.TRAIN, Action.EVALUATE, Action.ASSESS, Action.ADAPT)
 
 
 class Answers(NamedTuple):
-    """Some of a worker's replies, in the order of its requests. The last come with the sums of its `MeanProbe`."""
+    """Some of one worker's replies, in the order of its requests. A batch's last reply brings `MeanProbe`'s `sums`."""
 
     worker: int
     replies: list[bytes]
@@ -27,10 +27,10 @@ class Answers(NamedTuple):
 
 
 class PooledTransport(SimulatedTransport):
-    """Shares the sites' work among workers. A subclass writes `_start` and `_await`.
+    """Shares the sites' work among workers. A subclass implements `_start` and `_await`.
 
-    As in the `local` engine, `receive` waits for every reply, so no site is late by the wall clock. Which sites share a
-    batch of work follows from the instructions alone and never from who is idle, so a run can be repeated exactly.
+    As in the `local` engine, `receive` waits for every reply, so no site is late by the wall clock. The batches of work
+    depend only on the instructions, and never on which worker is idle, so a run can be repeated exactly.
 
     Args:
         costs: Each site's work in a round, in any unit.

@@ -1,4 +1,4 @@
-"""A metric that no real server could know: how well the mean of the decoded updates follows the mean of the targets."""
+"""The metric `cosine_of_means`, which needs the sites' uncompressed updates and so exists only in simulations."""
 
 import torch
 from torch import Tensor

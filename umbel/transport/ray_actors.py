@@ -27,18 +27,18 @@ _RESTARTS = 3
 
 
 class Worker:
-    """An actor that plays sites. Their state is on disk, so it can be replaced at any time."""
+    """A Ray actor that plays sites. The sites' states are on the disk, so Ray can restart the actor at any time."""
 
     def __init__(
-        self, settings: str, stacking: Findings | None, import_path: str | None, threads: int, home: str | None
+        self, settings: str, batching: Findings | None, import_path: str | None, threads: int, home: str | None
     ) -> None:
-        if home:  # Ray was started with a private one, and the task may want the user's caches
+        if home:  # Ray was started with a private HOME, and the task may need the user's caches
             os.environ["HOME"] = home
         torch.set_num_threads(threads)
         import_from(Path(import_path) if import_path else None)
         self._probe = MeanProbe()
         own = RuntimeSettings.model_validate_json(settings)
-        self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}, stacking))
+        self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}, batching))
 
     def visible_gpus(self) -> str:
         return os.environ.get("CUDA_VISIBLE_DEVICES", "")
@@ -68,12 +68,13 @@ class RayTransport(PooledTransport):
         actor = ray.remote(num_cpus=cpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
         import_path = config.import_path and str(config.import_path)
         home = None if config.simulation.address else str(Path.home())
-        arguments = settings.model_dump_json(), setup.stacking, import_path, max(1, int(cpus)), home
+        arguments = settings.model_dump_json(), setup.batching, import_path, max(1, int(cpus)), home
         self.workers: list[Any] = []
         for share, number in spread(count, gpus, int(ray.cluster_resources().get("GPU", 0))).items():
             self.workers += [actor.options(num_gpus=share).remote(*arguments) for _ in range(number)]
-            _get([worker.visible_gpus.remote() for worker in self.workers])  # unlike shares must not meet on one GPU
-        self._calls: dict[Any, int] = {}  # the worker of each reference
+            # Wait until these workers are placed, so that workers with different shares don't land on one GPU.
+            _get([worker.visible_gpus.remote() for worker in self.workers])
+        self._calls: dict[Any, int] = {}  # the worker's number for each pending Ray object reference
         self._require_shared_folder(settings.state_path)
 
     def close(self) -> None:
@@ -101,13 +102,14 @@ class RayTransport(PooledTransport):
         write_atomic(marker, b"")
         try:
             if not all(_get([worker.sees.remote(str(marker)) for worker in self.workers])):
-                raise UsageError(f"Not every Ray node sees {folder}. Put --out on a file system that they all mount.")
+                problem = f"Not every Ray node sees {folder}. Put --out on a file system that they all mount."
+                raise UsageError(problem, code="folder-not-shared")
         finally:
             marker.unlink()
 
 
 def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, float, float]:
-    """Return the number of workers, and the CPUs and GPUs of each."""
+    """Return how many Ray workers to start, and each one's CPUs and GPUs, given the cluster's `resources`."""
     simulation = config.simulation
     cpus = simulation.cpus_per_worker
     gpus = simulation.gpus_per_worker
@@ -124,7 +126,8 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
     if fit < (simulation.workers or 1):
         raise UsageError(
             f"Ray has {have_cpus:g} CPUs and {have_gpus:g} GPUs, too few for {simulation.workers or 1} worker(s) with "
-            f"{cpus:g} and {gpus:g} each. Lower simulation.workers, simulation.cpus_per_worker or gpus_per_worker."
+            f"{cpus:g} and {gpus:g} each. Lower simulation.workers, simulation.cpus_per_worker or gpus_per_worker.",
+            code="too-few-resources",
         )
     return simulation.workers or int(min(fit, config.sites_at_once)), cpus, gpus
 
@@ -151,4 +154,4 @@ def _get(references: Any) -> Any:
     try:
         return ray.get(references)
     except ray.exceptions.RayError as error:
-        raise RunError(f"A Ray worker failed and could not be replaced: {error}") from None
+        raise RunError(f"A Ray worker failed and could not be replaced: {error}", code="workers-died") from None

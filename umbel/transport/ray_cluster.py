@@ -16,7 +16,7 @@ from umbel.common.errors import UsageError
 def ray_session(address: str | None, **resources: Any) -> Iterator[None]:
     """Start or join Ray for the length of the block. A session that the caller has opened is used, and left open.
 
-    `resources` declare what a local Ray has, in place of what it finds.
+    `resources`, such as `num_gpus`, go to `ray.init` for a local Ray, and override the hardware that Ray detects.
     """
     with ExitStack() as stack:
         if address is None:  # Ray reads this as it is imported, and then listens on loopback alone
@@ -40,15 +40,16 @@ def ray_session(address: str | None, **resources: Any) -> Iterator[None]:
                 else:
                     ray.init(address, logging_level=logging.ERROR)
             except (ConnectionError, ValueError) as error:
-                raise UsageError(f"simulation.address = {address!r}: Ray can't be reached ({error}).") from None
+                problem = f"simulation.address = {address!r}: Ray can't be reached ({error})."
+                raise UsageError(problem, code="ray-unreachable") from None
         yield
 
 
 def private_home(home: Path) -> dict[str, str]:
-    """Make `home` the home of Ray's own processes, and return their environment, which keeps the user's packages.
+    """Prepare the folder `home` as HOME for Ray's own processes, and return the environment variables that select it.
 
-    Ray asks cloud metadata addresses where it is, even with its statistics off, unless its home holds the file that is
-    written here.
+    Even with usage statistics off, Ray contacts cloud metadata addresses to learn which cloud it is on, unless HOME has
+    the file that is written here. The variables keep the user's own site-packages importable.
     """
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {"HOME": str(home), "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))}

@@ -1,4 +1,4 @@
-"""What the transports of a simulation share: a node for each site, and the instructions that wait for an answer."""
+"""The base of the simulation engines' transports, with a node for each site and a queue of instructions."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from umbel.transport.probe import MeanProbe
 
 
 class SimulatedTransport(Transport):
-    """Holds each instruction until its reply is asked for. A subclass writes `receive`, which does the sites' work.
+    """Queues each instruction until its reply is fetched. A subclass implements `receive` to do the sites' work.
 
     Attributes:
         probe: Measures how well compression keeps the mean of a round's updates.
@@ -38,6 +38,6 @@ class SimulatedTransport(Transport):
         return ids
 
     def answered(self, message_id: str, reply: bytes) -> Incoming:
-        """Note that an instruction has its reply, and return that reply for the server."""
+        """Take an instruction off the queue, and return its `reply` as an `Incoming` for the server."""
         self.waiting.pop(message_id, None)
         return Incoming(message_id, reply)

@@ -1,4 +1,4 @@
-"""What a worker of the `fork` or `spawn` engine does, from its start to its end."""
+"""The code that runs inside a worker process of the `fork` or `spawn` engine."""
 
 import gc
 import io
@@ -33,19 +33,19 @@ from umbel.transport.probe import MeanProbe
 
 
 class WorkerConfig(NamedTuple):
-    """What a process needs in order to play a simulation's sites. `stacking` sets up the vectorised backend."""
+    """What a process needs to play a simulation's sites. `batching` sets up the vectorised backend, if it is used."""
 
     config: Config
     settings: RuntimeSettings
-    stacking: Findings | None
+    batching: Findings | None
     log_levels: dict[str, int]
 
     def runtime(self, probe: MeanProbe, loaded: Loaded) -> ClientRuntime:
-        return ClientRuntime(self.settings, Simulation(self.settings, probe, loaded, self.stacking))
+        return ClientRuntime(self.settings, Simulation(self.settings, probe, loaded, self.batching))
 
 
 class BuildSummary(NamedTuple):
-    """A digest of a process's model, the size of its data and one loss, to compare with another process's."""
+    """A digest of the model, the data's size and one loss, to check that a spawned worker built the same task."""
 
     weights: bytes = b""
     examples: int = 0
@@ -67,14 +67,14 @@ class BuildSummary(NamedTuple):
 
 
 class Answered(NamedTuple):
-    """One reply of a worker."""
+    """The message in which a worker passes one site's reply to its parent, with any sums of its `MeanProbe`."""
 
     reply: bytes | slice  # or its place in the worker's reply buffer
     sums: bytes
 
 
 class Printed(NamedTuple):
-    """What a task has written to one of a worker's streams."""
+    """The message in which a worker passes on text that the task wrote to stdout or stderr."""
 
     stream: str
     text: str
@@ -96,7 +96,7 @@ def work(
 
     try:
         gc.freeze()  # a collection would write to, and so copy, every page of the parent's objects
-        _follow(parent_pipe)
+        _exit_with_parent(parent_pipe)
         _forward_output(send)
         probe = MeanProbe()
         loaded = {} if shared is None else shared
@@ -112,7 +112,7 @@ def work(
                 send(Answered(slice(start, start + reply_buffer.write(reply)) if fits else reply, sums))
     except SiteCrash as crash:
         send(PackedCrash.of(crash))
-        pipe.recv()  # the parent ends this worker once it has read that
+        pipe.recv()  # wait for the parent, which kills this worker once it has read the crash
     except SystemExit as ended:
         status = ended.code if isinstance(ended.code, int) else 1
     except BaseException:
@@ -131,11 +131,11 @@ def _build(setup: WorkerConfig, loaded: Loaded) -> BuildSummary:
         return BuildSummary(failure=describe(error))
 
 
-def _follow(parent_pipe: int) -> None:
+def _exit_with_parent(parent_pipe: int) -> None:
     """Make this worker exit when its parent process does, and ignore Ctrl-C, which the parent handles."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)  # SIG_IGN would be inherited by the task's own subprocesses
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a new program starts with it held back
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])  # a spawned worker starts with SIGINT blocked
 
     def wait() -> None:
         os.read(parent_pipe, 1)
@@ -145,7 +145,7 @@ def _follow(parent_pipe: int) -> None:
 
 
 def _forward_output(send: Send) -> None:
-    """Send this worker's output and logs to the parent, since the fork may have copied their streams' locks held."""
+    """Send this worker's prints and logs to the parent. Writing them here could deadlock on a lock from the fork."""
 
     class Stream(io.TextIOBase):
         def __init__(self, name: str) -> None:

@@ -23,11 +23,11 @@ from umbel.transport.worker import Answered, BuildSummary, Printed, WorkerConfig
 
 logger = logging.getLogger(__name__)
 
-_REPLACEMENTS = 2  # of the workers that die on one list of requests
+_REPLACEMENTS = 2  # how often a worker that dies on one batch of requests is replaced
 
 
 class BuiltDifferently(UsageError):
-    """A new process doesn't get the model, the data or the loss that this one has."""
+    """A spawned worker built another model, other data or another loss than the server's process did."""
 
 
 @dataclass
@@ -38,13 +38,13 @@ class Worker:
     pipe: Connection
     reply_buffer: mmap.mmap  # shared memory for its replies, which a pipe would copy several times
     requests: list[Request] = field(default_factory=list)
-    answered: int = 0  # of those, by this process or by one that it replaces
-    repeats: int = 0  # how many of its next replies have been given already
+    answered: int = 0  # how many of the requests have replies, from this process or a dead one that it replaces
+    repeats: int = 0  # how many of its next replies to drop, since the dead worker gave them already
     deaths: int = 0
 
 
 def why_no_workers(engine: str) -> str:
-    """Return why this process can't start that engine's workers, or nothing if it can."""
+    """Return the reason why the `fork` or `spawn` engine can't run in this process, or "" if it can."""
     if sys.platform != "linux":
         return "it needs Linux"
     has_gpu = engine == "fork" and torch.cuda.device_count()
@@ -60,7 +60,7 @@ class WorkerTransport(PooledTransport):
     def __init__(
         self, costs: Mapping[str, int], setup: WorkerConfig, shared: Loaded | None, *, workers: int, model_bytes: int
     ) -> None:
-        """Workers are copies of this process that start with the `shared` data. With None they are new programs."""
+        """Start the workers: forked with the already loaded data `shared`, or spawned afresh if that is None."""
         super().__init__(costs, workers=workers, model_bytes=model_bytes)
         self._setup = setup
         self._shared = shared
@@ -79,7 +79,7 @@ class WorkerTransport(PooledTransport):
         self._cleanup.close()
 
     def require_same_build(self, here: BuildSummary) -> None:
-        """Wait until the new programs have loaded the task, and refuse them if they got something else."""
+        """Wait until the spawned workers have loaded the task, and raise if any one's summary differs from `here`."""
         for worker in self.workers:
             item = None
             with contextlib.suppress(EOFError, ConnectionError):
@@ -89,7 +89,8 @@ class WorkerTransport(PooledTransport):
                 cause = item.failure if isinstance(item, BuildSummary) else "it has ended"
                 raise BuiltDifferently(
                     "A new process doesn't build the task as this one has "
-                    f"({cause or 'its model, data or loss differs'}). Set simulation.engine=local."
+                    f"({cause or 'its model, data or loss differs'}). Set simulation.engine=local.",
+                    code="built-differently",
                 )
 
     def _start(self, worker: int, requests: list[Request]) -> None:
@@ -123,16 +124,17 @@ class WorkerTransport(PooledTransport):
                     logging.getLogger(item.name).handle(item)
 
     def _replace(self, number: int) -> None:
-        """Give a dead worker's requests to a new one. It does them all again, so that the same sites train together."""
+        """Replace a dead worker. The new one redoes the whole batch, so that the same sites train together."""
         dead = self.workers[number]
         status = _end(dead)
         cause = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"ended with status {status}"
         if dead.deaths >= _REPLACEMENTS:
             raise RunError(
                 f"A worker process {cause}, as did {dead.deaths} before it. Resume with a lower simulation.workers, "
-                "or with simulation.engine=local."
+                "or with simulation.engine=local.",
+                code="workers-died",
             ) from None
-        logger.warning("A worker process %s. Another takes its place.", cause)
+        logger.warning("A worker process %s. Another takes its place.", cause, extra={"code": "worker-replaced"})
         self.workers[number] = new = self._new_worker()
         self._start(number, dead.requests)
         new.answered = new.repeats = dead.answered
@@ -151,8 +153,10 @@ class WorkerTransport(PooledTransport):
                 return Worker(pid, ours, mmap.mmap(memory.fileno(), 0))
 
     def _fork(self, pipe: Connection, reply_buffer: mmap.mmap, shared: Loaded) -> int:
-        release_threads()  # they don't survive a fork, so a task that asked for more would wait for good
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of other threads' locks
+        release_threads()  # threads don't survive a fork, and a worker that used the old pool would hang
+        with warnings.catch_warnings(
+            action="ignore", category=DeprecationWarning
+        ):  # Python warns of forks with threads
             pid = os.fork()
         if not pid:
             os.close(self._held)
@@ -173,7 +177,7 @@ def _spawn(*descriptors: int) -> int:
 
 
 def _end(worker: Worker) -> int:
-    """End a worker, and return its exit status. States are written atomically, so that is safe at any time."""
+    """Kill a worker, and return its exit status. Sites' states are written atomically, so a kill is always safe."""
     pid = worker.pid
     worker.pid = 0
     if not pid:

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, FEDBUFF, PROVIDER_DP, simulate
 from tests.support.sites import Line
 from umbel.strategies.aggregators.base import AggregationRound, Parameters
@@ -86,14 +87,15 @@ def test_it_learns(changes):
 
 
 @pytest.mark.parametrize(
-    ("changes", "reason"),
+    ("changes", "code"),
     [
-        (FEDBUFF, "old one"),
-        (CLIENT_DP, "sized for a sum"),
-        ({"lora.freeze_a": True}, "exact"),
-        ({"lora.rank": None}, "adapters"),
+        (FEDBUFF, "refactoring-with-stale-updates"),
+        (CLIENT_DP, "client-privacy-needs-mean"),
+        ({"lora.freeze_a": True}, "refactoring-needs-both-factors"),
+        ({"lora.rank": None}, "refactoring-needs-both-factors"),
     ],
 )
-def test_what_is_unsound_is_refused(changes, reason):
-    with pytest.raises(umbel.UsageError, match=reason):
+def test_what_is_unsound_is_refused(changes, code):
+    with raises("unsound-combination", kind=umbel.UsageError) as caught:
         simulate(SVD | changes)
+    assert code in [conflict.code for conflict in caught.value.conflicts]

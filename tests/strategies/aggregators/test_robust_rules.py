@@ -43,8 +43,9 @@ def test_krum_breaks_ties_by_name_and_refuses_too_few_updates():
     assert [float(aggregate("krum", rows, sites=list(names))) for names in ("abc", "cba")] == [-1, 1]
     with raises("too-few-updates", "7", kind=umbel.RunError):
         aggregate("krum", NUMBERS[:6], faulty=2)
-    with pytest.raises(umbel.UsageError, match="needs 7 updates"):
+    with raises("unsound-combination", "7", kind=umbel.UsageError) as caught:
         simulate({"strategy.aggregate": "krum", "strategy.faulty": 2})
+    assert [conflict.code for conflict in caught.value.conflicts] == ["aggregator-needs-more-updates"]
 
 
 def test_the_geometric_median():

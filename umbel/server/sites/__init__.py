@@ -1,1 +1,1 @@
-"""The server's view of the sites: who has joined, what each one holds, and how they are asked."""
+"""The server's view of the sites: which have joined, which weights each one holds, and how they are asked."""

@@ -10,7 +10,9 @@ Changes = Mapping[str, tuple[int, str]]  # by site: the round, and the token in 
 class Accepted:
     """The round and token of each site's last update that the server used.
 
-    It is saved as each round's changes, so that a checkpoint doesn't grow with the number of sites.
+    The token identifies the instruction that the update answered. The server repeats it in its next instruction, so
+    that the site knows which saved state to build on. Only each round's changes are stored, so that a checkpoint
+    doesn't grow with the number of sites.
     """
 
     def __init__(self, history: Iterable[Changes] = ()) -> None:

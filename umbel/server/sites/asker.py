@@ -1,4 +1,4 @@
-"""Asking sites a query, and the one way in which the server handles a site that fails to answer it."""
+"""Putting a query to the sites, and handling each site that refuses, fails or sends an unusable reply."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -17,18 +17,18 @@ Use = Callable[[Call, Reply], None]  # takes in a good reply, or raises `WireErr
 
 
 class Resample(RunError):
-    """Sites that the round needed have left the run or must join anew, so the round can be sampled again."""
+    """Raised to restart a round with a new cohort, because sites that it needed have left the run or must rejoin."""
 
 
 @dataclass
 class Outcome:
-    """What became of one query.
+    """Which of the sites that were asked a query gave a usable answer, and why the other sites didn't.
 
     Attributes:
         asked: The number of sites that were asked.
         used: The calls whose answers are in the `Sum`.
-        missing: Why each of the other sites' answers isn't, in words, by the site's name.
-        replies: The replies of those other sites, where they sent one.
+        missing: For each site whose answer is not in the `Sum`, the reason in words.
+        replies: For each site that refused, failed or was late, the reply that has its status.
         refused: Whether a site has refused the run, and so is out of it.
         problem: Why the secure sum as a whole has failed, if it has.
     """
@@ -52,7 +52,7 @@ class Asker:
 
     Attributes:
         deadline: Seconds to wait for a reply, or None for no limit.
-        pulls_singly: Whether replies are so large that they are best taken one at a time.
+        pulls_singly: Whether to fetch one reply at a time from the transport, to save memory with a large model.
         least_sites: The fewest sites with which a round can begin.
     """
 
@@ -89,7 +89,7 @@ class Asker:
     def send(
         self, exchange: Exchange, query: Query, members: Sequence[Member], question_for: Callable[[Member], Question]
     ) -> None:
-        """Pay for a call to each of these sites, and then open the calls in `exchange`."""
+        """Charge the privacy budget for asking these sites, and queue a call to each of them in `exchange`."""
         calls = []
         for member in members:
             question = question_for(member)
@@ -99,7 +99,7 @@ class Asker:
             exchange.open(call)
 
     def take(self, call: Call, reply: Reply, use: Use, outcome: Outcome, *, number: int) -> None:
-        """Pass a site's answer to `use`, or else deal with its failure in round `number`, and note it in `outcome`."""
+        """Pass a good reply to `use`, or handle the site's failure in round `number`. `outcome` records which."""
         if reply.terms:
             self._membership.hear(call.site, reply.terms)
         if reply.status not in call.query.statuses:
@@ -114,7 +114,7 @@ class Asker:
             outcome.used.append(call)
 
     def refuse(self, number: int, site: str, reason: str, outcome: Outcome) -> None:
-        """Take a site out of the run, until it connects anew or its own file changes."""
+        """Take a site out of the run and log why. The site can rejoin after a restart or a change to its site.toml."""
         self._membership.dismiss(site, reason)
         self._membership.last_problem = f"{site}: {reason}"
         self._recorder.notify(Event(number, "refused", site, reason))
@@ -127,14 +127,14 @@ class Asker:
                 self.take(call, reply, use, outcome, number=call.instruction.round)
             except AskAgain:
                 self.send(exchange, call.query, [call.member], call.query.question)
-            del reply  # or a large one would be held while the next arrives
+            del reply  # so that a large reply is freed before the next one arrives
         return outcome
 
     def _handle_failure(self, call: Call, reply: Reply, outcome: Outcome, number: int) -> None:
         match reply.status:
-            case Status.REFUSED:
+            case Status.REFUSED if call.query.failure_event != "undelivered":  # by then the run is over
                 self.refuse(number, call.site, reply.reason, outcome)
-            case Status.NEEDS_PLAN if call.instruction.action in SUM_STEPS:  # its other state may well be whole
+            case Status.NEEDS_PLAN if call.instruction.action in SUM_STEPS:  # its training state is probably intact
                 self._membership.greet_again(call.site)
                 self._do_without(call, "its keys or its roster have changed, and it will join again", outcome, number)
             case Status.NEEDS_PLAN | Status.NEEDS_MODEL:
@@ -146,10 +146,10 @@ class Asker:
                 self._do_without(call, reply.reason, outcome, number)
 
     def _do_without(self, call: Call, reason: str, outcome: Outcome, number: int) -> None:
-        """Go on without a site's answer, and log the event that the query wants for that."""
+        """Record that a site's answer is missing, and log the query's `failure_event`, if it has one."""
         outcome.missing[call.site] = reason
         match call.query.failure_event:
-            case "unscored":  # a site gives the same answer in every evaluation
+            case "unscored":  # logged once, since the same reason would recur in every evaluation
                 self._recorder.notify_once(Event(number, "unscored", call.site, reason))
             case "set aside" | "undelivered" as kind:
                 self._membership.last_problem = f"{call.site}: {reason}"

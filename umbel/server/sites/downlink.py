@@ -20,9 +20,10 @@ def whole_model(layout: Layout, weights: Weights) -> bytes:
 
 
 class WholeModel:
-    """The server's own weights as a question, for work outside the rounds, in which no codec comes between.
+    """Builds questions that carry the server's exact weights, for work outside the rounds, which uses no codec.
 
-    Calling it with a site gives the question for that site. `accepted` tells each site which of its states to use.
+    Calling an instance with a site returns the question for that site. The token from `accepted` tells the site which
+    of its saved states to use.
     """
 
     def __init__(self, components: Components, weights: Weights, accepted: Accepted) -> None:
@@ -37,16 +38,17 @@ class WholeModel:
 
 
 class Downlink:
-    """Keeps the `reference`, the weights as the sites hold them. Version N is the model after round N.
+    """Encodes the global model for the sites, and tracks `reference`: the weights that the sites decode from it.
 
-    With a codec, each version is the last one plus a patch that encodes the server's weights minus the reference.
-    Whatever a patch leaves out is still in that difference next time, which is the server's error feedback.
+    Version N is the model after round N. With a downlink codec, each version is the previous one plus a patch, which is
+    the compressed difference between the server's weights and `reference`. Whatever compression leaves out is still in
+    that difference in the next round, which gives the server error feedback.
     """
 
     def __init__(self, components: Components, first: Weights) -> None:
         self._components = components
         self._layout = components.context.layout
-        self._patches: list[bytes] = []  # the latest ones, while they are together smaller than the model
+        self._patches: list[bytes] = []  # the latest patches, as many as are together smaller than the model
         self._codec_state: dict[str, Tensor] = {}
         self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
         self._set(0, Weights(self._layout.rounded(first.vector), first.buffers))
@@ -69,7 +71,7 @@ class Downlink:
         self._set(version, Weights(components.patched(held, patch, version), weights.buffers))
 
     def body(self, held: int | None = None) -> bytes:
-        """Return the smallest message that brings a site from the version that it holds, if any, to this one."""
+        """Return the smallest message that brings a site from the version `held`, if any, to the current version."""
         missed = None if held is None or not self._components.sends_patches else self.version - held
         if missed is None or missed > len(self._patches):
             return self.whole()
@@ -97,4 +99,4 @@ class Downlink:
         self.reference = reference
         self.digest = self._layout.digest(reference)
         self._bodies: dict[int, bytes] = {}
-        self.whole = cache(partial(whole_model, self._layout, reference))  # stays this version's, for whoever keeps it
+        self.whole = cache(partial(whole_model, self._layout, reference))  # open calls keep their own version's

@@ -21,14 +21,14 @@ _NAMED = 10
 
 @dataclass(eq=False)
 class Call:
-    """One instruction to one site, with all that is needed to send it again."""
+    """One instruction to one site, from the moment that it is sent until its reply. It has all that a resend needs."""
 
     member: Member
     query: Query
     instruction: Instruction
     question: Question
     asked_at: float
-    resends: int = 0  # after it was lost on the way
+    resends: int = 0  # how often it was sent again because the transport had lost it
 
     @property
     def site(self) -> str:
@@ -46,7 +46,7 @@ def open_reply(incoming: Incoming) -> Reply:
 
 
 class Exchange:
-    """A set of calls that are open together, with at most one for each site.
+    """Sends a set of calls, at most one open at each site, and waits for their replies.
 
     A site that can't apply its patches is sent the whole model, and a site that has restarted or whose message was lost
     is asked again. A site that misses the deadline counts as having replied with a failure.
@@ -70,34 +70,35 @@ class Exchange:
         self._unsent: list[Call] = []
         self._waiting: dict[str, Call] = {}  # by message id
         self._given_up: deque[Call] = deque()
-        self._pulled: Iterator[Incoming] | None = None  # the rest of the latest pull, which may be lazy
+        self._pulled: Iterator[Incoming] | None = None  # the unread replies of the latest fetch, which may be lazy
         self._pulled_at = self._looked_at = self._clock.now()
         self._notified_after = _FIRST_NOTICE_SECONDS / 2
 
     def open(self, call: Call, *, counted: bool = True) -> None:
-        """Add a call, which is sent at the next wait. A call from a checkpoint has had its bytes `counted` before."""
+        """Queue a call, to be sent when a reply is next awaited. `counted` adds its bytes to the round's traffic."""
         self.calls.append(call)
         self._queue(call, counted=counted)
 
     def in_order(self) -> Iterator[tuple[Call, Reply]]:
         """Yield each call with its reply, including calls that are opened meanwhile.
 
-        They come in the order of the calls, whatever order they arrive in, so that sums are the same in every run.
+        Replies are yielded in the order of the calls and not of their arrival, so that sums are the same in every run.
         """
         ready: dict[Call, Incoming | None] = {}
         for call in self.calls:
             while call not in ready and (ended := self._next(awaited=call)):
                 ready[ended[0]] = ended[1]
-                del ended  # or a large reply would outlive its turn
+                del ended  # so that a large reply is freed as soon as the caller has used it
             yield call, self._read(call, ready.pop(call))
 
     def as_they_arrive(self) -> Iterator[tuple[Call, Reply]]:
         """Yield each call with its reply as soon as that has come, until no call is open."""
         while ended := self._next():
             yield ended[0], self._read(*ended)
+            del ended  # so that a large reply is freed before the next one arrives
 
     def _read(self, call: Call, incoming: Incoming | None) -> Reply:
-        """Decode a reply and count its bytes. Its sender is known by its call, and never by what the reply claims."""
+        """Decode a reply and count its bytes. The sender is taken from the call, since a reply could claim any name."""
         if incoming is None:
             return Reply.problem(Status.FAILED, LATE)
         if not incoming.error:
@@ -171,13 +172,13 @@ class Exchange:
         return itertools.chain.from_iterable(self._transport.receive([key]) for key in ids)
 
     def _review(self) -> None:
-        """Give up on calls that were due before the latest pull, and ask again where a node has connected anew."""
+        """Give up on the calls that had missed the deadline at the last fetch, and resend to nodes that restarted."""
         late = [key for key, call in self._waiting.items() if self._due(call) <= self._pulled_at]
         self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
         if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:
             self._looked_at = self._pulled_at
             online = self._connections()
-            for key, call in list(self._waiting.items()):  # Flower would wait for these replies for good
+            for key, call in list(self._waiting.items()):  # a restart loses a message, and Flower won't say so
                 if online.get(call.member.node, call.member.connected_at) != call.member.connected_at:
                     self._send_again(self._waiting.pop(key), online)
             self._notify_of_wait()

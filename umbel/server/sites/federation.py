@@ -19,25 +19,26 @@ _LAST_CALL_SECONDS = 30
 
 
 def quorum_of(config: Config, components: Components) -> int:
-    """Return the fewest good updates that make a round."""
+    """Return the fewest usable updates that a round needs: `strategy.quorum`, or its default for this run."""
     wanted = config.strategy.quorum
     return components.context.privacy.quorum(int(not config.speed.drops) if wanted is None else wanted)
 
 
 class Federation:
-    """The sites of one run. `assembly.open_federation` builds one.
+    """All that a strategy needs in order to work with one run's sites. `assembly.open_federation` builds it.
 
     Attributes:
         config: The run's settings.
-        plan: Those of them that the sites are sent.
+        plan: The part of the settings that the sites are sent.
         components: The server's copy of the model, with the run's algorithm and codecs.
         transport: Carries the messages, and has the run's clock.
-        roster: Who is in the run.
+        roster: The sites that have joined the run.
         asker: Puts queries to the sites, in the clear or through the secure sum.
         recorder: Collects the round's transfers and events.
         budget: The server's account of the run's privacy.
-        downlink: The weights as the sites hold them.
-        trainers: The sites whose updates are in the model, unless that is a secret.
+        downlink: Encodes the global weights for the sites, and knows the weights that they decode.
+        trainers: The sites whose updates are in the model. It stays empty under client-level privacy.
+        quorum: The fewest usable updates that a round needs.
     """
 
     def __init__(
@@ -91,7 +92,7 @@ class Federation:
         return self.asker.eligible(members, number)
 
     def gather_after_rounds(self, number: int, *, timeout: float = _LAST_CALL_SECONDS) -> list[Member]:
-        """Return the sites that are there once round `number` was the last, however few they are."""
+        """Return the connected sites, however few, for a query that follows the last round, `number`."""
         enough = 1 if self._gathered else self.config.clients.taking_part
         self._gathered = True
         return self.asker.eligible(self.roster.gather(number, enough=enough, timeout=timeout), number)
@@ -101,7 +102,7 @@ class Federation:
         return self.asker.ask(query, members, into)
 
     def require_quorum(self, number: int, outcome: Outcome) -> None:
-        """Stop the run if a round has too few good updates, or begin the round again if that is due to a refusal."""
+        """Raise if a round has too few usable updates: `Resample` if a site refused the run, and else `Outage`."""
         if len(outcome.used) < self.quorum:
             raise (Resample if outcome.refused else Outage)(
                 f"Round {number} got {len(outcome.used)} good updates from {outcome.asked} sites, and strategy.quorum "
@@ -110,13 +111,13 @@ class Federation:
             )
 
     def accept(self, calls: Iterable[Call]) -> None:
-        """Note that the answers to these calls were used, so that each site builds on the state that came with its."""
+        """Record that these calls' answers were used, so that each site keeps the state that goes with its answer."""
         if self.components.sites_keep_state:
             for call in calls:
                 self.roster.accepted.set(call.site, call.instruction.round, call.instruction.token)
 
     def weight_of(self, site: str) -> int:
-        """Return a site's weight among all the sites, as it was when the site joined."""
+        """Return a site's weight in a mean over all sites: its examples when it joined, or 1 if weights are uniform."""
         member = self.roster.member(site)
         return member.examples if member and self.plan.weighting == "examples" else 1
 
@@ -138,5 +139,5 @@ class Federation:
 
     @property
     def sole_trainer(self) -> str | None:
-        """The site whose own model the run's is, since no other site's update is in it. Usually None."""
+        """The site's name if only one site has trained the run's model so far, and otherwise None."""
         return sole_trainer(self.config, self.trainers)

@@ -19,7 +19,7 @@ class Transfer(NamedTuple):
 
 
 class Participation(NamedTuple):
-    """An update that the server used."""
+    """One update that the server used, as a row of participation.csv."""
 
     site: str
     local_steps: int | None  # None under privacy or secure aggregation
@@ -54,7 +54,8 @@ class Event(NamedTuple):
 
 
 def log_event(event: Event) -> None:
-    logger.log(logging.INFO if event.kind == "joined" else logging.WARNING, "%s", event)
+    extra = {"code": event.kind.replace(" ", "-")}
+    logger.log(logging.INFO if event.kind == "joined" else logging.WARNING, "%s", event, extra=extra)
 
 
 @dataclass
@@ -64,11 +65,11 @@ class RoundRecorder:
     notify: Callable[[Event], None] = lambda event: None
     transfers: list[Transfer] = field(default_factory=list)
     participation: list[Participation] = field(default_factory=list)  # of the latest round
-    versions: dict[str, str] = field(default_factory=dict)  # of each real site's Umbel
+    versions: dict[str, str] = field(default_factory=dict)  # the version of Umbel at each real site
     _seen: set[object] = field(default_factory=set)
 
     def notify_once(self, event: Event) -> None:
-        """Pass an event on, unless the same has happened to the same site in an earlier round."""
+        """Pass an event to `notify`, unless one with the same kind, site and detail has been passed before."""
         if event[1:] not in self._seen:
             self._seen.add(event[1:])
             self.notify(event)

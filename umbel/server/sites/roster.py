@@ -1,4 +1,4 @@
-"""Which sites are in the run, by name. A transport's nodes are only their addresses."""
+"""Admitting sites to a run, and tracking them as they disconnect and return. A site is known by its name."""
 
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -22,11 +22,11 @@ from umbel.transport.base import Incoming, Node, Outgoing, Transport
 RETRY_SECONDS = 60.0  # the longest pause before a site that couldn't join is asked again
 _FIRST_RETRY_SECONDS = 4.0
 _NOTICE_SECONDS = 30  # until the log says whom the server waits for
-_NAMED = 5  # of the sites that join at once
+_NAMED = 5  # if more sites than this join at once, the event gives only their number
 
 
 def sole_trainer(config: Config, trainers: Collection[str]) -> str | None:
-    """Return the site that trains a run alone, by the experiment's wish or because no other has yet sent an update."""
+    """Return `strategy.only_site`, or else the one site in `trainers` if there is only one, or else None."""
     if config.strategy.only_site is None and len(trainers) == 1:
         return next(iter(trainers))
     return config.strategy.only_site
@@ -45,13 +45,13 @@ def audience(members: Sequence[Member], only_site: str | None) -> tuple[list[Mem
 
 
 def wanted_nodes(nodes: Sequence[Node], config: Config) -> Sequence[Node]:
-    """Return the nodes that `clients.sites` doesn't rule out. A node without a name must first say which site it is."""
+    """Return the nodes that `clients.sites` lists, and any unnamed ones, whose site is known only once they join."""
     names = set(config.clients.sites or ())
     return [node for node in nodes if not node.name or node.name in names] if names else nodes
 
 
 def connected(transport: Transport, config: Config, notify: Callable[[Event], None]) -> list[Member]:
-    """Wait until all the experiment's sites are connected, and return them, for a query that comes before any run."""
+    """Wait until all the experiment's sites are connected, and return them without having them join a run."""
     count = config.clients.taking_part
     timeout = config.strategy.join_timeout
     start = time.monotonic()
@@ -71,7 +71,9 @@ def connected(transport: Transport, config: Config, notify: Callable[[Event], No
 
 
 class Membership:
-    """What an `Asker` must know of the sites' standing in a run. This base is for sites that join no run.
+    """The interface through which an `Asker` reports sites that refuse a run or have lost their state.
+
+    `Roster` implements it for a run. This base class ignores the reports, for queries that are asked outside any run.
 
     Attributes:
         plan_digest: The digest of the plan, which every instruction names.
@@ -87,13 +89,13 @@ class Membership:
         return True
 
     def dismiss(self, name: str, reason: str) -> None:
-        """Ask the site for no more work until it connects anew, or says that its file has changed."""
+        """Take the site out of the run. A real site is invited again later, in case its site.toml has changed."""
 
     def greet_again(self, name: str) -> None:
-        """Have the site join anew before it is asked anything else."""
+        """Make the site rejoin, by sending it the plan again, before it is asked anything else."""
 
     def forget(self, name: str) -> None:
-        """Have the site join anew, and start from nothing, since it has lost its state."""
+        """Make a site that has lost its stored state rejoin, and drop the record of its last used update."""
 
     def hear(self, name: str, terms: bytes) -> None:
         """Take note of the privacy terms that a site says it enforces."""
@@ -128,16 +130,16 @@ class Roster(Membership):
         self._recorder = recorder
         self._members: dict[str, Member] = {}
         self._greeted: set[int] = set()  # nodes that have been sent the plan
-        self._asked: dict[str, Node] = {}  # those that have yet to answer, by message id
+        self._asked: dict[str, Node] = {}  # nodes that have yet to answer the plan, by message id
         self._online: dict[int, str] = {}  # each node, and when it connected
         self._retry_at: dict[int, float] = {}  # nodes that aren't in the run, and may be able to join later
-        self._pauses: dict[int, float] = {}  # the last pause before such a retry
-        self._problems: dict[int, str] = {}  # why each of them isn't in the run
+        self._pauses: dict[int, float] = {}  # each node's last pause before a retry
+        self._problems: dict[int, str] = {}  # for each node that isn't in the run, the reason
         self._failed: set[int] = set()  # nodes that failed to join, which is not the same as refusing
         self._deciding: dict[int, str] = {}  # nodes whose operator has yet to approve the run, with their names
         self._round = 0
-        self._in_order: list[Member] = []  # the members, until they change
-        self._nodes: object = None  # as the transport last listed them
+        self._in_order: list[Member] = []  # the members sorted by name, cached until they change
+        self._nodes: object = None  # the transport's last list of nodes
         self.accepted = Accepted()
         self.faulty: set[str] = set()
         self.without_data: set[str] = set()
@@ -145,9 +147,10 @@ class Roster(Membership):
         self.on_lost_state: Callable[[str], None] = lambda site: None
 
     def gather(self, number: int, *, enough: int, timeout: float) -> list[Member]:
-        """Return the connected members in the order of their names, once there are `enough` or all have answered.
+        """Wait for sites to join in round `number`, and return the connected members in the order of their names.
 
-        The same list is returned until the members change, so that a round costs no more for there being many.
+        The wait ends when there are `enough`, when all sites have answered, or after `timeout` seconds. The same list
+        object is returned until the members change, so that callers can skip work for each site.
         """
         self._round = number
         expected = self._config.clients.taking_part
@@ -202,7 +205,7 @@ class Roster(Membership):
         self.on_terms(name, Terms.decode(terms))
 
     def _poll(self) -> None:
-        """Greet the nodes that are new, forget those that have left, and admit those that have answered."""
+        """Send the plan to new nodes, forget the nodes that have left, and admit the sites that have answered."""
         found = self._transport.nodes()
         if isinstance(found, tuple) and found is self._nodes and not (self._asked or self._retry_at):
             return  # a simulation's nodes never change
@@ -225,7 +228,7 @@ class Roster(Membership):
             self._recorder.notify(Event(self._round, "joined", "", detail))
 
     def _follow(self, online: dict[int, str]) -> None:
-        """Forget the nodes that have left or restarted, which have lost their messages, and those due for a retry."""
+        """Forget the nodes that have left or restarted, and mark the nodes whose retry is due to be sent the plan."""
         if gone := {node for node, since in self._online.items() if online.get(node) != since}:
             self._greeted -= gone
             self._failed -= gone
@@ -294,7 +297,7 @@ class Roster(Membership):
             )
 
     def _turn_away(self, node: int, name: str, reply: Reply, reason: str) -> None:
-        """Record why a node hasn't joined, and ask it again later if that may change."""
+        """Record why a node couldn't join, and schedule another try if the cause may go away."""
         self.last_problem = f"{name}: {reason}"
         undecided = reply.failure is Failure.AWAITS_APPROVAL
         if self._problems.get(node) != reason:

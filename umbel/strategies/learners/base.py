@@ -1,4 +1,4 @@
-"""The interfaces between a strategy, which decides when sites are asked, and what they are asked."""
+"""The interfaces of a learner, which decides what a strategy asks the sites and what becomes of their answers."""
 
 import math
 from abc import ABC, abstractmethod
@@ -14,10 +14,10 @@ from umbel.server.sites.recorder import Participation
 
 
 class RoundSum(ABC):
-    """The `Sum` of one round's answers.
+    """Adds up the sites' answers in one round, for `ServerLearner.step`.
 
     Attributes:
-        used: The sites whose answers are in it.
+        used: The sites whose answers have been added.
     """
 
     def __init__(self) -> None:
@@ -37,10 +37,10 @@ class RoundSum(ABC):
 
 
 class ServerLearner(ABC):
-    """The server's end of what the sites are asked in each round, with the state that this keeps."""
+    """The server's side of a learning method: it builds each round's query, and turns the answers into new weights."""
 
     def begin_round(self, number: int, members: Sequence[Member]) -> None:  # noqa: B027 (not every learner needs it)
-        """Prepare round `number`, in which these sites are in the run. The round's weights have been published."""
+        """Prepare for round `number`, given all the run's sites. The downlink has the round's weights by now."""
 
     @abstractmethod
     def query(self, number: int) -> Query: ...
@@ -53,7 +53,7 @@ class ServerLearner(ABC):
         """Return the weights after the round, given the sum from `new_sum`."""
 
     def scored_model(self, number: int, model: ScoredModel) -> ScoredModel:
-        """Return `model` with whatever else the sites need in order to score the weights after round `number`."""
+        """Extend `model`, which builds each site's evaluation question, with any other state that scoring needs."""
         return model
 
     @abstractmethod

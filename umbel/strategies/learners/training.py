@@ -28,7 +28,7 @@ from umbel.strategies.optimizers import ServerOptimizer
 
 logger = logging.getLogger(__name__)
 
-_RARELY = 50  # rounds between a site's turns
+_STALE_ROUNDS = 50  # warn if a site's part of a coupled state, such as SCAFFOLD's, is updated more rarely than this
 
 
 class Training(ServerLearner):
@@ -36,10 +36,10 @@ class Training(ServerLearner):
 
     Args:
         federation: The run's sites.
-        taps: What a simulation puts between the updates and the aggregator.
+        taps: A simulation's colluding attack and observers, which get each update before the aggregator does.
 
     Attributes:
-        broadcast: Puts the algorithm's parts for this round around a question, if the algorithm has any.
+        broadcast: Adds to a question the tensors that the algorithm sends the sites in this round, if it sends any.
     """
 
     def __init__(self, federation: Federation, taps: Sequence[Tap]) -> None:
@@ -57,23 +57,19 @@ class Training(ServerLearner):
         self._algorithm_state: Tensors | None = None
         self._epoch = 0  # the round in which the algorithm's state last started afresh
         self._population = ""  # digest of the sites, and their weights, that a coupled state is a sum over
-        self._broken = ""  # why that sum no longer holds
+        self._broken = ""  # why the coupled state must be reset in the next round, if it must
         self._members: Sequence[Member] = ()
         self._total_weight: float = 1
-        self._summed_weight = 0  # of all the sites, once a secure sum has had them all
+        self._summed_weight = 0  # the total weight of all the sites, known once one secure sum has included them all
         federation.roster.on_lost_state = self._lose
         clients = federation.config.clients
-        if self._algorithm.algorithm.coupled_state and clients.taking_part > _RARELY * clients.cohort:
-            turns = clients.taking_part // clients.cohort
-            logger.warning(
-                "A site takes part once in %d rounds, so %s's state goes stale.",
-                turns,
-                self._algorithm.name,
-                extra={"code": "stale-state"},
-            )
+        if self._algorithm.algorithm.coupled_state and clients.taking_part > _STALE_ROUNDS * clients.cohort:
+            gap = clients.taking_part // clients.cohort
+            message = f"A site takes part once in {gap} rounds, so {self._algorithm.name}'s state goes stale."
+            logger.warning(message, extra={"code": "stale-state"})
 
     def begin_round(self, number: int, members: Sequence[Member]) -> None:
-        """Bring the algorithm's state up to date with the sites, and set what it broadcasts."""
+        """Create the algorithm's server state, or reset it if the sites have changed, and prepare its broadcast."""
         if not self._algorithm.acts_at_server:
             return
         if members is not self._members:  # the roster gives the same list until it changes
@@ -105,7 +101,7 @@ class Training(ServerLearner):
         return ClearUpdateSum(self._federation, server, self._accumulator, (vectors, buffers), self._taps)
 
     def scored_model(self, number: int, model: ScoredModel) -> ScoredModel:
-        """An algorithm that picks each site's model gets what it would broadcast in the next round."""
+        """Add the algorithm's next broadcast to the question, if the algorithm picks the model that a site scores."""
         if not (self._algorithm.picks_scored_model and self._algorithm.broadcasts):
             return model
         assert self._algorithm_state is not None
@@ -114,16 +110,14 @@ class Training(ServerLearner):
         return lambda site: enclose(model(site))
 
     def step(self, weights: Weights, total: UpdateSum, *, share: float = 1.0) -> Weights:
-        """Return the weights after the round. They move by `share` of what the updates ask for."""
+        """Return the weights after the round. The aggregate of the updates in `total` is first scaled by `share`."""
         federation = self._federation
         components = federation.components
         reference = federation.downlink.reference
         delta = total.delta()
         if not (isinstance(delta, Tensor) and delta.shape == weights.vector.shape):
-            problem = (
-                f"strategy.aggregate = {federation.config.strategy.aggregate!r} must give a vector like an update."
-            )
-            raise UsageError(problem, code="not-a-vector")
+            name = federation.config.strategy.aggregate
+            raise UsageError(f"strategy.aggregate = {name!r} must give a vector like an update.", code="not-a-vector")
         delta = federation.budget.charge_aggregate(total.server.round, delta, total.states().get("parameters", {}))
         aggregate = delta.clone() if self._taps else None
         direction = self._direction(delta if share == 1 else share * delta, total).to(weights.vector.dtype)
@@ -193,10 +187,8 @@ class Training(ServerLearner):
         self._guard.check()
         for key, state in total.states().items():
             if not all(isinstance(name, str) and isinstance(each, Tensor) for name, each in state.items()):
-                raise UsageError(
-                    f"{type(self._aggregator).__name__} must keep only named tensors in its state.",
-                    code="not-named-tensors",
-                )
+                problem = f"{type(self._aggregator).__name__} must keep only named tensors in its state."
+                raise UsageError(problem, code="not-named-tensors")
             self._aggregator_state[key] = state
 
     def _direction(self, delta: Tensor, total: UpdateSum) -> Tensor:
@@ -212,7 +204,7 @@ class Training(ServerLearner):
         return direction
 
     def _count(self, members: Sequence[Member]) -> None:
-        """Add up the sites' weights, and note if the sites have changed, which breaks a state that is their sum."""
+        """Add up the sites' weights. If the sites have changed, mark a state that is a sum over them for a reset."""
         self._members = members
         weights = [(member.name, self._federation.weight_of(member.name)) for member in members]
         self._total_weight = sum(weight for _, weight in weights) or 1

@@ -28,8 +28,8 @@ class Update:
     """One site's decoded update, on its way to the aggregator.
 
     Attributes:
-        weight: Its weight in the mean.
-        parts: What the algorithm's `client_update` sent with it.
+        weight: The update's weight in the mean.
+        parts: What the algorithm's `client_update` sent with the update.
         staleness: The number of the server's steps since the site was sent the weights that it trained from.
     """
 
@@ -42,10 +42,12 @@ class Update:
 
 
 class Tap:
-    """Stands between the updates and the aggregator, as a simulation's attacks and observers do. This one is idle.
+    """A hook that sees, and can replace, each update before the aggregator gets it. This base changes nothing.
+
+    A simulation's colluding attacks and its observers are taps.
 
     Attributes:
-        name: The key of its state in the checkpoint.
+        name: The key of the tap's `state` in the checkpoint.
     """
 
     name = ""
@@ -54,14 +56,14 @@ class Tap:
         self.state: State = {}
 
     def begin_round(self, server: ServerRound) -> None:
-        """Forget any updates of a round that was begun before."""
+        """Start a round, and drop any updates that are left from an abandoned attempt at it."""
 
     def intercept(self, update: Update) -> Iterable[Update]:
-        """Return the updates that go on now in place of this one."""
+        """Return the updates to pass on in place of `update`. Return none to hold it back until `flush`."""
         return [update]
 
     def flush(self) -> Iterable[Update]:
-        """Return the updates that were held back, once the round's last has come."""
+        """Return the updates that `intercept` held back. It is called after the round's last update."""
         return []
 
     def after_step(self, aggregate: Tensor, weights: Weights) -> dict[str, float]:
@@ -70,11 +72,11 @@ class Tap:
 
 
 class UpdateSum(RoundSum):
-    """What a round's updates come to, as the server's step needs it.
+    """The totals of a round of training that the server's step needs, whether added in the clear or under masks.
 
     Attributes:
         server: What the algorithm's methods for the server are given in this round.
-        weight: The weight of the sites that were used, on the scale of the weight of all the sites.
+        weight: The total weight of the sites that were used, from which the algorithm's `server.share` is computed.
         lost_state: The sites that trained without the algorithm's state that they should have had.
         extra_metrics: Metrics that come from the aggregator and from taps.
     """
@@ -121,7 +123,7 @@ class UpdateSum(RoundSum):
 
 
 class ClearUpdateSum(UpdateSum):
-    """Takes a round's updates one at a time. Nothing of an update that it refuses stays in any sum.
+    """Adds unmasked updates one at a time, so that they needn't all be in memory. A refused update changes no sum.
 
     Args:
         begin: Makes an accumulator for one of the `rounds`.
@@ -147,7 +149,7 @@ class ClearUpdateSum(UpdateSum):
 
     @property
     def has_result(self) -> bool:
-        """A noised sum has a result even if it is empty, or the model's standing still would show the sample's size."""
+        """True with any update, and always under client-level noise: a skipped step would reveal an empty sample."""
         return bool(self.used) or isinstance(self._vectors, PrivateSum)
 
     def add(self, contribution: Contribution, *, staleness: int = 0) -> None:
