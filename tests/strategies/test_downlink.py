@@ -14,9 +14,9 @@ WHOLE = 4 * (12 * 16 + 16 + 16 * 3 + 3)
 @pytest.fixture
 def separate_sites(monkeypatch):
     """Sites of one process share a decoded model. Without that, each must follow the patches itself."""
-    receive = Receiver.receive
+    receive = Receiver.weights
     monkeypatch.setattr(
-        Receiver, "receive", lambda self, *given, **own: receive(Receiver(self._components), *given, **own)
+        Receiver, "weights", lambda self, *given, **own: receive(Receiver(self._components), *given, **own)
     )
 
 
@@ -36,12 +36,12 @@ def test_a_site_at_any_version_reaches_the_servers_bits_by_the_smaller_way(name,
         downlink.publish(version, target)
     for held, vector in enumerate(history):
         assert len(downlink.body(held)) <= len(downlink.body())
-        received = Receiver(line.components).receive(
+        received = Receiver(line.components).weights(
             downlink.body(held), downlink.digest, vector, version=downlink.version
         )
         assert torch.equal(received.vector, downlink.reference.vector)
     with pytest.raises(NeedsModel):
-        Receiver(line.components).receive(downlink.body(5), downlink.digest, history[0] + 1, version=downlink.version)
+        Receiver(line.components).weights(downlink.body(5), downlink.digest, history[0] + 1, version=downlink.version)
 
 
 def test_the_servers_error_feedback_sends_everything_in_the_end():

@@ -7,7 +7,7 @@ from tests.support.errors import logged, raises
 from tests.support.runs import same_bits, simulate, simulate_through, weights
 from umbel.common.failures import Failure
 from umbel.common.wire.frames import Reply, Status
-from umbel.transport.local import LocalTransport
+from umbel.transport.simulated import LocalTransport
 
 NAN = b"\0\0\xc0\x7f"
 TIED = {"task.model": "tied", "strategy.deadline": 1.0}

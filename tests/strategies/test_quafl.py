@@ -50,10 +50,10 @@ def test_a_contact_is_the_papers_two_averages(tmp_path):
 @pytest.fixture
 def ends():
     """A model, and the context of a receiver whose own is within 0.1 of it."""
-    model_context = Line().context
-    own = 50 * model_context.initial.vector
+    line = Line()
+    own = 50 * line.context.initial.vector
     sent = own + torch.linspace(-0.1, 0.1, len(own))
-    return sent, replace(model_context.uplink.context(model_context.initial, number=1), own=own)
+    return sent, replace(line.components.uplink.context(line.context.initial, number=1), own=own)
 
 
 def test_the_lattice_is_unbiased_far_from_zero(ends):

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 from umbel.common.config.schema import Config
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.run_status import Record
-from umbel.compatibility import unsound_reasons
 from umbel.privacy.budget import Budget
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.secure_sum.mode import sum_mode
@@ -17,11 +16,6 @@ if TYPE_CHECKING:
     from umbel.server.loop import Coordinator
 
 logger = logging.getLogger(__name__)
-
-
-def unsound_reasons_of(config: Config) -> list[str]:
-    """Return a sentence for each rule of combination that `simulation.allow_unsound` has lifted for this run."""
-    return [conflict.reason for conflict in unsound_reasons(config)]
 
 
 def describe_guarantee(config: Config, budget: Budget, sums: SumLog) -> list[str]:

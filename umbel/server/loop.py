@@ -13,12 +13,13 @@ from umbel.common.errors import Outage, RunError, StopEarly, as_run_error
 from umbel.common.model.layout import Weights
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Display, Record
+from umbel.compatibility import unsound_reasons
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.server.callbacks import Callback, ConsentToStart, FinalEvaluation, Patience
-from umbel.server.ending import unsound_reasons_of, write_ending
+from umbel.server.ending import write_ending
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.progress import Progress
@@ -70,11 +71,11 @@ class Coordinator:
         self.config = config = evaluator.config
         self._privacy = evaluator.context.privacy
         self._secret = not self._privacy.publishes("sample")
-        self._unsound = unsound_reasons_of(config)
+        self._unsound = [conflict.reason for conflict in unsound_reasons(config)]
         self._callbacks = [ConsentToStart(), FinalEvaluation(), *callbacks, Patience()]
         self._clock = transport.clock
         self._recorder = RoundRecorder(self._notify)
-        self.progress = progress = Progress(folder, evaluator)
+        self.progress = progress = Progress(folder, evaluator, self._unsound)
         self.sums = SumLog(folder)
         plan = folder.plan(config)
         budget = self._privacy.open_budget(config, folder, lambda: Ledger(ledger_path or folder.ledger_path))

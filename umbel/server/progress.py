@@ -19,7 +19,6 @@ from umbel.common.storage.metrics import SCORED_ON
 from umbel.common.storage.run_status import Record
 from umbel.common.storage.state import State
 from umbel.server.commits import Commits
-from umbel.server.ending import unsound_reasons_of
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import require_same_experiment
@@ -48,14 +47,13 @@ class Progress:
         clock_state: The state of the run's wall clock or virtual clock at the checkpoint.
     """
 
-    def __init__(self, folder: RunFolder, evaluator: CentralEvaluator) -> None:
+    def __init__(self, folder: RunFolder, evaluator: CentralEvaluator, unsound: list[str]) -> None:
         self._folder = folder
-        self._evaluator = evaluator
         self._config = config = evaluator.config
         self._context = context = evaluator.context
         self._definition = model_definition(context.task, context.model)
         self._warn_once = cache(logger.warning)
-        self._marks = {"unsound": " ".join(reasons)} if (reasons := unsound_reasons_of(config)) else {}
+        self._marks = {"unsound": " ".join(unsound)} if unsound else {}  # metadata for the model files
         self._checkpoint = checkpoint = folder.checkpoint()
         folder.roll_back(checkpoint)
         self.round: int = checkpoint["round"] if checkpoint else 0

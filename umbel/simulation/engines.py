@@ -20,10 +20,9 @@ from umbel.experiment import Experiment, is_named, make_plan, require_importable
 from umbel.tasks.context import ModelContext
 from umbel.training.job import Job
 from umbel.training.vectorised import Findings, Unsuited, probe
-from umbel.transport.local import LocalTransport
 from umbel.transport.ray_actors import RayTransport, plan_workers
 from umbel.transport.ray_cluster import ray_session
-from umbel.transport.simulated import SimulatedTransport
+from umbel.transport.simulated import LocalTransport, SimulatedTransport
 from umbel.transport.worker import BuildSummary, WorkerConfig
 from umbel.transport.workers import BuiltDifferently, WorkerTransport, why_no_workers
 

@@ -4,12 +4,75 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from umbel.common.config.schema import Config
+import numpy as np
+
+from umbel.common.config.schema import Config, PerSite
+from umbel.common.seeding import numpy_generator
 from umbel.common.storage.state import State
 from umbel.common.wire.frames import AMONG_ALL, SUM_STEPS, Action
-from umbel.simulation.speeds import Speeds
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.simulated import SimulatedTransport
+
+
+class Speeds:
+    """Each site's simulated training times, transfer times and dropouts, drawn from the seed, round and site."""
+
+    def __init__(self, config: Config, sites: Mapping[str, int]) -> None:
+        """Pick the slow sites. `sites` gives the number of examples at each site."""
+        self._config = config
+        self._speed = config.speed
+        self._examples = sites
+        self._index = {site: index for index, site in enumerate(sites)}
+        order = numpy_generator(config.seed, "slow").permutation(len(sites))
+        self._slow = set(order[: round(config.speed.slow_share * len(sites))].tolist())
+
+    def down(self, site: str, size: int) -> float:
+        return self._transfer(site, size, self._speed.downlink_mbps)
+
+    def up(self, site: str, size: int) -> float:
+        return self._transfer(site, size, self._speed.uplink_mbps)
+
+    def drops(self, site: str, number: int) -> bool:
+        chance = self._for_site(self._speed.dropout, site)
+        return chance > 0 and numpy_generator(self._config.seed, number, site, "dropout").random() < chance
+
+    def training(self, site: str, number: int) -> float:
+        """Return the seconds that `site` takes for all the steps of round `number`."""
+        steps = self._steps(site)
+        mean = self._step_time(site)
+        if self._speed.distribution == "fixed":
+            return steps * mean
+        return self._generator(site, number).gamma(steps, mean)  # a sum of exponential times
+
+    def steps_within(self, site: str, number: int, seconds: float) -> int:
+        """Return how many of the steps of round `number` the site has finished after `seconds`."""
+        steps = int(self._steps(site))
+        mean = self._step_time(site)
+        if self._speed.distribution == "fixed":
+            return int(np.clip(seconds / mean + 1e-9, 0, steps))
+        return min(steps, self._generator(site, number).poisson(np.clip(seconds / mean, 0, 1e15)))
+
+    def _steps(self, site: str) -> float:
+        config = self._config
+        privacy = self._config.privacy
+        examples = self._examples[site] * (1 - config.clients.holdout)
+        if privacy.sample_rate and privacy.providers_per_round:  # assume an average sample, as the real one is secret
+            each = examples * privacy.sample_rate / privacy.providers_per_round
+            return privacy.providers_per_round * config.train.steps_for(max(1, round(each)))
+        return config.train.steps_for(max(1, round(examples)))
+
+    def _step_time(self, site: str) -> float:
+        factor = self._speed.slow_factor if self._index[site] in self._slow else 1
+        return factor * self._for_site(self._speed.step_time or 1.0, site)
+
+    def _transfer(self, site: str, size: int, mbps: PerSite | None) -> float:
+        return self._for_site(self._speed.latency, site) + (8e-6 * size / self._for_site(mbps, site) if mbps else 0)
+
+    def _for_site(self, setting: PerSite, site: str) -> float:
+        return setting[self._index[site]] if isinstance(setting, tuple) else setting
+
+    def _generator(self, site: str, number: int) -> np.random.Generator:
+        return numpy_generator(self._config.seed, number, site, "speed")
 
 
 @dataclass
@@ -70,9 +133,7 @@ class TimedTransport(Transport):
         self._now = state.get("now", 0.0)
         # An instruction that is repeated after a resume has been on its way since it was first sent.
         self._sent_before = {(site, bytes.fromhex(token)): sent for site, token, sent in state.get("flights", [])}
-        self._contacts: dict[str, tuple[int, float]] = state.get(
-            "contacts", {}
-        )  # QuAFL: each site's last (round, time)
+        self._contacts: dict[str, tuple[int, float]] = state.get("contacts", {})  # QuAFL: last round and time, by site
 
     def nodes(self) -> Sequence[Node]:
         return self.inner.nodes()

@@ -1,11 +1,13 @@
-"""The base of the simulation engines' transports, with a node for each site and a queue of instructions."""
+"""The base of the simulation engines' transports, and the simplest of those engines, `local`."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from umbel.client.request import Request
+from umbel.tasks.context import Loaded
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.probe import MeanProbe
+from umbel.transport.worker import WorkerConfig
 
 
 class SimulatedTransport(Transport):
@@ -41,3 +43,17 @@ class SimulatedTransport(Transport):
         """Take an instruction off the queue, and return its `reply` as an `Incoming` for the server."""
         self.waiting.pop(message_id, None)
         return Incoming(message_id, reply)
+
+
+class LocalTransport(SimulatedTransport):
+    """Plays the sites in this process, each only when its reply is fetched, so one update at a time is in memory."""
+
+    def __init__(self, sites: Iterable[str], setup: WorkerConfig, loaded: Loaded) -> None:
+        super().__init__(sites)
+        self._runtime = setup.runtime(self.probe, loaded)
+
+    def receive(self, ids: Sequence[str]) -> Iterator[Incoming]:
+        ids = [key for key in ids if key in self.waiting]
+        replies = self._runtime.answer([self.waiting[key] for key in ids])
+        # A loop's variable, or zip, would keep each reply alive while the next site trains.
+        return map(lambda reply, key: self.answered(key, reply), replies, ids)

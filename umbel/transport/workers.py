@@ -154,9 +154,7 @@ class WorkerTransport(PooledTransport):
 
     def _fork(self, pipe: Connection, reply_buffer: mmap.mmap, shared: Loaded) -> int:
         release_threads()  # threads don't survive a fork, and a worker that used the old pool would hang
-        with warnings.catch_warnings(
-            action="ignore", category=DeprecationWarning
-        ):  # Python warns of forks with threads
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forks with threads
             pid = os.fork()
         if not pid:
             os.close(self._held)

@@ -1,6 +1,7 @@
 """A run's sites as the server works with them: gathering them, asking them, and remembering what each one holds."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import InitVar, dataclass
 
 from umbel.common.config.schema import Config, Plan
 from umbel.common.errors import Outage, RunError
@@ -24,6 +25,7 @@ def quorum_of(config: Config, components: Components) -> int:
     return components.context.privacy.quorum(int(not config.speed.drops) if wanted is None else wanted)
 
 
+@dataclass(eq=False, repr=False)
 class Federation:
     """All that a strategy needs in order to work with one run's sites. `assembly.open_federation` builds it.
 
@@ -41,33 +43,23 @@ class Federation:
         quorum: The fewest usable updates that a round needs.
     """
 
-    def __init__(
-        self,
-        config: Config,
-        plan: Plan,
-        components: Components,
-        first: Weights,
-        *,
-        transport: Transport,
-        roster: Roster,
-        asker: Asker,
-        recorder: RoundRecorder,
-        budget: Budget,
-    ) -> None:
-        self.config = config
-        self.plan = plan
-        self.components = components
-        self.transport = transport
-        self.roster = roster
-        self.asker = asker
-        self.recorder = recorder
-        self.budget = budget
-        self.downlink = Downlink(components, first)
+    config: Config
+    plan: Plan
+    components: Components
+    first: InitVar[Weights]  # the weights that the run starts or resumes from
+    transport: Transport
+    roster: Roster
+    asker: Asker
+    recorder: RoundRecorder
+    budget: Budget
+
+    def __post_init__(self, first: Weights) -> None:
+        self.downlink = Downlink(self.components, first)
         self.trainers: set[str] = set()
-        self.quorum = quorum_of(config, components)
+        self.quorum = quorum_of(self.config, self.components)
         self._gathered = False
-        roster.on_terms = budget.hear
-        asker.pulls_singly = transport.holds_replies and components.context.is_large
+        self.roster.on_terms = self.budget.hear
+        self.asker.pulls_singly = self.transport.holds_replies and self.components.context.is_large
 
     def gather(self, number: int) -> list[Member]:
         """Return the sites that round `number` can ask. The first call waits for all, later ones for a quorum."""
