@@ -14,6 +14,7 @@ from flwr.serverapp.strategy import Strategy
 from flwr.simulation import run_simulation
 
 from umbel.client import app as umbels
+from umbel.common.storage.files import write_atomic
 from umbel.experiment import load_experiment
 from umbel.server.evaluator import new_run
 from umbel.server.loop import Coordinator
@@ -31,7 +32,7 @@ def main(file, out):
     def train(grid, context):
         strategy = Coordinator(run, evaluator, FlowerTransport(grid)).strategy
         result = Strategy.start(strategy, grid, strategy.pack(evaluator.first_weights()), experiment.config.rounds)
-        Path(out, "started.safetensors").write_bytes(dump_model(evaluator.context, strategy.unpack(result.arrays)))
+        write_atomic(Path(out, "started.safetensors"), dump_model(evaluator.context, strategy.unpack(result.arrays)))
         trained, scored = result.train_metrics_clientapp, result.evaluate_metrics_clientapp
         Path(out, "started.json").write_text(json.dumps([{**trained[each], **scored[each]} for each in trained]))
 
