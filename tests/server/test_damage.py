@@ -143,6 +143,6 @@ def test_a_simulated_site_that_cannot_save_its_state_stops_the_run_and_a_resume_
         save_state(path, *arguments, **options)
 
     monkeypatch.setattr("umbel.client.records.store.save_state", full_once)
-    with raises("disk-failed", "No space left", kind=umbel.RunError):
+    with pytest.raises(umbel.RunError, match="No space left"):
         simulate(changes, out="cramped")
     assert same_bits(weights(umbel.resume("cramped")), weights(whole))
