@@ -3,14 +3,14 @@
 import json
 import typing
 
-from umbel.attacks import ATTACKS
-from umbel.strategies.selection import SELECTIONS
 from umbel.algorithms import ALGORITHMS
+from umbel.attacks import ATTACKS
 from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
 from umbel.common.config.settings import Settings
 from umbel.strategies.aggregators import AGGREGATORS
+from umbel.strategies.selection import SELECTIONS
 from umbel.studies.file import StudyFile, TableSettings
 from umbel.tasks import TASKS, Task
 from umbel.tasks.tabular.offer import Offered

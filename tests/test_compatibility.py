@@ -16,7 +16,14 @@ from tests.support.tasks import Blobs
 from umbel.algorithms import ALGORITHMS
 from umbel.common.config.overrides import apply_overrides
 from umbel.common.config.schema import PrivacyConfig, StrategyName
-from umbel.compatibility import Choices, Conflict, UnsoundCombination, check_sites, require_no_simulation_keys, unsound_reasons
+from umbel.compatibility import (
+    Choices,
+    Conflict,
+    UnsoundCombination,
+    check_sites,
+    require_no_simulation_keys,
+    unsound_reasons,
+)
 from umbel.experiment import load_experiment, make_plan
 from umbel.privacy.base import Privacy
 from umbel.privacy.units import KINDS

@@ -11,7 +11,6 @@ from tests.support.errors import logged, raises
 from tests.support.hospitals import Server, edit, write_hospital
 from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, ROOT, cli, lines, same_bits, simulate, weights
-from tests.support.seams import fails_with
 from umbel.common.wire.frames import Status
 
 
@@ -96,7 +95,7 @@ MISTAKES = [
 
 @pytest.mark.parametrize(("members", "code", "name"), MISTAKES, ids=[f"{code} {name}" for _, code, name in MISTAKES])
 def test_the_error_names_the_mistake(members, code, name):
-    with fails_with(code, "Mistaken", name):
+    with raises(code, "Mistaken", name):
         simulate({"algorithm.name": mistaken(**members)})
 
 
@@ -126,7 +125,7 @@ def test_privacy_refuses_a_part_that_is_made_from_the_data(privacy):
 
 def test_provider_privacy_keeps_the_data_out_of_a_sites_state():
     kind = mistaken(client_init=lambda self, client: {"gradient": client.gradient()})
-    with fails_with("reads-past-noise", "client.gradient"):
+    with raises("reads-past-noise", "client.gradient"):
         simulate(PROVIDER_DP | {"algorithm.name": kind})
 
 

@@ -11,7 +11,7 @@ from tests.support.errors import raises
 from tests.support.hospitals import Server, write_hospital
 from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import FEDBUFF, PROVIDER_DP, SEEDED, same_bits, simulate, weights
-from tests.support.seams import assert_resumes, column, conflicts_of, example, fails_with, variant
+from tests.support.seams import assert_resumes, column, conflicts_of, example, variant
 from tests.support.secure import SECURE
 from tests.support.tasks import Blobs
 from umbel.common.wire.frames import Status
@@ -187,5 +187,5 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("members", "code", "name"), MISTAKES.values(), ids=MISTAKES)
 def test_the_error_names_the_mistake(members, code, name):
-    with fails_with(code, "Variant", name):
+    with raises(code, "Variant", name):
         simulate(SOME | {"faults.kind": variant(umbel.Attack, **members)})

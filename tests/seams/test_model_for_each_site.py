@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import edit, submit, write_hospital
 from tests.support.quadratics import point, run_quadratics, server_state
 from tests.support.runs import PROVIDER_DP, flat, lines, simulate, weights
-from tests.support.seams import assert_resumes, column, example, fails_with, variant
+from tests.support.seams import assert_resumes, column, example, variant
 from tests.support.secure import SECURE
 from umbel.api.result import result_of
 from umbel.common.seeding import seeded_globals
@@ -151,10 +152,10 @@ def test_a_real_site_keeps_the_model_of_its_cluster(ifca, tmp_path):
 
 def test_provider_privacy_keeps_the_loss_from_the_algorithm():
     kind = variant(umbel.Algorithm, client_start=lambda self, state, client: client.weights * client.loss())
-    with fails_with("reads-past-noise", "client.loss"):
+    with raises("reads-past-noise", "client.loss"):
         simulate(PROVIDER_DP | {"algorithm.name": kind})
 
 
 def test_scored_weights_must_be_a_vector():
-    with fails_with("not-a-vector", "scored_weights"):
+    with raises("not-a-vector", "scored_weights"):
         simulate(RICH | {"algorithm.name": variant(umbel.Algorithm, scored_weights=lambda *_: None)})

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.quadratics import run_quadratics
 from tests.support.runs import CLIENT_DP, FEDBUFF, QUAFL, SEEDED, lines, participation, same_bits, simulate, weights
-from tests.support.seams import assert_resumes, column, conflicts_of, example, fails_with, variant
+from tests.support.seams import assert_resumes, column, conflicts_of, example, variant
 from tests.support.secure import SECURE
 
 STRATEGIES = {"sync": {"clients.count": 5, "clients.partition": "dirichlet"}, "fedbuff": FEDBUFF, "quafl": QUAFL}
@@ -120,7 +121,7 @@ class Constant(umbel.Observer):
 def test_an_observer_takes_settings_and_no_other_overwrites_its_metric():
     result = simulate({"simulation.observers": [{"name": Constant, "value": 3}]})
     assert column(result.metrics, "observer_value") == [3] * 3
-    with fails_with("metric-given-twice", "observer_value"):
+    with raises("metric-given-twice", "observer_value"):
         simulate({"simulation.observers": [{"name": Constant, "value": 3}, Constant]})
 
 
@@ -135,7 +136,7 @@ def test_an_observer_takes_settings_and_no_other_overwrites_its_metric():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_the_error_names_the_mistake(observe, code, name):
-    with fails_with(code, "Variant", name):
+    with raises(code, "Variant", name):
         simulate({"simulation.observers": [variant(umbel.Observer, observe=observe)]})
 
 

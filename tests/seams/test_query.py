@@ -26,11 +26,10 @@ from tests.support.runs import (
     untimed,
     weights,
 )
-from tests.support.seams import assert_resumes, column, conflicts_of, example, fails_with, variant
+from tests.support.seams import assert_resumes, column, conflicts_of, example, variant
 from tests.support.secure import SECURE, write_peers
 from tests.support.tasks import Blobs
 from umbel.common.wire.frames import Action, Status
-from umbel.server.folder import RunFolder
 from umbel.transport.ray_cluster import ray_session
 
 PROTO = "fedproto:FedProto"
@@ -46,7 +45,7 @@ def proto(monkeypatch):
 
 
 def server_state(run):
-    return RunFolder(Path(run)).checkpoint()["strategy"]["query"]
+    return weights(run, "query.safetensors")
 
 
 def clinics():
@@ -167,6 +166,8 @@ def test_real_sites_equal_a_plain_loop_across_a_restart(proto, masks):
     torch.testing.assert_close(server_state(run.path)["prototypes"], plain_fedproto(models, data, rounds=3, lr=0.1))
     (own,) = Path("a/state/personal").glob("*/a")
     torch.testing.assert_close(weights(own), models["a"].state_dict())
+    assert umbel.evaluate(own, overrides={"task.path": "a/data"})["test_loss"] > 0
+    assert list(Path("a/state").glob("models/*")) == []  # the server's weights are untrained
 
 
 def test_a_site_runs_a_query_only_if_its_file_lists_it(proto):
@@ -330,7 +331,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("members", "code", "name"), MISTAKES.values(), ids=MISTAKES)
 def test_the_error_names_the_mistake(members, code, name):
-    with fails_with(code, "Variant", name):
+    with raises(code, "Variant", name):
         simulate({"query.name": variant(Census, **members)})
 
 

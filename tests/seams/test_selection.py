@@ -21,7 +21,7 @@ from tests.support.runs import (
     traffic,
     weights,
 )
-from tests.support.seams import assert_resumes, column, conflicts_of, example, fails_with, variant
+from tests.support.seams import assert_resumes, column, conflicts_of, example, variant
 from tests.support.secure import SECURE
 from umbel.common.seeding import numpy_generator
 from umbel.common.wire.frames import Action, Reply, Status
@@ -154,7 +154,7 @@ MISTAKES = {
 
 @pytest.mark.parametrize(("members", "code", "name"), MISTAKES.values(), ids=MISTAKES)
 def test_the_error_names_the_mistake(members, code, name):
-    with fails_with(code, name):
+    with raises(code, name):
         simulate(POWER | {"clients.selection": variant(umbel.Selection, **members)})
 
 

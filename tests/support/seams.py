@@ -2,7 +2,6 @@
 
 import re
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -26,16 +25,6 @@ def variant(base, **members):
     """Return a subclass named Variant with these members."""
     globals()["Variant"] = kind = type("Variant", (base,), {"__module__": __name__, **members})
     return kind
-
-
-@contextmanager
-def fails_with(code, *names):
-    """Expect an error that has this code, or whose cause has it, as when a simulated site's error stops the run."""
-    with pytest.raises(umbel.UmbelError) as caught:
-        yield
-    error = caught.value
-    assert code in (error.code, getattr(error.__cause__, "code", None)), repr(error)
-    assert [name for name in names if name not in str(error)] == [], str(error)
 
 
 def conflicts_of(changes):

@@ -8,14 +8,14 @@ import pydantic
 import typer
 
 import umbel
-from umbel.attacks import ATTACKS
-from umbel.strategies.selection import SELECTIONS
 from umbel.algorithms import ALGORITHMS
+from umbel.attacks import ATTACKS
 from umbel.cli.main import app
 from umbel.client.settings import SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
 from umbel.strategies.aggregators import AGGREGATORS
+from umbel.strategies.selection import SELECTIONS
 from umbel.tasks import TASKS, docvqa
 
 

@@ -188,6 +188,8 @@ def load_trained(
     server's model is incomplete and is refused, unless `shared_part_suffices`.
     """
     run = federated_run = RunFolder.open(Path(folder))
+    for reason in run.status().get("unsound", []):
+        logger.warning("This model's run is unsound: %s", reason, extra={"code": "unsound"})
     changes = dict(overrides or {})
     personal = None
     if site is not None:
@@ -225,9 +227,11 @@ def load_trained(
         context.layout.write(context.model, weights)
         if site_only:
             assign(context.model, context.layout.site_only, site_only)
+    elif not run.status():  # a site's own folder has no status, and holds a whole model
+        return evaluator
     elif not evaluator.components.shares_model:
         raise UsageError("This run's query has no global model. Give --site NAME.", code="no-global-model")
-    elif context.kept_by_algorithm and run.status():  # a site's own folder has no status, and holds a whole model
+    elif context.kept_by_algorithm:
         problem = f"With {context.algorithm.name} the server's model lacks the part that each site trains for itself."
         if not shared_part_suffices:
             raise UsageError(

@@ -47,6 +47,7 @@ def model_card(
     parts = [
         f"# Model card: {markdown_text(config.task.name)}",
         markdown_text(f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}"),
+        *(markdown_text(f"This run is unsound: {reason}") for reason in status.get("unsound", [])),
         "## Data",
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(("task.", "clients."))]),
         "## Preprocessing",

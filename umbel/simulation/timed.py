@@ -1,15 +1,73 @@
-"""The virtual clock: a transport that holds back another's replies until they would have arrived. It never sleeps."""
+"""The virtual clock, which makes simulated sites' replies arrive after their simulated times without sleeping."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from umbel.common.config.schema import Config
+import numpy as np
+
+from umbel.common.config.schema import Config, PerSite
+from umbel.common.seeding import numpy_generator
 from umbel.common.storage.state import State
 from umbel.common.wire.frames import AMONG_ALL, SUM_STEPS, Action
-from umbel.simulation.speeds import Speeds
+from umbel.privacy.units import privacy_of
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.simulated import SimulatedTransport
+
+
+class Speeds:
+    """Each site's simulated training times, transfer times and dropouts, drawn from the seed, round and site."""
+
+    def __init__(self, config: Config, sites: Mapping[str, int]) -> None:
+        """Pick the slow sites. `sites` gives the number of examples at each site."""
+        self._config = config
+        self._speed = config.speed
+        self._examples = sites
+        self._index = {site: index for index, site in enumerate(sites)}
+        order = numpy_generator(config.seed, "slow").permutation(len(sites))
+        self._slow = set(order[: round(config.speed.slow_share * len(sites))].tolist())
+
+    def down(self, site: str, size: int) -> float:
+        return self._transfer(site, size, self._speed.downlink_mbps)
+
+    def up(self, site: str, size: int) -> float:
+        return self._transfer(site, size, self._speed.uplink_mbps)
+
+    def drops(self, site: str, number: int) -> bool:
+        chance = self._for_site(self._speed.dropout, site)
+        return chance > 0 and numpy_generator(self._config.seed, number, site, "dropout").random() < chance
+
+    def training(self, site: str, number: int) -> float:
+        """Return the seconds that `site` takes for all the steps of round `number`."""
+        steps = self._steps(site)
+        mean = self._step_time(site)
+        if self._speed.distribution == "fixed":
+            return steps * mean
+        return self._generator(site, number).gamma(steps, mean)  # a sum of exponential times
+
+    def steps_within(self, site: str, number: int, seconds: float) -> int:
+        """Return how many of the steps of round `number` the site has finished after `seconds`."""
+        steps = int(self._steps(site))
+        mean = self._step_time(site)
+        if self._speed.distribution == "fixed":
+            return int(np.clip(seconds / mean + 1e-9, 0, steps))
+        return min(steps, self._generator(site, number).poisson(np.clip(seconds / mean, 0, 1e15)))
+
+    def _steps(self, site: str) -> float:
+        return privacy_of(self._config).usual_steps(self._examples[site] * (1 - self._config.clients.holdout))
+
+    def _step_time(self, site: str) -> float:
+        factor = self._speed.slow_factor if self._index[site] in self._slow else 1
+        return factor * self._for_site(self._speed.step_time or 1.0, site)
+
+    def _transfer(self, site: str, size: int, mbps: PerSite | None) -> float:
+        return self._for_site(self._speed.latency, site) + (8e-6 * size / self._for_site(mbps, site) if mbps else 0)
+
+    def _for_site(self, setting: PerSite, site: str) -> float:
+        return setting[self._index[site]] if isinstance(setting, tuple) else setting
+
+    def _generator(self, site: str, number: int) -> np.random.Generator:
+        return numpy_generator(self._config.seed, number, site, "speed")
 
 
 @dataclass
@@ -34,9 +92,10 @@ class Flight:
 
 
 class TimedTransport(Transport):
-    """Delays another transport's replies in virtual time. It is also the run's clock, which moves only in `wait`.
+    """Wraps an engine's transport, and holds each reply back until its arrival time on the virtual clock.
 
-    Sites do their work only when one of them may be next to answer. They all do it then, so that workers can share it.
+    This object is also the run's clock, which moves only in `wait`. The sites' real work is put off until a reply is
+    due. All the open instructions are then answered together, so that the engine's workers can share them.
     """
 
     kind = "virtual"
@@ -69,7 +128,7 @@ class TimedTransport(Transport):
         self._now = state.get("now", 0.0)
         # An instruction that is repeated after a resume has been on its way since it was first sent.
         self._sent_before = {(site, bytes.fromhex(token)): sent for site, token, sent in state.get("flights", [])}
-        self._contacts: dict[str, tuple[int, float]] = state.get("contacts", {})  # QuAFL's last, by round and time
+        self._contacts: dict[str, tuple[int, float]] = state.get("contacts", {})  # QuAFL: last round and time, by site
 
     def nodes(self) -> Sequence[Node]:
         return self.inner.nodes()
@@ -101,7 +160,7 @@ class TimedTransport(Transport):
             (key,) = self.inner.send([message])
             self._flights[key] = Flight(site, None, self._now, self._now, timed=False)
             return key
-        self._flights.pop(self._training.get(site, ""), None)  # the server has given up on it, and so does the site
+        self._flights.pop(self._training.get(site, ""), None)  # drop earlier work, which has missed its deadline
         download = speeds.down(site, len(instruction.encode()) + len(message.body))
         token = None if is_sum_step else instruction.token
         sent = self._sent_before.pop((site, token), self._now) if token else self._now

@@ -83,6 +83,9 @@ class OwnQueryLearner(ServerLearner):
         self._state = state
         return following
 
+    def results(self) -> dict[str, Tensors]:
+        return {"query": self._state} if self._state else {}
+
     def state(self) -> State:
         return {"query": self._state}
 
