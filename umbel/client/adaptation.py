@@ -188,7 +188,10 @@ class Adaptation:
         task = self._context.task
         metrics = self._score(Candidate(weights, site_only), self._share.validation)
         if task.headline not in metrics:
-            raise UsageError(f"The task's headline, {task.headline!r}, is none of its metrics: {', '.join(metrics)}.")
+            raise UsageError(
+                f"The task's headline, {task.headline!r}, is none of its metrics: {', '.join(metrics)}.",
+                code="unknown-metric",
+            )
         merit = metrics[task.headline] * direction(task, task.headline), -metrics.get("loss", 0)
         return Candidate(weights, site_only, merit if all(map(math.isfinite, merit)) else Candidate.merit)
 
@@ -241,7 +244,8 @@ def frozen_base(context: ModelContext, unused: Sequence[Tensor] = ()) -> Iterato
                 parameter.requires_grad_(False)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UsageError(
-                "freeze-base finds nothing to train in Task.head. Mend that, or drop it from adapt.methods."
+                "freeze-base finds nothing to train in Task.head. Mend that, or drop it from adapt.methods.",
+                code="nothing-to-train",
             )
         yield [module for module in base if list(module.buffers(recurse=False)) and not list(module.children())]
     finally:

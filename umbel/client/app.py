@@ -32,7 +32,7 @@ def answer(message: Message, context: Context) -> Message:
         runtime = _open_pooled(Path(str(context.run_config["out"])))
         (reply,) = runtime.answer([Request(name, instruction, body)])
     else:
-        raise UsageError("""Start this SuperNode with --node-config 'site="path/to/site.toml"'.""")
+        raise UsageError("""Start this SuperNode with --node-config 'site="path/to/site.toml"'.""", code="missing-key")
     return Message(wrap([reply]), reply_to=message)
 
 

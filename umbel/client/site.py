@@ -136,7 +136,7 @@ class Site:
         if (settings := read_site_file(self._path)) == self.settings:
             return
         if fixed := [key for key in _FIXED if getattr(settings, key) != getattr(self.settings, key)]:
-            raise UsageError(f"{fixed[0]} has changed in {self._path}. Restart the site.")
+            raise UsageError(f"{fixed[0]} has changed in {self._path}. Restart the site.", code="needs-restart")
         if self._ledger:
             self._ledger.follow(settings)
         self._runtime.close()

@@ -135,7 +135,10 @@ class SiteWork(ClientRound):
                 learning_rate(train, round_number=self.round, step=n, steps=train.steps) for n in range(train.steps)
             ]
         else:
-            raise UsageError(f"{algorithm.name} reads client.distance where it isn't known. Set train.steps.")
+            raise UsageError(
+                f"{algorithm.name} reads client.distance where it isn't known. Set train.steps.",
+                code="distance-unknown",
+            )
         return self.weights.new_tensor(distance_travelled(train, rates))
 
     def gradient(self, at: Tensor | None = None) -> Tensor:

@@ -29,8 +29,11 @@ class Failure(Enum):
 
 
 class DataError(UsageError):
-    """A fault in a site's data. The message may quote a record, so a real site sends only the code `failure`."""
+    """A fault in a site's data. The message may quote a record, so a real site sends only the code `failure`.
+
+    The error's own `code` is that failure's name, unless a more exact one is given.
+    """
 
     def __init__(self, message: str, failure: Failure = Failure.DATA, *, code: str = "") -> None:
-        super().__init__(message, code=code)
+        super().__init__(message, code=code or failure.name.lower().replace("_", "-"))
         self.failure = failure

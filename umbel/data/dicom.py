@@ -55,16 +55,21 @@ def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDAr
         with _opened(path) as dataset:
             frames, _, disputed = _frames(dataset, path)
             if disputed:
-                raise UsageError(f"{path} has {DISPUTED}. Convert the series to NIfTI.")
+                raise UsageError(f"{path} has {DISPUTED}. Convert the series to NIfTI.", code="disputed-dicom")
             keys = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
             if len(frames) > 1 or not all(dataset.get(key) for key in keys):
-                raise UsageError(f"{path} is not one slice with a position in the patient. Convert it to NIfTI.")
+                raise UsageError(
+                    f"{path} is not one slice with a position in the patient. Convert it to NIfTI.", code="not-a-slice"
+                )
             slices.append(frames[0])
             positions.append(np.array(dataset.ImagePositionPatient, float).reshape(3))
             grids.append(np.array([*dataset.ImageOrientationPatient, *dataset.PixelSpacing, *frames.shape], float))
             series.add(dataset.get("SeriesInstanceUID"))
     if len(series) > 1 or not np.allclose(grids, grids[0], atol=1e-3):
-        raise UsageError(f"{folder} holds several series, or slices on other grids. Give each series its own folder.")
+        raise UsageError(
+            f"{folder} holds several series, or slices on other grids. Give each series its own folder.",
+            code="several-series",
+        )
     along_row, along_column = grids[0][:6].reshape(2, 3)
     normal = np.cross(along_row, along_column)
     order = np.argsort(np.array(positions) @ normal)
@@ -88,7 +93,7 @@ def _frames(dataset: Any, path: Path) -> Frames:
             code="dicom-without-image",
         )
     if dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) > MOST_SAMPLES:
-        raise UsageError(f"{path} claims over 2^31 pixels. Replace or remove it.")
+        raise UsageError(f"{path} claims over 2^31 pixels. Replace or remove it.", code="too-large")
     values = dataset.pixel_array
     kind = dataset.PhotometricInterpretation
     if kind == "PALETTE COLOR":

@@ -28,12 +28,17 @@ class Text(NamedTuple):
 def read_texts(path: Path, *, user_column: str, text_column: str, prompt_column: str | None = None) -> Iterator[Text]:
     """Yield the texts in a table or a folder of authors, in file order. A `user_column` of "" means no authors."""
     if not path.exists():
-        raise UsageError(f"task.path: {path} doesn't exist. Point it at a JSON Lines or CSV file, or at a folder.")
+        raise UsageError(
+            f"task.path: {path} doesn't exist. Point it at a JSON Lines or CSV file, or at a folder.",
+            code="no-such-file",
+        )
     if not path.is_dir():
         columns = {"user": user_column, "text": text_column, "prompt": prompt_column}
         return _read_table(path, {field: column for field, column in columns.items() if column})
     if prompt_column:
-        raise UsageError(f"task.prompt_column needs a table, and {path} is a folder. Point task.path at the file.")
+        raise UsageError(
+            f"task.prompt_column needs a table, and {path} is a folder. Point task.path at the file.", code="idle-key"
+        )
     return _read_author_files(path)
 
 
@@ -48,7 +53,9 @@ def text_lines(path: Path) -> Iterator[str]:
 def _read_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
     name = path.name.lower().removesuffix(".gz")
     if name.endswith((".xls", ".xlsx", ".ods", ".parquet", ".docx", ".pdf")):
-        raise UsageError(f"{path} has a format that texts aren't read from. Save it as CSV or as JSON Lines.")
+        raise UsageError(
+            f"{path} has a format that texts aren't read from. Save it as CSV or as JSON Lines.", code="unknown-format"
+        )
     rows: Iterator[tuple[str, Sequence[object]]]
     if name.endswith((".csv", ".tsv")):
         rows = read_csv(path, list(columns.values()))
@@ -63,7 +70,7 @@ def _read_table(path: Path, columns: dict[str, str]) -> Iterator[Text]:
         fields = dict(zip(columns, cells, strict=True))
         if (user := identifier(fields["user"]) if "user" in fields else "") is None:
             if fields["user"] == "":
-                raise UsageError(f"{where}: it names no user.")
+                raise UsageError(f"{where}: it names no user.", code="no-patient")
             remarks.add("text(s) have a missing value for their user, and are left out", where, "missing-user")
         elif is_null(fields["text"]):
             remarks.add("text(s) are null, and are left out", where, "null-text")
@@ -97,7 +104,9 @@ def _json_field(record: dict[str, object], column: str, field: str, where: str) 
             code="missing-field",
         )
     if isinstance(value := record[column], list | dict):
-        raise UsageError(f"{where}: {column!r} holds a list or an object, where it should hold one text.")
+        raise UsageError(
+            f"{where}: {column!r} holds a list or an object, where it should hold one text.", code="bad-record"
+        )
     return value
 
 
@@ -115,7 +124,7 @@ def _read_author_files(folder: Path) -> Iterator[Text]:
             remarks.add("file(s) seem to be about the data, but are read as an author's", child)
         for path in files_below(child):
             if not (lines := list(text_lines(path))):
-                raise UsageError(f"{path} is empty. Remove it.")
+                raise UsageError(f"{path} is empty. Remove it.", code="no-data")
             if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
                 raise UsageError(
                     f"{path} is a table, not one author's texts. Point task.path at one file that has all the rows, "

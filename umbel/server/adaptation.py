@@ -48,7 +48,7 @@ def adaptable(run: RunFolder) -> State:
             code="nothing-held-out",
         )
     if (checkpoint := run.checkpoint()) is None:
-        raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.")
+        raise UsageError(f"{run.path} has no model yet. Go on with {run.resuming()}.", code="no-model-yet")
     return checkpoint
 
 

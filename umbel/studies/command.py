@@ -51,7 +51,7 @@ def study(
     """
     root = Path(out).resolve()
     if (on_round and (ray or (workers or 1) > 1)) or (ray and workers):
-        raise UsageError("Give only one of workers, ray and on_round.")
+        raise UsageError("Give only one of workers, ray and on_round.", code="bad-arguments")
     settings, base = read_study(file)
     if seeds is not None:
         settings = settings.model_copy(update={"seeds": parse(StudyFile, {"seeds": seeds}).seeds})

@@ -78,7 +78,10 @@ def compare(
 def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str, Job]:
     """Return a job for each site that trains it alone, under the `resolved` settings of the federated run."""
     if len(sites) > MAX_COMPARED_SITES:
-        raise UsageError(f"A comparison trains each site alone, so it takes at most {MAX_COMPARED_SITES} sites.")
+        raise UsageError(
+            f"A comparison trains each site alone, so it takes at most {MAX_COMPARED_SITES} sites.",
+            code="too-many-sites",
+        )
     if hides_site_models(resolved):  # real sites can turn secure aggregation on when the run starts
         raise UsageError(
             "The sites demand secure aggregation, so none sends a model of its own to compare. The federated run is "

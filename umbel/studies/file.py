@@ -74,7 +74,9 @@ def read_study(source: Source) -> tuple[StudyFile, Path]:
     if path.is_file() or path.suffix or len(path.parts) > 1:
         table = read_toml(path)
         if "task" in table:
-            raise UsageError(f'{path} is an experiment. A study names it, as in experiment = "{path.name}".')
+            raise UsageError(
+                f'{path} is an experiment. A study names it, as in experiment = "{path.name}".', code="not-a-study"
+            )
         return parse(StudyFile, table), path.resolve().parent
     return parse(StudyFile, read_toml(study_path(str(source)))), Path.cwd()
 
@@ -88,7 +90,7 @@ def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: 
     rows = study.rows or {"all": {}}
     for name in only:
         if name not in rows:
-            raise UsageError(f"The study has no row {name!r}. {suggest(name, rows)}")
+            raise UsageError(f"The study has no row {name!r}. {suggest(name, rows)}", code="unknown-row")
     if len({folder_name(name).casefold() for name in rows}) < len(rows):
         raise UsageError("Two rows have names that differ only in case. Rename one.", code="row-names-clash")
     seeds = range(study.seeds) if isinstance(study.seeds, int) else list(dict.fromkeys(study.seeds))
@@ -191,13 +193,13 @@ def _anchored(keys: Keys, base: Path) -> Keys:
 def _lists(table: Any, section: str) -> dict[str, list[Any]]:
     """Check that a `grid` or `tune` table has a list of distinct values for each key, and flatten its keys."""
     if not isinstance(table, Mapping):
-        raise UsageError(f"{section} is a table of lists, as in {section}.train.lr = [0.01, 0.1].")
+        raise UsageError(f"{section} is a table of lists, as in {section}.train.lr = [0.01, 0.1].", code="bad-grid")
     lists = dotted(table)
     for key, values in lists.items():
         if not isinstance(values, list | tuple) or not values:
             raise UsageError(f"{section}.{key} = {values!r}: give a list of the values to try.", code="not-a-list")
         if len(set(map(repr, values))) < len(values):
-            raise UsageError(f"{section}.{key} has a value twice.")
+            raise UsageError(f"{section}.{key} has a value twice.", code="bad-grid")
     return lists
 
 

@@ -62,7 +62,10 @@ class Data:
         for name in ("labels", "sites", "providers", "ids"):
             column = getattr(self, name)
             if column is not None and len(column) != len(self):
-                raise UsageError(f"The task's data has {len(self)} examples and {len(column)} {name}. Give one each.")
+                raise UsageError(
+                    f"The task's data has {len(self)} examples and {len(column)} {name}. Give one each.",
+                    code="unequal-lengths",
+                )
 
     def __len__(self) -> int:
         return len(self.examples)

@@ -42,14 +42,17 @@ def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data |
                 data = task.load(split)
             except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
                 raise UsageError(
-                    f"{type(task).__name__}.load can't read its data: {error}. Check task.path."
+                    f"{type(task).__name__}.load can't read its data: {error}. Check task.path.", code="unreadable-file"
                 ) from error
         if not isinstance(data, Data | None):
-            raise UsageError(f"{type(task).__name__}.load must return umbel.Data(examples), or None.")
+            raise UsageError(
+                f"{type(task).__name__}.load must return umbel.Data(examples), or None.", code="wrong-return-type"
+            )
         if data and isinstance(data.examples, DataLoader) and type(task).batch is Task.batch:
             raise UsageError(
                 f"{type(task).__name__}.load gives a DataLoader, whose batches can't be dealt to sites. Give its "
-                "dataset, and make the loader in build_loader."
+                "dataset, and make the loader in build_loader.",
+                code="wrong-return-type",
             )
         loaded[split] = data
     return loaded[split]
@@ -144,7 +147,8 @@ class ModelContext:
         if "loss" not in parts or not all(isinstance(part, Tensor) and part.numel() == 1 for part in parts.values()):
             raise UsageError(
                 f"{type(self.task).__name__}.loss must return the batch's mean as a tensor of one number, "
-                'or a mapping of such tensors in which one is "loss".'
+                'or a mapping of such tensors in which one is "loss".',
+                code="wrong-return-type",
             )
         return parts
 
@@ -155,7 +159,7 @@ class ModelContext:
         with seeded_globals(config.seed, "model"):
             model = task.build_model()
         if not isinstance(model, nn.Module):
-            raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.")
+            raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.", code="wrong-return-type")
         require_plain_tensors(model)
         groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
         if not config.lora.rank:
@@ -172,7 +176,8 @@ class ModelContext:
             if owner not in modules:
                 raise UsageError(
                     f"{self.algorithm.name} keeps {owner!r} at the site, and the model has no such module. "
-                    f"{suggest(str(owner), filter(None, modules))}"
+                    f"{suggest(str(owner), filter(None, modules))}",
+                    code="unknown-module",
                 )
             tensors = modules[owner].state_dict(prefix=f"{owner}." if owner else "", keep_vars=True)
             names += [name for name, each in tensors.items() if isinstance(each, Tensor) and not _is_frozen(each)]

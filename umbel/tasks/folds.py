@@ -116,12 +116,13 @@ class Folds:
         try:
             deal = json.loads(self.path.read_bytes())
             if deal["format"] > DEAL_FORMAT:
-                raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.")
+                raise UsageError(f"{self.path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
             return deal
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(
                 f"The site's deal of its patients, {self.path}, can't be read ({error!r}). Restore it from a copy: "
-                "with another deal, a model would be tested on patients that it has trained on."
+                "with another deal, a model would be tested on patients that it has trained on.",
+                code="damaged-file",
             ) from None
 
 

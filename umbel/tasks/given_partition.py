@@ -35,15 +35,23 @@ def given_partition(
         sites = _from_code(data, clients, generator)
         return names, np.where(sites < 0, clients.count + 1, sites)
     if clients.path is None:
-        raise UsageError("clients.partition = 'file' needs clients.path. `umbel partition --out FILE` writes one.")
+        raise UsageError(
+            "clients.partition = 'file' needs clients.path. `umbel partition --out FILE` writes one.",
+            code="missing-key",
+        )
     owners = _read(clients.path, len(data))
     found = set(owners) - {SERVER, ""}
     if not found <= set(names):
         names = sorted(found)
     if len(names) != clients.count:
-        raise UsageError(f"{clients.path} names {len(names)} sites. Set clients.count={len(names)}.")
+        raise UsageError(
+            f"{clients.path} names {len(names)} sites. Set clients.count={len(names)}.", code="wrong-site-count"
+        )
     if SERVER in owners and not validates:
-        raise UsageError(f"{clients.path} gives the server a validation set. Set evaluate.validation to any share.")
+        raise UsageError(
+            f"{clients.path} gives the server a validation set. Set evaluate.validation to any share.",
+            code="missing-key",
+        )
     numbers = {name: number for number, name in enumerate([*names, SERVER, ""])}
     return names, np.array([numbers[owner] for owner in owners])
 
@@ -62,9 +70,12 @@ def _read(path: Path, examples: int) -> list[str]:
         digits = example.removesuffix(".0")  # as a dataframe writes a column that has held a missing value
         number = int(digits) if digits.isdecimal() and len(digits) < 20 else examples
         if number >= examples or number in owners:
-            raise UsageError(f"{where}: {example!r:.40} is no number from 0 to {examples - 1}, or it comes twice.")
+            raise UsageError(
+                f"{where}: {example!r:.40} is no number from 0 to {examples - 1}, or it comes twice.",
+                code="bad-partition",
+            )
         if not site.isprintable():
-            raise UsageError(f"{where}: the site's name is unprintable.")
+            raise UsageError(f"{where}: the site's name is unprintable.", code="bad-site-name")
         owners[number] = undefused(site)
     if len(owners) < examples:
         raise UsageError(
@@ -82,7 +93,9 @@ def _from_code(data: Data, clients: ClientsConfig, generator: np.random.Generato
     try:
         code: Any = unlisted(clients.partition) or pkgutil.resolve_name(clients.partition)
     except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(f"{where} can't be imported: {error}. Install it, or set import_path.") from None
+        raise UsageError(
+            f"{where} can't be imported: {error}. Install it, or set import_path.", code="not-importable"
+        ) from None
     if hasattr(code, "load_partition"):
         try:
             return _from_partitioner(code, data, clients, generator)
@@ -121,11 +134,14 @@ def _from_partitioner(kind: Any, data: Data, clients: ClientsConfig, generator: 
     partitioner = kind(**{key: value for key, value in usual.items() if key in takes} | clients.options)
     partitioner.dataset = require("datasets", extra="datasets").Dataset.from_dict(columns)
     if (count := partitioner.num_partitions) != clients.count:
-        raise UsageError(f"{kind.__name__} makes {count} sites. Set clients.count={count}.")
+        raise UsageError(f"{kind.__name__} makes {count} sites. Set clients.count={count}.", code="wrong-site-count")
     sites = np.full(len(data), -1)
     for site in range(count):
         members = np.array(partitioner.load_partition(site)["example"][:], dtype=np.int64)
         if (sites[members] >= 0).any():
-            raise UsageError(f"{kind.__name__} gives an example to two sites. Choose a partitioner that deals rows.")
+            raise UsageError(
+                f"{kind.__name__} gives an example to two sites. Choose a partitioner that deals rows.",
+                code="bad-partition",
+            )
         sites[members] = site
     return sites

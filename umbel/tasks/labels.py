@@ -31,7 +31,9 @@ def classes_of(labels: Any, bins: int | None = None) -> NDArray[np.int64]:
     array = as_array(labels)
     if bins:
         if array.ndim > 1 or array.dtype.kind not in "iuf":
-            raise UsageError("clients.bins needs one number for each example in the data's labels. Drop it.")
+            raise UsageError(
+                "clients.bins needs one number for each example in the data's labels. Drop it.", code="no-labels"
+            )
         edges = np.nanquantile(array, np.linspace(0, 1, bins + 1)[1:-1])
         array = np.where(np.isnan(array), bins, np.searchsorted(edges, array))
     if array.dtype == object and len({isinstance(each, int | float) or type(each) for each in array.flat}) > 1:

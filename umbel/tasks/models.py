@@ -50,25 +50,32 @@ def read_model(context: ModelContext, path: Path, *, key: str) -> Weights:
         with safetensors.safe_open(path, "pt") as file:
             fingerprint = (file.metadata() or {}).get("fingerprint")
     except (OSError, safetensors.SafetensorError) as error:
-        raise UsageError(f"{key}: {path} is not a readable safetensors file ({error}).") from None
+        raise UsageError(
+            f"{key}: {path} is not a readable safetensors file ({error}).", code="unreadable-file"
+        ) from None
     own = {name: value for name, value in context.model.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
     # Any name of a tied tensor will do.
     given = {id(own[name]): value for name, value in tensors.items() if name in own}
     layout = context.layout
     if strangers := sorted(set(tensors) - set(own)):
-        raise UsageError(f"{key}: {path} holds {strangers[0]}, which the model lacks. Use the settings that made it.")
+        raise UsageError(
+            f"{key}: {path} holds {strangers[0]}, which the model lacks. Use the settings that made it.",
+            code="wrong-model",
+        )
     for slot in layout.shared + layout.buffers + [slot for slot in layout.frozen if id(own[slot.name]) in given]:
         value = given.get(id(own[slot.name]))
         if value is None or value.shape != slot.shape:
             raise UsageError(
-                f"{key}: {path} has no {slot.name} of shape {list(slot.shape)}. Use the settings that made it."
+                f"{key}: {path} has no {slot.name} of shape {list(slot.shape)}. Use the settings that made it.",
+                code="wrong-model",
             )
     for slot in layout.frozen:
         if (value := given.get(id(own[slot.name]))) is not None and not torch.equal(
             value.to(slot.dtype), own[slot.name].cpu()
         ):
             raise UsageError(
-                f"{key}: {path} has other values for {slot.name}, which is frozen and so never sent to sites."
+                f"{key}: {path} has other values for {slot.name}, which is frozen and so never sent to sites.",
+                code="other-frozen-weights",
             )
     if fingerprint not in (None, context.fingerprint.hex()):
         raise UsageError(
@@ -77,5 +84,5 @@ def read_model(context: ModelContext, path: Path, *, key: str) -> Weights:
         )
     vector = torch.cat([given[id(own[slot.name])].reshape(-1).to(layout.dtype) for slot in layout.shared])
     if not all_finite(vector):
-        raise UsageError(f"{key}: {path} holds weights that are not finite.")
+        raise UsageError(f"{key}: {path} holds weights that are not finite.", code="not-finite")
     return Weights(vector, [given[id(own[slot.name])].to(slot.dtype) for slot in layout.buffers]).to(context.device)

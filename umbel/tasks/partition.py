@@ -47,7 +47,10 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
     units = _codes(data.providers) if data.providers is not None else np.arange(len(data))
     count = int(units.max(initial=-1)) + 1
     if clients.count > count + MAX_EMPTY_SITES:
-        raise UsageError(f"clients.count = {clients.count:,}, and the data is enough for {count:,} sites. Lower it.")
+        raise UsageError(
+            f"clients.count = {clients.count:,}, and the data is enough for {count:,} sites. Lower it.",
+            code="too-many-sites",
+        )
     generator = numpy_generator(seed_of(clients, seed), "partition")
     order = generator.permutation(count)
     kept = order[: round(validation * count)]
@@ -63,7 +66,8 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
         if len(names) != clients.count:
             raise UsageError(
                 f"The data names {len(names)} sites ({some(names)}) and clients.count is {clients.count}. "
-                f"Set clients.count={len(names)}, or 1 to pool them."
+                f"Set clients.count={len(names)}, or 1 to pool them.",
+                code="wrong-site-count",
             )
         owners[dealt] = _site_of_each_unit(data, _codes(data.sites), units, count)[dealt]
     elif clients.partition == "file" or clients.has_own_partition:
@@ -74,7 +78,10 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
         owners[dealt] = _dirichlet(np.zeros_like(dealt), clients, generator)
     else:
         if data.labels is None:
-            raise UsageError(f"clients.partition = {clients.partition!r} needs labels, and the data has none. Use iid.")
+            raise UsageError(
+                f"clients.partition = {clients.partition!r} needs labels, and the data has none. Use iid.",
+                code="no-labels",
+            )
         deal = {"dirichlet": _dirichlet, "shards": _shards, "classes": _few_classes}[clients.partition]
         owners[dealt] = deal(_commonest(classes_of(data.labels, clients.bins), units, count)[dealt], clients, generator)
     *shares, kept, unused = group(owners[units], clients.count + 2)
@@ -84,12 +91,16 @@ def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: floa
 def natural_sites(data: Data) -> list[str]:
     """Return the sorted names of the sites that the data itself assigns its examples to."""
     if data.sites is None:
-        raise UsageError("clients.partition = 'natural' needs data that names its sites, and this doesn't. Use iid.")
+        raise UsageError(
+            "clients.partition = 'natural' needs data that names its sites, and this doesn't. Use iid.",
+            code="no-site-names",
+        )
     names = [str(name) for name in np.unique(as_array(data.sites))]
     for name in names:
         if not (name.isprintable() and 0 < len(name.encode()) < 256):
             raise UsageError(
-                f"The data has a site whose name is empty, too long or unprintable: {name!r:.80}. Rename it."
+                f"The data has a site whose name is empty, too long or unprintable: {name!r:.80}. Rename it.",
+                code="bad-site-name",
             )
     return names
 
@@ -175,7 +186,10 @@ def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Genera
     """Return each unit's site: sort by label, cut into equal shards, and give out shards (McMahan et al. 2017)."""
     shards = clients.count * clients.shards
     if shards > len(labels) + MAX_EMPTY_SHARDS:
-        raise UsageError(f"clients.shards = {clients.shards:,} cuts {len(labels):,} examples too finely. Lower it.")
+        raise UsageError(
+            f"clients.shards = {clients.shards:,} cuts {len(labels):,} examples too finely. Lower it.",
+            code="too-many-shards",
+        )
     owners = np.empty_like(labels)
     shard_of_rank = np.arange(len(labels)) * shards // max(1, len(labels))
     owners[np.argsort(labels, kind="stable")] = generator.permutation(shards)[shard_of_rank] // clients.shards

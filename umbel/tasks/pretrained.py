@@ -13,7 +13,9 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     if isinstance(source, Path) and not source.is_dir():
-        raise UsageError(f"{key}: {source} is not a folder. Point it at one that `save_pretrained` wrote.")
+        raise UsageError(
+            f"{key}: {source} is not a folder. Point it at one that `save_pretrained` wrote.", code="not-a-folder"
+        )
     load = getattr(transformers, kind).from_pretrained
     try:
         try:
@@ -22,7 +24,9 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
             return load(source, trust_remote_code=False, **options)
     except Exception as error:  # the hub's client and each format have errors of their own
         reason = (str(error).splitlines() or [repr(error)])[0]
-        raise UsageError(f"{key}: {source} can't be loaded ({reason}). Check the name, or give a folder.") from None
+        raise UsageError(
+            f"{key}: {source} can't be loaded ({reason}). Check the name, or give a folder.", code="unreadable-file"
+        ) from None
 
 
 def pretrained_model(
@@ -36,7 +40,7 @@ def pretrained_model(
         kind, source, key=key, extra=extra, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
     )
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith("pooler.")):
-        raise UsageError(f"{key}: {source} is another kind of model, for it has no {missing[0]}.")
+        raise UsageError(f"{key}: {source} is another kind of model, for it has no {missing[0]}.", code="wrong-model")
     return model
 
 

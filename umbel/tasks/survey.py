@@ -29,14 +29,19 @@ class Survey:
 
 def table_task(task: Task) -> TableTask:
     if not isinstance(task, TableTask):
-        raise UsageError("Statistics are for tables. Take the tabular task, or a subclass of umbel.TableTask.")
+        raise UsageError(
+            "Statistics are for tables. Take the tabular task, or a subclass of umbel.TableTask.", code="not-a-table"
+        )
     return task
 
 
 def checked_rows(task: TableTask, data: Data) -> Data:
     """Return the rows that the task gave, if they have the form that statistics need."""
     if not (isinstance(data, Data) and isinstance(data.examples, pandas().DataFrame)):
-        raise UsageError(f"{type(task).__name__}.rows must return umbel.Data(frame), with a pandas.DataFrame.")
+        raise UsageError(
+            f"{type(task).__name__}.rows must return umbel.Data(frame), with a pandas.DataFrame.",
+            code="wrong-return-type",
+        )
     return data
 
 
@@ -58,7 +63,7 @@ def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey
     else:
         data = replace(data, examples=_with_numeric_outcomes(data.examples, table.outcome_columns()))
     if not len(data):
-        raise UsageError(f"The task found no rows in {task.path}. Check task.path.")
+        raise UsageError(f"The task found no rows in {task.path}. Check task.path.", code="no-data")
     shares = shares_of(data, config) if data.sites is not None or not training else {"all": np.arange(len(data))}
     if config.clients.sites and data.sites is not None:
         shares = {site: rows for site, rows in shares.items() if site in config.clients.sites} or shares

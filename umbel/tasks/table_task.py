@@ -154,7 +154,10 @@ class TableTask(Task):
     def _encodings(self) -> dict[str, Encoding]:
         encodings = self._public_encodings() if self.public else self.statistics
         if encodings is None:
-            raise UsageError("task.statistics is not filled in yet. Start the run with `umbel simulate` or `submit`.")
+            raise UsageError(
+                "task.statistics is not filled in yet. Start the run with `umbel simulate` or `submit`.",
+                code="no-statistics",
+            )
         return {column_key(each.name): each for each in encodings}
 
     def _public_encodings(self) -> list[Encoding]:
@@ -165,7 +168,9 @@ class TableTask(Task):
                 code="no-public-columns",
             )
         if empty := [name for name, (low, high) in self.ranges.items() if not low < high]:
-            raise UsageError(f"task.ranges: the first number for {empty[0]!r} must be under the second.")
+            raise UsageError(
+                f"task.ranges: the first number for {empty[0]!r} must be under the second.", code="empty-range"
+            )
         ranges = self.ranges.items()
         numbers = [Encoding(name=name, mean=(low + high) / 2, scale=(high - low) / 4) for name, (low, high) in ranges]
         return numbers + [Encoding(name=name, categories=labels) for name, labels in self.categories.items()]

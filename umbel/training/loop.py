@@ -234,11 +234,16 @@ class Trainer:
     def _check_steps(self, step: Step) -> None:
         """Refuse an algorithm whose steps trained nothing, or bypassed an optimiser that the settings ask for."""
         if not step.totals:
-            raise UsageError(f"{self._method} never took a gradient. Call step.gradient().")
+            raise UsageError(
+                f"{self._method} never took a gradient. Call step.gradient().", code="step-takes-no-gradient"
+            )
         if step.applied:
             return
         if not step.ever_moved:
-            raise UsageError(f"{self._method} never moved the weights. Call step.apply, or assign to step.weights.")
+            raise UsageError(
+                f"{self._method} never moved the weights. Call step.apply, or assign to step.weights.",
+                code="step-never-moves",
+            )
         config = self._config
         needs = {
             "train.optimizer": config.optimizer != "sgd",
@@ -249,7 +254,9 @@ class Trainer:
             "the weights that stay at the site": self._context.layout.site_only,
         }
         if ignored := [name for name, value in needs.items() if value]:
-            raise UsageError(f"{self._method} never calls step.apply, and so ignores {ignored[0]}.")
+            raise UsageError(
+                f"{self._method} never calls step.apply, and so ignores {ignored[0]}.", code="step-ignores-key"
+            )
 
     def prepare(self, job: Job) -> None:
         """Load the job's starting weights, and put the model in training mode, apart from any held layers."""

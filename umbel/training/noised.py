@@ -58,7 +58,8 @@ class NoisedStep(Step):
         if self._spent or extra:
             raise UsageError(
                 "Example-level privacy pays for one gradient of the task's loss in each step, and the algorithm or the "
-                "optimiser asks for a second, or for an extra loss. The nearest sound choice is privacy.unit=provider."
+                "optimiser asks for a second, or for an extra loss. The nearest sound choice is privacy.unit=provider.",
+                code="second-gradient",
             )
         self._spent = True
         gradient = self._noised_gradient().to(self.start.dtype)

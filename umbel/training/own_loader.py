@@ -145,7 +145,8 @@ class OwnLoader(Feed):
         if not count:
             raise UsageError(
                 f"{self._method} gives no batch of {len(self._job.indices)} examples. Lower train.batch_size, or "
-                "turn drop_last off."
+                "turn drop_last off.",
+                code="no-batch",
             )
         return count
 

@@ -87,9 +87,15 @@ class Step(LocalStep):
         training moves the shared weights.
         """
         if returned is not None:
-            raise UsageError(f"{method} returned a value, which is not used. Give a gradient to step.apply.")
+            raise UsageError(
+                f"{method} returned a value, which is not used. Give a gradient to step.apply.",
+                code="step-returns-value",
+            )
         if any(copy._version != version for copy, version in self._copies):
-            raise UsageError(f"{method} changed step.weights in place, which is a copy. Assign a vector to it.")
+            raise UsageError(
+                f"{method} changed step.weights in place, which is a copy. Assign a vector to it.",
+                code="step-changes-copy",
+            )
         self.ready = None
         self.ever_moved |= self._moved
         if self._moved and shared:
@@ -271,7 +277,10 @@ class Step(LocalStep):
 
     def _split(self, vector: Tensor, member: str) -> list[Tensor]:
         if not (isinstance(vector, Tensor) and vector.shape == self.start.shape):
-            raise UsageError(f"LocalStep.{member} takes a flat vector of the model's {len(self.start)} shared weights.")
+            raise UsageError(
+                f"LocalStep.{member} takes a flat vector of the model's {len(self.start)} shared weights.",
+                code="not-a-vector",
+            )
         return self._context.layout.split(vector.detach().contiguous())
 
 

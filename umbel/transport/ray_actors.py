@@ -121,7 +121,10 @@ def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, floa
         )
         gpus = config.train.gpus if wants_gpus else 0
     if any(share > 1 and share % 1 for share in (cpus, gpus)):
-        raise UsageError("Ray takes only whole shares above 1. Round simulation.cpus_per_worker and gpus_per_worker.")
+        raise UsageError(
+            "Ray takes only whole shares above 1. Round simulation.cpus_per_worker and gpus_per_worker.",
+            code="fractional-share",
+        )
     fit = min(_fit(have_cpus, cpus), _fit(have_gpus, gpus) if gpus else math.inf)
     if fit < (simulation.workers or 1):
         raise UsageError(

@@ -34,10 +34,12 @@ class Study(NamedTuple):
         try:
             stored = upgrade_approval(path.read_bytes())
             if stored["format"] > APPROVAL_FORMAT:
-                raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.")
+                raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
             return cls(read_plan(stored["plan"].encode()), stored["columns"])
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.") from None
+            raise UsageError(
+                f"{path} is damaged ({error!r}). Restore it from a copy, or delete it.", code="damaged-file"
+            ) from None
 
     def covers(self, other: "Study") -> bool:
         """Return whether approving this study also approves `other`: the same settings, columns and categories."""

@@ -76,10 +76,10 @@ class RunRecord:
         try:
             fields = upgrade_run_record(json.loads(path.read_bytes()))
             if fields.pop("format") > RECORD_FORMAT:
-                raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.")
+                raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
             return cls(**fields)
         except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.") from None
+            raise UsageError(f"{path} is damaged ({error!r}). Restore it from a copy.", code="damaged-file") from None
 
 
 def _binding(plan: Plan) -> dict[str, Any]:

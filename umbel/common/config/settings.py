@@ -71,7 +71,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         _require_shallow(table)
         return table
     except OSError as error:
-        raise UsageError(f"Can't read {path}: {error.strerror}.", code="unreadable") from None
+        raise UsageError(f"Can't read {path}: {error.strerror}.", code="unreadable-file") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.", code="not-utf-8") from None

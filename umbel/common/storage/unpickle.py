@@ -41,4 +41,4 @@ def load_npy(path: Path) -> list[Any]:
             (np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0)(file)
             return list(load_arrays(file))
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise UsageError(f"{path} can't be read: {error}.", code="unreadable") from None
+        raise UsageError(f"{path} can't be read: {error}.", code="unreadable-file") from None

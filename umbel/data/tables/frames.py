@@ -80,7 +80,9 @@ def _read_by_format(path: Path, wanted: Collection[str]) -> tuple[Frame, str]:
     """Read the rows below a table's header, as the file's ending demands. Return them and the separator, or ""."""
     suffix = path.suffix.lower()
     if suffix in (".xls", ".ods", ".numbers"):
-        raise UsageError(f"{path} has a format that Umbel doesn't read. Save it as .xlsx or as CSV.")
+        raise UsageError(
+            f"{path} has a format that Umbel doesn't read. Save it as .xlsx or as CSV.", code="unknown-format"
+        )
     if suffix in (".parquet", ".pq"):
         frame = pandas().read_parquet(path)
         frame = frame.reset_index(drop=not any(frame.index.names)).rename(columns=str)
@@ -106,7 +108,10 @@ def _read_workbook(path: Path, wanted: Collection[str]) -> Frame:
     if not found:
         raise problem
     if len(found) > 1:
-        raise UsageError(f"{path} has a table on each of the sheets {sorted(found)}. Save each as a file of its own.")
+        raise UsageError(
+            f"{path} has a table on each of the sheets {sorted(found)}. Save each as a file of its own.",
+            code="several-sheets",
+        )
     ((name, header),) = found.items()
     rows = sheets[name].iloc[header.above + 1 :]
     rows = rows.set_axis(rows.index + 1).mask(lambda cells: cells.eq("")).infer_objects()
@@ -213,5 +218,8 @@ def _parsed_column(path: Path, name: str, column: Series, decimal: str) -> Serie
         column = plain.str.replace(decimal, ".").str.replace(dialect.MINUS, "-").astype("float64[pyarrow]")
     numbers = pandas().Series(column.to_numpy(np.float64, na_value=np.nan), column.index)
     if len(huge := numbers[numbers.abs() > 1e30]):
-        raise UsageError(f"{path}, row {huge.index[0]}: {name!r} is {huge.iloc[0]:g}, which is too large to train on.")
+        raise UsageError(
+            f"{path}, row {huge.index[0]}: {name!r} is {huge.iloc[0]:g}, which is too large to train on.",
+            code="too-large",
+        )
     return numbers

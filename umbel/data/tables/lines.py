@@ -43,7 +43,9 @@ def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             for number, raw in enumerate(iter(lambda: file.readline(limit + 1), b""), 1):
                 if len(raw) > limit:
-                    raise UsageError(f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.")
+                    raise UsageError(
+                        f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.", code="too-large"
+                    )
                 if number == 1 and 3 * raw.count(0) >= len(raw):  # UTF-16 without a BOM can be valid UTF-8
                     raise UsageError(
                         f"{path}, line 1: this is not UTF-8, but perhaps UTF-16. Save the file as UTF-8.", code="utf-16"

@@ -36,14 +36,16 @@ class Encoding(Settings):
         if column.kind == "mixed":
             raise UsageError(
                 f"The column {column.name!r} holds numbers at some sites and text at others. `umbel stats` shows "
-                "where. Mend it, or list it in task.categorical or task.ignore."
+                "where. Mend it, or list it in task.categorical or task.ignore.",
+                code="numbers-and-text",
             )
         if column.kind == "identifier":
             raise identifier_error(column.name)
         if column.kind == "text":
             raise UsageError(
                 f"The column {column.name!r} has over {MAX_CATEGORIES} different texts, so it is no category. If it "
-                "names the patient, set task.provider_column. Otherwise list it in task.ignore."
+                "names the patient, set task.provider_column. Otherwise list it in task.ignore.",
+                code="too-many-categories",
             )
         if column.kind == "number":
             varies = (column.std or 0) > 1e-12 * abs(column.mean)
@@ -68,7 +70,9 @@ class Encoding(Settings):
         """Encode a column as an array with one row per cell and `width` columns."""
         if self.categories is None:
             if column.notna().any() and not is_numeric(column):
-                raise UsageError(f"The column {self.name!r} holds text here, and numbers for the model.")
+                raise UsageError(
+                    f"The column {self.name!r} holds text here, and numbers for the model.", code="numbers-and-text"
+                )
             numbers = column.to_numpy(np.float64, na_value=np.nan)
             inputs = np.nan_to_num((numbers - self.mean) / self.scale)
             if (far := int((np.abs(inputs) > _FAR).sum())) > _MOST_FAR_SHARE * len(inputs):

@@ -83,7 +83,10 @@ class CausalLmTask(Task):
             )
         if self.checkpointing:
             if not model.supports_gradient_checkpointing:
-                raise UsageError(f"{type(model).__name__} has no gradient checkpointing. Set task.checkpointing=false.")
+                raise UsageError(
+                    f"{type(model).__name__} has no gradient checkpointing. Set task.checkpointing=false.",
+                    code="no-checkpointing",
+                )
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
 
@@ -157,7 +160,7 @@ class CausalLmTask(Task):
 
     def predict(self, model: Any, source: Path, out: Path) -> Iterator[Path]:
         if not (prompts := list(text_lines(source))):
-            raise UsageError(f"{source} holds no prompt. Write one on each line.")
+            raise UsageError(f"{source} holds no prompt. Write one on each line.", code="no-data")
         lines = [{"prompt": prompt, "text": self._continued(model, prompt, at)} for at, prompt in enumerate(prompts, 1)]
         yield write_json_lines(out / "texts.jsonl", lines)
 
@@ -175,7 +178,8 @@ class CausalLmTask(Task):
         room = self._positions - opening.shape[1]
         if room < 1:
             raise UsageError(
-                f"Prompt {number} fills all the {self._positions} tokens that the model reads. Shorten it."
+                f"Prompt {number} fills all the {self._positions} tokens that the model reads. Shorten it.",
+                code="prompt-too-long",
             )
         with seeded_globals("generate", number, device=model.device):
             tokens = model.generate(
@@ -190,11 +194,11 @@ class CausalLmTask(Task):
 
     def _texts(self) -> list[Text]:
         if self.path is None:
-            raise UsageError("The causal-lm task needs task.path. Point it at your texts.")
+            raise UsageError("The causal-lm task needs task.path. Point it at your texts.", code="missing-key")
         columns = {"user_column": self.user_column, "text_column": self.text_column}
         texts = list(read_texts(self.path, **columns, prompt_column=self.prompt_column))
         if not (kept := [text for text in texts if text.text.strip()]):
-            raise UsageError(f"{self.path} holds no text.")
+            raise UsageError(f"{self.path} holds no text.", code="no-data")
         if len(kept) < len(texts):
             _warn_once(
                 f"{len(texts) - len(kept)} of the {len(texts)} texts in {self.path} are empty, and are left out."

@@ -24,7 +24,10 @@ class Encoder:
 
     def __init__(self, tokenizer: Any, separator: str) -> None:
         if tokenizer.eos_token_id is None:
-            raise UsageError("task.pretrained: its tokenizer has no token for the end of a text. Take another model.")
+            raise UsageError(
+                "task.pretrained: its tokenizer has no token for the end of a text. Take another model.",
+                code="wrong-model",
+            )
         self.tokenizer = tokenizer
         self._separator = separator
         self.end: int = tokenizer.eos_token_id

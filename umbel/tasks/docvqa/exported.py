@@ -32,7 +32,7 @@ def load(folder: str | os.PathLike[str], *, boxes: Unit | None = None, device: s
     root = Path(folder).resolve()
     base = root / "base" if (root / "adapter").is_dir() else root
     if not (base / SETTINGS_FILE).is_file():
-        raise UsageError(f"{folder} holds no exported docvqa model. Write one with `umbel export`.")
+        raise UsageError(f"{folder} holds no exported docvqa model. Write one with `umbel export`.", code="wrong-model")
     own = {"pretrained_path": base, "vision_path": base / "vision" if (base / "vision").is_dir() else None}
     task = parse(DocVqaTask, {**json.loads((base / SETTINGS_FILE).read_bytes()), **own, "boxes": boxes}, section="task")
     model = task.build_model()

@@ -121,12 +121,18 @@ def _padded(rows: list[Tensor], value: int) -> Tensor:
 
 def _on_grid(record: Record, unit: Unit) -> NDArray[Any]:
     if record.boxes is None:
-        raise UsageError(f"{record.where}: it has no boxes. Add them, or set task.layout=false.")
+        raise UsageError(f"{record.where}: it has no boxes. Add them, or set task.layout=false.", code="no-boxes")
     shares = record.boxes / (np.tile(_page_size(record), 2) if unit == "pixels" else 1 if unit == "fraction" else GRID)
     if shares.max() > 2:
-        raise UsageError(f"{record.where}: its boxes are far off the page if they are in {unit}. Change task.boxes.")
+        raise UsageError(
+            f"{record.where}: its boxes are far off the page if they are in {unit}. Change task.boxes.",
+            code="boxes-off-page",
+        )
     if shares.min() < -1:
-        raise UsageError(f"{record.where}: its boxes are far off the page, at negative places. Give x0, y0, x1, y1.")
+        raise UsageError(
+            f"{record.where}: its boxes are far off the page, at negative places. Give x0, y0, x1, y1.",
+            code="boxes-off-page",
+        )
     return (GRID * shares).round().clip(0, GRID)
 
 

@@ -41,7 +41,10 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
     A single file is all training data. It has no test split, so `umbel evaluate` scores the whole file.
     """
     if not root.exists():
-        raise UsageError(f"task.path: {root} doesn't exist. Point it at the folder with train.jsonl and test.jsonl.")
+        raise UsageError(
+            f"task.path: {root} doesn't exist. Point it at the folder with train.jsonl and test.jsonl.",
+            code="no-such-file",
+        )
     if root.is_file():
         if split == "train":
             yield from read_records(root)
@@ -104,7 +107,7 @@ def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
         return identifier(fields[key]) if optional(key) else None
 
     if isinstance(fields.get("words"), str):
-        raise UsageError(f"{where}: 'words' must be a list, with one entry for each word.")
+        raise UsageError(f"{where}: 'words' must be a list, with one entry for each word.", code="bad-record")
     words = texts(fields.get("words"), "words")
     image = optional("image")
     answers = fields.get("answers")
@@ -149,7 +152,7 @@ def _read_pfl_docvqa(path: Path) -> Iterator[Record]:
     providers = _providers(path.with_name("data_points.json"), site) if site else {}
     for index, entry in list(enumerate(entries))[1:]:  # the first is a header, which the providers' indices count
         if not isinstance(entry, dict):
-            raise UsageError(f"{path}, entry {index}: it is not a record of PFL-DocVQA.")
+            raise UsageError(f"{path}, entry {index}: it is not a record of PFL-DocVQA.", code="bad-record")
         fields = {
             **entry,
             "words": entry.get("ocr_tokens"),
@@ -168,7 +171,9 @@ def _providers(path: Path, site: str) -> dict[int, str]:
         own = json.loads("".join(read_lines(path, limit=1 << 28))).get(site, {})
         return {int(index): provider for provider, indices in own.items() for index in indices}
     except (ValueError, TypeError, AttributeError) as error:
-        raise UsageError(f"{path} must map each client to its providers' lists of indices ({error}).") from None
+        raise UsageError(
+            f"{path} must map each client to its providers' lists of indices ({error}).", code="bad-record"
+        ) from None
 
 
 def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) -> None:

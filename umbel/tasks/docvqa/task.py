@@ -82,7 +82,10 @@ class DocVqaTask(Task):
 
     def load(self, split: Split) -> Data | None:
         if self.path is None:
-            raise UsageError("The docvqa task needs task.path. Set it to the folder with train.jsonl and test.jsonl.")
+            raise UsageError(
+                "The docvqa task needs task.path. Set it to the folder with train.jsonl and test.jsonl.",
+                code="missing-key",
+            )
         if not (records := list(find_records(self.path, split))):
             return None
         if unanswered := next((record for record in records if not record.answers), None):
@@ -118,7 +121,10 @@ class DocVqaTask(Task):
     def generated_examples(self, count: int) -> list[Question]:
         """Return questions about invented receipts, which have words and boxes and no image."""
         if self.vision or self.vision_path:
-            raise UsageError("The receipts of a warm start have no images. Unset task.vision, or drop [warm_start].")
+            raise UsageError(
+                "The receipts of a warm start have no images. Unset task.vision, or drop [warm_start].",
+                code="warm-start-without-images",
+            )
         records = generated_records(count, seed=random.getrandbits(64))
         return replace(self._encoder, unit="fraction").questions(list(records))
 
@@ -153,7 +159,7 @@ class DocVqaTask(Task):
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         if not (records := list(read_records(source))):
-            raise UsageError(f"{source} holds no questions.")
+            raise UsageError(f"{source} holds no questions.", code="no-data")
         lines = [
             ({"question_id": record.id} if record.id else {})
             | {"question": record.question, "answer": answer, "confidence": round(confidence, 4)}

@@ -34,7 +34,9 @@ class OutputHooks(Plugin):
             source: The file or folder of inputs that the user gave.
             out: An empty folder to write into.
         """
-        raise UsageError(f"{type(self).__name__} has no predict method. Write one, or use `umbel export`.")
+        raise UsageError(
+            f"{type(self).__name__} has no predict method. Write one, or use `umbel export`.", code="missing-method"
+        )
 
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write the model for `umbel export`: by default its `state_dict`, as `model.safetensors`.

@@ -84,4 +84,7 @@ class TrainingHooks(Plugin):
         Args:
             count: How many examples to return.
         """
-        raise UsageError(f"{type(self).__name__} has no generated_examples method. Write one, or drop [warm_start].")
+        raise UsageError(
+            f"{type(self).__name__} has no generated_examples method. Write one, or drop [warm_start].",
+            code="missing-method",
+        )

@@ -101,7 +101,10 @@ def load(dataset: str, variant: EmnistSplit, root: Path, split: Split, *, downlo
             code="benchmark-mismatch",
         )
     if len(labels) and not 0 <= labels.min() <= labels.max() < classes:
-        raise UsageError(f"{paths[-1]} has labels beyond the {classes} classes of {dataset}. Check task.dataset.")
+        raise UsageError(
+            f"{paths[-1]} has labels beyond the {classes} classes of {dataset}. Check task.dataset.",
+            code="unlisted-class",
+        )
     return _data(pixels, labels)
 
 
@@ -135,7 +138,9 @@ def _download(dataset: str, variant: str, root: Path) -> None:
         else:
             source(root, download=True, **({"split": variant} if dataset == "emnist" else {}))
     except (OSError, RuntimeError) as error:
-        raise UsageError(f"task.download: {dataset} can't be fetched ({error}). Put its files in {root}.") from None
+        raise UsageError(
+            f"task.download: {dataset} can't be fetched ({error}). Put its files in {root}.", code="download-failed"
+        ) from None
 
 
 def _read_idx(path: Path, *, dimensions: int) -> Pixels:

@@ -171,7 +171,7 @@ def _providers(entries: Sequence[Entry], *, required: bool) -> list[str]:
     sites = defaultdict(set)
     for entry, name in zip(entries, names, strict=True):
         if entry.provider is None and required:
-            raise UsageError(f"{entry.path} is in no provider's folder. Move it into one.")
+            raise UsageError(f"{entry.path} is in no provider's folder. Move it into one.", code="no-patient")
         sites[name].add(entry.site)
     return [
         f"{entry.site}/{name}" if len(sites[name]) > 1 else name for entry, name in zip(entries, names, strict=True)
@@ -199,7 +199,8 @@ class StoredImages(Dataset[tuple[Tensor, Tensor]]):
         if size > shutil.disk_usage(spill.folder).free:
             raise UsageError(
                 f"{len(labels)} images of {shape} take {size / 2**30:.3g} GiB, and {spill.folder} has less room. "
-                "Lower task.size, or set task.cache_path."
+                "Lower task.size, or set task.cache_path.",
+                code="too-large",
             )
         for image in images:
             spill.put(image.numpy())

@@ -33,14 +33,17 @@ class HubImages:
         self._library = library = require("datasets", extra="datasets")
         self._source = source = repository or path
         if source is None or not (repository or (path and path.is_dir())):
-            raise UsageError("task.dataset = 'huggingface' needs task.repository, or a folder in task.path. Set one.")
+            raise UsageError(
+                "task.dataset = 'huggingface' needs task.repository, or a folder in task.path. Set one.",
+                code="missing-key",
+            )
         try:
             was_saved = not repository and any(
                 Path(source, name).exists() for name in ("dataset_dict.json", "state.json")
             )
             found = library.load_from_disk(str(source)) if was_saved else library.load_dataset(str(source))
         except (OSError, ValueError, library.exceptions.DatasetsError) as error:
-            raise UsageError(f"The data set {source} can't be loaded: {error}") from None
+            raise UsageError(f"The data set {source} can't be loaded: {error}", code="unreadable-file") from None
         self._splits = found if isinstance(found, Mapping) else {"train": found}
         self._columns = columns
 
@@ -48,7 +51,10 @@ class HubImages:
         """Return values for `task.classes`, `task.size` and `task.channels`, inferred from the training split."""
         rows = self._split("train")
         if rows is None:
-            raise UsageError(f"The data set {self._source} has no train split, only {', '.join(self._splits)}.")
+            raise UsageError(
+                f"The data set {self._source} has no train split, only {', '.join(self._splits)}.",
+                code="no-training-data",
+            )
         label = self._column(rows, "label")
         names = getattr(rows.features[label], "names", None) or sorted(set(self._names(rows, label)))
         images = list(self._images(rows.select(range(0, len(rows), math.ceil(len(rows) / _MEASURED)))))
@@ -62,7 +68,10 @@ class HubImages:
         numbers = {name: number for number, name in enumerate(classes)}
         names = self._names(rows, self._column(rows, "label"))
         if unlisted := sorted(set(names) - numbers.keys()):
-            raise UsageError(f"The {split} split has the class {unlisted[0]!r}, which task.classes doesn't list.")
+            raise UsageError(
+                f"The {split} split has the class {unlisted[0]!r}, which task.classes doesn't list.",
+                code="unlisted-class",
+            )
         labels = torch.tensor([numbers[name] for name in names])
         images = (_pixels(image, reading) for image in self._images(rows))
         owners = {
@@ -78,7 +87,9 @@ class HubImages:
             wanted = self._library.Image if kind == "image" else self._library.ClassLabel
             found = [name for name, feature in rows.features.items() if isinstance(feature, wanted)]
             if len(found) != 1:
-                raise UsageError(f"Set task.columns.{kind} to one of: {', '.join(found or rows.features)}.")
+                raise UsageError(
+                    f"Set task.columns.{kind} to one of: {', '.join(found or rows.features)}.", code="missing-key"
+                )
             return found[0]
         if name not in rows.features:
             raise UsageError(
@@ -94,7 +105,10 @@ class HubImages:
         else:
             names = list(map(identifier, values))
         if None in names:
-            raise UsageError(f"Row {names.index(None)} of {self._source} has no {column}. Fill it in, or drop the row.")
+            raise UsageError(
+                f"Row {names.index(None)} of {self._source} has no {column}. Fill it in, or drop the row.",
+                code="missing-cell",
+            )
         return [name for name in names if name is not None]
 
     def _images(self, rows: Any) -> Iterator[Image.Image]:
@@ -104,7 +118,8 @@ class HubImages:
             if not isinstance(image, Image.Image) or image.mode.startswith(("I", "F")):
                 raise UsageError(
                     f"Row {number} of {self._source} has no 8-bit image in {column}. Deeper ones are read from "
-                    "files, with task.dataset=folder."
+                    "files, with task.dataset=folder.",
+                    code="no-8-bit-image",
                 )
             yield image
 

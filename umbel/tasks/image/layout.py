@@ -35,7 +35,7 @@ def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
     `classes` are the class names, if they are known already. They settle layouts that can be read in two ways.
     """
     if not root.is_dir():
-        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}")
+        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
     remarks = Remarks()
     places = {}
     for path in files_below(root):

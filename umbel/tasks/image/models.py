@@ -69,7 +69,9 @@ def _unpadded_lenet5(shape: Shape, classes: int) -> nn.Module:
     """Build NIID-Bench's small CNN (Li et al. 2022), which has 44,426 weights for Fashion-MNIST."""
     height, width = (((side - 4) // 2 - 4) // 2 for side in shape[1:])
     if min(height, width) < 1:
-        raise UsageError("task.model: lenet5-unpadded needs images of at least 16 by 16. Take lenet5.")
+        raise UsageError(
+            "task.model: lenet5-unpadded needs images of at least 16 by 16. Take lenet5.", code="images-too-small"
+        )
     stages = [(nn.Conv2d(*pair, 5), nn.ReLU(), nn.MaxPool2d(2)) for pair in ((shape[0], 6), (6, 16))]
     return nn.Sequential(*itertools.chain(*stages), *_dense([16 * height * width, 120, 84, classes]))
 

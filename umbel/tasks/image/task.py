@@ -108,21 +108,28 @@ class ImageTask(Task):
 
     def resolved(self) -> Self:
         if (self.repository or self.columns) and self.dataset != "huggingface":
-            raise UsageError("task.repository and task.columns need task.dataset=huggingface. Set it, or drop them.")
+            raise UsageError(
+                "task.repository and task.columns need task.dataset=huggingface. Set it, or drop them.", code="idle-key"
+            )
         if self.dataset == "huggingface":
             if given := [key for key in self.reading_keys if getattr(self, key) is not None]:
-                raise UsageError(f"task.{given[0]} applies only to a folder of images. Drop it.")
+                raise UsageError(f"task.{given[0]} applies only to a folder of images. Drop it.", code="idle-key")
             found = {} if self.classes and self.size and self.channels else self._hub.found_keys()
             return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
         if self.dataset != "folder":
             if given := [key for key in _FOLDER_KEYS if getattr(self, key) is not None]:
-                raise UsageError(f"task.{given[0]} applies only to your own images. Set task.dataset=folder.")
+                raise UsageError(
+                    f"task.{given[0]} applies only to your own images. Set task.dataset=folder.", code="idle-key"
+                )
             needs_path = self.path is None and self.dataset != "digits"
             return self.model_copy(update={"path": Path("data", self.dataset).resolve()}) if needs_path else self
         if self.classes and self.size and self.channels:
             return self
         if self.path is None:
-            raise UsageError("Set task.path, or at a server with no data task.classes, task.size and task.channels.")
+            raise UsageError(
+                "Set task.path, or at a server with no data task.classes, task.size and task.channels.",
+                code="missing-key",
+            )
         return self._with_keys_from_data()
 
     def build_model(self) -> nn.Module:
@@ -175,7 +182,7 @@ class ImageTask(Task):
             else:
                 remarks.add("file(s) are no images that Umbel reads, and are left out", path)
         if not paths:
-            raise UsageError(f"{source} is no image, and holds none.")
+            raise UsageError(f"{source} is no image, and holds none.", code="no-data")
         mean, scale = self._normalisation
         device = next(model.parameters()).device
         lines = []
@@ -259,7 +266,9 @@ class ImageTask(Task):
     def _spec(self) -> Spec:
         if self.dataset == "folder" or self.dataset == "huggingface":
             if not (self.classes and self.size and self.channels):
-                raise UsageError("Your own images need task.classes, task.size and task.channels. Set them.")
+                raise UsageError(
+                    "Your own images need task.classes, task.size and task.channels. Set them.", code="missing-key"
+                )
             return Spec((self.channels, *self.size), len(self.classes), (0.5,), (0.25,))
         return benchmarks.spec(self.dataset, self.split)
 
@@ -270,7 +279,10 @@ class ImageTask(Task):
 
     def _folder(self) -> Path:
         if self.path is None:
-            raise UsageError(f"task.dataset = {self.dataset!r} needs task.path. Set it to the folder with the data.")
+            raise UsageError(
+                f"task.dataset = {self.dataset!r} needs task.path. Set it to the folder with the data.",
+                code="missing-key",
+            )
         return self.path
 
 

@@ -43,7 +43,7 @@ def add_adapters(
         try:
             peft.inject_adapter_in_model(peft_config(config, chosen), model)
         except ValueError as error:
-            raise UsageError(f"lora.targets: {error}") from None
+            raise UsageError(f"lora.targets: {error}", code="bad-lora-targets") from None
     for parameter in trained:
         parameter.requires_grad_(True)
     for layer in adapted_layers(model).values():

@@ -37,7 +37,9 @@ def choose_layers(model: nn.Module, endings: Collection[str]) -> tuple[list[str]
     if not endings:
         others = [name for name in others if not isinstance(modules[name], nn.Embedding)]
         if not any(usual or others):
-            raise UsageError("lora.rank: the model holds no linear or convolutional layer to adapt.")
+            raise UsageError(
+                "lora.rank: the model holds no linear or convolutional layer to adapt.", code="nothing-to-adapt"
+            )
         return (usual, others) if usual else (others, [])
     chosen: dict[str, None] = {}
     for ending in endings:

@@ -79,13 +79,13 @@ def find_cases(
     patient's training cases move to the test split, drawn by `folds` at a real site.
     """
     if not root.is_dir():
-        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}")
+        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
     cases = list(_in_site(root, channels))
     if not any(case.split == "train" for case in cases):
         sites = [site for site in subfolders(root) if not (part_named(site.name) and any(_in_folder(site, channels)))]
         cases += [replace(case, site=name_of(site)) for site in sites for case in _in_site(site, channels)]
     if not cases:
-        raise UsageError(f"task.path: {root} has no cases. {EXPECTED} {contents(root)}")
+        raise UsageError(f"task.path: {root} has no cases. {EXPECTED} {contents(root)}", code="no-data")
     remarks = Remarks()
     _remark_on_unread(root, cases, table, remarks)
     if table:
@@ -111,14 +111,14 @@ def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
     """Return the scans to predict on in a file or folder, by case name, with the source of each channel."""
     files = _by_name(source) if source.exists() else {}
     if not files:
-        raise UsageError(f"{source} is no NIfTI file, DICOM series or image, and holds none.")
+        raise UsageError(f"{source} is no NIfTI file, DICOM series or image, and holds none.", code="no-data")
     if source.is_dir() and all(map(is_dicom, files.values())) and dicom.is_one_series(list(files.values())):
         files = {name_of(source): source}
     split = [_CHANNEL.fullmatch(name) for name in files]
     if source.is_dir() and all(match and f"{match[1]}_0000" in files and int(match[2]) < 10 for match in split):
         names = {match[1]: [f"{match[1]}_{channel:04}" for channel in channels] for match in split if match}
         if missing := sorted({each for own in names.values() for each in own} - set(files)):
-            raise UsageError(f"{source} has no {missing[0]}, a channel that this model reads.")
+            raise UsageError(f"{source} has no {missing[0]}, a channel that this model reads.", code="missing-channel")
         if len(names) < len(files):
             logger.warning(
                 "%d files are read as the channels of %d case(s), as nnU-Net names them.", len(files), len(names)
@@ -142,7 +142,10 @@ def declared_void(masks: Sequence[Path]) -> int | None:
                 extra={"code": "unreadable-dataset-json"},
             )
     if len(declared) > 1:
-        raise UsageError(f"{some(list(declared.values()))} give `ignore` different values. Give all masks the same.")
+        raise UsageError(
+            f"{some(list(declared.values()))} give `ignore` different values. Give all masks the same.",
+            code="unlike-ignore",
+        )
     for void, path in declared.items():
         logger.warning(
             "The mask value %d is taken as void, since %s calls it `ignore`.",
@@ -260,11 +263,11 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
         if split is None or site == "":
             raise UsageError(f"{where}: give a site, and train or test as the split.", code="no-site-or-split")
         if (patient := identifier(row[patient_column]) if patient_column else None) is None and patient_column:
-            raise UsageError(f"{where}: it names no patient under {patient_column!r}.")
+            raise UsageError(f"{where}: it names no patient under {patient_column!r}.", code="no-patient")
         yield replace(case, site=site, split=split, patient=patient)
     rest = [case for own in unlisted.values() for case in own]
     if len(rest) == len(cases):
-        raise UsageError(f"task.sites_path: {table} lists no case.")
+        raise UsageError(f"task.sites_path: {table} lists no case.", code="no-data")
     for case in rest:
         remarks.add(f"case(s) are not in {table}, and are left out", case.name, "unlisted-cases")
 
@@ -307,4 +310,7 @@ def _require_whole_patients(cases: Sequence[Case]) -> None:
     splits: dict[tuple[str | None, str], Part] = {}
     for case in cases:
         if case.patient and splits.setdefault((case.site, case.patient), case.split) != case.split:
-            raise UsageError(f"The patient of {case.name!r} has cases in both splits. Put them all in one.")
+            raise UsageError(
+                f"The patient of {case.name!r} has cases in both splits. Put them all in one.",
+                code="patient-in-both-splits",
+            )

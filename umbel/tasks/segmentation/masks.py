@@ -117,7 +117,10 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
     if pages[0].values.dtype != np.uint8:
         values = _as_integers(grid.slices, path)
         if (values != values[:, :1]).any():
-            raise UsageError(f"{path} has colours of over 8 bits. Save it in grey, with a number for each class.")
+            raise UsageError(
+                f"{path} has colours of over 8 bits. Save it in grey, with a number for each class.",
+                code="deep-colours",
+            )
         return Mask(path, grid, values[:, 0])
     indices = [page.indices for page in pages if page.indices is not None]
     if len(indices) == len(pages) and not pages[0].grey_palette:
@@ -167,7 +170,10 @@ def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
         plain = plain and mask.cleaned is None and mask.indices is None
         white_beside_others = white_beside_others or (WHITE in present and not set(present) <= {0, WHITE})
         if len(found) > MAX_CLASSES + 1:
-            raise UsageError(f"With {path} the masks have over {MAX_CLASSES} values. Are the images among them?")
+            raise UsageError(
+                f"With {path} the masks have over {MAX_CLASSES} values. Are the images among them?",
+                code="too-many-classes",
+            )
     remarks.warn()
     if both := [colour for colour in palettes if colour >= _COLOUR and colour in found]:
         raise UsageError(

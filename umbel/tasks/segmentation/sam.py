@@ -37,7 +37,9 @@ def fitted(pretrained: Any, *, size: int, classes: int, channels: int = 3) -> nn
     vision = config.vision_config
     prompts = config.prompt_encoder_config
     if vision.patch_size != PATCH:
-        raise UsageError(f"task.pretrained has patches of {vision.patch_size} pixels, and SAM's have {PATCH}.")
+        raise UsageError(
+            f"task.pretrained has patches of {vision.patch_size} pixels, and SAM's have {PATCH}.", code="wrong-model"
+        )
     vision.num_channels = channels
     vision.image_size = prompts.image_size = size
     vision.window_size = min(vision.window_size, grid)  # more would be padding

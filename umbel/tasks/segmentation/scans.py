@@ -70,7 +70,10 @@ class Scan:
             write_atomic(path := folder / f"{name}.tif", content.getvalue())
             return path
         if mask.ndim == 4:
-            raise UsageError(f"This model's masks are colours, which NIfTI can't hold. Give {name} as 2D images.")
+            raise UsageError(
+                f"This model's masks are colours, which NIfTI can't hold. Give {name} as 2D images.",
+                code="colours-in-nifti",
+            )
         orientations = _nibabel().orientations
         back = orientations.ornt_transform(_RAS, orientations.io_orientation(self.nifti.affine))
         voxels = orientations.apply_orientation(np.moveaxis(mask, 0, self.axis), back).reshape(self.nifti.shape[:3])
@@ -92,7 +95,9 @@ def read_image(sources: Sources, *, axis: int, background: int | None, remarks: 
         count = scan.slices.shape[1]
         if scan.nifti is not None or len(channels) > 1:
             if max(channels) >= count:
-                raise UsageError(f"{path} has {count} channel(s), counted from 0. Lower task.channel.")
+                raise UsageError(
+                    f"{path} has {count} channel(s), counted from 0. Lower task.channel.", code="missing-channel"
+                )
             if len(channels) < count:
                 remarks.add(
                     "scan(s) have further channels, which are left out. task.channels reads several",
@@ -101,7 +106,7 @@ def read_image(sources: Sources, *, axis: int, background: int | None, remarks: 
                 )
             scan = replace(scan, slices=scan.slices if channels == list(range(count)) else scan.slices[:, channels])
         elif len(sources) > 1 and count > 1:
-            raise UsageError(f"{path} is one of several channels, so it must be grey.")
+            raise UsageError(f"{path} is one of several channels, so it must be grey.", code="channel-not-grey")
         if scans:
             require_same_grid(scans[0], sources[0][0], scan, path)
         scans.append(scan)
@@ -118,7 +123,10 @@ def is_volume(path: Path) -> bool:
 def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
     """Join the pages of an image file, such as a multi-page TIFF, into the slices of one scan."""
     if len({page.shape for page in pages}) > 1:
-        raise UsageError(f"The pages of {path} differ in size or colours, so they are no stack. Save each apart.")
+        raise UsageError(
+            f"The pages of {path} differ in size or colours, so they are no stack. Save each apart.",
+            code="unlike-pages",
+        )
     return Scan(np.stack(pages).transpose(0, 3, 1, 2))
 
 

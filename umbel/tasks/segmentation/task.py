@@ -202,7 +202,9 @@ class SegmentationTask(Task):
             paths = [case.mask for case in self._cases]
             found = masks.find_labels(paths, declared_void(paths) if self.void is None else self.void)
             if not found["classes"]:
-                raise UsageError(f"Every mask in {self.path} is empty. Check the data, or set task.classes.")
+                raise UsageError(
+                    f"Every mask in {self.path} is empty. Check the data, or set task.classes.", code="empty-masks"
+                )
             if self.classes not in (None, found["classes"]):  # with the user's own count, each mask value is its class
                 found["labels"] = None
         images = [path for case in self._cases for path, _ in case.images if not scans.is_volume(path)]
@@ -264,7 +266,9 @@ class SegmentationTask(Task):
     @property
     def _classes(self) -> int:
         if self.classes is None:
-            raise UsageError("task.classes is missing. Set it to the number of classes beside the background.")
+            raise UsageError(
+                "task.classes is missing. Set it to the number of classes beside the background.", code="missing-key"
+            )
         return self.classes
 
     @property
@@ -274,9 +278,13 @@ class SegmentationTask(Task):
     @cached_property
     def _cases(self) -> list[Case]:
         if self.path is None:
-            raise UsageError("The segmentation task needs task.path, or task.classes at a server with no data.")
+            raise UsageError(
+                "The segmentation task needs task.path, or task.classes at a server with no data.", code="missing-key"
+            )
         if self.provider_column and not self.sites_path:
-            raise UsageError("task.provider_column names a column of the table at task.sites_path. Set that too.")
+            raise UsageError(
+                "task.provider_column names a column of the table at task.sites_path. Set that too.", code="missing-key"
+            )
         listed: dict[str, Any] = {
             "table": self.sites_path,
             "patient_column": self.provider_column,

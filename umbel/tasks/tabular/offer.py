@@ -43,7 +43,10 @@ def scaled(path: Path, frame: Frame, offer: Mapping[str, Offered]) -> Frame:
     for name, offered in offer.items():
         if offered.scale != 1:
             if not is_numeric(frame[name]):
-                raise UsageError(f"{path}: task.offer gives {name!r} a scale, and that column is not read as numbers.")
+                raise UsageError(
+                    f"{path}: task.offer gives {name!r} a scale, and that column is not read as numbers.",
+                    code="scale-without-numbers",
+                )
             frame[name] = frame[name] * offered.scale
     return frame
 

@@ -59,7 +59,8 @@ class Classification(Outcome):
         if len(self._classes) < 2:
             raise UsageError(
                 f"task.target: {encoding.name!r} needs at least two classes, and the sites tell of "
-                f"{list(self._classes)}. List them in task.classes."
+                f"{list(self._classes)}. List them in task.classes.",
+                code="too-few-classes",
             )
         self.width = 1 if len(self._classes) == 2 else len(self._classes)
 
@@ -100,7 +101,10 @@ class Regression(Outcome):
 
     def __init__(self, encoding: Encoding) -> None:
         if encoding.categories is not None:
-            raise UsageError(f"task.target: {encoding.name!r} holds no numbers. Set task.kind=classification.")
+            raise UsageError(
+                f"task.target: {encoding.name!r} holds no numbers. Set task.kind=classification.",
+                code="wrong-target-kind",
+            )
         self._encoding = encoding
 
     def targets(self, columns: Sequence[Series]) -> Tensor:
@@ -141,12 +145,16 @@ class Survival(Outcome):
     def targets(self, columns: Sequence[Series]) -> Tensor:
         times, events = columns
         if len(times) and not (is_numeric(times) and (times >= 0).all()):
-            raise UsageError(f"task.time: {times.name!r} must hold durations, as numbers that are not negative.")
+            raise UsageError(
+                f"task.time: {times.name!r} must hold durations, as numbers that are not negative.",
+                code="bad-durations",
+            )
         happened = events.str.lower().map(_EVENTS) if self._event_value is None else events == self._event_value
         if len(strange := events[happened.isna()]):
             raise UsageError(
                 f"Row {strange.index[0]} has {strange.iloc[0]!r} under {events.name!r}, where 1 is an event and 0 is "
-                "censored. Set task.event_value to what stands for an event."
+                "censored. Set task.event_value to what stands for an event.",
+                code="unknown-event-code",
             )
         return torch.from_numpy(np.stack([times.to_numpy(np.float64), happened.to_numpy(np.float64)], 1))
 

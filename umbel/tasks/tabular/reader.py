@@ -66,7 +66,8 @@ class TableReader:
             raise UsageError(
                 f"{file} has lost the column {gone[0]!r}, by which its rows were dealt into folds. Put it back: it "
                 f"needn't be offered. Or delete folds/{self.folds.path.name} in the site's state to deal anew, which "
-                "ends the runs that have begun."
+                "ends the runs that have begun.",
+                code="fold-column-lost",
             )
         if fold_columns is None and not patient:
             self.folds.keep_row_columns(sources)

@@ -60,7 +60,7 @@ def table_files(path: Path) -> list[Path]:
     files = [each for each in without_litter(path) if not each.name.startswith("~$")]
     tables = [each for each in files if each.name.lower().endswith(ENDINGS)]
     if not tables:
-        raise UsageError(f"task.path: {path} holds no CSV, TSV, Excel or Parquet file.")
+        raise UsageError(f"task.path: {path} holds no CSV, TSV, Excel or Parquet file.", code="no-data")
     if others := [each.name for each in files if each not in tables]:
         logger.warning("%d file(s) in %s, such as %s, are no tables, and are left out.", len(others), path, others[0])
     return tables
@@ -149,7 +149,8 @@ def _joined(frames: Sequence[Frame]) -> Frame:
         if len({is_numeric(frame[name]) for frame in frames if name in frame and frame[name].notna().any()}) > 1:
             raise UsageError(
                 f"The column {name!r} holds numbers in some files and text in others. Mend it, or list it in "
-                "task.categorical or task.ignore."
+                "task.categorical or task.ignore.",
+                code="numbers-and-text",
             )
     return pandas().concat(frames)
 

@@ -115,7 +115,9 @@ class TabularTask(TableTask):
     def build_model(self) -> nn.Module:
         outcome = self._outcome
         if not self.preprocessing.width:
-            raise UsageError("The table has no column with values beside the outcome. Check task.features.")
+            raise UsageError(
+                "The table has no column with values beside the outcome. Check task.features.", code="no-features"
+            )
         widths = [self.preprocessing.width, *(self.hidden if self.model == "mlp" else ())]
         require_room([*widths, 1], key="task.hidden")
         last = nn.Linear(widths[-1], outcome.width, bias=outcome.has_intercept)
@@ -228,9 +230,14 @@ class TabularTask(TableTask):
         if self.classes:
             return [Encoding(name=self.target, categories=self.classes)]
         if (encoding := self._encodings.get(column_key(self.target))) is None:
-            raise UsageError(f"Describe the target {self.target!r} in task.classes, or in task.ranges.")
+            raise UsageError(
+                f"Describe the target {self.target!r} in task.classes, or in task.ranges.", code="missing-key"
+            )
         if self.kind == "classification" and encoding.width > _MOST_CLASSES:
-            raise UsageError(f"task.target: {self.target!r} has {encoding.width} classes. Set task.kind=regression.")
+            raise UsageError(
+                f"task.target: {self.target!r} has {encoding.width} classes. Set task.kind=regression.",
+                code="wrong-target-kind",
+            )
         return [encoding]
 
     def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
@@ -261,13 +268,16 @@ class TabularTask(TableTask):
     def _require_outcome(self) -> None:
         if len(self.outcome_columns()) < (2 if self.kind == "survival" else 1):
             keys = "task.time and task.event" if self.kind == "survival" else "task.target"
-            raise UsageError(f"The tabular task needs to know what to predict. Set {keys}.")
+            raise UsageError(f"The tabular task needs to know what to predict. Set {keys}.", code="missing-key")
 
     @cached_property
     def _as_read(self) -> Rows:
         """All the rows of the table, before any is dropped for a missing cell."""
         if self.path is None:
-            raise UsageError("The tabular task needs task.path. Set it to the table, or to a folder with each site's.")
+            raise UsageError(
+                "The tabular task needs task.path. Set it to the table, or to a folder with each site's.",
+                code="missing-key",
+            )
         reader = self._study_reader
         if self._split_by_seed:  # such a split may hash all the columns, so `offer` must not hide any
             reader = replace(reader, offer=None)

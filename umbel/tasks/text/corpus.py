@@ -67,7 +67,7 @@ def read_vocabulary(path: Path) -> list[str]:
     if 2 * sum(words[0].isdecimal() and len(words) > 1 for words in lines) > len(lines):
         lines = [[word for word in words if not word.isdecimal()] or words[1:] for words in lines]
     if not (words := list(dict.fromkeys(word for line in lines for word in line[:1]))):
-        raise UsageError(f"task.vocabulary_path: {path} holds no words. Write one on each line.")
+        raise UsageError(f"task.vocabulary_path: {path} holds no words. Write one on each line.", code="no-data")
     return words
 
 

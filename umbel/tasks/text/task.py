@@ -78,7 +78,7 @@ class TextTask(Task):
             )
             words = sorted(counts, key=lambda word: (-counts[word], word))[: self.vocabulary_size]
         if sum(len(word.encode()) + 8 for word in words) > _MAX_VOCABULARY_BYTES:
-            raise UsageError("The vocabulary takes more than 900 kB. Lower task.vocabulary_size.")
+            raise UsageError("The vocabulary takes more than 900 kB. Lower task.vocabulary_size.", code="too-large")
         return self.model_copy(update={"words": tuple(words), "words_from_data": not self.vocabulary_path})
 
     @classmethod
@@ -191,7 +191,9 @@ class TextTask(Task):
     @cached_property
     def _users(self) -> dict[str, list[str]]:
         if self.path is None:
-            raise UsageError("The text task needs task.path, or task.vocabulary_path at a server with no data.")
+            raise UsageError(
+                "The text task needs task.path, or task.vocabulary_path at a server with no data.", code="missing-key"
+            )
         users = read_corpus(self.path, user_column=self.user_column, text_column=self.text_column, joined=self._joined)
         if few := [user for user, text in users.items() if len(text) - text.count(END) < self.min_words]:
             logger.warning(
