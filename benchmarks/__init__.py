@@ -1,4 +1,4 @@
-"""The commands that give the figures of docs/measured.md."""
+"""The commands that give the measurements in docs/measured.md."""
 
 import os
 from pathlib import Path

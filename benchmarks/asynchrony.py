@@ -22,8 +22,8 @@ SETTINGS: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def time_to_target(run: Metrics, figure: str = "test_accuracy") -> float:
-    return next((line["clock"] for line in run if line.get(figure, 0) >= TARGET), math.inf)
+def time_to_target(run: Metrics, metric: str = "test_accuracy") -> float:
+    return next((line["clock"] for line in run if line.get(metric, 0) >= TARGET), math.inf)
 
 
 def tune(data: dict[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """Umbel on a GPU, beside pfl-research, stock Flower and pooled training. `make bench-gpu` runs it.
 
-The pictures are random, with Fashion-MNIST's shape, so that it needs no data.
+The images are random, with Fashion-MNIST's shape, so that it needs no data.
 """
 
 import argparse
@@ -23,7 +23,7 @@ WORKLOADS = {
 RESNET = {"model": "resnet18", "clients": 10, "cohort": 10, "batch": 128, "rounds": 4}
 
 
-def write_pictures(folder: Path, count: int = 60_000) -> None:
+def write_images(folder: Path, count: int = 60_000) -> None:
     random = np.random.default_rng(0)
     pixels = random.integers(256, size=(count, 28, 28), dtype=np.uint8)
     labels = random.integers(10, size=count, dtype=np.uint8)
@@ -49,7 +49,7 @@ def main() -> None:
     simulators: dict[str, Simulator] = {"Umbel": umbel, "pfl": pfl(arguments.pfl.absolute(), 1), "Stock Flower": flower}
     simulators = {name: each for name, each in simulators.items() if name not in arguments.without}
     with tempfile.TemporaryDirectory() as source:
-        write_pictures(Path(source))
+        write_images(Path(source))
         here = {"device": "cuda", "source": source}
         with prepared(source) as root:
             for name, work in WORKLOADS.items():

@@ -45,7 +45,7 @@ def main(path: str) -> None:
         [name, *(f"{each:.2f}" for each in perplexities(model, test.examples, end))]
         for name, model in {"the base model": base, "the export, loaded by peft": tuned}.items()
     ]
-    rows.append(["the run's own figure", f"{result.metrics[-1]['test_perplexity']:.2f}", ""])
+    rows.append(["the run's own metric", f"{result.metrics[-1]['test_perplexity']:.2f}", ""])
     print_table(["Perplexity", "All tokens", "Without end tokens"], rows)
     print(f"{len(test)} test examples. The run took {minutes:.1f} minutes.")
 

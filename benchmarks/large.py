@@ -50,7 +50,7 @@ class Large(umbel.Task):
 
 
 class _Product(torch.autograd.Function):
-    """It makes its pattern anew for the gradient, or the patterns would be one more copy of the model."""
+    """A dot product with a pattern that is drawn again for the gradient, since storing it would copy the model."""
 
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, index: int) -> torch.Tensor:
@@ -63,7 +63,7 @@ class _Product(torch.autograd.Function):
 
 
 def pattern(index: int) -> torch.Tensor:
-    """Random, because Flower stores and sends equal chunks only once."""
+    """Return the direction in which a tensor moves. It is random because Flower stores and sends equal chunks only once."""
     return torch.randn(250_000, generator=torch.Generator().manual_seed(index))
 
 
@@ -137,11 +137,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if not arguments.older:
         with tempfile.TemporaryDirectory(dir=Path.cwd()) as folder:
-            figures = kinds[arguments.kind](Path(folder), arguments.megabytes)
+            measured = kinds[arguments.kind](Path(folder), arguments.megabytes)
         if arguments.json:
-            print(json.dumps(figures))
+            print(json.dumps(measured))
         else:
-            print_table(list(figures), [[f"{each:.1f}" for each in figures.values()]])
+            print_table(list(measured), [[f"{each:.1f}" for each in measured.values()]])
         return
     root = Path(__file__).parents[1]
     paths = {"This Umbel": [root], "The older": [arguments.older.resolve(), root]}

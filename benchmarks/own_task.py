@@ -10,7 +10,7 @@ from benchmarks.rivals.models import MODELS
 
 
 class OwnTask(umbel.Task):
-    """It declares nothing that would make it faster."""
+    """A classifier that declares nothing which would make its training faster."""
 
     model: str = "mlp"
 

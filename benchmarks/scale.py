@@ -1,4 +1,4 @@
-"""Memory and time as a federation grows: python -m benchmarks.scale. Each figure comes from a process of its own."""
+"""Memory and time as a federation grows: python -m benchmarks.scale. Each row comes from a process of its own."""
 
 import multiprocessing
 import resource
@@ -18,7 +18,7 @@ from umbel.tasks.image import ImageTask
 
 
 class Generated(ImageTask):
-    """A million random pictures of 8 by 8 pixels."""
+    """A million random images of 8 by 8 pixels."""
 
     fork_safe = True
 

@@ -28,7 +28,8 @@ def dice(data: Path) -> None:
     config, volumes = experiment.config, experiment.training_data()
     pooled = MEAN | {"clients.count": 1, "train.steps": config.clients.count * (config.train.steps or 0)}
     settings = {"federated, lora-svd": {}, "federated, mean of factors": MEAN, "pooled, as many steps in all": pooled}
-    cases = find_cases(data, channel=0, table=None, test_share=config.task.options["test_share"])
+    test_share = config.task.options["test_share"]
+    cases = find_cases(data, channels=[0], table=None, patient_column=None, test_share=test_share)
     for site, share in partition(volumes, config.clients, seed=SEED).sites.items():
         names = [volumes.examples[index].name for index in share] + [c.name for c in cases if c.split == "test"]
         (table := FOLDER / f"hippocampus-{site}.csv").parent.mkdir(parents=True, exist_ok=True)

@@ -66,7 +66,7 @@ def umbel(start: Start, work: Work, *changes: str, **environment: object) -> Non
 
 
 def flower(start: Start, work: Work, module: str = "flower_simulation") -> None:
-    """Its own runtime, with an actor on each core."""
+    """Run the work in Flower's own simulation runtime, with an actor on each core."""
     home, (port,) = Path(work["ends"]).parent, free_ports(1)
     project = template("app.toml").replace("umbel.server.app:app", f"{module}:server")
     (app := home / "app").mkdir()
@@ -127,11 +127,11 @@ def compare(simulators: Mapping[str, Simulator], work: Work, root: Path, repeats
     print(np.round(turns.T, 3), file=sys.stderr, flush=True)
     seconds = turns[:, :, 0]
     ratios = seconds / seconds[:, :1]
-    return {
-        name: f"{np.median(own):.3f}"
-        + f" ({np.median(ratio):.2f}x, {min(ratio):.2f} to {max(ratio):.2f})" * (place > 0)
-        for place, (name, own, ratio) in enumerate(zip(simulators, seconds.T, ratios.T, strict=True))
-    }
+    cells: dict[str, str] = {}
+    for name, own, ratio in zip(simulators, seconds.T, ratios.T, strict=True):
+        against_first = f" ({np.median(ratio):.2f}x, {min(ratio):.2f} to {max(ratio):.2f})" if cells else ""
+        cells[name] = f"{np.median(own):.3f}{against_first}"
+    return cells
 
 
 def main() -> None:
@@ -157,7 +157,7 @@ def main() -> None:
     with prepared(arguments.fashion_mnist) as root:
         for name, work in WORKLOADS.items():
             if arguments.only in name:
-                left_out = [*arguments.without, *["FedJAX"] * (work["model"] == "transformer")]
+                left_out = [*arguments.without, "FedJAX"] if work["model"] == "transformer" else arguments.without
                 chosen = {key: each for key, each in simulators.items() if key not in left_out}
                 cells = compare(chosen, work | {"source": arguments.fashion_mnist}, root, arguments.repeats)
                 rows.append([name, *(cells.get(key, "") for key in simulators)])

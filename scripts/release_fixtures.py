@@ -21,7 +21,6 @@ from tests.support.hospitals import STRICT, edit, submit, write_hospital
 from tests.support.surface import surface
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.server.folder import RunFolder
-from umbel.server.loop import Coordinator
 
 SMALL = {"rounds": 2, "task.hidden": [4], "clients.count": 3, "train.steps": 3, "train.device": "cpu"}
 UNEVEN = {"clients.count": 4, "clients.per_round": 2, "speed.distribution": "exponential", "speed.slow_share": 0.25}
@@ -99,14 +98,14 @@ def write_federation(root):
 def write_unacknowledged(root, changes):
     """Two strict sites that have paid for round 2 and answered, and a coordinator that died before it committed."""
     root.mkdir()
-    commit = Coordinator._write_checkpoint
+    commit = RunFolder.write_checkpoint
 
-    def dying(self, path, state):
+    def dying(self, path, state, accepted):
         if state["round"] == 2:
             raise KeyboardInterrupt
-        commit(self, path, state)
+        commit(self, path, state, accepted)
 
-    with contextlib.chdir(root), patch.object(Coordinator, "_write_checkpoint", dying):
+    with contextlib.chdir(root), patch.object(RunFolder, "write_checkpoint", dying):
         files = [write_hospital(name) for name in ("north", "south")]
         with contextlib.suppress(KeyboardInterrupt):
             submit(files, changes, out="run")

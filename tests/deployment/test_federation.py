@@ -152,6 +152,16 @@ def test_a_run_that_names_another_module_is_refused_by_every_site(federation, tm
     }
 
 
+def test_a_run_that_names_its_sites_sends_nothing_to_the_others(federation, tmp_path):
+    changes = {"clients.sites": ["site-1"], "rounds": 2}
+    before = lines(federation.folder("site-0") / "state/sent.jsonl")
+    federation.submit(changes, out := tmp_path / "run")
+    federation.ends_with(0)
+    assert {row["site"] for row in participation(out)} == {"site-1"}
+    assert lines(federation.folder("site-0") / "state/sent.jsonl") == before
+    assert_equals_simulation(out, changes)
+
+
 def test_a_site_with_another_model_is_told_so_and_the_run_starts_once_it_is_mended(federation, tmp_path):
     (marker := federation.folder("site-1") / "data" / "other-model").touch()
     synthetic = {"uplink.codec": "3sfc", "uplink.steps": 2, "downlink.codec": "lowrank", "rounds": 2}

@@ -4,9 +4,6 @@ from flwr.supercore.constant import TaskType
 from flwr.supercore.object_store.in_memory_object_store import InMemoryObjectStore
 from flwr.supernode.nodestate.in_memory_nodestate import InMemoryNodeState
 
-from umbel.common.wire.frames import NO_TOKEN, Action, Instruction
-from umbel.server.sites.exchange import address
-from umbel.transport.flower.internals import server_identity
 from umbel.transport.flower.supernode import pull_whole
 
 
@@ -19,9 +16,3 @@ def test_a_supernode_keeps_only_its_latest_tasks():
 
     assert {pull_whole(pull, state=state, object_store=store) for _ in range(100)} == {1}
     assert 0 < len(state.get_tasks()) < 10
-
-
-def test_an_instruction_without_a_deadline_outlasts_a_round_of_months():
-    with server_identity():
-        message = address(2, Instruction(Action.TRAIN, NO_TOKEN), b"")
-    assert message.metadata.ttl > 100 * 86_400

@@ -68,19 +68,19 @@ def local_findings(**keywords):
 
 
 def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
-    with pytest.raises(umbel.UsageError, match=r"policy\.unit is not set"):
+    with raises("site-not-ready", "policy.unit", kind=umbel.UsageError):
         local_findings()
     edit(SITE / "site.toml", {"policy.unit": "none"})
-    with pytest.raises(umbel.UsageError, match=r"task\.path"):
+    with raises("no-training-data", "task.path", kind=umbel.UsageError):
         local_findings()
     write_images(SITE / "data")
     assert local_findings()["data"] == "8 training examples"
     Path("e.toml").write_text('[task]\nname = "image"\ndataset = "folder"\npath = "the coordinator\'s"')
     assert "would take part" in local_findings(experiment="e.toml")["experiment"]
     edit(SITE / "site.toml", {"policy": STRICT})
-    with pytest.raises(umbel.UsageError, match=r"needs task\.classes"):
+    with raises("task-keys-not-fixed", "task.classes", kind=umbel.UsageError):
         local_findings()
-    with pytest.raises(umbel.UsageError, match=r"would refuse .* policy\.unit"):
+    with raises("experiment-refused", "policy.unit", kind=umbel.UsageError):
         local_findings(experiment="e.toml")
 
 
@@ -97,7 +97,7 @@ def test_a_check_says_how_many_rounds_the_budget_covers():
     study = {"task": {"name": "image", "dataset": "folder", **terms}}
     found = local_findings(experiment=apply_overrides(study, PROVIDER_DP | {"rounds": 3}))
     assert found["experiment"].endswith(f"total to epsilon {covered:.3g}")
-    with pytest.raises(umbel.UsageError, match="covers only 3 more"):
+    with raises("budget-too-small", "policy.epsilon", " 3 ", kind=umbel.UsageError):
         local_findings(experiment=apply_overrides(study, PROVIDER_DP | {"rounds": 9}))
     capped = apply_overrides(study, PROVIDER_DP | {"rounds": 200, "privacy.epsilon": 5})
     with Ledger(SITE / "state/ledger.jsonl").locked():  # as while the site trains

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.federation import GATED, Federation
-from tests.support.runs import ROOT, cli, lines, simulate, simulate_through, wait_for, weights
+from tests.support.runs import ROOT, blobs, cli, lines, simulate, simulate_through, wait_for, weights
 from tests.support.secure import SECURE
+from tests.support.tasks import Blobs
 from umbel.common.wire.frames import Action
 
 pytestmark = pytest.mark.slow
@@ -47,6 +49,22 @@ def test_running_sites_take_up_a_roster_and_then_send_nothing_in_the_clear(feder
     assert {line["masked"] for line in sent if line["action"] == "train"} == {True}
 
 
+def test_a_users_query_needs_each_sites_consent_and_is_then_masked_and_resumes(federation, tmp_path):
+    query = "tests.support.input_mean:InputMean"
+    experiment = blobs(GATED | {"clients.count": 4, "rounds": 1, "query.name": query})
+    with raises("run-failed", "allow.queries", kind=umbel.RunError):
+        umbel.submit(experiment, coordinator=federation.coordinator, out=tmp_path / "run")
+    for name in NAMES:
+        federation.edit(name, {"allow.queries": [query]})
+    result = umbel.submit(coordinator=federation.coordinator, resume=tmp_path / "run")
+    result = umbel.submit(coordinator=federation.coordinator, resume=result.folder, overrides={"rounds": 2})
+    mean = float(Blobs().load("train").examples.tensors[0].double().mean())
+    assert [line["query_mean"] for line in result.metrics] == pytest.approx([mean] * 2, abs=1e-6)
+    assert [line["query_answers"] for line in result.metrics] == [4, 8]
+    sent = lines(federation.folder("site-0") / "state/sent.jsonl")
+    assert {line["masked"] for line in sent if line["action"] == "train"} == {True}
+
+
 def test_a_server_that_is_killed_while_it_unmasks_loses_no_finished_round(federation, tmp_path):
     (stall := federation.folder("site-0") / "stall-UNMASK-2").touch()
     federation.submit(MASKED, out := tmp_path / "run")
@@ -60,7 +78,9 @@ def test_a_server_that_is_killed_while_it_unmasks_loses_no_finished_round(federa
     assert "masks off either" in (out / "report.html").read_text()
 
 
-@pytest.mark.parametrize("step", [Action.KIT, Action.TRAIN, Action.AGREE, Action.UNMASK], ids=lambda step: step.name)
+@pytest.mark.parametrize(
+    "step", [Action.ROUND_KEYS, Action.TRAIN, Action.AGREE, Action.UNMASK], ids=lambda step: step.name
+)
 def test_a_site_that_is_killed_at_any_step_costs_no_round(federation, tmp_path, step):
     if federation.processes["site-1"].poll() is not None:
         start_mortal(federation, "site-1")

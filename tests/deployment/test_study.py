@@ -9,6 +9,7 @@ import pytest
 import tomli_w
 
 import umbel
+from tests.support.errors import raises
 from tests.support.federation import Federation
 from tests.support.plants import SITE_KEYS, files_with_plants, planted_table
 from tests.support.provisioned import NAMES, study
@@ -61,7 +62,7 @@ def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federatio
 
 
 def test_a_mistyped_study_is_refused_and_no_plant_is_in_any_file(federation):
-    with pytest.raises(umbel.RunError, match="offers no column named 'female'"):
+    with raises("run-failed", "task.offer", "'female'", kind=umbel.RunError):
         umbel.stats(study(STUDY | {"task.target": "female"}), coordinator=federation.coordinator)
     own_logs = {federation.log(name): name for name in NAMES}  # a site's own log may quote its own data
     assert set(files_with_plants(federation.root)) <= own_logs.keys()
@@ -71,5 +72,5 @@ def test_a_mistyped_study_is_refused_and_no_plant_is_in_any_file(federation):
 
 def test_a_sites_policy_can_withhold_its_statistics(federation):
     federation.edit("east", {"policy.figures": ["examples"]})
-    with pytest.raises(umbel.RunError, match=r"east gave no statistics: policy\.figures"):
+    with raises("run-failed", "east", "policy.figures", kind=umbel.RunError):
         umbel.stats(study(STUDY), coordinator=federation.coordinator)

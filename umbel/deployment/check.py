@@ -45,14 +45,28 @@ from umbel.transport.flower.node import try_connection
 
 logger = logging.getLogger(__name__)
 
+Lines = Iterator[tuple[str, str]]  # each line of a check's report has a subject, and what was found about it
+_TRIAL_RUN = "0" * 16  # the run id in a plan that is only tried out
 
-def check_site(path: Path, *, experiment: Source = None, insecure: bool = False) -> Iterator[tuple[str, str]]:
-    """Check a site, and yield a (subject, finding) pair for each part. The first problem raises `UsageError`."""
+
+def check_site(path: Path, *, experiment: Source = None, insecure: bool = False) -> Lines:
+    """Test a site's data, policy and connection, and yield a (subject, finding) pair for each line of the report.
+
+    The first problem raises `UsageError`. The check sends no data and leaves the site's state folder unchanged.
+
+    Args:
+        path: The site's site.toml.
+        experiment: An experiment to try against the site's data and policy. Without one, each data set is only read.
+        insecure: Try the connection in plain text, with no TLS and no authentication.
+    """
     settings = read_site_file(path)
     import_from(settings.import_path)
     yield "device", str(pick_device(settings.device or "auto"))
-    if undecided := [*_undeclared(settings), *_unchosen(settings)]:
-        raise UsageError("\n\n".join([f"{path} is not ready.", *undecided]))
+    undecided = list(_missing_declarations(settings))
+    if settings.policy.unit is None:
+        undecided.append("policy.unit is not set, so this site sends nothing. Choose a policy: the file explains two.")
+    if undecided:
+        raise UsageError("\n\n".join([f"{path} is not ready.", *undecided]), code="site-not-ready")
     sheet = path.with_name(SHEET_NAME)
     with tempfile.TemporaryDirectory() as folder:  # a check leaves nothing in the site's state
         scratch = Path(folder)
@@ -64,7 +78,7 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
             yield from _check_data_sets(settings, scratch, sheet)
     for warning in settings.policy.warnings():
         logger.warning("%s", warning)
-    yield "policy", _spending(settings)
+    yield "policy", _privacy_spent(settings)
     if closed := settings.policy.why_closed:
         yield "new runs", closed
     elif settings.policy.needs_approval:
@@ -80,13 +94,8 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         yield "connection", try_connection(connection.address, connection.ca_path, key)
 
 
-def _unchosen(settings: SiteSettings) -> Iterator[str]:
-    if settings.policy.unit is None:
-        yield "policy.unit is not set, so this site sends nothing. Choose a policy: the file explains two."
-
-
-def _undeclared(settings: SiteSettings) -> Iterator[str]:
-    """Yield what the file has yet to say of each of the site's tables, with a draft of it."""
+def _missing_declarations(settings: SiteSettings) -> Iterator[str]:
+    """Yield a message with lines to paste for each table whose patient ids or offered columns site.toml leaves out."""
     if settings.pooled or settings.policy.stored_runs_only:
         return
     data_sets = {f"data.{name}": settings.with_data(name) for name in settings.data} | {"task": settings}
@@ -97,8 +106,11 @@ def _undeclared(settings: SiteSettings) -> Iterator[str]:
                 yield draft
 
 
-def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, sheet: Path) -> Iterator[tuple[str, str]]:
-    """Try an experiment as the site would be sent it. `scratch` stands in for the state folder."""
+def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, sheet: Path) -> Lines:
+    """Admit an experiment and load its data as in a real run, and report the privacy cost and the data.
+
+    The folder `scratch` stands in for the site's state folder. `sheet` is the file for an image of sample examples.
+    """
     given = read_experiment(experiment, None).config
     # `umbel submit` turns the secure sum on for a site that demands it.
     changes = {"secure_aggregation.enabled": True} if site.policy.secure_aggregation else {}
@@ -106,15 +118,16 @@ def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, she
         settings = settings_for(given, site)
         own = TASKS.find(given.task, section="task").own_keys() & settings.task.keys()
         config = load_experiment(experiment, changes, task_keys={key: settings.task[key] for key in own}).config
-        data = _load_for(settings, config, scratch)
+        data = _load_as_in_run(settings, config, scratch)
     except Refusal as error:
-        raise UsageError(f"This site would refuse the experiment: {error}.") from None
-    yield "experiment", _verdict(settings, config)
+        raise UsageError(f"This site would refuse the experiment: {error}.", code="experiment-refused") from None
+    yield "experiment", _experiment_cost(settings, config)
     yield from _check_data(settings, data)
-    yield from _contents(build_task(config, settings.task), data, settings, sheet)
+    yield from _describe_examples(build_task(config, settings.task), data, settings, sheet)
 
 
-def _check_data_sets(site: SiteSettings, scratch: Path, sheet: Path) -> Iterator[tuple[str, str]]:
+def _check_data_sets(site: SiteSettings, scratch: Path, sheet: Path) -> Lines:
+    """Load and check each data set in site.toml, both `[task]` and every `[data.NAME]`, without an experiment."""
     names: list[str | None] = [None, *site.data] if site.task or not site.data else [*site.data]
     for name in names:
         settings = site
@@ -123,63 +136,77 @@ def _check_data_sets(site: SiteSettings, scratch: Path, sheet: Path) -> Iterator
             yield "data set", name
             settings = site.with_data(name)
             own_sheet = sheet.with_stem(f"{sheet.stem}-{safe_name(name)}")
-        task, data = _load_alone(settings, deal_path(scratch, name))
+        task, data = _load_without_experiment(settings, deal_path(scratch, name))
         yield from _check_data(settings, data)
         if not isinstance(task, TableTask):
-            yield from _contents(task, data, settings, own_sheet)
+            yield from _describe_examples(task, data, settings, own_sheet)
 
 
-def _check_data(settings: SiteSettings, data: Data) -> Iterator[tuple[str, str]]:
+def _check_data(settings: SiteSettings, data: Data) -> Lines:
+    """Report the size of the training data, or raise `UsageError` if it is empty or doesn't meet the site's policy."""
     if not data:
         raise UsageError(
             f"task.path: there is no training data in {settings.task.get('path')}. "
-            "For images, name the folder that holds train/."
+            "For images, name the folder that holds train/.",
+            code="no-training-data",
         )
     for kind in (TASKS.find(TaskConfig(name=name), section="allow") for name in settings.allow.tasks):
         found = kind.recognise(Path(settings.task["path"])) if "path" in settings.task else {}
         if loose := unfixed_keys(kind, {**found, **settings.task}, settings):
             raise UsageError(
                 f"policy.unit = {settings.policy.unit!r} needs {loose} in site.toml. Agree on them with the "
-                "coordinator."
+                "coordinator.",
+                code="task-keys-not-fixed",
             )
     providers = 0 if data.providers is None else len(np.unique(np.asarray(data.providers)))
     if settings.policy.demands_providers and not providers:
         raise UsageError(
             "policy.unit = 'provider' needs a provider for each record, and the data has none. Give each patient "
-            "a folder, or set task.provider_column."
+            "a folder, or set task.provider_column.",
+            code="no-providers",
         )
     if settings.policy.demands_providers and data.lacks_provider:
-        raise UsageError(f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.")
+        raise UsageError(
+            f"{data.lacks_provider}: it names no provider, and policy.unit = 'provider' needs one.", code="no-providers"
+        )
     if settings.policy.strict and (settings.pooled or data.random_providers):
         raise UsageError(
             f"policy.unit = {settings.policy.unit!r} refuses pooled data and a number in task.providers, which are "
-            "for trials."
+            "for trials.",
+            code="trial-data",
         )
     if providers > (settings.policy.max_providers or math.inf):
-        raise UsageError(f"The data has {providers} providers, over policy.max_providers. Raise it.")
+        raise UsageError(
+            f"The data has {providers} providers, over policy.max_providers. Raise it.", code="too-many-providers"
+        )
     if len(data) > (settings.policy.max_examples or math.inf):
-        raise UsageError(f"The data has {len(data)} examples, over policy.max_examples. Raise it.")
+        raise UsageError(
+            f"The data has {len(data)} examples, over policy.max_examples. Raise it.", code="too-many-examples"
+        )
     yield "data", f"{len(data)} training examples" + (f" from {providers} providers" if providers else "")
     if providers == 1 < len(data):
-        logger.warning("All the examples have one provider. Check that task.providers finds the right unit.")
+        logger.warning(
+            "All the examples have one provider. Check that task.providers finds the right unit.",
+            extra={"code": "one-provider"},
+        )
 
 
-def _contents(task: Task, data: Data, settings: SiteSettings, sheet: Path) -> Iterator[tuple[str, str]]:
+def _describe_examples(task: Task, data: Data, settings: SiteSettings, sheet: Path) -> Lines:
+    """Report the class counts and the task's settings for reading the data, and draw sample examples into `sheet`."""
     everything = {settings.name: np.arange(len(data))}
     yield from (("classes", line) for line in census(task, data, everything, natural=True))
     if keys := {key: value for key, value in Settings.table(task).items() if key in task.reading_keys}:
-        yield (
-            "reading",
-            f"it suits this data if the experiment has {', '.join(f'task.{k} = {v}' for k, v in keys.items())}",
-        )
+        needed = ", ".join(f"task.{key} = {value}" for key, value in keys.items())
+        yield "reading", f"it suits this data if the experiment has {needed}"
     try:
         if write_contact_sheet(task, data, everything, sheet):
             yield "examples", f"as the model sees them, in {sheet}, which stays here"
     except OSError as error:
-        logger.warning("The contact sheet can't be written: %s", error)
+        logger.warning("The contact sheet can't be written: %s", error, extra={"code": "contact-sheet-failed"})
 
 
-def _spending(settings: SiteSettings) -> str:
+def _privacy_spent(settings: SiteSettings) -> str:
+    """Say how many releases the site's privacy ledger holds, their total epsilon, and whether that total is void."""
     policy = settings.policy
     ledger = SiteLedger(settings)
     path = ledger.path
@@ -200,11 +227,14 @@ def _spending(settings: SiteSettings) -> str:
     return f"unit {policy.unit}; {held}. For examples, {total('example')}. For {larger}s, {total(larger)}"
 
 
-def _verdict(settings: SiteSettings, config: Config) -> str:
-    """Say what the run would cost a site that is asked in every round. Raise `UsageError` if its policy can't pay."""
+def _experiment_cost(settings: SiteSettings, config: Config) -> str:
+    """Say what total epsilon the site would reach if it trained in every round of the experiment.
+
+    Raise `UsageError` if the site's `policy.epsilon` or `policy.max_releases` doesn't cover that many rounds.
+    """
     policy = settings.policy
     privacy = config.privacy
-    if (each := secret_noise_cost(make_plan(config, "0" * 16), policy)) is None:
+    if (each := secret_noise_cost(make_plan(config, _TRIAL_RUN), policy)) is None:
         return f"this site would take part, and send its updates {sum_mode(config).form}, without secret noise"
     unit = counted_unit(policy, config)
     spent = SiteLedger(settings).enforced(unit)
@@ -221,39 +251,55 @@ def _verdict(settings: SiteSettings, config: Config) -> str:
     affordable = bisect.bisect_right(range(1, rounds + 1), policy.epsilon or math.inf, key=total)
     if policy.max_releases and spent.total() + rounds > policy.max_releases:
         raise UsageError(
-            f"policy.max_releases covers only {max(0, policy.max_releases - spent.total())} more round(s)."
+            f"policy.max_releases covers only {max(0, policy.max_releases - spent.total())} more round(s).",
+            code="budget-too-small",
         )
     cost = f"{rounds} rounds would bring its total to epsilon {total(rounds):.3g}"
     if affordable < rounds:
-        raise UsageError(f"policy.epsilon = {policy.epsilon:g} covers only {affordable} more round(s): {cost}.")
+        raise UsageError(
+            f"policy.epsilon = {policy.epsilon:g} covers only {affordable} more round(s): {cost}.",
+            code="budget-too-small",
+        )
     return f"this site would take part; {cost}"
 
 
-def _load_alone(settings: SiteSettings, deal: Path) -> tuple[Task, Data]:
-    """Read the training data as the first allowed task would, for a check with no experiment to go by."""
+def _load_without_experiment(settings: SiteSettings, deal: Path) -> tuple[Task, Data]:
+    """Build the first task in `allow.tasks` from the site's own keys, and return that task with its training data.
+
+    `deal` is the file with the secret that assigns the site's patients to folds. A missing file is created.
+    """
     if not settings.allow.tasks:
-        raise UsageError("allow.tasks is empty, so this site would refuse every run.")
-    kinds = [TASKS.find(TaskConfig(name=name), section="allow") for name in settings.allow.tasks]
-    found = kinds[0].recognise(Path(settings.task["path"])) if "path" in settings.task else {}
-    if "pretrained" in kinds[0].pretrained_keys:
+        raise UsageError("allow.tasks is empty, so this site would refuse every run.", code="no-allowed-task")
+    kind = TASKS.find(TaskConfig(name=settings.allow.tasks[0]), section="allow")
+    found = kind.recognise(Path(settings.task["path"])) if "path" in settings.task else {}
+    if "pretrained" in kind.pretrained_keys:
         if not settings.allow.pretrained:
-            raise UsageError("allow.pretrained is empty, and this site's task needs a pretrained model. List one.")
+            raise UsageError(
+                "allow.pretrained is empty, and this site's task needs a pretrained model. List one.",
+                code="no-allowed-pretrained",
+            )
         found["pretrained"] = settings.allow.pretrained[0]
     task = TASKS.build(TaskConfig(name=settings.allow.tasks[0], **{**found, **settings.task}), section="task")
     if not settings.pooled:
         make_deal(deal)
         task._folds = Folds(deal, FoldChoice(0))
-    if isinstance(task, TableTask):  # which has no model yet
+    if isinstance(task, TableTask):  # a table's rows can't be encoded before the federation has statistics
         rows = checked_rows(task, task.all_rows())
         if identifiers := task.identifier_columns(rows):
-            raise UsageError(f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.")
+            raise UsageError(
+                f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.", code="identifier-column"
+            )
         return task, rows
     task = task.for_new_run().resolved().for_simulation()
     return task, load_split(task, "train", {}, seed=0) or Data([])
 
 
-def _load_for(settings: SiteSettings, config: Config, scratch: Path) -> Data:
-    plan = make_plan(config, "0" * 16)
+def _load_as_in_run(settings: SiteSettings, config: Config, scratch: Path) -> Data:
+    """Admit the experiment and return the training data that the site would load for it, using `scratch` for state.
+
+    Raise `Refusal` if the site wouldn't join, and `UsageError` if loading takes longer than the policy's fixed time.
+    """
+    plan = make_plan(config, _TRIAL_RUN)
     admit(plan, settings)
     loading = Stopwatch()
     trial = settings.model_copy(update={"state_path": scratch})
@@ -261,5 +307,8 @@ def _load_for(settings: SiteSettings, config: Config, scratch: Path) -> Data:
     session = assembly.open_session(run, Environment(trial, lambda _: SiteLedger(settings)), loading)
     session.prepare(settings.name)
     if loading.seconds > (settings.policy.seconds(Void.LOAD_OVERRUN) or math.inf):
-        raise UsageError(f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that.")
+        raise UsageError(
+            f"Loading the data took {loading.seconds:.3g} s. Raise policy.load_seconds well over that.",
+            code="loading-too-slow",
+        )
     return session.client_data.data

@@ -1,4 +1,4 @@
-"""What a run that awaits a site's approval would send and cost, in words."""
+"""`umbel site --pending`, which tells a site's operator what each unapproved study would read, send and cost."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -10,11 +10,12 @@ from umbel.client.policy.admission import admit, settings_for
 from umbel.client.policy.approvals import Approvals, Study
 from umbel.client.policy.refusal import Refusal
 from umbel.client.records.ledger import SiteLedger
-from umbel.client.settings import Figure, SiteSettings
+from umbel.client.settings import SiteSettings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.overrides import dotted
 from umbel.common.config.schema import Plan, SharedConfig, TaskConfig
 from umbel.common.errors import UsageError
+from umbel.common.round import Fact
 from umbel.common.wire.frames import printable
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.admission import counted_unit, secret_noise_cost
@@ -24,16 +25,21 @@ from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
 from umbel.tasks.folds import FOLDS, FoldChoice
 
-_SHOWN_ROUNDS = (1, 10, 100)
+_SHOWN_ROUNDS = (1, 10, 100)  # an approval sets no number of rounds, so the cost is shown for these
 _COVERS = (
     "this study's statistics, scores and runs, for any number of rounds and from any weights. Another of the settings "
     "above, another column, or other categories than in its first run need another approval"
 )
-_FEW = 32  # records behind an update
+# The entries of `policy.figures` that get no line of their own.
+_OTHER_FACTS: tuple[Fact, ...] = ("examples", "loss", "cosine", "adaptation")
+_FEW_RECORDS = 32  # the operator is warned if an update comes from fewer records than this
 
 
 def pending_requests(settings: SiteSettings) -> list[str]:
-    """Return a paragraph for each study that awaits approval."""
+    """Return a paragraph of text for each study that awaits this site's approval, for the operator to read.
+
+    The paragraph ends with the command that approves the study, or with the reason why the site's file refuses it.
+    """
     import_from(settings.import_path)
     paragraphs = []
     for request, study in Approvals(settings.state_path).pending().items():
@@ -41,16 +47,17 @@ def pending_requests(settings: SiteSettings) -> list[str]:
             lines = [*_describe(study, settings), ("approve", f"umbel site --approve {request}")]
         except (Refusal, UsageError) as error:
             lines = [("run", study.plan.run), ("refused", str(error))]
-        paragraphs.append("\n".join(f"{subject:<9} {_whole(words)}" for subject, words in lines))
+        paragraphs.append("\n".join(f"{subject:<9} {_terminal_safe(words)}" for subject, words in lines))
     return paragraphs
 
 
-def _whole(words: str) -> str:
-    """Make a line safe for a terminal without cutting it, since an operator must see all that is approved."""
+def _terminal_safe(words: str) -> str:
+    """Replace a line's control characters. The line is never shortened, since the operator must see all of it."""
     return "".join(printable(character) for character in words)
 
 
 def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
+    """Yield the (subject, text) lines that describe a study, or raise `Refusal` if the site's file doesn't allow it."""
     plan = study.plan
     settings = settings_for(plan, site)
     admit(plan, settings)
@@ -71,18 +78,20 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
         if key not in ("run", "format", "task.statistics") and value != defaults.get(key):
             yield "setting", f"{key} = {value}"
     least = settings.policy.min_cell_size
-    if isinstance(task, TableTask) and Disclosure(settings.policy, plan).allows("statistics"):
+    disclosure = Disclosure(settings.policy, plan)
+    if isinstance(task, TableTask) and disclosure.allows("statistics"):
         yield "sends", f"statistics of those columns, each from at least {least} patients"
     form = sum_mode(plan).form
     if plan.query:
         yield "sends", f"whatever the code of {plan.query.name} answers, in each round that it is asked in, {form}"
     else:
         yield "sends", f"an update in each round that it is asked in{_size(plan, task, settings)}, {form}"
-    if settings.policy.allows("evaluation"):
+    if disclosure.allows("evaluation"):
         yield "sends", f"scores of the coordinator's models, each on at least {least} patients, in the clear"
-    if settings.policy.allows("evaluation") and settings.policy.allows("examples"):
-        yield "sends", f"the counts, sums and histograms behind those scores, {form}"
-    yield "also", ", ".join(_figures(plan, settings)) or "nothing"
+    if disclosure.allows("evaluation") and disclosure.allows("scored_examples"):
+        patients = "also from fewer patients than that, " if disclosure.least_in_sums < least else ""
+        yield "sends", f"the counts, sums and histograms behind those scores, {patients}{form}"
+    yield "also", ", ".join(filter(disclosure.allows, _OTHER_FACTS)) or "nothing"
     yield "costs", _cost(plan, settings)
     if risk := _risk(plan, settings):
         yield "risk", risk
@@ -90,6 +99,7 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
 
 
 def _folds(plan: Plan, task: Task) -> str:
+    """Say which of the site's ten folds of patients the study would use for training, validation and testing."""
     choice = FoldChoice.of(plan)
     validation, held_out = choice.held_out(plan.clients.holdout)
     parts = {"test": choice.test(task.folded_test_share()), "validation": validation, "held-out test": held_out}
@@ -102,24 +112,15 @@ def _folds(plan: Plan, task: Task) -> str:
 
 
 def _size(plan: Plan, task: Task, settings: SiteSettings) -> str:
-    if isinstance(task, TableTask) and task.needs_statistics:  # the model follows from them
+    """Say in brackets how many weights and bytes an update has. Return "" if the model's size isn't known yet."""
+    if isinstance(task, TableTask) and task.needs_statistics:  # the model's inputs depend on the statistics
         return ""
     context = ModelContext(plan, torch.device("cpu"), task_keys=settings.task)
     return f" ({context.layout.size:,} weights, {decimal(context.shared_bytes)} before any codec)"
 
 
-def _figures(plan: Plan, settings: SiteSettings) -> Iterator[Figure]:
-    """Yield the entries of `policy.figures` that would leave in this run, beside the statistics and the scores."""
-    disclosure = Disclosure(settings.policy, plan)
-    for figure in ("examples", "loss", "cosine"):
-        if disclosure.allows(figure):
-            yield figure
-    if settings.policy.allows("adaptation"):
-        yield "adaptation"
-
-
 def _risk(plan: Plan, settings: SiteSettings) -> str:
-    """Say what a coordinator could learn of single records, if anything leaves without this site's own noise."""
+    """Say what a coordinator could learn about single records. Return "" if the site adds noise to all it sends."""
     if secret_noise_cost(plan, settings.policy):
         if not settings.policy.allows("evaluation"):
             return ""
@@ -128,12 +129,16 @@ def _risk(plan: Plan, settings: SiteSettings) -> str:
     risk += f" {sum_mode(plan).risk}"
     if plan.clients.taking_part == 2:
         risk += " The other site can work this site's update out from the model."
-    if plan.train.steps and (records := plan.train.steps * plan.train.batch_size * plan.train.accumulate) < _FEW:
+    if (
+        plan.train.steps
+        and (records := plan.train.steps * plan.train.batch_size * plan.train.accumulate) < _FEW_RECORDS
+    ):
         risk += f" Each update here comes from only {records} record(s), which makes that easy."
     return f"{risk} Approve only if you would trust the coordinator with this data."
 
 
 def _cost(plan: Plan, settings: SiteSettings) -> str:
+    """Say how the site's total epsilon would grow with the study's rounds, and which budgets would stop the study."""
     policy = settings.policy
     if (cost := secret_noise_cost(plan, policy)) is None:
         return "this site adds no secret noise, so no epsilon holds against the coordinator"
