@@ -7,6 +7,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import tomli_w
+from sklearn.metrics import roc_auc_score
 
 import umbel
 from tests.support.errors import raises
@@ -15,6 +16,8 @@ from tests.support.plants import SITE_KEYS, files_with_plants, planted_table
 from tests.support.provisioned import NAMES, study
 from tests.support.runs import cli, wait_for
 from tests.support.tables import write_table
+from umbel.client.policy.data_terms import deal_path
+from umbel.tasks.folds import FoldChoice, Folds
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +36,17 @@ def federation(tmp_path_factory):
         federation.serve()
         federation.start_sites(*NAMES)
         yield federation
+
+
+def auroc_of_test_rows(federation, run):
+    """Return scikit-learn's AUROC of the run's predictions for all the sites' test patients together."""
+    tested = []
+    for name, rows in TABLES.items():
+        folds = Folds(deal_path(federation.folder(name) / "state", None), FoldChoice(seed=0))
+        tested.append(rows[folds.tested(rows.patient, 0.3)])
+    rows = pd.concat(tested)
+    (predictions,) = umbel.predict(run, write_table("tested.csv", rows))
+    return roc_auc_score(rows.disease, pd.read_csv(predictions)["probability 1"])
 
 
 def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federation):
@@ -54,6 +68,7 @@ def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federatio
     real = umbel.submit("study.toml", coordinator=federation.coordinator, out=federation.coordinator / "run").folder
     (real / "sites.json").unlink()
     scores = umbel.evaluate(real, coordinator=federation.coordinator)
+    assert scores["site_test_auroc"] == pytest.approx(auroc_of_test_rows(federation, real), abs=1e-3)
     umbel.export(real, out=federation.coordinator / "model")
     changes = {"task.path": write_table("pooled.csv", pooled), "task.ignore": ["name"], "simulation.engine": "local"}
     simulated = umbel.simulate(study(STUDY | changes)).metrics[-1]

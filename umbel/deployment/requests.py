@@ -91,7 +91,7 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     if disclosure.allows("evaluation") and disclosure.allows("scored_examples"):
         patients = "also from fewer patients than that, " if disclosure.least_in_sums < least else ""
         yield "sends", f"the counts, sums and histograms behind those scores, {patients}{form}"
-    yield "also", ", ".join(filter(disclosure.allows, _OTHER_FACTS)) or "nothing"
+    yield "also", ", ".join(fact for fact in _OTHER_FACTS if disclosure.allows(fact)) or "nothing"
     yield "costs", _cost(plan, settings)
     if risk := _risk(plan, settings):
         yield "risk", risk
