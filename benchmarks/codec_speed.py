@@ -3,19 +3,25 @@
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from benchmarks.trials import print_table
-from umbel.common.codecs import CODECS, CodecContext
+from umbel.common.codecs import CODECS, Codec, CodecContext
+from umbel.common.codecs.linear import LinearCodec
 from umbel.common.model.layout import Layout
 from umbel.tasks.image import models
 
 
-def timed(work: Callable[[], object]) -> float:
+def timed(work: Callable[..., object], *arguments: object) -> float:
     start = time.perf_counter()
-    work()
+    work(*arguments)
     return time.perf_counter() - start
+
+
+def round_trip(codec: Codec, update: torch.Tensor, context: CodecContext) -> None:
+    codec.decode(codec.encode(update, context), context)
 
 
 def main() -> None:
@@ -35,13 +41,8 @@ def main() -> None:
     rows = []
     for name, options in cases:
         codec = CODECS.builtin[name](**options)
-        pairs = [
-            (
-                timed(lambda: magnitudes.topk(layout.size // 100)),
-                timed(lambda codec=codec: codec.decode(codec.encode(update, context), context)),
-            )
-            for _ in range(7)
-        ]
+        own = replace(context, shared=codec.first_shared(context)) if isinstance(codec, LinearCodec) else context
+        pairs = [(timed(magnitudes.topk, layout.size // 100), timed(round_trip, codec, update, own)) for _ in range(7)]
         yardstick, seconds = map(statistics.median, zip(*pairs, strict=True))
         label = " ".join([name, *(f"{key}={value}" for key, value in options.items())])
         rows.append([label, f"{1000 * seconds:.0f}", f"{1000 * yardstick:.0f}", f"{seconds / yardstick:.1f}"])

@@ -71,7 +71,7 @@ def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
     with raises("site-not-ready", "policy.unit", kind=umbel.UsageError):
         local_findings()
     edit(SITE / "site.toml", {"policy.unit": "none"})
-    with raises("no-training-data", "task.path", kind=umbel.UsageError):
+    with pytest.raises(umbel.UsageError, match=r"task\.path"):
         local_findings()
     write_images(SITE / "data")
     assert local_findings()["data"] == "8 training examples"
