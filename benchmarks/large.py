@@ -63,7 +63,7 @@ class _Product(torch.autograd.Function):
 
 
 def pattern(index: int) -> torch.Tensor:
-    """Return the direction in which a tensor moves. It is random because Flower stores and sends equal chunks only once."""
+    """Return the direction in which a tensor moves. It is random because Flower sends equal chunks only once."""
     return torch.randn(250_000, generator=torch.Generator().manual_seed(index))
 
 
