@@ -167,7 +167,7 @@ class Adaptation:
         return objective
 
     def _distilled(self) -> Objective | None:
-        """Return a loss that distils from the model as it stands, or None if the task has no logits."""
+        """Return a distillation loss with the current model as teacher, or None if the task has no logits."""
         context = self._context
         alpha = self._config.distil_alpha
         temperature = self._config.temperature

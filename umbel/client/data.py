@@ -60,7 +60,7 @@ class ClientData:
         self.labels = Labels(self.data.labels)
 
     def job(self, site: str, number: int, start: Weights) -> Job:
-        """Return the job of training on all the site's training examples in round `number`."""
+        """Return the inputs for training on all a site's training examples in round `number`, from `start`."""
         return Job(start=start, data=self.data, indices=self.share(site).train, round=number, owner=(site,))
 
     def share(self, site: str) -> Share:
@@ -85,11 +85,11 @@ class ClientData:
         return hold_out(indices, units, clients.holdout, *key, private=independent, strata=self._strata)
 
     def training_groups(self, site: str) -> list[Indices]:
-        """Return the groups of a site's examples that train separately under the run's kind of privacy."""
+        """Return a site's training indices as one group or, under provider-level privacy, one per data provider."""
         return self._context.privacy.training_groups(self.share(site).train, lambda: self.providers(site))
 
     def providers(self, site: str) -> dict[str, Indices]:
-        """Return the training examples of each of the site's providers."""
+        """Return a site's training indices by data provider, such as a patient. Empty if the data names none."""
         if self._providers is None:
             return {}
         if site not in self._grouped:
@@ -100,7 +100,7 @@ class ClientData:
         return self._grouped[site]
 
     def test(self, site: str) -> tuple[Data, Indices]:
-        """Return the site's held-out test examples, or with no holdout its own test split."""
+        """Return a site's test data and indices: those held out of its training data, or else the task's test split."""
         clients = self._plan.clients
         if clients.holdout or (self._partition is not None and clients.partition != "natural"):
             return self.data, self.share(site).test

@@ -66,7 +66,7 @@ class Environment:
 
 
 class Simulation(Environment):
-    """How simulated sites behave: they can train in client batches, and an unforeseen error stops the run.
+    """How simulated sites behave: several can train in one vectorised batch, and an unforeseen error stops the run.
 
     `findings` describes the model to the vectorised backend. Without it the sites train one at a time.
     """

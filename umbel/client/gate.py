@@ -155,9 +155,9 @@ def _passes(query: type[Query], metric: str, disclosure: Disclosure, in_sum: boo
 
 
 def _stored_parts(query: type[Query], payload: Bytes) -> dict[str, Bytes]:
-    """Split a stored reply into parts, to be checked again, since the policy may have changed since it was stored.
+    """Split a stored reply's payload into its named parts, so that the site's current policy can check them again.
 
-    Required parts have no lengths in front, so their bytes all count as the last required part.
+    Only optional parts carry a length, so all the remaining bytes are returned as the last required part.
     """
     reader = Reader(payload)
     parts: dict[str, Bytes] = {name: reader.sized() for name, part in query.parts.items() if part.optional}
@@ -166,7 +166,10 @@ def _stored_parts(query: type[Query], payload: Bytes) -> dict[str, Bytes]:
 
 
 def _allowed_parts(query: type[Query], content: Contribution, disclosure: Disclosure, in_sum: bool) -> dict[str, Any]:
-    """Return the parts that may leave, in their declared order. In a secure sum a withheld part adds zeros."""
+    """Return the named parts of an answer that the site's policy lets it send, in the query's order.
+
+    A forbidden part raises a refusal if it is required. Otherwise it is left out, or is zeros in a secure sum.
+    """
     if undeclared := content.parts.keys() - query.parts.keys():
         raise UmbelError(f"{query.__name__} doesn't declare the part {min(undeclared)!r}.", code="undeclared-part")
     allowed = {}
@@ -184,7 +187,10 @@ def _allowed_parts(query: type[Query], content: Contribution, disclosure: Disclo
 
 
 def _pieces(query: type[Query], parts: dict[str, Any]) -> list[Bytes]:
-    """Return the parts as unmasked bytes. An optional part has its length in front, which is 0 if it is withheld."""
+    """Serialise an answer's named parts for a reply that doesn't go through secure aggregation.
+
+    An optional part is preceded by its length, which is 0 if the site withholds it.
+    """
     pieces: list[Bytes] = []
     for name, declared in query.parts.items():
         value = parts.get(name, b"")

@@ -31,7 +31,7 @@ class Host:
         self._current: tuple[bytes, SiteSession] | None = None  # the plan's digest, and its session
 
     def admit_sent_plan(self, request: SiteRequest) -> AdmittedRun:
-        """Check the plan in the request's body against its digest and the site's policy, and return the run."""
+        """Accept or refuse the run whose settings are in this request, after checking their hash and the policy."""
         raw = bytes(request.body)
         if len(raw) > MAX_TOML_BYTES or digest([raw]) != request.instruction.plan:
             raise WireError("the plan doesn't match its digest")

@@ -38,23 +38,23 @@ class NoMasks:
     """A site's side of a run without secure aggregation. It masks nothing, and refuses the secure sum's steps."""
 
     def introduction(self, site: str) -> dict[str, Any]:
-        """Return the fields of the site's `Introduction` that its peers in a secure sum need."""
+        """Return what a site announces for secure aggregation on joining, such as its public keys, or else {}."""
         return {}
 
     def open(self, request: "SiteRequest") -> None:
-        """Take the secure sum's envelope off a question whose answer must be masked, and set `request.masking`."""
+        """Under secure aggregation, move the round's keys and the sum's parameters from the body into the request."""
 
     def check(self, request: "SiteRequest") -> None:
-        """Check the server's round keys before any work, so that no privacy budget is spent on an unsafe sum."""
+        """Under secure aggregation, check the keys that the server relays, before any privacy budget is spent."""
 
     def apply(self, request: "SiteRequest", summands: Summands) -> bytes:
-        """Return the summands as masked integers."""
+        """Return the site's input to secure aggregation, as masked integers. A run without it refuses."""
         raise Refusal(_NO_SUM, code="no-secure-sum")
 
     def participant(self, site: str, *, among_all: bool) -> AbstractContextManager[Participant]:
-        """Lock the site's record of the run's secure sums, and give the object that answers the protocol's steps.
+        """Lock the site's secure-aggregation state, and give the object that answers the protocol's steps.
 
-        `among_all` picks the thresholds of a sum over all the run's sites, and not of one over a round's cohort.
+        `among_all` says that the sum is over all the run's sites, and not only a round's. That sets its thresholds.
         """
         raise Refusal(_NO_SUM, code="no-secure-sum")
 
@@ -106,6 +106,9 @@ class Masks(NoMasks):
                 yield Participant(site, identity, path, run=self._plan.run, thresholds=limits, roster=roster)
 
     def _participant_for(self, request: "SiteRequest") -> AbstractContextManager[Participant]:
-        """Return the participant with the thresholds of the request's query, which rejects keys made under others."""
+        """Open the site's end of the secure aggregation protocol, with the thresholds that this request's sum needs.
+
+        They differ between a sum over all sites and one over a round's. Keys made under other thresholds are rejected.
+        """
         assert request.query is not None
         return self.participant(request.site, among_all=request.query.summed == "all")

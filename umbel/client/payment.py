@@ -42,12 +42,12 @@ class NoPayment:
         self.stores_replies = moves_on or not session.environment.repeats_exactly
 
     def pay(self, request: SiteRequest) -> SiteState:
-        """Charge the ledger for an instruction if it costs anything, and return any state from an earlier try at it."""
+        """Charge any privacy cost of a request to the ledger, and return the state stored by an earlier try at it."""
         stored = self._session.store(request.site).load(request.instruction.token) if self.stores_replies else None
         return stored or SiteState()
 
     def release(self, request: SiteRequest, work: SiteWork, stored: SiteState, train: Callable[[], Tensor]) -> Tensor:
-        """Return the update that has been paid for. `train` makes it, unless `stored` has it from an earlier try."""
+        """Return the site's update by calling `train`, or reuse the noised one that an earlier try left in `stored`."""
         return train()
 
     def terms(self, site: str) -> bytes:
@@ -56,7 +56,10 @@ class NoPayment:
 
 
 class LedgerPayment(NoPayment):
-    """A site's privacy accounting in a run where the site adds the noise. Each update is charged and made once."""
+    """Charges each differentially private update to the site's privacy ledger, in a run where sites add the noise.
+
+    A repeated request gets the same update, and is not charged again.
+    """
 
     def __init__(self, session: SiteSession) -> None:
         super().__init__(session)
@@ -79,10 +82,11 @@ class LedgerPayment(NoPayment):
             raise Refusal(problem, code="providers-regroup")
 
     def pay(self, request: SiteRequest) -> SiteState:
-        """Charge the ledger before the data is touched, since even a failure would tell something of the data.
+        """Charge an update's privacy cost to the ledger, or refuse if the budget is spent. Return the stored state.
 
-        The key of the sample and the noise is stored first. So a repeat after a crash makes the same release, and is
-        free, while a repeat whose state is gone gets a new key and a new charge.
+        This comes before the data is touched, since even a failure would tell something of it. The seed of the sampling
+        and the noise is stored first, so a retry after a crash makes the same update and is free. If that seed is gone,
+        the retry gets a new seed and a new charge.
         """
         site = request.site
         instruction = request.instruction

@@ -32,10 +32,10 @@ class Received:
 
 
 class Receiver:
-    """Decodes the global weights, and proves by their digest that they are the server's, bit for bit.
+    """Decodes the global weights that the server sends, and checks by their hash that they are exact.
 
-    In both methods `held` is the vector that any patches build on, and `version` is the round after which the server
-    had these weights. The sites of one process decode a round's body only once.
+    The server may send only compressed changes. In both methods `held` is the site's copy that those apply to, and
+    `version` is the round after which the server had the weights. The sites of one process decode each message once.
     """
 
     def __init__(self, components: Components) -> None:

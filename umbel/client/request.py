@@ -47,16 +47,16 @@ class AdmittedRun(NamedTuple):
 
 
 class SiteRequest:
-    """One instruction as a query's `answer` gets it, with access to the site's run, model and data.
+    """One message from the server while a site works on it, with access to the site's run, model and data.
 
     Attributes:
         site: The name of the site that is asked.
-        body: The question's body, without the envelopes that have been opened so far.
-        query: The query that answers, once it is known.
-        plan: The run's plan, as soon as it has been read, even if the site then refuses it.
-        run: The run, once it is admitted.
-        masking: The secure sum that the answer must go into, if there is one.
-        sum_parameters: What the server says about the form of that sum's numbers.
+        body: The message's payload, less the headers that `open_envelope` has taken off.
+        query: The class that answers this kind of message, once it is known.
+        plan: The run's settings, as soon as they have been read, even if the site then refuses them.
+        run: The run, once the site's policy has accepted it.
+        masking: The round's keys, if the answer must go through secure aggregation.
+        sum_parameters: What the server says about the form of the numbers in that secure sum.
         until_sent: Holds locks and handlers until the reply is encoded and the site's state is saved.
     """
 
@@ -77,7 +77,7 @@ class SiteRequest:
 
     @cached_property
     def digest(self) -> bytes:
-        """The digest that the contents of `body` must have."""
+        """The hash that the server has announced for the message's payload, against which the site checks it."""
         return self.instruction.model
 
     def admitted(self) -> AdmittedRun:
@@ -89,7 +89,7 @@ class SiteRequest:
         return self.host.session(self)
 
     def open_envelope(self) -> Broadcast:
-        """Take the outermost envelope off the body, check it against its digest, and return it."""
+        """Take the outermost header, such as a secure sum's keys, off the payload, check its hash, and return it."""
         envelope, self.body = Broadcast.unwrap(self.body, self.digest)
         self.digest = envelope.model
         return envelope

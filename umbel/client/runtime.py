@@ -31,7 +31,7 @@ _BEFORE_WORK = (Action.JOIN, Action.REJOIN, Action.POLL)
 
 
 class ClientRuntime:
-    """Answers instructions: it finds each one's query, and passes that query's answer through the gate.
+    """Answers the server's messages for one or more sites, with only as much as the sites' policy lets leave.
 
     Args:
         settings: The sites' own settings, with their policy.
@@ -46,9 +46,10 @@ class ClientRuntime:
         self._refused = b"", b""  # if a real site has refused some work: the plan's digest, and the reply
 
     def answer(self, messages: Iterable[Request]) -> Iterator[bytes]:
-        """Yield one encoded `Reply` for each message, in order. Only a simulation's `SiteCrash` escapes.
+        """Yield an encoded reply to each of the server's messages, in order.
 
-        Sites that are to train from the same weights do so in client batches, where the backend can.
+        Simulated sites that start from the same weights train in one vectorised batch, where the backend can.
+        An error becomes a reply too, except that an unforeseen one in a simulation is raised as `SiteCrash`.
         """
         for training, group in itertools.groupby(messages, _same_training):
             alike = list(group)
@@ -61,7 +62,7 @@ class ClientRuntime:
                 yield from self._reply_together(learner, alike[start : start + size])
 
     def decline(self, message: Request, failure: Failure) -> bytes:
-        """Return the reply with a failure's code, for a site that can't even look at the instruction."""
+        """Return a reply with only an error code, for a site that can't work at all, as when site.toml is invalid."""
 
         def work(_: SiteRequest) -> Answer:
             raise Declined(failure)
@@ -69,7 +70,7 @@ class ClientRuntime:
         return self._gate.release(SiteRequest(self._host, message), work)
 
     def adapt_waiting(self, site: str) -> list[Path]:
-        """Run the requests to adapt that a strict site has put off, and return the folders with their results."""
+        """Run the fine-tuning requests that the site has stored for its operator, and return the results' folders."""
         folders = []
         for path in Adapted.waiting(self.settings.state_path, site):
             try:
@@ -108,13 +109,16 @@ class ClientRuntime:
         return query.answer(request)
 
     def _learner(self, message: Request) -> SiteLearner | None:
-        """Return the learner of the message's run, or None after a foreseen error, which each site then reports."""
+        """Return the object that trains the sites of this message's run, or None after an expected error.
+
+        Such an error, a refusal for example, comes up again when each site answers, and is reported then.
+        """
         with self._escalating(message.site), contextlib.suppress(*FORESEEN):
             return SiteRequest(self._host, message).session().learner
         return None
 
     def _reply_together(self, learner: SiteLearner, messages: Sequence[Request]) -> Iterator[bytes]:
-        """Train the sites as one client batch, and then yield each one's reply.
+        """Train several simulated sites in one vectorised batch, and then yield each one's reply.
 
         The round can't end without the last reply, so only that one waits until all the sites' states are durable.
         """

@@ -62,7 +62,7 @@ class SiteSession:
         self.last_evaluation: tuple[object, Any] = None, None
 
     def prepare(self, site: str) -> None:
-        """Check and group a site's data while the run loads, so that no later reply's timing reveals that work."""
+        """Check a site's patient count and group its examples at load time, so no reply's timing reveals that work."""
         self._require_enough_patients(site)
         self.client_data.training_groups(site)
 
@@ -97,10 +97,10 @@ class SiteSession:
 
 
 class SiteLearner(ABC):
-    """What a site does with an instruction to train: a round of training, a QuAFL exchange, or a user's query.
+    """Base class for a site's local work in a round: ordinary training, asynchronous QuAFL, or a user's query.
 
     Attributes:
-        sites_at_once: The most sites that can train as one client batch.
+        sites_at_once: The most simulated sites that can train together in one vectorised batch.
     """
 
     sites_at_once = 1
@@ -128,14 +128,14 @@ class SiteLearner(ABC):
         return b""
 
     def with_model(self, work: Callable[[], T]) -> T:
-        """Do some `work` on the resident model, at a moment when no training in the background is using it."""
+        """Call `work` and return its result, at a moment when no background training is using the site's model."""
         return work()
 
     def enlist(self, request: SiteRequest) -> None:  # noqa: B027 (only a learner with client batches needs it)
-        """Add a site to the next client batch."""
+        """Add the request's site to the simulated sites that will next train together in one vectorised batch."""
 
     def trained_together(self) -> AbstractContextManager[None]:
-        """Train the enlisted sites as one client batch, ahead of their answers within the block."""
+        """Train the sites given to `enlist` in one vectorised batch, so that answers in the block use the results."""
         return nullcontext()
 
     def close(self) -> None:  # noqa: B027 (most learners leave nothing running)

@@ -99,7 +99,7 @@ class Policy(Settings):
         return self
 
     def _require_whole(self) -> None:
-        """Refuse a protection that is only half set, such as a strict `unit` without an `epsilon`."""
+        """Reject a policy that sets half of a protection, such as secure aggregation without a roster of site keys."""
         if self.strict and self.epsilon is None:
             raise ValueError(
                 f"unit = {self.unit!r} alone lets a coordinator ask for next to no noise; set epsilon, such as 8.0"
@@ -113,7 +113,7 @@ class Policy(Settings):
 
     @property
     def least_unit(self) -> Unit:
-        """The weakest privacy that is accepted in a run that the site takes part in."""
+        """The weakest unit of differential privacy that the site accepts in a run, or "none" if it demands none."""
         return self.unit or "none"
 
     @property
@@ -154,11 +154,14 @@ class Policy(Settings):
 
     @property
     def bounds_time(self) -> bool:
-        """Whether replies take a fixed time, and every plan is shown to fit in it."""
+        """Whether the policy hides data-dependent timing: it fixes the reply time, and caps the data that must fit."""
         return bool(self.reply_seconds and self.max_units)
 
     def seconds(self, limit: Void) -> float | None:
-        """Return the policy's fixed time for loading if `limit` is `LOAD_OVERRUN`, and otherwise that for a reply."""
+        """Return the fixed time that the policy sets for loading data or for a reply, or None if it sets none.
+
+        `limit` is `LOAD_OVERRUN` for loading, which takes the reply's time unless it has its own.
+        """
         return (self.load_seconds if limit is Void.LOAD_OVERRUN else None) or self.reply_seconds
 
     def warnings(self) -> list[str]:
@@ -179,7 +182,7 @@ class Policy(Settings):
         return warnings
 
     def allows(self, figure: Figure) -> bool:
-        """Return whether the policy lets this kind of fact leave the site beside its updates."""
+        """Return whether the policy lets the site send this kind of statistic, such as its loss or example count."""
         if self.strict and figure != "evaluation":
             return False
         if self.figures is not None:
@@ -217,7 +220,7 @@ class Connection(Settings):
 
 
 class RuntimeSettings(Settings):
-    """What a process needs in order to play sites."""
+    """The settings of a process that runs one or more sites: state folder, device, data, allowed code and policy."""
 
     state_path: Path = Field(description="The folder for residuals, stored replies and the privacy ledger.")
     device: str | None = Field(None, pattern=DEVICE_PATTERN, description="Unset: the experiment's `train.device`.")
@@ -251,7 +254,7 @@ class RuntimeSettings(Settings):
         return self.model_copy(update={"task": keys, "allow": self.allow.model_copy(update={"tasks": tasks})})
 
     def ledger_path(self, site: str) -> Path:
-        """Return the site's ledger. A real site has one whatever its name, and pooled sites one each."""
+        """Return the privacy ledger's file. A real site has one whatever its name, and simulated sites one each."""
         return self.state_path / (f"ledger-{safe_name(site)}.jsonl" if self.pooled else "ledger.jsonl")
 
 

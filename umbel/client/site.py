@@ -87,7 +87,7 @@ class Site:
         return raw
 
     def adapt(self) -> list[Path]:
-        """Do the adaptation that a strict site has put off, and return the folders with its models and scores."""
+        """Run the fine-tuning requests that the site has stored for its operator, and return the results' folders."""
         return self._runtime.adapt_waiting(self.settings.name)
 
     def _answer(self, message: Request) -> bytes:
@@ -101,7 +101,7 @@ class Site:
         return raw
 
     def _record(self, request: SiteRequest, answer: Answer, raw: bytes) -> None:
-        """Record an outgoing reply in the audit log and the site's log, and in the ledger if it voids the guarantee."""
+        """Note a reply in the audit log and the site's log, and in the ledger if it breaks the privacy guarantee."""
         line = self._audit.record(request, answer, raw)
         if line["voids"]:
             with contextlib.suppress(LedgerError):  # whichever ledger is opened next takes it from the audit log
@@ -112,7 +112,7 @@ class Site:
             logger.info("Run %s, round %s: sent %s (%s).", line["run"], line["round"], what, decimal(line["bytes"]))
 
     def _in_words(self, line: dict[str, Any], plan: Plan | None) -> str:
-        """Return what the reply with this audit line held, for the site's operator."""
+        """Return a phrase for the operator's log on what a reply sent, such as "a masked update without noise"."""
         if line["action"] != "train":
             return f"{_SENT[line['action']]}, masked" if line["masked"] else _SENT[line["action"]]
         what = "a masked update" if line["masked"] else "an update"

@@ -1,4 +1,4 @@
-"""One site's training in one round, as the kind of privacy, the algorithm and the update's stages see it."""
+"""One site's local training in one round, which the privacy mechanism, the algorithm and the codec all work with."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -32,7 +32,10 @@ from umbel.training.loop import Trainer
 
 
 class DeviceFault(Voided):
-    """Raised when one provider's records leave the GPU unusable. The server sees that, so the guarantee is void."""
+    """Raised when training on one data provider's records, such as a patient's, leaves the GPU unusable.
+
+    The server sees the failure, which depends on the data, so the site's differential privacy no longer holds.
+    """
 
 
 class SiteWork(ClientRound):
@@ -77,14 +80,17 @@ class SiteWork(ClientRound):
 
     @cached_property
     def state(self) -> dict[str, Tensor]:
-        """The algorithm's state before this round. It starts afresh if the server's has."""
+        """The algorithm's state at this site before the round, which is reset whenever the server resets its own."""
         if self.base.algorithm is not None and self.base.epoch == self.sent.epoch:
             return self.base.algorithm
         return self._context.algorithm.client_init(self)
 
     @cached_property
     def start(self) -> Tensor:
-        """The weights that the site trains from: the global ones, unless the algorithm or a residual moves them."""
+        """The weights that the site's local training starts from, which by default are the global ones.
+
+        The algorithm may pick others, and `uplink.train_from_residual` adds a share of the error-feedback residual.
+        """
         algorithm = self._context.algorithm
         start = algorithm.client_start(self.state, self) if algorithm.picks_start else self.weights
         share = float(self._context.config.uplink.train_from_residual)
@@ -92,7 +98,7 @@ class SiteWork(ClientRound):
 
     @cached_property
     def job(self) -> Job:
-        """The job of training on all the site's data."""
+        """The inputs of this round's local training: starting weights, examples and any carried optimiser state."""
         job = self._job_at(self.start)
         return replace(job, carried=self.base.trainer if self._context.config.train.keep_optimizer else None)
 
@@ -166,10 +172,10 @@ class SiteWork(ClientRound):
         return list(self.session.client_data.providers(self.site))
 
     def train_providers(self, names: Sequence[str]) -> Iterator[Tensor]:
-        """Yield each provider's change to the weights. At a real site the backend takes them one at a time.
+        """Train on each named data provider's records alone, such as a patient's, and yield each change in weights.
 
-        In a batch, one provider's size changes how the others' arithmetic is rounded, and a server can pick a scale at
-        which that rounding is larger than the clipping bound.
+        A real site takes one provider at a time. In a batch, one provider's size changes how the others' arithmetic is
+        rounded, and a server could pick a scale at which that rounding is larger than the clipping bound.
         """
         backend = self.session.backend
         providers = self.session.client_data.providers(self.site)
@@ -214,7 +220,7 @@ class SiteWork(ClientRound):
         return replace(job, site_only=self.base.site_only, received=self.sent.parts)
 
     def _keep(self, trained: Trained) -> Tensor:
-        """Copy the optimiser's state and the site-only tensors to the next state, and return the weights' change."""
+        """Keep what the next round needs from training, such as optimiser state, and return the weights' change."""
         self.trained = trained
         self.memory |= trained.memory
         self.next_state.site_only = trained.site_only
@@ -243,7 +249,10 @@ class SiteWork(ClientRound):
             self._forget_data()
 
     def _forget_data(self) -> None:
-        """Clear the resident model of all that was trained without noise, since a synthetic codec runs that model."""
+        """Reset the model in memory to the server's weights and clear its gradients, after private training.
+
+        Some codecs run that model to compress the update, and would otherwise leak what it learned without noise.
+        """
         self.session.trainer.load(self.sent.weights, self.base.site_only)
         self._context.model.zero_grad()
 

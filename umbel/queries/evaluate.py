@@ -40,12 +40,12 @@ _SUMS = AnswerPart(("evaluation", "scored_examples"), adds=True)
 
 
 class ScoreDetails(Details):
-    """What a site sends beside its own metrics. Each name has its split in front, as in `test_auroc`.
+    """What a site sends with its evaluation metrics to qualify them, under metric names such as `test_auroc`.
 
     Attributes:
         causes: Why each undefined metric is undefined.
         intervals: The 95% interval of each test metric, in a final evaluation.
-        withheld: The metrics whose sums the site keeps back, because they would describe a few patients.
+        withheld: The metrics left out of the totals over all sites, because they would describe a few patients.
     """
 
     causes: dict[str, Annotated[str, Field(max_length=200)]] = Field(default_factory=dict)
@@ -54,14 +54,14 @@ class ScoreDetails(Details):
 
 
 class _Scored(NamedTuple):
-    """A model's scores on one split of a site's examples.
+    """A model's evaluation on a site's validation or test split, with how much of it the site may send.
 
     Attributes:
         data: The data set that holds the split.
         indices: The split's examples in that data set.
-        scores: The metrics with their sums, less whatever would describe a few patients outside a secure sum.
+        scores: The metrics and the totals that they are computed from, less any that would expose a few patients.
         told: The site's own metrics that `policy.min_cell_size` lets it send. A withheld metric is NaN.
-        adds: Whether the split's sums may be added to the other sites' sums.
+        adds: Whether those totals may be added to the other sites', for the metrics over all sites.
     """
 
     data: Data
@@ -71,12 +71,12 @@ class _Scored(NamedTuple):
     adds: bool
 
     def sums(self, split: str) -> Sums:
-        """Return the sums that may be added to the other sites', with the name of the `split` in front of each."""
+        """Return the totals that the metrics are computed from, keyed as "SPLIT/NAME", or {} if they are withheld."""
         return {f"{split}/{name}": total for name, total in self.scores.sums().items()} if self.adds else {}
 
 
 class Evaluate(Query):
-    """Asks each site for its own metrics of a model on its held-out examples, and for the sums behind them.
+    """Asks each site for a model's metrics on its held-out data, and for the totals that give metrics over all sites.
 
     Args:
         number: The round whose model is scored.
@@ -161,12 +161,14 @@ class Assess(Evaluate):
 
 
 class ScoreSums(Query):
-    """Asks for the secure sum of the metrics' sums, which the sites left out of their answers to `Evaluate`.
+    """Collects by secure aggregation the totals, such as summed losses, that give evaluation metrics over all sites.
+
+    Under secure aggregation the sites leave those totals out of their answers to `Evaluate`.
 
     Args:
         number: The round whose model is scored.
-        model: Gives the question that carries that model to a site.
-        outline: The names, shapes and types of the sums. A site adds zeros for any that it lacks.
+        model: Gives the message that carries that model to a site.
+        outline: The names, shapes and types of the totals. A site adds zeros for any that it lacks.
         given: The bytes that are sent with the model. By default they are the encoded outline.
     """
 
@@ -232,9 +234,9 @@ class ScoreSpreads(ScoreSums):
 
 
 def voided_by_scores(session: SiteSession) -> str:
-    """Return the reason why sending scores voids the total in the site's privacy ledger, or "" if it doesn't.
+    """Return why sending evaluation metrics invalidates the site's total privacy epsilon, or "" if it doesn't.
 
-    Scores carry no noise. They depend on the training data if the site holds its test examples out of that data, or
+    Metrics carry no noise. They depend on the training data if the site holds its test examples out of that data, or
     if it is scored with a model of its own.
     """
     personal = session.context.algorithm.personalises or not session.components.shares_model
@@ -247,7 +249,10 @@ def _spread_outline(pooled: Sums) -> dict[str, Tensor]:
 
 
 def _summed_answer(session: SiteSession, request: SiteRequest, own: Sums, outline: Mapping[str, Tensor]) -> Answer:
-    """Return the answer with the site's `own` sums in the order of `outline`, and zeros for those that it lacks."""
+    """Build a site's input to the secure aggregation of evaluation metrics, from its `own` totals of them.
+
+    All sites must send the same tensors, so it has those that the server lists in `outline`, zero if lacking.
+    """
     sums = {name: own.get(name, torch.zeros_like(like, device="cpu")) for name, like in outline.items()}
     if not all(alike(sums[name], like) for name, like in outline.items()):
         raise WireError("the sums that it asks for are not those of this task")
@@ -259,7 +264,10 @@ def _evaluate(session: SiteSession, data: Data, indices: Indices) -> Scores:
 
 
 def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = False) -> dict[str, _Scored]:
-    """Score the request's model on each split that has examples. `ScoreSums` reuses the result of `Evaluate`."""
+    """Evaluate the server's model on the site's validation and test splits, leaving out an empty one.
+
+    The follow-up request for the secure sum of the same metrics reuses the last result.
+    """
     policy = session.policy
     if not policy.allows("evaluation"):
         raise Declined(Failure.SCORES_WITHHELD)
@@ -276,7 +284,7 @@ def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = Fa
 
 
 def _score_split(session: SiteSession, data: Data, indices: Indices) -> _Scored:
-    """Score the resident model on one split, and work out how much of the result the site's least sizes let out."""
+    """Evaluate the loaded model on one split, and withhold any result that would describe too few patients."""
     disclosure = session.run.disclosure
     task = session.context.task
     scores = _evaluate(session, data, indices)
@@ -290,10 +298,10 @@ def _score_split(session: SiteSession, data: Data, indices: Indices) -> _Scored:
 
 
 def _load_model(session: SiteSession, request: SiteRequest, keeps_model: bool) -> dict[str, tuple[Data, Indices]]:
-    """Load the weights that the site is scored with, and return the examples of each split.
+    """Load the weights to evaluate into the site's model, and return the examples of each split to evaluate on.
 
-    Those are the server's weights, with whatever the algorithm keeps or picks at this site. A strict site is scored
-    with the server's weights alone. `keeps_model` stores a model that the algorithm has picked, for later use.
+    Those are the server's weights, with whatever the algorithm personalises. A site that demands provider- or
+    example-level privacy uses the server's alone. `keeps_model` stores a model that the algorithm has picked.
     """
     site = request.site
     number = request.instruction.round

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 
 
 def introduction_of(request: SiteRequest, run: AdmittedRun, *, faulty: bool = False) -> Introduction:
-    """Return the site's `Introduction` for a run. It is built from the site's settings and keys, never its data."""
+    """Return what a site tells the server on joining a run: its version, public keys and policy choices."""
     policy = run.settings.policy
     return Introduction(
         **run.masks.introduction(request.site),
@@ -41,7 +41,7 @@ class Poll(Query):
 
 
 class Join(Query):
-    """Sends a site the run's plan. A site that admits the plan loads its model and data, and sends a `Greeting`."""
+    """Sends a site the run's settings. If it accepts, it loads its model and data, and replies with model hashes."""
 
     action = Action.JOIN
     parts: ClassVar[Mapping[str, AnswerPart]] = {"greeting": AnswerPart(("settings",))}

@@ -155,7 +155,10 @@ class OwnQueryAtSite(SiteLearner):
         return typed
 
     def _save(self, request: SiteRequest, state: SiteState, raw: bytes) -> None:
-        """Store the state that the site has if the server uses the reply `raw`, and at a real site its own model."""
+        """Store the site's state after it answers a user's query, and at a real site write out any personal model.
+
+        The site builds on this state only if the server goes on to use the reply `raw`.
+        """
         state.reply = raw if self._payment.stores_replies else None
         self.session.store(request.site).save(request.instruction, state)
         if state.personal and self.session.environment.has_operator:

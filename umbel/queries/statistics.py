@@ -30,12 +30,10 @@ _MOST_CELLS = 200  # of a column's histogram
 
 
 class Describe(Query):
-    """Sends the study's `plan`, and asks each site for the counts, moments and histograms of its table's columns.
+    """Sends sites the run's settings, and asks each for the counts, moments and histograms of its table's columns.
 
-    A site describes its whole table, so the server can't choose rows.
-
-    Under secure aggregation the gate withholds the columns' statistics. The server then gets the outline alone, which
-    has the columns' names, kinds and categories, and asks for `TableTotals`.
+    A site describes its whole table, so the server can't choose rows. Under secure aggregation it sends only the
+    columns' names, kinds and categories, and the server then asks for the statistics' sum with `TableTotals`.
     """
 
     action = Action.SURVEY
@@ -75,7 +73,7 @@ class Describe(Query):
 
 
 class TableTotals(Query):
-    """Asks for the secure sum of the table's counts and moments, for the columns and categories in `outline`."""
+    """Collects the counts and moments of the sites' tables by secure aggregation, for the columns in `outline`."""
 
     action = Action.TABLE_TOTALS
     parts: ClassVar[Mapping[str, AnswerPart]] = {"totals": AnswerPart(("statistics",), adds=True)}

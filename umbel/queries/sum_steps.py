@@ -48,7 +48,7 @@ class ShareRoundKeys(SumStep):
 
 
 class Agree(SumStep):
-    """Asks a site to sign the list of the sites whose inputs arrived, so that all the sites go by one list."""
+    """In secure aggregation, asks a site to sign the list of sites whose inputs arrived, so that all use one list."""
 
     action = Action.AGREE
     step = Participant.agree

@@ -109,14 +109,20 @@ def _require_allowed_query(query: QueryConfig, settings: RuntimeSettings) -> Non
 
 
 def unfixed_keys(kind: type[Task], options: Mapping[str, Any], settings: RuntimeSettings) -> str:
-    """Return the task keys that a strict site's file must fix and doesn't, since a server could probe with them."""
+    """Return the task settings, joined by commas, that a site with a strict privacy policy must set and hasn't.
+
+    A server could otherwise vary them, and learn about the data from whether it loads or how long that takes.
+    """
     policy = settings.policy
     keys = keys_to_fix(kind, options, timed=bool(policy.reply_seconds)) if policy.strict else ()
     return ", ".join(f"task.{key}" for key in keys if key not in settings.task)
 
 
 def undeclared_keys(task: Task, settings: RuntimeSettings) -> list[str]:
-    """Return the task keys that a server can set, and that the task doesn't declare as harmless to its loading."""
+    """Return the task settings that the server may choose, and of which the task doesn't say if they affect loading.
+
+    A server might vary them, and learn about the site's data from whether it loads.
+    """
     return [f"task.{key}" for key in unvouched_keys(type(task)) if key not in settings.task]
 
 

@@ -67,7 +67,10 @@ def _require_stored_columns(plan: Plan, settings: RuntimeSettings) -> None:
 
 
 def _require_whole_folds(plan: Plan, task: Task) -> None:
-    """Refuse test and holdout shares that aren't whole folds. A finer share could single out a few patients."""
+    """Refuse test and holdout shares that aren't multiples of 0.1, or that leave no data to train on.
+
+    A real site splits its patients into ten fixed folds, since a finer share could single out a few of them.
+    """
     shares = {"task.test_share": task.folded_test_share(), "clients.holdout": plan.clients.holdout}
     for key, share in shares.items():
         if not is_whole_folds(share):

@@ -28,10 +28,11 @@ def is_enough(task: Task, data: Data, indices: Indices, *, least: int) -> bool:
 
 
 def tellable(task: Task, scores: Scores, data: Data, indices: Indices, *, least: int) -> Mapping[str, float]:
-    """Return the metrics that at least `least` patients are behind: `scores` itself if all are, or else a plain dict.
+    """Return the evaluation metrics that are safe to send, as they describe no group of under `least` patients.
 
-    With two outcomes every metric tells of a rare one, since its complement does: the accuracy of a model that always
-    says "healthy" is the share of the ill. With more classes, the loss and the accuracy single out none of them.
+    That is `scores` itself if all are safe, and otherwise a dict that is empty or has NaN for the unsafe ones.
+    With two classes a rare one withholds all: the accuracy of always saying "healthy" gives the share of the ill.
+    With more classes, the loss and the accuracy single out none of them.
     """
     if least == 1:
         return scores

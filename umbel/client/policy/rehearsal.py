@@ -1,4 +1,4 @@
-"""Timing a plan's worst case on made-up data, before a site with a fixed reply time admits it."""
+"""Timing a run's slowest round on made-up data, so that a site with a fixed reply time joins only if it can keep it."""
 
 import contextlib
 import statistics
@@ -34,9 +34,9 @@ _DRAWS = 1 << 20  # the most examples whose sampling is timed
 
 
 def require_worst_case_fits(context: ModelContext, policy: Policy, project: Callable[[Tensor], Tensor]) -> None:
-    """Refuse a plan whose largest sample, with full batches for providers, would overrun `policy.reply_seconds`.
+    """Time a run's slowest likely round on made-up data, and refuse the run if it exceeds `policy.reply_seconds`.
 
-    `project` is what the run does to each provider's update before it is clipped.
+    A late reply would reveal something of the data. `project` is what the run does to an update before it is clipped.
     """
     if not (policy.reply_seconds and policy.max_units):
         return
@@ -91,7 +91,7 @@ class _Timer:
         return (sampled + mechanism.steps) * gradient + mechanism.steps * drawing * self.most_units / drawn
 
     def seconds_for_a_provider(self) -> float:
-        """Return the time to train on one provider with full batches, and to clip and add its update."""
+        """Return the seconds to train on one data provider's records in full batches, and clip and add the update."""
         context = self.context
         train = context.config.train
         steps = train.steps or 1
@@ -124,7 +124,7 @@ def _median_seconds(work: Callable[[], object]) -> float:
 
 
 def with_algorithm_state(context: ModelContext, job: Job) -> Job:
-    """Return a trial job with the algorithm's state and broadcast of a first round, so that its hooks can run."""
+    """Return a trial training job with the first-round state and server tensors that the algorithm's hooks need."""
     algorithm = context.algorithm
     server = ServerRound(
         round=1, weights=job.start.vector, client_lr=context.config.train.lr, named=context.layout.named

@@ -1,7 +1,7 @@
-"""All that a server may choose at a strict site, which is one whose policy demands provider or example privacy.
+"""The run settings and instructions that a site accepts if it is strict: it demands provider- or example-level privacy.
 
-docs/privacy.md says for each entry why it tells the server nothing. A key or an instruction that Umbel gains later is
-refused until it has been added in both places.
+docs/privacy.md says for each entry why it tells the server nothing. Anything else is refused until it is listed both
+here and there.
 """
 
 from umbel.client.policy.refusal import Refusal
@@ -46,7 +46,7 @@ def require_listed_action(action: Action) -> None:
 
 
 def require_listed_plan(plan: Plan, policy: Policy) -> None:
-    """Refuse a plan that has a key beyond the list, or that asks for more work than the policy's caps."""
+    """Refuse a run that sets a key not listed as safe for differential privacy, or exceeds the site's work caps."""
     listed = {section + key for section, keys in PLAN_KEYS.items() for key in keys.split()}
     for key in dotted(plan.table()):
         if key not in listed and key.partition(".")[0] not in OPEN_SECTIONS:

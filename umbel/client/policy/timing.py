@@ -31,10 +31,10 @@ class Stopwatch:
 
 @contextmanager
 def fixed_time(policy: Policy, limit: Void, ledger: Callable[[], Ledger], run: str) -> Iterator[Stopwatch]:
-    """Sleep after the block, so that the work timed by the yielded stopwatch always takes the policy's fixed time.
+    """Pad the work timed by the yielded stopwatch to the policy's fixed time, so its duration hides the site's data.
 
-    Work that takes longer is not cut short, but it voids the ledger and raises `Voided`. Only the work on the data is
-    timed. The server controls how long the rest takes, and could tune it so that one large provider overruns.
+    Longer work is not cut short, but marks the privacy ledger's total as invalid and raises `Voided`. Only work on the
+    data is timed. The server controls how long the rest takes, and could tune it so that one large provider overruns.
     """
     allowed = policy.seconds(limit)
     stopwatch = Stopwatch()
@@ -57,7 +57,10 @@ def fixed_time(policy: Policy, limit: Void, ledger: Callable[[], Ledger], run: s
 
 
 def require_no_overrun(policy: Policy, ledger: Ledger) -> None:
-    """Refuse to work until the operator raises a fixed time that was overrun, since overruns reveal the data's size."""
+    """Refuse to work if the site once exceeded its fixed time to load or reply, and the operator hasn't raised it.
+
+    Each late reply would tell the server something of the data's size.
+    """
     for limit in (Void.REPLY_OVERRUN, Void.LOAD_OVERRUN):
         allowed = policy.seconds(limit)
         if allowed is not None and allowed <= ledger.voids.get(limit, {}).get("seconds", 0):

@@ -26,12 +26,12 @@ class Adapted:
         self._scores_path = self.folder / "scores.json"
 
     def put_off(self, instruction: Instruction, body: bytes) -> None:
-        """Store a request to adapt until the site's operator runs it, replacing any earlier request."""
+        """Store the server's fine-tuning request until the site's operator runs it, replacing any earlier one."""
         write_atomic(self.folder / REQUEST_NAME, sized(instruction.encode()) + body)
 
     @staticmethod
     def waiting(state: Path, site: str) -> list[Path]:
-        """Return the files of the stored requests to adapt that the site's operator has yet to run."""
+        """Return the files of the server's requests to fine-tune a model that the site's operator has yet to run."""
         return sorted(state.glob(f"adapted/*/{safe_name(site)}/{REQUEST_NAME}"))
 
     @staticmethod
@@ -40,7 +40,7 @@ class Adapted:
         return Instruction.decode(upgrade_instruction(bytes(reader.sized()))), bytes(reader.take(len(reader)))
 
     def result(self, key: bytes) -> dict[str, Any] | None:
-        """Return the stored scores and chosen method, if they are those of the request with the digest `key`."""
+        """Return the stored scores and chosen method of the fine-tuning request whose digest is `key`, or else None."""
         stored = json.loads(self._scores_path.read_bytes()) if self._scores_path.exists() else {}
         return stored if stored.get("request") == key.hex() else None
 

@@ -32,7 +32,7 @@ class Audit:
         self._site = site
 
     def record(self, request: SiteRequest, answer: Answer, raw: bytes) -> dict[str, Any]:
-        """Append a line for the reply `raw`, which the gate has made of this answer, and return the line."""
+        """Append a line on the outgoing reply `raw` to the site's audit log, and return that line."""
         reply = Reply.decode(raw)
         plan = request.plan
         instruction = None
@@ -59,7 +59,10 @@ class Audit:
         return line
 
     def history(self) -> tuple[Counter[str], dict[str, str]]:
-        """Return each run's count of noised updates sent, and the first run that voided the ledger for each reason."""
+        """Return what the audit log shows of the site's privacy spending, to check the privacy ledger against.
+
+        That is each run's count of noised updates and, for each way that the guarantee broke, the first run to do so.
+        """
         releases = set[tuple[str, int]]()
         voids: dict[str, str] = {}
         for line in self._lines():

@@ -25,9 +25,10 @@ DESCRIPTIONS_FORMAT = 1
 
 
 def without_small_changes(path: Path, columns: list[Column], data: Data, least: int) -> list[Column]:
-    """Return `columns`, with the earlier description of each one in which fewer than `least` patients have changed.
+    """Return the statistics of a table's columns, repeating the old ones where under `least` patients have changed.
 
-    The file at `path` has each column's last new description, and a hash of each patient's cells behind it.
+    The difference of old and new would reveal those patients. The file at `path` keeps each column's last statistics,
+    with a hash of each patient's values.
     """
     with storage_errors():
         stored = load_state(path, version=DESCRIPTIONS_FORMAT) if path.exists() else {}

@@ -1,4 +1,4 @@
-"""A real site's privacy ledger, which is checked against a witness file and the audit log to detect its loss."""
+"""A real site's ledger of the privacy budget that it has spent, which notices if it is deleted or rolled back."""
 
 import json
 import logging
@@ -50,7 +50,11 @@ class SiteLedger(Ledger):
         return [Void.explain(reason) for reason in dict.fromkeys([*self.void_for(unit), *self._unrecorded])]
 
     def adopt(self) -> None:
-        """Write any loss or broken guarantee that opening the ledger found into it, and update the witness file."""
+        """Make the opened privacy ledger ready for charges, by saving the results of the checks made on opening it.
+
+        If entries were lost, or the audit log shows a reply that broke the privacy guarantee, the total epsilon is
+        marked as invalid. The ledger's length and hash then go to a separate file, so that a later rollback shows.
+        """
         if self._loss:
             logger.warning("%s The site goes on, but its total is void.", self._loss, extra={"code": "ledger-lost"})
         for reason, run in self._unrecorded.items():
@@ -59,7 +63,10 @@ class SiteLedger(Ledger):
             self._write_witness(self.head())
 
     def follow(self, settings: SiteSettings) -> None:
-        """Apply an edit of site.toml. If the edit adds `policy.epsilon`, the witness file must be writable from now."""
+        """Apply edited site settings to the privacy ledger, since they may add a budget (`policy.epsilon`).
+
+        With a budget, raise if the separate file that reveals a rollback of the ledger can't be written.
+        """
         if settings.policy.epsilon is not None and not self._has_budget:
             self._has_budget = True
             self._witness_path = settings.witness_path

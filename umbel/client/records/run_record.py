@@ -99,7 +99,10 @@ def _first_changed_key(before: dict[str, Any], now: dict[str, Any]) -> str:
 
 
 def _stored_binding(site: RuntimeSettings, plan: Plan) -> dict[str, Any]:
-    """Recover a run's binding settings from its stored plans when run.json is missing. Refuse if they disagree."""
+    """Return the settings that a run began with, from the site's stored copies of them, when run.json is missing.
+
+    Refuse the run if the copies disagree, or if there are none and the site adds noise for differential privacy.
+    """
     found = [_binding(each) for each in StoredPlans(site.state_path).of_run(plan.run)]
     if not found and secret_noise_cost(plan, site.policy) is None:  # so no old residual can break a guarantee
         return _binding(plan)

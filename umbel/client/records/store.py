@@ -45,7 +45,7 @@ class SiteState:
     lost: bool = False  # whether this stands in for a state that the site should have had; it is never saved
 
     def own_model(self, weights: Weights) -> tuple[Weights, list[Tensor]]:
-        """Return the weights and the site-only tensors that the site uses when the global weights are `weights`."""
+        """Return the site's personal weights, or else the global `weights`, with the tensors it never sends."""
         if self.personal is None:
             return weights, self.site_only
         return Weights(self.personal["vector"], self.personal["buffers"]), self.personal["site_only"]
@@ -76,7 +76,10 @@ class SiteStore:
         return SiteState(trainer=trainer, **to_device(fields, self._device))
 
     def save(self, instruction: Instruction, state: SiteState) -> None:
-        """Store `state` for this instruction. Delete all other states, apart from its base state and any spare."""
+        """Store the site's state after this instruction, and delete the states that it no longer needs.
+
+        It keeps the state of its last update that the server used and, with `spare`, one earlier state.
+        """
         number = f"{instruction.round:010}"
         path = self.folder / f"{number}-{instruction.token.hex()}.safetensors"
         fields = {name: value for name, value in vars(state).items() if value is not None and name != "lost"}

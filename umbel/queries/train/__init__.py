@@ -83,7 +83,10 @@ class Train(Query):
     def _decode(
         self, site: Member, reply: Reply, codec: Codec, message: CodecContext, buffers: Sequence[Tensor]
     ) -> Contribution:
-        """Decode a site's untrusted reply with `codec`. The site's model buffers become changes from `buffers`."""
+        """Decode a site's untrusted reply into its update, its metrics and any extra tensors of the algorithm.
+
+        The model's buffers, such as batch-norm statistics, are returned as changes from the global `buffers`.
+        """
         if reply.examples < 1:
             raise WireError("it has zero weight")
         context = self._components.context
@@ -99,7 +102,7 @@ class Train(Query):
 
 
 class SiteTraining(SiteLearner):
-    """A site's end of `Train`: it pays for the update, trains with any clipping and noise, and runs the stages.
+    """Runs a round at a site: charges any privacy cost, trains with any clipping and noise, and encodes the update.
 
     Args:
         session: The site's model and data.
@@ -162,7 +165,7 @@ class SiteTraining(SiteLearner):
             self._batch = {}
 
     def _begin(self, request: SiteRequest) -> SiteWork:
-        """Decode the request's model, load the state of the site's last used update, and return the round's work."""
+        """Set up a site's round from the global weights in the request and the state of its last accepted update."""
         number = request.instruction.round
         base = self.last_state(request)
         sent = self.session.receiver.with_parts(request.body, request.digest, base.reference, version=number - 1)
@@ -173,7 +176,10 @@ class SiteTraining(SiteLearner):
         return work
 
     def _save(self, request: SiteRequest, weights: Weights, state: SiteState, raw: bytes) -> None:
-        """Store the site's next state with the encoded reply `raw`. The state counts once the server uses the reply."""
+        """Store what the site needs in its next round and, if a retry must get the same bytes, the reply `raw`.
+
+        The site builds on this state only if the server goes on to use the reply.
+        """
         session = self.session
         if session.components.sends_patches:
             state.reference = weights.vector

@@ -1,7 +1,7 @@
-"""The stages that a site's update goes through after training. `assembly` lists those that a run needs, in order.
+"""The steps that a site's update goes through after local training, such as error feedback and compression.
 
-Each stage changes the contribution, whose part "update" starts as the clipped and noised change in the weights, and
-may put something into `work.next_state`.
+`assembly` lists those that a run needs, in order. Each changes the `Contribution`, which is what the site will send
+and whose part "update" starts as the clipped and noised change in the weights. A step may also set `work.next_state`.
 """
 
 import math
@@ -25,7 +25,7 @@ _FINE_BITS = 24  # from here on, the bias of rounding to the nearest step is bel
 
 
 def report_training(contribution: Contribution, work: SiteWork) -> None:
-    """Add the training's metrics to the contribution, with the adaptive clipping norm that the round used, if any."""
+    """Add the training metrics to what the site will send, with the round's adaptive clipping norm, if it has one."""
     if trained := work.trained:
         contribution.metrics |= trained.metrics
         # In the clear the server works the usual number of steps out from the count of examples.
@@ -38,7 +38,7 @@ def report_training(contribution: Contribution, work: SiteWork) -> None:
 
 
 def play_attack(contribution: Contribution, work: SiteWork) -> None:
-    """Let the simulation's attack change a faulty site's update."""
+    """Corrupt the update with the experiment's attack, if this simulated site is one of the attackers."""
     attack = work.session.components.attack
     if attack and work.attack_round:
         with seeded_globals(work.session.plan.seed, work.round, work.site, "spoil", device=work.weights.device):
@@ -103,7 +103,7 @@ def keep_residual(contribution: Contribution, work: SiteWork) -> None:
 
 
 def probe_compression(contribution: Contribution, work: SiteWork) -> None:
-    """Show a simulation the update before and after compression, for its metric `cosine_of_means`."""
+    """In a simulation, record the update before and after compression, to measure how much the mean is distorted."""
     if probe := work.session.environment.probe:
         probe(work.target, work.decoded, work.weight)
 
@@ -123,7 +123,10 @@ def update_algorithm(contribution: Contribution, work: SiteWork) -> None:
 
 
 def receive_for_server(contribution: Contribution, work: SiteWork) -> None:
-    """Run the algorithm's `server_receive` at the site, since under masks the server sees no single update."""
+    """Under secure aggregation, compute at the site what the algorithm's server would take from this one update.
+
+    The server sees no single update, so the result of the hook `server_receive` goes into the secure sum.
+    """
     session = work.session
     algorithm = session.context.algorithm
     terms: dict[str, Tensor] = {}
@@ -135,7 +138,7 @@ def receive_for_server(contribution: Contribution, work: SiteWork) -> None:
 
 
 def _codec_context(work: SiteWork) -> CodecContext:
-    """Return the uplink codec's context for this site and round, with a copy of its state that the codec may change."""
+    """Return what the codec needs to compress this site's update, with a copy of its state that it may change."""
     channel = work.session.components.uplink
     if channel.codec.keeps_state:
         work.next_state.codec = dict(work.base.codec or {})

@@ -81,12 +81,12 @@ class UpdateSummands:
         self._sizes = [2, 2 * len(self._metrics), self._buffers, self._buffers, *terms]
 
     def round_map(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> RoundMap:
-        """Return the linear map of round `number` from an update to the numbers that are summed."""
+        """Return the linear map, a codec's projection and any rotation, from an update to a secure sum's input."""
         message = self._codec_context(number, reference, shared)
         return RoundMap(codec=self._codec, context=message, count=self._count, rotates=self._rotates)
 
     def next_shared(self, mapping: RoundMap, mean: Tensor) -> Tensors:
-        """Return the codec's state for all the sites in the next round, which follows from this round's `mean`."""
+        """Return the codec state that all sites share in the next round, from the `mean` of this round's sum."""
         shared = self._codec.next_shared(mean.to(mapping.context.reference.vector), mapping.context)
         if _shapes(shared) != _shapes(self.first_shared) or not all(map(all_finite, shared.values())):
             problem = f"{type(self._codec).__name__}.next_shared must give finite tensors like first_shared's."
@@ -94,12 +94,12 @@ class UpdateSummands:
         return {name: shared[name].detach().to(like) for name, like in self.first_shared.items()}
 
     def outline(self, used: Format) -> Summands:
-        """Return placeholders with the lengths and bit widths of a site's integers, for the server to start its sum."""
+        """Return empty tensors with the lengths and bit widths of a site's input to the secure sum, for the server."""
         lengths = {"update": (self.size, used.bits), "others": (1 + sum(self._sizes), WIDE.bits)}
         return {name: Integers(torch.empty(size, device="meta"), bits) for name, (size, bits) in lengths.items()}
 
     def pack_parameters(self, used: Format, shared: Mapping[str, Tensor]) -> bytes:
-        """Return what the server tells the sites: the width and step of the integers, and the codec's shared state."""
+        """Encode what sites need for a secure sum: its integers' width and step, and the codec's shared state."""
         return b"".join([struct.pack(_FORMAT, *used), *(to_bytes(shared[name]) for name in self.first_shared)])
 
     def read_parameters(self, raw: Bytes) -> tuple[Format, Tensors]:
@@ -115,10 +115,10 @@ class UpdateSummands:
         return used, shared
 
     def of_site(self, used: Format, weight: int, contribution: Contribution) -> Summands:
-        """Return the integers that a site masks. They are random if its numbers are out of range.
+        """Return a site's input to the secure sum: its update, weight, metrics and the rest, as integers to be masked.
 
-        The whole sum then fails its checksum. A refusal would single this site out, and the server could
-        find an entry of its update by trying one step size after another.
+        If its numbers are out of range the integers are random, and the whole sum fails its checksum. A refusal would
+        single this site out, and the server could find an entry of its update by trying one step size after another.
         """
         update = contribution.parts.get("update")
         if update is not None:
@@ -131,7 +131,10 @@ class UpdateSummands:
         return {"update": Integers(update, used.bits), "others": Integers(others, WIDE.bits)}
 
     def _pack_others(self, weight: int, contribution: Contribution) -> Tensor:
-        """Return a site's weight, and its weighted metrics, buffers and algorithm's terms, as one float64 vector."""
+        """Return all that a site adds to the secure sum apart from its update, as one float64 vector.
+
+        That is its weight, and its weighted metrics, changes to the model's buffers and tensors for the algorithm.
+        """
         parts = contribution.parts
         terms = parts.get("algorithm", {})
         if _shapes(terms) != self._terms:
@@ -153,7 +156,10 @@ class UpdateSummands:
         return torch.cat(vectors)
 
     def read_others(self, total: Tensor, *, sites: int) -> Others:
-        """Decode a sum's 64-bit block into means over so many `sites`. A metric is kept only if all sites gave it."""
+        """Decode all of a secure sum but the update: the total weight, and the mean metrics, buffers and extra tensors.
+
+        `sites` is the number of sites in the sum. A metric is kept only if all of them gave it.
+        """
         facts, metrics, buffers, multiples, *terms = total.split(self._sizes)
         buffers = buffers + multiples / WIDE.step * _LARGE_BUFFER
         weight, lost = facts.tolist()
@@ -176,7 +182,10 @@ class UpdateSummands:
         )
 
     def _buffer_units(self) -> Tensor:
-        """Return what each buffer's entries are divided by. Counters can be large, and need no fractions."""
+        """Return the divisor that scales each entry of the model's buffers for the secure sum's fixed-point numbers.
+
+        Integer buffers, such as batch counters, get their own, since they can be large and need no fractions.
+        """
         slots = self._context.layout.buffers
         units = [self._unit if slot.dtype.is_floating_point else 1 / WIDE.step for slot in slots]
         return torch.tensor(units, dtype=torch.float64).repeat_interleave(torch.tensor([slot.size for slot in slots]))
@@ -186,7 +195,7 @@ class UpdateSummands:
         return replace(self._channel.context(reference, number=number), shared=lent)
 
     def _trial_terms(self, weights: Tensor) -> Tensors:
-        """Return the result of the algorithm's `server_receive` for a made-up update, to learn the shapes."""
+        """Run the algorithm's `server_receive` on a made-up update, to learn the shapes it adds to a secure sum."""
         algorithm = self._context.algorithm
         if not algorithm.reads_updates:
             return {}
