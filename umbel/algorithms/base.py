@@ -91,7 +91,7 @@ class Algorithm(Plugin):
         return {}
 
     def broadcast(self, state: Tensors, server: ServerRound) -> Tensors:
-        """Return the parts that `downlink` declares, which go to every site of the round.
+        """Return the extra tensors, declared in `downlink`, that the server sends with the model to the round's sites.
 
         Args:
             state: The server's state, which is read-only here.
@@ -120,7 +120,7 @@ class Algorithm(Plugin):
         step.apply(step.gradient())
 
     def client_update(self, state: Tensors, delta: Tensor, client: ClientRound) -> tuple[Tensors, Tensors]:
-        """Return the site's next state, and the parts that `uplink` declares.
+        """After local training, return the site's next state and the extra tensors to send, as declared in `uplink`.
 
         The site keeps the new state only if the server uses this round's update.
 

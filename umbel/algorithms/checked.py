@@ -111,7 +111,7 @@ class CheckedAlgorithm:
         return phases
 
     def read_parts(self, direction: str, reader: Reader, like: Tensor) -> Tensors:
-        """Read the algorithm's "uplink" or "downlink" parts from an untrusted message.
+        """Parse the algorithm's extra tensors for `direction`, "uplink" or "downlink", from untrusted bytes.
 
         `like` is a vector of the weights, which gives the parts their type, their device and their default shape.
         """
@@ -144,7 +144,7 @@ class CheckedAlgorithm:
                 )
 
     def _call(self, method: str, at: ClientRound | ServerRound, *arguments: Any, lent: Iterable[Tensor] = ()) -> Any:
-        """Call `method(*arguments, at)` with the global generators seeded, and check that `lent` stays unchanged."""
+        """Call the algorithm's `method` with seeded randomness. Raise if it alters the weights or `lent` tensors."""
         function = getattr(self.algorithm, method)
         if not overrides(self.algorithm, method):
             return function(*arguments, at)
@@ -184,7 +184,7 @@ class CheckedAlgorithm:
         return {name: value.clone() for name, value in state.items()}
 
     def _packed(self, method: str, direction: str, values: Any, like: Tensor) -> bytes:
-        """Return the bytes of the parts that `method` gave, after checking them against their declaration."""
+        """Serialise the extra tensors that the algorithm's `method` wants to send, after checking names and shapes."""
         parts = self._tensors(method, values, like)
         declared = {name: list(_shape(part, like)) for name, part in getattr(self.algorithm, direction).items()}
         given = {name: list(part.shape) for name, part in parts.items()}

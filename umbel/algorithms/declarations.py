@@ -20,7 +20,11 @@ def overrides(algorithm: Algorithm, method: str) -> bool:
 
 
 def check_declarations(algorithm: Algorithm) -> None:
-    """Refuse an algorithm that keeps private attributes, or whose declared parts lack the method that returns them."""
+    """Raise `UsageError` if an algorithm's class is written wrongly.
+
+    It may have no private attributes or misspelt methods, and the extra tensors that it declares in `uplink` and
+    `downlink` need the methods that return them.
+    """
     name = type(algorithm).__name__
     if private := list(algorithm.__private_attributes__):
         raise UsageError(

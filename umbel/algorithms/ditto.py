@@ -11,7 +11,7 @@ import umbel
 
 
 class Ditto(umbel.Algorithm):
-    """FedAvg with a personal model at each site."""
+    """FedAvg in which each site also trains a personal model, pulled towards the global one, to fit its own data."""
 
     name: ClassVar[str] = "ditto"
 

@@ -21,7 +21,7 @@ State = dict[str, Tensor]
 
 
 class FedDyn(umbel.Algorithm):
-    """FedAvg with dynamic regularisation."""
+    """FedAvg for sites with unlike data: a changing penalty steers local training to the global optimum."""
 
     name: ClassVar[str] = "feddyn"
     coupled_state: ClassVar[bool] = True

@@ -10,7 +10,7 @@ import umbel
 
 
 class FedPer(umbel.Algorithm):
-    """FedAvg with a head that never leaves the site."""
+    """Personalised FedAvg: each site keeps its own last layers (the head), and only the other layers are averaged."""
 
     name: ClassVar[str] = "fedper"
 

@@ -8,7 +8,7 @@ import umbel
 
 
 class FedProx(umbel.Algorithm):
-    """FedAvg with a pull towards the global weights."""
+    """FedAvg for sites with unlike data: each local step is pulled towards the global weights, to limit drift."""
 
     name: ClassVar[str] = "fedprox"
     has_proximal_term: ClassVar[bool] = True

@@ -10,7 +10,7 @@ import umbel
 
 
 class FedRep(umbel.Algorithm):
-    """FedPer with the head and the body trained in turn."""
+    """Personalised FedAvg: each round a site first trains its private last layers, and then the shared layers."""
 
     name: ClassVar[str] = "fedrep"
 

@@ -11,7 +11,7 @@ import umbel
 
 
 class FedSam(umbel.Algorithm):
-    """FedAvg with sharpness-aware steps, which take twice as long."""
+    """FedAvg with sharpness-aware local steps, which seek flat minima that generalise better, at twice the work."""
 
     name: ClassVar[str] = "fedsam"
     repeats_batch: ClassVar[bool] = True

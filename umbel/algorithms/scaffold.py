@@ -20,7 +20,10 @@ State = dict[str, Tensor]
 
 
 class Scaffold(umbel.Algorithm):
-    """FedAvg with control variates. The server sends its variate beside the weights, which doubles the downlink."""
+    """FedAvg for sites with unlike data: control variates correct each local gradient for the site's drift.
+
+    The server sends its variate beside the weights, which doubles the download.
+    """
 
     name: ClassVar[str] = "scaffold"
     downlink: ClassVar[Mapping[str, umbel.Part]] = {"variate": umbel.Part()}

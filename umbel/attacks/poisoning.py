@@ -71,7 +71,7 @@ class Backdoor(Attack):
             raise UsageError(f"faults.target = {self.target} is not a class of the data.", code="unknown-target")
 
     def _triggered(self, batch: Any, indices: Tensor, labels: Labels, chosen: Tensor) -> Any:
-        """Return the batch with the trigger and the target class on its `chosen` examples."""
+        """Return the batch with the backdoor's pattern stamped on the `chosen` examples, and those given its label."""
         batch = labels.replace(batch, indices, torch.where(chosen, self.target, labels.values[indices]))
         stamped: list[Tensor] = []
 

@@ -24,7 +24,7 @@ class _Stateless(Attack):
 
 
 class Scaled(_Stateless):
-    """A faulty site sends its update times `scale`."""
+    """An attack in which a faulty site multiplies its update by `scale`, to outweigh the honest sites."""
 
     name: ClassVar[str] = "scaled"
     scale: float = 10.0
@@ -34,7 +34,7 @@ class Scaled(_Stateless):
 
 
 class Flipped(Scaled):
-    """A faulty site sends its update times minus `scale`."""
+    """An attack in which a faulty site reverses its update and multiplies it by `scale`, to undo training."""
 
     name: ClassVar[str] = "flipped"
 

@@ -38,7 +38,7 @@ def check_experiment(
     continuous_inputs: bool,
     overridden_hooks: Collection[str],
 ) -> None:
-    """Refuse an experiment that breaks any rule of `check_sites` or `check_server`, with all conflicts in one error."""
+    """Raise one `UnsoundCombination` that lists every conflict between settings, the sites' and the server's alike."""
     conflicts = [*_at_sites(choices, continuous_inputs, overridden_hooks), *_at_server(config, choices, aggregator)]
     _refuse(conflicts, allow_unsound=config.simulation.allow_unsound)
 
@@ -46,13 +46,15 @@ def check_experiment(
 def check_sites(
     choices: Choices, *, continuous_inputs: bool, overridden_hooks: Collection[str], allow_unsound: bool = False
 ) -> None:
-    """Refuse the combinations that are unsound at a site. Each site checks its plan, as it can't trust the server to.
+    """Raise `UnsoundCombination` if the settings that a site trains with can't be used together.
+
+    Each site runs this check itself, as it can't trust the server to.
 
     Args:
         choices: The run's components.
         continuous_inputs: Whether the task's inputs are real numbers, as a synthetic codec needs.
         overridden_hooks: The training hooks that the task overrides, such as "fit".
-        allow_unsound: Let the conflicts that are `liftable` pass. Only a simulated site may set this.
+        allow_unsound: Ignore the conflicts that only lack a theory to back them. Only a simulated site may set this.
     """
     _refuse(_at_sites(choices, continuous_inputs, overridden_hooks), allow_unsound=allow_unsound)
 
@@ -69,7 +71,7 @@ def check_model(choices: Choices, layout: Layout) -> None:
 
 
 def unsound_reasons(config: Config) -> list[Conflict]:
-    """Return the conflicts that `simulation.allow_unsound` has let pass in a resolved config, to mark its outputs."""
+    """Return the settings conflicts that a run ignores under `simulation.allow_unsound`, to mark its outputs."""
     if not config.simulation.allow_unsound:
         return []
     import_from(config.import_path)
@@ -80,7 +82,7 @@ def unsound_reasons(config: Config) -> list[Conflict]:
 
 
 def require_no_simulation_keys(config: Config) -> None:
-    """Refuse, for a run over SuperNodes, the keys that do what only a simulation may."""
+    """Raise `UnsoundCombination` if the config of a run on real sites has settings that are only for simulations."""
     for key in ("allow_unsound", "observers"):
         if getattr(config.simulation, key):
             reason = f"simulation.{key} is for simulations, and this run is over real sites."

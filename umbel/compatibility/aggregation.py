@@ -16,7 +16,7 @@ PLAIN_STEP = {"optimizer": "sgd", "lr": 1.0, "momentum": 0}
 
 
 def departures(strategy: StrategyConfig, wanted: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the overrides that bring the keys of `[strategy]` to the `wanted` values. An unset key needs none."""
+    """Return the `[strategy]` settings that are set but differ from `wanted`, by dotted key, with the wanted values."""
     return {f"strategy.{key}": value for key, value in wanted.items() if getattr(strategy, key) not in (value, None)}
 
 

@@ -1,4 +1,4 @@
-"""The rules that hold an algorithm against the strategy, the privacy unit, the uplink and local training."""
+"""Checks that the federated algorithm can be used with the run's strategy, privacy, compression and local training."""
 
 from collections.abc import Collection, Iterator
 
@@ -46,7 +46,7 @@ def at_sites(choices: Choices, overridden_hooks: Collection[str]) -> Iterator[Co
 
 
 def _under_privacy(choices: Choices, overridden_hooks: Collection[str]) -> Iterator[Conflict]:
-    """Yield the conflicts of an algorithm that sends or reads more than the privacy unit's noise covers."""
+    """Yield a conflict for each way in which the algorithm would reveal site data without the privacy noise."""
     name = choices.algorithm.name
     parts = choices.algorithm.algorithm.uplink
     if choices.privacy.noise_at_server and choices.algorithm.reads_updates:

@@ -1,4 +1,4 @@
-"""The components of a run whose declarations the rules of combination compare."""
+"""A run's algorithm, privacy, codecs and attack, gathered for the checks that they can be used together."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -41,10 +41,10 @@ class Choices:
 
     @property
     def protects_sum(self) -> bool:
-        """Whether masks or the server's noise rest on each round being one plain sum of the updates."""
+        """Whether the run has secure aggregation or server-side privacy noise, which need a plain sum of updates."""
         return self.privacy.noise_at_server or self.config.secure_aggregation.enabled
 
     @property
     def instead_of_quafl(self) -> dict[str, str]:
-        """The fix for a run that can't use QuAFL: FedBuff, which is asynchronous too, if the run can use FedBuff."""
+        """The strategy setting to suggest when QuAFL is refused: FedBuff if the run can use it, and else "sync"."""
         return {"strategy.name": "sync" if self.protects_sum or self.algorithm.acts_at_server else "fedbuff"}

@@ -1,4 +1,4 @@
-"""The rules that hold each codec against the task, the strategy and its direction of traffic."""
+"""Checks that each compression codec suits the task, the strategy and the direction in which it is used."""
 
 from collections.abc import Iterator
 

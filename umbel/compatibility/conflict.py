@@ -1,4 +1,4 @@
-"""A broken rule of combination with its remedy, and the error that lists all the rules that a run breaks."""
+"""The description of a conflict between a run's settings, with its fix, and the error that lists all conflicts."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -40,7 +40,7 @@ class Conflict:
 
 
 class UnsoundCombination(UsageError):
-    """A run's settings break one or more rules of combination. `conflicts` holds them all."""
+    """The error raised when a run has settings that can't be used together. `conflicts` says why, with fixes."""
 
     def __init__(self, conflicts: Sequence[Conflict]) -> None:
         self.conflicts = list(conflicts)

@@ -1,4 +1,4 @@
-"""The rules for a task that brings its own optimiser, scheduler, loader or training loop."""
+"""Checks for settings that conflict with a task's own optimiser, scheduler, data loader or training loop."""
 
 from collections.abc import Collection, Iterator
 

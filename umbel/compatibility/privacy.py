@@ -1,4 +1,4 @@
-"""The rules that keep a differential-privacy guarantee true. None of them is liftable."""
+"""Checks for settings that would break a differential-privacy guarantee. Not even a simulation may skip them."""
 
 from collections.abc import Collection, Iterator
 

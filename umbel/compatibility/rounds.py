@@ -1,4 +1,4 @@
-"""The rules for FedBuff and QuAFL, whose rounds are not synchronous."""
+"""Checks for settings that can't be used with the asynchronous strategies, FedBuff and QuAFL."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Which settings can't be combined with a user's query, a rule that selects sites, or observers."""
+"""Checks that a run's settings can be used with its plug-ins: a query, a site selection rule or update observers."""
 
 from collections.abc import Iterator
 from operator import attrgetter
@@ -14,7 +14,11 @@ _UNIFORM = {"clients.selection": "uniform"}
 
 
 def at_sites(choices: Choices) -> Iterator[Conflict]:
-    """Yield the conflicts of a user's query with the settings that act on updates, since a query sends no update."""
+    """Yield the conflicts between a user-defined federated query and the settings that are meant for training.
+
+    A query replaces training. It can't be used with differential privacy or asynchronous rounds, and an algorithm, a
+    codec or an attack would do nothing.
+    """
     config = choices.config
     if not config.query:
         return
@@ -32,7 +36,7 @@ def at_sites(choices: Choices) -> Iterator[Conflict]:
 
 
 def at_server(config: Config, choices: Choices) -> Iterator[Conflict]:
-    """Yield the conflicts of a query, a selection rule or observers with the settings that only the server has."""
+    """Yield the conflicts of the run's query, site selection rule or update observers that the server checks for."""
     yield from _of_selection(config, choices)
     if config.simulation.observers and (config.query or config.secure_aggregation.enabled):
         reason = "An observer needs each site's update, and the server gets none under a query or secure aggregation."

@@ -1,4 +1,4 @@
-"""The rules for secure aggregation, and for the distributed noise that rests on it. None of them is liftable."""
+"""Checks for settings that conflict with secure aggregation or distributed noise. No simulation may skip them."""
 
 from collections.abc import Iterator
 
@@ -128,14 +128,17 @@ def _with_distributed_noise(choices: Choices) -> Iterator[Conflict]:
 
 
 def _nearest_threshold(limits: Thresholds) -> Fix:
-    """Return the fix with the lowest safe threshold. It lowers the colluders only if no threshold could bear them."""
+    """Return the settings to suggest in place of an unsafe threshold for secure aggregation.
+
+    They give the lowest safe threshold, and assume fewer colluding sites only if no threshold would be safe.
+    """
     if limits.least_threshold() > limits.sites:
         return {"secure_aggregation.colluders": limits.sites - 2, "secure_aggregation.threshold": limits.sites}
     return {"secure_aggregation.threshold": limits.least_threshold()}
 
 
 def _nearest_cohort(clients: ClientsConfig) -> Fix:
-    """Return the fix for a round that has too many sites for one secure sum, or too few."""
+    """Return the change of settings to suggest when a round has too many sites for secure aggregation, or too few."""
     if clients.cohort > MAX_SITES:
         return {"clients.per_round": 100}
     if clients.taking_part >= LEAST_SITES:

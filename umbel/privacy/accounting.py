@@ -119,7 +119,7 @@ def calibrate(
 
 
 def _single_sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], ...]:
-    """Split the releases into single noised sums, and return each kind with its count, in a form that can be cached."""
+    """Count the noised sums in `releases` by noise setting, one for each step, as a tuple that can key a cache."""
     sums: Counter[Release] = Counter()
     for release, count in releases.items():
         sums[release._replace(steps=1)] += count * release.steps
@@ -128,7 +128,10 @@ def _single_sums(releases: Mapping[Release, int]) -> tuple[tuple[Release, int], 
 
 @lru_cache(maxsize=4096)
 def _epsilon(releases: tuple[tuple[Release, int], ...], steps: int, delta: float, accountant: Accountant) -> float:
-    """Return the epsilon of counts of single noised sums. PLD composes them in groups of `steps`, a common divisor."""
+    """Return the total epsilon at `delta` of noised sums, given as pairs of a noise setting and a count.
+
+    `steps` divides every count. The PLD accountant composes that many sums at a time.
+    """
     if sum(release.sample_rate * count for release, count in releases) <= delta:  # a unit is all but never sampled
         return 0.0
     if any(release.discrete for release, _ in releases):

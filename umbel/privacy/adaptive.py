@@ -22,9 +22,10 @@ _RANGE = (1e-9, 1e9)  # the same as for `privacy.clip`
 
 
 def update_multiplier(noise_multiplier: float, expected: float) -> float:
-    """Return the updates' noise multiplier, raised to pay for the noised count of the unclipped updates.
+    """Return the noise multiplier for updates under adaptive clipping, which is higher than the run's overall one.
 
-    `expected` is the expected number of units in a round. Raise `UsageError` if the count alone would cost too much.
+    Part of the budget goes on a noised count of the updates within the clipping norm. `expected` is the mean number of
+    updates in a round. Raise `UsageError` if the count alone would use the whole budget.
     """
     deviation = _COUNT_NOISE * expected
     if 2 * deviation <= noise_multiplier:

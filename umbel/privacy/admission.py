@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def pinned_roster(policy: "Policy") -> IdentityRoster | None:
-    """Read the list of peers that the site has pinned, if it has one. An edit is in force from the next message."""
+    """Read the site's file of trusted peers for secure aggregation, or return None if its policy names no such file."""
     return IdentityRoster.read(policy.roster_path) if policy.roster_path else None
 
 
@@ -34,7 +34,7 @@ def own_thresholds(
 
 
 def own_cost(plan: Plan, policy: "Policy") -> Cost:
-    """Return the ledger's entry for one of the run's noised updates at this site.
+    """Return the privacy cost that this site records in its ledger for one noised update of the run.
 
     The entry takes credit for sampling only if the site has a fixed reply time, as timing could reveal the sample.
     """
@@ -43,12 +43,12 @@ def own_cost(plan: Plan, policy: "Policy") -> Cost:
 
 
 def secret_noise_cost(plan: Plan, policy: "Policy") -> Cost | None:
-    """Return the cost of a release if the site adds noise that the coordinator can't know, and otherwise None."""
+    """Return the privacy cost of one update, or None unless the site itself adds noise that the server can't know."""
     return own_cost(plan, policy) if privacy_of(plan).noise_at_site and not plan.privacy.seeded else None
 
 
 def policy_gaps(plan: Plan, policy: "Policy", ledger: Ledger) -> dict[Gap, bool]:
-    """Return whether each caveat applies that follows from how the site's policy and ledger fit the run's privacy."""
+    """Return, for each weakness that a cheating server could use in a site's policy or ledger, if it applies."""
     cost = own_cost(plan, policy)
     return {
         Gap.POLICY: policy.epsilon is None or policy.unit != plan.privacy.unit,
@@ -59,14 +59,18 @@ def policy_gaps(plan: Plan, policy: "Policy", ledger: Ledger) -> dict[Gap, bool]
 
 
 def counted_unit(policy: "Policy", run: SharedConfig | None = None) -> str:
-    """Return the privacy unit of a site's total epsilon: the policy's if it sets a total, and else the `run`'s."""
+    """Return the level, such as "provider" or "example", at which a site adds up its epsilon over all runs.
+
+    It is the policy's unit if the policy sets a total epsilon or demands the site's own noise. Otherwise it is
+    "example" in an example-level `run`, and "provider" in any other.
+    """
     if policy.epsilon or policy.strict:
         return policy.least_unit
     return "example" if run and run.privacy.unit == "example" else "provider"
 
 
 def why_over_budget(plan: Plan, policy: "Policy", ledger: Ledger, site: str, cost: Cost) -> str:
-    """Return why one more release would pass the run's budget or the site's total, or "" if the site can pay."""
+    """Return why one more noised update would exceed the run's or the site's privacy budget, or "" if it would not."""
     privacy = plan.privacy
     if policy.max_releases and ledger.spent().total() >= policy.max_releases:
         return f"policy.max_releases: this site has made its {policy.max_releases} releases"

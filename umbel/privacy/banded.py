@@ -45,7 +45,7 @@ class Limits:
         return float(whole * squares.sum() + squares[:rest].sum())
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
-        """Return the one Gaussian release that costs as much as `rounds` rounds of correlated noise."""
+        """Return one use of the Gaussian mechanism with the privacy cost of `rounds` rounds of correlated noise."""
         if not rounds:
             return {}
         return {Release(noise_multiplier / math.sqrt(self.squared_sensitivity(rounds)), 1.0): 1}

@@ -56,7 +56,7 @@ class LocalWork(Protocol):
 
     @property
     def round_map(self) -> RoundMap | None:
-        """The linear map that takes an update into the round's secure sum, if the run has one."""
+        """The linear map, such as a random rotation, applied to an update before secure aggregation, or None."""
 
     def train_site(self) -> Tensor:
         """Train on all the site's data, and return the change in the weights."""
@@ -68,7 +68,7 @@ class LocalWork(Protocol):
         """Return the names of the providers, such as patients, that the site has training examples of."""
 
     def train_providers(self, names: Sequence[str]) -> Iterator[Tensor]:
-        """Train on each named provider's examples alone, and yield each update. A provider that fails is skipped."""
+        """Train apart on the examples of each named provider, such as a patient, and yield the updates that succeed."""
 
     def example_count(self) -> int:
         """Return the number of the site's training examples."""
@@ -77,10 +77,10 @@ class LocalWork(Protocol):
         """Add the gradient of each example at these `positions` to `total`. An example that fails is left out."""
 
     def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
-        """Train with steps that call `gradient` and never see the data, and return the change in the weights."""
+        """Train with gradients from the function `gradient`, as in DP-SGD, and return the change in the weights."""
 
     def on_data(self) -> AbstractContextManager[None]:
-        """Mark a block whose duration depends on the data, so that a site with a fixed reply time can pad it."""
+        """Return a context for work on private data, whose duration a site can pad so that its timing leaks nothing."""
 
 
 class Batching(Protocol[R]):
@@ -97,7 +97,7 @@ class Batching(Protocol[R]):
 
 
 class WorkTimer(Protocol):
-    """Times a plan's work on made-up examples, for a site that must answer within a fixed time."""
+    """Times training on made-up examples, so that a site can tell whether a round fits in its fixed reply time."""
 
     def seconds_for_a_provider(self) -> float: ...
 
@@ -168,7 +168,7 @@ class Privacy(ABC):
         return Mechanism.of(self.config.privacy, sample_rate=self.sample_rate, divisor=self.divisor)
 
     def releases(self, noise_multiplier: float, rounds: int) -> dict[Release, int]:
-        """Return, for the accountant, each kind of release that can affect one unit in `rounds`, with its count."""
+        """Return the noised results that `rounds` rounds reveal, as counts by noise setting, for computing epsilon."""
         return {Release(noise_multiplier, self.sample_rate, discrete=self.shares_noise): rounds}
 
     def new_sum(self, key: bytes, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
@@ -182,11 +182,11 @@ class Privacy(ABC):
         return PrivateSum(self.mechanism, generator, like)
 
     def lets_leave(self, fact: Fact) -> bool:
-        """Return whether a site may send this fact about its training data without breaking the guarantee."""
+        """Return whether differential privacy lets a site send a kind of information, such as its loss, as it is."""
         return fact in self.leaves_site
 
     def publishes(self, fact: RunFact) -> bool:
-        """Return whether the files of a run's folder that users share may show this fact."""
+        """Return whether the run's shareable output files may show a kind of information, such as who took part."""
         if fact == "mix" and self.config.secure_aggregation.enabled:
             return False
         return fact in self.published
@@ -198,13 +198,13 @@ class Privacy(ABC):
         return {"strategy.weighting": "uniform"}
 
     def table(self) -> dict[str, Any]:
-        """Return the section `[privacy]` as a run stores it."""
+        """Return the `[privacy]` settings as a plain dict, for the run's saved config."""
         return self.config.privacy.table()
 
     def note_from_data(self, keys: Collection[str]) -> list[str]:
-        """Return which of the settings `keys`, whose values were read from the data, the guarantee must warn of.
+        """Return the settings that the privacy statement must warn of, among the `keys` that were set from the data.
 
-        Such a value has no noise. Raise `UsageError` for a setting that the guarantee needs to be public.
+        Their values reveal the data without noise. Raise `UsageError` for a setting that must not depend on the data.
         """
         return sorted(set(keys))
 
@@ -234,7 +234,7 @@ class Privacy(ABC):
     # The task, the model and the data.
 
     def require_suitable(self, task: "Task", model: nn.Module) -> None:
-        """Refuse a task or a model that would carry one unit's data into the work on another."""
+        """Raise `UsageError` if the task or model mixes examples, so that clipping can't bound one person's effect."""
         if self.hides_part_of_site and (reason := task.why_examples_mix()):
             raise UsageError(reason, code="examples-mix")
 
@@ -243,13 +243,13 @@ class Privacy(ABC):
         return ""
 
     def protects_nobody(self, data: "Data") -> bool:
-        """Return whether the units of `data` are random groups of records, so that no real person is protected."""
+        """Return whether the providers (say, patients) in `data` are random groups of records, and not real people."""
         return False
 
     def require_whole_site_use(self, what: str) -> None:
-        """Raise `UsageError` if the unit is smaller than a site, for an operation that reads all a site's data at once.
+        """Refuse an operation on all of a site's data at once if privacy protects single providers or examples.
 
-        The result of such an operation would bypass each unit's clipping. `what` describes the operation.
+        Its result would bypass their clipping and noise. `what` describes the operation, for the `UsageError`.
         """
         if self.hides_part_of_site:
             raise UsageError(
@@ -270,7 +270,7 @@ class Privacy(ABC):
         return secrets.token_hex(32) if by_position else ""  # one example less would shift all the others' places
 
     def training_groups(self, examples: Indices, providers: Callable[[], Mapping[str, Indices]]) -> list[Indices]:
-        """Split a site's `examples` into the groups that train separately: one in all, or one for each provider."""
+        """Split a site's `examples` into groups that train apart: just one, or one for each provider (say, patient)."""
         return [examples]
 
     def round_cost(self, examples: int) -> int:
@@ -278,11 +278,11 @@ class Privacy(ABC):
         return 1 if self.config.train.steps and not self.hides_part_of_site else examples
 
     def usual_steps(self, examples: float) -> float:
-        """Return how many local steps a site with so many examples takes in a typical round, for the virtual clock."""
+        """Return the typical number of local steps in a round at a site of this size, to simulate its training time."""
         return self.config.train.steps_for(max(1, round(examples)))
 
     def choose_batching(self, batching: Batching[R]) -> R:
-        """Tell a simulation whether to vectorise over sites, providers or examples, by calling that method."""
+        """Call the method of `batching` that suits this privacy: to vectorise over sites, providers or examples."""
         return batching.of_sites(self.config.clients.cohort)
 
     def worst_case_seconds(self, timer: WorkTimer, sampled: int) -> float:
@@ -309,7 +309,7 @@ class Privacy(ABC):
         return sorted(generator.choice(count, min(size, count), False))
 
     def quorum(self, wanted: int) -> int:
-        """Return the fewest usable updates that a round needs. That is the experiment's `wanted`, unless it leaks."""
+        """Return how many updates a round needs to succeed: `wanted`, or 0 if failing would reveal a secret sample."""
         return wanted
 
     def public_sample(self, count: int, share: float) -> tuple[int, float]:
@@ -320,9 +320,9 @@ class Privacy(ABC):
         return count, share
 
     def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum | None:
-        """Return the noised sum that replaces the aggregator in round `number`, or None if the server adds no noise."""
+        """Return an empty sum that clips and noises round `number`'s updates, or None if the server adds no noise."""
         return None
 
     @abstractmethod
     def open_budget(self, config: Config, run: RunLog, open_ledger: Callable[[], Ledger]) -> Budget:
-        """Return the server's account of the run's privacy. `open_ledger` is called only if the run spends any."""
+        """Return the server's tracker of the epsilon spent. `open_ledger` is called only if the run adds noise."""

@@ -38,9 +38,9 @@ class BudgetSpent(UmbelError):
 
 
 class Budget:
-    """The server's account of a run's privacy. This base class is for a run without noise, which spends nothing.
+    """The server's tracker of the epsilon that a run has spent. This base class, for runs without noise, spends none.
 
-    In each method, `calls` maps the name of each site that is to be asked to the token of its instruction.
+    In each method, `calls` maps the name of each site to be asked for an update to the id of that request.
     """
 
     @property
@@ -58,7 +58,7 @@ class Budget:
         """Record in the ledger that these sites are asked for an update, or raise `BudgetSpent`."""
 
     def choose(self, number: int, sites: Sequence[str]) -> Sequence[str]:
-        """Return those of the sampled `sites` that may be asked in round `number`."""
+        """Return the `sites` that may train in round `number`: all of them, unless privacy makes sites take turns."""
         return sites
 
     def charge_aggregate(self, number: int, aggregate: Tensor, state: dict[str, Tensor]) -> Tensor:
@@ -73,7 +73,7 @@ class Budget:
         """Record the privacy policy that a site says it enforces, which limits what the guarantee may claim."""
 
     def verify(self, releases: int) -> None:
-        """Raise `LedgerError` if a checkpoint counts more `releases` than the ledger, which has then lost charges."""
+        """Raise `LedgerError` if the privacy ledger has lost records: it has fewer than a checkpoint's `releases`."""
 
     def nearly_spent(self) -> bool:
         """Return whether one more release would overspend, so that the current round may be the run's last."""
@@ -83,16 +83,16 @@ class Budget:
         return {}
 
     def guarantee(self) -> list[str]:
-        """Return the guarantee in a few short paragraphs. It says what is enforced, and names what is not."""
+        """Return the run's privacy statement for the user, as paragraphs that say what is protected and what is not."""
         return ["No differential privacy. The data stays at the sites, but updates and the model can reveal it."]
 
     def caveats(self, escaped: Sequence[str]) -> list[str]:
-        """Return a warning for each output that `escaped` the noise, for the guarantee. Without noise there is none."""
+        """Return a warning for the privacy statement on each un-noised output in `escaped`, if the run has privacy."""
         return []
 
 
 class LedgerBudget(Budget, ABC):
-    """A budget that records each noised release in a ledger, under the subject that pays: one site, or all as one."""
+    """A privacy budget that records each noised release in a ledger on disk, for each site or for all together."""
 
     def __init__(self, config: Config, mechanism: Mechanism, run: RunLog, ledger: Ledger) -> None:
         self._config = config
@@ -153,9 +153,9 @@ class LedgerBudget(Budget, ABC):
 
     @abstractmethod
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
-        """Return the paragraphs of the guarantee of a run with secret noise.
+        """Return the paragraphs of the run's differential-privacy statement, built from three phrases.
 
-        They are built from three phrases: the epsilon `spent`, the `method`, and what is `uncovered` under any unit.
+        `spent` gives the epsilon, `method` the noise settings, and `uncovered` what the noise doesn't protect.
         """
 
     def _cost(self, releases: Mapping[Release, int]) -> float:
@@ -166,11 +166,14 @@ class LedgerBudget(Budget, ABC):
         return f"epsilon {rounded_up(value)} at delta {self._config.privacy.delta:g}"
 
     def _reported(self) -> int:
-        """Return the number of releases that the run's epsilon is stated for."""
+        """Return how many noised releases to count in the epsilon that is reported to the user."""
         return self.releases
 
     def _require(self, releases: Mapping[str, str]) -> None:
-        """Raise `BudgetSpent` unless each subject can pay for the release with the given id. A repeated id is free."""
+        """Raise `BudgetSpent` if one more noised release would take any of these payers over the run's epsilon.
+
+        `releases` maps each payer to the release's id. An id that the ledger already has costs nothing.
+        """
         new = [subject for subject, name in releases.items() if not self._ledger.holds(self._run_id, subject, name)]
         if new and not self._allows(max(map(self._count, new)) + 1):
             limit = self._config.privacy.epsilon

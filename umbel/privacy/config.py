@@ -13,7 +13,7 @@ Noise = Literal["independent", "distributed", "correlated"]
 
 
 class PrivacyConfig(Settings):
-    """Differential privacy."""
+    """The settings of differential privacy: whose presence is hidden, the clipping, the noise and the budget."""
 
     unit: Unit = Field("none", description="Whose presence is hidden.")
     noise: Noise = Field(
@@ -91,7 +91,7 @@ class PrivacyConfig(Settings):
 
 
 class SecureAggregationConfig(Settings):
-    """A masked sum, in which the server sees no site's update."""
+    """The settings of secure aggregation, in which the server sees the sum of the updates and no single one."""
 
     enabled: bool = Field(False, description="Mask each update, with its count, buffers and training metrics.")
     threshold: int | None = Field(

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class Disclosure:
-    """The rules by which a site's disclosure gate passes or withholds each piece of an answer.
+    """Decides which information a site may send to the server, from the site's policy and the run's privacy settings.
 
     Args:
         policy: The site's own policy.
@@ -31,7 +31,7 @@ class Disclosure:
         self.least_in_sums = 1 if self._masked and policy.secure_aggregation else policy.min_cell_size
 
     def allows(self, fact: Fact) -> bool:
-        """Return whether the site may disclose this fact at all, in the clear or within a secure sum."""
+        """Return whether the site may send a kind of information, such as its loss, at all: masked or not."""
         if fact == "settings" or self._privacy is None:
             return fact == "settings"
         match fact:
@@ -46,9 +46,9 @@ class Disclosure:
         return self._privacy.lets_leave(fact)
 
     def passes(self, part: AnswerPart, *, within_sum: bool) -> bool:
-        """Return whether a declared part of an answer may leave. `within_sum` says that the answer will be masked.
+        """Return whether the site may send one field of its answer to a query. `within_sum` says if it will be masked.
 
-        Under secure aggregation a part that adds up leaves only masked, and any other part only in the clear.
+        Under secure aggregation a field that can be summed over sites is sent only masked, and any other only unmasked.
         """
         if self._masked and part.adds != within_sum:
             return False

@@ -39,7 +39,7 @@ class Void(StrEnum):
 
     @classmethod
     def explain(cls, reason: str) -> str:
-        """Return a stored reason in words for the user. A reason that this version doesn't know is returned as is."""
+        """Return in words why a ledger's total epsilon is invalid, given the stored code, or that code if unknown."""
         words: dict[str, str] = {
             cls.BARE: "an update left without secret noise",
             cls.SCORES: "scores of held-out training data left",
@@ -70,7 +70,7 @@ class Cost(NamedTuple):
 
     @property
     def release(self) -> Release:
-        """The release to account for if the run's assumptions hold, such as its number of honest sites."""
+        """The noise and sampling that give epsilon if the run's assumptions hold, such as enough honest sites."""
         return Release(self.noise_multiplier, self.sample_rate, discrete=bool(self.honest), steps=self.steps)
 
     def bounds(self, unit: str) -> bool:
@@ -81,7 +81,7 @@ class Cost(NamedTuple):
         return _NESTED_UNITS.index(unit) <= _NESTED_UNITS.index(self.unit)
 
     def enforced(self, unit: str) -> Release:
-        """Return the release to account for at the level of `unit`, counting only what holds if the server cheats."""
+        """Return the noise and sampling that protect a `unit` (client, provider or example) if the server cheats."""
         noise = self.noise_multiplier * (math.sqrt(self.claimed / self.honest) if self.honest else 1)
         if unit == self.unit:
             rate = self.sample_rate if self.secret_sample else 1.0
@@ -142,17 +142,17 @@ class Ledger:
         return release_id in self._seen.get((run, subject), ())
 
     def head(self) -> dict[str, Any]:
-        """Return the contents of the head file for the lines that have been read or written so far."""
+        """Return a summary for detecting lost records: the ledger's length, its SHA-256 and what has invalidated it."""
         head = {"format": LEDGER_FORMAT, "bytes": self._length, "sha256": self._hash.hexdigest()}
         return head | ({"void": self.voids} if self.voids else {})
 
     def continues(self, head: dict[str, Any]) -> bool:
-        """Return whether the ledger still has every charge and invalidation of the earlier state that `head` gives."""
+        """Return whether the ledger has lost no record since `head`, an earlier result of the method of that name."""
         lines = self.path.read_bytes()[: min(head["bytes"], self._length)] if self._length else b""
         return hashlib.sha256(lines).hexdigest() == head["sha256"] and head["void"].keys() <= self.voids.keys()
 
     def void(self, reason: str, *, run: str, seconds: float = 0.0) -> None:
-        """Record for good that the ledger's total no longer bounds all that was sent, for a `reason` from `Void`.
+        """Mark the ledger's total epsilon as invalid for good, since the site has revealed something that it omits.
 
         If the reason is that a fixed time limit was overrun, `seconds` is that limit.
         """
@@ -162,16 +162,17 @@ class Ledger:
                 self._write_head(self.head())
 
     def spent(self, subject: str | None = None, *, run: str | None = None) -> Counter[Release]:
-        """Count the charged releases of each kind. `subject` and `run` restrict the count to one payer or one run."""
+        """Count the recorded noised releases by noise setting, optionally for one payer (`subject`) or one `run`."""
         total: Counter[Release] = Counter()
         for cost, count in self._costs(subject, run):
             total[cost.release] += count
         return total
 
     def enforced(self, unit: str) -> Counter[Release]:
-        """Count all releases by their cost at the level of `unit`, with only the noise that the site could be sure of.
+        """Count all recorded releases by the noise and sampling that protect one `unit` even if the server cheats.
 
-        Example-level releases are left out for a larger unit. They invalidate that unit's total, as `void_for` reports.
+        `unit` is "client", "provider" or "example". Releases that hide only single examples are left out for the first
+        two, whose total epsilon they invalidate, as `void_for` reports.
         """
         total: Counter[Release] = Counter()
         for cost, count in self._costs(None, None):
@@ -180,7 +181,7 @@ class Ledger:
         return total
 
     def void_for(self, unit: str) -> list[str]:
-        """Return the reasons why the total epsilon for `unit` doesn't bound all that was sent. Empty if it does."""
+        """Return any reasons why the total epsilon at the level `unit` doesn't cover all that the site sent."""
         of_examples = any(cost.unit == "example" and not cost.bounds(unit) for cost, _ in self._costs(None, None))
         return [*self.voids, Void.EXAMPLES] if of_examples else list(self.voids)
 
@@ -188,7 +189,7 @@ class Ledger:
         return list(self._counts)
 
     def charge(self, charges: Iterable[Charge]) -> None:
-        """Append the charges that the ledger doesn't hold yet, and return once they are safely on disk."""
+        """Write these privacy costs to the ledger, skipping any already there, and return once they are on disk."""
         with self.locked():
             new = [charge for charge in charges if not self.holds(charge.run, charge.subject, charge.release_id)]
             lines = "".join(charge.line() for charge in new).encode()

@@ -60,7 +60,7 @@ class Mechanism:
         return self.cost().release
 
     def cost(self, claimed: int = 1) -> Cost:
-        """Return the ledger's entry for one release.
+        """Return the privacy cost of one noised result, in the form that the privacy ledger stores.
 
         Under distributed noise, `claimed` is the number of sites whose noise this site can be sure stays secret.
         """

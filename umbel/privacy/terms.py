@@ -17,7 +17,7 @@ _LAYOUT = "<HddI"
 
 
 class Gap(IntFlag):
-    """A caveat: one way in which a site's provider-level privacy might not hold against a server that cheats."""
+    """A flag for one way in which a site's differential privacy might not hold against a server that cheats."""
 
     POLICY = 1  # the site's policy doesn't demand this privacy with a total budget
     TIMING = 2  # the site's reply times are not fixed and bounded
@@ -64,7 +64,7 @@ class Assurances:
 
     @property
     def gaps(self) -> dict[int, list[str]]:
-        """For each `Gap` that some site has reported, the names of the first few such sites."""
+        """For each reported weakness in a site's privacy (a `Gap`), the names of the first few sites that have it."""
         return {int(gap): sites for gap, sites in self._state["gaps"].items()}
 
     @property

@@ -21,7 +21,7 @@ from umbel.privacy.secure_sum.messages import (
 
 
 class Collector:
-    """The server's state in one attempt: relays the sites' keys, adds their masked inputs and unmasks the sum.
+    """The server's side of one secure aggregation: it relays keys, adds the sites' masked inputs and unmasks the sum.
 
     Each `take_*` method stores one site's reply. If the reply is invalid, the method raises and stores nothing.
     """
@@ -56,7 +56,7 @@ class Collector:
         self._encrypted_shares[index] = encrypted_shares
 
     def expect_inputs(self, shown: Iterable[Bytes], blocks: Sequence[Block], action: Action = Action.TRAIN) -> None:
-        """Fix the set of round keys, and start an empty sum of masked inputs with the layout `blocks`.
+        """Close secure aggregation's key exchange, and start an empty sum of masked inputs with the layout `blocks`.
 
         `shown` is the other data, such as the model's digest, that each site receives and hashes into its mask keys.
         `action` is the code of the query that the inputs answer, which is hashed in too.
@@ -66,12 +66,12 @@ class Collector:
         self._total = Residues(blocks)
 
     def take_input(self, site: str, raw: Bytes) -> None:
-        """Add a site's masked input to the sum, which makes the site a survivor."""
+        """Add a site's masked input to the secure sum, and note that the site has not dropped out."""
         self._total.add(Residues.unpack(self._blocks, raw))
         self._survivors.add(self._indices[site])
 
     def to_agree(self, site: str) -> bytes:
-        """Return the request that asks a site to sign the list of survivors."""
+        """Return the message that asks a site to sign the list of the sites whose inputs are in the secure sum."""
         return Survivors(self.attempt.number, sorted(self._survivors)).encode()
 
     def take_signature(self, site: str, raw: Bytes) -> None:
@@ -82,7 +82,7 @@ class Collector:
         self._signatures[index] = bytes(raw)
 
     def to_unmask(self, site: str) -> bytes:
-        """Return the request for a site's shares: the signed list of survivors, and the shares encrypted for it."""
+        """Return the message that asks a site for its secret shares, which the server needs to unmask the sum."""
         index = self._indices[site]
         signatures = dict(sorted(self._signatures.items())[: self.attempt.threshold])
         encrypted_shares = b"".join(

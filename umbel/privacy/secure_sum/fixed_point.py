@@ -20,7 +20,7 @@ _BASE = 2**52  # the ratio of each unit to the next
 
 
 def blocks_for(summands: Summands) -> list[Block]:
-    """Return the length and the modulus of the integers that stand for each summand."""
+    """Return how many integers, of how many bits, encode each named tensor in a secure sum."""
     blocks = []
     for each in summands.values():
         if isinstance(each, Integers):
@@ -39,7 +39,7 @@ def to_residues(summands: Summands) -> Residues:
 
 
 def from_totals(summands: Summands, totals: Sequence[Int64]) -> dict[str, Tensor]:
-    """Return the unmasked totals under the summands' names. Real numbers come back in float64.
+    """Decode a secure sum's integer totals into tensors named and shaped like `summands`, with reals in float64.
 
     A tensor of real numbers is all NaN if some site had an entry in it that was not finite or was too large.
     """
@@ -58,7 +58,7 @@ def from_totals(summands: Summands, totals: Sequence[Int64]) -> dict[str, Tensor
 
 
 def _real_numbers(integers: Tensor) -> Tensor:
-    """Return the float64 numbers for which summed integers stand. `integers` has a row for each of `_UNITS`."""
+    """Decode fixed-point sums to float64. `integers` has three rows: each number's high, middle and low part."""
     rows = list(integers)
     for row in (2, 1):  # carry first, or rounding a large row to float64 would lose what is left after rows cancel
         carry = (rows[row] + _BASE // 2) // _BASE
@@ -69,7 +69,10 @@ def _real_numbers(integers: Tensor) -> Tensor:
 
 
 def _integers(tensor: Tensor) -> Tensor:
-    """Return a tensor's entries as integers. For real numbers a last integer says whether any was out of range."""
+    """Encode a tensor as integers for a secure sum: three for each real number, and then one out-of-range flag.
+
+    A tensor of integers is only flattened.
+    """
     rest = tensor.detach().reshape(-1).cpu()
     if not rest.is_floating_point():
         return rest

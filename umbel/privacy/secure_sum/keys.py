@@ -32,16 +32,16 @@ class Violation(UmbelError):
 
 @dataclass(frozen=True)
 class Scope:
-    """The run and the roster that every hash and derived key is bound to, so that none can be reused elsewhere.
+    """The run and the peers that secure aggregation's hashes and keys are bound to, so that none works elsewhere.
 
-    `roster` is the fingerprint of the roster that the sites have pinned, or "" if they have pinned none.
+    `roster` is the fingerprint of the sites' list of trusted peers, or "" if they have none.
     """
 
     run: str
     roster: str
 
     def digest(self, purpose: str, *fields: Bytes) -> bytes:
-        """Return the SHA-256 of the scope, `purpose` and `fields`. Each has a length prefix, so none is ambiguous."""
+        """Return a SHA-256 of `purpose` and `fields` that is specific to this run and its list of trusted peers."""
         hasher = hashes.Hash(hashes.SHA256())
         hasher.update(b"".join(map(sized, (_PROTOCOL, purpose.encode(), self.run.encode(), self.roster.encode()))))
         for field in fields:
@@ -50,7 +50,7 @@ class Scope:
         return hasher.finalize()
 
     def derive(self, secret: bytes, purpose: str, *fields: Bytes) -> bytes:
-        """Derive a key from `secret` by HKDF, bound to the scope, `purpose` and `fields`."""
+        """Derive a key from `secret` by HKDF, specific to this run, its trusted peers, `purpose` and `fields`."""
         return HKDF(hashes.SHA256(), KEY_BYTES, salt=None, info=self.digest(purpose, *fields)).derive(secret)
 
 

@@ -10,7 +10,7 @@ _KEY = "secure_aggregation"
 
 
 class SumLog:
-    """Counts a run's attempts at a secure sum, and records the weakest conditions under which any was made.
+    """Counts a run's tries at secure aggregation, and records how the sites were secured, for the privacy statement.
 
     The record is in the run's status file, which unlike the checkpoint is never rolled back. So an attempt's number is
     never used twice.
@@ -21,12 +21,12 @@ class SumLog:
         self.attempts = 0  # the attempts that this process has begun
 
     def begin(self, *, roster: str, demanded: bool, provisioned: bool) -> int:
-        """Record a new attempt on disk, and return its number.
+        """Record on disk that a new try at secure aggregation begins, and return its number.
 
         Args:
-            roster: The fingerprint of the roster that the sites have pinned, or "" for none.
+            roster: The fingerprint of the sites' list of trusted peers, or "" if they have none.
             demanded: Whether every site's policy demands secure aggregation.
-            provisioned: Whether the roster has a key that its site didn't make itself.
+            provisioned: Whether that list has a key that its site didn't make itself.
         """
         before = self._saved()
         number = before["attempts"] + 1

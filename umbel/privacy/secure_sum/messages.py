@@ -39,7 +39,7 @@ class SignedKeys(NamedTuple):
         return sized(self.name.encode()) + self.identity + self.channel + self.signature
 
     def statement(self, scope: Scope) -> bytes:
-        """Return the digest that `signature` signs."""
+        """Return the hash of the site's name and public keys, which the site signs to vouch for them."""
         return scope.digest("card", self.name.encode(), self.identity, self.channel)
 
     def verify(self, scope: Scope) -> None:
@@ -118,10 +118,10 @@ class Attempt:
         return ChaCha20Poly1305(self.scope.derive(secret, "box", self.digest, *names, keys.mask_key, keys.sealing_key))
 
     def view(self, shown: Iterable[Bytes], round_keys: Mapping[int, RoundKeys], action: Action = Action.TRAIN) -> bytes:
-        """Return the digest of all that the server has sent a site: the attempt, round keys, `shown` and `action`.
+        """Return a hash of all that the server has sent a site for this secure sum, to bind masks and signatures to.
 
-        `shown` covers the model and the codec's state, and `action` names the query. Masks and signatures are bound to
-        this digest, so the server gains nothing by showing or asking different things of different sites.
+        `shown` covers the model and the codec's state, and `action` names the query. If the server shows or asks
+        different things of different sites, their hashes differ and it can't unmask the sum.
         """
         return self.scope.digest("view", self.digest, varint(action), encode_round_keys(round_keys), *shown)
 
@@ -130,9 +130,9 @@ class Attempt:
         return self.scope.derive(seed, "self mask", self.digest)
 
     def pair_key(self, secret: bytes, view: bytes, one: int, other: int) -> bytes:
-        """Return the key of the mask that two sites share, which one adds and the other subtracts.
+        """Derive the key of two sites' pairwise mask in secure aggregation, which one adds and the other subtracts.
 
-        If the two sites were shown different views, their keys differ, the masks don't cancel and the sum is noise.
+        `view` is a hash of what the server sent the site. If it differs between the two, their masks don't cancel.
         """
         return self.scope.derive(secret, "pair mask", view, *map(varint, sorted((one, other))))
 

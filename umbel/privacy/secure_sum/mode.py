@@ -1,4 +1,4 @@
-"""What differs between runs with and without secure aggregation, apart from the round, which `assembly` builds."""
+"""How a run's config, outputs and privacy statement differ with and without secure aggregation."""
 
 from collections.abc import Mapping
 from typing import TypeVar
@@ -11,11 +11,11 @@ V = TypeVar("V")
 
 
 class InTheClear:
-    """A run in which the server sees each site's own answers.
+    """The behaviour of a run without secure aggregation, in which the server sees each site's own update.
 
     Attributes:
         form: How an update travels, in words for a site's operator.
-        risk: What that form leaves open, in words for a site's operator.
+        risk: What the server could still learn from an update, in words for a site's operator.
     """
 
     form = "in the clear"
@@ -30,16 +30,16 @@ class InTheClear:
         return _with_keys(config, enabled=True)
 
     def seen_by_server(self, by_site: Mapping[str, V]) -> Mapping[str, V]:
-        """Return the sites' own values, or none under masks, so that a simulation shows only what a server sees."""
+        """Return the per-site values that a real server would see: all of them, or none under secure aggregation."""
         return by_site
 
     def guarantee(self, config: Config, sums: SumLog) -> list[str]:
-        """Return the paragraphs that the run's privacy guarantee has about the secure sum."""
+        """Return the paragraphs on secure aggregation for the run's privacy statement, or none if it is off."""
         return []
 
 
 class Masked(InTheClear):
-    """A run in which the server sees only sums over several sites."""
+    """The behaviour of a run with secure aggregation, in which the server sees only sums over several sites."""
 
     form = "masked"
     risk = "Masks hide which site an update is from, and don't stop a coordinator that sets out to read one."

@@ -58,17 +58,17 @@ def to_integers(values: Tensor, generator: torch.Generator | None = None) -> Ten
 
 
 def wide_block(update: Tensor, others: Tensor) -> Tensor:
-    """Return a site's wide block: the checksum of its integer `update`, then `others` in fixed point."""
+    """Return the 64-bit part of a site's input to a secure sum: `update`'s checksum, then `others` in fixed point."""
     return torch.cat([torch.tensor([_checksum(update.numpy())]), to_integers(others / WIDE.step)])
 
 
 def random_integers(count: int) -> Tensor:
-    """Return uniform secret 64-bit integers. In a block of a sum they make the sum's checksum fail."""
+    """Return random 64-bit integers, which a site sends to spoil a secure sum when its real input is out of range."""
     return torch.from_numpy(SecureGenerator(secrets.token_bytes(KEY_BYTES), "spoil").words(count).view(np.int64))
 
 
 def read_total(blocks: Sequence[Int64]) -> Total:
-    """Decode the two blocks of an unmasked sum, and use the checksum to tell whether the update overflowed."""
+    """Decode an unmasked secure sum into the update and the other numbers, and detect overflow by its checksum."""
     update, wide = blocks
     return Total(update, torch.from_numpy(wide[1:] * WIDE.step), wrapped=bool(_checksum(update) != wide[0]))
 

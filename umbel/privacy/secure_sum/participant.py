@@ -46,10 +46,10 @@ class Unrepeatable(UmbelError):
 
 
 class InputRequest(NamedTuple):
-    """What a site needs from the server's instruction in order to mask its input.
+    """What a site needs from the server in order to mask its input for secure aggregation.
 
-    `attempt` is the attempt's number, and `round_keys` has each site's keys by its index. `shown` is the other data
-    that the masks are bound to, such as the model's digest.
+    `attempt` numbers this try at the sum, and `round_keys` has each site's public keys by its index. `shown` is other
+    data that is hashed into the masks' keys, such as the model's digest.
     """
 
     instruction: Instruction
@@ -90,7 +90,7 @@ class Participant:
         return signed._replace(signature=self._identity.sign(signed.statement(self._scope)))
 
     def round_keys(self, instruction: Instruction, body: bytes) -> bytes:
-        """Draw the site's secrets for an attempt. Return its signed round keys, and encrypted shares for each peer."""
+        """Begin a secure sum: make fresh secrets, and return signed public keys and each peer's encrypted shares."""
         attempt = self._decode(instruction, body)
         if attempt.digest == self._record.digest:
             return self._record.kit
@@ -130,7 +130,7 @@ class Participant:
         return record.kit
 
     def check_input(self, request: InputRequest) -> Attempt:
-        """Raise `Violation` unless the site may mask an input for `request`. Return the attempt that it belongs to."""
+        """Raise `Violation` unless the server's request for a masked input is safe. Return the sum's settings."""
         attempt = self._current(request.instruction, request.attempt)
         round_keys = request.round_keys
         seen = request.instruction.token, attempt.view(request.shown, round_keys, request.instruction.action)
@@ -180,7 +180,7 @@ class Participant:
         return masked
 
     def agree(self, instruction: Instruction, body: bytes) -> bytes:
-        """Return the site's signature on the list of survivors. A site signs only one list in an attempt."""
+        """Sign the server's list of the sites whose inputs are in the secure sum. A site signs only one such list."""
         survivors = Survivors.decode(body)
         attempt = self._current(instruction, survivors.attempt)
         self._save(self._with_survivors(attempt, survivors.indices))
@@ -219,7 +219,7 @@ class Participant:
         return self._record.shares
 
     def _check_cohort(self, sites: Sequence[SignedKeys]) -> None:
-        """Raise unless the attempt's sites are distinct, verified and enough, and include this site's current keys."""
+        """Raise unless the secure sum's sites are distinct, verified and enough, and include this site's own keys."""
         names = [signed.name for signed in sites]
         require_distinct("name", names)
         require_distinct("key", [key for signed in sites for key in (signed.identity, signed.channel)])
@@ -235,7 +235,7 @@ class Participant:
             signed.verify(self._scope)
 
     def _with_survivors(self, attempt: Attempt, survivors: list[int]) -> Record:
-        """Check the server's list of survivors, and return a copy of the site's record that commits to that list."""
+        """Check the server's list of the sites in the secure sum, and return this site's state with that list fixed."""
         record = self._record
         if not record.sent:
             raise Violation("this site has given no input in this attempt", code="no-input")
@@ -254,7 +254,7 @@ class Participant:
         return replace(record, survivors=survivors)
 
     def _require_agreement(self, attempt: Attempt, survivors: Survivors) -> None:
-        """Raise `Violation` unless a threshold of survivors signed the same list and view as this site."""
+        """Raise `Violation` unless enough peers signed the same list of sites in the sum, and saw the same data."""
         if self._record.survivors is None:
             raise Violation("this site has not signed the list of survivors", code="survivors-not-signed")
         statement = attempt.survivors_statement(self._record.view, survivors.indices)
@@ -267,7 +267,7 @@ class Participant:
         _require_enough(len(survivors.signatures), "signatures on the list of survivors", attempt)
 
     def _current(self, instruction: Instruction, number: int) -> Attempt:
-        """Return the attempt that the site last drew round keys for. Raise if the instruction is for another."""
+        """Return the settings of the secure sum that the site is in. Raise if the server's message is for another."""
         record = self._record
         if not record.attempt:
             raise StaleKeys(code="stale-keys")

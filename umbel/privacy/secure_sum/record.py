@@ -42,7 +42,7 @@ class Record:
 
     @classmethod
     def open(cls, path: Path) -> Self:
-        """Read the record at `path`, or create one with a new channel key if the file doesn't exist."""
+        """Read a site's secure-aggregation state from `path`, or create it there with a new private key."""
         if path.exists():
             return cls(**load_state(path, version=RECORD_FORMAT))
         record = cls(channel=secrets.token_bytes(KEY_BYTES))
@@ -54,12 +54,12 @@ class Record:
         save_state(path, fields, version=RECORD_FORMAT, mode=PRIVATE)
 
     def finished(self, shares: bytes) -> Self:
-        """Return a copy of the record that holds the last step's reply, `shares`, and has no secrets of the attempt."""
+        """Return this state with the secure sum's secrets erased, and the final reply, `shares`, kept to resend."""
         return replace(self, shares=shares, mask_key=b"", seed=b"", own_share=b"")
 
 
 def erase_unfinished_attempts(folder: Path) -> None:
-    """Erase the secrets of each attempt in a run's folder that never reached its last step. Call this as a run ends.
+    """Erase the masking secrets that unfinished secure sums have left in a run's folder. Call this as a run ends.
 
     A site that drops out of the last round gets no further attempt to overwrite its secrets. The record keeps the
     attempt's number, so the site still refuses to begin that attempt or an earlier one again.

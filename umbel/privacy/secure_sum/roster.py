@@ -1,4 +1,4 @@
-"""The roster: the names and identity keys of a federation's sites, as a file that each site pins."""
+"""The roster: a file of the sites' names and public keys, by which a site checks its peers in secure aggregation."""
 
 import json
 from pathlib import Path

@@ -31,11 +31,11 @@ class Scale(ABC):
 
     @abstractmethod
     def observe(self, total: Total) -> bool:
-        """Update the state from a sum that was made in the current format. Return whether that sum can be used."""
+        """Adapt the next fixed-point format to this round's sum. Return False if overflow has made the sum unusable."""
 
 
 class _Following(Scale):
-    """A scale whose step is proportional to the larger of the last two sums. Without those, it uses 64 bits."""
+    """Picks a secure sum's fixed-point step in proportion to the larger of the last two sums, or 64 bits if none."""
 
     def format(self) -> Format:
         size = max(self.state.get("sizes", []), default=0)
@@ -56,7 +56,7 @@ class _Following(Scale):
 
 
 class PeakScale(_Following):
-    """The scale for entries of any distribution. It leaves room above the largest, and rejects any overflowed sum."""
+    """Picks a secure sum's fixed-point format to fit the largest entry of recent sums, and rejects any overflow."""
 
     def __init__(self, bits: int) -> None:
         super().__init__()
@@ -74,13 +74,13 @@ class PeakScale(_Following):
 
 
 class GaussianScale(_Following):
-    """The scale for randomly rotated updates, whose entries are close to Gaussian.
+    """Picks a secure sum's fixed-point format for randomly rotated updates, whose entries are close to Gaussian.
 
     It leaves room for only a few standard deviations. So few bits are needed, and a few entries may overflow.
     """
 
     def __init__(self, bits: int, *, weighted: bool, tolerant: bool) -> None:
-        """Set up the scale.
+        """Set up the choice of a fixed-point format, with no earlier sums to go by.
 
         Args:
             bits: The bit width, once the sums' size has settled.
@@ -115,7 +115,7 @@ class GaussianScale(_Following):
 
 
 class NoiseScale(Scale):
-    """The scale under distributed noise, where the privacy guarantee fixes the step. Each overflow adds one bit."""
+    """Picks a secure sum's fixed-point format under distributed noise: a fixed step, and one more bit per overflow."""
 
     def __init__(self, least: Format) -> None:
         super().__init__()
@@ -139,7 +139,7 @@ def gaussian_headroom(bits: int) -> float:
 
 
 def least_rotated_bits(sites: int) -> int:
-    """Return the smallest bit width at which a rotated sum exceeds the rounding error that `sites` sites add to it."""
+    """Return the fewest bits per entry at which a secure sum of `sites` rotated updates exceeds its rounding error."""
     return next(bits for bits in range(4, 33) if 2 ** (bits - 1) / gaussian_headroom(bits) > 1.2 * math.sqrt(sites / 6))
 
 

@@ -27,11 +27,10 @@ class Thresholds:
 
     @classmethod
     def of(cls, config: SharedConfig, *, among_all: bool = False) -> Self:
-        """Return the thresholds that a run's config sets, with defaults for those that it leaves unset.
+        """Return how many sites a run's secure aggregation starts with, needs to the end, and assumes may collude.
 
-        They are those of a sum over a round's cohort. With `among_all` they are those of a sum over all the run's
-        sites, as in statistics and evaluation. Such a sum withstands as many colluders as the cohort's could, so a site
-        that has accepted the cohort's thresholds is no less safe in it.
+        The numbers are for one round's sites or, with `among_all`, for a sum over all sites, as in evaluation. That sum
+        withstands as many colluders as a round's could, so a site that has accepted the round's numbers is as safe.
         """
         section = config.secure_aggregation
         sites = config.clients.cohort
@@ -70,7 +69,7 @@ class Thresholds:
         return ""
 
     def least_threshold(self) -> int:
-        """Return the smallest threshold that is safe for this many sites and colluders."""
+        """Return the fewest sites that must stay in a secure sum, so that colluders can't unmask another site."""
         return max(self.colluders + 2, (self.sites + self.colluders) // 2 + 1 if self.lying else 0)
 
 

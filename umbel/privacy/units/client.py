@@ -24,7 +24,10 @@ EVERYONE = ""  # the subject in the server's ledger, which stands for all the si
 
 
 class ClientPrivacy(Privacy):
-    """Hides whole sites. The server samples sites in secret, clips their updates, sums them and adds the noise."""
+    """Differential privacy that hides whether a site took part, for runs whose server is trusted.
+
+    The server samples sites in secret, clips their updates, sums them and adds the noise.
+    """
 
     unit = "client"
     satisfies = frozenset({"none", "client"})
@@ -52,7 +55,7 @@ class ClientPrivacy(Privacy):
         return super().note_from_data(keys)
 
     def quorum(self, wanted: int) -> int:
-        """Return 0: even an empty sample gets its noise, since a round that failed would show the sample's size."""
+        """Return 0 as the fewest updates that a round needs, since a failed round would reveal how few were sampled."""
         return 0
 
     def public_sample(self, count: int, share: float) -> tuple[int, float]:
@@ -82,7 +85,7 @@ class ServerBudget(LedgerBudget, ABC):
         return aggregate
 
     def _lifetime(self) -> list[str]:
-        """Return a paragraph with the epsilon of all the runs in the ledger together, or none if this run is alone."""
+        """Return a paragraph on the total epsilon of all runs in the ledger, or none if it has no other run."""
         if (lifetime := self._ledger.spent(EVERYONE)).total() <= self.releases:
             return []
         total = rounded_up(filter_epsilon(lifetime, delta=self._config.privacy.delta))

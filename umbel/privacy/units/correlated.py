@@ -44,7 +44,7 @@ class CorrelatedPrivacy(ClientPrivacy):
 
 
 class CorrelatedBudget(ServerBudget):
-    """The budget under correlated noise. It keeps each site within `Limits`, and releases no round twice.
+    """The server's tracker of epsilon under correlated noise (DP-FTRL), which also limits how often a site trains.
 
     A round's noised aggregate is stored with the sites' turns before it is used. After a crash the round takes that
     aggregate again, whatever the sites send the second time.
@@ -92,7 +92,7 @@ class CorrelatedBudget(ServerBudget):
         return number - latest >= self._limits.separation and count != self._limits.participations
 
     def _next_cost(self) -> Cost:
-        """Return the Gaussian release that, with those before it, composes to the cost of the run so far."""
+        """Return the privacy cost that the next round adds to the run's total, as one use of the Gaussian mechanism."""
         before, after = map(self._limits.squared_sensitivity, (self.releases, self.releases + 1))
         noise = self._mechanism.noise_multiplier / (after - before) ** 0.5 if after > before else MAX_NOISE
         return Cost(noise, 1.0)

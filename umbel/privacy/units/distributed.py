@@ -33,7 +33,7 @@ _HEADROOM = 6  # deviations of the whole sum in half the modulus
 
 
 class IntegerNoise(NamedTuple):
-    """The public settings of a site's share of the noise. `step` is what the integer 1 stands for in an update."""
+    """The integer scale of one site's share of distributed privacy noise. `step` is the real value of the integer 1."""
 
     step: float
     clip: int  # S, the clipping norm in steps
@@ -56,7 +56,7 @@ class DistributedPrivacy(Privacy):
         return super().defaults() | {"uplink.error_feedback": False, "privacy.accountant": "rdp"}
 
     def noise(self, size: int) -> IntegerNoise:
-        """Return the step, the clipping norm and the noise of a site's share, for an update of `size` numbers."""
+        """Return the rounding step, clipping norm and noise deviation for a site's update of `size` numbers."""
         mechanism = self.mechanism
         root = math.isqrt(size - 1) + 1
         sensitivity = (_FINENESS + 1) * root
@@ -71,7 +71,7 @@ class DistributedPrivacy(Privacy):
         return IntegerNoise(mechanism.clip / steps, steps, sensitivity, max(_LEAST_DEVIATION, deviation))
 
     def format(self, size: int) -> Format:
-        """Return the sum's width and step, with room for the noise and for twice the expected units' updates."""
+        """Return the secure sum's fixed-point format, wide enough for the noise and for twice the expected updates."""
         noise = self.noise(size)
         sites = self.config.clients.cohort
         signal = 2 * sites * self.divisor * noise.clip / math.sqrt(size)
@@ -94,11 +94,11 @@ class DistributedPrivacy(Privacy):
 
     @abstractmethod
     def deltas(self, work: LocalWork) -> Iterator[Tensor]:
-        """Yield the update of each of the site's units in this round, before any clipping."""
+        """Yield the round's updates to clip: the whole site's, or one for each sampled provider (say, patient)."""
 
 
 class DistributedProviderPrivacy(DistributedPrivacy, ProviderPrivacy):
-    """Provider-level privacy with distributed noise. A site samples its providers in secret, and clips each one."""
+    """Differential privacy for each provider, such as a patient, with the noise shared among sites in a secure sum."""
 
     deltas = ProviderPrivacy.deltas
 
@@ -107,7 +107,10 @@ class DistributedProviderPrivacy(DistributedPrivacy, ProviderPrivacy):
 
 
 class DistributedClientPrivacy(DistributedPrivacy):
-    """Client-level privacy with distributed noise. The server knows whom it asks, so sampling lowers no epsilon."""
+    """Differential privacy for whole sites, each of which adds a share of the noise under secure aggregation.
+
+    The server knows which sites it asks, so sampling them doesn't lower epsilon.
+    """
 
     unit = "client"
     satisfies = frozenset({"none", "client"})
@@ -122,7 +125,10 @@ class DistributedClientPrivacy(DistributedPrivacy):
 
 
 class SharedProviderBudget(SiteBudget):
-    """The budget under distributed noise. A site pays whenever it is asked to train, even if the sum then fails."""
+    """The server's tracker of each site's epsilon when the sites add shares of the noise under secure aggregation.
+
+    A site is charged whenever it is asked to train, even if the sum then fails.
+    """
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         first, *rest = super()._describe(spent, method, uncovered)
@@ -143,7 +149,7 @@ class SharedProviderBudget(SiteBudget):
 
 
 class SharedClientBudget(SharedProviderBudget):
-    """The budget of client-level privacy with distributed noise. It differs only in the guarantee's wording."""
+    """The server's tracker of epsilon when whole sites are protected, and each site adds a share of the noise."""
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         gaps = self._assurances.gaps

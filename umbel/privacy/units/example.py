@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 class ExamplePrivacy(Privacy):
-    """Hides single examples, by giving a site's optimiser only gradients that are clipped and noised."""
+    """Differential privacy for single examples (DP-SGD): a site's optimiser gets only clipped and noised gradients."""
 
     unit = "example"
     satisfies = frozenset({"none", "example"})

@@ -29,7 +29,7 @@ _HAVE_OWN_PARAGRAPH = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
 
 
 class ProviderPrivacy(Privacy):
-    """Hides providers, such as patients, from the server too.
+    """Differential privacy that hides all the records of one provider, such as a patient, even from the server.
 
     A site samples its providers in secret, trains on each alone, clips each update, sums them and adds the noise.
     """
@@ -142,7 +142,7 @@ class SiteBudget(LedgerBudget):
         return lines + self._paper_comparison()
 
     def _adversary(self) -> str:
-        """Return the paragraph on whom the guarantee holds against, given what the sites say they enforce."""
+        """Return the privacy statement's paragraph on whether it holds against a cheating server, by sites' reports."""
         unit = self._config.privacy.unit
         others = (
             f"the other sites and anyone who sees the traffic or the model, as long as each {unit} is at one site only"
