@@ -1,7 +1,7 @@
-"""The one place that builds a run's round from its settings, at a site and at the server.
+"""Builds the objects that carry out a run, at a site and at the server, from the run's settings.
 
-It picks who pays, which stages an update goes through, and whether sums are masked. The code that it assembles never
-asks which kind of privacy the run has.
+Only this module picks who charges the privacy budget, how an update is processed, and whether aggregation is secure.
+The code that it assembles never asks which kind of privacy the run has.
 """
 
 import math
@@ -75,7 +75,7 @@ QUERY_OF_ACTION = {query.action: query for query in _QUERIES} | {Action.REJOIN: 
 
 
 def query_for(request: SiteRequest) -> type[Query]:
-    """Return the query that answers an instruction. For one to train, that depends on the run's plan."""
+    """Return the `Query` class that handles a server's request at a site. For training, the run's settings pick it."""
     if request.instruction.action is not Action.TRAIN:
         return QUERY_OF_ACTION[request.instruction.action]
     plan = request.admitted().plan
@@ -85,13 +85,13 @@ def query_for(request: SiteRequest) -> type[Query]:
 
 
 def admitted_run(plan: Plan, settings: RuntimeSettings) -> AdmittedRun:
-    """Return what a site needs for any query of a run that it has admitted."""
+    """Bundle the settings of a run that a site has agreed to with its disclosure rules and secure-aggregation masks."""
     masks = Masks(plan, settings) if plan.secure_aggregation.enabled else NoMasks()
     return AdmittedRun(plan, settings, Disclosure(settings.policy, plan), masks)
 
 
 def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch) -> SiteSession:
-    """Build a run's model at a site, and read the data while the stopwatch `loading` runs."""
+    """Build a site's model, data and learner for a run. The stopwatch `loading` times the reading of the data."""
     plan, settings, *_ = run
     record = RunRecord.open(settings, plan)
     device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
@@ -126,7 +126,7 @@ def _site_learner(session: SiteSession, summands: UpdateSummands | None) -> Site
 
 
 def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: bool) -> list[Stage[SiteWork]]:
-    """Return what is done to a site's update after its training, clipping and noise, in order."""
+    """Return the ordered steps, such as compression, that a site applies to its update after any clipping and noise."""
     if session.context.privacy.shares_noise:
         return []  # the update is the sum's integers already, and alone it isn't private, so nothing may build on it
     components = session.components
@@ -145,7 +145,7 @@ def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: b
 
 
 def _update_summands(components: Components, plan: Plan) -> UpdateSummands | None:
-    """Return the layout of the secure sum of the updates, if the run has one."""
+    """Return how model updates are packed into integers for secure aggregation, or None if the run doesn't do that."""
     if not plan.secure_aggregation.enabled or components.query:
         return None
     rotated = components.uplink.codec.lossy or components.context.privacy.shares_noise
@@ -165,7 +165,7 @@ def open_asker(
     sums: SumLog,
     quorum: int = 0,
 ) -> Asker:
-    """Return what puts queries to the sites of the run with the id `run`: in the clear, or through the secure sum."""
+    """Return the object that sends queries to a run's sites and sums the answers, by secure aggregation if it is on."""
     if config.secure_aggregation.enabled:
         return SecureAsker(config, transport, recorder, membership, run=run, log=sums, quorum=quorum)
     return Asker(config, transport, recorder, membership)
@@ -182,7 +182,7 @@ def open_federation(
     sums: SumLog,
     budget: Budget,
 ) -> Federation:
-    """Return a run's sites as the server works with them. `plan` is the bytes that they are sent."""
+    """Build the `Federation`, the server's handle on a run's sites. `plan` is the encoded settings that they get."""
     settings = read_plan(plan)
     roster = Roster(config, plan, components, transport, recorder)
     quorum = quorum_of(config, components)
@@ -201,7 +201,10 @@ def open_federation(
 
 
 def server_learner(federation: Federation, observers: Sequence[Tap] = ()) -> ServerLearner:
-    """Return the server's end of the run's rounds. The `observers` of a simulation see each update."""
+    """Return the server's learner for a run: plain training, training under secure aggregation, or a user's query.
+
+    `observers` are a simulation's hooks that see each site's update.
+    """
     components = federation.components
     if components.query:
         return OwnQueryLearner(federation, components.query)
@@ -218,7 +221,7 @@ def server_learner(federation: Federation, observers: Sequence[Tap] = ()) -> Ser
 
 
 def _scale(config: Config, components: Components) -> Scale:
-    """Return the rule that picks the step of a secure sum's integers, where no noise fixes it."""
+    """Return the rule that sets the quantisation step for secure aggregation, in a run without distributed noise."""
     bits = config.secure_aggregation.bits
     if not components.uplink.codec.lossy:
         return PeakScale(bits or 32)

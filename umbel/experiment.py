@@ -1,4 +1,4 @@
-"""From a recipe, a file or a mapping to a resolved config in which nothing is unsound or left to chance."""
+"""Loading an experiment from a recipe, a file or a mapping: checking its settings, and filling in every default."""
 
 import logging
 import os
@@ -45,7 +45,7 @@ Surveyor = Callable[[Config, Task, bool], Survey]  # gets the sites' statistics;
 
 @dataclass(frozen=True)
 class Experiment:
-    """A resolved config, and the data that has been read for it."""
+    """An experiment's name and settings, with a cache of the data that has been read for it."""
 
     name: str
     config: Config
@@ -61,7 +61,7 @@ class Experiment:
         return data
 
     def for_simulation(self) -> "Experiment":
-        """Return a new run's experiment, with the keys that pooled data calls for."""
+        """Return the experiment with the defaults that only a new simulation needs, such as a test set's share."""
         task = build_task(self.config)
         if (fitted := task.for_simulation()) is task:
             return self._with_bins()
@@ -69,7 +69,7 @@ class Experiment:
         return Experiment(self.name, self.config.model_copy(update={"task": keys}))._with_bins()
 
     def _with_bins(self) -> "Experiment":
-        """Set `clients.bins` if a partition by class has continuous labels."""
+        """Return the experiment with a default `clients.bins`, if it splits data by class but has continuous labels."""
         clients = self.config.clients
         if clients.partition not in ("dirichlet", "classes") or clients.bins:
             return self
@@ -81,7 +81,7 @@ class Experiment:
         return replace(self, config=self.config.model_copy(update={"clients": binned}))
 
     def mix(self) -> dict[str, dict[str, Any]]:
-        """Return each simulated site's number of `examples`, and its count of each of the `classes`."""
+        """Return each simulated site's class distribution: its number of `examples`, and their counts in `classes`."""
         classes = label_classes(self.training_data().labels, self.config.clients.bins)
         classes = None if classes is None or classes.max() >= _MOST_CLASSES else classes
         names = [] if classes is None else class_names(self.training_data().labels, classes)
@@ -93,7 +93,7 @@ class Experiment:
         return found
 
     def simulated_sites(self) -> dict[str, int]:
-        """Return the sites that the pooled data is dealt to, with their sizes, once it is known to suit the config."""
+        """Check that the training data suits the settings, and return each simulated site's number of examples."""
         config = self.config
         data = self.training_data()
         if reason := privacy_of(config).why_unsuitable(data):
@@ -118,7 +118,7 @@ class Experiment:
         return {name: len(share) for name, share in self.partition.sites.items()}
 
     def show_data(self, sheet: Path) -> None:
-        """Log the counts by site and class, and draw the contact sheet if the data is images."""
+        """Log each simulated site's examples per class and, for image data, save a grid of sample images to `sheet`."""
         task = build_task(self.config)
         data = self.training_data()
         for line in census(task, data, self.partition.sites, natural=self.config.clients.partition == "natural"):
@@ -144,16 +144,19 @@ def load_experiment(
     task_keys: Mapping[str, Any] | None = None,
     survey: Surveyor = simulated_survey,
 ) -> Experiment:
-    """Read and resolve an experiment. `task_keys` are a site's own, which take the place of the file's."""
+    """Read an experiment, check its settings and fill in their defaults.
+
+    `task_keys` are a site's local `[task]` settings, such as its data path, and override the experiment's.
+    """
     return resolve(read_experiment(source, overrides, task_keys), survey, new=task_keys is None)
 
 
 def read_experiment(
     source: Source, overrides: Mapping[str, Any] | None, task_keys: Mapping[str, Any] | None = None
 ) -> Experiment:
-    """Read an experiment as it is given.
+    """Parse an experiment from a recipe, a TOML file or a mapping, and apply the overrides. `resolve` completes it.
 
-    Paths in a file count from that file. Those in a recipe, a mapping or an override count from here.
+    Relative paths in a file start at that file's folder, and all others at the working directory.
     """
     base = Path.cwd()
     if isinstance(source, Mapping):
@@ -177,9 +180,10 @@ def read_experiment(
 
 
 def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, *, new: bool = False) -> Experiment:
-    """Check every stage and their combination, and write down each default, so that a later release can't move it.
+    """Check an experiment's settings, and return it with all defaults written out, so no later release changes them.
 
-    Only a `new` run may get keys that change how its files are read. Without a `survey`, a table gets no statistics.
+    `survey` fetches the column statistics of tabular data, and None skips that. Only a `new` run may get settings that
+    change how its data files are read, such as a pixel range.
     """
     config = experiment.config
     import_from(config.import_path)
@@ -224,9 +228,9 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
 
 
 def before_statistics(config: Config) -> Config:
-    """Return a study as real sites are shown it when they are asked for statistics.
+    """Return the resolved config without column statistics, which is what real sites are sent when asked for those.
 
-    It differs from the study's runs in the statistics alone, so one approval covers both.
+    The training runs' config differs from it only in the statistics, so a site's operator approves both at once.
     """
     if "count" not in config.clients.model_fields_set:
         raise UsageError(
@@ -236,7 +240,10 @@ def before_statistics(config: Config) -> Config:
 
 
 def make_plan(config: Config, run: str) -> Plan:
-    """Return what the sites are told. It leaves out `rounds` where it can, so a longer run keeps its plan."""
+    """Return the plan: the part of a run's settings that is sent to the sites.
+
+    It omits `rounds` unless the learning-rate schedule needs it, so that extending a run doesn't change its plan.
+    """
     table = config.model_dump(mode="json", include=set(SharedConfig.model_fields))
     kind = TASKS.find(config.task, section="task")
     own = kind.own_keys()
@@ -258,19 +265,19 @@ def make_plan(config: Config, run: str) -> Plan:
 
 
 def require_importable(config: Config) -> None:
-    """Refuse stages that other Python processes, which a run's engine starts, could not import."""
+    """Raise `UsageError` if a worker process could not import one of the config's plug-ins, such as its task."""
     for name in stage_names(config):
         if only_here(name):
             raise UsageError(f"Other processes can't import {name}. {MOVE_TO_A_FILE}", code="not-importable")
 
 
 def is_named(config: Config) -> bool:
-    """Return whether the user has given every stage by a name that another process can import, and none as a class."""
+    """Return whether worker processes can import all the config's plug-ins by name, and none was passed as a class."""
     return not any(was_given(name) or only_here(name) for name in stage_names(config))
 
 
 def stage_names(config: Config) -> tuple[str, ...]:
-    """Return the names of the parts that may be the user's own code."""
+    """Return the names of the config's plug-ins (task, algorithm, codecs, ...), any of which may be a user's code."""
     return (
         config.task.name,
         config.algorithm.name,
@@ -285,7 +292,7 @@ def stage_names(config: Config) -> tuple[str, ...]:
 
 
 def _site_keys_set(config: Config) -> tuple[str, ...]:
-    """Return the keys that an experiment sets although each site takes them from its own file, apart from paths."""
+    """Return the non-path `[task]` keys that the experiment sets although each real site reads them from site.toml."""
     kind = TASKS.find(config.task, section="task")
     keys = (kind.own_keys() - kind.machine_keys) & config.task.options.keys() & kind.model_fields.keys()
     changed = (key for key in keys if config.task.options[key] != kind.model_fields[key].default)
@@ -310,7 +317,10 @@ def _with_dependent_defaults(config: Config) -> Config:
 
 
 def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None) -> TableTask:
-    """Return the task with the statistics that scale its columns: the sites' own, or under privacy public ones."""
+    """Return a tabular task with the column statistics for its preprocessing, which `survey` gets from the sites.
+
+    If the privacy settings forbid releasing the sites' statistics, the task is set to use public values instead.
+    """
     if not privacy_of(config).lets_leave("statistics"):
         if task.public is False or task.statistics:
             problem = "The sites' statistics have no noise. Drop task.statistics, and set task.public=true."

@@ -37,7 +37,7 @@ _TOO_SMALL = "it is too small to split into training, validation and test data"
 
 
 def adaptable(run: RunFolder) -> State:
-    """Return the run's checkpoint, or raise `UsageError` if the run can't be adapted."""
+    """Return a run's checkpoint for `umbel adapt`, or raise `UsageError` if it has no global model or held-out data."""
     import_from(run.config().import_path)
     if (query := query_of(run.config())) and query.own_models:
         raise UsageError("This run's query has no global model that sites could adapt.", code="no-global-model")
@@ -89,7 +89,10 @@ class _StoredAnswers(dict[str, Record]):
 def _ask(
     run: RunFolder, evaluator: CentralEvaluator, transport: Transport, checkpoint: State
 ) -> tuple[dict[str, Record], dict[str, Record]]:
-    """Ask the sites to adapt. Return the entries for adaptation.json of those that answered and those that failed."""
+    """Ask the sites to adapt the trained model to their own data, and return two dicts of adaptation.json entries.
+
+    The first has the sites that answered or have too little data, and the second those that failed.
+    """
     config = evaluator.config
     small: dict[str, Record] = {}
     failed: dict[str, Record] = {}
@@ -119,7 +122,7 @@ def _ask(
 
 
 def _read(answer: Contribution) -> Record:
-    """Return a site's entry in adaptation.json: its methods' scores, or a note that says why it has none."""
+    """Turn a site's reply into its entry in adaptation.json: each adaptation method's score, or why it has none."""
     if not answer.metrics:
         return {"note": "its policy keeps the outcome at the site"}
     told = {name: answer.metrics.get(name, math.nan) for name in METHODS}

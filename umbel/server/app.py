@@ -54,7 +54,10 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> None:
-    """Train the run in `out`, or do another `job` on it, with the sites of `transport`. See the module's keys."""
+    """Do the ServerApp's work on the run folder `out`: train, or the `job` "adapt", "assess" or "survey".
+
+    `source` is the experiment for a folder with no run yet, and `ledger` the path of the privacy ledger, or "".
+    """
     if job == "survey":
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)

@@ -60,7 +60,7 @@ class FinalEvaluation(Callback):
 
 
 class ConsentToStart(Callback):
-    """Refuses a `start_from` model that one real site has trained alone, unless that site lets other sites have it.
+    """Stops a run from starting from a model that one real site trained alone, unless that site agrees to share it.
 
     Simulations are checked too, since a real run could later start from the simulation's model.
     """

@@ -22,10 +22,10 @@ class Commits:
     """
 
     def __init__(self, checkpoint: Path, number: int) -> None:
-        """Take over the checkpoint's folder. `number` is the round of the checkpoint that is in place.
+        """Prepare the folder of the checkpoint file. `number` is the round of the checkpoint that is there now.
 
-        The folder holds replies, and the secrets of simulated sites. So it is closed to other accounts, and cleared of
-        the temporary files that a killed process has left.
+        The folder holds sites' replies and simulated sites' secrets, so it is closed to other accounts. Temporary files
+        that a killed process has left are removed.
         """
         make_private_folder(checkpoint.parent)
         remove_leftovers(checkpoint.parent)
@@ -36,7 +36,10 @@ class Commits:
 
     @contextmanager
     def writing(self, number: int, *, overlap: bool) -> Iterator[Path]:
-        """Yield the path for round `number`'s checkpoint. With `overlap`, the block's files are flushed later."""
+        """Yield the path to which the `with` block must write round `number`'s checkpoint.
+
+        With `overlap`, the files that the block writes are flushed to the disk in the background, after it ends.
+        """
         self.wait()
         if not overlap:
             yield self._checkpoint

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def describe_guarantee(config: Config, budget: Budget, sums: SumLog) -> list[str]:
-    """Return a run's privacy guarantee as paragraphs: on the noise, on any secure sum, and on what neither covers."""
+    """Return paragraphs that state a run's differential privacy, its secure aggregation, and what neither protects."""
     escaped = [TASKS.find(config.task, section="task").leak(config.task.options)]
     if config.from_data:
         escaped.append(f"{', '.join(config.from_data)} came from the data, with no noise")

@@ -74,7 +74,7 @@ class CentralEvaluator:
         return first
 
     def score(self, weights: Weights) -> dict[str, float]:
-        """Return the metrics of these weights on the server's validation and test data, with those of any attack."""
+        """Return the weights' metrics on the server's validation and test data, and any simulated attack's metrics."""
         context = self.context
         context.layout.write(context.model, weights)
         score = partial(evaluate, context, batch_size=self.config.evaluate.batch_size)
@@ -153,7 +153,11 @@ def _check_new_model(context: ModelContext, first: Weights) -> None:
 
 
 def _warn_of_personal_models(evaluator: CentralEvaluator) -> None:
-    """Warn if the sites' personal models would go unscored, would hold nothing personal, or would miss `start_from`."""
+    """Warn of settings that defeat personalised federated learning.
+
+    These are: the sites' own models are never evaluated, no parameter stays at the sites, or `start_from` doesn't
+    initialise the parameters that do.
+    """
     config = evaluator.config
     context = evaluator.context
     name = context.algorithm.name

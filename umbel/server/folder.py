@@ -124,11 +124,10 @@ class RunFolder:
         return parse(Config, table)
 
     def plan(self, config: Config) -> bytes:
-        """Return the encoded plan, which is the part of the config that the sites are sent.
+        """Store and return the encoded plan, which is the part of the config that the sites are sent.
 
-        The stored bytes are reused as long as they describe the same plan, even if this release would encode it
-        differently. Their digest identifies the instructions, and thereby the privacy ledgers' charges and the sites'
-        stored replies.
+        Stored bytes are reused while they describe the same plan, even if this release would encode it differently,
+        because the privacy ledgers' charges and the sites' stored replies are keyed by their hash.
         """
         if read_toml(self._config_path).get("format") != CONFIG_FORMAT:
             self.write_config(self.config())  # the upgrade depends on `has_begun`, which is about to change
@@ -288,7 +287,7 @@ class RunFolder:
         write_atomic(self.path / "partition.json", json.dumps({"format": 1, "sites": sites}).encode() + b"\n")
 
     def mix(self) -> Record:
-        """Return each simulated site's number of examples and its classes, or {} if privacy kept them unwritten."""
+        """Return each simulated site's number of examples and class counts, or {} if the run has not stored them."""
         return read_json(self.path / "partition.json").get("sites", {})
 
     def accepted(self, checkpoint: State) -> Accepted:
@@ -314,9 +313,10 @@ class RunFolder:
         return None
 
     def roll_back(self, checkpoint: State | None, *, for_training: bool = True) -> None:
-        """Remove what a killed process wrote after its last commit. Refuse damaged files before changing any.
+        """Restore the run's files to the last checkpoint, by removing what a killed process wrote after it.
 
-        Without `for_training` the per-round logs stay as they are, since only training appends to them.
+        A damaged file raises an error before any is changed. Without `for_training` the per-round logs stay as they
+        are, since only training appends to them.
         """
         if checkpoint and "id" not in self.status():
             problem = f"{self.path / 'run.json'} is missing or lacks the run's id. Restore it from a copy."
@@ -351,7 +351,7 @@ class RunFolder:
 
 
 def choose_folder(out: str | os.PathLike[str] | None, name: str) -> Path:
-    """Return `out` after checking that it is free, or without `out` the path of a new folder under runs/."""
+    """Return the path for a new run's folder: `out`, once checked to be free, or else a timestamped one in runs/."""
     if out is not None:
         RunFolder.require_free(Path(out))
         return Path(out)

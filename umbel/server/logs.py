@@ -14,7 +14,7 @@ def read_lines(path: Path, size: int | None = None) -> list[Record]:
 
 
 def committed_part(path: Path, size: int, last_round: int) -> bytes:
-    """Return a log's lines up to the checkpoint, which counted `size` bytes, or refuse a log that has been changed.
+    """Return the first `size` bytes of a log, its length at the last checkpoint, or raise if they have been changed.
 
     Changes that a text editor makes on saving are undone: a byte-order mark, CRLF line ends, a missing last newline.
     """
@@ -60,7 +60,7 @@ class Tail:
 
 
 def _ends_at(path: Path, kept: bytes, rest: bytes, last_round: int) -> bool:
-    """Return whether a log splits cleanly, with rounds up to `last_round` in `kept` and only later ones in `rest`."""
+    """Return whether a log that is cut into `kept` and `rest` has been cut just after round `last_round`'s lines."""
     if path.suffix == ".csv":
         return not rest or f"{last_round + 1},".encode().startswith(rest[: rest.find(b",") + 1] or rest.strip())
     lines = _parsed(path, kept)

@@ -188,8 +188,8 @@ class Coordinator:
     def _log_and_commit(self, number: int, weights: Weights, of_sample: Record, public: Record) -> Record:
         """Log and checkpoint a round, and return its line of the public metrics.jsonl.
 
-        The metrics in `of_sample` can reveal which sites took part, so under client-level privacy only the
-        coordinator's private log gets them.
+        `of_sample` has the metrics that can reveal which sites took part. Under client-level privacy they go only to
+        the coordinator's private log.
         """
         folder = self.folder
         transfers = self._recorder.take_transfers()
@@ -210,13 +210,16 @@ class Coordinator:
         return shown
 
     def _is_repeatable(self) -> bool:
-        """Return whether a crash can safely lose the round, as no site, ledger or secure sum has a record of it."""
+        """Return whether a round can safely be redone after a crash, so that its checkpoint may be flushed late.
+
+        It can't if a site, the privacy ledger or the secure aggregation log has a record of it.
+        """
         federation = self.federation
         remembered = federation.transport.holds_replies or federation.components.sites_keep_state
         return not (remembered or federation.budget.metrics() or self.sums.attempts)
 
     def _check_time_limit(self) -> None:
-        """Check the time limit once a round, before its evaluation, so that the last round is always evaluated."""
+        """Note whether the run's time is up. This precedes evaluation, so that the last round is always evaluated."""
         self._timed_out = self._clock.now() >= (self.config.time_limit or math.inf)
 
     def _evaluates(self, number: int) -> bool:
@@ -226,7 +229,7 @@ class Coordinator:
         return self.federation.budget.nearly_spent()
 
     def _require_an_update(self) -> None:
-        """Fail a run in which no site's update was ever used, unless secret sampling just chose no site."""
+        """Raise `RunError` if no round used any site's update, unless privacy's random sampling just picked no site."""
         rounds = self.folder.metrics(secret=self._secret)
         if not rounds or any(line["clients"] for line in rounds):
             return

@@ -118,8 +118,8 @@ class Progress:
     ) -> Iterator[None]:
         """Write round `number`'s checkpoint and model files, after the `with` block has written the round's logs.
 
-        If the round is `repeatable` after a crash, its files are flushed to the disk in the background while the next
-        round trains. That doesn't apply to the first round, a best round or a snapshot, whose model files wouldn't
+        `repeatable` means that the round can safely be redone after a crash. Its files are then flushed to the disk
+        in the background, except in the first round, a best round or a snapshot round, whose model files wouldn't
         match the previous checkpoint.
         """
         new_file = number in (1, self.best.get("round"), *self._config.evaluate.snapshots)
@@ -146,7 +146,7 @@ class Progress:
         self._commits.wait()
 
     def _write_models(self, strategy: BaseStrategy) -> None:
-        """Write the latest model, and the best model and a snapshot if due. A resume writes them again."""
+        """Write the run's model files: the latest, any new best model or snapshot, and the learner's other results."""
         folder = self._folder
         for name, tensors in strategy.learner.results().items():
             write_atomic(folder.path / f"{name}.safetensors", dump_tensors(tensors))

@@ -53,7 +53,7 @@ def resumed_experiment(run: RunFolder, overrides: Mapping[str, Any] | None) -> E
 
 
 def require_same_experiment(table: Mapping[str, Any], config: Config) -> None:
-    """Raise `UsageError` if `config` differs from the stored `table` in a key that a resume may not change."""
+    """Raise `UsageError` if `config` differs from the run's stored settings in a key that a resume may not change."""
     before = dotted(parse(Config, table).table())
     after = dotted(config.table())
     for key in sorted(before.keys() | after.keys()):

@@ -47,7 +47,7 @@ def survey_into(run: RunFolder, transport: Transport) -> None:
 
 
 def survey_sites(transport: Transport, config: Config, task: Task, training: bool) -> Survey:
-    """Ask the sites for the statistics of an experiment that has no run folder yet.
+    """Ask the sites for their tables' column statistics, for an experiment that has no run folder yet.
 
     The arguments after `transport` are those that `load_experiment` passes to its `survey`. Only `config` is used.
     """
@@ -58,7 +58,7 @@ def survey_sites(transport: Transport, config: Config, task: Task, training: boo
 
 
 def read_survey(run: RunFolder) -> Survey:
-    """Return the statistics that `survey_into` has stored in a run folder."""
+    """Return the column statistics of the sites' tables, which `survey_into` has stored in a run folder."""
     return _SURVEY.validate_json((run.path / _FILE).read_bytes())
 
 
@@ -99,7 +99,7 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
 def _describe(
     asker: Asker, query: Describe, members: Sequence[Member], timeout: float, notify: Callable[[Event], None]
 ) -> Gathered:
-    """Return each site's description, asking again for up to `timeout` seconds while an operator has yet to approve."""
+    """Ask each site to describe its table's columns, retrying for up to `timeout` seconds while approval is pending."""
     answers = Gathered()
     end = time.monotonic() + timeout
     notified = False

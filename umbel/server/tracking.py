@@ -130,7 +130,7 @@ def _is_shape(value: object) -> bool:
 
 
 def _screened(key: str, value: Any, from_data: Collection[str]) -> Any:
-    """Return the value of a dotted key, with a placeholder for each part that is a path or comes from the data."""
+    """Return a setting's value for an outside tracker, with paths and values taken from the data redacted."""
     if key in from_data or is_path_key(key.rpartition(".")[2]):
         return _WITHHELD
     if isinstance(value, dict):

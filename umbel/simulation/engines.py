@@ -42,7 +42,10 @@ def uses_ray(config: Config) -> bool:
 
 
 def choose_engine(experiment: Experiment, context: ModelContext, sites: Mapping[str, int]) -> str:
-    """Return the name of the engine for a run. Nothing is timed, so a machine always makes the same choice."""
+    """Return how a simulation runs its sites: "local" (in this process), "fork", "spawn" or "ray".
+
+    The automatic choice uses sizes and no timings, so it is always the same on one machine.
+    """
     config = experiment.config
     cores = torch.get_num_threads()
     if uses_ray(config):
@@ -151,7 +154,7 @@ def _open_engine(
 
 @dataclass
 class _Probes:
-    """Tests whether the vectorised backend can batch sites, providers or examples, on the job from `example`."""
+    """Tests on tiny jobs whether several sites, providers (such as patients) or examples can train as one batch."""
 
     context: ModelContext
     example: Callable[[], Job]
@@ -167,7 +170,7 @@ class _Probes:
 
 
 def choose_backend(config: Config, context: ModelContext, sites: Mapping[str, int]) -> Findings | None:
-    """Return the settings of the vectorised backend if the run can use it, or None for the plain loop."""
+    """Return the settings for vectorised training of several sites or examples at once, or None if the run can't."""
     try:
         findings = context.privacy.choose_batching(_Probes(context, lambda: _largest_job(config, context, sites)))
     except Unsuited as reason:

@@ -83,7 +83,7 @@ def observers_of(config: Config) -> list[Observer]:
 
 
 def observer_taps(federation: Federation) -> list[Tap]:
-    """Return a tap on the server's updates for each of the experiment's observers."""
+    """Return for each of `simulation.observers` a hook that shows it the sites' updates as the server receives them."""
     config = federation.config
     owners: dict[str, Tap] = {}
     return [

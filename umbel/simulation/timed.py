@@ -19,7 +19,7 @@ class Speeds:
     """Each site's simulated training times, transfer times and dropouts, drawn from the seed, round and site."""
 
     def __init__(self, config: Config, sites: Mapping[str, int]) -> None:
-        """Pick the slow sites. `sites` gives the number of examples at each site."""
+        """Pick at random which simulated sites are slow. `sites` gives the number of examples at each site."""
         self._config = config
         self._speed = config.speed
         self._examples = sites
@@ -72,7 +72,7 @@ class Speeds:
 
 @dataclass
 class Flight:
-    """An instruction and its reply on the virtual clock.
+    """A request to a simulated site and its reply, with their times on the simulation's virtual clock.
 
     Attributes:
         site: The site that is asked.
@@ -151,7 +151,7 @@ class TimedTransport(Transport):
             yield from filter(None, [self._flights.pop(key).reply])
 
     def _launch(self, message: Outgoing) -> str:
-        """Pass an instruction on, work out when its reply would arrive, and return its id."""
+        """Send a request to a simulated site, schedule its reply or dropout on the virtual clock, and return its id."""
         site = self.nodes()[message.node].name
         instruction = message.instruction
         speeds = self._speeds

@@ -51,7 +51,7 @@ def try_out(experiment: Experiment, server: ModelContext) -> None:
 
 
 def _require_held_out_examples(experiment: Experiment, context: ModelContext) -> None:
-    """Refuse `evaluate.sites` where the holdout leaves no site a test example, so that no site would be scored."""
+    """Raise `UsageError` if `evaluate.sites` is on but `clients.holdout` leaves no site with a test example."""
     config = experiment.config
     if not (config.evaluate.sites and config.clients.holdout):
         return
@@ -66,7 +66,10 @@ def _require_held_out_examples(experiment: Experiment, context: ModelContext) ->
 
 
 def _is_plain(context: ModelContext) -> bool:
-    """Return whether the trial is needless: only PyTorch's own layers, no hooks, buffers or frozen weights."""
+    """Return whether a model is simple enough to skip the trial training that looks for state a run would lose.
+
+    It is if it has only PyTorch's own layers, and no hooks, buffers, frozen weights or overridden task methods.
+    """
     modules = list(context.model.modules())
     own = any(not type(each).__module__.startswith("torch.nn.modules.") for each in modules)
     hooked = any(each._forward_hooks or each._forward_pre_hooks for each in modules)

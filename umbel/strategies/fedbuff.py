@@ -92,7 +92,7 @@ class FedBuffStrategy(BaseStrategy):
         self._saved_versions = {int(number): Weights(**each).to(device) for number, each in state["versions"].items()}
 
     def _reopen(self) -> None:
-        """Resend the calls that were open at the checkpoint. A site that had answered sends its stored reply."""
+        """On a resume, resend the outstanding training requests. A site that had answered repeats its reply."""
         federation = self.federation
         versions = self._saved_versions
         model_of = cache(lambda number: whole_model(federation.components.context.layout, versions[number]))
@@ -146,5 +146,5 @@ class FedBuffStrategy(BaseStrategy):
 
 
 def _with_whole_model(body: bytes, digest: bytes, model: "partial[bytes]") -> bytes:
-    """Rebuild a stored instruction's body around the whole model, keeping any broadcast of the algorithm."""
+    """Rebuild a stored training request's body with the whole model, keeping any extra tensors of the algorithm."""
     return Broadcast.unwrap(body, digest)[0].wrap(model()) if kind_of(body) == Form.BROADCAST else model()

@@ -21,7 +21,7 @@ _RECENT = 32  # the lattice codec's step follows the distances between models in
 
 @dataclass
 class _ModelSum:
-    """The `Sum` of a QuAFL round. It adds each site's model less the server's, and keeps the distance between them."""
+    """Accumulates a QuAFL round's differences between each site's model and the server's, and records their sizes."""
 
     federation: Federation
     number: int
@@ -92,7 +92,10 @@ class QuaflStrategy(BaseStrategy):
         self._paces = state["paces"]
 
     def _damping(self, site: str) -> float:
-        """Return the factor that scales a site's progress down to the slowest site's mean number of steps."""
+        """Return the factor, at most 1, by which QuAFL scales a site's progress so that fast sites don't dominate.
+
+        It is the slowest site's mean number of local steps per contact, divided by this site's.
+        """
         if not self._config.strategy.damping or site not in self._paces:
             return 1.0
         means = {name: max(1.0, steps / exchanges) for name, (steps, exchanges) in self._paces.items()}

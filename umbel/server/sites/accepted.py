@@ -8,11 +8,10 @@ Changes = Mapping[str, tuple[int, str]]  # by site: the round, and the token in 
 
 
 class Accepted:
-    """The round and token of each site's last update that the server used.
+    """Records, for each site, the last update that the server used: its round, and the id (token) of its request.
 
-    The token identifies the instruction that the update answered. The server repeats it in its next instruction, so
-    that the site knows which saved state to build on. Only each round's changes are stored, so that a checkpoint
-    doesn't grow with the number of sites.
+    The server repeats the token in its next request, so that the site knows which saved state to build on. Only each
+    round's changes are stored, so that a checkpoint doesn't grow with the number of sites.
     """
 
     def __init__(self, history: Iterable[Changes] = ()) -> None:

@@ -42,7 +42,7 @@ class Outcome:
 
 
 class Asker:
-    """Puts queries to sites in the clear, and adds their answers to a `Sum`.
+    """Sends queries to sites without secure aggregation, and adds their answers to an accumulator (a `Sum`).
 
     Args:
         config: The run's settings.
@@ -67,7 +67,7 @@ class Asker:
         self.pulls_singly = False
 
     def ask(self, query: Query, members: Sequence[Member], into: Sum) -> Outcome:
-        """Ask these sites, wait for them all, and add each good answer to `into`."""
+        """Send a query to these sites, wait for all replies, and add the usable ones to the accumulator `into`."""
         exchange = self.new_exchange()
         self.send(exchange, query, members, query.question)
 
@@ -77,7 +77,7 @@ class Asker:
         return self._collect(exchange, add, Outcome(len(members)), in_order=query.in_order)
 
     def eligible(self, members: list[Member], number: int) -> list[Member]:
-        """Return those of the run's sites that can be asked together in round `number`."""
+        """Return the sites that can be queried together in a round, which without secure aggregation is all."""
         return members
 
     def new_exchange(self) -> Exchange:
@@ -89,7 +89,7 @@ class Asker:
     def send(
         self, exchange: Exchange, query: Query, members: Sequence[Member], question_for: Callable[[Member], Question]
     ) -> None:
-        """Charge the privacy budget for asking these sites, and queue a call to each of them in `exchange`."""
+        """Charge the privacy budget for a query, if it has a cost, and queue a request to each site in `exchange`."""
         calls = []
         for member in members:
             question = question_for(member)
@@ -99,7 +99,7 @@ class Asker:
             exchange.open(call)
 
     def take(self, call: Call, reply: Reply, use: Use, outcome: Outcome, *, number: int) -> None:
-        """Pass a good reply to `use`, or handle the site's failure in round `number`. `outcome` records which."""
+        """Pass a site's reply to the callback `use`, or handle its refusal or failure. `outcome` records which."""
         if reply.terms:
             self._membership.hear(call.site, reply.terms)
         if reply.status not in call.query.statuses:
@@ -146,7 +146,7 @@ class Asker:
                 self._do_without(call, reply.reason, outcome, number)
 
     def _do_without(self, call: Call, reason: str, outcome: Outcome, number: int) -> None:
-        """Record that a site's answer is missing, and log the query's `failure_event`, if it has one."""
+        """Record why a site gave no usable answer, and log that as an event if the query names a `failure_event`."""
         outcome.missing[call.site] = reason
         match call.query.failure_event:
             case "unscored":  # logged once, since the same reason would recur in every evaluation

@@ -20,10 +20,10 @@ def whole_model(layout: Layout, weights: Weights) -> bytes:
 
 
 class WholeModel:
-    """Builds questions that carry the server's exact weights, for work outside the rounds, which uses no codec.
+    """Builds messages that send a site the global weights uncompressed, for evaluation or adaptation after training.
 
-    Calling an instance with a site returns the question for that site. The token from `accepted` tells the site which
-    of its saved states to use.
+    Calling an instance with a site returns that site's message. It also names the site's last update that the server
+    used, so that the site knows which of its saved states to load.
     """
 
     def __init__(self, components: Components, weights: Weights, accepted: Accepted) -> None:
@@ -55,7 +55,7 @@ class Downlink:
         self.first_digest = self.digest
 
     def publish(self, version: int, weights: Weights) -> None:
-        """Make the server's `weights` the version that sites are sent from now on."""
+        """Make these global weights the model that sites are sent from now on, and encode the patch to it, if any."""
         if version == self.version:
             return
         components = self._components

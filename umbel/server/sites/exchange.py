@@ -46,10 +46,10 @@ def open_reply(incoming: Incoming) -> Reply:
 
 
 class Exchange:
-    """Sends a set of calls, at most one open at each site, and waits for their replies.
+    """Sends requests (calls) to sites, at most one at a time to each, and waits for their replies.
 
-    A site that can't apply its patches is sent the whole model, and a site that has restarted or whose message was lost
-    is asked again. A site that misses the deadline counts as having replied with a failure.
+    A site that can't apply a compressed model patch is sent the whole model, and one that has restarted or whose
+    message was lost is asked again. A site that misses the deadline counts as having replied with a failure.
 
     Args:
         transport: Carries the messages.
@@ -75,14 +75,14 @@ class Exchange:
         self._notified_after = _FIRST_NOTICE_SECONDS / 2
 
     def open(self, call: Call, *, counted: bool = True) -> None:
-        """Queue a call, to be sent when a reply is next awaited. `counted` adds its bytes to the round's traffic."""
+        """Queue a request to a site, to be sent when a reply is next awaited. `counted` logs its bytes as traffic."""
         self.calls.append(call)
         self._queue(call, counted=counted)
 
     def in_order(self) -> Iterator[tuple[Call, Reply]]:
-        """Yield each call with its reply, including calls that are opened meanwhile.
+        """Yield each request with the site's reply, in the order of the requests, including any queued meanwhile.
 
-        Replies are yielded in the order of the calls and not of their arrival, so that sums are the same in every run.
+        Ignoring the order of arrival makes floating-point sums of the replies the same in every run.
         """
         ready: dict[Call, Incoming | None] = {}
         for call in self.calls:
@@ -92,7 +92,7 @@ class Exchange:
             yield call, self._read(call, ready.pop(call))
 
     def as_they_arrive(self) -> Iterator[tuple[Call, Reply]]:
-        """Yield each call with its reply as soon as that has come, until no call is open."""
+        """Yield each request with the site's reply, in the order of arrival, until no request is outstanding."""
         while ended := self._next():
             yield ended[0], self._read(*ended)
             del ended  # so that a large reply is freed before the next one arrives
@@ -106,9 +106,9 @@ class Exchange:
         return open_reply(incoming)
 
     def _next(self, awaited: Call | None = None) -> tuple[Call, Incoming | None] | None:
-        """Wait for the next call to end, and return it with its reply if that came in time.
+        """Wait until a request to a site is answered or given up, and return it with its reply, or with None for none.
 
-        Return None if no call is open. `awaited` is the call whose reply the caller needs before any other.
+        Return None if no request is outstanding. `awaited` is the one whose reply the caller needs before any other.
         """
         while True:
             self._send_queued()
@@ -129,7 +129,7 @@ class Exchange:
                 self._clock.wait(min(map(self._due, self._waiting.values())))
 
     def _asks_again(self, call: Call, incoming: Incoming) -> bool:
-        """Send the call again if it was lost or if the site needs the whole model, and return whether it was."""
+        """Resend a request that was lost, or whose site needs the whole model, and return whether it was resent."""
         if incoming.lost and call.member.connected_at and call.resends < _RESENDS:
             if self._clock.now() >= self._due(call):
                 return False
@@ -172,7 +172,7 @@ class Exchange:
         return itertools.chain.from_iterable(self._transport.receive([key]) for key in ids)
 
     def _review(self) -> None:
-        """Give up on the calls that had missed the deadline at the last fetch, and resend to nodes that restarted."""
+        """Give up on requests that were overdue when replies were last fetched, and resend those to restarted sites."""
         late = [key for key, call in self._waiting.items() if self._due(call) <= self._pulled_at]
         self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
         if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:

@@ -62,7 +62,10 @@ class Federation:
         self.asker.pulls_singly = self.transport.holds_replies and self.components.context.is_large
 
     def gather(self, number: int) -> list[Member]:
-        """Return the sites that round `number` can ask. The first call waits for all, later ones for a quorum."""
+        """Wait for sites to join, and return those available for round `number`. Raise an error if there are too few.
+
+        The first call waits for all the run's sites, and later calls only for as many as a round needs.
+        """
         roster = self.roster
         count = self.config.clients.taking_part
         timeout = self.config.strategy.join_timeout
@@ -90,11 +93,11 @@ class Federation:
         return self.asker.eligible(self.roster.gather(number, enough=enough, timeout=timeout), number)
 
     def ask(self, query: Query, members: Sequence[Member], *, into: Sum) -> Outcome:
-        """Ask these sites, wait for them all, and add their good answers to `into`."""
+        """Send a query to these sites, wait for all replies, and add the usable ones to the accumulator `into`."""
         return self.asker.ask(query, members, into)
 
     def require_quorum(self, number: int, outcome: Outcome) -> None:
-        """Raise if a round has too few usable updates: `Resample` if a site refused the run, and else `Outage`."""
+        """Raise if a round has too few usable updates: `Resample` (redo it) if a site refused, else `Outage`."""
         if len(outcome.used) < self.quorum:
             raise (Resample if outcome.refused else Outage)(
                 f"Round {number} got {len(outcome.used)} good updates from {outcome.asked} sites, and strategy.quorum "
@@ -103,7 +106,10 @@ class Federation:
             )
 
     def accept(self, calls: Iterable[Call]) -> None:
-        """Record that these calls' answers were used, so that each site keeps the state that goes with its answer."""
+        """Record that the server used the updates that answered these requests.
+
+        The next request tells each site so, and the site then builds on the local state that it saved with that update.
+        """
         if self.components.sites_keep_state:
             for call in calls:
                 self.roster.accepted.set(call.site, call.instruction.round, call.instruction.token)
@@ -114,7 +120,7 @@ class Federation:
         return member.examples if member and self.plan.weighting == "examples" else 1
 
     def current_model(self, member: Member) -> Question:
-        """Return the question that brings a site to the latest published weights in the fewest bytes."""
+        """Return the smallest message that gives a site the current global weights: patches, or the whole model."""
         accepted = self.roster.accepted
         downlink = self.downlink
         if number := accepted.round(member.name):
@@ -126,7 +132,10 @@ class Federation:
         return Question(downlink.body(held), downlink.digest, accepted.token(member.name), downlink.whole)
 
     def audience(self, members: Sequence[Member]) -> tuple[list[Member], dict[str, str]]:
-        """Return those of the sites that may be sent the model to score, and for each of the others why not."""
+        """Return the sites that may be sent the global model to score, and the reason for each site that may not.
+
+        A model that one site has trained alone goes to the others only with that site's consent.
+        """
         return audience(members, self.sole_trainer)
 
     @property

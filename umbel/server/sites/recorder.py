@@ -60,7 +60,7 @@ def log_event(event: Event) -> None:
 
 @dataclass
 class RoundRecorder:
-    """Collects a round's transfers and participation, and passes each event to `notify`."""
+    """Collects a round's message sizes and participating sites for the logs, and passes events to `notify`."""
 
     notify: Callable[[Event], None] = lambda event: None
     transfers: list[Transfer] = field(default_factory=list)
@@ -75,7 +75,7 @@ class RoundRecorder:
             self.notify(event)
 
     def take_transfers(self) -> list[Transfer]:
-        """Return the transfers since the last call, and forget them."""
+        """Return the sender, receiver and size of each message recorded since the last call, and clear that record."""
         taken = self.transfers
         self.transfers = []
         return taken

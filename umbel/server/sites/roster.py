@@ -26,7 +26,7 @@ _NAMED = 5  # if more sites than this join at once, the event gives only their n
 
 
 def sole_trainer(config: Config, trainers: Collection[str]) -> str | None:
-    """Return `strategy.only_site`, or else the one site in `trainers` if there is only one, or else None."""
+    """Return the name of the only site that trains a model (`strategy.only_site`, or a lone trainer), or else None."""
     if config.strategy.only_site is None and len(trainers) == 1:
         return next(iter(trainers))
     return config.strategy.only_site
@@ -45,7 +45,7 @@ def audience(members: Sequence[Member], only_site: str | None) -> tuple[list[Mem
 
 
 def wanted_nodes(nodes: Sequence[Node], config: Config) -> Sequence[Node]:
-    """Return the nodes that `clients.sites` lists, and any unnamed ones, whose site is known only once they join."""
+    """Return the connected nodes whose sites `clients.sites` lists, and those not yet named. Without that key, all."""
     names = set(config.clients.sites or ())
     return [node for node in nodes if not node.name or node.name in names] if names else nodes
 
@@ -71,7 +71,7 @@ def connected(transport: Transport, config: Config, notify: Callable[[Event], No
 
 
 class Membership:
-    """The interface through which an `Asker` reports sites that refuse a run or have lost their state.
+    """The interface through which the code that queries sites reports those that refuse a run or lose their state.
 
     `Roster` implements it for a run. This base class ignores the reports, for queries that are asked outside any run.
 
@@ -92,17 +92,20 @@ class Membership:
         """Take the site out of the run. A real site is invited again later, in case its site.toml has changed."""
 
     def greet_again(self, name: str) -> None:
-        """Make the site rejoin, by sending it the plan again, before it is asked anything else."""
+        """Make a site rejoin the run, by sending it the run's settings again, before it is asked anything else."""
 
     def forget(self, name: str) -> None:
         """Make a site that has lost its stored state rejoin, and drop the record of its last used update."""
 
     def hear(self, name: str, terms: bytes) -> None:
-        """Take note of the privacy terms that a site says it enforces."""
+        """Record the privacy policy that a site says it enforces, such as its total budget. `terms` is its encoding."""
 
 
 class Roster(Membership):
-    """Sends the plan to each node that appears, and admits the sites that answer with the same model.
+    """Tracks which sites are in a run, and admits new ones.
+
+    Each node that connects is sent the plan (the sites' share of the settings), and its site is admitted if it has
+    built the same model as the server.
 
     Args:
         config: The run's settings.
@@ -180,7 +183,7 @@ class Roster(Membership):
         return member.name in self._members
 
     def lacks_answers(self) -> bool:
-        """Return whether some of the run's sites are away or have failed, as opposed to having refused."""
+        """Return whether some of the run's sites are disconnected, silent or failing, as opposed to refusing."""
         return len(self._greeted) - len(self._asked) < self._config.clients.taking_part or bool(self._failed)
 
     def dismiss(self, name: str, reason: str) -> None:
@@ -205,7 +208,7 @@ class Roster(Membership):
         self.on_terms(name, Terms.decode(terms))
 
     def _poll(self) -> None:
-        """Send the plan to new nodes, forget the nodes that have left, and admit the sites that have answered."""
+        """Invite new nodes to the run, forget those that have left, and admit the sites that have accepted."""
         found = self._transport.nodes()
         if isinstance(found, tuple) and found is self._nodes and not (self._asked or self._retry_at):
             return  # a simulation's nodes never change
@@ -228,7 +231,7 @@ class Roster(Membership):
             self._recorder.notify(Event(self._round, "joined", "", detail))
 
     def _follow(self, online: dict[int, str]) -> None:
-        """Forget the nodes that have left or restarted, and mark the nodes whose retry is due to be sent the plan."""
+        """Forget the nodes that have disconnected or restarted, and mark those due a retry to be invited again."""
         if gone := {node for node, since in self._online.items() if online.get(node) != since}:
             self._greeted -= gone
             self._failed -= gone
@@ -247,7 +250,7 @@ class Roster(Membership):
         self._retry_at[node] = time.monotonic() + self._pauses[node]
 
     def _admit(self, incoming: Incoming) -> str:
-        """Act on a node's answer to the plan, and return its site's name if that site is in the run now."""
+        """Admit or reject a site, given its reply to the invitation to join. Return its name, or "" if rejected."""
         if (node := self._asked.pop(incoming.id, None)) is None:
             return ""
         name = node.name or f"node {node.id}"
@@ -283,7 +286,7 @@ class Roster(Membership):
         return name
 
     def _check(self, greeting: Greeting, node: Node) -> None:
-        """Raise `WireError` with the reason if the site that sent this greeting can't be in the run."""
+        """Raise `WireError` if a joining site's name is wrong, taken or unlisted, or its model is not the server's."""
         if node.name and greeting.name != node.name:
             raise WireError(f"it calls itself {greeting.name!r}, but its key is registered as {node.name!r}")
         if greeting.name in self._members or greeting.name == SERVER:

@@ -1,4 +1,8 @@
-"""The server's side of an evaluation at the sites: collecting their own metrics, and pooling their sums."""
+"""The server's side of an evaluation at the sites.
+
+Each site sends its own metrics, and additive totals ("sums", such as a count of correct predictions). Added across the
+sites, those give the metrics over all their examples.
+"""
 
 import math
 import statistics
@@ -22,7 +26,10 @@ _WITHHELD = "a site withholds its sums, which would describe fewer patients than
 
 
 class SiteScores:
-    """Collects the sites' answers to one evaluation. A metric's name has its split in front, as in `test_loss`.
+    """Collects the sites' evaluation metrics for one model, and pools them into metrics over all their examples.
+
+    Pooling adds up the sites' "sums": totals such as a count of correct predictions. A metric's name starts with its
+    data split, as in `test_loss`.
 
     Attributes:
         metrics: Each site's own metrics, by the site's name.
@@ -60,24 +67,24 @@ class SiteScores:
             self.total.add(Contribution([site], {"sums": parts["sums"]}))
 
     def sums(self, split: str) -> Sums:
-        """Return a split's sums over all the sites, without the split in their names."""
+        """Return the totals that a data split's metrics are computed from, added over the sites, by unprefixed name."""
         prefix = f"{split}/"
         return {name.removeprefix(prefix): each for name, each in self.total.tensors.items() if name.startswith(prefix)}
 
     def covered(self, split: str) -> list[str]:
-        """Return the sites whose examples are included in the pooled sums of a split."""
+        """Return the sites whose examples count in the pooled evaluation metrics of a data split, such as "test"."""
         return [site for site in self.total.sites if split in self.offered[site]] if self.sums(split) else []
 
     def withheld(self, split: str) -> list[str]:
-        """Return the metrics of a split for which some site has kept its sums back, without the split in front."""
+        """Return the metrics of a data split whose totals some site has kept secret, as `loss`, not `test_loss`."""
         prefix = f"{split}_"
         names = (name for site in self.covered(split) for name in self.details[site].withheld)
         return [name.removeprefix(prefix) for name in names if name.startswith(prefix) and name.isprintable()]
 
     def pooled(self, split: str) -> Scores:
-        """Return the metrics of a split over the examples of the covered sites, without the split in front.
+        """Return a data split's evaluation metrics over all contributing sites' examples, as `loss`, not `test_loss`.
 
-        A metric that one of those sites withholds is undefined. The others' value would be biased, since a site
+        A metric that one of those sites withholds is undefined. The other sites' value would be biased, since a site
         withholds a count of errors just when it is low.
         """
         if not (sums := self.sums(split)):
@@ -86,17 +93,17 @@ class SiteScores:
         return Scores({**found, **found.causes, **dict.fromkeys(self.withheld(split), _WITHHELD)})
 
     def undefined(self) -> Iterator[tuple[str, str, str]]:
-        """Yield the site, the name and the cause of each of the sites' own metrics that is undefined."""
+        """Yield (site, metric name, reason) for each evaluation metric that a site reported as NaN or infinite."""
         for site, metrics in self.metrics.items():
             for name, value in metrics.items():
                 if not math.isfinite(value):
                     yield site, name, printable(self.details[site].causes.get(name, "the task gave no finite number"))
 
     def combined(self) -> dict[str, float]:
-        """Return each metric of all the sites' examples together, under a name such as `test_loss`.
+        """Return the evaluation metrics over all the sites' examples together, under names such as `test_loss`.
 
-        A metric without sums from every site that reports it gets the mean of the sites' own values instead, under a
-        name such as `test_mean_loss`. The AUROC gets both.
+        A metric that can't be pooled exactly over all the sites that report it gets the mean of their own values
+        instead, under a name such as `test_mean_loss`. The AUROC gets both.
         """
         found = {}
         for split in SPLITS:
@@ -121,16 +128,16 @@ class SiteScores:
         return {name: float(f"{value:.7g}") for name, value in found.items() if math.isfinite(value)}
 
     def _has_rare_class(self) -> bool:
-        """Return whether some site reports only its loss and accuracy, because one of its classes is too rare."""
+        """Return whether some site withholds all metrics but loss and accuracy, as a class is too rare there."""
         return any(cause == RARE_CLASS for each in self.details.values() for cause in each.causes.values())
 
 
 def score_at_sites(
     federation: Federation, kind: type[Evaluate], number: int, model: ScoredModel, members: Sequence[Member]
 ) -> SiteScores:
-    """Have these sites score the model of round `number`, and return their own metrics with their pooled sums.
+    """Have these sites evaluate the model of round `number`, and return their own and their pooled metrics.
 
-    `kind` is `Evaluate`, or `Assess` for a final evaluation, which also asks for what the intervals need.
+    `kind` is `Evaluate`, or `Assess` for a final evaluation, which also gets confidence intervals.
     """
     scores = SiteScores(federation.components.context.task)
     scores.missing = federation.ask(kind(number, model), members, into=scores).missing

@@ -1,4 +1,4 @@
-"""The server's driver of the secure sum, which serves every query whose parts add up."""
+"""The server's side of the secure aggregation protocol, for any query whose answers can be added up."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -21,18 +21,18 @@ from umbel.transport.base import Transport
 
 
 class _TooFew(Exception):
-    """Too few sites are left for the sum to hide each of them, so nothing more may be asked."""
+    """Raised to abandon a secure aggregation when too few sites are left for their sum to hide each one's input."""
 
     def __init__(self, count: int, needed: int) -> None:
         super().__init__(f"{count} sites are left, and a secure sum needs {needed}")
 
 
 class SecureAsker(Asker):
-    """Puts queries to sites so that the server sees only the total of the parts that add up.
+    """Sends queries to sites, and sums their answers by secure aggregation, so that the server sees only the total.
 
-    A sum takes four protocol rounds: round keys, masked inputs, agreement on the survivors, and shares that take the
-    masks off. If too few sites are left after any of them, the `Sum` gets nothing. Queries that declare no sum are
-    asked in the clear.
+    A sum takes up to four exchanges: keys, masked inputs, agreement on which sites remain, and the secret shares that
+    remove the masks. If too few sites are left after any, there is no result. Queries that declare nothing to sum are
+    asked without masks.
 
     Args:
         run: The run's id, to which every signature is bound.
@@ -59,7 +59,10 @@ class SecureAsker(Asker):
         self.least_sites = max(LEAST_SITES, quorum, Thresholds.of(config).threshold)
 
     def eligible(self, members: list[Member], number: int) -> list[Member]:
-        """Return the sites that have pinned the most common roster of peers, and take the others out of the run."""
+        """Return the sites that trust the most common list of peers' public keys, and remove the others from the run.
+
+        Sites can take part in one secure aggregation only if they hold the same list, which is called their roster.
+        """
         counts = Counter(member.introduction.roster for member in members)
         if len(counts) <= 1:
             return members
@@ -83,7 +86,7 @@ class SecureAsker(Asker):
         return outcome
 
     def _add_up(self, query: Query, members: Sequence[Member], into: Sum, outcome: Outcome) -> None:
-        """Take the sites through the protocol, and add their total to `into` as one contribution."""
+        """Run secure aggregation over the sites' answers to a query, and add the unmasked total to `into`."""
         among_all = query.summed == "all"
         limits = Thresholds.of(self._config, among_all=among_all)
         least_inputs = limits.threshold if among_all else max(limits.threshold, self._quorum)
@@ -95,7 +98,7 @@ class SecureAsker(Asker):
             needed: int,
             enclose: Callable[[Question], Question] = lambda question: question,
         ) -> list[Member]:
-            """Make one protocol round, and return the sites whose messages `take` has accepted."""
+            """Run one exchange of secure aggregation, and return the sites whose replies `take` has accepted."""
             outcome.used = []
             exchange = self.new_exchange()
             self.send(exchange, asked, sites, lambda site: enclose(asked.question(site)))
@@ -134,7 +137,7 @@ class SecureAsker(Asker):
     def _begin(
         self, query: Query, members: Sequence[Member], threshold: int, outcome: Outcome
     ) -> tuple[Collector, list[Member]]:
-        """Begin an attempt. Return its collector, and the sites whose signed keys their peers would accept."""
+        """Start a secure aggregation, and return the `Collector` of its messages and the sites with valid keys."""
         if len(members) > MAX_SITES:
             raise WireError(f"it would have {len(members)} sites, and the limit is {MAX_SITES}")
         roster = members[0].introduction.roster if members else ""
@@ -163,7 +166,7 @@ class SecureAsker(Asker):
         return Collector(attempt), accepted
 
     def _give_up(self, query: Query, reason: str, outcome: Outcome) -> None:
-        """Note in `outcome` that the sum has no result, and log a round of training as empty."""
+        """Record in `outcome` why secure aggregation failed and, if it was for training, log the round as empty."""
         outcome.used = []
         outcome.problem = reason
         if query.failure_event == "set aside":

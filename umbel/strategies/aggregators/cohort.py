@@ -74,7 +74,7 @@ class Cohort:
 
 
 class WholeCohort:
-    """An accumulator that collects all the updates and then applies `rule` to them.
+    """Collects all of a round's updates, and then aggregates them at once with `rule`, such as the median.
 
     The updates' weights are ignored, because a faulty site could claim any weight.
     """

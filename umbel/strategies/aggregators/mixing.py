@@ -11,7 +11,7 @@ from umbel.strategies.aggregators.cohort import Cohort, mean_of, ranked
 
 
 class NearestNeighborMixing:
-    """An accumulator that smooths the updates, and passes them to the accumulator that `begin` makes.
+    """Smooths a round's updates by nearest-neighbour mixing, and then passes them to another aggregation rule.
 
     Each of the n updates is replaced by the mean of its n - `faulty` nearest updates, itself included.
     """

@@ -1,4 +1,4 @@
-"""The interfaces of a learner, which decides what a strategy asks the sites and what becomes of their answers."""
+"""The interfaces of a learner: the server's code that decides what sites are asked and how answers update the model."""
 
 import math
 from abc import ABC, abstractmethod
@@ -27,7 +27,7 @@ class RoundSum(ABC):
 
     @property
     def has_result(self) -> bool:
-        """Whether the server has anything to take a step with."""
+        """Whether the round's answers give the server anything to update the global model with."""
         return bool(self.used)
 
     @abstractmethod
@@ -42,7 +42,7 @@ class ServerLearner(ABC):
     """The server's side of a learning method: it builds each round's query, and turns the answers into new weights."""
 
     def begin_round(self, number: int, members: Sequence[Member]) -> None:  # noqa: B027 (not every learner needs it)
-        """Prepare for round `number`, given all the run's sites. The downlink has the round's weights by now."""
+        """Prepare for round `number`, given all the run's sites. Its global weights are already published."""
 
     @abstractmethod
     def query(self, number: int) -> Query: ...
@@ -52,14 +52,14 @@ class ServerLearner(ABC):
 
     @abstractmethod
     def step(self, weights: Weights, total: Any) -> Weights:
-        """Return the weights after the round, given the sum from `new_sum`."""
+        """Return the next global weights, given the current ones and `total`, the sum of the sites' answers."""
 
     def scored_model(self, number: int, model: ScoredModel) -> ScoredModel:
-        """Extend `model`, which builds each site's evaluation question, with any other state that scoring needs."""
+        """Return a builder of each site's evaluation request: `model`, plus any server state that scoring needs."""
         return model
 
     def results(self) -> Mapping[str, Mapping[str, Tensor]]:
-        """Return what the run has learned beside the model, as named tensors under the stem of each file to write."""
+        """Return learned tensors other than the model, to save in the run folder, as {file stem: {name: tensor}}."""
         return {}
 
     @abstractmethod

@@ -16,7 +16,7 @@ from umbel.strategies.learners.update_sums import Tap, Update
 
 
 class Collusion(Tap):
-    """Holds back the updates of the `faulty` sites, and at the round's end replaces each by the attack's vector."""
+    """Simulates colluding attackers, by replacing their updates with one crafted from the round's honest updates."""
 
     name = "attack"
 

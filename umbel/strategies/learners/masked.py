@@ -1,4 +1,4 @@
-"""Training under secure aggregation at the server: from the integers of each round's sum to the round's means."""
+"""The server's side of training under secure aggregation, which decodes each round's integer sum into a mean update."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ from umbel.strategies.learners.update_sums import UpdateSum
 
 
 class MaskedTrain(Train):
-    """The query `Train` under secure aggregation.
+    """The request that asks sites to train and to send their updates as masked integers, for secure aggregation.
 
     Attributes:
         outline: Placeholders with the lengths and bit widths of each site's integers.
@@ -42,7 +42,7 @@ class MaskedTrain(Train):
 
 
 class MaskedUpdateSum(UpdateSum):
-    """A round's mean update and metrics from a secure sum. `decode` gets them from the unmasked integers."""
+    """A round's mean update and training metrics under secure aggregation, which `decode` gets from the integer sum."""
 
     def __init__(
         self,
@@ -112,10 +112,11 @@ class MaskedTraining(Training):
         return MaskedUpdateSum(self._federation, self._server_round(number), self._decode)
 
     def step(self, weights: Weights, total: UpdateSum, *, share: float = 1.0) -> Weights:
-        """Take the server's step, after finding the total weight of all the sites, which no site reports by itself.
+        """Return the next global weights, after working out the total aggregation weight of all the run's sites.
 
-        That total is known once a sum has included every site. Until then the missing sites count as average ones, and
-        an algorithm such as SCAFFOLD, whose state needs the exact total, starts afresh in each round.
+        Secure aggregation hides each site's weight, so the total is known only once a sum has included every site.
+        Until then the missing sites count as average ones, and an algorithm that needs the exact total, such as
+        SCAFFOLD, resets its state in each round.
         """
         if len(total.used) == self._everyone:
             self._summed_weight = total.weight
@@ -133,7 +134,10 @@ class MaskedTraining(Training):
         self._shared = to_device(state["secure"]["shared"], self._context.device)
 
     def _decode(self, contribution: Contribution, into: MaskedUpdateSum) -> tuple[Tensor, Others] | None:
-        """Return the mean update and the other means in an unmasked sum, or None if the sum overflowed too badly."""
+        """Decode a secure sum's integers into the mean update and the other results, such as training metrics.
+
+        Return None if the sum overflowed its modulus too badly to be used.
+        """
         total = read_total([each.numpy() for each in contribution.parts["total"].values()])
         used = self._scale.format()
         if total.wrapped and used.bits == WIDE.bits:

@@ -47,7 +47,7 @@ class AnswerSum(RoundSum):
 
 
 class OwnQueryLearner(ServerLearner):
-    """Runs `start`, `ask` and `finish` of a user's query at the server, and keeps the state that they return."""
+    """The server's side of a user's `umbel.Query`, which calls its `start`, `ask` and `finish` and keeps its state."""
 
     def __init__(self, federation: Federation, own: Query) -> None:
         self._federation = federation
@@ -96,7 +96,7 @@ class OwnQueryLearner(ServerLearner):
         return {name: tensor.clone() for name, tensor in (self._state or {}).items()}
 
     def _call(self, method: str, weights: Weights, *arguments: Any) -> Tensors:
-        """Call the query's `method` with `weights` in the model, and return the named tensors that the method gives."""
+        """Load `weights` into the model, call a `method` of the user's `umbel.Query`, and return its named tensors."""
         context = self._context
         context.layout.write(context.model, weights)
         context.model.eval()

@@ -32,7 +32,9 @@ _STALE_ROUNDS = 50  # warn if a site's part of a coupled state, such as SCAFFOLD
 
 
 class Training(ServerLearner):
-    """Asks the sites for updates, and runs the aggregator, the algorithm and the server's optimiser, in that order.
+    """The server's side of federated training, which turns the sites' updates into the next global weights.
+
+    It runs the aggregator, the algorithm's server update and the server's optimiser, in that order.
 
     Args:
         federation: The run's sites.
@@ -69,7 +71,10 @@ class Training(ServerLearner):
             logger.warning(message, extra={"code": "stale-state"})
 
     def begin_round(self, number: int, members: Sequence[Member]) -> None:
-        """Create the algorithm's server state, or reset it if the sites have changed, and prepare its broadcast."""
+        """Prepare the federated algorithm's server state, and the extra tensors that it sends the sites in this round.
+
+        A state that is a sum over the sites, such as SCAFFOLD's, is reset if the sites change or one has lost its part.
+        """
         if not self._algorithm.acts_at_server:
             return
         if members is not self._members:  # the roster gives the same list until it changes
@@ -101,7 +106,10 @@ class Training(ServerLearner):
         return ClearUpdateSum(self._federation, server, self._accumulator, (vectors, buffers), self._taps)
 
     def scored_model(self, number: int, model: ScoredModel) -> ScoredModel:
-        """Add the algorithm's next broadcast to the question, if the algorithm picks the model that a site scores."""
+        """Return a builder of evaluation requests that adds the algorithm's extra tensors, if sites need them to score.
+
+        They do if the algorithm itself chooses the model that a site evaluates, such as a personalised one.
+        """
         if not (self._algorithm.picks_scored_model and self._algorithm.broadcasts):
             return model
         assert self._algorithm_state is not None
@@ -110,7 +118,7 @@ class Training(ServerLearner):
         return lambda site: enclose(model(site))
 
     def step(self, weights: Weights, total: UpdateSum, *, share: float = 1.0) -> Weights:
-        """Return the weights after the round. The aggregate of the updates in `total` is first scaled by `share`."""
+        """Return the next global weights, after a server step along the round's aggregated update times `share`."""
         federation = self._federation
         components = federation.components
         reference = federation.downlink.reference
@@ -174,7 +182,7 @@ class Training(ServerLearner):
         return federation.components.server_round(federation.plan.train, number, federation.downlink.reference.vector)
 
     def _accumulator(self, current: AggregationRound) -> Accumulator:
-        """Return the aggregator's accumulator or, where the server adds the noise, the noised sum in its place."""
+        """Return the accumulator for a round's updates: the aggregator's, or a noised sum if the server adds noise."""
         if current.parameters and (
             noised := self._context.privacy.at_server(current.round, current.parameters.reference, current.state)
         ):
@@ -192,7 +200,7 @@ class Training(ServerLearner):
             self._aggregator_state[key] = state
 
     def _direction(self, delta: Tensor, total: UpdateSum) -> Tensor:
-        """Return the direction that the algorithm makes of the aggregate, for the server's optimiser to step along."""
+        """Pass the aggregated update through the algorithm's `server_update`, and return the step's direction."""
         if not self._algorithm.updates_server:
             return delta
         assert self._algorithm_state is not None
@@ -204,7 +212,7 @@ class Training(ServerLearner):
         return direction
 
     def _count(self, members: Sequence[Member]) -> None:
-        """Add up the sites' weights. If the sites have changed, mark a state that is a sum over them for a reset."""
+        """Recompute the sites' total aggregation weight and, if they changed, mark the algorithm's state stale."""
         self._members = members
         weights = [(member.name, self._federation.weight_of(member.name)) for member in members]
         self._total_weight = sum(weight for _, weight in weights) or 1

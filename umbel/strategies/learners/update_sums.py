@@ -1,4 +1,4 @@
-"""The sums of a round of training: of the updates, the buffers, the algorithm's terms and the metrics."""
+"""Accumulating what sites send in a training round: updates, buffer changes, the algorithm's tensors and metrics."""
 
 import math
 from abc import abstractmethod
@@ -72,7 +72,7 @@ class Tap:
 
 
 class UpdateSum(RoundSum):
-    """The totals of a round of training that the server's step needs, whether added in the clear or under masks.
+    """The aggregated updates and metrics of one training round, with or without secure aggregation.
 
     Attributes:
         server: What the algorithm's methods for the server are given in this round.
@@ -98,14 +98,14 @@ class UpdateSum(RoundSum):
 
     @abstractmethod
     def buffer_changes(self) -> Tensor | None:
-        """Return the aggregate of the changes to the model's buffers, if any travel."""
+        """Return the aggregated change to the model's buffers, such as BatchNorm statistics, or None if unsent."""
 
     @abstractmethod
     def means(self) -> Tensors:
-        """Return the weighted means of what the algorithm's `server_receive` returned."""
+        """Return the weighted means of the tensors that the algorithm's `server_receive` derives from each update."""
 
     def states(self) -> dict[str, Tensors]:
-        """Return the aggregator's next state, for the parameters and for the buffers."""
+        """Return the aggregation rule's state to keep for the next round, under the keys "parameters" and "buffers"."""
         return {}
 
     def metrics(self) -> dict[str, float]:
@@ -123,7 +123,7 @@ class UpdateSum(RoundSum):
 
 
 class ClearUpdateSum(UpdateSum):
-    """Adds unmasked updates one at a time, so that they needn't all be in memory. A refused update changes no sum.
+    """Aggregates a round's updates one at a time, without secure aggregation. A rejected update changes no total.
 
     Args:
         begin: Makes an accumulator for one of the `rounds`.
@@ -149,7 +149,10 @@ class ClearUpdateSum(UpdateSum):
 
     @property
     def has_result(self) -> bool:
-        """True with any update, and always under client-level noise: a skipped step would reveal an empty sample."""
+        """Whether the server should step: if any update came, and always if the server adds client-level privacy noise.
+
+        Skipping the noised step would reveal that no site was sampled.
+        """
         return bool(self.used) or isinstance(self._vectors, PrivateSum)
 
     def add(self, contribution: Contribution, *, staleness: int = 0) -> None:
@@ -193,7 +196,7 @@ class ClearUpdateSum(UpdateSum):
         return {"parameters": self._rounds[0].state, "buffers": self._rounds[1].state}
 
     def _pass_on(self, updates: Iterable[Update], taps: Sequence[Tap]) -> None:
-        """Take updates through the `taps`, and add up those that come out."""
+        """Pass updates through each of the hooks `taps` in turn, and aggregate the updates that come out."""
         for update in updates:
             if taps:
                 self._pass_on(taps[0].intercept(update), taps[1:])

@@ -43,7 +43,7 @@ class Selector:
         return [member for name in chosen if (member := federation.roster.member(name))]
 
     def _own_choice(self, current: "_Round") -> list[str]:
-        """Call the rule with a copy of its state, check the names that it picks, and keep its new state."""
+        """Return the sites that the selection rule picks for a round, once checked, and keep the rule's state."""
         if (
             current.round != self._round
         ):  # a round that begins again, after a site's refusal, starts from the same state
@@ -62,7 +62,7 @@ class Selector:
 
 
 class _Round(SelectionRound):
-    """The `SelectionRound` that `rule` is given in round `number`, in which it can pick among the `members`."""
+    """What a site-selection rule is shown of one round: the available sites, and ways to get their sizes and losses."""
 
     def __init__(self, federation: Federation, number: int, members: Sequence[Member], rule: Selection) -> None:
         self._federation = federation
