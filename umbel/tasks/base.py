@@ -138,17 +138,19 @@ class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHo
 
 
 def keys_to_fix(kind: type[Task], options: Mapping[str, Any], *, timed: bool) -> list[str]:
-    """Return the task keys that a strict site must set in its own file, so that the server can't probe with them.
+    """Return the task settings that a site demanding differential privacy must set itself, not take from the server.
 
-    These are the keys that can make `load` fail and, if the site's reply time is fixed (`timed`), those that slow it.
+    These can make `load` fail or, if the site's reply time is fixed (`timed`), slow it. By varying them a server could
+    learn about the data.
     """
     return [*kind.loading_keys(options), *sorted(kind.slow_loading_keys if timed else ())]
 
 
 def unvouched_keys(kind: type[Task]) -> list[str]:
-    """Return the task keys for which no `loading_keys` says whether they can make `load` fail.
+    """Return the task settings for which the task's author hasn't declared whether they can make `load` fail.
 
-    A class's `loading_keys` covers the fields of that class, unless a subclass overrides `load`.
+    Such failures could tell a server about a site's data. A class declares this for its own fields by writing
+    `loading_keys`, and a subclass that overrides `load` must declare it anew.
     """
     vouched: Collection[str] = ()
     for each in kind.__mro__:
@@ -160,9 +162,9 @@ def unvouched_keys(kind: type[Task]) -> list[str]:
 
 
 def keys_from_data(task: Task, resolved: Task) -> list[str]:
-    """Return the keys that `Task.resolved` filled in from the data, for the run's privacy statement to list.
+    """Return the task settings that were inferred from the data, for the run's privacy statement to list.
 
-    A site's own keys, such as paths, and those that `Task.leak` already reports on are left out.
+    Those that stay at a site, such as paths, and those that `Task.leak` already reports on are left out.
     """
     before = Settings.table(task)
     after = Settings.table(resolved)

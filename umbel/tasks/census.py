@@ -1,4 +1,4 @@
-"""Showing the owner of some data what was read of it: counts by site and class, and a contact sheet."""
+"""Summaries with which a data owner checks what was loaded: counts by site and class, and a grid of sample images."""
 
 import io
 import logging

@@ -1,4 +1,4 @@
-"""The parts of a run that act on its model at both ends: the codecs, and any attack or query of the user's."""
+"""The parts that the server and the sites both build: the compression codecs, and any attack or custom query."""
 
 import inspect
 from functools import cache, cached_property
@@ -20,7 +20,7 @@ from umbel.tasks.context import ModelContext
 
 
 class Components:
-    """What the server and each site build around a model from the same settings, and what follows from it.
+    """A run's compression codecs and plug-ins, which the server and each site build alike around their model.
 
     Attributes:
         context: The model.
@@ -59,7 +59,7 @@ class Components:
 
     @cached_property
     def sites_keep_state(self) -> bool:
-        """Whether a site needs anything from one round in the next."""
+        """Whether a site must keep state between rounds, such as an optimiser's, personal layers or error feedback."""
         context = self.context
         for_codecs = self.uplink.feeds_back or self.uplink.codec.keeps_state or self.sends_patches
         for_algorithm = context.algorithm.keeps_client_state or context.algorithm.keeps_personal_model
@@ -69,27 +69,36 @@ class Components:
         return any((for_codecs, for_algorithm, for_training, for_plugins, in_quafl, context.privacy.first_site_state()))
 
     def patched(self, vector: Tensor, patch: Bytes, number: int) -> Tensor:
-        """Return the global parameters after round `number`'s patch. Both ends compute them here, and so agree."""
+        """Return the global parameters `vector` plus `patch`, the server's compressed change for round `number`.
+
+        The server and the sites all compute them here, so that their copies stay identical.
+        """
         change = self.downlink.codec.decode(patch, self.patch_context(vector, number))
         return self.context.layout.rounded(vector + change)
 
     def patch_context(
         self, vector: Tensor, number: int, *purpose: Part, state: dict[str, Tensor] | None = None
     ) -> CodecContext:
-        """Return the downlink codec's context for the patch that is applied to `vector` in round `number`."""
+        """Return what the codec needs to encode or decode round `number`'s change to the global parameters `vector`."""
         # The first buffers stand in, since a site that is catching up never saw those of the rounds that it missed.
         reference = Weights(vector, self.context.initial.buffers)
         return self.downlink.context(reference, *purpose, number=number, state=state)
 
     def server_round(self, train: TrainConfig, number: int, weights: Tensor) -> ServerRound:
-        """Return the argument of the algorithm's methods for the server. `train` must be the plan's section."""
+        """Return what the federated algorithm's server-side methods are told of a round: its weights and client rate.
+
+        `train` must be the training settings that the sites were sent, since their learning rate is computed from it.
+        """
         rate = max(learning_rate(train, round_number=number, step=0, steps=train.steps or 1), LEAST_DISTANCE)
         return ServerRound(round=number, weights=weights, client_lr=rate, named=self.context.layout.named)
 
 
 @cache
 def _source(kind: type) -> bytes:
-    """Return the text of a class's module, whatever its line ends. It is cached, since a later edit doesn't run."""
+    """Return the source of the file that defines a class, with uniform line ends, for hashing. Empty if it has none.
+
+    It is cached, since the process goes on running the old code if the file is edited.
+    """
     try:
         return b"\n".join(Path(inspect.getfile(kind)).read_bytes().splitlines())
     except (OSError, TypeError):  # a class from a notebook has no file

@@ -25,7 +25,7 @@ Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of 
 
 
 def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None) -> Task:
-    """Return the config's task. `task_keys` are a site's own."""
+    """Build the task that the run's settings name, with a site's own values, such as its data path, in `task_keys`."""
     task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
     task._folds = Folds.of(config)
     if isinstance(task, TableTask):
@@ -106,13 +106,13 @@ class ModelContext:
 
     @property
     def initial(self) -> Weights:
-        """The weights that the seed gives."""
+        """The model's weights before any training, as built from the run's seed."""
         if self._initial is None:
             self._initial = self.layout.read(self._build()[0]).to(self.device)
         return self._initial
 
     def rest(self) -> None:
-        """Free a large model's memory until somebody next writes weights into it."""
+        """Free a large idle model's shared parameters. Weights must be written into it before its next use."""
         uplink, downlink = self.choices.uplink, self.choices.downlink
         if self.is_large and not uplink.synthetic and not downlink.synthetic:  # a synthetic codec runs the model
             if not downlink.lossy or downlink.keyed:  # patches build on the first weights
@@ -127,12 +127,12 @@ class ModelContext:
 
     @property
     def sends_buffers(self) -> bool:
-        """Whether a site's buffers leave it. They get no noise."""
+        """Whether sites send the server their model's buffers, such as BatchNorm statistics, which get no DP noise."""
         return self.privacy.lets_leave("buffers")
 
     @property
     def frozen_batchnorms(self) -> dict[str, nn.Module]:
-        """The BatchNorm layers whose statistics must not be learned, since they would neither travel nor be kept."""
+        """The BatchNorm layers whose running statistics stay fixed, as a site can neither send nor keep them."""
         layers = {} if self.sends_buffers else batchnorm_layers(self.model)
         return {name: layer for name, layer in layers.items() if f"{name}.running_mean" not in self.kept_by_algorithm}
 
@@ -153,7 +153,10 @@ class ModelContext:
         return parts
 
     def _build(self) -> tuple[nn.Module, dict[str, Any], list[str]]:
-        """Return a new model, its GroupNorms that replace BatchNorm, and its frozen layers that have no adapter."""
+        """Build the model, with GroupNorm in place of BatchNorm and with LoRA adapters if the settings ask for them.
+
+        Return it, the GroupNorm layers that were swapped in, and the names of frozen layers that got no adapter.
+        """
         config = self.config
         task = self.task
         with seeded_globals(config.seed, "model"):
@@ -169,7 +172,7 @@ class ModelContext:
             return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
 
     def _kept_by_algorithm(self) -> list[str]:
-        """Return the names of the tensors that learn, in the modules that the algorithm keeps at the site."""
+        """Return the names of the unfrozen tensors that the algorithm keeps at each site, such as FedPer's head."""
         modules = dict(self.model.named_modules(remove_duplicate=False))
         names = []
         for owner in self.algorithm.algorithm.site_only(self.model, self.task):

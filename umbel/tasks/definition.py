@@ -47,7 +47,7 @@ def model_definition(task: Task, model: nn.Module) -> dict[str, str]:
 
 
 class _CodeWalk:
-    """Follows the names that the user's functions mention, to the other functions and the constants that they use."""
+    """Finds the user's functions and constants that a task's model depends on, to hash them and so detect changes."""
 
     def __init__(self, task_class: type, layer_classes: list[type]) -> None:
         self._package = task_class.__module__.partition(".")[0]
@@ -56,7 +56,7 @@ class _CodeWalk:
             self._attributes += map(vars, filter(self._is_users, kind.__mro__))
 
     def parts(self, starts: Iterable[Any]) -> Iterator[str]:
-        """Yield text that changes when one of these functions or classes changes, or any user code that they reach."""
+        """Yield, as text to hash, the bytecode and constants of `starts` and of all the user's code that they reach."""
         seen: set[int] = set()
         due = deque(starts)
         while due:

@@ -1,4 +1,4 @@
-"""Running a task's evaluation on the resident model."""
+"""Computing a task's evaluation metrics for the model that a process holds in memory."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any

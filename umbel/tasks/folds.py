@@ -49,9 +49,9 @@ def make_deal(path: Path) -> None:
 
 @dataclass(frozen=True)
 class FoldChoice:
-    """Which of the ten folds a study holds back, given its seed.
+    """Which of a site's ten fixed folds of patients a study keeps out of training, given the study's seed.
 
-    The test split counts up from fold `seed % 10`, and the holdout counts down from the fold before it.
+    The test split counts up from fold `seed % 10`. The folds for `clients.holdout` count down from the one before.
     """
 
     seed: int
@@ -66,21 +66,24 @@ class FoldChoice:
         return [(self.seed + step) % FOLDS for step in range(round(share * FOLDS))]
 
     def held_out(self, share: float) -> tuple[list[int], list[int]]:
-        """Return the folds of the holdout's validation part, and those of its test part."""
+        """Return the numbers of the validation folds and of the test folds, which together hold `share` of patients."""
         folds = [(self.seed - 1 - step) % FOLDS for step in range(round(share * FOLDS))]
         return folds[: len(folds) // 2], folds[len(folds) // 2 :]
 
 
 @dataclass(frozen=True)
 class Folds:
-    """A real site's secret assignment of patients to folds, stored at `path`, with one study's choice of folds."""
+    """Splits a deployed site's patients into training, validation and test sets, by ten fixed and secret folds.
+
+    The secret is stored at `path`. `choice` says which folds this study keeps out of training.
+    """
 
     path: Path
     choice: FoldChoice
 
     @classmethod
     def of(cls, config: SharedConfig) -> Self | None:
-        """Return the folds of a real site's plan or model folder. A simulation has none."""
+        """Return the site's secret folds of patients if the settings name their file, or None, as in a simulation."""
         return cls(config.clients.folds_path, FoldChoice.of(config)) if config.clients.folds_path else None
 
     def tested(self, names: Any, share: float) -> Mask:
@@ -97,16 +100,16 @@ class Folds:
         return [~(validation | test), validation, test]
 
     def row_columns(self) -> list[str] | None:
-        """Return the columns whose values identify a row that has no patient id, or None if none are stored yet."""
+        """Return the columns that are hashed to give a row its fold if there are no patient ids, or None if not set."""
         return self._read()["row_columns"]
 
     def keep_row_columns(self, offered: Sequence[str]) -> None:
-        """Store the columns that identify a row without a patient id, so that offering others later moves no row."""
+        """Store which columns are hashed to give a row its fold, so that allowing more columns later moves no row."""
         _write(self.path, self._read() | {"row_columns": sorted(offered)})
 
     @property
     def fingerprint(self) -> str:
-        """A short hash of the secret, which changes only if the patients are assigned to folds anew."""
+        """A short hash of the secret that assigns patients to folds. It changes only if they are assigned anew."""
         return hashlib.sha256(self._read()["secret"].encode()).hexdigest()[:16]
 
     def _folds_of(self, names: Any) -> NDArray[np.int64]:

@@ -32,7 +32,7 @@ def dump_model(context: ModelContext, weights: Weights, **metadata: str) -> list
 
 
 def load_model(context: ModelContext, path: Path, *, key: str) -> None:
-    """Load the file at `path` into the context's model, including the weights that stay at a site."""
+    """Load a safetensors model file into the process's model, including personal layers that a site never sends."""
     context.layout.write(context.model, read_model(context, path, key=key))
     with safetensors.safe_open(path, "pt") as file:
         assign(

@@ -148,14 +148,14 @@ def _codes(column: Any) -> Indices:
 
 
 def _commonest(labels: Indices, units: Indices, count: int) -> Indices:
-    """Return the most frequent label among the examples of each of `count` units. `units` gives each example's."""
+    """Return the most frequent label in each of `count` groups, such as patients. `units` is each example's group."""
     pairs, tallies = np.unique(np.stack([units, labels]), axis=1, return_counts=True)
     order = np.lexsort((tallies, pairs[0]))
     return pairs[1, order][np.searchsorted(pairs[0, order], np.arange(count), side="right") - 1]
 
 
 def _interleaved(order: Indices, classes: Indices, generator: np.random.Generator) -> Indices:
-    """Reorder `order` so that each class is spread evenly, and any stretch has about the overall class balance."""
+    """Reorder the indices in `order` so that any stretch of them has about the overall class balance."""
     places = np.empty(len(order))
     for members in group(classes[order], 0):
         places[members] = (np.arange(len(members)) + generator.random()) / max(1, len(members))
@@ -174,7 +174,7 @@ def _site_of_each_unit(data: Data, sites: Indices, units: Indices, count: int) -
 
 
 def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Return each unit's site, spreading each class over the sites in Dirichlet proportions (Hsu et al. 2019)."""
+    """Return a site for each label, spreading each class over the sites in Dirichlet proportions (Hsu et al. 2019)."""
     owners = np.empty_like(labels)
     for members in group(labels, 0):
         edges = generator.dirichlet(np.full(clients.count, clients.alpha)).cumsum()[:-1] * len(members)
@@ -183,7 +183,7 @@ def _dirichlet(labels: Indices, clients: ClientsConfig, generator: np.random.Gen
 
 
 def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Return each unit's site: sort by label, cut into equal shards, and give out shards (McMahan et al. 2017)."""
+    """Return a site for each label: sort them, cut them into equal shards, and deal those out (McMahan et al. 2017)."""
     shards = clients.count * clients.shards
     if shards > len(labels) + MAX_EMPTY_SHARDS:
         raise UsageError(
@@ -197,7 +197,7 @@ def _shards(labels: Indices, clients: ClientsConfig, generator: np.random.Genera
 
 
 def _few_classes(labels: Indices, clients: ClientsConfig, generator: np.random.Generator) -> Indices:
-    """Return each unit's site: each site draws its classes, and each class is split evenly among its sites."""
+    """Return a site for each label, such that each site holds `clients.classes` classes and shares them evenly."""
     classes = [members for members in group(labels, 0) if len(members)]
     if not clients.classes <= len(classes) <= clients.classes * clients.count:
         raise UsageError(

@@ -117,7 +117,7 @@ class Scoring(Plugin):
         return Scores(found, _BatchTerms(totals, sizes, own, tuple(from_sums)))
 
     def _named(self, method: str, result: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Return the result of one of the user's methods, after checking that it is a mapping."""
+        """Return the metrics that the task's `method` gave, or raise `UsageError` if they aren't a mapping."""
         if not isinstance(result, Mapping):
             raise UsageError(
                 f'{type(self).__name__}.{method} must return named metrics, as in {{"loss": value}}.',
@@ -126,7 +126,7 @@ class Scoring(Plugin):
         return result
 
     def _added(self, name: str, total: Tensor | None, value: Tensor | float) -> Tensor:
-        """Return one of the task's own sums with a batch's value added, in 64 bits on the CPU."""
+        """Return the running total of one of `metric_sums` with a batch's value added, in 64 bits on the CPU."""
         term = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(np.array(value))
         term = term.to(torch.float64 if term.is_floating_point() else torch.int64, copy=True)
         if total is None:
@@ -141,7 +141,10 @@ class Scoring(Plugin):
 
 
 class _BatchTerms(Terms):
-    """The terms of the default `evaluate`: a row for each batch, and beside those the totals of the task's own sums."""
+    """Each batch's metric totals from the default `evaluate`, kept for pooling over sites and confidence intervals.
+
+    It also holds the totals of the task's `metric_sums`.
+    """
 
     def __init__(
         self, totals: Mapping[str, Mapping[int, float]], sizes: list[int], own: Sums, own_metrics: tuple[str, ...]
@@ -159,7 +162,10 @@ class _BatchTerms(Terms):
         return super().sums() | {name: total.numpy().copy() for name, total in self._own.items()}
 
     def without_small_cells(self, rule: CellRule) -> Self:
-        """Return a copy that withholds all of the task's own sums if any integer among them is a small count."""
+        """Return a copy that keeps all `metric_sums` totals from the server if any is a count that could expose people.
+
+        That is an integer above 0 and below the rule's minimum cell size.
+        """
         safe = copy.copy(self)
         counts = (total for total in self._own.values() if not total.is_floating_point())
         if any(((total > 0) & (total < rule.least)).any() for total in counts):

@@ -1,4 +1,4 @@
-"""Finding out which parts of its own training script a task brings."""
+"""Detecting which parts of local training a task overrides: the optimiser, scheduler, loader or whole loop."""
 
 import inspect
 from typing import ClassVar
@@ -11,7 +11,10 @@ _HOOKS = ("build_optimizer", "build_scheduler", "build_loader", "fit")
 
 
 class ScriptTask(Task):
-    """A `Task` with `seeds_each_batch = True`. Any task may write `build_optimizer`, `build_loader` or `fit`."""
+    """A `Task` whose random augmentation is seeded for each batch, so that `train.workers` changes no result.
+
+    Choose it for that alone: any `Task` may write its own `build_optimizer`, `build_loader` or `fit`.
+    """
 
     seeds_each_batch: ClassVar[bool] = True
 
@@ -38,7 +41,10 @@ def overridden_hooks(kind: type[Task]) -> frozenset[str]:
 
 
 def _require_meant_as_hook(kind: type[Task], name: str) -> None:
-    """Refuse a member that only shares a hook's name, because Umbel would call it in place of its own training."""
+    """Raise `UsageError` if a task's member, such as `fit`, has a training hook's name only by accident.
+
+    The signs are other argument names, or a base class that comes after `Task`. Umbel would take it for the hook.
+    """
     owners = [each for each in kind.__mro__ if name in vars(each)]
     if owners == [TrainingHooks]:
         return

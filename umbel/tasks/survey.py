@@ -1,4 +1,4 @@
-"""The statistics of the rows that one process holds."""
+"""Computing the column statistics of a table in a simulation, where one process holds every site's rows."""
 
 import contextlib
 from collections.abc import Collection, Mapping
@@ -21,7 +21,7 @@ from umbel.tasks.table_task import TableTask
 
 @dataclass(frozen=True)
 class Survey:
-    """The columns' statistics over all sites, and each site's own unless they went into a secure sum."""
+    """A table's column statistics over all sites, and each site's own unless secure aggregation hides those."""
 
     overall: list[Column]
     sites: Mapping[str, list[Column]]
@@ -36,7 +36,7 @@ def table_task(task: Task) -> TableTask:
 
 
 def checked_rows(task: TableTask, data: Data) -> Data:
-    """Return the rows that the task gave, if they have the form that statistics need."""
+    """Return `data`, the rows from a table task, or raise `UsageError` if it isn't a `Data` that holds a data frame."""
     if not (isinstance(data, Data) and isinstance(data.examples, pandas().DataFrame)):
         raise UsageError(
             f"{type(task).__name__}.rows must return umbel.Data(frame), with a pandas.DataFrame.",
@@ -46,7 +46,7 @@ def checked_rows(task: TableTask, data: Data) -> Data:
 
 
 def shares_of(data: Data, config: SharedConfig) -> Mapping[str, Indices]:
-    """Return the rows of each site that the data names, or else deal them at random."""
+    """Return each site's row indices: by the data's own site names, or else by a random even partition."""
     if data.sites is None:
         return partition(data, config.clients.model_copy(update={"partition": "iid"}), seed=config.seed).sites
     names, codes = np.unique(as_array(data.sites), return_inverse=True)
@@ -54,7 +54,10 @@ def shares_of(data: Data, config: SharedConfig) -> Mapping[str, Indices]:
 
 
 def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey:
-    """Return what the sites would tell with no least cell size. Training needs no exact quantiles."""
+    """Compute the column statistics that a simulation's sites would report, with no small counts suppressed.
+
+    With `training`, they are for preprocessing: they cover only the training rows, and have no exact quantiles.
+    """
     table = table_task(task)
     data = checked_rows(table, table.all_rows())
     identifiers = table.identifier_columns(data)
@@ -78,7 +81,7 @@ def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey
 
 
 def _with_numeric_outcomes(frame: Frame, outcomes: Collection[str]) -> Frame:
-    """Return the table with each outcome that is written in numbers as numbers, whose mean a reader wants to see."""
+    """Return a copy of the table with outcome columns such as "0"/"1" as floats, so that their means are reported."""
     frame = frame.copy()
     for name in frame.columns:
         if column_key(str(name)) in map(column_key, outcomes):

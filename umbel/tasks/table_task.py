@@ -71,7 +71,7 @@ class TableTask(Task):
 
     @property
     def split_by_seed(self) -> bool:
-        """Whether `clients.split` is "by-seed": the test split is one seeded shuffle, and not a draw per patient."""
+        """Whether the test rows come from one seeded shuffle (`clients.split = "by-seed"`), not a draw per patient."""
         return self._split_by_seed
 
     @classmethod
@@ -85,13 +85,13 @@ class TableTask(Task):
 
     @cached_property
     def preprocessing(self) -> Preprocessing:
-        """The shared preprocessing. `apply(frame)` gives the inputs, of which a row has `width`."""
+        """The column scaling and encoding that all sites share. `apply(frame)` gives `width` model inputs per row."""
         outcomes = set(map(column_key, self.outcome_columns()))
         return Preprocessing(each for key, each in self._encodings.items() if key not in outcomes)
 
     @property
     def needs_statistics(self) -> bool:
-        """Whether the sites have yet to be asked for their statistics."""
+        """Whether the server has yet to collect the sites' column statistics, from which preprocessing is built."""
         return not self.public and self.statistics is None
 
     def export(self, model: nn.Module, folder: Path) -> None:
@@ -128,7 +128,7 @@ class TableTask(Task):
         return found
 
     def declared_categories(self) -> Collection[str]:
-        """Return the columns that the experiment declares as categories or outcomes, so are not guessed to be ids."""
+        """Return the columns declared as categories or outcomes, which the search for a patient-id column skips."""
         return self.outcome_columns()
 
     def outcome_columns(self) -> Collection[str]:

@@ -148,7 +148,7 @@ class CausalLmTask(Task):
         return scores_of({"mean/loss": loss, "exp_mean/perplexity": loss})
 
     def lora_targets(self, model: Any) -> list[str]:
-        """Return the layers that get adapters: all linear ones but the output layer, often tied to the embeddings.
+        """Return the layers that get LoRA adapters: all linear ones but the output layer, which is often tied.
 
         Two layers of a state-space block, such as Mamba's, get none either. The block reads their weights without
         calling them, so an adapter would have no effect.

@@ -56,7 +56,7 @@ class Encoder:
 
 
 def windows(stream: Tokens, size: int) -> Iterator[Tokens]:
-    """Cut `stream` into windows of at most `size` tokens, and skip those with no target.
+    """Cut a token stream into windows of at most `size` tokens, and skip those with no token that the loss counts.
 
     The cuts are counted from the end, so that a response keeps as much of its prompt as fits.
     """

@@ -177,7 +177,10 @@ def _providers(path: Path, site: str) -> dict[int, str]:
 
 
 def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) -> None:
-    """Warn of answers and words that an export may have mangled, and of providers that are also in `trained_on`."""
+    """Warn of signs of badly exported data, and of document providers that are also in the training records.
+
+    The signs are a list of answers written as one string, and "nan" among a page's OCR words.
+    """
     remarks = Remarks()
     for record in records:
         if any(re.fullmatch(r"""\[['"].*['"]\]""", answer) for answer in record.answers):

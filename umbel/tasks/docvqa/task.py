@@ -108,9 +108,9 @@ class DocVqaTask(Task):
         )
 
     def made_up_examples(self) -> list[Question] | None:
-        """Return one invented question of the greatest length, or None if there is an image encoder.
+        """Return one dummy question of the greatest length, on which a site times its worst case for training.
 
-        An image encoder needs each page decoded, and no setting limits how long that takes.
+        Return None if there is an image encoder, since no setting limits how long a page takes to decode.
         """
         if self.vision or self.vision_path:
             return None

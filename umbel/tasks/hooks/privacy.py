@@ -7,7 +7,7 @@ from umbel.common.config.catalog import Plugin
 
 
 class PrivacyHooks(Plugin):
-    """Declares the ways in which a task's data can show outside the noised updates: by keys, failures or timing.
+    """Lets a task declare what differential privacy wouldn't cover: leaks through its settings, errors or timing.
 
     Attributes:
         keys_covered_by_leak: Keys that `resolved` fills in from the data and that `leak` already reports on. The run's
@@ -29,7 +29,7 @@ class PrivacyHooks(Plugin):
 
     @classmethod
     def leak(cls, options: Mapping[str, Any]) -> str:
-        """Describe what `resolved` took from the sites' data without noise, such as a vocabulary, or return "".
+        """Describe what the task's settings took from the data without privacy noise, such as a vocabulary, or "".
 
         The run's privacy statement quotes the text.
 
@@ -40,10 +40,10 @@ class PrivacyHooks(Plugin):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
-        """Return the task keys that can make `load` fail, such as a column's name.
+        """Return the names of the task settings whose values can make `load` fail, such as a column's name.
 
-        A strict site must set these keys in its own file. Otherwise a server could vary them, and learn about the data
-        from which values fail.
+        A site whose policy demands differential privacy must set these in its own `site.toml`. Otherwise a server could
+        vary them, and learn about the data from which values fail.
 
         Args:
             options: The task's keys.

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class ReadingHooks(Plugin):
-    """Lets a task fill in keys from its data, and describe that data so that its owner can spot a misreading.
+    """Lets a task infer its settings (keys) from its data, and describe the data so that its owner can check it.
 
     A new simulation calls `for_new_run`, `resolved` and `for_simulation`, in that order, and stores the resulting keys.
 
@@ -30,26 +30,26 @@ class ReadingHooks(Plugin):
     unsplit_values: ClassVar[Mapping[str, Any]] = {}
 
     def for_new_run(self) -> Self:
-        """Return a copy of the task with the keys that read the files at hand without loss, such as a pixel range.
+        """Return a copy of the task with settings for decoding its files, such as a pixel range, inferred from them.
 
         Only a new run calls this hook, so a stored run goes on reading its files as it did at first.
         """
         return self
 
     def resolved(self) -> Self:
-        """Return a copy of the task with the keys that come from the data filled in, such as the names of the classes.
+        """Return a copy of the task with the settings that depend on the data filled in, such as the class names.
 
-        Only the server calls this hook. The sites receive the filled-in keys.
+        Only the server calls this hook. The sites receive the filled-in settings.
         """
         return self
 
     def for_simulation(self) -> Self:
-        """Return a copy of the resolved task with keys that only a new simulation needs, such as a test share."""
+        """Return a copy of the task with defaults that only a new simulation needs, such as a test split's share."""
         return self
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:
-        """Return the task keys with which a site's files can be read, so that `umbel site --check` needs no experiment.
+        """Infer task settings from a site's data files, so that `umbel site --check` can read them with no experiment.
 
         Args:
             path: The site's `task.path`.

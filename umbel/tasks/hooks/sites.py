@@ -1,4 +1,4 @@
-"""The hooks with which a task says what a real site decides for itself, whatever the server asks."""
+"""The task hooks that say which settings a deployed site takes from its own `site.toml`, and not from the server."""
 
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -9,7 +9,7 @@ from umbel.tasks.folds import Folds
 
 
 class SiteHooks(Plugin):
-    """Says which of a task's keys belong to a real site's own `site.toml`, and what that file must declare.
+    """Says which task settings (keys) a deployed site sets in its own `site.toml`, so that the server can't.
 
     Attributes:
         site_keys: Keys that a site takes from its own file and never from the server, as it does every path. If the
@@ -36,17 +36,20 @@ class SiteHooks(Plugin):
         return self._folds
 
     def folded_test_share(self) -> float:
-        """Return the share that `load` passes to `site_folds.tested`, so that the site can check it is whole folds."""
+        """Return the share of a site's patients that `load` takes for testing through `site_folds.tested`.
+
+        The site checks that it is a multiple of 0.1, since its patients are split only by ten fixed folds.
+        """
         return 0.0
 
     @classmethod
     def own_keys(cls) -> frozenset[str]:
-        """Return the keys that a site takes from its own file: `site_keys`, and every key that holds a path."""
+        """Return the task settings that a site takes from `site.toml`, not the server: `site_keys` and all paths."""
         return cls.site_keys | set(filter(cls.holds_path, cls.model_fields))
 
     @classmethod
     def holds_path(cls, key: str) -> bool:
-        """Return whether a key holds a file's or folder's path, judged by its name and its type.
+        """Return whether a task setting holds a file's or folder's path, judged by its name and its type.
 
         Args:
             key: The name of one of the task's fields.
@@ -54,15 +57,15 @@ class SiteHooks(Plugin):
         return is_path_key(key) or "Path" in str(cls.model_fields[key].annotation)
 
     def missing_declarations(self) -> str:
-        """Return what a real site's file must still declare for this study, or "". The site refuses until it does.
+        """Return a message on what a site's `site.toml` lacks for this study, such as the columns it allows, or "".
 
-        The server sees the text, so the hook must read no data.
+        The site refuses the study while there is one. The server sees the text, so the hook must read no data.
         """
         return ""
 
     @classmethod
     def draft_declarations(cls, own: Mapping[str, Any], section: str) -> str:
-        """Return draft lines for the declarations that a site's file lacks, which `umbel site --check` prints.
+        """Return suggested TOML for the settings that a site's `site.toml` lacks, which `umbel site --check` prints.
 
         Args:
             own: The task keys that the site's file already has.

@@ -70,9 +70,9 @@ class TrainingHooks(Plugin):
         raise NotImplementedError
 
     def stackable(self) -> bool:
-        """Return whether `batch` draws nothing at random, and gives each example a row that no other example changes.
+        """Return whether a simulation may build many sites' batches in one call of `batch`, which is faster.
 
-        A simulation can then gather the batches of many sites in one call of `batch`, which is faster.
+        That is safe if `batch` draws nothing at random, and gives each example a row that no other example changes.
         """
         return False
 

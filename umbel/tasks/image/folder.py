@@ -44,7 +44,10 @@ def has_patient_folders(entries: Sequence[Entry]) -> bool:
 
 
 def name_for_split(entry: Entry, *, by_patient: bool) -> str:
-    """Return the key that decides an image's split: its patient if `by_patient` and known, or else its own name."""
+    """Return the name that is hashed to put an image in training or testing: its patient's id, or else its own name.
+
+    The patient's id is used if `by_patient` is set and the patient is known.
+    """
     if by_patient and entry.provider:
         return entry.provider
     return "/".join(filter(None, [entry.label, entry.provider, name_of(entry.path)]))
@@ -59,10 +62,10 @@ def in_split(
     *,
     by_patient: bool,
 ) -> list[Entry]:
-    """Return the images that belong to `split`: those in its folders, adjusted by a draw for `test_share`.
+    """Return the images of the training or test split: as their folders say, with `test_share` moved to testing.
 
-    Each patient's folder, or each image outside one, is drawn independently, so adding one moves no other. A real site
-    draws by its `folds`.
+    Each patient's folder, or each image outside one, is drawn independently, so adding one moves no other. At a real
+    site, its secret `folds` of patients decide.
     """
     if test_share is None and entries[0].split is None:  # such folders can be scored whole
         if split == "train":
@@ -166,7 +169,7 @@ def load(
 
 
 def _providers(entries: Sequence[Entry], *, required: bool) -> list[str]:
-    """Return each image's patient. A name that occurs at several sites gets the site as a prefix."""
+    """Return each image's patient id, or else its own name. An id that occurs at several sites gets a site prefix."""
     names = [name_for_split(entry, by_patient=True) for entry in entries]
     sites = defaultdict(set)
     for entry, name in zip(entries, names, strict=True):

@@ -104,7 +104,7 @@ def usual_size(sizes: Counter[Any]) -> tuple[int, int]:
 
 
 def find_keys(paths: Sequence[Path]) -> dict[str, Any]:
-    """Return values for `task.channels`, `task.window` and `task.background` that lose nothing of these images."""
+    """Infer the settings that decode these images without loss: channels, pixel range (`window`) and background."""
     headers = {path: read_header(path) for path in paths}
     deep = [path for path, header in headers.items() if header.deep]
     return {

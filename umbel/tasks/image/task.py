@@ -244,7 +244,7 @@ class ImageTask(Task):
         return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())
 
     def _with_keys_from_data(self) -> Self:
-        """Return a copy of the task whose unset keys, such as `classes`, suit the folder's training images."""
+        """Return a copy of the task with unset settings, such as `classes`, inferred from the training images."""
         entries = [entry for entry in self._entries if entry.split != "test"] or self._entries
         paths = [entry.path for entry in entries]
         found = {"classes": folder.find_classes(entries), "size": self.size or find_shape(paths), **find_keys(paths)}

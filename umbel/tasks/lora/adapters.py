@@ -1,4 +1,4 @@
-"""Adding adapters to a model, and finding them again."""
+"""Adding LoRA adapters to a model, and finding their tensors in it."""
 
 import re
 import warnings
@@ -56,12 +56,12 @@ def add_adapters(
 
 
 def is_adapter(name: str) -> bool:
-    """Return whether the tensor of this name belongs to an adapter."""
+    """Return whether the tensor of this name belongs to a LoRA adapter."""
     return ".lora_" in name
 
 
 def mixing_weights(model: nn.Module) -> list[str]:
-    """Return the names of the weights with which each site mixes a layer's adapters, if `lora.adapters` > 1."""
+    """Return the names of the weights with which a site mixes a layer's several LoRA adapters (`lora.adapters` > 1)."""
     return [name for name in model.state_dict() if name.endswith(_MIXING)]
 
 
@@ -103,7 +103,7 @@ def peft_config(config: LoraConfig, targets: list[str]) -> Any:
 
 @torch.no_grad()
 def fold_mixing(model: nn.Module) -> None:
-    """Multiply the mixing weights into each adapter's matrix A and remove them, leaving plain `peft` adapters."""
+    """Turn each layer's weighted mix of LoRA adapters into one plain adapter, by multiplying the weights into A."""
     for layer in adapted_layers(model).values():
         for first in layer.lora_A.values():
             if hasattr(first, "mixing"):
@@ -113,7 +113,10 @@ def fold_mixing(model: nn.Module) -> None:
 
 
 def _configure_layer(layer: Any, config: LoraConfig) -> None:
-    """Apply `lora.freeze_a` and `lora.adapters`, which `peft` lacks, to one adapted layer, and make attention exact."""
+    """Give one LoRA layer the options that `peft` lacks: a frozen matrix A, or several adapters with mixing weights.
+
+    An attention layer also gets a forward pass that doesn't modify its frozen weights.
+    """
     base = layer.get_base_layer()
     if isinstance(base, nn.Embedding):  # here it is B that starts at random, and A at zero
         layer.lora_embedding_B["default"].requires_grad_(not config.freeze_a)
@@ -129,7 +132,7 @@ def _configure_layer(layer: Any, config: LoraConfig) -> None:
 
 @cache
 def _exact_attention(kind: type) -> type:
-    """Return a subclass of `peft`'s adapted attention that leaves the frozen weights alone.
+    """Return a subclass of `peft`'s LoRA attention layer whose forward pass doesn't modify the frozen weights.
 
     `peft` adds the adapter to the frozen weights and subtracts it again in every pass, so they drift by rounding.
     """
@@ -159,6 +162,6 @@ def _row_weights(first: Any) -> Tensor:
 
 
 def _mix(first: Any, _: object, output: Tensor) -> Tensor:
-    """Scale each adapter's part of the output of matrix A by that adapter's mixing weight, as a forward hook."""
+    """Weight the outputs of a layer's several LoRA adapters by their learned mixing weights, as a forward hook on A."""
     weights = _row_weights(first).to(output.dtype)
     return output * weights.view(-1, *[1] * (first.weight.ndim - 2))

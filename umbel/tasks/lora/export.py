@@ -1,4 +1,4 @@
-"""Taking adapters out of a model: saved for `peft`, or merged into their layers."""
+"""Exporting LoRA adapters: saving them in `peft`'s format, or merging them into their layers."""
 
 from collections import Counter
 from pathlib import Path
@@ -68,12 +68,15 @@ def _geometry(convolution: Any) -> tuple[Any, ...]:
 
 
 def _task_type(model: Any) -> str | None:
-    """Return `peft`'s name for a model that generates text. Its other names make it expect a head in the adapter."""
+    """Return the `task_type` for a `peft` adapter's config if the model generates text, and otherwise None.
+
+    Any other task type would make `peft` expect an output head in the adapter's file.
+    """
     if not model.can_generate():
         return None
     return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
 
 
 def _outermost(model: nn.Module) -> dict[str, Any]:
-    """Return the adapted layers by name, without the output projection nested inside each adapted attention."""
+    """Return the layers with LoRA adapters by name, except the output projections nested in attention layers."""
     return {name: layer for name, layer in adapted_layers(model).items() if not name.endswith(".base_layer.out_proj")}

@@ -1,4 +1,4 @@
-"""Choosing the layers that get adapters."""
+"""Choosing the layers of a model that get LoRA adapters."""
 
 from collections.abc import Collection
 

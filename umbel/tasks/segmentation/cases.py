@@ -73,10 +73,10 @@ def find_cases(
     test_share: float | None,
     folds: Folds | None = None,
 ) -> list[Case]:
-    """Return the cases below `root`, each assigned to the training or test split, and warn of files that are left out.
+    """Return the cases (scans with their masks) below `root`, each in its split, and warn of files that are left out.
 
     `table` is an optional CSV that gives each case's site, split or patient. `test_share` is the chance that a
-    patient's training cases move to the test split, drawn by `folds` at a real site.
+    patient's training cases move to the test split. At a real site, its secret `folds` of patients decide that.
     """
     if not root.is_dir():
         raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
@@ -273,7 +273,7 @@ def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remar
 
 
 def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) -> tuple[str, str]:
-    """Return an error code and the reason why the case `name` in a table's row doesn't match exactly one case."""
+    """Return an error code and the reason why a row of the user's CSV of scans doesn't match exactly one scan."""
     names = sorted({case.name for case in cases})
     if matches:
         return "ambiguous-case", "is at several sites, and the row names none of them"

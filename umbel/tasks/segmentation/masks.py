@@ -144,7 +144,10 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
 
 
 def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
-    """Infer `task.classes`, `task.labels` and `task.void` from mask files. Values 0, 1, 2... need no labels (None)."""
+    """Infer from mask files the settings `task.classes`, `task.labels` (each class's mask value) and `task.void`.
+
+    The void value marks pixels to ignore. The labels are None if the mask values are already 0, 1, 2...
+    """
     found: set[int] = set()
     soft: Counter[int] = Counter()
     plain = True
@@ -257,7 +260,7 @@ def _from_channels(values: NDArray[Any], path: Path, remarks: Remarks) -> NDArra
 
 
 def _painted(page: Page) -> NDArray[np.uint8]:
-    """Return a mask's colours, with transparent pixels as black. If all its paint is black, the paint becomes white."""
+    """Return a mask image's colours with transparent pixels as black. If that is all black, opaque pixels are white."""
     if page.alpha is None:
         return page.values
     painted = page.alpha >= page.alpha.max() / 2 if page.alpha.any() else page.alpha > 0
@@ -266,7 +269,7 @@ def _painted(page: Page) -> NDArray[np.uint8]:
 
 
 def _loses_paint(page: Page, colours: NDArray[np.uint8]) -> bool:
-    """Return whether a painted region of a transparent mask, wider than a soft edge, was read as background."""
+    """Return whether a mask image has a visible region, wider than a soft edge, that `colours` has as background."""
     if page.alpha is None:
         return False
     lost = (page.alpha[..., 0] > 0) & ~colours.any(-1)

@@ -68,7 +68,7 @@ def fitted(pretrained: Any, *, size: int, classes: int, channels: int = 3) -> nn
 
 
 def tune(model: nn.Module, tuned: Tuned, *, widened: bool = False) -> None:
-    """Freeze all of SAM's parameters but the `tuned` group.
+    """Freeze all of SAM's parameters but the part to fine-tune, which `tuned` names, such as "decoder".
 
     If the input was `widened` to several modalities, the patch embedding trains too, so as to tell them apart.
     """

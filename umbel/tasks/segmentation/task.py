@@ -196,7 +196,7 @@ class SegmentationTask(Task):
         return self
 
     def _with_keys_from_data(self) -> Self:
-        """Return a copy of the task whose unset keys suit the values in the masks and the images' transparency."""
+        """Return a copy of the task with unset settings, such as `classes`, inferred from the masks and the images."""
         found: dict[str, Any] = {}
         if not self.labels:
             paths = [case.mask for case in self._cases]

@@ -30,7 +30,7 @@ def coefficient_rows(model: nn.Linear, preprocessing: Preprocessing, outcome: Ou
 
 
 def _terms(weights: Tensor, intercept: float, preprocessing: Preprocessing) -> Iterator[tuple[str, str, float]]:
-    """Yield the column, the category and the coefficient of each term, with the standardisation undone."""
+    """Yield a linear model's (column, category, coefficient) triples in the columns' own units, the intercept last."""
     encodings = preprocessing.encodings
     for encoding, part in zip(encodings, weights.split([each.width for each in encodings]), strict=True):
         own = part.tolist()

@@ -1,4 +1,4 @@
-"""A site's offer, `[task.offer]`: the only columns that a study can read there, and how they map to the study's."""
+"""A site's offer, `[task.offer]`: which of its table's columns studies may read, under what names and units."""
 
 import re
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ _IDENTIFYING = re.compile(r"(^|_)(id|mrn|ssn|name|surname|patient|birth|dob|addr
 
 
 class Offered(Settings):
-    """One entry of `[task.offer]`, whose key is the study's name for the column."""
+    """A table column that a site lets studies read, with how to convert it to the study's name, spellings and unit."""
 
     column: str | None = Field(None, min_length=1, description="The column's name in the file. Unset: the same.")
     values: dict[str, str] = Field({}, description="The study's spelling for each of the file's that differs.")
@@ -25,12 +25,12 @@ class Offered(Settings):
 
 
 def source_of(name: str, offered: Offered) -> str:
-    """Return the name that an offered column has in the site's file."""
+    """Return the name that the site's own table file has for the column that studies call `name`."""
     return offered.column or name
 
 
 def renamed(cells: Frame, offer: Mapping[str, Offered]) -> Frame:
-    """Return the offered columns of a site's table, with the study's column names and category spellings."""
+    """Return the columns that a site lets studies read, with the study's column names and category spellings."""
     columns = {}
     for name, offered in offer.items():
         column = find_column(cells, source_of(name, offered))

@@ -1,4 +1,4 @@
-"""Reading a study's columns from one file, either by the study's names or through the site's `[task.offer]`."""
+"""Reading the columns that a study needs from one table file, limited to those that the site allows (its offer)."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ class TableReader:
 
     @cached_property
     def offered(self) -> dict[str, Offered]:
-        """The site's offer, less the column with the patient's id, which never leaves the site."""
+        """The columns that the site lets studies read (`[task.offer]`), except the patient's id."""
         patient = column_key(self.provider_column or "")
         entries = (self.offer or {}).items()
         return {name: each for name, each in entries if patient not in map(column_key, (name, source_of(name, each)))}
 
     @cached_property
     def chosen(self) -> dict[str, Offered]:
-        """The offered columns that this study reads."""
+        """The columns that this study reads, out of those that the site lets studies read."""
         keys = set(map(column_key, self.offered if self.others else self.wanted)) - set(map(column_key, self.skipped))
         return {name: each for name, each in self.offered.items() if column_key(name) in keys}
 
@@ -49,7 +49,7 @@ class TableReader:
         return self._through_offer(file, _sources(self.chosen))[0]
 
     def table(self, file: Path) -> Table:
-        """Read a file for training and testing, with a hash of each row that keeps the row in one split."""
+        """Read a table file, with a hash of each row that keeps the row on the same side of the train/test split."""
         patient = [self.provider_column] if self.provider_column else []
         if self.offer is None:
             frame = self._by_name(file, [*self.wanted, *patient])
@@ -83,7 +83,7 @@ class TableReader:
         return typed_table(file, cells, separator, texts=[*self.identifier_columns, *self.texts], decimal=self.decimal)
 
     def _through_offer(self, file: Path, needed: Sequence[str], also: Sequence[str] = ()) -> tuple[Frame, Frame]:
-        """Read a file through the offer. Return the study's parsed columns, and the raw cells under the file's names.
+        """Read only the columns that the site allows; return them parsed under the study's names, and as raw cells.
 
         The raw cells have the `needed` columns, which must exist, and any `also`, site and patient columns that do.
         """

@@ -47,7 +47,7 @@ class Rows:
 
 
 class Table(NamedTuple):
-    """One file's rows, and a hash of each row. Under `clients.split = "by-seed"` there are no hashes."""
+    """One file's rows, with the hash of each that decides its train/test split. A split by seed needs no hashes."""
 
     frame: Frame
     hashes: Hashes | None
@@ -119,7 +119,7 @@ def drawn_test_rows(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
 
 
 def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: int) -> NDArray[np.bool_]:
-    """Return a mask of the test rows for `clients.split = "by-seed"`: `share` of each site's patients, stratified."""
+    """Return a mask of the test rows: those of a random `share` of each site's patients, stratified by `strata`."""
     count = len(rows.frame)
     patients = np.arange(count) if rows.providers is None else pandas().factorize(rows.providers)[0]
     firsts = np.unique(patients, return_index=True)[1]
@@ -134,9 +134,9 @@ def stratified_test_rows(rows: Rows, strata: Series | None, share: float, seed: 
 
 
 def test_rows_by_content(rows: Rows, share: float, seed: int) -> NDArray[np.bool_]:
-    """Return a mask of the test rows for `clients.split = "by-seed"` with public preprocessing.
+    """Return a mask of the test rows, each chosen with chance `share` by a seeded hash of its patient's id.
 
-    A seeded hash of the patient's id decides, or else one of the row's cells, so identical rows share a split.
+    Without patient ids the whole row is hashed, so identical rows share a split.
     """
     units = rows.frame if rows.providers is None else pandas().Series(rows.providers)
     hashes = pandas().util.hash_pandas_object(units, index=False).to_numpy()
@@ -162,7 +162,7 @@ def _as_strings(column: Series | None) -> NDArray[Any] | None:
 def _patients(
     path: Path, provider: Series | None, site: Series | None, ids: Hashes | None
 ) -> tuple[NDArray[Any] | None, str]:
-    """Return each row's patient id, and the place of the first row that has none, or "".
+    """Return each row's patient id, and for error messages the file and number of the first row without one, or "".
 
     A row with no patient counts as a patient of its own. With several sites, ids start with the site's name, since two
     sites may both have a patient 1.

@@ -21,13 +21,19 @@ def survival_scores(risks: Array, times: Array, events: Array) -> Scores:
 
 
 class _PairTerms(Terms):
-    """Each row's counts of concordant and comparable pairs. Pairs of rows at different sites can't be counted."""
+    """Each row's counts of concordant and comparable pairs, from which the C-index is pooled over sites.
+
+    Pairs of rows at different sites can't be counted.
+    """
 
     # The Cox loss grows with the number of rows, so there is no true value for an interval to cover.
     pooled_names: ClassVar[Mapping[str, str]] = {"c_index": _WITHIN_SITES, "loss": ""}
 
     def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
-        """Return twice the usual influences, since a row's pairs are also counted among its partners' terms."""
+        """Return each row's cluster and how far the row moves the C-index, for the confidence interval.
+
+        The values are twice those for a plain mean, since each pair is counted at both of its rows.
+        """
         clusters, found = super().influences(pooled, patients)
         return clusters, {name: 2 * rows for name, rows in found.items()}
 
@@ -63,7 +69,7 @@ def _pair_counts(risks: Array, times: Array, events: Array) -> Array:
 
 
 def _outlived_by_lower(risks: Array, ends: Array, died: Array) -> Array:
-    """Count for each row its pairs in which an event was outlived by a row of lower risk.
+    """Count each row's concordant pairs for the C-index: those in which the row with the earlier event is riskier.
 
     Each pair is counted at the highest binary digit in which its risks' ranks differ, so no table of all pairs is made.
     """

@@ -101,9 +101,10 @@ class TabularTask(TableTask):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
-        """Return the keys that a strict site must fix itself: all that the experiment sets and that affect loading.
+        """Return the task settings that could make loading fail, which a site that demands privacy must set itself.
 
-        The two keys of the test split are always among them, or a server could choose which rows a site tests on.
+        These are all that the experiment sets, except harmless ones. The test split's share and seed always count, or a
+        server could choose which rows a site tests on.
         """
         given = [key for key, value in options.items() if value and key not in (*_HARMLESS_KEYS, *cls.own_keys())]
         return list(dict.fromkeys([*given, "test_share", "split_seed"]))
@@ -291,7 +292,7 @@ class TabularTask(TableTask):
 
     @cached_property
     def _rows(self) -> Rows:
-        """The rows that have an outcome, and with `incomplete = "drop"` every input too. Classes are still text."""
+        """The table's usable rows: those with an outcome, and under `incomplete = "drop"` with no missing cell."""
         self._require_outcome()
         rows = self._as_read
         assert self.path is not None
@@ -326,7 +327,7 @@ class TabularTask(TableTask):
         return self._reader(self._named_columns(), others=not self.features)
 
     def _reader(self, wanted: list[str], *, others: bool) -> TableReader:
-        """Return a table reader for the `wanted` columns. With `others` it also reads all that aren't in `ignore`."""
+        """Return a reader for a table's `wanted` columns and, with `others`, for all the rest but `task.ignore`."""
         labels = [self.event, self.target if self.kind == "classification" else None]
         if self.public:
             known, categories = [*self.ranges, *self.categories, *self.outcome_columns()], list(self.categories)

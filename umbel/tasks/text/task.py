@@ -128,7 +128,7 @@ class TextTask(Task):
         return cross_entropy(self.logits(model, batch), self._targets(batch))
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Return the loss, perplexity and accuracy over all words. Guessing that a word is unknown is never right."""
+        """Return the next-word loss, perplexity and accuracy. A word outside the vocabulary always counts as a miss."""
         losses = []
         hits = []
         for batch, _ in batches:
