@@ -22,7 +22,7 @@ _KEYS_OF_PLACE = ("import_path", "task.name", "train.device")  # where the code 
 
 
 def require_same_model(run: RunFolder, context: ModelContext, overrides: Overrides) -> None:
-    """Raise a `UsageError` if the user's task in `context` no longer builds and scores the model that `run` trained.
+    """Raise `UsageError` if the user's task code was edited since `run` was trained, in a way that may change results.
 
     The checkpoint's digests tell whether the code has changed. If it has, the run's own test metrics are computed
     again, and the edit is accepted if they come out as the run logged them.

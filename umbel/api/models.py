@@ -184,8 +184,8 @@ def load_trained(
 ) -> CentralEvaluator:
     """Rebuild a run's model, load the requested weights into it, and return the evaluator that holds the model.
 
-    The first five arguments are those of `evaluate`. Where the algorithm keeps part of the model at each site, the
-    server's model is incomplete and is refused, unless `shared_part_suffices`.
+    The first five arguments are those of `evaluate`. If the algorithm keeps some layers at each site, the server's
+    model is incomplete and is refused, unless the caller sets `shared_part_suffices`.
     """
     run = federated_run = RunFolder.open(Path(folder))
     for reason in run.status().get("unsound", []):

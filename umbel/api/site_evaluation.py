@@ -49,7 +49,7 @@ def evaluate_at_sites(
 def simulated_site_results(
     run: RunFolder, overrides: Overrides, model: Path | None = None, *, accept_changed_code: bool = False
 ) -> Record:
-    """Return the scores, in the form of sites.json, that the simulated sites of `run` give a model.
+    """Evaluate a model on each simulated site's test data, and return the results as the run's sites.json holds them.
 
     The weights come from the file `model`, or by default from the run's own last round.
     """

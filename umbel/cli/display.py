@@ -86,7 +86,7 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 
 
 def show_result(result: "Result") -> None:
-    """Print the summary at the end of a run: its last scores, traffic and folder, its guarantee and any caveat."""
+    """Print the summary at the end of a run: its last scores, traffic, folder, privacy guarantee and any warnings."""
     from umbel.server.folder import RunFolder
 
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
@@ -111,7 +111,7 @@ def show_result(result: "Result") -> None:
 
 
 def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
-    """Print what the sites gained from joining, from the result of `umbel.adapt`."""
+    """Print the results of `umbel.adapt`: how the sites' personalised models compare with training alone."""
     notes = Counter(site["note"] for site in summary["sites"].values() if "note" in site)
     out.print(
         f"Mean {summary['figure']} on held-out data at {len(summary['sites']) - notes.total()} sites", style="bold"

@@ -23,11 +23,11 @@ class UsageError(UmbelError):
 
 
 class Unsupported(UsageError):
-    """The user's model or script does what a federation can't follow, whatever its data is."""
+    """Raised when the user's model or training code does what Umbel can't federate, such as use a lazy layer."""
 
 
 class RunError(UmbelError):
-    """A run could not go on. Its last checkpoint is whole."""
+    """Raised when a run fails and has to stop. Its last checkpoint is intact."""
 
 
 class Outage(RunError):
@@ -59,7 +59,7 @@ def as_run_error() -> Iterator[None]:
 
 
 class ReadOnly(dict[str, Any]):
-    """A dict that a plug-in is only lent. An attempt to change it raises a `UsageError` with the remedy."""
+    """A read-only dict to hand to a user's plug-in. Changing it raises a `UsageError` with the message `remedy`."""
 
     def __init__(self, values: Mapping[str, Any], remedy: str) -> None:
         super().__init__(values)

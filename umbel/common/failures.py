@@ -8,7 +8,10 @@ _SEE_LOG = "the site's own log says more"
 
 
 class Failure(Enum):
-    """The failures that a site can report. A member's name is sent, and the coordinator shows the member's value."""
+    """The fixed list of errors that a site may report to the server, in place of free text that could quote its data.
+
+    A member's name is sent, and its value is the message that the server shows.
+    """
 
     OTHER = "it failed; the site's own log says why"
     AWAITS_APPROVAL = "its operator has yet to approve this run"

@@ -1,4 +1,4 @@
-"""The vocabulary of a round. docs/architecture.md walks through one.
+"""The types through which the server asks the sites for something and combines their answers.
 
     server   choose sites -> ask(Query) ................................................ Sum -> finish -> checkpoint
     site                     admit -> pay -> answer -> Stages -> disclosure gate -> reply
@@ -44,7 +44,7 @@ Fact = Literal[
 
 @dataclass(frozen=True)
 class Member:
-    """A site that the server can ask.
+    """The server's record of one site in a run.
 
     Attributes:
         name: The site's name.
@@ -64,13 +64,13 @@ class Member:
 
 
 class Question(NamedTuple):
-    """What a query sends to one site.
+    """The data that the server sends one site with a request, such as the model to train.
 
     Attributes:
-        body: The bytes, usually a model or the patches that lead to it.
+        body: The bytes, usually a model or compressed changes to the one that the site holds.
         digest: The digest of the body's contents, which the site checks.
-        accepted: The token of the site's last update that the server used. The site starts from that update's state.
-        whole: Gives the body with the whole model in it, for a site that can't apply the patches.
+        accepted: The id of the site's last update that the server used. The site resumes from its state after it.
+        whole: Gives the body with the whole model in it, for a site that can't apply the changes.
     """
 
     body: bytes = b""
@@ -80,7 +80,10 @@ class Question(NamedTuple):
 
 
 def enclosure(parts: bytes, epoch: int = 0) -> Callable[[Question], Question]:
-    """Return a function that puts a question into an envelope with `parts`. Sites with one body share one copy."""
+    """Return a function that attaches extra data, `parts`, to a message for a site by wrapping it in a `Broadcast`.
+
+    Sites that get the same message share one wrapped copy.
+    """
     envelope = cache(lambda digest: Broadcast(model=digest, epoch=epoch, parts=parts))
     wrap = cache(lambda digest, body: envelope(digest).wrap(body))
 
@@ -93,7 +96,7 @@ def enclosure(parts: bytes, epoch: int = 0) -> Callable[[Question], Question]:
 
 
 class AnswerPart(NamedTuple):
-    """The declaration of one part of a query's answer.
+    """Declares one piece of a site's reply, such as its model update, so that the site can decide whether it may leave.
 
     Attributes:
         discloses: What the part tells. It leaves a site only if the site may disclose all of these facts.
@@ -139,21 +142,21 @@ Stage = Callable[[Contribution, Work], None]
 
 
 class Sum(Protocol):
-    """Collects a query's contributions at the server, in the order of the sites' names."""
+    """The server's interface for combining the sites' answers to one request, in the order of the sites' names."""
 
     def add(self, contribution: Contribution) -> None:
-        """Take in a contribution, or raise `WireError` and keep nothing of it."""
+        """Add a site's answer, or an unmasked total of several. If invalid, raise `WireError` and keep nothing."""
 
 
 class Gathered(dict[str, Contribution]):
-    """A `Sum` that adds nothing up, and keeps each site's contribution under the site's name."""
+    """Collects the sites' answers in a dict by site name, for a request whose answers are not added up."""
 
     def add(self, contribution: Contribution) -> None:
         self[contribution.sites[0]] = contribution
 
 
 class Total:
-    """A `Sum` of parts that are dicts of named tensors. Floating-point tensors are added in float64."""
+    """Adds up the sites' answers, which are named tensors, by name. Floating-point tensors are added in float64."""
 
     def __init__(self) -> None:
         self.sites: list[str] = []
@@ -169,15 +172,15 @@ class Total:
 
 @dataclass
 class Answer:
-    """What a query hands to the site's disclosure gate.
+    """A site's answer to the server, before the site's disclosure gate removes whatever may not leave the site.
 
     Attributes:
         content: The contribution, or the stored reply if the site has answered this very instruction before.
         save: Stores the site's next state with the encoded reply. The gate calls it before the reply leaves.
         summands: Turns the contribution into the numbers of a secure sum. By default those are the parts that add.
-        terms: What a site that adds the noise says that it enforces.
-        noised: Whether the answer is a release that carries the site's own secret noise.
-        voids: Why sending the answer voids the total in the site's privacy ledger, if it does.
+        terms: The privacy settings that the site says it enforces, if it adds the differential privacy noise itself.
+        noised: Whether the answer carries differential privacy noise that the site drew in secret.
+        voids: Why sending the answer invalidates the epsilon in the site's privacy ledger, if it does.
     """
 
     content: Contribution | Reply
@@ -189,7 +192,7 @@ class Answer:
 
 
 class Declined(Exception):
-    """Raised by a query at a site to reply with a code from the fixed list, and with nothing else."""
+    """Raised at a site to answer the server with only a `Status` or `Failure` code, which quotes none of its data."""
 
     def __init__(self, code: Status | Failure) -> None:
         self.code = code
@@ -200,16 +203,17 @@ class AskAgain(Exception):
 
 
 class Query(ABC):
-    """One kind of question to the sites. An instance is the server's end, and `answer` is the site's end.
+    """The base class of the requests that the server makes of sites, such as to train or to evaluate.
 
-    Users write `umbel.Query`, a simpler interface that queries/own.py runs on this one.
+    An instance runs at the server, and only the class method `answer` at a site. There the disclosure gate removes from
+    the answer what the site may not reveal. Users write the simpler `umbel.Query`, which queries/own.py adapts to this.
 
     Attributes:
         action: The code of the instruction that carries the question.
         parts: The parts of an answer, in the order in which they travel. The gate sends no other.
-        metrics: The declaration that an answer's metrics fall under. With None the gate sends no metric.
-        metric_facts: Metrics that disclose another fact than `metrics` says, by name.
-        count_fact: The fact that an answer's count of examples discloses.
+        metrics: What an answer's metrics reveal about the site. With None the gate sends no metric.
+        metric_facts: What single metrics reveal, by name, where that differs from `metrics`.
+        count_fact: What an answer's count of examples reveals.
         hidden_count: The count of examples that is sent in place of one that may not leave.
         summed: The sites whose answers are masked together under secure aggregation: those of a round's cohort, or
             all the sites of the run. With None the answer is never masked, so it goes without its parts that add.
@@ -236,7 +240,7 @@ class Query(ABC):
         return Question()
 
     def pay(self, tokens: Mapping[str, bytes]) -> None:  # noqa: B027 (most queries are free)
-        """Charge the run's privacy budget for the instructions that are about to go out, given by site."""
+        """Charge the run's privacy budget for a request before it goes out. `tokens` has each site's instruction id."""
 
     @classmethod
     @abstractmethod
@@ -244,7 +248,10 @@ class Query(ABC):
         """Work out a site's answer. This is the only method that runs at the site."""
 
     def read(self, site: Member, reply: Reply) -> Contribution:
-        """Decode a site's untrusted reply in the clear, or raise `WireError`. By default the parts stay bytes."""
+        """Decode a site's untrusted reply where secure aggregation has not masked it, or raise `WireError`.
+
+        By default the reply is only cut into the declared `parts`, each of which stays bytes.
+        """
         reader = Reader(reply.payload)
         parts = {
             name: reader.sized() if part.optional else reader.take(len(reader)) for name, part in self.parts.items()
@@ -253,9 +260,9 @@ class Query(ABC):
         return Contribution([site.name], parts, reply.examples, dict(reply.metrics))
 
     def summands(self) -> Summands:
-        """Return tensors with the names, shapes and types that every site puts into a secure sum."""
+        """Return templates with the names, shapes and types of the tensors that sites add up by secure aggregation."""
         return {}
 
     def sum_parameters(self) -> bytes:
-        """Return what the sites must know in order to turn their answers into those summands."""
+        """Return the encoded settings by which the sites turn their answers into numbers for secure aggregation."""
         return b""

@@ -19,7 +19,7 @@ def derive_key(*parts: Part) -> bytes:
 
 
 def derive_seed(*parts: Part) -> int:
-    """Hash `parts` to a seed of 63 bits, as `derive_key` does to a key."""
+    """Hash `parts`, such as the run's seed, the round and the site, to a random seed of 63 bits."""
     return int.from_bytes(derive_key(*parts)[:8], "little") >> 1
 
 
@@ -47,7 +47,7 @@ def global_generators(device: torch.device | None) -> Callable[[], None]:
 
 
 def seed_globals(*parts: Part, device: torch.device | None) -> None:
-    """Seed the global generators of torch, NumPy and `random` from `parts`."""
+    """Seed the global generators of torch, NumPy and `random` from a hash of `parts`, such as a seed and a round."""
     seed = derive_seed(*parts)
     for offset, generator in enumerate(torch_generators(device)):
         generator.manual_seed(seed + offset)

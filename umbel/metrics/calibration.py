@@ -29,7 +29,10 @@ def calibration(log_odds: Array, negatives: Array, positives: Array) -> Found:
 
 
 def calibration_influences(pooled: tuple[Array, Array, Array], own: Array, labels: Array) -> Arrays:
-    """Return how far each of a site's examples, with the log odds `own`, moves the pooled intercept and slope."""
+    """Return how far each of a site's examples moves the calibration intercept and slope of all the sites' data.
+
+    Confidence intervals are built from this. `own` has the examples' log odds, and `pooled` is the sites' histogram.
+    """
     log_odds, negatives, positives = pooled
     if not (negatives.any() and positives.any()):
         return {}

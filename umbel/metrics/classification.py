@@ -90,7 +90,10 @@ class Predictions(Terms):
         return sums
 
     def without_small_cells(self, rule: CellRule) -> Self:
-        """Return a copy with stand-ins for the scores, which withholds each table of counts that has a small cell."""
+        """Return a copy whose sums may leave the site, since no count in them describes too few patients.
+
+        The scores are replaced by synthetic ones, and a table of counts with too small a group is marked as withheld.
+        """
         safe = copy.copy(self)
         if self._classes == 2:
             if rule.has_small_cell(2 * self.labels + self._guesses):
@@ -153,7 +156,10 @@ class Predictions(Terms):
         return np.fmin(np.fmax(log_odds, -_LIMIT), _LIMIT - 1e-9)  # unlike `clip`, these leave no NaN
 
     def _stand_ins_by(self, rule: CellRule) -> Array | None:
-        """Return stand-ins for `_log_odds`, made apart for a class's own examples and the others', or else None."""
+        """Return synthetic log odds that hide individual patients' scores, or None if the patients are too few.
+
+        Each class's positive and negative examples are replaced separately, which keeps the AUROC about the same.
+        """
         log_odds = self._log_odds()
         for scores, is_own in zip(log_odds.T, self._is_own().T, strict=True):
             for side in (is_own, ~is_own):
@@ -163,7 +169,7 @@ class Predictions(Terms):
         return log_odds
 
     def _is_own(self) -> Array:
-        """Return whether each example belongs to the class of each column of `_log_odds`."""
+        """Return one-versus-rest labels: a boolean column for each class, or only for the positive one of two."""
         return self.labels[:, None] == (np.array([1]) if self._classes == 2 else np.arange(self._classes))
 
     def _histogram(self) -> Array:
@@ -178,7 +184,7 @@ class Predictions(Terms):
 
 
 class _Histogram(NamedTuple):
-    """One class's scores at one level, unwrapped, on the other classes' examples and on the class's own."""
+    """Histograms of one class's scores, on its positive (`own`) and negative (`others`) examples, for an AUROC."""
 
     others: Array
     own: Array
@@ -192,7 +198,7 @@ class _Histogram(NamedTuple):
         return float(_share_below(self.others) @ (self.own / self.own.sum()))
 
     def influences(self, log_odds: Array, is_own: Array) -> Array:
-        """Return how far each example moves the AUROC: by its placement among the other side's scores (DeLong)."""
+        """Return how far each example moves the AUROC, from its rank among those of the opposite label (DeLong)."""
         places = np.clip(_place(log_odds, len(self.own), self.level) - self.first, 0, len(self.own) - 1)
         area = self.auroc()
         of_own = (_share_below(self.others)[places] - area) / self.own.sum()
@@ -206,7 +212,7 @@ class _Histogram(NamedTuple):
 
 
 def pooled_classification(sums: Arrays) -> Found:
-    """Return the metrics of a classifier that are no plain means, as far as `sums` has what they need."""
+    """Compute a classifier's AUROC, macro F1 and calibration metrics from the sites' added sums, where possible."""
     found: Found = {}
     gaps = sums.get(_CALIBRATION, np.zeros(0))
     if gaps.shape == (_CALIBRATION_BINS,) and (accuracy := sums.get("mean/accuracy", gaps)).shape == (2,):
@@ -244,12 +250,15 @@ def _are_counts(values: Array) -> bool:
 
 
 def _place(log_odds: Array, bins: int, level: int | Array) -> Array:
-    """Return the number of the bin that holds each score, before wrapping. The zoom is a power of 2, so levels nest."""
+    """Return the histogram bin of each log odds at a zoom `level`, before it is taken modulo the number of bins."""
     return ((log_odds + _LIMIT) * (bins / (2 * _LIMIT)) * _ZOOM**level).astype(np.int64)
 
 
 def _finest_level(levels: Array) -> _Histogram:
-    """Return the finest level of one class's histogram in which no two different bins have wrapped onto each other."""
+    """Pick, from one class's score histograms at several zoom levels, the finest whose window holds all the scores.
+
+    A zoomed histogram wraps around, so the result is rotated to put its bins in ascending order.
+    """
     counts = levels[0]
     level = 0
     first = 0

@@ -35,7 +35,7 @@ def patients_of(data: "Data", indices: Array) -> Array:
 
 
 def pooled_intervals(task: "Scoring", sums: Sums, spreads: Sums) -> dict[str, Interval]:
-    """Return a 95% interval for each metric of `pooled_metrics(task, sums)` that has a sound one.
+    """Return 95% confidence intervals for the evaluation metrics that are pooled over all the sites.
 
     A metric gets none if it is undefined, if it is the same for all patients, or if there are fewer than five patients.
 
@@ -48,9 +48,9 @@ def pooled_intervals(task: "Scoring", sums: Sums, spreads: Sums) -> dict[str, In
 
 
 def spread_sums_of(scores: Scores, evaluate: Evaluate, data: "Data", indices: Array, pooled: Sums) -> Sums:
-    """Return `scores.spread_sums` for the examples at `indices`, also for a task with no terms by example.
+    """Return a site's sums for the between-patient variance of each metric, from which confidence intervals are built.
 
-    A batch's mean doesn't say how its patients differ. So such a task is evaluated once more, on groups of patients.
+    If the task gave only totals by batch, which hide how patients differ, it is evaluated again on groups of patients.
     """
     patients = patients_of(data, indices)
     if scores.terms is None or len(scores.terms.sizes) == scores.terms.sizes.sum() == len(indices):
@@ -63,10 +63,10 @@ def spread_sums_of(scores: Scores, evaluate: Evaluate, data: "Data", indices: Ar
 
 
 def intervals_of(metrics: Mapping[str, float], evaluate: Evaluate, data: "Data", indices: Array) -> dict[str, Interval]:
-    """Return a 95% interval for each of one site's own metrics that has a sound one.
+    """Return 95% confidence intervals for one site's own evaluation metrics, leaving out those that can't have one.
 
-    A metric with sums gets the interval that `pooled_intervals` would give for this site alone. Any other gets
-    Student's interval from its values on ten groups of the patients.
+    A metric that can be pooled gets the interval that `pooled_intervals` would give for this site alone. Any other gets
+    a Student's t interval from its values on ten groups of the patients.
 
     Args:
         metrics: What `evaluate(indices)` returned.
@@ -110,7 +110,7 @@ def _parts(indices: Array, patients: Array, most: int) -> list[Array]:
 
 
 def _from_spreads(values: Mapping[str, float], sums: Sums, spreads: Sums) -> dict[str, Interval]:
-    """Return the intervals around `values` that the sandwich variance of the patients' influences gives."""
+    """Return 95% confidence intervals around the metrics' `values`, by a sandwich variance clustered by patient."""
     arrays = as_arrays(spreads)
     patients, answered = (float(arrays.get(name, np.zeros(1)).sum()) for name in (CLUSTERS, EXAMPLES))
     if not (_FEWEST_PATIENTS <= patients < math.inf and answered > 0 and example_count(sums)):
@@ -143,9 +143,9 @@ def _from_parts(name: str, value: float, on_parts: Iterable[float]) -> Interval 
 
 
 def _interval(name: str, value: float, error: float, freedom: float) -> Interval | None:
-    """Return Student's interval from a standard error, built on a scale that keeps it within the metric's range.
+    """Return a metric's 95% Student's t interval from its standard error, on a scale that keeps it in range.
 
-    There is none where it would have no width, which would claim certainty.
+    Return None if the interval is not finite, or has no width and so would claim certainty.
     """
     from scipy.special import expit, logit, stdtrit
 

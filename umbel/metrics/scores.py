@@ -44,7 +44,7 @@ _CLASSIFIER_ORDER = ("loss", "accuracy", "auroc", "f1", "sensitivity", "specific
 
 
 class Scores(dict[str, float]):
-    """The metrics of one evaluation by name, with the terms from which they can be pooled with other sites' metrics.
+    """A dict of one evaluation's metrics, which also keeps what is needed to pool them with other sites' metrics.
 
     An undefined metric is NaN, and `causes` has the reason under the metric's name.
 
@@ -65,16 +65,16 @@ class Scores(dict[str, float]):
 
     @property
     def terms(self) -> Terms | None:
-        """The terms of the sums, or None if a task has since replaced or removed a metric that they stand for."""
+        """Each example's contribution to the metrics, or None if unknown or a metric was since changed or removed."""
         for name, value in self._as_computed.items():
             if name not in self or not (self[name] == value or math.isnan(value)):
                 return None
         return self._terms
 
     def patients_or_rows(self, patients: Array | None) -> Array:
-        """Return the patient of each entry of `outcomes`, given the patient of each example.
+        """Return a patient number for each outcome that was predicted, given the `patients` of the examples.
 
-        A task may predict several things for an example, such as its pixels. Each then counts as a patient of its own.
+        If an example has several outcomes, such as one for each pixel, each outcome counts as a patient of its own.
         """
         if self.outcomes is None:
             return np.zeros(0, np.int64) if patients is None else patients
@@ -82,20 +82,20 @@ class Scores(dict[str, float]):
         return patients if patients is not None and len(patients) == rows else np.arange(rows)
 
     def sums(self) -> Sums:
-        """Return the sums that the server adds over the sites and gives to `pooled_metrics`. There may be none."""
+        """Return this evaluation's totals, such as the summed loss, which the server adds up over the sites."""
         if (terms := self.terms) is None:
             return {}
         withheld = {name for each in terms.withheld for name in each.sums}
         return {name: torch.from_numpy(np.asarray(each)) for name, each in terms.sums().items() if name not in withheld}
 
     def withheld(self) -> list[str]:
-        """Return the names of the metrics whose sums `without_small_cells` has taken out."""
+        """Return the names of the metrics whose sums stay at the site, because they describe too few patients."""
         return [name for each in self.terms.withheld for name in each.metrics] if self.terms else []
 
     def without_small_cells(self, patients: Array, least: int) -> "Scores | None":
-        """Return the scores as they may leave a site without a secure sum, or None if none may.
+        """Return these metrics with counts of fewer than `least` patients suppressed, or None if nothing may be sent.
 
-        No histogram's cell and no count in their sums then describes fewer than `least` patients.
+        This protects what a site sends without secure aggregation.
 
         Args:
             patients: A number for each example, which is the same for all the examples of one patient.
@@ -137,12 +137,12 @@ class Scores(dict[str, float]):
 
 
 def as_scores(result: Mapping[str, float]) -> Scores:
-    """Return what a task's `evaluate` gave as `Scores`. Those made of a plain mapping have no sums."""
+    """Convert the metrics from a task's `evaluate` to `Scores`. Those in a plain dict can't be pooled over sites."""
     return result if isinstance(result, Scores) else Scores({name: float(value) for name, value in result.items()})
 
 
 def scores_of(columns: Arrays, *, outcomes: Array | None = None) -> Scores:
-    """Return the metrics of the sums that `columns` holds the terms of, with a row for each example. See terms.py."""
+    """Compute metrics that can be pooled over sites from `columns`: each example's share of each named sum."""
     terms = Terms(columns)
     return Scores({name: each.value for name, each in estimates(terms.sums()).items()}, terms, outcomes=outcomes)
 
@@ -212,13 +212,13 @@ def pooled_metrics(task: "Scoring", sums: Sums) -> Scores:
 
 
 def spread_shapes(pooled: Sums) -> dict[str, tuple[int, ...]]:
-    """Return the names and shapes of the float64 sums that `Scores.spread_sums(pooled, ...)` gives at every site."""
+    """Return the names and shapes of the float64 sums that each site sends for the metrics' confidence intervals."""
     names = [in_ascii(name) for name in finished(pooled) if name != "calibration_error"]  # which is biased upwards
     return {EXAMPLES: (), CLUSTERS: ()} | {SPREAD + name: (3 if name in _OF_PAIRS else 2,) for name in names if name}
 
 
 def finished(sums: Sums) -> Found:
-    """Return the metrics that the names of `sums` describe, which are all but those of a task's own sums."""
+    """Compute the built-in evaluation metrics from their named sums. Sums that a task declared itself are ignored."""
     arrays = as_arrays(sums)
     with np.errstate(all="ignore"):
         found: Found = {name: each.value for name, each in estimates(arrays).items()}

@@ -1,4 +1,4 @@
-"""Keeping groups of a few patients out of the sums that a site sends without a secure sum."""
+"""Small-cell suppression: keeping statistics of only a few patients out of what a site sends the server unmasked."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,7 @@ _MOST_CELLS = 100
 
 @dataclass(frozen=True)
 class CellRule:
-    """The smallest group of patients that a number may describe.
+    """A privacy rule that any statistic which leaves a site must describe at least a minimum number of patients.
 
     Attributes:
         patients: The patient of each row.
@@ -24,11 +24,11 @@ class CellRule:
     least: int
 
     def among(self, rows: NDArray[Any]) -> "CellRule":
-        """Return the rule for the rows that a mask or an array of indices picks."""
+        """Return the same minimum-group-size rule for a subset of the examples, picked by a mask or by indices."""
         return CellRule(self.patients[rows], self.least)
 
     def has_small_cell(self, cells: NDArray[Any]) -> bool:
-        """Return whether some cell has too few patients. `cells` has the number of each row's cell."""
+        """Return whether any group of examples has fewer than `least` patients. `cells` gives each example's group."""
         pairs = np.unique(np.stack([cells, self.patients]), axis=1)
         return bool((np.unique(pairs[0], return_counts=True)[1] < self.least).any())
 
@@ -39,10 +39,10 @@ class CellRule:
         return 2 * counts.max() > len(values) and 0 < len(np.unique(differing)) < self.least
 
     def stand_ins(self, values: NDArray[Any]) -> NDArray[Any] | None:
-        """Return a made-up value in place of each row's own, or None if even those would expose a few patients.
+        """Return synthetic values that are distributed like `values` but hide any one patient's, or None if none can.
 
         Neighbouring values are grouped into cells with enough patients. A cell's values are replaced, in their order,
-        by quantiles of a normal distribution with the cell's mean and standard deviation. So the stand-ins reveal only
+        by quantiles of a normal distribution with the cell's mean and standard deviation. So the result reveals only
         those two and the count. Putting them all at the mean would inflate an AUROC.
         """
         from scipy.special import ndtri

@@ -1,4 +1,4 @@
-"""Each example's terms of the sums behind a metric, and the metrics that are smooth functions of a few such sums.
+"""Evaluation metrics as functions of sums over the examples, so that sites can pool a metric by adding their sums.
 
 A sum's name says how to finish it, so that a server needs no data:
 
@@ -51,7 +51,7 @@ class Estimate(NamedTuple):
 
 
 class Withheld(NamedTuple):
-    """Sums that a site keeps back because they would describe a few patients.
+    """A record of the evaluation sums that a site doesn't send, because they would describe too few patients.
 
     Attributes:
         sums: The names of the sums.
@@ -65,7 +65,9 @@ class Withheld(NamedTuple):
 
 
 class Terms:
-    """What each example of one evaluation adds to each sum, which is kept so that intervals can go by patient.
+    """Each example's contribution to the sums from which evaluation metrics are computed, such as its loss.
+
+    They are kept apart so that confidence intervals can group them by patient.
 
     Args:
         columns: For each sum's name, an array whose rows add up to that sum.
@@ -81,20 +83,23 @@ class Terms:
         self.sizes = np.ones(len(next(iter(columns.values()))), np.int64) if sizes is None else sizes
 
     def sums(self) -> Arrays:
-        """Return all the sums of these examples, including any that are `withheld`."""
+        """Add up the examples' contributions to each metric's sums, including sums that privacy keeps at the site."""
         return {EXAMPLES: np.asarray(self.sizes.sum())} | {name: rows.sum(0) for name, rows in self.columns.items()}
 
     def without_small_cells(self, rule: CellRule) -> Self | None:
-        """Return a copy whose `withheld` lists the sums that would break the rule, or None if they all would."""
+        """Return a copy that marks as `withheld` the evaluation sums that describe too few patients to leave the site.
+
+        Return None if no sum may leave.
+        """
         if MOMENTS in self.columns and rule.few_stand_out(self.columns[MOMENTS][:, 1]):
             return None
         return copy.copy(self)
 
     def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
-        """Return a cluster's number for each row, and how far each row moves each metric of the pooled examples.
+        """Return each row's group number, and by metric how far each row moves the value pooled over all the sites.
 
-        The clusters are independent of each other. Each is a patient, or the batches that have patients in common,
-        or all the rows if nothing says which patient a row is from.
+        A row is an example or a batch. Confidence intervals treat the groups as independent: each is a patient, or the
+        batches that have patients in common, or all the rows if nothing says which patient a row is from.
         """
         found = {
             name: sum(self.columns[key] @ gradient for key, gradient in gradients.items() if key in self.columns)
@@ -109,7 +114,10 @@ class Terms:
 
 
 def mean_terms(totals: ArrayLike, weights: ArrayLike = 1) -> Array:
-    """Return the rows [total, weight] of a mean. They are int64 if both are counts, and float64 otherwise."""
+    """Return a row [total, weight] for each example. Summed and divided, the two columns give a metric's weighted mean.
+
+    The rows are int64 if both are counts, and float64 otherwise.
+    """
     totals = np.asarray(totals)
     rows = np.empty((len(totals), 2), np.result_type(totals, np.asarray(weights), np.int64))
     rows[:, 0] = totals
@@ -124,18 +132,18 @@ def in_ascii(name: str) -> str:
 
 
 def as_arrays(sums: Mapping[str, Tensor]) -> Arrays:
-    """Return sums as float64 arrays, in which no count that a site has made up can wrap around."""
+    """Convert named tensors to float64 NumPy arrays, so that a faulty site's huge count can't overflow."""
     return {name: total.numpy(force=True).astype(np.float64) for name, total in sums.items()}
 
 
 def example_count(sums: Mapping[str, Tensor]) -> int:
-    """Return the number of examples behind some sums, or 0 if the sums give no sensible number."""
+    """Return the number of examples recorded in an evaluation's sums, or 0 if it is missing or impossible."""
     count = float(sums[EXAMPLES].sum()) if EXAMPLES in sums else 0.0
     return int(count) if 0 < count < math.inf else 0
 
 
 def estimates(sums: Arrays) -> dict[str, Estimate]:
-    """Return every metric that is a mean, a function of a mean, or R². A sum of the wrong shape is passed over."""
+    """Compute the means, functions of means and R² from an evaluation's named sums. Malformed sums are skipped."""
     found = {}
     by_class: dict[str, dict[str, Estimate]] = defaultdict(dict)
     for key, total in sums.items():
@@ -197,7 +205,7 @@ def _r2(count: float, targets: float, squares: float, errors: float) -> Estimate
 
 
 def _linked_batches(sizes: Array, patients: Array) -> Array:
-    """Return a number for each batch that is the same for all the batches that are linked by a patient's examples."""
+    """Return a group number for each batch, such that batches which share a patient are in the same group."""
     from scipy.sparse import csr_array
     from scipy.sparse.csgraph import connected_components
 

@@ -38,7 +38,7 @@ class Channel:
     def context(
         self, reference: Weights, *purpose: Part, number: int, site: str = "", state: dict[str, Tensor] | None = None
     ) -> CodecContext:
-        """Return the codec's context for one message of round `number`.
+        """Build the `CodecContext`, with the model's layout and weights, that the codec needs for one message.
 
         `purpose` seeds the encoder's random generator. The encoder may change `state` only if the codec sets
         `keeps_state`.

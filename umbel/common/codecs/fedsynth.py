@@ -36,7 +36,7 @@ class FedSynth(SyntheticCodec):
         return vector - context.reference.vector
 
     def scale(self, direction: Tensor, update: Tensor, context: CodecContext) -> Tensor:
-        """Return the factor that gives `direction` the update's own length, as published.
+        """Return the factor that scales the decoded update, `direction`, to the real update's norm, as the paper does.
 
         With error feedback, return the least-squares fit instead: at the published length the residual would grow.
         """

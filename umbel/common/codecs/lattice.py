@@ -27,7 +27,10 @@ class OutOfRange(WireError):
 
 
 class Lattice(Codec):
-    """Rounds each weight to a grid and sends its index modulo 2^bits. The receiver picks the match nearest its own."""
+    """QuAFL's codec, which rounds each weight to a grid and sends only the grid index modulo 2^bits.
+
+    Of the grid points that fit, the receiver takes the one nearest its own weight, so the two models must be close.
+    """
 
     name: ClassVar[str] = "lattice"
     unbiased: ClassVar[bool] = True
@@ -82,7 +85,7 @@ class Lattice(Codec):
 
 
 def for_attempt(codec: Codec, attempt: int) -> Codec:
-    """Return the codec to use after `attempt` lattice messages have failed with `OutOfRange`.
+    """Return the codec for resending a model after `attempt` lattice-coded messages were too far off to be decoded.
 
     That is `codec` itself at first, then a lattice with more range at the same step, and then the uncompressed codec.
     """
@@ -94,7 +97,7 @@ def for_attempt(codec: Codec, attempt: int) -> Codec:
 
 
 def extents(vector: Tensor, layout: Layout) -> Tensor:
-    """Return the largest magnitude in each of the layout's tensors, on the CPU."""
+    """Return, on the CPU, the largest absolute value in each parameter tensor's part of the flat `vector`."""
     bounds = [torch.stack(part.aminmax()) if len(part) else part.new_zeros(2) for part in vector.split(layout.sizes)]
     return torch.stack(bounds).abs().amax(dim=1).double().cpu()
 

@@ -63,7 +63,9 @@ class LinearCodec(Codec):
         return {}
 
     def next_shared(self, mean: Tensor, context: CodecContext) -> dict[str, Tensor]:
-        """Return the next round's `context.shared`, with the same names and shapes as this round's.
+        """Return the tensors, such as a basis, that the server sends all sites as `context.shared` in the next round.
+
+        They must have the same names and shapes as this round's.
 
         Args:
             mean: The mean of the sites' coefficients in this round.
@@ -100,7 +102,7 @@ class RoundMap:
 
     @property
     def size(self) -> int:
-        """How many numbers are summed. A rotation adds a few zeros, to reach a length at which the DCT is fast."""
+        """The length of the vector that secure aggregation adds up, with any zeros that pad it for a fast DCT."""
         from scipy.fft import next_fast_len
 
         return next_fast_len(self.count, real=True) if self.rotates else self.count

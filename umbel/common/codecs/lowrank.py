@@ -32,7 +32,7 @@ class _Matrix(NamedTuple):
 
 
 class LowRank(Codec):
-    """Sends each matrix as `rank` outer products of rounded vectors, and rounds tensors too small to factor."""
+    """A codec that sends each matrix of an update as quantised low-rank factors. Small tensors are only quantised."""
 
     name: ClassVar[str] = "lowrank"
 

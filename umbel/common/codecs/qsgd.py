@@ -13,7 +13,7 @@ from umbel.common.wire.binary import Reader, from_bytes, to_bytes
 
 
 class Qsgd(Codec):
-    """Rounds each entry at random to one of its two nearest levels, with the chances that keep its mean."""
+    """A codec that quantises each entry of an update by unbiased random rounding to one of its two nearest levels."""
 
     name: ClassVar[str] = "qsgd"
     unbiased: ClassVar[bool] = True

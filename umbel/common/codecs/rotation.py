@@ -1,4 +1,4 @@
-"""Every entry in few bits, after a shared random rotation (Suresh et al. 2017; Bonawitz et al. 2019)."""
+"""Compressing an update by quantising it after a shared random rotation (Suresh et al. 2017; Bonawitz et al. 2019)."""
 
 from typing import ClassVar
 
@@ -9,7 +9,10 @@ from umbel.common.codecs.linear import LinearCodec
 
 
 class Rotation(LinearCodec):
-    """Keeps every entry. Secure aggregation then rotates them, and rounds them to `secure_aggregation.bits`."""
+    """A codec for secure aggregation that compresses by quantisation alone, and drops no entry of the update.
+
+    It is the identity map: secure aggregation does the random rotation, and the rounding to `secure_aggregation.bits`.
+    """
 
     name: ClassVar[str] = "rotation"
     needs_sum: ClassVar[bool] = True

@@ -77,7 +77,10 @@ class SharedLowRank(LinearCodec):
         return sides if self.rank * sum(sides) < slot.size else None
 
     def _split(self, coefficients: Tensor, context: CodecContext) -> Iterator[tuple[Slot, Tensor, Tensor | None]]:
-        """Split coefficients by tensor: yield each slot with its two factors, or with its plain entries and None."""
+        """Split a flat compressed update by tensor, and yield each tensor's description with its two low-rank factors.
+
+        A tensor that is too small to factor comes with its plain entries and None instead.
+        """
         start = 0
         for slot in context.layout.shared:
             sides = self._sides(slot)

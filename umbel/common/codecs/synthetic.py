@@ -36,11 +36,11 @@ class SyntheticCodec(Codec):
 
     @abstractmethod
     def expand(self, inputs: Tensor, labels: Tensor, context: CodecContext) -> Tensor:
-        """Return the unscaled update that synthetic examples decode to, differentiably if they require gradients."""
+        """Turn synthetic examples into a model update, before scaling. It's differentiable if they need gradients."""
 
     @abstractmethod
     def fit(self, direction: Tensor, size: float, context: CodecContext) -> tuple[Tensor, Tensor]:
-        """Search for the inputs and labels that stand for an update with the unit `direction` and the norm `size`."""
+        """Optimise synthetic inputs and labels so that they decode to an update with this unit `direction` and norm."""
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         size = float(update.double().norm())
@@ -54,7 +54,7 @@ class SyntheticCodec(Codec):
         return to_bytes(self.scale(direction, update.double(), context).float().nan_to_num(0, 0, 0)) + examples
 
     def scale(self, direction: Tensor, update: Tensor, context: CodecContext) -> Tensor:
-        """Return the factor on `direction` that fits `update` best, by least squares."""
+        """Return the least-squares factor that scales `direction`, the decoded synthetic examples, to `update`."""
         return direction @ update / direction.square().sum()
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
@@ -63,7 +63,7 @@ class SyntheticCodec(Codec):
         return direction * scale if scale != 0 else torch.zeros_like(direction)
 
     def noise(self, context: CodecContext) -> tuple[Tensor, Tensor]:
-        """Return random inputs and labels to start the search from. A start from real data could leak that data."""
+        """Return random inputs and labels from which to optimise synthetic examples, as real ones could leak."""
         shape = _shape(context)
         device = context.reference.vector.device
         inputs = torch.randn(self.count, *shape.inputs, generator=context.generator)
@@ -80,9 +80,9 @@ class SyntheticCodec(Codec):
 
 
 def model_at(vector: Tensor, context: CodecContext) -> Callable[..., Any]:
-    """Return the model's forward function with the flat `vector` as its parameters, and the reference weights' buffers.
+    """Return a function that runs the model with the flat `vector` as its parameters, and leaves the model unchanged.
 
-    The model itself is not changed.
+    The buffers come from `context.reference`, the weights that sender and receiver both hold.
     """
     layout = context.layout
     tensors = {slot.name: part.to(slot.dtype) for slot, part in zip(layout.shared, layout.split(vector), strict=True)}

@@ -11,7 +11,7 @@ from umbel.common.codecs.synthetic import SyntheticCodec, gradient
 
 
 class ThreeSfc(SyntheticCodec):
-    """Sends a few synthetic examples whose gradient at the reference weights points along the update."""
+    """A codec that sends a few synthetic examples, from whose gradient the receiver recovers the update's direction."""
 
     name: ClassVar[str] = "3sfc"
 

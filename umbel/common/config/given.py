@@ -22,12 +22,12 @@ def name_of(kind: Any) -> str:
 
 
 def unlisted(name: str) -> type | None:
-    """Return the registered class of this name if it can't be imported, as when a function defined it, or else None."""
+    """Return the user's class that is registered as `name` because it can't be imported by name, or else None."""
     return _UNLISTED.get(name)
 
 
 def was_given(name: str) -> bool:
-    """Return whether the class of this name was put into a config as an object.
+    """Return whether the user passed the class `module:Class` into a config as a Python object, and not only by name.
 
     The program may have changed such a class, so importing the name in another process may give other behaviour.
     """

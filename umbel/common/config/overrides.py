@@ -135,7 +135,7 @@ def _default(key: str) -> Any:
 
 
 def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
-    """Return the keys of `section` to drop when `key` changes to `value`, since they belonged to its old value."""
+    """Return the keys of `section` that no longer apply once `key` is set to `value`, such as an old codec's keys."""
     match key:
         case "task.name":
             return [name for name in section if name != "path"]

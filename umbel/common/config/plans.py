@@ -13,7 +13,7 @@ _FREE_TRAIN_KEYS = ("device", "gpus", "workers", "schedule_rounds")
 
 
 def plan_table(raw: bytes) -> dict[str, Any]:
-    """Parse a plan's JSON, whether just received or stored, into a table in the newest format. Nothing is validated."""
+    """Parse the JSON settings that a run sends its sites into a dict in the newest format, without validating it."""
     try:
         table = json.loads(raw)
     except ValueError as error:
@@ -28,7 +28,7 @@ def read_plan(raw: bytes) -> Plan:
 
 
 def run_of(plan: Plan) -> dict[str, Any]:
-    """Return a plan's settings without those that may change on a resume. Plans of one run give equal results."""
+    """Return the settings that identify a run: all in `plan` but those that a resume may change, such as the device."""
     table = plan.table()
     del table["evaluation_batch_size"]
     for key in _FREE_TRAIN_KEYS:
@@ -37,9 +37,10 @@ def run_of(plan: Plan) -> dict[str, Any]:
 
 
 def study_of(plan: Plan) -> dict[str, Any]:
-    """Return the settings that a site's operator approves: a plan's, without the run's id and the table's statistics.
+    """Return the settings that a site's operator must approve before the site takes part in a run.
 
-    One approval thereby covers a study's request for statistics and all the runs that follow it.
+    They leave out the run's id and the data's column statistics, so one approval covers both a request for those
+    statistics and all the runs that follow it.
     """
     table = run_of(plan)
     table["task"].pop("statistics", None)

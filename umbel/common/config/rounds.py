@@ -1,11 +1,11 @@
-"""What each strategy declares about its rounds. Other code reads these traits, and never compares strategy names."""
+"""The traits of each training strategy's rounds, such as being synchronous. Code tests these, not strategy names."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class RoundKind:
-    """How a strategy's rounds behave."""
+    """The traits of a training strategy's rounds, such as whether the server waits for the sites or rounds overlap."""
 
     title: str
     own_keys: tuple[str, ...] = ()  # the keys of [strategy] that no other strategy has

@@ -49,13 +49,16 @@ class AlgorithmConfig(OpenSection):
 
 
 class QueryConfig(OpenSection):
-    """A query of your own, which takes the place of training. The section's other keys are that query's."""
+    """The `[query]` section, which names a user's own computation that the sites run in place of training.
+
+    The section's other keys are that computation's settings.
+    """
 
     name: str = Field(description="A subclass of [`umbel.Query`](own-query.md), as `package.module:MyQuery`.")
 
 
 class ClientsConfig(Settings):
-    """The sites, and how pooled data is dealt to them."""
+    """The `[clients]` section: which sites take part, and how a simulation partitions one data set among them."""
 
     count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
     per_round: int | None = Field(
@@ -131,7 +134,7 @@ class ClientsConfig(Settings):
 
 
 class ServerClientsConfig(ClientsConfig):
-    """The sites, how pooled data is dealt to them, and how the server picks those of a round."""
+    """The server's form of the `[clients]` section, which adds the rule that picks each round's sites."""
 
     selection: str = Field(
         "uniform",
@@ -270,12 +273,12 @@ class StrategyConfig(OpenSection):
 
     @classmethod
     def foreign_keys(cls, name: str) -> list[str]:
-        """Return the keys of the other strategies."""
+        """Return the `[strategy]` keys that belong only to strategies other than `name`, and so don't apply to it."""
         return [key for owner, kind in ROUND_KINDS.items() if owner != name for key in kind.own_keys]
 
 
 class LinkConfig(OpenSection):
-    """The compression of one direction of traffic."""
+    """The `[uplink]` or `[downlink]` section: how messages to or from the server are compressed."""
 
     codec: str = Field("none", description="A codec's name, or `package.module:MyCodec`.")
     error_feedback: bool | None = Field(None, description="Send later what a message lacked. Unset: the codec's way.")
@@ -350,7 +353,7 @@ class FaultsConfig(OpenSection):
 
 
 class TrackingConfig(Settings):
-    """Where metrics go beside the run folder."""
+    """The `[tracking]` section: logging a run's metrics to Weights & Biases or TensorBoard."""
 
     wandb: str | None = Field(None, min_length=1, description="A Weights & Biases project to log to. Unset: none.")
     wandb_entity: str | None = Field(None, description="Its team. Unset: your default.")
@@ -359,13 +362,13 @@ class TrackingConfig(Settings):
 
 
 class ObserverConfig(OpenSection):
-    """An observer's name. The table's other keys are that observer's own."""
+    """Names an observer, a user's class that watches a simulated run. The table's other keys are its settings."""
 
     name: str
 
 
 class SimulationConfig(Settings):
-    """The processes that play the sites, and what only a simulation can do."""
+    """The `[simulation]` section: the worker processes that run simulated sites, and options that real runs lack."""
 
     engine: Literal["auto", "local", "fork", "spawn", "ray"] = Field(
         "auto", description="`auto` takes Ray when a key for its workers is set. docs/speed.md has the whole rule."
@@ -392,7 +395,7 @@ class SimulationConfig(Settings):
 
     @property
     def asks_for_workers(self) -> bool:
-        """Whether a key that describes worker processes is set."""
+        """Whether any setting for worker processes, such as their number or their GPUs, differs from its default."""
         return bool(self.model_dump(exclude_defaults=True, exclude={"engine", "observers", "allow_unsound"}))
 
     @model_validator(mode="after")
@@ -430,7 +433,7 @@ class SpeedConfig(Settings):
 
 
 class SharedConfig(Settings):
-    """The sections that the sites need too."""
+    """The part of an experiment's settings that both the server and the sites need."""
 
     seed: int = Field(0, ge=0, description="Every random choice derives from it, except privacy's.")
     site_data: str | None = Field(
@@ -477,7 +480,7 @@ class Config(SharedConfig):
     @field_validator("format")
     @classmethod
     def _in_newest_format(cls, _: int) -> int:
-        """An experiment of any format starts a new run with today's defaults. Only a stored run is migrated."""
+        """Replace an experiment file's format number with the newest, since a new run always takes today's defaults."""
         return CONFIG_FORMAT
 
     @property
@@ -497,7 +500,7 @@ class Config(SharedConfig):
 
     @property
     def timed(self) -> bool:
-        """Whether a simulation runs on the virtual clock."""
+        """Whether a simulation keeps simulated time, as it does if training is asynchronous or `[speed]` is set."""
         return not self.round_kind.synchronous or self.speed.table() != SpeedConfig().table()
 
     @property
@@ -508,7 +511,7 @@ class Config(SharedConfig):
 
 
 class Plan(SharedConfig):
-    """What the server tells a site about a run. It holds no path, and a site trusts none of it."""
+    """The settings of a run that the server sends each site. They hold no file path, and a site distrusts them."""
 
     run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
     strategy: StrategyName

@@ -1,4 +1,4 @@
-"""BatchNorm under privacy. Its running statistics describe the data and get no noise, so they must not be learned."""
+"""Adapting BatchNorm to differential privacy, under which its un-noised running statistics must not be learned."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -41,7 +41,7 @@ def to_groupnorm(model: nn.Module) -> dict[str, dict[str, Any]]:
 
 
 def require_trained_statistics(layers: Mapping[str, Any]) -> None:
-    """Refuse BatchNorm layers whose running statistics are still the initial ones, as privacy will freeze them."""
+    """Raise `UsageError` if BatchNorm's running statistics are untrained, as differential privacy freezes them."""
     for name, layer in layers.items():
         if _is_untrained(layer):
             raise UsageError(

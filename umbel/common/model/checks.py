@@ -1,4 +1,4 @@
-"""Refusing, by name, a model whose tensors can't be carried between the sites and the server."""
+"""Checks that refuse a model which federated training can't handle, with an error that names the tensor or layer."""
 
 import itertools
 from collections.abc import Sequence

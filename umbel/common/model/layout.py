@@ -99,7 +99,7 @@ class Layout:
         self.dtype = torch.float64 if any(slot.dtype == torch.float64 for slot in self.shared) else torch.float32
 
     def split(self, vector: Tensor) -> list[Tensor]:
-        """Split `vector` into views that are shaped as the shared parameters."""
+        """Split a flat weight vector into views with the shapes of the parameters that the sites train together."""
         return [
             part.view(slot.shape) for slot, part in zip(self.shared, vector.split_with_sizes(self.sizes), strict=True)
         ]
@@ -114,7 +114,7 @@ class Layout:
         return Weights(vector, [buffer.detach().clone() for buffer in find(model, self.buffers)])
 
     def write(self, model: nn.Module, weights: Weights) -> None:
-        """Copy `weights` into the model. If buffers don't travel, recompute spectral norm's vectors from them."""
+        """Copy `weights` into the model. If buffers are not exchanged, recompute spectral norm's from the weights."""
         assign(model, self.shared, self.split(weights.vector))
         assign(model, self.buffers, weights.buffers)
         if self._derives_buffers:
@@ -178,7 +178,7 @@ def digest(parts: Iterable[Bytes]) -> bytes:
 
 
 def is_extra_state(name: str) -> bool:
-    """Return whether `name` stands in a `state_dict` for what a module's `get_extra_state` returns."""
+    """Return whether a `state_dict` key holds a module's `get_extra_state()` value, and not a parameter or a buffer."""
     return name == "_extra_state" or name.endswith("._extra_state")
 
 
@@ -193,7 +193,7 @@ def owner_of(model: nn.Module, name: str) -> Any:
 
 
 def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
-    """Return the model's own tensors for `slots`. They are looked up each time, as a module may rebind its buffers."""
+    """Return the model's live tensors that `slots` name. They aren't cached, as a module may rebind a buffer."""
     return [
         owner_of(model, slot.name).get_extra_state() if is_extra_state(slot.name) else resolve(model, slot.name)
         for slot in slots
@@ -202,7 +202,7 @@ def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
 
 @torch.no_grad()
 def assign(model: nn.Module, slots: Sequence[Slot], values: Sequence[Tensor]) -> None:
-    """Copy `values` into the model's tensors for `slots`, in place."""
+    """Copy `values`, in place, into the model's tensors that `slots` name."""
     for slot, tensor, value in zip(slots, find(model, slots), values, strict=True):
         if is_extra_state(slot.name):
             owner_of(model, slot.name).set_extra_state(value.to(tensor, copy=True))

@@ -34,7 +34,7 @@ def release(tensors: Iterable[Tensor]) -> None:
 
 
 def require_room(widths: Sequence[int], *, key: str) -> None:
-    """Refuse dense layers of these widths if their weights and gradients alone would not fit in this machine."""
+    """Raise `UsageError` if the weights and gradients of an MLP with these layer widths exceed this machine's RAM."""
     needed = 8 * sum(inputs * outputs for inputs, outputs in itertools.pairwise(widths))
     if needed > (memory := psutil.virtual_memory().total):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Spectral norm under privacy, where no buffer leaves a site: its vectors are recomputed from the weights instead."""
+"""Recomputing spectral normalisation's singular vectors from the weights, for private runs that share no buffers."""
 
 from typing import NamedTuple
 

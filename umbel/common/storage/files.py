@@ -79,7 +79,10 @@ class PendingSyncs:
 
     @contextmanager
     def collecting(self) -> Iterator[None]:
-        """Within the block, defer the fsyncs of `write_atomic` and of `append_synced(can_wait=True)` until `settle`."""
+        """Within the block, put off the fsyncs of files that are written, so that `settle` can do them together.
+
+        This applies to `write_atomic` and to `append_synced(can_wait=True)`.
+        """
         token = _unsynced.set(self._paths)
         try:
             yield
@@ -99,7 +102,7 @@ def replace_synced(source: Path, target: Path) -> None:
 
 
 def append_synced(path: Path, text: str, *, can_wait: bool = False) -> None:
-    """Append `text` to a file and sync it. With `can_wait`, a collecting `PendingSyncs` takes over the sync."""
+    """Append `text` to a file and fsync it. With `can_wait`, an active `PendingSyncs` does the fsync later instead."""
     make_folder(path.parent)
     with path.open("ab") as file:
         file.write(text.encode())

@@ -7,7 +7,7 @@ SCORED_ON = ("test_", "val_", "site_test_", "site_val_")  # the prefixes of eval
 
 
 def chose_alone(summary: Mapping[str, Any]) -> int:
-    """Count the sites in an adaptation summary whose best model was trained on their own data alone."""
+    """Count the sites in the results of `umbel.adapt` that chose a model trained on their own data alone."""
     return sum(site.get("chosen") == "alone" for site in summary["sites"].values())
 
 

@@ -63,9 +63,9 @@ def update_status(folder: Path, **changes: Any) -> Record:
 
 
 def job_key(job: str, key: str) -> str:
-    """Return the key in run.json that holds the `state`, `message` or `outage` of a job on the run.
+    """Return the key under which a run's status file, run.json, stores a field of one job, such as a job's `state`.
 
-    A job such as adaptation puts its name before the key. Training has the empty name, and uses the bare key.
+    A job that follows training, such as adaptation, prefixes its name. Training has the empty name and the bare key.
     """
     return f"{job}_{key}" if job else key
 

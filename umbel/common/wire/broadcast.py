@@ -12,7 +12,7 @@ from umbel.common.wire.frames import Form, seal, unseal
 
 @dataclass(frozen=True, kw_only=True)
 class Broadcast:
-    """An envelope that carries extra data to a site around an instruction's body. Envelopes can be nested.
+    """An envelope around a message from the server to a site, which adds data to the model. Envelopes can be nested.
 
     Attributes:
         model: The digest of the body inside, which is usually that of the weights.
@@ -26,7 +26,7 @@ class Broadcast:
 
     @cached_property
     def digest(self) -> bytes:
-        """The digest that an instruction carries in place of the model's, so that its token covers the parts too."""
+        """A hash of the enclosed model's digest and the extra data, so that an instruction's id depends on both."""
         return digest([self.model, varint(self.epoch), self.parts])
 
     def wrap(self, body: bytes) -> bytes:
@@ -34,7 +34,7 @@ class Broadcast:
 
     @classmethod
     def unwrap(cls, raw: Bytes, expected: bytes) -> tuple[Self, Bytes]:
-        """Return the envelope and the body in it. `expected` is the digest that the instruction names."""
+        """Parse bytes into the envelope and the message in it. Raise `WireError` if its digest isn't `expected`."""
         form, reader = unseal(raw, Form)
         if form is not Form.BROADCAST:
             raise WireError("it lacks the parts that go beside the model")

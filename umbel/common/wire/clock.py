@@ -1,4 +1,4 @@
-"""The time that strategies go by. They are given a clock, and don't know whether it is real."""
+"""The clocks by which the server times its rounds. One interface serves both real and simulated time."""
 
 import time
 from typing import Protocol

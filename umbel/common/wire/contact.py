@@ -1,4 +1,4 @@
-"""The body of the instruction in a QuAFL exchange."""
+"""The message in which the server sends a site its model under QuAFL, an asynchronous training method."""
 
 import struct
 from dataclasses import dataclass

@@ -26,13 +26,13 @@ class Details(Settings):
 
 
 class Demands(Details):
-    """What a site's policy demands of any run, which the server asks before it writes the plan."""
+    """A site's answer, before a run's settings are fixed, to whether its policy requires secure aggregation."""
 
     secure_sum: bool = False
 
 
 class Introduction(Details):
-    """A site's version, keys and policy choices, which the coordinator keeps while the site is in the run."""
+    """What a site tells the server on joining a run: its Umbel version, public keys and privacy choices."""
 
     hides_count: bool = False  # whether its policy keeps its number of examples from the server
     faulty: bool = False  # whether it is one of the sites that play an attack in a simulation

@@ -1,6 +1,6 @@
 """The bytes that cross between the server and a site. docs/formats.md describes them.
 
-No message holds a tensor's name or shape: both ends derive those from the layout.
+A model or an update travels without its tensors' names and shapes, since both ends build the same model.
 """
 
 import math
@@ -32,9 +32,9 @@ _FLOAT32_MAX = 3.4e38
 
 
 class Action(IntEnum):
-    """What an instruction asks a site to do. Each has a query in umbel/queries/.
+    """What the server's instruction asks a site to do, such as train or evaluate. umbel/queries/ implements each.
 
-    The numbers are part of the tokens by which privacy ledgers and stored states are named, so they never change.
+    The numbers must never change: they are hashed into the ids under which privacy ledgers and site states are stored.
     """
 
     JOIN = 0
@@ -74,7 +74,7 @@ class Status(IntEnum):
 
 
 class Form(IntEnum):
-    """How a body carries the model: whole, as compressed changes, in a QuAFL exchange, or inside an envelope."""
+    """How a message to a site carries the model: whole, as compressed changes, for QuAFL, or with extra data."""
 
     WHOLE = 0
     PATCHES = 1
@@ -84,7 +84,10 @@ class Form(IntEnum):
 
 @dataclass(frozen=True)
 class Instruction:
-    """What the server asks of one site. The plan or the model goes beside it, as a body that sites share."""
+    """The server's request to one site, such as to train in a given round.
+
+    It holds only digests of the run's settings and of the model. Those travel separately, so sites can share one copy.
+    """
 
     action: Action
     plan: bytes  # digest of the plan
@@ -113,7 +116,7 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Reply:
-    """A site's answer. The payload is an update, a greeting, a refusal's reason or the code of a failure."""
+    """A site's message back to the server: a status, metrics, and a payload such as a model update or an error code."""
 
     status: Status = Status.OK
     examples: int = 0
@@ -131,7 +134,7 @@ class Reply:
 
     @property
     def failure(self) -> Failure | None:
-        """The failure whose code this reply carries, if it carries one."""
+        """The kind of failure that the site reports in this reply, or None if it reports no known one."""
         if self.status is not Status.FAILED:
             return None
         return Failure.__members__.get(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
@@ -143,7 +146,7 @@ class Reply:
         return printable(bytes(self.payload[:MAX_TEXT]).decode(errors="replace"))
 
     def encode(self, *pieces: Bytes) -> bytes:
-        """Return the reply's bytes. Any `pieces` follow the payload, so that a large one is copied only once."""
+        """Serialise the reply. `pieces` are appended to its payload, so that a large one is copied only once."""
         metrics = [
             sized(name.encode()) + struct.pack("<f", value if abs(value) < _FLOAT32_MAX else math.nan)
             for name, value in self.metrics.items()
@@ -197,7 +200,7 @@ def unseal(raw: Bytes, kinds: type[K], *, version: int = _FRAME_VERSION) -> tupl
 
 
 def kind_of(raw: Bytes) -> int | None:
-    """Return a frame's action, status or form without checking the rest, or None if the frame is too short."""
+    """Return an encoded message's type byte, without validating the message, or None if it is too short."""
     return raw[2] if len(raw) > 2 else None
 
 

@@ -28,7 +28,7 @@ def encode_outline(tensors: Mapping[str, Tensor]) -> bytes:
 
 @lru_cache(16)  # a round's sites mostly send the same outline
 def decode_outline(raw: bytes) -> Mapping[str, Tensor]:
-    """Return tensors that have the types and shapes of an untrusted outline, and no values."""
+    """Parse untrusted JSON that lists tensors' names, types and shapes into meta tensors, which hold no values."""
     try:
         outline = _OUTLINE.validate_json(raw or b"{}")
     except ValidationError:
@@ -52,7 +52,7 @@ def encode_tensors(tensors: Mapping[str, Tensor]) -> bytes:
 
 
 def read_tensors(reader: Reader, outline: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Take tensors with the names, types and shapes of `outline` from the front of an untrusted message."""
+    """Read from an untrusted message one tensor for each template in `outline`, with the same name, type and shape."""
     tensors = {}
     for name, like in outline.items():
         if like.is_floating_point():

@@ -8,9 +8,9 @@ from torch import Tensor
 
 
 def upgrade_aggregator(stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Return a checkpoint's `strategy.aggregator` with its `attributes` moved into its `state`.
+    """Upgrade an old checkpoint's aggregator by moving the Python attributes that it saved into its `state` of tensors.
 
-    `stored` is None for a checkpoint that has no such part. It is left unchanged.
+    `stored` is None for a checkpoint that has no aggregator. It is not modified.
 
     Each value becomes a tensor under the expression that reached it, such as `_velocity`, `_sums['a']` or `past[0]`,
     so that a plug-in that is rewritten to read `current.state` resumes exactly. A number becomes a tensor without
@@ -37,7 +37,10 @@ def upgrade_aggregator(stored: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _tensors(name: str, tree: list[Any] | None) -> Iterator[tuple[str, Tensor]]:
-    """Yield the named tensors of one stored attribute. `tree` is `[kind, contents, ...]`, or None if unsaved."""
+    """Convert an aggregator's attribute from an old checkpoint into tensors, and yield each with its name.
+
+    `tree` is the stored value, as `[kind, contents, ...]`, or None if it was not saved.
+    """
     match tree:
         case ["tensor" | "array" | "generator", tensor, _]:
             yield name, tensor
@@ -58,7 +61,7 @@ def _tensors(name: str, tree: list[Any] | None) -> Iterator[tuple[str, Tensor]]:
 
 
 def _key(tree: list[Any]) -> object:
-    """Return a stored dict's key as plain Python values."""
+    """Convert a dict key that an old checkpoint stored as `[kind, contents]` back into plain Python values."""
     kind, contents = tree[:2]
     if kind == "tuple":
         return tuple(map(_key, contents))

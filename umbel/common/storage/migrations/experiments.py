@@ -45,22 +45,23 @@ def upgrade_config(stored: Mapping[str, Any], *, begun: bool) -> Table:
 
 
 def upgrade_plan(stored: Mapping[str, Any]) -> Table:
-    """Return a plan in format 2. A plan of format 1 has no `format` key."""
+    """Upgrade the stored settings that a run sent its sites to format 2. Those of format 1 have no `format` key."""
     if "format" in stored:
         return dict(stored)
     return _with_former_defaults(stored, skipped=_NOT_IN_A_PLAN, begun=True) | {"format": 2}
 
 
 def upgrade_flat_settings(stored: Mapping[str, Any]) -> Table:
-    """Return dotted settings of format 1, with the default filled in for each key that format 1 left out."""
+    """Upgrade settings of format 1, stored under keys such as `train.lr`, by filling in the omitted defaults."""
     defaults = {key: value for key, value in _dotted_defaults() if value not in (None, {})}
     return defaults | dict(stored)
 
 
 def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
-    """Serialise a plan to the exact bytes that format 1 gave it. A run folder of that format holds no copy of them.
+    """Serialise the settings that a run sends its sites to exactly the bytes that storage format 1 gave them.
 
-    The run's privacy ledgers identify each paid instruction by a token that includes the digest of these bytes.
+    An old run needs this to resume: its privacy ledgers name each request by a hash that covers these bytes, and its
+    folder holds no copy of them.
     """
     table = copy.deepcopy(dict(plan))
     del table["format"], table["site_keys"], table["clients"]["split"], table["clients"]["folds_path"]

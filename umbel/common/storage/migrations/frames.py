@@ -5,7 +5,7 @@ from umbel.common.wire.frames import WIRE_VERSION, Action, Status, seal, unseal
 
 
 def upgrade_instruction(stored: bytes) -> bytes:
-    """Return an encoded instruction in wire version 2. The fields stay, so the token that identifies it stays too."""
+    """Convert a stored instruction from the server to wire version 2. Its fields, and so its id, stay the same."""
     if stored[1] != 1:
         return stored
     action, reader = unseal(stored, Action, version=1)
@@ -13,9 +13,9 @@ def upgrade_instruction(stored: bytes) -> bytes:
 
 
 def upgrade_reply(stored: bytes) -> bytes:
-    """Return an encoded reply in wire version 2.
+    """Convert a site's stored reply to the server from wire version 1 to version 2.
 
-    Version 2 doubles the count of metrics, and uses the lowest bit to say whether the site's enforced policy follows.
+    Version 2 stores twice the number of metrics, so that the lowest bit can flag an optional field that follows.
     """
     if stored[1] != 1:
         return stored

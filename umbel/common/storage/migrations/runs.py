@@ -29,7 +29,7 @@ def upgrade_checkpoint(stored: State) -> State:
 
 
 def upgrade_origin(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a study's origin.json for one run in format 2, which lists the requested settings with all defaults."""
+    """Upgrade origin.json, the settings that a study asked of one run, to format 2 by adding all defaults."""
     if stored.get("format") != 1 or "settings" not in stored:
         return dict(stored)
     asked = apply_overrides({}, stored["settings"])

@@ -10,10 +10,10 @@ _IN_A_RUN_RECORD = ("privacy.", "algorithm.", "secure_aggregation.")
 
 
 def upgrade_site_file(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a site.toml in format 2.
+    """Upgrade the contents of a site's settings file, site.toml, to format 2.
 
-    The template of format 1 wrote a privacy unit that the operator had never chosen. Such a site therefore keeps its
-    old policy for the runs that it has already joined, and joins no new run.
+    Format 1's template set `policy.unit`, whom differential privacy protects, without the operator choosing it. So such
+    a site keeps its old policy for the runs that it has already joined, and joins no new run.
     """
     policy = stored.get("policy", {})
     if stored.get("format") != 1 or not isinstance(policy, Mapping):
@@ -36,7 +36,10 @@ def upgrade_run_record(stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_approval(stored: bytes) -> dict[str, Any]:
-    """Return an approval, or a request for one, in format 2. Format 1 was a plan alone, and named no columns."""
+    """Upgrade a site operator's stored approval of a run, or a request for one, to format 2.
+
+    Format 1 held only the run's settings, and no list of the data's columns.
+    """
     table = json.loads(stored)
     if "plan" in table:
         return table
@@ -44,7 +47,10 @@ def upgrade_approval(stored: bytes) -> dict[str, Any]:
 
 
 def upgrade_audit_line(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a line of the audit log, sent.jsonl, with the fields `masked` and `voids` filled in if it lacks them."""
+    """Upgrade a line of a site's log of sent messages, sent.jsonl, by filling in the two fields that old lines lack.
+
+    `masked` says whether secure aggregation hid the message, and `voids` why it broke the privacy guarantee, if it did.
+    """
     if stored["action"] == "train":
         voids = "bare" if stored["status"] == "ok" and not stored["noised"] else ""
     else:
