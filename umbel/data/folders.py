@@ -29,7 +29,7 @@ class Remarks:
         self._subjects: dict[tuple[str, str], list[str]] = defaultdict(list)
 
     def add(self, remark: str, subject: object, code: str = "") -> None:
-        """Note a problem with `subject`, such as a file. It is logged as "COUNT remark: SUBJECTS.", under `code`."""
+        """Record that a warning applies to `subject`, such as a file, to be logged later with the others like it."""
         self._subjects[remark, code].append(str(subject))
 
     def warn(self) -> None:
@@ -84,7 +84,7 @@ def visible(folder: Path) -> list[Path]:
 
 
 def without_litter(folder: Path) -> list[Path]:
-    """List `folder` as `visible` does, and also leave out index files such as Thumbs.db and DICOMDIR."""
+    """List a folder in a fixed order, without hidden files, system folders, or index files such as Thumbs.db."""
     return [path for path in visible(folder) if path.name.lower() not in _LITTER]
 
 

@@ -116,7 +116,7 @@ def is_transparent(path: Path, header: Header) -> bool:
 
 
 def remark_on_pages(path: Path, pages: Sequence[Page], background: int | None, remarks: Remarks) -> None:
-    """Add a warning to `remarks` if the model may see an image inverted, or without its transparency."""
+    """Add a warning to `remarks` if an image may be inverted (its DICOM tags conflict) or loses its transparency."""
     if pages[0].disputed:
         remarks.add(
             f"image(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted",
@@ -234,7 +234,10 @@ def _tiff_pages(tiff: Any) -> Iterator[Page]:
 
 
 def _tiff_samples(part: Any, page: Any) -> NDArray[Any]:
-    """Decode `part`, a TIFF page or a series of pages like `page`. Refuse one that is huge, or is not grey or RGB."""
+    """Return the pixels of a TIFF page or stack of pages, or raise if they are too many or not grey or RGB.
+
+    `part` is what to decode, and `page` is one page of it, which gives the pixel format.
+    """
     alpha = [each for each in page.extrasamples if each != tifffile.EXTRASAMPLE.UNSPECIFIED]
     bands = page.samplesperpixel - len(alpha)
     if bands not in (1, 3) or part.size > dicom.MOST_SAMPLES or page.dtype.kind not in "iuf":

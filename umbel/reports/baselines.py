@@ -1,4 +1,4 @@
-"""The page of `umbel compare`: where a model was trained, against where it was tested."""
+"""The HTML report of `umbel compare`, which scores the federated, pooled and single-site models at every site."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,7 +33,7 @@ def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
 
 
 def write_baselines(found: Mapping[str, Any], path: Path) -> None:
-    """Write comparison.html from the result of `umbel.compare`."""
+    """Write the HTML page that compares the federated model with pooled and single-site ones, from `umbel.compare`."""
     federated = found["federated"]
     headline = federated["figure"]
     parts = [
@@ -52,6 +52,6 @@ def write_baselines(found: Mapping[str, Any], path: Path) -> None:
 
 
 def _models(found: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
-    """Return each compared model's results under the label of its row."""
+    """Return the results of `umbel.compare` by model: "federated", "pooled", and "SITE alone" for each site."""
     alone = {f"{site} alone": results for site, results in found["alone"].items()}
     return {name: found[name] for name in ("federated", "pooled") if name in found} | alone

@@ -80,7 +80,7 @@ def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> 
 
 
 def _settings(config: Config, task: Task) -> dict[str, object]:
-    """Return the main settings and those that differ from their defaults, without any path."""
+    """Return the settings that a model card lists: the main ones and those not at their defaults, but no file paths."""
     defaults = dotted(Config(task=TaskConfig(name="")).table())
     unused = ("task.statistics", *(() if getattr(task, "public", True) else ("task.ranges", "task.categories")))
     return {
@@ -110,7 +110,7 @@ def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
 
 
 def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[str]:
-    """Return the paragraphs and tables of the model card's section on that round's metrics."""
+    """Return the Markdown of the model card's results: the metrics of the round in which the model was saved."""
     line = next((line for line in run.metrics() if line["round"] == number_of_round), {})
     results = run.site_results()
     by_site = bool(results) and results["round"] == number_of_round

@@ -125,7 +125,7 @@ def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapp
 
 
 def with_axes(folder: RunFolder) -> list[Record]:
-    """Return a run's metrics by round, with its time and its traffic so far added under the keys of `AXES`."""
+    """Return a run's metrics by round, with the elapsed time and the cumulative megabytes added to serve as x axes."""
     time = "virtual" if folder.on_virtual_clock() else "wall"
     run = [line | {time: line["clock"]} for line in folder.metrics()]
     if not run or "bytes_up" not in run[0]:
@@ -135,7 +135,7 @@ def with_axes(folder: RunFolder) -> list[Record]:
 
 
 def _points(run: list[Record], across: str, up: str) -> list[tuple[float, float]]:
-    """Return the (x, y) points of the metric `up` against `across`, thinned to at most `_POINTS`."""
+    """Return a curve's points from a run's rounds, with the key `across` as x and `up` as y, thinned if too many."""
     points = [(line[across], line[up]) for line in run if line.get(across) is not None and line.get(up) is not None]
     return points[:: -(len(points) // _POINTS + 1)]
 

@@ -109,7 +109,7 @@ def _sites(run: RunFolder, rejected: Counter[str]) -> str:
 
 
 def _adaptation(summary: Record) -> str:
-    """Return the section on what each site gained from joining, if `umbel adapt` has run."""
+    """Return the report's HTML on whether each site does better federated or alone, or "" before `umbel adapt`."""
     if not (methods := list(summary.get("means", ()))):
         return ""
     sites = summary["sites"]

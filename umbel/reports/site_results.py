@@ -38,7 +38,7 @@ def site_table(results: Mapping[str, Any], names: list[str] | None = None) -> Ta
 
 
 def _pooled(results: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Return the metrics of all examples together. A file with no `overall` key has at most their values."""
+    """Return the metrics over all sites' examples together from sites.json: its `overall`, or else summary values."""
     values = {name: {"value": own["overall"]} for name, own in results["summary"].items() if "overall" in own}
     return results.get("overall") or {"metrics": values}
 
@@ -72,7 +72,7 @@ def as_seen_by(results: Mapping[str, Any], site: str) -> dict[str, Any]:
 
 
 def site_notes(results: Mapping[str, Any]) -> list[str]:
-    """Return a sentence for each site or metric that `site_table` lacks, with the reason."""
+    """Return the footnotes to the table of each site's test scores, which say what is missing from it and why."""
     notes = _pooled_notes(results)
     covered = _pooled(results).get("sites", ())
     for site, own in results["sites"].items():

@@ -13,7 +13,7 @@ _SHOWN_CATEGORIES = 12
 
 
 def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column") -> Table:
-    """Return a table with a row of statistics for each entry of `columns`. `first` heads the entries' names."""
+    """Return a header and a row of summary statistics for each named data column. `first` is the first heading."""
     rows = [
         [
             f"{name} (before a few patients changed)" if own.get("outdated") else name,

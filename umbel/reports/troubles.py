@@ -36,12 +36,12 @@ def troubles(run: RunFolder) -> list[str]:
 
 
 def unsound_notes(status: Mapping[str, Any]) -> list[str]:
-    """Return a note for each reason under `unsound` in a run's status. Such a run has no theory to back its result."""
+    """Return a warning for each conflict between settings that a run overrode with `simulation.allow_unsound`."""
     return [UNSOUND + reason.rstrip(".") for reason in status.get("unsound", ())]
 
 
 def counted(notes: Iterable[Iterable[str]]) -> list[str]:
-    """Merge the notes of several runs, each as "2 of 3 run(s): ...". All failures count under the first failure."""
+    """Count how many runs have each caveat, as "2 of 3 run(s): ...". All failures share the first failure's text."""
     runs = [list(own) for own in notes]
     failure = next((note for own in runs for note in own if note.startswith("failed")), "")  # shown for every failure
     counts = Counter(

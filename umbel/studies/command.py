@@ -33,9 +33,10 @@ def study(
     ray: str | None = None,
     on_round: OnRound | None = None,
 ) -> list[dict[str, Any]]:
-    """Run a study's rows, grid and seeds, write its tables and charts, and return the lines of table.csv.
+    """Run a set of experiments that compares methods, write its tables and charts, and return the lines of table.csv.
 
-    A run that fails is noted in its row, and the other runs go on.
+    Each named variant (a row) is run with each combination of settings and each seed. A run that fails is noted in its
+    row, and the other runs go on.
 
     Args:
         file: A study file, the name of a study that ships with Umbel, or a mapping of the same keys.

@@ -76,7 +76,7 @@ def compare(
 
 
 def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str, Job]:
-    """Return a job for each site that trains it alone, under the `resolved` settings of the federated run."""
+    """Return, by site, a baseline run that trains on that site's data alone, with the federated run's full settings."""
     if len(sites) > MAX_COMPARED_SITES:
         raise UsageError(
             f"A comparison trains each site alone, so it takes at most {MAX_COMPARED_SITES} sites.",
@@ -101,12 +101,12 @@ def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str,
 
 
 def _results(job: Job) -> Record:
-    """Return the scores of a job's model at each site, or under `failed` the reason why the job has no model."""
+    """Return a run's test scores at each site, or under `failed` the reason why it produced no model."""
     results = job.run.site_results() if job.is_done() else {"failed": job.origin().get("error") or job.notes()[0]}
     return results | _unsound(job)
 
 
 def _unsound(job: Job) -> Record:
-    """Return the entry that marks a model's results as those of an unsound run, or {} for a sound run."""
+    """Return {"unsound": reasons} if a run forced incompatible settings with `simulation.allow_unsound`, or else {}."""
     reasons = job.run.status().get("unsound")
     return {"unsound": reasons} if reasons else {}

@@ -28,7 +28,7 @@ Keys = dict[str, Any]
 
 
 class TableSettings(Settings):
-    """What the table reports."""
+    """Which metric a study's results table reports, from which round, and against which target value."""
 
     metric: str | None = Field(None, description="Such as `accuracy` or `loss`. Unset: the task's headline.")
     round: Literal["best", "last"] = Field("best", description="`best` is each run's best on validation data.")
@@ -36,7 +36,7 @@ class TableSettings(Settings):
 
 
 class StudyFile(Settings):
-    """The keys of a study file."""
+    """The contents of a study file: a base experiment, its variants to compare, the values to try, and the seeds."""
 
     format: int = Field(STUDY_FORMAT, ge=1, le=STUDY_FORMAT, description="The version of this file's format.")
     experiment: str | Keys = Field(DEFAULT_RECIPE, description="A recipe, a file, or an experiment's own tables.")
@@ -50,7 +50,7 @@ class StudyFile(Settings):
 
 @dataclass(frozen=True)
 class Candidate:
-    """One combination of the tuned keys, with a run for each seed."""
+    """One combination of hyperparameter values that a study tries while tuning, with a run for each seed."""
 
     setting: Keys
     jobs: list[Job]
@@ -58,7 +58,7 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Line:
-    """One line of the table: a named row at one point of the grid, with a candidate for each tuned setting."""
+    """One line of a study's results table: a named variant at one grid point, with the hyperparameters to try."""
 
     row: str
     point: Keys
@@ -82,7 +82,7 @@ def read_study(source: Source) -> tuple[StudyFile, Path]:
 
 
 def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: Sequence[str]) -> list[Line]:
-    """Return the lines of a study's table, each with the jobs behind it.
+    """Expand a study file into the lines of its results table, each with the training runs that it needs.
 
     The study's paths count from `base`, and its runs go under `root`. `overrides` take precedence over the study's
     `set`, but not over a row, the grid or a tuned key. If `only` names rows, the other rows are left out.
@@ -134,7 +134,10 @@ def require_run_count(count: int) -> None:
 
 
 def combinations(lists: Mapping[str, Sequence[Any]]) -> Iterator[Keys]:
-    """Yield each combination of the values, under dotted keys. A value may be a table of keys that go together."""
+    """Yield the Cartesian product of lists of setting values, each combination as a mapping from keys like "train.lr".
+
+    A value may be a mapping of several settings that vary together.
+    """
     for values in itertools.product(*lists.values()):
         yield dotted(dict(zip(lists, values, strict=True)))
 
@@ -145,12 +148,12 @@ def label(setting: Mapping[str, Any]) -> str:
 
 
 def folder_name(name: str) -> str:
-    """Return a row's or a setting's name as a folder name, escaped only if it has unsafe characters."""
+    """Return a name from a study as a folder name: unchanged if that is safe, and otherwise escaped."""
     return name if re.fullmatch(r"\w[\w.,=+-]{,150}", name, re.ASCII) else safe_name(name)
 
 
 def _experiment(study: StudyFile, base: Path) -> tuple[Keys, Path]:
-    """Return the experiment's tables, and the folder that its modules lie in."""
+    """Return the settings of the experiment that a study is based on, and the folder from which to import its code."""
     given = study.experiment
     if isinstance(given, str):
         is_file = (base / given).is_file() or Path(given).suffix
@@ -164,9 +167,10 @@ def _experiment(study: StudyFile, base: Path) -> tuple[Keys, Path]:
 
 
 def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) -> Job:
-    """Return a setting's job, without a seed, with the keys that a study needs added.
+    """Return the run, as yet without a seed, for one combination of a study's settings.
 
-    Those are the import path of the user's code, and validation data if the study `picks` a round or a setting.
+    It adds what the study needs: the import path of the user's code and, if the study `picks` a best round or setting,
+    validation data. Held-out data is stratified by default, where the privacy settings allow.
     """
     try:
         config = parse(Config, apply_overrides(tables, changes))
@@ -185,13 +189,13 @@ def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) 
 
 
 def _anchored(keys: Keys, base: Path) -> Keys:
-    """Return settings under dotted keys, with each path among their values made absolute from `base`."""
+    """Return the settings with each relative file path among their values made absolute from the folder `base`."""
     lasts = {key: key.rpartition(".")[2] for key in keys}
     return {key: anchor_paths({lasts[key]: value}, base)[lasts[key]] for key, value in keys.items()}
 
 
 def _lists(table: Any, section: str) -> dict[str, list[Any]]:
-    """Check that a `grid` or `tune` table has a list of distinct values for each key, and flatten its keys."""
+    """Flatten a study's `grid` or `tune` section to {"train.lr": [...]}, and require lists of distinct values."""
     if not isinstance(table, Mapping):
         raise UsageError(f"{section} is a table of lists, as in {section}.train.lr = [0.01, 0.1].", code="bad-grid")
     lists = dotted(table)

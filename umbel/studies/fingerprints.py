@@ -96,7 +96,7 @@ class DataDigests:
     """Digests of the data files that experiments name. Each file or folder is read only once."""
 
     def __init__(self, out: Path) -> None:
-        """Leave out the folder `out`, where the runs are written, even if it lies within a data folder."""
+        """Start with no files hashed. The output folder `out` is never hashed, even if it lies in a data folder."""
         self._out = out.resolve()
         self._known: dict[str, str] = {}
 

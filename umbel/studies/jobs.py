@@ -1,4 +1,4 @@
-"""One run of a study, a sweep or a comparison, and the origin record that says what the run was made from."""
+"""One training run of a study, a sweep or a comparison, with a record (origin.json) of its settings, code and data."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ ORIGIN_FORMAT = 2
 
 @dataclass(frozen=True)
 class Job:
-    """A run to be made: the experiment `source` with `changes` under dotted keys, in the folder `path`."""
+    """One training run that a study needs: an experiment, overrides of its settings, and the run's output folder."""
 
     path: Path
     source: Source
@@ -50,7 +50,7 @@ class Job:
         return RunFolder(self.path)
 
     def beside(self, ending: str) -> Path:
-        """Return the path of a file next to the run's folder, such as its log or its origin record."""
+        """Return the path `FOLDER.ending` next to the run's folder, such as that of the run's log."""
         return self.path.with_name(f"{self.path.name}.{ending}")
 
     def has_begun(self) -> bool:
@@ -60,10 +60,7 @@ class Job:
         return self.has_begun() and self.run.ended_well()
 
     def require_usable_folder(self) -> None:
-        """Refuse a folder that holds other files, or whose run had real sites where the job's are simulated.
-
-        The reverse is refused too.
-        """
+        """Raise if the output folder holds other files, or a simulation where a real run is wanted, or vice versa."""
         if not self.has_begun():
             RunFolder.require_free(self.path)
         elif (is_real := self.run.status().get("sites") == "real") != (self.coordinator is not None):
@@ -73,11 +70,11 @@ class Job:
             raise UsageError(f"{self.path} {remedy}, or choose another --out.", code="other-kind-of-sites")
 
     def origin(self) -> Record:
-        """Return the origin record: the run's settings, the digests of its code and data, and its last error."""
+        """Read the run's origin.json: its settings, the hashes of its code and data, and its last error."""
         return upgrade_origin(read_json(self.beside("origin.json")))
 
     def note(self, **changes: Any) -> None:
-        """Update keys of the origin record."""
+        """Update keys of origin.json, the file that records the run's settings, code, data and last error."""
         write_atomic(self.beside("origin.json"), json.dumps(self.origin() | changes, indent=2).encode() + b"\n")
 
     def notes(self) -> list[str]:
@@ -93,7 +90,7 @@ class Job:
         return found
 
     def what_has_changed(self, data: DataDigests) -> str:
-        """Name the setting, code or data that differs from the origin record, or return "" if none is known to."""
+        """Name the setting, code or data that has changed since the run began, or return "" if none is known to."""
         origin = self.origin()
         if not self.has_begun() or "code" not in origin:
             return ""
@@ -114,7 +111,7 @@ class Job:
         return bool(options.get("statistics") or options.get("public") or options.get("dataset") == "folder")
 
     def set_aside(self, root: Path, folder: Path) -> None:
-        """Move the run, with the files beside it, to the same place under `folder` that it has under `root`."""
+        """Move the run's folder, log and origin.json from under `root` to the same relative place under `folder`."""
         place = folder / self.path.parent.relative_to(root)
         make_folder(place)
         with self.run.locked():
@@ -123,7 +120,7 @@ class Job:
                     path.rename(place / path.name)
 
     def record_start(self, data: DataDigests) -> None:
-        """Write the origin record of a new run, or add this version of Umbel to the record of a resumed run."""
+        """Record a new run's settings and its code and data hashes. For a resumed run, add this version of Umbel."""
         if not self.has_begun():
             self.beside("origin.json").unlink(missing_ok=True)
             made_of = {"settings": _settings(self.asked), "code": own_code(self.asked), "data": data.of(self.asked)}
@@ -132,7 +129,7 @@ class Job:
             self.note(error="", umbel_code=list(dict.fromkeys([*origin.get("umbel_code", []), umbel_digest()])))
 
     def carry_out(self, on_round: OnRound | None = None) -> None:
-        """Start or resume the run from this process. A tolerated error goes into the origin record."""
+        """Start or resume the training run. An error of a type in `tolerated` is saved in origin.json, not raised."""
         resumes = self.has_begun() and not self.run.failed_at_once()
         try:
             if self.coordinator is None and resumes:
@@ -168,7 +165,7 @@ def set_outdated_aside(jobs: Sequence[Job], root: Path, data: DataDigests) -> No
 
 
 def _settings(config: Config) -> Record:
-    """Return the settings without paths. The files behind a path have a digest instead, so a project can move."""
+    """Return an experiment's settings as a flat mapping without file paths, so that moving a project changes none."""
     keys = dotted(config.table())
     del keys["site_keys"]  # they follow from the task's keys
     return {key: value for key, value in keys.items() if not is_path_key(key.rpartition(".")[2])}

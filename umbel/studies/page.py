@@ -43,9 +43,10 @@ def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Pa
 
 
 def _chart(judged: Sequence[Judged], across: str) -> Any:
-    """Plot each row's mean metric against `across`, with a band of one deviation and a panel for each grid point.
+    """Plot a study's mean test metric against rounds or traffic (`across`), with a curve for each variant.
 
-    Return None if no run has anything to plot.
+    Each curve has a band of one standard deviation, and each grid point a panel. Return None if there is nothing to
+    plot.
     """
     panels: dict[str, list[tuple[str, list[Outcome]]]] = {}
     for each in judged:

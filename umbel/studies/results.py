@@ -1,4 +1,4 @@
-"""From a study's runs to its table: the round and setting that validation data picks, and their test metrics."""
+"""Building a study's results table: pick the best round and hyperparameters on validation data, report test metrics."""
 
 import logging
 import statistics
@@ -23,7 +23,7 @@ _COSTS = {"round": "rounds", "megabytes": "MB", "wall": "seconds", "virtual": "v
 
 @dataclass
 class Outcome:
-    """One run's share of the table: its metric by round, its reported values and its caveats."""
+    """One run's results for a study's table: its learning curve, the values to report, and any caveats."""
 
     job: Job
     notes: list[str]
@@ -35,7 +35,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Judged:
-    """A finished line of the table: the outcomes of each candidate, the index of the picked one, and the cells."""
+    """One line of a study's results table, with the results of each hyperparameter setting, and which was best."""
 
     line: Line
     outcomes: list[list[Outcome]]
@@ -45,7 +45,7 @@ class Judged:
 
 
 def judge(line: Line, table: TableSettings) -> Judged:
-    """Pick a line's best candidate on validation data, and average that candidate's test metrics over the seeds."""
+    """Compute one line of a study's table: pick hyperparameters on validation data, and average their test metrics."""
     config = line.candidates[0].jobs[0].asked
     task = build_task(config)
     metric = table.metric or task.headline
@@ -79,7 +79,7 @@ def judge(line: Line, table: TableSettings) -> Judged:
 
 
 def warn_of_missing_metric(job: Job, metric: str | None) -> None:
-    """Warn if a finished run lacks the table's metric, so that a misspelt name shows after the first run."""
+    """Warn if a finished run never logged the test metric that the study reports, to catch a misspelt name early."""
     rounds = job.run.metrics()
     if metric and not _logged_name(rounds, ("", "site_"), "test", metric):
         names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
@@ -93,7 +93,10 @@ def warn_of_missing_metric(job: Job, metric: str | None) -> None:
 
 
 def note_identical_runs(judged: Sequence[Judged]) -> None:
-    """Add a note to each line whose runs went exactly as at another point of the grid: a key had no effect."""
+    """Add a note to each line of a study's table whose learning curves equal those at another point of the grid.
+
+    The setting that differs between the two probably has no effect.
+    """
     seen: dict[tuple[str, str], Line] = {}
     for each in judged:
         runs = each.outcomes[each.picked]
@@ -104,7 +107,10 @@ def note_identical_runs(judged: Sequence[Judged]) -> None:
 
 
 def _logged_name(rounds: Sequence[Record], prefixes: tuple[str, ...], split: str, metric: str) -> str:
-    """Return the name under which a run last logged a split's metric, pooled or as the sites' mean, or ""."""
+    """Return the key under which a run logged a metric on a data split, such as "site_test_mean_auc", or "" if none.
+
+    `prefixes` lists "" (measured at the server) and "site_" (measured at the sites) in order of preference.
+    """
     for prefix in prefixes:
         for line in reversed(rounds):
             if (name := f"{prefix}{split}_{metric}") in line:
@@ -115,7 +121,7 @@ def _logged_name(rounds: Sequence[Record], prefixes: tuple[str, ...], split: str
 
 
 def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: tuple[str, ...]) -> Outcome:
-    """Read one run's reported round, its test metric there, and what reaching the target cost.
+    """Read one run's test metric at its best or last round, and the rounds, traffic and time to reach any target value.
 
     `sign` is 1 if higher is better and -1 if lower is. `prefixes` lists "" (the server's metrics) and "site_" (the
     sites') in order of preference.
@@ -158,7 +164,7 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: t
 
 
 def _rank(outcomes: list[Outcome], sign: int) -> tuple[int, float]:
-    """Return a candidate's sort key: its number of usable runs, and then their mean on validation data.
+    """Return the sort key of a hyperparameter setting: its number of usable runs, then their mean validation score.
 
     The number comes first so that a learning rate which diverges for some seeds can't win by the seeds that survive.
     """
@@ -167,7 +173,7 @@ def _rank(outcomes: list[Outcome], sign: int) -> tuple[int, float]:
 
 
 def _edge_notes(candidates: list[Candidate], picked: int) -> list[str]:
-    """Return a note for each picked value that is the least or greatest tried, as a better one may lie beyond."""
+    """Return a warning for each tuned hyperparameter whose best value is at the edge of the range tried."""
     notes = []
     for key, value in candidates[picked].setting.items():
         tried = [each.setting.get(key) for each in candidates]

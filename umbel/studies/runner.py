@@ -180,6 +180,6 @@ def _gpu_groups(jobs: Sequence[Job]) -> list[str]:
 
 
 def _job_json(job: Job) -> str:
-    """Describe a job for `worker.carry_out`, with the folders and the import path that the other process needs."""
+    """Serialise a training run as JSON for another process, with this one's working folder, home and import path."""
     place = {"path": job.path, "folder": Path.cwd(), "home": Path.home(), "search": sys.path}
     return json.dumps({"source": job.source, "changes": job.changes, **place}, default=os.fspath)

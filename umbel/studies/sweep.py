@@ -1,4 +1,4 @@
-"""`umbel sweep`: a study of one grid that tunes nothing and reports every metric of the last round."""
+"""`umbel sweep`: run every combination of some settings, and report all the last round's metrics for each."""
 
 import math
 from collections.abc import Mapping, Sequence

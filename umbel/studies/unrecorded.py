@@ -1,4 +1,4 @@
-"""Checks for stored sweeps and comparisons whose runs have no origin record (origin.json).
+"""Checks before reusing a stored run that lacks origin.json, the record of its settings, code and data.
 
 The code and the data of such a run are unknown, so the run can only be reused under exactly its own settings.
 """
@@ -16,7 +16,7 @@ from umbel.studies.jobs import Job, first_difference
 
 
 def require_same_run(job: Job) -> None:
-    """Refuse to reuse a run without an origin record if its config.toml has other settings than the job asks for."""
+    """Raise if a stored run lacks origin.json, the record of its inputs, and has other settings than `job` asks for."""
     if not job.has_begun() or job.origin().get("settings"):
         return
     before = dotted(job.run.config().table())
@@ -29,7 +29,7 @@ def require_same_run(job: Job) -> None:
 
 
 def require_same_comparison(root: Path, asked: Config) -> None:
-    """Refuse to reuse a comparison whose folder has an experiment.json with other settings than `asked`."""
+    """Raise if the output folder of `umbel compare` holds an experiment.json with other settings than `asked`."""
     if stored := read_json(root / "experiment.json"):
         before = upgrade_config(stored, begun=False) | {"task": stored["task"], "site_keys": asked.site_keys}
         if parse(Config, before).table() != asked.table():

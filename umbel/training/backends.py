@@ -26,7 +26,7 @@ Outcome = Callable[[], Trained]  # gives one job's result, or raises what its tr
 
 
 class Backend:
-    """The plain backend, which can train any job. It trains one job at a time, when that job's result is asked for."""
+    """Runs local training jobs one at a time with the ordinary loop, which works for any model and algorithm."""
 
     def __init__(self, trainer: Trainer, context: ModelContext) -> None:
         self._trainer = trainer
@@ -34,7 +34,10 @@ class Backend:
         self.size = 1  # the best number of jobs for one call of `train`
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Return for each job a function that gives its result, or raises its error. The jobs share one `Data`."""
+        """Return for each training job a function that gives its result or raises its error.
+
+        The jobs must draw their examples from the same `Data` object.
+        """
         return [partial(self._trainer.train, job) for job in jobs]
 
     def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
@@ -44,7 +47,7 @@ class Backend:
 
 
 class VectorisedBackend(Backend):
-    """Trains many sites or providers as one client batch, or computes many examples' gradients at once."""
+    """Speeds up training with `torch.func.vmap`: many sites' models at once, or many per-example gradients."""
 
     def __init__(self, trainer: Trainer, context: ModelContext, findings: Findings) -> None:
         super().__init__(trainer, context)
@@ -53,9 +56,9 @@ class VectorisedBackend(Backend):
         self.size = findings.size
 
     def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Train the jobs together if there are enough of them.
+        """Train the jobs together under vmap, or one by one if they are too few or the joint attempt fails.
 
-        A client batch that fails can't say whose data was at fault, so its jobs then train one by one.
+        The retry makes an error belong to the job whose data caused it.
         """
         jobs = [self._replayable(job) for job in jobs]
         if len(jobs) >= LEAST_JOBS:
@@ -83,7 +86,10 @@ class VectorisedBackend(Backend):
 
 
 class _RecordedAttack:
-    """Wraps a job's `relabel` and records its batches, so that a retry doesn't advance the attack's state twice."""
+    """Wraps a simulated data-poisoning attack and records the batches that it returns, to replay them in a retry.
+
+    An attack may keep state, which must not advance twice for one batch.
+    """
 
     def __init__(self, attack: Callable[[Any, Tensor], Any], device: torch.device) -> None:
         self._attack = attack
@@ -96,7 +102,7 @@ class _RecordedAttack:
         return changed
 
     def replay(self, batch: Any, indices: Tensor) -> Any:
-        """Return the next recorded batch, with the generators as the attack left them. After the last, attack anew."""
+        """Return the next recorded poisoned batch and restore the random state after it. With none left, poison it."""
         if not self._results:
             return self._attack(batch, indices)
         changed, restore_generators = self._results.popleft()
@@ -105,5 +111,5 @@ class _RecordedAttack:
 
 
 def _rewound(job: Job) -> Job:
-    """Return the job for a second attempt, in which its attack repeats the batches of the first."""
+    """Return a training job for a retry, in which any simulated attack replays the batches that it already poisoned."""
     return replace(job, relabel=job.relabel.replay) if isinstance(job.relabel, _RecordedAttack) else job

@@ -23,15 +23,18 @@ class _RunningJob:
 
 
 class Progress(Protocol):
-    """How a QuAFL site trains between two exchanges with the server: really in the background, or simulated."""
+    """The interface for a site that keeps training between the server's requests, as in asynchronous QuAFL.
+
+    A real site trains on a background thread, and a simulated one when it is asked for its result.
+    """
 
     def begin(self, job: Job) -> None:
         """Start training on `job`, and abandon any earlier job."""
 
     def progress(self, job: Job, steps: int) -> Trained | None:
-        """Return the result of the steps of `job` that are finished by now, or None if there are none.
+        """Return the update from the training steps that are finished by now, or None if there are none.
 
-        In a simulation `steps` is how many steps the virtual clock had time for.
+        In a simulation, `steps` is how many steps the site had time for on the simulated clock.
         """
 
     def between_steps(self, work: Callable[[], T]) -> T:
@@ -41,7 +44,7 @@ class Progress(Protocol):
 
 
 class WhenContacted:
-    """Simulates background training: when the server asks, it takes the steps that the site had time for."""
+    """Simulates background training: when the server asks for a site's update, it takes the steps due by then."""
 
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
@@ -74,7 +77,7 @@ class Background:
         self._thread.submit(self._step, self._running)
 
     def progress(self, job: Job, steps: int) -> Trained | None:
-        """Return the result of the job's finished steps, or None if there are none. Raise what the training raised."""
+        """Return the update from the background steps finished so far, or None. Re-raise any error from training."""
         running = self._running
         if running and running.error:
             raise running.error

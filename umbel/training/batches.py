@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class Draw(NamedTuple):
-    """The description of one batch, from which `Feed.load` loads it."""
+    """Identifies one training batch before it is loaded, usually by its examples' indices."""
 
     key: Any  # what `Feed.load` takes, such as the examples' indices
     size: int  # its weight in the means of the metrics
@@ -30,7 +30,7 @@ class Feed:
     def __init__(
         self, context: ModelContext, config: TrainConfig, job: Job, *, purpose: str, no_lone_example: bool
     ) -> None:
-        """`purpose` goes into the seeds, so that feeds for different uses shuffle differently.
+        """Set up the batches for one training job. `purpose` enters the seed, so that each use shuffles differently.
 
         With `no_lone_example` a last batch of one example joins the batch before it, as BatchNorm needs.
         """
@@ -51,9 +51,9 @@ class Feed:
         return -(-len(self._sizes()) // self._config.accumulate)
 
     def steps(self, count: int) -> Iterator[list[Draw]]:
-        """Yield, without end, the batches of each optimiser step: several if gradients accumulate.
+        """Yield, without end, the batches to load for each optimiser step: several if gradients accumulate.
 
-        No step spans two epochs. `count` is a round's number of steps, by which a task's own loader finds its place.
+        No step spans two epochs. `count` is the steps per round, by which a user's own loader skips earlier rounds.
         """
         job = self._job
         generator = torch_generator(self._context.config.seed, job.round, *job.owner, self._purpose)
@@ -64,16 +64,19 @@ class Feed:
             yield from grouped((Draw(*batch, (epoch, number)) for number, batch in batches), self._config.accumulate)
 
     def load(self, draw: Draw) -> Any:
-        """Return the batch to train on: the task's batch, with any attack's change applied."""
+        """Load a training batch, and poison it if this site is a simulated attacker."""
         return self.attacked(self.load_clean(draw), draw)
 
     def load_clean(self, draw: Draw) -> Any:
-        """Return the batch as the task makes it, before any attack. A loader process may call this method."""
+        """Load a training batch without any simulated data poisoning. This is safe in a data-loading subprocess."""
         with self._seeded(draw):
             return self._gather(draw.key)
 
     def attacked(self, batch: Any, draw: Draw) -> Any:
-        """Apply the job's `relabel`, if it has one. Only the training process may, since an attack can keep state."""
+        """Return the batch, poisoned if this site is a simulated attacker.
+
+        An attack can keep state, so call this in the training process and never in a data-loading subprocess.
+        """
         return self._job.relabel(batch, self._indices(draw)) if self._job.relabel else batch
 
     def _indices(self, draw: Draw) -> Tensor:
@@ -83,7 +86,10 @@ class Feed:
         return self._context.task.batch(self._job.data.examples, indices, training=True)
 
     def _seeded(self, draw: Draw) -> AbstractContextManager[None]:
-        """Seed the global generators for one batch, unless augmentation shares the model's random stream."""
+        """Return a context that seeds the global random generators for loading one batch, if batches get own seeds.
+
+        Otherwise the context does nothing, and data augmentation draws from the same random stream as the model.
+        """
         if not (self._context.task.seeds_each_batch or self._context.overridden_hooks or self._config.workers):
             return nullcontext()
         job = self._job

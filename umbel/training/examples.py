@@ -41,7 +41,7 @@ def gradients_one_by_one(context: ModelContext, job: Job, guard: Guard) -> Itera
 
 
 def gather(context: ModelContext, job: Job, indices: Sequence[int], *, training: bool = True) -> Any:
-    """Return the batch of the examples at `indices` in the job's data, with any attack's change applied."""
+    """Return the examples at `indices` in a job's data as a batch, poisoned if the site is a simulated attacker."""
     chosen = torch.tensor(indices)
     batch = context.task.batch(job.data.examples, chosen, training=training)
     return job.relabel(batch, chosen) if job.relabel else batch

@@ -61,7 +61,7 @@ class Job:
     memory: Mapping[str, Any] = field(default_factory=dict)
 
     def steps_of(self, steps: int) -> range:
-        """Return the step numbers that this job takes out of a round's `steps`: all, or those in its `span`."""
+        """Return the numbers of the optimiser steps to take now: all the round's `steps`, or the part in `span`."""
         return range(steps)[self.span.start : self.span.stop] if self.span else range(steps)
 
 

@@ -38,7 +38,7 @@ Objective = Callable[[nn.Module, Any], Tensor]
 
 
 class Trainer:
-    """Runs jobs, one at a time, on the one model that a process keeps in memory. No state passes between jobs."""
+    """Runs a round's local training for one site at a time, reusing one model. No state passes between sites."""
 
     def __init__(
         self,
@@ -90,7 +90,7 @@ class Trainer:
             )
 
     def load(self, weights: Weights, site_only: Sequence[Tensor] = ()) -> None:
-        """Write the shared weights and one site's own tensors into the model, and reset its non-persistent buffers."""
+        """Write the global weights and a site's never-shared tensors into the model; reset non-persistent buffers."""
         model = self._context.model
         layout = self._context.layout
         layout.write(model, weights)
@@ -99,7 +99,7 @@ class Trainer:
             setattr(owner_of(model, name), name.rpartition(".")[2], value.clone())
 
     def train(self, job: Job) -> Trained:
-        """Run the job's local training, and return the result. Raise `Diverged` if its numbers are not finite."""
+        """Run one round's local training and return the update. Raise `Diverged` if it or the loss is not finite."""
         context = self._context
         self.prepare(job)
         if self._fits:
@@ -111,16 +111,16 @@ class Trainer:
         return self.conclude(job, step)
 
     def seed_of(self, job: Job) -> Sequence[Part]:
-        """Return the key from which the global generators are seeded for the job's steps."""
+        """Return the values from which the training job's random seed is derived, such as its round and its site."""
         return self._context.config.seed, job.round, *job.owner, f"train{job.span.start or ''}" if job.span else "train"
 
     def begin(self, job: Job) -> Step:
-        """Return the `Step` object, with its optimiser, through which all the job's steps are taken."""
+        """Create the `Step` object, which holds the optimiser and takes all of a training job's steps."""
         kind = NoisedStep if job.noised_gradient else Step
         return kind(self._context, self._config, job, self._trainable, self._runner)
 
     def take(self, step: Step, phase: Phase, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Take one local step of the algorithm on the model. `batches` are on its device, each with its size."""
+        """Have the federated algorithm take one training step on these (batch, size) pairs, already on the device."""
         step.begin(batches, number, lr)
         with self._context.algorithm.unchanged(self._hook, step.start, *step.state.values(), *step.received.values()):
             step.finish(self._method, self._take(step), shared=phase.trains != "site_only")
@@ -128,7 +128,7 @@ class Trainer:
             self._project(step.start, self._radius)
 
     def conclude(self, job: Job, step: Step) -> Trained:
-        """Return the job's result after its last step: the change of weights, mean losses and state to keep."""
+        """Return the result of finished local training: the change of weights, mean losses and optimiser state."""
         self._check_steps(step)
         metrics = {metric_name(name): float(total) / sum(step.sizes) for name, total in step.totals.items()}
         carries = self._config.keep_optimizer or job.span
@@ -140,7 +140,7 @@ class Trainer:
         )
 
     def mean_gradient(self, job: Job) -> Tensor:
-        """Return the flat gradient of the mean loss over all the job's examples, at `job.start`."""
+        """Return the full-batch gradient of the loss over a job's examples, at its starting weights, as one vector."""
         context = self._context
         self.prepare(job)
         full = self._config.model_copy(update={"precision": "full", "accumulate": 1})
@@ -155,7 +155,7 @@ class Trainer:
 
     @torch.no_grad()
     def mean_loss(self, job: Job) -> float:
-        """Return the task's mean loss over the job's examples at `job.start`, or NaN if the job has no examples.
+        """Return the mean loss over a job's examples at its starting weights, or NaN if it has no examples.
 
         The model runs in evaluation mode on evaluation batches, and the global generators are left as they were.
         """
@@ -172,9 +172,9 @@ class Trainer:
         return total / len(job.indices)
 
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
-        """Return a function that gives the task's loss for any forward function, on the job's next batch.
+        """Return a function that takes a model's forward function and gives its loss on the site's next batch.
 
-        A synthetic codec uses it to judge candidate weights on the site's real data.
+        Compression that sends an update as synthetic examples uses it to score candidate weights on the real data.
         """
         context = self._context
         feed = Feed(context, self._config, job, purpose="real-loss", no_lone_example=self._has_batchnorm)
@@ -183,7 +183,7 @@ class Trainer:
         return lambda forward: self._losses(cast(nn.Module, forward), next(batches))["loss"]
 
     def _fit(self, job: Job) -> Trained:
-        """Train the job by calling the task's own `fit`, whose steps Umbel can't count."""
+        """Run local training through the user's own loop, `Task.fit`, and return the result with no count of steps."""
         context = self._context
         config = self._config
         if job.relabel:
@@ -209,7 +209,10 @@ class Trainer:
         return self._outcome(job, context.layout.rounded(job.start.vector), metrics, steps=None)
 
     def _outcome(self, job: Job, start: Tensor, metrics: dict[str, float], *, steps: int | None) -> Trained:
-        """Read the trained model, check that it can be sent, and return its change from the flat weights `start`."""
+        """Return the trained model's change from the flat weights `start`, with its buffers and these metrics.
+
+        Raise `Diverged` if the change or the loss is not finite.
+        """
         model = self._context.model
         layout = self._context.layout
         require_same_shapes(model, layout)
@@ -259,14 +262,14 @@ class Trainer:
             )
 
     def prepare(self, job: Job) -> None:
-        """Load the job's starting weights, and put the model in training mode, apart from any held layers."""
+        """Load a training job's starting weights, and set training mode on all layers but those kept in eval mode."""
         self.load(job.start, job.site_only)
         self._context.model.train()
         for layer in self._held:
             layer.eval()
 
     def _run(self, job: Job, step: Step, index: int, phase: Phase) -> None:
-        """Take the job's steps in one of the algorithm's phases of training. Most algorithms have only one phase."""
+        """Take all the optimiser steps of one phase of local training, such as FedRep's phase for the head alone."""
         device = self._context.device
         feed, steps = self.feed(job, index, phase)
         span = job.steps_of(steps)
@@ -280,7 +283,7 @@ class Trainer:
                 self.take(step, phase, on_device, number, rate(number))
 
     def _rates(self, job: Job, step: Step, feed: Feed, steps: int) -> Callable[[int], float]:
-        """Return a function from a step's number to its learning rate, which also updates a task's own optimiser."""
+        """Return a function from a step's number to its learning rate, which it also sets in a user's own optimiser."""
         config = self._config
         optimizer = step.optimizer
 
@@ -297,9 +300,10 @@ class Trainer:
 
     @contextmanager
     def only(self, phase: Phase) -> Iterator[bool]:
-        """During the block, freeze the weights that the phase doesn't train, and their layers' running statistics.
+        """Freeze, during the block, the weights and running statistics that this phase of training must not change.
 
-        Yield whether any weight is left to train.
+        FedRep, for example, trains a site's own head in one phase and the shared body in another. Yield whether any
+        weight is left to train.
         """
         model = self._context.model
         layout = self._context.layout
@@ -325,9 +329,9 @@ class Trainer:
                 owner.training = True
 
     def feed(self, job: Job, index: int, phase: Phase) -> tuple[Feed, int]:
-        """Return the source of batches for one phase of the job's training, and the phase's number of steps.
+        """Return the source of training batches, and the number of steps, for one phase of a round's local training.
 
-        A phase without its own number of epochs is shuffled exactly as FedAvg's training would be.
+        Most algorithms have one phase. A phase with no number of epochs of its own is shuffled as FedAvg's would be.
         """
         config = self._config
         kind = OwnLoader if "build_loader" in self._context.overridden_hooks else Feed
@@ -342,7 +346,7 @@ class Trainer:
         return {"loss": self._objective(model, batch)} if self._objective else self._context.losses(model, batch)
 
     def _project(self, origin: Tensor, radius: float) -> None:
-        """Pull the model's shared weights back to within `radius` of `origin`, for `privacy.project`."""
+        """Project the weights that go to the server onto the L2 ball of `radius` around the flat weights `origin`."""
         model = self._context.model
         layout = self._context.layout
         moved = layout.read(model).vector.sub_(origin)
@@ -351,5 +355,5 @@ class Trainer:
 
 
 def metric_name(name: str) -> str:
-    """Return the name under which a part of the loss is logged, with "_loss" added if Umbel uses the name itself."""
+    """Return the name under which a term of the loss is logged: its own, plus "_loss" if a built-in metric has it."""
     return f"{name}_loss" if name in OWN_METRICS else name

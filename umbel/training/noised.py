@@ -16,7 +16,10 @@ from umbel.training.step import Step
 
 
 class NoFeed(Feed):
-    """A feed of empty batches for DP-SGD. An epoch's length follows from the sample rate, to hide the site's size."""
+    """Supplies empty placeholder batches under DP-SGD, which samples its own examples for each step.
+
+    An epoch is 1 / sample rate steps long, so that the number of steps doesn't reveal the size of the site's data.
+    """
 
     @property
     def epoch_steps(self) -> int:

@@ -1,7 +1,7 @@
-"""Batches from a task's own loader.
+"""Training batches from a data loader that the user supplies through `Task.build_loader`.
 
-The loader is built anew for each job and advanced to where one long training script would be by that round, so a site
-stores none of its state. For a `DataLoader` over indexed examples, advancing costs only the sampler's time.
+The loader is built anew in each round and advanced to where one long training script would be by then, so a site stores
+none of its state. For a `DataLoader` over a map-style data set, advancing costs only the sampler's time.
 """
 
 import itertools
@@ -36,7 +36,7 @@ _END = object()
 
 
 class OwnLoader(Feed):
-    """A job's source of training batches when the task implements `build_loader`."""
+    """Supplies one round's training batches from the data loader that the user's `Task.build_loader` returns."""
 
     @cached_property
     def epoch_steps(self) -> int:
@@ -124,7 +124,7 @@ class OwnLoader(Feed):
         return loader
 
     def _epoch(self, loader: Any, epoch: int) -> Iterator[Draw]:
-        """Yield one epoch's batches: their indices if the loader is indexed, and otherwise the batches themselves."""
+        """Yield a `Draw` per batch of an epoch: the indices for a map-style `DataLoader`, or else the batch itself."""
         for part in _parts(loader):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
@@ -179,7 +179,7 @@ def _parts(loader: Any) -> list[Any]:
 
 
 def _remembers(loader: Any) -> bool:
-    """Return whether an indexed loader's order may depend on earlier epochs, which must then be replayed."""
+    """Return whether a `DataLoader`'s sampler may keep state between epochs, so that no epoch can be skipped."""
     if not _is_indexed(loader):
         return False
     sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler

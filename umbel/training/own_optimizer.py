@@ -52,7 +52,7 @@ class OwnOptimizer:
         return self._inner.param_groups
 
     def schedule(self, span: int) -> None:
-        """Build the task's scheduler, for a run in which it steps `span` times."""
+        """Build the user's learning-rate scheduler, for a run in which it steps `span` times in all."""
         self._span = span
         self._scheduler = self._task.build_scheduler(self._inner, span)
         if isinstance(self._scheduler, ReduceLROnPlateau) or not hasattr(self._scheduler, "step"):

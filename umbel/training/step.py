@@ -1,4 +1,4 @@
-"""One step of local training, as the plain loop offers it to an algorithm."""
+"""One step of a site's local training, as a federated algorithm's code sees it."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -25,9 +25,9 @@ _LEAST_SCALE = 2.0**-14
 
 
 class Step(LocalStep):
-    """The plain loop's implementation of `LocalStep`, through which an algorithm takes gradients and moves weights.
+    """The implementation of `LocalStep`, through which a federated algorithm takes gradients and moves the weights.
 
-    One object serves all the steps of a job, and holds the job's optimiser and its running totals of the loss.
+    One object serves all of a site's steps in a round, and holds the optimiser and the running totals of the loss.
     """
 
     __slots__ = (
@@ -71,7 +71,7 @@ class Step(LocalStep):
             self.scaler.load_state_dict(carried["scaler"])
 
     def begin(self, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Start step `number`, with the learning rate `lr`, on these batches, each given with its size."""
+        """Reset this object for a new training step, given the step's (batch, size) pairs, number and learning rate."""
         self._batches = batches
         self.number = number
         self.lr = lr
@@ -81,10 +81,10 @@ class Step(LocalStep):
         self._moved = False
 
     def finish(self, method: str, returned: object, *, shared: bool) -> None:
-        """Record a finished step's loss and rate, and refuse an algorithm's mistakes that would silently do nothing.
+        """Record a finished training step's loss and learning rate, and raise if the algorithm misused the step.
 
-        `method` names the algorithm's method, and `returned` is what it returned. `shared` says whether this phase of
-        training moves the shared weights.
+        `method` names the algorithm's method that took the step, and `returned` is its result, which must be None.
+        `shared` says whether the step could train the weights that go to the server.
         """
         if returned is not None:
             raise UsageError(
@@ -105,7 +105,7 @@ class Step(LocalStep):
             self.totals[name] = torch.add(self.totals.get(name, 0.0), value.detach().float(), alpha=self.sizes[-1])
 
     def descend(self) -> None:
-        """Take FedAvg's plain step. This equals `apply(gradient())`, without the cost of flattening the gradient."""
+        """Take an ordinary optimiser step on the loss: a faster `apply(gradient())` that flattens no gradient."""
         optimizer = self.optimizer
         if isinstance(optimizer, OwnOptimizer) and optimizer.needs_closure and not self.scaler.is_enabled():
             optimizer.step(self.lr, self._closure)

@@ -26,7 +26,7 @@ def loaded(feed: Feed, steps: Iterable[list[Draw]]) -> Generator[list[tuple[Any,
 
 
 class _PickledBatches:
-    """The data set that loader processes read: indexing it with a `Draw` gives that batch, pickled."""
+    """A data set for `DataLoader` workers: indexing it with a batch's description loads that batch and pickles it."""
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
@@ -37,7 +37,7 @@ class _PickledBatches:
 
 
 def _prefetched(feed: Feed, draws: Iterator[Draw]) -> Generator[Any, None, None]:
-    """Yield the batch of each draw, in order, while loader processes work on the following batches."""
+    """Load and yield the batches that `draws` identify, in order, while subprocesses prefetch the following ones."""
     loader = DataLoader(
         cast(Any, _PickledBatches(feed)),
         batch_size=None,

@@ -48,7 +48,7 @@ class Incoming(NamedTuple):
 
 
 class Transport(ABC):
-    """Carries instructions to the sites and their replies back. Nothing above it knows of processes, Ray or Flower.
+    """Carries the server's messages to the sites and their replies back, whether in processes, on Ray or by Flower.
 
     Attributes:
         clock: The time by which the server waits for replies, which is virtual in a simulation with `[speed]`.

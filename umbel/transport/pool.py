@@ -19,7 +19,10 @@ _USE_THE_MODEL = (Action.TRAIN, Action.EVALUATE, Action.ASSESS, Action.ADAPT)
 
 
 class Answers(NamedTuple):
-    """Some of one worker's replies, in the order of its requests. A batch's last reply brings `MeanProbe`'s `sums`."""
+    """Some of one worker's replies, in the order of its requests.
+
+    With its last reply come the `sums` of its updates before and after compression, for measuring compression error.
+    """
 
     worker: int
     replies: list[bytes]
@@ -27,7 +30,7 @@ class Answers(NamedTuple):
 
 
 class PooledTransport(SimulatedTransport):
-    """Shares the sites' work among workers. A subclass implements `_start` and `_await`.
+    """The base of transports that share simulated sites among workers. A subclass implements `_start` and `_await`.
 
     As in the `local` engine, `receive` waits for every reply, so no site is late by the wall clock. The batches of work
     depend only on the instructions, and never on which worker is idle, so a run can be repeated exactly.

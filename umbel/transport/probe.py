@@ -1,4 +1,4 @@
-"""The metric `cosine_of_means`, which needs the sites' uncompressed updates and so exists only in simulations."""
+"""Measuring how far compression distorts the sites' mean update. Only a simulation has the uncompressed updates."""
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ class MeanProbe:
         self._sums[1].add_(decoded, alpha=weight)
 
     def drain(self) -> bytes:
-        """Return the sums so far as bytes, for another process's `merge`, and reset them."""
+        """Return and reset the running sums of uncompressed and compressed updates, as bytes for another's `merge`."""
         sums = self._sums
         self._sums = None
         return b"" if sums is None else to_bytes(sums)
@@ -31,7 +31,7 @@ class MeanProbe:
             self(target, decoded, 1)
 
     def metrics(self) -> dict[str, float]:
-        """Return `cosine_of_means` over the updates since the last call, or {} if there were none."""
+        """Return the cosine between the mean updates before and after compression, or {} with no updates, and reset."""
         sums = self._sums
         self._sums = None
         return {} if sums is None else {"cosine_of_means": round(cosine(sums[0], sums[1]), 6)}

@@ -1,4 +1,4 @@
-"""The `ray` engine: sites shared among Ray actors, each with one resident model."""
+"""The `ray` simulation engine: the sites are shared among Ray actors, each of which keeps one model in memory."""
 
 import math
 import os
@@ -27,7 +27,7 @@ _RESTARTS = 3
 
 
 class Worker:
-    """A Ray actor that plays sites. The sites' states are on the disk, so Ray can restart the actor at any time."""
+    """A Ray actor that runs simulated sites. Their states are on the disk, so Ray can restart the actor at any time."""
 
     def __init__(
         self, settings: str, batching: Findings | None, import_path: str | None, threads: int, home: str | None
@@ -54,7 +54,7 @@ class Worker:
 
 
 class RayTransport(PooledTransport):
-    """A transport whose sites are played by Ray actors. It needs a Ray session."""
+    """Delivers the server's messages to simulated sites that run in Ray actors. Ray must be initialised already."""
 
     def __init__(self, costs: Mapping[str, int], setup: WorkerConfig, *, model_bytes: int) -> None:
         import ray

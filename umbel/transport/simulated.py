@@ -11,7 +11,9 @@ from umbel.transport.worker import WorkerConfig
 
 
 class SimulatedTransport(Transport):
-    """Queues each instruction until its reply is fetched. A subclass implements `receive` to do the sites' work.
+    """The base of transports to simulated sites, which queues the server's messages until their replies are fetched.
+
+    A subclass implements `receive` to do the sites' work.
 
     Attributes:
         probe: Measures how well compression keeps the mean of a round's updates.
@@ -40,13 +42,13 @@ class SimulatedTransport(Transport):
         return ids
 
     def answered(self, message_id: str, reply: bytes) -> Incoming:
-        """Take an instruction off the queue, and return its `reply` as an `Incoming` for the server."""
+        """Mark the server's message as answered, and return the site's `reply` wrapped for delivery to the server."""
         self.waiting.pop(message_id, None)
         return Incoming(message_id, reply)
 
 
 class LocalTransport(SimulatedTransport):
-    """Plays the sites in this process, each only when its reply is fetched, so one update at a time is in memory."""
+    """Runs simulated sites in this process, each when its reply is fetched, so one update at a time is in memory."""
 
     def __init__(self, sites: Iterable[str], setup: WorkerConfig, loaded: Loaded) -> None:
         super().__init__(sites)

@@ -33,7 +33,7 @@ from umbel.transport.probe import MeanProbe
 
 
 class WorkerConfig(NamedTuple):
-    """What a process needs to play a simulation's sites. `batching` sets up the vectorised backend, if it is used."""
+    """The settings for a process that runs simulated sites. `batching` says how to train several at once, if at all."""
 
     config: Config
     settings: RuntimeSettings
@@ -67,7 +67,7 @@ class BuildSummary(NamedTuple):
 
 
 class Answered(NamedTuple):
-    """The message in which a worker passes one site's reply to its parent, with any sums of its `MeanProbe`."""
+    """A worker process's message with one site's reply, and any summed updates for measuring compression error."""
 
     reply: bytes | slice  # or its place in the worker's reply buffer
     sums: bytes
@@ -86,7 +86,10 @@ Send = Callable[[Answered | Printed | logging.LogRecord], None]
 def work(
     pipe: Connection, reply_buffer: mmap.mmap, parent_pipe: int, setup: WorkerConfig, shared: Loaded | None
 ) -> NoReturn:
-    """Answer each list of requests on `pipe`, until this process is killed or the parent closes `parent_pipe`."""
+    """Run a worker process: answer the server's requests to simulated sites, as they arrive on `pipe`.
+
+    It never returns, and ends when it is killed or when the parent closes `parent_pipe`.
+    """
     lock = threading.RLock()
     status = 1
 

@@ -52,7 +52,7 @@ def why_no_workers(engine: str) -> str:
 
 
 class WorkerTransport(PooledTransport):
-    """Plays the sites in worker processes on this machine, and replaces a worker that dies.
+    """Runs simulated sites in worker processes on this machine, and replaces a worker that dies.
 
     While it is open the server's process computes on one thread, since idle threads would spin on the workers' cores.
     """
@@ -79,7 +79,7 @@ class WorkerTransport(PooledTransport):
         self._cleanup.close()
 
     def require_same_build(self, here: BuildSummary) -> None:
-        """Wait until the spawned workers have loaded the task, and raise if any one's summary differs from `here`."""
+        """Wait for the spawned workers to load, and raise unless their model, data size and loss match `here`."""
         for worker in self.workers:
             item = None
             with contextlib.suppress(EOFError, ConnectionError):
@@ -124,7 +124,7 @@ class WorkerTransport(PooledTransport):
                     logging.getLogger(item.name).handle(item)
 
     def _replace(self, number: int) -> None:
-        """Replace a dead worker. The new one redoes the whole batch, so that the same sites train together."""
+        """Replace a dead worker process, and resend all its last requests so that the same sites train together."""
         dead = self.workers[number]
         status = _end(dead)
         cause = "was killed, perhaps for want of memory" if status == -signal.SIGKILL else f"ended with status {status}"

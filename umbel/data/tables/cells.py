@@ -87,7 +87,7 @@ class Cells(Settings):
 
 
 def _starts(counts: NDArray[np.int64], size: int) -> list[int]:
-    """Group sorted values with these `counts` into cells of at least `size`. Return each cell's first index."""
+    """Group sorted values, each with its count, into histogram bins of at least `size`. Return the bins' starts."""
     ends = counts.cumsum()
     starts = [0]
     while (last := int(ends.searchsorted(ends[starts[-1]] - counts[starts[-1]] + size))) < len(ends):
@@ -98,7 +98,7 @@ def _starts(counts: NDArray[np.int64], size: int) -> list[int]:
 
 
 def _joined(starts: list[int], end: int, passes: Callable[[int, int], bool]) -> list[int]:
-    """Merge each cell that fails `passes(start, end)` with its neighbours, and return the remaining cells' starts."""
+    """Merge each histogram bin that fails `passes(start, end)` with a neighbour, and return the bins' starts."""
     kept = [0]
     for start in starts[1:]:
         if passes(kept[-1], start):

@@ -50,7 +50,7 @@ def read_cells(
 
 
 def typed_table(path: Path, cells: Frame, separator: str, *, texts: Collection[str], decimal: str | None) -> Frame:
-    """Parse the cells from `read_cells`. Columns of numbers become floats, apart from those named in `texts`."""
+    """Convert a data frame of raw cells to floats where a column holds numbers, except the columns in `texts`."""
     as_text = set(map(column_key, texts))
     unread = [each for name, each in cells.items() if not is_numeric(each) and column_key(name) not in as_text]
     mark = decimal or _decimal_mark(path, unread, separator)

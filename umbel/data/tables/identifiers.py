@@ -62,7 +62,7 @@ def _text_columns(frame: Frame) -> list[tuple[str, Series]]:
 
 
 def _values_and_pairs(column: Series, owners: Any) -> tuple[int, int]:
-    """Count a column's distinct values and distinct (value, owner) pairs. An owner is a row's patient or site."""
+    """Count a column's distinct values and distinct (value, owner) pairs, the owner being a row's patient or site."""
     codes, values = pandas().factorize(column)
     owner_codes, names = pandas().factorize(owners)
     return len(values), len(np.unique((codes * len(names) + owner_codes)[codes >= 0]))

@@ -93,7 +93,7 @@ def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str
 
 
 def _is_plain_tsv(path: Path, header: Header) -> bool:
-    """Return whether a TSV file's quotes are ordinary text: each line is a whole row, and some cell is misquoted."""
+    """Return whether to read a TSV file without CSV quoting: every line is a whole row, and some quote is malformed."""
     if header.separator != "\t":
         return False
     stray = False

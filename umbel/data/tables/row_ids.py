@@ -63,7 +63,7 @@ def _text_hashes(texts: Iterable[str]) -> Hashes:
 
 
 def _mixed(hashes: Hashes) -> Hashes:
-    """Scramble hashes with SplitMix64's finaliser. A library's hash could change, and reshuffle a site's folds."""
+    """Scramble hashes with SplitMix64's finaliser, written out so that no library upgrade can change data splits."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         hashes = (hashes ^ (hashes >> np.uint64(shift))) * np.uint64(factor)
     return hashes

@@ -48,7 +48,7 @@ class Column(Settings):
         return math.sqrt(self.squares / (self.count - 1)) if self.count > 1 else None
 
     def described(self) -> dict[str, Any]:
-        """Return the statistics as `umbel stats --json` gives them."""
+        """Return this column's statistics as a dict for `umbel stats --json`, without those withheld for privacy."""
         rows = self.count + self.missing
         found: dict[str, Any] = {"kind": self.kind, "count": self.count, "missing": self.missing}
         found["missing_share"] = self.missing / rows if rows else None
@@ -71,7 +71,10 @@ class Column(Settings):
 
 
 class Description(Settings):
-    """A site's name and its columns' statistics or, under secure aggregation, their outline with no counts or means."""
+    """A site's report on its table: the site's name and each column's statistics.
+
+    Under secure aggregation the columns have their names, kinds and category labels, but no real counts or means.
+    """
 
     site: str = Field("", max_length=100)
     columns: list[Column] = Field(max_length=10_000)
@@ -141,9 +144,9 @@ class _Describer:
         return self._least > 1 and self._are_few(patients[numbers != _commonest(numbers)])
 
     def _numbers(self, numbers: NDArray[Any], patients: NDArray[np.int64], hidden: int) -> dict[str, Any]:
-        """Return a numeric column's mean, spread and histogram as `Column` fields, or {} if none is safe to report.
+        """Return a numeric column's mean, spread and histogram as `Column` fields, less any that expose few patients.
 
-        `hidden` is a count of missing cells that is too small to report. The histogram counts those cells as filled.
+        `hidden` is a count of missing values that is too small to report, so the histogram counts them as present.
         """
         if self._few_stand_out(numbers, patients):
             usual = _commonest(numbers)
@@ -166,7 +169,10 @@ class _Describer:
         return {"mean": mean, "squares": squares, "cells": cells, "exact": exact}
 
     def _categories(self, codes: NDArray[np.int64], labels: list[str], hides_missing: bool) -> dict[str, Any]:
-        """Return the counts of the labels that enough patients have, as `Column` fields. Code -1 is a missing cell."""
+        """Return a categorical column's label counts as `Column` fields, hiding any that would expose a few patients.
+
+        `codes` has each row's index in `labels`, or -1 for a missing value.
+        """
         common = [code for code in range(len(labels)) if not self._are_few(self._patients[codes == code])]
         counts = np.bincount(codes[codes >= 0], minlength=len(labels))
         reported = {labels[code]: int(counts[code]) for code in common}

@@ -17,7 +17,7 @@ _WHAT_IS_HIDDEN = {"hidden_categories", "hides_missing", "hides_moments", "outda
 
 
 def outline(columns: Sequence[Column]) -> list[Column]:
-    """Return the columns' names, kinds and category labels, with placeholders instead of their counts and means."""
+    """Return a table's column names, kinds and category labels with no real statistics, to lay out a secure sum."""
     return [
         Column(
             name=each.name,
@@ -31,7 +31,10 @@ def outline(columns: Sequence[Column]) -> list[Column]:
 
 
 def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.int64]:
-    """Encode one site's counts, sums and sums of squares as integers, in the order that `outlines` gives."""
+    """Encode one site's column statistics (counts, sums and sums of squares) as integers for secure aggregation.
+
+    `outlines` lists the columns and category labels, in the order that all sites use.
+    """
     own = {column_key(each.name): each for each in columns}
     pieces = []
     for wanted in outlines:
@@ -45,7 +48,7 @@ def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.in
 
 
 def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]:
-    """Decode the sum of all sites' `pack` vectors into the statistics of their pooled rows."""
+    """Decode the securely aggregated integers from `pack` into each column's statistics over all the sites' rows."""
     numbers = (
         Fraction(sum(piece << (_PIECE_BITS * place) for place, piece in enumerate(pieces)), _ONE)
         for pieces in total.reshape(-1, _PIECES).tolist()

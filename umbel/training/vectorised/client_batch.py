@@ -28,13 +28,16 @@ from umbel.training.vectorised.schedule import Schedule, StepGroup
 
 
 class StrayRandomness(Unsuited):
-    """Some code drew from the global generators while they held no job's state, so the draw belongs to no job."""
+    """While several sites trained at once, code drew a random number that came from no site's own random stream."""
 
 
 def train_client_batch(
     context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]
 ) -> list[Callable[[], Trained]]:
-    """Train jobs that share one `Data` together. Return for each job, in order, a function that builds its result."""
+    """Run several sites' local training at once under vmap. Return for each job a function that builds its result.
+
+    The jobs must draw their examples from the same `Data` object.
+    """
     order = sorted(range(len(jobs)), key=lambda job: -len(jobs[job].indices))  # so that long jobs stay adjacent
     kind = _SeparateSteps if _needs_separate_steps(context) else _BatchedSteps
     trainer.prepare(jobs[0])
@@ -47,14 +50,14 @@ def train_client_batch(
 
 
 def _needs_separate_steps(context: ModelContext) -> bool:
-    """Return whether the run's local steps involve more than `BatchedOptimizer` can do for all jobs at once."""
+    """Return whether sites that train together must each step alone, as the step is more than plain SGD or AdamW."""
     train = context.config.train
     own = context.algorithm.changes_steps or context.algorithm.has_phases
     return bool(own or train.proximal or train.keep_optimizer or context.config.privacy.project)
 
 
 class _ClientBatch(ABC):
-    """Jobs that train together, with a row of weights and buffers and a set of random generators for each job."""
+    """Several sites' training jobs, run at once under vmap. Each has its own weights, buffers and random state."""
 
     def __init__(self, context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]) -> None:
         self._context = context
@@ -65,14 +68,14 @@ class _ClientBatch(ABC):
 
     @abstractmethod
     def train(self) -> None:
-        """Take all the steps of all the jobs."""
+        """Run the round's local training for all the jobs."""
 
     @abstractmethod
     def trained(self, row: int) -> Trained:
-        """Return one job's result after `train`, or raise `Diverged` if its numbers are not finite."""
+        """Return the update of the job at index `row`, after `train`. Raise `Diverged` if it is not finite."""
 
     def _allocate(self, linear: Mapping[str, LinearWeight]) -> None:
-        """Copy each job's starting weights and buffers into its rows, except the weights that `linear` stores."""
+        """Stack the jobs' starting weights and buffers for vmap, except the linear layers' weights kept in `linear`."""
         layout = self._context.layout
         jobs = self._jobs
         vectors = {id(job.start.vector): job.start.vector for job in jobs}
@@ -89,7 +92,7 @@ class _ClientBatch(ABC):
         return Schedule(self._context, self._jobs, feeds, self._own_generators)
 
     def _own_generators(self, row: int) -> AbstractContextManager[None]:
-        """Return a context with one job's global generators, if its batches or its algorithm may draw from them."""
+        """Return a context that swaps in one job's random state, if code outside the forward pass may need it."""
         may_draw = self._findings.draws_elsewhere or self._jobs[row].relabel
         return self._generators.every(row) if may_draw else nullcontext()
 
@@ -100,7 +103,7 @@ class _ClientBatch(ABC):
 def _stacked(
     slots: Sequence[Slot], values: Sequence[Sequence[Tensor]], without: Mapping[str, object] = {}
 ) -> dict[str, Tensor]:
-    """Return, by name, each model tensor with a row for each job. `values` has one list of tensors for each job."""
+    """Stack the jobs' copies of each model tensor on a new first dimension, by name, except the names in `without`."""
     return {
         slot.name: each[0].expand(len(each), *slot.shape).clone(memory_format=torch.contiguous_format)
         if all(other is each[0] for other in each)
@@ -111,7 +114,7 @@ def _stacked(
 
 
 class _BatchedSteps(_ClientBatch):
-    """A client batch that takes FedAvg's plain optimiser step for all its jobs at once."""
+    """Trains several sites' models at once, with both the gradients and the SGD or AdamW steps vectorised."""
 
     def train(self) -> None:
         config = self._context.config.train
@@ -162,7 +165,10 @@ class _BatchedSteps(_ClientBatch):
         )
 
     def _linear_weights(self) -> dict[str, LinearWeight]:
-        """Return the linear weights that can train without building gradients, if all jobs start from one model."""
+        """Return, by name, the linear layers' weights that can take SGD steps without their gradient being built.
+
+        There are none unless all jobs start from the same model.
+        """
         start = self._jobs[0].start.vector
         if any(job.start.vector is not start for job in self._jobs):
             return {}
@@ -176,7 +182,7 @@ class _BatchedSteps(_ClientBatch):
 
 
 def _clipped(gradients: dict[str, Tensor], bound: float | None) -> dict[str, Tensor]:
-    """Clip each job's gradients to the total norm `bound`, as `torch.nn.utils.clip_grad_norm_` would."""
+    """Clip each model's gradients as `clip_grad_norm_` would, where the tensors' first dimension indexes the models."""
     if not bound:
         return gradients
     norms = torch.stack([each.reshape(len(each), -1).norm(dim=1) for each in gradients.values()]).norm(dim=0)
@@ -185,10 +191,10 @@ def _clipped(gradients: dict[str, Tensor], bound: float | None) -> dict[str, Ten
 
 
 class _SeparateSteps(_ClientBatch):
-    """A client batch that computes its gradients together, and then runs the plain loop's step for each job.
+    """Trains several sites' models at once, with vectorised gradients but a separate optimiser step for each site.
 
     So an algorithm's code sees one site at a time, as it always does. If a step asks for further gradients, they are
-    computed for that job alone.
+    computed for that site alone.
     """
 
     def train(self) -> None:
@@ -226,7 +232,7 @@ class _SeparateSteps(_ClientBatch):
                 self._trainer.take(step, phase, [(batch, group.size)], group.numbers[place], group.rates[place])
 
     def _adopt(self, result: Pass, place: int, generators: Sequence[Tensor] | None) -> dict[str, Tensor]:
-        """Give the model one job's gradients, buffers and random state from the shared pass, and return its losses."""
+        """Copy one site's gradients, buffers and random state from a vmapped pass over many, and return its losses."""
         for name, parameter in zip(self._weights, self._parameters, strict=True):
             if name in result.gradients:
                 parameter.grad = result.gradients[name][place].clone(memory_format=torch.contiguous_format)
@@ -237,7 +243,7 @@ class _SeparateSteps(_ClientBatch):
 
     @contextmanager
     def _resident(self, row: int) -> Iterator[None]:
-        """Point the model's parameters at one job's rows during the block, so that a step changes those rows."""
+        """Make the model use one site's slice of the stacked weights and buffers, so that the block trains it."""
         model = self._context.model
         own = [parameter.data for parameter in self._parameters]
         buffers = [self._buffers[slot.name][row] for slot in self._slots]

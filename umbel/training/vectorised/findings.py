@@ -1,4 +1,4 @@
-"""What the probe learns about a model before a run, which the vectorised backend needs in order to train it."""
+"""The outcome of testing a model under vmap before a run: how to vectorise its training, or why not to."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,12 +7,14 @@ from umbel.common.errors import UmbelError
 
 
 class Unsuited(UmbelError):
-    """The vectorised backend can't reproduce the plain loop's result for this run, or would be no faster."""
+    """Training under vmap can't reproduce ordinary training's result for this run, or would be no faster."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Findings:
-    """How to train one run's model in client batches. Only plain values, since they are sent to worker processes.
+    """The settings for training many copies of one model at once under vmap, as a trial before the run found them.
+
+    They are plain values, since they are sent to worker processes.
 
     Attributes:
         size: The most jobs to train together.

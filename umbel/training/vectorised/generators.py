@@ -1,4 +1,4 @@
-"""Separate random generators for each job of a client batch, so that a job draws the numbers it would draw alone."""
+"""A separate random state for each of the sites that train together, so that each draws what it would draw alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,9 +10,9 @@ from umbel.common.seeding import Part, derive_seed, global_generators, seed_glob
 
 
 class JobGenerators:
-    """Keeps each job's random state, and swaps it into the global generators while that job's code runs.
+    """Keeps a random state for each of the sites that train together, and swaps it in while that site's code runs.
 
-    A job is known by its row in the client batch, and its state is seeded from its key when first needed.
+    A site is known by its index, `row`, and its state is seeded from `keys[row]` when first needed.
     """
 
     def __init__(self, keys: Sequence[Sequence[Part]], device: torch.device) -> None:
@@ -23,7 +23,7 @@ class JobGenerators:
         self._others: dict[int, Callable[[], None]] = {}
 
     def state(self, row: int) -> list[Tensor]:
-        """Return the states of the job's torch generators."""
+        """Return the states of torch's random generators for the site at index `row`, seeding them on first use."""
         if row not in self._states:
             seed = derive_seed(*self._keys[row])
             self._states[row] = [
@@ -36,13 +36,13 @@ class JobGenerators:
         self._states[row] = state
 
     def write(self, state: Sequence[Tensor]) -> None:
-        """Put one job's states, as `state` returned them, into torch's global generators."""
+        """Set torch's global random generators to one site's saved states."""
         for generator, each in zip(self._generators, state, strict=True):
             generator.set_state(each)
 
     @contextmanager
     def torch_only(self, row: int) -> Iterator[None]:
-        """Run the block with torch's global generators in one job's state, and keep the state that the block leaves."""
+        """Run the block with one site's torch random state, then save that state and restore the earlier one."""
         outer = self._read()
         self.write(self.state(row))
         try:
@@ -53,7 +53,7 @@ class JobGenerators:
 
     @contextmanager
     def every(self, row: int) -> Iterator[None]:
-        """Run the block with torch's, Python's and NumPy's global generators all in one job's state.
+        """Run the block with one site's random state in torch, Python and NumPy, then restore the earlier state.
 
         This takes many times longer than `torch_only`.
         """

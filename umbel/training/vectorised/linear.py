@@ -1,4 +1,4 @@
-"""Faster SGD on a linear layer's weight in a client batch, without ever building the weight's gradient.
+"""Faster SGD on many sites' copies of a linear layer's weight, without ever building the weight's gradient.
 
 That gradient is the product of two thin matrices: the layer's inputs, and the gradient at its outputs. The classes here
 work from those two factors.
@@ -19,10 +19,10 @@ _LEAST_WEIGHTS = 1 << 13  # for a smaller weight, building the gradient is cheap
 
 
 class SharedWeight:
-    """A linear layer's weight that has the same value, `first`, for every job of a client batch.
+    """A linear layer's weight that has one value, `first`, in all the model copies that run together under vmap.
 
-    Inputs and outputs have three dimensions: job, row and feature. For a convolution a row is one image patch, with the
-    channels last.
+    Inputs and outputs have three dimensions: copy, row and feature. For a convolution a row is one image patch, with
+    the channels last.
     """
 
     def __init__(self, first: Tensor) -> None:
@@ -37,21 +37,22 @@ class SharedWeight:
 
 
 class LinearWeight(SharedWeight, ABC):
-    """A linear layer's weight that starts at `first`, and that each job of a client batch trains for itself."""
+    """Many sites' copies of a linear layer's weight, which all start at `first` and then train separately."""
 
     @abstractmethod
     def step(self, rows: Rows, inputs: Tensor, gradients: Tensor, rates: Sequence[float]) -> None:
-        """Take an SGD step for the jobs in `rows`, given the layer's inputs and the gradients at its outputs."""
+        """Take an SGD step on the weight's copies in `rows`, given the layer's inputs and its outputs' gradients."""
 
     @abstractmethod
     def write_delta(self, row: int, out: Tensor) -> None:
-        """Write into `out` how far training has moved one job's weight from its first value."""
+        """Write into `out` the trained weight minus the starting weight, for the site at index `row`."""
 
 
 def linear_weight(first: Tensor, config: TrainConfig, *, jobs: int, inputs: int) -> LinearWeight | None:
-    """Return the cheapest way to train a linear layer's weight, or None if ordinary gradients should be used.
+    """Return an object that runs SGD on many sites' copies of a linear weight, or None to use ordinary gradients.
 
-    `inputs` is the most input rows that any job will give the layer in the whole round.
+    `first` is the starting weight, `jobs` the number of copies, and `inputs` the most input vectors that any copy will
+    see in the round. The sizes decide which representation is cheapest.
     """
     if config.optimizer != "sgd" or config.clip_grad_norm or first.numel() < _LEAST_WEIGHTS:
         return None
@@ -61,7 +62,7 @@ def linear_weight(first: Tensor, config: TrainConfig, *, jobs: int, inputs: int)
 
 
 class Fused(LinearWeight):
-    """Keeps a copy of the weight for each job, and takes a plain SGD step as one in-place matrix multiply-add."""
+    """Stores a linear layer's weight in full for each site, and does SGD with one in-place matrix multiply-add."""
 
     def __init__(self, first: Tensor, jobs: int) -> None:
         super().__init__(first)
@@ -79,10 +80,10 @@ class Fused(LinearWeight):
 
 
 class Factored(LinearWeight):
-    """Keeps each job's weight in low-rank form, which is cheaper when a job sees few inputs in a round.
+    """Stores each site's change to a linear layer's weight in low-rank form, which is cheaper for few inputs per round.
 
-    The weight is a multiple of the first weight, plus a multiple of the outer product of each past input and its output
-    gradient. SGD with momentum and weight decay is linear, so the usual optimiser can step those multiples.
+    The weight is a multiple of the starting weight, plus a multiple of the outer product of each past input and its
+    output gradient. SGD with momentum and weight decay is linear, so the usual optimiser can step those multiples.
     """
 
     def __init__(self, first: Tensor, config: TrainConfig, *, jobs: int, inputs: int) -> None:

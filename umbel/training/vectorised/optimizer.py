@@ -1,4 +1,4 @@
-"""SGD and AdamW for a client batch, in which each job has its own learning rate and its own count of steps."""
+"""SGD and AdamW for many sites' stacked weights, where each site has its own learning rate and count of steps."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _ADAMW = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fus
 
 
 class BatchedOptimizer:
-    """Optimises one tensor that has a row for each job, as the plain loop's optimiser would each row alone."""
+    """Runs SGD or AdamW on many sites' stacked copies of one parameter, as if each copy had its own optimiser."""
 
     def __init__(self, stacked: Tensor, config: TrainConfig) -> None:
         self._stacked = stacked
@@ -26,7 +26,7 @@ class BatchedOptimizer:
         self._steps = [0] * len(stacked)
 
     def step(self, rows: Rows, gradient: Tensor, rates: Sequence[float]) -> None:
-        """Step the jobs in `rows`. `gradient` has a row for each of those jobs, and `rates` a learning rate."""
+        """Take an optimiser step on the copies that `rows` selects, given a gradient and a learning rate for each."""
         weights = rows.take(self._stacked)
         moments = [rows.take(each) for each in self._moments]
         if self._adam:

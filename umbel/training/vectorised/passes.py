@@ -45,7 +45,7 @@ class Pass:
 
 
 class Passes:
-    """Computes the loss and gradients of many jobs at once, by running the one model on each job's own tensors."""
+    """Computes many sites' losses and gradients at once, by running one model on each site's weights under vmap."""
 
     def __init__(
         self, losses: Losses, linear: Mapping[str, SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
@@ -58,9 +58,9 @@ class Passes:
         self._parameters = dict(losses.model.named_parameters())
 
     def run(self, rows: Rows, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batches: Batches) -> Pass:
-        """Run one forward and backward pass for the jobs in `rows`, each on its own batch.
+        """Run one vmapped forward and backward pass for the sites that `rows` selects, each on its own batch.
 
-        `weights` and `buffers` have a row for every job of the client batch, and are left unchanged.
+        `weights` and `buffers` are stacked over all the sites, selected or not, and are left unchanged.
         """
         taken = {name: rows.take(each).detach() for name, each in weights.items()}
         learning = {name: each.requires_grad_() for name, each in taken.items() if self._parameters[name].requires_grad}
@@ -107,7 +107,7 @@ def _places(losses: Losses) -> dict[str, list[str]]:
 
 
 class _Call(NamedTuple):
-    """One use of a linear weight in a forward pass: its inputs, and where autograd gives the output gradient."""
+    """One call of a linear layer in a forward pass: its weight, its inputs, and the autograd edge of its outputs."""
 
     weight: SharedWeight
     inputs: Tensor
@@ -115,7 +115,7 @@ class _Call(NamedTuple):
 
 
 def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict[SharedWeight, tuple[Tensor, Tensor]]:
-    """Return each linear weight's inputs and output gradients, joined over all its uses in the forward pass."""
+    """Return the factors of each linear weight's gradient: its inputs and its outputs' gradients, over all calls."""
     pairs = defaultdict(list)
     for call, gradient in zip(calls, gradients, strict=True):
         if gradient is not None:
@@ -213,7 +213,7 @@ class _Routing(TorchFunctionMode):
         return unmapped(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
 
     def _job_by_job_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Call `func` separately for each job, with that job's random generators, and join the results."""
+        """From inside vmap, call a torch function once per site with its random state, and stack the results."""
         in_place = func.__name__.endswith("_") or kwargs.get("inplace")
         results: list[Any] = []
 

@@ -1,4 +1,4 @@
-"""Deciding before a run whether its jobs can train in client batches, and whether that would be faster.
+"""Deciding before a run whether many sites' models can train at once under vmap, and whether that would be faster.
 
 The decision uses sizes and never timings, so the same run always gets the same backend.
 """
@@ -56,11 +56,12 @@ def probe(
     within_site: bool = False,
     for_gradients: bool = False,
 ) -> Findings:
-    """Return how to train jobs like `example()` in client batches, or raise `Unsuited` with the reason not to.
+    """Test whether the model can be trained for many sites at once under vmap, and return the settings for doing so.
 
-    The probe trains a few tiny jobs on the context's model, both together and with the plain loop, and compares the
-    results. `jobs_at_once` is how many jobs the run could train together. `within_site` says that the jobs are parts
-    of one site, and `for_gradients` that only each example's own gradient is wanted, as in DP-SGD.
+    It trains a few tiny jobs made from `example()`, both under vmap and one by one, and raises `Unsuited` if the
+    results differ or vmap would not pay. `jobs_at_once` is how many jobs the run could train together. `within_site`
+    says that they are parts of one site's data, and `for_gradients` that only DP-SGD's per-example gradients are
+    wanted.
     """
     if reason := _why_unsuited(context, jobs_at_once, within_site, for_gradients):
         raise Unsuited(reason)
@@ -84,7 +85,7 @@ def probe(
 
 
 def _with_sgd(context: ModelContext) -> ModelContext:
-    """Return a copy of the context that trains with SGD and no warm-up, for comparing the two backends.
+    """Return a copy of the context that trains with SGD and no warm-up, to compare training with and without vmap.
 
     AdamW turns a gradient that is only rounding error into a full step, so two runs of it can't be compared closely.
     """
@@ -95,7 +96,7 @@ def _with_sgd(context: ModelContext) -> ModelContext:
 
 
 def _why_unsuited(context: ModelContext, jobs_at_once: int, within_site: bool, for_gradients: bool) -> str:
-    """Return why the settings or the model rule out client batches without any trial, or "" if they don't."""
+    """Return why the settings or the model rule out training under vmap, or "" if it is worth a trial."""
     config = context.config
     train = config.train
     layout = context.layout
@@ -162,9 +163,9 @@ class _CallRecorder(TorchFunctionMode):
 
 
 def _is_mapped_wrongly(func: Any, options: Mapping[str, Any]) -> bool:
-    """Return whether a torch call is an embedding lookup to which vmap would give wrong gradients.
+    """Return whether a torch call is an embedding lookup to which vmap may give wrong gradients.
 
-    vmap joins the jobs' embedding tables into one, and then keeps only the first job's padding row from training.
+    vmap joins the models' embedding tables into one, and then keeps only the first one's padding row from training.
     """
     if func is nn.functional.embedding:
         return bool(
@@ -179,7 +180,10 @@ def _has_gradient_hooks(model: nn.Module) -> bool:
 
 
 def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
-    """Return how to vectorise DP-SGD's per-example gradients, after checking a few against the plain loop's."""
+    """Return the settings for computing DP-SGD's per-example gradients under vmap, after a trial on a few examples.
+
+    Raise `Unsuited` if the result differs from taking the examples one by one, or if an example needs too much memory.
+    """
     single = context.config.train.model_copy(update={"batch_size": 1})
     findings, activations, _ = _observe(
         context, trainer, job, Feed(context, single, job, purpose="", no_lone_example=False), (2, 4)
@@ -202,7 +206,7 @@ def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findin
 def _observe(
     context: ModelContext, trainer: Trainer, job: Job, feed: Feed, dimensions: tuple[int, ...] = (2,)
 ) -> tuple[Findings, int, int]:
-    """Watch one ordinary forward pass. Return the findings, its activations' bytes and its number of operations."""
+    """Trace one forward pass. Return how to run it under vmap, its activations' bytes and its operation count."""
     steps = feed.steps(LEAST_JOBS)
     trainer.prepare(job)
     saved: list[Tensor] = []
@@ -233,7 +237,7 @@ def _observe(
 
 
 def _with_batch_size(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:
-    """Set how many jobs train together, from a memory budget. Raise `Unsuited` if batching would not pay."""
+    """Return `findings` with how many models fit in memory at once. Raise `Unsuited` if vmap would not pay."""
     device = context.device.type
     weights = context.shared_bytes
     size = min(_MOST_JOBS, _BATCH_BYTES[device] // max(weights, activations))
@@ -260,7 +264,7 @@ def _operations(loss: Tensor) -> int:
 
 
 def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
-    """Return three trial jobs of at most two steps. The last has a short batch, to try batches of unequal size."""
+    """Return three training jobs of at most two steps, for a trial of vmap. The last has a shorter batch."""
     size = min(context.config.train.batch_size, len(job.indices))
     sizes = [min(2 * size, len(job.indices))] * 2 + [max(min(2, size), size - 1)]
     parts = np.split(np.resize(job.indices, sum(sizes)), np.cumsum(sizes)[:-1])
@@ -268,7 +272,10 @@ def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
 
 
 def _compare(context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]) -> Findings:
-    """Train the trial jobs with both backends, and raise `Unsuited` unless they agree. Return the final findings."""
+    """Train trial jobs both under vmap and one by one, and raise `Unsuited` unless the results agree.
+
+    Return `findings`, amended if the trial drew random numbers outside the model's forward pass.
+    """
     try:
         outcomes = train_client_batch(context, trainer, findings, jobs)
     except StrayRandomness:

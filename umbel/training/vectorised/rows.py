@@ -1,4 +1,4 @@
-"""Selecting some jobs' rows from the tensors of a client batch, which have one row for each job."""
+"""Selecting some sites' slices of tensors whose first dimension indexes the sites that train together under vmap."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Rows:
-    """The positions in a client batch, in ascending order, of the jobs that take a step together."""
+    """Ascending indices into the first dimension of stacked model tensors: the sites that take a step together."""
 
     def __init__(self, numbers: Sequence[int], device: torch.device) -> None:
         self.numbers = numbers
@@ -18,17 +18,17 @@ class Rows:
         return len(self.numbers)
 
     def take(self, stacked: Tensor) -> Tensor:
-        """Return these jobs' rows of a tensor. The result may be a copy, so call `put` after changing it in place."""
+        """Return the selected rows of a tensor. The result may be a copy, so call `put` after changing it in place."""
         return stacked[self.index] if isinstance(self.index, slice) else stacked.index_select(0, self.index)
 
     def put(self, stacked: Tensor, taken: Tensor) -> None:
-        """Write back rows that `take` returned, if they were a copy and not a view."""
+        """Write rows that `take` selected back into the stacked tensor. If they were a view, there is nothing to do."""
         if isinstance(self.index, Tensor):
             stacked.index_copy_(0, self.index, taken)
 
 
 def for_each_row(values: Sequence[float], like: Tensor) -> Tensor | float:
-    """Return a number or tensor that, by broadcasting, multiplies each row of `like` by its entry in `values`."""
+    """Return `values`, one per row of the tensor `like`, as a tensor or a number that broadcasts against it."""
     if min(values) == max(values):
         return values[0]
     return like.new_tensor(values).view(-1, *[1] * (like.ndim - 1))

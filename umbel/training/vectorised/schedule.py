@@ -1,4 +1,4 @@
-"""Choosing which jobs of a client batch take their next step together: those whose batches have the same shapes."""
+"""Choosing which sites take their next training step together under vmap: those whose batches have the same shapes."""
 
 import itertools
 from collections import defaultdict
@@ -31,10 +31,10 @@ class StepGroup(NamedTuple):
 
 
 class Schedule:
-    """Iterates over all the steps of a client batch's jobs, grouped so that each group's batches have equal shapes.
+    """Iterates over several sites' training steps, in groups whose batches have equal shapes, as vmap requires.
 
-    The jobs need not keep in step. The largest group goes first, so a job that has come to a short batch waits, and can
-    share a pass with other jobs whose batch is as short.
+    The sites need not keep in step. The largest group goes first, so a site that has come to a short batch waits, and
+    can share a pass with others whose batch is as short.
     """
 
     def __init__(
@@ -44,7 +44,10 @@ class Schedule:
         feeds: Sequence[tuple[Feed, int]],
         drawing: Callable[[int], AbstractContextManager[None]],
     ) -> None:
-        """`feeds` has each job's source of batches and number of steps. Job `row` loads inside `drawing(row)`."""
+        """Plan the batches of each training job, given its source of batches and its number of steps in `feeds`.
+
+        `drawing(index)` gives the context, with that job's random state, in which its batches are loaded.
+        """
         self._context = context
         self._jobs = jobs
         self._feeds = [feed for feed, _ in feeds]
@@ -83,9 +86,9 @@ class Schedule:
                 taken[row] += 1
 
     def _load(self, row: int, draw: Draw) -> tuple[Hashable, Any]:
-        """Return a key by which to group one job's next batch, and the batch.
+        """Load one site's next batch, and return it after a key that is equal for batches that can be stacked.
 
-        If one call of `Task.batch` will gather the whole group's examples, return only their indices for the batch.
+        If one call of `Task.batch` will load several sites' batches later, return the examples' indices as the batch.
         """
         if self._at_once:
             return draw.size, draw.key
@@ -118,5 +121,5 @@ def form_of(batch: Any) -> Hashable:
 
 
 def gathers_rows(task: Task, examples: Any) -> bool:
-    """Return whether one call of `Task.batch` on several jobs' indices gives their batches, concatenated."""
+    """Return whether one call of `Task.batch` on several batches' joined indices gives those batches, concatenated."""
     return task.stackable() or (type(task).batch is Task.batch and type(examples) is TensorDataset)

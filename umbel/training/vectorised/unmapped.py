@@ -1,4 +1,4 @@
-"""Leaving `torch.func.vmap` for one call, to work directly on the tensors that have a row for each job.
+"""Leaving `torch.func.vmap` for one call, to work directly on tensors with the mapped dimension visible.
 
 This uses torch's private interface. The public way is an `autograd.Function` with a `vmap` rule, which costs more for
 each call than a small layer does.
@@ -14,7 +14,7 @@ from umbel.training.vectorised.findings import Unsuited
 
 
 def unmapped(function: Callable[..., Sequence[Tensor]], anchor: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """From inside vmap, call `function` once on all the jobs' `tensors` together, and return results mapped again.
+    """From inside vmap, call `function` once on `tensors` with the mapped dimension first, and map its results again.
 
     `anchor` is any tensor that this vmap maps over. Gradients flow through the call.
     """
