@@ -15,8 +15,8 @@ from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.config.given import only_here, was_given
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
-from umbel.common.config.schema import Config, Plan, SharedConfig
-from umbel.common.config.settings import Settings, parse, read_toml, suggest
+from umbel.common.config.schema import Config, FaultsConfig, Plan, SharedConfig
+from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.compatibility import Choices, check_experiment, check_server
 from umbel.data.tables.disagreements import disagreements
@@ -31,7 +31,7 @@ from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
-from umbel.tasks.partition import Partition, natural_sites, partition
+from umbel.tasks.partition import Partition, natural_sites, partition, require_named_sites
 from umbel.tasks.script import overridden_hooks
 from umbel.tasks.survey import Survey, simulated_survey
 
@@ -103,10 +103,15 @@ class Experiment:
             raise UsageError(problem, code="nothing-held-out")
         if attack := attack_of(config.faults):
             attack.require_labels(Labels(data.labels))
-        for name in config.clients.sites or ():
-            if name not in self.partition.sites:
-                problem = f"clients.sites has {name!r}, and the data has no such site."
-                raise UsageError(f"{problem} {suggest(name, list(self.partition.sites)[:50])}", code="unknown-site")
+        is_attack_named = config.faults.share or config.faults.kind != FaultsConfig().kind
+        if is_attack_named and not round(config.faults.share * config.clients.taking_part):
+            logger.warning(
+                "No site is faulty: faults.share = %g of %d sites rounds to none.",
+                config.faults.share,
+                config.clients.taking_part,
+                extra={"code": "no-faulty-site"},
+            )
+        require_named_sites(config.clients, self.partition.sites)
         for key, value in config.speed:
             if isinstance(value, tuple) and len(value) != config.clients.count:
                 raise UsageError(

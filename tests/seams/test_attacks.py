@@ -1,16 +1,17 @@
 """`umbel.Attack`, the built-in backdoor, and the record of which sites were faulty."""
 
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 import umbel
 from tests.support import tables
-from tests.support.errors import raises
+from tests.support.errors import logged, raises
 from tests.support.hospitals import Server, write_hospital
 from tests.support.quadratics import point, run_quadratics
-from tests.support.runs import FEDBUFF, PROVIDER_DP, SEEDED, same_bits, simulate, weights
+from tests.support.runs import FEDBUFF, PROVIDER_DP, SEEDED, lines, same_bits, simulate, weights, write_experiment
 from tests.support.seams import assert_resumes, column, conflicts_of, example, variant
 from tests.support.secure import SECURE
 from tests.support.tasks import Blobs
@@ -152,6 +153,38 @@ def test_the_backdoor_works_on_a_table():
         umbel.simulate(tables.experiment(path, changes | {"faults.share": share})).metrics[-1] for share in (1.0, 0.01)
     )
     assert attacked["backdoor_success"] > max(0.9, clean["backdoor_success"])
+
+
+def test_a_study_tabulates_the_backdoors_success_at_the_round_that_validation_accuracy_picks():
+    write_experiment(BACKDOOR | {"evaluate.validation": 0.2})
+    Path("study.toml").write_text(
+        'experiment = "experiment.toml"\nseeds = 1\ntable.metric = "backdoor_success"\n[rows.mean]\n'
+    )
+    (row,) = umbel.study("study.toml", out="study")
+    (run,) = (path.parent for path in Path("study").rglob("metrics.jsonl"))
+    best = max(lines(run / "metrics.jsonl"), key=lambda line: line["val_accuracy"])
+    assert (row["backdoor_success"], row["round"]) == (best["backdoor_success"], best["round"])
+    assert all(
+        each in (run / "report.html").read_text() for each in ("backdoor_success", f"Faulty sites: {faulty(run)[0]}")
+    )
+    (row,) = umbel.sweep("experiment.toml", out="sweep")
+    assert 0 <= row["backdoor_success"] <= 1
+
+
+@pytest.mark.parametrize(("share", "warnings"), [(None, 1), (0.05, 1), (0.34, 0)])
+def test_an_attack_without_an_attacker_is_pointed_out(share, warnings, caplog):
+    simulate(BACKDOOR | {"faults.share": share, "rounds": 1})
+    assert len(logged(caplog, "no-faulty-site")) == warnings
+
+
+def test_an_attack_names_its_arguments_freely_and_cannot_change_the_global_weights():
+    def spoil(self, delta, now):
+        now.weights.zero_()
+        return delta
+
+    harmless = variant(umbel.Attack, spoil=spoil, poison=lambda self, examples, places, now: examples)
+    attacked = simulate(SOME | {"faults.kind": harmless})
+    torch.testing.assert_close(weights(attacked.folder), weights(simulate({"clients.count": 7}).folder))
 
 
 def test_the_backdoor_resumes_and_refuses_a_target_that_is_no_class():

@@ -11,6 +11,7 @@ import torch
 from torch.nn.functional import cross_entropy, one_hot
 
 import umbel
+from tests.support import tables
 from tests.support.errors import raises
 from tests.support.federation import GATED, Federation
 from tests.support.hospitals import STRICT, Server, edit, submit, write_hospital
@@ -351,3 +352,20 @@ def test_the_error_names_the_mistake(members, code, name):
 )
 def test_settings_that_a_query_would_ignore_or_break_are_refused(proto, changes, code):
     assert code in conflicts_of(proto | changes | {"simulation.allow_unsound": True})
+
+
+class Rows(umbel.Query):
+    def parts(self, model):
+        return {"rows": 0}
+
+    def answer(self, question, site):
+        return {"rows": len(site.data)}
+
+    def finish(self, state, total, server):
+        return total
+
+
+def test_a_query_can_read_a_sites_share_of_a_table():
+    path = tables.write_table("study.csv", tables.study())
+    result = umbel.simulate(tables.experiment(path, {"query.name": Rows, "task.test_share": 0, "rounds": 1}))
+    assert server_state(result.folder)["rows"] == len(tables.study())

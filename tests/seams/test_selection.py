@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support import tables
 from tests.support.errors import raises
 from tests.support.hospitals import edit, submit, write_hospital
 from tests.support.quadratics import point, run_quadratics
@@ -139,6 +140,7 @@ MISTAKES = {
         "bad-selection",
         "elsewhere",
     ),
+    "nobody": ({"choose": lambda self, current: []}, "bad-selection", "Variant.choose"),
     "a list in the state": (
         {"choose": lambda self, current: current.state.update(last=[]) or current.sample()},
         "not-named-tensors",
@@ -212,3 +214,25 @@ def test_real_sites_that_are_not_named_take_no_part():
 def test_a_name_that_is_no_site_is_refused():
     with raises("unknown-site", "site-9"):
         simulate({"clients.sites": ["site-0", "site-9"]})
+
+
+def test_statistics_cover_only_the_named_sites_and_refuse_a_misspelt_one():
+    frame = tables.study()
+    path = tables.write_table("study.csv", frame)
+    found = umbel.stats(tables.experiment(path, {"clients.sites": ["north", "south"]}))
+    assert {site: own["rows"] for site, own in found["sites"].items()} == {
+        site: (frame["hospital"] == site).sum() for site in ("north", "south")
+    }
+    with raises("unknown-site", "North"):
+        umbel.stats(tables.experiment(path, {"clients.sites": ["North", "south"]}))
+
+
+def test_a_comparison_of_named_sites_has_no_row_that_trained_on_the_others():
+    path = tables.write_table("study.csv", tables.study())
+    found = umbel.compare(tables.experiment(path, {"clients.sites": ["north", "south"], "rounds": 1}), out="compared")
+    assert (sorted(found), list(found["alone"])) == (["alone", "federated"], ["north", "south"])
+
+
+def test_a_rules_key_under_clients_is_pointed_to_its_place():
+    with pytest.raises(umbel.UsageError, match=r"clients\.selection_options\.candidates"):
+        simulate({"clients.selection": "power-of-choice", "clients.candidates": 2})

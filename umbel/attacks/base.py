@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -72,9 +72,11 @@ class Attack(Plugin):
     Attributes:
         keeps_state: Whether faulty sites store `AttackRound.state` between rounds. An attack that never uses that state
             can turn this off, so that the sites write no file for it.
+        metric_prefix: What the names from `metrics` get in front of them in metrics.jsonl.
     """
 
     keeps_state: ClassVar[bool] = True
+    metric_prefix: ClassVar[Literal["attack_", "backdoor_"]] = "attack_"
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise state_on_self(type(self), name)
@@ -108,7 +110,7 @@ class Attack(Plugin):
         raise NotImplementedError
 
     def metrics(self, evaluation: AttackEvaluation) -> Mapping[str, float]:
-        """Return named numbers for the line of metrics.jsonl, in each round in which the server scores its test split.
+        """Return named numbers to log as `attack_NAME`, in each round in which the server scores its test split.
 
         Args:
             evaluation: The global model, and a way to score it on altered test examples.

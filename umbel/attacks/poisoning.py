@@ -41,6 +41,7 @@ class Backdoor(Attack):
     """
 
     name: ClassVar[str] = "backdoor"
+    metric_prefix = "backdoor_"
     keeps_state: ClassVar[bool] = False
 
     target: int = Field(0, description="The class that the trigger leads to.")
@@ -64,7 +65,7 @@ class Backdoor(Attack):
         if len(others) and "accuracy" not in scores:
             problem = "faults.kind = 'backdoor' measures its success by the task's metric accuracy, and there is none."
             raise UsageError(problem, code="backdoor-needs-accuracy")
-        return {"backdoor_success": scores.get("accuracy", math.nan)}
+        return {"success": scores.get("accuracy", math.nan)}
 
     def require_labels(self, labels: Labels) -> None:
         if self.target not in labels.classes:

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.storage.metrics import SCORED_ON, chose_alone, spread_text
+from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, chose_alone, spread_text
 from umbel.common.storage.run_status import Display
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ err = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, s
 _DETAILS: tuple[str, ...] = ("_f1", "_sensitivity", "_specificity", "_brier", "_mean_auroc", "_within_sites")
 _DETAILS += ("_calibration_error", "_calibration_intercept", "_calibration_slope")
 _FEW_SITES = 20
-_SCORES = (*SCORED_ON, "epsilon")
+_SCORES = (*SCORED_ON, *OF_PLUGINS, "epsilon")
 
 
 class ConsoleHandler(logging.Handler):

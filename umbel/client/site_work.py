@@ -110,7 +110,8 @@ class SiteWork(ClientRound):
             return None
         self.next_state.attack = state = named_tensors(self.base.attack or {}, "current.state", self._context.device)
         generator = torch_generator(self._context.config.seed, self.round, self.site, "fault")
-        return AttackRound(self.round, self.site, self.weights, self.named, generator, state, client_data.labels)
+        weights = self.weights.clone()  # the other sites of a simulation train from the same tensor
+        return AttackRound(self.round, self.site, weights, self.named, generator, state, client_data.labels)
 
     @property
     def examples(self) -> int:
@@ -215,8 +216,8 @@ class SiteWork(ClientRound):
     def _job_at(self, vector: Tensor) -> Job:
         job = self.session.client_data.job(self.site, self.round, Weights(vector, self.sent.weights.buffers))
         attack = self.session.components.attack
-        if attack and self.attack_round and attack.poisons:
-            job = replace(job, relabel=partial(attack.poison, current=self.attack_round))
+        if attack and attack.poisons and (current := self.attack_round):
+            job = replace(job, relabel=lambda batch, indices: attack.poison(batch, indices, current))
         return replace(job, site_only=self.base.site_only, received=self.sent.parts)
 
     def _keep(self, trained: Trained) -> Tensor:

@@ -18,7 +18,7 @@ class Failure(Enum):
     SITE_FILE = "its site.toml needs attention; its log says why"
     STORAGE = "its state folder is full or can't be written"
     INSTRUCTION = f"it can't read the instruction; {_SEE_LOG}"
-    DIVERGED = "its training turned NaN or infinite, so it keeps its last good state; try a lower train.lr"
+    DIVERGED = "its answer turned NaN or infinite, so it keeps its last good state; if it trains, lower train.lr"
     UNREPEATABLE = "it can't give its input to this secure sum again, and gives no second one"
     SCORES_WITHHELD = "policy.figures: its scores stay at the site"
     # The rest depend on the data, so a run that hides a part of the site gets OTHER in their place.

@@ -81,7 +81,10 @@ class Cost(NamedTuple):
         return _NESTED_UNITS.index(unit) <= _NESTED_UNITS.index(self.unit)
 
     def enforced(self, unit: str) -> Release:
-        """Return the noise and sampling that protect a `unit` (client, provider or example) if the server cheats."""
+        """Return the noise and sampling that hide a `unit` (a site, a patient or an example) in this noised update.
+
+        Only what the site itself enforces is counted, so the result holds against a server that breaks the protocol.
+        """
         noise = self.noise_multiplier * (math.sqrt(self.claimed / self.honest) if self.honest else 1)
         if unit == self.unit:
             rate = self.sample_rate if self.secret_sample else 1.0

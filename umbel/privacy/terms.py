@@ -77,7 +77,7 @@ class Assurances:
         return self._state["extra_releases"].get(site, 0)
 
     def hear(self, site: str, terms: Terms, *, asked: int) -> None:
-        """Record the policy that a site reports. `asked` is how many releases the server has requested from it."""
+        """Record the policy that a site reports, and whether it has sent more noised updates than the `asked` ones."""
         before = self._state
         gaps = dict(before["gaps"])
         for gap in (str(1 << bit) for bit in range(terms.gaps.bit_length()) if terms.gaps >> bit & 1):

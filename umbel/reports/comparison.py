@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.config.overrides import dotted
-from umbel.common.storage.metrics import SCORED_ON, spread_text
+from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, spread_text
 from umbel.common.storage.run_status import Record
 from umbel.reports import charts
 from umbel.reports.page import folded, table, tag, write_page
@@ -118,7 +118,8 @@ def last_metrics(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
     for run in runs:
         if not (run.ended_well() and (rounds := run.metrics())):
             continue
-        own = {name: value for name, value in rounds[-1].items() if name.startswith((*SCORED_ON, "epsilon"))}
+        shown = (*SCORED_ON, *OF_PLUGINS, "epsilon")
+        own = {name: value for name, value in rounds[-1].items() if name.startswith(shown)}
         own["virtual_seconds" if run.on_virtual_clock() else "seconds"] = rounds[-1]["clock"]
         if "bytes_up" in rounds[0]:
             own |= {f"MB_{way}": sum(line[f"bytes_{way}"] for line in rounds) / 1e6 for way in ("up", "down")}

@@ -10,7 +10,7 @@ import tomli_w
 from rich.filesize import decimal
 
 from umbel.common.config.schema import Config
-from umbel.common.storage.metrics import SCORED_ON, chose_alone
+from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, chose_alone
 from umbel.common.storage.run_status import Record
 from umbel.reports import charts
 from umbel.reports.page import cards, folded, table, tag, write_page
@@ -31,6 +31,7 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
     parts = [
         tag("p", f"The {config.task.name} task at {config.clients.count} sites. {state} {status.get('message', '')}"),
         *(f"<p>{tag('strong', f'This run is {note}.')}</p>" for note in unsound_notes(run.status())),
+        tag("p", f"Faulty sites: {', '.join(run.status().get('faulty', ['none']))}.") if config.faults.share else "",
         cards(_headlines(run, rounds, status)),
         charts.curves({"": [run]}, quality_of(rounds, status)),
         site_section(run.site_results()),
@@ -67,7 +68,8 @@ def _headlines(run: RunFolder, rounds: list[Record], status: Record) -> list[tup
         return []
     scores = next((line for line in reversed(rounds) if quality_of(rounds, status) in line), {})
     shown = {name: value for name, value in scores.items() if name.startswith(SCORED_ON) and value is not None}
-    shown = dict(list(shown.items())[:8]) | {name: rounds[-1][name] for name in ["epsilon"] if rounds[-1].get(name)}
+    others = {name: value for name, value in rounds[-1].items() if name.startswith((*OF_PLUGINS, "epsilon"))}
+    shown = dict(list(shown.items())[:8]) | {name: value for name, value in others.items() if value is not None}
     headlines = [(name, f"{value:.4g}") for name, value in shown.items()]
     if "bytes_up" in rounds[0]:
         headlines += [(way, decimal(sum(line[f"bytes_{way}"] for line in rounds))) for way in ("up", "down")]

@@ -12,7 +12,7 @@ _EVENTS = {
     "set aside": "updates were set aside",
     "refused": "sites refused or were turned away",
     "skipped": "sites had no data",
-    "unscored": "sites gave no scores",
+    "unscored": "some of the sites' scores are missing or undefined",
     "differs": "the code changed within the run",
     "reset": "state was reset",
     "wrapped": "the secure sum wrapped around",

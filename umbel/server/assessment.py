@@ -31,7 +31,7 @@ from umbel.transport.base import Transport
 RESULTS_FORMAT = 1
 _PREFIX = "test_"
 _IDEALS = {"calibration_intercept": 0.0, "calibration_slope": 1.0}  # neither more nor less of these is better
-_TOO_FEW = "it has fewer patients than its policy.min_cell_size, so it tells no scores of its own"
+_TOO_FEW = "it has too few test patients, or of one outcome, for its policy.min_cell_size, so it tells no own scores"
 
 
 def rejoin(

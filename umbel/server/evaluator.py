@@ -89,7 +89,8 @@ class CentralEvaluator:
                     Labels(test.labels),
                     lambda indices, change: score(test, torch.as_tensor(indices).numpy(), change=change),
                 )
-                metrics |= named_numbers(attack.metrics(evaluation), f"What {type(attack).__name__}.metrics returns")
+                source = f"What {type(attack).__name__}.metrics returns"
+                metrics |= named_numbers(attack.metrics(evaluation), source, attack.metric_prefix)
         return metrics
 
     def overlays(self, weights: Weights) -> dict[str, bytes]:

@@ -35,7 +35,8 @@ def compare(
     """Show what federating gains: train federated, at each site alone and pooled, and test each model at every site.
 
     The result has `federated`, `alone` (by site) and `pooled`, each in the form of sites.json. Real sites, and
-    experiments with `clients.holdout`, have no `pooled`. The table goes into comparison.csv and comparison.html.
+    experiments with `clients.holdout` or `clients.sites`, have no `pooled`. The table goes into comparison.csv and
+    comparison.html.
 
     Args:
         config: The experiment: a recipe's name, a TOML file or a mapping.
@@ -63,6 +64,8 @@ def compare(
         found["alone"] = {site: _results(job) for site, job in alone.items()}
         if resolved.clients.holdout:
             logger.warning("There is no pooled row: with clients.holdout, one site would hold out other examples.")
+        elif resolved.clients.sites:
+            logger.warning("There is no pooled row: it would train on the sites that clients.sites leaves out.")
         elif real_sites is None:
             changes = {"clients.count": 1, "evaluate.sites": False, "evaluate.every": 0}
             pooled = Job(root / "pooled", resolved.table(), changes, tolerated=())

@@ -30,7 +30,7 @@ Keys = dict[str, Any]
 class TableSettings(Settings):
     """Which metric a study's results table reports, from which round, and against which target value."""
 
-    metric: str | None = Field(None, description="Such as `accuracy` or `loss`. Unset: the task's headline.")
+    metric: str | None = Field(None, description="Such as `loss` or `backdoor_success`. Unset: the task's headline.")
     round: Literal["best", "last"] = Field("best", description="`best` is each run's best on validation data.")
     target: float | None = Field(None, description="Adds the rounds, bytes and time until the metric reaches this.")
 

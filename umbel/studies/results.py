@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON
 from umbel.common.storage.run_status import Record
 from umbel.compatibility import Choices
 from umbel.reports.charts import with_axes
@@ -49,6 +49,8 @@ def judge(line: Line, table: TableSettings) -> Judged:
     config = line.candidates[0].jobs[0].asked
     task = build_task(config)
     metric = table.metric or task.headline
+    if metric.startswith(OF_PLUGINS):  # such a metric has no validation twin, so the task's own one does the picking
+        metric = task.headline
     sign = direction(task, metric)
     prefixes = ("site_", "") if Choices.of(config).algorithm.personalises else ("", "site_")
     outcomes = [[_outcome(job, table, metric, sign, prefixes) for job in each.jobs] for each in line.candidates]
@@ -82,7 +84,7 @@ def warn_of_missing_metric(job: Job, metric: str | None) -> None:
     """Warn if a finished run never logged the test metric that the study reports, to catch a misspelt name early."""
     rounds = job.run.metrics()
     if metric and not _logged_name(rounds, ("", "site_"), "test", metric):
-        names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
+        names = {name for line in rounds for name in line if name.startswith((*SCORED_ON, *OF_PLUGINS))}
         found = ", ".join(sorted(names)) or "none"
         logger.warning(
             "The run has no test %r. Its scores: %s. A new table.metric needs no new runs.",
@@ -111,6 +113,8 @@ def _logged_name(rounds: Sequence[Record], prefixes: tuple[str, ...], split: str
 
     `prefixes` lists "" (measured at the server) and "site_" (measured at the sites) in order of preference.
     """
+    if metric.startswith(OF_PLUGINS) and any(metric in line for line in rounds):
+        return metric
     for prefix in prefixes:
         for line in reversed(rounds):
             if (name := f"{prefix}{split}_{metric}") in line:
@@ -130,10 +134,12 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: t
     if not job.is_done():
         return outcome
     rounds = with_axes(job.run)
-    names = {name for line in rounds for name in line if name.startswith(SCORED_ON)}
-    tested, validated = (_logged_name(rounds, prefixes, split, metric) for split in ("test", "val"))
+    names = {name for line in rounds for name in line if name.startswith((*SCORED_ON, *OF_PLUGINS))}
+    reported = table.metric or metric
+    tested = _logged_name(rounds, prefixes, "test", reported)
+    validated = _logged_name(rounds, prefixes, "val", metric)
     if not tested:
-        outcome.notes.append(f"it has no test {metric}, only {', '.join(sorted(names)) or 'no scores'}")
+        outcome.notes.append(f"it has no test {reported}, only {', '.join(sorted(names)) or 'no scores'}")
         return outcome
     outcome.metric = tested
     outcome.curve = [line | {"test": line.get(tested)} for line in rounds]
@@ -151,9 +157,8 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: t
     if "epsilon" in rounds[-1]:  # of the whole run, since every round had a part in the pick
         outcome.values["epsilon"] = rounds[-1]["epsilon"]
     if table.target is not None:
-        reached = (
-            line for line in rounds if line.get(tested) is not None and sign * line[tested] >= sign * table.target
-        )
+        way = sign if reported == metric else 1  # a plug-in's metric reaches its target by rising
+        reached = (line for line in rounds if line.get(tested) is not None and way * (line[tested] - table.target) >= 0)
         if first := next(reached, None):
             outcome.values |= {
                 f"{name}_to_target": first[key] for key, name in _COSTS.items() if first.get(key) is not None

@@ -123,8 +123,8 @@ class Folds:
             return deal
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise UsageError(
-                f"The site's deal of its patients, {self.path}, can't be read ({error!r}). Restore it from a copy: "
-                "with another deal, a model would be tested on patients that it has trained on.",
+                f"The site's split of its patients into folds, {self.path}, can't be read ({error!r}). Restore it "
+                "from a copy: with another split, a model would be tested on patients that it has trained on.",
                 code="damaged-file",
             ) from None
 

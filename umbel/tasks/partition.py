@@ -3,7 +3,7 @@
 What gets assigned is a unit: a provider with all its examples or, in data without providers, one example.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.common.config.schema import ClientsConfig
+from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
 from umbel.data.folders import some
@@ -40,6 +41,14 @@ def seed_of(clients: ClientsConfig, seed: int) -> int:
 def strata_of(data: Data, clients: ClientsConfig) -> Indices | None:
     """Return each example's class if `clients.stratify` asks held-out parts to keep the class balance, else None."""
     return label_classes(data.labels, clients.bins) if clients.stratify and len(data) else None
+
+
+def require_named_sites(clients: ClientsConfig, sites: Collection[str]) -> None:
+    """Refuse a name in `clients.sites` that is not among the `sites` that the data has."""
+    for name in clients.sites or ():
+        if name not in sites:
+            problem = f"clients.sites has {name!r}, and the data has no such site."
+            raise UsageError(f"{problem} {suggest(name, list(sites)[:50])}", code="unknown-site")
 
 
 def partition(data: Data, clients: ClientsConfig, *, seed: int, validation: float = 0.0) -> Partition:

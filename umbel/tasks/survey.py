@@ -15,7 +15,7 @@ from umbel.data.tables.summary import Column, merged, summarise
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
-from umbel.tasks.partition import Indices, group, partition
+from umbel.tasks.partition import Indices, group, partition, require_named_sites
 from umbel.tasks.table_task import TableTask
 
 
@@ -68,8 +68,9 @@ def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey
     if not len(data):
         raise UsageError(f"The task found no rows in {task.path}. Check task.path.", code="no-data")
     shares = shares_of(data, config) if data.sites is not None or not training else {"all": np.arange(len(data))}
-    if config.clients.sites and data.sites is not None:
-        shares = {site: rows for site, rows in shares.items() if site in config.clients.sites} or shares
+    if config.clients.sites and data.sites is not None and (config.clients.partition == "natural" or not training):
+        require_named_sites(config.clients, shares)
+        shares = {site: rows for site, rows in shares.items() if site in config.clients.sites}
     sites = {
         site: summarise(data.examples.iloc[rows], identifiers, most=1 if training else None)
         for site, rows in shares.items()

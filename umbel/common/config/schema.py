@@ -143,6 +143,15 @@ class ServerClientsConfig(ClientsConfig):
     )
     selection_options: dict[str, Any] = Field({}, description="The selection rule's own keys, such as `candidates`.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _point_to_options(cls, given: Any) -> Any:
+        has_rule = isinstance(given, dict) and given.get("selection", "uniform") != "uniform"
+        if has_rule and (unknown := [key for key in given if key not in cls.model_fields]):
+            key = unknown[0]
+            raise ValueError(f"{key} is unknown; if it is the selection rule's, set clients.selection_options.{key}")
+        return given
+
     @field_validator("selection", mode="before")
     @classmethod
     def _class_to_name(cls, value: Any) -> Any:

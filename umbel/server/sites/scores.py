@@ -160,10 +160,10 @@ def score_at_sites(
     for site, name, cause in undefined:
         if name not in combined or name.endswith("_auroc"):
             note(site, f"{name} is undefined there, and not in the mean: {cause}")
-    covered = scores.covered("test")
+    covered = set(scores.covered("test"))
     if kind.is_final and covered and spread_shapes(pooled := scores.sums("test")):
         spreads = Total()
-        asked = [member for member in members if member.name in set(covered)]
+        asked = [member for member in members if member.name in covered]
         federation.ask(ScoreSpreads(number, model, pooled), asked, into=spreads)
         if len(spreads.sites) == len(covered):  # an interval from fewer patients would be too narrow
             scores.intervals = pooled_intervals(federation.components.context.task, pooled, spreads.tensors)

@@ -47,7 +47,7 @@ class Collusion(Tap):
             self.state = to_device(self.state, server.weights.device)
             generator = torch_generator(self._seed, server.round, "collude")
             current = AttackRound(
-                server.round, "", server.weights, server.named, generator, self.state, None, len(held)
+                server.round, "", server.weights.clone(), server.named, generator, self.state, None, len(held)
             )
             with seeded_globals(self._seed, server.round, "collude", device=server.weights.device):
                 crafted = self._attack.checked("collude", self._attack.collude(honest, current), current)

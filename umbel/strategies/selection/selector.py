@@ -44,9 +44,8 @@ class Selector:
 
     def _own_choice(self, current: "_Round") -> list[str]:
         """Return the sites that the selection rule picks for a round, once checked, and keep the rule's state."""
-        if (
-            current.round != self._round
-        ):  # a round that begins again, after a site's refusal, starts from the same state
+        # A round that begins again, after a site's refusal, starts from the same state.
+        if current.round != self._round:
             self._round = current.round
             self._state_before_round = self.state
         cpu = torch.device("cpu")
@@ -54,8 +53,8 @@ class Selector:
         with seeded_globals(self._federation.config.seed, current.round, "selection"):
             names = current.checked_names(self._rule.choose(current), f"What {self._name}.choose returns")
         self._guard.check()
-        if len(set(names)) < len(names) or len(names) > current.count:
-            problem = f"{self._name}.choose must pick at most {current.count} sites, each once, and it picked {names}."
+        if len(set(names)) < len(names) or not 0 < len(names) <= current.count:
+            problem = f"{self._name}.choose must pick 1 to {current.count} sites, each once, and it picked {names}."
             raise UsageError(problem, code="bad-selection")
         self.state = named_tensors(current.state, f"{self._name}'s current.state", cpu)
         return names
