@@ -44,7 +44,10 @@ class OwnLoader(Feed):
         if batches is None:
             batches = sum(1 for _ in itertools.islice(self._epoch(self._build(), 0), MAX_COUNTED + 1))
             if batches > MAX_COUNTED:
-                raise Unsupported(f"{self._method} gives over {MAX_COUNTED:,} batches, or no end. Set train.steps.")
+                raise Unsupported(
+                    f"{self._method} gives over {MAX_COUNTED:,} batches, or no end. Set train.steps.",
+                    code="endless-loader",
+                )
         return -(-self._require_some(batches) // self._config.accumulate)
 
     def steps(self, count: int) -> Iterator[list[Draw]]:
@@ -107,7 +110,10 @@ class OwnLoader(Feed):
         with self._seeded_by("loader"):
             loader = task.build_loader(data, self._config.batch_size)
         if not isinstance(loader, Iterable):
-            raise Unsupported(f"{self._method} must return a DataLoader, or something else that yields batches.")
+            raise Unsupported(
+                f"{self._method} must return a DataLoader, or something else that yields batches.",
+                code="wrong-return-type",
+            )
         if self._job.relabel and not (_is_indexed(loader) and cast(Any, loader).dataset is data.examples):
             raise Unsupported(
                 f"The attack must know which examples a batch holds, and {self._method} hides that. Return a "

@@ -29,7 +29,9 @@ class OwnOptimizer:
         self._name = type(task).__name__
         self._inner = task.build_optimizer(model, lr)
         if not isinstance(self._inner, torch.optim.Optimizer):
-            raise Unsupported(f"{self._name}.build_optimizer must return one torch.optim.Optimizer.")
+            raise Unsupported(
+                f"{self._name}.build_optimizer must return one torch.optim.Optimizer.", code="wrong-return-type"
+            )
         known = set(map(id, model.parameters()))
         if any(id(tensor) not in known for group in self.param_groups for tensor in group["params"]):
             raise Unsupported(
@@ -82,7 +84,8 @@ class OwnOptimizer:
         if self.needs_closure and closure is None:
             raise Unsupported(
                 f"{type(self._inner).__name__} computes its own gradients, so it can't be combined with "
-                "train.precision = 'float16' or an algorithm that has steps of its own."
+                "train.precision = 'float16' or an algorithm that has steps of its own.",
+                code="optimizer-computes-gradients",
             )
         self.steps += 1
         if closure:

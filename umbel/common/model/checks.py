@@ -36,7 +36,8 @@ def require_plain_tensors(model: nn.Module) -> None:
         if tensor.is_quantized or not (is_extra_state(name) or _holds(model, name)):
             raise Unsupported(
                 f"The model's state_dict has {name}, which is no plain parameter or buffer of it. Remove the hook or "
-                "the quantisation that makes it, and apply that to the exported model."
+                "the quantisation that makes it, and apply that to the exported model.",
+                code="unplain-state-dict",
             )
     named = {id(tensor) for name, tensor in saved.items() if is_extra_state(name) or resolve(model, name) is tensor}
     for name, parameter in model.named_parameters():
@@ -87,11 +88,13 @@ def require_separate_examples(model: nn.Module) -> None:
         if layer.running_mean is None:
             raise Unsupported(
                 f"The model's BatchNorm layer {name!r} always mixes a batch's examples, which example-level privacy "
-                "forbids. Set privacy.batchnorm=groupnorm."
+                "forbids. Set privacy.batchnorm=groupnorm.",
+                code="batchnorm-mixes-examples",
             )
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise Unsupported(
                 f"The model's layer {name!r} rescales the rows that an example reads, past the clipping and noise of "
-                "example-level privacy. Build it without max_norm."
+                "example-level privacy. Build it without max_norm.",
+                code="layer-rescales-rows",
             )
