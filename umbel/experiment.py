@@ -119,7 +119,12 @@ class Experiment:
                     code="speeds-count",
                 )
         if self.partition.unused:
-            logger.warning("The partition gives %d of %d examples to no site.", self.partition.unused, len(data))
+            logger.warning(
+                "The partition gives %d of %d examples to no site.",
+                self.partition.unused,
+                len(data),
+                extra={"code": "unused-examples"},
+            )
         return {name: len(share) for name, share in self.partition.sites.items()}
 
     def show_data(self, sheet: Path) -> None:

@@ -100,20 +100,20 @@ def test_the_error_names_the_mistake(members, code, name):
 
 
 @pytest.mark.parametrize(
-    ("local_step", "message"),
+    ("local_step", "code"),
     [
-        (lambda self, step: None, "never took a gradient"),
-        (lambda self, step: step.apply(step.gradient()[1:]), "takes a flat vector"),
-        (lambda self, step: step.gradient(), "returned a value"),
-        (lambda self, step: step.gradient().mul(1).any() and None, "never moved the weights"),
-        (lambda self, step: step.weights.sub_(step.gradient()).any() and None, "which is a copy"),
-        (lambda self, step: setattr(step, "weight", step.gradient()), "no attribute 'weight'"),
-        (lambda self, step: step.state.update(last=step.gradient()), "Use step.memory"),
+        (lambda self, step: None, "step-takes-no-gradient"),
+        (lambda self, step: step.apply(step.gradient()[1:]), "not-a-vector"),
+        (lambda self, step: step.gradient(), "step-returns-value"),
+        (lambda self, step: step.gradient().mul(1).any() and None, "step-never-moves"),
+        (lambda self, step: step.weights.sub_(step.gradient()).any() and None, "step-changes-copy"),
+        (lambda self, step: setattr(step, "weight", step.gradient()), "exception"),
+        (lambda self, step: step.state.update(last=step.gradient()), "read-only"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_the_message_names_the_mistake_in_a_step(local_step, message):
-    with pytest.raises(umbel.UmbelError, match=message):
+def test_the_message_names_the_mistake_in_a_step(local_step, code):
+    with raises(code):
         simulate({"algorithm.name": mistaken(local_step=local_step)})
 
 
@@ -178,7 +178,7 @@ def test_steps_that_assign_the_weights_count_in_the_distance_and_refuse_what_the
     (line,) = lines(run / "metrics.jsonl")
     assert (point(run), line["algorithm_distance"]) == pytest.approx((0.496977, 1), abs=1e-6)
     assert line["algorithm_square"] == pytest.approx((1 - 0.6**10) ** 2 / 2)
-    with pytest.raises(umbel.RunError, match=r"ignores train\.momentum"):
+    with raises("step-ignores-key", "train.momentum"):
         run_quadratics(ByHand, 1, {"train.momentum": 0.5})
 
 

@@ -6,6 +6,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import umbel
+from tests.support.errors import logged, raises
 from tests.support.hospitals import submit, write_hospital, write_patients
 from tests.support.quadratics import point, run_quadratics
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, same_bits, simulate, simulate_through, traffic, weights
@@ -55,11 +56,11 @@ def test_no_head_travels_and_the_server_does_not_score_what_it_lacks(name, caplo
     heads = [site_state(result.folder, f"site-{number}").site_only[0] for number in (0, 1)]
     assert not torch.equal(*heads)
     assert ("site_test_accuracy" in result.metrics[-1], "test_accuracy" in result.metrics[-1]) == (True, False)
-    with pytest.raises(umbel.UsageError, match="--site"):
+    with raises("needs-site", "--site"):
         umbel.evaluate(result)
     assert umbel.evaluate(result, site="site-0")["test_accuracy"] > 0.7
     umbel.export(result)
-    assert "exported untrained" in caplog.text
+    assert logged(caplog, "partly-untrained")
 
 
 def test_fedreps_frozen_part_keeps_its_bits_through_its_phase(monkeypatch):
@@ -113,11 +114,11 @@ def test_fedbn_keeps_each_sites_statistics_and_sends_only_the_rest(privacy):
 
 def test_fedbn_without_batchnorm_says_that_it_is_fedavg(caplog):
     assert same_bits(weights(simulate({"algorithm.name": "fedbn"}).folder), weights(simulate().folder))
-    assert "finds nothing in this model to keep" in caplog.text
+    assert logged(caplog, "nothing-personal")
 
 
 def test_a_head_that_the_model_lacks_is_named():
-    with pytest.raises(umbel.UsageError, match=r"no such module\. Did you mean head"):
+    with raises("unknown-module", "head"):
         simulate(TIED | {"algorithm.name": "fedper", "algorithm.head": ["haed"]})
 
 
@@ -142,4 +143,4 @@ def test_a_strict_site_never_scores_its_personal_model():
 
 def test_a_run_in_which_nobody_can_score_says_so(caplog):
     simulate({"algorithm.name": "fedper"})
-    assert "Only the sites can score FedPer's own models" in caplog.text
+    assert logged(caplog, "own-models-unscored")

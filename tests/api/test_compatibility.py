@@ -9,6 +9,7 @@ import torch
 
 import umbel
 from tests.support import provisioned, tables
+from tests.support.errors import raises
 from tests.support.hospitals import Server, edit, submit, usual_patients, write_patients
 from tests.support.runs import ROOT, lines, untimed
 from umbel.client.records.audit import Audit
@@ -111,7 +112,7 @@ def test_stored_sites_go_on_with_their_run_their_holdout_and_their_ledgers(relea
     assert ("the sites of its first rounds" in " ".join(run.status()["guarantee"])) == (stored is None)
     assert umbel.export(run.path).exists()
     assert umbel.report(run.path).exists()
-    with pytest.raises(umbel.RunError, match=r"policy\.epsilon"):
+    with raises("too-few-sites", "policy.epsilon"):
         submit(files, {"rounds": 9}, resume="run")
 
 
@@ -177,9 +178,9 @@ def test_a_queued_run_waits_for_sites_of_format_1_to_choose_and_then_gets_the_ne
     root, sites = hospitals
     (entry,) = CoordinatorFolder(root / "coordinator").queue.entries()
     run = RunFolder.open(root / entry.folder.name)
-    with pytest.raises(umbel.RunError, match="only finishes the runs that it holds"):
+    with raises("sites-missing", "stored_runs_only"):
         sites.work(run)
-    with pytest.raises(umbel.RunError, match="only finishes the runs that it holds"):
+    with raises("no-statistics", "stored_runs_only"):
         sites.stats(provisioned.study({"task.target": "ill"}))
     offer = {name: {} for name in ("age", "marker", "smoker", "ill")}
     for file in sites.files:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.errors import raises
 from tests.support.hospitals import Server, write_hospital
 from tests.support.runs import CLIENT_DP, FEDBUFF, PROVIDER_DP, QUAFL, blobs, cli, simulate, write_experiment
 from tests.support.tasks import SECRET, Blobs
@@ -77,7 +78,7 @@ def test_an_exception_that_cannot_be_pickled_still_arrives_from_a_worker(monkeyp
         raise Odd("this", "that")
 
     monkeypatch.setattr(Blobs, "loss", loss)
-    with pytest.raises(umbel.RunError, match="Odd: this and that"):
+    with raises("exception", "Odd: this and that"):
         simulate(FORK)
     assert "in loss" in caplog.text
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import umbel
-from tests.support.errors import raises
+from tests.support.errors import logged, raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, simulate
 from tests.support.tasks import Blobs, Tied
 
@@ -80,21 +80,21 @@ class Misspelt(Blobs):
 
 
 @pytest.mark.parametrize(
-    ("key", "kind", "message"),
+    ("key", "kind", "expected"),
     [
-        ("task.name", Float, "Float.loss must return the batch's mean"),
-        ("task.name", Unreduced, "Unreduced.loss must return the batch's mean"),
-        ("task.name", Nameless, "Nameless.score"),
-        ("task.name", Remembering, "can't set self.mean.*cached_property"),
-        ("task.name", Lost, "no-such.csv.*task.path"),
-        ("uplink.codec", Unencoded, "Unencoded.encode must return bytes"),
-        ("downlink.codec", Unencoded, "Unencoded.encode must return bytes"),
-        ("uplink.codec", Halved, "Halved' can't read its own message"),
-        ("strategy.aggregate", Scalar, "Scalar' must give a tensor shaped as an update"),
+        ("task.name", Float, ("wrong-return-type", "Float.loss")),
+        ("task.name", Unreduced, ("wrong-return-type", "Unreduced.loss")),
+        ("task.name", Nameless, ("unnamed-metrics", "Nameless.score")),
+        ("task.name", Remembering, ("sets-attribute", "self.mean", "cached_property")),
+        ("task.name", Lost, ("unreadable-file", "no-such.csv", "task.path")),
+        ("uplink.codec", Unencoded, ("not-bytes", "Unencoded.encode")),
+        ("downlink.codec", Unencoded, ("not-bytes", "Unencoded.encode")),
+        ("uplink.codec", Halved, ("codec-misreads-itself", "Halved")),
+        ("strategy.aggregate", Scalar, ("not-a-vector", "Scalar")),
     ],
 )
-def test_the_message_names_the_method_at_fault(key, kind, message):
-    with pytest.raises(umbel.UmbelError, match=message):
+def test_the_message_names_the_method_at_fault(key, kind, expected):
+    with raises(*expected):
         simulate({key: kind})
 
 
@@ -108,7 +108,7 @@ def test_an_error_as_headline_is_best_where_it_is_lowest():
 
 def test_a_headline_that_is_no_figure_is_pointed_out_once(caplog):
     assert simulate({"task.name": Misspelt}).best == {}
-    assert caplog.text.count("headline, 'acc', is none of ['test_loss', 'test_accuracy']") == 1
+    assert ["'acc'" in each and "test_accuracy" in each for each in logged(caplog, "unknown-headline")] == [True]
 
 
 def test_a_bug_shows_once_however_many_sites_meet_it(caplog):
@@ -123,7 +123,7 @@ def test_a_run_that_failed_at_once_gives_way_unless_it_spent_privacy():
             simulate(privacy | {"task.name": Nameless}, out=folder)
     assert len(simulate(out="plain").metrics) == 3
     for folder in ("plain", "private"):
-        with pytest.raises(umbel.UsageError, match="holds another run"):
+        with raises("out-holds-run"):
             simulate(out=folder)
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import same_bits, simulate, simulate_through, weights
 from umbel.common.config.hidden_state import AttributeGuard
 
@@ -142,19 +143,19 @@ def test_a_codecs_state_is_each_sites_own_and_rolls_back():
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "expected"),
     [
-        ({"strategy.aggregate": PrivateMomentum}, r"PrivateMomentum changes self\._velocity.*current\.state"),
-        ({"strategy.aggregate": CachedHistory}, r"CachedHistory changes self\.past.*current\.state"),
-        ({"strategy.aggregate": Undeclared}, r"Undeclared changes self\._seen.*current\.state"),
-        ({"uplink.codec": Counting}, r"Counting changes self\._calls.*context\.state"),
-        ({"downlink.codec": Counting, "rounds": 2}, r"Counting changes self\._calls.*context\.state"),
-        ({"strategy.aggregate": ByParameters}, r"ByParameters defines begin_parameters.*begin_round"),
+        ({"strategy.aggregate": PrivateMomentum}, ("state-on-self", "self._velocity", "current.state")),
+        ({"strategy.aggregate": CachedHistory}, ("state-on-self", "self.past", "current.state")),
+        ({"strategy.aggregate": Undeclared}, ("state-on-self", "self._seen", "current.state")),
+        ({"uplink.codec": Counting}, ("state-on-self", "self._calls", "context.state")),
+        ({"downlink.codec": Counting, "rounds": 2}, ("state-on-self", "self._calls", "context.state")),
+        ({"strategy.aggregate": ByParameters}, ("invalid-setting", "begin_parameters", "begin_round")),
     ],
     ids=["private", "cached", "undeclared", "uplink", "downlink", "begin_parameters"],
 )
-def test_a_stage_that_would_go_wrong_in_silence_is_refused_at_once(changes, words):
-    with pytest.raises((umbel.UsageError, umbel.RunError), match=words):
+def test_a_stage_that_would_go_wrong_in_silence_is_refused_at_once(changes, expected):
+    with raises(*expected):
         simulate({"rounds": 1} | changes)
 
 
@@ -176,7 +177,7 @@ def test_a_change_inside_an_attribute_is_seen(make, change):
     guard = AttributeGuard(plugin, "Use the state.")
     guard.check()
     change(plugin._held)
-    with pytest.raises(umbel.UsageError, match=r"changes self\._held"):
+    with raises("state-on-self", "self._held"):
         guard.check()
 
 
@@ -193,7 +194,7 @@ def test_a_change_inside_an_attribute_is_seen(make, change):
 def test_a_name_that_is_both_built_in_and_installed_is_refused(key, name, group, monkeypatch):
     installed = EntryPoints([EntryPoint(name, "their_package:Theirs", f"umbel.{group}")])
     monkeypatch.setattr("umbel.common.config.catalog._entry_points", lambda group, _: installed.select(group=group))
-    with pytest.raises(umbel.UsageError, match=f"'{name}' is ambiguous.*their_package:Theirs"):
+    with raises("ambiguous-name", name, "their_package:Theirs"):
         simulate({key: name})
 
 

@@ -130,7 +130,7 @@ def test_the_command_sums_up_and_the_adapted_model_exports():
     assert "Better off alone" in cli("adapt", folder, "--set", "adapt.epochs=1").stdout
     (kept,) = folder.glob("checkpoint/sites/adapted/*/site-2")
     assert same_bits(weights(umbel.export(folder, site="site-2")), weights(kept))
-    with pytest.raises(umbel.UsageError, match="no adapted model"):
+    with raises("no-site-model"):
         umbel.export(folder, site="nowhere")
 
 

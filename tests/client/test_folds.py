@@ -45,17 +45,17 @@ def coin_tosses(seed):
 
 def test_an_experiments_patient_column_is_never_dropped_and_keeps_patients_whole(caplog):
     sites = provision({name: coin_tosses(seed) for seed, name in enumerate(NAMES)})
-    with pytest.raises(umbel.RunError, match=r"task\.provider_column"):
+    with raises("no-statistics", "task.provider_column"):
         sites.submit(study({"task.provider_column": "patient"}))
     sites.edit({"task.one_row_per_patient": None})
-    with pytest.raises(umbel.RunError, match=r"task\.one_row_per_patient"):
+    with raises("no-statistics", "task.one_row_per_patient"):
         sites.submit(study())
     sites.edit(BY_PATIENT)
     visits = pd.Series([(line - 2) // 6 for line in training_rows(sites.files[0])]).value_counts()
     assert (set(visits), 50 < len(visits) < 90) == ({6}, True)
     run = sites.submit(study({"task.provider_column": "patient"}))
     sites.edit({"task.provider_column": "chol"})
-    with pytest.raises(umbel.RunError, match=r"task\.provider_column"):
+    with raises("sites-missing", "task.provider_column"):
         sites.work(run, "assess")
     assert logged(caplog, "patients-regrouped")
 
@@ -79,9 +79,9 @@ def test_a_study_chooses_only_whole_folds_of_a_secret_deal():
     assert training_rows(sites.files[0]) == everyone - folds[0] - folds[1] - folds[2] != training_rows(sites.files[1])
     refused = {"task.test_share": 1 / 300, "clients.holdout": 0.25, "clients.split": "by-seed"}
     for key, value in refused.items():
-        with pytest.raises(umbel.RunError, match=key):
+        with raises("no-statistics", key):
             sites.stats(study({key: value}))
-    with pytest.raises(umbel.RunError, match=r"task\.test_share.*clients\.holdout"):
+    with raises("no-statistics", "task.test_share", "clients.holdout"):
         sites.stats(study({"clients.holdout": 0.7}))
 
 
@@ -158,14 +158,14 @@ def test_the_same_study_scores_alike_in_a_simulation_and_at_real_sites():
 
 def test_a_mistake_in_an_offer_can_be_mended_and_a_new_deal_ends_the_runs_that_began():
     sites = provision(changes=CHOSEN | {"task.offer.chol": {"column": "cholesterin"}})
-    with pytest.raises(umbel.RunError, match=Failure.DATA.value):
+    with raises("no-statistics", Failure.DATA.value):
         sites.stats(study())
     sites.edit({"task.offer.chol": {}})
     run = sites.submit(study())
     file = sites.files[0]
     edit(file, {"task.offer.chol": None})
     patients().drop(columns="chol").to_csv(file.with_name("patients.csv"), index=False)
-    with pytest.raises(umbel.UsageError, match=r"lost the column 'chol'.*folds/task\.json"):
+    with raises("fold-column-lost", "'chol'", "folds/task.json"):
         list(check_site(file))
     (file.parent / "state/folds/task.json").unlink()
     sites.work(run, "assess")

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import umbel
 from tests.support import tables
+from tests.support.errors import raises
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study, table_keys
 from tests.support.tasks import Blobs
 from umbel.client.policy.least_sizes import tellable
@@ -107,12 +108,12 @@ def visits(site, count=40):
 def test_a_name_that_an_operator_offers_by_mistake_is_still_no_category():
     keys = table_keys(["age", "name", "mrn", "disease"]) | {"task.provider_column": "mrn"}
     sites = provision({name: visits(name) for name in NAMES}, CHOSEN | keys)
-    with pytest.raises(umbel.UsageError, match="'name' seems to name patients"):
+    with raises("identifier", "'name'"):
         sites.submit(study())
     asked = {"task.public": True, "task.classes": ["0", "1"]}
-    with pytest.raises(umbel.RunError, match=Failure.IDENTIFIER.value):
+    with raises("sites-missing", Failure.IDENTIFIER.value):
         sites.submit(study(asked | {"task.categories": {"name": ["Name north1"]}}))
-    with pytest.raises(umbel.RunError, match="offers no column named 'mrn'"):
+    with raises("sites-missing", "'mrn'"):
         sites.submit(study(asked | {"task.features": ["mrn"], "task.categories": {"mrn": ["north1"]}}))
 
 
@@ -123,7 +124,7 @@ def test_a_name_that_an_operator_offers_by_mistake_is_still_no_category():
 def test_in_a_simulation_names_are_no_categories_either(rows_each, changes):
     people = tables.study(60).assign(name=[f"Name {n}" for n in range(60)], mrn=range(60))
     path = tables.write_table("table.csv", people.loc[people.index.repeat(rows_each)])
-    with pytest.raises(umbel.UsageError, match=r"'name' seems to name patients.*task\.provider_column"):
+    with raises("identifier", "'name'", "task.provider_column"):
         tables.train(path, changes)
 
 
@@ -169,7 +170,7 @@ def test_a_table_task_of_ones_own_must_know_its_patients_too():
     sites = provision({"north": visits("north")})
     sites.edit(keys)
     own = study({"task": {"name": name}, "clients": {"count": 1}})
-    with pytest.raises(umbel.RunError, match=Failure.PATIENTS_UNKNOWN.value):
+    with raises("no-statistics", Failure.PATIENTS_UNKNOWN.value):
         sites.stats(own)
-    with pytest.raises(umbel.UsageError, match="seems to name patients"):
+    with raises("identifier"):
         umbel.simulate(own, overrides={"task.path": str(sites.files[0].with_name("patients.csv"))})

@@ -273,7 +273,7 @@ def test_a_resumed_run_goes_on_from_the_last_attempt_and_the_sites_still_refuse_
     assert "masks off either" in run.status()["guarantee"][-2]
     assert IdentityRoster.read(Path("roster.toml")).fingerprint in (run.path / "report.html").read_text()
     run.set_status(secure_aggregation=run.status()["secure_aggregation"] | {"attempts": 0})
-    with pytest.raises(umbel.RunError, match=r"old-attempt: .* 2"):
+    with raises("too-few-sites", "old-attempt"):
         submit(files, {"rounds": 3}, resume=run.path)
 
 
@@ -348,10 +348,10 @@ def test_each_attempt_is_charged_and_a_refused_one_is_not():
 def test_a_site_can_hold_a_total_for_itself_as_a_whole():
     files = write_peers(DEMANDS | {"unit": "client", "epsilon": 4.0})
     clients = {"privacy.unit": "client", "privacy.noise_multiplier": 2.0, "rounds": 9} | DISTRIBUTED
-    with pytest.raises(umbel.RunError, match=r"policy\.epsilon"):
+    with raises("too-few-sites", "policy.epsilon"):
         submit(files, clients, out="run")
     assert len(lines("run/metrics.jsonl")) == len(lines("a/state/ledger.jsonl")) == 2
-    with pytest.raises(umbel.RunError, match=r"privacy\.unit = 'client'"):
+    with raises("sites-missing", "privacy.unit"):
         submit(files, PROVIDERS)
 
 

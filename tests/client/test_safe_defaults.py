@@ -46,7 +46,7 @@ def test_a_site_whose_file_is_as_generated_sends_no_image():
     umbel.provision("federation", address="localhost", sites=["north"])
     write_patients("federation/sites/north/data", {f"p{number}": 2 for number in range(9)})
     sites = Hospitals([Path("federation/sites/north/site.toml").resolve()])
-    with pytest.raises(umbel.RunError, match=r"policy\.unit"):
+    with raises("sites-missing", "policy.unit"):
         sites.submit(study(FOLDER | ONE_RECORD | {"clients.count": 1}))
     assert sent(sites) == set()
 
@@ -72,7 +72,7 @@ def test_each_choice_of_the_template_is_a_whole_policy(choice):
     ],
 )
 def test_a_half_set_policy_is_refused(policy, words):
-    with pytest.raises(umbel.UsageError, match=words):
+    with raises("invalid-setting", words):
         read_site_file(write_hospital("north", policy))
 
 
@@ -80,7 +80,7 @@ def test_one_approval_covers_a_study_with_its_statistics_and_scores_and_nothing_
     monkeypatch.setattr("umbel.server.statistics._APPROVAL_SECONDS", 0.4)
     sites = provision(changes={"policy.unit": "none"})
     chosen = {"task.features": ["age", "sex"]}
-    with pytest.raises(umbel.RunError, match=Failure.AWAITS_APPROVAL.value):
+    with raises("no-statistics", Failure.AWAITS_APPROVAL.value):
         sites.stats(study(chosen))
     assert sent(sites) == set()
     umbel.site(sites.files[0], pending=True)
@@ -104,7 +104,7 @@ def test_a_column_that_is_offered_after_an_approval_needs_another(monkeypatch):
     monkeypatch.setattr("umbel.server.statistics._APPROVAL_SECONDS", 0.4)
     sites = provision(changes={"policy.unit": "none", "task.offer": {"age": {}, "disease": {}}})
     for _ in range(2):
-        with pytest.raises(umbel.RunError, match=Failure.AWAITS_APPROVAL.value):
+        with raises("no-statistics", Failure.AWAITS_APPROVAL.value):
             sites.stats(study())
         assert sites.approve() == [1, 1, 1]
         sites.stats(study())
@@ -192,7 +192,7 @@ def test_a_sites_own_model_is_scored_elsewhere_only_with_its_consent_and_is_neve
     asked = {line["action"] for line in lines("federation/sites/east/state/sent.jsonl")}
     assert bool(asked & {"evaluate", "assess"}) == consent
     assert (sites.card("east"), "trained at 1 real site" in sites.card("north")) == ("", True)
-    with contextlib.nullcontext() if consent else pytest.raises(umbel.RunError, match="one site's own model"):
+    with contextlib.nullcontext() if consent else raises("no-consent"):
         sites.submit(study({"start_from": str(run.path)}))
 
 
@@ -207,9 +207,9 @@ def test_a_class_folder_that_a_site_would_leave_out_stops_it_unless_its_operator
     file = write_hospital("north", {})
     Path("north/data/train/light").rename("north/data/train/Light")
     plain = {"privacy.unit": "none"}
-    with pytest.raises(umbel.RunError, match=Failure.UNKNOWN_CLASS.value):
+    with raises("sites-missing", Failure.UNKNOWN_CLASS.value):
         submit([file], plain)
-    with pytest.raises(umbel.RunError, match=r"task\.other_classes"):
+    with raises("sites-missing", "task.other_classes"):
         submit([file], plain | {"task.other_classes": "skip"})
     edit(file, {"task.other_classes": "skip"})
     assert len(submit([file], plain | {"task.other_classes": "skip"}).metrics()) == 2
@@ -245,5 +245,5 @@ def test_a_check_takes_the_tutorials_study_under_each_choice(strict):
 def test_a_site_of_another_wire_version_is_refused_in_words(monkeypatch):
     file = write_hospital("north", {})
     monkeypatch.setattr("umbel.client.site.Site.answer", lambda *_: seal(Status.FAILED, [bytes(2)], version=1))
-    with pytest.raises(umbel.RunError, match=r"north: .* wire version 1 .* install the same Umbel"):
+    with raises("sites-missing", "north", "version 1"):
         submit([file])

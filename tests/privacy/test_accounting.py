@@ -5,6 +5,7 @@ import pytest
 from scipy.stats import norm
 
 import umbel
+from tests.support.errors import raises
 from umbel.privacy.accounting import Release, calibrate, epsilon, filter_epsilon, known_sample_epsilon
 
 PUBLISHED = [
@@ -57,7 +58,7 @@ def test_the_filter_adds_up_unlike_runs_and_is_never_below_the_fixed_bound():
 
 @pytest.mark.parametrize("wrong", [{}, {"epsilon": 1, "noise_multiplier": 1}, {"epsilon": -1}, {"noise_multiplier": 0}])
 def test_the_calculator_names_bad_input(wrong):
-    with pytest.raises(umbel.UsageError, match="--"):
+    with raises("bad-arguments", "--"):
         umbel.privacy(sample_rate=0.1, rounds=1, delta=1e-5, **wrong)
 
 

@@ -22,7 +22,7 @@ def test_asking_for_epsilon_spends_it_and_more_rounds_cannot_get_round_it(privac
     longer = umbel.resume(result.folder, overrides={"rounds": 9})
     assert (len(longer.metrics), "budget of epsilon 2" in longer.stopped) == (3, True)
     for key in ("privacy.epsilon", "privacy.noise_multiplier", "privacy.delta", "clients.per_round"):
-        with pytest.raises(umbel.UsageError, match="can't change"):
+        with raises("setting-changed"):
             umbel.resume(result.folder, overrides={key: 1e-3 if "delta" in key else 2 if "per" in key else 50})
 
 
@@ -31,7 +31,7 @@ def test_deleting_the_ledger_or_editing_the_config_does_not_reset_the_budget(pri
     folder = simulate(privacy | BUDGET).folder
     config = (folder / "config.toml").read_text()
     (folder / "config.toml").write_text(config.replace("epsilon = 2.0", "epsilon = 20.0"))
-    with pytest.raises(umbel.UsageError, match=r"privacy\.epsilon can't change"):
+    with raises("setting-changed", "privacy.epsilon"):
         umbel.resume(folder, overrides={"rounds": 9})
     (folder / "config.toml").write_text(config)
     for path in (folder / "checkpoint").glob("ledger.*"):

@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 import umbel
 from tests.privacy.test_guarantee import sums_before_noise
 from tests.support.conflicts import conflict
+from tests.support.errors import raises
 from tests.support.runs import EXAMPLE_DP, PROVIDER_DP, SEEDED, flat, same_bits, simulate, weights
 from tests.support.sites import Line
 from tests.support.tasks import SECRET, Blobs
@@ -199,17 +200,17 @@ class TwoGradients(umbel.Algorithm):
 
 
 @pytest.mark.parametrize(
-    ("changes", "words"),
+    ("changes", "expected"),
     [
-        (records("mixing"), "layer '0' always mixes"),
-        (records("batchnorm"), "layer '0' is untrained"),
-        (records("renormed"), "layer '0' rescales"),
-        ({"algorithm.name": f"{__name__}:TwoGradients"}, "asks for a second"),
-        ({"privacy.noise": "distributed"}, "privacy.noise does nothing"),
+        (records("mixing"), ("batchnorm-mixes-examples", "'0'")),
+        (records("batchnorm"), ("untrained-batchnorm", "'0'")),
+        (records("renormed"), ("layer-rescales-rows", "'0'")),
+        ({"algorithm.name": f"{__name__}:TwoGradients"}, ("second-gradient",)),
+        ({"privacy.noise": "distributed"}, ("invalid-setting", "privacy.noise")),
     ],
 )
-def test_what_it_cannot_cover_is_refused(changes, words):
-    with pytest.raises(umbel.UmbelError, match=words):
+def test_what_it_cannot_cover_is_refused(changes, expected):
+    with raises(*expected):
         simulate(EXAMPLE_DP | changes)
 
 

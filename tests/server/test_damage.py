@@ -99,20 +99,20 @@ def test_a_run_in_which_no_site_ever_sent_an_update_fails():
 
 
 @pytest.mark.parametrize(
-    ("text", "named"),
+    ("text", "expected"),
     [
-        ("hidden = [1000000000000]", "task.hidden"),
-        ('[clients]\npartition = "shards"\nshards = 1000000000000', "clients.shards"),
-        ("[clients]\ncount = 1000000", "clients.count"),
-        ("a = " + "[" * 5000 + "]" * 5000, "nested"),
-        ("[" + ".".join("a" * 900) + "]\nb = 1", "nested"),
-        ("size = " + "9" * 5000, "not valid TOML"),
+        ("hidden = [1000000000000]", ("too-large", "task.hidden")),
+        ('[clients]\npartition = "shards"\nshards = 1000000000000', ("too-many-shards", "clients.shards")),
+        ("[clients]\ncount = 1000000", ("too-many-sites", "clients.count")),
+        ("a = " + "[" * 5000 + "]" * 5000, ("too-deep",)),
+        ("[" + ".".join("a" * 900) + "]\nb = 1", ("too-deep",)),
+        ("size = " + "9" * 5000, ("not-toml",)),
     ],
     ids=["layer", "shards", "sites", "lists", "tables", "digits"],
 )
-def test_an_absurd_setting_is_refused_by_name(text, named):
+def test_an_absurd_setting_is_refused_by_name(text, expected):
     Path("study.toml").write_text(f'[task]\nname = "image"\n{text}\n')
-    with pytest.raises(umbel.UsageError, match=named):
+    with raises(*expected, kind=umbel.UsageError):
         umbel.simulate("study.toml", out="run")
     assert not Path("run").exists()
 

@@ -96,17 +96,21 @@ def test_a_folder_in_use_is_never_overwritten():
     for key, value, code in (("train.lr", 1.0, "setting-changed"), ("rounds", 2, "rounds-already-run")):
         with raises(code, key, kind=umbel.UsageError):
             umbel.resume("run", overrides={key: value})
-    with RunFolder.open(Path("run")).locked(), pytest.raises(umbel.UsageError, match="Another run"):
+    with RunFolder.open(Path("run")).locked(), raises("folder-in-use"):
         umbel.resume("run")
     assert before == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize(
-    ("changes", "message"),
-    [({"task.width": 5}, "of shape"), ({"task.model": "frozen"}, "frozen"), ({"task.model": "tied"}, "lacks")],
+    ("changes", "code"),
+    [
+        ({"task.width": 5}, "wrong-model"),
+        ({"task.model": "frozen"}, "other-frozen-weights"),
+        ({"task.model": "tied"}, "wrong-model"),
+    ],
 )
-def test_saved_weights_of_another_model_are_refused(changes, message):
-    with pytest.raises(umbel.UsageError, match=message):
+def test_saved_weights_of_another_model_are_refused(changes, code):
+    with raises(code):
         simulate(changes | {"start_from": str(simulate().folder)})
 
 

@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import TensorDataset
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import same_bits, simulate, weights
 from tests.support.tasks import Blobs
 
@@ -34,7 +35,7 @@ def test_tensors_outside_the_subset_keep_their_warm_values(secure):
 
 
 def test_mistakes_are_named():
-    with pytest.raises(umbel.UsageError, match="Blobs has no generated_examples"):
+    with raises("missing-method", "generated_examples"):
         simulate({"warm_start.steps": 1})
-    with pytest.raises(umbel.UmbelError, match="has 'lora_B' in its name"):
+    with raises("unknown-tensor", "lora_B"):
         simulate({"uplink.codec": "subset", "uplink.tensors": ["lora_B"]})

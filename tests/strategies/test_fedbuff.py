@@ -115,5 +115,5 @@ def test_what_is_unsound_is_refused_with_the_reason(changes, code):
 
 
 def test_a_key_of_another_strategy_is_refused():
-    with pytest.raises(umbel.UsageError, match="does nothing"):
+    with raises("invalid-setting"):
         simulate({"strategy.interval": 3})

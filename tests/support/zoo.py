@@ -189,17 +189,21 @@ WORKING = {
 }
 # Each with the name that its refusal must give.
 REFUSED = {
-    "lazy": (lambda: nn.Sequential(nn.LazyLinear(3)), "0.weight is lazy"),
-    "meta": (lambda: nn.Linear(8, 3, device="meta"), "weight is on the meta device"),
-    "complex": (lambda: nn.Linear(8, 3, dtype=torch.cfloat), "weight is complex"),
-    "sparse": (lambda: with_head(remembered, buffers={"edges": torch.eye(8).to_sparse()}), "edges is sparse"),
-    "hidden": (lambda: hiding(nn.Linear(8, 3)), "bias trains"),
-    "growing": (lambda: with_head(grown, buffers={"seen": torch.zeros(1)}), "shape of the buffer seen"),
-    "late-buffer": (lambda: with_head(remembered, buffers={"last": None}), "adds or removes last"),
-    "teacher": (lambda: with_head(teacher, average=nn.Parameter(torch.zeros(8), False)), "changes average"),
-    "attribute": (lambda: with_head(running_mean, mean=0.0), "changes mean"),
-    "unsaved-statistic": (lambda: with_head(running_mean, unsaved={"mean": torch.zeros(8)}), "changes mean"),
-    "extra-dict": (lambda: nn.Sequential(ScaledInDict(8, 3)), "0._extra_state"),
+    "lazy": (lambda: nn.Sequential(nn.LazyLinear(3)), "lazy-tensor", "0.weight"),
+    "meta": (lambda: nn.Linear(8, 3, device="meta"), "meta-tensor", "weight"),
+    "complex": (lambda: nn.Linear(8, 3, dtype=torch.cfloat), "complex-tensor", "weight"),
+    "sparse": (lambda: with_head(remembered, buffers={"edges": torch.eye(8).to_sparse()}), "sparse-tensor", "edges"),
+    "hidden": (lambda: hiding(nn.Linear(8, 3)), "hidden-parameter", "bias"),
+    "growing": (lambda: with_head(grown, buffers={"seen": torch.zeros(1)}), "buffer-resized", "seen"),
+    "late-buffer": (lambda: with_head(remembered, buffers={"last": None}), "training-changes-layout", "last"),
+    "teacher": (
+        lambda: with_head(teacher, average=nn.Parameter(torch.zeros(8), False)),
+        "training-changes-frozen",
+        "average",
+    ),
+    "attribute": (lambda: with_head(running_mean, mean=0.0), "hidden-state", "mean"),
+    "unsaved-statistic": (lambda: with_head(running_mean, unsaved={"mean": torch.zeros(8)}), "hidden-state", "mean"),
+    "extra-dict": (lambda: nn.Sequential(ScaledInDict(8, 3)), "hidden-state", "0._extra_state"),
 }
 OTHERS = {
     "counter": lambda: with_head(counted, calls=0),
@@ -214,7 +218,7 @@ class Zoo(umbel.Task):
 
     def build_model(self):
         torch.manual_seed(1)
-        return (WORKING | OTHERS | {name: build for name, (build, _) in REFUSED.items()})[self.model]()
+        return (WORKING | OTHERS | {name: build for name, (build, *_) in REFUSED.items()})[self.model]()
 
     def load(self, split):
         return umbel.Data(TensorDataset(INPUTS, LABELS), labels=LABELS, providers=torch.arange(48) // 2)

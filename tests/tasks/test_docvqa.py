@@ -113,7 +113,7 @@ def test_a_npy_that_runs_code_is_refused(tiny, tmp_path):
             return os.mkdir, (str(tmp_path / "sprung"),)
 
     np.save(write_published(tmp_path / "data") / "imdb_train_client_1.npy", np.array([{}, Trap()]))
-    with pytest.raises(umbel.UsageError, match=r"client_1\.npy.*would run"):
+    with raises("unreadable-file", "client_1.npy"):
         simulate(tiny | {"task.path": "data"})
     assert not (tmp_path / "sprung").exists()
 

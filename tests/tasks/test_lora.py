@@ -94,7 +94,7 @@ def test_a_part_that_the_model_lacks_is_named(key):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "peft", None)
-    with pytest.raises(umbel.UsageError, match=r"pip install '\.\[lora\]'"):
+    with raises("missing-extra", "[lora]"):
         simulate({"lora.rank": 2})
 
 

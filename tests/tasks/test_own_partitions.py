@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import umbel
-from tests.support.errors import raises
+from tests.support.errors import logged, raises
 from tests.support.hospitals import Server, write_hospital
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, same_bits, simulate, weights
 from umbel.common.config.schema import ClientsConfig
@@ -93,7 +93,7 @@ def test_a_function_deals_the_data_and_what_it_leaves_out_is_told(caplog):
     with raises("provider-at-two-sites"):
         simulate(changes)
     digits = umbel.simulate("digits", overrides=changes | {"rounds": 1})
-    assert (digits.metrics[0]["clients"], "gives 24 of 1437 examples to no site" in caplog.text) == (2, True)
+    assert (digits.metrics[0]["clients"], "24 of 1437" in logged(caplog, "unused-examples")[0]) == (2, True)
 
 
 def test_a_server_cannot_make_a_pooled_site_import_a_partition():

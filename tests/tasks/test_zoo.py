@@ -70,7 +70,7 @@ def test_it_adapts_by_every_method(name):
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_what_would_go_wrong_is_refused_by_name_before_anything_is_written(name):
-    with pytest.raises(umbel.UsageError, match=REFUSED[name][1]):
+    with raises(*REFUSED[name][1:], kind=umbel.UsageError):
         simulate_zoo(name)
     assert not list(Path().rglob("config.toml"))
 

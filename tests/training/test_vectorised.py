@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import umbel
+from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, lines, untimed, weights
 from tests.support.tasks import Blobs
 from tests.support.zoo import INPUTS, LABELS, WORKING, Net, Zoo, shaped, with_head
@@ -235,7 +236,7 @@ class OneBadRecord(Blobs):
 def test_an_exception_in_a_client_batch_names_the_site_that_raises_it_alone(monkeypatch):
     messages = []
     for _ in range(2):
-        with pytest.raises(umbel.RunError, match=r"site-\d failed: .*a bad record") as caught:
+        with raises("exception", "a bad record") as caught:
             umbel.simulate(blobs({"task.name": OneBadRecord, "clients.count": 7}))
         messages.append(str(caught.value))
         monkeypatch.setattr("umbel.simulation.engines.choose_backend", lambda *_: None)

@@ -220,7 +220,7 @@ def test_auto_takes_workers_for_small_work_that_fills_the_cores(changes, cores, 
 
 
 def test_settings_of_ray_are_refused():
-    with pytest.raises(umbel.UsageError, match="one core"):
+    with raises("invalid-setting", "simulation.workers"):
         simulate(FORK | {"simulation.cpus_per_worker": 2})
 
 

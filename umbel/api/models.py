@@ -237,7 +237,11 @@ def load_trained(
             raise UsageError(
                 f"{problem} Give --site NAME, or at a real site the folder in its state/personal/.", code="needs-site"
             )
-        logger.warning("%s That part is exported untrained. --site NAME gives a whole model.", problem)
+        logger.warning(
+            "%s That part is exported untrained. --site NAME gives a whole model.",
+            problem,
+            extra={"code": "partly-untrained"},
+        )
     return evaluator
 
 

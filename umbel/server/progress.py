@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -52,7 +52,7 @@ class Progress:
         self._config = config = evaluator.config
         self._context = context = evaluator.context
         self._definition = model_definition(context.task, context.model)
-        self._warn_once = cache(logger.warning)
+        self._warn_of_headline = cache(partial(logger.warning, extra={"code": "unknown-headline"}))
         self._marks = {"unsound": " ".join(unsound)} if unsound else {}  # metadata for the model files
         self._checkpoint = checkpoint = folder.checkpoint()
         folder.roll_back(checkpoint)
@@ -104,7 +104,8 @@ class Progress:
             problem = f"evaluate.best = {chosen!r} is not a metric of this run. {suggest(chosen, metrics)}"
             raise UsageError(problem, code="unknown-metric")
         if name is None and not chosen and (scores := [each for each in metrics if each.startswith(SCORED_ON)]):
-            self._warn_once(f"No best model is kept: the task's headline, {task.headline!r}, is none of {scores}.")
+            problem = f"the task's headline, {task.headline!r}, is none of {scores}"
+            self._warn_of_headline("No best model is kept: %s.", problem)
         if name is None or not math.isfinite(metrics[name]):
             return
         sign = direction(task, name)

@@ -66,16 +66,16 @@ def test_an_unsound_combination_is_refused_with_a_remedy_and_nothing_is_written(
 
 
 @pytest.mark.parametrize(
-    ("changes", "remedy"),
+    ("changes", "expected"),
     [
-        ({**CLIENT_DP, "clients.partition": "natural"}, "Set clients.count"),
-        ({**PROVIDER_DP, "privacy.epsilon": 0.01}, "One round"),
-        ({**CLIENT_DP, "task.model": "tied"}, "privacy.batchnorm=groupnorm"),
-        ({"evaluate.sites": True}, "clients.holdout"),
+        ({**CLIENT_DP, "clients.partition": "natural"}, ("rate-from-data", "clients.count")),
+        ({**PROVIDER_DP, "privacy.epsilon": 0.01}, ("first-round-over-budget",)),
+        ({**CLIENT_DP, "task.model": "tied"}, ("untrained-batchnorm", "privacy.batchnorm=groupnorm")),
+        ({"evaluate.sites": True}, ("nothing-held-out", "clients.holdout")),
     ],
 )
-def test_settings_that_the_data_or_the_budget_rule_out_are_refused_and_nothing_is_written(changes, remedy):
-    with pytest.raises(umbel.UsageError, match=remedy):
+def test_settings_that_the_data_or_the_budget_rule_out_are_refused_and_nothing_is_written(changes, expected):
+    with raises(*expected):
         umbel.simulate(blobs(changes), out="run")
     assert not Path("run").exists()
 
