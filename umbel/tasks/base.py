@@ -84,7 +84,7 @@ class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHo
     the base classes group by subject and docs/own-task.md lists. `headline` names the metric that picks the best model.
     Its highest value wins, unless `costs` lists it.
 
-    Args:
+    Attributes:
         path: Where the data is. A real site takes the path from its own file.
 
     Example, in my_task.py:

@@ -26,7 +26,7 @@ class TableTask(Task):
 
     A subclass writes `rows`, and uses `preprocessing` in `build_model` and in `load`. `umbel stats` works for it too.
 
-    Args:
+    Attributes:
         public: Whether to preprocess by `ranges` and `categories`, so that no statistic leaves a site.
         ranges: Each numeric column's usual least and greatest value, if `public`.
         categories: Each other column's categories, if `public`.
