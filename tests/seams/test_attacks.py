@@ -165,7 +165,7 @@ def test_a_study_tabulates_the_backdoors_success_at_the_round_that_validation_ac
     best = max(lines(run / "metrics.jsonl"), key=lambda line: line["val_accuracy"])
     assert (row["backdoor_success"], row["round"]) == (best["backdoor_success"], best["round"])
     assert all(
-        each in (run / "report.html").read_text() for each in ("backdoor_success", f"Faulty sites: {faulty(run)[0]}")
+        each in (run / "report.html").read_text() for each in ("backdoor success", f"Faulty sites: {faulty(run)[0]}")
     )
     (row,) = umbel.sweep("experiment.toml", out="sweep")
     assert 0 <= row["backdoor_success"] <= 1

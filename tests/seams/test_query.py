@@ -367,5 +367,6 @@ class Rows(umbel.Query):
 
 def test_a_query_can_read_a_sites_share_of_a_table():
     path = tables.write_table("study.csv", tables.study())
-    result = umbel.simulate(tables.experiment(path, {"query.name": Rows, "task.test_share": 0, "rounds": 1}))
+    changes = {"query.name": Rows, "task.test_share": 0, "evaluate.central": False, "rounds": 1}
+    result = umbel.simulate(tables.experiment(path, changes))
     assert server_state(result.folder)["rows"] == len(tables.study())

@@ -141,7 +141,12 @@ OVERLAPPED = {"rounds": 5, "strategy.momentum": 0.5, "evaluate.every": 4, "evalu
 
 
 @pytest.mark.parametrize(
-    ("changes", "stride"), [(STATEFUL, 1), (PRIVATE, 4), (OVERLAPPED, 3)], ids=["stateful", "private", "overlapped"]
+    ("changes", "stride"),
+    [
+        pytest.param(STATEFUL, 1, id="stateful", marks=pytest.mark.slow),
+        pytest.param(PRIVATE, 4, id="private", marks=pytest.mark.slow),
+        pytest.param(OVERLAPPED, 3, id="overlapped"),
+    ],
 )
 def test_sigkill_at_every_write_resumes_to_the_same_bits(changes, stride, monkeypatch):
     changes = {"rounds": 2} | changes

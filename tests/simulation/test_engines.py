@@ -65,6 +65,7 @@ def assert_agrees_with_local(folder, changes):
     assert traffic(folder) == traffic(local)
 
 
+@pytest.mark.slow
 def test_ray_agrees_with_local_and_repeats_its_bits():
     with ray_session(None):
         for changes in (
@@ -87,6 +88,7 @@ def test_ray_agrees_with_local_on_the_codecs_that_compute(name):
     assert_agrees_with_local(simulate(changes | RAY | {"simulation.workers": 1}).folder, changes)
 
 
+@pytest.mark.slow
 def test_the_demo_agrees_with_local_and_leaves_no_process():
     process = psutil.Popen([*UMBEL, "demo", write_experiment(EXPERIMENT), "--out", "run"])
     wait_for(lambda: lines("run/metrics.jsonl") or process.poll() is not None, 400)
