@@ -2,21 +2,23 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from umbel.common.config.catalog import Plugin
 from umbel.common.config.schema import LinkConfig
-from umbel.common.errors import WireError
+from umbel.common.errors import UsageError, WireError
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.wire.binary import Bytes, Reader, all_finite
 
 _BLOCK = 1 << 18
 _LEAST_SQUARE = 1e-20  # below this squared norm, float32 may have rounded the entries' squares to zero
+_GPU_BLOCK = 1 << 24  # entries of a matrix that are widened to float64 at a time
+_MESSAGE_METHODS = frozenset({"encode", "read", "decode", "project", "lift"})
 
 
 class NotFinite(WireError):
@@ -57,6 +59,19 @@ class CodecContext:
     real_loss: Callable[[Callable[..., Any]], Tensor] | None = None
 
 
+class RoundTrips(NamedTuple):
+    """What the server would receive from each site of a client batch, and how many bytes each message would take.
+
+    Attributes:
+        decoded: A row for each site, in the layout's dtype and on the updates' device. A lossless codec may return
+            the updates themselves, so don't change it in place.
+        sizes: The exact length of each site's message.
+    """
+
+    decoded: Tensor
+    sizes: list[int]
+
+
 class Codec(Plugin):
     """The base class of compression methods: a codec turns a flat update into bytes, and those bytes back.
 
@@ -82,6 +97,16 @@ class Codec(Plugin):
     reads_data: ClassVar[bool] = False
     keeps_state: ClassVar[bool] = False
     keyed: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        """Give the default `round_trips` to a subclass that changes the messages, for which its parent's is wrong."""
+        super().__init_subclass__(**options)
+        for parent in cls.__mro__:
+            if "round_trips" in vars(parent):
+                return
+            if not _MESSAGE_METHODS.isdisjoint(vars(parent)):
+                cls.round_trips = Codec.round_trips  # type: ignore[method-assign]
+                return
 
     @abstractmethod
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
@@ -119,6 +144,29 @@ class Codec(Plugin):
             raise NotFinite("it is not finite")
         return update
 
+    def round_trips(self, updates: Tensor, contexts: Sequence[CodecContext]) -> RoundTrips:
+        """Return what each site's update decodes to, and the size of its message. A simulation calls this method.
+
+        The default encodes and decodes each row. Overriding it is optional, and only saves the time of making the
+        bytes: row i must be `decode(encode(updates[i], contexts[i]), contexts[i])` bit for bit, with the same changes
+        to `contexts[i].state`. A row whose message isn't finite comes back with entries that aren't, and raises no
+        error. A subclass that overrides `encode`, `read`, `decode`, `project` or `lift` gets the default again.
+
+        Args:
+            updates: A matrix with a finite row for each site. Don't change it in place.
+            contexts: Each row's context. They are all of one model and one round.
+        """
+        decoded = torch.empty_like(updates, dtype=contexts[0].layout.dtype)
+        sizes = []
+        for row, (update, context) in enumerate(zip(updates, contexts, strict=True)):
+            message = encode_to_bytes(self, update, context)
+            sizes.append(len(message))
+            try:
+                decoded[row] = self.decode(message, context)
+            except NotFinite:
+                decoded[row] = math.nan
+        return RoundTrips(decoded, sizes)
+
     def feeds_back(self, link: LinkConfig) -> bool:
         """Return whether error feedback is on, so that what a message loses is added to the next update.
 
@@ -128,6 +176,15 @@ class Codec(Plugin):
         return self.lossy and (self.wants_feedback if link.error_feedback is None else link.error_feedback)
 
 
+def encode_to_bytes(codec: Codec, update: Tensor, context: CodecContext) -> bytes:
+    """Encode an update, and check that the codec, which may be a user's, returns bytes."""
+    message = codec.encode(update, context)
+    if not isinstance(message, bytes | bytearray | memoryview):
+        problem = f"{type(codec).__name__}.encode must return bytes, not {type(message).__name__}."
+        raise UsageError(problem, code="not-bytes")
+    return bytes(message)
+
+
 def cosine(first: Tensor, second: Tensor) -> float:
     """Return the cosine similarity of two vectors. It is 1 if both are zero, and 0 if only one is."""
     products = _products(first, second)
@@ -135,6 +192,22 @@ def cosine(first: Tensor, second: Tensor) -> float:
         products = _products(first.double(), second.double())
     one, other, both = products
     return max(-1.0, min(1.0, both / math.sqrt(one) / math.sqrt(other))) if one and other else float(one == other)
+
+
+def cosines(first: Tensor, second: Tensor) -> Tensor:
+    """Return the `cosine` of each pair of rows of two matrices, as float64 on their device.
+
+    On a GPU the products are always taken in float64, since asking whether float32 sufficed would make the host wait.
+    """
+    if first.is_cpu:
+        return torch.tensor([cosine(*rows) for rows in zip(first, second, strict=True)], dtype=torch.float64)
+    products = first.new_zeros(3, len(first), dtype=torch.float64)
+    width = max(1, _GPU_BLOCK // len(first))
+    for blocks in zip(first.split(width, dim=1), second.split(width, dim=1), strict=True):
+        left, right = (block.double() for block in blocks)
+        products += torch.stack([torch.linalg.vecdot(*pair) for pair in ((left, left), (right, right), (left, right))])
+    one, other, both = products
+    return torch.where((one == 0) | (other == 0), one == other, (both / one.sqrt() / other.sqrt()).clamp(-1, 1))
 
 
 def _products(first: Tensor, second: Tensor) -> list[float]:

@@ -1,8 +1,10 @@
 """One direction of the link between the server and the sites."""
 
+from collections.abc import Sequence
+
 from torch import Tensor, nn
 
-from umbel.common.codecs.base import Codec, CodecContext, SyntheticShape
+from umbel.common.codecs.base import Codec, CodecContext, RoundTrips, SyntheticShape, encode_to_bytes
 from umbel.common.codecs.dense import Dense
 from umbel.common.config.hidden_state import AttributeGuard
 from umbel.common.config.schema import LinkConfig
@@ -58,11 +60,33 @@ class Channel:
 
     def encode(self, update: Tensor, context: CodecContext) -> bytes:
         """Encode an update, and check that the codec, maybe a user's, returns bytes and keeps no hidden state."""
-        name = type(self.codec).__name__
-        message = self.codec.encode(update, context)
-        if not isinstance(message, bytes | bytearray | memoryview):
-            raise UsageError(f"{name}.encode must return bytes, not {type(message).__name__}.", code="not-bytes")
-        if not all(isinstance(key, str) and isinstance(value, Tensor) for key, value in context.state.items()):
-            raise UsageError(f"{name}.encode must keep only named tensors in context.state.", code="bad-state")
+        message = encode_to_bytes(self.codec, update, context)
+        self._check_state([context])
+        return message
+
+    def round_trips(self, updates: Tensor, contexts: Sequence[CodecContext]) -> RoundTrips:
+        """Return what each row of `updates` decodes to and the size of its message, with the checks of `encode`.
+
+        The caller checks that the rows are finite. A codec that can't read its own message raises `WireError`.
+        """
+        result = self.codec.round_trips(updates, contexts)
+        self._check_state(contexts)
+        match result:
+            case (Tensor() as decoded, list() as sizes) if (decoded.shape, decoded.dtype, decoded.device) == (
+                updates.shape,
+                self._layout.dtype,
+                updates.device,
+            ) and [type(size) for size in sizes] == [int] * len(updates):
+                return RoundTrips(decoded, sizes)
+        raise UsageError(
+            f"{type(self.codec).__name__}.round_trips must return a matrix with the shape, dtype and device of the "
+            "updates, and a list with an int for each row.",
+            code="bad-round-trips",
+        )
+
+    def _check_state(self, contexts: Sequence[CodecContext]) -> None:
+        for context in contexts:
+            if not all(isinstance(key, str) and isinstance(value, Tensor) for key, value in context.state.items()):
+                name = type(self.codec).__name__
+                raise UsageError(f"{name}.encode must keep only named tensors in context.state.", code="bad-state")
         self._guard.check()
-        return bytes(message)
