@@ -19,7 +19,6 @@ from umbel.client.records.run_record import RunRecord
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.client.session import SiteLearner, SiteSession
 from umbel.client.settings import RuntimeSettings
-from umbel.client.site_work import SiteWork
 from umbel.common.config.plans import read_plan
 from umbel.common.config.schema import Config, Plan
 from umbel.common.model.devices import pick_device
@@ -34,7 +33,9 @@ from umbel.privacy.units.distributed import DistributedPrivacy
 from umbel.queries import adapt, deliver, evaluate, join, loss, statistics, sum_steps
 from umbel.queries.own import OwnQuery, OwnQueryAtSite
 from umbel.queries.quafl import ExchangeModels, QuaflSite
-from umbel.queries.train import SiteTraining, Train, stages
+from umbel.queries.train import Train, stages
+from umbel.queries.train.batch import Batch
+from umbel.queries.train.site import SiteTraining
 from umbel.queries.train.summands import UpdateSummands
 from umbel.server.sites.asker import Asker
 from umbel.server.sites.federation import Federation, quorum_of
@@ -125,12 +126,12 @@ def _site_learner(session: SiteSession, summands: UpdateSummands | None) -> Site
     return SiteTraining(session, payment, _stages(session, summands, in_batches), summands, in_batches=in_batches)
 
 
-def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: bool) -> list[Stage[SiteWork]]:
-    """Return the ordered steps, such as compression, that a site applies to its update after any clipping and noise."""
+def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: bool) -> list[Stage[Batch]]:
+    """Return the ordered steps, such as compression, that sites' updates go through after training and any noise."""
     if session.context.privacy.shares_noise:
         return []  # the update is the sum's integers already, and alone it isn't private, so nothing may build on it
     components = session.components
-    listed: list[Stage[SiteWork]] = [stages.report_training]
+    listed: list[Stage[Batch]] = [stages.report_training, stages.clip]
     if components.attack and components.attack.spoils:
         listed.append(stages.play_attack)
     listed += [stages.add_residual, stages.quantise if summands else stages.encode]
@@ -139,8 +140,7 @@ def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: b
         if in_batches:
             listed.append(stages.probe_compression)
     listed.append(stages.update_algorithm)
-    if summands:
-        listed.append(stages.receive_for_server)
+    listed.append(stages.receive_under_masks if summands else stages.receive_for_partial_sum)
     return listed
 
 

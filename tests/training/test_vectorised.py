@@ -12,51 +12,22 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import umbel
+from tests.support.backends import FEW_ROWS, RAGGED
 from tests.support.errors import raises
-from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, lines, untimed, weights
+from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, weights
 from tests.support.tasks import Blobs
 from tests.support.zoo import INPUTS, LABELS, WORKING, Net, Zoo, shaped, with_head
-from umbel.algorithms import ALGORITHMS
+from umbel.common.model.updates import Products
 from umbel.common.storage.state import load_state
-from umbel.training import backends
-from umbel.training.vectorised import linear
+from umbel.training.vectorised import linear, optimizer
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-RAGGED = {"clients.count": 7, "clients.partition": "dirichlet", "rounds": 2}
-# With these sizes the first layer is kept as factors, and the second is not.
-FEW_ROWS = {"task.width": 200, "task.each": 1, "train.batch_size": 2, "clients.alpha": 5}
 # What vmap has no rule for, what reads a tensor's value into Python, and what keeps state outside its tensors.
 PLAIN = {
     *("cumulative-norm", "lstm", "packed-gru", "old-spectral-norm", "kept-activation"),
     *("extra-state", "checkpointed", "scripted", "spectral-norm", "unsaved-sparse", "sparse-embedding"),
 }
-
-
-@pytest.fixture
-def both_ways(monkeypatch):
-    """Run an experiment as chosen and with the plain loop, compare the two, and return the client batches."""
-    batches, honest = [], backends.train_client_batch
-    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
-
-    def counted(*arguments):
-        outcomes = honest(*arguments)
-        batches.append(outcomes[0].func.__self__)
-        return outcomes
-
-    def run(table, changes=None, atol=1e-5):
-        batches.clear()
-        with monkeypatch.context() as patch:
-            patch.setattr(backends, "train_client_batch", counted)
-            chosen = umbel.simulate(table, overrides=changes)
-            patch.setattr("umbel.simulation.engines.choose_backend", lambda *_: None)
-            plain = umbel.simulate(table, overrides=changes)
-        torch.testing.assert_close(weights(chosen.folder), weights(plain.folder), atol=atol, rtol=0)
-        assert untimed(chosen.metrics) == [pytest.approx(line, abs=10 * atol) for line in untimed(plain.metrics)]
-        assert lines(chosen.folder / "events.jsonl") == lines(plain.folder / "events.jsonl")
-        return list(batches)
-
-    return run
 
 
 def zoo(name, task=Zoo):
@@ -99,34 +70,17 @@ def test_sites_of_unequal_size_train_as_they_do_one_by_one(changes, sizes, both_
     assert len(both_ways(blobs(RAGGED | sizes | changes))) == 2
 
 
-def test_a_layer_with_few_rows_is_never_built(both_ways):
-    batch, _ = both_ways(blobs(RAGGED | FEW_ROWS))
-    assert {name: type(each) for name, each in batch._linear.items()} == {
-        "0.weight": linear.Factored,
-        "2.weight": linear.Fused,
-    }
-
-
-@pytest.mark.parametrize("model", ["dropout", "tied"])
-@pytest.mark.parametrize("name", ALGORITHMS.builtin)
-def test_every_algorithm_takes_the_same_steps(name, model, both_ways):
-    changes = {"algorithm.name": name, "task.model": model, "clients.holdout": 0.2, "evaluate.sites": True}
-    assert len(both_ways(blobs(RAGGED | changes | {"clients.alpha": 5}))) == 2
-
-
-class Peculiar(umbel.Algorithm):
-    """Its step depends on the site's name, reads numbers into Python, draws noise and adds a loss of its own."""
-
-    def local_step(self, step):
-        gradient = step.gradient()
-        if gradient.norm().item() > 1 and step.site.endswith("1"):
-            gradient = step.gradient(extra=lambda model, batch: model(batch[0]).square().mean())
-        step.apply(gradient + 0.01 * random.random() * torch.randn_like(gradient))
-        step.weights = step.weights.clamp(-0.3, 0.3)
-
-
-def test_a_users_algorithm_sees_one_site_at_a_time(both_ways):
-    assert len(both_ways(blobs(RAGGED | {"algorithm.name": Peculiar, "task.model": "dropout"}))) == 2
+@pytest.mark.parametrize(
+    "changes", [{}, {"algorithm.name": "fedprox"}, CLIENT_DP | SEEDED | {"privacy.clip": 0.1}], ids=str
+)
+def test_a_layer_with_few_rows_is_never_built(changes, both_ways, monkeypatch):
+    built = []
+    monkeypatch.setattr(
+        Products, "write", lambda self, out, real=Products.write: (built.append(len(out)), real(self, out))
+    )
+    batches = both_ways(blobs(RAGGED | FEW_ROWS | changes))
+    assert [batch.factored for batch in batches] == [1, 1]
+    assert built == [3]  # the probe's trial jobs
 
 
 def linear_of(width=64, **options):
@@ -148,6 +102,54 @@ def keeping(layer):
     return Net(lambda net, x: net.head(x) + 1e-9 * kept[0].square().sum(1), head=layer)
 
 
+def late(function):
+    """Only a batch of two, which the probe doesn't try, goes through `function`."""
+    return lambda net, inputs: function(net, inputs) if len(inputs) == 2 else net.body(inputs)
+
+
+def hook_on_activation(net, inputs):
+    hidden = net.body(inputs)
+    if hidden.requires_grad:
+        hidden.register_hook(lambda gradient: gradient.clamp(-1e-3, 1e-3))
+    return hidden
+
+
+def penalty_if_it_learns(net, inputs):
+    return net.body(inputs) + (net.head.bias.abs().sum() if net.head.bias.requires_grad else 0)
+
+
+def clamp(name, bound=0.05):
+    def forward(net, inputs):
+        with torch.no_grad():
+            getattr(net.body, name).clamp_(-bound, bound)
+        return net.body(inputs)
+
+    return forward
+
+
+def clamp_of_data(net, inputs):
+    net.body.bias.data = net.body.bias.data.clamp(-0.05, 0.05)
+    return net.body(inputs)
+
+
+def guarded_branch(net, inputs):
+    try:
+        return net.body(inputs) * (2 if inputs.abs().sum() > 0 else 1)
+    except Exception:
+        return net.body(inputs)
+
+
+def marked(model):
+    model.head.bias.gain = 1.0005
+    return model
+
+
+def aliased(layer):
+    """The alias shares the weight's memory, so in the plain loop it follows the training."""
+    alias = layer.bias.detach()
+    return Net(lambda net, x: net.head(x) + 1e-9 * alias, head=layer)
+
+
 def hooked(layer):
     layer.weight.register_hook(lambda gradient: gradient.clamp(-9, 9))
     return layer
@@ -163,6 +165,11 @@ STACKED = {
     "dropout-in-place": lambda: wide(lambda net, x: net.drop(x + 1), drop=nn.Dropout(0.3, inplace=True)),
     "channel-dropout": lambda: shaped((2, 2, 2), nn.Conv2d(2, 4, 1), nn.Dropout2d(), nn.Dropout(), width=16),
     "noise": lambda: with_head(lambda net, x: x + torch.randn_like(x) * torch.rand(())),
+    "asks-for-parameters": lambda: wide(
+        lambda net, x: net.body(x) * (1 + 1e-4 * sum(isinstance(each, nn.Parameter) for each in net.parameters())),
+        body=linear_of(),
+    ),
+    "marked-parameter": lambda: marked(with_head(lambda net, x: x * getattr(net.head.bias, "gain", 1))),
     "attention-dropout": lambda: shaped((2, 4), nn.TransformerEncoderLayer(4, 2, 16, batch_first=True), width=8),
 }
 NOT_STACKED = {
@@ -178,6 +185,17 @@ NOT_STACKED = {
     "rare-hook": lambda: hooked(nn.Linear(8, 3)),
     "renormed": lambda: with_head(lambda net, x: x + net.words(torch.arange(1)), words=nn.Embedding(1, 8, max_norm=9)),
     "late-reader": lambda: wide(late_reader, body=linear_of()),
+    "kept-alias": lambda: aliased(nn.Linear(8, 3)),
+    "asks-for-gradient": lambda: with_head(
+        lambda net, x: x + 1e-9 * sum(each.requires_grad for each in net.parameters())
+    ),
+    "late-hook": lambda: wide(late(hook_on_activation), body=linear_of()),
+    "late-penalty": lambda: wide(late(penalty_if_it_learns), body=linear_of()),
+    "late-linear-clamp": lambda: wide(late(clamp("weight")), body=linear_of()),
+    "late-bias-clamp": lambda: wide(late(clamp("bias")), body=linear_of()),
+    "late-clamp-of-data": lambda: wide(late(clamp_of_data), body=linear_of()),
+    "late-caught-error": lambda: wide(late(guarded_branch), body=linear_of()),
+    "idle-clamp": lambda: wide(lambda net, x: clamp("bias", 9)(net, x), body=linear_of()),
 }
 
 
@@ -226,6 +244,29 @@ def test_a_site_that_diverges_takes_no_other_with_it(sizes, both_ways):
     assert [line["set_aside"] for line in umbel.simulate(table).metrics] == [1, 1]
 
 
+def test_bfloat16_trains_in_client_batches(both_ways):
+    changes = {"train.precision": "bfloat16", "task.model": "dropout"}
+    assert len(both_ways(blobs(RAGGED | changes), atol=5e-3)) == 2
+    rounded, full = (
+        weights(umbel.simulate(blobs(RAGGED | each)).folder) for each in (changes, {"task.model": "dropout"})
+    )
+    assert max(float((rounded[name] - full[name]).abs().max()) for name in full) > 1e-5
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(optimizer.BatchedOptimizer, "step"), (linear.Factored, "forward")], ids=["outside", "within"]
+)
+def test_a_bug_in_the_backend_stops_the_run_and_is_shown(owner, name, monkeypatch):
+    """The second is raised within the user's forward pass. Both spare the probe, whose trial has three jobs."""
+    honest = getattr(owner, name)
+    monkeypatch.setattr(linear, "_LEAST_WEIGHTS", 0)
+    monkeypatch.setattr(
+        owner, name, lambda self, rows, *rest: honest(self, rows, *rest) if len(rows) < 4 else {}["bug"]
+    )
+    with pytest.raises(umbel.RunError, match="KeyError: 'bug'"):
+        umbel.simulate(blobs(RAGGED | FEW_ROWS))
+
+
 class OneBadRecord(Blobs):
     def batch(self, examples, indices, *, training):
         if training and 0 in indices:
@@ -249,7 +290,8 @@ def test_an_exception_in_a_client_batch_names_the_site_that_raises_it_alone(monk
         ({}, "vectorised"),
         ({"clients.per_round": 3}, "the plain loop, since fewer than 4"),
         ({"task.dtype": "bfloat16"}, "the plain loop, since the weights are not all float32"),
-        ({"task.raising_groups": [99]}, "the plain loop, since a trial under torch.func.vmap ended in RuntimeError"),
+        ({"task.raising_groups": [99]}, "the plain loop, since training under torch.func.vmap ended in RuntimeError"),
+        ({"train.precision": "float16"}, "the plain loop, since each job needs a loss scale"),
         ({"task.width": 300_000}, "the plain loop, since the model is too large"),
     ],
     ids=str,

@@ -1,6 +1,6 @@
 """The differences between a real site and a simulated one, so that the rest of the site's code serves both."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,9 @@ from umbel.training.vectorised import Findings
 if TYPE_CHECKING:
     from umbel.client.request import SiteRequest
 
-Probe = Callable[[Tensor, Tensor, float], None]  # gets an update, the update after compression, and its weight
+Probe = Callable[
+    [Tensor, Tensor, Sequence[float]], None
+]  # gets updates before and after compression, and their weights
 
 
 class Environment:

@@ -22,12 +22,18 @@ read_instruction = lru_cache(1024)(Instruction.decode)  # a round's sites mostly
 
 
 class Request(NamedTuple):
-    """One message for one site, still in bytes. `steps` is the local steps that a simulated QuAFL site had time for."""
+    """One message for one site, still in bytes.
+
+    Attributes:
+        steps: The local steps that a simulated QuAFL site has had time for.
+        summed: Whether a simulated site's update may go into its worker's partial sum, in place of its reply.
+    """
 
     site: str
     instruction: bytes
     body: bytes
     steps: int = 0
+    summed: bool = False
 
 
 class AdmittedRun(NamedTuple):
@@ -62,8 +68,10 @@ class SiteRequest:
 
     def __init__(self, host: "Host", message: Request) -> None:
         self.host = host
-        self.site, self._instruction, body, self.steps = message
-        self.body: Bytes = body
+        self.message = message
+        self.site = message.site
+        self.steps = message.steps
+        self.body: Bytes = message.body
         self.query: type[Query] | None = None
         self.plan: Plan | None = None
         self.run: AdmittedRun | None = None
@@ -73,7 +81,7 @@ class SiteRequest:
 
     @cached_property
     def instruction(self) -> Instruction:
-        return read_instruction(self._instruction)
+        return read_instruction(self.message.instruction)
 
     @cached_property
     def digest(self) -> bytes:

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import logging
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
@@ -14,12 +13,12 @@ from umbel.client.host import Host
 from umbel.client.policy.strict import require_listed_action
 from umbel.client.policy.timing import Stopwatch
 from umbel.client.records.adapted import Adapted
-from umbel.client.records.store import StorageError
 from umbel.client.request import Request, SiteRequest, read_instruction
 from umbel.client.session import SiteLearner
 from umbel.client.settings import RuntimeSettings
 from umbel.common.errors import WireError, describe
 from umbel.common.failures import Failure
+from umbel.common.partial_sum import SiteReply
 from umbel.common.round import Answer, Declined
 from umbel.common.storage.files import PendingSyncs
 from umbel.common.wire.frames import Action, Reply, Status, kind_of
@@ -46,20 +45,21 @@ class ClientRuntime:
         self._refused = b"", b""  # if a real site has refused some work: the plan's digest, and the reply
 
     def answer(self, messages: Iterable[Request]) -> Iterator[bytes]:
-        """Yield an encoded reply to each of the server's messages, in order.
+        """Yield an encoded reply to each of the server's messages, in order. An error becomes a reply too."""
+        return (self._reply(SiteRequest(self._host, message)) for message in messages)
 
-        Simulated sites that start from the same weights train in one vectorised batch, where the backend can.
-        An error becomes a reply too, except that an unforeseen one in a simulation is raised as `SiteCrash`.
+    def answer_together(self, messages: Iterable[Request]) -> Iterator[SiteReply]:
+        """Yield the replies of simulated sites, in order. Those that start from the same weights train together.
+
+        An unforeseen error is raised as `SiteCrash`.
         """
         for training, group in itertools.groupby(messages, _same_training):
             alike = list(group)
             learner = self._learner(alike[0]) if training and len(alike) > 1 else None
-            if learner is None or learner.sites_at_once == 1:
-                yield from map(self._reply, alike)
-                continue
-            size = math.ceil(len(alike) / math.ceil(len(alike) / learner.sites_at_once))
-            for start in range(0, len(alike), size):
-                yield from self._reply_together(learner, alike[start : start + size])
+            if learner is None:
+                yield from map(SiteReply, self.answer(alike))
+            else:
+                yield from self._reply_together(learner, alike)
 
     def decline(self, message: Request, failure: Failure) -> bytes:
         """Return a reply with only an error code, for a site that can't work at all, as when site.toml is invalid."""
@@ -87,8 +87,7 @@ class ClientRuntime:
     def close(self) -> None:
         self._host.close()
 
-    def _reply(self, message: Request) -> bytes:
-        request = SiteRequest(self._host, message)
+    def _reply(self, request: SiteRequest) -> bytes:
         raw = self._gate.release(request, self._work)
         if self.environment.has_operator and request.query and request.instruction.action not in _BEFORE_WORK:
             self._refused = (request.instruction.plan, raw) if kind_of(raw) == Status.REFUSED else (b"", b"")
@@ -117,25 +116,22 @@ class ClientRuntime:
             return SiteRequest(self._host, message).session().learner
         return None
 
-    def _reply_together(self, learner: SiteLearner, messages: Sequence[Request]) -> Iterator[bytes]:
-        """Train several simulated sites in one vectorised batch, and then yield each one's reply.
+    def _reply_together(self, learner: SiteLearner, messages: Sequence[Request]) -> Iterator[SiteReply]:
+        """Yield the replies of several simulated sites that train from the same weights.
 
         The round can't end without the last reply, so only that one waits until all the sites' states are durable.
         """
+        syncs = PendingSyncs()
+
+        def release(request: SiteRequest) -> bytes:
+            with syncs.collecting():
+                raw = self._reply(request)
+            if request.message is messages[-1]:
+                syncs.settle()
+            return raw
+
         with self._escalating(f"One of {len(messages)} sites that trained together"):
-            for message in messages:
-                with contextlib.suppress(*FORESEEN, StorageError):  # the site meets it again when it answers
-                    request = SiteRequest(self._host, message)
-                    request.admitted().masks.open(request)
-                    learner.enlist(request)
-            with learner.trained_together():
-                syncs = PendingSyncs()
-                for count, message in enumerate(messages, 1):
-                    with syncs.collecting():
-                        reply = self._reply(message)
-                    if count == len(messages):
-                        syncs.settle()
-                    yield reply
+            yield from learner.answer_together([SiteRequest(self._host, each) for each in messages], release)
 
     @contextlib.contextmanager
     def _escalating(self, site: str) -> Iterator[None]:

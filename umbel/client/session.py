@@ -2,8 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -18,6 +17,7 @@ from umbel.client.records.store import SiteState, SiteStore
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.failures import DataError, Failure
 from umbel.common.model.layout import Weights
+from umbel.common.partial_sum import SiteReply
 from umbel.common.round import Answer
 from umbel.common.wire.frames import NO_TOKEN
 from umbel.metrics import patients_of
@@ -97,13 +97,7 @@ class SiteSession:
 
 
 class SiteLearner(ABC):
-    """Base class for a site's local work in a round: ordinary training, asynchronous QuAFL, or a user's query.
-
-    Attributes:
-        sites_at_once: The most simulated sites that can train together in one vectorised batch.
-    """
-
-    sites_at_once = 1
+    """Base class for a site's local work in a round: ordinary training, asynchronous QuAFL, or a user's query."""
 
     def __init__(self, session: SiteSession) -> None:
         self.session = session
@@ -131,12 +125,14 @@ class SiteLearner(ABC):
         """Call `work` and return its result, at a moment when no background training is using the site's model."""
         return work()
 
-    def enlist(self, request: SiteRequest) -> None:  # noqa: B027 (only a learner with client batches needs it)
-        """Add the request's site to the simulated sites that will next train together in one vectorised batch."""
+    def answer_together(
+        self, requests: Sequence[SiteRequest], release: Callable[[SiteRequest], bytes]
+    ) -> Iterator[SiteReply]:
+        """Yield the replies of several simulated sites that start from the same weights, in the requests' order.
 
-    def trained_together(self) -> AbstractContextManager[None]:
-        """Train the sites given to `enlist` in one vectorised batch, so that answers in the block use the results."""
-        return nullcontext()
+        `release` has a site answer, and takes the answer through its gate. The sites' work may be done before that.
+        """
+        return map(SiteReply, map(release, requests))
 
     def close(self) -> None:  # noqa: B027 (most learners leave nothing running)
         """Stop any training that is going on in the background."""

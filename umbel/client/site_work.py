@@ -22,12 +22,12 @@ from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights
 from umbel.common.model.schedule import distance_travelled, learning_rate
 from umbel.common.plugin_values import named_tensors
+from umbel.common.round import Contribution
 from umbel.common.seeding import Part, torch_generator
 from umbel.common.storage.state import State
 from umbel.privacy.mechanism import PrivateSum
 from umbel.privacy.secure_sum.numbers import Format
-from umbel.training.backends import Outcome
-from umbel.training.job import Diverged, Job, Trained
+from umbel.training.job import Diverged, Job, Trained, TrainingRecord
 from umbel.training.loop import Trainer
 
 
@@ -49,15 +49,14 @@ class SiteWork(ClientRound):
         next_state: The state that the site will have if the server uses this round's update.
         round_map: The linear map that takes an update into the secure sum, if the run has one.
         sum_format: The width and the step of that sum's integers.
-        ahead: The result of the site's training, if it has trained in a client batch already.
         trained: The result of training on all the site's data, once there is one.
-        target: The update with the residual added, which is what the codec is given.
-        decoded: The update as the server would decode it.
+        contribution: What the site will send, which the stages fill in.
+        omitted: The size of the encoded update, if the update goes into a partial sum and not into the reply.
+        terms: What the algorithm's `server_receive` makes of such an update.
+        error: What the site's work has raised, if it was done ahead in a client batch. Its answer raises that again.
     """
 
     sum_format: Format
-    target: Tensor
-    decoded: Tensor
 
     def __init__(self, session: SiteSession, site: str, number: int, sent: Received, base: SiteState) -> None:
         self.session = session
@@ -74,8 +73,10 @@ class SiteWork(ClientRound):
         self.privacy_state = dict(base.privacy or self._context.privacy.first_site_state())
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
         self.round_map: RoundMap | None = None
-        self.ahead: Outcome | None = None
-        self.trained: Trained | None = None
+        self.trained: TrainingRecord | None = None
+        self.omitted: int | None = None
+        self.terms: dict[str, Tensor] = {}
+        self.error: Exception | None = None
         self.next_state = SiteState(personal=base.personal, site_only=base.site_only, trainer=base.trainer)
 
     @cached_property
@@ -112,6 +113,10 @@ class SiteWork(ClientRound):
         generator = torch_generator(self._context.config.seed, self.round, self.site, "fault")
         weights = self.weights.clone()  # the other sites of a simulation train from the same tensor
         return AttackRound(self.round, self.site, weights, self.named, generator, state, client_data.labels)
+
+    @cached_property
+    def contribution(self) -> Contribution:
+        return Contribution([self.site], examples=self.examples)
 
     @property
     def examples(self) -> int:
@@ -159,9 +164,7 @@ class SiteWork(ClientRound):
     # What a kind of privacy can ask for.
 
     def train_site(self) -> Tensor:
-        outcome = self.ahead or self.session.backend.train([replace(self.job, state=self.state)])[0]
-        self.ahead = None  # a client batch is freed once its last site has taken its result
-        return self._keep(outcome())
+        return self._keep_delta(self.session.trainer.train(replace(self.job, state=self.state)))
 
     def train_site_hiding_errors(self) -> Iterator[Tensor]:
         delta = None
@@ -183,10 +186,10 @@ class SiteWork(ClientRound):
         job = replace(self.job, state=self.state)
         for first in range(0, len(names), backend.size):
             part = names[first : first + backend.size]
-            for outcome in backend.train([replace(job, indices=providers[n], owner=(self.site, n)) for n in part]):
+            for update in backend.deltas([replace(job, indices=providers[n], owner=(self.site, n)) for n in part]):
                 delta = None
                 with self._errors_hidden("A provider's training at {} failed, and adds zero."):
-                    delta = outcome().delta
+                    delta = update()
                 if delta is not None:
                     yield delta
         self._forget_data()
@@ -200,7 +203,9 @@ class SiteWork(ClientRound):
         self.session.backend.add_gradients(total, job, guard)
 
     def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
-        return self._keep(self.session.trainer.train(replace(self.job, state=self.state, noised_gradient=gradient)))
+        return self._keep_delta(
+            self.session.trainer.train(replace(self.job, state=self.state, noised_gradient=gradient))
+        )
 
     # The round itself.
 
@@ -208,10 +213,18 @@ class SiteWork(ClientRound):
         """Train the update and any personal model, and return the update with the run's clipping and noise."""
         _ = self.state, self.start  # the algorithm's part comes before any work on the data is timed
         update = self._context.privacy.at_client(self)
+        self._finish_training()
+        return update
+
+    def adopt(self, record: TrainingRecord) -> None:
+        """Take the result of training that a simulation has done ahead for this site, and train any personal model."""
+        self._keep(record)
+        self._finish_training()
+
+    def _finish_training(self) -> None:
         if trainer := self.session.personal_trainer:
             self._train_personal(trainer)
         self._context.rest()
-        return update
 
     def _job_at(self, vector: Tensor) -> Job:
         job = self.session.client_data.job(self.site, self.round, Weights(vector, self.sent.weights.buffers))
@@ -220,13 +233,16 @@ class SiteWork(ClientRound):
             job = replace(job, relabel=lambda batch, indices: attack.poison(batch, indices, current))
         return replace(job, site_only=self.base.site_only, received=self.sent.parts)
 
-    def _keep(self, trained: Trained) -> Tensor:
-        """Keep what the next round needs from training, such as optimiser state, and return the weights' change."""
-        self.trained = trained
-        self.memory |= trained.memory
-        self.next_state.site_only = trained.site_only
-        self.next_state.trainer = trained.carried
+    def _keep_delta(self, trained: Trained) -> Tensor:
+        self._keep(trained)
         return trained.delta
+
+    def _keep(self, record: TrainingRecord) -> None:
+        """Keep what the stages and the next round need from training, such as the optimiser's state."""
+        self.trained = record
+        self.memory |= record.memory
+        self.next_state.site_only = record.site_only
+        self.next_state.trainer = record.carried
 
     def _train_personal(self, trainer: Trainer) -> None:
         """Train the site's personal model. If that fails the model stays as it was."""

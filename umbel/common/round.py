@@ -137,8 +137,8 @@ class Contribution:
 
 
 Work = TypeVar("Work")
-# One step of a site's work on its contribution, such as compression. The second argument holds the site's state.
-Stage = Callable[[Contribution, Work], None]
+# One step of the work on some sites' contributions, such as compression. Its argument has those, and the sites' states.
+Stage = Callable[[Work], None]
 
 
 class Sum(Protocol):
@@ -146,6 +146,15 @@ class Sum(Protocol):
 
     def add(self, contribution: Contribution) -> None:
         """Add a site's answer, or an unmasked total of several. If invalid, raise `WireError` and keep nothing."""
+
+
+class MergingSum(ABC):
+    """A `Sum` that may be able to take a simulation's partial sums in place of each site's update."""
+
+    @property
+    @abstractmethod
+    def can_merge(self) -> bool:
+        """Whether this round's result depends on the updates only through their sum. A median's, for one, doesn't."""
 
 
 class Gathered(dict[str, Contribution]):

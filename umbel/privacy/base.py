@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from umbel.common.codecs.linear import RoundMap
 from umbel.common.config.schema import Config, SharedConfig
 from umbel.common.errors import UsageError
+from umbel.common.model.updates import Updates
 from umbel.common.round import Fact
 from umbel.common.seeding import Part, numpy_generator
 from umbel.privacy.accounting import Release, calibrate, epsilon
@@ -299,7 +300,18 @@ class Privacy(ABC):
 
     @abstractmethod
     def at_client(self, work: LocalWork) -> Tensor:
-        """Train, and return the update that the site may send, with any clipping and noise."""
+        """Train, and return the site's update, with any noise that the site adds."""
+
+    def clip_at_sites(self, updates: Updates) -> Updates:
+        """Return whole sites' updates as they go on to the codec, clipped if this kind of privacy has sites do that."""
+        return updates
+
+    def weights_in_sum(self, updates: Updates, weights: Tensor) -> Tensor:
+        """Return the factor of each decoded update in the server's sum, given the sites' `weights` in a plain mean.
+
+        A simulation's worker builds its partial sum with these factors.
+        """
+        return weights
 
     # A round at the server.
 

@@ -25,6 +25,11 @@ def clip_factor(update: Tensor, bound: float) -> float:
     return 1.0 if norm <= bound else bound / norm * _MARGIN
 
 
+def clip_factors(norms: Tensor, bound: float) -> Tensor:
+    """Return the `clip_factor` of several updates from their norms, without making the host wait for a GPU."""
+    return torch.where(norms <= bound, 1.0, bound / norms * _MARGIN).nan_to_num_(0.0)
+
+
 def clip(update: Tensor, bound: float) -> Tensor:
     """Return `update` scaled to an L2 norm of at most `bound`. An update that isn't finite becomes zeros."""
     factor = clip_factor(update, bound)

@@ -193,4 +193,4 @@ class TimedTransport(Transport):
                 flight = self._flights[incoming.id]
                 flight.reply = incoming
                 if flight.timed:
-                    flight.arrival += self._speeds.up(flight.site, len(incoming.reply))
+                    flight.arrival += self._speeds.up(flight.site, incoming.size)

@@ -16,13 +16,13 @@ from umbel.common.seeding import global_generators
 from umbel.privacy.mechanism import PrivateSum
 from umbel.tasks.context import ModelContext
 from umbel.training.examples import Guard, gradients_one_by_one
-from umbel.training.job import Job, Trained
+from umbel.training.job import Job, Trained, TrainedBatch
 from umbel.training.loop import Trainer
-from umbel.training.vectorised import LEAST_JOBS, Findings, clipped_sum, train_client_batch
+from umbel.training.vectorised import LEAST_JOBS, Findings, Unsuited, clipped_sum, train_client_batch
 
 logger = logging.getLogger(__name__)
 
-Outcome = Callable[[], Trained]  # gives one job's result, or raises what its training raised
+Outcome = Callable[[], Trained]  # trains one job, and gives its result
 
 
 class Backend:
@@ -33,12 +33,19 @@ class Backend:
         self._context = context
         self.size = 1  # the best number of jobs for one call of `train`
 
-    def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Return for each training job a function that gives its result or raises its error.
+    def train(self, jobs: Sequence[Job]) -> TrainedBatch | list[Outcome]:
+        """Train the jobs as one client batch, or else return for each job a function that trains it alone.
 
         The jobs must draw their examples from the same `Data` object.
         """
         return [partial(self._trainer.train, job) for job in jobs]
+
+    def deltas(self, jobs: Sequence[Job]) -> list[Callable[[], Tensor]]:
+        """Return for each job a function that gives its update as a flat vector, or raises its error."""
+        trained = self.train(jobs)
+        if isinstance(trained, TrainedBatch):
+            return [partial(trained.delta, row) for row in range(len(jobs))]
+        return [partial(lambda train: train().delta, each) for each in trained]
 
     def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
         """Add each example's gradient, at the model's present weights, to DP-SGD's clipped sum `total`."""
@@ -52,21 +59,21 @@ class VectorisedBackend(Backend):
     def __init__(self, trainer: Trainer, context: ModelContext, findings: Findings) -> None:
         super().__init__(trainer, context)
         self._findings = findings
-        self._note_once = cache(partial(logger.info, "A client batch is trained one by one, after %s"))
+        self._note_once = cache(partial(logger.info, "A client batch is trained one by one, since %s."))
         self.size = findings.size
 
-    def train(self, jobs: Sequence[Job]) -> list[Outcome]:
-        """Train the jobs together under vmap, or one by one if they are too few or the joint attempt fails.
+    def train(self, jobs: Sequence[Job]) -> TrainedBatch | list[Outcome]:
+        """Train the jobs together under vmap, unless they are too few or do something that vmap can't follow.
 
-        The retry makes an error belong to the job whose data caused it.
+        An error in the user's code also has them trained one by one, so that it belongs to the job that caused it.
         """
         jobs = [self._replayable(job) for job in jobs]
         if len(jobs) >= LEAST_JOBS:
             try:
                 with attributes_restored(self._context.model):
                     return train_client_batch(self._context, self._trainer, self._findings, jobs)
-            except Exception as error:
-                self._note_once(type(error).__name__)
+            except Unsuited as reason:
+                self._note_once(str(reason))
         return super().train([_rewound(job) for job in jobs])
 
     def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
@@ -77,8 +84,8 @@ class VectorisedBackend(Backend):
                     total.add_clipped(
                         clipped_sum(self._context, self._trainer.losses, self._findings, part, total.clip)
                     )
-            except Exception as error:
-                self._note_once(type(error).__name__)
+            except Unsuited as reason:
+                self._note_once(str(reason))
                 super().add_gradients(total, _rewound(part), guard)
 
     def _replayable(self, job: Job) -> Job:

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from umbel.common.errors import UmbelError
 from umbel.common.model.layout import Weights
+from umbel.common.model.updates import Updates
 from umbel.common.seeding import Part
 from umbel.common.storage.state import State
 from umbel.tasks.base import Data
@@ -66,11 +67,10 @@ class Job:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trained:
-    """The result of one job's local training.
+class TrainingRecord:
+    """All that one job's local training has produced, apart from its update.
 
     Attributes:
-        delta: The change of the shared parameters, as one flat vector.
         buffers: The values of the model's buffers after training.
         site_only: The values of the tensors that never leave the site.
         carried: The state of the optimiser and of the loss scaler, if later steps will need it.
@@ -80,7 +80,6 @@ class Trained:
         memory: What the steps left in the algorithm's `step.memory`.
     """
 
-    delta: Tensor
     buffers: Sequence[Tensor]
     site_only: list[Tensor]
     carried: State
@@ -88,3 +87,28 @@ class Trained:
     steps: int | None
     rates: Sequence[float]
     memory: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained(TrainingRecord):
+    """The result of one job's local training. `delta` is the change of the shared parameters, as one flat vector."""
+
+    delta: Tensor
+
+
+class TrainedBatch(NamedTuple):
+    """The results of the jobs of one client batch, in the jobs' order.
+
+    Attributes:
+        updates: Each job's change of the shared parameters. That of a job which failed means nothing.
+        records: The rest of each job's result, or the exception that the job would have raised alone.
+    """
+
+    updates: Updates
+    records: Sequence[TrainingRecord | Exception]
+
+    def delta(self, row: int) -> Tensor:
+        """Return one job's update as a flat vector, or raise that job's exception."""
+        if isinstance(error := self.records[row], Exception):
+            raise error
+        return self.updates.take([row]).matrix()[0]

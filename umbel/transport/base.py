@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from umbel.common.partial_sum import Summed
 from umbel.common.wire.clock import Clock, WallClock
 from umbel.common.wire.frames import Instruction
 
@@ -23,12 +24,18 @@ class Node(NamedTuple):
 
 
 class Outgoing(NamedTuple):
-    """An instruction on its way to a node. After `lifetime` seconds, if that is set, the node may drop it."""
+    """An instruction on its way to a node.
+
+    Attributes:
+        lifetime: The seconds after which the node may drop the instruction, if there is a limit.
+        summed: Whether the server can do with a sum of several sites' updates. Only a simulation makes one.
+    """
 
     node: int
     instruction: Instruction
     body: bytes
     lifetime: float | None = None
+    summed: bool = False
 
 
 class Incoming(NamedTuple):
@@ -39,12 +46,19 @@ class Incoming(NamedTuple):
         reply: The site's encoded reply. It is empty if there is an `error`.
         error: Why the transport has no reply to deliver.
         lost: Whether the instruction or its reply went missing on the way, so that it is worth sending again.
+        summed: What stands for the update, if a simulation has put that into a partial sum.
     """
 
     id: str
     reply: bytes = b""
     error: str = ""
     lost: bool = False
+    summed: Summed | None = None
+
+    @property
+    def size(self) -> int:
+        """The bytes that the reply takes on the wire, with its update."""
+        return len(self.reply) + (self.summed.omitted if self.summed else 0)
 
 
 class Transport(ABC):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from umbel.client.request import Request
+from umbel.common.partial_sum import SiteReply
 from umbel.common.wire.frames import Action, kind_of
 from umbel.transport.base import Incoming
 from umbel.transport.simulated import SimulatedTransport
@@ -25,7 +26,7 @@ class Answers(NamedTuple):
     """
 
     worker: int
-    replies: list[bytes]
+    replies: list[SiteReply]
     sums: bytes
 
 

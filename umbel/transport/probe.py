@@ -1,9 +1,12 @@
 """Measuring how far compression distorts the sites' mean update. Only a simulation has the uncompressed updates."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from umbel.common.codecs.base import cosine
+from umbel.common.model.nested import to_device
 from umbel.common.wire.binary import from_bytes, to_bytes
 
 
@@ -13,11 +16,13 @@ class MeanProbe:
     def __init__(self) -> None:
         self._sums: Tensor | None = None
 
-    def __call__(self, target: Tensor, decoded: Tensor, weight: float) -> None:
+    def __call__(self, targets: Tensor, decoded: Tensor, weights: Sequence[float]) -> None:
+        """Add some sites' updates, given as rows before and after compression, each times its weight."""
         if self._sums is None:
-            self._sums = torch.zeros(2, len(target), device=target.device)
-        self._sums[0].add_(target, alpha=weight)
-        self._sums[1].add_(decoded, alpha=weight)
+            self._sums = torch.zeros(2, targets.shape[1], device=targets.device)
+        factors = to_device(torch.tensor(weights, dtype=torch.float32), targets.device)
+        for total, rows in zip(self._sums, (targets, decoded), strict=True):
+            total.addmv_(rows.float().T, factors)
 
     def drain(self) -> bytes:
         """Return and reset the running sums of uncompressed and compressed updates, as bytes for another's `merge`."""
@@ -27,8 +32,8 @@ class MeanProbe:
 
     def merge(self, raw: bytes) -> None:
         if raw:
-            target, decoded = from_bytes(raw, torch.float32).view(2, -1)
-            self(target, decoded, 1)
+            target, decoded = from_bytes(raw, torch.float32).view(2, 1, -1)
+            self(target, decoded, [1])
 
     def metrics(self) -> dict[str, float]:
         """Return the cosine between the mean updates before and after compression, or {} with no updates, and reset."""

@@ -17,6 +17,7 @@ from umbel.client.settings import RuntimeSettings
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, UsageError
+from umbel.common.partial_sum import SiteReply
 from umbel.common.storage.files import write_atomic
 from umbel.training.vectorised import Findings
 from umbel.transport.pool import Answers, PooledTransport
@@ -46,9 +47,9 @@ class Worker:
     def sees(self, path: str) -> bool:
         return Path(path).exists()
 
-    def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[bytes], bytes] | PackedCrash:
+    def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[SiteReply], bytes] | PackedCrash:
         try:
-            return list(self._runtime.answer(Request(*request) for request in requests)), self._probe.drain()
+            return list(self._runtime.answer_together(Request(*request) for request in requests)), self._probe.drain()
         except SiteCrash as crash:
             return PackedCrash.of(crash)
 

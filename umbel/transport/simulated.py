@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from umbel.client.request import Request
+from umbel.common.partial_sum import SiteReply
 from umbel.tasks.context import Loaded
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.probe import MeanProbe
@@ -33,18 +34,18 @@ class SimulatedTransport(Transport):
 
     def send(self, messages: Sequence[Outgoing]) -> list[str]:
         ids = []
-        for node, instruction, body, _ in messages:
+        for node, instruction, body, _, summed in messages:
             message_id = str(next(self._counter))
             self.waiting.pop(self._latest.get(node, ""), None)  # an instruction that has missed its deadline
-            self.waiting[message_id] = Request(self._nodes[node].name, instruction.encode(), body)
+            self.waiting[message_id] = Request(self._nodes[node].name, instruction.encode(), body, summed=summed)
             self._latest[node] = message_id
             ids.append(message_id)
         return ids
 
-    def answered(self, message_id: str, reply: bytes) -> Incoming:
+    def answered(self, message_id: str, reply: SiteReply) -> Incoming:
         """Mark the server's message as answered, and return the site's `reply` wrapped for delivery to the server."""
         self.waiting.pop(message_id, None)
-        return Incoming(message_id, reply)
+        return Incoming(message_id, reply.raw, summed=reply.summed)
 
 
 class LocalTransport(SimulatedTransport):
@@ -56,6 +57,6 @@ class LocalTransport(SimulatedTransport):
 
     def receive(self, ids: Sequence[str]) -> Iterator[Incoming]:
         ids = [key for key in ids if key in self.waiting]
-        replies = self._runtime.answer([self.waiting[key] for key in ids])
+        replies = self._runtime.answer_together([self.waiting[key] for key in ids])
         # A loop's variable, or zip, would keep each reply alive while the next site trains.
         return map(lambda reply, key: self.answered(key, reply), replies, ids)

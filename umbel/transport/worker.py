@@ -6,11 +6,12 @@ import logging
 import math
 import mmap
 import os
+import pickle
 import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn, Self
@@ -19,6 +20,7 @@ import torch
 
 from umbel.client.crashes import PackedCrash, SiteCrash
 from umbel.client.environment import Simulation
+from umbel.client.request import Request
 from umbel.client.runtime import ClientRuntime
 from umbel.client.settings import RuntimeSettings
 from umbel.common.config.schema import Config
@@ -66,11 +68,19 @@ class BuildSummary(NamedTuple):
         return self[:2] == other[:2] and math.isclose(self.loss, other.loss, rel_tol=1e-3, abs_tol=1e-6)
 
 
-class Answered(NamedTuple):
-    """A worker process's message with one site's reply, and any summed updates for measuring compression error."""
+Placed = bytes | slice  # some bytes, or their place in the worker's reply buffer
 
-    reply: bytes | slice  # or its place in the worker's reply buffer
-    sums: bytes
+
+class Answered(NamedTuple):
+    """A worker process's message with some sites' replies.
+
+    Attributes:
+        replies: Each site's encoded reply, and its pickled `Summed` or nothing.
+        sums: With the last reply, the summed updates for measuring compression error.
+    """
+
+    replies: list[tuple[Placed, Placed]]
+    sums: Placed
 
 
 class Printed(NamedTuple):
@@ -107,12 +117,8 @@ def work(
             send(_build(setup, loaded))
         runtime = setup.runtime(probe, loaded)
         while requests := pipe.recv():
-            reply_buffer.seek(0)
-            for count, reply in enumerate(runtime.answer(requests), 1):
-                start = reply_buffer.tell()
-                fits = len(reply) <= len(reply_buffer) - reply_buffer.tell()
-                sums = probe.drain() if count == len(requests) else b""
-                send(Answered(slice(start, start + reply_buffer.write(reply)) if fits else reply, sums))
+            for answered in _answer(runtime, probe, requests, reply_buffer):
+                send(answered)
     except SiteCrash as crash:
         send(PackedCrash.of(crash))
         pipe.recv()  # wait for the parent, which kills this worker once it has read the crash
@@ -122,6 +128,25 @@ def work(
         traceback.print_exc()
     finally:
         os._exit(status)
+
+
+def _answer(
+    runtime: ClientRuntime, probe: MeanProbe, requests: Sequence[Request], reply_buffer: mmap.mmap
+) -> Iterator[Answered]:
+    """Yield the messages with the replies to these requests. Replies whose updates are in one sum share a message."""
+
+    def place(raw: bytes) -> Placed:
+        start = reply_buffer.tell()
+        return slice(start, start + reply_buffer.write(raw)) if len(raw) <= len(reply_buffer) - start else raw
+
+    reply_buffer.seek(0)
+    replies = []
+    for count, (raw, summed) in enumerate(runtime.answer_together(requests), 1):
+        replies.append((place(raw), place(pickle.dumps(summed, pickle.HIGHEST_PROTOCOL)) if summed else b""))
+        is_last = count == len(requests)
+        if is_last or not summed:
+            yield Answered(replies, place(probe.drain()) if is_last else b"")
+            replies = []
 
 
 def _build(setup: WorkerConfig, loaded: Loaded) -> BuildSummary:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import mmap
 import os
+import pickle
 import signal
 import sys
 import warnings
@@ -17,9 +18,10 @@ from umbel.client.crashes import PackedCrash
 from umbel.client.request import Request
 from umbel.common.errors import RunError, UsageError
 from umbel.common.model.devices import release_threads, using_threads
+from umbel.common.partial_sum import SiteReply
 from umbel.tasks.context import Loaded
 from umbel.transport.pool import BATCH_BYTES, Answers, PooledTransport
-from umbel.transport.worker import Answered, BuildSummary, Printed, WorkerConfig, work
+from umbel.transport.worker import Answered, BuildSummary, Placed, Printed, WorkerConfig, work
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +43,18 @@ class Worker:
     answered: int = 0  # how many of the requests have replies, from this process or a dead one that it replaces
     repeats: int = 0  # how many of its next replies to drop, since the dead worker gave them already
     deaths: int = 0
+
+    def take(self, number: int, message: Answered) -> Answers:
+        """Return the replies in a message from this worker, whose place in the pool is `number`, without repeats."""
+
+        def fetch(placed: Placed) -> bytes:
+            return self.reply_buffer[placed] if isinstance(placed, slice) else placed
+
+        new = message.replies[self.repeats :]
+        self.repeats -= len(message.replies) - len(new)
+        self.answered += len(new)
+        replies = [SiteReply(fetch(raw), pickle.loads(fetch(summed)) if summed else None) for raw, summed in new]
+        return Answers(number, replies, fetch(message.sums))
 
 
 def why_no_workers(engine: str) -> str:
@@ -111,11 +125,8 @@ class WorkerTransport(PooledTransport):
                 self._replace(number)
                 continue
             match item:
-                case Answered() if worker.repeats:
-                    worker.repeats -= 1
-                case Answered(reply, sums):
-                    worker.answered += 1
-                    yield Answers(number, [worker.reply_buffer[reply] if isinstance(reply, slice) else reply], sums)
+                case Answered():
+                    yield worker.take(number, item)
                 case PackedCrash():
                     item.reraise()
                 case Printed(stream, text):

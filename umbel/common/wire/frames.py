@@ -15,6 +15,7 @@ from zlib_ng.zlib_ng import crc32
 from umbel.common.errors import WireError
 from umbel.common.failures import Failure
 from umbel.common.model.layout import DIGEST_BYTES, digest
+from umbel.common.partial_sum import Summed
 from umbel.common.wire.binary import Bytes, Reader, sized, varint
 
 WIRE_VERSION = 2  # of instructions and replies
@@ -123,6 +124,7 @@ class Reply:
     metrics: Mapping[str, float] = field(default_factory=dict)
     payload: Bytes = b""
     terms: bytes = b""  # what a site that adds the noise enforces
+    summed: Summed | None = None  # in a simulation, in place of the update; it is never encoded
 
     @classmethod
     def problem(cls, status: Status, reason: str) -> Self:

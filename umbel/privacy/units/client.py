@@ -9,18 +9,20 @@ from torch import Tensor
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
+from umbel.common.model.updates import Updates
 from umbel.common.seeding import Part
 from umbel.common.wire.binary import to_bytes
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.base import LocalWork, Privacy
 from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
 from umbel.privacy.ledger import Ledger
-from umbel.privacy.mechanism import Mechanism, PrivateSum, clip
+from umbel.privacy.mechanism import Mechanism, PrivateSum, clip_factors
 from umbel.privacy.randomness import SecureGenerator, privacy_key
 
 logger = logging.getLogger(__name__)
 
 EVERYONE = ""  # the subject in the server's ledger, which stands for all the sites together
+_SUM_MARGIN = 1 - 2.0**-16  # a client batch's updates are added in float32, whose rounding must stay within the bound
 
 
 class ClientPrivacy(Privacy):
@@ -63,9 +65,16 @@ class ClientPrivacy(Privacy):
         return round(self.divisor), self.sample_rate
 
     def at_client(self, work: LocalWork) -> Tensor:
-        delta = work.train_site()
-        # Only the server knows an adaptive clip, and it needs each norm from before any clipping.
-        return delta if self.config.privacy.clip_quantile else clip(delta, self.mechanism.clip)
+        return work.train_site()
+
+    def clip_at_sites(self, updates: Updates) -> Updates:
+        if self.config.privacy.clip_quantile:
+            return updates  # only the server knows an adaptive clip, and it needs each norm from before any clipping
+        return updates.scaled(clip_factors(updates.norms, self.mechanism.clip))
+
+    def weights_in_sum(self, updates: Updates, weights: Tensor) -> Tensor:
+        margin = 1 if len(updates) == 1 else _SUM_MARGIN
+        return clip_factors(updates.norms, margin * self.mechanism.clip)
 
     def at_server(self, number: int, like: Tensor, state: dict[str, Tensor]) -> PrivateSum:
         return self.new_sum(privacy_key(self.config, number), like, state)

@@ -1,27 +1,20 @@
 """The query of a round of training: sites train from the global weights, and answer with their updates."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar, Literal
 
 from torch import Tensor
 
-from umbel.client.payment import NoPayment
-from umbel.client.records.store import SiteState
 from umbel.client.request import SiteRequest
-from umbel.client.session import SiteLearner, SiteSession
-from umbel.client.site_work import SiteWork
 from umbel.common.codecs import Codec, CodecContext
 from umbel.common.errors import WireError
 from umbel.common.model.buffers import buffer_changes
 from umbel.common.model.layout import Weights
-from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Fact, Member, Query, Question, Stage
+from umbel.common.round import Answer, AnswerPart, Contribution, Fact, Member, Query, Question
 from umbel.common.wire.binary import Reader, all_finite
-from umbel.common.wire.frames import STEPS, Action, Reply, Status
+from umbel.common.wire.frames import STEPS, Action, Reply
 from umbel.privacy.adaptive import CLIP
-from umbel.queries.train.summands import UpdateSummands
+from umbel.tasks.context import ModelContext
 
 if TYPE_CHECKING:
     from umbel.server.sites.federation import Federation
@@ -87,106 +80,29 @@ class Train(Query):
 
         The model's buffers, such as batch-norm statistics, are returned as changes from the global `buffers`.
         """
-        if reply.examples < 1:
-            raise WireError("it has zero weight")
         context = self._components.context
         reader = Reader(reply.payload, context.device)
-        parts: dict[str, object] = {"lost_state": context.algorithm.algorithm.coupled_state and reader.unpack("?")[0]}
-        parts["algorithm"] = context.algorithm.read_parts("uplink", reader, self.reference.vector)
-        if context.sends_buffers and buffers:
-            parts["buffers"] = changes = buffer_changes(context.layout.unpack_buffers(reader), buffers)
-            if not all_finite(changes):
-                raise WireError("its buffers are not finite")
-        parts["update"] = codec.decode(reader.take(len(reader)), message)
+        parts = read_beside_update(context, reply, reader, self.reference.vector, buffers)
+        if reply.summed:
+            parts["summed"] = reply.summed
+        else:
+            parts["update"] = codec.decode(reader.take(len(reader)), message)
         return Contribution([site.name], parts, reply.examples, dict(reply.metrics))
 
 
-class SiteTraining(SiteLearner):
-    """Runs a round at a site: charges any privacy cost, trains with any clipping and noise, and encodes the update.
+def read_beside_update(
+    context: ModelContext, reply: Reply, reader: Reader, like: Tensor, buffers: Sequence[Tensor]
+) -> dict[str, object]:
+    """Read the parts of a site's untrusted reply that come before its update, or raise `WireError`.
 
-    Args:
-        session: The site's model and data.
-        payment: Pays for each update, where the site adds the noise.
-        stages: What is done to the update, in order, such as error feedback and compression.
-        summands: The layout of the secure sum, if the run has one.
-        in_batches: Whether a simulation may train several sites as one client batch.
+    `like` is a vector of the weights, and `buffers` are the global ones, from which the site's changes are taken.
     """
-
-    def __init__(
-        self,
-        session: SiteSession,
-        payment: NoPayment,
-        stages: Sequence[Stage[SiteWork]],
-        summands: UpdateSummands | None,
-        *,
-        in_batches: bool,
-    ) -> None:
-        super().__init__(session)
-        self._payment = payment
-        self._stages = stages
-        self._summands = summands
-        self.sites_at_once = session.backend.size if in_batches else 1
-        self._batch: dict[str, SiteWork] = {}
-
-    def answer(self, request: SiteRequest) -> Answer:
-        payment = self._payment
-        stored = payment.pay(request)
-        if stored.reply:
-            answer = Answer(Reply.decode(stored.reply))
-        elif not self.session.has_data(request.site):
-            raise Declined(Status.NO_DATA)
-        else:
-            work = self._batch.pop(request.site, None) or self._begin(request)
-            contribution = Contribution([request.site], examples=work.examples)
-            contribution.parts["update"] = payment.release(request, work, stored, work.train)
-            for stage in self._stages:
-                stage(contribution, work)
-            answer = Answer(contribution, save=partial(self._save, request, work.sent.weights, work.next_state))
-            if self._summands:
-                answer.summands = partial(self._summands.of_site, work.sum_format, work.weight)
-        return replace(answer, terms=self.terms(request.site), noised=payment.noised, voids=payment.voids)
-
-    def terms(self, site: str) -> bytes:
-        return self._payment.terms(site)
-
-    def enlist(self, request: SiteRequest) -> None:
-        if (work := self._begin(request)).examples:
-            self._batch[request.site] = work
-
-    @contextmanager
-    def trained_together(self) -> Iterator[None]:
-        try:
-            jobs = [replace(work.job, state=work.state) for work in self._batch.values()]
-            for site, outcome in zip(self._batch, self.session.backend.train(jobs), strict=True):
-                self._batch[site].ahead = outcome
-            jobs = outcome = None  # type: ignore[assignment]  # so that each site's part is freed once it has answered
-            yield
-        finally:
-            self._batch = {}
-
-    def _begin(self, request: SiteRequest) -> SiteWork:
-        """Set up a site's round from the global weights in the request and the state of its last accepted update."""
-        number = request.instruction.round
-        base = self.last_state(request)
-        sent = self.session.receiver.with_parts(request.body, request.digest, base.reference, version=number - 1)
-        work = SiteWork(self.session, request.site, number, sent, base)
-        if self._summands:
-            work.sum_format, shared = self._summands.read_parameters(request.sum_parameters)
-            work.round_map = self._summands.round_map(number, sent.weights, shared)
-        return work
-
-    def _save(self, request: SiteRequest, weights: Weights, state: SiteState, raw: bytes) -> None:
-        """Store what the site needs in its next round and, if a retry must get the same bytes, the reply `raw`.
-
-        The site builds on this state only if the server goes on to use the reply.
-        """
-        session = self.session
-        if session.components.sends_patches:
-            state.reference = weights.vector
-        if self._payment.stores_replies:
-            state.reply = raw
-        if self._payment.stores_replies or session.components.sites_keep_state:
-            session.store(request.site).save(request.instruction, state)
-        algorithm = session.context.algorithm
-        if algorithm.personalises and not algorithm.picks_scored_model and session.environment.has_operator:
-            session.write_own_model(request.site, *state.own_model(weights))
+    if reply.examples < 1:
+        raise WireError("it has zero weight")
+    parts: dict[str, object] = {"lost_state": context.algorithm.algorithm.coupled_state and reader.unpack("?")[0]}
+    parts["algorithm"] = context.algorithm.read_parts("uplink", reader, like)
+    if context.sends_buffers and buffers:
+        parts["buffers"] = changes = buffer_changes(context.layout.unpack_buffers(reader), buffers)
+        if not all_finite(changes):
+            raise WireError("its buffers are not finite")
+    return parts

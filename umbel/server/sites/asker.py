@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, WireError
-from umbel.common.round import AskAgain, Member, Query, Question, Sum
+from umbel.common.round import AskAgain, Member, MergingSum, Query, Question, Sum
 from umbel.common.wire.frames import SUM_STEPS, Instruction, Reply, Status
 from umbel.privacy.secure_sum.keys import Violation
 from umbel.server.sites.exchange import Call, Exchange
@@ -69,7 +69,9 @@ class Asker:
     def ask(self, query: Query, members: Sequence[Member], into: Sum) -> Outcome:
         """Send a query to these sites, wait for all replies, and add the usable ones to the accumulator `into`."""
         exchange = self.new_exchange()
-        self.send(exchange, query, members, query.question)
+        # A reply that misses a deadline is left out, and its update couldn't be taken out of a partial sum again.
+        summed = isinstance(into, MergingSum) and into.can_merge and not self.deadline
+        self.send(exchange, query, members, query.question, summed=summed)
 
         def add(call: Call, reply: Reply) -> None:
             into.add(query.read(call.member, reply))
@@ -87,13 +89,23 @@ class Asker:
         return Instruction(query.action, self._membership.plan_digest, query.round, question.digest, question.accepted)
 
     def send(
-        self, exchange: Exchange, query: Query, members: Sequence[Member], question_for: Callable[[Member], Question]
+        self,
+        exchange: Exchange,
+        query: Query,
+        members: Sequence[Member],
+        question_for: Callable[[Member], Question],
+        *,
+        summed: bool = False,
     ) -> None:
-        """Charge the privacy budget for a query, if it has a cost, and queue a request to each site in `exchange`."""
+        """Charge the privacy budget for a query, if it has a cost, and queue a request to each site in `exchange`.
+
+        `summed` lets a simulation add several sites' updates up before they reach the server.
+        """
         calls = []
         for member in members:
             question = question_for(member)
-            calls.append(Call(member, query, self.instruction(query, question), question, self._transport.clock.now()))
+            instruction = self.instruction(query, question)
+            calls.append(Call(member, query, instruction, question, self._transport.clock.now(), summed=summed))
         query.pay({call.site: call.instruction.token for call in calls})
         for call in calls:
             exchange.open(call)

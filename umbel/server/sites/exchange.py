@@ -29,6 +29,7 @@ class Call:
     question: Question
     asked_at: float
     resends: int = 0  # how often it was sent again because the transport had lost it
+    summed: bool = False  # whether a simulation may put the site's update into a partial sum
 
     @property
     def site(self) -> str:
@@ -40,9 +41,10 @@ def open_reply(incoming: Incoming) -> Reply:
     if incoming.error:
         return Reply.problem(Status.FAILED, incoming.error)
     try:
-        return Reply.decode(incoming.reply)
+        reply = Reply.decode(incoming.reply)
     except WireError as error:
         return Reply.problem(Status.FAILED, f"its reply can't be read: {error}")
+    return replace(reply, summed=incoming.summed) if incoming.summed else reply
 
 
 class Exchange:
@@ -102,7 +104,7 @@ class Exchange:
         if incoming is None:
             return Reply.problem(Status.FAILED, LATE)
         if not incoming.error:
-            self._recorder.transfers.append(Transfer(call.site, SERVER, len(incoming.reply)))
+            self._recorder.transfers.append(Transfer(call.site, SERVER, incoming.size))
         return open_reply(incoming)
 
     def _next(self, awaited: Call | None = None) -> tuple[Call, Incoming | None] | None:
@@ -157,7 +159,9 @@ class Exchange:
         self._unsent = []
         # The lifetime keeps a slow site from working through a queue of rounds that are long over.
         lifetime = self._deadline and self._deadline + 5
-        messages = [Outgoing(call.member.node, call.instruction, call.question.body, lifetime) for call in calls]
+        messages = [
+            Outgoing(call.member.node, call.instruction, call.question.body, lifetime, call.summed) for call in calls
+        ]
         for message_id, call in zip(self._transport.send(messages), calls, strict=True):
             if message_id:
                 self._waiting[message_id] = call

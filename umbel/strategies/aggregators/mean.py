@@ -5,9 +5,8 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from umbel.common.model.updates import add_widened
 from umbel.strategies.aggregators.base import Accumulator, Aggregator
-
-_BLOCK = 1 << 16  # entries that are converted to float64 at once, in a buffer that fits the processor's cache
 
 
 class Mean(Aggregator):
@@ -30,12 +29,12 @@ class RunningMean:
     def add(self, update: Tensor, weight: float) -> None:
         if not self.weight:
             self._total = update.new_zeros(update.shape, dtype=torch.float64)
-            self._widened = self._total.new_empty(min(_BLOCK, update.numel()))
-        total = self._total.view(-1)
-        flat = update.reshape(-1)
-        for start in range(0, len(flat), _BLOCK):
-            part = flat[start : start + _BLOCK]
-            total[start : start + _BLOCK].add_(self._widened[: len(part)].copy_(part), alpha=weight)
+        add_widened(self._total.view(-1), update.reshape(-1), weight)
+        self.weight += weight
+
+    def merge(self, total: Tensor, weight: float) -> None:
+        """Add a float64 `total` of weighted updates, whose weights add up to `weight`. The caller gives `total` up."""
+        self._total = self._total.add_(total) if self.weight else total
         self.weight += weight
 
     def result(self) -> Tensor:

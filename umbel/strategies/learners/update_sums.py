@@ -10,11 +10,12 @@ from torch import Tensor
 
 from umbel.algorithms import ServerRound, Tensors
 from umbel.common.model.layout import Weights
+from umbel.common.partial_sum import PartialSum
 from umbel.common.plugin_values import named_numbers
-from umbel.common.round import Contribution
+from umbel.common.round import Contribution, MergingSum
 from umbel.common.storage.state import State
 from umbel.common.wire.frames import OWN_METRICS, STEPS
-from umbel.privacy.adaptive import CLIP
+from umbel.privacy.adaptive import CLIP, AdaptiveSum
 from umbel.privacy.mechanism import PrivateSum
 from umbel.server.sites.federation import Federation
 from umbel.server.sites.recorder import Participation
@@ -122,7 +123,7 @@ class UpdateSum(RoundSum):
         return record | self.extra_metrics | named_numbers(self.server.metrics, source, "algorithm_")
 
 
-class ClearUpdateSum(UpdateSum):
+class ClearUpdateSum(UpdateSum, MergingSum):
     """Aggregates a round's updates one at a time, without secure aggregation. A rejected update changes no total.
 
     Args:
@@ -146,6 +147,13 @@ class ClearUpdateSum(UpdateSum):
         self._vectors = begin(rounds[0])
         self._buffers: Accumulator | None = None
         self._terms: dict[str, RunningMean] = defaultdict(RunningMean)
+        self._unmatched: set[str] = set()  # the sites that are in a partial sum or have said so, but not yet both
+
+    @property
+    def can_merge(self) -> bool:
+        """A mean or a noised sum can merge, unless a tap or an adaptive clipping bound must see each update."""
+        adds_up = type(self._vectors) is RunningMean or isinstance(self._vectors, PrivateSum)
+        return adds_up and not (self._taps or isinstance(self._vectors, AdaptiveSum))
 
     @property
     def has_result(self) -> bool:
@@ -162,8 +170,12 @@ class ClearUpdateSum(UpdateSum):
         plan = self._federation.plan
         member = self._federation.roster.member(site)
         weight = contribution.examples if plan.weighting == "examples" else 1
-        update = Update(site, parts["update"], weight, parts.get("buffers"), parts.get("algorithm", {}), staleness)
-        self._pass_on([update], self._taps)
+        if summed := parts.get("summed"):
+            self._merge(site, summed.total)
+            self._add_buffers(site, parts.get("buffers"), weight)
+        else:
+            update = Update(site, parts["update"], weight, parts.get("buffers"), parts.get("algorithm", {}), staleness)
+            self._pass_on([update], self._taps)
         reported = dict(contribution.metrics)
         steps = reported.pop(STEPS, None)
         if privacy.lets_leave("loss"):
@@ -180,6 +192,7 @@ class ClearUpdateSum(UpdateSum):
             self.lost_state.append(site)
 
     def delta(self) -> Tensor:
+        assert not self._unmatched, "a partial sum doesn't hold exactly the sites whose replies were used"
         for place, tap in enumerate(self._taps, 1):
             self._pass_on(tap.flush(), self._taps[place:])
         delta = self._vectors.result()
@@ -209,10 +222,29 @@ class ClearUpdateSum(UpdateSum):
             terms = algorithm.server_receive(update.delta, update.parts, replace(self.server, site=update.site))
             for name, term in terms.items():
                 self._terms[name].add(term, update.weight)
-        for each in self._rounds:
-            each.sites.append(update.site)
+        self._rounds[0].sites.append(update.site)
         self._vectors.add(update.delta, update.weight)
-        if update.buffer_changes is not None:
+        self._add_buffers(update.site, update.buffer_changes, update.weight)
+
+    def _add_buffers(self, site: str, changes: Tensor | None, weight: int) -> None:
+        self._rounds[1].sites.append(site)
+        if changes is not None:
             if self._buffers is None:
                 self._buffers = self._begin(self._rounds[1])
-            self._buffers.add(update.buffer_changes, update.weight)
+            self._buffers.add(changes, weight)
+
+    def _merge(self, site: str, total: PartialSum | None) -> None:
+        """Note that a site's update is in a partial sum, and add that sum, if it has come with this site's reply."""
+        self._rounds[0].sites.append(site)
+        self._unmatched ^= {site}
+        if total is None:
+            return
+        self._unmatched ^= set(total.sites)
+        device = self._context.device
+        if isinstance(self._vectors, PrivateSum):
+            self._vectors.add_clipped(total.updates.to(device))
+        else:
+            assert isinstance(self._vectors, RunningMean)
+            self._vectors.merge(total.updates.to(device), total.weight)
+        for name, (term, weight) in total.terms.items():
+            self._terms[name].merge(term.to(device), weight)

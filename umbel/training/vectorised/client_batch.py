@@ -1,29 +1,33 @@
 """Training a client batch: several jobs whose gradients come from one vectorised pass.
 
-FedAvg's optimiser steps are vectorised too. Any other kind of step is taken separately for each job.
+The optimiser's steps are vectorised too if the algorithm's step is affine, as FedAvg's, FedProx's and SCAFFOLD's are.
+Any other kind of step is taken separately for each job.
 """
 
 import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from umbel.algorithms import Phase
+from umbel.common.errors import UmbelError
 from umbel.common.model.layout import Slot, assign, find
+from umbel.common.model.updates import Entries, Products, Updates
 from umbel.common.seeding import seeded_globals, watching_draws
-from umbel.common.wire.binary import all_finite
 from umbel.tasks.context import ModelContext
-from umbel.training.job import Diverged, Job, Trained
+from umbel.training.job import Diverged, Job, TrainedBatch, TrainingRecord
 from umbel.training.loop import Trainer, metric_name
-from umbel.training.vectorised.findings import Findings, Unsuited
+from umbel.training.vectorised.affine import affine_step
+from umbel.training.vectorised.findings import Findings, Unsuited, users_code
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import LinearWeight, linear_weight
 from umbel.training.vectorised.optimizer import BatchedOptimizer
 from umbel.training.vectorised.passes import Pass, Passes
+from umbel.training.vectorised.rows import Rows
 from umbel.training.vectorised.schedule import Schedule, StepGroup
 
 
@@ -33,30 +37,26 @@ class StrayRandomness(Unsuited):
 
 def train_client_batch(
     context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]
-) -> list[Callable[[], Trained]]:
-    """Run several sites' local training at once under vmap. Return for each job a function that builds its result.
+) -> TrainedBatch:
+    """Run several sites' local training at once under vmap. Raise `Unsuited` if they must train one by one after all.
 
     The jobs must draw their examples from the same `Data` object.
     """
     order = sorted(range(len(jobs)), key=lambda job: -len(jobs[job].indices))  # so that long jobs stay adjacent
-    kind = _SeparateSteps if _needs_separate_steps(context) else _BatchedSteps
+    longest_first = [jobs[job] for job in order]
     trainer.prepare(jobs[0])
     with seeded_globals("stack", device=context.device), watching_draws(context.device) as drew:
-        client_batch = kind(context, trainer, findings, [jobs[job] for job in order])
-        client_batch.train()
+        trained = None
+        if findings.steps_together:
+            trained = _BatchedSteps(context, trainer, findings, longest_first).train()
+        updates, records = trained or _SeparateSteps(context, trainer, findings, longest_first).train()
     if drew():
         raise StrayRandomness("it draws random numbers that a client batch can't keep apart for each site")
-    return [partial(client_batch.trained, row) for row in sorted(range(len(jobs)), key=order.__getitem__)]
+    rows = sorted(range(len(jobs)), key=order.__getitem__)
+    return TrainedBatch(updates.take(rows), [records[row] for row in rows])
 
 
-def _needs_separate_steps(context: ModelContext) -> bool:
-    """Return whether sites that train together must each step alone, as the step is more than plain SGD or AdamW."""
-    train = context.config.train
-    own = context.algorithm.changes_steps or context.algorithm.has_phases
-    return bool(own or train.proximal or train.keep_optimizer or context.config.privacy.project)
-
-
-class _ClientBatch(ABC):
+class _ClientBatch:
     """Several sites' training jobs, run at once under vmap. Each has its own weights, buffers and random state."""
 
     def __init__(self, context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]) -> None:
@@ -65,14 +65,6 @@ class _ClientBatch(ABC):
         self._findings = findings
         self._jobs = jobs
         self._generators = JobGenerators([trainer.seed_of(job) for job in jobs], context.device)
-
-    @abstractmethod
-    def train(self) -> None:
-        """Run the round's local training for all the jobs."""
-
-    @abstractmethod
-    def trained(self, row: int) -> Trained:
-        """Return the update of the job at index `row`, after `train`. Raise `Diverged` if it is not finite."""
 
     def _allocate(self, linear: Mapping[str, LinearWeight]) -> None:
         """Stack the jobs' starting weights and buffers for vmap, except the linear layers' weights kept in `linear`."""
@@ -85,7 +77,10 @@ class _ClientBatch(ABC):
         self._buffers = _stacked(layout.buffers, [job.start.buffers for job in jobs])
         self._buffers |= {slot.name: own.pop(slot.name) for slot in layout.site_only_buffers}
         self._weights = shared | own
-        self._passes = Passes(self._trainer.losses, linear, self._findings.job_by_job, self._generators)
+        bfloat16 = self._context.config.train.precision == "bfloat16"
+        self._passes = Passes(
+            self._trainer.losses, linear, self._findings.job_by_job, self._generators, bfloat16=bfloat16
+        )
 
     def _schedule(self, index: int, phase: Phase) -> Schedule:
         feeds = [self._trainer.feed(job, index, phase) for job in self._jobs]
@@ -116,58 +111,98 @@ def _stacked(
 class _BatchedSteps(_ClientBatch):
     """Trains several sites' models at once, with both the gradients and the SGD or AdamW steps vectorised."""
 
-    def train(self) -> None:
+    def train(self) -> TrainedBatch | None:
+        """Train all the jobs, or return None before any training if their steps are not one affine function."""
         config = self._context.config.train
         schedule = self._schedule(0, Phase())
-        self._seen = schedule.examples
-        self._linear = self._linear_weights()
+        direction = affine_step(self._context, self._jobs, schedule.rates)
+        if direction is None:
+            return None
+        self._direction = direction
+        self._offsets = self._split_offsets()
+        self._linear = self._linear_weights(max(schedule.examples))
         self._allocate(self._linear)
+        self._first = self._context.layout.named(self._jobs[0].start.vector)
         optimizers = {name: BatchedOptimizer(stacked, config) for name, stacked in self._weights.items()}
         totals: dict[str, Tensor] = {}
-        self._rates: list[list[float]] = [[] for _ in self._jobs]
         for group in schedule:
             rows = group.rows
             result = self._pass(group)
+            if not direction.is_plain and len(result.gradients) + len(result.factors) < len(optimizers) + len(
+                self._linear
+            ):
+                raise Unsuited("the loss leaves a weight unused, which the algorithm's step may move")
             for name, gradient in _clipped(result.gradients, config.clip_grad_norm).items():
-                optimizers[name].step(rows, gradient, group.rates)
+                optimizers[name].step(rows, self._directed(name, rows, gradient), group.rates)
             for weight in filter(result.factors.__contains__, self._linear.values()):
                 weight.step(rows, *result.factors[weight], group.rates)
             for name, buffer in result.buffers.items():
                 self._buffers[name][rows.index] = buffer
             for name, part in result.parts.items():
                 totals.setdefault(name, part.new_zeros(len(self._jobs)))[rows.index] += part * group.size
-            for row, rate in zip(rows.numbers, group.rates, strict=True):
-                self._rates[row].append(rate)
-        self._totals = {metric_name(name): total.tolist() for name, total in totals.items()}
+        updates = self._updates()
+        sums = torch.stack(list(totals.values()), 1).tolist()
+        records: list[TrainingRecord | Exception] = []
+        for row, finite in enumerate(updates.finite()):
+            metrics = {
+                metric_name(name): each / schedule.examples[row] for name, each in zip(totals, sums[row], strict=True)
+            }
+            sound = finite and math.isfinite(metrics["loss"])
+            records.append(self._record(row, metrics, schedule.rates[row]) if sound else Diverged())
+        return TrainedBatch(updates, records)
 
-    def trained(self, row: int) -> Trained:
+    def _directed(self, name: str, rows: Rows, gradient: Tensor) -> Tensor:
+        """Return what the algorithm's step makes of some jobs' gradients of one weight."""
+        direction = self._direction
+        if direction.is_plain or name not in self._first:  # a weight that stays at the site follows its own gradient
+            return gradient
+        directed = gradient * direction.gradient
+        if direction.weights:
+            directed.add_(rows.take(self._weights[name]), alpha=direction.weights)
+        if direction.start:
+            directed.add_(self._first[name], alpha=direction.start)
+        if self._offsets:
+            directed.add_(rows.take(self._offsets[name]))
+        return directed
+
+    def _updates(self) -> Updates:
+        """Return the jobs' updates. The stacked shared weights are overwritten with their changes."""
         layout = self._context.layout
-        start = self._jobs[row].start.vector
-        delta = torch.empty_like(start)
-        for slot, first, part in zip(layout.shared, self._firsts[id(start)], layout.split(delta), strict=True):
+        starts = [self._firsts[id(job.start.vector)] for job in self._jobs]
+        blocks: list[Entries | Products] = []
+        for slot, firsts in zip(layout.shared, zip(*starts, strict=True), strict=True):
             if slot.name in self._linear:
-                self._linear[slot.name].write_delta(row, part)
-            else:
-                torch.sub(self._weights[slot.name][row], first, out=part)
-        metrics = {name: totals[row] / self._seen[row] for name, totals in self._totals.items()}
-        if not (math.isfinite(metrics["loss"]) and all_finite(delta)):
-            raise Diverged()
+                blocks.append(self._linear[slot.name].updates())
+                continue
+            changes = self._weights[slot.name].sub_(firsts[0] if len(self._firsts) == 1 else torch.stack(firsts))
+            blocks.append(Entries(changes.view(len(changes), -1)))
+        return Updates(blocks, self._jobs[0].start.vector.new_empty(len(self._jobs)))
+
+    def _record(self, row: int, metrics: dict[str, float], rates: Sequence[float]) -> TrainingRecord:
+        layout = self._context.layout
         own = self._weights | self._buffers
-        rates = self._rates[row]
-        return Trained(
-            delta=delta,
-            buffers=[own[slot.name][row].clone() for slot in layout.buffers],
-            site_only=[own[slot.name][row].clone() for slot in layout.site_only],
+        return TrainingRecord(
+            buffers=[own[slot.name][row] for slot in layout.buffers],
+            site_only=[own[slot.name][row] for slot in layout.site_only],
             carried={},
             metrics={**metrics, "lr": rates[-1]},
             steps=len(rates),
             rates=rates,
+            memory=self._direction.memories[row] if self._direction.memories else {},
         )
 
-    def _linear_weights(self) -> dict[str, LinearWeight]:
+    def _split_offsets(self) -> dict[str, Tensor]:
+        """Return the jobs' offsets to their steps' directions, if they have any, by the names of the weights."""
+        layout = self._context.layout
+        if (offsets := self._direction.offsets) is None:
+            return {}
+        parts = zip(layout.shared, offsets.split(layout.sizes, 1), strict=True)
+        return {slot.name: part.view(len(part), *slot.shape) for slot, part in parts}
+
+    def _linear_weights(self, examples: int) -> dict[str, LinearWeight]:
         """Return, by name, the linear layers' weights that can take SGD steps without their gradient being built.
 
-        There are none unless all jobs start from the same model.
+        There are none unless all jobs start from the same model. `examples` is the most that any job trains on.
         """
         start = self._jobs[0].start.vector
         if any(job.start.vector is not start for job in self._jobs):
@@ -175,7 +210,14 @@ class _BatchedSteps(_ClientBatch):
         first = self._context.layout.named(start)
         config = self._context.config.train
         chosen = {
-            name: linear_weight(first[name], config, jobs=len(self._jobs), inputs=rows * max(self._seen))
+            name: linear_weight(
+                first[name],
+                self._offsets.get(name),
+                config,
+                self._direction,
+                jobs=len(self._jobs),
+                inputs=rows * examples,
+            )
             for name, rows in self._findings.linear.items()
         }
         return {name: weight for name, weight in chosen.items() if weight}
@@ -197,7 +239,7 @@ class _SeparateSteps(_ClientBatch):
     computed for that site alone.
     """
 
-    def train(self) -> None:
+    def train(self) -> TrainedBatch:
         context = self._context
         trainer = self._trainer
         self._allocate({})
@@ -210,10 +252,17 @@ class _SeparateSteps(_ClientBatch):
                     continue
                 for group in self._schedule(index, phase):
                     self._take(group, phase)
+        deltas = self._jobs[0].start.vector.new_zeros(len(self._jobs), context.layout.size)
+        return TrainedBatch(Updates.of(deltas), [self._conclude(row, delta) for row, delta in enumerate(deltas)])
 
-    def trained(self, row: int) -> Trained:
-        with self._resident(row):
-            return self._trainer.conclude(self._jobs[row], self._steps[row])
+    def _conclude(self, row: int, delta: Tensor) -> TrainingRecord | Exception:
+        """Write one job's update into `delta` and return the rest of its result, or return the job's error."""
+        try:
+            with self._resident(row):
+                trained = self._trainer.conclude(self._jobs[row], self._steps[row])
+        except UmbelError as error:
+            return error
+        return replace(trained, delta=delta.copy_(trained.delta))
 
     def _take(self, group: StepGroup, phase: Phase) -> None:
         generators = self._generators
@@ -228,7 +277,11 @@ class _SeparateSteps(_ClientBatch):
             step.ready = partial(self._adopt, result, place, after)
             batch = group.batches.of(each[place] for each in group.batches.tensors)
             only_torch = random and not self._findings.draws_elsewhere
-            with self._resident(row), generators.torch_only(row) if only_torch else self._own_generators(row):
+            with (
+                self._resident(row),
+                generators.torch_only(row) if only_torch else self._own_generators(row),
+                users_code(),
+            ):
                 self._trainer.take(step, phase, [(batch, group.size)], group.numbers[place], group.rates[place])
 
     def _adopt(self, result: Pass, place: int, generators: Sequence[Tensor] | None) -> dict[str, Tensor]:

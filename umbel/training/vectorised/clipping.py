@@ -6,6 +6,7 @@ norm is the product of their norms (Goodfellow 2015), so the per-example gradien
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from umbel.tasks.context import ModelContext
 from umbel.training.examples import gather
 from umbel.training.job import Job
 from umbel.training.losses import Losses
-from umbel.training.vectorised.findings import Findings
+from umbel.training.vectorised.findings import Findings, users_code
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
 from umbel.training.vectorised.passes import Batches, Pass, Passes
@@ -55,15 +56,13 @@ def _grouped_by_form(
     device = context.device
     indices = job.indices.tolist()
     if gathers_rows(context.task, job.data.examples) and not job.relabel:
-        batch = to_device(gather(context, job, indices), device)
+        with users_code():
+            batch = to_device(gather(context, job, indices), device)
         yield Rows(range(len(indices)), device), Batches(batch, [each[:, None] for each in leaves_of(batch)])
         return
     groups: dict[Hashable, dict[int, Any]] = defaultdict(dict)
     for row, index in enumerate(indices):
-        if findings.draws_elsewhere or job.relabel:
-            with generators.every(row):
-                batch = gather(context, job, [index])
-        else:
+        with generators.every(row) if findings.draws_elsewhere or job.relabel else nullcontext(), users_code():
             batch = gather(context, job, [index])
         groups[form_of(batch)][row] = batch
     for group in groups.values():

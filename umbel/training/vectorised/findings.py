@@ -1,6 +1,7 @@
 """The outcome of testing a model under vmap before a run: how to vectorise its training, or why not to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from umbel.common.errors import UmbelError
@@ -8,6 +9,25 @@ from umbel.common.errors import UmbelError
 
 class Unsuited(UmbelError):
     """Training under vmap can't reproduce ordinary training's result for this run, or would be no faster."""
+
+
+class BackendBug(UmbelError):
+    """The vectorised backend's own code has raised, within a call of the user's model. The error is its `__cause__`."""
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    """Turn an exception from the user's model, loss, batches or algorithm into `Unsuited`.
+
+    Either vmap can't follow that code, or some job's data is at fault. Training the jobs one by one settles which. Any
+    exception outside such a block is a bug in the backend, and stops the run.
+    """
+    try:
+        yield
+    except (Unsuited, BackendBug):
+        raise
+    except Exception as error:
+        raise Unsuited(f"training under torch.func.vmap ended in {type(error).__name__}") from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,9 +42,11 @@ class Findings:
             number of input rows that one example gives that layer.
         job_by_job: The names of the torch functions that must run separately for each job, such as dropout.
         draws_elsewhere: Whether `Task.batch` or the algorithm draws random numbers, outside the model's forward pass.
+        steps_together: Whether the jobs can take their optimiser steps at once, and not only their gradients.
     """
 
     size: int = 2
     linear: Mapping[str, int] = field(default_factory=dict)
     job_by_job: frozenset[str] = frozenset()
     draws_elsewhere: bool = False
+    steps_together: bool = False

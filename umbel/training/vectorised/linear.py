@@ -11,11 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from umbel.common.config.schema import TrainConfig
+from umbel.common.model.updates import Entries, Products
+from umbel.training.vectorised.affine import AffineStep
 from umbel.training.vectorised.findings import Unsuited
 from umbel.training.vectorised.optimizer import BatchedOptimizer
 from umbel.training.vectorised.rows import Rows, for_each_row
 
 _LEAST_WEIGHTS = 1 << 13  # for a smaller weight, building the gradient is cheaper than avoiding it
+_FIRST, _OFFSET, _PRODUCTS = range(3)  # the columns of a factored weight's multiples; the products' go on to the end
 
 
 class SharedWeight:
@@ -44,21 +47,31 @@ class LinearWeight(SharedWeight, ABC):
         """Take an SGD step on the weight's copies in `rows`, given the layer's inputs and its outputs' gradients."""
 
     @abstractmethod
-    def write_delta(self, row: int, out: Tensor) -> None:
-        """Write into `out` the trained weight minus the starting weight, for the site at index `row`."""
+    def updates(self) -> Entries | Products:
+        """Return each site's trained weight minus the starting weight. Call this once, after the last step."""
 
 
-def linear_weight(first: Tensor, config: TrainConfig, *, jobs: int, inputs: int) -> LinearWeight | None:
+def linear_weight(
+    first: Tensor, offsets: Tensor | None, config: TrainConfig, direction: AffineStep, *, jobs: int, inputs: int
+) -> LinearWeight | None:
     """Return an object that runs SGD on many sites' copies of a linear weight, or None to use ordinary gradients.
 
-    `first` is the starting weight, `jobs` the number of copies, and `inputs` the most input vectors that any copy will
-    see in the round. The sizes decide which representation is cheapest.
+    The sizes decide which representation is cheapest.
+
+    Args:
+        first: The starting weight.
+        offsets: This weight's part of `direction.offsets`.
+        config: The optimiser's settings.
+        direction: What the algorithm makes of a gradient.
+        jobs: The number of copies.
+        inputs: The most input vectors that any copy will see in the round.
     """
-    if config.optimizer != "sgd" or config.clip_grad_norm or first.numel() < _LEAST_WEIGHTS:
+    plain_sgd = config.optimizer == "sgd" and not config.clip_grad_norm and config.precision == "full"
+    if not plain_sgd or first.numel() < _LEAST_WEIGHTS:
         return None
     if inputs * sum(first.shape) < first.numel():
-        return Factored(first, config, jobs=jobs, inputs=inputs)
-    return None if config.momentum or config.weight_decay else Fused(first, jobs)
+        return Factored(first, offsets, config, direction, jobs=jobs, inputs=inputs)
+    return None if config.momentum or config.weight_decay or not direction.is_plain else Fused(first, jobs)
 
 
 class Fused(LinearWeight):
@@ -75,61 +88,79 @@ class Fused(LinearWeight):
         descents = gradients * for_each_row(rates, gradients)
         rows.put(self._weights, rows.take(self._weights).baddbmm_(descents.mT, inputs, alpha=-1))
 
-    def write_delta(self, row: int, out: Tensor) -> None:
-        torch.sub(self._weights[row], self.first, out=out)
+    def updates(self) -> Entries:
+        return Entries(self._weights.sub_(self.first).flatten(1))
 
 
 class Factored(LinearWeight):
     """Stores each site's change to a linear layer's weight in low-rank form, which is cheaper for few inputs per round.
 
-    The weight is a multiple of the starting weight, plus a multiple of the outer product of each past input and its
-    output gradient. SGD with momentum and weight decay is linear, so the usual optimiser can step those multiples.
+    The weight is a sum of multiples of the starting weight, of the site's offset, and of the outer product of each past
+    input and its output gradient. An affine step of SGD with momentum and weight decay keeps it such a sum, so the
+    usual optimiser can step those multiples.
     """
 
-    def __init__(self, first: Tensor, config: TrainConfig, *, jobs: int, inputs: int) -> None:
+    def __init__(
+        self,
+        first: Tensor,
+        offsets: Tensor | None,
+        config: TrainConfig,
+        direction: AffineStep,
+        *,
+        jobs: int,
+        inputs: int,
+    ) -> None:
         super().__init__(first)
+        self._offsets = offsets
+        self._direction = direction
         self._gradients, self._inputs = (first.new_zeros(jobs, inputs, width) for width in first.shape)
-        self._coefficients = first.new_zeros(jobs, 1 + inputs, dtype=torch.float64)
-        self._coefficients[:, 0] = 1
-        self._optimizer = BatchedOptimizer(self._coefficients, config)
-        self._decays = bool(config.weight_decay)
+        self._multiples = first.new_zeros(jobs, _PRODUCTS + inputs, dtype=torch.float64)
+        self._multiples[:, _FIRST] = 1
+        self._optimizer = BatchedOptimizer(self._multiples, config)
+        # A pull towards the starting weight, as FedProx has, leaves that weight's multiple at 1.
+        self._shrinks = bool(config.weight_decay or direction.weights + direction.start)
         self._filled = [0] * jobs
 
     def forward(self, rows: Rows, inputs: Tensor) -> Tensor:
         outputs = nn.functional.linear(inputs, self.first)
         if not (filled := max(self._filled[row] for row in rows.numbers)):
             return outputs
-        coefficients = rows.take(self._coefficients)[:, None, : 1 + filled].to(inputs.dtype)
-        if self._decays:
-            outputs = outputs * coefficients[:, :, :1]
+        multiples = rows.take(self._multiples)[:, None, : _PRODUCTS + filled].to(inputs.dtype)
+        if self._shrinks:
+            outputs = outputs * multiples[:, :, _FIRST, None]
+        if self._offsets is not None:
+            outputs = outputs.addcmul(inputs @ rows.take(self._offsets).mT, multiples[:, :, _OFFSET, None])
         likeness = inputs @ rows.take(self._inputs[:, :filled]).mT
-        return torch.baddbmm(outputs, likeness * coefficients[:, :, 1:], rows.take(self._gradients[:, :filled]))
+        return torch.baddbmm(outputs, likeness * multiples[:, :, _PRODUCTS:], rows.take(self._gradients[:, :filled]))
 
     def step(self, rows: Rows, inputs: Tensor, gradients: Tensor, rates: Sequence[float]) -> None:
         count = inputs.shape[1]
         starts = [self._filled[row] for row in rows.numbers]
         if max(starts) + count > self._inputs.shape[1]:
             raise Unsuited("a linear layer gets more rows than it did in the probe")
-        new = self._coefficients.new_zeros(len(rows), self._coefficients.shape[1])
+        direction = rows.take(self._multiples) * self._direction.weights
+        direction[:, _FIRST] += self._direction.start
+        direction[:, _OFFSET] += 1
+        products = direction[:, _PRODUCTS:]
         if min(starts) == max(starts):
             self._keep(rows.index, starts[0], inputs, gradients)
-            new[:, 1 + starts[0] : 1 + starts[0] + count] = 1
+            products[:, starts[0] : starts[0] + count] = self._direction.gradient
         else:
             for place, (row, start) in enumerate(zip(rows.numbers, starts, strict=True)):
                 self._keep(row, start, inputs[place], gradients[place])
-                new[place, 1 + start : 1 + start + count] = 1
+                products[place, start : start + count] = self._direction.gradient
         for row in rows.numbers:
             self._filled[row] += count
-        self._optimizer.step(rows, new, rates)
+        self._optimizer.step(rows, direction, rates)
 
-    def write_delta(self, row: int, out: Tensor) -> None:
-        filled = self._filled[row]
-        coefficients = self._coefficients[row, : 1 + filled]
-        descents = self._gradients[row, :filled].T * coefficients[1:].to(out.dtype)
-        if self._decays:
-            torch.mul(self.first, coefficients[0] - 1, out=out).addmm_(descents, self._inputs[row, :filled])
-        else:
-            torch.mm(descents, self._inputs[row, :filled], out=out)
+    def updates(self) -> Products:
+        dtype = self.first.dtype
+        drifts = []
+        if self._shrinks:
+            drifts.append(((self._multiples[:, _FIRST] - 1).to(dtype), self.first[None]))
+        if self._offsets is not None:
+            drifts.append((self._multiples[:, _OFFSET].to(dtype), self._offsets))
+        return Products(self._gradients.mul_(self._multiples[:, _PRODUCTS:, None].to(dtype)), self._inputs, drifts)
 
     def _keep(self, index: int | slice | Tensor, start: int, inputs: Tensor, gradients: Tensor) -> None:
         new = slice(start, start + inputs.shape[-2])

@@ -4,7 +4,7 @@ import itertools
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,14 +13,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
+from umbel.common.errors import describe
 from umbel.common.model.nested import leaves_of, with_leaves
 from umbel.training.losses import Losses
 from umbel.training.vectorised.convolution import Convolution, plain_convolution
-from umbel.training.vectorised.findings import Unsuited
+from umbel.training.vectorised.findings import BackendBug, Unsuited, users_code
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
 from umbel.training.vectorised.rows import Rows
 from umbel.training.vectorised.unmapped import unmapped
+from umbel.training.vectorised.watch import Watch, is_mapped_wrongly, name_of, tensors_in
 
 
 class Batches(NamedTuple):
@@ -48,41 +50,63 @@ class Passes:
     """Computes many sites' losses and gradients at once, by running one model on each site's weights under vmap."""
 
     def __init__(
-        self, losses: Losses, linear: Mapping[str, SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
+        self,
+        losses: Losses,
+        linear: Mapping[str, SharedWeight],
+        job_by_job: frozenset[str],
+        generators: JobGenerators,
+        *,
+        bfloat16: bool = False,
     ) -> None:
         self._losses = losses
         self._linear = linear
         self._job_by_job = job_by_job
         self._generators = generators
+        self._bfloat16 = bfloat16
         self._places = _places(losses)
         self._parameters = dict(losses.model.named_parameters())
+        self._own = self._parameters | dict(losses.model.named_buffers())
 
     def run(self, rows: Rows, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batches: Batches) -> Pass:
         """Run one vmapped forward and backward pass for the sites that `rows` selects, each on its own batch.
 
-        `weights` and `buffers` are stacked over all the sites, selected or not, and are left unchanged.
+        `weights` and `buffers` are stacked over all the sites, selected or not. Raise `Unsuited` if the pass does
+        anything that vmap can't follow, in which case the weights may have been changed.
         """
         taken = {name: rows.take(each).detach() for name, each in weights.items()}
         learning = {name: each.requires_grad_() for name, each in taken.items() if self._parameters[name].requires_grad}
-        mode = _Routing(rows, self._linear.values(), self._job_by_job, self._generators)
+        versions = [each._version for each in taken.values()]
         own = {**taken, **{name: rows.take(each).clone() for name, each in buffers.items()}}
+        shared = {name: each.first for name, each in self._linear.items()}
+        watch = Watch((self._own[name] for name in [*own, *shared]), shared.values())
+        mode = _Routing(rows, self._linear.values(), self._job_by_job, self._generators, watch)
 
         def one_job(
             anchor: Tensor, values: list[Tensor], batch: list[Tensor]
         ) -> tuple[dict[str, Tensor], list[Tensor]]:
             mode.anchor = anchor
-            named = dict(zip(own, values, strict=True)) | {name: each.first for name, each in self._linear.items()}
+            named = dict(zip(own, values, strict=True)) | shared
+            parameters = {name: named[name] for name in [*taken, *shared]}
+            for name, each in parameters.items():  # so that `isinstance` and a parameter's own attributes still work
+                vars(each).update(vars(self._parameters[name]), _is_param=True)
             tensors = {place: each for name, each in named.items() for place in self._places[name]}
-            with mode if self._linear or self._job_by_job else nullcontext():
+            with mode:
                 parts = torch.func.functional_call(self._losses, tensors, (batches.of(batch),), tie_weights=False)
+            if any(tensors[place] is not each for name, each in parameters.items() for place in self._places[name]):
+                raise Unsuited("the forward pass replaces a weight")
             return parts, [tensors[self._places[name][0]] for name in buffers]
 
-        with warnings.catch_warnings():
+        with users_code(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops over the jobs itself
-            parts, changed = torch.func.vmap(one_job)(torch.empty(len(rows)), list(own.values()), batches.tensors)
-        wanted: list[Any] = [*learning.values(), *(call.outputs for call in mode.calls)]
-        resident = [each for each in self._parameters.values() if each.requires_grad]
-        found = torch.autograd.grad(parts["loss"].sum(), wanted + resident, allow_unused=True)
+            with self._precision():
+                parts, changed = torch.func.vmap(one_job)(torch.empty(len(rows)), list(own.values()), batches.tensors)
+            if mode.error:  # the model has caught it, and gone on in a way that it wouldn't in the plain loop
+                raise mode.error
+            if versions != [each._version for each in taken.values()]:
+                raise Unsuited("the forward pass changes a weight in place")
+            wanted: list[Any] = [*learning.values(), *(call.outputs for call in mode.calls)]
+            resident = [each for each in self._parameters.values() if each.requires_grad]
+            found = torch.autograd.grad(parts["loss"].sum(), wanted + resident, allow_unused=True)
         if any(each is not None for each in found[len(wanted) :]):
             raise Unsuited("the loss reaches a weight through a reference of its own, and not through the model")
         return Pass(
@@ -91,6 +115,10 @@ class Passes:
             buffers={name: each.detach() for name, each in zip(buffers, changed, strict=True)},
             factors=_factors(mode.calls, found[len(learning) : len(wanted)]),
         )
+
+    def _precision(self) -> AbstractContextManager[object]:
+        device = next(iter(self._parameters.values())).device
+        return torch.autocast(device.type, torch.bfloat16) if self._bfloat16 else nullcontext()
 
 
 def _places(losses: Losses) -> dict[str, list[str]]:
@@ -126,20 +154,6 @@ def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict
     }
 
 
-def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
-    """Yield the tensors among a function's arguments, looking inside lists and tuples."""
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from tensors_in(value)
-
-
-def describes_tensor(result: object) -> bool:
-    """Return whether a torch function's result is only a size, dtype or device, and so holds no tensor's values."""
-    return isinstance(result, int | torch.Size | torch.dtype | torch.device)
-
-
 def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return the arguments of a call of `F.linear` in order, whether they were given by position or by name."""
     return input, weight, bias
@@ -149,41 +163,58 @@ class _Routing(TorchFunctionMode):
     """Intercepts torch calls during a forward pass under vmap, where vmap's own handling is slow or wrong.
 
     `F.linear` and `F.conv2d` go to the matching `SharedWeight`, and their inputs are recorded. The functions named in
-    `job_by_job`, such as dropout, run separately for each job.
+    `job_by_job`, such as dropout, run separately for each job. Every call is first shown to the `Watch`.
+
+    Attributes:
+        anchor: Any tensor that vmap maps over.
+        calls: The calls of linear layers so far.
+        error: The first exception that a torch call has raised.
     """
 
-    anchor: Tensor  # any tensor that vmap maps over
+    anchor: Tensor
 
     def __init__(
-        self, rows: Rows, linear: Iterable[SharedWeight], job_by_job: frozenset[str], generators: JobGenerators
+        self,
+        rows: Rows,
+        linear: Iterable[SharedWeight],
+        job_by_job: frozenset[str],
+        generators: JobGenerators,
+        watch: Watch,
     ) -> None:
         super().__init__()
         self._rows = rows
         self._linear = {id(each.first): each for each in linear}
         self._job_by_job = job_by_job
         self._generators = generators
+        self._watch = watch
         self.calls: list[_Call] = []
+        self.error: Exception | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        try:
+            return self._route(func, args, kwargs or {})
+        except Exception as error:
+            self.error = self.error or error
+            raise
+
+    def _route(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name_of(func)
         if func is nn.functional.linear:
             inputs, weight, bias = linear_arguments(*args, **kwargs)
-            if id(weight) in self._linear and id(inputs) not in self._linear:
-                return self._apply(self._linear[id(weight)], inputs, bias)
-        if (
-            func is nn.functional.conv2d
-            and (call := plain_convolution(*args, **kwargs))
-            and id(call.weight) in self._linear
-        ):
-            return self._convolve(call)
-        if getattr(func, "__name__", "") in self._job_by_job:
-            result = self._job_by_job_call(func, args, kwargs)
-        else:
-            result = func(*args, **kwargs)
-        given = tensors_in((*args, *kwargs.values()))
-        if not describes_tensor(result) and any(id(each) in self._linear for each in given):
-            raise Unsuited("a linear layer's weight is read in another way than in the probe")
-        return result
+            if id(weight) in self._linear and inputs.shape[-1:] == weight.shape[1:] and inputs.dtype == weight.dtype:
+                self._watch.check(name, tensors_in([inputs, bias]))
+                with _backends_code():
+                    return self._apply(self._linear[id(weight)], inputs, bias)
+        if func is nn.functional.conv2d:
+            call = plain_convolution(*args, **kwargs)
+            if call and id(call.weight) in self._linear:
+                self._watch.check(name, tensors_in([call.inputs, call.bias]))
+                with _backends_code():
+                    return self._convolve(call)
+        self._watch.check(name, tensors_in((*args, *kwargs.values())))
+        if name in self._job_by_job or is_mapped_wrongly(func, kwargs):
+            return self._job_by_job_call(func, args, kwargs)
+        return func(*args, **kwargs)
 
     def _apply(self, weight: SharedWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
         def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
@@ -228,6 +259,17 @@ class _Routing(TorchFunctionMode):
 
         outputs = unmapped(stacked, self.anchor, *leaves_of((args, kwargs)))
         return args[0].copy_(outputs[0]) if in_place else with_leaves(results[0], outputs)
+
+
+@contextmanager
+def _backends_code() -> Iterator[None]:
+    """Mark an exception as the backend's own, although the block runs within a call of the user's model."""
+    try:
+        yield
+    except Unsuited:
+        raise
+    except Exception as error:
+        raise BackendBug(f"The vectorised backend has failed: {describe(error)}", code="backend-bug") from error
 
 
 def _stacked(tensors: Sequence[Tensor]) -> Tensor:

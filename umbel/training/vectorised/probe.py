@@ -4,10 +4,9 @@ The decision uses sizes and never timings, so the same run always gets the same 
 """
 
 import copy
-import logging
 import statistics
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -27,19 +26,19 @@ from umbel.privacy.mechanism import clip
 from umbel.tasks.context import ModelContext
 from umbel.training.batches import Feed
 from umbel.training.examples import gradients_one_by_one
-from umbel.training.job import Job, Trained
+from umbel.training.job import Job, Trained, TrainingRecord
 from umbel.training.loop import Trainer
+from umbel.training.vectorised.affine import affine_step
 from umbel.training.vectorised.client_batch import StrayRandomness, train_client_batch
 from umbel.training.vectorised.clipping import clipped_sum
 from umbel.training.vectorised.convolution import plain_convolution
-from umbel.training.vectorised.findings import Findings, Unsuited
-from umbel.training.vectorised.passes import describes_tensor, linear_arguments, tensors_in
+from umbel.training.vectorised.findings import Findings, Unsuited, users_code
+from umbel.training.vectorised.passes import linear_arguments
 from umbel.training.vectorised.schedule import form_of
-
-logger = logging.getLogger(__name__)
+from umbel.training.vectorised.watch import name_of, only_describes, tensors_in
 
 LEAST_JOBS = 4  # fewer don't make up for vmap's own cost in each step
-_MOST_JOBS = 256
+_MOST_JOBS = {"cpu": 256, "cuda": 4096}
 _BATCH_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # a client batch's weights, and again its activations
 # Batching saves each operation's fixed cost. Above this many bytes of activations for each, cache misses cost more.
 _OPERATION_BYTES = {"cpu": 16 << 10, "cuda": 1 << 20}
@@ -65,31 +64,33 @@ def probe(
     """
     if reason := _why_unsuited(context, jobs_at_once, within_site, for_gradients):
         raise Unsuited(reason)
-    context = _with_sgd(context)
+    context = _comparable(context)
     trainer = Trainer(context)
     try:
         with attributes_restored(context.model):
-            job = replace(example(), relabel=None)  # a trial must not advance an attack's state
+            with users_code():
+                job = replace(example(), relabel=None)  # a trial must not advance an attack's state
             if for_gradients:
                 return _probe_examples(context, trainer, job)
             findings = _with_batch_size(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
-            return _compare(context, trainer, findings, _tiny_jobs(context, job))
-    except Unsuited:
-        raise
-    except Exception as error:
-        logger.debug("The probe of the vectorised backend failed.", exc_info=True)
-        raise Unsuited(f"a trial under torch.func.vmap ended in {type(error).__name__}") from None
+            jobs = _tiny_jobs(context, job)
+            return _compare(
+                context,
+                trainer,
+                replace(findings, steps_together=findings.steps_together and _can_step_together(context, job)),
+                jobs,
+            )
     finally:
         trainer.load(context.initial)
         context.model.zero_grad()
 
 
-def _with_sgd(context: ModelContext) -> ModelContext:
-    """Return a copy of the context that trains with SGD and no warm-up, to compare training with and without vmap.
+def _comparable(context: ModelContext) -> ModelContext:
+    """Return a copy of the context that trains with SGD, in full precision and with no warm-up.
 
     AdamW turns a gradient that is only rounding error into a full step, so two runs of it can't be compared closely.
     """
-    changes = {"optimizer": "sgd", "warmup_steps": 0}
+    changes = {"optimizer": "sgd", "warmup_steps": 0, "precision": "full"}
     plain = copy.copy(context)
     plain.config = context.config.model_copy(update={"train": context.config.train.model_copy(update=changes)})
     return plain
@@ -108,7 +109,9 @@ def _why_unsuited(context: ModelContext, jobs_at_once: int, within_site: bool, f
         "the rounds are asynchronous": not (config.round_kind.synchronous or within_site),
         "the task brings parts of its own script": context.overridden_hooks and not for_gradients,
         "gradients accumulate, or batches load ahead": train.accumulate > 1 or train.workers,
-        "it trains in mixed precision or on several GPUs": train.precision != "full" or train.gpus > 1,
+        "it trains on several GPUs": train.gpus > 1,
+        "each job needs a loss scale of its own in float16": train.precision == "float16",
+        "each example's norm needs full precision": train.precision != "full" and for_gradients,
         "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
         "the model has extra state": any(map(is_extra_state, context.model.state_dict())),
         # TorchScript's graph changes as it warms up, so the probe's answer would depend on what had run before.
@@ -117,6 +120,14 @@ def _why_unsuited(context: ModelContext, jobs_at_once: int, within_site: bool, f
         "the model is too large for a client batch": size * LEAST_JOBS > _BATCH_BYTES[context.device.type],
     }
     return next((reason for reason, applies in reasons.items() if applies), "")
+
+
+def _can_step_together(context: ModelContext, job: Job) -> bool:
+    """Return whether the jobs of a client batch could take their optimiser steps at once, judging by one job's."""
+    train = context.config.train
+    if context.algorithm.has_phases or train.proximal or train.keep_optimizer or context.config.privacy.project:
+        return False
+    return affine_step(context, [job], [[train.lr] * 2]) is not None
 
 
 class _CallRecorder(TorchFunctionMode):
@@ -143,8 +154,6 @@ class _CallRecorder(TorchFunctionMode):
             self.job_by_job.add(func.__name__)
         if func is nn.functional.embedding and kwargs.get("max_norm") is not None:
             raise Unsuited("an embedding changes its own weights")
-        if _is_mapped_wrongly(func, kwargs):
-            self.job_by_job.add(func.__name__)
         given: Sequence[Any] = (*args, *kwargs.values())
         if func is nn.functional.linear:
             inputs, weight, bias = linear_arguments(*args, **kwargs)
@@ -155,28 +164,21 @@ class _CallRecorder(TorchFunctionMode):
             given = call.inputs, call.bias
             if id(call.weight) in self._matrices:
                 self.linear_rows[self._matrices[id(call.weight)]] += result.numel() // len(call.weight)
-        if not describes_tensor(result):
+        if not only_describes(name_of(func)):
             self.read_otherwise |= {
                 self._matrices[id(each)] for each in tensors_in(given) if id(each) in self._matrices
             }
         return result
 
 
-def _is_mapped_wrongly(func: Any, options: Mapping[str, Any]) -> bool:
-    """Return whether a torch call is an embedding lookup to which vmap may give wrong gradients.
-
-    vmap joins the models' embedding tables into one, and then keeps only the first one's padding row from training.
-    """
-    if func is nn.functional.embedding:
-        return bool(
-            options.get("padding_idx") is not None or options.get("scale_grad_by_freq") or options.get("sparse")
-        )
-    return func is torch.embedding
-
-
 def _has_gradient_hooks(model: nn.Module) -> bool:
     of_tensors = any(each._backward_hooks or each._post_accumulate_grad_hooks for each in model.parameters())
-    return of_tensors or any(each._backward_hooks or each._backward_pre_hooks for each in model.modules())
+    of_all_modules = nn.modules.module._global_backward_hooks or nn.modules.module._global_backward_pre_hooks
+    return (
+        of_tensors
+        or bool(of_all_modules)
+        or any(each._backward_hooks or each._backward_pre_hooks for each in model.modules())
+    )
 
 
 def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findings:
@@ -195,7 +197,8 @@ def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findin
     if size < LEAST_JOBS:
         raise Unsuited("an example is too large to gain from it")
     few = replace(job, indices=job.indices[:LEAST_JOBS])
-    gradients = list(gradients_one_by_one(context, few, nullcontext))
+    with users_code():
+        gradients = list(gradients_one_by_one(context, few, nullcontext))
     bound = statistics.median(float(gradient.norm()) for gradient in gradients)
     plain = torch.stack([clip(gradient, bound) for gradient in gradients]).sum(0)
     if not float((clipped_sum(context, trainer.losses, findings, few, bound) - plain).norm()) <= _TOLERANCE * bound:
@@ -216,7 +219,7 @@ def _observe(
         saved.append(tensor.detach())
         return saved[-1]
 
-    with seeded_globals("probe", device=context.device):
+    with seeded_globals("probe", device=context.device), users_code():
         draws = [next(steps)[0] for _ in range(LEAST_JOBS)]
         with watching_draws() as drew:
             batches = [feed.load(draw) for draw in draws]
@@ -232,15 +235,24 @@ def _observe(
         raise Unsuited(f"training changes the attribute {changed[0]}")
     linear = {name: rows // size for name, rows in watch.linear_rows.items() if not rows % size}
     linear = {name: rows for name, rows in linear.items() if name not in watch.read_otherwise}
-    findings = Findings(linear=linear, job_by_job=frozenset(watch.job_by_job), draws_elsewhere=drew())
-    return findings, _activation_bytes(context.model, saved), _operations(loss)
+    nodes = _graph(loss)
+    # The plain loop lets an algorithm's step move a weight that the loss doesn't use, and a vectorised step can't.
+    reached = {id(node.variable) for node in nodes if hasattr(node, "variable")}
+    unused = any(each.requires_grad and id(each) not in reached for each in context.model.parameters())
+    findings = Findings(
+        linear=linear,
+        job_by_job=frozenset(watch.job_by_job),
+        draws_elsewhere=drew(),
+        steps_together=not (unused and context.algorithm.changes_steps),
+    )
+    return findings, _activation_bytes(context.model, saved), len(nodes)
 
 
 def _with_batch_size(context: ModelContext, findings: Findings, activations: int, operations: int) -> Findings:
     """Return `findings` with how many models fit in memory at once. Raise `Unsuited` if vmap would not pay."""
     device = context.device.type
     weights = context.shared_bytes
-    size = min(_MOST_JOBS, _BATCH_BYTES[device] // max(weights, activations))
+    size = min(_MOST_JOBS[device], _BATCH_BYTES[device] // max(weights, activations))
     if size < LEAST_JOBS or activations > operations * _OPERATION_BYTES[device]:
         raise Unsuited("a step is too large to gain from it")
     return replace(findings, size=size)
@@ -252,15 +264,15 @@ def _activation_bytes(model: nn.Module, saved: Sequence[Tensor]) -> int:
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def _operations(loss: Tensor) -> int:
-    """Count the nodes of the loss's autograd graph, as a measure of the per-operation overhead that batching saves."""
+def _graph(loss: Tensor) -> set[Any]:
+    """Return the nodes of the loss's autograd graph. Their number measures the overhead that batching saves."""
     seen = set()
     waiting = [loss.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [following for following, _ in node.next_functions]
-    return len(seen)
+    return seen
 
 
 def _tiny_jobs(context: ModelContext, job: Job) -> list[Job]:
@@ -277,19 +289,23 @@ def _compare(context: ModelContext, trainer: Trainer, findings: Findings, jobs: 
     Return `findings`, amended if the trial drew random numbers outside the model's forward pass.
     """
     try:
-        outcomes = train_client_batch(context, trainer, findings, jobs)
+        together = train_client_batch(context, trainer, findings, jobs)
     except StrayRandomness:
         findings = replace(findings, draws_elsewhere=True)
-        outcomes = train_client_batch(context, trainer, findings, jobs)
-    for job, outcome in zip(jobs, outcomes, strict=True):
-        if not _agree(outcome(), trainer.train(job), job.start.vector):
+        together = train_client_batch(context, trainer, findings, jobs)
+    for job, delta, record in zip(jobs, together.updates.matrix(), together.records, strict=True):
+        with users_code():
+            if isinstance(record, Exception):
+                raise record
+            plain = trainer.train(job)
+        if not _agree(delta, record, plain, job.start.vector):
             raise Unsuited("a trial under torch.func.vmap gave other weights than the plain loop")
     return findings
 
 
-def _agree(stacked: Trained, plain: Trained, start: Tensor) -> bool:
+def _agree(delta: Tensor, stacked: TrainingRecord, plain: Trained, start: Tensor) -> bool:
     rounding = 4 * torch.finfo(start.dtype).eps * float(start.norm())
-    if float((stacked.delta - plain.delta).norm()) > _TOLERANCE * float(plain.delta.norm()) + rounding:
+    if float((delta - plain.delta).norm()) > _TOLERANCE * float(plain.delta.norm()) + rounding:
         return False
     if any(abs(stacked.metrics[name] - value) > _TOLERANCE * (1 + abs(value)) for name, value in plain.metrics.items()):
         return False

@@ -5,14 +5,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from umbel.common.model.nested import to_device
+from umbel.common.model.updates import as_index
+
 
 class Rows:
     """Ascending indices into the first dimension of stacked model tensors: the sites that take a step together."""
 
     def __init__(self, numbers: Sequence[int], device: torch.device) -> None:
         self.numbers = numbers
-        adjacent = numbers[-1] - numbers[0] + 1 == len(numbers)
-        self.index = slice(numbers[0], numbers[-1] + 1) if adjacent else torch.tensor(numbers, device=device)
+        self.index = as_index(numbers, device)
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -31,4 +33,4 @@ def for_each_row(values: Sequence[float], like: Tensor) -> Tensor | float:
     """Return `values`, one per row of the tensor `like`, as a tensor or a number that broadcasts against it."""
     if min(values) == max(values):
         return values[0]
-    return like.new_tensor(values).view(-1, *[1] * (like.ndim - 1))
+    return to_device(torch.tensor(values, dtype=like.dtype), like.device).view(-1, *[1] * (like.ndim - 1))

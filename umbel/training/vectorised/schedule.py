@@ -16,6 +16,7 @@ from umbel.tasks.base import Task
 from umbel.tasks.context import ModelContext
 from umbel.training.batches import Draw, Feed
 from umbel.training.job import Job
+from umbel.training.vectorised.findings import users_code
 from umbel.training.vectorised.passes import Batches
 from umbel.training.vectorised.rows import Rows
 
@@ -51,7 +52,6 @@ class Schedule:
         self._context = context
         self._jobs = jobs
         self._feeds = [feed for feed, _ in feeds]
-        self._steps = [steps for _, steps in feeds]
         self._draws = [
             [draw for (draw,) in itertools.islice(feed.steps(steps), len(job.steps_of(steps)))]
             for job, (feed, steps) in zip(jobs, feeds, strict=True)
@@ -59,9 +59,13 @@ class Schedule:
         self._own_generators = drawing
         self._at_once = gathers_rows(context.task, jobs[0].data.examples) and not any(job.relabel for job in jobs)
         self.examples = [sum(draw.size for draw in draws) for draws in self._draws]  # each job's total for the round
+        train = context.config.train
+        self.rates = [  # the learning rate of each job's every step
+            [learning_rate(train, round_number=job.round, step=step, steps=steps) for step in range(len(draws))]
+            for job, (_, steps), draws in zip(jobs, feeds, self._draws, strict=True)
+        ]
 
     def __iter__(self) -> Iterator[StepGroup]:
-        train = self._context.config.train
         taken = [0] * len(self._jobs)
         waiting: dict[Hashable, dict[int, Any]] = defaultdict(dict)  # by form, each job's next batch
         ready: Sequence[int] = range(len(self._jobs))
@@ -75,10 +79,7 @@ class Schedule:
             batches = waiting.pop(max(waiting, key=lambda form: len(waiting[form])))
             ready = sorted(batches)
             numbers = [taken[row] for row in ready]
-            rates = [
-                learning_rate(train, round_number=self._jobs[row].round, step=taken[row], steps=self._steps[row])
-                for row in ready
-            ]
+            rates = [self.rates[row][taken[row]] for row in ready]
             size = self._draws[ready[0]][numbers[0]].size
             stacked = self._joined([batches[row] for row in ready], size)
             yield StepGroup(Rows(ready, self._context.device), stacked, size, numbers, rates)
@@ -92,14 +93,15 @@ class Schedule:
         """
         if self._at_once:
             return draw.size, draw.key
-        with self._own_generators(row):
+        with self._own_generators(row), users_code():
             batch = self._feeds[row].load(draw)
         return (draw.size, form_of(batch)), batch
 
     def _joined(self, batches: Sequence[Any], size: int) -> Batches:
         context = self._context
         if self._at_once:
-            template = context.task.batch(self._jobs[0].data.examples, torch.cat(list(batches)), training=True)
+            with users_code():
+                template = context.task.batch(self._jobs[0].data.examples, torch.cat(list(batches)), training=True)
             tensors = [each.unflatten(0, (len(batches), size)) for each in leaves_of(template)]
         else:
             template = batches[0]

@@ -7,7 +7,13 @@ each call than a small layer does.
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
-from torch._C._functorch import _add_batch_dim, _unwrap_batched, maybe_get_level
+from torch._C._functorch import (
+    _add_batch_dim,
+    _unwrap_batched,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+    maybe_get_level,
+)
 from torch._functorch.pyfunctorch import retrieve_current_functorch_interpreter
 
 from umbel.training.vectorised.findings import Unsuited
@@ -28,3 +34,8 @@ def unmapped(function: Callable[..., Sequence[Tensor]], anchor: Tensor, *tensors
         stacked = [each.expand(jobs, *each.shape) if place is None else each.movedim(place, 0) for each, place in pairs]
         results = function(*stacked)
     return [_add_batch_dim(each, 0, level) for each in results]
+
+
+def underlying(tensor: Tensor) -> Tensor | None:
+    """From inside vmap, return the tensor that holds all the jobs' values of `tensor`, or None if it isn't mapped."""
+    return get_unwrapped(tensor) if is_functorch_wrapped_tensor(tensor) else None
