@@ -1,4 +1,8 @@
-"""Encoding plus decoding a ResNet-18 update, against torch.topk at 1% on it: python -m benchmarks.codec_speed."""
+"""The codecs' speed: python -m benchmarks.codec_speed.
+
+The first table times encoding plus decoding a ResNet-18 update, against torch.topk at 1% on it. The second times a
+simulation's `round_trips` for a client batch of an MLP's updates, against making and reading the real messages.
+"""
 
 import statistics
 import time
@@ -13,6 +17,8 @@ from umbel.common.codecs.linear import LinearCodec
 from umbel.common.model.layout import Layout
 from umbel.tasks.image import models
 
+_SITES = 25
+
 
 def timed(work: Callable[..., object], *arguments: object) -> float:
     start = time.perf_counter()
@@ -24,8 +30,7 @@ def round_trip(codec: Codec, update: torch.Tensor, context: CodecContext) -> Non
     codec.decode(codec.encode(update, context), context)
 
 
-def main() -> None:
-    torch.manual_seed(0)
+def compare_with_topk() -> None:
     model = models.build("resnet18", (3, 32, 32), 10, hidden=())
     layout = Layout(model)
     context = CodecContext(layout=layout, model=model, reference=layout.read(model))
@@ -48,6 +53,28 @@ def main() -> None:
         rows.append([label, f"{1000 * seconds:.0f}", f"{1000 * yardstick:.0f}", f"{seconds / yardstick:.1f}"])
     print(f"{layout.size:,} parameters, {torch.get_num_threads()} threads\n")
     print_table(["Codec", "Encode + decode (ms)", "torch.topk (ms)", "Ratio"], rows)
+
+
+def compare_with_real_messages() -> None:
+    model = models.build("mlp", (1, 28, 28), 10, hidden=(200, 200))
+    layout = Layout(model)
+    updates = torch.randn(_SITES, layout.size)
+    contexts = [CodecContext(layout=layout, model=model, reference=layout.read(model))] * _SITES
+    rows = []
+    for name, kind in CODECS.builtin.items():
+        if kind.lossy and kind.round_trips is not Codec.round_trips and name != "subset":
+            ways = (Codec.round_trips, kind.round_trips)
+            pairs = [[timed(way, kind(), updates, contexts) for way in ways] for _ in range(7)]
+            real, seconds = map(statistics.median, zip(*pairs, strict=True))
+            rows.append([name, f"{1000 * seconds:.1f}", f"{1000 * real:.1f}", f"{seconds / real:.2f}"])
+    print(f"\n{_SITES} sites, {layout.size:,} parameters\n")
+    print_table(["Codec", "round_trips (ms)", "Real messages (ms)", "Ratio"], rows)
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    compare_with_topk()
+    compare_with_real_messages()
 
 
 if __name__ == "__main__":

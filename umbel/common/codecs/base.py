@@ -15,9 +15,9 @@ from umbel.common.errors import UsageError, WireError
 from umbel.common.model.layout import Layout, Weights
 from umbel.common.wire.binary import Bytes, Reader, all_finite
 
+GPU_BLOCK = 1 << 24  # entries of a matrix that a GPU works on at a time, which bounds the temporary tensors
 _BLOCK = 1 << 18
 _LEAST_SQUARE = 1e-20  # below this squared norm, float32 may have rounded the entries' squares to zero
-_GPU_BLOCK = 1 << 24  # entries of a matrix that are widened to float64 at a time
 _MESSAGE_METHODS = frozenset({"encode", "read", "decode", "project", "lift"})
 
 
@@ -154,7 +154,7 @@ class Codec(Plugin):
 
         Args:
             updates: A matrix with a finite row for each site. Don't change it in place.
-            contexts: Each row's context. They are all of one model and one round.
+            contexts: Each row's context. They are all of one run.
         """
         decoded = torch.empty_like(updates, dtype=contexts[0].layout.dtype)
         sizes = []
@@ -202,12 +202,13 @@ def cosines(first: Tensor, second: Tensor) -> Tensor:
     if first.is_cpu:
         return torch.tensor([cosine(*rows) for rows in zip(first, second, strict=True)], dtype=torch.float64)
     products = first.new_zeros(3, len(first), dtype=torch.float64)
-    width = max(1, _GPU_BLOCK // len(first))
+    width = max(1, GPU_BLOCK // len(first))
     for blocks in zip(first.split(width, dim=1), second.split(width, dim=1), strict=True):
         left, right = (block.double() for block in blocks)
         products += torch.stack([torch.linalg.vecdot(*pair) for pair in ((left, left), (right, right), (left, right))])
     one, other, both = products
-    return torch.where((one == 0) | (other == 0), one == other, (both / one.sqrt() / other.sqrt()).clamp(-1, 1))
+    ratios = (both / one.sqrt() / other.sqrt()).nan_to_num(1.0).clamp(-1, 1)
+    return torch.where((one == 0) | (other == 0), one == other, ratios)
 
 
 def _products(first: Tensor, second: Tensor) -> list[float]:

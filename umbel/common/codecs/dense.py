@@ -1,10 +1,12 @@
 """The codec that does no compression."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
-from umbel.common.codecs.base import CodecContext
+from umbel.common.codecs.base import CodecContext, RoundTrips
 from umbel.common.codecs.linear import LinearCodec
 from umbel.common.wire.binary import Reader
 
@@ -27,3 +29,14 @@ class Dense(LinearCodec):
 
     def read(self, reader: Reader, context: CodecContext) -> Tensor:
         return context.layout.unpack_vector(reader)
+
+    def round_trips(self, updates: Tensor, contexts: Sequence[CodecContext]) -> RoundTrips:
+        layout = contexts[0].layout
+        sizes = [sum(slot.size * slot.dtype.itemsize for slot in layout.shared)] * len(updates)
+        if all(slot.dtype == updates.dtype for slot in layout.shared):
+            return RoundTrips(updates, sizes)
+        decoded = torch.empty_like(updates, dtype=layout.dtype)
+        columns = (matrix.split(layout.sizes, dim=1) for matrix in (updates, decoded))
+        for slot, part, rounded in zip(layout.shared, *columns, strict=True):
+            rounded.copy_(part.to(slot.dtype))
+        return RoundTrips(decoded, sizes)

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
@@ -12,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from umbel.common.codecs.base import Codec, CodecContext
+from umbel.common.codecs.base import Codec, CodecContext, RoundTrips
 from umbel.common.seeding import Part, derive_key
 from umbel.common.wire.binary import Reader, to_bytes
 
@@ -84,6 +85,16 @@ class LinearCodec(Codec):
         like = context.reference.vector
         count = len(self.project(torch.zeros_like(like), context))
         return self.lift(reader.tensor(count).to(like.dtype), context)
+
+
+def round_trips_at_once(codec: LinearCodec, updates: Tensor, contexts: Sequence[CodecContext]) -> RoundTrips:
+    """Return the `round_trips` of a linear codec whose `project` and `lift` also take a matrix, row by row."""
+    context = contexts[0]  # the map is the same at every site in one round
+    if any(other.round != context.round for other in contexts):
+        return Codec.round_trips(codec, updates, contexts)
+    coefficients = codec.project(updates, context).float()
+    decoded = codec.lift(coefficients.to(context.layout.dtype), context)
+    return RoundTrips(decoded, [coefficients[0].nbytes] * len(updates))
 
 
 @dataclass(frozen=True, kw_only=True)

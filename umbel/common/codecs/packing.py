@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from umbel.common.errors import WireError
-from umbel.common.wire.binary import Reader, sized
+from umbel.common.wire.binary import Reader, sized, varint
 
 Integers = NDArray[np.integer[Any]]
 
@@ -21,6 +21,11 @@ def pack(values: Tensor, bits: int) -> bytes:
     own. Every step is then a shift and an OR over long, contiguous rows.
     """
     return pack_array(values.cpu().numpy(), bits)
+
+
+def packed_size(count: int, bits: int) -> int:
+    """Return the number of bytes that `pack` makes of `count` integers."""
+    return sum(_plane_size(count, width) for _, width in _fields(bits))
 
 
 def unpack(reader: Reader, count: int, bits: int) -> Tensor:
@@ -39,6 +44,19 @@ def pack_positions(positions: Tensor, size: int) -> bytes:
     unary = np.zeros((stops[-1] // 8 + 1) * 8, np.uint8)
     unary[stops] = 1
     return pack_array(gaps & (2**bits - 1), bits) + sized(pack_array(unary, 1))
+
+
+def unary_zeros(positions: Tensor, size: int) -> Tensor:
+    """Return how many zero bits the unary part of each row's code has. Nothing else in the code's length varies."""
+    gaps = positions.diff(prepend=positions.new_full((len(positions), 1), -1)).sub_(1)
+    return gaps.bitwise_right_shift_(_rice_bits(positions.shape[1], size)).sum(1)
+
+
+def positions_sizes(zeros: Tensor, count: int, size: int) -> list[int]:
+    """Return the number of bytes that `pack_positions` makes of each row of `count` positions, from `unary_zeros`."""
+    low = packed_size(count, _rice_bits(count, size))
+    unary = [_plane_size(count + each, 1) for each in zeros.tolist()]
+    return [low + len(varint(length)) + length for length in unary]
 
 
 def unpack_positions(reader: Reader, count: int, size: int) -> Tensor:
@@ -77,7 +95,7 @@ def unpack_array(reader: Reader, count: int, bits: int) -> Integers:
     dtype = np.uint8 if bits <= 8 else np.int32 if bits < 32 else np.int64
     values: Integers = np.zeros(count if bits == 0 else 0, dtype)
     for shift, width in _fields(bits):
-        plane = np.frombuffer(reader.take(-(-count * width // 8)), np.uint8)
+        plane = np.frombuffer(reader.take(_plane_size(count, width)), np.uint8)
         if width < 8:
             plane = (plane >> np.arange(0, 8, width, dtype=np.uint8)[:, None]).reshape(-1) & (2**width - 1)
         field: Integers = plane[:count].astype(dtype)
@@ -96,6 +114,10 @@ def _fields(bits: int) -> list[tuple[int, int]]:
     """Cut an integer of `bits` bits into fields of 8, 4, 2 and 1 bits, and return each field's shift and width."""
     widths = [8] * (bits // 8) + [width for width in (4, 2, 1) if bits % 8 & width]
     return [(sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+def _plane_size(count: int, width: int) -> int:
+    return -(-count * width // 8)
 
 
 def _rice_bits(count: int, size: int) -> int:

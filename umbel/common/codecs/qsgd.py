@@ -1,18 +1,19 @@
 """Unbiased stochastic quantisation (QSGD, Alistarh et al. 2017)."""
 
+from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.codecs.base import Codec, CodecContext
-from umbel.common.codecs.packing import pack, unpack
+from umbel.common.codecs.base import CodecContext
+from umbel.common.codecs.packed import Counts, Messages, PackedCodec
 from umbel.common.codecs.quantise import CHUNK, uniform_source
-from umbel.common.wire.binary import Reader, from_bytes, to_bytes
+from umbel.common.model.layout import Layout
 
 
-class Qsgd(Codec):
+class Qsgd(PackedCodec):
     """A codec that quantises each entry of an update by unbiased random rounding to one of its two nearest levels."""
 
     name: ClassVar[str] = "qsgd"
@@ -24,29 +25,33 @@ class Qsgd(Codec):
         "range", description="A tensor's levels span its least to its largest entry, or plus and minus its norm."
     )
 
-    def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        top = 2**self.bits - 1
-        sizes = context.layout.sizes
-        parts = update.split_with_sizes(sizes)
-        bounds = torch.stack([bound for part in parts for bound in self._bounds(part)]).float().view(-1, 2).cpu()
-        levels = torch.empty(len(update), dtype=torch.uint8 if self.bits <= 8 else torch.int32, device=update.device)
-        uniform = uniform_source(context.generator, update.device)
-        for part, rounded, (low, high) in zip(parts, levels.split_with_sizes(sizes), bounds.tolist(), strict=True):
-            step = max((high - low) / top, 1e-37)
-            for start in range(0, part.numel(), CHUNK):
-                values = (part[start : start + CHUNK] - low).div_(step)
-                rounded[start : start + CHUNK] = values.add_(uniform(values.numel())).clamp_(0, top)  # truncates
-        return to_bytes(bounds) + pack(levels, self.bits)
+    def counts(self, layout: Layout) -> Counts:
+        return Counts(floats=2 * len(layout.sizes), levels=layout.size, bits=self.bits)
 
-    def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        sizes = context.layout.sizes
+    def compress(self, updates: Tensor, contexts: Sequence[CodecContext]) -> Messages:
+        top = 2**self.bits - 1
+        sizes = contexts[0].layout.sizes
+        rows = [update.split_with_sizes(sizes) for update in updates]
+        bounds = torch.stack([bound for parts in rows for part in parts for bound in self._bounds(part)])
+        bounds = bounds.float().view(len(rows), -1, 2).cpu()
+        levels = updates.new_empty(updates.shape, dtype=torch.uint8 if self.bits <= 8 else torch.int32)
+        for parts, row, spans, context in zip(rows, levels, bounds.tolist(), contexts, strict=True):
+            uniform = uniform_source(context.generator, updates.device)
+            for part, rounded, (low, high) in zip(parts, row.split_with_sizes(sizes), spans, strict=True):
+                step = max((high - low) / top, 1e-37)
+                for start in range(0, part.numel(), CHUNK):
+                    values = (part[start : start + CHUNK] - low).div_(step)
+                    values.add_(uniform(values.numel())).clamp_(0, top)
+                    rounded[start : start + CHUNK] = values.int()  # truncates, and faster than a cast to bytes
+        return Messages(bounds.flatten(1), levels=levels)
+
+    def expand(self, messages: Messages, layout: Layout, out: Tensor) -> None:
         # The steps are found on the CPU: CUDA would multiply by an inverse, and both ends need the same bits.
-        lows, highs = from_bytes(reader.take(8 * len(sizes)), torch.float32).view(-1, 2).T
+        lows, highs = messages.floats.view(len(out), -1, 2).unbind(2)
         steps = (highs - lows) / (2**self.bits - 1)
-        update = unpack(reader, context.layout.size, self.bits).float()
-        for part, low, step in zip(update.split_with_sizes(sizes), lows.tolist(), steps.tolist(), strict=True):
-            part.mul_(step).add_(low)
-        return update
+        for update, *numbers in zip(out.copy_(messages.levels), lows.tolist(), steps.tolist(), strict=True):
+            for part, low, step in zip(update.split_with_sizes(layout.sizes), *numbers, strict=True):
+                part.mul_(step).add_(low)
 
     def _bounds(self, values: Tensor) -> tuple[Tensor, Tensor]:
         if not values.numel():

@@ -1,5 +1,6 @@
 """Random-k sparsification (Stich et al. 2018), with the same positions at every site."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import ClassVar
 
@@ -8,8 +9,8 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from umbel.common.codecs.base import CodecContext
-from umbel.common.codecs.linear import LinearCodec, public_bytes
+from umbel.common.codecs.base import CodecContext, RoundTrips
+from umbel.common.codecs.linear import LinearCodec, public_bytes, round_trips_at_once
 
 
 class RandomK(LinearCodec):
@@ -23,12 +24,14 @@ class RandomK(LinearCodec):
     fraction: float = Field(0.1, gt=0, le=1, description="Share of the entries that are sent in a round.")
 
     def project(self, update: Tensor, context: CodecContext) -> Tensor:
-        return update[self._positions(context).to(update.device)]
+        return update.gather(-1, self._positions(context).to(update.device).expand(*update.shape[:-1], -1))
 
     def lift(self, coefficients: Tensor, context: CodecContext) -> Tensor:
-        update = coefficients.new_zeros(context.layout.size)
-        update[self._positions(context).to(update.device)] = coefficients
-        return update
+        update = coefficients.new_zeros(*coefficients.shape[:-1], context.layout.size)
+        return update.scatter_(-1, self._positions(context).to(update.device).expand_as(coefficients), coefficients)
+
+    def round_trips(self, updates: Tensor, contexts: Sequence[CodecContext]) -> RoundTrips:
+        return round_trips_at_once(self, updates, contexts)
 
     def _positions(self, context: CodecContext) -> Tensor:
         size = context.layout.size

@@ -1,35 +1,38 @@
 """Codecs that send the entries' signs and a shared magnitude.
 
-The magnitude is the mean absolute value of the entries that it replaces, which is the least-squares choice.
+The magnitude is the mean absolute value of the entries that it replaces, which is the least-squares choice. Each row
+is summed by itself, because the order in which a matrix's rows are summed, and so the last bit, depends on its shape.
 """
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from umbel.common.codecs.base import Codec, CodecContext
-from umbel.common.codecs.packing import pack, unpack
+from umbel.common.codecs.base import CodecContext
+from umbel.common.codecs.packed import Counts, Messages, PackedCodec
 from umbel.common.codecs.quantise import mean_magnitude
 from umbel.common.codecs.sparse import SparseCodec
-from umbel.common.wire.binary import Reader, to_bytes
+from umbel.common.model.layout import Layout
 
 
-class Sign(Codec):
+class Sign(PackedCodec):
     """Sends one bit for each entry, and a scale for each tensor (Karimireddy et al. 2019)."""
 
     name: ClassVar[str] = "sign"
 
-    def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        scales = torch.stack([mean_magnitude(part) for part in update.split(context.layout.sizes)])
-        return to_bytes(scales) + _pack_signs(update)
+    def counts(self, layout: Layout) -> Counts:
+        return Counts(floats=len(layout.sizes), levels=layout.size)
 
-    def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        scales = reader.tensor(len(context.layout.sizes))
-        update = _read_signs(reader, context.layout.size)
-        for part, scale in zip(update.split(context.layout.sizes), scales, strict=True):
+    def compress(self, updates: Tensor, contexts: Sequence[CodecContext]) -> Messages:
+        scales = [mean_magnitude(part) for update in updates for part in update.split(contexts[0].layout.sizes)]
+        return Messages(torch.stack(scales).view(len(updates), -1), levels=_sign_bits(updates))
+
+    def expand(self, messages: Messages, layout: Layout, out: Tensor) -> None:
+        scales = messages.floats.to(out.device).split(1, dim=1)
+        for part, scale in zip(out.copy_(_signs(messages.levels)).split(layout.sizes, dim=1), scales, strict=True):
             part.mul_(scale)
-        return update
 
 
 class Stc(SparseCodec):
@@ -37,21 +40,21 @@ class Stc(SparseCodec):
 
     name: ClassVar[str] = "stc"
 
-    def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        positions, code = self.pick(update, context.layout)
-        top = update[positions]
-        others = len(update) - len(positions)
-        rest = mean_magnitude(update).double() * len(update) - top.double().abs().sum()
-        scale = (rest / max(1, others)).clamp(min=0).float()
-        return code + to_bytes(top.float()) + to_bytes(scale) + _pack_signs(update)
+    def counts(self, layout: Layout) -> Counts:
+        picked = self.picked(layout)
+        return Counts(positions=picked, floats=picked + 1, levels=layout.size)
 
-    def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        positions = self.read_positions(reader, context.layout)
-        top = reader.tensor(len(positions))
-        scale = reader.tensor(1)
-        update = _read_signs(reader, context.layout.size).mul_(scale)
-        update[positions] = top
-        return update
+    def compress(self, updates: Tensor, contexts: Sequence[CodecContext]) -> Messages:
+        layout = contexts[0].layout
+        positions, top = self.pick(updates, layout)
+        totals = torch.stack([mean_magnitude(update) for update in updates]).double() * layout.size
+        rest = totals - torch.stack([row.double().abs().sum() for row in top])
+        scales = (rest / max(1, layout.size - top.shape[1])).clamp(min=0)
+        return Messages(torch.cat([top.float(), scales.float()[:, None]], dim=1), positions, _sign_bits(updates))
+
+    def expand(self, messages: Messages, layout: Layout, out: Tensor) -> None:
+        top, scales = messages.floats.to(out.device).tensor_split([-1], dim=1)
+        out.copy_(_signs(messages.levels)).mul_(scales).scatter_(1, messages.positions, top)
 
 
 class Ternary(SparseCodec):
@@ -59,22 +62,21 @@ class Ternary(SparseCodec):
 
     name: ClassVar[str] = "ternary"
 
-    def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        positions, code = self.pick(update, context.layout)
-        top = update[positions]
-        return code + to_bytes(mean_magnitude(top)) + _pack_signs(top)
+    def counts(self, layout: Layout) -> Counts:
+        picked = self.picked(layout)
+        return Counts(positions=picked, floats=1, levels=picked)
 
-    def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        positions = self.read_positions(reader, context.layout)
-        scale = reader.tensor(1)
-        update = torch.zeros(context.layout.size, device=reader.device)
-        update[positions] = _read_signs(reader, len(positions)).mul_(scale)
-        return update
+    def compress(self, updates: Tensor, contexts: Sequence[CodecContext]) -> Messages:
+        positions, top = self.pick(updates, contexts[0].layout)
+        return Messages(torch.stack([mean_magnitude(row) for row in top])[:, None], positions, _sign_bits(top))
 
-
-def _pack_signs(values: Tensor) -> bytes:
-    return pack(values.signbit().view(torch.uint8), 1)
+    def expand(self, messages: Messages, layout: Layout, out: Tensor) -> None:
+        out.zero_().scatter_(1, messages.positions, _signs(messages.levels) * messages.floats.to(out.device))
 
 
-def _read_signs(reader: Reader, count: int) -> Tensor:
-    return unpack(reader, count, 1).view(torch.int8).mul_(-2).add_(1).float()
+def _sign_bits(values: Tensor) -> Tensor:
+    return values.signbit().view(torch.uint8)
+
+
+def _signs(bits: Tensor) -> Tensor:
+    return bits.view(torch.int8).mul(-2).add_(1)

@@ -1,13 +1,14 @@
 """Top-k sparsification (Stich et al. 2018)."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from umbel.common.codecs.base import CodecContext
+from umbel.common.codecs.packed import Counts, Messages
 from umbel.common.codecs.sparse import SparseCodec
-from umbel.common.wire.binary import Reader, to_bytes
+from umbel.common.model.layout import Layout
 
 
 class TopK(SparseCodec):
@@ -15,12 +16,13 @@ class TopK(SparseCodec):
 
     name: ClassVar[str] = "topk"
 
-    def encode(self, update: Tensor, context: CodecContext) -> bytes:
-        positions, code = self.pick(update, context.layout)
-        return code + to_bytes(update[positions].float())
+    def counts(self, layout: Layout) -> Counts:
+        picked = self.picked(layout)
+        return Counts(positions=picked, floats=picked)
 
-    def read(self, reader: Reader, context: CodecContext) -> Tensor:
-        positions = self.read_positions(reader, context.layout)
-        update = torch.zeros(context.layout.size, device=reader.device)
-        update[positions] = reader.tensor(len(positions))
-        return update
+    def compress(self, updates: Tensor, contexts: Sequence[CodecContext]) -> Messages:
+        positions, top = self.pick(updates, contexts[0].layout)
+        return Messages(top.float(), positions)
+
+    def expand(self, messages: Messages, layout: Layout, out: Tensor) -> None:
+        out.zero_().scatter_(1, messages.positions, messages.floats.to(out.device))
