@@ -1,5 +1,6 @@
 """The differences between a real site and a simulated one, so that the rest of the site's code serves both."""
 
+from umbel.common.model.allocator import keep_freed_memory
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -86,6 +87,8 @@ class Simulation(Environment):
         self._findings = findings
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
+        if not context.is_large:
+            keep_freed_memory()
         return VectorisedBackend(trainer, context, self._findings) if self._findings else Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:

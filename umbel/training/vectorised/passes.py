@@ -1,5 +1,6 @@
 """One forward and backward pass of the task's loss, for many jobs at once."""
 
+from torch.nn.attention import SDPBackend, sdpa_kernel
 import itertools
 import warnings
 from collections import defaultdict
@@ -65,6 +66,7 @@ class Passes:
         self._bfloat16 = bfloat16
         self._places = _places(losses)
         self._parameters = dict(losses.model.named_parameters())
+        self._device = next(iter(self._parameters.values())).device
         self._own = self._parameters | dict(losses.model.named_buffers())
 
     def run(self, rows: Rows, weights: Mapping[str, Tensor], buffers: Mapping[str, Tensor], batches: Batches) -> Pass:
@@ -98,7 +100,7 @@ class Passes:
 
         with users_code(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")  # vmap then loops over the jobs itself
-            with self._precision():
+            with self._precision(), self._attention():
                 parts, changed = torch.func.vmap(one_job)(torch.empty(len(rows)), list(own.values()), batches.tensors)
             if mode.error:  # the model has caught it, and gone on in a way that it wouldn't in the plain loop
                 raise mode.error
@@ -117,8 +119,11 @@ class Passes:
         )
 
     def _precision(self) -> AbstractContextManager[object]:
-        device = next(iter(self._parameters.values())).device
-        return torch.autocast(device.type, torch.bfloat16) if self._bfloat16 else nullcontext()
+        return torch.autocast(self._device.type, torch.bfloat16) if self._bfloat16 else nullcontext()
+
+    def _attention(self) -> AbstractContextManager[object]:
+        """On a CPU, have attention computed from plain operations: vmap has no rule for the fused kernel there."""
+        return sdpa_kernel(SDPBackend.MATH) if self._device.type == "cpu" else nullcontext()
 
 
 def _places(losses: Losses) -> dict[str, list[str]]:
@@ -214,6 +219,8 @@ class _Routing(TorchFunctionMode):
         self._watch.check(name, tensors_in((*args, *kwargs.values())))
         if name in self._job_by_job or is_mapped_wrongly(func, kwargs):
             return self._job_by_job_call(func, args, kwargs)
+        if func in (nn.functional.linear, nn.functional.multi_head_attention_forward):
+            args = _contiguous(args, 1 if func is nn.functional.linear else 3)
         return func(*args, **kwargs)
 
     def _apply(self, weight: SharedWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
@@ -259,6 +266,16 @@ class _Routing(TorchFunctionMode):
 
         outputs = unmapped(stacked, self.anchor, *leaves_of((args, kwargs)))
         return args[0].copy_(outputs[0]) if in_place else with_leaves(results[0], outputs)
+
+
+def _contiguous(arguments: Sequence[Any], count: int) -> list[Any]:
+    """Return a call's arguments with its first `count` tensors made contiguous. Equal arguments stay one object.
+
+    For an input that isn't contiguous, vmap copies a linear layer's weight once for each row of the input.
+    """
+    made = {id(each): each for each in arguments[:count]}
+    made = {key: each.contiguous() for key, each in made.items()}
+    return [*(made[id(each)] for each in arguments[:count]), *arguments[count:]]
 
 
 @contextmanager
