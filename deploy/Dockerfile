@@ -29,7 +29,8 @@ COPY pyproject.toml README.md /opt/umbel/
 COPY umbel /opt/umbel/umbel
 ARG EXTRAS=""
 RUN pip install "/opt/umbel${EXTRAS:+[$EXTRAS]}"
-ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# torch would give some operations to Triton, which needs a C compiler. The image has none, so that is turned off.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility TORCH_DISABLE_NATIVE_JIT=1
 USER umbel
 
 FROM base AS cpu

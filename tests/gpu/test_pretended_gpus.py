@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import umbel
-from tests.support.pretended_gpus import pretended_gpus
+from tests.support.pretended_gpus import ON_GPU, pretended_gpus
 from tests.support.runs import simulate
 from tests.support.tasks import Blobs
 from umbel.privacy.mechanism import clip_factor
@@ -31,9 +31,9 @@ class Faulty(Blobs):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_that_is_planted_in_a_task_stops_its_run(fault):
-    changes = {"task.name": Faulty, "task.fault": fault, "train.device": "cuda", "simulation.engine": "local"}
+    changes = ON_GPU | {"task.name": Faulty, "task.fault": fault, "clients.count": 1}
     with pretended_gpus(2), pytest.raises(umbel.UmbelError, match=FAULTS[fault][1]):
-        simulate(changes | {"clients.count": 1})
+        simulate(changes)
 
 
 def test_each_kernel_wait_and_copy_is_counted_once():

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import umbel
+from tests.support.backends import watching_the_plain_loop
 from tests.support.data import require
 from tests.support.errors import raises
 from tests.support.runs import (
@@ -232,5 +233,8 @@ def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
 def test_cuda_learns_as_the_cpu_does(changes):
     if changes.get("train.gpus", 1) > torch.cuda.device_count():
         pytest.skip("needs two CUDA devices")
-    cuda = simulate(changes | {"train.device": "cuda", "simulation.engine": "local"}).metrics[-1]
+    with watching_the_plain_loop() as one_by_one:
+        cuda = simulate(changes | {"train.device": "cuda", "simulation.engine": "local"}).metrics[-1]
+    if changes is STACKED:
+        assert not one_by_one
     assert cuda["test_loss"] == pytest.approx(simulate(changes | {"train.gpus": 1}).metrics[-1]["test_loss"], rel=0.1)

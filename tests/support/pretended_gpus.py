@@ -5,11 +5,11 @@ call of torch is then held to CUDA's rules: it may not mix devices, turn a tenso
 a generator of another device. Values, autograd and `vmap` are the real ones.
 
     with pretended_gpus(counting=True) as gpus:
-        simulate({"train.device": "cuda", "simulation.engine": "local"})
+        simulate(ON_GPU)
     print(gpus.take().waits.most_common(5))
 
 The pretence covers this thread and the threads that start during the block, but no other process. It says nothing about
-CUDA's own kernels, rounding or speed.
+CUDA's own kernels, rounding or speed, and it can't follow a model into TorchScript or `torch.compile`.
 """
 
 import sys
@@ -29,6 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import umbel
 from umbel.common.model.devices import usable_cards
 
+ON_GPU = {"train.device": "cuda", "simulation.engine": "local"}
+
 # These calls take tensors of several devices, such as a sequence on a GPU and its lengths on the host.
 MIX_DEVICES = {
     *("view_as", "expand_as", "reshape_as", "is_same_size", "_has_compatible_shallow_copy_type", "result_type"),
@@ -47,7 +49,7 @@ RETURN_HOST_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence"}
 NO_KERNEL = ("empty", "new_empty", "_local_scalar_dense", "_unsafe_view", "lift_fresh", "set_", "is_same_size", "sym_")
 
 PACKAGE = str(Path(umbel.__file__).parent)
-PLUMBING = ("binary.py", "nested.py")  # a cost in these files is put down to their caller
+PLUMBING = ("binary.py", "nested.py", "transfers.py")  # a cost in these files is put down to their caller
 RealGenerator = torch.Generator
 
 

@@ -12,6 +12,7 @@ from tests.support.data import pretrained, unpacked
 from tests.support.errors import raises
 from tests.support.pages import COLOURS, record, tiny_models, write_lines, write_published, write_receipts
 from tests.support.runs import PROVIDER_DP, lines, weights
+from umbel.common.model.nested import to_device
 from umbel.tasks import docvqa
 from umbel.tasks.docvqa.scores import anls, exact_match
 
@@ -93,7 +94,7 @@ def test_a_page_goes_through_the_encoder_once(tiny):
     model, examples = task.build_model(), task.load("train").examples
     model.vision.register_forward_hook(lambda *_: calls.append(1))
     for _ in range(2):
-        task.loss(model, task.batch(examples, torch.arange(24), training=True))
+        task.loss(model, to_device(task.batch(examples, torch.arange(24), training=True), torch.device("cpu")))
     assert len(calls) == 4
 
 

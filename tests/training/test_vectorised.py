@@ -68,7 +68,7 @@ def zoo(name, task=Zoo):
 @pytest.mark.parametrize("name", WORKING)
 def test_the_backends_agree_on_every_model_of_the_zoo(name, device, both_ways):
     batches = both_ways(zoo(name), {"train.device": device}, atol=1e-4 if device == "cpu" else 1e-2)
-    assert len(batches) == (0 if name in PLAIN else 2) or device == "cuda"
+    assert len(batches) == (0 if name in PLAIN else 2)
 
 
 @pytest.mark.parametrize("sizes", [{}, FEW_ROWS], ids=["many-rows", "few-rows"])

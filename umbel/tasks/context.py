@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,7 @@ from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.checks import require_plain_tensors
-from umbel.common.model.layout import Layout, Weights, find
+from umbel.common.model.layout import Layout, Weights, find, owner_of, resolve
 from umbel.common.model.memory import LARGE_BYTES, release
 from umbel.common.seeding import seeded_globals
 from umbel.compatibility import Choices, check_model
@@ -22,6 +23,8 @@ from umbel.tasks.folds import Folds
 from umbel.tasks.script import overridden_hooks
 
 Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share
+
+_ON_GPUS: "WeakSet[ModelContext]" = WeakSet()  # the contexts whose frozen weights a new one may share
 
 
 def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None) -> Task:
@@ -91,7 +94,7 @@ class ModelContext:
         self.algorithm = choices.algorithm
         self.privacy = choices.privacy
         model, self.groupnorms, self.without_adapters = self._build()
-        self.model = model.to(device)
+        self.model = model
         self.kept_by_algorithm = self._kept_by_algorithm()
         site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
@@ -99,6 +102,7 @@ class ModelContext:
         check_model(choices, self.layout)
         self.privacy.require_suitable(self.task, model)
         self.fingerprint = self.layout.fingerprint(model)
+        self._move_model()
         self._initial: Weights | None = self.layout.read(model)
         self.initial_digest = self.layout.digest(self.initial)
         self.shared_bytes = self.layout.size * self.layout.dtype.itemsize
@@ -170,6 +174,26 @@ class ModelContext:
         with seeded_globals(config.seed, "lora"):
             layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
             return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
+
+    def _move_model(self) -> None:
+        """Move the model to its device. On a GPU, an experiment's server and sites share one copy of frozen weights."""
+        model = self.model
+        if self.device.type == "cuda":
+            if twin := next(filter(self._is_twin, list(_ON_GPUS)), None):
+                frozen = self.layout.frozen
+                for own, theirs in zip(find(model, frozen), find(twin.model, frozen), strict=True):
+                    own.data = theirs.data
+            _ON_GPUS.add(self)
+        first_names = {id(buffer): name for name, buffer in model.named_buffers()}
+        names = {name: first_names[id(buffer)] for name, buffer in model.named_buffers(remove_duplicate=False)}
+        model.to(self.device)
+        for name, first in names.items():
+            if name != first:  # `to` gives each name of a tied buffer a copy of its own
+                setattr(owner_of(model, name), name.rpartition(".")[2], resolve(model, first))
+
+    def _is_twin(self, other: "ModelContext") -> bool:
+        """Return whether `other` holds the same model on the same device, for the same experiment and its data."""
+        return other._loaded is self._loaded and (other.device, other.fingerprint) == (self.device, self.fingerprint)
 
     def _kept_by_algorithm(self) -> list[str]:
         """Return the names of the unfrozen tensors that the algorithm keeps at each site, such as FedPer's head."""

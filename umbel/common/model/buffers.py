@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from umbel.common.model.transfers import map_joined
+
 
 def buffer_changes(after: Sequence[Tensor], before: Sequence[Tensor]) -> Tensor:
     """Return `after` minus `before` as one flat float64 tensor.
 
     An unchanged entry counts as zero even where it is NaN or infinite, as in an attention mask.
     """
-    pairs = zip(after, before, strict=True)
-    changes = [torch.where(unchanged(new, old), 0, _wide(new) - _wide(old)) for new, old in pairs]
-    return torch.cat([change.double().reshape(-1) for change in changes])
+    return torch.cat([change.reshape(-1) for change in map_joined(_change, after, before)])
 
 
 def unchanged(new: Tensor, old: Tensor) -> Tensor:
@@ -23,11 +23,15 @@ def unchanged(new: Tensor, old: Tensor) -> Tensor:
 
 def move_buffers(buffers: Sequence[Tensor], changes: Tensor) -> list[Tensor]:
     """Return `buffers` plus the flat `changes`, which are rounded for integer buffers. Each keeps its dtype."""
-    moved = []
-    for buffer, change in zip(buffers, changes.split([buffer.numel() for buffer in buffers]), strict=True):
-        change = change if buffer.is_floating_point() else change.round().long()
-        moved.append((_wide(buffer) + change.view(buffer.shape)).to(buffer.dtype))
-    return moved
+    return map_joined(_plus, buffers, changes.split([buffer.numel() for buffer in buffers]))
+
+
+def _change(new: Tensor, old: Tensor) -> Tensor:
+    return torch.where(unchanged(new, old), 0, _wide(new) - _wide(old)).double()
+
+
+def _plus(buffer: Tensor, change: Tensor) -> Tensor:
+    return (_wide(buffer) + (change if buffer.is_floating_point() else change.round().long())).to(buffer.dtype)
 
 
 def _wide(buffer: Tensor) -> Tensor:

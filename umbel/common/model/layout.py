@@ -13,8 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from umbel.common.errors import UsageError
+from umbel.common.model.memory import reclaim
+from umbel.common.model.nested import to_device
 from umbel.common.model.spectral import refresh_spectral_vectors, spectral_vectors
-from umbel.common.wire.binary import Bytes, Reader, to_bytes, view_bytes
+from umbel.common.model.transfers import HOST, copied, copy_into, moved
+from umbel.common.wire.binary import Bytes, Reader, view_bytes
 
 DIGEST_BYTES = 16  # enough that a server can't forge a second plan with the digest of a cheaper one
 
@@ -40,7 +43,7 @@ class Weights:
     buffers: Sequence[Tensor]  # in their own dtypes and shapes
 
     def to(self, device: torch.device) -> "Weights":
-        return Weights(self.vector.to(device), [buffer.to(device) for buffer in self.buffers])
+        return Weights(self.vector.to(device), moved(self.buffers, device))
 
 
 class Factors(NamedTuple):
@@ -110,8 +113,8 @@ class Layout:
 
     def read(self, model: nn.Module) -> Weights:
         """Return a copy of the model's shared parameters and buffers."""
-        vector = torch.cat([tensor.detach().reshape(-1).to(self.dtype) for tensor in find(model, self.shared)])
-        return Weights(vector, [buffer.detach().clone() for buffer in find(model, self.buffers)])
+        vector = torch.cat([tensor.detach().reshape(-1) for tensor in find(model, self.shared)]).to(self.dtype)
+        return Weights(vector, copied(find(model, self.buffers), vector.device))
 
     def write(self, model: nn.Module, weights: Weights) -> None:
         """Copy `weights` into the model. If buffers are not exchanged, recompute spectral norm's from the weights."""
@@ -128,22 +131,23 @@ class Layout:
 
     def pack_vector(self, vector: Tensor) -> Bytes:
         """Serialise `vector`, with each parameter in its own dtype. The result may be the vector's own memory."""
-        parts = list(map(view_bytes, self._native(vector)))
-        return parts[0] if len(parts) == 1 else b"".join(parts)
+        parts = self._native(vector)
+        return view_bytes(parts[0]) if len(parts) == 1 else b"".join(_host_bytes(parts))
 
     def unpack_vector(self, reader: Reader) -> Tensor:
-        parts = [reader.tensor(size, dtype).to(self.dtype) for dtype, size in self._runs]
-        return parts[0] if len(parts) == 1 else torch.cat(parts)
+        parts = [reader.host_tensor(size, dtype) for dtype, size in self._runs]
+        return to_device(parts[0] if len(parts) == 1 else torch.cat(parts), reader.device).to(self.dtype)
 
     def pack_buffers(self, buffers: Sequence[Tensor]) -> bytes:
-        return b"".join(map(to_bytes, buffers))
+        return b"".join(_host_bytes(buffers))
 
     def unpack_buffers(self, reader: Reader) -> list[Tensor]:
-        return [reader.tensor(slot.size, slot.dtype).view(slot.shape) for slot in self.buffers]
+        buffers = [reader.host_tensor(slot.size, slot.dtype).view(slot.shape) for slot in self.buffers]
+        return moved(buffers, reader.device)
 
     def digest(self, weights: Weights) -> bytes:
         """Return a hash of `weights`, by which the server and a site check that they hold the same bits."""
-        return digest(map(view_bytes, [weights.vector, *weights.buffers]))
+        return digest([view_bytes(weights.vector), *_host_bytes(weights.buffers)])
 
     def fingerprint(self, model: nn.Module) -> bytes:
         """Return a hash of the names, shapes and roles of the model's tensors, and of the frozen tensors' values.
@@ -168,6 +172,10 @@ class Layout:
             return [vector]
         parts = vector.split([size for _, size in self._runs])
         return [part.to(dtype) for part, (dtype, _) in zip(parts, self._runs, strict=True)]
+
+
+def _host_bytes(tensors: Sequence[Tensor]) -> list[memoryview]:
+    return [view_bytes(tensor) for tensor in moved(tensors, HOST)]
 
 
 def digest(parts: Iterable[Bytes]) -> bytes:
@@ -203,8 +211,12 @@ def find(model: nn.Module, slots: Sequence[Slot]) -> list[Tensor]:
 @torch.no_grad()
 def assign(model: nn.Module, slots: Sequence[Slot], values: Sequence[Tensor]) -> None:
     """Copy `values`, in place, into the model's tensors that `slots` name."""
+    targets, sources = [], []
     for slot, tensor, value in zip(slots, find(model, slots), values, strict=True):
         if is_extra_state(slot.name):
             owner_of(model, slot.name).set_extra_state(value.to(tensor, copy=True))
         else:
-            tensor.copy_(value)
+            targets.append(tensor)
+            sources.append(value)
+    reclaim(targets)
+    copy_into(targets, sources)

@@ -16,11 +16,16 @@ from umbel.common.errors import UsageError
 LARGE_BYTES = 64 << 20  # from this size, memory matters more than the time that it takes to touch it again
 
 
-def release(tensors: Iterable[Tensor]) -> None:
-    """Return the memory of `tensors`, and all the process's freed memory, to the operating system (Linux only).
+def release(tensors: Sequence[Tensor]) -> None:
+    """Give up the memory of `tensors`, which lose their values. Call `reclaim` before writing them again.
 
-    The tensors lose their values, and take no memory until they are written again.
+    A GPU's memory goes back to PyTorch's allocator. On Linux the host's memory goes back to the operating system, with
+    all else that the process has freed.
     """
+    for tensor in tensors:
+        # A part of a larger block stays, because cuDNN needs a recurrent layer's weights to lie together.
+        if tensor.is_cuda and tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+            tensor.data = tensor.new_zeros(()).expand(tensor.shape)
     if sys.platform != "linux":
         return
     libc = ctypes.CDLL(None)
@@ -31,6 +36,13 @@ def release(tensors: Iterable[Tensor]) -> None:
             libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
     with suppress(AttributeError):  # only glibc has it
         libc.malloc_trim(0)
+
+
+def reclaim(tensors: Iterable[Tensor]) -> None:
+    """Allocate memory for those of `tensors` that `release` has left without any on a GPU."""
+    for tensor in tensors:
+        if tensor.is_cuda and tensor.numel() > 1 and not any(tensor.stride()):
+            tensor.data = tensor.new_empty(tensor.shape)
 
 
 def require_room(widths: Sequence[int], *, key: str) -> None:

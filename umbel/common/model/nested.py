@@ -12,7 +12,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 
 def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """Return a copy of a nested batch with `change` applied to each leaf: each item that is not itself a container."""
+    """Return a copy of a nested batch with `change` applied to each leaf: each item that is not itself a container.
+
+    A dataclass of unchanged leaves is not copied, so that what a task caches on it lasts beyond the batch.
+    """
     if isinstance(batch, Tensor | PackedSequence):
         return change(batch)
     if isinstance(batch, list | tuple):
@@ -27,9 +30,12 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
         entries = {key: map_leaves(value, change) for key, value in batch.items()}
         return batch if all(entries[key] is value for key, value in batch.items()) else entries
     if dataclasses.is_dataclass(batch) and not isinstance(batch, type) and not hasattr(batch, "to"):
+        fields = {field.name: map_leaves(getattr(batch, field.name), change) for field in dataclasses.fields(batch)}
+        if all(value is getattr(batch, name) for name, value in fields.items()):
+            return batch
         instance = copy.copy(batch)
-        for field in dataclasses.fields(batch):
-            object.__setattr__(instance, field.name, map_leaves(getattr(batch, field.name), change))
+        for name, value in fields.items():
+            object.__setattr__(instance, name, value)
         return instance
     if isinstance(batch, SimpleNamespace):
         return type(batch)(**map_leaves(vars(batch), change))

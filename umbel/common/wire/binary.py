@@ -84,7 +84,11 @@ class Reader:
         return self.take(self.varint())
 
     def tensor(self, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return from_bytes(self.take(count * dtype.itemsize), dtype).to(self.device)
+        # An upload from memory that isn't pinned has read it by the time that it returns, so nothing need wait.
+        return self.host_tensor(count, dtype).to(self.device, non_blocking=True)
+
+    def host_tensor(self, count: int, dtype: torch.dtype) -> Tensor:
+        return from_bytes(self.take(count * dtype.itemsize), dtype)
 
     def finish(self) -> None:
         if self._rest:
