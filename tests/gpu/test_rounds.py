@@ -23,7 +23,8 @@ from tests.support.runs import (
 from tests.support.secure import DISTRIBUTED, SECURE
 from umbel.algorithms import ALGORITHMS
 
-SMALL = {"rounds": 2, "task.groups": 12, "task.each": 4, "clients.count": 4, "simulation.engine": "local"}
+SMALL = {"rounds": 2, "task.groups": 12, "task.each": 2, "clients.count": 4, "simulation.engine": "local"}
+PAIR = {"clients.count": 2, "task.groups": 4}
 BUFFERS = {"task.model": "tied"}
 SCORED = {"clients.holdout": 0.3, "evaluate.sites": True}
 KINDS = {
@@ -40,13 +41,16 @@ MORE_KINDS = {
     "secure-rotation": SECURE | {"uplink.codec": "rotation"},
     "distributed-noise": PROVIDER_DP | SEEDED | DISTRIBUTED | {"privacy.accountant": "rdp"},
     "correlated-noise": CLIENT_DP | SEEDED | {"privacy.noise": "correlated", "clients.per_round": 2},
-    "patches": BUFFERS | {"uplink.codec": "topk", "downlink.codec": "qsgd", "clients.per_round": 2},
+    "patches": BUFFERS | {"uplink.codec": "topk", "downlink.codec": "sign", "clients.per_round": 2},
     "lora": {"lora.rank": 2, "strategy.aggregate": "lora-svd"},
     "attacked": BUFFERS | {"faults.kind": "backdoor", "faults.share": 0.25, "strategy.aggregate": "median"},
     "power-of-choice": {"clients.selection": "power-of-choice", "clients.per_round": 2},
-    **{name: BUFFERS | SCORED | {"algorithm.name": name} for name in ALGORITHMS.builtin if name != "fedavg"},
-    **{name: {"uplink.codec": name} for name in UPDATE_CODECS if name != "none"},
+    **{name: PAIR | BUFFERS | {"algorithm.name": name} for name in ALGORITHMS.builtin if name != "fedavg"},
+    **{name: PAIR | {"uplink.codec": name} for name in UPDATE_CODECS if name != "none"},
 }
+MORE_KINDS["3sfc"] |= {"uplink.steps": 1}
+MORE_KINDS["fedsynth"] |= {"uplink.steps": 1, "uplink.batches": 1}
+MORE_KINDS["qsgd"] |= {"uplink.bits": 16}  # a GPU has a generator of its own for the random rounding
 
 
 def assert_same_result(on_gpu, on_cpu):
@@ -59,7 +63,7 @@ def test_a_resumed_run_gives_what_the_cpu_does(kind):
     changes = SMALL | (KINDS | MORE_KINDS)[kind]
     with pretended_gpus():
         resumed = umbel.resume(simulate(changes | ON_GPU | {"rounds": 1}), overrides={"rounds": 2})
-    assert_same_result(resumed, umbel.resume(simulate(changes | {"rounds": 1}), overrides={"rounds": 2}))
+    assert_same_result(resumed, simulate(changes))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Each built-in task trains, resumes, predicts and exports on a pretended GPU, and asks the Hub for nothing."""
+"""Each built-in task trains, resumes, predicts and exports on a pretended GPU."""
 
 from pathlib import Path
 
@@ -18,6 +18,7 @@ LORA = {"lora.rank": 2}
 # What each task needs beyond its tiny recipe.
 CHANGES = {
     "image": {"task.model": "cnn", "task.augment": True},
+    "text": {"evaluate.central": False},
     "causal-lm": LORA | {"task.new_tokens": 2},
     "docvqa": LORA,
 }

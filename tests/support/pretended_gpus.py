@@ -136,7 +136,8 @@ class _CudaRules(TorchFunctionMode):
         if name == "cpu":
             return self._moved(args[0], None)
         if name == "cuda":
-            return self._moved(args[0], self._gpus.number_of((*args[1:], kwargs.get("device") or "cuda")[0]))
+            device = args[1] if len(args) > 1 else kwargs.get("device")
+            return self._moved(args[0], self._gpus.number_of("cuda" if device is None else device))
         if name in ("to", "type_as"):
             return self._to(*args, **kwargs)
         if name in ("is_pinned", "pin_memory", "get_device"):
@@ -187,7 +188,7 @@ class _CudaRules(TorchFunctionMode):
         first = next((place for place in places if place is not None), None)
         if first is None or (name == "tensor" and not isinstance(args[0], Tensor)):
             return None
-        if name in MIX_DEVICES | FROM_DATA:
+        if name in MIX_DEVICES or name in FROM_DATA:
             return first
         if name in ("__getitem__", "__setitem__"):
             self._check_indexing(places[0], list(_tensors(args[1])), list(_tensors(args[2:])))
@@ -347,7 +348,7 @@ def _for_the_host(function):
 def _storage(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if tensor.is_meta or (type(tensor) is not Tensor and torch.nn.parameter.is_lazy(tensor)):
         return None
     return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
 
