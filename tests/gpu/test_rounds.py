@@ -21,7 +21,14 @@ from tests.support.runs import (
     weights,
 )
 from tests.support.secure import DISTRIBUTED, SECURE
+from tests.support.tasks import Blobs
 from umbel.algorithms import ALGORITHMS
+
+
+class OwnOptimiser(Blobs):
+    def build_optimizer(self, model, lr):
+        return torch.optim.Adam(model.parameters(), lr)
+
 
 SMALL = {"rounds": 2, "task.groups": 12, "task.each": 2, "clients.count": 4, "simulation.engine": "local"}
 PAIR = {"clients.count": 2, "task.groups": 4}
@@ -42,6 +49,7 @@ MORE_KINDS = {
     "distributed-noise": PROVIDER_DP | SEEDED | DISTRIBUTED | {"privacy.accountant": "rdp"},
     "correlated-noise": CLIENT_DP | SEEDED | {"privacy.noise": "correlated", "clients.per_round": 2},
     "patches": BUFFERS | {"uplink.codec": "topk", "downlink.codec": "sign", "clients.per_round": 2},
+    "own-optimiser": {"task.name": OwnOptimiser, "train.keep_optimizer": True},
     "lora": {"lora.rank": 2, "strategy.aggregate": "lora-svd"},
     "attacked": BUFFERS | {"faults.kind": "backdoor", "faults.share": 0.25, "strategy.aggregate": "median"},
     "power-of-choice": {"clients.selection": "power-of-choice", "clients.per_round": 2},

@@ -325,6 +325,7 @@ def _replacements(gpus):
         *((torch.cuda, name, value) for name, value in cuda.items()),
         (threading.Thread, "start", start),
         (torch, "Generator", _Generator),
+        (torch.accelerator, "current_accelerator", do_nothing),  # or an optimiser would ask the driver for its stream
         (torch._C, "_group_tensors_by_device_and_dtype", group),
         (torch.backends.cudnn.m, "is_acceptable", lambda _: False),
         (torch.autocast, "__init__", _for_the_host(torch.autocast.__init__)),
