@@ -1,47 +1,33 @@
-"""Comparing a simulation's fast path with the plain loop whose replies are real bytes."""
+"""Finding out whether the vectorised backend did a run's training, whatever the run's log says it chose."""
 
-from typing import NamedTuple
+from contextlib import contextmanager
+from unittest import mock
 
-import pytest
-import torch
-
-import umbel
-from tests.support.runs import lines, untimed, weights
-from umbel.common.model.updates import Products
-from umbel.strategies.learners.update_sums import ClearUpdateSum
-from umbel.training import backends
-from umbel.training.vectorised import linear
-
-RAGGED = {"clients.count": 7, "clients.partition": "dirichlet", "rounds": 2}
-# With these sizes the first layer is kept as factors, and the second is not.
-FEW_ROWS = {"task.width": 200, "task.each": 1, "train.batch_size": 2, "clients.alpha": 5}
+from umbel.training.backends import Backend
+from umbel.training.loop import Trainer
 
 
-class Seen(NamedTuple):
-    """How one client batch was trained."""
+@contextmanager
+def watching_the_plain_loop():
+    """Yield a list that gains the round's number whenever one site, provider or example is trained on its own.
 
-    together: bool  # whether its jobs took their optimiser steps at once
-    factored: int  # the weights whose updates were left as factors
+    Round 1 is left out, because the probe that chooses the backend runs the plain loop under that number.
+    """
+    rounds = []
+    train, add_gradients = Trainer.train, Backend.add_gradients
 
+    def watched_train(trainer, job):
+        if job.round > 1 and not job.noised_gradient:  # DP-SGD always takes its steps in the loop
+            rounds.append(job.round)
+        return train(trainer, job)
 
-def compare_with_plain_loop(monkeypatch, table, changes=None, atol=1e-5):
-    """Run an experiment as chosen and the plain way, hold the two equal, and return what each client batch was like."""
-    batches, honest = [], backends.train_client_batch
+    def watched_gradients(backend, total, job, guard):
+        if job.round > 1:
+            rounds.append(job.round)
+        return add_gradients(backend, total, job, guard)
 
-    def counted(*arguments):
-        trained = honest(*arguments)
-        blocks = trained.updates._blocks
-        batches.append(Seen(len(blocks) > 1, sum(isinstance(block, Products) for block in blocks)))
-        return trained
-
-    with monkeypatch.context() as patch:
-        patch.setattr(linear, "_LEAST_WEIGHTS", 0)
-        patch.setattr(backends, "train_client_batch", counted)
-        chosen = umbel.simulate(table, overrides=changes)
-        patch.setattr("umbel.simulation.engines.choose_backend", lambda *_: None)
-        patch.setattr(ClearUpdateSum, "can_merge", False)
-        plain = umbel.simulate(table, overrides=changes)
-    torch.testing.assert_close(weights(chosen.folder), weights(plain.folder), atol=atol, rtol=0)
-    assert untimed(chosen.metrics) == [pytest.approx(line, abs=10 * atol) for line in untimed(plain.metrics)]
-    assert lines(chosen.folder / "events.jsonl") == lines(plain.folder / "events.jsonl")
-    return batches
+    with (
+        mock.patch.object(Trainer, "train", watched_train),
+        mock.patch.object(Backend, "add_gradients", watched_gradients),
+    ):
+        yield rounds

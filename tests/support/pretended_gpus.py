@@ -5,11 +5,11 @@ call of torch is then held to CUDA's rules: it may not mix devices, turn a tenso
 a generator of another device. Values, autograd and `vmap` are the real ones.
 
     with pretended_gpus(counting=True) as gpus:
-        simulate({"train.device": "cuda", "simulation.engine": "local"})
+        simulate(ON_GPU)
     print(gpus.take().waits.most_common(5))
 
 The pretence covers this thread and the threads that start during the block, but no other process. It says nothing about
-CUDA's own kernels, rounding or speed.
+CUDA's own kernels, rounding or speed, and it can't follow a model into TorchScript or `torch.compile`.
 """
 
 import sys
@@ -29,6 +29,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import umbel
 from umbel.common.model.devices import usable_cards
 
+ON_GPU = {"train.device": "cuda", "simulation.engine": "local"}
+
 # These calls take tensors of several devices, such as a sequence on a GPU and its lengths on the host.
 MIX_DEVICES = {
     *("view_as", "expand_as", "reshape_as", "is_same_size", "_has_compatible_shallow_copy_type", "result_type"),
@@ -47,7 +49,7 @@ RETURN_HOST_LENGTHS = {"_pack_padded_sequence", "_pad_packed_sequence"}
 NO_KERNEL = ("empty", "new_empty", "_local_scalar_dense", "_unsafe_view", "lift_fresh", "set_", "is_same_size", "sym_")
 
 PACKAGE = str(Path(umbel.__file__).parent)
-PLUMBING = ("binary.py", "nested.py")  # a cost in these files is put down to their caller
+PLUMBING = ("binary.py", "nested.py", "transfers.py")  # a cost in these files is put down to their caller
 RealGenerator = torch.Generator
 
 
@@ -134,7 +136,8 @@ class _CudaRules(TorchFunctionMode):
         if name == "cpu":
             return self._moved(args[0], None)
         if name == "cuda":
-            return self._moved(args[0], self._gpus.number_of((*args[1:], kwargs.get("device") or "cuda")[0]))
+            device = args[1] if len(args) > 1 else kwargs.get("device")
+            return self._moved(args[0], self._gpus.number_of("cuda" if device is None else device))
         if name in ("to", "type_as"):
             return self._to(*args, **kwargs)
         if name in ("is_pinned", "pin_memory", "get_device"):
@@ -185,7 +188,7 @@ class _CudaRules(TorchFunctionMode):
         first = next((place for place in places if place is not None), None)
         if first is None or (name == "tensor" and not isinstance(args[0], Tensor)):
             return None
-        if name in MIX_DEVICES | FROM_DATA:
+        if name in MIX_DEVICES or name in FROM_DATA:
             return first
         if name in ("__getitem__", "__setitem__"):
             self._check_indexing(places[0], list(_tensors(args[1])), list(_tensors(args[2:])))
@@ -322,6 +325,7 @@ def _replacements(gpus):
         *((torch.cuda, name, value) for name, value in cuda.items()),
         (threading.Thread, "start", start),
         (torch, "Generator", _Generator),
+        (torch.accelerator, "current_accelerator", do_nothing),  # or an optimiser would ask the driver for its stream
         (torch._C, "_group_tensors_by_device_and_dtype", group),
         (torch.backends.cudnn.m, "is_acceptable", lambda _: False),
         (torch.autocast, "__init__", _for_the_host(torch.autocast.__init__)),
@@ -345,7 +349,7 @@ def _for_the_host(function):
 def _storage(tensor):
     while _functorch.is_functorch_wrapped_tensor(tensor):
         tensor = _functorch.get_unwrapped(tensor)
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
+    if tensor.is_meta or (type(tensor) is not Tensor and torch.nn.parameter.is_lazy(tensor)):
         return None
     return (tensor._values() if tensor.is_sparse else tensor).untyped_storage()
 

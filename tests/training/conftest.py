@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.backends import compare_with_plain_loop
+from tests.support.both_ways import compare_with_plain_loop
 
 
 @pytest.fixture

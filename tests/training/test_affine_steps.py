@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import umbel
-from tests.support.backends import FEW_ROWS, RAGGED
+from tests.support.both_ways import FEW_ROWS, RAGGED
 from tests.support.errors import raises
 from tests.support.runs import blobs
 from tests.support.zoo import Zoo

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.data import TensorDataset
 
 import umbel
-from tests.support.backends import FEW_ROWS, RAGGED
+from tests.support.both_ways import FEW_ROWS, RAGGED
 from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, weights
 from tests.support.tasks import Blobs
@@ -39,7 +39,7 @@ def zoo(name, task=Zoo):
 @pytest.mark.parametrize("name", WORKING)
 def test_the_backends_agree_on_every_model_of_the_zoo(name, device, both_ways):
     batches = both_ways(zoo(name), {"train.device": device}, atol=1e-4 if device == "cpu" else 1e-2)
-    assert len(batches) == (0 if name in PLAIN else 2) or device == "cuda"
+    assert len(batches) == (0 if name in PLAIN else 2)
 
 
 @pytest.mark.parametrize("sizes", [{}, FEW_ROWS], ids=["many-rows", "few-rows"])
