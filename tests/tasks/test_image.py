@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_digits
 
 import umbel
 from tests.support.data import fashion_mnist, unpacked
@@ -156,6 +157,14 @@ def test_augmentation_shifts_and_mirrors_only_in_training():
     examples, indices = task.load("test").examples, torch.zeros(200, dtype=torch.long)
     assert len(task.batch(examples, indices, training=False)[0].unique(dim=0)) == 1
     assert 9 < len(task.batch(examples, indices, training=True)[0].unique(dim=0)) <= 18
+
+
+def test_the_digits_are_those_that_scikit_learn_loads():
+    images, labels = load_digits(return_X_y=True)
+    for split, chosen in (("test", np.arange(1797) % 5 == 0), ("train", np.arange(1797) % 5 != 0)):
+        pixels, targets = ImageTask().load(split).examples.tensors
+        assert pixels.flatten(1).tolist() == (15 * images[chosen]).tolist()
+        assert targets.tolist() == labels[chosen].tolist()
 
 
 def test_the_default_experiment_learns_digits():

@@ -6,6 +6,7 @@ import math
 import pickle
 import struct
 import zlib
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -65,11 +66,12 @@ def recognise(root: Path) -> dict[str, Any]:
 
 def digits(split: Split) -> Data:
     """Return the training or test split of scikit-learn's 1,797 digit images. Every fifth image is a test image."""
-    from sklearn.datasets import load_digits
-
-    pixels, labels = load_digits(return_X_y=True)
+    # The file is read directly, because importing scikit-learn takes about as long as importing PyTorch.
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    rows = np.loadtxt(str(path), np.uint8, delimiter=",")
+    pixels, labels = rows[:, :-1], rows[:, -1]
     chosen = (np.arange(len(labels)) % 5 == 0) == (split == "test")
-    return _data((pixels[chosen] * 15).astype(np.uint8).reshape(-1, 1, 8, 8), labels[chosen])
+    return _data((pixels[chosen] * 15).reshape(-1, 1, 8, 8), labels[chosen])
 
 
 def load(dataset: str, variant: EmnistSplit, root: Path, split: Split, *, download: bool) -> Data:
