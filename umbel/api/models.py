@@ -211,7 +211,7 @@ def load_trained(
         raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.", code="no-model-yet")
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
-        kind = TASKS.builtin.get(task.name, Task)
+        kind = TASKS.find_builtin(task.name) or Task
         changes = (
             {f"task.{key}": kind.unsplit_values.get(key) for key in kind.split_keys}
             | {"clients.folds_path": None}

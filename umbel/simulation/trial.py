@@ -39,7 +39,7 @@ def try_out(experiment: Experiment, server: ModelContext) -> None:
     Any other exception in the trial is ignored here, since the first round will report it.
     """
     _require_held_out_examples(experiment, server)
-    if type(server.task) in TASKS.builtin.values() or _is_plain(server):
+    if TASKS.is_builtin(type(server.task)) or _is_plain(server):
         return
     try:
         with seeded_globals(experiment.config.seed, "trial", device=server.device):

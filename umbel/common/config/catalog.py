@@ -55,23 +55,34 @@ class Catalog(Generic[P]):
 
     @cached_property
     def builtin(self) -> dict[str, type[P]]:
-        found: dict[str, Any] = {}
-        modules = self._modules
-        if modules is None:
-            modules = [info.name for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__)]
-        for module in modules:
-            for member in vars(importlib.import_module(f"{self._package}.{module}")).values():
-                if isinstance(member, type) and "name" in vars(member) and issubclass(member, self._base):
-                    found[vars(member)["name"]] = member
+        """All the built-in plug-ins by name. This imports every one of them, and the libraries that they use."""
+        found = {name: kind for module in self._module_names for name, kind in self._defined_in(module).items()}
         return dict(sorted(found.items()))
+
+    def find_builtin(self, name: str) -> type[P] | None:
+        """Return the built-in plug-in of this name, or None.
+
+        If the plug-in's module is named after it, the other plug-ins are not imported. A run on images then doesn't
+        wait for the libraries of the other tasks.
+        """
+        if ":" in name:
+            return None
+        module = name.replace("-", "_")
+        namesake = self._defined_in(module).get(name) if module in self._module_names else None
+        return namesake or self.builtin.get(name)
+
+    def is_builtin(self, kind: type) -> bool:
+        """Return whether `kind` is one of the built-in plug-ins itself, and not a user's class or subclass."""
+        in_package = kind.__module__.startswith(f"{self._package}.")
+        return in_package and "name" in vars(kind) and self.find_builtin(vars(kind)["name"]) is kind
 
     def name_in(self, config: OpenSection) -> str:
         return getattr(config, self._key)
 
     def knows(self, config: OpenSection) -> bool:
-        """Return whether `config` names a built-in or installed plug-in or a `module:Class`. Nothing is imported."""
+        """Return whether `config` names a built-in or installed plug-in or a class. No user's code is imported."""
         name = self.name_in(config)
-        return ":" in name or name in self.builtin or name in self._installed().names
+        return ":" in name or self.find_builtin(name) is not None or name in self._installed().names
 
     def find(self, config: OpenSection, *, section: str) -> type[P]:
         """Return the plug-in class that `config` names. `section` is the config section's name, for error messages."""
@@ -80,16 +91,15 @@ class Catalog(Generic[P]):
         if ":" in name:
             return self._import(name, where)
         installed = self._installed()
-        if name in self.builtin:
+        if kind := self.find_builtin(name):
             if name in installed.names:
-                kind = self.builtin[name]
                 raise UsageError(
                     f"{where} is ambiguous: Umbel has that name built in, and an installed package gives it to "
                     f"{installed[name].value}. Rename that package's entry point, or write {installed[name].value!r} "
                     f"for its class or '{kind.__module__}:{kind.__name__}' for Umbel's.",
                     code="ambiguous-name",
                 )
-            return self.builtin[name]
+            return kind
         if name not in installed.names:
             hint = suggest(name, [*self.builtin, *installed.names])
             raise UsageError(f"{where} is unknown. {hint}", code="unknown-plugin")
@@ -99,6 +109,18 @@ class Catalog(Generic[P]):
         """Return the plug-in that `config` names, with the section's remaining keys as its settings."""
         kind = self.find(config, section=section)
         return parse(kind, config.options, section=section, beside=type(config).model_fields)
+
+    @cached_property
+    def _module_names(self) -> Sequence[str]:
+        if self._modules is not None:
+            return self._modules
+        return [info.name for info in pkgutil.iter_modules(importlib.import_module(self._package).__path__)]
+
+    def _defined_in(self, module: str) -> dict[str, type[P]]:
+        """Import one of the package's modules, and return the named plug-ins that it holds."""
+        members = vars(importlib.import_module(f"{self._package}.{module}")).values()
+        named: list[Any] = [each for each in members if isinstance(each, type) and "name" in vars(each)]
+        return {vars(kind)["name"]: kind for kind in named if issubclass(kind, self._base)}
 
     def _installed(self) -> EntryPoints:
         return _entry_points(f"umbel.{self._package.rpartition('.')[2]}", tuple(sys.path))
