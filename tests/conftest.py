@@ -16,14 +16,6 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True)
-def _no_charts(request, monkeypatch):
-    """Drawing takes longer than most tests' whole runs."""
-    if request.path.name != "test_report.py":
-        monkeypatch.setattr("umbel.reports.charts.curves", lambda *_: "")
-        monkeypatch.setattr("umbel.reports.charts.class_mix", lambda *_: "")
-
-
 @pytest.fixture
 def command(monkeypatch, capsys):
     """The real entry point, in this process. It gives the exit status and what was printed."""

@@ -70,7 +70,7 @@ def test_a_report_has_every_section_and_names_stay_text(hostile):
     links = [
         value for _, attributes in found.tags for key, value in attributes.items() if key.endswith(("src", "href"))
     ]
-    assert {link[:5] if link[0] != "#" else "#" for link in links} == {"data:", "#"}
+    assert {link[:5] for link in links} == {"data:"}
     for name in ("adaptation.csv", "participation.csv"):
         assert f"'{HOSTILE}" in {row["site"] for row in rows(hostile / name)}
 
@@ -100,7 +100,7 @@ def test_a_report_never_overwrites_another_kind_of_file():
 
 
 MEASURE = """<script>onload = () => { document.title = JSON.stringify({
-  charts: [...document.querySelectorAll("svg")].filter(each => each.getBoundingClientRect().height > 100).length,
+  charts: [...document.querySelectorAll("svg")].filter(each => each.getBoundingClientRect().height > 50).length,
   pictures: [...document.images].map(each => each.naturalWidth),
   overflows: document.documentElement.scrollWidth > innerWidth,
   fetched: performance.getEntriesByType("resource").length,
@@ -111,7 +111,7 @@ MEASURE = """<script>onload = () => { document.title = JSON.stringify({
 def test_chromium_draws_the_pages_offline(hostile, tmp_path):
     require(shutil.which("chromium"), "install chromium")
     comparison = umbel.report(hostile, simulate({"train.lr": 0.3}).folder)
-    for path, charts, pictures in ((hostile / "report.html", 3, [90]), (comparison, 1, [])):
+    for path, charts, pictures in ((hostile / "report.html", 6, [90]), (comparison, 4, [])):
         # Without its policy, so that the measuring script runs, and so would anything that got in.
         Path("page.html").write_text(re.sub("<meta http-equiv[^>]*>", "", path.read_text()) + MEASURE)
         options = ["--headless", "--no-sandbox", "--disable-gpu", "--disable-background-networking", "--dump-dom"]

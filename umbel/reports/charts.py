@@ -1,20 +1,17 @@
-"""The charts of the reports, as inline SVG."""
+"""The charts in the report of a run and in the comparison of several runs."""
 
-import io
 import itertools
-import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
-
-import numpy as np
 
 from umbel.common.storage.run_status import Record
+from umbel.reports.svg import COLOURS, GREY, Style, legend, plot, stacked_bars
 from umbel.server.folder import RunFolder
 
 _POINTS = 500  # the most points drawn for one curve
-_CLASSES = 10  # as many as there are colours
-_SITES = 30  # in one chart
+_LETTERS = 30  # the most that are shown of a class's or a site's name
+_WIDTH = 1020  # of the page, in pixels
+SITES = 30  # the most in one chart
 AXES = {"round": "round", "wall": "time (s)", "virtual": "virtual time (s)", "megabytes": "traffic both ways (MB)"}
 
 
@@ -23,105 +20,53 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
 
     The runs of one group share a colour.
     """
-    runs = [(colour, name, with_axes(run)) for colour, (name, own) in enumerate(groups.items()) for run in own]
+    styles = {name: Style.of_line(number) for number, name in enumerate(groups)}
+    runs = [(styles[name], with_axes(run)) for name, own in groups.items() for run in own]
     wanted = [*((quality, across) for across in AXES), ("train_loss", "round"), ("epsilon", "round")]
     least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
-    panels = [(up, across) for up, across in wanted if any(len(_points(run, across, up)) >= least for *_, run in runs)]
-    if not panels:
-        return ""
-    columns = 4 if len(panels) == 4 else 3
-    rows = -(-len(panels) // columns)
-    figure = new_figure(11, 2.8 * rows + 0.25 * (len(groups) - 1))
-    legend = {}
-    for index, (up, across) in enumerate(panels, 1):
-        axes = figure.add_subplot(rows, columns, index, xlabel=AXES[across], ylabel=plain(up.replace("_", " ")))
-        tidy(axes)
-        axes.locator_params(axis="x", nbins=6, integer=across == "round")
-        for colour, name, run in runs:
-            if points := _points(run, across, up):
-                style = {"color": f"C{colour}", "linestyle": ("-", "--", ":")[colour // 10 % 3], "linewidth": 1.4}
-                (legend[name],) = axes.plot(*zip(*points, strict=True), marker="." if len(points) < 25 else "", **style)
-    if len(groups) > 1:
-        figure.legend(
-            legend.values(), [f" {plain(name)}" for name in legend], loc="outside lower center", frameon=False
-        )
-    return inline_svg(figure)
+    panels = [(up, across) for up, across in wanted if any(len(_points(run, across, up)) >= least for _, run in runs)]
+    width = _WIDTH // (4 if len(panels) == 4 else 3)
+    parts = []
+    for up, across in panels:
+        series = [(style, _points(run, across, up)) for style, run in runs]
+        parts.append(plot(series, AXES[across], up.replace("_", " "), width=width, height=260))
+    if panels and len(groups) > 1:
+        parts.append(legend(styles.items()))
+    return "".join(parts)
 
 
 def gains(scores: Sequence[Mapping[str, float]], metric: str) -> str:
     """Plot each site's score with the federation against its score alone."""
-    figure = new_figure(5.5, 4)
-    axes = figure.add_subplot(xlabel=plain(f"{metric} alone"), ylabel=plain(f"{metric} after joining"))
-    tidy(axes)
-    for method, label in (("global", "global model"), ("chosen", "adapted")):
+    styles = {}
+    series = []
+    for (method, label), colour in zip((("global", "global model"), ("chosen", "adapted")), COLOURS, strict=False):
         if points := [(own["alone"], own[method]) for own in scores if "alone" in own and method in own]:
-            axes.scatter(*zip(*points, strict=True), s=18, alpha=0.8, label=label)
-    middle = sum(axes.get_xlim()) / 2
-    axes.axline((middle, middle), slope=1, color="grey", linewidth=0.8, label="no gain")
-    axes.legend(frameon=False)
-    return inline_svg(figure)
+            styles[label] = Style("dots", colour)
+            series.append((styles[label], points))
+    if not series:
+        return ""
+    values = [value for _, points in series for point in points for value in point]
+    styles["no gain"] = Style("line", GREY)
+    diagonal = styles["no gain"], [(end, end) for end in (min(values), max(values))]
+    chart = plot([diagonal, *series], f"{metric} alone", f"{metric} after joining", width=520, height=380)
+    return chart + legend(styles.items())
 
 
 def class_mix(sites: Mapping[str, Record]) -> str:
     """Plot each site's examples as a bar, cut into the commonest classes."""
-    sites = dict(itertools.islice(sites.items(), _SITES))
+    sites = dict(itertools.islice(sites.items(), SITES))
     totals = sum((Counter(own["classes"]) for own in sites.values()), Counter[str]())
-    figure = new_figure(10, 1.0 + 0.24 * max(len(sites), min(len(totals), _CLASSES + 1)))
-    axes = figure.add_subplot(xlabel="examples", yticks=range(len(sites)), yticklabels=list(map(plain, sites)))
-    sizes = [own["examples"] for own in sites.values()]
-    axes.barh(range(len(sites)), sizes, color="lightgrey", label="others" if len(totals) > _CLASSES else "")
-    left = np.zeros(len(sites))
-    for place, name in enumerate(sorted(name for name, _ in totals.most_common(_CLASSES))):
-        counts = [own["classes"].get(name, 0) for own in sites.values()]
-        axes.barh(range(len(sites)), counts, left=left, color=f"C{place}", label=f" {plain(name[:30])}")
-        left = left + counts
-    axes.invert_yaxis()
-    tidy(axes)
-    if totals:
-        figure.legend(loc="outside right upper", frameon=False, title="class")
-    return inline_svg(figure)
-
-
-def _filled(column: Mapping[str, Any]) -> int:
-    """Return the number of cells of a categorical column that have a value."""
-    return sum(column.get("categories", {}).values()) + column.get("withheld", 0)
-
-
-def distribution(name: str, overall: Mapping[str, Any], sites: Mapping[str, Mapping[str, Any]]) -> str:
-    """Plot a column over all sites, and beside that each site's quartiles or its shares of the categories."""
-    sites = dict(itertools.islice(sites.items(), _SITES))
-    if not ("histogram" in overall or overall.get("categories")):
-        return ""
-    figure = new_figure(10, max(2.0, 0.7 + 0.22 * len(sites)))
-    whole, each = figure.subplots(1, 2)
-    if "histogram" in overall:
-        whole.stairs(overall["histogram"]["counts"], overall["histogram"]["edges"], fill=True)
-        whole.set(xlabel=plain(name), ylabel="rows")
-        keys = {"med": "median", "q1": "p25", "q3": "p75", "whislo": "p5", "whishi": "p95"}
-        boxes = [
-            {"label": plain(site)} | {part: own[key] for part, key in keys.items()}
-            for site, own in sites.items()
-            if "median" in own
-        ]
-        each.bxp(boxes, orientation="horizontal", showfliers=False, widths=0.6)
-        each.set_xlabel("5th, 25th, 50th, 75th and 95th percentile")
-    else:
-        labels = sorted(overall["categories"], key=lambda label: -overall["categories"][label])[:10]
-        colours = [f"C{place}" for place in range(len(labels))]
-        whole.barh(range(len(labels)), [overall["categories"][label] for label in labels], color=colours)
-        whole.set(yticks=range(len(labels)), yticklabels=[plain(label[:30]) for label in labels], xlabel="rows")
-        whole.invert_yaxis()
-        left = np.zeros(len(sites))
-        for label, colour in zip(labels, colours, strict=True):
-            shares = [own.get("categories", {}).get(label, 0) / (_filled(own) or 1) for own in sites.values()]
-            each.barh(range(len(sites)), shares, left=left, color=colour)
-            left = left + shares
-        each.set(yticks=range(len(sites)), yticklabels=list(map(plain, sites)), xlabel="share of the filled cells")
-    each.invert_yaxis()
-    each.set_visible(bool(sites))
-    tidy(whole)
-    tidy(each)
-    return inline_svg(figure)
+    commonest = sorted(name for name, _ in totals.most_common(len(COLOURS)))
+    styles = {name: Style("bar", colour) for name, colour in zip(commonest, COLOURS, strict=False)}
+    others = Style("bar", GREY)
+    rows = []
+    for site, own in sites.items():
+        counts = [(style, own["classes"].get(name, 0)) for name, style in styles.items()]
+        rows.append((site[:_LETTERS], [*counts, (others, own["examples"] - sum(count for _, count in counts))]))
+    entries = [(f"class {name[:_LETTERS]}", style) for name, style in styles.items()]
+    if len(totals) > len(styles):
+        entries.append(("others", others))
+    return stacked_bars(rows, "examples", width=_WIDTH) + legend(entries)
 
 
 def with_axes(folder: RunFolder) -> list[Record]:
@@ -138,32 +83,3 @@ def _points(run: list[Record], across: str, up: str) -> list[tuple[float, float]
     """Return a curve's points from a run's rounds, with the key `across` as x and `up` as y, thinned if too many."""
     points = [(line[across], line[up]) for line in run if line.get(across) is not None and line.get(up) is not None]
     return points[:: -(len(points) // _POINTS + 1)]
-
-
-def plain(text: str) -> str:
-    """Escape dollar signs, which Matplotlib would read as the start of a formula."""
-    return text.replace("$", r"\$")
-
-
-def new_figure(width: float, height: float) -> Any:
-    """Return a Matplotlib figure of this size in inches. Matplotlib is imported only now, since that is slow."""
-    from matplotlib.figure import Figure
-
-    return Figure(figsize=(width, height), layout="constrained")
-
-
-def tidy(axes: Any) -> None:
-    """Give a chart the reports' style: a faint grid, and no frame at the top or the right."""
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
-
-
-def inline_svg(figure: Any) -> str:
-    """Return a Matplotlib figure as an `<svg>` element to embed in a page."""
-    from matplotlib import rc_context
-
-    text = io.StringIO()
-    with rc_context({"svg.fonttype": "none"}), warnings.catch_warnings():  # the browser draws the text, in any script
-        warnings.filterwarnings("ignore", "Glyph")
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return text.getvalue()[text.getvalue().index("<svg") :]

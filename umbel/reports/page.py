@@ -19,6 +19,7 @@ td, th { text-align: left; padding: .2rem 1rem .2rem 0; vertical-align: top; bor
 .cards { display: flex; flex-wrap: wrap; gap: .6rem; margin: 1rem 0 }
 .cards div { background: #f3f5f7; border-radius: 6px; padding: .5rem 1rem; font-size: .85rem }
 .cards b { display: block; font-size: 1.35rem }
+.legend { display: flex; flex-wrap: wrap; gap: 0 1.2rem; font-size: .85rem } .legend svg { vertical-align: middle }
 svg, img { max-width: 100%; height: auto } figure { display: inline-block; margin: 0 1rem 1rem 0; max-width: 30rem }
 pre { background: #f3f5f7; padding: 1rem; overflow: auto } summary { cursor: pointer; margin-top: 1rem }
 """

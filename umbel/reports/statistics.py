@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.reports import charts
+from umbel.reports.distributions import distribution
 from umbel.reports.page import folded, table, tag, write_page
 from umbel.reports.site_results import Table, number
 
@@ -43,7 +43,7 @@ def write_statistics(found: Mapping[str, Any], path: Path) -> None:
     ]
     for place, (name, overall) in enumerate(found["columns"].items()):
         own = {site: each["columns"][name] for site, each in sites.items() if name in each["columns"]}
-        chart = charts.distribution(name, overall, own) if place < _CHARTS else ""
+        chart = distribution(name, overall, own) if place < _CHARTS else ""
         each_site = folded("Each site", table(*column_table(own, "Site")), is_open=len(own) <= 6) if own else ""
         parts.append(tag("h2", name) + chart + each_site if chart or each_site else "")
     write_page(path, "Statistics", parts)

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 
 from umbel.common.storage.files import write_atomic
-from umbel.reports.charts import AXES, inline_svg, new_figure, plain, tidy
+from umbel.reports.charts import AXES
+from umbel.reports.figures import inline_svg, new_figure, plain, tidy
 from umbel.reports.page import table, tag, write_page
 from umbel.studies.file import TableSettings, label
 from umbel.studies.results import Judged, Outcome
@@ -94,8 +96,6 @@ def _band(runs: Sequence[Outcome], across: str) -> Any:
 
 def _saved(figure: Any, ending: str) -> bytes:
     """Return a chart as the bytes of a file of the format `ending`."""
-    from matplotlib import rc_context
-
     content = io.BytesIO()
     with rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():  # publishers refuse the default kind of font
         warnings.filterwarnings("ignore", "Glyph")
