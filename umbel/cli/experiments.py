@@ -11,6 +11,7 @@ import typer
 import umbel
 from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows, show_site_results
 from umbel.cli.options import Best, ChangedCode, Experiment, Folder, Json, Out, RealSites, Sets, Site, overrides
+from umbel.common.preload import preload
 
 app = typer.Typer()
 
@@ -18,6 +19,7 @@ app = typer.Typer()
 @app.command()
 def simulate(experiment: Experiment = None, sets: Sets = None, out: Out = None) -> None:
     """Run an experiment with simulated sites."""
+    preload("umbel.api.runs")
     with progress() as show:
         result = umbel.simulate(experiment, overrides=overrides(sets), out=out, on_round=show)
     show_result(result)
@@ -26,6 +28,7 @@ def simulate(experiment: Experiment = None, sets: Sets = None, out: Out = None) 
 @app.command()
 def resume(folder: Folder, sets: Sets = None) -> None:
     """Go on from a run's last checkpoint. --set rounds=N makes it longer."""
+    preload("umbel.api.runs")
     with progress() as show:
         result = umbel.resume(folder, overrides=overrides(sets), on_round=show)
     show_result(result)

@@ -9,6 +9,7 @@ import umbel
 from umbel.cli.display import out as console
 from umbel.cli.display import progress, show_cells, show_rows, show_sweep
 from umbel.cli.options import Experiment, Sets, overrides
+from umbel.common.preload import preload
 
 app = typer.Typer()
 
@@ -40,6 +41,7 @@ def sweep(
     sets: Sets = None,
 ) -> None:
     """Run a grid of settings and seeds, and compare them."""
+    preload("umbel.studies.sweep")
     from umbel.common.config.overrides import parse_grid
 
     values = parse_grid(grid or [])
@@ -61,6 +63,7 @@ def study(
     ray: Annotated[str | None, typer.Option(metavar="HOST:PORT|local", help="Run them on Ray.")] = None,
 ) -> None:
     """Run a study's rows, grid and seeds, and write its table as CSV, Markdown and LaTeX."""
+    preload("umbel.studies.command")
     from umbel.studies.tables import readable
 
     lines = umbel.study(file, out=out, overrides=overrides(sets), rows=row or (), seeds=seeds, workers=workers, ray=ray)

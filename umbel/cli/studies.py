@@ -10,6 +10,7 @@ import umbel
 from umbel.cli.display import out as console
 from umbel.cli.display import progress, show_cells, show_rows
 from umbel.cli.options import Experiment, Json, RealSites, Sets, overrides
+from umbel.common.preload import preload
 
 app = typer.Typer()
 
@@ -45,6 +46,7 @@ def compare(
     coordinator: RealSites = None,
 ) -> None:
     """Train federated, at each site alone and pooled, and test each model at every site."""
+    preload("umbel.studies.compare")
     from umbel.reports.baselines import baseline_table
 
     with progress(every_round=False) as show:

@@ -6,6 +6,8 @@ import os
 import sys
 from pathlib import Path
 
+from umbel.common.preload import preload
+
 
 def carry_out(job_json: str) -> None:
     """Run the job that `job_json` describes, in the working folder and with the import path of the study."""
@@ -21,4 +23,5 @@ def carry_out(job_json: str) -> None:
 if __name__ == "__main__":
     logging.basicConfig(format="%(asctime)s %(message)s")
     logging.getLogger("umbel").setLevel(logging.INFO)
+    preload("umbel.studies.jobs")
     carry_out(Path(sys.argv[1]).read_text(encoding="utf-8"))
