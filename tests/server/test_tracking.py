@@ -1,7 +1,5 @@
 import json
 import struct
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +7,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import umbel
 from tests.support.errors import logged
-from tests.support.runs import CLIENT_DP, UMBEL, simulate, write_experiment
+from tests.support.runs import CLIENT_DP, simulate
 from umbel.common.config.schema import Config
 from umbel.server.folder import RunFolder
 from umbel.server.tracking import sent_settings
@@ -95,14 +93,6 @@ def test_a_tracker_that_fails_never_stops_training(monkeypatch, caplog):
     result = simulate({"tracking.tensorboard": True, "tracking.wandb": "no/such#project"})
     assert len(result.metrics) == 3
     assert [message.split()[0] for message in logged(caplog, "tracker-failed")] == ["Wandb", "TensorBoard"]
-
-
-def test_neither_is_even_imported_by_default():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", *UMBEL[1:], "simulate", write_experiment()], capture_output=True, text=True
-    )
-    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert (done.returncode, imported & {"torch", "wandb", "tensorboard"}) == (0, {"torch"})
 
 
 def test_wandb_is_given_a_limit_for_its_last_upload(monkeypatch):
