@@ -54,7 +54,7 @@ class Components:
         self.sends_patches = self.downlink.codec.lossy and not self.downlink.codec.keyed
         kinds = [type(each) for each in (context.task, context.algorithm.algorithm, self.query) if each is not None]
         self.code_digest = digest(_source(kind) for kind in kinds if kind not in ALGORITHMS.builtin.values())
-        own = [kind for kind in kinds if kind not in (*TASKS.builtin.values(), *ALGORITHMS.builtin.values())]
+        own = [kind for kind in kinds if not (TASKS.is_builtin(kind) or ALGORITHMS.is_builtin(kind))]
         self.own_code = {kind.__name__: digest([_source(kind)]).hex() for kind in own}
 
     @cached_property

@@ -31,7 +31,7 @@ def model_definition(task: Task, model: nn.Module) -> dict[str, str]:
     Two results are comparable only if their `versions` agree, since Python's bytecode and the way in which PyTorch
     prints a layer both change between versions.
     """
-    if type(task) in TASKS.builtin.values():
+    if TASKS.is_builtin(type(task)):
         return {}
     layers = ""
     with suppress(Exception):  # a layer that can't print itself must not stop a run

@@ -4,8 +4,11 @@ import mmap
 import sys
 from multiprocessing.connection import Connection
 
-from umbel.transport.worker import work
+from umbel.common.preload import preload
 
 if __name__ == "__main__":
+    preload("umbel.transport.worker")
+    from umbel.transport.worker import work
+
     pipe = Connection(int(sys.argv[1]))
     work(pipe, mmap.mmap(int(sys.argv[2]), 0), int(sys.argv[3]), pipe.recv(), None)

@@ -131,9 +131,7 @@ def _known_class(catalog: Catalog[P], config: OpenSection, section: str) -> type
     if not catalog.knows(config):
         raise Refusal(f"this site doesn't know the {section} {catalog.name_in(config)!r}, so {NEWER}, or its package")
     kind = catalog.find(config, section=section)
-    remedy = (
-        NEWER if kind in catalog.builtin.values() else f"it needs a newer copy of {kind.__name__}, or a newer Umbel"
-    )
+    remedy = NEWER if catalog.is_builtin(kind) else f"it needs a newer copy of {kind.__name__}, or a newer Umbel"
     require_known(kind, config.options, section=section, remedy=remedy)
     return kind
 
