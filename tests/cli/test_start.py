@@ -10,7 +10,19 @@ import pytest
 import umbel
 
 LIBRARIES = {
-    *("datasets", "dp_accounting", "matplotlib", "pandas", "peft", "pyarrow", "ray", "scipy", "sklearn", "sqlalchemy"),
+    *(
+        "datasets",
+        "dp_accounting",
+        "matplotlib",
+        "pandas",
+        "peft",
+        "pyarrow",
+        "ray",
+        "scipy",
+        "sympy",
+        "sklearn",
+        "sqlalchemy",
+    ),
     *("tensorboard", "torch._dynamo", "torch._inductor", "torchvision", "transformers", "wandb"),
 }
 TASKS = {f"umbel.tasks.{name}" for name in ("causal_lm", "docvqa", "image", "segmentation", "tabular", "text")}

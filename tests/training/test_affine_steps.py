@@ -99,7 +99,9 @@ NOT_AFFINE = {
     "last-gradient": with_last_gradient,
     "catching": catching,
     "at-one-site": lambda step: step.apply(step.gradient() * (3 if step.site == "site-3" else 1)),
-    "in-a-late-step": lambda step: step.apply(step.gradient().clamp(-0.1, 0.1) if step.number == 2 else step.gradient()),
+    "in-a-late-step": lambda step: step.apply(
+        step.gradient().clamp(-0.1, 0.1) if step.number == 2 else step.gradient()
+    ),
     "by-chance": lambda step: step.apply(step.gradient() * (1 + (random.random() < 0.02))),
     "twice": lambda step: [step.apply(step.gradient()) for _ in range(2)].clear(),
 }

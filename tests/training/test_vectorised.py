@@ -232,6 +232,23 @@ class Padded(Zoo):
         return F.cross_entropy(model(F.pad(batch[0], (0, 8 - batch[0].shape[1]))), batch[1])
 
 
+class Unlabelled(Zoo):
+    """A third of the labels are left out of the loss, so each site's mean has its own divisor."""
+
+    smoothing: float = 0
+
+    def loss(self, model, batch):
+        labels = batch[1].masked_fill((batch[1] == 2) & (torch.arange(len(batch[1])) > 0), -100)
+        return F.cross_entropy(model(batch[0]), labels, label_smoothing=self.smoothing)
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.001])
+def test_the_options_of_cross_entropy_hold(smoothing, both_ways):
+    assert (
+        len(both_ways(zoo("conv3d", Unlabelled), {"task.smoothing": smoothing, "evaluate.central": False}, 1e-6)) == 2
+    )
+
+
 def test_a_tasks_own_batches_are_those_of_the_plain_loop(both_ways):
     assert len(both_ways(zoo("conv2d", Augmented))) == 2
     both_ways(zoo("conv2d", Padded))

@@ -1,6 +1,5 @@
 """The differences between a real site and a simulated one, so that the rest of the site's code serves both."""
 
-from umbel.common.model.allocator import keep_freed_memory
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
@@ -9,6 +8,7 @@ from torch import Tensor
 
 from umbel.client.crashes import SiteCrash
 from umbel.client.settings import RuntimeSettings
+from umbel.common.model.allocator import keep_freed_memory
 from umbel.common.round import Answer
 from umbel.privacy.ledger import Ledger
 from umbel.tasks.context import Loaded, ModelContext

@@ -6,6 +6,8 @@ from torch import Tensor
 
 from umbel.common.errors import UmbelError, WireError
 from umbel.common.model.layout import Weights
+from umbel.common.model.nested import to_device
+from umbel.common.model.transfers import moved
 from umbel.common.wire.binary import Bytes, Reader
 from umbel.common.wire.broadcast import Broadcast
 from umbel.common.wire.frames import Form, unseal
@@ -70,10 +72,9 @@ class Receiver:
         form, reader = unseal(body, Form)
         if form not in (Form.WHOLE, Form.PATCHES):
             raise WireError(f"it holds a {form.name.lower()} where a model belongs")
-        reader.device = context.device
         buffers = layout.unpack_buffers(reader)
         if form is Form.WHOLE:
-            vector = layout.unpack_vector(reader)
+            vector = layout.unpack_vector(reader)  # on the host, where the digest is checked
         else:
             vector = context.initial.vector if held is None else held
             for number in range(version - reader.varint() + 1, version + 1):
@@ -82,5 +83,5 @@ class Receiver:
         weights = Weights(vector, buffers)
         if layout.digest(weights) != digest:
             raise NeedsModel() if form is Form.PATCHES else WireError("the model doesn't match its digest")
-        self._last = digest, weights
-        return weights
+        self._last = digest, Weights(to_device(vector, context.device), moved(buffers, context.device))
+        return self._last[1]

@@ -129,7 +129,7 @@ class Progress:
             state = {
                 "round": number,
                 "clock": clock,
-                "weights": vars(weights),
+                "weights": weights.state(),
                 "best": self.best,
                 "config": self._config.table(),
                 "strategy": strategy.state(),

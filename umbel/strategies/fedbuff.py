@@ -82,7 +82,7 @@ class FedBuffStrategy(BaseStrategy):
             for call in self._exchange.calls
         ]
         queries = (call.query for call in self._exchange.calls)
-        versions = {str(each.round): vars(each.reference) for each in queries if isinstance(each, Train)}
+        versions = {str(each.round): each.reference.state() for each in queries if isinstance(each, Train)}
         return {**super().state(), "calls": calls, "versions": versions}
 
     def restore(self, state: State) -> None:

@@ -24,11 +24,14 @@ def dump_model(context: ModelContext, weights: Weights, **metadata: str) -> list
     layout = context.layout
     layout.write(model, weights)
     tensors = model.state_dict(keep_vars=True)
-    if not (layout.frozen and (context.task.pretrained_keys or context.config.lora.rank)):
-        return dump_tensors(tensors, **metadata)
-    frozen = set(map(id, find(model, layout.frozen)))
-    trained = {name: value for name, value in tensors.items() if id(value) not in frozen}
-    return dump_tensors(trained, fingerprint=context.fingerprint.hex(), **metadata)
+    if layout.frozen and (context.task.pretrained_keys or context.config.lora.rank):
+        frozen = set(map(id, find(model, layout.frozen)))
+        tensors = {name: value for name, value in tensors.items() if id(value) not in frozen}
+        metadata["fingerprint"] = context.fingerprint.hex()
+    # The host has its copy of the shared weights already, so a GPU's are not fetched again.
+    pairs = zip(find(model, layout.shared), layout.split(weights.on_host.vector), strict=True)
+    copies = {id(own): copy.to(own.dtype) for own, copy in pairs if not own.is_cpu}
+    return dump_tensors({name: copies.get(id(value), value) for name, value in tensors.items()}, **metadata)
 
 
 def load_model(context: ModelContext, path: Path, *, key: str) -> None:

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -41,6 +41,15 @@ class Weights:
 
     vector: Tensor  # every shared parameter, flat, in float32 or wider
     buffers: Sequence[Tensor]  # in their own dtypes and shapes
+
+    @cached_property
+    def on_host(self) -> "Weights":
+        """These weights in the host's memory. One copy from a GPU serves messages, digests and files alike."""
+        return replace(self) if self.vector.is_cpu else self.to(HOST)
+
+    def state(self) -> dict[str, Any]:
+        """Return the weights as a checkpoint stores them."""
+        return {"vector": self.on_host.vector, "buffers": self.on_host.buffers}
 
     def to(self, device: torch.device) -> "Weights":
         return Weights(self.vector.to(device), moved(self.buffers, device))
@@ -129,6 +138,11 @@ class Layout:
             return vector
         return torch.cat([part.to(self.dtype) for part in self._native(vector)])
 
+    def rounded_weights(self, weights: Weights) -> Weights:
+        """Return `weights` as the model would hold them. That is the same object unless some are in half precision."""
+        vector = self.rounded(weights.vector)
+        return weights if vector is weights.vector else Weights(vector, weights.buffers)
+
     def pack_vector(self, vector: Tensor) -> Bytes:
         """Serialise `vector`, with each parameter in its own dtype. The result may be the vector's own memory."""
         parts = self._native(vector)
@@ -147,7 +161,7 @@ class Layout:
 
     def digest(self, weights: Weights) -> bytes:
         """Return a hash of `weights`, by which the server and a site check that they hold the same bits."""
-        return digest([view_bytes(weights.vector), *_host_bytes(weights.buffers)])
+        return digest(map(view_bytes, [weights.on_host.vector, *weights.on_host.buffers]))
 
     def fingerprint(self, model: nn.Module) -> bytes:
         """Return a hash of the names, shapes and roles of the model's tensors, and of the frozen tensors' values.

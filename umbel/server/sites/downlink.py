@@ -16,6 +16,7 @@ from umbel.tasks.components import Components
 
 def whole_model(layout: Layout, weights: Weights) -> bytes:
     """Return the body of an instruction that carries all of the model's shared tensors, uncompressed."""
+    weights = weights.on_host
     return seal(Form.WHOLE, [layout.pack_buffers(weights.buffers), layout.pack_vector(weights.vector)])
 
 
@@ -28,7 +29,7 @@ class WholeModel:
 
     def __init__(self, components: Components, weights: Weights, accepted: Accepted) -> None:
         layout = components.context.layout
-        weights = Weights(layout.rounded(weights.vector), weights.buffers)
+        weights = layout.rounded_weights(weights)
         self.body = whole_model(layout, weights) if components.shares_model else b""
         self._digest = layout.digest(weights)
         self._accepted = accepted
@@ -51,7 +52,7 @@ class Downlink:
         self._patches: list[bytes] = []  # the latest patches, as many as are together smaller than the model
         self._codec_state: dict[str, Tensor] = {}
         self._whole_size = sum(slot.size * slot.dtype.itemsize for slot in self._layout.shared)
-        self._set(0, Weights(self._layout.rounded(first.vector), first.buffers))
+        self._set(0, self._layout.rounded_weights(first))
         self.first_digest = self.digest
 
     def publish(self, version: int, weights: Weights) -> None:
@@ -61,7 +62,7 @@ class Downlink:
         components = self._components
         held = self.reference.vector
         if not components.sends_patches:
-            self._set(version, Weights(self._layout.rounded(weights.vector), weights.buffers))
+            self._set(version, self._layout.rounded_weights(weights))
             return
         message = components.patch_context(held, version, version, "downlink", state=self._codec_state)
         patch = components.downlink.encode(weights.vector - held, message)
@@ -84,7 +85,7 @@ class Downlink:
     def state(self) -> State:
         if not self._components.sends_patches:
             return {}  # the reference follows from the server's weights
-        held = {"version": self.version, "reference": vars(self.reference), "patches": self._patches}
+        held = {"version": self.version, "reference": self.reference.state(), "patches": self._patches}
         return {**held, "first_digest": self.first_digest, "codec": self._codec_state}
 
     def restore(self, state: State) -> None:

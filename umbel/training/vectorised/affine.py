@@ -167,6 +167,16 @@ _OPERATIONS: dict[str, Callable[..., _Symbol]] = {
     "clone": lambda one: _multiply(one, 1),
 }
 _OPERATIONS |= {f"{name}_": _in_place(operation) for name, operation in _OPERATIONS.items()}
+# Python's operators go straight to these functions, which is several times as fast as through torch's dispatch.
+for _operator, _name in {
+    "add": "add",
+    "sub": "sub",
+    "mul": "mul",
+    "rmul": "mul",
+    "truediv": "div",
+    "neg": "neg",
+}.items():
+    setattr(_Symbol, f"__{_operator}__", _OPERATIONS[_name])
 
 
 class _Trace(LocalStep):

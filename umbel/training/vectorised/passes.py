@@ -1,29 +1,25 @@
 """One forward and backward pass of the task's loss, for many jobs at once."""
 
-from torch.nn.attention import SDPBackend, sdpa_kernel
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from umbel.common.errors import describe
-from umbel.common.model.nested import leaves_of, with_leaves
+from umbel.common.model.nested import with_leaves
 from umbel.training.losses import Losses
-from umbel.training.vectorised.convolution import Convolution, plain_convolution
-from umbel.training.vectorised.findings import BackendBug, Unsuited, users_code
+from umbel.training.vectorised.findings import Unsuited, users_code
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
+from umbel.training.vectorised.routing import LinearCall, Routing
 from umbel.training.vectorised.rows import Rows
-from umbel.training.vectorised.unmapped import unmapped
-from umbel.training.vectorised.watch import Watch, is_mapped_wrongly, name_of, tensors_in
+from umbel.training.vectorised.watch import Watch
 
 
 class Batches(NamedTuple):
@@ -81,7 +77,7 @@ class Passes:
         own = {**taken, **{name: rows.take(each).clone() for name, each in buffers.items()}}
         shared = {name: each.first for name, each in self._linear.items()}
         watch = Watch((self._own[name] for name in [*own, *shared]), shared.values())
-        mode = _Routing(rows, self._linear.values(), self._job_by_job, self._generators, watch)
+        mode = Routing(rows, self._linear.values(), self._job_by_job, self._generators, watch)
 
         def one_job(
             anchor: Tensor, values: list[Tensor], batch: list[Tensor]
@@ -139,15 +135,9 @@ def _places(losses: Losses) -> dict[str, list[str]]:
     return {names[0].removeprefix("model."): names for names in places.values()}
 
 
-class _Call(NamedTuple):
-    """One call of a linear layer in a forward pass: its weight, its inputs, and the autograd edge of its outputs."""
-
-    weight: SharedWeight
-    inputs: Tensor
-    outputs: GradientEdge
-
-
-def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict[SharedWeight, tuple[Tensor, Tensor]]:
+def _factors(
+    calls: Sequence[LinearCall], gradients: Sequence[Tensor | None]
+) -> dict[SharedWeight, tuple[Tensor, Tensor]]:
     """Return the factors of each linear weight's gradient: its inputs and its outputs' gradients, over all calls."""
     pairs = defaultdict(list)
     for call, gradient in zip(calls, gradients, strict=True):
@@ -157,140 +147,3 @@ def _factors(calls: Sequence[_Call], gradients: Sequence[Tensor | None]) -> dict
         weight: each[0] if len(each) == 1 else (torch.cat([a for a, _ in each], 1), torch.cat([b for _, b in each], 1))
         for weight, each in pairs.items()
     }
-
-
-def linear_arguments(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return the arguments of a call of `F.linear` in order, whether they were given by position or by name."""
-    return input, weight, bias
-
-
-class _Routing(TorchFunctionMode):
-    """Intercepts torch calls during a forward pass under vmap, where vmap's own handling is slow or wrong.
-
-    `F.linear` and `F.conv2d` go to the matching `SharedWeight`, and their inputs are recorded. The functions named in
-    `job_by_job`, such as dropout, run separately for each job. Every call is first shown to the `Watch`.
-
-    Attributes:
-        anchor: Any tensor that vmap maps over.
-        calls: The calls of linear layers so far.
-        error: The first exception that a torch call has raised.
-    """
-
-    anchor: Tensor
-
-    def __init__(
-        self,
-        rows: Rows,
-        linear: Iterable[SharedWeight],
-        job_by_job: frozenset[str],
-        generators: JobGenerators,
-        watch: Watch,
-    ) -> None:
-        super().__init__()
-        self._rows = rows
-        self._linear = {id(each.first): each for each in linear}
-        self._job_by_job = job_by_job
-        self._generators = generators
-        self._watch = watch
-        self.calls: list[_Call] = []
-        self.error: Exception | None = None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
-            return self._route(func, args, kwargs or {})
-        except Exception as error:
-            self.error = self.error or error
-            raise
-
-    def _route(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        name = name_of(func)
-        if func is nn.functional.linear:
-            inputs, weight, bias = linear_arguments(*args, **kwargs)
-            if id(weight) in self._linear and inputs.shape[-1:] == weight.shape[1:] and inputs.dtype == weight.dtype:
-                self._watch.check(name, tensors_in([inputs, bias]))
-                with _backends_code():
-                    return self._apply(self._linear[id(weight)], inputs, bias)
-        if func is nn.functional.conv2d:
-            call = plain_convolution(*args, **kwargs)
-            if call and id(call.weight) in self._linear:
-                self._watch.check(name, tensors_in([call.inputs, call.bias]))
-                with _backends_code():
-                    return self._convolve(call)
-        self._watch.check(name, tensors_in((*args, *kwargs.values())))
-        if name in self._job_by_job or is_mapped_wrongly(func, kwargs):
-            return self._job_by_job_call(func, args, kwargs)
-        if func in (nn.functional.linear, nn.functional.multi_head_attention_forward):
-            args = _contiguous(args, 1 if func is nn.functional.linear else 3)
-        return func(*args, **kwargs)
-
-    def _apply(self, weight: SharedWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
-        def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
-            flat = inputs.reshape(len(inputs), -1, inputs.shape[-1])
-            outputs = weight.forward(self._rows, flat)
-            if torch.is_grad_enabled():
-                self.calls.append(_Call(weight, flat.detach(), get_gradient_edge(outputs.requires_grad_())))
-            # Either way the model gets a new tensor, which it may change in place.
-            outputs = outputs + biases[0][:, None] if biases else outputs.clone()
-            return (outputs.view(*inputs.shape[:-1], -1),)
-
-        return unmapped(stacked, self.anchor, *tensors_in([inputs, bias]))[0]
-
-    def _convolve(self, call: Convolution) -> Tensor:
-        def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
-            images = inputs.flatten(0, 1)
-            maps = nn.functional.conv2d(images, call.weight, None, call.stride, call.padding).movedim(1, -1)
-            outputs = maps.reshape(len(inputs), -1, maps.shape[-1])
-            if torch.is_grad_enabled():
-                patches = call.patches(images.detach()).reshape(*outputs.shape[:2], -1)
-                outputs = outputs if outputs.requires_grad else outputs.detach().requires_grad_()
-                edge = get_gradient_edge(outputs)
-                self.calls.append(_Call(self._linear[id(call.weight)], patches, edge))
-            outputs = outputs + biases[0][:, None] if biases else outputs.clone()
-            return (outputs.view(*inputs.shape[:2], *maps.shape[1:]).movedim(-1, 2),)
-
-        return unmapped(stacked, self.anchor, *tensors_in([call.inputs, call.bias]))[0]
-
-    def _job_by_job_call(self, func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """From inside vmap, call a torch function once per site with its random state, and stack the results."""
-        in_place = func.__name__.endswith("_") or kwargs.get("inplace")
-        results: list[Any] = []
-
-        def stacked(*tensors: Tensor) -> tuple[Tensor, ...]:
-            sliced = [each.unbind() for each in tensors]
-            for place, row in enumerate(self._rows.numbers):
-                own = [each[place].clone() if in_place else each[place] for each in sliced]
-                own_args, own_kwargs = with_leaves((args, kwargs), own)
-                with self._generators.torch_only(row):
-                    results.append(func(*own_args, **own_kwargs))
-            return tuple(map(_stacked, zip(*map(leaves_of, results), strict=True)))
-
-        outputs = unmapped(stacked, self.anchor, *leaves_of((args, kwargs)))
-        return args[0].copy_(outputs[0]) if in_place else with_leaves(results[0], outputs)
-
-
-def _contiguous(arguments: Sequence[Any], count: int) -> list[Any]:
-    """Return a call's arguments with its first `count` tensors made contiguous. Equal arguments stay one object.
-
-    For an input that isn't contiguous, vmap copies a linear layer's weight once for each row of the input.
-    """
-    made = {id(each): each for each in arguments[:count]}
-    made = {key: each.contiguous() for key, each in made.items()}
-    return [*(made[id(each)] for each in arguments[:count]), *arguments[count:]]
-
-
-@contextmanager
-def _backends_code() -> Iterator[None]:
-    """Mark an exception as the backend's own, although the block runs within a call of the user's model."""
-    try:
-        yield
-    except Unsuited:
-        raise
-    except Exception as error:
-        raise BackendBug(f"The vectorised backend has failed: {describe(error)}", code="backend-bug") from error
-
-
-def _stacked(tensors: Sequence[Tensor]) -> Tensor:
-    """Stack `tensors` so that each keeps its memory layout, because dropout's masks depend on the layout."""
-    order = sorted(range(tensors[0].ndim), key=lambda dimension: -tensors[0].stride()[dimension])
-    stacked = torch.stack([each.permute(order) for each in tensors])
-    return stacked.permute(0, *(1 + order.index(dimension) for dimension in range(len(order))))

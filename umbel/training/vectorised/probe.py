@@ -33,7 +33,7 @@ from umbel.training.vectorised.client_batch import StrayRandomness, train_client
 from umbel.training.vectorised.clipping import clipped_sum
 from umbel.training.vectorised.convolution import plain_convolution
 from umbel.training.vectorised.findings import Findings, Unsuited, users_code
-from umbel.training.vectorised.passes import linear_arguments
+from umbel.training.vectorised.routing import linear_arguments
 from umbel.training.vectorised.schedule import form_of
 from umbel.training.vectorised.watch import name_of, only_describes, tensors_in
 
