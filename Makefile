@@ -61,6 +61,8 @@ image: install
 	scripts/try-image
 
 bench: $(PFL)/.installed $(FEDJAX)/.installed
+	$(BENCH).start
+	$(BENCH).released
 	$(BENCH).variants
 	$(BENCH).simulators --pfl $(PFL)/bin/python --fedjax $(FEDJAX)/bin/python
 

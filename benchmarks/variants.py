@@ -13,6 +13,7 @@ VARIANTS = {
     "`lowrank`": ["uplink.codec=lowrank"],
     "AdamW": ["train.optimizer=adamw", "train.lr=0.001"],
     "`fedprox`": ["algorithm.name=fedprox"],
+    "`scaffold`": ["algorithm.name=scaffold"],
     "sites of unequal size": ["clients.partition=dirichlet"],
     "the `local` engine": ["simulation.engine=local"],
 }
@@ -24,13 +25,10 @@ def changed(*changes: str, **environment: object) -> Simulator:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--older", type=Path, help="a checkout of another Umbel, to time beside this one")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     simulators = {"the built-in MLP": changed(), "a user's module": lambda start, work: umbel(start, work | {"own": 1})}
     simulators |= {name: changed(*changes) for name, changes in VARIANTS.items()}
-    if arguments.older:
-        simulators["the older Umbel"] = changed(PYTHONPATH=arguments.older.resolve())
     with prepared(FASHION_MNIST) as root:
         cells = compare(simulators, {**MANY, "model": "mlp", "rounds": 30}, root, arguments.repeats)
     print_table(["With", "Seconds a round"], list(cells.items()))
