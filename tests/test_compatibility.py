@@ -132,6 +132,7 @@ BINDING = {
     "example-privacy-with-extra-gradients": [EXAMPLE_DP | {"algorithm.name": "fedsam"}],
     "example-privacy-with-float16": [EXAMPLE_DP | {"train.precision": "float16"}],
     "example-privacy-with-own-batches": [EXAMPLE_DP | LOADER, EXAMPLE_DP | FIT],
+    "gpus-exceed-batch": [{"train.gpus": 4, "train.batch_size": 3}],
     "hook-replaces-key": [OPTIMIZER | {"train.momentum": 0.5}, FIT | {"train.keep_optimizer": True}],
     "label-flip-with-own-batches": [LOADER | LABEL_FLIP, LOADER | LABEL_FLIP | DISTRIBUTED],
     "masks-cohort-size": [
@@ -172,6 +173,7 @@ BINDING = {
     ],
     "privacy-with-stratified-split": [PROVIDER_DP | {"clients.stratify": True}],
     "projection-with-own-fit": [PROVIDER_DP | FIT | {"privacy.project": True}],
+    "provider-privacy-with-gpus": [PROVIDER_DP | {"train.gpus": 2}],
     "provider-privacy-with-kept-optimizer": [PROVIDER_DP | {"train.keep_optimizer": True}],
     "quafl-needs-steps": [QUAFL | {"train.steps": None}],
     "quafl-with-faults": [QUAFL | {"faults.share": 0.4, "strategy.interval": 2}],

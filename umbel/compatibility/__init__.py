@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator
 from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config
 from umbel.common.model.layout import Layout
-from umbel.compatibility import aggregation, algorithms, codecs, hooks, privacy, rounds, seams, secure_sum
+from umbel.compatibility import aggregation, algorithms, codecs, gpus, hooks, privacy, rounds, seams, secure_sum
 from umbel.compatibility.choices import Choices
 from umbel.compatibility.conflict import Conflict, UnsoundCombination
 from umbel.strategies.aggregators import AGGREGATORS, Aggregator
@@ -100,6 +100,7 @@ def _at_sites(choices: Choices, continuous_inputs: bool, overridden_hooks: Colle
     yield from hooks.at_sites(choices, overridden_hooks)
     yield from codecs.at_sites(choices, continuous_inputs)
     yield from rounds.at_sites(choices)
+    yield from gpus.at_sites(choices)
     yield from privacy.at_sites(choices, overridden_hooks)
     yield from algorithms.at_sites(choices, overridden_hooks)
 

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -26,8 +27,9 @@ from umbel.tasks.context import ModelContext
 from umbel.tasks.subset import subset
 from umbel.training.batches import Feed
 from umbel.training.examples import gather
+from umbel.training.gpus import SplitOverGpus
 from umbel.training.job import Diverged, Job, Trained
-from umbel.training.losses import Losses, SplitOverGpus
+from umbel.training.losses import Losses
 from umbel.training.noised import NoFeed, NoisedStep
 from umbel.training.own_loader import OwnLoader
 from umbel.training.own_optimizer import OwnOptimizer
@@ -53,7 +55,8 @@ class Trainer:
 
         Args:
             context: The task, the model and the run's settings.
-            own: Settings for plain training outside the federated algorithm, as in adaptation or a warm start.
+            own: Settings for plain training outside the federated algorithm, as in adaptation or a warm start. Such
+                training uses one GPU.
             held: Layers to keep in evaluation mode, when training anything but a site's update.
             objective: A loss to minimise in place of the task's.
             personal: Whether to train a site's personal model, with the algorithm's `personal_step`.
@@ -69,6 +72,7 @@ class Trainer:
         self._sends_buffers = for_update and context.sends_buffers
         self._fits = for_update and "fit" in context.overridden_hooks
         self._scheduled = own is None and "build_scheduler" in context.overridden_hooks
+        self._feed_class = OwnLoader if "build_loader" in context.overridden_hooks else Feed
         self.phases = algorithm.phases() if for_update else [Phase()]
         self._hook = "personal_step" if personal else "local_step"
         self._method = f"{algorithm.name}.{self._hook}"
@@ -83,11 +87,14 @@ class Trainer:
         self._unsaved_buffers = {name: value.clone() for name, value in model.named_buffers() if name not in saved}
         self._has_batchnorm = bool(batchnorm_layers(model))
         self.losses = Losses(model, self._losses)
-        self._runner: Callable[[Any], dict[str, Tensor]] = self.losses.forward
-        if self._config.gpus > 1:
-            self._runner = SplitOverGpus(
-                self.losses, range(context.device.index, context.device.index + self._config.gpus)
-            )
+        gpus = self._config.gpus if own is None else 1
+        self._split = SplitOverGpus(context, self.losses.forward, gpus) if gpus > 1 else None
+        self._runner: Callable[[Any], dict[str, Tensor]] = self._split or self.losses.forward
+
+    def close(self) -> None:
+        """End the helper processes of `train.gpus` now. Otherwise they end when no trainer refers to them."""
+        if self._split:
+            self._split.close()
 
     def load(self, weights: Weights, site_only: Sequence[Tensor] = ()) -> None:
         """Write the global weights and a site's never-shared tensors into the model; reset non-persistent buffers."""
@@ -101,6 +108,7 @@ class Trainer:
     def train(self, job: Job) -> Trained:
         """Run one round's local training and return the update. Raise `Diverged` if it or the loss is not finite."""
         context = self._context
+        self._check_split(job)
         self.prepare(job)
         if self._fits:
             return self._fit(job)
@@ -142,6 +150,7 @@ class Trainer:
     def mean_gradient(self, job: Job) -> Tensor:
         """Return the full-batch gradient of the loss over a job's examples, at its starting weights, as one vector."""
         context = self._context
+        self._check_split(job)
         self.prepare(job)
         full = self._config.model_copy(update={"precision": "full", "accumulate": 1})
         step = Step(context, full, job, self._trainable, self._runner)
@@ -181,6 +190,22 @@ class Trainer:
         draws = itertools.chain.from_iterable(feed.steps(feed.epoch_steps))
         batches = (to_device(feed.load(draw), context.device) for draw in draws)
         return lambda forward: self._losses(cast(nn.Module, forward), next(batches))["loss"]
+
+    def _check_split(self, job: Job) -> None:
+        """Before this trainer's first step on several GPUs, refuse a model that would train otherwise than on one."""
+        if not self._split or self._split.checked or not len(job.indices):
+            return
+        context = self._context
+
+        def batch_of(size: int) -> Any:
+            config = self._config.model_copy(update={"batch_size": size, "accumulate": 1})
+            enough = replace(job, indices=np.resize(job.indices, max(size, len(job.indices))), round=1, relabel=None)
+            feed = self._feed_class(context, config, enough, purpose="split", no_lone_example=False)
+            return to_device(feed.load(next(feed.steps(1))[0]), context.device)
+
+        self.prepare(job)
+        with seeded_globals(context.config.seed, "split", device=context.device):
+            self._split.check(batch_of)
 
     def _fit(self, job: Job) -> Trained:
         """Run local training through the user's own loop, `Task.fit`, and return the result with no count of steps."""
@@ -334,8 +359,7 @@ class Trainer:
         Most algorithms have one phase. A phase with no number of epochs of its own is shuffled as FedAvg's would be.
         """
         config = self._config
-        kind = OwnLoader if "build_loader" in self._context.overridden_hooks else Feed
-        kind = NoFeed if job.noised_gradient else kind
+        kind = NoFeed if job.noised_gradient else self._feed_class
         purpose = f"shuffle{index}" if phase.epochs else "shuffle"
         feed = kind(self._context, config, job, purpose=purpose, no_lone_example=self._has_batchnorm)
         if phase.epochs or not config.steps:

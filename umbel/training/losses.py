@@ -1,12 +1,9 @@
-"""A task's loss as a module, which is what `functional_call` and `DataParallel` can run."""
+"""A task's loss as a module, which is what `functional_call` can run."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-
-from umbel.common.model.nested import leaves_of
 
 
 class Losses(nn.Module):
@@ -19,29 +16,3 @@ class Losses(nn.Module):
 
     def forward(self, batch: Any) -> dict[str, Tensor]:
         return self._compute(self.model, batch)
-
-
-class SplitOverGpus:
-    """Computes a batch's losses on several GPUs, and averages them weighted by each GPU's number of examples."""
-
-    def __init__(self, losses: Losses, gpus: Sequence[int]) -> None:
-        self._parallel = nn.DataParallel(_GpuShare(losses), list(gpus))
-
-    def __call__(self, batch: Any) -> dict[str, Tensor]:
-        # DataParallel's threads know whether autocast is on, and forget its dtype.
-        sums, sizes = self._parallel(batch, torch.get_autocast_dtype("cuda"))
-        return {name: each.sum() / sizes.sum() for name, each in sums.items()}
-
-
-class _GpuShare(nn.Module):
-    """Computes the summed losses and the size of one GPU's part of a batch, on that GPU's copy of the model."""
-
-    def __init__(self, losses: Losses) -> None:
-        super().__init__()
-        self.losses = losses
-
-    def forward(self, batch: Any, dtype: torch.dtype) -> tuple[dict[str, Tensor], Tensor]:
-        first = leaves_of(batch)[0]
-        size = torch.tensor([len(first)], device=first.device)
-        with torch.autocast("cuda", dtype, enabled=torch.is_autocast_enabled("cuda")):
-            return {name: part.reshape(1).float() * size for name, part in self.losses(batch).items()}, size

@@ -199,8 +199,9 @@ class Step(LocalStep):
         rewinds = global_generators(self._context.device), self._buffer_rewind()
         while True:
             parts = self._accumulate(raw, extra, lend=False)
-            finite = all(all_finite(each.grad.to_dense()) for each in self._trainable if each.grad is not None)
-            if finite or not all_finite(parts["loss"].detach()):
+            # One number stands for all the gradients, since reading each would wait for the GPU each time.
+            norm = nn.utils.get_total_norm([each.grad.to_dense() for each in self._trainable if each.grad is not None])
+            if all_finite(norm) or not all_finite(parts["loss"].detach()):
                 return parts
             if scaler.get_scale() <= _LEAST_SCALE:
                 raise Diverged("gradient")

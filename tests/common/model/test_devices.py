@@ -1,15 +1,13 @@
-"""Choosing a GPU, and sharing a batch among several."""
+"""Choosing a GPU."""
 
 import pytest
 import torch
-from torch import nn
 
 from tests.support.errors import logged, raises
 from tests.support.runs import blobs, simulate
 from umbel.common.model.devices import pick_device, server_device, usable_cards
 from umbel.experiment import load_experiment
 from umbel.tasks.context import ModelContext
-from umbel.training.losses import Losses, SplitOverGpus
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -40,24 +38,9 @@ def test_the_server_takes_the_card_that_the_sites_are_given(monkeypatch):
     assert current == [1, 0]
 
 
-@needs_cuda
-def test_a_batch_over_cuda_cards_keeps_its_precision_its_model_and_its_mean():
-    model = nn.Linear(4, 1).cuda()
-    inputs = torch.randn(7, 4, device="cuda")
-    seen = []
-
-    def loss(own, batch):
-        outputs = own(batch[0])
-        seen.append((outputs.dtype, own.in_features))
-        return {"loss": outputs.float().square().mean()}
-
-    with torch.autocast("cuda", torch.bfloat16):
-        shared = SplitOverGpus(Losses(model, loss), [0, torch.cuda.device_count() - 1])([inputs])["loss"]
-        whole = loss(model, [inputs])["loss"]
-    assert seen == [(torch.bfloat16, 4)] * 3
-    torch.testing.assert_close(shared, whole)
-    gradients = [torch.autograd.grad(each, model.weight) for each in (shared, whole)]
-    torch.testing.assert_close(*gradients, rtol=0.02, atol=0.02)
+def test_several_gpus_are_refused_on_the_cpu():
+    with raises("no-gpu", "train.gpus=1"):
+        simulate({"train.gpus": 2})
 
 
 @needs_cuda

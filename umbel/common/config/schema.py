@@ -185,7 +185,7 @@ class TrainConfig(Settings):
         "full", description="Mixed precision. `full` is PyTorch's default, which lets a GPU convolve in TF32."
     )
     device: str = Field("auto", pattern=DEVICE_PATTERN, description="`auto`, `cpu`, `cuda` or `cuda:N`.")
-    gpus: int = Field(1, ge=1, description="GPUs that share each batch of one site.")
+    gpus: int = Field(1, ge=1, description="GPUs that [share each batch](gpus.md) of one site.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

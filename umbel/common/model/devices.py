@@ -14,6 +14,9 @@ from umbel.common.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+# Lets `train.gpus` start processes on the CPU, to test a split. It is a variable, so that no server can ask for that.
+SPLIT_ON_CPU = "UMBEL_SPLIT_ON_CPU"
+
 
 @cache
 def usable_cards() -> int:
@@ -32,7 +35,7 @@ def pick_device(name: str, *, gpus: int = 1) -> torch.device:
     """Return the torch device for `train.device`, and check that `gpus` consecutive GPUs exist from that one on."""
     available = 0 if name == "cpu" else usable_cards()
     if name in ("cpu", "auto") and not available:
-        if gpus > 1:
+        if gpus > 1 and os.environ.get(SPLIT_ON_CPU) != "1":
             raise UsageError(
                 f"train.gpus = {gpus}, but training runs on the CPU here. Set train.gpus=1.", code="no-gpu"
             )
