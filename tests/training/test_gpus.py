@@ -138,6 +138,7 @@ def test_any_loss_trains_as_in_a_plain_loop(name, split_passes):
     assert len(split_passes) > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["conv2d", "cumulative-norm", "lstm", "transformer", "tied", "pruned", "old-spectral-norm", "frozen"]
 )
@@ -158,6 +159,7 @@ class ManyParts(nn.Module):
 
     def forward(self, inputs, *, table, names):
         steps, state = self.gru(inputs.view(-1, 4, 2) * table.mean())
+        state = state + steps[torch.arange(len(steps)), (inputs[:, 1] > 0).long()]
         chosen = steps[torch.arange(4) <= 2 * (inputs[:, :1] > 0)]
         return {
             "state": state,
@@ -176,6 +178,7 @@ class Record:
     names: list
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "table_rows"), [(dict, 11), (UserDict, 2), (Record, 3)])
 def test_a_batch_may_have_any_form_and_only_its_examples_are_split(kind, table_rows, split_passes):
     """The table is by chance as long as the batch, or as one of those with which the split is checked."""
@@ -199,20 +202,21 @@ def test_a_batch_with_fewer_examples_than_gpus_stays_on_the_first(split_passes):
 
 
 def test_a_loader_of_the_tasks_own_is_split(split_passes):
-    def build_loader(_, data, batch_size):
+    def build_loader(self, data, batch_size):
         return DataLoader(data.examples, batch_size)
 
     assert_trains_as_a_plain_loop(task_of(mlp, build_loader=build_loader))
     assert len(split_passes) > 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("changes", "tolerance"),
     [
         ({"algorithm.name": "fedsam", "train.accumulate": 2, "train.clip_grad_norm": 0.5}, 1e-5),
         ({"algorithm.name": "scaffold"}, 1e-5),
         ({"algorithm.name": "fedrep"}, 1e-5),
-        ({"algorithm.name": "ditto", "train.workers": 1}, 1e-5),
+        ({"algorithm.name": "ditto"}, 1e-5),
         ({"train.precision": "bfloat16"}, 1e-2),
         ({"train.precision": "float16"}, 1e-3),
     ],
@@ -314,9 +318,10 @@ MIXING = {
         unnoticeable(lambda _, x: batch_norm(x[None], None, None, training=True)[0]),
         MIXES,
     ),
-    "reordered": (after_a_layer(lambda _, x: x[torch.arange(len(x)) - 1]), MIXES),
+    "neighbour": (unnoticeable(lambda _, x: x[torch.arange(len(x)) - 1]), MIXES),
+    "reordered": (after_a_layer(lambda _, x: torch.cat(x.chunk(2)[::-1])), MIXES),
     "reordered-with-dropout": (
-        after_a_layer(lambda net, x: dropout(x[torch.arange(len(x)) - 1], training=net.training)),
+        after_a_layer(lambda net, x: dropout(torch.cat(x.chunk(2)[::-1]), training=net.training)),
         MIXES,
     ),
     "own-backward": (after_a_layer(lambda _, x: MixesGradients.apply(x)), MIXES),
@@ -395,13 +400,14 @@ def running_helpers(parent=None):
 
 
 @pytest.mark.slow
-def test_three_processes_listen_only_on_loopback_and_end_with_their_trainer():
+def test_three_processes_listen_only_on_loopback_and_end_when_closed():
     before = running_helpers()
     kept = Helpers.shared(CPU, 3)
     assert_trains_as_a_plain_loop(task_of(mlp, contrastive), {"train.gpus": 3})
     new = [each for each in running_helpers() if each not in before]
     assert len(new) == 2
-    assert {each.laddr.ip for process in new for each in process.net_connections()} <= {"127.0.0.1", "::1"}
+    addresses = {each.laddr.ip for process in new for each in process.net_connections()}
+    assert addresses in ({"127.0.0.1"}, {"::1"})
     set_up(task_of(mlp), {"train.gpus": 3})[1].close()
     assert not alive(new)
     del kept

@@ -149,3 +149,16 @@ def test_an_attack_that_could_not_reach_the_batches_is_refused(methods):
     _, trainer, job = set_up(task(Plain, **methods))
     with raises("attack-needs-batches", *methods):
         trainer.train(replace(job, relabel=Attack()))
+
+
+def test_a_float16_step_reads_as_few_numbers_from_the_device_with_many_layers_as_with_one():
+    """On a GPU each read waits for all the work that is queued."""
+
+    def reads(layers):
+        deep = task(Plain, build_model=lambda self: nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))))
+        _, trainer, job = set_up(deep, {"train.precision": "float16"})
+        with torch.autograd.profiler.profile() as profile:
+            trainer.train(job)
+        return sum(event.name == "aten::item" and not event.cpu_parent for event in profile.function_events)
+
+    assert reads(9) == reads(1) > 0

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from umbel.common.errors import Unsupported
@@ -37,7 +38,8 @@ class Call:
         """What the calls that take one path through the module have in common, whatever their batches."""
         positional, keywords = self.arguments
         flags = [each if isinstance(each, bool | str | None) else ... for each in (*positional, *keywords.values())]
-        return self.name, self.module.training, *keywords, *flags, *(tensor.ndim for tensor in self.tensors)
+        modes = self.module.training, torch.is_grad_enabled()
+        return self.name, *modes, *keywords, *flags, *(tensor.ndim for tensor in self.tensors)
 
     @property
     def rows(self) -> int:

@@ -41,9 +41,10 @@ class Group:
         self.device = device
         on_gpu = device.type == "cuda"
         os.environ.update(_NCCL if on_gpu else _GLOO)
-        meeting = distributed.FileStore(f"{folder}/store", size)
+        library = cast(Any, distributed)  # what it has depends on how PyTorch was built
+        meeting = library.FileStore(f"{folder}/store", size)
         meeting.set_timeout(timedelta(seconds=seconds))
-        kind = cast(Any, distributed).ProcessGroupNCCL if on_gpu else distributed.ProcessGroupGloo
+        kind = library.ProcessGroupNCCL if on_gpu else library.ProcessGroupGloo
         self._backend = kind(meeting, rank, size, timeout=timedelta(seconds=seconds))
 
     def broadcast(self, tensor: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ import inspect
 import random
 import re
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,7 +51,7 @@ class _Pass(NamedTuple):
 
     operations: list[_Operation]
     outputs: list[Size]
-    kept: set[int]  # the operations whose results outlive the pass
+    results: Mapping[int, Tensor]  # weak references to the operations' results, by the operation's number
 
 
 def example_dimensions(call: Call) -> list[int | None]:
@@ -81,7 +81,7 @@ def example_dimensions(call: Call) -> list[int | None]:
             raise call.refusal(reason, code="model-mixes-examples", remedy=_IN_THE_LOSS)
         if torch.Tag.nondeterministic_seeded in two.tags and (fault := _shared_draw(one, two)):
             raise call.refusal(f"{fault} ({two.name}, at {two.place})", code="model-shares-a-draw")
-        if number in twice.kept and one.output != two.output:
+        if one.output != two.output and _outlives(twice, number):
             reason = f"keeps a result for later ({two.place}), which would have only one GPU's examples"
             raise call.refusal(reason, code="model-keeps-results", remedy="Have it return that result")
     if (len(once.operations), len(once.outputs)) != (len(twice.operations), len(twice.outputs)):
@@ -155,10 +155,14 @@ def _watch(call: Call, *, copies: int) -> _Pass:
         reason = f"returns a {odd[0]}, whose parts from several GPUs can't be joined"
         raise call.refusal(reason, code="output-not-tensors", remedy="Have it return only tensors")
     outputs = [tensor.shape for tensor in leaves_of(result)]
-    del part, result
-    if recorder.alive():
+    return _Pass(recorder.operations, outputs, recorder.results)
+
+
+def _outlives(finished: _Pass, number: int) -> bool:
+    """Return whether anything still refers to the result of an operation of a pass."""
+    if number in finished.results:
         gc.collect()
-    return _Pass(recorder.operations, outputs, recorder.alive())
+    return number in finished.results
 
 
 def _contents(call: Call) -> list[tuple[int, int]]:
@@ -177,16 +181,18 @@ class _Recorder(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.operations: list[_Operation] = []
-        self._results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self.results: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         declared = func._schema.arguments
         given = {each.name: each.default_value for each in declared}
         given |= dict(zip((each.name for each in declared), args, strict=False)) | (kwargs or {})
+        if isinstance(given.get("indices"), list | tuple):
+            given["dims"] = list(_rearranged(given["indices"]))
         outputs = leaves_of(result)  # any after the first are indices or work space
         if outputs:
-            self._results[len(self.operations)] = outputs[0]
+            self.results[len(self.operations)] = outputs[0]
         operation = _Operation(
             name=func.overloadpacket.__name__,
             place=_place(),
@@ -199,9 +205,17 @@ class _Recorder(TorchDispatchMode):
         self.operations.append(operation)
         return result
 
-    def alive(self) -> set[int]:
-        """Return the numbers of the operations whose results are still in use."""
-        return set(self._results)
+
+def _rearranged(indices: Sequence[Tensor | None]) -> Iterator[int]:
+    """Yield the dimensions in which indexing, as in `tensor[rows, columns]`, takes entries out of their order."""
+    dimension = 0
+    for index in indices:
+        if index is not None and index.dtype == torch.bool:
+            dimension += index.ndim
+            continue
+        if index is not None and index.flatten().tolist() != list(range(index.numel())):
+            yield dimension
+        dimension += 1
 
 
 class _Exports(TorchFunctionMode):
