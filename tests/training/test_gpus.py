@@ -196,6 +196,11 @@ def test_a_batch_may_have_any_form_and_only_its_examples_are_split(kind, table_r
     assert len(split_passes) > 3
 
 
+def test_batchnorm_works_with_one_example_on_a_gpu(split_passes):
+    assert_trains_as_a_plain_loop(task_of(mlp), examples=3)
+    assert len(split_passes) > 3
+
+
 def test_a_batch_with_fewer_examples_than_gpus_stays_on_the_first(split_passes):
     assert_trains_as_a_plain_loop(task_of(WORKING["tied"]), examples=1)
     assert len(split_passes) == 1  # the check's

@@ -122,6 +122,8 @@ def _mixed_dimensions(operation: _Operation) -> Sequence[int]:
 
 def _shared_draw(one: _Operation, two: _Operation) -> str:
     """Return why the GPUs can't each make a random draw for their own examples, or "" if they can."""
+    if two.options.get("dropout_p") == 0:  # attention counts as random even without dropout
+        return ""
     if two.options.get("generator") is not None:
         return "draws from a generator of its own, whose copies would give every GPU the same numbers"
     if two.name == "randperm" or one.output == two.output:
