@@ -14,7 +14,7 @@ OFFLINE = {
     "USE_HUB_KERNELS": "NO",  # on a GPU, transformers would download compiled code and run it
 }
 # These modules read their variable once, when they are imported.
-_READ_ON_IMPORT = {
+_READ_ON_IMPORT: dict[str, dict[str, object]] = {
     "datasets.config": {"HF_UPDATE_DOWNLOAD_COUNTS": False},
     "flwr.supercore.telemetry": {"FLWR_TELEMETRY_ENABLED": "0"},
     "huggingface_hub.constants": {"HF_HUB_DISABLE_TELEMETRY": True},
