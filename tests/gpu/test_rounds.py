@@ -93,6 +93,7 @@ def test_both_backends_run_and_agree(changes, monkeypatch):
     assert_same_result(vectorised, plain)
 
 
+@pytest.mark.slow
 def test_a_trained_model_is_scored_and_adapted_as_on_the_cpu():
     def scores(changes):
         epochs = {"adapt.epochs": 1, "adapt.alone_epochs": 1, "adapt.fisher_examples": 2}

@@ -35,9 +35,12 @@ def moved(tensors: Sequence[Tensor], device: torch.device) -> list[Tensor]:
     return list(tensors) if all(tensor.device == device for tensor in tensors) else copied(tensors, device)
 
 
-@torch.no_grad()
 def copy_into(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
-    """Copy each of `values` into its target, with one operation for all the targets of one dtype."""
+    """Copy each of `values` into its target, with one operation for all the targets of one dtype on a GPU."""
+    if all(target.is_cpu for target in targets):  # grouping them would take longer than a small model's copies
+        for target, value in zip(targets, values, strict=True):
+            target.copy_(value)
+        return
     for positions in _by_kind(targets, values):
         group = [targets[position] for position in positions]
         torch._foreach_copy_(group, moved([values[position] for position in positions], group[0].device))
