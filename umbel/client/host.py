@@ -94,4 +94,5 @@ class Host:
         """Stop any background work, and let go of the current run's model and data."""
         if self._current:
             self._current[1].learner.close()
+            self._current[1].trainer.close()
         self._current = None

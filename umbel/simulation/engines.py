@@ -149,7 +149,7 @@ def _open_engine(
                 message = "A new process doesn't build the task as this one has, so the sites train in this one."
                 logger.warning(message, extra={"code": "built-differently"})
                 transport.close()
-    return LocalTransport(sites, setup, experiment.loaded)
+    return stack.enter_context(closing(LocalTransport(sites, setup, experiment.loaded)))
 
 
 @dataclass

@@ -55,6 +55,9 @@ class LocalTransport(SimulatedTransport):
         super().__init__(sites)
         self._runtime = setup.runtime(self.probe, loaded)
 
+    def close(self) -> None:
+        self._runtime.close()
+
     def receive(self, ids: Sequence[str]) -> Iterator[Incoming]:
         ids = [key for key in ids if key in self.waiting]
         replies = self._runtime.answer_together([self.waiting[key] for key in ids])

@@ -220,5 +220,5 @@ class DocVqaTask(Task):
 def _inputs(model: Any, batch: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """Return a batch's tokens, bounding boxes and attention mask, and its pages' image features if there are any."""
     pages = [question.picture for question in batch["questions"] if question.picture]
-    features = getattr(model, "module", model).features(pages) if pages else None  # DataParallel wraps it
+    features = model.features(pages) if pages else None
     return batch["tokens"], batch["boxes"], batch["mask"], features
