@@ -194,6 +194,10 @@ class SiteWork(ClientRound):
                     yield delta
         self._forget_data()
 
+    @property
+    def hides_time(self) -> bool:
+        return self.session.policy.reply_seconds is not None
+
     def example_count(self) -> int:
         return self.examples
 

@@ -59,6 +59,10 @@ class LocalWork(Protocol):
     def round_map(self) -> RoundMap | None:
         """The linear map, such as a random rotation, applied to an update before secure aggregation, or None."""
 
+    @property
+    def hides_time(self) -> bool:
+        """Whether the site pads its `on_data` blocks to a fixed time, so that no other work may overlap with them."""
+
     def train_site(self) -> Tensor:
         """Train on all the site's data, and return the change in the weights."""
 

@@ -1,6 +1,7 @@
 """The Gaussian mechanism on a sum of clipped updates, which every kind of privacy uses (McMahan et al. 2018)."""
 
 import math
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Self
 
@@ -71,6 +72,26 @@ class Mechanism:
         """
         sure = min(claimed, self.honest)
         return Cost(self.noise_multiplier, self.sample_rate, self.honest, sure, self.unit, self.steps)
+
+
+class NoiseAhead(SecureGenerator):
+    """A generator that draws each vector of noise in `pool`, while the step before it is computed.
+
+    It gives the values that a plain `SecureGenerator` gives, for at most `draws` calls of `normal` with this `size`.
+    """
+
+    def __init__(self, key: bytes, purpose: str, pool: Executor, *, size: int, draws: int) -> None:
+        super().__init__(key, purpose)
+        draw = super().normal
+        self._pending = (pool.submit(draw, size) for _ in range(draws))
+        self._next = next(self._pending, None)
+
+    def normal(self, count: int) -> Tensor:
+        assert self._next is not None, "the round has paid for no more noise"
+        values = self._next.result()
+        assert len(values) == count
+        self._next = next(self._pending, None)
+        return values
 
 
 class PrivateSum:

@@ -10,6 +10,7 @@ from umbel.common.errors import Unsupported
 from umbel.common.model.batchnorm import batchnorm_layers
 from umbel.common.model.buffers import unchanged
 from umbel.common.model.layout import Layout, find, is_extra_state, resolve
+from umbel.common.model.transfers import map_joined
 
 RUN_ONCE = "Run the model once on a made-up input in build_model"
 
@@ -66,8 +67,11 @@ def require_finite_buffer_starts(layout: Layout, before: Sequence[Tensor], after
 
     The server averages the sites' changes to each buffer, and such a change is not a number.
     """
-    for slot, old, new in zip(layout.buffers, before, after, strict=True):
-        if old.is_floating_point() and not (old.isfinite() | unchanged(new, old)).all():
+    usable = map_joined(lambda old, new: old.isfinite() | unchanged(new, old), before, after)
+    if not usable or torch.cat([mask.reshape(-1) for mask in usable]).all():  # one wait on a GPU, for all buffers
+        return
+    for slot, mask in zip(layout.buffers, usable, strict=True):
+        if not mask.all():
             raise Unsupported(
                 f"The buffer {slot.name} starts as NaN or infinity and training changes it, so the sites' changes "
                 f"can't be averaged. {RUN_ONCE}, give the buffer a finite first value, or list it in Task.site_only.",

@@ -6,6 +6,7 @@ public batch size. A round's steps are paid for together, before the first.
 
 import itertools
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from umbel.privacy.accounting import Release
 from umbel.privacy.base import Batching, LocalWork, Privacy, R, WorkTimer
 from umbel.privacy.budget import Budget, RunLog
 from umbel.privacy.ledger import Ledger
-from umbel.privacy.mechanism import Mechanism, PrivateSum
+from umbel.privacy.mechanism import Mechanism, NoiseAhead, PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.privacy.units.provider import SiteBudget
 
@@ -60,8 +61,15 @@ class ExamplePrivacy(Privacy):
         return timer.seconds_for_examples(sampled)
 
     def at_client(self, work: LocalWork) -> Tensor:
+        # A GPU would be idle while the host draws the noise. But the wait for noise that is drawn meanwhile depends on
+        # how long the data took, which a site with a fixed reply time must hide.
+        if work.start.is_cuda and not work.hides_time:
+            with ThreadPoolExecutor(1) as pool:
+                return self._train(work, NoiseAhead(work.key, "noise", pool, size=len(work.start), draws=self._steps))
+        return self._train(work, SecureGenerator(work.key, "noise"))
+
+    def _train(self, work: LocalWork, noise: SecureGenerator) -> Tensor:
         mechanism = self.mechanism
-        noise = SecureGenerator(work.key, "noise")
         sampler = SecureGenerator(work.key, "sample")
         steps = itertools.count()
 
