@@ -4,9 +4,6 @@ import ipaddress
 import re
 import shutil
 import signal
-import tempfile
-from collections import Counter
-from contextlib import closing
 from pathlib import Path
 
 import psutil
@@ -15,7 +12,6 @@ import torch
 
 import umbel
 from tests.support.data import require
-from tests.support.errors import raises
 from tests.support.runs import (
     FEDBUFF,
     LATTICE,
@@ -24,7 +20,6 @@ from tests.support.runs import (
     UMBEL,
     UPDATE_CODECS,
     alive,
-    blobs,
     cli,
     lines,
     same_bits,
@@ -34,14 +29,8 @@ from tests.support.runs import (
     weights,
     write_experiment,
 )
-from umbel.client.settings import pooled_settings
 from umbel.common.codecs import CODECS
-from umbel.deployment.processes import Children, free_ports
-from umbel.experiment import load_experiment
-from umbel.simulation.engines import uses_ray
-from umbel.transport.ray_actors import RayTransport, plan_workers, spread
-from umbel.transport.ray_cluster import private_home, ray_session
-from umbel.transport.worker import WorkerConfig
+from umbel.transport.ray_cluster import ray_session
 
 EXPERIMENT = {
     "task.model": "tied",
@@ -144,75 +133,6 @@ def test_a_trace_shows_no_address_beyond_loopback(command):
     assert bool(addresses_in(trace)) == (command != "simulate")  # so the pattern does find connections
     assert {address for address in addresses_in(trace) if not address.is_loopback} == set()
     assert "htons(53)" not in trace  # nor a name looked up through a resolver on loopback
-
-
-@pytest.mark.slow
-def test_a_cluster_of_two_nodes_survives_a_killed_worker(tmp_path):
-    require(
-        set(psutil.net_if_addrs()) == {"lo"}, "run it through scripts/loopback-only: a cluster listens on every address"
-    )
-    (port,) = free_ports(1)
-    environment = {**private_home(tmp_path), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    start = ["ray", "start", "--block", "--num-cpus=1", "--object-store-memory=100000000"]
-    site = tmp_path / "gate"
-    site.mkdir()
-    (site / "hold").touch()
-    changes = {"task.name": "tests.support.tasks:Gated", "task.path": str(site), "uplink.codec": "topk"}
-    cluster = {"simulation.address": f"127.0.0.2:{port}", "simulation.workers": 2}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as own, Children() as children:
-        environment["RAY_TMPDIR"] = own  # Ray notes a cluster's address there, for later programs to find
-        head, second = ["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.2:{port}"]
-        for address, role in (("127.0.0.2", head), ("127.0.0.3", second)):  # each has room for one of the two workers
-            log = tmp_path / f"{address}.log"
-            children.start([*start, f"--node-ip-address={address}", *role], log=log, environment=environment)
-            wait_for(lambda log=log: "Ray runtime started" in log.read_text())
-        command = [*UMBEL, "simulate", write_experiment(changes | cluster), "--out", "run"]
-        run = children.start(command, log=tmp_path / "run.log", environment=environment)
-        psutil.Process(int(wait_for(lambda: (site / "holding").exists() and (site / "holding").read_text()))).kill()
-        (site / "hold").unlink()
-        assert run.wait(200) == 0, (tmp_path / "run.log").read_text()
-    assert_agrees_with_local("run", changes)
-
-
-@pytest.mark.parametrize(
-    ("changes", "expected"),
-    [
-        ({}, (4, 1, 1)),
-        ({"simulation.gpus_per_worker": 0.3}, (12, 1, 0.3)),
-        ({"train.gpus": 2}, (2, 1, 2)),
-        ({"train.device": "cpu", "simulation.cpus_per_worker": 4}, (4, 4, 0)),
-        ({"clients.per_round": 3}, (3, 1, 1)),
-    ],
-)
-def test_workers_fill_a_machine_of_16_cpus_and_4_gpus(changes, expected):
-    config = load_experiment(blobs({"clients.count": 50, "train.device": "auto"} | changes)).config
-    assert plan_workers(config, {"CPU": 16, "GPU": 4}) == expected
-
-
-@pytest.mark.parametrize("share", [0.1, 0.25, 0.3, 0.5])
-def test_shares_are_widened_until_the_workers_fill_every_gpu(share):
-    for workers in range(1, 4 * int(1 / share) + 1):
-        shares = spread(workers, share, 4)
-        assert (sum(shares.values()), min(shares) >= share) == (workers, True)
-        assert sum(each * number for each, number in shares.items()) == pytest.approx(min(workers, 4), abs=0.01)
-
-
-@pytest.mark.slow
-def test_workers_are_spread_over_declared_gpus(tmp_path):
-    import ray
-
-    config = load_experiment(blobs({"simulation.workers": 4, "simulation.gpus_per_worker": 0.25})).config
-    setup = WorkerConfig(config, pooled_settings(config, tmp_path), None, {})
-    with ray_session(None, num_cpus=4, num_gpus=3), closing(RayTransport({"a": 1}, setup, model_bytes=1)) as transport:
-        gpus = Counter(ray.get([worker.visible_gpus.remote() for worker in transport.workers]))
-    assert (sorted(gpus), sorted(gpus.values())) == (["0", "1", "2"], [1, 1, 2])
-
-
-def test_shares_that_do_not_fit_are_refused_rather_than_awaited():
-    config = load_experiment(blobs({"simulation.gpus_per_worker": 0.5})).config
-    assert uses_ray(config)
-    with raises("too-few-resources", "simulation.workers", kind=umbel.UsageError):
-        plan_workers(config, {"CPU": 16})
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -20,8 +20,6 @@ from umbel.experiment import Experiment, is_named, make_plan, require_importable
 from umbel.tasks.context import ModelContext
 from umbel.training.job import Job
 from umbel.training.vectorised import Findings, Unsuited, probe
-from umbel.transport.ray_actors import RayTransport, plan_workers
-from umbel.transport.ray_cluster import ray_session
 from umbel.transport.simulated import LocalTransport, SimulatedTransport
 from umbel.transport.worker import BuildSummary, WorkerConfig
 from umbel.transport.workers import BuiltDifferently, WorkerTransport, why_no_workers
@@ -84,11 +82,13 @@ def _values_in_an_example(examples: object) -> int:
 def engine_ready(config: Config) -> Iterator[None]:
     """Start Ray if the run uses it, and check that the engine and the device can work, before any file is written."""
     if uses_ray(config):
-        require_importable(config)
-        with ray_session(config.simulation.address):
-            import ray
+        from umbel.transport.ray_cluster import ray_session
+        from umbel.transport.ray_plan import Cluster, plan_workers, require_unnumbered_gpu
 
-            plan_workers(config, ray.cluster_resources())
+        require_importable(config)
+        require_unnumbered_gpu(config)
+        with ray_session(config.simulation.address):
+            plan_workers(config, Cluster.now(), most=1)
             yield
         return
     engine = config.simulation.engine
@@ -131,7 +131,10 @@ def _open_engine(
     count = config.simulation.workers or min(torch.get_num_threads(), config.sites_at_once)
     match choose_engine(experiment, context, sites):
         case "ray":
-            return stack.enter_context(closing(RayTransport(costs, setup, model_bytes=size)))
+            from umbel.transport.ray_actors import RayTransport
+
+            on_gpu = context.device.type == "cuda"
+            return stack.enter_context(closing(RayTransport(costs, setup, model_bytes=size, server_on_gpu=on_gpu)))
         case "fork":
             shared = experiment.loaded if _is_fork_safe(context) else {}
             return stack.enter_context(closing(WorkerTransport(costs, setup, shared, workers=count, model_bytes=size)))

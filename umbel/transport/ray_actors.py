@@ -1,160 +1,156 @@
 """The `ray` simulation engine: the sites are shared among Ray actors, each of which keeps one model in memory."""
 
-import math
+import itertools
+import logging
 import os
-import secrets
-from collections.abc import Iterable, Mapping
+import pickle
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from umbel.client.crashes import PackedCrash, SiteCrash
-from umbel.client.environment import Simulation
+from umbel.client.crashes import PackedCrash
 from umbel.client.request import Request
-from umbel.client.runtime import ClientRuntime
-from umbel.client.settings import RuntimeSettings
-from umbel.common.config.catalog import import_from
-from umbel.common.config.schema import Config
-from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.training.vectorised import Findings
 from umbel.transport.pool import Answers, PooledTransport
-from umbel.transport.probe import MeanProbe
+from umbel.transport.ray_plan import Cluster, Resources, WorkerPlan, plan_workers
+from umbel.transport.ray_pool import NOTICE_SECONDS, ActorPool
+from umbel.transport.ray_worker import Placeholder, Worker
 from umbel.transport.worker import WorkerConfig
 
-_RESTARTS = 3
+logger = logging.getLogger(__name__)
 
-
-class Worker:
-    """A Ray actor that runs simulated sites. Their states are on the disk, so Ray can restart the actor at any time."""
-
-    def __init__(
-        self, settings: str, batching: Findings | None, import_path: str | None, threads: int, home: str | None
-    ) -> None:
-        if home:  # Ray was started with a private HOME, and the task may need the user's caches
-            os.environ["HOME"] = home
-        torch.set_num_threads(threads)
-        import_from(Path(import_path) if import_path else None)
-        self._probe = MeanProbe()
-        own = RuntimeSettings.model_validate_json(settings)
-        self._runtime = ClientRuntime(own, Simulation(own, self._probe, {}, batching))
-
-    def visible_gpus(self) -> str:
-        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
-
-    def sees(self, path: str) -> bool:
-        return Path(path).exists()
-
-    def answer(self, requests: list[tuple[str, bytes, bytes, int]]) -> tuple[list[bytes], bytes] | PackedCrash:
-        try:
-            return list(self._runtime.answer(Request(*request) for request in requests)), self._probe.drain()
-        except SiteCrash as crash:
-            return PackedCrash.of(crash)
+_INLINE_BYTES = 100 << 10  # Ray sends an argument up to this size with the call, which is faster than by its store
+_RELEASE_SECONDS = 5
 
 
 class RayTransport(PooledTransport):
-    """Delivers the server's messages to simulated sites that run in Ray actors. Ray must be initialised already."""
+    """Delivers the server's messages to simulated sites that run in Ray actors. Ray must be initialised already.
 
-    def __init__(self, costs: Mapping[str, int], setup: WorkerConfig, *, model_bytes: int) -> None:
-        import ray
+    The sites are split into batches for the number of workers that the run first planned. The batches stay the same
+    when workers are missing or lost, and after a resume, so the result does too.
 
+    Args:
+        costs: Each site's work in a round, in any unit.
+        setup: The run's settings.
+        model_bytes: The size of one uncompressed update.
+        server_on_gpu: Whether this process keeps the server's model on its first GPU.
+
+    Attributes:
+        pool: The actors.
+    """
+
+    def __init__(
+        self, costs: Mapping[str, int], setup: WorkerConfig, *, model_bytes: int, server_on_gpu: bool = False
+    ) -> None:
         config = setup.config
-        settings = setup.settings
-        count, cpus, gpus = plan_workers(config, ray.cluster_resources())
+        cluster = Cluster.now()
+        record = setup.settings.state_path / "ray-workers"
+        before = int(record.read_text()) if record.exists() else None
+        plan = plan_workers(config, cluster, most=before or config.sites_at_once, server_on_gpu=server_on_gpu)
+        count = config.simulation.workers or before or len(plan.gpus)
+        write_atomic(record, str(count).encode())
         super().__init__(costs, workers=count, model_bytes=model_bytes)
-        if settings.device is None and (gpus or config.train.device == "auto"):
-            settings = settings.model_copy(update={"device": "auto" if gpus else "cpu"})  # each sees only its own GPUs
-        actor = ray.remote(num_cpus=cpus, max_restarts=_RESTARTS, max_task_retries=_RESTARTS)(Worker)
-        import_path = config.import_path and str(config.import_path)
-        home = None if config.simulation.address else str(Path.home())
-        arguments = settings.model_dump_json(), setup.batching, import_path, max(1, int(cpus)), home
-        self.workers: list[Any] = []
-        for share, number in spread(count, gpus, int(ray.cluster_resources().get("GPU", 0))).items():
-            self.workers += [actor.options(num_gpus=share).remote(*arguments) for _ in range(number)]
-            # Wait until these workers are placed, so that workers with different shares don't land on one GPU.
-            _get([worker.visible_gpus.remote() for worker in self.workers])
-        self._calls: dict[Any, int] = {}  # the worker's number for each pending Ray object reference
-        self._require_shared_folder(settings.state_path)
+        logger.info(
+            "Ray workers: %d planned, as %s. To repeat this run bit for bit, set simulation.workers=%d.",
+            len(plan.gpus),
+            cluster.describe(),
+            count,
+            extra={"code": "workers-planned"},
+        )
+        self._stored: dict[bytes, Any] = {}  # Ray's reference for each large body that is in its object store
+        with ExitStack() as stack:
+            stack.callback(_await_release, cluster.free)
+            if plan.server_gpus:
+                stack.enter_context(_server_gpu_reserved(plan.server_gpus, cluster.server_node))
+            self.pool = _empty_pool(setup, plan)
+            stack.callback(self.pool.close)
+            for _, shares in itertools.groupby(plan.gpus):  # in turn, so that unequal shares don't land on one GPU
+                self.pool.add(list(shares))
+            self._cleanup = stack.pop_all()
 
     def close(self) -> None:
-        import ray
-
-        for worker in self.workers:
-            ray.kill(worker)
+        self._stored.clear()
+        self._cleanup.close()
 
     def _start(self, worker: int, requests: list[Request]) -> None:
-        self._calls[self.workers[worker].answer.remote(list(map(tuple, requests)))] = worker
+        bodies = {body: index for index, body in enumerate(dict.fromkeys(request.body for request in requests))}
+        headers = [(request._replace(body=b""), bodies[request.body]) for request in requests]
+        self.pool.submit(worker, [headers, *map(self._as_argument, bodies)])
 
-    def _await(self, workers: Iterable[int]) -> list[Answers]:
+    def _await(self, workers: Iterable[int]) -> Iterator[Answers]:
+        for worker, result in self.pool.results().items():
+            if isinstance(result, PackedCrash):
+                result.reraise()
+            yield Answers(worker, *result)
+
+    def _as_argument(self, body: bytes) -> Any:
+        """Return a small body as it is, and a reference to a large one, which Ray then copies to each node once."""
         import ray
 
-        ready, _ = ray.wait(list(self._calls))
-        answers = []
-        for reference in ready:
-            if isinstance(result := _get(reference), PackedCrash):
-                result.reraise()
-            answers.append(Answers(self._calls.pop(reference), *result))
-        return answers
-
-    def _require_shared_folder(self, folder: Path) -> None:
-        marker = folder / f".seen-{secrets.token_hex(8)}"
-        write_atomic(marker, b"")
-        try:
-            if not all(_get([worker.sees.remote(str(marker)) for worker in self.workers])):
-                problem = f"Not every Ray node sees {folder}. Put --out on a file system that they all mount."
-                raise UsageError(problem, code="folder-not-shared")
-        finally:
-            marker.unlink()
+        if len(body) <= _INLINE_BYTES:
+            return body
+        if body not in self._stored:
+            needed = {request.body for request in self.waiting.values()}
+            self._stored = {each: reference for each, reference in self._stored.items() if each in needed}
+            self._stored[body] = ray.put(body)
+        return self._stored[body]
 
 
-def plan_workers(config: Config, resources: dict[str, float]) -> tuple[int, float, float]:
-    """Return how many Ray workers to start, and each one's CPUs and GPUs, given the cluster's `resources`."""
-    simulation = config.simulation
-    cpus = simulation.cpus_per_worker
-    gpus = simulation.gpus_per_worker
-    have_cpus = resources.get("CPU", 0)
-    have_gpus = resources.get("GPU", 0)
-    if gpus is None:
-        wants_gpus = config.train.device != "cpu" and (
-            have_gpus or config.train.device != "auto" or config.train.gpus > 1
-        )
-        gpus = config.train.gpus if wants_gpus else 0
-    if any(share > 1 and share % 1 for share in (cpus, gpus)):
-        raise UsageError(
-            "Ray takes only whole shares above 1. Round simulation.cpus_per_worker and gpus_per_worker.",
-            code="fractional-share",
-        )
-    fit = min(_fit(have_cpus, cpus), _fit(have_gpus, gpus) if gpus else math.inf)
-    if fit < (simulation.workers or 1):
-        raise UsageError(
-            f"Ray has {have_cpus:g} CPUs and {have_gpus:g} GPUs, too few for {simulation.workers or 1} worker(s) with "
-            f"{cpus:g} and {gpus:g} each. Lower simulation.workers, simulation.cpus_per_worker or gpus_per_worker.",
-            code="too-few-resources",
-        )
-    return simulation.workers or int(min(fit, config.sites_at_once)), cpus, gpus
-
-
-def spread(workers: int, share: float, gpus: int) -> dict[float, int]:
-    """Return the fractions of a GPU to ask Ray for, each with its number of workers.
-
-    Ray fills one GPU before it uses the next, so the fractions are widened until the workers spread over all `gpus`.
-    """
-    if not 0 < share < 1:
-        return {share: workers}
-    least, fuller = divmod(workers, gpus)
-    on_a_gpu = {least: gpus - fuller, least + 1: fuller}
-    return {math.floor(1e4 / each) / 1e4: each * number for each, number in on_a_gpu.items() if each * number}
-
-
-def _fit(have: float, share: float) -> int:
-    return int(have // share) if share >= 1 else int(have) * int(1 / share + 1e-9)  # no share spans two GPUs
-
-
-def _get(references: Any) -> Any:
+def _empty_pool(setup: WorkerConfig, plan: WorkerPlan) -> ActorPool:
+    """Return a pool that has no actor yet, and starts each with the run's settings and the plan's CPUs."""
     import ray
 
+    config = setup.config
+    settings = setup.settings
+    has_gpus = any(plan.gpus)
+    if settings.device is None and (has_gpus or config.train.device == "auto"):
+        settings = settings.model_copy(update={"device": "auto" if has_gpus else "cpu"})  # each sees only its own GPUs
+    home = None if config.simulation.address else str(Path.home())
+    arguments = pickle.dumps(setup._replace(settings=settings)), max(1, int(plan.cpus)), home
+    actor = ray.remote(num_cpus=plan.cpus)(Worker)
+    return ActorPool(
+        lambda gpus, lease: actor.options(num_gpus=gpus).remote(*arguments, lease), plan.cpus, settings.state_path
+    )
+
+
+@contextmanager
+def _server_gpu_reserved(share: float, node: str) -> Iterator[None]:
+    """Hold a share of the server's GPU during the block, so that Ray gives it to no worker and to no other job.
+
+    Ray can't be asked for a certain GPU, but on an idle node it hands out the first, which is the server's.
+    """
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    here = NodeAffinitySchedulingStrategy(node, soft=False)
+    holder: Any = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=here)(Placeholder).remote()
     try:
-        return ray.get(references)
-    except ray.exceptions.RayError as error:
-        raise RunError(f"A Ray worker failed and could not be replaced: {error}", code="workers-died") from None
+        own = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+        given = None
+        with suppress(ray.exceptions.RayError):
+            given = ray.get(holder.visible_gpus.remote(), timeout=NOTICE_SECONDS)
+        if given != own:
+            ray.kill(holder)
+            logger.warning(
+                "The server computes on GPU %s, which Ray did not reserve for it, so another job may be using it. "
+                "CUDA_VISIBLE_DEVICES chooses the server's GPU.",
+                own,
+                extra={"code": "server-gpu-unreserved"},
+            )
+        yield
+    finally:
+        ray.kill(holder)
+
+
+def _await_release(free_before: Resources) -> None:
+    """Wait a moment for Ray to count the ended actors' resources as free, or the next run would plan fewer workers."""
+    import ray
+
+    end = time.monotonic() + _RELEASE_SECONDS
+    while time.monotonic() < end:
+        free = ray.available_resources()
+        if all(free.get(name, 0) >= free_before.get(name, 0) for name in ("CPU", "GPU")):
+            return
+        time.sleep(0.05)
