@@ -14,7 +14,7 @@ nav:
   - index.md
   - glossary.md
   - Tutorials: [tutorial-model.md, tutorial-algorithm.md, hospital-study.md]
-  - Experiments: [experiments.md, partitions.md, studies.md, results.md, metrics.md, own-task.md, own-script.md, speed.md]
+  - Experiments: [experiments.md, partitions.md, studies.md, results.md, metrics.md, own-task.md, own-script.md, speed.md, ray.md]
   - Data: [images.md, tables.md, segmentation.md, docvqa.md, text.md, language-models.md]
   - Methods: [algorithms.md, own-query.md, selection.md, observers.md, compression.md, lora.md, privacy.md, secure-aggregation.md, robustness.md, adaptation.md, asynchrony.md, papers.md]
   - Real sites: [federation.md, what-leaves.md, operations.md]

@@ -48,7 +48,7 @@ def another_job(ray, **resources):
 def transport(changes, **options):
     config = load_experiment(blobs({"clients.count": 12} | changes)).config
     setup = WorkerConfig(config, pooled_settings(config, Path("state").resolve()), None, {})
-    return closing(RayTransport({"a": 1}, setup, model_bytes=1, **options))
+    return closing(RayTransport({"a": 1}, setup, umbel.Data([]), model_bytes=1, **options))
 
 
 def forked(changes, workers):
@@ -65,15 +65,15 @@ def test_a_run_takes_the_free_cpu_says_so_and_keeps_its_batches_when_resumed_on_
     assert same_bits(weights(run.folder), forked(STATEFUL, 1))
 
 
-def test_one_worker_does_the_batches_of_three_and_is_replaced_when_it_dies(ray, caplog, monkeypatch, tmp_path):
+def test_one_worker_does_the_batches_of_four_and_is_replaced_when_it_dies(ray, caplog, monkeypatch, tmp_path):
     monkeypatch.setattr("umbel.transport.ray_pool.NOTICE_SECONDS", 1)
     changes = STATEFUL | {"task.name": "tests.support.ray_tasks:Doomed", "task.path": str(tmp_path)}
     Path("doom").touch()
     with another_job(ray, CPU=CPUS - 1):
-        run = simulate(changes | {"simulation.workers": 3})
+        run = simulate(changes | {"simulation.workers": 4})
     assert logged(caplog, "worker-pending")
     assert len(logged(caplog, "worker-replaced")) == 1
-    assert same_bits(weights(run.folder), forked(changes, 3))
+    assert same_bits(weights(run.folder), forked(changes, 4))
 
 
 def test_a_run_with_no_room_says_what_it_waits_for_and_then_fails(ray, caplog, monkeypatch):
@@ -95,6 +95,11 @@ def test_a_model_is_stored_once_a_round_however_many_batches_need_it(ray, monkey
     assert len(sizes) == 2
     assert 3 * sum(sizes) == pytest.approx(sum(line["bytes_down"] for line in run.metrics), rel=0.01)
     assert same_bits(weights(run.folder), forked(changes, 1))
+
+
+def test_a_worker_with_other_data_than_the_server_stops_the_run(ray):
+    with raises("data-differs", "127.0.0.1", kind=umbel.RunError):
+        simulate({"task.name": "tests.support.ray_tasks:Reordered", "simulation.workers": 1})
 
 
 @pytest.mark.parametrize("dies_in", ["sign_lease", "answer"])

@@ -48,7 +48,7 @@ def on_head(tmp_path):
         subprocess.run([*other, "mount", "-t", "tmpfs", "none", tmp_path / "private"], check=True)
         for enter, address, role, extra in (
             (head, HEAD, ["--head", "--port=6379", "--include-dashboard=false"], {}),
-            (other, OTHER, [f"--address={HEAD}:6379"], {"LINK": LINK}),
+            (other, OTHER, [f"--address={HEAD}:6379"], {"LINK_TO_CUT": LINK}),
         ):
             connect = f"ip link set lo up && ip address add {address}/30 dev {LINK} && ip link set {LINK} up"
             subprocess.run([*enter, "sh", "-c", connect], check=True)
@@ -71,7 +71,9 @@ def test_a_cluster_needs_a_shared_folder_and_then_loses_a_node_without_a_trace_i
     changes = {
         "task.name": "tests.support.ray_tasks:CutOff",
         "task.path": str(tmp_path),
-        "task.width": 4000,  # so that models and replies go through Ray's object store
+        "task.width": 1000,  # so that models and replies go through Ray's object store
+        "train.batch_size": 2,
+        "train.steps": 3,
         "clients.count": 12,
         "algorithm.name": "scaffold",
         "uplink.codec": "topk",

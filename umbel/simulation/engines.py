@@ -134,7 +134,8 @@ def _open_engine(
             from umbel.transport.ray_actors import RayTransport
 
             on_gpu = context.device.type == "cuda"
-            return stack.enter_context(closing(RayTransport(costs, setup, model_bytes=size, server_on_gpu=on_gpu)))
+            on_ray = RayTransport(costs, setup, experiment.training_data(), model_bytes=size, server_on_gpu=on_gpu)
+            return stack.enter_context(closing(on_ray))
         case "fork":
             shared = experiment.loaded if _is_fork_safe(context) else {}
             return stack.enter_context(closing(WorkerTransport(costs, setup, shared, workers=count, model_bytes=size)))

@@ -13,7 +13,9 @@ from typing import Any
 from umbel.client.crashes import PackedCrash
 from umbel.client.request import Request
 from umbel.common.storage.files import write_atomic
+from umbel.tasks.base import Data
 from umbel.transport.pool import Answers, PooledTransport
+from umbel.transport.ray_data import data_digest
 from umbel.transport.ray_plan import Cluster, Resources, WorkerPlan, plan_workers
 from umbel.transport.ray_pool import NOTICE_SECONDS, ActorPool
 from umbel.transport.ray_worker import Placeholder, Worker
@@ -34,6 +36,7 @@ class RayTransport(PooledTransport):
     Args:
         costs: Each site's work in a round, in any unit.
         setup: The run's settings.
+        data: The server's copy of the training data, against which each worker checks its own.
         model_bytes: The size of one uncompressed update.
         server_on_gpu: Whether this process keeps the server's model on its first GPU.
 
@@ -42,7 +45,13 @@ class RayTransport(PooledTransport):
     """
 
     def __init__(
-        self, costs: Mapping[str, int], setup: WorkerConfig, *, model_bytes: int, server_on_gpu: bool = False
+        self,
+        costs: Mapping[str, int],
+        setup: WorkerConfig,
+        data: Data,
+        *,
+        model_bytes: int,
+        server_on_gpu: bool = False,
     ) -> None:
         config = setup.config
         cluster = Cluster.now()
@@ -64,7 +73,7 @@ class RayTransport(PooledTransport):
             stack.callback(_await_release, cluster.free)
             if plan.server_gpus:
                 stack.enter_context(_server_gpu_reserved(plan.server_gpus, cluster.server_node))
-            self.pool = _empty_pool(setup, plan)
+            self.pool = _empty_pool(setup, plan, data)
             stack.callback(self.pool.close)
             for _, shares in itertools.groupby(plan.gpus):  # in turn, so that unequal shares don't land on one GPU
                 self.pool.add(list(shares))
@@ -98,7 +107,7 @@ class RayTransport(PooledTransport):
         return self._stored[body]
 
 
-def _empty_pool(setup: WorkerConfig, plan: WorkerPlan) -> ActorPool:
+def _empty_pool(setup: WorkerConfig, plan: WorkerPlan, data: Data) -> ActorPool:
     """Return a pool that has no actor yet, and starts each with the run's settings and the plan's CPUs."""
     import ray
 
@@ -108,7 +117,7 @@ def _empty_pool(setup: WorkerConfig, plan: WorkerPlan) -> ActorPool:
     if settings.device is None and (has_gpus or config.train.device == "auto"):
         settings = settings.model_copy(update={"device": "auto" if has_gpus else "cpu"})  # each sees only its own GPUs
     home = None if config.simulation.address else str(Path.home())
-    arguments = pickle.dumps(setup._replace(settings=settings)), max(1, int(plan.cpus)), home
+    arguments = pickle.dumps(setup._replace(settings=settings)), data_digest(data), max(1, int(plan.cpus)), home
     actor = ray.remote(num_cpus=plan.cpus)(Worker)
     return ActorPool(
         lambda gpus, lease: actor.options(num_gpus=gpus).remote(*arguments, lease), plan.cpus, settings.state_path
@@ -125,7 +134,7 @@ def _server_gpu_reserved(share: float, node: str) -> Iterator[None]:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     here = NodeAffinitySchedulingStrategy(node, soft=False)
-    holder: Any = ray.remote(num_cpus=0, num_gpus=share, scheduling_strategy=here)(Placeholder).remote()
+    holder: Any = ray.remote(Placeholder).options(num_cpus=0, num_gpus=share, scheduling_strategy=here).remote()
     try:
         own = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
         given = None

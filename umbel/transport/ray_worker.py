@@ -36,6 +36,7 @@ class Worker(Placeholder):
 
     Args:
         setup: The pickled `WorkerConfig`.
+        data_digest: The digest of the server's training data, which this node's must match.
         threads: The number of threads that PyTorch computes on.
         home: The user's home folder, if Ray was started with a private one. The task may need the caches there.
         lease: A file beside the sites' states, which the server removes when it gives this worker up. A node that is
@@ -43,29 +44,30 @@ class Worker(Placeholder):
             ends as soon as it can't read the file.
     """
 
-    def __init__(self, setup: bytes, threads: int, home: str | None, lease: Path) -> None:
+    def __init__(self, setup: bytes, data_digest: bytes, threads: int, home: str | None, lease: Path) -> None:
+        import ray
+
         if home:
             os.environ["HOME"] = home
         self._setup = setup
+        self._data_digest = data_digest
         self._threads = threads
+        self._node: str = ray.util.get_node_ip_address()
         self._lease = lease
         self._watcher = threading.Thread(target=self._end_with_lease, daemon=True)
 
     def sign_lease(self) -> str:
         """Write the node's address into the lease, to show that both ends share the folder, and return the address."""
-        import ray
-
-        address: str = ray.util.get_node_ip_address()
         with suppress(OSError), self._lease.open("r+") as file:  # the server finds the lease empty, and reports that
-            file.write(address)
+            file.write(self._node)
             if not self._watcher.is_alive():
                 self._watcher.start()
-        return address
+        return self._node
 
     def answer(self, requests: Sequence[tuple["Request", int]], *bodies: bytes) -> tuple[list[Any], Any] | PackedCrash:
         """Return the sites' replies and the probe's sums. Each request comes with the index of its body in `bodies`."""
-        runtime, probe = self._sites
         try:
+            runtime, probe = self._sites
             replies = list(runtime.answer([request._replace(body=bodies[index]) for request, index in requests]))
         except SiteCrash as crash:
             return PackedCrash.of(crash)
@@ -75,14 +77,17 @@ class Worker(Placeholder):
     def _sites(self) -> tuple["ClientRuntime", "MeanProbe"]:
         import torch
 
-        from umbel.common.config.catalog import import_from
         from umbel.transport.probe import MeanProbe
+        from umbel.transport.ray_data import load_same_data
 
         torch.set_num_threads(self._threads)
         setup = pickle.loads(self._setup)
-        import_from(setup.config.import_path)
+        try:
+            loaded = load_same_data(setup.config, self._data_digest)
+        except Exception as error:
+            raise SiteCrash.of(f"The Ray node {self._node}", error) from error
         probe = MeanProbe()
-        return setup.runtime(probe, {}), probe
+        return setup.runtime(probe, loaded), probe
 
     def _end_with_lease(self) -> None:
         with suppress(OSError):
