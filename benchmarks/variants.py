@@ -1,7 +1,6 @@
 """What a user's own model, another optimiser or a codec costs, beside the built-in MLP with plain SGD."""
 
 import argparse
-from pathlib import Path
 
 from benchmarks.simulators import MANY, Simulator, compare, prepared, umbel
 from benchmarks.trials import FASHION_MNIST, print_table

@@ -24,6 +24,7 @@ from umbel.studies import worker
 from umbel.studies.fingerprints import DataDigests
 from umbel.studies.jobs import Job, set_outdated_aside
 from umbel.transport.ray_cluster import ray_session
+from umbel.transport.ray_plan import require_unnumbered_gpu
 
 logger = logging.getLogger(__name__)
 
@@ -151,6 +152,8 @@ def _in_processes(jobs: Sequence[Job], workers: int) -> Iterator[Job]:
 
 def _on_ray(jobs: Sequence[Job], address: str | None) -> Iterator[Job]:
     """Run each job as a Ray task, and yield each job as it ends. With no `address`, Ray is started here."""
+    for job in jobs:
+        require_unnumbered_gpu(job.asked)
     with ray_session(address):
         import ray
 
