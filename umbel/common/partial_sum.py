@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
@@ -29,8 +31,13 @@ class PartialSum:
         return vars(self) | {"updates": self.updates.cpu().numpy(), "terms": terms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        terms = {name: (torch.tensor(term), weight) for name, (term, weight) in state["terms"].items()}
-        vars(self).update(state, updates=torch.tensor(state["updates"]), terms=terms)
+        terms = {name: (_writable(term), weight) for name, (term, weight) in state["terms"].items()}
+        vars(self).update(state, updates=_writable(state["updates"]), terms=terms)
+
+
+def _writable(array: NDArray[np.float64]) -> Tensor:
+    """Return an unpickled array as a tensor, with a copy only if it is read-only, as Ray's are."""
+    return torch.from_numpy(np.require(array, requirements="W"))
 
 
 class Summed(NamedTuple):

@@ -12,6 +12,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from logging.handlers import QueueHandler
 from multiprocessing.connection import Connection
 from typing import NamedTuple, NoReturn, Self
@@ -68,7 +69,17 @@ class BuildSummary(NamedTuple):
         return self[:2] == other[:2] and math.isclose(self.loss, other.loss, rel_tol=1e-3, abs_tol=1e-6)
 
 
-Placed = bytes | slice  # some bytes, or their place in the worker's reply buffer
+Placed = bytes | slice  # some bytes, or their place in the memory that a worker shares with the server
+
+
+def put(buffer: mmap.mmap, raw: bytes) -> Placed:
+    """Append `raw` to the shared buffer and return its place there, or return `raw` itself if it doesn't fit."""
+    start = buffer.tell()
+    return slice(start, start + buffer.write(raw)) if len(raw) <= len(buffer) - start else raw
+
+
+def fetch(buffer: mmap.mmap, placed: Placed) -> bytes:
+    return buffer[placed] if isinstance(placed, slice) else placed
 
 
 class Answered(NamedTuple):
@@ -93,9 +104,7 @@ class Printed(NamedTuple):
 Send = Callable[[Answered | Printed | logging.LogRecord], None]
 
 
-def work(
-    pipe: Connection, reply_buffer: mmap.mmap, parent_pipe: int, setup: WorkerConfig, shared: Loaded | None
-) -> NoReturn:
+def work(pipe: Connection, buffer: mmap.mmap, parent_pipe: int, setup: WorkerConfig, shared: Loaded | None) -> NoReturn:
     """Run a worker process: answer the server's requests to simulated sites, as they arrive on `pipe`.
 
     It never returns, and ends when it is killed or when the parent closes `parent_pipe`.
@@ -116,8 +125,9 @@ def work(
         if shared is None:
             send(_build(setup, loaded))
         runtime = setup.runtime(probe, loaded)
-        while requests := pipe.recv():
-            for answered in _answer(runtime, probe, requests, reply_buffer):
+        while placed := pipe.recv():
+            requests = pickle.loads(fetch(buffer, placed))
+            for answered in _answer(runtime, probe, requests, buffer):
                 send(answered)
     except SiteCrash as crash:
         send(PackedCrash.of(crash))
@@ -131,15 +141,11 @@ def work(
 
 
 def _answer(
-    runtime: ClientRuntime, probe: MeanProbe, requests: Sequence[Request], reply_buffer: mmap.mmap
+    runtime: ClientRuntime, probe: MeanProbe, requests: Sequence[Request], buffer: mmap.mmap
 ) -> Iterator[Answered]:
     """Yield the messages with the replies to these requests. Replies whose updates are in one sum share a message."""
-
-    def place(raw: bytes) -> Placed:
-        start = reply_buffer.tell()
-        return slice(start, start + reply_buffer.write(raw)) if len(raw) <= len(reply_buffer) - start else raw
-
-    reply_buffer.seek(0)
+    buffer.seek(0)
+    place = partial(put, buffer)
     replies = []
     for count, (raw, summed) in enumerate(runtime.answer_together(requests), 1):
         replies.append((place(raw), place(pickle.dumps(summed, pickle.HIGHEST_PROTOCOL)) if summed else b""))

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from multiprocessing.connection import Connection, Pipe, wait
 
 import torch
@@ -21,7 +22,7 @@ from umbel.common.model.devices import release_threads, using_threads
 from umbel.common.partial_sum import SiteReply
 from umbel.tasks.context import Loaded
 from umbel.transport.pool import BATCH_BYTES, Answers, PooledTransport
-from umbel.transport.worker import Answered, BuildSummary, Placed, Printed, WorkerConfig, work
+from umbel.transport.worker import Answered, BuildSummary, Printed, WorkerConfig, fetch, put, work
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,7 @@ class Worker:
 
     pid: int  # 0 once it has ended
     pipe: Connection
-    reply_buffer: mmap.mmap  # shared memory for its replies, which a pipe would copy several times
+    buffer: mmap.mmap  # shared memory for its requests and replies, which a pipe would copy several times
     requests: list[Request] = field(default_factory=list)
     answered: int = 0  # how many of the requests have replies, from this process or a dead one that it replaces
     repeats: int = 0  # how many of its next replies to drop, since the dead worker gave them already
@@ -46,15 +47,12 @@ class Worker:
 
     def take(self, number: int, message: Answered) -> Answers:
         """Return the replies in a message from this worker, whose place in the pool is `number`, without repeats."""
-
-        def fetch(placed: Placed) -> bytes:
-            return self.reply_buffer[placed] if isinstance(placed, slice) else placed
-
+        read = partial(fetch, self.buffer)
         new = message.replies[self.repeats :]
         self.repeats -= len(message.replies) - len(new)
         self.answered += len(new)
-        replies = [SiteReply(fetch(raw), pickle.loads(fetch(summed)) if summed else None) for raw, summed in new]
-        return Answers(number, replies, fetch(message.sums))
+        replies = [SiteReply(read(raw), pickle.loads(read(summed)) if summed else None) for raw, summed in new]
+        return Answers(number, replies, read(message.sums))
 
 
 def why_no_workers(engine: str) -> str:
@@ -112,7 +110,8 @@ class WorkerTransport(PooledTransport):
         chosen.requests = requests
         chosen.answered = chosen.deaths = 0
         with contextlib.suppress(ConnectionError):  # `_await` then finds it dead
-            chosen.pipe.send(requests)
+            chosen.buffer.seek(0)
+            chosen.pipe.send(put(chosen.buffer, pickle.dumps(requests, pickle.HIGHEST_PROTOCOL)))
 
     def _await(self, workers: Iterable[int]) -> Iterator[Answers]:
         ready = wait([self.workers[number].pipe for number in workers])
@@ -155,21 +154,21 @@ class WorkerTransport(PooledTransport):
         ours, theirs = Pipe()
         with theirs:
             if self._shared is not None:
-                reply_buffer = mmap.mmap(-1, 2 * BATCH_BYTES)
-                return Worker(self._fork(theirs, reply_buffer, self._shared), ours, reply_buffer)
+                buffer = mmap.mmap(-1, 2 * BATCH_BYTES)
+                return Worker(self._fork(theirs, buffer, self._shared), ours, buffer)
             with os.fdopen(os.memfd_create("umbel-replies"), "r+b") as memory:
                 memory.truncate(2 * BATCH_BYTES)
                 pid = _spawn(theirs.fileno(), memory.fileno(), self._parent_pipe)
                 ours.send(self._setup)
                 return Worker(pid, ours, mmap.mmap(memory.fileno(), 0))
 
-    def _fork(self, pipe: Connection, reply_buffer: mmap.mmap, shared: Loaded) -> int:
+    def _fork(self, pipe: Connection, buffer: mmap.mmap, shared: Loaded) -> int:
         release_threads()  # threads don't survive a fork, and a worker that used the old pool would hang
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forks with threads
             pid = os.fork()
         if not pid:
             os.close(self._held)
-            work(pipe, reply_buffer, self._parent_pipe, self._setup, shared)
+            work(pipe, buffer, self._parent_pipe, self._setup, shared)
         return pid
 
     def _end_all(self) -> None:
@@ -193,5 +192,5 @@ def _end(worker: Worker) -> int:
         return 0
     os.kill(pid, signal.SIGKILL)
     worker.pipe.close()
-    worker.reply_buffer.close()
+    worker.buffer.close()
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])

@@ -1,5 +1,6 @@
 """A round of training at the sites: at a real site alone, or at many simulated ones together."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -76,8 +77,9 @@ class SiteTraining(SiteLearner):
         if not self._in_batches:
             return super().answer_together(requests, release)
         summing = Summing(self.session) if requests[0].message.summed else None
-        size = math.ceil(len(requests) / math.ceil(len(requests) / self.session.backend.size))
-        parts = (requests[first : first + size] for first in range(0, len(requests), size))
+        count = math.ceil(len(requests) / self.session.backend.size)  # of client batches, which are of nearly one size
+        ends = [len(requests) * number // count for number in range(count + 1)]
+        parts = (requests[start:end] for start, end in itertools.pairwise(ends))
         replies = (reply for part in parts for reply in self._answer_batch(part, release, summing))
         return summing.with_total(replies, [request.site for request in requests]) if summing else replies
 

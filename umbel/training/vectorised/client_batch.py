@@ -78,9 +78,7 @@ class _ClientBatch:
         self._buffers |= {slot.name: own.pop(slot.name) for slot in layout.site_only_buffers}
         self._weights = shared | own
         bfloat16 = self._context.config.train.precision == "bfloat16"
-        self._passes = Passes(
-            self._trainer.losses, linear, self._findings.job_by_job, self._generators, bfloat16=bfloat16
-        )
+        self._passes = Passes(self._trainer.losses, linear, self._findings, self._generators, bfloat16=bfloat16)
 
     def _schedule(self, index: int, phase: Phase) -> Schedule:
         feeds = [self._trainer.feed(job, index, phase) for job in self._jobs]

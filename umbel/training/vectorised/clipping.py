@@ -42,7 +42,7 @@ def clipped_sum(context: ModelContext, losses: Losses, findings: Findings, job: 
     weights = {name: each.expand(count, *each.shape) for name, each in tensors.items() if name not in linear}
     buffers = {name: each.expand(count, *each.shape) for name, each in context.model.named_buffers()}
     generators = JobGenerators([(*job.owner, index) for index in job.indices.tolist()], context.device)
-    passes = Passes(losses, linear, findings.job_by_job, generators)
+    passes = Passes(losses, linear, findings, generators)
     total = torch.zeros(layout.size, dtype=layout.dtype, device=context.device)
     for rows, batches in _grouped_by_form(context, findings, job, generators):
         _add_clipped(layout.named(total), passes.run(rows, weights, buffers, batches), linear, clip)

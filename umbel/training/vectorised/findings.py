@@ -43,6 +43,7 @@ class Findings:
         job_by_job: The names of the torch functions that must run separately for each job, such as dropout.
         draws_elsewhere: Whether `Task.batch` or the algorithm draws random numbers, outside the model's forward pass.
         steps_together: Whether the jobs can take their optimiser steps at once, and not only their gradients.
+        channels_last: Whether the model has 2D convolutions, and all of them give maps in the channels-last format.
     """
 
     size: int = 2
@@ -50,3 +51,4 @@ class Findings:
     job_by_job: frozenset[str] = frozenset()
     draws_elsewhere: bool = False
     steps_together: bool = False
+    channels_last: bool = False

@@ -17,7 +17,7 @@ from umbel.training.vectorised.findings import Unsuited
 from umbel.training.vectorised.optimizer import BatchedOptimizer
 from umbel.training.vectorised.rows import Rows, for_each_row
 
-_LEAST_WEIGHTS = 1 << 13  # for a smaller weight, building the gradient is cheaper than avoiding it
+_LEAST_WEIGHTS = 1 << 10  # for a smaller weight, building the gradient is cheaper than avoiding it
 _FIRST, _OFFSET, _PRODUCTS = range(3)  # the columns of a factored weight's multiples; the products' go on to the end
 
 
@@ -122,7 +122,7 @@ class Factored(LinearWeight):
         self._filled = [0] * jobs
 
     def forward(self, rows: Rows, inputs: Tensor) -> Tensor:
-        outputs = nn.functional.linear(inputs, self.first)
+        outputs = inputs @ self.first.T
         if not (filled := max(self._filled[row] for row in rows.numbers)):
             return outputs
         multiples = rows.take(self._multiples)[:, None, : _PRODUCTS + filled].to(inputs.dtype)
@@ -131,7 +131,7 @@ class Factored(LinearWeight):
         if self._offsets is not None:
             outputs = outputs.addcmul(inputs @ rows.take(self._offsets).mT, multiples[:, :, _OFFSET, None])
         likeness = inputs @ rows.take(self._inputs[:, :filled]).mT
-        return torch.baddbmm(outputs, likeness * multiples[:, :, _PRODUCTS:], rows.take(self._gradients[:, :filled]))
+        return outputs.baddbmm_(likeness * multiples[:, :, _PRODUCTS:], rows.take(self._gradients[:, :filled]))
 
     def step(self, rows: Rows, inputs: Tensor, gradients: Tensor, rates: Sequence[float]) -> None:
         count = inputs.shape[1]

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from umbel.common.model.nested import with_leaves
 from umbel.training.losses import Losses
-from umbel.training.vectorised.findings import Unsuited, users_code
+from umbel.training.vectorised.findings import Findings, Unsuited, users_code
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
 from umbel.training.vectorised.routing import LinearCall, Routing
@@ -50,14 +50,14 @@ class Passes:
         self,
         losses: Losses,
         linear: Mapping[str, SharedWeight],
-        job_by_job: frozenset[str],
+        findings: Findings,
         generators: JobGenerators,
         *,
         bfloat16: bool = False,
     ) -> None:
         self._losses = losses
         self._linear = linear
-        self._job_by_job = job_by_job
+        self._findings = findings
         self._generators = generators
         self._bfloat16 = bfloat16
         self._places = _places(losses)
@@ -77,7 +77,7 @@ class Passes:
         own = {**taken, **{name: rows.take(each).clone() for name, each in buffers.items()}}
         shared = {name: each.first for name, each in self._linear.items()}
         watch = Watch((self._own[name] for name in [*own, *shared]), shared.values())
-        mode = Routing(rows, self._linear.values(), self._job_by_job, self._generators, watch)
+        mode = Routing(rows, self._linear.values(), self._findings, self._generators, watch)
 
         def one_job(
             anchor: Tensor, values: list[Tensor], batch: list[Tensor]

@@ -29,6 +29,7 @@ from umbel.training.examples import gradients_one_by_one
 from umbel.training.job import Job, Trained, TrainingRecord
 from umbel.training.loop import Trainer
 from umbel.training.vectorised.affine import affine_step
+from umbel.training.vectorised.channels_last import is_channels_last
 from umbel.training.vectorised.client_batch import StrayRandomness, train_client_batch
 from umbel.training.vectorised.clipping import clipped_sum
 from umbel.training.vectorised.convolution import plain_convolution
@@ -42,6 +43,7 @@ _MOST_JOBS = {"cpu": 256, "cuda": 4096}
 _BATCH_BYTES = {"cpu": 48 << 20, "cuda": 2 << 30}  # a client batch's weights, and again its activations
 # Batching saves each operation's fixed cost. Above this many bytes of activations for each, cache misses cost more.
 _OPERATION_BYTES = {"cpu": 16 << 10, "cuda": 1 << 20}
+_CACHE_BYTES = 16 << 20
 _MOST_EXAMPLES = 1024
 _EXAMPLE_BYTES = {"cpu": 16 << 20, "cuda": 2 << 30}  # the activations and gradients of one pass for DP-SGD
 _TOLERANCE = 1e-3  # of an update's norm
@@ -145,6 +147,7 @@ class _CallRecorder(TorchFunctionMode):
         self.job_by_job: set[str] = set()
         self.linear_rows: Counter[str] = Counter()
         self.read_otherwise: set[str] = set()
+        self.channels_last: set[bool] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -154,6 +157,8 @@ class _CallRecorder(TorchFunctionMode):
             self.job_by_job.add(func.__name__)
         if func is nn.functional.embedding and kwargs.get("max_norm") is not None:
             raise Unsuited("an embedding changes its own weights")
+        if func is nn.functional.conv2d:
+            self.channels_last.add(is_channels_last(result))
         given: Sequence[Any] = (*args, *kwargs.values())
         if func is nn.functional.linear:
             inputs, weight, bias = linear_arguments(*args, **kwargs)
@@ -203,7 +208,7 @@ def _probe_examples(context: ModelContext, trainer: Trainer, job: Job) -> Findin
     plain = torch.stack([clip(gradient, bound) for gradient in gradients]).sum(0)
     if not float((clipped_sum(context, trainer.losses, findings, few, bound) - plain).norm()) <= _TOLERANCE * bound:
         raise Unsuited("a trial under torch.func.vmap gave other gradients than the plain loop")
-    return replace(findings, size=size)
+    return replace(findings, size=size, channels_last=False)
 
 
 def _observe(
@@ -243,6 +248,7 @@ def _observe(
         linear=linear,
         job_by_job=frozenset(watch.job_by_job),
         draws_elsewhere=drew(),
+        channels_last=watch.channels_last == {True},
         steps_together=not (unused and context.algorithm.changes_steps),
     )
     return findings, _activation_bytes(context.model, saved), len(nodes)
@@ -253,7 +259,10 @@ def _with_batch_size(context: ModelContext, findings: Findings, activations: int
     device = context.device.type
     weights = context.shared_bytes
     size = min(_MOST_JOBS[device], _BATCH_BYTES[device] // max(weights, activations))
-    if size < LEAST_JOBS or activations > operations * _OPERATION_BYTES[device]:
+    if activations > operations * _OPERATION_BYTES[device]:
+        # Grouped convolutions are faster than single ones, for as long as the client batch's maps stay in the cache.
+        size = min(size, _CACHE_BYTES // activations) if findings.channels_last and device == "cpu" else 0
+    if size < LEAST_JOBS:
         raise Unsuited("a step is too large to gain from it")
     return replace(findings, size=size)
 

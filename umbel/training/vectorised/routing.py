@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,14 +12,17 @@ from torch.overrides import TorchFunctionMode
 
 from umbel.common.errors import describe
 from umbel.common.model.nested import leaves_of, with_leaves
+from umbel.training.vectorised import channels_last
 from umbel.training.vectorised.convolution import Convolution, plain_convolution
-from umbel.training.vectorised.findings import BackendBug, Unsuited
+from umbel.training.vectorised.findings import BackendBug, Findings, Unsuited
 from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
 from umbel.training.vectorised.rows import Rows
 from umbel.training.vectorised.unmapped import unmapped
 from umbel.training.vectorised.watch import Watch, is_mapped_wrongly, name_of, tensors_in
 
+_SPATIAL = frozenset({"conv2d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"})
+_CONV2D_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _IGNORED = -100  # the label that `F.cross_entropy` leaves out by default
 _USUAL_OPTIONS = {
     "size_average": None,
@@ -46,7 +50,7 @@ class Routing(TorchFunctionMode):
     """Intercepts torch calls during a forward pass under vmap, where vmap's own handling is slow or wrong.
 
     `F.linear` and `F.conv2d` go to the matching `SharedWeight`, and their inputs are recorded. The functions named in
-    `job_by_job`, such as dropout, run separately for each job. Every call is first shown to the `Watch`.
+    `findings.job_by_job`, such as dropout, run separately for each job. Every call is first shown to the `Watch`.
 
     Attributes:
         anchor: Any tensor that vmap maps over.
@@ -60,14 +64,14 @@ class Routing(TorchFunctionMode):
         self,
         rows: Rows,
         linear: Iterable[SharedWeight],
-        job_by_job: frozenset[str],
+        findings: Findings,
         generators: JobGenerators,
         watch: Watch,
     ) -> None:
         super().__init__()
         self._rows = rows
         self._linear = {id(each.first): each for each in linear}
-        self._job_by_job = job_by_job
+        self._findings = findings
         self._generators = generators
         self._watch = watch
         self.calls: list[LinearCall] = []
@@ -95,13 +99,26 @@ class Routing(TorchFunctionMode):
                 with _backends_code():
                     return self._convolve(call)
         self._watch.check(name, tensors_in((*args, *kwargs.values())))
-        if name in self._job_by_job or is_mapped_wrongly(func, kwargs):
+        if name in self._findings.job_by_job or is_mapped_wrongly(func, kwargs):
             return self._job_by_job_call(func, args, kwargs)
+        if self._findings.channels_last and name in _SPATIAL and args and args[0].ndim == 4:
+            return self._spatial(func, args, kwargs)
         if func is nn.functional.cross_entropy and _is_plain_cross_entropy(*args, **kwargs):
             return unmapped(_mean_cross_entropies, self.anchor, *args)[0]
         if func in (nn.functional.linear, nn.functional.multi_head_attention_forward):
             args = _contiguous(args, 1 if func is nn.functional.linear else 3)
         return func(*args, **kwargs)
+
+    def _spatial(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Run a convolution or a pooling of a channels-last model for all the jobs, keeping that memory format."""
+        if func is nn.functional.conv2d:
+            options = dict(zip(_CONV2D_ARGUMENTS, args, strict=False)) | kwargs
+            tensors = tensors_in([options.pop(name, None) for name in _CONV2D_ARGUMENTS[:3]])
+            return unmapped(partial(channels_last.conv2d, options=options), self.anchor, *tensors)[0]
+        if args[0].stride(1) != 1:  # the plain loop would leave these maps in their other format too
+            return func(*args, **kwargs)
+        pool = partial(channels_last.pool2d, pool=lambda images: func(images, *args[1:], **kwargs))
+        return unmapped(pool, self.anchor, args[0])[0]
 
     def _apply(self, weight: SharedWeight, inputs: Tensor, bias: Tensor | None) -> Tensor:
         def stacked(inputs: Tensor, *biases: Tensor) -> tuple[Tensor]:
