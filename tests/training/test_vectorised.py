@@ -139,6 +139,13 @@ def guarded_branch(net, inputs):
         return net.body(inputs)
 
 
+def channels_last(*between):
+    """A CNN on images of 2 by 4 by 4, with groups in its second convolution and no bias there."""
+    layers = [nn.Conv2d(2, 4, 3, padding="same"), *between, nn.Conv2d(4, 6, 2, groups=2, bias=False), nn.Flatten()]
+    body = nn.Sequential(*layers).to(memory_format=torch.channels_last)
+    return with_head(lambda net, x: net.body(torch.cat([x, -x, x * x, x.flip(1)], 1).view(-1, 2, 4, 4)), 6, body=body)
+
+
 def marked(model):
     model.head.bias.gain = 1.0005
     return model
@@ -169,6 +176,8 @@ STACKED = {
         lambda net, x: net.body(x) * (1 + 1e-4 * sum(isinstance(each, nn.Parameter) for each in net.parameters())),
         body=linear_of(),
     ),
+    "channels-last-pooled": lambda: channels_last(nn.MaxPool2d(2), nn.ReLU(), nn.Dropout(0.2)),
+    "channels-last-averaged": lambda: channels_last(nn.BatchNorm2d(4), nn.AvgPool2d(2), nn.AdaptiveAvgPool2d(2)),
     "marked-parameter": lambda: marked(with_head(lambda net, x: x * getattr(net.head.bias, "gain", 1))),
     "attention-dropout": lambda: shaped((2, 4), nn.TransformerEncoderLayer(4, 2, 16, batch_first=True), width=8),
 }
