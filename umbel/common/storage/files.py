@@ -27,6 +27,7 @@ LOCK_NAME = ".lock"
 INTERRUPT_NAME = ".interrupted"  # in a run folder, from a submitter's Ctrl-C until the run goes on
 TEMPORARY_SUFFIX = ".partial"
 _TEMPORARY = re.compile(rf"\.(?P<target>.+)\.\d+{re.escape(TEMPORARY_SUFFIX)}")  # the digits are a process id
+_SYNC_THREADS = 8
 _FORMULAS = ("=", "+", "-", "@", "\t", "\r")
 _unsynced: ContextVar[set[Path] | None] = ContextVar("unsynced", default=None)
 _warn_once = cache(logging.getLogger(__name__).warning)
@@ -91,7 +92,11 @@ class PendingSyncs:
 
     def settle(self) -> None:
         """Sync every file and folder whose fsync was deferred."""
-        with ThreadPoolExecutor(8) as threads:  # a file system joins the syncs that wait at the same time
+        if len(self._paths) <= _SYNC_THREADS:  # starting the threads would cost more than they save
+            for path in self._paths:
+                _sync(path)
+            return
+        with ThreadPoolExecutor(_SYNC_THREADS) as threads:  # a file system joins the syncs that wait at the same time
             list(threads.map(_sync, self._paths))
 
 
