@@ -17,7 +17,7 @@ from umbel.algorithms import ALGORITHMS
 from umbel.client.runtime import ClientRuntime
 from umbel.common.round import Declined
 from umbel.common.wire.frames import Status
-from umbel.queries.train import SiteTraining
+from umbel.queries.train.site import SiteTraining
 from umbel.transport.ray_cluster import ray_session
 
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS.builtin)

@@ -27,8 +27,10 @@ def held(monkeypatch):
         def __del__(self):
             Tracked.alive -= 1
 
-    def track(self, key, raw):
-        return answered(self, key, Tracked(raw) if kind_of(self.waiting[key].instruction) == Action.TRAIN else raw)
+    def track(self, key, raw, *summed):
+        return answered(
+            self, key, Tracked(raw) if kind_of(self.waiting[key].instruction) == Action.TRAIN else raw, *summed
+        )
 
     monkeypatch.setattr(SimulatedTransport, "answered", track)
     return counts

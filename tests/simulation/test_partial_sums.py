@@ -31,6 +31,26 @@ class Choosy(umbel.Algorithm):
         return state, delta + 0.01 * means["unit"]
 
 
+class Fussy(umbel.Algorithm):
+    def client_start(self, state, client):
+        if client.site == "site-3":
+            raise umbel.WireError("it can't start")
+        return client.weights
+
+
+class Differences(umbel.Codec):
+    """It wrongly reads with the encoder's state, which a server never has. A simulation must not hide that."""
+
+    keeps_state: ClassVar = True
+
+    def encode(self, update, context):
+        context.state["last"] = update.clone()
+        return (update / 2).numpy().tobytes()
+
+    def read(self, reader, context):
+        return reader.tensor(context.layout.size) + context.state.get("last", 0) / 2
+
+
 @pytest.fixture
 def merged(monkeypatch):
     """Compare a run with the same one in bytes, and return how many sites each of its partial sums held."""
@@ -67,6 +87,8 @@ def merged(monkeypatch):
         ({"algorithm.name": "scaffold", "simulation.engine": "fork", "simulation.workers": 2}, None),
         ({"algorithm.name": Choosy}, [5, 5]),
         ({"algorithm.name": Choosy, "algorithm.logs": True}, []),
+        ({"algorithm.name": Fussy}, [6, 6]),
+        ({"uplink.codec": Differences}, []),
         ({"strategy.aggregate": "median"}, []),
         ({"speed.step_time": 1, "strategy.deadline": 5}, []),
     ],
@@ -81,3 +103,17 @@ def test_a_partial_sum_changes_nothing(changes, sizes, merged):
 def test_a_partial_sum_is_clipped_as_the_server_would_clip(changes, merged):
     """The sign codec makes an update longer than the bound, so the site's own clipping is not enough."""
     assert merged(CLIENT_DP | SEEDED | FEW_ROWS | {"privacy.clip": 0.01, "task.dtype": "float64"} | changes, 1e-6)
+
+
+class Bulky(umbel.Algorithm):
+    """Its server logs a metric for some sites, whose updates therefore travel as bytes between the summed ones."""
+
+    def server_receive(self, delta, parts, server):
+        if server.site in ("site-1", "site-2", "site-6"):
+            server.metrics[server.site] = delta.norm()
+        return {}
+
+
+def test_a_partial_sum_leaves_early_if_the_replies_behind_it_grow_large(merged, monkeypatch):
+    monkeypatch.setattr("umbel.queries.train.summing._HELD_BYTES", 0)
+    assert sum(merged({"algorithm.name": Bulky})) == 8

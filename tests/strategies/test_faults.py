@@ -100,5 +100,5 @@ def test_a_site_with_nan_data_is_named_and_the_rest_learn(caplog):
 
 def test_the_order_in_which_replies_arrive_changes_no_bit(monkeypatch):
     in_order, receive = simulate({"clients.count": 6}), LocalTransport.receive
-    monkeypatch.setattr(LocalTransport, "receive", lambda self, ids: receive(self, list(ids)[::-1]))
+    monkeypatch.setattr(LocalTransport, "receive", lambda self, ids: list(receive(self, ids))[::-1])
     assert same_bits(weights(simulate({"clients.count": 6}).folder), weights(in_order.folder))

@@ -80,7 +80,7 @@ class HospitalTransport(SimulatedTransport):
 
     def receive(self, ids):
         for key in [key for key in ids if key in self.waiting]:
-            name, instruction, body, _ = self.waiting[key]
+            name, instruction, body, *_ = self.waiting[key]
             yield self.answered(key, self.sites[name].answer(instruction, body))
 
 

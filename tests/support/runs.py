@@ -66,7 +66,7 @@ def write_experiment(changes=None, path="experiment.toml"):
 def simulate_through(tamper, changes=None, *, action=None):
     """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none.
 
-    With an `action`, it sees only the replies to instructions of that kind.
+    Every update travels in its reply, as a real site's does. With an `action`, it sees only the replies to instructions of that kind.
     """
     experiment = load_experiment(blobs(changes))
     run, evaluator = new_run(experiment, None)
@@ -75,9 +75,10 @@ def simulate_through(tamper, changes=None, *, action=None):
         transport = TimedTransport(engine, experiment.config, sites) if experiment.config.timed else engine
         honest_answered = engine.answered
         honest_receive = transport.receive
+        honest_send = engine.send
         lost = set()
 
-        def answered(message_id, raw):
+        def answered(message_id, raw, summed=None):
             request = engine.waiting[message_id]
             instruction = Instruction.decode(request.instruction)
             spared = action not in (None, instruction.action)
@@ -87,6 +88,7 @@ def simulate_through(tamper, changes=None, *, action=None):
             return honest_answered(message_id, arrived or b"")
 
         engine.answered = answered
+        engine.send = lambda messages: honest_send([each._replace(summed=False) for each in messages])
         transport.receive = lambda ids: (each for each in honest_receive(ids) if each.id not in lost)
         Coordinator(run, evaluator, transport).run()
     return run

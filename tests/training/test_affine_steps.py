@@ -66,6 +66,8 @@ def spelled_out(step):
     gradient += 0.3 * step.weights
     gradient.sub_(step.start, alpha=0.2)
     step.memory["drift"] = -(step.state["drift"] / 2).clone()
+    step.memory["twin"] = step.memory["drift"] * step.round * 0.5
+    step.memory["other twin"] = step.memory["twin"].clone()
     step.apply(torch.add(gradient, step.memory["drift"] * step.round, alpha=0.5) - torch.mul(step.start, 0.1))
 
 
@@ -88,7 +90,7 @@ def catching(step):
     gradient = step.gradient()
     try:
         gradient = gradient.clamp(-0.1, 0.1)
-    except Exception:
+    except BaseException:
         gradient = 2 * gradient
     step.apply(gradient)
 
@@ -118,7 +120,9 @@ class Own(umbel.Algorithm):
         self.rules[self.rule](step)
 
     def client_update(self, state, delta, client):
-        return {"drift": delta + client.memory.get("drift", 0)}, {}
+        if "twin" in client.memory:
+            client.memory["twin"] += delta
+        return {"drift": delta + client.memory.get("drift", 0) + client.memory.get("other twin", 0)}, {}
 
 
 @pytest.mark.parametrize("rule", Own.rules)

@@ -25,7 +25,7 @@ from umbel.training import backends
 from umbel.training.examples import gradients_one_by_one
 from umbel.training.job import Job
 from umbel.training.loop import Trainer
-from umbel.training.vectorised import clipped_sum, probe, train_client_batch
+from umbel.training.vectorised import Unsuited, clipped_sum, probe, train_client_batch
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -111,7 +111,7 @@ def test_a_client_batch_is_attacked_as_its_jobs_are_alone(algorithm, fails, monk
     def train(*arguments):
         finished.append(train_client_batch(*arguments))
         if fails:
-            raise RuntimeError
+            raise Unsuited
         return finished[0]
 
     def jobs():
@@ -122,7 +122,7 @@ def test_a_client_batch_is_attacked_as_its_jobs_are_alone(algorithm, fails, monk
 
     monkeypatch.setattr(backends, "train_client_batch", train)
     together, alone = jobs(), jobs()
-    deltas = [each().delta for each in backends.VectorisedBackend(trainer, context, findings).train(together)]
+    deltas = [each() for each in backends.VectorisedBackend(trainer, context, findings).deltas(together)]
     torch.testing.assert_close(deltas, [trainer.train(each).delta for each in alone])
     assert [each.relabel.seen for each in together[1::2]] == [each.relabel.seen for each in alone[1::2]]
     assert (len(finished), probed.seen) == (1, [])

@@ -146,6 +146,16 @@ def channels_last(*between):
     return with_head(lambda net, x: net.body(torch.cat([x, -x, x * x, x.flip(1)], 1).view(-1, 2, 4, 4)), 6, body=body)
 
 
+class Doubling(nn.Module):
+    def forward(self, maps):
+        return torch.cat([maps, -maps], 1)
+
+
+def boosting(net, inputs):
+    net.boost += 1e-9
+    return net.body(inputs)
+
+
 def marked(model):
     model.head.bias.gain = 1.0005
     return model
@@ -204,6 +214,11 @@ NOT_STACKED = {
     "late-bias-clamp": lambda: wide(late(clamp("bias")), body=linear_of()),
     "late-clamp-of-data": lambda: wide(late(clamp_of_data), body=linear_of()),
     "late-caught-error": lambda: wide(late(guarded_branch), body=linear_of()),
+    "late-attribute": lambda: wide(late(boosting), body=linear_of(), boost=1.0),
+    "late-empty-input": lambda: wide(late(lambda net, x: net.body(x) + net.body(x[:0]).sum()), body=linear_of()),
+    "own-autocast": lambda: wide(lambda net, x: torch.autocast("cpu")(net.body)(x).float(), body=linear_of()),
+    "one-bias": lambda: wide(lambda net, x: F.linear(x, net.body.weight, net.body.bias[0]), body=linear_of()),
+    "rare-dropout-after-cat": lambda: channels_last(Doubling(), nn.Dropout(1e-3), nn.Conv2d(8, 4, 3)),
     "idle-clamp": lambda: wide(lambda net, x: clamp("bias", 9)(net, x), body=linear_of()),
 }
 
@@ -239,6 +254,26 @@ class Padded(Zoo):
 
     def loss(self, model, batch):
         return F.cross_entropy(model(F.pad(batch[0], (0, 8 - batch[0].shape[1]))), batch[1])
+
+
+class ByteLabels(Zoo):
+    """As a byte, the label that a loss ignores by default, -100, is the class 156."""
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch[0]).repeat(1, 60), (batch[1] * 78).byte())
+
+
+class WithConstant(Zoo):
+    def stackable(self):
+        return True
+
+    def batch(self, examples, indices, *, training):
+        return [*super().batch(examples, indices, training=training), torch.ones(3)]
+
+
+@pytest.mark.parametrize(("task", "batches"), [(ByteLabels, 2), (WithConstant, 0)])
+def test_unusual_batches(task, batches, both_ways):
+    assert len(both_ways(zoo("conv3d", task), {"evaluate.central": False})) == batches
 
 
 class Unlabelled(Zoo):

@@ -124,7 +124,7 @@ def test_workers_wait_rather_than_run_far_ahead_of_a_slow_site():
 
         def _await(self, workers):
             worker = max(workers, key=lambda worker: started[worker] != "0")  # site 0 answers only when all are idle
-            return [Answers(worker, [started[worker].encode()], b"")]
+            return [Answers(worker, [(started[worker].encode(), None)], b"")]
 
     started = {}
     transport = OneSlow({str(site): 1 for site in range(30)}, workers=2, model_bytes=1 << 40)

@@ -39,10 +39,12 @@ class Environment:
         resident: Whether this process lives on between messages.
         loaded: The data, if the process has read it already.
         probe: Is shown each update before and after compression.
+        shows_updates: Whether observers need a copy of each update that goes into a partial sum.
     """
 
     repeats_exactly = False
     has_operator = True
+    shows_updates = False
 
     def __init__(
         self,
@@ -78,13 +80,20 @@ class Simulation(Environment):
     has_operator = False
 
     def __init__(
-        self, settings: RuntimeSettings, probe: Probe, loaded: Loaded, findings: Findings | None = None
+        self,
+        settings: RuntimeSettings,
+        probe: Probe,
+        loaded: Loaded,
+        findings: Findings | None = None,
+        *,
+        shows_updates: bool = False,
     ) -> None:
         super().__init__(settings)
         self.resident = True
         self.loaded = loaded
         self.probe = probe
         self._findings = findings
+        self.shows_updates = shows_updates
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
         if not context.is_large:

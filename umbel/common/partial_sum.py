@@ -31,11 +31,11 @@ class PartialSum:
         return vars(self) | {"updates": self.updates.cpu().numpy(), "terms": terms}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        terms = {name: (_writable(term), weight) for name, (term, weight) in state["terms"].items()}
-        vars(self).update(state, updates=_writable(state["updates"]), terms=terms)
+        terms = {name: (writable(term), weight) for name, (term, weight) in state["terms"].items()}
+        vars(self).update(state, updates=writable(state["updates"]), terms=terms)
 
 
-def _writable(array: NDArray[np.float64]) -> Tensor:
+def writable(array: NDArray[np.floating]) -> Tensor:
     """Return an unpickled array as a tensor, with a copy only if it is read-only, as Ray's are."""
     return torch.from_numpy(np.require(array, requirements="W"))
 
@@ -46,10 +46,12 @@ class Summed(NamedTuple):
     Attributes:
         omitted: The bytes that the update would have added to the reply, which count as traffic.
         total: The partial sum. It comes with the reply of one of its sites.
+        copy: The site's decoded update, if the run has observers. It is only shown to them, so they change no bit.
     """
 
     omitted: int
     total: PartialSum | None = None
+    copy: NDArray[np.floating] | None = None
 
 
 class SiteReply(NamedTuple):

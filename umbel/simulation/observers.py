@@ -98,6 +98,8 @@ class _ObserverTap(Tap):
     `owners` is shared by the run's observers. It says which of them each metric belongs to, so none is overwritten.
     """
 
+    only_watches = True
+
     def __init__(self, observer: Observer, name: str, federation: Federation, owners: dict[str, Tap]) -> None:
         super().__init__()
         self.name = name

@@ -65,9 +65,9 @@ class PooledTransport(SimulatedTransport):
             if not busy:
                 return
             replies = []
-            for worker, raws, sums in self._await(busy):
+            for worker, answers, sums in self._await(busy):
                 _, unanswered = busy[worker]
-                replies += [self.answered(unanswered.popleft(), raw) for raw in raws]
+                replies += [self.answered(unanswered.popleft(), *each) for each in answers]
                 self.probe.merge(sums)
                 if not unanswered:
                     del busy[worker]

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from umbel.client.request import Request
-from umbel.common.partial_sum import SiteReply
+from umbel.common.partial_sum import Summed
 from umbel.tasks.context import Loaded
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.probe import MeanProbe
@@ -42,10 +42,10 @@ class SimulatedTransport(Transport):
             ids.append(message_id)
         return ids
 
-    def answered(self, message_id: str, reply: SiteReply) -> Incoming:
+    def answered(self, message_id: str, reply: bytes, summed: Summed | None = None) -> Incoming:
         """Mark the server's message as answered, and return the site's `reply` wrapped for delivery to the server."""
         self.waiting.pop(message_id, None)
-        return Incoming(message_id, reply.raw, summed=reply.summed)
+        return Incoming(message_id, reply, summed=summed)
 
 
 class LocalTransport(SimulatedTransport):
@@ -62,4 +62,4 @@ class LocalTransport(SimulatedTransport):
         ids = [key for key in ids if key in self.waiting]
         replies = self._runtime.answer_together([self.waiting[key] for key in ids])
         # A loop's variable, or zip, would keep each reply alive while the next site trains.
-        return map(lambda reply, key: self.answered(key, reply), replies, ids)
+        return map(lambda reply, key: self.answered(key, *reply), replies, ids)

@@ -44,7 +44,10 @@ class WorkerConfig(NamedTuple):
     log_levels: dict[str, int]
 
     def runtime(self, probe: MeanProbe, loaded: Loaded) -> ClientRuntime:
-        return ClientRuntime(self.settings, Simulation(self.settings, probe, loaded, self.batching))
+        observed = bool(self.config.simulation.observers)
+        return ClientRuntime(
+            self.settings, Simulation(self.settings, probe, loaded, self.batching, shows_updates=observed)
+        )
 
 
 class BuildSummary(NamedTuple):

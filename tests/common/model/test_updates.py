@@ -59,3 +59,11 @@ def test_finite_updates_never_overflow_their_sum():
     total = torch.zeros(3, dtype=torch.float64)
     Updates.of(torch.full((4, 3), 3e38)).add_to(total, torch.full((4,), 1000.0, dtype=torch.float64))
     assert total.tolist() == pytest.approx([1.2e42] * 3)
+
+
+def test_rounding_in_a_long_sum_stays_within_the_margin_that_clipping_leaves():
+    rows = torch.full((4096, 10), 0.1**0.5)
+    totals = [torch.zeros(10, dtype=torch.float64) for _ in range(2)]
+    for total, count in zip(totals, (4095, 4096), strict=True):
+        Updates.of(rows[:count]).add_to(total, torch.ones(count, dtype=torch.float64))
+    assert float((totals[1] - totals[0]).norm()) == pytest.approx(1, abs=2.0**-16)

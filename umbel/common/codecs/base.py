@@ -145,12 +145,12 @@ class Codec(Plugin):
         return update
 
     def round_trips(self, updates: Tensor, contexts: Sequence[CodecContext]) -> RoundTrips:
-        """Return what each site's update decodes to, and the size of its message. A simulation calls this method.
+        """Return what each site's update decodes to, and the size of its message, without sending it.
 
-        The default encodes and decodes each row. Overriding it is optional, and only saves the time of making the
-        bytes: row i must be `decode(encode(updates[i], contexts[i]), contexts[i])` bit for bit, with the same changes
-        to `contexts[i].state`. A row whose message isn't finite comes back with entries that aren't, and raises no
-        error. A subclass that overrides `encode`, `read`, `decode`, `project` or `lift` gets the default again.
+        The default encodes and decodes each row. Overriding it is optional, and a simulation then calls it in place of
+        making bytes. Row i must be `decode(encode(updates[i], contexts[i]), contexts[i])` bit for bit, with the same
+        changes to `contexts[i].state`. A row whose message isn't finite comes back with entries that aren't, and raises
+        no error. A subclass that overrides `encode`, `read`, `decode`, `project` or `lift` gets the default again.
 
         Args:
             updates: A matrix with a finite row for each site. Don't change it in place.

@@ -31,6 +31,7 @@ class Channel:
         self.codec = codec
         self.feeds_back = codec.feeds_back(link)
         self.is_dense = type(codec) is Dense
+        self.needs_bytes = type(codec).round_trips is Codec.round_trips  # it has no other way to say what it decodes to
         self._model = model
         self._layout = layout
         self._synthetic = synthetic

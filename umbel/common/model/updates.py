@@ -16,6 +16,7 @@ from torch import Tensor
 from umbel.common.model.nested import to_device
 
 _BLOCK = 1 << 16  # entries that a CPU converts to float64 at once, in a buffer that fits its cache
+_AVERAGED = 64  # updates; with more, rounding in float32 could exceed the margin that clipping leaves for it
 _SURELY_FINITE = 1e30  # no entry of an update overflows float32 while a bound on its norm is below this
 _ROUNDING = 2.0**-20  # covers the rounding of a product in float32, as a share of the norms of its terms
 
@@ -171,7 +172,7 @@ class Updates:
         narrow = factors.to(self._like.dtype)
         scaled = type(self)([block.scaled(narrow) for block in self._blocks], self._like)
         if len(self) > 1 and "norms" in vars(self):
-            scaled.norms = self.norms * factors * (1 + _ROUNDING)
+            scaled.norms = self.norms * narrow * (1 + _ROUNDING)
         return scaled
 
     def finite(self) -> list[bool]:
@@ -185,15 +186,16 @@ class Updates:
     def add_to(self, total: Tensor, weights: Tensor) -> None:
         """Add the updates, each times its float64 weight, to the float64 vector `total`.
 
-        Several updates are first averaged in their own dtype, in which their sum could overflow.
+        A few dozen updates at a time are first averaged in their own dtype, in which their sum could overflow.
         """
         if len(self) == 1:
             add_widened(total, self.matrix()[0], float(weights))
             return
-        weights = to_device(weights, total.device)
-        whole = weights.sum().clamp(min=1)
-        shares = (weights / whole).to(self._like.dtype)
-        total.addcmul_(torch.cat([block.weighted_sum(shares) for block in self._blocks]).double(), whole)
+        for number, part in enumerate(to_device(weights, total.device).split(_AVERAGED)):
+            blocks = [block.take(slice(number * _AVERAGED, (number + 1) * _AVERAGED)) for block in self._blocks]
+            whole = part.sum().clamp(min=1)
+            shares = (part / whole).to(self._like.dtype)
+            total.addcmul_(torch.cat([block.weighted_sum(shares) for block in blocks]).double(), whole)
 
 
 def add_widened(total: Tensor, vector: Tensor, weight: float) -> None:

@@ -7,9 +7,8 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from umbel.client.gate import FORESEEN
 from umbel.client.payment import NoPayment
-from umbel.client.records.store import SiteState, StorageError
+from umbel.client.records.store import SiteState
 from umbel.client.request import SiteRequest
 from umbel.client.session import SiteLearner, SiteSession
 from umbel.client.site_work import SiteWork
@@ -76,7 +75,9 @@ class SiteTraining(SiteLearner):
     ) -> Iterator[SiteReply]:
         if not self._in_batches:
             return super().answer_together(requests, release)
-        summing = Summing(self.session) if requests[0].message.summed else None
+        summing = None
+        if requests[0].message.summed and not self.session.components.uplink.needs_bytes:
+            summing = Summing(self.session)
         count = math.ceil(len(requests) / self.session.backend.size)  # of client batches, which are of nearly one size
         ends = [len(requests) * number // count for number in range(count + 1)]
         parts = (requests[start:end] for start, end in itertools.pairwise(ends))
@@ -113,10 +114,11 @@ class SiteTraining(SiteLearner):
 
     def _begin_early(self, request: SiteRequest) -> SiteWork | None:
         """Set up a site's round before it answers, or return None if it can't train. Its answer will then say why."""
-        with suppress(*FORESEEN, StorageError):
+        with suppress(Exception):  # the site meets the error again in its own answer
             opened = SiteRequest(request.host, request.message)
             opened.admitted().masks.open(opened)
             if (work := self._begin(opened)).examples:
+                _ = work.state, work.job  # these run the algorithm's code, whose errors must be this site's alone
                 return work
         return None
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from umbel.algorithms import ServerRound, Tensors
 from umbel.common.model.layout import Weights
-from umbel.common.partial_sum import PartialSum
+from umbel.common.partial_sum import PartialSum, writable
 from umbel.common.plugin_values import named_numbers
 from umbel.common.round import Contribution, MergingSum
 from umbel.common.storage.state import State
@@ -49,9 +49,11 @@ class Tap:
 
     Attributes:
         name: The key of the tap's `state` in the checkpoint.
+        only_watches: Whether the tap passes every update on as it is, so that a copy of each is all that it needs.
     """
 
     name = ""
+    only_watches = False
 
     def __init__(self) -> None:
         self.state: State = {}
@@ -151,9 +153,10 @@ class ClearUpdateSum(UpdateSum, MergingSum):
 
     @property
     def can_merge(self) -> bool:
-        """A mean or a noised sum can merge, unless a tap or an adaptive clipping bound must see each update."""
+        """A mean or a noised sum can merge, unless a tap may change updates or an adaptive bound counts them."""
         adds_up = type(self._vectors) is RunningMean or isinstance(self._vectors, PrivateSum)
-        return adds_up and not (self._taps or isinstance(self._vectors, AdaptiveSum))
+        untouched = all(tap.only_watches for tap in self._taps)
+        return adds_up and untouched and not isinstance(self._vectors, AdaptiveSum)
 
     @property
     def has_result(self) -> bool:
@@ -170,12 +173,17 @@ class ClearUpdateSum(UpdateSum, MergingSum):
         plan = self._federation.plan
         member = self._federation.roster.member(site)
         weight = contribution.examples if plan.weighting == "examples" else 1
+
+        def update(delta: Tensor) -> Update:
+            return Update(site, delta, weight, parts.get("buffers"), parts.get("algorithm", {}), staleness)
+
         if summed := parts.get("summed"):
             self._merge(site, summed.total)
             self._add_buffers(site, parts.get("buffers"), weight)
+            for tap in self._taps:
+                list(tap.intercept(update(writable(summed.copy).to(self._context.device))))
         else:
-            update = Update(site, parts["update"], weight, parts.get("buffers"), parts.get("algorithm", {}), staleness)
-            self._pass_on([update], self._taps)
+            self._pass_on([update(parts["update"])], self._taps)
         reported = dict(contribution.metrics)
         steps = reported.pop(STEPS, None)
         if privacy.lets_leave("loss"):

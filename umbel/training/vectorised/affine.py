@@ -26,6 +26,7 @@ Terms = dict[Key, float]
 _START = ("start", "")
 _FIXED = ("start", "state", "received")
 _NOTHING = torch.empty(0)
+_refusals: list[None] = []  # those of the current trace, which count even if the algorithm catches the exception
 
 
 @dataclass(frozen=True)
@@ -60,23 +61,22 @@ def affine_step(context: ModelContext, jobs: Sequence[Job], rates: Sequence[Sequ
     if not context.algorithm.changes_steps:
         return AffineStep()
     traces = [_Trace(context, job) for job in jobs]
+    _refusals.clear()
     try:
         with seeded_globals("affine", device=context.device), watching_draws(context.device) as drew:
             for trace, own in zip(traces, rates, strict=True):
                 trace.run(own)
-    except (_NotAffine, Exception):  # an error in the algorithm comes up again, with its site, in a real step
+    except Exception:  # an error in the algorithm comes up again, with its site, in a real step
         return None
     direction = traces[0].directions[0]
-    if drew() or any(each != direction for trace in traces for each in trace.directions):
+    if _refusals or drew() or any(each != direction for trace in traces for each in trace.directions):
         return None
     fixed = {key: value for key, value in direction.items() if key[0] in _FIXED}
     shared_start = all(job.start.vector is jobs[0].start.vector for job in jobs)
     start = fixed.pop(_START, 0.0) if shared_start else 0.0
     offsets = _evaluated(fixed, jobs) if fixed else None
-    memories = [
-        {name: _real(value, fixed, offsets, row, job) for name, value in trace.memory.items()}
-        for row, (trace, job) in enumerate(zip(traces, jobs, strict=True))
-    ]
+    rows = [None] * len(jobs) if offsets is None else list(offsets)
+    memories = [_real(trace.memory, job, fixed, row) for trace, job, row in zip(traces, jobs, rows, strict=True)]
     return AffineStep(direction.get(("gradient", ""), 0), direction.get(("weights", ""), 0), start, offsets, memories)
 
 
@@ -93,18 +93,26 @@ def _evaluated(terms: Terms, jobs: Sequence[Job]) -> Tensor:
     return rows
 
 
-def _real(value: Any, offset: Terms, offsets: Tensor | None, row: int, job: Job) -> Any:
-    """Return an item of a job's `step.memory`, with the real vector in place of a symbol."""
-    if not isinstance(value, _Symbol):
-        return value
-    return offsets[row] if offsets is not None and value.terms == offset else _evaluated(value.terms, [job])[0]
+def _real(memory: Mapping[str, Any], job: Job, terms: Terms, offset: Tensor | None) -> dict[str, Any]:
+    """Return a job's `step.memory` with a real vector for each symbol. `offset` is the job's value of `terms`."""
+    vectors: dict[int, Tensor] = {}
+    for value in memory.values():
+        if not isinstance(value, _Symbol) or id(value) in vectors:
+            continue
+        if offset is not None and value.terms == terms:
+            vectors[id(value)] = offset
+            offset = None  # two symbols must not share memory, since `client_update` may change one in place
+        else:
+            vectors[id(value)] = _evaluated(value.terms, [job])[0]
+    return {name: vectors.get(id(value), value) for name, value in memory.items()}
 
 
-class _NotAffine(BaseException):
-    """Ends a trace at the first thing that isn't affine. An algorithm's `except Exception` must not swallow it."""
+class _NotAffine(Exception):
+    """Ends a trace at the first thing that isn't affine."""
 
 
 def _refuse(*_: object, **__: object) -> NoReturn:
+    _refusals.append(None)
     raise _NotAffine
 
 
@@ -122,7 +130,7 @@ class _Symbol(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation = _OPERATIONS.get(getattr(func, "__name__", ""), _refuse)
-        return operation(*args, **(kwargs or {}))
+        return operation(*args, **(kwargs or {})) if set(kwargs or ()) <= {"alpha"} else _refuse()
 
 
 def _symbol(terms: Terms, *, writable: bool = True) -> _Symbol:
@@ -162,7 +170,7 @@ _OPERATIONS: dict[str, Callable[..., _Symbol]] = {
     "add": _add,
     "sub": lambda one, other, *, alpha=1: _add(one, other, alpha=-alpha),
     "mul": _multiply,
-    "div": lambda one, other: _multiply(one, 1 / other),
+    "div": lambda one, other: _multiply(one, 1 / other if isinstance(other, int | float) and other else None),
     "neg": lambda one: _multiply(one, -1),
     "clone": lambda one: _multiply(one, 1),
 }

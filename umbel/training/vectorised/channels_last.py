@@ -26,10 +26,6 @@ def pool2d(images: Tensor, *, pool: Callable[[Tensor], Tensor]) -> tuple[Tensor]
     return (_apart(pool(_side_by_side(images)), len(images)),)
 
 
-def is_channels_last(maps: Tensor) -> bool:
-    return maps.ndim == 4 and maps.is_contiguous(memory_format=torch.channels_last) and not maps.is_contiguous()
-
-
 def _side_by_side(images: Tensor) -> Tensor:
     return images.permute(1, 3, 4, 0, 2).flatten(3).contiguous().permute(0, 3, 1, 2)
 

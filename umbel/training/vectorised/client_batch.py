@@ -29,6 +29,7 @@ from umbel.training.vectorised.optimizer import BatchedOptimizer
 from umbel.training.vectorised.passes import Pass, Passes
 from umbel.training.vectorised.rows import Rows
 from umbel.training.vectorised.schedule import Schedule, StepGroup
+from umbel.training.vectorised.watch import plain_attributes
 
 
 class StrayRandomness(Unsuited):
@@ -45,11 +46,14 @@ def train_client_batch(
     order = sorted(range(len(jobs)), key=lambda job: -len(jobs[job].indices))  # so that long jobs stay adjacent
     longest_first = [jobs[job] for job in order]
     trainer.prepare(jobs[0])
+    attributes = plain_attributes(context.model)
     with seeded_globals("stack", device=context.device), watching_draws(context.device) as drew:
         trained = None
         if findings.steps_together:
             trained = _BatchedSteps(context, trainer, findings, longest_first).train()
         updates, records = trained or _SeparateSteps(context, trainer, findings, longest_first).train()
+    if plain_attributes(context.model) != attributes:
+        raise Unsuited("training changes an attribute of the model")
     if drew():
         raise StrayRandomness("it draws random numbers that a client batch can't keep apart for each site")
     rows = sorted(range(len(jobs)), key=order.__getitem__)

@@ -23,7 +23,7 @@ from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
 from umbel.training.vectorised.passes import Batches, Pass, Passes
 from umbel.training.vectorised.rows import Rows
-from umbel.training.vectorised.schedule import form_of, gathers_rows
+from umbel.training.vectorised.schedule import form_of, gathers_rows, require_row_for_each
 
 _MARGIN = 1 - 2.0**-16  # clips slightly harder, so that float32 rounding can't leave a norm above the bound
 
@@ -58,6 +58,7 @@ def _grouped_by_form(
     if gathers_rows(context.task, job.data.examples) and not job.relabel:
         with users_code():
             batch = to_device(gather(context, job, indices), device)
+        require_row_for_each(batch, len(indices))
         yield Rows(range(len(indices)), device), Batches(batch, [each[:, None] for each in leaves_of(batch)])
         return
     groups: dict[Hashable, dict[int, Any]] = defaultdict(dict)

@@ -1,6 +1,6 @@
 """The outcome of testing a model under vmap before a run: how to vectorise its training, or why not to."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -44,6 +44,7 @@ class Findings:
         draws_elsewhere: Whether `Task.batch` or the algorithm draws random numbers, outside the model's forward pass.
         steps_together: Whether the jobs can take their optimiser steps at once, and not only their gradients.
         channels_last: Whether the model has 2D convolutions, and all of them give maps in the channels-last format.
+        memory_orders: For each call of a `job_by_job` function in a pass, how its input lies in memory.
     """
 
     size: int = 2
@@ -52,3 +53,4 @@ class Findings:
     draws_elsewhere: bool = False
     steps_together: bool = False
     channels_last: bool = False
+    memory_orders: Sequence[tuple[int, ...]] = ()

@@ -29,14 +29,13 @@ from umbel.training.examples import gradients_one_by_one
 from umbel.training.job import Job, Trained, TrainingRecord
 from umbel.training.loop import Trainer
 from umbel.training.vectorised.affine import affine_step
-from umbel.training.vectorised.channels_last import is_channels_last
 from umbel.training.vectorised.client_batch import StrayRandomness, train_client_batch
 from umbel.training.vectorised.clipping import clipped_sum
 from umbel.training.vectorised.convolution import plain_convolution
 from umbel.training.vectorised.findings import Findings, Unsuited, users_code
 from umbel.training.vectorised.routing import linear_arguments
 from umbel.training.vectorised.schedule import form_of
-from umbel.training.vectorised.watch import name_of, only_describes, tensors_in
+from umbel.training.vectorised.watch import memory_order, name_of, only_describes, tensors_in
 
 LEAST_JOBS = 4  # fewer don't make up for vmap's own cost in each step
 _MOST_JOBS = {"cpu": 256, "cuda": 4096}
@@ -148,9 +147,11 @@ class _CallRecorder(TorchFunctionMode):
         self.linear_rows: Counter[str] = Counter()
         self.read_otherwise: set[str] = set()
         self.channels_last: set[bool] = set()
+        self.memory_orders: list[tuple[str, tuple[int, ...]]] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        self.memory_orders.append((name_of(func), memory_order(args)))
         before = [each.get_state() for each in self._generators]
         result = func(*args, **kwargs)
         if not all(map(torch.equal, before, (each.get_state() for each in self._generators))):
@@ -158,7 +159,9 @@ class _CallRecorder(TorchFunctionMode):
         if func is nn.functional.embedding and kwargs.get("max_norm") is not None:
             raise Unsuited("an embedding changes its own weights")
         if func is nn.functional.conv2d:
-            self.channels_last.add(is_channels_last(result))
+            formats = result.is_contiguous(memory_format=torch.channels_last), result.is_contiguous()
+            if not all(formats):  # maps of one pixel or one channel are in both formats
+                self.channels_last.add(formats[0])
         given: Sequence[Any] = (*args, *kwargs.values())
         if func is nn.functional.linear:
             inputs, weight, bias = linear_arguments(*args, **kwargs)
@@ -248,6 +251,7 @@ def _observe(
         linear=linear,
         job_by_job=frozenset(watch.job_by_job),
         draws_elsewhere=drew(),
+        memory_orders=[order for name, order in watch.memory_orders if name in watch.job_by_job],
         channels_last=watch.channels_last == {True},
         steps_together=not (unused and context.algorithm.changes_steps),
     )

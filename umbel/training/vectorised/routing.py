@@ -19,7 +19,7 @@ from umbel.training.vectorised.generators import JobGenerators
 from umbel.training.vectorised.linear import SharedWeight
 from umbel.training.vectorised.rows import Rows
 from umbel.training.vectorised.unmapped import unmapped
-from umbel.training.vectorised.watch import Watch, is_mapped_wrongly, name_of, tensors_in
+from umbel.training.vectorised.watch import Watch, is_mapped_wrongly, name_of, require_order, tensors_in
 
 _SPATIAL = frozenset({"conv2d", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"})
 _CONV2D_ARGUMENTS = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
@@ -74,6 +74,7 @@ class Routing(TorchFunctionMode):
         self._findings = findings
         self._generators = generators
         self._watch = watch
+        self._orders = iter(findings.memory_orders)
         self.calls: list[LinearCall] = []
         self.error: Exception | None = None
 
@@ -88,18 +89,21 @@ class Routing(TorchFunctionMode):
         name = name_of(func)
         if func is nn.functional.linear:
             inputs, weight, bias = linear_arguments(*args, **kwargs)
-            if id(weight) in self._linear and inputs.shape[-1:] == weight.shape[1:] and inputs.dtype == weight.dtype:
+            if id(weight) in self._linear and _is_plain_linear(inputs, weight, bias):
                 self._watch.check(name, tensors_in([inputs, bias]))
                 with _backends_code():
                     return self._apply(self._linear[id(weight)], inputs, bias)
         if func is nn.functional.conv2d:
             call = plain_convolution(*args, **kwargs)
-            if call and id(call.weight) in self._linear:
+            if call and id(call.weight) in self._linear and _is_plain_product(call.inputs, call.weight):
                 self._watch.check(name, tensors_in([call.inputs, call.bias]))
                 with _backends_code():
                     return self._convolve(call)
         self._watch.check(name, tensors_in((*args, *kwargs.values())))
-        if name in self._findings.job_by_job or is_mapped_wrongly(func, kwargs):
+        if name in self._findings.job_by_job:
+            require_order(next(self._orders, ()), args)
+            return self._job_by_job_call(func, args, kwargs)
+        if is_mapped_wrongly(func, kwargs):
             return self._job_by_job_call(func, args, kwargs)
         if self._findings.channels_last and name in _SPATIAL and args and args[0].ndim == 4:
             return self._spatial(func, args, kwargs)
@@ -165,10 +169,22 @@ class Routing(TorchFunctionMode):
         return args[0].copy_(outputs[0]) if in_place else with_leaves(results[0], outputs)
 
 
+def _is_plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Return whether a call of `F.linear` has inputs of the weight's width, and one bias for each output or none."""
+    shapes_fit = inputs.shape[-1:] == weight.shape[1:] and (bias is None or bias.shape == weight.shape[:1])
+    return shapes_fit and _is_plain_product(inputs, weight)
+
+
+def _is_plain_product(inputs: Tensor, weight: Tensor) -> bool:
+    """Return whether a layer has any inputs, and multiplies them in its weight's own precision."""
+    return bool(inputs.numel()) and inputs.dtype == weight.dtype and not torch.is_autocast_enabled(weight.device.type)
+
+
 def _is_plain_cross_entropy(logits: Tensor, labels: Tensor, **options: Any) -> bool:
     """Return whether a call of `F.cross_entropy` takes a mean over rows of logits with a class each, and no more."""
     usual = all(options.get(name, value) == value for name, value in _USUAL_OPTIONS.items())
-    return logits.ndim == 2 and labels.shape == logits.shape[:1] and options.get("weight") is None and usual
+    classes = labels.dtype == torch.int64 and labels.shape == logits.shape[:1]
+    return logits.ndim == 2 and classes and options.get("weight") is None and usual
 
 
 def _mean_cross_entropies(logits: Tensor, labels: Tensor) -> tuple[Tensor]:

@@ -16,7 +16,7 @@ from umbel.tasks.base import Task
 from umbel.tasks.context import ModelContext
 from umbel.training.batches import Draw, Feed
 from umbel.training.job import Job
-from umbel.training.vectorised.findings import users_code
+from umbel.training.vectorised.findings import Unsuited, users_code
 from umbel.training.vectorised.passes import Batches
 from umbel.training.vectorised.rows import Rows
 
@@ -102,6 +102,7 @@ class Schedule:
         if self._at_once:
             with users_code():
                 template = context.task.batch(self._jobs[0].data.examples, torch.cat(list(batches)), training=True)
+            require_row_for_each(template, len(batches) * size)
             tensors = [each.unflatten(0, (len(batches), size)) for each in leaves_of(template)]
         else:
             template = batches[0]
@@ -120,6 +121,12 @@ def form_of(batch: Any) -> Hashable:
             leaves.append(repr(leaf) if leaf is None or isinstance(leaf, int | float | str) else id(leaf))
 
     return repr(map_leaves(batch, note)), *leaves
+
+
+def require_row_for_each(batch: Any, examples: int) -> None:
+    """Raise `Unsuited` unless every tensor of several joined batches has a row for each of their `examples`."""
+    if any(each.shape[:1] != (examples,) for each in leaves_of(batch)):
+        raise Unsuited("a batch holds a tensor that has no row for each example")
 
 
 def gathers_rows(task: Task, examples: Any) -> bool:

@@ -4,7 +4,7 @@ A comparison of results before the run would miss an effect that is small or rar
 whenever it occurs, and the jobs then train in the plain loop.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from umbel.training.vectorised.unmapped import underlying
 
 # Under vmap these say that a tensor takes no part in autograd, even where it does.
 _ABOUT_AUTOGRAD = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
+_PLAIN = (int, float, str, type(None), list)
 _DESCRIBING = frozenset(
     {"shape", "size", "dim", "ndim", "numel", "nelement", "__len__", "dtype", "is_floating_point", "element_size"}
     | {"device", "is_cuda", "is_cpu", "is_meta", "layout", "is_sparse", "is_nested", "is_complex"}
@@ -51,6 +52,32 @@ def is_mapped_wrongly(func: Any, options: Mapping[str, Any]) -> bool:
             options.get("padding_idx") is not None or options.get("scale_grad_by_freq") or options.get("sparse")
         )
     return func is torch.embedding
+
+
+def memory_order(arguments: Sequence[Any]) -> tuple[int, ...]:
+    """Return the dimensions of a call's first tensor from the outermost in memory, without those of size 1."""
+    tensor = next(tensors_in(arguments), None)
+    if tensor is None or tensor.layout is not torch.strided:
+        return ()
+    return tuple(
+        sorted((each for each, size in enumerate(tensor.shape) if size > 1), key=lambda each: -tensor.stride()[each])
+    )
+
+
+def require_order(plain: Sequence[int], arguments: Sequence[Any]) -> None:
+    """Raise `Unsuited` unless a random function's input lies in memory as in the plain loop, whose order is `plain`.
+
+    Such a function fills its result in memory order, so another order would give each entry another draw.
+    """
+    order = memory_order(arguments)
+    if [each for each in order if each in plain] != [each for each in plain if each in order]:
+        raise Unsuited("vmap changes the memory format of a random function's input, and so its draws")
+
+
+def plain_attributes(model: nn.Module) -> list[object]:
+    """Return the numbers and the like that the modules hold as attributes, to notice if training changes one."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return [len(each) if isinstance(each, list) else repr(each) for each in values if isinstance(each, _PLAIN)]
 
 
 class Watch:
