@@ -108,8 +108,9 @@ def test_its_bytes_are_those_that_travel_and_hold_its_parts(name, monkeypatch):
 
     def counted(runtime, request):
         raw = answer(runtime, request)
-        if not request.body.startswith(b"{"):  # the plan is not in a round's count
-            seen[0] += len(request.instruction) + len(request.body)
+        _, instruction, body, *_ = request.message
+        if not body.startswith(b"{"):  # the plan is not in a round's count
+            seen[0] += len(instruction) + len(body)
             seen[1] += len(raw)
         return raw
 

@@ -66,7 +66,8 @@ def write_experiment(changes=None, path="experiment.toml"):
 def simulate_through(tamper, changes=None, *, action=None):
     """Simulate with `tamper(site, round, reply)` on the wire. It returns the bytes that arrive, or None for none.
 
-    Every update travels in its reply, as a real site's does. With an `action`, it sees only the replies to instructions of that kind.
+    Every update travels in its reply, as a real site's does. With an `action`, it sees only the replies to
+    instructions of that kind.
     """
     experiment = load_experiment(blobs(changes))
     run, evaluator = new_run(experiment, None)

@@ -122,7 +122,7 @@ def test_a_client_batch_is_attacked_as_its_jobs_are_alone(algorithm, fails, monk
 
     monkeypatch.setattr(backends, "train_client_batch", train)
     together, alone = jobs(), jobs()
-    deltas = [each() for each in backends.VectorisedBackend(trainer, context, findings).deltas(together)]
+    deltas = [each().delta for each in backends.VectorisedBackend(trainer, context, findings).outcomes(together)]
     torch.testing.assert_close(deltas, [trainer.train(each).delta for each in alone])
     assert [each.relabel.seen for each in together[1::2]] == [each.relabel.seen for each in alone[1::2]]
     assert (len(finished), probed.seen) == (1, [])

@@ -15,6 +15,7 @@ import umbel
 from tests.support.both_ways import FEW_ROWS, RAGGED
 from tests.support.errors import raises
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, SEEDED, blobs, weights
+from tests.support.secure import DISTRIBUTED
 from tests.support.tasks import Blobs
 from tests.support.zoo import INPUTS, LABELS, WORKING, Net, Zoo, shaped, with_head
 from umbel.common.model.updates import Products
@@ -61,6 +62,7 @@ def test_the_backends_agree_on_every_model_of_the_zoo(name, device, both_ways):
         {"lora.rank": 2, "lora.dropout": 0.2},
         {"faults.kind": "label-flip", "faults.share": 0.3},
         CLIENT_DP | SEEDED | {"privacy.project": True, "privacy.clip": 0.1},
+        CLIENT_DP | SEEDED | DISTRIBUTED | {"task.dtype": "float64", "clients.alpha": 5},
         PROVIDER_DP | SEEDED | {"train.batch_size": 3, "clients.count": 1},
         PROVIDER_DP | SEEDED | {"task.nan_groups": [20, 21], "clients.count": 1, "task.groups": 40},
     ],
@@ -271,9 +273,9 @@ class WithConstant(Zoo):
         return [*super().batch(examples, indices, training=training), torch.ones(3)]
 
 
-@pytest.mark.parametrize(("task", "batches"), [(ByteLabels, 2), (WithConstant, 0)])
-def test_unusual_batches(task, batches, both_ways):
-    assert len(both_ways(zoo("conv3d", task), {"evaluate.central": False})) == batches
+@pytest.mark.parametrize("task", [ByteLabels, WithConstant])
+def test_unusual_batches_take_the_plain_loop(task, both_ways):
+    assert not both_ways(zoo("conv3d", task), {"evaluate.central": False})
 
 
 class Unlabelled(Zoo):

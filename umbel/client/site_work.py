@@ -27,6 +27,7 @@ from umbel.common.seeding import Part, torch_generator
 from umbel.common.storage.state import State
 from umbel.privacy.mechanism import PrivateSum
 from umbel.privacy.secure_sum.numbers import Format
+from umbel.training.backends import Outcome
 from umbel.training.job import Diverged, Job, Trained, TrainingRecord
 from umbel.training.loop import Trainer
 
@@ -49,6 +50,7 @@ class SiteWork(ClientRound):
         next_state: The state that the site will have if the server uses this round's update.
         round_map: The linear map that takes an update into the secure sum, if the run has one.
         sum_format: The width and the step of that sum's integers.
+        ahead: The result of the site's training, if it has trained in a client batch and has yet to add its noise.
         trained: The result of training on all the site's data, once there is one.
         contribution: What the site will send, which the stages fill in.
         omitted: The size of the encoded update, if the update goes into a partial sum and not into the reply.
@@ -73,6 +75,7 @@ class SiteWork(ClientRound):
         self.privacy_state = dict(base.privacy or self._context.privacy.first_site_state())
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
         self.round_map: RoundMap | None = None
+        self.ahead: Outcome | None = None
         self.trained: TrainingRecord | None = None
         self.omitted: int | None = None
         self.terms: dict[str, Tensor] = {}
@@ -164,7 +167,9 @@ class SiteWork(ClientRound):
     # What a kind of privacy can ask for.
 
     def train_site(self) -> Tensor:
-        return self._keep_delta(self.session.trainer.train(replace(self.job, state=self.state)))
+        outcome = self.ahead or partial(self.session.trainer.train, replace(self.job, state=self.state))
+        self.ahead = None  # a client batch is freed once its last site has taken its result
+        return self._keep_delta(outcome())
 
     def train_site_hiding_errors(self) -> Iterator[Tensor]:
         delta = None
@@ -186,10 +191,10 @@ class SiteWork(ClientRound):
         job = replace(self.job, state=self.state)
         for first in range(0, len(names), backend.size):
             part = names[first : first + backend.size]
-            for update in backend.deltas([replace(job, indices=providers[n], owner=(self.site, n)) for n in part]):
+            for outcome in backend.outcomes([replace(job, indices=providers[n], owner=(self.site, n)) for n in part]):
                 delta = None
                 with self._errors_hidden("A provider's training at {} failed, and adds zero."):
-                    delta = update()
+                    delta = outcome().delta
                 if delta is not None:
                     yield delta
         self._forget_data()

@@ -22,7 +22,7 @@ from umbel.training.vectorised import LEAST_JOBS, Findings, Unsuited, clipped_su
 
 logger = logging.getLogger(__name__)
 
-Outcome = Callable[[], Trained]  # trains one job, and gives its result
+Outcome = Callable[[], Trained]  # gives one job's result, or raises what its training raised
 
 
 class Backend:
@@ -40,12 +40,12 @@ class Backend:
         """
         return [partial(self._trainer.train, job) for job in jobs]
 
-    def deltas(self, jobs: Sequence[Job]) -> list[Callable[[], Tensor]]:
-        """Return for each job a function that gives its update as a flat vector, or raises its error."""
+    def outcomes(self, jobs: Sequence[Job]) -> list[Outcome]:
+        """Return for each job a function that gives its result or raises its error, however the jobs are trained."""
         trained = self.train(jobs)
         if isinstance(trained, TrainedBatch):
-            return [partial(trained.delta, row) for row in range(len(jobs))]
-        return [partial(lambda train: train().delta, each) for each in trained]
+            return [partial(trained.result, row) for row in range(len(jobs))]
+        return trained
 
     def add_gradients(self, total: PrivateSum, job: Job, guard: Guard) -> None:
         """Add each example's gradient, at the model's present weights, to DP-SGD's clipped sum `total`."""

@@ -107,8 +107,9 @@ class TrainedBatch(NamedTuple):
     updates: Updates
     records: Sequence[TrainingRecord | Exception]
 
-    def delta(self, row: int) -> Tensor:
-        """Return one job's update as a flat vector, or raise that job's exception."""
-        if isinstance(error := self.records[row], Exception):
-            raise error
-        return self.updates.take([row]).matrix()[0]
+    def result(self, row: int) -> Trained:
+        """Return one job's whole result, with its update built, or raise that job's exception."""
+        if isinstance(record := self.records[row], Exception):
+            raise record
+        fields: dict[str, Any] = {**vars(record), "delta": self.updates.take([row]).matrix()[0]}
+        return Trained(**fields)

@@ -52,6 +52,7 @@ class SiteTraining(SiteLearner):
         self._stages = stages
         self._summands = summands
         self._in_batches = in_batches
+        self._ahead: dict[str, SiteWork] = {}  # the work of sites that have only trained in a client batch
         self._done: dict[str, SiteWork] = {}  # the work of sites that have been through the stages in a client batch
 
     def answer(self, request: SiteRequest) -> Answer:
@@ -75,12 +76,14 @@ class SiteTraining(SiteLearner):
     ) -> Iterator[SiteReply]:
         if not self._in_batches:
             return super().answer_together(requests, release)
-        summing = None
-        if requests[0].message.summed and not self.session.components.uplink.needs_bytes:
-            summing = Summing(self.session)
         count = math.ceil(len(requests) / self.session.backend.size)  # of client batches, which are of nearly one size
         ends = [len(requests) * number // count for number in range(count + 1)]
         parts = (requests[start:end] for start, end in itertools.pairwise(ends))
+        if self._payment.stores_replies:
+            return (reply for part in parts for reply in self._answer_with_noise(part, release))
+        summing = None
+        if requests[0].message.summed and not self.session.components.uplink.needs_bytes:
+            summing = Summing(self.session)
         replies = (reply for part in parts for reply in self._answer_batch(part, release, summing))
         return summing.with_total(replies, [request.site for request in requests]) if summing else replies
 
@@ -88,10 +91,23 @@ class SiteTraining(SiteLearner):
         return self._payment.terms(site)
 
     def _work_alone(self, request: SiteRequest, stored: SiteState) -> SiteWork:
-        work = self._begin(request)
+        work = self._ahead.pop(request.site, None) or self._begin(request)
         work.contribution.parts["update"] = update = self._payment.release(request, work, stored, work.train)
         Batch([work], Updates.of(update[None])).run(self._stages)
         return work
+
+    def _answer_with_noise(
+        self, requests: Sequence[SiteRequest], release: Callable[[SiteRequest], bytes]
+    ) -> Iterator[SiteReply]:
+        """Train a client batch whose sites add noise. Each site then pays, adds its noise and answers by itself."""
+        self._ahead = {work.site: work for work in filter(None, map(self._begin_early, requests))}
+        jobs = [replace(work.job, state=work.state) for work in self._ahead.values()]
+        for work, outcome in zip(self._ahead.values(), self.session.backend.outcomes(jobs), strict=True):
+            work.ahead = outcome
+        try:
+            yield from map(SiteReply, map(release, requests))
+        finally:
+            self._ahead = {}
 
     def _answer_batch(
         self, requests: Sequence[SiteRequest], release: Callable[[SiteRequest], bytes], summing: Summing | None
