@@ -32,7 +32,7 @@ test-slow: install
 
 # Each pair runs side by side, in network namespaces of their own. Real federations mostly wait, and have deadlines, so
 # they don't run beside the tests that train.
-COMMAND_TESTS := tests/algorithms tests/api tests/cli
+COMMAND_TESTS := tests/algorithms tests/api tests/cli tests/tasks
 slow-commands:
 	$(PYTEST) -m slow $(COMMAND_TESTS)
 

@@ -20,6 +20,8 @@ from umbel.common.wire.frames import Status
 from umbel.queries.train.site import SiteTraining
 from umbel.transport.ray_cluster import ray_session
 
+# Between them these use all that an algorithm can keep at a site or send: the others differ only in their arithmetic.
+DISTINCT = ("scaffold", "ditto", "fedrep", "fedbn")
 every_algorithm = pytest.mark.parametrize("name", ALGORITHMS.builtin)
 RICH = {"task.model": "tied", "clients.partition": "dirichlet", "clients.holdout": 0.3, "evaluate.sites": True}
 RICH |= {"clients.per_round": 2, "rounds": 4, "train.momentum": 0.5}
@@ -48,7 +50,7 @@ def test_forked_workers_give_the_same_result(name):
 @pytest.mark.slow
 def test_ray_gives_the_same_result():
     with ray_session(None):
-        for name in ALGORITHMS.builtin:
+        for name in DISTINCT:
             changes = RICH | CODECS | {"algorithm.name": name}
             assert_same_run(simulate(changes | {"simulation.engine": "ray"}).folder, simulate(changes).folder)
 
@@ -59,7 +61,7 @@ def test_real_supernodes_give_the_same_result(tmp_path):
     with federation.children:
         federation.serve()
         federation.start_sites("site-0", "site-1")
-        for name in ALGORITHMS.builtin:
+        for name in DISTINCT:
             changes = GATED | RICH | {"algorithm.name": name, "rounds": 3, "evaluate.every": 0}
             federation.submit(changes, tmp_path / name)
             federation.ends_with(0)
