@@ -6,7 +6,7 @@ PFL := .venv/pfl
 FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 
-.PHONY: install demo test models test-slow slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
+.PHONY: install demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
 
@@ -32,19 +32,23 @@ test-slow: install
 
 # Each pair runs side by side, in network namespaces of their own. Real federations mostly wait, and have deadlines, so
 # they don't run beside the tests that train.
-COMMAND_TESTS := tests/algorithms tests/api tests/cli tests/tasks
+SLOW := -m 'slow and not long'
+COMMAND_TESTS := tests/algorithms tests/api tests/cli tests/studies tests/tasks
 slow-commands:
-	$(PYTEST) -m slow $(COMMAND_TESTS)
+	$(PYTEST) $(SLOW) $(COMMAND_TESTS)
 
 slow-others:
-	$(PYTEST) -m slow $(addprefix --ignore=,$(COMMAND_TESTS) tests/deployment)
+	$(PYTEST) $(SLOW) $(addprefix --ignore=,$(COMMAND_TESTS) tests/deployment)
 
 OPERATION_TESTS := $(addprefix tests/deployment/,test_operations.py test_compose.py test_secure_federation.py)
 slow-federations:
-	$(PYTEST) -m slow $(addprefix --ignore=,$(OPERATION_TESTS)) tests/deployment
+	$(PYTEST) $(SLOW) $(addprefix --ignore=,$(OPERATION_TESTS)) tests/deployment
 
 slow-operations:
-	$(PYTEST) -m slow $(OPERATION_TESTS)
+	$(PYTEST) $(SLOW) $(OPERATION_TESTS)
+
+test-long: install
+	$(PYTEST) -m long
 
 $(PFL)/.installed: | install
 	$(BIN)/python -m venv $(PFL)

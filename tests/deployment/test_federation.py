@@ -162,6 +162,7 @@ def test_a_run_that_names_its_sites_sends_nothing_to_the_others(federation, tmp_
     assert_equals_simulation(out, changes)
 
 
+@pytest.mark.long
 def test_a_site_with_another_model_is_told_so_and_the_run_starts_once_it_is_mended(federation, tmp_path):
     (marker := federation.folder("site-1") / "data" / "other-model").touch()
     synthetic = {"uplink.codec": "3sfc", "uplink.steps": 2, "downlink.codec": "lowrank", "rounds": 2}
@@ -253,6 +254,7 @@ def test_a_run_outlasts_a_cut_link_and_sigkill_of_the_serverapp_and_of_a_site(fe
     assert [Ledger(ledger.path).spent().total() for ledger in charges.values()] == [7, 7]
 
 
+@pytest.mark.long
 def test_a_stalled_site_costs_only_the_deadline_and_one_that_was_away_joins_again(federation, tmp_path):
     out = tmp_path / "run"
     changes = {"rounds": 1000, "strategy.deadline": 10, "strategy.join_timeout": 60, "downlink.codec": "sign"}
@@ -272,6 +274,7 @@ def test_a_stalled_site_costs_only_the_deadline_and_one_that_was_away_joins_agai
     assert umbel.status(federation.coordinator)["runs"][-1]["state"] == "interrupted"
 
 
+@pytest.mark.long
 def test_a_site_answers_again_after_its_run_was_stopped_in_the_middle_of_a_download(federation, tmp_path):
     changes = {"rounds": 1000, "task.width": 20_000, "strategy.quorum": 2, "strategy.join_timeout": 40}
     submit = federation.submit(changes, out := tmp_path / "run")
@@ -289,6 +292,7 @@ def test_a_site_answers_again_after_its_run_was_stopped_in_the_middle_of_a_downl
     assert_equals_simulation(out, changes | {"rounds": rounds})
 
 
+@pytest.mark.long
 def test_a_run_outlasts_a_slow_write_to_the_superlinks_database(federation, tmp_path):
     changes = {"rounds": 4, "strategy.quorum": 2}
     federation.submit(changes, out := tmp_path / "run")
@@ -310,6 +314,7 @@ def test_a_site_cannot_answer_as_another(federation, tmp_path):
     assert "its key is registered as 'site-1'" in events(tmp_path / "run", "refused")["site-1"]
 
 
+@pytest.mark.long
 def test_restarts_have_a_limit(federation, tmp_path):
     federation.children.stop(federation.processes["serve"])
     with (federation.coordinator / "coordinator.toml").open("a") as file:

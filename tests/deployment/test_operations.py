@@ -198,6 +198,7 @@ def test_a_fast_clock_is_told_from_a_bad_key(federation, monkeypatch):
         umbel.site(federation.folder("early"), check=True)
 
 
+@pytest.mark.long
 def test_a_short_soak_loses_no_round_repeats_no_update_and_forgets_no_charge(federation, tmp_path):
     require(subprocess.run(["unshare", "-rm", "true"]).returncode == 0, "needs a mount namespace")
     federation.children.stop(*federation.processes.values())

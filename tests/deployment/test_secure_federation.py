@@ -65,6 +65,7 @@ def test_a_users_query_needs_each_sites_consent_and_is_then_masked_and_resumes(f
     assert {line["masked"] for line in sent if line["action"] == "train"} == {True}
 
 
+@pytest.mark.long
 def test_a_server_that_is_killed_while_it_unmasks_loses_no_finished_round(federation, tmp_path):
     (stall := federation.folder("site-0") / "stall-UNMASK-2").touch()
     federation.submit(MASKED, out := tmp_path / "run")

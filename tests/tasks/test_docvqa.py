@@ -192,6 +192,7 @@ def test_privacy_lora_and_quantisation_together_over_real_supernodes(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_real_t5_keeps_what_it_knows_with_both_inputs_and_then_learns(tmp_path):
     root = Path(unpacked("receipts.tar.xz", tmp_path))
     for split in ("train", "test"):

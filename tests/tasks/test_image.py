@@ -172,6 +172,7 @@ def test_the_default_experiment_learns_digits():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_reference_workload_reaches_its_accuracy_and_low_bandwidth_stays_close():
     dense, lean = (
         umbel.simulate(name, overrides={"task.path": fashion_mnist(), "evaluate.every": 0}).metrics
