@@ -8,7 +8,7 @@ from torch import Tensor
 
 from umbel.client.crashes import SiteCrash
 from umbel.client.settings import RuntimeSettings
-from umbel.common.model.allocator import keep_freed_memory
+from umbel.common.model.memory import keep_freed_memory
 from umbel.common.round import Answer
 from umbel.privacy.ledger import Ledger
 from umbel.tasks.context import Loaded, ModelContext

@@ -107,6 +107,11 @@ class SiteWork(ClientRound):
         return replace(job, carried=self.base.trainer if self._context.config.train.keep_optimizer else None)
 
     @cached_property
+    def job_with_state(self) -> Job:
+        """The `job` with the algorithm's state at this site, which the algorithm's local steps read."""
+        return replace(self.job, state=self.state)
+
+    @cached_property
     def attack_round(self) -> AttackRound | None:
         """The context that a simulated attack gets at this site, or None if the site is honest."""
         client_data = self.session.client_data
@@ -167,7 +172,7 @@ class SiteWork(ClientRound):
     # What a kind of privacy can ask for.
 
     def train_site(self) -> Tensor:
-        outcome = self.ahead or partial(self.session.trainer.train, replace(self.job, state=self.state))
+        outcome = self.ahead or partial(self.session.trainer.train, self.job_with_state)
         self.ahead = None  # a client batch is freed once its last site has taken its result
         return self._keep_delta(outcome())
 
@@ -188,7 +193,7 @@ class SiteWork(ClientRound):
         """
         backend = self.session.backend
         providers = self.session.client_data.providers(self.site)
-        job = replace(self.job, state=self.state)
+        job = self.job_with_state
         for first in range(0, len(names), backend.size):
             part = names[first : first + backend.size]
             for outcome in backend.outcomes([replace(job, indices=providers[n], owner=(self.site, n)) for n in part]):
@@ -212,9 +217,7 @@ class SiteWork(ClientRound):
         self.session.backend.add_gradients(total, job, guard)
 
     def train_on(self, gradient: Callable[[], Tensor]) -> Tensor:
-        return self._keep_delta(
-            self.session.trainer.train(replace(self.job, state=self.state, noised_gradient=gradient))
-        )
+        return self._keep_delta(self.session.trainer.train(replace(self.job_with_state, noised_gradient=gradient)))
 
     # The round itself.
 

@@ -107,9 +107,13 @@ class TrainedBatch(NamedTuple):
     updates: Updates
     records: Sequence[TrainingRecord | Exception]
 
-    def result(self, row: int) -> Trained:
-        """Return one job's whole result, with its update built, or raise that job's exception."""
+    def record(self, row: int) -> TrainingRecord:
+        """Return one job's result without its update, or raise that job's exception."""
         if isinstance(record := self.records[row], Exception):
             raise record
-        fields: dict[str, Any] = {**vars(record), "delta": self.updates.take([row]).matrix()[0]}
+        return record
+
+    def result(self, row: int) -> Trained:
+        """Return one job's whole result, with its update built, or raise that job's exception."""
+        fields: dict[str, Any] = {**vars(self.record(row)), "delta": self.updates.take([row]).matrix()[0]}
         return Trained(**fields)

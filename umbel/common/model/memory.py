@@ -1,4 +1,4 @@
-"""A large model's memory: whether there is room for it, and giving it back while it is not needed."""
+"""A model's memory: whether there is room for it, and whether what is freed goes back to the system or is kept."""
 
 import ctypes
 import itertools
@@ -14,6 +14,9 @@ from torch import Tensor
 from umbel.common.errors import UsageError
 
 LARGE_BYTES = 64 << 20  # from this size, memory matters more than the time that it takes to touch it again
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_LARGEST_KEPT = 32 << 20  # glibc allows no more
 
 
 def release(tensors: Sequence[Tensor]) -> None:
@@ -43,6 +46,19 @@ def reclaim(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
         if tensor.is_cuda and tensor.numel() > 1 and not any(tensor.stride()):
             tensor.data = tensor.new_empty(tensor.shape)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors, and not return it to the system at once.
+
+    Training frees and allocates the same few megabytes in every step, and each page that comes back from the system
+    costs a fault. A process's peak stays as it was, and no result changes. The setting lasts for the whole process.
+    """
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # only glibc has it
+            libc = ctypes.CDLL(None)
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
+            libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGEST_KEPT)
 
 
 def require_room(widths: Sequence[int], *, key: str) -> None:

@@ -21,7 +21,7 @@ from umbel.queries.train.batch import Batch
 from umbel.queries.train.summands import UpdateSummands
 from umbel.queries.train.summing import Summing
 from umbel.training.backends import Outcome
-from umbel.training.job import TrainedBatch, TrainingRecord
+from umbel.training.job import TrainedBatch
 
 # The built updates that go through the stages at once. On a CPU they should stay in its cache from stage to stage.
 _STAGE_BYTES = {"cpu": 4 << 20, "cuda": 1 << 30}
@@ -101,7 +101,7 @@ class SiteTraining(SiteLearner):
     ) -> Iterator[SiteReply]:
         """Train a client batch whose sites add noise. Each site then pays, adds its noise and answers by itself."""
         self._ahead = {work.site: work for work in filter(None, map(self._begin_early, requests))}
-        jobs = [replace(work.job, state=work.state) for work in self._ahead.values()]
+        jobs = [work.job_with_state for work in self._ahead.values()]
         for work, outcome in zip(self._ahead.values(), self.session.backend.outcomes(jobs), strict=True):
             work.ahead = outcome
         try:
@@ -134,13 +134,13 @@ class SiteTraining(SiteLearner):
             opened = SiteRequest(request.host, request.message)
             opened.admitted().masks.open(opened)
             if (work := self._begin(opened)).examples:
-                _ = work.state, work.job  # these run the algorithm's code, whose errors must be this site's alone
+                _ = work.state, work.job_with_state  # these run the algorithm's code, whose errors are this site's
                 return work
         return None
 
     def _trained(self, works: list[SiteWork], *, summed: bool) -> Iterator[Batch]:
         """Train the sites, and yield them in the groups that go through the stages together. `works` is emptied."""
-        trained = self.session.backend.train([replace(work.job, state=work.state) for work in works])
+        trained = self.session.backend.train([work.job_with_state for work in works])
         if not isinstance(trained, TrainedBatch):
             while works:
                 yield self._trained_alone(works.pop(0), trained.pop(0), summed=summed)
@@ -150,7 +150,7 @@ class SiteTraining(SiteLearner):
             rows = range(first, min(first + size, len(trained.records)))
             batch = Batch(works[:size], trained.updates.take(rows), summed=summed)
             del works[:size]
-            batch.for_each(partial(_adopt, trained.records[first : first + size]))
+            batch.for_each(partial(_adopt, trained, first))
             yield batch
 
     def _trained_alone(self, work: SiteWork, train: Outcome, *, summed: bool) -> Batch:
@@ -199,8 +199,6 @@ class SiteTraining(SiteLearner):
             session.write_own_model(request.site, *state.own_model(weights))
 
 
-def _adopt(records: Sequence[TrainingRecord | Exception], work: SiteWork, row: int) -> None:
-    """Give a site the result of its training in a client batch, or raise the error that its training ended in."""
-    if isinstance(record := records[row], Exception):
-        raise record
-    work.adopt(record)
+def _adopt(trained: TrainedBatch, first: int, work: SiteWork, row: int) -> None:
+    """Give a site its result from a client batch, or raise its error. `row` counts from the batch's job `first`."""
+    work.adopt(trained.record(first + row))

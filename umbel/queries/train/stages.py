@@ -97,7 +97,7 @@ def encode(batch: Batch) -> None:
     rows = list(batch.updates.matrix())
 
     def encode_one(work: SiteWork, row: int) -> None:
-        message = pack_update(work, rows[row])
+        message = _pack_update(work, rows[row])
         if needs_decoded:
             with _reading_own_message(batch):
                 rows[row] = batch.session.components.uplink.codec.decode(work.contribution.parts["update"], message)
@@ -106,7 +106,7 @@ def encode(batch: Batch) -> None:
     batch.decoded = Updates.of_vectors(rows) if needs_decoded else batch.updates
 
 
-def pack_update(work: SiteWork, update: Tensor) -> CodecContext:
+def _pack_update(work: SiteWork, update: Tensor) -> CodecContext:
     """Put the bytes of a site's compressed update into its contribution, and return the codec's context for them."""
     channel = work.session.components.uplink
     message = _codec_context(work)
@@ -228,7 +228,7 @@ def receive_for_partial_sum(batch: Batch) -> None:
         except WireError:
             logs = True
         if logs:
-            pack_update(work, batch.updates.matrix()[row])
+            _pack_update(work, batch.updates.matrix()[row])
 
     if batch.summed:
         batch.for_each(receive)

@@ -121,18 +121,17 @@ class _BatchedSteps(_ClientBatch):
         if direction is None:
             return None
         self._direction = direction
+        self._first = self._context.layout.named(self._jobs[0].start.vector)
         self._offsets = self._split_offsets()
         self._linear = self._linear_weights(max(schedule.examples))
         self._allocate(self._linear)
-        self._first = self._context.layout.named(self._jobs[0].start.vector)
         optimizers = {name: BatchedOptimizer(stacked, config) for name, stacked in self._weights.items()}
         totals: dict[str, Tensor] = {}
         for group in schedule:
             rows = group.rows
             result = self._pass(group)
-            if not direction.is_plain and len(result.gradients) + len(result.factors) < len(optimizers) + len(
-                self._linear
-            ):
+            used = len(result.gradients) + len(result.factors)
+            if not direction.is_plain and used < len(optimizers) + len(self._linear):
                 raise Unsuited("the loss leaves a weight unused, which the algorithm's step may move")
             for name, gradient in _clipped(result.gradients, config.clip_grad_norm).items():
                 optimizers[name].step(rows, self._directed(name, rows, gradient), group.rates)
@@ -209,11 +208,10 @@ class _BatchedSteps(_ClientBatch):
         start = self._jobs[0].start.vector
         if any(job.start.vector is not start for job in self._jobs):
             return {}
-        first = self._context.layout.named(start)
         config = self._context.config.train
         chosen = {
             name: linear_weight(
-                first[name],
+                self._first[name],
                 self._offsets.get(name),
                 config,
                 self._direction,

@@ -74,13 +74,9 @@ def probe(
             if for_gradients:
                 return _probe_examples(context, trainer, job)
             findings = _with_batch_size(context, *_observe(context, trainer, job, trainer.feed(job, 0, Phase())[0]))
-            jobs = _tiny_jobs(context, job)
-            return _compare(
-                context,
-                trainer,
-                replace(findings, steps_together=findings.steps_together and _can_step_together(context, job)),
-                jobs,
-            )
+            if findings.steps_together:
+                findings = replace(findings, steps_together=_can_step_together(context, job))
+            return _compare(context, trainer, findings, _tiny_jobs(context, job))
     finally:
         trainer.load(context.initial)
         context.model.zero_grad()
@@ -306,10 +302,9 @@ def _compare(context: ModelContext, trainer: Trainer, findings: Findings, jobs: 
     except StrayRandomness:
         findings = replace(findings, draws_elsewhere=True)
         together = train_client_batch(context, trainer, findings, jobs)
-    for job, delta, record in zip(jobs, together.updates.matrix(), together.records, strict=True):
+    for row, (job, delta) in enumerate(zip(jobs, together.updates.matrix(), strict=True)):
         with users_code():
-            if isinstance(record, Exception):
-                raise record
+            record = together.record(row)
             plain = trainer.train(job)
         if not _agree(delta, record, plain, job.start.vector):
             raise Unsuited("a trial under torch.func.vmap gave other weights than the plain loop")
