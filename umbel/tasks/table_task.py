@@ -86,8 +86,8 @@ class TableTask(Task):
     @cached_property
     def preprocessing(self) -> Preprocessing:
         """The column scaling and encoding that all sites share. `apply(frame)` gives `width` model inputs per row."""
-        outcomes = set(map(column_key, self.outcome_columns()))
-        return Preprocessing(each for key, each in self._encodings.items() if key not in outcomes)
+        others = set(map(column_key, self.non_input_columns()))
+        return Preprocessing(each for key, each in self._encodings.items() if key not in others)
 
     @property
     def needs_statistics(self) -> bool:
@@ -134,6 +134,10 @@ class TableTask(Task):
     def outcome_columns(self) -> Collection[str]:
         """Return the columns of `rows` that the model predicts, which are therefore left out of its inputs."""
         return ()
+
+    def non_input_columns(self) -> Collection[str]:
+        """Return the columns of `rows` that are not the model's inputs: by default, the outcome's."""
+        return self.outcome_columns()
 
     def outcome_encodings(self) -> list[Encoding]:
         """Return the scale or the categories of each outcome column that the model predicts, for `export` to record."""

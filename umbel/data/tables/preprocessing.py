@@ -67,14 +67,14 @@ class Encoding(Settings):
         return pandas().Categorical(as_categories(column), self.categories).codes.astype(np.int64)
 
     def apply(self, column: Series) -> NDArray[np.generic]:
-        """Encode a column as an array with one row per cell and `width` columns."""
+        """Encode a column as an array with one row per cell and `width` columns. A missing number stays NaN."""
         if self.categories is None:
             if column.notna().any() and not is_numeric(column):
                 raise UsageError(
                     f"The column {self.name!r} holds text here, and numbers for the model.", code="numbers-and-text"
                 )
             numbers = column.to_numpy(np.float64, na_value=np.nan)
-            inputs = np.nan_to_num((numbers - self.mean) / self.scale)
+            inputs = (numbers - self.mean) / self.scale
             if (far := int((np.abs(inputs) > _FAR).sum())) > _MOST_FAR_SHARE * len(inputs):
                 logger.warning(
                     "%d cell(s) of %r are over %d deviations from the model's mean. Are they in another unit?",
@@ -112,12 +112,21 @@ class Preprocessing:
         Args:
             frame: A pandas data frame. A column that it lacks counts as missing, and extra columns are ignored.
         """
-        inputs = np.zeros((len(frame), self.width), np.float32)
+        return torch.from_numpy(np.nan_to_num(self.with_gaps(frame, np.float32), copy=False))
+
+    def with_gaps(self, frame: Frame, dtype: type[np.floating[Any]] = np.float64) -> NDArray[np.floating[Any]]:
+        """Return the same inputs as `apply`, but in full precision and with NaN for each missing number.
+
+        Args:
+            frame: A pandas data frame.
+            dtype: The type of the result.
+        """
+        inputs = np.zeros((len(frame), self.width), dtype)
         first = 0
         for encoding in self.encodings:
             if (column := find_column(frame, encoding.name)) is None:
                 logger.warning("The table has no column %r, so all its cells count as missing.", encoding.name)
-            else:
-                inputs[:, first : first + encoding.width] = encoding.apply(column)
+                column = pandas().Series(np.nan, frame.index)
+            inputs[:, first : first + encoding.width] = encoding.apply(column)
             first += encoding.width
-        return torch.from_numpy(inputs)
+        return inputs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from umbel.data.tables.preprocessing import Preprocessing
-from umbel.tasks.tabular.outcomes import Outcome
+from umbel.tasks.tabular.outcomes.base import Outcome
 
 _INTERCEPT = "(intercept)"
 

@@ -25,6 +25,10 @@ class TableReader:
     site_column: str | None
     provider_column: str | None
     decimal: str | None
+    encoding: str | None
+    sheet: str | None
+    missing: Mapping[str, Collection[str]]  # each column's codes for an unknown value
+    listed: Mapping[str, Collection[str]]  # the values that the study expects in a column, which are never missing
     offer: Mapping[str, Offered] | None
     folds: Folds | None
     hashed: Collection[str] | None  # the columns in a row's hash. Empty means all, and None means no hashes.

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
+from umbel.common.findings import Finding
 from umbel.common.seeding import derive_key, numpy_generator
 from umbel.data.folders import name_of, without_litter
 from umbel.data.tables.dialect import column_key
@@ -51,6 +52,7 @@ class Table(NamedTuple):
 
     frame: Frame
     hashes: Hashes | None
+    findings: Sequence[Finding] = ()  # what the reader has noticed in the file
 
 
 def table_files(path: Path) -> list[Path]:
@@ -79,7 +81,7 @@ def gather(
     sites = []
     spellings: dict[str, str] = {}
     for file in table_files(path):
-        frame, own_hashes = read(file)
+        frame, own_hashes, _ = read(file)
         if own_hashes is not None:
             hashes.append(own_hashes)
         frames.append(frame.rename(columns=lambda name: spellings.setdefault(column_key(name), name)))

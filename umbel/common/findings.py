@@ -1,0 +1,82 @@
+"""Findings: what a reader or a check has noticed in the user's data, shown all at once before any work begins."""
+
+import logging
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from umbel.common.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+_MOST_SHOWN = 30  # a table of thousands of columns can have thousands of findings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One thing that was noticed in the data.
+
+    A finding either tells a fact that leaves the result right, or stops the run because the result could be wrong.
+
+    Attributes:
+        code: A short name for the kind of finding, such as "likely-missing-code".
+        found: What was found, as whole sentences.
+        where: The file, row or sites that it was found in, if that is known.
+        column: The column that it is about, if it is about one.
+        remedy: What settles it, with the lines to paste into the experiment or the site's file.
+        stops: Whether the run stops until the user has settled or accepted it.
+    """
+
+    code: str
+    found: str
+    where: str = ""
+    column: str = ""
+    remedy: str = ""
+    stops: bool = False
+
+    @property
+    def key(self) -> str:
+        """The entry of `task.accept` that accepts this finding and no other column's, such as "id-as-input:number"."""
+        return f"{self.code}:{self.column}" if self.column else self.code
+
+    def is_accepted(self, accepted: Collection[str]) -> bool:
+        """Return whether `task.accept` lists this finding, by its code alone or by its code and its column."""
+        return self.code in accepted or self.key in accepted
+
+    def __str__(self) -> str:
+        place = f"{self.where}: " if self.where else ""
+        return f"{place}{self.found} {self.remedy}".strip()
+
+
+class Unsettled(UsageError):
+    """Raised for the findings that stop a run. The error's `code` is that of the first one.
+
+    Attributes:
+        findings: Every finding that stops the run.
+    """
+
+    def __init__(self, findings: Iterable[Finding]) -> None:
+        self.findings = list(findings)
+        shown = self.findings[:_MOST_SHOWN]
+        lines = ["The data could give a wrong result, so the run has not begun."]
+        lines += [f"- {each} [{each.code}]" for each in shown]
+        if len(self.findings) > len(shown):
+            lines.append(f"`umbel stats` lists the other {len(self.findings) - len(shown)}.")
+        lines.append("If you have checked a finding and it is harmless, list it in task.accept.")
+        super().__init__("\n".join(lines), code=self.findings[0].code)
+
+    def __reduce__(self) -> tuple[type["Unsettled"], tuple[list[Finding]]]:
+        return type(self), (self.findings,)
+
+
+def settle(findings: Iterable[Finding], accepted: Collection[str]) -> list[Finding]:
+    """Log the findings that only tell, and raise `Unsettled` for those that stop the run and are not `accepted`.
+
+    Return the findings that would have stopped the run, and that the user has accepted.
+    """
+    distinct = list(dict.fromkeys(findings))
+    for finding in [each for each in distinct if not each.stops][:_MOST_SHOWN]:
+        logger.warning("%s", finding, extra={"code": finding.code})
+    stopping = [each for each in distinct if each.stops]
+    if unsettled := [each for each in stopping if not each.is_accepted(accepted)]:
+        raise Unsettled(unsettled)
+    return stopping
