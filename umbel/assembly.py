@@ -33,6 +33,7 @@ from umbel.privacy.units.distributed import DistributedPrivacy
 from umbel.queries import adapt, deliver, evaluate, join, loss, statistics, sum_steps
 from umbel.queries.own import OwnQuery, OwnQueryAtSite
 from umbel.queries.quafl import ExchangeModels, QuaflSite
+from umbel.queries.solve import Solve, SolverAtSite
 from umbel.queries.train import Train, stages
 from umbel.queries.train.batch import Batch
 from umbel.queries.train.site import SiteTraining
@@ -46,10 +47,11 @@ from umbel.strategies.learners.base import ServerLearner
 from umbel.strategies.learners.collusion import Collusion
 from umbel.strategies.learners.masked import MaskedTraining
 from umbel.strategies.learners.own_query import OwnQueryLearner
+from umbel.strategies.learners.solving import SolverLearner
 from umbel.strategies.learners.training import Training
 from umbel.strategies.learners.update_sums import Tap
 from umbel.tasks.components import Components
-from umbel.tasks.context import ModelContext
+from umbel.tasks.context import ModelContext, build_task
 from umbel.transport.base import Transport
 
 _QUERIES: Sequence[type[Query]] = (
@@ -82,13 +84,16 @@ def query_for(request: SiteRequest) -> type[Query]:
     plan = request.admitted().plan
     if plan.query:
         return OwnQuery
+    if request.admitted().has_solver:
+        return Solve
     return ExchangeModels if plan.round_kind.exchanges_models else Train
 
 
 def admitted_run(plan: Plan, settings: RuntimeSettings) -> AdmittedRun:
     """Bundle the settings of a run that a site has agreed to with its disclosure rules and secure-aggregation masks."""
     masks = Masks(plan, settings) if plan.secure_aggregation.enabled else NoMasks()
-    return AdmittedRun(plan, settings, Disclosure(settings.policy, plan), masks)
+    has_solver = build_task(plan, settings.task).build_solver() is not None
+    return AdmittedRun(plan, settings, Disclosure(settings.policy, plan), masks, has_solver)
 
 
 def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch) -> SiteSession:
@@ -117,6 +122,8 @@ def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch)
 def _site_learner(session: SiteSession, summands: UpdateSummands | None) -> SiteLearner:
     if query := session.components.query:
         return OwnQueryAtSite(session, query)
+    if solver := session.components.solver:
+        return SolverAtSite(session, solver)
     if session.plan.round_kind.exchanges_models:
         return QuaflSite(session)
     privacy = session.context.privacy
@@ -146,7 +153,7 @@ def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: b
 
 def _update_summands(components: Components, plan: Plan) -> UpdateSummands | None:
     """Return how model updates are packed into integers for secure aggregation, or None if the run doesn't do that."""
-    if not plan.secure_aggregation.enabled or components.query:
+    if not plan.secure_aggregation.enabled or components.query or components.solver:
         return None
     rotated = components.uplink.codec.lossy or components.context.privacy.shares_noise
     return UpdateSummands(components, weighted=plan.weighting == "examples", rotated=rotated)
@@ -201,13 +208,15 @@ def open_federation(
 
 
 def server_learner(federation: Federation, observers: Sequence[Tap] = ()) -> ServerLearner:
-    """Return the server's learner for a run: plain training, training under secure aggregation, or a user's query.
+    """Return the server's learner for a run: training, plain or under secure aggregation, a solver, or a user's query.
 
     `observers` are a simulation's hooks that see each site's update.
     """
     components = federation.components
     if components.query:
         return OwnQueryLearner(federation, components.query)
+    if components.solver:
+        return SolverLearner(federation, components.solver)
     summands = _update_summands(components, federation.plan)
     if summands is None:
         taps = list(observers)

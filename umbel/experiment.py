@@ -18,12 +18,14 @@ from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, FaultsConfig, Plan, SharedConfig
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.compatibility import Choices, check_experiment, check_server
+from umbel.compatibility import Choices, check_experiment, check_server, check_solver
+from umbel.compatibility.solvers import asks_for_training
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.preprocessing import Encoding
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.privacy.units import privacy_of
 from umbel.queries.interface import query_of
+from umbel.statistics.solver import Solver
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.strategies.selection import selection_of
 from umbel.tasks import TASKS, TableTask
@@ -198,6 +200,11 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     config = experiment.config
     import_from(config.import_path)
     task = build_task(config)
+    if not asks_for_training(config):
+        task = task.with_default_solver()
+    if solver := task.build_solver():
+        check_solver(config, solver.title)
+        config = _with_solver_defaults(config, task, solver)
     config = _with_dependent_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
@@ -210,6 +217,8 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
         resolved: Task = task
     else:
         resolved = (task.for_new_run() if new else task).resolved()
+        if (solver := resolved.build_solver()) and (reason := solver.why_too_large()):
+            return _trained_instead(experiment, resolved, reason, survey, new)
     table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)
@@ -318,12 +327,49 @@ def _with_dependent_defaults(config: Config) -> Config:
         defaults["uplink.error_feedback"] = False
     if (algorithm.personalises or (query and query.own_models)) and config.clients.holdout:
         defaults["evaluate.sites"] = True
+    return _with_defaults(config, defaults)
+
+
+def _with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
+    """Return the config with each of these dotted keys set, unless the user has set it."""
     for dotted_key, value in defaults.items():
         name, key = dotted_key.split(".")
         section = getattr(config, name)
         if key not in section.model_fields_set or getattr(section, key) is None:
             config = config.model_copy(update={name: section.model_copy(update={key: value})})
     return config
+
+
+def _with_solver_defaults(config: Config, task: Task, solver: Solver) -> Config:
+    """Fill in the defaults of a run whose model a solver fits. Such a run ends by itself.
+
+    `rounds` limits the solver only in an experiment that names the solver, since it is otherwise meant for training.
+    """
+    if "rounds" not in config.model_fields_set or "solver" not in config.task.options:
+        if "rounds" in config.model_fields_set and config.rounds != solver.most_rounds:
+            logger.info("%s ends by itself, so `rounds` is not used.", solver.title)
+        config = config.model_copy(update={"rounds": solver.most_rounds})
+    defaults = dict(task.solver_defaults())
+    chosen = config.clients.model_fields_set
+    if (
+        "partition" in chosen
+        or "count" in chosen
+        or (config.secure_aggregation.enabled and "clients.count" in defaults)
+    ):
+        defaults = {key: value for key, value in defaults.items() if not key.startswith("clients.")}
+    config = _with_defaults(config, defaults)
+    has_own_tests = config.clients.partition == "natural" or task.path is None
+    return _with_defaults(config, {"evaluate.sites": has_own_tests and task.folded_test_share() > 0})
+
+
+def _trained_instead(experiment: Experiment, task: Task, reason: str, survey: Surveyor | None, new: bool) -> Experiment:
+    """Resolve an experiment for gradient descent, since it is too large for the solver that it would get by default."""
+    config = experiment.config
+    if build_task(config).build_solver():  # the experiment has asked for the solver
+        raise UsageError(f"{reason} Take fewer task.features, or set task.solver=sgd.", code="too-large")
+    logger.info("%s So the model is trained by gradient descent, and gets no ratios.", reason)
+    keys = config.task.model_copy(update=Settings.table(task) | {"solver": "sgd"})
+    return resolve(replace(experiment, config=config.model_copy(update={"task": keys})), survey, new=new)
 
 
 def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None) -> TableTask:

@@ -168,6 +168,7 @@ def _write_plain_model(context: ModelContext, folder: Path) -> None:
     """Export a model without adapters in the task's own format, and list any layers that replaced BatchNorm."""
     make_folder(folder)
     context.task.export(context.model, folder)
+    context.task.write_results(context.model_notes, folder)
     if context.groupnorms:
         write_atomic(folder / "groupnorm.json", json.dumps(context.groupnorms, indent=2).encode())
         logger.warning("The run made BatchNorm into GroupNorm. To load it, swap in the layers of groupnorm.json.")

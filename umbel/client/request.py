@@ -44,12 +44,14 @@ class AdmittedRun(NamedTuple):
         settings: The site's own settings for the data set that the run names.
         disclosure: What may leave the site in this run.
         masks: The site's side of the secure sum, if the run has one.
+        has_solver: Whether a solver fits the model, so that an instruction to train asks for its sums.
     """
 
     plan: Plan
     settings: RuntimeSettings
     disclosure: Disclosure
     masks: NoMasks
+    has_solver: bool = False
 
 
 class SiteRequest:

@@ -91,7 +91,8 @@ class SiteSession:
         patients = least_sizes.count(patients_of(self.client_data.data, self.client_data.share(site).train))
         if not patients:
             raise DataError("It has no training data. Check task.path.", Failure.NO_TRAINING_DATA)
-        if patients < (least := self.policy.min_cell_size):
+        # An exact fit goes on without such a site, which tells of its objection as it joins.
+        if patients < (least := self.policy.min_cell_size) and not self.components.solver:
             problem = f"It has {patients} patient(s) to train on, and policy.min_cell_size is {least}."
             raise DataError(problem, Failure.TOO_FEW_PATIENTS)
 
@@ -104,6 +105,10 @@ class SiteLearner(ABC):
 
     @abstractmethod
     def answer(self, request: SiteRequest) -> Answer: ...
+
+    def objection(self, site: str) -> Failure | None:
+        """Return why a site that has joined the run will answer none of its rounds, if it has a reason."""
+        return None
 
     def last_state(self, request: SiteRequest) -> SiteState:
         """Return the state that the site stored with the last of its answers that the server has used."""

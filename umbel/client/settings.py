@@ -55,6 +55,9 @@ class Policy(Settings):
     min_cell_size: int = Field(
         5, ge=1, description="The fewest patients behind a statistic, a category or a score that leaves."
     )
+    max_coefficients_per_patient: float = Field(
+        0.33, gt=0, description="The site declines an exact regression with more coefficients for each of its patients."
+    )
     holdout: float | None = Field(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
     reply_seconds: float | None = Field(
         None, gt=0, le=1e6, description="Strict: the work on the data for an update always takes this long."

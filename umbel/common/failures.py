@@ -25,6 +25,11 @@ class Failure(Enum):
     DATA = f"its data or its model doesn't suit this experiment; {_SEE_LOG}"
     NO_TRAINING_DATA = "it has no training data"
     TOO_FEW_PATIENTS = "it has fewer patients for this than its policy.min_cell_size"
+    TOO_MANY_COEFFICIENTS = "it has too few patients for so many coefficients (policy.max_coefficients_per_patient)"
+    RARE_OUTCOME = "it has an outcome for fewer patients than its policy.min_cell_size, which only a secure sum hides"
+    RARE_LEVEL = (
+        "it has an input's value for fewer patients than its policy.min_cell_size, which only a secure sum hides"
+    )
     PATIENTS_UNKNOWN = "its task names no patients, and its own file doesn't say task.one_row_per_patient = true"
     UNKNOWN_CLASS = f"it has a class that is not among task.classes; {_SEE_LOG}"
     IDENTIFIER = f"a column's values each belong to about one patient, so it is no category; {_SEE_LOG}"

@@ -226,6 +226,8 @@ class Query(ABC):
         hidden_count: The count of examples that is sent in place of one that may not leave.
         summed: The sites whose answers are masked together under secure aggregation: those of a round's cohort, or
             all the sites of the run. With None the answer is never masked, so it goes without its parts that add.
+        needs_every_site: Whether a total that lacks a site is of no use. A secure sum is then not unmasked without all,
+            since the difference from the same sum with all would be the missing site's own answer.
         statuses: The statuses of the replies that `read` takes. Any other counts as a site's failure.
         failure_event: The kind of event that the run logs for a site that fails, if it logs one.
         in_order: Whether the `Sum` needs the replies in the order of the sites' names, and not as they arrive.
@@ -239,6 +241,7 @@ class Query(ABC):
     count_fact: ClassVar[Fact] = "examples"
     hidden_count: ClassVar[int] = 0
     summed: ClassVar[Literal["cohort", "all"] | None] = None
+    needs_every_site: ClassVar[bool] = False
     statuses: ClassVar[tuple[Status, ...]] = (Status.OK,)
     failure_event: Literal["set aside", "unscored", "undelivered"] | None = None
     in_order: ClassVar[bool] = True

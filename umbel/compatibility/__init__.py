@@ -9,9 +9,20 @@ To add a rule, yield a `Conflict` with a new code, and give that code an example
 from collections.abc import Collection, Iterable, Iterator
 
 from umbel.common.config.catalog import import_from
-from umbel.common.config.schema import Config
+from umbel.common.config.schema import Config, Plan
 from umbel.common.model.layout import Layout
-from umbel.compatibility import aggregation, algorithms, codecs, gpus, hooks, privacy, rounds, seams, secure_sum
+from umbel.compatibility import (
+    aggregation,
+    algorithms,
+    codecs,
+    gpus,
+    hooks,
+    privacy,
+    rounds,
+    seams,
+    secure_sum,
+    solvers,
+)
 from umbel.compatibility.choices import Choices
 from umbel.compatibility.conflict import Conflict, UnsoundCombination
 from umbel.strategies.aggregators import AGGREGATORS, Aggregator
@@ -24,6 +35,7 @@ __all__ = [
     "check_model",
     "check_server",
     "check_sites",
+    "check_solver",
     "hides_site_models",
     "require_no_simulation_keys",
     "unsound_reasons",
@@ -62,6 +74,11 @@ def check_sites(
 def check_server(config: Config, choices: Choices, aggregator: Aggregator) -> None:
     """Refuse the combinations that involve `[strategy]` or the number of sites, which only the server knows."""
     _refuse(_at_server(config, choices, aggregator), allow_unsound=config.simulation.allow_unsound)
+
+
+def check_solver(config: Config | Plan, title: str) -> None:
+    """Refuse the settings that can't be used with the solver that has this title, such as privacy or a codec."""
+    _refuse(solvers.conflicts(config, title))
 
 
 def check_model(choices: Choices, layout: Layout) -> None:

@@ -84,6 +84,8 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     form = sum_mode(plan).form
     if plan.query:
         yield "sends", f"whatever the code of {plan.query.name} answers, in each round that it is asked in, {form}"
+    elif solver := task.build_solver():
+        yield "sends", f"in each of at most {solver.most_rounds} rounds of a run, {form}: {solver.sends}"
     else:
         yield "sends", f"an update in each round that it is asked in{_size(plan, task, settings)}, {form}"
     if disclosure.allows("evaluation"):

@@ -53,13 +53,16 @@ class Join(Query):
         run = request.host.admit_sent_plan(request)
         session = request.session()
         context = session.context
+        introduction = introduction_of(request, run, faulty=site in session.client_data.faulty)
+        if objection := session.learner.objection(site):
+            introduction = introduction.model_copy(update={"declines": objection.name})
         greeting = Greeting(
             name=site,
             fingerprint=context.fingerprint.hex(),
             initial=context.initial_digest.hex(),
             code=session.components.code_digest.hex(),
             has_data=session.has_data(site),
-            introduction=introduction_of(request, run, faulty=site in session.client_data.faulty),
+            introduction=introduction,
         )
         examples = len(session.client_data.share(site).train)  # for selection rules, and algorithms like SCAFFOLD
         request.host.keep_sent_plan(request)

@@ -128,7 +128,7 @@ class Coordinator:
 
     def _start(self) -> None:
         """Wait for the sites, and only then start the run's clock, so that the wait doesn't count."""
-        if self.progress.round < self.config.rounds:
+        if self.progress.round < self.config.rounds and not self.strategy.learner.is_done:
             members = self.federation.gather(self.progress.round + 1)
             if self.federation.roster.faulty:
                 self.folder.set_status(faulty=sorted(self.federation.roster.faulty))
@@ -142,8 +142,9 @@ class Coordinator:
         """Play the remaining rounds, and return the `state` and the `message` that the run ends with."""
         progress = self.progress
         rounds = self.config.rounds
+        learner = self.strategy.learner
         try:
-            while progress.round < rounds and not self._timed_out:
+            while progress.round < rounds and not (self._timed_out or learner.is_done):
                 for callback in self._callbacks:
                     callback.before_round(self)
                 with contextlib.suppress(Resample):
@@ -153,7 +154,7 @@ class Coordinator:
                     if on_round:
                         if not isinstance(on_round, Display):  # a user's callback may read the round's files
                             progress.wait()
-                        on_round(record, rounds)
+                        on_round(record, progress.round if learner.is_done else rounds)
         except BudgetSpent as error:
             return {"state": "stopped", "message": f"Stopped after round {progress.round}: {error}."}
         except StopEarly as stop:
@@ -162,9 +163,11 @@ class Coordinator:
                 return {"state": "finished", "message": f"Ended early, after round {progress.round}: {reason}."}
         finally:
             progress.wait()
-        if progress.round < rounds:
-            message = f"Stopped after round {progress.round}: the clock reached time_limit."
-            return {"state": "stopped", "message": message}
+        reason = learner.why_unfinished()
+        if progress.round < rounds and not learner.is_done:
+            reason = "the clock reached time_limit"
+        if reason:
+            return {"state": "stopped", "message": f"Stopped after round {progress.round}: {reason}."}
         return {"state": "finished", "message": ""}
 
     def _play(self, number: int) -> Record:
@@ -226,7 +229,7 @@ class Coordinator:
         every = self.config.evaluate.every
         if number == self.config.rounds or self._timed_out or (every and number % every == 0):
             return True
-        return self.federation.budget.nearly_spent()
+        return self.strategy.learner.is_done or self.federation.budget.nearly_spent()
 
     def _require_an_update(self) -> None:
         """Raise `RunError` if no round used any site's update, unless privacy's random sampling just picked no site."""

@@ -151,7 +151,9 @@ class Progress:
         folder = self._folder
         for name, tensors in strategy.learner.results().items():
             write_atomic(folder.path / f"{name}.safetensors", dump_tensors(tensors))
-        content = dump_model(self._context, self.weights, **self._marks)
+        notes = strategy.learner.model_notes()
+        self._context.task.write_results(notes, folder.path)
+        content = dump_model(self._context, self.weights, **self._marks, **notes)
         write_atomic(folder.model_path, content)
         if self.best.get("round") == self.round:
             write_atomic(folder.best_path, content)

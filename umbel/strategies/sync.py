@@ -28,7 +28,7 @@ class SyncStrategy(BaseStrategy):
         # Find out which sites are connected, and choose the round's cohort among them.
         members = federation.gather(number)
         learner.begin_round(number, members)
-        cohort = self._selector.choose(number, members)
+        cohort = self._selector.choose(number, learner.candidates(number, members))
 
         # Ask the cohort. Each site pays for its answer, trains, takes its update through the stages and passes it
         # through its disclosure gate. The answers are added up as they come: in the clear, where the server may clip

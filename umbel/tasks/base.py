@@ -19,6 +19,7 @@ from umbel.tasks.hooks.outputs import OutputHooks
 from umbel.tasks.hooks.privacy import PrivacyHooks
 from umbel.tasks.hooks.reading import ReadingHooks
 from umbel.tasks.hooks.sites import SiteHooks
+from umbel.tasks.hooks.solving import SolvingHooks
 from umbel.tasks.hooks.training import TrainingHooks
 from umbel.tasks.scoring import Scoring
 
@@ -77,7 +78,7 @@ def _is_stream(examples: Any) -> bool:
     return isinstance(examples, Iterable) and not isinstance(examples, Sized)
 
 
-class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHooks, PrivacyHooks):
+class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHooks, PrivacyHooks, SolvingHooks):
     """A model, its data and its loss. A subclass's fields are its keys under `[task]`.
 
     A subclass must write `build_model`, `load` and `loss`. Everything else is an optional hook with a default, which

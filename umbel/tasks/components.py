@@ -28,6 +28,7 @@ class Components:
         downlink: The codec of the server's weights.
         attack: What the faulty sites of a simulation do, if it has any.
         query: The user's query that takes the place of training, if the run has one.
+        solver: The method that fits the model from exact sums in place of training, if the task has one.
         shares_model: Whether there is a global model. Under a query like FedProto each site has only its own.
         sends_patches: Whether the server sends compressed changes to the weights, and not the weights themselves.
         code_digest: A digest of the modules of the task, the algorithm and the query, which the ends compare.
@@ -50,6 +51,7 @@ class Components:
         )
         self.attack = context.choices.attack
         self.query = query_of(config)
+        self.solver = context.task.build_solver()
         self.shares_model = not (self.query and self.query.own_models)
         self.sends_patches = self.downlink.codec.lossy and not self.downlink.codec.keyed
         kinds = [type(each) for each in (context.task, context.algorithm.algorithm, self.query) if each is not None]

@@ -74,6 +74,7 @@ class ModelContext:
         task: Builds the model, and reads and scores the data.
         choices: The run's algorithm, kind of privacy and codecs. The first two decide which tensors stay at a site.
         layout: Sorts the model's tensors into shared parameters, buffers, frozen and site-only ones.
+        model_notes: The metadata of the file that the model's weights were loaded from, if they were.
         fingerprint: A digest of the layout and the frozen weights, which shows that two ends have built one model.
     """
 
@@ -95,6 +96,7 @@ class ModelContext:
         self.privacy = choices.privacy
         model, self.groupnorms, self.without_adapters = self._build()
         self.model = model
+        self.model_notes: Mapping[str, str] = {}
         self.kept_by_algorithm = self._kept_by_algorithm()
         site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)

@@ -37,12 +37,24 @@ def dump_model(context: ModelContext, weights: Weights, **metadata: str) -> list
 def load_model(context: ModelContext, path: Path, *, key: str) -> None:
     """Load a safetensors model file into the process's model, including personal layers that a site never sends."""
     context.layout.write(context.model, read_model(context, path, key=key))
+    context.model_notes = read_notes(path)
     with safetensors.safe_open(path, "pt") as file:
         assign(
             context.model,
             context.layout.site_only,
             [file.get_tensor(slot.name) for slot in context.layout.site_only],
         )
+
+
+def read_notes(path: Path) -> dict[str, str]:
+    """Return the metadata of a model's file, such as a regression's standard errors, or {} if there is no file."""
+    if not path.exists():
+        return {}
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError) as error:
+        raise UsageError(f"{path} is not a readable safetensors file ({error}).", code="unreadable-file") from None
 
 
 def read_model(context: ModelContext, path: Path, *, key: str) -> Weights:

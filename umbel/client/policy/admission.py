@@ -15,11 +15,13 @@ from umbel.common.config.catalog import Catalog, P
 from umbel.common.config.schema import OpenSection, Plan, QueryConfig, SharedConfig
 from umbel.common.errors import UsageError
 from umbel.common.wire.frames import printable
-from umbel.compatibility import Choices, check_sites
+from umbel.compatibility import Choices, check_sites, check_solver
 from umbel.privacy.admission import why_too_exposed
 from umbel.queries.interface import QUERIES
+from umbel.statistics.solver import Solver
 from umbel.tasks import TASKS, Task
 from umbel.tasks.base import keys_to_fix, unvouched_keys
+from umbel.tasks.context import build_task
 from umbel.tasks.script import overridden_hooks
 
 S = TypeVar("S", bound=RuntimeSettings)
@@ -75,6 +77,22 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
     if settings.policy.strict:
         require_listed_plan(plan, settings.policy)
     require_data_terms(plan, settings)
+    if solver := build_task(plan, settings.task).build_solver():
+        _require_allowed_solver(solver, plan, settings)
+
+
+def _require_allowed_solver(solver: Solver, plan: Plan, settings: RuntimeSettings) -> None:
+    """Refuse an exact fit whose sums the site's policy doesn't let leave, or that the plan's settings rule out."""
+    try:
+        check_solver(plan, solver.title)
+    except UsageError as error:
+        raise Refusal(str(error), code="unsound-plan") from None
+    if not plan.round_kind.synchronous:
+        raise Refusal(f"strategy.name: {solver.title} needs synchronous rounds")
+    if not settings.policy.allows("statistics"):
+        raise Refusal(f"policy.figures: {solver.title} sends statistics, which this site doesn't tell")
+    if not settings.pooled and (reason := solver.why_refused(settings.policy, masked=plan.secure_aggregation.enabled)):
+        raise Refusal(reason)
 
 
 def _require_allowed_code(plan: Plan, settings: RuntimeSettings) -> None:

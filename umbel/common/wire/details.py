@@ -6,6 +6,7 @@ from pydantic import Field, ValidationError, field_validator
 
 from umbel.common.config.settings import Settings
 from umbel.common.errors import WireError
+from umbel.common.failures import Failure
 from umbel.common.wire.binary import Bytes
 
 _Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
@@ -38,11 +39,17 @@ class Introduction(Details):
     faulty: bool = False  # whether it is one of the sites that play an attack in a simulation
     version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
     keeps_own_model: bool = False  # whether a model that it trains alone may go to no other site
+    declines: str = Field("", pattern=r"^[A-Z_]{0,40}$")  # the `Failure` for which it takes no part in an exact fit
     # Under secure aggregation:
     signed_keys: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its signed name and public keys, in hex
     roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned
     roster_provisioned: bool = False  # whether `umbel provision` made, and so has seen, a private key of that roster
     demands_sum: bool = False  # whether its policy forbids an update in the clear
+
+    @property
+    def why_declined(self) -> str:
+        """The site's reason, in words, to take no part in an exact fit, or "" if it takes part."""
+        return Failure.__members__.get(self.declines, Failure.OTHER).value if self.declines else ""
 
 
 class Greeting(Details):

@@ -34,6 +34,7 @@ class Event(NamedTuple):
         "joined",
         "skipped",
         "refused",
+        "declined",
         "set aside",
         "unscored",
         "differs",

@@ -90,6 +90,8 @@ class SecureAsker(Asker):
         among_all = query.summed == "all"
         limits = Thresholds.of(self._config, among_all=among_all)
         least_inputs = limits.threshold if among_all else max(limits.threshold, self._quorum)
+        if query.needs_every_site:
+            least_inputs = max(least_inputs, len(members))
 
         def step(
             asked: Query,

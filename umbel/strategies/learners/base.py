@@ -41,6 +41,19 @@ class RoundSum(ABC):
 class ServerLearner(ABC):
     """The server's side of a learning method: it builds each round's query, and turns the answers into new weights."""
 
+    @property
+    def is_done(self) -> bool:
+        """Whether the method has reached its result, so that the run ends before its last round."""
+        return False
+
+    def why_unfinished(self) -> str:
+        """Return why a run that ends now lacks its result, or "" if the method has no end of its own."""
+        return ""
+
+    def candidates(self, number: int, members: Sequence[Member]) -> Sequence[Member]:
+        """Return the sites among which round `number`'s cohort is chosen, given all the run's connected sites."""
+        return members
+
     def begin_round(self, number: int, members: Sequence[Member]) -> None:  # noqa: B027 (not every learner needs it)
         """Prepare for round `number`, given all the run's sites. Its global weights are already published."""
 
@@ -60,6 +73,10 @@ class ServerLearner(ABC):
 
     def results(self) -> Mapping[str, Mapping[str, Tensor]]:
         """Return learned tensors other than the model, to save in the run folder, as {file stem: {name: tensor}}."""
+        return {}
+
+    def model_notes(self) -> dict[str, str]:
+        """Return texts that belong to the global model as it stands, for the metadata of its file."""
         return {}
 
     @abstractmethod

@@ -1,32 +1,26 @@
-"""A linear model's coefficients, in the columns' own units."""
+"""The coefficients of a linear model that gradient descent has trained, in the columns' own units."""
 
-import math
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from umbel.data.tables.preprocessing import Preprocessing
+from umbel.statistics.regression.design import INTERCEPT, MISSING
+from umbel.statistics.regression.fit import Term
 from umbel.tasks.tabular.outcomes.base import Outcome
 
-_INTERCEPT = "(intercept)"
 
-
-def coefficient_rows(model: nn.Linear, preprocessing: Preprocessing, outcome: Outcome) -> list[list[object]]:
-    """Return the rows of coefficients.csv, the header first.
-
-    A numeric column's coefficient is for one of its own units. A category's is against the column's first category.
-    """
+def terms_of(model: nn.Linear, preprocessing: Preprocessing, outcome: Outcome) -> list[Term]:
+    """Return a model's coefficients, for one unit of a numeric column or against a column's first category."""
     weight = model.weight.detach().double()
     bias = torch.zeros(len(weight)) if model.bias is None else model.bias.detach().double()
-    rows: list[list[object]] = [["outcome", "column", "category", "coefficient", *filter(None, [outcome.ratio])]]
-    for name, (weights, intercept) in outcome.equations(weight, bias).items():
-        for column, category, value in _terms(weights, intercept, preprocessing):
-            if outcome.has_intercept or column != _INTERCEPT:
-                rows.append([name, column, category, value])
-                if outcome.ratio:
-                    rows[-1].append(math.exp(value) if value < 700 else math.inf)
-    return rows
+    return [
+        Term(outcome=name, column=column, category=category, coefficient=value)
+        for name, (weights, intercept) in outcome.equations(weight, bias).items()
+        for column, category, value in _terms(weights, intercept, preprocessing)
+        if outcome.has_intercept or column != INTERCEPT
+    ]
 
 
 def _terms(weights: Tensor, intercept: float, preprocessing: Preprocessing) -> Iterator[tuple[str, str, float]]:
@@ -39,6 +33,6 @@ def _terms(weights: Tensor, intercept: float, preprocessing: Preprocessing) -> I
             yield encoding.name, "", own[0] / encoding.scale
         elif own:
             intercept += own[0]
-            for label, value in zip([*encoding.categories, "(missing)"], [*own, 0.0], strict=True):
+            for label, value in zip([*encoding.categories, MISSING], [*own, 0.0], strict=True):
                 yield encoding.name, label, value - own[0]
-    yield _INTERCEPT, "", intercept
+    yield INTERCEPT, "", intercept

@@ -1,42 +1,63 @@
 """The `tabular` task: classification, regression and survival analysis on the rows of a table."""
 
-import itertools
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor, nn
 from torch.utils.data import TensorDataset
 
 from umbel.common.errors import UsageError
-from umbel.common.model.memory import require_room
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.data.tables.frames import find_column
+from umbel.data.tables.preprocessing import Encoding
+from umbel.statistics.solver import Solver
 from umbel.tasks.base import Data, Split
-from umbel.tasks.tabular.coefficients import coefficient_rows
+from umbel.tasks.script import overridden_hooks
+from umbel.tasks.tabular.models import ExactLinear, Perceptron, TableModel, TrainedLinear
 from umbel.tasks.tabular.outcomes.base import Outcome
 from umbel.tasks.tabular.outcomes.classification import Classification
+from umbel.tasks.tabular.outcomes.count import Count
 from umbel.tasks.tabular.outcomes.regression import Regression
 from umbel.tasks.tabular.outcomes.survival import Survival
 from umbel.tasks.tabular.study import TableStudy
 
-_HARMLESS_KEYS = ("model", "hidden")  # keys that can't make loading fail
+_HARMLESS_KEYS = ("model", "hidden", "solver", "decay_intercept")  # keys that can't make loading fail
+_HEADLINES = {"classification": "auroc", "regression": "rmse", "count": "loss", "survival": "c_index"}
+_OF_THE_FIT = ("build_model", "load", "batch", "loss")  # a subclass with its own fits another model than Newton's
 
 
 class TabularTask(TableStudy):
-    """Predict a class, a number or survival from a table's other columns."""
+    """Predict a class, a number, a count or survival from a table's other columns."""
 
     name: ClassVar[str] = "tabular"
 
-    model: Literal["linear", "mlp"] = Field("linear", description="`linear` is logistic, linear or Cox regression.")
+    model: Literal["linear", "mlp"] = Field(
+        "linear", description="`linear` is logistic, linear, Poisson or Cox [regression](regression.md)."
+    )
     hidden: tuple[PositiveInt, ...] = Field((64,), description="`mlp`: the widths of its hidden layers.")
+    solver: Literal["newton", "sgd"] | None = Field(
+        None, description="`linear`: how it is fitted. Unset: `newton`, or `sgd` with a `[train]` section or privacy."
+    )
+    penalty: float | None = Field(
+        None, ge=0, le=1e12, description="`newton`: the weight of a ridge penalty on the standardised inputs."
+    )
+    site_intercepts: bool | None = Field(None, description="`newton`: give each site an intercept of its own.")
+
+    @model_validator(mode="after")
+    def _check_model(self) -> Self:
+        if self.solver == "newton" and self.model != "linear":
+            raise ValueError("solver = 'newton' is for task.model = 'linear'; drop it")
+        if self.site_intercepts and self.kind == "survival":
+            raise ValueError("site_intercepts does nothing for survival, which is stratified by site anyway; drop it")
+        return self
 
     @property
     def headline(self) -> str:  # type: ignore[override]
-        return {"classification": "auroc", "regression": "rmse", "survival": "c_index"}[self.kind]
+        return _HEADLINES[self.kind]
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> Collection[str]:
@@ -48,48 +69,73 @@ class TabularTask(TableStudy):
         given = [key for key, value in options.items() if value and key not in (*_HARMLESS_KEYS, *cls.own_keys())]
         return list(dict.fromkeys([*given, "test_share", "split_seed"]))
 
+    def with_default_solver(self) -> Self:
+        has_own_fit = overridden_hooks(type(self)) or any(
+            getattr(type(self), method) is not getattr(TabularTask, method) for method in _OF_THE_FIT
+        )
+        if self.solver or self.model != "linear" or has_own_fit:
+            return self
+        return self.model_copy(update={"solver": "newton"})
+
+    def resolved(self) -> Self:
+        for key in ("penalty", "site_intercepts"):
+            if getattr(self, key) and self.solver != "newton":
+                raise UsageError(
+                    f"task.{key} is for Newton's method, and this model is trained otherwise. Drop the key, or take "
+                    "task.model=linear with no [train] section and no privacy.",
+                    code="idle-key",
+                )
+        return super().resolved()
+
+    def build_solver(self) -> Solver | None:
+        return self._model.solver()
+
+    def solver_defaults(self) -> dict[str, Any]:
+        """An exact fit is scored once. Its sites are the table's own, since made-up ones would change Cox's strata."""
+        defaults: dict[str, Any] = {"evaluate.every": 0, "evaluate.central": bool(self.path and self.test_share)}
+        if self.path is None:
+            return defaults
+        if self.site_column or self.path.is_dir():
+            return defaults | {"clients.partition": "natural"}
+        return defaults | {"clients.count": 1}
+
     def build_model(self) -> nn.Module:
-        outcome = self._outcome
+        self._require_outcome()
         if not self.preprocessing.width:
             raise UsageError(
                 "The table has no column with values beside the outcome. Check task.features.", code="no-features"
             )
-        widths = [self.preprocessing.width, *(self.hidden if self.model == "mlp" else ())]
-        require_room([*widths, 1], key="task.hidden")
-        last = nn.Linear(widths[-1], outcome.width, bias=outcome.has_intercept)
-        if self.model == "linear":
-            for parameter in last.parameters():
-                nn.init.zeros_(parameter)
-            return last
-        layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.ReLU())]
-        return nn.Sequential(*layers, last)
+        return self._model.build()
 
     def load(self, split: Split) -> Data | None:
         rows = self.rows_of(split)
         if not len(rows.frame):
             return None
-        targets = self._outcome.targets([find_column(rows.frame, name) for name in self.outcome_columns()])
-        labels = targets[:, 1].long() if self.kind == "survival" else targets
-        return rows.data(TensorDataset(self.preprocessing.apply(rows.frame), targets), labels)
+        targets = self._model.targets([find_column(rows.frame, name) for name in self.outcome_columns()])
+        labels = targets
+        if self.kind in ("survival", "count"):
+            labels = targets[:, 1].long() if self.kind == "survival" else targets[:, 0]
+        return rows.data(TensorDataset(self._model.inputs(rows.frame), targets), labels)
 
     def made_up_examples(self) -> TensorDataset:
-        targets = {"classification": torch.tensor([0, 1]), "survival": torch.tensor([[1.0, 1.0], [2.0, 1.0]])}
-        return TensorDataset(torch.eye(2, self.preprocessing.width), targets.get(self.kind, torch.ones(2)))
+        targets = {"classification": torch.tensor([0, 1]), "regression": torch.ones(2)}
+        pairs = torch.tensor([[1.0, 1.0], [2.0, 1.0]])  # times and events, or counts and exposures
+        return TensorDataset(torch.eye(2, self.preprocessing.width), targets.get(self.kind, pairs))
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        return self._outcome.loss(model(batch[0]), batch[1])
+        return self.outcome.loss(self._model.outputs(model, batch[0]), batch[1])
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        outputs, targets = zip(*((model(batch[0]), batch[1]) for batch, _ in batches), strict=True)
-        return self._outcome.metrics(torch.cat(outputs), torch.cat(targets))
+        outputs, targets = zip(*((self._model.outputs(model, batch[0]), batch[1]) for batch, _ in batches), strict=True)
+        return self.outcome.metrics(torch.cat(outputs), torch.cat(targets))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         frame = self.rows_to_predict(source)
-        outputs = model(self.preprocessing.apply(frame).to(next(model.parameters()).device))
+        outputs = self._model.outputs(model, self._model.inputs(frame).to(next(model.parameters()).device))
         columns = {"row": frame.index.tolist()}
         if self.provider_column and (patients := find_column(frame, self.provider_column)) is not None:
             columns[self.provider_column] = patients.fillna("").tolist()
-        columns |= self._outcome.predictions(outputs)
+        columns |= self.outcome.predictions(outputs)
         write_atomic(
             path := out / "predictions.csv", csv_text([columns, *zip(*columns.values(), strict=True)]).encode()
         )
@@ -97,13 +143,26 @@ class TabularTask(TableStudy):
 
     def export(self, model: nn.Module, folder: Path) -> None:
         super().export(model, folder)
-        if isinstance(model, nn.Linear):
-            rows = coefficient_rows(model, self.preprocessing, self._outcome)
-            write_atomic(folder / "coefficients.csv", csv_text(rows).encode())
+        self._model.export(model, folder)
+
+    def write_results(self, notes: Mapping[str, str], folder: Path) -> None:
+        self._model.write_results(notes, folder)
+
+    def outcome_encodings(self) -> list[Encoding]:
+        return [] if self.kind == "count" else super().outcome_encodings()
+
+    @property
+    def _model(self) -> TableModel:
+        if self.model == "mlp":
+            return Perceptron(self)
+        return ExactLinear(self) if self.solver == "newton" else TrainedLinear(self)
 
     @cached_property
-    def _outcome(self) -> Outcome:
+    def outcome(self) -> Outcome:
+        """The kind of thing that the model predicts, which decides its loss and its metrics."""
         self._require_outcome()
         if self.kind == "survival":
             return Survival(self.event_value)
+        if self.kind == "count":
+            return Count(self.outcome_columns()[0])
         return (Classification if self.kind == "classification" else Regression)(*self.outcome_encodings())
