@@ -9,6 +9,7 @@ import pytest
 
 import umbel
 from tests.support.recipes import tiny
+from tests.support.regression import fit_of
 from tests.support.runs import ROOT
 from tests.support.tables import study, survival_study, write_table
 from umbel.common.config.recipes import recipe_path
@@ -49,6 +50,10 @@ def test_every_recipe_runs(name, tmp_path):
     if recipe["task"].get("kind") == "survival":
         write_table("study.csv", survival_study())
         changes |= {"task.target": None, "task.features": ["age"]}
+    if "train" not in recipe and recipe["task"]["name"] == "tabular":  # Newton's method takes neither key
+        result = umbel.simulate(name, overrides={key: each for key, each in changes.items() if key.startswith("task.")})
+        assert fit_of(result).converged
+        return
     if "secure_aggregation" in recipe:
         changes["clients.per_round"] = recipe["secure_aggregation"].get("threshold", 3)
     if "warm_start" in recipe:

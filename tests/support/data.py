@@ -20,10 +20,14 @@ def fashion_mnist():
     return str(path)
 
 
+def real_table(name):
+    path = Path(os.environ.get("UMBEL_DATA", ROOT.parent / "shared" / "data"), name)
+    require(path.is_file(), f"set UMBEL_DATA to a folder with {name}")
+    return str(path)
+
+
 def unpacked(name, folder):
-    archive = Path(os.environ.get("UMBEL_DATA", ROOT.parent / "shared" / "data"), name)
-    require(archive.is_file(), f"set UMBEL_DATA to a folder with {name}")
-    with tarfile.open(archive) as file:
+    with tarfile.open(real_table(name)) as file:
         file.extractall(folder, filter="data")
     return str(folder / name.partition(".")[0])
 

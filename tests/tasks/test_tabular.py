@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import umbel
+from tests.support.backends import watching_the_plain_loop
 from tests.support.errors import logged, raises
 from tests.support.runs import EXAMPLE_DP
 from tests.support.tables import experiment, study, survival_study, train, write_table
@@ -31,13 +32,28 @@ def coefficients(frame, changes):
     return pd.read_csv("model/coefficients.csv").fillna({"category": ""}).set_index(["column", "category"])
 
 
-def test_odds_ratios_are_those_of_logistic_regression_in_the_columns_units():
+def test_gradient_descent_gives_coefficients_in_the_columns_units_and_no_ratios():
     frame = study().dropna()
     found = coefficients(frame, POOLED | {"train.momentum": 0.8})
     inputs = pd.get_dummies(frame[["age", "marker", "smoker"]], drop_first=True)
     fit = LogisticRegression(C=1e12, tol=1e-10, solver="newton-cg").fit(inputs, frame.ill)
     names = [("age", ""), ("marker", ""), ("smoker", "former"), ("smoker", "never"), ("(intercept)", "")]
-    assert found.odds_ratio[names].tolist() == pytest.approx(np.exp([*fit.coef_[0], *fit.intercept_]), rel=2e-3)
+    assert found.coefficient[names].tolist() == pytest.approx([*fit.coef_[0], *fit.intercept_], abs=2e-3)
+    assert found[["odds_ratio", "standard_error", "lower", "upper", "p_value"]].isna().all(axis=None)
+
+
+@pytest.mark.parametrize("sites", ["a", "abcd"], ids=["in the plain loop", "vectorised"])
+def test_weight_decay_leaves_the_intercept_alone_as_scikit_learn_does(sites):
+    frame = study(600).dropna().drop(columns="smoker")
+    frame["ill"] *= frame.index % 7 == 0
+    changes = {"rounds": 6, "train.steps": 30, "train.lr": 2.0, "train.weight_decay": 0.05}
+    twins = pd.concat([frame.assign(hospital=name) for name in sites])  # alike, so that the local steps don't drift
+    with watching_the_plain_loop() as looped:
+        run = train(write_table("study.csv", twins), DESCENT | changes)
+    assert bool(looped) == (len(sites) == 1)
+    inputs = twins[["age", "marker"]]
+    fit = LogisticRegression(C=1 / (0.05 * len(twins))).fit((inputs - inputs.mean()) / inputs.std(), twins.ill)
+    assert run.model().bias.item() == pytest.approx(fit.intercept_[0], abs=2e-3)
 
 
 def test_federated_gradient_descent_reaches_least_squares():
@@ -58,7 +74,7 @@ def test_cox_is_stratified_by_site_and_takes_ties_as_efron_does(stratified):
         "status",
         strata=["hospital"] * stratified or None,
     )
-    assert found.hazard_ratio.tolist() == pytest.approx(fit.hazard_ratios_.tolist(), rel=1e-4)
+    assert np.exp(found.coefficient).tolist() == pytest.approx(fit.hazard_ratios_.tolist(), rel=1e-4)
 
 
 def test_concordance_is_harrells():

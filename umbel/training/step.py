@@ -291,4 +291,12 @@ def _optimizer(
     if "build_optimizer" in context.overridden_hooks:
         return OwnOptimizer(context.task, context.model, config.lr, state=state)
     adam = config.optimizer == "adamw"
-    return Optimizer(trainable, adam=adam, momentum=config.momentum, weight_decay=config.weight_decay, state=state)
+    undecayed = [context.model.get_parameter(name) for name in context.task.without_weight_decay(context.model)]
+    return Optimizer(
+        trainable,
+        adam=adam,
+        momentum=config.momentum,
+        weight_decay=config.weight_decay,
+        undecayed=undecayed,
+        state=state,
+    )

@@ -3,6 +3,7 @@
 These call torch's functional optimisers. Its classes import the whole compiler, which costs every process seconds.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ class Optimizer:
         momentum: float | None,
         nesterov: bool = False,
         weight_decay: float = 0.0,
+        undecayed: Sequence[Tensor] = (),
         beta2: float = 0.999,
         eps: float = 1e-8,
         state: State | None = None,
@@ -34,6 +36,7 @@ class Optimizer:
         self._adam = adam
         self._nesterov = nesterov
         self._weight_decay = weight_decay
+        self._undecayed = set(map(id, undecayed))
         self._beta2 = beta2
         self._eps = eps
         self._momentum = momentum if momentum is not None else 0.9 if adam else 0.0
@@ -48,25 +51,26 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
-        tensors = []
-        gradients = []
-        slots = []
+        groups: dict[float, list[tuple[Tensor, Tensor, dict[str, Any]]]] = defaultdict(list)  # by weight decay
         for tensor, slot in zip(self.param_groups[0]["params"], self._slots, strict=True):
             if tensor.grad is not None:
-                tensors.append(tensor)
-                gradients.append(tensor.grad.to_dense())
-                slots.append(slot)
-        if tensors:
+                decay = 0.0 if id(tensor) in self._undecayed else self._weight_decay
+                groups[decay].append((tensor, tensor.grad.to_dense(), slot))
+        if groups:
             self.steps += 1
-            (self._adamw if self._adam else self._sgd)(tensors, gradients, slots, lr)
+        for decay, group in groups.items():
+            tensors, gradients, slots = map(list, zip(*group, strict=True))
+            (self._adamw if self._adam else self._sgd)(tensors, gradients, slots, lr, decay)
 
-    def _sgd(self, tensors: list[Tensor], gradients: list[Tensor], slots: list[dict[str, Any]], lr: float) -> None:
+    def _sgd(
+        self, tensors: list[Tensor], gradients: list[Tensor], slots: list[dict[str, Any]], lr: float, decay: float
+    ) -> None:
         velocities = [slot.get("velocity") for slot in slots]
         sgd(
             tensors,
             gradients,
             velocities,
-            weight_decay=self._weight_decay,
+            weight_decay=decay,
             momentum=self._momentum,
             lr=lr,
             dampening=0.0,
@@ -77,7 +81,9 @@ class Optimizer:
             for slot, velocity in zip(slots, velocities, strict=True):
                 slot["velocity"] = velocity
 
-    def _adamw(self, tensors: list[Tensor], gradients: list[Tensor], slots: list[dict[str, Any]], lr: float) -> None:
+    def _adamw(
+        self, tensors: list[Tensor], gradients: list[Tensor], slots: list[dict[str, Any]], lr: float, decay: float
+    ) -> None:
         for tensor, slot in zip(tensors, slots, strict=True):
             if not slot:
                 slot.update(mean=torch.zeros_like(tensor), square=torch.zeros_like(tensor), step=torch.zeros(()))
@@ -92,7 +98,7 @@ class Optimizer:
             beta1=self._momentum,
             beta2=self._beta2,
             lr=lr,
-            weight_decay=self._weight_decay,
+            weight_decay=decay,
             eps=self._eps,
             maximize=False,
         )

@@ -30,6 +30,14 @@ class ModelHooks(Plugin):
         """
         return ()
 
+    def without_weight_decay(self, model: nn.Module) -> Collection[str]:
+        """Return the names of the biases that `train.weight_decay` leaves alone, such as a regression's intercept.
+
+        Args:
+            model: The model as it will train, with any LoRA adapters.
+        """
+        return ()
+
     def head(self, model: nn.Module) -> Collection[str]:
         """Return the names of the output modules, which `fedper`, `fedrep` and freeze-base adaptation personalise.
 

@@ -46,6 +46,9 @@ class TabularTask(TableStudy):
         None, ge=0, le=1e12, description="`newton`: the weight of a ridge penalty on the standardised inputs."
     )
     site_intercepts: bool | None = Field(None, description="`newton`: give each site an intercept of its own.")
+    decay_intercept: bool | None = Field(
+        None, description="`sgd`: let `train.weight_decay` shrink the intercept too, which biases the predicted risks."
+    )
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
@@ -106,6 +109,11 @@ class TabularTask(TableStudy):
                 "The table has no column with values beside the outcome. Check task.features.", code="no-features"
             )
         return self._model.build()
+
+    def without_weight_decay(self, model: nn.Module) -> list[str]:
+        """Leave the output's bias alone. Shrinking it pulls the predicted risk of a rare outcome towards a half."""
+        biases = [name for name, _ in model.named_parameters() if name.endswith("bias")]
+        return [] if self.decay_intercept or not self.outcome.has_intercept else biases[-1:]
 
     def load(self, split: Split) -> Data | None:
         rows = self.rows_of(split)

@@ -125,7 +125,11 @@ class _BatchedSteps(_ClientBatch):
         self._offsets = self._split_offsets()
         self._linear = self._linear_weights(max(schedule.examples))
         self._allocate(self._linear)
-        optimizers = {name: BatchedOptimizer(stacked, config) for name, stacked in self._weights.items()}
+        undecayed = self._context.task.without_weight_decay(self._context.model)
+        optimizers = {
+            name: BatchedOptimizer(stacked, config, decays=name not in undecayed)
+            for name, stacked in self._weights.items()
+        }
         totals: dict[str, Tensor] = {}
         for group in schedule:
             rows = group.rows

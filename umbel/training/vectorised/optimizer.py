@@ -17,11 +17,11 @@ _ADAMW = {"beta2": 0.999, "eps": 1e-8, "amsgrad": False, "maximize": False, "fus
 class BatchedOptimizer:
     """Runs SGD or AdamW on many sites' stacked copies of one parameter, as if each copy had its own optimiser."""
 
-    def __init__(self, stacked: Tensor, config: TrainConfig) -> None:
+    def __init__(self, stacked: Tensor, config: TrainConfig, *, decays: bool = True) -> None:
         self._stacked = stacked
         self._adam = config.optimizer == "adamw"
         self._momentum = config.momentum if config.momentum is not None else 0.9 if self._adam else 0.0
-        self._decay = config.weight_decay
+        self._decay = config.weight_decay if decays else 0.0
         self._moments = [torch.zeros_like(stacked) for _ in range(2 if self._adam else int(self._momentum > 0))]
         self._steps = [0] * len(stacked)
 

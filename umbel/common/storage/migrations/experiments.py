@@ -28,6 +28,8 @@ _NOT_IN_A_PLAN = ("from_data", "warm_start", "strategy", "evaluate")
 # Format 2 has other defaults for these, so a run of format 1 needs them written out.
 _FORMER_SPLIT = {"split": "by-seed"}
 _FORMER_IMAGE_READING = {"subfolders": "plain", "other_classes": "skip"}
+_FORMER_WEIGHT_DECAY = {"decay_intercept": True}
+_TABULAR_KEYS = {"kind", "incomplete", "model", "hidden", "test_share"}
 # A subclass of the image task has a name of its own, so the task is known by the keys that it always stores.
 _IMAGE_KEYS = {"dataset", "split", "model", "hidden", "augment"}
 _EMNIST_SPLITS = ("balanced", "byclass", "bymerge", "digits", "letters", "mnist")  # the values of its key `split`
@@ -73,6 +75,8 @@ def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
     _drop_equal(table, _SECTIONS_LEFT_OUT)
     if _is_image_task(table["task"]):
         _drop_equal(table["task"], {"columns": {}, **_FORMER_IMAGE_READING})
+    if _decays_a_table_model(table):
+        _drop_equal(table["task"], _FORMER_WEIGHT_DECAY)
     return to_json(table)
 
 
@@ -86,7 +90,19 @@ def _with_former_defaults(stored: Mapping[str, Any], *, skipped: tuple[str, ...]
         _fill(table, "task", _FORMER_IMAGE_READING if begun else {"subfolders": "patients", "other_classes": "refuse"})
     if begun:
         _fill(table, "clients", _FORMER_SPLIT)
+        if _decays_a_table_model(table):
+            _fill(table, "task", _FORMER_WEIGHT_DECAY)
     return table
+
+
+def _decays_a_table_model(table: Table) -> bool:
+    task, train = table.get("task"), table.get("train")
+    return (
+        isinstance(task, dict)
+        and task.keys() >= _TABULAR_KEYS
+        and isinstance(train, dict)
+        and bool(train.get("weight_decay"))
+    )
 
 
 def _is_image_task(task: Any) -> bool:
