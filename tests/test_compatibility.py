@@ -67,6 +67,8 @@ class Counts(umbel.Query):
 
 
 QUERY = {"query.name": Counts}
+_PUBLIC_TABLE = {"name": "tabular", "target": "ill", "classes": ["0", "1"], "public": True, "ranges": {"age": [0, 99]}}
+NEWTON = {"task": _PUBLIC_TABLE | {"solver": "newton"}, "train": {}}
 POWER_OF_CHOICE = {"clients.selection": "power-of-choice", "clients.per_round": 3}
 ALLOW = {"simulation.allow_unsound": True}
 MASKS = {"secure_aggregation.enabled": True}
@@ -181,6 +183,8 @@ BINDING = {
     "quafl-with-privacy": [QUAFL | CLIENT_DP, QUAFL | PROVIDER_DP],
     "quafl-with-update-codec": [QUAFL | {"uplink.codec": "topk"}],
     "query-needs-sync": [QUERY | FEDBUFF],
+    "solver-with-privacy": [NEWTON | CLIENT_DP],
+    "solver-with-training-settings": [NEWTON | {"train.lr": 0.5}, NEWTON | SCAFFOLD],
     "query-with-privacy": [QUERY | CLIENT_DP, QUERY | PROVIDER_DP],
     "query-with-server-settings": [QUERY | MEDIAN, QUERY | {"strategy.lr": 0.5}],
     "query-with-update-settings": [QUERY | SCAFFOLD, QUERY | {"uplink.codec": "topk"}, QUERY | LABEL_FLIP],
@@ -200,6 +204,7 @@ FIXES_IN_WORDS = {
     "masks-cohort-size": {"clients.sites": ["site-0", "site-1", "site-2"]},
     "own-scheduler-needs-own-optimizer": with_hooks("build_optimizer", "build_scheduler"),
     "privacy-with-site-only-weights": {"task.model": "mlp"},
+    "solver-with-privacy": {"task.solver": "sgd"},
 }
 
 

@@ -17,6 +17,7 @@ from umbel.common.errors import UsageError
 from umbel.common.wire.frames import printable
 from umbel.compatibility import Choices, check_sites, check_solver
 from umbel.privacy.admission import why_too_exposed
+from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.queries.interface import QUERIES
 from umbel.statistics.solver import Solver
 from umbel.tasks import TASKS, Task
@@ -91,7 +92,8 @@ def _require_allowed_solver(solver: Solver, plan: Plan, settings: RuntimeSetting
         raise Refusal(f"strategy.name: {solver.title} needs synchronous rounds")
     if not settings.policy.allows("statistics"):
         raise Refusal(f"policy.figures: {solver.title} sends statistics, which this site doesn't tell")
-    if not settings.pooled and (reason := solver.why_refused(settings.policy, masked=plan.secure_aggregation.enabled)):
+    masked = sum_mode(plan).hides_each_site
+    if not settings.pooled and (reason := solver.why_refused(settings.policy, masked=masked)):
         raise Refusal(reason)
 
 

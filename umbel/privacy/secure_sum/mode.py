@@ -16,9 +16,11 @@ class InTheClear:
     Attributes:
         form: How an update travels, in words for a site's operator.
         risk: What the server could still learn from an update, in words for a site's operator.
+        hides_each_site: Whether the server sees only totals, which takes several sites.
     """
 
     form = "in the clear"
+    hides_each_site = False
     risk = "With no masks, an update also shows it the outcome of a patient who alone has some category here."
 
     def resolved(self, config: Config) -> Config:
@@ -42,6 +44,7 @@ class Masked(InTheClear):
     """The behaviour of a run with secure aggregation, in which the server sees only sums over several sites."""
 
     form = "masked"
+    hides_each_site = True
     risk = "Masks hide which site an update is from, and don't stop a coordinator that sets out to read one."
 
     def resolved(self, config: Config) -> Config:

@@ -27,9 +27,9 @@ def estimates_of(regression: Regression, progress: Progress) -> Estimates:
     )
 
 
-def _kind_of_errors(regression: Regression, progress: Progress) -> Literal["model", "robust", "none"]:
+def _kind_of_errors(regression: Regression, progress: Progress) -> Literal["model", "robust"] | None:
     if not progress.has_converged or regression.penalty or residual_degrees(regression, progress) < 1:
-        return "none"
+        return None
     return "robust" if progress.is_robust else "model"
 
 
@@ -70,7 +70,7 @@ def _estimated(term: Term, regression: Regression, progress: Progress, equation:
     if regression.family.ratio and progress.has_converged:
         found["ratio"] = exponential(value)
     errors = _kind_of_errors(regression, progress)
-    if errors == "none" or (is_intercept and regression.site_intercepts):
+    if errors is None or (is_intercept and regression.site_intercepts):
         return term.model_copy(update=found)
     used = np.flatnonzero(multiples)
     own = equation * len(multiples) + used

@@ -42,14 +42,14 @@ class Estimates(_Stored):
         deviance: Minus twice the log-likelihood for logistic and Cox regression, Poisson's deviance, or the sum of the
             squared residuals.
         errors: Whether the standard errors are the model's, or are `robust` to several rows for a patient and to
-            overdispersed counts.
+            overdispersed counts. It is None if the fit has no standard errors.
     """
 
     rows: int
     patients: int
     events: list[int]
     deviance: float | None
-    errors: Literal["model", "robust", "none"]
+    errors: Literal["model", "robust"] | None
     terms: list[Term]
 
 

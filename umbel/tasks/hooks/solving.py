@@ -27,4 +27,9 @@ class SolvingHooks(Plugin):
         return {}
 
     def write_results(self, notes: Mapping[str, str], folder: Path) -> None:
-        """Write the files that follow from a solver's `notes` on a model, such as its table of coefficients."""
+        """Write the files that follow from a solver's notes on a model, such as its table of coefficients.
+
+        Args:
+            notes: The metadata of the model's file.
+            folder: The run's folder, or that of an export.
+        """
