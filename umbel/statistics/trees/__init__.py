@@ -1,0 +1,1 @@
+"""Gradient-boosted trees, grown from histograms that are summed over the sites."""
