@@ -361,8 +361,8 @@ def _with_solver_defaults(config: Config, task: Task, solver: Solver) -> Config:
 def _trained_instead(experiment: Experiment, task: Task, reason: str, survey: Surveyor | None, new: bool) -> Experiment:
     """Resolve an experiment for gradient descent, since it is too large for the solver that it would get by default."""
     config = experiment.config
-    if build_task(config).build_solver():  # the experiment has asked for the solver
-        raise UsageError(f"{reason} Take fewer task.features, or set task.solver=sgd.", code="too-large")
+    if solver := build_task(config).build_solver():  # the experiment has asked for the solver
+        raise UsageError(f"{reason} {solver.if_too_large}", code="too-large")
     logger.info("%s So the model is trained by gradient descent, and gets no ratios.", reason)
     keys = config.task.model_copy(update=Settings.table(task) | {"solver": "sgd"})
     return resolve(replace(experiment, config=config.model_copy(update={"task": keys})), survey, new=new)

@@ -58,6 +58,11 @@ class Policy(Settings):
     max_coefficients_per_patient: float = Field(
         0.33, gt=0, description="The site declines an exact regression with more coefficients for each of its patients."
     )
+    clear_histograms: bool = Field(
+        False, description="Send the histograms of [trees](trees.md#at-real-sites) outside a secure sum with a roster."
+    )
+    max_tree_depth: int = Field(4, ge=0, description="The most `task.trees.depth` that is accepted. 0 refuses trees.")
+    max_tree_rounds: int = Field(500, ge=1, description="The most rounds of histograms that one run of trees may take.")
     holdout: float | None = Field(None, ge=0, lt=1, description="The only `clients.holdout` that is accepted.")
     reply_seconds: float | None = Field(
         None, gt=0, le=1e6, description="Strict: the work on the data for an update always takes this long."
@@ -196,7 +201,7 @@ class Policy(Settings):
 
 
 # For sites that all belong to the experiment's author, and so have nothing to keep from the coordinator.
-TRIAL_POLICY = Policy(unit="none", approval=False, min_cell_size=1, share_own_model=True)
+TRIAL_POLICY = Policy(unit="none", approval=False, min_cell_size=1, share_own_model=True, clear_histograms=True)
 
 
 class Allowed(Settings):

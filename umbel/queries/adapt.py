@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from umbel.client.adaptation import Adaptation
 from umbel.client.policy import least_sizes
-from umbel.client.policy.refusal import require_known
+from umbel.client.policy.refusal import Refusal, require_known
 from umbel.client.records.adapted import Adapted
 from umbel.client.request import SiteRequest
 from umbel.client.session import SiteSession
@@ -54,6 +54,8 @@ class Adapt(Query):
     def answer(cls, request: SiteRequest) -> Answer:
         session = request.session()
         site = request.site
+        if (solver := session.components.solver) and not solver.has_gradients:
+            raise Refusal(f"a model from {solver.title} has no gradients, so it can't adapt", code="no-gradients")
         nothing = Answer(Contribution([site]))
         if session.policy.strict:  # even the time that adapting takes depends on the data
             kept = Adapted(session.run.settings.state_path, session.plan.run, site)

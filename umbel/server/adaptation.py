@@ -27,6 +27,7 @@ from umbel.server.folder import RunFolder
 from umbel.server.sites.downlink import WholeModel
 from umbel.server.sites.exchange import LATE
 from umbel.server.sites.recorder import Event, log_event
+from umbel.tasks.context import build_task
 from umbel.tasks.scoring import direction
 from umbel.transport.base import Transport
 
@@ -41,6 +42,12 @@ def adaptable(run: RunFolder) -> State:
     import_from(run.config().import_path)
     if (query := query_of(run.config())) and query.own_models:
         raise UsageError("This run's query has no global model that sites could adapt.", code="no-global-model")
+    if (solver := build_task(run.config()).build_solver()) and not solver.has_gradients:
+        raise UsageError(
+            f"Adaptation trains a model on by gradient descent, and one from {solver.title} has no gradients. "
+            "`umbel compare` shows how each site does alone.",
+            code="no-gradients",
+        )
     if not run.config().clients.holdout:
         raise UsageError(
             "Adaptation is scored on data that the sites kept out of training, and this run kept none. "

@@ -134,10 +134,14 @@ class Solver(ABC):
     Attributes:
         title: The method's name in a message.
         sends: What the sums tell the coordinator, for the operator who approves a study.
+        if_too_large: What a user can do about a model that is past the solver's limits.
+        has_gradients: Whether gradient descent can go on from the fitted model, as `umbel adapt` does.
     """
 
     title: ClassVar[str]
     sends: ClassVar[str]
+    if_too_large: ClassVar[str] = "Take fewer task.features, or set task.solver=sgd."
+    has_gradients: ClassVar[bool] = True
 
     @property
     @abstractmethod
@@ -153,8 +157,8 @@ class Solver(ABC):
         return ""
 
     @abstractmethod
-    def parts(self) -> Arrays:
-        """Declare a site's answer, by an array of the right shape under each name. A type is float64 or int64."""
+    def parts(self, question: Arrays) -> Arrays:
+        """Declare the answer to a question, by an array of the right shape, of float64 or int64, under each name."""
 
     @abstractmethod
     def at_site(self, rows: SiteRows, guards: Guards | None) -> SolverSite: ...

@@ -56,7 +56,7 @@ class Newton(Solver):
             return ""
         return f"This regression has {equations * width:,} columns, and Newton's method takes {MOST_COLUMNS:,}."
 
-    def parts(self) -> Arrays:
+    def parts(self, question: Arrays) -> Arrays:
         return stacked([self._regression.no_sums()] * 2)
 
     def at_site(self, rows: SiteRows, guards: Guards | None) -> NewtonSite:

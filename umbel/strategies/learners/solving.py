@@ -40,7 +40,6 @@ class SolverLearner(ServerLearner):
         self._federation = federation
         self._solver = solver
         self._server = solver.at_server()
-        self._declared = solver.parts()
         self._coverage: Coverage | None = None  # it is fixed by the first round that succeeds
         self._first_coverage = Coverage([], {})
 
@@ -85,7 +84,8 @@ class SolverLearner(ServerLearner):
             )
 
     def query(self, number: int) -> Solve:
-        return Solve(number, self._server.question(), self._declared)
+        question = self._server.question()
+        return Solve(number, question, self._solver.parts(question))
 
     def new_sum(self, number: int) -> SolverSum:
         return SolverSum()

@@ -43,6 +43,10 @@ class TableModel(ABC):
         """Return the inputs of a table's rows, as the examples hold them."""
         return self._task.preprocessing.apply(frame)
 
+    def described_inputs(self) -> Sequence[Encoding]:
+        """Return how the columns become those inputs, for an export's preprocessing.json."""
+        return self._task.preprocessing.encodings
+
     def targets(self, columns: Sequence[Series]) -> Tensor:
         """Return the targets of a table's rows, from its outcome columns."""
         return self._task.outcome.targets(columns)

@@ -1,6 +1,6 @@
 """The `tabular` task: classification, regression and survival analysis on the rows of a table."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -15,6 +15,7 @@ from umbel.common.storage.files import csv_text, write_atomic
 from umbel.data.tables.frames import find_column
 from umbel.data.tables.preprocessing import Encoding
 from umbel.statistics.solver import Solver
+from umbel.statistics.trees.model import TreesSettings
 from umbel.tasks.base import Data, Split
 from umbel.tasks.script import overridden_hooks
 from umbel.tasks.tabular.models import ExactLinear, Perceptron, TableModel, TrainedLinear
@@ -24,6 +25,7 @@ from umbel.tasks.tabular.outcomes.count import Count
 from umbel.tasks.tabular.outcomes.regression import Regression
 from umbel.tasks.tabular.outcomes.survival import Survival
 from umbel.tasks.tabular.study import TableStudy
+from umbel.tasks.tabular.trees import Trees
 
 _HARMLESS_KEYS = ("model", "hidden", "solver", "decay_intercept")  # keys that can't make loading fail
 _HEADLINES = {"classification": "auroc", "regression": "rmse", "count": "loss", "survival": "c_index"}
@@ -35,8 +37,10 @@ class TabularTask(TableStudy):
 
     name: ClassVar[str] = "tabular"
 
-    model: Literal["linear", "mlp"] = Field(
-        "linear", description="`linear` is logistic, linear, Poisson or Cox [regression](regression.md)."
+    model: Literal["linear", "mlp", "trees"] = Field(
+        "linear",
+        description="`linear` is logistic, linear, Poisson or Cox [regression](regression.md). `trees` are "
+        "[boosted](trees.md).",
     )
     hidden: tuple[PositiveInt, ...] = Field((64,), description="`mlp`: the widths of its hidden layers.")
     solver: Literal["newton", "sgd"] | None = Field(
@@ -49,11 +53,18 @@ class TabularTask(TableStudy):
     decay_intercept: bool | None = Field(
         None, description="`sgd`: let `train.weight_decay` shrink the intercept too, which biases the predicted risks."
     )
+    trees: TreesSettings | None = Field(None, description="`trees`: [their number, depth and rate](trees.md#settings).")
 
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         if self.solver == "newton" and self.model != "linear":
             raise ValueError("solver = 'newton' is for task.model = 'linear'; drop it")
+        if self.model == "trees" and self.solver:
+            raise ValueError("solver does nothing for trees; drop it")
+        if self.model == "trees" and self.kind not in ("classification", "regression"):
+            raise ValueError(f"trees predict classes and numbers; for kind = {self.kind!r} take model = 'linear'")
+        if self.trees and self.model != "trees":
+            raise ValueError("trees does nothing without model = 'trees'; set that, or drop it")
         if self.site_intercepts and self.kind == "survival":
             raise ValueError("site_intercepts does nothing for survival, which is stratified by site anyway; drop it")
         return self
@@ -73,6 +84,8 @@ class TabularTask(TableStudy):
         return list(dict.fromkeys([*given, "test_share", "split_seed"]))
 
     def with_default_solver(self) -> Self:
+        if self.model == "trees":
+            return self.model_copy(update={"trees": self.trees or TreesSettings()})
         has_own_fit = overridden_hooks(type(self)) or any(
             getattr(type(self), method) is not getattr(TabularTask, method) for method in _OF_THE_FIT
         )
@@ -153,6 +166,9 @@ class TabularTask(TableStudy):
         super().export(model, folder)
         self._model.export(model, folder)
 
+    def _described_inputs(self) -> Sequence[Encoding]:
+        return self._model.described_inputs()
+
     def write_results(self, notes: Mapping[str, str], folder: Path) -> None:
         self._model.write_results(notes, folder)
 
@@ -163,6 +179,8 @@ class TabularTask(TableStudy):
     def _model(self) -> TableModel:
         if self.model == "mlp":
             return Perceptron(self)
+        if self.model == "trees":
+            return Trees(self)
         return ExactLinear(self) if self.solver == "newton" else TrainedLinear(self)
 
     @cached_property
