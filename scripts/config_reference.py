@@ -9,6 +9,7 @@ from umbel.client.settings import Allowed, Connection, Policy, SiteSettings
 from umbel.common.codecs import CODECS
 from umbel.common.config.schema import Config
 from umbel.common.config.settings import Settings
+from umbel.statistics.trees.model import TreesSettings
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.strategies.selection import SELECTIONS
 from umbel.studies.file import StudyFile, TableSettings
@@ -74,6 +75,8 @@ for section, field in Config.model_fields.items():
         for name, kind in catalog.builtin.items() if catalog else []:
             where = ", under `[clients.selection_options]`" if catalog is SELECTIONS else ""
             table(f'### With `{key} = "{name}"`{where}', kind)
+        if section == "task":
+            table("### `[task.trees]`", TreesSettings)
 table("## A site's `site.toml`", SiteSettings)
 for name, schema in (("task.offer.NAME", Offered), ("connection", Connection), ("allow", Allowed), ("policy", Policy)):
     table(f"### `[{name}]`", schema)

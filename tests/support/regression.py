@@ -66,7 +66,7 @@ def solved(frame, changes):
     server = solver.at_server()
     while not server.is_done:
         answers = [site.answer(server.question()) for site in sites]
-        server.advance({name: sum(answer[name] for answer in answers) for name in solver.parts()})
+        server.advance({name: sum(answer[name] for answer in answers) for name in answers[0]})
     return fit_in(server.notes(Coverage([], {})))
 
 

@@ -88,5 +88,5 @@ class Softmax(Loss):
     def terms(self, margins: Array, wanted: Array) -> RowTerms:
         log_chances = margins - np.logaddexp.reduce(margins)
         chances = np.exp(log_chances)
-        # All classes' trees step at once. Twice the Hessian's diagonal bounds the whole Hessian, so they don't overshoot.
+        # All classes' trees step at once. Twice its diagonal bounds the whole Hessian, so they don't overshoot.
         return RowTerms(-(wanted * log_chances).sum(0), chances - wanted, 2 * chances * (1 - chances))

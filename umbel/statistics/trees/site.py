@@ -97,7 +97,9 @@ class TreesSite(SolverSite):
     def _follow(self, base: Array, splits: Splits, values: Array) -> None:
         """Bring the rows' margins and derivatives up to date with the finished trees."""
         known = len(self._model[-1]) if self._model else 0
-        if not (self._model and all(map(np.array_equal, self._model, [base, *splits.of(slice(known)), values[:known]]))):
+        if not (
+            self._model and all(map(np.array_equal, self._model, [base, *splits.of(slice(known)), values[:known]]))
+        ):
             known = 0
             self._margins = np.repeat(base[:, None].astype(np.float64), len(self._rows.inputs), 1)
         elif known == len(values):

@@ -55,6 +55,14 @@ class TabularTask(TableStudy):
     )
     trees: TreesSettings | None = Field(None, description="`trees`: [their number, depth and rate](trees.md#settings).")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _write_out_trees(cls, keys: Any) -> Any:
+        """Give trees their settings, so that a run stores them and a later change of the defaults leaves it alone."""
+        if isinstance(keys, dict) and keys.get("model") == "trees" and keys.get("trees") is None:
+            return keys | {"trees": {}}
+        return keys
+
     @model_validator(mode="after")
     def _check_model(self) -> Self:
         if self.solver == "newton" and self.model != "linear":
@@ -84,8 +92,6 @@ class TabularTask(TableStudy):
         return list(dict.fromkeys([*given, "test_share", "split_seed"]))
 
     def with_default_solver(self) -> Self:
-        if self.model == "trees":
-            return self.model_copy(update={"trees": self.trees or TreesSettings()})
         has_own_fit = overridden_hooks(type(self)) or any(
             getattr(type(self), method) is not getattr(TabularTask, method) for method in _OF_THE_FIT
         )
