@@ -63,6 +63,7 @@ def test_xgboost_gives_the_predictions_of_the_export_also_on_edges(kind):
     gains = pd.Series(booster.get_score(importance_type="total_gain")).groupby(lambda name: name.split("_")[0]).sum()
     importances = pd.read_csv(export / "importances.csv", index_col="column")
     np.testing.assert_allclose(importances.gain[gains.index], gains, rtol=1e-4)
+    assert "| crp | in its own units |" in (export / "model_card.md").read_text()
     assert (result.folder / "importances.csv").read_text() == (export / "importances.csv").read_text()
 
 

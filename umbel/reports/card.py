@@ -95,18 +95,18 @@ def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
     """Return the text of the model card's section on how a table's columns become the model's inputs."""
     if not isinstance(task, TableTask):
         return "The task's own, with the settings above."
+    scaling = "minus {0.mean:.6g}, divided by {0.scale:.6g}" if task.standardises_numbers else "in its own units"
+    missing = "cell gives zeros" if task.standardises_numbers else "category gives zeros, and a missing number NaN"
     rows = [
         (
             each.name,
-            f"minus {each.mean:.6g}, divided by {each.scale:.6g}"
-            if each.categories is None
-            else f"one input for each of: {', '.join(each.categories)}",
+            scaling.format(each) if each.categories is None else f"one input for each of: {', '.join(each.categories)}",
         )
         for each in task.preprocessing.encodings
     ]
     which = "rows" if is_real and config.clients.split == "folds" else "training rows"
     source = "public ranges" if task.public else f"the statistics of all the sites' {which}"
-    return f"It comes from {source}. A missing cell gives zeros.\n\n{_table(['Column', 'Inputs'], rows)}"
+    return f"It comes from {source}. A missing {missing}.\n\n{_table(['Column', 'Inputs'], rows)}"
 
 
 def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[str]:

@@ -175,6 +175,8 @@ class _Probes:
 
 def choose_backend(config: Config, context: ModelContext, sites: Mapping[str, int]) -> Findings | None:
     """Return the settings for vectorised training of several sites or examples at once, or None if the run can't."""
+    if context.task.build_solver():  # no site trains
+        return None
     try:
         findings = context.privacy.choose_batching(_Probes(context, lambda: _largest_job(config, context, sites)))
     except Unsuited as reason:

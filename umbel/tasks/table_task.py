@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -102,12 +102,17 @@ class TableTask(Task):
             folder: The folder to write into.
         """
         super().export(model, folder)
-        parts = {"inputs": self._described_inputs(), "outputs": self.outcome_encodings()}
+        inputs = self.preprocessing.encodings
+        if not self.standardises_numbers:
+            inputs = [Encoding(name=each.name, categories=each.categories) for each in inputs]
+        parts = {"inputs": inputs, "outputs": self.outcome_encodings()}
         table = {"format": 1} | {name: [each.described() for each in own] for name, own in parts.items()}
         write_atomic(folder / "preprocessing.json", json.dumps(table, indent=2, ensure_ascii=False).encode())
 
-    def _described_inputs(self) -> Sequence[Encoding]:
-        return self.preprocessing.encodings
+    @property
+    def standardises_numbers(self) -> bool:
+        """Whether the model takes numbers as `preprocessing` gives them. Trees take their own units, with gaps."""
+        return True
 
     def all_rows(self) -> Data:
         """Return the rows that `umbel stats` and a real site's check describe: by default, the training rows."""

@@ -28,7 +28,7 @@ class TreesSite(SolverSite):
         self._cells_of_rows = np.zeros(0, np.int32)
         self._model: list[Array] = []  # the base and the finished trees that the next three belong to
         self._margins = np.zeros(0)
-        self._derivatives = np.zeros(0, np.int64)
+        self._derivatives: Array = np.zeros(0, np.int64)
         self._loss = 0
 
     def objection(self) -> Failure | None:
@@ -116,6 +116,8 @@ def _checked(
 ) -> Array:
     """Return one of an untrusted question's arrays, if it has this type and shape and is within these bounds."""
     array = question.get(name)
-    if array is None or (array.dtype, array.shape) != (dtype, shape) or not ((least <= array) & (array <= most)).all():
-        raise WireError(f"its question's {name!r} is not within the trees of this run")
+    if array is None or (array.dtype, array.shape) != (np.dtype(dtype), shape):
+        raise WireError(f"its question's {name!r} doesn't have the shape of this run's trees")
+    if not ((least <= array) & (array <= most)).all():
+        raise WireError(f"its question's {name!r} is out of bounds")
     return array

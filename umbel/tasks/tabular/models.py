@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 class TableModel(ABC):
     """One kind of model for a table, with the way in which it is fitted. `task.model` and `task.solver` pick it."""
 
+    standardises_numbers = True
+
     def __init__(self, task: "TabularTask") -> None:
         self._task = task
 
@@ -42,10 +44,6 @@ class TableModel(ABC):
     def inputs(self, frame: Frame) -> Tensor:
         """Return the inputs of a table's rows, as the examples hold them."""
         return self._task.preprocessing.apply(frame)
-
-    def described_inputs(self) -> Sequence[Encoding]:
-        """Return how the columns become those inputs, for an export's preprocessing.json."""
-        return self._task.preprocessing.encodings
 
     def targets(self, columns: Sequence[Series]) -> Tensor:
         """Return the targets of a table's rows, from its outcome columns."""

@@ -1,6 +1,6 @@
 """The `tabular` task: classification, regression and survival analysis on the rows of a table."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -172,8 +172,9 @@ class TabularTask(TableStudy):
         super().export(model, folder)
         self._model.export(model, folder)
 
-    def _described_inputs(self) -> Sequence[Encoding]:
-        return self._model.described_inputs()
+    @property
+    def standardises_numbers(self) -> bool:
+        return self._model.standardises_numbers
 
     def write_results(self, notes: Mapping[str, str], folder: Path) -> None:
         self._model.write_results(notes, folder)

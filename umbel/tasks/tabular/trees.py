@@ -1,7 +1,7 @@
 """Boosted trees as a model of the tabular task."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +24,8 @@ from umbel.tasks.tabular.models import TableModel
 class Trees(TableModel):
     """Boosted trees. They take numbers in their own units, so that a threshold means the same in the export."""
 
+    standardises_numbers = False
+
     def build(self) -> nn.Module:
         return TreeEnsemble(Forest.empty(*self._boosting().forest_shape), self._task.preprocessing.width)
 
@@ -39,9 +41,6 @@ class Trees(TableModel):
             if encoding.categories is None and (column := find_column(frame, encoding.name)) is not None:
                 inputs[:, place] = column.to_numpy(np.float64, na_value=np.nan).clip(-LARGEST_INPUT, LARGEST_INPUT)
         return torch.from_numpy(inputs)
-
-    def described_inputs(self) -> Sequence[Encoding]:
-        return [Encoding(name=each.name, categories=each.categories) for each in super().described_inputs()]
 
     def export(self, model: nn.Module, folder: Path) -> None:
         assert isinstance(model, TreeEnsemble)
