@@ -6,34 +6,48 @@ from pathlib import Path
 from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike, require_page_name
+from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError, as_run_error
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.frames import ENDINGS
 from umbel.experiment import Source, Surveyor, read_experiment
 from umbel.privacy.units import privacy_of
+from umbel.reports.cohort import write_cohort_tables
 from umbel.reports.statistics import write_statistics
+from umbel.server.cohort import simulated_cohort
+from umbel.statistics.cohort.models import Cohort
+from umbel.statistics.cohort.rows import HasCohort
 from umbel.tasks.context import build_task
 from umbel.tasks.survey import simulated_survey
 
 
 def stats(
-    config: Source, *, overrides: Overrides = None, coordinator: PathLike | None = None, out: PathLike | None = None
+    config: Source,
+    *,
+    by: str | None = None,
+    overrides: Overrides = None,
+    coordinator: PathLike | None = None,
+    out: PathLike | None = None,
 ) -> dict[str, Any]:
     """Describe each column of a table at each site and overall, and find where the sites disagree.
 
     The result has the keys `columns` (over all sites), `sites` (each site's rows and columns) and `disagreements`.
+    With `by`, or for a study of survival, it also has `cohort`: the baseline table and any survival curves.
 
     Args:
         config: An experiment whose task reads a table, or the path of the table itself.
+        by: The column by which the cohort is described. It takes the place of `task.by`.
         overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
         coordinator: The coordinator's folder, to ask the real sites. Without it the sites are simulated.
-        out: An HTML file to write the tables and charts to.
+        out: An HTML file to write the tables and charts to. The cohort's CSV and SVG files are written beside it.
     """
     if out is not None:
         require_page_name(out)
     if not isinstance(config, Mapping | None) and str(config).lower().endswith(ENDINGS):
         config = {"task": {"name": "tabular", "path": str(config)}, "clients": {"count": 1}}
+    if by is not None:
+        overrides = {**(overrides or {}), "task.by": by}
     settings = read_experiment(config, overrides).config
     if not privacy_of(settings).lets_leave("statistics"):
         raise UsageError(
@@ -61,6 +75,24 @@ def stats(
         },
         "disagreements": [each._asdict() for each in disagreements(summaries.sites)],
     }
+    if (cohort := _cohort(settings, coordinator)) is not None:
+        found["cohort"] = cohort.model_dump(mode="json")
+        if out is not None:
+            write_cohort_tables(cohort, Path(out).parent, prefix=f"{Path(out).stem}-")
     if out is not None:
         write_statistics(found, Path(out))
     return found
+
+
+def _cohort(settings: Config, coordinator: PathLike | None) -> Cohort | None:
+    """Return the study's cohort if the user has named its groups or the study is of survival, and otherwise None."""
+    task = build_task(settings)
+    if not (isinstance(task, HasCohort) and task.cohort_design().is_requested):
+        return None
+    with as_run_error():
+        if coordinator is None:
+            return simulated_cohort(settings, task)
+        from umbel.deployment.coordinator import CoordinatorFolder
+        from umbel.deployment.submission import real_cohort
+
+        return real_cohort(CoordinatorFolder(Path(coordinator)), settings)

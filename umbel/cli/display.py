@@ -174,6 +174,22 @@ def show_site_results(results: Mapping[str, Any]) -> None:
             out.print(note)
 
 
+def show_cohort(found: Mapping[str, Any], page: Path) -> None:
+    """Print the `cohort` of `umbel.stats`, and name the files that lie beside its `page`."""
+    from umbel.reports.cohort import cohort_files, cohort_sections
+    from umbel.statistics.cohort.models import Cohort
+
+    cohort = Cohort.model_validate(found)
+    for title, table, notes in cohort_sections(cohort):
+        out.print(f"\n{title}", style="bold")
+        if table:
+            show_cells(*table)
+        for note in notes:
+            out.print(escaped(note))
+    for name in cohort_files(cohort):
+        out.print(f"  {page.with_name(f'{page.stem}-{name}')}")
+
+
 def show_cells(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
     """Print a header and rows of text in aligned columns."""
     lines = [list(map(escaped, line)) for line in (header, *rows)]

@@ -8,7 +8,7 @@ import typer
 
 import umbel
 from umbel.cli.display import out as console
-from umbel.cli.display import progress, show_cells, show_rows
+from umbel.cli.display import progress, show_cells, show_cohort, show_rows
 from umbel.cli.options import Experiment, Json, RealSites, Sets, overrides
 from umbel.common.preload import preload
 
@@ -18,6 +18,7 @@ app = typer.Typer()
 @app.command()
 def stats(
     experiment: Annotated[str, typer.Argument(metavar="RECIPE|FILE", help="An experiment with a table, or the table.")],
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Give the baseline table by this column.")] = None,
     sets: Sets = None,
     coordinator: RealSites = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: statistics.html.")] = None,
@@ -28,7 +29,7 @@ def stats(
     from umbel.reports.statistics import column_table
 
     page = out or (None if as_json else Path("statistics.html"))
-    found = umbel.stats(experiment, overrides=overrides(sets), coordinator=coordinator, out=page)
+    found = umbel.stats(experiment, by=by, overrides=overrides(sets), coordinator=coordinator, out=page)
     if as_json:
         print(json.dumps(found))
         return
@@ -36,6 +37,8 @@ def stats(
     for each in found["disagreements"]:
         console.print(str(Disagreement(**each)), style="yellow")
     show_rows({"charts, and each site": page})
+    if "cohort" in found and page:
+        show_cohort(found["cohort"], page)
 
 
 @app.command()

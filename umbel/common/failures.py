@@ -21,6 +21,8 @@ class Failure(Enum):
     DIVERGED = "its answer turned NaN or infinite, so it keeps its last good state; if it trains, lower train.lr"
     UNREPEATABLE = "it can't give its input to this secure sum again, and gives no second one"
     SCORES_WITHHELD = "policy.figures: its scores stay at the site"
+    STATISTICS_WITHHELD = "its policy, or this run's kind of privacy or split, lets no statistics leave it"
+    SITE_UNDER_MASKS = "a table by site would show its own sums, which this run masks"
     # The rest depend on the data, so a run that hides a part of the site gets OTHER in their place.
     DATA = f"its data or its model doesn't suit this experiment; {_SEE_LOG}"
     NO_TRAINING_DATA = "it has no training data"
@@ -30,6 +32,9 @@ class Failure(Enum):
     RARE_LEVEL = (
         "it has an input's value for fewer patients than its policy.min_cell_size, which only a secure sum hides"
     )
+    SMALL_GROUP = "a group there has fewer patients, events or censorings than its policy.min_cell_size"
+    FEW_LEFT_OUT = f"the study leaves out fewer of its patients than its policy.min_cell_size; {_SEE_LOG}"
+    NEAR_EARLIER_GROUP = f"a group there differs by a few patients from one that it has described before; {_SEE_LOG}"
     PATIENTS_UNKNOWN = "its task names no patients, and its own file doesn't say task.one_row_per_patient = true"
     UNKNOWN_CLASS = f"it has a class that is not among task.classes; {_SEE_LOG}"
     IDENTIFIER = f"a column's values each belong to about one patient, so it is no category; {_SEE_LOG}"

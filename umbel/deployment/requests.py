@@ -21,6 +21,7 @@ from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.admission import counted_unit, secret_noise_cost
 from umbel.privacy.disclosure import Disclosure
 from umbel.privacy.secure_sum.mode import sum_mode
+from umbel.statistics.cohort.rows import Design, HasCohort
 from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
 from umbel.tasks.folds import FOLDS, FoldChoice
@@ -82,6 +83,8 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     if isinstance(task, TableTask) and disclosure.allows("statistics"):
         yield "sends", f"statistics of those columns, each from at least {least} patients"
     form = sum_mode(plan).form
+    if isinstance(task, HasCohort) and disclosure.allows("statistics"):
+        yield from _cohort(task.cohort_design(), least, disclosure.least_in_sums, form)
     if plan.query:
         yield "sends", f"whatever the code of {plan.query.name} answers, in each round that it is asked in, {form}"
     elif solver := task.build_solver():
@@ -98,6 +101,22 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     if risk := _risk(plan, settings):
         yield "risk", risk
     yield "covers", _COVERS
+
+
+def _cohort(design: Design, least: int, least_in_counts: int, form: str) -> Iterator[tuple[str, str]]:
+    """Yield the lines that say what the baseline table and the survival curves would tell the coordinator."""
+    groups = f"each group of {design.by}" if design.by else "the rows that the study uses"
+    counts = (
+        f"each from at least {least} patients" if least_in_counts == least else "also from fewer patients than that"
+    )
+    yield (
+        "sends",
+        f"for {groups}, its size and each number's mean and deviation, from at least {least} patients, {form}",
+    )
+    yield "sends", f"for {groups}, the counts of each category and of missing cells, {counts}, {form}"
+    if design.time:
+        events = f"the events and censorings in each interval of {design.time}"
+        yield "sends", f"for {groups}, {events}, {counts}, and the sums of the log-rank test, {form}"
 
 
 def _folds(plan: Plan, task: Task) -> str:

@@ -20,7 +20,7 @@ class Entry:
 
     path: Path
     folder: Path
-    job: str  # empty for training, or else adapt, assess or survey
+    job: str  # empty for training, or else adapt, assess, survey or cohort
     own_ledger: bool  # whether the run keeps its own privacy ledger instead of using the coordinator's
 
     def is_queued(self) -> bool:

@@ -15,10 +15,12 @@ from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.run_queue import Entry, RunQueue
 from umbel.experiment import before_statistics
 from umbel.privacy.units import privacy_of
+from umbel.reports.cohort import read_cohort
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
 from umbel.server.sites.recorder import Event, log_event
 from umbel.server.statistics import read_survey
+from umbel.statistics.cohort.models import Cohort
 from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
 
@@ -54,7 +56,7 @@ def submit_run(
         coordinator: The folder of the coordinator whose `umbel serve` does the work.
         run: The run's folder.
         own_ledger: Whether the run keeps its own privacy ledger instead of using the coordinator's.
-        job: "" for training, or else "adapt", "assess" or "survey".
+        job: "" for training, or else "adapt", "assess", "survey" or "cohort".
         on_round: Called with each finished round's metrics and the total number of rounds.
         watch: Called at each poll. An exception from it stops the run.
     """
@@ -107,6 +109,14 @@ def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, trai
         run = RunFolder.create(Path(folder), study)
         submit_run(coordinator, run, job="survey")
         return read_survey(run)
+
+
+def real_cohort(coordinator: CoordinatorFolder, config: Config) -> Cohort | None:
+    """Describe the cohort of a study that the real sites have admitted, as a job in the coordinator's queue."""
+    with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
+        run = RunFolder.create(Path(folder), before_statistics(config))
+        submit_run(coordinator, run, job="cohort")
+        return read_cohort(run.path)
 
 
 def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callable[[], None]) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from umbel.reports.cohort import cohort_html
 from umbel.reports.distributions import distribution
 from umbel.reports.page import folded, table, tag, write_page
 from umbel.reports.site_results import Table, number
+from umbel.statistics.cohort.models import Cohort
 
 _CHARTS = 60  # the most columns that get a chart
 _SHOWN_CATEGORIES = 12
@@ -35,6 +37,7 @@ def write_statistics(found: Mapping[str, Any], path: Path) -> None:
     lead = f"{len(found['columns'])} columns at {len(sites)} sites." if sites else "Totals from a secure sum."
     parts = [
         tag("p", lead),
+        cohort_html(Cohort.model_validate(found["cohort"])) if "cohort" in found else "",
         tag("h2", "Where sites disagree") if sites else "",
         table(["Column", "Sites", "What"], problems) if problems else "",
         tag("p", "Nowhere that shows.") if sites and not problems else "",

@@ -5,7 +5,7 @@ Its run config has these keys:
     experiment: A recipe or a file, which is used if `out` holds no run yet.
     ledger: The coordinator's privacy ledger. Unset: a ledger inside the run folder.
     adapt: Whether to adapt the trained model to each site, in place of training.
-    job: "assess" for a final evaluation at the sites, or "survey" for statistics of their tables.
+    job: "assess" for a final evaluation at the sites, or "survey" or "cohort" for statistics of their tables.
 """
 
 from functools import partial
@@ -23,6 +23,7 @@ from umbel.privacy.units import privacy_of
 from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
 from umbel.server.callbacks import RealSites
+from umbel.server.cohort import cohort_into
 from umbel.server.demands import as_sites_demand
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
@@ -54,15 +55,15 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> None:
-    """Do the ServerApp's work on the run folder `out`: train, or the `job` "adapt", "assess" or "survey".
+    """Do the ServerApp's work on the run folder `out`: train, or the `job` "adapt", "assess", "survey" or "cohort".
 
     `source` is the experiment for a folder with no run yet, and `ledger` the path of the privacy ledger, or "".
     """
-    if job == "survey":
+    if job in ("survey", "cohort"):
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)
         with run.locked():
-            survey_into(run, transport)
+            (survey_into if job == "survey" else cohort_into)(run, transport)
         return
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))

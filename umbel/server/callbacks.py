@@ -9,6 +9,7 @@ from umbel.common.round import Gathered, Member
 from umbel.queries.deliver import Deliver
 from umbel.reports.card import model_card
 from umbel.server.assessment import final_results
+from umbel.server.cohort import store_cohort
 from umbel.server.ending import describe_guarantee
 from umbel.server.folder import RunFolder
 from umbel.server.sites.roster import audience
@@ -57,6 +58,13 @@ class FinalEvaluation(Callback):
             members = run.federation.gather_after_rounds(number)
             results = final_results(run.federation, run.strategy.learner, members, number, run.progress.weights)
             run.folder.write_site_results(results)
+
+
+class DescribeCohort(Callback):
+    """Stores the baseline table and the survival curves of a table's cohort, for the model card and the report."""
+
+    def after_rounds(self, run: "Coordinator") -> None:
+        store_cohort(run)
 
 
 class ConsentToStart(Callback):

@@ -18,7 +18,7 @@ from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.secure_sum.log import SumLog
-from umbel.server.callbacks import Callback, ConsentToStart, FinalEvaluation, Patience
+from umbel.server.callbacks import Callback, ConsentToStart, DescribeCohort, FinalEvaluation, Patience
 from umbel.server.ending import write_ending
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
@@ -72,7 +72,7 @@ class Coordinator:
         self._privacy = evaluator.context.privacy
         self._secret = not self._privacy.publishes("sample")
         self._unsound = [conflict.reason for conflict in unsound_reasons(config)]
-        self._callbacks = [ConsentToStart(), FinalEvaluation(), *callbacks, Patience()]
+        self._callbacks = [ConsentToStart(), FinalEvaluation(), DescribeCohort(), *callbacks, Patience()]
         self._clock = transport.clock
         self._recorder = RoundRecorder(self._notify)
         self.progress = progress = Progress(folder, evaluator, self._unsound)

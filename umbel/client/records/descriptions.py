@@ -4,6 +4,7 @@ Otherwise the totals of Monday, less those of Tuesday, would be the record of th
 """
 
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 
 from umbel.client.records.store import storage_errors
 from umbel.common.storage.files import PRIVATE
-from umbel.common.storage.state import load_state, save_state
+from umbel.common.storage.state import State, load_state, save_state
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import is_numeric
 from umbel.data.tables.row_ids import patient_hashes
@@ -32,15 +33,9 @@ def without_small_changes(path: Path, columns: list[Column], data: Data, least: 
     """
     with storage_errors():
         stored = load_state(path, version=DESCRIPTIONS_FORMAT) if path.exists() else {}
-    # A row's own name follows from all its cells, so one new column would pass for a change of every patient.
-    are_rows = data.providers is None or data.providers is data.ids
-    patients = None if are_rows else as_array(data.providers)
     told = []
     fresh = {}
-    for column, (_, cells) in zip(columns, data.examples.items(), strict=True):
-        key = f"{least} {'numbers' if is_numeric(cells) else 'text'} {column_key(column.name)}"
-        now = patient_hashes(cells, patients).view(np.int64)
-        changed = _changes(stored[key]["patients"].numpy(), now) if key in stored else least
+    for column, (key, now, changed) in zip(columns, _compared(stored, data, least), strict=True):
         if 0 < changed < least:
             earlier = Column.model_validate_json(stored[key]["column"])
             column = earlier.model_copy(update={"name": column.name, "outdated": True})
@@ -59,6 +54,25 @@ def without_small_changes(path: Path, columns: list[Column], data: Data, least: 
             path,
         )
     return told
+
+
+def changed_by_few(path: Path, data: Data, least: int) -> list[str]:
+    """Return the columns in which under `least` patients have changed since the statistics that `path` keeps."""
+    with storage_errors():
+        stored = load_state(path, version=DESCRIPTIONS_FORMAT) if path.exists() else {}
+    pairs = zip(data.examples.columns, _compared(stored, data, least), strict=True)
+    return [str(name) for name, (_, _, changed) in pairs if 0 < changed < least]
+
+
+def _compared(stored: State, data: Data, least: int) -> Iterator[tuple[str, np.ndarray, int]]:
+    """Yield for each column its key in `stored`, its patients' hashes now, and how many patients have changed."""
+    # A row's own name follows from all its cells, so one new column would pass for a change of every patient.
+    are_rows = data.providers is None or data.providers is data.ids
+    patients = None if are_rows else as_array(data.providers)
+    for name, cells in data.examples.items():
+        key = f"{least} {'numbers' if is_numeric(cells) else 'text'} {column_key(str(name))}"
+        now = patient_hashes(cells, patients).view(np.int64)
+        yield key, now, _changes(stored[key]["patients"].numpy(), now) if key in stored else least
 
 
 def _changes(before: np.ndarray, now: np.ndarray) -> int:

@@ -55,6 +55,9 @@ class Action(IntEnum):
     SCORE_SUMS = 14
     SCORE_SPREADS = 15
     LOSS = 16
+    COHORT_OUTLINE = 19
+    COHORT_CUTS = 20
+    COHORT_SUMS = 21
 
 
 SUM_STEPS = (Action.ROUND_KEYS, Action.AGREE, Action.UNMASK)

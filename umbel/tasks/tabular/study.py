@@ -16,9 +16,12 @@ from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, find_column, is_numeric
 from umbel.data.tables.identifiers import identifier_error
 from umbel.data.tables.preprocessing import Encoding
+from umbel.statistics.cohort.rows import CohortRows, Design
 from umbel.tasks.base import Data, Split
 from umbel.tasks.labels import as_array
 from umbel.tasks.table_task import TableTask
+from umbel.tasks.tabular import cohort
+from umbel.tasks.tabular.cohort import TimeGrid
 from umbel.tasks.tabular.offer import Offered, draft_offer
 from umbel.tasks.tabular.reader import TableReader
 from umbel.tasks.tabular.rows import (
@@ -73,12 +76,18 @@ class TableStudy(TableTask):
     missing: dict[str, tuple[str, ...]] | None = Field(
         None, description="Each column's codes for an unknown value, as in `{ age = [999] }`."
     )
+    by: str | None = Field(
+        None, description="The column by which [the cohort](cohort.md) is described. Unset: the classes, if any."
+    )
+    time_grid: TimeGrid | None = Field(
+        None, description="`survival`: the times at which the curves are computed. Unset: [a fine grid](cohort.md)."
+    )
     test_share: float = Field(0.2, ge=0, lt=1, description="Share of each site's patients that is kept for testing.")
     split_seed: int | None = Field(None, ge=0, description="Picks those patients. Unset: the run's seed.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        foreign = ["target", "classes"] if self.kind == "survival" else ["time", "event", "event_value"]
+        foreign = ["target", "classes"] if self.kind == "survival" else ["time", "event", "event_value", "time_grid"]
         if self.kind != "count":
             foreign.append("exposure")
         if given := [key for key in foreign if getattr(self, key) is not None]:
@@ -161,7 +170,13 @@ class TableStudy(TableTask):
 
     def grouping_columns(self) -> list[str]:
         """Return the columns by which results are reported. They are read even if they are not the model's inputs."""
-        return []
+        return [self.by] if self.by and not cohort.is_by_site(self) else []
+
+    def cohort_design(self) -> Design:
+        return cohort.design_of(self)
+
+    def cohort_rows(self) -> CohortRows:
+        return cohort.rows_of(self, self._as_read)
 
     def non_input_columns(self) -> list[str]:
         ignored = set(map(column_key, self.ignore))

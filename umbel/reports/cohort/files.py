@@ -1,0 +1,57 @@
+"""The files that describe a cohort: cohort.json, baseline.csv, survival.csv and survival.svg."""
+
+from itertools import zip_longest
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from umbel.common.errors import UsageError
+from umbel.common.storage.files import csv_text, write_atomic
+from umbel.common.storage.run_status import read_json
+from umbel.reports.cohort.plot import survival_svg
+from umbel.reports.cohort.tables import baseline_table
+from umbel.statistics.cohort.models import COHORT_FORMAT, Cohort
+
+_NAME = "cohort.json"
+_CURVE_COLUMNS = ("at_risk", "events", "censored", "survival", "lower", "upper")
+
+
+def read_cohort(folder: Path) -> Cohort | None:
+    """Return the cohort that a run folder holds, or None if it holds none."""
+    if not (stored := read_json(path := folder / _NAME)):
+        return None
+    if isinstance(stored.get("format"), int) and stored["format"] > COHORT_FORMAT:
+        raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
+    try:
+        return Cohort.model_validate(stored)
+    except ValidationError:
+        raise UsageError(f"{path} is damaged. Restore it from a copy.", code="damaged-file") from None
+
+
+def write_cohort(cohort: Cohort, folder: Path) -> None:
+    """Write a cohort to a run folder. cohort.json comes last, so a folder that has it has the other files too."""
+    write_cohort_tables(cohort, folder)
+    write_atomic(folder / _NAME, cohort.model_dump_json().encode() + b"\n")
+
+
+def write_cohort_tables(cohort: Cohort, folder: Path, *, prefix: str = "") -> None:
+    """Write the `cohort_files` into a folder, with `prefix` before each name."""
+    for name, text in cohort_files(cohort).items():
+        write_atomic(folder / f"{prefix}{name}", text.encode(errors="replace"))
+
+
+def cohort_files(cohort: Cohort) -> dict[str, str]:
+    """Return the text of baseline.csv and, in a study of survival, of survival.csv and survival.svg, by those names."""
+    if cohort.problem:
+        return {}
+    header, rows = baseline_table(cohort)
+    files = {"baseline.csv": csv_text([header, *rows])}
+    if survival := cohort.survival:
+        points = [
+            (curve.group, *point)
+            for curve in survival.curves
+            for point in zip_longest(curve.times, *(getattr(curve, name) for name in _CURVE_COLUMNS))
+        ]
+        files["survival.csv"] = csv_text([("group", "time", *_CURVE_COLUMNS), *points])
+        files["survival.svg"] = survival_svg(survival, cohort.by)
+    return files
