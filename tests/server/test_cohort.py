@@ -108,6 +108,7 @@ def test_sites_that_decline_are_named_and_the_rest_are_described():
     assert all(site in " ".join(baseline_notes(cohort)) for site in frames)
 
 
+@pytest.mark.slow
 def test_under_masks_no_total_leaves_out_a_site_that_the_plain_statistics_have():
     frames = tables() | {"west": trial(60).assign(arm=["drug"] + ["placebo"] * 59)}
     hospitals = hospitals_of(frames, CHOSEN | {"policy.min_peers": 2})
@@ -118,6 +119,7 @@ def test_under_masks_no_total_leaves_out_a_site_that_the_plain_statistics_have()
     assert described(hospitals, {"clients.count": 4}).sites == list(NAMES)
 
 
+@pytest.mark.slow
 def test_a_table_by_site_is_given_only_in_the_clear():
     hospitals = hospitals_of(tables(), CHOSEN)
     assert set(described(hospitals, {"task.by": "hospital"}).declined.values()) == {Failure.SITE_UNDER_MASKS.value}
@@ -157,15 +159,16 @@ def test_two_tables_never_differ_by_one_patient():
     assert [declined(by) for by in ("arm", "stage")] == [near, near]
 
 
-def test_a_table_withholds_the_columns_that_one_patient_has_changed_since_the_plain_statistics():
+def test_a_site_declines_if_one_patient_has_changed_since_its_plain_statistics():
     hospitals = hospitals_of({"east": (east := trial())}, CLEAR)
     hospitals.stats(study(BY_ARM | {"clients.count": 1}))
     east.assign(age=east.age.where(east.index > 0, 44.4)).to_csv(
         hospitals.files[0].with_name("patients.csv"), index=False
     )
-    assert [each.name for each in described(hospitals, {"clients.count": 1}).baseline if each.withheld] == ["age"]
+    assert described(hospitals, {"clients.count": 1}).declined == {"east": Failure.NEAR_EARLIER_GROUP.value}
 
 
+@pytest.mark.slow
 def test_no_two_grids_count_a_few_patients_between_them():
     hospitals = hospitals_of({"east": (east := trial(600))}, CLEAR)
     answered = {0, np.inf}
@@ -203,7 +206,7 @@ def test_a_site_sums_nothing_that_it_has_not_offered():
 
 
 def test_a_site_that_tells_no_statistics_declines_and_the_operator_of_another_is_told_what_leaves():
-    hospitals = hospitals_of({"east": trial()}, CLEAR | {"policy.figures": ["loss"]})
+    hospitals = hospitals_of({"east": trial()}, CLEAR | {"policy.figures": ["examples"]})
     assert described(hospitals, {"clients.count": 1}).declined == {"east": Failure.STATISTICS_WITHHELD.value}
     hospitals.edit({"policy.figures": None, "policy.approval": True})
     assert described(hospitals, {"clients.count": 1}).declined == {"east": Failure.AWAITS_APPROVAL.value}

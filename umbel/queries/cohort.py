@@ -15,7 +15,7 @@ import torch
 from pydantic import Field, ValidationError
 
 from umbel.client.records.cohorts import ReleasedSets
-from umbel.client.records.descriptions import changed_by_few
+from umbel.client.records.descriptions import has_small_changes
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.config.settings import Settings
 from umbel.common.errors import WireError
@@ -187,7 +187,7 @@ class _OwnCohort:
             least_in_counts=disclosure.least_in_sums,
             earlier_groups=self._groups.released(),
             earlier_periods=self._periods.released(),
-            changed=changed_by_few(described, data, least) if described else (),
+            has_changed=described is not None and has_small_changes(described, data, least),
         )
         self.outline = self.limits.outline()
 
@@ -222,7 +222,7 @@ class _OwnCohort:
 
     def remember(self, times: Floats) -> None:
         """Record the groups, and the rows up to each of these times, before their sums leave."""
-        self._groups.add(self.limits.groups)
+        self._groups.add([*self.limits.groups, self.limits.rows.used])
         self._periods.add(self.limits.periods(times))
 
 

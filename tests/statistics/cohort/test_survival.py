@@ -84,10 +84,11 @@ def test_repeated_patients_get_a_curve_but_no_band_and_no_test():
 
 
 def test_a_grid_must_ascend():
-    with raises("bad-value", "time_grid"):
+    with raises("invalid-setting", "time_grid"):
         cohort_of(trial(), SURVIVAL | {"task.time_grid": [20, 10]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "least", "follow_up"), [(200, 1, 3), (40, 1, 3), (300, 5, 2), (2000, 100, 2)])
 def test_the_bands_cover_the_truth_also_when_intervals_are_merged(count, least, follow_up):
     """The bands of 500 draws, at the end of the interval nearest to the true median. 40 patients give 20 events."""
@@ -107,7 +108,6 @@ def test_the_bands_cover_the_truth_also_when_intervals_are_merged(count, least, 
         curve = kaplan_meier("", grid[cuts], merged_counts(counts, grid, cuts)[0])
         place = np.abs(np.array(curve.times) - np.log(2)).argmin()
         covered += curve.lower[place] <= np.exp(-curve.times[place]) <= curve.upper[place]
-    print("COVER", count, least, covered / 500)
     assert 0.92 <= covered / 500 <= 0.98
 
 

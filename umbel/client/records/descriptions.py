@@ -56,12 +56,11 @@ def without_small_changes(path: Path, columns: list[Column], data: Data, least: 
     return told
 
 
-def changed_by_few(path: Path, data: Data, least: int) -> list[str]:
-    """Return the columns in which under `least` patients have changed since the statistics that `path` keeps."""
+def has_small_changes(path: Path, data: Data, least: int) -> bool:
+    """Return whether under `least` patients have changed in some column since the statistics that `path` keeps."""
     with storage_errors():
         stored = load_state(path, version=DESCRIPTIONS_FORMAT) if path.exists() else {}
-    pairs = zip(data.examples.columns, _compared(stored, data, least), strict=True)
-    return [str(name) for name, (_, _, changed) in pairs if 0 < changed < least]
+    return any(0 < changed < least for _, _, changed in _compared(stored, data, least))
 
 
 def _compared(stored: State, data: Data, least: int) -> Iterator[tuple[str, np.ndarray, int]]:

@@ -1,6 +1,5 @@
 """What a real site may tell of its cohort, so that neither a sum nor the difference of two rests on a few patients."""
 
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -37,7 +36,7 @@ class Limits:
         least_in_counts: The fewest patients in a count. It is 1 if the counts go only into a secure sum.
         earlier_groups: The groups of the site's earlier answers.
         earlier_periods: The rows whose event, or whose censoring, earlier answers have placed before some time.
-        changed: The columns in which a few patients have changed since the site's plain statistics.
+        has_changed: Whether a few patients have come, gone or changed since the site's plain statistics.
     """
 
     rows: CohortRows
@@ -46,7 +45,7 @@ class Limits:
     least_in_counts: int
     earlier_groups: Released
     earlier_periods: Released
-    changed: Collection[str] = ()
+    has_changed: bool
 
     @cached_property
     def groups(self) -> list[Mask]:
@@ -118,10 +117,11 @@ class Limits:
             raise DataError(f"A group of {self.design.by!r} has fewer than {least} patients.", Failure.SMALL_GROUP)
         if any(self._are_few(each, self.least_in_counts) for each in self._endings):
             raise DataError(f"A group has fewer than {least} events, or censorings.", Failure.SMALL_GROUP)
-        if any(self._is_near(each, self.earlier_groups) for each in self.groups) or self._has_near_union():
+        is_near = any(self._is_near(each, self.earlier_groups) for each in self.groups) or self._has_near_union()
+        if is_near or self.has_changed:
             raise DataError(
                 f"A group differs by fewer than {least} patients from one that the site has described before. To "
-                "describe it anyway, which would show those patients, delete the folder cohorts/ in the site's state.",
+                "describe it anyway, which would show those patients, delete cohorts/ and described/ in its state.",
                 Failure.NEAR_EARLIER_GROUP,
             )
 
@@ -144,7 +144,7 @@ class Limits:
         filled = column.notna().to_numpy()
         is_number = variable.kind == "number"
         least = self.least if is_number else self.least_in_counts
-        is_safe = variable.name not in self.changed and not any(
+        is_safe = not any(
             self._are_few(group & ~filled, self.least_in_counts)
             or self._are_few(group & filled, least)
             or (least > 1 and self._is_near(group, self.earlier_groups, among=filled))
