@@ -76,6 +76,14 @@ def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federatio
     assert scores["site_test_auroc"] == pytest.approx(simulated["site_test_auroc"], abs=0.1)
 
 
+def test_stats_gives_the_baseline_table_of_real_sites(federation):
+    for name in NAMES:
+        federation.edit(name, {"policy.approval": False})
+    cohort = umbel.stats(study(STUDY), by="disease", coordinator=federation.coordinator)["cohort"]
+    expected = pd.concat(TABLES.values()).disease.value_counts()
+    assert (cohort["sites"], cohort["outcomes"]) == (list(NAMES), {"0": expected[0], "1": expected[1]})
+
+
 def test_a_mistyped_study_is_refused_and_no_plant_is_in_any_file(federation):
     with raises("run-failed", "task.offer", "'female'", kind=umbel.RunError):
         umbel.stats(study(STUDY | {"task.target": "female"}), coordinator=federation.coordinator)

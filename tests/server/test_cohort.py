@@ -84,9 +84,9 @@ def test_a_run_at_real_sites_stores_the_pooled_cohort_before_it_delivers_the_mod
     )
     for curve, (_, own) in zip(cohort.survival.curves, pooled.groupby("arm"), strict=True):
         exact = KaplanMeierFitter().fit(own.days, own.died).survival_function_at_times(curve.times)
-        assert curve.survival[:-1] == pytest.approx(exact.tolist()[:-1], abs=0.02)
+        assert curve.survival == pytest.approx(exact.tolist(), abs=0.02)
         assert curve.at_risk[1:] == [(own.days > time).sum() for time in curve.times[:-1]]
-        assert len(curve.times) > 3
+        assert len(curve.times) >= 3
         assert not {1, 2, 3, 4} & {*curve.events, *curve.censored}
     sent = [
         json.loads(line)
@@ -96,6 +96,15 @@ def test_a_run_at_real_sites_stores_the_pooled_cohort_before_it_delivers_the_mod
     assert masked["cohort_sums"] == (policy is CHOSEN)
     assert list(masked).index("cohort_sums") < list(masked).index("deliver")
     assert all((run.path / name).exists() for name in ("baseline.csv", "survival.csv", "survival.svg"))
+
+
+@pytest.mark.slow
+def test_an_exact_fits_cohort_leaves_out_the_site_that_has_declined_the_fit():
+    frames = tables() | {"west": trial(100).assign(stage=["I"] + ["II"] * 99)}
+    experiment = study(BY_ARM | {"clients.count": 4, "evaluate.sites": False, "task.test_share": 0})
+    del experiment["train"], experiment["rounds"]
+    cohort = read_cohort(hospitals_of(frames, CLEAR).submit(experiment).path)
+    assert (cohort.sites, cohort.rows, cohort.declined) == (list(NAMES), 900, {"west": Failure.RARE_LEVEL.value})
 
 
 def test_sites_that_decline_are_named_and_the_rest_are_described():

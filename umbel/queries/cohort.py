@@ -126,6 +126,7 @@ class CohortSums(CohortCuts):
     action = Action.COHORT_SUMS
     parts: ClassVar[Mapping[str, AnswerPart]] = {"sums": AnswerPart(("statistics",), adds=True)}
     summed = "all"
+    needs_every_site = True
 
     def summands(self) -> Summands:
         return self._zeros()
@@ -155,7 +156,7 @@ class _OwnCohort:
     """
 
     def __init__(self, run: AdmittedRun, site: str) -> None:
-        plan, settings, disclosure, _ = run
+        plan, settings, disclosure = run.plan, run.settings, run.disclosure
         task = build_task(plan, settings.task)
         is_stored_run = plan.clients.split != "folds" and not settings.pooled  # its approval covered no cohort
         if is_stored_run or not (isinstance(task, HasCohort) and disclosure.allows("statistics")):

@@ -23,8 +23,7 @@ from umbel.queries.cohort import CohortCuts, CohortOutline, CohortSums, Wanted
 from umbel.reports.cohort import read_cohort, write_cohort
 from umbel.server.demands import as_sites_demand
 from umbel.server.folder import RunFolder
-from umbel.server.sites.asker import Asker, Outcome
-from umbel.server.sites.exchange import listed
+from umbel.server.sites.asker import Asker
 from umbel.server.sites.recorder import RoundRecorder
 from umbel.server.sites.roster import Membership, connected
 from umbel.statistics.cohort.models import Cohort
@@ -39,6 +38,9 @@ if TYPE_CHECKING:
     from umbel.server.loop import Coordinator
 
 logger = logging.getLogger(__name__)
+
+# A site that declines for one of these reasons adds nothing to the plain statistics either.
+_WITHOUT_STATISTICS = (Failure.TOO_FEW_PATIENTS, Failure.STATISTICS_WITHHELD)
 
 
 def store_cohort(run: "Coordinator") -> None:
@@ -115,7 +117,9 @@ def ask_cohort(
         if member.name in answers:
             parts = answers[member.name].parts
             site = printable(parts["outline"].site)
-            if site in willing or member.name not in (site, f"node {member.node}"):
+            if reason := member.introduction.why_declined:  # a run's cohort is that of its model
+                declined[site] = reason
+            elif site in willing or member.name not in (site, f"node {member.node}"):
                 declined[member.name] = f"it calls itself {site!r}, which is not its name or is taken"
             elif site in (config.clients.sites or [site]):
                 willing[site] = replace(member, name=site, introduction=parts["introduction"])
@@ -126,8 +130,9 @@ def ask_cohort(
 
     if not willing:
         return nothing("no site can describe its patients")
-    if sum_mode(config).hides_sites and (exposed := _with_statistics(outcome)):
-        return nothing(f"the other sites' total, beside the plain statistics, would unmask {listed(exposed)}")
+    silent = [reply for reply in outcome.replies.values() if reply.failure in _WITHOUT_STATISTICS]
+    if sum_mode(config).hides_sites and len(willing) + len(silent) < config.clients.taking_part:
+        return nothing("the plain statistics, less a total of only some sites, would unmask the other sites")
     asked = [willing[site] for site in sorted(willing)]
     outline = combined(dict(sorted(outlines.items())), design)
     grid = public_grid(design.time_grid, outline.horizon)
@@ -149,11 +154,3 @@ def ask_cohort(
     cohort = cohort_from(sums, outline, design, sorted(total.sites), grid, cuts)
     cohort.declined = dict(sorted(declined.items()))
     return cohort
-
-
-def _with_statistics(outcome: Outcome) -> list[str]:
-    """Return the sites that have declined, apart from those that add nothing to the plain statistics either."""
-    silent = (Failure.TOO_FEW_PATIENTS, Failure.STATISTICS_WITHHELD)
-    return [
-        site for site in outcome.missing if site not in outcome.replies or outcome.replies[site].failure not in silent
-    ]

@@ -83,6 +83,18 @@ def test_repeated_patients_get_a_curve_but_no_band_and_no_test():
     assert [(bool(each.survival), each.lower) for each in cohort.survival.curves] == [(True, [])] * 2
 
 
+def test_a_long_merged_interval_gives_no_estimate_and_widens_the_medians_interval():
+    frame = trial(2000)
+    grid = public_grid(None, 2000)
+    counts = interval_counts(frame.days.to_numpy(), frame.died.to_numpy(bool), np.zeros(2000, int), 1, grid)
+    curve = kaplan_meier("", grid[[9, 39]], merged_counts(counts, grid, [9, 39])[0], merged=True)
+    assert (curve.median_lower, curve.median_upper) == (100, 400)
+    assert 100 < curve.median < 400
+    frame.loc[frame.days > 400, "died"] = 0
+    counts = interval_counts(frame.days.to_numpy(), frame.died.to_numpy(bool), np.zeros(2000, int), 1, grid)
+    assert kaplan_meier("", grid[[9, 199]], merged_counts(counts, grid, [9, 199])[0], merged=True).times == [100]
+
+
 def test_a_grid_must_ascend():
     with raises("invalid-setting", "time_grid"):
         cohort_of(trial(), SURVIVAL | {"task.time_grid": [20, 10]})
@@ -108,6 +120,7 @@ def test_the_bands_cover_the_truth_also_when_intervals_are_merged(count, least, 
         curve = kaplan_meier("", grid[cuts], merged_counts(counts, grid, cuts)[0])
         place = np.abs(np.array(curve.times) - np.log(2)).argmin()
         covered += curve.lower[place] <= np.exp(-curve.times[place]) <= curve.upper[place]
+    print("COVER", count, least, covered / 500)
     assert 0.92 <= covered / 500 <= 0.98
 
 

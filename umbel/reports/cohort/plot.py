@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from html import escape
 
 from umbel.common.wire.frames import printable
-from umbel.reports.cohort.wording import at_risk, last_time, log_rank_name, p_text, risk_times, time_text
+from umbel.reports.cohort.wording import at_risk_text, last_time, log_rank_name, p_text, risk_times, time_text
 from umbel.statistics.cohort.models import Curve, Survival
 
 # Okabe and Ito's colours, which readers with colour blindness can tell apart. The dashes serve a print in grey.
@@ -43,7 +43,7 @@ def survival_svg(survival: Survival, by: str | None = None) -> str:
         y = table_top + _ROW * (place + 1)
         parts += [*plot.curve(curve, colour, line), f'<path d="M10 {y}h{_SAMPLE}" {line}/>']
         parts.append(_text(name, 16 + _SAMPLE, y, "start"))
-        parts += [_text(str(at_risk(survival, curve, time)), plot.x(time), y) for time in plot.times]
+        parts += [_text(at_risk_text(survival, curve, time), plot.x(time), y) for time in plot.times]
     frame = f'xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}"'
     font = 'font-family="Helvetica, Arial, sans-serif" font-size="13"'
     return f'<svg {frame} {font} role="img"><title>Kaplan-Meier curves</title>{"".join(parts)}</svg>\n'

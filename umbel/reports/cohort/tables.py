@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 
 from umbel.reports.cohort.plot import survival_svg
-from umbel.reports.cohort.wording import at_risk, log_rank_name, p_text, risk_times, time_text
+from umbel.reports.cohort.wording import at_risk_text, log_rank_name, p_text, risk_times, time_text
 from umbel.reports.page import table, tag
 from umbel.reports.site_results import Table
 from umbel.statistics.cohort.models import Characteristic, Cohort, Summary, Survival
@@ -16,7 +16,8 @@ _RESOLUTIONS = {
     "grid": "Each time is rounded up to a public grid.",
     "merged": (
         "Intervals of time that held only a few patients are merged, alike at all sites. The curves are life-table "
-        "estimates at the intervals' ends, and the medians are interpolated between those."
+        "estimates at the intervals' ends, and the medians are interpolated between those. A curve ends before an "
+        "interval in which too many are censored for such an estimate."
     ),
 }
 
@@ -100,7 +101,7 @@ def median_table(survival: Survival) -> Table:
 def at_risk_table(survival: Survival) -> Table:
     """Return each group's number at risk, at the times that the plot marks."""
     times = risk_times(survival)
-    rows = [[curve.group, *(str(at_risk(survival, curve, time)) for time in times)] for curve in survival.curves]
+    rows = [[curve.group, *(at_risk_text(survival, curve, time) for time in times)] for curve in survival.curves]
     return [survival.time, *map(time_text, times)], rows
 
 

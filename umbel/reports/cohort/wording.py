@@ -29,10 +29,14 @@ def risk_times(survival: Survival) -> list[float]:
     return chosen
 
 
-def at_risk(survival: Survival, curve: Curve, time: float) -> int:
-    """Return the rows that are at risk at one of the `risk_times`. On a grid, those are the ones followed beyond it."""
+def at_risk_text(survival: Survival, curve: Curve, time: float) -> str:
+    """Return the rows that are at risk at one of the `risk_times`, or "" if the curve ends earlier with some left.
+
+    On a grid, those are the rows that are followed beyond the time.
+    """
     passed = (bisect.bisect_left if survival.resolution == "exact" else bisect.bisect_right)(curve.times, time)
-    return curve.rows - sum(curve.events[:passed]) - sum(curve.censored[:passed])
+    left = curve.rows - sum(curve.events[:passed]) - sum(curve.censored[:passed])
+    return "" if left and time > max(curve.times, default=0) else str(left)
 
 
 def p_text(test: LogRank) -> str:

@@ -98,4 +98,4 @@ def _level_difference(one: Floats, other: Floats) -> float:
         return math.inf
     covariance = sum(np.diag(shares) - np.outer(shares, shares) for shares in (one, other)) / 2
     difference = one - other
-    return math.sqrt(max(0.0, difference @ np.linalg.pinv(covariance, 1e-12, hermitian=True) @ difference))
+    return math.sqrt(abs(float(difference @ np.linalg.pinv(covariance, 1e-12, hermitian=True) @ difference)))

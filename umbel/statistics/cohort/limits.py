@@ -169,7 +169,7 @@ class Limits:
         return bool(chosen.any()) and self._are_under(chosen, least)
 
     def _are_under(self, chosen: Mask, least: int) -> bool:
-        return np.count_nonzero(chosen) < least * self._most_rows and self._patients_in(chosen) < least
+        return int(np.count_nonzero(chosen)) < least * self._most_rows and self._patients_in(chosen) < least
 
     def _patients_in(self, chosen: Mask) -> int:
         return len(np.unique(self.rows.patients[chosen]))

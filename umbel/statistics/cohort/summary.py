@@ -96,11 +96,11 @@ def _survival(
         counts = merged_counts(fine, grid, cuts)
     resolution: Literal["grid", "merged"] = "grid" if len(cuts) == len(grid) else "merged"
     curves = [
-        kaplan_meier(name, grid[list(cuts)], own, interpolate=resolution == "merged")
+        kaplan_meier(name, grid[list(cuts)], own, merged=resolution == "merged")
         for name, own in zip(outline.groups or [EVERYONE], counts, strict=False)
     ]
     if total["sizes"][0] < total["rows"].sum():  # the bands and the test hold only for one row of each patient
-        no_band = {"lower": [], "upper": [], "median_lower": None, "median_upper": None}
+        no_band: dict[str, object] = {"lower": [], "upper": [], "median_lower": None, "median_upper": None}
         curves = [each.model_copy(update=no_band) for each in curves]
         return Survival(time=design.time or "", resolution=resolution, curves=curves, log_rank=None)
     test = log_rank(total["log_rank"], strata) if "log_rank" in total else None

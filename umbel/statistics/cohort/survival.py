@@ -17,6 +17,9 @@ Counts = NDArray[np.int64]
 
 GRID_STEPS = 200
 _EIGHTHS = 8  # the mean time of an interval's censorings is told in eighths of it, so that it shows no patient's own
+# A curve ends before a merged interval that lacks a greater share of its follow-up, since the estimate there would
+# depend on when in the interval the events happened.
+_MOST_LACKING = 0.2
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -77,15 +80,17 @@ def merged_counts(counts: Counts, grid: Floats, cuts: Sequence[int]) -> Counts:
     return np.concatenate([merged, lacking[:, None]], axis=1)
 
 
-def kaplan_meier(group: str, times: Floats, counts: Counts, *, interpolate: bool = False) -> Curve:
+def kaplan_meier(group: str, times: Floats, counts: Counts, *, merged: bool = False) -> Curve:
     """Return a group's curve from its `merged_counts`, with Greenwood's variance and bands on the log-log scale.
 
     In a merged interval the censored count as at risk only for the part that they were followed, as in a life table.
-    Otherwise a long interval would overstate survival. With `interpolate` the median may lie inside an interval.
+    Otherwise a long interval would overstate survival. On a `merged` grid the median is interpolated, and its
+    limits are rounded outwards to the ends of their intervals.
     """
     leaving = counts[0] + counts[1]
     at_risk = leaving[::-1].cumsum()[::-1]
-    kept = np.flatnonzero(at_risk[:-1] > 0)
+    is_reliable = (at_risk > 0) & (counts[2] / _EIGHTHS <= _MOST_LACKING * at_risk)
+    kept = np.flatnonzero(np.logical_and.accumulate(is_reliable[:-1]))
     events, censored, lacking = counts[:, kept]
     exposed = at_risk[kept] - lacking / _EIGHTHS
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -93,21 +98,22 @@ def kaplan_meier(group: str, times: Floats, counts: Counts, *, interpolate: bool
         variance = np.cumsum(np.where(events > 0, events / (exposed * (exposed - events)), 0))
         spread = np.where((survival > 0) & (survival < 1), _Z * np.sqrt(variance) / -np.log(survival), 0)
     lower, upper = survival ** np.exp(spread), survival ** np.exp(-spread)
-    median, earliest, latest = (_half_time(times[kept], each, interpolate) for each in (survival, lower, upper))
+    ends = times[kept]
+    starts = np.append(0, ends[:-1])
     return Curve(
         group=group,
         rows=int(leaving.sum()),
         total_events=int(counts[0].sum()),
-        times=times[kept].tolist(),
+        times=ends.tolist(),
         at_risk=at_risk[kept].tolist(),
         events=events.tolist(),
         censored=censored.tolist(),
         survival=survival.tolist(),
         lower=lower.tolist(),
         upper=upper.tolist(),
-        median=median,
-        median_lower=earliest,
-        median_upper=latest,
+        median=_interpolated_half_time(ends, survival) if merged else _half_time(ends, survival),
+        median_lower=_half_time(starts if merged else ends, lower),
+        median_upper=_half_time(ends, upper),
     )
 
 
@@ -134,12 +140,14 @@ def log_rank(sums: Floats, strata: int) -> LogRank | None:
     return LogRank(chi_squared=statistic, degrees_of_freedom=freedom, p_value=float(tail), strata=strata)
 
 
-def _half_time(times: Floats, curve: Floats, interpolate: bool) -> float | None:
-    """Return when a falling curve first reaches one half, or None if it never does."""
-    if not len(reached := np.flatnonzero(curve <= 0.5 + 1e-12)):
+def _half_time(times: Floats, curve: Floats) -> float | None:
+    """Return the first of the times at which a falling curve has reached one half, or None if it never does."""
+    reached = np.flatnonzero(curve <= 0.5 + 1e-12)
+    return float(times[reached[0]]) if len(reached) else None
+
+
+def _interpolated_half_time(times: Floats, curve: Floats) -> float | None:
+    if (end := _half_time(times, curve)) is None:
         return None
-    place = reached[0]
-    if not interpolate:
-        return float(times[place])
-    start, height = (times[place - 1], curve[place - 1]) if place else (0.0, 1.0)
-    return float(np.interp(0.5, [curve[place], height], [times[place], start]))
+    before = times <= end
+    return float(np.interp(-0.5, -np.append(1, curve[before]), np.append(0, times[before])))
