@@ -17,16 +17,19 @@ from umbel.common.wire.binary import sized
 from umbel.common.wire.frames import SUM_STEPS, Action, Instruction, Reply, Status
 from umbel.privacy.secure_sum.fixed_point import blocks_for
 from umbel.privacy.secure_sum.messages import encode_round_keys
+from umbel.queries.cohort import CohortCuts, Wanted
 from umbel.queries.evaluate import Evaluate, ScoreSpreads, ScoreSums
 from umbel.queries.statistics import Describe
 from umbel.server.sites.downlink import whole_model
+from umbel.statistics.cohort.outline import Outline
 
 TABLE = {"public": True, "ranges": {"age": [20, 90]}, "classes": ["0", "1"], "features": ["age"]}
 TABLE_STUDY = {"task": study()["task"] | TABLE, "clients": study()["clients"], "privacy": {"unit": "none"}}
 PRIVATE = {"privacy.unit": "provider"}  # so that a small site joins the run
 SITE = Member("north", 0, "")
 EXAMPLES = {"test/examples": torch.zeros((), dtype=torch.int64)}
-OF_SUMS = (Action.TABLE_TOTALS, Action.SCORE_SUMS, Action.SCORE_SPREADS)
+OF_SUMS = (Action.TABLE_TOTALS, Action.SCORE_SUMS, Action.SCORE_SPREADS, Action.COHORT_SUMS)
+WITH_PLAN = {Action.JOIN, Action.REJOIN, Action.SURVEY, Action.COHORT_OUTLINE}
 
 
 def send(server, action, sums=None):
@@ -34,8 +37,10 @@ def send(server, action, sums=None):
     layout = server.context.layout
     model = Question(whole_model(layout, server.weights), layout.digest(server.weights))
     match action:
-        case Action.JOIN | Action.REJOIN | Action.SURVEY:
+        case Action.JOIN | Action.REJOIN | Action.SURVEY | Action.COHORT_OUTLINE:
             question = Question(server.plan)
+        case Action.COHORT_CUTS:
+            question = CohortCuts(1, Wanted(outline=Outline())).question(SITE)
         case Action.ADAPT:
             question = model._replace(body=sized(b'{"epochs": 1, "alone_epochs": 1}') + model.body)
         case Action.DELIVER:
@@ -63,7 +68,7 @@ def test_a_provisioned_site_whose_operator_has_chosen_nothing_answers_only_a_pol
     file = provision(changes={}).files[1]
     replies, grouped = outcomes(Server(file, TABLE_STUDY | SECURE))
     assert grouped.pop(Status.OK) == {Action.POLL, Action.NOTICE}
-    assert grouped.pop(Status.REFUSED) == {Action.JOIN, Action.REJOIN, Action.SURVEY}
+    assert grouped.pop(Status.REFUSED) == WITH_PLAN
     assert list(grouped) == [Status.NEEDS_PLAN]
     assert (bytes(replies[Action.POLL].payload), replies[Action.NOTICE]) == (b'{"secure_sum":true}', Reply())
     logged_actions = [line["action"] for line in lines(file.parent / "state/sent.jsonl")]
@@ -73,7 +78,7 @@ def test_a_provisioned_site_whose_operator_has_chosen_nothing_answers_only_a_pol
 def test_no_action_gets_round_the_operators_approval():
     _, grouped = outcomes(Server(provision(changes={"policy.unit": "none"}).files[1], TABLE_STUDY | SECURE))
     assert grouped.pop(Status.OK) == {Action.POLL, Action.NOTICE}
-    assert grouped.pop(Failure.AWAITS_APPROVAL) == {Action.JOIN, Action.REJOIN, Action.SURVEY}
+    assert grouped.pop(Failure.AWAITS_APPROVAL) == WITH_PLAN
     assert list(grouped) == [Status.NEEDS_PLAN]
 
 
@@ -100,7 +105,7 @@ def test_a_strict_site_sends_nothing_of_its_data_but_a_noised_update(figures):
     assert grouped == {
         Status.OK: {Action.POLL, Action.JOIN, Action.REJOIN, Action.TRAIN, *empty},
         Failure.SCORES_WITHHELD: {Action.EVALUATE, Action.ASSESS},
-        Status.REFUSED: {Action.SURVEY, Action.LOSS, *OF_SUMS, *SUM_STEPS},
+        Status.REFUSED: {Action.SURVEY, Action.COHORT_OUTLINE, Action.COHORT_CUTS, Action.LOSS, *OF_SUMS, *SUM_STEPS},
     }
     assert all(replies[action] == Reply() for action in empty)
     assert not any(reply.metrics or reply.examples > 1 for reply in replies.values())

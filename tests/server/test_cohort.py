@@ -107,6 +107,13 @@ def test_an_exact_fits_cohort_leaves_out_the_site_that_has_declined_the_fit():
     assert (cohort.sites, cohort.rows, cohort.declined) == (list(NAMES), 900, {"west": Failure.RARE_LEVEL.value})
 
 
+def test_a_site_that_can_split_no_interval_gives_the_totals_and_an_empty_curve():
+    east = trial(20).assign(arm=["a", "b"] * 10, died=[0, 0, 1, 1] * 5, days=range(50, 1050, 50))
+    cohort = described(hospitals_of({"east": east}, CLEAR), {"clients.count": 1, "task.time_grid": [500]})
+    assert [(curve.total_events, curve.times) for curve in cohort.survival.curves] == [(5, []), (5, [])]
+    assert ElementTree.fromstring(cohort_files(cohort)["survival.svg"]).tag.endswith("svg")
+
+
 def test_sites_that_decline_are_named_and_the_rest_are_described():
     frames = tables() | {"tiny": trial(3), "lopsided": trial(60).assign(arm=["drug"] + ["placebo"] * 59)}
     frames["gappy"] = trial(300).assign(died=lambda frame: frame.died.where(frame.index > 0))

@@ -162,7 +162,7 @@ class _OwnCohort:
         if is_stored_run or not (isinstance(task, HasCohort) and disclosure.allows("statistics")):
             raise Declined(Failure.STATISTICS_WITHHELD)
         design = task.cohort_design()
-        if design.by_site and sum_mode(plan).hides_sites:
+        if design.by_site and sum_mode(plan).hides_each_site:
             raise Declined(Failure.SITE_UNDER_MASKS)
         rows = task.cohort_rows()
         data = table_task(task).all_rows()

@@ -76,7 +76,7 @@ def simulated_cohort(config: Config, task: HasCohort) -> Cohort:
     """Return a simulation's cohort. With secure aggregation it has only what a total of the sites' sums would give."""
     design = task.cohort_design()
     rows = task.cohort_rows()
-    is_masked = sum_mode(config).hides_sites
+    is_masked = sum_mode(config).hides_each_site
     if design.by_site and (is_masked or rows.sites is None):
         reason = "the secure sum hides each site's own sums" if is_masked else "the table names no sites"
         raise UsageError(
@@ -131,7 +131,7 @@ def ask_cohort(
     if not willing:
         return nothing("no site can describe its patients")
     silent = [reply for reply in outcome.replies.values() if reply.failure in _WITHOUT_STATISTICS]
-    if sum_mode(config).hides_sites and len(willing) + len(silent) < config.clients.taking_part:
+    if sum_mode(config).hides_each_site and len(willing) + len(silent) < config.clients.taking_part:
         return nothing("the plain statistics, less a total of only some sites, would unmask the other sites")
     asked = [willing[site] for site in sorted(willing)]
     outline = combined(dict(sorted(outlines.items())), design)

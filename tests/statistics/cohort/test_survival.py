@@ -120,7 +120,6 @@ def test_the_bands_cover_the_truth_also_when_intervals_are_merged(count, least, 
         curve = kaplan_meier("", grid[cuts], merged_counts(counts, grid, cuts)[0])
         place = np.abs(np.array(curve.times) - np.log(2)).argmin()
         covered += curve.lower[place] <= np.exp(-curve.times[place]) <= curve.upper[place]
-    print("COVER", count, least, covered / 500)
     assert 0.92 <= covered / 500 <= 0.98
 
 

@@ -92,7 +92,9 @@ def median_table(survival: Survival) -> Table:
     rows = []
     for curve in survival.curves:
         times = (curve.median, curve.median_lower, curve.median_upper)
-        median, lower, upper = ("not reached" if time is None else time_text(time) for time in times)
+        # A curve on a grid may end before the follow-up does, so it can't show that the median is never reached.
+        later = "not reached" if survival.resolution == "exact" else f"over {time_text(max(curve.times, default=0))}"
+        median, lower, upper = (later if time is None else time_text(time) for time in times)
         cell = median if curve.median_lower is None else f"{median} ({lower} to {upper})"
         rows.append([curve.group, str(curve.rows), str(curve.total_events), cell])
     return ["Group", "n", "Events", f"Median {survival.time} (95% CI)"], rows
