@@ -50,7 +50,7 @@ def auroc_of_test_rows(federation, run):
 
 
 def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federation):
-    Path("study.toml").write_text(tomli_w.dumps(study(STUDY)))
+    Path("study.toml").write_text(tomli_w.dumps(study(STUDY | {"task.by": "disease"})))
     stats = federation.start(
         "stats", "stats", Path("study.toml").resolve(), "--coordinator", federation.coordinator, "--json"
     )
@@ -64,8 +64,10 @@ def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federatio
     age = found["columns"]["age"]
     assert (age["mean"], age["std"]) == pytest.approx((pooled.age.mean(), pooled.age.std()))
     assert (found["sites"], "median" in age, found["columns"]["dose"]["mean"]) == ({}, False, None)
+    assert found["cohort"]["outcomes"] == pooled.disease.astype(str).value_counts().to_dict()
 
     real = umbel.submit("study.toml", coordinator=federation.coordinator, out=federation.coordinator / "run").folder
+    assert json.loads((real / "cohort.json").read_text())["outcomes"] == found["cohort"]["outcomes"]
     (real / "sites.json").unlink()
     scores = umbel.evaluate(real, coordinator=federation.coordinator)
     assert scores["site_test_auroc"] == pytest.approx(auroc_of_test_rows(federation, real), abs=1e-3)
@@ -74,14 +76,6 @@ def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federatio
     simulated = umbel.simulate(study(STUDY | changes)).metrics[-1]
     # Each has 450 test patients, so a difference has a standard error of about 0.025, and the deal is not seeded.
     assert scores["site_test_auroc"] == pytest.approx(simulated["site_test_auroc"], abs=0.1)
-
-
-def test_stats_gives_the_baseline_table_of_real_sites(federation):
-    for name in NAMES:
-        federation.edit(name, {"policy.approval": False})
-    cohort = umbel.stats(study(STUDY), by="disease", coordinator=federation.coordinator)["cohort"]
-    expected = pd.concat(TABLES.values()).disease.value_counts()
-    assert (cohort["sites"], cohort["outcomes"]) == (list(NAMES), {"0": expected[0], "1": expected[1]})
 
 
 def test_a_mistyped_study_is_refused_and_no_plant_is_in_any_file(federation):
