@@ -9,8 +9,9 @@ from umbel.common.errors import RunError, StopEarly, UmbelError, UsageError, Wir
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
     from umbel.api.adaptation import adapt
+    from umbel.api.evaluation import evaluate
     from umbel.api.federation import demo, provision, serve, site, status, submit
-    from umbel.api.models import evaluate, export, predict
+    from umbel.api.models import export, predict
     from umbel.api.partitions import partition
     from umbel.api.project import init
     from umbel.api.reporting import report
@@ -102,7 +103,8 @@ _HOMES = {
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
     "privacy.calculator": ("privacy",),
     "api.result": ("Result",),
-    "api.models": ("evaluate", "export", "predict"),
+    "api.evaluation": ("evaluate",),
+    "api.models": ("export", "predict"),
     "api.runs": ("resume", "simulate"),
     "common.codecs": ("Codec", "LinearCodec", "SyntheticShape"),
     "common.config.recipes": ("recipes",),

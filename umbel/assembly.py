@@ -30,7 +30,7 @@ from umbel.privacy.disclosure import Disclosure
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.secure_sum.scales import GaussianScale, NoiseScale, PeakScale, Scale
 from umbel.privacy.units.distributed import DistributedPrivacy
-from umbel.queries import adapt, cohort, deliver, evaluate, join, loss, statistics, sum_steps
+from umbel.queries import adapt, cohort, deliver, evaluate, join, loss, paired, statistics, subgroups, sum_steps
 from umbel.queries.own import OwnQuery, OwnQueryAtSite
 from umbel.queries.quafl import ExchangeModels, QuaflSite
 from umbel.queries.solve import Solve, SolverAtSite
@@ -68,6 +68,9 @@ _QUERIES: Sequence[type[Query]] = (
     evaluate.Assess,
     evaluate.ScoreSums,
     evaluate.ScoreSpreads,
+    subgroups.SubgroupSizes,
+    subgroups.SubgroupScores,
+    paired.PairedScores,
     adapt.Adapt,
     deliver.Deliver,
     sum_steps.ShareRoundKeys,

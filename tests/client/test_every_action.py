@@ -29,6 +29,7 @@ PRIVATE = {"privacy.unit": "provider"}  # so that a small site joins the run
 SITE = Member("north", 0, "")
 EXAMPLES = {"test/examples": torch.zeros((), dtype=torch.int64)}
 OF_SUMS = (Action.TABLE_TOTALS, Action.SCORE_SUMS, Action.SCORE_SPREADS, Action.COHORT_SUMS)
+OF_SUMS += (Action.SUBGROUP_SIZES, Action.SUBGROUP_SCORES, Action.PAIRED_SCORES)
 WITH_PLAN = {Action.JOIN, Action.REJOIN, Action.SURVEY, Action.COHORT_OUTLINE}
 
 

@@ -6,7 +6,7 @@ import torch
 import umbel
 from umbel.data.tables.preprocessing import Encoding
 from umbel.metrics import pooled_intervals, pooled_metrics
-from umbel.tasks.tabular.outcomes import Regression
+from umbel.tasks.tabular.outcomes.regression import Regression
 from umbel.tasks.tabular.survival import survival_scores
 
 

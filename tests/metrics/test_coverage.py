@@ -11,14 +11,15 @@ from umbel.metrics.scores import scores_of
 from umbel.metrics.terms import mean_terms
 
 OF_ANY_CLASSIFIER = {"loss", "accuracy", "auroc", "f1", "brier"}
-OF_TWO_CLASSES = OF_ANY_CLASSIFIER | {"sensitivity", "specificity", "calibration_intercept", "calibration_slope"}
+OF_TWO_CLASSES = OF_ANY_CLASSIFIER | {"sensitivity", "specificity", "ppv", "npv"}
+OF_TWO_CLASSES |= {"calibration_intercept", "calibration_slope"}
 OF_REGRESSION = {"loss", "rmse", "mae", "r2"}
 CASES = [
     (draws.binary, 1, OF_TWO_CLASSES),
     (draws.binary, 4, OF_TWO_CLASSES),
     (draws.rare, 1, OF_TWO_CLASSES),
     # This model flags hardly anyone, so most draws have a share of 0 or 1 that gets no interval.
-    (draws.rare_calibrated, 1, OF_TWO_CLASSES - {"f1", "sensitivity", "specificity"}),
+    (draws.rare_calibrated, 1, OF_TWO_CLASSES - {"f1", "sensitivity", "specificity", "ppv"}),
     (draws.four_classes, 4, OF_ANY_CLASSIFIER),
     (draws.regression, 1, OF_REGRESSION),
     (draws.regression, 4, OF_REGRESSION),

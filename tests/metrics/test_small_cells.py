@@ -19,7 +19,7 @@ from umbel.metrics import pooled_metrics
 from umbel.queries.evaluate import Assess, Evaluate, ScoreSpreads, ScoreSums
 from umbel.server import assessment
 from umbel.server.sites.asker import Asker
-from umbel.tasks.tabular.outcomes import Regression
+from umbel.tasks.tabular.outcomes.regression import Regression
 
 HISTOGRAM = "classification/histogram"
 OF_CONFUSION = ["f1", "sensitivity", "specificity"]

@@ -10,6 +10,7 @@ from umbel.common.storage.state import State
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
+from umbel.server.scoring.threshold import restore_threshold
 from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
 from umbel.tasks.definition import model_definition
@@ -77,6 +78,7 @@ def _logged_and_recomputed(run: RunFolder, checkpoint: State, overrides: Overrid
                 evaluator = CentralEvaluator(stored_experiment(run, changes))
             except (UmbelError, OSError):
                 break
+            restore_threshold(run, evaluator.context.task, number)
             scores = evaluator.score(read_model(evaluator.context, path, key="The run"))
             return {name: (value, scores[name]) for name, value in logged.items() if name in scores}
     return {}

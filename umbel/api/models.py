@@ -1,4 +1,4 @@
-"""Using a run's trained model: scoring it, predicting with it, and exporting it."""
+"""Using a run's trained model: loading it, predicting with it, and exporting it."""
 
 import json
 import logging
@@ -9,7 +9,6 @@ import torch
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.changed_code import require_same_model
-from umbel.api.site_evaluation import evaluate_at_sites
 from umbel.client.records.adapted import Adapted, own_model_folder
 from umbel.client.records.store import SiteState, SiteStore
 from umbel.common.config.catalog import import_from
@@ -24,49 +23,14 @@ from umbel.reports.card import model_card
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
-from umbel.tasks import TASKS, Task, evaluation, lora
+from umbel.server.scoring.threshold import restore_threshold
+from umbel.tasks import TASKS, Task, lora
+from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.evaluation import prefixed
 from umbel.tasks.models import load_model
+from umbel.tasks.scored import decision_of
 
 logger = logging.getLogger(__name__)
-
-
-def evaluate(
-    folder: PathLike,
-    *,
-    overrides: Overrides = None,
-    best: bool = False,
-    site: str | None = None,
-    sites: bool = False,
-    coordinator: PathLike | None = None,
-    accept_changed_code: bool = False,
-) -> dict[str, float]:
-    """Score a run's model on the task's test split, and return the metrics by name, such as `test_loss`.
-
-    Data that has no test split is scored whole. Nothing trains.
-
-    Args:
-        folder: The run's folder, or its `Result`.
-        overrides: Settings to change, under dotted keys. `{"task.path": DIR}` scores other data.
-        best: Take the best round's model instead of the last round's.
-        site: Take the adapted or personal model of the simulated site with this name.
-        sites: Have each simulated site score the last model on its own test examples. Each site's results go into the
-            run's sites.json, and their summaries are returned as `site_test_*`.
-        coordinator: The coordinator's folder, to do what `sites` does at the real sites.
-        accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
-            change the model's results. By default that raises a `UsageError`.
-    """
-    if sites or coordinator is not None:
-        if best or site:
-            raise UsageError("The sites score the run's last model. Drop --best and --site.", code="bad-arguments")
-        return evaluate_at_sites(RunFolder.open(Path(folder)), overrides, coordinator, accept_changed_code)
-    evaluator = load_trained(folder, overrides, best, site, accept_changed_code)
-    context = evaluator.context
-    config = evaluator.config
-    if not (data := context.load("test") or context.load("train")):
-        raise UsageError(f"The task found no data in {context.task.path}. Check task.path.", code="no-data")
-    return prefixed("test", evaluation.evaluate(context, data, batch_size=config.evaluate.batch_size))
 
 
 def predict(
@@ -95,6 +59,8 @@ def predict(
     if not Path(source).exists():
         raise UsageError(f"{source} doesn't exist.", code="no-such-file")
     context = load_trained(folder, overrides, best, site, accept_changed_code).context
+    if (threshold := decision_of(context.task, ())) and threshold.value:
+        logger.info("%s", threshold.sentence(), extra={"code": "threshold"})
     made = not out.exists()
     make_folder(out)
     try:
@@ -212,17 +178,14 @@ def load_trained(
         raise UsageError(f"{folder} has no {path.name} yet. Go on with {run.resuming()}.", code="no-model-yet")
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
-        kind = TASKS.find_builtin(task.name) or Task
-        changes = (
-            {f"task.{key}": kind.unsplit_values.get(key) for key in kind.split_keys}
-            | {"clients.folds_path": None}
-            | changes
-        )
+        changes = unsplit(run) | changes
     evaluator = CentralEvaluator(stored_experiment(run, changes))
     context = evaluator.context
     if not accept_changed_code:
         require_same_model(federated_run, context, overrides)
     load_model(context, path, key="The run")
+    status = run.status()
+    restore_threshold(run, context.task, (status.get("best", {}) if best else status).get("round"))
     if personal:
         weights, site_only = personal.own_model(context.layout.read(context.model))
         context.layout.write(context.model, weights)
@@ -244,6 +207,19 @@ def load_trained(
             extra={"code": "partly-untrained"},
         )
     return evaluator
+
+
+def unsplit(run: RunFolder) -> dict[str, object]:
+    """Return the overrides under which the run's task keeps no share of its data apart for testing."""
+    kind = TASKS.find_builtin(run.config().task.name) or Task
+    return {f"task.{key}": kind.unsplit_values.get(key) for key in kind.split_keys} | {"clients.folds_path": None}
+
+
+def whole_test_data(context: ModelContext) -> Data:
+    """Return the task's test split, or all its data if it has no such split."""
+    if not (data := context.load("test") or context.load("train")):
+        raise UsageError(f"The task found no data in {context.task.path}. Check task.path.", code="no-data")
+    return data
 
 
 def _personal_state(run: RunFolder, site: str) -> SiteState | None:

@@ -36,7 +36,7 @@ out = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True)
 err = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 # The endings of metrics that are left out of the progress line, which has no room for them.
 _DETAILS: tuple[str, ...] = ("_f1", "_sensitivity", "_specificity", "_brier", "_mean_auroc", "_within_sites")
-_DETAILS += ("_calibration_error", "_calibration_intercept", "_calibration_slope")
+_DETAILS += ("_ppv", "_npv", "_calibration_error", "_calibration_intercept", "_calibration_slope")
 _FEW_SITES = 20
 _SCORES = (*SCORED_ON, *OF_PLUGINS, "epsilon")
 
@@ -87,6 +87,7 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 
 def show_result(result: "Result") -> None:
     """Print the summary at the end of a run: its last scores, traffic, folder, privacy guarantee and any warnings."""
+    from umbel.cli.performance import show_stored
     from umbel.server.folder import RunFolder
 
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
@@ -103,7 +104,7 @@ def show_result(result: "Result") -> None:
         if name in last:
             rows[name] = decimal(sum(line[name] for line in result.metrics))
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
-    show_site_results(RunFolder(result.folder).site_results())
+    show_stored(result.folder)
     if "epsilon" in last or "wrapped" in last:  # the run had differential privacy or secure aggregation
         out.print(result.guarantee)
     for reason in result.unsound:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import umbel
-from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows, show_site_results
+from umbel.cli.display import out, progress, show_adaptation, show_result, show_rows
 from umbel.cli.options import Best, ChangedCode, Experiment, Folder, Json, Out, RealSites, Sets, Site, overrides
 from umbel.common.preload import preload
 
@@ -54,19 +54,35 @@ def evaluate(
     site: Site = None,
     accept_changed_code: ChangedCode = False,
     sites: Annotated[bool, typer.Option("--sites", help="Have each simulated site score it.")] = False,
+    external: Annotated[
+        list[str] | None, typer.Option(metavar="SITE", help="Score it on all the data of a site that didn't train it.")
+    ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Another run, for the differences with paired intervals.")
+    ] = None,
     coordinator: RealSites = None,
     as_json: Json = False,
 ) -> None:
     """Score a run's model. --set task.path=DIR scores other data."""
-    from umbel.server.folder import RunFolder
+    from umbel.api.evaluation import evaluated
+    from umbel.cli.performance import show_differences, show_stored
 
-    where: dict[str, Any] = {"site": site, "sites": sites, "coordinator": coordinator}
-    _show(
-        umbel.evaluate(folder, overrides=overrides(sets), best=best, accept_changed_code=accept_changed_code, **where),
-        as_json,
-    )
-    if (sites or coordinator) and not as_json:
-        show_site_results(RunFolder(folder).site_results())
+    where: dict[str, Any] = {"sites": sites, "external": external or (), "against": against, "coordinator": coordinator}
+    which: dict[str, Any] = {"best": best, "site": site, "accept_changed_code": accept_changed_code}
+    found = evaluated(folder, overrides=overrides(sets), **which, **where)
+    if as_json:
+        _show(found.metrics, as_json)
+    elif found.differences:
+        show_differences(found.differences)
+    elif found.folder:
+        if found.folder == folder.resolve():
+            show_rows(found.metrics)
+        show_stored(found.folder)
+        show_rows({"results": found.folder})
+    else:
+        show_rows(found.metrics)
+        if found.threshold:
+            out.print(found.threshold.sentence())
 
 
 @app.command()

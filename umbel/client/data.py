@@ -102,6 +102,8 @@ class ClientData:
     def test(self, site: str) -> tuple[Data, Indices]:
         """Return a site's test data and indices: those held out of its training data, or else the task's test split."""
         clients = self._plan.clients
+        if self._plan.external and not self._context.load("test"):
+            return self.data, self.share(site).train
         if clients.holdout or (self._partition is not None and clients.partition != "natural"):
             return self.data, self.share(site).test
         own, everything = self.own_test()

@@ -2,7 +2,7 @@
 
 from umbel import assembly
 from umbel.client.environment import Environment
-from umbel.client.policy.admission import admit, settings_for
+from umbel.client.policy.admission import admit, require_allowed_action, settings_for
 from umbel.client.policy.approvals import Approvals
 from umbel.client.policy.data_terms import with_own_folds
 from umbel.client.policy.refusal import NeedsPlan, Refusal, require_known
@@ -50,6 +50,7 @@ class Host:
         if self._current and self._current[0] == key:
             request.run = self._current[1].run
             request.plan = request.run.plan
+            require_allowed_action(request.plan, request.instruction.action)
             if self.environment.has_operator:  # an operator may prune a run while the site is running
                 require_unpruned(self.settings.state_path, request.plan.run)
             return request.run
@@ -61,6 +62,7 @@ class Host:
             request.plan = plan = parse(Plan, table)
         except UsageError as error:
             raise Refusal(f"it can't read the plan, so it may need a newer Umbel: {error}") from None
+        require_allowed_action(plan, request.instruction.action)
         admit(plan, settings := settings_for(plan, self.settings))
         require_unpruned(self.settings.state_path, plan.run)
         if plan.round_kind.exchanges_models and not self.environment.resident:

@@ -35,6 +35,7 @@ class Failure(Enum):
     SMALL_GROUP = "a group there has fewer patients, events or censorings than its policy.min_cell_size"
     FEW_LEFT_OUT = f"the study leaves out fewer of its patients than its policy.min_cell_size; {_SEE_LOG}"
     NEAR_EARLIER_GROUP = f"a group there differs by a few patients from one that it has described before; {_SEE_LOG}"
+    OTHER_TEST_PATIENTS = "the two runs have different test patients there"
     PATIENTS_UNKNOWN = "its task names no patients, and its own file doesn't say task.one_row_per_patient = true"
     UNKNOWN_CLASS = f"it has a class that is not among task.classes; {_SEE_LOG}"
     IDENTIFIER = f"a column's values each belong to about one patient, so it is no category; {_SEE_LOG}"

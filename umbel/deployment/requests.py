@@ -25,11 +25,16 @@ from umbel.statistics.cohort.rows import Design, HasCohort
 from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
 from umbel.tasks.folds import FOLDS, FoldChoice
+from umbel.tasks.scored import ScoredTask
 
 _SHOWN_ROUNDS = (1, 10, 100)  # an approval sets no number of rounds, so the cost is shown for these
 _COVERS = (
     "this study's statistics, scores and runs, for any number of rounds and from any weights. Another of the settings "
     "above, another column, or other categories than in its first run need another approval"
+)
+_SUBGROUPS = (
+    "Too small a subgroup is withheld. The histograms show the scores and outcomes within each of the others, and "
+    "so which subgroups a score belongs to"
 )
 # The entries of `policy.figures` that get no line of their own.
 _OTHER_FACTS: tuple[Fact, ...] = ("examples", "loss", "cosine", "adaptation")
@@ -72,7 +77,9 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     for name, categories in (study.categories or {}).items():
         if categories:
             yield "values", f"{name}: an input for each of {', '.join(categories)}"
-    if not settings.pooled and plan.clients.split == "folds":
+    if plan.external:
+        yield "scores", "a model that other sites have trained, on all this site's patients. Nothing is trained here"
+    elif not settings.pooled and plan.clients.split == "folds":
         yield "folds", _folds(plan, task)
     defaults = dotted(SharedConfig(task=TaskConfig(name="")).table())
     for key, value in dotted(plan.table()).items():
@@ -80,13 +87,15 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
             yield "setting", f"{key} = {value}"
     least = settings.policy.min_cell_size
     disclosure = Disclosure(settings.policy, plan)
-    if isinstance(task, TableTask) and disclosure.allows("statistics"):
+    if isinstance(task, TableTask) and disclosure.allows("statistics") and not plan.external:
         yield "sends", f"statistics of those columns, each from at least {least} patients"
     form = sum_mode(plan).form
     if isinstance(task, HasCohort) and disclosure.allows("statistics"):
         yield from _cohort(task.cohort_design(), least, disclosure.least_in_sums, form)
     if plan.query:
         yield "sends", f"whatever the code of {plan.query.name} answers, in each round that it is asked in, {form}"
+    elif plan.external:
+        yield "sends", "no update, and nothing that a model is fitted from"
     elif solver := task.build_solver():
         yield "sends", f"in each of at most {solver.most_rounds} rounds of a run, {form}: {solver.sends}"
     else:
@@ -96,6 +105,10 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     if disclosure.allows("evaluation") and disclosure.allows("scored_examples"):
         patients = "also from fewer patients than that, " if disclosure.least_in_sums < least else ""
         yield "sends", f"the counts, sums and histograms behind those scores, {patients}{form}"
+        if isinstance(task, ScoredTask) and task.subgroups:
+            yield "sends", f"the same for each value of {', '.join(task.subgroups)}, {form}. {_SUBGROUPS}"
+        if not plan.external:
+            yield "sends", f"if asked, sums of how two models differ on the same test patients, {form}"
     yield "also", ", ".join(fact for fact in _OTHER_FACTS if disclosure.allows(fact)) or "nothing"
     yield "costs", _cost(plan, settings)
     if risk := _risk(plan, settings):

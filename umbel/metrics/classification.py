@@ -12,6 +12,7 @@ to keep their number. The server reads the finest level whose one turn holds all
 """
 
 import copy
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -24,7 +25,9 @@ _CALIBRATION = "classification/calibration"
 _F1 = "classification/f1"
 _HISTOGRAM = "classification/histogram"
 _CALIBRATION_BINS = 10
-_OF_CONFUSION = ("f1", "sensitivity", "specificity")
+_OF_CONFUSION = ("f1", "sensitivity", "specificity", "ppv", "npv")
+OF_DECISIONS = ("accuracy", *_OF_CONFUSION)  # with two classes, the metrics that depend on the decision threshold
+USUAL_THRESHOLD = 0.5
 _LIMIT = 32.0  # log odds beyond this count as equal in the histogram and in the calibration
 _LEVELS = 4
 _ZOOM = 8
@@ -40,13 +43,15 @@ class Predictions(Terms):
     Args:
         log_probabilities: A row for each example, with a column for each class.
         labels: Each example's true class.
+        threshold: With two classes, the probability above which an example is predicted to be positive. With None the
+            metrics that need a threshold are left out.
     """
 
-    def __init__(self, log_probabilities: Array, labels: Array) -> None:
+    def __init__(self, log_probabilities: Array, labels: Array, threshold: float | None = USUAL_THRESHOLD) -> None:
         self.log_probabilities = log_probabilities
         self.labels = labels
         self._classes = log_probabilities.shape[1]
-        self._guesses = log_probabilities.argmax(1)
+        self._guesses = predicted_classes(log_probabilities, threshold or USUAL_THRESHOLD)
         self._right = right = self._guesses == labels
         probabilities = np.exp(log_probabilities)
         of_truth = log_probabilities[np.arange(len(labels)), labels]
@@ -57,7 +62,11 @@ class Predictions(Terms):
             columns["mean/f1"] = mean_terms(2 * right * labels, labels + self._guesses)
             columns["mean/sensitivity"] = mean_terms(right * labels, labels)
             columns["mean/specificity"] = mean_terms(right * (1 - labels), 1 - labels)
+            columns["mean/ppv"] = mean_terms(right * labels, self._guesses)
+            columns["mean/npv"] = mean_terms(right * (1 - labels), 1 - self._guesses)
             columns["mean/brier"] = mean_terms(np.square(gaps))
+            if threshold is None:
+                columns = {name: rows for name, rows in columns.items() if name.partition("/")[2] not in OF_DECISIONS}
         else:
             confidences = probabilities.max(1)
             gaps = confidences - right
@@ -96,17 +105,23 @@ class Predictions(Terms):
         """
         safe = copy.copy(self)
         if self._classes == 2:
-            if rule.has_small_cell(2 * self.labels + self._guesses):
+            if "mean/f1" in self.columns and rule.has_small_cell(2 * self.labels + self._guesses):
                 safe.withheld += (Withheld(tuple(f"mean/{name}" for name in _OF_CONFUSION), _OF_CONFUSION, True),)
         elif any(rule.has_small_cell(2 * classes + self._right) for classes in (self.labels, self._guesses)):
             safe.withheld += (Withheld((_F1,), ("f1",)),)
-        if rule.has_small_cell(self._tenths):
+        # A threshold within a tenth cuts it in two, and the confusion matrix could be set against either part.
+        if rule.has_small_cell(2 * self._tenths + self._guesses if self._classes == 2 else self._tenths):
             safe.withheld += (Withheld((_CALIBRATION,), ("calibration_error",)),)
         if self._classes <= _MOST_CLASSES_FOR_AUROC:
             safe._stand_ins = self._stand_ins_by(rule)
             if safe._stand_ins is None:
                 safe.withheld += (Withheld((_HISTOGRAM,), _ranking_names(binary=self._classes == 2)),)
         return safe
+
+    def few_decisions_differ(self, other: "Predictions", rule: CellRule) -> bool:
+        """Return whether the examples of some class that only one of two models gets right are of too few patients."""
+        differing = self._right != other._right
+        return rule.among(differing).has_small_cell((2 * self.labels + self._right)[differing])
 
     def influences(self, pooled: Arrays, patients: Array) -> tuple[Array, Arrays]:
         clusters, found = super().influences(pooled, patients)
@@ -183,7 +198,7 @@ class Predictions(Terms):
         return counts.reshape(classes, _LEVELS, 2, bins)
 
 
-class _Histogram(NamedTuple):
+class Histogram(NamedTuple):
     """Histograms of one class's scores, on its positive (`own`) and negative (`others`) examples, for an AUROC."""
 
     others: Array
@@ -204,19 +219,39 @@ class _Histogram(NamedTuple):
         of_own = (_share_below(self.others)[places] - area) / self.own.sum()
         return np.where(is_own, of_own, (1 - _share_below(self.own)[places] - area) / self.others.sum())
 
+    @property
+    def width(self) -> float:
+        """The width of a bin, in log odds."""
+        return 2 * _LIMIT / len(self.own) / _ZOOM**self.level
+
     def bins(self) -> tuple[Array, Array, Array]:
         """Return the log odds at the middle of each bin that isn't empty, and those bins' two counts."""
         filled = np.flatnonzero(self.others + self.own)
-        width = 2 * _LIMIT / len(self.own) / _ZOOM**self.level
-        return (self.first + filled + 0.5) * width - _LIMIT, self.others[filled], self.own[filled]
+        return (self.first + filled + 0.5) * self.width - _LIMIT, self.others[filled], self.own[filled]
+
+
+def predicted_classes(scores: Array, threshold: float) -> Array:
+    """Return each row's class, from its logits or log probabilities: of two the second if it is above `threshold`."""
+    if scores.shape[1] != 2:
+        return scores.argmax(1)
+    return (scores[:, 1] - scores[:, 0] > math.log(threshold / (1 - threshold))).astype(np.int64)
+
+
+def binary_histogram(sums: Arrays) -> Histogram | None:
+    """Return the histogram of a two-class model's scores, or None unless the sums have one with both classes in it."""
+    counts = sums.get(_HISTOGRAM, np.zeros(0))
+    if counts.shape != (1, _LEVELS, 2, _BINS) or not _are_counts(counts) or np.isnan(sums.get("mean/brier", 0)).any():
+        return None
+    histogram = _finest_level(counts[0])
+    return histogram if histogram.has_both() else None
 
 
 def pooled_classification(sums: Arrays) -> Found:
     """Compute a classifier's AUROC, macro F1 and calibration metrics from the sites' added sums, where possible."""
     found: Found = {}
     gaps = sums.get(_CALIBRATION, np.zeros(0))
-    if gaps.shape == (_CALIBRATION_BINS,) and (accuracy := sums.get("mean/accuracy", gaps)).shape == (2,):
-        found["calibration_error"] = float(np.abs(gaps).sum() / accuracy[1]) if accuracy[1] > 0 else IMPOSSIBLE
+    if gaps.shape == (_CALIBRATION_BINS,) and (brier := sums.get("mean/brier", gaps)).shape == (2,):
+        found["calibration_error"] = float(np.abs(gaps).sum() / brier[1]) if brier[1] > 0 else IMPOSSIBLE
     if _F1 in sums and sums[_F1].shape[:-1] == (2,):
         found["f1"] = _macro_f1(sums[_F1])
     counts = sums.get(_HISTOGRAM, np.zeros(0))
@@ -254,7 +289,7 @@ def _place(log_odds: Array, bins: int, level: int | Array) -> Array:
     return ((log_odds + _LIMIT) * (bins / (2 * _LIMIT)) * _ZOOM**level).astype(np.int64)
 
 
-def _finest_level(levels: Array) -> _Histogram:
+def _finest_level(levels: Array) -> Histogram:
     """Pick, from one class's score histograms at several zoom levels, the finest whose window holds all the scores.
 
     A zoomed histogram wraps around, so the result is rotated to put its bins in ascending order.
@@ -269,7 +304,7 @@ def _finest_level(levels: Array) -> _Histogram:
         level += 1
         first = (first + int(filled[0])) * _ZOOM
         counts = np.roll(levels[level], -first, axis=1)
-    return _Histogram(counts[0], counts[1], level, first)
+    return Histogram(counts[0], counts[1], level, first)
 
 
 def _share_below(counts: Array) -> Array:

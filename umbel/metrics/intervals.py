@@ -53,12 +53,19 @@ def spread_sums_of(scores: Scores, evaluate: Evaluate, data: "Data", indices: Ar
     If the task gave only totals by batch, which hide how patients differ, it is evaluated again on groups of patients.
     """
     patients = patients_of(data, indices)
-    if scores.terms is None or len(scores.terms.sizes) == scores.terms.sizes.sum() == len(indices):
+    if has_terms_by_example(scores, len(indices)):
         return scores.spread_sums(pooled, patients)
-    parts = [
-        as_scores(evaluate(part)).spread_sums(pooled, np.zeros(len(part), np.int64))
-        for part in _parts(indices, patients, _PARTS_WITH_SUMS)
-    ]
+    return summed_over_parts(lambda part, one: as_scores(evaluate(part)).spread_sums(pooled, one), indices, patients)
+
+
+def has_terms_by_example(scores: Scores, count: int) -> bool:
+    """Return whether an evaluation of `count` examples needn't be repeated on parts of them to find its variance."""
+    return scores.terms is None or len(scores.terms.sizes) == scores.terms.sizes.sum() == count
+
+
+def summed_over_parts(spreads: Callable[[Array, Array], Sums], indices: Array, patients: Array) -> Sums:
+    """Add up `spreads(indices, patients)` over groups of whole patients, each of which counts as one patient."""
+    parts = [spreads(part, np.zeros(len(part), np.int64)) for part in _parts(indices, patients, _PARTS_WITH_SUMS)]
     return {name: sum((part[name] for part in parts[1:]), total) for name, total in parts[0].items()}
 
 
@@ -111,12 +118,19 @@ def _parts(indices: Array, patients: Array, most: int) -> list[Array]:
 
 def _from_spreads(values: Mapping[str, float], sums: Sums, spreads: Sums) -> dict[str, Interval]:
     """Return 95% confidence intervals around the metrics' `values`, by a sandwich variance clustered by patient."""
+    errors = standard_errors(values, sums, spreads)
+    found = {name: _interval(name, values[name], *error) for name, error in errors.items()}
+    return {name: interval for name, interval in found.items() if interval}
+
+
+def standard_errors(names: Iterable[str], sums: Sums, spreads: Sums) -> dict[str, tuple[float, float]]:
+    """Return the standard error and its degrees of freedom for each of the named metrics that has one."""
     arrays = as_arrays(spreads)
     patients, answered = (float(arrays.get(name, np.zeros(1)).sum()) for name in (CLUSTERS, EXAMPLES))
     if not (_FEWEST_PATIENTS <= patients < math.inf and answered > 0 and example_count(sums)):
         return {}
     found = {}
-    for name, value in values.items():
+    for name in names:
         powers = arrays.get(SPREAD + in_ascii(name), np.zeros(0))
         if powers.shape not in ((2,), (3,)):
             continue
@@ -130,8 +144,7 @@ def _from_spreads(values: Mapping[str, float], sums: Sums, spreads: Sums) -> dic
             # With a rare outcome an AUROC's variance rests on the few patients who have it. So the degrees of freedom
             # follow the effective number of patients, (sum of squares)² / (sum of fourth powers).
             freedom = min(freedom, max(2.0, 1 / unevenness))
-        if interval := _interval(name, value, math.sqrt(variance), freedom):
-            found[name] = interval
+        found[name] = math.sqrt(variance), freedom
     return found
 
 

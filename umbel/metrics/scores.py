@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
-from umbel.metrics.classification import Predictions, pooled_classification
+from umbel.metrics.classification import OF_DECISIONS, USUAL_THRESHOLD, Predictions, pooled_classification
 from umbel.metrics.small_cells import CellRule
 from umbel.metrics.terms import (
     EXAMPLES,
@@ -38,9 +38,9 @@ logger = logging.getLogger(__name__)
 SPREAD = "spread/"
 CLUSTERS = "patients"
 SMALL_CELL = "one of its counts has fewer patients than policy.min_cell_size"
-SHARES = ("accuracy", "auroc", "f1", "sensitivity", "specificity", "c_index", "c_index_within_sites", "exact_match")
+SHARES = (*OF_DECISIONS, "auroc", "c_index", "c_index_within_sites", "exact_match")
 _OF_PAIRS = ("auroc", "c_index_within_sites")
-_CLASSIFIER_ORDER = ("loss", "accuracy", "auroc", "f1", "sensitivity", "specificity", "brier", "calibration_error")
+_CLASSIFIER_ORDER = ("loss", "accuracy", "auroc", *OF_DECISIONS[1:], "brier", "calibration_error")
 
 
 class Scores(dict[str, float]):
@@ -164,8 +164,9 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
     """Return a classifier's usual metrics, in a form that Umbel can pool over the sites and give intervals for.
 
     They are `loss`, `accuracy`, `auroc`, `f1`, `brier` and `calibration_error`. Two classes also get `sensitivity`,
-    `specificity`, `calibration_intercept` and `calibration_slope`. With more classes, `auroc` and `f1` are means over
-    the classes. Return the result itself from `Task.evaluate`, since a copy in a plain dict can't be pooled.
+    `specificity`, `ppv` and `npv`, at a threshold of 0.5, and `calibration_intercept` and `calibration_slope`. With
+    more classes, `auroc` and `f1` are means over the classes. Return the result itself from `Task.evaluate`, since a
+    copy in a plain dict can't be pooled.
 
     Args:
         logits: A row for each example, with a column for each class or one column with the log odds of class 1.
@@ -176,6 +177,11 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
             pairs = [(model(inputs), labels) for (inputs, labels), _ in batches]
             return umbel.classification_metrics(*map(torch.cat, zip(*pairs)))
     """
+    return classifier_scores(logits, labels, USUAL_THRESHOLD)
+
+
+def classifier_scores(logits: Tensor, labels: Tensor, threshold: float | None) -> Scores:
+    """Return `classification_metrics` at a decision threshold, or with None only the metrics that need none."""
     logits = logits.detach().double().reshape(len(logits), -1)
     if logits.shape[1] == 1:
         logits = logits * logits.new_tensor([0, 1])
@@ -185,7 +191,7 @@ def classification_metrics(logits: Tensor, labels: Tensor) -> Scores:
             f"classification_metrics needs one label from 0 to {logits.shape[1] - 1} for each example.",
             code="labels-out-of-range",
         )
-    predictions = Predictions(logits.log_softmax(1).numpy(force=True), classes)
+    predictions = Predictions(logits.log_softmax(1).numpy(force=True), classes, threshold)
     return Scores(_in_classifier_order(predictions.metrics()), predictions, outcomes=classes)
 
 

@@ -39,6 +39,8 @@ _WHY_NO_WEIGHT = {
     "f1": "no example is positive, or is predicted to be",
     "sensitivity": "no example is positive",
     "specificity": "no example is negative",
+    "ppv": "no example is predicted to be positive",
+    "npv": "no example is predicted to be negative",
     "c_index_within_sites": "no patient is known to have outlived another",
 }
 

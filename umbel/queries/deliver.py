@@ -13,6 +13,8 @@ from umbel.common.storage.run_status import CARD_NAME
 from umbel.common.wire.binary import Reader, sized
 from umbel.common.wire.frames import Action
 from umbel.privacy.secure_sum.record import erase_unfinished_attempts
+from umbel.queries.threshold import with_delivered_threshold, with_threshold
+from umbel.tasks.base import Task
 
 logger = logging.getLogger(__name__)
 
@@ -24,22 +26,23 @@ class Deliver(Query):
         number: The round that the model comes from.
         model: The bytes of the model's file.
         card_for: Returns the model card for the named site, which leaves out the other sites' own results.
+        task: The run's task, which holds any decision threshold that was picked for the model.
     """
 
     action = Action.DELIVER
     failure_event = "undelivered"
 
-    def __init__(self, number: int, model: bytes, card_for: Callable[[str], str]) -> None:
+    def __init__(self, number: int, model: bytes, card_for: Callable[[str], str], task: Task) -> None:
         self.round = number
-        self._model = model
-        self._card_for = card_for
+        self._question = with_threshold(task, lambda site: Question(sized(card_for(site.name).encode()) + model))
 
     def question(self, site: Member) -> Question:
-        return Question(sized(self._card_for(site.name).encode()) + self._model)
+        return self._question(site)
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:
         plan, settings, *_ = request.admitted()
+        plan = with_delivered_threshold(request, plan)
         body = Reader(request.body)
         folder = model_folder(settings.state_path, plan.run)
         with storage_errors():

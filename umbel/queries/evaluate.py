@@ -29,6 +29,7 @@ from umbel.common.wire.frames import Action, Reply, Status
 from umbel.common.wire.tensors import alike, decode_outline, encode_outline, encode_tensors, read_tensors
 from umbel.metrics import Scores, Sums, as_scores, intervals_of, patients_of, spread_shapes, spread_sums_of
 from umbel.privacy.ledger import Void
+from umbel.queries.threshold import take_threshold
 from umbel.tasks.base import Data
 from umbel.tasks.evaluation import evaluate, prefixed
 from umbel.tasks.partition import Indices
@@ -46,14 +47,16 @@ class ScoreDetails(Details):
         causes: Why each undefined metric is undefined.
         intervals: The 95% interval of each test metric, in a final evaluation.
         withheld: The metrics left out of the totals over all sites, because they would describe a few patients.
+        least: The site's `policy.min_cell_size`, in a final evaluation. The server asks of no smaller subgroup.
     """
 
+    least: int = Field(1, ge=1, le=10**9)
     causes: dict[str, Annotated[str, Field(max_length=200)]] = Field(default_factory=dict)
     intervals: dict[str, tuple[float, float]] = Field(default_factory=dict)
     withheld: list[Annotated[str, Field(max_length=200)]] = Field(default_factory=list)
 
 
-class _Scored(NamedTuple):
+class Scored(NamedTuple):
     """A model's evaluation on a site's validation or test split, with how much of it the site may send.
 
     Attributes:
@@ -124,7 +127,7 @@ class Evaluate(Query):
         blurred = session.run.disclosure.blurred
         splits = _score(session, request, keeps_model=cls.is_final)
         metrics: dict[str, float] = {}
-        details = ScoreDetails()
+        details = ScoreDetails(least=session.policy.min_cell_size if cls.is_final else 1)
         counts = {}
         sums: Sums = {}
         for split, scored in splits.items():
@@ -139,7 +142,7 @@ class Evaluate(Query):
             causes = scores.causes | dict.fromkeys(withheld, least_sizes.RARE_CLASS)
             details.causes.update({f"{split}_{name}": cause for name, cause in causes.items()})
             if cls.is_final and split == "test":
-                rescore = partial(_evaluate, session, data)
+                rescore = partial(evaluate_loaded, session, data)
                 for name, (low, high) in intervals_of(told, rescore, data, indices).items():
                     details.intervals[f"test_{name}"] = blurred(low), blurred(high)
         if not (metrics or (sums and session.run.disclosure.allows("scored_examples"))):
@@ -198,7 +201,7 @@ class ScoreSums(Query):
         outline = decode_outline(request.open_envelope().parts)
         splits = session.learner.with_model(partial(_score, session, request))
         own = {name: total for split, scored in splits.items() for name, total in scored.sums(split).items()}
-        return _summed_answer(session, request, own, outline)
+        return summed_answer(session, request, own, outline)
 
 
 class ScoreSpreads(ScoreSums):
@@ -211,26 +214,32 @@ class ScoreSpreads(ScoreSums):
     action = Action.SCORE_SPREADS
 
     def __init__(self, number: int, model: ScoredModel, pooled: Sums) -> None:
-        super().__init__(number, model, _spread_outline(pooled), sized(encode_outline(pooled)) + encode_tensors(pooled))
+        super().__init__(number, model, spread_outline(pooled), encode_sums(pooled))
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:
         session = request.session()
-        reader = Reader(request.open_envelope().parts)
-        pooled = read_tensors(reader, decode_outline(bytes(reader.sized())))
+        pooled = read_sums(Reader(request.open_envelope().parts))
 
         def spreads() -> Sums:
-            test = _score(session, request).get("test")
-            if test is None or not test.adds:
-                raise Declined(Failure.TOO_FEW_PATIENTS)
+            test = scored_test(session, request)
             own = test.scores.sums()
             if not all(name in pooled and alike(total, pooled[name]) for name, total in own.items()):
                 raise WireError("the pooled sums are not those of this task")
             # The spreads around a sum that this site withholds would give that sum away.
             shared = {name: pooled[name] for name in own}
-            return spread_sums_of(test.scores, partial(_evaluate, session, test.data), test.data, test.indices, shared)
+            rescore = partial(evaluate_loaded, session, test.data)
+            return spread_sums_of(test.scores, rescore, test.data, test.indices, shared)
 
-        return _summed_answer(session, request, session.learner.with_model(spreads), _spread_outline(pooled))
+        return summed_answer(session, request, session.learner.with_model(spreads), spread_outline(pooled))
+
+
+def scored_test(session: SiteSession, request: SiteRequest) -> Scored:
+    """Load the request's model and score the site's test split, or decline if no sums of that split may leave."""
+    test = _score(session, request).get("test")
+    if test is None or not test.adds:
+        raise Declined(Failure.TOO_FEW_PATIENTS)
+    return test
 
 
 def voided_by_scores(session: SiteSession) -> str:
@@ -243,12 +252,21 @@ def voided_by_scores(session: SiteSession) -> str:
     return Void.SCORES if (session.plan.clients.holdout or personal) and not session.policy.strict else ""
 
 
-def _spread_outline(pooled: Sums) -> dict[str, Tensor]:
+def encode_sums(sums: Sums) -> bytes:
+    """Encode pooled sums with their names and shapes, to send them back to the sites."""
+    return sized(encode_outline(sums)) + encode_tensors(sums)
+
+
+def read_sums(reader: Reader) -> Sums:
+    return read_tensors(reader, decode_outline(bytes(reader.sized())))
+
+
+def spread_outline(pooled: Sums) -> dict[str, Tensor]:
     shapes = spread_shapes(pooled)
     return {name: torch.empty(shape, dtype=torch.float64, device="meta") for name, shape in shapes.items()}
 
 
-def _summed_answer(session: SiteSession, request: SiteRequest, own: Sums, outline: Mapping[str, Tensor]) -> Answer:
+def summed_answer(session: SiteSession, request: SiteRequest, own: Sums, outline: Mapping[str, Tensor]) -> Answer:
     """Build a site's input to the secure aggregation of evaluation metrics, from its `own` totals of them.
 
     All sites must send the same tensors, so it has those that the server lists in `outline`, zero if lacking.
@@ -259,11 +277,11 @@ def _summed_answer(session: SiteSession, request: SiteRequest, own: Sums, outlin
     return Answer(Contribution([request.site], {"sums": sums}), voids=voided_by_scores(session))
 
 
-def _evaluate(session: SiteSession, data: Data, indices: Indices) -> Scores:
+def evaluate_loaded(session: SiteSession, data: Data, indices: Indices) -> Scores:
     return as_scores(evaluate(session.context, data, indices, batch_size=session.plan.evaluation_batch_size))
 
 
-def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = False) -> dict[str, _Scored]:
+def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = False) -> dict[str, Scored]:
     """Evaluate the server's model on the site's validation and test splits, leaving out an empty one.
 
     The follow-up request for the secure sum of the same metrics reuses the last result.
@@ -275,6 +293,7 @@ def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = Fa
     key = request.site, instruction.round, request.digest, instruction.accepted
     if session.last_evaluation[0] == key and request.query is ScoreSums:
         return session.last_evaluation[1]
+    take_threshold(request, session.context.task)
     examples = _load_model(session, request, keeps_model)
     splits = {
         split: _score_split(session, data, indices) for split, (data, indices) in examples.items() if len(indices)
@@ -283,18 +302,18 @@ def _score(session: SiteSession, request: SiteRequest, *, keeps_model: bool = Fa
     return splits
 
 
-def _score_split(session: SiteSession, data: Data, indices: Indices) -> _Scored:
+def _score_split(session: SiteSession, data: Data, indices: Indices) -> Scored:
     """Evaluate the loaded model on one split, and withhold any result that would describe too few patients."""
     disclosure = session.run.disclosure
     task = session.context.task
-    scores = _evaluate(session, data, indices)
+    scores = evaluate_loaded(session, data, indices)
     adds = least_sizes.tellable(task, scores, data, indices, least=disclosure.least_in_sums) is scores
     if adds and disclosure.allows("scored_examples"):
         if (safe := scores.without_small_cells(patients_of(data, indices), disclosure.least_in_sums)) is None:
-            return _Scored(data, indices, scores, told={}, adds=False)
+            return Scored(data, indices, scores, told={}, adds=False)
         scores = safe
     told = least_sizes.tellable(task, scores, data, indices, least=session.policy.min_cell_size)
-    return _Scored(data, indices, scores, told, adds)
+    return Scored(data, indices, scores, told, adds)
 
 
 def _load_model(session: SiteSession, request: SiteRequest, keeps_model: bool) -> dict[str, tuple[Data, Indices]]:

@@ -54,7 +54,7 @@ class Join(Query):
         session = request.session()
         context = session.context
         introduction = introduction_of(request, run, faulty=site in session.client_data.faulty)
-        if objection := session.learner.objection(site):
+        if not run.plan.external and (objection := session.learner.objection(site)):
             introduction = introduction.model_copy(update={"declines": objection.name})
         greeting = Greeting(
             name=site,

@@ -9,6 +9,7 @@ from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.privacy.units import privacy_of
 from umbel.reports.markdown import markdown_table, markdown_text
+from umbel.reports.performance import threshold_sentences
 from umbel.reports.single import shown_settings
 from umbel.reports.site_results import as_seen_by, number, site_notes, site_table
 from umbel.server.folder import RunFolder
@@ -56,6 +57,7 @@ def model_card(
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(_METHOD)]),
         "## Results",
         markdown_text(f"The positive class is {positive}.") if positive else "",
+        *map(markdown_text, threshold_sentences(run, config, task, number_of_round)),
         *_results(run, None if site else number_of_round, reader),
         "## Privacy guarantee",
         *map(

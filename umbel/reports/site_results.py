@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from umbel.metrics.performance import Decision
 from umbel.reports.page import folded, table, tag
 
 Table = tuple[list[str], list[list[str]]]
@@ -45,7 +46,7 @@ def _pooled(results: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _row(label: str, scored: Mapping[str, Any], names: list[str]) -> list[str]:
     count = "" if scored.get("n") is None else str(scored["n"])
-    return [label, count, *(_cell(scored.get("metrics", {}).get(name)) for name in names)]
+    return [label, count, *(metric_text(scored.get("metrics", {}).get(name)) for name in names)]
 
 
 def as_seen_by(results: Mapping[str, Any], site: str) -> dict[str, Any]:
@@ -61,6 +62,8 @@ def as_seen_by(results: Mapping[str, Any], site: str) -> dict[str, Any]:
         "unheard": results["unheard"],
         "unscored": sum("metrics" not in own and name not in covered for name, own in others.items()),
     }
+    if "threshold" in results:
+        seen["threshold"] = results["threshold"]
     if overall := results.get("overall"):
         seen["overall"] = {
             **overall,
@@ -120,6 +123,8 @@ def site_section(results: Mapping[str, Any]) -> str:
     header, rows = site_table(results)
     count = len(results["sites"])
     lead = f"The model of round {results['round']} on each site's own test examples, with 95% intervals."
+    if "threshold" in results:
+        lead += f" {Decision(**results['threshold']).sentence()}"
     notes = [tag("p", note) for note in site_notes(results)[:_FEW_SITES]]
     if count <= _FEW_SITES:
         inner = table(header, rows) + "".join(notes)
@@ -137,7 +142,8 @@ def number(value: float | None) -> str:
     return f"{value:.3f}" if 0.01 <= abs(value) < 10 or not value else f"{value:.4g}"
 
 
-def _cell(metric: Mapping[str, Any] | None) -> str:
+def metric_text(metric: Mapping[str, Any] | None) -> str:
+    """Return a metric of sites.json with its interval, as in "0.814 (0.790 to 0.836)"."""
     if metric is None or metric["value"] is None:
         return "undefined" if metric else ""
     interval = f" ({number(metric['low'])} to {number(metric['high'])})" if metric.get("low") is not None else ""

@@ -5,7 +5,8 @@ Its run config has these keys:
     experiment: A recipe or a file, which is used if `out` holds no run yet.
     ledger: The coordinator's privacy ledger. Unset: a ledger inside the run folder.
     adapt: Whether to adapt the trained model to each site, in place of training.
-    job: "assess" for a final evaluation at the sites, or "survey" or "cohort" for statistics of their tables.
+    job: "assess" for a final evaluation at the sites, "evaluate" for one at external sites or against another model,
+        or "survey" or "cohort" for statistics of their tables.
 """
 
 from functools import partial
@@ -29,6 +30,7 @@ from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
+from umbel.server.scoring.requests import answer_request
 from umbel.server.sites.recorder import Event, log_event
 from umbel.server.statistics import survey_into, survey_sites
 from umbel.transport.base import Transport
@@ -55,7 +57,7 @@ def main(grid: Grid, context: Context) -> None:
 
 
 def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> None:
-    """Do the ServerApp's work on the run folder `out`: train, or the `job` "adapt", "assess", "survey" or "cohort".
+    """Do the ServerApp's work on the run folder `out`: train, or adapt, or a `job` that this module lists.
 
     `source` is the experiment for a folder with no run yet, and `ledger` the path of the privacy ledger, or "".
     """
@@ -81,7 +83,11 @@ def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> 
             return
         if job == "assess":
             with run.job("assess"):
-                run.write_site_results(assess_stored(run, evaluator, transport))
+                assess_stored(run, evaluator, transport).store(run)
+            return
+        if job == "evaluate":
+            with run.job("evaluate"):
+                answer_request(run, evaluator, transport)
             return
         ledger_path = Path(ledger) if ledger else None
         Coordinator(run, evaluator, transport, ledger_path=ledger_path, callbacks=[RealSites()]).run()

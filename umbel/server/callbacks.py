@@ -6,12 +6,16 @@ from typing import TYPE_CHECKING
 
 from umbel.common.errors import RunError, StopEarly, UsageError
 from umbel.common.round import Gathered, Member
+from umbel.metrics.performance import read_performance
 from umbel.queries.deliver import Deliver
 from umbel.reports.card import model_card
+from umbel.reports.performance import write_performance
 from umbel.server.assessment import final_results
 from umbel.server.cohort import store_cohort
 from umbel.server.ending import describe_guarantee
 from umbel.server.folder import RunFolder
+from umbel.server.scoring.local import central_performance
+from umbel.server.scoring.threshold import pick_threshold, restore_threshold
 from umbel.server.sites.roster import audience
 
 if TYPE_CHECKING:
@@ -50,14 +54,23 @@ class Patience(Callback):
 
 
 class FinalEvaluation(Callback):
-    """Has the sites score the final model, and writes their results to sites.json unless it has them already."""
+    """Scores the final model with intervals, at the sites or else at the server, unless the folder has the results."""
 
     def after_rounds(self, run: "Coordinator") -> None:
         number = run.progress.round
-        if run.config.evaluate.sites and number and run.folder.site_results().get("round") != number:
+        weights = run.progress.weights
+        if not number:
+            return
+        if not restore_threshold(run.folder, run.evaluator.context.task, number):
+            # The run has ended early, in a round that was not scored.
+            picked = pick_threshold(run.evaluator, run.strategy, number, weights).get("threshold")
+            run.folder.set_status(threshold={"round": number, "value": picked})
+        if run.config.evaluate.sites and run.folder.site_results().get("round") != number:
             members = run.federation.gather_after_rounds(number)
-            results = final_results(run.federation, run.strategy.learner, members, number, run.progress.weights)
-            run.folder.write_site_results(results)
+            final_results(run.federation, run.strategy.learner, members, number, weights).store(run.folder)
+        stored = read_performance(run.folder.path)
+        if stored is None or stored.round != number:
+            write_performance(run.folder.path, central_performance(run.evaluator, number, weights))
 
 
 class DescribeCohort(Callback):
@@ -102,6 +115,7 @@ class RealSites(Callback):
         members = [
             each for each in federation.gather_after_rounds(number) if federation.sole_trainer in (None, each.name)
         ]
-        card = partial(model_card, run.folder, run.config, run.evaluator.context.task, number)
-        query = Deliver(number, run.folder.model_path.read_bytes(), lambda site: card(reader=site))
+        task = run.evaluator.context.task
+        card = partial(model_card, run.folder, run.config, task, number)
+        query = Deliver(number, run.folder.model_path.read_bytes(), lambda site: card(reader=site), task)
         federation.ask(query, members, into=Gathered())

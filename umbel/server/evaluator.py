@@ -3,9 +3,11 @@
 import io
 import logging
 import os
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Mapping
 from functools import partial
 
+import numpy as np
 import torch
 
 from umbel.attacks import AttackEvaluation, Labels
@@ -20,8 +22,10 @@ from umbel.tasks.base import Data
 from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import evaluate, prefixed
+from umbel.tasks.labels import as_array
 from umbel.tasks.models import read_model
 from umbel.tasks.partition import Indices
+from umbel.tasks.scored import ScoredTask
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +43,15 @@ class CentralEvaluator:
         self.components = Components(self.context)
         self._threads = torch.get_num_threads()  # an engine may lower it for the time that its workers run
         self._sets: dict[str, tuple[Data, Indices | None]] = {}
+        self._last_test: tuple[Callable[[], object], Mapping[str, float]] = (lambda: None, {})
         # The server can score the model only if the sites keep none of its weights to themselves.
         whole = self.components.shares_model and not self.context.kept_by_algorithm
         if config.evaluate.validation and whole:
             data = experiment.training_data()
             kept = experiment.partition.validation
+            if config.clients.sites and config.clients.partition == "natural" and data.sites is not None:
+                # A site that is left out may later be an external test, so it must pick no threshold and no model.
+                kept = kept[np.isin(as_array(data.sites)[kept].astype(str), config.clients.sites)]
             if not 0 < len(kept) < len(data):
                 raise UsageError(
                     f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between.",
@@ -81,7 +89,9 @@ class CentralEvaluator:
         metrics: dict[str, float] = {}
         with using_threads(self._threads):
             for prefix, (data, indices) in self._sets.items():
-                metrics |= prefixed(prefix, score(data, indices))
+                metrics |= prefixed(prefix, scores := score(data, indices))
+                if prefix == "test":
+                    self._last_test = weakref.ref(weights.vector), scores
             if (attack := self.components.attack) and "test" in self._sets:
                 test = self._sets["test"][0]
                 evaluation = AttackEvaluation(
@@ -92,6 +102,27 @@ class CentralEvaluator:
                 source = f"What {type(attack).__name__}.metrics returns"
                 metrics |= named_numbers(attack.metrics(evaluation), source, attack.metric_prefix)
         return metrics
+
+    @property
+    def last_test_scores(self) -> Mapping[str, float]:
+        """The task's metrics of the weights that were last scored on the test split, or {} if none were."""
+        return self._last_test[1]
+
+    def has_split(self, split: str) -> bool:
+        """Return whether the server scores the model on data of its own for "val" or "test"."""
+        return split in self._sets
+
+    def scores(self, split: str, weights: Weights) -> Mapping[str, float]:
+        """Load the weights into the model, and return the task's metrics on one of the server's splits.
+
+        The last round has just been scored on the test split, so that result is used again.
+        """
+        context = self.context
+        context.layout.write(context.model, weights)
+        if split == "test" and self._last_test[0]() is weights.vector:
+            return self._last_test[1]
+        with using_threads(self._threads):
+            return evaluate(context, *self._sets[split], batch_size=self.config.evaluate.batch_size)
 
     def overlays(self, weights: Weights) -> dict[str, bytes]:
         """Return the task's images of these weights' predictions on the test split, as PNG bytes by name."""
@@ -122,12 +153,35 @@ def new_run(
     path = choose_folder(out, experiment.name)
     evaluator = CentralEvaluator(experiment)
     _check_new_model(evaluator.context, evaluator.first_weights())
+    _check_scoring(evaluator)
     if experiment.config.warm_start.steps:
         evaluator.context.task.generated_examples(1)  # raises if the task can't generate examples
     if trial:
         trial(experiment, evaluator.context)
     _warn_of_personal_models(evaluator)
     return RunFolder.create(path, experiment.config), evaluator
+
+
+def _check_scoring(evaluator: CentralEvaluator) -> None:
+    """Raise an error now for a threshold or subgroups that the run could not give once it has trained."""
+    config = evaluator.config
+    task = evaluator.context.task
+    if not isinstance(task, ScoredTask):
+        return
+    task.decision()
+    if task.subgroup_levels() and not (evaluator.has_split("test") or config.evaluate.sites):
+        raise UsageError(
+            "task.subgroups needs test data to score. Set evaluate.sites=true, with a task.test_share above 0.",
+            code="subgroups-unscored",
+        )
+    sites_validate = config.evaluate.sites and config.clients.holdout
+    if task.picks_threshold and not (evaluator.has_split("val") or sites_validate):
+        raise UsageError(
+            f"task.threshold = {task.threshold!r} is picked on validation data, and this run has none. Set "
+            "clients.holdout=0.2 and evaluate.sites=true, or in a simulation evaluate.validation=0.2. Or give a "
+            "number, as in task.threshold=0.1.",
+            code="threshold-needs-validation",
+        )
 
 
 def _check_new_model(context: ModelContext, first: Weights) -> None:

@@ -312,6 +312,19 @@ class RunFolder:
             raise UsageError(problem, code="no-checkpoint")
         return None
 
+    def trained_checkpoint(self) -> State:
+        """Return the checkpoint, for work that needs a trained model."""
+        if (checkpoint := self.checkpoint()) is None:
+            raise UsageError(f"{self.path} has no model yet. Go on with {self.resuming()}.", code="no-model")
+        return checkpoint
+
+    def picked_threshold(self, number: int | None) -> float | None:
+        """Return the decision threshold that the run has picked for round `number`'s model, if it has picked one."""
+        if logged := next((line.get("threshold") for line in self.metrics() if line["round"] == number), None):
+            return logged
+        picked = self.status().get("threshold", {})  # of a last round that was not scored
+        return picked.get("value") if picked.get("round") == number else None
+
     def roll_back(self, checkpoint: State | None, *, for_training: bool = True) -> None:
         """Restore the run's files to the last checkpoint, by removing what a killed process wrote after it.
 

@@ -23,6 +23,7 @@ from umbel.server.ending import write_ending
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.progress import Progress
+from umbel.server.scoring.threshold import pick_threshold
 from umbel.server.sites.asker import Resample
 from umbel.server.sites.federation import Federation
 from umbel.server.sites.recorder import SERVER, Event, RoundRecorder, log_event
@@ -184,6 +185,7 @@ class Coordinator:
             public["unsound"] = 1
         self._check_time_limit()
         if self._evaluates(number):
+            public |= pick_threshold(self.evaluator, self.strategy, number, weights)
             public |= self.evaluator.score(weights) | self.strategy.evaluate_at_sites(number, weights)
             self.progress.consider_for_best(number, public)
         return self._log_and_commit(number, weights, of_sample, public)

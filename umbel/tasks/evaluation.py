@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
+from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices
 
 
@@ -42,6 +44,20 @@ def evaluate(
     context.model.eval()
     with torch.no_grad(), seeded_globals(context.config.seed, "evaluate", device=context.device):
         return context.task.evaluate(context.model, batches())
+
+
+def are_same_examples(one: Data, its: Indices, other: Data, others: Indices, *, by_name: bool = True) -> bool:
+    """Return whether two runs would score the same examples in the same order, as far as their data tells.
+
+    The examples' labels must agree, and with `by_name` also their patients, or else their ids, or else their places.
+    """
+
+    def marks(data: Data, indices: Indices) -> list[Any]:
+        names = data.ids if data.providers is None else data.providers
+        columns = [data.labels, np.arange(len(data)) if names is None else names] if by_name else [data.labels]
+        return [len(indices), *(None if column is None else as_array(column)[indices] for column in columns)]
+
+    return all(map(np.array_equal, marks(one, its), marks(other, others)))
 
 
 def prefixed(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:

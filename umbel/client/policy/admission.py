@@ -14,7 +14,7 @@ from umbel.common.codecs import CODECS
 from umbel.common.config.catalog import Catalog, P
 from umbel.common.config.schema import OpenSection, Plan, QueryConfig, SharedConfig
 from umbel.common.errors import UsageError
-from umbel.common.wire.frames import printable
+from umbel.common.wire.frames import SUM_STEPS, Action, printable
 from umbel.compatibility import Choices, check_sites, check_solver
 from umbel.privacy.admission import why_too_exposed
 from umbel.privacy.secure_sum.mode import sum_mode
@@ -26,6 +26,10 @@ from umbel.tasks.context import build_task
 from umbel.tasks.script import overridden_hooks
 
 S = TypeVar("S", bound=RuntimeSettings)
+_OF_EXTERNAL_PLAN = (
+    *(Action.JOIN, Action.REJOIN, Action.EVALUATE, Action.ASSESS, Action.SCORE_SUMS, Action.SCORE_SPREADS),
+    *(Action.SUBGROUP_SIZES, Action.SUBGROUP_SCORES, *SUM_STEPS),
+)
 
 
 def settings_for(plan: SharedConfig, settings: S) -> S:
@@ -78,7 +82,7 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
     if settings.policy.strict:
         require_listed_plan(plan, settings.policy)
     require_data_terms(plan, settings)
-    if solver := build_task(plan, settings.task).build_solver():
+    if not plan.external and (solver := build_task(plan, settings.task).build_solver()):
         _require_allowed_solver(solver, plan, settings)
 
 
@@ -95,6 +99,12 @@ def _require_allowed_solver(solver: Solver, plan: Plan, settings: RuntimeSetting
     masked = sum_mode(plan).hides_each_site
     if not settings.pooled and (reason := solver.why_refused(settings.policy, masked=masked)):
         raise Refusal(reason)
+
+
+def require_allowed_action(plan: Plan, action: Action) -> None:
+    """Refuse to do anything but score a model under a plan that the operator has approved for that alone."""
+    if plan.external and action not in _OF_EXTERNAL_PLAN:
+        raise Refusal(f"this study only scores a model, and takes no {action.name} instruction", code="only-scores")
 
 
 def _require_allowed_code(plan: Plan, settings: RuntimeSettings) -> None:

@@ -527,6 +527,7 @@ class Plan(SharedConfig):
     weighting: Literal["examples", "uniform"]
     validation: float = Field(ge=0, lt=1)
     evaluation_batch_size: int = Field(ge=1)
+    external: bool | None = None  # whether the sites only score, on all their data, a model that others have trained
     format: int = Field(PLAN_FORMAT, ge=PLAN_FORMAT, le=PLAN_FORMAT)
 
     @property

@@ -58,6 +58,9 @@ class Action(IntEnum):
     COHORT_OUTLINE = 19
     COHORT_CUTS = 20
     COHORT_SUMS = 21
+    SUBGROUP_SIZES = 22
+    SUBGROUP_SCORES = 23
+    PAIRED_SCORES = 24
 
 
 SUM_STEPS = (Action.ROUND_KEYS, Action.AGREE, Action.UNMASK)

@@ -18,11 +18,12 @@ from umbel.common.wire.tensors import alike
 from umbel.metrics import Scores, Sums, pooled_intervals, pooled_metrics, spread_shapes
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES
 from umbel.queries.evaluate import SPLITS, Evaluate, ScoreDetails, ScoredModel, ScoreSpreads, ScoreSums
+from umbel.queries.threshold import with_threshold
 from umbel.server.sites.federation import Federation
 from umbel.server.sites.recorder import Event
 from umbel.tasks.base import Task
 
-_WITHHELD = "a site withholds its sums, which would describe fewer patients than its policy.min_cell_size"
+WITHHELD = "a site withholds its sums, which would describe fewer patients than its policy.min_cell_size"
 
 
 class SiteScores:
@@ -40,6 +41,7 @@ class SiteScores:
         total: The sums over the sites whose sums have arrived.
         missing: Why each of the other sites that were asked gave no answer.
         intervals: The 95% interval of each test metric over all the examples, after a final evaluation.
+        spreads: The sums that those intervals are built from.
     """
 
     def __init__(self, task: Task) -> None:
@@ -52,6 +54,7 @@ class SiteScores:
         self.total = Total()
         self.missing: dict[str, str] = {}
         self.intervals: dict[str, tuple[float, float]] = {}
+        self.spreads: Sums = {}
 
     def add(self, contribution: Contribution) -> None:
         (site,) = contribution.sites
@@ -90,7 +93,7 @@ class SiteScores:
         if not (sums := self.sums(split)):
             return Scores({})
         found = pooled_metrics(self._task, sums)
-        return Scores({**found, **found.causes, **dict.fromkeys(self.withheld(split), _WITHHELD)})
+        return Scores({**found, **found.causes, **dict.fromkeys(self.withheld(split), WITHHELD)})
 
     def undefined(self) -> Iterator[tuple[str, str, str]]:
         """Yield (site, metric name, reason) for each evaluation metric that a site reported as NaN or infinite."""
@@ -140,6 +143,7 @@ def score_at_sites(
     `kind` is `Evaluate`, or `Assess` for a final evaluation, which also gets confidence intervals.
     """
     scores = SiteScores(federation.components.context.task)
+    model = with_threshold(federation.components.context.task, model)
     scores.missing = federation.ask(kind(number, model), members, into=scores).missing
 
     def note(site: str, detail: str) -> None:
@@ -166,5 +170,6 @@ def score_at_sites(
         asked = [member for member in members if member.name in covered]
         federation.ask(ScoreSpreads(number, model, pooled), asked, into=spreads)
         if len(spreads.sites) == len(covered):  # an interval from fewer patients would be too narrow
+            scores.spreads = spreads.tensors
             scores.intervals = pooled_intervals(federation.components.context.task, pooled, spreads.tensors)
     return scores

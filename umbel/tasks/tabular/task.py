@@ -24,15 +24,15 @@ from umbel.tasks.tabular.outcomes.classification import Classification
 from umbel.tasks.tabular.outcomes.count import Count
 from umbel.tasks.tabular.outcomes.regression import Regression
 from umbel.tasks.tabular.outcomes.survival import Survival
-from umbel.tasks.tabular.study import TableStudy
+from umbel.tasks.tabular.scored import ScoredTable
 from umbel.tasks.tabular.trees import Trees
 
-_HARMLESS_KEYS = ("model", "hidden", "solver", "decay_intercept")  # keys that can't make loading fail
+_HARMLESS_KEYS = ("model", "hidden", "solver", "decay_intercept", "threshold")  # keys that can't make loading fail
 _HEADLINES = {"classification": "auroc", "regression": "rmse", "count": "loss", "survival": "c_index"}
 _OF_THE_FIT = ("build_model", "load", "batch", "loss")  # a subclass with its own fits another model than Newton's
 
 
-class TabularTask(TableStudy):
+class TabularTask(ScoredTable):
     """Predict a class, a number, a count or survival from a table's other columns."""
 
     name: ClassVar[str] = "tabular"
@@ -198,4 +198,6 @@ class TabularTask(TableStudy):
             return Survival(self.event_value)
         if self.kind == "count":
             return Count(self.outcome_columns()[0])
-        return (Classification if self.kind == "classification" else Regression)(*self.outcome_encodings())
+        if self.kind == "classification":
+            return Classification(self.outcome_encodings()[0], self.threshold_in_use)
+        return Regression(*self.outcome_encodings())

@@ -1,6 +1,6 @@
 """An outcome that is one of several classes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,16 +11,23 @@ from umbel.common.errors import UsageError
 from umbel.common.failures import DataError, Failure
 from umbel.data.tables.frames import Series
 from umbel.data.tables.preprocessing import Encoding
-from umbel.metrics.scores import Scores, classification_metrics
+from umbel.metrics.classification import USUAL_THRESHOLD, predicted_classes
+from umbel.metrics.scores import Scores, classifier_scores
 from umbel.tasks.tabular.outcomes.base import Outcome
 
 
 class Classification(Outcome):
-    """An outcome that is a class. The model gives a logit for each, or with two classes the log odds of the second."""
+    """An outcome that is a class. The model gives a logit for each, or with two classes the log odds of the second.
+
+    Args:
+        encoding: The target column's classes.
+        threshold: Gives the decision threshold for two classes, or None while it has yet to be picked.
+    """
 
     ratio: ClassVar[str] = "odds_ratio"
 
-    def __init__(self, encoding: Encoding) -> None:
+    def __init__(self, encoding: Encoding, threshold: Callable[[], float | None] = lambda: USUAL_THRESHOLD) -> None:
+        self._threshold = threshold
         self._encoding = encoding
         self._classes = encoding.categories or ()
         if len(self._classes) < 2:
@@ -48,12 +55,19 @@ class Classification(Outcome):
         return cross_entropy(self.logits(outputs), targets)
 
     def metrics(self, outputs: Tensor, targets: Tensor) -> Scores:
-        return classification_metrics(outputs, targets)
+        return classifier_scores(outputs, targets, self._threshold())
 
     def predictions(self, outputs: Tensor) -> dict[str, list[Any]]:
-        chances = self.logits(outputs).double().softmax(1)
+        if (threshold := self._threshold()) is None:
+            raise UsageError(
+                "No threshold has been picked for this model. Give one, as in --set task.threshold=0.1.",
+                code="no-threshold",
+            )
+        logits = self.logits(outputs).double()
+        places = predicted_classes(logits.log_softmax(1).numpy(force=True), threshold)
+        chances = logits.softmax(1)
         columns = {f"probability {label}": each for label, each in zip(self._classes, chances.T.tolist(), strict=True)}
-        return {"prediction": [self._classes[place] for place in chances.argmax(1).tolist()], **columns}
+        return {"prediction": [self._classes[place] for place in places.tolist()], **columns}
 
     def equations(self, weight: Tensor, bias: Tensor) -> dict[str, tuple[Tensor, float]]:
         if self.width > 1:

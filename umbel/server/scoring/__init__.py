@@ -1,0 +1,1 @@
+"""Scoring a finished model: its threshold, its subgroups, external sites, and its difference from another model."""
