@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import umbel
 from tests.support.errors import logged, raises
+from tests.support.table_files import write_xlsx
 from umbel.data.texts import read_texts
 from umbel.tasks.docvqa.questions import _check_corners
 from umbel.tasks.docvqa.records import find_records, parse_record, warn_of_oddities
@@ -172,3 +174,42 @@ def test_an_answer_that_is_a_json_fraction_is_warned_of(caplog):
     Path("train.jsonl").write_text("\n".join(json.dumps(RECORD | {"answers": each}) for each in ([8.9], ["8.90"], 7)))
     assert [record.answers for record in find_records(Path(), "train")] == [("8.9",), ("8.90",), ("7",)]
     assert logged(caplog, "numeric-answer")[0].startswith("1 ")
+
+
+NOTES = pd.DataFrame({"User": [7, 8], "text": ["Grüße vom Café", "NA,\nnone"], "other": [1.5, None]})
+
+
+@pytest.mark.parametrize(
+    ("name", "write"),
+    [
+        ("a.csv", lambda path: NOTES.to_csv(path, index=False, sep=";", encoding="cp1252")),
+        ("a.tsv", lambda path: NOTES.to_csv(path, index=False, sep="\t", encoding="utf-16")),
+        ("a.xlsx", lambda path: NOTES.to_excel(path, index=False)),
+        ("a.parquet", NOTES.to_parquet),
+        ("a.dta", lambda path: NOTES.to_stata(path, version=118)),
+    ],
+)
+def test_texts_are_read_from_every_format_of_table(name, write):
+    write(name)
+    assert texts(name) == [("7", "Grüße vom Café"), ("8", "NA,\nnone")]
+
+
+@pytest.mark.parametrize(
+    ("codec", "word"), [("cp1250", "člověk"), ("cp1254", "a\u011fr\u0131s\u0131"), ("cp1251", "больной")]
+)
+def test_text_that_cp1252_would_garble_is_refused_until_its_encoding_is_named(codec, word):
+    Path("a.csv").write_text(f"user,text\na,{word}\n", encoding=codec)
+    with pytest.raises(umbel.UsageError, match=r"task\.encoding"):
+        TextTask(path="a.csv").resolved()
+    assert TextTask(path="a.csv", encoding=codec).resolved().words == (word,)
+
+
+def test_the_text_task_reads_the_named_sheet():
+    write_xlsx("a.xlsx", [["user", "text"], ["a", "may"]], June=[["user", "text"], ["a", "june"]])
+    assert TextTask(path="a.xlsx", sheet="June").resolved().words == ("june",)
+
+
+def test_two_stray_quotes_do_not_swallow_the_texts_between_them():
+    Path("a.csv").write_text('user,text\n1,hi\n2,"well then\n3,mine\n4,5 ft 3"\n')
+    with raises("invalid-csv", "line 3"):
+        texts("a.csv")

@@ -1,25 +1,23 @@
 """Reading CSV and JSON Lines row by row, without pandas. Each row comes with its file and line, for error messages."""
 
-import codecs
 import csv
-import gzip
 import io
 import itertools
 import json
 import math
 import re
 import unicodedata
-import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.data.folders import unreadable
-from umbel.data.tables.dialect import Header, column_key, find_header
+from umbel.data.tables.decoding import MARK_ERRORS, UNDECODED, Decoding, find_decoding, opened, undecodable
+from umbel.data.tables.dialect import HEAD_LINES, MAX_LINE_BYTES, Header, column_key, find_header, is_number
 
-MAX_LINE_BYTES = 16 << 20
+_MOST_REMEMBERED = 10_000
+_PADDED_QUOTE = re.compile(r'" +(?=[,;|\t\n]|$)')
 _NO_NAME = ("", "nan", "NaN", "NA", "N/A", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
 _QUOTED = re.compile(r'"(?:[^"]|"")*+"')
 
@@ -37,67 +35,126 @@ def identifier(value: object) -> str | None:
     return None if is_null(value) or name in _NO_NAME else name
 
 
-def read_lines(path: Path, *, limit: int = MAX_LINE_BYTES) -> Iterator[str]:
-    """Yield the lines of a UTF-8 file, gzipped or not and with any line ends. Accents are composed (NFC)."""
-    try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            for number, raw in enumerate(iter(lambda: file.readline(limit + 1), b""), 1):
-                if len(raw) > limit:
-                    raise UsageError(
-                        f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.", code="too-large"
-                    )
-                if number == 1 and 3 * raw.count(0) >= len(raw):  # UTF-16 without a BOM can be valid UTF-8
-                    raise UsageError(
-                        f"{path}, line 1: this is not UTF-8, but perhaps UTF-16. Save the file as UTF-8.", code="utf-16"
-                    )
-                try:
-                    text = raw.removeprefix(codecs.BOM_UTF8).decode()
-                except UnicodeDecodeError:
-                    raise UsageError(
-                        f"{path}, line {number}: this is not UTF-8. Save the file as UTF-8.", code="not-utf-8"
-                    ) from None
-                yield from io.StringIO(unicodedata.normalize("NFC", text), newline=None)
-    except (OSError, EOFError, zlib.error) as error:
-        raise unreadable(path, error) from None
+def read_lines(
+    path: Path, *, encoding: str = "utf-8", errors: str = "strict", limit: int = MAX_LINE_BYTES
+) -> Iterator[str]:
+    """Yield the lines of a text file, gzipped or not and with any line ends. Accents are composed (NFC).
+
+    Bytes that `encoding` lacks are refused with their line, unless `errors` is "mark", which leaves `UNDECODED` there.
+    """
+    with opened(path) as file:
+        text = io.TextIOWrapper(file, encoding, errors=MARK_ERRORS)
+        for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+            if len(line) > limit:
+                raise UsageError(
+                    f"{path}, line {number}: it is longer than {limit >> 20} MiB. Split it.", code="too-large"
+                )
+            if number == 1 and 3 * line.count("\0") >= len(line):  # UTF-16 without a BOM can be valid UTF-8
+                raise UsageError(
+                    f"{path}, line 1: this is no plain text. If it is UTF-16, set task.encoding to utf-16-le or "
+                    "utf-16-be, or save the file as UTF-8.",
+                    code="utf-16",
+                )
+            if errors == "strict" and UNDECODED in line:
+                raise undecodable(f"{path}, line {number}", encoding)
+            yield unicodedata.normalize("NFC", line.removeprefix("\ufeff"))
 
 
-def read_csv(path: Path, columns: Sequence[str]) -> Iterator[tuple[str, list[str]]]:
+def read_csv(path: Path, columns: Sequence[str], decoding: Decoding | None = None) -> Iterator[tuple[str, list[str]]]:
     """Yield a CSV or TSV file's rows, each as its place ("FILE, line N") and its cells in the named `columns`.
 
     The header may have any case and spacing, and a title above it. Its repeats in concatenated files are skipped.
     """
-    header = find_header(path, read_lines(path), columns)
+    codec = (decoding or find_decoding(path, None)).codec
+    header = header_of(path, codec, columns)
     keys = [column_key(name) for name in header.names]
     places = [keys.index(column_key(column)) for column in columns]
-    first = header.above + 1
-    csv.field_size_limit(MAX_LINE_BYTES)
-    quoting: Any = csv.QUOTE_NONE if _is_plain_tsv(path, header) else csv.QUOTE_MINIMAL
-    lines = itertools.islice(read_lines(path), first, None)
-    spaces = header.separator != "\t"
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=spaces, strict=True, quoting=quoting)
+    for line, row in read_records(path, codec, header, strict=True):
+        where = f"{path}, line {line}"
+        cells = [cell.strip() for cell in row]
+        if any(cells) and (len(keys) < 2 or list(map(column_key, cells)) != keys):
+            if len(cells) <= max(places) or any(cells[len(keys) :]):
+                raise UsageError(
+                    f"{where}: it has {len(cells)} cells, and the header has {len(keys)}.", code="ragged-row"
+                )
+            if any(UNDECODED in cells[place] for place in places):
+                raise undecodable(where, codec)
+            yield where, [cells[place] for place in places]
+
+
+def header_of(path: Path, codec: str, wanted: Collection[str], named: Collection[str] | None = None) -> Header:
+    """Return a delimited file's header. If a column is not found there, a wrong encoding is reported as the cause."""
     try:
-        for row in reader:
-            where = f"{path}, line {first + reader.line_num}"
-            cells = [cell.strip() for cell in row]
-            if any(cells) and (len(keys) < 2 or list(map(column_key, cells)) != keys):
-                if len(cells) <= max(places) or any(cells[len(keys) :]):
-                    raise UsageError(
-                        f"{where}: it has {len(cells)} cells, and the header has {len(keys)}.", code="ragged-row"
-                    )
-                yield where, [cells[place] for place in places]
+        return find_header(path, read_lines(path, encoding=codec, errors="mark"), wanted, named=named)
+    except UsageError:
+        if not all(map(str.isascii, wanted)):
+            list(itertools.islice(read_lines(path, encoding=codec), HEAD_LINES))
+        raise
+
+
+def read_records(path: Path, codec: str, header: Header, *, strict: bool) -> Iterator[tuple[int, list[str]]]:
+    """Yield the rows below a delimited file's header, each after the number of its first line.
+
+    A quote that swallows other rows is refused. With `strict` so is text after a closing quote, which would lose its
+    quotes, and a space may stand before an opening quote.
+    """
+    taken: list[str] = []  # the lines of the row that is being read
+
+    def lines() -> Iterator[str]:
+        for line in itertools.islice(read_lines(path, encoding=codec, errors="mark"), header.end, None):
+            taken.append(line)
+            yield line
+
+    options: dict[str, Any] = {
+        "delimiter": header.separator,
+        "skipinitialspace": strict and header.separator != "\t",
+        "quoting": csv.QUOTE_NONE if _is_plain_tsv(path, codec, header) else csv.QUOTE_MINIMAL,
+    }
+    first_cells: set[str] = set()
+    number = header.end + 1
+    try:
+        for row in csv.reader(lines(), strict=strict, **options):
+            if len(taken) > 1 or (row and row[-1].endswith("\n")):
+                # Spaces after a closing quote do no harm.
+                list(csv.reader((_PADDED_QUOTE.sub('"', line) for line in taken), strict=True, **options))
+                if _are_rows(taken, header, first_cells):
+                    raise csv.Error(f"it runs on to line {number + len(taken) - 1}, over other rows")
+            if row and len(first_cells) < _MOST_REMEMBERED:
+                first_cells.add(row[0])
+            yield number, row
+            number += len(taken)
+            taken.clear()
     except csv.Error as error:
         raise UsageError(
-            f"{path}, line {first + reader.line_num}: this is not valid CSV ({error}). Check its quotes.",
+            f"{path}, line {number}: a quote there is broken ({error}). Remove the quote, or export the table again.",
             code="invalid-csv",
         ) from None
 
 
-def _is_plain_tsv(path: Path, header: Header) -> bool:
+def _are_rows(lines: Sequence[str], header: Header, first_cells: Collection[str]) -> bool:
+    """Return whether the lines of one quoted row are really rows of their own, between two stray quotes.
+
+    That is so if most of them have the table's width, and either have numbers where the first line has them or begin
+    as an earlier row does.
+    """
+    first, *others = (line.replace('"', "").split(header.separator) for line in lines if line.strip())
+    if len(first) < len(header.names) or len(header.names) < 2:
+        return False
+    numbered = [place for place, cell in enumerate(first[: len(header.names)]) if is_number(cell)]
+    alike = sum(
+        len(row) == len(header.names)
+        and (any(is_number(row[place]) for place in numbered) or row[0] == first[0] or row[0] in first_cells)
+        for row in others
+    )
+    return 2 * alike > len(others)
+
+
+def _is_plain_tsv(path: Path, codec: str, header: Header) -> bool:
     """Return whether to read a TSV file without CSV quoting: every line is a whole row, and some quote is malformed."""
     if header.separator != "\t":
         return False
     stray = False
-    for line in itertools.islice(read_lines(path), header.above + 1, None):
+    for line in itertools.islice(read_lines(path, encoding=codec, errors="mark"), header.end, None):
         cells = line.rstrip("\n").split("\t")
         if line.strip() and len(cells) != len(header.names):
             return False
@@ -105,9 +162,9 @@ def _is_plain_tsv(path: Path, header: Header) -> bool:
     return stray
 
 
-def read_json_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+def read_json_lines(path: Path, *, encoding: str = "utf-8") -> Iterator[tuple[str, dict[str, Any]]]:
     """Yield a JSON Lines file's objects, each after its place ("FILE, line N")."""
-    for number, line in enumerate(read_lines(path), 1):
+    for number, line in enumerate(read_lines(path, encoding=encoding), 1):
         if line.strip():
             where = f"{path}, line {number}"
             try:

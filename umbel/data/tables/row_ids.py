@@ -1,7 +1,7 @@
 """Ids for the rows of a table that has none. A row's id depends on its content, not on its position in the table."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,23 @@ from umbel.data.tables.frames import Frame, Series, is_numeric, pandas
 Hashes = NDArray[np.uint64]
 
 
-def row_hashes(frame: Frame) -> Hashes:
-    """Return a hash of each row's cells, which ignores missing cells and the order of the columns."""
+def row_hashes(frame: Frame, skipped: Collection[str] = ()) -> Hashes:
+    """Return a hash of each row's cells, which ignores missing cells and the order of the columns.
+
+    It also ignores the `skipped` texts, given in lower case, so that it doesn't matter whether they count as missing.
+    """
     total = np.zeros(len(frame), np.uint64)
     for name, column in frame.items():
-        codes, distinct = pandas().factorize(column)
-        hashes = _mixed(_cell_hashes(pandas().Series(distinct)) ^ _text_hashes([column_key(str(name))]))
-        total += np.append(hashes, np.uint64(0))[codes]
+        salt = _text_hashes([column_key(str(name))])
+        if is_numeric(column):
+            numbers = column.to_numpy(np.float64, na_value=np.nan)
+            total += np.where(np.isnan(numbers), np.uint64(0), _mixed(_number_hashes(numbers) ^ salt))
+        else:
+            codes, distinct = pandas().factorize(column.array)
+            cells = list(map(str, distinct.tolist()))
+            hashes = _mixed(_cell_hashes(cells) ^ salt)
+            hashes[[cell.lower() in skipped for cell in cells]] = 0
+            total += np.append(hashes, np.uint64(0))[codes]
     return total
 
 
@@ -46,14 +56,16 @@ def patient_hashes(column: Series, patients: NDArray[Any] | None) -> Hashes:
     return totals
 
 
-def _cell_hashes(cells: Series) -> Hashes:
+def _number_hashes(numbers: NDArray[np.float64]) -> Hashes:
+    return (numbers + 0.0).view(np.uint64)  # adding 0.0 turns -0.0 into 0.0
+
+
+def _cell_hashes(cells: list[str]) -> Hashes:
     """Return a hash of each cell. Numbers are hashed by value, so "1", "1.0" and "1,0" agree in every file format."""
-    if is_numeric(cells):
-        return (cells.to_numpy(np.float64) + 0.0).view(np.uint64)  # adding 0.0 turns -0.0 into 0.0
-    texts = cells.astype(str)
-    numbers = pandas().to_numeric(texts.str.replace(",", "."), errors="coerce").to_numpy(np.float64) + 0.0
-    hashes = numbers.view(np.uint64).copy()
-    hashes[np.isnan(numbers)] = _text_hashes(texts[np.isnan(numbers)])
+    with_points = np.array([cell.replace(",", ".") for cell in cells], object)
+    numbers = pandas().to_numeric(with_points, errors="coerce").astype(np.float64)
+    hashes = _number_hashes(numbers)
+    hashes[np.isnan(numbers)] = _text_hashes(cells[place] for place in np.flatnonzero(np.isnan(numbers)))
     return hashes
 
 

@@ -39,6 +39,7 @@ class CausalLmTask(Task):
     headline: ClassVar[str] = "perplexity"
     site_keys: ClassVar[frozenset[str]] = frozenset(
         {"user_column", "text_column", "prompt_column", "providers", "checkpointing", "new_tokens", "temperature"}
+        | {"encoding", "sheet"}
     )
     machine_keys: ClassVar[frozenset[str]] = frozenset({"checkpointing", "new_tokens", "temperature"})
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
@@ -55,6 +56,8 @@ class CausalLmTask(Task):
     user_column: str = Field("user", description='The column that names the author, or `""` if there is none.')
     text_column: str = Field("text", min_length=1, description="The column with the text, or with the response.")
     prompt_column: str | None = Field(None, description="The column with a prompt, which is read and not learned.")
+    encoding: str | None = Field(None, description="A text file's encoding, such as `cp1251`. Unset: found.")
+    sheet: str | None = Field(None, description="A workbook's sheet. Unset: the one that has the columns.")
     separator: str = Field("\n", max_length=200, description="What stands between a prompt and its response.")
     providers: Literal["users", "none"] = Field(
         "users", description="Whether each author is a provider, whom no partition or holdout splits."
@@ -159,7 +162,7 @@ class CausalLmTask(Task):
         return [name for name, layer in model.named_modules() if lora.adapted_by_default(layer) and layer not in left]
 
     def predict(self, model: Any, source: Path, out: Path) -> Iterator[Path]:
-        if not (prompts := list(text_lines(source))):
+        if not (prompts := list(text_lines(source, self.encoding))):
             raise UsageError(f"{source} holds no prompt. Write one on each line.", code="no-data")
         lines = [{"prompt": prompt, "text": self._continued(model, prompt, at)} for at, prompt in enumerate(prompts, 1)]
         yield write_json_lines(out / "texts.jsonl", lines)
@@ -196,7 +199,9 @@ class CausalLmTask(Task):
         if self.path is None:
             raise UsageError("The causal-lm task needs task.path. Point it at your texts.", code="missing-key")
         columns = {"user_column": self.user_column, "text_column": self.text_column}
-        texts = list(read_texts(self.path, **columns, prompt_column=self.prompt_column))
+        texts = list(
+            read_texts(self.path, **columns, prompt_column=self.prompt_column, encoding=self.encoding, sheet=self.sheet)
+        )
         if not (kept := [text for text in texts if text.text.strip()]):
             raise UsageError(f"{self.path} holds no text.", code="no-data")
         if len(kept) < len(texts):

@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import tomli_w
 from pydantic import Field
 
 from umbel.common.config.settings import Settings
-from umbel.common.errors import UsageError
 from umbel.data.tables.dialect import column_key, number_pattern
-from umbel.data.tables.frames import Frame, Series, as_categories, find_column, is_numeric, pandas, read_cells
+from umbel.data.tables.formats.files import read_raw
+from umbel.data.tables.formats.raw import RawTable, Request
+from umbel.data.tables.frames import Series, as_categories
+from umbel.data.tables.values.meaning import Meaning
+from umbel.data.tables.values.typed import typed_table
 
 _MANY_VALUES = 15
 _IDENTIFYING = re.compile(r"(^|_)(id|mrn|ssn|name|surname|patient|birth|dob|address|phone|email|zip|postcode)($|_)")
@@ -20,8 +24,10 @@ class Offered(Settings):
     """A table column that a site lets studies read, with how to convert it to the study's name, spellings and unit."""
 
     column: str | None = Field(None, min_length=1, description="The column's name in the file. Unset: the same.")
-    values: dict[str, str] = Field({}, description="The study's spelling for each of the file's that differs.")
+    values: dict[str, str] = Field({}, description="The study's spelling, or number, for each value that differs.")
     scale: float = Field(1.0, gt=0, description="The factor that gives the study's unit.")
+    offset: float | None = Field(None, description="What is added after that factor, as for degrees Fahrenheit.")
+    missing: tuple[str, ...] | None = Field(None, description="The file's own codes for an unknown value.")
 
 
 def source_of(name: str, offered: Offered) -> str:
@@ -29,32 +35,27 @@ def source_of(name: str, offered: Offered) -> str:
     return offered.column or name
 
 
-def renamed(cells: Frame, offer: Mapping[str, Offered]) -> Frame:
-    """Return the columns that a site lets studies read, with the study's column names and category spellings."""
-    columns = {}
-    for name, offered in offer.items():
-        column = find_column(cells, source_of(name, offered))
-        columns[name] = as_categories(column).replace(offered.values) if offered.values else column
-    return pandas().DataFrame(columns, index=cells.index)
+def renamed(table: RawTable, offer: Mapping[str, Offered]) -> RawTable:
+    """Return the columns of an `offer` under the study's names, without the findings about any other column."""
+    by_key = {column_key(column.name): column for column in table.columns}
+    sources = {name: column_key(source_of(name, offered)) for name, offered in offer.items()}
+    names = {source: name for name, source in sources.items()} | {"": ""}
+    findings = [
+        replace(each, column=names[column_key(each.column)])
+        for each in table.findings
+        if column_key(each.column) in names
+    ]
+    columns = [replace(by_key[source], name=name) for name, source in sources.items()]
+    return replace(table, columns=columns, findings=findings)
 
 
-def scaled(path: Path, frame: Frame, offer: Mapping[str, Offered]) -> Frame:
-    """Convert a table's numbers to the study's units, by multiplying each offered column by its `scale`."""
-    for name, offered in offer.items():
-        if offered.scale != 1:
-            if not is_numeric(frame[name]):
-                raise UsageError(
-                    f"{path}: task.offer gives {name!r} a scale, and that column is not read as numbers.",
-                    code="scale-without-numbers",
-                )
-            frame[name] = frame[name] * offered.scale
-    return frame
-
-
-def draft_offer(path: Path, section: str, provider_column: str | None) -> str:
+def draft_offer(
+    path: Path, section: str, provider_column: str | None, *, encoding: str | None = None, sheet: str | None = None
+) -> str:
     """Draft a `[task.offer]` for site.toml that lists a table's columns, with likely identifiers commented out."""
     patient = [provider_column] if provider_column else []
-    cells, _ = read_cells(path, wanted=patient, only=None)
+    table = read_raw(path, Request(wanted=patient, encoding=encoding, sheet=sheet, skips_twins=True))
+    cells, _ = typed_table(table, [Meaning(is_identifier=True)] * len(table.columns), ".")
     lines = [
         "List the columns that studies may read. This is a draft: delete each line that you don't offer.",
         f"[{section}.offer]",

@@ -64,7 +64,7 @@ class TableStudy(TableTask):
         None, description="The column that names the patient, whose rows stay together."
     )
     offer: dict[str, Offered] | None = Field(
-        None, min_length=1, description="[The only columns that can be read](tables.md#what-a-site-offers)."
+        None, min_length=1, description="[The only columns that can be read](table-files.md#what-a-site-offers)."
     )
     features: tuple[str, ...] | None = Field(None, min_length=1, description="The inputs. Unset: all other columns.")
     ignore: tuple[str, ...] = Field((), description="Columns that are no inputs.")
@@ -159,7 +159,8 @@ class TableStudy(TableTask):
                 "one_row_per_patient = true  # or this, if no patient has several rows"
             )
         if "offer" not in own:
-            drafts.append(draft_offer(table_files(Path(own["path"]))[0], section, patient))
+            file = table_files(Path(own["path"]))[0]
+            drafts.append(draft_offer(file, section, patient, encoding=own.get("encoding"), sheet=own.get("sheet")))
         return "\n\n".join(drafts)
 
     def columns_read(self) -> list[str] | None:
@@ -318,4 +319,11 @@ class TableStudy(TableTask):
             offer=self.offer,
             folds=self._folds,
             hashed=None if self._split_by_seed else known,
+            numbers=[
+                *self.ranges,
+                *self.outcome_columns(),
+                *(each.name for each in self.statistics or () if each.categories is None),
+            ],
+            outcomes=self.outcome_columns(),
+            settled={each.name: each.categories for each in self.statistics or () if each.categories},
         )

@@ -10,8 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import UsageError
-from umbel.data.tables.lines import read_lines
-from umbel.data.texts import read_texts
+from umbel.data.texts import Text, plain_lines
 
 logger = logging.getLogger(__name__)
 
@@ -30,11 +29,11 @@ def has_joiners(words: Iterable[str]) -> bool:
     return any(joiner in word for word in words for joiner in _JOINERS)
 
 
-def read_corpus(path: Path, *, user_column: str, text_column: str, joined: bool = True) -> dict[str, list[str]]:
-    """Return each user's words in order, with `END` after each text. A user who wrote no word has an empty list."""
+def read_corpus(texts: Iterable[Text], path: Path, *, joined: bool = True) -> dict[str, list[str]]:
+    """Return each user's words in the `texts` from `path`, with `END` after each text. A user may have none."""
     users: dict[str, list[str]] = defaultdict(list)
     hyphenated = escaped = 0
-    for user, text, _ in read_texts(path, user_column=user_column, text_column=text_column):
+    for user, text, _ in texts:
         hyphenated += "\N{SOFT HYPHEN}" in text
         escaped += "\\n" in text
         words = words_of(text, joined=joined)
@@ -58,9 +57,9 @@ def read_corpus(path: Path, *, user_column: str, text_column: str, joined: bool 
     return users
 
 
-def read_vocabulary(path: Path) -> list[str]:
+def read_vocabulary(path: Path, encoding: str | None = None) -> list[str]:
     """Return the words of a word list with one on each line, skipping repeats and any ranks, counts or header."""
-    lines = [words for line in read_lines(path) if not line.startswith("<") and (words := words_of(line))]
+    lines = [words for line in plain_lines(path, encoding) if not line.startswith("<") and (words := words_of(line))]
     numbered = [any(map(str.isdecimal, words)) for words in lines]
     if len(lines) > 1 and all(numbered[1:]) and not numbered[0]:
         del lines[0]

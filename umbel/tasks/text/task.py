@@ -17,7 +17,8 @@ from torch.utils.data import TensorDataset
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.data.folders import some
-from umbel.data.tables.lines import read_lines, write_json_lines
+from umbel.data.tables.lines import write_json_lines
+from umbel.data.texts import plain_lines, read_texts
 from umbel.metrics.scores import scores_of, token_losses
 from umbel.metrics.terms import mean_terms
 from umbel.tasks.base import Data, Split, Task
@@ -42,13 +43,15 @@ class TextTask(Task):
     name: ClassVar[str] = "text"
     headline: ClassVar[str] = "accuracy"
     fork_safe: ClassVar[bool] = True
-    site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers"})
+    site_keys: ClassVar[frozenset[str]] = frozenset({"user_column", "text_column", "providers", "encoding", "sheet"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     slow_loading_keys: ClassVar[frozenset[str]] = frozenset({"window"})
     keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"words", "words_from_data"})
 
     user_column: str = Field("user", description="The column that names who wrote a text.")
     text_column: str = Field("text", description="The column with the text.")
+    encoding: str | None = Field(None, description="A text file's encoding, such as `cp1251`. Unset: found.")
+    sheet: str | None = Field(None, description="A workbook's sheet. Unset: the one that has the columns.")
     providers: Literal["users"] | None = Field(None, description="Make each user a provider, where a site has many.")
     vocabulary_path: Path | None = Field(None, description="A public word list, commonest first. Unset: from the data.")
     vocabulary_size: int = Field(5000, ge=1, le=50_000, description="The most words that are taken.")
@@ -71,7 +74,7 @@ class TextTask(Task):
         if self.words is not None:
             return self
         if self.vocabulary_path:
-            words = read_vocabulary(self.vocabulary_path)[: self.vocabulary_size]
+            words = read_vocabulary(self.vocabulary_path, self.encoding)[: self.vocabulary_size]
         else:
             counts = Counter(
                 word for text in self._users.values() for word in text[: self._training_length(text)] if word != END
@@ -148,7 +151,7 @@ class TextTask(Task):
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         device = next(model.parameters()).device
         lines = []
-        for text in filter(None, map(str.strip, read_lines(source))):
+        for text in filter(None, map(str.strip, plain_lines(source, self.encoding))):
             tokens = torch.tensor(
                 [[_END] * self.window + self._numbers(words_of(text, joined=self._joined))], device=device
             )
@@ -194,7 +197,9 @@ class TextTask(Task):
             raise UsageError(
                 "The text task needs task.path, or task.vocabulary_path at a server with no data.", code="missing-key"
             )
-        users = read_corpus(self.path, user_column=self.user_column, text_column=self.text_column, joined=self._joined)
+        columns = {"user_column": self.user_column, "text_column": self.text_column}
+        texts = read_texts(self.path, **columns, encoding=self.encoding, sheet=self.sheet)
+        users = read_corpus(texts, self.path, joined=self._joined)
         if few := [user for user, text in users.items() if len(text) - text.count(END) < self.min_words]:
             logger.warning(
                 f"{len(few)} of {len(users)} users wrote under task.min_words and are left out: {some(few)}.",

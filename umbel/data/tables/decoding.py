@@ -1,0 +1,125 @@
+"""Finding a text file's encoding, and telling the user when it had to be inferred."""
+
+import codecs
+import contextlib
+import gzip
+import itertools
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from umbel.common.errors import UsageError
+from umbel.common.findings import Finding
+from umbel.data.folders import some, unreadable
+
+MAX_UNPACKED_BYTES = 4 << 30
+UNDECODED = "\ufdd0"  # marks bytes that a codec lacks. Unicode reserves it for such use, so no text has it.
+MARK_ERRORS = "umbel-mark"  # the error handler that writes that mark
+codecs.register_error(MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+_BLOCK_BYTES = 1 << 20
+_SAMPLE_LINES = 1000
+_ACCENTED_WORD = re.compile(r"\b\w{0,30}[^\x00-\x7f]\S{0,30}")
+# What cp1252 makes of UTF-8's accented letters, in a file that was joined from exports in both encodings.
+_MISREAD_UTF_8 = re.compile("[\xc2\xc3][\xa1-\xbf\u0178\u2013\u201e\u0153\u2030]")
+# What cp1252 makes of Turkish, Polish and Czech letters, and of whole words in other scripts.
+_HARDLY_WESTERN = re.compile(
+    "[a-z][\xf0\xfd\xfe]|[a-z][\xb3\xb9\xbe\xbf\xec\xf9][a-z]|[\xc0-\xff]{4}|" + _MISREAD_UTF_8.pattern
+)
+
+
+class Decoding(NamedTuple):
+    """How a text file is decoded. `is_inferred` says that the file is no Unicode, and that nobody named a codec."""
+
+    codec: str
+    is_inferred: bool = False
+
+
+@contextlib.contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    """Open a file for its bytes, which are unpacked if it is gzipped. A failure to read raises `UsageError`."""
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+            yield file
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise unreadable(path, error) from None
+
+
+def blocks_of(path: Path) -> Iterator[bytes]:
+    """Yield a file's unpacked bytes, a block at a time, and refuse a file that exceeds `MAX_UNPACKED_BYTES`."""
+    with opened(path) as file:
+        for count, block in enumerate(iter(lambda: file.read(_BLOCK_BYTES), b""), 1):
+            require_small(path, count * _BLOCK_BYTES)
+            yield block
+
+
+def require_small(path: Path, unpacked_bytes: int) -> None:
+    if unpacked_bytes > MAX_UNPACKED_BYTES:
+        raise UsageError(f"{path} unpacks to more than {MAX_UNPACKED_BYTES >> 30} GiB. Split it.", code="too-large")
+
+
+def find_decoding(path: Path, encoding: str | None) -> Decoding:
+    """Return how to decode a file, given the user's `task.encoding`.
+
+    A file that shows itself to be Unicode is read so whatever `encoding` says, because one setting serves all the
+    files of a folder, and later the file for `umbel predict`. A file in no known encoding is read as UTF-8, which
+    fails only at the cells that are not.
+    """
+    if encoding is not None:
+        try:
+            "".encode(encoding)
+        except (LookupError, ValueError):
+            raise UsageError(
+                f"task.encoding: {encoding!r} is no encoding. Give a name such as cp1251.", code="unknown-encoding"
+            ) from None
+    start = next(blocks_of(path), b"")
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return Decoding("utf-32" if start.startswith(codecs.BOM_UTF32_LE) else "utf-16")
+    try:
+        are_ascii = [text.isascii() for text in codecs.iterdecode(blocks_of(path), "utf-8")]
+    except UnicodeDecodeError:
+        if start.startswith(codecs.BOM_UTF8):
+            return Decoding("utf-8")
+        return Decoding(encoding) if encoding else Decoding(_inferred_codec(path), is_inferred=True)
+    return Decoding(encoding if encoding and (all(are_ascii) or 0 in start) else "utf-8")
+
+
+def _inferred_codec(path: Path) -> str:
+    from charset_normalizer import from_bytes
+
+    # The library looks at a few places only, and most of a table is digits, so it gets the lines that matter.
+    lines = (line for block in blocks_of(path) for line in block.splitlines() if not line.isascii())
+    best = from_bytes(b"\n".join(itertools.islice(lines, _SAMPLE_LINES)), cp_isolation=["cp1252"]).best()
+    return "utf-8" if best is None else "cp1252"
+
+
+def undecodable(where: str, codec: str) -> UsageError:
+    return UsageError(
+        f"{where}: this is not {codec.upper()}. Name the file's encoding, as in task.encoding = 'cp1251', or save it "
+        "as UTF-8.",
+        code="not-utf-8",
+    )
+
+
+def western_finding(path: Path, texts: Iterable[str], *, stops: bool) -> Finding:
+    """Return the finding for a file that was taken to be cp1252, which shows the accented words of its `texts`."""
+    accented = (text for text in texts if not text.isascii())
+    words = [word for text in itertools.islice(accented, _SAMPLE_LINES) for word in _ACCENTED_WORD.findall(text)]
+    words = sorted(dict.fromkeys(words), key=lambda word: not is_hardly_western(word))
+    return Finding(
+        code="read-as-cp1252",
+        where=str(path),
+        found=f"It is not UTF-8, and is read as Western European (cp1252), with {some(list(map(repr, words)))}.",
+        remedy='If that is right, task.encoding = "cp1252" confirms it. If not, name another, such as "cp1250".',
+        stops=stops,
+    )
+
+
+def is_hardly_western(text: str) -> bool:
+    """Return whether a text that was read as cp1252 has letters where no Western European language puts them."""
+    return _HARDLY_WESTERN.search(text) is not None
+
+
+def is_misread_utf_8(text: str) -> bool:
+    return _MISREAD_UTF_8.search(text) is not None
