@@ -183,7 +183,7 @@ NOTES = pd.DataFrame({"User": [7, 8], "text": ["Grüße vom Café", "NA,\nnone"]
     ("name", "write"),
     [
         ("a.csv", lambda path: NOTES.to_csv(path, index=False, sep=";", encoding="cp1252")),
-        ("a.tsv", lambda path: NOTES.to_csv(path, index=False, sep="\t", encoding="utf-16")),
+        ("a.txt", lambda path: NOTES.to_csv(path, index=False, sep="\t", encoding="utf-16")),
         ("a.xlsx", lambda path: NOTES.to_excel(path, index=False)),
         ("a.parquet", NOTES.to_parquet),
         ("a.dta", lambda path: NOTES.to_stata(path, version=118)),

@@ -83,13 +83,20 @@ def _confirm_decoding(path: Path, decoding: Decoding, texts: Iterable[str]) -> N
         settle([finding], ())
 
 
+def _is_json_lines(path: Path, encoding: str | None) -> bool:
+    name = path.name.lower().removesuffix(".gz")
+    if name.endswith(".txt"):  # Excel gives this ending to a table with tabs
+        lines = read_lines(path, encoding=find_decoding(path, encoding).codec, errors="mark")
+        return next(filter(None, map(str.strip, lines)), "").startswith("{")
+    return not name.endswith((".csv", ".tsv", *_BINARY_ENDINGS, *FOREIGN_ENDINGS))
+
+
 def _rows(
     path: Path, columns: dict[str, str], encoding: str | None, sheet: str | None
 ) -> Iterator[tuple[str, Sequence[object]]]:
     """Yield the rows of a table in any format, each as its place and its cells in the named `columns`."""
     names = list(columns.values())
-    name = path.name.lower().removesuffix(".gz")
-    if not name.endswith((".csv", ".tsv", *_BINARY_ENDINGS, *FOREIGN_ENDINGS)):
+    if _is_json_lines(path, encoding):
         # JSON is Unicode by its standard, so no other encoding is inferred.
         decoding = find_decoding(path, encoding)
         for where, record in read_json_lines(path, encoding="utf-8" if decoding.is_inferred else decoding.codec):

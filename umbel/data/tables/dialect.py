@@ -148,7 +148,8 @@ def _with_second_row(header: Header, rows: Sequence[Row], used: Collection[str])
     first = header.above
     if _is_subtitle_row(rows, first + 1):
         return _of_two_rows(rows, first, header.separator, used, lower_first=False)
-    if first and len({cell.strip() for cell in rows[first - 1]} - {""}) > 1:
+    above = rows[first - 1] if first else []
+    if len(above) == len(rows[first]) and len({cell.strip() for cell in above} - {""}) > 1:
         return _of_two_rows(rows, first - 1, header.separator, used, lower_first=True)
     return header
 

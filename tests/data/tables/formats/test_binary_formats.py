@@ -56,6 +56,11 @@ def test_a_merged_header_of_two_rows_below_a_merged_title(name, write, wanted):
     }
 
 
+def test_a_heading_across_the_table_is_in_no_column_of_numbers():
+    write_xlsx("a.xlsx", [["site", "age", "y"], ["a", 50, 0], ["Second ward"], ["b", 60, 1]], ["A3:C3"])
+    assert read("a.xlsx", skipped=["site"]) == ({"age": [50, None, 60], "y": [0, None, 1]}, {})
+
+
 def test_the_sheet_is_the_visible_one_with_the_columns_or_the_named_one():
     other = [["age", "y"], [1, 0]]
     assert read(write_xlsx("a.xlsx", ROWS, hidden=other, notes=[["Read me"]], blank=[]), wanted=["y"])[0] == COLUMNS
@@ -183,5 +188,5 @@ def test_a_damaged_file_is_read_or_refused_in_words(ending):
             read(path, wanted=["age"])
         except UsageError as error:
             refused.append(str(error))
-    assert refused
+    assert len(refused) >= 6  # each file that was cut short
     assert all(path.name in message for message in refused)

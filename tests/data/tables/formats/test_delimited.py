@@ -31,6 +31,7 @@ EXPORTS = {
     "a repeated header": CLEAN.replace("a,70", "\ufeffsite,age,dose,y\na,70"),
     "separators at the rows' ends": "site,age,dose,y\n" + ROWS.replace("\n", ",\n"),
     "a separator at the header's end": "site,age,dose,y,\n" + ROWS,
+    "a title with many commas": "Ward 7, beds 1, 2, 3, 4 and 5\n" + CLEAN,
     "a quote in the title": '"Ward 7, June\n' + CLEAN,
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "no last line end": CLEAN.strip(),
@@ -107,6 +108,15 @@ def test_excels_encodings_are_found(codec):
         assert ("männlich" in str(findings["read-as-cp1252"]), findings["read-as-cp1252"].stops) == (True, False)
     else:
         assert findings == {}
+
+
+@pytest.mark.parametrize(
+    "words", ["décédé à", "MÜLLER ÖZ", "niño años", "µg/L °C", "½ ±", "€ §", "Åsa själv", "não é", "É Ö", "m² \u2013x"]
+)
+def test_western_words_and_signs_are_read_however_few(words):
+    for count in (1, 200):
+        cells = words.split() * count
+        assert read_text("x;y\n" + "".join(f"{cell};1\n" for cell in cells), written_as="cp1252")[0]["x"] == cells
 
 
 @pytest.mark.parametrize(("codec", "word"), [("cp1251", "мужчина"), ("shift_jis", "男性です"), ("utf-16-le", "muž")])

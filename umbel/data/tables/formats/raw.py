@@ -187,7 +187,7 @@ def trimmed(columns: Sequence[RawColumn]) -> list[RawColumn]:
 
 def _trimmed(texts: Texts) -> Texts:
     compute = arrow().compute
-    texts = compute.utf8_trim_whitespace(texts)
+    texts = compute.utf8_trim_whitespace(compute.utf8_rtrim(texts, "\0"))  # a field of fixed width may end in NULs
     accented = compute.invert(compute.string_is_ascii(texts)).fill_null(False)
     composed = [unicodedata.normalize("NFC", each).lstrip("\ufeff") for each in texts.filter(accented).to_pylist()]
     if composed:

@@ -11,11 +11,14 @@ from umbel.data.tables.dialect import header_among
 from umbel.data.tables.formats.raw import RawColumn, RawTable, Request, column_of, require_few_cells, text_of, trimmed
 
 _READERS = {".sav": "sav", ".zsav": "sav", ".por": "por", ".dta": "dta", ".sas7bdat": "sas7bdat", ".xpt": "xport"}
+_TRANSPORT_RECORD_BYTES = 80
 
 
 def read_statistical(path: Path, request: Request) -> RawTable:
     library = require("pyreadstat", extra="tabular")
     kind = _READERS[path.suffix.lower()]
+    if kind == "xport" and path.stat().st_size % _TRANSPORT_RECORD_BYTES:  # the file doesn't say how many rows it has
+        raise ValueError("it ends in the middle of a record")
     read = getattr(library, f"read_{kind}")
     options: dict[str, Any] = {"output_format": "dict"}
     if request.encoding and kind != "por" and not _says_utf_8(path, read, kind):

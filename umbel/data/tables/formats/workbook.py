@@ -136,7 +136,8 @@ def _grid(sheet: Any, height: int | None = None) -> Grid:
         return []
     grid = sheet.to_python(skip_empty_area=False, nrows=height, preserve_errors=True, empty_as_none=True)
     for (top, left), (bottom, right) in sheet.merged_cell_ranges:
-        if top < len(grid) and left < len(grid[top]):
+        is_heading = top == bottom and right - left + 1 >= sheet.width  # it belongs to no column
+        if top < len(grid) and left < len(grid[top]) and not is_heading:
             value = grid[top][left]
             for row in grid[top : bottom + 1]:
                 row[left : right + 1] = [value] * len(row[left : right + 1])

@@ -1,7 +1,7 @@
 """Recognising and parsing the numbers that a file has as text, with either decimal mark."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from umbel.common.errors import UsageError
 from umbel.data.tables import dialect
 from umbel.data.tables.formats.raw import Mask, RawColumn, Texts, as_mask, for_each_cell, texts_of
 from umbel.data.tables.frames import arrow
-from umbel.data.tables.values.recoding import distinct_cells
+from umbel.data.tables.values.recoding import distinct_cells, relabelled
 from umbel.data.tables.values.words import MISSING
 
 # What a cell can be. Its kind is the sum of those that hold.
@@ -29,9 +29,13 @@ NUMBER = POINT | COMMA | STORED
 MANY_VALUES = 10  # more different numbers than this are measurements, not the levels of a category
 
 _EITHER = f"(?:{dialect.number_pattern('.')}|{dialect.number_pattern(',')})"
-_UNIT = r"%|\x{b0} ?[CF]?|kg|g|mg|ml|mL|cm|mm|mmHg|bpm|h|min|[a-zA-Z\x{b5}\x{3bc}]*/[a-zA-Z\x{b5}\x{3bc}]+"
-_WITH_UNIT = rf"^{_EITHER}(?:[ \x{{a0}}]?(?:{_UNIT})|[ \x{{a0}}]\pL[\pL/\x{{b2}}\x{{b3}}2.]{{0,9}})$"
-_NUMBER_AND_UNIT = re.compile(rf"({_EITHER})\s?([^\d\s.,'\u2019].*)")
+_CURRENCY = "[$\u20ac\xa3]"
+# A unit that may touch its number. Any other word must stand apart, since "2a" is a stage and no measurement.
+_UNIT = f"%|{_CURRENCY}|\xb0 ?[CF]?|kg|g|mg|ml|mL|cm|mm|mmHg|bpm|h|min|[a-zA-Z\xb5\u03bc]*/[a-zA-Z\xb5\u03bc]+"
+_WORD = "\\pL[\\pL/\xb2\xb32.]{0,9}"
+_PAIR = "[1-9][0-9]{1,2} ?/ ?[0-9]{2,3}"  # as a blood pressure, which is two measurements
+_WITH_UNIT = f"^(?:{_EITHER}(?:[ \xa0]?(?:{_UNIT})|[ \xa0]{_WORD})|{_CURRENCY} ?{_EITHER}|{_PAIR})$"
+_NUMBER_AND_UNIT = re.compile(rf"(?P<before>{_CURRENCY}?) ?(?P<number>{_EITHER})\s?(?P<after>([^\d\s.,'\u2019].*)?)")
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Classified:
     def counts(self) -> tuple[int, int]:
         """The number of cells that are present, and of those that are numbers with either decimal mark."""
         return int(np.count_nonzero(self.kinds & PRESENT)), int(np.count_nonzero(self.kinds & NUMBER))
+
+    def rewritten(self, changes: Mapping[str, str]) -> Self:
+        texts = relabelled(self.column, lambda cell: changes.get(cell, cell)).texts
+        return self.each_of([replace(self.column, texts=texts)])[0]
 
     def first(self, cells: Mask) -> str:
         return self.column.cell(int(cells.argmax())) if cells.any() else ""
@@ -91,16 +99,27 @@ def without_unit(cells: Classified, *, is_number: bool) -> tuple[Classified, str
     if not cells.where(WITH_UNIT).any() or set(distinct_cells(column, cells.where(POINT | COMMA))) - {"0"}:
         return cells, ""
     parts = {text: _NUMBER_AND_UNIT.fullmatch(text) for text in distinct_cells(column, cells.where(WITH_UNIT))}
-    units = {match[2] for match in parts.values() if match}
+    units = {match["before"] + match["after"] for match in parts.values() if match}
     others = distinct_cells(column, cells.where(PRESENT) & ~cells.where(WITH_UNIT | NUMBER))
     if len(units) != 1 or len(others) >= len(parts):
         return cells, ""
     unit = units.pop()
     if unit != "%" and not is_number and len(parts) <= MANY_VALUES:
         return cells, ""
-    bare = {text: match[1] + ("e-2" if unit == "%" else "") for text, match in parts.items() if match}
-    texts = texts_of([bare.get(text, text) for text in column.texts.to_pylist()])  # type: ignore[union-attr]
-    return Classified.each_of([replace(column, texts=texts)])[0], unit
+    bare = {text: match["number"] + ("e-2" if unit == "%" else "") for text, match in parts.items() if match}
+    return cells.rewritten(bare), unit
+
+
+def with_leading_minus(cells: Classified) -> Classified:
+    """Return a column of measurements in which "12,50-", as SAP writes a negative number, has become "-12,50"."""
+    present, numeric = cells.counts
+    if numeric in (0, present):
+        return cells
+    words = distinct_cells(cells.column, cells.where(PRESENT) & ~cells.where(NUMBER))
+    signed = {word: f"-{word[:-1]}" for word in words if word.endswith("-") and dialect.is_number(word[:-1])}
+    if any(len(word) > len("2-") for word in signed):  # a grade may have a minus too
+        return cells.rewritten(signed)
+    return cells
 
 
 def decimal_mark(path: Path, columns: Iterable[Classified], separator: str) -> str:

@@ -41,7 +41,7 @@ def typed_table(table: RawTable, meanings: Sequence[Meaning], decimal: str | Non
     for cells, meaning in zip(Classified.each_of(columns), meanings, strict=True):
         name = cells.column.name
         if not (meaning.is_text or meaning.is_identifier):
-            bare, unit = numbers.without_unit(cells, is_number=meaning.is_number)
+            bare, unit = numbers.without_unit(numbers.with_leading_minus(cells), is_number=meaning.is_number)
             if (meaning.is_number and bare.where(numbers.NUMBER).any()) or holds_numbers(bare):
                 measured.append((bare, meaning))
                 if unit:
@@ -88,11 +88,10 @@ def _labels(column: RawColumn, meaning: Meaning) -> Texts:
     if not meaning.is_identifier:
         spellings |= words.boolean_labels(present)
     if meaning.listed:
-        listed = {words.comparable(each): each for each in reversed(list(meaning.listed))}
+        exact = dict.fromkeys(meaning.listed)
+        listed = {words.comparable(each): each for each in reversed(exact)}
         for label in present:
-            spellings[label] = (
-                label if label in meaning.listed else listed.get(words.comparable(label), spellings[label])
-            )
+            spellings[label] = label if label in exact else listed.get(words.comparable(label), spellings[label])
     return relabelled(column, lambda cell: spellings.get(words.label_of(cell))).texts
 
 
