@@ -17,16 +17,14 @@ from umbel.data.folders import some, unreadable
 MAX_UNPACKED_BYTES = 4 << 30
 UNDECODED = "\ufdd0"  # marks bytes that a codec lacks. Unicode reserves it for such use, so no text has it.
 MARK_ERRORS = "umbel-mark"  # the error handler that writes that mark
-codecs.register_error(MARK_ERRORS, lambda error: (UNDECODED, error.end))  # type: ignore[attr-defined]
+codecs.register_error(MARK_ERRORS, lambda error: (UNDECODED, error.end))
 _BLOCK_BYTES = 1 << 20
 _SAMPLE_LINES = 1000
 _ACCENTED_WORD = re.compile(r"\b\w{0,30}[^\x00-\x7f]\S{0,30}")
-# What cp1252 makes of UTF-8's accented letters, in a file that was joined from exports in both encodings.
-_MISREAD_UTF_8 = re.compile("[\xc2\xc3][\xa1-\xbf\u0178\u2013\u201e\u0153\u2030]")
-# What cp1252 makes of Turkish, Polish and Czech letters, and of whole words in other scripts.
-_HARDLY_WESTERN = re.compile(
-    "[a-z][\xf0\xfd\xfe]|[a-z][\xb3\xb9\xbe\xbf\xec\xf9][a-z]|[\xc0-\xff]{4}|" + _MISREAD_UTF_8.pattern
-)
+# What cp1252 makes of UTF-8's accented letters, and of a word in another script, such as Cyrillic or Japanese.
+_GARBLED = re.compile("[\xc2\xc3][\xa1-\xbf\u0178\u2013\u201e\u0153\u2030]|[\xc0-\xff]{3}|[\xa1-\xff]{4}")
+# What it makes of Turkish, Polish and Czech letters. Icelandic has some of these honestly.
+_MISSPELT = re.compile("[a-z][\xf0\xfd\xfe]|[a-z][\xb3\xb9\xbe\xbf\xec\xf9][a-z]")
 
 
 class Decoding(NamedTuple):
@@ -63,8 +61,9 @@ def find_decoding(path: Path, encoding: str | None) -> Decoding:
     """Return how to decode a file, given the user's `task.encoding`.
 
     A file that shows itself to be Unicode is read so whatever `encoding` says, because one setting serves all the
-    files of a folder, and later the file for `umbel predict`. A file in no known encoding is read as UTF-8, which
-    fails only at the cells that are not.
+    files of a folder, and later the file for `umbel predict`. Any other file is taken to be cp1252, as Excel writes
+    it in the West. The readers judge that by the cells that they use. A detector can't, since it judges the whole file
+    as prose, and declines a French table whose only word is "décédé".
     """
     if encoding is not None:
         try:
@@ -81,22 +80,14 @@ def find_decoding(path: Path, encoding: str | None) -> Decoding:
     except UnicodeDecodeError:
         if start.startswith(codecs.BOM_UTF8):
             return Decoding("utf-8")
-        return Decoding(encoding) if encoding else Decoding(_inferred_codec(path), is_inferred=True)
+        return Decoding(encoding) if encoding else Decoding("cp1252", is_inferred=True)
     return Decoding(encoding if encoding and (all(are_ascii) or 0 in start) else "utf-8")
 
 
-def _inferred_codec(path: Path) -> str:
-    from charset_normalizer import from_bytes
-
-    # The library looks at a few places only, and most of a table is digits, so it gets the lines that matter.
-    lines = (line for block in blocks_of(path) for line in block.splitlines() if not line.isascii())
-    best = from_bytes(b"\n".join(itertools.islice(lines, _SAMPLE_LINES)), cp_isolation=["cp1252"]).best()
-    return "utf-8" if best is None else "cp1252"
-
-
 def undecodable(where: str, codec: str) -> UsageError:
+    expected = "UTF-8 or cp1252" if codec == "cp1252" else codec.upper()
     return UsageError(
-        f"{where}: this is not {codec.upper()}. Name the file's encoding, as in task.encoding = 'cp1251', or save it "
+        f"{where}: this is not {expected}. Name the file's encoding, as in task.encoding = 'cp1251', or save it "
         "as UTF-8.",
         code="not-utf-8",
     )
@@ -111,15 +102,21 @@ def western_finding(path: Path, texts: Iterable[str], *, stops: bool) -> Finding
         code="read-as-cp1252",
         where=str(path),
         found=f"It is not UTF-8, and is read as Western European (cp1252), with {some(list(map(repr, words)))}.",
-        remedy='If that is right, task.encoding = "cp1252" confirms it. If not, name another, such as "cp1250".',
+        remedy='If that is right, task.encoding = "cp1252" confirms it. If not, name another, such as "cp1251".',
         stops=stops,
     )
 
 
 def is_hardly_western(text: str) -> bool:
     """Return whether a text that was read as cp1252 has letters where no Western European language puts them."""
-    return _HARDLY_WESTERN.search(text) is not None
+    return is_garbled(text) or _MISSPELT.search(text) is not None
 
 
-def is_misread_utf_8(text: str) -> bool:
-    return _MISREAD_UTF_8.search(text) is not None
+def is_garbled(text: str) -> bool:
+    """Return whether a text that was read as cp1252 is really UTF-8, or is in another script."""
+    return _GARBLED.search(text) is not None
+
+
+def can_spell(codec: str, words: Iterable[str]) -> bool:
+    text = "".join(words)
+    return text.encode(codec, "ignore").decode(codec) == text

@@ -13,8 +13,8 @@ from typing import Any
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
-from umbel.data.tables.decoding import MARK_ERRORS, UNDECODED, Decoding, find_decoding, opened, undecodable
-from umbel.data.tables.dialect import HEAD_LINES, MAX_LINE_BYTES, Header, column_key, find_header, is_number
+from umbel.data.tables.decoding import MARK_ERRORS, UNDECODED, Decoding, can_spell, find_decoding, opened, undecodable
+from umbel.data.tables.dialect import MAX_LINE_BYTES, Header, column_key, find_header, is_number
 
 _MOST_REMEMBERED = 10_000
 _PADDED_QUOTE = re.compile(r'" +(?=[,;|\t\n]|$)')
@@ -87,8 +87,8 @@ def header_of(path: Path, codec: str, wanted: Collection[str], named: Collection
     try:
         return find_header(path, read_lines(path, encoding=codec, errors="mark"), wanted, named=named)
     except UsageError:
-        if not all(map(str.isascii, wanted)):
-            list(itertools.islice(read_lines(path, encoding=codec), HEAD_LINES))
+        if not can_spell(codec, wanted):
+            raise undecodable(str(path), codec) from None
         raise
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.errors import raises
 from tests.support.table_files import read, read_text
+from umbel.common.findings import settle
 from umbel.data.tables import decoding
 
 ROWS = "a,50,1.5,0\nb,60,2.5,1\na,70,3.5,1\nb,80,4.5,0\n"
@@ -119,11 +120,19 @@ def test_western_words_and_signs_are_read_however_few(words):
         assert read_text("x;y\n" + "".join(f"{cell};1\n" for cell in cells), written_as="cp1252")[0]["x"] == cells
 
 
-@pytest.mark.parametrize(("codec", "word"), [("cp1251", "мужчина"), ("shift_jis", "男性です"), ("utf-16-le", "muž")])
-def test_another_encoding_is_refused_until_it_is_named(codec, word):
+@pytest.mark.parametrize(
+    ("codec", "word", "code"),
+    [
+        ("cp1251", "мужчина", "read-as-cp1252"),
+        ("gbk", "男性", "read-as-cp1252"),
+        ("shift_jis", "男性です", "not-utf-8"),
+        ("utf-16-le", "muž", "utf-16"),
+    ],
+)
+def test_another_encoding_is_refused_until_it_is_named(codec, word, code):
     content = "sex,y\n" + f"{word},0\n" * 3
-    with raises("utf-16" if "16" in codec else "not-utf-8", "task.encoding"):
-        read_text(content, written_as=codec)
+    with raises(code, "task.encoding"):
+        settle(read_text(content, written_as=codec)[1].values(), ())
     for written_as in (codec, "utf-8"):
         assert read_text(content, written_as=written_as, encoding=codec)[0]["sex"] == [word] * 3
 
@@ -133,6 +142,11 @@ def test_a_wrong_guess_of_cp1252_stops_where_it_could_change_the_result():
     assert czech["read-as-cp1252"].stops
     Path("joined.csv").write_bytes("x,y\nmännlich,0\n".encode() + "männlich,1\n".encode("cp1252"))
     assert read("joined.csv")[1]["read-as-cp1252"].stops
+
+
+def test_a_title_in_another_encoding_is_not_called_absent():
+    with raises("not-utf-8", "task.encoding"):
+        read_text("возраст,y\n50,0\n", written_as="cp1251", wanted=["возраст"])
 
 
 def test_a_name_that_is_no_encoding_is_refused():

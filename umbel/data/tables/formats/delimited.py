@@ -42,7 +42,7 @@ def read_delimited(path: Path, request: Request) -> RawTable:
     if has_undecoded:
         _require_decoded(table, header, codec)
     findings = [*table.findings, footer_finding(path, notes)] if notes else table.findings
-    return replace(table, findings=findings, is_western=is_inferred and codec == "cp1252")
+    return replace(table, findings=findings, is_western=is_inferred)
 
 
 def _line_by_line(content: bytearray, header: Header) -> list[Texts] | None:

@@ -82,7 +82,7 @@ def _repeated_headers(header: Header, columns: Sequence[RawColumn], height: int)
         first = next((each for each in titles if each[0].texts is not None), None)
         if first is None or len(titles) < 2:
             continue
-        for place in np.flatnonzero(as_mask(arrow().compute.equal(first[0].texts, first[1]))):
+        for place in np.flatnonzero(as_mask(arrow().compute.equal(first[0].texts, first[1]))).tolist():
             repeated[place] |= all(column_key(column.cell(place)) == column_key(title) for column, title in titles)
     return repeated
 

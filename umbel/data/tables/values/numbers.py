@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,7 +50,7 @@ class Classified:
         of_texts = for_each_cell(_kinds, [each.texts for each in columns if each.texts is not None])
         classified = []
         for column in columns:
-            kinds = np.uint8(0) if column.texts is None else next(of_texts)
+            kinds: Any = np.uint8(0) if column.texts is None else next(of_texts)
             if column.numbers is not None:
                 kinds = np.where(np.isnan(column.numbers), kinds, np.uint8(PRESENT | STORED))
             classified.append(cls(column, kinds))

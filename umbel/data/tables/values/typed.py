@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.findings import Finding
-from umbel.data.tables.decoding import is_misread_utf_8, western_finding
+from umbel.data.tables.decoding import can_spell, is_garbled, western_finding
 from umbel.data.tables.formats.layout import footer_finding
 from umbel.data.tables.formats.raw import RawColumn, RawTable, Texts, for_each_cell
 from umbel.data.tables.frames import Frame, arrow, pandas
@@ -173,24 +173,23 @@ def _ends_in_sums(columns: Iterable[Numbers]) -> bool:
             above = values[:-1]
             if abs(np.nansum(above) - last) <= 1e-9 * last and last > np.nanmax(above, initial=0):
                 summed += 1
-                terms += np.count_nonzero(above > 0)
+                terms += int((above > 0).sum())
     return 2 * summed > filled and terms >= _LEAST_SUMMED
 
 
 def _encoding_findings(table: RawTable, meanings: Sequence[Meaning]) -> list[Finding]:
     """Show the accented words of a file that was taken to be cp1252.
 
-    A wrong guess only misspells labels, unless the study names a value that cp1252 can't spell and would never match,
-    or some rows are UTF-8 and so one word has two spellings. Those two stop the run.
+    A wrong guess among Latin alphabets only misspells labels. The run stops if the study names a value that cp1252
+    can't spell, which would never match, or if the words are garbled, as where rows in UTF-8 spell a label otherwise.
     """
     if not table.is_western:
         return []
     cells = itertools.chain.from_iterable([each.name, *_accented_cells(each)] for each in table.columns)
     if not (texts := [text for text in cells if not text.isascii()]):
         return []
-    named = "".join(word for meaning in meanings for word in meaning.words)
-    is_foreign = named.encode("cp1252", "ignore").decode("cp1252") != named
-    return [western_finding(table.path, texts, stops=is_foreign or any(map(is_misread_utf_8, texts)))]
+    is_foreign = not can_spell("cp1252", (word for meaning in meanings for word in meaning.words))
+    return [western_finding(table.path, texts, stops=is_foreign or any(map(is_garbled, texts)))]
 
 
 def _accented_cells(column: RawColumn) -> list[str]:
