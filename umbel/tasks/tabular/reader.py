@@ -67,7 +67,8 @@ class TableReader:
             frame, findings = self._typed(self._by_name(file, self.wanted))
         else:
             frame, findings = self._typed(self._as_offered(self._by_sources(file, _sources(self.chosen))))
-        settle(findings, accepted)
+        identifiers = _keys(self.identifier_columns)  # no prediction depends on them
+        settle([each for each in findings if column_key(each.column) not in identifiers], accepted)
         return frame
 
     def table(self, file: Path) -> Table:

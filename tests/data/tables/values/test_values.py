@@ -107,6 +107,12 @@ def test_codes_with_leading_zeros_are_no_measurements():
     assert read_column(["01067", "10115"], texts=["x"]) == (["01067", "10115"], [])
 
 
+def test_a_patient_who_is_named_only_in_their_first_row_stops_the_run():
+    cells = [cell for patient in range(8) for cell in (f"p{patient}", "", "")]
+    assert read_column(cells, provider_column="x")[1] == ["id-on-first-row"]
+    assert read_column([f"p{patient}" for patient in range(20)] + ["", ""], provider_column="x")[1] == []
+
+
 def test_a_file_for_prediction_is_held_to_the_same_findings():
     Path("new.csv").write_text("x,y\n0.2,1\n<0.01,2\n")
     with raises("not-a-number", "row 3"):

@@ -14,6 +14,7 @@ from umbel.data.tables.formats.layout import footer_finding
 from umbel.data.tables.formats.raw import RawColumn, RawTable, Texts, for_each_cell
 from umbel.data.tables.frames import Frame, arrow, pandas
 from umbel.data.tables.values import numbers, words
+from umbel.data.tables.values.ids import ids_on_first_rows, rounded_ids
 from umbel.data.tables.values.meaning import Meaning
 from umbel.data.tables.values.mixtures import holds_numbers, text_among_numbers
 from umbel.data.tables.values.numbers import Classified
@@ -21,7 +22,6 @@ from umbel.data.tables.values.recoding import distinct_cells, number_in, recoded
 
 Numbers = NDArray[np.float64]
 _LARGEST = 1e30
-_EXCEL_DIGITS = 15
 _LEAST_SUMMED = 20  # fewer small counts than this can add up to the last row's by chance
 
 
@@ -55,7 +55,7 @@ def typed_table(table: RawTable, meanings: Sequence[Meaning], decimal: str | Non
             )
         typed[name] = _labels(cells.column, meaning)
         if meaning.is_identifier:
-            findings += _rounded_ids(cells, table)
+            findings += [*rounded_ids(cells, table), *ids_on_first_rows(cells, table)]
     mark = decimal or numbers.decimal_mark(table.path, (cells for cells, _ in measured), table.separator)
     texts = [cells.column.texts for cells, _ in measured if cells.column.texts is not None]
     parsed = for_each_cell(lambda each: numbers.parsed(each, mark), texts)
@@ -137,31 +137,6 @@ def _require_trainable(values: Numbers, name: str, table: RawTable) -> None:
             "on. If that marks a missing value, list it in task.missing.",
             code="too-large",
         )
-
-
-def _rounded_ids(cells: Classified, table: RawTable) -> list[Finding]:
-    """Return a finding if a spreadsheet has rounded a column's long ids, which can make several patients one."""
-    column = cells.column
-    if column.texts is None:
-        assert column.numbers is not None
-        long = np.abs(column.numbers) >= 10**_EXCEL_DIGITS
-        is_exact = (np.abs(column.numbers[long]) < 2**53).all() and (column.numbers[long] % 10 != 0).any()
-        rounded = long & ~is_exact
-    else:
-        matches = arrow().compute.match_substring_regex(column.texts, r"^[1-9]([.,][0-9]+)?[eE]\+[0-9]{2}$")
-        rounded = matches.fill_null(False).to_numpy(zero_copy_only=False)
-    if not rounded.any():
-        return []
-    finding = Finding(
-        code="rounded-ids",
-        where=f"{table.path}, row {table.rows[rounded][0]}",
-        column=column.name,
-        found=f"{column.name!r} has ids that have lost their last digits, such as {cells.first(rounded)}, so several "
-        "patients may count as one.",
-        remedy="Export the table again, with that column as text.",
-        stops=True,
-    )
-    return [finding]
 
 
 def _ends_in_sums(columns: Iterable[Numbers]) -> bool:
