@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import gzip
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -60,11 +61,11 @@ def require_small(path: Path, unpacked_bytes: int) -> None:
 def find_decoding(path: Path, encoding: str | None) -> Decoding:
     """Return how to decode a file, given the user's `task.encoding`.
 
-    A file that shows itself to be Unicode is read so whatever `encoding` says, because one setting serves all the
-    files of a folder, and later the file for `umbel predict`. Any other file is taken to be cp1252, as Excel writes
-    it in the West. The readers judge that by the cells that they use. A detector can't, since it judges the whole file
-    as prose, and declines a French table whose only word is "décédé".
+    A file that is valid Unicode is read so whatever `encoding` says, because one setting serves all the files of a
+    folder, and later the file for `umbel predict`. Any other file is taken to be cp1252, Excel's own in the West.
     """
+    from charset_normalizer import from_bytes
+
     if encoding is not None:
         try:
             "".encode(encoding)
@@ -72,16 +73,18 @@ def find_decoding(path: Path, encoding: str | None) -> Decoding:
             raise UsageError(
                 f"task.encoding: {encoding!r} is no encoding. Give a name such as cp1251.", code="unknown-encoding"
             ) from None
-    start = next(blocks_of(path), b"")
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return Decoding("utf-32" if start.startswith(codecs.BOM_UTF32_LE) else "utf-16")
-    try:
-        are_ascii = [text.isascii() for text in codecs.iterdecode(blocks_of(path), "utf-8")]
-    except UnicodeDecodeError:
-        if start.startswith(codecs.BOM_UTF8):
-            return Decoding("utf-8")
-        return Decoding(encoding) if encoding else Decoding("cp1252", is_inferred=True)
-    return Decoding(encoding if encoding and (all(are_ascii) or 0 in start) else "utf-8")
+    raw = b"".join(blocks_of(path))
+    # The library's score is for prose, and a table is none: it would decline a French one whose only word is "décédé",
+    # and prefer cp1252 for some in UTF-8. So every valid reading is let through, and Unicode comes first.
+    readings = from_bytes(
+        raw, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=math.inf, preemptive_behaviour=False
+    )
+    valid = {name for reading in readings for name in reading.could_be_from_charset}
+    if "utf_16" in valid:
+        return Decoding("utf-16")
+    if "utf_8" in valid and not (encoding and (raw.isascii() or 0 in raw)):
+        return Decoding("utf-8")
+    return Decoding(encoding or "cp1252", is_inferred=encoding is None)
 
 
 def undecodable(where: str, codec: str) -> UsageError:

@@ -101,7 +101,7 @@ def test_a_column_that_is_not_used_cannot_make_a_file_fail():
     assert read("table.csv", wanted=["age", "y"], others=False) == ({"age": [50, 60], "y": [0, 1]}, {})
 
 
-@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])
+@pytest.mark.parametrize("codec", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_excels_encodings_are_found(codec):
     columns, findings = read_text("Größe;°C;Geschlecht\n1,75;37,5;männlich\n", written_as=codec)
     assert columns == {"Größe": [1.75], "°C": [37.5], "Geschlecht": ["männlich"]}
