@@ -1,0 +1,93 @@
+"""Holding a table to what the study has declared of its columns: their categories, limits and event codes."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from umbel.common.findings import Finding
+from umbel.data.folders import some
+from umbel.data.tables.checks.kinds import finding
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric
+
+_BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Declared:
+    """What a study says about its columns. Every column is named by its `column_key`.
+
+    Attributes:
+        categories: The values that a column may have, in the user's order.
+        limits: A numeric column's least and greatest possible value.
+        classes: The outcomes that are classes, such as a diagnosis or whether an event happened.
+        numbers: The outcomes that are measurements or durations.
+        event: The column that says whether a survival study's event happened.
+        event_value: What stands for an event in that column, if that is not 1, true or yes.
+    """
+
+    categories: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    limits: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    classes: Collection[str] = ()
+    numbers: Collection[str] = ()
+    event: str = ""
+    event_value: str | None = None
+
+    def violations(self, frame: Frame) -> Iterator[Finding]:
+        """Yield a finding for each of a table's columns that has a value which the study rules out."""
+        for title in frame.columns:
+            name = str(title)
+            key = column_key(name)
+            if key in self.categories:
+                code = "unknown-class" if key in self.classes else "unknown-category"
+                code = "unknown-event-code" if key == self.event else code
+                yield from unlisted(code, name, frame[title], self.categories[key])
+            if key in self.limits:
+                yield from _outside(name, frame[title], *self.limits[key])
+            if key == self.event:
+                yield from self.event_findings(name, as_categories(frame[title].dropna()).unique(), patients=1)
+
+    def event_findings(self, name: str, labels: Collection[str], patients: int | None = None) -> Iterator[Finding]:
+        """Yield a finding unless the event column's `labels` are the event's and, at most, one for censoring."""
+        codes = set(map(event_code, labels))
+        event = event_code(self.event_value or "1")
+        if self.event in self.categories:
+            is_clear = event in map(event_code, self.categories[self.event])
+        elif self.event_value is None:
+            is_clear = codes <= {"0", "1"}
+        else:
+            is_clear = len(codes - {event}) <= 1
+        if not is_clear:
+            detail = f"it has {_listed(labels)}, and an event is {self.event_value or '1'!r}"
+            yield finding("unknown-event-code", name, detail, patients=patients)
+
+
+def event_code(label: str) -> str:
+    """Return the normal form of a code in the event column, in which 1, TRUE and yes are the same."""
+    return _BOOLEANS.get(label.lower(), label.lower())
+
+
+def unlisted(code: str, name: str, column: Series, listed: Sequence[str]) -> Iterator[Finding]:
+    """Yield a finding of the kind `code` if a column has a value that is not `listed`."""
+    labels = as_categories(column.dropna())
+    if len(strange := labels[~labels.isin(listed)]):
+        detail = (
+            f"{len(strange)} cell(s) have {_listed(strange.unique())}, the first in row {strange.index[0]}, "
+            f"and the study has {_listed(listed)}"
+        )
+        yield finding(code, name, detail, patients=1)
+
+
+def _outside(name: str, column: Series, low: float, high: float) -> Iterator[Finding]:
+    if not is_numeric(column):
+        if column.notna().any():
+            yield finding("outside-limits", name, "it is not read as numbers", patients=1)
+    elif len(strange := column[(column < low) | (column > high)]):
+        detail = (
+            f"{len(strange)} cell(s) are not within {low:g} to {high:g}, "
+            f"such as {strange.iloc[0]:.10g} in row {strange.index[0]}"
+        )
+        yield finding("outside-limits", name, detail, patients=1)
+
+
+def _listed(labels: Collection[str]) -> str:
+    return some([repr(label[:40]) for label in labels])

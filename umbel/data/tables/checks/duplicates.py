@@ -1,0 +1,43 @@
+"""Finding a table that was exported twice, in whole or in part."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from umbel.common.findings import Finding
+from umbel.data.tables.checks.grid import Grid, Mask
+from umbel.data.tables.checks.kinds import finding
+from umbel.data.tables.frames import pandas
+
+_FEWEST_PATTERNS = 20  # honest counts of this many different rows are all even once in a million tables
+_MOST_TELLING = 4  # columns from which the chance of equal rows is estimated. More would seldom be independent.
+
+
+def doubled_rows(grid: Grid, columns: Mask) -> Iterator[Finding]:
+    """Yield a finding if more rows are equal in all the `columns` than chance explains.
+
+    Equal rows are honest in a table of a few categories, and so are some equal visits of one patient.
+    """
+    cells = grid.cells[columns]
+    if not cells.size:
+        return
+    weights = np.random.default_rng(0).integers(2**63, size=len(cells), dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+    hashes = weights @ pandas().util.hash_array(np.nan_to_num(cells, nan=1e308).ravel()).reshape(cells.shape)
+    _, firsts, patterns, counts = np.unique(hashes, return_index=True, return_inverse=True, return_counts=True)
+    if len(counts) == len(hashes):
+        return
+    times = int(np.gcd.reduce(counts))
+    detail = ""
+    if times > 1 and len(counts) >= _FEWEST_PATTERNS:
+        detail = f"each of its rows is there {times} times, or a multiple of that"
+    else:
+        owners = np.bincount(np.unique(patterns + 1j * grid.patients).real.astype(np.int64))
+        # Nearly all rows in pairs are a doubled export even if both rows of a pair name the same patient.
+        pairs = int((counts == 2).sum()) if (counts == 2).mean() > 0.8 else int(np.isin(owners, (2, 3)).sum())
+        telling = np.argsort(-grid.distinct[columns])[:_MOST_TELLING]
+        shares = [np.unique(cells[place, firsts], return_counts=True)[1] / len(firsts) for place in telling]
+        by_chance = len(firsts) ** 2 / 2 * np.prod([np.square(each).sum() for each in shares])
+        if pairs >= max(5, 0.05 * len(firsts), 10 * by_chance):
+            detail = f"{len(hashes) - len(counts)} of its {len(hashes)} rows repeat another row"
+    if detail:
+        yield finding("doubled-rows", "", detail, patients=min(int((counts > 1).sum()), len(np.unique(grid.patients))))

@@ -1,0 +1,106 @@
+"""Comparing the kinds and the category labels of the sites' columns, which the server sees even under masks."""
+
+import difflib
+import itertools
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from umbel.common.findings import Finding
+from umbel.data.folders import some
+from umbel.data.tables.checks.declared import Declared, event_code
+from umbel.data.tables.checks.kinds import finding
+from umbel.data.tables.dialect import column_key
+from umbel.data.tables.summary import MAX_CATEGORIES, Column
+
+_COMMON = 5  # rows with a label, below which chance decides which sites have it
+_MOST_COMPARED = 8  # labels on each side, so that the time doesn't grow with the square of the categories
+_FEW_LEVELS = 6
+_GRADE = re.compile(r"\d+|\b[ivx]+[abc]?\b|\b\w$|[-+<>]$|^[<>]")  # what tells "stage II" from "stage III"
+
+
+def label_findings(
+    overall: Sequence[Column], sites: Mapping[str, Sequence[Column]], declared: Declared
+) -> Iterator[Finding]:
+    """Yield the findings that follow from the `overall` statistics and from the labels that each site has named."""
+    keyed = {site: {column_key(each.name): each for each in own} for site, own in sites.items() if own}
+    for column in overall:
+        name = column.name
+        key = column_key(name)
+        if lacking := [site for site, own in keyed.items() if key not in own]:
+            yield at_sites(finding("missing-column", name), lacking)
+        if column.kind == "identifier":
+            yield finding("identifier", name)
+        elif column.kind == "text" and key not in declared.categories:
+            yield finding("too-many-categories", name, f"there are over {MAX_CATEGORIES}")
+        elif column.kind == "mixed":
+            yield finding("numbers-and-text", name)
+        elif column.kind == "category":
+            labels = {site: own[key].categories.keys() for site, own in keyed.items() if key in own}
+            if key == declared.event:
+                yield from _event_findings(column, declared)
+                if key not in declared.categories:
+                    continue
+            # A declaration settles spellings. It can't say which site means what by a number.
+            if key not in declared.categories or all(label.isdigit() for label in column.categories):
+                yield from itertools.islice(_spelling_findings(column, labels), 1)
+
+
+def at_sites(found: Finding, sites: Collection[str]) -> Finding:
+    return replace(found, where=some(sorted(sites)), sites=tuple(sorted(sites)))
+
+
+def _event_findings(column: Column, declared: Declared) -> Iterator[Finding]:
+    yield from declared.event_findings(column.name, column.categories)
+    has_event = event_code(declared.event_value or "1") in map(event_code, column.categories)
+    if not has_event and sum(column.categories.values()) == column.count:  # no site has withheld a label
+        yield finding("unknown-event-code", column.name, f"no row has the event {declared.event_value or '1'!r}")
+
+
+def _spelling_findings(column: Column, sites: Mapping[str, Collection[str]]) -> Iterator[Finding]:
+    counts = column.categories
+    commonest = sorted(counts, key=lambda label: -counts[label])
+    usual: dict[str, str] = {}
+    for label in commonest:
+        if (first := usual.setdefault(_plain(label), label)) != label:
+            holders = [site for site, own in sites.items() if label in own]
+            yield at_sites(finding("other-spelling", column.name, f"{label!r} and {first!r}"), holders)
+    groups: dict[frozenset[str], list[str]] = {}  # sites with the same labels may share a fault, so they count as one
+    for site, own in sites.items():
+        if own:
+            groups.setdefault(frozenset(own), []).append(site)
+    holders_of = Counter(label for own in groups for label in own)
+    for own, names in sorted(groups.items(), key=lambda group: (len(group[1]), sum(counts[each] for each in group[0]))):
+        only_here = [label for label in commonest if label in own and holders_of[label] == 1]
+        lacked = [label for label in commonest if label not in own]
+        if not (only_here and lacked):
+            continue
+        for label, other in itertools.product(only_here[:_MOST_COMPARED], lacked[:_MOST_COMPARED]):
+            if counts[other] >= _COMMON and _are_alike(label, other):
+                yield at_sites(finding("other-spelling", column.name, f"{label!r} here, and {other!r}"), names)
+        is_disjoint = len(only_here) == len(own) > 1
+        is_swap = len(only_here) == len(lacked) and 1 < len(own) <= _FEW_LEVELS
+        least = _COMMON if is_disjoint else 2 * _COMMON
+        if (is_disjoint or is_swap) and min(counts[only_here[0]], counts[lacked[0]]) >= least:
+            detail = f"it has {some(list(map(repr, only_here)))} here, and {some(list(map(repr, lacked)))} elsewhere"
+            yield at_sites(finding("other-coding", column.name, detail), names)
+
+
+def _plain(label: str) -> str:
+    """Return a label without its case, accents and spacing. A genotype such as "Aa" keeps its case."""
+    if len(label) == 2 and label[0].lower() == label[1].lower():
+        return label
+    letters = "".join(each for each in unicodedata.normalize("NFKD", label) if not unicodedata.combining(each))
+    return re.sub(r"[\s_]+|(?<=[a-z])[-.](?=[a-z])|\.$", "", letters.casefold())
+
+
+def _are_alike(first: str, second: str) -> bool:
+    """Return whether one label seems to be a misspelling or an abbreviation of the other, and not another grade."""
+    short, long = sorted((first.casefold(), second.casefold()), key=len)
+    if len(short) == 1:
+        return short.isalpha() and len(long) > 3 and long.startswith(short)
+    if _GRADE.findall(short) != _GRADE.findall(long) or short[0] != long[0]:
+        return False
+    return (long.startswith(short) and " " not in long) or difflib.SequenceMatcher(None, short, long).ratio() >= 0.88

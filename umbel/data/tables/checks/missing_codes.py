@@ -1,0 +1,119 @@
+"""Finding numbers that stand for "unknown", such as an age of 999 or a cholesterol of 0."""
+
+import math
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from umbel.common.findings import Finding
+from umbel.data.tables.checks.grid import Grid, Mask, Numbers, places, words_of
+from umbel.data.tables.checks.kinds import finding
+
+_NINES = [10**digits - 1 for digits in range(2, 10)]
+_LONG_CODES = [
+    *(nines - less for nines in _NINES for less in (0, 1, 2)),
+    *(nines // 9 * digit for nines in _NINES for digit in (7, 8)),
+    *(666, 6666, 9.99, 99.9, 99.99, 999.9, 999.99, 9999.9, 9999.99, 888.8),
+]
+_HIGH_CODES = frozenset([7, 8, 9, *_LONG_CODES])
+_LOW_CODES = frozenset([*range(1, 10), *_LONG_CODES])  # without their minus sign
+_NEAR = 5  # neighbouring values, which show how densely a column is filled near a code
+# The shape of a column can't tell "not measured" from "none was given", so the column's name helps to decide.
+_AMOUNT = re.compile(
+    r".*dos(e|es|is|age)|mg|gy|ml|amount|units|pack.*|cig.*|duration|days|hours|minutes|months|years|time|cost.*|count"
+)
+_NEVER_ZERO = re.compile(
+    r".*chol.*|[hl]dl|.*bp|.*bps|pressure|height|weight|bmi|gluc.*|hb|hgb|ha?emoglobin|hba|creat.*|sodium|potassium"
+    r"|albumin|pulse|temp.*|age"
+)
+
+
+def missing_codes(grid: Grid, columns: Mask) -> Iterator[Finding]:
+    """Yield a finding for each of the numeric `columns` with values that seem to be codes and no measurements."""
+    # Among thousands of skewed columns, some have one extreme value that is a code by chance.
+    fewest = max(1, math.ceil(math.log10(max(1, columns.sum()) / 20)))
+    suspect = np.isin(grid.highest, list(_HIGH_CODES)) | np.isin(-grid.lowest, [0, *_LOW_CODES])
+    suspect |= np.isin(grid.cells, _NINES[:4]).sum(1) > _NEAR
+    for place in places(columns & grid.is_number & suspect):
+        name = grid.names[place]
+        values, counts = grid.tally(place)
+        codes = _set_apart(values, counts, _HIGH_CODES, fewest)
+        codes += [-code for code in _set_apart(-values[::-1], counts[::-1], _LOW_CODES, fewest)]
+        for rule in (_spikes, _negative):
+            others = ~np.isin(values, codes)
+            codes += rule(values[others], counts[others]) if others.sum() > _NEAR else []
+        others = ~np.isin(values, codes)
+        if _has_impossible_zeros(name, values[others], counts[others]):
+            codes.append(0.0)
+        if codes:
+            rows = np.isin(grid.cells[place], codes)
+            rest = values[~np.isin(values, codes)]
+            detail = f"{rows.sum()} cell(s) have {' or '.join(f'{code:.10g}' for code in sorted(codes))}"
+            if len(rest):
+                detail += f", and the others run from {rest[0]:.6g} to {rest[-1]:.6g}"
+            patients = grid.patients_in(rows)
+            yield finding("likely-missing-code", name, detail, values=tuple(sorted(codes)), patients=patients)
+
+
+def may_be_none(name: str) -> bool:
+    """Return whether a column is named like an amount, such as a dose, in which 0 is an honest value."""
+    words = words_of(name)
+    return any(map(_AMOUNT.fullmatch, words)) and not (words and _NEVER_ZERO.fullmatch(words[0]))
+
+
+def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[float], fewest: int) -> list[float]:
+    """Return the greatest few `values`, if they are `known` codes and a gap parts them from all the other values."""
+    if len(values) == 1:
+        return values.tolist() if values[0] in known and values[0] >= 99 and counts[0] >= _NEAR else []
+    for size in (3, 2, 1):
+        codes, rest = values[-size:].tolist(), values[:-size]
+        if not (len(rest) and known.issuperset(codes)) or (known is _HIGH_CODES and codes[-1] in (7, 8)):
+            continue
+        count, gap = counts[-size:].sum(), codes[0] - rest[-1]
+        if len(rest) == 1:  # two values, such as -1 and 1, are a coding
+            is_apart = codes[-1] >= 99 and codes[-1] in _NINES and abs(rest[0]) <= 2 and count >= fewest
+        else:
+            is_far = codes[-1] > 9 and gap > 2 * np.ptp(rest) and count >= fewest and counts[:-size].sum() >= 8
+            # A value that repeats beyond a densely filled edge is no part of the column's tail.
+            is_island = gap >= 4 * np.diff(rest[-_NEAR:]).max() and count >= fewest + 2 and counts[:-size].sum() >= 15
+            is_apart = is_far or is_island
+        if is_apart:
+            return codes
+    return []
+
+
+def _spikes(values: Numbers, counts: NDArray[np.int64]) -> list[float]:
+    """Return the values such as 99 that lie among real ones, and are many times as common as any of their neighbours."""
+    found = []
+    for place in places(np.isin(values, _NINES)):
+        neighbours = np.r_[counts[max(0, place - _NEAR) : place], counts[place + 1 : place + 1 + _NEAR]]
+        if counts[place] >= 3 * neighbours.max() + _NEAR:
+            found.append(float(values[place]))
+    return found
+
+
+def _negative(values: Numbers, counts: NDArray[np.int64]) -> list[float]:
+    """Return a column's only negative value, if it is a usual code and doesn't continue the column's lower tail."""
+    if not (-values[0] in _LOW_CODES and values[1] >= 0):
+        return []
+    typical_step = np.median(np.diff(values[1 : 2 + 2 * _NEAR]))
+    is_cut_at_zero = values[1] == 0 and counts[1] >= max(20, counts[2]) and counts[0] >= 3
+    is_spike = counts[0] >= 2 * counts[1 : 1 + _NEAR].max() + _NEAR
+    is_far = values[1] - values[0] >= 8 * typical_step and counts[0] >= 3
+    is_impossible = values[1] - values[0] > np.ptp(values[1:]) / 4 and values[1] > 0 and counts.sum() >= 50
+    return [float(values[0])] if is_cut_at_zero or is_spike or is_far or is_impossible else []
+
+
+def _has_impossible_zeros(name: str, values: Numbers, counts: NDArray[np.int64]) -> bool:
+    """Return whether a column has more than a few zeros, although its other values keep well away from zero."""
+    if len(values) < 15 or values[0] != 0:
+        return False
+    share = counts[0] / counts.sum()
+    if counts[0] < 3 or share < 0.01:  # a few stray values barely move a fit
+        return False
+    low, median = values[1:][np.searchsorted(counts[1:].cumsum(), np.array([0.02, 0.5]) * counts[1:].sum())]
+    if low < 0.35 * median or low < 8 * np.median(np.diff(values[1:])) or may_be_none(name):
+        return False
+    return any(map(_NEVER_ZERO.fullmatch, words_of(name))) or (share <= 0.25 and counts[0] >= _NEAR and counts.sum() >= 100)
