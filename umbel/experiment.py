@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,11 +16,12 @@ from umbel.common.config.given import only_here, was_given
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, FaultsConfig, Plan, SharedConfig
-from umbel.common.config.settings import Settings, parse, read_toml
+from umbel.common.config.settings import MAX_TOML_BYTES, Settings, parse, read_toml
 from umbel.common.errors import UsageError
+from umbel.common.findings import settle
 from umbel.compatibility import Choices, check_experiment, check_server, check_solver
 from umbel.compatibility.solvers import asks_for_training
-from umbel.data.tables.disagreements import disagreements
+from umbel.data.tables.dialect import column_key
 from umbel.data.tables.preprocessing import Encoding
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.privacy.units import privacy_of
@@ -40,6 +41,8 @@ from umbel.tasks.survey import Survey, simulated_survey
 logger = logging.getLogger(__name__)
 
 _MOST_CLASSES = 200  # in a site's mix
+_MOST_STATISTICS_BYTES = MAX_TOML_BYTES * 3 // 4  # which leaves room in config.toml for the other settings
+_BYTES_FOR_A_LINE = 12  # that TOML takes beyond JSON, to indent it
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
 Surveyor = Callable[[Config, Task, bool], Survey]  # gets the sites' statistics; the flag asks for training rows only
@@ -212,13 +215,13 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     check_experiment(config, choices, aggregator, continuous_inputs=task.continuous_inputs, overridden_hooks=hooks)
     table = config.table()
     if isinstance(task, TableTask):
-        task = _with_preprocessing(config, task, survey)
+        task = _with_preprocessing(config, task, survey, new=new)
     if isinstance(task, TableTask) and task.needs_statistics:
         resolved: Task = task
     else:
         resolved = (task.for_new_run() if new else task).resolved()
         if (solver := resolved.build_solver()) and (reason := solver.why_too_large()):
-            return _trained_instead(experiment, resolved, reason, survey, new)
+            return _trained_instead(experiment, resolved, reason, new)
     table["task"] |= Settings.table(resolved)  # a plug-in may have a `table` of its own
     from_data = [*config.from_data, *keys_from_data(task, resolved)]
     table["strategy"] |= Settings.table(aggregator)
@@ -358,29 +361,52 @@ def _with_solver_defaults(config: Config, task: Task, solver: Solver) -> Config:
     return _with_defaults(config, {"evaluate.sites": has_own_tests and task.folded_test_share() > 0})
 
 
-def _trained_instead(experiment: Experiment, task: Task, reason: str, survey: Surveyor | None, new: bool) -> Experiment:
+def _trained_instead(experiment: Experiment, task: Task, reason: str, new: bool) -> Experiment:
     """Resolve an experiment for gradient descent, since it is too large for the solver that it would get by default."""
     config = experiment.config
     if solver := build_task(config).build_solver():  # the experiment has asked for the solver
         raise UsageError(f"{reason} {solver.if_too_large}", code="too-large")
     logger.info("%s So the model is trained by gradient descent, and gets no ratios.", reason)
     keys = config.task.model_copy(update=Settings.table(task) | {"solver": "sgd"})
-    return resolve(replace(experiment, config=config.model_copy(update={"task": keys})), survey, new=new)
+    return resolve(replace(experiment, config=config.model_copy(update={"task": keys})), None, new=new)
 
 
-def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None) -> TableTask:
+def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None, *, new: bool) -> TableTask:
     """Return a tabular task with the column statistics for its preprocessing, which `survey` gets from the sites.
 
-    If the privacy settings forbid releasing the sites' statistics, the task is set to use public values instead.
+    If the privacy settings forbid releasing the sites' statistics, the task is set to use public values instead. A
+    `new` run stops here for the table's findings, and a stored one never does.
     """
-    if not privacy_of(config).lets_leave("statistics"):
+    is_private = not privacy_of(config).lets_leave("statistics")
+    changes: dict[str, Any] = {}
+    if is_private:
         if task.public is False or task.statistics:
             problem = "The sites' statistics have no noise. Drop task.statistics, and set task.public=true."
             raise UsageError(problem, code="statistics-under-privacy")
-        task = task.model_copy(update={"public": True})
-    if survey is None or not task.needs_statistics:
+        changes["public"] = True
+    if new:
+        changes["accept"] = task.accept or ()
+    task = task.model_copy(update=changes)
+    if survey is None or not (new or task.needs_statistics):
         return task
     found = survey(config, task, True)
-    for each in disagreements(found.sites):
-        logger.warning("%s", each)
-    return task.model_copy(update={"statistics": tuple(map(Encoding.of, found.overall))})
+    accepted = sorted({each.key for each in settle(found.findings, task.accept or ())})
+    # Which findings a table raises depends on its rows, without noise, so a private run doesn't record them.
+    changes["accepted_findings"] = tuple(accepted) if accepted and not is_private else None
+    if task.needs_statistics:
+        categories = task.declared().categories
+        statistics = tuple(Encoding.of(each, categories.get(column_key(each.name))) for each in found.overall)
+        _require_room_for(statistics)
+        changes["statistics"] = statistics
+    return task.model_copy(update=changes)
+
+
+def _require_room_for(statistics: Sequence[Encoding]) -> None:
+    """Raise `UsageError` if the statistics would give a config.toml, or a plan, that is too large to be read."""
+    size = sum(len(each.model_dump_json().encode()) + _BYTES_FOR_A_LINE * (each.width + 2) for each in statistics)
+    if size > _MOST_STATISTICS_BYTES:
+        raise UsageError(
+            f"The names of the table's columns and categories take {size >> 20} MiB, and the most is "
+            f"{_MOST_STATISTICS_BYTES >> 20}. Shorten them, or choose some columns in task.features.",
+            code="too-many-columns",
+        )

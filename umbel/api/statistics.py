@@ -7,7 +7,9 @@ from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike, require_page_name
 from umbel.common.config.schema import Config
+from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError, as_run_error
+from umbel.data.tables.checks.draft import draft_keys
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.frames import ENDINGS
@@ -19,7 +21,9 @@ from umbel.server.cohort import simulated_cohort
 from umbel.statistics.cohort.models import Cohort
 from umbel.statistics.cohort.rows import HasCohort
 from umbel.tasks.context import build_task
-from umbel.tasks.survey import simulated_survey
+from umbel.tasks.survey import simulated_survey, table_task
+
+_OF_A_FINDING = ("code", "column", "where", "found", "remedy", "stops")
 
 
 def stats(
@@ -30,9 +34,10 @@ def stats(
     coordinator: PathLike | None = None,
     out: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Describe each column of a table at each site and overall, and find where the sites disagree.
+    """Describe each column of a table at each site and overall, and list the table's findings without stopping.
 
-    The result has the keys `columns` (over all sites), `sites` (each site's rows and columns) and `disagreements`.
+    The result has the keys `columns` (over all sites), `sites` (each site's rows and columns), `findings`,
+    `disagreements` (how the sites differ) and `draft` (lines of TOML that declare the columns, to confirm).
     With `by`, or for a study of survival, it also has `cohort`: the baseline table and any survival curves.
 
     Args:
@@ -62,7 +67,9 @@ def stats(
 
         survey = partial(real_survey, CoordinatorFolder(Path(coordinator)))
     with as_run_error():
-        summaries = survey(settings, build_task(settings), False)
+        task = table_task(build_task(settings))
+        summaries = survey(settings, task, False)
+    accept = task.accept or ()
     names = {column_key(each.name): each.name for each in summaries.overall}
     found = {
         "columns": {each.name: each.described() for each in summaries.overall},
@@ -73,7 +80,14 @@ def stats(
             }
             for site, columns in summaries.sites.items()
         },
-        "disagreements": [each._asdict() for each in disagreements(summaries.sites)],
+        "findings": [
+            {key: getattr(each, key) for key in _OF_A_FINDING} | {"accepted": each.stops and each.is_accepted(accept)}
+            for each in summaries.findings
+        ],
+        "disagreements": [
+            each._asdict() for each in disagreements(summaries.overall, summaries.sites, summaries.findings)
+        ],
+        "draft": draft_keys(summaries.overall, summaries.findings, Settings.table(task)),
     }
     if (cohort := _cohort(settings, coordinator)) is not None:
         found["cohort"] = cohort.model_dump(mode="json")

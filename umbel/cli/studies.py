@@ -1,5 +1,6 @@
 """The commands `stats` and `compare`, which look at the sites' data and at what federating gains them."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,7 @@ from umbel.cli.options import Experiment, Json, RealSites, Sets, overrides
 from umbel.common.preload import preload
 
 app = typer.Typer()
+_MOST_COLUMNS = 200  # that `stats` prints
 
 
 @app.command()
@@ -24,18 +26,24 @@ def stats(
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="The page. Default: statistics.html.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Describe each column, at each site and overall, and show where the sites disagree."""
+    """Describe each column, at each site and overall, list the findings, and draft the study's keys."""
     from umbel.data.tables.disagreements import Disagreement
-    from umbel.reports.statistics import column_table
+    from umbel.reports.statistics import column_table, finding_table
 
     page = out or (None if as_json else Path("statistics.html"))
     found = umbel.stats(experiment, by=by, overrides=overrides(sets), coordinator=coordinator, out=page)
     if as_json:
         print(json.dumps(found))
         return
-    show_cells(*column_table(found["columns"]))
-    for each in found["disagreements"]:
-        console.print(str(Disagreement(**each)), style="yellow")
+    show_cells(*column_table(dict(itertools.islice(found["columns"].items(), _MOST_COLUMNS))))
+    if len(found["columns"]) > _MOST_COLUMNS:
+        console.print(f"--json has the other {len(found['columns']) - _MOST_COLUMNS:,} columns.")
+    for code, effect, text in finding_table(found["findings"])[1]:
+        console.print(f"{effect}: {text} [{code}]", style="yellow", markup=False)
+    for each in (Disagreement(**each) for each in found["disagreements"][:_MOST_COLUMNS]):
+        if not each.is_a_finding:
+            console.print(str(each), markup=False)
+    print(f"\n{found['draft']}")
     show_rows({"charts, and each site": page})
     if "cohort" in found and page:
         show_cohort(found["cohort"], page)

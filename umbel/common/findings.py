@@ -1,8 +1,11 @@
 """Findings: what a reader or a check has noticed in the user's data, shown all at once before any work begins."""
 
 import logging
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import tomli_w
 
 from umbel.common.errors import UsageError
 
@@ -24,6 +27,11 @@ class Finding:
         column: The column that it is about, if it is about one.
         remedy: What settles it, with the lines to paste into the experiment or the site's file.
         stops: Whether the run stops until the user has settled or accepted it.
+        acceptable: Whether `task.accept` can settle it. It can't if no right result could follow.
+        setting: The key that settles it by naming the column: "ignore", "missing" or none.
+        values: The numbers that `task.missing` would list.
+        sites: The sites that differ from the others, if that is what was found.
+        patients: How many patients it rests on, if it is about some of them. A real site's least sizes go by this.
     """
 
     code: str
@@ -32,6 +40,11 @@ class Finding:
     column: str = ""
     remedy: str = ""
     stops: bool = False
+    acceptable: bool = True
+    setting: str = ""
+    values: tuple[float, ...] = ()
+    sites: tuple[str, ...] = ()
+    patients: int | None = None
 
     @property
     def key(self) -> str:
@@ -40,7 +53,7 @@ class Finding:
 
     def is_accepted(self, accepted: Collection[str]) -> bool:
         """Return whether `task.accept` lists this finding, by its code alone or by its code and its column."""
-        return self.code in accepted or self.key in accepted
+        return self.acceptable and (self.code in accepted or self.key in accepted)
 
     def __str__(self) -> str:
         place = f"{self.where}: " if self.where else ""
@@ -57,15 +70,44 @@ class Unsettled(UsageError):
     def __init__(self, findings: Iterable[Finding]) -> None:
         self.findings = list(findings)
         shown = self.findings[:_MOST_SHOWN]
-        lines = ["The data could give a wrong result, so the run has not begun."]
+        lines = ["The data could give a wrong result, so Umbel has stopped before any work."]
         lines += [f"- {each} [{each.code}]" for each in shown]
         if len(self.findings) > len(shown):
             lines.append(f"`umbel stats` lists the other {len(self.findings) - len(shown)}.")
-        lines.append("If you have checked a finding and it is harmless, list it in task.accept.")
+        if keys := settling_keys(shown):
+            lines += ["To follow this advice, add under [task]:", *(f"    {line}" for line in toml_lines(keys))]
+        if harmless := list(dict.fromkeys(each.key for each in shown if each.acceptable)):
+            lines.append("If you have checked a finding and it is harmless, list it under [task] instead:")
+            lines += [f"    {line}" for line in toml_lines({"accept": harmless})]
         super().__init__("\n".join(lines), code=self.findings[0].code)
 
     def __reduce__(self) -> tuple[type["Unsettled"], tuple[list[Finding]]]:
         return type(self), (self.findings,)
+
+
+def settling_keys(findings: Iterable[Finding]) -> dict[str, Any]:
+    """Return the values of `task.ignore` and `task.missing` that would settle as many of the findings as they can."""
+    findings = list(findings)
+    ignored = dict.fromkeys(each.column for each in findings if each.setting == "ignore")
+    missing = {
+        each.column: [int(value) if value == int(value) else value for value in each.values]
+        for each in findings
+        if each.values and each.column not in ignored
+    }
+    return {key: value for key, value in (("ignore", list(ignored)), ("missing", missing)) if value}
+
+
+def toml_lines(keys: Mapping[str, Any], prefix: str = "") -> list[str]:
+    """Return one line of TOML for each list in `keys`, with dotted keys, so that the lines fit into any section."""
+    lines = []
+    for key, value in keys.items():
+        name = prefix + tomli_w.dumps({key: 0}).removesuffix(" = 0\n")
+        if isinstance(value, Mapping):
+            lines += toml_lines(value, f"{name}.")
+        else:
+            items = (tomli_w.dumps({"_": each}).removeprefix("_ = ").removesuffix("\n") for each in value)
+            lines.append(f"{name} = [{', '.join(items)}]")
+    return lines
 
 
 def settle(findings: Iterable[Finding], accepted: Collection[str]) -> list[Finding]:

@@ -24,6 +24,7 @@ from umbel.common.config.catalog import import_from
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
+from umbel.common.findings import settle
 from umbel.common.model.devices import pick_device
 from umbel.common.storage.files import is_held, safe_name
 from umbel.data.tables.identifiers import identifier_error
@@ -40,7 +41,8 @@ from umbel.tasks.base import Data, Task
 from umbel.tasks.census import SHEET_NAME, census, write_contact_sheet
 from umbel.tasks.context import build_task, load_split
 from umbel.tasks.folds import FoldChoice, Folds, make_deal
-from umbel.tasks.survey import checked_rows
+from umbel.tasks.survey import checked_rows, simulated_survey
+from umbel.tasks.table_checks import own_findings
 from umbel.transport.flower.node import try_connection
 
 logger = logging.getLogger(__name__)
@@ -117,7 +119,12 @@ def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, she
     try:
         settings = settings_for(given, site)
         own = TASKS.find(given.task, section="task").own_keys() & settings.task.keys()
-        config = load_experiment(experiment, changes, task_keys={key: settings.task[key] for key in own}).config
+        local = {key: settings.task[key] for key in own}
+        config = load_experiment(experiment, changes, task_keys=local).config
+        if (
+            isinstance(task := build_task(config), TableTask) and task.public
+        ):  # any other was checked for its statistics
+            settle(simulated_survey(config, task, True).findings, task.accept or ())
         data = _load_as_in_run(settings, config, scratch)
     except Refusal as error:
         raise UsageError(f"This site would refuse the experiment: {error}.", code="experiment-refused") from None
@@ -289,6 +296,8 @@ def _load_without_experiment(settings: SiteSettings, deal: Path) -> tuple[Task, 
             raise UsageError(
                 f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.", code="identifier-column"
             )
+        for each in own_findings(task, rows, {settings.name: np.arange(len(rows))}) if len(rows) else ():
+            logger.warning("%s", each, extra={"code": each.code})  # a study may yet declare or ignore the column
         return task, rows
     task = task.for_new_run().resolved().for_simulation()
     return task, load_split(task, "train", {}, seed=0) or Data([])

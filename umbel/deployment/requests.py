@@ -21,6 +21,7 @@ from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.admission import counted_unit, secret_noise_cost
 from umbel.privacy.disclosure import Disclosure
 from umbel.privacy.secure_sum.mode import sum_mode
+from umbel.privacy.units import privacy_of
 from umbel.statistics.cohort.rows import Design, HasCohort
 from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
@@ -83,12 +84,14 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
         yield "folds", _folds(plan, task)
     defaults = dotted(SharedConfig(task=TaskConfig(name="")).table())
     for key, value in dotted(plan.table()).items():
-        if key not in ("run", "format", "task.statistics") and value != defaults.get(key):
+        if key not in ("run", "format", "task.statistics", "task.accepted_findings") and value != defaults.get(key):
             yield "setting", f"{key} = {value}"
     least = settings.policy.min_cell_size
     disclosure = Disclosure(settings.policy, plan)
     if isinstance(task, TableTask) and disclosure.allows("statistics") and not plan.external:
         yield "sends", f"statistics of those columns, each from at least {least} patients"
+    if isinstance(task, TableTask) and privacy_of(plan).lets_leave("statistics"):
+        yield "sends", "the codes of the table's findings, with their columns' names"
     form = sum_mode(plan).form
     if isinstance(task, HasCohort) and disclosure.allows("statistics"):
         yield from _cohort(task.cohort_design(), least, disclosure.least_in_sums, form)

@@ -19,7 +19,7 @@ from umbel.reports.cohort import read_cohort
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
 from umbel.server.sites.recorder import Event, log_event
-from umbel.server.statistics import read_survey
+from umbel.server.statistics import WANTS_STATISTICS, read_survey
 from umbel.statistics.cohort.models import Cohort
 from umbel.tasks.base import Task
 from umbel.tasks.survey import Survey
@@ -102,11 +102,15 @@ def submit_run(
 def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, training: bool) -> Survey:
     """Collect the federated statistics of the real sites' tables, as a job in the coordinator's queue.
 
-    `task` and `training` are ignored: a real site uses its own task settings, and always describes all its rows.
+    A real site uses its own task settings in place of `task`, and always describes all its rows. With `training`, a
+    study that needs no statistics asks only for the findings.
     """
+    if not privacy_of(config).lets_leave("statistics"):  # a private study learns nothing of the tables
+        return Survey([], {})
     study = before_statistics(config)
     with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
         run = RunFolder.create(Path(folder), study)
+        run.set_status(**{WANTS_STATISTICS: not training})
         submit_run(coordinator, run, job="survey")
         return read_survey(run)
 

@@ -23,8 +23,11 @@ from umbel.metrics import patients_of
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
 from umbel.queries.join import introduction_of
+from umbel.tasks.base import Data
 from umbel.tasks.context import build_task
+from umbel.tasks.partition import Indices
 from umbel.tasks.survey import checked_rows, shares_of, table_task
+from umbel.tasks.table_task import TableTask
 
 _MOST_CELLS = 200  # of a column's histogram
 
@@ -53,7 +56,7 @@ class Describe(Query):
     def answer(cls, request: SiteRequest) -> Answer:
         site = request.site
         run = request.host.admit_sent_plan(request)
-        columns = _own_columns(run, site)
+        columns = own_columns(run, *own_table(run, site))
         request.host.keep_sent_plan(request)
         parts = {
             "introduction": introduction_of(request, run).encode(),
@@ -66,8 +69,8 @@ class Describe(Query):
         raw = super().read(site, reply).parts
         parts = {
             "introduction": Introduction.decode(raw["introduction"]),
-            "outline": _description(raw["outline"]),
-            "columns": _description(raw["columns"]) if raw["columns"] else None,
+            "outline": read_description(raw["outline"]),
+            "columns": read_description(raw["columns"]) if raw["columns"] else None,
         }
         return Contribution([site.name], parts)
 
@@ -90,23 +93,24 @@ class TableTotals(Query):
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:
-        outline = _description(request.sum_parameters).columns
-        integers = torch.from_numpy(totals.pack(_own_columns(request.admitted(), request.site), outline))
+        outline = read_description(request.sum_parameters).columns
+        run = request.admitted()
+        integers = torch.from_numpy(totals.pack(own_columns(run, *own_table(run, request.site)), outline))
         return Answer(Contribution([request.site], {"totals": {"totals": integers}}), voids=Void.STATISTICS)
 
 
-def _description(raw: Bytes) -> Description:
+def read_description(raw: Bytes) -> Description:
     try:
         return Description.model_validate_json(bytes(raw))
     except ValidationError:
         raise WireError("its list of columns can't be read") from None
 
 
-def _own_columns(run: AdmittedRun, site: str) -> list[Column]:
-    """Return the statistics of the site's columns, as far as its policy lets them leave.
+def own_table(run: AdmittedRun, site: str, *, for_statistics: bool = True) -> tuple[TableTask, Data, Indices]:
+    """Return the run's task, its table and the site's rows in it, or refuse if nothing about them may leave.
 
-    They always cover all of the site's rows. If the server could choose rows, it could subtract one answer from
-    another and get a patient's record.
+    The rows are always all of the site's. If the server could choose rows, it could subtract one answer from another
+    and get a patient's record.
     """
     plan = run.plan
     settings = run.settings
@@ -114,9 +118,9 @@ def _own_columns(run: AdmittedRun, site: str) -> list[Column]:
         raise Refusal("privacy.unit: statistics have no noise, so a private study gets none; set task.ranges")
     if plan.clients.split != "folds" and not settings.pooled:
         raise Refusal("clients.split: a stored run has its statistics already")
-    if not settings.policy.allows("statistics"):
-        raise Refusal("policy.figures: this site tells no statistics; set task.public=true, with task.ranges")
     task = table_task(build_task(plan, settings.task))
+    if (for_statistics or task.needs_statistics) and not settings.policy.allows("statistics"):
+        raise Refusal("policy.figures: this site tells no statistics; set task.public=true, with task.ranges")
     data = checked_rows(task, task.all_rows())
     if not settings.pooled and data.providers is None and not task.one_row_per_patient:
         raise DataError(
@@ -124,7 +128,13 @@ def _own_columns(run: AdmittedRun, site: str) -> list[Column]:
             "or set task.one_row_per_patient = true in site.toml.",
             Failure.PATIENTS_UNKNOWN,
         )
-    rows = shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
+    return task, data, shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
+
+
+def own_columns(run: AdmittedRun, task: TableTask, data: Data, rows: Indices) -> list[Column]:
+    """Return the statistics of the columns of what `own_table` has returned, within the site's least sizes."""
+    plan = run.plan
+    settings = run.settings
     patients = patients_of(data, rows)
     least = settings.policy.min_cell_size
     if least_sizes.count(patients) < least:

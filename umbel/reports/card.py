@@ -7,6 +7,7 @@ from importlib.metadata import version
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
+from umbel.data.tables.checks.kinds import KINDS
 from umbel.privacy.units import privacy_of
 from umbel.reports.markdown import markdown_table, markdown_text
 from umbel.reports.performance import threshold_sentences
@@ -53,6 +54,7 @@ def model_card(
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(("task.", "clients."))]),
         "## Preprocessing",
         _preprocessing(task, config, is_real=status.get("sites") == "real"),
+        *_accepted_findings(task),
         "## Method",
         _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(_METHOD)]),
         "## Results",
@@ -84,7 +86,7 @@ def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> 
 def _settings(config: Config, task: Task) -> dict[str, object]:
     """Return the settings that a model card lists: the main ones and those not at their defaults, but no file paths."""
     defaults = dotted(Config(task=TaskConfig(name="")).table())
-    unused = ("task.statistics", *(() if getattr(task, "public", True) else ("task.ranges", "task.categories")))
+    unused = ("task.statistics", "task.accepted_findings", *(() if getattr(task, "public", True) else ("task.ranges",)))
     return {
         key: ", ".join(map(str, value)) if isinstance(value, list) else value
         for key, value in dotted(shown_settings(config)).items()
@@ -109,6 +111,18 @@ def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
     which = "rows" if is_real and config.clients.split == "folds" else "training rows"
     source = "public ranges" if task.public else f"the statistics of all the sites' {which}"
     return f"It comes from {source}. A missing {missing}.\n\n{_table(['Column', 'Inputs'], rows)}"
+
+
+def _accepted_findings(task: Task) -> list[str]:
+    """Return the model card's section on the findings that the user has judged harmless, if there are any."""
+    if not (isinstance(task, TableTask) and task.accept):
+        return []
+    met = task.accepted_findings or ()
+    codes = {key.partition(":")[0] for key in met}
+    entries = (key.partition(":") for key in dict.fromkeys([*met, *(key for key in task.accept if key not in codes)]))
+    rows = [(code, column or "any", KINDS[code].meaning if code in KINDS else "") for code, _, column in entries]
+    lead = "These would stop a run, and the study has accepted them as harmless."
+    return ["## Accepted findings", lead, _table(["Finding", "Column", "It"], rows)]
 
 
 def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[str]:

@@ -1,12 +1,13 @@
 """The page of `umbel stats`."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from umbel.reports.cohort import cohort_html
 from umbel.reports.distributions import distribution
-from umbel.reports.page import folded, table, tag, write_page
+from umbel.reports.page import SHOWN_ROWS, folded, table, tag, write_page
 from umbel.reports.site_results import Table, number
 from umbel.statistics.cohort.models import Cohort
 
@@ -30,6 +31,16 @@ def column_table(columns: Mapping[str, Mapping[str, Any]], first: str = "Column"
     return [first, "Count", "Missing", "Mean", "Deviation", "Median (quartiles), or categories"], rows
 
 
+def finding_table(findings: Sequence[Mapping[str, Any]]) -> Table:
+    """Return a header and a row for each finding in the result of `umbel.stats`."""
+    rows = []
+    for each in findings:
+        effect = "Accepted" if each["accepted"] else "Stops a run" if each["stops"] else "Note"
+        place = f"{each['where']}: " if each["where"] else ""
+        rows.append([each["code"], effect, f"{place}{each['found']} {each['remedy']}".strip()])
+    return ["Code", "Effect", "What"], rows
+
+
 def write_statistics(found: Mapping[str, Any], path: Path) -> None:
     """Write the page of tables and charts from the result of `umbel.stats`."""
     sites = found["sites"]
@@ -37,6 +48,9 @@ def write_statistics(found: Mapping[str, Any], path: Path) -> None:
     lead = f"{len(found['columns'])} columns at {len(sites)} sites." if sites else "Totals from a secure sum."
     parts = [
         tag("p", lead),
+        tag("h2", "Findings"),
+        table(*finding_table(found["findings"])) if found["findings"] else tag("p", "None."),
+        folded("A draft of the keys that declare the columns", tag("pre", found["draft"])),
         cohort_html(Cohort.model_validate(found["cohort"])) if "cohort" in found else "",
         tag("h2", "Where sites disagree") if sites else "",
         table(["Column", "Sites", "What"], problems) if problems else "",
@@ -44,7 +58,7 @@ def write_statistics(found: Mapping[str, Any], path: Path) -> None:
         tag("h2", "All sites"),
         table(*column_table(found["columns"])),
     ]
-    for place, (name, overall) in enumerate(found["columns"].items()):
+    for place, (name, overall) in enumerate(itertools.islice(found["columns"].items(), SHOWN_ROWS)):
         own = {site: each["columns"][name] for site, each in sites.items() if name in each["columns"]}
         chart = distribution(name, overall, own) if place < _CHARTS else ""
         each_site = folded("Each site", table(*column_table(own, "Site")), is_open=len(own) <= 6) if own else ""

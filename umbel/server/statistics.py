@@ -1,9 +1,9 @@
-"""Asking real sites for their tables' statistics. The server needs no data and no model for it."""
+"""Asking real sites for their tables' statistics and findings. The server needs no data and no model for it."""
 
 import secrets
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,14 +14,18 @@ from umbel import assembly
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError
 from umbel.common.failures import Failure
+from umbel.common.findings import Finding
 from umbel.common.model.layout import digest
-from umbel.common.round import Gathered, Member, Total
+from umbel.common.round import Gathered, Member, Query, Total
 from umbel.common.storage.files import write_atomic
 from umbel.common.wire.frames import printable
 from umbel.data.tables import totals
-from umbel.data.tables.summary import merged
+from umbel.data.tables.checks.labels import label_findings
+from umbel.data.tables.summary import Column, merged
 from umbel.experiment import before_statistics, make_plan
 from umbel.privacy.secure_sum.log import SumLog
+from umbel.privacy.units import privacy_of
+from umbel.queries.findings import CheckTable, CompareTable
 from umbel.queries.statistics import Describe, TableTotals
 from umbel.server.demands import as_sites_demand
 from umbel.server.folder import RunFolder
@@ -30,9 +34,12 @@ from umbel.server.sites.exchange import listed
 from umbel.server.sites.recorder import Event, RoundRecorder, log_event
 from umbel.server.sites.roster import Membership, connected
 from umbel.tasks.base import Task
-from umbel.tasks.survey import Survey
+from umbel.tasks.context import build_task
+from umbel.tasks.survey import Survey, table_task
+from umbel.tasks.table_checks import by_column, distinct
 from umbel.transport.base import Transport
 
+WANTS_STATISTICS = "wants_statistics"  # in a survey's run.json: `umbel stats` asks for them even for a public study
 _FILE = "survey.json"
 _APPROVAL_SECONDS = 3  # between questions to a site whose operator has yet to approve
 _SURVEY = TypeAdapter(Survey)
@@ -49,11 +56,13 @@ def survey_into(run: RunFolder, transport: Transport) -> None:
 def survey_sites(transport: Transport, config: Config, task: Task, training: bool) -> Survey:
     """Ask the sites for their tables' column statistics, for an experiment that has no run folder yet.
 
-    The arguments after `transport` are those that `load_experiment` passes to its `survey`. Only `config` is used.
+    The arguments after `transport` are those that `load_experiment` passes to its `survey`. `task` is not used.
     """
+    if not privacy_of(config).lets_leave("statistics"):  # a private study learns nothing of the tables
+        return Survey([], {})
     with tempfile.TemporaryDirectory() as folder:  # for the study's id and the count of its secure sums
         scratch = RunFolder(Path(folder))
-        scratch.set_status(id=secrets.token_hex(8))
+        scratch.set_status(id=secrets.token_hex(8), **{WANTS_STATISTICS: not training})
         return _survey(as_sites_demand(before_statistics(config), transport), scratch, transport, log_event)
 
 
@@ -69,7 +78,16 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
     membership = Membership(digest([plan]))
     asker = assembly.open_asker(config, transport, RoundRecorder(), membership, run=run_id, sums=SumLog(run))
     nodes = connected(transport, config, notify)
-    answers = _describe(asker, Describe(plan), nodes, config.strategy.join_timeout, notify)
+    task = table_task(build_task(config))
+    timeout = config.strategy.join_timeout
+    if not (task.needs_statistics or run.status().get(WANTS_STATISTICS)):
+        # A site that fails here fails again when it joins, and the run then says why.
+        checks, outcome = _ask_with_approval(asker, CheckTable(plan), nodes, timeout, notify)
+        if any(reply.failure is Failure.AWAITS_APPROVAL for reply in outcome.replies.values()):
+            _require_all(outcome)
+        return Survey([], {}, distinct(_findings_in(checks)))
+    answers, outcome = _ask_with_approval(asker, Describe(plan), nodes, timeout, notify)
+    _require_all(outcome)
     members: dict[str, Member] = {}
     described = {}
     for node in nodes:
@@ -80,26 +98,40 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
         members[site] = replace(node, name=site, introduction=parts["introduction"])
         described[site] = parts
     sites = sorted(name for name in members if name in (config.clients.sites or members))
-    if all(described[site]["columns"] for site in sites):
-        own = {site: described[site]["columns"].columns for site in sites}
-        return Survey(merged(own.values()), own)
-    # Under secure aggregation the sites have sent only outlines, and their numbers come in a masked sum.
-    if len({members[site].introduction.roster for site in sites}) > 1:
+    chosen = [members[site] for site in sites]
+    outlines = {site: described[site]["outline"].columns for site in sites}
+    own = {site: described[site]["columns"].columns for site in sites if described[site]["columns"]}
+    overall = merged(own.values()) if len(own) == len(sites) else _masked_totals(asker, chosen, outlines)
+    findings = []
+    for query in (CheckTable(plan), CompareTable(overall)):
+        _require_all(asker.ask(query, chosen, checks := Gathered()))
+        findings += _findings_in(checks)
+    findings += label_findings(overall, outlines, task.declared())
+    return Survey(overall, own if len(own) == len(sites) else {}, distinct(findings))
+
+
+def _findings_in(answers: Gathered) -> list[Finding]:
+    return by_column({site: answer.parts["findings"] for site, answer in answers.items()})
+
+
+def _masked_totals(asker: Asker, sites: Sequence[Member], outlines: Mapping[str, Sequence[Column]]) -> list[Column]:
+    """Return the statistics of all the sites' rows, from a secure sum over the columns in their `outlines`."""
+    if len({site.introduction.roster for site in sites}) > 1:
         problem = "The sites have not all pinned the same roster. `umbel site --check` shows each one's."
         raise RunError(problem, code="rosters-differ")
-    outline = totals.outline(merged(described[site]["outline"].columns for site in sites))
+    outline = totals.outline(merged(outlines.values()))
     total = Total()
-    _require_all(asker.ask(TableTotals(outline), [members[site] for site in sites], total))
+    _require_all(asker.ask(TableTotals(outline), sites, total))
     try:
-        return Survey(totals.unpack(total.tensors["totals"].numpy(), outline), {})
+        return totals.unpack(total.tensors["totals"].numpy(), outline)
     except (KeyError, ValidationError):
         raise RunError("The secure sum of the statistics gives no valid totals.", code="no-statistics") from None
 
 
-def _describe(
-    asker: Asker, query: Describe, members: Sequence[Member], timeout: float, notify: Callable[[Event], None]
-) -> Gathered:
-    """Ask each site to describe its table's columns, retrying for up to `timeout` seconds while approval is pending."""
+def _ask_with_approval(
+    asker: Asker, query: Query, members: Sequence[Member], timeout: float, notify: Callable[[Event], None]
+) -> tuple[Gathered, Outcome]:
+    """Return the sites' answers and the last outcome, retrying for up to `timeout` seconds while approval is due."""
     answers = Gathered()
     end = time.monotonic() + timeout
     notified = False
@@ -110,8 +142,7 @@ def _describe(
             notify(Event(0, "waiting", "", f"for the operators of {listed(undecided)} to approve this study"))
             notified = True
         if not undecided or time.monotonic() >= end:
-            _require_all(outcome)
-            return answers
+            return answers, outcome
         time.sleep(_APPROVAL_SECONDS)
 
 

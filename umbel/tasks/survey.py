@@ -1,30 +1,33 @@
-"""Computing the column statistics of a table in a simulation, where one process holds every site's rows."""
+"""The column statistics and findings of a table in a simulation, where one process holds every site's rows."""
 
 import contextlib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from umbel.common.config.schema import SharedConfig
 from umbel.common.errors import UsageError
+from umbel.common.findings import Finding
 from umbel.data.tables.cells import Cells
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, pandas
-from umbel.data.tables.summary import Column, merged, summarise
+from umbel.data.tables.summary import Column, merged, require_few_columns, summarise, summarise_briefly
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, partition, require_named_sites
+from umbel.tasks.table_checks import comparison_findings, distinct, own_findings
 from umbel.tasks.table_task import TableTask
 
 
 @dataclass(frozen=True)
 class Survey:
-    """A table's column statistics over all sites, and each site's own unless secure aggregation hides those."""
+    """A table's column statistics over all sites, each site's own unless masks hide those, and the findings."""
 
     overall: list[Column]
     sites: Mapping[str, list[Column]]
+    findings: Sequence[Finding] = ()
 
 
 def table_task(task: Task) -> TableTask:
@@ -42,6 +45,7 @@ def checked_rows(task: TableTask, data: Data) -> Data:
             f"{type(task).__name__}.rows must return umbel.Data(frame), with a pandas.DataFrame.",
             code="wrong-return-type",
         )
+    require_few_columns(data.examples.shape[1])
     return data
 
 
@@ -54,31 +58,49 @@ def shares_of(data: Data, config: SharedConfig) -> Mapping[str, Indices]:
 
 
 def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey:
-    """Compute the column statistics that a simulation's sites would report, with no small counts suppressed.
+    """Compute the column statistics and the findings that a simulation's sites would report, with nothing withheld.
 
-    With `training`, they are for preprocessing: they cover only the training rows, and have no exact quantiles.
+    With `training`, the statistics are for preprocessing: they cover only the training rows, and have no quantiles. A
+    task that needs no statistics then gets none. The findings always cover all the rows.
     """
     table = table_task(task)
-    data = checked_rows(table, table.all_rows())
+    if training and not (table.needs_statistics or table.has_table()):
+        return Survey([], {})
+    data = _filled(table, table.all_rows())
     identifiers = table.identifier_columns(data)
+    shares = _sites_taking_part(config, data, training)
+    own = {site: summarise_briefly(data.examples.iloc[rows], identifiers) for site, rows in shares.items()}
+    findings = distinct([*own_findings(table, data, shares), *comparison_findings(table, own)])
+    if training and not table.needs_statistics:
+        return Survey([], {}, findings)
     if training:
-        data = checked_rows(table, table.rows())
-    else:
-        data = replace(data, examples=_with_numeric_outcomes(data.examples, table.outcome_columns()))
-    if not len(data):
-        raise UsageError(f"The task found no rows in {task.path}. Check task.path.", code="no-data")
-    shares = shares_of(data, config) if data.sites is not None or not training else {"all": np.arange(len(data))}
-    if config.clients.sites and data.sites is not None and (config.clients.partition == "natural" or not training):
-        require_named_sites(config.clients, shares)
-        shares = {site: rows for site, rows in shares.items() if site in config.clients.sites}
-    sites = {
-        site: summarise(data.examples.iloc[rows], identifiers, most=1 if training else None)
-        for site, rows in shares.items()
-    }
+        data = _filled(table, table.rows())
+        rows = np.concatenate([np.arange(0), *_sites_taking_part(config, data, training).values()])
+        return Survey(summarise_briefly(data.examples.iloc[rows], identifiers), {}, findings)
+    frame = _with_numeric_outcomes(data.examples, table.outcome_columns())
+    shares = shares if data.sites is not None else shares_of(data, config)
+    sites = {site: summarise(frame.iloc[rows], identifiers) for site, rows in shares.items()}
     overall = merged(sites.values())
     if shown := sum_mode(config).seen_by_server(sites):
-        return Survey(overall, shown)
-    return Survey([column.model_copy(update={"cells": Cells()}) for column in overall], {})  # no histogram adds up
+        return Survey(overall, shown, findings)
+    return Survey([column.model_copy(update={"cells": Cells()}) for column in overall], {}, findings)
+
+
+def _filled(task: TableTask, data: Data) -> Data:
+    if not len(checked_rows(task, data)):
+        raise UsageError(f"The task found no rows in {task.path}. Check task.path.", code="no-data")
+    return data
+
+
+def _sites_taking_part(config: SharedConfig, data: Data, training: bool) -> Mapping[str, Indices]:
+    """Return the rows of each site that the data names and the experiment includes. Unnamed rows are one site's."""
+    if data.sites is None:
+        return {"all": np.arange(len(data))}
+    shares = shares_of(data, config)
+    if config.clients.sites and (config.clients.partition == "natural" or not training):
+        require_named_sites(config.clients, shares)
+        return {site: rows for site, rows in shares.items() if site in config.clients.sites}
+    return shares
 
 
 def _with_numeric_outcomes(frame: Frame, outcomes: Collection[str]) -> Frame:

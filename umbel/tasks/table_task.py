@@ -2,16 +2,18 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import Field, field_validator
 from torch import nn
 
 from umbel.common.errors import UsageError
+from umbel.common.findings import Finding
 from umbel.common.storage.files import write_atomic
+from umbel.data.tables.checks.declared import Declared
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.identifiers import identifier_columns, likely_patient_columns
 from umbel.data.tables.preprocessing import Encoding, Preprocessing
@@ -29,7 +31,10 @@ class TableTask(Task):
     Attributes:
         public: Whether to preprocess by `ranges` and `categories`, so that no statistic leaves a site.
         ranges: Each numeric column's usual least and greatest value, if `public`.
-        categories: Each other column's categories, if `public`.
+        categories: The values that a column may have, the reference level first. If `public`, each other column's.
+        limits: A numeric column's least and greatest possible value. A table with any other is refused.
+        accept: The findings that the user has judged harmless. It is None only in a run that began without checks.
+        accepted_findings: The findings that `accept` has let pass, for the model card. Umbel fills this key in.
         statistics: Each column's mean and scale, or its categories. Umbel fills this key in.
         one_row_per_patient: Whether no patient has several rows. A real site must say so, or name its patients.
 
@@ -53,7 +58,16 @@ class TableTask(Task):
     )
     ranges: dict[str, tuple[float, float]] = Field({}, description="`public`: each number's usual least and most.")
     categories: dict[str, Annotated[tuple[str, ...], Field(min_length=1)]] = Field(
-        {}, description="`public`: each other column's categories."
+        {}, description="The values that a column may have, the reference level first. `public` needs them."
+    )
+    limits: dict[str, tuple[float, float]] | None = Field(
+        None, description="A number's possible least and most, as in `{ age = [18, 110] }`. Any other is refused."
+    )
+    accept: tuple[str, ...] | None = Field(
+        None, description="The [findings](findings.md) that you have judged harmless, as `CODE` or `CODE:COLUMN`."
+    )
+    accepted_findings: tuple[str, ...] | None = Field(
+        None, description="The findings that `accept` has let pass. Umbel fills it in."
     )
     statistics: tuple[Encoding, ...] | None = Field(
         None, description="Each column's mean and scale, or its categories. Umbel fills it in."
@@ -63,6 +77,14 @@ class TableTask(Task):
     )
     _run_seed: int = 0
     _split_by_seed: bool = False
+
+    @field_validator("limits")
+    @classmethod
+    def _check_limits(cls, limits: dict[str, tuple[float, float]] | None) -> dict[str, tuple[float, float]] | None:
+        for name, (low, high) in (limits or {}).items():
+            if low > high:
+                raise ValueError(f"the first number for {name!r} can't be over the second")
+        return limits
 
     @property
     def run_seed(self) -> int:
@@ -87,7 +109,41 @@ class TableTask(Task):
     def preprocessing(self) -> Preprocessing:
         """The column scaling and encoding that all sites share. `apply(frame)` gives `width` model inputs per row."""
         others = set(map(column_key, self.non_input_columns()))
-        return Preprocessing(each for key, each in self._encodings.items() if key not in others)
+        inputs = (each for key, each in self._encodings.items() if key not in others)
+        return Preprocessing(inputs, self.declared() if self.is_checked else None)
+
+    @property
+    def is_checked(self) -> bool:
+        """Whether tables are held to what the study declares. A stored run that began without that goes on without."""
+        return self.accept is not None
+
+    def declared(self) -> Declared:
+        """Return what the study says about its columns, which the checks go by."""
+        if twice := [name for name, labels in self.categories.items() if len(set(labels)) < len(labels)]:
+            raise UsageError(f"task.categories lists a value of {twice[0]!r} twice. Drop one.", code="invalid-setting")
+        outcomes = set(map(column_key, self.outcome_columns()))
+        return Declared(
+            categories={column_key(name): labels for name, labels in self.categories.items()},
+            limits={column_key(name): ends for name, ends in (self.limits or {}).items()},
+            classes=outcomes,
+            numbers=outcomes,
+        )
+
+    def reading_findings(self) -> Sequence[Finding]:
+        """Return what was noticed while the table was read, beyond what its rows show."""
+        return ()
+
+    def has_table(self) -> bool:
+        """Return whether this machine has rows to check. A coordinator has none."""
+        return True
+
+    def reads_column(self, name: str) -> bool:
+        """Return whether `rows` would have this column if the table had it.
+
+        Args:
+            name: The column's name.
+        """
+        return True
 
     @property
     def needs_statistics(self) -> bool:
@@ -137,7 +193,7 @@ class TableTask(Task):
 
     def declared_categories(self) -> Collection[str]:
         """Return the columns declared as categories or outcomes, which the search for a patient-id column skips."""
-        return self.outcome_columns()
+        return [*self.categories, *self.outcome_columns()]
 
     def outcome_columns(self) -> Collection[str]:
         """Return the columns of `rows` that the model predicts, which are therefore left out of its inputs."""

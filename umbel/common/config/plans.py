@@ -44,6 +44,7 @@ def study_of(plan: Plan) -> dict[str, Any]:
     """
     table = run_of(plan)
     table["task"].pop("statistics", None)
+    table["task"].pop("accepted_findings", None)  # which comes with the statistics
     if plan.clients.split == "folds":  # an approval of format 1, whose run is split by seed, is for that run alone
         del table["run"]
     return table

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 
 from umbel.common.errors import UsageError
 
-MAX_TOML_BYTES = 1 << 20
+MAX_TOML_BYTES = 64 << 20  # a run's settings hold the statistics of each of a table's columns
 MAX_DEPTH = 32
 
 
@@ -65,7 +65,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             raw = file.read(MAX_TOML_BYTES + 1)
         if len(raw) > MAX_TOML_BYTES:
-            raise UsageError(f"{path} is larger than 1 MiB, so it can't be a settings file.", code="too-large")
+            raise UsageError(f"{path} is over {MAX_TOML_BYTES >> 20} MiB, so it is no settings file.", code="too-large")
         text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
         _require_shallow(table)

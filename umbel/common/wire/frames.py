@@ -55,6 +55,8 @@ class Action(IntEnum):
     SCORE_SUMS = 14
     SCORE_SPREADS = 15
     LOSS = 16
+    CHECK_TABLE = 17
+    COMPARE_TABLE = 18
     COHORT_OUTLINE = 19
     COHORT_CUTS = 20
     COHORT_SUMS = 21

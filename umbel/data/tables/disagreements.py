@@ -46,7 +46,9 @@ def disagreements(
         key = column_key(pooled.name)
         own = {site: columns[key] for site, columns in keyed.items() if key in columns}
         empty = [site for site, each in own.items() if each.kind == "unknown"]
-        texts = [site for site, each in own.items() if pooled.kind == "mixed" and each.kind not in ("number", "unknown")]
+        texts = [
+            site for site, each in own.items() if pooled.kind == "mixed" and each.kind not in ("number", "unknown")
+        ]
         reported = {site: each for site, each in own.items() if each.kind == "number" and not each.hides_moments}
         constant = [site for site, each in reported.items() if each.count > 4 and not each.squares]
         differences = [

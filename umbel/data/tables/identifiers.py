@@ -7,7 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.common.failures import DataError, Failure
-from umbel.data.tables.frames import Frame, Series, is_numeric, pandas
+from umbel.data.tables.checks.grid import numeric_columns
+from umbel.data.tables.checks.kinds import finding
+from umbel.data.tables.frames import Frame, Series, pandas
 
 _PATIENTS_FOR_A_VALUE = 1.5  # an identifier has fewer on average. It is over 1 as patients may share a name.
 _FEW_VALUES = 5  # with fewer distinct values, a column is an identifier only if no value is shared
@@ -49,16 +51,11 @@ def likely_patient_columns(frame: Frame, sites: NDArray[Any] | None, *, skipped:
 
 
 def identifier_error(name: str) -> DataError:
-    return DataError(
-        f"The column {name!r} seems to name patients, since its values each belong to about one, so it is no category. "
-        "If it is the patient's id, set task.provider_column. Otherwise list it in task.ignore. If many patients do "
-        "share each value, and the table has a row for each patient, set task.one_row_per_patient=true.",
-        Failure.IDENTIFIER,
-    )
+    return DataError(str(finding("identifier", name)), Failure.IDENTIFIER)
 
 
 def _text_columns(frame: Frame) -> list[tuple[str, Series]]:
-    return [(str(name), column) for name, column in frame.items() if not is_numeric(column)]
+    return [(str(name), column) for name, column in frame.iloc[:, ~numeric_columns(frame)].items()]
 
 
 def _values_and_pairs(column: Series, owners: Any) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The preprocessing of tables that all sites share: numbers are standardised, and categories are one-hot encoded."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
@@ -12,15 +13,20 @@ from torch import Tensor
 
 from umbel.common.config.settings import Settings
 from umbel.common.errors import UsageError
+from umbel.common.findings import Unsettled, settle
+from umbel.data.tables.checks.declared import Declared
+from umbel.data.tables.checks.grid import numeric_columns
+from umbel.data.tables.checks.kinds import finding
 from umbel.data.tables.dialect import column_key
-from umbel.data.tables.frames import Frame, Series, as_categories, find_column, is_numeric, pandas
+from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
 from umbel.data.tables.identifiers import identifier_error
-from umbel.data.tables.summary import MAX_CATEGORIES, Column
+from umbel.data.tables.summary import Column
 
 logger = logging.getLogger(__name__)
 
 _FAR = 20  # standard deviations from the mean. By Chebyshev's inequality, at most 1 training row in 400 is further.
 _MOST_FAR_SHARE = 0.01  # a larger share of such rows suggests another unit
+_MOST_WARNINGS = 10
 
 
 class Encoding(Settings):
@@ -32,21 +38,15 @@ class Encoding(Settings):
     categories: tuple[str, ...] | None = None
 
     @classmethod
-    def of(cls, column: Column) -> Self:
-        if column.kind == "mixed":
-            raise UsageError(
-                f"The column {column.name!r} holds numbers at some sites and text at others. `umbel stats` shows "
-                "where. Mend it, or list it in task.categorical or task.ignore.",
-                code="numbers-and-text",
-            )
+    def of(cls, column: Column, categories: Sequence[str] | None = None) -> Self:
+        """Return the encoding for a column's statistics, or for the `categories` that the study has declared."""
         if column.kind == "identifier":
             raise identifier_error(column.name)
-        if column.kind == "text":
-            raise UsageError(
-                f"The column {column.name!r} has over {MAX_CATEGORIES} different texts, so it is no category. If it "
-                "names the patient, set task.provider_column. Otherwise list it in task.ignore.",
-                code="too-many-categories",
-            )
+        if categories is not None:
+            return cls(name=column.name, categories=tuple(categories))
+        if column.kind in ("mixed", "text"):
+            code = "numbers-and-text" if column.kind == "mixed" else "too-many-categories"
+            raise Unsettled([finding(code, column.name)])
         if column.kind == "number":
             varies = (column.std or 0) > 1e-12 * abs(column.mean)
             # Twelve digits are the same in whatever order the sites' sums were added.
@@ -74,16 +74,7 @@ class Encoding(Settings):
                     f"The column {self.name!r} holds text here, and numbers for the model.", code="numbers-and-text"
                 )
             numbers = column.to_numpy(np.float64, na_value=np.nan)
-            inputs = (numbers - self.mean) / self.scale
-            if (far := int((np.abs(inputs) > _FAR).sum())) > _MOST_FAR_SHARE * len(inputs):
-                logger.warning(
-                    "%d cell(s) of %r are over %d deviations from the model's mean. Are they in another unit?",
-                    far,
-                    self.name,
-                    _FAR,
-                    extra={"code": "values-far-from-mean"},
-                )
-            return inputs[:, None]
+            return _standardised(numbers[:, None], [self])
         codes = self.codes(column)
         if len(unknown := column[(codes < 0) & column.notna().to_numpy()]):
             logger.warning(
@@ -100,9 +91,11 @@ class Preprocessing:
 
     Args:
         encodings: How each column is encoded. The inputs are ordered by column name, whatever the frame's own order.
+        declared: The categories and limits that each table is held to, if there are any.
     """
 
-    def __init__(self, encodings: Iterable[Encoding]) -> None:
+    def __init__(self, encodings: Iterable[Encoding], declared: Declared | None = None) -> None:
+        self._declared = declared or Declared()
         self.encodings: Sequence[Encoding] = sorted(encodings, key=lambda each: column_key(each.name))
         self.width = sum(each.width for each in self.encodings)
 
@@ -121,12 +114,38 @@ class Preprocessing:
             frame: A pandas data frame.
             dtype: The type of the result.
         """
+        places = {column_key(str(name)): place for place, name in reversed(list(enumerate(frame.columns)))}
+        sources = [places.get(column_key(each.name)) for each in self.encodings]
+        settle(self._declared.violations(frame.iloc[:, [each for each in sources if each is not None]]), ())
+        numeric = numeric_columns(frame)
+        firsts = itertools.accumulate((each.width for each in self.encodings), initial=0)
         inputs = np.zeros((len(frame), self.width), dtype)
-        first = 0
-        for encoding in self.encodings:
-            if (column := find_column(frame, encoding.name)) is None:
+        numbers = []
+        for encoding, source, first in zip(self.encodings, sources, firsts, strict=False):
+            if source is not None and numeric[source] and encoding.categories is None:
+                numbers.append((encoding, source, first))
+                continue
+            if source is None:
                 logger.warning("The table has no column %r, so all its cells count as missing.", encoding.name)
-                column = pandas().Series(np.nan, frame.index)
+            column = pandas().Series(np.nan, frame.index) if source is None else frame.iloc[:, source]
             inputs[:, first : first + encoding.width] = encoding.apply(column)
-            first += encoding.width
+        if numbers:
+            encodings, taken, given = map(list, zip(*numbers, strict=True))
+            inputs[:, given] = _standardised(frame.iloc[:, taken].to_numpy(np.float64, na_value=np.nan), encodings)
         return inputs
+
+
+def _standardised(numbers: NDArray[np.float64], encodings: Sequence[Encoding]) -> NDArray[np.float64]:
+    """Return a matrix of numbers with each column standardised by its encoding."""
+    inputs = numbers - [each.mean for each in encodings]
+    inputs /= [each.scale for each in encodings]
+    far = ((inputs > _FAR) | (inputs < -_FAR)).sum(0)
+    for place in np.flatnonzero(far > _MOST_FAR_SHARE * len(inputs))[:_MOST_WARNINGS]:
+        logger.warning(
+            "%d cell(s) of %r are over %d deviations from the model's mean. Are they in another unit?",
+            far[place],
+            encodings[place].name,
+            _FAR,
+            extra={"code": "values-far-from-mean"},
+        )
+    return inputs

@@ -11,13 +11,18 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from umbel.common.config.settings import Settings
+from umbel.common.errors import UsageError
 from umbel.data.tables.cells import Cells, Count
+from umbel.data.tables.checks.grid import numeric_columns
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
+from umbel.data.tables.profiles import MOST_CODE, Profile, profile_of, summed
 
+MAX_COLUMNS = 200_000
 MAX_CATEGORIES = 200  # a column with more is free text or an identifier, and none of its values is reported
 QUANTILES = {"min": 0, "p5": 0.05, "p25": 0.25, "median": 0.5, "p75": 0.75, "p95": 0.95, "max": 1}
 _BINS = 20
+_NO_CELLS = Cells()
 
 
 class Column(Settings):
@@ -33,7 +38,8 @@ class Column(Settings):
     missing: Count = 0
     mean: float = 0.0
     squares: float = Field(0.0, ge=0)  # the sum of the squared deviations from the mean
-    cells: Cells = Cells()
+    cells: Cells = Field(default_factory=lambda: _NO_CELLS)
+    profile: Profile = Field(default_factory=Profile)  # by which a site compares itself with the others
     exact: bool = True  # whether each cell of the histogram holds a single distinct value
     categories: dict[str, Count] = Field(
         default_factory=dict
@@ -77,7 +83,16 @@ class Description(Settings):
     """
 
     site: str = Field("", max_length=100)
-    columns: list[Column] = Field(max_length=10_000)
+    columns: list[Column] = Field(max_length=MAX_COLUMNS)
+
+
+def require_few_columns(count: int) -> None:
+    """Raise `UsageError` for a table that is wider than Umbel takes."""
+    if count > MAX_COLUMNS:
+        raise UsageError(
+            f"The table has {count:,} columns, and the most is {MAX_COLUMNS:,}. Choose some in task.features.",
+            code="too-many-columns",
+        )
 
 
 def summarise(
@@ -99,6 +114,29 @@ def summarise(
     """
     describer = _Describer(np.arange(len(frame)) if patients is None else patients, least, most)
     return [describer.column(str(name), column, str(name) in identifiers) for name, column in frame.items()]
+
+
+def summarise_briefly(frame: Frame, identifiers: Collection[str] = ()) -> list[Column]:
+    """Return the statistics of each column of `frame` without histograms or least sizes, which is much quicker."""
+    numeric = numeric_columns(frame)
+    cells = frame.iloc[:, numeric].to_numpy(np.float64, na_value=np.nan)
+    counts = (~np.isnan(cells)).sum(0)
+    means = np.nansum(cells, 0) / np.maximum(counts, 1)
+    lowest, highest = np.fmin.reduce(cells, 0, initial=np.inf), np.fmax.reduce(cells, 0, initial=-np.inf)
+    squares = np.where(lowest < highest, np.nansum(np.square(cells - means), 0), 0.0)
+    are_codes = (counts > 0) & (lowest >= 0) & (highest <= MOST_CODE) & ~(np.floor(cells) < cells).any(0)
+    numbers = zip(*(each.tolist() for each in (counts, means, squares, are_codes, lowest, highest)), strict=True)
+    texts = iter(summarise(frame.iloc[:, ~numeric], identifiers))
+    columns = []
+    for name, is_number in zip(map(str, frame.columns), numeric.tolist(), strict=True):
+        if not is_number:
+            columns.append(next(texts))
+            continue
+        count, mean, square, is_coded, low, high = next(numbers)
+        profile = profile_of(count, mean, square, (int(low), int(high)) if is_coded else None)
+        sizes = {"name": name, "kind": "number" if count else "unknown", "count": count, "missing": len(frame) - count}
+        columns.append(Column(**sizes, mean=mean, squares=square, profile=profile))
+    return columns
 
 
 def merged(sites: Iterable[Sequence[Column]]) -> list[Column]:
@@ -162,18 +200,27 @@ class _Describer:
         )
         mean = float(numbers.mean())
         squares = float(np.square(numbers - mean).sum()) if np.ptp(numbers) else 0.0
+        profile = profile_of(len(numbers), mean, squares, self._codes(numbers, patients))
         if hidden:
             cells.counts[int(np.argmax(cells.counts))] += hidden
             squares *= (len(numbers) + hidden - 1) / (len(numbers) - 1)  # keeps the standard deviation
         exact = self._least == 1 and (self._most is None or len(np.unique(numbers)) <= self._most)
-        return {"mean": mean, "squares": squares, "cells": cells, "exact": exact}
+        return {"mean": mean, "squares": squares, "cells": cells, "exact": exact, "profile": profile}
+
+    def _codes(self, numbers: NDArray[Any], patients: NDArray[np.int64]) -> tuple[int, int] | None:
+        """Return the lowest and highest of a column of small whole numbers, unless either is that of a few patients."""
+        low, high = numbers.min(), numbers.max()
+        if low < 0 or high > MOST_CODE or (numbers % 1).any():
+            return None
+        return None if any(self._are_few(patients[numbers == end]) for end in (low, high)) else (int(low), int(high))
 
     def _categories(self, codes: NDArray[np.int64], labels: list[str], hides_missing: bool) -> dict[str, Any]:
         """Return a categorical column's label counts as `Column` fields, hiding any that would expose a few patients.
 
         `codes` has each row's index in `labels`, or -1 for a missing value.
         """
-        common = [code for code in range(len(labels)) if not self._are_few(self._patients[codes == code])]
+        owners = np.unique((codes + 1j * self._patients)[codes >= 0]).real if self._least > 1 else codes[codes >= 0]
+        common = np.flatnonzero(np.bincount(owners.astype(np.int64)) >= self._least).tolist()
         counts = np.bincount(codes[codes >= 0], minlength=len(labels))
         reported = {labels[code]: int(counts[code]) for code in common}
         rest = ~np.isin(codes, common if hides_missing else [*common, -1])
@@ -197,9 +244,10 @@ def _merged(parts: Sequence[Column]) -> Column:
     if kinds == {"number"} and count:
         mean = math.fsum(part.mean * (part.count / count) for part in parts)
         squares = math.fsum(part.squares + part.count * (part.mean - mean) ** 2 for part in parts)
-        cells = Cells.summed(part.cells for part in parts)
+        cells = Cells.summed(part.cells for part in parts) if any(part.cells.counts for part in parts) else _NO_CELLS
+        profile = summed(part.profile for part in parts)
         flags = {"exact": all(part.exact for part in parts), "hides_moments": any(part.hides_moments for part in parts)}
-        return Column(**sizes, kind="number", mean=mean, squares=squares, cells=cells, **flags)
+        return Column(**sizes, kind="number", mean=mean, squares=squares, cells=cells, profile=profile, **flags)
     categories: Counter[str] = Counter()
     for part in parts:
         categories.update(part.categories)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from umbel.data.tables.dialect import column_key
+from umbel.data.tables.profiles import Profile
 from umbel.data.tables.summary import Column
 
 # Each number is stored in fixed point and cut into 48-bit pieces, so that a sum over all sites fits in 64 bits.
@@ -36,25 +37,30 @@ def pack(columns: Sequence[Column], outlines: Sequence[Column]) -> NDArray[np.in
     `outlines` lists the columns and category labels, in the order that all sites use.
     """
     own = {column_key(each.name): each for each in columns}
+    absent = Column(name="", kind="unknown")
     pieces = []
+    profiles: list[int] = []
     for wanted in outlines:
-        for number in _sums(own.get(column_key(wanted.name), Column(name="", kind="unknown")), wanted):
+        column = own.get(column_key(wanted.name), absent)
+        for number in _sums(column, wanted):
             rest = round(number * _ONE)
             for _ in range(_PIECES - 1):
                 rest, piece = divmod(rest, 2**_PIECE_BITS)
                 pieces.append(piece)
             pieces.append(rest)
-    return np.array(pieces, np.int64)
+        profiles += column.profile
+    return np.array(profiles + pieces, np.int64)
 
 
 def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]:
     """Decode the securely aggregated integers from `pack` into each column's statistics over all the sites' rows."""
+    profiles, total = np.split(total, [len(outlines) * len(Profile._fields)])
     numbers = (
         Fraction(sum(piece << (_PIECE_BITS * place) for place, piece in enumerate(pieces)), _ONE)
         for pieces in total.reshape(-1, _PIECES).tolist()
     )
     columns = []
-    for wanted in outlines:
+    for wanted, profile in zip(outlines, profiles.reshape(-1, len(Profile._fields)).tolist(), strict=True):
         count, missing, first, second = (next(numbers) for _ in range(4))
         mean = first / (count or 1)
         columns.append(
@@ -65,6 +71,7 @@ def unpack(total: NDArray[np.int64], outlines: Sequence[Column]) -> list[Column]
                 missing=int(missing),
                 mean=float(mean),
                 squares=max(0.0, float(second - mean * first)),
+                profile=Profile(*profile),
                 categories={label: int(next(numbers)) for label in wanted.categories},
                 **wanted.model_dump(include=_WHAT_IS_HIDDEN),
             )

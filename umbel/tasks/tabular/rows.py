@@ -1,7 +1,7 @@
 """Assembling a study's rows: reading each site's table, dropping unusable rows, and choosing the test rows."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -13,9 +13,13 @@ from umbel.common.errors import UsageError
 from umbel.common.findings import Finding
 from umbel.common.seeding import derive_key, numpy_generator
 from umbel.data.folders import name_of, without_litter
+from umbel.data.tables.checks.grid import numeric_columns
+from umbel.data.tables.checks.kinds import finding
+from umbel.data.tables.checks.labels import at_sites
 from umbel.data.tables.dialect import column_key
-from umbel.data.tables.frames import ENDINGS, Frame, Series, find_column, is_numeric, pandas
+from umbel.data.tables.frames import ENDINGS, Frame, Series, as_categories, find_column, pandas
 from umbel.data.tables.row_ids import Hashes, row_ids
+from umbel.data.tables.summary import require_few_columns
 from umbel.tasks.base import Data
 from umbel.tasks.folds import draws
 from umbel.tasks.partition import group
@@ -32,11 +36,12 @@ class Rows:
     providers: NDArray[Any] | None
     lacks_provider: str = ""  # the file and number of the first row that names no patient
     ids: Hashes | None = None  # an id for each row, which stays the same when other rows come or go
+    findings: Sequence[Finding] = ()  # what was noticed in the files
 
     def take(self, chosen: NDArray[np.bool_]) -> Self:
         columns = (self.sites, self.providers, self.ids)
         sites, providers, ids = (None if each is None else each[chosen] for each in columns)
-        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider, ids)
+        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider, ids, self.findings)
 
     def data(self, examples: Any, labels: Any = None) -> Data:
         return Data(examples, labels, self.sites, self.providers, self.lacks_provider, ids=self.ids)
@@ -79,23 +84,31 @@ def gather(
     frames = []
     hashes = []
     sites = []
+    findings: list[Finding] = []
     spellings: dict[str, str] = {}
-    for file in table_files(path):
-        frame, own_hashes, _ = read(file)
+    files = table_files(path)
+    for file in files:
+        frame, own_hashes, noticed = read(file)
+        require_few_columns(frame.shape[1])
+        findings += noticed
         if own_hashes is not None:
             hashes.append(own_hashes)
         frames.append(frame.rename(columns=lambda name: spellings.setdefault(column_key(name), name)))
         site = find_column(frame, site_column) if site_column else None
         if site is None and path.is_dir() and not one_site:
-            site = pandas().Series(name_of(file).removesuffix(".gz").rpartition(".")[0], frame.index)
+            site = pandas().Series(_site_name(file), frame.index)
         sites.append(site)
-    frame = _joined(frames)
+    named = {column_key(name) for name in (site_column, provider_column) if name}
+    findings += _lacking_columns({_site_name(file): each for file, each in zip(files, frames, strict=True)}, named)
+    mixed = _mixed_columns(frames)
+    findings += [finding("numbers-and-text", name) for name in mixed]
+    as_text = [each.assign(**{name: as_categories(each[name]) for name in mixed if name in each}) for each in frames]
+    frame = pandas().concat(as_text)
     site = None if sites[0] is None else pandas().concat(sites)
     provider = find_column(frame, provider_column) if provider_column else None
-    named = {column_key(name) for name in (site_column, provider_column) if name}
     frame = frame.drop(columns=[name for name in frame.columns if column_key(name) in named])
     ids = row_ids(np.concatenate(hashes), _as_strings(site)) if hashes else None
-    rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids)
+    rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids, findings)
     return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
 
 
@@ -146,15 +159,27 @@ def test_rows_by_content(rows: Rows, share: float, seed: int) -> NDArray[np.bool
     return pandas().util.hash_array(hashes ^ salt) / 2.0**64 < share
 
 
-def _joined(frames: Sequence[Frame]) -> Frame:
-    for name in {name for frame in frames for name in frame.columns}:
-        if len({is_numeric(frame[name]) for frame in frames if name in frame and frame[name].notna().any()}) > 1:
-            raise UsageError(
-                f"The column {name!r} holds numbers in some files and text in others. Mend it, or list it in "
-                "task.categorical or task.ignore.",
-                code="numbers-and-text",
-            )
-    return pandas().concat(frames)
+def _site_name(file: Path) -> str:
+    return name_of(file).removesuffix(".gz").rpartition(".")[0]
+
+
+def _lacking_columns(frames: Mapping[str, Frame], skipped: Collection[str]) -> Iterator[Finding]:
+    """Yield a finding for each column, apart from the `skipped` ones, that only some of the files have."""
+    present = {site: set(frame.columns) for site, frame in frames.items()}
+    for name in sorted(set.union(*present.values()) - set.intersection(*present.values())):
+        if column_key(name) not in skipped:
+            yield at_sites(finding("missing-column", name), [site for site, own in present.items() if name not in own])
+
+
+def _mixed_columns(frames: Sequence[Frame]) -> list[str]:
+    """Return the columns that hold numbers in some files and text in others."""
+    numbers: set[str] = set()
+    texts: set[str] = set()
+    for frame in frames if len(frames) > 1 else ():
+        filled = frame.notna().any().to_numpy()
+        numbers.update(frame.columns[filled & numeric_columns(frame)])
+        texts.update(frame.columns[filled & ~numeric_columns(frame)])
+    return sorted(numbers & texts)
 
 
 def _as_strings(column: Series | None) -> NDArray[Any] | None:

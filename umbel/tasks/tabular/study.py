@@ -1,7 +1,7 @@
 """The data of the `tabular` task: the columns that a study declares, the rows that it reads, and their split."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 from pydantic import Field, model_validator
 
 from umbel.common.errors import UsageError
+from umbel.common.findings import Finding, settle
+from umbel.data.tables.checks.declared import Declared
 from umbel.data.tables.dialect import column_key
-from umbel.data.tables.frames import Frame, find_column, is_numeric
+from umbel.data.tables.frames import Frame, find_column
 from umbel.data.tables.identifiers import identifier_error
 from umbel.data.tables.preprocessing import Encoding
 from umbel.statistics.cohort.rows import CohortRows, Design
 from umbel.tasks.base import Data, Split
 from umbel.tasks.labels import as_array
+from umbel.tasks.table_checks import foreign_findings, unfit_findings, used_columns
 from umbel.tasks.table_task import TableTask
 from umbel.tasks.tabular import cohort
 from umbel.tasks.tabular.cohort import TimeGrid
@@ -109,6 +112,7 @@ class TableStudy(TableTask):
         if split == "train" and not self._split_by_seed:
             self._require_no_identifier()
         rows = self._rows.take(self._tested == (split == "test"))
+        self._require_fit(rows, split)
         unused = [name for name in rows.frame.columns if column_key(name) not in self._known]
         if unused and split == "train":
             logger.warning("The model doesn't know the column(s) %s, which are left out.", ", ".join(map(repr, unused)))
@@ -116,13 +120,66 @@ class TableStudy(TableTask):
 
     def rows_to_predict(self, source: Path) -> Frame:
         """Read the table that `umbel predict` was given, which needs only the model's input columns."""
-        return self._reader([each.name for each in self.preprocessing.encodings], others=False).inputs(source)
+        frame = self._reader([each.name for each in self.preprocessing.encodings], others=False).inputs(source)
+        if self.is_checked:
+            settle(foreign_findings(self, frame), self.accept or ())
+        return frame
 
     def all_rows(self) -> Data:
         return self._as_read.data(self._as_read.frame)
 
     def declared_categories(self) -> list[str]:
-        return [*self.categorical, *self.outcome_columns()]
+        return [*self.categorical, *super().declared_categories()]
+
+    def declared(self) -> Declared:
+        declared = super().declared()
+        classes = [name for name in (self.event, self.target if self.kind == "classification" else None) if name]
+        numbers = {column_key(name) for name in (self.time, self.target) if name and name not in classes}
+        categories = {key: labels for key, labels in declared.categories.items() if key not in numbers}
+        if self.target and self.classes:
+            categories[column_key(self.target)] = self.classes
+        return replace(
+            declared,
+            categories=categories,
+            classes=set(map(column_key, classes)),
+            numbers=numbers,
+            event=column_key(self.event or ""),
+            event_value=self.event_value,
+        )
+
+    def reading_findings(self) -> Sequence[Finding]:
+        rows = self._as_read
+        unused = set(rows.frame.columns) - set(used_columns(self, rows.frame.columns))
+        return [each for each in rows.findings if each.column not in unused]
+
+    def has_table(self) -> bool:
+        return self.path is not None
+
+    def reads_column(self, name: str) -> bool:
+        key = column_key(name)
+        return key not in self._ignored and (not self.features or key in self._named)
+
+    @cached_property
+    def _ignored(self) -> set[str]:
+        return set(map(column_key, self.ignore))
+
+    @cached_property
+    def _named(self) -> set[str]:
+        return set(map(column_key, self._named_columns()))
+
+    def _require_fit(self, rows: Rows, split: Split) -> None:
+        """Raise an error if rows break the study's declarations, or have what the model has no input for.
+
+        A new run has been checked already. This holds a site that comes later, or a table that has changed, to it too.
+        """
+        found = [each for each in self.reading_findings() if each.code == "numbers-and-text"]
+        if self.is_checked:
+            # The outcome refuses an unknown class itself, with a code that a real site may send.
+            found += [each for each in self.declared().violations(rows.frame) if each.code != "unknown-class"]
+            found += [each for each in self.reading_findings() if each.code == "missing-column"]
+            if split == "train":  # a rare category may be in the test rows alone, and is then scored as unknown
+                found += unfit_findings(self, rows.frame)
+        settle(found, self.accept or ())
 
     def _require_no_identifier(self) -> None:
         """Raise an error if a column that identifies patients is the target, or is a categorical input.
@@ -259,13 +316,7 @@ class TableStudy(TableTask):
         used = [name for name in rows.frame.columns if column_key(name) not in optional]
         needed = [name for name in used if self.incomplete == "drop" or column_key(name) in outcomes]
         reason = "have a missing cell" if self.incomplete == "drop" else "have no outcome"
-        rows = without(rows, rows.frame[needed].isna().any(axis=1).to_numpy(), self.path, reason)
-        for name, column in rows.frame.items():
-            if is_numeric(column) and len(column) > 20 and (column.diff() == 1).mean() > 0.8:
-                logger.warning(
-                    "The column %r only counts the rows. If it is no measurement, put it in task.ignore.", name
-                )
-        return rows
+        return without(rows, rows.frame[needed].isna().any(axis=1).to_numpy(), self.path, reason)
 
     @cached_property
     def _tested(self) -> NDArray[np.bool_]:
@@ -294,6 +345,8 @@ class TableStudy(TableTask):
         else:
             known = [each.name for each in self.statistics or ()]
             categories = [each.name for each in self.statistics or () if each.categories]
+        if self.is_checked or self.needs_statistics:
+            categories += self.declared().categories
         groupings = set(map(column_key, self.grouping_columns()))
         skipped = tuple(name for name in self.ignore if column_key(name) not in groupings)
         listed = dict(self.categories)

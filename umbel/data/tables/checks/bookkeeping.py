@@ -24,7 +24,9 @@ _DATE = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _DATE_WORD = re.compile(r"date|.*datum|(birth|death|start|end|visit|adm|admit)date|dt|dob|dod|timestamp|datetime|fecha")
-_ID_WORD = re.compile(r"(p|pt|pat|patient|subj|subject|usubj|case|record|study|row|s|e|u)?id|mrn|ssn|(fall|patienten)n.*r")
+_ID_WORD = re.compile(
+    r"(p|pt|pat|patient|subj|subject|usubj|case|record|study|row|s|e|u)?id|mrn|ssn|(fall|patienten)n.*r"
+)
 _ID_NAMES = ("patient", "subject", "participant", "case", "record")
 _NUMBER_WORDS = ("no", "nr", "num", "number", "nummer", "index", "row", "rownames", "key", "unnamed", "serial", "seq")
 _FEWEST = 15  # distinct values of an id

@@ -2,12 +2,16 @@
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from umbel.common.findings import Finding
 from umbel.data.folders import some
 from umbel.data.tables.checks.kinds import finding
 from umbel.data.tables.dialect import column_key
-from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric
+from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
 
 _BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -32,28 +36,33 @@ class Declared:
     event: str = ""
     event_value: str | None = None
 
-    def violations(self, frame: Frame) -> Iterator[Finding]:
-        """Yield a finding for each of a table's columns that has a value which the study rules out."""
+    def violations(self, frame: Frame, patients: NDArray[Any] | None = None) -> Iterator[Finding]:
+        """Yield a finding for each of a table's columns that has a value which the study rules out.
+
+        `patients` has each row's patient, or is None if each row is another patient.
+        """
+        owners = np.arange(len(frame)) if patients is None else patients
         for title in frame.columns:
             name = str(title)
             key = column_key(name)
             if key in self.categories:
                 code = "unknown-class" if key in self.classes else "unknown-category"
                 code = "unknown-event-code" if key == self.event else code
-                yield from unlisted(code, name, frame[title], self.categories[key])
+                yield from unlisted(code, name, frame[title], self.categories[key], owners)
             if key in self.limits:
-                yield from _outside(name, frame[title], *self.limits[key])
-            if key == self.event:
-                yield from self.event_findings(name, as_categories(frame[title].dropna()).unique(), patients=1)
+                yield from _outside(name, frame[title], *self.limits[key], owners)
+            if key == self.event and frame[title].notna().any():
+                sizes = pandas().Series(owners).groupby(as_categories(frame[title]).array).nunique()
+                yield from self.event_findings(name, list(sizes.index), patients=int(sizes.min()))
 
     def event_findings(self, name: str, labels: Collection[str], patients: int | None = None) -> Iterator[Finding]:
         """Yield a finding unless the event column's `labels` are the event's and, at most, one for censoring."""
         codes = set(map(event_code, labels))
         event = event_code(self.event_value or "1")
-        if self.event in self.categories:
-            is_clear = event in map(event_code, self.categories[self.event])
-        elif self.event_value is None:
+        if self.event_value is None:
             is_clear = codes <= {"0", "1"}
+        elif self.event in self.categories:
+            is_clear = event in map(event_code, self.categories[self.event])
         else:
             is_clear = len(codes - {event}) <= 1
         if not is_clear:
@@ -66,27 +75,29 @@ def event_code(label: str) -> str:
     return _BOOLEANS.get(label.lower(), label.lower())
 
 
-def unlisted(code: str, name: str, column: Series, listed: Sequence[str]) -> Iterator[Finding]:
+def unlisted(code: str, name: str, column: Series, listed: Sequence[str], patients: NDArray[Any]) -> Iterator[Finding]:
     """Yield a finding of the kind `code` if a column has a value that is not `listed`."""
-    labels = as_categories(column.dropna())
-    if len(strange := labels[~labels.isin(listed)]):
+    labels = as_categories(column)
+    rows = (labels.notna() & ~labels.isin(listed)).to_numpy(bool)
+    if len(strange := labels[rows]):
         detail = (
             f"{len(strange)} cell(s) have {_listed(strange.unique())}, the first in row {strange.index[0]}, "
             f"and the study has {_listed(listed)}"
         )
-        yield finding(code, name, detail, patients=1)
+        yield finding(code, name, detail, patients=len(np.unique(patients[rows])))
 
 
-def _outside(name: str, column: Series, low: float, high: float) -> Iterator[Finding]:
-    if not is_numeric(column):
-        if column.notna().any():
-            yield finding("outside-limits", name, "it is not read as numbers", patients=1)
-    elif len(strange := column[(column < low) | (column > high)]):
+def _outside(name: str, column: Series, low: float, high: float, patients: NDArray[Any]) -> Iterator[Finding]:
+    # A column that is read as categories, such as a class outcome, is held to its limits too.
+    parsed = column if is_numeric(column) else pandas().to_numeric(column, errors="coerce")
+    numbers = parsed.to_numpy(np.float64, na_value=np.nan)
+    rows = column.notna().to_numpy() & ~((low <= numbers) & (numbers <= high))
+    if len(strange := column[rows]):
         detail = (
             f"{len(strange)} cell(s) are not within {low:g} to {high:g}, "
-            f"such as {strange.iloc[0]:.10g} in row {strange.index[0]}"
+            f"such as {_listed(as_categories(strange[:1]))} in row {strange.index[0]}"
         )
-        yield finding("outside-limits", name, detail, patients=1)
+        yield finding("outside-limits", name, detail, patients=len(np.unique(patients[rows])))
 
 
 def _listed(labels: Collection[str]) -> str:

@@ -28,7 +28,11 @@ def draft_keys(columns: Sequence[Column], findings: Sequence[Finding], current: 
     ranges = dict(current.get("ranges", {}))
     # Listing both spellings of a category would settle its finding, and leave the fault in the table.
     doubtful = [each.column for each in stopping if each.code in _ABOUT_LABELS or each.setting == "missing"]
-    outcomes = [current.get(key) or "" for key in ("event", "time")]
+    outcomes = [current.get(key) or "" for key in ("event", "time", "exposure")]
+    if current.get("classes") or current.get("kind") == "classification":
+        target = [each for each in columns if column_key(each.name) == column_key(current.get("target", ""))]
+        # The statistics have a class such as "0" as a number, so that they can show its mean.
+        outcomes += [each.name for each in target if each.kind == "number" or current.get("classes")]
     skipped = set(map(column_key, [*ignored, *categories, *ranges, *doubtful, *outcomes]))
     for column in columns[:_MOST_COLUMNS]:
         if column_key(column.name) in skipped:
@@ -40,7 +44,7 @@ def draft_keys(columns: Sequence[Column], findings: Sequence[Finding], current: 
     drafted = {"ignore": ignored, "missing": missing, "categories": categories, "ranges": ranges}
     lines = ["# A draft to confirm. Put it right under [task], in place of the keys of these names."]
     lines += toml_lines({key: value for key, value in drafted.items() if value})
-    lines.append("# The first of a column's categories is the reference level, and of two classes the second is positive.")
+    lines.append("# A column's first category is the reference level, and of two classes the second is positive.")
     lines.append("# Add the values that are possible at all, as in: limits.age = [18, 110]")
     lines += [f"# Not settled by these keys: {each.key}" for each in stopping if not settling_keys([each])][:30]
     return "\n".join(lines) + "\n"

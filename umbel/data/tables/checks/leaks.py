@@ -74,15 +74,18 @@ def _ranks_tell(cells: Numbers, classes: NDArray[np.int64], needed: float) -> Ma
     return tells
 
 
-def _levels_tell(levels: NDArray[np.int64], classes: NDArray[np.int64], sizes: NDArray[np.int64], needed: float) -> bool:
+def _levels_tell(
+    levels: NDArray[np.int64], classes: NDArray[np.int64], sizes: NDArray[np.int64], needed: float
+) -> bool:
     """Return whether a category tells the class of nearly every row, or one level marks most of the rarer class."""
-    table = np.bincount(levels * len(sizes) + classes, minlength=(levels.max() + 1) * len(sizes)).reshape(-1, len(sizes))
+    width = len(sizes)
+    table = np.bincount(levels * width + classes, minlength=(levels.max() + 1) * width).reshape(-1, width)
     total = len(classes)
     right = table.max(1)
     errors = total - right[right > 1].sum()  # a level with one row tells nothing of any other row
     if errors <= 0.04 * (total - sizes.max()):
         return _log_choices(total, sizes.max()) - _log_choices(total, errors) - len(table) >= needed
-    if len(sizes) > 2:
+    if width > 2:
         return False
     for rarer in places(sizes == sizes.min()):
         level = table[:, rarer].argmax()

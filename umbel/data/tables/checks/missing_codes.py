@@ -116,4 +116,5 @@ def _has_impossible_zeros(name: str, values: Numbers, counts: NDArray[np.int64])
     low, median = values[1:][np.searchsorted(counts[1:].cumsum(), np.array([0.02, 0.5]) * counts[1:].sum())]
     if low < 0.35 * median or low < 8 * np.median(np.diff(values[1:])) or may_be_none(name):
         return False
-    return any(map(_NEVER_ZERO.fullmatch, words_of(name))) or (share <= 0.25 and counts[0] >= _NEAR and counts.sum() >= 100)
+    is_a_minority = share <= 0.25 and counts[0] >= _NEAR and counts.sum() >= 100
+    return is_a_minority or any(map(_NEVER_ZERO.fullmatch, words_of(name)))

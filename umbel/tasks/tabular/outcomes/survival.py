@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from umbel.common.errors import UsageError
+from umbel.data.tables.checks.declared import event_code
 from umbel.data.tables.frames import Series, is_numeric
 from umbel.metrics.scores import Scores
 from umbel.tasks.tabular.outcomes.base import Outcome
 from umbel.tasks.tabular.survival import cox_loss, survival_scores
-
-_EVENTS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "false": 0.0, "no": 0.0}
 
 
 class Survival(Outcome):
@@ -32,8 +31,9 @@ class Survival(Outcome):
                 f"task.time: {times.name!r} must hold durations, as numbers that are not negative.",
                 code="bad-durations",
             )
-        happened = events.str.lower().map(_EVENTS) if self._event_value is None else events == self._event_value
-        if len(strange := events[happened.isna()]):
+        codes = events.map(event_code)
+        happened = codes == event_code(self._event_value or "1")
+        if self._event_value is None and len(strange := events[~codes.isin(["0", "1"])]):
             raise UsageError(
                 f"Row {strange.index[0]} has {strange.iloc[0]!r} under {events.name!r}, where 1 is an event and 0 is "
                 "censored. Set task.event_value to what stands for an event.",
