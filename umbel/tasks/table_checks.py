@@ -59,7 +59,7 @@ def own_findings(task: TableTask, data: Data, sites: Mapping[str, Indices]) -> l
     if others.shape[1]:
         frame = frame.reset_index(drop=True).join(others.reset_index(drop=True))
     own_rows = {site: rows.searchsorted(np.sort(each)) for site, each in sites.items()}
-    return found + row_findings(Grid.of(frame, patients), declared, inputs, own_rows)
+    return found + row_findings(Grid.of(frame, patients), declared, inputs, own_rows, is_real=bool(task._folds))
 
 
 def comparison_findings(task: TableTask, sites: Mapping[str, Sequence[Column]]) -> list[Finding]:

@@ -12,7 +12,7 @@ from umbel.data.tables.checks.kinds import finding
 _MONTH = r"(?:jan|feb|m[aä]r|apr|ma[yi]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _DATE = re.compile(
     rf"""(?:
-        (?:19|20)\d\d [-/.] \d\d? [-/.] \d\d?
+        (?:1[89]|20)\d\d [-/.] \d\d? [-/.] \d\d?
         | (?:19|20)\d\d [-/] (?:0[1-9]|1[0-2])
         | [0-3]?\d ([-/]) [0-3]?\d \1 (?:19|20)?\d\d
         | [0-3]?\d \.\ ? [01]?\d \.\ ? (?:19|20)\d\d

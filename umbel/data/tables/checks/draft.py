@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from umbel.common.findings import Finding, settling_keys, toml_lines
+from umbel.common.wire.frames import printable
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.summary import Column
 
@@ -46,12 +47,13 @@ def draft_keys(columns: Sequence[Column], findings: Sequence[Finding], current: 
     lines += toml_lines({key: value for key, value in drafted.items() if value})
     lines.append("# A column's first category is the reference level, and of two classes the second is positive.")
     lines.append("# Add the values that are possible at all, as in: limits.age = [18, 110]")
-    lines += [f"# Not settled by these keys: {each.key}" for each in stopping if not settling_keys([each])][:30]
+    unsettled = [printable(each.key) for each in stopping if not settling_keys([each])]
+    lines += [f"# Not settled by these keys: {key}" for key in unsettled[:_MOST_COLUMNS]]
     return "\n".join(lines) + "\n"
 
 
 def _usual_range(column: Column, deviation: float) -> list[float]:
-    """Return round numbers around the bulk of a column. They are not its extremes, which are single patients' values."""
+    """Return round numbers around the bulk of a column, and not its extremes, which are single patients' values."""
     low, high = column.mean - 2 * deviation, column.mean + 2 * deviation
     if column.cells.total:
         least, most = column.cells.quantiles([0.01, 0.99])

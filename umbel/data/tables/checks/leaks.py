@@ -13,11 +13,16 @@ from umbel.data.tables.frames import pandas
 
 _MOST_CODES = 12  # a numeric column with no more values than this may be a category
 _MOST_CLASSES = 100
+_FEWEST_AT_A_SITE = 25  # rows outside the commonest class
 _SURPRISE = 14  # a pattern counts if chance would give it in under one table of e**14
 
 
-def class_leaks(grid: Grid, inputs: Mask, outcome: int) -> Iterator[Finding]:
-    """Yield a finding for each of the `inputs` whose value, or whose being empty, tells the class in `outcome`."""
+def class_leaks(grid: Grid, inputs: Mask, outcome: int, *, one_of_many: bool) -> Iterator[Finding]:
+    """Yield a finding for each of the `inputs` whose value, or whose being empty, tells the class in `outcome`.
+
+    If the table is only `one_of_many` sites', it needs more rows: a strong and honest predictor often makes no error
+    at some small site.
+    """
     if not 2 <= grid.distinct[outcome] <= _MOST_CLASSES or not inputs.any():
         return
     known = grid.filled(outcome)
@@ -26,20 +31,25 @@ def class_leaks(grid: Grid, inputs: Mask, outcome: int) -> Iterator[Finding]:
     needed = _SURPRISE + math.log(inputs.sum())
     cells = grid.cells[:, known]
     reasons = {}
+    rarer = len(classes) - sizes.max()
     for place in places(inputs & (grid.counts < len(known))):
         if _levels_tell(np.isnan(cells[place]).astype(np.int64), classes, sizes, needed):
             reasons[place] = "whether its cell is empty tells"
-    for place in places(inputs & (grid.distinct > 1) & (~grid.is_number | (grid.distinct <= _MOST_CODES))):
+    coded = inputs & (grid.distinct > 1) & (~grid.is_number | (grid.distinct <= _MOST_CODES))
+    for place in places(coded) if rarer >= _FEWEST_AT_A_SITE or not one_of_many else ():
         if _levels_tell(np.unique(cells[place], return_inverse=True)[1], classes, sizes, needed):
             reasons[place] = "its value tells"
     numbers = places(inputs & grid.is_number & (grid.distinct > 2))
+    if one_of_many and rarer < 2 * _FEWEST_AT_A_SITE * (len(sizes) - 1):
+        # A number that one class has throughout, as survivors have 0 days to death, is no lucky threshold.
+        numbers = [place for place in numbers if grid.tally(place)[1].max() >= max(_FEWEST_AT_A_SITE, sizes.min())]
     for place in places(_ranks_tell(cells[numbers], classes, needed)):
         reasons[numbers[place]] = "a threshold on it tells"
-    in_smallest = np.zeros(len(known), bool)
-    in_smallest[known] = classes != sizes.argmax()
+    in_rarer = np.zeros(len(known), bool)
+    in_rarer[known] = classes != sizes.argmax()
     for place, reason in sorted(reasons.items()):
         detail = f"{reason} {grid.names[outcome]!r} with hardly an error"
-        yield finding("outcome-leak", grid.names[place], detail, patients=grid.patients_in(in_smallest))
+        yield finding("outcome-leak", grid.names[place], detail, patients=grid.patients_in(in_rarer))
 
 
 def number_leaks(grid: Grid, inputs: Mask, outcome: int) -> Iterator[Finding]:

@@ -69,8 +69,10 @@ def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[floa
         return values.tolist() if values[0] in known and values[0] >= 99 and counts[0] >= _NEAR else []
     for size in (3, 2, 1):
         codes, rest = values[-size:].tolist(), values[:-size]
-        if not (len(rest) and known.issuperset(codes)) or (known is _HIGH_CODES and codes[-1] in (7, 8)):
+        if not (len(rest) and known.issuperset(codes)):
             continue
+        if known is _HIGH_CODES and codes[-1] < 99 and codes[-1] not in (9, 9.99) and (codes[-1] < 9 or rest[-1] > 20):
+            continue  # 8 or 98 is a code only beside 9 or 99, or far above a short scale
         count, gap = counts[-size:].sum(), codes[0] - rest[-1]
         if len(rest) == 1:  # two values, such as -1 and 1, are a coding
             is_apart = codes[-1] >= 99 and codes[-1] in _NINES and abs(rest[0]) <= 2 and count >= fewest
@@ -85,10 +87,12 @@ def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[floa
 
 
 def _spikes(values: Numbers, counts: NDArray[np.int64]) -> list[float]:
-    """Return the values such as 99 that lie among real ones, and are many times as common as any of their neighbours."""
+    """Return the values such as 99 that lie among real ones, and are many times as common as their neighbours."""
     found = []
     for place in places(np.isin(values, _NINES)):
-        neighbours = np.r_[counts[max(0, place - _NEAR) : place], counts[place + 1 : place + 1 + _NEAR]]
+        distances = np.abs(values - values[place])
+        # People round, so the next whole numbers count as neighbours even if many fractions lie between.
+        neighbours = counts[(distances > 0) & (distances <= max(_NEAR, np.sort(distances)[_NEAR]))]
         if counts[place] >= 3 * neighbours.max() + _NEAR:
             found.append(float(values[place]))
     return found

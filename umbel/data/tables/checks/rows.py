@@ -20,7 +20,7 @@ _FEWEST_ROWS = 15  # of a site whose rows are checked apart from the others'
 
 
 def row_findings(
-    grid: Grid, declared: Declared, inputs: Collection[str], sites: Mapping[str, NDArray[np.int64]]
+    grid: Grid, declared: Declared, inputs: Collection[str], sites: Mapping[str, NDArray[np.int64]], *, is_real: bool
 ) -> list[Finding]:
     """Return what the rows show, all together and then at each of the `sites`, where a fault may be easier to see.
 
@@ -29,6 +29,7 @@ def row_findings(
         declared: What the study says about its columns.
         inputs: The keys of the columns that are the model's inputs.
         sites: Each site's rows, if the table has several sites'.
+        is_real: Whether this is a real site's table, and so only a part of the study's rows.
     """
     keys = list(map(column_key, grid.names))
 
@@ -40,11 +41,11 @@ def row_findings(
         happened = np.array([*(event_code(label) == event for label in grid.labels[place]), np.nan])
         grid.cells[place] = happened[np.nan_to_num(grid.cells[place], nan=-1).astype(np.int64)]
     roles = (among(inputs), among(declared.categories), among(declared.classes), among(declared.numbers))
-    found = {each.key: each for each in _check(grid, *roles)}
+    found = {each.key: each for each in _check(grid, *roles, one_of_many=is_real)}
     at_sites: dict[str, dict[str, Finding]] = {}
     for site, rows in sites.items():
         if len(sites) > 1 and len(rows) >= _FEWEST_ROWS:
-            for each in _check(grid.take(rows), *roles):
+            for each in _check(grid.take(rows), *roles, one_of_many=True):
                 at_sites.setdefault(each.key, {})[site] = each
     for key, own in at_sites.items():
         values = sorted({value for each in (*own.values(), *filter(None, [found.get(key)])) for value in each.values})
@@ -54,7 +55,9 @@ def row_findings(
     return list(found.values())
 
 
-def _check(grid: Grid, inputs: Mask, listed: Mask, classes: Mask, numbers: Mask) -> Iterator[Finding]:
+def _check(
+    grid: Grid, inputs: Mask, listed: Mask, classes: Mask, numbers: Mask, *, one_of_many: bool
+) -> Iterator[Finding]:
     def without(columns: Mask, findings: list[Finding]) -> Mask:
         names = {each.column for each in findings}
         return columns & np.array([name not in names for name in grid.names], bool)
@@ -65,7 +68,7 @@ def _check(grid: Grid, inputs: Mask, listed: Mask, classes: Mask, numbers: Mask)
     measured = without(inputs, dated + numbered)
     yield from missing_codes(grid, measured | numbers)
     for outcome in places(classes):
-        yield from class_leaks(grid, measured, outcome)
+        yield from class_leaks(grid, measured, outcome, one_of_many=one_of_many)
     for outcome in places(numbers):
         yield from number_leaks(grid, measured, outcome)
     yield from doubled_rows(grid, without(np.ones_like(inputs), numbered))

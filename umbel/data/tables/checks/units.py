@@ -88,6 +88,7 @@ def _unit_factor(own: Profile, total: Profile) -> float:
     apart = gap / max(deviation, other_deviation / other)
     tolerance = max(min(0.4 * gap, 0.5), 0.25 * gap) + 1.5 / math.sqrt(2 * count)
     scales_alike = abs(spread_gap - size_gap) <= tolerance
-    if apart >= _FAR_APART or (apart >= _APART and (scales_alike or gap >= math.log(_ANY_SHAPE_FACTOR))):
+    is_affine = apart >= _FAR_APART and 0.4 <= spread_gap / size_gap <= 1.6
+    if is_affine or (apart >= _APART and (scales_alike or gap >= math.log(_ANY_SHAPE_FACTOR))):
         return math.exp(size_gap)
     return 0.0
