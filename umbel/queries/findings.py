@@ -62,6 +62,7 @@ class CheckTable(_TableFindings):
     def answer(cls, request: SiteRequest) -> Answer:
         run = request.host.admit_sent_plan(request)
         task, data, rows = own_table(run, request.site, for_statistics=False)
+        request.host.keep_sent_plan(request)
         if least_sizes.count(patients_of(data, rows)) < run.settings.policy.min_cell_size:
             return _answer(request, task, [], [])
         # A finding about the values of an identifier would let the server test for a patient's name.

@@ -105,7 +105,7 @@ def unfit_findings(task: TableTask, frame: Frame) -> Iterator[Finding]:
 
 def foreign_findings(task: TableTask, frame: Frame) -> list[Finding]:
     """Return the findings of a table that a trained model is applied to, which may come from anywhere."""
-    found = list(unfit_findings(task, frame))
+    found = [*task.declared().violations(frame), *unfit_findings(task, frame)]
     if not len(frame):
         return found
     numbers = {column_key(each.name): each for each in task.preprocessing.encodings if each.categories is None}

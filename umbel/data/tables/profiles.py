@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 STEP = 0.05  # of a logarithm, so sizes are rounded to about 5%
 MOST_CODE = 10  # a column of whole numbers from 0 to this may hold codes
+FEWEST_AT_AN_END = 5  # rows with the lowest code, and with the highest. With fewer, chance decides where the codes end.
 
 
 class Profile(NamedTuple):
@@ -22,7 +23,7 @@ class Profile(NamedTuple):
         size_squared: That of the same number's square.
         spread: That of the logarithm of the standard deviation, in `STEP`s.
         lean: That of the mean over the root mean square, in `STEP`s.
-        coded: The sum of the weights of the sites at which the column has small whole numbers only.
+        coded: The sum of the weights of the sites at which the column seems to hold codes.
         low: That of those sites' lowest code.
         low_squared: That of the same number's square.
         high: That of those sites' highest code.

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 
 from umbel.common.findings import Finding
-from umbel.data.tables.checks.grid import Grid, Mask
+from umbel.data.tables.checks.grid import Grid, Mask, Numbers
 from umbel.data.tables.checks.kinds import finding
 from umbel.data.tables.frames import pandas
 
 _FEWEST_PATTERNS = 20  # honest counts of this many different rows are all even once in a million tables
+_MOST_TRIED = 20
 _MOST_TELLING = 4  # columns from which the chance of equal rows is estimated. More would seldom be independent.
 
 
@@ -34,10 +35,27 @@ def doubled_rows(grid: Grid, columns: Mask) -> Iterator[Finding]:
         owners = np.bincount(np.unique(patterns + 1j * grid.patients).real.astype(np.int64))
         # Nearly all rows in pairs are a doubled export even if both rows of a pair name the same patient.
         pairs = int((counts == 2).sum()) if (counts == 2).mean() > 0.8 else int(np.isin(owners, (2, 3)).sum())
-        telling = np.argsort(-grid.distinct[columns])[:_MOST_TELLING]
-        shares = [np.unique(cells[place, firsts], return_counts=True)[1] / len(firsts) for place in telling]
-        by_chance = len(firsts) ** 2 / 2 * np.prod([np.square(each).sum() for each in shares])
-        if pairs >= max(5, 0.05 * len(firsts), 10 * by_chance):
+        telling = np.argsort(-grid.distinct[columns])[:_MOST_TRIED]
+        if pairs >= max(5, 0.05 * len(firsts), 10 * _pairs_by_chance(cells[telling][:, firsts])):
             detail = f"{len(hashes) - len(counts)} of its {len(hashes)} rows repeat another row"
     if detail:
         yield finding("doubled-rows", "", detail, patients=min(int((counts > 1).sum()), len(np.unique(grid.patients))))
+
+
+def _pairs_by_chance(cells: Numbers) -> float:
+    """Return how many pairs of rows would be equal by chance, judged by the first few independent columns.
+
+    A column that the earlier ones all but decide, as the age decides the year of birth, is passed over.
+    """
+    count = cells.shape[1]
+    chances: list[float] = []
+    patterns = np.zeros(count, np.int64)
+    for column in cells:
+        _, codes, sizes = np.unique(column, return_inverse=True, return_counts=True)
+        finer = np.unique(patterns * len(sizes) + codes, return_inverse=True)[1]
+        before, after = (np.square(np.bincount(each)).sum() - count for each in (patterns, finer))
+        chance = np.square(sizes / count).sum()
+        if len(chances) < _MOST_TELLING and (not before or after < 0.9 * before):
+            chances.append(max(chance, after / before) if before else chance)
+            patterns = finer
+    return count**2 / 2 * float(np.prod(chances))

@@ -51,7 +51,7 @@ def _stretch(own: float, total: float, squares: float, weight: float) -> float:
     """
     distance = own - total / weight
     variance = max(0.0, squares / weight - (total / weight) ** 2)
-    if not distance or distance**2 < 0.65 * variance:
+    if not distance or distance**2 < 0.8 * variance:
         return 0.0
     return 1 + variance / distance**2
 
@@ -59,7 +59,7 @@ def _stretch(own: float, total: float, squares: float, weight: float) -> float:
 def _code_shift(own: Profile, total: Profile) -> int:
     """Return by how much both ends of a site's codes are above the other sites', as 1/2 is above 0/1, or else 0."""
     is_enough = own.coded >= 30 or (own.coded >= 8 and total.coded >= 100)
-    if not is_enough or total.coded < 0.9 * total.weight:
+    if not is_enough or total.coded < 0.5 * total.weight:
         return 0
     stretch = _stretch(own.low / own.coded, total.low, total.low_squared, total.coded)
     low = stretch * (own.low / own.coded - total.low / total.coded)
