@@ -60,7 +60,8 @@ def record_numbers(grid: Grid, inputs: Mask) -> Iterator[Finding]:
         if _ID_WORD.fullmatch(words[-1]) or words[0] == "id" or name.lower() in _ID_NAMES:
             reason = f"it is named like an id, and has {grid.distinct[place]} different whole numbers"
         elif grid.distinct[place] >= 0.9 * min(patients, grid.counts[place]):
-            reason = _why_an_id(grid, place, is_named=words[-1] in _NUMBER_WORDS)
+            is_named = words[-1] in _NUMBER_WORDS and (words == ["unnamed"] or not name[-1].isdigit())
+            reason = _why_an_id(grid, place, is_named=is_named)
         if reason:
             yield finding("id-as-input", name, reason, patients=grid.patients_in(grid.filled(place)))
 
@@ -87,7 +88,7 @@ def _why_an_id(grid: Grid, place: int, *, is_named: bool) -> str:
     count = len(values)
     if count < 0.98 * len(np.unique(column + 1j * grid.patients[filled])):  # several patients share a value
         return ""
-    if is_named:
+    if is_named and count >= 30:
         return "it is named like a running number, and no two patients share a value"
     steps = np.diff(column)
     if (steps == 1).sum() >= 0.8 * count or (count >= 30 and (steps < 0).sum() <= 0.05 * count):

@@ -41,9 +41,9 @@ def missing_codes(grid: Grid, columns: Mask) -> Iterator[Finding]:
         values, counts = grid.tally(place)
         codes = _set_apart(values, counts, _HIGH_CODES, fewest)
         codes += [-code for code in _set_apart(-values[::-1], counts[::-1], _LOW_CODES, fewest)]
-        for rule in (_spikes, _negative):
-            others = ~np.isin(values, codes)
-            codes += rule(values[others], counts[others]) if others.sum() > _NEAR else []
+        others = ~np.isin(values, codes)
+        if others.sum() > _NEAR:
+            codes += _spikes(values[others], counts[others]) + _negative(values[others], counts[others], fewest)
         others = ~np.isin(values, codes)
         if _has_impossible_zeros(name, values[others], counts[others]):
             codes.append(0.0)
@@ -77,7 +77,8 @@ def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[floa
         if len(rest) == 1:  # two values, such as -1 and 1, are a coding
             is_apart = codes[-1] >= 99 and codes[-1] in _NINES and abs(rest[0]) <= 2 and count >= fewest
         else:
-            is_far = codes[-1] > 9 and gap > 2 * np.ptp(rest) and count >= fewest and counts[:-size].sum() >= 8
+            needed = fewest if codes[-1] in _NINES or codes[-1] >= 888 else fewest + 1
+            is_far = codes[-1] > 9 and gap > 2 * np.ptp(rest) and count >= needed and counts[:-size].sum() >= 8
             # A value that repeats beyond a densely filled edge is no part of the column's tail.
             is_island = gap >= 4 * np.diff(rest[-_NEAR:]).max() and count >= fewest + 2 and counts[:-size].sum() >= 15
             is_apart = is_far or is_island
@@ -98,15 +99,17 @@ def _spikes(values: Numbers, counts: NDArray[np.int64]) -> list[float]:
     return found
 
 
-def _negative(values: Numbers, counts: NDArray[np.int64]) -> list[float]:
+def _negative(values: Numbers, counts: NDArray[np.int64], fewest: int) -> list[float]:
     """Return a column's only negative value, if it is a usual code and doesn't continue the column's lower tail."""
     if not (-values[0] in _LOW_CODES and values[1] >= 0):
         return []
     typical_step = np.median(np.diff(values[1 : 2 + 2 * _NEAR]))
-    is_cut_at_zero = values[1] == 0 and counts[1] >= max(20, counts[2]) and counts[0] >= 3
+    is_cut_at_zero = values[1] == 0 and counts[1] >= max(20, counts[2]) and counts[0] >= fewest + 2
     is_spike = counts[0] >= 2 * counts[1 : 1 + _NEAR].max() + _NEAR
-    is_far = values[1] - values[0] >= 8 * typical_step and counts[0] >= 3
-    is_impossible = values[1] - values[0] > np.ptp(values[1:]) / 4 and values[1] > 0 and counts.sum() >= 50
+    is_far = values[1] - values[0] >= 8 * typical_step and counts[0] >= fewest + 2
+    mean = np.average(values[1:], weights=counts[1:])
+    deviation = math.sqrt(np.average(np.square(values[1:] - mean), weights=counts[1:]))
+    is_impossible = mean - values[0] > 4.5 * deviation and values[0] in (-1, -9) and counts[0] >= fewest
     return [float(values[0])] if is_cut_at_zero or is_spike or is_far or is_impossible else []
 
 
