@@ -26,7 +26,7 @@ This page is made from the schema by `make docs`. Only `task.name` has no defaul
 - Setting a kind, such as `uplink.codec` or `task.dataset`, drops the keys that the file had for the old kind.
   A new `task.name` keeps `task.path`.
   `train.epochs` and `train.steps` replace each other, as do `privacy.epsilon` and `privacy.noise_multiplier`.
-- A file is UTF-8 or UTF-16 TOML of at most 1 MiB."""
+- A file is UTF-8 or UTF-16 TOML of at most 64 MiB."""
 
 
 def schema_of(annotation):

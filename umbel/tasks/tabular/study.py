@@ -40,6 +40,7 @@ from umbel.tasks.tabular.rows import (
 logger = logging.getLogger(__name__)
 
 _MOST_CLASSES = 100
+_UNREADABLE = ("numbers-and-text", "not-a-number")  # findings without which no run, new or stored, has its numbers
 
 
 class TableStudy(TableTask):
@@ -172,11 +173,11 @@ class TableStudy(TableTask):
 
         A new run has been checked already. This holds a site that comes later, or a table that has changed, to it too.
         """
-        found = [each for each in self.reading_findings() if each.code == "numbers-and-text"]
+        codes = (*_UNREADABLE, "missing-column") if self.is_checked else _UNREADABLE
+        found = [each for each in self.reading_findings() if each.code in codes]
         if self.is_checked:
             # The outcome refuses an unknown class itself, with a code that a real site may send.
             found += [each for each in self.declared().violations(rows.frame) if each.code != "unknown-class"]
-            found += [each for each in self.reading_findings() if each.code == "missing-column"]
             if split == "train":  # a rare category may be in the test rows alone, and is then scored as unknown
                 found += unfit_findings(self, rows.frame)
         settle(found, self.accept or ())
