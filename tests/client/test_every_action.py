@@ -19,6 +19,7 @@ from umbel.privacy.secure_sum.fixed_point import blocks_for
 from umbel.privacy.secure_sum.messages import encode_round_keys
 from umbel.queries.cohort import CohortCuts, Wanted
 from umbel.queries.evaluate import Evaluate, ScoreSpreads, ScoreSums
+from umbel.queries.findings import CompareTable
 from umbel.queries.statistics import Describe
 from umbel.server.sites.downlink import whole_model
 from umbel.statistics.cohort.outline import Outline
@@ -30,7 +31,7 @@ SITE = Member("north", 0, "")
 EXAMPLES = {"test/examples": torch.zeros((), dtype=torch.int64)}
 OF_SUMS = (Action.TABLE_TOTALS, Action.SCORE_SUMS, Action.SCORE_SPREADS, Action.COHORT_SUMS)
 OF_SUMS += (Action.SUBGROUP_SIZES, Action.SUBGROUP_SCORES, Action.PAIRED_SCORES)
-WITH_PLAN = {Action.JOIN, Action.REJOIN, Action.SURVEY, Action.COHORT_OUTLINE}
+WITH_PLAN = {Action.JOIN, Action.REJOIN, Action.SURVEY, Action.CHECK_TABLE, Action.COHORT_OUTLINE}
 
 
 def send(server, action, sums=None):
@@ -38,10 +39,12 @@ def send(server, action, sums=None):
     layout = server.context.layout
     model = Question(whole_model(layout, server.weights), layout.digest(server.weights))
     match action:
-        case Action.JOIN | Action.REJOIN | Action.SURVEY | Action.COHORT_OUTLINE:
+        case Action.JOIN | Action.REJOIN | Action.SURVEY | Action.CHECK_TABLE | Action.COHORT_OUTLINE:
             question = Question(server.plan)
         case Action.COHORT_CUTS:
             question = CohortCuts(1, Wanted(outline=Outline())).question(SITE)
+        case Action.COMPARE_TABLE:
+            question = CompareTable([]).question(SITE)
         case Action.ADAPT:
             question = model._replace(body=sized(b'{"epochs": 1, "alone_epochs": 1}') + model.body)
         case Action.DELIVER:
@@ -106,7 +109,7 @@ def test_a_strict_site_sends_nothing_of_its_data_but_a_noised_update(figures):
     assert grouped == {
         Status.OK: {Action.POLL, Action.JOIN, Action.REJOIN, Action.TRAIN, *empty},
         Failure.SCORES_WITHHELD: {Action.EVALUATE, Action.ASSESS},
-        Status.REFUSED: {Action.SURVEY, Action.COHORT_OUTLINE, Action.COHORT_CUTS, Action.LOSS, *OF_SUMS, *SUM_STEPS},
+        Status.REFUSED: {Action.SURVEY, Action.CHECK_TABLE, Action.COMPARE_TABLE, Action.COHORT_OUTLINE, Action.COHORT_CUTS, Action.LOSS, *OF_SUMS, *SUM_STEPS},
     }
     assert all(replies[action] == Reply() for action in empty)
     assert not any(reply.metrics or reply.examples > 1 for reply in replies.values())

@@ -111,7 +111,7 @@ def test_a_name_that_an_operator_offers_by_mistake_is_still_no_category():
     with raises("identifier", "'name'"):
         sites.submit(study())
     asked = {"task.public": True, "task.classes": ["0", "1"]}
-    with raises("sites-missing", Failure.IDENTIFIER.value):
+    with raises("identifier", "'name'"):
         sites.submit(study(asked | {"task.categories": {"name": ["Name north1"]}}))
     with raises("sites-missing", "'mrn'"):
         sites.submit(study(asked | {"task.features": ["mrn"], "task.categories": {"mrn": ["north1"]}}))

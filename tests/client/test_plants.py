@@ -9,6 +9,7 @@ from tests.support.plants import SITE_KEYS, files_with_plants, has_plant, plant_
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, provision, study
 
 PUBLIC = {"task.public": True, "task.classes": ["0", "1"], "task.ranges": {"age": [30, 90]}}
+RARE = {"task.accept": ["unseen-category"]}  # the planted diagnosis is one that no site may name
 FOLDER = {"task": {"name": "image", "dataset": "folder", "hidden": [4], **IMAGES}, "clients.partition": "iid"}
 REQUESTS = [
     {"task.target": "1"},  # a class in the place of its column, which is a cell of patients' rows
@@ -46,7 +47,7 @@ def test_no_plant_is_in_a_message_or_in_a_file_elsewhere(tmp_path):
     sites = provision(tables, CHOSEN | SITE_KEYS | pictures)
     for file in sites.files:
         plant_folders(file.with_name("pictures"), file.parent.name)
-    run = sites.submit(study({"task.provider_column": "patient"}))
+    run = sites.submit(study({"task.provider_column": "patient"} | RARE))
     sites.work(run, "assess")
     umbel.export(run.path, out="model")
     assert len(run.site_results()["sites"]) == 3
@@ -54,7 +55,7 @@ def test_no_plant_is_in_a_message_or_in_a_file_elsewhere(tmp_path):
     words = []
     for changes in REQUESTS:
         try:
-            sites.submit(study({"rounds": 1, "train.steps": 1} | changes))
+            sites.submit(study({"rounds": 1, "train.steps": 1} | RARE | changes))
         except umbel.UmbelError as error:
             words.append(str(error))
     with contextlib.suppress(umbel.UmbelError):

@@ -107,7 +107,8 @@ def test_predictions_follow_from_the_exported_files_alone(changes):
 
 def test_a_patient_stays_on_one_side_and_test_rows_shape_no_statistic():
     frame = study().assign(patient=np.arange(240) // 9, visit=np.random.default_rng(0).permutation(240))
-    config = load_experiment(experiment(write_table("study.csv", frame), {"task.provider_column": "patient"})).config
+    keys = {"task.provider_column": "patient", "task.accept": ["id-as-input:visit"]}
+    config = load_experiment(experiment(write_table("study.csv", frame), keys)).config
     task = build_task(config)
     training, test = (set(task.load(split).providers) for split in ("train", "test"))
     assert (len(training | test), training & test) == (81, set())  # each hospital has a patient 0 of its own
@@ -151,10 +152,10 @@ def test_a_users_own_task_gets_the_shared_preprocessing():
     assert (age["mean"], age["scale"]) == pytest.approx((frame.age.mean(), frame.age.std()))
 
 
-def test_the_positive_class_is_named_and_another_unit_is_warned_of(caplog):
+def test_the_positive_class_is_named_and_values_far_from_the_mean_are_warned_of(caplog):
     frame = study().assign(ill=lambda rows: rows.ill.map({0: "stayed home", 1: "readmitted"}))
     run = train(write_table("words.csv", frame)).folder
     assert "The positive class is stayed home." in (umbel.export(run) / "model_card.md").read_text()
     assert not logged(caplog, "values-far-from-mean")
-    umbel.predict(run, write_table("new.csv", frame.assign(age=frame.age * 365)))
+    umbel.predict(run, write_table("new.csv", frame[:2].assign(age=frame.age * 365)))
     assert "'age'" in logged(caplog, "values-far-from-mean")[0]

@@ -8,6 +8,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -115,7 +116,9 @@ def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, she
     """
     given = read_experiment(experiment, None).config
     # `umbel submit` turns the secure sum on for a site that demands it.
-    changes = {"secure_aggregation.enabled": True} if site.policy.secure_aggregation else {}
+    changes: dict[str, Any] = {"secure_aggregation.enabled": True} if site.policy.secure_aggregation else {}
+    if issubclass(TASKS.find(given.task, section="task"), TableTask):  # as in a new run, which holds the table to it
+        changes["task.accept"] = given.task.options.get("accept", [])
     try:
         settings = settings_for(given, site)
         own = TASKS.find(given.task, section="task").own_keys() & settings.task.keys()

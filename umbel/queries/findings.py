@@ -30,6 +30,7 @@ from umbel.tasks.table_task import TableTask
 logger = logging.getLogger(__name__)
 
 _CODES_AND_COLUMNS = TypeAdapter(list[tuple[str, str]])
+_OF_VALUES = ("unknown-category", "unknown-class", "unknown-event-code", "outside-limits", "outcome-leak")
 _MOST_LOGGED = 100
 _DETAILS = "`umbel site --check` or the log at the site has the details"
 
@@ -68,7 +69,7 @@ class CheckTable(_TableFindings):
         # A finding about the values of an identifier would let the server test for a patient's name.
         identifiers = task.identifier_columns(data)
         found = [
-            finding("identifier", each.column) if each.column in identifiers and not each.acceptable else each
+            finding("identifier", each.column) if each.column in identifiers and each.code in _OF_VALUES else each
             for each in own_findings(task, data, {request.site: rows})
         ]
         names = used_columns(task, map(str, data.examples.columns))

@@ -85,7 +85,7 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
         checks, outcome = _ask_with_approval(asker, CheckTable(plan), nodes, timeout, notify)
         if any(reply.failure is Failure.AWAITS_APPROVAL for reply in outcome.replies.values()):
             _require_all(outcome)
-        return Survey([], {}, distinct(_findings_in(checks)))
+        return Survey([], {}, distinct(_findings_in(checks), task.accept or ()))
     answers, outcome = _ask_with_approval(asker, Describe(plan), nodes, timeout, notify)
     _require_all(outcome)
     members: dict[str, Member] = {}
@@ -107,7 +107,7 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
         _require_all(asker.ask(query, chosen, checks := Gathered()))
         findings += _findings_in(checks)
     findings += label_findings(overall, outlines, task.declared())
-    return Survey(overall, own if len(own) == len(sites) else {}, distinct(findings))
+    return Survey(overall, own if len(own) == len(sites) else {}, distinct(findings, task.accept or ()))
 
 
 def _findings_in(answers: Gathered) -> list[Finding]:

@@ -1,6 +1,6 @@
 """Running the checks of a table for a task: on its own rows, between its sites, and against a trained model."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,8 +23,14 @@ from umbel.tasks.partition import Indices
 from umbel.tasks.table_task import TableTask
 
 _LABELS = "(labels)"  # the name under which `Data.labels` is checked as an outcome
-# These follow from any of several faults, so a column shows them only if it has no other finding.
-_SYMPTOMS = ("identifier", "too-many-categories", "other-unit", "other-coding", "other-spelling", "unseen-category")
+# One fault can raise several findings. Of a column's findings, only those in the first of these groups are shown.
+# Any other code, such as the reader's, belongs to the first group.
+_CAUSES_BEFORE_SYMPTOMS = (
+    (),
+    ("identifier", "too-many-categories"),
+    ("outcome-leak",),
+    ("other-unit", "other-coding", "other-spelling", "unseen-category"),
+)
 _TRAINING_WEIGHT = 100  # how many times a model's statistics outweigh those of a table that it is applied to
 
 
@@ -81,13 +87,21 @@ def by_column(sites: Mapping[str, Iterable[Finding]]) -> list[Finding]:
     return [at_sites(own[min(own)], own) for own in alike.values()]
 
 
-def distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """Return the findings with one for each code and column, and without those that another finding explains."""
-    findings = list(findings)
-    explained = {column_key(each.column) for each in findings if each.stops and each.code not in _SYMPTOMS}
+def distinct(findings: Iterable[Finding], accepted: Collection[str] = ()) -> list[Finding]:
+    """Return one finding for each code and column, less those that another explains. The gravest come first.
+
+    A finding that is `accepted` explains no other.
+    """
+    groups = {code: group for group, codes in enumerate(_CAUSES_BEFORE_SYMPTOMS) for code in codes}
+    findings = sorted(findings, key=lambda each: (not each.stops, each.acceptable))
+    first: dict[str, int] = {}
+    for each in findings:
+        if each.stops and not each.is_accepted(accepted):
+            key = column_key(each.column)
+            first[key] = min(groups.get(each.code, 0), first.get(key, len(_CAUSES_BEFORE_SYMPTOMS)))
     kept: dict[object, Finding] = {}
     for each in findings:
-        if not (each.code in _SYMPTOMS and column_key(each.column) in explained):
+        if groups.get(each.code, 0) <= first.get(column_key(each.column), len(_CAUSES_BEFORE_SYMPTOMS)):
             kept.setdefault(each.key if each.stops and each.column else each, each)
     return list(kept.values())
 
@@ -120,7 +134,7 @@ def foreign_findings(task: TableTask, frame: Frame) -> list[Finding]:
             profile = profile_of(count, trained.mean, trained.scale**2 * (count - 1), None)
             totals[column_key(column.name)] = summed([profile, column.profile])
         found += unit_findings([each for each in own if not each.profile.coded or each.mean > 2], totals)
-    return distinct(found)
+    return distinct(found, task.accept or ())
 
 
 def _absent_columns(task: TableTask, frame: Frame) -> Iterator[Finding]:

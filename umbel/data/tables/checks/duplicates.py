@@ -29,10 +29,11 @@ def doubled_rows(grid: Grid, columns: Mask) -> Iterator[Finding]:
         return
     times = int(np.gcd.reduce(counts))
     detail = ""
-    if times > 1 and len(counts) >= _FEWEST_PATTERNS:
+    owners = np.bincount(np.unique(patterns + 1j * grid.patients).real.astype(np.int64))
+    are_visits = times > 2 and owners.sum() < len(hashes)  # as when each visit repeats the patient's baseline
+    if times > 1 and len(counts) >= _FEWEST_PATTERNS and not are_visits:
         detail = f"each of its rows is there {times} times, or a multiple of that"
     else:
-        owners = np.bincount(np.unique(patterns + 1j * grid.patients).real.astype(np.int64))
         # Nearly all rows in pairs are a doubled export even if both rows of a pair name the same patient.
         pairs = int((counts == 2).sum()) if (counts == 2).mean() > 0.8 else int(np.isin(owners, (2, 3)).sum())
         telling = np.argsort(-grid.distinct[columns])[:_MOST_TRIED]

@@ -41,7 +41,8 @@ def unit_findings(own: Sequence[Column], totals: Mapping[str, Profile]) -> Itera
             detail = f"it runs from {low} to {high} here, and from {low - shift} to {high - shift} elsewhere"
             yield finding("other-coding", column.name, detail)
         elif factor := _unit_factor(profile, total):
-            yield finding("other-unit", column.name, f"its values here are about {factor:.2g} times the others'")
+            rounded = float(f"{factor:.2g}")
+            yield finding("other-unit", column.name, f"its values here are about {rounded:g} times the others'")
 
 
 def _stretch(own: float, total: float, squares: float, weight: float) -> float:
