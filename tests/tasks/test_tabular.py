@@ -49,7 +49,7 @@ def test_weight_decay_leaves_the_intercept_alone_as_scikit_learn_does(sites):
     changes = {"rounds": 6, "train.steps": 30, "train.lr": 2.0, "train.weight_decay": 0.05}
     twins = pd.concat([frame.assign(hospital=name) for name in sites])  # alike, so that the local steps don't drift
     with watching_the_plain_loop() as looped:
-        run = train(write_table("study.csv", twins), DESCENT | changes)
+        run = train(write_table("study.csv", twins), DESCENT | changes | {"task.accept": ["doubled-rows"]})
     assert bool(looped) == (len(sites) == 1)
     inputs = twins[["age", "marker"]]
     fit = LogisticRegression(C=1 / (0.05 * len(twins))).fit((inputs - inputs.mean()) / inputs.std(), twins.ill)
