@@ -121,7 +121,9 @@ class TableStudy(TableTask):
 
     def rows_to_predict(self, source: Path) -> Frame:
         """Read the table that `umbel predict` was given, which needs only the model's input columns."""
-        frame = self._reader([each.name for each in self.preprocessing.encodings], others=False).inputs(source)
+        frame = self._reader([each.name for each in self.preprocessing.encodings], others=False).inputs(
+            source, self.accept or ()
+        )
         if self.is_checked:
             settle(foreign_findings(self, frame), self.accept or ())
         return frame
