@@ -42,7 +42,9 @@ def class_leaks(grid: Grid, inputs: Mask, outcome: int, *, one_of_many: bool) ->
     numbers = places(inputs & grid.is_number & (grid.distinct > 2))
     if one_of_many and rarer < 2 * _FEWEST_AT_A_SITE * (len(sizes) - 1):
         # A number that one class has throughout, as survivors have 0 days to death, is no lucky threshold.
-        numbers = [place for place in numbers if grid.tally(place)[1].max() >= max(_FEWEST_AT_A_SITE, sizes.min())]
+        tied = max(_FEWEST_AT_A_SITE, sizes.min())
+        repeats = grid.counts - grid.distinct + 1
+        numbers = [place for place in numbers if repeats[place] >= tied and grid.tally(place)[1].max() >= tied]
     for place in places(_ranks_tell(cells[numbers], classes, needed)):
         reasons[numbers[place]] = "a threshold on it tells"
     in_rarer = np.zeros(len(known), bool)
