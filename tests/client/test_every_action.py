@@ -109,7 +109,16 @@ def test_a_strict_site_sends_nothing_of_its_data_but_a_noised_update(figures):
     assert grouped == {
         Status.OK: {Action.POLL, Action.JOIN, Action.REJOIN, Action.TRAIN, *empty},
         Failure.SCORES_WITHHELD: {Action.EVALUATE, Action.ASSESS},
-        Status.REFUSED: {Action.SURVEY, Action.CHECK_TABLE, Action.COMPARE_TABLE, Action.COHORT_OUTLINE, Action.COHORT_CUTS, Action.LOSS, *OF_SUMS, *SUM_STEPS},
+        Status.REFUSED: {
+            Action.SURVEY,
+            Action.CHECK_TABLE,
+            Action.COMPARE_TABLE,
+            Action.COHORT_OUTLINE,
+            Action.COHORT_CUTS,
+            Action.LOSS,
+            *OF_SUMS,
+            *SUM_STEPS,
+        },
     }
     assert all(replies[action] == Reply() for action in empty)
     assert not any(reply.metrics or reply.examples > 1 for reply in replies.values())

@@ -140,7 +140,9 @@ def _standardised(numbers: NDArray[np.float64], encodings: Sequence[Encoding]) -
     inputs = numbers - [each.mean for each in encodings]
     inputs /= [each.scale for each in encodings]
     far = ((inputs > _FAR) | (inputs < -_FAR)).sum(0)
-    for place in np.flatnonzero(far > _MOST_FAR_SHARE * len(inputs))[:_MOST_WARNINGS]:
+    # A skewed column has one or two such cells by chance, which suggest nothing unless they are most of its cells.
+    allowed = max(_MOST_FAR_SHARE * len(inputs), min(2, len(inputs) / 2))
+    for place in np.flatnonzero(far > allowed)[:_MOST_WARNINGS]:
         logger.warning(
             "%d cell(s) of %r are over %d deviations from the model's mean. Are they in another unit?",
             far[place],

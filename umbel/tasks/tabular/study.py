@@ -160,14 +160,14 @@ class TableStudy(TableTask):
 
     def reads_column(self, name: str) -> bool:
         key = column_key(name)
-        return key not in self._ignored and (not self.features or key in self._named)
+        return key not in self._ignored and (not self.features or key in self._named_keys)
 
     @cached_property
     def _ignored(self) -> set[str]:
         return set(map(column_key, self.ignore))
 
     @cached_property
-    def _named(self) -> set[str]:
+    def _named_keys(self) -> set[str]:
         return set(map(column_key, self._named_columns()))
 
     def _require_fit(self, rows: Rows, split: Split) -> None:
