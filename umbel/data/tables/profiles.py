@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 STEP = 0.05  # of a logarithm, so sizes are rounded to about 5%
-MOST_CODE = 10  # a column of whole numbers from 0 to this may hold codes
+MOST_CODE = 1000  # a column of whole numbers from 0 to this may hold codes,
+WIDEST_CODES = 12  # if its highest is no more than this above its lowest
 FEWEST_AT_AN_END = 5  # rows with the lowest code, and with the highest. With fewer, chance decides where the codes end.
 
 

@@ -16,7 +16,7 @@ from umbel.data.tables.cells import Cells, Count
 from umbel.data.tables.checks.grid import numeric_columns
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
-from umbel.data.tables.profiles import FEWEST_AT_AN_END, MOST_CODE, Profile, profile_of, summed
+from umbel.data.tables.profiles import FEWEST_AT_AN_END, MOST_CODE, WIDEST_CODES, Profile, profile_of, summed
 
 MAX_COLUMNS = 200_000
 MAX_CATEGORIES = 200  # a column with more is free text or an identifier, and none of its values is reported
@@ -125,6 +125,7 @@ def summarise_briefly(frame: Frame, identifiers: Collection[str] = ()) -> list[C
     lowest, highest = np.fmin.reduce(cells, 0, initial=np.inf), np.fmax.reduce(cells, 0, initial=-np.inf)
     squares = np.where(lowest < highest, np.nansum(np.square(cells - means), 0), 0.0)
     are_codes = (counts > 0) & (lowest >= 0) & (highest <= MOST_CODE) & ~(np.floor(cells) < cells).any(0)
+    are_codes &= highest - lowest <= WIDEST_CODES
     are_codes &= np.minimum((cells == lowest).sum(0), (cells == highest).sum(0)) >= FEWEST_AT_AN_END
     numbers = zip(*(each.tolist() for each in (counts, means, squares, are_codes, lowest, highest)), strict=True)
     texts = iter(summarise(frame.iloc[:, ~numeric], identifiers))
@@ -209,9 +210,9 @@ class _Describer:
         return {"mean": mean, "squares": squares, "cells": cells, "exact": exact, "profile": profile}
 
     def _codes(self, numbers: NDArray[Any], patients: NDArray[np.int64]) -> tuple[int, int] | None:
-        """Return the lowest and highest of a column of small whole numbers, unless either is that of a few patients."""
+        """Return the lowest and highest of a column of a few whole numbers, unless only a few patients have either."""
         low, high = numbers.min(), numbers.max()
-        if low < 0 or high > MOST_CODE or (numbers % 1).any():
+        if low < 0 or high > MOST_CODE or high - low > WIDEST_CODES or (numbers % 1).any():
             return None
         ends = [patients[numbers == end] for end in (low, high)]
         return None if any(len(end) < FEWEST_AT_AN_END or self._are_few(end) for end in ends) else (int(low), int(high))

@@ -65,13 +65,14 @@ def _code_shift(own: Profile, total: Profile) -> int:
     stretch = _stretch(own.low / own.coded, total.low, total.low_squared, total.coded)
     low = stretch * (own.low / own.coded - total.low / total.coded)
     high = stretch * (own.high / own.coded - total.high / total.coded)
-    return round(low) if abs(low) > 0.9 and abs(high - low) < 0.15 else 0
+    starts = {own.low // own.coded, own.low // own.coded - round(low)}  # codes start at 0 or at 1
+    return round(low) if starts == {0, 1} and abs(low) > 0.9 and abs(high - low) < 0.15 else 0
 
 
 def _unit_factor(own: Profile, total: Profile) -> float:
     """Return the factor by which a site's unit seems to differ from the other sites', or 0 if it seems the same."""
     stretch = _stretch(own.size / own.weight, total.size, total.size_squared, total.weight)
-    if total.weight < 16 or not stretch or (own.coded and total.coded >= 0.9 * total.weight):
+    if total.weight < 16 or not stretch or (own.coded and total.coded >= 0.6 * total.weight):
         return 0.0
     size, spread, lean = (STEP * each / own.weight for each in (own.size, own.spread, own.lean))
     size_gap = stretch * (size - STEP * total.size / total.weight)
