@@ -157,5 +157,5 @@ def test_the_positive_class_is_named_and_values_far_from_the_mean_are_warned_of(
     run = train(write_table("words.csv", frame)).folder
     assert "The positive class is stayed home." in (umbel.export(run) / "model_card.md").read_text()
     assert not logged(caplog, "values-far-from-mean")
-    umbel.predict(run, write_table("new.csv", frame[:2].assign(age=frame.age * 365)))
+    umbel.predict(run, write_table("new.csv", frame[:1].assign(age=frame.age * 365)))
     assert "'age'" in logged(caplog, "values-far-from-mean")[0]

@@ -25,6 +25,10 @@ def class_leaks(grid: Grid, inputs: Mask, outcome: int, *, one_of_many: bool) ->
     """
     if not 2 <= grid.distinct[outcome] <= _MOST_CLASSES or not inputs.any():
         return
+    # A patient's further visits with the same class are no further evidence.
+    firsts = np.unique(np.nan_to_num(grid.cells[outcome], nan=1e308) + 1j * grid.patients, return_index=True)[1]
+    if len(firsts) < len(grid.patients):
+        grid = grid.take(firsts)
     known = grid.filled(outcome)
     classes = np.unique(grid.cells[outcome, known], return_inverse=True)[1]
     sizes = np.bincount(classes)
