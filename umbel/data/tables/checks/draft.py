@@ -47,6 +47,8 @@ def draft_keys(columns: Sequence[Column], findings: Sequence[Finding], current: 
     lines += toml_lines({key: value for key, value in drafted.items() if value})
     lines.append("# A column's first category is the reference level, and of two classes the second is positive.")
     lines.append("# Add the values that are possible at all, as in: limits.age = [18, 110]")
+    if any(doubtful):
+        lines.append("# A column with a finding has no range or categories yet. Settle it, and draft again for those.")
     unsettled = [printable(each.key) for each in stopping if not settling_keys([each])]
     lines += [f"# Not settled by these keys: {key}" for key in unsettled[:_MOST_COLUMNS]]
     return "\n".join(lines) + "\n"
