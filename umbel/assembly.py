@@ -30,7 +30,19 @@ from umbel.privacy.disclosure import Disclosure
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.secure_sum.scales import GaussianScale, NoiseScale, PeakScale, Scale
 from umbel.privacy.units.distributed import DistributedPrivacy
-from umbel.queries import adapt, cohort, deliver, evaluate, findings, join, loss, paired, statistics, subgroups, sum_steps
+from umbel.queries import (
+    adapt,
+    cohort,
+    deliver,
+    evaluate,
+    findings,
+    join,
+    loss,
+    paired,
+    statistics,
+    subgroups,
+    sum_steps,
+)
 from umbel.queries.own import OwnQuery, OwnQueryAtSite
 from umbel.queries.quafl import ExchangeModels, QuaflSite
 from umbel.queries.solve import Solve, SolverAtSite
