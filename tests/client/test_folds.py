@@ -38,7 +38,7 @@ def simulated_training_rows(frame, changes=None):
 
 def coin_tosses(seed):
     """Each patient has six visits with the same inputs and an outcome that those say nothing of."""
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng([seed, 1])  # not the stream that draws the ages
     people = patients(100, seed).assign(disease=generator.integers(2, size=100), patient=[f"p{n}" for n in range(100)])
     return people.loc[people.index.repeat(6)].reset_index(drop=True)
 

@@ -90,7 +90,7 @@ def _describe(study: Study, site: SiteSettings) -> Iterator[tuple[str, str]]:
     disclosure = Disclosure(settings.policy, plan)
     if isinstance(task, TableTask) and disclosure.allows("statistics") and not plan.external:
         yield "sends", f"statistics of those columns, each from at least {least} patients"
-    if isinstance(task, TableTask) and privacy_of(plan).lets_leave("statistics"):
+    if isinstance(task, TableTask) and privacy_of(plan).lets_leave("statistics") and not plan.external:
         yield "sends", "the codes of the table's findings, with their columns' names"
     form = sum_mode(plan).form
     if isinstance(task, HasCohort) and disclosure.allows("statistics"):
