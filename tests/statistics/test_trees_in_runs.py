@@ -36,7 +36,7 @@ def run_the_manual(table):
 
 @pytest.mark.parametrize("kind", LOSSES)
 def test_xgboost_gives_the_predictions_of_the_export_also_on_edges(kind):
-    result = umbel.simulate(experiment(kind))
+    result = umbel.simulate(experiment(kind), overrides={"task.accept": ["unseen-category:ward"]})
     export = umbel.export(result, out="trees-export")
     booster = xgboost.Booster(model_file=export / "xgboost.json")
     splits = booster.trees_to_dataframe()
