@@ -85,6 +85,7 @@ def test_a_file_for_each_site_is_the_same_as_a_column():
     [
         ("hospital;dose;ill\na;1,250;0\na;2,500;1\n", "ambiguous-decimal-mark", ["1,250", "task.decimal"]),
         ("hospital;dose;ill\na;1,5;0\na;2.5;1\n", "mixed-decimal-marks", ["1,5", "2.5"]),
+        ("hospital,dose,ill\na,1,0\na,2,1\na,<0.5,1\n", "not-a-number", ["row 4", "'dose'", "'<0.5'"]),
         ("hospital,dose,ill\na,1,0\na,2,5,1\n", "ragged-row", ["row 3"]),
         ("hospital,dose,Dose,ill\na,1,1,0\n", "repeated-column", ["'Dose'"]),
         ("hospital,dose,sick\na,1,0\n", "column-not-in-header", ["'ill'"]),

@@ -356,7 +356,7 @@ class TableStudy(TableTask):
         if self.target and self.classes:
             listed[self.target] = self.classes
         if self.event and self.event_value:
-            listed[self.event] = (self.event_value,)
+            listed[self.event] = (self.event_value, *listed.get(self.event, ()))
         site_column = self.site_column
         if self._folds and site_column:  # a coordinator could otherwise pick rows by the column that it names
             skipped, site_column = (*skipped, site_column), None
@@ -377,6 +377,7 @@ class TableStudy(TableTask):
             hashed=None if self._split_by_seed else known,
             numbers=[
                 *self.ranges,
+                *(self.limits or ()),
                 *self.outcome_columns(),
                 *(each.name for each in self.statistics or () if each.categories is None),
             ],
