@@ -202,9 +202,7 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     """
     config = experiment.config
     import_from(config.import_path)
-    task = build_task(config)
-    if not asks_for_training(config):
-        task = task.with_default_solver()
+    task = task_with_solver(config)
     if solver := task.build_solver():
         check_solver(config, solver.title)
         config = _with_solver_defaults(config, task, solver)
@@ -247,6 +245,12 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     check_server(config, choices, aggregator)  # again, now that a natural partition's sites have been counted
     config = sum_mode(config).resolved(config)
     return Experiment(experiment.name, privacy_of(config).calibrated(config), experiment.loaded)
+
+
+def task_with_solver(config: Config) -> Task:
+    """Build an experiment's task, with its default solver unless the experiment asks for gradient descent."""
+    task = build_task(config)
+    return task if asks_for_training(config) else task.with_default_solver()
 
 
 def before_statistics(config: Config) -> Config:
@@ -358,7 +362,7 @@ def _with_solver_defaults(config: Config, task: Task, solver: Solver) -> Config:
         defaults = {key: value for key, value in defaults.items() if not key.startswith("clients.")}
     config = _with_defaults(config, defaults)
     has_own_tests = config.clients.partition == "natural" or task.path is None
-    return _with_defaults(config, {"evaluate.sites": has_own_tests and task.folded_test_share() > 0})
+    return _with_defaults(config, {"evaluate.sites": has_own_tests and task.keeps_test_rows()})
 
 
 def _trained_instead(experiment: Experiment, task: Task, reason: str, new: bool) -> Experiment:

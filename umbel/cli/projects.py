@@ -1,7 +1,7 @@
 """The commands that start a project, and that compare its runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -54,9 +54,10 @@ def sweep(
 
 @app.command()
 def study(
-    file: Annotated[str, typer.Argument(metavar="STUDY|FILE", help="A study file, or niid-bench.")],
+    file: Annotated[str, typer.Argument(metavar="STUDY|FILE", help="A study file, or flamby or niid-bench.")],
     out: Annotated[Path, typer.Option(metavar="DIR", help="The study's folder. Give it again to go on.")],
     sets: Sets = None,
+    data: Annotated[Path | None, typer.Option(metavar="DIR", help="Look for the data's files in here.")] = None,
     row: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Run only this row.")] = None,
     seeds: Annotated[int | None, typer.Option(min=1, help="How many seeds, in place of the file's.")] = None,
     workers: Annotated[int | None, typer.Option(min=1, help="Runs side by side. Default: GPUs, or cores.")] = None,
@@ -66,11 +67,17 @@ def study(
     preload("umbel.studies.command")
     from umbel.studies.tables import readable
 
-    lines = umbel.study(file, out=out, overrides=overrides(sets), rows=row or (), seeds=seeds, workers=workers, ray=ray)
-    header, cells, notes = readable(lines)
-    show_cells(header, cells)
-    for note in notes:
-        console.print(note, style="yellow")
+    lines = umbel.study(
+        file, out=out, overrides=overrides(sets), data=data, rows=row or (), seeds=seeds, workers=workers, ray=ray
+    )
+    parts: dict[str, list[dict[str, Any]]] = {}
+    for line in lines:
+        parts.setdefault(line.pop("part", ""), []).append(line)
+    for part, own in parts.items():
+        header, cells, notes = readable(own)
+        show_cells([part, *header[1:]], cells)
+        for note in notes:
+            console.print(note, style="yellow")
     show_rows({"tables and charts": out, "report": out / "report.html"})
     if failed := sum(line["failed"] for line in lines):
         raise umbel.RunError(f"{failed} run(s) are missing from the table.")

@@ -55,12 +55,30 @@ def compare(
     experiment: Experiment = None,
     sets: Sets = None,
     coordinator: RealSites = None,
+    leave_one_out: Annotated[
+        bool, typer.Option("--leave-one-out", help="Instead, train without each site and test on it.")
+    ] = False,
+    folds: Annotated[int | None, typer.Option(metavar="K", help="Instead, cross-validate in K folds.")] = None,
 ) -> None:
-    """Train federated, at each site alone and pooled, and test each model at every site."""
+    """Train federated, at each site alone and pooled, and test each model at every site. Or validate the model."""
     preload("umbel.studies.compare")
-    from umbel.reports.baselines import baseline_table
+    from umbel.reports.baselines import baseline_notes, baseline_table
+    from umbel.reports.validation import validation_notes, validation_table
 
     with progress(every_round=False) as show:
-        found = umbel.compare(experiment, overrides=overrides(sets), out=out, coordinator=coordinator, on_round=show)
-    show_cells(*baseline_table(found))
-    show_rows({"table": out / "comparison.csv", "report": out / "comparison.html"})
+        found = umbel.compare(
+            experiment,
+            overrides=overrides(sets),
+            out=out,
+            coordinator=coordinator,
+            leave_one_out=leave_one_out,
+            folds=folds,
+            on_round=show,
+        )
+    design = found.get("design")
+    show_cells(*(validation_table(found) if design else baseline_table(found)))
+    for note in validation_notes(found) if design else baseline_notes(found):
+        console.print(note, style="yellow")
+    show_rows({"table": out / f"{design or 'comparison'}.csv", "report": out / f"{design or 'comparison'}.html"})
+    if failed := sum("failed" in own for own in found.get("tests", {}).values()):
+        raise umbel.RunError(f"{failed} row(s) have no results.", code="rows-missing")

@@ -138,6 +138,7 @@ def _cohort(design: Design, least: int, least_in_counts: int, form: str) -> Iter
 def _folds(plan: Plan, task: Task) -> str:
     """Say which of the site's ten folds of patients the study would use for training, validation and testing."""
     choice = FoldChoice.of(plan)
+    marked = ", without the rows that task.split_column marks for testing" if getattr(task, "split_column", "") else ""
     validation, held_out = choice.held_out(plan.clients.holdout)
     parts = {"test": choice.test(task.folded_test_share()), "validation": validation, "held-out test": held_out}
     taken = {fold for folds in parts.values() for fold in folds}
@@ -145,7 +146,7 @@ def _folds(plan: Plan, task: Task) -> str:
     named = (
         f"{part} on {', '.join(str(fold + 1) for fold in sorted(folds))}" for part, folds in parts.items() if folds
     )
-    return f"of this site's {FOLDS}: {'; '.join(named)}"
+    return f"of this site's {FOLDS}{marked}: {'; '.join(named)}"
 
 
 def _size(plan: Plan, task: Task, settings: SiteSettings) -> str:

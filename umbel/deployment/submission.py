@@ -4,7 +4,7 @@ import contextlib
 import logging
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from umbel.common.config.schema import Config
@@ -16,6 +16,7 @@ from umbel.deployment.run_queue import Entry, RunQueue
 from umbel.experiment import before_statistics
 from umbel.privacy.units import privacy_of
 from umbel.reports.cohort import read_cohort
+from umbel.server.demands import read_demands
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
 from umbel.server.sites.recorder import Event, log_event
@@ -107,20 +108,35 @@ def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, trai
     """
     if not privacy_of(config).lets_leave("statistics"):  # a private study learns nothing of the tables
         return Survey([], {})
-    study = before_statistics(config)
-    with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
-        run = RunFolder.create(Path(folder), study)
-        run.set_status(**{WANTS_STATISTICS: not training})
-        submit_run(coordinator, run, job="survey")
+    with _job_before_run(coordinator, config, "survey", **{WANTS_STATISTICS: not training}) as run:
         return read_survey(run)
 
 
 def real_cohort(coordinator: CoordinatorFolder, config: Config) -> Cohort | None:
     """Describe the cohort of a study that the real sites have admitted, as a job in the coordinator's queue."""
-    with tempfile.TemporaryDirectory(dir=coordinator.state, prefix="survey-") as folder:
-        run = RunFolder.create(Path(folder), before_statistics(config))
-        submit_run(coordinator, run, job="cohort")
+    with _job_before_run(coordinator, config, "cohort") as run:
         return read_cohort(run.path)
+
+
+def real_demands(coordinator: CoordinatorFolder, config: Config) -> dict[str, bool | None]:
+    """Return whether each of an experiment's real sites demands secure aggregation, or None if it doesn't answer."""
+    require_serving(coordinator)
+    with _job_before_run(coordinator, config, "poll") as run:
+        return read_demands(run)
+
+
+@contextlib.contextmanager
+def _job_before_run(coordinator: CoordinatorFolder, config: Config, job: str, **status: bool) -> Iterator[RunFolder]:
+    """Have the coordinator do a job for an experiment that has no run yet, and yield the folder with its result.
+
+    `status` goes into that folder's run.json, where the job finds it.
+    """
+    study = before_statistics(config)
+    with tempfile.TemporaryDirectory(dir=coordinator.state, prefix=f"{job}-") as folder:
+        run = RunFolder.create(Path(folder), study)
+        run.set_status(**status)
+        submit_run(coordinator, run, job=job)
+        yield run
 
 
 def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callable[[], None]) -> bool:

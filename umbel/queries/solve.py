@@ -10,6 +10,7 @@ import torch
 
 from umbel.client.payment import NoPayment
 from umbel.client.policy.refusal import Refusal
+from umbel.client.policy.site_sets import remember_sites
 from umbel.client.records.store import SiteState, storage_errors
 from umbel.client.request import SiteRequest
 from umbel.client.session import SiteLearner, SiteSession
@@ -116,6 +117,7 @@ class SolverAtSite(SiteLearner):
                 raise Refusal(
                     f"this site answers {self._solver.title} at most {self._solver.most_rounds} times in a run"
                 )
+            remember_sites(self.session.plan, self.session.run.settings)
             append_synced(path, digest + "\n")
 
     def _store_reply(self, request: SiteRequest, raw: bytes) -> None:

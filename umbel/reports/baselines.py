@@ -5,10 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from umbel.reports.page import folded, table, tag, write_page
-from umbel.reports.site_results import Table, number, site_notes, site_table
+from umbel.reports.site_results import Table, metric_text, number, site_notes, site_table
 from umbel.reports.troubles import unsound_notes
+from umbel.reports.validation import failure_word
 
 _SUMMARIES = {"overall": "all together", "weighted_mean": "weighted mean", "unweighted_mean": "unweighted mean"}
+_PAIRED = (
+    "A difference is over all the sites' test patients together. Its interval pairs the two models' results for each "
+    "patient, and one that includes 0 doesn't show that either model is better."
+)
 
 
 def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
@@ -20,16 +25,35 @@ def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
     name = name or federated["figure"]
     summaries = [key for key in _SUMMARIES if key in federated["summary"].get(name, {})]
     header = [f"{name}: trained, tested at", *federated["sites"], *map(_SUMMARIES.__getitem__, summaries)]
+    paired = _paired_name(found, name)
+    if paired:
+        header.append(f"federated minus this{'' if paired == name else f', in {paired}'} (95% interval)")
     rows = []
     for label, results in _models(found).items():
         own = [results.get("sites", {}).get(site, {}).get("metrics", {}).get(name) for site in federated["sites"]]
-        absent = "failed" if "failed" in results else ""
+        absent = failure_word(results) if "failed" in results else ""
         cells = [number(each["value"]) or "undefined" if each else absent for each in own]
         rows.append([label, *cells, *(number(results.get("summary", {}).get(name, {}).get(key)) for key in summaries)])
+        if paired:
+            gap = results.get("difference", {}).get("metrics", {}).get(paired)
+            rows[-1].append(metric_text(gap and gap | {"value": gap["difference"]}))
     notes = [". ".join(unsound_notes(results)) for results in _models(found).values()]
     if any(notes):
         return [*header, "notes"], [[*row, note] for row, note in zip(rows, notes, strict=True)]
     return header, rows
+
+
+def baseline_notes(found: Mapping[str, Any]) -> list[str]:
+    """Return the footnotes that say why a model or its difference from the federated one is missing, or is partial."""
+    notes = []
+    for label, own in _models(found).items():
+        if "failed" in own:
+            notes.append(f"{label}: {failure_word(own)}: {own['failed']}")
+        elif "no_difference" in own:
+            notes.append(f"{label} has no paired difference: {own['no_difference']}")
+        elif left_out := own.get("difference", {}).get("left_out"):
+            notes.append(f"The difference from {label} lacks the patients of {', '.join(left_out)}.")
+    return notes
 
 
 def write_baselines(found: Mapping[str, Any], path: Path) -> None:
@@ -39,8 +63,8 @@ def write_baselines(found: Mapping[str, Any], path: Path) -> None:
     parts = [
         tag("p", "Every model has the same preprocessing and settings, and is tested on the same patients."),
         table(*baseline_table(found)),
-        *(tag("p", note) for note in site_notes(federated)),
-        *(tag("p", f"{label} failed: {own['failed']}") for label, own in _models(found).items() if "failed" in own),
+        tag("p", _PAIRED),
+        *(tag("p", note) for note in [*site_notes(federated), *baseline_notes(found)]),
         tag("h2", "Other metrics"),
         *(folded(name, table(*baseline_table(found, name))) for name in federated["summary"] if name != headline),
         tag("h2", "With 95% intervals"),
@@ -49,6 +73,12 @@ def write_baselines(found: Mapping[str, Any], path: Path) -> None:
         if "failed" not in own:
             parts.append(folded(", ".join([label, *unsound_notes(own)]), table(*site_table(own))))
     write_page(path, "Federated, alone and pooled", parts)
+
+
+def _paired_name(found: Mapping[str, Any], name: str) -> str:
+    """Return the name under which a metric has paired differences, or "". A C-index has them only within sites."""
+    known = {each for own in _models(found).values() for each in own.get("difference", {}).get("metrics", ())}
+    return next((each for each in (name, f"{name}_within_sites") if each in known), "")
 
 
 def _models(found: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:

@@ -8,11 +8,13 @@ from umbel.common.storage.metrics import SCORED_ON
 from umbel.server.folder import RunFolder
 
 UNSOUND = "unsound: "  # begins the note of a run that simulation.allow_unsound let through
+UNSCORED = "some of the sites' scores are missing or undefined"
+_FAILURES = ("failed", "no fit")
 _EVENTS = {
     "set aside": "updates were set aside",
     "refused": "sites refused or were turned away",
     "skipped": "sites had no data",
-    "unscored": "some of the sites' scores are missing or undefined",
+    "unscored": UNSCORED,
     "differs": "the code changed within the run",
     "reset": "state was reset",
     "wrapped": "the secure sum wrapped around",
@@ -43,8 +45,8 @@ def unsound_notes(status: Mapping[str, Any]) -> list[str]:
 def counted(notes: Iterable[Iterable[str]]) -> list[str]:
     """Count how many runs have each caveat, as "2 of 3 run(s): ...". All failures share the first failure's text."""
     runs = [list(own) for own in notes]
-    failure = next((note for own in runs for note in own if note.startswith("failed")), "")  # shown for every failure
+    failure = next((note for own in runs for note in own if note.startswith(_FAILURES)), "")  # shown for every failure
     counts = Counter(
-        (failure if note.startswith("failed") else note).strip().rstrip(".") for own in runs for note in own
+        (failure if note.startswith(_FAILURES) else note).strip().rstrip(".") for own in runs for note in own
     )
     return [f"{count} of {len(runs)} run(s): {' '.join(note.split())}" for note, count in counts.items()]

@@ -6,7 +6,7 @@ Its run config has these keys:
     ledger: The coordinator's privacy ledger. Unset: a ledger inside the run folder.
     adapt: Whether to adapt the trained model to each site, in place of training.
     job: "assess" for a final evaluation at the sites, "evaluate" for one at external sites or against another model,
-        or "survey" or "cohort" for statistics of their tables.
+        "survey" or "cohort" for statistics of their tables, or "poll" to ask which of them demand the secure sum.
 """
 
 from functools import partial
@@ -25,7 +25,7 @@ from umbel.server.adaptation import adapt_sites
 from umbel.server.assessment import assess_stored
 from umbel.server.callbacks import RealSites
 from umbel.server.cohort import cohort_into
-from umbel.server.demands import as_sites_demand
+from umbel.server.demands import as_sites_demand, poll_into
 from umbel.server.evaluator import CentralEvaluator, new_run
 from umbel.server.folder import RunFolder
 from umbel.server.loop import Coordinator
@@ -38,6 +38,7 @@ from umbel.transport.flower.arrays import join_chunks_once
 from umbel.transport.flower.grid import FlowerTransport
 
 app = ServerApp()
+_JOBS_WITHOUT_MODEL = {"survey": survey_into, "cohort": cohort_into, "poll": poll_into}
 
 
 @app.main()
@@ -61,11 +62,11 @@ def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> 
 
     `source` is the experiment for a folder with no run yet, and `ledger` the path of the privacy ledger, or "".
     """
-    if job in ("survey", "cohort"):
+    if job in _JOBS_WITHOUT_MODEL:
         run = RunFolder.open(Path(out))
         import_from(run.config().import_path)
         with run.locked():
-            (survey_into if job == "survey" else cohort_into)(run, transport)
+            _JOBS_WITHOUT_MODEL[job](run, transport)
         return
     if (Path(out) / "config.toml").exists():
         run = RunFolder.open(Path(out))

@@ -1,24 +1,34 @@
 """`umbel study`: running a study, from its file to its table."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from umbel.api.arguments import Overrides, PathLike
 from umbel.api.result import OnRound
 from umbel.api.runs import showing_cause
 from umbel.common.config.settings import parse
 from umbel.common.errors import UsageError
+from umbel.common.storage.run_status import Record
 from umbel.experiment import Source
-from umbel.studies.file import StudyFile, plan_lines, read_study
-from umbel.studies.page import write_study_page
-from umbel.studies.results import judge, note_identical_runs, warn_of_missing_metric
+from umbel.studies.file import Line, StudyFile, folder_name, plan_lines, read_study, require_rows
+from umbel.studies.jobs import Job
+from umbel.studies.page import write_parts_page, write_study_page
+from umbel.studies.results import best_by_folds, judge, note_identical_runs, published_lines, warn_of_missing_metric
 from umbel.studies.runner import open_runner
 from umbel.studies.tables import write_tables
 
 logger = logging.getLogger(__name__)
+
+
+class _Part(NamedTuple):
+    """One table of a study, with the folder that its runs and files go into. Most studies have only one."""
+
+    settings: StudyFile
+    folder: Path
+    lines: list[Line]
 
 
 @showing_cause()
@@ -27,6 +37,7 @@ def study(
     *,
     out: PathLike,
     overrides: Overrides = None,
+    data: PathLike | None = None,
     rows: Sequence[str] = (),
     seeds: int | Sequence[int] | None = None,
     workers: int | None = None,
@@ -36,13 +47,14 @@ def study(
     """Run a set of experiments that compares methods, write its tables and charts, and return the lines of table.csv.
 
     Each named variant (a row) is run with each combination of settings and each seed. A run that fails is noted in its
-    row, and the other runs go on.
+    row, and the other runs go on. If the study has several parts, each line names its own under `part`.
 
     Args:
         file: A study file, the name of a study that ships with Umbel, or a mapping of the same keys.
         out: The study's folder. Give the same folder again to go on: finished runs are kept, and a run whose settings,
             code or data have changed is moved to outdated/ and made again.
         overrides: Settings to change for every run, under dotted keys. They take precedence over the study's `set`.
+        data: A folder in which to look for the experiment's `task.path`, by its name.
         rows: Run only the rows with these names.
         seeds: A number of seeds from 0, or a list of seeds, in place of the file's.
         workers: The number of runs side by side. Default: one for each GPU, or else for each core.
@@ -53,18 +65,57 @@ def study(
     root = Path(out).resolve()
     if (on_round and (ray or (workers or 1) > 1)) or (ray and workers):
         raise UsageError("Give only one of workers, ray and on_round.", code="bad-arguments")
-    settings, base = read_study(file)
-    if seeds is not None:
-        settings = settings.model_copy(update={"seeds": parse(StudyFile, {"seeds": seeds}).seeds})
-    lines = plan_lines(settings, base, root, dict(overrides or {}), rows)
-    jobs = [job for line in lines for candidate in line.candidates for job in candidate.jobs]
+    whole, base = read_study(file)
+    parts = whole.parts or {"": whole}
+    require_rows(rows, [name for part in parts.values() for name in part.rows or ["all"]])
+    planned = {}
+    for name, part in parts.items():
+        own_rows = [row for row in rows if row in (part.rows or ["all"])]
+        if rows and not own_rows:
+            continue
+        if seeds is not None:
+            part = part.model_copy(update={"seeds": parse(StudyFile, {"seeds": seeds}).seeds})
+        folder = root / folder_name(name) if whole.parts else root
+        lines = plan_lines(part, base, folder, dict(overrides or {}), own_rows, None if data is None else Path(data))
+        planned[name] = _Part(part, folder, lines)
     with open_runner(root, on_round) as runner:
-        check = partial(warn_of_missing_metric, metric=settings.report.metric)
-        runner.run(jobs, workers=1 if on_round else workers, ray=ray, on_done=check)
-        judged = [judge(line, settings.report) for line in lines]
-        note_identical_runs(judged)
-        for criterion in dict.fromkeys(each.criterion for each in judged):
-            logger.info("%s", criterion)
-        write_tables(judged, root)
-        write_study_page(judged, settings.report, root)
-    return [each.cells for each in judged]
+        run = partial(runner.run, workers=1 if on_round else workers, ray=ray)
+        _make_runs(list(planned.values()), run)
+        tables = {name: _write_results(part) for name, part in planned.items()}
+        if not whole.parts:
+            return tables[""]
+        write_parts_page(tables, root)
+    return [{"part": name, **line} for name, lines in tables.items() for line in lines]
+
+
+def _make_runs(parts: Sequence[_Part], run: Callable[..., None]) -> None:
+    """Make a study's runs. Of the settings that cross-validation tries, only the best is scored on the test split."""
+
+    def check(job: Job) -> None:
+        part = next(part for part in parts if job.path.is_relative_to(part.folder))
+        warn_of_missing_metric(job, part.settings.report.metric)
+
+    candidates = [candidate for part in parts for line in part.lines for candidate in line.candidates]
+    run([job for candidate in candidates for job in candidate.folds or candidate.jobs], on_done=check)
+    best = [
+        line.candidates[best_by_folds(line, part.settings.report)]
+        for part in parts
+        for line in part.lines
+        if line.candidates[0].folds
+    ]
+    run([job for candidate in best for job in candidate.jobs], on_done=check)
+
+
+def _write_results(part: _Part) -> list[Record]:
+    """Write the tables and the page of one part of a study, and return the lines of its table."""
+    report = part.settings.report
+    judged = [judge(line, report) for line in part.lines]
+    note_identical_runs(judged)
+    for criterion in dict.fromkeys(each.criterion for each in judged):
+        logger.info("%s", criterion)
+    rows = [each.cells for each in judged]
+    if part.settings.published:
+        rows += published_lines(part.settings.published, judged, report)
+    write_tables(rows, judged, part.folder)
+    write_study_page(rows, judged, report, part.folder)
+    return rows

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.api.arguments import Overrides, PathLike
+from umbel.api.differences import model_differences
 from umbel.api.result import OnRound
 from umbel.api.site_evaluation import simulated_site_results
 from umbel.common.config.schema import Config
@@ -18,6 +19,7 @@ from umbel.reports.baselines import baseline_table, write_baselines
 from umbel.studies.jobs import Job
 from umbel.studies.runner import open_runner
 from umbel.studies.unrecorded import require_same_comparison
+from umbel.studies.validation import cross_validate, leave_sites_out
 
 logger = logging.getLogger(__name__)
 
@@ -30,24 +32,39 @@ def compare(
     out: PathLike,
     overrides: Overrides = None,
     coordinator: PathLike | None = None,
+    leave_one_out: bool = False,
+    folds: int | None = None,
     on_round: OnRound | None = None,
 ) -> dict[str, Any]:
     """Show what federating gains: train federated, at each site alone and pooled, and test each model at every site.
 
     The result has `federated`, `alone` (by site) and `pooled`, each in the form of sites.json. Real sites, and
     experiments with `clients.holdout` or `clients.sites`, have no `pooled`. The table goes into comparison.csv and
-    comparison.html.
+    comparison.html. Under `difference`, each model but the federated one has the federated model's metrics less its
+    own, with paired 95% intervals.
+
+    With `leave_one_out` or `folds` it validates the federated model instead. The result then has each test set's
+    metrics under `tests`, and their `mean`. The files are named leave-one-out or cross-validation.
 
     Args:
         config: The experiment: a recipe's name, a TOML file or a mapping.
         out: The comparison's folder. Give the same folder again to go on, as with `study`.
         overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
         coordinator: The coordinator's folder, to train at the real sites. Without it the sites are simulated.
+        leave_one_out: Train without each site in turn, and test on all that site's examples.
+        folds: Cross-validate a table's model in so many folds of patients. Real sites take 2, 5 or 10.
         on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
     """
     root = Path(out).resolve()
     real_sites = None if coordinator is None else Path(coordinator)
-    changes = {**(overrides or {}), "evaluate.sites": True}
+    whole = Job(root, config, dict(overrides or {}), real_sites, tolerated=(RunError,))
+    if leave_one_out and folds is not None:
+        raise UsageError("Give --leave-one-out or --folds, not both.", code="bad-arguments")
+    if leave_one_out:
+        return leave_sites_out(whole, on_round)
+    if folds is not None:
+        return cross_validate(whole, folds, on_round)
+    changes = {**whole.changes, "evaluate.sites": True}
     federated = Job(root / "federated", config, changes, real_sites, tolerated=())
     if hides_site_models(federated.asked):
         raise UsageError(
@@ -61,7 +78,7 @@ def compare(
         resolved = federated.run.config()  # it has the shared preprocessing, so the sites aren't asked for that again
         alone = _jobs_alone(federated, resolved, list(found["federated"]["sites"]))
         runner.run(list(alone.values()))
-        found["alone"] = {site: _results(job) for site, job in alone.items()}
+        found["alone"] = {site: _results(job) | _difference(federated, job, job.path) for site, job in alone.items()}
         if resolved.clients.holdout:
             logger.warning("There is no pooled row: with clients.holdout, one site would hold out other examples.")
         elif resolved.clients.sites:
@@ -71,6 +88,7 @@ def compare(
             pooled = Job(root / "pooled", resolved.table(), changes, tolerated=())
             runner.run([pooled])
             found["pooled"] = simulated_site_results(federated.run, None, pooled.run.model_path) | _unsound(pooled)
+            found["pooled"] |= _difference(federated, pooled, pooled.run.model_path)  # its run has other sites
         header, rows = baseline_table(found)
         write_atomic(root / "comparison.csv", csv_text([header, *rows]).encode())
         write_atomic(root / "comparison.json", json.dumps(found, indent=2).encode())
@@ -105,8 +123,27 @@ def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str,
 
 def _results(job: Job) -> Record:
     """Return a run's test scores at each site, or under `failed` the reason why it produced no model."""
-    results = job.run.site_results() if job.is_done() else {"failed": job.origin().get("error") or job.notes()[0]}
+    results = job.run.site_results() if job.is_done() else job.failure()
     return results | _unsound(job)
+
+
+def _difference(federated: Job, other: Job, model: Path) -> Record:
+    """Return the federated model's metrics less another's, or under `no_difference` why they can't be paired.
+
+    `model` is the other run's folder or its model's file. The answer is kept, so that the sites are asked only once.
+    """
+    if not other.is_done():
+        return {}
+    federated_id = federated.run.status().get("id")
+    stored = other.origin().get("difference", {})
+    if stored.get("from") != federated_id or not stored:
+        try:
+            found = model_differences(federated.run, model, sites=True, coordinator=federated.coordinator)
+        except (RunError, UsageError) as error:
+            return {"no_difference": str(error)}
+        stored = {"from": federated_id, "found": found.model_dump(mode="json", exclude={"thresholds"})}
+        other.note(difference=stored)
+    return {"difference": stored["found"]}
 
 
 def _unsound(job: Job) -> Record:

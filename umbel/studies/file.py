@@ -3,12 +3,12 @@
 import itertools
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from umbel.common.config.overrides import anchor_paths, apply_overrides, dotted
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path, study_path
@@ -18,7 +18,8 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import safe_name
 from umbel.experiment import Source, stage_names
 from umbel.privacy.units import privacy_of
-from umbel.studies.jobs import Job
+from umbel.studies.jobs import Job, fold_jobs
+from umbel.tasks.folds import MOST_FOLDS
 
 STUDY_FORMAT = 1
 MAX_RUNS = 10_000
@@ -33,6 +34,16 @@ class TableSettings(Settings):
     metric: str | None = Field(None, description="Such as `loss` or `backdoor_success`. Unset: the task's headline.")
     round: Literal["best", "last"] = Field("best", description="`best` is each run's best on validation data.")
     target: float | None = Field(None, description="Adds the rounds, bytes and time until the metric reaches this.")
+    folds: int | None = Field(
+        None, ge=2, le=MOST_FOLDS, description="Tables: tune by cross-validation in the training rows, with so many."
+    )
+
+
+class Published(Settings):
+    """Results of a paper, which a study's table shows below its own and labels as published."""
+
+    source: str = Field(description="Where the results come from.")
+    rows: dict[str, tuple[float, float] | float] = Field(description="Each method's value, or [mean, deviation].")
 
 
 class StudyFile(Settings):
@@ -42,18 +53,34 @@ class StudyFile(Settings):
     experiment: str | Keys = Field(DEFAULT_RECIPE, description="A recipe, a file, or an experiment's own tables.")
     seeds: PositiveInt | tuple[NonNegativeInt, ...] = Field(1, description="How many, from 0, or a list.")
     set: Keys = Field({}, description="Keys that change for every run.")
-    rows: dict[str, Keys] = Field({}, description="Each row's name, and its keys. It may have a `tune` of its own.")
+    rows: dict[str, Keys] = Field({}, description="Each row's name, and its keys. It may have its own `tune`, `seeds`.")
     grid: Keys = Field({}, description="Lists of values. Each combination gives every row a line of its own.")
     tune: Keys = Field({}, description="Lists of values. Each line reports the combination that is best on validation.")
     report: TableSettings = Field(TableSettings(), alias="table")
+    published: Published | None = Field(None, description="A paper's results, as `source` and `rows`, to show too.")
+    parts: dict[str, "StudyFile"] = Field({}, description="Several studies by name, each with a table of its own.")
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if self.parts and self.model_fields_set - {"format", "parts"}:
+            raise ValueError("a study with parts has no other keys; move them into each part")
+        if any(part.parts for part in self.parts.values()):
+            raise ValueError("a part can't have parts; list them all at the top")
+        if len({folder_name(name).casefold() for name in self.parts}) < len(self.parts):
+            raise ValueError("two parts have names that differ only in case; rename one")
+        return self
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """One combination of hyperparameter values that a study tries while tuning, with a run for each seed."""
+    """One combination of hyperparameter values that a study tries while tuning, with a run for each seed.
+
+    Under cross-validation it has a run for each of the `folds`, and only the best candidate's `jobs` are carried out.
+    """
 
     setting: Keys
     jobs: list[Job]
+    folds: list[Job]
 
 
 @dataclass(frozen=True)
@@ -81,34 +108,41 @@ def read_study(source: Source) -> tuple[StudyFile, Path]:
     return parse(StudyFile, read_toml(study_path(str(source)))), Path.cwd()
 
 
-def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: Sequence[str]) -> list[Line]:
+def plan_lines(
+    study: StudyFile, base: Path, root: Path, overrides: Keys, only: Sequence[str], data: Path | None = None
+) -> list[Line]:
     """Expand a study file into the lines of its results table, each with the training runs that it needs.
 
     The study's paths count from `base`, and its runs go under `root`. `overrides` take precedence over the study's
-    `set`, but not over a row, the grid or a tuned key. If `only` names rows, the other rows are left out.
+    `set`, but not over a row, the grid or a tuned key. If `only` names rows, the other rows are left out. With
+    a folder in `data`, the experiment's `task.path` is looked for there, by its name.
     """
     rows = study.rows or {"all": {}}
-    for name in only:
-        if name not in rows:
-            raise UsageError(f"The study has no row {name!r}. {suggest(name, rows)}", code="unknown-row")
+    require_rows(only, rows)
     if len({folder_name(name).casefold() for name in rows}) < len(rows):
         raise UsageError("Two rows have names that differ only in case. Rename one.", code="row-names-clash")
-    seeds = range(study.seeds) if isinstance(study.seeds, int) else list(dict.fromkeys(study.seeds))
+    seeds = {name: _seeds(keys.get("seeds", study.seeds)) for name, keys in rows.items()}
     grid = _lists(study.grid, "grid")
     tunes = {
         name: _lists(study.tune, "tune") | _lists(keys.get("tune", {}), f"rows.{name}.tune")
         for name, keys in rows.items()
     }
-    require_run_count(len(seeds) * _size(grid) * sum(map(_size, tunes.values())))
+    folds = study.report.folds
+    require_run_count(_size(grid) * sum((folds or len(seeds[name])) * _size(tunes[name]) for name in rows))
+    require_run_count(_size(grid) * sum(map(len, seeds.values())))
     common = _anchored(dotted(study.set), base) | _anchored(overrides, Path.cwd())
     tables, home = _experiment(study, base)
     tables = apply_overrides(tables, common)
-    picks = study.report.round == "best" or any(_size(tune) > 1 for tune in tunes.values())
+    if data is not None:
+        tables = _with_data_in(tables, data)
+    picks = study.report.round == "best" or (not folds and any(_size(tune) > 1 for tune in tunes.values()))
     lines = []
     for point, name in itertools.product(list(combinations(grid)), only or rows):
-        own = dotted({key: value for key, value in rows[name].items() if key != "tune"})
+        own = dotted({key: value for key, value in rows[name].items() if key not in ("tune", "seeds")})
+        settings = list(combinations({key: values for key, values in tunes[name].items() if key not in own}))
+        is_tuned = len(settings) > 1
         candidates = []
-        for setting in combinations({key: values for key, values in tunes[name].items() if key not in own}):
+        for setting in settings:
             if clash := (own.keys() & point.keys()) | (setting.keys() & point.keys()):
                 raise UsageError(
                     f"{min(clash)} is in the grid, and also in the row {name!r} or its tune. Drop one.",
@@ -118,13 +152,20 @@ def plan_lines(study: StudyFile, base: Path, root: Path, overrides: Keys, only: 
             if "seed" in common | changes:
                 raise UsageError("A study's seeds go in its key seeds.", code="seed-as-setting")
             folder = root / folder_name(name) / folder_name(label(point | setting) or "all")
-            first = _job(folder, tables, changes, home, picks=picks)
+            first = _job(folder, tables, changes, home, picks=picks, picks_for_solver=is_tuned and not folds)
             jobs = [
-                replace(first, path=folder / f"seed={seed}", changes={**first.changes, "seed": seed}) for seed in seeds
+                replace(first, path=folder / f"seed={seed}", changes={**first.changes, "seed": seed})
+                for seed in seeds[name]
             ]
-            candidates.append(Candidate(setting, jobs))
+            candidates.append(Candidate(setting, jobs, fold_jobs(jobs[0], folds, folder) if folds and is_tuned else []))
         lines.append(Line(name, point, {key: own[key] for key in tunes[name] if key in own}, candidates))
     return lines
+
+
+def require_rows(names: Sequence[str], rows: Collection[str]) -> None:
+    for name in names:
+        if name not in rows:
+            raise UsageError(f"The study has no row {name!r}. {suggest(name, rows)}", code="unknown-row")
 
 
 def require_run_count(count: int) -> None:
@@ -166,11 +207,27 @@ def _experiment(study: StudyFile, base: Path) -> tuple[Keys, Path]:
     return tables, home
 
 
-def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) -> Job:
+def _seeds(given: Any) -> Sequence[int]:
+    """Return the seeds that a study or one of its rows asks for, as a number of them or as a list."""
+    seeds = parse(StudyFile, {"seeds": given}).seeds
+    found = range(seeds) if isinstance(seeds, int) else list(dict.fromkeys(seeds))
+    require_run_count(len(found))
+    return found
+
+
+def _with_data_in(tables: Keys, folder: Path) -> Keys:
+    """Return an experiment that reads the file or folder of its `task.path`'s name in another folder."""
+    if not (path := dotted(tables).get("task.path")):
+        raise UsageError("--data moves task.path, and this study has none. Use --set task.path.", code="bad-arguments")
+    return apply_overrides(tables, {"task.path": str(folder.resolve() / Path(path).name)})
+
+
+def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool, picks_for_solver: bool) -> Job:
     """Return the run, as yet without a seed, for one combination of a study's settings.
 
     It adds what the study needs: the import path of the user's code and, if the study `picks` a best round or setting,
-    validation data. Held-out data is stratified by default, where the privacy settings allow.
+    validation data. Held-out data is stratified by default, where the privacy settings allow. A solver has no
+    round to pick, so it gives up rows for validation only if the study picks one of its settings on them.
     """
     try:
         config = parse(Config, apply_overrides(tables, changes))
@@ -179,6 +236,8 @@ def _job(folder: Path, tables: Keys, changes: Keys, home: Path, *, picks: bool) 
     more: Keys = {}
     if config.import_path is None and any(":" in name for name in stage_names(config)):
         more["import_path"] = str(home)
+    if Job(folder, tables, changes | more).is_solved:
+        picks = picks_for_solver
     if picks and not config.evaluate.validation:
         more |= {"evaluate.sites": True} if config.clients.holdout else {"evaluate.validation": _VALIDATION}
     holds_out = picks or config.evaluate.validation or config.clients.holdout

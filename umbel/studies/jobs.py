@@ -4,7 +4,7 @@ import json
 import logging
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -20,10 +20,13 @@ from umbel.common.errors import UmbelError, UsageError
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.migrations.runs import upgrade_origin
 from umbel.common.storage.run_status import Record, read_json
-from umbel.experiment import Source, read_experiment
+from umbel.experiment import Source, read_experiment, task_with_solver
 from umbel.reports.troubles import troubles, unsound_notes
+from umbel.reports.validation import failure_word
 from umbel.server.folder import RunFolder
+from umbel.statistics.solver import FitError
 from umbel.studies.fingerprints import DataDigests, own_code, umbel_digest
+from umbel.tasks.context import build_task
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +47,16 @@ class Job:
     def asked(self) -> Config:
         """The settings as the user gave them, before any key is filled in from the data."""
         return read_experiment(self.source, self.changes).config
+
+    @cached_property
+    def is_solved(self) -> bool:
+        """Whether a new run would have a solver, such as Newton's method, in place of gradient descent."""
+        return task_with_solver(self.asked).build_solver() is not None
+
+    @property
+    def was_solved(self) -> bool:
+        """Whether the stored run has a solver."""
+        return build_task(self.run.config()).build_solver() is not None
 
     @property
     def run(self) -> RunFolder:
@@ -81,13 +94,18 @@ class Job:
         """Return the caveats that belong beside this run's metrics in a table, such as why the run failed."""
         origin = self.origin()
         if not self.is_done() and origin.get("error"):
-            return [f"failed: {origin['error']}", *unsound_notes(self.run.status())]
+            return [f"{failure_word(origin)}: {origin['error']}", *unsound_notes(self.run.status())]
         found = troubles(self.run) if self.has_begun() else ["not started"]
         if self.has_begun() and "code" not in origin:
             found.append("made before its code and data were recorded")
         elif self.has_begun() and origin["umbel_code"] != [umbel_digest()]:
             found.append("made with another version of Umbel's code")
         return found
+
+    def failure(self) -> Record:
+        """Return under `failed` why the run has no model, and under `no_fit` whether the cause lies in the data."""
+        origin = self.origin()
+        return {"failed": origin.get("error") or self.notes()[0], **({"no_fit": True} if origin.get("no_fit") else {})}
 
     def what_has_changed(self, data: DataDigests) -> str:
         """Name the setting, code or data that has changed since the run began, or return "" if none is known to."""
@@ -98,6 +116,8 @@ class Job:
         defaults = _settings(parse(Config, {"task": {"name": self.asked.task.name}}))
         if changed := first_difference(defaults | origin["settings"], defaults | _settings(self.asked)):
             return f"the setting {changed}"
+        if not self.is_solved and self.was_solved:  # a new [train] section may have nothing but default values
+            return "the solver"
         if changed := first_difference(origin["code"], own_code(self.asked)):
             return f"the code of {changed}"
         changed = first_difference(origin["data"], data.of(self.asked))
@@ -109,6 +129,12 @@ class Job:
             return False
         options = config.task.options
         return bool(options.get("statistics") or options.get("public") or options.get("dataset") == "folder")
+
+    def has_outdated_solver(self) -> bool:
+        """Return whether the stored run has gradient descent by default, where a new run would have a solver."""
+        if not (self.has_begun() and self.is_solved):
+            return False
+        return "solver" not in self.run.config().task.options and not self.was_solved
 
     def set_aside(self, root: Path, folder: Path) -> None:
         """Move the run's folder, log and origin.json from under `root` to the same relative place under `folder`."""
@@ -126,7 +152,9 @@ class Job:
             made_of = {"settings": _settings(self.asked), "code": own_code(self.asked), "data": data.of(self.asked)}
             self.note(format=ORIGIN_FORMAT, **made_of, versions={name: version(name) for name in ("umbel", "torch")})
         if "code" in (origin := self.origin()):
-            self.note(error="", umbel_code=list(dict.fromkeys([*origin.get("umbel_code", []), umbel_digest()])))
+            self.note(
+                error="", no_fit=False, umbel_code=list(dict.fromkeys([*origin.get("umbel_code", []), umbel_digest()]))
+            )
 
     def carry_out(self, on_round: OnRound | None = None) -> None:
         """Start or resume the training run. An error of a type in `tolerated` is saved in origin.json, not raised."""
@@ -143,15 +171,30 @@ class Job:
                     self.source, coordinator=self.coordinator, overrides=self.changes, out=self.path, on_round=on_round
                 )
         except self.tolerated as error:
-            self.note(error=str(error))
+            self.note(error=str(error), no_fit=isinstance(error, FitError))
+
+
+def fold_jobs(job: Job, folds: int, folder: Path) -> list[Job]:
+    """Return the runs, under `folder`, that cross-validate a job's experiment within its training rows."""
+    if not {"folds", "fold"} <= build_task(job.asked).split_keys:
+        raise UsageError(
+            "Cross-validation is for the tabular task. Other tasks can be tested with clients.holdout and several "
+            "seeds.",
+            code="not-a-table",
+        )
+    return [
+        replace(job, path=folder / f"fold={fold}", changes={**job.changes, "task.folds": folds, "task.fold": fold})
+        for fold in range(1, folds + 1)
+    ]
 
 
 def set_outdated_aside(jobs: Sequence[Job], root: Path, data: DataDigests) -> None:
     """Move the runs whose settings, code or data have changed out of the way, so that they are made again."""
     folder = unused_path(root / "outdated" / time.strftime("%Y%m%d-%H%M%S"))
     outdated = {job.path: (job, change) for job in jobs if (change := job.what_has_changed(data))}
-    if not all(job.has_begun() for job in jobs):  # old runs and new ones would be tested on different patients
+    if not all(job.has_begun() for job in jobs):  # old runs and new ones would be tested or fitted differently
         outdated |= {job.path: (job, "how patients are split") for job in jobs if job.has_outdated_split()}
+        outdated |= {job.path: (job, "the solver") for job in jobs if job.has_outdated_solver()}
     for job, _ in outdated.values():
         job.set_aside(root, folder)
     if changes := ", ".join(dict.fromkeys(change for _, change in outdated.values())):

@@ -3,7 +3,7 @@
 import io
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,11 @@ import numpy as np
 from matplotlib import rc_context
 
 from umbel.common.storage.files import write_atomic
+from umbel.common.storage.run_status import Record
 from umbel.reports.charts import AXES
 from umbel.reports.figures import inline_svg, new_figure, plain, tidy
 from umbel.reports.page import table, tag, write_page
-from umbel.studies.file import TableSettings, label
+from umbel.studies.file import TableSettings, folder_name, label
 from umbel.studies.results import Judged, Outcome
 from umbel.studies.tables import readable
 
@@ -23,9 +24,19 @@ _PANELS = 12
 _STYLES = ("-", "--", "-.", ":")  # for print without colour
 
 
-def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Path) -> None:
-    """Write a study's report.html, and its charts of the metric against rounds and against traffic."""
-    header, cells, notes = readable([each.cells for each in judged])
+def write_parts_page(parts: Mapping[str, Sequence[Record]], root: Path) -> None:
+    """Write the report.html of a study with several parts, which has each part's table."""
+    sections = []
+    for name, rows in parts.items():
+        header, cells, notes = readable(rows)
+        sections += [tag("h2", name), table(header, cells), *(tag("p", note) for note in notes)]
+        sections.append(tag("p", f"The folder {folder_name(name)} has this table's files, its charts and its runs."))
+    write_page(root / "report.html", root.name, sections)
+
+
+def write_study_page(rows: Sequence[Record], judged: Sequence[Judged], settings: TableSettings, root: Path) -> None:
+    """Write a study's report.html with these rows, and its charts of the metric against rounds and traffic."""
+    header, cells, notes = readable(rows)
     when = "its best round on validation data" if settings.round == "best" else "its last round"
     parts = [
         tag("p", f"Each run's test metric in {when}, as the mean and the standard deviation over the seeds."),
@@ -33,6 +44,8 @@ def write_study_page(judged: Sequence[Judged], settings: TableSettings, root: Pa
         table(header, cells),
         *(tag("p", note) for note in notes),
     ]
+    if settings.folds:
+        parts.append(tag("p", f"Settings are picked by {settings.folds}-fold cross-validation in the training rows."))
     for name, across in _CHARTS.items():
         figure = _chart(judged, across)
         for ending in ("svg", "pdf"):

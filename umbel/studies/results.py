@@ -4,6 +4,7 @@ import logging
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON
 from umbel.common.storage.run_status import Record
@@ -11,7 +12,7 @@ from umbel.compatibility import Choices
 from umbel.reports.charts import with_axes
 from umbel.reports.comparison import spread
 from umbel.reports.troubles import counted
-from umbel.studies.file import Candidate, Line, TableSettings, label
+from umbel.studies.file import Candidate, Line, Published, TableSettings, label
 from umbel.studies.jobs import Job
 from umbel.tasks.context import build_task
 from umbel.tasks.scoring import direction
@@ -42,26 +43,46 @@ class Judged:
     picked: int
     cells: Record
     criterion: str  # what counts as best, in a sentence
+    folds: list[list[Outcome]]  # each setting's runs of cross-validation, if any
+
+
+class _Goal(NamedTuple):
+    """The metric that picks a line's round and setting.
+
+    `sign` is 1 if higher is better and -1 if lower is. `prefixes` lists "" (the server's metrics) and "site_" (the
+    sites') in order of preference.
+    """
+
+    metric: str
+    sign: int
+    prefixes: tuple[str, ...]
+
+
+def best_by_folds(line: Line, table: TableSettings) -> int:
+    """Return the place of the hyperparameter setting that is best in cross-validation, whose runs have been made."""
+    goal = _goal(line, table)
+    return _best(_fold_outcomes(line, table, goal), goal.sign)
 
 
 def judge(line: Line, table: TableSettings) -> Judged:
     """Compute one line of a study's table: pick hyperparameters on validation data, and average their test metrics."""
-    config = line.candidates[0].jobs[0].asked
-    task = build_task(config)
-    metric = table.metric or task.headline
-    if metric.startswith(OF_PLUGINS):  # such a metric has no validation twin, so the task's own one does the picking
-        metric = task.headline
-    sign = direction(task, metric)
-    prefixes = ("site_", "") if Choices.of(config).algorithm.personalises else ("", "site_")
-    outcomes = [[_outcome(job, table, metric, sign, prefixes) for job in each.jobs] for each in line.candidates]
-    picked = max(range(len(outcomes)), key=lambda place: _rank(outcomes[place], sign))
+    metric, sign, _ = goal = _goal(line, table)
+    folds = _fold_outcomes(line, table, goal)
+    if any(folds):
+        tried = folds
+        picked = _best(tried, sign)
+        outcomes: list[list[Outcome]] = [[] for _ in tried]
+        outcomes[picked] = [_outcome(job, table, goal) for job in line.candidates[picked].jobs]
+    else:
+        tried = outcomes = [[_outcome(job, table, goal) for job in each.jobs] for each in line.candidates]
+        picked = _best(tried, sign)
     chosen = outcomes[picked]
     counting = [each for each in chosen if each.values]
     notes = counted(each.notes for each in chosen)
-    if len(outcomes) > 1 and not all(each.validation is not None for each in counting):
+    if len(tried) > 1 and counting and not any(each.validation is not None for each in tried[picked]):
         counting = []
         notes.append(f"nothing can be picked, since the runs have no validation {metric}")
-    for candidate, own in zip(line.candidates, outcomes, strict=True):
+    for candidate, own in zip(line.candidates, tried, strict=True):
         if own is not chosen:
             failures = counted([] if each.values else each.notes for each in own)
             notes += [f"with {label(candidate.setting)}, {note}" for note in failures]
@@ -75,9 +96,24 @@ def judge(line: Line, table: TableSettings) -> Judged:
         known = [each.values[column] for each in counting if column in each.values]
         cells[column], cells[f"{column}_sd"] = spread(known if len(known) == len(counting) else [])
     notes += _edge_notes(line.candidates, picked) if counting else []
-    cells |= {"runs": len(counting), "failed": len(chosen) - len(counting), "notes": ". ".join(notes)}
+    # That a site has no fit alone is a result of the comparison, so nothing is missing from the table.
+    unfit = sum(bool(each.job.asked.strategy.only_site and each.job.origin().get("no_fit")) for each in chosen)
+    cells |= {"runs": len(counting), "failed": len(chosen) - len(counting) - unfit, "notes": ". ".join(notes)}
     criterion = f"The {'highest' if sign > 0 else 'lowest'} {metric} counts as best, as the task's costs say."
-    return Judged(line, outcomes, picked, cells, criterion)
+    return Judged(line, outcomes, picked, cells, criterion, folds)
+
+
+def published_lines(published: Published, judged: Sequence[Judged], table: TableSettings) -> list[Record]:
+    """Return a paper's results as lines of a study's table, in the column of the study's own metric."""
+    logged = (outcome.metric for each in judged for outcome in each.outcomes[each.picked] if outcome.metric)
+    column = next(logged, f"test_{_goal(judged[0].line, table).metric}")
+    note = f"published, and not run here: {published.source.rstrip('.')}"
+    lines = []
+    for name, value in published.rows.items():
+        mean, deviation = value if isinstance(value, tuple) else (value, None)
+        cells = {"row": f"{name} (published)", column: mean, f"{column}_sd": deviation}
+        lines.append(cells | {"runs": 0, "failed": 0, "notes": note})
+    return lines
 
 
 def warn_of_missing_metric(job: Job, metric: str | None) -> None:
@@ -124,12 +160,31 @@ def _logged_name(rounds: Sequence[Record], prefixes: tuple[str, ...], split: str
     return ""
 
 
-def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: tuple[str, ...]) -> Outcome:
+def _goal(line: Line, table: TableSettings) -> _Goal:
+    config = line.candidates[0].jobs[0].asked
+    task = build_task(config)
+    metric = table.metric or task.headline
+    if metric.startswith(OF_PLUGINS):  # such a metric has no validation twin, so the task's own one does the picking
+        metric = task.headline
+    prefixes = ("site_", "") if Choices.of(config).algorithm.personalises else ("", "site_")
+    return _Goal(metric, direction(task, metric), prefixes)
+
+
+def _fold_outcomes(line: Line, table: TableSettings, goal: _Goal) -> list[list[Outcome]]:
+    """Read each setting's runs of cross-validation. Such a run's score on its fold is a validation score."""
+    picking = table.model_copy(update={"metric": goal.metric, "target": None})
+    found = [[_outcome(job, picking, goal) for job in each.folds] for each in line.candidates]
+    for outcome in (outcome for own in found for outcome in own):
+        outcome.validation = outcome.values.pop(outcome.metric, None)
+    return found
+
+
+def _outcome(job: Job, table: TableSettings, goal: _Goal) -> Outcome:
     """Read one run's test metric at its best or last round, and the rounds, traffic and time to reach any target value.
 
-    `sign` is 1 if higher is better and -1 if lower is. `prefixes` lists "" (the server's metrics) and "site_" (the
-    sites') in order of preference.
+    A solver's earlier rounds are only steps towards its fit, so its last round always counts.
     """
+    metric, sign, prefixes = goal
     outcome = Outcome(job, job.notes())
     if not job.is_done():
         return outcome
@@ -144,7 +199,7 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: t
     outcome.metric = tested
     outcome.curve = [line | {"test": line.get(tested)} for line in rounds]
     chosen = [line for line in rounds if tested in line][-1]
-    if table.round == "best":
+    if table.round == "best" and not job.was_solved:
         if not (scored := [line for line in rounds if line.get(validated) is not None]):
             outcome.notes.append(f"it has no validation {metric} to pick a round by")
             return outcome
@@ -166,6 +221,10 @@ def _outcome(job: Job, table: TableSettings, metric: str, sign: int, prefixes: t
         else:
             outcome.notes.append(f"{tested} never reached {table.target:g}")
     return outcome
+
+
+def _best(tried: list[list[Outcome]], sign: int) -> int:
+    return max(range(len(tried)), key=lambda place: _rank(tried[place], sign))
 
 
 def _rank(outcomes: list[Outcome], sign: int) -> tuple[int, float]:

@@ -52,9 +52,8 @@ def readable(rows: Sequence[Record]) -> tuple[list[str], list[list[str]], list[s
     return header, cells, [f"({number}) {note}." for number, note in enumerate(notes, 1)]
 
 
-def write_tables(judged: Sequence[Judged], root: Path) -> None:
-    """Write table.csv, table.md, table.tex and runs.csv into the study's folder."""
-    rows = [each.cells for each in judged]
+def write_tables(rows: Sequence[Record], judged: Sequence[Judged], root: Path) -> None:
+    """Write these rows as table.csv, table.md and table.tex into the study's folder, and their runs as runs.csv."""
     header, cells, notes = readable(rows)
     write_records(root / "table.csv", rows, columns_of(rows))
     write_records(root / "runs.csv", list(_runs(judged, root)))
@@ -104,15 +103,15 @@ def _escaped(text: str) -> str:
 def _runs(judged: Sequence[Judged], root: Path) -> Iterator[Record]:
     """Yield a row of runs.csv for every run, whether or not the table reports the run."""
     for each in judged:
-        for place, (candidate, outcomes) in enumerate(zip(each.line.candidates, each.outcomes, strict=True)):
-            for outcome in outcomes:
+        for place, candidate in enumerate(each.line.candidates):
+            for outcome in [*each.folds[place], *each.outcomes[place]]:
                 job = outcome.job
                 origin = job.origin()
                 yield {
                     "row": each.line.row,
                     "setting": label(each.line.point | candidate.setting),
                     "seed": job.changes["seed"],
-                    "reported": place == each.picked and bool(outcome.values and each.cells["runs"]),
+                    "reported": place == each.picked and bool(outcome.metric in outcome.values and each.cells["runs"]),
                     "round": outcome.values.get("round"),
                     "validation": outcome.validation,
                     "test": outcome.values.get(outcome.metric),

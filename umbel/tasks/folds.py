@@ -22,6 +22,7 @@ from umbel.common.storage.files import PRIVATE, write_atomic
 from umbel.tasks.labels import as_array
 
 FOLDS = 10
+MOST_FOLDS = 100  # of a simulation's cross-validation
 DEAL_FORMAT = 1
 Mask = NDArray[np.bool_]
 
@@ -52,14 +53,20 @@ class FoldChoice:
     """Which of a site's ten fixed folds of patients a study keeps out of training, given the study's seed.
 
     The test split counts up from fold `seed % 10`. The folds for `clients.holdout` count down from the one before.
+    Each run of a cross-validation begins where the test split of the run before it has ended.
     """
 
     seed: int
 
     @classmethod
     def of(cls, config: SharedConfig) -> Self:
-        seeds = (config.task.options.get("split_seed"), config.clients.seed, config.seed)
-        return cls(next(seed for seed in seeds if isinstance(seed, int)))
+        options = config.task.options
+        seeds = (options.get("split_seed"), config.clients.seed, config.seed)
+        first = next(seed for seed in seeds if isinstance(seed, int))
+        fold, folds = options.get("fold"), options.get("folds")
+        if isinstance(fold, int) and isinstance(folds, int) and folds > 0:
+            first += (fold - 1) * (FOLDS // folds)
+        return cls(first)
 
     def test(self, share: float) -> list[int]:
         """Return the numbers of the folds that make a test split of this share of the patients."""

@@ -7,6 +7,7 @@ from umbel.algorithms import ALGORITHMS
 from umbel.attacks import ATTACKS
 from umbel.client.policy.data_terms import require_data_terms
 from umbel.client.policy.refusal import NEWER, Refusal, require_known
+from umbel.client.policy.site_sets import require_hidden_peers
 from umbel.client.policy.strict import require_listed_plan
 from umbel.client.records.plans import StoredPlans
 from umbel.client.settings import RuntimeSettings
@@ -99,6 +100,7 @@ def _require_allowed_solver(solver: Solver, plan: Plan, settings: RuntimeSetting
     masked = sum_mode(plan).hides_each_site
     if not settings.pooled and (reason := solver.why_refused(settings.policy, masked=masked)):
         raise Refusal(reason)
+    require_hidden_peers(plan, settings)
 
 
 def require_allowed_action(plan: Plan, action: Action) -> None:

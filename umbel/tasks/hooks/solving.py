@@ -26,6 +26,10 @@ class SolvingHooks(Plugin):
         """Return the defaults that a run with a solver has for other sections' keys, by dotted key."""
         return {}
 
+    def keeps_test_rows(self) -> bool:
+        """Return whether the task keeps rows for testing, on which a run with a solver is then scored by default."""
+        return False
+
     def write_results(self, notes: Mapping[str, str], folder: Path) -> None:
         """Write the files that follow from a solver's notes on a model, such as its table of coefficients.
 

@@ -33,6 +33,7 @@ class TableReader:
     texts: Collection[str]  # columns that are read as categories, even if they hold numbers
     site_column: str | None
     provider_column: str | None
+    split_column: str | None
     decimal: str | None
     encoding: str | None
     sheet: str | None
@@ -102,7 +103,7 @@ class TableReader:
 
     @property
     def identifier_columns(self) -> list[str]:
-        return [name for name in (self.site_column, self.provider_column) if name]
+        return [name for name in (self.site_column, self.provider_column, self.split_column) if name]
 
     def _by_name(self, file: Path, wanted: Sequence[str]) -> RawTable:
         request = Request(

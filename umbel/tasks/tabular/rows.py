@@ -37,11 +37,12 @@ class Rows:
     lacks_provider: str = ""  # the file and number of the first row that names no patient
     ids: Hashes | None = None  # an id for each row, which stays the same when other rows come or go
     findings: Sequence[Finding] = ()  # what was noticed in the files
+    marks: NDArray[Any] | None = None  # each row's cell in `task.split_column`
 
     def take(self, chosen: NDArray[np.bool_]) -> Self:
-        columns = (self.sites, self.providers, self.ids)
-        sites, providers, ids = (None if each is None else each[chosen] for each in columns)
-        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider, ids, self.findings)
+        columns = (self.sites, self.providers, self.ids, self.marks)
+        sites, providers, ids, marks = (None if each is None else each[chosen] for each in columns)
+        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider, ids, self.findings, marks)
 
     def data(self, examples: Any, labels: Any = None) -> Data:
         return Data(examples, labels, self.sites, self.providers, self.lacks_provider, ids=self.ids)
@@ -74,9 +75,15 @@ def table_files(path: Path) -> list[Path]:
 
 
 def gather(
-    path: Path, read: Callable[[Path], Table], *, site_column: str | None, provider_column: str | None, one_site: bool
+    path: Path,
+    read: Callable[[Path], Table],
+    *,
+    site_column: str | None,
+    provider_column: str | None,
+    split_column: str | None,
+    one_site: bool,
 ) -> Rows:
-    """Read each table at `path` with `read`, and join them, with the site and patient columns taken out of the frame.
+    """Read each table at `path` with `read`, and join them, without the site, patient and split columns in the frame.
 
     In a folder, a table with no site column belongs to a site that is named after the file. With `one_site`, as at a
     real site, file names are not taken for sites.
@@ -98,7 +105,7 @@ def gather(
         if site is None and path.is_dir() and not one_site:
             site = pandas().Series(_site_name(file), frame.index)
         sites.append(site)
-    named = {column_key(name) for name in (site_column, provider_column) if name}
+    named = {column_key(name) for name in (site_column, provider_column, split_column) if name}
     findings += _lacking_columns({_site_name(file): each for file, each in zip(files, frames, strict=True)}, named)
     mixed = _mixed_columns(frames)
     findings += [finding("numbers-and-text", name) for name in mixed]
@@ -106,9 +113,10 @@ def gather(
     frame = pandas().concat(as_text)
     site = None if sites[0] is None else pandas().concat(sites)
     provider = find_column(frame, provider_column) if provider_column else None
+    marks = _as_strings(find_column(frame, split_column)) if split_column else None
     frame = frame.drop(columns=[name for name in frame.columns if column_key(name) in named])
     ids = row_ids(np.concatenate(hashes), _as_strings(site)) if hashes else None
-    rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids, findings)
+    rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids, findings, marks)
     return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
 
 

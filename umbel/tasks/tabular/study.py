@@ -20,6 +20,7 @@ from umbel.data.tables.identifiers import identifier_error
 from umbel.data.tables.preprocessing import Encoding
 from umbel.statistics.cohort.rows import CohortRows, Design
 from umbel.tasks.base import Data, Split
+from umbel.tasks.folds import MOST_FOLDS
 from umbel.tasks.labels import as_array
 from umbel.tasks.table_checks import foreign_findings, unfit_findings, used_columns
 from umbel.tasks.table_task import TableTask
@@ -36,6 +37,7 @@ from umbel.tasks.tabular.rows import (
     test_rows_by_content,
     without,
 )
+from umbel.tasks.tabular.splits import fold_rows, marked_test_rows
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +49,7 @@ class TableStudy(TableTask):
     """The part of the tabular task that says which table is read, what its columns mean and which rows are tested."""
 
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column", "decimal", "encoding", "sheet"})
-    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
+    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "split_column", "folds", "fold"})
     unsplit_values: ClassVar[Mapping[str, Any]] = {"test_share": 0}
 
     kind: Literal["classification", "regression", "count", "survival"] = Field(
@@ -88,6 +90,13 @@ class TableStudy(TableTask):
     )
     test_share: float = Field(0.2, ge=0, lt=1, description="Share of each site's patients that is kept for testing.")
     split_seed: int | None = Field(None, ge=0, description="Picks those patients. Unset: the run's seed.")
+    split_column: str | None = Field(
+        None, description="The column that marks each row as `train` or `test`, in place of `test_share`."
+    )
+    folds: int | None = Field(
+        None, ge=2, le=MOST_FOLDS, description="The folds of [cross-validation](validation.md) in the training rows."
+    )
+    fold: int | None = Field(None, ge=1, description="The one of them, from 1, that this run is tested on.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -98,6 +107,11 @@ class TableStudy(TableTask):
             raise ValueError(f"{given[0]} does nothing with task.kind = {self.kind!r}; set the kind or drop it")
         if leaks := {column_key(name) for name in self.features or ()} & set(map(column_key, self.outcome_columns())):
             raise ValueError(f"{min(leaks)!r} is the outcome, and can't be among the features")
+        others = [*self._named_columns(), *self.ignore, self.site_column or "", self.provider_column or ""]
+        if self.split_column and column_key(self.split_column) in map(column_key, others):
+            raise ValueError(f"{self.split_column!r} is the split_column, so no other key may name it")
+        if (self.folds or self.fold) and not 0 < (self.fold or 0) <= (self.folds or 0):
+            raise ValueError("fold picks one of folds, from 1; set both, or run them all with `umbel compare --folds`")
         return self
 
     @classmethod
@@ -195,9 +209,21 @@ class TableStudy(TableTask):
                 raise identifier_error(name)
 
     def folded_test_share(self) -> float:
-        return self.test_share
+        if self.folds:
+            return 1 / self.folds
+        return 0.0 if self.split_column else self.test_share
+
+    def keeps_test_rows(self) -> bool:
+        return bool(self.split_column or self.folded_test_share())
+
+    @property
+    def values_needing_consent(self) -> Mapping[str, Any]:  # type: ignore[override]
+        """A coordinator that could name a real site's split column would choose the rows that the site sums."""
+        return {"split_column": self.split_column} if self.split_column else {}
 
     def missing_declarations(self) -> str:
+        if self.folds and self.test_share and not self.split_column:
+            return "task.folds: cross-validation takes all ten folds of a real site; set task.test_share=0"
         if self.offer is None:
             return "task.offer: this site's own file lists no columns; `umbel site --check` drafts the list"
         if not (self.provider_column or self.one_row_per_patient):
@@ -301,7 +327,7 @@ class TableStudy(TableTask):
         if self._split_by_seed:  # such a split may hash all the columns, so `offer` must not hide any
             reader = replace(reader, offer=None)
         columns = {"site_column": reader.site_column, "provider_column": self.provider_column}
-        rows = gather(self.path, reader.table, **columns, one_site=bool(self._folds))
+        rows = gather(self.path, reader.table, **columns, split_column=self.split_column, one_site=bool(self._folds))
         if self.one_row_per_patient and rows.providers is None:
             rows = replace(rows, providers=rows.ids)
         if reader.site_column and rows.sites is None:
@@ -319,22 +345,36 @@ class TableStudy(TableTask):
         used = [name for name in rows.frame.columns if column_key(name) not in optional]
         needed = [name for name in used if self.incomplete == "drop" or column_key(name) in outcomes]
         reason = "have a missing cell" if self.incomplete == "drop" else "have no outcome"
-        return without(rows, rows.frame[needed].isna().any(axis=1).to_numpy(), self.path, reason)
+        rows = without(rows, rows.frame[needed].isna().any(axis=1).to_numpy(), self.path, reason)
+        return rows.take(~self._test_split(rows)) if self.folds else rows  # cross-validation never sees the test rows
 
     @cached_property
     def _tested(self) -> NDArray[np.bool_]:
-        """Whether each of the usable rows is in the test split."""
-        seed = self._run_seed if self.split_seed is None else self.split_seed
-        if not self.test_share:
-            return np.zeros(len(self._rows.frame), bool)
+        """Whether each of the usable rows is in the test split, or under cross-validation in this run's fold."""
+        if not (self.fold and self.folds):
+            return self._test_split(self._rows)
         if self._folds:
-            return self._folds.tested(self._rows.patients, self.test_share)
+            return self._folds.tested(self._rows.patients, self.folded_test_share())
+        return fold_rows(self._rows, self.fold, self.folds, self._seed_of_split)
+
+    def _test_split(self, rows: Rows) -> NDArray[np.bool_]:
+        seed = self._seed_of_split
+        if self.split_column:
+            return marked_test_rows(rows, self.split_column, self.path)
+        if not self.test_share:
+            return np.zeros(len(rows.frame), bool)
+        if self._folds:
+            return self._folds.tested(rows.patients, self.test_share)
         if not self._split_by_seed:
-            return drawn_test_rows(self._rows, self.test_share, seed)
+            return drawn_test_rows(rows, self.test_share, seed)
         if self.public:
-            return test_rows_by_content(self._rows, self.test_share, seed)
-        strata = None if self.kind == "regression" else find_column(self._rows.frame, self.outcome_columns()[-1])
-        return stratified_test_rows(self._rows, strata, self.test_share, seed)
+            return test_rows_by_content(rows, self.test_share, seed)
+        strata = None if self.kind == "regression" else find_column(rows.frame, self.outcome_columns()[-1])
+        return stratified_test_rows(rows, strata, self.test_share, seed)
+
+    @property
+    def _seed_of_split(self) -> int:
+        return self._run_seed if self.split_seed is None else self.split_seed
 
     @property
     def _study_reader(self) -> TableReader:
@@ -367,6 +407,7 @@ class TableStudy(TableTask):
             texts=[*filter(None, labels), *self.categorical, *categories],
             site_column=site_column,
             provider_column=self.provider_column,
+            split_column=self.split_column,
             decimal=self.decimal,
             encoding=self.encoding,
             sheet=self.sheet,

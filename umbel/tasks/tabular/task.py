@@ -114,7 +114,7 @@ class TabularTask(ScoredTable):
 
     def solver_defaults(self) -> dict[str, Any]:
         """An exact fit is scored once. Its sites are the table's own, since made-up ones would change Cox's strata."""
-        defaults: dict[str, Any] = {"evaluate.every": 0, "evaluate.central": bool(self.path and self.test_share)}
+        defaults: dict[str, Any] = {"evaluate.every": 0, "evaluate.central": bool(self.path and self.keeps_test_rows())}
         if self.path is None:
             return defaults
         if self.site_column or self.path.is_dir():
