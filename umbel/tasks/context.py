@@ -34,6 +34,7 @@ def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None)
     if isinstance(task, TableTask):
         task._run_seed = config.seed
         task._split_by_seed = config.clients.split == "by-seed"
+        task._training_sites = config.clients.sites if config.clients.partition == "natural" else None
     return task
 
 

@@ -77,6 +77,7 @@ class TableTask(Task):
     )
     _run_seed: int = 0
     _split_by_seed: bool = False
+    _training_sites: tuple[str, ...] | None = None  # set if only some of the sites that the table names take part
 
     @field_validator("limits")
     @classmethod
