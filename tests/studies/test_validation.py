@@ -67,8 +67,10 @@ def test_a_category_that_only_the_left_out_site_has_gets_no_input_and_stops_noth
 
 
 def test_cross_validation_from_the_command_line_tests_every_row(command):
-    write_table("study.csv", frame := study().drop(columns="hospital"))
-    Path("study.toml").write_text('[task]\nname = "tabular"\npath = "study.csv"\ntarget = "ill"\n')
+    write_table("study.csv", frame := study().assign(hospital=["tiny", *["large"] * 239]))
+    Path("study.toml").write_text(
+        '[task]\nname = "tabular"\npath = "study.csv"\ntarget = "ill"\nsite_column = "hospital"'
+    )
     status, printed, _ = command("compare", "study.toml", "--folds", "2", "--out", "out")
     *folds, mean = (row for row in rows("out/cross-validation.csv") if row["metric"] == "auroc")
     sizes, values = ([float(row[key]) for row in folds] for key in ("n", "value"))

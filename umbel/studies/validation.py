@@ -10,6 +10,7 @@ from umbel.api.result import OnRound
 from umbel.common.errors import RunError, UsageError, as_run_error
 from umbel.common.storage.files import safe_name, write_atomic
 from umbel.common.storage.run_status import Record
+from umbel.compatibility import Choices
 from umbel.experiment import load_experiment
 from umbel.metrics.averages import weighted_mean
 from umbel.metrics.performance import Metric, read_performance
@@ -42,9 +43,9 @@ def cross_validate(whole: Job, folds: int, on_round: OnRound | None) -> Record:
             "With clients.holdout the sites test on their held-out share, and not on a fold. Drop that key.",
             code="folds-with-holdout",
         )
-    scored = {"evaluate.sites": True, "evaluate.central": False} if is_real else {}
-    if not is_real and not whole.asked.evaluate.sites:
-        scored["evaluate.central"] = True
+    # A simulation's server scores the whole fold, with the rows of a small site that has none left to train on.
+    at_sites = bool(is_real or whole.asked.clients.sites or Choices.of(whole.asked).algorithm.personalises)
+    scored = {"evaluate.sites": at_sites, "evaluate.central": not at_sites}
     jobs = [
         replace(job, changes={**job.changes, **scored, "task.test_share": 0})
         for job in fold_jobs(whole, folds, whole.path)
