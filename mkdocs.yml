@@ -16,7 +16,7 @@ nav:
   - Tutorials: [tutorial-model.md, tutorial-algorithm.md, hospital-study.md]
   - Experiments: [experiments.md, partitions.md, studies.md, results.md, metrics.md, own-task.md, own-script.md, speed.md, gpus.md, ray.md]
   - Data: [images.md, segmentation.md, docvqa.md, text.md, language-models.md]
-  - Tables and statistics: [tables.md, table-files.md, findings.md, cohort.md, regression.md, trees.md]
+  - Tables and statistics: [tables.md, table-files.md, findings.md, cohort.md, regression.md, trees.md, validation.md]
   - Methods: [algorithms.md, own-query.md, selection.md, observers.md, compression.md, lora.md, privacy.md, secure-aggregation.md, robustness.md, adaptation.md, asynchrony.md, papers.md]
   - Real sites: [federation.md, what-leaves.md, operations.md]
   - Reference: [api.md, configuration.md, combinations.md, measured.md, formats.md, architecture.md, contributing.md]
