@@ -1,6 +1,6 @@
 """The row "all examples together" in the report and the model card."""
 
-from umbel.reports.site_results import as_seen_by, site_notes, site_section, site_table
+from umbel.reports.site_results import as_seen_by, site_notes, site_sections, site_table
 
 OWN = {"n": 40, "metrics": {"auroc": {"value": 0.7}}}
 STORED = {
@@ -17,7 +17,7 @@ def test_the_row_has_every_pooled_metric_with_its_interval():
     header, rows = site_table(RESULTS)
     assert header == ["Site", "n", "auroc", "f1"]
     assert rows[3] == ["all examples together", "80", "0.750 (0.600 to 0.850)", "undefined"]
-    assert "no positives" in site_section(RESULTS)
+    assert "no positives" in " ".join(site_sections(RESULTS)[0][0].notes)
 
 
 def test_a_file_without_the_key_still_has_its_row():

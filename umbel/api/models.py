@@ -15,11 +15,10 @@ from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import assign
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
-from umbel.common.storage.run_status import CARD_NAME
 from umbel.compatibility import Choices
 from umbel.queries.interface import query_of
 from umbel.queries.quafl import last_standing
-from umbel.reports.card import model_card
+from umbel.reports.export import describe_export
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.resuming import stored_experiment
@@ -101,7 +100,6 @@ def export(
     run = RunFolder.open(Path(folder))
     status = run.status()
     number = (status.get("best", {}) if best else status).get("round")
-    card = model_card(run, run.config(), context.task, number, site=site)
     model = context.model.cpu().eval()
     config = context.config.lora
     make_folder(out.parent)
@@ -116,7 +114,7 @@ def export(
             lora.remove_adapters(model, merge=merged)
         if not published:
             _write_plain_model(context, base)
-        write_atomic(whole / CARD_NAME, card.encode(errors="replace"))
+        describe_export(run, context, number, site, whole)
         whole.replace(out)
     return out
 

@@ -17,6 +17,7 @@ from umbel.common.storage.run_status import Display
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
+    from umbel.reports.sections import Section
 
 
 def escaped(text: str, *, keep: str = "") -> str:
@@ -87,23 +88,28 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 
 def show_result(result: "Result") -> None:
     """Print the summary at the end of a run: its last scores, traffic, folder, privacy guarantee and any warnings."""
-    from umbel.cli.performance import show_stored
+    from umbel.cli.performance import show_fit, show_stored
+    from umbel.reports.performance import without_repeats
+    from umbel.reports.study import is_solved
     from umbel.server.folder import RunFolder
 
+    run = RunFolder(result.folder)
     last = result.metrics[-1] if result.metrics else {"round": 0, "clock": 0}
     timed = last["clock"] is not None  # client-level privacy withholds the times
     took = f" in {sum(line['seconds'] for line in result.metrics):.1f} s" if timed else ""
     out.print(result.stopped or f"Finished {last['round']} rounds{took}.", style="bold")
-    rows = {name: _number(value) for name, value in last.items() if name.startswith(_SCORES)}
-    if best := result.best:
+    scores = {name: value for name, value in last.items() if name.startswith(_SCORES)}
+    rows = {name: _number(value) for name, value in without_repeats(scores, run, last["round"]).items()}
+    if (best := result.best) and not is_solved(run.config()):
         end = "lowest" if best.get("lowest") else "highest"
         rows["best"] = f"round {best['round']}, with the {end} {best['figure']} ({_number(best['value'])})"
-    if timed and RunFolder(result.folder).on_virtual_clock():
+    if timed and run.on_virtual_clock():
         rows["virtual time"] = f"{last['clock']:,.1f} s"
     for name in ("bytes_up", "bytes_down"):
         if name in last:
             rows[name] = decimal(sum(line[name] for line in result.metrics))
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
+    show_fit(run)
     show_stored(result.folder)
     if "epsilon" in last or "wrapped" in last:  # the run had differential privacy or secure aggregation
         out.print(result.guarantee)
@@ -181,14 +187,23 @@ def show_cohort(found: Mapping[str, Any], page: Path) -> None:
     from umbel.statistics.cohort.models import Cohort
 
     cohort = Cohort.model_validate(found)
-    for title, table, notes in cohort_sections(cohort):
-        out.print(f"\n{title}", style="bold")
-        if table:
-            show_cells(*table)
-        for note in notes:
-            out.print(escaped(note))
+    for section in cohort_sections(cohort):
+        show_section(section)
     for name in cohort_files(cohort):
         out.print(f"  {page.with_name(f'{page.stem}-{name}')}")
+
+
+def show_section(section: "Section") -> None:
+    """Print a section's title, its table and its sentences."""
+    out.print(f"\n{escaped(section.title)}", style="bold")
+    if section.lead:
+        out.print(escaped(" ".join(section.lead)))
+    for warning in section.warnings:
+        out.print(escaped(warning), style="yellow")
+    if section.table:
+        show_cells(*section.table)
+    for note in section.notes:
+        out.print(escaped(note))
 
 
 def show_cells(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

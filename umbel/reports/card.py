@@ -1,24 +1,32 @@
 """The model card that goes with every export, in Markdown."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from importlib.metadata import version
 
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
 from umbel.data.tables.checks.kinds import KINDS
+from umbel.metrics.performance import read_performance
 from umbel.privacy.units import privacy_of
-from umbel.reports.markdown import markdown_table, markdown_text
-from umbel.reports.performance import threshold_sentences
+from umbel.reports.cohort import cohort_sections, read_cohort
+from umbel.reports.for_sites import cohort_for_sites, fit_for_sites, hides_each_site
+from umbel.reports.performance import metric_table, threshold_sentences, without_repeats
+from umbel.reports.regression import coefficient_section, fit_section, why_no_ratios
+from umbel.reports.rendering import template
+from umbel.reports.sections import Section, Table, declined_sentences
 from umbel.reports.single import shown_settings
 from umbel.reports.site_results import as_seen_by, number, site_notes, site_table
+from umbel.reports.study import cohort_counts, importance_section, outcome_of
 from umbel.server.folder import RunFolder
+from umbel.statistics.regression.fit import Term, fit_in
 from umbel.tasks import TableTask, Task
 
 _METHOD = ("algorithm", "strategy", "train", "lora", "uplink", "downlink", "privacy", "warm_start", "rounds", "seed")
 _MAIN = ("clients.count", "algorithm.name", "train.optimizer", "train.lr", "train.batch_size", "rounds", "seed")
-_MOST_ROWS = 200
+_OF_TRAINING = ("algorithm", "strategy", "train", "lora", "uplink", "downlink", "warm_start", "rounds")
 
 
 def model_card(
@@ -27,6 +35,8 @@ def model_card(
     task: Task,
     number_of_round: int | None,
     *,
+    notes: Mapping[str, str],
+    terms: Sequence[Term] = (),
     site: str | None = None,
     reader: str | None = None,
 ) -> str:
@@ -37,6 +47,8 @@ def model_card(
         config: That run's settings.
         task: That run's task.
         number_of_round: The round after which the model was saved, if that is known.
+        notes: The metadata of that model's own file, which has any fit.
+        terms: The coefficients of a linear model that has no fit.
         site: The site whose personal model this is, if it is not the global model.
         reader: The site that gets the card, which then shows that site's results and the totals, and no other site's.
     """
@@ -45,32 +57,75 @@ def model_card(
     whose = f"The model of round {number_of_round}" if number_of_round else "A site's own model"
     whose = f"{site}'s own model" if site else whose
     trained = f" {_trained_at(run, config, number_of_round)}" if status else ""
-    positive = task.positive_class_name()
-    parts = [
-        f"# Model card: {markdown_text(config.task.name)}",
-        markdown_text(f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}"),
-        *(markdown_text(f"This run is unsound: {reason}") for reason in status.get("unsound", [])),
-        "## Data",
-        _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(("task.", "clients."))]),
-        "## Preprocessing",
+    guarantee = list(status.get("guarantee") or ["None holds for a model that a site has trained on its own data."])
+    if site:
+        guarantee.append("This site's own model was trained without noise, and is outside that guarantee.")
+    sections = [
+        *_cohort(run, config, reader),
+        *_model(run, config, notes, terms, reader),
+        Section("Data", table=_setting_table(settings, ("task.", "clients."))),
         _preprocessing(task, config, is_real=status.get("sites") == "real"),
         *_accepted_findings(task),
-        "## Method",
-        _table(["Setting", "Value"], [pair for pair in settings.items() if pair[0].startswith(_METHOD)]),
-        "## Results",
-        markdown_text(f"The positive class is {positive}.") if positive else "",
-        *map(markdown_text, threshold_sentences(run, config, task, number_of_round)),
+        _method(task, settings, is_adapted=bool(site)),
+        Section("Results", _decision(run, config, task, number_of_round)),
         *_results(run, None if site else number_of_round, reader),
-        "## Privacy guarantee",
-        *map(
-            markdown_text,
-            status.get("guarantee") or ["None holds for a model that a site has trained on its own data."],
-        ),
-        "This site's own model was trained without noise, and is outside that guarantee." if site else "",
-        "## Versions",
-        f"Written by Umbel {version('umbel')}, with PyTorch {version('torch')} and Flower {version('flwr')}.",
+        Section("Privacy guarantee", guarantee),
     ]
-    return "\n\n".join(filter(None, parts)) + "\n"
+    return template("card.md").render(
+        name=config.task.name,
+        lead=f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}",
+        unsound=status.get("unsound", []),
+        sections=sections,
+        version=version,
+    )
+
+
+def _cohort(run: RunFolder, config: Config, reader: str | None) -> list[Section]:
+    """Return the sections on the run's patients. A real site gets only their counts."""
+    cohort = read_cohort(run.path)
+    if reader is not None:
+        cohort = cohort_for_sites(cohort)
+    if cohort is None:
+        return []
+    described = cohort_sections(cohort) if reader is None else []
+    if not (counts := cohort_counts(cohort, outcome_of(config))):
+        return described
+    lead = ["All that the run has used, for training and for any testing."]
+    return [Section("Cohort", lead, table=_table(["What", "Count"], counts)), *described]
+
+
+def _model(
+    run: RunFolder, config: Config, notes: Mapping[str, str], terms: Sequence[Term], reader: str | None
+) -> Iterator[Section]:
+    """Yield the sections on what a model of a table has learnt, or on why it has no ratios."""
+    declined = {event.site: event.detail for event in run.events() if event.kind == "declined"}
+    warnings = declined_sentences({site: why for site, why in declined.items() if reader in (None, site)})
+    if fit := fit_in(notes):
+        with_sizes = hides_each_site(fit.sites) if reader else bool(run.status())
+        section = fit_section(fit_for_sites(fit) if reader else fit, outcome_of(config), with_sizes=with_sizes)
+        yield replace(section, warnings=section.warnings or warnings)
+        yield coefficient_section(fit.estimates.terms)
+    elif reason := why_no_ratios(config, fit):
+        yield Section("No ratios", [reason])
+        if terms:
+            yield coefficient_section(terms)
+    elif importances := importance_section(notes):
+        yield replace(importances, warnings=warnings)
+
+
+def _method(task: Task, settings: Mapping[str, object], *, is_adapted: bool) -> Section:
+    """Return the section on how the model was fitted. A solver has no algorithm, no optimiser and no rate."""
+    if (solver := task.build_solver()) is None:
+        return Section("Method", table=_setting_table(settings, _METHOD))
+    lead = [f"The model comes from {solver.title}, on exact sums over each site's training rows."]
+    if is_adapted:
+        lead.append("The site has then gone on by itself, with gradient descent.")
+    return Section("Method", lead, table=_setting_table(settings, tuple(set(_METHOD) - set(_OF_TRAINING))))
+
+
+def _decision(run: RunFolder, config: Config, task: Task, number_of_round: int | None) -> list[str]:
+    positive = [f"The positive class is {name}."] if (name := task.positive_class_name()) else []
+    return positive + threshold_sentences(run, config, task, number_of_round)
 
 
 def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> str:
@@ -87,6 +142,8 @@ def _settings(config: Config, task: Task) -> dict[str, object]:
     """Return the settings that a model card lists: the main ones and those not at their defaults, but no file paths."""
     defaults = dotted(Config(task=TaskConfig(name="")).table())
     unused = ("task.statistics", "task.accepted_findings", *(() if getattr(task, "public", True) else ("task.ranges",)))
+    if config.task.name == "tabular" and config.task.options.get("model") != "mlp":
+        unused += ("task.hidden",)
     return {
         key: ", ".join(map(str, value)) if isinstance(value, list) else value
         for key, value in dotted(shown_settings(config)).items()
@@ -95,10 +152,10 @@ def _settings(config: Config, task: Task) -> dict[str, object]:
     }
 
 
-def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
-    """Return the text of the model card's section on how a table's columns become the model's inputs."""
+def _preprocessing(task: Task, config: Config, *, is_real: bool) -> Section:
+    """Return the model card's section on how a table's columns become the model's inputs."""
     if not isinstance(task, TableTask):
-        return "The task's own, with the settings above."
+        return Section("Preprocessing", ["The task's own, with the settings above."])
     scaling = "minus {0.mean:.6g}, divided by {0.scale:.6g}" if task.standardises_numbers else "in its own units"
     missing = "cell gives zeros" if task.standardises_numbers else "category gives zeros, and a missing number NaN"
     rows = [
@@ -110,10 +167,11 @@ def _preprocessing(task: Task, config: Config, *, is_real: bool) -> str:
     ]
     which = "rows" if is_real and config.clients.split == "folds" else "training rows"
     source = "public ranges" if task.public else f"the statistics of all the sites' {which}"
-    return f"It comes from {source}. A missing {missing}.\n\n{_table(['Column', 'Inputs'], rows)}"
+    lead = [f"It comes from {source}. A missing {missing}."]
+    return Section("Preprocessing", lead, table=_table(["Column", "Inputs"], rows))
 
 
-def _accepted_findings(task: Task) -> list[str]:
+def _accepted_findings(task: Task) -> list[Section]:
     """Return the model card's section on the findings that the user has judged harmless, if there are any."""
     if not (isinstance(task, TableTask) and task.accept):
         return []
@@ -122,26 +180,34 @@ def _accepted_findings(task: Task) -> list[str]:
     entries = (key.partition(":") for key in dict.fromkeys([*met, *(key for key in task.accept if key not in codes)]))
     rows = [(code, column or "any", KINDS[code].meaning if code in KINDS else "") for code, _, column in entries]
     lead = "These would stop a run, and the study has accepted them as harmless."
-    return ["## Accepted findings", lead, _table(["Finding", "Column", "It"], rows)]
+    return [Section("Accepted findings", [lead], table=_table(["Finding", "Column", "It"], rows))]
 
 
-def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[str]:
-    """Return the Markdown of the model card's results: the metrics of the round in which the model was saved."""
+def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[Section]:
+    """Return the model card's results: the metrics of the round in which the model was saved."""
     line = next((line for line in run.metrics() if line["round"] == number_of_round), {})
     results = run.site_results()
     by_site = bool(results) and results["round"] == number_of_round
     shown = [name for name in line if name.startswith(SCORED_ON) and not (by_site and name.startswith("site_"))]
     parts = []
+    performance = read_performance(run.path)
+    if performance and performance.round == number_of_round:
+        shown = list(without_repeats({name: line[name] for name in shown}, run, performance.round))
+        parts.append(Section("", [f"On all {performance.n:,} test examples:"], table=metric_table(performance)))
     if shown:
-        parts.append(_table(["Metric", "Value"], [(name, number(line[name]) or "undefined") for name in shown]))
+        rows = [(name, number(line[name]) or "undefined") for name in shown]
+        parts.append(Section("", table=_table(["Metric", "Value"], rows)))
     if by_site:
         if reader is not None:
             results = as_seen_by(results, reader)
-        parts += ["On each site's own test examples, with 95% intervals:", _table(*site_table(results))]
-        parts += map(markdown_text, site_notes(results)[:_MOST_ROWS])
-    return parts or ["This model was not scored in the run."]
+        lead = ["On each site's own test examples, with 95% intervals:"]
+        parts.append(Section("", lead, table=site_table(results), notes=site_notes(results)))
+    return parts or [Section("", ["This model was not scored in the run."])]
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    more = f"\n\nThe first {len(rows) - _MOST_ROWS} rows are left out." if len(rows) > _MOST_ROWS else ""
-    return markdown_table(header, rows[-_MOST_ROWS:]) + more
+def _setting_table(settings: Mapping[str, object], prefixes: tuple[str, ...]) -> Table:
+    return _table(["Setting", "Value"], (pair for pair in settings.items() if pair[0].startswith(prefixes)))
+
+
+def _table(header: list[str], rows: Iterable[Sequence[object]]) -> Table:
+    return header, [list(map(str, row)) for row in rows]

@@ -1,6 +1,7 @@
 """A model's pooled results as sentences, rows of text and files, for the terminal, the report and the model card."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -9,7 +10,8 @@ from umbel.common.storage.files import csv_text, write_atomic
 from umbel.metrics.differences import Differences
 from umbel.metrics.performance import PERFORMANCE_NAME, Performance, Subgroup, read_performance
 from umbel.reports.curves import calibration_svg, roc_svg
-from umbel.reports.site_results import Table, metric_text, number
+from umbel.reports.sections import Table
+from umbel.reports.site_results import metric_text, number
 from umbel.tasks.base import Task
 from umbel.tasks.scored import ScoredTask, decision_for
 
@@ -37,6 +39,25 @@ def metric_table(performance: Performance) -> Table:
     """Return a header, and a row for each metric with its interval."""
     rows = [[_label(name), metric_text(each.entry())] for name, each in performance.metrics.items()]
     return ["Metric", "Value (95% interval)"], rows
+
+
+def without_repeats(scores: Mapping[str, float | None], run: "RunFolder", number: int) -> dict[str, float | None]:
+    """Return the scores of the round `number`, but for those that the run's pooled results have with their intervals."""
+    performance = read_performance(run.path)
+    if performance is None or performance.round != number:
+        return dict(scores)
+
+    def is_repeated(name: str, value: float | None) -> bool:
+        if (pooled := performance.metrics.get(name.removeprefix("site_").removeprefix("test_"))) is None:
+            return False
+        if name.startswith("site_test_" if performance.sites else "test_"):
+            return True
+        # The server may hold the same test examples as the sites, or others.
+        if value is None or pooled.value is None:
+            return value is pooled.value
+        return name.startswith("test_") and math.isclose(value, pooled.value, rel_tol=2e-3, abs_tol=1e-3)
+
+    return {name: value for name, value in scores.items() if not is_repeated(name, value)}
 
 
 def subgroup_table(performance: Performance, names: Sequence[str] | None = None) -> Table:

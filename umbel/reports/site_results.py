@@ -4,9 +4,23 @@ from collections.abc import Mapping
 from typing import Any
 
 from umbel.metrics.performance import Decision
-from umbel.reports.page import folded, table, tag
+from umbel.reports.sections import Section
+from umbel.reports.sections import Table as Table
 
-Table = tuple[list[str], list[list[str]]]
+# The metrics that a table of several sites or subgroups has room for.
+MAIN_METRICS = ("auroc", "sensitivity", "specificity", "rmse", "r2", "c_index", "c_index_within_sites")
+_NAMES = {
+    "auroc": "AUROC",
+    "brier": "Brier score",
+    "c index": "C-index",
+    "c index within sites": "C-index within sites",
+    "mae": "Mean absolute error",
+    "n": "n",
+    "npv": "Negative predictive value",
+    "ppv": "Positive predictive value",
+    "r2": "R²",
+    "rmse": "Root mean squared error",
+}
 _FEW_SITES = 30
 _SUMMARIES = {
     "overall": "all examples together",
@@ -116,23 +130,36 @@ def _pooled_notes(results: Mapping[str, Any]) -> list[str]:
     return notes
 
 
-def site_section(results: Mapping[str, Any]) -> str:
-    """Return the HTML of a report's section on each site's results. With many sites, their rows are folded away."""
+def site_sections(results: Mapping[str, Any], *, main_only: bool = False) -> tuple[list[Section], list[Section]]:
+    """Return a report's section on each site's results, and a section to fold away if that one is not the whole table.
+
+    The first has only the summaries if the sites are many, and only the `MAIN_METRICS` with `main_only`.
+    """
     if not results:
-        return ""
-    header, rows = site_table(results)
-    count = len(results["sites"])
-    lead = f"The model of round {results['round']} on each site's own test examples, with 95% intervals."
+        return [], []
+    header, rows = whole = site_table(results)
+    if main_only and (main := [name for name in MAIN_METRICS if name in results["summary"]]):
+        header, rows = site_table(results, main)
+    lead = [f"The model of round {results['round']} on each site's own test examples, with 95% intervals."]
     if "threshold" in results:
-        lead += f" {Decision(**results['threshold']).sentence()}"
-    notes = [tag("p", note) for note in site_notes(results)[:_FEW_SITES]]
-    if count <= _FEW_SITES:
-        inner = table(header, rows) + "".join(notes)
-    else:
-        shown = len(_pooled_notes(results))
-        inner = table(header, rows[count:]) + "".join(notes[:shown])
-        inner += folded(f"{count} sites", table(header, rows[:count]) + "".join(notes[shown:]))
-    return tag("h2", "Each site's results") + tag("p", lead) + inner
+        lead.append(Decision(**results["threshold"]).sentence())
+    notes = site_notes(results)[:_FEW_SITES]
+    shown_notes = notes
+    if (count := len(results["sites"])) > _FEW_SITES:
+        rows, shown_notes = rows[count:], _pooled_notes(results)
+    table = list(map(metric_name, header)), rows
+    shown = Section("Each site's results", lead, table=table, notes=shown_notes, file="site-results.csv")
+    if (header, rows) == whole:
+        return [shown], []
+    table = list(map(metric_name, whole[0])), whole[1]
+    title = f"Every metric at {count} sites"
+    return [shown], [Section(title, table=table, notes=notes[len(shown_notes) :], file="site-results-all.csv")]
+
+
+def metric_name(name: str) -> str:
+    """Return a metric's name as a paper has it, such as "AUROC"."""
+    name = name.replace("_", " ")
+    return _NAMES.get(name) or name[:1].upper() + name[1:]
 
 
 def number(value: float | None) -> str:

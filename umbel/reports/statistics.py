@@ -5,10 +5,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from umbel.reports.cohort import cohort_html
+from umbel.reports.cohort import cohort_sections
 from umbel.reports.distributions import distribution
-from umbel.reports.page import SHOWN_ROWS, folded, table, tag, write_page
-from umbel.reports.site_results import Table, number
+from umbel.reports.page import write_template
+from umbel.reports.rendering import SHOWN_ROWS
+from umbel.reports.sections import Table
+from umbel.reports.site_results import number
 from umbel.statistics.cohort.models import Cohort
 
 _CHARTS = 60  # the most columns that get a chart
@@ -43,27 +45,22 @@ def finding_table(findings: Sequence[Mapping[str, Any]]) -> Table:
 
 def write_statistics(found: Mapping[str, Any], path: Path) -> None:
     """Write the page of tables and charts from the result of `umbel.stats`."""
-    sites = found["sites"]
-    problems = [(each["column"], ", ".join(each["sites"]), each["detail"]) for each in found["disagreements"]]
-    lead = f"{len(found['columns'])} columns at {len(sites)} sites." if sites else "Totals from a secure sum."
-    parts = [
-        tag("p", lead),
-        tag("h2", "Findings"),
-        table(*finding_table(found["findings"])) if found["findings"] else tag("p", "None."),
-        folded("A draft of the keys that declare the columns", tag("pre", found["draft"])),
-        cohort_html(Cohort.model_validate(found["cohort"])) if "cohort" in found else "",
-        tag("h2", "Where sites disagree") if sites else "",
-        table(["Column", "Sites", "What"], problems) if problems else "",
-        tag("p", "Nowhere that shows.") if sites and not problems else "",
-        tag("h2", "All sites"),
-        table(*column_table(found["columns"])),
-    ]
+    columns = []
     for place, (name, overall) in enumerate(itertools.islice(found["columns"].items(), SHOWN_ROWS)):
-        own = {site: each["columns"][name] for site, each in sites.items() if name in each["columns"]}
+        own = {site: each["columns"][name] for site, each in found["sites"].items() if name in each["columns"]}
         chart = distribution(name, overall, own) if place < _CHARTS else ""
-        each_site = folded("Each site", table(*column_table(own, "Site")), is_open=len(own) <= 6) if own else ""
-        parts.append(tag("h2", name) + chart + each_site if chart or each_site else "")
-    write_page(path, "Statistics", parts)
+        columns.append((name, chart, column_table(own, "Site")))
+    write_template(
+        path,
+        "statistics.html",
+        title="Statistics",
+        found=found,
+        findings=finding_table(found["findings"]),
+        cohort=cohort_sections(Cohort.model_validate(found["cohort"])) if "cohort" in found else [],
+        disagreements=[(each["column"], ", ".join(each["sites"]), each["detail"]) for each in found["disagreements"]],
+        overall=column_table(found["columns"]),
+        columns=columns,
+    )
 
 
 def _values(column: Mapping[str, Any]) -> str:

@@ -38,7 +38,7 @@ class Style:
         return cls("line", COLOURS[place], _DASHES[repeat % len(_DASHES)])
 
 
-class _Axis:
+class Axis:
     """Maps values to the pixels from `start` to `end`, and has ticks at round numbers that enclose all the values."""
 
     def __init__(self, values: Sequence[float]) -> None:
@@ -65,7 +65,7 @@ def plot(series: Sequence[tuple[Style, Sequence[Point]]], across: str, up: str, 
     series = [(style, [point for point in points if all(map(math.isfinite, point))]) for style, points in series]
     if not (everything := [point for _, points in series for point in points]):
         return ""
-    x, y = (_Axis(values) for values in zip(*everything, strict=True))
+    x, y = (Axis(values) for values in zip(*everything, strict=True))
     x.start, x.end = 26 + _LETTER * max(len(f"{tick:g}") for tick in y.ticks), width - _MARGIN
     y.start, y.end = height - _BOTTOM, _MARGIN / 2
     parts = [_x_axis(x, across, y.end, y.start)]
@@ -79,7 +79,7 @@ def plot(series: Sequence[tuple[Style, Sequence[Point]]], across: str, up: str, 
 
 def stacked_bars(rows: Sequence[tuple[str, Sequence[tuple[Style, int]]]], across: str, *, width: int) -> str:
     """Return a chart with a horizontal bar for each (name, counts) row, which has the counts from left to right."""
-    x = _Axis([0, max(1, *(sum(count for _, count in row) for _, row in rows))])
+    x = Axis([0, max(1, *(sum(count for _, count in row) for _, row in rows))])
     x.start, x.end = 12 + _LETTER * max(len(name) for name, _ in rows), width - _MARGIN
     bottom = _ROW * len(rows)
     parts = [_x_axis(x, across, 0, bottom)]
@@ -99,7 +99,7 @@ def legend(styles: Iterable[tuple[str, Style]]) -> str:
     return f'<div class="legend">{"".join(entries)}</div>'
 
 
-def _x_axis(x: _Axis, name: str, top: float, bottom: float) -> str:
+def _x_axis(x: Axis, name: str, top: float, bottom: float) -> str:
     """Return a chart's two axis lines, with the vertical grid lines, the ticks' values and the name of the x axis."""
     parts = [f'<path stroke="#e3e7eb" d="M{x.pixel(tick)} {top}V{bottom}"/>' for tick in x.ticks]
     widest = _LETTER * (1 + max(len(f"{tick:g}") for tick in x.ticks))

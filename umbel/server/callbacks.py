@@ -9,6 +9,7 @@ from umbel.common.round import Gathered, Member
 from umbel.metrics.performance import read_performance
 from umbel.queries.deliver import Deliver
 from umbel.reports.card import model_card
+from umbel.reports.for_sites import model_for_sites
 from umbel.reports.performance import write_performance
 from umbel.server.assessment import final_results
 from umbel.server.cohort import store_cohort
@@ -17,6 +18,7 @@ from umbel.server.folder import RunFolder
 from umbel.server.scoring.local import central_performance
 from umbel.server.scoring.threshold import pick_threshold, restore_threshold
 from umbel.server.sites.roster import audience
+from umbel.tasks.models import read_notes
 
 if TYPE_CHECKING:
     from umbel.server.loop import Coordinator
@@ -116,6 +118,6 @@ class RealSites(Callback):
             each for each in federation.gather_after_rounds(number) if federation.sole_trainer in (None, each.name)
         ]
         task = run.evaluator.context.task
-        card = partial(model_card, run.folder, run.config, task, number)
-        query = Deliver(number, run.folder.model_path.read_bytes(), lambda site: card(reader=site), task)
+        card = partial(model_card, run.folder, run.config, task, number, notes=read_notes(run.folder.model_path))
+        query = Deliver(number, model_for_sites(run.folder.model_path), lambda site: card(reader=site), task)
         federation.ask(query, members, into=Gathered())

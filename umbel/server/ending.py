@@ -10,6 +10,8 @@ from umbel.privacy.budget import Budget
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.reports import write_report
+from umbel.reports.regression import read_fit, write_fit_files
+from umbel.reports.study import is_solved
 from umbel.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -40,6 +42,8 @@ def write_ending(coordinator: "Coordinator", ending: Record) -> None:
         if folder.ended_well():
             for name, image in evaluator.overlays(progress.weights).items():
                 write_atomic(folder.path / "overlays" / f"{safe_name(name)}.png", image)
+        if is_solved(coordinator.config):
+            write_fit_files(read_fit(folder.model_path), folder.path)
         write_report(folder, coordinator.config, status)
     except OSError as error:  # on a full disk, this second error must not replace the one that ended the run
         logger.warning("The report can't be written: %s", error)

@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterator
 
 from umbel.reports.cohort.plot import survival_svg
 from umbel.reports.cohort.wording import at_risk_text, log_rank_name, p_text, risk_times, time_text
-from umbel.reports.page import table, tag
-from umbel.reports.site_results import Table
+from umbel.reports.sections import Section, Table, named_sites
 from umbel.statistics.cohort.models import Characteristic, Cohort, Summary, Survival
 
 _WITHHELD = "withheld"
-_NAMED_SITES = 8
 _RESOLUTIONS = {
     "exact": "",
     "grid": "Each time is rounded up to a public grid.",
@@ -22,24 +20,28 @@ _RESOLUTIONS = {
 }
 
 
-def cohort_sections(cohort: Cohort) -> list[tuple[str, Table | None, list[str]]]:
-    """Return a title, a table and its notes for each part of a cohort's description."""
+def cohort_sections(cohort: Cohort) -> list[Section]:
+    """Return the section with Table 1 and, in a study of survival, those with the curves and the numbers at risk."""
     title = f"Baseline characteristics, by {cohort.by}" if cohort.by else "Baseline characteristics"
-    sections = [(title, None if cohort.problem else baseline_table(cohort), baseline_notes(cohort))]
-    if cohort.survival:
-        sections.append(("Survival", median_table(cohort.survival), survival_notes(cohort)))
-        sections.append(("Number at risk", at_risk_table(cohort.survival), []))
+    coverage, *notes = baseline_notes(cohort)
+    declined, notes = notes[: len(cohort.declined)], notes[len(cohort.declined) :]
+    if cohort.problem:
+        return [Section(title, warnings=[coverage, *declined])]
+    lead = [coverage, "These are all the rows that the study uses, for training and for any testing."]
+    sections = [Section(title, lead, declined, baseline_table(cohort), notes, file="baseline.csv")]
+    if survival := cohort.survival:
+        sections.append(
+            Section(
+                "Survival",
+                ["The Kaplan-Meier estimates cover the same rows as the baseline table, and are not adjusted."],
+                table=median_table(survival),
+                notes=survival_notes(cohort),
+                plots={"survival.svg": survival_svg(survival, cohort.by)},
+                file="median-survival.csv",
+            )
+        )
+        sections.append(Section("Number at risk", table=at_risk_table(survival), file="number-at-risk.csv"))
     return sections
-
-
-def cohort_html(cohort: Cohort) -> str:
-    """Return the `cohort_sections` and any plot as a part of a page."""
-    parts = []
-    for title, cells, notes in cohort_sections(cohort):
-        parts += [tag("h2", title), table(*cells) if cells else "", *(tag("p", note) for note in notes)]
-    if cohort.survival:
-        parts.append(survival_svg(cohort.survival, cohort.by))
-    return "\n".join(parts)
 
 
 def baseline_table(cohort: Cohort) -> Table:
@@ -67,7 +69,7 @@ def baseline_notes(cohort: Cohort) -> list[str]:
         if cohort.rows == cohort.patients
         else f"{cohort.rows} rows of {cohort.patients} patients"
     )
-    sites = ", ".join(cohort.sites) if len(cohort.sites) <= _NAMED_SITES else f"{len(cohort.sites)} sites"
+    sites = named_sites(cohort.sites)
     notes = [f"The table covers {who} at {sites}." if sites else f"The table covers {who}.", *declined]
     if cohort.left_out:
         notes.append(f"The study leaves out {cohort.left_out} more row(s), which lack the outcome or a required input.")

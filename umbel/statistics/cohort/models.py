@@ -122,6 +122,7 @@ class Cohort(BaseModel):
         complete_rows: The used rows in which every input is filled, or None if a site withholds that count.
         outcomes: The rows of each class, or of "event" and "censored". It is empty if there are none to tell.
         by: The column that the groups are of.
+        least: The largest `policy.min_cell_size` of the sites, or 1 in a simulation.
     """
 
     format: int = COHORT_FORMAT
@@ -134,6 +135,7 @@ class Cohort(BaseModel):
     complete_rows: int | None = None
     outcomes: dict[str, int] = {}
     by: str | None = None
+    least: int = 1
     groups: list[Group] = []
     baseline: list[Characteristic] = []
     survival: Survival | None = None
