@@ -39,4 +39,4 @@ def named_sites(sites: Sequence[str]) -> str:
 
 def declined_sentences(declined: Mapping[str, str]) -> list[str]:
     """Return a sentence for each site that has declined a fit, from its name and its reason."""
-    return [f"{site} declined, and is not in the fit: {reason}." for site, reason in declined.items()]
+    return [f"The site {site} declined, and is not in the fit: {reason}." for site, reason in declined.items()]

@@ -94,7 +94,10 @@ def _study(run: RunFolder, config: Config, cohort: Cohort | None, fit: Fit | Non
     described = cohort_sections(cohort) if cohort else []
     yield from described[:1]
     if fit:
-        yield fit_section(fit, outcome_of(config))
+        section = fit_section(fit, outcome_of(config))
+        if cohort and cohort.rows and cohort.rows > fit.estimates.rows and config.task.options.get("test_share"):
+            section = replace(section, notes=[*section.notes, "For a fit on all the rows, set task.test_share = 0."])
+        yield section
     elif not run.model_path.exists():
         return
     elif reason := why_no_ratios(config, fit):

@@ -70,11 +70,12 @@ def performance_sections(performance: Performance) -> Iterator[Section]:
         lead.append(performance.threshold.sentence())
     undefined = {name: each.undefined for name, each in performance.metrics.items() if each.undefined}
     header, rows = text.metric_table(performance)
+    rows.sort(key=lambda row: (row[0].replace(" ", "_") not in MAIN_METRICS, row[0] == "loss"))
     plots = {"roc.svg": roc_svg(performance), "calibration.svg": calibration_svg(performance)}
     yield Section(
         "How well the model predicts",
         lead,
-        [f"{site} is not in these results: {reason}." for site, reason in performance.left_out.items()],
+        [f"The site {site} is not in these results: {reason}." for site, reason in performance.left_out.items()],
         (header, [[metric_name(name), value] for name, value in rows]),
         [f"{metric_name(name)} is undefined: {why}." for name, why in undefined.items()],
         {name: plot for name, plot in plots.items() if plot},

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from umbel.common.storage.files import csv_text
 from umbel.reports.cohort.plot import survival_svg
 from umbel.reports.cohort.wording import at_risk_text, log_rank_name, p_text, risk_times, time_text
 from umbel.reports.sections import Section, Table, named_sites
@@ -28,7 +29,12 @@ def cohort_sections(cohort: Cohort) -> list[Section]:
     if cohort.problem:
         return [Section(title, warnings=[coverage, *declined])]
     lead = [coverage, "These are all the rows that the study uses, for training and for any testing."]
-    sections = [Section(title, lead, declined, baseline_table(cohort), notes, file="baseline.csv")]
+    header, rows = baseline_table(cohort)
+    # A bare code, such as 0 or 1, would read as a count.
+    shown = [f"{cohort.by} = {name}" if name.isdigit() else name for name in header]
+    sections = [
+        Section(title, lead, declined, (shown, rows), notes, file="baseline.csv", csv=csv_text([header, *rows]))
+    ]
     if survival := cohort.survival:
         sections.append(
             Section(
