@@ -13,6 +13,7 @@ from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, patients, provision
 from tests.support.provisioned import study as real_study
 from tests.support.regression import exact_study, fit_of, random_table
 from tests.support.runs import rows
+from umbel.cli.performance import show_fit
 from umbel.common.failures import Failure
 from umbel.reports.for_sites import cohort_for_sites
 from umbel.statistics.cohort.models import Cohort
@@ -60,7 +61,7 @@ def test_a_regression_leads_with_its_results_which_download_as_the_folder_has_th
 
 
 def test_an_adapted_model_has_its_own_coefficients_and_no_ratios():
-    run = umbel.simulate(exact_study(random_table(1), {"task.test_share": 0.3}))
+    run = umbel.simulate(exact_study(random_table(1), {"task.test_share": 0.3, "clients.holdout": 0.2}))
     umbel.adapt(run, overrides={"adapt.methods": ["fine-tune"], "adapt.alone_epochs": 1})
     model = umbel.export(run, site="a")
     card = (model / "model_card.md").read_text()
@@ -77,9 +78,8 @@ def test_gradient_descent_says_why_it_has_no_ratios(caplog):
     assert not [*run.folder.glob("forest.svg"), *model.glob("forest.svg")]
 
 
+@pytest.mark.slow
 def test_the_report_names_a_site_that_declined_and_no_other_site_is_told(capsys):
-    from umbel.cli.performance import show_fit
-
     rare = patients(seed=3).assign(sex=lambda frame: np.where(frame.index < 1, "female", "male"))
     frames = {"north": patients(seed=1), "south": patients(seed=2), "west": patients(seed=4), "east": rare[:12]}
     sites = provision(frames, changes=CHOSEN | IN_THE_CLEAR)
