@@ -99,7 +99,9 @@ def show_result(result: "Result") -> None:
     took = f" in {sum(line['seconds'] for line in result.metrics):.1f} s" if timed else ""
     out.print(result.stopped or f"Finished {last['round']} rounds{took}.", style="bold")
     scores = {name: value for name, value in last.items() if name.startswith(_SCORES)}
-    rows = {name: _number(value) for name, value in without_repeats(scores, run, last["round"]).items()}
+    if run.config().task.name == "tabular":
+        scores = without_repeats(scores, run, last["round"])
+    rows = {name: _number(value) for name, value in scores.items()}
     if (best := result.best) and not is_solved(run.config()):
         end = "lowest" if best.get("lowest") else "highest"
         rows["best"] = f"round {best['round']}, with the {end} {best['figure']} ({_number(best['value'])})"

@@ -42,7 +42,7 @@ def metric_table(performance: Performance) -> Table:
 
 
 def without_repeats(scores: Mapping[str, float | None], run: "RunFolder", number: int) -> dict[str, float | None]:
-    """Return the scores of the round `number`, but for those that the run's pooled results have with their intervals."""
+    """Return the scores of the round `number`, but for those that the pooled results have with intervals."""
     performance = read_performance(run.path)
     if performance is None or performance.round != number:
         return dict(scores)

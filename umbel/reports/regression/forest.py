@@ -42,7 +42,7 @@ _GAP = 24
 def forest_svg(fit: Fit) -> str:
     """Return the plot of a fit's ratios on a log axis, or of a linear regression's coefficients. It may have none."""
     lines = list(lines_of(fit))
-    estimates = [line.term and estimate_of(line.term, fit, line.units) for line in lines]
+    estimates = [estimate_of(line.term, fit, line.units) if line.term else None for line in lines]
     if not (fit.converged and any(estimates)):
         return ""
     labels = [_short(line.label) for line in lines]
