@@ -62,14 +62,15 @@ def test_cross_validation_picks_the_penalty_and_only_that_one_meets_the_test_row
     ]
 
 
-def test_a_comparison_pairs_the_models_and_a_site_without_a_fit_says_so():
+def test_a_comparison_pairs_the_models_and_a_site_without_a_fit_gets_a_ridge():
     frame = study()
     frame.loc[(frame.hospital == "east") & (frame.smoker == "current"), "ill"] = 1
     frame["part"] = np.where(np.arange(len(frame)) % 4, "train", "test")
     config = exact(frame, {"task.split_column": "part"})
     found = umbel.compare(config, out="compared")
     table = {next(iter(row.values())): list(row.values()) for row in rows("compared/comparison.csv")}
-    assert (table["east alone"][1], found["alone"]["east"]["no_fit"]) == ("no fit", True)
+    assert float(table["east alone, with a ridge"][1]) > 0.6
+    assert "'smoker'" in found["alone"]["east"]["ridge"]
     aurocs = []
     for name in ("federated", "alone/north"):
         (path,) = umbel.predict(f"compared/{name}", "study.csv", out=name)

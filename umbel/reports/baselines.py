@@ -9,6 +9,7 @@ from umbel.reports.site_results import Table, metric_text, number, site_notes, s
 from umbel.reports.troubles import unsound_notes
 from umbel.reports.validation import failure_word
 
+RIDGE_PENALTY = 1.0  # for a site whose own rows have no plain regression
 _SUMMARIES = {"overall": "all together", "weighted_mean": "weighted mean", "unweighted_mean": "unweighted mean"}
 _PAIRED = (
     "A difference is over all the sites' test patients together. Its interval pairs the two models' results for each "
@@ -47,6 +48,9 @@ def baseline_notes(found: Mapping[str, Any]) -> list[str]:
     """Return the footnotes that say why a model or its difference from the federated one is missing, or is partial."""
     notes = []
     for label, own in _models(found).items():
+        if "ridge" in own:
+            cause = own["ridge"].partition(". ")[0]
+            notes.append(f"{label} has task.penalty = {RIDGE_PENALTY:g}, since it has no fit without. {cause}.")
         if "failed" in own:
             notes.append(f"{label}: {failure_word(own)}: {own['failed']}")
         elif "no_difference" in own:
@@ -61,7 +65,7 @@ def write_baselines(found: Mapping[str, Any], path: Path) -> None:
     federated = found["federated"]
     headline = federated["figure"]
     parts = [
-        tag("p", "Every model has the same preprocessing and settings, and is tested on the same patients."),
+        tag("p", "Every model has the same preprocessing, and is tested on the same patients."),
         table(*baseline_table(found)),
         tag("p", _PAIRED),
         *(tag("p", note) for note in [*site_notes(federated), *baseline_notes(found)]),
@@ -83,5 +87,8 @@ def _paired_name(found: Mapping[str, Any], name: str) -> str:
 
 def _models(found: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     """Return the results of `umbel.compare` by model: "federated", "pooled", and "SITE alone" for each site."""
-    alone = {f"{site} alone": results for site, results in found["alone"].items()}
+    alone = {
+        f"{site} alone, with a ridge" if "ridge" in results else f"{site} alone": results
+        for site, results in found["alone"].items()
+    }
     return {name: found[name] for name in ("federated", "pooled") if name in found} | alone

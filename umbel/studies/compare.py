@@ -2,6 +2,7 @@
 
 import json
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from umbel.common.storage.files import csv_text, safe_name, write_atomic
 from umbel.common.storage.run_status import Record
 from umbel.compatibility import hides_site_models
 from umbel.experiment import Source
-from umbel.reports.baselines import baseline_table, write_baselines
+from umbel.reports.baselines import RIDGE_PENALTY, baseline_table, write_baselines
 from umbel.studies.jobs import Job
 from umbel.studies.runner import open_runner
 from umbel.studies.unrecorded import require_same_comparison
@@ -78,7 +79,12 @@ def compare(
         resolved = federated.run.config()  # it has the shared preprocessing, so the sites aren't asked for that again
         alone = _jobs_alone(federated, resolved, list(found["federated"]["sites"]))
         runner.run(list(alone.values()))
-        found["alone"] = {site: _results(job) | _difference(federated, job, job.path) for site, job in alone.items()}
+        ridges = {site: _with_ridge(job) for site, job in alone.items() if _needs_ridge(job)}
+        runner.run(list(ridges.values()))
+        for site, job in (alone | ridges).items():
+            found["alone"][site] = _results(job) | _difference(federated, job, job.path)
+            if site in ridges and job.is_done():
+                found["alone"][site]["ridge"] = alone[site].failure()["failed"]
         if resolved.clients.holdout:
             logger.warning("There is no pooled row: with clients.holdout, one site would hold out other examples.")
         elif resolved.clients.sites:
@@ -119,6 +125,17 @@ def _jobs_alone(federated: Job, resolved: Config, sites: list[str]) -> dict[str,
         )
         for site in sites
     }
+
+
+def _needs_ridge(job: Job) -> bool:
+    """Return whether a simulated site's own rows have no plain regression, as is common with its fewer patients."""
+    return not job.is_done() and "no_fit" in job.failure() and job.asked.task.options.get("solver") == "newton"
+
+
+def _with_ridge(job: Job) -> Job:
+    """Return the same run with a mild penalty, as a site on its own would add. Without one its row would be empty."""
+    path = job.path.parent.with_name("alone-with-ridge") / job.path.name
+    return replace(job, path=path, changes={**job.changes, "task.penalty": RIDGE_PENALTY})
 
 
 def _results(job: Job) -> Record:
