@@ -15,6 +15,8 @@ from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
 from umbel.common.round import Question, enclosure
 from umbel.common.wire.frames import Action, Instruction, Status
+from umbel.statistics.regression.model import COMPLETE_ROWS
+from umbel.statistics.regression.newton import NewtonServer
 
 EXACT = {"train": None, "rounds": None, "evaluate": None, "task.test_share": 0}
 CLEAR = CHOSEN | IN_THE_CLEAR
@@ -81,12 +83,23 @@ def test_a_site_bounds_the_coefficients_and_the_questions_of_a_run():
     assert ask(hospitals, run, np.full((2, 1, 6), 0.25)).status is Status.REFUSED
 
 
-def test_the_complete_cases_are_withheld_if_their_difference_would_be_one_patient():
+@pytest.fixture
+def totals(monkeypatch):
+    """The totals that the coordinator has seen, by round."""
+    seen = []
+    advance = NewtonServer.advance
+    monkeypatch.setattr(NewtonServer, "advance", lambda server, total: seen.append(total) or advance(server, total))
+    return seen
+
+
+def test_the_complete_cases_are_withheld_if_their_difference_would_be_one_patient(totals):
     frames = tables()
     frames["east"].loc[0, "chol"] = np.nan
     fit = fit_of(provision(frames).submit(study(EXACT)).path)
     assert fit.complete_cases is None
     assert "no complete-case fit" in fit.notes[-1]
+    # The other sites' complete rows, taken from all the rows, would leave east's own sums without their mask.
+    assert not any(total["sizes"][COMPLETE_ROWS, 0] or total["matrix"][COMPLETE_ROWS].any() for total in totals)
 
 
 def test_a_fit_never_goes_on_without_one_of_its_sites():

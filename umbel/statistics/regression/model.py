@@ -26,13 +26,15 @@ class Asked(IntEnum):
     NOTHING = 0
     DERIVATIVES = 1
     PATIENT_SCORES = 2  # the sum over the patients of the outer product of each one's score, for robust errors
+    GAPS = 3  # only whether the site has incomplete rows, and whether it withholds the sums over the complete ones
 
 
 class Sums(NamedTuple):
     """One fit's part of an answer. A real site's are over its training rows, and the server's over all the sites'.
 
     Attributes:
-        sizes: The numbers of rows, of patients, of sites with any rows, and of sites that withhold these sums.
+        sizes: The numbers of rows, of patients, of sites with any rows, and of sites that withhold these sums. For
+            `Asked.GAPS` the first two are zero, and the third counts the sites with any incomplete rows.
         totals: The sum of each column of the design.
         squares: The sum of each column's squares.
         events: For each kind of event, the sum of each column over the events.

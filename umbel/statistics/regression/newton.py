@@ -73,6 +73,7 @@ class NewtonServer(SolverServer):
         self._regression = regression
         self._main = Iteration(regression)
         self._complete = Iteration(regression)
+        self._complete.progress.asked = Asked.GAPS
         self._rounds = 0
         self._complete_rows: int | None = None  # unknown if a site withholds its number
 
@@ -104,15 +105,22 @@ class NewtonServer(SolverServer):
         return {"train_loss": float(f"{main.progress.deviance / 2 / main.progress.sizes[0]:.7g}")}
 
     def _advance_complete_cases(self, sums: Sums) -> None:
-        """Take a step of the complete-case fit. That fit only checks the model's own, so it never stops a run."""
-        rows, _, _, withheld = sums.sizes.tolist()
+        """Take a step of the complete-case fit. That fit only checks the model's own, so it never stops a run.
+
+        Its sums are asked for only once no site withholds them. Otherwise their masked total would lack that site, and
+        the total over all rows, less this one, would be the site's own sums.
+        """
+        rows, _, sites, withheld = sums.sizes.tolist()
         if withheld:
             self._complete.give_up("A site's complete or incomplete rows are too few for its least sizes.")
             return
-        self._complete_rows = rows
-        if rows == self._main.progress.sizes[0]:
-            self._complete.give_up(_NOTHING_FILLED)
+        if self._complete.progress.asked == Asked.GAPS:
+            if sites:
+                self._complete.progress.asked = Asked.DERIVATIVES
+            else:
+                self._complete.give_up(_NOTHING_FILLED)
             return
+        self._complete_rows = rows
         try:
             self._complete.advance(sums)
         except FitError as error:

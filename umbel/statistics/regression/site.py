@@ -28,10 +28,9 @@ class NewtonSite(SolverSite):
         of_all = self._sums(self._rows, asked[0], coefficients[0])
         if asked[1] is Asked.NOTHING:
             of_complete = self._regression.no_sums()
-        elif self._withholds_complete_rows:
-            of_complete = self._regression.no_sums()._replace(sizes=np.array([0, 0, 0, 1]))
-        elif self._complete.all() and asked[0] is asked[1] and np.array_equal(*coefficients):
-            of_complete = of_all
+        elif asked[1] is Asked.GAPS or self._withholds_complete_rows:
+            flags = [0, 0, not self._complete.all(), self._withholds_complete_rows]
+            of_complete = self._regression.no_sums()._replace(sizes=np.array(flags))
         else:
             of_complete = self._sums(self._rows.take(self._complete), asked[1], coefficients[1])
         return stacked([of_all, of_complete])
