@@ -60,8 +60,10 @@ def test_a_site_describes_the_same_rows_whatever_a_study_splits_off_or_drops():
     frames["north"].loc[0, "chol"] = np.nan
     sites = provision(frames, CHOSEN | IN_THE_CLEAR)
     asked = [{}, {"task.test_share": 0.9}, {"task.split_seed": 3}, {"task.incomplete": "drop"}]
-    first, *others = (sites.stats(study(changes)) for changes in asked)
-    assert others == [first] * 3
+    first, *others, dropping = (sites.stats(study(changes)) for changes in asked)
+    assert others == [first] * 2
+    # This study has one patient fewer, so the site repeats what it has said, and marks that.
+    assert dropping.sites["north"] == [each.model_copy(update={"outdated": True}) for each in first.sites["north"]]
     assert first.overall[0].mean == pytest.approx(pd.concat(frames.values()).age.mean())
 
 

@@ -118,9 +118,9 @@ def test_sites_that_decline_are_named_and_the_rest_are_described():
     frames = tables() | {"tiny": trial(3), "lopsided": trial(60).assign(arm=["drug"] + ["placebo"] * 59)}
     frames["gappy"] = trial(300).assign(died=lambda frame: frame.died.where(frame.index > 0))
     cohort = described(hospitals_of(frames, CLEAR), {"clients.count": 6})
-    reasons = {"tiny": Failure.TOO_FEW_PATIENTS, "lopsided": Failure.SMALL_GROUP, "gappy": Failure.FEW_LEFT_OUT}
+    reasons = {"tiny": Failure.TOO_FEW_PATIENTS, "lopsided": Failure.SMALL_GROUP}
     assert cohort.declined == {site: reason.value for site, reason in reasons.items()}
-    assert (cohort.sites, cohort.rows) == (list(NAMES), 900)
+    assert (cohort.sites, cohort.rows) == (sorted([*NAMES, "gappy"]), 1199)
     assert all(site in " ".join(baseline_notes(cohort)) for site in frames)
 
 

@@ -15,8 +15,10 @@ from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
 from umbel.common.round import Question, enclosure
 from umbel.common.wire.frames import Action, Instruction, Status
+from umbel.reports.cohort import read_cohort
 from umbel.statistics.regression.model import COMPLETE_ROWS
 from umbel.statistics.regression.newton import NewtonServer
+from umbel.tasks.folds import Folds
 
 EXACT = {"train": None, "rounds": None, "evaluate": None, "task.test_share": 0}
 CLEAR = CHOSEN | IN_THE_CLEAR
@@ -100,6 +102,36 @@ def test_the_complete_cases_are_withheld_if_their_difference_would_be_one_patien
     assert "no complete-case fit" in fit.notes[-1]
     # The other sites' complete rows, taken from all the rows, would leave east's own sums without their mask.
     assert not any(total["sizes"][COMPLETE_ROWS, 0] or total["matrix"][COMPLETE_ROWS].any() for total in totals)
+
+
+def test_the_statistics_less_the_fit_are_not_the_record_of_a_patient_without_an_outcome(totals):
+    frames = tables()
+    frames["east"].loc[0, ["age", "disease"]] = [89, np.nan]
+    run = provision(frames).submit(study(EXACT))
+    # The inputs are centred on the statistics' means, so a sum other than zero would be the missing patient's value.
+    assert totals[0]["totals"][0, 1:3] == pytest.approx([0, 0], abs=1e-6)
+    assert read_cohort(run.path).rows == fit_of(run.path).estimates.rows == 599
+
+
+def test_a_site_declines_to_fit_one_patient_fewer_than_it_has_described():
+    frames = tables()
+    frames["east"].loc[0, "chol"] = np.nan
+    hospitals = provision(frames, CLEAR)
+    hospitals.stats(study(EXACT))
+    fit = fit_of(hospitals.submit(study(EXACT | {"task.incomplete": "drop"})).path)
+    assert fit.declined == {"east": Failure.NEAR_EARLIER_GROUP.value}
+
+
+def test_in_the_clear_no_sums_differ_by_a_few_test_patients(monkeypatch):
+    def tested(folds, names, share):
+        return np.arange(len(names)) < {200: 2, 201: 20, 202: 50}[len(names)]
+
+    monkeypatch.setattr(Folds, "tested", tested)
+    frames = {name: patients(200 + seed, seed) for seed, name in enumerate(NAMES)}
+    frames["north"].loc[:19, "disease"] = [1] + [0] * 19
+    run = provision(frames, CLEAR).submit(study(EXACT | {"task.test_share": 0.2, "evaluate.sites": False}))
+    assert fit_of(run.path).declined == {"east": Failure.FEW_HELD_OUT.value}
+    assert read_cohort(run.path).declined == dict.fromkeys(["east", "north"], Failure.FEW_HELD_OUT.value)
 
 
 def test_a_fit_never_goes_on_without_one_of_its_sites():

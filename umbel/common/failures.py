@@ -33,7 +33,7 @@ class Failure(Enum):
         "it has an input's value for fewer patients than its policy.min_cell_size, which only a secure sum hides"
     )
     SMALL_GROUP = "a group there has fewer patients, events or censorings than its policy.min_cell_size"
-    FEW_LEFT_OUT = f"the study leaves out fewer of its patients than its policy.min_cell_size; {_SEE_LOG}"
+    FEW_HELD_OUT = "it, or a group there, has fewer test patients than its policy.min_cell_size; set task.test_share=0"
     NEAR_EARLIER_GROUP = f"a group there differs by a few patients from one that it has described before; {_SEE_LOG}"
     OTHER_TEST_PATIENTS = "the two runs have different test patients there"
     PATIENTS_UNKNOWN = "its task names no patients, and its own file doesn't say task.one_row_per_patient = true"

@@ -15,8 +15,8 @@ import torch
 from pydantic import Field, ValidationError
 
 from umbel.client.records.cohorts import ReleasedSets
-from umbel.client.records.descriptions import has_small_changes
 from umbel.client.request import AdmittedRun, SiteRequest
+from umbel.common.config.schema import Plan
 from umbel.common.config.settings import Settings
 from umbel.common.errors import WireError
 from umbel.common.failures import Failure
@@ -30,13 +30,17 @@ from umbel.data.tables.frames import pandas
 from umbel.privacy.ledger import Void
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.queries.join import introduction_of
+from umbel.queries.statistics import described_rows, differs_by_a_few
 from umbel.statistics.cohort.limits import Limits
 from umbel.statistics.cohort.outline import Outline
-from umbel.statistics.cohort.rows import HasCohort
+from umbel.statistics.cohort.rows import CohortRows, HasCohort, Mask
 from umbel.statistics.cohort.sums import sums_of, zero_sums
 from umbel.statistics.cohort.survival import Floats, public_grid, round_up
 from umbel.tasks.context import build_task
+from umbel.tasks.folds import Folds
+from umbel.tasks.labels import as_array
 from umbel.tasks.survey import shares_of, table_task
+from umbel.tasks.table_task import TableTask
 
 _MOST_NUMBERS = 1 << 22  # in a site's sums, so that a server can't make it allocate more
 _SUMMABLE_AS = {"number": ("number",), "binary": ("binary", "number"), "category": ("category",)}
@@ -165,22 +169,24 @@ class _OwnCohort:
         if design.by_site and sum_mode(plan).hides_each_site:
             raise Declined(Failure.SITE_UNDER_MASKS)
         rows = task.cohort_rows()
-        data = table_task(task).all_rows()
+        table = table_task(task)
+        data = table.all_rows()
+        least = settings.policy.min_cell_size
         if settings.pooled:
             rows = rows.take(np.isin(np.arange(len(data)), shares_of(data, plan).get(site, ())))
+        elif len(described_rows(table, data, least)) < len(data):
+            rows = rows.take(rows.used)
         groups = pandas().Series(site, rows.frame.index) if design.by_site else rows.groups
         rows = replace(rows, sites=None, groups=groups)
 
-        least = settings.policy.min_cell_size
         folds = plan.clients.folds_path if least > 1 else None
 
-        def record(folder: str, ending: str = "") -> Path | None:
-            return folds and settings.state_path / folder / f"{folds.stem}{ending}.safetensors"
+        def record(ending: str) -> Path | None:
+            return folds and settings.state_path / "cohorts" / f"{folds.stem}{ending}.safetensors"
 
         ids = np.arange(len(rows.frame), dtype=np.uint64) if rows.ids is None else rows.ids
-        self._groups = ReleasedSets(record("cohorts", ".groups"), ids)
-        self._periods = ReleasedSets(record("cohorts", ".periods"), ids)
-        described = record("described")
+        self._groups = ReleasedSets(record(".groups"), ids)
+        self._periods = ReleasedSets(record(".periods"), ids)
         self.limits = Limits(
             rows=rows,
             design=design,
@@ -188,7 +194,8 @@ class _OwnCohort:
             least_in_counts=disclosure.least_in_sums,
             earlier_groups=self._groups.released(),
             earlier_periods=self._periods.released(),
-            has_changed=described is not None and has_small_changes(described, data, least),
+            held_out=_held_out_of_fit(table, plan, rows),
+            has_changed=differs_by_a_few(run, table),
         )
         self.outline = self.limits.outline()
 
@@ -225,6 +232,17 @@ class _OwnCohort:
         """Record the groups, and the rows up to each of these times, before their sums leave."""
         self._groups.add([*self.limits.groups, self.limits.rows.used])
         self._periods.add(self.limits.periods(times))
+
+
+def _held_out_of_fit(task: TableTask, plan: Plan, rows: CohortRows) -> Mask:
+    """Return whether a real site keeps each row of its cohort out of the study's exact fit, if the study has one."""
+    folds = Folds.of(plan)
+    if folds is None or rows.ids is None or not task.outcome_columns() or task.build_solver() is None:
+        return np.zeros(len(rows.frame), bool)
+    training = task.rows()
+    ids = as_array(training.ids)
+    is_fitted, _, _ = folds.hold_out(ids if training.providers is None else training.providers, plan.clients.holdout)
+    return rows.used & ~np.isin(rows.ids, ids[is_fitted])
 
 
 def _read(kind: type[Message], raw: Bytes) -> Message:

@@ -9,6 +9,7 @@ import safetensors.numpy
 import torch
 
 from umbel.client.payment import NoPayment
+from umbel.client.policy import least_sizes
 from umbel.client.policy.refusal import Refusal
 from umbel.client.policy.site_sets import remember_sites
 from umbel.client.records.store import SiteState, storage_errors
@@ -22,8 +23,10 @@ from umbel.common.wire.binary import Bytes, Reader
 from umbel.common.wire.frames import Action, Reply, Status
 from umbel.common.wire.tensors import read_tensors
 from umbel.metrics import patients_of
+from umbel.queries.statistics import differs_by_a_few
 from umbel.statistics.solver import Arrays, Guards, SiteRows, Solver, SolverSite
 from umbel.tasks.subset import subset
+from umbel.tasks.survey import table_task
 
 
 class Solve(Query):
@@ -98,12 +101,18 @@ class SolverAtSite(SiteLearner):
             indices = session.client_data.share(name).train
             inputs, targets = subset(data, indices).examples.tensors
             rows = SiteRows(inputs.numpy(), targets.numpy(), patients_of(data, indices))
-            guards = (
-                None if session.run.settings.pooled else Guards(session.policy, session.run.disclosure.least_in_sums)
-            )
-            work = self._solver.at_site(rows, guards)
+            work = self._solver.at_site(rows, None if session.run.settings.pooled else self._guards(name))
             self._sites[name] = work, work.objection()
         return self._sites[name]
+
+    def _guards(self, name: str) -> Guards:
+        session = self.session
+        own = session.client_data
+        share = own.share(name)
+        parts = ((own.data, share.validation), (own.data, share.test), own.own_test())
+        held_out = sum(least_sizes.count(patients_of(data, indices)) for data, indices in parts)
+        has_changed = differs_by_a_few(session.run, table_task(session.context.task))
+        return Guards(session.policy, session.run.disclosure.least_in_sums, held_out, has_changed)
 
     def _count_question(self, raw: Bytes) -> None:
         """Refuse more different questions in a run than the solver needs, whichever rounds they claim to be for."""

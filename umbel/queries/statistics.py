@@ -1,6 +1,8 @@
 """The queries for the statistics of the sites' tables, which the server needs before it can build a model."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
@@ -9,7 +11,7 @@ from pydantic import ValidationError
 
 from umbel.client.policy import least_sizes
 from umbel.client.policy.refusal import Refusal
-from umbel.client.records.descriptions import without_small_changes
+from umbel.client.records.descriptions import has_small_changes, without_small_changes
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.errors import WireError
 from umbel.common.failures import DataError, Failure
@@ -23,9 +25,11 @@ from umbel.metrics import patients_of
 from umbel.privacy.ledger import Void
 from umbel.privacy.units import privacy_of
 from umbel.queries.join import introduction_of
+from umbel.statistics.cohort.rows import HasCohort
 from umbel.tasks.base import Data
 from umbel.tasks.context import build_task
 from umbel.tasks.partition import Indices
+from umbel.tasks.subset import subset
 from umbel.tasks.survey import checked_rows, shares_of, table_task
 from umbel.tasks.table_task import TableTask
 
@@ -109,8 +113,8 @@ def read_description(raw: Bytes) -> Description:
 def own_table(run: AdmittedRun, site: str, *, for_statistics: bool = True) -> tuple[TableTask, Data, Indices]:
     """Return the run's task, its table and the site's rows in it, or refuse if nothing about them may leave.
 
-    The rows are always all of the site's. If the server could choose rows, it could subtract one answer from another
-    and get a patient's record.
+    The rows are all of the site's, or for its statistics the `described_rows`. If the server could choose rows, it
+    could subtract one answer from another and get a patient's record.
     """
     plan = run.plan
     settings = run.settings
@@ -128,20 +132,50 @@ def own_table(run: AdmittedRun, site: str, *, for_statistics: bool = True) -> tu
             "or set task.one_row_per_patient = true in site.toml.",
             Failure.PATIENTS_UNKNOWN,
         )
-    return task, data, shares_of(data, plan).get(site, np.arange(0)) if settings.pooled else np.arange(len(data))
+    if settings.pooled:
+        return task, data, shares_of(data, plan).get(site, np.arange(0))
+    if for_statistics:
+        data = described_rows(task, data, settings.policy.min_cell_size)
+    return task, data, np.arange(len(data))
+
+
+def described_rows(task: TableTask, data: Data, least: int) -> Data:
+    """Return a real site's table, less the rows that the study leaves out if those belong to under `least` patients.
+
+    The statistics of all the rows, less the sums of a fit or of the cohort, would otherwise be those patients' records.
+    """
+    if not isinstance(task, HasCohort):
+        return data
+    used = task.used_rows()
+    if not 0 < least_sizes.count(patients_of(data, np.flatnonzero(~used))) < least:
+        return data
+    kept = subset(data, np.flatnonzero(used))
+    return replace(kept, providers=kept.ids) if data.providers is data.ids else kept
 
 
 def own_columns(run: AdmittedRun, task: TableTask, data: Data, rows: Indices) -> list[Column]:
     """Return the statistics of the columns of what `own_table` has returned, within the site's least sizes."""
-    plan = run.plan
-    settings = run.settings
     patients = patients_of(data, rows)
-    least = settings.policy.min_cell_size
+    least = run.settings.policy.min_cell_size
     if least_sizes.count(patients) < least:
         return []
     identifiers = task.identifier_columns(data)
     columns = summarise(data.examples.iloc[rows], identifiers, patients=patients, least=least, most=_MOST_CELLS)
-    if plan.clients.folds_path is None or least == 1:
-        return columns
-    path = settings.state_path / "described" / plan.clients.folds_path.with_suffix(".safetensors").name
-    return without_small_changes(path, columns, data, least)
+    path = _descriptions_path(run)
+    return columns if path is None else without_small_changes(path, columns, data, least)
+
+
+def differs_by_a_few(run: AdmittedRun, task: TableTask) -> bool:
+    """Return whether the study's rows at a real site differ by a few patients from those that it has described."""
+    if (path := _descriptions_path(run)) is None:
+        return False
+    least = run.settings.policy.min_cell_size
+    return has_small_changes(path, described_rows(task, task.all_rows(), least), least)
+
+
+def _descriptions_path(run: AdmittedRun) -> Path | None:
+    """Return the file with the site's earlier statistics, or None if the site keeps no such record."""
+    folds = run.plan.clients.folds_path
+    if folds is None or run.settings.policy.min_cell_size == 1:
+        return None
+    return run.settings.state_path / "described" / folds.with_suffix(".safetensors").name

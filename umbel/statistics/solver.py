@@ -51,10 +51,14 @@ class Guards(NamedTuple):
         policy: The site's own policy.
         least_in_sums: The fewest patients behind any one sum. It is 1 if the policy pins the peers of a secure sum,
             since the server then sees only a total over several sites.
+        held_out: The number of patients that the site keeps out of the fit, for testing or validation.
+        has_changed: Whether the study's rows differ by a few patients from those in the site's plain statistics.
     """
 
     policy: "Policy"
     least_in_sums: int
+    held_out: int
+    has_changed: bool
 
 
 def are_few(patients: Array, least: int) -> bool:

@@ -36,6 +36,7 @@ class Limits:
         least_in_counts: The fewest patients in a count. It is 1 if the counts go only into a secure sum.
         earlier_groups: The groups of the site's earlier answers.
         earlier_periods: The rows whose event, or whose censoring, earlier answers have placed before some time.
+        held_out: The rows that the study keeps out of its exact fit, for testing or validation.
         has_changed: Whether a few patients have come, gone or changed since the site's plain statistics.
     """
 
@@ -45,6 +46,7 @@ class Limits:
     least_in_counts: int
     earlier_groups: Released
     earlier_periods: Released
+    held_out: Mask
     has_changed: bool
 
     @cached_property
@@ -107,16 +109,16 @@ class Limits:
         least = self.least
         if len(np.unique(self.rows.patients[self.rows.used])) < least:
             raise DataError(f"It has fewer than {least} patients to describe.", Failure.TOO_FEW_PATIENTS)
-        if self._are_few(self.groups[-1], least):
-            raise DataError(
-                f"The study leaves out rows of fewer than {least} patients, whom a cohort would show beside the plain "
-                "statistics. Complete those rows, or take them out of the table.",
-                Failure.FEW_LEFT_OUT,
-            )
         if any(self._are_few(each, least) for each in self.groups):
             raise DataError(f"A group of {self.design.by!r} has fewer than {least} patients.", Failure.SMALL_GROUP)
         if any(self._are_few(each, self.least_in_counts) for each in self._endings):
             raise DataError(f"A group has fewer than {least} events, or censorings.", Failure.SMALL_GROUP)
+        if any(self._are_few(each & self.held_out, self.least_in_counts) for each in self.groups):
+            raise DataError(
+                f"A group has fewer than {least} test patients, whose records would be the group's sums less the "
+                "fit's. Set task.test_share=0, or demand the secure sum.",
+                Failure.FEW_HELD_OUT,
+            )
         is_near = any(self._is_near(each, self.earlier_groups) for each in self.groups) or self._has_near_union()
         if is_near or self.has_changed:
             raise DataError(

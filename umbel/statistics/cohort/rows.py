@@ -86,6 +86,8 @@ class HasCohort(Protocol):
 
     def cohort_rows(self) -> CohortRows: ...
 
+    def used_rows(self) -> Mask: ...
+
 
 def codes_of(labels: Series, names: Sequence[str]) -> NDArray[np.int64]:
     """Return each label's place in `names`. A label that is missing or is not listed has the place after the last."""

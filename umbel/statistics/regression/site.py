@@ -1,5 +1,6 @@
 """A site's part in Newton's method: its sums, and the guards that keep those from describing a few patients."""
 
+import logging
 from functools import cached_property
 
 import numpy as np
@@ -9,6 +10,8 @@ from umbel.common.failures import Failure
 from umbel.statistics.regression.families import Derivatives, GeneralisedLinear, with_own_intercept
 from umbel.statistics.regression.model import LARGEST_COEFFICIENT, OVERFLOW, Asked, Regression, Sums, stacked
 from umbel.statistics.solver import Array, Arrays, Guards, SiteRows, SolverSite, are_few, few_stand_out
+
+logger = logging.getLogger(__name__)
 
 
 class NewtonSite(SolverSite):
@@ -21,7 +24,7 @@ class NewtonSite(SolverSite):
         self._complete = regression.design.are_complete(rows.inputs)
 
     def objection(self) -> Failure | None:
-        return self._too_many_coefficients(self._rows) or self._small_group(self._rows)
+        return self._too_many_coefficients(self._rows) or self._small_group(self._rows) or self._small_rest()
 
     def answer(self, question: Arrays) -> Arrays:
         asked, coefficients = self._checked(question)
@@ -104,6 +107,21 @@ class NewtonSite(SolverSite):
         coefficients = self._regression.family.equations * self._regression.design.usual_coefficients
         if coefficients > policy.max_coefficients_per_patient * len(np.unique(rows.patients)):
             return Failure.TOO_MANY_COEFFICIENTS
+        return None
+
+    def _small_rest(self) -> Failure | None:
+        """Object if the table's statistics, less the fit's sums, would be the records of a few patients."""
+        if (guards := self._guards) is None:
+            return None
+        if 0 < guards.held_out < guards.least_in_sums:
+            return Failure.FEW_HELD_OUT
+        if guards.has_changed and not guards.held_out:
+            logger.warning(
+                "The study's rows differ by fewer than %d patients from those that the site has described before. To "
+                "fit them anyway, which would show those patients, delete described/ in the site's state.",
+                guards.policy.min_cell_size,
+            )
+            return Failure.NEAR_EARLIER_GROUP
         return None
 
     def _small_group(self, rows: SiteRows) -> Failure | None:

@@ -58,12 +58,9 @@ def rows_of(study: "TableStudy", rows: Rows) -> CohortRows:
     design = design_of(study)
     frame = rows.frame.reset_index(drop=True)
     keys = {name: column_key(name) for name in frame.columns}
-    outcomes = set(map(column_key, study.outcome_columns()))
     others = set(map(column_key, study.non_input_columns()))
     complete = frame[[name for name, key in keys.items() if key not in others]].notna().all(axis=1).to_numpy()
-    used = frame[[name for name, key in keys.items() if key in outcomes]].notna().all(axis=1).to_numpy()
-    if study.incomplete == "drop":
-        used = used & complete
+    used = study.used_rows()
     identifiers = study.identifier_columns(rows.data(rows.frame))
     groups = _groups(design, rows, identifiers)
     times = events = None

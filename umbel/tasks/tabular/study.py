@@ -267,6 +267,15 @@ class TableStudy(TableTask):
     def cohort_rows(self) -> CohortRows:
         return cohort.rows_of(self, self._as_read)
 
+    def used_rows(self) -> NDArray[np.bool_]:
+        """Return whether each of `all_rows` has an outcome and, under `incomplete = "drop"`, every input."""
+        frame = self._as_read.frame
+        outcomes = set(map(column_key, self.outcome_columns()))
+        optional = set(map(column_key, self.non_input_columns())) - outcomes
+        used = [name for name in frame.columns if column_key(name) not in optional]
+        needed = [name for name in used if self.incomplete == "drop" or column_key(name) in outcomes]
+        return frame[needed].notna().to_numpy(bool).all(axis=1)
+
     def non_input_columns(self) -> list[str]:
         ignored = set(map(column_key, self.ignore))
         features = set(map(column_key, self.features or self.grouping_columns())) - ignored
@@ -342,12 +351,8 @@ class TableStudy(TableTask):
         self._require_outcome()
         rows = self._as_read
         assert self.path is not None
-        outcomes = set(map(column_key, self.outcome_columns()))
-        optional = set(map(column_key, self.non_input_columns())) - outcomes
-        used = [name for name in rows.frame.columns if column_key(name) not in optional]
-        needed = [name for name in used if self.incomplete == "drop" or column_key(name) in outcomes]
         reason = "have a missing cell" if self.incomplete == "drop" else "have no outcome"
-        rows = without(rows, rows.frame[needed].isna().any(axis=1).to_numpy(), self.path, reason)
+        rows = without(rows, ~self.used_rows(), self.path, reason)
         return rows.take(~self._test_split(rows)) if self.folds else rows  # cross-validation never sees the test rows
 
     @cached_property
