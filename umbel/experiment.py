@@ -358,7 +358,9 @@ def _with_solver_defaults(config: Config, task: Task, solver: Solver) -> Config:
         config = config.model_copy(update={"rounds": solver.most_rounds})
     defaults = dict(task.solver_defaults())
     chosen = config.clients.model_fields_set
-    if "partition" in chosen or "count" in chosen or (sum_mode(config).hides_each_site and "clients.count" in defaults):
+    # A count of sites alone deals the rows out at random, which would take the hospitals' place as the fit's strata.
+    deals_rows = "count" in chosen and not solver.depends_on_sites
+    if "partition" in chosen or deals_rows or (sum_mode(config).hides_each_site and "clients.count" in defaults):
         defaults = {key: value for key, value in defaults.items() if not key.startswith("clients.")}
     config = _with_defaults(config, defaults)
     has_own_tests = config.clients.partition == "natural" or task.path is None

@@ -264,3 +264,10 @@ def test_a_table_too_wide_for_newton_is_trained_or_if_asked_for_refused(monkeypa
     assert read_toml(umbel.simulate(study).folder / "config.toml")["task"]["solver"] == "sgd"
     with raises("too-large", "task.solver=sgd"):
         umbel.simulate(study, overrides={"task.solver": "newton"})
+
+
+@pytest.mark.parametrize("changes", [SURVIVAL, {"task.site_intercepts": True}], ids=["cox", "site-intercepts"])
+def test_a_count_of_sites_does_not_replace_the_tables_own_strata(changes):
+    frame = random_table(0)
+    counted = exact_study(frame, changes | {"clients.count": frame.site.nunique()})
+    assert load_experiment(counted).config.clients.partition == "natural"

@@ -140,12 +140,14 @@ class Solver(ABC):
         sends: What the sums tell the coordinator, for the operator who approves a study.
         if_too_large: What a user can do about a model that is past the solver's limits.
         has_gradients: Whether gradient descent can go on from the fitted model, as `umbel adapt` does.
+        depends_on_sites: Whether the fit depends on which site has which row, as one that is stratified by site does.
     """
 
     title: ClassVar[str]
     sends: ClassVar[str]
     if_too_large: ClassVar[str] = "Take fewer task.features, or set task.solver=sgd."
     has_gradients: ClassVar[bool] = True
+    depends_on_sites = False
 
     @property
     @abstractmethod

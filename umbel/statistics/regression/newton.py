@@ -39,8 +39,9 @@ class Newton(Solver):
         "that among the events, and the weighted sum of each pair of inputs"
     )
 
-    def __init__(self, build_regression: Callable[[], Regression]) -> None:
+    def __init__(self, build_regression: Callable[[], Regression], *, depends_on_sites: bool) -> None:
         self._build_regression = build_regression
+        self.depends_on_sites = depends_on_sites
 
     @cached_property
     def _regression(self) -> Regression:

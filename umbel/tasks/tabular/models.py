@@ -93,7 +93,8 @@ class ExactLinear(TrainedLinear):
     """A regression that Newton's method fits. Its examples are in float64, and a missing number stays NaN in them."""
 
     def solver(self) -> Solver:
-        return Newton(self._regression)
+        task = self._task
+        return Newton(self._regression, depends_on_sites=task.kind == "survival" or bool(task.site_intercepts))
 
     def inputs(self, frame: Frame) -> Tensor:
         return torch.from_numpy(self._task.preprocessing.with_gaps(frame))
