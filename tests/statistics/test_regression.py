@@ -18,6 +18,8 @@ from tests.support.runs import EXAMPLE_DP
 from umbel.common.config.settings import read_toml
 from umbel.experiment import load_experiment
 from umbel.statistics.regression.families import Cox
+from umbel.tasks.context import build_task
+from umbel.tasks.tabular import TabularTask
 
 INPUTS = "age + dose + smoker + C(stage)"
 TIGHT = {"tol": 1e-13}
@@ -271,3 +273,12 @@ def test_a_count_of_sites_does_not_replace_the_tables_own_strata(changes):
     frame = random_table(0)
     counted = exact_study(frame, changes | {"clients.count": frame.site.nunique()})
     assert load_experiment(counted).config.clients.partition == "natural"
+
+
+def test_a_column_that_only_groups_the_results_moves_no_row_into_the_test_split():
+    def tested(changes):
+        keys = {"task.features": ["age", "dose"], "task.test_share": 0.3} | changes
+        task = build_task(load_experiment(exact_study(random_table(0), keys)).config)
+        return task.rows_of("test").frame.index.tolist()
+
+    assert tested({}) == tested({"task.by": "smoker"}) == tested({"task.subgroups": ["stage"]})

@@ -42,6 +42,7 @@ class TableReader:
     offer: Mapping[str, Offered] | None
     folds: Folds | None
     hashed: Collection[str] | None  # the columns in a row's hash. Empty means all, and None means no hashes.
+    unhashed: Collection[str] = ()  # columns that only group the results, and so must move no row's split
     numbers: Collection[str] = ()  # the model's columns, which are numbers unless they are among the `texts`
     outcomes: Collection[str] = ()
     settled: Mapping[str, Collection[str]] = field(default_factory=dict)  # the categories in a run's statistics
@@ -158,7 +159,7 @@ class TableReader:
         """Hash each row by the model's columns only, so that a column added to the file later moves no row's split."""
         if self.hashed is None:
             return None
-        keys = _keys(self.hashed or frame.columns) - _keys(self.identifier_columns)
+        keys = _keys(self.hashed or frame.columns) - _keys([*self.identifier_columns, *self.unhashed])
         return row_hashes(frame[[name for name in frame.columns if column_key(name) in keys]], PLAIN_MISSING)
 
 

@@ -423,6 +423,7 @@ class TableStudy(TableTask):
             offer=self.offer,
             folds=self._folds,
             hashed=None if self._split_by_seed else known,
+            unhashed=set(self.non_input_columns()) - set(self.outcome_columns()),
             numbers=[
                 *self.ranges,
                 *(self.limits or ()),
