@@ -282,3 +282,14 @@ def test_a_column_that_only_groups_the_results_moves_no_row_into_the_test_split(
         return task.rows_of("test").frame.index.tolist()
 
     assert tested({}) == tested({"task.by": "smoker"}) == tested({"task.subgroups": ["stage"]})
+
+
+class OwnLoss(TabularTask):
+    def loss(self, model, batch):
+        return 2 * super().loss(model, batch)
+
+
+@pytest.mark.parametrize("keys", [{"model": "trees"}, {"solver": "newton"}], ids=str)
+def test_a_solver_refuses_a_task_whose_own_loss_it_would_ignore(keys):
+    with raises("solver-with-own-training", "loss"):
+        OwnLoss(target="died", **keys).resolved()

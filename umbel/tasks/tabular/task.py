@@ -29,7 +29,8 @@ from umbel.tasks.tabular.trees import Trees
 
 _HARMLESS_KEYS = ("model", "hidden", "solver", "decay_intercept", "threshold")  # keys that can't make loading fail
 _HEADLINES = {"classification": "auroc", "regression": "rmse", "count": "loss", "survival": "c_index"}
-_OF_THE_FIT = ("build_model", "load", "batch", "loss")  # a subclass with its own fits another model than Newton's
+_OF_TRAINING = ("batch", "loss")  # a solver calls neither
+_OF_THE_FIT = ("build_model", "load", *_OF_TRAINING)  # a subclass with its own fits another model than Newton's
 
 
 class TabularTask(ScoredTable):
@@ -92,14 +93,22 @@ class TabularTask(ScoredTable):
         return list(dict.fromkeys([*given, "test_share", "split_seed"]))
 
     def with_default_solver(self) -> Self:
-        has_own_fit = overridden_hooks(type(self)) or any(
-            getattr(type(self), method) is not getattr(TabularTask, method) for method in _OF_THE_FIT
-        )
-        if self.solver or self.model != "linear" or has_own_fit:
+        if self.solver or self.model != "linear" or self._overridden(_OF_THE_FIT):
             return self
         return self.model_copy(update={"solver": "newton"})
 
+    def _overridden(self, methods: Iterable[str]) -> list[str]:
+        """Return those of these methods, and of the hooks of training, that a subclass has written itself."""
+        own = [method for method in methods if getattr(type(self), method) is not getattr(TabularTask, method)]
+        return [*own, *sorted(overridden_hooks(type(self)))]
+
     def resolved(self) -> Self:
+        if (solver := self.build_solver()) and (unused := self._overridden(_OF_TRAINING)):
+            raise UsageError(
+                f"{type(self).__name__} has its own {unused[0]}, which {solver.title} would not use. Drop that method, "
+                "or take a linear model or an MLP with task.solver=sgd.",
+                code="solver-with-own-training",
+            )
         for key in ("penalty", "site_intercepts"):
             if getattr(self, key) and self.solver != "newton":
                 raise UsageError(
