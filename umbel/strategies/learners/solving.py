@@ -71,7 +71,9 @@ class SolverLearner(ServerLearner):
         if len(sites) < least:
             reasons = " ".join(f"{site}: {reason}." for site, reason in declined.items())
             raise RunError(
-                f"{len(sites)} site(s) take part, and the fit needs {least}. {reasons}", code="too-few-sites"
+                f"{len(sites)} site(s) take part, and the fit needs {least}. {reasons} Take fewer task.features, merge "
+                "rare categories, or have the sites demand the secure sum.",
+                code="too-few-sites",
             )
         return Coverage(sites, declined)
 
