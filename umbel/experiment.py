@@ -21,7 +21,6 @@ from umbel.common.errors import UsageError
 from umbel.common.findings import settle
 from umbel.compatibility import Choices, check_experiment, check_server, check_solver
 from umbel.compatibility.solvers import asks_for_training
-from umbel.data.tables.dialect import column_key
 from umbel.data.tables.preprocessing import Encoding
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.privacy.units import privacy_of
@@ -400,8 +399,8 @@ def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None
     # Which findings a table raises depends on its rows, without noise, so a private run doesn't record them.
     changes["accepted_findings"] = tuple(accepted) if accepted and not is_private else None
     if task.needs_statistics:
-        categories = task.declared().categories
-        statistics = tuple(Encoding.of(each, categories.get(column_key(each.name))) for each in found.overall)
+        declared = task.declared()
+        statistics = tuple(Encoding.of(each, declared.categories_of(each)) for each in found.overall)
         _require_room_for(statistics)
         changes["statistics"] = statistics
     return task.model_copy(update=changes)

@@ -29,7 +29,7 @@ _CAUSES_BEFORE_SYMPTOMS = (
     (),
     ("identifier", "too-many-categories"),
     ("outcome-leak",),
-    ("other-unit", "other-coding", "other-spelling", "unseen-category"),
+    ("other-unit", "other-coding", "other-spelling", "unseen-category", "blank-for-no"),
 )
 _TRAINING_WEIGHT = 100  # how many times a model's statistics outweigh those of a table that it is applied to
 

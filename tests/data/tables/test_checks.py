@@ -80,6 +80,16 @@ FAULTS = {
         "Fahrenheit": draw().normal(37, 0.7, COUNT) * np.where(AT_C, 1.8, 1) + 32 * AT_C,
         "standardised at one site": np.where(AT_C, (TABLE.age - 60) / 11, TABLE.age),
     },
+    "mixed-units": {
+        "some metres": draw().normal(170, 9, COUNT).round() / coded(1, 100),
+        "one metre": draw().normal(170, 9, COUNT).round() / coded(1, 100, 1000),
+        "creatinine": TABLE.creatinine * coded(1, 88.4, 5),
+    },
+    "blank-for-no": {
+        "everywhere": coded(np.nan, 1, 4),
+        "at one site": np.where(AT_C, coded(np.nan, 1, 4), coded(0, 1, 4)),
+    },
+    "clock-as-input": {"a duration": [f"{each // 12}:{each % 12 * 5:02}" for each in draw().integers(6, 30, COUNT)]},
     "other-coding": {
         "1 and 2": draw().integers(0, 2, COUNT) + AT_C,
         "1 to 4": draw().integers(0, 4, COUNT) + AT_C,
@@ -90,6 +100,7 @@ FAULTS = {
         "case": at_c(SEX, male="Male"),
         "case within a site": coded(SEX, "MALE"),
         "initials": at_c(SEX, female="F", male="M"),
+        "initials within a site": np.where(coded(0, 1, 5), [each[0].upper() for each in SEX], SEX),
         "a slip": at_c(SEX, female="femal"),
     },
 }
@@ -103,6 +114,11 @@ HONEST = {
     "zero-inflated": np.where(draw().random(COUNT) < np.where(AT_C, 0.3, 0.9), 0, draw().normal(50, 8, COUNT)),
     "a year": draw().integers(1995, 2022, COUNT),
     "a saturation": (100 - draw().poisson(2, COUNT)).clip(0, 99),
+    "a saturation up to 100": draw().choice([88, 92, 95, 96, 97, 98, 100, *[99] * 7], COUNT),
+    "newborns and adults": draw().lognormal(0, 0.15, COUNT) * coded(78, 3.3, 5),
+    "half the assay's limit": coded(draw().normal(50, 6, COUNT).round(), 0.5, 5),
+    "1 throughout a site, with gaps": coded(np.where(AT_C, 1, draw().integers(0, 2, COUNT)), np.nan, 14),
+    "titres": draw().choice(["1:10", "1:20", "1:40", "1:80"], COUNT),
     "minus one and one": draw().choice([-1, 1], COUNT),
     "a change": draw().normal(3, 2, COUNT).round().clip(-1),
     "costs": draw().lognormal(9, 1, COUNT).round(),

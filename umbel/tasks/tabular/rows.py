@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -115,6 +115,8 @@ def gather(
     provider = find_column(frame, provider_column) if provider_column else None
     marks = _as_strings(find_column(frame, split_column)) if split_column else None
     frame = frame.drop(columns=[name for name in frame.columns if column_key(name) in named])
+    if site is not None and site_column:
+        findings += _respelt_sites(site, site_column)
     ids = row_ids(np.concatenate(hashes), _as_strings(site)) if hashes else None
     rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids, findings, marks)
     return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
@@ -177,6 +179,16 @@ def _lacking_columns(frames: Mapping[str, Frame], skipped: Collection[str]) -> I
     for name in sorted(set.union(*present.values()) - set.intersection(*present.values())):
         if column_key(name) not in skipped:
             yield at_sites(finding("missing-column", name), [site for site, own in present.items() if name not in own])
+
+
+def _respelt_sites(sites: Series, column: str) -> Iterator[Finding]:
+    """Yield a finding if two sites' names differ only in case or spacing, which would split one site into two."""
+    usual: dict[str, str] = {}
+    for name in sites.dropna().unique():
+        if (first := usual.setdefault("".join(name.casefold().split()), name)) != name:
+            found = finding("other-spelling", column, f"{name!r} and {first!r} would be two sites")
+            yield replace(found, remedy="Give each site one name in the table.")
+            return
 
 
 def _mixed_columns(frames: Sequence[Frame]) -> list[str]:

@@ -38,6 +38,7 @@ from umbel.tasks.tabular.rows import (
     without,
 )
 from umbel.tasks.tabular.splits import fold_rows, marked_test_rows
+from umbel.tasks.tabular.visits import repeated_patients
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class TableStudy(TableTask):
     classes: tuple[str, ...] | None = Field(
         None,
         min_length=2,
-        description="The target's classes. Of two, the second is positive. Unset: found, and sorted.",
+        description='The target\'s classes. Of two, the second is positive. Unset: found, and sorted with a "no" first.',
     )
     time: str | None = Field(None, description="`survival`: the column with the time to the event or to censoring.")
     event: str | None = Field(None, description="`survival`: the column that says whether the event happened.")
@@ -165,6 +166,12 @@ class TableStudy(TableTask):
         )
 
     def reading_findings(self) -> Sequence[Finding]:
+        found = self._findings_in_used_columns()
+        if self.path and self.offer is None and not (self.provider_column or self.one_row_per_patient):
+            found += repeated_patients(table_files(self.path), self._study_reader)
+        return found
+
+    def _findings_in_used_columns(self) -> list[Finding]:
         rows = self._as_read
         unused = set(rows.frame.columns) - set(used_columns(self, rows.frame.columns))
         return [each for each in rows.findings if each.column not in unused]
@@ -190,7 +197,7 @@ class TableStudy(TableTask):
         A new run has been checked already. This holds a site that comes later, or a table that has changed, to it too.
         """
         codes = (*_UNREADABLE, "missing-column") if self.is_checked else _UNREADABLE
-        found = [each for each in self.reading_findings() if each.code in codes]
+        found = [each for each in self._findings_in_used_columns() if each.code in codes]
         if self.is_checked:
             # The outcome refuses an unknown class itself, with a code that a real site may send.
             found += [each for each in self.declared().violations(rows.frame) if each.code != "unknown-class"]
@@ -337,6 +344,13 @@ class TableStudy(TableTask):
         reader = self._study_reader
         if self._split_by_seed:  # such a split may hash all the columns, so `offer` must not hide any
             reader = replace(reader, offer=None)
+        offered = set(map(column_key, reader.offered))
+        if reader.offer and (absent := [name for name in reader.wanted if column_key(name) not in offered]):
+            raise UsageError(
+                f"task.offer lists the only columns that can be read, and lacks {absent[0]!r}. List the outcome and "
+                "every input there. A column that needs no conversion is listed as in `age = {}`.",
+                code="missing-key",
+            )
         columns = {"site_column": reader.site_column, "provider_column": self.provider_column}
         rows = gather(self.path, reader.table, **columns, split_column=self.split_column, one_site=bool(self._folds))
         if self.one_row_per_patient and rows.providers is None:

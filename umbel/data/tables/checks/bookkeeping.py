@@ -23,12 +23,14 @@ _DATE = re.compile(
     ) (?:[T\ :,]+ \d\d?:\d\d .*)?""",
     re.VERBOSE | re.IGNORECASE,
 )
+_CLOCK = re.compile(r"\d{1,3}:[0-5]\d(:[0-5]\d(\.\d+)?)?( ?([ap]m|h))?", re.IGNORECASE)
 _DATE_WORD = re.compile(r"date|.*datum|(birth|death|start|end|visit|adm|admit)date|dt|dob|dod|timestamp|datetime|fecha")
 _ID_WORD = re.compile(
     r"(p|pt|pat|patient|subj|subject|usubj|case|record|study|row|s|e|u)?id|mrn|ssn|(fall|patienten)n.*r"
 )
 _ID_NAMES = ("patient", "subject", "participant", "case", "record")
 _NUMBER_WORDS = ("no", "nr", "num", "number", "nummer", "index", "row", "rownames", "key", "unnamed", "serial", "seq")
+_MOST_SHIFTS = 10
 _FEWEST = 15  # distinct values of an id
 _SURPRISING_REPEATS = 20  # a measurement that should repeat this often does so, but for a chance of e**-20
 
@@ -48,6 +50,16 @@ def dates(grid: Grid, inputs: Mask) -> Iterator[Finding]:
         if example:
             patients = grid.patients_in(grid.filled(place))
             yield finding("date-as-input", name, f"one is {example!r}", patients=patients)
+
+
+def clock_times(grid: Grid, inputs: Mask) -> Iterator[Finding]:
+    """Yield a finding for each of the `inputs` that holds many times such as 1:45. A few may be shifts or titres."""
+    for place in places(inputs & ~grid.is_number & (grid.distinct > _MOST_SHIFTS)):
+        texts = [grid.labels[place][int(code)] for code in grid.tally(place)[0][:100]]
+        found = [text for text in texts if _CLOCK.fullmatch(text)]
+        if len(found) >= 0.8 * len(texts):
+            patients = grid.patients_in(grid.filled(place))
+            yield finding("clock-as-input", grid.names[place], f"one is {found[0]!r}", patients=patients)
 
 
 def record_numbers(grid: Grid, inputs: Mask) -> Iterator[Finding]:

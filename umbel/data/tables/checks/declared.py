@@ -12,6 +12,8 @@ from umbel.data.folders import some
 from umbel.data.tables.checks.kinds import finding
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame, Series, as_categories, is_numeric, pandas
+from umbel.data.tables.summary import Column
+from umbel.data.tables.values.words import event_last
 
 _BOOLEANS = {"true": "1", "yes": "1", "false": "0", "no": "0"}
 
@@ -35,6 +37,13 @@ class Declared:
     numbers: Collection[str] = ()
     event: str = ""
     event_value: str | None = None
+
+    def categories_of(self, column: Column) -> Sequence[str] | None:
+        """Return a column's declared categories, or an outcome's classes with the event last, or else None."""
+        key = column_key(column.name)
+        if key not in self.categories and key in self.classes and column.kind == "category":
+            return event_last(column.categories)
+        return self.categories.get(key)
 
     def violations(self, frame: Frame, patients: NDArray[Any] | None = None) -> Iterator[Finding]:
         """Yield a finding for each of a table's columns that has a value which the study rules out.

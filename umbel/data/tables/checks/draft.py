@@ -8,6 +8,7 @@ from umbel.common.findings import Finding, settling_keys, toml_lines
 from umbel.common.wire.frames import printable
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.summary import Column
+from umbel.data.tables.values.words import event_last
 
 _ABOUT_LABELS = ("other-spelling", "other-coding", "unseen-category", "unknown-event-code", "unknown-class")
 _MOST_COLUMNS = 500  # nobody confirms a longer list
@@ -39,7 +40,8 @@ def draft_keys(columns: Sequence[Column], findings: Sequence[Finding], current: 
         if column_key(column.name) in skipped:
             continue
         if column.kind == "category" and column.categories:
-            categories[column.name] = list(column.categories)
+            is_target = column_key(column.name) == column_key(current.get("target") or "")
+            categories[column.name] = event_last(column.categories) if is_target else list(column.categories)
         elif column.kind == "number" and column.std and not column.hides_moments:
             ranges[column.name] = _usual_range(column, column.std)
     drafted = {"ignore": ignored, "missing": missing, "categories": categories, "ranges": ranges}

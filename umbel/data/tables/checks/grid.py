@@ -59,6 +59,10 @@ class Grid:
         """Return a column's distinct values in ascending order, and how often each occurs."""
         return np.unique(self._ordered[place, : self.counts[place]], return_counts=True)
 
+    def has_step(self, factor: float) -> Mask:
+        """Return whether each column has a value that is at least `factor` times the next lower one."""
+        return (self._ordered[:, 1:] >= factor * self._ordered[:, :-1]).any(1)
+
     @cached_property
     def is_number(self) -> Mask:
         return ~np.isin(np.arange(len(self.names)), list(self.labels))

@@ -43,6 +43,28 @@ KINDS: Mapping[str, Kind] = {
     "date-as-input": Kind(
         "holds dates", "List it in task.ignore. If the time matters, give the table an age or a duration.", "ignore"
     ),
+    "clock-as-input": Kind(
+        "holds hours and minutes as text, so each time would be a category",
+        "Give the table a number of minutes in its place, or list it in task.ignore.",
+    ),
+    "blank-for-no": Kind(
+        'seems to be empty for "no", which would count as unknown',
+        'Write 0 into those cells, or have the site map them with `values = { "" = "0" }` in its task.offer.',
+    ),
+    "input-on-other-row": Kind(
+        "is on other rows than the outcome, where it would count as unknown",
+        "Export the table with a patient's inputs in each row that has the outcome, or list it in task.ignore.",
+    ),
+    "repeated-patients": Kind(
+        "seems to name patients with several rows, which would count as different patients",
+        "Name it in task.provider_column. If each row is another patient, set task.one_row_per_patient=true.",
+    ),
+    "mixed-units": Kind("seems to have rows in two units", "Convert those rows in the table."),
+    "event-or-censoring": Kind(
+        "is named for censoring, so 1 may not be the event",
+        'Set task.event_value = "0" if 1 means censored, as in CDISC\'s CNSR, or "1" if it means the event.',
+        acceptable=False,
+    ),
     "outcome-leak": Kind(
         "gives the outcome away", "List it in task.ignore, unless it is known before the outcome.", "ignore"
     ),

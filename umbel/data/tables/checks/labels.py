@@ -19,6 +19,8 @@ _COMMON = 5  # rows with a label, below which chance decides which sites have it
 _MOST_COMPARED = 8  # labels on each side, so that the time doesn't grow with the square of the categories
 _FEW_LEVELS = 6
 _GRADE = re.compile(r"\d+|\b[ivx]+[abc]?\b|\b\w$|[-+<>]$|^[<>]")  # what tells "stage II" from "stage III"
+# The words that a table kept by hand often shortens in some of its rows. Any other initial may be a grade.
+_SHORTENED = re.compile(r"male|female|mannlich|weiblich|yes|no|ja|nein|oui|non|left|right|positive?|negative?")
 
 
 def label_findings(
@@ -67,6 +69,11 @@ def _spelling_findings(column: Column, sites: Mapping[str, Collection[str]]) -> 
         if (first := usual.setdefault(_plain(label), label)) != label:
             holders = [site for site, own in sites.items() if label in own]
             yield at_sites(finding("other-spelling", column.name, f"{label!r} and {first!r}"), holders)
+    for word in filter(_SHORTENED.fullmatch, usual):
+        if short := next((usual[word[:size]] for size in (1, 3) if size < len(word) and word[:size] in usual), None):
+            rarer = min(short, usual[word], key=counts.__getitem__)
+            holders = [site for site, own in sites.items() if rarer in own]
+            yield at_sites(finding("other-spelling", column.name, f"{short!r} and {usual[word]!r}"), holders)
     groups: dict[frozenset[str], list[str]] = {}  # sites with the same labels may share a fault, so they count as one
     for site, own in sites.items():
         if own:

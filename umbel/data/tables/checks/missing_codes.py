@@ -1,8 +1,10 @@
 """Finding numbers that stand for "unknown", such as an age of 999 or a cholesterol of 0."""
 
+import json
 import math
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from umbel.common.findings import Finding
 from umbel.data.tables.checks.grid import Grid, Mask, Numbers, places, words_of
 from umbel.data.tables.checks.kinds import finding
+from umbel.data.tables.values.recoding import UNKNOWN_LABEL, number_in
 
 _NINES = [10**digits - 1 for digits in range(2, 10)]
 _LONG_CODES = [
@@ -24,6 +27,7 @@ _NEAR = 5  # neighbouring values, which show how densely a column is filled near
 _AMOUNT = re.compile(
     r".*dos(e|es|is|age)|mg|gy|ml|amount|units|pack.*|cig.*|duration|days|hours|minutes|months|years|time|cost.*|count"
 )
+_REFUSAL = re.compile("refused|declined", re.IGNORECASE)
 _NEVER_ZERO = re.compile(
     r".*chol.*|[hl]dl|.*bp|.*bps|pressure|height|weight|bmi|gluc.*|hb|hgb|ha?emoglobin|hba|creat.*|sodium|potassium"
     r"|albumin|pulse|temp.*|age"
@@ -55,6 +59,35 @@ def missing_codes(grid: Grid, columns: Mask) -> Iterator[Finding]:
                 detail += f", and the others run from {rest[0]:.6g} to {rest[-1]:.6g}"
             patients = grid.patients_in(rows)
             yield finding("likely-missing-code", name, detail, values=tuple(sorted(codes)), patients=patients)
+
+
+def missing_classes(grid: Grid, outcomes: Mask) -> Iterator[Finding]:
+    """Yield a finding for each of the `outcomes` with a class that seems to stand for "unknown", such as 9."""
+    for place in places(outcomes & ~grid.is_number & (grid.distinct > 2)):
+        name = grid.names[place]
+        codes, counts = grid.tally(place)
+        labels = [grid.labels[place][int(code)] for code in codes]
+        numbers = np.array([number_in(label) for label in labels], np.float64)
+        if np.isnan(numbers).any():
+            # Among many classes, such as causes of death, "unknown" may be one. A refusal may be an outcome too.
+            is_code = np.array([bool(UNKNOWN_LABEL.match(each)) and not _REFUSAL.match(each) for each in labels])
+            is_code &= (~is_code).sum() == 2
+            values = []
+        else:
+            order = numbers.argsort()
+            values = _set_apart(numbers[order], counts[order], _HIGH_CODES, 1)
+            values += [-each for each in _set_apart(-numbers[order[::-1]], counts[order[::-1]], _LOW_CODES, 1)]
+            is_code = np.isin(numbers, values)
+        if is_code.any():
+            rows = np.isin(grid.cells[place], codes[is_code])
+            listed = json.dumps([labels[each] for each in places(is_code)], ensure_ascii=False)
+            remedy = (
+                f"Set task.missing = {{ {json.dumps(name, ensure_ascii=False)} = {listed} }}, which leaves those "
+                "rows out. If it is a class to predict, list all the classes in task.classes."
+            )
+            detail = f"{rows.sum()} row(s) would be a class of their own"
+            found = finding("likely-missing-code", name, detail, values=tuple(values), patients=grid.patients_in(rows))
+            yield replace(found, remedy=remedy)
 
 
 def may_be_none(name: str) -> bool:
@@ -89,6 +122,8 @@ def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[floa
 
 def _spikes(values: Numbers, counts: NDArray[np.int64]) -> list[float]:
     """Return the values such as 99 that lie among real ones, and are many times as common as their neighbours."""
+    if values[-1] <= 100 and np.average(values, weights=counts * (values != 99)) >= 90:
+        return []  # a percentage near its ceiling, such as an oxygen saturation, is honestly 99 most often
     found = []
     for place in places(np.isin(values, _NINES)):
         distances = np.abs(values - values[place])

@@ -8,15 +8,20 @@ from numpy.typing import NDArray
 
 from umbel.common.findings import Finding
 from umbel.data.folders import some
-from umbel.data.tables.checks.bookkeeping import dates, record_numbers
+from umbel.data.tables.checks.blanks import inputs_on_other_rows, ticks
+from umbel.data.tables.checks.bookkeeping import clock_times, dates, record_numbers
 from umbel.data.tables.checks.declared import Declared, event_code
 from umbel.data.tables.checks.duplicates import doubled_rows
-from umbel.data.tables.checks.grid import Grid, Mask, places
+from umbel.data.tables.checks.grid import Grid, Mask, places, words_of
+from umbel.data.tables.checks.kinds import finding
 from umbel.data.tables.checks.leaks import class_leaks, number_leaks
-from umbel.data.tables.checks.missing_codes import missing_codes
+from umbel.data.tables.checks.missing_codes import missing_classes, missing_codes
+from umbel.data.tables.checks.mixed_units import mixed_units
 from umbel.data.tables.dialect import column_key
 
 _FEWEST_ROWS = 15  # of a site whose rows are checked apart from the others'
+# Tables use "cens" and "censor" for the event just as often, so those names say nothing.
+_CENSORED = frozenset({"cnsr", "censored", "zensiert", "censuré", "censurado"})
 
 
 def row_findings(
@@ -41,11 +46,21 @@ def row_findings(
         happened = np.array([*(event_code(label) == event for label in grid.labels[place]), np.nan])
         grid.cells[place] = happened[np.nan_to_num(grid.cells[place], nan=-1).astype(np.int64)]
     roles = (among(inputs), among(declared.categories), among(declared.classes), among(declared.numbers))
-    found = {each.key: each for each in _check(grid, *roles, one_of_many=is_real)}
+    flags = (among(inputs) & grid.is_number) | among([declared.event])
+    overall = [
+        *_check(grid, *roles, flags, one_of_many=is_real, is_one_site=len(sites) == 1),
+        *missing_classes(grid, among(declared.classes) & ~among([*declared.categories, declared.event])),
+        *inputs_on_other_rows(grid, among(inputs), among([*declared.classes, *declared.numbers])),
+    ]
+    if declared.event in keys and declared.event_value is None:
+        name = grid.names[keys.index(declared.event)]
+        if _CENSORED.intersection(words := words_of(name)) and "not" not in words:
+            overall.append(finding("event-or-censoring", name))
+    found = {each.key: each for each in overall}
     at_sites: dict[str, dict[str, Finding]] = {}
     for site, rows in sites.items():
         if len(sites) > 1 and len(rows) >= _FEWEST_ROWS:
-            for each in _check(grid.take(rows), *roles, one_of_many=True):
+            for each in _check(grid.take(rows), *roles, flags, one_of_many=True, is_one_site=True):
                 at_sites.setdefault(each.key, {})[site] = each
     for key, own in at_sites.items():
         values = sorted({value for each in (*own.values(), *filter(None, [found.get(key)])) for value in each.values})
@@ -56,17 +71,29 @@ def row_findings(
 
 
 def _check(
-    grid: Grid, inputs: Mask, listed: Mask, classes: Mask, numbers: Mask, *, one_of_many: bool
+    grid: Grid,
+    inputs: Mask,
+    listed: Mask,
+    classes: Mask,
+    numbers: Mask,
+    flags: Mask,
+    *,
+    one_of_many: bool,
+    is_one_site: bool,
 ) -> Iterator[Finding]:
     def without(columns: Mask, findings: list[Finding]) -> Mask:
         names = {each.column for each in findings}
         return columns & np.array([name not in names for name in grid.names], bool)
 
-    dated = list(dates(grid, inputs & ~listed))
+    dated = [*dates(grid, inputs & ~listed), *clock_times(grid, inputs & ~listed)]
     numbered = list(record_numbers(grid, without(inputs, dated)))
     yield from dated + numbered
     measured = without(inputs, dated + numbered)
-    yield from missing_codes(grid, measured | numbers)
+    coded = list(missing_codes(grid, measured | numbers))
+    yield from coded
+    yield from ticks(grid, flags)
+    if is_one_site:  # units that differ between sites have a check of their own
+        yield from mixed_units(grid, without(measured | numbers, coded))
     for outcome in places(classes):
         yield from class_leaks(grid, measured, outcome, one_of_many=one_of_many)
     for outcome in places(numbers):

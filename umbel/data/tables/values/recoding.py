@@ -14,7 +14,7 @@ from umbel.data.tables.values.meaning import Meaning
 from umbel.data.tables.values.words import BOOLEANS, comparable, label_of
 
 _PLAIN_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
-_UNKNOWN_LABEL = re.compile(
+UNKNOWN_LABEL = re.compile(
     r"missing|unknown|refused|declined|no (answer|data|response)|don.?t know|n\.?/?a\.?$|not (applicable|available|"
     r"known|done|measured|recorded|assessed|stated|reported|answered|asked)|unbekannt|fehlend|keine angabe|"
     r"nicht (erhoben|bekannt|gemessen)|inconnu|manquant|desconocido|onbekend",
@@ -90,9 +90,9 @@ def _emptied(column: RawColumn, cells: Mask) -> RawColumn:
 def _labelled(column: RawColumn, meaning: Meaning, where: str, findings: list[Finding]) -> RawColumn:
     """Return a column's value labels in place of its codes if it is a category, and otherwise its numbers."""
     codes = distinct_cells(column)
-    unknown = [code for code in codes if _UNKNOWN_LABEL.match(column.labels.get(code, ""))]
+    unknown = [code for code in codes if UNKNOWN_LABEL.match(column.labels.get(code, ""))]
     named = {*meaning.listed, *meaning.respelt}
-    known = {code: label for code, label in column.labels.items() if not _UNKNOWN_LABEL.match(label)}
+    known = {code: label for code, label in column.labels.items() if not UNKNOWN_LABEL.match(label)}
     if named & set(column.labels.values()):
         takes_labels = True
     elif named & {*codes, *column.labels} or meaning.is_number:
@@ -116,11 +116,14 @@ def _labelled(column: RawColumn, meaning: Meaning, where: str, findings: list[Fi
 
 
 def _respelt(column: RawColumn, spellings: Mapping[str, str]) -> RawColumn:
-    """Replace the values that a site's offer lists. A new value that is a number has a point, whatever the file has."""
+    """Replace the values that a site's offer lists. A new value that is a number has a point, whatever the file has.
+
+    The value "" stands for an empty cell.
+    """
     by_form = {comparable(old): new for old, new in spellings.items()}
     encoded = column.as_texts().dictionary_encode(null_encoding="encode")
     old = encoded.dictionary.to_pylist()
-    new = [None if each is None else spellings.get(label_of(each), by_form.get(comparable(each))) for each in old]
+    new = [spellings.get(label_of(each or ""), by_form.get(comparable(each or ""))) for each in old]
     places = encoded.indices.to_numpy()
     is_changed = np.array([each is not None for each in new], bool)[places]
     given = np.array([number_in(each or "") for each in new], np.float64)[places]

@@ -22,6 +22,10 @@ BOOLEANS = dict.fromkeys(_TRUE_WORDS.split(), TRUE) | dict.fromkeys(_FALSE_WORDS
 _DASHES = ("-", "--", "\u2013", "\u2014")
 _POSITIVE = re.compile(r"\(?[1-4]?\++\)?|\+/?-|\u00b1|pos(itive?|itif|itivo)?\.?", re.IGNORECASE)
 _REGIONS = frozenset({"EU", "APAC", "EMEA", "LATAM"})
+_NO_EVENT = re.compile(
+    r"unchecked|nein|nee|nej|nei|ne|none|controls?|healthy|normal|surviv(ed|ors?)|(no|not|non|kein|keine)([ _-].*)?",
+    re.IGNORECASE,
+)
 _WHOLE_NUMBER = re.compile(WHOLE_NUMBER)
 
 
@@ -50,6 +54,13 @@ def values_by_company(labels: Collection[str]) -> list[str]:
     if "K" in labels:
         values.append("Na")
     return values
+
+
+def event_last(classes: Collection[str]) -> list[str]:
+    """Return an outcome's classes in their order, unless that makes a "no", such as "Unchecked", the second of two."""
+    if [bool(_NO_EVENT.fullmatch(label)) for label in classes] == [False, True]:
+        return list(classes)[::-1]
+    return list(classes)
 
 
 def boolean_labels(labels: Collection[str]) -> dict[str, str]:

@@ -27,8 +27,10 @@ class Survival(Outcome):
     def targets(self, columns: Sequence[Series]) -> Tensor:
         times, events = columns
         if len(times) and not (is_numeric(times) and (times >= 0).all()):
+            wrong = times[times < 0] if is_numeric(times) else times
             raise UsageError(
-                f"task.time: {times.name!r} must hold durations, as numbers that are not negative.",
+                f"task.time: {times.name!r} must hold durations, as numbers that are not negative, and row "
+                f"{wrong.index[0]} has {wrong.iloc[0]}. Mend the table, or list such a value in task.missing.",
                 code="bad-durations",
             )
         codes = events.map(event_code)

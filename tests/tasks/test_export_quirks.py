@@ -1,0 +1,99 @@
+"""Quirks of hospitals' exports that concern a whole study: each stops it, and its remedy gives the right rows."""
+
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import umbel
+from tests.support.errors import raises
+from tests.support.findings import cohort
+from tests.tasks.test_findings import stops, study
+from umbel.experiment import load_experiment
+from umbel.tasks.context import build_task
+
+TABLE = cohort()
+DAYS = np.random.default_rng(1).integers(1, 900, len(TABLE))
+ALL_ROWS = {"task.test_share": 0}
+
+
+def survival(event):
+    return {"task.kind": "survival", "task.target": None, "task.time": "days", "task.event": event} | ALL_ROWS
+
+
+def labels(config):
+    return build_task(load_experiment(config).config).load("train").labels.tolist()
+
+
+def test_a_flag_for_censoring_is_not_taken_for_the_event():
+    table = TABLE.assign(days=DAYS, CNSR=1 - TABLE.died).drop(columns="died")
+    assert stops(study(table, survival("CNSR"))) == {"event-or-censoring:CNSR"}
+    assert labels(study(table, survival("CNSR") | {"task.event_value": "0"})) == TABLE.died.tolist()
+
+
+def test_an_event_that_is_one_or_blank_does_not_lose_the_censored_rows():
+    table = TABLE.assign(days=DAYS, died=TABLE.died.replace(0, np.nan))
+    assert stops(study(table, survival("died"))) == {"blank-for-no:died"}
+    offer = {"age": {}, "days": {}, "died": {"values": {"": "0"}}}
+    assert labels(study(table, survival("died") | {"task.offer": offer})) == TABLE.died.tolist()
+
+
+def test_a_negative_time_is_named_by_its_row():
+    with raises("bad-durations", "row 9"):
+        labels(study(TABLE.assign(days=np.where(TABLE.index == 7, -44120, DAYS)), survival("died")))
+
+
+@pytest.mark.parametrize(
+    ("no", "yes"), [("Unchecked", "Checked"), ("Nein", "Ja"), ("No event", "Event"), ("control", "case"), ("no", "yes")]
+)
+def test_a_no_is_never_the_event(no, yes):
+    config = study(TABLE.assign(died=TABLE.died.map({0: no, 1: yes})), ALL_ROWS)
+    assert labels(config) == TABLE.died.tolist()
+
+
+def test_the_draft_keeps_the_event_last_and_declared_classes_keep_their_order():
+    table = TABLE.assign(died=TABLE.died.map({0: "Nein", 1: "Ja"}))
+    assert tomllib.loads(umbel.stats(study(table))["draft"])["categories"]["died"] == ["Nein", "Ja"]
+    assert labels(study(table, ALL_ROWS | {"task.classes": ["Ja", "Nein"]})) == (1 - TABLE.died).tolist()
+
+
+@pytest.mark.parametrize("code", ["9", "-99", "Unknown"])
+def test_an_unknown_outcome_is_no_class(code):
+    is_unknown = TABLE.index % 20 == 0
+    table = TABLE.assign(died=TABLE.died.astype(str).mask(is_unknown, code))
+    assert stops(study(table)) == {"likely-missing-code:died"}
+    assert labels(study(table, ALL_ROWS | {"task.missing": {"died": [code]}})) == TABLE.died[~is_unknown].tolist()
+    assert stops(study(table, {"task.classes": ["0", "1", code]})) == set()
+
+
+@pytest.mark.parametrize("classes", [range(10), [-1, 0, 1], ["accepted", "declined", "deferred"], [*"abc", "unknown"]])
+def test_honest_classes_pass(classes):
+    assert stops(study(TABLE.assign(died=np.random.default_rng(2).choice(list(classes), len(TABLE))))) == set()
+
+
+def test_inputs_on_the_baseline_row_alone_stop_a_run():
+    table = TABLE.assign(record=TABLE.index)
+    later = table.assign(age=np.nan, creatinine=table.creatinine[::-1].to_numpy())
+    patient = {"task.provider_column": "record"}
+    for baseline in (table.assign(died=np.nan), table):
+        assert stops(study(pd.concat([baseline, later]), patient)) == {"input-on-other-row:age"}
+    assert stops(study(pd.concat([table, later.assign(died=np.nan)]), patient)) == set()
+
+
+@pytest.mark.parametrize("unread", [{"task.ignore": ["Patient ID"]}, {"task.features": ["age", "creatinine"]}])
+def test_visits_are_not_taken_for_patients(unread):
+    visits = TABLE.assign(**{"Patient ID": TABLE.index // 12})
+    assert stops(study(visits, unread)) == {"repeated-patients:Patient ID"}
+    assert stops(study(visits, unread | {"task.provider_column": "Patient ID"})) == set()
+    assert stops(study(TABLE.assign(**{"Patient ID": TABLE.index // 3}), unread)) == set()  # each site counts from 0
+
+
+def test_a_site_in_two_spellings_stops_a_run():
+    table = TABLE.assign(site=TABLE.site.mask(TABLE.index % 10 == 0, TABLE.site.str.upper()))
+    assert stops(study(table)) == {"other-spelling:site"}
+
+
+def test_an_offer_without_the_outcome_is_refused_as_that():
+    with raises("missing-key", "task.offer"):
+        load_experiment(study(TABLE, {"task.offer": {"age": {}}}))
