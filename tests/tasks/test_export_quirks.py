@@ -81,6 +81,11 @@ def test_inputs_on_the_baseline_row_alone_stop_a_run():
     assert stops(study(pd.concat([table, later.assign(died=np.nan)]), patient)) == set()
 
 
+def test_a_column_of_the_patients_without_an_outcome_passes():
+    is_lost = TABLE.index % 10 == 0
+    assert stops(study(TABLE.assign(died=TABLE.died.mask(is_lost), why=np.where(is_lost, "moved", None)))) == set()
+
+
 @pytest.mark.parametrize("unread", [{"task.ignore": ["Patient ID"]}, {"task.features": ["age", "creatinine"]}])
 def test_visits_are_not_taken_for_patients(unread):
     visits = TABLE.assign(**{"Patient ID": TABLE.index // 12})

@@ -60,7 +60,7 @@ class TableStudy(TableTask):
     classes: tuple[str, ...] | None = Field(
         None,
         min_length=2,
-        description='The target\'s classes. Of two, the second is positive. Unset: found, and sorted with a "no" first.',
+        description="The target's classes. Of two, the second is positive. Unset: sorted, with a `no` first.",
     )
     time: str | None = Field(None, description="`survival`: the column with the time to the event or to censoring.")
     event: str | None = Field(None, description="`survival`: the column that says whether the event happened.")

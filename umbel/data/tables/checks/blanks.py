@@ -31,7 +31,7 @@ def inputs_on_other_rows(grid: Grid, inputs: Mask, outcomes: Mask) -> Iterator[F
     """
     if not outcomes.any():
         return
-    is_used = ~np.isnan(grid.cells[outcomes]).any(0)
+    is_used = np.asarray(~np.isnan(grid.cells[outcomes]).any(0))
     is_first = np.zeros(len(is_used), bool)
     is_first[np.unique(grid.patients, return_index=True)[1]] = True
     filled = ~np.isnan(grid.cells)

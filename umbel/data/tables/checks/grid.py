@@ -61,7 +61,7 @@ class Grid:
 
     def has_step(self, factor: float) -> Mask:
         """Return whether each column has a value that is at least `factor` times the next lower one."""
-        return (self._ordered[:, 1:] >= factor * self._ordered[:, :-1]).any(1)
+        return np.asarray((self._ordered[:, 1:] >= factor * self._ordered[:, :-1]).any(1))
 
     @cached_property
     def is_number(self) -> Mask:
