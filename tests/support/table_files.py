@@ -10,7 +10,7 @@ from umbel.tasks.tabular.reader import TableReader
 
 _NOTHING_DECLARED = {
     **dict.fromkeys(["wanted", "skipped", "texts", "hashed"], ()),
-    **dict.fromkeys(["site_column", "provider_column", "decimal", "encoding", "sheet", "folds"]),
+    **dict.fromkeys(["site_column", "provider_column", "split_column", "decimal", "encoding", "sheet", "folds"]),
     **{"others": True, "missing": {}, "listed": {}},
 }
 
