@@ -25,6 +25,7 @@ PUBLIC_NAMES = {
     "_folds": "site_folds",
     "_run_seed": "run_seed",
     "_split_by_seed": "split_by_seed",
+    "_training_sites": "training_sites",
     "_encodings": "column_encodings",
     "declared_categories": "declared_categories",
     "outcome_encodings": "outcome_encodings",

@@ -130,7 +130,7 @@ class Privacy(ABC):
         unit: Whose presence is hidden, as `privacy.unit` names it.
         satisfies: The values of a site's `policy.unit` under which the site may accept this kind.
         leaves_site: The facts about its training data that a site may send beside its update.
-        published: The facts that the run's folder may show.
+        published_facts: The facts that the run's folder may show.
         noise_at_site: Each site adds noise, and pays for each update from its own ledger.
         noise_at_server: The server adds noise to the sum of the updates.
         shares_noise: Each site adds a share of the noise, to integers that only a secure sum may hold.
@@ -143,7 +143,7 @@ class Privacy(ABC):
     unit: ClassVar[str]
     satisfies: ClassVar[frozenset[str]] = frozenset({"none"})
     leaves_site: ClassVar[frozenset[Fact]] = frozenset()
-    published: ClassVar[frozenset[RunFact]] = frozenset()
+    published_facts: ClassVar[frozenset[RunFact]] = frozenset()
     noise_at_site: ClassVar[bool] = False
     noise_at_server: ClassVar[bool] = False
     shares_noise: ClassVar[bool] = False
@@ -194,7 +194,7 @@ class Privacy(ABC):
         """Return whether the run's shareable output files may show a kind of information, such as who took part."""
         if fact == "mix" and self.config.secure_aggregation.enabled:
             return False
-        return fact in self.published
+        return fact in self.published_facts
 
     # The experiment's settings.
 

@@ -16,7 +16,7 @@ from umbel.common.model.layout import digest
 from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query, Question
 from umbel.common.wire.frames import Action, Reply, printable
 from umbel.data.tables.checks.declared import unlisted
-from umbel.data.tables.checks.kinds import AT_SITE, KINDS, finding
+from umbel.data.tables.checks.kinds import AT_SITE, FINDING_KINDS, finding
 from umbel.data.tables.checks.units import unit_findings
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import Frame
@@ -138,7 +138,7 @@ def _answer(request: SiteRequest, task: TableTask, found: Sequence[Finding], nam
     allowed = {"", *names}
     pairs = set()
     for each in found:
-        is_tellable = each.code in KINDS and each.column in allowed and (each.patients or least) >= least
+        is_tellable = each.code in FINDING_KINDS and each.column in allowed and (each.patients or least) >= least
         if each.stops and is_tellable:
             pairs.add((each.code, each.column))
         elif each.stops and not each.is_accepted(task.accept or ()):

@@ -29,6 +29,7 @@ from umbel.metrics import Scores, Sums, as_scores, patients_of
 from umbel.metrics.classification import OF_DECISIONS, Predictions
 from umbel.metrics.differences import Pair, paired_outline, paired_spreads
 from umbel.metrics.small_cells import CellRule
+from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.queries.evaluate import (
     Scored,
     ScoredModel,
@@ -164,7 +165,7 @@ def _open(session: SiteSession, request: SiteRequest, rival: Rival) -> tuple[Mod
     instruction = replace(request.instruction, plan=digest([rival.plan]))
     other = SiteRequest(request.host, request.message._replace(instruction=instruction.encode()))
     plan, settings, *_ = request.host.admit(other, rival.plan)
-    if plan.secure_aggregation.enabled and not session.plan.secure_aggregation.enabled:
+    if sum_mode(plan).hides_each_site and not sum_mode(session.plan).hides_each_site:
         raise WireError("the second model's study has the secure sum, and this one doesn't")
     context = ModelContext(plan, session.context.device, task_keys=settings.task)
     form, reader = unseal(rival.model, Form)

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
-from umbel.data.tables.checks.kinds import KINDS
+from umbel.data.tables.checks.kinds import FINDING_KINDS
 from umbel.metrics.performance import read_performance
 from umbel.privacy.units import privacy_of
 from umbel.reports.cohort import cohort_sections, read_cohort
@@ -178,7 +178,10 @@ def _accepted_findings(task: Task) -> list[Section]:
     met = task.accepted_findings or ()
     codes = {key.partition(":")[0] for key in met}
     entries = (key.partition(":") for key in dict.fromkeys([*met, *(key for key in task.accept if key not in codes)]))
-    rows = [(code, column or "any", KINDS[code].meaning if code in KINDS else "") for code, _, column in entries]
+    rows = [
+        (code, column or "any", FINDING_KINDS[code].meaning if code in FINDING_KINDS else "")
+        for code, _, column in entries
+    ]
     lead = "These would stop a run, and the study has accepted them as harmless."
     return [Section("Accepted findings", [lead], table=_table(["Finding", "Column", "It"], rows))]
 

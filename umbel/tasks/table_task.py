@@ -77,7 +77,7 @@ class TableTask(Task):
     )
     _run_seed: int = 0
     _split_by_seed: bool = False
-    _training_sites: tuple[str, ...] | None = None  # set if only some of the sites that the table names take part
+    _training_sites: tuple[str, ...] | None = None
 
     @field_validator("limits")
     @classmethod
@@ -91,6 +91,11 @@ class TableTask(Task):
     def run_seed(self) -> int:
         """The experiment's `seed`, from which `load` can draw a test split that is the same in every process."""
         return self._run_seed
+
+    @property
+    def training_sites(self) -> tuple[str, ...] | None:
+        """The sites that take part in the run, if those are only some of the ones that the table names."""
+        return self._training_sites
 
     @property
     def split_by_seed(self) -> bool:

@@ -46,7 +46,7 @@ class DistributedPrivacy(Privacy):
 
     shares_noise = True
     noise_at_site = True
-    published = frozenset({"sample"})
+    published_facts = frozenset({"sample"})
 
     @property
     def mechanism(self) -> Mechanism:

@@ -31,7 +31,7 @@ class ExamplePrivacy(Privacy):
 
     unit = "example"
     satisfies = frozenset({"none", "example"})
-    published = frozenset({"sample"})
+    published_facts = frozenset({"sample"})
     noise_at_site = True
     noises_steps = True
 

@@ -17,7 +17,7 @@ class NoPrivacy(Privacy):
 
     unit = "none"
     leaves_site = frozenset({"presence", "examples", "loss", "cosine", "errors", "buffers", "parts", "statistics"})
-    published = frozenset({"sample", "steps", "exceptions", "mix"})
+    published_facts = frozenset({"sample", "steps", "exceptions", "mix"})
     hides_part_of_site = False
     adds_noise = False
 

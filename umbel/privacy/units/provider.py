@@ -37,7 +37,7 @@ class ProviderPrivacy(Privacy):
     unit = "provider"
     satisfies = frozenset({"none", "client", "provider", "example"})
     leaves_site = frozenset({"clip"})
-    published = frozenset({"sample"})
+    published_facts = frozenset({"sample"})
     noise_at_site = True
     needs_providers = True
 

@@ -202,8 +202,8 @@ class TableStudy(TableTask):
             # The outcome refuses an unknown class itself, with a code that a real site may send.
             found += [each for each in self.declared().violations(rows.frame) if each.code != "unknown-class"]
             if split == "train":  # a rare category may be in the test rows alone, and is then scored as unknown
-                if self._training_sites and rows.sites is not None:  # or at a site that the run leaves out
-                    rows = rows.take(np.isin(rows.sites, self._training_sites))
+                if self.training_sites and rows.sites is not None:  # or at a site that the run leaves out
+                    rows = rows.take(np.isin(rows.sites, self.training_sites))
                 found += unfit_findings(self, rows.frame)
         settle(found, self.accept or ())
 

@@ -26,7 +26,7 @@ class Kind(NamedTuple):
 
 _IGNORE = "List it in task.ignore."
 _MAP = "Have the site map its values to the study's, with `values` in its task.offer, or mend the table."
-KINDS: Mapping[str, Kind] = {
+FINDING_KINDS: Mapping[str, Kind] = {
     "id-as-input": Kind(
         "seems to number the patients or the rows",
         "List it in task.ignore, or name it in task.provider_column if it is the patient's id.",
@@ -126,7 +126,7 @@ KINDS: Mapping[str, Kind] = {
 
 def finding(code: str, column: str, detail: str = "", **fields: Any) -> Finding:
     """Return a finding that stops the run. `detail` is what was seen in the data, and `column` may be empty."""
-    kind = KINDS[code]
+    kind = FINDING_KINDS[code]
     subject = f"The column {column!r}" if column else "The table"
     found = f"{subject} {kind.meaning}: {detail}." if detail else f"{subject} {kind.meaning}."
     return Finding(
