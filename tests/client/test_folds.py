@@ -130,6 +130,7 @@ def test_a_patient_in_both_splits_is_refused():
     write_patients("other", {"b": 4})
     Path("other/train").rename("data/test")
     experiment = {"rounds": 1, "task": {"name": "image", "dataset": "folder", "path": "data"}, "clients": {"count": 2}}
+    experiment["task"] |= {"classes": IMAGES["classes"], "accept": ["repeated-image"]}
     with raises("patient-in-both-splits", kind=umbel.UsageError):
         umbel.simulate(experiment)
     assert umbel.simulate(experiment, overrides={"task.subfolders": "plain"}).metrics

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from sklearn.datasets import load_digits
 
 import umbel
@@ -31,7 +32,8 @@ def write_images(root, splits=("train", "test"), inner=""):
             folder = Path(root, split, label, f"another {inner}" if inner and split == "test" else inner)
             folder.mkdir(parents=True, exist_ok=True)
             for index in range(4):
-                Image.new("RGB", (10, 8), (shade + index,) * 3).save(folder / f"{index}.png")
+                (note := PngInfo()).add_text("place", str(folder))  # so that no file is a copy of another
+                Image.new("RGB", (10, 8), (shade + index,) * 3).save(folder / f"{index}.png", pnginfo=note)
 
 
 def folder_task(root, **keys):

@@ -40,7 +40,7 @@ def read(name, write, **keys):
 def write_images(*names):
     for name in names:
         (path := Path("data", name)).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(BYTES).save(path)
+        Image.fromarray(np.random.default_rng(list(name.encode())).permutation(BYTES)).save(path)
 
 
 def counted(caplog, code):
@@ -81,10 +81,16 @@ def test_every_depth_keeps_all_its_levels(name):
 def test_all_sites_share_one_scale_and_the_run_stores_it():
     for site, values in (("dim", TWELVE // 4), ("bright", TWELVE)):
         for split in ("train", "test"):
-            Path("data", site, split, "a").mkdir(parents=True)
-            Image.fromarray(values).save(Path("data", site, split, "a", "1.png"))
-    assert task_for().load("train").examples.tensors[0].amax((1, 2, 3)).tolist() == pytest.approx([255, 63.7], abs=0.1)
-    given = {"task.classes": ["a"], "task.size": [4, 4], "task.channels": 1}
+            Path("data", site, split, site).mkdir(parents=True)
+            Image.fromarray(values if split == "train" else values.T).save(Path("data", site, split, site, "1.png"))
+    pixels = task_for().load("train").examples.tensors[0]
+    assert pixels.amax((1, 2, 3)).tolist() == pytest.approx([255, 63.7], abs=0.1)
+    given = {
+        "task.classes": ["bright", "dim"],
+        "task.layout": "*/{split}/{class}",
+        "task.size": [4, 4],
+        "task.channels": 1,
+    }
     assert "4095" in (simulate(given).folder / "config.toml").read_text()
 
 
@@ -162,9 +168,9 @@ def test_classes_above_the_splits_with_patients_below(sites):
         assert task.load("test").labels.tolist() == [0, 1] * len(sites)
 
 
-def test_sites_that_share_no_class_stay_sites_until_they_are_named_as_classes(caplog):
+def test_in_a_stored_run_sites_that_share_no_class_stay_sites_unless_they_are_its_classes():
     write_images("a/train/x/1.png", "a/train/y/1.png", "b/train/z/1.png")
-    assert (task_for().classes, counted(caplog, "sites-share-no-class")) == (("x", "y", "z"), (2, "a, b"))
+    assert task_for().classes == ("x", "y", "z")
     assert task_for(classes=["a", "b"]).load("train").labels.tolist() == [0, 0, 1]
 
 
@@ -197,13 +203,6 @@ def test_a_site_whose_scanner_has_fewer_bits_is_warned_of(bits, warned, caplog):
     assert (
         any(each.endswith(": data/north/train/a/1.dcm.") for each in logged(caplog, "fewer-bits-than-window")) == warned
     )
-
-
-@pytest.mark.parametrize(("subfolders", "warned"), [(2, True), (100, False)])
-def test_a_share_that_few_subfolders_make_impossible_is_warned_of(subfolders, warned, caplog):
-    write_images(*(f"{label}/{label}{number % subfolders}/{number}.png" for label in "ab" for number in range(100)))
-    task_for(test_share=0.2).load("train")
-    assert bool(logged(caplog, "uneven-test-share")) == warned
 
 
 def test_a_copy_of_the_classes_beside_them_is_no_class(caplog):
@@ -268,11 +267,10 @@ def test_padding_is_black_and_no_part_of_the_window():
     assert levels[RAMP >= 0.1] == pytest.approx(np.linspace(0, 255, (RAMP >= 0.1).sum()), abs=0.5)
 
 
-def test_masks_among_the_images_are_warned_of_and_a_patient_in_both_splits_is_refused(caplog):
-    write_images("train/a/p1/1.png", "train/a/p1/1_mask.png", "train/b/p2/1.png", "test/a/p1/2.png")
+def test_a_patient_in_both_splits_is_refused():
+    write_images("train/a/p1/1.png", "train/b/p2/1.png", "test/a/p1/2.png")
     with raises("patient-in-both-splits", "p1", kind=umbel.UsageError):
         task_for(providers="folders").load("test")
-    assert counted(caplog, "named-like-mask") == (1, "data/train/a/p1/1_mask.png")
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -1,16 +1,14 @@
-"""Listing users' data folders and warning about their contents, in the same way for every task."""
+"""Listing users' data folders and reporting on their contents, in the same way for every task."""
 
-import logging
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
 from umbel.common.errors import UsageError
-
-logger = logging.getLogger(__name__)
+from umbel.common.findings import Finding, settle
 
 _LITTER = ("thumbs.db", "desktop.ini", "dicomdir")  # Windows and scanners don't hide these with a dot
 # The folders that macOS's archives, Windows's drives and Synology's servers add.
@@ -23,19 +21,23 @@ _NAMED = 5
 
 
 class Remarks:
-    """Collects a reader's warnings, so that a problem with many files is logged once, with a count and examples."""
+    """Collects what a reader notices, so that a problem with many files is one finding, with a count and examples."""
 
     def __init__(self) -> None:
-        self._subjects: dict[tuple[str, str], list[str]] = defaultdict(list)
+        self._subjects: dict[tuple[str, str, str], list[str]] = defaultdict(list)
 
-    def add(self, remark: str, subject: object, code: str = "") -> None:
-        """Record that a warning applies to `subject`, such as a file, to be logged later with the others like it."""
-        self._subjects[remark, code].append(str(subject))
+    def add(self, remark: str, subject: object, code: str = "", remedy: str = "") -> None:
+        """Record that `remark` applies to `subject`, such as a file, to be shown later with the others like it."""
+        self._subjects[remark, code, remedy].append(str(subject))
+
+    def findings(self, stopping: Collection[str] = ()) -> Iterator[Finding]:
+        """Yield one finding for each kind of remark. Those whose code is in `stopping` stop the run."""
+        for (remark, code, remedy), subjects in self._subjects.items():
+            found = f"{len(subjects)} {remark}: {some(list(dict.fromkeys(subjects)))}."
+            yield Finding(code=code, found=found, remedy=remedy, stops=code in stopping)
 
     def warn(self) -> None:
-        for (remark, code), subjects in self._subjects.items():
-            examples = some(list(dict.fromkeys(subjects)))
-            logger.warning("%d %s: %s.", len(subjects), remark, examples, extra={"code": code})
+        settle(self.findings(), ())
 
 
 def some(names: Sequence[object]) -> str:
@@ -44,18 +46,11 @@ def some(names: Sequence[object]) -> str:
     return f"{listed} and {len(names) - _NAMED} more" if len(names) > _NAMED else listed
 
 
-def warn_of_spellings(kind: str, names: Iterable[str]) -> None:
-    """Warn of names that differ only in letter case or spaces. `kind` says what they name, such as "sites"."""
+def spelt_alike(names: Iterable[str]) -> list[str]:
+    """Return the names that differ from another one only in letter case or spaces."""
     plain = {name: " ".join(name.casefold().split()) for name in set(names)}
     counts = Counter(plain.values())
-    alike = sorted((name for name in plain if counts[plain[name]] > 1), key=lambda name: (plain[name], name))
-    if alike:
-        logger.warning(
-            "%s are separate %s, though their names differ only in case or spaces.",
-            some(alike),
-            kind,
-            extra={"code": "names-alike"},
-        )
+    return sorted((name for name in plain if counts[plain[name]] > 1), key=lambda name: (plain[name], name))
 
 
 def contents(folder: Path) -> str:

@@ -117,7 +117,9 @@ def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, she
     given = read_experiment(experiment, None).config
     # `umbel submit` turns the secure sum on for a site that demands it.
     changes: dict[str, Any] = {"secure_aggregation.enabled": True} if site.policy.secure_aggregation else {}
-    if issubclass(TASKS.find(given.task, section="task"), TableTask):  # as in a new run, which holds the table to it
+    is_table = issubclass(TASKS.find(given.task, section="task"), TableTask)
+    if is_table or given.task.options.get("dataset") == "folder" or "label_columns" in given.task.options:
+        # A new run has this key, which lets findings stop it.
         changes["task.accept"] = given.task.options.get("accept", [])
     try:
         settings = settings_for(given, site)

@@ -173,13 +173,15 @@ def _preprocessing(task: Task, config: Config, *, is_real: bool) -> Section:
 
 def _accepted_findings(task: Task) -> list[Section]:
     """Return the model card's section on the findings that the user has judged harmless, if there are any."""
-    if not (isinstance(task, TableTask) and task.accept):
+    if not isinstance(accepted := getattr(task, "accept", None), tuple) or not accepted:
         return []
+    lead = "These would stop a run, and the study has accepted them as harmless."
+    if not isinstance(task, TableTask):
+        return [Section("Accepted findings", [lead], table=_table(["Finding"], [(code,) for code in accepted]))]
     met = task.accepted_findings or ()
     codes = {key.partition(":")[0] for key in met}
-    entries = (key.partition(":") for key in dict.fromkeys([*met, *(key for key in task.accept if key not in codes)]))
+    entries = (key.partition(":") for key in dict.fromkeys([*met, *(key for key in accepted if key not in codes)]))
     rows = [(code, column or "any", KINDS[code].meaning if code in KINDS else "") for code, _, column in entries]
-    lead = "These would stop a run, and the study has accepted them as harmless."
     return [Section("Accepted findings", [lead], table=_table(["Finding", "Column", "It"], rows))]
 
 

@@ -1,7 +1,6 @@
 """Summaries with which a data owner checks what was loaded: counts by site and class, and a grid of sample images."""
 
 import io
-import logging
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -9,11 +8,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageOps
 
 from umbel.common.storage.files import PRIVATE, write_atomic
-from umbel.data.folders import some, warn_of_spellings
+from umbel.data.folders import Remarks, spelt_alike
 from umbel.tasks.base import Data, Task
 from umbel.tasks.partition import Indices
-
-logger = logging.getLogger(__name__)
 
 SHEET_NAME = "contact-sheet.png"
 _LISTED = 12  # the most sites or classes that are listed or drawn
@@ -25,12 +22,14 @@ _CAPTION = 14
 def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: bool) -> Iterator[str]:
     """Yield log lines with each site's number of examples in each class, if the task has `class_members`.
 
-    Also warn of site or provider names that differ only in spelling and, if the sites are the data's own (`natural`),
+    Also tell of site or provider names that differ only in spelling and, if the sites are the data's own (`natural`),
     of a class that some site lacks.
     """
+    remarks = Remarks()
     for kind, names in (("sites", data.sites), ("providers", data.providers)):
         if names is not None and isinstance(next(iter(names), None), str):
-            warn_of_spellings(kind, map(str, names))
+            for name in spelt_alike(map(str, names)):
+                remarks.add(f"{kind} are kept apart, though only case or spaces set them apart", name, "names-alike")
     members = task.class_members(data)
     if members:
         more = f" and {len(members) - _LISTED} more classes" if len(members) > _LISTED else ""
@@ -41,13 +40,11 @@ def census(task: Task, data: Data, sites: Mapping[str, Indices], *, natural: boo
             yield f"and {len(sites) - _LISTED} more sites"
     if positive := task.positive_class_name():
         yield f"Sensitivity and F1 are for {positive!r}, the second of task.classes."
-    if not natural:
-        return
-    lacking = {name: [site for site, rows in sites.items() if not own[rows].any()] for name, own in members.items()}
-    for name, where in [pair for pair in lacking.items() if pair[1]][:_LISTED]:
-        logger.warning(
-            "The class %r has no training example at %s.", name, some(where), extra={"code": "class-missing-at-site"}
-        )
+    if natural:
+        for name, own in members.items():
+            for site in (site for site, rows in sites.items() if not own[rows].any()):
+                remarks.add(f"site(s) have no training example of {name!r}", site, "class-missing-at-site")
+    remarks.warn()
 
 
 def write_contact_sheet(task: Task, data: Data, sites: Mapping[str, Indices], path: Path) -> bool:

@@ -1,11 +1,13 @@
-"""Choosing and loading the training or test images in a user's folders."""
+"""Finding, checking and loading the training or test images in a user's folders."""
 
-import logging
+import hashlib
 import math
+import re
 import shutil
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,168 +19,183 @@ from umbel.common.errors import UsageError
 from umbel.common.failures import DataError, Failure
 from umbel.common.seeding import derive_seed
 from umbel.common.storage.spill import SpilledArray, SpillFile
-from umbel.data.folders import Remarks, name_of, some, warn_of_spellings
+from umbel.data.folders import Remarks, contents, files_below, name_of, some
+from umbel.data.images import is_image
 from umbel.tasks.base import Data, Split
-from umbel.tasks.folds import Folds
+from umbel.tasks.image import checks, layout
+from umbel.tasks.image.keys import ImageKeys
 from umbel.tasks.image.layout import EXPECTED, Entry
-from umbel.tasks.image.pixels import Reading
-
-logger = logging.getLogger(__name__)
+from umbel.tasks.image.pixels import Reading, find_keys, find_shape
 
 IN_MEMORY_BYTES = 32 << 20  # a split with more bytes of pixels is kept on the disk
+_MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|gt)(_\d+)?$", re.IGNORECASE)
 
 
-def find_classes(entries: Sequence[Entry]) -> tuple[str, ...]:
-    classes = sorted({entry.label for entry in entries})
-    warn_of_spellings("classes", classes)
-    return tuple(classes)
+class FolderImages:
+    """The images below `task.path`, labelled by their folders. What is noticed in them is added to `remarks`."""
 
+    def __init__(self, keys: ImageKeys, remarks: Remarks) -> None:
+        self._keys = keys
+        self._remarks = remarks
+        self._root = root = keys.folder
+        if not root.is_dir():
+            raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
+        paths = list(images_below(root, remarks))
+        self.entries = list(layout.tidied(self._labelled(paths), remarks))
+        if not self.entries:
+            problem = f"task.path: {root} has no images in class folders."
+            raise UsageError(f"{problem} {EXPECTED} {contents(root)}", code="no-images")
+        self._untested = [entry for entry in self.entries if entry.split != "test"] or self.entries
 
-def has_patient_folders(entries: Sequence[Entry]) -> bool:
-    """Return whether the subfolders within the classes look like patients. CLASS/images/ and CLASS/CLASS_png/ don't."""
-    names = defaultdict(set)
-    for entry in entries:
-        if entry.provider is not None:
-            names[entry.split].add(entry.provider.casefold().replace(entry.label.casefold(), ""))
-    return any(len(own) > 1 for own in names.values())
+    def _labelled(self, paths: Sequence[Path]) -> list[Entry]:
+        keys = self._keys
+        if keys.is_checked:
+            paths = list(_without_masks(paths, self._remarks))
+        if keys.layout:
+            return list(layout.by_pattern(self._root, paths, keys.layout, self._remarks))
+        entries = layout.by_convention(self._root, paths, keys.classes or (), self._remarks)
+        if keys.is_checked and 0 < 2 * len(entries) < len(paths):
+            self._remarks.add("folder has most of its images left out", self._root, "most-left-out", "Set task.layout.")
+        return entries
 
+    def classes(self) -> tuple[str, ...]:
+        return tuple(sorted({entry.label for entry in self._untested}))
 
-def name_for_split(entry: Entry, *, by_patient: bool) -> str:
-    """Return the name that is hashed to put an image in training or testing: its patient's id, or else its own name.
+    def found_keys(self) -> dict[str, Any]:
+        """Return the settings with which the training images are decoded without loss, such as `size`."""
+        paths = [entry.path for entry in self._untested]
+        return {"size": self._keys.size or find_shape(paths), **find_keys(paths)}
 
-    The patient's id is used if `by_patient` is set and the patient is known.
-    """
-    if by_patient and entry.provider:
-        return entry.provider
-    return "/".join(filter(None, [entry.label, entry.provider, name_of(entry.path)]))
+    def check(self) -> None:
+        """Note whatever could make a result wrong and can be seen before the images are decoded."""
+        if not self._keys.layout:
+            checks.check_layout(self._root, self.entries, self._keys.classes or (), self._remarks)
+            if self._keys.subfolders == "patients" and not self._by_patient:
+                checks.check_deeper_folders(self._root, self.entries, self._remarks)
+        checks.check_copies(self.entries, self._originals, self._remarks)
 
+    def check_drawn_split(self) -> None:
+        if self._keys.test_share and self._by_patient:
+            checks.check_drawn_split(self._in_split("train"), self._in_split("test"), self._remarks)
 
-def in_split(
-    root: Path,
-    entries: Sequence[Entry],
-    split: Split,
-    test_share: float | None,
-    folds: Folds | None,
-    *,
-    by_patient: bool,
-) -> list[Entry]:
-    """Return the images of the training or test split: as their folders say, with `test_share` moved to testing.
+    def load(self, split: Split, reading: Reading) -> Data | None:
+        """Decode one split's images, and return them with their labels, sites and patients."""
+        if self._by_patient and self._keys.subfolders == "patients":
+            self._require_whole_patients()
+        entries, labels = self._with_labels(self._in_split(split), split)
+        if not entries:
+            return None
+        sites = [entry.site for entry in entries]
+        lacking = next((str(entry.path) for entry in entries if entry.provider is None and self._by_patient), "")
+        if lacking and self._keys.providers == "folders" and split == "train":
+            raise UsageError(f"{lacking} is in no provider's folder. Move it into one.", code="no-patient")
+        providers = self._providers(entries) if self._by_patient else None
+        images = (reading.read(entry.path, self._remarks) for entry in entries)
+        examples = as_dataset(images, labels, reading, self._keys.cache_path)
+        ids = list(map(self._name, entries))
+        return Data(examples, labels, sites if all(sites) else None, providers, lacks_provider=lacking, ids=ids)
 
-    Each patient's folder, or each image outside one, is drawn independently, so adding one moves no other. At a real
-    site, its secret `folds` of patients decide.
-    """
-    if test_share is None and entries[0].split is None:  # such folders can be scored whole
-        if split == "train":
-            raise UsageError(
-                f"{root} has no train/ folder. {EXPECTED} For that, set task.test_share, which may be 0.",
-                code="no-train-folder",
-            )
-        return list(entries)
-    has_patients = len({entry.provider for entry in entries}) != 1  # CLASS/images/ is not a patient's folder
-    if not test_share:
-        drawn = [False] * len(entries)
-    elif folds:
-        drawn = folds.tested([name_for_split(entry, by_patient=by_patient) for entry in entries], test_share).tolist()
-    else:
-        units = [
-            (entry.provider if has_patients else None) or f"{entry.label}/{name_of(entry.path)}" for entry in entries
-        ]
-        drawn = [derive_seed("test", unit) / 2**63 < test_share for unit in units]
-    chosen = [
-        entry
-        for entry, is_drawn in zip(entries, drawn, strict=True)
-        if (is_drawn or entry.split == "test") == (split == "test")
-    ]
-    if split == "train" and test_share and has_patients:
-        _warn_of_uneven_share([entry for entry in entries if entry.split != "test"], chosen, test_share)
-    return chosen
+    @cached_property
+    def _by_patient(self) -> bool:
+        """Whether the images' patients are known. CLASS/images/ and CLASS/CLASS_png/ are no patients' folders."""
+        keys = self._keys
+        if keys.providers == "folders" or keys.layout or keys.subfolders == "plain":
+            return keys.providers == "folders" or "{patient}" in (keys.layout or "")
+        named = (entry for entry in self.entries if entry.provider is not None)
+        names = {(each.split, str(each.provider).casefold().replace(each.label.casefold(), "")) for each in named}
+        return len(names) > len({split for split, _ in names})
 
+    @cached_property
+    def _originals(self) -> dict[Path, Entry]:
+        """For each file that may have a copy, the first image with the same bytes."""
+        sizes = {entry: entry.path.stat().st_size for entry in self.entries if self._keys.is_checked}
+        counts = Counter(sizes.values())
+        firsts: dict[bytes, Entry] = {}
+        digests = {each: hashlib.sha256(each.path.read_bytes()).digest() for each in sizes if counts[sizes[each]] > 1}
+        return {entry.path: firsts.setdefault(digest, entry) for entry, digest in digests.items()}
 
-def _warn_of_uneven_share(entries: Sequence[Entry], trained: Sequence[Entry], test_share: float) -> None:
-    kept = Counter(entry.label for entry in trained)
-    remarks = Remarks()
-    for label, count in Counter(entry.label for entry in entries).items():
-        tested = count - kept[label]
-        if not (kept[label] and test_share / 2 <= tested / count <= 2 * test_share):
-            remarks.add(
-                "class(es) are far from task.test_share, since a subfolder is taken for a patient's and goes whole to "
-                "one split. To choose the splits, make train/ and test/ folders. For the test",
-                f"{tested} of {count} in {label}",
-                "uneven-test-share",
-            )
-    remarks.warn()
+    def _name(self, entry: Entry) -> str:
+        """Return the name by which an image is drawn into a split. Copies share one, and so stay together."""
+        first = self._originals.get(entry.path, entry)
+        return "/".join(filter(None, [first.label, first.provider, name_of(first.path)]))
 
+    def _unit(self, entry: Entry) -> str:
+        return entry.provider if self._by_patient and entry.provider else self._name(entry)
 
-def require_whole_patients(root: Path, entries: Sequence[Entry]) -> None:
-    def patients(split: Split) -> set[str]:
-        return {f"{each.site or '.'}/{each.provider}" for each in entries if each.split == split and each.provider}
+    def _in_split(self, split: Split) -> list[Entry]:
+        """Return the images of a split: as their folders say, with `task.test_share` of the others moved to the test.
 
-    if both := sorted(patients("train") & patients("test")):
-        raise DataError(
-            f"{root} has {len(both)} patient(s) in both splits, which would flatter the test scores: {some(both)}. "
-            "Move each to one split. If those folders are no patients, set task.subfolders=plain.",
-            Failure.PATIENT_IN_BOTH_SPLITS,
-            code="patient-in-both-splits",
-        )
-
-
-def load(
-    root: Path,
-    entries: Sequence[Entry],
-    split: Split,
-    *,
-    classes: Sequence[str],
-    reading: Reading,
-    by_patient: bool,
-    require_patients: bool,
-    skip_other_classes: bool,
-    cache: Path | None,
-) -> Data | None:
-    """Decode one split's images, and return them with their labels, sites and patients, or None if there are none.
-
-    With `by_patient`, a class's subfolders are patients, and `require_patients` refuses a training image outside one.
-    `skip_other_classes` drops the training images whose class isn't in `classes`, instead of refusing them.
-    """
-    numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(classes)}
-    if unlisted := [entry.label for entry in entries if entry.label not in numbers]:
-        names = some(sorted(set(unlisted)))
-        problem = f"{root} has {len(unlisted)} {split} images of {names}, which task.classes doesn't list"
-        if split == "test" or not skip_other_classes:
-            remedy = "If they have no labels, move them out of task.path."
+        Each patient, or each image without one, is drawn independently, so adding one moves no other.
+        """
+        entries, share = self.entries, self._keys.test_share
+        if share is None and entries[0].split is None:  # such folders can be scored whole
             if split == "train":
-                remedy = "To train without them, set task.other_classes=skip."
+                problem = f"{self._root} has no train split. Set task.test_share, which may be 0. {EXPECTED}"
+                raise UsageError(problem, code="no-train-folder")
+            return entries
+        if not share:
+            drawn = [False] * len(entries)
+        elif folds := self._keys.site_folds:
+            drawn = folds.tested(list(map(self._unit, entries)), share).tolist()
+        else:  # CLASS/images/ is no patient's folder
+            is_whole = self._by_patient if self._keys.is_checked else len({each.provider for each in entries}) != 1
+            units = ((is_whole and each.provider) or self._name(each._replace(provider=None)) for each in entries)
+            drawn = [derive_seed("test", unit) / 2**63 < share for unit in units]
+        pairs = zip(entries, drawn, strict=True)
+        return [entry for entry, is_drawn in pairs if (is_drawn or entry.split == "test") == (split == "test")]
+
+    def _require_whole_patients(self) -> None:
+        known = [(f"{each.site or '.'}/{each.provider}", each.split) for each in self.entries if each.provider]
+        trained, tested = ({name for name, own in known if own == split} for split in ("train", "test"))
+        if both := sorted(trained & tested):
             raise DataError(
-                f"{problem}. Rename the folder, or add the class. {remedy}", Failure.UNKNOWN_CLASS, code="unknown-class"
+                f"{self._root} has {len(both)} patient(s) in both splits, which would flatter the test scores: "
+                f"{some(both)}. Move each to one split. If they are no patients, set task.subfolders=plain.",
+                Failure.PATIENT_IN_BOTH_SPLITS,
+                code="patient-in-both-splits",
             )
-        logger.warning("%s. They are left out.", problem)
-        entries = [entry for entry in entries if entry.label in numbers]
-    if not entries:
-        return None
-    labels = torch.tensor([numbers[entry.label] for entry in entries])
-    sites = [entry.site for entry in entries]
-    providers = _providers(entries, required=require_patients and split == "train") if by_patient else None
-    ids = [name_for_split(entry, by_patient=False) for entry in entries]
-    remarks = Remarks()
-    images = (reading.read(entry.path, remarks) for entry in entries)
-    examples = as_dataset(images, labels, reading, cache)
-    remarks.warn()
-    first_without_patient = next((str(entry.path) for entry in entries if entry.provider is None and providers), "")
-    return Data(
-        examples, labels, sites if all(sites) else None, providers, lacks_provider=first_without_patient, ids=ids
-    )
+
+    def _with_labels(self, entries: list[Entry], split: Split) -> tuple[list[Entry], Tensor]:
+        """Return the images whose class is in `task.classes`, and their classes' numbers."""
+        numbers = {unicodedata.normalize("NFC", name): number for number, name in enumerate(self._keys.classes or ())}
+        unlisted = [entry.label for entry in entries if entry.label not in numbers]
+        if unlisted and (split == "test" or self._keys.other_classes != "skip"):
+            skipping = "set task.other_classes=skip" if split == "train" else "move them out of task.path"
+            raise DataError(
+                f"{self._root} has {len(unlisted)} {split} images of {some(sorted(set(unlisted)))}, which task.classes "
+                f"doesn't list. Rename or add the class. To do without those images, {skipping}.",
+                Failure.UNKNOWN_CLASS,
+            )
+        for label in unlisted:
+            self._remarks.add("image(s) are left out, as task.classes doesn't list their class", label, "other-class")
+        listed = [entry for entry in entries if entry.label in numbers]
+        return listed, torch.tensor([numbers[entry.label] for entry in listed])
+
+    def _providers(self, entries: Sequence[Entry]) -> list[str]:
+        """Return each image's patient, or else its own name. A name that occurs at several sites gets a site prefix."""
+        pairs = [(entry.site, self._unit(entry)) for entry in entries]
+        sites = Counter(name for _, name in set(pairs))
+        return [f"{site}/{name}" if sites[name] > 1 else name for site, name in pairs]
 
 
-def _providers(entries: Sequence[Entry], *, required: bool) -> list[str]:
-    """Return each image's patient id, or else its own name. An id that occurs at several sites gets a site prefix."""
-    names = [name_for_split(entry, by_patient=True) for entry in entries]
-    sites = defaultdict(set)
-    for entry, name in zip(entries, names, strict=True):
-        if entry.provider is None and required:
-            raise UsageError(f"{entry.path} is in no provider's folder. Move it into one.", code="no-patient")
-        sites[name].add(entry.site)
-    return [
-        f"{entry.site}/{name}" if len(sites[name]) > 1 else name for entry, name in zip(entries, names, strict=True)
-    ]
+def images_below(root: Path, remarks: Remarks) -> Iterator[Path]:
+    for path in files_below(root):
+        if is_image(path):
+            yield path
+        else:
+            remarks.add("file(s) are not images that Umbel reads, and are left out", path, "unknown-format")
+
+
+def _without_masks(paths: Sequence[Path], remarks: Remarks) -> Iterator[Path]:
+    """Leave out the masks of other images: 1_mask.png beside 1.png, or masks/1.png beside images/1.png."""
+    stems = {(path.parent, path.stem) for path in paths}
+    for path in paths:
+        beside = path.parent.with_name("images") if path.parent.name.lower() in ("mask", "masks") else path.parent
+        image = beside, _MASK_ENDING.sub("", path.stem)
+        if image in stems and image != (path.parent, path.stem):
+            remarks.add("file(s) are the masks of other images, and are left out", path, "mask-left-out")
+        else:
+            yield path
 
 
 def as_dataset(images: Iterable[Tensor], labels: Tensor, reading: Reading, cache: Path | None) -> Dataset[Any]:

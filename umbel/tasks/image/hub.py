@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from umbel.common.errors import UsageError
 from umbel.data.tables.lines import identifier
 from umbel.tasks.base import Data, Split
 from umbel.tasks.image.folder import as_dataset
+from umbel.tasks.image.keys import ImageKeys
 from umbel.tasks.image.pixels import Reading, usual_size
 
 _SPLITS = {"train": ("train",), "test": ("test", "validation")}
@@ -24,12 +25,11 @@ _GREY = ("1", "L", "LA")
 
 
 class HubImages:
-    """The training and test images of a Hugging Face data set, from the Hub's `repository` or else from `path`.
+    """The training and test images of a Hugging Face data set, from `task.repository` or else from `task.path`."""
 
-    `columns` names the image, label, site and provider columns. An unnamed image or label column is found by its type.
-    """
-
-    def __init__(self, path: Path | None, repository: str | None, columns: Mapping[str, str]) -> None:
+    def __init__(self, keys: ImageKeys) -> None:
+        path, repository = keys.path, keys.repository
+        self._keys = keys
         self._library = library = require("datasets", extra="datasets")
         self._source = source = repository or path
         if source is None or not (repository or (path and path.is_dir())):
@@ -45,27 +45,28 @@ class HubImages:
         except (OSError, ValueError, library.exceptions.DatasetsError) as error:
             raise UsageError(f"The data set {source} can't be loaded: {error}", code="unreadable-file") from None
         self._splits = found if isinstance(found, Mapping) else {"train": found}
-        self._columns = columns
+        self._columns: dict[str, str] = {str(kind): name for kind, name in keys.columns.items()}
+
+    def check(self) -> None:
+        """Do nothing, since the data set's own types say what its columns are."""
+
+    def classes(self) -> tuple[str, ...]:
+        rows = self._training_rows()
+        label = self._column(rows, "label")
+        return tuple(getattr(rows.features[label], "names", None) or sorted(set(self._names(rows, label))))
 
     def found_keys(self) -> dict[str, Any]:
-        """Return values for `task.classes`, `task.size` and `task.channels`, inferred from the training split."""
-        rows = self._split("train")
-        if rows is None:
-            raise UsageError(
-                f"The data set {self._source} has no train split, only {', '.join(self._splits)}.",
-                code="no-training-data",
-            )
-        label = self._column(rows, "label")
-        names = getattr(rows.features[label], "names", None) or sorted(set(self._names(rows, label)))
+        """Return values for `task.size` and `task.channels`, inferred from the training split."""
+        rows = self._training_rows()
         images = list(self._images(rows.select(range(0, len(rows), math.ceil(len(rows) / _MEASURED)))))
         size = usual_size(Counter((each.height, each.width) for each in images))
         grey = all(each.mode in _GREY for each in images)
-        return {"classes": tuple(names), "size": size, "channels": 1 if grey else 3}
+        return {"size": size, "channels": 1 if grey else 3}
 
-    def load(self, split: Split, classes: Sequence[str], reading: Reading, cache: Path | None) -> Data | None:
+    def load(self, split: Split, reading: Reading) -> Data | None:
         if (rows := self._split(split)) is None:
             return None
-        numbers = {name: number for number, name in enumerate(classes)}
+        numbers = {name: number for number, name in enumerate(self._keys.classes or ())}
         names = self._names(rows, self._column(rows, "label"))
         if unlisted := sorted(set(names) - numbers.keys()):
             raise UsageError(
@@ -77,7 +78,14 @@ class HubImages:
         owners = {
             kind: self._names(rows, self._column(rows, kind)) for kind in ("site", "provider") if kind in self._columns
         }
-        return Data(as_dataset(images, labels, reading, cache), labels, owners.get("site"), owners.get("provider"))
+        examples = as_dataset(images, labels, reading, self._keys.cache_path)
+        return Data(examples, labels, owners.get("site"), owners.get("provider"))
+
+    def _training_rows(self) -> Any:
+        if (rows := self._split("train")) is None:
+            problem = f"The data set {self._source} has no train split, only {', '.join(self._splits)}."
+            raise UsageError(problem, code="no-training-data")
+        return rows
 
     def _split(self, split: Split) -> Any:
         return next((self._splits[name] for name in _SPLITS[split] if len(self._splits.get(name, ()))), None)

@@ -1,71 +1,75 @@
-"""Inferring each image's class, site, patient (provider) and split from the folders above it."""
+"""Reading each image's class, site, patient (provider) and split from the folders above it."""
 
+import os
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from umbel.common.errors import UsageError
-from umbel.data.folders import Part, Remarks, contents, files_below, folders_between, part_named
-from umbel.data.images import is_image
+from umbel.data.folders import Part, Remarks, folders_between, name_of, part_named
 
-EXPECTED = "Images go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone."
+EXPECTED = "Images go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone. For others, set task.layout."
+PLACEHOLDER = re.compile(r"(\{(?:site|split|class|patient)\}|\*)")
 _WRAPPERS = ("images", "data")
 _DEEPEST_SPLIT = 4
-_MASK = re.compile(r"[_ .-](mask|seg|segmentation|gt)(_\d+)?$", re.IGNORECASE)
-_MISPLACED = "image(s) are left out, since they are in no [SITE/]train/CLASS/ or test/CLASS/ folder"
+_MISPLACED = "image(s) are left out, since they are not where the layout has its images"
 
 Folders = tuple[str, ...]
 
 
 class Entry(NamedTuple):
-    """An image file, with the class, site, patient (`provider`) and split that its folders give it."""
+    """An image file, with its class, site, patient (`provider`) and split."""
 
     path: Path
     label: str
     site: str | None
     provider: str | None
-    split: Part | None  # None where the folders have no splits
+    split: Part | None  # None where the data has no splits
 
 
-def find_entries(root: Path, classes: Collection[str] = ()) -> list[Entry]:
-    """Return the images below `root`, in any supported layout, and warn of each file that is left out.
-
-    `classes` are the class names, if they are known already. They settle layouts that can be read in two ways.
-    """
-    if not root.is_dir():
-        raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
-    remarks = Remarks()
-    places = {}
-    for path in files_below(root):
-        if is_image(path):
-            places[path] = folders_between(root, path)
+def by_pattern(root: Path, paths: Sequence[Path], layout: str, remarks: Remarks) -> Iterator[Entry]:
+    """Yield the images whose path below `root` starts as `layout` says, such as "{site}/{class}/{patient}_*"."""
+    pieces = PLACEHOLDER.split(layout.strip("/"))
+    pieces[0::2] = map(re.escape, pieces[0::2])
+    pieces[1::2] = ("[^/]*" if each == "*" else f"(?P<{each[1:-1]}>[^/]+?)" for each in pieces[1::2])
+    # A placeholder at the end stands for a folder, and never for a file's whole name.
+    pattern = re.compile("".join(pieces) + ("/.+" if layout.endswith(("}", "/")) else "(/.+)?"))
+    for path in paths:
+        match = pattern.fullmatch("/".join([*folders_between(root, path), name_of(path)]))
+        named = match.groupdict() if match else {}
+        split = part_named(named.get("split", ""))
+        if match and (split or "split" not in named):
+            yield Entry(path, named["class"], named.get("site"), named.get("patient"), split)
         else:
-            remarks.add("file(s) are not images that Umbel reads, and are left out", path, "unknown-format")
+            remarks.add(_MISPLACED, path.parent, "misplaced-images")
+
+
+def by_convention(root: Path, paths: Sequence[Path], classes: Collection[str], remarks: Remarks) -> list[Entry]:
+    """Return the images of one of the usual layouts. `classes`, if they are known, say which folders are classes."""
+    places = {path: folders_between(root, path) for path in paths}
     depths = {path: _split_depth(folders) for path, folders in places.items()}
     if any(depth is not None and depth + 1 < len(places[path]) for path, depth in depths.items()):
         entries = list(_split_first(places, depths, remarks))
-        if _are_classes_above(entries, classes, remarks):
-            entries = [_with_class_above(entry) for entry in entries]
-    elif all(depth != 0 for depth in depths.values()) and any(depths.values()):
-        entries = list(_class_first(places, depths, remarks))
-    elif all(depth == 0 for depth in depths.values()):  # splits with no class folders
-        entries = []
-    else:
-        entries = list(_without_splits(places, classes, remarks))
-    entries = _without_spare_validation(entries, remarks)
-    for entry in entries:
-        if _MASK.search(entry.path.stem) or (entry.provider or "").lower() in ("mask", "masks"):
-            remarks.add(
-                "file(s) are named like masks, but are read as images of their class", entry.path, "named-like-mask"
-            )
-    remarks.warn()
-    if not entries:
-        raise UsageError(
-            f"task.path: {root} has no images in class folders. {EXPECTED} {contents(root)}", code="no-images"
-        )
-    return entries
+        return list(map(_with_class_above, entries)) if _are_classes_above(entries, classes) else entries
+    if 0 not in depths.values() and any(depths.values()):
+        return list(_class_first(places, depths, remarks))
+    return [] if set(depths.values()) == {0} else list(_without_splits(places, classes, remarks))
+
+
+def tidied(entries: Sequence[Entry], remarks: Remarks) -> Iterator[Entry]:
+    """Make validation images the test split of a site that has none, or drop them, and make the names valid text."""
+    tested = {entry.site for entry in entries if entry.split == "test"}
+    for path, label, site, provider, split in entries:
+        if split == "val" and (site in tested or None in tested):
+            remarks.add("validation image(s) are left out, since there is a test split", path.parent, "spare-split")
+        else:
+            yield Entry(path, _as_text(label), site and _as_text(site), provider, "test" if split == "val" else split)
+
+
+def _as_text(name: str) -> str:
+    """Return a folder's name with any bytes that are no UTF-8, as an old archive leaves them, written out as \\xfc."""
+    return os.fsencode(name).decode(errors="backslashreplace")
 
 
 def _split_depth(folders: Folders) -> int | None:
@@ -98,13 +102,13 @@ def _split_first(places: dict[Path, Folders], depths: dict[Path, int | None], re
             first += 1
         for path in paths:
             if (pooled and len(split) > 1) or (split[-1].lower() != part and (split[:-1], part) in exact):
-                remarks.add(f"image(s) are left out, since another folder is the {part} split", "/".join(split))
+                remarks.add(f"image(s) are left out, as another folder is {part}/", "/".join(split), "spare-split")
             else:
                 label, *below = places[path][first:]
                 yield Entry(path, label, "/".join(split[wrapper:-1]) or None, next(iter(below), None), part)
 
 
-def _are_classes_above(entries: Sequence[Entry], classes: Collection[str], remarks: Remarks) -> bool:
+def _are_classes_above(entries: Sequence[Entry], classes: Collection[str]) -> bool:
     """Return whether folders that were read as SITE/SPLIT/CLASS/ are really CLASS/SPLIT/PATIENT/.
 
     The training and test splits share their classes, but never their patients.
@@ -117,14 +121,6 @@ def _are_classes_above(entries: Sequence[Entry], classes: Collection[str], remar
     apart = bool(trained and tested) and trained.isdisjoint(tested)
     if classes:
         return not above.isdisjoint(classes) and (apart or (trained | tested).isdisjoint(classes))
-    owned = {(entry.site, entry.label.casefold()) for entry in entries}
-    if len(above) > 1 and not apart and len(owned) == len({label for _, label in owned}):
-        for name in sorted(above):
-            remarks.add(
-                "folder(s) are read as sites, but share no class. If they are classes, set task.classes",
-                name,
-                "sites-share-no-class",
-            )
     return len(above) > 1 and apart
 
 
@@ -155,35 +151,12 @@ def _without_splits(places: dict[Path, Folders], classes: Collection[str], remar
     copies -= set(classes)
     for path, folders in places.items():
         if not folders:
-            remarks.add("image(s) are left out, since they are in no class folder", path)
+            remarks.add(_MISPLACED, path, "misplaced-images")
         elif folders[wrapper] in copies:
-            remarks.add(
-                "image(s) are left out, since their folder holds the other classes again",
-                folders[wrapper],
-                "copy-of-classes",
-            )
+            remarks.add("image(s) are left out, in a copy of the classes", folders[wrapper], "copy-of-classes")
         else:
             label, *below = folders[wrapper:]
             yield Entry(path, label, None, next(iter(below), None), None)
-    if len(inner) > 1 and len(set.intersection(*inner.values())) > 1:
-        for label in inner:
-            remarks.add(
-                "folder(s) are read as classes, but share subfolders, as sites or patients would. Those go in "
-                "SITE/train/CLASS/ or CLASS/PATIENT/",
-                label,
-            )
-
-
-def _without_spare_validation(entries: list[Entry], remarks: Remarks) -> list[Entry]:
-    """Use validation images as the test split of a site that has none, and otherwise drop them with a warning."""
-    tested = {entry.site for entry in entries if entry.split == "test"}
-    kept = []
-    for entry in entries:
-        if entry.split == "val" and (entry.site in tested or None in tested):
-            remarks.add("validation image(s) are left out, since there is a test split", entry.path.parent)
-        else:
-            kept.append(entry._replace(split="test") if entry.split == "val" else entry)
-    return kept
 
 
 def _shared_depth(places: Sequence[Folders]) -> int:

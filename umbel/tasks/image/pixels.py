@@ -64,15 +64,9 @@ class Reading:
     def _levels(self, page: Page, path: Path, remarks: Remarks) -> NDArray[Any]:
         values = page.values
         if page.white_is_zero and values.dtype.kind != "u":
-            remarks.add(
-                "image(s) ask to be shown inverted, but are read as their numbers are", path, "inversion-ignored"
-            )
+            remarks.add("image(s) ask to be inverted, and aren't", path, "inversion-ignored", "Save them inverted.")
         if self.window is None:
-            remarks.add(
-                "image(s) have over 8 bits, and lose the rest. Set task.window=[LOW,HIGH] in a new run",
-                path,
-                "bits-lost",
-            )
+            remarks.add("image(s) would be cut to 8 bits", path, "bits-lost", "Set task.window in a new run.")
             if page.full_range is None:  # keep the high byte, which stored runs without a window rely on
                 scaled = values if values.dtype.kind == "f" else values / 256
                 return np.nan_to_num(scaled).clip(0, WHITE).astype(np.uint8)
@@ -85,9 +79,7 @@ class Reading:
             )
         levels = np.nan_to_num((page.measured.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:
-            remarks.add("image(s) have values beyond task.window, which become black or white", path)
-        elif 1 <= np.ptp(levels) < _NARROW * WHITE:
-            remarks.add("image(s) span under a sixteenth of task.window, and so have little contrast", path)
+            remarks.add("image(s) have values beyond task.window, which become black or white", path, "clipped")
         return levels.clip(0, WHITE)
 
 
