@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import umbel
+from tests.support.images import tiny_timm
 from tests.support.recipes import tiny
 from tests.support.regression import fit_of
 from tests.support.runs import ROOT
@@ -54,6 +55,8 @@ def test_every_recipe_runs(name, tmp_path):
         result = umbel.simulate(name, overrides={key: each for key, each in changes.items() if key.startswith("task.")})
         assert fit_of(result).converged
         return
+    if recipe["task"]["name"] == "image" and "pretrained" in recipe["task"]:
+        changes["task.pretrained_path"] = tiny_timm(tmp_path / "timm")
     if "secure_aggregation" in recipe:
         changes["clients.per_round"] = recipe["secure_aggregation"].get("threshold", 3)
     if "warm_start" in recipe:

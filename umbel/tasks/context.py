@@ -139,8 +139,9 @@ class ModelContext:
 
     @property
     def frozen_batchnorms(self) -> dict[str, nn.Module]:
-        """The BatchNorm layers whose running statistics stay fixed, as a site can neither send nor keep them."""
-        layers = {} if self.sends_buffers else batchnorm_layers(self.model)
+        """The BatchNorm layers whose running statistics stay fixed, as the task asks or no site can send them."""
+        is_learnt = self.sends_buffers and not self.task.keeps_batchnorm_statistics()
+        layers = {} if is_learnt else batchnorm_layers(self.model)
         return {name: layer for name, layer in layers.items() if f"{name}.running_mean" not in self.kept_by_algorithm}
 
     def load(self, split: Split) -> Data | None:
@@ -172,6 +173,12 @@ class ModelContext:
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.", code="wrong-return-type")
         require_plain_tensors(model)
         groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
+        if groupnorms and getattr(task, "is_pretrained", False):
+            raise UsageError(
+                "GroupNorm would discard the statistics and activations of the pretrained model's BatchNorm layers. "
+                "Drop privacy.batchnorm, and they are frozen.",
+                code="groupnorm-in-pretrained-model",
+            )
         if not config.lora.rank:
             return model, groupnorms, []
         with seeded_globals(config.seed, "lora"):

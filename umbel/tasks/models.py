@@ -24,7 +24,8 @@ def dump_model(context: ModelContext, weights: Weights, **metadata: str) -> list
     layout = context.layout
     layout.write(model, weights)
     tensors = model.state_dict(keep_vars=True)
-    if layout.frozen and (context.task.pretrained_keys or context.config.lora.rank):
+    is_pretrained = any(getattr(context.task, key) for key in context.task.pretrained_keys)
+    if layout.frozen and (is_pretrained or context.config.lora.rank):
         frozen = set(map(id, find(model, layout.frozen)))
         tensors = {name: value for name, value in tensors.items() if id(value) not in frozen}
         metadata["fingerprint"] = context.fingerprint.hex()

@@ -38,6 +38,10 @@ class ModelHooks(Plugin):
         """
         return ()
 
+    def keeps_batchnorm_statistics(self) -> bool:
+        """Return whether BatchNorm trains with the statistics that the model was built with, except under FedBN."""
+        return False
+
     def head(self, model: nn.Module) -> Collection[str]:
         """Return the names of the output modules, which `fedper`, `fedrep` and freeze-base adaptation personalise.
 

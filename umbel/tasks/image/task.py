@@ -1,6 +1,7 @@
 """The `image` task: classification of benchmark images or of the user's own."""
 
-from collections.abc import Iterable, Iterator, Mapping
+import contextlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, pad
+from torch.nn.functional import cross_entropy, interpolate, pad
 from torch.utils.data import TensorDataset
 
 from umbel.common.codecs import SyntheticShape
@@ -26,13 +27,13 @@ from umbel.tasks.image import benchmarks, checks, models
 from umbel.tasks.image.benchmarks import Spec
 from umbel.tasks.image.folder import FolderImages, images_below
 from umbel.tasks.image.hub import HubImages
-from umbel.tasks.image.keys import ImageKeys
+from umbel.tasks.image.keys import OWN_DATASETS, ImageKeys
 from umbel.tasks.image.layout import EXPECTED
 from umbel.tasks.image.pixels import Reading
+from umbel.tasks.image.pretrained import Pretrained, head_of
 from umbel.tasks.labels import as_array
+from umbel.tasks.lora import adapted_by_default
 
-_FOLDER_KEYS = ("classes", "size", "channels", "window", "background", "test_share", "layout")
-_USER_DATASETS = ("folder", "huggingface")
 _DEFAULT_TEST_SHARE = 0.2
 
 
@@ -52,7 +53,7 @@ class ImageTask(ImageKeys):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        if options.get("dataset") not in _USER_DATASETS:
+        if options.get("dataset") not in OWN_DATASETS:
             return ()
         given = ["columns"] if options["dataset"] == "huggingface" else []
         if options.get("accept") is not None:  # these decide whether a finding stops the run
@@ -60,24 +61,15 @@ class ImageTask(ImageKeys):
             given += [key for key in ("window", "background") if options.get(key) is not None]
         if options.get("test_share") is not None:
             given.append("test_share")
-        return "classes", "size", "channels", *given
+        shape = [key for key in ("size", "channels") if options.get("model") != "pretrained" or options.get(key)]
+        return "classes", *shape, *given
 
     def resolved(self) -> Self:
-        if (self.repository or self.columns) and self.dataset != "huggingface":
-            raise UsageError(
-                "task.repository and task.columns need task.dataset=huggingface. Set it, or drop them.", code="idle-key"
-            )
-        if self.dataset == "huggingface":
-            if given := [key for key in (*self.reading_keys, "layout") if getattr(self, key) is not None]:
-                raise UsageError(f"task.{given[0]} applies only to a folder of images. Drop it.", code="idle-key")
-        elif self.dataset != "folder":
-            if given := [key for key in _FOLDER_KEYS if getattr(self, key) is not None]:
-                raise UsageError(
-                    f"task.{given[0]} applies only to your own images. Set task.dataset=folder.", code="idle-key"
-                )
+        self.require_no_idle_key()
+        if self.dataset not in OWN_DATASETS:
             needs_path = self.path is None and self.dataset != "digits"
             return self.model_copy(update={"path": Path("data", self.dataset).resolve()}) if needs_path else self
-        if self.classes and self.size and self.channels:
+        if self.has_shape:
             return self
         if self.path is None and self.dataset == "folder":
             raise UsageError(
@@ -87,10 +79,35 @@ class ImageTask(ImageKeys):
         return self._with_keys_of(self._images(Remarks()))
 
     def build_model(self) -> nn.Module:
+        if self.model == "pretrained":
+            return self._pretrained.build(self._input.shape[1:], self._input.classes, head_only=bool(self.head_only))
         return models.build(self.model, self._spec.shape, self._spec.classes, hidden=self.hidden)
 
+    def keeps_batchnorm_statistics(self) -> bool:
+        return bool(self.head_only if self.freeze_batchnorm is None else self.freeze_batchnorm)
+
+    def head(self, model: nn.Module) -> Collection[str]:
+        return head_of(model) if self.is_pretrained else super().head(model)
+
+    def beside_lora(self, model: nn.Module) -> Collection[str]:
+        return head_of(model) if self.is_pretrained else ()
+
+    def lora_targets(self, model: nn.Module) -> Collection[str]:
+        if not self.is_pretrained:
+            return ()
+        if self.head_only:
+            raise UsageError("LoRA would train more than the head. Drop lora.rank or task.head_only.", code="idle-key")
+        head = head_of(model)
+        return [name for name, layer in model.named_modules() if adapted_by_default(layer) and name not in head]
+
+    def export(self, model: nn.Module, folder: Path) -> None:
+        super().export(model, folder)
+        if self.is_pretrained:
+            labels = self.classes or [str(number) for number in range(self._spec.classes)]
+            self._pretrained.write_config(folder, self._input.shape[1:], labels)
+
     def load(self, split: Split) -> Data | None:
-        if self.dataset in _USER_DATASETS:
+        if self.dataset in OWN_DATASETS:
             images = self._images(remarks := Remarks())
             if self.is_checked and self.site_folds:  # a simulation's data was checked when its run began
                 images.check()
@@ -114,8 +131,7 @@ class ImageTask(ImageKeys):
         pixels, labels = super().batch(examples, indices, training=training)
         if training and self.augment:
             pixels = _shift_and_mirror(pixels)
-        mean, scale = self._normalisation
-        return pixels.float().sub_(mean).mul_(scale), labels
+        return self._as_input(pixels), labels
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
         return cross_entropy(model(batch[0]), batch[1])
@@ -135,28 +151,27 @@ class ImageTask(ImageKeys):
         paths = list(images_below(source, remarks))
         if not paths:
             raise UsageError(f"{source} is no image, and holds none.", code="no-data")
-        mean, scale = self._normalisation
         device = next(model.parameters()).device
         lines = []
         for path in paths:
-            pixels = (self._reading.read(path, remarks).float() - mean) * scale
-            confidence, label = model(pixels[None].to(device))[0].float().softmax(0).max(0)
+            pixels = self._as_input(self._reading.read(path, remarks)[None])
+            confidence, label = model(pixels.to(device))[0].float().softmax(0).max(0)
             name = self.classes[int(label)] if self.classes else int(label)
             lines.append({"image": str(path), "class": name, "confidence": round(float(confidence), 4)})
         self._settle(remarks)
         yield write_json_lines(out / "classes.jsonl", lines)
 
     def synthetic_shape(self) -> SyntheticShape:
-        return SyntheticShape(self._spec.shape, self._spec.classes)
+        return SyntheticShape(self._input.shape, self._input.classes)
 
     def for_new_run(self) -> Self:
-        if self.dataset not in _USER_DATASETS:
+        if self.dataset not in OWN_DATASETS:
             return self
+        self.require_no_idle_key()
         task = self.model_copy(update={"accept": self.accept or ()})
         remarks = Remarks()
         classes = self.classes
-        if self._has_files():
-            images = task._images(remarks)
+        if images := task._images_if_any(remarks):
             images.check()
             task = task._with_keys_of(images)
             classes = images.classes()
@@ -195,15 +210,15 @@ class ImageTask(ImageKeys):
         return self.classes[1] if self.classes and len(self.classes) == 2 else ""
 
     def example_thumbnail(self, example: Any) -> Image.Image | None:
-        if self.dataset not in _USER_DATASETS:
+        if self.dataset not in OWN_DATASETS:
             return None
         return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())
 
-    def _has_files(self) -> bool:
-        """Return whether there is data to look at. A server that is given the classes and the shape needs none."""
-        if self.classes and self.size and self.channels:
-            return self.path is not None and self.path.is_dir() and any(self.path.iterdir())
-        return self.path is not None or self.repository is not None
+    def _images_if_any(self, remarks: Remarks) -> FolderImages | HubImages | None:
+        """Return the user's images, or None at a server that has none. `resolved` or `load` reports bad data."""
+        with contextlib.suppress(UsageError):
+            return self._images(remarks) if self.path or not self.has_shape else None
+        return None
 
     def _images(self, remarks: Remarks) -> FolderImages | HubImages:
         return HubImages(self) if self.dataset == "huggingface" else FolderImages(self, remarks)
@@ -211,6 +226,8 @@ class ImageTask(ImageKeys):
     def _with_keys_of(self, images: FolderImages | HubImages) -> Self:
         """Return a copy of the task with unset settings, such as `classes`, inferred from the training images."""
         found = {"classes": images.classes(), **images.found_keys()}
+        if self.is_pretrained:
+            del found["size"], found["channels"]
         return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
 
     def _settle(self, remarks: Remarks, *, telling: bool = True) -> None:
@@ -225,19 +242,43 @@ class ImageTask(ImageKeys):
         return Reading(self._spec.shape, self.window, self.background)
 
     @cached_property
+    def _pretrained(self) -> Pretrained:
+        if (source := self.pretrained_path or self.pretrained) is None:
+            raise UsageError("Set task.pretrained, or task.pretrained_path to the model's folder.", code="missing-key")
+        return Pretrained(source, key="task.pretrained_path" if self.pretrained_path else "task.pretrained")
+
+    @cached_property
     def _spec(self) -> Spec:
-        if self.dataset == "folder" or self.dataset == "huggingface":
-            if not (self.classes and self.size and self.channels):
-                raise UsageError(
-                    "Your own images need task.classes, task.size and task.channels. Set them.", code="missing-key"
-                )
-            return Spec((self.channels, *self.size), len(self.classes), (0.5,), (0.25,))
-        return benchmarks.spec(self.dataset, self.split)
+        """The images as they are held."""
+        if self.dataset not in OWN_DATASETS:
+            return benchmarks.spec(self.dataset, self.split)
+        if not (self.classes and self.has_shape):
+            raise UsageError(
+                "Your own images need task.classes, task.size and task.channels. Set them.", code="missing-key"
+            )
+        channels = self.channels or self._pretrained.shape[0]
+        return Spec((channels, *(self.size or self._pretrained.shape[1:])), len(self.classes), (0.5,), (0.25,))
+
+    @cached_property
+    def _input(self) -> Spec:
+        """The images as the model takes them."""
+        if not self.is_pretrained:
+            return self._spec
+        own = self._pretrained
+        return Spec((own.shape[0], *(self.size or own.shape[1:])), self._spec.classes, own.mean, own.std)
 
     @cached_property
     def _normalisation(self) -> tuple[Tensor, Tensor]:
-        mean, deviation = (255 * torch.tensor(values).view(-1, 1, 1) for values in (self._spec.mean, self._spec.std))
+        mean, deviation = (255 * torch.tensor(values).view(-1, 1, 1) for values in (self._input.mean, self._input.std))
         return mean, 1 / deviation
+
+    def _as_input(self, pixels: Tensor) -> Tensor:
+        """Normalise a batch of levels, and give it a pretrained model's size and channels. `pixels` may be changed."""
+        levels = pixels.float()
+        if (shape := self._input.shape) != self._spec.shape:
+            levels = interpolate(levels, shape[1:], mode="bilinear", antialias=True).expand(-1, *shape).clone()
+        mean, scale = self._normalisation
+        return levels.sub_(mean).mul_(scale)
 
 
 def _shift_and_mirror(pixels: Tensor) -> Tensor:
