@@ -177,6 +177,8 @@ def load_trained(
     changes |= {"evaluate.central": False, "evaluate.validation": 0}
     if changes.get("task.path") and str(Path(changes["task.path"]).resolve()) != task.options.get("path"):
         changes = unsplit(run) | changes
+        if task.options.get("labels_path"):  # other images of the same names must not get the run's labels
+            changes.setdefault("task.labels_path", None)
     evaluator = CentralEvaluator(stored_experiment(run, changes))
     context = evaluator.context
     if not accept_changed_code:

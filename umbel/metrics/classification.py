@@ -29,12 +29,12 @@ _OF_CONFUSION = ("f1", "sensitivity", "specificity", "ppv", "npv")
 OF_DECISIONS = ("accuracy", *_OF_CONFUSION)  # with two classes, the metrics that depend on the decision threshold
 USUAL_THRESHOLD = 0.5
 _LIMIT = 32.0  # log odds beyond this count as equal in the histogram and in the calibration
-_LEVELS = 4
+LEVELS = 4
 _ZOOM = 8
 _BINS = 6144  # of a level, shared among the classes
 _MOST_CLASSES_FOR_AUROC = 24  # with more, each class's bins would be too coarse
 _MOST_CLASSES_FOR_F1 = 20_000
-_NOT_FINITE = "the model's outputs are not finite"
+NOT_FINITE = "the model's outputs are not finite"
 
 
 class Predictions(Terms):
@@ -84,7 +84,7 @@ class Predictions(Terms):
         if self._classes > 2:
             found["f1"] = _macro_f1(self._f1_counts())
         if np.isnan(self._gaps).any():
-            return found | dict.fromkeys(_ranking_names(binary=self._classes == 2), _NOT_FINITE)
+            return found | dict.fromkeys(_ranking_names(binary=self._classes == 2), NOT_FINITE)
         found["auroc"] = self._exact_auroc()
         if self._classes == 2:
             found |= calibration.calibration(self._log_odds()[:, 0], 1.0 - self.labels, 1.0 * self.labels)
@@ -130,8 +130,8 @@ class Predictions(Terms):
             weights = np.where(either > 0, 1 / either, 0) / np.count_nonzero(either)
             costs = np.where(either > 0, 2 * hits / either, 0) * weights
             found["f1"] = 2 * self._right * weights[self.labels] - costs[self.labels] - costs[self._guesses]
-        if _HISTOGRAM in pooled and _are_counts(pooled[_HISTOGRAM]):
-            histograms = [_finest_level(levels) for levels in pooled[_HISTOGRAM]]
+        if _HISTOGRAM in pooled and are_counts(pooled[_HISTOGRAM]):
+            histograms = [finest_level(levels) for levels in pooled[_HISTOGRAM]]
             log_odds = self._log_odds()
             by_class = [
                 each.influences(scores, is_own)
@@ -168,7 +168,7 @@ class Predictions(Terms):
         else:
             scores = np.minimum(self.log_probabilities, -1e-300)
             log_odds = scores - np.log(-np.expm1(scores))
-        return np.fmin(np.fmax(log_odds, -_LIMIT), _LIMIT - 1e-9)  # unlike `clip`, these leave no NaN
+        return bounded(log_odds)
 
     def _stand_ins_by(self, rule: CellRule) -> Array | None:
         """Return synthetic log odds that hide individual patients' scores, or None if the patients are too few.
@@ -188,14 +188,9 @@ class Predictions(Terms):
         return self.labels[:, None] == (np.array([1]) if self._classes == 2 else np.arange(self._classes))
 
     def _histogram(self) -> Array:
-        is_own = self._is_own()[:, :, None]
-        classes = is_own.shape[1]
-        bins = _BINS // classes // 2 * 2  # an even number, so that a probability of 0.5 is an edge
-        levels = np.arange(_LEVELS)
-        places = _place(self._log_odds()[:, :, None], bins, levels) % bins
-        rows = (np.arange(classes)[:, None] * _LEVELS + levels) * 2 + is_own
-        counts = np.bincount((rows * bins + places).ravel(), minlength=classes * _LEVELS * 2 * bins)
-        return counts.reshape(classes, _LEVELS, 2, bins)
+        is_own = self._is_own()
+        bins = _BINS // is_own.shape[1] // 2 * 2  # an even number, so that a probability of 0.5 is an edge
+        return score_counts(self._log_odds(), is_own, bins)
 
 
 class Histogram(NamedTuple):
@@ -230,6 +225,21 @@ class Histogram(NamedTuple):
         return (self.first + filled + 0.5) * self.width - _LIMIT, self.others[filled], self.own[filled]
 
 
+def bounded(log_odds: Array) -> Array:
+    """Return the log odds within the range of a histogram's bins."""
+    return np.fmin(np.fmax(log_odds, -_LIMIT), _LIMIT - 1e-9)  # unlike `clip`, these leave no NaN
+
+
+def score_counts(log_odds: Array, is_own: Array, bins: int) -> Array:
+    """Count `bounded` scores, which have a column for each class, by class, level, `is_own` and bin."""
+    classes = is_own.shape[1]
+    levels = np.arange(LEVELS)
+    places = _place(log_odds[:, :, None], bins, levels) % bins
+    rows = (np.arange(classes)[:, None] * LEVELS + levels) * 2 + is_own[:, :, None]
+    counts = np.bincount((rows * bins + places).ravel(), minlength=classes * LEVELS * 2 * bins)
+    return counts.reshape(classes, LEVELS, 2, bins)
+
+
 def predicted_classes(scores: Array, threshold: float) -> Array:
     """Return each row's class, from its logits or log probabilities: of two the second if it is above `threshold`."""
     if scores.shape[1] != 2:
@@ -240,9 +250,9 @@ def predicted_classes(scores: Array, threshold: float) -> Array:
 def binary_histogram(sums: Arrays) -> Histogram | None:
     """Return the histogram of a two-class model's scores, or None unless the sums have one with both classes in it."""
     counts = sums.get(_HISTOGRAM, np.zeros(0))
-    if counts.shape != (1, _LEVELS, 2, _BINS) or not _are_counts(counts) or np.isnan(sums.get("mean/brier", 0)).any():
+    if counts.shape != (1, LEVELS, 2, _BINS) or not are_counts(counts) or np.isnan(sums.get("mean/brier", 0)).any():
         return None
-    histogram = _finest_level(counts[0])
+    histogram = finest_level(counts[0])
     return histogram if histogram.has_both() else None
 
 
@@ -255,12 +265,12 @@ def pooled_classification(sums: Arrays) -> Found:
     if _F1 in sums and sums[_F1].shape[:-1] == (2,):
         found["f1"] = _macro_f1(sums[_F1])
     counts = sums.get(_HISTOGRAM, np.zeros(0))
-    if counts.shape[1:-1] != (_LEVELS, 2) or not counts.size:
+    if counts.shape[1:-1] != (LEVELS, 2) or not counts.size:
         return found
-    if np.isnan(sums.get("mean/brier", gaps)).any() or not _are_counts(counts):
-        cause = _NOT_FINITE if _are_counts(counts) else IMPOSSIBLE
+    if np.isnan(sums.get("mean/brier", gaps)).any() or not are_counts(counts):
+        cause = NOT_FINITE if are_counts(counts) else IMPOSSIBLE
         return found | dict.fromkeys(_ranking_names(binary=len(counts) == 1), cause)
-    histograms = [_finest_level(levels) for levels in counts]
+    histograms = [finest_level(levels) for levels in counts]
     areas = [each.auroc() for each in histograms if each.has_both()]
     found["auroc"] = sum(areas) / len(areas) if areas else calibration.ONE_CLASS
     if len(histograms) == 1:
@@ -275,12 +285,12 @@ def _ranking_names(*, binary: bool) -> tuple[str, ...]:
 
 def _macro_f1(counts: Array) -> float | str:
     hits, either = counts
-    if not (_are_counts(counts) and either.any()):
+    if not (are_counts(counts) and either.any()):
         return IMPOSSIBLE
     return float(np.mean(2 * hits[either > 0] / either[either > 0]))
 
 
-def _are_counts(values: Array) -> bool:
+def are_counts(values: Array) -> bool:
     return bool(((values >= 0) & (values < 2.0**63)).all())
 
 
@@ -289,7 +299,7 @@ def _place(log_odds: Array, bins: int, level: int | Array) -> Array:
     return ((log_odds + _LIMIT) * (bins / (2 * _LIMIT)) * _ZOOM**level).astype(np.int64)
 
 
-def _finest_level(levels: Array) -> Histogram:
+def finest_level(levels: Array) -> Histogram:
     """Pick, from one class's score histograms at several zoom levels, the finest whose window holds all the scores.
 
     A zoomed histogram wraps around, so the result is rotated to put its bins in ascending order.
@@ -297,7 +307,7 @@ def _finest_level(levels: Array) -> Histogram:
     counts = levels[0]
     level = 0
     first = 0
-    while level + 1 < _LEVELS:
+    while level + 1 < LEVELS:
         filled = np.flatnonzero(counts.any(0))
         if not len(filled) or (filled[-1] + 1 - filled[0]) * _ZOOM > counts.shape[1]:
             break

@@ -164,7 +164,7 @@ def _interval(name: str, value: float, error: float, freedom: float) -> Interval
 
     halves = np.array([-1, 1]) * stdtrit(freedom, 0.975) * error
     with np.errstate(all="ignore"):
-        if (name in (*SHARES, "anls") or name.partition("_")[0] == "dice") and 0 <= value <= 1:
+        if (name in (*SHARES, "anls") or name.partition("_")[0] in ("dice", "auroc")) and 0 <= value <= 1:
             ends = expit(logit(value) + halves / (value * (1 - value)))
         elif name in _POSITIVE and value > error:
             ends = value * np.exp(halves / value)

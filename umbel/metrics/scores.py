@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from umbel.common.errors import UsageError
 from umbel.metrics.classification import OF_DECISIONS, USUAL_THRESHOLD, Predictions, pooled_classification
+from umbel.metrics.multi_label import LabelPredictions, pooled_labels
 from umbel.metrics.small_cells import CellRule
 from umbel.metrics.terms import (
     EXAMPLES,
@@ -195,6 +196,12 @@ def classifier_scores(logits: Tensor, labels: Tensor, threshold: float | None) -
     return Scores(_in_classifier_order(predictions.metrics()), predictions, outcomes=classes)
 
 
+def multi_label_metrics(logits: Tensor, labels: Tensor, names: Sequence[str]) -> Scores:
+    """Return the loss and each label's AUROC, from a column of log odds and one of 1, 0 or unknown for each label."""
+    predictions = LabelPredictions(logits.detach().double().numpy(force=True), labels.numpy(force=True), names)
+    return Scores(predictions.metrics(), predictions)
+
+
 def pooled_metrics(task: "Scoring", sums: Sums) -> Scores:
     """Return the metrics of all the examples behind `sums`, as one evaluation of those examples would give them.
 
@@ -220,20 +227,24 @@ def pooled_metrics(task: "Scoring", sums: Sums) -> Scores:
 def spread_shapes(pooled: Sums) -> dict[str, tuple[int, ...]]:
     """Return the names and shapes of the float64 sums that each site sends for the metrics' confidence intervals."""
     names = [in_ascii(name) for name in finished(pooled) if name != "calibration_error"]  # which is biased upwards
-    return {EXAMPLES: (), CLUSTERS: ()} | {SPREAD + name: (3 if name in _OF_PAIRS else 2,) for name in names if name}
+    return {EXAMPLES: (), CLUSTERS: ()} | {SPREAD + name: (3 if _is_of_pairs(name) else 2,) for name in names if name}
 
 
 def finished(sums: Sums) -> Found:
     """Compute the built-in evaluation metrics from their named sums. Sums that a task declared itself are ignored."""
     arrays = as_arrays(sums)
     with np.errstate(all="ignore"):
-        found: Found = {name: each.value for name, each in estimates(arrays).items()}
+        found: Found = {name: each.value for name, each in estimates(arrays).items()} | pooled_labels(arrays)
         if ranked := pooled_classification(arrays):
             found = _in_classifier_order(found | ranked)
     if any(name.startswith("classification/") for name in sums):
         # Only here is a share known to lie within 0 and 1. A user's own `accuracy` may be in per cent.
         found |= {name: IMPOSSIBLE for name in SHARES if _is_outside_0_to_1(found.get(name, 0.0))}
     return {name: _finite(value) for name, value in found.items()}
+
+
+def _is_of_pairs(name: str) -> bool:
+    return name in _OF_PAIRS or name.startswith("auroc_")
 
 
 def _is_outside_0_to_1(value: float | str) -> bool:

@@ -307,7 +307,7 @@ def _score_split(session: SiteSession, data: Data, indices: Indices) -> Scored:
     disclosure = session.run.disclosure
     task = session.context.task
     scores = evaluate_loaded(session, data, indices)
-    adds = least_sizes.tellable(task, scores, data, indices, least=disclosure.least_in_sums) is scores
+    adds = least_sizes.may_add(task, scores, data, indices, least=disclosure.least_in_sums)
     if adds and disclosure.allows("scored_examples"):
         if (safe := scores.without_small_cells(patients_of(data, indices), disclosure.least_in_sums)) is None:
             return Scored(data, indices, scores, told={}, adds=False)

@@ -113,6 +113,8 @@ def test_known_classes_settle_a_layout_or_show_that_it_is_another():
             "classes-alike",
             ["north/train/Ill/1.png", "south/train/ill/1.png", "north/train/x/1.png", "south/train/x/1.png"],
         ),
+        ("two-layouts", ["Patient 1/1.png", "Patient 2/1.png"]),
+        ("patients-unused", ["a/patient1_1.png", "a/patient1_2.png", "b/patient2_1.png"]),
         ("combined-classes", ["mass/1.png", "mass|effusion/1.png"]),
         ("combined-classes", ["mass/1.png", "effusion/1.png", "mass+effusion/1.png"]),
         ("most-left-out", [*(f"a/train/{number}.png" for number in range(5)), "a/train/x/1.png", "a/train/y/1.png"]),

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from umbel.metrics import Scores, patients_of
+from umbel.metrics.multi_label import LabelPredictions
+from umbel.metrics.small_cells import CellRule
 from umbel.tasks.base import Data, Task
 from umbel.tasks.partition import Indices
 
@@ -27,6 +29,13 @@ def is_enough(task: Task, data: Data, indices: Indices, *, least: int) -> bool:
     return not any(0 < count(group) < least for group in groups)
 
 
+def may_add(task: Task, scores: Scores, data: Data, indices: Indices, *, least: int) -> bool:
+    """Return whether an evaluation's sums may leave the site once `Scores.without_small_cells` has gone over them."""
+    if isinstance(scores.terms, LabelPredictions):  # a rare label withholds only the sums that it is in
+        return count(patients_of(data, indices)) >= least
+    return tellable(task, scores, data, indices, least=least) is scores
+
+
 def tellable(task: Task, scores: Scores, data: Data, indices: Indices, *, least: int) -> Mapping[str, float]:
     """Return the evaluation metrics that are safe to send, as they describe no group of under `least` patients.
 
@@ -36,6 +45,12 @@ def tellable(task: Task, scores: Scores, data: Data, indices: Indices, *, least:
     """
     if least == 1:
         return scores
+    if isinstance(scores.terms, LabelPredictions):
+        rule = CellRule(patients_of(data, indices), least)
+        if count(rule.patients) < least:
+            return {}
+        rare = scores.terms.too_rare(rule)
+        return {**scores, **dict.fromkeys(rare, math.nan)} if rare else scores
     if scores.outcomes is None:  # such metrics don't say which class they depend on, so one rare class withholds all
         return scores if is_enough(task, data, indices, least=least) else {}
     patients = patients_of(data, indices)

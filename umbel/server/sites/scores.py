@@ -124,7 +124,7 @@ class SiteScores:
                 mean = statistics.fmean(values.values(), counts if all(counts) else None) if values else math.nan
                 if name in pooled and name not in withheld and covered >= values.keys():
                     found[prefix + name] = pooled[name]
-                elif name in OF_ALL_CLASSES and all(counts) and self._has_rare_class():
+                elif name in OF_ALL_CLASSES and name not in withheld and all(counts) and self._has_rare_class():
                     found[prefix + name] = mean  # a site with a rare class sends no sums, but these means are exact
                 if prefix + name not in found or name == "auroc":
                     found[f"{prefix}mean_{name}"] = mean

@@ -6,13 +6,17 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 
 from umbel.data.folders import Remarks, folders_between, part_named, spelt_alike
-from umbel.tasks.image.layout import Entry
+from umbel.tasks.image.layout import EXPECTED, Entry
 
 STOPPING = (
     *("two-layouts", "most-left-out", "classes-alike", "combined-classes", "class-in-one-split"),
     *("image-in-two-classes", "repeated-image", "bits-lost", "transparency-ignored", "inversion-ignored"),
+    *("labels-unused", "patients-unused", "splits-unused", "missing-image", "no-negatives", "empty-labels"),
+    "classes-are-numbers",
 )
+_OWNER = re.compile(r"(patient|pat|person|subject|sub|case|site|hospital|cent(er|re)|client|fold|part)[\W_]*\d+", re.I)
 _SEPARATORS = "|;,+ "
+_MOST_GRADES = 10
 
 
 def check_classes(classes: Collection[str], remarks: Remarks) -> None:
@@ -23,8 +27,11 @@ def check_classes(classes: Collection[str], remarks: Remarks) -> None:
         for separator in (each for each in _SEPARATORS if each in name):
             parts = set(filter(None, (part.strip() for part in name.split(separator))))
             if len(parts) > 1 and (separator in "|;" or name.startswith("[") or parts <= set(classes)):
-                remedy = "An image with several labels needs a table of labels, in task.labels_path."
+                remedy = f'Put them in a table (task.labels_path), and set task.label_separator = "{separator}".'
                 remarks.add("class(es) list several labels", name, "combined-classes", remedy)
+    if len(classes) > _MOST_GRADES and all(re.fullmatch(r"-?\d+[.,]?\d*", name) for name in classes):
+        for name in (each for each in classes if not each.isdigit()):
+            remarks.add("classes are measurements", name, "classes-are-numbers", "Group them into classes.")
 
 
 def check_layout(root: Path, entries: Sequence[Entry], classes: Collection[str], remarks: Remarks) -> None:
@@ -32,8 +39,9 @@ def check_layout(root: Path, entries: Sequence[Entry], classes: Collection[str],
     labels = {entry.label for entry in entries}
     if not labels.isdisjoint(classes):
         return
-    if len(splits := sorted(filter(part_named, labels))) > 1:
-        remarks.add("classes are named like splits", ", ".join(splits), "two-layouts", "Set task.layout.")
+    if len(odd := sorted(name for name in labels if part_named(name) or _OWNER.fullmatch(name))) > 1:
+        for name in odd:
+            remarks.add("classes are named like splits, patients or sites", name, "two-layouts", EXPECTED)
     below = [entry for entry in entries if entry.provider]
     trained, tested = ({each.provider for each in below if (each.split == "test") == side} for side in (False, True))
     in_classes = Counter(place[:2] for place in {(each.provider, each.site, each.label) for each in below})
@@ -58,6 +66,15 @@ def check_deeper_folders(root: Path, entries: Sequence[Entry], remarks: Remarks)
         example = deepest._replace(provider=folders_between(root, deepest.path)[-1])
         roles = [("{class}", "{patient}"), ("{class}", "*")]
         _propose(root, example, roles, "class(es) have deeper folders, which may be patients", divided, remarks)
+
+
+def check_file_names(entries: Sequence[Entry], remarks: Remarks) -> None:
+    """Note images that would be drawn into the splits one by one, although their names start with their patient."""
+    starts = (_OWNER.match(entry.path.stem) for entry in entries if not entry.split)
+    counts = Counter(start[0] for start in starts if start)
+    for name in (name for name, count in counts.items() if count > 1):
+        remedy = 'If those are patients, set task.layout, as in "{class}/{patient}_*".'
+        remarks.add("name(s) start several files' names", name, "patients-unused", remedy)
 
 
 def _propose(

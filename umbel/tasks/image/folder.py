@@ -40,7 +40,7 @@ class FolderImages:
         self._root = root = keys.folder
         if not root.is_dir():
             raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
-        paths = list(images_below(root, remarks))
+        paths = list(images_below(root, remarks, keys.labels_path))
         self.entries = list(layout.tidied(self._labelled(paths), remarks))
         if not self.entries:
             problem = f"task.path: {root} has no images in class folders."
@@ -72,6 +72,7 @@ class FolderImages:
             checks.check_layout(self._root, self.entries, self._keys.classes or (), self._remarks)
             if self._keys.subfolders == "patients" and not self._by_patient:
                 checks.check_deeper_folders(self._root, self.entries, self._remarks)
+                checks.check_file_names(self.entries, self._remarks)
         checks.check_copies(self.entries, self._originals, self._remarks)
 
     def check_drawn_split(self) -> None:
@@ -178,11 +179,11 @@ class FolderImages:
         return [f"{site}/{name}" if sites[name] > 1 else name for site, name in pairs]
 
 
-def images_below(root: Path, remarks: Remarks) -> Iterator[Path]:
+def images_below(root: Path, remarks: Remarks, table: Path | None = None) -> Iterator[Path]:
     for path in files_below(root):
         if is_image(path):
             yield path
-        else:
+        elif path != table:
             remarks.add("file(s) are not images that Umbel reads, and are left out", path, "unknown-format")
 
 

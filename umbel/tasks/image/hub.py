@@ -14,9 +14,11 @@ from umbel.common.config.extras import require
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.data.tables.lines import identifier
+from umbel.metrics.multi_label import UNKNOWN
 from umbel.tasks.base import Data, Split
 from umbel.tasks.image.folder import as_dataset
 from umbel.tasks.image.keys import ImageKeys
+from umbel.tasks.image.labels import Marks, matrix_of, names_in
 from umbel.tasks.image.pixels import Reading, usual_size
 
 _SPLITS = {"train": ("train",), "test": ("test", "validation")}
@@ -53,6 +55,8 @@ class HubImages:
     def classes(self) -> tuple[str, ...]:
         rows = self._training_rows()
         label = self._column(rows, "label")
+        if self._is_multi_label(rows):
+            return tuple(_class_names(rows.features[label]) or names_in(self._marks(rows, label)))
         return tuple(getattr(rows.features[label], "names", None) or sorted(set(self._names(rows, label))))
 
     def found_keys(self) -> dict[str, Any]:
@@ -61,25 +65,49 @@ class HubImages:
         images = list(self._images(rows.select(range(0, len(rows), math.ceil(len(rows) / _MEASURED)))))
         size = usual_size(Counter((each.height, each.width) for each in images))
         grey = all(each.mode in _GREY for each in images)
-        return {"size": size, "channels": 1 if grey else 3}
+        return {"size": size, "channels": 1 if grey else 3, "multi_label": self._is_multi_label(rows) or None}
 
     def load(self, split: Split, reading: Reading) -> Data | None:
         if (rows := self._split(split)) is None:
             return None
-        numbers = {name: number for number, name in enumerate(self._keys.classes or ())}
-        names = self._names(rows, self._column(rows, "label"))
-        if unlisted := sorted(set(names) - numbers.keys()):
-            raise UsageError(
-                f"The {split} split has the class {unlisted[0]!r}, which task.classes doesn't list.",
-                code="unlisted-class",
-            )
-        labels = torch.tensor([numbers[name] for name in names])
+        labels = self._labels(rows, split)
         images = (_pixels(image, reading) for image in self._images(rows))
         owners = {
             kind: self._names(rows, self._column(rows, kind)) for kind in ("site", "provider") if kind in self._columns
         }
         examples = as_dataset(images, labels, reading, self._keys.cache_path)
         return Data(examples, labels, owners.get("site"), owners.get("provider"))
+
+    def _labels(self, rows: Any, split: Split) -> torch.Tensor:
+        classes, column = self._keys.classes or (), self._column(rows, "label")
+        if self._keys.multi_label:
+            return matrix_of(self._marks(rows, column), classes)
+        names = self._names(rows, column)
+        if unlisted := sorted(set(names) - set(classes)):
+            raise UsageError(
+                f"The {split} split has the class {unlisted[0]!r}, which task.classes doesn't list.",
+                code="unlisted-class",
+            )
+        numbers = {name: number for number, name in enumerate(classes)}
+        return torch.tensor([numbers[name] for name in names])
+
+    def _is_multi_label(self, rows: Any) -> bool:
+        return hasattr(rows.features[self._column(rows, "label")], "feature")  # which the types of lists have
+
+    def _marks(self, rows: Any, column: str) -> list[Marks]:
+        """Return the labels in a column of lists. A list names its labels, or has a 1 or a 0 for every label."""
+        lists = rows.with_format(None)[column][:]
+        if not all(isinstance(each, list) for each in lists):
+            raise UsageError(f"A row of {self._source} has no list in {column}. Fill it in.", code="missing-cell")
+        if names := _class_names(rows.features[column]):
+            return [{names[number]: 1 for number in each} for each in lists]
+        if len(set(map(len, lists))) == 1 and {value for each in lists for value in each} <= {0, 1, None}:
+            digits = len(str(len(lists[0])))
+            return [
+                {f"{column} {at:0{digits}}": UNKNOWN if mark is None else int(mark) for at, mark in enumerate(each)}
+                for each in lists
+            ]
+        return [dict.fromkeys(map(str, each), 1) for each in lists]
 
     def _training_rows(self) -> Any:
         if (rows := self._split("train")) is None:
@@ -94,6 +122,8 @@ class HubImages:
         if (name := self._columns.get(kind)) is None:
             wanted = self._library.Image if kind == "image" else self._library.ClassLabel
             found = [name for name, feature in rows.features.items() if isinstance(feature, wanted)]
+            if kind == "label" and not found:
+                found = [name for name, feature in rows.features.items() if _class_names(feature)]
             if len(found) != 1:
                 raise UsageError(
                     f"Set task.columns.{kind} to one of: {', '.join(found or rows.features)}.", code="missing-key"
@@ -130,6 +160,11 @@ class HubImages:
                     code="no-8-bit-image",
                 )
             yield image
+
+
+def _class_names(feature: Any) -> list[str] | None:
+    """Return the classes of a column whose cells are lists of classes' numbers, or None for any other column."""
+    return getattr(getattr(feature, "feature", None), "names", None)
 
 
 def _pixels(image: Image.Image, reading: Reading) -> torch.Tensor:

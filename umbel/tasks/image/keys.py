@@ -12,15 +12,17 @@ from umbel.tasks.image import benchmarks, models
 from umbel.tasks.image.layout import PLACEHOLDER
 
 OWN_DATASETS = ("folder", "huggingface")
+LABEL_KEYS = ("label_columns", "label_separator", "missing_labels")  # they decide what is read from a table of labels
+_OF_THE_FILES = frozenset({"download", "layout", "image_column", "site_column", "encoding", "sheet"})
+_OF_A_TABLE = ("image_column", "provider_column", "site_column", "split_column", "encoding", "sheet")
 
 
 class ImageKeys(Task):
     """The keys under `[task]` for image classification, and which of them a real site decides."""
 
-    site_keys: ClassVar[frozenset[str]] = frozenset({"download", "providers", "repository", "layout"})
-    machine_keys: ClassVar[frozenset[str]] = frozenset({"download", "layout"})
+    site_keys: ClassVar[frozenset[str]] = _OF_THE_FILES | {"providers", "repository", "provider_column", "split_column"}
+    machine_keys: ClassVar[frozenset[str]] = _OF_THE_FILES
     keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"accept"})  # which is filled in, but not from the data
-    values_needing_consent: ClassVar[Mapping[str, Any]] = {"subfolders": "plain", "other_classes": "skip"}
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     reading_keys: ClassVar[tuple[str, ...]] = ("window", "background", "test_share")
@@ -74,13 +76,38 @@ class ImageKeys(Task):
     freeze_batchnorm: bool | None = Field(
         None, description="`pretrained`: keep BatchNorm's statistics, except under FedBN. Unset: as `head_only`."
     )
+    labels_path: Path | None = Field(None, description="`folder`: a table with the labels, in place of class folders.")
+    label_columns: tuple[str, ...] | None = Field(
+        None, min_length=1, description="That table's column of classes, or its columns of 1 and 0 for several labels."
+    )
+    label_separator: str | None = Field(None, min_length=1, description="What parts several labels in one cell.")
+    missing_labels: tuple[str, ...] | None = Field(None, description="Further cells that mean unknown, such as `-1`.")
+    multi_label: bool | None = Field(None, description="Whether an image can have several classes. Unset: found.")
+    image_column: str | None = Field(None, description="That table's column that names the files. Unset: found.")
+    provider_column: str | None = Field(None, description="That table's column that names the patients.")
+    site_column: str | None = Field(None, description="That table's column that names the sites.")
+    split_column: str | None = Field(None, description="That table's column with `train`, `val` or `test`.")
+    encoding: str | None = Field(None, description="That table's encoding, such as `cp1251`. Unset: found.")
+    sheet: str | None = Field(None, description="That table's sheet, in a workbook. Unset: found.")
 
     @model_validator(mode="before")
     @classmethod
-    def _default_to_pretrained(cls, keys: Any) -> Any:
-        if isinstance(keys, Mapping) and (keys.get("pretrained") or keys.get("pretrained_path")):
-            return {"model": "pretrained", **({"dataset": "folder"} if keys.get("path") else {}), **keys}
-        return keys
+    def _fill_in_what_follows(cls, keys: Any) -> Any:
+        """Give a key the value that the other keys imply, unless it is set."""
+        if not isinstance(keys, Mapping):
+            return keys
+        implied: dict[str, Any] = {}
+        if keys.get("pretrained") or keys.get("pretrained_path"):
+            implied["model"] = "pretrained"
+        if keys.get("label_columns") or keys.get("labels_path") or (implied and keys.get("path")):
+            implied["dataset"] = "folder"
+        if isinstance(table := keys.get("labels_path"), str | Path):
+            implied["path"] = Path(table).parent
+        columns = keys.get("label_columns")
+        is_one_each = isinstance(columns, list | tuple) and (len(columns) > 1 or keys.get("multi_label"))
+        if is_one_each and not keys.get("label_separator"):
+            implied["classes"] = columns
+        return {**implied, **keys}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -88,14 +115,39 @@ class ImageKeys(Task):
             raise ValueError("give task.window as [lowest, highest]")
         if self.layout is not None:
             named = [each for each in PLACEHOLDER.findall(self.layout) if each != "*"]
-            if "{class}" not in named or len(set(named)) != self.layout.count("{"):
-                raise ValueError("task.layout needs {class}, and may have {site}, {split} and {patient}, each once")
+            if ("{class}" in named) == bool(self.label_columns) or len(set(named)) != self.layout.count("{"):
+                raise ValueError(
+                    "task.layout may have {site}, {split} and {patient} once each, and has {class} unless a table does"
+                )
+        if self.label_columns and self.is_multi_label:
+            if self.label_separator and len(self.label_columns) > 1:
+                raise ValueError("task.label_separator needs one column in task.label_columns")
+            if not self.label_separator and sorted(self.classes or ()) != sorted(set(self.label_columns)):
+                raise ValueError("the labels are task.label_columns, so list each once, and drop task.classes")
         return self
 
     @property
     def is_checked(self) -> bool:
         """Whether findings can stop the run. A stored run that began without the checks goes on without them."""
         return self.accept is not None
+
+    @property
+    def values_needing_consent(self) -> Mapping[str, Any]:  # type: ignore[override]
+        """The values that a real site's own file must repeat. So no server chooses a column of the site's table."""
+        labels = {key: getattr(self, key) for key in LABEL_KEYS if getattr(self, key) is not None}
+        return {"subfolders": "plain", "other_classes": "skip", **labels}
+
+    def missing_declarations(self) -> str:
+        if self.label_columns and self.labels_path is None:
+            return "task.labels_path: the study takes its labels from a table, which the site's own file must name"
+        return ""
+
+    def columns_read(self) -> list[str] | None:
+        return list(self.label_columns) if self.label_columns else None
+
+    @property
+    def is_multi_label(self) -> bool:
+        return bool(self.multi_label or self.label_separator or len(self.label_columns or ()) > 1)
 
     @property
     def is_pretrained(self) -> bool:
@@ -111,7 +163,13 @@ class ImageKeys(Task):
         is_own = self.dataset in OWN_DATASETS
         rules = [
             (("repository", "columns"), self.dataset == "huggingface", "task.dataset=huggingface"),
-            ((*self.reading_keys, "layout"), self.dataset == "folder", "task.dataset=folder"),
+            (
+                (*self.reading_keys, "layout", "labels_path", *LABEL_KEYS),
+                self.dataset == "folder",
+                "task.dataset=folder",
+            ),
+            ((*_OF_A_TABLE, *LABEL_KEYS), bool(self.label_columns), "task.label_columns"),
+            (("multi_label",), bool(self.label_columns) or self.dataset == "huggingface", "task.label_columns"),
             (("classes", "channels"), is_own, "task.dataset=folder"),
             (("size",), is_own or self.is_pretrained, "task.dataset=folder"),
             (("pretrained",), self.is_pretrained, "task.model=pretrained"),

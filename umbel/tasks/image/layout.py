@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from umbel.data.folders import Part, Remarks, folders_between, name_of, part_named
 
-EXPECTED = "Images go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone. For others, set task.layout."
+EXPECTED = (
+    "Images go in [SITE/]train/CLASS/ and [SITE/]test/CLASS/, or in CLASS/ alone. Otherwise set task.layout, or for "
+    "labels in a table task.labels_path and task.label_columns."
+)
 PLACEHOLDER = re.compile(r"(\{(?:site|split|class|patient)\}|\*)")
 _WRAPPERS = ("images", "data")
 _DEEPEST_SPLIT = 4
@@ -40,7 +43,7 @@ def by_pattern(root: Path, paths: Sequence[Path], layout: str, remarks: Remarks)
         named = match.groupdict() if match else {}
         split = part_named(named.get("split", ""))
         if match and (split or "split" not in named):
-            yield Entry(path, named["class"], named.get("site"), named.get("patient"), split)
+            yield Entry(path, named.get("class", ""), named.get("site"), named.get("patient"), split)
         else:
             remarks.add(_MISPLACED, path.parent, "misplaced-images")
 

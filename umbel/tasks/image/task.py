@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, interpolate, pad
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, interpolate, pad
 from torch.utils.data import TensorDataset
 
 from umbel.common.codecs import SyntheticShape
@@ -21,16 +21,18 @@ from umbel.common.findings import settle
 from umbel.common.seeding import numpy_generator
 from umbel.data.folders import Remarks, contents
 from umbel.data.tables.lines import write_json_lines
-from umbel.metrics.scores import classification_metrics
+from umbel.metrics.multi_label import UNKNOWN
+from umbel.metrics.scores import classification_metrics, multi_label_metrics
 from umbel.tasks.base import Data, Split
 from umbel.tasks.image import benchmarks, checks, models
 from umbel.tasks.image.benchmarks import Spec
 from umbel.tasks.image.folder import FolderImages, images_below
 from umbel.tasks.image.hub import HubImages
-from umbel.tasks.image.keys import OWN_DATASETS, ImageKeys
+from umbel.tasks.image.keys import LABEL_KEYS, OWN_DATASETS, ImageKeys
 from umbel.tasks.image.layout import EXPECTED
 from umbel.tasks.image.pixels import Reading
 from umbel.tasks.image.pretrained import Pretrained, head_of
+from umbel.tasks.image.table import TableImages, check_unused_tables
 from umbel.tasks.labels import as_array
 from umbel.tasks.lora import adapted_by_default
 
@@ -41,9 +43,12 @@ class ImageTask(ImageKeys):
     """Classify images, which are held as levels from 0 to 255 and normalised by public constants."""
 
     name: ClassVar[str] = "image"
-    headline: ClassVar[str] = "accuracy"
     continuous_inputs: ClassVar[bool] = True
     fork_safe: ClassVar[bool] = True
+
+    @property
+    def headline(self) -> str:  # type: ignore[override]
+        return "auroc" if self.is_multi_label else "accuracy"
 
     @classmethod
     def recognise(cls, path: Path) -> dict[str, Any]:
@@ -59,8 +64,7 @@ class ImageTask(ImageKeys):
         if options.get("accept") is not None:  # these decide whether a finding stops the run
             given += ["accept"] if options["accept"] else []
             given += [key for key in ("window", "background") if options.get(key) is not None]
-        if options.get("test_share") is not None:
-            given.append("test_share")
+        given += [key for key in ("test_share", "multi_label", *LABEL_KEYS) if options.get(key) is not None]
         shape = [key for key in ("size", "channels") if options.get("model") != "pretrained" or options.get(key)]
         return "classes", *shape, *given
 
@@ -125,7 +129,8 @@ class ImageTask(ImageKeys):
 
     def made_up_examples(self) -> TensorDataset:
         pixels = numpy_generator("made-up").integers(256, size=(2, *self._spec.shape), dtype=np.uint8)
-        return TensorDataset(torch.from_numpy(pixels).to(self._reading.dtype), torch.zeros(2, dtype=torch.long))
+        labels = torch.zeros((2, self._spec.classes) if self.is_multi_label else (2,), dtype=torch.long)
+        return TensorDataset(torch.from_numpy(pixels).to(self._reading.dtype), labels)
 
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> tuple[Tensor, Tensor]:
         pixels, labels = super().batch(examples, indices, training=training)
@@ -134,7 +139,12 @@ class ImageTask(ImageKeys):
         return self._as_input(pixels), labels
 
     def loss(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
-        return cross_entropy(model(batch[0]), batch[1])
+        logits, labels = model(batch[0]), batch[1]
+        if not self.is_multi_label:
+            return cross_entropy(logits, labels)
+        # An unknown label adds nothing. It stays in the divisor, so that no example's weight depends on another's.
+        losses = binary_cross_entropy_with_logits(logits.float(), (labels == 1).float(), reduction="none")
+        return (losses * (labels != UNKNOWN)).mean()
 
     def stackable(self) -> bool:
         return not self.augment and type(self).loss is ImageTask.loss and type(self).batch is ImageTask.batch
@@ -144,6 +154,8 @@ class ImageTask(ImageKeys):
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
         logits, labels = zip(*((model(batch[0]), batch[1]) for batch, _ in batches), strict=True)
+        if self.is_multi_label:
+            return multi_label_metrics(torch.cat(logits), torch.cat(labels), self.classes or ())
         return classification_metrics(torch.cat(logits), torch.cat(labels))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
@@ -155,9 +167,7 @@ class ImageTask(ImageKeys):
         lines = []
         for path in paths:
             pixels = self._as_input(self._reading.read(path, remarks)[None])
-            confidence, label = model(pixels.to(device))[0].float().softmax(0).max(0)
-            name = self.classes[int(label)] if self.classes else int(label)
-            lines.append({"image": str(path), "class": name, "confidence": round(float(confidence), 4)})
+            lines.append({"image": str(path), **self._prediction(model(pixels.to(device))[0].float())})
         self._settle(remarks)
         yield write_json_lines(out / "classes.jsonl", lines)
 
@@ -172,10 +182,15 @@ class ImageTask(ImageKeys):
         remarks = Remarks()
         classes = self.classes
         if images := task._images_if_any(remarks):
+            if type(images) is FolderImages and not (self.classes or self.layout):
+                check_unused_tables(self.folder, images.entries, remarks)
             images.check()
             task = task._with_keys_of(images)
             classes = images.classes()
-        checks.check_classes(task.classes or (), remarks)
+        if task.is_multi_label:
+            classes = None
+        else:
+            checks.check_classes(task.classes or (), remarks)
         task._settle(remarks, telling=False)
         # One hospital may have only healthy patients, but a whole study can't.
         if classes and min(len(classes), len(task.classes or ())) < 2 and not self.site_folds:
@@ -190,10 +205,10 @@ class ImageTask(ImageKeys):
         if self.dataset != "folder":
             return self
         task = self
-        if self.test_share is None and FolderImages(self, Remarks()).entries[0].split is None:
+        if self.test_share is None and self._files(Remarks()).entries[0].split is None:
             task = self.model_copy(update={"test_share": _DEFAULT_TEST_SHARE})
         if task.test_share and not self.site_folds:
-            FolderImages(task, remarks := Remarks()).check_drawn_split()
+            task._files(remarks := Remarks()).check_drawn_split()
             task._settle(remarks, telling=False)
         return task
 
@@ -201,18 +216,31 @@ class ImageTask(ImageKeys):
         return self.test_share or 0.0
 
     def layout_advice(self) -> str:
-        return f"{EXPECTED} {contents(self.folder)}" if self.dataset == "folder" and self.path else ""
+        if self.dataset != "folder" or self.path is None or self.labels_path:
+            return ""
+        return f"{EXPECTED} {contents(self.folder)}"
 
     def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
+        if self.is_multi_label:
+            columns = as_array(data.labels).reshape(len(data), self._spec.classes).T
+            return dict(zip(self.classes or (), columns == 1, strict=True))
         return {name: as_array(data.labels) == number for number, name in enumerate(self.classes or ())}
 
     def positive_class_name(self) -> str:
-        return self.classes[1] if self.classes and len(self.classes) == 2 else ""
+        return self.classes[1] if self.classes and len(self.classes) == 2 and not self.is_multi_label else ""
 
     def example_thumbnail(self, example: Any) -> Image.Image | None:
         if self.dataset not in OWN_DATASETS:
             return None
         return Image.fromarray(example[0].expand(3, -1, -1).permute(1, 2, 0).to(torch.uint8).numpy())
+
+    def _prediction(self, logits: Tensor) -> dict[str, Any]:
+        if self.is_multi_label:
+            pairs = zip(self.classes or (), logits.sigmoid().tolist(), strict=True)
+            return {"probabilities": {name: round(probability, 6) for name, probability in pairs}}
+        confidence, label = logits.softmax(0).max(0)
+        name = self.classes[int(label)] if self.classes else int(label)
+        return {"class": name, "confidence": round(float(confidence), 4)}
 
     def _images_if_any(self, remarks: Remarks) -> FolderImages | HubImages | None:
         """Return the user's images, or None at a server that has none. `resolved` or `load` reports bad data."""
@@ -221,7 +249,10 @@ class ImageTask(ImageKeys):
         return None
 
     def _images(self, remarks: Remarks) -> FolderImages | HubImages:
-        return HubImages(self) if self.dataset == "huggingface" else FolderImages(self, remarks)
+        return HubImages(self) if self.dataset == "huggingface" else self._files(remarks)
+
+    def _files(self, remarks: Remarks) -> FolderImages:
+        return (TableImages if self.labels_path or self.label_columns else FolderImages)(self, remarks)
 
     def _with_keys_of(self, images: FolderImages | HubImages) -> Self:
         """Return a copy of the task with unset settings, such as `classes`, inferred from the training images."""
