@@ -15,7 +15,7 @@ from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.config.given import only_here, was_given
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
-from umbel.common.config.schema import Config, FaultsConfig, Plan, SharedConfig
+from umbel.common.config.schema import CONVENTIONS, Config, FaultsConfig, Plan, SharedConfig
 from umbel.common.config.settings import MAX_TOML_BYTES, Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.findings import settle
@@ -162,7 +162,8 @@ def load_experiment(
 
     `task_keys` are a site's local `[task]` settings, such as its data path, and override the experiment's.
     """
-    return resolve(read_experiment(source, overrides, task_keys), survey, new=task_keys is None)
+    experiment = read_experiment(source, overrides, task_keys)
+    return resolve(replace(experiment, config=_with_conventions(experiment.config)), survey, new=task_keys is None)
 
 
 def read_experiment(
@@ -261,7 +262,7 @@ def before_statistics(config: Config) -> Config:
         raise UsageError(
             "The coordinator must know how many sites to wait for. Set clients.count.", code="no-site-count"
         )
-    return resolve(Experiment("", config), None, new=True).config
+    return resolve(Experiment("", _with_conventions(config)), None, new=True).config
 
 
 def make_plan(config: Config, run: str) -> Plan:
@@ -322,6 +323,11 @@ def _site_keys_set(config: Config) -> tuple[str, ...]:
     keys = (kind.own_keys() - kind.machine_keys) & config.task.options.keys() & kind.model_fields.keys()
     changed = (key for key in keys if config.task.options[key] != kind.model_fields[key].default)
     return tuple(sorted(key for key in changed if not kind.holds_path(key)))
+
+
+def _with_conventions(config: Config) -> Config:
+    """Give a new run the newest conventions. A stored run never comes here, and one without the key has the first."""
+    return config.model_copy(update={"conventions": config.conventions or CONVENTIONS})
 
 
 def _with_dependent_defaults(config: Config) -> Config:

@@ -23,6 +23,7 @@ MEMBERS = {name for each in BASES for name in [*vars(each), *each.__private_attr
 # Private members through whose public name a user's task gets the same.
 PUBLIC_NAMES = {
     "_folds": "site_folds",
+    "_conventions": "conventions",
     "_run_seed": "run_seed",
     "_split_by_seed": "split_by_seed",
     "_training_sites": "training_sites",

@@ -21,7 +21,7 @@ def require_same_run(job: Job) -> None:
         return
     before = dotted(job.run.config().table())
     now = dotted(load_experiment(job.source, job.changes).config.table())
-    filled_in = {"from_data", "site_keys", *({"clients.bins", "task.test_share"} - set(now))}
+    filled_in = {"from_data", "site_keys", "conventions", *({"clients.bins", "task.test_share"} - set(now))}
     if before["clients.split"] == "by-seed":  # a migration has written these keys, and the run goes on with them
         filled_in |= {"clients.split", "task.subfolders", "task.other_classes"}
     if key := first_difference(before | dict.fromkeys(filled_in), now | dict.fromkeys(filled_in)):

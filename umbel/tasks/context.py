@@ -31,6 +31,7 @@ def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None)
     """Build the task that the run's settings name, with a site's own values, such as its data path, in `task_keys`."""
     task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
     task._folds = Folds.of(config)
+    task._conventions = config.conventions or 1
     if isinstance(task, TableTask):
         task._run_seed = config.seed
         task._split_by_seed = config.clients.split == "by-seed"

@@ -24,7 +24,7 @@ ACTIONS = (
 )
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a class that `[allow]` lists
 PLAN_KEYS = {
-    "": "format run seed site_data site_keys strategy weighting validation evaluation_batch_size",
+    "": "format conventions run seed site_data site_keys strategy weighting validation evaluation_batch_size",
     "clients.": "count per_round sites partition alpha bins shards holdout classes seed split stratify",
     "train.": (
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "

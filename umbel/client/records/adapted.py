@@ -59,7 +59,7 @@ def own_model_folder(state: Path, run: str, site: str) -> Path:
 
 def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: RuntimeSettings) -> None:
     """Write a site's own model with the settings that rebuild it."""
-    sections = ["seed", "task", "lora", "privacy"]
+    sections = ["seed", "conventions", "task", "lora", "privacy"]
     if Choices.of(plan).algorithm.personalises:  # it may decide which tensors are the site's
         sections.append("algorithm")
     table = {name: value for name, value in plan.table().items() if name in sections}

@@ -12,6 +12,7 @@ from umbel.privacy.config import PrivacyConfig, SecureAggregationConfig
 
 CONFIG_FORMAT = 2
 PLAN_FORMAT = 2
+CONVENTIONS = 2
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
@@ -447,6 +448,12 @@ class SharedConfig(Settings):
     seed: int = Field(0, ge=0, description="Every random choice derives from it, except privacy's.")
     site_data: str | None = Field(
         None, min_length=1, description="The `[data.NAME]` that real sites read. Unset: the `[task]` of their files."
+    )
+    conventions: int | None = Field(
+        None,
+        ge=1,
+        le=CONVENTIONS,
+        description="Which [conventions](formats.md#conventions) the run trains by. A new run gets the newest.",
     )
     task: TaskConfig
     clients: ClientsConfig = ClientsConfig()

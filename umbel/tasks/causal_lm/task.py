@@ -1,11 +1,12 @@
 """The `causal-lm` task: fine-tuning a pretrained language model to predict the next token."""
 
+import json
 import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -15,36 +16,48 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
-from umbel.common.seeding import derive_seed, seeded_globals
+from umbel.common.seeding import derive_seed
 from umbel.data.tables.lines import write_json_lines
-from umbel.data.texts import Text, read_texts, text_lines
+from umbel.data.texts import Text, read_texts
 from umbel.metrics.scores import scores_of, token_losses
 from umbel.metrics.terms import mean_terms
 from umbel.tasks import lora
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.causal_lm.windows import IGNORED, Encoder, Tokens, windows
+from umbel.tasks.causal_lm.conversations import (
+    USUAL_COLUMN,
+    Conversation,
+    has_conversations,
+    read_conversations,
+    read_requests,
+)
+from umbel.tasks.causal_lm.encoders import Encoder, PiecewiseEncoder
+from umbel.tasks.causal_lm.generation import continuation
+from umbel.tasks.causal_lm.template import ChatTemplate
+from umbel.tasks.causal_lm.windows import IGNORED, Encoded, Tokens, packed, shifted, whole_groups, windows
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
 
 logger = logging.getLogger(__name__)
 
 _LOGITS_AT_ONCE = 1 << 25
+_CONVERSATION_TOKENS = 1024
 
 Batch = tuple[Tensor, Tensor]  # the inputs and the targets
 
 
 class CausalLmTask(Task):
-    """Fine-tune any `AutoModelForCausalLM`. An example is a window of one author's tokens."""
+    """Fine-tune any `AutoModelForCausalLM`. An example is a conversation, or a window of one author's tokens."""
 
     name: ClassVar[str] = "causal-lm"
     headline: ClassVar[str] = "perplexity"
     site_keys: ClassVar[frozenset[str]] = frozenset(
-        {"user_column", "text_column", "prompt_column", "providers", "checkpointing", "new_tokens", "temperature"}
-        | {"encoding", "sheet"}
+        {"user_column", "text_column", "prompt_column", "messages_column", "providers", "encoding", "sheet"}
+        | {"checkpointing", "new_tokens", "temperature"}
     )
     machine_keys: ClassVar[frozenset[str]] = frozenset({"checkpointing", "new_tokens", "temperature"})
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
     slow_loading_keys: ClassVar[frozenset[str]] = frozenset({"tokens", "separator"})
+    keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"tokens", "too_long"})  # no record affects them
     float32_adapters: ClassVar[bool] = True
 
     pretrained: str = Field("distilbert/distilgpt2", description="A causal language model on Hugging Face's hub.")
@@ -58,11 +71,24 @@ class CausalLmTask(Task):
     prompt_column: str | None = Field(None, description="The column with a prompt, which is read and not learned.")
     encoding: str | None = Field(None, description="A text file's encoding, such as `cp1251`. Unset: found.")
     sheet: str | None = Field(None, description="A workbook's sheet. Unset: the one that has the columns.")
-    separator: str = Field("\n", max_length=200, description="What stands between a prompt and its response.")
+    messages_column: str | None = Field(
+        None, description='The column with conversations, or `""` for none. Unset: `messages`, if the file has it.'
+    )
+    chat_template: bool | None = Field(
+        None, description="Put prompts in the model's chat template. Unset: if it has one and `separator` is unset."
+    )
+    separator: str = Field(
+        "\n", max_length=200, description="What stands between a prompt and its response outside a chat template."
+    )
     providers: Literal["users", "none"] = Field(
         "users", description="Whether each author is a provider, whom no partition or holdout splits."
     )
-    tokens: int = Field(128, ge=1, le=1 << 20, description="The most tokens in an example.")
+    tokens: int = Field(
+        128, ge=1, le=1 << 20, description="The most tokens in an example. Unset, conversations get up to 1,024."
+    )
+    too_long: Literal["refuse", "cut"] | None = Field(
+        None, description="What becomes of a conversation over `tokens`. A new run of a chat model refuses it."
+    )
     pack: bool = Field(False, description="Join an author's texts into full examples, in place of padding each.")
     test_share: float | None = Field(None, ge=0, lt=1, description="Share of the texts that are the test split.")
     new_tokens: int = Field(50, ge=1, le=1 << 20, description="`umbel predict`: the most tokens that it writes.")
@@ -70,7 +96,20 @@ class CausalLmTask(Task):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("test_share",) if options.get("test_share") is not None else ()
+        keys = ("test_share",) if options.get("test_share") is not None else ()
+        # By varying the limit, a server could otherwise find the length of a site's longest conversation.
+        return (*keys, "tokens") if options.get("too_long") == "refuse" else keys
+
+    def for_new_run(self) -> Self:
+        """Note whether the file holds conversations, and give a chat model room for whole ones."""
+        found: dict[str, Any] = {}
+        if self.path and self.path.exists():
+            found["messages_column"] = self._messages_column
+        if self._encoder.template:
+            found["too_long"] = self.too_long or "refuse"
+            if "tokens" not in self.model_fields_set and (self._messages_column or self.prompt_column):
+                found["tokens"] = min(_CONVERSATION_TOKENS, self._positions)
+        return self.model_copy(update=found)
 
     def build_model(self) -> nn.Module:
         if self.tokens > self._positions:
@@ -94,21 +133,23 @@ class CausalLmTask(Task):
         return model
 
     def load(self, split: Split) -> Data | None:
-        encoded: dict[str, list[Tokens]] = defaultdict(list)
-        for text in self._texts():
-            if self._is_for_test(text) == (split == "test"):
-                encoded[text.user].append(self._encoder.encode(text))
+        encoded: dict[str, list[Encoded]] = defaultdict(list)
+        are_conversations = bool(self._messages_column or (self.prompt_column and self._encoder.template))
+        for record in self._records():
+            if self._is_for_test(record) == (split == "test"):
+                tokens = self._encoder.encode(record) if isinstance(record, Text) else self._template.encode(record)
+                self._require_embeddings(tokens.ids)
+                encoded[record.user].append(tokens)
         examples: list[Tokens] = []
         users: list[str] = []
         for user, texts in sorted(encoded.items()):
-            for stream in [self._encoder.pack(texts)] if self.pack else texts:
+            groups = whole_groups(texts, self.tokens) if are_conversations else [texts]
+            for stream in map(packed, groups) if self.pack else map(shifted, texts):
                 examples += windows(stream, self.tokens)
             users += [user] * (len(examples) - len(users))
         if not examples:
             return None
-        long = sum(len(text.inputs) > self.tokens for texts in encoded.values() for text in texts)
-        if long and self.prompt_column:
-            _warn_once(f"{long} {split} responses see only a part of their prompts. Raise task.tokens.")
+        self._check_lengths([len(text.ids) for texts in encoded.values() for text in texts], split, are_conversations)
         authors = users if all(users) else None
         return Data(examples, sites=authors, providers=authors if self.providers == "users" else None)
 
@@ -162,42 +203,52 @@ class CausalLmTask(Task):
         return [name for name, layer in model.named_modules() if lora.adapted_by_default(layer) and layer not in left]
 
     def predict(self, model: Any, source: Path, out: Path) -> Iterator[Path]:
-        if not (prompts := list(text_lines(source, self.encoding))):
+        if not (requests := read_requests(source, messages_column=self.messages_column or USUAL_COLUMN)):
             raise UsageError(f"{source} holds no prompt. Write one on each line.", code="no-data")
-        lines = [{"prompt": prompt, "text": self._continued(model, prompt, at)} for at, prompt in enumerate(prompts, 1)]
+        lines = [self._answer(model, request, number) for number, request in enumerate(requests, 1)]
         yield write_json_lines(out / "texts.jsonl", lines)
 
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
-        self._encoder.tokenizer.save_pretrained(folder)
+        self._load_tokenizer().save_pretrained(folder)
 
     def published_base(self) -> str:
         return str(self._source)
 
-    def _continued(self, model: Any, prompt: str, number: int) -> str:
-        """Return the text that the model writes after a prompt. The prompt's `number` seeds any sampling."""
-        encoder = self._encoder
-        opening = torch.tensor([encoder.opening(prompt, answered=bool(self.prompt_column))], device=model.device)
-        room = self._positions - opening.shape[1]
-        if room < 1:
+    def _answer(self, model: Any, request: str | Conversation, number: int) -> dict[str, Any]:
+        """Return a line of `umbel predict`: the request, and what the model writes. `number` seeds any sampling."""
+        line: dict[str, Any]
+        if isinstance(request, Conversation):
+            line, opening = {"messages": request.messages}, self._template.prompt(request)
+        else:
+            # A coordinator without data doesn't know what its sites have read, and expects a chat model to chat.
+            knows_data = self.messages_column is not None or (self.path is not None and self.path.exists())
+            answered = bool(self.prompt_column or (self._messages_column if knows_data else self._encoder.template))
+            line, opening = {"prompt": request}, self._encoder.opening(request, answered=answered)
+        if not opening:
+            raise UsageError(f"Prompt {number} is empty, and the model has no start token. Remove it.", code="no-data")
+        if len(opening) >= self._positions:
             raise UsageError(
                 f"Prompt {number} fills all the {self._positions} tokens that the model reads. Shorten it.",
                 code="prompt-too-long",
             )
-        with seeded_globals("generate", number, device=model.device):
-            tokens = model.generate(
-                opening,
-                attention_mask=torch.ones_like(opening),
-                max_new_tokens=min(self.new_tokens, room),
-                eos_token_id=encoder.end,
-                pad_token_id=encoder.end,
-                **({"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}),
-            )
-        return encoder.tokenizer.decode(tokens[0, opening.shape[1] :], skip_special_tokens=True)
+        self._require_embeddings(opening)
+        most = min(self.new_tokens, self._positions - len(opening))
+        text = continuation(
+            model, self._encoder.tokenizer, opening, most=most, temperature=self.temperature, seed=number
+        )
+        return line | {"text": text}
 
-    def _texts(self) -> list[Text]:
+    def _records(self) -> list[Text] | list[Conversation]:
         if self.path is None:
             raise UsageError("The causal-lm task needs task.path. Point it at your texts.", code="missing-key")
+        if column := self._messages_column:
+            if self.prompt_column:
+                raise UsageError("Set task.messages_column or task.prompt_column, not both.", code="idle-key")
+            conversations = list(read_conversations(self.path, messages_column=column, user_column=self.user_column))
+            if not conversations:
+                raise UsageError(f"{self.path} holds no conversation.", code="no-data")
+            return conversations
         columns = {"user_column": self.user_column, "text_column": self.text_column}
         texts = list(
             read_texts(self.path, **columns, prompt_column=self.prompt_column, encoding=self.encoding, sheet=self.sheet)
@@ -210,12 +261,59 @@ class CausalLmTask(Task):
             )
         return kept
 
-    def _is_for_test(self, text: Text) -> bool:
-        """Return whether a text is in the test split.
+    def _is_for_test(self, record: Text | Conversation) -> bool:
+        """Return whether a text or a conversation is in the test split.
 
-        A hash of the text decides, so that copies share a split and no author's data affects another's split.
+        A hash of its words decides, so that copies share a split and no author's data affects another's split.
         """
-        return derive_seed("test", text.prompt, text.text) / 2**63 < (self.test_share or 0)
+        words = (
+            (record.prompt, record.text) if isinstance(record, Text) else (json.dumps(record.messages, sort_keys=True),)
+        )
+        return derive_seed("test", *words) / 2**63 < (self.test_share or 0)
+
+    def _check_lengths(self, lengths: list[int], split: Split, are_conversations: bool) -> None:
+        """Refuse conversations that don't fit `tokens`, or tell of responses that are cut off from their prompts."""
+        long = sum(length - 1 > self.tokens for length in lengths)  # the last token is no input
+        if long and are_conversations and self.too_long == "refuse":
+            raise UsageError(
+                f"{long} {split} conversation(s) are longer than task.tokens = {self.tokens}, so their later turns "
+                f"would be learned without the earlier ones. Set task.tokens={max(lengths)}, if the model reads so "
+                'many, or task.too_long="cut" to learn them in pieces.',
+                code="conversation-too-long",
+            )
+        if long and (are_conversations or self.prompt_column):
+            _warn_once(f"{long} {split} responses see only a part of their prompts. Raise task.tokens.")
+
+    def _require_embeddings(self, ids: list[int]) -> None:
+        if max(ids) >= self._vocabulary_size:
+            raise UsageError(
+                f"The tokenizer's token {self._encoder.tokenizer.convert_ids_to_tokens(max(ids))!r} has the number "
+                f"{max(ids)}, and the model has embeddings for only {self._vocabulary_size} tokens. Call "
+                "model.resize_token_embeddings(len(tokenizer)) and save the model again. Under LoRA, also list its "
+                "embeddings and its output layer in lora.train.",
+                code="token-without-embedding",
+            )
+
+    @cached_property
+    def _messages_column(self) -> str:
+        """The column with the conversations, or "" if the data is plain texts or prompts with their responses."""
+        if self.messages_column is not None:
+            return self.messages_column
+        names_texts = self.prompt_column or self.text_column != CausalLmTask.model_fields["text_column"].default
+        if names_texts or self.conventions < 2 or self.path is None:
+            return ""
+        return USUAL_COLUMN if has_conversations(self.path) else ""
+
+    @property
+    def _template(self) -> ChatTemplate:
+        if self._encoder.template is None:
+            raise UsageError(
+                f"Conversations need a chat template, and {self._source} has none or this run doesn't use it. Take an "
+                "instruction-tuned model or save a chat_template with its tokenizer, and leave task.chat_template and "
+                "task.separator unset.",
+                code="no-chat-template",
+            )
+        return self._encoder.template
 
     @property
     def _source(self) -> str | Path:
@@ -227,8 +325,18 @@ class CausalLmTask(Task):
         return {"key": "task.pretrained_path" if self.pretrained_path else "task.pretrained", "extra": self.name}
 
     @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(from_pretrained("AutoTokenizer", self._source, **self._loading_hints), self.separator)
+    def _encoder(self) -> PiecewiseEncoder:
+        tokenizer = self._load_tokenizer()
+        if self.conventions < 2:
+            return PiecewiseEncoder(tokenizer, self.separator)
+        if self.chat_template and not tokenizer.chat_template:
+            raise UsageError(f"{self._source} has no chat template. Unset task.chat_template.", code="no-chat-template")
+        has_own_separator = self.separator != CausalLmTask.model_fields["separator"].default
+        templated = not has_own_separator if self.chat_template is None else self.chat_template
+        return Encoder(tokenizer, self.separator, templated=templated)
+
+    def _load_tokenizer(self) -> Any:
+        return from_pretrained("AutoTokenizer", self._source, **self._loading_hints)
 
     @cached_property
     def _architecture(self) -> Any:

@@ -1,15 +1,23 @@
-"""Tokenising an author's texts and cutting them into windows, so that each token to be learned is a target once."""
+"""Turning tokenised texts into examples, so that each token to be learned is a target once."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.common.errors import UsageError
-from umbel.data.texts import Text
-
 IGNORED = -100  # the target of a prompt's tokens and of padding, as in `cross_entropy`
+
+
+class Encoded(NamedTuple):
+    """The token ids of a whole text or conversation, and for each token whether the loss counts it."""
+
+    ids: list[int]
+    learned: list[bool]
+
+    @classmethod
+    def learned_from(cls, ids: list[int], first: int) -> "Encoded":
+        return cls(ids, [place >= first for place in range(len(ids))])
 
 
 class Tokens(NamedTuple):
@@ -19,40 +27,34 @@ class Tokens(NamedTuple):
     targets: NDArray[np.int32]
 
 
-class Encoder:
-    """Tokenises texts, each between a start and an end token. A special token's name within a text stays plain text."""
+def shifted(text: Encoded) -> Tokens:
+    """Return a text's tokens but the last as the inputs, each with the following token as its target."""
+    ids = np.array(text.ids, np.int32)
+    return Tokens(ids[:-1], np.where(text.learned, ids, IGNORED)[1:].astype(np.int32))
 
-    def __init__(self, tokenizer: Any, separator: str) -> None:
-        if tokenizer.eos_token_id is None:
-            raise UsageError(
-                "task.pretrained: its tokenizer has no token for the end of a text. Take another model.",
-                code="wrong-model",
-            )
-        self.tokenizer = tokenizer
-        self._separator = separator
-        self.end: int = tokenizer.eos_token_id
-        self._start: int = self.end if tokenizer.bos_token_id is None else tokenizer.bos_token_id
 
-    def opening(self, prompt: str, *, answered: bool) -> list[int]:
-        """Return the start token and the prompt's tokens, followed by the separator's if a response is to follow."""
-        return [self._start, *self._ids(prompt + self._separator if answered else prompt)]
+def packed(texts: Sequence[Encoded]) -> Tokens:
+    """Concatenate texts into one stream. An end token that is also the start token isn't doubled."""
+    streams = []
+    for text in texts:
+        streams.append(shifted(text))
+        if text.ids[0] != text.ids[-1]:
+            streams.append(Tokens(np.array(text.ids[-1:], np.int32), np.array([IGNORED], np.int32)))
+    return Tokens(*(np.concatenate(column) for column in zip(*streams, strict=True)))
 
-    def encode(self, text: Text) -> Tokens:
-        opening = self.opening(text.prompt, answered=bool(text.prompt))
-        ids = np.array([*opening, *self._ids(text.text), self.end], np.int32)
-        targets = ids[1:].copy()
-        targets[: len(opening) - 1] = IGNORED
-        return Tokens(ids[:-1], targets)
 
-    def pack(self, texts: Sequence[Tokens]) -> Tokens:
-        """Concatenate encoded texts into one stream. An end token that is also the start token isn't doubled."""
-        if self._start != self.end:
-            texts = [Tokens(np.append(inputs, self.end), np.append(targets, IGNORED)) for inputs, targets in texts]
-        return Tokens(*(np.concatenate(column).astype(np.int32) for column in zip(*texts, strict=True)))
-
-    def _ids(self, text: str) -> list[int]:
-        whole = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
-        return self.tokenizer(whole, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
+def whole_groups(texts: Sequence[Encoded], size: int) -> Iterator[list[Encoded]]:
+    """Yield runs of consecutive texts that together fit `size` tokens, so that packing cuts no conversation."""
+    group: list[Encoded] = []
+    used = 0
+    for text in texts:
+        if group and used + len(text.ids) > size:
+            yield group
+            group, used = [], 0
+        group.append(text)
+        used += len(text.ids)
+    if group:
+        yield group
 
 
 def windows(stream: Tokens, size: int) -> Iterator[Tokens]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from umbel.common.config.catalog import Plugin
+from umbel.common.config.schema import CONVENTIONS
 
 if TYPE_CHECKING:
     from umbel.tasks.base import Data
@@ -28,6 +29,13 @@ class ReadingHooks(Plugin):
     reading_keys: ClassVar[tuple[str, ...]] = ()
     split_keys: ClassVar[frozenset[str]] = frozenset()
     unsplit_values: ClassVar[Mapping[str, Any]] = {}
+
+    _conventions: int = CONVENTIONS
+
+    @property
+    def conventions(self) -> int:
+        """The version of the rules by which the run trains. A stored run keeps the one that it began with."""
+        return self._conventions
 
     def for_new_run(self) -> Self:
         """Return a copy of the task with settings for decoding its files, such as a pixel range, inferred from them.
