@@ -27,7 +27,7 @@ def sizes_to(site, folder):
 @pytest.mark.parametrize("name", [name for name, kind in UPDATE_CODECS.items() if kind.lossy and not kind.reads_data])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_site_at_any_version_reaches_the_servers_bits_by_the_smaller_way(name, dtype):
-    line = Line({"downlink.codec": name, "task.model": "tied", "task.dtype": dtype})
+    line = Line({"downlink.codec": name, "task.model": "tied", "task.dtype": dtype, "conventions": 1})
     downlink, target, history = line.downlink, line.context.initial, []
     for version in range(1, 7):
         history.append(downlink.reference.vector)

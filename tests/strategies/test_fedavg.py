@@ -98,7 +98,7 @@ def test_no_codec_and_no_server_optimizer_touches_a_buffer():
     ],
 )
 def test_each_tensor_that_must_travel_does_so_once_in_its_own_dtype(task, size):
-    changes = {f"task.{key}": value for key, value in task.items()}
+    changes = {f"task.{key}": value for key, value in task.items()} | {"conventions": 1}  # which keep half precision
     result, start = simulate(changes), weights(simulate(changes | {"train.lr": 0, "rounds": 1}).folder)
     assert all(size < int(row["bytes"]) <= size + 66 for row in traffic(result.folder))
     trained = weights(result.folder)

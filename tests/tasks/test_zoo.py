@@ -127,10 +127,11 @@ def test_an_export_that_would_not_load_is_refused():
 
 
 @pytest.mark.parametrize("changes", [{"train.optimizer": "adamw"}, {"train.precision": "float16"}])
-def test_a_float16_model_trains_by_plain_sgd_alone(changes):
+def test_a_float16_model_trains_in_float32_and_by_the_first_conventions_with_plain_sgd_alone(changes):
+    assert simulate_zoo("half", changes).metrics[-1]["train_loss"] > 0
     assert simulate_zoo("half").metrics[-1]["test_loss"] == pytest.approx(loss_of(plain_loop("half")), abs=0.01)
     with raises("float16-weights", "head.weight"):
-        simulate_zoo("half", changes)
+        simulate_zoo("half", changes | {"conventions": 1})
 
 
 class Ages(Zoo):

@@ -352,7 +352,7 @@ def test_an_exception_in_a_client_batch_names_the_site_that_raises_it_alone(monk
     [
         ({}, "vectorised"),
         ({"clients.per_round": 3}, "the plain loop, since fewer than 4"),
-        ({"task.dtype": "bfloat16"}, "the plain loop, since the weights are not all float32"),
+        ({"task.dtype": "bfloat16", "conventions": 1}, "the plain loop, since the weights are not all float32"),
         ({"task.raising_groups": [99]}, "the plain loop, since training under torch.func.vmap ended in RuntimeError"),
         ({"train.precision": "float16"}, "the plain loop, since each job needs a loss scale"),
         ({"task.width": 300_000}, "the plain loop, since the model is too large"),

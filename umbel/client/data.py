@@ -63,6 +63,11 @@ class ClientData:
         """Return the inputs for training on all a site's training examples in round `number`, from `start`."""
         return Job(start=start, data=self.data, indices=self.share(site).train, round=number, owner=(site,))
 
+    def told_count(self, site: str) -> int:
+        """Return the size of a site's training data as the server is told it: its weight, if the mean uses that."""
+        train = self.share(site).train
+        return self.data.weight_of(train) if self._plan.weighting == "examples" else len(train)
+
     def share(self, site: str) -> Share:
         """Return the indices of a site's examples for training, validation and testing."""
         if site not in self._shares:

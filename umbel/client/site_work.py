@@ -124,7 +124,7 @@ class SiteWork(ClientRound):
 
     @cached_property
     def contribution(self) -> Contribution:
-        return Contribution([self.site], examples=self.examples)
+        return Contribution([self.site], examples=self.session.client_data.told_count(self.site))
 
     @property
     def examples(self) -> int:
@@ -133,7 +133,7 @@ class SiteWork(ClientRound):
     @property
     def weight(self) -> int:
         """The weight of the site's update in the server's mean."""
-        return self.examples if self.session.plan.weighting == "examples" else 1
+        return self.session.client_data.told_count(self.site) if self.session.plan.weighting == "examples" else 1
 
     # What an algorithm can ask for.
 

@@ -64,7 +64,7 @@ class Join(Query):
             has_data=session.has_data(site),
             introduction=introduction,
         )
-        examples = len(session.client_data.share(site).train)  # for selection rules, and algorithms like SCAFFOLD
+        examples = session.client_data.told_count(site)  # for selection rules, and algorithms like SCAFFOLD
         request.host.keep_sent_plan(request)
         contribution = Contribution([site], {"greeting": greeting.encode()}, examples)
         return Answer(contribution, terms=session.learner.terms(site))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 from numpy.typing import NDArray
 from pydantic import Field
 from torch import Tensor, nn
@@ -31,7 +32,7 @@ Column = Sequence[Any] | NDArray[Any] | Tensor
 class Data:
     """The examples that `Task.load` returns, and what is known of each.
 
-    Only `examples` is always needed. `labels`, `sites`, `providers` and `ids` each have one entry for each example.
+    Only `examples` is always needed. The others that are columns have one entry for each example.
 
     Args:
         examples: Anything with `len()` and indexing, such as a torch `Dataset`. A stream is first read onto the disk.
@@ -44,6 +45,9 @@ class Data:
         random_providers: Whether the providers are only random groups of examples, and so stand for no real person.
         ids: A stable name for each example. A real site without providers splits by these names, so that adding an
             example moves no other between training and testing.
+        weights: How many terms each example adds to the mean that `Task.loss` takes, such as its learned tokens.
+            Accumulated batches and sites then count by their totals, as in pooled training. Under differential privacy
+            the protected units still count equally. Unset, every example weighs 1.
 
     Example:
         umbel.Data(TensorDataset(inputs, labels), labels=labels, providers=patients)
@@ -56,20 +60,44 @@ class Data:
     lacks_provider: str = ""
     random_providers: bool = False
     ids: Column | None = None
+    weights: Column | None = None
 
     def __post_init__(self) -> None:
         if _is_stream(self.examples):
             object.__setattr__(self, "examples", StoredStream(self.examples))
-        for name in ("labels", "sites", "providers", "ids"):
+        for name in ("labels", "sites", "providers", "ids", "weights"):
             column = getattr(self, name)
             if column is not None and len(column) != len(self):
                 raise UsageError(
                     f"The task's data has {len(self)} examples and {len(column)} {name}. Give one each.",
                     code="unequal-lengths",
                 )
+        if self.weights is not None:
+            object.__setattr__(self, "weights", _whole_weights(self.weights))
 
     def __len__(self) -> int:
         return len(self.examples)
+
+    def weight_of(self, indices: NDArray[Any] | Tensor) -> int:
+        """Return the total weight of some examples, which is their number unless the data has `weights`.
+
+        Args:
+            indices: The examples' positions.
+        """
+        return len(indices) if self.weights is None else int(np.asarray(self.weights)[np.asarray(indices)].sum())
+
+
+def _whole_weights(column: Column) -> NDArray[np.int64]:
+    """Return the examples' weights as whole numbers, which a secure sum adds up exactly."""
+    weights = np.asarray(column)
+    is_numeric = weights.ndim == 1 and weights.dtype.kind in "iuf"
+    if not (is_numeric and ((weights >= 1) & (weights < 2**31) & (weights == weights.round())).all()):
+        raise UsageError(
+            "The weights of the task's data must be whole numbers from 1, such as counts of tokens. Scale and round "
+            "them, and leave out the examples that weigh nothing.",
+            code="bad-weights",
+        )
+    return weights.astype(np.int64)
 
 
 def _is_stream(examples: Any) -> bool:

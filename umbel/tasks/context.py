@@ -15,6 +15,7 @@ from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.checks import require_plain_tensors
 from umbel.common.model.layout import Layout, Weights, find, owner_of, resolve
 from umbel.common.model.memory import LARGE_BYTES, release
+from umbel.common.model.precision import hold_in_float32
 from umbel.common.seeding import seeded_globals
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, TableTask, lora
@@ -173,11 +174,14 @@ class ModelContext:
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.", code="wrong-return-type")
         require_plain_tensors(model)
         groupnorms = to_groupnorm(model) if config.privacy.batchnorm == "groupnorm" else {}
-        if not config.lora.rank:
-            return model, groupnorms, []
-        with seeded_globals(config.seed, "lora"):
-            layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
-            return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
+        without_adapters = []
+        if config.lora.rank:
+            with seeded_globals(config.seed, "lora"):
+                layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
+                without_adapters = lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
+        if task.conventions > 1:
+            hold_in_float32(model, lora.is_adapter)
+        return model, groupnorms, without_adapters
 
     def _move_model(self) -> None:
         """Move the model to its device. On a GPU, an experiment's server and sites share one copy of frozen weights."""

@@ -30,7 +30,7 @@ def subset(data: Data, indices: Indices) -> Data:
     """Return the data at `indices`. Tensors, arrays, lists and dataframes keep their types."""
     if np.array_equal(indices, np.arange(len(data))):
         return data
-    columns = {name: getattr(data, name) for name in ("examples", "labels", "sites", "providers", "ids")}
+    columns = {name: getattr(data, name) for name in ("examples", "labels", "sites", "providers", "ids", "weights")}
     return replace(data, **{name: _take(column, indices) for name, column in columns.items() if column is not None})
 
 

@@ -20,8 +20,9 @@ class Draw(NamedTuple):
     """Identifies one training batch before it is loaded, usually by its examples' indices."""
 
     key: Any  # what `Feed.load` takes, such as the examples' indices
-    size: int  # its weight in the means of the metrics
+    size: int  # its number of examples
     place: tuple[int, int]  # its epoch, and its number in that epoch
+    weight: int  # its examples' total weight, by which it counts in a mean over batches
 
 
 class Feed:
@@ -60,8 +61,11 @@ class Feed:
         sizes = self._sizes()
         for epoch in itertools.count():
             order = torch.from_numpy(job.indices)[torch.randperm(len(job.indices), generator=generator)]
-            batches = enumerate(zip(order.split(sizes), sizes, strict=True))
-            yield from grouped((Draw(*batch, (epoch, number)) for number, batch in batches), self._config.accumulate)
+            draws = (
+                Draw(indices, size, (epoch, number), job.data.weight_of(indices))
+                for number, (indices, size) in enumerate(zip(order.split(sizes), sizes, strict=True))
+            )
+            yield from grouped(draws, self._config.accumulate)
 
     def load(self, draw: Draw) -> Any:
         """Load a training batch, and poison it if this site is a simulated attacker."""

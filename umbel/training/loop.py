@@ -128,7 +128,7 @@ class Trainer:
         return kind(self._context, self._config, job, self._trainable, self._runner)
 
     def take(self, step: Step, phase: Phase, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Have the federated algorithm take one training step on these (batch, size) pairs, already on the device."""
+        """Have the federated algorithm take one training step on these (batch, weight) pairs on the device."""
         step.begin(batches, number, lr)
         with self._context.algorithm.unchanged(self._hook, step.start, *step.state.values(), *step.received.values()):
             step.finish(self._method, self._take(step), shared=phase.trains != "site_only")
@@ -156,10 +156,11 @@ class Trainer:
         step = Step(context, full, job, self._trainable, self._runner)
         feed = Feed(context, full, job, purpose="gradient", no_lone_example=self._has_batchnorm)
         total = torch.zeros_like(job.start.vector)
+        whole = job.data.weight_of(job.indices)
         with seeded_globals(context.config.seed, job.round, *job.owner, "gradient", device=context.device):
             for (draw,) in itertools.islice(feed.steps(feed.epoch_steps), feed.epoch_steps):
-                step.begin([(to_device(feed.load(draw), context.device), draw.size)], 0, 0.0)
-                total.add_(step.gradient(raw=True), alpha=draw.size / len(job.indices))
+                step.begin([(to_device(feed.load(draw), context.device), draw.weight)], 0, 0.0)
+                total.add_(step.gradient(raw=True), alpha=draw.weight / whole)
         return total
 
     @torch.no_grad()
@@ -177,8 +178,8 @@ class Trainer:
         with seeded_globals(context.config.seed, job.round, *job.owner, "loss", device=context.device):
             for indices in torch.from_numpy(job.indices).split(self._config.batch_size):
                 batch = to_device(gather(context, job, indices.tolist(), training=False), context.device)
-                total += float(self.losses(batch)["loss"]) * len(indices)
-        return total / len(job.indices)
+                total += float(self.losses(batch)["loss"]) * job.data.weight_of(indices)
+        return total / job.data.weight_of(job.indices)
 
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
         """Return a function that takes a model's forward function and gives its loss on the site's next batch.
@@ -304,7 +305,7 @@ class Trainer:
             if not learns:
                 return
             for number, batches in zip(span, each_step, strict=True):
-                on_device = [(to_device(batch, device), size) for batch, size in batches]
+                on_device = [(to_device(batch, device), weight) for batch, weight in batches]
                 self.take(step, phase, on_device, number, rate(number))
 
     def _rates(self, job: Job, step: Step, feed: Feed, steps: int) -> Callable[[int], float]:

@@ -26,7 +26,7 @@ class NoFeed(Feed):
         return round(1 / (self._context.config.privacy.sample_rate or 1))
 
     def steps(self, count: int) -> Iterator[list[Draw]]:
-        return ([Draw(None, 1, (0, number))] for number in itertools.count())
+        return ([Draw(None, 1, (0, number), 1)] for number in itertools.count())
 
     def load(self, draw: Draw) -> None:
         return None

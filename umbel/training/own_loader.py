@@ -114,7 +114,14 @@ class OwnLoader(Feed):
                 f"{self._method} must return a DataLoader, or something else that yields batches.",
                 code="wrong-return-type",
             )
-        if self._job.relabel and not (_is_indexed(loader) and cast(Any, loader).dataset is data.examples):
+        self._shows_examples = _is_indexed(loader) and cast(Any, loader).dataset is data.examples
+        if data.weights is not None and self._config.accumulate > 1 and not self._shows_examples:
+            raise Unsupported(
+                f"Accumulated batches count by their examples' weights, and {self._method} hides which examples a "
+                "batch holds. Return a DataLoader of data.examples itself, or set train.accumulate=1.",
+                code="weights-need-batches",
+            )
+        if self._job.relabel and not self._shows_examples:
             raise Unsupported(
                 f"The attack must know which examples a batch holds, and {self._method} hides that. Return a "
                 "DataLoader of data.examples itself, or choose an attack on the update.",
@@ -135,6 +142,7 @@ class OwnLoader(Feed):
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
         batched = _is_indexed(loader) and loader.batch_sampler is not None
+        is_weighed = self._job.data.weights is not None and self._shows_examples
         with self._seeded_by("epoch", epoch):
             keys = iter(_indices_only(loader) if _is_indexed(loader) else loader)
         for number in itertools.count():
@@ -142,7 +150,9 @@ class OwnLoader(Feed):
                 key = next(keys, _END)
             if key is _END:
                 return
-            yield Draw(key, len(cast(Sized, key)) if batched else 1, (epoch, number))
+            size = len(cast(Sized, key)) if batched else 1
+            draw = Draw(key, size, (epoch, number), size)
+            yield draw._replace(weight=self._job.data.weight_of(self._indices(draw))) if is_weighed else draw
 
     def _seeded_by(self, *parts: Part) -> AbstractContextManager[None]:
         return seeded_globals(self._context.config.seed, *self._job.owner, self._purpose, *parts)

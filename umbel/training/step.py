@@ -32,7 +32,7 @@ class Step(LocalStep):
 
     __slots__ = (
         "_batches", "_config", "_context", "_copies", "_losses", "_moved", "_replay", "_shared", "_trainable",
-        "applied", "ever_moved", "optimizer", "parts", "rates", "ready", "scaler", "sizes", "totals",
+        "_weighs", "applied", "ever_moved", "optimizer", "parts", "rates", "ready", "scaler", "sizes", "totals",
     )  # fmt: skip
 
     def __init__(
@@ -47,6 +47,7 @@ class Step(LocalStep):
         self._config = config
         self._trainable = trainable
         self._losses = losses
+        self._weighs = job.data.weights is not None
         self._shared = find(context.model, context.layout.shared)
         self.site = str(job.owner[0])
         self.round = job.round
@@ -60,7 +61,7 @@ class Step(LocalStep):
         self.applied = False  # whether the optimiser has been asked for a step
         self.ever_moved = False
         self.rates: list[float] = []  # the learning rate of each step that moved the shared weights
-        self.sizes: list[int] = []  # the number of examples in each step
+        self.sizes: list[int] = []  # the total weight of each step's examples
         self.totals: dict[str, Tensor] = {}  # each part of the loss, summed over the examples
         # Set by the vectorised backend: installs gradients that it has already computed, and returns the losses.
         self.ready: Callable[[], dict[str, Tensor]] | None = None
@@ -71,7 +72,7 @@ class Step(LocalStep):
             self.scaler.load_state_dict(carried["scaler"])
 
     def begin(self, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Reset this object for a new training step, given the step's (batch, size) pairs, number and learning rate."""
+        """Reset this object for a new training step, given its (batch, weight) pairs, number and learning rate."""
         self._batches = batches
         self.number = number
         self.lr = lr
@@ -185,7 +186,8 @@ class Step(LocalStep):
         self.parts = self.parts or parts
         if self._config.clip_grad_norm:
             nn.utils.clip_grad_norm_(self._trainable, self._config.clip_grad_norm)
-        return (parts["loss"] + parts.get("proximal", 0)).detach() * len(self._batches) / self._config.accumulate
+        loss = (parts["loss"] + parts.get("proximal", 0)).detach()
+        return loss if self._weighs else loss * len(self._batches) / self._config.accumulate
 
     def _backward(self, *, raw: bool, extra: ExtraLoss | None = None, only_pass: bool = False) -> dict[str, Tensor]:
         """Compute the parameters' gradients, and return the loss and its named parts.
@@ -216,17 +218,21 @@ class Step(LocalStep):
         """
         for tensor in self._trainable:
             tensor.grad = None
-        each = [self._add_gradient(batch if lend else cloned(batch), raw, extra) for batch, _ in self._batches]
+        total = sum(weight for _, weight in self._batches)
+        each = []
+        for batch, weight in self._batches:
+            # Examples with weights give the mean over all the step's terms. Others are divided as in a script.
+            divisor = total / weight if self._weighs else self._config.accumulate
+            each.append(self._add_gradient(batch if lend else cloned(batch), raw, extra, divisor))
         if len(each) == 1:
             return each[0]
-        total = sum(size for _, size in self._batches)
         means: dict[str, Tensor] = {}
-        for parts, (_, size) in zip(each, self._batches, strict=True):
+        for parts, (_, weight) in zip(each, self._batches, strict=True):
             for name, value in parts.items():
-                means[name] = torch.add(means.get(name, 0.0), value.detach().float(), alpha=size / total)
+                means[name] = torch.add(means.get(name, 0.0), value.detach().float(), alpha=weight / total)
         return means
 
-    def _add_gradient(self, batch: Any, raw: bool, extra: ExtraLoss | None) -> dict[str, Tensor]:
+    def _add_gradient(self, batch: Any, raw: bool, extra: ExtraLoss | None, divisor: float) -> dict[str, Tensor]:
         config = self._config
         for_extra = cloned(batch) if extra else None
         ready = None if extra else self.ready
@@ -248,8 +254,8 @@ class Step(LocalStep):
         if extra:
             parts["extra"] = extra(self._context.model, for_extra)
             objective = objective + parts["extra"]
-        if config.accumulate > 1:
-            objective = objective / config.accumulate
+        if divisor != 1:
+            objective = objective / divisor
         if objective.requires_grad or not ready:
             self.scaler.scale(objective).backward()
         if rewind:

@@ -14,15 +14,15 @@ from umbel.training.batches import Draw, Feed
 
 
 def loaded(feed: Feed, steps: Iterable[list[Draw]]) -> Generator[list[tuple[Any, int]], None, None]:
-    """Yield each step's loaded batches, each with its size. Closing the generator ends any loader processes."""
+    """Yield each step's loaded batches, each with its weight. Closing the generator ends any loader processes."""
     if not feed.workers:
         for draws in steps:
-            yield [(feed.load(draw), draw.size) for draw in draws]
+            yield [(feed.load(draw), draw.weight) for draw in draws]
         return
     steps, planned = itertools.tee(steps)
     with closing(_prefetched(feed, itertools.chain.from_iterable(planned))) as batches:
         for draws in steps:
-            yield [(feed.attacked(next(batches), draw), draw.size) for draw in draws]
+            yield [(feed.attacked(next(batches), draw), draw.weight) for draw in draws]
 
 
 class _PickledBatches:

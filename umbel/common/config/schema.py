@@ -167,7 +167,7 @@ class TrainConfig(Settings):
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as AdamW's beta1.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty for SGD, decoupled decay for AdamW.")
     batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a batch.")
-    accumulate: int = Field(1, ge=1, le=10**6, description="Batches in a step. Each one's loss is divided by this.")
+    accumulate: int = Field(1, ge=1, le=10**6, description="Batches whose gradients make one step.")
     workers: int = Field(0, ge=0, le=64, description="Processes that load a site's batches ahead of its steps.")
     epochs: int | None = Field(None, ge=1, le=10**6, description="Passes over the site's data in a round. Unset: 1.")
     steps: int | None = Field(None, ge=1, le=10**9, description="Steps in a round, in place of `epochs`.")
@@ -245,7 +245,7 @@ class StrategyConfig(OpenSection):
         description="Before the rule, replace each update by the mean of all but this many furthest from it.",
     )
     weighting: Literal["examples", "uniform"] | None = Field(
-        None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
+        None, description="Weights of the mean. Unset: `examples`, as the task weighs them, or `uniform` under privacy."
     )
     optimizer: Literal["sgd", "nesterov", "adagrad", "adam", "yogi"] = Field(
         "sgd", description="The server's optimiser."

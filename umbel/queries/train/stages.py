@@ -35,7 +35,7 @@ def report_training(batch: Batch) -> None:
         if trained := work.trained:
             metrics |= trained.metrics
             # In the clear the server works the usual number of steps out from the count of examples.
-            if work.round_map or trained.steps != work.session.plan.train.steps_for(work.examples):
+            if work.round_map or trained.steps != work.session.plan.train.steps_for(work.contribution.examples):
                 metrics[STEPS] = math.nan if trained.steps is None else trained.steps
         if work.privacy_state:
             work.next_state.privacy = work.privacy_state

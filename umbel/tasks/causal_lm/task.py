@@ -63,7 +63,7 @@ class CausalLmTask(Task):
     pretrained: str = Field("distilbert/distilgpt2", description="A causal language model on Hugging Face's hub.")
     pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
     dtype: Literal["float32", "bfloat16"] = Field(
-        "float32", description="How the model's own weights are held. Adapters are always float32."
+        "float32", description="How the frozen weights are held. Those that train are float32."
     )
     checkpointing: bool = Field(False, description="Save memory by computing each layer again for its gradient.")
     user_column: str = Field("user", description='The column that names the author, or `""` if there is none.')
@@ -151,7 +151,8 @@ class CausalLmTask(Task):
             return None
         self._check_lengths([len(text.ids) for texts in encoded.values() for text in texts], split, are_conversations)
         authors = users if all(users) else None
-        return Data(examples, sites=authors, providers=authors if self.providers == "users" else None)
+        learned = [int((example.targets != IGNORED).sum()) for example in examples] if self.conventions > 1 else None
+        return Data(examples, sites=authors, providers=authors if self.providers == "users" else None, weights=learned)
 
     def made_up_examples(self) -> list[Tokens]:
         ids = np.arange(self.tokens, dtype=np.int32) % self._vocabulary_size

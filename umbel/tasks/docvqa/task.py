@@ -1,6 +1,7 @@
 """The `docvqa` task: answering questions about scanned documents (PFL-DocVQA, Tito et al. 2024)."""
 
 import random
+import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -100,8 +101,12 @@ class DocVqaTask(Task):
                 if not record.site:
                     remarks.add("question(s) name no site, so the others' sites are not used", record.where)
         remarks.warn()
+        questions = self._encoder.questions(records)
+        # The loss is a mean over the answers' tokens, and training draws one of a question's answers at random.
+        tokens = [round(statistics.mean(map(len, question.targets))) for question in questions]
         return Data(
-            self._encoder.questions(records),
+            questions,
+            weights=tokens if self.conventions > 1 else None,
             sites=sites if all(sites) else None,
             providers=[record.provider or f"page {record.image or record.where}" for record in records],
             lacks_provider=next((record.where for record in records if not record.provider), ""),

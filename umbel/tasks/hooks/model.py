@@ -15,8 +15,8 @@ class ModelHooks(Plugin):
     Attributes:
         continuous_inputs: Whether the model is a classifier of continuous inputs, as the codecs `3sfc` and `fedsynth`
             need. The task must then write `synthetic_shape`.
-        float32_adapters: Whether LoRA adapters are float32 on a model of any dtype. Otherwise each adapter takes the
-            dtype of its layer.
+        float32_adapters: Whether LoRA adapters are float32 on a model of any dtype, even under `conventions = 1`.
+            Under later conventions nothing that trains is held in half precision.
     """
 
     continuous_inputs: ClassVar[bool] = False

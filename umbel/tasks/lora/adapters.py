@@ -143,6 +143,7 @@ def _exact_attention(kind: type) -> type:
             "in_proj_weight": base.in_proj_weight + self.get_delta_weight("default"),
             "out_proj.base_layer.weight": base.out_proj.weight + base.out_proj.get_delta_weight("default"),
         }
+        adapted = {name: weight.to(base.in_proj_weight.dtype) for name, weight in adapted.items()}
         return torch.func.functional_call(base, adapted, inputs, options)
 
     return type(kind.__name__, (kind,), {"forward": forward})

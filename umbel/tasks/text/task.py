@@ -114,7 +114,8 @@ class TextTask(Task):
             )
         # A real site keeps each author on one side of its holdout, and counts authors for its least sizes.
         by_author = self.providers or (self._folds and all(users))
-        return Data(TensorDataset(windows), sites=users, providers=users if by_author else None)
+        words = (windows[:, size + 1 :] != _PADDING).sum(1) if self.conventions > 1 else None
+        return Data(TensorDataset(windows), sites=users, providers=users if by_author else None, weights=words)
 
     def made_up_examples(self) -> TensorDataset:
         return TensorDataset(torch.arange(2 * self.window + 1, dtype=torch.int32)[None] % len(self._vocabulary))

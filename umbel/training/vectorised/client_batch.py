@@ -16,6 +16,7 @@ from torch import Tensor
 from umbel.algorithms import Phase
 from umbel.common.errors import UmbelError
 from umbel.common.model.layout import Slot, assign, find
+from umbel.common.model.nested import to_device
 from umbel.common.model.updates import Entries, Products, Updates
 from umbel.common.seeding import seeded_globals, watching_draws
 from umbel.tasks.context import ModelContext
@@ -143,14 +144,16 @@ class _BatchedSteps(_ClientBatch):
                 weight.step(rows, *result.factors[weight], group.rates)
             for name, buffer in result.buffers.items():
                 self._buffers[name][rows.index] = buffer
+            are_equal = len(set(group.weights)) == 1  # then the device needs no copy of them
+            weights = group.weights[0] if are_equal else to_device(torch.tensor(group.weights), self._context.device)
             for name, part in result.parts.items():
-                totals.setdefault(name, part.new_zeros(len(self._jobs)))[rows.index] += part * group.size
+                totals.setdefault(name, part.new_zeros(len(self._jobs)))[rows.index] += part * weights
         updates = self._updates()
         sums = torch.stack(list(totals.values()), 1).tolist()
         records: list[TrainingRecord | Exception] = []
         for row, finite in enumerate(updates.finite()):
             metrics = {
-                metric_name(name): each / schedule.examples[row] for name, each in zip(totals, sums[row], strict=True)
+                metric_name(name): each / schedule.weights[row] for name, each in zip(totals, sums[row], strict=True)
             }
             sound = finite and math.isfinite(metrics["loss"])
             records.append(self._record(row, metrics, schedule.rates[row]) if sound else Diverged())
@@ -286,7 +289,9 @@ class _SeparateSteps(_ClientBatch):
                 generators.torch_only(row) if only_torch else self._own_generators(row),
                 users_code(),
             ):
-                self._trainer.take(step, phase, [(batch, group.size)], group.numbers[place], group.rates[place])
+                self._trainer.take(
+                    step, phase, [(batch, group.weights[place])], group.numbers[place], group.rates[place]
+                )
 
     def _adopt(self, result: Pass, place: int, generators: Sequence[Tensor] | None) -> dict[str, Tensor]:
         """Copy one site's gradients, buffers and random state from a vmapped pass over many, and return its losses."""

@@ -26,7 +26,7 @@ class StepGroup(NamedTuple):
 
     rows: Rows
     batches: Batches
-    size: int  # the examples in each job's batch
+    weights: list[int]  # the total weight of each job's batch
     numbers: list[int]
     rates: list[float]
 
@@ -59,6 +59,7 @@ class Schedule:
         self._own_generators = drawing
         self._at_once = gathers_rows(context.task, jobs[0].data.examples) and not any(job.relabel for job in jobs)
         self.examples = [sum(draw.size for draw in draws) for draws in self._draws]  # each job's total for the round
+        self.weights = [sum(draw.weight for draw in draws) for draws in self._draws]
         train = context.config.train
         self.rates = [  # the learning rate of each job's every step
             [learning_rate(train, round_number=job.round, step=step, steps=steps) for step in range(len(draws))]
@@ -82,7 +83,8 @@ class Schedule:
             rates = [self.rates[row][taken[row]] for row in ready]
             size = self._draws[ready[0]][numbers[0]].size
             stacked = self._joined([batches[row] for row in ready], size)
-            yield StepGroup(Rows(ready, self._context.device), stacked, size, numbers, rates)
+            weights = [self._draws[row][taken[row]].weight for row in ready]
+            yield StepGroup(Rows(ready, self._context.device), stacked, weights, numbers, rates)
             for row in ready:
                 taken[row] += 1
 
