@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import assign
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
+from umbel.common.storage.run_status import CARD_NAME
 from umbel.compatibility import Choices
 from umbel.queries.interface import query_of
 from umbel.queries.quafl import last_standing
@@ -106,15 +108,22 @@ def export(
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
         whole = base = Path(scratch, "whole")
         published = ""
+        named = None
         if config.rank and not merged:
             published = "" if _base_has_trained(context) else context.task.published_base()
-            lora.save_adapter(model, config, whole / "adapter", base=published or str(out / "base"))
+            named = lora.Base(published) if published else lora.base_of(model, otherwise=out / "base")
+            lora.save_adapter(model, config, whole / "adapter", base=named)
+            context.task.export_tokenizer(model, whole / "adapter")
             base = whole / "base"
         if config.rank:
             lora.remove_adapters(model, merge=merged)
         if not published:
             _write_plain_model(context, base)
         describe_export(run, context, number, site, whole)
+        if named:
+            lora.save_hub_card(whole / "adapter", named, (whole / CARD_NAME).read_bytes())
+        for file in filter(Path.is_file, whole.rglob("*")):  # safetensors writes files that only their owner can read
+            shutil.copymode(whole / CARD_NAME, file)
         whole.replace(out)
     return out
 

@@ -144,9 +144,13 @@ def _settings(config: Config, task: Task) -> dict[str, object]:
     unused = ("task.statistics", "task.accepted_findings", *(() if getattr(task, "public", True) else ("task.ranges",)))
     if config.task.name == "tabular" and config.task.options.get("model") != "mlp":
         unused += ("task.hidden",)
+    shown = dotted(shown_settings(config))
+    for key in task.pretrained_keys:  # a folder takes the place of the name, which may be only the task's default
+        if folder := getattr(task, f"{key}_path", None):
+            shown[f"task.{key}"] = f"the model in a folder named {folder.name}"
     return {
         key: ", ".join(map(str, value)) if isinstance(value, list) else value
-        for key, value in dotted(shown_settings(config)).items()
+        for key, value in shown.items()
         if key in _MAIN or (value not in (defaults.get(key), []) and not key.startswith(unused))
         if not is_path_key(key.rpartition(".")[2])
     }

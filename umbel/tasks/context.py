@@ -1,6 +1,7 @@
 """The task and its model, which the server and every site each build from the same settings."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -168,7 +169,8 @@ class ModelContext:
         """
         config = self.config
         task = self.task
-        with seeded_globals(config.seed, "model"):
+        random = lora.RandomWeights() if config.lora.rank and task.conventions > 1 else None
+        with seeded_globals(config.seed, "model"), random or nullcontext():
             model = task.build_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.", code="wrong-return-type")
@@ -178,6 +180,7 @@ class ModelContext:
         if config.lora.rank:
             with seeded_globals(config.seed, "lora"):
                 layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
+                layers["new"] = random.new_layers(model) if random else []
                 without_adapters = lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
         if task.conventions > 1:
             hold_in_float32(model, lora.is_adapter)

@@ -46,3 +46,21 @@ def pretrained_model(
 
 def is_from_transformers(model: object) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def source_of(model: object) -> str | Path:
+    """Return the folder or the name on the hub that a `transformers` model was loaded from, or "" if it has none."""
+    name = str(getattr(model, "name_or_path", "")) if is_from_transformers(model) else ""
+    return Path(name).resolve() if name and Path(name).is_dir() else name
+
+
+def tokenizer_of(model: Any) -> Any:
+    """Return the tokenizer that was published with a `transformers` model of text, or None if there is none."""
+    if not (source := source_of(model)) or model.main_input_name != "input_ids":
+        return None
+    try:
+        tokenizer = from_pretrained("AutoTokenizer", source, key="The model's tokenizer", extra="lora")
+    except UsageError:
+        return None
+    # For a folder with no tokenizer, transformers makes one that has only the special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None

@@ -215,7 +215,8 @@ class LoraConfig(Settings):
         None, min_length=1, description="Layers to adapt, by the ends of their names. Unset: the task's choice, or all."
     )
     train: tuple[str, ...] | None = Field(
-        None, description="Modules that train whole beside the adapters, named alike. Unset: the task's choice."
+        None,
+        description="Modules that train whole, named alike. Unset: the task's choice. New layers do too, unless `[]`.",
     )
     dora: bool = Field(False, description="Learn each output's magnitude apart from its direction (Liu et al. 2024).")
     freeze_a: bool = Field(False, description="Train and send only B, so that the plain mean is exact.")

@@ -211,6 +211,9 @@ class CausalLmTask(Task):
 
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
+        self.export_tokenizer(model, folder)
+
+    def export_tokenizer(self, model: nn.Module, folder: Path) -> None:
         self._load_tokenizer().save_pretrained(folder)
 
     def published_base(self) -> str:

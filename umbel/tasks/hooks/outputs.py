@@ -11,7 +11,7 @@ from umbel.common.config.catalog import Plugin
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.state import dump_tensors
-from umbel.tasks.pretrained import is_from_transformers
+from umbel.tasks.pretrained import is_from_transformers, tokenizer_of
 
 
 class OutputHooks(Plugin):
@@ -54,7 +54,23 @@ class OutputHooks(Plugin):
             )
         write_atomic(folder / "model.safetensors", dump_tensors(tensors))
         if is_from_transformers(model):
-            cast(Any, model).config.save_pretrained(folder)
+            pretrained = cast(Any, model)
+            pretrained.config.save_pretrained(folder)
+            if pretrained.can_generate():
+                pretrained.generation_config.save_pretrained(folder)
+        self.export_tokenizer(model, folder)
+
+    def export_tokenizer(self, model: nn.Module, folder: Path) -> None:
+        """Write the tokenizer and its chat template beside an exported model or adapter.
+
+        By default that is the one that was published with a `transformers` model. Write this if the task changes it.
+
+        Args:
+            model: The trained model.
+            folder: The folder to write into.
+        """
+        if (tokenizer := tokenizer_of(model)) is not None:
+            tokenizer.save_pretrained(folder)
 
     def published_base(self) -> str:
         """Return the hub name or folder from which `transformers` loads exactly the model of `build_model`, or "".

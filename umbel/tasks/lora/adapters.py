@@ -23,19 +23,30 @@ _MIXING = ".lora_A.default.mixing"
 
 
 def add_adapters(
-    model: nn.Module, config: LoraConfig, *, targets: Collection[str], beside: Collection[str], float32: bool = False
+    model: nn.Module,
+    config: LoraConfig,
+    *,
+    targets: Collection[str],
+    beside: Collection[str],
+    new: Collection[str] = (),
+    float32: bool = False,
 ) -> list[str]:
     """Freeze `model` and add LoRA adapters, which change no output until they are trained.
 
     `targets` and `beside` are the task's defaults for `lora.targets` and `lora.train`: the layers to adapt, and the
-    parts to train in full. Return the layers that stay frozen without an adapter although a user might expect one, for
-    a warning.
+    parts to train in full. The parts that are `new` to a pretrained model train in full too, unless `lora.train` is
+    empty, and then get an adapter only if `lora.targets` asks for one. Return the layers that stay frozen without an
+    adapter although a user might expect one, for a warning.
     """
+    new = () if config.train == () else new
     chosen, passed_over = choose_layers(model, config.targets or targets)
+    if not config.targets:
+        chosen = [name for name in chosen if name not in new] or chosen
     for name in chosen:
         require_suited(name, model.get_submodule(name), config)
     parts: dict[str, Any] = {**dict(model.named_modules()), **dict(model.named_parameters())}
-    trained = [parts[name] for name in matching(parts, beside if config.train is None else config.train, "lora.train")]
+    named = matching(parts, beside if config.train is None else config.train, "lora.train")
+    trained = [parts[name] for name in (*named, *new)]
     trained = [each for part in trained for each in (part.parameters() if isinstance(part, nn.Module) else [part])]
     peft = require("peft", extra="lora")
     with warnings.catch_warnings():

@@ -1,5 +1,6 @@
 """Exporting LoRA adapters: saving them in `peft`'s format, or merging them into their layers."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,36 @@ from torch import nn
 from umbel.common.config.extras import require
 from umbel.common.config.schema import LoraConfig
 from umbel.common.errors import UsageError
+from umbel.common.storage.files import write_atomic
 from umbel.tasks.lora.adapters import adapted_layers, fold_mixing, peft_config
+from umbel.tasks.lora.published import Base
 from umbel.tasks.lora.targets import ADAPTABLE, CONVOLUTIONS, adapted_by_default
 from umbel.tasks.pretrained import is_from_transformers
 
 
-def save_adapter(model: nn.Module, config: LoraConfig, folder: Path, *, base: str) -> None:
-    """Write the model's adapters into `folder`, as `peft` reads them. `base` is where their base model loads from."""
+def save_adapter(model: nn.Module, config: LoraConfig, folder: Path, *, base: Base) -> None:
+    """Write the model's adapters for `base` into `folder`, as `peft` reads them."""
     fold_mixing(model)
     tensors = require("peft", extra="lora").get_peft_model_state_dict(model, save_embedding_layers=False)
     settings = peft_config(config, list(_outermost(model)))
+    for name in base.replaced:
+        tensors |= model.get_submodule(name).state_dict(prefix=f"{name}.")
+    settings.modules_to_save = list(base.replaced) or None
     origin = None
     if is_from_transformers(model):
-        settings.base_model_name_or_path = base
-        settings.task_type = _task_type(model)
+        settings.base_model_name_or_path = base.source
+        settings.task_type = base.task_type or _task_type(model)
         origin = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
     settings.save_pretrained(str(folder), auto_mapping_dict=None if settings.task_type else origin)
     named = {f"base_model.model.{name}": tensor.cpu().contiguous() for name, tensor in tensors.items()}
     safetensors.torch.save_file(named, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def save_hub_card(folder: Path, base: Base, card: bytes) -> None:
+    """Write the model card into an adapter's folder, under the name and with the header that the hub reads."""
+    # The hub takes only its own names for a base model.
+    named_base = "" if Path(base.source).is_absolute() else f"base_model: {json.dumps(base.source)}\n"
+    write_atomic(folder / "README.md", f"---\n{named_base}library_name: peft\n---\n\n".encode() + card)
 
 
 def remove_adapters(model: nn.Module, *, merge: bool) -> None:
