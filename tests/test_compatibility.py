@@ -81,6 +81,7 @@ MIXING = {"strategy.nearest_neighbor_mixing": 1}
 COLLUDING = {"faults.share": 0.4, "faults.kind": "alie", "faults.deviations": 1}
 LABEL_FLIP = {"faults.share": 0.4, "faults.kind": "label-flip"}
 TOKENS = {"task.name": "tests.support.tasks:Tokens"}
+ALTERNATE = {"lora.rank": 2, "lora.alternate": True}
 FIT = with_hooks("fit")
 LOADER = with_hooks("build_loader")
 OPTIMIZER = with_hooks("build_optimizer")
@@ -137,6 +138,10 @@ BINDING = {
     "gpus-exceed-batch": [{"train.gpus": 4, "train.batch_size": 3}],
     "hook-replaces-key": [OPTIMIZER | {"train.momentum": 0.5}, FIT | {"train.keep_optimizer": True}],
     "label-flip-with-own-batches": [LOADER | LABEL_FLIP, LOADER | LABEL_FLIP | DISTRIBUTED],
+    "lora-portion-needs-sync": [ALTERNATE | FEDBUFF],
+    "lora-portion-with-algorithm": [ALTERNATE | SCAFFOLD],
+    "lora-portion-with-codec": [ALTERNATE | {"uplink.codec": "subset", "uplink.tensors": ["lora_B"]}],
+    "lora-portion-with-query": [ALTERNATE | QUERY],
     "masks-cohort-size": [
         MASKS | {"clients.count": 2},
         MASKS | {"clients.count": 2, "clients.per_round": 2},

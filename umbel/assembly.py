@@ -57,7 +57,7 @@ from umbel.server.sites.roster import Membership, Roster
 from umbel.server.sites.secure_asker import SecureAsker
 from umbel.strategies.learners.base import ServerLearner
 from umbel.strategies.learners.collusion import Collusion
-from umbel.strategies.learners.masked import MaskedTraining
+from umbel.strategies.learners.masked import MaskedTraining, SumTurn
 from umbel.strategies.learners.own_query import OwnQueryLearner
 from umbel.strategies.learners.solving import SolverLearner
 from umbel.strategies.learners.training import Training
@@ -126,9 +126,9 @@ def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch)
     summands = _update_summands(components, plan)
 
     def before_clipping(update: Tensor) -> Tensor:
-        if summands is None or not context.privacy.shares_noise:
+        if not summands or not context.privacy.shares_noise:
             return update
-        return summands.round_map(1, context.initial, summands.first_shared).project(update)
+        return summands[0].round_map(1, context.initial, summands[0].first_shared).project(update)
 
     require_worst_case_fits(context, settings.policy, before_clipping)
     with loading.running():
@@ -139,7 +139,7 @@ def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch)
     return session
 
 
-def _site_learner(session: SiteSession, summands: UpdateSummands | None) -> SiteLearner:
+def _site_learner(session: SiteSession, summands: Sequence[UpdateSummands]) -> SiteLearner:
     if query := session.components.query:
         return OwnQueryAtSite(session, query)
     if solver := session.components.solver:
@@ -153,7 +153,7 @@ def _site_learner(session: SiteSession, summands: UpdateSummands | None) -> Site
     return SiteTraining(session, payment, _stages(session, summands, in_batches), summands, in_batches=in_batches)
 
 
-def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: bool) -> list[Stage[Batch]]:
+def _stages(session: SiteSession, summands: Sequence[UpdateSummands], in_batches: bool) -> list[Stage[Batch]]:
     """Return the ordered steps, such as compression, that sites' updates go through after training and any noise."""
     if session.context.privacy.shares_noise:
         return []  # the update is the sum's integers already, and alone it isn't private, so nothing may build on it
@@ -161,6 +161,8 @@ def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: b
     listed: list[Stage[Batch]] = [stages.report_training, stages.clip]
     if components.attack and components.attack.spoils:
         listed.append(stages.play_attack)
+    if session.plan.lora.alternate:
+        listed.append(stages.keep_portion)
     listed += [stages.add_residual, stages.quantise if summands else stages.encode]
     if components.uplink.codec.lossy:
         listed.append(stages.keep_residual)
@@ -171,12 +173,14 @@ def _stages(session: SiteSession, summands: UpdateSummands | None, in_batches: b
     return listed
 
 
-def _update_summands(components: Components, plan: Plan) -> UpdateSummands | None:
-    """Return how model updates are packed into integers for secure aggregation, or None if the run doesn't do that."""
+def _update_summands(components: Components, plan: Plan) -> list[UpdateSummands]:
+    """Return how updates are packed into a secure sum in each of the rounds' turns, or [] if the run has none."""
     if not plan.secure_aggregation.enabled or components.query or components.solver:
-        return None
+        return []
     rotated = components.uplink.codec.lossy or components.context.privacy.shares_noise
-    return UpdateSummands(components, weighted=plan.weighting == "examples", rotated=rotated)
+    weighted = plan.weighting == "examples"
+    turns = range(len(components.context.turns))
+    return [UpdateSummands(components, weighted=weighted, rotated=rotated, turn=turn) for turn in turns]
 
 
 # At the server.
@@ -238,15 +242,17 @@ def server_learner(federation: Federation, observers: Sequence[Tap] = ()) -> Ser
     if components.solver:
         return SolverLearner(federation, components.solver)
     summands = _update_summands(components, federation.plan)
-    if summands is None:
+    if not summands:
         taps = list(observers)
         if components.attack and components.attack.colludes:
             taps.insert(0, Collusion(components.attack, federation.roster.faulty, federation.config.seed))
         return Training(federation, taps)
     privacy = components.context.privacy
     if isinstance(privacy, DistributedPrivacy):
-        return MaskedTraining(federation, summands, NoiseScale(privacy.format(summands.size)), privacy.divisor)
-    return MaskedTraining(federation, summands, _scale(federation.config, components), 1)
+        turns = [SumTurn(each, NoiseScale(privacy.format(each.size)), each.first_shared) for each in summands]
+        return MaskedTraining(federation, turns, privacy.divisor)
+    turns = [SumTurn(each, _scale(federation.config, components), each.first_shared) for each in summands]
+    return MaskedTraining(federation, turns, 1)
 
 
 def _scale(config: Config, components: Components) -> Scale:

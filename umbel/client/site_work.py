@@ -47,6 +47,7 @@ class SiteWork(ClientRound):
     Attributes:
         sent: The weights and the algorithm's parts from the server.
         base: The site's state before this round.
+        portion: The shared parameters that the site trains and sends in this round.
         next_state: The state that the site will have if the server uses this round's update.
         round_map: The linear map that takes an update into the secure sum, if the run has one.
         sum_format: The width and the step of that sum's integers.
@@ -71,6 +72,7 @@ class SiteWork(ClientRound):
         self.received = ReadOnly(sent.parts, "An algorithm can't change the parts that it receives.")
         self.memory: dict[str, Any] = {}
         self.named = self._context.layout.named
+        self.portion = self._context.portion(number)
         self.key = b""
         self.privacy_state = dict(base.privacy or self._context.privacy.first_site_state())
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext

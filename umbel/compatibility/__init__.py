@@ -17,6 +17,7 @@ from umbel.compatibility import (
     codecs,
     gpus,
     hooks,
+    lora,
     privacy,
     rounds,
     seams,
@@ -118,6 +119,7 @@ def _at_sites(choices: Choices, continuous_inputs: bool, overridden_hooks: Colle
     yield from codecs.at_sites(choices, continuous_inputs)
     yield from rounds.at_sites(choices)
     yield from gpus.at_sites(choices)
+    yield from lora.at_sites(choices)
     yield from privacy.at_sites(choices, overridden_hooks)
     yield from algorithms.at_sites(choices, overridden_hooks)
 

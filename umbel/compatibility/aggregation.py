@@ -30,8 +30,8 @@ def at_server(config: Config, choices: Choices, aggregator: Aggregator) -> Itera
         keys = " and ".join(fix)
         reason = f"{algorithm.name} has a rule of its own for the server's step, and {keys} would change it."
         yield Conflict("server-optimizer-with-fixed-rule", reason, fix, liftable=True)
-    if aggregator.refactors and (not config.lora.rank or config.lora.freeze_a):
-        reason = f"{rule} needs adapters of which both factors train. With a frozen A, or none, the mean is exact."
+    if aggregator.refactors and (not config.lora.rank or config.lora.freeze_a or config.lora.alternate):
+        reason = f"{rule} needs adapters whose two factors train together. With one at a time, the mean is exact."
         yield Conflict("refactoring-needs-both-factors", reason, mean)
     if aggregator.refactors and kind.overlapping:
         yield Conflict(

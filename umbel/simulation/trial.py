@@ -136,7 +136,8 @@ class _Trial:
         if "fit" in context.overridden_hooks or context.is_large:  # the gradients may have been cleared
             return
         trained = {name: each for name, each in context.model.named_parameters() if each.requires_grad}
-        idle = [name for name, each in trained.items() if each.grad is None]
+        resting = {slot.name for slot in context.portion(self._job.round).left_out}
+        idle = [name for name, each in trained.items() if each.grad is None and name not in resting]
         if adapters := [name.partition(".lora_")[0] for name in idle if lora.is_adapter(name)]:
             logger.warning(
                 "The adapter of %s got no gradient in a trial. If the model reads that layer's weight and never calls "

@@ -16,6 +16,7 @@ from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.checks import require_plain_tensors
 from umbel.common.model.layout import Layout, Weights, find, owner_of, resolve
 from umbel.common.model.memory import LARGE_BYTES, release
+from umbel.common.model.portion import Portion
 from umbel.common.model.precision import hold_in_float32
 from umbel.common.seeding import seeded_globals
 from umbel.compatibility import Choices, check_model
@@ -79,6 +80,7 @@ class ModelContext:
         choices: The run's algorithm, kind of privacy and codecs. The first two decide which tensors stay at a site.
         layout: Sorts the model's tensors into shared parameters, buffers, frozen and site-only ones.
         model_notes: The metadata of the file that the model's weights were loaded from, if they were.
+        turns: The portions of the shared parameters that the rounds train in turn. Mostly that is one, of them all.
         fingerprint: A digest of the layout and the frozen weights, which shows that two ends have built one model.
     """
 
@@ -105,6 +107,7 @@ class ModelContext:
         site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
+        self.turns = lora.turns_of(self.layout, config.lora)
         check_model(choices, self.layout)
         self.privacy.require_suitable(self.task, model)
         self.fingerprint = self.layout.fingerprint(model)
@@ -120,6 +123,10 @@ class ModelContext:
         if self._initial is None:
             self._initial = self.layout.read(self._build()[0]).to(self.device)
         return self._initial
+
+    def portion(self, number: int) -> Portion:
+        """Return the portion of the shared parameters that a site trains and sends in round `number`."""
+        return lora.in_turn(self.turns, number)
 
     def rest(self) -> None:
         """Free a large idle model's shared parameters. Weights must be written into it before its next use."""

@@ -51,5 +51,6 @@ def _gradient(context: ModelContext, batch: Any) -> Tensor:
     tensors = find(context.model, context.layout.shared)
     with torch.autocast(context.device.type, torch.bfloat16, enabled=context.config.train.precision != "full"):
         loss = context.losses(context.model, batch)["loss"]
-    parts = torch.autograd.grad(loss, tensors, materialize_grads=True)
+    found = iter(torch.autograd.grad(loss, [each for each in tensors if each.requires_grad], materialize_grads=True))
+    parts = [next(found) if each.requires_grad else torch.zeros_like(each) for each in tensors]
     return torch.cat([each.to_dense().reshape(-1).to(context.layout.dtype) for each in parts])

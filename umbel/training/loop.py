@@ -70,6 +70,7 @@ class Trainer:
         self._radius = privacy.clip if for_update and privacy.project else None
         self._held = list(context.frozen_batchnorms.values()) if for_update else held
         self._sends_buffers = for_update and context.sends_buffers
+        self._for_update = for_update
         self._fits = for_update and "fit" in context.overridden_hooks
         self._scheduled = own is None and "build_scheduler" in context.overridden_hooks
         self._feed_class = OwnLoader if "build_loader" in context.overridden_hooks else Feed
@@ -110,12 +111,13 @@ class Trainer:
         context = self._context
         self._check_split(job)
         self.prepare(job)
-        if self._fits:
-            return self._fit(job)
-        step = self.begin(job)
-        with seeded_globals(*self.seed_of(job), device=context.device):
-            for index, phase in enumerate(self.phases):
-                self._run(job, step, index, phase)
+        with _frozen(find(context.model, context.portion(job.round).left_out if self._for_update else [])):
+            if self._fits:
+                return self._fit(job)
+            step = self.begin(job)
+            with seeded_globals(*self.seed_of(job), device=context.device):
+                for index, phase in enumerate(self.phases):
+                    self._run(job, step, index, phase)
         return self.conclude(job, step)
 
     def seed_of(self, job: Job) -> Sequence[Part]:
@@ -335,22 +337,18 @@ class Trainer:
         layout = self._context.layout
         slots = {"all": [], "shared": layout.site_only, "site_only": layout.shared + layout.buffers}[phase.trains]
         tensors = find(model, slots)
-        frozen = [tensor for tensor in tensors if tensor.requires_grad]
         owners = [
             owner_of(model, slot.name)
             for slot, tensor in zip(slots, tensors, strict=True)
             if not isinstance(tensor, nn.Parameter)
         ]
         stopped = [owner for owner in owners if owner.training]
-        for tensor in frozen:
-            tensor.requires_grad_(False)
         for owner in stopped:
             owner.training = False
         try:
-            yield any(tensor.requires_grad for tensor in self._trainable)
+            with _frozen(tensors):
+                yield any(tensor.requires_grad for tensor in self._trainable)
         finally:
-            for tensor in frozen:
-                tensor.requires_grad_(True)
             for owner in stopped:
                 owner.training = True
 
@@ -377,6 +375,19 @@ class Trainer:
         moved = layout.read(model).vector.sub_(origin)
         if (factor := clip_factor(moved, radius)) < 1:
             assign(model, layout.shared, layout.split(origin.add(moved, alpha=factor)))
+
+
+@contextmanager
+def _frozen(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Give these tensors no gradient during the block, so that no optimiser moves them."""
+    training = [tensor for tensor in tensors if tensor.requires_grad]
+    for tensor in training:
+        tensor.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for tensor in training:
+            tensor.requires_grad_(True)
 
 
 def metric_name(name: str) -> str:

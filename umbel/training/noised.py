@@ -69,5 +69,5 @@ class NoisedStep(Step):
         if self._config.proximal and not raw:
             gradient.add_(self._flat(self._shared) - self.start, alpha=self._config.proximal)
         for tensor, value in zip(self._shared, self._context.layout.split(gradient), strict=True):
-            tensor.grad = value.to(tensor.dtype)
+            tensor.grad = value.to(tensor.dtype) if tensor.requires_grad else None  # a resting weight takes no noise
         return {"loss": gradient.new_zeros(())}

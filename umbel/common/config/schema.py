@@ -220,6 +220,9 @@ class LoraConfig(Settings):
     )
     dora: bool = Field(False, description="Learn each output's magnitude apart from its direction (Liu et al. 2024).")
     freeze_a: bool = Field(False, description="Train and send only B, so that the plain mean is exact.")
+    alternate: bool | None = Field(
+        None, description="Train and send B in odd rounds and A in even ones, so that the plain mean is exact."
+    )
     adapters: int = Field(
         1, ge=1, le=64, description="Adapters for each layer, mixed by weights that stay at the site."
     )
@@ -228,6 +231,8 @@ class LoraConfig(Settings):
     def _check(self) -> Self:
         if self.dora and self.adapters > 1:
             raise ValueError("DoRA's magnitudes would depend on each site's mixing weights; set lora.adapters=1")
+        if self.alternate and self.freeze_a:
+            raise ValueError("lora.alternate trains A in every other round, and lora.freeze_a in none; drop one")
         if not self.rank and (given := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"lora.{next(iter(given))} does nothing without lora.rank; set the rank or drop it")
         return self

@@ -1,5 +1,6 @@
 """The one description of which of a model's tensors travel, and in what order."""
 
+import copy
 import hashlib
 import itertools
 import json
@@ -109,6 +110,15 @@ class Layout:
                 code="complex-tensor",
             )
         self.dtype = torch.float64 if any(slot.dtype == torch.float64 for slot in self.shared) else torch.float32
+
+    def with_shared(self, shared: list[Slot]) -> "Layout":
+        """Return the layout of a model that has these shared parameters, and is otherwise the same."""
+        other = copy.copy(self)
+        vars(other).pop("_runs", None)
+        other.shared = shared
+        other.sizes = [slot.size for slot in shared]
+        other.size = sum(other.sizes)
+        return other
 
     def split(self, vector: Tensor) -> list[Tensor]:
         """Split a flat weight vector into views with the shapes of the parameters that the sites train together."""

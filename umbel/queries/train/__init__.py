@@ -14,6 +14,7 @@ from umbel.common.round import Answer, AnswerPart, Contribution, Fact, Member, Q
 from umbel.common.wire.binary import Reader, all_finite
 from umbel.common.wire.frames import STEPS, Action, Reply
 from umbel.privacy.adaptive import CLIP
+from umbel.queries.train.portions import narrowed
 from umbel.tasks.context import ModelContext
 
 if TYPE_CHECKING:
@@ -69,9 +70,13 @@ class Train(Query):
 
     def read(self, site: Member, reply: Reply) -> Contribution:
         channel = self._components.uplink
-        context = channel.context(self.reference, number=self.round, site=site.name)
+        portion = self._components.context.portion(self.round)
+        context = narrowed(channel.context(self.reference, number=self.round, site=site.name), portion)
         # Changes are from the server's latest buffers. Under FedBuff, stale changes could make a variance negative.
-        return self._decode(site, reply, channel.codec, context, self._federation.downlink.reference.buffers)
+        contribution = self._decode(site, reply, channel.codec, context, self._federation.downlink.reference.buffers)
+        if "update" in contribution.parts:
+            contribution.parts["update"] = portion.put(contribution.parts["update"])
+        return contribution
 
     def _decode(
         self, site: Member, reply: Reply, codec: Codec, message: CodecContext, buffers: Sequence[Tensor]

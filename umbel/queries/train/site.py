@@ -20,6 +20,7 @@ from umbel.common.wire.frames import Reply, Status
 from umbel.queries.train.batch import Batch
 from umbel.queries.train.summands import UpdateSummands
 from umbel.queries.train.summing import Summing
+from umbel.tasks.lora import in_turn
 from umbel.training.backends import Outcome
 from umbel.training.job import TrainedBatch
 
@@ -34,7 +35,7 @@ class SiteTraining(SiteLearner):
         session: The site's model and data.
         payment: Pays for each update, where the site adds the noise.
         stages: What is done to the updates, in order, such as error feedback and compression.
-        summands: The layout of the secure sum, if the run has one.
+        summands: The layout of the secure sum in each of the rounds' turns. It is empty if the run has no such sum.
         in_batches: Whether a simulation may work on several sites at once.
     """
 
@@ -43,7 +44,7 @@ class SiteTraining(SiteLearner):
         session: SiteSession,
         payment: NoPayment,
         stages: Sequence[Stage[Batch]],
-        summands: UpdateSummands | None,
+        summands: Sequence[UpdateSummands],
         *,
         in_batches: bool,
     ) -> None:
@@ -68,7 +69,7 @@ class SiteTraining(SiteLearner):
                 raise work.error
             answer = Answer(work.contribution, save=partial(self._save, request, work.sent.weights, work.next_state))
             if self._summands:
-                answer.summands = partial(self._summands.of_site, work.sum_format, work.weight)
+                answer.summands = partial(in_turn(self._summands, work.round).of_site, work.sum_format, work.weight)
         return replace(answer, terms=self.terms(request.site), noised=payment.noised, voids=payment.voids)
 
     def answer_together(
@@ -178,8 +179,9 @@ class SiteTraining(SiteLearner):
         sent = self.session.receiver.with_parts(request.body, request.digest, base.reference, version=number - 1)
         work = SiteWork(self.session, request.site, number, sent, base)
         if self._summands:
-            work.sum_format, shared = self._summands.read_parameters(request.sum_parameters)
-            work.round_map = self._summands.round_map(number, sent.weights, shared)
+            summands = in_turn(self._summands, number)
+            work.sum_format, shared = summands.read_parameters(request.sum_parameters)
+            work.round_map = summands.round_map(number, sent.weights, shared)
         return work
 
     def _save(self, request: SiteRequest, weights: Weights, state: SiteState, raw: bytes) -> None:

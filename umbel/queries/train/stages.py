@@ -23,6 +23,7 @@ from umbel.common.wire.frames import STEPS
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.secure_sum.numbers import OutOfRange, to_integers
 from umbel.queries.train.batch import Batch
+from umbel.queries.train.portions import narrowed
 from umbel.training.job import Diverged
 
 _FINE_BITS = 24  # from here on, the bias of rounding to the nearest step is below that of float32
@@ -67,6 +68,12 @@ def play_attack(batch: Batch) -> None:
     batch.updates = Updates.of_vectors(rows)
 
 
+def keep_portion(batch: Batch) -> None:
+    """Zero each update outside the portion that its site sends, so that no noise there is kept in a residual."""
+    rows = zip(batch.works, batch.updates.matrix(), strict=True)
+    batch.updates = Updates.of_vectors([work.portion.keep(update) for work, update in rows])
+
+
 def add_residual(batch: Batch) -> None:
     """Add what compression left out of each site's earlier updates, which is the first half of error feedback."""
     if all(work.base.residual is None for work in batch.works):
@@ -100,7 +107,8 @@ def encode(batch: Batch) -> None:
         message = _pack_update(work, rows[row])
         if needs_decoded:
             with _reading_own_message(batch):
-                rows[row] = batch.session.components.uplink.codec.decode(work.contribution.parts["update"], message)
+                decoded = batch.session.components.uplink.codec.decode(work.contribution.parts["update"], message)
+            rows[row] = work.portion.put(decoded)
 
     batch.for_each(encode_one)
     batch.decoded = Updates.of_vectors(rows) if needs_decoded else batch.updates
@@ -110,8 +118,9 @@ def _pack_update(work: SiteWork, update: Tensor) -> CodecContext:
     """Put the bytes of a site's compressed update into its contribution, and return the codec's context for them."""
     channel = work.session.components.uplink
     message = _codec_context(work)
+    update = work.portion.take(update)
     if channel.is_dense:  # these bytes may be the update's own memory, which saves a copy of a large model
-        work.contribution.parts["update"] = work.session.context.layout.pack_vector(update)
+        work.contribution.parts["update"] = work.portion.layout.pack_vector(update)
     else:
         work.contribution.parts["update"] = channel.encode(update, message)
     work.omitted = None
@@ -121,13 +130,15 @@ def _pack_update(work: SiteWork, update: Tensor) -> CodecContext:
 def _encode_without_bytes(batch: Batch) -> None:
     context = batch.session.context
     channel = batch.session.components.uplink
+    portion = batch.works[0].portion  # updates that can be summed all hold the same one
     if channel.is_dense and all(slot.dtype == context.layout.dtype for slot in context.layout.shared):
         batch.decoded = batch.updates  # which so need not even be built
-        sizes = [context.layout.size * context.layout.dtype.itemsize] * len(batch.works)
+        sizes = [portion.layout.size * context.layout.dtype.itemsize] * len(batch.works)
     else:
         with _reading_own_message(batch):
-            decoded, sizes = channel.round_trips(batch.updates.matrix(), list(map(_codec_context, batch.works)))
-        batch.decoded = Updates.of(decoded)
+            messages = list(map(_codec_context, batch.works))
+            decoded, sizes = channel.round_trips(portion.take(batch.updates.matrix()), messages)
+        batch.decoded = Updates.of(portion.put(decoded))
         for work, finite in zip(batch.works, batch.decoded.finite(), strict=True):
             if not finite:
                 work.error = Diverged("message")
@@ -254,7 +265,7 @@ def _codec_context(work: SiteWork) -> CodecContext:
     state = work.next_state.codec
     context = channel.context(work.sent.weights, *purpose, number=work.round, site=work.site, state=state)
     real_loss = work.session.trainer.real_loss(work.job) if channel.codec.reads_data else None
-    return replace(context, feedback=channel.feeds_back, real_loss=real_loss)
+    return replace(narrowed(context, work.portion), feedback=channel.feeds_back, real_loss=real_loss)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from umbel.common.round import Contribution, Integers, Summands
 from umbel.common.wire.binary import Bytes, Reader, all_finite, to_bytes
 from umbel.common.wire.frames import STEPS
 from umbel.privacy.secure_sum.numbers import WIDE, Format, OutOfRange, random_integers, wide_block
+from umbel.queries.train.portions import PortionMap, narrowed
 from umbel.tasks.components import Components
 
 logger = logging.getLogger(__name__)
@@ -59,18 +60,20 @@ class UpdateSummands:
         components: The model and its uplink codec, which must be linear.
         weighted: Whether a site's weight is its count of examples, and not 1.
         rotated: Whether the update is rotated at random first, which spreads it evenly over the integers.
+        turn: Which of the turns that the rounds take it is for, and so which weights the updates hold.
     """
 
-    def __init__(self, components: Components, *, weighted: bool, rotated: bool) -> None:
+    def __init__(self, components: Components, *, weighted: bool, rotated: bool, turn: int = 0) -> None:
         context = components.context
         codec = components.uplink.codec
         assert isinstance(codec, LinearCodec)
         self._context = context
         self._channel = components.uplink
         self._codec = codec
+        self._portion = portion = context.turns[turn]
         self._rotates = rotated
         first = context.initial
-        self.first_shared = codec.first_shared(self._channel.context(first, number=1))
+        self.first_shared = codec.first_shared(narrowed(self._channel.context(first, number=1), portion))
         self._count = _checked_length(codec, self._codec_context(1, first, self.first_shared))
         self.size = self.round_map(1, first, self.first_shared).size
         self._metrics = METRICS if context.privacy.lets_leave("loss") else ()
@@ -83,7 +86,9 @@ class UpdateSummands:
     def round_map(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> RoundMap:
         """Return the linear map, a codec's projection and any rotation, from an update to a secure sum's input."""
         message = self._codec_context(number, reference, shared)
-        return RoundMap(codec=self._codec, context=message, count=self._count, rotates=self._rotates)
+        return PortionMap(
+            codec=self._codec, context=message, count=self._count, rotates=self._rotates, portion=self._portion
+        )
 
     def next_shared(self, mapping: RoundMap, mean: Tensor) -> Tensors:
         """Return the codec state that all sites share in the next round, from the `mean` of this round's sum."""
@@ -192,7 +197,7 @@ class UpdateSummands:
 
     def _codec_context(self, number: int, reference: Weights, shared: Mapping[str, Tensor]) -> CodecContext:
         lent = ReadOnly(shared, "A codec changes what is shared only by returning it from next_shared.")
-        return replace(self._channel.context(reference, number=number), shared=lent)
+        return replace(narrowed(self._channel.context(reference, number=number), self._portion), shared=lent)
 
     def _trial_terms(self, weights: Tensor) -> Tensors:
         """Run the algorithm's `server_receive` on a made-up update, to learn the shapes it adds to a secure sum."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from umbel.server.sites.federation import Federation
 from umbel.server.sites.recorder import Event, Participation
 from umbel.strategies.learners.training import Training
 from umbel.strategies.learners.update_sums import UpdateSum
+from umbel.tasks.lora import in_turn
 
 
 class MaskedTrain(Train):
@@ -77,23 +79,35 @@ class MaskedUpdateSum(UpdateSum):
         return self._others.terms
 
 
+@dataclass
+class SumTurn:
+    """The secure sums of the rounds that train one portion of the weights. Another portion's differ in size and scale.
+
+    Attributes:
+        summands: The layout of the sum.
+        scale: Picks the width and the step of the integers for each round.
+        shared: The state that the codec shares with all the sites.
+    """
+
+    summands: UpdateSummands
+    scale: Scale
+    shared: Tensors
+
+
 class MaskedTraining(Training):
     """The server's end of training under secure aggregation, where it sees only the sum of each round's updates.
 
     Each sum also sets the next round's fixed-point format, and the state that the codec shares with all the sites.
 
     Args:
-        summands: The layout of the sum.
-        scale: Picks the width and the step of the integers for each round.
+        turns: The sums of each of the turns that the rounds take.
         divisor: What the sum of the updates is divided by, beside the sum of the sites' weights.
     """
 
-    def __init__(self, federation: Federation, summands: UpdateSummands, scale: Scale, divisor: float) -> None:
+    def __init__(self, federation: Federation, turns: Sequence[SumTurn], divisor: float) -> None:
         super().__init__(federation, taps=())
-        self._summands = summands
-        self._scale = scale
+        self._turns = turns
         self._divisor = divisor
-        self._shared = summands.first_shared
         self._everyone = 0
 
     def begin_round(self, number: int, members: Sequence[Member]) -> None:
@@ -103,9 +117,10 @@ class MaskedTraining(Training):
     def query(self, number: int) -> Train:
         federation = self._federation
         query = MaskedTrain(federation, number, federation.downlink.reference, self.broadcast)
-        used = self._scale.format()
-        query.outline = self._summands.outline(used)
-        query.parameters = self._summands.pack_parameters(used, self._shared)
+        turn = in_turn(self._turns, number)
+        used = turn.scale.format()
+        query.outline = turn.summands.outline(used)
+        query.parameters = turn.summands.pack_parameters(used, turn.shared)
         return query
 
     def new_sum(self, number: int) -> MaskedUpdateSum:  # type: ignore[override]
@@ -126,12 +141,14 @@ class MaskedTraining(Training):
         return super().step(weights, total, share=share)
 
     def state(self) -> State:
-        return {**super().state(), "secure": {"scale": self._scale.state, "shared": self._shared}}
+        first, *later = ({"scale": turn.scale.state, "shared": turn.shared} for turn in self._turns)
+        return {**super().state(), "secure": first, "secure_later_turns": later}
 
     def restore(self, state: State) -> None:
         super().restore(state)
-        self._scale.state = state["secure"]["scale"]
-        self._shared = to_device(state["secure"]["shared"], self._context.device)
+        for turn, saved in zip(self._turns, [state["secure"], *state.get("secure_later_turns", [])], strict=True):
+            turn.scale.state = saved["scale"]
+            turn.shared = to_device(saved["shared"], self._context.device)
 
     def _decode(self, contribution: Contribution, into: MaskedUpdateSum) -> tuple[Tensor, Others] | None:
         """Decode a secure sum's integers into the mean update and the other results, such as training metrics.
@@ -139,10 +156,11 @@ class MaskedTraining(Training):
         Return None if the sum overflowed its modulus too badly to be used.
         """
         total = read_total([each.numpy() for each in contribution.parts["total"].values()])
-        used = self._scale.format()
+        turn = in_turn(self._turns, into.server.round)
+        used = turn.scale.format()
         if total.wrapped and used.bits == WIDE.bits:
             raise WireError("a site's numbers are too large for it, or its bytes are wrong; try a lower train.lr")
-        is_usable = self._scale.observe(total)
+        is_usable = turn.scale.observe(total)
         if total.wrapped:
             into.extra_metrics["wrapped"] = 1
             outcome = "it is used with those few entries wrong" if is_usable else "the round counts as empty"
@@ -150,13 +168,13 @@ class MaskedTraining(Training):
             self._federation.recorder.notify(Event(into.server.round, "wrapped", "", detail))
         if not is_usable:
             return None
-        others = self._summands.read_others(total.others, sites=len(contribution.sites))
+        others = turn.summands.read_others(total.others, sites=len(contribution.sites))
         reference = self._federation.downlink.reference
-        mapping = self._summands.round_map(into.server.round, reference, self._shared)
+        mapping = turn.summands.round_map(into.server.round, reference, turn.shared)
         mean = mapping.unrotate(torch.from_numpy(total.update * (used.step / (others.weight * self._divisor))))
         delta = mapping.lift(mean)
         if delta.shape != reference.vector.shape:
             problem = f"{type(mapping.codec).__name__}.lift must return a vector like the update."
             raise UsageError(problem, code="not-a-vector")
-        self._shared = self._summands.next_shared(mapping, mean)
+        turn.shared = turn.summands.next_shared(mapping, mean)
         return delta, others

@@ -25,6 +25,7 @@ from umbel.strategies.aggregators.mixing import NearestNeighborMixing
 from umbel.strategies.learners.base import ServerLearner
 from umbel.strategies.learners.update_sums import ClearUpdateSum, Tap, UpdateSum
 from umbel.strategies.optimizers import ServerOptimizer
+from umbel.tasks.lora import in_turn
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,8 @@ class Training(ServerLearner):
         self._guard = AttributeGuard(
             self._aggregator, "Define begin_round(self, current), and keep it as tensors in current.state."
         )
-        self._optimizer = ServerOptimizer(federation.config.strategy)
+        # Each turn has its own optimiser, so that no momentum moves the weights that rest, or fades while they do.
+        self._optimizers = [ServerOptimizer(federation.config.strategy) for _ in self._context.turns]
         self._aggregator_state: dict[str, Tensors] = {"parameters": {}, "buffers": {}}
         self._algorithm_state: Tensors | None = None
         self._epoch = 0  # the round in which the algorithm's state last started afresh
@@ -131,7 +133,10 @@ class Training(ServerLearner):
         direction = self._direction(delta if share == 1 else share * delta, total).to(weights.vector.dtype)
         del delta  # in float64, it is as large as two models
         forgets = components.sends_patches and not components.downlink.feeds_back
-        vector = self._optimizer.step((reference if forgets else weights).vector, direction)
+        vector = (reference if forgets else weights).vector
+        portion = self._context.portion(total.server.round)  # any noise outside it is dropped here
+        stepped = in_turn(self._optimizers, total.server.round).step(portion.take(vector), portion.take(direction))
+        vector = portion.put(stepped, into=vector)
         changes = total.buffer_changes()
         self._keep_aggregator_state(total)
         for site in total.lost_state:
@@ -153,11 +158,15 @@ class Training(ServerLearner):
         }
         aggregator = {"state": self._aggregator_state}
         taps = {tap.name: tap.state for tap in self._taps}
-        return {"optimizer": self._optimizer.state, "algorithm": algorithm, "aggregator": aggregator, "taps": taps}
+        first, *later = (optimizer.state for optimizer in self._optimizers)
+        optimizers = {"optimizer": first, "optimizer_later_turns": later}
+        return {**optimizers, "algorithm": algorithm, "aggregator": aggregator, "taps": taps}
 
     def restore(self, state: State) -> None:
         device = self._context.device
-        self._optimizer.state = state["optimizer"]
+        saved = [state["optimizer"], *state.get("optimizer_later_turns", [])]
+        for optimizer, own in zip(self._optimizers, saved, strict=True):
+            optimizer.state = own
         if algorithm := state["algorithm"]:
             self._algorithm_state = to_device(algorithm["state"], device)
             self._epoch = algorithm["epoch"]
