@@ -82,6 +82,7 @@ COLLUDING = {"faults.share": 0.4, "faults.kind": "alie", "faults.deviations": 1}
 LABEL_FLIP = {"faults.share": 0.4, "faults.kind": "label-flip"}
 TOKENS = {"task.name": "tests.support.tasks:Tokens"}
 ALTERNATE = {"lora.rank": 2, "lora.alternate": True}
+RANKS = {"lora.rank": 2, "lora.ranks": [1, 2], "strategy.aggregate": "lora-svd"}
 FIT = with_hooks("fit")
 LOADER = with_hooks("build_loader")
 OPTIMIZER = with_hooks("build_optimizer")
@@ -142,6 +143,9 @@ BINDING = {
     "lora-portion-with-algorithm": [ALTERNATE | SCAFFOLD],
     "lora-portion-with-codec": [ALTERNATE | {"uplink.codec": "subset", "uplink.tensors": ["lora_B"]}],
     "lora-portion-with-query": [ALTERNATE | QUERY],
+    "mixed-ranks-need-svd": [RANKS | MEDIAN, RANKS | {"strategy.momentum": 0.9}],
+    "mixed-ranks-with-carried-state": [RANKS | {"train.keep_optimizer": True, "downlink.codec": "qsgd"}],
+    "mixed-ranks-with-protected-sum": [RANKS | MASKS, RANKS | CLIENT_DP],
     "masks-cohort-size": [
         MASKS | {"clients.count": 2},
         MASKS | {"clients.count": 2, "clients.per_round": 2},

@@ -121,7 +121,7 @@ def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch)
     plan, settings, *_ = run
     record = RunRecord.open(settings, plan)
     device = pick_device(settings.device or plan.train.device, gpus=plan.train.gpus)
-    context = ModelContext(plan, device, task_keys=settings.task, loaded=environment.loaded)
+    context = ModelContext(_at_own_rank(plan, settings), device, task_keys=settings.task, loaded=environment.loaded)
     components = Components(context)
     summands = _update_summands(components, plan)
 
@@ -137,6 +137,13 @@ def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch)
     session.learner = _site_learner(session, summands)
     context.rest()
     return session
+
+
+def _at_own_rank(plan: Plan, settings: RuntimeSettings) -> Plan:
+    """Return the plan by which a site builds its model, whose adapters are no larger than the site's own rank."""
+    if not (plan.lora.ranks and settings.lora_rank):
+        return plan
+    return plan.model_copy(update={"lora": plan.lora.at_rank(min(settings.lora_rank, plan.lora.rank or 0))})
 
 
 def _site_learner(session: SiteSession, summands: Sequence[UpdateSummands]) -> SiteLearner:
@@ -161,7 +168,7 @@ def _stages(session: SiteSession, summands: Sequence[UpdateSummands], in_batches
     listed: list[Stage[Batch]] = [stages.report_training, stages.clip]
     if components.attack and components.attack.spoils:
         listed.append(stages.play_attack)
-    if session.plan.lora.alternate:
+    if session.plan.lora.alternate or session.plan.lora.ranks:
         listed.append(stages.keep_portion)
     listed += [stages.add_residual, stages.quantise if summands else stages.encode]
     if components.uplink.codec.lossy:

@@ -335,6 +335,8 @@ def _with_dependent_defaults(config: Config) -> Config:
     algorithm = Choices.of(config).algorithm
     query = query_of(config)
     defaults = privacy_of(config).defaults()
+    if config.lora.ranks:
+        defaults |= {"strategy.aggregate": "lora-svd", "uplink.error_feedback": False}
     if algorithm.algorithm.coupled_state:
         defaults["uplink.error_feedback"] = False
     if (algorithm.personalises or (query and query.own_models)) and config.clients.holdout:

@@ -55,6 +55,7 @@ class ClientData:
         if pooled:
             clients = plan.clients.model_copy(update={"path": saved})
             self._partition = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
+        self._places = {site: place for place, site in enumerate(self._partition or ())} if plan.lora.ranks else {}
         taking_part = [site for site in self._partition or () if site in (plan.clients.sites or (site,))]
         self.faulty = faulty_sites(taking_part, plan.faults.share, plan.seed)
         self.labels = Labels(self.data.labels)
@@ -62,6 +63,10 @@ class ClientData:
     def job(self, site: str, number: int, start: Weights) -> Job:
         """Return the inputs for training on all a site's training examples in round `number`, from `start`."""
         return Job(start=start, data=self.data, indices=self.share(site).train, round=number, owner=(site,))
+
+    def place(self, site: str) -> int:
+        """Return the position of a site among those that pooled data is dealt to."""
+        return self._places.get(site, 0)
 
     def told_count(self, site: str) -> int:
         """Return the size of a site's training data as the server is told it: its weight, if the mean uses that."""

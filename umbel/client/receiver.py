@@ -68,12 +68,13 @@ class Receiver:
         if self._last and self._last[0] == digest:
             return self._last[1]
         self._last = self._last_with_parts = None  # or the old weights would be held while the new are decoded
-        layout = context.layout
         form, reader = unseal(body, Form)
-        if form not in (Form.WHOLE, Form.PATCHES):
+        if form not in (Form.WHOLE, Form.PATCHES, Form.LOW_RANK):
             raise WireError(f"it holds a {form.name.lower()} where a model belongs")
+        portion = context.at_rank(reader.varint()) if form is Form.LOW_RANK else None
+        layout = portion.layout if portion else context.layout
         buffers = layout.unpack_buffers(reader)
-        if form is Form.WHOLE:
+        if form is not Form.PATCHES:
             vector = layout.unpack_vector(reader)  # on the host, where the digest is checked
         else:
             vector = context.initial.vector if held is None else held
@@ -83,5 +84,6 @@ class Receiver:
         weights = Weights(vector, buffers)
         if layout.digest(weights) != digest:
             raise NeedsModel() if form is Form.PATCHES else WireError("the model doesn't match its digest")
+        vector = portion.put(vector) if portion else vector
         self._last = digest, Weights(to_device(vector, context.device), moved(buffers, context.device))
         return self._last[1]

@@ -15,6 +15,7 @@ from umbel.client.receiver import Receiver
 from umbel.client.records.adapted import own_model_folder, write_model_folder
 from umbel.client.records.store import SiteState, SiteStore
 from umbel.client.request import AdmittedRun, SiteRequest
+from umbel.common.config.schema import Plan
 from umbel.common.failures import DataError, Failure
 from umbel.common.model.layout import Weights
 from umbel.common.partial_sum import SiteReply
@@ -70,6 +71,21 @@ class SiteSession:
         """Return whether the site has training data. It is always True if the run's privacy must hide an empty site."""
         return bool(len(self.client_data.share(site).train)) or not self.run.disclosure.allows("presence")
 
+    def lora_rank(self, site: str) -> int | None:
+        """Return the site's own rank in a run with `lora.ranks`, which are dealt in turn to sites of pooled data.
+
+        Those share one model of the full rank, in which a site's missing components are zeros and get no gradient.
+        """
+        lora = self.context.config.lora
+        if not lora.ranks:
+            return None
+        return lora.ranks[self.client_data.place(site) % len(lora.ranks)] if self.run.settings.pooled else lora.rank
+
+    @property
+    def model_plan(self) -> Plan:
+        """The run's settings with the adapters that this process has built, from which its own models load again."""
+        return self.plan.model_copy(update={"lora": self.context.config.lora})
+
     def store(self, site: str) -> SiteStore:
         """Return the on-disk store of the site's states in this run."""
         spare = self.plan.round_kind.overlapping
@@ -79,7 +95,7 @@ class SiteSession:
         """Write a site's personalised model to the folder where its operator can use it."""
         self.trainer.load(weights, site_only)
         folder = own_model_folder(self.run.settings.state_path, self.plan.run, site)
-        write_model_folder(folder, dump_model(self.context, weights), self.plan, self.run.settings)
+        write_model_folder(folder, dump_model(self.context, weights), self.model_plan, self.run.settings)
 
     def _require_enough_patients(self, site: str) -> None:
         """Raise if a real site has fewer training patients than `policy.min_cell_size`.

@@ -235,6 +235,9 @@ class RuntimeSettings(Settings):
 
     state_path: Path = Field(description="The folder for residuals, stored replies and the privacy ledger.")
     device: str | None = Field(None, pattern=DEVICE_PATTERN, description="Unset: the experiment's `train.device`.")
+    lora_rank: int | None = Field(
+        None, ge=1, le=1024, description="The site's own rank in a run with `lora.ranks`. Unset: the run's `lora.rank`."
+    )
     task: dict[str, Any] = Field(
         {}, description="`path` and the task's other site keys. Any further key is one that the experiment must match."
     )

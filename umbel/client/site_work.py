@@ -72,7 +72,7 @@ class SiteWork(ClientRound):
         self.received = ReadOnly(sent.parts, "An algorithm can't change the parts that it receives.")
         self.memory: dict[str, Any] = {}
         self.named = self._context.layout.named
-        self.portion = self._context.portion(number)
+        self.portion = self._context.portion(number, session.lora_rank(site))
         self.key = b""
         self.privacy_state = dict(base.privacy or self._context.privacy.first_site_state())
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -245,7 +245,9 @@ class SiteWork(ClientRound):
         attack = self.session.components.attack
         if attack and attack.poisons and (current := self.attack_round):
             job = replace(job, relabel=lambda batch, indices: attack.poison(batch, indices, current))
-        return replace(job, site_only=self.base.site_only, received=self.sent.parts)
+        return replace(
+            job, site_only=self.base.site_only, received=self.sent.parts, rank=self.session.lora_rank(self.site)
+        )
 
     def _keep_delta(self, trained: Trained) -> Tensor:
         self._keep(trained)

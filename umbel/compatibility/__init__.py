@@ -129,6 +129,7 @@ def _at_server(config: Config, choices: Choices, aggregator: Aggregator) -> Iter
     yield from rounds.at_server(config, choices)
     yield from secure_sum.at_server(config)
     yield from privacy.at_server(config, choices)
+    yield from lora.at_server(config)
     yield from aggregation.at_server(config, choices, aggregator)
     # A natural partition's sites are counted once the data has been read, and the config is then checked again.
     if config.clients.partition != "natural" or "count" in config.clients.model_fields_set:

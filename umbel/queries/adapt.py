@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from umbel.client.adaptation import Adaptation
@@ -44,11 +44,14 @@ class Adapt(Query):
 
     def __init__(self, number: int, config: AdaptConfig, model: "WholeModel") -> None:
         self.round = number
-        self.body = sized(config.model_dump_json(exclude={"deadline"}).encode()) + model.body
+        settings = sized(config.model_dump_json(exclude={"deadline"}).encode())
+        self._with_settings = cache(lambda body: settings + body)  # sites with the same model share one copy
+        self.body = self._with_settings(model.body)
         self._model = model
 
     def question(self, site: Member) -> Question:
-        return self._model(site)._replace(body=self.body)
+        question = self._model(site)
+        return question._replace(body=self._with_settings(question.body))
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:
@@ -112,7 +115,7 @@ def _adapt(session: SiteSession, request: SiteRequest) -> dict[str, Any] | None:
         chosen, best, scores = study.choose(weights, session.learner.last_state(request).site_only)
         session.trainer.load(best.weights, best.site_only)
         result = {"chosen": chosen, "scores": scores}
-        kept.save(key, result, dump_model(session.context, best.weights), session.plan, settings)
+        kept.save(key, result, dump_model(session.context, best.weights), session.model_plan, settings)
     if session.environment.has_operator:
         logger.info("%s chose %s. Its model and scores are in %s.", site, result["chosen"], kept.folder)
     return result

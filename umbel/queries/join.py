@@ -13,13 +13,16 @@ from umbel.common.wire.frames import Action, Reply, printable
 logger = logging.getLogger(__name__)
 
 
-def introduction_of(request: SiteRequest, run: AdmittedRun, *, faulty: bool = False) -> Introduction:
+def introduction_of(
+    request: SiteRequest, run: AdmittedRun, *, faulty: bool = False, lora_rank: int | None = None
+) -> Introduction:
     """Return what a site tells the server on joining a run: its version, public keys and policy choices."""
     policy = run.settings.policy
     return Introduction(
         **run.masks.introduction(request.site),
         version=version("umbel") if request.host.environment.has_operator else "",
         faulty=faulty,
+        lora_rank=lora_rank,
         hides_count=not policy.allows("examples"),
         keeps_own_model=not policy.share_own_model,
     )
@@ -53,12 +56,13 @@ class Join(Query):
         run = request.host.admit_sent_plan(request)
         session = request.session()
         context = session.context
-        introduction = introduction_of(request, run, faulty=site in session.client_data.faulty)
+        rank = session.lora_rank(site)
+        introduction = introduction_of(request, run, faulty=site in session.client_data.faulty, lora_rank=rank)
         if not run.plan.external and (objection := session.learner.objection(site)):
             introduction = introduction.model_copy(update={"declines": objection.name})
         greeting = Greeting(
             name=site,
-            fingerprint=context.fingerprint.hex(),
+            fingerprint=context.fingerprint_at(rank).hex(),
             initial=context.initial_digest.hex(),
             code=session.components.code_digest.hex(),
             has_data=session.has_data(site),

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import suggest
-from umbel.common.errors import UsageError
+from umbel.common.errors import UsageError, WireError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.checks import require_plain_tensors
 from umbel.common.model.layout import Layout, Weights, find, owner_of, resolve
@@ -108,6 +108,8 @@ class ModelContext:
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
         self.turns = lora.turns_of(self.layout, config.lora)
+        self._at_rank: dict[int, Portion] = {}
+        self._fingerprints: dict[int, bytes] = {}
         check_model(choices, self.layout)
         self.privacy.require_suitable(self.task, model)
         self.fingerprint = self.layout.fingerprint(model)
@@ -124,9 +126,25 @@ class ModelContext:
             self._initial = self.layout.read(self._build()[0]).to(self.device)
         return self._initial
 
-    def portion(self, number: int) -> Portion:
-        """Return the portion of the shared parameters that a site trains and sends in round `number`."""
-        return lora.in_turn(self.turns, number)
+    def portion(self, number: int, rank: int | None = None) -> Portion:
+        """Return the shared parameters that a site trains and sends in round `number`, given any rank of its own."""
+        return lora.in_turn(self.turns, number) if rank is None else self.at_rank(rank)
+
+    def at_rank(self, rank: int) -> Portion:
+        """Return the shared parameters that a site with this rank of its own holds. The rank may come from a peer."""
+        if not (self.config.lora.ranks and 1 <= rank <= (self.config.lora.rank or 0)):
+            raise WireError(f"it has a LoRA rank of {rank}, which this run doesn't allow")
+        if rank not in self._at_rank:
+            self._at_rank[rank] = lora.first_components(self.layout, self.adapters, rank)
+        return self._at_rank[rank]
+
+    def fingerprint_at(self, rank: int | None) -> bytes:
+        """Return the `fingerprint` of the model that a site builds, given any rank of its own."""
+        if rank is None or (portion := self.at_rank(rank)).is_whole:
+            return self.fingerprint
+        if rank not in self._fingerprints:
+            self._fingerprints[rank] = portion.layout.fingerprint(self.model)
+        return self._fingerprints[rank]
 
     def rest(self) -> None:
         """Free a large idle model's shared parameters. Weights must be written into it before its next use."""

@@ -41,6 +41,7 @@ class Job:
             once for each batch, in order, in the training process.
         noised_gradient: Under example-level privacy, gives each step its clipped and noised gradient, in place of a
             batch.
+        rank: The site's own LoRA rank, if the run has `lora.ranks`.
         span: The steps to take now, if the round's training is done in pieces, as under QuAFL.
         origin: The weights from which the first piece started, if they are not `start`.
         memory: What earlier pieces left in the algorithm's `step.memory`.
@@ -57,6 +58,7 @@ class Job:
     received: Mapping[str, Tensor] = field(default_factory=dict)
     relabel: Callable[[Any, Tensor], Any] | None = None
     noised_gradient: Callable[[], Tensor] | None = None
+    rank: int | None = None
     span: range | None = None
     origin: Tensor | None = None
     memory: Mapping[str, Any] = field(default_factory=dict)

@@ -39,7 +39,7 @@ class NoisedStep(Step):
     because the true loss has no noise.
     """
 
-    __slots__ = ("_noised_gradient", "_spent")
+    __slots__ = ("_noised_gradient", "_portion", "_spent")
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class NoisedStep(Step):
         super().__init__(context, config, job, trainable, losses)
         assert job.noised_gradient is not None
         self._noised_gradient = job.noised_gradient
+        self._portion = context.portion(job.round, job.rank)
 
     def begin(self, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
         super().begin(batches, number, lr)
@@ -65,9 +66,11 @@ class NoisedStep(Step):
                 code="second-gradient",
             )
         self._spent = True
-        gradient = self._noised_gradient().to(self.start.dtype)
+        gradient = self._portion.keep(self._noised_gradient()).to(self.start.dtype)
         if self._config.proximal and not raw:
             gradient.add_(self._flat(self._shared) - self.start, alpha=self._config.proximal)
         for tensor, value in zip(self._shared, self._context.layout.split(gradient), strict=True):
-            tensor.grad = value.to(tensor.dtype) if tensor.requires_grad else None  # a resting weight takes no noise
+            tensor.grad = (
+                value.to(tensor.dtype) if tensor.requires_grad else None
+            )  # so that a resting one doesn't decay
         return {"loss": gradient.new_zeros(())}

@@ -78,6 +78,10 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
         raise Refusal(f"this is only for simulations: {leak}")
     if reason := why_too_exposed(plan, settings.policy):
         raise Refusal(reason)
+    if settings.lora_rank and settings.lora_rank < (plan.lora.rank or 0) and not plan.lora.ranks:
+        raise Refusal(
+            f"lora_rank: this site trains at most rank {settings.lora_rank}; lower lora.rank or set lora.ranks"
+        )
     if settings.policy.holdout not in (None, plan.clients.holdout):
         raise Refusal(f"policy.holdout: this site needs clients.holdout = {settings.policy.holdout:g}")
     if settings.policy.strict:

@@ -30,7 +30,7 @@ PLAN_KEYS = {
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
         "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus workers"
     ),
-    "lora.": "rank alpha dropout targets train dora freeze_a alternate adapters",
+    "lora.": "rank ranks alpha dropout targets train dora freeze_a alternate adapters",
     "privacy.": (
         "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded "
         "noise clip_quantile"

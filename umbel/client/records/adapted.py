@@ -68,6 +68,7 @@ def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: R
     table["clients"] = plan.clients.model_dump(mode="json", include={"seed", "split", "folds_path"}, exclude_none=True)
     if "import_path" in own:
         table["import_path"] = own["import_path"]
+    table["lora"].pop("ranks", None)  # they say how the sites trained, and the model has one rank
     table["privacy"].pop("epsilon", None)  # the section is kept only because privacy can replace BatchNorm layers
     write_atomic(folder / "config.toml", tomli_w.dumps(table).encode())
     write_atomic(folder / "model.safetensors", model)

@@ -154,6 +154,8 @@ def _outdated(key: str, value: Any, section: Mapping[str, Any]) -> list[str]:
                 "columns",
                 "repository",
             ]
+        case "lora.ranks":
+            return ["rank"]
         case "task.kind":
             return ["target", "classes"] if value == "survival" else ["time", "event", "event_value", "classes"]
         case "task.model":

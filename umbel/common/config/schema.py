@@ -206,7 +206,14 @@ class TrainConfig(Settings):
 class LoraConfig(Settings):
     """Low-rank adapters."""
 
-    rank: int | None = Field(None, ge=1, le=1024, description="The adapters' rank. Unset: no adapters.")
+    rank: int | None = Field(
+        None, ge=1, le=1024, description="The adapters' rank. Unset: the largest of `ranks`, or no adapters."
+    )
+    ranks: tuple[Annotated[int, Field(ge=1, le=1024)], ...] | None = Field(
+        None,
+        min_length=1,
+        description="Sites' own ranks. Simulated sites get these in turn, and a real one sets `lora_rank`.",
+    )
     alpha: float | None = Field(
         None, gt=0, description="An adapter's output is scaled by `alpha / rank`. Unset: `rank`."
     )
@@ -227,8 +234,21 @@ class LoraConfig(Settings):
         1, ge=1, le=64, description="Adapters for each layer, mixed by weights that stay at the site."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _largest_rank(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("rank") is not None:
+            return given
+        ranks = given.get("ranks")
+        is_usable = isinstance(ranks, list | tuple) and ranks and all(type(each) is int for each in ranks)
+        return given | {"rank": max(ranks)} if is_usable else given  # type: ignore[arg-type]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.ranks and max(self.ranks) > (self.rank or 0):
+            raise ValueError(f"a site's rank can't be above the server's; set lora.rank={max(self.ranks)}")
+        if self.ranks and (self.dora or self.freeze_a or self.alternate or self.adapters > 1):
+            raise ValueError("lora.ranks needs plain adapters; drop it, or drop dora, freeze_a, alternate and adapters")
         if self.dora and self.adapters > 1:
             raise ValueError("DoRA's magnitudes would depend on each site's mixing weights; set lora.adapters=1")
         if self.alternate and self.freeze_a:
@@ -236,6 +256,12 @@ class LoraConfig(Settings):
         if not self.rank and (given := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"lora.{next(iter(given))} does nothing without lora.rank; set the rank or drop it")
         return self
+
+    def at_rank(self, rank: int) -> Self:
+        """Return the settings of adapters that hold only the first `rank` components of these, at the same scale."""
+        assert self.rank
+        alpha = self.alpha and self.alpha * rank / self.rank
+        return self.model_copy(update={"rank": rank, "ranks": (rank,), "alpha": alpha})
 
 
 class StrategyConfig(OpenSection):

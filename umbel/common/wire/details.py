@@ -40,6 +40,7 @@ class Introduction(Details):
     version: str = Field("", pattern=r"^[\w.+!-]{0,60}$")  # of a real site's Umbel
     keeps_own_model: bool = False  # whether a model that it trains alone may go to no other site
     declines: str = Field("", pattern=r"^[A-Z_]{0,40}$")  # the `Failure` for which it takes no part in an exact fit
+    lora_rank: int | None = Field(None, ge=1)  # its own, in a run with `lora.ranks`
     # Under secure aggregation:
     signed_keys: str = Field("", pattern=r"^([0-9a-f]{2}){0,400}$")  # its signed name and public keys, in hex
     roster: str = Field("", pattern=r"^[0-9a-f-]{0,80}$")  # the fingerprint of the roster that it has pinned

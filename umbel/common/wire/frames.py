@@ -89,6 +89,7 @@ class Form(IntEnum):
     PATCHES = 1
     CONTACT = 2
     BROADCAST = 3
+    LOW_RANK = 4  # whole, but with only the first components of each LoRA adapter
 
 
 @dataclass(frozen=True)

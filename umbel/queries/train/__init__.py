@@ -70,7 +70,7 @@ class Train(Query):
 
     def read(self, site: Member, reply: Reply) -> Contribution:
         channel = self._components.uplink
-        portion = self._components.context.portion(self.round)
+        portion = self._components.context.portion(self.round, site.introduction.lora_rank)
         context = narrowed(channel.context(self.reference, number=self.round, site=site.name), portion)
         # Changes are from the server's latest buffers. Under FedBuff, stale changes could make a variance negative.
         contribution = self._decode(site, reply, channel.codec, context, self._federation.downlink.reference.buffers)

@@ -1,5 +1,6 @@
 """The server's end of the downlink, which sends the global model to the sites, whole or as compressed patches."""
 
+from collections.abc import Callable
 from functools import cache, partial
 
 from torch import Tensor
@@ -20,6 +21,20 @@ def whole_model(layout: Layout, weights: Weights) -> bytes:
     return seal(Form.WHOLE, [layout.pack_buffers(weights.buffers), layout.pack_vector(weights.vector)])
 
 
+def low_rank_models(components: Components, weights: Weights) -> Callable[[int], Question]:
+    """Return a function that gives the message with only the first components of the adapters, for a site's rank."""
+
+    @cache
+    def of_rank(rank: int) -> Question:
+        portion = components.context.at_rank(rank)
+        layout = portion.layout
+        own = portion.of(weights.on_host)
+        body = seal(Form.LOW_RANK, [varint(rank), layout.pack_buffers(own.buffers), layout.pack_vector(own.vector)])
+        return Question(body, layout.digest(own))
+
+    return of_rank
+
+
 class WholeModel:
     """Builds messages that send a site the global weights uncompressed, for evaluation or adaptation after training.
 
@@ -33,8 +48,11 @@ class WholeModel:
         self.body = whole_model(layout, weights) if components.shares_model else b""
         self._digest = layout.digest(weights)
         self._accepted = accepted
+        self._of_rank = low_rank_models(components, weights)
 
     def __call__(self, site: Member) -> Question:
+        if rank := site.introduction.lora_rank:
+            return self._of_rank(rank)._replace(accepted=self._accepted.token(site.name))
         return Question(self.body, self._digest, self._accepted.token(site.name))
 
 
@@ -100,4 +118,5 @@ class Downlink:
         self.reference = reference
         self.digest = self._layout.digest(reference)
         self._bodies: dict[int, bytes] = {}
+        self.of_rank = low_rank_models(self._components, reference)
         self.whole = cache(partial(whole_model, self._layout, reference))  # open calls keep their own version's

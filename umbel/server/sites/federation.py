@@ -123,6 +123,8 @@ class Federation:
         """Return the smallest message that gives a site the current global weights: patches, or the whole model."""
         accepted = self.roster.accepted
         downlink = self.downlink
+        if rank := member.introduction.lora_rank:
+            return downlink.of_rank(rank)._replace(accepted=accepted.token(member.name))
         if number := accepted.round(member.name):
             held: int | None = number - 1
         else:

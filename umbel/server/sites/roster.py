@@ -293,7 +293,7 @@ class Roster(Membership):
             raise WireError("that name is taken; give each site its own")
         if (wanted := self._config.clients.sites) and greeting.name not in wanted:
             raise WireError("it is not among clients.sites")
-        if greeting.fingerprint != self._components.context.fingerprint.hex():
+        if greeting.fingerprint != self._components.context.fingerprint_at(greeting.introduction.lora_rank).hex():
             raise WireError(
                 "it built another model than the server's: their tensors, shapes, dtypes or frozen weights differ; "
                 "install the same task code and pretrained weights at both"

@@ -1,6 +1,6 @@
 """The aggregator interface."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple, Protocol, Self
 
@@ -44,12 +44,14 @@ class AggregationRound:
         state: A dict for the aggregator's own tensors. It is kept from round to round, and across a resume.
         parameters: The parameters at the start of the round, or None when buffers are being aggregated.
         sites: The names of the sites added so far. During `add`, the last name is that of the current update's site.
+        ranks: Under `lora.ranks`, each site's own rank. Its update is zero in the components beyond that.
     """
 
     round: int
     state: dict[str, Tensor] = field(default_factory=dict)
     parameters: Parameters | None = None
     sites: list[str] = field(default_factory=list)
+    ranks: Mapping[str, int] = field(default_factory=dict)
 
 
 class Aggregator(Plugin):

@@ -63,6 +63,7 @@ class Training(ServerLearner):
         self._population = ""  # digest of the sites, and their weights, that a coupled state is a sum over
         self._broken = ""  # why the coupled state must be reset in the next round, if it must
         self._members: Sequence[Member] = ()
+        self._ranks: dict[str, int] = {}  # each site's own, under `lora.ranks`
         self._total_weight: float = 1
         self._summed_weight = 0  # the total weight of all the sites, known once one secure sum has included them all
         federation.roster.on_lost_state = self._lose
@@ -77,6 +78,8 @@ class Training(ServerLearner):
 
         A state that is a sum over the sites, such as SCAFFOLD's, is reset if the sites change or one has lost its part.
         """
+        if full := self._context.config.lora.ranks and self._context.config.lora.rank:
+            self._ranks = {member.name: member.introduction.lora_rank or full for member in members}
         if not self._algorithm.acts_at_server:
             return
         if members is not self._members:  # the roster gives the same list until it changes
@@ -101,7 +104,7 @@ class Training(ServerLearner):
         context = self._context
         server = self._server_round(number)
         parameters = Parameters(context.layout, server.weights, context.adapters)
-        vectors = AggregationRound(number, dict(self._aggregator_state["parameters"]), parameters)
+        vectors = AggregationRound(number, dict(self._aggregator_state["parameters"]), parameters, ranks=self._ranks)
         buffers = AggregationRound(number, dict(self._aggregator_state["buffers"]))
         for tap in self._taps:
             tap.begin_round(server)

@@ -3,7 +3,7 @@
 from umbel.tasks.lora.adapters import add_adapters, find_factors, is_adapter, mixing_weights
 from umbel.tasks.lora.export import remove_adapters, save_adapter, save_hub_card
 from umbel.tasks.lora.new_layers import RandomWeights
-from umbel.tasks.lora.portions import in_turn, turns_of
+from umbel.tasks.lora.portions import first_components, in_turn, turns_of
 from umbel.tasks.lora.published import Base, base_of
 from umbel.tasks.lora.targets import adapted_by_default
 
@@ -14,6 +14,7 @@ __all__ = [
     "add_adapters",
     "base_of",
     "find_factors",
+    "first_components",
     "in_turn",
     "is_adapter",
     "mixing_weights",

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+import torch
+
 from umbel.common.config.schema import LoraConfig
-from umbel.common.model.layout import Layout
+from umbel.common.model.layout import Factors, Layout
 from umbel.common.model.portion import Portion
 
 T = TypeVar("T")
@@ -29,6 +31,15 @@ def turns_of(layout: Layout, config: LoraConfig) -> list[Portion]:
         Portion(layout, {slot.name: slot.shape for slot in layout.shared if not slot.name.endswith(resting)})
         for resting in _RESTING
     ]
+
+
+def first_components(layout: Layout, adapters: Sequence[Factors], rank: int) -> Portion:
+    """Return what a site of this rank holds: the first rows of each A, the first columns of each B, and the rest."""
+    shapes = {slot.name: list(slot.shape) for slot in layout.shared}
+    for adapter in adapters:
+        shapes[layout.shared[adapter.a].name][0] = rank
+        shapes[layout.shared[adapter.b].name][1] = rank
+    return Portion(layout, {name: torch.Size(shape) for name, shape in shapes.items()})
 
 
 def in_turn(each_turn: Sequence[T], number: int) -> T:

@@ -61,6 +61,7 @@ def require_suited(name: str, layer: nn.Module, config: LoraConfig) -> None:
     problems = {
         "lora.adapters above 1": config.adapters > 1 and (attention or isinstance(layer, nn.Embedding) or groups > 1),
         "lora.dora": config.dora and (attention or groups > 1),
+        "lora.ranks": config.ranks and groups > 1,
         "lora.dropout": config.dropout and attention,
         f"a rank that its {groups} groups don't divide": (config.rank or 0) % groups,
         "an adapter with keys or values of another width": attention and layer.in_proj_weight is None,

@@ -106,7 +106,7 @@ def _why_unsuited(context: ModelContext, jobs_at_once: int, within_site: bool, f
         "the rounds are asynchronous": not (config.round_kind.synchronous or within_site),
         "the task brings parts of its own script": context.overridden_hooks and not for_gradients,
         "gradients accumulate, or batches load ahead": train.accumulate > 1 or train.workers,
-        "each update holds only a portion of the adapters": config.lora.alternate,
+        "each update holds only a portion of the adapters": config.lora.alternate or config.lora.ranks,
         "it trains on several GPUs": train.gpus > 1,
         "each job needs a loss scale of its own in float16": train.precision == "float16",
         "each example's norm needs full precision": train.precision != "full" and for_gradients,

@@ -69,7 +69,7 @@ def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
     del table["format"], table["site_keys"], table["clients"]["split"], table["clients"]["folds_path"]
     _drop_equal(table, {"query": None, "conventions": None, "external": None})
     _drop_equal(table["clients"], {"sites": None})
-    _drop_equal(table["lora"], {"alternate": None})
+    _drop_equal(table["lora"], {"alternate": None, "ranks": None})
     for name, defaults in _LEFT_OUT.items():
         if name not in _NOT_IN_A_PLAN:
             _drop_equal(table[name] if name else table, defaults)
