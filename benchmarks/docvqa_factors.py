@@ -1,0 +1,85 @@
+"""Which LoRA factors should learn in `docvqa-private`: python -m benchmarks.docvqa_factors DIR [--final DIR].
+
+Without `--final`, every candidate is scored on a fifth of the training file's providers, which are held out. With it,
+the best candidate of each kind trains on all the providers, and is scored once on the `test.jsonl` in that folder.
+Runs are kept under runs/benchmarks/, so the script can be stopped and started again.
+"""
+
+import argparse
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import umbel
+from benchmarks.docvqa import STILL, WITHOUT_NOISE
+from benchmarks.trials import home_of, mean_and_spread, print_table, trials
+
+RECIPE = "docvqa-private"
+ALTERNATE = {"lora.alternate": True, "uplink.codec": "none"}
+CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
+    "B only": {"clip 0.22": {}},
+    "alternate": {"clip 0.22": ALTERNATE, "clip 0.35": ALTERNATE | {"privacy.clip": 0.35}},
+}
+HELD_OUT = {"evaluate.validation": 0.2, "evaluate.central": False}
+FEWER_PROVIDERS = {"privacy.providers_per_round": 7.6}  # a site then has 30 providers in place of 38
+
+
+def warm_start(data: Path, seed: int) -> tuple[Path, dict[str, Any]]:
+    """Return the folder of a run that has only had the warm start, which all candidates share, and its metrics."""
+    name = "docvqa factors warm start"
+    (metrics,) = trials(name, RECIPE, {"task.path": str(data)} | STILL | WITHOUT_NOISE | HELD_OUT, [seed])
+    return home_of(name, seed) / "run", metrics[-1]
+
+
+def train(name: str, changes: dict[str, Any], data: Path, seed: int) -> tuple[Path, dict[str, Any]]:
+    start = {"task.path": str(data), "start_from": str(warm_start(data, seed)[0]), "warm_start.steps": 0}
+    before = time.process_time()
+    (metrics,) = trials(name, RECIPE, start | {"simulation.engine": "local"} | changes, [seed])
+    print(f"{name}, seed {seed}: {time.process_time() - before:.0f} CPU seconds", flush=True)
+    return home_of(name, seed) / "run", metrics[-1]
+
+
+def tune(kind: str, data: Path, seeds: list[int]) -> str:
+    """Print the ANLS of each candidate of this kind on the held-out providers, and return the best one's name."""
+    scores = {
+        name: [
+            train(f"docvqa factors tuning {kind} {name}", changes | HELD_OUT | FEWER_PROVIDERS, data, seed)[1][
+                "val_anls"
+            ]
+            for seed in seeds
+        ]
+        for name, changes in CANDIDATES[kind].items()
+    }
+    print_table([kind, "ANLS, held-out providers"], [[name, mean_and_spread(each)] for name, each in scores.items()])
+    return max(scores, key=lambda name: statistics.mean(scores[name]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, help="The folder with train.jsonl.")
+    parser.add_argument("--final", type=Path, help="The folder with the final test.jsonl.")
+    parser.add_argument("--only", nargs="+", choices=CANDIDATES, default=list(CANDIDATES))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[1])
+    arguments = parser.parse_args()
+    data, seeds = arguments.data, arguments.seeds
+    starts = [warm_start(data, seed) for seed in seeds]
+    print(f"The warm start alone, held-out providers: {mean_and_spread([last['val_anls'] for _, last in starts])}")
+    best = {kind: tune(kind, data, seeds) for kind in arguments.only}
+    if arguments.final is None:
+        return
+    folders = {"the warm start alone": [folder for folder, _ in starts]}
+    for kind, name in best.items():
+        changes = CANDIDATES[kind][name] | {"evaluate.central": False}
+        folders[f"{kind}, {name}"] = [train(f"docvqa factors {kind} {name}", changes, data, seed)[0] for seed in seeds]
+    rows = []
+    for name, runs in folders.items():
+        scores = [umbel.evaluate(run, overrides={"task.path": str(arguments.final)}) for run in runs]
+        rows.append(
+            [name, *(mean_and_spread([each[key] for each in scores]) for key in ("test_anls", "test_exact_match"))]
+        )
+    print_table(["Training", "ANLS, final test", "Exact match"], rows)
+
+
+if __name__ == "__main__":
+    main()
