@@ -2,15 +2,20 @@
 
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import torch
 
 import umbel
 from tests.support.errors import raises
 from tests.support.language import CHATML, chat, chat_tokenizer, tiny_chat_model, tune, write_rows
-from tests.support.runs import lines
+from tests.support.provisioned import CHOSEN, NAMES, patients, provision
+from tests.support.runs import PROVIDER_DP, lines, weights
 from umbel.client.policy.admission import unfixed_keys
 from umbel.client.settings import Policy, RuntimeSettings
+from umbel.common.config.overrides import apply_overrides
+from umbel.common.config.recipes import recipe_path
+from umbel.common.config.settings import read_toml
 from umbel.tasks.causal_lm import CausalLmTask
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -152,6 +157,13 @@ def test_a_turn_of_weight_zero_is_not_learned_and_parts_of_text_are_joined():
     assert tokenizer.decode(learned) == "none at night<|im_end|>\n"
 
 
+def test_conversations_come_from_parquet_as_the_hub_stores_them():
+    expected = examples(chat_tokenizer(), rows := [{"messages": TALK}, {"messages": TALK[1:3]}])
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "train.parquet")
+    task = CausalLmTask(path=Path("train.parquet"), pretrained_path=Path("model"), user_column="").for_new_run()
+    assert [example.inputs.tolist() for example in task.load("train").examples] == [ids[:-1] for ids, _ in expected]
+
+
 def test_packing_cuts_no_conversation():
     tokenizer = chat_tokenizer()
     ids = tokenizer.apply_chat_template(TALK, return_dict=False)
@@ -228,3 +240,25 @@ def test_a_stored_run_without_conventions_keeps_its_tokens(monkeypatch):
     assert umbel.evaluate(folder)["test_loss"] == pytest.approx(loss, rel=1e-5)
     assert umbel.resume(folder, overrides={"rounds": 2}).metrics[-1]["train_loss"] == pytest.approx(loss, rel=1e-5)
     assert "conventions" not in (folder / "config.toml").read_text()
+
+
+def test_the_recipe_runs_at_real_sites_under_masks_and_provider_level_privacy():
+    tiny_chat_model(model := Path("model").resolve())
+    own = {"task": {"path": "talks.jsonl", "pretrained_path": str(model), "tokens": 64, "test_share": 0.0}}
+    allowed = {"allow.tasks": ["causal-lm"], "allow.pretrained": ["HuggingFaceTB/SmolLM2-135M-Instruct"]}
+    hospitals = provision({name: patients(1) for name in NAMES}, CHOSEN)
+    hospitals.edit(own | allowed | {"policy.unit": "provider", "policy.epsilon": 50.0})
+    for file in hospitals.files:
+        rows = [{"user": f"{file.parent.name} {number}", "messages": TALK} for number in range(6)]
+        write_rows(rows, file.with_name("talks.jsonl"))
+    small = {"rounds": 2, "clients.count": 3, "train.steps": 1, "evaluate.central": False, "strategy.join_timeout": 1}
+    task = {"task.path": None, "task.pretrained_path": str(model), "task.tokens": 64, "task.test_share": 0.0}
+    protected = PROVIDER_DP | {"privacy.noise": "distributed", "secure_aggregation.enabled": True}
+    run = hospitals.submit(apply_overrides(read_toml(recipe_path("chat-lora")), small | task | protected))
+    assert [(line["clients"], line["epsilon"] > 0) for line in run.metrics()] == [(3, True)] * 2
+    assert all(tensor.any() for tensor in weights(run.path).values())
+    assert not any(ANSWER.encode() in bytes(message) for message in hospitals.messages)
+    (delivered,) = hospitals.files[0].parent.glob("state/models/*")
+    Path("prompts.txt").write_text(f"{QUESTION}\n")
+    answers = [lines(umbel.predict(folder, "prompts.txt")[0]) for folder in (delivered, run.path)]
+    assert answers[0] == answers[1]

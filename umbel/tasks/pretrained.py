@@ -17,9 +17,12 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
             f"{key}: {source} is not a folder. Point it at one that `save_pretrained` wrote.", code="not-a-folder"
         )
     load = getattr(transformers, kind).from_pretrained
+    local: dict[str, Any] = {"local_files_only": True}
+    if kind.startswith("AutoModel"):  # which would otherwise ask the hub whether the name is an adapter's
+        local["adapter_kwargs"] = dict(local)
     try:
         try:
-            return load(source, local_files_only=True, trust_remote_code=False, **options)
+            return load(source, **local, trust_remote_code=False, **options)
         except OSError:
             return load(source, trust_remote_code=False, **options)
     except Exception as error:  # the hub's client and each format have errors of their own

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
 from umbel.data.folders import some
 from umbel.data.tables.lines import identifier, read_json_lines
@@ -14,6 +16,7 @@ USUAL_COLUMN = "messages"
 ASSISTANT = "assistant"
 # A template takes any role, so under a name such as "gpt" the model would learn nothing, and nobody would be told.
 _ROLES = ("system", "developer", "user", ASSISTANT, "tool")
+_ROWS_AT_ONCE = 256
 _EXAMPLE = '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]'
 
 Message = dict[str, Any]
@@ -36,12 +39,14 @@ class Conversation(NamedTuple):
 
 
 def has_conversations(path: Path) -> bool:
-    """Return whether `path` is a table with a column named "messages"."""
-    return path.is_file() and USUAL_COLUMN in next(_records(path), ("", {}))[1]
+    """Return whether `path` is a Parquet or JSON Lines file with a column named "messages"."""
+    with suppress(UsageError):  # the file is then read as texts, whose reader knows more formats and tells of faults
+        return path.is_file() and USUAL_COLUMN in next(_records(path), ("", {}))[1]
+    return False
 
 
 def read_conversations(path: Path, *, messages_column: str, user_column: str) -> Iterator[Conversation]:
-    """Yield a table's conversations, each of which has a turn to learn. A `user_column` of "" means no authors."""
+    """Yield a file's conversations, each of which has a turn to learn. A `user_column` of "" means no authors."""
     if not path.is_file():
         raise UsageError(f"task.path: {path} is no file. Point it at your conversations.", code="no-such-file")
     for where, record in _records(path):
@@ -62,7 +67,7 @@ def read_requests(path: Path, *, messages_column: str) -> list[str | Conversatio
 
     A conversation that ends with the assistant's turn, as one of a test set does, is returned without that turn.
     """
-    if path.suffix.lower() != ".parquet":
+    if not _is_parquet(path):
         lines = list(text_lines(path))
         if not lines or not lines[0].replace(" ", "").startswith('{"'):
             return list(lines)
@@ -81,9 +86,20 @@ def is_learned(message: Message) -> bool:
 
 
 def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    if path.name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
-        return iter(())
-    return read_json_lines(path)
+    """Yield the rows of a Parquet or JSON Lines file, each after its place. A flat table has no room for lists."""
+    if not _is_parquet(path):
+        yield from read_json_lines(path)
+        return
+    try:
+        with require("pyarrow.parquet", extra="tabular").ParquetFile(path) as file:
+            rows = (row for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False) for row in batch.to_pylist())
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(rows, 1))
+    except (OSError, ValueError) as error:
+        raise UsageError(f"{path} can't be read as Parquet ({error}). Save it again.", code="unreadable-file") from None
+
+
+def _is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in (".parquet", ".pq")
 
 
 def _field(record: Mapping[str, Any], column: str, where: str, remedy: str) -> Any:
@@ -101,7 +117,7 @@ def _conversation(record: Mapping[str, Any], column: str, where: str) -> Convers
 
 
 def _as_list(cell: Any, column: str, where: str) -> list[Any]:
-    """Return a cell's list. A flat table, such as a CSV file, holds it as JSON text."""
+    """Return a cell's list. Some data sets hold it as JSON text."""
     try:
         value = json.loads(cell) if isinstance(cell, str) else cell
     except (ValueError, RecursionError):
