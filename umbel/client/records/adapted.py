@@ -69,6 +69,9 @@ def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: R
     if "import_path" in own:
         table["import_path"] = own["import_path"]
     table["lora"].pop("ranks", None)  # they say how the sites trained, and the model has one rank
-    table["privacy"].pop("epsilon", None)  # the section is kept only because privacy can replace BatchNorm layers
+    # The section is kept only because privacy can replace BatchNorm layers. These keys would need other sections.
+    for key in ("epsilon", "noise", "separation", "participations"):
+        table["privacy"].pop(key, None)
+    table["train"] = plan.train.model_dump(include={"steps"}, exclude_none=True)  # which example-level privacy needs
     write_atomic(folder / "config.toml", tomli_w.dumps(table).encode())
     write_atomic(folder / "model.safetensors", model)
