@@ -52,9 +52,9 @@ def base_of(model: Any, *, otherwise: Path) -> Base:
     replaced = _replaceable(model, [*trained, *_HEADS]) if task_type else None
     if replaced is None:
         task_type, replaced = None, _replaceable(model, trained)
-    if replaced is None:
-        return Base(str(otherwise))
-    return Base(str(source if _is_unchanged(model, source, replaced) else otherwise), replaced, task_type)
+    if replaced is not None and _is_unchanged(model, source, replaced):
+        return Base(str(source), replaced, task_type)
+    return Base(str(otherwise), replaced, task_type) if replaced and task_type else Base(str(otherwise))
 
 
 def _replaceable(model: nn.Module, endings: Collection[str]) -> list[str] | None:
@@ -75,13 +75,13 @@ def _is_unchanged(model: Any, source: str | Path, replaced: Collection[str]) -> 
     where = {"key": "The base model", "extra": "lora"}
     try:
         settings = from_pretrained("AutoConfig", source, **where).to_dict()
+        changed = [key for key, value in model.config.to_dict().items() if settings.get(key) != value]
+        if not all(any(part in key for part in _FREE_SETTINGS) for key in changed):
+            return False
         options = {"config": copy.deepcopy(model.config), "ignore_mismatched_sizes": True, "dtype": "auto"}
         published = from_pretrained(type(model).__name__, source, **where, **options).state_dict()
     except UsageError:
         return False
-    for key, value in model.config.to_dict().items():
-        if settings.get(key) != value and not any(part in key for part in _FREE_SETTINGS):
-            return False
     own = {name.replace(".base_layer", ""): each for name, each in model.state_dict().items() if not is_adapter(name)}
     return own.keys() == published.keys() and all(
         _is_within(name, replaced) or torch.equal(tensor, published[name].to(tensor.dtype))
