@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from umbel.common.config.extras import require
 from umbel.common.errors import UsageError
 from umbel.data.folders import some
+from umbel.data.tables.frames import PARQUET_ENDINGS
 from umbel.data.tables.lines import identifier, read_json_lines
 from umbel.data.texts import text_lines
 
@@ -62,13 +63,13 @@ def read_conversations(path: Path, *, messages_column: str, user_column: str) ->
         yield conversation._replace(user=" ".join(user.split()))
 
 
-def read_requests(path: Path, *, messages_column: str) -> list[str | Conversation]:
+def read_requests(path: Path, *, messages_column: str, encoding: str | None) -> list[str | Conversation]:
     """Return what `umbel predict` is to answer: a table's conversations, or else the prompt on each line of a file.
 
     A conversation that ends with the assistant's turn, as one of a test set does, is returned without that turn.
     """
     if not _is_parquet(path):
-        lines = list(text_lines(path))
+        lines = list(text_lines(path, encoding))
         if not lines or not lines[0].replace(" ", "").startswith('{"'):
             return list(lines)
     requests: list[str | Conversation] = []
@@ -99,7 +100,7 @@ def _records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")
+    return path.suffix.lower() in PARQUET_ENDINGS
 
 
 def _field(record: Mapping[str, Any], column: str, where: str, remedy: str) -> Any:

@@ -93,7 +93,8 @@ class CausalLmTask(CausalLmData):
         return [name for name, layer in model.named_modules() if lora.adapted_by_default(layer) and layer not in left]
 
     def predict(self, model: Any, source: Path, out: Path) -> Iterator[Path]:
-        if not (requests := read_requests(source, messages_column=self.messages_column or USUAL_COLUMN)):
+        column = self.messages_column or USUAL_COLUMN
+        if not (requests := read_requests(source, messages_column=column, encoding=self.encoding)):
             raise UsageError(f"{source} holds no prompt. Write one on each line.", code="no-data")
         lines = [self._answer(model, request, number) for number, request in enumerate(requests, 1)]
         yield write_json_lines(out / "texts.jsonl", lines)
