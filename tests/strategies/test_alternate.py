@@ -34,6 +34,7 @@ def snapshots(folder):
     return [weights(path.parent, path.name) for path in sorted(folder.glob("snapshots/*"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", SETTINGS.values(), ids=SETTINGS)
 def test_only_the_factor_whose_turn_it_is_moves_and_a_resume_changes_nothing(changes):
     folder = simulate(ALTERNATE | changes).folder

@@ -55,6 +55,7 @@ def test_each_site_pays_for_its_own_bytes_and_a_resume_changes_nothing(changes):
     assert same_bits(weights(resumed.folder), weights(folder))
 
 
+@pytest.mark.slow
 def test_sites_score_and_adapt_the_components_that_they_hold():
     changes = {"clients.holdout": 0.4, "evaluate.sites": True, "uplink.codec": "qsgd", "adapt.epochs": 1}
     result = simulate(RANKS | changes | {"adapt.methods": ["fine-tune"], "adapt.alone_epochs": 1})

@@ -242,6 +242,7 @@ def test_a_stored_run_without_conventions_keeps_its_tokens(monkeypatch):
     assert "conventions" not in (folder / "config.toml").read_text()
 
 
+@pytest.mark.slow
 def test_the_recipe_runs_at_real_sites_under_masks_and_provider_level_privacy():
     tiny_chat_model(model := Path("model").resolve())
     own = {"task": {"path": "talks.jsonl", "pretrained_path": str(model), "tokens": 64, "test_share": 0.0}}
