@@ -81,6 +81,8 @@ MIXING = {"strategy.nearest_neighbor_mixing": 1}
 COLLUDING = {"faults.share": 0.4, "faults.kind": "alie", "faults.deviations": 1}
 LABEL_FLIP = {"faults.share": 0.4, "faults.kind": "label-flip"}
 TOKENS = {"task.name": "tests.support.tasks:Tokens"}
+ALTERNATE = {"lora.rank": 2, "lora.alternate": True}
+RANKS = {"lora.rank": 2, "lora.ranks": [1, 2], "strategy.aggregate": "lora-svd"}
 FIT = with_hooks("fit")
 LOADER = with_hooks("build_loader")
 OPTIMIZER = with_hooks("build_optimizer")
@@ -137,6 +139,13 @@ BINDING = {
     "gpus-exceed-batch": [{"train.gpus": 4, "train.batch_size": 3}],
     "hook-replaces-key": [OPTIMIZER | {"train.momentum": 0.5}, FIT | {"train.keep_optimizer": True}],
     "label-flip-with-own-batches": [LOADER | LABEL_FLIP, LOADER | LABEL_FLIP | DISTRIBUTED],
+    "lora-portion-needs-sync": [ALTERNATE | FEDBUFF],
+    "lora-portion-with-algorithm": [ALTERNATE | SCAFFOLD],
+    "lora-portion-with-codec": [ALTERNATE | {"uplink.codec": "subset", "uplink.tensors": ["lora_B"]}],
+    "lora-portion-with-query": [ALTERNATE | QUERY],
+    "mixed-ranks-need-svd": [RANKS | MEDIAN, RANKS | {"strategy.momentum": 0.9}],
+    "mixed-ranks-with-carried-state": [RANKS | {"train.keep_optimizer": True, "downlink.codec": "qsgd"}],
+    "mixed-ranks-with-protected-sum": [RANKS | MASKS, RANKS | CLIENT_DP],
     "masks-cohort-size": [
         MASKS | {"clients.count": 2},
         MASKS | {"clients.count": 2, "clients.per_round": 2},

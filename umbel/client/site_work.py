@@ -47,6 +47,7 @@ class SiteWork(ClientRound):
     Attributes:
         sent: The weights and the algorithm's parts from the server.
         base: The site's state before this round.
+        portion: The shared parameters that the site trains and sends in this round.
         next_state: The state that the site will have if the server uses this round's update.
         round_map: The linear map that takes an update into the secure sum, if the run has one.
         sum_format: The width and the step of that sum's integers.
@@ -71,6 +72,7 @@ class SiteWork(ClientRound):
         self.received = ReadOnly(sent.parts, "An algorithm can't change the parts that it receives.")
         self.memory: dict[str, Any] = {}
         self.named = self._context.layout.named
+        self.portion = self._context.portion(number, session.lora_rank(site))
         self.key = b""
         self.privacy_state = dict(base.privacy or self._context.privacy.first_site_state())
         self.on_data: Callable[[], AbstractContextManager[None]] = nullcontext
@@ -124,7 +126,7 @@ class SiteWork(ClientRound):
 
     @cached_property
     def contribution(self) -> Contribution:
-        return Contribution([self.site], examples=self.examples)
+        return Contribution([self.site], examples=self.session.client_data.told_count(self.site))
 
     @property
     def examples(self) -> int:
@@ -133,7 +135,7 @@ class SiteWork(ClientRound):
     @property
     def weight(self) -> int:
         """The weight of the site's update in the server's mean."""
-        return self.examples if self.session.plan.weighting == "examples" else 1
+        return self.session.client_data.told_count(self.site) if self.session.plan.weighting == "examples" else 1
 
     # What an algorithm can ask for.
 
@@ -243,7 +245,9 @@ class SiteWork(ClientRound):
         attack = self.session.components.attack
         if attack and attack.poisons and (current := self.attack_round):
             job = replace(job, relabel=lambda batch, indices: attack.poison(batch, indices, current))
-        return replace(job, site_only=self.base.site_only, received=self.sent.parts)
+        return replace(
+            job, site_only=self.base.site_only, received=self.sent.parts, rank=self.session.lora_rank(self.site)
+        )
 
     def _keep_delta(self, trained: Trained) -> Tensor:
         self._keep(trained)

@@ -17,6 +17,7 @@ from umbel.compatibility import (
     codecs,
     gpus,
     hooks,
+    lora,
     privacy,
     rounds,
     seams,
@@ -118,6 +119,7 @@ def _at_sites(choices: Choices, continuous_inputs: bool, overridden_hooks: Colle
     yield from codecs.at_sites(choices, continuous_inputs)
     yield from rounds.at_sites(choices)
     yield from gpus.at_sites(choices)
+    yield from lora.at_sites(choices)
     yield from privacy.at_sites(choices, overridden_hooks)
     yield from algorithms.at_sites(choices, overridden_hooks)
 
@@ -127,6 +129,7 @@ def _at_server(config: Config, choices: Choices, aggregator: Aggregator) -> Iter
     yield from rounds.at_server(config, choices)
     yield from secure_sum.at_server(config)
     yield from privacy.at_server(config, choices)
+    yield from lora.at_server(config)
     yield from aggregation.at_server(config, choices, aggregator)
     # A natural partition's sites are counted once the data has been read, and the config is then checked again.
     if config.clients.partition != "natural" or "count" in config.clients.model_fields_set:

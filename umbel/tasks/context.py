@@ -1,6 +1,7 @@
 """The task and its model, which the server and every site each build from the same settings."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -10,11 +11,13 @@ from torch.utils.data import DataLoader
 
 from umbel.common.config.schema import Config, Plan, SharedConfig
 from umbel.common.config.settings import suggest
-from umbel.common.errors import UsageError
+from umbel.common.errors import UsageError, WireError
 from umbel.common.model.batchnorm import batchnorm_layers, to_groupnorm
 from umbel.common.model.checks import require_plain_tensors
 from umbel.common.model.layout import Layout, Weights, find, owner_of, resolve
 from umbel.common.model.memory import LARGE_BYTES, release
+from umbel.common.model.portion import Portion
+from umbel.common.model.precision import hold_in_float32
 from umbel.common.seeding import seeded_globals
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, TableTask, lora
@@ -31,6 +34,7 @@ def build_task(config: SharedConfig, task_keys: Mapping[str, Any] | None = None)
     """Build the task that the run's settings name, with a site's own values, such as its data path, in `task_keys`."""
     task = TASKS.build(config.task.model_copy(update=task_keys), section="task")
     task._folds = Folds.of(config)
+    task._conventions = config.conventions or 1
     if isinstance(task, TableTask):
         task._run_seed = config.seed
         task._split_by_seed = config.clients.split == "by-seed"
@@ -76,6 +80,7 @@ class ModelContext:
         choices: The run's algorithm, kind of privacy and codecs. The first two decide which tensors stay at a site.
         layout: Sorts the model's tensors into shared parameters, buffers, frozen and site-only ones.
         model_notes: The metadata of the file that the model's weights were loaded from, if they were.
+        turns: The portions of the shared parameters that the rounds train in turn. Mostly that is one, of them all.
         fingerprint: A digest of the layout and the frozen weights, which shows that two ends have built one model.
     """
 
@@ -102,6 +107,9 @@ class ModelContext:
         site_only = [*self.task.site_only(model), *lora.mixing_weights(model), *self.kept_by_algorithm]
         self.layout = Layout(model, site_only=site_only, buffers_travel=self.sends_buffers)
         self.adapters = lora.find_factors(self.layout, config.lora) if config.lora.rank else []
+        self.turns = lora.turns_of(self.layout, config.lora)
+        self._at_rank: dict[int, Portion] = {}
+        self._fingerprints: dict[int, bytes] = {}
         check_model(choices, self.layout)
         self.privacy.require_suitable(self.task, model)
         self.fingerprint = self.layout.fingerprint(model)
@@ -117,6 +125,26 @@ class ModelContext:
         if self._initial is None:
             self._initial = self.layout.read(self._build()[0]).to(self.device)
         return self._initial
+
+    def portion(self, number: int, rank: int | None = None) -> Portion:
+        """Return the shared parameters that a site trains and sends in round `number`, given any rank of its own."""
+        return lora.in_turn(self.turns, number) if rank is None else self.at_rank(rank)
+
+    def at_rank(self, rank: int) -> Portion:
+        """Return the shared parameters that a site with this rank of its own holds. The rank may come from a peer."""
+        if not (self.config.lora.ranks and 1 <= rank <= (self.config.lora.rank or 0)):
+            raise WireError(f"it has a LoRA rank of {rank}, which this run doesn't allow")
+        if rank not in self._at_rank:
+            self._at_rank[rank] = lora.first_components(self.layout, self.adapters, rank)
+        return self._at_rank[rank]
+
+    def fingerprint_at(self, rank: int | None) -> bytes:
+        """Return the `fingerprint` of the model that a site builds, given any rank of its own."""
+        if rank is None or (portion := self.at_rank(rank)).is_whole:
+            return self.fingerprint
+        if rank not in self._fingerprints:
+            self._fingerprints[rank] = portion.layout.fingerprint(self.model)
+        return self._fingerprints[rank]
 
     def rest(self) -> None:
         """Free a large idle model's shared parameters. Weights must be written into it before its next use."""
@@ -167,7 +195,8 @@ class ModelContext:
         """
         config = self.config
         task = self.task
-        with seeded_globals(config.seed, "model"):
+        random = lora.RandomWeights() if config.lora.rank and task.conventions > 1 else None
+        with seeded_globals(config.seed, "model"), random or nullcontext():
             model = task.build_model()
         if not isinstance(model, nn.Module):
             raise UsageError(f"{config.task.name}.build_model must return a torch.nn.Module.", code="wrong-return-type")
@@ -179,11 +208,15 @@ class ModelContext:
                 "Drop privacy.batchnorm, and they are frozen.",
                 code="groupnorm-in-pretrained-model",
             )
-        if not config.lora.rank:
-            return model, groupnorms, []
-        with seeded_globals(config.seed, "lora"):
-            layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
-            return model, groupnorms, lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
+        without_adapters = []
+        if config.lora.rank:
+            with seeded_globals(config.seed, "lora"):
+                layers = {"targets": task.lora_targets(model), "beside": task.beside_lora(model)}
+                layers["new"] = random.new_layers(model) if random else []
+                without_adapters = lora.add_adapters(model, config.lora, **layers, float32=task.float32_adapters)
+        if task.conventions > 1:
+            hold_in_float32(model, lora.is_adapter)
+        return model, groupnorms, without_adapters
 
     def _move_model(self) -> None:
         """Move the model to its device. On a GPU, an experiment's server and sites share one copy of frozen weights."""

@@ -17,9 +17,12 @@ def from_pretrained(kind: str, source: str | Path, *, key: str, extra: str, **op
             f"{key}: {source} is not a folder. Point it at one that `save_pretrained` wrote.", code="not-a-folder"
         )
     load = getattr(transformers, kind).from_pretrained
+    local: dict[str, Any] = {"local_files_only": True}
+    if kind.startswith("AutoModel"):  # which would otherwise ask the hub whether the name is an adapter's
+        local["adapter_kwargs"] = dict(local)
     try:
         try:
-            return load(source, local_files_only=True, trust_remote_code=False, **options)
+            return load(source, **local, trust_remote_code=False, **options)
         except OSError:
             return load(source, trust_remote_code=False, **options)
     except Exception as error:  # the hub's client and each format have errors of their own
@@ -46,3 +49,21 @@ def pretrained_model(
 
 def is_from_transformers(model: object) -> bool:
     return any(kind.__name__ == "PreTrainedModel" for kind in type(model).__mro__)
+
+
+def source_of(model: object) -> str | Path:
+    """Return the folder or the name on the hub that a `transformers` model was loaded from, or "" if it has none."""
+    name = str(getattr(model, "name_or_path", "")) if is_from_transformers(model) else ""
+    return Path(name).resolve() if name and Path(name).is_dir() else name
+
+
+def tokenizer_of(model: Any) -> Any:
+    """Return the tokenizer that was published with a `transformers` model of text, or None if there is none."""
+    if not (source := source_of(model)) or model.main_input_name != "input_ids":
+        return None
+    try:
+        tokenizer = from_pretrained("AutoTokenizer", source, key="The model's tokenizer", extra="lora")
+    except UsageError:
+        return None
+    # For a folder with no tokenizer, transformers makes one that has only the special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.added_tokens_decoder) + 1 else None

@@ -70,6 +70,7 @@ class Trainer:
         self._radius = privacy.clip if for_update and privacy.project else None
         self._held = list(context.frozen_batchnorms.values()) if for_update else held
         self._sends_buffers = for_update and context.sends_buffers
+        self._for_update = for_update
         self._fits = for_update and "fit" in context.overridden_hooks
         self._scheduled = own is None and "build_scheduler" in context.overridden_hooks
         self._feed_class = OwnLoader if "build_loader" in context.overridden_hooks else Feed
@@ -110,12 +111,13 @@ class Trainer:
         context = self._context
         self._check_split(job)
         self.prepare(job)
-        if self._fits:
-            return self._fit(job)
-        step = self.begin(job)
-        with seeded_globals(*self.seed_of(job), device=context.device):
-            for index, phase in enumerate(self.phases):
-                self._run(job, step, index, phase)
+        with _frozen(find(context.model, context.portion(job.round).left_out if self._for_update else [])):
+            if self._fits:
+                return self._fit(job)
+            step = self.begin(job)
+            with seeded_globals(*self.seed_of(job), device=context.device):
+                for index, phase in enumerate(self.phases):
+                    self._run(job, step, index, phase)
         return self.conclude(job, step)
 
     def seed_of(self, job: Job) -> Sequence[Part]:
@@ -128,7 +130,7 @@ class Trainer:
         return kind(self._context, self._config, job, self._trainable, self._runner)
 
     def take(self, step: Step, phase: Phase, batches: Sequence[tuple[Any, int]], number: int, lr: float) -> None:
-        """Have the federated algorithm take one training step on these (batch, size) pairs, already on the device."""
+        """Have the federated algorithm take one training step on these (batch, weight) pairs on the device."""
         step.begin(batches, number, lr)
         with self._context.algorithm.unchanged(self._hook, step.start, *step.state.values(), *step.received.values()):
             step.finish(self._method, self._take(step), shared=phase.trains != "site_only")
@@ -156,10 +158,11 @@ class Trainer:
         step = Step(context, full, job, self._trainable, self._runner)
         feed = Feed(context, full, job, purpose="gradient", no_lone_example=self._has_batchnorm)
         total = torch.zeros_like(job.start.vector)
+        whole = job.data.weight_of(job.indices)
         with seeded_globals(context.config.seed, job.round, *job.owner, "gradient", device=context.device):
             for (draw,) in itertools.islice(feed.steps(feed.epoch_steps), feed.epoch_steps):
-                step.begin([(to_device(feed.load(draw), context.device), draw.size)], 0, 0.0)
-                total.add_(step.gradient(raw=True), alpha=draw.size / len(job.indices))
+                step.begin([(to_device(feed.load(draw), context.device), draw.weight)], 0, 0.0)
+                total.add_(step.gradient(raw=True), alpha=draw.weight / whole)
         return total
 
     @torch.no_grad()
@@ -177,8 +180,8 @@ class Trainer:
         with seeded_globals(context.config.seed, job.round, *job.owner, "loss", device=context.device):
             for indices in torch.from_numpy(job.indices).split(self._config.batch_size):
                 batch = to_device(gather(context, job, indices.tolist(), training=False), context.device)
-                total += float(self.losses(batch)["loss"]) * len(indices)
-        return total / len(job.indices)
+                total += float(self.losses(batch)["loss"]) * job.data.weight_of(indices)
+        return total / job.data.weight_of(job.indices)
 
     def real_loss(self, job: Job) -> Callable[[Callable[..., Any]], Tensor]:
         """Return a function that takes a model's forward function and gives its loss on the site's next batch.
@@ -304,7 +307,7 @@ class Trainer:
             if not learns:
                 return
             for number, batches in zip(span, each_step, strict=True):
-                on_device = [(to_device(batch, device), size) for batch, size in batches]
+                on_device = [(to_device(batch, device), weight) for batch, weight in batches]
                 self.take(step, phase, on_device, number, rate(number))
 
     def _rates(self, job: Job, step: Step, feed: Feed, steps: int) -> Callable[[int], float]:
@@ -334,22 +337,18 @@ class Trainer:
         layout = self._context.layout
         slots = {"all": [], "shared": layout.site_only, "site_only": layout.shared + layout.buffers}[phase.trains]
         tensors = find(model, slots)
-        frozen = [tensor for tensor in tensors if tensor.requires_grad]
         owners = [
             owner_of(model, slot.name)
             for slot, tensor in zip(slots, tensors, strict=True)
             if not isinstance(tensor, nn.Parameter)
         ]
         stopped = [owner for owner in owners if owner.training]
-        for tensor in frozen:
-            tensor.requires_grad_(False)
         for owner in stopped:
             owner.training = False
         try:
-            yield any(tensor.requires_grad for tensor in self._trainable)
+            with _frozen(tensors):
+                yield any(tensor.requires_grad for tensor in self._trainable)
         finally:
-            for tensor in frozen:
-                tensor.requires_grad_(True)
             for owner in stopped:
                 owner.training = True
 
@@ -376,6 +375,19 @@ class Trainer:
         moved = layout.read(model).vector.sub_(origin)
         if (factor := clip_factor(moved, radius)) < 1:
             assign(model, layout.shared, layout.split(origin.add(moved, alpha=factor)))
+
+
+@contextmanager
+def _frozen(tensors: Sequence[Tensor]) -> Iterator[None]:
+    """Give these tensors no gradient during the block, so that no optimiser moves them."""
+    training = [tensor for tensor in tensors if tensor.requires_grad]
+    for tensor in training:
+        tensor.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for tensor in training:
+            tensor.requires_grad_(True)
 
 
 def metric_name(name: str) -> str:

@@ -24,13 +24,13 @@ ACTIONS = (
 )
 OPEN_SECTIONS = ("task", "algorithm", "uplink", "downlink")  # their keys belong to a class that `[allow]` lists
 PLAN_KEYS = {
-    "": "format run seed site_data site_keys strategy weighting validation evaluation_batch_size",
+    "": "format conventions run seed site_data site_keys strategy weighting validation evaluation_batch_size",
     "clients.": "count per_round sites partition alpha bins shards holdout classes seed split stratify",
     "train.": (
         "optimizer lr momentum weight_decay batch_size epochs steps schedule schedule_rounds power milestones gamma "
         "accumulate warmup_steps keep_optimizer clip_grad_norm proximal precision device gpus workers"
     ),
-    "lora.": "rank alpha dropout targets train dora freeze_a adapters",
+    "lora.": "rank ranks alpha dropout targets train dora freeze_a alternate adapters",
     "privacy.": (
         "unit clip epsilon noise_multiplier delta accountant sample_rate providers_per_round project batchnorm seeded "
         "noise clip_quantile"

@@ -59,7 +59,7 @@ def own_model_folder(state: Path, run: str, site: str) -> Path:
 
 def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: RuntimeSettings) -> None:
     """Write a site's own model with the settings that rebuild it."""
-    sections = ["seed", "task", "lora", "privacy"]
+    sections = ["seed", "conventions", "task", "lora", "privacy"]
     if Choices.of(plan).algorithm.personalises:  # it may decide which tensors are the site's
         sections.append("algorithm")
     table = {name: value for name, value in plan.table().items() if name in sections}
@@ -68,6 +68,10 @@ def write_model_folder(folder: Path, model: list[Bytes], plan: Plan, settings: R
     table["clients"] = plan.clients.model_dump(mode="json", include={"seed", "split", "folds_path"}, exclude_none=True)
     if "import_path" in own:
         table["import_path"] = own["import_path"]
-    table["privacy"].pop("epsilon", None)  # the section is kept only because privacy can replace BatchNorm layers
+    table["lora"].pop("ranks", None)  # they say how the sites trained, and the model has one rank
+    # The section is kept only because privacy can replace BatchNorm layers. These keys would need other sections.
+    for key in ("epsilon", "noise", "separation", "participations"):
+        table["privacy"].pop(key, None)
+    table["train"] = plan.train.model_dump(include={"steps"}, exclude_none=True)  # which example-level privacy needs
     write_atomic(folder / "config.toml", tomli_w.dumps(table).encode())
     write_atomic(folder / "model.safetensors", model)

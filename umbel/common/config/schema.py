@@ -12,6 +12,7 @@ from umbel.privacy.config import PrivacyConfig, SecureAggregationConfig
 
 CONFIG_FORMAT = 2
 PLAN_FORMAT = 2
+CONVENTIONS = 2
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
@@ -166,7 +167,7 @@ class TrainConfig(Settings):
     momentum: float | None = Field(None, ge=0, lt=1, description="Unset: 0 for SGD, and 0.9 as AdamW's beta1.")
     weight_decay: float = Field(0.0, ge=0, description="L2 penalty for SGD, decoupled decay for AdamW.")
     batch_size: int = Field(64, ge=1, le=10**9, description="Examples in a batch.")
-    accumulate: int = Field(1, ge=1, le=10**6, description="Batches in a step. Each one's loss is divided by this.")
+    accumulate: int = Field(1, ge=1, le=10**6, description="Batches whose gradients make one step.")
     workers: int = Field(0, ge=0, le=64, description="Processes that load a site's batches ahead of its steps.")
     epochs: int | None = Field(None, ge=1, le=10**6, description="Passes over the site's data in a round. Unset: 1.")
     steps: int | None = Field(None, ge=1, le=10**9, description="Steps in a round, in place of `epochs`.")
@@ -205,7 +206,14 @@ class TrainConfig(Settings):
 class LoraConfig(Settings):
     """Low-rank adapters."""
 
-    rank: int | None = Field(None, ge=1, le=1024, description="The adapters' rank. Unset: no adapters.")
+    rank: int | None = Field(
+        None, ge=1, le=1024, description="The adapters' rank. Unset: the largest of `ranks`, or no adapters."
+    )
+    ranks: tuple[Annotated[int, Field(ge=1, le=1024)], ...] | None = Field(
+        None,
+        min_length=1,
+        description="Sites' own ranks. Simulated sites get these in turn, and a real one sets `lora_rank`.",
+    )
     alpha: float | None = Field(
         None, gt=0, description="An adapter's output is scaled by `alpha / rank`. Unset: `rank`."
     )
@@ -214,21 +222,46 @@ class LoraConfig(Settings):
         None, min_length=1, description="Layers to adapt, by the ends of their names. Unset: the task's choice, or all."
     )
     train: tuple[str, ...] | None = Field(
-        None, description="Modules that train whole beside the adapters, named alike. Unset: the task's choice."
+        None,
+        description="Modules that train whole, named alike. Unset: the task's choice. New layers do too, unless `[]`.",
     )
     dora: bool = Field(False, description="Learn each output's magnitude apart from its direction (Liu et al. 2024).")
     freeze_a: bool = Field(False, description="Train and send only B, so that the plain mean is exact.")
+    alternate: bool | None = Field(
+        None, description="Train and send B in odd rounds and A in even ones, so that the plain mean is exact."
+    )
     adapters: int = Field(
         1, ge=1, le=64, description="Adapters for each layer, mixed by weights that stay at the site."
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _largest_rank(cls, given: Any) -> Any:
+        if not isinstance(given, dict) or given.get("rank") is not None:
+            return given
+        ranks = given.get("ranks")
+        is_usable = isinstance(ranks, list | tuple) and ranks and all(type(each) is int for each in ranks)
+        return given | {"rank": max(ranks)} if is_usable else given  # type: ignore[arg-type]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.ranks and max(self.ranks) > (self.rank or 0):
+            raise ValueError(f"a site's rank can't be above the server's; set lora.rank={max(self.ranks)}")
+        if self.ranks and (self.dora or self.freeze_a or self.alternate or self.adapters > 1):
+            raise ValueError("lora.ranks needs plain adapters; drop it, or drop dora, freeze_a, alternate and adapters")
         if self.dora and self.adapters > 1:
             raise ValueError("DoRA's magnitudes would depend on each site's mixing weights; set lora.adapters=1")
+        if self.alternate and self.freeze_a:
+            raise ValueError("lora.alternate trains A in every other round, and lora.freeze_a in none; drop one")
         if not self.rank and (given := self.model_dump(exclude_defaults=True)):
             raise ValueError(f"lora.{next(iter(given))} does nothing without lora.rank; set the rank or drop it")
         return self
+
+    def at_rank(self, rank: int) -> Self:
+        """Return the settings of adapters that hold only the first `rank` components of these, at the same scale."""
+        assert self.rank
+        alpha = self.alpha and self.alpha * rank / self.rank
+        return self.model_copy(update={"rank": rank, "ranks": (rank,), "alpha": alpha})
 
 
 class StrategyConfig(OpenSection):
@@ -244,7 +277,7 @@ class StrategyConfig(OpenSection):
         description="Before the rule, replace each update by the mean of all but this many furthest from it.",
     )
     weighting: Literal["examples", "uniform"] | None = Field(
-        None, description="Weights of the mean. Unset: `examples`, or `uniform` under privacy."
+        None, description="Weights of the mean. Unset: `examples`, as the task weighs them, or `uniform` under privacy."
     )
     optimizer: Literal["sgd", "nesterov", "adagrad", "adam", "yogi"] = Field(
         "sgd", description="The server's optimiser."
@@ -447,6 +480,12 @@ class SharedConfig(Settings):
     seed: int = Field(0, ge=0, description="Every random choice derives from it, except privacy's.")
     site_data: str | None = Field(
         None, min_length=1, description="The `[data.NAME]` that real sites read. Unset: the `[task]` of their files."
+    )
+    conventions: int | None = Field(
+        None,
+        ge=1,
+        le=CONVENTIONS,
+        description="Which [conventions](formats.md#conventions) the run trains by. A new run gets the newest.",
     )
     task: TaskConfig
     clients: ClientsConfig = ClientsConfig()

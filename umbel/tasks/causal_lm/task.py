@@ -1,76 +1,38 @@
 """The `causal-lm` task: fine-tuning a pretrained language model to predict the next token."""
 
-import logging
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from functools import cache, cached_property
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torch.nn.utils.rnn import pad_sequence
 
 from umbel.common.errors import UsageError
-from umbel.common.seeding import derive_seed, seeded_globals
 from umbel.data.tables.lines import write_json_lines
-from umbel.data.texts import Text, read_texts, text_lines
 from umbel.metrics.scores import scores_of, token_losses
 from umbel.metrics.terms import mean_terms
 from umbel.tasks import lora
-from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.causal_lm.windows import IGNORED, Encoder, Tokens, windows
-from umbel.tasks.pretrained import from_pretrained, pretrained_model
-
-logger = logging.getLogger(__name__)
+from umbel.tasks.causal_lm.conversations import (
+    USUAL_COLUMN,
+    Conversation,
+    read_requests,
+)
+from umbel.tasks.causal_lm.data import Batch, CausalLmData
+from umbel.tasks.causal_lm.generation import continuation
+from umbel.tasks.causal_lm.windows import IGNORED
+from umbel.tasks.pretrained import pretrained_model
 
 _LOGITS_AT_ONCE = 1 << 25
 
-Batch = tuple[Tensor, Tensor]  # the inputs and the targets
 
-
-class CausalLmTask(Task):
-    """Fine-tune any `AutoModelForCausalLM`. An example is a window of one author's tokens."""
+class CausalLmTask(CausalLmData):
+    """Fine-tune any `AutoModelForCausalLM`. An example is a conversation, or a window of one author's tokens."""
 
     name: ClassVar[str] = "causal-lm"
     headline: ClassVar[str] = "perplexity"
-    site_keys: ClassVar[frozenset[str]] = frozenset(
-        {"user_column", "text_column", "prompt_column", "providers", "checkpointing", "new_tokens", "temperature"}
-        | {"encoding", "sheet"}
-    )
-    machine_keys: ClassVar[frozenset[str]] = frozenset({"checkpointing", "new_tokens", "temperature"})
-    pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
-    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share"})
-    slow_loading_keys: ClassVar[frozenset[str]] = frozenset({"tokens", "separator"})
     float32_adapters: ClassVar[bool] = True
-
-    pretrained: str = Field("distilbert/distilgpt2", description="A causal language model on Hugging Face's hub.")
-    pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
-    dtype: Literal["float32", "bfloat16"] = Field(
-        "float32", description="How the model's own weights are held. Adapters are always float32."
-    )
-    checkpointing: bool = Field(False, description="Save memory by computing each layer again for its gradient.")
-    user_column: str = Field("user", description='The column that names the author, or `""` if there is none.')
-    text_column: str = Field("text", min_length=1, description="The column with the text, or with the response.")
-    prompt_column: str | None = Field(None, description="The column with a prompt, which is read and not learned.")
-    encoding: str | None = Field(None, description="A text file's encoding, such as `cp1251`. Unset: found.")
-    sheet: str | None = Field(None, description="A workbook's sheet. Unset: the one that has the columns.")
-    separator: str = Field("\n", max_length=200, description="What stands between a prompt and its response.")
-    providers: Literal["users", "none"] = Field(
-        "users", description="Whether each author is a provider, whom no partition or holdout splits."
-    )
-    tokens: int = Field(128, ge=1, le=1 << 20, description="The most tokens in an example.")
-    pack: bool = Field(False, description="Join an author's texts into full examples, in place of padding each.")
-    test_share: float | None = Field(None, ge=0, lt=1, description="Share of the texts that are the test split.")
-    new_tokens: int = Field(50, ge=1, le=1 << 20, description="`umbel predict`: the most tokens that it writes.")
-    temperature: float = Field(0.0, ge=0, description="`umbel predict`: above 0 it samples its tokens.")
-
-    @classmethod
-    def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("test_share",) if options.get("test_share") is not None else ()
 
     def build_model(self) -> nn.Module:
         if self.tokens > self._positions:
@@ -92,37 +54,6 @@ class CausalLmTask(Task):
                 )
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
-
-    def load(self, split: Split) -> Data | None:
-        encoded: dict[str, list[Tokens]] = defaultdict(list)
-        for text in self._texts():
-            if self._is_for_test(text) == (split == "test"):
-                encoded[text.user].append(self._encoder.encode(text))
-        examples: list[Tokens] = []
-        users: list[str] = []
-        for user, texts in sorted(encoded.items()):
-            for stream in [self._encoder.pack(texts)] if self.pack else texts:
-                examples += windows(stream, self.tokens)
-            users += [user] * (len(examples) - len(users))
-        if not examples:
-            return None
-        long = sum(len(text.inputs) > self.tokens for texts in encoded.values() for text in texts)
-        if long and self.prompt_column:
-            _warn_once(f"{long} {split} responses see only a part of their prompts. Raise task.tokens.")
-        authors = users if all(users) else None
-        return Data(examples, sites=authors, providers=authors if self.providers == "users" else None)
-
-    def made_up_examples(self) -> list[Tokens]:
-        ids = np.arange(self.tokens, dtype=np.int32) % self._vocabulary_size
-        return [Tokens(ids, ids)]
-
-    def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Batch:
-        """Return the examples' inputs and targets, padded on the right. A causal model needs no mask for that."""
-        inputs, targets = zip(*(map(torch.from_numpy, examples[index]) for index in indices.tolist()), strict=True)
-        return (
-            pad_sequence(list(inputs), batch_first=True, padding_value=self._encoder.end).long(),
-            pad_sequence(list(targets), batch_first=True, padding_value=IGNORED).long(),
-        )
 
     def logits(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs, targets = batch
@@ -162,87 +93,42 @@ class CausalLmTask(Task):
         return [name for name, layer in model.named_modules() if lora.adapted_by_default(layer) and layer not in left]
 
     def predict(self, model: Any, source: Path, out: Path) -> Iterator[Path]:
-        if not (prompts := list(text_lines(source, self.encoding))):
+        column = self.messages_column or USUAL_COLUMN
+        if not (requests := read_requests(source, messages_column=column, encoding=self.encoding)):
             raise UsageError(f"{source} holds no prompt. Write one on each line.", code="no-data")
-        lines = [{"prompt": prompt, "text": self._continued(model, prompt, at)} for at, prompt in enumerate(prompts, 1)]
+        lines = [self._answer(model, request, number) for number, request in enumerate(requests, 1)]
         yield write_json_lines(out / "texts.jsonl", lines)
 
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
-        self._encoder.tokenizer.save_pretrained(folder)
+        self.export_tokenizer(model, folder)
+
+    def export_tokenizer(self, model: nn.Module, folder: Path) -> None:
+        self._load_tokenizer().save_pretrained(folder)
 
     def published_base(self) -> str:
         return str(self._source)
 
-    def _continued(self, model: Any, prompt: str, number: int) -> str:
-        """Return the text that the model writes after a prompt. The prompt's `number` seeds any sampling."""
-        encoder = self._encoder
-        opening = torch.tensor([encoder.opening(prompt, answered=bool(self.prompt_column))], device=model.device)
-        room = self._positions - opening.shape[1]
-        if room < 1:
+    def _answer(self, model: Any, request: str | Conversation, number: int) -> dict[str, Any]:
+        """Return a line of `umbel predict`: the request, and what the model writes. `number` seeds any sampling."""
+        line: dict[str, Any]
+        if isinstance(request, Conversation):
+            line, opening = {"messages": request.messages}, self._template.prompt(request)
+        else:
+            line, opening = {"prompt": request}, self._encoder.opening(request, answered=self._learns_answers)
+        if not opening:
+            raise UsageError(f"Prompt {number} is empty, and the model has no start token. Remove it.", code="no-data")
+        if len(opening) >= self._positions:
             raise UsageError(
                 f"Prompt {number} fills all the {self._positions} tokens that the model reads. Shorten it.",
                 code="prompt-too-long",
             )
-        with seeded_globals("generate", number, device=model.device):
-            tokens = model.generate(
-                opening,
-                attention_mask=torch.ones_like(opening),
-                max_new_tokens=min(self.new_tokens, room),
-                eos_token_id=encoder.end,
-                pad_token_id=encoder.end,
-                **({"do_sample": True, "temperature": self.temperature} if self.temperature else {"do_sample": False}),
-            )
-        return encoder.tokenizer.decode(tokens[0, opening.shape[1] :], skip_special_tokens=True)
-
-    def _texts(self) -> list[Text]:
-        if self.path is None:
-            raise UsageError("The causal-lm task needs task.path. Point it at your texts.", code="missing-key")
-        columns = {"user_column": self.user_column, "text_column": self.text_column}
-        texts = list(
-            read_texts(self.path, **columns, prompt_column=self.prompt_column, encoding=self.encoding, sheet=self.sheet)
+        self._require_embeddings(opening)
+        most = min(self.new_tokens, self._positions - len(opening))
+        text = continuation(
+            model, self._encoder.tokenizer, opening, most=most, temperature=self.temperature, seed=number
         )
-        if not (kept := [text for text in texts if text.text.strip()]):
-            raise UsageError(f"{self.path} holds no text.", code="no-data")
-        if len(kept) < len(texts):
-            _warn_once(
-                f"{len(texts) - len(kept)} of the {len(texts)} texts in {self.path} are empty, and are left out."
-            )
-        return kept
-
-    def _is_for_test(self, text: Text) -> bool:
-        """Return whether a text is in the test split.
-
-        A hash of the text decides, so that copies share a split and no author's data affects another's split.
-        """
-        return derive_seed("test", text.prompt, text.text) / 2**63 < (self.test_share or 0)
-
-    @property
-    def _source(self) -> str | Path:
-        return self.pretrained_path or self.pretrained
-
-    @property
-    def _loading_hints(self) -> dict[str, Any]:
-        """The task key and the package extra that an error should name if the pretrained model can't be loaded."""
-        return {"key": "task.pretrained_path" if self.pretrained_path else "task.pretrained", "extra": self.name}
-
-    @cached_property
-    def _encoder(self) -> Encoder:
-        return Encoder(from_pretrained("AutoTokenizer", self._source, **self._loading_hints), self.separator)
-
-    @cached_property
-    def _architecture(self) -> Any:
-        return from_pretrained("AutoConfig", self._source, **self._loading_hints).get_text_config()
-
-    @property
-    def _positions(self) -> int:
-        """The most tokens that the model reads at once, or a huge number for an architecture that has no limit."""
-        most = getattr(self._architecture, "max_position_embeddings", None) or 0
-        return most if most > 0 else 1 << 30
-
-    @property
-    def _vocabulary_size(self) -> int:
-        return self._architecture.vocab_size
+        return line | {"text": text}
 
 
 def _all_logits(model: nn.Module, inputs: Tensor) -> Tensor:
@@ -255,6 +141,3 @@ def _sees_ahead(model: nn.Module) -> bool:
     one, other = (_all_logits(model.eval(), torch.tensor([[1, second]]))[0, 0] for second in (2, 3))
     rounding = max(1e-4, 2 * torch.finfo(next(model.parameters()).dtype).eps)
     return bool((one - other).norm() > rounding * one.norm())
-
-
-_warn_once = cache(logger.warning)
