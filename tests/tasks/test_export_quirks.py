@@ -4,6 +4,7 @@ import tomllib
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 
 import umbel
@@ -102,3 +103,49 @@ def test_a_site_in_two_spellings_stops_a_run():
 def test_an_offer_without_the_outcome_is_refused_as_that():
     with raises("missing-key", "task.offer"):
         load_experiment(study(TABLE, {"task.offer": {"age": {}}}))
+
+
+def test_a_value_label_does_not_hide_an_unknown_outcome(tmp_path):
+    codes = np.where(TABLE.index % 20 == 0, 9.0, DAYS % 3 + 1)
+    names = {1: "Good", 2: "Moderate", 3: "Poor", 9: "Lost to follow-up"}
+    pyreadstat.write_sav(TABLE.assign(died=codes), tmp_path / "study.sav", variable_value_labels={"died": names})
+    keys = ALL_ROWS | {"task.path": str(tmp_path / "study.sav")}
+    assert stops(study(TABLE, keys)) == {"likely-missing-code:died"}
+    assert stops(study(TABLE, keys | {"task.classes": list(names.values())})) == set()
+    for code in (9, names[9]):
+        assert labels(study(TABLE, keys | {"task.missing": {"died": [code]}})) == (codes[codes < 9] - 1).tolist()
+
+
+def test_naming_the_patient_does_not_settle_copied_rows():
+    table = TABLE.assign(mrn=TABLE.index)
+    patient = {"task.provider_column": "mrn"}
+    assert stops(study(pd.concat([table, table[:50]]), patient)) == {"doubled-rows"}
+    readmitted = table[:50].assign(died=table.died[50:100].to_numpy())
+    assert stops(study(pd.concat([table, readmitted]), patient)) == set()
+    rare = table.assign(died=(table.index % 30 == 0).astype(int))  # so that true visits may well all be equal
+    assert stops(study(pd.concat([rare, rare[:50]]), patient)) == set()
+
+
+@pytest.mark.parametrize("inputs", [{}, {"task.features": ["age"]}])
+def test_two_endpoints_are_not_fitted_as_one(inputs):
+    table = TABLE.assign(USUBJID=TABLE.index, days=DAYS, PARAMCD="OS")
+    earlier = table.assign(days=DAYS // 2)
+    keys = survival("died") | {"task.provider_column": "USUBJID"} | inputs
+    assert stops(study(pd.concat([table, earlier.assign(PARAMCD="PFS")]), keys)) == {"several-endpoints:PARAMCD"}
+    assert stops(study(pd.concat([table, earlier]), keys)) == set()  # recurrent events
+
+
+def test_an_age_that_is_cut_at_the_top_is_not_called_unknown():
+    table = TABLE.assign(age=TABLE.age.astype(int).astype(str).mask(TABLE.age >= 80, "80+"))
+    with raises("not-a-number", '"80+" = "80"'):
+        labels(study(table))
+
+
+def test_the_notes_in_a_folder_are_no_site(tmp_path):
+    folder = tmp_path / "sites"
+    folder.mkdir()
+    for site, rows in TABLE.groupby("site"):
+        rows.to_csv(folder / f"{site}.csv", index=False)
+    (folder / "README.txt").write_text("The data cut of 1 March.\n")
+    (folder / "Data dictionary.csv").write_text("name,meaning\nage,in years\n")
+    assert len(labels(study(TABLE, ALL_ROWS | {"task.path": str(folder)}))) == len(TABLE)

@@ -36,6 +36,8 @@ FAULTS = {
         "99": coded(TABLE.age, 99),
         "99 among real values": coded(draw().integers(60, 140, COUNT), 99, 10),
         "888 and 999": coded(coded(TABLE.age, 888, 7), 999),
+        "a registry's 990 to 999": coded(TABLE.age, draw().choice([988, 990, 991, 995, 998, 999], COUNT), 7),
+        "a registry's 95 to 99": coded(draw().poisson(3, COUNT), draw().choice([95, 97, 98, 99], COUNT), 7),
         "9999": coded(draw().lognormal(5, 0.8, COUNT).round(), 9999),
         "99.9": coded(draw().normal(27, 4, COUNT).round(1), 99.9),
         "9 beside 0 and 1": coded(draw().integers(0, 2, COUNT), 9),
@@ -145,6 +147,21 @@ def test_a_name_tells_what_the_shape_cannot():
     zeros = coded(draw().normal(50, 8, COUNT).round(), 0, 5)
     named = {"dose_mg": zeros, "PatientID": np.arange(COUNT) // 7, "visit date": draw().integers(44000, 44100, COUNT)}
     assert keys_of(TABLE.assign(**named)) == {"id-as-input:PatientID", "date-as-input:visit date"}
+
+
+def test_a_few_impossible_zeros_are_found_where_they_would_move_the_fit():
+    named = {
+        "bmi": coded(draw().normal(27, 4, COUNT).round(1), 0, 200),
+        "sodium": coded(draw().normal(140, 4, COUNT).round(), 0, 1000),
+        "pulse": coded(draw().normal(80, 15, COUNT).round(), 0, 1000),
+        "weight_loss": coded(draw().exponential(4, COUNT).round(1), 0, 200),
+    }
+    assert keys_of(TABLE.assign(**named)) == {"likely-missing-code:bmi", "likely-missing-code:sodium"}
+
+
+def test_all_the_spellings_of_a_column_are_named_at_once():
+    (found,) = findings_of(TABLE.assign(x=draw().choice(["Yes", "No"] * 5 + ["yes", "no", "Y", "N"], COUNT)))
+    assert all(repr(each) in found.found for each in ("yes", "no", "Y", "N"))
 
 
 def test_the_codes_to_declare_are_given():

@@ -1,6 +1,7 @@
 """Assembling a study's rows: reading each site's table, dropping unusable rows, and choosing the test rows."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,12 +13,12 @@ from numpy.typing import NDArray
 from umbel.common.errors import UsageError
 from umbel.common.findings import Finding
 from umbel.common.seeding import derive_key, numpy_generator
-from umbel.data.folders import name_of, without_litter
+from umbel.data.folders import name_of, some, without_litter
 from umbel.data.tables.checks.grid import numeric_columns
 from umbel.data.tables.checks.kinds import finding
 from umbel.data.tables.checks.labels import at_sites
 from umbel.data.tables.dialect import column_key
-from umbel.data.tables.frames import ENDINGS, Frame, Series, as_categories, find_column, pandas
+from umbel.data.tables.frames import ENDINGS, Frame, Series, as_categories, find_column, is_numeric, pandas
 from umbel.data.tables.row_ids import Hashes, row_ids
 from umbel.data.tables.summary import require_few_columns
 from umbel.tasks.base import Data
@@ -25,6 +26,8 @@ from umbel.tasks.folds import draws
 from umbel.tasks.partition import group
 
 logger = logging.getLogger(__name__)
+
+_ABOUT_THE_DATA = re.compile(r"(read.?me|liesmich|code.?book|data.?dictionary)\.\w+", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,9 @@ def table_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     files = [each for each in without_litter(path) if not each.name.startswith("~$")]
-    tables = [each for each in files if each.name.lower().endswith(ENDINGS)]
+    tables = [
+        each for each in files if each.name.lower().endswith(ENDINGS) and not _ABOUT_THE_DATA.fullmatch(each.name)
+    ]
     if not tables:
         raise UsageError(f"task.path: {path} holds no CSV, TSV, Excel or Parquet file.", code="no-data")
     if others := [each.name for each in files if each not in tables]:
@@ -108,7 +113,9 @@ def gather(
     named = {column_key(name) for name in (site_column, provider_column, split_column) if name}
     findings += _lacking_columns({_site_name(file): each for file, each in zip(files, frames, strict=True)}, named)
     mixed = _mixed_columns(frames)
-    findings += [finding("numbers-and-text", name) for name in mixed]
+    for name in mixed:
+        texts = [file.name for file, each in zip(files, frames, strict=True) if name in each and _is_text(each[name])]
+        findings.append(finding("numbers-and-text", name, f"the text is in {some(texts)}"))
     as_text = [each.assign(**{name: as_categories(each[name]) for name in mixed if name in each}) for each in frames]
     frame = pandas().concat(as_text)
     site = None if sites[0] is None else pandas().concat(sites)
@@ -200,6 +207,10 @@ def _mixed_columns(frames: Sequence[Frame]) -> list[str]:
         numbers.update(frame.columns[filled & numeric_columns(frame)])
         texts.update(frame.columns[filled & ~numeric_columns(frame)])
     return sorted(numbers & texts)
+
+
+def _is_text(column: Series) -> bool:
+    return not is_numeric(column) and bool(column.notna().any())
 
 
 def _as_strings(column: Series | None) -> NDArray[Any] | None:

@@ -38,7 +38,7 @@ from umbel.tasks.tabular.rows import (
     without,
 )
 from umbel.tasks.tabular.splits import fold_rows, marked_test_rows
-from umbel.tasks.tabular.visits import repeated_patients
+from umbel.tasks.tabular.visits import repeated_patients, several_endpoints
 
 logger = logging.getLogger(__name__)
 
@@ -169,6 +169,9 @@ class TableStudy(TableTask):
         found = self._findings_in_used_columns()
         if self.path and self.offer is None and not (self.provider_column or self.one_row_per_patient):
             found += repeated_patients(table_files(self.path), self._study_reader)
+        patients = self._as_read.providers if self.path and self.offer is None and self.provider_column else None
+        if self.path and patients is not None and len(set(patients)) < len(patients):
+            found += several_endpoints(table_files(self.path), self._study_reader)
         return found
 
     def _findings_in_used_columns(self) -> list[Finding]:

@@ -14,7 +14,7 @@ _MOST_TRIED = 20
 _MOST_TELLING = 4  # columns from which the chance of equal rows is estimated. More would seldom be independent.
 
 
-def doubled_rows(grid: Grid, columns: Mask) -> Iterator[Finding]:
+def doubled_rows(grid: Grid, columns: Mask, outcomes: Mask) -> Iterator[Finding]:
     """Yield a finding if more rows are equal in all the `columns` than chance explains.
 
     Equal rows are honest in a table of a few categories, and so are some equal visits of one patient.
@@ -37,10 +37,25 @@ def doubled_rows(grid: Grid, columns: Mask) -> Iterator[Finding]:
         # Nearly all rows in pairs are a doubled export even if both rows of a pair name the same patient.
         pairs = int((counts == 2).sum()) if (counts == 2).mean() > 0.8 else int(np.isin(owners, (2, 3)).sum())
         telling = np.argsort(-grid.distinct[columns])[:_MOST_TRIED]
-        if pairs >= max(5, 0.05 * len(firsts), 10 * _pairs_by_chance(cells[telling][:, firsts])):
+        are_too_many = pairs >= max(5, 0.05 * len(firsts), 10 * _pairs_by_chance(cells[telling][:, firsts]))
+        if are_too_many or _are_copies(grid, outcomes, int(owners.sum())):
             detail = f"{len(hashes) - len(counts)} of its {len(hashes)} rows repeat another row"
     if detail:
         yield finding("doubled-rows", "", detail, patients=min(int((counts > 1).sum()), len(np.unique(grid.patients))))
+
+
+def _are_copies(grid: Grid, outcomes: Mask, different: int) -> bool:
+    """Return whether some patients have more rows than others, and all are copies, as a join leaves them.
+
+    `different` counts the rows without each patient's copies. True visits would now and then differ in the `outcomes`.
+    """
+    sizes = np.unique(grid.patients, return_counts=True)[1]
+    repeated = int((sizes > 1).sum())
+    if different > len(sizes) or sizes.min() == sizes.max() or repeated < 0.05 * len(sizes) or not outcomes.any():
+        return False
+    counts = np.unique(np.nan_to_num(grid.cells[outcomes], nan=1e308), axis=1, return_counts=True)[1]
+    agreement = float(np.square(counts / counts.sum()).sum())
+    return repeated >= _FEWEST_PATTERNS and agreement**repeated < 1e-6
 
 
 def _pairs_by_chance(cells: Numbers) -> float:

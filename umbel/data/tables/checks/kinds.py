@@ -59,6 +59,10 @@ FINDING_KINDS: Mapping[str, Kind] = {
         "seems to name patients with several rows, which would count as different patients",
         "Name it in task.provider_column. If each row is another patient, set task.one_row_per_patient=true.",
     ),
+    "several-endpoints": Kind(
+        "names several endpoints for each patient, whose rows would be fitted as one outcome",
+        "Export the table with the rows of one endpoint.",
+    ),
     "mixed-units": Kind("seems to have rows in two units", "Convert those rows in the table."),
     "event-or-censoring": Kind(
         "is named for censoring, so 1 may not be the event",
@@ -87,7 +91,8 @@ FINDING_KINDS: Mapping[str, Kind] = {
     ),
     "numbers-and-text": Kind(
         "holds numbers at some sites and text at others",
-        "Mend it, or list it in task.categorical or task.ignore.",
+        "Give a number for each text with `values` in task.offer, mend the table, or list the column in "
+        "task.categorical or task.ignore.",
         acceptable=False,
     ),
     "unseen-category": Kind(

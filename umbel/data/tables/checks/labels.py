@@ -65,15 +65,16 @@ def _spelling_findings(column: Column, sites: Mapping[str, Collection[str]]) -> 
     counts = column.categories
     commonest = sorted(counts, key=lambda label: -counts[label])
     usual: dict[str, str] = {}
+    pairs = {}  # each pair of spellings, by its rarer one
     for label in commonest:
         if (first := usual.setdefault(_plain(label), label)) != label:
-            holders = [site for site, own in sites.items() if label in own]
-            yield at_sites(finding("other-spelling", column.name, f"{label!r} and {first!r}"), holders)
+            pairs[label] = f"{label!r} and {first!r}"
     for word in filter(_SHORTENED.fullmatch, usual):
         if short := next((usual[word[:size]] for size in (1, 3) if size < len(word) and word[:size] in usual), None):
-            rarer = min(short, usual[word], key=counts.__getitem__)
-            holders = [site for site, own in sites.items() if rarer in own]
-            yield at_sites(finding("other-spelling", column.name, f"{short!r} and {usual[word]!r}"), holders)
+            pairs[min(short, usual[word], key=counts.__getitem__)] = f"{short!r} and {usual[word]!r}"
+    if pairs:
+        holders = [site for site, own in sites.items() if any(label in own for label in pairs)]
+        yield at_sites(finding("other-spelling", column.name, "; ".join([*pairs.values()][:_MOST_COMPARED])), holders)
     groups: dict[frozenset[str], list[str]] = {}  # sites with the same labels may share a fault, so they count as one
     for site, own in sites.items():
         if own:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -12,7 +13,8 @@ from numpy.typing import NDArray
 from umbel.common.findings import Finding
 from umbel.data.tables.checks.grid import Grid, Mask, Numbers, places, words_of
 from umbel.data.tables.checks.kinds import finding
-from umbel.data.tables.values.recoding import UNKNOWN_LABEL, number_in
+from umbel.data.tables.formats.raw import RawColumn
+from umbel.data.tables.values.recoding import UNKNOWN_LABEL, distinct_cells, number_in
 
 _NINES = [10**digits - 1 for digits in range(2, 10)]
 _LONG_CODES = [
@@ -22,6 +24,9 @@ _LONG_CODES = [
 ]
 _HIGH_CODES = frozenset([7, 8, 9, *_LONG_CODES])
 _LOW_CODES = frozenset([*range(1, 10), *_LONG_CODES])  # without their minus sign
+# Cancer registries give each reason for an unknown value a number just below 99 or 999. Alone, these are no codes.
+_BESIDE_NINES = frozenset([95, 96, *(nines - less for nines in _NINES[1:] for less in range(3, 12))])
+_MOST_CODES = 12  # at one end of a column
 _NEAR = 5  # neighbouring values, which show how densely a column is filled near a code
 # The shape of a column can't tell "not measured" from "none was given", so the column's name helps to decide.
 _AMOUNT = re.compile(
@@ -74,20 +79,46 @@ def missing_classes(grid: Grid, outcomes: Mask) -> Iterator[Finding]:
             is_code &= (~is_code).sum() == 2
             values = []
         else:
-            order = numbers.argsort()
-            values = _set_apart(numbers[order], counts[order], _HIGH_CODES, 1)
-            values += [-each for each in _set_apart(-numbers[order[::-1]], counts[order[::-1]], _LOW_CODES, 1)]
+            values = _codes_among_classes(numbers, counts)
             is_code = np.isin(numbers, values)
         if is_code.any():
             rows = np.isin(grid.cells[place], codes[is_code])
-            listed = json.dumps([labels[each] for each in places(is_code)], ensure_ascii=False)
-            remedy = (
-                f"Set task.missing = {{ {json.dumps(name, ensure_ascii=False)} = {listed} }}, which leaves those "
-                "rows out. If it is a class to predict, list all the classes in task.classes."
-            )
             detail = f"{rows.sum()} row(s) would be a class of their own"
             found = finding("likely-missing-code", name, detail, values=tuple(values), patients=grid.patients_in(rows))
-            yield replace(found, remedy=remedy)
+            yield replace(found, remedy=_class_remedy(name, [labels[each] for each in places(is_code)]))
+
+
+def labelled_missing_classes(raw: RawColumn, labelled: RawColumn) -> Iterator[Finding]:
+    """Yield a finding if an outcome's value labels hide a code such as 9, whatever its label says.
+
+    `raw` is the column as the file has it, and `labelled` the same with its labels, and without what is missing.
+    """
+    classes = set(distinct_cells(labelled))
+    cells = Counter(raw.as_texts().drop_null().to_pylist())
+    codes = [code for code in cells if raw.labels.get(code) in classes and number_in(code) is not None]
+    if len(codes) <= 2:
+        return
+    values = _codes_among_classes(np.array(codes, np.float64), np.array([cells[code] for code in codes]))
+    if apart := [code for code in codes if float(code) in values]:
+        shown = " or ".join(f"{code} ({raw.labels[code]!r})" for code in apart)
+        detail = f"the rows with {shown} would be a class of their own"
+        # The rows' patients are not known here, so a real site treats the finding as resting on a single one.
+        found = finding("likely-missing-code", raw.name, detail, values=tuple(values), patients=1)
+        yield replace(found, remedy=_class_remedy(raw.name, [raw.labels[code] for code in apart]))
+
+
+def _codes_among_classes(numbers: Numbers, counts: NDArray[np.int64]) -> list[float]:
+    order = numbers.argsort()
+    high = _set_apart(numbers[order], counts[order], _HIGH_CODES, 1)
+    return high + [-each for each in _set_apart(-numbers[order[::-1]], counts[order[::-1]], _LOW_CODES, 1)]
+
+
+def _class_remedy(name: str, labels: list[str]) -> str:
+    column, listed = (json.dumps(each, ensure_ascii=False) for each in (name, labels))
+    return (
+        f"Set task.missing = {{ {column} = {listed} }}, which leaves those rows out. If it is a class to predict, "
+        "list all the classes in task.classes."
+    )
 
 
 def may_be_none(name: str) -> bool:
@@ -100,9 +131,10 @@ def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[floa
     """Return the greatest few `values`, if they are `known` codes and a gap parts them from all the other values."""
     if len(values) == 1:
         return values.tolist() if values[0] in known and values[0] >= 99 and counts[0] >= _NEAR else []
-    for size in (3, 2, 1):
+    possible = known | _BESIDE_NINES if values[-1] in _NINES else known
+    for size in range(_MOST_CODES, 0, -1):
         codes, rest = values[-size:].tolist(), values[:-size]
-        if not (len(rest) and known.issuperset(codes)):
+        if not (len(rest) and possible.issuperset(codes)):
             continue
         if known is _HIGH_CODES and codes[-1] < 99 and codes[-1] not in (9, 9.99) and (codes[-1] < 9 or rest[-1] > 20):
             continue  # 8 or 98 is a code only beside 9 or 99, or far above a short scale
@@ -114,7 +146,8 @@ def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[floa
             is_far = codes[-1] > 9 and gap > 2 * np.ptp(rest) and count >= needed and counts[:-size].sum() >= 8
             # A value that repeats beyond a densely filled edge is no part of the column's tail.
             is_island = gap >= 4 * np.diff(rest[-_NEAR:]).max() and count >= fewest + 2 and counts[:-size].sum() >= 15
-            is_apart = is_far or is_island
+            # An age of 96 is commoner than such a code, so it takes a wide gap.
+            is_apart = is_far or (is_island and (known.issuperset(codes) or gap > np.ptp(rest) / 2))
         if is_apart:
             return codes
     return []
@@ -149,14 +182,17 @@ def _negative(values: Numbers, counts: NDArray[np.int64], fewest: int) -> list[f
 
 
 def _has_impossible_zeros(name: str, values: Numbers, counts: NDArray[np.int64]) -> bool:
-    """Return whether a column has more than a few zeros, although its other values keep well away from zero."""
+    """Return whether a column has enough zeros to move a fit, although its other values keep well away from zero."""
     if len(values) < 15 or values[0] != 0:
         return False
     share = counts[0] / counts.sum()
-    if counts[0] < 3 or share < 0.01:  # a few stray values barely move a fit
-        return False
     low, median = values[1:][np.searchsorted(counts[1:].cumsum(), np.array([0.02, 0.5]) * counts[1:].sum())]
     if low < 0.35 * median or low < 8 * np.median(np.diff(values[1:])) or may_be_none(name):
         return False
+    is_never_zero = any(map(_NEVER_ZERO.fullmatch, words_of(name)))
+    if counts[0] < 3 or share < 0.01:
+        # A few zeros shrink a coefficient by about their share of the column's variance.
+        squares = counts * np.square(values - np.average(values, weights=counts))
+        return is_never_zero and bool(squares[0] / squares.sum() >= (0.1 if counts[0] > 1 else 0.5))
     is_a_minority = share <= 0.25 and counts[0] >= _NEAR and counts.sum() >= 100
-    return is_a_minority or any(map(_NEVER_ZERO.fullmatch, words_of(name)))
+    return is_a_minority or is_never_zero

@@ -98,4 +98,4 @@ def _check(
         yield from class_leaks(grid, measured, outcome, one_of_many=one_of_many)
     for outcome in places(numbers):
         yield from number_leaks(grid, measured, outcome)
-    yield from doubled_rows(grid, without(np.ones_like(inputs), numbered))
+    yield from doubled_rows(grid, without(np.ones_like(inputs), numbered), classes | numbers)

@@ -14,6 +14,7 @@ from umbel.data.tables.values.recoding import distinct_cells
 from umbel.data.tables.values.words import label_of
 
 _BOUND = re.compile(r"([<>\u2264\u2265])=?\s*(-?[0-9]*[.,]?[0-9]+)\s*\S*")
+_TOP = re.compile(r"([0-9]+) ?(\+|(or|and) (older|over|above|more))", re.IGNORECASE)  # as an age that is cut at 90
 _RANGE = re.compile(r"[0-9]+([.,][0-9]+)?\s*(-|\u2013|to|bis)\s*[0-9]+([.,][0-9]+)?\s*\S*")
 _GRADE = re.compile(r"[0-9]{1,2}( ?\+|[a-zA-Z]{1,2}[0-9]?| (or|and|oder|und|ou|et) \w+)|([>\u2265]=?\s*[0-9]|<\s*[12])")
 _HIGHEST_LEVEL = 10
@@ -55,6 +56,7 @@ def text_among_numbers(cells: Classified, strange: Mask, path: str, rows: NDArra
     name = cells.column.name
     words = [word[:40] for word in distinct_cells(cells.column, strange)]
     bounds = {word: _stand_in(match) for word in words[:_MOST_SHOWN] if (match := _BOUND.fullmatch(word))}
+    bounds |= {word: match[1] for word in words[:_MOST_SHOWN] if (match := _TOP.fullmatch(word))}
     remedies = []
     if bounds:
         pairs = ", ".join(f"{_quoted(word)} = {_quoted(number)}" for word, number in bounds.items())

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from umbel.common.errors import UsageError
 from umbel.common.findings import Finding
+from umbel.data.tables.checks.missing_codes import labelled_missing_classes
 from umbel.data.tables.decoding import can_spell, is_garbled, western_finding
 from umbel.data.tables.formats.layout import footer_finding
 from umbel.data.tables.formats.raw import RawColumn, RawTable, Texts, for_each_cell
@@ -36,6 +37,9 @@ def typed_table(table: RawTable, meanings: Sequence[Meaning], decimal: str | Non
     columns = [
         recoded(column, meaning, where, findings) for column, meaning in zip(table.columns, meanings, strict=True)
     ]
+    for raw, column, meaning in zip(table.columns, columns, meanings, strict=True):
+        if raw.labels and meaning.is_outcome and meaning.is_text and not meaning.listed:
+            findings += labelled_missing_classes(raw, column)
     typed: dict[str, Any] = dict.fromkeys(column.name for column in columns)
     measured = []
     for cells, meaning in zip(Classified.each_of(columns), meanings, strict=True):
