@@ -1,5 +1,8 @@
 """DICOM files as a scanner would write them, with a patient's name in each."""
 
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import numpy as np
 import pydicom
 from pydicom.uid import CTImageStorage, generate_uid
@@ -28,3 +31,30 @@ def write_series(folder, voxels, affine):
         stored = ((voxels[:, :, depth].T + 1000) / slope).astype(np.uint16)
         write_dicom(folder / f"IM{number}", stored, RescaleSlope=slope, **own, **shared)
     return folder
+
+
+def write_enhanced(path, voxels, affine):
+    """Write the series of `write_series` as one enhanced file, whose frames are in no order."""
+
+    def group(**sequences):
+        outer = pydicom.Dataset()
+        for name, fields in sequences.items():
+            (inner := pydicom.Dataset()).update(fields)
+            setattr(outer, f"{name}Sequence", [inner])
+        return outer
+
+    with TemporaryDirectory() as folder:
+        files = [pydicom.dcmread(each) for each in sorted(write_series(Path(folder), voxels, affine).iterdir())]
+    shared = group(
+        PlaneOrientation={"ImageOrientationPatient": files[0].ImageOrientationPatient},
+        PixelMeasures={"PixelSpacing": files[0].PixelSpacing},
+    )
+    own = [
+        group(
+            PlanePosition={"ImagePositionPatient": each.ImagePositionPatient},
+            PixelValueTransformation={"RescaleSlope": each.RescaleSlope, "RescaleIntercept": each.RescaleIntercept},
+        )
+        for each in files
+    ]
+    stored = np.stack([each.pixel_array for each in files])
+    return write_dicom(path, stored, SharedFunctionalGroupsSequence=[shared], PerFrameFunctionalGroupsSequence=own)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import imagecodecs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -18,6 +19,11 @@ MOST_SAMPLES = 1 << 31  # a file that claims more pixel values is refused before
 _PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")  # the values outside the field of view
 _UNEVEN = 0.1  # the share of the mean step between slices by which one step may differ from it
 _USUAL_SHAPES = {"MONOCHROME1": "INVERSE", "MONOCHROME2": "IDENTITY"}  # the PresentationLUTShape that fits each
+_GEOMETRY = (
+    ("PlanePositionSequence", "ImagePositionPatient"),
+    ("PlaneOrientationSequence", "ImageOrientationPatient"),
+    ("PixelMeasuresSequence", "PixelSpacing"),
+)
 DISPUTED = "a PresentationLUTShape that contradicts the PhotometricInterpretation"
 
 
@@ -42,8 +48,14 @@ def is_one_series(paths: Sequence[Path]) -> bool:
     return len(paths) > 1 and len(series) == 1
 
 
+def is_enhanced_volume(path: Path) -> bool:
+    """Return whether one file holds a whole series, with each frame's position in the patient."""
+    with _opened(path, stop_before_pixels=True) as dataset:
+        return _frame_count(dataset) > 1 and "ImagePositionPatient" in _group(dataset, 0, "PlanePositionSequence")
+
+
 def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    """Assemble a series' files into a volume. Return its voxels (column, row, slice, colour) and its affine to RAS.
+    """Assemble a series' frames into a volume. Return its voxels (column, row, slice, colour) and its affine to RAS.
 
     Slices are ordered by their position in the patient, not by their file names or instance numbers.
     """
@@ -56,14 +68,13 @@ def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDAr
             frames, _, disputed = _frames(dataset, path)
             if disputed:
                 raise UsageError(f"{path} has {DISPUTED}. Convert the series to NIfTI.", code="disputed-dicom")
-            keys = ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing")
-            if len(frames) > 1 or not all(dataset.get(key) for key in keys):
-                raise UsageError(
-                    f"{path} is not one slice with a position in the patient. Convert it to NIfTI.", code="not-a-slice"
-                )
-            slices.append(frames[0])
-            positions.append(np.array(dataset.ImagePositionPatient, float).reshape(3))
-            grids.append(np.array([*dataset.ImageOrientationPatient, *dataset.PixelSpacing, *frames.shape], float))
+            for number, frame in enumerate(frames):
+                position, turn, spacing = (_group(dataset, number, group).get(key) for group, key in _GEOMETRY)
+                if not (position and turn and spacing):
+                    raise UsageError(f"{path} has no position in the patient. Convert it to NIfTI.", code="not-a-slice")
+                slices.append(frame)
+                positions.append(np.array(position, float).reshape(3))
+                grids.append(np.array([*turn, *spacing, *frame.shape], float))
             series.add(dataset.get("SeriesInstanceUID"))
     if len(series) > 1 or not np.allclose(grids, grids[0], atol=1e-3):
         raise UsageError(
@@ -92,9 +103,9 @@ def _frames(dataset: Any, path: Path) -> Frames:
             f"{path} is a DICOM file with no image in it, such as a report or a plan. Remove it.",
             code="dicom-without-image",
         )
-    if dataset.Rows * dataset.Columns * int(dataset.get("NumberOfFrames") or 1) > MOST_SAMPLES:
+    if dataset.Rows * dataset.Columns * _frame_count(dataset) > MOST_SAMPLES:
         raise UsageError(f"{path} claims over 2^31 pixels. Replace or remove it.", code="too-large")
-    values = dataset.pixel_array
+    values = _stored_values(dataset)
     kind = dataset.PhotometricInterpretation
     if kind == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, dataset)[..., :3]
@@ -104,7 +115,7 @@ def _frames(dataset: Any, path: Path) -> Frames:
     if not kind.startswith("MONOCHROME"):
         return Frames(values.reshape(-1, dataset.Rows, dataset.Columns, 3), (float(ends[0]), float(ends[1])))
     values = values.reshape(-1, dataset.Rows, dataset.Columns, 1)
-    scales = [_rescaling(dataset, number) for number in range(len(values))]
+    scales = [_group(dataset, number, "PixelValueTransformationSequence") for number in range(len(values))]
     ends = np.sort(pixels.apply_modality_lut(ends, scales[0]))
     plain = values.dtype == np.uint8 and ends.tolist() == [0, 255]
     if not plain:
@@ -120,11 +131,26 @@ def _frames(dataset: Any, path: Path) -> Frames:
     return Frames(values, (low, high), (dataset.get("PresentationLUTShape") or usual) != usual)
 
 
-def _rescaling(dataset: Any, frame: int) -> Any:
-    """Return the DICOM data set with a frame's rescale slope and intercept. Enhanced files nest these in sequences."""
-    own = list(dataset.get("PerFrameFunctionalGroupsSequence", []))[frame : frame + 1]
+def _stored_values(dataset: Any) -> NDArray[Any]:
+    """Decode a file's pixels. None of the decoders that pydicom finds installed reads JPEG of 12 bits."""
+    pydicom = require("pydicom", extra="dicom")
+    if dataset.file_meta.TransferSyntaxUID != pydicom.uid.JPEGExtended12Bit or dataset.BitsStored <= 8:
+        return dataset.pixel_array
+    streams = pydicom.encaps.generate_frames(dataset.PixelData, number_of_frames=_frame_count(dataset))
+    values = np.stack([imagecodecs.jpeg8_decode(stream) for stream in streams])
+    unused = 16 - dataset.BitsStored
+    return (values << unused).view(np.int16) >> unused if dataset.PixelRepresentation else values
+
+
+def _frame_count(dataset: Any) -> int:
+    return int(dataset.get("NumberOfFrames") or 1)
+
+
+def _group(dataset: Any, frame: int, name: str) -> Any:
+    """Return the functional group in which an enhanced file keeps some of a frame's fields, or else the whole file."""
+    own = dataset.get("PerFrameFunctionalGroupsSequence", [])[frame : frame + 1]
     groups = [*own, *dataset.get("SharedFunctionalGroupsSequence", [])]
-    return next((each for group in groups for each in group.get("PixelValueTransformationSequence", [])), dataset)
+    return next((each for group in groups for each in group.get(name, [])), dataset)
 
 
 @contextmanager
