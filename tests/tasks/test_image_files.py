@@ -195,14 +195,29 @@ def test_a_header_that_disagrees_on_which_end_is_bright_is_warned_of(kind, shape
     assert bool(logged(caplog, "disputed-polarity")) == warned
 
 
-@pytest.mark.parametrize(("bits", "warned"), [(12, True), (14, False)])
-def test_a_site_whose_scanner_has_fewer_bits_is_warned_of(bits, warned, caplog):
-    for site, own in (("north", bits), ("west", 14)):
-        write_dicom(Path(f"data/{site}/train/a/1.dcm"), (RAMP * (2**own - 1)).astype(np.uint16), bits=own)
-    task_for().load("train")
-    assert (
-        any(each.endswith(": data/north/train/a/1.dcm.") for each in logged(caplog, "fewer-bits-than-window")) == warned
-    )
+@pytest.mark.parametrize(
+    ("fields", "keys", "share"),
+    [
+        ({}, {"accept": ()}, 1),
+        ({"kind": "MONOCHROME1"}, {"accept": (), "window": (0, 16383)}, 1),
+        ({"Modality": "CT"}, {"accept": ()}, 0.25),
+        ({}, {"window": (0, 16383)}, 0.25),
+    ],
+    ids=["found", "given", "with a unit", "a stored run"],
+)
+def test_scanners_of_unlike_depths_land_on_one_scale(fields, keys, share):
+    for site, bits in (("north", 12), ("west", 14)):
+        stored = (RAMP * (2**bits - 1)).astype(np.uint16)
+        write_dicom(Path(f"data/{site}/train/a/1.dcm"), stored, bits=bits, **fields)
+    north, west = task_for(**keys).load("train").examples.tensors[0]
+    np.testing.assert_allclose(north, share * west, atol=0.1)
+
+
+def test_a_scanner_that_declares_more_bits_than_it_uses_is_not_dimmed():
+    for site, bits in (("north", 12), ("west", 16)):
+        write_dicom(Path(f"data/{site}/train/a/1.dcm"), TWELVE, bits=bits)
+    north, west = task_for(accept=()).load("train").examples.tensors[0]
+    np.testing.assert_array_equal(north, west)
 
 
 def test_a_copy_of_the_classes_beside_them_is_no_class(caplog):

@@ -19,6 +19,7 @@ MOST_SAMPLES = 1 << 31  # a file that claims more pixel values is refused before
 _PADDING = ("PixelPaddingValue", "PixelPaddingRangeLimit")  # the values outside the field of view
 _UNEVEN = 0.1  # the share of the mean step between slices by which one step may differ from it
 _USUAL_SHAPES = {"MONOCHROME1": "INVERSE", "MONOCHROME2": "IDENTITY"}  # the PresentationLUTShape that fits each
+_OWN_SCALE = ("CT", "PT", "NM", "MR")  # their values are measurements, which don't grow with the bits that hold them
 _GEOMETRY = (
     ("PlanePositionSequence", "ImagePositionPatient"),
     ("PlaneOrientationSequence", "ImageOrientationPatient"),
@@ -33,6 +34,7 @@ class Frames(NamedTuple):
     values: NDArray[Any]  # frame, row, column, colour
     full_range: tuple[float, float]  # the lowest and highest value that the file could store
     disputed: bool = False  # whether two of its fields disagree on which end is bright
+    has_unit: bool = False  # whether a value means the same at any bit depth, as in CT
 
 
 def read_frames(path: Path) -> Frames:
@@ -65,7 +67,7 @@ def read_series(folder: Path, paths: Sequence[Path]) -> tuple[NDArray[Any], NDAr
     series = set()
     for path in paths:
         with _opened(path) as dataset:
-            frames, _, disputed = _frames(dataset, path)
+            frames, _, disputed, *_ = _frames(dataset, path)
             if disputed:
                 raise UsageError(f"{path} has {DISPUTED}. Convert the series to NIfTI.", code="disputed-dicom")
             for number, frame in enumerate(frames):
@@ -128,7 +130,8 @@ def _frames(dataset: Any, path: Path) -> Frames:
     if kind == "MONOCHROME1":  # in which more is darker
         values = 255 - values if plain else low + high - values
     usual = _USUAL_SHAPES.get(kind)
-    return Frames(values, (low, high), (dataset.get("PresentationLUTShape") or usual) != usual)
+    has_unit = (low, high) != (0, 2**bits - 1) or dataset.get("Modality") in _OWN_SCALE
+    return Frames(values, (low, high), (dataset.get("PresentationLUTShape") or usual) != usual, has_unit)
 
 
 def _stored_values(dataset: Any) -> NDArray[Any]:

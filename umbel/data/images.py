@@ -1,5 +1,6 @@
 """Reading image files of any bit depth, including multi-page files, transparency and DICOM."""
 
+import math
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -52,6 +53,21 @@ class Page(NamedTuple):
     no_data: float | None = None  # the value that the file declares to be no measurement
     white_is_zero: bool = False  # the file stores white as 0. If `values` are unsigned, they are already inverted.
     disputed: bool = False  # whether its DICOM header disagrees with itself on which end is bright
+    has_unit: bool = False  # whether a value means the same at any bit depth, as in CT
+
+    @property
+    def white(self) -> float | None:
+        """The value that the file's bit depth makes white, or None if the file doesn't say or its values have a unit."""
+        if self.full_range is None:
+            return WHITE if self.values.dtype == np.uint8 else None
+        return None if self.has_unit else self.full_range[1]
+
+    def deepened(self, window: tuple[float, float]) -> "Page":
+        """Return the page at the bit depth that `window` is given in, if the file has fewer bits."""
+        if self.white is None or window[0] < 0 or self.white >= window[1] / 2:
+            return self
+        top = 2 ** (math.ceil(window[1]) - 1).bit_length() - 1
+        return self._replace(values=self.values * np.float32(top / self.white), full_range=(0, top))
 
     @property
     def measured(self) -> NDArray[Any]:
@@ -94,8 +110,8 @@ def read_header(path: Path) -> Header:
 
 def read_pages(path: Path) -> Iterator[Page]:
     if is_dicom(path):
-        frames = dicom.read_frames(path)
-        yield from (Page(values, full_range=frames.full_range, disputed=frames.disputed) for values in frames.values)
+        fields = dicom.read_frames(path)._asdict()
+        yield from (Page(values, **fields) for values in fields.pop("values"))
     elif _needs_tifffile(path):
         with _as_usage_error(path), tifffile.TiffFile(path) as tiff:
             yield from _tiff_pages(tiff)

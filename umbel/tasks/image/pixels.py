@@ -28,12 +28,14 @@ class Reading:
     """The settings with which a run decodes every image into a tensor of levels from 0 to 255.
 
     `shape` is (channels, height, width). `window` has the values that become black and white in images of over 8 bits,
-    and makes the levels floats instead of bytes. `background` is the grey level behind transparent pixels.
+    and makes the levels floats instead of bytes. `background` is the grey level behind transparent pixels. With
+    `one_scale`, a file of fewer bits than the window spans is stretched to the window's depth.
     """
 
     shape: tuple[int, int, int]
     window: tuple[float, float] | None
     background: int | None
+    one_scale: bool = False
 
     @property
     def dtype(self) -> torch.dtype:
@@ -71,12 +73,8 @@ class Reading:
                 scaled = values if values.dtype.kind == "f" else values / 256
                 return np.nan_to_num(scaled).clip(0, WHITE).astype(np.uint8)
         low, high = self.window or page.full_range or (0, WHITE)
-        if page.full_range and np.ptp(page.full_range) < (high - low) / 2:
-            remarks.add(
-                "image(s) have fewer bits than task.window spans, and so look dimmer than others",
-                path,
-                "fewer-bits-than-window",
-            )
+        if self.one_scale:
+            page = page.deepened((low, high))
         levels = np.nan_to_num((page.measured.astype(np.float64) - low) * (WHITE / (high - low)))
         if levels.min() < 0 or levels.max() > WHITE + 1e-6:
             remarks.add("image(s) have values beyond task.window, which become black or white", path, "clipped")
@@ -114,12 +112,17 @@ def _window(paths: Sequence[Path], *, beside_bytes: bool) -> tuple[float, float]
     """
     low = math.inf
     high = -math.inf
+    whites = set()
     for path in paths:
-        values = next(read_pages(path)).measured
+        page = next(read_pages(path))
+        whites.add(page.white)
+        values = page.measured
         finite = values[np.isfinite(values)]
         if finite.size:
             low = min(low, float(finite.min()))
             high = max(high, float(finite.max()))
+    if len(declared := sorted(filter(None, whites))) > 1 and low >= 0 and high <= declared[-1]:
+        return 0.0, float(next(white for white in declared if white >= high))  # shallower files are stretched to it
     top = 1 if high <= 1 else max(WHITE, 2 ** math.ceil(high).bit_length() - 1)
     if beside_bytes and top > _TWELVE_BITS:  # such files are mostly 8-bit images that an editor has saved with 16
         top = max(top, _SIXTEEN_BITS)

@@ -270,7 +270,7 @@ class ImageTask(ImageKeys):
 
     @property
     def _reading(self) -> Reading:
-        return Reading(self._spec.shape, self.window, self.background)
+        return Reading(self._spec.shape, self.window, self.background, one_scale=self.is_checked)
 
     @cached_property
     def _pretrained(self) -> Pretrained:
