@@ -13,6 +13,7 @@ from sklearn.utils.extmath import randomized_svd
 
 import umbel
 from benchmarks.trials import FOLDER, print_table, trials
+from umbel.data.folders import Remarks
 from umbel.experiment import load_experiment
 from umbel.strategies.aggregators.lora_svd import best_pair
 from umbel.tasks.partition import partition
@@ -29,7 +30,7 @@ def dice(data: Path) -> None:
     pooled = MEAN | {"clients.count": 1, "train.steps": config.clients.count * (config.train.steps or 0)}
     settings = {"federated, lora-svd": {}, "federated, mean of factors": MEAN, "pooled, as many steps in all": pooled}
     test_share = config.task.options["test_share"]
-    cases = find_cases(data, channels=[0], table=None, patient_column=None, test_share=test_share)
+    cases = find_cases(data, Remarks(), channels=[0], table=None, patient_column=None, test_share=test_share)
     for site, share in partition(volumes, config.clients, seed=SEED).sites.items():
         names = [volumes.examples[index].name for index in share] + [c.name for c in cases if c.split == "test"]
         (table := FOLDER / f"hippocampus-{site}.csv").parent.mkdir(parents=True, exist_ok=True)

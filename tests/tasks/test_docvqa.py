@@ -176,7 +176,7 @@ def test_odd_but_good_records_work(tiny, tmp_path):
     ]
     file = write_receipts(tmp_path / "data", [record(0) | fields for fields in odd]) / "train.jsonl"
     file.write_bytes(file.read_text().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
-    changes = tiny | {"task.path": "data", "clients.count": 1, "train.batch_size": 5}
+    changes = tiny | {"task.path": "data", "clients.count": 1, "train.batch_size": 5, "task.accept": ["numeric-answer"]}
     result = simulate(changes)
     assert result.metrics[0]["clients"] == 1
     assert len(lines(umbel.predict(result.folder, file)[0])) == 5

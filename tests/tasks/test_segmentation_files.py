@@ -1,6 +1,7 @@
 """Masks, scans and layouts as people have them."""
 
 import gzip
+from contextlib import nullcontext
 from pathlib import Path
 
 import nibabel
@@ -11,12 +12,13 @@ import torch
 from PIL import Image
 
 import umbel
-from tests.support.dicom import write_series
+from tests.support.dicom import write_dicom, write_enhanced, write_series
 from tests.support.errors import logged, raises
 from tests.support.volumes import AFFINE, phantom, save, tiny_sam, write_cases
+from umbel.common.findings import Unsettled
 from umbel.data.folders import Remarks
 from umbel.tasks.segmentation import SegmentationTask
-from umbel.tasks.segmentation.scans import read_image
+from umbel.tasks.segmentation.scans import Reader
 
 IMAGE, LABELS = phantom(0)
 DISTANCE = np.hypot(*np.mgrid[-32:32, -32:32])
@@ -26,7 +28,16 @@ COLOURS = np.array([[0, 0, 0], [0, 0, 255], [255, 0, 0]], np.uint8)
 
 
 def task_for(**keys):
+    return SegmentationTask(path="data", **keys).for_new_run().resolved()
+
+
+def stored_task(**keys):
+    """A task as a run that began without the checks has it."""
     return SegmentationTask(path="data", **keys).resolved()
+
+
+def stopped_by(code, *names):
+    return raises(code, *names, kind=Unsettled) if code else nullcontext()
 
 
 def image_case(name, mask, **options):
@@ -63,7 +74,7 @@ def smooth(values):
 )
 def test_values_become_classes_by_one_rule(name, mask, truth, labels, agreement):
     image_case(name, mask)
-    task = task_for()
+    task = task_for(accept=("unclear-labels", "soft-masks") if len(labels) > 2 and 255 in labels else ())
     assert (task.labels, task.classes) == (labels, len(labels) - 1)
     assert (task.load("train").examples[0].labels[:][0] == truth).mean() >= agreement
 
@@ -71,7 +82,7 @@ def test_values_become_classes_by_one_rule(name, mask, truth, labels, agreement)
 def test_a_case_that_lacks_a_class_has_the_same_mapping():
     image_case("a.gif", np.array([0, 128, 255], np.uint8)[RINGS])
     image_case("b.gif", 255 * DISC)
-    np.testing.assert_array_equal(task_for().load("train").examples[1].labels[:][0], 2 * DISC)
+    np.testing.assert_array_equal(task_for(labels=(0, 128, 255)).load("train").examples[1].labels[:][0], 2 * DISC)
 
 
 def test_a_run_without_labels_keeps_its_values_as_classes():
@@ -88,10 +99,10 @@ def test_a_one_hot_mask_and_nan_outside_the_field_of_view(first):
     assert (volume.pixels[:][:, 0, 19].max(), volume.pixels[:].max()) == (0, 1)
 
 
-def test_void_is_neither_trained_on_nor_scored(caplog):
+def test_void_is_neither_trained_on_nor_scored():
     image_case("a.png", np.where(RINGS == 2, 255, DISC).astype(np.uint8))
-    task = task_for(size=64, augment=False)
-    assert (task.classes, task.void, bool(logged(caplog, "void-inferred"))) == (1, 255, True)
+    task = task_for(size=64, augment=False, void=255)
+    assert task.classes == 1
 
     class Right(torch.nn.Linear):  # but for the void, where it says what it is told to
         def forward(self, pixel_values, **_):
@@ -107,21 +118,22 @@ def test_void_is_neither_trained_on_nor_scored(caplog):
 
 
 @pytest.mark.parametrize(
-    ("description", "classes", "void", "warning"),
+    ("description", "classes", "void", "finding"),
     [
-        (b'{"labels": {"background": 0, "disc": 1, "ignore": 2}}', 1, 2, "void-declared"),
-        ('{"labels": {"background": "0", "ignore": "2"}}'.encode("utf-16"), 1, 2, "void-declared"),
+        (b'{"labels": {"background": 0, "disc": 1, "ignore": 2}}', 1, 2, ""),
+        ('{"labels": {"background": "0", "ignore": "2"}}'.encode("utf-16"), 1, 2, ""),
         (b'{"labels": {"0": "background", "1": "disc", "2": "core"}}', 2, None, ""),
         (b'{"labels": {"ignore": 2,}}', 2, None, "unreadable-dataset-json"),
     ],
     ids=["nnU-Net", "from PowerShell", "Decathlon", "broken"],
 )
-def test_the_label_that_a_description_ignores_is_void(description, classes, void, warning, caplog):
+def test_the_label_that_a_description_ignores_is_void(description, classes, void, finding):
     image_case("a.png", RINGS)
     Path("data/dataset.json").write_bytes(description)
-    task = task_for()
+    with stopped_by(finding):
+        task_for()
+    task = task_for(accept=(finding,))
     assert (task.classes, task.void) == (classes, void)
-    assert logged(caplog, warning) if warning else not caplog.text
 
 
 @pytest.mark.parametrize("values", [np.array([0, 85, 170], np.uint8), COLOURS], ids=["grey", "colours"])
@@ -134,24 +146,26 @@ def test_predictions_have_the_masks_own_values(values):
     assert predicted.any()
 
 
-@pytest.mark.parametrize(("counts", "warned"), [([40], True), ([2, 3, 5, 6, 9], True), ([13, 13, 12, 13, 13], False)])
-def test_masks_that_number_their_objects_are_warned_of(counts, warned, caplog):
+@pytest.mark.parametrize(("counts", "stops"), [([3, 2, 9], True), ([1, 2, 3], False), ([13, 13, 12, 13], False)])
+def test_masks_that_number_their_objects_stop_the_run(counts, stops):
     for name, count in enumerate(counts):
         mask = np.zeros(RINGS.shape, np.uint16)
         mask[10:20, 5 : 5 + count] = np.arange(1, count + 1)
         image_case(f"{name}.png", mask)
-    assert task_for().classes == max(counts)
-    assert bool(logged(caplog, "instance-masks")) == warned
+    with stopped_by("unclear-labels" if stops else ""):
+        task_for()
+    assert task_for(classes=max(counts)).labels is None
 
 
 @pytest.mark.parametrize(
-    ("pattern", "warned"), [("patient{}_{:04}", True), ("p{}-slice_{}", True), ("benign_{}{}", False), ("a{}{}", False)]
+    ("pattern", "stops"), [("patient{}_{:04}", True), ("p{}-slice_{}", True), ("benign_{}{}", False), ("a{}{}", False)]
 )
-def test_slices_saved_as_cases_are_warned_of(pattern, warned, caplog):
+def test_slices_saved_as_cases_stop_the_run(pattern, stops):
     for number in range(4):
         image_case(pattern.format(*divmod(number, 2)) + ".png", DISC)
-    task_for()
-    assert bool(logged(caplog, "slices-as-cases")) == warned
+    with stopped_by("slices-as-cases" if stops else "", "task.provider_column"):
+        task_for()
+    assert len(stored_task(classes=1).load("train")) == 4
 
 
 @pytest.mark.parametrize(
@@ -176,7 +190,7 @@ def test_a_dicom_series_is_the_volume_that_it_was_cut_from():
     voxels = IMAGE + 50 * np.arange(6)
     series = write_series(Path("data/images/a/CT"), voxels, AFFINE)
     save(Path("data/masks/a.nii.gz"), LABELS)
-    scan = read_image(((series, 0),), axis=2, background=None, remarks=Remarks())
+    scan = Reader(axis=2, remarks=Remarks()).image(((series, 0),))
     np.testing.assert_array_equal(scan.slices[:, 0], np.moveaxis(voxels, 2, 0))
     (path,) = umbel.predict(simulate(), series)
     np.testing.assert_allclose(nibabel.load(path).affine, AFFINE)
@@ -245,32 +259,76 @@ def test_a_background_that_is_not_black_is_no_class(ground):
     assert np.array_equal(task.load("train").examples[0].labels[0:1][0], RINGS)
 
 
-def test_a_black_object_on_white_is_warned_of(caplog):
-    image_case("a.png", 255 - 255 * DISC)
-    task_for()
-    assert logged(caplog, "class-fills-border")
+@pytest.mark.parametrize(
+    ("masks", "proposal", "truth"),
+    [
+        ([255 - 255 * DISC], {"labels": [255, 0]}, DISC),
+        ([np.array([255, 128, 0])[RINGS]], {"labels": [255, 0, 128]}, np.array([0, 2, 1])[RINGS]),
+        ([np.array([0, 128, 255])[RINGS]], {"labels": [0, 128, 255]}, RINGS),
+        ([np.array([0, 255, 1])[RINGS]], {"labels": [0, 1], "void": 255}, np.array([0, 2, 1])[RINGS]),
+        ([255 * DISC, DISC], {"labels": [0, 1]}, DISC),
+        ([np.array([255, 1, 2])[RINGS]], {"labels": [255, 1, 2]}, RINGS),
+        ([np.broadcast_to(1 + (np.arange(64) > each), DISC.shape) for each in (9, 50)], {"labels": [2, 1]}, None),
+    ],
+    ids=["black on white", "optic disc", "three greys", "outlined", "two tools", "white ground", "no background"],
+)
+def test_values_with_two_readings_stop_the_run_and_the_proposed_keys_settle_it(masks, proposal, truth):
+    for name, mask in enumerate(masks):
+        image_case(f"{name}.png", mask.astype(np.uint8))
+    with stopped_by("unclear-labels", *(f"task.{key} = {value}" for key, value in proposal.items())):
+        task_for()
+    labels = task_for(**proposal).load("train").examples[0].labels[:][0]
+    np.testing.assert_array_equal(labels, 2 - masks[0] if truth is None else truth)
 
 
-def test_palettes_that_disagree_with_other_masks_are_named(caplog):
+def test_a_white_mask_among_several_classes_is_not_taken_for_the_first():
+    image_case("a.png", 255 * DISC)
+    with stopped_by("white-as-one", "a.png"):
+        task_for(labels=(0, 1, 2)).load("train")
+    assert stored_task(labels=(0, 1, 2)).load("train").examples[0].present == (1,)
+
+
+def test_an_enhanced_dicom_file_is_a_case_and_is_predicted_as_its_slices_are():
+    write_enhanced(Path("data/images/a.dcm"), IMAGE, AFFINE)
+    save(Path("data/masks/a.nii.gz"), LABELS)
+    write_series(Path("new/plain"), IMAGE, AFFINE)
+    write_enhanced(Path("new/in a folder/all.dcm"), IMAGE, AFFINE)
+    write_enhanced(Path("new/alone.dcm"), IMAGE, AFFINE)
+    first, *others = map(nibabel.load, umbel.predict(simulate(), "new"))
+    assert [np.array_equal(each.dataobj, first.dataobj) for each in others] == [True, True]
+    np.testing.assert_allclose([each.affine for each in others], [AFFINE, AFFINE])
+
+
+def test_radiographs_of_unlike_depths_share_a_window():
+    for name, bits in (("a", 12), ("b", 14)):
+        write_dicom(Path(f"data/images/{name}.dcm"), (RINGS / 2 * (2**bits - 1)).astype(np.uint16), bits=bits)
+        Path("data/masks").mkdir(exist_ok=True)
+        Image.fromarray(DISC).save(f"data/masks/{name}.png")
+    for task, brightest in ((task_for, [1, 1]), (stored_task, [0.25, 1])):
+        volumes = task(window=(0, 16383)).load("train").examples
+        assert [each.pixels[:].max() for each in volumes] == pytest.approx(brightest, abs=1e-3)
+
+
+def test_palettes_that_disagree_with_other_masks_are_named():
     for name, order in (("a.png", [0, 1, 2]), ("b.png", [0, 2, 1])):
         indexed = Image.fromarray(np.array(order, np.uint8)[RINGS])
         indexed.putpalette(COLOURS[order].tobytes())
         image_case(name, indexed)
-    task_for()
-    assert logged(caplog, "palettes-differ")
+    with stopped_by("palettes-differ", "b.png"):
+        task_for()
     image_case("b.png", COLOURS[RINGS])
-    with raises("palette-and-colours", "a.png", kind=umbel.UsageError):
+    with raises("palette-and-colours", "b.png", kind=umbel.UsageError):
         task_for()
 
 
 @pytest.mark.parametrize("ending", ["jpg", "png", "tif", "webp"])
-def test_an_image_that_exif_turns_is_warned_of_if_its_mask_stays(ending, caplog):
+def test_an_image_that_exif_turns_stops_the_run_if_its_mask_stays(ending):
     image_case("a.png", DISC)
     Path("data/images/a.png").unlink()
     (exif := Image.Exif())[274] = 3
     Image.fromarray(40 + 100 * RINGS).save(f"data/images/a.{ending}", exif=exif)
-    task_for().load("train")
-    assert logged(caplog, "exif-differs")
+    with stopped_by("exif-differs"):
+        task_for().load("train")
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
@@ -283,7 +341,7 @@ def test_a_stack_that_lists_only_its_first_slice_is_read_whole(dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "mask", "options", "warning"),
+    ("name", "mask", "options", "finding"),
     [
         ("a.png", np.dstack([COLOURS[2 * (RINGS == 2)], 255 * DISC]), {}, "paint-lost"),
         ("a.png", np.dstack([COLOURS[RINGS], np.array([0, 100, 255], np.uint8)[RINGS]]), {}, "paint-lost"),
@@ -295,11 +353,10 @@ def test_a_stack_that_lists_only_its_first_slice_is_read_whole(dtype):
         ("a.tif", RINGS, {"compression": "tiff_lzw"}, None),
     ],
 )
-def test_a_mask_is_read_right_or_warned_of(name, mask, options, warning, caplog):
+def test_a_mask_is_read_right_or_stops_a_new_run(name, mask, options, finding, caplog):
     image_case(name, mask, **options)
-    labels = task_for().load("train").examples[0].labels[:]
-    if warning:
-        assert logged(caplog, warning)
-    else:
+    with stopped_by(finding):
+        labels = task_for().load("train").examples[0].labels[:]
         assert not caplog.text
         assert np.array_equal(labels[0], RINGS)
+    assert len(stored_task().load("train")) == 1

@@ -8,10 +8,13 @@ import pytest
 
 import umbel
 from tests.support.errors import logged, raises
+from tests.support.pages import tiny_models
 from tests.support.table_files import write_xlsx
+from umbel.data.folders import Remarks
 from umbel.data.texts import read_texts
+from umbel.tasks.docvqa import DocVqaTask
 from umbel.tasks.docvqa.questions import _check_corners
-from umbel.tasks.docvqa.records import find_records, parse_record, warn_of_oddities
+from umbel.tasks.docvqa.records import STOPPING, check_providers, find_records, parse_record
 from umbel.tasks.text import TextTask
 
 PERSIAN = "\u0645\u06cc\u200c\u062e\u0648\u0627\u0647\u0645"
@@ -122,10 +125,10 @@ def test_questions_for_validation_are_the_test_split_and_other_files_get_a_word(
     for name in ("train", "validation", "extra"):
         Path(f"{name}.jsonl").write_text(json.dumps(RECORD | {"question": name}))
     Path("test.json").write_text("[]")
-    assert [record.question for split in ("train", "test") for record in find_records(Path(), split)] == [
-        "train",
-        "validation",
-    ]
+    remarks = Remarks()
+    questions = [record.question for split in ("train", "test") for record in find_records(Path(), split, remarks)]
+    assert questions == ["train", "validation"]
+    remarks.warn()
     assert "extra.jsonl, test.json" in logged(caplog, "unused-files")[0]
 
 
@@ -134,17 +137,10 @@ def test_the_header_of_a_joined_export_is_no_author():
     assert texts("a.csv") == [("ann", "hi"), ("bob", "yo")]
 
 
-def test_a_quoted_list_of_answers_and_a_provider_in_both_splits_are_warned_of(caplog):
-    record = parse_record(RECORD | {"answers": "['9', '9.00']", "provider": "x"}, "here", Path())
-    warn_of_oddities([record], [record])
-    assert logged(caplog, "answers-as-one-text")
-    assert logged(caplog, "provider-in-both-splits")
-
-
-def test_a_missing_word_of_a_page_is_warned_of(caplog):
-    record = parse_record(RECORD | {"words": ["TOTAL", float("nan")], "boxes": None}, "line 7", Path())
-    warn_of_oddities([record], [])
-    assert "line 7" in logged(caplog, "nan-word")[0]
+def test_a_provider_in_both_splits_is_told_of():
+    record = parse_record(RECORD | {"provider": "x"}, "here", Path())
+    check_providers([record], [record], remarks := Remarks())
+    assert [(each.code, each.stops) for each in remarks.findings(STOPPING)] == [("provider-in-both-splits", False)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
@@ -168,12 +164,6 @@ def test_line_breaks_that_a_database_has_escaped_are_warned_of(caplog):
     Path("a.tsv").write_text("user\ttext\na\tgood\\nday\na\tward\n")
     TextTask(path="a.tsv").resolved()
     assert "a.tsv: 1 " in logged(caplog, "escaped-line-breaks")[0]
-
-
-def test_an_answer_that_is_a_json_fraction_is_warned_of(caplog):
-    Path("train.jsonl").write_text("\n".join(json.dumps(RECORD | {"answers": each}) for each in ([8.9], ["8.90"], 7)))
-    assert [record.answers for record in find_records(Path(), "train")] == [("8.9",), ("8.90",), ("7",)]
-    assert logged(caplog, "numeric-answer")[0].startswith("1 ")
 
 
 NOTES = pd.DataFrame({"User": [7, 8], "text": ["Grüße vom Café", "NA,\nnone"], "other": [1.5, None]})
@@ -213,3 +203,13 @@ def test_two_stray_quotes_do_not_swallow_the_texts_between_them():
     Path("a.csv").write_text('user,text\n1,hi\n2,"well then\n3,mine\n4,5 ft 3"\n')
     with raises("invalid-csv", "line 3"):
         texts("a.csv")
+
+
+@pytest.mark.parametrize(("answers", "code"), [([8.9], "numeric-answer"), ("['9', '9.00']", "answers-as-one-text")])
+def test_an_answer_that_could_be_misread_stops_only_a_new_run(answers, code, tmp_path):
+    Path("train.jsonl").write_text("\n".join(json.dumps(RECORD | {"answers": each}) for each in (answers, ["8.90"], 7)))
+    stored = DocVqaTask(path=Path(), pretrained_path=tiny_models(tmp_path)["task.pretrained_path"])
+    with raises(code, "line 1", kind=umbel.UsageError):
+        stored.for_new_run().load("train")
+    for task in (stored, stored.model_copy(update={"accept": (code,)}).for_new_run()):
+        assert [question.answers for question in task.load("train").examples][1:] == [("8.90",), ("7",)]

@@ -36,6 +36,15 @@ class Remarks:
             found = f"{len(subjects)} {remark}: {some(list(dict.fromkeys(subjects)))}."
             yield Finding(code=code, found=found, remedy=remedy, stops=code in stopping)
 
+    def settle(self, stopping: Collection[str], accepted: Collection[str] | None, *, telling: bool = True) -> None:
+        """Raise for the remarks whose code is in `stopping` and not `accepted`, and if `telling` log the others.
+
+        `accepted` is `task.accept`. It is None in a stored run that began without the checks, which nothing stops.
+        """
+        findings = list(self.findings(() if accepted is None else stopping))
+        if telling or any(each.stops and not each.is_accepted(accepted or ()) for each in findings):
+            settle(findings, accepted or ())
+
     def warn(self) -> None:
         settle(self.findings(), ())
 

@@ -57,7 +57,7 @@ class Page(NamedTuple):
 
     @property
     def white(self) -> float | None:
-        """The value that the file's bit depth makes white, or None if the file doesn't say or its values have a unit."""
+        """The value that the file's bit depth makes white, or None if that is unknown or the values have a unit."""
         if self.full_range is None:
             return WHITE if self.values.dtype == np.uint8 else None
         return None if self.has_unit else self.full_range[1]
@@ -132,19 +132,12 @@ def is_transparent(path: Path, header: Header) -> bool:
 
 
 def remark_on_pages(path: Path, pages: Sequence[Page], background: int | None, remarks: Remarks) -> None:
-    """Add a warning to `remarks` if an image may be inverted (its DICOM tags conflict) or loses its transparency."""
+    """Note in `remarks` if an image may be inverted (its DICOM tags conflict) or would lose its transparency."""
     if pages[0].disputed:
-        remarks.add(
-            f"image(s) have {dicom.DISPUTED}. The latter counts, so check that they are not inverted",
-            path,
-            "disputed-polarity",
-        )
+        remarks.add(f"image(s) have {dicom.DISPUTED}, and the latter counts", path, "disputed-polarity")
     if background is None and any(page.alpha is not None for page in pages):
-        remarks.add(
-            "image(s) have transparency, which is ignored. Set task.background=255 in a new run",
-            path,
-            "transparency-ignored",
-        )
+        remedy = "Set task.background=255 in a new run."
+        remarks.add("image(s) have transparency, which is ignored", path, "transparency-ignored", remedy)
 
 
 def is_lossy(path: Path) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,8 @@ from umbel.data.folders import Remarks, name_of, part_named, visible
 from umbel.data.tables.lines import identifier, is_null, read_json_lines, read_lines
 from umbel.tasks.base import Split
 
+STOPPING = ("numeric-answer", "answers-as-one-text")  # the findings that stop a new run, since an answer could be wrong
+_QUOTED_LIST = re.compile(r"""\[['"].*['"]\]""")
 _TABLE = re.compile(r"(.*)\.jsonl(\.gz)?")
 _CLIENT_FILE = re.compile(r"imdb_train_client_(\d+)\.npy")
 
@@ -35,7 +37,7 @@ class Record:
     id: str | None = None
 
 
-def find_records(root: Path, split: Split) -> Iterator[Record]:
+def find_records(root: Path, split: Split, remarks: Remarks) -> Iterator[Record]:
     """Yield the questions of one split of the data set at `root`, which is a folder or a single file.
 
     A single file is all training data. It has no test split, so `umbel evaluate` scores the whole file.
@@ -47,7 +49,7 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
         )
     if root.is_file():
         if split == "train":
-            yield from read_records(root)
+            yield from read_records(root, remarks)
         return
     files = visible(root)
     tables = {path: name[1] for path in files if (name := _TABLE.fullmatch(path.name.lower()))}
@@ -56,14 +58,12 @@ def find_records(root: Path, split: Split) -> Iterator[Record]:
         "test": _files_of_split(tables, "test") + [path for path in files if path.name.lower() == "imdb_val.npy"],
     }
     chosen["test"] = chosen["test"] or _files_of_split(tables, "val")
-    remarks = Remarks()
     for path in files:
         seems_data = path in tables or (path.is_file() and part_named(path.name.partition(".")[0]))
         if split == "train" and seems_data and path not in chosen["train"] + chosen["test"]:
             remarks.add("file(s) are neither train.jsonl nor test.jsonl, and are left out", path, "unused-files")
-    remarks.warn()
     for path in sorted(chosen[split], key=name_of):
-        yield from read_records(path)
+        yield from read_records(path, remarks)
 
 
 def _files_of_split(tables: Mapping[Path, str], part: str) -> list[Path]:
@@ -72,20 +72,18 @@ def _files_of_split(tables: Mapping[Path, str], part: str) -> list[Path]:
     return exact or [path for path, stem in tables.items() if part_named(stem) == part]
 
 
-def read_records(path: Path) -> Iterator[Record]:
+def read_records(path: Path, remarks: Remarks) -> Iterator[Record]:
     if path.suffix == ".npy":
         yield from _read_pfl_docvqa(path)
         return
-    remarks = Remarks()
     for where, fields in read_json_lines(path):
         answers = fields.get("answers")
         listed = answers if isinstance(answers, list) else [answers]
         if any(isinstance(each, float) and not is_null(each) for each in listed):
-            remarks.add(
-                "question(s) have a number as an answer, so 8.90 is read as 8.9. Quote them", where, "numeric-answer"
-            )
+            remarks.add("answer(s) are numbers, so 8.90 would be read as 8.9", where, "numeric-answer", "Quote them.")
+        if any(isinstance(each, str) and _QUOTED_LIST.fullmatch(each) for each in listed):
+            remarks.add("list(s) of answers are one text", where, "answers-as-one-text", "Write them as JSON lists.")
         yield parse_record(fields, where, path.parent)
-    remarks.warn()
 
 
 def parse_record(fields: Mapping[str, Any], where: str, folder: Path) -> Record:
@@ -176,24 +174,8 @@ def _providers(path: Path, site: str) -> dict[int, str]:
         ) from None
 
 
-def warn_of_oddities(records: Sequence[Record], trained_on: Iterable[Record]) -> None:
-    """Warn of signs of badly exported data, and of document providers that are also in the training records.
-
-    The signs are a list of answers written as one string, and "nan" among a page's OCR words.
-    """
-    remarks = Remarks()
-    for record in records:
-        if any(re.fullmatch(r"""\[['"].*['"]\]""", answer) for answer in record.answers):
-            remarks.add(
-                "question(s) have a list of answers written as one text, and it is read as one",
-                record.where,
-                "answers-as-one-text",
-            )
-        if "nan" in record.words:
-            remarks.add("question(s) have the word 'nan', which may stand for a missing one", record.where, "nan-word")
-    shared = {record.provider for record in records} & {record.provider for record in trained_on}
+def check_providers(tested: Iterable[Record], trained_on: Iterable[Record], remarks: Remarks) -> None:
+    """Note the providers of documents that have both test and training questions."""
+    shared = {record.provider for record in tested} & {record.provider for record in trained_on}
     for provider in sorted(filter(None, shared)):
-        remarks.add(
-            "provider(s) are in both splits, which flatters the test scores", provider, "provider-in-both-splits"
-        )
-    remarks.warn()
+        remarks.add("provider(s) are in both splits, which flatters the scores", provider, "provider-in-both-splits")

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import Field
@@ -23,7 +23,7 @@ from umbel.metrics.terms import Array, mean_terms
 from umbel.tasks.base import Data, Split, Task
 from umbel.tasks.docvqa.generated import generated_records
 from umbel.tasks.docvqa.questions import IGNORED, Encoder, Question, Unit
-from umbel.tasks.docvqa.records import Record, find_records, read_records, warn_of_oddities
+from umbel.tasks.docvqa.records import STOPPING, Record, check_providers, find_records, read_records
 from umbel.tasks.docvqa.scores import anls, exact_match
 from umbel.tasks.docvqa.vt5 import INPUTS_FILE, VT5
 from umbel.tasks.pretrained import from_pretrained, pretrained_model
@@ -39,6 +39,7 @@ class DocVqaTask(Task):
     headline: ClassVar[str] = "anls"
     site_keys: ClassVar[frozenset[str]] = frozenset({"boxes"})
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained", "vision"})
+    keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"accept"})  # which is filled in, but not from the data
 
     pretrained: str = Field("google-t5/t5-base", description="A T5 on Hugging Face's hub.")
     pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
@@ -54,10 +55,14 @@ class DocVqaTask(Task):
     lowercase: bool = Field(True, description="Read and answer in lower case, which T5 spells in far fewer tokens.")
     dropout: float = Field(0.1, ge=0, lt=1, description="T5's dropout.")
     cache_path: Path | None = Field(None, description="Where pages' features are kept. Unset: the temporary folder.")
+    accept: tuple[str, ...] | None = Field(None, description="The codes of the findings that you have judged harmless.")
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        return ("layout", *(["vision"] if options.get("vision") else []))
+        return ("layout", *(key for key in ("vision", "accept") if options.get(key)))
+
+    def for_new_run(self) -> Self:
+        return self.model_copy(update={"accept": self.accept or ()})
 
     def build_model(self) -> nn.Module:
         source = self.pretrained_path or self.pretrained
@@ -87,20 +92,22 @@ class DocVqaTask(Task):
                 "The docvqa task needs task.path. Set it to the folder with train.jsonl and test.jsonl.",
                 code="missing-key",
             )
-        if not (records := list(find_records(self.path, split))):
+        remarks = Remarks()
+        if not (records := list(find_records(self.path, split, remarks))):
+            remarks.warn()
             return None
         if unanswered := next((record for record in records if not record.answers), None):
             raise UsageError(
                 f"{unanswered.where}: it has no answers. Add one, or remove the question.", code="no-answers"
             )
-        warn_of_oddities(records, find_records(self.path, "train") if split == "test" else ())
+        if split == "test":
+            check_providers(records, find_records(self.path, "train", Remarks()), remarks)
         sites = [record.site for record in records]
-        remarks = Remarks()
         if any(sites):
             for record in records:
                 if not record.site:
                     remarks.add("question(s) name no site, so the others' sites are not used", record.where)
-        remarks.warn()
+        remarks.settle(STOPPING, self.accept)
         questions = self._encoder.questions(records)
         # The loss is a mean over the answers' tokens, and training draws one of a question's answers at random.
         tokens = [round(statistics.mean(map(len, question.targets))) for question in questions]
@@ -163,7 +170,7 @@ class DocVqaTask(Task):
         return list(self._answers(model, self._encoder.questions(records)))
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
-        if not (records := list(read_records(source))):
+        if not (records := list(read_records(source, Remarks()))):
             raise UsageError(f"{source} holds no questions.", code="no-data")
         lines = [
             ({"question_id": record.id} if record.id else {})

@@ -1,7 +1,6 @@
 """Finding a segmentation data set's cases: each scan, with its mask, site, patient and split."""
 
 import json
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,11 +27,10 @@ from umbel.data.tables.dialect import column_key, find_header
 from umbel.data.tables.lines import identifier, read_csv, read_lines
 from umbel.tasks.folds import Folds
 
-logger = logging.getLogger(__name__)
-
 NIFTI_ENDINGS = (".nii", ".nii.gz")
 ENDINGS = NIFTI_ENDINGS + IMAGE_ENDINGS + dicom.ENDINGS
 EXPECTED = "Cases go in [SITE/]imagesTr/ and labelsTr/, or in [SITE/][train/]images/ and masks/."
+SEVERAL_CHANNELS = "task.channels reads several."
 _FOLDERS: list[tuple[str, tuple[str, ...], Part | None]] = [
     ("imagesTr", ("labelsTr",), "train"),
     ("images", ("masks", "labels", "annotations", "segmentations"), None),
@@ -66,6 +64,7 @@ class Case:
 
 def find_cases(
     root: Path,
+    remarks: Remarks,
     *,
     channels: Sequence[int],
     table: Path | None,
@@ -73,7 +72,7 @@ def find_cases(
     test_share: float | None,
     folds: Folds | None = None,
 ) -> list[Case]:
-    """Return the cases (scans with their masks) below `root`, each in its split, and warn of files that are left out.
+    """Return the cases (scans with their masks) below `root`, each in its split, and note the files that are left out.
 
     `table` is an optional CSV that gives each case's site, split or patient. `test_share` is the chance that a
     patient's training cases move to the test split. At a real site, its secret `folds` of patients decide that.
@@ -86,7 +85,6 @@ def find_cases(
         cases += [replace(case, site=name_of(site)) for site in sites for case in _in_site(site, channels)]
     if not cases:
         raise UsageError(f"task.path: {root} has no cases. {EXPECTED} {contents(root)}", code="no-data")
-    remarks = Remarks()
     _remark_on_unread(root, cases, table, remarks)
     if table:
         cases = list(_as_listed(cases, table, patient_column, remarks))
@@ -95,8 +93,7 @@ def find_cases(
     tested = {case.site for case in cases if case.split == "test"}
     for case in cases:
         if case.split == "val" and case.site in tested:
-            remarks.add("validation case(s) are left out, since there is a test split", case.name)
-    remarks.warn()
+            remarks.add("validation case(s) are left out beside the test split", case.name, "validation-left-out")
     cases = [case for case in cases if not (case.split == "val" and case.site in tested)]
     drawn = _drawn_for_test(cases, test_share or 0, folds)
     cases = [
@@ -107,7 +104,7 @@ def find_cases(
     return cases
 
 
-def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
+def find_images(source: Path, channels: Sequence[int], remarks: Remarks) -> dict[str, Sources]:
     """Return the scans to predict on in a file or folder, by case name, with the source of each channel."""
     files = _by_name(source) if source.exists() else {}
     if not files:
@@ -120,14 +117,12 @@ def find_images(source: Path, channels: Sequence[int]) -> dict[str, Sources]:
         if missing := sorted({each for own in names.values() for each in own} - set(files)):
             raise UsageError(f"{source} has no {missing[0]}, a channel that this model reads.", code="missing-channel")
         if len(names) < len(files):
-            logger.warning(
-                "%d files are read as the channels of %d case(s), as nnU-Net names them.", len(files), len(names)
-            )
+            remarks.add("folder's files are read as channels, as nnU-Net names them", source, "files-as-channels")
         return {name: tuple((files[each], 0) for each in own) for name, own in names.items()}
     return {name: tuple((path, channel) for channel in channels) for name, path in files.items()}
 
 
-def declared_void(masks: Sequence[Path]) -> int | None:
+def declared_void(masks: Sequence[Path], remarks: Remarks) -> int | None:
     """Return the mask value that nnU-Net's dataset.json, beside the masks' folder, labels `ignore`, or None."""
     declared = {}
     for path in filter(Path.is_file, sorted({mask.parent.parent / _DESCRIPTION for mask in masks})):
@@ -136,22 +131,12 @@ def declared_void(masks: Sequence[Path]) -> int | None:
             if "ignore" in labels:
                 declared[int(labels["ignore"])] = path
         except (OSError, ValueError, LookupError, TypeError):
-            logger.warning(
-                "%s has no readable labels. If one of them is to be ignored, set task.void.",
-                path,
-                extra={"code": "unreadable-dataset-json"},
-            )
+            remedy = "Mend it. If one of its labels is to be ignored, set task.void."
+            remarks.add("description(s) have no readable labels", path, "unreadable-dataset-json", remedy)
     if len(declared) > 1:
         raise UsageError(
             f"{some(list(declared.values()))} give `ignore` different values. Give all masks the same.",
             code="unlike-ignore",
-        )
-    for void, path in declared.items():
-        logger.warning(
-            "The mask value %d is taken as void, since %s calls it `ignore`.",
-            void,
-            path,
-            extra={"code": "void-declared"},
         )
     return next(iter(declared), None)
 
@@ -224,18 +209,12 @@ def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, rem
             continue
         if table and path.resolve() == table.resolve():
             continue
-        if path.parent in folders and _CHANNEL.match(path.name):
-            remarks.add(
-                "file(s) are further channels, and are left out. task.channels reads several", path, "extra-channels"
-            )
-        elif path.parent in folders and not path.name.lower().endswith(ENDINGS):
-            remarks.add("file(s) have a format that Umbel doesn't read, and are left out", path)
+        if path.parent not in folders:
+            remarks.add("file(s) are left out, as they are in no folder of cases", path.parent, "misplaced-scans")
+        elif _CHANNEL.match(path.name):
+            remarks.add("file(s) are further channels, and are left out", path, "extra-channels", SEVERAL_CHANNELS)
         else:
-            remarks.add(
-                "file(s) are left out, since they are in no pair of folders with images and masks",
-                path.parent,
-                "misplaced-scans",
-            )
+            remarks.add("file(s) have a format that Umbel doesn't read, and are left out", path, "unknown-format")
 
 
 def _as_listed(cases: list[Case], table: Path, patient_column: str | None, remarks: Remarks) -> Iterator[Case]:
@@ -288,15 +267,10 @@ def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) ->
 def _remark_on_slices(cases: Sequence[Case], remarks: Remarks) -> None:
     stems = Counter(match[1] for case in cases if (match := _SLICE.fullmatch(case.name)))
     several = [stem for stem, count in stems.items() if count > 1]
-    if len(several) < 2:
-        return
-    for stem in several:
-        remarks.add(
-            "name(s) begin several cases, which are split and protected apart. If each is a patient, say so with "
-            "task.sites_path and task.provider_column",
-            stem,
-            "slices-as-cases",
-        )
+    if len(several) > 1:
+        remedy = "Name a CSV of `case_ids,patient` in task.sites_path, and its second column in task.provider_column."
+        for stem in several:
+            remarks.add("name(s) begin several cases, and may be patients", stem, "slices-as-cases", remedy)
 
 
 def _drawn_for_test(cases: Sequence[Case], share: float, folds: Folds | None) -> list[bool]:

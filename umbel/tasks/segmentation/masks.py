@@ -1,8 +1,8 @@
 """Mapping the values in users' mask files to class numbers, by one rule for every format, and predictions back."""
 
-import logging
+import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,17 @@ from scipy import ndimage
 from umbel.common.errors import UsageError
 from umbel.data.folders import Remarks, some
 from umbel.data.images import WHITE, Page, is_lossy, read_pages
-from umbel.tasks.segmentation.scans import Scan, is_volume, read_volume, stacked
-
-logger = logging.getLogger(__name__)
+from umbel.tasks.segmentation.scans import Reader, Scan, read_volume, stacked
 
 Label = int | str  # a number, or a colour as "#rrggbb"
 MAX_CLASSES = 1000
+_AS_PNG = "Save the originals as opaque PNG, with a number for each class."
 _COLOUR = 1 << 40  # a pixel's "code" is its grey value, or this offset plus its 24-bit RGB colour
 _NOISE = 6  # levels by which JPEG's pixels differ within a flat region
 _NEAR = 24  # in a lossy mask, two levels this close count as the same label
-_USUAL_CLASSES = 24  # more values in one mask suggest that it numbers objects, not classes
-_MANY_COUNTS = 5  # so do masks that count 0, 1, 2... up to this many different ends
+_FEW_GRADES = 5  # masks that each count 0, 1, 2... to ends of their own beyond this number the objects
 _BORDER_SHARE = 0.9  # a value that fills the border of a larger share of the masks is probably the background
-_SMALL = 64  # if all other labels are below this, 255 is not a class of its own
+_SMALL = 64  # if all other labels are below this, 255 is proposed as void, and not as a class
 
 
 @dataclass(frozen=True)
@@ -75,12 +73,16 @@ class Labelling:
             own = numbers
             if set(present) <= {0, WHITE} and 1 in numbers and self.void != WHITE and WHITE not in (self.labels or ()):
                 own = numbers | {WHITE: numbers[1]}
+                if WHITE in present and self.classes > 1:
+                    remedy = "Save them with their class's value."
+                    remarks.add("mask(s) have 255, which would be read as 1", mask.path, "white-as-one", remedy)
             if values is mask.cleaned:
                 within = _NEAR if self.labels else 0
                 own = {code: own[near] for code in present if (near := _nearest(code, own, within)) is not None}
             if not (unlisted := [code for code in present if code not in own]):
                 if values is mask.cleaned:
-                    remarks.add("mask(s) have soft edges or noise, and each pixel takes the nearest label", mask.path)
+                    kind = "soft-masks" if self.classes > 1 else "soft-binary-masks"
+                    remarks.add("mask(s) have soft edges or noise, and take the nearest labels", mask.path, kind)
                 classes: NDArray[Any] = np.zeros(values.shape, self.dtype)
                 for code in present:
                     classes[values == code] = own[code]
@@ -102,18 +104,15 @@ class Labelling:
         return np.array(codes, np.result_type(*map(np.min_scalar_type, codes)))[classes]
 
 
-def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
-    if is_volume(path):
-        scan = read_volume(path, axis)
+def read_mask(path: Path, reader: Reader) -> Mask:
+    remarks = reader.remarks
+    if reader.is_volume(path):
+        scan = read_volume(path, reader.axis)
         return Mask(path, scan, _from_channels(_as_integers(scan.slices, path), path, remarks))
     pages = list(read_pages(path))
     grid = stacked(path, [page.values for page in pages])
     if pages[0].white_is_zero:
-        remarks.add(
-            "mask(s) are stored with white as 0, so their numbers are inverted. Check task.labels",
-            path,
-            "inverted-mask",
-        )
+        remarks.add("mask(s) are stored with white as 0, and would be inverted", path, "inverted-mask", _AS_PNG)
     if pages[0].values.dtype != np.uint8:
         values = _as_integers(grid.slices, path)
         if (values != values[:, :1]).any():
@@ -129,103 +128,82 @@ def read_mask(path: Path, axis: int, remarks: Remarks) -> Mask:
         return Mask(path, grid, np.stack(indices), palette=dict(zip(shown.tolist(), used.tolist(), strict=True)))
     colours = np.stack([_painted(page) for page in pages])
     if any(map(_loses_paint, pages, colours)):
-        remarks.add(
-            "mask(s) have black or faint paint, which is read as background. Save them opaque", path, "paint-lost"
-        )
+        remarks.add("mask(s) have black or faint paint, which would be background", path, "paint-lost", _AS_PNG)
     mask = Mask(path, grid, _codes(colours))
     if len(indices) == len(pages) and not np.array_equal(indices, mask.values):
         mask = replace(mask, indices=np.stack(indices))
     lossy = is_lossy(path)
     if lossy and 0 < colours.max() < _NEAR:
-        remarks.add(
-            "mask(s) are JPEG or as lossy, which blurs labels as close as theirs. Save them as PNG", path, "lossy-mask"
-        )
+        remarks.add("mask(s) are JPEG or as lossy, which blurs labels as close as theirs", path, "lossy-mask", _AS_PNG)
     return replace(mask, cleaned=_snapped_to_labels(colours, mask.values, lossy=lossy))
 
 
-def find_labels(paths: Iterable[Path], void: int | None) -> dict[str, Any]:
-    """Infer from mask files the settings `task.classes`, `task.labels` (each class's mask value) and `task.void`.
+def find_labels(paths: Iterable[Path], reader: Reader, *, void: int | None, classes: int | None) -> dict[str, Any]:
+    """Find the settings `task.classes`, `task.labels` and `task.void` from the masks, given those that are set.
 
-    The void value marks pixels to ignore. The labels are None if the mask values are already 0, 1, 2...
+    Where the values can be read in two ways, the likelier is returned, and is noted as a finding that proposes it. The
+    labels are None if each value is its own class number.
     """
     found: set[int] = set()
     soft: Counter[int] = Counter()
     plain = True
-    white_beside_others = False
     borders: Counter[int] = Counter()  # for each value, the number of masks in whose border it is the commonest
-    palettes: dict[int, tuple[int, Path]] = {}
+    palettes: dict[int, int] = {}
     sets: set[tuple[int, ...]] = set()  # the distinct values of each mask
-    remarks = Remarks()
     for path in paths:
-        mask = read_mask(path, 0, Remarks())
+        mask = read_mask(path, reader)
         values = mask.values if mask.cleaned is None else mask.cleaned
-        present = _distinct(values)
+        sets.add(present := tuple(code for code in _distinct(values) if code != void))
         (found if mask.cleaned is None else soft).update(present)
-        sets.add(tuple(present))
         borders[_border_value(values)] += 1
-        for colour, index in (mask.palette or {}).items():
-            if palettes.setdefault(colour, (index, path))[0] != index:
-                remarks.add(
-                    "mask(s) give a colour another palette index than earlier ones, and the index counts",
-                    path,
-                    "palettes-differ",
-                )
+        if any(palettes.setdefault(colour, index) != index for colour, index in (mask.palette or {}).items()):
+            reader.remarks.add("mask(s) number a palette's colours in another order", path, "palettes-differ", _AS_PNG)
         plain = plain and mask.cleaned is None and mask.indices is None
-        white_beside_others = white_beside_others or (WHITE in present and not set(present) <= {0, WHITE})
         if len(found) > MAX_CLASSES + 1:
-            raise UsageError(
-                f"With {path} the masks have over {MAX_CLASSES} values. Are the images among them?",
-                code="too-many-classes",
-            )
-    remarks.warn()
-    if both := [colour for colour in palettes if colour >= _COLOUR and colour in found]:
-        raise UsageError(
-            f"{palettes[both[0]][1]} has a palette, and other masks have its colour {_label(both[0])} without one. "
-            "Save all the masks alike.",
-            code="palette-and-colours",
-        )
+            problem = f"With {path} the masks have over {MAX_CLASSES} values. Are the images among them?"
+            raise UsageError(problem, code="too-many-classes")
+        if any(colour >= _COLOUR and colour in found for colour in palettes):
+            problem = f"With {path}, some masks have a palette and others have its colours. Save them all alike."
+            raise UsageError(problem, code="palette-and-colours")
     for code, _ in soft.most_common():
         if _nearest(code, found) is None:
             found.add(code)
-    ground = (_nearest(borders.most_common(1)[0][0], found) or 0) if borders else 0
-    if 0 in found or max(found, default=0) < _SMALL or (ground == WHITE and max(found - {WHITE}, default=0) < _SMALL):
-        found.add(0)
-    highest_other = max(found - {WHITE})
-    if void is None and (min(found) < 0 or (white_beside_others and highest_other < _SMALL)):
-        void = min(found) if min(found) < 0 else WHITE
-        logger.warning(
-            "The mask value %d is taken as void, and not trained on or scored. Otherwise set task.labels.",
-            void,
-            extra={"code": "void-inferred"},
-        )
-    if 1 in found and highest_other < _SMALL and not white_beside_others:
-        found.discard(WHITE)  # a black and white mask is 0 and 1
-    codes = sorted(found - {void}, key=lambda code: (0 not in found and code != ground, code))
-    if ground in codes[1:] and borders.most_common(1)[0][1] > _BORDER_SHARE * borders.total():
-        logger.warning(
-            "The mask value %s is taken as a class, though it fills the edge of nearly every mask. If it is the "
-            "background, put it first in task.labels.",
-            _label(ground),
-            extra={"code": "class-fills-border"},
-        )
-    if _may_number_objects(sets):
-        logger.warning(
-            "The masks' values are taken as %d classes. If they number the objects in each image instead, save them "
-            "with one value for each class.",
-            len(codes) - 1,
-            extra={"code": "instance-masks"},
-        )
-    identity = plain and codes == list(range(len(codes)))
-    return {"classes": len(codes) - 1, "labels": None if identity else tuple(map(_label, codes)), "void": void}
+    ground, count = borders.most_common(1)[0]
+    if classes and found <= set(range(classes + 1)):  # the user has said how many there are, so each value is its class
+        labels, doubt = list(range(classes + 1)), ""
+    else:
+        fills_borders = count > _BORDER_SHARE * borders.total()
+        labels, void, doubt = _likeliest(found, sets, _nearest(ground, found) or 0, fills_borders, void)
+    if doubt:
+        and_void = "" if void is None else f" and task.void = {void}"
+        remedy = f"If it is right, set task.labels = {json.dumps(labels)}{and_void}. The background comes first."
+        values_text = some(list(map(_label, sorted(found))))
+        reader.remarks.add(f"set of mask values is unclear, as {doubt}", values_text, "unclear-labels", remedy)
+    are_classes = classes not in (None, len(labels) - 1) or (plain and labels == list(range(len(labels))))
+    return {"classes": len(labels) - 1, "labels": None if are_classes else tuple(labels), "void": void}
 
 
-def _may_number_objects(sets: Collection[tuple[int, ...]]) -> bool:
-    """Return whether masks seem to number object instances rather than classes, given each mask's set of values.
+def _likeliest(
+    found: set[int], sets: set[tuple[int, ...]], ground: int, fills_borders: bool, void: int | None
+) -> tuple[list[Label], int | None, str]:
+    """Return the likeliest labels and void value for the values `found`, and why another reading fits, if one does.
 
-    The signs are very many values in one mask, or values that run 0, 1, 2... to a different end in several masks.
+    `sets` has each mask's values, and `ground` is the commonest value along their edges.
     """
-    counting = all(values == tuple(range(len(values))) for values in sets)
-    return max(map(len, sets), default=0) > _USUAL_CLASSES or (counting and len(sets) >= _MANY_COUNTS)
+    are_small = max(found - {WHITE}, default=0) < _SMALL
+    first = ground if fills_borders or 0 not in found else 0
+    doubt = ""
+    if min(found, default=0) < 0 or (WHITE in found and found - {0, WHITE} and (0 in found or are_small)):
+        doubt = "255 or a negative value may be a class, the background or void"
+        if 1 in found and are_small and all(set(each) <= {0, WHITE} for each in sets if WHITE in each):
+            found = found - {WHITE}  # a black and white mask is 0 and 1
+        elif void is None and 0 in found and (min(found) < 0 or are_small):
+            void, first = min(found) if min(found) < 0 else WHITE, 0
+    elif len(sets) > 2 and len(found) > _FEW_GRADES + 1 and all(each == tuple(range(len(each))) for each in sets):
+        doubt = "they may number each image's objects, which must be saved with one value for each class"
+    elif first != 0 and (0 in found or not fills_borders):
+        doubt = "black is not what surrounds the objects"
+    return [_label(code) for code in (first, *sorted(found - {first, void}))], void, doubt
 
 
 def _border_value(values: NDArray[Any]) -> int:
@@ -253,7 +231,8 @@ def _from_channels(values: NDArray[Any], path: Path, remarks: Remarks) -> NDArra
     on = values != 0
     counts = on.sum(1, dtype=np.uint16)
     if counts.max() > 1 or len(_distinct(values)) > 2:
-        remarks.add("mask(s) have channels that overlap or hold several labels, and only the first is read", path)
+        remedy = "Save them with one class for each voxel."
+        remarks.add("mask(s) have channels that overlap, and only the first is read", path, "masks-overlap", remedy)
         return values[:, 0]
     labels = on.argmax(1).astype(np.uint16)
     return labels if counts.min() else labels + counts

@@ -20,9 +20,8 @@ from umbel.common.storage.files import write_atomic
 from umbel.data import dicom
 from umbel.data.folders import Remarks, without_litter
 from umbel.data.images import Page, is_dicom, read_pages, remark_on_pages
-from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, Sources
+from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, SEVERAL_CHANNELS, Sources
 
-MAX_VOXELS = 1 << 31
 _PERCENTILES = (0.5, 99.5)
 _AFFINE_TOLERANCE = 0.01  # of a voxel
 _MAX_GZIP_RATIO = 1032  # gzip can't compress anything by a larger factor
@@ -84,40 +83,57 @@ class Scan:
         return path
 
 
-def read_image(sources: Sources, *, axis: int, background: int | None, remarks: Remarks) -> Scan:
-    """Read a case's image as one scan. Its channels may come from one file, or from one file each."""
-    wanted: dict[Path, list[int]] = {}
-    for path, channel in sources:
-        wanted.setdefault(path, []).append(channel)
-    scans: list[Scan] = []
-    for path, channels in wanted.items():
-        scan = read_volume(path, axis) if is_volume(path) else _read_image_file(path, background, remarks)
-        count = scan.slices.shape[1]
-        if scan.nifti is not None or len(channels) > 1:
-            if max(channels) >= count:
-                raise UsageError(
-                    f"{path} has {count} channel(s), counted from 0. Lower task.channel.", code="missing-channel"
-                )
-            if len(channels) < count:
-                remarks.add(
-                    "scan(s) have further channels, which are left out. task.channels reads several",
-                    path,
-                    "extra-channels",
-                )
-            scan = replace(scan, slices=scan.slices if channels == list(range(count)) else scan.slices[:, channels])
-        elif len(sources) > 1 and count > 1:
-            raise UsageError(f"{path} is one of several channels, so it must be grey.", code="channel-not-grey")
-        if scans:
-            require_same_grid(scans[0], sources[0][0], scan, path)
-        scans.append(scan)
-    if len(sources) == 1:
-        return scans[0]
-    return replace(scans[0], slices=np.concatenate([scan.slices for scan in scans], 1), modalities=True)
+@dataclass(frozen=True, kw_only=True)
+class Reader:
+    """The settings with which a run reads every scan. What it notices in the files is added to `remarks`.
 
+    Attributes:
+        axis: The axis of RAS along which volumes are sliced.
+        background: The grey level behind transparent pixels.
+        window: The intensities that span black to white. Images of fewer bits are stretched to its depth.
+        enhanced: Whether an enhanced DICOM file is a volume in the patient. Otherwise its frames are a stack of pages.
+    """
 
-def is_volume(path: Path) -> bool:
-    """Return whether a path is a volume with patient coordinates: a NIfTI file, or a folder with a DICOM series."""
-    return path.is_dir() or path.name.lower().endswith(NIFTI_ENDINGS)
+    remarks: Remarks
+    axis: int
+    background: int | None = None
+    window: tuple[float, float] | None = None
+    enhanced: bool = True
+
+    def is_volume(self, path: Path) -> bool:
+        """Return whether a path is a volume with patient coordinates: a NIfTI file, or a DICOM series."""
+        if path.is_dir() or path.name.lower().endswith(NIFTI_ENDINGS):
+            return True
+        return self.enhanced and is_dicom(path) and dicom.is_enhanced_volume(path)
+
+    def image(self, sources: Sources) -> Scan:
+        """Read a case's image as one scan. Its channels may come from one file, or from one file each."""
+        scans: list[Scan] = []
+        for path in dict.fromkeys(path for path, _ in sources):
+            channels = [channel for own, channel in sources if own == path]
+            scan = read_volume(path, self.axis) if self.is_volume(path) else self._image_file(path)
+            count = scan.slices.shape[1]
+            if scan.nifti is not None or len(channels) > 1:
+                if max(channels) >= count:
+                    problem = f"{path} has {count} channel(s), counted from 0. Lower task.channel."
+                    raise UsageError(problem, code="missing-channel")
+                if len(channels) < count:
+                    self.remarks.add("scan(s) have unread channels", path, "extra-channels", SEVERAL_CHANNELS)
+                if channels != list(range(count)):
+                    scan = replace(scan, slices=scan.slices[:, channels])
+            elif len(sources) > 1 and count > 1:
+                raise UsageError(f"{path} is one of several channels, so it must be grey.", code="channel-not-grey")
+            if scans:
+                require_same_grid(scans[0], sources[0][0], scan, path)
+            scans.append(scan)
+        if len(sources) == 1:
+            return scans[0]
+        return replace(scans[0], slices=np.concatenate([scan.slices for scan in scans], 1), modalities=True)
+
+    def _image_file(self, path: Path) -> Scan:
+        pages = [page.deepened(self.window) if self.window else page for page in read_pages(path)]
+        remark_on_pages(path, pages, self.background, self.remarks)
+        return stacked(path, [_opaque(page, self.background) for page in pages])
 
 
 def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
@@ -147,12 +163,13 @@ def require_same_grid(image: Scan, image_path: Path, other: Scan, path: Path) ->
 
 
 def read_volume(path: Path, axis: int) -> Scan:
-    """Read all the channels of a NIfTI file, or of a folder with a DICOM series."""
+    """Read all the channels of a NIfTI file, an enhanced DICOM file, or a folder with a DICOM series."""
     nibabel = _nibabel()
     errors = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error)
     try:
-        if path.is_dir():
-            nifti = nibabel.Nifti1Image(*dicom.read_series(path, list(filter(is_dicom, without_litter(path)))))
+        if path.is_dir() or is_dicom(path):
+            files = list(filter(is_dicom, without_litter(path))) if path.is_dir() else [path]
+            nifti = nibabel.Nifti1Image(*dicom.read_series(path, files))
         else:
             nifti = nibabel.load(path, mmap=False)
             _check_header(nifti, path)
@@ -172,16 +189,10 @@ def _check_header(nifti: Any, path: Path) -> None:
     """Refuse a NIfTI header that claims over 2^31 voxels or more than its file can hold, before allocating any."""
     dtype = nifti.get_data_dtype()
     count = math.prod(nifti.shape)
-    if not 0 < count <= MAX_VOXELS or dtype.kind not in "iuf":
+    if not 0 < count <= dicom.MOST_SAMPLES or dtype.kind not in "iuf":
         raise ValueError(f"it has {dtype} in the shape {nifti.shape}; the limit is 2^31 real numbers")
     if count * dtype.itemsize > path.stat().st_size * (_MAX_GZIP_RATIO if path.suffix.lower() == ".gz" else 1):
         raise ValueError(f"it is too short for the {count * dtype.itemsize:,} bytes that its header claims")
-
-
-def _read_image_file(path: Path, background: int | None, remarks: Remarks) -> Scan:
-    pages = list(read_pages(path))
-    remark_on_pages(path, pages, background, remarks)
-    return stacked(path, [_opaque(page, background) for page in pages])
 
 
 def _opaque(page: Page, background: int | None) -> NDArray[Any]:

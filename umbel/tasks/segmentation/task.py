@@ -2,15 +2,13 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import Image
-from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
@@ -20,20 +18,25 @@ from umbel.data.folders import Remarks, contents
 from umbel.data.images import WHITE, is_transparent, orientation, read_header
 from umbel.metrics.scores import scores_of
 from umbel.metrics.terms import mean_terms
-from umbel.tasks.base import Data, Split, Task
+from umbel.tasks.base import Data, Split
 from umbel.tasks.pretrained import pretrained_model
 from umbel.tasks.segmentation import masks, sam, scans, slices
 from umbel.tasks.segmentation.cases import EXPECTED, Case, declared_void, find_cases, find_images
-from umbel.tasks.segmentation.masks import Labelling
+from umbel.tasks.segmentation.keys import SegmentationKeys
 from umbel.tasks.segmentation.slices import Volume
 
 _AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _DICE_SHARE = 0.8
 _OVERLAYS = 4
 _MADE_UP_SIDE = 512  # of a usual CT slice
+# The findings that stop a new run, because a label, a pixel or a patient could be wrong.
+_STOPPING = (
+    *("unclear-labels", "white-as-one", "soft-masks", "lossy-mask", "inverted-mask", "paint-lost", "palettes-differ"),
+    *("masks-overlap", "unreadable-dataset-json", "exif-differs", "transparency-ignored", "slices-as-cases"),
+)
 
 
-class SegmentationTask(Task):
+class SegmentationTask(SegmentationKeys):
     """Segment volumes slice by slice.
 
     An example is a whole case, so no split or site divides a case. The provider, whom privacy protects, is the case's
@@ -42,64 +45,13 @@ class SegmentationTask(Task):
 
     name: ClassVar[str] = "segmentation"
     headline: ClassVar[str] = "dice"
-    pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
-    split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "sites_path", "provider_column"})
-    site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column"})
-    reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background")
-
-    pretrained: str = Field("facebook/sam-vit-base", description="A SAM on Hugging Face's hub, such as `sam-vit-huge`.")
-    pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
-    tune: sam.Tuned = Field("output", description="Which of SAM's own weights train, with `[lora]` or without.")
-    size: int = Field(224, ge=16, le=4096, description="The side that slices are resized to, rounded up to 16s.")
-    classes: int | None = Field(None, ge=1, le=1000, description="Beside the background. Unset: found.")
-    labels: tuple[int | Annotated[str, Field(pattern="^#[0-9a-fA-F]{6}$")], ...] | None = Field(
-        None,
-        min_length=2,
-        max_length=1001,
-        description="Each class's mask value, the background's first. Unset: found.",
-    )
-    void: int | None = Field(None, description="A mask value that is neither trained on nor scored. Unset: found.")
-    background: int | None = Field(
-        None, ge=0, le=255, description="The grey behind what is transparent in an image. Unset: white, if it is found."
-    )
-    slices: int = Field(5, ge=1, le=1000, description="Neighbouring slices in a training sample.")
-    plane: Literal["axial", "coronal", "sagittal"] = Field("axial", description="How volumes are sliced.")
-    channel: int = Field(0, ge=0, le=9999, description="The modality to read, where a case has several.")
-    channels: tuple[Annotated[int, Field(ge=0, le=9999)], ...] | None = Field(
-        None, min_length=2, max_length=64, description="Several modalities to read together, in place of `channel`."
-    )
-    window: tuple[float, float] | None = Field(
-        None, description="The intensities that span black to white, as for CT. Unset: each case's 0.5% to 99.5%."
-    )
-    augment: bool = Field(True, description="Train on random turns, zooms, shifts and contrasts.")
-    sites_path: Path | None = Field(None, description="A CSV with `site_ids,case_ids,train_test_split`.")
-    provider_column: str | None = Field(
-        None, description="Its column with each case's patient. Unset: each case is one."
-    )
-    test_share: float | None = Field(None, ge=0, lt=1, description="Chance that a case is moved to the test split.")
-    cache_path: Path | None = Field(None, description="Where prepared volumes are kept. Unset: the temporary folder.")
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.window and self.window[0] >= self.window[1]:
-            raise ValueError("give task.window as [lowest, highest]")
-        if self.labels and (
-            len(set(self.labels) - {self.void}) != len(self.labels) or self.classes not in (None, len(self.labels) - 1)
-        ):
-            raise ValueError("give task.labels one value for the background and one for each class, none twice or void")
-        if self.channels and self.channel:
-            raise ValueError("set task.channel or task.channels, not both")
-        return self
-
-    @classmethod
-    def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        given = [key for key in ("test_share", "labels", "void", "channels") if options.get(key) is not None]
-        return ("classes", "channel", *given)
 
     def resolved(self) -> Self:
         if self.classes or self.labels:
             return self.model_copy(update={"classes": self.classes or len(self.labels or ()) - 1})
-        return self._with_keys_from_data()
+        task = self._with_keys_from_data(remarks := Remarks())
+        self._settle(remarks, telling=False)
+        return task
 
     def build_model(self) -> nn.Module:
         name = f"facebook/{self.pretrained}" if self.pretrained.startswith("sam-vit-") else self.pretrained
@@ -116,11 +68,11 @@ class SegmentationTask(Task):
 
     def load(self, split: Split) -> Data | None:
         """Read and check every case of `split` once, and keep the prepared volumes on disk."""
-        cases = [case for case in self._cases if case.split == split]
-        spill = SpillFile(self.cache_path)
         remarks = Remarks()
-        volumes = [self._volume(case, spill, remarks) for case in cases]
-        remarks.warn()
+        cases = [case for case in self._cases(remarks if split == "train" else Remarks()) if case.split == split]
+        spill = SpillFile(self.cache_path)
+        volumes = [self._volume(case, spill, self._reader(remarks)) for case in cases]
+        self._settle(remarks)
         sites = [case.site for case in cases]
         providers = [case.provider for case in cases]
         return Data(volumes, sites=sites if all(sites) else None, providers=providers) if cases else None
@@ -169,7 +121,7 @@ class SegmentationTask(Task):
         table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).numpy()
         columns = {
             f"class_mean/dice/{label.lstrip('#')}": mean_terms(np.nan_to_num(dice), ~np.isnan(dice))
-            for label, dice in zip(self._labelling.names[1:], table.T, strict=True)
+            for label, dice in zip(self.labelling.names[1:], table.T, strict=True)
         }
         return scores_of(columns)
 
@@ -180,56 +132,71 @@ class SegmentationTask(Task):
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
         remarks = Remarks()
-        for name, sources in find_images(source, self.channels or [self.channel]).items():
-            scan = scans.read_image(sources, axis=_AXES[self.plane], background=self.background, remarks=remarks)
-            classes = slices.segment(model, scan.normalised(self.window), self._side, self._labelling.dtype)
-            yield scan.write_mask(self._labelling.values_of(classes), out, name)
-        remarks.warn()
+        for name, sources in find_images(source, self.channels or [self.channel], remarks).items():
+            scan = self._reader(remarks).image(sources)
+            classes = slices.segment(model, scan.normalised(self.window), self._side, self.labelling.dtype)
+            yield scan.write_mask(self.labelling.values_of(classes), out, name)
+        self._settle(remarks)
 
     def export(self, model: Any, folder: Path) -> None:
         model.save_pretrained(folder)
 
     def for_new_run(self) -> Self:
+        task = self.model_copy(update={"accept": self.accept or ()})
         if self.path and (self.classes or self.labels):
+            remarks = Remarks()
             with contextlib.suppress(UsageError):  # a server may have no data, and `load` reports bad data
-                return self._with_keys_from_data()
-        return self
+                task = task._with_keys_from_data(remarks)
+            task._settle(remarks, telling=False)
+        return task
 
-    def _with_keys_from_data(self) -> Self:
+    def _with_keys_from_data(self, remarks: Remarks) -> Self:
         """Return a copy of the task with unset settings, such as `classes`, inferred from the masks and the images."""
+        cases = self._cases(remarks)
+        reader = self._reader(remarks)
         found: dict[str, Any] = {}
         if not self.labels:
-            paths = [case.mask for case in self._cases]
-            found = masks.find_labels(paths, declared_void(paths) if self.void is None else self.void)
-            if not found["classes"]:
+            paths = [case.mask for case in cases]
+            void = declared_void(paths, remarks) if self.void is None else self.void
+            found = masks.find_labels(paths, reader, void=void, classes=self.classes)
+            if found["classes"] < 1:
                 raise UsageError(
                     f"Every mask in {self.path} is empty. Check the data, or set task.classes.", code="empty-masks"
                 )
-            if self.classes not in (None, found["classes"]):  # with the user's own count, each mask value is its class
-                found["labels"] = None
-        images = [path for case in self._cases for path, _ in case.images if not scans.is_volume(path)]
+        images = [path for case in cases for path, _ in case.images if not reader.is_volume(path)]
         found["background"] = WHITE if any(is_transparent(path, read_header(path)) for path in images) else None
         return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
 
-    def _volume(self, case: Case, spill: SpillFile, remarks: Remarks) -> Volume:
+    def _settle(self, remarks: Remarks, *, telling: bool = True) -> None:
+        remarks.settle(_STOPPING, self.accept, telling=telling)
+
+    def _reader(self, remarks: Remarks) -> scans.Reader:
+        return scans.Reader(
+            remarks=remarks,
+            axis=_AXES[self.plane],
+            background=self.background,
+            window=self.window if self.is_checked else None,
+            enhanced=self.is_checked,
+        )
+
+    def _volume(self, case: Case, spill: SpillFile, reader: scans.Reader) -> Volume:
         """Read and check one case's image and mask, and store them in `spill` as the model will see them."""
-        axis = _AXES[self.plane]
-        scan = scans.read_image(case.images, axis=axis, background=self.background, remarks=remarks)
-        mask = masks.read_mask(case.mask, axis, remarks)
+        remarks = reader.remarks
+        scan = reader.image(case.images)
+        mask = masks.read_mask(case.mask, reader)
         scans.require_same_grid(scan, case.images[0][0], mask.grid, case.mask)
-        if scan.nifti is None and orientation(case.images[0][0]) != orientation(case.mask):
-            remarks.add(
-                "image(s) and their masks are turned upright by different EXIF data. Check them",
-                case.name,
-                "exif-differs",
-            )
-        labels = self._labelling.classes_of(mask, remarks)
+        turns = {orientation(case.images[0][0])} ^ {orientation(case.mask)} if scan.nifti is None else set()
+        # Sides of unequal length would have shown a mask that lacks its image's quarter turn.
+        if turns and (sum(turn > 4 for turn in turns) != 1 or scan.slices.shape[2] == scan.slices.shape[3]):
+            remedy = "Save them upright, or check the contact sheet."
+            remarks.add("image(s) and their masks have different EXIF turns", case.name, "exif-differs", remedy)
+        labels = self.labelling.classes_of(mask, remarks)
         pixels = scan.normalised(self.window)
         present = tuple(each for each in np.unique(labels).tolist() if 0 < each <= self._classes)
         if not present:
             remarks.add("mask(s) are empty", case.mask, "empty-masks")
         if pixels.min() == pixels.max():
-            remarks.add("image(s) are of one colour, as the model sees them", case.images[0][0])
+            remarks.add("image(s) are of one colour, as the model sees them", case.images[0][0], "blank-image")
         labelled = np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2)))
         return Volume(_at_site(case, case.name), spill.put(pixels), spill.put(labels), labelled, present)
 
@@ -240,7 +207,7 @@ class SegmentationTask(Task):
         return f"{EXPECTED} {contents(self.path)}" if self.path else ""
 
     def class_members(self, data: Data) -> Mapping[str, NDArray[np.bool_]]:
-        names = list(enumerate(self._labelling.names))[1:]
+        names = list(enumerate(self.labelling.names))[1:]
         return {f"label {name}": np.array([number in each.present for each in data.examples]) for number, name in names}
 
     def example_thumbnail(self, example: Volume) -> Image.Image:
@@ -265,18 +232,9 @@ class SegmentationTask(Task):
 
     @property
     def _classes(self) -> int:
-        if self.classes is None:
-            raise UsageError(
-                "task.classes is missing. Set it to the number of classes beside the background.", code="missing-key"
-            )
-        return self.classes
+        return self.labelling.classes
 
-    @property
-    def _labelling(self) -> Labelling:
-        return Labelling(self._classes, self.labels, self.void)
-
-    @cached_property
-    def _cases(self) -> list[Case]:
+    def _cases(self, remarks: Remarks) -> list[Case]:
         if self.path is None:
             raise UsageError(
                 "The segmentation task needs task.path, or task.classes at a server with no data.", code="missing-key"
@@ -285,12 +243,15 @@ class SegmentationTask(Task):
             raise UsageError(
                 "task.provider_column names a column of the table at task.sites_path. Set that too.", code="missing-key"
             )
-        listed: dict[str, Any] = {
-            "table": self.sites_path,
-            "patient_column": self.provider_column,
-            "folds": self._folds,
-        }
-        return find_cases(self.path, channels=self.channels or [self.channel], test_share=self.test_share, **listed)
+        return find_cases(
+            self.path,
+            remarks,
+            channels=self.channels or [self.channel],
+            table=self.sites_path,
+            patient_column=self.provider_column,
+            test_share=self.test_share,
+            folds=self._folds,
+        )
 
 
 def _at_site(case: Case, name: str) -> str:
