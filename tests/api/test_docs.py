@@ -57,6 +57,9 @@ def test_every_recipe_runs(name, tmp_path):
         return
     if recipe["task"]["name"] == "image" and "pretrained" in recipe["task"]:
         changes["task.pretrained_path"] = tiny_timm(tmp_path / "timm")
+    if recipe["task"].get("model") == "unet":
+        del changes["task.size"], changes["task.pretrained_path"]
+        changes["task.patch"] = [8, 8, 4]
     if "secure_aggregation" in recipe:
         changes["clients.per_round"] = recipe["secure_aggregation"].get("threshold", 3)
     if "warm_start" in recipe:

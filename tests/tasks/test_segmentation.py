@@ -14,7 +14,8 @@ from tests.support.runs import PROVIDER_DP, weights
 from tests.support.volumes import AFFINE, phantom, tiny_sam, write_cases, write_decathlon
 from umbel.experiment import load_experiment
 from umbel.tasks.context import ModelContext
-from umbel.tasks.segmentation import sam, scans, slices
+from umbel.tasks.segmentation import SegmentationTask, sam, scans
+from umbel.tasks.segmentation.slices import SamSegmenter
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,8 @@ def test_plain_transformers_and_peft_load_the_export(trained, tiny, merged):
     out, source = umbel.export(trained.folder, merged=merged), Path(tiny["task.path"], "imagesTs/case10.nii.gz")
     model = SamModel.from_pretrained(out if merged else out / "base")
     model = model if merged else peft.PeftModel.from_pretrained(model, out / "adapter")
-    found = slices.segment(model.cpu(), scans.read_volume(source, 2).normalised(None), 64, np.uint8)
+    scan = scans.read_volume(source, 2)
+    found = SamSegmenter(SegmentationTask(size=64, classes=2)).segment(model.cpu(), scan.normalised(None), scan.shape)
     (ours,) = umbel.predict(trained.folder, source)
     assert (np.moveaxis(found, 0, 2) == np.asarray(nibabel.load(ours).dataobj)).mean() > 0.999
 

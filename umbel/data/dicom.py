@@ -35,6 +35,7 @@ class Frames(NamedTuple):
     full_range: tuple[float, float]  # the lowest and highest value that the file could store
     disputed: bool = False  # whether two of its fields disagree on which end is bright
     has_unit: bool = False  # whether a value means the same at any bit depth, as in CT
+    spacing: tuple[float, ...] = ()  # between rows and between columns, in millimetres, if the file says
 
 
 def read_frames(path: Path) -> Frames:
@@ -131,7 +132,8 @@ def _frames(dataset: Any, path: Path) -> Frames:
         values = 255 - values if plain else low + high - values
     usual = _USUAL_SHAPES.get(kind)
     has_unit = (low, high) != (0, 2**bits - 1) or dataset.get("Modality") in _OWN_SCALE
-    return Frames(values, (low, high), (dataset.get("PresentationLUTShape") or usual) != usual, has_unit)
+    spacing = tuple(map(float, dataset.get("PixelSpacing") or dataset.get("ImagerPixelSpacing") or ()))
+    return Frames(values, (low, high), (dataset.get("PresentationLUTShape") or usual) != usual, has_unit, spacing)
 
 
 def _stored_values(dataset: Any) -> NDArray[Any]:

@@ -54,6 +54,7 @@ class Page(NamedTuple):
     white_is_zero: bool = False  # the file stores white as 0. If `values` are unsigned, they are already inverted.
     disputed: bool = False  # whether its DICOM header disagrees with itself on which end is bright
     has_unit: bool = False  # whether a value means the same at any bit depth, as in CT
+    spacing: tuple[float, ...] = ()  # between rows and between columns, in millimetres, if the file says
 
     @property
     def white(self) -> float | None:

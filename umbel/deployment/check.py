@@ -284,7 +284,7 @@ def _load_without_experiment(settings: SiteSettings, deal: Path) -> tuple[Task, 
         raise UsageError("allow.tasks is empty, so this site would refuse every run.", code="no-allowed-task")
     kind = TASKS.find(TaskConfig(name=settings.allow.tasks[0]), section="allow")
     found = kind.recognise(Path(settings.task["path"])) if "path" in settings.task else {}
-    if "pretrained" in kind.pretrained_keys and kind.model_fields["pretrained"].default is not None:
+    if "pretrained" in kind.pretrained_keys and kind.pretrained_models(settings.task):
         if not settings.allow.pretrained:
             raise UsageError(
                 "allow.pretrained is empty, and this site's task needs a pretrained model. List one.",

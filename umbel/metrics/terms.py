@@ -163,7 +163,7 @@ def estimates(sums: Arrays) -> dict[str, Estimate]:
             if total[1]:
                 classes[f"{metric}_{label}"] = _mean(key, *total.tolist())
     for metric, classes in by_class.items():
-        found |= {metric: _mean_over_classes(list(classes.values())), **classes}
+        found |= {metric: _mean_over_classes(metric, list(classes.values())), **classes}
     return found
 
 
@@ -184,9 +184,9 @@ def _mean(key: str, total: float, weight: float) -> Estimate:
     return Estimate(value, {key: np.array([slope / weight, -slope * mean / weight])})
 
 
-def _mean_over_classes(classes: list[Estimate]) -> Estimate:
-    if not classes:
-        return Estimate(1.0)  # no class is in the truth or in the prediction, so the two agree
+def _mean_over_classes(metric: str, classes: list[Estimate]) -> Estimate:
+    if not classes:  # no class is in the truth or in the prediction, so the two agree
+        return Estimate(0.0 if metric == "hd95" else 1.0)
     values = [each.value for each in classes if not isinstance(each.value, str)]
     if len(values) < len(classes):
         return Estimate(IMPOSSIBLE)

@@ -61,9 +61,8 @@ def admit(plan: Plan, settings: RuntimeSettings) -> None:
             raise Refusal(f"task.{key}: the site's own file has another value than {plan.task.options.get(key)!r}")
     if loose := unfixed_keys(kind, plan.task.options, settings):
         raise Refusal(f"policy.unit: under {settings.policy.unit}-level privacy the site's own file must set {loose}")
-    for key in sorted(kind.pretrained_keys):
-        model = plan.task.options.get(key, kind.model_fields[key].default)
-        if model is not None and model not in allow.pretrained:
+    for model in kind.pretrained_models(plan.task.options):
+        if model not in allow.pretrained:
             raise Refusal(f"allow.pretrained: this site doesn't load {model!r}")
     try:
         check_sites(

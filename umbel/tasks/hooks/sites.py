@@ -48,6 +48,16 @@ class SiteHooks(Plugin):
         return cls.site_keys | set(filter(cls.holds_path, cls.model_fields))
 
     @classmethod
+    def pretrained_models(cls, options: Mapping[str, Any]) -> list[str]:
+        """Return the pretrained models that the task would load, which a site's file must allow.
+
+        Args:
+            options: The task's keys.
+        """
+        models = (options.get(key, cls.model_fields[key].default) for key in sorted(cls.pretrained_keys))
+        return [model for model in models if model is not None]
+
+    @classmethod
     def holds_path(cls, key: str) -> bool:
         """Return whether a task setting holds a file's or folder's path, judged by its name and its type.
 

@@ -1,4 +1,4 @@
-"""Medical segmentation with SAM."""
+"""Medical segmentation with a U-Net or with SAM."""
 
 from umbel.tasks.segmentation.task import SegmentationTask
 

@@ -4,12 +4,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from umbel.common.errors import UsageError
 from umbel.tasks.base import Task
 from umbel.tasks.segmentation import sam
 from umbel.tasks.segmentation.masks import Labelling
+
+_OF_ONE_MODEL = {"sam": ("pretrained", "tune", "size", "slices"), "unet": ("dimensions", "spacing", "patch", "widths")}
+_WIDTHS = (16, 32, 64, 128, 256)
 
 
 class SegmentationKeys(Task):
@@ -18,9 +21,22 @@ class SegmentationKeys(Task):
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "sites_path", "provider_column"})
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column"})
-    reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background")
+    reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background", "spacing", "patch")
     keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"accept"})  # which is filled in, but not from the data
 
+    model: Literal["sam", "unet"] | None = Field(None, description="A U-Net from scratch, or SAM. Unset: `sam`.")
+    dimensions: Literal[2, 3] | None = Field(
+        None, description="`unet`: whether it sees slices or volumes. Unset: found."
+    )
+    spacing: tuple[Annotated[float, Field(ge=1e-6, le=1e6)], ...] | None = Field(
+        None, description="`unet`: the voxel size in millimetres that every scan is resampled to. Unset: the median."
+    )
+    patch: tuple[Annotated[int, Field(ge=2, le=2048)], ...] | None = Field(
+        None, description="`unet`: a training patch's sides. Unset: the median scan's, up to 96 in 3D and 256 in 2D."
+    )
+    widths: tuple[Annotated[int, Field(ge=1, le=1024)], ...] | None = Field(
+        None, min_length=3, max_length=8, description="`unet`: the channels at each level. Unset: 16 to 256, in five."
+    )
     pretrained: str = Field("facebook/sam-vit-base", description="A SAM on Hugging Face's hub, such as `sam-vit-huge`.")
     pretrained_path: Path | None = Field(None, description="A folder with that model, in place of the hub.")
     tune: sam.Tuned = Field("output", description="Which of SAM's own weights train, with `[lora]` or without.")
@@ -54,8 +70,26 @@ class SegmentationKeys(Task):
     cache_path: Path | None = Field(None, description="Where prepared volumes are kept. Unset: the temporary folder.")
     accept: tuple[str, ...] | None = Field(None, description="The codes of the findings that you have judged harmless.")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in_what_follows(cls, keys: Any) -> Any:
+        """Give a U-Net its default widths, and the number of dimensions that its spacing or its patch implies."""
+        if not (isinstance(keys, Mapping) and keys.get("model") == "unet"):
+            return keys
+        sides = keys.get("spacing") or keys.get("patch")
+        dimensions = len(sides) if isinstance(sides, list | tuple) and len(sides) in (2, 3) else None
+        return {**keys, "widths": keys.get("widths") or _WIDTHS, "dimensions": keys.get("dimensions") or dimensions}
+
+    @model_serializer(mode="wrap")
+    def _without_the_other_models_keys(self, serialise: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in serialise(self).items() if key not in self._idle_keys}
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if idle := [key for key in self._idle_keys if key in self.model_fields_set and getattr(self, key) is not None]:
+            raise ValueError(f"task.{idle[0]} has no effect with task.model = {self.model or 'sam'}, so change either")
+        if any(sides is not None and len(sides) != self.dimensions for sides in (self.spacing, self.patch)):
+            raise ValueError("give task.spacing and task.patch a number for each of the U-Net's 2 or 3 dimensions")
         if self.window and self.window[0] >= self.window[1]:
             raise ValueError("give task.window as [lowest, highest]")
         if self.labels and (
@@ -68,11 +102,26 @@ class SegmentationKeys(Task):
 
     @classmethod
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
-        given = [key for key in ("test_share", "labels", "void", "channels") if options.get(key) is not None]
+        given = [key for key in ("test_share", "labels", "void", "channels", "spacing") if options.get(key) is not None]
         if options.get("accept") is not None:  # these decide whether a finding stops the run
             given += ["accept"] if options["accept"] else []
             given += ["background"] if options.get("background") is not None else []
+        if options.get("model") == "unet":
+            given += ["model", "dimensions"]
         return ("classes", "channel", *given)
+
+    @classmethod
+    def pretrained_models(cls, options: Mapping[str, Any]) -> list[str]:
+        return [] if options.get("model") == "unet" else super().pretrained_models(options)
+
+    @property
+    def axis(self) -> int:
+        """The axis of RAS along which volumes are sliced. A 3D U-Net sees them in the order of RAS."""
+        return 0 if self.dimensions == 3 else ("sagittal", "coronal", "axial").index(self.plane)
+
+    @property
+    def _idle_keys(self) -> tuple[str, ...]:
+        return _OF_ONE_MODEL["sam" if self.model == "unet" else "unet"]
 
     @property
     def is_checked(self) -> bool:

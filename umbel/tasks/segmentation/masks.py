@@ -116,10 +116,7 @@ def read_mask(path: Path, reader: Reader) -> Mask:
     if pages[0].values.dtype != np.uint8:
         values = _as_integers(grid.slices, path)
         if (values != values[:, :1]).any():
-            raise UsageError(
-                f"{path} has colours of over 8 bits. Save it in grey, with a number for each class.",
-                code="deep-colours",
-            )
+            raise UsageError(f"{path} has colours of over 8 bits. {_AS_PNG}", code="deep-colours")
         return Mask(path, grid, values[:, 0])
     indices = [page.indices for page in pages if page.indices is not None]
     if len(indices) == len(pages) and not pages[0].grey_palette:
@@ -172,11 +169,11 @@ def find_labels(paths: Iterable[Path], reader: Reader, *, void: int | None, clas
     if classes and found <= set(range(classes + 1)):  # the user has said how many there are, so each value is its class
         labels, doubt = list(range(classes + 1)), ""
     else:
-        fills_borders = count > _BORDER_SHARE * borders.total()
-        labels, void, doubt = _likeliest(found, sets, _nearest(ground, found) or 0, fills_borders, void)
+        ground = 0 if ground == void else _nearest(ground, found) or 0
+        labels, void, doubt = _likeliest(found, sets, ground, count > _BORDER_SHARE * borders.total(), void)
     if doubt:
         and_void = "" if void is None else f" and task.void = {void}"
-        remedy = f"If it is right, set task.labels = {json.dumps(labels)}{and_void}. The background comes first."
+        remedy = f"If the first of these is the background, set task.labels = {json.dumps(labels)}{and_void}."
         values_text = some(list(map(_label, sorted(found))))
         reader.remarks.add(f"set of mask values is unclear, as {doubt}", values_text, "unclear-labels", remedy)
     are_classes = classes not in (None, len(labels) - 1) or (plain and labels == list(range(len(labels))))

@@ -25,6 +25,7 @@ from umbel.tasks.segmentation.cases import NIFTI_ENDINGS, SEVERAL_CHANNELS, Sour
 _PERCENTILES = (0.5, 99.5)
 _AFFINE_TOLERANCE = 0.01  # of a voxel
 _MAX_GZIP_RATIO = 1032  # gzip can't compress anything by a larger factor
+_MILLIMETRES = {1: 1000, 3: 0.001}  # in a metre and in a micron, by NIfTI's codes for them
 _RAS = np.array([[0, 1], [1, 1], [2, 1]])
 
 
@@ -36,6 +37,11 @@ class Scan:
     nifti: Any = None  # the file's own grid and header
     axis: int = 0  # the axis along which the volume was sliced, after reorienting it to RAS
     modalities: bool = False  # whether each colour is a channel with a scale of its own
+    spacing: tuple[float, ...] | None = None  # between slices, rows and columns, in millimetres, if the file says
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.slices[:, 0].shape
 
     def normalised(self, window: tuple[float, float] | None) -> NDArray[np.float16]:
         """Return the slices scaled from `window`, or else from the scan's own percentiles, to 0-1. NaN becomes 0.
@@ -55,8 +61,7 @@ class Scan:
 
     @property
     def shape_text(self) -> str:
-        depth, _, height, width = self.slices.shape
-        sides = (depth, height, width) if depth > 1 else (height, width)
+        sides = self.shape if len(self.slices) > 1 else self.shape[1:]
         return "x".join(map(str, self.nifti.shape[:3] if self.nifti else sides))
 
     def write_mask(self, mask: NDArray[Any], folder: Path, name: str) -> Path:
@@ -133,7 +138,9 @@ class Reader:
     def _image_file(self, path: Path) -> Scan:
         pages = [page.deepened(self.window) if self.window else page for page in read_pages(path)]
         remark_on_pages(path, pages, self.background, self.remarks)
-        return stacked(path, [_opaque(page, self.background) for page in pages])
+        scan = stacked(path, [_opaque(page, self.background) for page in pages])
+        is_measured = len(pages) == 1 and len(pages[0].spacing) == 2 and min(pages[0].spacing) > 0
+        return replace(scan, spacing=(1, *pages[0].spacing) if is_measured else None)
 
 
 def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
@@ -147,7 +154,7 @@ def stacked(path: Path, pages: Sequence[NDArray[Any]]) -> Scan:
 
 
 def require_same_grid(image: Scan, image_path: Path, other: Scan, path: Path) -> None:
-    if image.slices[:, 0].shape != other.slices[:, 0].shape or (image.nifti is None) != (other.nifti is None):
+    if image.shape != other.shape or (image.nifti is None) != (other.nifti is None):
         shapes = f"{image_path} has the shape {image.shape_text}, and {path} has {other.shape_text}"
         raise UsageError(
             f"{shapes}. Resample one, and give both as volumes or both as 2D images.", code="shapes-differ"
@@ -182,7 +189,9 @@ def read_volume(path: Path, axis: int) -> Scan:
         ) from None
     if turned.shape[axis] > 1 and 1 in turned.shape[:3]:  # a single slice is taken in its own plane
         axis = turned.shape.index(1)
-    return Scan(np.moveaxis(turned, (axis, 3), (0, 1)), nifti, axis)
+    steps = np.linalg.norm(_ras_affine(nifti)[:3, :3], axis=0) * _MILLIMETRES.get(nifti.header["xyzt_units"] & 7, 1)
+    spacing = (float(steps[axis]), *np.delete(steps, axis).tolist())
+    return Scan(np.moveaxis(turned, (axis, 3), (0, 1)), nifti, axis, spacing=spacing)
 
 
 def _check_header(nifti: Any, path: Path) -> None:

@@ -1,101 +1,92 @@
-"""Sampling training slices from prepared volumes, and segmenting whole volumes with a model."""
+"""Segmenting volumes with SAM, slice by slice: drawing training slices, and predicting whole volumes."""
 
-import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image
 from torch import Tensor, nn
-from torch.nn.functional import affine_grid, grid_sample, interpolate
+from torch.nn.functional import interpolate
 
-from umbel.common.storage.spill import SpilledArray
-from umbel.tasks.segmentation.sam import class_scores
+from umbel.tasks.pretrained import pretrained_model
+from umbel.tasks.segmentation import sam
+from umbel.tasks.segmentation.keys import SegmentationKeys
+from umbel.tasks.segmentation.scans import Scan
+from umbel.tasks.segmentation.volumes import Pixels, Volume, distorted
 
 _LABELLED_SHARE = 2 / 3  # the chance that a training sample is centred on a slice that has labels
 _PIXELS_AT_ONCE = 8 * 224**2
-_OVERLAY_SIDE = 320
 
 
 @dataclass(frozen=True)
-class Volume:
-    """One case, normalised and ready for training. Its pixels and class labels stay on disk until they are sampled."""
+class SamSegmenter:
+    """What the task does differently for SAM, which sees each slice stretched to a square."""
 
-    name: str
-    pixels: SpilledArray  # slice, colour, row, column
-    labels: SpilledArray
-    labelled: NDArray[np.int64]  # the slices that hold more than background
-    present: tuple[int, ...]  # the classes that occur, apart from the background
+    keys: SegmentationKeys
+    head: ClassVar[str] = "mask_decoder"
 
+    @property
+    def channels(self) -> int:
+        return len(self.keys.channels or "rgb")
 
-def sample(volume: Volume, *, count: int, size: int, augment: bool) -> tuple[Tensor, Tensor]:
-    """Draw a training sample: the pixels and labels of up to `count` neighbouring slices, resized to `size`."""
-    depth = len(volume.pixels)
-    places = volume.labelled if len(volume.labelled) and torch.rand(()) < _LABELLED_SHARE else range(depth)
-    first = max(0, min(int(places[int(torch.randint(len(places), ()))]) - count // 2, depth - count))
-    pixels = _resized(volume.pixels[first : first + count], size)
-    labels = torch.from_numpy(volume.labels[first : first + count].astype(np.float32))[:, None]
-    labels = interpolate(labels, size, mode="nearest-exact")
-    if augment:
-        pixels, labels = _distorted(pixels, labels)
-    return pixels, labels[:, 0].long()
+    @property
+    def sample_depth(self) -> int:
+        """The number of slices that one training sample reads."""
+        return self.keys.slices
 
+    def build(self) -> nn.Module:
+        keys = self.keys
+        name = f"facebook/{keys.pretrained}" if keys.pretrained.startswith("sam-vit-") else keys.pretrained
+        source = keys.pretrained_path or name
+        pretrained = pretrained_model("SamModel", source, key="task.pretrained", extra="segmentation")
+        model = sam.fitted(pretrained, size=self._side, classes=keys.labelling.classes, channels=self.channels)
+        sam.tune(model, keys.tune, widened=bool(keys.channels))
+        return model
 
-def scores_by_part(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int) -> Iterator[tuple[slice, Tensor]]:
-    """Run the model over a volume a few slices at a time. Yield each range of slices and its full-resolution logits."""
-    step = max(1, _PIXELS_AT_ONCE // size**2)
-    device = next(model.parameters()).device
-    for rows in (slice(first, first + step) for first in range(0, len(pixels), step)):
-        yield rows, class_scores(model, _resized(pixels[rows], size).to(device), pixels.shape[2:])
+    def prepared(self, scan: Scan, path: Path) -> NDArray[np.float16]:
+        """Return the pixels of the scan from `path` on the grid that they are held on, which is the scan's own."""
+        return scan.normalised(self.keys.window)
 
+    def batch(self, volumes: list[Volume]) -> list[Tensor]:
+        return [torch.cat(column) for column in zip(*map(self._sample, volumes), strict=True)]
 
-def segment(model: nn.Module, pixels: SpilledArray | NDArray[Any], size: int, dtype: type) -> NDArray[Any]:
-    parts = scores_by_part(model, pixels, size)
-    return np.concatenate([scores.argmax(1).cpu().numpy().astype(dtype) for _, scores in parts])
+    def logits(self, model: nn.Module, pixels: Tensor) -> Tensor:
+        return sam.class_scores(model, pixels, pixels.shape[2:])
 
+    def segment(self, model: nn.Module, pixels: Pixels, shape: tuple[int, ...]) -> NDArray[Any]:
+        """Return each voxel's predicted class on the grid `shape`. The model runs on a few slices at a time."""
+        step = max(1, _PIXELS_AT_ONCE // self._side**2)
+        device = next(model.parameters()).device
+        classes: NDArray[Any] = np.empty(shape, self.keys.labelling.dtype)
+        for rows in (slice(first, first + step) for first in range(0, len(pixels), step)):
+            scores = sam.class_scores(model, self._resized(pixels[rows]).to(device), shape[1:])
+            classes[rows] = scores.argmax(1).cpu().numpy()
+        return classes
 
-def thumbnail(volume: Volume, classes: int) -> Image.Image:
-    """Return an image of the volume's middle labelled slice, tinted with its true mask."""
-    pixels, truth = _middle(volume)
-    return Image.fromarray(_tinted(pixels, truth, classes))
+    def segment_middle(self, model: nn.Module, volume: Volume) -> NDArray[Any]:
+        return self.segment(model, volume.pixels[volume.middle], (1, *volume.labels.shape[1:]))[0]
 
+    def export(self, model: Any, folder: Path) -> None:
+        model.save_pretrained(folder)
 
-def overlay(model: nn.Module, volume: Volume, size: int, classes: int) -> Image.Image:
-    """Draw the volume's middle labelled slice three times in a row: plain, with the true mask, and as predicted."""
-    pixels, truth = _middle(volume)
-    masks = (0 * truth, truth, segment(model, pixels, size, int)[0])
-    image = Image.fromarray(np.concatenate([_tinted(pixels, mask, classes) for mask in masks], axis=1))
-    scale = _OVERLAY_SIDE / max(truth.shape)
-    return image.resize((math.ceil(image.width * scale), math.ceil(image.height * scale)), Image.Resampling.NEAREST)
+    def _sample(self, volume: Volume) -> tuple[Tensor, Tensor]:
+        """Draw a training sample: the pixels and labels of up to `task.slices` neighbouring slices, resized."""
+        depth, count = len(volume.pixels), self.keys.slices
+        places = volume.labelled if len(volume.labelled) and torch.rand(()) < _LABELLED_SHARE else range(depth)
+        first = max(0, min(int(places[int(torch.randint(len(places), ()))]) - count // 2, depth - count))
+        pixels = self._resized(volume.pixels[first : first + count])
+        labels = torch.from_numpy(volume.labels[first : first + count].astype(np.float32))[:, None]
+        labels = interpolate(labels, self._side, mode="nearest-exact")
+        if self.keys.augment:
+            pixels, labels = distorted(pixels, labels)
+        return pixels, labels[:, 0].long()
 
+    def _resized(self, pixels: NDArray[Any]) -> Tensor:
+        resized = interpolate(torch.from_numpy(pixels).float(), self._side, mode="bilinear", antialias=True)
+        return resized.expand(-1, 3, -1, -1) if resized.shape[1] == 1 else resized
 
-def _middle(volume: Volume) -> tuple[NDArray[Any], NDArray[Any]]:
-    middle = volume.labelled[len(volume.labelled) // 2] if len(volume.labelled) else len(volume.pixels) // 2
-    return volume.pixels[middle : middle + 1], volume.labels[middle : middle + 1][0].astype(int)
-
-
-def _tinted(pixels: NDArray[Any], mask: NDArray[Any], classes: int) -> NDArray[np.uint8]:
-    from matplotlib import colormaps
-
-    shown = pixels[0] if pixels.shape[1] == 3 else pixels[0, :1]
-    bare = np.broadcast_to(shown.transpose(1, 2, 0), (*mask.shape, 3))
-    tint = 0.4 * bare + 0.6 * colormaps["tab10"]((mask - 1) % 10)[..., :3]
-    return (255 * np.where(((mask > 0) & (mask <= classes))[..., None], tint, bare)).astype(np.uint8)
-
-
-def _resized(pixels: NDArray[Any], size: int) -> Tensor:
-    resized = interpolate(torch.from_numpy(pixels).float(), size, mode="bilinear", antialias=True)
-    return resized.expand(-1, 3, -1, -1) if resized.shape[1] == 1 else resized
-
-
-def _distorted(pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Augment slices with a small random rotation, zoom, shift and contrast. Never mirror, as sides may be classes."""
-    turn, zoom, across, down, contrast = (2 * torch.rand(5) - 1).tolist()
-    cosine, sine = ((1 + 0.1 * zoom) * wave(math.radians(15) * turn) for wave in (math.cos, math.sin))
-    matrix = torch.tensor([[cosine, -sine, 0.1 * across], [sine, cosine, 0.1 * down]]).expand(len(pixels), 2, 3)
-    grid = affine_grid(matrix, list(pixels.shape), align_corners=False)
-    pixels = grid_sample(pixels, grid, align_corners=False).clamp(0, 1).pow(1.3**contrast)
-    return pixels, grid_sample(labels, grid, mode="nearest", align_corners=False)
+    @property
+    def _side(self) -> int:
+        return -(-self.keys.size // sam.PATCH) * sam.PATCH

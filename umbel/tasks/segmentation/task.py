@@ -1,4 +1,4 @@
-"""The `segmentation` task: fine-tuning Segment Anything on scans and their masks (FLAP-SAM, Asokan et al. 2024)."""
+"""The `segmentation` task: training a U-Net, or fine-tuning Segment Anything (FLAP-SAM, Asokan et al. 2024)."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -19,25 +19,30 @@ from umbel.data.images import WHITE, is_transparent, orientation, read_header
 from umbel.metrics.scores import scores_of
 from umbel.metrics.terms import mean_terms
 from umbel.tasks.base import Data, Split
-from umbel.tasks.pretrained import pretrained_model
-from umbel.tasks.segmentation import masks, sam, scans, slices
+from umbel.tasks.segmentation import masks, scans, volumes
 from umbel.tasks.segmentation.cases import EXPECTED, Case, declared_void, find_cases, find_images
 from umbel.tasks.segmentation.keys import SegmentationKeys
-from umbel.tasks.segmentation.slices import Volume
+from umbel.tasks.segmentation.resampling import resampled_labels
+from umbel.tasks.segmentation.scores import METRICS, class_scores
+from umbel.tasks.segmentation.slices import SamSegmenter
+from umbel.tasks.segmentation.unet import UnetSegmenter, find_geometry
+from umbel.tasks.segmentation.volumes import Volume
 
-_AXES = {"sagittal": 0, "coronal": 1, "axial": 2}
 _DICE_SHARE = 0.8
 _OVERLAYS = 4
+_MEASURED = 64  # about this many scans are read to find their median spacing and shape
+_CENTRES = 500  # about this many of a class's voxels are kept in each case, to centre patches on
 _MADE_UP_SIDE = 512  # of a usual CT slice
 # The findings that stop a new run, because a label, a pixel or a patient could be wrong.
 _STOPPING = (
     *("unclear-labels", "white-as-one", "soft-masks", "lossy-mask", "inverted-mask", "paint-lost", "palettes-differ"),
     *("masks-overlap", "unreadable-dataset-json", "exif-differs", "transparency-ignored", "slices-as-cases"),
+    "no-common-spacing",
 )
 
 
 class SegmentationTask(SegmentationKeys):
-    """Segment volumes slice by slice.
+    """Segment scans with a U-Net or with SAM.
 
     An example is a whole case, so no split or site divides a case. The provider, whom privacy protects, is the case's
     patient if `provider_column` names one, and otherwise the case itself.
@@ -46,21 +51,32 @@ class SegmentationTask(SegmentationKeys):
     name: ClassVar[str] = "segmentation"
     headline: ClassVar[str] = "dice"
 
+    @property
+    def costs(self) -> frozenset[str]:  # type: ignore[override]
+        names = self.labelling.names[1:] if self.classes else []
+        return super().costs | {"hd95", *(f"hd95_{name.lstrip('#')}" for name in names)}
+
     def resolved(self) -> Self:
-        if self.classes or self.labels:
-            return self.model_copy(update={"classes": self.classes or len(self.labels or ()) - 1})
-        task = self._with_keys_from_data(remarks := Remarks())
-        self._settle(remarks, telling=False)
-        return task
+        if not (self.classes or self.labels):
+            task = self._with_keys_from_data(remarks := Remarks())
+            self._settle(remarks, telling=False)
+            return task
+        if self.model == "unet" and self.dimensions is None:
+            if self.path:
+                return self._with_keys_from_data(Remarks()).resolved()
+            raise UsageError(
+                "A U-Net at a server with no data needs task.spacing, which `umbel site --check` prints at each site. "
+                "For images that have no spacing, set task.dimensions.",
+                code="missing-key",
+            )
+        return self.model_copy(update={"classes": self.classes or len(self.labels or ()) - 1})
 
     def build_model(self) -> nn.Module:
-        name = f"facebook/{self.pretrained}" if self.pretrained.startswith("sam-vit-") else self.pretrained
-        pretrained = pretrained_model("SamModel", self.pretrained_path or name, key="task.pretrained", extra=self.name)
-        model = sam.fitted(pretrained, size=self._side, classes=self._classes, channels=len(self.channels or "rgb"))
-        sam.tune(model, self.tune, widened=bool(self.channels))
-        return model
+        return self._segmenter.build()
 
     def lora_targets(self, model: nn.Module) -> list[str]:
+        if self.model == "unet":
+            raise UsageError("A U-Net has no pretrained weights for LoRA to adapt. Drop lora.rank.", code="idle-key")
         return ["qkv"] if self.tune == "decoder" else ["qkv", "q_proj", "v_proj"]
 
     def beside_lora(self, model: nn.Module) -> list[str]:
@@ -71,34 +87,30 @@ class SegmentationTask(SegmentationKeys):
         remarks = Remarks()
         cases = [case for case in self._cases(remarks if split == "train" else Remarks()) if case.split == split]
         spill = SpillFile(self.cache_path)
-        volumes = [self._volume(case, spill, self._reader(remarks)) for case in cases]
+        examples = [self._volume(case, spill, self._reader(remarks)) for case in cases]
         self._settle(remarks)
         sites = [case.site for case in cases]
         providers = [case.provider for case in cases]
-        return Data(volumes, sites=sites if all(sites) else None, providers=providers) if cases else None
+        return Data(examples, sites=sites if all(sites) else None, providers=providers) if cases else None
 
     def made_up_examples(self) -> list[Volume]:
-        spill = SpillFile(self.cache_path)
-        shape = (self.slices, len(self.channels or "rgb"), _MADE_UP_SIDE, _MADE_UP_SIDE)
-        pixels = np.full(shape, 0.5, np.float16)
-        labels = np.ones_like(pixels[:, 0], np.uint8)
-        return [Volume("made up", spill.put(pixels), spill.put(labels), np.arange(self.slices), (1,))]
+        shape = (self._segmenter.sample_depth, self._segmenter.channels, _MADE_UP_SIDE, _MADE_UP_SIDE)
+        pixels = np.random.default_rng(0).random(shape, np.float32).astype(np.float16)
+        return [self._stored("made up", pixels, np.ones_like(pixels[:, 0], np.uint8), None, SpillFile(self.cache_path))]
 
     def batch(self, examples: list[Volume], indices: Tensor, *, training: bool) -> Any:
-        volumes = [examples[index] for index in indices.tolist()]
-        if not training:
-            return volumes  # `evaluate` streams them
-        samples = [slices.sample(each, count=self.slices, size=self._side, augment=self.augment) for each in volumes]
-        return [torch.cat(column) for column in zip(*samples, strict=True)]
+        chosen = [examples[index] for index in indices.tolist()]
+        return self._segmenter.batch(chosen) if training else chosen  # `evaluate` streams whole volumes
 
     def loss(self, model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
         pixels, labels = batch
-        logits = sam.class_scores(model, pixels, labels.shape[1:])
+        logits = self._segmenter.logits(model, pixels)
         void = self._classes + 1
         known = (labels != void)[:, None]
         chances = logits.softmax(1) * known
         truth = torch.zeros_like(logits).scatter_(1, labels[:, None] * known, 1) * known
-        overlap, total = ((terms.sum((0, 2, 3)) + 1e-5) for terms in (2 * chances * truth, chances.square() + truth))
+        voxels = (0, *range(2, logits.ndim))
+        overlap, total = ((terms.sum(voxels) + 1e-5) for terms in (2 * chances * truth, chances.square() + truth))
         dice = 1 - (overlap / total).mean()
         if self.void is None:
             entropy = cross_entropy(logits, labels)
@@ -107,39 +119,42 @@ class SegmentationTask(SegmentationKeys):
         return {"loss": _DICE_SHARE * dice + (1 - _DICE_SHARE) * entropy, "dice_loss": dice, "cross_entropy": entropy}
 
     def logits(self, model: nn.Module, batch: list[Tensor]) -> Tensor:
-        return sam.class_scores(model, batch[0], batch[1].shape[1:]).movedim(1, 3).flatten(0, 2)
+        return self._segmenter.logits(model, batch[0]).movedim(1, -1).flatten(0, -2)
 
     def head(self, model: nn.Module) -> list[str]:
-        return ["mask_decoder"]
+        return [self._segmenter.head]
 
     def evaluate(self, model: nn.Module, batches: Iterable[tuple[Any, int]]) -> dict[str, float]:
-        """Return the mean Dice over volumes, for each class and overall.
+        """Return the mean Dice and 95% Hausdorff distance over volumes, for each class and overall.
 
-        Each volume is scored at its own size. A volume doesn't count for a class that is in neither its mask nor its
+        Each volume is scored on its own grid. A volume doesn't count for a class that is in neither its mask nor its
         prediction.
         """
-        table = torch.stack([self._dice(model, volume) for volumes, _ in batches for volume in volumes]).numpy()
+        table = np.stack([self._scores(model, volume) for chosen, _ in batches for volume in chosen])
         columns = {
-            f"class_mean/dice/{label.lstrip('#')}": mean_terms(np.nan_to_num(dice), ~np.isnan(dice))
-            for label, dice in zip(self.labelling.names[1:], table.T, strict=True)
+            f"class_mean/{metric}/{label.lstrip('#')}": mean_terms(np.nan_to_num(values), ~np.isnan(values))
+            for metric, by_class in zip(METRICS, table.T, strict=True)
+            for label, values in zip(self.labelling.names[1:], by_class, strict=True)
         }
         return scores_of(columns)
 
     def overlays(self, model: nn.Module, examples: list[Volume]) -> dict[str, Image.Image]:
         return {
-            volume.name: slices.overlay(model, volume, self._side, self._classes) for volume in examples[:_OVERLAYS]
+            volume.name: volumes.overlay(volume, self._segmenter.segment_middle(model, volume), self._classes)
+            for volume in examples[:_OVERLAYS]
         }
 
     def predict(self, model: nn.Module, source: Path, out: Path) -> Iterator[Path]:
-        remarks = Remarks()
+        reader = self._reader(remarks := Remarks())
         for name, sources in find_images(source, self.channels or [self.channel], remarks).items():
-            scan = self._reader(remarks).image(sources)
-            classes = slices.segment(model, scan.normalised(self.window), self._side, self.labelling.dtype)
+            scan = reader.image(sources)
+            pixels = self._prepared(scan, sources[0][0], remarks)
+            classes = self._segmenter.segment(model, pixels, scan.shape)
             yield scan.write_mask(self.labelling.values_of(classes), out, name)
-        self._settle(remarks)
+        remarks.warn()
 
-    def export(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder)
+    def export(self, model: nn.Module, folder: Path) -> None:
+        self._segmenter.export(model, folder)
 
     def for_new_run(self) -> Self:
         task = self.model_copy(update={"accept": self.accept or ()})
@@ -165,6 +180,19 @@ class SegmentationTask(SegmentationKeys):
                 )
         images = [path for case in cases for path, _ in case.images if not reader.is_volume(path)]
         found["background"] = WHITE if any(is_transparent(path, read_header(path)) for path in images) else None
+        task = self._filled_with(found)
+        if self.model == "unet" and not (self.spacing and self.patch):
+            trained = [case for case in cases if case.split == "train"] or cases
+            measured = trained[:: max(1, len(trained) // _MEASURED)]
+            if task.dimensions is None:  # which decides the order in which the scans' axes are read
+                reader = self._reader(Remarks())
+                is_flat = 2 * sum(len(reader.image(case.images).slices) == 1 for case in measured) > len(measured)
+                task = task._filled_with({"dimensions": 2 if is_flat else 3})
+            reader = task._reader(Remarks())
+            task = task._filled_with(find_geometry((reader.image(case.images) for case in measured), task))
+        return task
+
+    def _filled_with(self, found: Mapping[str, Any]) -> Self:
         return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
 
     def _settle(self, remarks: Remarks, *, telling: bool = True) -> None:
@@ -173,7 +201,7 @@ class SegmentationTask(SegmentationKeys):
     def _reader(self, remarks: Remarks) -> scans.Reader:
         return scans.Reader(
             remarks=remarks,
-            axis=_AXES[self.plane],
+            axis=self.axis,
             background=self.background,
             window=self.window if self.is_checked else None,
             enhanced=self.is_checked,
@@ -190,15 +218,42 @@ class SegmentationTask(SegmentationKeys):
         if turns and (sum(turn > 4 for turn in turns) != 1 or scan.slices.shape[2] == scan.slices.shape[3]):
             remedy = "Save them upright, or check the contact sheet."
             remarks.add("image(s) and their masks have different EXIF turns", case.name, "exif-differs", remedy)
-        labels = self.labelling.classes_of(mask, remarks)
-        pixels = scan.normalised(self.window)
-        present = tuple(each for each in np.unique(labels).tolist() if 0 < each <= self._classes)
-        if not present:
+        truth = self.labelling.classes_of(mask, remarks)
+        pixels = self._prepared(scan, case.images[0][0], remarks)
+        volume = self._stored(_at_site(case, case.name), pixels, truth, scan.spacing, spill)
+        if not volume.present:
             remarks.add("mask(s) are empty", case.mask, "empty-masks")
         if pixels.min() == pixels.max():
             remarks.add("image(s) are of one colour, as the model sees them", case.images[0][0], "blank-image")
-        labelled = np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2)))
-        return Volume(_at_site(case, case.name), spill.put(pixels), spill.put(labels), labelled, present)
+        return volume
+
+    def _prepared(self, scan: scans.Scan, path: Path, remarks: Remarks) -> NDArray[np.float16]:
+        if self.model == "unet" and scan.spacing and not self.spacing:
+            remedy = "Set task.spacing, which `umbel site --check` prints."
+            remarks.add("scan(s) have a spacing, and the study has none", path, "no-common-spacing", remedy)
+        elif self.spacing and not scan.spacing:
+            remarks.add("image(s) give no spacing, and are taken to be at task.spacing", path, "spacing-unknown")
+        return self._segmenter.prepared(scan, path)
+
+    def _stored(
+        self, name: str, pixels: NDArray[Any], truth: NDArray[Any], spacing: tuple[float, ...] | None, spill: SpillFile
+    ) -> Volume:
+        """Write a case into `spill`, with its labels both on its own grid and on that of the prepared `pixels`."""
+        shape = pixels[:, 0].shape
+        labels = truth if shape == truth.shape else resampled_labels(truth, shape)
+        present = tuple(each for each in np.unique(truth).tolist() if 0 < each <= self._classes)
+        voxels = (np.flatnonzero(labels == each) for each in present)
+        stored = spill.put(labels)
+        return Volume(
+            name=name,
+            pixels=spill.put(pixels),
+            labels=stored,
+            truth=stored if labels is truth else spill.put(truth),
+            spacing=spacing or (1, 1, 1),
+            labelled=np.flatnonzero(((labels > 0) & (labels <= self._classes)).any(axis=(1, 2))),
+            centres=tuple(own[:: 1 + len(own) // _CENTRES].copy() for own in voxels if len(own)),
+            present=present,
+        )
 
     def folded_test_share(self) -> float:
         return self.test_share or 0.0
@@ -211,24 +266,15 @@ class SegmentationTask(SegmentationKeys):
         return {f"label {name}": np.array([number in each.present for each in data.examples]) for number, name in names}
 
     def example_thumbnail(self, example: Volume) -> Image.Image:
-        return slices.thumbnail(example, self._classes)
+        return volumes.thumbnail(example, self._classes)
 
-    def _dice(self, model: nn.Module, volume: Volume) -> Tensor:
-        """Return one volume's Dice for each class but the background, with NaN where mask and prediction lack it."""
-        overlap, total = torch.zeros(2, self._classes + 1, dtype=torch.float64)
-        for rows, scores in slices.scores_by_part(model, volume.pixels, self._side):
-            found = scores.argmax(1).flatten().cpu()
-            truth = torch.from_numpy(volume.labels[rows]).flatten().long()
-            known = truth <= self._classes
-            found = found[known]
-            truth = truth[known]
-            overlap += truth[found == truth].bincount(minlength=len(total))
-            total += torch.cat([found, truth]).bincount(minlength=len(total))
-        return (2 * overlap / total)[1:]
+    def _scores(self, model: nn.Module, volume: Volume) -> NDArray[np.float64]:
+        found = self._segmenter.segment(model, volume.pixels, volume.truth.shape)
+        return class_scores(found, volume.truth[:], self._classes, volume.spacing)
 
     @property
-    def _side(self) -> int:
-        return -(-self.size // sam.PATCH) * sam.PATCH
+    def _segmenter(self) -> SamSegmenter | UnetSegmenter:
+        return UnetSegmenter(self) if self.model == "unet" else SamSegmenter(self)
 
     @property
     def _classes(self) -> int:
