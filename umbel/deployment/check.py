@@ -118,7 +118,8 @@ def _check_experiment(site: SiteSettings, experiment: Source, scratch: Path, she
     # `umbel submit` turns the secure sum on for a site that demands it.
     changes: dict[str, Any] = {"secure_aggregation.enabled": True} if site.policy.secure_aggregation else {}
     is_table = issubclass(TASKS.find(given.task, section="task"), TableTask)
-    if is_table or given.task.options.get("dataset") == "folder" or "label_columns" in given.task.options:
+    is_images = given.task.options.get("dataset") == "folder" or "label_columns" in given.task.options
+    if is_table or is_images or given.task.name in ("segmentation", "docvqa"):
         # A new run has this key, which lets findings stop it.
         changes["task.accept"] = given.task.options.get("accept", [])
     try:

@@ -167,7 +167,7 @@ def find_labels(paths: Iterable[Path], reader: Reader, *, void: int | None, clas
             found.add(code)
     ground, count = borders.most_common(1)[0]
     if classes and found <= set(range(classes + 1)):  # the user has said how many there are, so each value is its class
-        labels, doubt = list(range(classes + 1)), ""
+        labels, doubt = list(map(_label, range(classes + 1))), ""
     else:
         ground = 0 if ground == void else _nearest(ground, found) or 0
         labels, void, doubt = _likeliest(found, sets, ground, count > _BORDER_SHARE * borders.total(), void)

@@ -43,7 +43,8 @@ def _reach(surface: NDArray[np.bool_], other: NDArray[np.bool_], spacing: Sequen
     # SciPy's own distances would take 32 more bytes for each voxel of the box, so only the surface's are computed.
     nearest = ndimage.distance_transform_edt(~other, spacing, return_distances=False, return_indices=True)
     squares = np.zeros(np.count_nonzero(surface))
-    for own, theirs, step in zip(np.indices(surface.shape, np.int32, sparse=True), nearest, spacing, strict=True):
+    places: tuple[NDArray[np.int32], ...] = np.indices(surface.shape, np.int32, sparse=True)
+    for own, theirs, step in zip(places, nearest, spacing, strict=True):
         theirs -= own
         squares += np.square(theirs[surface] * step)
     return float(np.percentile(np.sqrt(squares), 95))

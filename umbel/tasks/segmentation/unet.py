@@ -84,8 +84,14 @@ class UnetSegmenter:
     def export(self, model: nn.Module, folder: Path) -> None:
         """Write the weights, and the settings with which plain MONAI builds the network and prepares its input."""
         keys = self.keys
-        settings = {"network": self._network, "patch": self._patch, "spacing": keys.spacing, "window": keys.window}
-        settings |= {"channels": keys.channels or [keys.channel], "labels": keys.labelling.names}
+        settings: dict[str, Any] = {
+            "network": self._network,
+            "patch": self._patch,
+            "spacing": keys.spacing,
+            "window": keys.window,
+            "channels": keys.channels or [keys.channel],
+            "labels": keys.labelling.names,
+        }
         if len(self._patch) == 2:
             settings["plane"] = keys.plane
         write_atomic(folder / "model.safetensors", dump_tensors(model.state_dict()))
