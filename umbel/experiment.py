@@ -236,7 +236,7 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     if config.clients.partition == "natural" and "count" not in config.clients.model_fields_set:
         choices.privacy.note_from_data(["clients.count"])  # which refuses before the data is read, if at all
         data = Experiment("", config.model_copy(update={"task": type(config.task)(**table["task"])}), experiment.loaded)
-        table["clients"]["count"] = count = len(natural_sites(data.training_data()))
+        table["clients"]["count"] = count = len(natural_sites(data.for_simulation().training_data()))
         from_data.append("clients.count")
         if config.clients.per_round:
             table["clients"]["per_round"] = min(config.clients.per_round, count)

@@ -43,6 +43,12 @@ def read_frames(path: Path) -> Frames:
         return _frames(dataset, path)
 
 
+def patient_and_study(path: Path) -> tuple[str, str]:
+    """Return a file's PatientID and StudyInstanceUID, with "" for one that it lacks."""
+    with _opened(path, stop_before_pixels=True) as dataset:
+        return str(dataset.get("PatientID") or "").strip(), str(dataset.get("StudyInstanceUID") or "")
+
+
 def is_one_series(paths: Sequence[Path]) -> bool:
     series = set()
     for path in paths:

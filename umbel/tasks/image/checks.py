@@ -68,15 +68,6 @@ def check_deeper_folders(root: Path, entries: Sequence[Entry], remarks: Remarks)
         _propose(root, example, roles, "class(es) have deeper folders, which may be patients", divided, remarks)
 
 
-def check_file_names(entries: Sequence[Entry], remarks: Remarks) -> None:
-    """Note images that would be drawn into the splits one by one, although their names start with their patient."""
-    starts = (_OWNER.match(entry.path.stem) for entry in entries if not entry.split)
-    counts = Counter(start[0] for start in starts if start)
-    for name in (name for name, count in counts.items() if count > 1):
-        remedy = 'If those are patients, set task.layout, as in "{class}/{patient}_*".'
-        remarks.add("name(s) start several files' names", name, "patients-unused", remedy)
-
-
 def _propose(
     root: Path, example: Entry, roles: Iterable[tuple[str, str]], found: str, names: Collection[str], remarks: Remarks
 ) -> None:
@@ -105,7 +96,10 @@ def check_copies(entries: Sequence[Entry], originals: dict[Path, Entry], remarks
 
 
 def check_drawn_split(trained: Sequence[Entry], tested: Sequence[Entry], remarks: Remarks) -> None:
-    """Note a class whose few subfolders, which are taken for patients, have all been drawn into the same split."""
+    """Note a class whose few patients, or subfolders taken for them, have all been drawn into the same split."""
     for label in sorted({each.label for each in trained} ^ {each.label for each in tested}):
-        remedy = 'Make train/ and test/ folders. If the subfolders are no patients, set task.layout = "{class}".'
+        remedy = (
+            "Change task.test_share, or make train/ and test/ folders. "
+            'If subfolders were wrongly taken for patients, set task.layout = "{class}".'
+        )
         remarks.add("class(es) have all their patients in one split", label, "class-in-one-split", remedy)

@@ -19,10 +19,10 @@ from umbel.common.errors import UsageError
 from umbel.common.failures import DataError, Failure
 from umbel.common.seeding import derive_seed
 from umbel.common.storage.spill import SpilledArray, SpillFile
-from umbel.data.folders import Remarks, contents, files_below, name_of, some
+from umbel.data.folders import Remarks, contents, files_below, folders_between, name_of, part_named, some
 from umbel.data.images import is_image
 from umbel.tasks.base import Data, Split
-from umbel.tasks.image import checks, layout
+from umbel.tasks.image import checks, layout, patients
 from umbel.tasks.image.keys import ImageKeys
 from umbel.tasks.image.layout import EXPECTED, Entry
 from umbel.tasks.image.pixels import Reading, find_keys, find_shape
@@ -40,8 +40,8 @@ class FolderImages:
         self._root = root = keys.folder
         if not root.is_dir():
             raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
-        paths = list(images_below(root, remarks, keys.labels_path))
-        self.entries = list(layout.tidied(self._labelled(paths), remarks))
+        self._paths = list(images_below(root, remarks, keys.labels_path))
+        self.entries = list(layout.tidied(self._labelled(self._paths), remarks))
         if not self.entries:
             problem = f"task.path: {root} has no images in class folders."
             raise UsageError(f"{problem} {EXPECTED} {contents(root)}", code="no-images")
@@ -66,14 +66,29 @@ class FolderImages:
         paths = [entry.path for entry in self._untested]
         return {"size": self._keys.size or find_shape(paths), **find_keys(paths)}
 
+    def needs_test_share(self) -> bool:
+        """Return whether there are no splits, or the test images lack labels, as those of a challenge do."""
+        if self.entries[0].split is None:
+            return True
+        if self._keys.site_folds or any(entry.split == "test" for entry in self.entries):
+            return False
+        folders = {name for path in self._paths for name in folders_between(self._root, path)}
+        return self._keys.labels_path is not None or "test" in map(part_named, folders)
+
     def check(self) -> None:
         """Note whatever could make a result wrong and can be seen before the images are decoded."""
         if not self._keys.layout:
             checks.check_layout(self._root, self.entries, self._keys.classes or (), self._remarks)
-            if self._keys.subfolders == "patients" and not self._by_patient:
+            if self._keys.subfolders == "patients" and not self._lists_patients:
                 checks.check_deeper_folders(self._root, self.entries, self._remarks)
-                checks.check_file_names(self.entries, self._remarks)
+        if self._keys.subfolders == "patients":
+            self._check_file_names()
         checks.check_copies(self.entries, self._originals, self._remarks)
+
+    def _check_file_names(self) -> None:
+        if not self._by_patient and (self._keys.layout or "}").endswith("}"):  # else the layout describes the names
+            has_class_folders = self._keys.labels_path is None
+            patients.check_file_names(self._root, self.entries, self._remarks, has_class_folders=has_class_folders)
 
     def check_drawn_split(self) -> None:
         if self._keys.test_share and self._by_patient:
@@ -81,7 +96,7 @@ class FolderImages:
 
     def load(self, split: Split, reading: Reading) -> Data | None:
         """Decode one split's images, and return them with their labels, sites and patients."""
-        if self._by_patient and self._keys.subfolders == "patients":
+        if self._by_patient and (self._keys.subfolders == "patients" or not self._lists_patients):
             self._require_whole_patients()
         entries, labels = self._with_labels(self._in_split(split), split)
         if not entries:
@@ -98,7 +113,21 @@ class FolderImages:
 
     @cached_property
     def _by_patient(self) -> bool:
-        """Whether the images' patients are known. CLASS/images/ and CLASS/CLASS_png/ are no patients' folders."""
+        return self._lists_patients or self._grouped is not self.entries
+
+    @cached_property
+    def _grouped(self) -> list[Entry]:
+        """The entries with the patients that DICOM headers name, unless a key says who the patients are."""
+        keys = self._keys
+        if not keys.is_checked or keys.provider_column or "{patient}" in (keys.layout or ""):
+            return self.entries
+        listed = self.entries if self._lists_patients else [each._replace(provider=None) for each in self.entries]
+        grouped = patients.with_dicom_patients(listed)
+        return self.entries if grouped == listed else grouped
+
+    @cached_property
+    def _lists_patients(self) -> bool:
+        """Whether the folders name the patients. CLASS/images/ and CLASS/CLASS_png/ are no patients' folders."""
         keys = self._keys
         if keys.providers == "folders" or keys.layout or keys.subfolders == "plain":
             return keys.providers == "folders" or "{patient}" in (keys.layout or "")
@@ -128,7 +157,7 @@ class FolderImages:
 
         Each patient, or each image without one, is drawn independently, so adding one moves no other.
         """
-        entries, share = self.entries, self._keys.test_share
+        entries, share = self._grouped, self._keys.test_share
         if share is None and entries[0].split is None:  # such folders can be scored whole
             if split == "train":
                 problem = f"{self._root} has no train split. Set task.test_share, which may be 0. {EXPECTED}"
@@ -146,12 +175,16 @@ class FolderImages:
         return [entry for entry, is_drawn in pairs if (is_drawn or entry.split == "test") == (split == "test")]
 
     def _require_whole_patients(self) -> None:
-        known = [(f"{each.site or '.'}/{each.provider}", each.split) for each in self.entries if each.provider]
-        trained, tested = ({name for name, own in known if own == split} for split in ("train", "test"))
-        if both := sorted(trained & tested):
+        known = [(f"{each.site or '.'}/{each.provider}", each) for each in reversed(self._grouped) if each.provider]
+        trained, tested = ({name: each.path for name, each in known if each.split == own} for own in ("train", "test"))
+        if both := sorted(trained.keys() & tested.keys()):
+            remedy = "If they are no patients, set task.subfolders=plain."
+            if self._grouped is not self.entries:  # no message quotes a header
+                both = sorted(f"{trained[name]} with {tested[name]}" for name in both)
+                remedy = "If the DICOM headers are wrong, name the patients in task.layout or task.provider_column."
             raise DataError(
                 f"{self._root} has {len(both)} patient(s) in both splits, which would flatter the test scores: "
-                f"{some(both)}. Move each to one split. If they are no patients, set task.subfolders=plain.",
+                f"{some(both)}. Move each to one split. {remedy}",
                 Failure.PATIENT_IN_BOTH_SPLITS,
                 code="patient-in-both-splits",
             )

@@ -79,15 +79,15 @@ class TableImages(FolderImages):
         checks.check_copies(self.entries, self._originals, remarks)
         unused = {name: cells for name, cells in self._table.columns.items() if not self._is_named(name)}
         for name, cells in unused.items():
-            if not self._by_patient and _PATIENT_COLUMN.fullmatch(name) and len(set(cells)) < len(cells):
+            if not self._lists_patients and _PATIENT_COLUMN.fullmatch(name) and len(set(cells)) < len(cells):
                 remedy = f'Set task.provider_column = "{name}", so that no patient is in both splits.'
                 remarks.add("column seems to name the patients, and is not used", name, "patients-unused", remedy)
             if not self.entries[0].split and len(set(cells)) > 1 and all(map(part_named, set(cells))):
                 remedy = f'Set task.split_column = "{name}".'
                 remarks.add("column names the splits, and is not used", name, "splits-unused", remedy)
-        if not self._by_patient and not keys.layout:
+        if not self._lists_patients and not keys.layout:
             self._check_folders()
-            checks.check_file_names(self.entries, remarks)
+        self._check_file_names()
         if keys.is_multi_label and not keys.label_separator:
             for name in self._label_columns:
                 if {marks[name] for marks in self._marks.values()} == {1, UNKNOWN}:
@@ -112,7 +112,7 @@ class TableImages(FolderImages):
             self._remarks.add("level of folders may be patients, as is", example, "patients-unused", remedy)
 
     @cached_property
-    def _by_patient(self) -> bool:
+    def _lists_patients(self) -> bool:
         return self._keys.providers == "folders" or any(entry.provider for entry in self.entries)
 
     def _name(self, entry: Entry) -> str:
@@ -144,6 +144,7 @@ class TableImages(FolderImages):
                 f"{', '.join(names or table.columns)}.",
                 code="missing-key",
             )
+        self._named.append(names[0])
         cells = table.cells(names[0])
         for row, cell, places in zip(table.rows, cells, index.look_up(cells), strict=True):
             if len(places) > 1:

@@ -205,7 +205,7 @@ class ImageTask(ImageKeys):
         if self.dataset != "folder":
             return self
         task = self
-        if self.test_share is None and self._files(Remarks()).entries[0].split is None:
+        if self.test_share is None and self._files(Remarks()).needs_test_share():
             task = self.model_copy(update={"test_share": _DEFAULT_TEST_SHARE})
         if task.test_share and not self.site_folds:
             task._files(remarks := Remarks()).check_drawn_split()
