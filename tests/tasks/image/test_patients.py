@@ -12,6 +12,10 @@ import umbel
 from tests.support.dicom import write_dicom
 from tests.support.errors import raises
 from tests.support.images import new_task, write_images
+from umbel.common.config.schema import Config
+from umbel.common.config.settings import parse
+from umbel.tasks.context import build_task
+from umbel.tasks.folds import make_deal
 from umbel.tasks.image import ImageTask
 
 TABLE = {"labels_path": "data/labels.csv", "label_columns": ["dx"]}
@@ -126,3 +130,11 @@ def test_sites_without_splits_get_a_test_share_under_the_natural_partition():
     task = {"name": "image", "dataset": "folder", "path": "data", "layout": "{site}/{class}", "hidden": [4]}
     experiment = {"rounds": 1, "task": task, "clients": {"partition": "natural"}, "simulation": {"engine": "local"}}
     assert umbel.simulate(experiment).metrics[-1]["clients"] == 2
+
+
+def test_a_coordinator_cannot_turn_a_real_sites_headers_off(tmp_path):
+    write_scans("{label}/{number}.dcm")
+    make_deal(deal := tmp_path / "deal.json")
+    keys = {"name": "image", "dataset": "folder", "path": "data", "classes": ["a", "b"], "size": [4, 4], "channels": 1}
+    task = build_task(parse(Config, {"task": keys | {"test_share": 0}, "clients": {"folds_path": str(deal)}}))
+    assert (task.accept, len(set(task.load("train").providers))) == (None, 16)

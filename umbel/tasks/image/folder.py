@@ -119,7 +119,9 @@ class FolderImages:
     def _grouped(self) -> list[Entry]:
         """The entries with the patients that DICOM headers name, unless a key says who the patients are."""
         keys = self._keys
-        if not keys.is_checked or keys.provider_column or "{patient}" in (keys.layout or ""):
+        # A real site with folds always reads the headers, or a coordinator could choose its unit of privacy.
+        reads_headers = keys.is_checked or keys.site_folds is not None
+        if not reads_headers or keys.provider_column or "{patient}" in (keys.layout or ""):
             return self.entries
         listed = self.entries if self._lists_patients else [each._replace(provider=None) for each in self.entries]
         grouped = patients.with_dicom_patients(listed)
