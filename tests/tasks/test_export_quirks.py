@@ -149,3 +149,41 @@ def test_the_notes_in_a_folder_are_no_site(tmp_path):
     (folder / "README.txt").write_text("The data cut of 1 March.\n")
     (folder / "Data dictionary.csv").write_text("name,meaning\nage,in years\n")
     assert len(labels(study(TABLE, ALL_ROWS | {"task.path": str(folder)}))) == len(TABLE)
+
+
+@pytest.mark.parametrize(
+    ("no", "yes"), [("Discharged", "Died"), ("Living", "Deceased"), ("Home", "Death"), ("Survivor", "Non-survivor")]
+)
+def test_death_is_the_event_whatever_the_other_class_is_called(no, yes):
+    assert labels(study(TABLE.assign(died=TABLE.died.map({0: no, 1: yes})), ALL_ROWS)) == TABLE.died.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "is_stopped"), [("op_minutes", 2.2, False), ("op_minutes", 60, True), ("hb_24_hours", 2.2, True)]
+)
+def test_longer_operations_are_no_other_unit_of_time(name, factor, is_stopped):
+    values = np.random.default_rng(3).lognormal(4.4, 0.2, len(TABLE)) * np.where(TABLE.site == "a", factor, 1)
+    assert bool(stops(study(TABLE.assign(**{name: values.round()})))) == is_stopped
+
+
+def test_a_measurement_taken_for_classes_is_told_its_kind():
+    config = study(TABLE.assign(died=DAYS + 0.5))
+    with raises("identifier", 'kind = "regression"'):
+        load_experiment(config)
+    assert "ignore" not in tomllib.loads(umbel.stats(config)["draft"])
+
+
+def test_no_time_at_risk_is_named_by_its_row_with_the_line_that_leaves_it_out():
+    table = TABLE.assign(days=np.where(TABLE.index == 7, 0, DAYS))
+    keys = ALL_ROWS | {"task.kind": "count", "task.exposure": "days"}
+    with raises("bad-exposure", "row 9", "missing.days = [0.0]"):
+        labels(study(table, keys))
+    assert labels(study(table, keys | {"task.missing": {"days": [0.0]}})) == TABLE.died.drop(7).tolist()
+
+
+@pytest.mark.parametrize(("name", "codes"), [("status", ["Alive", "Dead"]), ("CNSR", [1, 0])])
+def test_stats_draws_no_curve_until_the_event_is_known(name, codes):
+    table = TABLE.assign(days=DAYS, **{name: np.array(codes)[TABLE.died]}).drop(columns="died")
+    found = umbel.stats(study(table, survival(name)))
+    assert [each["column"] for each in found["findings"]] == [name]
+    assert "cohort" not in found

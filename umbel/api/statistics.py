@@ -89,7 +89,8 @@ def stats(
         ],
         "draft": draft_keys(summaries.overall, summaries.findings, Settings.table(task)),
     }
-    if (cohort := _cohort(settings, coordinator)) is not None:
+    is_event_unclear = any(each.code in ("unknown-event-code", "event-or-censoring") for each in summaries.findings)
+    if not is_event_unclear and (cohort := _cohort(settings, coordinator)) is not None:
         found["cohort"] = cohort.model_dump(mode="json")
         if out is not None:
             write_cohort_tables(cohort, Path(out).parent, prefix=f"{Path(out).stem}-")

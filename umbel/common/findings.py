@@ -30,6 +30,8 @@ class Finding:
         acceptable: Whether `task.accept` can settle it. It can't if no right result could follow.
         setting: The key that settles it by naming the column: "ignore", "missing" or none.
         values: The numbers that `task.missing` would list.
+        spellings: The values that some site must replace, each with the study's value, or with "" if that is unknown.
+        lines: Lines of TOML for `[task]` that settle it, once the user has confirmed or completed them.
         sites: The sites that differ from the others, if that is what was found.
         patients: How many patients it rests on, if it is about some of them. A real site's least sizes go by this.
     """
@@ -43,6 +45,8 @@ class Finding:
     acceptable: bool = True
     setting: str = ""
     values: tuple[float, ...] = ()
+    spellings: tuple[tuple[str, str], ...] = ()
+    lines: tuple[str, ...] = ()
     sites: tuple[str, ...] = ()
     patients: int | None = None
 
@@ -71,7 +75,8 @@ class Unsettled(UsageError):
         self.findings = list(findings)
         shown = self.findings[:_MOST_SHOWN]
         lines = ["The data could give a wrong result, so Umbel has stopped before any work."]
-        lines += [f"- {each} [{each.code}]" for each in shown]
+        for each in shown:
+            lines += [f"- {each} [{each.code}]", *(f"    {line}" for line in each.lines)]
         if len(self.findings) > len(shown):
             lines.append(f"`umbel stats` lists the other {len(self.findings) - len(shown)}.")
         if keys := settling_keys(shown):

@@ -71,6 +71,7 @@ def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey
     shares = _sites_taking_part(config, data, training)
     own = {site: summarise_briefly(data.examples.iloc[rows], identifiers) for site, rows in shares.items()}
     findings = distinct([*own_findings(table, data, shares), *comparison_findings(table, own)], table.accept or ())
+    findings = table.with_remedies(findings, own)
     if training and not table.needs_statistics:
         return Survey([], {}, findings)
     if training:

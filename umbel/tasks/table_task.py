@@ -2,7 +2,7 @@
 
 import json
 from abc import abstractmethod
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -17,6 +17,7 @@ from umbel.data.tables.checks.declared import Declared
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.identifiers import identifier_columns, likely_patient_columns
 from umbel.data.tables.preprocessing import Encoding, Preprocessing
+from umbel.data.tables.summary import Column
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
 
@@ -138,6 +139,15 @@ class TableTask(Task):
     def reading_findings(self) -> Sequence[Finding]:
         """Return what was noticed while the table was read, beyond what its rows show."""
         return ()
+
+    def with_remedies(self, findings: Sequence[Finding], sites: Mapping[str, Sequence[Column]]) -> list[Finding]:
+        """Return a simulation's findings, with their remedies put in terms of this task's own keys.
+
+        Args:
+            findings: What the checks have found.
+            sites: Each site's column statistics.
+        """
+        return list(findings)
 
     def has_table(self) -> bool:
         """Return whether this machine has rows to check. A coordinator has none."""

@@ -98,9 +98,10 @@ def undecodable(where: str, codec: str) -> UsageError:
 
 def western_finding(path: Path, texts: Iterable[str], *, stops: bool) -> Finding:
     """Return the finding for a file that was taken to be cp1252, which shows the accented words of its `texts`."""
-    accented = (text for text in texts if not text.isascii())
-    words = [word for text in itertools.islice(accented, _SAMPLE_LINES) for word in _ACCENTED_WORD.findall(text)]
+    accented = list(itertools.islice((text for text in texts if not text.isascii()), _SAMPLE_LINES))
+    words = [word for text in accented for word in _ACCENTED_WORD.findall(text)]
     words = sorted(dict.fromkeys(words), key=lambda word: not is_hardly_western(word))
+    words = words or [text[:40] for text in accented[:1]]  # a sign such as the pound's is in no word
     return Finding(
         code="read-as-cp1252",
         where=str(path),

@@ -16,6 +16,7 @@ from umbel.tasks.tabular.outcomes.survival import Survival
 from umbel.tasks.tabular.rows import Rows
 
 if TYPE_CHECKING:
+    from umbel.tasks.tabular.keys import TableKeys
     from umbel.tasks.tabular.study import TableStudy
 
 
@@ -28,7 +29,7 @@ def _ascending(times: tuple[float, ...]) -> tuple[float, ...]:
 TimeGrid = Annotated[tuple[PositiveFloat, ...], Field(min_length=1, max_length=1000), AfterValidator(_ascending)]
 
 
-def is_by_site(study: "TableStudy") -> bool:
+def is_by_site(study: "TableKeys") -> bool:
     return bool(study.by and study.site_column and column_key(study.by) == column_key(study.site_column))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Self, TypeVar
 
 from umbel.common.errors import UsageError
 from umbel.common.findings import Finding, settle
@@ -18,7 +18,7 @@ from umbel.data.tables.values.typed import frame_of, typed_table
 from umbel.data.tables.values.words import PLAIN_MISSING
 from umbel.tasks.folds import Folds
 from umbel.tasks.tabular.offer import Offered, renamed, source_of
-from umbel.tasks.tabular.rows import Table
+from umbel.tasks.tabular.rows import Table, site_name
 
 T = TypeVar("T")
 
@@ -46,6 +46,23 @@ class TableReader:
     numbers: Collection[str] = ()  # the model's columns, which are numbers unless they are among the `texts`
     outcomes: Collection[str] = ()
     settled: Mapping[str, Collection[str]] = field(default_factory=dict)  # the categories in a run's statistics
+    site_offers: Mapping[str, Mapping[str, Offered]] = field(default_factory=dict)  # by the `site_name` of each file
+    converted: Mapping[str, Offered] = field(default_factory=dict)  # one file's conversions, where there is no offer
+
+    def at(self, file: Path) -> Self:
+        """Return the reader for one file, which also converts what `task.site_offers` has for that file."""
+        if not (own := self.site_offers.get(site_name(file))):
+            return self
+        if self.offer is None:
+            return replace(self, converted=own)
+        changes = {column_key(name): each.model_dump(exclude_defaults=True) for name, each in own.items()}
+        offer = {name: each.model_copy(update=changes.get(column_key(name))) for name, each in self.offer.items()}
+        return replace(self, offer=offer)
+
+    def in_file(self, names: Iterable[str]) -> list[str]:
+        """Return the file's own names for columns that the study names."""
+        converted = _by_key(self.converted)
+        return [source_of(name, converted.get(column_key(name), Offered())) for name in names]
 
     @cached_property
     def offered(self) -> dict[str, Offered]:
@@ -107,15 +124,19 @@ class TableReader:
         return [name for name in (self.site_column, self.provider_column, self.split_column) if name]
 
     def _by_name(self, file: Path, wanted: Sequence[str]) -> RawTable:
+        if self.others:  # a misspelt name would otherwise convert nothing
+            unasked = _keys([*wanted, *self.skipped])
+            wanted = [*wanted, *(name for name in self.converted if column_key(name) not in unasked)]
         request = Request(
-            wanted=wanted,
-            only=None if self.others else [*wanted, *self.identifier_columns],
-            skipped=self.skipped,
-            named=[*self.identifier_columns, *self.texts, *self.numbers, *self.missing],
+            wanted=self.in_file(wanted),
+            only=None if self.others else self.in_file([*wanted, *self.identifier_columns]),
+            skipped=self.in_file(self.skipped),
+            named=self.in_file([*self.identifier_columns, *self.texts, *self.numbers, *self.missing]),
             encoding=self.encoding,
             sheet=self.sheet,
         )
-        return read_raw(file, request)
+        raw = read_raw(file, request)
+        return _under_study_names(raw, self.converted) if self.converted else raw
 
     def _by_sources(self, file: Path, needed: Sequence[str], also: Sequence[str] = ()) -> RawTable:
         """Read the `needed` columns, which must exist, and any `also`, site and patient columns that do."""
@@ -144,7 +165,7 @@ class TableReader:
                 is_settled=key in settled,
                 missing=missing.get(key, ()),
             )
-            if offered := self.chosen.get(column.name):
+            if offered := self.chosen.get(column.name) or self.converted.get(column.name):
                 meaning = replace(
                     meaning,
                     own_missing=offered.missing or (),
@@ -161,6 +182,19 @@ class TableReader:
             return None
         keys = _keys(self.hashed or frame.columns) - _keys([*self.identifier_columns, *self.unhashed])
         return row_hashes(frame[[name for name in frame.columns if column_key(name) in keys]], PLAIN_MISSING)
+
+
+def _under_study_names(raw: RawTable, converted: Mapping[str, Offered]) -> RawTable:
+    """Rename the `converted` columns, which take the place of any that have those names, and keep all the others."""
+    replaced = _keys(converted)
+    columns: dict[str, Offered] = {}
+    for column in raw.columns:
+        key = column_key(column.name)
+        if own := {name: each for name, each in converted.items() if column_key(source_of(name, each)) == key}:
+            columns |= own
+        elif key not in replaced:
+            columns[column.name] = Offered()
+    return renamed(raw, columns)
 
 
 def _sources(offer: Mapping[str, Offered]) -> list[str]:

@@ -2,8 +2,9 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -41,11 +42,12 @@ class Rows:
     ids: Hashes | None = None  # an id for each row, which stays the same when other rows come or go
     findings: Sequence[Finding] = ()  # what was noticed in the files
     marks: NDArray[Any] | None = None  # each row's cell in `task.split_column`
+    files: Mapping[str, str] = field(default_factory=dict)  # each site that has a file to itself, with its `site_name`
 
     def take(self, chosen: NDArray[np.bool_]) -> Self:
         columns = (self.sites, self.providers, self.ids, self.marks)
         sites, providers, ids, marks = (None if each is None else each[chosen] for each in columns)
-        return type(self)(self.frame[chosen], sites, providers, self.lacks_provider, ids, self.findings, marks)
+        return replace(self, frame=self.frame[chosen], sites=sites, providers=providers, ids=ids, marks=marks)
 
     def data(self, examples: Any, labels: Any = None) -> Data:
         return Data(examples, labels, self.sites, self.providers, self.lacks_provider, ids=self.ids)
@@ -108,10 +110,10 @@ def gather(
         frames.append(frame.rename(columns=lambda name: spellings.setdefault(column_key(name), name)))
         site = find_column(frame, site_column) if site_column else None
         if site is None and path.is_dir() and not one_site:
-            site = pandas().Series(_site_name(file), frame.index)
+            site = pandas().Series(site_name(file), frame.index)
         sites.append(site)
     named = {column_key(name) for name in (site_column, provider_column, split_column) if name}
-    findings += _lacking_columns({_site_name(file): each for file, each in zip(files, frames, strict=True)}, named)
+    findings += _lacking_columns({site_name(file): each for file, each in zip(files, frames, strict=True)}, named)
     mixed = _mixed_columns(frames)
     for name in mixed:
         texts = [file.name for file, each in zip(files, frames, strict=True) if name in each and _is_text(each[name])]
@@ -125,7 +127,9 @@ def gather(
     if site is not None and site_column:
         findings += _respelt_sites(site, site_column)
     ids = row_ids(np.concatenate(hashes), _as_strings(site)) if hashes else None
-    rows = Rows(frame, _as_strings(site), *_patients(path, provider, site, ids), ids, findings, marks)
+    rows = Rows(
+        frame, _as_strings(site), *_patients(path, provider, site, ids), ids, findings, marks, _own_files(files, sites)
+    )
     return rows if site is None else without(rows, site.isna().to_numpy(), path, f"have no {site_column!r}")
 
 
@@ -176,8 +180,18 @@ def test_rows_by_content(rows: Rows, share: float, seed: int) -> NDArray[np.bool
     return pandas().util.hash_array(hashes ^ salt) / 2.0**64 < share
 
 
-def _site_name(file: Path) -> str:
+def site_name(file: Path) -> str:
+    """Return a file's name without its ending, which names its site unless a column does."""
     return name_of(file).removesuffix(".gz").rpartition(".")[0]
+
+
+def _own_files(files: Sequence[Path], sites: Sequence[Series | None]) -> dict[str, str]:
+    """Return the `site_name` of each site's file, for the sites that have exactly one and share it with no other."""
+    held = [[] if each is None else each.dropna().unique().tolist() for each in sites]
+    counts = Counter(site for own in held for site in own)
+    return {
+        own[0]: site_name(file) for file, own in zip(files, held, strict=True) if len(own) == 1 and counts[own[0]] == 1
+    }
 
 
 def _lacking_columns(frames: Mapping[str, Frame], skipped: Collection[str]) -> Iterator[Finding]:

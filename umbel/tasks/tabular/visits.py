@@ -66,9 +66,10 @@ def several_endpoints(files: Sequence[Path], reader: TableReader) -> Iterator[Fi
 
 def _read_with(others: Sequence[str], file: Path, reader: TableReader) -> Frame:
     """Read the columns that the study names as text, with those of the `others` that the file has."""
+    wanted = reader.at(file).in_file(reader.wanted)
     request = Request(
-        wanted=reader.wanted,
-        only=[*others, *reader.wanted, *reader.identifier_columns],
+        wanted=wanted,
+        only=[*others, *wanted, *reader.identifier_columns],
         encoding=reader.encoding,
         sheet=reader.sheet,
         skips_twins=True,

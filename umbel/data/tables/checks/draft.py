@@ -51,8 +51,9 @@ def draft_keys(columns: Sequence[Column], findings: Sequence[Finding], current: 
     lines.append("# Add the values that are possible at all, as in: limits.age = [18, 110]")
     if any(doubtful):
         lines.append("# A column with a finding has no range or categories yet. Settle it, and draft again for those.")
-    unsettled = [printable(each.key) for each in stopping if not settling_keys([each])]
-    lines += [f"# Not settled by these keys: {key}" for key in unsettled[:_MOST_COLUMNS]]
+    for each in [each for each in stopping if not settling_keys([each])][:_MOST_COLUMNS]:
+        lines.append(f"# Not settled by these keys: {printable(each.key)}")
+        lines += [f"# {line}" for line in each.lines]
     return "\n".join(lines) + "\n"
 
 

@@ -66,15 +66,21 @@ def _spelling_findings(column: Column, sites: Mapping[str, Collection[str]]) -> 
     commonest = sorted(counts, key=lambda label: -counts[label])
     usual: dict[str, str] = {}
     pairs = {}  # each pair of spellings, by its rarer one
+    better = {}  # the usual spelling for each rarer one
     for label in commonest:
         if (first := usual.setdefault(_plain(label), label)) != label:
             pairs[label] = f"{label!r} and {first!r}"
+            better[label] = first
     for word in filter(_SHORTENED.fullmatch, usual):
         if short := next((usual[word[:size]] for size in (1, 3) if size < len(word) and word[:size] in usual), None):
-            pairs[min(short, usual[word], key=counts.__getitem__)] = f"{short!r} and {usual[word]!r}"
+            rarer, commoner = sorted((short, usual[word]), key=counts.__getitem__)
+            pairs[rarer] = f"{short!r} and {usual[word]!r}"
+            better[rarer] = commoner
     if pairs:
         holders = [site for site, own in sites.items() if any(label in own for label in pairs)]
-        yield at_sites(finding("other-spelling", column.name, "; ".join([*pairs.values()][:_MOST_COMPARED])), holders)
+        detail = "; ".join([*pairs.values()][:_MOST_COMPARED])
+        spellings = tuple((old, better.get(new, new)) for old, new in better.items())
+        yield at_sites(finding("other-spelling", column.name, detail, spellings=spellings), holders)
     groups: dict[frozenset[str], list[str]] = {}  # sites with the same labels may share a fault, so they count as one
     for site, own in sites.items():
         if own:
@@ -87,13 +93,15 @@ def _spelling_findings(column: Column, sites: Mapping[str, Collection[str]]) -> 
             continue
         for label, other in itertools.product(only_here[:_MOST_COMPARED], lacked[:_MOST_COMPARED]):
             if counts[other] >= _COMMON and _are_alike(label, other):
-                yield at_sites(finding("other-spelling", column.name, f"{label!r} here, and {other!r}"), names)
+                detail = f"{label!r} here, and {other!r}"
+                yield at_sites(finding("other-spelling", column.name, detail, spellings=((label, other),)), names)
         is_disjoint = len(only_here) == len(own) > 1
         is_swap = len(only_here) == len(lacked) and 1 < len(own) <= _FEW_LEVELS
         least = _COMMON if is_disjoint else 2 * _COMMON
         if (is_disjoint or is_swap) and min(counts[only_here[0]], counts[lacked[0]]) >= least:
             detail = f"it has {some(list(map(repr, only_here)))} here, and {some(list(map(repr, lacked)))} elsewhere"
-            yield at_sites(finding("other-coding", column.name, detail), names)
+            spellings = tuple((label, "") for label in only_here)
+            yield at_sites(finding("other-coding", column.name, detail, spellings=spellings), names)
 
 
 def _plain(label: str) -> str:

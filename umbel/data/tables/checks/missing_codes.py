@@ -32,6 +32,7 @@ _NEAR = 5  # neighbouring values, which show how densely a column is filled near
 _AMOUNT = re.compile(
     r".*dos(e|es|is|age)|mg|gy|ml|amount|units|pack.*|cig.*|duration|days|hours|minutes|months|years|time|cost.*|count"
 )
+_DURATION = re.compile("duration|dauer|time|los|stay|seconds|mins|minutes|hours|days|weeks|months|years")
 _REFUSAL = re.compile("refused|declined", re.IGNORECASE)
 _NEVER_ZERO = re.compile(
     r".*chol.*|[hl]dl|.*bp|.*bps|pressure|height|weight|bmi|gluc.*|hb|hgb|ha?emoglobin|hba|creat.*|sodium|potassium"
@@ -125,6 +126,14 @@ def may_be_none(name: str) -> bool:
     """Return whether a column is named like an amount, such as a dose, in which 0 is an honest value."""
     words = words_of(name)
     return any(map(_AMOUNT.fullmatch, words)) and not (words and _NEVER_ZERO.fullmatch(words[0]))
+
+
+def is_duration(name: str) -> bool:
+    """Return whether a column is named like a length of time, which a timed measurement (`hb_24_hours`) is not."""
+    words = words_of(name)
+    if any(map(str.isdigit, name)) or any(map(_NEVER_ZERO.fullmatch, words)) or "per" in words:
+        return False
+    return any(map(_DURATION.fullmatch, words))
 
 
 def _set_apart(values: Numbers, counts: NDArray[np.int64], known: frozenset[float], fewest: int) -> list[float]:

@@ -8,12 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from umbel.common.findings import Finding
 from umbel.data.tables.checks.kinds import finding
-from umbel.data.tables.checks.missing_codes import may_be_none
+from umbel.data.tables.checks.missing_codes import is_duration, may_be_none
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.profiles import STEP, Profile
 from umbel.data.tables.summary import Column
 
 _LEAST_FACTOR = 1.45  # haemoglobin's two units differ by 1.61
+_LEAST_FACTOR_OF_TIME = 3.3  # the closest units of time, weeks and months, differ by 4.3
 _ANY_SHAPE_FACTOR = 20  # no mix of patients explains this, whatever the spread does
 _APART = 2.3  # standard deviations between two sites' values. Sicker patients overlap more than that with the others.
 _FAR_APART = 8  # as between Celsius and Fahrenheit, which differ by more than a factor
@@ -39,8 +40,11 @@ def unit_findings(own: Sequence[Column], totals: Mapping[str, Profile]) -> Itera
         elif shift := _code_shift(profile, total):
             low, high = profile.low // profile.coded, profile.high // profile.coded
             detail = f"it runs from {low} to {high} here, and from {low - shift} to {high - shift} elsewhere"
-            yield finding("other-coding", column.name, detail)
+            spellings = tuple((str(code), "") for code in range(low, high + 1))
+            yield finding("other-coding", column.name, detail, spellings=spellings)
         elif factor := _unit_factor(profile, total):
+            if is_duration(column.name) and 1 / _LEAST_FACTOR_OF_TIME < factor < _LEAST_FACTOR_OF_TIME:
+                continue
             rounded = float(f"{factor:.2g}")
             yield finding("other-unit", column.name, f"its values here are about {rounded:g} times the others'")
 

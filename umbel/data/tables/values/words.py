@@ -23,7 +23,13 @@ _DASHES = ("-", "--", "\u2013", "\u2014")
 _POSITIVE = re.compile(r"\(?[1-4]?\++\)?|\+/?-|\u00b1|pos(itive?|itif|itivo)?\.?", re.IGNORECASE)
 _REGIONS = frozenset({"EU", "APAC", "EMEA", "LATAM"})
 _NO_EVENT = re.compile(
-    r"unchecked|nein|nee|nej|nei|ne|none|controls?|healthy|normal|surviv(ed|ors?)|(no|not|non|kein|keine)([ _-].*)?",
+    r"unchecked|nein|nee|nej|nei|ne|none|controls?|healthy|normal|surviv(ed|ors?)|(no|not|non|kein|keine)([ _-].*)?"
+    r"|(un|non)(complicated|infected|affected|diseased|fatal)|.*[ _-]free",
+    re.IGNORECASE,
+)
+_EVENT = re.compile(
+    r"(died|dead|death|deceased|expired)( .*)?|fatal|no[nt][ _-]?surviv(ed|ors?)|did not survive"
+    r"|(ver|ge)storben|d[eé]c[eé]d[eé]e?|fallecid[oa]|overleden|relapsed?|recurrence|recurred|(re)?admi(tted|ssion)",
     re.IGNORECASE,
 )
 _WHOLE_NUMBER = re.compile(WHOLE_NUMBER)
@@ -57,10 +63,10 @@ def values_by_company(labels: Collection[str]) -> list[str]:
 
 
 def event_last(classes: Collection[str]) -> list[str]:
-    """Return an outcome's classes in their order, unless that makes a "no", such as "Unchecked", the second of two."""
-    if [bool(_NO_EVENT.fullmatch(label)) for label in classes] == [False, True]:
-        return list(classes)[::-1]
-    return list(classes)
+    """Return an outcome's classes in their order, except that of two an event comes last, and a "no" first."""
+    if len(classes) != 2:
+        return list(classes)
+    return sorted(classes, key=lambda label: (bool(_EVENT.fullmatch(label)), not _NO_EVENT.fullmatch(label)))
 
 
 def boolean_labels(labels: Collection[str]) -> dict[str, str]:

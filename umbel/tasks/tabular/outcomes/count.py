@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from umbel.common.errors import UsageError
+from umbel.common.findings import toml_lines
 from umbel.data.tables.frames import Series, is_numeric
 from umbel.metrics.scores import Scores, scores_of
 from umbel.metrics.terms import mean_terms
@@ -33,8 +34,16 @@ class Count(Outcome):
             )
         offsets = np.zeros(len(counts))
         for column in exposure:
-            if len(column) and not (is_numeric(column) and (column > 0).all()):
-                raise UsageError(f"task.exposure: {column.name!r} must hold numbers above zero.", code="bad-exposure")
+            if len(wrong := column[~(column > 0)] if is_numeric(column) else column):
+                remedy = "Mend the table."
+                if is_numeric(column):
+                    codes = toml_lines({"missing": {str(column.name): wrong.unique()[:5].tolist()}})[0]
+                    remedy = f"To leave out the rows with no time at risk, add under [task]: {codes}"
+                raise UsageError(
+                    f"task.exposure: {column.name!r} must hold numbers above zero, and row {wrong.index[0]} has "
+                    f"{wrong.iloc[0]}. {remedy}",
+                    code="bad-exposure",
+                )
             offsets = np.log(column.to_numpy(np.float64))
         return torch.from_numpy(np.stack([counts.to_numpy(np.float64), offsets], 1))
 
