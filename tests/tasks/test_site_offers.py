@@ -1,5 +1,6 @@
 """A simulation on a folder of sites' files: a finding's lines, once pasted, give the rows of the clean table."""
 
+import shlex
 import tomllib
 from pathlib import Path
 
@@ -103,3 +104,14 @@ def test_predictions_convert_the_sites_file_and_no_plan_has_the_key():
     assert "site_offers" not in make_plan(resolved, "0" * 16).model_dump_json()
     read = build_task(resolved).rows_to_predict(Path("sites/St. Mary.csv"))
     assert read.diabetes.tolist() == TABLE.diabetes[TABLE.site == "St. Mary"].tolist()
+
+
+def test_a_later_export_is_converted_by_the_option_that_its_finding_shows():
+    config = folder(lambda own: own)
+    QUIRKS["unit"](TABLE).to_csv("later.csv", index=False)
+    with pytest.raises(Unsettled) as caught:
+        build_task(load_experiment(config).config).rows_to_predict(Path("later.csv"))
+    setting = shlex.split(caught.value.findings[0].lines[0].replace("FACTOR", str(1 / 88.4)))[1]
+    task = build_task(load_experiment(config).config)
+    task = type(task).model_validate(task.model_dump() | tomllib.loads(setting)["task"])
+    assert task.rows_to_predict(Path("later.csv")).creatinine.tolist() == pytest.approx(TABLE.creatinine.tolist())

@@ -155,7 +155,7 @@ def test_a_users_own_task_gets_the_shared_preprocessing():
 def test_the_positive_class_is_named_and_values_far_from_the_mean_are_warned_of(caplog):
     frame = study().assign(ill=lambda rows: rows.ill.map({0: "stayed home", 1: "readmitted"}))
     run = train(write_table("words.csv", frame)).folder
-    assert "The positive class is stayed home." in (umbel.export(run) / "model_card.md").read_text()
+    assert "The positive class is readmitted." in (umbel.export(run) / "model_card.md").read_text()
     assert not logged(caplog, "values-far-from-mean")
     umbel.predict(run, write_table("new.csv", frame[:1].assign(age=frame.age * 365)))
     assert "'age'" in logged(caplog, "values-far-from-mean")[0]

@@ -3,6 +3,7 @@
 What the data can't tell, such as the meaning of a code, is a word in capitals. TOML refuses it until it is filled in.
 """
 
+import shlex
 import statistics
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -56,6 +57,16 @@ def with_site_offers(found: Finding, sites: Mapping[str, Sequence[Column]], file
         return found
     lines = [f"site_offers.{_key(files[site])}.{_key(found.column)} = {{ {each} }}" for site, each in entries.items()]
     return replace(found, remedy=remedy, lines=tuple(lines), setting="")
+
+
+def with_conversion_option(found: Finding, file: str) -> Finding:
+    """Return a finding in a table to predict for, with the option that converts the `file` of that name."""
+    entries = {"other-unit": "scale = FACTOR", "unseen-category": 'values = { "OLD" = "NEW" }'}
+    if found.code not in entries:
+        return found
+    setting = f"task.site_offers={{ {_key(file)} = {{ {_key(found.column)} = {{ {entries[found.code]} }} }} }}"
+    lines = (f"--set {shlex.quote(setting)}",)
+    return replace(found, remedy=f"{found.remedy} To convert this file as it is read, fill in and add:", lines=lines)
 
 
 def _for_unit(found: Finding, sites: Sites) -> Advice:

@@ -187,7 +187,7 @@ def site_name(file: Path) -> str:
 
 def _own_files(files: Sequence[Path], sites: Sequence[Series | None]) -> dict[str, str]:
     """Return the `site_name` of each site's file, for the sites that have exactly one and share it with no other."""
-    held = [[] if each is None else each.dropna().unique().tolist() for each in sites]
+    held: list[list[str]] = [[] if each is None else each.dropna().unique().tolist() for each in sites]
     counts = Counter(site for own in held for site in own)
     return {
         own[0]: site_name(file) for file, own in zip(files, held, strict=True) if len(own) == 1 and counts[own[0]] == 1

@@ -25,7 +25,7 @@ from umbel.tasks.table_checks import foreign_findings, unfit_findings, used_colu
 from umbel.tasks.tabular import cohort
 from umbel.tasks.tabular.keys import TableKeys
 from umbel.tasks.tabular.offer import draft_offer
-from umbel.tasks.tabular.remedies import with_outcome_remedy, with_site_offers
+from umbel.tasks.tabular.remedies import with_conversion_option, with_outcome_remedy, with_site_offers
 from umbel.tasks.tabular.rows import (
     Rows,
     drawn_test_rows,
@@ -68,7 +68,8 @@ class TableStudy(TableKeys):
         reader = self._reader([each.name for each in self.preprocessing.encodings], others=False)
         frame = reader.at(source).inputs(source, self.accept or ())
         if self.is_checked:
-            settle(foreign_findings(self, frame), self.accept or ())
+            found = [with_conversion_option(each, site_name(source)) for each in foreign_findings(self, frame)]
+            settle(found, self.accept or ())
         return frame
 
     def all_rows(self) -> Data:
