@@ -19,7 +19,7 @@ RECIPE = "docvqa-private"
 ALTERNATE = {"lora.alternate": True, "uplink.codec": "none"}
 CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
     "B only": {"clip 0.22": {}},
-    "alternate": {"clip 0.22": ALTERNATE},
+    "alternate": {"clip 0.22": ALTERNATE, "clip 0.35": ALTERNATE | {"privacy.clip": 0.35}},
 }
 HELD_OUT = {"evaluate.validation": 0.2, "evaluate.central": False}
 FEWER_PROVIDERS = {"privacy.providers_per_round": 7.6}  # a site then has 30 providers in place of 38

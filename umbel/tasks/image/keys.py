@@ -32,7 +32,7 @@ class ImageKeys(Task):
     )
     download: bool = Field(False, description="Fetch a missing benchmark into `path`.")
     split: benchmarks.EmnistSplit = Field("balanced", description="`emnist`: which of its label sets.")
-    model: models.Name | Literal["pretrained"] = Field(
+    model: Literal[models.Name, "pretrained"] = Field(
         "mlp", description="The architecture, sized to the data. `task.pretrained` makes the default `pretrained`."
     )
     hidden: tuple[PositiveInt, ...] = Field((200, 200), description="`mlp`: the widths of its hidden layers.")
