@@ -18,6 +18,7 @@ from tests.support.volumes import AFFINE, phantom, save, tiny_sam, write_cases
 from umbel.common.findings import Unsettled
 from umbel.data.folders import Remarks
 from umbel.tasks.segmentation import SegmentationTask
+from umbel.tasks.segmentation.cases import find_images
 from umbel.tasks.segmentation.scans import Reader
 
 IMAGE, LABELS = phantom(0)
@@ -158,7 +159,11 @@ def test_masks_that_number_their_objects_stop_the_run(counts, stops):
 
 
 @pytest.mark.parametrize(
-    ("pattern", "stops"), [("patient{}_{:04}", True), ("p{}-slice_{}", True), ("benign_{}{}", False), ("a{}{}", False)]
+    ("pattern", "stops"),
+    [
+        *((each, True) for each in ("patient{}_{:04}", "p{}-slice_{}", "sub-{}_ses-{}_T1w", "patient{}_{}CH_ED")),
+        *((each, False) for each in ("benign_{}{}", "a{}{}", "sub-{}{}_T1w", "case_{}{}", "{}{}_left")),
+    ],
 )
 def test_slices_saved_as_cases_stop_the_run(pattern, stops):
     for number in range(4):
@@ -200,18 +205,20 @@ def test_a_dicom_series_is_the_volume_that_it_was_cut_from():
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one file", "a file each"])
-def test_all_four_channels_reach_the_model(apart, caplog):
+def test_all_four_channels_reach_the_model(apart):
     channels = [IMAGE, 1e4 - 30 * IMAGE, IMAGE[::-1], IMAGE[:, ::-1]]
     save(Path("data/labelsTr/a.nii.gz"), LABELS)
     for name, voxels in (
         {f"a_000{n}": c for n, c in enumerate(channels)}.items() if apart else [("a", np.stack(channels, 3))]
     ):
         save(Path(f"data/imagesTr/{name}.nii.gz"), voxels)
-    first = task_for().load("train").examples[0].pixels[:]
-    assert "task.channels" in logged(caplog, "extra-channels")[0]
-    pixels = task_for(channels=[0, 1, 2, 3]).load("train").examples[0].pixels[:]
+    first = task_for(channel=0).load("train").examples[0].pixels[:]
+    pixels = task_for().load("train").examples[0].pixels[:]
     np.testing.assert_allclose(pixels[:, :2], np.concatenate([first, 1 - first], 1), atol=2e-3)
-    run = simulate({"task.channels": [0, 1, 2, 3]})
+    assert pixels.shape[1] == 4
+    with stopped_by("extra-channels", "task.channels"):  # the keys as a coordinator with no data sends them
+        SegmentationTask(path="data", classes=2, accept=()).load("train")
+    run = simulate()
     assert len(umbel.predict(run, "data/imagesTr")) == 1
 
 
@@ -360,3 +367,55 @@ def test_a_mask_is_read_right_or_stops_a_new_run(name, mask, options, finding, c
         assert not caplog.text
         assert np.array_equal(labels[0], RINGS)
     assert len(stored_task().load("train")) == 1
+
+
+@pytest.mark.parametrize(("patients", "providers"), [("aabbcc", 3), ("aaaaaa", 6)], ids=["ids", "anonymised"])
+def test_dicom_cases_of_one_patient_share_a_split(patients, providers):
+    for number, patient in enumerate(patients):
+        write_dicom(Path(f"data/images/{number}.dcm"), DISC.astype(np.uint16), PatientID=patient)
+        Path("data/masks").mkdir(exist_ok=True)
+        Image.fromarray(DISC).save(f"data/masks/{number}.png")
+    task = task_for(test_share=0.5)
+    train, test = (set(task.load(split).providers) for split in ("train", "test"))
+    assert (len(train | test), train & test) == (providers, set())
+    assert len(set(stored_task(classes=1).load("train").providers)) == 6
+
+
+@pytest.mark.parametrize(
+    "scans", [["imaging"], ["a_t1", "a_t1ce", "a_t2", "a_flair"], ["a-t1n", "a-t1c", "a-t2w", "a-t2f"]], ids=str
+)
+def test_a_case_may_have_a_folder_of_its_own(scans):
+    for number, name in enumerate(scans):
+        save(Path(f"data/north/a/{name}.nii.gz"), np.roll(IMAGE, number, 0))
+    save(Path("data/north/a/a_seg.nii.gz"), LABELS)
+    (volume,) = task_for().load("train").examples
+    assert (volume.name, volume.pixels.shape[1]) == ("north/a", len(scans))
+    for number in range(len(scans)):
+        np.testing.assert_array_equal(volume.pixels[:][:, number], np.roll(volume.pixels[:][:, 0], number, 1))
+    if len(scans) > 1:
+        found = find_images(Path("data/north"), range(4), Remarks())
+        assert found == {"a": tuple((Path(f"data/north/a/{name}.nii.gz"), 0) for name in scans)}
+    save(Path("data/north/a/liver.nii.gz"), LABELS)
+    with raises("unclear-case-folder", "north/a", kind=umbel.UsageError):
+        task_for()
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [("{}_training", "1st_manual/{}_manual1"), ("img{}", "labels/label{}"), ("volume-{}", "masks/segmentation-{}")],
+)
+def test_a_mask_is_paired_with_the_image_that_has_its_number(image, mask):
+    for number in (1, 11):
+        for name in (f"images/{image}", mask):
+            (path := Path("data", name.format(number) + ".png")).parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(np.roll(DISC, number)).save(path)
+    first, second = task_for().load("train").examples
+    for volume in (first, second):
+        np.testing.assert_array_equal(volume.pixels[:][:, 0], volume.labels[:])
+
+
+def test_two_masks_of_one_image_are_refused():
+    image_case("a.png", DISC)
+    Image.fromarray(DISC).save("data/masks/a_seg.png")
+    with raises("duplicate-case", "a_seg.png", kind=umbel.UsageError):
+        task_for()

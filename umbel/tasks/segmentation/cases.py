@@ -1,10 +1,12 @@
 """Finding a segmentation data set's cases: each scan, with its mask, site, patient and split."""
 
+import hashlib
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import count, takewhile
 from pathlib import Path
 
 from umbel.common.errors import UsageError
@@ -26,20 +28,22 @@ from umbel.data.images import IMAGE_ENDINGS, is_dicom
 from umbel.data.tables.dialect import column_key, find_header
 from umbel.data.tables.lines import identifier, read_csv, read_lines
 from umbel.tasks.folds import Folds
+from umbel.tasks.segmentation.names import in_brats_order, named_as_images, scans_and_masks, seeming_patients
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
 ENDINGS = NIFTI_ENDINGS + IMAGE_ENDINGS + dicom.ENDINGS
-EXPECTED = "Cases go in [SITE/]imagesTr/ and labelsTr/, or in [SITE/][train/]images/ and masks/."
-SEVERAL_CHANNELS = "task.channels reads several."
+EXPECTED = (
+    "Cases go in [SITE/]imagesTr/ and labelsTr/, in [SITE/][train/]images/ and masks/, or each in a folder with its "
+    "scan and one segmentation.nii.gz."
+)
+SEVERAL_CHANNELS = "List those to read in task.channels."
 _FOLDERS: list[tuple[str, tuple[str, ...], Part | None]] = [
     ("imagesTr", ("labelsTr",), "train"),
-    ("images", ("masks", "labels", "annotations", "segmentations"), None),
+    ("images", ("1st_manual", "masks", "labels", "annotations", "segmentations"), None),
     ("imagesTs", ("labelsTs",), "test"),
 ]
 _DESCRIPTION = "dataset.json"
 _CHANNEL = re.compile(r"(.+)_(\d{4})")  # nnU-Net keeps each channel in a file of its own
-_SLICE = re.compile(r"(.*\d)[_ -][a-z]*[_ -]?\d+", re.IGNORECASE)  # as in patient01_slice07
-_MASK_ENDING = re.compile(r"[_ .-](mask|seg|segmentation|label|gt)$", re.IGNORECASE)
 
 Sources = tuple[tuple[Path, int], ...]  # for each channel: its file or DICOM folder, and its index in there
 
@@ -54,6 +58,7 @@ class Case:
     split: Part
     site: str | None = None
     patient: str | None = None
+    channel_files: int = 1  # how many files the case has for its channels, whether or not they are read
 
     @property
     def provider(self) -> str:
@@ -71,24 +76,24 @@ def find_cases(
     patient_column: str | None,
     test_share: float | None,
     folds: Folds | None = None,
+    reads_headers: bool = False,
 ) -> list[Case]:
     """Return the cases (scans with their masks) below `root`, each in its split, and note the files that are left out.
 
     `table` is an optional CSV that gives each case's site, split or patient. `test_share` is the chance that a
     patient's training cases move to the test split. At a real site, its secret `folds` of patients decide that.
+    With `reads_headers`, DICOM headers name the patients unless the table does.
     """
     if not root.is_dir():
         raise UsageError(f"task.path: {root} is not a folder. {EXPECTED}", code="not-a-folder")
-    cases = list(_in_site(root, channels))
-    if not any(case.split == "train" for case in cases):
-        sites = [site for site in subfolders(root) if not (part_named(site.name) and any(_in_folder(site, channels)))]
-        cases += [replace(case, site=name_of(site)) for site in sites for case in _in_site(site, channels)]
+    cases = _in_root(root, channels, _in_folder) or _in_root(root, channels, _in_case_folders)
     if not cases:
         raise UsageError(f"task.path: {root} has no cases. {EXPECTED} {contents(root)}", code="no-data")
     _remark_on_unread(root, cases, table, remarks)
     if table:
         cases = list(_as_listed(cases, table, patient_column, remarks))
     if not patient_column:
+        cases = _with_dicom_patients(cases) if reads_headers else cases
         _remark_on_slices(cases, remarks)
     tested = {case.site for case in cases if case.split == "test"}
     for case in cases:
@@ -109,6 +114,13 @@ def find_images(source: Path, channels: Sequence[int], remarks: Remarks) -> dict
     files = _by_name(source) if source.exists() else {}
     if not files:
         raise UsageError(f"{source} is no NIfTI file, DICOM series or image, and holds none.", code="no-data")
+    folders = {path.parent for path in files.values()} if source.is_dir() else set()
+    brats = {folder: in_brats_order(scans_and_masks(folder)[0]) for folder in sorted(folders)}
+    if brats and all(brats.values()):
+        return {
+            "/".join(folders_between(source, scans[0])) or name_of(folder.resolve()): _of_files(scans, channels)
+            for folder, scans in brats.items()
+        }
     if source.is_dir() and all(map(is_dicom, files.values())) and dicom.is_one_series(list(files.values())):
         files = {name_of(source): source}
     split = [_CHANNEL.fullmatch(name) for name in files]
@@ -141,11 +153,45 @@ def declared_void(masks: Sequence[Path], remarks: Remarks) -> int | None:
     return next(iter(declared), None)
 
 
-def _in_site(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
-    yield from _in_folder(folder, channels)
-    for inner in subfolders(folder):
-        if part := part_named(inner.name):
-            yield from (replace(case, split=part) for case in _in_folder(inner, channels))
+def _in_root(root: Path, channels: Sequence[int], read: Callable[[Path, Sequence[int]], Iterator[Case]]) -> list[Case]:
+    """Return the cases that `read` finds in `root` and its splits' folders, or else in those of each site."""
+
+    def in_site(folder: Path) -> Iterator[Case]:
+        yield from read(folder, channels)
+        for inner in subfolders(folder):
+            if part := part_named(inner.name):
+                yield from (replace(case, split=part) for case in read(inner, channels))
+
+    cases = list(in_site(root))
+    if not any(case.split == "train" for case in cases):
+        sites = [site for site in subfolders(root) if not (part_named(site.name) and any(read(site, channels)))]
+        cases += [replace(case, site=name_of(site)) for site in sites for case in in_site(site)]
+    return cases
+
+
+def _in_case_folders(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
+    """Yield the cases that have a folder each, as in KiTS and BraTS."""
+    found = {inner: scans_and_masks(inner) for inner in subfolders(folder)}
+    if not any(scans and masks for scans, masks in found.values()):
+        return
+    for inner, (scans, masks) in found.items():
+        ordered = scans if len(scans) == 1 else in_brats_order(scans)
+        if ordered and len(masks) == 1:
+            yield Case(name_of(inner), _of_files(ordered, channels), masks[0], "train", channel_files=len(ordered))
+        elif scans or masks:
+            raise UsageError(
+                f"{inner} needs one mask, such as seg.nii.gz, and one scan or the four of BraTS. {contents(inner)} "
+                "Mend or remove it. Other sets of scans go in imagesTr/, as CASE_0000.nii.gz, CASE_0001.nii.gz, ...",
+                code="unclear-case-folder",
+            )
+
+
+def _of_files(scans: Sequence[Path], channels: Sequence[int]) -> Sources:
+    if len(scans) == 1:
+        return tuple((scans[0], channel) for channel in channels)
+    if max(channels) >= len(scans):
+        raise UsageError(f"{scans[0].parent} has only the channels 0 to {len(scans) - 1}.", code="missing-channel")
+    return tuple((scans[channel], 0) for channel in channels)
 
 
 def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
@@ -156,11 +202,10 @@ def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
         if images_folder is None or unlabelled:
             continue
         images = _by_name(images_folder)
-        masks = _by_name(masks_folder) if masks_folder else {}
-        masks = {name if name in images else _MASK_ENDING.sub("", name): path for name, path in masks.items()}
+        masks = named_as_images(_by_name(masks_folder), images) if masks_folder else {}
         for name, path in images.items():
             if name not in masks and not ((match := _CHANNEL.fullmatch(name)) and match[1] in masks):
-                where = masks_folder or folder / masks_names[0]
+                where = masks_folder or folder / ("masks" if split is None else masks_names[0])
                 found = contents(masks_folder) if masks_folder else ""
                 raise UsageError(
                     f"{path} has no mask in {where}. Add one, or remove the image. {found}".strip(), code="missing-mask"
@@ -173,11 +218,14 @@ def _in_folder(folder: Path, channels: Sequence[int]) -> Iterator[Case]:
                 sources = tuple((images[each], 0) for each in own)
             else:
                 raise UsageError(
-                    f"{mask} has no image {name} or {missing[0]} in {images_folder}. Add one, or remove the mask.",
+                    f"{mask} has no image {name} or {missing[0]} in {images_folder}. Add one, or remove the mask. "
+                    "If it is a further mask of another image, merge the two.",
                     code="missing-image",
                 )
             inner = next(filter(None, map(part_named, folders_between(images_folder, sources[0][0])[:1])), None)
-            yield Case(name, sources, mask, split or inner or "train")
+            files = list(takewhile(images.__contains__, (f"{name}_{channel:04}" for channel in count())))
+            channel_files = 1 if name in images else len(files)
+            yield Case(name, sources, mask, split or inner or "train", channel_files=channel_files)
 
 
 def _by_name(folder: Path) -> dict[str, Path]:
@@ -204,6 +252,7 @@ def _by_name(folder: Path) -> dict[str, Path]:
 def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, remarks: Remarks) -> None:
     read = {path for case in cases for path in (case.mask, *(path for path, _ in case.images))}
     folders = {path.parent for path in read}
+    own_folders = {case.mask.parent for case in cases if case.channel_files > 1}
     for path in files_below(root):
         if path in read or path.parent in read or path.name.lower() == _DESCRIPTION:
             continue
@@ -211,7 +260,7 @@ def _remark_on_unread(root: Path, cases: Sequence[Case], table: Path | None, rem
             continue
         if path.parent not in folders:
             remarks.add("file(s) are left out, as they are in no folder of cases", path.parent, "misplaced-scans")
-        elif _CHANNEL.match(path.name):
+        elif path.name.lower().endswith(ENDINGS) and (_CHANNEL.match(path.name) or path.parent in own_folders):
             remarks.add("file(s) are further channels, and are left out", path, "extra-channels", SEVERAL_CHANNELS)
         else:
             remarks.add("file(s) have a format that Umbel doesn't read, and are left out", path, "unknown-format")
@@ -264,9 +313,26 @@ def _why_unmatched(name: str, cases: Sequence[Case], matches: Sequence[Case]) ->
     return "unknown-case", f"has no files. The cases are {some(names)}"
 
 
+def _with_dicom_patients(cases: Sequence[Case]) -> list[Case]:
+    """Give each DICOM case a digest of its PatientID as its patient, so that no message can quote a header.
+
+    An id that all of a site's cases share, such as an anonymiser's "ANONYMOUS", tells no one apart and is ignored.
+    """
+    sites: dict[str | None, dict[Case, str]] = defaultdict(dict)
+    for case in cases:
+        file = next(filter(is_dicom, files_below(case.images[0][0])), None)
+        if file and (patient := dicom.patient_and_study(file)[0]):
+            sites[case.site][case] = hashlib.sha256(patient.encode(errors="replace")).hexdigest()[:16]
+    known = {case: patient for own in sites.values() if len(set(own.values())) > 1 for case, patient in own.items()}
+    return [replace(case, patient=known.get(case)) for case in cases]
+
+
 def _remark_on_slices(cases: Sequence[Case], remarks: Remarks) -> None:
-    stems = Counter(match[1] for case in cases if (match := _SLICE.fullmatch(case.name)))
-    several = [stem for stem, count in stems.items() if count > 1]
+    providers = defaultdict(set)
+    for case in cases:
+        for stem in seeming_patients(case.name):
+            providers[case.site, stem].add(case.provider)
+    several = sorted({stem for (_, stem), own in providers.items() if len(own) > 1})
     if len(several) > 1:
         remedy = "Name a CSV of `case_ids,patient` in task.sites_path, and its second column in task.provider_column."
         for stem in several:
@@ -285,6 +351,7 @@ def _require_whole_patients(cases: Sequence[Case]) -> None:
     for case in cases:
         if case.patient and splits.setdefault((case.site, case.patient), case.split) != case.split:
             raise UsageError(
-                f"The patient of {case.name!r} has cases in both splits. Put them all in one.",
+                f"The patient of {case.name!r} has cases in both splits. Put them all in one. "
+                "If DICOM headers name the patients wrongly, name them in task.sites_path and task.provider_column.",
                 code="patient-in-both-splits",
             )

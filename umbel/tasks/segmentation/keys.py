@@ -12,6 +12,7 @@ from umbel.tasks.segmentation import sam
 from umbel.tasks.segmentation.masks import Labelling
 
 _OF_ONE_MODEL = {"sam": ("pretrained", "tune", "size", "slices"), "unet": ("dimensions", "spacing", "patch", "widths")}
+MOST_CHANNELS = 64
 _WIDTHS = (16, 32, 64, 128, 256)
 
 
@@ -21,7 +22,9 @@ class SegmentationKeys(Task):
     pretrained_keys: ClassVar[frozenset[str]] = frozenset({"pretrained"})
     split_keys: ClassVar[frozenset[str]] = frozenset({"test_share", "sites_path", "provider_column"})
     site_keys: ClassVar[frozenset[str]] = frozenset({"provider_column"})
-    reading_keys: ClassVar[tuple[str, ...]] = ("classes", "labels", "void", "background", "spacing", "patch")
+    reading_keys: ClassVar[tuple[str, ...]] = (
+        *("classes", "labels", "void", "background", "channels", "spacing", "patch"),
+    )
     keys_covered_by_leak: ClassVar[frozenset[str]] = frozenset({"accept"})  # which is filled in, but not from the data
 
     model: Literal["sam", "unet"] | None = Field(None, description="A U-Net from scratch, or SAM. Unset: `sam`.")
@@ -54,9 +57,9 @@ class SegmentationKeys(Task):
     )
     slices: int = Field(5, ge=1, le=1000, description="Neighbouring slices in a training sample.")
     plane: Literal["axial", "coronal", "sagittal"] = Field("axial", description="How volumes are sliced.")
-    channel: int = Field(0, ge=0, le=9999, description="The modality to read, where a case has several.")
+    channel: int = Field(0, ge=0, le=9999, description="One modality to read alone, in place of `channels`.")
     channels: tuple[Annotated[int, Field(ge=0, le=9999)], ...] | None = Field(
-        None, min_length=2, max_length=64, description="Several modalities to read together, in place of `channel`."
+        None, min_length=2, max_length=MOST_CHANNELS, description="The modalities to read together. Unset: all."
     )
     window: tuple[float, float] | None = Field(
         None, description="The intensities that span black to white, as for CT. Unset: each case's 0.5% to 99.5%."
@@ -64,7 +67,7 @@ class SegmentationKeys(Task):
     augment: bool = Field(True, description="Train on random turns, zooms, shifts and contrasts.")
     sites_path: Path | None = Field(None, description="A CSV with `site_ids,case_ids,train_test_split`.")
     provider_column: str | None = Field(
-        None, description="Its column with each case's patient. Unset: each case is one."
+        None, description="Its column with each case's patient. Unset: DICOM's PatientID, or the case."
     )
     test_share: float | None = Field(None, ge=0, lt=1, description="Chance that a case is moved to the test split.")
     cache_path: Path | None = Field(None, description="Where prepared volumes are kept. Unset: the temporary folder.")

@@ -4,7 +4,8 @@ import gzip
 import io
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -172,8 +173,7 @@ def require_same_grid(image: Scan, image_path: Path, other: Scan, path: Path) ->
 def read_volume(path: Path, axis: int) -> Scan:
     """Read all the channels of a NIfTI file, an enhanced DICOM file, or a folder with a DICOM series."""
     nibabel = _nibabel()
-    errors = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error)
-    try:
+    with _reading_volume(path):
         if path.is_dir() or is_dicom(path):
             files = list(filter(is_dicom, without_litter(path))) if path.is_dir() else [path]
             nifti = nibabel.Nifti1Image(*dicom.read_series(path, files))
@@ -182,16 +182,32 @@ def read_volume(path: Path, axis: int) -> Scan:
             _check_header(nifti, path)
         voxels = np.asarray(nifti.dataobj).reshape(*(*nifti.shape, 1, 1)[:3], -1)
         turned = nibabel.apply_orientation(voxels, nibabel.io_orientation(nifti.affine))
-    except (OSError, EOFError, ValueError, nibabel.orientations.OrientationError, *errors) as error:
-        reason = " ".join(str(error).split())
-        raise UsageError(
-            f"{path} is not a readable NIfTI file ({reason}). Replace or remove it.", code="unreadable-nifti"
-        ) from None
     if turned.shape[axis] > 1 and 1 in turned.shape[:3]:  # a single slice is taken in its own plane
         axis = turned.shape.index(1)
     steps = np.linalg.norm(_ras_affine(nifti)[:3, :3], axis=0) * _MILLIMETRES.get(nifti.header["xyzt_units"] & 7, 1)
     spacing = (float(steps[axis]), *np.delete(steps, axis).tolist())
     return Scan(np.moveaxis(turned, (axis, 3), (0, 1)), nifti, axis, spacing=spacing)
+
+
+def channels_in(path: Path) -> int:
+    """Return how many channels a NIfTI file's header declares, or 1 for any other file."""
+    if path.is_file() and path.name.lower().endswith(NIFTI_ENDINGS):
+        with _reading_volume(path):
+            return math.prod(_nibabel().load(path).shape[3:])
+    return 1
+
+
+@contextmanager
+def _reading_volume(path: Path) -> Iterator[None]:
+    nibabel = _nibabel()
+    errors = (nibabel.filebasedimages.ImageFileError, nibabel.spatialimages.HeaderDataError, zlib.error)
+    try:
+        yield
+    except (OSError, EOFError, ValueError, nibabel.orientations.OrientationError, *errors) as error:
+        reason = " ".join(str(error).split())
+        raise UsageError(
+            f"{path} is not a readable NIfTI file ({reason}). Replace or remove it.", code="unreadable-nifti"
+        ) from None
 
 
 def _check_header(nifti: Any, path: Path) -> None:

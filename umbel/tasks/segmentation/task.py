@@ -21,7 +21,7 @@ from umbel.metrics.terms import mean_terms
 from umbel.tasks.base import Data, Split
 from umbel.tasks.segmentation import masks, scans, volumes
 from umbel.tasks.segmentation.cases import EXPECTED, Case, declared_void, find_cases, find_images
-from umbel.tasks.segmentation.keys import SegmentationKeys
+from umbel.tasks.segmentation.keys import MOST_CHANNELS, SegmentationKeys
 from umbel.tasks.segmentation.resampling import resampled_labels
 from umbel.tasks.segmentation.scores import METRICS, class_scores
 from umbel.tasks.segmentation.slices import SamSegmenter
@@ -45,7 +45,7 @@ class SegmentationTask(SegmentationKeys):
     """Segment scans with a U-Net or with SAM.
 
     An example is a whole case, so no split or site divides a case. The provider, whom privacy protects, is the case's
-    patient if `provider_column` names one, and otherwise the case itself.
+    patient if `provider_column` or a DICOM header names one, and otherwise the case itself.
     """
 
     name: ClassVar[str] = "segmentation"
@@ -158,12 +158,24 @@ class SegmentationTask(SegmentationKeys):
 
     def for_new_run(self) -> Self:
         task = self.model_copy(update={"accept": self.accept or ()})
+        if self.path and not (self.channels or self.channel):
+            with contextlib.suppress(UsageError):
+                task = task._with_all_channels()
         if self.path and (self.classes or self.labels):
             remarks = Remarks()
             with contextlib.suppress(UsageError):  # a server may have no data, and `load` reports bad data
                 task = task._with_keys_from_data(remarks)
             task._settle(remarks, telling=False)
         return task
+
+    def _with_all_channels(self) -> Self:
+        """Return a copy of the task that reads every channel, unless the user chose the first or the cases differ."""
+        counts = {max(case.channel_files, scans.channels_in(case.images[0][0])) for case in self._cases(Remarks())}
+        if max(counts) > 1 and "channel" in self.model_fields_set:
+            return self.model_copy(update={"accept": tuple(dict.fromkeys([*(self.accept or ()), "extra-channels"]))})
+        if len(counts) == 1 and 1 < max(counts) <= MOST_CHANNELS:
+            return self.model_copy(update={"channels": tuple(range(max(counts)))})
+        return self
 
     def _with_keys_from_data(self, remarks: Remarks) -> Self:
         """Return a copy of the task with unset settings, such as `classes`, inferred from the masks and the images."""
@@ -196,7 +208,8 @@ class SegmentationTask(SegmentationKeys):
         return self.model_copy(update={key: value for key, value in found.items() if getattr(self, key) is None})
 
     def _settle(self, remarks: Remarks, *, telling: bool = True) -> None:
-        remarks.settle(_STOPPING, self.accept, telling=telling)
+        stopping = _STOPPING if self.channels or self.channel else (*_STOPPING, "extra-channels")
+        remarks.settle(stopping, self.accept, telling=telling)
 
     def _reader(self, remarks: Remarks) -> scans.Reader:
         return scans.Reader(
@@ -297,6 +310,8 @@ class SegmentationTask(SegmentationKeys):
             patient_column=self.provider_column,
             test_share=self.test_share,
             folds=self._folds,
+            # A real site with folds always reads the headers, or a coordinator could choose its unit of privacy.
+            reads_headers=self.is_checked or self._folds is not None,
         )
 
 
