@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -15,17 +15,21 @@ from umbel.common.config.catalog import MOVE_TO_A_FILE, import_from
 from umbel.common.config.given import only_here, was_given
 from umbel.common.config.overrides import anchor_paths, apply_overrides
 from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
-from umbel.common.config.schema import CONVENTIONS, Config, FaultsConfig, Plan, SharedConfig
-from umbel.common.config.settings import MAX_TOML_BYTES, Settings, parse, read_toml
+from umbel.common.config.schema import Config, FaultsConfig, Plan, SharedConfig
+from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
-from umbel.common.findings import settle
 from umbel.compatibility import Choices, check_experiment, check_server, check_solver
-from umbel.compatibility.solvers import asks_for_training
-from umbel.data.tables.preprocessing import Encoding
+from umbel.defaults import (
+    Surveyor,
+    task_with_solver,
+    with_conventions,
+    with_dependent_defaults,
+    with_preprocessing,
+    with_solver_defaults,
+)
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.privacy.units import privacy_of
 from umbel.queries.interface import query_of
-from umbel.statistics.solver import Solver
 from umbel.strategies.aggregators import AGGREGATORS
 from umbel.strategies.selection import selection_of
 from umbel.tasks import TASKS, TableTask
@@ -35,16 +39,13 @@ from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
 from umbel.tasks.partition import Partition, natural_sites, partition, require_named_sites
 from umbel.tasks.script import overridden_hooks
-from umbel.tasks.survey import Survey, simulated_survey
+from umbel.tasks.survey import simulated_survey
 
 logger = logging.getLogger(__name__)
 
 _MOST_CLASSES = 200  # in a site's mix
-_MOST_STATISTICS_BYTES = MAX_TOML_BYTES * 3 // 4  # which leaves room in config.toml for the other settings
-_BYTES_FOR_A_LINE = 12  # that TOML takes beyond JSON, to indent it
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | None
-Surveyor = Callable[[Config, Task, bool], Survey]  # gets the sites' statistics; the flag asks for training rows only
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,7 @@ def load_experiment(
     `task_keys` are a site's local `[task]` settings, such as its data path, and override the experiment's.
     """
     experiment = read_experiment(source, overrides, task_keys)
-    return resolve(replace(experiment, config=_with_conventions(experiment.config)), survey, new=task_keys is None)
+    return resolve(replace(experiment, config=with_conventions(experiment.config)), survey, new=task_keys is None)
 
 
 def read_experiment(
@@ -205,15 +206,15 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     task = task_with_solver(config)
     if solver := task.build_solver():
         check_solver(config, solver.title)
-        config = _with_solver_defaults(config, task, solver)
-    config = _with_dependent_defaults(config)
+        config = with_solver_defaults(config, task, solver)
+    config = with_dependent_defaults(config)
     choices = Choices.of(config)
     aggregator = AGGREGATORS.build(config.strategy, section="strategy")
     hooks = overridden_hooks(type(task))
     check_experiment(config, choices, aggregator, continuous_inputs=task.continuous_inputs, overridden_hooks=hooks)
     table = config.table()
     if isinstance(task, TableTask):
-        task = _with_preprocessing(config, task, survey, new=new)
+        task = with_preprocessing(config, task, survey, new=new)
     if isinstance(task, TableTask) and task.needs_statistics:
         resolved: Task = task
     else:
@@ -247,12 +248,6 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     return Experiment(experiment.name, privacy_of(config).calibrated(config), experiment.loaded)
 
 
-def task_with_solver(config: Config) -> Task:
-    """Build an experiment's task, with its default solver unless the experiment asks for gradient descent."""
-    task = build_task(config)
-    return task if asks_for_training(config) else task.with_default_solver()
-
-
 def before_statistics(config: Config) -> Config:
     """Return the resolved config without column statistics, which is what real sites are sent when asked for those.
 
@@ -262,7 +257,7 @@ def before_statistics(config: Config) -> Config:
         raise UsageError(
             "The coordinator must know how many sites to wait for. Set clients.count.", code="no-site-count"
         )
-    return resolve(Experiment("", _with_conventions(config)), None, new=True).config
+    return resolve(Experiment("", with_conventions(config)), None, new=True).config
 
 
 def make_plan(config: Config, run: str) -> Plan:
@@ -325,55 +320,6 @@ def _site_keys_set(config: Config) -> tuple[str, ...]:
     return tuple(sorted(key for key in changed if not kind.holds_path(key)))
 
 
-def _with_conventions(config: Config) -> Config:
-    """Give a new run the newest conventions. A stored run never comes here, and one without the key has the first."""
-    return config.model_copy(update={"conventions": config.conventions or CONVENTIONS})
-
-
-def _with_dependent_defaults(config: Config) -> Config:
-    """Fill in the keys that the user has left unset and whose default depends on the algorithm, query or privacy."""
-    algorithm = Choices.of(config).algorithm
-    query = query_of(config)
-    defaults = privacy_of(config).defaults()
-    if config.lora.ranks:
-        defaults |= {"strategy.aggregate": "lora-svd", "uplink.error_feedback": False}
-    if algorithm.algorithm.coupled_state:
-        defaults["uplink.error_feedback"] = False
-    if (algorithm.personalises or (query and query.own_models)) and config.clients.holdout:
-        defaults["evaluate.sites"] = True
-    return _with_defaults(config, defaults)
-
-
-def _with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
-    """Return the config with each of these dotted keys set, unless the user has set it."""
-    for dotted_key, value in defaults.items():
-        name, key = dotted_key.split(".")
-        section = getattr(config, name)
-        if key not in section.model_fields_set or getattr(section, key) is None:
-            config = config.model_copy(update={name: section.model_copy(update={key: value})})
-    return config
-
-
-def _with_solver_defaults(config: Config, task: Task, solver: Solver) -> Config:
-    """Fill in the defaults of a run whose model a solver fits. Such a run ends by itself.
-
-    `rounds` limits the solver only in an experiment that names the solver, since it is otherwise meant for training.
-    """
-    if "rounds" not in config.model_fields_set or "solver" not in config.task.options:
-        if "rounds" in config.model_fields_set and config.rounds != solver.most_rounds:
-            logger.info("%s ends by itself, so `rounds` is not used.", solver.title)
-        config = config.model_copy(update={"rounds": solver.most_rounds})
-    defaults = dict(task.solver_defaults())
-    chosen = config.clients.model_fields_set
-    # A count of sites alone deals the rows out at random, which would take the hospitals' place as the fit's strata.
-    deals_rows = "count" in chosen and not solver.depends_on_sites
-    if "partition" in chosen or deals_rows or (sum_mode(config).hides_each_site and "clients.count" in defaults):
-        defaults = {key: value for key, value in defaults.items() if not key.startswith("clients.")}
-    config = _with_defaults(config, defaults)
-    has_own_tests = config.clients.partition == "natural" or task.path is None
-    return _with_defaults(config, {"evaluate.sites": has_own_tests and task.keeps_test_rows()})
-
-
 def _trained_instead(experiment: Experiment, task: Task, reason: str, new: bool) -> Experiment:
     """Resolve an experiment for gradient descent, since it is too large for the solver that it would get by default."""
     config = experiment.config
@@ -382,44 +328,3 @@ def _trained_instead(experiment: Experiment, task: Task, reason: str, new: bool)
     logger.info("%s So the model is trained by gradient descent, and gets no ratios.", reason)
     keys = config.task.model_copy(update=Settings.table(task) | {"solver": "sgd"})
     return resolve(replace(experiment, config=config.model_copy(update={"task": keys})), None, new=new)
-
-
-def _with_preprocessing(config: Config, task: TableTask, survey: Surveyor | None, *, new: bool) -> TableTask:
-    """Return a tabular task with the column statistics for its preprocessing, which `survey` gets from the sites.
-
-    If the privacy settings forbid releasing the sites' statistics, the task is set to use public values instead. A
-    `new` run stops here for the table's findings, and a stored one never does.
-    """
-    is_private = not privacy_of(config).lets_leave("statistics")
-    changes: dict[str, Any] = {}
-    if is_private:
-        if task.public is False or task.statistics:
-            problem = "The sites' statistics have no noise. Drop task.statistics, and set task.public=true."
-            raise UsageError(problem, code="statistics-under-privacy")
-        changes["public"] = True
-    if new:
-        changes["accept"] = task.accept or ()
-    task = task.model_copy(update=changes)
-    if survey is None or not (new or task.needs_statistics):
-        return task
-    found = survey(config, task, True)
-    accepted = sorted({each.key for each in settle(found.findings, task.accept or ())})
-    # Which findings a table raises depends on its rows, without noise, so a private run doesn't record them.
-    changes["accepted_findings"] = tuple(accepted) if accepted and not is_private else None
-    if task.needs_statistics:
-        declared = task.declared()
-        statistics = tuple(Encoding.of(each, declared.categories_of(each)) for each in found.overall)
-        _require_room_for(statistics)
-        changes["statistics"] = statistics
-    return task.model_copy(update=changes)
-
-
-def _require_room_for(statistics: Sequence[Encoding]) -> None:
-    """Raise `UsageError` if the statistics would give a config.toml, or a plan, that is too large to be read."""
-    size = sum(len(each.model_dump_json().encode()) + _BYTES_FOR_A_LINE * (each.width + 2) for each in statistics)
-    if size > _MOST_STATISTICS_BYTES:
-        raise UsageError(
-            f"The names of the table's columns and categories take {size >> 20} MiB, and the most is "
-            f"{_MOST_STATISTICS_BYTES >> 20}. Shorten them, or choose some columns in task.features.",
-            code="too-many-columns",
-        )

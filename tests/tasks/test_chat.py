@@ -234,7 +234,7 @@ def test_a_stored_run_without_conventions_keeps_its_tokens(monkeypatch):
     ids = [tokenizer.eos_token_id, *tokenizer.encode(f"{QUESTION}\n"), *answer]
     loss = model(torch.tensor([ids]), labels=torch.tensor([[-100] * (len(ids) - len(answer)) + answer])).loss.item()
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("umbel.experiment._with_conventions", lambda config: config)
+        earlier_release.setattr("umbel.experiment.with_conventions", lambda config: config)
         earlier_release.setattr(CausalLmTask, "for_new_run", lambda task: task)
         folder = tune([{"ask": QUESTION, "text": ANSWER}], {"prompt_column": "ask"}).folder
     assert umbel.evaluate(folder)["test_loss"] == pytest.approx(loss, rel=1e-5)

@@ -190,7 +190,7 @@ def test_a_table_past_a_limit_is_refused_before_anything_is_written(monkeypatch,
     if limit == "columns":
         monkeypatch.setattr(summary, "MAX_COLUMNS", 3)
     else:
-        monkeypatch.setattr("umbel.experiment._MOST_STATISTICS_BYTES", 100)
+        monkeypatch.setattr("umbel.defaults._MOST_STATISTICS_BYTES", 100)
     with raises("too-many-columns"):
         umbel.simulate(study(cohort()), out="run")
     assert not Path("run").exists()

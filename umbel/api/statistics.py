@@ -13,7 +13,8 @@ from umbel.data.tables.checks.draft import draft_keys
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.disagreements import disagreements
 from umbel.data.tables.frames import ENDINGS
-from umbel.experiment import Source, Surveyor, read_experiment
+from umbel.defaults import Surveyor
+from umbel.experiment import Source, read_experiment
 from umbel.privacy.units import privacy_of
 from umbel.reports.cohort import write_cohort_tables
 from umbel.reports.statistics import write_statistics

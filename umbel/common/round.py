@@ -278,3 +278,13 @@ class Query(ABC):
     def sum_parameters(self) -> bytes:
         """Return the encoded settings by which the sites turn their answers into numbers for secure aggregation."""
         return b""
+
+
+class PlanQuery(Query):
+    """A query whose question is the run's encoded settings, because a site may be asked it without having joined."""
+
+    def __init__(self, plan: bytes) -> None:
+        self._plan = plan
+
+    def question(self, site: Member) -> Question:
+        return Question(self._plan)

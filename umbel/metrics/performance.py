@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
-from umbel.common.errors import UsageError
-from umbel.common.storage.run_status import read_json
+from umbel.common.storage.run_status import read_result
 from umbel.metrics.classification import binary_histogram
 from umbel.metrics.curves import RiskGroup, calibration_curve, roc_curve
 from umbel.metrics.intervals import Interval
@@ -112,15 +111,7 @@ class Performance(BaseModel):
 
 def read_performance(folder: Path) -> Performance | None:
     """Return the results that a run's folder or an external evaluation's folder holds, or None if it has none."""
-    path = folder / PERFORMANCE_NAME
-    if not (stored := read_json(path)):
-        return None
-    if isinstance(stored.get("format"), int) and stored["format"] > PERFORMANCE_FORMAT:
-        raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
-    try:
-        return Performance.model_validate(stored)
-    except ValidationError:
-        raise UsageError(f"{path} is damaged. Restore it from a copy, or delete it.", code="damaged-file") from None
+    return read_result(folder / PERFORMANCE_NAME, Performance, PERFORMANCE_FORMAT)
 
 
 def metric_of(value: float, cause: str, interval: Sequence[float] | None) -> Metric:

@@ -20,7 +20,18 @@ from umbel.common.config.schema import Plan
 from umbel.common.config.settings import Settings
 from umbel.common.errors import WireError
 from umbel.common.failures import Failure
-from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Member, Query, Question, Summands, enclosure
+from umbel.common.round import (
+    Answer,
+    AnswerPart,
+    Contribution,
+    Declined,
+    Member,
+    PlanQuery,
+    Query,
+    Question,
+    Summands,
+    enclosure,
+)
 from umbel.common.wire.binary import Bytes, Reader
 from umbel.common.wire.details import Introduction
 from umbel.common.wire.frames import Action, Reply
@@ -67,7 +78,7 @@ class Wanted(Cuts):
     outline: Outline
 
 
-class CohortOutline(Query):
+class CohortOutline(PlanQuery):
     """Sends sites the run's settings, and asks for the names of the groups, variables and levels that each can tell."""
 
     action = Action.COHORT_OUTLINE
@@ -77,11 +88,8 @@ class CohortOutline(Query):
     }
 
     def __init__(self, number: int, plan: bytes) -> None:
+        super().__init__(plan)
         self.round = number
-        self._plan = plan
-
-    def question(self, site: Member) -> Question:
-        return Question(self._plan)
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:

@@ -13,7 +13,7 @@ from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.errors import WireError
 from umbel.common.findings import Finding
 from umbel.common.model.layout import digest
-from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query, Question
+from umbel.common.round import Answer, AnswerPart, Contribution, Member, PlanQuery, Query, Question
 from umbel.common.wire.frames import Action, Reply, printable
 from umbel.data.tables.checks.declared import unlisted
 from umbel.data.tables.checks.kinds import AT_SITE, FINDING_KINDS, finding
@@ -47,17 +47,11 @@ class _TableFindings(Query):
         return Contribution([site.name], {"findings": found})
 
 
-class CheckTable(_TableFindings):
+class CheckTable(PlanQuery, _TableFindings):
     """Sends sites the run's settings, and asks each for the findings that its own rows raise."""
 
     action = Action.CHECK_TABLE
     parts: ClassVar[Mapping[str, AnswerPart]] = {"findings": AnswerPart(("errors",))}
-
-    def __init__(self, plan: bytes) -> None:
-        self._plan = plan
-
-    def question(self, site: Member) -> Question:
-        return Question(self._plan)
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:

@@ -15,7 +15,7 @@ from umbel.client.records.descriptions import has_small_changes, without_small_c
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.errors import WireError
 from umbel.common.failures import DataError, Failure
-from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query, Question, Summands
+from umbel.common.round import Answer, AnswerPart, Contribution, Member, PlanQuery, Query, Summands
 from umbel.common.wire.binary import Bytes
 from umbel.common.wire.details import Introduction
 from umbel.common.wire.frames import Action, Reply
@@ -36,7 +36,7 @@ from umbel.tasks.table_task import TableTask
 _MOST_CELLS = 200  # of a column's histogram
 
 
-class Describe(Query):
+class Describe(PlanQuery):
     """Sends sites the run's settings, and asks each for the counts, moments and histograms of its table's columns.
 
     A site describes its whole table, so the server can't choose rows. Under secure aggregation it sends only the
@@ -49,12 +49,6 @@ class Describe(Query):
         "outline": AnswerPart(("statistics",), optional=True),
         "columns": AnswerPart(("statistics",), adds=True, optional=True),
     }
-
-    def __init__(self, plan: bytes) -> None:
-        self._plan = plan
-
-    def question(self, site: Member) -> Question:
-        return Question(self._plan)
 
     @classmethod
     def answer(cls, request: SiteRequest) -> Answer:

@@ -20,7 +20,8 @@ from umbel.common.errors import UmbelError, UsageError
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.migrations.runs import upgrade_origin
 from umbel.common.storage.run_status import Record, read_json
-from umbel.experiment import Source, read_experiment, task_with_solver
+from umbel.defaults import task_with_solver
+from umbel.experiment import Source, read_experiment
 from umbel.reports.troubles import troubles, unsound_notes
 from umbel.reports.validation import failure_word
 from umbel.server.folder import RunFolder

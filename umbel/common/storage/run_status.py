@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
@@ -17,6 +17,10 @@ VERSIONS_NAME = "checkpoint/versions.json"  # the version of Umbel at each real 
 _TAIL_BYTES = 1 << 20
 _STATUS_TYPES = {"id": str, "state": str, "message": str, "round": int, "best": dict, "guarantee": list}
 
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Result = TypeVar("Result", bound="BaseModel")
 Record = dict[str, Any]
 
 
@@ -83,3 +87,15 @@ def last_line(path: Path) -> Record:
 def last_round(folder: Path) -> int:
     """Return the number of the last round in a run's metrics.jsonl, or 0 if there is none."""
     return last_line(folder / "metrics.jsonl").get("round", 0)
+
+
+def read_result(path: Path, kind: type[Result], newest_format: int) -> Result | None:
+    """Return the result that a JSON file of a run holds, checked against its class, or None if there is no file."""
+    if not (stored := read_json(path)):
+        return None
+    if isinstance(stored.get("format"), int) and stored["format"] > newest_format:
+        raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
+    try:
+        return kind.model_validate(stored)
+    except ValueError:
+        raise UsageError(f"{path} is damaged. Restore it from a copy, or delete it.", code="damaged-file") from None

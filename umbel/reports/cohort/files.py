@@ -3,11 +3,8 @@
 from itertools import zip_longest
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from umbel.common.errors import UsageError
 from umbel.common.storage.files import csv_text, write_atomic
-from umbel.common.storage.run_status import read_json
+from umbel.common.storage.run_status import read_result
 from umbel.reports.cohort.plot import survival_svg
 from umbel.reports.cohort.tables import baseline_table
 from umbel.statistics.cohort.models import COHORT_FORMAT, Cohort
@@ -18,14 +15,7 @@ _CURVE_COLUMNS = ("at_risk", "events", "censored", "survival", "lower", "upper")
 
 def read_cohort(folder: Path) -> Cohort | None:
     """Return the cohort that a run folder holds, or None if it holds none."""
-    if not (stored := read_json(path := folder / _NAME)):
-        return None
-    if isinstance(stored.get("format"), int) and stored["format"] > COHORT_FORMAT:
-        raise UsageError(f"{path} is from a newer Umbel. Upgrade Umbel to open it.", code="newer-format")
-    try:
-        return Cohort.model_validate(stored)
-    except ValidationError:
-        raise UsageError(f"{path} is damaged. Restore it from a copy.", code="damaged-file") from None
+    return read_result(folder / _NAME, Cohort, COHORT_FORMAT)
 
 
 def write_cohort(cohort: Cohort, folder: Path) -> None:

@@ -8,9 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
+from umbel.common.errors import WireError
 from umbel.common.model.layout import Weights
-from umbel.common.round import Contribution, Member, Query
+from umbel.common.round import Contribution, Member, Query, Total
 from umbel.common.storage.state import State
+from umbel.common.wire.binary import all_finite
 from umbel.queries.evaluate import ScoredModel
 from umbel.server.sites.recorder import Participation
 
@@ -36,6 +38,20 @@ class RoundSum(ABC):
     @abstractmethod
     def metrics(self) -> dict[str, float]:
         """Return the round's metrics that follow from the answers. Call it after the server's step."""
+
+
+class TensorSum(RoundSum):
+    """Adds up a round's answers that are named tensors, as those to a solver or to a user's query are."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = Total()
+
+    def add(self, contribution: Contribution) -> None:
+        if not all(all_finite(tensor) for part in contribution.parts.values() for tensor in part.values()):
+            raise WireError("it has numbers that are not finite, or too large to add")
+        self.total.add(contribution)
+        self.used += [Participation(site, None, 0) for site in contribution.sites]
 
 
 class ServerLearner(ABC):

@@ -5,22 +5,21 @@ from dataclasses import replace
 from typing import Any
 
 from umbel.common.config.hidden_state import AttributeGuard
-from umbel.common.errors import RunError, WireError
+from umbel.common.errors import RunError
 from umbel.common.model.layout import Weights
 from umbel.common.model.nested import to_device
 from umbel.common.plugin_values import named_numbers, named_tensors
-from umbel.common.round import Contribution, Member, Total
+from umbel.common.round import Member
 from umbel.common.seeding import seeded_globals
 from umbel.common.storage.state import State
 from umbel.common.wire.binary import all_finite
 from umbel.queries.interface import Query, QueryServer, Tensors
 from umbel.queries.own import TRAINING, OwnQuery, declared_parts
 from umbel.server.sites.federation import Federation
-from umbel.server.sites.recorder import Participation
-from umbel.strategies.learners.base import RoundSum, ServerLearner
+from umbel.strategies.learners.base import ServerLearner, TensorSum
 
 
-class AnswerSum(RoundSum):
+class AnswerSum(TensorSum):
     """The sum of a round's answers to a user's query.
 
     Args:
@@ -31,14 +30,7 @@ class AnswerSum(RoundSum):
     def __init__(self, server: QueryServer, source: str) -> None:
         super().__init__()
         self.server = server
-        self.total = Total()
         self._source = source
-
-    def add(self, contribution: Contribution) -> None:
-        if not all(all_finite(tensor) for part in contribution.parts.values() for tensor in part.values()):
-            raise WireError("it has numbers that are not finite, or too large to add")
-        self.total.add(contribution)
-        self.used += [Participation(site, None, 0) for site in contribution.sites]
 
     def metrics(self) -> dict[str, float]:
         loss, examples = self.total.tensors[TRAINING].tolist() if TRAINING in self.total.tensors else (0, 0)

@@ -2,32 +2,24 @@
 
 from collections.abc import Sequence
 
-from umbel.common.errors import Outage, RunError, WireError
+from umbel.common.errors import Outage, RunError
 from umbel.common.model.layout import Weights
-from umbel.common.round import Contribution, Member, Total
+from umbel.common.round import Member
 from umbel.common.storage.state import State
-from umbel.common.wire.binary import all_finite
 from umbel.queries.solve import Solve
 from umbel.server.sites.exchange import listed
 from umbel.server.sites.federation import Federation
-from umbel.server.sites.recorder import Event, Participation
+from umbel.server.sites.recorder import Event
 from umbel.statistics.solver import Coverage, Solver
-from umbel.strategies.learners.base import RoundSum, ServerLearner
+from umbel.strategies.learners.base import ServerLearner, TensorSum
 
 
-class SolverSum(RoundSum):
+class SolverSum(TensorSum):
     """The total of a round's answers to a solver, and the metrics of the step that the solver took from it."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.total = Total()
         self.of_step: dict[str, float] = {}
-
-    def add(self, contribution: Contribution) -> None:
-        if not all(all_finite(tensor) for part in contribution.parts.values() for tensor in part.values()):
-            raise WireError("it has numbers that are not finite, or too large to add")
-        self.total.add(contribution)
-        self.used += [Participation(site, None, 0) for site in contribution.sites]
 
     def metrics(self) -> dict[str, float]:
         return self.of_step
