@@ -96,7 +96,7 @@ def assert_everywhere(folder, expected, count, slack=1):
     """Check metrics.jsonl, sites.json and the report. `slack` widens the tolerance of what comes from histograms."""
     last, results = stored(folder)
     report = (folder / "report.html").read_text()
-    row = report.rpartition("all examples together")[2].partition("</tr>")[0]
+    row = report.rpartition("all examples together</td>")[2].partition("</tr>")[0]
     assert (len(results["overall"]["sites"]), results["overall"]["n"]) == (3, count)
     for name, value in expected.items():
         if isinstance(value, float):
