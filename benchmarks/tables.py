@@ -1,7 +1,6 @@
-"""The heart and lung studies, and a million rows against a tenth: python -m benchmarks.tables --data DIR."""
+"""The heart study, and a million rows against a tenth: python -m benchmarks.tables --data DIR."""
 
 import argparse
-import csv
 import os
 import subprocess
 import sys
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import tomli_w
 
 import umbel
 from benchmarks.trials import mean_and_spread, print_table
@@ -45,24 +45,17 @@ def hospitals(data: Path, scratch: Path) -> None:
     print_table(["Sites", "AUROC, all test rows"], [[len(tables), f"{result.metrics[-1]['site_test_auroc']:.3f}"]])
 
 
-def lung(data: Path, scratch: Path) -> None:
-    everyone = {"task.path": str(data / "lung.csv"), "task.test_share": 0, "evaluate.central": False}
-    umbel.export(umbel.simulate("survival", overrides=everyone, out=scratch / "lung").folder, out=scratch / "cox")
-    with (scratch / "cox" / "coefficients.csv").open() as file:
-        rows = [[row["column"], f"{float(row['coefficient']):.6f}"] for row in csv.DictReader(file)]
-    print_table(["Column", "Cox coefficient"], rows)
-
-
 def cost(count: int, scratch: Path) -> tuple[float, float]:
-    """Return the seconds and the peak MB of a whole command that trains for three rounds on `count` rows."""
+    """Return the seconds and the peak MB of a whole command that fits a logistic regression to `count` rows."""
     generator = np.random.default_rng(0)
     frame = pd.DataFrame(generator.normal(size=(count, 10)).round(3)).add_prefix("x")
     frame["ward"] = generator.choice(list("abcdef"), count)
     frame["hospital"] = generator.integers(4, size=count)
     frame["disease"] = (frame["x0"] + generator.normal(size=count) > 0).astype(int)
     frame.to_csv(path := scratch / f"{count}.csv", index=False)
-    settings = [f"--set={each}" for each in (f"task.path={path}", "rounds=3", "train.batch_size=256")]
-    command = [sys.executable, "-m", "umbel", "simulate", "heart", *settings, f"--out={scratch / f'run-{count}'}"]
+    task = {"name": "tabular", "path": str(path), "target": "disease", "site_column": "hospital"}
+    (study := path.with_suffix(".toml")).write_text(tomli_w.dumps({"task": task}))
+    command = [sys.executable, "-m", "umbel", "simulate", str(study), f"--out={scratch / f'run-{count}'}"]
     start = time.perf_counter()
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -77,7 +70,7 @@ def scale(_: Path, scratch: Path) -> None:
 
 
 def main() -> None:
-    parts = {each.__name__: each for each in (scale, heart, hospitals, lung)}
+    parts = {each.__name__: each for each in (scale, heart, hospitals)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=Path("data"))
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -194,3 +194,10 @@ def test_a_table_past_a_limit_is_refused_before_anything_is_written(monkeypatch,
     with raises("too-many-columns"):
         umbel.simulate(study(cohort()), out="run")
     assert not Path("run").exists()
+
+
+def test_one_file_at_two_sites_stops_a_simulation_if_its_rows_tell_patients_apart():
+    twice = pd.concat([cohort().assign(site=name) for name in ("east", "north")])
+    with raises("doubled-rows"):
+        load_experiment(study(twice))
+    load_experiment(study(twice, {"task.features": ["creatinine"]}))

@@ -98,4 +98,6 @@ def _check(
         yield from class_leaks(grid, measured, outcome, one_of_many=one_of_many)
     for outcome in places(numbers):
         yield from number_leaks(grid, measured, outcome)
-    yield from doubled_rows(grid, without(np.ones_like(inputs), numbered), classes | numbers)
+    # One input and an outcome say too little of a patient to show that two sites have the same ones.
+    if is_one_site or len(grid.names) > 2:
+        yield from doubled_rows(grid, without(np.ones_like(inputs), numbered), classes | numbers)
