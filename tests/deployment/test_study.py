@@ -23,6 +23,8 @@ pytestmark = pytest.mark.slow
 
 TABLES = {name: planted_table(name, seed, count=500) for seed, name in enumerate(NAMES)}
 STUDY = {"task.provider_column": "patient", "strategy.join_timeout": 120, "train.batch_size": 64}
+# One patient at each site has a planted diagnosis, which no site may name.
+STUDY |= {"task.by": "disease", "task.accept": ["unseen-category:diagnosis"]}
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +52,7 @@ def auroc_of_test_rows(federation, run):
 
 
 def test_one_approval_carries_the_tutorial_which_equals_its_simulation(federation):
-    Path("study.toml").write_text(tomli_w.dumps(study(STUDY | {"task.by": "disease"})))
+    Path("study.toml").write_text(tomli_w.dumps(study(STUDY)))
     stats = federation.start(
         "stats", "stats", Path("study.toml").resolve(), "--coordinator", federation.coordinator, "--json"
     )
