@@ -76,12 +76,12 @@ def test_soft_hyphens_do_not_cut_words_in_silence(caplog):
     [
         ("[deleted],so it goes", "placeholder-user"),
         ("Anonymous,so it goes", "placeholder-user"),
-        ("b,NA", "placeholder-text"),
-        ("b,[removed]", "placeholder-text"),
+        ("b,NA", ""),
+        ("b,[removed]", ""),
         ("Anna,the cyst was [removed] in May", ""),
     ],
 )
-def test_placeholders_are_warned_of(row, warning, caplog):
+def test_only_a_placeholder_for_an_author_is_told_of(row, warning, caplog):
     Path("a.csv").write_text(f"user,text\na,ward\n{row}\n")
     assert len(list(read_texts(Path("a.csv"), user_column="user", text_column="text"))) == 2
     assert logged(caplog, warning) if warning else not caplog.text
@@ -149,21 +149,6 @@ def test_utf_16_without_its_mark_is_refused(encoding):
     Path("authors/ann.txt").write_text("good day\n", encoding=encoding)
     with raises("utf-16", "ann.txt", kind=umbel.UsageError):
         texts("authors")
-
-
-def test_backups_and_markup_among_authors_are_warned_of(caplog):
-    Path("authors").mkdir()
-    files = {"ann.txt": "[hi]", "ann.txt~": "hi", "bob.rtf": r"{\rtf1 yo}", "cy.json": '["hi"]', "di.json": '"hi"'}
-    for name, content in files.items():
-        Path("authors", name).write_text(content)
-    texts("authors")
-    assert logged(caplog, "not-plain-text")[0].startswith("3 ")
-
-
-def test_line_breaks_that_a_database_has_escaped_are_warned_of(caplog):
-    Path("a.tsv").write_text("user\ttext\na\tgood\\nday\na\tward\n")
-    TextTask(path="a.tsv").resolved()
-    assert "a.tsv: 1 " in logged(caplog, "escaped-line-breaks")[0]
 
 
 NOTES = pd.DataFrame({"User": [7, 8], "text": ["Grüße vom Café", "NA,\nnone"], "other": [1.5, None]})

@@ -19,7 +19,6 @@ from umbel.data.tables.lines import identifier, is_null, read_csv, read_json_lin
 
 _BINARY_ENDINGS = WORKBOOK_ENDINGS + PARQUET_ENDINGS + STATISTICAL_ENDINGS
 _README = re.compile(r"(readme|licen[cs]e)(\.|$)", re.IGNORECASE)
-_NOT_PLAIN = re.compile(r"(~|\.(bak|old|orig|tmp|rtf|html?|xml|tex))(\.gz)?$", re.IGNORECASE)
 _PLACEHOLDER = re.compile(r"[\[(<](deleted|removed|unknown|anonymous)[\])>]", re.IGNORECASE)
 _ANONYMOUS_USERS = ("anonymous", "anon", "unknown", "deleted", "deleted user", "guest", "-", "?")
 
@@ -134,19 +133,11 @@ def _read_table(path: Path, columns: dict[str, str], encoding: str | None, sheet
                     user,
                     "placeholder-user",
                 )
-            if _is_placeholder(str(fields["text"]).strip()):
-                remarks.add(
-                    "text(s) look like a mark for a missing one, but are read as words", where, "placeholder-text"
-                )
             prompt = fields.get("prompt")
             yield Text(" ".join(user.split()), str(fields["text"]), "" if is_null(prompt) else str(prompt))
     for user in sorted(user for user in users if f"{user}.0" in users):
         remarks.add("user(s) are also spelt with .0, and count as two", user)
     remarks.warn()
-
-
-def _is_placeholder(text: str) -> bool:
-    return bool(text) and (identifier(text) is None or bool(_PLACEHOLDER.fullmatch(text)))
 
 
 def _json_field(record: dict[str, object], column: str, field: str, where: str) -> object:
@@ -181,12 +172,6 @@ def _read_author_files(folder: Path, encoding: str | None) -> Iterator[Text]:
                 raise UsageError(f"{path} is empty. Remove it.", code="no-data")
             if path.suffix.lower() in (".csv", ".tsv") or re.match(r'\{\s*"', lines[0]):
                 raise _table_among_authors(path)
-            if _NOT_PLAIN.search(path.name) or (".json" in path.name.lower() and lines[0].startswith(("[", "{"))):
-                remarks.add(
-                    "file(s) seem to be backups, markup or whole JSON, but are read as plain text",
-                    path,
-                    "not-plain-text",
-                )
             yield from (Text(author, line) for line in lines)
     remarks.warn()
 

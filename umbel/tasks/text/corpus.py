@@ -32,10 +32,9 @@ def has_joiners(words: Iterable[str]) -> bool:
 def read_corpus(texts: Iterable[Text], path: Path, *, joined: bool = True) -> dict[str, list[str]]:
     """Return each user's words in the `texts` from `path`, with `END` after each text. A user may have none."""
     users: dict[str, list[str]] = defaultdict(list)
-    hyphenated = escaped = 0
+    hyphenated = 0
     for user, text, _ in texts:
         hyphenated += "\N{SOFT HYPHEN}" in text
-        escaped += "\\n" in text
         words = words_of(text, joined=joined)
         users[user] += [*words, END] if words else []
     if not any(users.values()):
@@ -46,13 +45,6 @@ def read_corpus(texts: Iterable[Text], path: Path, *, joined: bool = True) -> di
             path,
             hyphenated,
             extra={"code": "soft-hyphens"},
-        )
-    if escaped:
-        logger.warning(
-            "%s: %d text(s) spell a line break as \\n, whose n is read as a letter.",
-            path,
-            escaped,
-            extra={"code": "escaped-line-breaks"},
         )
     return users
 
