@@ -96,8 +96,7 @@ class Simulation(Environment):
         self.shows_updates = shows_updates
 
     def backend(self, trainer: Trainer, context: ModelContext) -> Backend:
-        if not context.is_large:
-            keep_freed_memory()
+        keep_freed_memory(not context.is_large)
         return VectorisedBackend(trainer, context, self._findings) if self._findings else Backend(trainer, context)
 
     def between_contacts(self, trainer: Trainer, steps: int) -> Progress:

@@ -17,6 +17,8 @@ LARGE_BYTES = 64 << 20  # from this size, memory matters more than the time that
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
 _LARGEST_KEPT = 32 << 20  # glibc allows no more
+_GLIBC_DEFAULT = 128 << 10  # of both thresholds
+_keeps_freed_memory = False
 
 
 def release(tensors: Sequence[Tensor]) -> None:
@@ -48,17 +50,20 @@ def reclaim(tensors: Iterable[Tensor]) -> None:
             tensor.data = tensor.new_empty(tensor.shape)
 
 
-def keep_freed_memory() -> None:
-    """Have glibc reuse the memory of freed tensors, and not return it to the system at once.
+def keep_freed_memory(keep: bool) -> None:
+    """Have glibc reuse the memory of freed tensors and not return it to the system at once, or undo that.
 
     Training frees and allocates the same few megabytes in every step, and each page that comes back from the system
-    costs a fault. A process's peak stays as it was, and no result changes. The setting lasts for the whole process.
+    costs a fault. The setting lasts for the whole process, and changes no result. A large model must undo it, because
+    holes in the heap would add a copy or two of that model to the peak.
     """
-    if sys.platform == "linux":
+    global _keeps_freed_memory
+    if sys.platform == "linux" and keep != _keeps_freed_memory:
+        _keeps_freed_memory = keep
         with suppress(AttributeError):  # only glibc has it
             libc = ctypes.CDLL(None)
-            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
-            libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGEST_KEPT)
+            libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT if keep else _GLIBC_DEFAULT)
+            libc.mallopt(_M_TRIM_THRESHOLD, 4 * _LARGEST_KEPT if keep else _GLIBC_DEFAULT)
 
 
 def require_room(widths: Sequence[int], *, key: str) -> None:
