@@ -15,10 +15,12 @@ def main() -> None:
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--clear", action="store_true", help="Send the updates without the secure sum.")
     arguments = parser.parse_args()
     kinds = (arguments.kinds * arguments.faults)[: arguments.faults]
     random.Random(arguments.seed).shuffle(kinds)
-    print(json.dumps(Soak(arguments.folder.resolve(), arguments.seed).run(kinds, partial(print, flush=True))))
+    soak = Soak(arguments.folder.resolve(), arguments.seed, masked=not arguments.clear)
+    print(json.dumps(soak.run(kinds, partial(print, flush=True))))
 
 
 if __name__ == "__main__":

@@ -209,5 +209,6 @@ def test_a_short_soak_loses_no_round_repeats_no_update_and_forgets_no_charge(fed
     assert done.returncode == 0, done.stdout + done.stderr
     found = json.loads(done.stdout.splitlines()[-1])
     assert found["faults"] == dict.fromkeys(kinds, 1)
-    assert (found["logged"], found["charges"]) == (True, [found["rounds"]] * 3)
+    assert (found["logged"], found["unpaid"]) == (True, [0, 0, 0])
+    assert min(found["updates"]) >= found["rounds"]
     assert found["distance"] < 1e-4

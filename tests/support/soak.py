@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -15,19 +16,23 @@ import umbel
 from umbel.privacy.ledger import Ledger
 from umbel.server.folder import RunFolder
 
+from . import witnessed
 from .federation import GATED, Cable, Federation
-from .runs import PROVIDER_DP, lines, wait_for, weights, write_experiment
+from .runs import PROVIDER_DP, ROOT, lines, wait_for, weights, write_experiment
 
 NAMES = ("site-0", "site-1", "site-2")
 # Every round needs every site, and the noise is seeded, so the run must equal its simulation.
-CHANGES = {**PROVIDER_DP, "privacy.seeded": True, "privacy.accountant": "rdp", "uplink.codec": "topk"}
-CHANGES |= {"uplink.fraction": 0.3, "clients.count": 3, "strategy.quorum": 3, "rounds": 100_000}
+CHANGES = {**PROVIDER_DP, "privacy.seeded": True, "privacy.accountant": "rdp", "uplink.fraction": 0.3}
+CHANGES |= {"clients.count": 3, "strategy.quorum": 3, "rounds": 100_000}
+# Both codecs keep a residual at the site, so a site that lost or repeated an update would change the weights.
+IN_THE_CLEAR = CHANGES | {"uplink.codec": "topk"}
+MASKED = CHANGES | {"uplink.codec": "random-k", "secure_aggregation.enabled": True, "secure_aggregation.bits": 32}
 KILLS = {
     "kill umbel serve": ("serve", "umbel serve"),
     "kill the SuperLink": ("serve", "flower-superlink"),
     "kill the executor": ("serve", "flower-superexec"),
     "kill the ServerApp": ("serve", "flwr-serverapp"),
-    "kill umbel site": (None, "umbel site"),
+    "kill umbel site": (None, "witnessed site"),
     "kill a SuperNode": (None, "flower-supernode"),
 }
 STALLS = {name.replace("kill", "stall"): target for name, target in KILLS.items() if "executor" not in name}
@@ -36,7 +41,8 @@ RECOVERY_SECONDS = 420
 
 
 class Soak:
-    def __init__(self, root, seed):
+    def __init__(self, root, seed, *, masked):
+        self.changes = MASKED if masked else IN_THE_CLEAR
         self.random = random.Random(seed)
         self.disks = {"serve": root / "coordinator", **{name: root / "sites" / name for name in NAMES}}
         for folder in self.disks.values():
@@ -56,12 +62,15 @@ class Soak:
         federation = self.federation
         with federation.children:
             federation.serve()
-            federation.start_sites(*NAMES)
-            submit = federation.submit(CHANGES, federation.root / "run", self.out)
+            for name in NAMES:
+                self.start(name)
+            wait_for(lambda: all(federation.states().get(name) == "online" for name in NAMES))
+            submit = federation.submit(self.changes, federation.root / "run", self.out)
             manager = threading.Thread(target=self.restart_as_systemd_would)
             manager.start()
             try:
                 finished = self.next_round()
+                charged = self.charges()
                 kinds = list(kinds)
                 while kinds:
                     time.sleep(self.random.uniform(0, 2))
@@ -74,6 +83,8 @@ class Soak:
                     self.recoveries.append(time.monotonic() - began)
                     assert latest[: len(finished)] == finished, "a finished round was lost"
                     finished = latest
+                    charged, before = self.charges(), charged
+                    assert all(map(bytes.startswith, charged, before)), "a ledger has lost a charge"
                     say(f"{self.done.total()} faults, round {len(latest)}, {self.recoveries[-1]:.0f} s after {burst}")
                 submit.send_signal(signal.SIGINT)  # the run has no end of its own, since it must outlast the faults
                 federation.ends_with(130)
@@ -87,18 +98,41 @@ class Soak:
         return self.verdict(rounds)
 
     def verdict(self, rounds):
-        file = write_experiment(GATED | CHANGES | {"rounds": rounds}, self.federation.root / "simulated.toml")
+        file = write_experiment(GATED | self.changes | {"rounds": rounds}, self.federation.root / "simulated.toml")
         expected = weights(umbel.simulate(file, out=self.federation.root / "simulated").folder)
         found = weights(self.out)
-        ledgers = [Ledger(self.federation.folder(name) / f"state/ledger-{name}.jsonl") for name in NAMES]
+        updates, unpaid = zip(
+            *(witnessed.unpaid_updates(self.witness(name), self.ledger(name)) for name in NAMES), strict=True
+        )
         return {
             "faults": dict(self.done),
             "rounds": rounds,
             "logged": [line["round"] for line in self.metrics()] == list(range(1, rounds + 1)),
-            "charges": [ledger.spent().total() for ledger in ledgers],
+            "charges": [self.ledger(name).spent().total() for name in NAMES],
+            "updates": updates,
+            "unpaid": unpaid,
             "distance": max(float((found[name] - expected[name]).abs().max()) for name in expected),
             "recoveries": sorted(round(seconds) for seconds in self.recoveries),
         }
+
+    def ledger(self, name):
+        return Ledger(self.federation.folder(name) / f"state/ledger-{name}.jsonl")
+
+    def charges(self):
+        """Return the committed lines of each site's ledger."""
+        return [ledger.path.read_bytes()[: ledger.head()["bytes"]] for ledger in map(self.ledger, NAMES)]
+
+    def witness(self, name):
+        return self.federation.root / f"{name}.updates"  # outside the disks that are filled
+
+    def start(self, name):
+        if name == "serve":
+            self.federation.start(name, "serve", self.federation.coordinator, keep_log=True)
+            return
+        program = [sys.executable, "-m", witnessed.__name__]
+        environment = {"PYTHONPATH": ROOT, witnessed.VARIABLE: self.witness(name)}
+        folder = self.federation.folder(name)
+        self.federation.start(name, "site", folder, program=program, environment=environment, keep_log=True)
 
     def metrics(self):
         return lines(self.out / "metrics.jsonl")
@@ -120,8 +154,7 @@ class Soak:
                 process = self.federation.processes[name]
                 if process.poll() not in (None, 0, 2):
                     time.sleep(5)
-                    arguments = process.args[process.args.index("umbel") + 1 :]
-                    self.federation.start(name, *arguments, keep_log=True)
+                    self.start(name)
 
     def strike(self, kind):
         """Return False if the fault's process isn't there just now."""
