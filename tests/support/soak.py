@@ -138,8 +138,8 @@ class Soak:
         return lines(self.out / "metrics.jsonl")
 
     def next_round(self):
-        """Wait until a round that began from now on is committed, and return the lines of the committed rounds."""
-        wanted = len(self.metrics()) + 3
+        """Wait until a round that began from now on is logged, and return the lines of the committed rounds."""
+        wanted = len(self.metrics()) + 2
 
         def reached():
             assert self.federation.processes["submit"].poll() is None, self.federation.log("submit").read_text()[-2000:]

@@ -16,6 +16,7 @@ SILENT_SECONDS = 60
 _LEAST = 0.07  # the shortest sleep, as a share of the sleep that Flower asks for
 _BACK_OFF = 0.1  # the sleep grows to this share of the time for which nothing has happened
 _KEPT_TASKS = 8
+_EXIT_SECONDS = 2
 
 
 class Pace:
@@ -104,11 +105,23 @@ def end_with_silent_site(pulse: Path) -> None:
     os.kill(os.getpid(), signal.SIGTERM)
 
 
+def end_with_main_thread() -> None:
+    """End this process once its main thread has ended, so that the site starts a new SuperNode.
+
+    After an error from the coordinator, such as that of a full disk, Flower signs out and leaves its main loop. The
+    thread of its Runtime API would then keep the process alive for good, and the site would look healthy.
+    """
+    threading.main_thread().join()
+    time.sleep(_EXIT_SECONDS)  # an orderly exit ends the process sooner, with its own status
+    os._exit(1)
+
+
 def apply() -> None:
     """Install the patches in this process. Call this before the SuperNode starts."""
     from flwr.supernode import start_client_internal
 
     names = vars(start_client_internal)
     names.update(time=Pace(), _pull_and_store_message=partial(pull_whole, names["_pull_and_store_message"]))
+    threading.Thread(target=end_with_main_thread, daemon=True).start()
     if pulse := os.environ.get(PULSE_VARIABLE):
         threading.Thread(target=end_with_silent_site, args=[Path(pulse)], daemon=True).start()
