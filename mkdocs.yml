@@ -17,6 +17,6 @@ nav:
   - Experiments: [experiments.md, partitions.md, studies.md, results.md, metrics.md, own-task.md, own-script.md, speed.md, gpus.md, ray.md]
   - Data: [images.md, segmentation.md, docvqa.md, text.md, language-models.md]
   - Tables and statistics: [tables.md, table-files.md, findings.md, cohort.md, regression.md, trees.md, validation.md]
-  - Methods: [algorithms.md, own-query.md, selection.md, observers.md, compression.md, lora.md, privacy.md, secure-aggregation.md, robustness.md, adaptation.md, asynchrony.md, papers.md]
+  - Methods: [algorithms.md, own-query.md, selection.md, observers.md, compression.md, own-codec.md, lora.md, privacy.md, secure-aggregation.md, robustness.md, adaptation.md, asynchrony.md, papers.md]
   - Real sites: [federation.md, what-leaves.md, operations.md]
-  - Reference: [api.md, configuration.md, combinations.md, measured.md, formats.md, architecture.md, contributing.md]
+  - Reference: [api.md, configuration.md, combinations.md, task-hooks.md, own-algorithm.md, metrics-reference.md, site-replies.md, strict-sites.md, secure-aggregation-protocol.md, measured.md, formats.md, architecture.md, contributing.md]

@@ -40,7 +40,7 @@ def test_its_task_gets_every_stage_with_no_more_code(experiment, changes):
 
 
 def test_the_docs_own_codec_and_aggregator_plug_in_by_path_and_by_entry_point(tmp_path, monkeypatch):
-    page = Path(umbel.__file__).parents[1].joinpath("docs/own-task.md").read_text()
+    page = Path(umbel.__file__).parents[1].joinpath("docs/own-codec.md").read_text()
     Path("my_stages.py").write_text(page.split("```python\n# my_stages.py\n")[1].split("```")[0])
     (info := Path("my_stages-1.0.dist-info")).mkdir()
     (info / "METADATA").write_text("Name: my-stages\nVersion: 1.0\n")

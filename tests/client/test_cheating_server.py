@@ -300,7 +300,7 @@ def test_a_strict_site_takes_only_the_listed_instructions_and_keys(monkeypatch, 
 
 
 def test_the_docs_account_for_every_listed_instruction_and_key():
-    section = (ROOT / "docs/privacy.md").read_text().partition("## A server that cheats")[2].partition("\n## ")[0]
+    section = (ROOT / "docs/strict-sites.md").read_text()
     rows = section.splitlines()
     for prefix, keys in strict.PLAN_KEYS.items():
         own = " ".join(row for row in rows if f"`[{prefix[:-1]}]`" in row) if prefix else section

@@ -52,7 +52,7 @@ def test_the_check_notices_a_private_member(source):
 
 
 def test_every_hook_is_in_the_reference_and_documents_its_arguments():
-    page = (ROOT / "docs/own-task.md").read_text()
+    page = (ROOT / "docs/task-hooks.md").read_text()
     for base in set(BASES) - {Scoring}:
         for name in [name for name in vars(base) if name in MEMBERS and not name.startswith("_")]:
             assert re.search(f"`{name}[`(]", page), name

@@ -1,4 +1,4 @@
-"""The algorithm interface. docs/algorithms.md is the guide to it."""
+"""The algorithm interface. docs/own-algorithm.md is the guide to it."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The queries that score a model on the sites' held-out examples. docs/metrics.md has the method.
+"""The queries that score a model on the sites' held-out examples. docs/metrics-reference.md has the method.
 
 A site answers `Evaluate` with its own metrics and with the sums behind them, from which the server computes the metrics
 of all the examples together. Under secure aggregation the gate withholds those sums, and the server asks for them again

@@ -110,7 +110,7 @@ class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHo
     """A model, its data and its loss. A subclass's fields are its keys under `[task]`.
 
     A subclass must write `build_model`, `load` and `loss`. Everything else is an optional hook with a default, which
-    the base classes group by subject and docs/own-task.md lists. `headline` names the metric that picks the best model.
+    the base classes group by subject and docs/task-hooks.md lists. `headline` names the metric for the best model.
     Its highest value wins, unless `costs` lists it.
 
     Attributes:

@@ -2,7 +2,7 @@
 
 The site that a plan leaves out never hears of that plan, so only the others can refuse it. Each site that pins a roster
 therefore remembers the sets of sites with which it has summed. This goes by the plans: a coordinator that names a site
-and then drops it from a sum gets past it, as docs/secure-aggregation.md says.
+and then drops it from a sum gets past it, as docs/validation.md says.
 """
 
 import json

@@ -1,6 +1,6 @@
 """The run settings and instructions that a site accepts if it is strict: it demands provider- or example-level privacy.
 
-docs/privacy.md says for each entry why it tells the server nothing. Anything else is refused until it is listed both
+docs/strict-sites.md says why each entry tells the server nothing. Anything else is refused until it is listed both
 here and there.
 """
 
