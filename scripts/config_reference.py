@@ -48,6 +48,8 @@ def table(title, schema):
             default = (
                 "required" if field.is_required() else "" if field.default is None else f"`{json.dumps(field.default)}`"
             )
+            if not field.description:
+                raise SystemExit(f"{schema.__name__}.{name} needs a description.")
             options = ", ".join(choices(field.annotation))
             notes = ""
             if options:

@@ -7,6 +7,7 @@ from statistics import NormalDist
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from umbel.attacks.base import Attack, AttackRound
@@ -27,7 +28,7 @@ class Scaled(_Stateless):
     """An attack in which a faulty site multiplies its update by `scale`, to outweigh the honest sites."""
 
     name: ClassVar[str] = "scaled"
-    scale: float = 10.0
+    scale: float = Field(10.0, description="How many times longer a faulty update is than the true one.")
 
     def spoil(self, update: Tensor, current: AttackRound) -> Tensor:
         return update * self.scale
@@ -56,7 +57,7 @@ class InnerProductManipulation(_Stateless):
     """The faulty sites send the mean of the honest updates times minus `scale` (Xie et al. 2019)."""
 
     name: ClassVar[str] = "ipm"
-    scale: float = 10.0
+    scale: float = Field(10.0, description="The honest updates' mean is multiplied by minus this.")
 
     def collude(self, honest: "Cohort", current: AttackRound) -> Tensor:
         return -self.scale * _mean(honest)
@@ -66,7 +67,7 @@ class LittleIsEnough(_Stateless):
     """The faulty sites send the honest mean less a few standard deviations in each entry (Baruch et al. 2019)."""
 
     name: ClassVar[str] = "alie"
-    deviations: float | None = None
+    deviations: float | None = Field(None, description="Standard deviations from the mean. Unset: by the paper's rule.")
 
     def collude(self, honest: "Cohort", current: AttackRound) -> Tensor:
         steps = self.deviations or _alie_deviations(len(honest) + current.faulty, current.faulty)
