@@ -4,8 +4,13 @@ PYTEST := scripts/loopback-only $(BIN)/pytest
 # pfl's own environment, which borrows this one's torch so that all three train with the same.
 PFL := .venv/pfl
 FEDJAX := .venv/fedjax
+# The newest Flower's environment, which borrows all other packages from this one.
+NEWEST_FLOWER := .venv/newest-flower
+NEWEST_FLOWER_PYTEST := scripts/loopback-only $(NEWEST_FLOWER)/bin/python -m pytest
+BORROW = $(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 
+.PHONY: test-newest-flower test-newest-flower-long
 .PHONY: install demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
@@ -50,9 +55,24 @@ slow-operations:
 test-long: install
 	$(PYTEST) -m long
 
+$(NEWEST_FLOWER)/.installed: pyproject.toml constraints-newest-flower.txt | install
+	$(BIN)/python -m venv $(NEWEST_FLOWER)
+	$(BORROW)
+	$(NEWEST_FLOWER)/bin/pip install --quiet --constraint constraints-newest-flower.txt --editable .
+	touch $@
+
+# A real federation over HTTPS, its public port, the patches, and a trace of the addresses that Flower connects to.
+test-newest-flower: $(NEWEST_FLOWER)/.installed
+	$(NEWEST_FLOWER_PYTEST) tests/deployment/test_flower_*.py tests/transport/test_flower_arrays.py \
+		'tests/simulation/test_engines.py::test_a_trace_shows_no_address_beyond_loopback[demo --set clients.count=1]'
+
+# Every deployment test, with those that CI has no time for, such as the short soak.
+test-newest-flower-long: test-newest-flower
+	$(NEWEST_FLOWER_PYTEST) --ignore-glob='*/test_flower_*.py' tests/deployment
+
 $(PFL)/.installed: | install
 	$(BIN)/python -m venv $(PFL)
-	$(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(PFL)/lib/*/site-packages)/borrowed.pth"
+	$(BORROW)
 	$(PFL)/bin/pip install --quiet --no-warn-conflicts pfl==0.6.0
 	touch $@
 

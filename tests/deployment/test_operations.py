@@ -22,6 +22,7 @@ from tests.support.errors import raises
 from tests.support.federation import GATED, Cable, Federation
 from tests.support.runs import ROOT, blobs, cli, lines, same_bits, wait_for, weights
 from umbel.deployment.processes import free_ports
+from umbel.transport.flower.fleet import installed_transport
 
 pytestmark = pytest.mark.slow
 
@@ -193,7 +194,8 @@ def test_a_fast_clock_is_told_from_a_bad_key(federation, monkeypatch):
     federation.add("early")
     wait_for(lambda: "early" in federation.states())
     ahead = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=1)
-    monkeypatch.setattr("flwr.client.grpc_rere_client.node_auth_client_interceptor.now", lambda: ahead)
+    signer = {"grpc": "client.grpc_rere_client.node_auth_client", "https": "supernode.node_auth_http"}
+    monkeypatch.setattr(f"flwr.{signer[installed_transport()]}_interceptor.now", lambda: ahead)
     with raises("wrong-clock", kind=umbel.UsageError):
         umbel.site(federation.folder("early"), check=True)
 

@@ -1,4 +1,4 @@
-"""Umbel as an ordinary Flower app, by the commands in docs/federation.md."""
+"""Umbel as an ordinary Flower app, by the commands in docs/flower.md."""
 
 from pathlib import Path
 
@@ -8,6 +8,7 @@ import torch
 from tests.support.federation import GATED, Federation
 from tests.support.runs import lines, simulate, wait_for, weights, write_experiment
 from umbel.deployment.processes import free_ports
+from umbel.transport.flower.fleet import installed_transport
 from umbel.transport.ray_cluster import private_home
 
 pytestmark = pytest.mark.slow
@@ -27,7 +28,8 @@ def test_flwr_run_gives_the_simulations_weights(runtime, tmp_path):
     def start(name, *command):
         return federation.start(name, *command, program=[], environment=environment)
 
-    fleet, file = f"127.0.0.1:{federation.port}", tmp_path / write_experiment(CHANGES)
+    fleet_port = federation.port if installed_transport() == "grpc" else federation.control_port
+    fleet, file = f"127.0.0.1:{fleet_port}", tmp_path / write_experiment(CHANGES)
     run = [
         "flwr",
         "run",
@@ -38,7 +40,9 @@ def test_flwr_run_gives_the_simulations_weights(runtime, tmp_path):
         f"out='{tmp_path}/run' experiment='{file}'",
     ]
     with federation.children:
-        mode = ["--simulation"] if runtime == "simulation" else ["--fleet-api-address", fleet]
+        mode = ["--simulation"] if runtime == "simulation" else []
+        if runtime == "supernode" and installed_transport() == "grpc":
+            mode = ["--fleet-api-address", fleet]
         start("link", "flower-superlink", "--insecure", "--port", federation.control_port, *mode)
         wait_for(lambda: "Uvicorn running" in federation.log("link").read_text())
         if runtime == "simulation":

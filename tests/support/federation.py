@@ -20,10 +20,10 @@ GATED = {"task.name": "tests.support.tasks:Gated", "clients.count": 2}
 
 
 class Federation:
-    def __init__(self, root, names=("site-0", "site-1")):
+    def __init__(self, root, names=("site-0", "site-1"), host="127.0.0.1"):
         self.root, self.coordinator = root, root / "coordinator"
         self.port, self.control_port = free_ports(2)
-        provision(root, address=f"127.0.0.1:{self.port}", control_port=self.control_port)
+        provision(root, address=f"{host}:{self.port}", control_port=self.control_port)
         for name in names:
             self.add(name)
         self.children, self.processes = Children(), {}

@@ -59,6 +59,7 @@ def provision(
     revoke: Sequence[str] = (),
     pooled: bool = False,
     identities: Sequence[str] = (),
+    transport: str | None = None,
 ) -> list[str]:
     """Write the keys and settings of a coordinator and its sites, or add and revoke sites.
 
@@ -71,11 +72,19 @@ def provision(
         revoke: The names of the sites to shut out.
         pooled: For a trial: the sites site-0, site-1 and so on each take a share of one data set.
         identities: Lines that `site(identity=True)` printed. They go into the roster for secure aggregation.
+        transport: "grpc", which needs Flower 1.39 on every machine, or "https", which needs a later Flower. By default
+            a new federation takes that of the installed Flower, and an existing one keeps its own.
     """
     from umbel.deployment import provisioning
 
     return provisioning.provision(
-        Path(folder), address=address, sites=sites, revoke=revoke, identities=identities, pooled=pooled
+        Path(folder),
+        address=address,
+        sites=sites,
+        revoke=revoke,
+        identities=identities,
+        pooled=pooled,
+        transport=transport,
     )
 
 

@@ -41,10 +41,19 @@ def provision(
     identity: Annotated[
         list[str] | None, typer.Option(metavar="NAME=KEY", help="For the roster: what `umbel site --identity` printed.")
     ] = None,
+    transport: Annotated[
+        str | None, typer.Option(metavar="grpc|https", help="How sites connect. Default: as the installed Flower does.")
+    ] = None,
 ) -> None:
     """Write keys and settings for a coordinator and its sites, or add and revoke sites."""
     done = umbel.provision(
-        folder, address=address, sites=site or [], revoke=revoke or [], pooled=pooled, identities=identity or []
+        folder,
+        address=address,
+        sites=site or [],
+        revoke=revoke or [],
+        pooled=pooled,
+        identities=identity or [],
+        transport=transport,
     )
     for line in done:
         console.print(line)

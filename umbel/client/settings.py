@@ -226,6 +226,9 @@ class Connection(Settings):
     """How the site reaches the coordinator."""
 
     address: str = Field(description="The coordinator's Fleet API, as `HOST:PORT`.")
+    transport: Literal["grpc", "https"] = Field(
+        "grpc", description="What the coordinator speaks. `grpc` needs Flower 1.39, and `https` a later one."
+    )
     ca_path: Path | None = Field(None, description="The federation's CA certificate.")
     key_path: Path | None = Field(None, description="This site's private key.")
 

@@ -12,6 +12,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_file, make_private_folder, write_atomic
 from umbel.deployment.run_queue import RunQueue
 from umbel.transport.flower.control import Control
+from umbel.transport.flower.fleet import FleetTransport
 
 COORDINATOR_FORMAT = 1
 
@@ -21,6 +22,7 @@ class CoordinatorSettings(Settings):
 
     format: int = Field(COORDINATOR_FORMAT, ge=1, le=COORDINATOR_FORMAT)
     listen: str
+    transport: FleetTransport = "grpc"
     control_port: int = Field(ge=1, le=65535)
     state_path: Path
     restarts: int = Field(6, ge=0, le=1000)

@@ -49,7 +49,10 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
         coordinator = CoordinatorFolder(root / "coordinator")
         for index, name in enumerate(sites):
             connection = Connection(
-                address=address, ca_path=coordinator.path / "ca.pem", key_path=root / f"{index}.key"
+                address=address,
+                transport=coordinator.settings.transport,
+                ca_path=coordinator.path / "ca.pem",
+                key_path=root / f"{index}.key",
             )
             write_node_key(root / f"{index}.key", coordinator.path / "sites" / f"{name}.pub")
             settings = SiteSettings(**dict(host), name=name, connection=connection)

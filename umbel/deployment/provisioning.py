@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+import tomli_w
+
 from umbel.client.settings import IDENTITY_NAME
-from umbel.common.config.settings import read_toml, suggest
+from umbel.common.config.settings import Settings, parse, read_toml, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.deployment import certificates
@@ -14,6 +16,7 @@ from umbel.deployment.identities import changed_roster
 from umbel.privacy.secure_sum.keys import write_identity
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES
+from umbel.transport.flower.fleet import INSTALL_COMMANDS, FleetTransport, installed_transport
 from umbel.transport.flower.loopback import LOOPBACK
 
 ROSTER_NAME = "roster.toml"
@@ -21,6 +24,14 @@ FLEET_PORT = 9092
 CONTROL_PORT = 9093
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
 _ADDRESS = re.compile(r"(?P<host>[A-Za-z0-9._-]+|\[[0-9A-Fa-f:]+\])(:(?P<port>\d{1,5}))?")
+
+
+class FederationRecord(Settings):
+    """The keys of federation.toml, from which a site that is added later gets its `[connection]`."""
+
+    format: int = 1
+    address: str
+    transport: FleetTransport = "grpc"
 
 
 def provision(
@@ -31,6 +42,7 @@ def provision(
     revoke: Sequence[str] = (),
     identities: Sequence[str] = (),
     pooled: bool = False,
+    transport: str | None = None,
     control_port: int = CONTROL_PORT,
 ) -> list[str]:
     """Create or change a federation's folders under `root`, and return a line about each thing done.
@@ -41,6 +53,8 @@ def provision(
     admitted = root / "coordinator" / "sites"
     known = [path.stem for path in admitted.glob("*.pub")]
     _check_names(sites, revoke, known)
+    if transport is not None and transport not in INSTALL_COMMANDS:
+        raise UsageError(f"--transport {transport!r}: choose grpc or https.", code="bad-transport")
     if not record.exists():
         if address is None:
             raise UsageError(
@@ -56,7 +70,17 @@ def provision(
     before = IdentityRoster.read(root / ROSTER_NAME) if (root / ROSTER_NAME).exists() else IdentityRoster(sites={})
     roster, keys = changed_roster(before, identities, revoke=revoke, admitted=staying, new=new)
     demands_sum = not pooled and len(set(staying)) >= LEAST_SITES and bool(roster.sites)
-    done = _write_coordinator(root, address, control_port) if address else []
+    earlier_record = parse(FederationRecord, read_toml(record)) if record.exists() else None
+    federation = _changed_record(earlier_record, address, transport)
+    done = _write_coordinator(root, federation, earlier_record, control_port) if address else []
+    if federation != earlier_record:
+        write_atomic(record, tomli_w.dumps(federation.model_dump()).encode())
+    if earlier_record and earlier_record.transport != federation.transport:
+        done.append(
+            f"The transport has changed, and all keys stay. On the coordinator and at each site, stop Umbel, run "
+            f'`{INSTALL_COMMANDS[federation.transport]}`, set transport = "{federation.transport}" in coordinator.toml '
+            "or under [connection] in site.toml, and start Umbel again."
+        )
     for name in revoke:
         (admitted / f"{name}.pub").unlink()
         done.append(f"Revoked {name}.")
@@ -66,7 +90,7 @@ def provision(
             done.append(f"{name} is admitted already.")
             continue
         write_atomic(folder / "ca.pem", (root / "coordinator" / "ca.pem").read_bytes())
-        _write_once(folder / "site.toml", _site_file(name, read_toml(record)["address"], pooled, demands_sum))
+        _write_once(folder / "site.toml", _site_file(name, federation, pooled, demands_sum))
         if name in keys:
             write_identity(folder / IDENTITY_NAME, keys[name])
         certificates.write_node_key(folder / "site.key", admitted / f"{name}.pub")
@@ -81,9 +105,20 @@ def provision(
     return done
 
 
-def _site_file(name: str, address: str, pooled: bool, demands_sum: bool) -> str:
+def _changed_record(earlier: FederationRecord | None, address: str | None, transport: str | None) -> FederationRecord:
+    """Return the record with the given changes. A new federation takes the installed Flower's transport by default."""
+    table = earlier.model_dump() if earlier else {"transport": transport or installed_transport()}
+    if address is not None:
+        table["address"] = "{}:{}".format(*split_address(address, key="--address"))
+    if transport is not None:
+        table["transport"] = transport
+    return parse(FederationRecord, table)
+
+
+def _site_file(name: str, federation: FederationRecord, pooled: bool, demands_sum: bool) -> str:
     policy = template("trial-policy.toml") if pooled else template("policy.toml", unless="" if demands_sum else "# ")
-    return template("site.toml", name=name, address=address, pooled=str(pooled).lower(), policy=policy.rstrip())
+    connection = {"address": federation.address, "transport": federation.transport}
+    return template("site.toml", name=name, **connection, pooled=str(pooled).lower(), policy=policy.rstrip())
 
 
 def _write_roster(root: Path, roster: IdentityRoster, before: IdentityRoster, admitted: Sequence[str]) -> list[str]:
@@ -120,8 +155,10 @@ def split_address(address: str, *, key: str) -> tuple[str, int]:
     return match["host"], int(match["port"] or FLEET_PORT)
 
 
-def _write_coordinator(root: Path, address: str, control_port: int) -> list[str]:
-    host, port = split_address(address, key="--address")
+def _write_coordinator(
+    root: Path, federation: FederationRecord, earlier: FederationRecord | None, control_port: int
+) -> list[str]:
+    host, port = split_address(federation.address, key="--address")
     folder = root / "coordinator"
     if not (folder / "ca.pem").exists():
         certificates.write_authority(folder / "ca.pem", root / "ca.key")
@@ -134,20 +171,15 @@ def _write_coordinator(root: Path, address: str, control_port: int) -> list[str]
         interface = "[::]"
     else:
         interface = "0.0.0.0"
-    _write_once(
-        folder / "coordinator.toml",
-        template("coordinator.toml", listen=f"{interface}:{port}", control_port=control_port),
-    )
+    settings = {"listen": f"{interface}:{port}", "transport": federation.transport, "control_port": control_port}
+    _write_once(folder / "coordinator.toml", template("coordinator.toml", **settings))
     _write_once(folder / "app" / "pyproject.toml", template("app.toml"))
-    record = root / "federation.toml"
-    address = f"{host}:{port}"
     done = [f"Wrote {folder}, with a certificate for {host} that lasts {certificates.SERVER_DAYS} days."]
-    if record.exists() and read_toml(record)["address"] != address:
+    if earlier and earlier.address != federation.address:
         done.append(
             f'The address has changed. Set listen = "{interface}:{port}" in coordinator.toml, have each site set '
-            f'address = "{address}" in its site.toml, and restart them all.'
+            f'address = "{federation.address}" in its site.toml, and restart them all.'
         )
-    write_atomic(record, f'format = 1\naddress = "{address}"\n'.encode())
     return done
 
 

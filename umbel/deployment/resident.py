@@ -23,8 +23,9 @@ from umbel.deployment.processes import Children, free_ports, last_lines, rotate
 from umbel.deployment.provisioning import split_address
 from umbel.transport.flower import programs as flower_programs
 from umbel.transport.flower.arrays import join_chunks_once
+from umbel.transport.flower.fleet import WRONG_CLOCK, require_transport
 from umbel.transport.flower.loopback import LOOPBACK
-from umbel.transport.flower.node import CLOCK_ADVICE, WRONG_CLOCK, Executor
+from umbel.transport.flower.node import CLOCK_ADVICE, Executor
 from umbel.transport.flower.supernode import PULSE_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -55,9 +56,10 @@ def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
             "site.toml has no [connection]. Give it the coordinator's address, ca_path and key_path.",
             code="no-connection",
         )
+    require_transport(connection.transport, key="connection.transport in site.toml")
     address = "{}:{}".format(*split_address(connection.address, key="connection.address"))
     if insecure:
-        return Connection(address=address)
+        return Connection(address=address, transport=connection.transport)
     if not (connection.ca_path and connection.key_path and connection.ca_path.is_file()):
         raise UsageError(
             "connection.ca_path and connection.key_path must name files. Plain text needs --insecure.",

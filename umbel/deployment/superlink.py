@@ -19,6 +19,7 @@ from umbel.deployment.processes import Children, Process, last_lines, rotate
 from umbel.deployment.provisioning import split_address
 from umbel.transport.flower import programs as flower_programs
 from umbel.transport.flower.control import Control, Node, Unreachable
+from umbel.transport.flower.fleet import listening_options, require_transport
 from umbel.transport.flower.loopback import LOOPBACK, USERS_VARIABLE, owners_are_known
 from umbel.transport.flower.patience import ANSWER_SECONDS
 
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 _START_SECONDS = 180
 _STEADY_SECONDS = 30  # a SuperLink that has run this long resets the count of consecutive restarts
 _LONGEST_PAUSE = 300
+_UNKNOWN_SCHEMA = "Can't locate revision"  # as Alembic, which migrates Flower's database, words it
 _TLS_FILES = {"--ssl-ca-certfile": "ca.pem", "--ssl-certfile": "server.pem", "--ssl-keyfile": "server.key"}
 
 
@@ -52,7 +54,9 @@ class SuperLink:
         self._insecure = insecure
         # Nodes that signed in without a key must not be known to a later, secure SuperLink.
         self._database = folder.state / ("insecure.db" if insecure else "superlink.db")
-        self._environment = {"FLWR_HOME": str(folder.state / "flwr"), **_admitted_accounts(folder)}
+        fleet = "{}:{}".format(*split_address(folder.settings.listen, key="listen"))
+        self._listening, environment = listening_options(fleet)
+        self._environment = {"FLWR_HOME": str(folder.state / "flwr"), **environment, **_admitted_accounts(folder)}
         self._processes: list[Process] = []
         self._warn_once = cache(logger.warning)  # logs each distinct warning only once
         self._online: set[str] = set()
@@ -78,6 +82,13 @@ class SuperLink:
     def require_running(self) -> None:
         for process in self._processes:
             if process.poll() is not None:
+                if _UNKNOWN_SCHEMA in last_lines(self._log, 1):
+                    raise RunError(
+                        f"A newer Flower has written {self._database}, and this one can't read it. Install that Flower "
+                        f"again, or move {self._database.name}* elsewhere. The sites, the queue and the ledger are "
+                        "kept without it, but `umbel status` then forgets the past runs and the revoked sites.",
+                        code="database-too-new",
+                    )
                 raise RunError(
                     f"The SuperLink ended with status {process.returncode}.\n{last_lines(self._log)}",
                     code="superlink-ended",
@@ -125,8 +136,7 @@ class SuperLink:
         """Return the commands of the SuperLink and of its executor."""
         folder = self.folder
         port = folder.settings.control_port
-        fleet = "{}:{}".format(*split_address(folder.settings.listen, key="listen"))
-        command: list[object] = [*flower_programs.command("flower-superlink"), "--fleet-api-address", fleet]
+        command: list[object] = [*flower_programs.command("flower-superlink"), *self._listening]
         command += ["--host", LOOPBACK, "--port", port, "--disable-runtime-dependency-installation"]
         # The SuperLink would detach its own executor, whose ServerApps then outlive it and keep their folders locked.
         command += ["--database", self._database, "--isolation", "process"]
@@ -178,6 +188,7 @@ def running_superlink(
     folder: CoordinatorFolder, *, insecure: bool = False, log: Path | None = None
 ) -> Iterator[SuperLink]:
     """Lock the coordinator's state folder, and run its SuperLink for the duration of the block."""
+    require_transport(folder.settings.transport, key="transport in coordinator.toml")
     for name in _TLS_FILES.values():
         if not insecure and not (folder.path / name).is_file():
             raise UsageError(

@@ -1,4 +1,4 @@
-"""A patch that saves one copy when Flower receives a large array. It uses Flower's internals, tested on 1.39."""
+"""A patch that saves one copy when Flower receives a large array. It uses Flower's internals."""
 
 import json
 from typing import Any
@@ -7,11 +7,14 @@ from flwr.app import Array
 from flwr.app.message.arraychunk import ArrayChunk
 from flwr.supercore.inflatable.inflatable_object import get_object_body, get_object_children_ids_from_object_content
 
+from umbel.transport.flower.patching import target
+
 _inflate = Array.inflate
 
 
 def join_chunks_once() -> None:
     """Patch Flower in this process to join a received array's chunks in one copy, where Flower would make two."""
+    target(Array, "inflate", "object_content", "children")
     Array.inflate = staticmethod(_joined)  # type: ignore[method-assign]
 
 

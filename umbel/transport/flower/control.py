@@ -1,4 +1,4 @@
-"""A client for the SuperLink's Control API. It uses Flower's internals, tested on flwr 1.39."""
+"""A client for the SuperLink's Control API. It uses Flower's internals."""
 
 import hashlib
 from collections.abc import Callable, Mapping
@@ -22,6 +22,7 @@ from umbel.transport.flower.patience import be_patient
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
+_ALL_RUNS = 2**31 - 1  # without a limit, Flower 1.42 lists only the latest 20 runs
 
 
 class Unreachable(RunError):
@@ -97,6 +98,7 @@ class Control:
 
     def runs(self, run: int | None = None) -> list[FlowerRun]:
         """Return the SuperLink's runs, oldest first, or only the one with the id `run`."""
+        request = proto.ListRunsRequest(run_id=run, limit=_ALL_RUNS)
         found = [
             FlowerRun(
                 id=info.run_id,
@@ -105,7 +107,7 @@ class Control:
                 finished=info.status.status == "finished",
                 outcome=info.status.sub_status,
             )
-            for info in self._call(self._client.ListRuns, proto.ListRunsRequest(run_id=run)).run_dict.values()
+            for info in self._call(self._client.ListRuns, request).run_dict.values()
         ]
         return sorted(found, key=lambda info: info.submitted_at)
 

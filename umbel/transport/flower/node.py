@@ -1,38 +1,32 @@
-"""A site's calls to its SuperNode and to the SuperLink. They use Flower's internals, tested on flwr 1.39."""
+"""A site's calls to its SuperNode and to the SuperLink. They use Flower's internals."""
 
 import contextlib
 import logging
 from collections.abc import Callable
 from pathlib import Path
 
-import grpc
 import httpx
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context, Error, Message
-from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
-from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, ErrorCode, SubStatus
-from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest
-from flwr.proto.fleet_pb2_grpc import FleetStub
+from flwr.common.constant import ErrorCode, SubStatus
 from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
 from flwr.supercore.constant import TaskType
-from flwr.supercore.grpc import create_channel
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.interceptors import (
     RuntimeTokenHttpInterceptor,
     RuntimeVersionHttpInterceptor,
     SuperExecAuthHttpInterceptor,
 )
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
 from umbel.common.errors import UsageError
+from umbel.transport.flower.fleet import SignInError, require_same_transport, sign_in
 from umbel.transport.flower.loopback import LOOPBACK, bypass_proxies_for_loopback
 
 logger = logging.getLogger(__name__)
 
-WRONG_CLOCK = "Invalid timestamp"  # as Flower words it
 CLOCK_ADVICE = (
     "This machine's clock is over 5 s ahead of the coordinator's, or over 5 minutes behind it. Keep both in time "
     "with NTP."
@@ -86,35 +80,24 @@ def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePriv
 
     Raise `UsageError` with the likely cause if that fails. Without a `key`, only check that the SuperLink answers.
     """
-    interceptors = [NodeAuthClientInterceptor(key, key.public_key())] if key else []
-    with create_channel(
-        address, ca_path is None, ca_path.read_bytes() if ca_path else None, interceptors=interceptors
-    ) as channel:
-        stub = FleetStub(channel)
-        request = ActivateNodeRequest(
-            public_key=public_key_to_bytes(key.public_key()) if key else b"",
-            heartbeat_interval=HEARTBEAT_DEFAULT_INTERVAL,
-        )
-        try:
-            stub.DeactivateNode(
-                DeactivateNodeRequest(node_id=stub.ActivateNode(request, timeout=10).node_id), timeout=10
-            )
-        except grpc.RpcError as error:
-            details = error.details() or ""
-            if error.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
-                raise UsageError(
-                    f"connection.address: {address} is out of reach, or its certificate isn't this CA's ({details}).",
-                    code="coordinator-unreachable",
-                ) from None
-            if WRONG_CLOCK in details:
-                raise UsageError(CLOCK_ADVICE, code="wrong-clock") from None
-            if key is None:
-                return f"{address} answers, in plain text"
-            raise UsageError(  # Flower gives the same error for each of these causes
-                "connection.key_path: the coordinator doesn't admit this key. It is unknown or revoked, or a site "
-                "that used it is running elsewhere or crashed in the last minute.",
-                code="key-not-admitted",
+    try:
+        sign_in(address, ca_path, key)
+    except SignInError as error:
+        if error.cause == "unreachable":
+            require_same_transport(address, ca_path)
+            raise UsageError(
+                f"connection.address: {address} is out of reach, or its certificate isn't this CA's ({error}).",
+                code="coordinator-unreachable",
             ) from None
+        if error.cause == "clock":
+            raise UsageError(CLOCK_ADVICE, code="wrong-clock") from None
+        if key is None:
+            return f"{address} answers, in plain text"
+        raise UsageError(  # Flower gives the same error for each of these causes
+            "connection.key_path: the coordinator doesn't admit this key. It is unknown or revoked, or a site "
+            "that used it is running elsewhere or crashed in the last minute.",
+            code="key-not-admitted",
+        ) from None
     return f"{address} is verified and admits this key"
 
 

@@ -1,4 +1,4 @@
-"""A faster store for the SuperLink's message contents. It uses Flower's internals, tested on flwr 1.39."""
+"""A faster store for the SuperLink's message contents. It uses Flower's internals."""
 
 import contextlib
 import shutil

@@ -1,6 +1,9 @@
-"""Timeouts that let Flower's components wait for a busy SuperLink. It uses Flower's internals, tested on 1.39."""
+"""Timeouts that let Flower's components wait for a busy SuperLink. It uses Flower's internals."""
 
+from importlib import import_module
 from typing import Any
+
+from umbel.transport.flower.patching import target
 
 LOCK_SECONDS = 120  # the wait for the database's lock; Flower's default of 5 s is too short for a large model
 ANSWER_SECONDS = LOCK_SECONDS + 30
@@ -11,4 +14,16 @@ def be_patient(client: Any) -> None:
 
     A request for replies that timed out first would lose those replies.
     """
-    client._client.timeout = ANSWER_SECONDS
+    target(client, "_client").timeout = ANSWER_SECONDS
+
+
+def make_fleet_client_patient() -> None:
+    """Patch a SuperNode that speaks HTTPS to wait as long. After Flower's 30 s it would start a slow upload anew."""
+    client_class = target(import_module("flwr.supernode.fleet_http_connection"), "FleetHttpClient")
+    connect = target(client_class, "from_server_address")
+
+    def connect_patiently(*arguments: Any, **named: Any) -> Any:
+        be_patient(client := connect(*arguments, **named))
+        return client
+
+    client_class.from_server_address = connect_patiently

@@ -4,6 +4,9 @@ import sys
 from importlib import import_module
 from importlib.metadata import entry_points
 
+from umbel.common.errors import UsageError
+from umbel.transport.flower.patching import changed_flower
+
 _PATCH_MODULES = {"flower-supernode": "supernode", "flower-superlink": "superlink"}
 
 
@@ -13,12 +16,20 @@ def command(program: str) -> list[str]:
 
 
 def main() -> None:
-    from flwr.supercore.logger import console_handler
-
     del sys.argv[0]
-    console_handler.timestamps = True
-    import_module(f"umbel.transport.flower.{_PATCH_MODULES[sys.argv[0]]}").apply()
-    sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
+    try:
+        _patch(sys.argv[0])
+        sys.exit(entry_points(group="console_scripts")[sys.argv[0]].load()())
+    except UsageError as error:
+        sys.exit(str(error))  # the command that started this program quotes the end of its log
+
+
+def _patch(program: str) -> None:
+    try:
+        import_module("flwr.supercore.logger").console_handler.timestamps = True
+        import_module(f"umbel.transport.flower.{_PATCH_MODULES[program]}").apply()
+    except ImportError as error:
+        raise changed_flower(str(error)) from error
 
 
 if __name__ == "__main__":

@@ -1,9 +1,10 @@
-"""Umbel's patches to Flower's SuperLink. They use Flower's internals, tested on flwr 1.39."""
+"""Umbel's patches to Flower's SuperLink. They use Flower's internals."""
 
 import os
 import time
 from collections.abc import Callable
-from functools import partialmethod
+from functools import partial, partialmethod
+from importlib import import_module
 from typing import Any
 
 import uvicorn
@@ -18,9 +19,12 @@ from flwr.supercore.utils import uint64_to_int64
 from sqlalchemy import false, select, update
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from umbel.transport.flower.fleet import PUBLIC_VARIABLE
 from umbel.transport.flower.loopback import USERS_VARIABLE, owner_of
 from umbel.transport.flower.objects import FileObjectStore
+from umbel.transport.flower.patching import require_use, target
 from umbel.transport.flower.patience import LOCK_SECONDS
+from umbel.transport.flower.public_port import open_public_port
 
 _REPLY_SECONDS = 7 * 86_400  # how long a reply is kept for the ServerApp to pull
 # A write that changes nothing. It takes the database's lock, so that no reply comes in between two reads.
@@ -110,21 +114,34 @@ class OwnAccountsOnly(AutoHTTPProtocol):  # type: ignore[misc,valid-type]
             transport.abort()
 
 
-def apply() -> None:
-    """Install the patches in this process. Call this before the SuperLink starts."""
-    names = vars(sql_mixin)
-    names["SQLITE_PRAGMAS"] = tuple((dict(names["SQLITE_PRAGMAS"]) | {"busy_timeout": LOCK_SECONDS * 1000}).items())
-    vars(object_store_factory)["SqlObjectStore"] = FileObjectStore
-    changes: dict[str, Callable[..., Any]] = {
-        "get_message_res": whole_replies,
-        "store_message_res": keep_reply,
-        "get_message_ins": forget_lost_instructions,
-        "delete_messages": delete_with_objects,
-    }
-    for name, change in changes.items():
-        setattr(SqlLinkState, name, partialmethod(change, getattr(SqlLinkState, name)))
+def serve(run: Callable[..., None], **given: Any) -> None:
+    """Patch `uvicorn.run` to limit Flower's listener to the allowed accounts, and to open the sites' HTTPS port."""
     options: dict[str, Any] = {"access_log": False}  # the log would have a line for each poll
     if USERS_VARIABLE in os.environ:
         options["http"] = OwnAccountsOnly
-    run = uvicorn.run
-    vars(uvicorn)["run"] = lambda **given: run(**given | options)
+    if address := os.environ.get(PUBLIC_VARIABLE):
+        open_public_port(address, **given)
+    run(**given | options)
+
+
+def apply() -> None:
+    """Install the patches in this process. Call this before the SuperLink starts."""
+    pragmas = dict(target(sql_mixin, "SQLITE_PRAGMAS")) | {"busy_timeout": LOCK_SECONDS * 1000}
+    vars(sql_mixin)["SQLITE_PRAGMAS"] = tuple(pragmas.items())
+    store = target(object_store_factory, "SqlObjectStore")
+    target(store, "put", "self", "object_id", "object_content")
+    target(store, "get", "self", "object_id")
+    target(store, "_mutation_session")
+    vars(object_store_factory)["SqlObjectStore"] = FileObjectStore
+    target(SqlLinkState, "_cleanup_push_session")
+    changes: dict[str, tuple[Callable[..., Any], list[str]]] = {
+        "get_message_res": (whole_replies, ["message_ids", "run_id"]),
+        "store_message_res": (keep_reply, ["message"]),
+        "get_message_ins": (forget_lost_instructions, ["node_id"]),
+        "delete_messages": (delete_with_objects, ["message_ins_ids"]),
+    }
+    for name, (change, parameters) in changes.items():
+        setattr(SqlLinkState, name, partialmethod(change, target(SqlLinkState, name, "self", *parameters)))
+    # If Flower started its listener in another way, the listener would be open to every account of this machine.
+    require_use(import_module("flwr.superlink.cli.flower_superlink"), "_run_superlink_http_api", "uvicorn", "run")
+    vars(uvicorn)["run"] = partial(serve, uvicorn.run)

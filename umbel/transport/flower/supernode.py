@@ -1,4 +1,4 @@
-"""Umbel's patches to Flower's SuperNode. They use Flower's internals, tested on flwr 1.39."""
+"""Umbel's patches to Flower's SuperNode. They use Flower's internals."""
 
 import contextlib
 import os
@@ -10,6 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+from umbel.transport.flower.fleet import installed_transport
+from umbel.transport.flower.patching import require_use, target
+from umbel.transport.flower.patience import make_fleet_client_patient
 
 PULSE_VARIABLE = "UMBEL_PULSE"  # names a file that the site's process keeps touching
 SILENT_SECONDS = 60
@@ -81,8 +85,8 @@ def pull_whole(pull: Callable[..., int | None], *, state: Any, object_store: Any
 
 def forget_finished_tasks(state: Any) -> None:
     """Drop all but the SuperNode's latest tasks. Flower keeps one for each message, and scans all at every poll."""
-    with state.lock_task_store:
-        for task in list(state.task_store)[:-_KEPT_TASKS]:
+    with target(state, "lock_task_store"):
+        for task in list(target(state, "task_store"))[:-_KEPT_TASKS]:
             del state.task_store[task]
 
 
@@ -120,8 +124,12 @@ def apply() -> None:
     """Install the patches in this process. Call this before the SuperNode starts."""
     from flwr.supernode import start_client_internal
 
-    names = vars(start_client_internal)
-    names.update(time=Pace(), _pull_and_store_message=partial(pull_whole, names["_pull_and_store_message"]))
+    require_use(start_client_internal, "start_client_internal", "time", "_pull_and_store_message")
+    require_use(start_client_internal, "_pull_and_store_message", "create_task", "store_message")
+    pull = target(start_client_internal, "_pull_and_store_message", "state", "object_store")
+    vars(start_client_internal).update(time=Pace(), _pull_and_store_message=partial(pull_whole, pull))
+    if installed_transport() == "https":
+        make_fleet_client_patient()
     threading.Thread(target=end_with_main_thread, daemon=True).start()
     if pulse := os.environ.get(PULSE_VARIABLE):
         threading.Thread(target=end_with_silent_site, args=[Path(pulse)], daemon=True).start()
