@@ -19,6 +19,7 @@ from umbel.deployment.processes import free_ports
 from umbel.deployment.provisioning import template
 from umbel.privacy.ledger import Ledger
 from umbel.server.folder import RunFolder
+from umbel.transport.flower.fleet import installed_transport
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +101,8 @@ def test_an_unknown_key_a_revoked_key_a_wrong_ca_and_plain_text_are_kept_out(fed
         node = ["flower-supernode", "--superlink", f"127.0.0.1:{federation.port}", "--isolation", "process"]
         arguments = [*node, "--port", port, "--max-retries", 1, *(["--insecure"] if name == "plain" else keys)]
         federation.start(name, *arguments, program=[], environment={"FLWR_HOME": Path("flwr").resolve()})
-    causes = ["Failed to activate", "Failed to activate", "CERTIFICATE_VERIFY_FAILED", "failed to connect"]
+    plain = "failed to connect" if installed_transport() == "grpc" else "Failed to initialize the connection"
+    causes = ["Failed to activate", "Failed to activate", "CERTIFICATE_VERIFY_FAILED", plain]
     for name, cause in zip(names, causes, strict=True):
         assert federation.processes[name].wait(120) != 0
         assert cause in federation.log(name).read_text()
