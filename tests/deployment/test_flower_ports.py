@@ -198,7 +198,7 @@ def test_a_key_signs_for_its_own_node_alone_and_a_wrong_clock_is_named(federatio
 def test_a_run_with_a_site_on_the_other_machine_equals_its_simulation(federation, tmp_path):
     federation.start("site-1", "site", federation.folder("site-1"), program=[*federation.outside, *UMBEL])
     federation.start_sites("site-0")
-    changes = {"rounds": 2, "task.width": 200_000, "strategy.quorum": 2}  # a model of more than one chunk
+    changes = {"rounds": 2, "task.width": 90_000, "strategy.quorum": 2}  # a model of more than one chunk
     federation.submit(changes, out := tmp_path / "run")
     federation.ends_with(0)
     assert [line["clients"] for line in lines(out / "metrics.jsonl")] == [2, 2]
