@@ -120,6 +120,18 @@ def end_with_main_thread() -> None:
     os._exit(1)
 
 
+def end_with_failed_thread(failure: threading.ExceptHookArgs) -> None:
+    """Log the exception that ended one of this process's threads, and stop the SuperNode, which then starts anew.
+
+    One error from the coordinator ends Flower's thread of heartbeats. The SuperNode would go on polling, while the
+    coordinator took it for offline and sent it nothing.
+    """
+    try:
+        threading.__excepthook__(failure)
+    finally:  # the log may be on a full disk
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
 def apply() -> None:
     """Install the patches in this process. Call this before the SuperNode starts."""
     from flwr.supernode import start_client_internal
@@ -130,6 +142,7 @@ def apply() -> None:
     vars(start_client_internal).update(time=Pace(), _pull_and_store_message=partial(pull_whole, pull))
     if installed_transport() == "https":
         make_fleet_client_patient()
+    threading.excepthook = end_with_failed_thread
     threading.Thread(target=end_with_main_thread, daemon=True).start()
     if pulse := os.environ.get(PULSE_VARIABLE):
         threading.Thread(target=end_with_silent_site, args=[Path(pulse)], daemon=True).start()
