@@ -5,7 +5,7 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, field_validator
 from torch import nn
@@ -118,6 +118,10 @@ class TableTask(Task):
         others = set(map(column_key, self.non_input_columns()))
         inputs = (each for key, each in self._encodings.items() if key not in others)
         return Preprocessing(inputs, self.declared() if self.is_checked else None)
+
+    @classmethod
+    def takes_accept(cls, options: Mapping[str, Any]) -> bool:
+        return True
 
     @property
     def is_checked(self) -> bool:

@@ -61,6 +61,10 @@ class DocVqaTask(Task):
     def loading_keys(cls, options: Mapping[str, Any]) -> tuple[str, ...]:
         return ("layout", *(key for key in ("vision", "accept") if options.get(key)))
 
+    @classmethod
+    def takes_accept(cls, options: Mapping[str, Any]) -> bool:
+        return True
+
     def for_new_run(self) -> Self:
         return self.model_copy(update={"accept": self.accept or ()})
 

@@ -37,6 +37,11 @@ class ReadingHooks(Plugin):
         """The version of the rules by which the run trains. A stored run keeps the one that it began with."""
         return self._conventions
 
+    @classmethod
+    def takes_accept(cls, options: Mapping[str, Any]) -> bool:
+        """Return whether a new run with these `[task]` keys gets the key `accept`, so that findings can stop it."""
+        return False
+
     def for_new_run(self) -> Self:
         """Return a copy of the task with settings for decoding its files, such as a pixel range, inferred from them.
 

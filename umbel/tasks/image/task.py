@@ -174,6 +174,10 @@ class ImageTask(ImageKeys):
     def synthetic_shape(self) -> SyntheticShape:
         return SyntheticShape(self._input.shape, self._input.classes)
 
+    @classmethod
+    def takes_accept(cls, options: Mapping[str, Any]) -> bool:
+        return options.get("dataset") in OWN_DATASETS or "label_columns" in options
+
     def for_new_run(self) -> Self:
         if self.dataset not in OWN_DATASETS:
             return self

@@ -156,6 +156,10 @@ class SegmentationTask(SegmentationKeys):
     def export(self, model: nn.Module, folder: Path) -> None:
         self._segmenter.export(model, folder)
 
+    @classmethod
+    def takes_accept(cls, options: Mapping[str, Any]) -> bool:
+        return True
+
     def for_new_run(self) -> Self:
         task = self.model_copy(update={"accept": self.accept or ()})
         if self.path and not (self.channels or self.channel):
