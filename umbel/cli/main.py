@@ -1,4 +1,7 @@
-"""The entry point, and the exit statuses: 2 for the user's mistake, 1 for a failed run, 130 for Ctrl-C."""
+"""The entry point, and the exit statuses.
+
+They are 2 for the user's mistake, 1 for a failed run, 77 for a site that is revoked, and 130 for Ctrl-C.
+"""
 
 import logging
 import signal
@@ -10,6 +13,9 @@ import typer
 import umbel
 from umbel.cli import experiments, federation, projects, studies
 from umbel.cli.display import ConsoleHandler, err
+from umbel.common.errors import Revoked
+
+REVOKED_STATUS = 77  # EX_NOPERM. The files in deploy/ restart no site that ends with it.
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(experiments.app)
@@ -43,4 +49,6 @@ def main() -> None:
         app(prog_name="umbel")
     except (umbel.UmbelError, OSError) as error:
         err.print(f"Error: {error}", style="red")
+        if isinstance(error, Revoked):
+            sys.exit(REVOKED_STATUS)
         sys.exit(2 if isinstance(error, umbel.UsageError) else 1)

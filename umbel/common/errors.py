@@ -26,6 +26,10 @@ class Unsupported(UsageError):
     """Raised when the user's model or training code does what Umbel can't federate, such as use a lazy layer."""
 
 
+class Revoked(UsageError):
+    """Raised at a site whose key the coordinator has revoked. No restart can mend that."""
+
+
 class RunError(UmbelError):
     """Raised when a run fails and has to stop. Its last checkpoint is intact."""
 

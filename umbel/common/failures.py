@@ -14,7 +14,7 @@ class Failure(Enum):
     """
 
     OTHER = "it failed; the site's own log says why"
-    AWAITS_APPROVAL = "its operator has yet to approve this run"
+    AWAITS_APPROVAL = "its operator has yet to approve this run, with `umbel site --pending` and then `--approve ID`"
     SITE_FILE = "its site.toml needs attention; its log says why"
     STORAGE = "its state folder is full or can't be written"
     INSTRUCTION = f"it can't read the instruction; {_SEE_LOG}"

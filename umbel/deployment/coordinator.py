@@ -10,6 +10,7 @@ from umbel.common.config.overrides import anchor_paths
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_file, make_private_folder, write_atomic
+from umbel.common.storage.notices import Notices
 from umbel.deployment.run_queue import RunQueue
 from umbel.transport.flower.control import Control
 from umbel.transport.flower.fleet import FleetTransport
@@ -43,6 +44,7 @@ class CoordinatorFolder:
         self.state = self.settings.state_path
         self.ledger_path = self.state / "ledger.jsonl"
         self.queue = RunQueue(self.state / "queue")
+        self.notices = Notices(self.state)
         self._mode_path = self.state / "mode.json"
 
     def close_state(self) -> None:

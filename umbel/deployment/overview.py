@@ -6,6 +6,7 @@ from pathlib import Path
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import INTERRUPT_NAME
+from umbel.common.storage.notices import Notices
 from umbel.common.storage.run_status import VERSIONS_NAME, Record, last_line, last_round, read_json, read_status
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.transport.flower.control import FlowerRun, Node
@@ -31,7 +32,9 @@ def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
             for node in sorted(nodes, key=lambda node: node.name)
             if node.status != "unregistered" or node.name not in admitted  # hide the old key of a readmitted site
         ],
-        "runs": [_run(Path(out), latest.get(out), queued) for out in dict.fromkeys([*latest, *queued])],
+        "runs": [
+            _run(Path(out), latest.get(out), queued, coordinator.notices) for out in dict.fromkeys([*latest, *queued])
+        ],
     }
 
 
@@ -46,7 +49,7 @@ def _site(node: Node, versions: Record) -> Record:
     }
 
 
-def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str]) -> Record:
+def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str], notices: Notices) -> Record:
     number = last_round(folder)
     if flower_run and not flower_run.finished:
         state = "running"
@@ -54,15 +57,25 @@ def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str]) -> Recor
         state = "starting" if queued[:1] == [str(folder)] else "queued"
     else:
         state = _end_of(folder) or flower_run.outcome
-    event = last_line(folder / "events.jsonl")  # a run whose sample is secret logs no events here
-    waits = state == "running" and event.get("kind") == "waiting" and event["round"] > number
     return {
         "folder": str(folder),
         "state": state,
         "round": number,
         "submitted": flower_run.submitted_at[:19] if flower_run else "",
-        "waiting": event["detail"] if waits else "",
+        "waiting": _waiting(folder, number, notices) if state == "running" else "",
     }
+
+
+def _waiting(folder: Path, number: int, notices: Notices) -> str:
+    """Say whom a job that is at work waits for, if anyone. `number` is the run's last finished round."""
+    reasons = []
+    if awaited := notices.awaited(folder):
+        reasons.append(f"for approval at {', '.join(awaited)}: `umbel site --pending`, then `--approve ID`")
+    event = last_line(folder / "events.jsonl")  # a run whose sample is secret logs no events here
+    is_wait = event.get("kind") == "waiting" and not event["site"]  # a single site's wait is one for its approval
+    if is_wait and (event["round"] > number or (not number and not awaited)):
+        reasons.append(event["detail"])
+    return "; ".join(reasons)
 
 
 def _end_of(folder: Path) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, StopEarly, UsageError
+from umbel.common.storage.notices import Notices
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
 from umbel.compatibility import require_no_simulation_keys
 from umbel.deployment.coordinator import CoordinatorFolder
@@ -19,6 +20,7 @@ from umbel.reports.cohort import read_cohort
 from umbel.server.demands import read_demands
 from umbel.server.folder import RunFolder
 from umbel.server.logs import Tail
+from umbel.server.sites.exchange import listed
 from umbel.server.sites.recorder import Event, log_event
 from umbel.server.statistics import WANTS_STATISTICS, read_survey
 from umbel.statistics.cohort.models import Cohort
@@ -73,7 +75,7 @@ def submit_run(
         run.roll_back(run.checkpoint(), for_training=not job)
         run.take_stop()
         run.set_status(**{job_key(job, "state"): "submitted", job_key(job, "message"): ""})
-    follower = _Follower(run, job, on_round)
+    follower = _Follower(run, job, on_round, coordinator.notices)
     advice = "" if job else f"{run.resuming(coordinator.path)} goes on from the last finished round."
     entry = queue.add(run.path, job, own_ledger=own_ledger)
     if ahead:
@@ -157,14 +159,18 @@ def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callabl
 
 
 class _Follower:
-    """Tails a run's folder: calls `on_round` for each new round, and logs new events and notices of restarts."""
+    """Tails a run's folder: calls `on_round` for each new round, and logs events, waits and restarts."""
 
-    def __init__(self, run: RunFolder, job: str, on_round: Callable[[Record, int], None] | None) -> None:
+    def __init__(
+        self, run: RunFolder, job: str, on_round: Callable[[Record, int], None] | None, notices: Notices
+    ) -> None:
         self._run = run
+        self._notices = notices
+        self._awaited: list[str] = []
         self._job = job
         self._on_round = on_round
         self._config = run.config()
-        self._events = Tail(run.log_path("events.jsonl", not privacy_of(self._config).publishes("sample")))
+        self._events = [Tail(run.log_path("events.jsonl", secret)) for secret in (False, True)]
         self._metrics = Tail(run.log_path("metrics.jsonl", False))
         self._round = len(run.metrics())
         self._news = ""
@@ -176,8 +182,10 @@ class _Follower:
         self._served = served
 
     def catch_up(self) -> None:
-        for line in self._events.new_lines():
-            log_event(Event(**line))
+        for events in self._events:
+            for line in events.new_lines():
+                log_event(Event(**line))
+        self._tell_of_approvals()
         for record in self._metrics.new_lines():
             if record["round"] > self._round and self._on_round:  # a restart may log a round a second time
                 try:
@@ -190,3 +198,14 @@ class _Follower:
         if news and news != self._news and status.get(job_key(self._job, "state")) == "submitted":
             logger.warning("%s", news)
         self._news = news
+
+    def _tell_of_approvals(self) -> None:
+        awaited = self._notices.awaited(self._run.path)
+        if awaited and awaited != self._awaited:
+            logger.warning(
+                "Approval is awaited from %s. At each site, the operator runs `umbel site --pending FOLDER` and then "
+                "`umbel site --approve ID FOLDER`.",
+                listed(awaited),
+                extra={"code": "approval-awaited"},
+            )
+        self._awaited = awaited

@@ -106,7 +106,7 @@ def _ask(
 
     def notify(event: Event) -> None:
         log_event(event)
-        if event.kind in ("skipped", "refused"):
+        if event.kind in ("skipped", "refused", "revoked"):
             (small if event.kind == "skipped" else failed)[event.site] = {"note": event.detail}
 
     federation, members = rejoin(run, evaluator, checkpoint, transport, notify)

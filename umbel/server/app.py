@@ -9,6 +9,9 @@ Its run config has these keys:
         "survey" or "cohort" for statistics of their tables, or "poll" to ask which of them demand the secure sum.
 """
 
+import contextlib
+import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +20,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
+from umbel.common.storage.notices import STATE_VARIABLE, Notices
 from umbel.common.storage.run_status import job_key
 from umbel.compatibility import require_no_simulation_keys
 from umbel.experiment import load_experiment
@@ -32,6 +36,7 @@ from umbel.server.loop import Coordinator
 from umbel.server.resuming import resumed_experiment
 from umbel.server.scoring.requests import answer_request
 from umbel.server.sites.recorder import Event, log_event
+from umbel.server.sites.watched import WatchedTransport
 from umbel.server.statistics import survey_into, survey_sites
 from umbel.transport.base import Transport
 from umbel.transport.flower.arrays import join_chunks_once
@@ -49,12 +54,23 @@ def main(grid: Grid, context: Context) -> None:
     join_chunks_once()
     job = "adapt" if context.run_config.get("adapt") else str(context.run_config.get("job", ""))
     try:
-        work(FlowerTransport(grid), job, out, source, ledger)
+        with _transport(grid, Path(out)) as transport:
+            work(transport, job, out, source, ledger)
     except Exception as error:
         run = RunFolder(Path(out))
         if run.status().get(job_key(job, "state")) in ("submitted", "running"):  # else it looks like a crash
             run.note_end(job, error)
         raise
+
+
+@contextlib.contextmanager
+def _transport(grid: Grid, out: Path) -> Iterator[Transport]:
+    """Yield the transport to the sites. Under `umbel serve` it also keeps the coordinator's notices."""
+    if state := os.environ.get(STATE_VARIABLE):
+        with contextlib.closing(WatchedTransport(FlowerTransport(grid), Notices(Path(state)), out)) as transport:
+            yield transport
+    else:
+        yield FlowerTransport(grid)
 
 
 def work(transport: Transport, job: str, out: str, source: str, ledger: str) -> None:

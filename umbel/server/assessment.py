@@ -106,7 +106,7 @@ class Absent(dict[str, str]):
 
     def note(self, event: Event) -> None:
         log_event(event)
-        if event.kind in ("skipped", "refused"):
+        if event.kind in ("skipped", "refused", "revoked"):
             self[event.site] = event.detail
 
 
@@ -115,7 +115,7 @@ def assess_members(
 ) -> Assessment:
     """Have the sites that have joined after a run's end score the `weights`."""
     if not members:
-        problem = federation.roster.last_problem or "None has connected."
+        problem = federation.roster.why_absent() or "None has connected."
         raise RunError(f"No site has joined. {problem}", code="sites-missing")
     learner = assembly.server_learner(federation)
     learner.restore(checkpoint["strategy"])

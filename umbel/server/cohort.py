@@ -24,8 +24,9 @@ from umbel.reports.cohort import read_cohort, write_cohort
 from umbel.server.demands import as_sites_demand
 from umbel.server.folder import RunFolder
 from umbel.server.sites.asker import Asker
+from umbel.server.sites.attendance import connected
 from umbel.server.sites.recorder import RoundRecorder
-from umbel.server.sites.roster import Membership, connected
+from umbel.server.sites.roster import Membership
 from umbel.statistics.cohort.models import Cohort
 from umbel.statistics.cohort.outline import combined
 from umbel.statistics.cohort.rows import Design, HasCohort

@@ -14,9 +14,10 @@ from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.queries.join import Poll
 from umbel.server.folder import RunFolder
 from umbel.server.sites.asker import Asker
+from umbel.server.sites.attendance import connected
 from umbel.server.sites.exchange import listed
 from umbel.server.sites.recorder import Event, RoundRecorder, log_event
-from umbel.server.sites.roster import Membership, connected
+from umbel.server.sites.roster import Membership
 from umbel.transport.base import Transport
 
 _FILE = "demands.json"

@@ -30,9 +30,10 @@ from umbel.queries.statistics import Describe, TableTotals
 from umbel.server.demands import as_sites_demand
 from umbel.server.folder import RunFolder
 from umbel.server.sites.asker import Asker, Outcome
+from umbel.server.sites.attendance import connected
 from umbel.server.sites.exchange import listed
 from umbel.server.sites.recorder import Event, RoundRecorder, log_event
-from umbel.server.sites.roster import Membership, connected
+from umbel.server.sites.roster import Membership
 from umbel.tasks.base import Task
 from umbel.tasks.context import build_task
 from umbel.tasks.survey import Survey, table_task
@@ -82,11 +83,11 @@ def _survey(config: Config, run: RunFolder, transport: Transport, notify: Callab
     timeout = config.strategy.join_timeout
     if not (task.needs_statistics or run.status().get(WANTS_STATISTICS)):
         # A site that fails here fails again when it joins, and the run then says why.
-        checks, outcome = _ask_with_approval(asker, CheckTable(plan), nodes, timeout, notify)
+        checks, outcome = _ask_with_approval(asker, CheckTable(plan), nodes, timeout)
         if any(reply.failure is Failure.AWAITS_APPROVAL for reply in outcome.replies.values()):
             _require_all(outcome)
         return Survey([], {}, distinct(_findings_in(checks), task.accept or ()))
-    answers, outcome = _ask_with_approval(asker, Describe(plan), nodes, timeout, notify)
+    answers, outcome = _ask_with_approval(asker, Describe(plan), nodes, timeout)
     _require_all(outcome)
     members: dict[str, Member] = {}
     described = {}
@@ -129,26 +130,23 @@ def _masked_totals(asker: Asker, sites: Sequence[Member], outlines: Mapping[str,
 
 
 def _ask_with_approval(
-    asker: Asker, query: Query, members: Sequence[Member], timeout: float, notify: Callable[[Event], None]
+    asker: Asker, query: Query, members: Sequence[Member], timeout: float
 ) -> tuple[Gathered, Outcome]:
     """Return the sites' answers and the last outcome, retrying for up to `timeout` seconds while approval is due."""
     answers = Gathered()
     end = time.monotonic() + timeout
-    notified = False
     while True:
         outcome = asker.ask(query, [member for member in members if member.name not in answers], answers)
-        undecided = [site for site, reply in outcome.replies.items() if reply.failure is Failure.AWAITS_APPROVAL]
-        if undecided and not notified:
-            notify(Event(0, "waiting", "", f"for the operators of {listed(undecided)} to approve this study"))
-            notified = True
-        if not undecided or time.monotonic() >= end:
+        is_undecided = any(reply.failure is Failure.AWAITS_APPROVAL for reply in outcome.replies.values())
+        if not is_undecided or time.monotonic() >= end:
             return answers, outcome
         time.sleep(_APPROVAL_SECONDS)
 
 
 def _require_all(outcome: Outcome) -> None:
     """Raise `RunError` if any site gave no statistics, or if their secure sum has failed."""
-    for site, reason in outcome.missing.items():
-        raise RunError(f"{site} gave no statistics: {reason}", code="no-statistics")
+    for reason in outcome.missing.values():
+        sites = listed(site for site, own in outcome.missing.items() if own == reason)
+        raise RunError(f"{sites} gave no statistics: {reason}", code="no-statistics")
     if outcome.problem:
         raise RunError(f"The secure sum of the statistics failed: {outcome.problem}", code="no-statistics")

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from umbel.common.partial_sum import Summed
+from umbel.common.storage.notices import Admissions
 from umbel.common.wire.clock import Clock, WallClock
 from umbel.common.wire.frames import Instruction
 
@@ -73,6 +74,10 @@ class Transport(ABC):
 
     def __init__(self) -> None:
         self.clock: Clock = WallClock()
+
+    def admissions(self) -> Admissions:
+        """Return the sites that the coordinator admits and those that it has revoked, as far as they are known."""
+        return Admissions()
 
     @abstractmethod
     def nodes(self) -> Sequence[Node]:

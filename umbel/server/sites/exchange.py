@@ -13,6 +13,7 @@ from umbel.server.sites.recorder import SERVER, Event, RoundRecorder, Transfer
 from umbel.transport.base import Incoming, Outgoing, Transport
 
 LATE = "it didn't answer in time"
+REVOKED = "the coordinator has revoked its key"
 _RESTART_CHECK_SECONDS = 2
 _FIRST_NOTICE_SECONDS = 30  # until the log says whom the server waits for; each later notice comes after twice the time
 _RESENDS = 3
@@ -101,6 +102,8 @@ class Exchange:
 
     def _read(self, call: Call, incoming: Incoming | None) -> Reply:
         """Decode a reply and count its bytes. The sender is taken from the call, since a reply could claim any name."""
+        if (incoming is None or incoming.error) and call.member.node in self._transport.admissions().revoked:
+            return Reply.problem(Status.FAILED, REVOKED)  # Flower would say that the node has sent no heartbeat
         if incoming is None:
             return Reply.problem(Status.FAILED, LATE)
         if not incoming.error:

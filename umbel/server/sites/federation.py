@@ -73,7 +73,7 @@ class Federation:
         members = roster.gather(number, enough=least if self._gathered else count, timeout=timeout)
         begun = self._gathered or number > 1
         self._gathered = True
-        reason = roster.last_problem or f"No more connected within strategy.join_timeout ({timeout:g} s)."
+        reason = roster.why_absent() or f"No more connected within strategy.join_timeout ({timeout:g} s)."
         if not begun and len(members) + len(roster.without_data) < count:
             # A model of fewer sites than the study names would be another study's result.
             key = "clients.sites" if self.config.clients.sites else "clients.count"

@@ -34,6 +34,7 @@ class Event(NamedTuple):
         "joined",
         "skipped",
         "refused",
+        "revoked",
         "declined",
         "set aside",
         "unscored",

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from umbel.common.config.schema import Config
-from umbel.common.errors import RunError, WireError
+from umbel.common.errors import WireError
 from umbel.common.failures import Failure
 from umbel.common.model.layout import digest
 from umbel.common.round import Member
@@ -14,14 +14,14 @@ from umbel.common.wire.details import Greeting
 from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply, Status
 from umbel.privacy.terms import Terms
 from umbel.server.sites.accepted import Accepted
-from umbel.server.sites.exchange import listed, open_reply
+from umbel.server.sites.attendance import NOTICE_SECONDS, ShutOut, shut_out, wanted_nodes
+from umbel.server.sites.exchange import REVOKED, listed, open_reply
 from umbel.server.sites.recorder import SERVER, Event, RoundRecorder
 from umbel.tasks.components import Components
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 
 RETRY_SECONDS = 60.0  # the longest pause before a site that couldn't join is asked again
 _FIRST_RETRY_SECONDS = 4.0
-_NOTICE_SECONDS = 30  # until the log says whom the server waits for
 _NAMED = 5  # if more sites than this join at once, the event gives only their number
 
 
@@ -42,32 +42,6 @@ def audience(members: Sequence[Member], only_site: str | None) -> tuple[list[Mem
         return list(members), {}
     reason = f"{only_site} doesn't let its own model go to other sites (policy.share_own_model)"
     return [owner] if owner else [], {member.name: reason for member in members if member is not owner}
-
-
-def wanted_nodes(nodes: Sequence[Node], config: Config) -> Sequence[Node]:
-    """Return the connected nodes whose sites `clients.sites` lists, and those not yet named. Without that key, all."""
-    names = set(config.clients.sites or ())
-    return [node for node in nodes if not node.name or node.name in names] if names else nodes
-
-
-def connected(transport: Transport, config: Config, notify: Callable[[Event], None]) -> list[Member]:
-    """Wait until all the experiment's sites are connected, and return them without having them join a run."""
-    count = config.clients.taking_part
-    timeout = config.strategy.join_timeout
-    start = time.monotonic()
-    notified = False
-    while len(nodes := wanted_nodes(transport.nodes(), config)) < count:
-        waited = time.monotonic() - start
-        if waited > timeout:
-            raise RunError(
-                f"{len(nodes)} of {count} sites connected within strategy.join_timeout ({timeout:g} s).",
-                code="sites-missing",
-            )
-        if waited > _NOTICE_SECONDS and not notified:
-            notify(Event(0, "waiting", "", f"{len(nodes)} of {count} sites have connected"))
-            notified = True
-        time.sleep(POLL_SECONDS)
-    return [Member(node.name or f"node {node.id}", node.id, node.connected_at) for node in nodes]
 
 
 class Membership:
@@ -118,6 +92,7 @@ class Roster(Membership):
         accepted: Each site's last update that the server used.
         faulty: The simulated sites that play an attack.
         without_data: The sites that a partition of pooled data has left empty.
+        shut_out: The revoked sites that the run lacks.
         on_terms: Called with what each site says that it enforces.
         on_lost_state: Called with the name of a site that has lost its state.
     """
@@ -146,28 +121,30 @@ class Roster(Membership):
         self.accepted = Accepted()
         self.faulty: set[str] = set()
         self.without_data: set[str] = set()
+        self.shut_out = ShutOut([], 0)
         self.on_terms: Callable[[str, Terms], None] = lambda site, terms: None
         self.on_lost_state: Callable[[str], None] = lambda site: None
 
     def gather(self, number: int, *, enough: int, timeout: float) -> list[Member]:
         """Wait for sites to join in round `number`, and return the connected members in the order of their names.
 
-        The wait ends when there are `enough`, when all sites have answered, or after `timeout` seconds. The same list
-        object is returned until the members change, so that callers can skip work for each site.
+        The wait ends when there are `enough`, when all sites have answered, or after `timeout` seconds. No revoked
+        site is waited for. The same list object is returned until the members change, so that callers can skip work
+        for each site.
         """
         self._round = number
-        expected = self._config.clients.taking_part
         end = time.monotonic() + timeout
         notified = False
         while True:
             polled = time.monotonic()
             self._poll()
+            expected = self._expected()
             undecided = self._deciding.keys() | {node.id for node in self._asked.values()}
             answered = len(self._greeted) - len(undecided & self._greeted)
             if len(self._members) >= enough or answered >= expected or polled >= end:
                 self._in_order = self._in_order or sorted(self._members.values(), key=lambda member: member.name)
                 return self._in_order
-            if not notified and polled > end - timeout + _NOTICE_SECONDS:
+            if not notified and polled > end - timeout + NOTICE_SECONDS:
                 names = {*self._deciding.values(), *(node.name for node in self._asked.values() if node.name)}
                 detail = f"{answered} of {expected} sites have answered"
                 if names:
@@ -184,7 +161,14 @@ class Roster(Membership):
 
     def lacks_answers(self) -> bool:
         """Return whether some of the run's sites are disconnected, silent or failing, as opposed to refusing."""
-        return len(self._greeted) - len(self._asked) < self._config.clients.taking_part or bool(self._failed)
+        return len(self._greeted) - len(self._asked) < self._expected() or bool(self._failed)
+
+    def why_absent(self) -> str:
+        """Return sentences that name the sites which are revoked or await approval, or else the last problem."""
+        reasons = [str(self.shut_out)] if self.shut_out.sites else []
+        if self._deciding:
+            reasons.append(f"{listed(self._deciding.values())}: {Failure.AWAITS_APPROVAL.value}")
+        return " ".join(reasons) or self.last_problem
 
     def dismiss(self, name: str, reason: str) -> None:
         member = self._members.pop(name, None)
@@ -207,6 +191,17 @@ class Roster(Membership):
     def hear(self, name: str, terms: bytes) -> None:
         self.on_terms(name, Terms.decode(terms))
 
+    def _expected(self) -> int:
+        """Return the number of sites that may yet answer."""
+        return self._config.clients.taking_part - self.shut_out.places
+
+    def _note_revocations(self) -> None:
+        """Log an event for each revoked site that the run has had, or that it lacks."""
+        self.shut_out = shut_out(self._transport, self._config)
+        former = [name for node, name in self._transport.admissions().revoked.items() if node in self._online]
+        for name in [*former, *self.shut_out.sites]:
+            self._recorder.notify_once(Event(self._round, "revoked", name, REVOKED))
+
     def _poll(self) -> None:
         """Invite new nodes to the run, forget those that have left, and admit the sites that have accepted."""
         found = self._transport.nodes()
@@ -215,6 +210,7 @@ class Roster(Membership):
         self._in_order = []
         self._nodes = found
         nodes = {node.id: node for node in wanted_nodes(found, self._config)}
+        self._note_revocations()
         self._follow({node.id: node.connected_at for node in nodes.values()})
         join = Instruction(Action.JOIN, self.plan_digest)
         rejoin = replace(join, action=Action.REJOIN)
@@ -252,6 +248,8 @@ class Roster(Membership):
     def _admit(self, incoming: Incoming) -> str:
         """Admit or reject a site, given its reply to the invitation to join. Return its name, or "" if rejected."""
         if (node := self._asked.pop(incoming.id, None)) is None:
+            return ""
+        if incoming.error and node.id in self._transport.admissions().revoked:  # the next poll logs that
             return ""
         name = node.name or f"node {node.id}"
         reply = open_reply(incoming)
