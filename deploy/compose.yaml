@@ -13,7 +13,18 @@ x-umbel: &umbel
 
 x-site: &site
   <<: *umbel
-  command: [umbel, site, /site]
+  # A revoked site ends with status 77. Docker can't exempt one status from restarts, so the container then idles, and
+  # shows as unhealthy. The trap passes a request to stop on to the site.
+  command:
+    - sh
+    - -c
+    - |
+      umbel site /site &
+      trap 'kill $$!; wait $$!; exit' TERM INT
+      wait $$!
+      status=$$?
+      [ $$status = 77 ] && exec sleep infinity
+      exit $$status
   restart: unless-stopped
   stop_grace_period: 20s
   depends_on:

@@ -7,14 +7,17 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.support.data import require
 from tests.support.runs import ROOT, lines, wait_for
+from umbel.cli.main import REVOKED_STATUS
 from umbel.deployment.processes import Children
 
 pytestmark = pytest.mark.slow
@@ -26,7 +29,8 @@ IMAGE_CONFIG = json.loads(os.environ.get("UMBEL_IMAGE_CONFIG", "{}")).get("OCIv1
 def compose(*files):
     require(shutil.which("docker-compose"), "install docker-compose")
     flags = [part for file in files for part in ("-f", ROOT / "deploy" / file)]
-    return json.loads(subprocess.check_output(["docker-compose", *flags, "config", "--format", "json"]))
+    merged = subprocess.check_output(["docker-compose", *flags, "config", "--format", "json"], text=True)
+    return json.loads(merged.replace("$$", "$"))  # as Compose does when it starts a container
 
 
 def test_the_files_are_valid_publish_no_port_and_keep_sites_apart():
@@ -37,6 +41,28 @@ def test_the_files_are_valid_publish_no_port_and_keep_sites_apart():
     for name in ("site-0", "site-1", "site-2"):
         assert [volume["source"] for volume in services[name]["volumes"]] == [name]
         assert services[name]["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"
+
+
+def test_a_site_container_passes_on_a_stop_and_a_failure_and_idles_once_revoked(tmp_path):
+    command = compose("compose.yaml")["services"]["site-0"]["command"]
+    (stand_in := tmp_path / "umbel").write_text('#!/bin/sh\neval "$SCRIPT"\n')
+    stand_in.chmod(0o755)
+
+    def start(script):
+        return subprocess.Popen(command, env={"PATH": f"{tmp_path}:{os.defpath}", "SCRIPT": script})
+
+    assert start("exit 1").wait(60) == 1
+    running = start("trap 'touch stopped; exit' TERM; sleep 0.2; touch ready; while sleep 0.05; do :; done")
+    wait_for(Path("ready").exists)
+    running.terminate()
+    running.wait(60)
+    assert Path("stopped").exists()
+    revoked = start(f"exit {REVOKED_STATUS}")
+    try:
+        wait_for(lambda: psutil.Process(revoked.pid).name() == "sleep")
+    finally:
+        revoked.terminate()
+    assert revoked.wait(60) == -signal.SIGTERM
 
 
 class Containers:

@@ -93,7 +93,7 @@ def test_an_unknown_key_a_revoked_key_a_wrong_ca_and_plain_text_are_kept_out(fed
         return [site for site in umbel.status(federation.coordinator)["sites"] if site["name"] in names]
 
     before = contacts()
-    codes = ["key-not-admitted", "key-not-admitted", "coordinator-unreachable", "coordinator-unreachable"]
+    codes = ["key-not-admitted", "site-revoked", "wrong-ca", "coordinator-unreachable"]
     for name, code, port in zip(names, codes, free_ports(4), strict=True):
         with raises(code, kind=umbel.UsageError):
             umbel.site(folder := federation.folder(name), check=True, insecure=name == "plain")

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.data import require
 from tests.support.runs import ROOT
+from umbel.cli.main import REVOKED_STATUS
 
 
 @pytest.mark.parametrize("unit", sorted(ROOT.glob("deploy/systemd/*.service")), ids=lambda path: path.stem)
@@ -22,4 +23,5 @@ def test_a_unit_is_valid_and_exposes_little(unit):
         ["systemd-analyze", "security", "--offline=true", "--threshold=30", copy], capture_output=True, text=True
     )
     assert scored.returncode == 0, scored.stdout
-    assert "RestartPreventExitStatus=2" in copy.read_text()
+    statuses = f"2 {REVOKED_STATUS}" if unit.stem == "umbel-site" else "2"
+    assert f"RestartPreventExitStatus={statuses}\n" in copy.read_text()

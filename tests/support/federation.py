@@ -109,12 +109,13 @@ class Federation:
 
 
 class Cable:
-    """A TCP relay on loopback that can be cut, or made to jam on a large message that goes "up" or "down"."""
+    """A TCP relay on loopback that can be cut, throttled, or jammed on a large message that goes "up" or "down"."""
 
     def __init__(self, target):
         self._listener, self._target = socket.create_server(("127.0.0.1", 0)), target
         self.port, self._ends, self.connected = self._listener.getsockname()[1], [], True
         self.jamming, self.jammed = None, False
+        self.rates = {}  # bytes a second, for "up" or "down"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def cut(self):
@@ -139,7 +140,9 @@ class Cable:
 
     def _relay(self, source, sink, way):
         with contextlib.suppress(OSError):
-            while chunk := source.recv(1 << 16):
+            while chunk := source.recv(4000 if way in self.rates else 1 << 16):
+                if way in self.rates:
+                    time.sleep(len(chunk) / self.rates[way])
                 while self.jamming == way and len(chunk) > 8000:
                     self.jammed = True
                     time.sleep(0.05)

@@ -14,6 +14,7 @@ from umbel.common.storage.notices import Notices
 from umbel.deployment.run_queue import RunQueue
 from umbel.transport.flower.control import Control
 from umbel.transport.flower.fleet import FleetTransport
+from umbel.transport.flower.patience import ANSWER_SECONDS
 
 COORDINATOR_FORMAT = 1
 
@@ -59,7 +60,7 @@ class CoordinatorFolder:
             for path in self.state.glob(pattern):
                 make_private_file(path)
 
-    def control(self) -> Control:
+    def control(self, timeout: float = ANSWER_SECONDS) -> Control:
         """Return a client for this coordinator's Control API, with TLS unless the SuperLink was started without."""
         if os.access(self.state, os.F_OK) and not os.access(self.state, os.X_OK):
             raise UsageError(
@@ -68,7 +69,7 @@ class CoordinatorFolder:
                 code="wrong-account",
             )
         insecure = self._mode_path.exists() and json.loads(self._mode_path.read_bytes())["insecure"]
-        return Control(self.settings.control_port, None if insecure else self.path / "ca.pem")
+        return Control(self.settings.control_port, None if insecure else self.path / "ca.pem", timeout)
 
     def record_mode(self, *, insecure: bool) -> None:
         """Save whether the SuperLink runs without TLS, so that other commands know how to connect to it."""

@@ -10,13 +10,17 @@ from umbel.common.storage.notices import Notices
 from umbel.common.storage.run_status import VERSIONS_NAME, Record, last_line, last_round, read_json, read_status
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.transport.flower.control import FlowerRun, Node
+from umbel.transport.flower.patience import ANSWER_SECONDS
 
 _SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 
 
-def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
-    """Return a record for each site, under "sites", and for each past or queued run, under "runs"."""
-    with contextlib.closing(coordinator.control()) as control:
+def overview(coordinator: CoordinatorFolder, timeout: float = ANSWER_SECONDS) -> dict[str, list[Record]]:
+    """Return a record for each site, under "sites", and for each past or queued run, under "runs".
+
+    Raise `RunError` if the SuperLink leaves a request unanswered for `timeout` seconds.
+    """
+    with contextlib.closing(coordinator.control(timeout)) as control:
         nodes = control.nodes()
         runs = control.runs()
     latest = {run.out: run for run in runs}  # a resumed run shows once

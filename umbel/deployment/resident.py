@@ -15,17 +15,20 @@ from umbel.client.app import app, open_site
 from umbel.client.records.pruning import prune_runs
 from umbel.client.settings import Connection, SiteSettings
 from umbel.client.site import Site
-from umbel.common.errors import UsageError
+from umbel.common.errors import Revoked, UsageError
 from umbel.common.storage.files import LOCK_NAME, PRIVATE, exclusive, make_private_folder, safe_name, write_atomic
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.identities import describe_roster
+from umbel.deployment.network.connection import check_key, check_route, proxy_of
+from umbel.deployment.network.proxy import proxy_environment
 from umbel.deployment.processes import Children, free_ports, last_lines, rotate
 from umbel.deployment.provisioning import split_address
 from umbel.transport.flower import programs as flower_programs
 from umbel.transport.flower.arrays import join_chunks_once
-from umbel.transport.flower.fleet import WRONG_CLOCK, require_transport
+from umbel.transport.flower.fleet import KEY_REVOKED, WRONG_CLOCK, require_transport
 from umbel.transport.flower.loopback import LOOPBACK
 from umbel.transport.flower.node import CLOCK_ADVICE, Executor
+from umbel.transport.flower.slow_links import upload_in_small_chunks
 from umbel.transport.flower.supernode import PULSE_VARIABLE
 
 logger = logging.getLogger(__name__)
@@ -35,8 +38,8 @@ _RESTART_SECONDS = 5
 _ALIVE_SECONDS = 3
 _PRUNING_SECONDS = 3600
 _KEY_ADVICE = (
-    "After a crash the coordinator refuses its key for about a minute. If this goes on for longer, the site may have "
-    "been revoked."
+    "After a crash the coordinator refuses its key for about a minute. If this goes on for longer, stop the site "
+    "and run `umbel site --check`."
 )
 
 
@@ -72,9 +75,11 @@ def checked_connection(settings: SiteSettings, *, insecure: bool) -> Connection:
 def run_site(path: Path, *, insecure: bool = False) -> None:
     """Run the site whose site.toml is at `path` until it is interrupted, restarting its SuperNode whenever that ends.
 
-    The site runs only the ClientApp that is installed here, and never code that the coordinator sends.
+    The site runs only the ClientApp that is installed here, and never code that the coordinator sends. It raises
+    `Revoked` once the coordinator says that it has revoked the site's key.
     """
     join_chunks_once()
+    upload_in_small_chunks()
     site = open_site(path)
     settings = site.settings
     site.environment.resident = True
@@ -98,7 +103,11 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
         command += ["--insecure"] if insecure else keys
         logger.info("%s is connecting to %s. The SuperNode's log is %s.", settings.name, connection.address, log)
         pulse = Path(home, "pulse")
-        environment = {"FLWR_HOME": home, PULSE_VARIABLE: pulse}
+        environment = {"FLWR_HOME": home, PULSE_VARIABLE: pulse, **proxy_environment(proxy_of(connection))}
+        try:
+            logger.info("Its route is %s.", check_route(connection))
+        except UsageError as error:  # the SuperNode would go on trying, and say why only in its own log
+            logger.warning("%s The site keeps trying.", error, extra={"code": error.code})
         while True:
             (port,) = free_ports(1)
             node = children.start([*command, "--port", port], log=log, environment=environment)
@@ -112,11 +121,28 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
                         time.sleep(_POLL_SECONDS)
             children.stop(node)
             ending = last_lines(log, 3)
-            advice = CLOCK_ADVICE if WRONG_CLOCK in last_lines(log, 10) else _KEY_ADVICE
+            advice = _advice_after_end(connection, last_lines(log, 10))
             logger.warning(
                 "The SuperNode ended, and starts again in %d s. %s Its log ends:\n%s", _RESTART_SECONDS, advice, ending
             )
             time.sleep(_RESTART_SECONDS)
+
+
+def _advice_after_end(connection: Connection, log_end: str) -> str:
+    """Return what the operator can do about a SuperNode that has ended, or raise `Revoked`.
+
+    The log only hints at a revocation, since its last lines may be about an earlier key. The coordinator's own answer
+    decides. Over gRPC it is asked only after that hint, because a process that has used gRPC can't safely fork workers.
+    """
+    try:
+        check_route(connection)
+        if KEY_REVOKED in log_end or connection.transport == "https":
+            check_key(connection)
+    except Revoked:
+        raise
+    except UsageError as error:
+        return str(error)
+    return CLOCK_ADVICE if WRONG_CLOCK in log_end else _KEY_ADVICE
 
 
 def adapt_site(path: Path) -> list[Path]:

@@ -22,6 +22,7 @@ from umbel.transport.flower.loopback import LOOPBACK
 logger = logging.getLogger(__name__)
 
 _STEP_SECONDS = 0.5
+_SCRAPE_SECONDS = 4  # for each of two requests to the SuperLink, since Prometheus gives a scrape up after 10 s
 
 
 def serve_forever(folder: CoordinatorFolder, *, insecure: bool, metrics: str | None) -> None:
@@ -60,7 +61,7 @@ class CoordinatorMetrics(Collector):
         yield CounterMetricFamily("umbel_superlink_restarts", "Restarts of the SuperLink.", self._link.starts - 1)
         yield CounterMetricFamily("umbel_run_restarts", "Restarts of runs.", self._dispatcher.restarts)
         try:
-            found = overview(self._link.folder)
+            found = overview(self._link.folder, _SCRAPE_SECONDS)
         except RunError:
             found = {}
         yield GaugeMetricFamily("umbel_superlink_up", "Whether the SuperLink answers.", bool(found))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import exclusive, make_private_file
+from umbel.common.storage.notices import STATE_VARIABLE, Admissions
 from umbel.deployment.certificates import read_public_key
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.processes import Children, Process, last_lines, rotate
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 _START_SECONDS = 180
 _STEADY_SECONDS = 30  # a SuperLink that has run this long resets the count of consecutive restarts
 _LONGEST_PAUSE = 300
+_REVOKED = "unregistered"  # Flower's status for a node whose key is revoked
 _UNKNOWN_SCHEMA = "Can't locate revision"  # as Alembic, which migrates Flower's database, words it
 _TLS_FILES = {"--ssl-ca-certfile": "ca.pem", "--ssl-certfile": "server.pem", "--ssl-keyfile": "server.key"}
 
@@ -57,6 +59,7 @@ class SuperLink:
         fleet = "{}:{}".format(*split_address(folder.settings.listen, key="listen"))
         self._listening, environment = listening_options(fleet)
         self._environment = {"FLWR_HOME": str(folder.state / "flwr"), **environment, **_admitted_accounts(folder)}
+        self._environment[STATE_VARIABLE] = str(folder.state)
         self._processes: list[Process] = []
         self._warn_once = cache(logger.warning)  # logs each distinct warning only once
         self._online: set[str] = set()
@@ -163,23 +166,35 @@ class SuperLink:
     def _sync_keys(self, listed: list[Node]) -> None:
         """Register each key in `sites/*.pub` that the SuperLink lacks, and unregister each node whose file is gone."""
         if self._insecure:
+            self.folder.notices.post_admissions(Admissions())
             return
         wanted = {}
+        unread = set()  # a file that is half copied or closed to this account must not revoke a key for good
         for path in sorted((self.folder.path / "sites").glob("[!.]*.pub")):
             try:
                 wanted[read_public_key(path)] = path.stem
             except UsageError as error:
                 self._warn_once(str(error))
+                if not (os.access(path, os.R_OK) and path.stat().st_size):
+                    unread.add(path.stem)
         nodes = {node.key: node for node in listed}
-        for key, node in nodes.items():
-            if node.status != "unregistered" and key not in wanted:
+        if nodes and not os.access(self.folder.path / "sites", os.R_OK):
+            self._warn_once(f"{self.folder.path / 'sites'} can't be read, so no site is admitted or revoked.")
+            return
+        wanted |= {key: node.name for key, node in nodes.items() if node.name in unread and node.status != _REVOKED}
+        revoked = {key: node for key, node in nodes.items() if node.status == _REVOKED or key not in wanted}
+        admitted = frozenset(name for key, name in wanted.items() if key not in revoked)
+        # This comes first, so that a ServerApp knows the reason by the time that a site's reply fails to come.
+        self.folder.notices.post_admissions(Admissions(admitted, {node.id: node.name for node in revoked.values()}))
+        for node in revoked.values():
+            if node.status != _REVOKED:
                 self.control.unregister(node.id)
                 logger.info("Revoked %s.", node.name)
         for key, name in wanted.items():
             if key not in nodes:
                 self.control.register(name, key)
                 logger.debug("Admitted %s.", name)
-            elif nodes[key].status == "unregistered" or nodes[key].name != name:
+            elif nodes[key].status == _REVOKED or nodes[key].name != name:
                 self._warn_once(f"The key of {name} was revoked, or has another name. Give the site a new one.")
 
 
@@ -226,6 +241,13 @@ def _await_free(host: str, port: int, key: str) -> None:
         try:
             socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
             return
+        except PermissionError:
+            raise UsageError(
+                f"{key} in coordinator.toml: this account may not open port {port}. A port under 1024 needs the "
+                "capability CAP_NET_BIND_SERVICE, which deploy/systemd/umbel-coordinator.service grants. Or listen on "
+                "a higher port, and have the firewall forward this one to it.",
+                code="port-needs-capability",
+            ) from None
         except OSError as error:
             if time.monotonic() > end:
                 raise UsageError(

@@ -12,14 +12,13 @@ from umbel.common.config.catalog import import_from
 from umbel.common.errors import UsageError
 from umbel.common.model.devices import pick_device
 from umbel.common.storage.files import is_held
-from umbel.deployment.certificates import read_node_key
 from umbel.deployment.check.data import Lines, check_data_sets, check_experiment, missing_declarations
 from umbel.deployment.check.privacy import privacy_spent
 from umbel.deployment.identities import describe_roster
+from umbel.deployment.network.connection import check_key, check_route
 from umbel.deployment.resident import checked_connection, node_folder_of
 from umbel.experiment import Source
 from umbel.tasks.census import SHEET_NAME
-from umbel.transport.flower.node import try_connection
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +61,11 @@ def check_site(path: Path, *, experiment: Source = None, insecure: bool = False)
         yield "roster", describe_roster(settings)
     yield "sent", Audit(settings.state_path, settings.name).summary()
     connection = checked_connection(settings, insecure=insecure)
-    key = read_node_key(connection.key_path) if connection.key_path else None
+    yield "route", check_route(connection)
     if (node_folder := node_folder_of(settings)).exists() and is_held(node_folder):
-        yield "connection", "not tried, since this site is running; the coordinator's `umbel status` shows it"
+        yield (
+            "connection",
+            "the key is not tried, since this site is running; the coordinator's `umbel status` shows it",
+        )
     else:
-        yield "connection", try_connection(connection.address, connection.ca_path, key)
+        yield "connection", check_key(connection)

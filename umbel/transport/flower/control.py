@@ -18,7 +18,7 @@ from flwr.supercore.interceptors import RuntimeVersionHttpInterceptor
 
 from umbel.common.errors import RunError
 from umbel.transport.flower.loopback import LOOPBACK, bypass_proxies_for_loopback
-from umbel.transport.flower.patience import be_patient
+from umbel.transport.flower.patience import ANSWER_SECONDS, be_patient
 
 Request = TypeVar("Request")
 Response = TypeVar("Response")
@@ -55,7 +55,7 @@ class FlowerRun:
 class Control:
     """A client for the Control API of the SuperLink on this machine."""
 
-    def __init__(self, port: int, ca_path: Path | None) -> None:
+    def __init__(self, port: int, ca_path: Path | None, timeout: float = ANSWER_SECONDS) -> None:
         """Set up a client for `port` on loopback. If `ca_path` is None, the client connects without TLS."""
         bypass_proxies_for_loopback()
         self._address = f"{LOOPBACK}:{port}"
@@ -65,7 +65,7 @@ class Control:
             root_certificates=ca_path.read_bytes() if ca_path else None,
             interceptors=[RuntimeVersionHttpInterceptor(component_name="flwr CLI")],
         )
-        be_patient(self._client)
+        be_patient(self._client, timeout)
 
     def close(self) -> None:
         self._client.close()

@@ -22,6 +22,7 @@ INSTALL_COMMANDS: dict[FleetTransport, str] = {
 }
 PUBLIC_VARIABLE = "UMBEL_PUBLIC_ADDRESS"  # the HOST:PORT at which a SuperLink that speaks HTTPS serves the sites
 WRONG_CLOCK = "Invalid timestamp"  # as Flower words it over gRPC
+KEY_REVOKED = "The coordinator has revoked this key."  # what Umbel's SuperLink adds to Flower's refusal
 _SECONDS = 10
 
 

@@ -21,8 +21,8 @@ from flwr.supercore.protobuf.client import ProtobufClientInterceptor
 from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-from umbel.common.errors import UsageError
-from umbel.transport.flower.fleet import SignInError, require_same_transport, sign_in
+from umbel.common.errors import Revoked, UsageError
+from umbel.transport.flower.fleet import KEY_REVOKED, SignInError, require_same_transport, sign_in
 from umbel.transport.flower.loopback import LOOPBACK, bypass_proxies_for_loopback
 
 logger = logging.getLogger(__name__)
@@ -91,11 +91,17 @@ def try_connection(address: str, ca_path: Path | None, key: ec.EllipticCurvePriv
             ) from None
         if error.cause == "clock":
             raise UsageError(CLOCK_ADVICE, code="wrong-clock") from None
+        if KEY_REVOKED in str(error):
+            raise Revoked(
+                "The coordinator has revoked this site's key, so the site can't take part. To take part again, it "
+                "needs a new site.key from the coordinator's operator.",
+                code="site-revoked",
+            ) from None
         if key is None:
             return f"{address} answers, in plain text"
         raise UsageError(  # Flower gives the same error for each of these causes
-            "connection.key_path: the coordinator doesn't admit this key. It is unknown or revoked, or a site "
-            "that used it is running elsewhere or crashed in the last minute.",
+            "connection.key_path: the coordinator doesn't admit this key. Either the key is not in the "
+            "coordinator's sites/ folder, or a site that used it is running elsewhere or has just crashed.",
             code="key-not-admitted",
         ) from None
     return f"{address} is verified and admits this key"

@@ -9,12 +9,12 @@ LOCK_SECONDS = 120  # the wait for the database's lock; Flower's default of 5 s 
 ANSWER_SECONDS = LOCK_SECONDS + 30
 
 
-def be_patient(client: Any) -> None:
+def be_patient(client: Any, seconds: float = ANSWER_SECONDS) -> None:
     """Raise a Flower HTTP client's timeout above the wait for the SuperLink's database lock.
 
     A request for replies that timed out first would lose those replies.
     """
-    target(client, "_client").timeout = ANSWER_SECONDS
+    target(client, "_client").timeout = seconds
 
 
 def make_fleet_client_patient() -> None:

@@ -14,6 +14,7 @@ from typing import Any
 import uvicorn
 
 from umbel.transport.flower.patching import changed_flower, target
+from umbel.transport.flower.slow_links import DOWNLOAD_SECONDS
 
 FLEET_PATHS = frozenset(
     f"/v1/fleet/{name}"
@@ -34,7 +35,6 @@ FLEET_PATHS = frozenset(
 )
 # Flower reads a whole request into memory before it checks who sent it. Sites send arrays in chunks of 5 MiB at most.
 MAX_REQUEST_BYTES = 32 << 20
-_KEEP_ALIVE_SECONDS = 60  # longer than a SuperNode keeps an idle connection, so that none closes under a request
 
 
 class FleetOnly:
@@ -86,7 +86,9 @@ def open_public_port(address: str, *, app: Any, ssl_keyfile: str | None, ssl_cer
         server_header=False,
         access_log=False,
         log_config=None,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        # This time starts when an answer is handed to the socket, so it must cover a slow download. It is also longer
+        # than a SuperNode keeps an idle connection, so that none closes under a request.
+        timeout_keep_alive=DOWNLOAD_SECONDS,
     )
     config.load()  # here and not in the thread, so that a bad certificate stops the SuperLink with its reason
     listener = _listen(address)

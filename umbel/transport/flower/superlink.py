@@ -8,13 +8,14 @@ from importlib import import_module
 from typing import Any
 
 import uvicorn
-from flwr.common.constant import SUPERLINK_NODE_ID
+from flwr.common.constant import HEARTBEAT_DEFAULT_INTERVAL, SUPERLINK_NODE_ID
 from flwr.server.superlink.linkstate.sql_linkstate import SqlLinkState
 from flwr.supercore import sql_mixin
+from flwr.supercore.constant import NodeStatus
 from flwr.supercore.date import now
 from flwr.supercore.object_store import object_store_factory
 from flwr.supercore.state.schema.corestate_models import ObjectPushSession, ObjectPushSessionRoot
-from flwr.supercore.state.schema.linkstate_models import MessageIns, MessageRes
+from flwr.supercore.state.schema.linkstate_models import MessageIns, MessageRes, Node
 from flwr.supercore.utils import uint64_to_int64
 from sqlalchemy import false, select, update
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
@@ -25,6 +26,8 @@ from umbel.transport.flower.objects import FileObjectStore
 from umbel.transport.flower.patching import require_use, target
 from umbel.transport.flower.patience import LOCK_SECONDS
 from umbel.transport.flower.public_port import open_public_port
+from umbel.transport.flower.revocation import tell_revoked_sites
+from umbel.transport.flower.slow_links import await_slow_pings
 
 _REPLY_SECONDS = 7 * 86_400  # how long a reply is kept for the ServerApp to pull
 # A write that changes nothing. It takes the database's lock, so that no reply comes in between two reads.
@@ -94,6 +97,21 @@ def delete_with_objects(state: Any, original: Callable[..., None], message_ins_i
         original(state, message_ins_ids)
 
 
+def keep_uploaders_online(state: Any, original: Callable[..., None], *more: Any, **named: Any) -> None:
+    """Patch `_check_and_tag_offline_nodes` to take an upload that is making progress for the node's heartbeat.
+
+    On a slow link the heartbeats wait behind the upload. A node that went offline and came back would count as
+    restarted, and be asked for the same reply again and again.
+    """
+    uploading = _UPLOADS.with_only_columns(MessageRes.src_node_id).where(ObjectPushSession.expires_at > now())
+    soon = time.time() + HEARTBEAT_DEFAULT_INTERVAL
+    late = (Node.status == NodeStatus.ONLINE) & (Node.online_until < soon) & Node.node_id.in_(uploading)
+    with state.session() as session:
+        if session.scalar(select(Node.node_id).where(late)) is not None:  # most calls then take no lock
+            session.execute(update(Node).where(late).values(online_until=soon + HEARTBEAT_DEFAULT_INTERVAL))
+    original(state, *more, **named)
+
+
 def _drop_uploads(state: Any, condition: Any) -> None:
     with state.session() as session:
         for _, upload in session.execute(_UPLOADS.where(condition)).all():
@@ -139,9 +157,12 @@ def apply() -> None:
         "store_message_res": (keep_reply, ["message"]),
         "get_message_ins": (forget_lost_instructions, ["node_id"]),
         "delete_messages": (delete_with_objects, ["message_ins_ids"]),
+        "_check_and_tag_offline_nodes": (keep_uploaders_online, ["node_ids"]),
     }
     for name, (change, parameters) in changes.items():
         setattr(SqlLinkState, name, partialmethod(change, target(SqlLinkState, name, "self", *parameters)))
+    tell_revoked_sites()
+    await_slow_pings()
     # If Flower started its listener in another way, the listener would be open to every account of this machine.
     require_use(import_module("flwr.superlink.cli.flower_superlink"), "_run_superlink_http_api", "uvicorn", "run")
     vars(uvicorn)["run"] = partial(serve, uvicorn.run)
