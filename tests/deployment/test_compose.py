@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import yaml
 
 from tests.support.data import require
 from tests.support.runs import ROOT, lines, wait_for
@@ -44,7 +45,8 @@ def test_the_files_are_valid_publish_no_port_and_keep_sites_apart():
 
 
 def test_a_site_container_passes_on_a_stop_and_a_failure_and_idles_once_revoked(tmp_path):
-    command = compose("compose.yaml")["services"]["site-0"]["command"]
+    service = yaml.safe_load((ROOT / "deploy/compose.yaml").read_text())["services"]["site-0"]
+    command = [part.replace("$$", "$") for part in service["command"]]
     (stand_in := tmp_path / "umbel").write_text('#!/bin/sh\neval "$SCRIPT"\n')
     stand_in.chmod(0o755)
 

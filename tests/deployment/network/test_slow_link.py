@@ -11,7 +11,7 @@ from tests.support.tasks import CLASSES, WIDTH
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 RATE = 128_000 // 8
-MODEL_BYTES = 4_500_000  # 281 s at that rate: past the 180 s of an upload, and the 210 s after which gRPC sends a ping
+MODEL_BYTES = 3_200_000  # 200 s at that rate, which is past the 180 s of an upload and the 60 s of a heartbeat
 
 
 def test_a_large_model_crosses_a_slow_uplink_and_a_slow_downlink_once(tmp_path):

@@ -88,7 +88,8 @@ class _Route:
                 raise UsageError(
                     f"{self.address} accepts a connection, but the TLS handshake fails ({error}). A firewall that "
                     f"filters TLS does that: ask your network's administrator to let TLS to {self.address} pass. "
-                    "Otherwise another program listens on that port, or the coordinator runs with --insecure.",
+                    "Otherwise the port is forwarded to a coordinator that is not running, another program listens "
+                    "there, or the coordinator runs with --insecure.",
                     code="tls-blocked",
                 ) from None
 
