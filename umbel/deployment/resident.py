@@ -38,7 +38,7 @@ _RESTART_SECONDS = 5
 _ALIVE_SECONDS = 3
 _PRUNING_SECONDS = 3600
 _KEY_ADVICE = (
-    "After a crash the coordinator refuses its key for about a minute. If this goes on for longer, stop the site "
+    "If it has crashed, the coordinator refuses its key for about a minute. If this goes on, stop the site "
     "and run `umbel site --check`."
 )
 
