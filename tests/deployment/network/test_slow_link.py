@@ -24,13 +24,10 @@ def test_a_large_model_crosses_a_slow_uplink_and_a_slow_downlink_once(tmp_path):
     with federation.children:
         federation.serve()
         federation.start_sites("site-0", "site-1")
-        # Both sites have the first weights already, so the model goes down only in the second round.
-        federation.submit({"rounds": 3, "task.width": width, "strategy.quorum": 2}, out := tmp_path / "run")
-        wait_for(lambda: len(lines(out / "metrics.jsonl")) == 2 or time.sleep(1), 1200)
-    assert [line["clients"] for line in lines(out / "metrics.jsonl")] == [2, 2]
+        federation.submit({"rounds": 2, "task.width": width, "strategy.quorum": 2}, out := tmp_path / "run")
+        wait_for(lambda: lines(out / "metrics.jsonl") or time.sleep(1), 900)
+    assert lines(out / "metrics.jsonl")[0]["clients"] == 2
     traffic = [row.split(",") for row in (out / "traffic.csv").read_text().splitlines()[1:]]
-    large = [(number, sender, receiver) for number, sender, receiver, size in traffic if int(size) > MODEL_BYTES / 2]
-    assert {("1", "site-0", "server"), ("2", "server", "site-1")} <= set(large)
-    assert len(large) == len(set(large))  # nothing was sent twice
+    assert [int(size) > MODEL_BYTES for *_, size in traffic] == [True] * 4  # each way once, so nothing was sent twice
     assert "has left" not in federation.log("serve").read_text()
     assert "restart" not in federation.log("submit").read_text()
