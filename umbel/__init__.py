@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from umbel.api.models import export, predict
     from umbel.api.partitions import partition
     from umbel.api.project import init
+    from umbel.api.records import audit, stop, withdraw
     from umbel.api.reporting import report
     from umbel.api.result import Result
     from umbel.api.runs import resume, simulate
@@ -65,6 +66,7 @@ __all__ = [
     "UsageError",
     "WireError",
     "adapt",
+    "audit",
     "classification_metrics",
     "compare",
     "demo",
@@ -83,13 +85,16 @@ __all__ = [
     "site",
     "stats",
     "status",
+    "stop",
     "study",
     "submit",
     "sweep",
+    "withdraw",
 ]
 
 _HOMES = {
     "algorithms": ("Algorithm", "ClientRound", "LocalStep", "Part", "Phase", "ServerRound"),
+    "api.records": ("audit", "stop", "withdraw"),
     "api.reporting": ("report",),
     "studies.sweep": ("sweep",),
     "attacks": ("Attack", "AttackEvaluation", "AttackRound"),

@@ -29,7 +29,6 @@ def hospitals(monkeypatch):
 
     def start(names, changes):
         sites = provision({name: patients(seed=seed) for seed, name in enumerate(names)}, CHOSEN | changes)
-        Path(COORDINATOR, "state").mkdir()
         monkeypatch.setattr("umbel.deployment.submission.require_serving", lambda folder: None)
         monkeypatch.setattr(
             "umbel.deployment.submission.submit_run", lambda _, run, job="", **more: sites.work(run, job)

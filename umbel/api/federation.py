@@ -105,10 +105,13 @@ def site(
     pending: bool = False,
     approve: str | None = None,
     prune: bool = False,
+    approved: bool = False,
+    unapprove: str | None = None,
+    leave: bool = False,
 ) -> None:
     """Run a site until interrupted, or do one of the operator's jobs and return.
 
-    Give at most one of `check`, `adapt`, `identity`, `pending`, `approve` and `prune`.
+    Give at most one of the arguments that name a job, which are all but `folder`, `experiment` and `insecure`.
 
     Args:
         folder: The site's folder, or its site.toml.
@@ -120,12 +123,14 @@ def site(
         pending: Print the runs that await the operator's approval.
         approve: Approve the pending run with this id.
         prune: Delete the site's state of the runs that have ended. Privacy ledgers stay.
+        approved: Print the studies that the operator has approved.
+        unapprove: Take back the approval with this id.
+        leave: Take the site out of its federation. It sends nothing more, and a running site ends.
     """
-    from umbel.client.policy.approvals import Approvals
-    from umbel.client.records.pruning import prune_runs
     from umbel.client.settings import read_site_file
     from umbel.deployment.check import check_site
     from umbel.deployment.identities import identity_line
+    from umbel.deployment.records.site_operator import SiteOperator
     from umbel.deployment.requests import pending_requests
     from umbel.deployment.resident import adapt_site, run_site, site_file
 
@@ -133,8 +138,9 @@ def site(
         raise UsageError("Give --check or --adapt, not both.", code="bad-arguments")
     if identity and (check or adapt):
         raise UsageError("Give --identity alone.", code="bad-arguments")
-    if sum([check, adapt, identity, pending, approve is not None, prune]) > 1:
-        raise UsageError("Give --pending, --approve or --prune alone.", code="bad-arguments")
+    if sum([check, adapt, identity, pending, approve is not None, prune, approved, unapprove is not None, leave]) > 1:
+        problem = "Give --pending, --approve, --approved, --unapprove, --prune or --leave alone."
+        raise UsageError(problem, code="bad-arguments")
     if check:
         for subject, finding in check_site(site_file(Path(folder)), experiment=experiment, insecure=insecure):
             logger.info("%-11s %s", subject, finding)
@@ -148,12 +154,15 @@ def site(
     elif pending:
         print("\n\n".join(pending_requests(read_site_file(site_file(Path(folder))))) or "No run awaits approval.")
     elif approve is not None:
-        Approvals(read_site_file(site_file(Path(folder))).state_path).grant(approve)
-        logger.info("Approved. The site joins when the coordinator next asks, within a minute or at the next round.")
+        SiteOperator(site_file(Path(folder))).approve(approve)
+    elif approved:
+        print(SiteOperator(site_file(Path(folder))).approved())
+    elif unapprove is not None:
+        SiteOperator(site_file(Path(folder))).unapprove(unapprove)
     elif prune:
-        settings = read_site_file(site_file(Path(folder)))
-        if not prune_runs(settings.state_path, ended=True, idle_days=settings.prune_after_days):
-            logger.info("No run's state is due to be pruned.")
+        SiteOperator(site_file(Path(folder))).prune()
+    elif leave:
+        SiteOperator(site_file(Path(folder))).leave()
     elif adapt:
         if not adapt_site(site_file(Path(folder))):
             logger.info("Nothing was adapted. The coordinator asks for that with `umbel adapt`.")

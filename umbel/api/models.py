@@ -124,6 +124,7 @@ def export(
             lora.save_hub_card(whole / "adapter", named, (whole / CARD_NAME).read_bytes())
         for file in filter(Path.is_file, whole.rglob("*")):  # safetensors writes files that only their owner can read
             shutil.copymode(whole / CARD_NAME, file)
+        run.note_export(out)
         whole.replace(out)
     return out
 

@@ -97,6 +97,10 @@ def stats(
             write_cohort_tables(cohort, Path(out).parent, prefix=f"{Path(out).stem}-")
     if out is not None:
         write_statistics(found, Path(out))
+        if coordinator is not None:
+            from umbel.deployment.records.statistics_pages import keep_page
+
+            keep_page(CoordinatorFolder(Path(coordinator)).state, Path(out), found)
     return found
 
 

@@ -75,12 +75,16 @@ def site(
     pending: Annotated[bool, typer.Option("--pending", help="Show the runs that await approval.")] = False,
     approve: Annotated[str | None, typer.Option(metavar="ID", help="Approve a run that --pending shows.")] = None,
     prune: Annotated[bool, typer.Option("--prune", help="Delete the state of ended runs. Ledgers stay.")] = False,
+    approved: Annotated[bool, typer.Option("--approved", help="Show the approved studies.")] = False,
+    unapprove: Annotated[str | None, typer.Option(metavar="ID", help="Take back an approval.")] = None,
+    leave: Annotated[bool, typer.Option("--leave", help="Leave the federation, and send nothing more.")] = False,
 ) -> None:
     """Run a site."""
     once = {"check": check, "adapt": adapt, "identity": identity, "pending": pending, "prune": prune}
-    ConsoleHandler.dated = is_service = not (any(once.values()) or approve is not None)
+    once |= {"approved": approved, "leave": leave}
+    ConsoleHandler.dated = is_service = not (any(once.values()) or approve is not None or unapprove is not None)
     with contextlib.suppress(KeyboardInterrupt) if is_service else contextlib.nullcontext():
-        umbel.site(folder, experiment=experiment, insecure=insecure, approve=approve, **once)
+        umbel.site(folder, experiment=experiment, insecure=insecure, approve=approve, unapprove=unapprove, **once)
 
 
 @app.command()

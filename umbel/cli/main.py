@@ -8,14 +8,16 @@ from typing import Annotated
 import typer
 
 import umbel
-from umbel.cli import experiments, federation, projects, studies
+from umbel.cli import experiments, federation, projects, records, studies
 from umbel.cli.display import ConsoleHandler, err
+from umbel.common.errors import Terminated
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(experiments.app)
 app.add_typer(projects.app)
 app.add_typer(studies.app)
 app.add_typer(federation.app)
+app.add_typer(records.app)
 
 
 @app.callback(invoke_without_command=True)
@@ -32,8 +34,12 @@ def _prepare_process() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = logging.getLogger("flwr").propagate = False  # a library may give the root a handler too
     # Being stopped by a service manager cleans up as Ctrl-C does. A shell's background job starts with Ctrl-C ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
 
 
 def main() -> None:

@@ -32,6 +32,7 @@ class Environment:
         settings: The site's own settings.
         open_ledger: Gives a site's privacy ledger by the site's name. By default that is a plain file.
         audit: Records a request, its answer and the bytes of the reply before they leave.
+        keep_values: Stores a request's `values`, given the bytes of its reply.
 
     Attributes:
         repeats_exactly: Whether work that is done again gives the same bits, so that no reply need be stored.
@@ -51,9 +52,11 @@ class Environment:
         settings: RuntimeSettings,
         open_ledger: Callable[[str], Ledger] | None = None,
         audit: "Callable[[SiteRequest, Answer, bytes], None]" = lambda *_: None,
+        keep_values: "Callable[[SiteRequest, bytes], None]" = lambda *_: None,
     ) -> None:
         self.ledger = open_ledger or cache(lambda site: Ledger(settings.ledger_path(site)))
         self.audit = audit
+        self.keep_values = keep_values
         self.resident = False
         self.loaded: Loaded | None = None
         self.probe: Probe | None = None

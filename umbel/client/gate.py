@@ -12,6 +12,7 @@ from umbel.client.failures import FailureLog
 from umbel.client.policy.approvals import Unapproved
 from umbel.client.policy.refusal import NeedsPlan, Refusal, Voided
 from umbel.client.receiver import NeedsModel
+from umbel.client.records.sent_values import describe_parts
 from umbel.client.records.store import StorageError
 from umbel.client.request import SiteRequest
 from umbel.client.settings import Policy
@@ -72,6 +73,7 @@ class Gate:
             with request.until_sent:
                 answer = work(request)
                 raw = self._encode(request, answer)
+                self._environment.keep_values(request, raw)
                 if answer.save:
                     answer.save(raw)
         except Exception as error:
@@ -99,10 +101,14 @@ class Gate:
         )
         if isinstance(content, Reply):
             if in_sum:  # a second, different input under the same masks would reveal the difference of the two
+                request.values = {"metrics": {}, "parts": {"stored_reply": "its values were not kept"}}
                 return header.encode(content.payload)
             content = Contribution([request.site], _stored_parts(query, content.payload))
         parts = _allowed_parts(query, content, disclosure, in_sum)
         content.parts = {}  # or a large update would be held twice while the reply is stored
+        if self._environment.has_operator:
+            described = describe_parts(query, parts)
+            request.values = {"metrics": metrics if in_sum else {}, "parts": described, "legend": answer.legend}
         if not in_sum:
             return header.encode(*_pieces(query, parts))
         assert request.run is not None

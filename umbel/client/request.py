@@ -2,7 +2,7 @@
 
 from contextlib import ExitStack
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from umbel.client.masking import NoMasks
 from umbel.client.settings import RuntimeSettings
@@ -65,6 +65,8 @@ class SiteRequest:
         run: The run, once the site's policy has accepted it.
         masking: The round's keys, if the answer must go through secure aggregation.
         sum_parameters: What the server says about the form of the numbers in that secure sum.
+        values: At a real site, what the gate has let into the reply, in a form that the operator can read.
+        values_file: The name under which the site has stored those values.
         until_sent: Holds locks and handlers until the reply is encoded and the site's state is saved.
     """
 
@@ -79,6 +81,8 @@ class SiteRequest:
         self.run: AdmittedRun | None = None
         self.masking: InputRequest | None = None
         self.sum_parameters: Bytes = b""
+        self.values: dict[str, Any] = {}
+        self.values_file = ""
         self.until_sent = ExitStack()
 
     @cached_property

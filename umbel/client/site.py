@@ -9,8 +9,11 @@ from rich.filesize import decimal
 
 from umbel.client.environment import Environment
 from umbel.client.gate import unrecorded
+from umbel.client.policy.approvals import Approvals
 from umbel.client.records.audit import Audit
 from umbel.client.records.ledger import SiteLedger
+from umbel.client.records.operator import DecisionWatch, has_left
+from umbel.client.records.store import storage_errors
 from umbel.client.request import Request, SiteRequest
 from umbel.client.runtime import ClientRuntime
 from umbel.client.settings import read_site_file
@@ -20,6 +23,7 @@ from umbel.common.errors import UsageError
 from umbel.common.failures import Failure
 from umbel.common.round import Answer
 from umbel.common.storage.files import make_private_folder, remove_leftovers
+from umbel.common.storage.trail import TrailError
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.admission import counted_unit
 from umbel.privacy.ledger import LedgerError
@@ -47,15 +51,21 @@ _SENT = {
 }
 
 
+class _LeftMeanwhile(Exception):
+    """Raised to drop an answer that the site was still working on when its operator took it out of the federation."""
+
+
 class Site:
     """A real site, which answers the server under the settings in the site.toml at `path`, and logs each reply."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
         self.settings = read_site_file(path)
-        self.environment = Environment(self.settings, lambda _: self.ledger(), self._record)
+        self.environment = Environment(self.settings, lambda _: self.ledger(), self._record, self._keep_values)
         import_from(self.settings.import_path)
         self._audit = Audit(self.settings.state_path, self.settings.name)
+        self.decisions = DecisionWatch(path, self.settings)
+        self._approved: frozenset[str] = frozenset()
         self._ledger: SiteLedger | None = None
         self._writable = True
         self._open_runtime()
@@ -77,7 +87,9 @@ class Site:
         """
         try:
             raw = self._answer(Request(self.settings.name, instruction, body))
-        except OSError as error:
+        except _LeftMeanwhile:
+            return unrecorded(Failure.LEFT)
+        except (OSError, TrailError) as error:
             if self._writable:
                 message = "%s answers nothing until it can write to its state folder: %s"
                 logger.error(message, self.settings.name, error, extra={"code": "state-unwritable"})
@@ -95,6 +107,10 @@ class Site:
 
     def _answer(self, message: Request) -> bytes:
         make_private_folder(self.settings.state_path)
+        self.decisions.notice()
+        if has_left(self.settings.state_path):
+            return self._runtime.decline(message, Failure.LEFT)
+        self._follow_approvals()
         try:
             self._follow_file()
         except UsageError as error:
@@ -103,8 +119,21 @@ class Site:
         (raw,) = self._runtime.answer([message])
         return raw
 
+    def _follow_approvals(self) -> None:
+        """Let go of the loaded run if an approval has been taken back, so that the run must be admitted again."""
+        approved = Approvals(self.settings.state_path).granted_ids()
+        if self._approved - approved:
+            self._runtime.close()
+        self._approved = approved
+
+    def _keep_values(self, request: SiteRequest, raw: bytes) -> None:
+        with storage_errors():
+            self._audit.keep_values(request, raw)
+
     def _record(self, request: SiteRequest, answer: Answer, raw: bytes) -> None:
         """Note a reply in the audit log and the site's log, and in the ledger if it breaks the privacy guarantee."""
+        if request.query and has_left(self.settings.state_path):
+            raise _LeftMeanwhile
         line = self._audit.record(request, answer, raw)
         if line["voids"]:
             with contextlib.suppress(LedgerError):  # whichever ledger is opened next takes it from the audit log

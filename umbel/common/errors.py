@@ -38,6 +38,10 @@ class StopEarly(Exception):
     """Raise it in `on_round`, with a reason if you like, to end the run as finished."""
 
 
+class Terminated(KeyboardInterrupt):
+    """Raised in the `umbel` command on SIGTERM. It cleans up as Ctrl-C does, but is no request to stop a real run."""
+
+
 class WireError(UmbelError):
     """Received bytes are not a valid message."""
 

@@ -16,6 +16,7 @@ class Failure(Enum):
     OTHER = "it failed; the site's own log says why"
     AWAITS_APPROVAL = "its operator has yet to approve this run"
     SITE_FILE = "its site.toml needs attention; its log says why"
+    LEFT = "its operator has taken it out of the federation"
     STORAGE = "its state folder is full or can't be written"
     INSTRUCTION = f"it can't read the instruction; {_SEE_LOG}"
     DIVERGED = "its answer turned NaN or infinite, so it keeps its last good state; if it trains, lower train.lr"

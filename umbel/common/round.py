@@ -190,6 +190,7 @@ class Answer:
         terms: The privacy settings that the site says it enforces, if it adds the differential privacy noise itself.
         noised: Whether the answer carries differential privacy noise that the site drew in secret.
         voids: Why sending the answer invalidates the epsilon in the site's privacy ledger, if it does.
+        legend: What the answer's numbers stand for, for the site's own record of what it sent. It never leaves.
     """
 
     content: Contribution | Reply
@@ -198,6 +199,7 @@ class Answer:
     terms: bytes = b""
     noised: bool = False
     voids: str = ""
+    legend: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Declined(Exception):

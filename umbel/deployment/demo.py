@@ -77,4 +77,4 @@ def run_demo(run: RunFolder, sites: Collection[str], on_round: Callable[[Record,
                             f"{name} ended with status {process.returncode}.\n{last_lines(log)}", code="site-ended"
                         )
 
-            submit_run(coordinator, run, own_ledger=True, on_round=on_round, watch=watch)
+            submit_run(coordinator, run, own_ledger=True, on_round=on_round, watch=watch, outlives_caller=False)

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import is_held
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, last_round, read_status, update_status
+from umbel.common.storage.trail import record, record_or_warn
 from umbel.deployment.provisioning import template
-from umbel.deployment.run_queue import Entry
+from umbel.deployment.run_queue import Entry, job_name
 from umbel.deployment.superlink import SuperLink, backoff
 
 logger = logging.getLogger(__name__)
@@ -48,13 +49,14 @@ class Dispatcher:
         self._level = logging.DEBUG if quiet else logging.INFO
         self._current: _Progress | None = None
         self.restarts = 0  # of all runs
+        self.flower_runs: set[int] = set()  # the ids of those that this dispatcher has started
 
     def step(self) -> None:
         """Start, restart or remove the first entry of the queue if that is due. This never waits for a run to end."""
         if self._current and not self._current.entry.is_queued():
-            logger.log(self._level, "%s was withdrawn.", self._current.entry.folder)
+            logger.log(self._level, "%s was stopped.", self._current.entry.folder)
             self._stop(self._current)
-            self._current = None
+            self._finish(self._current, "interrupted")
         if self._current is None:
             self._current = next(map(_Progress, self._coordinator.queue.entries()), None)
         if (current := self._current) is None:
@@ -69,20 +71,22 @@ class Dispatcher:
         except (UsageError, PermissionError) as error:
             logger.warning("%s is dropped from the queue. %s", current.entry.folder, error)
             self._stop(current)
-            self._finish(current)
+            self._finish(current, "dropped")
 
     def _start_when_due(self, current: _Progress) -> None:
         entry = current.entry
         if time.monotonic() < current.not_before or is_held(entry.folder):
             return
-        if read_status(entry.folder).get(job_key(entry.job, "state")) in GOOD_ENDS:  # it ended under an earlier server
-            self._finish(current)
+        if (state := read_status(entry.folder).get(job_key(entry.job, "state"))) in GOOD_ENDS:
+            self._finish(current, state)  # it ended under an earlier server
             return
         self._record(entry, state="submitted", outage=False)
         ledger = "" if entry.own_ledger else str(self._coordinator.ledger_path)
         run_config = {"out": str(entry.folder), "ledger": ledger, "job": entry.job}
         self._link.control.stop_runs(entry.folder)
+        record(self._coordinator.state, "start-run", entry.folder, job=job_name(entry.job))
         current.flower_run = self._link.control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
+        self.flower_runs.add(current.flower_run)
         current.link_starts = self._link.starts
         current.seen_alive = time.monotonic()
         logger.log(self._level, "Started %s%s.", entry.folder, f" ({entry.job})" if entry.job else "")
@@ -113,7 +117,7 @@ class Dispatcher:
         state, message, outage = (status.get(job_key(entry.job, key)) for key in ("state", "message", "outage"))
         if state in GOOD_ENDS:
             logger.log(self._level, "%s has %s.", entry.folder, state)
-            self._finish(current)
+            self._finish(current, state)
             return
         same_link = current.link_starts == self._link.starts
         reported_failure = state == "failed" and same_link
@@ -129,7 +133,7 @@ class Dispatcher:
             tried = f" It was restarted {current.restarts} time(s) in vain." if current.restarts else ""
             self._record(entry, state="failed", message=f"{reason}{tried}")
             logger.log(self._level, "%s has failed. %s%s", entry.folder, reason, tried)
-            self._finish(current)
+            self._finish(current, "failed")
             return
         pause = backoff(current.restarts)
         news = f"{reason} The run goes on in {pause} s: restart {current.restarts + 1} of {self._limit}."
@@ -147,6 +151,8 @@ class Dispatcher:
         with contextlib.suppress(RunError):
             self._link.control.stop_runs(current.entry.folder)
 
-    def _finish(self, current: _Progress) -> None:
-        current.entry.remove()
+    def _finish(self, current: _Progress, state: str) -> None:
+        entry = current.entry
+        record_or_warn(self._coordinator.state, "end-run", entry.folder, job=job_name(entry.job), state=state)
+        entry.remove()
         self._current = None

@@ -19,6 +19,7 @@ def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
         nodes = control.nodes()
         runs = control.runs()
     latest = {run.out: run for run in runs}  # a resumed run shows once
+    first = {run.out: run.submitted_at for run in reversed(runs)}
     queued = [str(entry.folder) for entry in coordinator.queue.entries()]
     versions: Record = {}
     for run in runs:
@@ -31,7 +32,9 @@ def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
             for node in sorted(nodes, key=lambda node: node.name)
             if node.status != "unregistered" or node.name not in admitted  # hide the old key of a readmitted site
         ],
-        "runs": [_run(Path(out), latest.get(out), queued) for out in dict.fromkeys([*latest, *queued])],
+        "runs": [
+            _run(Path(out), latest.get(out), queued, first.get(out, "")) for out in dict.fromkeys([*latest, *queued])
+        ],
     }
 
 
@@ -46,8 +49,10 @@ def _site(node: Node, versions: Record) -> Record:
     }
 
 
-def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str]) -> Record:
+def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str], submitted: str) -> Record:
     number = last_round(folder)
+    with contextlib.suppress(OSError, UsageError):  # Flower's first run on the folder stands in if run.json has no time
+        submitted = read_status(folder).get("submitted", submitted)
     if flower_run and not flower_run.finished:
         state = "running"
     elif flower_run is None or str(folder) in queued:
@@ -60,7 +65,7 @@ def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str]) -> Recor
         "folder": str(folder),
         "state": state,
         "round": number,
-        "submitted": flower_run.submitted_at[:19] if flower_run else "",
+        "submitted": submitted[:19],
         "waiting": event["detail"] if waits else "",
     }
 

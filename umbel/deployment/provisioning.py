@@ -10,7 +10,9 @@ from umbel.common.config.settings import read_toml, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import write_atomic
 from umbel.deployment import certificates
+from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.identities import changed_roster
+from umbel.deployment.records.site_keys import changing_keys
 from umbel.privacy.secure_sum.keys import write_identity
 from umbel.privacy.secure_sum.roster import IdentityRoster
 from umbel.privacy.secure_sum.thresholds import LEAST_SITES
@@ -57,20 +59,21 @@ def provision(
     roster, keys = changed_roster(before, identities, revoke=revoke, admitted=staying, new=new)
     demands_sum = not pooled and len(set(staying)) >= LEAST_SITES and bool(roster.sites)
     done = _write_coordinator(root, address, control_port) if address else []
-    for name in revoke:
-        (admitted / f"{name}.pub").unlink()
-        done.append(f"Revoked {name}.")
-    for name in sites:
-        folder = root / "sites" / name
-        if name not in new:
-            done.append(f"{name} is admitted already.")
-            continue
-        write_atomic(folder / "ca.pem", (root / "coordinator" / "ca.pem").read_bytes())
-        _write_once(folder / "site.toml", _site_file(name, read_toml(record)["address"], pooled, demands_sum))
-        if name in keys:
-            write_identity(folder / IDENTITY_NAME, keys[name])
-        certificates.write_node_key(folder / "site.key", admitted / f"{name}.pub")
-        done.append(f"Wrote {folder}. Hand it to that site alone.")
+    with changing_keys(CoordinatorFolder(root / "coordinator")):
+        for name in revoke:
+            (admitted / f"{name}.pub").unlink()
+            done.append(f"Revoked {name}.")
+        for name in sites:
+            folder = root / "sites" / name
+            if name not in new:
+                done.append(f"{name} is admitted already.")
+                continue
+            write_atomic(folder / "ca.pem", (root / "coordinator" / "ca.pem").read_bytes())
+            _write_once(folder / "site.toml", _site_file(name, read_toml(record)["address"], pooled, demands_sum))
+            if name in keys:
+                write_identity(folder / IDENTITY_NAME, keys[name])
+            certificates.write_node_key(folder / "site.key", admitted / f"{name}.pub")
+            done.append(f"Wrote {folder}. Hand it to that site alone.")
     if roster.fingerprint != before.fingerprint:
         done += _write_roster(root, roster, before, staying)
     if demands_sum and new and len(before.sites) < LEAST_SITES and (earlier := sorted(set(staying) - set(new))):

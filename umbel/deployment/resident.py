@@ -12,11 +12,13 @@ from pathlib import Path
 from flwr.app import Context, Message
 
 from umbel.client.app import app, open_site
+from umbel.client.records.operator import require_not_left
 from umbel.client.records.pruning import prune_runs
 from umbel.client.settings import Connection, SiteSettings
 from umbel.client.site import Site
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import LOCK_NAME, PRIVATE, exclusive, make_private_folder, safe_name, write_atomic
+from umbel.common.storage.trail import TrailError, record, record_or_warn
 from umbel.deployment.certificates import read_node_key
 from umbel.deployment.identities import describe_roster
 from umbel.deployment.processes import Children, free_ports, last_lines, rotate
@@ -75,6 +77,7 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
     join_chunks_once()
     site = open_site(path)
     settings = site.settings
+    require_not_left(settings)
     site.environment.resident = True
     connection = checked_connection(settings, insecure=insecure)
     node_folder = node_folder_of(settings)
@@ -86,6 +89,9 @@ def run_site(path: Path, *, insecure: bool = False) -> None:
 
     with _Housekeeping(site) as housekeeping, tempfile.TemporaryDirectory() as home, Children() as children:
         site.ledger()  # raises if the privacy ledger is corrupt or lost
+        site.decisions.notice()
+        record(settings.state_path, "start-service", settings.name, address=connection.address, insecure=insecure)
+        housekeeping.callback(record_or_warn, settings.state_path, "stop-service", settings.name)
         if settings.policy.roster_path:
             logger.info("Its roster has %s.", describe_roster(settings))
         secret = secrets.token_bytes(32)  # so that no other user of this machine can take the SuperNode's messages
@@ -136,6 +142,7 @@ class _Housekeeping(contextlib.ExitStack):
         self._site = site
         self._folder = node_folder_of(site.settings)
         self._due = self._pruning_due = 0.0
+        self._held = self.enter_context(contextlib.ExitStack())
         self._lock()
 
     def step(self) -> None:
@@ -144,18 +151,20 @@ class _Housekeeping(contextlib.ExitStack):
         self._due = now + _ALIVE_SECONDS
         settings = self._site.settings
         rotate(self._folder / "supernode.log")
-        with contextlib.suppress(OSError, UsageError):  # the site's replies already report an unwritable folder
+        require_not_left(settings)
+        with contextlib.suppress(OSError, UsageError, TrailError):  # the site's replies report an unwritable folder
             if not (self._folder / LOCK_NAME).exists():
-                self.close()
+                self._held.close()
                 make_private_folder(settings.state_path)
                 self._lock()
                 logger.warning("%s was deleted while the site ran.", self._folder)
+            self._site.decisions.notice()
             if settings.prune_after_days and now >= self._pruning_due:
                 self._pruning_due = now + _PRUNING_SECONDS
-                prune_runs(settings.state_path, ended=False, idle_days=settings.prune_after_days)
+                prune_runs(settings.state_path, ended=False, idle_days=settings.prune_after_days, automatic=True)
 
     def _lock(self) -> None:
-        self.enter_context(exclusive(self._folder, "Another `umbel site`"))
+        self._held.enter_context(exclusive(self._folder, "Another `umbel site`"))
 
 
 @contextlib.contextmanager

@@ -12,6 +12,12 @@ from umbel.common.storage.files import is_held, write_atomic
 logger = logging.getLogger(__name__)
 
 QUEUE_FORMAT = 1
+# What the audit trail calls each job: the name of the command that asks for it.
+_JOB_NAMES = {"": "train", "assess": "evaluate", "survey": "stats", "cohort": "stats"}
+
+
+def job_name(job: str) -> str:
+    return _JOB_NAMES.get(job, job)
 
 
 @dataclass(frozen=True)

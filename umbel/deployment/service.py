@@ -12,10 +12,13 @@ from prometheus_client.registry import Collector
 
 from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.files import exclusive
+from umbel.common.storage.trail import record, record_or_warn
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.dispatcher import Dispatcher
 from umbel.deployment.overview import overview
 from umbel.deployment.provisioning import split_address
+from umbel.deployment.records.outside_runs import OutsideRuns
+from umbel.deployment.records.site_keys import KeyWatch
 from umbel.deployment.superlink import SuperLink, running_superlink
 from umbel.transport.flower.loopback import LOOPBACK
 
@@ -30,6 +33,11 @@ def serve_forever(folder: CoordinatorFolder, *, insecure: bool, metrics: str | N
         link = stack.enter_context(running_superlink(folder, insecure=insecure))
         stack.enter_context(exclusive(folder.queue.path, "Another `umbel serve`"))
         dispatcher = Dispatcher(link, restarts=folder.settings.restarts)
+        keys = KeyWatch(folder)
+        keys.notice()
+        outside_runs = OutsideRuns(folder.state, link.control, dispatcher.flower_runs)
+        record(folder.state, "start-service", folder.path, listen=folder.settings.listen, insecure=insecure)
+        stack.callback(record_or_warn, folder.state, "stop-service", folder.path)
         if metrics is not None:
             stack.enter_context(serving_metrics(metrics, link, dispatcher))
         protection = "in PLAIN TEXT, to anyone" if insecure else "with TLS and node authentication"
@@ -42,6 +50,8 @@ def serve_forever(folder: CoordinatorFolder, *, insecure: bool, metrics: str | N
             try:
                 link.tend()
                 dispatcher.step()
+                keys.notice()  # after `tend`, so that a full disk can't keep a revoked site in
+                outside_runs.notice_when_due()
                 last_problem = ""
             except (RunError, OSError) as error:  # a busy SuperLink or a full disk must not take the service down
                 if (problem := getattr(error, "strerror", None) or str(error)) != last_problem:

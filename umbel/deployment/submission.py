@@ -1,18 +1,22 @@
 """Putting a run folder in the coordinator's queue, and following the ServerApp's progress in that folder."""
 
 import contextlib
+import datetime
 import logging
+import shlex
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from umbel.common.config.schema import Config
-from umbel.common.errors import RunError, StopEarly, UsageError
+from umbel.common.errors import RunError, StopEarly, Terminated, UsageError
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
+from umbel.common.storage.trail import record, record_or_warn
 from umbel.compatibility import require_no_simulation_keys
 from umbel.deployment.coordinator import CoordinatorFolder
-from umbel.deployment.run_queue import Entry, RunQueue
+from umbel.deployment.run_queue import Entry, RunQueue, job_name
+from umbel.deployment.stopping import stop_run
 from umbel.experiment import before_statistics
 from umbel.privacy.units import privacy_of
 from umbel.reports.cohort import read_cohort
@@ -50,8 +54,11 @@ def submit_run(
     job: str = "",
     on_round: Callable[[Record, int], None] | None = None,
     watch: Callable[[], None] = lambda: None,
+    outlives_caller: bool = True,
 ) -> None:
-    """Queue a job on `run` and wait until it ends. Raise `RunError` if it fails. Ctrl-C stops the run.
+    """Queue a job on `run` and wait until it ends. Raise `RunError` if it fails.
+
+    Ctrl-C stops the run. Whatever else ends the wait, such as a closed pipe or an error in `on_round`, leaves it going.
 
     Args:
         coordinator: The folder of the coordinator whose `umbel serve` does the work.
@@ -59,7 +66,8 @@ def submit_run(
         own_ledger: Whether the run keeps its own privacy ledger instead of using the coordinator's.
         job: "" for training, or else "adapt", "assess", "survey" or "cohort".
         on_round: Called with each finished round's metrics and the total number of rounds.
-        watch: Called at each poll. An exception from it stops the run.
+        watch: Called at each poll. An exception from it ends the wait.
+        outlives_caller: False if the job's folder or its coordinator ends with the caller, so that the job must too.
     """
     require_no_simulation_keys(run.config())
     require_serving(coordinator)
@@ -72,8 +80,8 @@ def submit_run(
     with run.locked():
         run.roll_back(run.checkpoint(), for_training=not job)
         run.take_stop()
-        run.set_status(**{job_key(job, "state"): "submitted", job_key(job, "message"): ""})
-    follower = _Follower(run, job, on_round)
+        _note_submission(coordinator, run, job)
+    follower = _Follower(run, job, on_round, coordinator.state)
     advice = "" if job else f"{run.resuming(coordinator.path)} goes on from the last finished round."
     entry = queue.add(run.path, job, own_ledger=own_ledger)
     if ahead:
@@ -81,13 +89,14 @@ def submit_run(
     try:
         ended = _follow(entry, queue, follower, watch)
     except BaseException as error:
-        entry.remove()
-        if isinstance(error, KeyboardInterrupt):
-            logger.warning("Stopping the run. %s", advice)
-        with contextlib.suppress(OSError):
-            run.note_interrupt()
-        with contextlib.suppress(RunError), contextlib.closing(coordinator.control()) as control:
-            control.stop_runs(run.path)
+        if isinstance(error, KeyboardInterrupt) and not isinstance(error, Terminated):
+            stop_run(coordinator, run.path, by="Ctrl-C")
+            logger.warning("The run is stopped. %s", advice)
+        elif not outlives_caller:
+            stop_run(coordinator, run.path, by="the end of its command")
+        elif entry.is_queued():
+            command = shlex.join(["umbel", "stop", str(run.path), "--coordinator", str(coordinator.path)])
+            logger.warning("The run goes on. `%s` stops it.", command, extra={"code": "run-goes-on"})
         raise
     if not ended:
         raise RunError(
@@ -95,9 +104,23 @@ def submit_run(
             code="serve-stopped",
         )
     state, message = (run.status().get(job_key(job, key)) for key in ("state", "message"))
+    if state not in GOOD_ENDS and run.interrupt_noted():
+        raise RunError(f"The run was stopped with `umbel stop`.\n{advice}".strip(), code="run-stopped")
     if state not in GOOD_ENDS:
         reason = message if state == "failed" else "The run has left the queue. The log of `umbel serve` says why."
         raise RunError(f"{reason}\n{advice}".strip(), code="run-failed")
+
+
+def _note_submission(coordinator: CoordinatorFolder, run: RunFolder, job: str) -> None:
+    """Record a job's submission in the audit trail and then in run.json, whose `submitted` is that of the first."""
+    status = run.set_status()
+    is_resumed = not job and "state" in status
+    name = "resume" if is_resumed else job_name(job)
+    record(coordinator.state, "submit", run.path, job=name, run=status["id"], task=run.config().task.name)
+    changes = {job_key(job, "state"): "submitted", job_key(job, "message"): ""}
+    if not job and not is_resumed:
+        changes["submitted"] = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    run.set_status(**changes)
 
 
 def real_survey(coordinator: CoordinatorFolder, config: Config, task: Task, training: bool) -> Survey:
@@ -135,7 +158,7 @@ def _job_before_run(coordinator: CoordinatorFolder, config: Config, job: str, **
     with tempfile.TemporaryDirectory(dir=coordinator.state, prefix=f"{job}-") as folder:
         run = RunFolder.create(Path(folder), study)
         run.set_status(**status)
-        submit_run(coordinator, run, job=job)
+        submit_run(coordinator, run, job=job, outlives_caller=False)
         yield run
 
 
@@ -159,8 +182,9 @@ def _follow(entry: Entry, queue: RunQueue, follower: "_Follower", watch: Callabl
 class _Follower:
     """Tails a run's folder: calls `on_round` for each new round, and logs new events and notices of restarts."""
 
-    def __init__(self, run: RunFolder, job: str, on_round: Callable[[Record, int], None] | None) -> None:
+    def __init__(self, run: RunFolder, job: str, on_round: Callable[[Record, int], None] | None, state: Path) -> None:
         self._run = run
+        self._state = state
         self._job = job
         self._on_round = on_round
         self._config = run.config()
@@ -178,13 +202,14 @@ class _Follower:
     def catch_up(self) -> None:
         for line in self._events.new_lines():
             log_event(Event(**line))
-        for record in self._metrics.new_lines():
-            if record["round"] > self._round and self._on_round:  # a restart may log a round a second time
+        for metrics in self._metrics.new_lines():
+            if metrics["round"] > self._round and self._on_round:  # a restart may log a round a second time
                 try:
-                    self._on_round(record, self._config.rounds)
+                    self._on_round(metrics, self._config.rounds)
                 except StopEarly as stop:
+                    record_or_warn(self._state, "stop", self._run.path, by="StopEarly")
                     self._run.ask_to_stop(str(stop))
-            self._round = max(self._round, record["round"])
+            self._round = max(self._round, metrics["round"])
         status = self._run.status()
         news = status.get(job_key(self._job, "message"), "")
         if news and news != self._news and status.get(job_key(self._job, "state")) == "submitted":

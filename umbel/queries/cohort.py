@@ -152,7 +152,12 @@ class CohortSums(CohortCuts):
         sums = sums_of(own.limits.rows, wanted.outline, grid, wanted.cuts)
         own.remember(grid[list(wanted.cuts or ())])
         tensors = {name: torch.from_numpy(each) for name, each in sums.items()}
-        return Answer(Contribution([request.site], {"sums": tensors}), voids=Void.STATISTICS)
+        legend = {
+            "groups": wanted.outline.groups,
+            "variables": {str(place): each.model_dump(mode="json") for place, each in enumerate(wanted.outline.summed)},
+            "times": grid[list(wanted.cuts or ())].tolist(),
+        }
+        return Answer(Contribution([request.site], {"sums": tensors}), voids=Void.STATISTICS, legend=legend)
 
     def read(self, site: Member, reply: Reply) -> Contribution:
         return Contribution([site.name], {"sums": read_tensors(Reader(reply.payload), self._zeros())})

@@ -93,8 +93,12 @@ class TableTotals(Query):
     def answer(cls, request: SiteRequest) -> Answer:
         outline = read_description(request.sum_parameters).columns
         run = request.admitted()
-        integers = torch.from_numpy(totals.pack(own_columns(run, *own_table(run, request.site)), outline))
-        return Answer(Contribution([request.site], {"totals": {"totals": integers}}), voids=Void.STATISTICS)
+        integers = totals.pack(own_columns(run, *own_table(run, request.site)), outline)
+        contribution = Contribution([request.site], {"totals": {"totals": torch.from_numpy(integers)}})
+        decoded = [
+            column.model_dump(mode="json", exclude={"cells", "exact"}) for column in totals.unpack(integers, outline)
+        ]
+        return Answer(contribution, voids=Void.STATISTICS, legend={"columns": decoded})
 
 
 def read_description(raw: Bytes) -> Description:

@@ -9,6 +9,7 @@ sent, the rest, must be large enough too. Who decides that depends on the secure
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated
 
@@ -112,7 +113,8 @@ class SubgroupSizes(ScoreSums):
         sides = [test.scores.outcomes == each for each in (0, 1)] if asked.second_step else [True]
         groups = [*(codes == level for level in asked.levels), ~np.isin(codes, asked.levels)]
         sizes = [[least_sizes.count(patients[group & side]) for side in sides] for group in groups]
-        return summed_answer(session, request, {SIZES: torch.tensor(sizes)}, cls._outline_for(asked))
+        answer = summed_answer(session, request, {SIZES: torch.tensor(sizes)}, cls._outline_for(asked))
+        return replace(answer, legend=asked.model_dump())
 
 
 class SubgroupScores(ScoreSums):
@@ -150,7 +152,7 @@ class SubgroupScores(ScoreSums):
             like = decode_outline(bytes(reader.take(len(reader))))
             outline = _sums_outline(asked, like)
             own = session.learner.with_model(lambda: _Subgroups(session, request, asked).sums(list(like)))
-        return summed_answer(session, request, own, outline)
+        return replace(summed_answer(session, request, own, outline), legend=asked.model_dump())
 
 
 def _sums_outline(asked: Asked, like: Mapping[str, Tensor]) -> Sums:

@@ -134,7 +134,7 @@ def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> 
     if not privacy_of(config).publishes("sample"):
         return f"It was trained at a secret sample of {config.clients.count} {kind} site(s)."
     last = number_of_round or math.inf
-    sites = {row["site"] for row in run.participation() if int(row["round"]) <= last}
+    sites = [site for site, first in run.first_rounds().items() if first <= last]
     return f"It was trained at {len(sites)} {kind} site(s)."
 
 

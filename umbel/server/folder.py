@@ -50,6 +50,7 @@ This folder is the coordinator's own. It shows which sites took part in each rou
 only while that stays secret. Share neither this folder nor checkpoint/.
 """
 _ACCEPTED = "checkpoint/accepted.jsonl"
+_EXPORTS = "checkpoint/exports.jsonl"
 _ROUND_LOGS = ("metrics.jsonl", "traffic.csv", "participation.csv")
 _LOGS = (*_ROUND_LOGS, *(f"{SECRET}/{name}" for name in _ROUND_LOGS), _ACCEPTED)
 
@@ -259,7 +260,20 @@ class RunFolder:
 
     def trainers(self) -> set[str]:
         """Return the sites whose updates are in the model, or none if client-level privacy keeps that secret."""
-        return {row["site"] for row in self.participation()}
+        return set(self.first_rounds())
+
+    def first_rounds(self) -> dict[str, int]:
+        """Return the round of each site's first used update. A withdrawn site's rows are gone, so run.json has its."""
+        rounds = {row["site"]: int(row["round"]) for row in reversed(self.participation())}
+        return rounds | {site: first for site, first in self.status().get("withdrawn", {}).items() if first}
+
+    def note_export(self, folder: Path) -> None:
+        """Remember where a real run's model was exported, for `umbel withdraw`, unless the run is read-only."""
+        if self.status().get("sites") == "real" and os.access(self.checkpoint_path.parent, os.W_OK):
+            append_synced(self.path / _EXPORTS, json.dumps({"folder": str(folder.resolve())}) + "\n")
+
+    def exports(self) -> list[Path]:
+        return [Path(line["folder"]) for line in read_lines(self.path / _EXPORTS)]
 
     def sole_trainer(self) -> str | None:
         """Return the site's name if only one site has trained this run's model, and otherwise None."""

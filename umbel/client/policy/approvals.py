@@ -12,6 +12,7 @@ from umbel.common.config.schema import Plan
 from umbel.common.errors import UmbelError, UsageError
 from umbel.common.storage.files import make_folder, write_atomic
 from umbel.common.storage.migrations.sites import upgrade_approval
+from umbel.common.storage.trail import open_trail
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class Approvals:
     """
 
     def __init__(self, state: Path) -> None:
+        self._state = state
         self._pending = state / "approvals" / "pending"
         self._granted = state / "approvals" / "granted"
 
@@ -90,12 +92,31 @@ class Approvals:
         """Return the studies that await approval, by their ids."""
         return {path.stem: Study.read(path) for path in _files(self._pending)}
 
+    def granted(self) -> dict[str, Study]:
+        """Return the approved studies, by their ids."""
+        return {path.stem: Study.read(path) for path in _files(self._granted)}
+
+    def granted_ids(self) -> frozenset[str]:
+        return frozenset(path.stem for path in self._granted.glob("[!.]*.json"))
+
     def grant(self, request: str) -> None:
-        if request not in self.pending():
+        """Approve a pending study, once the audit trail says so."""
+        if (study := self.pending().get(request)) is None:
             problem = f"--approve {request!r}: no such run awaits approval. `umbel site --pending` lists them."
             raise UsageError(problem, code="not-pending")
-        make_folder(self._granted)
-        (self._pending / f"{request}.json").rename(self._granted / f"{request}.json")
+        with open_trail(self._state) as trail:
+            make_folder(self._granted)
+            trail.add("approve", request, run=study.plan.run, task=study.plan.task.name, columns=study.columns)
+            (self._pending / f"{request}.json").rename(self._granted / f"{request}.json")
+
+    def take_back(self, request: str) -> None:
+        """Delete an approval, once the audit trail says so. The study's next request awaits approval again."""
+        if request not in self.granted_ids():
+            problem = f"--unapprove {request!r}: no such study is approved. `umbel site --approved` lists them."
+            raise UsageError(problem, code="not-approved")
+        with open_trail(self._state) as trail:
+            trail.add("unapprove", request)
+            (self._granted / f"{request}.json").unlink()
 
 
 def _files(folder: Path) -> list[Path]:

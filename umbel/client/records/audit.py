@@ -11,6 +11,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from umbel.client.records.sent_values import SentValues
 from umbel.client.request import SiteRequest
 from umbel.common.errors import WireError
 from umbel.common.round import Answer
@@ -30,6 +31,13 @@ class Audit:
     def __init__(self, state: Path, site: str | None) -> None:
         self.path = state / "sent.jsonl"
         self._site = site
+        self._values = SentValues(state)
+
+    def keep_values(self, request: SiteRequest, raw: bytes) -> None:
+        """Store the values in the reply `raw`. Do so before storing the reply, which may leave after a crash."""
+        if request.values:
+            run = request.plan.run if request.plan else "no-run"
+            request.values_file = self._values.keep(run, request.instruction.token, raw, request.values)
 
     def record(self, request: SiteRequest, answer: Answer, raw: bytes) -> dict[str, Any]:
         """Append a line on the outgoing reply `raw` to the site's audit log, and return that line."""
@@ -53,10 +61,23 @@ class Audit:
             "examples": reply.examples,
             "figures": list(reply.metrics),
             "reason": "" if reply.status is Status.OK else reply.reason,
+            "values_file": request.values_file if reply.status is Status.OK else "",
         }
         start = "\n" if self._is_torn() else ""  # a crash may have cut the last line short
         append_synced(self.path, f"{start}{json.dumps(line)}\n")
         return line
+
+    def replies(self, run: str | None = None) -> Iterator[dict[str, Any]]:
+        """Yield the line of each reply, or of those in one `run`, with what the reply held under `values`.
+
+        `values` is None if they were not kept, or if their file is lost. For a masked reply they are the site's own
+        values before masking, and `before_masking` says so.
+        """
+        for line in self._lines():
+            if run in (None, line["run"]):
+                name = line.get("values_file")
+                values = None if name is None else self._values.read(name) if name else {}
+                yield line | {"values": values, "before_masking": bool(values) and line["masked"]}
 
     def history(self) -> tuple[Counter[str], dict[str, str]]:
         """Return what the audit log shows of the site's privacy spending, to check the privacy ledger against.

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-SCORED_ON = ("test_", "val_", "site_test_", "site_val_")  # the prefixes of evaluation metrics' names
+SCORED_AT_SITES = ("site_test_", "site_val_")
+SCORED_ON = ("test_", "val_", *SCORED_AT_SITES)  # the prefixes of evaluation metrics' names
 OF_PLUGINS = ("attack_", "backdoor_", "query_", "observer_")  # and of what attacks, queries and observers report
 
 

@@ -70,6 +70,7 @@ class SiteTraining(SiteLearner):
             answer = Answer(work.contribution, save=partial(self._save, request, work.sent.weights, work.next_state))
             if self._summands:
                 answer.summands = partial(in_turn(self._summands, work.round).of_site, work.sum_format, work.weight)
+                answer.legend = {"weight": work.weight}
         return replace(answer, terms=self.terms(request.site), noised=payment.noised, voids=payment.voids)
 
     def answer_together(
