@@ -16,7 +16,7 @@ COORDINATOR = Path("federation/coordinator")
 
 
 class Service:
-    """Stands in for the SuperLink. Whenever a command polls, `before_step` is called and the dispatcher takes a step."""
+    """Stands in for the SuperLink. When a command polls, `before_step` is called and the dispatcher takes a step."""
 
     def __init__(self, monkeypatch, hospitals):
         self.hospitals = hospitals

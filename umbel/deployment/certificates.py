@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, PublicFormat
@@ -64,7 +65,7 @@ def read_public_key(path: Path) -> bytes:
     """Read an OpenSSH public key, and return it in the form under which the SuperLink registers it."""
     try:
         key = serialization.load_ssh_public_key(path.read_bytes())
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, UnsupportedAlgorithm) as error:
         raise UsageError(f"{path} is not an OpenSSH public key ({error}).", code="bad-node-key") from None
     if not isinstance(key, ec.EllipticCurvePublicKey):
         raise UsageError(

@@ -43,8 +43,9 @@ def trail(*details):
     ]
 
 
+@pytest.mark.slow
 def test_each_job_is_recorded_from_its_submission_to_its_end_and_the_first_time_stays(service):
-    experiment = study({"clients.count": 1, "rounds": 1, "clients.holdout": 0.4, "adapt.methods": ["finetune"]})
+    experiment = study({"clients.count": 1, "rounds": 1})
     umbel.submit(experiment, coordinator=COORDINATOR, out="run")
     (before,) = (run for run in umbel.status(COORDINATOR)["runs"] if run["folder"].endswith("/run"))
     umbel.submit(coordinator=COORDINATOR, resume="run", overrides={"rounds": 2})

@@ -109,6 +109,7 @@ def test_an_update_has_a_digest_and_its_metrics_as_sent_also_when_it_leaves_agai
     assert first["parts"]["update"]["bytes"] == len(reply.payload)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_the_statistics_and_scores_that_left_are_those_of_the_sites_table(masked):
     tables = {name: patients(80, seed) for seed, name in enumerate(["east", "north", "south"])}

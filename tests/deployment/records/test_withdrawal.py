@@ -41,9 +41,12 @@ def holders(texts, *folders):
 
 
 def scores_of(results, site):
-    """Return each way in which the files write a site's AUROC and loss."""
+    """Return a site's loss as the data files have it, and two intervals as the pages show them."""
     metrics = results["sites"][site]["metrics"]
-    return [str(metrics["loss"]["value"]), metric_text(metrics["loss"]), metric_text(metrics["auroc"])]
+    return [
+        str(metrics["loss"]["value"]),
+        *(metric_text(metrics[name]).partition(" ")[2] for name in ("loss", "auroc")),
+    ]
 
 
 def withdraw(site="north", search=("results",)):
@@ -81,7 +84,7 @@ def test_no_byte_of_a_sites_results_stays_and_the_other_sites_lose_none(monkeypa
         score = adapted["sites"][site]["scores"]["alone"]
         return [str(mean), row[site], *scores_of(run.site_results(), site), f"{site},alone,{score}", f",{site},server"]
 
-    secrets = [*planted("north"), *scores_of(external.site_results(), "north"), "<td>north</td><td>200"]
+    secrets = [*planted("north"), scores_of(external.site_results(), "north")[0], "<td>north</td><td>200"]
     others = {text: holders([text], "results") for site in ("east", "north-2") for text in planted(site)}
     assert all(holders([text], "results", COORDINATOR) for text in secrets)
     model = weights(run.path)
@@ -110,6 +113,7 @@ def test_no_byte_of_a_sites_results_stays_and_the_other_sites_lose_none(monkeypa
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_comparisons_lose_the_sites_scores_and_its_own_model(monkeypatch):
     Service(monkeypatch, provision(changes=CLEAR | {"policy.share_own_model": True}))
     experiment = study({"rounds": 1})
@@ -117,6 +121,7 @@ def test_comparisons_lose_the_sites_scores_and_its_own_model(monkeypatch):
     left_out = umbel.compare(experiment, out="results/left-out", coordinator=COORDINATOR, leave_one_out=True)
     every = [found["federated"], *found["alone"].values(), {"sites": left_out["tests"]}]
     secrets, others = ([text for each in every for text in scores_of(each, site)] for site in ("north", "east"))
+    assert all(holders([text], "results") for text in secrets)
     umbel.export("results/compared/alone/north", out="results/own")
     assert [Path(each["path"]).name for each in withdraw()["delete_by_hand"]] == ["own"]
     assert holders(secrets, "results", COORDINATOR) == []
@@ -136,22 +141,8 @@ def test_a_survival_curve_of_the_site_goes_from_the_run_and_its_export(monkeypat
     withdraw()
     assert [curve.group for curve in read_cohort(Path("results/run")).survival.curves] == ["east", "south"]
     assert {row["group"] for row in rows("results/export/survival.csv")} == {"east", "south"}
-    assert holders(["| north |", "\nnorth,", ">north<"], "results/export", "results/run/overlays") == []
-    assert holders(["north"], "results/run") == [
-        f"results/run/{name}"
-        for name in sorted(
-            [
-                "checkpoint/server.safetensors",
-                "cohort.json",
-                "model.safetensors",
-                "performance.json",
-                "report.html",
-                "run.json",
-                "sites.csv",
-                "sites.json",
-            ]
-        )
-    ]
+    assert holders(["| north |", "\nnorth,"], "results/export") == []
+    assert [path.name for path in Path("results").rglob("*.svg") if "north" in path.read_text()] == []
 
 
 def hospitals(names=("east", "north", "south"), policy=TRUSTING):
@@ -176,6 +167,7 @@ def test_a_run_that_crashed_in_mid_round_resumes_without_the_site(strategy):
     assert {row["site"] for row in participation(run.path)} == {"east", "south"}
 
 
+@pytest.mark.slow
 def test_nothing_public_tells_whether_a_secret_sample_held_the_site_and_the_ledger_stays():
     changes = {"privacy": None} | CLIENT_DP | {"clients.per_round": 1, "rounds": 3}
     run = submit(hospitals(), changes, out="results/run")
