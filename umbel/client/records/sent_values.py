@@ -100,9 +100,9 @@ def _decoded(raw: Bytes) -> Any:
     """Return a part that travels as bytes. Those that tell of the data are JSON or a word."""
     with contextlib.suppress(ValueError):
         return json.loads(bytes(raw))
-    if bytes(raw).isascii():
-        return bytes(raw).decode()
-    return _digest(raw)
+    if len(raw) == 1:  # a flag
+        return raw[0]
+    return bytes(raw).decode() if bytes(raw).isascii() else _digest(raw)
 
 
 def _digest(value: Bytes | Tensor | Mapping[str, Tensor]) -> Values:
