@@ -99,6 +99,7 @@ def test_pruning_takes_only_ended_or_idle_runs_keeps_the_ledger_and_bars_a_repla
     for path in (STATE / "runs" / runs[1]).rglob("*"):
         os.utime(path, (time.time() - 9 * 86_400,) * 2)
     kept = {path: path.read_bytes() for path in [*STATE.glob("*.json*"), *STATE.glob("models/*/*")]}
+    del kept[STATE / "audit.jsonl"]  # which records the pruning
 
     def left():
         umbel.site(file, prune=True)
