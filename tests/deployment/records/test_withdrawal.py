@@ -186,6 +186,20 @@ def test_nothing_public_tells_whether_a_secret_sample_held_the_site_and_the_ledg
     assert seen[0] == seen[1]
 
 
+def test_a_run_of_one_site_loses_its_model_and_its_statistics_and_leaves_the_queue(monkeypatch):
+    table = patients(100)
+    service = Service(monkeypatch, provision({"north": table}, CLEAR))
+    run = service.hospitals.submit(study({"clients.count": 1, "rounds": 1}), "results/run")
+    secrets = [str(table.chol.mean())[:6], str(run.metrics()[0]["train_loss"]), scores_of(run.site_results(), "north")[0]]
+    assert all(holders([text], "results") for text in secrets)
+    service.folder.queue.add(run.path, "", own_ledger=False)
+    assert listed(withdraw(search=[])) == {"run": "trained it alone"}
+    assert (holders(secrets, "results"), list(run.path.rglob("*.safetensors"))) == ([], [])
+    assert (service.folder.queue.entries(), "Withdrawn" in umbel.report(run.path).read_text()) == ([], True)
+    with raises("run-withdrawn"):
+        run.checkpoint()
+
+
 def test_a_run_of_the_release_is_found_by_search_with_the_runs_that_started_from_it():
     shutil.copytree(ROOT / "tests/fixtures/2c1c7ae/hospitals", "federation")
     run = RunFolder(Path("federation/run"))

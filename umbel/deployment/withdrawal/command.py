@@ -14,6 +14,7 @@ from umbel.common.storage.trail import read_trail, record
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.provisioning import provision
 from umbel.deployment.records.site_keys import changing_keys
+from umbel.deployment.stopping import stop_run
 from umbel.deployment.withdrawal.documents import erase_beside_run, erase_from_comparison, erase_from_export
 from umbel.deployment.withdrawal.runs import erase_from_run
 from umbel.deployment.withdrawal.search import SECRET_SAMPLE, TRAINED_ALONE, Contributions, model_files, search
@@ -102,6 +103,9 @@ def _revoke(coordinator: CoordinatorFolder, name: str) -> list[str]:
 def _erase(coordinator: CoordinatorFolder, site: WithdrawnSite, found: Contributions) -> dict[Path, str]:
     """Delete the site's results, and return the places where that failed. One failure doesn't hold up the others."""
     steps: list[tuple[Path, Callable[[], None]]] = []
+    for entry in coordinator.queue.entries():
+        if found.runs.get(entry.folder) == TRAINED_ALONE:  # the service would start it again from nothing
+            steps.append((entry.folder, partial(stop_run, coordinator, entry.folder, by="umbel withdraw")))
     for export in found.exports:
         steps.append((export.folder, partial(_erase_from_export, export.folder, export.run, site)))
     for path, how in found.runs.items():
