@@ -322,7 +322,9 @@ class RunFolder:
         if self.checkpoint_path.exists():
             return upgrade_checkpoint(load_state(self.checkpoint_path, version=CHECKPOINT_FORMAT))
         if self.status().get("state") == "withdrawn":
-            problem = f"The only site that trained {self.path} has withdrawn, and its model is deleted. Start a new run."
+            problem = (
+                f"The only site that trained {self.path} has withdrawn, and its model is deleted. Start a new run."
+            )
             raise UsageError(problem, code="run-withdrawn")
         if self.model_path.exists():  # starting again would overwrite a trained model
             problem = f"{self.checkpoint_path} is missing. Start a new run with --set start_from={self.path}."

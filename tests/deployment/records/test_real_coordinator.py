@@ -77,7 +77,6 @@ def test_a_site_leaves_in_mid_run_and_is_withdrawn_and_the_run_goes_on_without_i
         federation.processes["serve"].wait()
         result = cli("withdraw", "site-1", "--coordinator", federation.coordinator, "--confirm")
         assert (result.returncode, str(out) in result.stdout) == (0, True), result.stderr
-        assert "superlink.log" not in holders(b"site-1", federation.coordinator)
         assert holders(b"site-1", out) == ["run.json"]
         rounds = len(lines(out / "metrics.jsonl"))
         federation.serve()

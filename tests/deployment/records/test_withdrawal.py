@@ -190,7 +190,11 @@ def test_a_run_of_one_site_loses_its_model_and_its_statistics_and_leaves_the_que
     table = patients(100)
     service = Service(monkeypatch, provision({"north": table}, CLEAR))
     run = service.hospitals.submit(study({"clients.count": 1, "rounds": 1}), "results/run")
-    secrets = [str(table.chol.mean())[:6], str(run.metrics()[0]["train_loss"]), scores_of(run.site_results(), "north")[0]]
+    secrets = [
+        str(table.chol.mean())[:6],
+        str(run.metrics()[0]["train_loss"]),
+        scores_of(run.site_results(), "north")[0],
+    ]
     assert all(holders([text], "results") for text in secrets)
     service.folder.queue.add(run.path, "", own_ledger=False)
     assert listed(withdraw(search=[])) == {"run": "trained it alone"}
