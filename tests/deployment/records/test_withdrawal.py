@@ -15,7 +15,7 @@ from tests.support.errors import raises
 from tests.support.hospitals import TRUSTING, submit, write_hospital
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, patients, provision, study, table_keys
 from tests.support.queued import COORDINATOR, Service
-from tests.support.runs import CLIENT_DP, ROOT, participation, rows, same_bits, weights
+from tests.support.runs import CLIENT_DP, QUAFL, ROOT, participation, rows, same_bits, simulate, weights
 from umbel.cli.main import app
 from umbel.common.storage.files import exclusive
 from umbel.deployment.withdrawal.site import WithdrawnSite
@@ -165,6 +165,18 @@ def test_a_run_that_crashed_in_mid_round_resumes_without_the_site(strategy):
     submit([east, south], {"rounds": 4, "strategy.join_timeout": 0.01}, resume=run.path)
     assert [line["round"] for line in run.metrics()] == [1, 2, 3, 4]
     assert {row["site"] for row in participation(run.path)} == {"east", "south"}
+
+
+def test_quafl_forgets_the_sites_pace_and_a_simulated_site_of_that_name_is_another():
+    run = RunFolder(simulate(QUAFL | {"rounds": 3}, "results/run").folder)
+    site = participation(run.path)[-1]["site"]
+    umbel.provision("federation", address="localhost", sites=[site])
+    assert withdraw(site)["runs"] == []
+    run.set_status(sites="real")
+    others = run.checkpoint()["strategy"]["paces"]
+    del others[site]
+    withdraw(site)
+    assert run.checkpoint()["strategy"]["paces"] == others
 
 
 @pytest.mark.slow

@@ -99,8 +99,7 @@ def _erase_accepted(path: Path, site: WithdrawnSite) -> None:
 
 def _erase_strategy_state(state: State, site: WithdrawnSite) -> None:
     """Delete what QuAFL, FedBuff and a solver keep for each site."""
-    for key in ("distances", "paces"):
-        state.get(key, {}).pop(site.name, None)
+    state.get("paces", {}).pop(site.name, None)
     if "calls" in state:
         state["calls"] = [call for call in state["calls"] if call["site"] != site.name]
     if coverage := state.get("coverage"):
