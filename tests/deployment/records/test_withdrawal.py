@@ -168,8 +168,8 @@ def test_a_run_that_crashed_in_mid_round_resumes_without_the_site(strategy):
 
 
 def test_quafl_forgets_the_sites_pace_and_a_simulated_site_of_that_name_is_another():
-    run = RunFolder(simulate(QUAFL | {"rounds": 3}, "results/run").folder)
-    site = participation(run.path)[-1]["site"]
+    run = RunFolder(simulate(QUAFL | {"rounds": 6}, "results/run").folder)
+    site = min(run.checkpoint()["strategy"]["paces"])
     umbel.provision("federation", address="localhost", sites=[site])
     assert withdraw(site)["runs"] == []
     run.set_status(sites="real")
