@@ -1,6 +1,6 @@
 """The entry point, and the exit statuses.
 
-They are 2 for the user's mistake, 1 for a failed run, 77 for a site that is revoked, and 130 for Ctrl-C.
+They are 2 for the user's mistake, 1 for a failed run, 77 for a site that is revoked or has left, and 130 for Ctrl-C.
 """
 
 import logging
@@ -11,9 +11,9 @@ from typing import Annotated
 import typer
 
 import umbel
-from umbel.cli import experiments, federation, projects, studies
+from umbel.cli import experiments, federation, projects, records, studies
 from umbel.cli.display import ConsoleHandler, err
-from umbel.common.errors import Revoked
+from umbel.common.errors import Revoked, Terminated
 
 REVOKED_STATUS = 77  # EX_NOPERM. The files in deploy/ restart no site that ends with it.
 
@@ -22,6 +22,7 @@ app.add_typer(experiments.app)
 app.add_typer(projects.app)
 app.add_typer(studies.app)
 app.add_typer(federation.app)
+app.add_typer(records.app)
 
 
 @app.callback(invoke_without_command=True)
@@ -38,8 +39,12 @@ def _prepare_process() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = logging.getLogger("flwr").propagate = False  # a library may give the root a handler too
     # Being stopped by a service manager cleans up as Ctrl-C does. A shell's background job starts with Ctrl-C ignored.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, _terminate)
+
+
+def _terminate(*_: object) -> None:
+    raise Terminated
 
 
 def main() -> None:

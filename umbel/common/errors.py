@@ -27,7 +27,7 @@ class Unsupported(UsageError):
 
 
 class Revoked(UsageError):
-    """Raised at a site whose key the coordinator has revoked. No restart can mend that."""
+    """Raised at a site whose key the coordinator has revoked, or that has left its federation. No restart can mend that."""
 
 
 class RunError(UmbelError):
@@ -40,6 +40,10 @@ class Outage(RunError):
 
 class StopEarly(Exception):
     """Raise it in `on_round`, with a reason if you like, to end the run as finished."""
+
+
+class Terminated(KeyboardInterrupt):
+    """Raised in the `umbel` command on SIGTERM. It cleans up as Ctrl-C does, but is no request to stop a real run."""
 
 
 class WireError(UmbelError):

@@ -24,6 +24,7 @@ def overview(coordinator: CoordinatorFolder, timeout: float = ANSWER_SECONDS) ->
         nodes = control.nodes()
         runs = control.runs()
     latest = {run.out: run for run in runs}  # a resumed run shows once
+    first = {run.out: run.submitted_at for run in reversed(runs)}
     queued = [str(entry.folder) for entry in coordinator.queue.entries()]
     versions: Record = {}
     for run in runs:
@@ -37,7 +38,8 @@ def overview(coordinator: CoordinatorFolder, timeout: float = ANSWER_SECONDS) ->
             if node.status != "unregistered" or node.name not in admitted  # hide the old key of a readmitted site
         ],
         "runs": [
-            _run(Path(out), latest.get(out), queued, coordinator.notices) for out in dict.fromkeys([*latest, *queued])
+            _run(Path(out), latest.get(out), queued, first.get(out, ""), coordinator.notices)
+            for out in dict.fromkeys([*latest, *queued])
         ],
     }
 
@@ -53,8 +55,10 @@ def _site(node: Node, versions: Record) -> Record:
     }
 
 
-def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str], notices: Notices) -> Record:
+def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str], submitted: str, notices: Notices) -> Record:
     number = last_round(folder)
+    with contextlib.suppress(OSError, UsageError):  # Flower's first run on the folder stands in if run.json has no time
+        submitted = read_status(folder).get("submitted", submitted)
     if flower_run and not flower_run.finished:
         state = "running"
     elif flower_run is None or str(folder) in queued:
@@ -65,7 +69,7 @@ def _run(folder: Path, flower_run: FlowerRun | None, queued: list[str], notices:
         "folder": str(folder),
         "state": state,
         "round": number,
-        "submitted": flower_run.submitted_at[:19] if flower_run else "",
+        "submitted": submitted[:19],
         "waiting": _waiting(folder, number, notices) if state == "running" else "",
     }
 
