@@ -27,7 +27,7 @@ class Unsupported(UsageError):
 
 
 class Revoked(UsageError):
-    """Raised at a site whose key the coordinator has revoked, or that has left its federation. No restart can mend that."""
+    """Raised at a site that is revoked, or that has left its federation. No restart can mend that."""
 
 
 class RunError(UmbelError):

@@ -72,7 +72,7 @@ def test_a_site_leaves_in_mid_run_and_is_withdrawn_and_the_run_goes_on_without_i
         submit.send_signal(signal.SIGTERM)
         federation.ends_with(130)
         assert cli("site", "--leave", leaving).returncode == 0
-        assert federation.processes["site-1"].wait(120) == 2
+        assert federation.processes["site-1"].wait(120) == 77
         federation.kill("serve")  # so that the SuperLink tidies nothing up
         federation.processes["serve"].wait()
         result = cli("withdraw", "site-1", "--coordinator", federation.coordinator, "--confirm")
