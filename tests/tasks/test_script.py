@@ -322,6 +322,25 @@ def test_an_own_loop_combines_with_the_rest(changes):
     assert_learned(simulate(task(Plain, fit=one_step), changes), weights(simulate(Bare, changes).folder))
 
 
+@pytest.mark.parametrize("changes", [{}, PROVIDER_DP | SEEDED], ids=["site", "provider"])
+def test_fit_gets_its_sites_name_and_a_seed_for_each_call_that_follows_from_the_runs(changes):
+    def calls(seed):
+        given = []
+
+        def fit(self, model, data, config):
+            given.append((config["site"], config["seed"]))
+            np.random.seed(config["seed"])
+            assert torch.manual_seed(7).initial_seed() == 7  # the task's own seeding is left alone
+
+        simulate(task(Plain, fit=fit), changes | {"clients.count": 2, "rounds": 2, "seed": seed})
+        return given[1:]  # the first call is the trial before the run
+
+    first = calls(0)
+    sites, seeds = zip(*first, strict=True)
+    assert (set(sites), len(set(seeds)), calls(0)) == ({"site-0", "site-1"}, len(seeds), first)
+    assert not set(first) & set(calls(1))
+
+
 FIT = {"fit": one_step}
 PLATEAU = {"build_optimizer": sgd, "build_scheduler": lambda self, o, steps: lr_scheduler.ReduceLROnPlateau(o)}
 STEPPED = ("fedprox", "scaffold", "feddyn", "fednova", "fedsam", "ditto", "fedrep")

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, cast
@@ -31,6 +31,7 @@ from umbel.training.gpus import SplitOverGpus
 from umbel.training.job import Diverged, Job, Trained
 from umbel.training.losses import Losses
 from umbel.training.noised import NoFeed, NoisedStep
+from umbel.training.own_fit import call_fit, fit_config
 from umbel.training.own_loader import OwnLoader
 from umbel.training.own_optimizer import OwnOptimizer
 from umbel.training.step import Step
@@ -213,27 +214,16 @@ class Trainer:
     def _fit(self, job: Job) -> Trained:
         """Run local training through the user's own loop, `Task.fit`, and return the result with no count of steps."""
         context = self._context
-        config = self._config
         if job.relabel:
             raise Unsupported(
                 f"The attack changes training batches, and {type(context.task).__name__}.fit makes its own. Write "
                 "build_loader and build_optimizer in place of fit, or choose an attack on the update.",
                 code="attack-needs-batches",
             )
-        lr = learning_rate(config, round_number=job.round, step=0, steps=1)
-        settings = {"round": job.round, "lr": lr, "epochs": config.epochs or 1, "batch_size": config.batch_size}
-        context.model.zero_grad()
+        config = fit_config(context, self._config, job.round, job.owner)
         with seeded_globals(context.config.seed, job.round, *job.owner, "train", device=context.device):
-            data = subset(job.data, job.indices)
-            reported = context.task.fit(context.model, data, settings | {"device": context.device})
-        if not isinstance(reported, Mapping | None):
-            raise Unsupported(
-                f"{type(context.task).__name__}.fit must train the model that it is given, and return None or named "
-                'metrics, as in {"loss": value}.',
-                code="bad-fit-result",
-            )
-        context.model.to(context.device)
-        metrics = {metric_name(name): float(value) for name, value in (reported or {}).items()}
+            reported = call_fit(context, subset(job.data, job.indices), config)
+        metrics = {metric_name(name): float(value) for name, value in reported.items()}
         return self._outcome(job, context.layout.rounded(job.start.vector), metrics, steps=None)
 
     def _outcome(self, job: Job, start: Tensor, metrics: dict[str, float], *, steps: int | None) -> Trained:

@@ -65,7 +65,13 @@ class TrainingHooks(Plugin):
         Args:
             model: The model to train in place. It holds the round's global weights.
             data: The training examples of one site alone, or under provider-level privacy those of one provider.
-            config: The values of "round", "lr", "epochs", "batch_size" and "device".
+            config: The values of "round", "lr", "epochs", "batch_size" and "device", the name of the "site", and a
+                "seed" that differs for each site and round and follows from the run's seed.
+
+        Example:
+            def fit(self, model, data, config):
+                loader = DataLoader(data.examples, config["batch_size"], shuffle=True)
+                return {"loss": my_training_loop(model, loader, config["epochs"], config["lr"])}
         """
         raise NotImplementedError
 
