@@ -10,9 +10,10 @@ from tests.support.errors import logged, raises
 from tests.support.hospitals import write_patients
 from tests.support.runs import blobs, cli, lines, rows, simulate
 from tests.support.tasks import Blobs
-from umbel.studies.file import plan_lines, read_study
+from umbel.studies.file import read_study
 from umbel.studies.fingerprints import own_code
-from umbel.studies.tables import readable
+from umbel.studies.plan import plan_lines
+from umbel.studies.table.digits import rounded
 
 VALIDATED = {"evaluate.validation": 0.1, "clients.stratify": True}
 NOISY = {"rounds": 5, "train.lr": 3.0, "clients.partition": "dirichlet", "clients.alpha": 0.1}
@@ -189,10 +190,17 @@ def test_a_mistake_in_the_study_file_shows_before_any_run(keys, code):
     assert not Path("study").exists()
 
 
-def test_metrics_have_the_digits_that_their_spread_bears():
-    table = [{"row": "a", "x": 0.881234, "x_sd": 0.01234}, {"row": "b", "x": 0.7, "x_sd": 0.03}]
-    _, cells, _ = readable([row | {"runs": 3, "failed": 0, "notes": ""} for row in table])
-    assert [line[1] for line in cells] == ["0.881 ± 0.012", "0.700 ± 0.030"]
+@pytest.mark.parametrize(
+    ("column", "texts"),
+    [
+        ([(0.881234, 0.01234), (0.7, 0.03), (None, None)], ["0.881 ± 0.012", "0.700 ± 0.030", ""]),
+        ([(0.3512, 0.011), (2e30, 1e30)], ["0.351 ± 0.011", "2.00e+30 ± 1.00e+30"]),
+        ([(0.00042, None), (2.3, None), (2.4, None)], ["0.00042", "2.30", "2.40"]),
+        ([(0.0, 0.0), (-0.25, 0.1)], ["0.00 ± 0.00", "-0.25 ± 0.10"]),
+    ],
+)
+def test_metrics_have_the_digits_that_their_spread_bears(column, texts):
+    assert rounded(column) == texts
 
 
 def test_the_shipped_study_has_the_papers_settings():
@@ -256,8 +264,3 @@ def test_a_rows_code_is_only_what_its_own_modules_import():
     found = plan_lines(*read_study({"experiment": {"task": {"name": "lazy_task:Mine"}}, "rows": named}), Path(), {}, ())
     first, second = (set(own_code(line.candidates[0].jobs[0].asked)) for line in found)
     assert (first, second - first) == ({"lazy_task", "parts.late"}, {"other_rule"})
-
-
-def test_a_grid_key_with_no_effect_gets_a_note():
-    first, second = study({"rounds": 1}, grid={"clients.alpha": [0.1, 10.0]})
-    assert (first["notes"], "no effect" in second["notes"]) == ("", True)

@@ -42,8 +42,10 @@ def recipes(name: Annotated[str | None, typer.Argument(help="The recipe to print
     if name:
         print(recipe_path(name).read_text(encoding="utf-8"), end="")
         return
-    for recipe, text in umbel.recipes().items():
-        out.print(f"{recipe:<16}{text.splitlines()[0].removeprefix('# ')}")
+    known = umbel.recipes()
+    width = max(map(len, known))
+    for recipe, text in known.items():
+        out.print(f"{recipe:<{width}}  {text.splitlines()[0].removeprefix('# ')}")
 
 
 @app.command()

@@ -1,7 +1,7 @@
 """The commands that start a project, and that compare its runs."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -9,6 +9,7 @@ import umbel
 from umbel.cli.display import out as console
 from umbel.cli.display import progress, show_cells, show_rows, show_sweep
 from umbel.cli.options import Experiment, Sets, overrides
+from umbel.cli.studies import show_study
 from umbel.common.preload import preload
 
 app = typer.Typer()
@@ -65,21 +66,15 @@ def study(
 ) -> None:
     """Run a study's rows, grid and seeds, and write its table as CSV, Markdown and LaTeX."""
     preload("umbel.studies.command")
-    from umbel.studies.tables import readable
+    from umbel.studies.command import run_study
 
-    lines = umbel.study(
+    tables = run_study(
         file, out=out, overrides=overrides(sets), data=data, rows=row or (), seeds=seeds, workers=workers, ray=ray
     )
-    parts: dict[str, list[dict[str, Any]]] = {}
-    for line in lines:
-        parts.setdefault(line.pop("part", ""), []).append(line)
-    for part, own in parts.items():
-        header, cells, notes = readable(own)
-        show_cells([part, *header[1:]], cells)
-        for note in notes:
-            console.print(note, style="yellow")
+    for part, results in tables.items():
+        show_study(part, results)
     show_rows({"tables and charts": out, "report": out / "report.html"})
-    if failed := sum(line["failed"] for line in lines):
+    if failed := sum(line["failed"] for results in tables.values() for line in results.rows):
         raise umbel.RunError(f"{failed} run(s) are missing from the table.")
 
 

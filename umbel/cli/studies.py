@@ -1,17 +1,22 @@
-"""The commands `stats` and `compare`, which look at the sites' data and at what federating gains them."""
+"""The commands `stats` and `compare`, and the tables of `study` in the terminal."""
 
 import itertools
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.text import Text
 
 import umbel
 from umbel.cli.display import out as console
 from umbel.cli.display import progress, show_cells, show_cohort, show_rows
 from umbel.cli.options import Experiment, Json, RealSites, Sets, overrides
 from umbel.common.preload import preload
+
+if TYPE_CHECKING:
+    from umbel.studies.table.layout import Cell, Layout
+    from umbel.studies.table.results import Results
 
 app = typer.Typer()
 _MOST_COLUMNS = 200  # that `stats` prints
@@ -82,3 +87,34 @@ def compare(
     show_rows({"table": out / f"{design or 'comparison'}.csv", "report": out / f"{design or 'comparison'}.html"})
     if failed := sum("failed" in own for own in found.get("tests", {}).values()):
         raise umbel.RunError(f"{failed} row(s) have no results.", code="rows-missing")
+
+
+def show_study(part: str, results: "Results") -> None:
+    """Print a study's table with its caption and notes. With a grid, the paper's layout follows the detailed one."""
+    from umbel.studies.table.layout import as_in_a_paper, detailed, footnotes, visible
+
+    if part:
+        console.print(f"\n{visible(part)}", style="bold")
+    _show_layout(detailed(results))
+    if len((paper := as_in_a_paper(results)).header) > 2:
+        console.print()
+        _show_layout(paper)
+    starred = ["A star marks the best."] if any(row["best"] for row in results.rows) else []
+    console.print(visible(" ".join([*results.caption, *starred])))
+    for note in footnotes(results):
+        console.print(note, style="yellow")
+
+
+def _show_layout(layout: "Layout") -> None:
+    """Print a table in aligned columns. The best result is bold, and has a star since a log has no bold."""
+
+    def drawn(cell: "Cell") -> Text:
+        text = (f"{cell.text} *", "bold") if cell.is_best else cell.text
+        return Text.assemble(text, f" ({cell.remark})" if cell.remark else "")
+
+    lines = [list(map(Text, layout.header)), *(list(map(drawn, row)) for row in layout.rows)]
+    widths = [max(cell.cell_len for cell in column) for column in zip(*lines, strict=True)]
+    for line in lines:
+        for cell, width in zip(line[:-1], widths, strict=False):
+            cell.align("left", width)
+        console.print(Text("  ").join([Text(), *line]))

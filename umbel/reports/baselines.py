@@ -4,17 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.reports.page import folded, table, tag, write_page
+from umbel.reports.page import write_template
 from umbel.reports.site_results import Table, metric_text, number, site_notes, site_table
 from umbel.reports.troubles import unsound_notes
 from umbel.reports.validation import failure_word
 
 RIDGE_PENALTY = 1.0  # for a site whose own rows have no plain regression
 _SUMMARIES = {"overall": "all together", "weighted_mean": "weighted mean", "unweighted_mean": "unweighted mean"}
-_PAIRED = (
-    "A difference is over all the sites' test patients together. Its interval pairs the two models' results for each "
-    "patient, and one that includes 0 doesn't show that either model is better."
-)
 
 
 def baseline_table(found: Mapping[str, Any], name: str | None = None) -> Table:
@@ -64,19 +60,16 @@ def write_baselines(found: Mapping[str, Any], path: Path) -> None:
     """Write the HTML page that compares the federated model with pooled and single-site ones, from `umbel.compare`."""
     federated = found["federated"]
     headline = federated["figure"]
-    parts = [
-        tag("p", "Every model has the same preprocessing, and is tested on the same patients."),
-        table(*baseline_table(found)),
-        tag("p", _PAIRED),
-        *(tag("p", note) for note in [*site_notes(federated), *baseline_notes(found)]),
-        tag("h2", "Other metrics"),
-        *(folded(name, table(*baseline_table(found, name))) for name in federated["summary"] if name != headline),
-        tag("h2", "With 95% intervals"),
-    ]
-    for label, own in _models(found).items():
-        if "failed" not in own:
-            parts.append(folded(", ".join([label, *unsound_notes(own)]), table(*site_table(own))))
-    write_page(path, "Federated, alone and pooled", parts)
+    fitted = {label: own for label, own in _models(found).items() if "failed" not in own}
+    write_template(
+        path,
+        "baselines.html",
+        title="Federated, alone and pooled",
+        headline=baseline_table(found),
+        notes=[*site_notes(federated), *baseline_notes(found)],
+        others={name: baseline_table(found, name) for name in federated["summary"] if name != headline},
+        intervals={", ".join([label, *unsound_notes(own)]): site_table(own) for label, own in fitted.items()},
+    )
 
 
 def _paired_name(found: Mapping[str, Any], name: str) -> str:

@@ -11,7 +11,7 @@ from umbel.common.config.overrides import dotted
 from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, spread_text
 from umbel.common.storage.run_status import Record
 from umbel.reports import charts
-from umbel.reports.page import folded, table, tag, write_page
+from umbel.reports.page import write_template
 from umbel.reports.single import quality_of, shown_settings
 from umbel.reports.troubles import counted, troubles, unsound_notes
 from umbel.server.folder import RunFolder
@@ -82,24 +82,17 @@ def write_comparison(groups: Sequence[Group], path: Path, notes: Mapping[str, li
         )
         for run in runs
     ]
-    unfinished = not all(run.ended_well() for run in runs)
-    parts = [
-        tag(
-            "p",
-            "The last round's metrics of the runs that ended well, as a mean and a standard deviation over the seeds.",
-        ),
-        table(["", "Runs", *(metric.replace("_", " ") for metric in metrics), "Notes"], results),
-        tag("h2", "Progress"),
-        charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
-        tag("h2", "Settings that differ"),
-        table(["Key", *(group.name for group in groups)], differing) if differing else tag("p", "None but the seed."),
-        folded(
-            "Each run: some are unfinished" if unfinished else "Each run",
-            table(["Folder", "Seed", "State", "Rounds", "Privacy"], states),
-            is_open=unfinished,
-        ),
-    ]
-    write_page(path, f"{len(runs)} runs compared", parts)
+    write_template(
+        path,
+        "runs.html",
+        title=f"{len(runs)} runs compared",
+        results=(["", "Runs", *(metric.replace("_", " ") for metric in metrics), "Notes"], results),
+        curves=charts.curves({group.name: group.runs for group in groups}, statistics.mode(qualities)),
+        names=[group.name for group in groups],
+        differing=differing,
+        states=states,
+        unfinished=not all(run.ended_well() for run in runs),
+    )
 
 
 def spread(values: Sequence[float]) -> tuple[float | None, float | None]:

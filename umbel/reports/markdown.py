@@ -1,14 +1,7 @@
-"""The building blocks of a Markdown page. Every text that comes in is escaped."""
+"""Escaping text for a Markdown page."""
 
 import html
 import re
-from collections.abc import Sequence
-
-
-def markdown_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    """Return a Markdown table with every cell escaped."""
-    cells = [map(markdown_text, header), ["---"] * len(header), *(map(markdown_text, row) for row in rows)]
-    return "\n".join(f"| {' | '.join(row)} |" for row in cells)
 
 
 def markdown_text(value: object) -> str:

@@ -3,7 +3,7 @@
 import base64
 import re
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from markupsafe import Markup, escape
 
@@ -19,11 +19,6 @@ _SPREAD = re.compile(r"[-\d.,]{1,20} ± [\d.,]+|\([-−\d.,]+ to [-−\d.,]+\)")
 
 def template(name: str) -> "Template":
     return _environment(is_markdown=name.endswith(".md")).get_template(name)
-
-
-def macros() -> Any:
-    """Return the macros of parts.html, to be called as functions."""
-    return template("parts.html").module
 
 
 @cache

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.storage.files import csv_text, write_atomic
-from umbel.reports.page import table, tag, write_page
+from umbel.reports.page import write_template
 from umbel.reports.site_results import Table, metric_text
 
 _MEAN = "mean, weighted by n"
@@ -74,15 +74,15 @@ def write_validation(found: Mapping[str, Any], folder: Path) -> None:
             lines.append([label, own["n"], own["events"], name, *cells])
     write_atomic(folder / f"{design}.csv", csv_text(lines).encode(errors="replace"))
     title, lead, meaning = _DESIGNS[design]
-    header, rows = validation_table(found, every_metric=True)
-    parts = [
-        tag("p", f"{lead} The intervals are at 95%."),
-        table(*validation_table(found)),
-        *(tag("p", note) for note in [meaning, *validation_notes(found)]),
-        tag("h2", "All metrics"),
-        table(header, rows),
-    ]
-    write_page(folder / f"{design}.html", title, parts)
+    write_template(
+        folder / f"{design}.html",
+        "validation.html",
+        title=title,
+        lead=lead,
+        leading=validation_table(found),
+        notes=[meaning, *validation_notes(found)],
+        whole=validation_table(found, every_metric=True),
+    )
 
 
 def _results(found: Mapping[str, Any]) -> list[tuple[str, Mapping[str, Any]]]:

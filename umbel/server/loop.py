@@ -185,8 +185,11 @@ class Coordinator:
             public["unsound"] = 1
         self._check_time_limit()
         if self._evaluates(number):
+            of_training = len(self._recorder.transfers)
             public |= pick_threshold(self.evaluator, self.strategy, number, weights)
             public |= self.evaluator.score(weights) | self.strategy.evaluate_at_sites(number, weights)
+            if of_scoring := self._recorder.transfers[of_training:]:
+                of_sample["bytes_scoring"] = sum(transfer.bytes for transfer in of_scoring)
             self.progress.consider_for_best(number, public)
         return self._log_and_commit(number, weights, of_sample, public)
 

@@ -1,6 +1,5 @@
 """`umbel study`: running a study, from its file to its table."""
 
-import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,16 +10,16 @@ from umbel.api.result import OnRound
 from umbel.api.runs import showing_cause
 from umbel.common.config.settings import parse
 from umbel.common.errors import UsageError
-from umbel.common.storage.run_status import Record
 from umbel.experiment import Source
-from umbel.studies.file import Line, StudyFile, folder_name, plan_lines, read_study, require_rows
+from umbel.studies.file import StudyFile, folder_name, read_study
 from umbel.studies.jobs import Job
-from umbel.studies.page import write_parts_page, write_study_page
-from umbel.studies.results import best_by_folds, judge, note_identical_runs, published_lines, warn_of_missing_metric
+from umbel.studies.plan import Line, plan_lines, require_rows
 from umbel.studies.runner import open_runner
-from umbel.studies.tables import write_tables
-
-logger = logging.getLogger(__name__)
+from umbel.studies.table.files import write_tables
+from umbel.studies.table.lines import best_by_folds
+from umbel.studies.table.outcomes import warn_of_missing_metric
+from umbel.studies.table.page import write_parts_page, write_study_page
+from umbel.studies.table.results import Results, tabulate
 
 
 class _Part(NamedTuple):
@@ -31,7 +30,6 @@ class _Part(NamedTuple):
     lines: list[Line]
 
 
-@showing_cause()
 def study(
     file: Source,
     *,
@@ -47,7 +45,8 @@ def study(
     """Run a set of experiments that compares methods, write its tables and charts, and return the lines of table.csv.
 
     Each named variant (a row) is run with each combination of settings and each seed. A run that fails is noted in its
-    row, and the other runs go on. If the study has several parts, each line names its own under `part`.
+    row, and the other runs go on. A line has `best` set if it is bold in the table. If the study has several parts,
+    each line names its own under `part`. docs/studies.md describes the file and the tables.
 
     Args:
         file: A study file, the name of a study that ships with Umbel, or a mapping of the same keys.
@@ -61,7 +60,31 @@ def study(
         ray: The address of a Ray cluster to run on, or "local" to start one here.
         on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned. The
             runs then go one after another in this process.
+
+    Example:
+        rows = {"FedAvg": {}, "FedProx": {"algorithm.name": "fedprox"}}
+        lines = umbel.study({"experiment": "digits", "seeds": 3, "rows": rows}, out="results")
+        print([(line["row"], line["test_accuracy"]) for line in lines])
     """
+    chosen: dict[str, Any] = {"overrides": overrides, "data": data, "rows": rows, "seeds": seeds}
+    tables = run_study(file, out=out, **chosen, workers=workers, ray=ray, on_round=on_round)
+    return [{"part": name, **line} if name else line for name, results in tables.items() for line in results.rows]
+
+
+@showing_cause()
+def run_study(
+    file: Source,
+    *,
+    out: PathLike,
+    overrides: Overrides,
+    data: PathLike | None,
+    rows: Sequence[str],
+    seeds: int | Sequence[int] | None,
+    workers: int | None,
+    ray: str | None,
+    on_round: OnRound | None = None,
+) -> dict[str, Results]:
+    """Do the work of `study`, and return each part's results by its name. The name is "" if there are no parts."""
     root = Path(out).resolve()
     if (on_round and (ray or (workers or 1) > 1)) or (ray and workers):
         raise UsageError("Give only one of workers, ray and on_round.", code="bad-arguments")
@@ -82,10 +105,9 @@ def study(
         run = partial(runner.run, workers=1 if on_round else workers, ray=ray)
         _make_runs(list(planned.values()), run)
         tables = {name: _write_results(part) for name, part in planned.items()}
-        if not whole.parts:
-            return tables[""]
-        write_parts_page(tables, root)
-    return [{"part": name, **line} for name, lines in tables.items() for line in lines]
+        if whole.parts:
+            write_parts_page(tables, root)
+    return tables
 
 
 def _make_runs(parts: Sequence[_Part], run: Callable[..., None]) -> None:
@@ -93,7 +115,7 @@ def _make_runs(parts: Sequence[_Part], run: Callable[..., None]) -> None:
 
     def check(job: Job) -> None:
         part = next(part for part in parts if job.path.is_relative_to(part.folder))
-        warn_of_missing_metric(job, part.settings.report.metric)
+        warn_of_missing_metric(job, part.settings.report)
 
     candidates = [candidate for part in parts for line in part.lines for candidate in line.candidates]
     run([job for candidate in candidates for job in candidate.folds or candidate.jobs], on_done=check)
@@ -106,16 +128,9 @@ def _make_runs(parts: Sequence[_Part], run: Callable[..., None]) -> None:
     run([job for candidate in best for job in candidate.jobs], on_done=check)
 
 
-def _write_results(part: _Part) -> list[Record]:
-    """Write the tables and the page of one part of a study, and return the lines of its table."""
-    report = part.settings.report
-    judged = [judge(line, report) for line in part.lines]
-    note_identical_runs(judged)
-    for criterion in dict.fromkeys(each.criterion for each in judged):
-        logger.info("%s", criterion)
-    rows = [each.cells for each in judged]
-    if part.settings.published:
-        rows += published_lines(part.settings.published, judged, report)
-    write_tables(rows, judged, part.folder)
-    write_study_page(rows, judged, report, part.folder)
-    return rows
+def _write_results(part: _Part) -> Results:
+    """Read the runs of one part of a study, and write its tables and its page."""
+    results = tabulate(part.lines, part.settings)
+    write_tables(results, part.folder)
+    write_study_page(results, part.folder)
+    return results

@@ -41,7 +41,7 @@ def compare(
 
     The result has `federated`, `alone` (by site) and `pooled`, each in the form of sites.json. Real sites, and
     experiments with `clients.holdout` or `clients.sites`, have no `pooled`. The table goes into comparison.csv and
-    comparison.html. Under `difference`, each model but the federated one has the federated model's metrics less its
+    comparison.html. Under `difference`, each model but the federated one has the federated model's metrics minus its
     own, with paired 95% intervals.
 
     With `leave_one_out` or `folds` it validates the federated model instead. The result then has each test set's
@@ -55,6 +55,10 @@ def compare(
         leave_one_out: Train without each site in turn, and test on all that site's examples.
         folds: Cross-validate a table's model in so many folds of patients. Real sites take 2, 5 or 10.
         on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
+
+    Example:
+        found = umbel.compare("heart", overrides={"task.path": "heart.csv"}, out="compared")
+        print(found["federated"]["summary"], list(found["alone"]))
     """
     root = Path(out).resolve()
     real_sites = None if coordinator is None else Path(coordinator)

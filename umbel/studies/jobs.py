@@ -3,7 +3,8 @@
 import json
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.metadata import version
@@ -16,7 +17,7 @@ from umbel.api.runs import resume, simulate
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config
 from umbel.common.config.settings import parse
-from umbel.common.errors import UmbelError, UsageError
+from umbel.common.errors import UmbelError, UsageError, as_run_error
 from umbel.common.storage.files import make_folder, unused_path, write_atomic
 from umbel.common.storage.migrations.runs import upgrade_origin
 from umbel.common.storage.run_status import Record, read_json
@@ -113,9 +114,7 @@ class Job:
         origin = self.origin()
         if not self.has_begun() or "code" not in origin:
             return ""
-        # A record lacks the keys that Umbel has gained since it was written, and their defaults change nothing.
-        defaults = _settings(parse(Config, {"task": {"name": self.asked.task.name}}))
-        if changed := first_difference(defaults | origin["settings"], defaults | _settings(self.asked)):
+        if changed := self._changed_setting(origin):
             return f"the setting {changed}"
         if not self.is_solved and self.was_solved:  # a new [train] section may have nothing but default values
             return "the solver"
@@ -123,6 +122,15 @@ class Job:
             return f"the code of {changed}"
         changed = first_difference(origin["data"], data.of(self.asked))
         return changed and f"the data in {changed}"
+
+    def has_these_settings(self) -> bool:
+        """Return whether the run has begun, and its record has the settings that this job asks for."""
+        return self.has_begun() and "settings" in (origin := self.origin()) and not self._changed_setting(origin)
+
+    def _changed_setting(self, origin: Record) -> str:
+        # A record lacks the keys that Umbel has gained since it was written, and their defaults change nothing.
+        defaults = _settings(parse(Config, {"task": {"name": self.asked.task.name}}))
+        return first_difference(defaults | origin["settings"], defaults | _settings(self.asked))
 
     def has_outdated_split(self) -> bool:
         """Return whether the stored run splits its patients into training and test sets unlike a new run would."""
@@ -173,6 +181,16 @@ class Job:
                 )
         except self.tolerated as error:
             self.note(error=str(error), no_fit=isinstance(error, FitError))
+
+
+@contextmanager
+def naming(folder: Path) -> Iterator[None]:
+    """Begin the message of any mistake in the block with the row and the setting whose runs go into `folder`."""
+    try:
+        with as_run_error():
+            yield
+    except UsageError as error:
+        raise UsageError(f"With {folder.parent.name}/{folder.name}: {error}", code=error.code) from None
 
 
 def fold_jobs(job: Job, folds: int, folder: Path) -> list[Job]:

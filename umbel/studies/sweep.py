@@ -12,10 +12,12 @@ from umbel.experiment import Source
 from umbel.reports import compare, write_comparison
 from umbel.reports.comparison import last_metrics, spread
 from umbel.reports.troubles import counted
-from umbel.studies.file import combinations, folder_name, label, require_run_count
+from umbel.studies.file import folder_name, label
 from umbel.studies.jobs import Job
+from umbel.studies.plan import combinations, require_run_count
+from umbel.studies.probes import Probes
 from umbel.studies.runner import open_runner
-from umbel.studies.tables import write_records
+from umbel.studies.table.files import write_records
 from umbel.studies.unrecorded import require_same_run
 
 
@@ -40,6 +42,10 @@ def sweep(
         overrides: Settings to change for every run, under dotted keys.
         out: The sweep's folder. Give the same folder again to go on, as with `study`.
         on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
+
+    Example:
+        rows = umbel.sweep("digits", grid={"train.lr": [0.01, 0.1]}, seeds=3, out="sweep")
+        print([(row["train.lr"], row["test_accuracy"]) for row in rows])
     """
     grid = dict(grid or {})
     root = Path(out).resolve()
@@ -59,7 +65,11 @@ def sweep(
         for job in every_job:
             require_same_run(job)
         runner.run(every_job)
-        notes = {name: counted(job.notes() for job in own) for name, own in jobs.items()}
+        probes = Probes()
+        notes = {
+            name: counted(job.notes() for job in own) + _notes_on(own[0], settings[name], probes)
+            for name, own in jobs.items()
+        }
         if made := [job.run for job in every_job if job.has_begun()]:
             write_comparison(compare(made), root / "report.html", notes)
         unset = {key: "" for setting in settings.values() for key in setting}
@@ -69,6 +79,19 @@ def sweep(
         ]
         write_records(root / "summary.csv", rows)
     return rows
+
+
+def _notes_on(job: Job, setting: Mapping[str, Any], probes: Probes) -> list[str]:
+    """Return what a reader should know of a setting's scores: which keys did nothing, and which model they are of."""
+    if not job.is_done():
+        return []
+    notes = [f"{key} has no effect, since nothing reads it" for key in sorted(probes.unread(job, setting))]
+    if probes.has_own_models(job):
+        notes.append(
+            "each site has a model of its own, which only the site_* metrics score. Any test_* metric is the global "
+            "model's"
+        )
+    return notes
 
 
 def _summary(jobs: list[Job]) -> dict[str, Any]:

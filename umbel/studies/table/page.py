@@ -11,63 +11,59 @@ import numpy as np
 from matplotlib import rc_context
 
 from umbel.common.storage.files import write_atomic
-from umbel.common.storage.run_status import Record
 from umbel.reports.charts import AXES
 from umbel.reports.figures import inline_svg, new_figure, plain, tidy
-from umbel.reports.page import table, tag, write_page
-from umbel.studies.file import TableSettings, folder_name, label
-from umbel.studies.results import Judged, Outcome
-from umbel.studies.tables import readable
+from umbel.reports.page import write_template
+from umbel.studies.file import folder_name, label
+from umbel.studies.table.layout import as_in_a_paper, detailed, footnotes, visible
+from umbel.studies.table.lines import Judged
+from umbel.studies.table.outcomes import Outcome
+from umbel.studies.table.results import Results
 
 _CHARTS = {"rounds": "round", "traffic": "megabytes"}  # each file's name, and what it has on the x axis
 _PANELS = 12
 _STYLES = ("-", "--", "-.", ":")  # for print without colour
 
 
-def write_parts_page(parts: Mapping[str, Sequence[Record]], root: Path) -> None:
+def write_parts_page(parts: Mapping[str, Results], root: Path) -> None:
     """Write the report.html of a study with several parts, which has each part's table."""
-    sections = []
-    for name, rows in parts.items():
-        header, cells, notes = readable(rows)
-        sections += [tag("h2", name), table(header, cells), *(tag("p", note) for note in notes)]
-        sections.append(tag("p", f"The folder {folder_name(name)} has this table's files, its charts and its runs."))
-    write_page(root / "report.html", root.name, sections)
+    shown = [{"name": visible(name), "folder": folder_name(name), **_tables(own)} for name, own in parts.items()]
+    write_template(root / "report.html", "study_parts.html", title=visible(root.name), studies=shown)
 
 
-def write_study_page(rows: Sequence[Record], judged: Sequence[Judged], settings: TableSettings, root: Path) -> None:
-    """Write a study's report.html with these rows, and its charts of the metric against rounds and traffic."""
-    header, cells, notes = readable(rows)
-    when = "its best round on validation data" if settings.round == "best" else "its last round"
-    parts = [
-        tag("p", f"Each run's test metric in {when}, as the mean and the standard deviation over the seeds."),
-        *(tag("p", criterion) for criterion in dict.fromkeys(each.criterion for each in judged)),
-        table(header, cells),
-        *(tag("p", note) for note in notes),
-    ]
-    if settings.folds:
-        parts.append(tag("p", f"Settings are picked by {settings.folds}-fold cross-validation in the training rows."))
+def write_study_page(results: Results, root: Path) -> None:
+    """Write a study's report.html, and its charts of the metric against rounds and traffic."""
+    charts = []
     for name, across in _CHARTS.items():
-        figure = _chart(judged, across)
+        figure = _chart(results.judged, across)
         for ending in ("svg", "pdf"):
             (root / f"{name}.{ending}").unlink(missing_ok=True)
             if figure:
                 write_atomic(root / f"{name}.{ending}", _saved(figure, ending))
-        parts.append(inline_svg(figure) if figure else "")
-    parts.append(tag("p", "runs.csv lists every run, with its folder and the digests of its code and data."))
-    write_page(root / "report.html", root.name, parts)
+        if figure:
+            charts.append(inline_svg(figure))
+    write_template(root / "report.html", "study.html", title=visible(root.name), study=_tables(results), charts=charts)
+
+
+def _tables(results: Results) -> dict[str, Any]:
+    return {
+        "paper": as_in_a_paper(results),
+        "details": detailed(results),
+        "caption": visible(" ".join(results.caption)),
+        "notes": footnotes(results),
+    }
 
 
 def _chart(judged: Sequence[Judged], across: str) -> Any:
     """Plot a study's mean test metric against rounds or traffic (`across`), with a curve for each variant.
 
-    Each curve has a band of one standard deviation, and each grid point a panel. Return None if there is nothing to
-    plot.
+    Each curve has a band of one standard deviation, and each grid point a panel for each metric. Return None if there
+    is nothing to plot.
     """
-    panels: dict[str, list[tuple[str, list[Outcome]]]] = {}
+    panels: dict[tuple[str, str], list[tuple[str, list[Outcome]]]] = {}
     for each in judged:
-        runs = [run for run in each.outcomes[each.picked] if run.values and across in run.curve[0]]
-        if runs and each.cells["runs"]:
-            panels.setdefault(label(each.line.point), []).append((each.line.row, runs))
+        if runs := [run for run in each.counting if across in run.curve[0]]:
+            panels.setdefault((visible(label(each.line.point)), each.metric), []).append((each.line.row, runs))
     if not panels:
         return None
     rows = list(dict.fromkeys(each.line.row for each in judged))
@@ -75,8 +71,8 @@ def _chart(judged: Sequence[Judged], across: str) -> Any:
     height = -(-min(len(panels), _PANELS) // columns)
     figure = new_figure(4.2 * columns, 3 * height + 0.4)
     legend = {}
-    for index, (title, lines) in enumerate(list(panels.items())[:_PANELS], 1):
-        up = plain(lines[0][1][0].metric.replace("_", " "))
+    for index, ((title, metric), lines) in enumerate(list(panels.items())[:_PANELS], 1):
+        up = plain(visible(metric.replace("_", " ")))
         axes = figure.add_subplot(height, columns, index, title=plain(title), xlabel=AXES[across], ylabel=up)
         axes.locator_params(axis="x", nbins=6, integer=across == "round")
         tidy(axes)
@@ -87,8 +83,8 @@ def _chart(judged: Sequence[Judged], across: str) -> Any:
             (legend[row],) = axes.plot(places, means, marker="." if len(places) < 3 else "", **style)
             axes.fill_between(places, means - deviations, means + deviations, color=colour, alpha=0.15, linewidth=0)
     if len(panels) > _PANELS:
-        figure.suptitle(f"The first {_PANELS} of the grid's {len(panels)} points")
-    names = [f" {plain(name)}" for name in legend]
+        figure.suptitle(f"The first {_PANELS} of {len(panels)} charts")
+    names = [f" {plain(visible(name))}" for name in legend]
     figure.legend(legend.values(), names, loc="outside lower center", ncols=min(2 * columns, len(names)), frameon=False)
     return figure
 
