@@ -107,4 +107,5 @@ lint: install
 
 docs: install
 	$(BIN)/python scripts/config_reference.py > docs/configuration.md
+	$(BIN)/python scripts/api_reference.py > docs/api.md
 	$(BIN)/python scripts/combinations.py > docs/combinations.md

@@ -6,10 +6,6 @@ theme: {name: readthedocs, highlightjs: false}
 extra_css: [tables.css]
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          options: {heading_level: 3, show_root_heading: true, show_root_full_path: false, show_source: false, show_bases: false, members_order: source, filters: ["!^_"]}
 nav:
   - index.md
   - glossary.md

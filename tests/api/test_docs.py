@@ -2,6 +2,7 @@
 
 import inspect
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -93,6 +94,10 @@ def test_every_public_function_says_what_it_is_for_and_lists_its_arguments():
     assert lacking == []
 
 
-def test_the_api_reference_has_every_public_name():
-    listed = re.findall(r"^::: umbel\.(?:\w+\.)*(\w+)$", (ROOT / "docs/api.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted(umbel.__all__)
+def test_the_api_reference_is_current_and_has_every_public_name(capsys):
+    runpy.run_path(str(ROOT / "scripts/api_reference.py"), run_name="__main__")
+    page = capsys.readouterr().out
+    assert page == (ROOT / "docs/api.md").read_text(), "run `make docs`"
+    assert sorted(re.findall(r"^### `umbel\.(\w+)`$", page, re.MULTILINE)) == sorted(umbel.__all__)
+    for example in re.findall(r"^Example.*:\n\n```python\n((?s:.*?))```", page, re.MULTILINE):
+        compile(example, "docs/api.md", "exec")

@@ -15,10 +15,18 @@ from umbel.simulation.engines import engine_ready, open_transport
 def adapt(folder: PathLike, *, overrides: Overrides = None, coordinator: PathLike | None = None) -> dict[str, Any]:
     """Adapt a run's last model to each site's own data, and return the summary that goes into adaptation.json.
 
+    Each site fine-tunes the shared model in several ways, and also trains a model alone. The summary has each site's
+    test scores under `sites` and their `means`, which show what joining has gained the sites. The run needs
+    `clients.holdout`, so that each site has examples to pick a method on and to test it on.
+
     Args:
         folder: The run's folder, or its `Result`.
         overrides: Settings to change, under dotted keys as `--set` has them, such as `{"adapt.epochs": 10}`.
         coordinator: The coordinator's folder, which a run on real sites needs.
+
+    Example:
+        result = umbel.simulate("digits", overrides={"rounds": 2, "clients.count": 3, "clients.holdout": 0.3})
+        print(umbel.adapt(result, overrides={"adapt.epochs": 2})["means"])
     """
     run = RunFolder.open(Path(folder))
     if (run.status().get("sites") == "real") != (coordinator is not None):

@@ -49,7 +49,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Score a run's model on the task's test split, and return the metrics by name, such as `test_loss`.
 
-    Data that has no test split is scored whole. Nothing trains.
+    If the data has no test split, all its examples are scored. The model is not changed.
 
     Args:
         folder: The run's folder, or its `Result`.
@@ -61,11 +61,14 @@ def evaluate(
             sites are scored as `external` ones.
         external: The names of sites that have not trained the model, to score it on all their examples. The results go
             into a new folder under the run's evaluations/, and are returned as `external_*`, with `_low` and `_high`.
-        against: Another run with the same test patients, or a model file. This model's metrics less the other's are
-            returned as `difference_*`, with a paired 95% interval in `_low` and `_high`, and a `_p_value`.
+        against: Another run with the same test patients, or a model file. This model's metrics minus the other's
+            are returned as `difference_*`, with a paired 95% interval in `_low` and `_high`, and a `_p_value`.
         coordinator: The coordinator's folder, to ask the real sites.
         accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
             change the model's results. By default that raises a `UsageError`.
+
+    Example:
+        print(umbel.evaluate("runs/first", best=True)["test_accuracy"])
     """
     return evaluated(
         folder,

@@ -50,11 +50,14 @@ def predict(
         folder: The run's folder, or its `Result`.
         source: The file or folder to predict for.
         out: An empty or new folder for the predictions. Default: a new folder named `predictions`.
-        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.device": "cpu"}`.
         best: Take the best round's model instead of the last round's.
         site: Take the adapted or personal model of the simulated site with this name.
         accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
             change the model's results. By default that raises a `UsageError`.
+
+    Example:
+        files = umbel.predict("runs/heart", "new-patients.csv", out="predictions")
     """
     out = _free_folder(out, "predictions")
     if not Path(source).exists():
@@ -90,11 +93,14 @@ def export(
         folder: The run's folder, or its `Result`.
         out: An empty or new folder. Default: a new folder named `export`.
         merged: Fold the LoRA adapters into the weights, and write one plain model.
-        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
+        overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.device": "cpu"}`.
         best: Take the best round's model instead of the last round's.
         site: Take the adapted or personal model of the simulated site with this name.
         accept_changed_code: Use the weights even if your task's code has changed since training in a way that may
             change the model's results. By default that raises a `UsageError`.
+
+    Example:
+        folder = umbel.export("runs/first", best=True, out="exported")
     """
     out = _free_folder(out, "export")
     evaluator = load_trained(folder, overrides, best, site, accept_changed_code, shared_part_suffices=True)

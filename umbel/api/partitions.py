@@ -22,6 +22,10 @@ def partition(
         config: The experiment: a recipe's name, a TOML file or a mapping. None is the recipe `digits`.
         overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
         out: A new CSV file to save the partition in. `clients.partition = "file"` loads such a file.
+
+    Example:
+        sites = umbel.partition("digits", overrides={"clients.partition": "dirichlet", "clients.alpha": 0.1})
+        print(sites["site-0"]["examples"], sites["site-0"]["classes"])
     """
     if out is not None and (Path(out).suffix.lower() != ".csv" or Path(out).exists()):
         raise UsageError(f"--out {out}: name a new file that ends in .csv.", code="bad-out")

@@ -14,6 +14,9 @@ def report(*folders: PathLike, out: PathLike | None = None) -> Path:
     Args:
         *folders: Run folders or `Result`s. A sweep's folder stands for all its runs.
         out: The HTML file. Default: report.html in the run's folder, or for several runs comparison.html.
+
+    Example:
+        page = umbel.report("runs/first", "runs/second", out="comparison.html")
     """
     paths = (each for folder in folders for each in _runs_of_sweep(Path(folder)) or [Path(folder)])
     runs = [RunFolder.open(path) for path in dict.fromkeys(path.resolve() for path in paths)]

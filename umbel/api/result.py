@@ -15,9 +15,11 @@ OnRound = Callable[[dict[str, Any], int], None]
 
 @dataclass(frozen=True)
 class Result:
-    """A run that has ended. A result can stand for its folder, as in `umbel.evaluate(result)`.
+    """What `simulate`, `resume` and `submit` return: a run's metrics, its folder and its trained model.
 
-    Args:
+    Any function that takes a run's folder takes its result too, as in `umbel.evaluate(result)`.
+
+    Attributes:
         folder: The run's folder.
         metrics: A dict for each round, as in metrics.jsonl.
         best: Which model best.safetensors holds: its `round`, the metric that chose it (`figure`), that metric's
@@ -26,6 +28,11 @@ class Result:
         stopped: Why the run ended before its last round. Empty if the run played every round.
         unsound: The reasons why the run's settings lack a sound theory, if `simulation.allow_unsound` let the run
             through. Usually empty.
+
+    Example:
+        result = umbel.simulate("digits", overrides={"rounds": 2})
+        print(result.folder, result.best["round"])
+        model = result.model(best=True)
     """
 
     folder: Path

@@ -54,6 +54,10 @@ def simulate(
         out: The folder for the run, which must be empty or new. Unset: a new folder under runs/.
         on_round: Called with each round's line of metrics.jsonl and the number of rounds planned. It can raise
             `StopEarly` to end the run as finished.
+
+    Example:
+        result = umbel.simulate("digits", overrides={"rounds": 5, "clients.count": 4}, out="runs/first")
+        print(result.metrics[-1]["test_accuracy"])
     """
     with as_run_error():
         experiment = load_experiment(config, overrides).for_simulation()
@@ -71,12 +75,16 @@ def simulate(
 
 @showing_cause()
 def resume(folder: PathLike, *, overrides: Overrides = None, on_round: OnRound | None = None) -> Result:
-    """Go on with a simulation from its last checkpoint, and return its `Result`.
+    """Continue an interrupted simulation from its last checkpoint, or lengthen a finished one. Return its `Result`.
 
     Args:
         folder: The run's folder, or its `Result`.
-        overrides: Settings to change, such as `{"rounds": 50}`. One that would change what has been run is refused.
+        overrides: Settings to change, such as `{"rounds": 50}`. A change that would have altered the finished
+            rounds, such as another model, is refused.
         on_round: As in `simulate`.
+
+    Example:
+        umbel.resume("runs/first", overrides={"rounds": 8})  # three more rounds
     """
     run = RunFolder.open(Path(folder))
     if run.status().get("sites") == "real":

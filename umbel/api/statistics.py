@@ -35,7 +35,10 @@ def stats(
     coordinator: PathLike | None = None,
     out: PathLike | None = None,
 ) -> dict[str, Any]:
-    """Describe each column of a table at each site and overall, and list the table's findings without stopping.
+    """Describe each column of a table at each site and overall, and list the problems that Umbel finds in it.
+
+    Call this before training. A problem (a finding) that would stop a run, such as an id among the inputs, is only
+    listed here.
 
     The result has the keys `columns` (over all sites), `sites` (each site's rows and columns), `findings`,
     `disagreements` (how the sites differ) and `draft` (lines of TOML that declare the columns, to confirm).
@@ -47,6 +50,10 @@ def stats(
         overrides: Settings to change, under dotted keys as `--set` has them, such as `{"train.lr": 0.1}`.
         coordinator: The coordinator's folder, to ask the real sites. Without it the sites are simulated.
         out: An HTML file to write the tables and charts to. The cohort's CSV and SVG files are written beside it.
+
+    Example:
+        found = umbel.stats("heart.csv", by="disease", out="statistics.html")
+        print(found["findings"], found["draft"])
     """
     if out is not None:
         require_page_name(out)

@@ -6,11 +6,17 @@ from typing import Any, NoReturn
 
 
 class UmbelError(Exception):
-    """A failure whose message is written for the user.
+    """The base class of Umbel's errors. Each has a message that is written for the user, and a code for programs.
 
     Args:
         message: What went wrong, and what to do about it. The wording may change in any release.
         code: A short name for the kind of failure, such as "unknown-column", for programs and tests to check.
+
+    Example:
+        try:
+            umbel.simulate("digits", overrides={"train.rate": 0.1})
+        except umbel.UmbelError as error:
+            print(error.code)  # unknown-key
     """
 
     def __init__(self, message: str = "", *, code: str = "") -> None:
@@ -39,7 +45,15 @@ class Outage(RunError):
 
 
 class StopEarly(Exception):
-    """Raise it in `on_round`, with a reason if you like, to end the run as finished."""
+    """Ends a run early and as finished, when an `on_round` callback raises it. Its message is kept as the reason.
+
+    Example:
+        def stop_when_good(metrics, rounds):
+            if metrics["test_accuracy"] > 0.8:
+                raise umbel.StopEarly("the accuracy is above 0.8")
+
+        umbel.simulate("digits", on_round=stop_when_good)
+    """
 
 
 class Terminated(KeyboardInterrupt):
@@ -47,7 +61,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class WireError(UmbelError):
-    """Received bytes are not a valid message."""
+    """Received bytes are not a valid message. Raise it in a codec or an algorithm to set a site's update aside."""
 
 
 def describe(error: BaseException) -> str:

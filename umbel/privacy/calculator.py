@@ -40,6 +40,9 @@ def privacy(
         separation: For correlated noise, which takes no `sample_rate`: the fewest rounds from one turn of a site to its
             next.
         participations: For correlated noise: the most rounds that one site takes part in.
+
+    Example:
+        print(umbel.privacy(rounds=100, sample_rate=0.1, delta=1e-5, epsilon=8)["noise_multiplier"])
     """
     correlated = noise == "correlated"
     checks = {

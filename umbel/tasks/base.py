@@ -109,11 +109,12 @@ def _is_stream(examples: Any) -> bool:
 class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHooks, PrivacyHooks, SolvingHooks):
     """A model, its data and its loss. A subclass's fields are its keys under `[task]`.
 
-    A subclass must write `build_model`, `load` and `loss`. Everything else is an optional hook with a default, which
-    the base classes group by subject and docs/task-hooks.md lists. `headline` names the metric for the best model.
-    Its highest value wins, unless `costs` lists it.
+    A subclass must write `build_model`, `load` and `loss`. Every other method is optional, and most tasks need at most
+    `batch` and `score`. docs/own-task.md is the guide, and docs/task-hooks.md groups the hooks by purpose.
 
     Attributes:
+        headline: The name of the metric that picks the best model. By default it is "loss".
+        costs: The names of the metrics of which less is better. Of every other metric, more is better.
         path: Where the data is. A real site takes the path from its own file.
 
     Example, in my_task.py:

@@ -49,7 +49,7 @@ class Scoring(Plugin):
         return {"loss": loss} if isinstance(loss, Tensor) else loss
 
     def metric_sums(self, model: nn.Module, batch: Any) -> Mapping[str, Tensor | float]:
-        """Return named sums over a batch, for metrics that are no means, such as precision. By default, none.
+        """Return named sums over a batch, for a metric that is not a mean over examples, such as precision.
 
         Umbel adds them over the batches and the sites, and gives the totals to `metrics_from_sums`. A sum may be a
         number or a tensor. Its shape, and whether it is an integer, must be the same for every batch at every site.

@@ -16,6 +16,10 @@ def init(folder: PathLike) -> list[Path]:
 
     Args:
         folder: The project's folder, which is created if need be.
+
+    Example:
+        umbel.init("my-project")
+        umbel.simulate("my-project/experiment.toml")
     """
     root = Path(folder)
     own = files(__name__)

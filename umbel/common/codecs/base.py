@@ -88,6 +88,14 @@ class Codec(Plugin):
         keeps_state: Whether `encode` changes `context.state`.
         keyed: Whether a message carries a whole model, which the receiver decodes with the help of a nearby model of
             its own, as in QuAFL.
+
+    Example:
+        class Half(umbel.Codec):
+            def encode(self, update, context):
+                return update.half().cpu().numpy().tobytes()
+
+            def read(self, reader, context):
+                return reader.tensor(context.layout.size, torch.float16)
     """
 
     lossy: ClassVar[bool] = True

@@ -25,6 +25,7 @@ class LinearCodec(Codec):
     and on nothing of the site. Under secure aggregation Umbel rotates, rounds and masks the coefficients. Without it
     they travel as they are, in float32, unless the codec sets `needs_sum`.
 
+    Example:
         class FirstHalf(umbel.LinearCodec):
             def project(self, update, context):
                 return update[: len(update) // 2]

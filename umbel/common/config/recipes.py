@@ -10,7 +10,11 @@ _FOLDER = Path(__file__).parents[2] / "recipes"
 
 
 def recipes() -> dict[str, str]:
-    """Return the TOML text of every built-in experiment, by the name that `umbel.simulate` takes."""
+    """Return the TOML text of every built-in experiment, by the name that `umbel.simulate` takes.
+
+    Example:
+        print(umbel.recipes()["digits"])
+    """
     return {path.stem: path.read_text(encoding="utf-8") for path in sorted(_FOLDER.glob("*.toml"))}
 
 

@@ -64,6 +64,18 @@ class Aggregator(Plugin):
     Attributes:
         linear: True only for the plain mean, whose sensitivity client-level privacy relies on.
         refactors: True if the rule rebuilds LoRA's factors, so that all updates must start from the same factors.
+
+    Example:
+        class Updates(list):
+            def add(self, update, weight):
+                self.append(update)
+
+            def result(self):
+                return min(self, key=torch.linalg.vector_norm)
+
+        class Shortest(umbel.Aggregator):
+            def begin(self):
+                return Updates()
     """
 
     linear: ClassVar[bool] = False
