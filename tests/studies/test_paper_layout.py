@@ -55,6 +55,7 @@ def test_each_format_has_the_best_of_each_setting_and_ties_share_it(command, mon
         assert bold("paper.md") == expected, table
 
 
+@pytest.mark.slow
 def test_a_mean_of_survivors_is_never_best_and_a_failure_is_never_blank():
     keys = {"rows": METHODS | {"D": {"task.nan_groups": list(range(24))}}, "seeds": 2, "table": LAST}
     quick_study(**keys)
@@ -78,6 +79,7 @@ def test_an_earlier_round_never_stands_in_for_a_last_one_without_a_score():
     assert quick_study(changes, table=table)[0]["runs"] == 0
 
 
+@pytest.mark.slow
 def test_no_name_of_a_row_spoils_a_file():
     names = ["table.csv", "Paper.md", "config.toml", "\x1b[31mred", "<b>a|b</b> **$x$"]
     file = {"experiment": blobs({"rounds": 1, "clients.count": 1}), "rows": {name: {} for name in names}}

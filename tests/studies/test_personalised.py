@@ -79,6 +79,7 @@ def test_one_rows_holdout_serves_all_and_a_private_row_holds_out_the_same_exampl
         planned(rows=rows | {"FedAvg": {"clients.holdout": 0}})
 
 
+@pytest.mark.slow
 def test_a_row_on_other_examples_is_not_ranked():
     rows = DITTO | {"Pooled": {"clients.count": 1}}
     rows["Private"] = PROVIDER_DP | SEEDED | {"privacy.accountant": "rdp"}
@@ -89,6 +90,7 @@ def test_a_row_on_other_examples_is_not_ranked():
 
 
 @pytest.mark.parametrize("link", ["uplink", "downlink"])
+@pytest.mark.slow
 def test_the_traffic_to_a_target_leaves_out_the_scoring_at_the_sites(link):
     changes = {"rounds": 3, "clients.per_round": 2, "clients.holdout": 0.2, f"{link}.codec": "topk"}
     unscored = simulate(changes | {"clients.stratify": True}).metrics
@@ -115,6 +117,7 @@ def test_a_stored_study_keeps_its_runs_and_never_shows_the_global_score_as_ditto
     assert all("site_test_accuracy" in line for line in remedied)
 
 
+@pytest.mark.slow
 def test_a_backdoor_in_the_global_model_is_not_given_as_dittos():
     attack = {"faults.kind": "backdoor", "faults.share": 0.34}
     plain, ditto = quick_study(attack, rows=DITTO, table={"metric": "backdoor_success"})
@@ -148,6 +151,7 @@ def test_a_validation_metric_is_never_reported():
         planned(table={"metric": "site_val_accuracy"})
 
 
+@pytest.mark.slow
 def test_a_sweep_says_whose_scores_it_shows():
     plain, ditto = umbel.sweep(blobs({"rounds": 1}), grid={"algorithm.name": ["fedavg", "ditto"]}, out="sweep")
     assert (plain["notes"], "global model" in ditto["notes"]) == ("", True)

@@ -58,6 +58,7 @@ def test_a_rate_that_fit_ignores_is_neither_tried_nor_shown():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_what_a_tasks_hooks_ignore_is_known_without_runs_that_repeat(task, unread):
     changes = {f"task.{key}": value for key, value in task.items()} | {"task.name": f"{__name__}:{task['name']}"}
     tune = {"train": {"lr": [0.1, 0.2], "epochs": [1, 2], "batch_size": [8, 16]}}
