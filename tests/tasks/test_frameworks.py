@@ -106,6 +106,7 @@ def test_each_site_and_round_has_an_order_of_its_own_which_repeats(example, monk
     if "own seed" in example:
         seeded = "lightning.seed_everything(42)\n        model.lr ="
         path.write_text(path.read_text().replace('seed=config["seed"],', "").replace("model.lr =", seeded))
+        assert 'config["seed"]' not in path.read_text()
     pd.DataFrame({"text": TEXTS * 5, "label": LABELS * 5}).to_csv("notes/train.csv", index=False)
     orders = []
     shuffle = torch.utils.data.RandomSampler.__iter__
