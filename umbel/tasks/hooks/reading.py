@@ -39,7 +39,11 @@ class ReadingHooks(Plugin):
 
     @classmethod
     def takes_accept(cls, options: Mapping[str, Any]) -> bool:
-        """Return whether a new run with these `[task]` keys gets the key `accept`, so that findings can stop it."""
+        """Return whether a new run with these `[task]` keys gets the key `accept`, so that findings can stop it.
+
+        Args:
+            options: The task's keys.
+        """
         return False
 
     def for_new_run(self) -> Self:
