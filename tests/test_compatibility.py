@@ -70,6 +70,7 @@ QUERY = {"query.name": Counts}
 _PUBLIC_TABLE = {"name": "tabular", "target": "ill", "classes": ["0", "1"], "public": True, "ranges": {"age": [0, 99]}}
 NEWTON = {"task": _PUBLIC_TABLE | {"solver": "newton"}, "train": {}}
 POWER_OF_CHOICE = {"clients.selection": "power-of-choice", "clients.per_round": 3}
+ON_DEMAND = {"clients.partition": "on-demand"}
 ALLOW = {"simulation.allow_unsound": True}
 MASKS = {"secure_aggregation.enabled": True}
 DISTRIBUTED = CLIENT_DP | MASKS | {"privacy.noise": "distributed"}
@@ -120,6 +121,19 @@ BINDING = {
         CORRELATED | {"privacy.separation": 3},
         CORRELATED | {"privacy.separation": 7},
     ],
+    "held-out-users-with-personal-layers": [{"clients.test_users": 1, "algorithm.name": "fedper"}],
+    "held-out-users-without-global-model": [QUERY | {"clients.validation_users": 1}],
+    "noise-cohort-below-cohort": [CLIENT_DP | {"privacy.noise_cohort": 2, "privacy.population": 100}],
+    "on-demand-needs-concurrency": [ON_DEMAND | FEDBUFF],
+    "on-demand-with-all-sites": [
+        ON_DEMAND | POWER_OF_CHOICE,
+        ON_DEMAND | {"faults.share": 0.5, "clients.holdout": 0.2},
+    ],
+    "on-demand-with-busy-sites": [ON_DEMAND | QUAFL],
+    "on-demand-with-personal-models": [ON_DEMAND | {"algorithm.name": "ditto"}],
+    "on-demand-with-query": [ON_DEMAND | QUERY],
+    "on-demand-with-records-of-sites": [ON_DEMAND | MASKS, ON_DEMAND | PROVIDER_DP],
+    "on-demand-with-total-weight": [ON_DEMAND | SCAFFOLD],
     "distance-with-own-optimizer": [OPTIMIZER | SCAFFOLD],
     "distributed-noise-needs-masks": [CLIENT_DP | {"privacy.noise": "distributed"}],
     "distributed-noise-needs-rdp": [DISTRIBUTED | {"privacy.accountant": "pld"}],
@@ -211,6 +225,7 @@ BINDING = {
 FIXES_IN_WORDS = {
     "example-privacy-with-own-batches": with_hooks(),
     "masks-cohort-size": {"clients.sites": ["site-0", "site-1", "site-2"]},
+    "on-demand-with-records-of-sites": {"clients.partition": "iid"},
     "own-scheduler-needs-own-optimizer": with_hooks("build_optimizer", "build_scheduler"),
     "privacy-with-site-only-weights": {"task.model": "mlp"},
     "solver-with-privacy": {"task.solver": "sgd"},

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from umbel.client.data import ClientData
 from umbel.client.environment import Environment
 from umbel.client.masking import Masks, NoMasks
+from umbel.client.on_demand import open_client_data
 from umbel.client.payment import LedgerPayment, NoPayment
 from umbel.client.policy.rehearsal import require_worst_case_fits
 from umbel.client.policy.timing import Stopwatch
@@ -52,6 +52,7 @@ from umbel.queries.train.site import SiteTraining
 from umbel.queries.train.summands import UpdateSummands
 from umbel.server.sites.asker import Asker
 from umbel.server.sites.federation import Federation, quorum_of
+from umbel.server.sites.on_demand import OnDemandRoster
 from umbel.server.sites.recorder import RoundRecorder
 from umbel.server.sites.roster import Membership, Roster
 from umbel.server.sites.secure_asker import SecureAsker
@@ -132,7 +133,9 @@ def open_session(run: AdmittedRun, environment: Environment, loading: Stopwatch)
 
     require_worst_case_fits(context, settings.policy, before_clipping)
     with loading.running():
-        data = ClientData(context, plan, pooled=settings.pooled, secret=record.secret, saved=settings.partition_path)
+        data = open_client_data(
+            context, plan, pooled=settings.pooled, secret=record.secret, saved=settings.partition_path
+        )
     session = SiteSession(run, components, data, environment)
     session.learner = _site_learner(session, summands)
     context.rest()
@@ -222,7 +225,8 @@ def open_federation(
 ) -> Federation:
     """Build the `Federation`, the server's handle on a run's sites. `plan` is the encoded settings that they get."""
     settings = read_plan(plan)
-    roster = Roster(config, plan, components, transport, recorder)
+    kind = OnDemandRoster if config.clients.on_demand else Roster
+    roster = kind(config, plan, components, transport, recorder)
     quorum = quorum_of(config, components)
     asker = open_asker(config, transport, recorder, roster, run=settings.run, sums=sums, quorum=quorum)
     return Federation(

@@ -45,6 +45,8 @@ def with_dependent_defaults(config: Config) -> Config:
     defaults = privacy_of(config).defaults()
     if config.lora.ranks:
         defaults |= {"strategy.aggregate": "lora-svd", "uplink.error_feedback": False}
+    if config.clients.held_out:
+        defaults |= {"evaluate.cohort": 500, "evaluate.percentiles": (10, 50, 90)}
     if algorithm.algorithm.coupled_state:
         defaults["uplink.error_feedback"] = False
     if (algorithm.personalises or (query and query.own_models)) and config.clients.holdout:

@@ -37,7 +37,9 @@ from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
 from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
+from umbel.tasks.on_demand import OnDemandSites, some_training_data
 from umbel.tasks.partition import Partition, natural_sites, partition, require_named_sites
+from umbel.tasks.roles import held_out_names
 from umbel.tasks.script import overridden_hooks
 from umbel.tasks.survey import simulated_survey
 
@@ -57,8 +59,9 @@ class Experiment:
     loaded: Loaded = field(default_factory=dict)
 
     def training_data(self) -> Data:
+        """Return the pooled training data or, if the sites' data comes on demand, that of one site."""
         task = build_task(self.config)
-        if not (data := load_split(task, "train", self.loaded, seed=self.config.seed)):
+        if not (data := some_training_data(task, self.config, self.loaded)):
             raise UsageError(
                 f"The task found no training data in {task.path}. Check task.path. {task.layout_advice()}".strip(),
                 code="no-training-data",
@@ -87,6 +90,7 @@ class Experiment:
 
     def mix(self) -> dict[str, dict[str, Any]]:
         """Return each simulated site's class distribution: its number of `examples`, and their counts in `classes`."""
+        self.require_pooled_data("Showing the partition")
         classes = label_classes(self.training_data().labels, self.config.clients.bins)
         classes = None if classes is None or classes.max() >= _MOST_CLASSES else classes
         names = [] if classes is None else class_names(self.training_data().labels, classes)
@@ -95,12 +99,31 @@ class Experiment:
             counts = [] if classes is None else np.bincount(classes[share], minlength=len(names)).tolist()
             own = {name: count for name, count in zip(names, counts, strict=True) if count}
             found[site] = {"examples": len(share), "classes": own}
+            if site in self.held_out:
+                found[site]["held_out"] = self.held_out[site]
         return found
 
-    def simulated_sites(self) -> dict[str, int]:
-        """Check that the training data suits the settings, and return each simulated site's number of examples."""
+    def require_pooled_data(self, what: str) -> None:
+        """Raise `UsageError` if the sites come on demand. `what` names the work that would need all their data."""
+        if self.config.clients.on_demand:
+            raise UsageError(
+                f"{what} needs all the sites' data, and with clients.partition = 'on-demand' only the sampled sites' "
+                "is loaded. Take a partition of pooled data, such as natural.",
+                code="needs-pooled-data",
+            )
+
+    def simulated_sites(self) -> Mapping[str, int]:
+        """Check that the training data suits the settings, and return the number of examples at each training site."""
         config = self.config
         data = self.training_data()
+        training = config.clients.count - config.clients.held_out
+        for key, value in config.speed:
+            if isinstance(value, tuple) and len(value) != training:
+                raise UsageError(
+                    f"speed.{key} lists {len(value)} values for {training} sites. Give one each.", code="speeds-count"
+                )
+        if config.clients.on_demand:
+            return OnDemandSites(build_task(config), config)
         if reason := privacy_of(config).why_unsuitable(data):
             raise UsageError(reason, code="no-providers")
         if config.evaluate.sites and not (config.clients.holdout or self._sites_have_tests()):
@@ -117,12 +140,6 @@ class Experiment:
                 extra={"code": "no-faulty-site"},
             )
         require_named_sites(config.clients, self.partition.sites)
-        for key, value in config.speed:
-            if isinstance(value, tuple) and len(value) != config.clients.count:
-                raise UsageError(
-                    f"speed.{key} lists {len(value)} values for {config.clients.count} sites. Give one each.",
-                    code="speeds-count",
-                )
         if self.partition.unused:
             logger.warning(
                 "The partition gives %d of %d examples to no site.",
@@ -130,10 +147,12 @@ class Experiment:
                 len(data),
                 extra={"code": "unused-examples"},
             )
-        return {name: len(share) for name, share in self.partition.sites.items()}
+        return {name: len(share) for name, share in self.partition.sites.items() if name not in self.held_out}
 
     def show_data(self, sheet: Path) -> None:
         """Log each simulated site's examples per class and, for image data, save a grid of sample images to `sheet`."""
+        if self.config.clients.on_demand:
+            return
         task = build_task(self.config)
         data = self.training_data()
         for line in census(task, data, self.partition.sites, natural=self.config.clients.partition == "natural"):
@@ -143,9 +162,15 @@ class Experiment:
 
     @cached_property
     def partition(self) -> Partition:
+        self.require_pooled_data("A partition")
         config = self.config
         data = self.training_data()
         return partition(data, config.clients, seed=config.seed, validation=config.evaluate.validation)
+
+    @cached_property
+    def held_out(self) -> dict[str, str]:
+        """The split, "val" or "test", of each site of the partition that never trains, by the site's name."""
+        return held_out_names(list(self.partition.sites), self.config.clients, self.config.seed)
 
     def _sites_have_tests(self) -> bool:
         test = load_split(build_task(self.config), "test", self.loaded, seed=self.config.seed)
@@ -204,6 +229,8 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
     config = experiment.config
     import_from(config.import_path)
     task = task_with_solver(config)
+    if isinstance(task, TableTask) or task.build_solver():
+        experiment.require_pooled_data("A table's preprocessing or an exact fit")
     if solver := task.build_solver():
         check_solver(config, solver.title)
         config = with_solver_defaults(config, task, solver)
@@ -240,7 +267,7 @@ def resolve(experiment: Experiment, survey: Surveyor | None = simulated_survey, 
         table["clients"]["count"] = count = len(natural_sites(data.for_simulation().training_data()))
         from_data.append("clients.count")
         if config.clients.per_round:
-            table["clients"]["per_round"] = min(config.clients.per_round, count)
+            table["clients"]["per_round"] = min(config.clients.per_round, max(1, count - config.clients.held_out))
     table["from_data"] = choices.privacy.note_from_data(from_data)
     config = parse(Config, table)
     check_server(config, choices, aggregator)  # again, now that a natural partition's sites have been counted

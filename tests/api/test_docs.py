@@ -66,7 +66,7 @@ def test_every_recipe_runs(name, tmp_path):
     if "warm_start" in recipe:
         changes |= {"warm_start.steps": 2, "task.vision_path": None, "task.vision": None}
     result = umbel.simulate(name, overrides=changes)
-    assert (len(result.metrics), result.best["figure"].startswith("test_")) == (2, True)
+    assert (len(result.metrics), result.best["figure"].startswith(("test_", "user_val_"))) == (2, True)
     assert "set aside" not in "".join(path.read_text() for path in result.folder.rglob("events.jsonl"))
 
 

@@ -51,7 +51,7 @@ def assert_whole_life(table, changes, source):
     assert list(exported.rglob("*.safetensors"))
 
 
-@pytest.mark.parametrize("name", TASKS.builtin)
+@pytest.mark.parametrize("name", [name for name in TASKS.builtin if name != "synthetic"])  # which has no files
 def test_a_task_trains_resumes_predicts_and_exports(name, tmp_path):
     changes = tiny(name, tmp_path) | SHORT | CHANGES.get(name, {})
     assert_whole_life({"task": {"name": name}}, changes, input_for(name))

@@ -25,7 +25,7 @@ from umbel.reports.site_results import number
 from umbel.tasks import TASKS
 
 POLICIES = pytest.mark.parametrize("policy", [{}, IN_THE_CLEAR], ids=["masked", "clear"])
-OTHER_TASKS = [name for name in TASKS.builtin if name != "tabular"]
+OTHER_TASKS = [name for name in TASKS.builtin if name not in ("tabular", "synthetic")]  # which reads no files
 FROM_HISTOGRAMS = {"auroc": 0.001, "calibration_intercept": 0.005, "calibration_slope": 0.01}  # with their tolerances
 
 

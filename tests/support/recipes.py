@@ -24,5 +24,7 @@ def tiny(name, folder):
             for site in "abc":
                 write_decathlon(folder / "data" / site)
             return {"task.path": "data", "task.pretrained_path": tiny_sam(folder / "sam"), "task.size": 32}
+        case "synthetic":
+            return {"task.features": 6, "task.classes": 3, "task.examples": 5}
         case "docvqa":
             return tiny_models(folder) | {"task.path": str(write_published(folder / "data")), "task.answer_tokens": 3}

@@ -72,6 +72,11 @@ def _scorer(folder: Path, model: Path | None, overrides: Overrides, accept_chang
     """Load a run's test data and its last model, or the weights in the file `model`."""
     evaluator = load_trained(folder, overrides, False, None, accept_changed_code)
     context = evaluator.context
+    clients = evaluator.config.clients
+    is_own_data = not changed_paths(RunFolder(folder), overrides)
+    if (clients.on_demand or (clients.held_out and is_own_data)) and not context.load("test"):
+        problem = "--against compares on the task's test split, not on held-out users, and this task has none."
+        raise UsageError(f"{problem} Have `load` return one.", code="no-test-data")
     if model is not None:
         load_model(context, model, key="--against")
         if isinstance(context.task, ScoredTask):

@@ -14,6 +14,7 @@ from umbel.common.errors import RunError, UsageError
 from umbel.common.storage.run_status import Record
 from umbel.metrics.differences import Differences
 from umbel.metrics.performance import Decision
+from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.tasks import evaluation
 from umbel.tasks.scored import decision_of
@@ -50,6 +51,7 @@ def evaluate(
     """Score a run's model on the task's test split, and return the metrics by name, such as `test_loss`.
 
     If the data has no test split, all its examples are scored. The model is not changed.
+    A run's test users are scored too, as `user_test_*`.
 
     Args:
         folder: The run's folder, or its `Result`.
@@ -99,9 +101,7 @@ def evaluated(
     run = RunFolder.open(Path(folder))
     if not (sites or external or against is not None or coordinator is not None):
         evaluator = load_trained(folder, overrides, best, site, accept_changed_code)
-        context = evaluator.context
-        scores = evaluation.evaluate(context, whole_test_data(context), batch_size=evaluator.config.evaluate.batch_size)
-        return Evaluated(evaluation.prefixed("test", scores), decision_of(context.task, scores))
+        return _scored_here(run, evaluator, overrides)
     if best or site:
         raise UsageError("This scores the run's last model. Drop --best and --site.", code="bad-arguments")
     if against is not None:
@@ -128,6 +128,22 @@ def evaluated(
         return Evaluated(_external_metrics(results.sites, out), folder=out)
     out = evaluate_at_sites(run, overrides, coordinator, accept_changed_code)
     return Evaluated(_summaries("site_test", RunFolder(out).site_results(), out), folder=out)
+
+
+def _scored_here(run: RunFolder, evaluator: CentralEvaluator, overrides: Overrides) -> Evaluated:
+    """Score the model that `evaluator` holds on the task's test split, and on the run's test users if it has any."""
+    context = evaluator.context
+    on_demand = evaluator.config.clients.on_demand
+    of_users = {}
+    if evaluator.users and (on_demand or not changed_paths(run, overrides)):  # other pooled data is scored whole
+        of_users = evaluator.users.score(["test"])
+    if (of_users or on_demand) and not context.load("test"):
+        if not of_users:
+            problem = "The run has no clients.test_users, and its task has no test split. Have `load` return one."
+            raise UsageError(problem, code="no-test-data")
+        return Evaluated(of_users)
+    scores = evaluation.evaluate(context, whole_test_data(context), batch_size=evaluator.config.evaluate.batch_size)
+    return Evaluated(evaluation.prefixed("test", scores) | of_users, decision_of(context.task, scores))
 
 
 def _external_metrics(results: Record, folder: Path) -> dict[str, float]:

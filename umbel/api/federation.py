@@ -33,6 +33,7 @@ def demo(
     """
     from umbel.api.result import result_of
     from umbel.common.model.devices import pick_device
+    from umbel.compatibility import require_no_simulation_keys
     from umbel.deployment.demo import MAX_SITES, run_demo
     from umbel.experiment import load_experiment, require_importable
     from umbel.server.evaluator import new_run
@@ -40,6 +41,7 @@ def demo(
 
     experiment = load_experiment(config, overrides).for_simulation()
     require_importable(experiment.config)
+    require_no_simulation_keys(experiment.config)
     if len(sites := experiment.simulated_sites()) > MAX_SITES:
         raise UsageError(
             f"A demo starts processes for each site, so it takes at most {MAX_SITES}. Lower clients.count.",
@@ -199,6 +201,7 @@ def submit(
         on_round: Called after each round with that round's line of metrics.jsonl and the number of rounds planned.
     """
     from umbel.api.result import result_of
+    from umbel.compatibility import require_no_simulation_keys
     from umbel.deployment.coordinator import CoordinatorFolder
     from umbel.deployment.submission import real_survey, require_serving, submit_run
     from umbel.experiment import load_experiment, require_importable
@@ -211,6 +214,7 @@ def submit(
     if resume is None:
         experiment = load_experiment(config, overrides, survey=partial(real_survey, folder))
         require_importable(experiment.config)
+        require_no_simulation_keys(experiment.config)
         run, _ = new_run(experiment, out)
         run.set_status(sites="real")
     elif config is not None or out is not None:

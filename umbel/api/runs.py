@@ -67,7 +67,7 @@ def simulate(
         with as_run_error():
             run, evaluator = new_run(experiment, out, trial=try_out)
             experiment.show_data(run.path / "checkpoint" / SHEET_NAME)
-            if evaluator.context.privacy.publishes("mix"):
+            if evaluator.context.privacy.publishes("mix") and not experiment.config.clients.on_demand:
                 run.write_mix(experiment.mix())
         with run.locked():
             return _simulate(run, experiment, sites, evaluator, on_round)

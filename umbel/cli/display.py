@@ -12,7 +12,15 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, chose_alone, spread_text
+from umbel.common.storage.metrics import (
+    EPSILONS,
+    OF_PLUGINS,
+    SCORED_ON,
+    USERS,
+    chose_alone,
+    is_user_detail,
+    spread_text,
+)
 from umbel.common.storage.run_status import Display
 
 if TYPE_CHECKING:
@@ -39,7 +47,7 @@ err = PlainConsole(markup=False, highlight=False, emoji=False, soft_wrap=True, s
 _DETAILS: tuple[str, ...] = ("_f1", "_sensitivity", "_specificity", "_brier", "_mean_auroc", "_within_sites")
 _DETAILS += ("_ppv", "_npv", "_calibration_error", "_calibration_intercept", "_calibration_slope")
 _FEW_SITES = 20
-_SCORES = (*SCORED_ON, *OF_PLUGINS, "epsilon")
+_SCORES = (*SCORED_ON, *OF_PLUGINS, *EPSILONS)
 
 
 class ConsoleHandler(logging.Handler):
@@ -77,6 +85,7 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
         def show(record: dict[str, Any], rounds: int) -> None:
             metrics = {name: value for name, value in record.items() if name.startswith(("train_loss", *_SCORES))}
             metrics = {name: value for name, value in metrics.items() if not name.endswith(_DETAILS)}
+            metrics = {name: value for name, value in metrics.items() if not is_user_detail(name)}
             latest.update(metrics)
             if err.is_terminal:
                 bar.update(task, completed=record["round"], total=rounds, description=_metrics(latest))
@@ -91,6 +100,7 @@ def show_result(result: "Result") -> None:
     from umbel.cli.performance import show_fit, show_stored
     from umbel.reports.performance import without_repeats
     from umbel.reports.study import is_solved
+    from umbel.reports.users import user_sections
     from umbel.server.folder import RunFolder
 
     run = RunFolder(result.folder)
@@ -98,7 +108,7 @@ def show_result(result: "Result") -> None:
     timed = last["clock"] is not None  # client-level privacy withholds the times
     took = f" in {sum(line['seconds'] for line in result.metrics):.1f} s" if timed else ""
     out.print(result.stopped or f"Finished {last['round']} rounds{took}.", style="bold")
-    scores = {name: value for name, value in last.items() if name.startswith(_SCORES)}
+    scores = {name: value for name, value in last.items() if name.startswith(_SCORES) and not name.startswith(USERS)}
     if run.config().task.name == "tabular":
         scores = without_repeats(scores, run, last["round"])
     rows = {name: _number(value) for name, value in scores.items()}
@@ -113,7 +123,9 @@ def show_result(result: "Result") -> None:
     show_rows({**rows, "results": result.folder, "report": result.folder / "report.html"})
     show_fit(run)
     show_stored(result.folder)
-    if "epsilon" in last or "wrapped" in last:  # the run had differential privacy or secure aggregation
+    for section in user_sections(run.config(), result.metrics, result.best):
+        show_section(section)
+    if last.keys() & {*EPSILONS, "wrapped"}:  # the run had differential privacy or secure aggregation
         out.print(result.guarantee)
     for reason in result.unsound:
         out.print(f"This run is unsound: {reason}", style="bold yellow")

@@ -146,6 +146,8 @@ def privacy(
     ] = "independent",
     separation: Annotated[int | None, typer.Option(help="Correlated: least rounds between a site's turns.")] = None,
     participations: Annotated[int | None, typer.Option(help="Correlated: a site's most turns.")] = None,
+    noise_cohort: Annotated[int | None, typer.Option(help="The sites in a round of an imagined deployment.")] = None,
+    population: Annotated[int | None, typer.Option(help="The sites from which that cohort is sampled.")] = None,
     as_json: Json = False,
 ) -> None:
     """Work out epsilon from the noise, or the noise from epsilon."""
@@ -160,6 +162,8 @@ def privacy(
         noise=noise,
         separation=separation,
         participations=participations,
+        noise_cohort=noise_cohort,
+        population=population,
     )
     _show(metrics, as_json)
 

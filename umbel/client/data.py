@@ -15,6 +15,7 @@ from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, hold_out, partition, seed_of, strata_of
+from umbel.tasks.roles import held_out_names
 from umbel.training.job import Job
 
 
@@ -36,16 +37,24 @@ class ClientData:
         pooled: Whether the data is all the sites' together and must be partitioned, as in a simulation.
         secret: Goes into the holdout's seed, so that the server can't tell which providers are held out.
         saved: The file of a saved partition. The site names it, and never the server.
+        data: One site's own examples, in place of the task's training split.
     """
 
     def __init__(
-        self, context: ModelContext, plan: Plan, *, pooled: bool, secret: str = "", saved: Path | None = None
+        self,
+        context: ModelContext,
+        plan: Plan,
+        *,
+        pooled: bool,
+        secret: str = "",
+        saved: Path | None = None,
+        data: Data | None = None,
     ) -> None:
         self._context = context
         self._plan = plan
         self._secret = [secret] if secret else []
         self._grouped: dict[str, dict[str, Indices]] = {}
-        self.data = context.load("train") or Data([])
+        self.data = (context.load("train") or Data([])) if data is None else data
         self._providers = None if self.data.providers is None else as_array(self.data.providers)
         if reason := context.privacy.why_unsuitable(self.data):
             raise DataError(reason, code="no-providers")  # not a refusal, whose words would tell the server of the data
@@ -54,10 +63,12 @@ class ClientData:
         self._partition = None
         if pooled:
             clients = plan.clients.model_copy(update={"path": saved})
-            self._partition = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
+            shares = partition(self.data, clients, seed=plan.seed, validation=plan.validation).sites
+            held_out = held_out_names(list(shares), clients, plan.seed)
+            self._partition = {site: share for site, share in shares.items() if site not in held_out}
         self._places = {site: place for place, site in enumerate(self._partition or ())} if plan.lora.ranks else {}
         taking_part = [site for site in self._partition or () if site in (plan.clients.sites or (site,))]
-        self.faulty = faulty_sites(taking_part, plan.faults.share, plan.seed)
+        self.faulty = faulty_sites(taking_part, plan.faults.share, plan.seed) if plan.faults.share else set()
         self.labels = Labels(self.data.labels)
 
     def job(self, site: str, number: int, start: Weights) -> Job:

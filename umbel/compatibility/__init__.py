@@ -15,6 +15,7 @@ from umbel.compatibility import (
     aggregation,
     algorithms,
     codecs,
+    cross_device,
     gpus,
     hooks,
     lora,
@@ -82,10 +83,14 @@ def check_solver(config: Config | Plan, title: str) -> None:
     _refuse(solvers.conflicts(config, title))
 
 
-def check_model(choices: Choices, layout: Layout) -> None:
-    """Refuse the codecs and privacy units that can't work with a model that keeps some of its weights at the site."""
+def check_model(choices: Choices, layout: Layout, *, personal_layers: bool = False) -> None:
+    """Refuse the codecs and privacy units that can't work with a model that keeps some of its weights at the site.
+
+    `personal_layers` says whether the algorithm keeps some there, without which the global model can't be scored.
+    """
     if layout.site_only:
-        _refuse([*codecs.with_site_only_weights(choices), *privacy.with_site_only_weights(choices)])
+        of_users = cross_device.with_personal_layers(choices.config) if personal_layers else ()
+        _refuse([*codecs.with_site_only_weights(choices), *privacy.with_site_only_weights(choices), *of_users])
 
 
 def unsound_reasons(config: Config) -> list[Conflict]:
@@ -101,10 +106,10 @@ def unsound_reasons(config: Config) -> list[Conflict]:
 
 def require_no_simulation_keys(config: Config) -> None:
     """Raise `UnsoundCombination` if the config of a run on real sites has settings that are only for simulations."""
-    for key in ("allow_unsound", "observers"):
-        if getattr(config.simulation, key):
-            reason = f"simulation.{key} is for simulations, and this run is over real sites."
-            raise UnsoundCombination([Conflict("only-in-simulations", reason, {f"simulation.{key}": None})])
+    keys = [f"simulation.{key}" for key in ("allow_unsound", "observers") if getattr(config.simulation, key)]
+    if keys := keys + cross_device.simulation_keys(config):
+        reason = f"Only a simulation can follow {' and '.join(keys)} as set, and this run is over real sites."
+        raise UnsoundCombination([Conflict("only-in-simulations", reason, dict.fromkeys(keys))])
 
 
 def hides_site_models(config: Config) -> bool:
@@ -130,9 +135,11 @@ def _at_server(config: Config, choices: Choices, aggregator: Aggregator) -> Iter
     yield from secure_sum.at_server(config)
     yield from privacy.at_server(config, choices)
     yield from lora.at_server(config)
+    yield from cross_device.at_server(config, choices)
     yield from aggregation.at_server(config, choices, aggregator)
     # A natural partition's sites are counted once the data has been read, and the config is then checked again.
     if config.clients.partition != "natural" or "count" in config.clients.model_fields_set:
+        yield from cross_device.for_cohort(config)
         yield from secure_sum.for_cohort(config, choices)
         yield from aggregation.for_cohort(config, choices, aggregator)
 

@@ -168,6 +168,11 @@ class Privacy(ABC):
         return 1.0
 
     @property
+    def accounted_cohort(self) -> float:
+        """The expected number of units in the noised sum that the epsilon is computed for."""
+        return self.divisor
+
+    @property
     def mechanism(self) -> Mechanism:
         """The clipping bound, the noise and the sampling rate of one release."""
         return Mechanism.of(self.config.privacy, sample_rate=self.sample_rate, divisor=self.divisor)
@@ -206,6 +211,10 @@ class Privacy(ABC):
         """Return the `[privacy]` settings as a plain dict, for the run's saved config."""
         return self.config.privacy.table()
 
+    def shown_table(self) -> dict[str, Any]:
+        """Return the `[privacy]` settings as a report, a model card or a tracker shows them."""
+        return self.config.privacy.table()
+
     def note_from_data(self, keys: Collection[str]) -> list[str]:
         """Return the settings that the privacy statement must warn of, among the `keys` that were set from the data.
 
@@ -233,7 +242,7 @@ class Privacy(ABC):
                     code="first-round-over-budget",
                 )
         if privacy.clip_quantile:
-            update_multiplier(noise, self.divisor)  # which refuses too small a sample
+            update_multiplier(noise, self.accounted_cohort)  # which refuses too small a sample
         return config.model_copy(update={"privacy": privacy.model_copy(update={"noise_multiplier": noise})})
 
     # The task, the model and the data.

@@ -4,6 +4,7 @@ import math
 from typing import Any, get_args
 
 from umbel.common.errors import UsageError
+from umbel.common.storage.metrics import IMAGINED_EPSILON
 from umbel.privacy import accounting
 from umbel.privacy.accounting import MAX_NOISE, MIN_NOISE, Release
 from umbel.privacy.banded import Limits
@@ -22,6 +23,8 @@ def privacy(
     noise: Noise = "independent",
     separation: int | None = None,
     participations: int | None = None,
+    noise_cohort: int | None = None,
+    population: int | None = None,
 ) -> dict[str, Any]:
     """Work out the epsilon that a noise level costs, or the least noise that stays within an epsilon.
 
@@ -40,10 +43,16 @@ def privacy(
         separation: For correlated noise, which takes no `sample_rate`: the fewest rounds from one turn of a site to its
             next.
         participations: For correlated noise: the most rounds that one site takes part in.
+        noise_cohort: In place of `sample_rate`, the sites in a round of the deployment that a simulation imagines. The
+            result then has `imagined_epsilon`, and neither `epsilon` nor `policy_epsilon`.
+        population: The sites from which that cohort is sampled.
 
     Example:
         print(umbel.privacy(rounds=100, sample_rate=0.1, delta=1e-5, epsilon=8)["noise_multiplier"])
     """
+    is_imagined = noise_cohort is not None or population is not None
+    if is_imagined:
+        sample_rate = _imagined_rate(noise_cohort or 0, population or 0, (sample_rate, steps, noise))
     correlated = noise == "correlated"
     checks = {
         "Give --noise-multiplier or --epsilon, and not both.": (noise_multiplier is None) != (epsilon is None),
@@ -92,4 +101,18 @@ def privacy(
         "accountant": accountant,
         "policy_epsilon": accounting.filter_epsilon(releases(multiplier), delta=delta),
     }
+    if is_imagined:
+        imagined = {IMAGINED_EPSILON: result.pop("epsilon"), "noise_cohort": noise_cohort, "population": population}
+        result = imagined | result | {"policy_epsilon": None}
     return {name: value for name, value in result.items() if value is not None}
+
+
+def _imagined_rate(noise_cohort: int, population: int, others: tuple[float | None, int, Noise]) -> float:
+    """Return an imagined deployment's sampling rate. `others` has the sample rate, the steps and the kind of noise."""
+    if not 1 <= noise_cohort <= population or others != (None, 1, "independent"):
+        raise UsageError(
+            "Give --noise-cohort, from 1 to --population, with --population and without --sample-rate, --steps or "
+            "--noise.",
+            code="bad-arguments",
+        )
+    return noise_cohort / population

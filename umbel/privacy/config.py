@@ -46,6 +46,13 @@ class PrivacyConfig(Settings):
     participations: int | None = Field(
         None, ge=1, description="`correlated`: a site's most turns. Unset: as many as `separation` allows."
     )
+    noise_cohort: int | None = Field(
+        None,
+        ge=1,
+        description="`client`, in a simulation: add [the noise that a cohort of this size would get](cross-device.md). "
+        "`epsilon` and `noise_multiplier` are then those of that imagined deployment.",
+    )
+    population: int | None = Field(None, ge=1, le=10**12, description="The sites from which that cohort is sampled.")
     project: bool = Field(False, description="Return to the ball of radius `clip` after every local step.")
     batchnorm: Literal["freeze", "groupnorm"] | None = Field(
         None, description="What becomes of BatchNorm. Unset: trained statistics are frozen, untrained ones refused."
@@ -73,6 +80,12 @@ class PrivacyConfig(Settings):
             raise ValueError("separation and participations do nothing unless privacy.noise = 'correlated'; drop them")
         if self.noise == "correlated" and self.unit != "client":
             raise ValueError("correlated noise is added by a trusted server; set privacy.unit=client")
+        if (self.noise_cohort is None) != (self.population is None):
+            raise ValueError("the imagined deployment needs both privacy.noise_cohort and privacy.population")
+        if (self.noise_cohort or 0) > (self.population or 0):
+            raise ValueError("privacy.noise_cohort is sampled from privacy.population, so it can't be larger")
+        if self.noise_cohort and self.noise != "independent":
+            raise ValueError(f"privacy.noise_cohort can't scale {self.noise} noise; drop it or privacy.noise")
         return self
 
     @property
@@ -85,9 +98,10 @@ class PrivacyConfig(Settings):
         """Return the keys of `[privacy]` that do nothing under the privacy unit `unit`, and so must stay unset."""
         if unit == "none":
             return [key for key in cls.model_fields if key != "unit"]
+        of_clients = ["separation", "participations", "noise_cohort", "population"]
         if unit == "example":
-            return ["noise", "clip_quantile", "providers_per_round", "separation", "participations", "project"]
-        return ["sample_rate", "providers_per_round"] if unit == "client" else ["separation", "participations"]
+            return ["noise", "clip_quantile", "providers_per_round", "project", *of_clients]
+        return ["sample_rate", "providers_per_round"] if unit == "client" else of_clients
 
 
 class SecureAggregationConfig(Settings):
@@ -121,6 +135,8 @@ def outdated_privacy_keys(key: str, value: Any) -> list[str]:
             return [name for name in SecureAggregationConfig.model_fields if name != "enabled"]
         case "privacy.noise":
             return ["separation", "participations"]
+        case "privacy.noise_cohort" if value is None:
+            return ["population"]
         case "privacy.unit":
             return PrivacyConfig.foreign_keys(value)
     return []

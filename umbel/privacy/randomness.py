@@ -2,6 +2,7 @@
 
 import math
 import os
+from fractions import Fraction
 
 import numpy as np
 import torch
@@ -47,6 +48,50 @@ class SecureGenerator:
     def poisson_sample(self, count: int, rate: float) -> list[int]:
         """Pick each index below `count` independently with the chance `rate`, and return those picked."""
         return np.flatnonzero(self.uniform(count).numpy() < rate).tolist()
+
+    def sparse_poisson_sample(self, count: int, rate: Fraction) -> list[int]:
+        """Do as `poisson_sample` does, in a time that grows with the indices that are picked, and not with `count`.
+
+        The gaps between independent picks are geometric. They are drawn with integers alone, so they are exactly so.
+        """
+        picked = []
+        index = self._geometric(rate)
+        while index < count:
+            picked.append(index)
+            index += 1 + self._geometric(rate)
+        return picked
+
+    def _geometric(self, rate: Fraction) -> int:
+        """Draw the number of misses before the first hit, in trials that each hit with the chance `rate`.
+
+        That number is some whole blocks of 1 / rate misses and a rest, and those two are independent (Bringmann and
+        Friedrich 2013).
+        """
+        block = rate.denominator // rate.numerator
+        misses = 0
+        while self._all_miss(block, rate):
+            misses += block
+        while not self._all_miss(rest := self._below(block), rate):
+            pass
+        return misses + rest
+
+    def _all_miss(self, trials: int, rate: Fraction) -> bool:
+        """Return True with the chance (1 - rate) ** trials, where trials * rate is at most 1.
+
+        The loop passes `term` with the chance C(trials, term) * rate ** term. So the chance that it ends at an odd
+        term is the binomial series of that power.
+        """
+        term = 1
+        while self._below(term * rate.denominator) < (trials - term + 1) * rate.numerator:
+            term += 1
+        return term % 2 == 1
+
+    def _below(self, bound: int) -> int:
+        """Draw a uniform integer from 0 up to `bound`, which is left out."""
+        bits = (bound - 1).bit_length()
+        while (value := int.from_bytes(self._stream.update(bytes(-(-bits // 8))), "little") % 2**bits) >= bound:
+            pass
+        return value
 
 
 def privacy_key(config: SharedConfig, *owner: Part) -> bytes:

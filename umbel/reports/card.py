@@ -7,7 +7,7 @@ from importlib.metadata import version
 
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config, TaskConfig
-from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.storage.metrics import SCORED_ON, USERS
 from umbel.data.tables.checks.kinds import FINDING_KINDS
 from umbel.metrics.performance import read_performance
 from umbel.privacy.units import privacy_of
@@ -20,6 +20,7 @@ from umbel.reports.sections import Section, Table, declined_sentences
 from umbel.reports.single import shown_settings
 from umbel.reports.site_results import as_seen_by, number, site_notes, site_table
 from umbel.reports.study import cohort_counts, importance_section, outcome_of
+from umbel.reports.users import user_sections
 from umbel.server.folder import RunFolder
 from umbel.statistics.regression.fit import Term, fit_in
 from umbel.tasks import TableTask, Task
@@ -68,7 +69,7 @@ def model_card(
         *_accepted_findings(task),
         _method(task, settings, is_adapted=bool(site)),
         Section("Results", _decision(run, config, task, number_of_round)),
-        *_results(run, None if site else number_of_round, reader),
+        *_results(run, config, None if site else number_of_round, reader),
         Section("Privacy guarantee", guarantee),
     ]
     return template("card.md").render(
@@ -132,7 +133,7 @@ def _trained_at(run: RunFolder, config: Config, number_of_round: int | None) -> 
     """Return a sentence that says how many sites have sent updates that are in the model."""
     kind = run.status().get("sites", "simulated")
     if not privacy_of(config).publishes("sample"):
-        return f"It was trained at a secret sample of {config.clients.count} {kind} site(s)."
+        return f"It was trained at a secret sample of {config.clients.taking_part} {kind} site(s)."
     last = number_of_round or math.inf
     sites = [site for site, first in run.first_rounds().items() if first <= last]
     return f"It was trained at {len(sites)} {kind} site(s)."
@@ -192,13 +193,14 @@ def _accepted_findings(task: Task) -> list[Section]:
     return [Section("Accepted findings", [lead], table=_table(["Finding", "Column", "It"], rows))]
 
 
-def _results(run: RunFolder, number_of_round: int | None, reader: str | None) -> list[Section]:
+def _results(run: RunFolder, config: Config, number_of_round: int | None, reader: str | None) -> list[Section]:
     """Return the model card's results: the metrics of the round in which the model was saved."""
     line = next((line for line in run.metrics() if line["round"] == number_of_round), {})
     results = run.site_results()
     by_site = bool(results) and results["round"] == number_of_round
     shown = [name for name in line if name.startswith(SCORED_ON) and not (by_site and name.startswith("site_"))]
-    parts = []
+    shown = [name for name in shown if not name.startswith(USERS)]
+    parts = [replace(each, title="") for each in user_sections(config, [line])]
     performance = read_performance(run.path)
     if performance and performance.round == number_of_round:
         shown = list(without_repeats({name: line[name] for name in shown}, run, performance.round))

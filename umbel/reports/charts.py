@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from umbel.common.storage.metrics import EPSILONS
 from umbel.common.storage.run_status import Record
 from umbel.reports.svg import COLOURS, GREY, Style, legend, plot, stacked_bars
 from umbel.server.folder import RunFolder
@@ -22,7 +23,7 @@ def curves(groups: Mapping[str, Sequence[RunFolder]], quality: str) -> str:
     """
     styles = {name: Style.of_line(number) for number, name in enumerate(groups)}
     runs = [(styles[name], with_axes(run)) for name, own in groups.items() for run in own]
-    wanted = [*((quality, across) for across in AXES), ("train_loss", "round"), ("epsilon", "round")]
+    wanted = [*((quality, across) for across in AXES), *((name, "round") for name in ("train_loss", *EPSILONS))]
     least = 2 if len(runs) == 1 else 1  # one run's single point says no more than its number
     panels = [(up, across) for up, across in wanted if any(len(_points(run, across, up)) >= least for _, run in runs)]
     width = _WIDTH // (4 if len(panels) == 4 else 3)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.config.overrides import dotted
-from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, spread_text
+from umbel.common.storage.metrics import EPSILONS, OF_PLUGINS, SCORED_ON, is_user_detail, spread_text
 from umbel.common.storage.run_status import Record
 from umbel.reports import charts
 from umbel.reports.page import write_template
@@ -111,8 +111,11 @@ def last_metrics(runs: Sequence[RunFolder]) -> dict[str, list[float]]:
     for run in runs:
         if not (run.ended_well() and (rounds := run.metrics())):
             continue
-        shown = (*SCORED_ON, *OF_PLUGINS, "epsilon")
+        shown = (*SCORED_ON, *OF_PLUGINS, *EPSILONS)
         own = {name: value for name, value in rounds[-1].items() if name.startswith(shown)}
+        # A table has room for the users' mean and percentiles of one metric: that which picked the best model.
+        headline = run.status().get("best", {}).get("figure", "").rpartition("_")[2]
+        own = {name: value for name, value in own.items() if not is_user_detail(name) or name.endswith(headline)}
         own["virtual_seconds" if run.on_virtual_clock() else "seconds"] = rounds[-1]["clock"]
         if "bytes_up" in rounds[0]:
             own |= {f"MB_{way}": sum(line[f"bytes_{way}"] for line in rounds) / 1e6 for way in ("up", "down")}

@@ -10,9 +10,10 @@ import tomli_w
 from rich.filesize import decimal
 
 from umbel.common.config.schema import Config
-from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON, chose_alone
+from umbel.common.storage.metrics import EPSILONS, OF_PLUGINS, SCORED_ON, chose_alone, is_user_detail
 from umbel.common.storage.run_status import Record
 from umbel.metrics.performance import read_performance
+from umbel.privacy.units import privacy_of
 from umbel.reports import charts
 from umbel.reports.cohort import cohort_sections, read_cohort
 from umbel.reports.page import write_template
@@ -21,6 +22,7 @@ from umbel.reports.sections import Section, Table, declined_sentences
 from umbel.reports.site_results import site_sections
 from umbel.reports.study import cohort_counts, importance_section, is_solved, outcome_of, performance_sections
 from umbel.reports.troubles import unsound_notes
+from umbel.reports.users import user_sections
 from umbel.server.folder import RunFolder
 from umbel.statistics.cohort.models import Cohort
 from umbel.statistics.regression.fit import Fit
@@ -37,6 +39,7 @@ def write_report(run: RunFolder, config: Config, status: Record, path: Path | No
     fit = read_fit(run.model_path) if is_solved(config) else None
     is_table = bool(cohort or fit) or config.task.name == "tabular"
     sections, details = site_sections(run.site_results(), main_only=is_table)
+    sections = [*user_sections(config, rounds, status.get("best", {})), *sections]
     if fit:
         details.append(coefficient_section(fit.estimates.terms, fit.ratio))
     mix = run.mix()
@@ -73,7 +76,7 @@ def quality_of(rounds: list[Record], status: Record) -> str:
 
 def shown_settings(config: Config) -> Record:
     """Return the settings to show, without long lists such as a vocabulary, which may come from the sites' data."""
-    settings = config.table() | {"algorithm": config.algorithm.table()}
+    settings = config.table() | {"algorithm": config.algorithm.table(), "privacy": privacy_of(config).shown_table()}
     for key, value in settings["task"].items():
         if (isinstance(value, list) and len(value) > _LONGEST_LIST) or key in ("words", "statistics"):
             settings["task"][key] = f"({len(value)} entries)"
@@ -85,6 +88,8 @@ def _lead(config: Config, status: Record, rounds: int) -> str:
     state = status.get("state", "not started").capitalize()
     when = f"after {rounds} rounds" if is_solved(config) else f"at round {rounds} of {config.rounds}"
     sites = f"{config.clients.count} {'site' if config.clients.count == 1 else 'sites'}"
+    if config.clients.held_out:
+        sites += f", of which {config.clients.held_out} are held out"
     kind = {"real": ".", "simulated": ", in a simulation."}.get(status.get("sites", "simulated"), ".")
     return f"The {config.task.name} task at {sites}{kind} {state} {when}. {status.get('message', '')}"
 
@@ -118,7 +123,8 @@ def _headlines(run: RunFolder, config: Config, status: Record, *, with_scores: b
         return []
     scores = next((line for line in reversed(rounds) if quality_of(rounds, status) in line), {})
     shown = {name: value for name, value in scores.items() if name.startswith(SCORED_ON) and value is not None}
-    others = {name: value for name, value in rounds[-1].items() if name.startswith((*OF_PLUGINS, "epsilon"))}
+    shown = {name: value for name, value in shown.items() if not is_user_detail(name)}
+    others = {name: value for name, value in rounds[-1].items() if name.startswith((*OF_PLUGINS, *EPSILONS))}
     shown = dict(list(shown.items())[: 8 if with_scores else 0]) | {
         name: value for name, value in others.items() if value is not None
     }

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.storage.metrics import IMAGINED_EPSILON, SCORED_ON
 from umbel.server.folder import RunFolder
 
 UNSOUND = "unsound: "  # begins the note of a run that simulation.allow_unsound let through
@@ -32,6 +32,8 @@ def troubles(run: RunFolder) -> list[str]:
         found.append(status["message"])
     found += dict.fromkeys(_EVENTS[event.kind] for event in run.events() if event.kind in _EVENTS)
     last = (run.metrics() or [{}])[-1]
+    if IMAGINED_EPSILON in last:
+        found.append("epsilon is that of an imagined deployment (privacy.noise_cohort), and the run has no guarantee")
     if undefined := [name for name, value in last.items() if name.startswith(SCORED_ON) and value is None]:
         found.append(f"{', '.join(undefined)} ended up not finite")
     return found

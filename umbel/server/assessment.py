@@ -69,7 +69,7 @@ def rejoin(
     checkpoint: State,
     transport: Transport,
     notify: Callable[[Event], None],
-) -> tuple[Federation, list[Member]]:
+) -> tuple[Federation, Sequence[Member]]:
     """Reconnect a stored run's sites to evaluate or adapt its model. Return the federation and the sites in it."""
     config = evaluator.config
     weights = Weights(**checkpoint["weights"]).to(evaluator.context.device)

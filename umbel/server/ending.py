@@ -27,6 +27,8 @@ def describe_guarantee(config: Config, budget: Budget, sums: SumLog) -> list[str
         escaped.append(f"{', '.join(config.from_data)} came from the data, with no noise")
     if config.evaluate.validation:
         escaped.append("the training records that evaluate.validation kept at the server")
+    if config.clients.held_out:
+        escaped.append("the data of the held-out users, whose scores have no noise")
     return budget.guarantee() + sum_mode(config).guarantee(config, sums) + budget.caveats(list(filter(None, escaped)))
 
 

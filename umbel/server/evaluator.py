@@ -18,6 +18,7 @@ from umbel.common.model.layout import Weights
 from umbel.common.plugin_values import named_numbers
 from umbel.experiment import Experiment
 from umbel.server.folder import RunFolder, choose_folder
+from umbel.server.scoring.users import HeldOutUsers
 from umbel.tasks.base import Data
 from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
@@ -46,12 +47,15 @@ class CentralEvaluator:
         self._last_test: tuple[Callable[[], object], Mapping[str, float]] = (lambda: None, {})
         # The server can score the model only if the sites keep none of its weights to themselves.
         whole = self.components.shares_model and not self.context.kept_by_algorithm
+        self.users = HeldOutUsers(experiment, self.context) if config.clients.held_out else None
         if config.evaluate.validation and whole:
             data = experiment.training_data()
             kept = experiment.partition.validation
             if config.clients.sites and config.clients.partition == "natural" and data.sites is not None:
                 # A site that is left out may later be an external test, so it must pick no threshold and no model.
                 kept = kept[np.isin(as_array(data.sites)[kept].astype(str), config.clients.sites)]
+            if self.users and config.clients.partition == "natural" and data.sites is not None:
+                kept = kept[~np.isin(as_array(data.sites)[kept].astype(str), list(experiment.held_out))]
             if not 0 < len(kept) < len(data):
                 raise UsageError(
                     f"evaluate.validation keeps {len(kept)} of {len(data)} examples. Choose a share between.",
@@ -64,12 +68,13 @@ class CentralEvaluator:
             except UsageError as error:
                 hint = "" if self.context.task.path else " At a server with no data, set evaluate.central=false."
                 raise UsageError(f"{error}{hint}", code=error.code) from None
-            if not test:
+            if test:
+                self._sets["test"] = test, None
+            elif not self.users:
                 task = self.context.task
                 remedy = " or ".join([*(f"task.{key}" for key in sorted(task.split_keys)), "evaluate.central=false"])
                 advice = f"Add some, or set {remedy}. {task.layout_advice()}"
                 raise UsageError(f"The task found no test data in {task.path}. {advice}".strip(), code="no-test-data")
-            self._sets["test"] = test, None
 
     def first_weights(self) -> Weights:
         """Return the weights that round 1 starts from: those in `start_from`, or else the seeded initial weights."""
@@ -92,6 +97,8 @@ class CentralEvaluator:
                 metrics |= prefixed(prefix, scores := score(data, indices))
                 if prefix == "test":
                     self._last_test = weakref.ref(weights.vector), scores
+            if self.users:
+                metrics |= self.users.score()
             if (attack := self.components.attack) and "test" in self._sets:
                 test = self._sets["test"][0]
                 evaluation = AttackEvaluation(
@@ -163,9 +170,11 @@ def new_run(
 
 
 def _check_scoring(evaluator: CentralEvaluator) -> None:
-    """Raise an error now for a threshold or subgroups that the run could not give once it has trained."""
+    """Raise an error now for users' scores, a threshold or subgroups that the trained run could not give."""
     config = evaluator.config
     task = evaluator.context.task
+    if evaluator.users:
+        evaluator.users.require_examples()
     if not isinstance(task, ScoredTask):
         return
     task.decision()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -34,7 +35,8 @@ from umbel.training.loop import Trainer
 
 logger = logging.getLogger(__name__)
 
-_BEST_PREFIXES = ("val", "site_val", "test", "site_test")  # the splits that can pick the best model, by preference
+# The splits that can pick the best model, by preference.
+_BEST_PREFIXES = ("user_val", "val", "site_val", "test", "site_test", "user_test")
 
 
 class Progress:
@@ -184,4 +186,4 @@ def _warm_started(context: ModelContext, config: Config, first: Weights) -> Weig
 
 def _name_of_mean(name: str) -> str:
     """Return the name of a metric's mean over the sites: `site_test_mean_auroc` for `site_test_auroc`."""
-    return name.replace("site_val_", "site_val_mean_", 1).replace("site_test_", "site_test_mean_", 1)
+    return re.sub(r"^(site|user)_(val|test)_", r"\g<0>mean_", name)

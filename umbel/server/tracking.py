@@ -11,6 +11,7 @@ from umbel.common.config.extras import require
 from umbel.common.config.overrides import is_path_key
 from umbel.common.config.schema import Config
 from umbel.common.storage.run_status import Record
+from umbel.privacy.units import privacy_of
 from umbel.server.folder import RunFolder
 
 logger = logging.getLogger(__name__)
@@ -117,7 +118,7 @@ def sent_settings(config: Config) -> Record:
     A task's lists and tables can hold the names of classes, columns and categories, a vocabulary or a table's
     statistics. They are withheld whatever their keys are, so that the rule covers a user's own task too.
     """
-    settings = config.table() | {"algorithm": config.algorithm.table()}
+    settings = config.table() | {"algorithm": config.algorithm.table(), "privacy": privacy_of(config).shown_table()}
     from_data = {*config.from_data}
     for key, value in settings["task"].items():
         if isinstance(value, list | dict) and not _is_shape(value):

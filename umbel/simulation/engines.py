@@ -10,7 +10,7 @@ import psutil
 import torch
 from torch.utils.data import TensorDataset
 
-from umbel.client.data import ClientData
+from umbel.client.on_demand import open_client_data
 from umbel.client.policy.rehearsal import with_algorithm_state
 from umbel.client.settings import pooled_settings
 from umbel.common.config.schema import Config
@@ -18,6 +18,7 @@ from umbel.common.errors import UsageError, as_run_error
 from umbel.common.model.devices import pick_device, usable_cards
 from umbel.experiment import Experiment, is_named, make_plan, require_importable
 from umbel.tasks.context import ModelContext
+from umbel.tasks.on_demand import OnDemandSites, largest_site, sizes_to_plan_by
 from umbel.training.job import Job
 from umbel.training.vectorised import Findings, Unsuited, probe
 from umbel.transport.simulated import LocalTransport, SimulatedTransport
@@ -57,7 +58,8 @@ def choose_engine(experiment: Experiment, context: ModelContext, sites: Mapping[
         return "local"
     if _is_fork_safe(context) and not why_no_workers("fork"):
         return "fork"
-    steps = config.clients.cohort * sum(map(config.train.steps_for, sites.values())) / len(sites)
+    sizes = sizes_to_plan_by(sites).values()
+    steps = config.clients.cohort * sum(map(config.train.steps_for, sizes)) / len(sizes)
     pays = steps >= _STEPS_TO_SPAWN and _memory_holds_copies(min(cores, config.clients.cohort))
     return "spawn" if pays and is_named(config) and not why_no_workers("spawn") else "local"
 
@@ -115,6 +117,8 @@ def open_transport(
         rounds: Whether the sites will train in rounds, for which the vectorised backend is tried first.
     """
     config = experiment.config
+    if not rounds:
+        experiment.require_pooled_data("Adapting or scoring a model at every site")
     levels = {name: logging.getLogger(name).level for name in ("", "umbel")}
     batching = choose_backend(config, context, sites) if rounds else None
     setup = WorkerConfig(config, pooled_settings(config, state), batching, levels)
@@ -127,7 +131,9 @@ def _open_engine(
 ) -> SimulatedTransport:
     config = experiment.config
     size = context.shared_bytes
-    costs = {site: context.privacy.round_cost(examples) for site, examples in sites.items()}
+    costs = sites
+    if not isinstance(sites, OnDemandSites):
+        costs = {site: context.privacy.round_cost(examples) for site, examples in sites.items()}
     count = config.simulation.workers or min(torch.get_num_threads(), config.sites_at_once)
     match choose_engine(experiment, context, sites):
         case "ray":
@@ -187,5 +193,5 @@ def choose_backend(config: Config, context: ModelContext, sites: Mapping[str, in
 
 
 def _largest_job(config: Config, context: ModelContext, sites: Mapping[str, int]) -> Job:
-    client_data = ClientData(context, make_plan(config, "0" * 16), pooled=True)
-    return with_algorithm_state(context, client_data.job(max(sites, key=sites.__getitem__), 1, context.initial))
+    client_data = open_client_data(context, make_plan(config, "0" * 16), pooled=True)
+    return with_algorithm_state(context, client_data.job(largest_site(sites), 1, context.initial))

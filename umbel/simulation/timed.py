@@ -1,7 +1,7 @@
 """The virtual clock, which makes simulated sites' replies arrive after their simulated times without sleeping."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,7 @@ from umbel.common.seeding import numpy_generator
 from umbel.common.storage.state import State
 from umbel.common.wire.frames import AMONG_ALL, SUM_STEPS, Action
 from umbel.privacy.units import privacy_of
+from umbel.tasks.on_demand import OnDemandSites
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.simulated import SimulatedTransport
 
@@ -23,9 +24,13 @@ class Speeds:
         self._config = config
         self._speed = config.speed
         self._examples = sites
-        self._index = {site: index for index, site in enumerate(sites)}
-        order = numpy_generator(config.seed, "slow").permutation(len(sites))
-        self._slow = set(order[: round(config.speed.slow_share * len(sites))].tolist())
+        slow = round(config.speed.slow_share * len(sites))
+        if isinstance(sites, OnDemandSites):
+            self._index: Callable[[str], int] = lambda site: sites.place(site) or 0
+            self._slow: Container[int] = range(slow)  # their order is random already
+        else:
+            self._index = {site: index for index, site in enumerate(sites)}.__getitem__
+            self._slow = set(numpy_generator(config.seed, "slow").permutation(len(sites))[:slow].tolist())
 
     def down(self, site: str, size: int) -> float:
         return self._transfer(site, size, self._speed.downlink_mbps)
@@ -57,14 +62,14 @@ class Speeds:
         return privacy_of(self._config).usual_steps(self._examples[site] * (1 - self._config.clients.holdout))
 
     def _step_time(self, site: str) -> float:
-        factor = self._speed.slow_factor if self._index[site] in self._slow else 1
+        factor = self._speed.slow_factor if self._index(site) in self._slow else 1
         return factor * self._for_site(self._speed.step_time or 1.0, site)
 
     def _transfer(self, site: str, size: int, mbps: PerSite | None) -> float:
         return self._for_site(self._speed.latency, site) + (8e-6 * size / self._for_site(mbps, site) if mbps else 0)
 
     def _for_site(self, setting: PerSite, site: str) -> float:
-        return setting[self._index[site]] if isinstance(setting, tuple) else setting
+        return setting[self._index(site)] if isinstance(setting, tuple) else setting
 
     def _generator(self, site: str, number: int) -> np.random.Generator:
         return numpy_generator(self._config.seed, number, site, "speed")

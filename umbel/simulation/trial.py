@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from umbel.client.data import ClientData
+from umbel.client.on_demand import open_client_data
 from umbel.client.policy.rehearsal import with_algorithm_state
 from umbel.common.config.schema import TrainConfig
 from umbel.common.errors import Unsupported, UsageError
@@ -25,6 +26,7 @@ from umbel.common.seeding import seeded_globals
 from umbel.experiment import Experiment, make_plan
 from umbel.tasks import TASKS, lora
 from umbel.tasks.context import ModelContext
+from umbel.tasks.on_demand import largest_site
 from umbel.training.job import Job
 from umbel.training.loop import Trainer
 
@@ -56,7 +58,8 @@ def _require_held_out_examples(experiment: Experiment, context: ModelContext) ->
     if not (config.evaluate.sites and config.clients.holdout):
         return
     client_data = ClientData(context, make_plan(config, "0" * 16), pooled=True)
-    if not any(len(client_data.share(site).test) for site in config.clients.sites or experiment.partition.sites):
+    sites = config.clients.sites or experiment.partition.sites.keys() - experiment.held_out
+    if not any(len(client_data.share(site).test) for site in sites):
         raise UsageError(
             "evaluate.sites has nothing to score: clients.holdout keeps whole providers (such as patients or users) "
             "out of training, and holds none out at any site, as when each site has only one. Raise clients.holdout, "
@@ -87,9 +90,8 @@ class _Trial:
         train = plan.train.model_copy(update={"gpus": 1})
         self._config = experiment.config.model_copy(update={"train": train})
         self._context = context = self._new_context()
-        client_data = ClientData(context, plan, pooled=True)
-        sizes = experiment.simulated_sites()
-        site = max(sizes, key=sizes.__getitem__)
+        client_data = open_client_data(context, plan, pooled=True)
+        site = largest_site(experiment.simulated_sites())
         job = client_data.job(site, 1, context.initial)
         job = replace(job, indices=max(client_data.training_groups(site), key=len, default=job.indices))
         self._job: Job = with_algorithm_state(context, replace(job, span=range(_STEPS)))

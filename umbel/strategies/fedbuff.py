@@ -114,7 +114,7 @@ class FedBuffStrategy(BaseStrategy):
         federation = self.federation
         open_calls = self._exchange.calls
         taken = self._served | {call.site for call in open_calls}
-        idle = [member for member in self._members if member.name not in taken and federation.roster.holds(member)]
+        idle = federation.roster.others(self._members, taken)
         if federation.budget.nearly_spent():
             idle = list(filter(self._can_pay, idle))
         room = max(0, (self._config.strategy.concurrency or len(self._members)) - len(open_calls))

@@ -93,6 +93,8 @@ def compare(
             logger.warning("There is no pooled row: with clients.holdout, one site would hold out other examples.")
         elif resolved.clients.sites:
             logger.warning("There is no pooled row: it would train on the sites that clients.sites leaves out.")
+        elif resolved.clients.held_out:
+            logger.warning("There is no pooled row: it would train on the held-out users.")
         elif real_sites is None:
             changes = {"clients.count": 1, "evaluate.sites": False, "evaluate.every": 0}
             pooled = Job(root / "pooled", resolved.table(), changes, tolerated=())

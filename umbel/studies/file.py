@@ -47,7 +47,7 @@ class TableSettings(Settings):
     @property
     def bare_metric(self) -> str | None:
         """The metric's name without the prefix that metrics.jsonl gives it, as in `site_test_accuracy`."""
-        return self.metric and self.metric.removeprefix("site_test_").removeprefix("test_")
+        return self.metric and re.sub(r"^(site_|user_)?test_", "", self.metric)
 
     @property
     def asks_for_sites(self) -> bool:

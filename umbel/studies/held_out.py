@@ -7,6 +7,7 @@ from typing import Any
 from umbel.common.config.overrides import dotted
 from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
+from umbel.common.storage.metrics import USERS
 from umbel.compatibility.unread import unread_keys
 from umbel.privacy.units import privacy_of
 from umbel.studies.file import Keys
@@ -32,7 +33,7 @@ def with_validation(job: Job, picks: bool, picks_for_solver: bool) -> Job:
         if job.is_solved:
             picks = picks_for_solver
     more: Keys = {}
-    if picks and not config.evaluate.validation:
+    if picks and not (config.evaluate.validation or config.clients.validation_users):
         more |= {"evaluate.sites": True} if config.clients.holdout else {"evaluate.validation": VALIDATION}
     holds_out = picks or config.evaluate.validation or config.clients.holdout
     if holds_out and "stratify" not in config.clients.model_fields_set and _may_stratify(config):
@@ -79,22 +80,28 @@ def require_folds_apart_from_test(jobs: Sequence[Job]) -> None:
         )
 
 
-def tested_examples(config: Config, *, at_sites: bool) -> dict[str, Any]:
-    """Return the settings of a stored run that decide which examples it is tested on, at the sites or at the server."""
+def tested_examples(config: Config, metric: str) -> dict[str, Any]:
+    """Return the settings of a stored run that decide which examples its test `metric` is measured on."""
+    at_sites = metric.startswith("site_")
+    of_users = metric.startswith(USERS)
     task = build_task(config)
     options = config.task.options
     clients = config.clients
     found = {f"task.{key}": options.get(key) for key in (*_OF_THE_DATA, *sorted(task.split_keys))}
     is_held_out = at_sites and clients.holdout
-    if is_held_out or (options.get("test_share") and not options.get("split_column")):
+    if is_held_out or of_users or (options.get("test_share") and not options.get("split_column")):
         found["seed"] = FoldChoice.of(config).seed
     if at_sites:
         found["clients.sites"] = clients.sites
-    if is_held_out:
+    if is_held_out or of_users:
         keys = dotted(config.table())
         dealing = {f"clients.{key}" for key in _OF_THE_PARTITION} - unread_keys(config)
+        if of_users:  # a user is scored on all its examples, apart from those that the server has taken
+            dealing -= {"clients.holdout"} if config.evaluate.validation else {"clients.holdout", "clients.stratify"}
+            dealing |= {"clients.test_users", "evaluate.cohort"}
         found |= {key: value for key, value in keys.items() if ".".join(key.split(".")[:2]) in dealing}
         found["evaluate.validation"] = config.evaluate.validation
+    if is_held_out:
         found["privacy"] = privacy_of(config).holdout_draw(None, 0).independent
     return found
 

@@ -151,6 +151,21 @@ class Task(Scoring, TrainingHooks, ModelHooks, OutputHooks, ReadingHooks, SiteHo
             split: "train" or "test".
         """
 
+    def load_site(self, index: int) -> Data | None:
+        """Return one simulated site's examples, or None if it has none. `clients.partition = "on-demand"` needs this.
+
+        It is called whenever the site is sampled, in any process, and must give the same examples each time. The global
+        generators are seeded for the site. `load` is then asked only for the test split.
+
+        Args:
+            index: The site's number, from 0 to one below `clients.count`.
+        """
+        raise UsageError(
+            f"clients.partition = 'on-demand' needs a task with the method load_site, and {type(self).__name__} has "
+            "none. Write it, or take another partition.",
+            code="no-load-site",
+        )
+
     def batch(self, examples: Any, indices: Tensor, *, training: bool) -> Any:
         """Gather examples into the batch that `loss` is given. Augmentation goes here.
 

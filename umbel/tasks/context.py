@@ -1,6 +1,6 @@
 """The task and its model, which the server and every site each build from the same settings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any
 from weakref import WeakSet
@@ -46,24 +46,26 @@ def load_split(task: Task, split: Split, loaded: Loaded, *, seed: int) -> Data |
     """Return a split of the task's data, reading and checking it unless it is in `loaded` already."""
     if split not in loaded:
         with seeded_globals(seed, "load", split):
-            try:
-                data = task.load(split)
-            except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
-                raise UsageError(
-                    f"{type(task).__name__}.load can't read its data: {error}. Check task.path.", code="unreadable-file"
-                ) from error
-        if not isinstance(data, Data | None):
-            raise UsageError(
-                f"{type(task).__name__}.load must return umbel.Data(examples), or None.", code="wrong-return-type"
-            )
-        if data and isinstance(data.examples, DataLoader) and type(task).batch is Task.batch:
-            raise UsageError(
-                f"{type(task).__name__}.load gives a DataLoader, whose batches can't be dealt to sites. Give its "
-                "dataset, and make the loader in build_loader.",
-                code="wrong-return-type",
-            )
-        loaded[split] = data
+            loaded[split] = checked_data(task, "load", lambda: task.load(split))
     return loaded[split]
+
+
+def checked_data(task: Task, method: str, load: Callable[[], Data | None]) -> Data | None:
+    """Return what `load` gives, which calls the task's `method`, or raise `UsageError` if that is no usable data."""
+    source = f"{type(task).__name__}.{method}"
+    try:
+        data = load()
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, PermissionError) as error:
+        raise UsageError(f"{source} can't read its data: {error}. Check task.path.", code="unreadable-file") from error
+    if not isinstance(data, Data | None):
+        raise UsageError(f"{source} must return umbel.Data(examples), or None.", code="wrong-return-type")
+    if data and isinstance(data.examples, DataLoader) and type(task).batch is Task.batch:
+        raise UsageError(
+            f"{source} gives a DataLoader, whose batches can't be dealt to sites. Give its dataset, and make the "
+            "loader in build_loader.",
+            code="wrong-return-type",
+        )
+    return data
 
 
 class ModelContext:
@@ -94,7 +96,7 @@ class ModelContext:
     ) -> None:
         self.config = config
         self.device = device
-        self._loaded = {} if loaded is None else loaded
+        self.loaded = {} if loaded is None else loaded
         self.task = build_task(config, task_keys)
         self.overridden_hooks = overridden_hooks(type(self.task))
         self.choices = choices = Choices.of(config)
@@ -110,7 +112,7 @@ class ModelContext:
         self.turns = lora.turns_of(self.layout, config.lora)
         self._at_rank: dict[int, Portion] = {}
         self._fingerprints: dict[int, bytes] = {}
-        check_model(choices, self.layout)
+        check_model(choices, self.layout, personal_layers=bool(self.kept_by_algorithm))
         self.privacy.require_suitable(self.task, model)
         self.fingerprint = self.layout.fingerprint(model)
         self._move_model()
@@ -174,7 +176,7 @@ class ModelContext:
 
     def load(self, split: Split) -> Data | None:
         """Return the task's examples of a split, which are read once for each process."""
-        return load_split(self.task, split, self._loaded, seed=self.config.seed)
+        return load_split(self.task, split, self.loaded, seed=self.config.seed)
 
     def losses(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
         """Return the task's loss on a batch as "loss", with any parts of it that the task wants logged."""
@@ -236,7 +238,7 @@ class ModelContext:
 
     def _is_twin(self, other: "ModelContext") -> bool:
         """Return whether `other` holds the same model on the same device, for the same experiment and its data."""
-        return other._loaded is self._loaded and (other.device, other.fingerprint) == (self.device, self.fingerprint)
+        return other.loaded is self.loaded and (other.device, other.fingerprint) == (self.device, self.fingerprint)
 
     def _kept_by_algorithm(self) -> list[str]:
         """Return the names of the unfrozen tensors that the algorithm keeps at each site, such as FedPer's head."""

@@ -17,6 +17,7 @@ from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks.base import Data, Task
 from umbel.tasks.labels import as_array
 from umbel.tasks.partition import Indices, group, partition, require_named_sites
+from umbel.tasks.roles import held_out_names
 from umbel.tasks.table_checks import comparison_findings, distinct, own_findings
 from umbel.tasks.table_task import TableTask
 
@@ -76,7 +77,11 @@ def simulated_survey(config: SharedConfig, task: Task, training: bool) -> Survey
         return Survey([], {}, findings)
     if training:
         data = _filled(table, table.rows())
-        rows = np.concatenate([np.arange(0), *_sites_taking_part(config, data, training).values()])
+        shares = _sites_taking_part(config, data, training)
+        if config.clients.partition == "natural":  # held-out users must not shape the preprocessing
+            held_out = held_out_names(list(shares), config.clients, config.seed)
+            shares = {site: rows for site, rows in shares.items() if site not in held_out}
+        rows = np.concatenate([np.arange(0), *shares.values()])
         return Survey(summarise_briefly(data.examples.iloc[rows], identifiers), {}, findings)
     frame = _with_numeric_outcomes(data.examples, table.outcome_columns())
     shares = shares if data.sites is not None else shares_of(data, config)

@@ -34,10 +34,7 @@ class Backend:
         self.size = 1  # the best number of jobs for one call of `train`
 
     def train(self, jobs: Sequence[Job]) -> TrainedBatch | list[Outcome]:
-        """Train the jobs as one client batch, or else return for each job a function that trains it alone.
-
-        The jobs must draw their examples from the same `Data` object.
-        """
+        """Train the jobs as one client batch, or else return for each job a function that trains it alone."""
         return [partial(self._trainer.train, job) for job in jobs]
 
     def outcomes(self, jobs: Sequence[Job]) -> list[Outcome]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from umbel.client.request import Request
 from umbel.common.partial_sum import SiteReply
 from umbel.common.wire.frames import Action, kind_of
+from umbel.tasks.on_demand import OnDemandSites
 from umbel.transport.base import Incoming
 from umbel.transport.simulated import SimulatedTransport
 
@@ -37,14 +38,15 @@ class PooledTransport(SimulatedTransport):
     depend only on the instructions, and never on which worker is idle, so a run can be repeated exactly.
 
     Args:
-        costs: Each site's work in a round, in any unit.
+        costs: Each site's work in a round, in any unit. Sites on demand all count the same.
         workers: The number of workers.
         model_bytes: The size of one uncompressed update.
     """
 
     def __init__(self, costs: Mapping[str, int], *, workers: int, model_bytes: int) -> None:
         super().__init__(costs)
-        self._costs = costs
+        # The size of a site on demand is known only by loading its data, which is the worker's job.
+        self._costs = {} if isinstance(costs, OnDemandSites) else costs
         self._count = workers
         self._most = max(1, BATCH_BYTES // model_bytes)
 
@@ -86,7 +88,7 @@ class PooledTransport(SimulatedTransport):
         most = self._most if are_large else max(1, len(ids))
         for first in range(0, len(ids), self._count * most):
             part = ids[first : first + self._count * most]
-            costs = [self._costs[self.waiting[key].site] for key in part]
+            costs = [self._costs.get(self.waiting[key].site, 1) for key in part]
             yield from (deque(part[index] for index in batch) for batch in assign_evenly(costs, self._count, most))
 
 

@@ -5,8 +5,9 @@ from umbel.common.config.schema import Config
 from umbel.common.errors import UsageError
 from umbel.common.model.layout import digest
 from umbel.tasks.base import Data
-from umbel.tasks.context import Loaded, build_task, load_split
+from umbel.tasks.context import Loaded, build_task
 from umbel.tasks.labels import as_array
+from umbel.tasks.on_demand import some_training_data
 
 
 def data_digest(data: Data) -> bytes:
@@ -23,7 +24,7 @@ def load_same_data(config: Config, expected: bytes) -> Loaded:
     """Load the training data in a worker, and raise unless its `data_digest` is `expected`."""
     import_from(config.import_path)
     loaded: Loaded = {}
-    if data_digest(load_split(build_task(config), "train", loaded, seed=config.seed) or Data([])) != expected:
+    if data_digest(some_training_data(build_task(config), config, loaded) or Data([])) != expected:
         raise UsageError(
             "It loads other training examples than the server, or loads them in another order. Give every node the "
             "same data, and sort the files that the task lists.",

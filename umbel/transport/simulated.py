@@ -4,8 +4,10 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
 from umbel.client.request import Request
+from umbel.common.lazy import LazySequence
 from umbel.common.partial_sum import Summed
 from umbel.tasks.context import Loaded
+from umbel.tasks.on_demand import OnDemandSites
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.probe import MeanProbe
 from umbel.transport.worker import WorkerConfig
@@ -23,9 +25,12 @@ class SimulatedTransport(Transport):
 
     def __init__(self, sites: Iterable[str]) -> None:
         super().__init__()
-        self._nodes = tuple(Node(number, name) for number, name in enumerate(sites))
+        if isinstance(sites, OnDemandSites):
+            self._nodes: Sequence[Node] = LazySequence(len(sites), lambda number: Node(number, sites.names[number]))
+        else:
+            self._nodes = tuple(Node(number, name) for number, name in enumerate(sites))
         self._counter = itertools.count(1)
-        self._latest: dict[int, str] = {}  # the id of each node's latest instruction
+        self._latest: dict[str, str] = {}  # the id of each site's instruction that has no reply yet
         self.waiting: dict[str, Request] = {}
         self.probe = MeanProbe()
 
@@ -36,15 +41,17 @@ class SimulatedTransport(Transport):
         ids = []
         for node, instruction, body, _, summed in messages:
             message_id = str(next(self._counter))
-            self.waiting.pop(self._latest.get(node, ""), None)  # an instruction that has missed its deadline
-            self.waiting[message_id] = Request(self._nodes[node].name, instruction.encode(), body, summed=summed)
-            self._latest[node] = message_id
+            site = self._nodes[node].name
+            self.waiting.pop(self._latest.get(site, ""), None)  # an instruction that has missed its deadline
+            self.waiting[message_id] = Request(site, instruction.encode(), body, summed=summed)
+            self._latest[site] = message_id
             ids.append(message_id)
         return ids
 
     def answered(self, message_id: str, reply: bytes, summed: Summed | None = None) -> Incoming:
         """Mark the server's message as answered, and return the site's `reply` wrapped for delivery to the server."""
-        self.waiting.pop(message_id, None)
+        if request := self.waiting.pop(message_id, None):
+            self._latest.pop(request.site, None)
         return Incoming(message_id, reply, summed=summed)
 
 

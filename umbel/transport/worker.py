@@ -31,6 +31,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data
 from umbel.tasks.context import Loaded, ModelContext
+from umbel.tasks.on_demand import some_training_data
 from umbel.training.vectorised import Findings
 from umbel.transport.probe import MeanProbe
 
@@ -60,7 +61,7 @@ class BuildSummary(NamedTuple):
 
     @classmethod
     def of(cls, context: ModelContext) -> Self:
-        data = context.load("train") or Data([])
+        data = some_training_data(context.task, context.config, context.loaded) or Data([])
         indices = torch.linspace(0, len(data) - 1, min(len(data), context.config.train.batch_size, 16)).long()
         context.layout.write(context.model, context.initial)
         with torch.no_grad(), seeded_globals("built"), attributes_restored(context.model):

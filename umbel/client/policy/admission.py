@@ -17,6 +17,7 @@ from umbel.common.config.schema import OpenSection, Plan, QueryConfig, SharedCon
 from umbel.common.errors import UsageError
 from umbel.common.wire.frames import SUM_STEPS, Action, printable
 from umbel.compatibility import Choices, check_sites, check_solver
+from umbel.compatibility.cross_device import simulation_keys
 from umbel.privacy.admission import why_too_exposed
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.queries.interface import QUERIES
@@ -121,6 +122,8 @@ def _require_allowed_code(plan: Plan, settings: RuntimeSettings) -> None:
         _known_class(CODECS, link, section)
     if settings.pooled and plan.clients.has_own_partition and plan.clients.partition not in allow.partitions:
         raise Refusal(f"allow.partitions: this site doesn't run the partition {plan.clients.partition!r}")
+    if not settings.pooled and (keys := simulation_keys(plan)):
+        raise Refusal(f"{keys[0]} is set for a simulation, and this is a real site", code="only-in-simulations")
     if plan.faults.share and not settings.pooled:
         raise Refusal("faults.share is for simulations, and this is a real site")
     if plan.faults.share and plan.faults.kind not in (*ATTACKS.builtin, *allow.attacks):

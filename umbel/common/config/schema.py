@@ -16,7 +16,8 @@ CONVENTIONS = 2
 DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
 StrategyName = Literal["sync", "fedbuff", "quafl"]
 Method = Literal["fine-tune", "freeze-base", "ewc", "distil"]
-BuiltInPartition = Literal["iid", "dirichlet", "shards", "natural", "classes", "quantity", "file"]
+BuiltInPartition = Literal["iid", "dirichlet", "shards", "natural", "classes", "quantity", "file", "on-demand"]
+_MOST_LISTED_SITES = 1_000_000  # more must come on demand
 PerSite = float | tuple[float, ...]
 
 
@@ -39,7 +40,8 @@ class TaskConfig(OpenSection):
     """The task's name. The section's other keys are that task's own."""
 
     name: str = Field(
-        description="`image`, `tabular`, `text`, `causal-lm`, `segmentation`, `docvqa`, or `package.module:MyTask`."
+        description="`image`, `tabular`, `text`, `causal-lm`, `segmentation`, `docvqa`, `synthetic`, or "
+        "`package.module:MyTask`."
     )
 
 
@@ -61,17 +63,22 @@ class QueryConfig(OpenSection):
 class ClientsConfig(Settings):
     """The `[clients]` section: which sites take part, and how a simulation partitions one data set among them."""
 
-    count: int = Field(10, ge=1, le=1_000_000, description="Number of sites. 1 is the pooled baseline.")
+    count: int = Field(10, ge=1, le=10**9, description="Number of sites. 1 is the pooled baseline.")
     per_round: int | None = Field(
         None, ge=1, description="Sites asked in a round; with `fedbuff`, updates in a step. Unset: all."
     )
     sites: tuple[str, ...] | None = Field(
         None, min_length=1, description="The names of the only sites that take part. Unset: all `count` of them."
     )
+    validation_users: int | None = Field(
+        None, ge=1, description="Simulated sites, out of `count`, that [only validate](cross-device.md) the model."
+    )
+    test_users: int | None = Field(None, ge=1, description="Simulated sites, out of `count`, that only test it.")
     partition: BuiltInPartition | str = Field(
         "iid",
         description="How pooled data is [dealt to simulated sites](partitions.md): `iid`, `dirichlet`, `shards`, "
-        "`classes`, `quantity`, `natural`, `file`, or `package.module:my_function`.",
+        "`classes`, `quantity`, `natural`, `file`, or `package.module:my_function`. With `on-demand` the task gives "
+        "[each site's own data](cross-device.md).",
     )
     seed: int | None = Field(None, ge=0, description="Of the partition and the held-out shares. Unset: `seed`.")
     alpha: float = Field(1.0, gt=0, description="`dirichlet`, `quantity`: lower makes the sites more unlike.")
@@ -111,6 +118,15 @@ class ClientsConfig(Settings):
             if getattr(self, key) != ClientsConfig.model_fields[key].default and self.partition != owner:
                 raise ValueError(f"{key} does nothing unless clients.partition = {owner!r}; set that or drop it")
         counted_later = self.partition == "natural" and "count" not in self.model_fields_set
+        if self.count > _MOST_LISTED_SITES and not self.on_demand:
+            raise ValueError(f"clients.count may be over {_MOST_LISTED_SITES:,} only with partition = 'on-demand'")
+        if self.held_out and self.sites:
+            raise ValueError("validation_users and test_users are drawn from all the sites; drop them or clients.sites")
+        if self.held_out and not counted_later and self.held_out + (self.per_round or 1) > self.count:
+            raise ValueError(
+                f"validation_users and test_users take {self.held_out:,} of the {self.count:,} sites of clients.count, "
+                "which leaves too few for a round; raise the count, or lower them or clients.per_round"
+            )
         if self.sites and len(set(self.sites)) < len(self.sites):
             raise ValueError("clients.sites names a site twice; name each one once")
         if self.sites and self.cohort > len(self.sites):
@@ -121,8 +137,19 @@ class ClientsConfig(Settings):
 
     @property
     def taking_part(self) -> int:
-        """The number of sites in the run, which is less than `count` if `sites` names only some."""
-        return len(self.sites) if self.sites else self.count
+        """The number of sites that train, which is less than `count` if `sites` names some or users are held out."""
+        # Until a natural partition's sites have been counted, `count` may be below the number that is held out.
+        return len(self.sites) if self.sites else max(1, self.count - self.held_out)
+
+    @property
+    def held_out(self) -> int:
+        """The number of simulated sites that never train, and on which the model is validated and tested."""
+        return (self.validation_users or 0) + (self.test_users or 0)
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether the task gives a simulated site's data when the site is sampled, so that there is no pooled data."""
+        return self.partition == "on-demand"
 
     @property
     def cohort(self) -> int:
@@ -349,6 +376,12 @@ class EvaluateConfig(Settings):
     validation: float = Field(
         0.0, ge=0, lt=1, description="Share of the pooled training data that the server keeps for validation."
     )
+    cohort: int | None = Field(
+        None, ge=1, description="The most validation users, and test users, that an evaluation scores. Unset: 500."
+    )
+    percentiles: tuple[Annotated[int, Field(ge=0, le=100)], ...] | None = Field(
+        None, description="Of each metric over those users. Unset: 10, 50 and 90."
+    )
     best: str | None = Field(None, description="The metric that picks the best model, such as `val_loss`.")
     patience: int | None = Field(
         None, ge=1, description="End the run once the best round lies so many rounds back. Unset: play every round."
@@ -538,9 +571,8 @@ class Config(SharedConfig):
     @model_validator(mode="after")
     def _check(self) -> Self:
         evaluate = self.evaluate
-        if evaluate.patience and not (
-            evaluate.validation or evaluate.best or (evaluate.sites and self.clients.holdout)
-        ):
+        validates = evaluate.validation or self.clients.validation_users or (evaluate.sites and self.clients.holdout)
+        if evaluate.patience and not (validates or evaluate.best):
             raise ValueError("evaluate.patience would stop on the test data; set evaluate.validation=0.1")
         if evaluate.patience and not evaluate.every:
             raise ValueError("evaluate.patience needs evaluations along the way; set evaluate.every=1")

@@ -1,11 +1,21 @@
 """Helpers for showing a run's metrics to people."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 SCORED_AT_SITES = ("site_test_", "site_val_")
-SCORED_ON = ("test_", "val_", *SCORED_AT_SITES)  # the prefixes of evaluation metrics' names
+USERS = "user_"  # begins the names of the metrics on held-out users
+# The prefixes of evaluation metrics' names.
+SCORED_ON = ("test_", "val_", *SCORED_AT_SITES, "user_test_", "user_val_")
+IMAGINED_EPSILON = "imagined_epsilon"  # that of the deployment which privacy.noise_cohort imagines, and no guarantee
+EPSILONS = ("epsilon", IMAGINED_EPSILON)
 OF_PLUGINS = ("attack_", "backdoor_", "query_", "observer_")  # and of what attacks, queries and observers report
+
+
+def is_user_detail(name: str) -> bool:
+    """Return whether a metric is a statistic over held-out users, which a summary leaves to those users' own table."""
+    return bool(re.match(r"user_(val|test)_(mean_|p\d+_|users$)", name))
 
 
 def chose_alone(summary: Mapping[str, Any]) -> int:

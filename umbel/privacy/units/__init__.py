@@ -6,6 +6,7 @@ from umbel.privacy.units.client import ClientPrivacy
 from umbel.privacy.units.correlated import CorrelatedPrivacy
 from umbel.privacy.units.distributed import DistributedClientPrivacy, DistributedProviderPrivacy
 from umbel.privacy.units.example import ExamplePrivacy
+from umbel.privacy.units.imagined import ImaginedCohortPrivacy
 from umbel.privacy.units.none import NoPrivacy
 from umbel.privacy.units.provider import ProviderPrivacy
 
@@ -22,4 +23,6 @@ KINDS: dict[tuple[str, str], type[Privacy]] = {
 
 def privacy_of(config: SharedConfig) -> Privacy:
     """Return the kind of privacy that a run's `[privacy]` section names."""
+    if config.privacy.noise_cohort:
+        return ImaginedCohortPrivacy(config)
     return KINDS[config.privacy.unit, config.privacy.noise](config)

@@ -4,6 +4,7 @@ import hashlib
 import logging
 from abc import ABC
 from collections.abc import Callable, Collection
+from fractions import Fraction
 
 from torch import Tensor
 
@@ -46,7 +47,11 @@ class ClientPrivacy(Privacy):
         return float(self.config.clients.cohort)
 
     def sample(self, count: int, size: int, *key: Part) -> list[int]:
-        return SecureGenerator(privacy_key(self.config, *key), "sample").poisson_sample(count, self.sample_rate)
+        generator = SecureGenerator(privacy_key(self.config, *key), "sample")
+        clients = self.config.clients
+        if clients.on_demand:
+            return generator.sparse_poisson_sample(count, Fraction(clients.cohort, clients.taking_part))
+        return generator.poisson_sample(count, self.sample_rate)
 
     def note_from_data(self, keys: Collection[str]) -> list[str]:
         if "clients.count" in keys:

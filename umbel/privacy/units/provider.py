@@ -167,7 +167,8 @@ class SiteBudget(LedgerBudget):
     def _paper_comparison(self) -> list[str]:
         """Return a paragraph with the epsilon by PFL-DocVQA's accounting, which takes credit for sampling sites."""
         config = self._config
-        if not config.round_kind.synchronous or config.clients.cohort == config.clients.count or self._mechanism.honest:
+        all_sites = config.clients.count - config.clients.held_out
+        if not config.round_kind.synchronous or config.clients.cohort == all_sites or self._mechanism.honest:
             return []
         rate = self._mechanism.sample_rate * config.clients.cohort / config.clients.taking_part
         credited = self._cost({Release(self._mechanism.noise_multiplier, rate): config.rounds})

@@ -78,7 +78,7 @@ class Asker:
 
         return self._collect(exchange, add, Outcome(len(members)), in_order=query.in_order)
 
-    def eligible(self, members: list[Member], number: int) -> list[Member]:
+    def eligible(self, members: Sequence[Member], number: int) -> Sequence[Member]:
         """Return the sites that can be queried together in a round, which without secure aggregation is all."""
         return members
 

@@ -184,7 +184,8 @@ class Exchange:
         self._given_up += sorted(map(self._waiting.pop, late), key=lambda call: call.site)
         if self._waiting and self._pulled_at > self._looked_at + _RESTART_CHECK_SECONDS:
             self._looked_at = self._pulled_at
-            online = self._connections()
+            can_restart = any(call.member.connected_at for call in self._waiting.values())  # no simulated site can
+            online = self._connections() if can_restart else {}
             for key, call in list(self._waiting.items()):  # a restart loses a message, and Flower won't say so
                 if online.get(call.member.node, call.member.connected_at) != call.member.connected_at:
                     self._send_again(self._waiting.pop(key), online)

@@ -61,7 +61,7 @@ class Federation:
         self.roster.on_terms = self.budget.hear
         self.asker.pulls_singly = self.transport.holds_replies and self.components.context.is_large
 
-    def gather(self, number: int) -> list[Member]:
+    def gather(self, number: int) -> Sequence[Member]:
         """Wait for sites to join, and return those available for round `number`. Raise an error if there are too few.
 
         The first call waits for all the run's sites, and later calls only for as many as a round needs.
@@ -86,7 +86,7 @@ class Federation:
             raise kind(f"{len(members)} sites can take part, and a round needs {least}. {reason}", code="too-few-sites")
         return self.asker.eligible(members, number)
 
-    def gather_after_rounds(self, number: int, *, timeout: float = _LAST_CALL_SECONDS) -> list[Member]:
+    def gather_after_rounds(self, number: int, *, timeout: float = _LAST_CALL_SECONDS) -> Sequence[Member]:
         """Return the connected sites, however few, for a query that follows the last round, `number`."""
         enough = 1 if self._gathered else self.config.clients.taking_part
         self._gathered = True
@@ -118,6 +118,12 @@ class Federation:
         """Return a site's weight in a mean over all sites: its examples when it joined, or 1 if weights are uniform."""
         member = self.roster.member(site)
         return member.examples if member and self.plan.weighting == "examples" else 1
+
+    def weights_of(self, members: Sequence[Member]) -> list[tuple[str, int]]:
+        """Return the name and the `weight_of` of each site. Sites on demand weigh 1 each, and come as one entry."""
+        if self.config.clients.on_demand:
+            return [("", len(members))]
+        return [(member.name, self.weight_of(member.name)) for member in members]
 
     def current_model(self, member: Member) -> Question:
         """Return the smallest message that gives a site the current global weights: patches, or the whole model."""

@@ -125,7 +125,7 @@ class Roster(Membership):
         self.on_terms: Callable[[str, Terms], None] = lambda site, terms: None
         self.on_lost_state: Callable[[str], None] = lambda site: None
 
-    def gather(self, number: int, *, enough: int, timeout: float) -> list[Member]:
+    def gather(self, number: int, *, enough: int, timeout: float) -> Sequence[Member]:
         """Wait for sites to join in round `number`, and return the connected members in the order of their names.
 
         The wait ends when there are `enough`, when all sites have answered, or after `timeout` seconds. No revoked
@@ -158,6 +158,10 @@ class Roster(Membership):
 
     def holds(self, member: Member) -> bool:
         return member.name in self._members
+
+    def others(self, members: Sequence[Member], names: Collection[str]) -> Sequence[Member]:
+        """Return the `members` that `gather` gave, but for the named ones and those that have left the run since."""
+        return [member for member in members if member.name not in names and self.holds(member)]
 
     def lacks_answers(self) -> bool:
         """Return whether some of the run's sites are disconnected, silent or failing, as opposed to refusing."""

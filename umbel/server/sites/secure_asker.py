@@ -58,7 +58,7 @@ class SecureAsker(Asker):
         self._retried = 0  # the last round that began again because sites had new keys
         self.least_sites = max(LEAST_SITES, quorum, Thresholds.of(config).threshold)
 
-    def eligible(self, members: list[Member], number: int) -> list[Member]:
+    def eligible(self, members: Sequence[Member], number: int) -> Sequence[Member]:
         """Return the sites that trust the most common list of peers' public keys, and remove the others from the run.
 
         Sites can take part in one secure aggregation only if they hold the same list, which is called their roster.

@@ -226,7 +226,7 @@ class Training(ServerLearner):
     def _count(self, members: Sequence[Member]) -> None:
         """Recompute the sites' total aggregation weight and, if they changed, mark the algorithm's state stale."""
         self._members = members
-        weights = [(member.name, self._federation.weight_of(member.name)) for member in members]
+        weights = self._federation.weights_of(members)
         self._total_weight = sum(weight for _, weight in weights) or 1
         population = digest([json.dumps(weights).encode()]).hex()
         if population != self._population:

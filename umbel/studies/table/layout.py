@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from umbel.common.storage.metrics import EPSILONS
 from umbel.common.storage.run_status import Record
 from umbel.reports.troubles import UNSOUND
 from umbel.studies.table.results import Entry, Results, metric_texts
@@ -66,8 +67,7 @@ def as_in_a_paper(results: Results) -> Layout:
         remarks = []
         if cells["runs"] and cells["failed"]:
             remarks.append(f"{cells['runs']} of {cells['runs'] + cells['failed']} runs")
-        if cells.get("epsilon") is not None:
-            remarks.append(f"epsilon {cells['epsilon']:.3g}")
+        remarks += [f"{name.replace('_', ' ')} {cells[name]:.3g}" for name in EPSILONS if cells.get(name) is not None]
         if UNSOUND in cells["notes"]:
             remarks.append("unsound")
         if cells["notes"]:

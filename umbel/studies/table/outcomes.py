@@ -2,11 +2,12 @@
 
 import itertools
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from umbel.common.storage.metrics import OF_PLUGINS, SCORED_ON
+from umbel.common.storage.metrics import EPSILONS, OF_PLUGINS, SCORED_ON, USERS
 from umbel.common.storage.run_status import Record
 from umbel.reports.charts import with_axes
 from umbel.studies.file import TableSettings
@@ -45,7 +46,7 @@ class Goal(NamedTuple):
     """The metric that a line reports, and the one that picks its round and setting. Mostly they are the same.
 
     A sign is 1 if higher is better, -1 if lower is, and 0 if neither is known to be. `prefixes` lists "" (the server's
-    metrics) and "site_" (the sites') in order of preference.
+    metrics), "site_" (the sites') and "user_" (the held-out users') in order of preference.
     """
 
     reported: str
@@ -66,7 +67,7 @@ def goal_of(line: Line, table: TableSettings) -> Goal:
         sign = _SIGNS[table.best]
     else:
         sign = 0 if is_of_plugin or reported.endswith(_BEST_IN_THE_MIDDLE) else direction(task, reported)
-    prefixes = ("site_", "") if line.at_sites else ("", "site_")
+    prefixes = ("site_", USERS, "") if line.at_sites else (USERS, "", "site_")
     if is_of_plugin or not sign:
         return Goal(reported, sign, task.headline, direction(task, task.headline), prefixes)
     return Goal(reported, sign, reported, sign, prefixes)
@@ -103,8 +104,8 @@ def read_outcome(job: Job, candidate: Candidate, table: TableSettings, goal: Goa
         return outcome
     outcome.validation = chosen.get(validated)
     outcome.values = {tested: chosen[tested], "round": chosen["round"]}
-    if "epsilon" in rounds[-1]:  # of the whole run, since every round had a part in the pick
-        outcome.values["epsilon"] = rounds[-1]["epsilon"]
+    # The epsilon is that of the whole run, since every round had a part in the pick.
+    outcome.values |= {name: rounds[-1][name] for name in EPSILONS if name in rounds[-1]}
     if table.target is not None:
         _add_costs(outcome, table.target, goal.reported_sign or 1)
     return outcome
@@ -113,7 +114,7 @@ def read_outcome(job: Job, candidate: Candidate, table: TableSettings, goal: Goa
 def warn_of_missing_metric(job: Job, table: TableSettings) -> None:
     """Warn if a finished run never logged the test metric that the study reports, to catch a misspelt name early."""
     rounds = job.run.metrics()
-    if table.bare_metric and not _logged_name(rounds, ("", "site_"), "test", table.bare_metric):
+    if table.bare_metric and not _logged_name(rounds, ("", "site_", USERS), "test", table.bare_metric):
         logger.warning(
             "The run has no test metric %r, only %s. A new table.metric needs no new runs.",
             table.bare_metric,
@@ -153,14 +154,15 @@ def _why_only_global(rounds: Sequence[Record], metric: str) -> str:
 
 def _test_metrics(rounds: Sequence[Record]) -> str:
     """Return the names that `table.metric` can take for a run, in a phrase."""
-    logged = {name for line in rounds for name in line if name.startswith(("test_", "site_test_", *OF_PLUGINS))}
-    return ", ".join(sorted({name.removeprefix("site_").removeprefix("test_") for name in logged})) or "no scores"
+    prefixes = ("test_", "site_test_", "user_test_", *OF_PLUGINS)
+    logged = {name for line in rounds for name in line if name.startswith(prefixes)}
+    return ", ".join(sorted({re.sub(r"^(site_|user_)?test_", "", name) for name in logged})) or "no scores"
 
 
 def _logged_name(rounds: Sequence[Record], prefixes: tuple[str, ...], split: str, metric: str) -> str:
     """Return the key under which a run logged a metric on a data split, such as "site_test_mean_auc", or "" if none.
 
-    `prefixes` lists "" (measured at the server) and "site_" (measured at the sites) in order of preference.
+    `prefixes` lists "" (at the server), "site_" (at the sites) and "user_" (on held-out users) in order of preference.
     """
     if metric.startswith(OF_PLUGINS) and any(metric in line for line in rounds):
         return metric

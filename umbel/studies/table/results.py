@@ -110,8 +110,7 @@ def _comparable(lines: Sequence[Judged]) -> list[Judged]:
     groups: dict[str, tuple[Record, list[Judged]]] = {}
     for each in lines:
         if each.is_complete:
-            at_sites = each.metric.startswith("site_")
-            tests = [tested_examples(run.job.run.config(), at_sites=at_sites) for run in each.counting]
+            tests = [tested_examples(run.job.run.config(), each.metric) for run in each.counting]
             measured = tests[0] | {"seed": sorted({own["seed"] for own in tests if "seed" in own})}
             groups.setdefault(repr((each.metric, sorted(measured.items()))), (measured, []))[1].append(each)
     if not groups:
@@ -161,6 +160,8 @@ def _method(judged: Sequence[Judged], table: TableSettings) -> Iterator[str]:
         yield f"Some rows have fewer seeds: {', '.join(fewer)}."
     if any(each.metric.startswith("site_") for each in judged):
         yield "A site test metric is measured at the sites, on examples that they don't train on."
+    if any(each.metric.startswith("user_") for each in judged):
+        yield "A user test metric is measured with the global model, on whole sites that never train."
     if any(any(each.folds) for each in judged):
         yield f"Settings are picked by {table.folds}-fold cross-validation in the training rows."
     if goal.picking != goal.reported:

@@ -40,10 +40,7 @@ class StrayRandomness(Unsuited):
 def train_client_batch(
     context: ModelContext, trainer: Trainer, findings: Findings, jobs: Sequence[Job]
 ) -> TrainedBatch:
-    """Run several sites' local training at once under vmap. Raise `Unsuited` if they must train one by one after all.
-
-    The jobs must draw their examples from the same `Data` object.
-    """
+    """Run several sites' local training at once under vmap. Raise `Unsuited` if they must train one by one."""
     order = sorted(range(len(jobs)), key=lambda job: -len(jobs[job].indices))  # so that long jobs stay adjacent
     longest_first = [jobs[job] for job in order]
     trainer.prepare(jobs[0])

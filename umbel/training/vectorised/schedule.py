@@ -57,7 +57,8 @@ class Schedule:
             for job, (feed, steps) in zip(jobs, feeds, strict=True)
         ]
         self._own_generators = drawing
-        self._at_once = gathers_rows(context.task, jobs[0].data.examples) and not any(job.relabel for job in jobs)
+        are_plain = all(job.data is jobs[0].data and not job.relabel for job in jobs)
+        self._at_once = are_plain and gathers_rows(context.task, jobs[0].data.examples)
         self.examples = [sum(draw.size for draw in draws) for draws in self._draws]  # each job's total for the round
         self.weights = [sum(draw.weight for draw in draws) for draws in self._draws]
         train = context.config.train

@@ -68,7 +68,8 @@ def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
     table = copy.deepcopy(dict(plan))
     del table["format"], table["site_keys"], table["clients"]["split"], table["clients"]["folds_path"]
     _drop_equal(table, {"query": None, "conventions": None, "external": None})
-    _drop_equal(table["clients"], {"sites": None})
+    _drop_equal(table["clients"], {"sites": None, "validation_users": None, "test_users": None})
+    _drop_equal(table["privacy"], {"noise_cohort": None, "population": None})
     _drop_equal(table["lora"], {"alternate": None, "ranks": None})
     for name, defaults in _LEFT_OUT.items():
         if name not in _NOT_IN_A_PLAN:
