@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from umbel.common.config.offline import stay_offline
 from umbel.common.errors import RunError, StopEarly, UmbelError, UsageError, WireError
+from umbel.common.version import VERSION
 
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from umbel.studies.sweep import sweep
     from umbel.tasks import Data, ScriptTask, TableTask, Task
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Aggregator",
     "Algorithm",

@@ -213,7 +213,7 @@ def submit(
 
 
 def status(coordinator: PathLike) -> dict[str, list[dict[str, Any]]]:
-    """Return the state of a coordinator's sites and runs, as lists of rows under the keys `sites` and `runs`.
+    """Return a coordinator's version, sites and runs, as lists of rows under `coordinator`, `sites` and `runs`.
 
     Args:
         coordinator: The coordinator's folder, as `provision` wrote it.

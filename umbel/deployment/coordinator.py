@@ -10,6 +10,8 @@ from umbel.common.config.overrides import anchor_paths
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_file, make_private_folder, write_atomic
+from umbel.common.storage.run_status import read_json
+from umbel.common.version import VERSION
 from umbel.deployment.run_queue import RunQueue
 from umbel.transport.flower.control import Control
 
@@ -68,4 +70,8 @@ class CoordinatorFolder:
 
     def record_mode(self, *, insecure: bool) -> None:
         """Save whether the SuperLink runs without TLS, so that other commands know how to connect to it."""
-        write_atomic(self._mode_path, json.dumps({"insecure": insecure}).encode())
+        write_atomic(self._mode_path, json.dumps({"insecure": insecure, "version": VERSION}).encode())
+
+    def serving_version(self) -> str:
+        """Return the version of Umbel with which `umbel serve` was last started. Version 0.1.0 didn't record itself."""
+        return read_json(self._mode_path).get("version", "0.1.0")

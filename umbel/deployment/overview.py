@@ -7,6 +7,7 @@ from pathlib import Path
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import INTERRUPT_NAME
 from umbel.common.storage.run_status import VERSIONS_NAME, Record, last_line, last_round, read_json, read_status
+from umbel.common.version import VERSION
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.transport.flower.control import FlowerRun, Node
 
@@ -14,7 +15,7 @@ _SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 
 
 def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
-    """Return a record for each site, under "sites", and for each past or queued run, under "runs"."""
+    """Return the coordinator's version under "coordinator", and a record for each of its "sites" and "runs"."""
     with contextlib.closing(coordinator.control()) as control:
         nodes = control.nodes()
         runs = control.runs()
@@ -26,6 +27,7 @@ def overview(coordinator: CoordinatorFolder) -> dict[str, list[Record]]:
             versions |= read_json(Path(run.out, VERSIONS_NAME))
     admitted = {node.name for node in nodes if node.status != "unregistered"}
     return {
+        "coordinator": [{"version": coordinator.serving_version(), "installed": VERSION}],
         "sites": [
             _site(node, versions)
             for node in sorted(nodes, key=lambda node: node.name)

@@ -10,6 +10,7 @@ from pathlib import Path
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, StopEarly, UsageError
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key
+from umbel.common.version import VERSION
 from umbel.compatibility import require_no_simulation_keys
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.run_queue import Entry, RunQueue
@@ -39,6 +40,11 @@ def require_serving(coordinator: CoordinatorFolder) -> None:
         raise RunError(
             "`umbel serve` is still starting, or was started before Umbel was upgraded. Restart it if so.",
             code="not-serving",
+        )
+    if (serving := coordinator.serving_version()) != VERSION:
+        raise RunError(
+            f"`umbel serve` is Umbel {serving}, and this command is Umbel {VERSION}. Start both from one installation.",
+            code="other-version-serving",
         )
 
 

@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import ClassVar
 
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.round import Answer, AnswerPart, Contribution, Member, Query
+from umbel.common.version import VERSION
 from umbel.common.wire.details import Demands, Greeting, Introduction
 from umbel.common.wire.frames import Action, Reply, printable
 
@@ -20,7 +20,7 @@ def introduction_of(
     policy = run.settings.policy
     return Introduction(
         **run.masks.introduction(request.site),
-        version=version("umbel") if request.host.environment.has_operator else "",
+        version=VERSION if request.host.environment.has_operator else "",
         faulty=faulty,
         lora_rank=lora_rank,
         hides_count=not policy.allows("examples"),

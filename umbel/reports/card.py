@@ -8,6 +8,7 @@ from importlib.metadata import version
 from umbel.common.config.overrides import dotted, is_path_key
 from umbel.common.config.schema import Config, TaskConfig
 from umbel.common.storage.metrics import SCORED_ON
+from umbel.common.version import VERSION
 from umbel.data.tables.checks.kinds import FINDING_KINDS
 from umbel.metrics.performance import read_performance
 from umbel.privacy.units import privacy_of
@@ -76,6 +77,7 @@ def model_card(
         lead=f"{whose}, from the run {status.get('id', run.path.parent.name)}.{trained}",
         unsound=status.get("unsound", []),
         sections=sections,
+        umbel_version=VERSION,
         version=version,
     )
 

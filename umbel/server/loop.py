@@ -13,6 +13,7 @@ from umbel.common.errors import Outage, RunError, StopEarly, as_run_error
 from umbel.common.model.layout import Weights
 from umbel.common.storage.files import write_atomic
 from umbel.common.storage.run_status import GOOD_ENDS, VERSIONS_NAME, Display, Record
+from umbel.common.version import VERSION
 from umbel.compatibility import unsound_reasons
 from umbel.privacy.adaptive import CLIP
 from umbel.privacy.budget import BudgetSpent
@@ -98,7 +99,8 @@ class Coordinator:
         """Play the remaining rounds, and end the run with its report. `on_round` gets each round's metrics."""
         self.evaluator.context.rest()
         marks = {"unsound": self._unsound} if self._unsound else {}
-        self.folder.set_status(state="running", message="", clock=self._clock.kind, **marks)
+        versions = {VERSION: self.progress.round + 1} | self.folder.status().get("umbel", {})  # with their first rounds
+        self.folder.set_status(state="running", message="", clock=self._clock.kind, umbel=versions, **marks)
         status: Record = {"state": "finished", "message": ""}
         outage = False
         trackers = Trackers(self.folder, self.config)
