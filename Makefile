@@ -6,7 +6,7 @@ PFL := .venv/pfl
 FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 
-.PHONY: install demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
+.PHONY: install bundle demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
 
@@ -47,7 +47,10 @@ slow-federations:
 slow-operations:
 	$(PYTEST) $(SLOW) $(OPERATION_TESTS)
 
-test-long: install
+bundle:
+	scripts/build-bundle tabular,timm timm/resnet18.a1_in1k
+
+test-long: install bundle
 	$(PYTEST) -m long
 
 $(PFL)/.installed: | install
