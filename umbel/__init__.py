@@ -10,6 +10,7 @@ from umbel.common.version import VERSION
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
     from umbel.api.adaptation import adapt
+    from umbel.api.backups import backup, restore
     from umbel.api.evaluation import evaluate
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import export, predict
@@ -66,6 +67,7 @@ __all__ = [
     "UsageError",
     "WireError",
     "adapt",
+    "backup",
     "classification_metrics",
     "compare",
     "demo",
@@ -78,6 +80,7 @@ __all__ = [
     "provision",
     "recipes",
     "report",
+    "restore",
     "resume",
     "serve",
     "simulate",
@@ -101,6 +104,7 @@ _HOMES = {
     "studies.command": ("study",),
     "api.project": ("init",),
     "api.adaptation": ("adapt",),
+    "api.backups": ("backup", "restore"),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
     "privacy.calculator": ("privacy",),
     "api.result": ("Result",),

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import umbel
-from umbel.cli import experiments, federation, projects, studies
+from umbel.cli import backups, experiments, federation, projects, studies
 from umbel.cli.display import ConsoleHandler, err
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -16,6 +16,7 @@ app.add_typer(experiments.app)
 app.add_typer(projects.app)
 app.add_typer(studies.app)
 app.add_typer(federation.app)
+app.add_typer(backups.app)
 
 
 @app.callback(invoke_without_command=True)

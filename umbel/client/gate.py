@@ -12,7 +12,7 @@ from umbel.client.failures import FailureLog
 from umbel.client.policy.approvals import Unapproved
 from umbel.client.policy.refusal import NeedsPlan, Refusal, Voided
 from umbel.client.receiver import NeedsModel
-from umbel.client.records.store import StorageError
+from umbel.client.records.store import Ahead, StorageError
 from umbel.client.request import SiteRequest
 from umbel.client.settings import Policy
 from umbel.common.errors import UmbelError, UsageError, WireError
@@ -37,6 +37,7 @@ FORESEEN = (Declined, Refusal, LedgerError, WireError, NeedsModel, NeedsPlan, Di
 _FAILURES: dict[type[Exception], Failure] = {
     Unapproved: Failure.AWAITS_APPROVAL,
     StorageError: Failure.STORAGE,
+    Ahead: Failure.AHEAD,
     WireError: Failure.INSTRUCTION,
     Unrepeatable: Failure.UNREPEATABLE,
     Diverged: Failure.DIVERGED,  # a single provider's divergence never gets this far

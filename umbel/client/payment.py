@@ -10,7 +10,7 @@ from torch import Tensor
 from umbel.client.policy.admission import undeclared_keys
 from umbel.client.policy.refusal import Refusal
 from umbel.client.policy.timing import fixed_time, require_no_overrun
-from umbel.client.records.store import SiteState
+from umbel.client.records.store import Ahead, SiteState
 from umbel.client.request import SiteRequest
 from umbel.client.session import SiteSession
 from umbel.client.site_work import DeviceFault, SiteWork
@@ -96,6 +96,8 @@ class LedgerPayment(NoPayment):
         cost = own_cost(self._plan, self._policy)
         stored = store.load(instruction.token)
         if not (stored and ledger.holds(self._plan.run, site, stored.release_id)):
+            if store.has_replaced(instruction.accepted):  # so that no budget is spent on a round that can't be trained
+                raise Ahead
             require_no_overrun(self._policy, ledger)
             if reason := why_over_budget(self._plan, self._policy, ledger, site, cost):
                 raise Refusal(reason)

@@ -13,7 +13,7 @@ from umbel.client.failures import FailureLog
 from umbel.client.policy import least_sizes
 from umbel.client.receiver import Receiver
 from umbel.client.records.adapted import own_model_folder, write_model_folder
-from umbel.client.records.store import SiteState, SiteStore
+from umbel.client.records.store import Ahead, SiteState, SiteStore
 from umbel.client.request import AdmittedRun, SiteRequest
 from umbel.common.config.schema import Plan
 from umbel.common.failures import DataError, Failure
@@ -88,8 +88,14 @@ class SiteSession:
 
     def store(self, site: str) -> SiteStore:
         """Return the on-disk store of the site's states in this run."""
-        spare = self.plan.round_kind.overlapping
-        return SiteStore(self.run.settings.state_path, self.plan.run, site, self.context.device, spare=spare)
+        return SiteStore(
+            self.run.settings.state_path,
+            self.plan.run,
+            site,
+            self.context.device,
+            spare=self.plan.round_kind.overlapping,
+            notes_replaced=self.environment.has_operator and self.components.sites_keep_state,
+        )
 
     def write_own_model(self, site: str, weights: Weights, site_only: Sequence[Tensor]) -> None:
         """Write a site's personalised model to the folder where its operator can use it."""
@@ -131,8 +137,11 @@ class SiteLearner(ABC):
         accepted = request.instruction.accepted
         if accepted == NO_TOKEN or not self.session.components.sites_keep_state:
             return SiteState()
-        state = self.session.store(request.site).load(accepted)
+        store = self.session.store(request.site)
+        state = store.load(accepted)
         if state is None:
+            if store.has_replaced(accepted):
+                raise Ahead
             message = "%s has lost its state for this run, and starts from an empty one."
             logger.warning(message, request.site, extra={"code": "state-lost"})
             return SiteState(lost=True)

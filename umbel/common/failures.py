@@ -20,6 +20,7 @@ class Failure(Enum):
     INSTRUCTION = f"it can't read the instruction; {_SEE_LOG}"
     DIVERGED = "its answer turned NaN or infinite, so it keeps its last good state; if it trains, lower train.lr"
     UNREPEATABLE = "it can't give its input to this secure sum again, and gives no second one"
+    AHEAD = "it has gone on to later rounds of this run, and no longer has its state from the coordinator's round"
     SCORES_WITHHELD = "policy.figures: its scores stay at the site"
     STATISTICS_WITHHELD = "its policy, or this run's kind of privacy or split, lets no statistics leave it"
     SITE_UNDER_MASKS = "a table by site would show its own sums, which this run masks"

@@ -1,8 +1,10 @@
 """The server's account of the epsilon that a run has spent, and the text of the run's privacy guarantee."""
 
+import bisect
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,6 +15,7 @@ from umbel.common.errors import UmbelError
 from umbel.privacy.accounting import Release, epsilon, known_sample_epsilon
 from umbel.privacy.ledger import Charge, Cost, Ledger, LedgerError
 from umbel.privacy.mechanism import Mechanism
+from umbel.privacy.restoration import Restoration
 from umbel.privacy.terms import Terms
 
 UNCOVERED_SCORES = (
@@ -100,6 +103,7 @@ class LedgerBudget(Budget, ABC):
         self._run = run
         self._run_id = run.status()["id"]
         self._ledger = ledger
+        self._restoration = Restoration.of(run.status())
 
     @property
     def releases(self) -> int:
@@ -133,7 +137,13 @@ class LedgerBudget(Budget, ABC):
         uncovered = f"the task's settings; attacks on {flaw}; settings tuned on the same data"
         if self._config.start_from:
             uncovered += "; whatever the weights in start_from had learned"
-        return self._describe(spent, self._method(), uncovered)
+        paragraphs = self._describe(spent, self._method(), uncovered)
+        if self._restoration:
+            paragraphs.append(
+                f"The run was restored from a backup of {self._restoration.backup}, and may have gone on after that. "
+                f"{self._describe_restoration(self._restoration)}"
+            )
+        return paragraphs
 
     def caveats(self, escaped: Sequence[str]) -> list[str]:
         return [f"Outside any guarantee: {what}." for what in escaped]
@@ -158,6 +168,23 @@ class LedgerBudget(Budget, ABC):
         `spent` gives the epsilon, `method` the noise settings, and `uncovered` what the noise doesn't protect.
         """
 
+    def _describe_restoration(self, restoration: Restoration) -> str:
+        """Return in words how the epsilon of a restored run counts the releases that the ledger may lack."""
+        return (
+            f"Its epsilon therefore counts all {restoration.planned} planned rounds, as far as its budget allowed. "
+            "It doesn't count rounds that were added to the plan after the backup."
+        )
+
+    @cached_property
+    def _whole_plan(self) -> int:
+        """The releases of a restored run's whole plan, or as many of them as `privacy.epsilon` would have allowed."""
+        assert self._restoration is not None
+        planned = self._restoration.planned
+        most = 1
+        while most < planned and self._allows(most):  # from below, since the accountant is slow for a huge count
+            most *= 2
+        return bisect.bisect(range(1, min(most, planned) + 1), False, key=lambda count: not self._allows(count))
+
     def _cost(self, releases: Mapping[Release, int]) -> float:
         """Return the epsilon of `releases` by the run's accountant, at the run's delta."""
         return epsilon(releases, delta=self._config.privacy.delta, accountant=self._config.privacy.accountant)
@@ -175,7 +202,11 @@ class LedgerBudget(Budget, ABC):
         `releases` maps each payer to the release's id. An id that the ledger already has costs nothing.
         """
         new = [subject for subject, name in releases.items() if not self._ledger.holds(self._run_id, subject, name)]
-        if new and not self._allows(max(map(self._count, new)) + 1):
+        self._require_room([self._count(subject) for subject in new])
+
+    def _require_room(self, counts: Sequence[int]) -> None:
+        """Raise `BudgetSpent` unless payers with these counts of releases can each afford one more."""
+        if counts and not self._allows(max(counts) + 1):
             limit = self._config.privacy.epsilon
             raise BudgetSpent(f"another round would pass the budget of epsilon {limit:g}", code="budget-spent")
 

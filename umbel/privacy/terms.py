@@ -40,6 +40,11 @@ class Terms(Settings):
     delta: float = Field(0.0, ge=0, lt=1)
     releases: int = Field(0, ge=0)  # the noised releases that the site has paid for in this run
 
+    @property
+    def has_count(self) -> bool:
+        """Whether `releases` is from the site's ledger. The terms that stand in for a missing report have no delta."""
+        return self.delta > 0
+
     def encode(self) -> bytes:
         return struct.pack(_LAYOUT, self.gaps, self.epsilon, self.delta, self.releases)
 

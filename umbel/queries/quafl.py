@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, TypeVar
 import torch
 from torch import Tensor
 
-from umbel.client.records.store import STATE_FORMAT, SiteState, SiteStore, storage_errors
+from umbel.client.records.store import STATE_FORMAT, Ahead, SiteState, SiteStore, storage_errors
 from umbel.client.request import SiteRequest
 from umbel.client.session import SiteLearner, SiteSession
 from umbel.common.codecs.lattice import EXACT, OutOfRange, extents, for_attempt
@@ -188,6 +188,8 @@ class QuaflSite(SiteLearner):
             return last
         if last is None or instruction.accepted == NO_TOKEN:
             return ExchangeState(instruction.token, instruction.round)
+        if last.round > instruction.round and self.session.environment.has_operator:
+            raise Ahead
         now = replace(last, token=instruction.token, round=instruction.round, mixed=None, diverged=False)
         if instruction.accepted != last.token or last.mixed is None:
             return now

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from umbel.common.errors import RunError, StopEarly, UsageError
 from umbel.common.round import Gathered, Member
 from umbel.metrics.performance import read_performance
+from umbel.privacy.restoration import Restoration
 from umbel.queries.deliver import Deliver
 from umbel.reports.card import model_card
 from umbel.reports.for_sites import model_for_sites
@@ -103,6 +104,11 @@ class ConsentToStart(Callback):
 class RealSites(Callback):
     """What a run over real sites adds: it obeys `umbel stop`, and delivers its last model to the sites."""
 
+    def before_rounds(self, run: "Coordinator", members: Sequence[Member]) -> None:
+        """Have a run from a backup stop at a site that is ahead of it. In any other run one site can't force that."""
+        if Restoration.of(run.folder.status()):
+            run.federation.roster.on_ahead = partial(_stop_behind, run.folder)
+
     def before_round(self, run: "Coordinator") -> None:
         if (reason := run.folder.take_stop()) is not None:
             raise StopEarly(reason)
@@ -121,3 +127,12 @@ class RealSites(Callback):
         card = partial(model_card, run.folder, run.config, task, number, notes=read_notes(run.folder.model_path))
         query = Deliver(number, model_for_sites(run.folder.model_path), lambda site: card(reader=site), task)
         federation.ask(query, members, into=Gathered())
+
+
+def _stop_behind(folder: RunFolder, site: str) -> None:
+    raise RunError(
+        f"The run was restored from a backup, and {site} has since trained past it. This run's sites carry state from "
+        "round to round, and can't go back that far. Restore a newer backup, or submit a new run with "
+        f"--set start_from={folder.path} to begin from this one's model.",
+        code="sites-ahead",
+    )

@@ -11,7 +11,7 @@ from torch import Tensor
 from umbel.common.errors import UmbelError, UsageError
 from umbel.common.model.layout import Weights
 from umbel.common.model.nested import to_device
-from umbel.common.storage.files import PRIVATE, safe_name
+from umbel.common.storage.files import PRIVATE, append_synced, safe_name
 from umbel.common.storage.migrations.frames import upgrade_reply
 from umbel.common.storage.state import State, load_state, save_state
 from umbel.common.wire.frames import Instruction
@@ -21,6 +21,16 @@ STATE_FORMAT = 4
 
 class StorageError(UmbelError):
     """A site's own state can't be read or written."""
+
+
+class Ahead(UmbelError):
+    """Raised when the server asks for a state that the site has moved past, as after a restore of an older backup."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The coordinator has gone back to an earlier round of this run, whose state this site has since replaced.",
+            code="site-ahead",
+        )
 
 
 @dataclass
@@ -57,16 +67,39 @@ class SiteStore:
     Each instruction names the site's last update that the server used. Starting from that state means that an update
     which was late, rejected or lost in a crash leaves no trace, and so no residual is dropped or sent twice.
     With `spare` the store keeps one more state, for a server whose last checkpoint may be two instructions back.
+
+    With `notes_replaced` the store lists the tokens of the states that it deletes. That tells a server which has gone
+    back in time, for which no state is right, from a state that was lost, which the run can do without.
     """
 
-    def __init__(self, root: Path, run: str, site: str, device: torch.device, *, spare: bool = False) -> None:
+    def __init__(
+        self,
+        root: Path,
+        run: str,
+        site: str,
+        device: torch.device,
+        *,
+        spare: bool = False,
+        notes_replaced: bool = False,
+    ) -> None:
         self.folder = root / "runs" / run / safe_name(site)
         self._device = device
         self._spare = spare
+        self._replaced = self.folder.with_suffix(".replaced") if notes_replaced else None
+
+    def has_replaced(self, token: bytes) -> bool:
+        """Return whether the site once had a state under this token, and has deleted it in favour of later ones."""
+        with storage_errors():
+            if self._replaced is None or not self._replaced.exists() or self.holds(token):
+                return False
+            return token.hex() in self._replaced.read_text(encoding="ascii", errors="replace")
+
+    def holds(self, token: bytes) -> bool:
+        return self._path_of(token) is not None
 
     def load(self, token: bytes) -> SiteState | None:
         with storage_errors():
-            path = next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)
+            path = self._path_of(token)
             if path is None:
                 return None
             fields = load_state(path, version=STATE_FORMAT)
@@ -88,7 +121,12 @@ class SiteStore:
             others = {other for other in self.folder.iterdir() if instruction.accepted.hex() not in other.name} - {path}
             earlier = sorted(other for other in others if other.suffix == path.suffix and other.name < number)
             for other in others - set(earlier[-1:] if self._spare else []):
+                if self._replaced:
+                    append_synced(self._replaced, f"{other.stem}\n")
                 other.unlink()
+
+    def _path_of(self, token: bytes) -> Path | None:
+        return next(self.folder.glob(f"*-{token.hex()}.safetensors"), None)
 
 
 @contextmanager

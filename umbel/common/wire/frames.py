@@ -210,6 +210,11 @@ def unseal(raw: Bytes, kinds: type[K], *, version: int = _FRAME_VERSION) -> tupl
         raise WireError(f"its kind, {view[2]}, is unknown, so its reader needs a newer Umbel") from None
 
 
+def has_other_version(raw: Bytes) -> bool:
+    """Return whether an instruction or a reply is from an Umbel whose messages this one can't read."""
+    return len(raw) > 1 and raw[:1] == _MAGIC and raw[1] != WIRE_VERSION
+
+
 def kind_of(raw: Bytes) -> int | None:
     """Return an encoded message's type byte, without validating the message, or None if it is too short."""
     return raw[2] if len(raw) > 2 else None

@@ -36,6 +36,11 @@ class SumLog:
         self.attempts += 1
         return number
 
+    def skip(self, count: int) -> None:
+        """Leave the next `count` numbers unused, since attempts that the log has forgotten may have had them."""
+        saved = self._saved()
+        self._run.set_status(**{_KEY: saved | {"attempts": saved["attempts"] + count}})
+
     def describe(self, config: Config) -> list[str]:
         """Return the paragraphs of the run's privacy statement that say what the server could and could not see."""
         limits = Thresholds.of(config)

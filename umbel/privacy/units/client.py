@@ -14,8 +14,8 @@ from umbel.common.seeding import Part
 from umbel.common.wire.binary import to_bytes
 from umbel.privacy.accounting import filter_epsilon
 from umbel.privacy.base import LocalWork, Privacy
-from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog, rounded_up
-from umbel.privacy.ledger import Ledger
+from umbel.privacy.budget import UNCOVERED_SCORES, Budget, BudgetSpent, LedgerBudget, RunLog, rounded_up
+from umbel.privacy.ledger import Ledger, Void
 from umbel.privacy.mechanism import Mechanism, PrivateSum, clip_factors
 from umbel.privacy.randomness import SecureGenerator, privacy_key
 
@@ -87,14 +87,32 @@ class ServerBudget(LedgerBudget, ABC):
     """The budget where the server adds the noise: one account for all the sites, charged for each noised aggregate."""
 
     def begin_round(self) -> None:
+        self._require_unrestored()
         self._require({EVERYONE: "next"})
 
     def charge_aggregate(self, number: int, aggregate: Tensor, state: dict[str, Tensor]) -> Tensor:
         self._charge({EVERYONE: f"{number}-{hashlib.sha256(to_bytes(aggregate)).hexdigest()[:24]}"})
         return aggregate
 
+    def _require_unrestored(self) -> None:
+        """Stop a run that was restored from a backup. Nobody but its lost coordinator knew what it released since.
+
+        A second pass over the same rounds would spend the budget twice, and would reuse any correlated noise.
+        """
+        if self._restoration:
+            raise BudgetSpent(
+                "the run was restored from a backup, so its whole privacy budget counts as spent; "
+                "a new run can take its model with start_from",
+                code="budget-spent",
+            )
+
+    def _reported(self) -> int:
+        return max(self.releases, self._whole_plan) if self._restoration else self.releases
+
     def _lifetime(self) -> list[str]:
         """Return a paragraph on the total epsilon of all runs in the ledger, or none if it has no other run."""
+        if Void.LOST in self._ledger.voids:
+            return ["No total over all runs is known: the coordinator's ledger is from a backup, and may lack some."]
         if (lifetime := self._ledger.spent(EVERYONE)).total() <= self.releases:
             return []
         total = rounded_up(filter_epsilon(lifetime, delta=self._config.privacy.delta))

@@ -59,7 +59,8 @@ class CorrelatedBudget(ServerBudget):
             self._last = load_state(run.release_path, version=RELEASE_FORMAT)
 
     def begin_round(self) -> None:
-        """Check nothing yet: `choose` checks the budget, since a round that is replayed after a crash is free."""
+        """Leave the budget to `choose`, since a round that is replayed after a crash is free."""
+        self._require_unrestored()
 
     def choose(self, number: int, sites: Sequence[str]) -> Sequence[str]:
         last = self._last["round"]
@@ -104,7 +105,7 @@ class CorrelatedBudget(ServerBudget):
         limits = self._limits
         most = f", and at most {limits.participations} times" if limits.participations else ""
         return (
-            f"{self.releases} rounds of correlated noise in {len(limits.coefficients)} bands, with noise multiplier "
+            f"{self._reported()} rounds of correlated noise in {len(limits.coefficients)} bands, with noise multiplier "
             f"{self._mechanism.noise_multiplier:g} and clip {self._mechanism.clip:g}; a site takes part at least "
             f"{limits.separation} rounds apart{most}; {self._config.privacy.accountant.upper()} accountant"
         )

@@ -1,6 +1,7 @@
 """Provider-level privacy (PFL-DocVQA, Tito et al. 2024): a site hides whether one provider's records are there."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from torch import Tensor
@@ -12,6 +13,7 @@ from umbel.privacy.budget import UNCOVERED_SCORES, Budget, LedgerBudget, RunLog,
 from umbel.privacy.ledger import Ledger
 from umbel.privacy.mechanism import Mechanism
 from umbel.privacy.randomness import SecureGenerator
+from umbel.privacy.restoration import Restoration
 from umbel.privacy.terms import NAMED, Assurances, Gap, Terms
 
 if TYPE_CHECKING:
@@ -92,6 +94,9 @@ class SiteBudget(LedgerBudget):
 
     The run stops when an account is spent. A site that has lost a stored reply pays again for a repeat, which the
     server can't foresee. So the reported epsilon uses the site's own count where that is larger.
+
+    The ledger of a run that was restored from a backup may lack many releases, so there the sites' own counts also
+    decide when the run stops. Until every site has told its count, the run's whole plan is reported as spent.
     """
 
     unit_text = "The unit is one provider, with all its records."
@@ -112,10 +117,39 @@ class SiteBudget(LedgerBudget):
 
     def hear(self, site: str, terms: Terms) -> None:
         self._assurances.hear(site, terms, asked=self._count(site))
+        if self._restoration and terms.has_count and site not in self._restoration.reported:
+            self._restoration = replace(self._restoration, reported=(*self._restoration.reported, site))
+            self._run.set_status(**self._restoration.as_status())
+
+    def nearly_spent(self) -> bool:
+        return not self._allows(self._reported() + 1) if self._restoration else super().nearly_spent()
+
+    def _require(self, releases: Mapping[str, str]) -> None:
+        super()._require(releases)
+        if self._restoration:
+            self._require_room([self._paid(site) for site in releases if self._assurances.extra_releases(site)])
+
+    def _paid(self, site: str) -> int:
+        """Return the run's releases at a site, by the server's count or the site's own, whichever is larger."""
+        return self._count(site) + self._assurances.extra_releases(site)
 
     def _reported(self) -> int:
-        counts = (self._count(site) + self._assurances.extra_releases(site) for site in self._ledger.subjects())
+        counts = [self._paid(site) for site in self._ledger.subjects()]
+        if self._restoration:
+            counts += map(self._paid, self._restoration.reported)
+            if not self._all_have_reported(self._restoration):
+                counts.append(self._whole_plan)
         return max(counts, default=0)
+
+    def _all_have_reported(self, restoration: Restoration) -> bool:
+        """Return whether all the sites of a restored run have told their own counts since the restore."""
+        asked = {site for site in self._ledger.subjects() if self._count(site)}
+        return asked <= set(restoration.reported) and len(restoration.reported) >= self._config.clients.taking_part
+
+    def _describe_restoration(self, restoration: Restoration) -> str:
+        if self._all_have_reported(restoration):
+            return "Its epsilon includes the releases since the backup, as each site's own ledger counts them."
+        return f"Some site has not told its own count since. {super()._describe_restoration(restoration)}"
 
     def _describe(self, spent: str, method: str, uncovered: str) -> list[str]:
         gaps = self._assurances.gaps

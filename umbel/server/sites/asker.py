@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from umbel.common.config.schema import Config
 from umbel.common.errors import RunError, WireError
+from umbel.common.failures import Failure
 from umbel.common.round import AskAgain, Member, MergingSum, Query, Question, Sum
 from umbel.common.wire.frames import SUM_STEPS, Instruction, Reply, Status
 from umbel.privacy.secure_sum.keys import Violation
@@ -143,6 +144,8 @@ class Asker:
         return outcome
 
     def _handle_failure(self, call: Call, reply: Reply, outcome: Outcome, number: int) -> None:
+        if reply.failure is Failure.AHEAD:
+            self._membership.on_ahead(call.site)
         match reply.status:
             case Status.REFUSED if call.query.failure_event != "undelivered":  # by then the run is over
                 self.refuse(number, call.site, reply.reason, outcome)

@@ -11,7 +11,7 @@ from umbel.common.model.layout import digest
 from umbel.common.round import Member
 from umbel.common.wire.clock import POLL_SECONDS
 from umbel.common.wire.details import Greeting
-from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply, Status
+from umbel.common.wire.frames import NO_TOKEN, Action, Instruction, Reply, Status, has_other_version
 from umbel.privacy.terms import Terms
 from umbel.server.sites.accepted import Accepted
 from umbel.server.sites.exchange import listed, open_reply
@@ -78,11 +78,13 @@ class Membership:
     Attributes:
         plan_digest: The digest of the plan, which every instruction names.
         last_problem: What last went wrong with a site, for the error if the run can't go on.
+        on_ahead: Called with the name of a site that has gone past the run's checkpoint, and can't go back to it.
     """
 
     def __init__(self, plan_digest: bytes = NO_TOKEN) -> None:
         self.plan_digest = plan_digest
         self.last_problem = ""
+        self.on_ahead: Callable[[str], None] = lambda site: None
 
     def holds(self, member: Member) -> bool:
         """Return whether the site is still in the run."""
@@ -140,6 +142,7 @@ class Roster(Membership):
         self._problems: dict[int, str] = {}  # for each node that isn't in the run, the reason
         self._failed: set[int] = set()  # nodes that failed to join, which is not the same as refusing
         self._deciding: dict[int, str] = {}  # nodes whose operator has yet to approve the run, with their names
+        self._outdated: set[int] = set()  # nodes of another wire version, which a run that has begun waits for
         self._round = 0
         self._in_order: list[Member] = []  # the members sorted by name, cached until they change
         self._nodes: object = None  # the transport's last list of nodes
@@ -162,7 +165,7 @@ class Roster(Membership):
         while True:
             polled = time.monotonic()
             self._poll()
-            undecided = self._deciding.keys() | {node.id for node in self._asked.values()}
+            undecided = self._deciding.keys() | self._outdated | {node.id for node in self._asked.values()}
             answered = len(self._greeted) - len(undecided & self._greeted)
             if len(self._members) >= enough or answered >= expected or polled >= end:
                 self._in_order = self._in_order or sorted(self._members.values(), key=lambda member: member.name)
@@ -235,6 +238,7 @@ class Roster(Membership):
         if gone := {node for node, since in self._online.items() if online.get(node) != since}:
             self._greeted -= gone
             self._failed -= gone
+            self._outdated -= gone
             self._problems = {node: why for node, why in self._problems.items() if node not in gone}
             self._deciding = {node: name for node, name in self._deciding.items() if node not in gone}
             self._members = {name: member for name, member in self._members.items() if member.node not in gone}
@@ -257,6 +261,8 @@ class Roster(Membership):
         reply = open_reply(incoming)
         self._failed.discard(node.id)
         self._deciding.pop(node.id, None)
+        if self._round > 1 and has_other_version(incoming.reply):
+            self._outdated.add(node.id)  # or the sites that were upgraded first would play the rounds without it
         try:
             if reply.status is not Status.OK:
                 raise WireError(reply.reason)
