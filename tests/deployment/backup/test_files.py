@@ -33,14 +33,17 @@ def write_run(path, state):
 
 
 def contents(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """Return a folder's files, apart from the audit trail, which may gain lines."""
+    files = [path for path in Path(folder).rglob("*") if path.is_file() and path.name != "audit.jsonl"]
+    return {str(path.relative_to(folder)): path.read_bytes() for path in files}
 
 
 @pytest.fixture
 def coordinator():
     coordinator = provisioned()
     Ledger(coordinator.ledger_path).charge([Charge("run", "", "1", Cost(1.0, 0.5))])
-    for name in ("audit.jsonl", "superlink.db", "superlink.db-objects/reply", "superlink.log", "flwr/apps/app"):
+    append_synced(coordinator.state / "audit.jsonl", "a line of the trail\n")
+    for name in ("superlink.db", "superlink.db-objects/reply", "superlink.log", "flwr/apps/app"):
         write_atomic(coordinator.state / name, b"")
     coordinator.queue.add(write_run("runs/study", "running"), "", own_ledger=False)
     coordinator.queue.add(write_run(coordinator.state / "survey-1", "running"), "survey", own_ledger=False)
@@ -55,9 +58,10 @@ def test_the_manuals_move_brings_back_every_file_and_the_queue(coordinator, comm
     assert contents(coordinator.path) == before
     after = contents("moved")
     kept = ["coordinator.toml", "ca.pem", "server.pem", "server.key", "sites/north.pub", "sites/south.pub"]
-    kept += ["app/pyproject.toml", "state/audit.jsonl", "state/ledger.jsonl", "state/ledger.head"]
+    kept += ["app/pyproject.toml", "state/ledger.jsonl", "state/ledger.head"]
     assert sorted(name for name in after if not name.startswith(("runs/", "state/queue/"))) == sorted(kept)
-    assert all(after[name] == before[name] for name in kept if name != "state/audit.jsonl")
+    assert all(after[name] == before[name] for name in kept)
+    assert Path("moved/state/audit.jsonl").read_text().startswith((coordinator.state / "audit.jsonl").read_text())
     (entry,) = CoordinatorFolder(Path("moved")).queue.entries()
     assert entry.folder.parent == Path("moved/runs").resolve()
     assert contents(entry.folder) == contents("runs/study")
