@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -43,8 +44,10 @@ def test_the_manual_installs_umbel_with_extras_and_a_model_where_there_is_no_net
         assert f"Version: {umbel.__version__}\n" in offline("opt/bin/pip show umbel")
 
         write_patients("images", usual_patients("north"))
-        keys = "--set task.path=images --set clients.count=2 --set rounds=1 --set task.size=[32,32]"
-        offline(f"set -f; opt/bin/umbel simulate pretrained-images {keys} --out pretrained")
+        keys = ["task.path=images", "task.layout={split}/{class}/{patient}", "task.test_share=0.3"]
+        keys += ["task.size=[32,32]", "clients.count=2", "rounds=1", "train.steps=2"]
+        sets = shlex.join(f"--set={key}" for key in keys)
+        offline(f"opt/bin/umbel simulate pretrained-images {sets} --out pretrained")
         assert len(lines("pretrained/metrics.jsonl")) == 1
         offline("opt/bin/python -c 'import pandas, pyarrow, pyreadstat, python_calamine'")
     finally:
