@@ -11,7 +11,7 @@ BORROW = $(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(ec
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 
 .PHONY: test-newest-flower test-newest-flower-long
-.PHONY: install demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
+.PHONY: install bundle demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
 
@@ -52,7 +52,10 @@ slow-federations:
 slow-operations:
 	$(PYTEST) $(SLOW) $(OPERATION_TESTS)
 
-test-long: install
+bundle:
+	scripts/build-bundle tabular,timm timm/resnet18.a1_in1k
+
+test-long: install bundle
 	$(PYTEST) -m long
 
 $(NEWEST_FLOWER)/.installed: pyproject.toml constraints-newest-flower.txt | install

@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from umbel.common.config.offline import stay_offline
 from umbel.common.errors import RunError, StopEarly, UmbelError, UsageError, WireError
+from umbel.common.version import VERSION
 
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
     from umbel.api.adaptation import adapt
+    from umbel.api.backups import backup, restore
     from umbel.api.evaluation import evaluate
     from umbel.api.federation import demo, provision, serve, site, status, submit
     from umbel.api.models import export, predict
@@ -33,7 +35,7 @@ if TYPE_CHECKING:
     from umbel.studies.sweep import sweep
     from umbel.tasks import Data, ScriptTask, TableTask, Task
 
-__version__ = "0.1.0"
+__version__ = VERSION
 __all__ = [
     "Aggregator",
     "Algorithm",
@@ -67,6 +69,7 @@ __all__ = [
     "WireError",
     "adapt",
     "audit",
+    "backup",
     "classification_metrics",
     "compare",
     "demo",
@@ -79,6 +82,7 @@ __all__ = [
     "provision",
     "recipes",
     "report",
+    "restore",
     "resume",
     "serve",
     "simulate",
@@ -105,6 +109,7 @@ _HOMES = {
     "studies.command": ("study",),
     "api.project": ("init",),
     "api.adaptation": ("adapt",),
+    "api.backups": ("backup", "restore"),
     "api.federation": ("demo", "provision", "serve", "site", "status", "submit"),
     "privacy.calculator": ("privacy",),
     "api.result": ("Result",),

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 import umbel
-from umbel.cli import experiments, federation, projects, records, studies
+from umbel.cli import backups, experiments, federation, projects, records, studies
 from umbel.cli.display import ConsoleHandler, err
 from umbel.common.errors import Revoked, Terminated
 
@@ -23,6 +23,7 @@ app.add_typer(projects.app)
 app.add_typer(studies.app)
 app.add_typer(federation.app)
 app.add_typer(records.app)
+app.add_typer(backups.app)
 
 
 @app.callback(invoke_without_command=True)

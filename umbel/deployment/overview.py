@@ -8,6 +8,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import INTERRUPT_NAME
 from umbel.common.storage.notices import Notices
 from umbel.common.storage.run_status import VERSIONS_NAME, Record, last_line, last_round, read_json, read_status
+from umbel.common.version import VERSION
 from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.transport.flower.control import FlowerRun, Node
 from umbel.transport.flower.patience import ANSWER_SECONDS
@@ -16,7 +17,7 @@ _SITE_STATES = {"registered": "never connected", "unregistered": "revoked"}
 
 
 def overview(coordinator: CoordinatorFolder, timeout: float = ANSWER_SECONDS) -> dict[str, list[Record]]:
-    """Return a record for each site, under "sites", and for each past or queued run, under "runs".
+    """Return the coordinator's version under "coordinator", and a record for each of its "sites" and "runs".
 
     Raise `RunError` if the SuperLink leaves a request unanswered for `timeout` seconds.
     """
@@ -32,6 +33,7 @@ def overview(coordinator: CoordinatorFolder, timeout: float = ANSWER_SECONDS) ->
             versions |= read_json(Path(run.out, VERSIONS_NAME))
     admitted = {node.name for node in nodes if node.status != "unregistered"}
     return {
+        "coordinator": [{"version": coordinator.serving_version(), "installed": VERSION}],
         "sites": [
             _site(node, versions)
             for node in sorted(nodes, key=lambda node: node.name)

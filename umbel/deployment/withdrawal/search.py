@@ -91,7 +91,9 @@ def search(coordinator: CoordinatorFolder, site: WithdrawnSite, folders: Sequenc
 def _recorded_runs(coordinator: CoordinatorFolder) -> list[Path]:
     """Return the run folders that the trail, the queue or the SuperLink names, less those of short-lived jobs."""
     actions = ("submit", "start-run", "outside-run")
-    paths = [Path(entry["object"]) for entry in read_trail(coordinator.state).entries if entry["action"] in actions]
+    trail = read_trail(coordinator.state).entries
+    paths = [Path(entry["object"]) for entry in trail if entry["action"] in actions]
+    paths += [Path(run) for entry in trail if entry["action"] == "restore" for run in entry["details"]["runs"].values()]
     paths += [entry.folder for entry in coordinator.queue.entries()]
     for database in coordinator.state.glob("*.db"):
         paths += run_folders(database)
