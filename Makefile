@@ -6,7 +6,7 @@ PFL := .venv/pfl
 FEDJAX := .venv/fedjax
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 
-.PHONY: install demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
+.PHONY: install demo test models test-slow test-long test-newest test-oldest slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
 
@@ -49,6 +49,10 @@ slow-operations:
 
 test-long: install
 	$(PYTEST) -m long
+
+# The quick tests without constraints.txt, at either end of the ranges in pyproject.toml. PYTHON picks the interpreter.
+test-newest test-oldest: install
+	PYTHON=$(PYTHON) scripts/try-versions $(@:test-%=%) --numprocesses 2 --dist loadfile
 
 $(PFL)/.installed: | install
 	$(BIN)/python -m venv $(PFL)
