@@ -29,6 +29,16 @@ def test_without_sampling_it_is_the_exact_gaussian_curve():
     assert 0.97e-5 < delta <= 1e-5
 
 
+@pytest.mark.parametrize(
+    ("rounds", "steps", "least"), [(100_999, 1, 0.97e-5), (2, 150_001, 0.97e-5), (10**7, 1, 0.97e-5), (1000, 10**6, 0)]
+)
+def test_millions_of_releases_are_accounted_for_by_the_exact_gaussian_curve(rounds, steps, least):
+    mu = 2 / 3
+    spent = epsilon({Release(math.sqrt(rounds * steps) / mu, 1.0, steps=steps): rounds}, delta=1e-5)
+    delta = norm.cdf(mu / 2 - spent / mu) - math.exp(spent) * norm.cdf(-mu / 2 - spent / mu)
+    assert least < delta <= 1e-5
+
+
 def test_a_long_run_is_as_tight_as_the_librarys_fine_grid():
     event = dp_accounting.PoissonSampledDpEvent(0.004, dp_accounting.GaussianDpEvent(1.1))
     fine = dp_accounting.pld.PLDAccountant().compose(event, 5000).get_epsilon(1e-6)

@@ -19,6 +19,10 @@ MIN_NOISE = 0.01
 MAX_NOISE = 1e6
 _GRID_POINTS = 50_000
 _STRIDE = 16
+_MOST_AT_ONCE = 100_000  # the library composes more releases than this slowly, so they are composed in blocks
+_BLOCK = 1000
+_TAIL_MASS = 1e-15  # the mass that a composition may cut off and count as infinite loss, as by the library's default
+_MOST_FOR_PLD = 10_000_000  # more noised sums than this would need gigabytes, so they get the Renyi bound
 
 # The Renyi orders of a site's privacy filter. They can never change: choosing them after seeing the runs is unsound.
 FILTER_ORDERS = (1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 32, 48, 64, 128, 256)
@@ -137,15 +141,19 @@ def _epsilon(releases: tuple[tuple[Release, int], ...], steps: int, delta: float
     if any(release.discrete for release, _ in releases):
         return _rdp_epsilon(releases, delta, _INTEGER_ORDERS)
     bound = _rdp_epsilon(releases, delta, None)
-    if accountant == "rdp" or bound > 1e4:  # far past any meaning, where PLD would need gigabytes
+    rounds = sum(count for _, count in releases)
+    # An epsilon over 1e4 is far past any meaning, and PLD would need gigabytes for it.
+    if accountant == "rdp" or bound > 1e4 or rounds > _MOST_FOR_PLD:
         return bound
     # PLD rounds losses up to a grid, so any grid is safe. This one is fine enough for 1%, and of bounded cost.
-    rounds = sum(count for _, count in releases)
     widest = max(10 / noise + 0.5 / noise**2 for (noise, *_), _ in releases)  # about one release's range of losses
     grid = 2.0 ** math.floor(math.log2(max(bound / max(1000, 100 * math.sqrt(rounds)), widest / _GRID_POINTS)))
     composed = None
     for release, count in releases:
-        part = _composed(release._replace(steps=steps), grid, count // steps)
+        if max(steps, count // steps) > _MOST_AT_ONCE:
+            part = _composed_in_blocks(release, grid, count)
+        else:
+            part = _composed(release._replace(steps=steps), grid, count // steps)
         composed = part if composed is None else composed.compose(part)
     with np.errstate(over="ignore"):  # dp-accounting divides by tail masses that are almost zero
         return min(bound, float(composed.get_epsilon_for_delta(delta))) if composed else bound
@@ -162,6 +170,17 @@ def _composed(release: Release, grid: float, count: int) -> Any:
     if count % _STRIDE == 0:
         return one.self_compose(count)
     return one if count == 1 else _composed(release, grid, count - 1).compose(one)
+
+
+def _composed_in_blocks(release: Release, grid: float, count: int) -> Any:
+    """Return the privacy loss distribution of very many releases, which is too large to cache.
+
+    To compose them in one call, the library would first raise an integer to the power `count`, which takes minutes.
+    """
+    one = _distribution(release, grid)
+    blocks, rest = divmod(count, _BLOCK)
+    composed = one.self_compose(_BLOCK, _TAIL_MASS / blocks).self_compose(blocks, _TAIL_MASS)
+    return composed.compose(one.self_compose(rest)) if rest else composed
 
 
 @lru_cache(maxsize=16)
