@@ -23,6 +23,17 @@ def test_tensorboard_gets_the_public_figures_across_a_resume():
     )
 
 
+def test_tensorboard_shows_a_round_once_that_a_killed_run_had_logged_past_its_checkpoint():
+    folder = simulate({"tracking.tensorboard": True, "rounds": 2}).folder
+    checkpoint = RunFolder(folder).checkpoint_path
+    earlier = checkpoint.read_bytes()
+    umbel.resume(folder, overrides={"rounds": 3})
+    checkpoint.write_bytes(earlier)
+    umbel.resume(folder, overrides={"rounds": 4})
+    events = EventAccumulator(str(folder / "tensorboard")).Reload()
+    assert [each.step for each in events.Scalars("test_accuracy")] == [1, 2, 3, 4]
+
+
 def test_wandb_keeps_one_id_across_a_resume_and_gets_the_model_only_on_request(monkeypatch, tmp_path):
     for name in ("DATA", "CACHE", "CONFIG"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))

@@ -98,7 +98,7 @@ def _simulate(
     evaluator: CentralEvaluator,
     on_round: OnRound | None,
 ) -> Result:
-    with open_transport(experiment, evaluator.context, sites, run.sites_path) as engine:
+    with run.interruptible(), open_transport(experiment, evaluator.context, sites, run.sites_path) as engine:
         transport = TimedTransport(engine, experiment.config, sites) if experiment.config.timed else engine
         callbacks = [CompressionProbe(engine.probe)]
         coordinator = Coordinator(run, evaluator, transport, callbacks=callbacks, observers=observer_taps)

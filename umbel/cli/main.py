@@ -10,6 +10,7 @@ import typer
 import umbel
 from umbel.cli import experiments, federation, projects, studies
 from umbel.cli.display import ConsoleHandler, err
+from umbel.common.interrupts import InterruptHandler
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.add_typer(experiments.app)
@@ -32,8 +33,9 @@ def _prepare_process() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = logging.getLogger("flwr").propagate = False  # a library may give the root a handler too
     # Being stopped by a service manager cleans up as Ctrl-C does. A shell's background job starts with Ctrl-C ignored.
+    handler = InterruptHandler()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
+        signal.signal(number, handler)
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ from umbel.common.config.plans import read_plan
 from umbel.common.config.schema import CONFIG_FORMAT, Config, Plan
 from umbel.common.config.settings import parse, read_toml
 from umbel.common.errors import Outage, UmbelError, UsageError
+from umbel.common.interrupts import repeated_interrupts_ignored
 from umbel.common.storage.files import (
     INTERRUPT_NAME,
     LOCK_NAME,
@@ -201,13 +202,25 @@ class RunFolder:
     @contextmanager
     def job(self, name: str) -> Iterator[None]:
         """Record in run.json whether a job such as adaptation, done in the `with` block, runs, finishes or fails."""
-        self.set_status(**{f"{name}_state": "running", f"{name}_message": ""})
-        try:
-            yield
-        except BaseException as error:
-            self.note_end(name, error)
-            raise
-        self.set_status(**{f"{name}_state": "finished"})
+        with self.interruptible(name):
+            self.set_status(**{f"{name}_state": "running", f"{name}_message": ""})
+            try:
+                yield
+            except BaseException as error:
+                self.note_end(name, error)
+                raise
+            self.set_status(**{f"{name}_state": "finished"})
+
+    @contextmanager
+    def interruptible(self, job: str = "") -> Iterator[None]:
+        """Make sure that Ctrl-C doesn't leave a job `running` in run.json, even if it comes while the job is ending."""
+        with repeated_interrupts_ignored():
+            try:
+                yield
+            except KeyboardInterrupt:
+                if self.status().get(job_key(job, "state")) == "running":
+                    self.set_status(**{job_key(job, "state"): "interrupted"})
+                raise
 
     def ended_well(self) -> bool:
         return self.status().get("state") in GOOD_ENDS

@@ -99,16 +99,17 @@ class Coordinator:
         self.evaluator.context.rest()
         marks = {"unsound": self._unsound} if self._unsound else {}
         self.folder.set_status(state="running", message="", clock=self._clock.kind, **marks)
-        status: Record = {"state": "finished", "message": ""}
+        status: Record = {"state": "interrupted", "message": ""}  # stands if Ctrl-C breaks off an `except` block
         outage = False
-        trackers = Trackers(self.folder, self.config)
+        trackers = Trackers(self.folder, self.config, self.progress.round + 1)
         try:
             self._start()
-            status = self._play_all(trackers, on_round)
+            ending = self._play_all(trackers, on_round)
             self._require_an_update()
             with as_run_error():
                 for callback in self._callbacks:
                     callback.after_rounds(self)
+            status = ending
         except OSError as error:
             outage = True
             message = f"{error}. The checkpoint of round {self.progress.committed} is whole."

@@ -71,8 +71,10 @@ class Wandb:
 class TensorBoard:
     """A tracker that writes metrics as TensorBoard events in the run folder."""
 
-    def __init__(self, run: RunFolder, config: Config) -> None:
-        self._writer = require("torch.utils.tensorboard", extra="tensorboard").SummaryWriter(run.path / "tensorboard")
+    def __init__(self, run: RunFolder, first_round: int) -> None:
+        tensorboard = require("torch.utils.tensorboard", extra="tensorboard")
+        # A killed run may have logged rounds past its checkpoint. `purge_step` hides them, as they are played again.
+        self._writer = tensorboard.SummaryWriter(run.path / "tensorboard", purge_step=first_round)
         self._opened_at = time.time()
 
     def log(self, number: int, metrics: Record) -> None:
@@ -88,12 +90,14 @@ class TensorBoard:
 class Trackers:
     """All the trackers that a run asks for. One that fails is dropped with a warning."""
 
-    def __init__(self, run: RunFolder, config: Config) -> None:
+    def __init__(self, run: RunFolder, config: Config, first_round: int) -> None:
         self._open: list[Wandb | TensorBoard] = []
-        for kind, wanted in ((Wandb, config.tracking.wandb), (TensorBoard, config.tracking.tensorboard)):
-            if wanted:
-                with _warning_on_failure(kind):
-                    self._open.append(kind(run, config))
+        if config.tracking.wandb:
+            with _warning_on_failure(Wandb):
+                self._open.append(Wandb(run, config))
+        if config.tracking.tensorboard:
+            with _warning_on_failure(TensorBoard):
+                self._open.append(TensorBoard(run, first_round))
 
     def log(self, record: Record) -> None:
         metrics = {name: value for name, value in record.items() if name != "round" and value is not None}
