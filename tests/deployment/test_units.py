@@ -23,3 +23,5 @@ def test_a_unit_is_valid_and_exposes_little(unit):
     )
     assert scored.returncode == 0, scored.stdout
     assert "RestartPreventExitStatus=2" in copy.read_text()
+    # Within the unit's limits CUDA can't load its kernel module after a boot, so a step outside them does that.
+    assert "ExecStartPre=-+/usr/bin/nvidia-modprobe -u" in copy.read_text()
