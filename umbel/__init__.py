@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from umbel.common.config.offline import stay_offline
 from umbel.common.errors import RunError, StopEarly, UmbelError, UsageError, WireError
+from umbel.common.platforms import require_supported_platform
 
 if TYPE_CHECKING:
     from umbel.algorithms import Algorithm, ClientRound, LocalStep, Part, Phase, ServerRound
@@ -124,6 +125,7 @@ del globals()["privacy"]
 def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
+            require_supported_platform()
             return getattr(importlib.import_module(f"umbel.{module}"), name)
     raise AttributeError(f"module 'umbel' has no attribute {name!r}")
 

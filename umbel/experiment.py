@@ -18,6 +18,7 @@ from umbel.common.config.recipes import DEFAULT_RECIPE, recipe_path
 from umbel.common.config.schema import Config, FaultsConfig, Plan, SharedConfig
 from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
+from umbel.common.platforms import require_supported_platform
 from umbel.compatibility import Choices, check_experiment, check_server, check_solver
 from umbel.defaults import (
     Surveyor,
@@ -163,6 +164,7 @@ def load_experiment(
 
     `task_keys` are a site's local `[task]` settings, such as its data path, and override the experiment's.
     """
+    require_supported_platform()
     experiment = read_experiment(source, overrides, task_keys)
     return resolve(replace(experiment, config=with_conventions(experiment.config)), survey, new=task_keys is None)
 

@@ -1,5 +1,6 @@
 """Models of every kind that plain PyTorch trains. Each takes rows of 8 numbers, and gives 3 scores."""
 
+import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -11,6 +12,12 @@ import umbel
 
 INPUTS = torch.randn(48, 8, generator=torch.Generator().manual_seed(0))
 LABELS = INPUTS[:, :3].argmax(1)
+
+
+def scripted(model):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch can't make TorchScript")
+    return torch.jit.script(model)
 
 
 class Net(nn.Module):
@@ -182,7 +189,7 @@ WORKING = {
     "checkpointed": lambda: with_head(
         lambda net, x: checkpoint(net.body, x, use_reentrant=False), body=nn.Linear(8, 8)
     ),
-    "scripted": lambda: torch.jit.script(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))),
+    "scripted": lambda: scripted(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))),
     "traced": lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 3))),
     "compiled": lambda: torch.compile(nn.Sequential(nn.Linear(8, 3)), backend="eager"),
     "lazy-run-once": lambda: run_once(nn.Sequential(nn.LazyLinear(6), nn.LazyBatchNorm1d(), nn.Linear(6, 3))),

@@ -17,7 +17,7 @@ from transformers import BatchEncoding
 import umbel
 from tests.support.errors import logged, raises
 from tests.support.runs import CLIENT_DP, SEEDED, same_bits, weights
-from tests.support.zoo import INPUTS, LABELS, REFUSED, WORKING, Zoo, loss_of, simulate_zoo
+from tests.support.zoo import INPUTS, LABELS, REFUSED, WORKING, Zoo, loss_of, scripted, simulate_zoo
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.nested import cloned, to_device
 
@@ -305,7 +305,7 @@ class Remembering(nn.Linear):
         return inputs @ self.weight.T
 
 
-@pytest.mark.parametrize("convert", [lambda model: model, torch.jit.script], ids=["plain", "scripted"])
+@pytest.mark.parametrize("convert", [lambda model: model, scripted], ids=["plain", "scripted"])
 def test_what_a_module_keeps_of_one_providers_batch_is_gone_before_the_next(convert):
     model = convert(nn.Sequential(Remembering()))
     (layer,) = model.children()

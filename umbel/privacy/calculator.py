@@ -1,6 +1,7 @@
 """The privacy budget calculator."""
 
 import math
+import sys
 from typing import Any, get_args
 
 from umbel.common.errors import UsageError
@@ -90,3 +91,8 @@ def privacy(
         "policy_epsilon": accounting.filter_epsilon(releases(multiplier), delta=delta),
     }
     return {name: value for name, value in result.items() if value is not None}
+
+
+# The public name `umbel.privacy` is this function, which hides the package of that name. The function shares the
+# package's attributes, so that `import umbel.privacy.mechanism as mechanism` still finds the module.
+privacy.__dict__ = vars(sys.modules["umbel.privacy"])

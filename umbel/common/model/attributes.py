@@ -16,15 +16,17 @@ def attributes_restored(model: nn.Module) -> Iterator[None]:
 
     Changes made in place, such as to a tensor's values, are not undone.
     """
-    rewinds = [
-        _rewind_scripted(each) if isinstance(each, torch.jit.ScriptModule) else _rewind_plain(each)
-        for each in model.modules()
-    ]
+    rewinds = [_rewind_scripted(each) if is_scripted(each) else _rewind_plain(each) for each in model.modules()]
     try:
         yield
     finally:
         for rewind in rewinds:
             rewind()
+
+
+def is_scripted(module: nn.Module) -> bool:
+    """Return whether a module is TorchScript's. torch is removing TorchScript, so a newer one may lack the class."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
 def _rewind_plain(module: nn.Module) -> Callable[[], None]:

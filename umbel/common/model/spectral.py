@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 _ITERATIONS = 30
@@ -30,7 +30,8 @@ def spectral_vectors(model: nn.Module) -> list[SpectralVectors]:
                 found.append(SpectralVectors(weight, hook.dim, left, right))
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
             first = module[0]
-            if isinstance(first, _SpectralNorm) and hasattr(first, "_u"):
+            # The class has no public name. Of torch's own parametrisations, only spectral norm has the vector `_u`.
+            if type(first).__module__ == parametrizations.__name__ and hasattr(first, "_u"):
                 found.append(SpectralVectors(module.original, first.dim, first._u, first._v))
     return found
 

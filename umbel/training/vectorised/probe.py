@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
 from umbel.algorithms import Phase
-from umbel.common.model.attributes import attributes_restored, changed_names, hidden_state
+from umbel.common.model.attributes import attributes_restored, changed_names, hidden_state, is_scripted
 from umbel.common.model.layout import find, is_extra_state
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals, torch_generators, watching_draws
@@ -35,6 +34,7 @@ from umbel.training.vectorised.convolution import plain_convolution
 from umbel.training.vectorised.findings import Findings, Unsuited, users_code
 from umbel.training.vectorised.routing import linear_arguments
 from umbel.training.vectorised.schedule import form_of
+from umbel.training.vectorised.unmapped import missing_torch_names
 from umbel.training.vectorised.watch import memory_order, name_of, only_describes, tensors_in
 
 LEAST_JOBS = 4  # fewer don't make up for vmap's own cost in each step
@@ -63,6 +63,8 @@ def probe(
     says that they are parts of one site's data, and `for_gradients` that only DP-SGD's per-example gradients are
     wanted.
     """
+    if missing := missing_torch_names():
+        raise Unsuited(f"torch {torch.__version__} lacks {missing[0]}")
     if reason := _why_unsuited(context, jobs_at_once, within_site, for_gradients):
         raise Unsuited(reason)
     context = _comparable(context)
@@ -113,7 +115,7 @@ def _why_unsuited(context: ModelContext, jobs_at_once: int, within_site: bool, f
         "the weights are not all float32 or all float64": {slot.dtype for slot in parameters} != {layout.dtype},
         "the model has extra state": any(map(is_extra_state, context.model.state_dict())),
         # TorchScript's graph changes as it warms up, so the probe's answer would depend on what had run before.
-        "the model has TorchScript in it": any(isinstance(each, ScriptModule) for each in context.model.modules()),
+        "the model has TorchScript in it": any(map(is_scripted, context.model.modules())),
         "the model has hooks on its gradients": _has_gradient_hooks(context.model),
         "the model is too large for a client batch": size * LEAST_JOBS > _BATCH_BYTES[context.device.type],
     }
