@@ -1,8 +1,9 @@
-"""Importing Umbel: on Windows, by a module's full name, and with a torch that has dropped a private name."""
+"""Importing Umbel: on Windows, by a module's full name, and with other versions of its libraries."""
 
 import ast
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ import torch
 from tests.support.errors import raises
 from tests.support.runs import ROOT, blobs, flat, simulate, weights
 from umbel.api import runs
+from umbel.common.config import extras
 
 # The standard library is imported before Windows is pretended, since parts of it would look for Windows' own modules.
 ON_WINDOWS = """
@@ -63,6 +65,17 @@ def test_a_public_function_does_not_hide_the_modules_of_a_package_with_its_name(
     importable = {path.stem for path in ROOT.glob("umbel/*.py")}
     importable |= {path.parent.name for path in ROOT.glob("umbel/*/__init__.py")}
     assert importable & set(umbel.__all__) == {"privacy"}
+
+
+def test_a_version_of_datasets_that_fails_on_this_python_is_refused(monkeypatch):
+    def require_on(python, version):
+        monkeypatch.setattr(extras, "sys", SimpleNamespace(version_info=python))
+        monkeypatch.setitem(sys.modules, "datasets", SimpleNamespace(__version__=version))
+        return extras.require_datasets().__version__
+
+    assert [require_on((3, 13), "4.1.1"), require_on((3, 14), "4.10.0.dev0")] == ["4.1.1", "4.10.0.dev0"]
+    with raises("unusable-library", "4.1.1"):
+        require_on((3, 14), "4.1.1")
 
 
 def test_no_further_private_name_of_torch_is_imported():

@@ -12,6 +12,7 @@ from PIL import Image
 import umbel
 from tests.support.errors import logged, raises
 from tests.support.hospitals import Server, write_hospital
+from tests.support.libraries import usable_datasets
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, same_bits, simulate, weights
 from umbel.common.config.schema import ClientsConfig
 from umbel.experiment import load_experiment
@@ -102,6 +103,7 @@ def test_a_server_cannot_make_a_pooled_site_import_a_partition():
 
 
 def test_flower_partitioners_deal_the_data():
+    usable_datasets()
     options = {"num_classes_per_partition": 2, "class_assignment_mode": "deterministic"}
     shares = as_lists(deal(partition=f"{FLOWER}PathologicalPartitioner", options=options))
     assert [sorted(set(LABELS[share])) for share in shares] == [sorted({site, (site + 1) % 10}) for site in range(10)]
@@ -121,8 +123,7 @@ def test_the_report_shows_the_mix_unless_the_run_is_private():
 
 @pytest.mark.parametrize("form", ["saved", "parquet"])
 def test_a_hugging_face_data_set_gives_the_pictures_of_the_same_folder(form, monkeypatch):
-    import datasets
-
+    datasets = usable_datasets()
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", Path("cache").resolve())
     generator = np.random.default_rng(0)
     features = {"img": datasets.Image(), "kind": datasets.ClassLabel(names=["a", "b"]), "ward": datasets.Value("int8")}
@@ -149,8 +150,7 @@ def test_a_hugging_face_data_set_gives_the_pictures_of_the_same_folder(form, mon
 
 
 def test_a_hugging_face_data_set_is_the_data_of_a_task_of_ones_own(monkeypatch):
-    import datasets
-
+    datasets = usable_datasets()
     monkeypatch.setattr(datasets.config, "TORCHVISION_AVAILABLE", False)  # as docs/images.md advises
     table = datasets.Dataset.from_dict({"x": [[float(n)] for n in range(20)], "y": [0, 1] * 10}).with_format("torch")
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from umbel.common.config.extras import require
+from umbel.common.config.extras import require, require_datasets
 from umbel.common.config.given import unlisted
 from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
@@ -132,7 +132,7 @@ def _from_partitioner(kind: Any, data: Data, clients: ClientsConfig, generator: 
     usual = {"num_partitions": clients.count, "partition_by": "label", "seed": int(generator.integers(2**31))}
     takes = inspect.signature(kind).parameters
     partitioner = kind(**{key: value for key, value in usual.items() if key in takes} | clients.options)
-    partitioner.dataset = require("datasets", extra="datasets").Dataset.from_dict(columns)
+    partitioner.dataset = require_datasets().Dataset.from_dict(columns)
     if (count := partitioner.num_partitions) != clients.count:
         raise UsageError(f"{kind.__name__} makes {count} sites. Set clients.count={count}.", code="wrong-site-count")
     sites = np.full(len(data), -1)

@@ -14,6 +14,7 @@ import umbel
 from tests.support.errors import logged, raises
 from tests.support.hospitals import edit
 from tests.support.images import new_task, write_images
+from tests.support.libraries import usable_datasets
 from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, provision, study
 from tests.support.scored_sites import Scored, stored
 
@@ -119,8 +120,7 @@ def test_an_unknown_label_gives_no_gradient(images):
 
 @pytest.mark.parametrize("form", ["marks", "names", "numbers"])
 def test_a_column_of_lists_in_a_hugging_face_set_gives_several_labels(form):
-    import datasets
-
+    datasets = usable_datasets()
     marks = [[number % 2, number // 2 % 2] for number in range(8)]
     numbers = [np.flatnonzero(each).tolist() for each in marks]
     cells = {"marks": marks, "numbers": numbers, "names": [["ab"[n] for n in each] for each in numbers]}[form]

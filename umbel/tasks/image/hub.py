@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from umbel.common.config.extras import require
+from umbel.common.config.extras import require_datasets
 from umbel.common.config.settings import suggest
 from umbel.common.errors import UsageError
 from umbel.data.tables.lines import identifier
@@ -32,7 +32,7 @@ class HubImages:
     def __init__(self, keys: ImageKeys) -> None:
         path, repository = keys.path, keys.repository
         self._keys = keys
-        self._library = library = require("datasets", extra="datasets")
+        self._library = library = require_datasets()
         self._source = source = repository or path
         if source is None or not (repository or (path and path.is_dir())):
             raise UsageError(
