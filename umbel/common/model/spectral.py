@@ -1,6 +1,6 @@
 """Recomputing spectral normalisation's singular vectors from the weights, for private runs that share no buffers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,7 @@ def spectral_vectors(model: nn.Module) -> list[SpectralVectors]:
                 weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 found.append(SpectralVectors(weight, hook.dim, left, right))
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
-            first = module[0]
+            first: Any = module[0]
             # The class has no public name. Of torch's own parametrisations, only spectral norm has the vector `_u`.
             if type(first).__module__ == parametrizations.__name__ and hasattr(first, "_u"):
                 found.append(SpectralVectors(module.original, first.dim, first._u, first._v))
