@@ -10,7 +10,7 @@ NEWEST_FLOWER_PYTEST := scripts/loopback-only $(NEWEST_FLOWER)/bin/python -m pyt
 BORROW = $(BIN)/python -c 'import site; print(*site.getsitepackages())' > "$$(echo $(@D)/lib/*/site-packages)/borrowed.pth"
 BENCH := scripts/loopback-only $(BIN)/python -m benchmarks
 
-.PHONY: test-newest-flower test-newest-flower-long
+.PHONY: test-newest test-oldest test-newest-flower test-newest-flower-long
 .PHONY: install bundle demo test models test-slow test-long slow-commands slow-others slow-federations slow-operations image bench bench-gpu lint docs site
 
 install: .venv/.installed
@@ -57,6 +57,10 @@ bundle:
 
 test-long: install bundle
 	$(PYTEST) -m long
+
+# The quick tests without constraints.txt, at either end of the ranges in pyproject.toml. PYTHON picks the interpreter.
+test-newest test-oldest: install
+	PYTHON=$(PYTHON) scripts/try-versions $(@:test-%=%) --numprocesses 2 --dist loadfile
 
 $(NEWEST_FLOWER)/.installed: pyproject.toml constraints-newest-flower.txt | install
 	$(BIN)/python -m venv $(NEWEST_FLOWER)

@@ -13,7 +13,8 @@ import typer
 import umbel
 from umbel.cli import backups, experiments, federation, projects, records, studies
 from umbel.cli.display import ConsoleHandler, err
-from umbel.common.errors import Revoked, Terminated
+from umbel.common.errors import Revoked
+from umbel.common.interrupts import InterruptHandler
 
 REVOKED_STATUS = 77  # EX_NOPERM. The files in deploy/ restart no site that ends with it.
 
@@ -40,12 +41,9 @@ def _prepare_process() -> None:
     logger.setLevel(logging.INFO)
     logger.propagate = logging.getLogger("flwr").propagate = False  # a library may give the root a handler too
     # Being stopped by a service manager cleans up as Ctrl-C does. A shell's background job starts with Ctrl-C ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    signal.signal(signal.SIGTERM, _terminate)
-
-
-def _terminate(*_: object) -> None:
-    raise Terminated
+    handler = InterruptHandler()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The privacy budget calculator."""
 
 import math
+import sys
 from typing import Any, get_args
 
 from umbel.common.errors import UsageError
@@ -116,3 +117,8 @@ def _imagined_rate(noise_cohort: int, population: int, others: tuple[float | Non
             code="bad-arguments",
         )
     return noise_cohort / population
+
+
+# The public name `umbel.privacy` is this function, which hides the package of that name. The function shares the
+# package's attributes, so that `import umbel.privacy.mechanism as mechanism` still finds the module.
+privacy.__dict__ = vars(sys.modules["umbel.privacy"])

@@ -1,11 +1,11 @@
 """Recomputing spectral normalisation's singular vectors from the weights, for private runs that share no buffers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
-from torch.nn.utils.parametrizations import _SpectralNorm
+from torch.nn.utils import parametrizations
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 _ITERATIONS = 30
@@ -29,8 +29,9 @@ def spectral_vectors(model: nn.Module) -> list[SpectralVectors]:
                 weight, left, right = (getattr(module, f"{hook.name}_{part}") for part in ("orig", "u", "v"))
                 found.append(SpectralVectors(weight, hook.dim, left, right))
         if isinstance(module, nn.utils.parametrize.ParametrizationList):
-            first = module[0]
-            if isinstance(first, _SpectralNorm) and hasattr(first, "_u"):
+            first: Any = module[0]
+            # The class has no public name. Of torch's own parametrisations, only spectral norm has the vector `_u`.
+            if type(first).__module__ == parametrizations.__name__ and hasattr(first, "_u"):
                 found.append(SpectralVectors(module.original, first.dim, first._u, first._v))
     return found
 
