@@ -18,6 +18,7 @@ from tests.support.queued import COORDINATOR, Service
 from tests.support.runs import CLIENT_DP, QUAFL, ROOT, participation, rows, same_bits, simulate, weights
 from umbel.cli.main import app
 from umbel.common.storage.files import exclusive
+from umbel.common.storage.trail import record
 from umbel.deployment.withdrawal.site import WithdrawnSite
 from umbel.reports.cohort import read_cohort
 from umbel.reports.site_results import metric_text
@@ -251,6 +252,24 @@ def test_a_mistake_changes_nothing_and_a_damaged_run_is_named_without_holding_up
     result = CliRunner().invoke(app, arguments)
     assert (result.exception.code, "damaged" in str(result.exception)) == ("withdrawal-incomplete", True)
     assert ("old.html" in result.stdout, json.dumps(participation(run.path)).count("north")) == (True, 0)
+
+
+def restored_copy():
+    """Back up a coordinator that has served one run, and restore it to the folder `spare`."""
+    run = submit(hospitals(("north", "south")), {"privacy": None, "rounds": 1}, out="results/run")
+    record(COORDINATOR / "state", "start-service", COORDINATOR.resolve())
+    record(COORDINATOR / "state", "submit", run.path)
+    umbel.backup(COORDINATOR, "backup.zip", runs=["results"])
+    umbel.restore("backup.zip", "spare", sites=["north", "south"])
+
+
+def test_a_rehearsal_at_a_restored_copy_deletes_nothing_of_the_coordinator_in_use():
+    restored_copy()
+    before = contents("results")
+    with exclusive(COORDINATOR / "state", ""), raises("coordinator-is-a-copy"):
+        umbel.withdraw("north", coordinator="spare", confirm=True)
+    assert contents("results") == before
+    assert umbel.withdraw("north", coordinator="spare", confirm=True)["failed"] == []  # once it has been stopped
 
 
 @pytest.mark.parametrize("text", ["north-2 left", "north.b: 1", "northern", "up-north", "Started runs/north/seed=0"])

@@ -39,6 +39,7 @@ def withdraw(coordinator: CoordinatorFolder, name: str, folders: Sequence[Path],
             "start it again. Its runs go on from their last round.",
             code="still-serving",
         )
+    _require_no_rehearsal(coordinator)
     with exclusive(state, "`umbel serve`"):
         found = _search_for_known(coordinator, site, folders)
         listing = _listing(name, found)
@@ -48,6 +49,30 @@ def withdraw(coordinator: CoordinatorFolder, name: str, folders: Sequence[Path],
         record(state, "end-withdrawal", name, failed=[*failed])
     problems = [{"path": str(path), "problem": problem} for path, problem in failed.items()]
     return listing | {"confirmed": True, "done": done, "failed": problems}
+
+
+def _require_no_rehearsal(coordinator: CoordinatorFolder) -> None:
+    """Raise `UsageError` if this folder was restored from the backup of a coordinator that is still in use.
+
+    The restored records name that coordinator's own runs, exports and pages, so a trial here would delete from those.
+    """
+    trail = read_trail(coordinator.state).entries
+    if not (restores := [place for place, entry in enumerate(trail) if entry["action"] == "restore"]):
+        return
+    starts = {entry["hash"]: entry["object"] for entry in trail[: restores[-1]] if entry["action"] == "start-service"}
+    for path in sorted(map(Path, set(starts.values()))):
+        if path.resolve() == coordinator.path.resolve() or not os.access(path / "coordinator.toml", os.R_OK):
+            continue
+        other = CoordinatorFolder(path)
+        own = read_trail(other.state).entries
+        is_origin = any(entry["hash"] in starts for entry in own)
+        if is_origin and (is_held(other.state) or own[-1]["time"] > trail[restores[-1]]["time"]):
+            raise UsageError(
+                f"{coordinator.path} is a restored copy of {path}, which has been in use since, and this command "
+                "would delete from that coordinator's own runs. Withdraw the site there. If this copy has replaced "
+                f"it for good, stop it and rename {path}.",
+                code="coordinator-is-a-copy",
+            )
 
 
 def _search_for_known(coordinator: CoordinatorFolder, site: WithdrawnSite, folders: Sequence[Path]) -> Contributions:
