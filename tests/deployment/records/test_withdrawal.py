@@ -272,6 +272,14 @@ def test_a_rehearsal_at_a_restored_copy_deletes_nothing_of_the_coordinator_in_us
     assert umbel.withdraw("north", coordinator="spare", confirm=True)["failed"] == []  # once it has been stopped
 
 
+def test_restored_runs_are_found_after_the_restored_folder_has_taken_the_old_ones_place():
+    restored_copy()
+    shutil.rmtree(COORDINATOR)
+    Path("spare").rename(COORDINATOR)
+    withdraw(search=[])
+    assert {row["site"] for row in participation(COORDINATOR / "runs/run")} == {"south"}
+
+
 @pytest.mark.parametrize("text", ["north-2 left", "north.b: 1", "northern", "up-north", "Started runs/north/seed=0"])
 def test_another_name_is_not_taken_for_the_sites(text):
     assert WithdrawnSite("north").without_lines(f"{text}\nat north.\n\x1b[0mnorth: 1\n") == f"{text}\n"

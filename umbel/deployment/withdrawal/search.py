@@ -65,7 +65,8 @@ class Contributions:
 def search(coordinator: CoordinatorFolder, site: WithdrawnSite, folders: Sequence[Path]) -> Contributions:
     """Examine the runs that the coordinator has a record of, and all that lies under these `folders`."""
     found = Contributions()
-    run_paths, export_paths, page_paths = _walk(folders)
+    restored = coordinator.path / "runs"  # the trail has their old paths if the restored folder has been moved since
+    run_paths, export_paths, page_paths = _walk([*folders, restored] if restored.is_dir() else folders)
     recorded = _recorded_runs(coordinator)
     found.missing = [path for path in recorded if not (path / "config.toml").is_file()]
     sources: dict[Path, list[Path]] = {}
