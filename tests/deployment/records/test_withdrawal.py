@@ -146,6 +146,21 @@ def test_a_survival_curve_of_the_site_goes_from_the_run_and_its_export(monkeypat
     assert [path.name for path in Path("results").rglob("*.svg") if "north" in path.read_text()] == []
 
 
+@pytest.mark.slow
+def test_a_numbered_site_is_not_taken_for_a_group_or_a_count(monkeypatch):
+    tables = {str(number): patients(seed=number) for number in range(3)}
+    Service(monkeypatch, provision(tables, CLEAR))
+    run = RunFolder(umbel.submit(study({"rounds": 1}), out="results/run", coordinator=COORDINATOR).folder)
+    umbel.export(run.path, out="results/export")
+    cohort, table = read_cohort(run.path), rows("results/export/baseline.csv")
+    assert [group.name for group in cohort.groups] == ["0", "1"]
+    withdraw("1")
+    assert (read_cohort(run.path), rows("results/export/baseline.csv")) == (cohort, table)
+    site = WithdrawnSite("1")
+    assert site.without_cohort(cohort.model_copy(update={"by_site": None})).groups == cohort.groups
+    assert site.unnamed("1 of 3 sites have answered") == "1 of 3 sites have answered"
+
+
 def hospitals(names=("east", "north", "south"), policy=TRUSTING):
     umbel.provision("federation", address="localhost", sites=names)
     return [write_hospital(name, policy) for name in names]

@@ -101,7 +101,7 @@ def _card_without(card: str, site: WithdrawnSite, by_site: bool) -> str:
 def _table_without(rows: Sequence[list[str]], name: str) -> list[list[str]]:
     """Return a table without the row or the column of the site `name`, and without those that are computed from it."""
     header, *body = rows
-    if any(row[:1] == [name] for row in body):
-        body = [row for row in body if row and row[0] not in (name, *_SUMMARY_ROWS)]
+    if any(row[:1] == [name] for row in body):  # a heading that equals the name is then something else, such as a time
+        return [header, *(row for row in body if row and row[0] not in (name, *_SUMMARY_ROWS))]
     dropped = {place for place, cell in enumerate(header) if place and name in header[1:] and cell in (name, "SMD")}
     return [[cell for place, cell in enumerate(row) if place not in dropped] for row in (header, *body)]

@@ -28,7 +28,9 @@ class WithdrawnSite:
         return self._mention.search(text) is not None
 
     def unnamed(self, text: str) -> str:
-        """Return `text` with other words in place of the site's name."""
+        """Return `text` with other words in place of the site's name. A name such as 2 stays, as it may be a count."""
+        if not any(map(str.isalpha, self.name)):
+            return text
         return self._mention.sub(_UNNAMED, text)
 
     def without_lines(self, text: str) -> str:
@@ -95,8 +97,14 @@ class WithdrawnSite:
 
 
 def is_by_site(cohort: Cohort) -> bool:
-    """Return whether each group of a cohort's tables is one site."""
-    return all(group.name is None or group.name in cohort.sites for group in cohort.groups)
+    """Return whether each group of a cohort's tables is one site.
+
+    Names alone can mislead, as with the sites 1, 2 and 3 and three stages. They decide only if the cohort doesn't say.
+    """
+    if cohort.by_site is not None:
+        return cohort.by_site
+    names = {group.name for group in cohort.groups} - {None}
+    return bool(names) and names <= set(cohort.sites) and cohort.outcomes.keys() != names
 
 
 def rewrite(path: Path, text: str) -> None:

@@ -122,6 +122,7 @@ class Cohort(BaseModel):
         complete_rows: The used rows in which every input is filled, or None if a site withholds that count.
         outcomes: The rows of each class, or of "event" and "censored". It is empty if there are none to tell.
         by: The column that the groups are of.
+        by_site: Whether that column names the sites, or None if the stored cohort doesn't say.
         least: The largest `policy.min_cell_size` of the sites, or 1 in a simulation.
     """
 
@@ -135,6 +136,7 @@ class Cohort(BaseModel):
     complete_rows: int | None = None
     outcomes: dict[str, int] = {}
     by: str | None = None
+    by_site: bool | None = None
     least: int = 1
     groups: list[Group] = []
     baseline: list[Characteristic] = []

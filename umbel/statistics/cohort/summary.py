@@ -42,6 +42,7 @@ def cohort_from(
         left_out=left_out,
         complete_rows=complete if outline.tells_complete else None,
         by=design.by,
+        by_site=design.by_site,
         least=outline.least,
         groups=groups if outline.groups else [],
         baseline=baseline,
