@@ -62,6 +62,16 @@ class CoordinatorFolder:
             for path in self.state.glob(pattern):
                 make_private_file(path)
 
+    def is_key_unread(self, site: str) -> bool:
+        """Return whether a site's key file is empty or closed to this account, as while it is being copied.
+
+        That must not revoke the key for good, so the site stays as it was.
+        """
+        path = self.path / "sites" / f"{site}.pub"
+        if not os.access(path.parent, os.R_OK | os.X_OK):
+            return True
+        return os.path.lexists(path) and not (os.access(path, os.R_OK) and path.stat().st_size)
+
     def control(self, timeout: float = ANSWER_SECONDS) -> Control:
         """Return a client for this coordinator's Control API, with TLS unless the SuperLink was started without."""
         if os.access(self.state, os.F_OK) and not os.access(self.state, os.X_OK):

@@ -169,13 +169,13 @@ class SuperLink:
             self.folder.notices.post_admissions(Admissions())
             return
         wanted = {}
-        unread = set()  # a file that is half copied or closed to this account must not revoke a key for good
+        unread = set()
         for path in sorted((self.folder.path / "sites").glob("[!.]*.pub")):
             try:
                 wanted[read_public_key(path)] = path.stem
             except UsageError as error:
                 self._warn_once(str(error))
-                if not (os.access(path, os.R_OK) and path.stat().st_size):
+                if self.folder.is_key_unread(path.stem):
                     unread.add(path.stem)
         nodes = {node.key: node for node in listed}
         if nodes and not os.access(self.folder.path / "sites", os.R_OK):

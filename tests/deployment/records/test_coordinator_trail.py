@@ -120,6 +120,16 @@ def test_sites_are_recorded_whether_a_command_or_a_copied_file_has_changed_them(
     ]
 
 
+def test_a_site_whose_key_file_is_empty_is_still_admitted_and_so_is_not_recorded_as_revoked(service):
+    watch = KeyWatch(service.folder)
+    (COORDINATOR / "sites/north.pub").write_text("")
+    watch.notice()
+    assert trail() == [("add-site", "north")]
+    (COORDINATOR / "sites/north.pub").unlink()
+    watch.notice()
+    assert trail()[1:] == [("revoke-site", "north")]
+
+
 def test_a_run_that_did_not_pass_the_queue_is_recorded_once(service):
     service.flower_runs = [FlowerRun(1, "/old", "", True, "completed")]
     watch = OutsideRuns(service.folder.state, service, {2})

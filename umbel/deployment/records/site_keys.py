@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from umbel.common.errors import UsageError
 from umbel.common.storage.trail import Trail, open_trail
@@ -21,7 +21,7 @@ class KeyWatch:
 
     def notice(self) -> None:
         """Record each key that has come, gone or changed without a command. This is cheap if none has."""
-        if _keys(self._coordinator) != self._recorded:
+        if _keys(self._coordinator, self._recorded or {}) != self._recorded:
             with open_trail(self._coordinator.state) as trail:
                 self._recorded = _record_changes(trail, self._coordinator, noticed=True)
 
@@ -41,7 +41,7 @@ def _record_changes(trail: Trail, coordinator: CoordinatorFolder, **marks: bool)
     """Add a line for each site whose key is not the one that the trail last gave it, and return the keys."""
     last = {entry["object"]: entry for entry in trail.entries if entry["action"] in _ACTIONS}
     before = {site: entry["details"].get("key") for site, entry in last.items() if entry["action"] != "revoke-site"}
-    now = _keys(coordinator)
+    now = _keys(coordinator, before)
     for site in sorted(before.keys() - now.keys()):
         trail.add("revoke-site", site, **marks, key=before[site])
     for site, key in now.items():
@@ -50,9 +50,12 @@ def _record_changes(trail: Trail, coordinator: CoordinatorFolder, **marks: bool)
     return now
 
 
-def _keys(coordinator: CoordinatorFolder) -> dict[str, str]:
-    """Return the SHA-256 of each admitted site's public key. A file that holds no key admits no site."""
-    keys = {}
+def _keys(coordinator: CoordinatorFolder, before: Mapping[str, str]) -> dict[str, str]:
+    """Return the SHA-256 of each admitted site's public key. A file that holds no key admits no site.
+
+    A site whose file can't be read keeps its key from `before`, as it does at the SuperLink.
+    """
+    keys = {site: key for site, key in before.items() if coordinator.is_key_unread(site)}
     for path in sorted((coordinator.path / "sites").glob("[!.]*.pub")):
         with contextlib.suppress(UsageError):
             keys[path.stem] = hashlib.sha256(read_public_key(path)).hexdigest()
