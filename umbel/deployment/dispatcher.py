@@ -30,6 +30,7 @@ class _Progress:
     seen_alive: float = 0.0  # when the SuperLink last listed the Flower run as unfinished
     restarts: int = 0  # since the run last finished a round
     round: int = 0
+    is_start_recorded: bool = False  # while the SuperLink has yet to accept the start, which is tried at every step
 
 
 class Dispatcher:
@@ -84,8 +85,11 @@ class Dispatcher:
         ledger = "" if entry.own_ledger else str(self._coordinator.ledger_path)
         run_config = {"out": str(entry.folder), "ledger": ledger, "job": entry.job}
         self._link.control.stop_runs(entry.folder)
-        record(self._coordinator.state, "start-run", entry.folder, job=job_name(entry.job))
+        if not current.is_start_recorded:
+            record(self._coordinator.state, "start-run", entry.folder, job=job_name(entry.job))
+            current.is_start_recorded = True
         current.flower_run = self._link.control.start({"pyproject.toml": template("app.toml").encode()}, run_config)
+        current.is_start_recorded = False
         self.flower_runs.add(current.flower_run)
         current.link_starts = self._link.starts
         current.seen_alive = time.monotonic()

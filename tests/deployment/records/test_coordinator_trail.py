@@ -130,6 +130,19 @@ def test_a_site_whose_key_file_is_empty_is_still_admitted_and_so_is_not_recorded
     assert trail()[1:] == [("revoke-site", "north")]
 
 
+def test_a_start_that_the_superlink_keeps_refusing_does_not_fill_the_trail(service, run):
+    def refuse(*_):
+        raise umbel.RunError(code="refused")
+
+    service.start = refuse
+    run.set_status()
+    service.folder.queue.add(run.path, "", own_ledger=False)
+    for _ in range(3):
+        with raises("refused"):
+            service.step()
+    assert trail()[1:] == [("start-run", "run")]
+
+
 def test_a_run_that_did_not_pass_the_queue_is_recorded_once(service):
     service.flower_runs = [FlowerRun(1, "/old", "", True, "completed")]
     watch = OutsideRuns(service.folder.state, service, {2})
