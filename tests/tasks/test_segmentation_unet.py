@@ -26,6 +26,8 @@ from umbel.tasks.segmentation import SegmentationTask, resampling
 from umbel.tasks.segmentation.scores import class_scores
 from umbel.tasks.segmentation.unet import UnetSegmenter
 
+pytestmark = pytest.mark.skipif(not hasattr(torch.jit, "interface"), reason="MONAI needs a torch with TorchScript")
+
 STUDY = {
     "rounds": 1,
     "task": {"name": "segmentation", "model": "unet", "widths": [8, 8, 8], "augment": False},
