@@ -22,7 +22,7 @@ RICH = {"task.model": "tied", "clients.partition": "dirichlet", "clients.holdout
 
 @pytest.fixture
 def ifca(monkeypatch):
-    return example("algorithms.md", IFCA, monkeypatch) | {"algorithm.name": IFCA}
+    return example("own-algorithm.md", IFCA, monkeypatch) | {"algorithm.name": IFCA}
 
 
 def loss(site, y):
