@@ -84,6 +84,13 @@ def test_a_check_names_what_is_wrong_with_the_data_or_the_policy():
         local_findings(experiment="e.toml")
 
 
+def test_the_check_of_a_trial_site_goes_on_without_a_data_folder():
+    edit(SITE / "site.toml", {"pooled": True, "policy.unit": "none"})
+    assert local_findings().keys() == {"device", "data", "policy"}
+    write_images(SITE / "data")
+    assert local_findings()["data"] == "8 training examples"
+
+
 @pytest.mark.usefixtures("no_time_passes")
 def test_a_check_says_how_many_rounds_the_budget_covers():
     write_images(SITE / "data", inner="patient")

@@ -88,10 +88,20 @@ def check_data_sets(site: SiteSettings, scratch: Path, sheet: Path) -> Lines:
             yield "data set", name
             settings = site.with_data(name)
             own_sheet = sheet.with_stem(f"{sheet.stem}-{safe_name(name)}")
+        if _is_trial_without_data(settings):
+            yield "data", f"{settings.task['path']} doesn't exist, so this trial site has only built-in data sets"
+            continue
         task, data = _load_without_experiment(settings, deal_path(scratch, name))
         yield from _check_data(settings, data)
         if not isinstance(task, TableTask):
             yield from _describe_examples(task, data, settings, own_sheet)
+
+
+def _is_trial_without_data(settings: SiteSettings) -> bool:
+    """Return whether this is a trial site with no files, which can still train on a built-in data set like `digits`."""
+    if not settings.pooled or settings.policy.strict or "path" not in settings.task:
+        return False
+    return not Path(settings.task["path"]).exists()
 
 
 def _check_data(settings: SiteSettings, data: Data) -> Lines:
