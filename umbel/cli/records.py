@@ -93,7 +93,8 @@ def _show_trail(found: Mapping[str, Any]) -> None:
 def _show_sent(replies: list[dict[str, Any]]) -> None:
     for reply in replies:
         when = reply["time"].removesuffix("+00:00")
-        heading = f"{when}  run {reply['run']}, round {reply['round']}: {reply['action']}, {reply['bytes']:,} bytes"
+        occasion = f"run {reply['run']}, round {reply['round']}" if reply["run"] else "outside any run"
+        heading = f"{when}  {occasion}: {reply['action']}, {reply['bytes']:,} bytes"
         if reply["status"] != "ok":
             heading += f", {reply['status']}: {reply['reason']}"
         if reply["noised"]:

@@ -40,8 +40,8 @@ _RESTART_SECONDS = 5
 _ALIVE_SECONDS = 3
 _PRUNING_SECONDS = 3600
 _KEY_ADVICE = (
-    "If it has crashed, the coordinator refuses its key for about a minute. If this goes on, stop the site "
-    "and run `umbel site --check`."
+    "After a crash, or a stop while the coordinator was down, the coordinator refuses the site's key for about a "
+    "minute. If this goes on, stop the site and run `umbel site --check`."
 )
 
 

@@ -133,6 +133,8 @@ def test_the_statistics_and_scores_that_left_are_those_of_the_sites_table(masked
     shown = CliRunner().invoke(app, ["audit", str(sites.files[1]), "--sent", "--run", run.status()["id"]]).stdout
     assert (f"test_auroc = {told}" in shown, "before masking" in shown) == (True, masked)
     assert set(re.findall(r"run (\w+), round", shown)) == {run.status()["id"]}
+    shown = CliRunner().invoke(app, ["audit", str(sites.files[1]), "--sent"]).stdout
+    assert ("outside any run" in shown, "run None" in shown) == (True, False)
 
 
 def test_a_large_tensor_is_abridged_and_a_sparse_one_is_exact():
