@@ -15,6 +15,7 @@ from umbel.client.settings import read_site_file
 from umbel.common.config.overrides import apply_overrides
 from umbel.common.config.settings import read_toml
 from umbel.deployment.check import check_site
+from umbel.deployment.identities import describe_roster
 from umbel.deployment.processes import rotate
 from umbel.privacy.ledger import Ledger
 
@@ -109,6 +110,15 @@ def test_a_check_says_how_many_rounds_the_budget_covers():
     capped = apply_overrides(study, PROVIDER_DP | {"rounds": 200, "privacy.epsilon": 5})
     with Ledger(SITE / "state/ledger.jsonl").locked():  # as while the site trains
         assert "would take part; 2 rounds" in local_findings(experiment=capped)["experiment"]
+
+
+def test_an_identity_key_that_others_can_read_is_refused():
+    umbel.provision("fed", address="127.0.0.1", sites=["north", "south", "east"])
+    settings = read_site_file(Path("fed/sites/north/site.toml"))
+    assert "3 sites" in describe_roster(settings)
+    Path("fed/sites/north/identity.key").chmod(0o644)
+    with raises("readable-key", "identity.key", kind=umbel.UsageError):
+        describe_roster(settings)
 
 
 def test_a_site_does_not_start_with_a_readable_key_or_a_corrupt_ledger():

@@ -24,7 +24,7 @@ def identity_line(settings: SiteSettings) -> str:
 def describe_roster(settings: SiteSettings) -> str:
     """Return the pinned roster's sites and fingerprint, for the operator to compare with the other sites' operators.
 
-    Raise `UsageError` if the roster doesn't list this site with its key.
+    Raise `UsageError` if the roster doesn't list this site with its key, or if other accounts can read that key.
     """
     roster = pinned_roster(settings.policy)
     assert roster is not None
@@ -35,6 +35,9 @@ def describe_roster(settings: SiteSettings) -> str:
             "`umbel site --identity` to whoever keeps the roster, and take the new roster that comes back.",
             code="not-in-roster",
         )
+    key = settings.provisioned_identity_path
+    if settings.name in roster.provisioned and key and key.stat().st_mode & 0o077:
+        raise UsageError(f"Others can read {key}. Run `chmod 600` on it.", code="readable-key")
     summary = (
         f"{len(roster.sites)} sites ({', '.join(map(repr, sorted(roster.sites)))}), fingerprint {roster.fingerprint}"
     )
