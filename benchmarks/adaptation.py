@@ -1,54 +1,41 @@
-"""What joining gains a site: python -m benchmarks.adaptation images|text|next-word [--shakespeare FILE]."""
+"""What joining gains a site: python -m benchmarks.adaptation images|text|next-word [--servers ...] [--seeds ...]."""
 
 import argparse
-import json
+import itertools
 import math
-import statistics
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 import umbel
 from benchmarks.trials import FASHION_MNIST, home_of, print_table, trials
-from umbel.common.storage.metrics import chose_alone
 from umbel.experiment import load_experiment
 from umbel.server.adaptation import METHODS
 from umbel.tasks import TASKS
 
-SEED = 1  # no setting was tuned on these scores
-IMAGES = {"rounds": 100, "clients.count": 50, "clients.per_round": 10, "clients.alpha": 0.3, "clients.holdout": 0.2}
+SEED = 1  # no setting was tuned on the scores of seeds 1, 2 and 3
+PRIVATE = {"privacy.unit": "client", "privacy.epsilon": 8}
+NOT_PRIVATE = dict.fromkeys(["privacy.unit", "privacy.epsilon", "privacy.delta", "privacy.clip"])
+SERVERS = {"private": PRIVATE, "median": NOT_PRIVATE | {"strategy.aggregate": "median"}, "mean": NOT_PRIVATE}
 # The roles with the most words, and a smaller model.
 TEXT = {"task.min_words": 4500, "task.vocabulary_size": 2000, "task.width": 100, "task.test_share": 0.02}
 TEXT |= {"rounds": 30, "clients.per_round": 5, "clients.holdout": 0.25, "adapt.epochs": 3, "adapt.alone_epochs": 12}
 
 
-def study(name: str, recipe: str, base: dict[str, Any], privacy: dict[str, Any]) -> None:
-    count = {"clients.count": load_experiment(recipe, base).config.clients.count}
-    private = count | {"privacy.unit": "client", "privacy.epsilon": 8} | privacy
+def study(name: str, recipe: str, base: dict[str, Any], servers: Sequence[str], seeds: Sequence[int]) -> None:
+    """Print each method's mean score over the sites, for each kind of server and each seed."""
     rows = []
-    for rule, changes in {
-        "mean": {},
-        "client-level privacy": private,
-        "median": {"strategy.aggregate": "median"},
-    }.items():
-        if not trials(f"adaptation {name} {rule}", recipe, base | changes, [SEED]):
+    for server, seed in itertools.product(servers, seeds):
+        if not trials(f"adaptation {name} {server}", recipe, base | SERVERS[server], [seed]):
             continue
-        folder = home_of(f"adaptation {name} {rule}", SEED) / "run"
-        done = folder / "adaptation.json"
-        summary = json.loads(done.read_text()) if done.exists() else umbel.adapt(folder)
-        sites = [site for site in summary["sites"].values() if "scores" in site]
-        shares = summary["better_alone_before"], summary["better_alone_after"]
-        shares += (statistics.mean(map(clearly_worse_off, sites)),) if name == "images" else ()
+        summary = umbel.adapt(home_of(f"adaptation {name} {server}", seed) / "run")
+        choices = Counter(site["chosen"] for site in summary["sites"].values() if "scores" in site)
         means = [f"{summary['means'][each]:.3f}" for each in METHODS]
-        rows.append([rule, *means, ", ".join(f"{share:.0%}" for share in shares), chose_alone(summary)])
-    print(f"{len(sites)} of {count['clients.count']} sites have scores")
-    print_table(["Server", *METHODS, "Better alone", "Chose alone"], rows)
-
-
-def clearly_worse_off(site: dict[str, Any]) -> float:
-    """By more than two standard errors of the accuracy that it has alone."""
-    alone = site["scores"]["alone"]
-    return float(alone - site["scores"]["chosen"] > 2 * math.sqrt(alone * (1 - alone) / site["test_examples"]))
+        shares = f"{summary['better_alone_before']:.1%}, {summary['better_alone_after']:.1%}"
+        rows.append([server, seed, *means, shares, f"{choices['fine-tune']} of {choices.total()}", choices["alone"]])
+    print_table(["Server", "Seed", *METHODS, "Better alone", "Kept fine-tune", "Chose alone"], rows)
 
 
 def next_word(data: dict[str, Any]) -> None:
@@ -69,13 +56,17 @@ def main() -> None:
     parser.add_argument("benchmark", choices=["images", "text", "next-word"])
     parser.add_argument("--fashion-mnist", default=FASHION_MNIST)
     parser.add_argument("--shakespeare", default="data/shakespeare.jsonl.gz")
+    parser.add_argument("--servers", nargs="+", choices=list(SERVERS), default=list(SERVERS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[SEED])
     arguments = parser.parse_args()
     images, text = {"task.path": arguments.fashion_mnist}, {"task.path": arguments.shakespeare}
     match arguments.benchmark:
         case "images":
-            study("images", "fashion-mnist", images | IMAGES, {"privacy.clip": 0.25})
+            study("images", "salvage-private", images, arguments.servers, arguments.seeds)
         case "text":
-            study("text", "next-word", text | TEXT, {"privacy.clip": 0.25})
+            count = load_experiment("next-word", text | TEXT).config.clients.count  # privacy needs it stated
+            base = text | TEXT | {"clients.count": count, "privacy.clip": 0.25}
+            study("text", "next-word", base, arguments.servers, arguments.seeds)
         case "next-word":
             next_word(text)
 

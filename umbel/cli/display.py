@@ -142,6 +142,9 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
     after = summary["better_alone_after"]
     if before is not None and after is not None:
         out.print(f"Better off alone: {before:.0%} of the sites before adaptation, and {after:.0%} after.")
+    if choices := Counter(site["chosen"] for site in summary["sites"].values() if "chosen" in site):
+        counts = ", ".join(f"{method} at {count}" for method, count in choices.most_common())
+        out.print(f"The sites chose: {counts}.")
     if alone := chose_alone(summary):
         out.print(f"{alone} site(s) chose the model that they trained alone, and so gained nothing from joining.")
     for note, count in notes.items():

@@ -4,21 +4,26 @@ import contextlib
 import copy
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.functional import kl_div
 
 from umbel.client.data import ClientData
-from umbel.common.config.schema import AdaptConfig, Method
-from umbel.common.errors import UsageError
+from umbel.common.config.schema import AdaptConfig
+from umbel.common.errors import UsageError, describe
 from umbel.common.model.attributes import attributes_restored
 from umbel.common.model.layout import Weights, find, resolve
 from umbel.common.model.nested import to_device
 from umbel.common.seeding import numpy_generator, seeded_globals
+from umbel.metrics.intervals import patients_of
+from umbel.metrics.jackknife import jackknife_samples, p_value_of_lead
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import evaluate
@@ -59,39 +64,83 @@ class Adaptation:
         self._share = client_data.share(site)
         self._site = site
         self._batch_size = batch_size
+        preferred = config.prefer or next(iter(config.methods), "global")
+        self._methods = list(dict.fromkeys([preferred, "global", "alone", *config.methods]))
 
     def choose(self, weights: Weights, site_only: Sequence[Tensor]) -> tuple[str, Candidate, dict[str, float]]:
-        """Return the method that does best on validation, its model, and every method's score on the test split."""
+        """Return the chosen method, its model, and every method's score on the test split.
+
+        A small validation split ranks the methods mostly by chance. So the site keeps the preferred method unless
+        others beat it by more than chance explains, and of those it takes the best. The test split plays no part.
+        """
         candidates = self.candidates(weights, site_only)
         chosen, best = next(candidates)
+        beats_preferred = self._test_against(best)
         scores = {chosen: self._test(best)}
         for method, candidate in candidates:
             scores[method] = self._test(candidate)
-            if candidate.merit > best.merit:
+            if candidate.merit > best.merit and beats_preferred(candidate):
                 chosen = method
                 best = candidate
         return chosen, best, {**scores, "chosen": scores[chosen]}
 
     def candidates(self, weights: Weights, site_only: Sequence[Tensor]) -> Iterator[tuple[str, Candidate]]:
-        """Yield each method's name and model, leaving out a method that doesn't suit the task.
+        """Yield each method's name and model, leaving out a method that diverges or doesn't suit the task.
 
-        The global model comes first, so that it wins a tie.
+        The preferred method comes first. The global model comes next, and so takes its place if it is left out.
         """
         config = self._config
         first = self._trainer.first_site_only
         start = self._validated(weights, site_only or first)
-        yield "global", start
         lr = self._context.config.train.lr
-        if alone := self._train("alone", Candidate(self._context.initial, first), config.alone_epochs, lr):
-            yield "alone", alone
-        for method in config.methods:
-            if adapted := self._adapt(method, start, config.lr or lr / 5):
-                yield method, adapted
+        for method in self._methods:
+            found: Candidate | None = start
+            if method == "alone":
+                found = self._train("alone", Candidate(self._context.initial, first), config.alone_epochs, lr)
+            elif method != "global":
+                found = self._adapt(method, start, config.lr or lr / 5)
+            if found:
+                yield method, found
+
+    def _test_against(self, preferred: Candidate) -> Callable[[Candidate], bool]:
+        """Return a function that says whether a rival's lead over `preferred` on validation data is significant.
+
+        The test is paired, takes a patient's examples together, and divides its level among the rivals (Bonferroni).
+        """
+        validation = self._share.validation
+        level = self._config.significance / (len(self._methods) - 1)
+        samples = jackknife_samples(validation, patients_of(self._data, validation))
+        of_preferred = cache(partial(self._merits_on, samples, preferred))
+
+        def is_beaten_by(rival: Candidate) -> bool:
+            if self._config.significance == 1 or preferred.merit == Candidate.merit:
+                return True
+            if (lead := rival.merit[0] - preferred.merit[0]) <= 0:
+                return False
+            return p_value_of_lead(lead, self._merits_on(samples, rival) - of_preferred()) <= level
+
+        return is_beaten_by
+
+    def _merits_on(self, samples: Sequence[Indices], candidate: Candidate) -> NDArray[np.float64]:
+        """Return a model's headline metric on each sample, signed so that more is better, or NaN where it has none."""
+        task = self._context.task
+        try:
+            values = [self._score(candidate, sample)[task.headline] for sample in samples]
+        except Exception as error:  # a task's own metric may need an example that a sample lacks, as of a rare class
+            logger.warning(
+                "%s: the task's evaluate fails on a part of the validation examples, so the models can't be compared "
+                "and the preferred one is kept: %s",
+                self._site,
+                describe(error),
+                extra={"code": "no-paired-test"},
+            )
+            return np.full(len(samples), math.nan)
+        return np.array(values) * direction(task, task.headline)
 
     def _test(self, candidate: Candidate) -> float:
         return self._score(candidate, self._share.test)[self._context.task.headline]
 
-    def _adapt(self, method: Method, start: Candidate, lr: float) -> Candidate | None:
+    def _adapt(self, method: str, start: Candidate, lr: float) -> Candidate | None:
         epochs = self._config.epochs
         context = self._context
         self._trainer.load(start.weights, start.site_only)

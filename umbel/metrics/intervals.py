@@ -65,7 +65,8 @@ def has_terms_by_example(scores: Scores, count: int) -> bool:
 
 def summed_over_parts(spreads: Callable[[Array, Array], Sums], indices: Array, patients: Array) -> Sums:
     """Add up `spreads(indices, patients)` over groups of whole patients, each of which counts as one patient."""
-    parts = [spreads(part, np.zeros(len(part), np.int64)) for part in _parts(indices, patients, _PARTS_WITH_SUMS)]
+    groups = parts_of_patients(indices, patients, _PARTS_WITH_SUMS)
+    parts = [spreads(part, np.zeros(len(part), np.int64)) for part in groups]
     return {name: sum((part[name] for part in parts[1:]), total) for name, total in parts[0].items()}
 
 
@@ -98,7 +99,7 @@ def intervals_of(metrics: Mapping[str, float], evaluate: Evaluate, data: "Data",
             intervals = _from_spreads({alias: scores[name] for alias, name in with_sums.items()}, sums, spreads)
             found = {with_sums[alias]: interval for alias, interval in intervals.items()}
         if others:
-            parts = [evaluate(part) for part in _parts(indices, patients, _PARTS_WITHOUT_SUMS)]
+            parts = [evaluate(part) for part in parts_of_patients(indices, patients, _PARTS_WITHOUT_SUMS)]
             for name in others:
                 if interval := _from_parts(name, scores[name], (part.get(name, math.nan) for part in parts)):
                     found[name] = interval
@@ -110,7 +111,7 @@ def intervals_of(metrics: Mapping[str, float], evaluate: Evaluate, data: "Data",
     return found
 
 
-def _parts(indices: Array, patients: Array, most: int) -> list[Array]:
+def parts_of_patients(indices: Array, patients: Array, most: int) -> list[Array]:
     """Split `indices` into at most `most` random parts, each of which holds whole patients."""
     groups = (numpy_generator("intervals").permutation(patients.max() + 1) % most)[patients]
     return [indices[groups == group] for group in np.unique(groups)]

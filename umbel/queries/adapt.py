@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from pydantic_core import to_json
+
 from umbel.client.adaptation import Adaptation
 from umbel.client.policy import least_sizes
 from umbel.client.policy.refusal import Refusal, require_known
@@ -16,6 +18,7 @@ from umbel.common.config.schema import AdaptConfig
 from umbel.common.config.settings import parse
 from umbel.common.model.layout import digest
 from umbel.common.round import Answer, AnswerPart, Contribution, Declined, Fact, Member, Query, Question
+from umbel.common.storage.migrations.experiments import adaptation_as_first_sent, upgrade_adaptation
 from umbel.common.wire.binary import Reader, sized
 from umbel.common.wire.frames import Action, Status
 from umbel.queries.evaluate import voided_by_scores
@@ -44,7 +47,7 @@ class Adapt(Query):
 
     def __init__(self, number: int, config: AdaptConfig, model: "WholeModel") -> None:
         self.round = number
-        settings = sized(config.model_dump_json(exclude={"deadline"}).encode())
+        settings = sized(to_json(adaptation_as_first_sent(config.model_dump(mode="json", exclude={"deadline"}))))
         self._with_settings = cache(lambda body: settings + body)  # sites with the same model share one copy
         self.body = self._with_settings(model.body)
         self._model = model
@@ -105,7 +108,7 @@ def _adapt(session: SiteSession, request: SiteRequest) -> dict[str, Any] | None:
     key = digest([request.body])
     if (result := kept.result(key)) is None:
         reader = Reader(request.body)
-        table = json.loads(bytes(reader.sized()))
+        table = upgrade_adaptation(json.loads(bytes(reader.sized())))
         require_known(AdaptConfig, table, section="adapt")
         config = parse(AdaptConfig, table, section="adapt")
         model = reader.take(len(reader))

@@ -113,7 +113,7 @@ def _ask(
     federation.asker.deadline = config.adapt.deadline
     model = WholeModel(evaluator.components, Weights(**checkpoint["weights"]), federation.roster.accepted)
     query = Adapt(checkpoint["round"], config.adapt, model)
-    answers = _StoredAnswers(run.sites_path.parent / "adaptation" / digest([query.body]).hex())
+    answers = _StoredAnswers(run.adaptation_path / digest([query.body]).hex())
     unasked = [member for member in federation.audience(members)[0] if member.name not in answers]
     outcome = federation.ask(query, unasked, into=answers)
     for site, reason in outcome.missing.items():

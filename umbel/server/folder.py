@@ -32,7 +32,7 @@ from umbel.common.storage.files import (
     unused_path,
     write_atomic,
 )
-from umbel.common.storage.migrations.experiments import plan_in_format_1, upgrade_config
+from umbel.common.storage.migrations.experiments import plan_in_format_1, upgrade_adaptation, upgrade_config
 from umbel.common.storage.migrations.runs import upgrade_checkpoint
 from umbel.common.storage.run_status import GOOD_ENDS, Record, job_key, read_json, read_status, update_status
 from umbel.common.storage.state import State, load_state, save_state
@@ -71,6 +71,7 @@ class RunFolder:
         self.ledger_path = path / "checkpoint" / "ledger.jsonl"
         self.release_path = path / "checkpoint" / "release.safetensors"
         self._config_path = path / "config.toml"
+        self.adaptation_path = path / "checkpoint" / "adaptation"
         self.checkpoint_path = path / "checkpoint" / "server.safetensors"
         self._home_path = path / "checkpoint" / "home"  # where the folder was when its config was written
         self._plan_path = path / "checkpoint" / "plan.json"
@@ -123,6 +124,8 @@ class RunFolder:
             table = _relocated(table, Path(os.fsdecode(self._home_path.read_bytes())), self.path)
         if table.get("format") != CONFIG_FORMAT:
             table = upgrade_config(table, begun=self.has_begun())
+        if isinstance(table.get("adapt"), dict) and self.adaptation_path.exists():
+            table["adapt"] = upgrade_adaptation(table["adapt"])
         return parse(Config, table)
 
     def plan(self, config: Config) -> bytes:

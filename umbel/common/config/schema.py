@@ -393,6 +393,15 @@ class AdaptConfig(Settings):
     """Adapting the finished model to each site."""
 
     methods: tuple[Method, ...] = Field(get_args(Method), description="What `umbel adapt` tries.")
+    prefer: Literal["alone", "global", Method] | None = Field(
+        None, description="The model that a site keeps unless another is clearly better. Unset: the first of `methods`."
+    )
+    significance: float = Field(
+        0.1,
+        gt=0,
+        le=1,
+        description="The level of the test that another model must pass, shared among them. At 1 any lead is enough.",
+    )
     epochs: int = Field(5, ge=1, le=10_000, description="Of each method. The best on validation data is kept.")
     lr: float | None = Field(None, gt=0, le=1e6, description="The methods' rate. Unset: a fifth of `train.lr`.")
     alone_epochs: int = Field(20, ge=1, le=10_000, description="Of training alone, which is at `train.lr`.")
@@ -401,6 +410,12 @@ class AdaptConfig(Settings):
     distil_alpha: float = Field(0.95, ge=0, le=1, description="`distil`: the weight of the global model's scores.")
     temperature: float = Field(6.0, gt=0, description="`distil`: it softens both models' scores.")
     deadline: float | None = Field(None, gt=0, description="Seconds to wait for the sites. Unset: no limit.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.prefer not in (None, "alone", "global", *self.methods):
+            raise ValueError(f"prefer = {self.prefer!r} is not among adapt.methods; add it there, or prefer another")
+        return self
 
 
 class FaultsConfig(OpenSection):

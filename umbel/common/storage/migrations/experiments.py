@@ -29,6 +29,8 @@ _NOT_IN_A_PLAN = ("from_data", "warm_start", "strategy", "evaluate")
 _FORMER_SPLIT = {"split": "by-seed"}
 _FORMER_IMAGE_READING = {"subfolders": "plain", "other_classes": "skip"}
 _FORMER_WEIGHT_DECAY = {"decay_intercept": True}
+# An adaptation that began without these keys took the best model on validation data, and the global one in a tie.
+_FORMER_CHOICE = {"prefer": "global", "significance": 1.0}
 _TABULAR_KEYS = {"kind", "incomplete", "model", "hidden", "test_share"}
 # A subclass of the image task has a name of its own, so the task is known by the keys that it always stores.
 _IMAGE_KEYS = {"dataset", "split", "model", "hidden", "augment"}
@@ -57,6 +59,18 @@ def upgrade_flat_settings(stored: Mapping[str, Any]) -> Table:
     """Upgrade settings of format 1, stored under keys such as `train.lr`, by filling in the omitted defaults."""
     defaults = {key: value for key, value in _dotted_defaults() if value not in (None, {})}
     return defaults | dict(stored)
+
+
+def upgrade_adaptation(stored: Mapping[str, Any]) -> Table:
+    """Return the `[adapt]` settings of an adaptation that has begun, with the rule by which sites choose a model."""
+    return dict(stored) if "significance" in stored else _FORMER_CHOICE | dict(stored)
+
+
+def adaptation_as_first_sent(settings: Mapping[str, Any]) -> Table:
+    """Undo `upgrade_adaptation`, so that a request keeps its bytes. Stored answers are filed under their hash."""
+    if _FORMER_CHOICE.items() <= settings.items():
+        return {key: value for key, value in settings.items() if key not in _FORMER_CHOICE}
+    return dict(settings)
 
 
 def plan_in_format_1(plan: Mapping[str, Any]) -> bytes:
