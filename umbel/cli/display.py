@@ -142,6 +142,8 @@ def show_adaptation(summary: Mapping[str, Any], folder: Path) -> None:
     after = summary["better_alone_after"]
     if before is not None and after is not None:
         out.print(f"Better off alone: {before:.0%} of the sites before adaptation, and {after:.0%} after.")
+        if after > 0.5:
+            out.print("Most sites are still better off alone. To have them start there, --set adapt.prefer=alone.")
     if choices := Counter(site["chosen"] for site in summary["sites"].values() if "chosen" in site):
         counts = ", ".join(f"{method} at {count}" for method, count in choices.most_common())
         out.print(f"The sites chose: {counts}.")
