@@ -22,6 +22,9 @@ SERVERS = {"private": PRIVATE, "median": NOT_PRIVATE | {"strategy.aggregate": "m
 # The roles with the most words, and a smaller model.
 TEXT = {"task.min_words": 4500, "task.vocabulary_size": 2000, "task.width": 100, "task.test_share": 0.02}
 TEXT |= {"rounds": 30, "clients.per_round": 5, "clients.holdout": 0.25, "adapt.epochs": 3, "adapt.alone_epochs": 12}
+# For `--small`: a fifth of the recipe's sites, and still fewer roles with a still smaller model.
+SMALL_IMAGES = {"clients.sites": [f"site-{number}" for number in range(100)], "clients.per_round": 10}
+SMALL_TEXT = {"task.min_words": 6000, "task.vocabulary_size": 1000, "task.width": 50}
 
 
 def study(name: str, recipe: str, base: dict[str, Any], servers: Sequence[str], seeds: Sequence[int]) -> None:
@@ -58,15 +61,19 @@ def main() -> None:
     parser.add_argument("--shakespeare", default="data/shakespeare.jsonl.gz")
     parser.add_argument("--servers", nargs="+", choices=list(SERVERS), default=list(SERVERS))
     parser.add_argument("--seeds", nargs="+", type=int, default=[SEED])
+    parser.add_argument("--small", action="store_true", help="A size that takes about a minute a run on one core.")
     arguments = parser.parse_args()
+    name = f"small {arguments.benchmark}" if arguments.small else arguments.benchmark
     images, text = {"task.path": arguments.fashion_mnist}, {"task.path": arguments.shakespeare}
     match arguments.benchmark:
         case "images":
-            study("images", "salvage-private", images, arguments.servers, arguments.seeds)
+            base = images | (SMALL_IMAGES if arguments.small else {})
+            study(name, "salvage-private", base, arguments.servers, arguments.seeds)
         case "text":
-            count = load_experiment("next-word", text | TEXT).config.clients.count  # privacy needs it stated
-            base = text | TEXT | {"clients.count": count, "privacy.clip": 0.25}
-            study("text", "next-word", base, arguments.servers, arguments.seeds)
+            base = text | TEXT | (SMALL_TEXT if arguments.small else {})
+            count = load_experiment("next-word", base).config.clients.count  # privacy needs it stated
+            base |= {"clients.count": count, "privacy.clip": 0.25}
+            study(name, "next-word", base, arguments.servers, arguments.seeds)
         case "next-word":
             next_word(text)
 
