@@ -16,11 +16,8 @@ from benchmarks.docvqa import STILL, WITHOUT_NOISE
 from benchmarks.trials import home_of, mean_and_spread, print_table, trials
 
 RECIPE = "docvqa-private"
-ALTERNATE = {"lora.alternate": True, "uplink.codec": "none"}
-CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {
-    "B only": {"clip 0.22": {}},
-    "alternate": {"clip 0.22": ALTERNATE, "clip 0.35": ALTERNATE | {"privacy.clip": 0.35}},
-}
+B_ONLY = {"lora.alternate": False, "uplink.codec": "subset", "uplink.tensors": ["lora_B"]}
+CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {"B only": {"clip 0.22": B_ONLY}, "alternate": {"clip 0.22": {}}}
 HELD_OUT = {"evaluate.validation": 0.2, "evaluate.central": False}
 FEWER_PROVIDERS = {"privacy.providers_per_round": 7.6}  # a site then has 30 providers in place of 38
 
