@@ -10,7 +10,9 @@ from tests.support.provisioned import CHOSEN, IN_THE_CLEAR, NAMES, provision, st
 from umbel.common.errors import Outage
 from umbel.common.storage.notices import Admissions, Notices
 from umbel.common.wire.frames import Action, Instruction
+from umbel.deployment.coordinator import CoordinatorFolder
 from umbel.deployment.overview import _waiting
+from umbel.deployment.provisioning import template
 from umbel.deployment.submission import _Follower
 from umbel.experiment import load_experiment, read_experiment
 from umbel.server.app import work
@@ -74,7 +76,10 @@ def test_each_kind_of_job_names_the_sites_whose_approval_is_awaited(hospitals, c
         survey_sites(watched(HospitalTransport(hospitals.files)), unbegun, None, False)
     assert NOTICES.awaited(Path("survey")) == list(NAMES)
 
-    follower = _Follower(run, "assess", None, NOTICES)
+    Path("coordinator.toml").write_text(
+        template("coordinator.toml", listen="127.0.0.1:9092", control_port=9093, transport="grpc")
+    )
+    follower = _Follower(run, "assess", None, CoordinatorFolder(Path()))
     transport = watched(HospitalTransport(hospitals.files), run.path)
     with raises("sites-missing", "east, north, south", "umbel site --pending"):
         work(transport, "assess", str(run.path), "", "")

@@ -27,7 +27,7 @@ class Service:
         self.before_step = lambda: None
         self.dispatcher = Dispatcher(self, restarts=0)
         self._ids = itertools.count(1)
-        monkeypatch.setattr(CoordinatorFolder, "control", lambda _: self)
+        monkeypatch.setattr(CoordinatorFolder, "control", lambda *_: self)
         monkeypatch.setattr("umbel.deployment.submission.require_serving", lambda _: None)
         monkeypatch.setattr("umbel.deployment.run_queue.RunQueue.is_served", lambda _: True)
         clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: self.step())
