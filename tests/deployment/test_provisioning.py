@@ -113,10 +113,10 @@ def test_a_check_says_how_many_rounds_the_budget_covers():
 
 
 def test_an_identity_key_that_others_can_read_is_refused():
-    umbel.provision("fed", address="127.0.0.1", sites=["north", "south", "east"])
-    settings = read_site_file(Path("fed/sites/north/site.toml"))
+    umbel.provision("three", address="127.0.0.1", sites=["north", "south", "east"])
+    settings = read_site_file(Path("three/sites/north/site.toml"))
     assert "3 sites" in describe_roster(settings)
-    Path("fed/sites/north/identity.key").chmod(0o644)
+    Path("three/sites/north/identity.key").chmod(0o644)
     with raises("readable-key", "identity.key", kind=umbel.UsageError):
         describe_roster(settings)
 
