@@ -20,6 +20,7 @@ from tests.support.runs import ROOT, cli, lines, participation, wait_for
 from umbel.common.config.overrides import dotted
 from umbel.deployment.processes import Children, free_ports
 from umbel.server.folder import RunFolder
+from umbel.transport.flower.fleet import installed_transport
 
 NAMES = ("north", "south")
 ROUNDS = 6
@@ -77,6 +78,8 @@ def released(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.skipif(installed_transport() != "grpc", reason="the last release runs only on Flower 1.39")
 def test_a_run_outlasts_an_upgrade_in_either_order(released, tmp_path):
     federation = released
     out = tmp_path / "runs/study"
