@@ -1,12 +1,11 @@
 """Which LoRA factors should learn in `docvqa-private`: python -m benchmarks.docvqa_factors DIR [--final DIR].
 
-Without `--final`, every candidate is scored on a fifth of the training file's providers, which are held out. With it,
-the best candidate of each kind trains on all the providers, and is scored once on the `test.jsonl` in that folder.
+Each candidate trains on four fifths of the training file's providers, and is scored on the others. With `--final`, the
+same models are also scored once on the `test.jsonl` in that folder.
 Runs are kept under runs/benchmarks/, so the script can be stopped and started again.
 """
 
 import argparse
-import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from benchmarks.trials import home_of, mean_and_spread, print_table, trials
 
 RECIPE = "docvqa-private"
 B_ONLY = {"lora.alternate": False, "uplink.codec": "subset", "uplink.tensors": ["lora_B"]}
-CANDIDATES: dict[str, dict[str, dict[str, Any]]] = {"B only": {"clip 0.22": B_ONLY}, "alternate": {"clip 0.22": {}}}
+CANDIDATES: dict[str, dict[str, Any]] = {"B only": B_ONLY, "alternate": {}}
 HELD_OUT = {"evaluate.validation": 0.2, "evaluate.central": False}
 FEWER_PROVIDERS = {"privacy.providers_per_round": 7.6}  # a site then has 30 providers in place of 38
 
@@ -37,21 +36,6 @@ def train(name: str, changes: dict[str, Any], data: Path, seed: int) -> tuple[Pa
     return home_of(name, seed) / "run", metrics[-1]
 
 
-def tune(kind: str, data: Path, seeds: list[int]) -> str:
-    """Print the ANLS of each candidate of this kind on the held-out providers, and return the best one's name."""
-    scores = {
-        name: [
-            train(f"docvqa factors tuning {kind} {name}", changes | HELD_OUT | FEWER_PROVIDERS, data, seed)[1][
-                "val_anls"
-            ]
-            for seed in seeds
-        ]
-        for name, changes in CANDIDATES[kind].items()
-    }
-    print_table([kind, "ANLS, held-out providers"], [[name, mean_and_spread(each)] for name, each in scores.items()])
-    return max(scores, key=lambda name: statistics.mean(scores[name]))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder with train.jsonl.")
@@ -62,20 +46,16 @@ def main() -> None:
     data, seeds = arguments.data, arguments.seeds
     starts = [warm_start(data, seed) for seed in seeds]
     print(f"The warm start alone, held-out providers: {mean_and_spread([last['val_anls'] for _, last in starts])}")
-    best = {kind: tune(kind, data, seeds) for kind in arguments.only}
-    if arguments.final is None:
-        return
-    folders = {"the warm start alone": [folder for folder, _ in starts]}
-    for kind, name in best.items():
-        changes = CANDIDATES[kind][name] | {"evaluate.central": False}
-        folders[f"{kind}, {name}"] = [train(f"docvqa factors {kind} {name}", changes, data, seed)[0] for seed in seeds]
     rows = []
-    for name, runs in folders.items():
-        scores = [umbel.evaluate(run, overrides={"task.path": str(arguments.final)}) for run in runs]
-        rows.append(
-            [name, *(mean_and_spread([each[key] for each in scores]) for key in ("test_anls", "test_exact_match"))]
-        )
-    print_table(["Training", "ANLS, final test", "Exact match"], rows)
+    for name in arguments.only:
+        changes = CANDIDATES[name] | HELD_OUT | FEWER_PROVIDERS
+        runs = [train(f"docvqa factors {name}", changes, data, seed) for seed in seeds]
+        row = [name, mean_and_spread([last["val_anls"] for _, last in runs]), "", ""]
+        if arguments.final:
+            scores = [umbel.evaluate(folder, overrides={"task.path": str(arguments.final)}) for folder, _ in runs]
+            row[2:] = [mean_and_spread([each[key] for each in scores]) for key in ("test_anls", "test_exact_match")]
+        rows.append(row)
+    print_table(["Factors that learn", "ANLS, held-out providers", "ANLS, final test", "Exact match"], rows)
 
 
 if __name__ == "__main__":
