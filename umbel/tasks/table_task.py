@@ -121,6 +121,11 @@ class TableTask(Task):
 
     @classmethod
     def takes_accept(cls, options: Mapping[str, Any]) -> bool:
+        """Return True, since findings can stop any new run on a table.
+
+        Args:
+            options: The keys under `[task]`.
+        """
         return True
 
     @property
