@@ -1,5 +1,6 @@
 """Hospitals' tables and folders with unique names, ids and values planted in them, and the search for those."""
 
+import re
 import struct
 from pathlib import Path
 
@@ -34,8 +35,9 @@ def plant_folders(root, site):
 
 
 def has_plant(content):
-    forms = [MARK + b"-", MARK + b" ", str(DOSE).encode(), struct.pack("<d", DOSE)]
-    return any(form in content for form in forms)
+    # The mark and a separator are only four bytes, which turn up by chance among megabytes of masked numbers.
+    has_text = re.search(MARK + rb"[- ](id-|name|rare|folder|class)", content, re.IGNORECASE) is not None
+    return has_text or str(DOSE).encode() in content or struct.pack("<d", DOSE) in content
 
 
 def files_with_plants(*roots):
