@@ -84,9 +84,14 @@ def read_node_key(path: Path) -> ec.EllipticCurvePrivateKey:
         ) from None
     if not isinstance(key, ec.EllipticCurvePrivateKey):
         raise UsageError(f"connection.key_path: {path} is not an ECDSA key.", code="bad-node-key")
-    if path.stat().st_mode & 0o077:
-        raise UsageError(f"connection.key_path: others can read {path}. Run `chmod 600` on it.", code="readable-key")
+    require_private_key_file(path, setting="connection.key_path")
     return key
+
+
+def require_private_key_file(path: Path, *, setting: str) -> None:
+    """Raise `UsageError` if other accounts have any access to the key file that `setting` names."""
+    if path.stat().st_mode & 0o077:
+        raise UsageError(f"{setting}: others can read {path}. Run `chmod 600` on it.", code="readable-key")
 
 
 def _new_key(path: Path, form: PrivateFormat) -> ec.EllipticCurvePrivateKey:

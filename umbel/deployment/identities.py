@@ -10,6 +10,7 @@ from umbel.client.settings import SiteSettings
 from umbel.common.config.settings import parse, suggest
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import make_private_folder
+from umbel.deployment.certificates import require_private_key_file
 from umbel.privacy.admission import pinned_roster
 from umbel.privacy.secure_sum.keys import identity_path, own_identity, public_bytes
 from umbel.privacy.secure_sum.roster import IdentityRoster
@@ -35,9 +36,8 @@ def describe_roster(settings: SiteSettings) -> str:
             "`umbel site --identity` to whoever keeps the roster, and take the new roster that comes back.",
             code="not-in-roster",
         )
-    key = settings.provisioned_identity_path
-    if settings.name in roster.provisioned and key and key.stat().st_mode & 0o077:
-        raise UsageError(f"Others can read {key}. Run `chmod 600` on it.", code="readable-key")
+    if settings.name in roster.provisioned and settings.provisioned_identity_path:
+        require_private_key_file(settings.provisioned_identity_path, setting="provisioned_identity_path")
     summary = (
         f"{len(roster.sites)} sites ({', '.join(map(repr, sorted(roster.sites)))}), fingerprint {roster.fingerprint}"
     )

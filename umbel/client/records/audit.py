@@ -76,7 +76,12 @@ class Audit:
         for line in self._lines():
             if run in (None, line["run"]):
                 name = line.get("values_file")
-                values = None if name is None else self._values.read(name) if name else {}
+                if name is None:  # the line is from before values were kept
+                    values = None
+                elif name:
+                    values = self._values.read(name)
+                else:
+                    values = {}
                 yield line | {"values": values, "before_masking": bool(values) and line["masked"]}
 
     def history(self) -> tuple[Counter[str], dict[str, str]]:

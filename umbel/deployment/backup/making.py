@@ -1,4 +1,4 @@
-"""`umbel backup`: which of a coordinator's files go into a backup. It only reads them, and doesn't import torch."""
+"""`umbel backup`: which of a coordinator's files go into a backup. This module doesn't import torch."""
 
 import datetime
 import itertools

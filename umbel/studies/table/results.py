@@ -118,7 +118,9 @@ def _comparable(lines: Sequence[Judged]) -> list[Judged]:
     usual, largest = max(groups.values(), key=lambda group: len(group[1]))
     first = largest[0]
     for measured, own in groups.values():
-        for each in own if own is not largest else ():
+        if own is largest:
+            continue
+        for each in own:
             if each.metric != first.metric:
                 reason = f"it has {each.metric}, and {first.line.row} has {first.metric}"
                 if (each.metric.startswith("site_") != first.metric.startswith("site_")) and each.line.at_sites:
