@@ -77,8 +77,9 @@ def test_a_key_is_tuned_only_in_the_rows_and_settings_that_read_it():
 def test_the_keys_that_are_listed_as_unread_change_no_bit():
     timed = {"rounds": 2, "speed.latency": 1.0}
     keys = unread_keys(parse(Config, blobs(timed))) - {"faults.deviations", "adapt.methods"}
-    odd = {key: 0.5 if key in ("train.gamma", "strategy.beta2", "adapt.distil_alpha") else 3 for key in keys}
-    plain, other = simulate(timed), simulate(timed | odd | {"train.milestones": [1]})
+    fractions = ("train.gamma", "strategy.beta2", "adapt.distil_alpha", "adapt.significance")
+    odd = {key: 0.5 if key in fractions else 3 for key in keys} | {"train.milestones": [1], "adapt.prefer": "ewc"}
+    plain, other = simulate(timed), simulate(timed | odd)
     assert same_bits(weights(plain.folder), weights(other.folder))
     assert plain.metrics[-1]["clock"] == other.metrics[-1]["clock"]
 
