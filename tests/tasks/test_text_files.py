@@ -65,10 +65,16 @@ def test_an_author_may_have_a_folder():
     assert [user for user, _ in texts("all")] == ["ann", "ann", "bob"]
 
 
-def test_soft_hyphens_do_not_cut_words_in_silence(caplog):
-    Path("a.csv").write_text("user,text\na,hos\u00adpi\u00adtal\na,ward\n")
-    TextTask(path="a.csv").resolved()
-    assert "a.csv: 1 " in logged(caplog, "soft-hyphens")[0]
+@pytest.mark.parametrize(
+    ("conventions", "words"),
+    [(2, {"hospital", "caf\u00e9"}), (1, {"hos", "pi", "tal", "hospital", "caf\u00e9"})],
+)
+def test_soft_hyphens_cut_no_word_except_in_a_stored_run(conventions, words):
+    Path("a.csv").write_text("user,text\na,hos\u00adpi\u00adtal caf\u00e9\nb,hospital cafe\u0301\n")
+    experiment = {"conventions": conventions, "rounds": 1, "evaluate": {"central": False}}
+    run = umbel.simulate(experiment | {"task": {"name": "text", "path": "a.csv", "width": 4, "window": 2}}, out="run")
+    listed = (umbel.export(run, out="model") / "words.txt").read_text().split()
+    assert set(listed) - {"<unk>", "<end>"} == words
 
 
 @pytest.mark.parametrize(

@@ -1,22 +1,21 @@
 """Reading each user's words, from a table or from a folder with a file for each user."""
 
-import logging
 import re
 import sys
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 
 from umbel.common.errors import UsageError
 from umbel.data.texts import Text, plain_lines
 
-logger = logging.getLogger(__name__)
-
 UNKNOWN = "<unk>"
 END = "<end>"
 _JOINERS = "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"  # Persian and Sinhala spell with them
+
+Splitter = Callable[[str], list[str]]  # splits a text into its words
 
 
 def words_of(text: str, *, joined: bool = True) -> list[str]:
@@ -29,29 +28,20 @@ def has_joiners(words: Iterable[str]) -> bool:
     return any(joiner in word for word in words for joiner in _JOINERS)
 
 
-def read_corpus(texts: Iterable[Text], path: Path, *, joined: bool = True) -> dict[str, list[str]]:
+def read_corpus(texts: Iterable[Text], path: Path, split: Splitter) -> dict[str, list[str]]:
     """Return each user's words in the `texts` from `path`, with `END` after each text. A user may have none."""
     users: dict[str, list[str]] = defaultdict(list)
-    hyphenated = 0
     for user, text, _ in texts:
-        hyphenated += "\N{SOFT HYPHEN}" in text
-        words = words_of(text, joined=joined)
+        words = split(text)
         users[user] += [*words, END] if words else []
     if not any(users.values()):
         raise UsageError(f"{path} holds no text.", code="no-text")
-    if hyphenated:  # removing them here would change the words of stored runs, whose vocabularies are cut at them
-        logger.warning(
-            "%s: %d text(s) have soft hyphens (U+00AD), which cut words. Remove them.",
-            path,
-            hyphenated,
-            extra={"code": "soft-hyphens"},
-        )
     return users
 
 
-def read_vocabulary(path: Path, encoding: str | None = None) -> list[str]:
+def read_vocabulary(path: Path, split: Splitter, encoding: str | None = None) -> list[str]:
     """Return the words of a word list with one on each line, skipping repeats and any ranks, counts or header."""
-    lines = [words for line in plain_lines(path, encoding) if not line.startswith("<") and (words := words_of(line))]
+    lines = [words for line in plain_lines(path, encoding) if not line.startswith("<") and (words := split(line))]
     numbered = [any(map(str.isdecimal, words)) for words in lines]
     if len(lines) > 1 and all(numbered[1:]) and not numbered[0]:
         del lines[0]

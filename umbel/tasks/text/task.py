@@ -74,7 +74,7 @@ class TextTask(Task):
         if self.words is not None:
             return self
         if self.vocabulary_path:
-            words = read_vocabulary(self.vocabulary_path, self.encoding)[: self.vocabulary_size]
+            words = read_vocabulary(self.vocabulary_path, self._words_of, self.encoding)[: self.vocabulary_size]
         else:
             counts = Counter(
                 word for text in self._users.values() for word in text[: self._training_length(text)] if word != END
@@ -153,9 +153,7 @@ class TextTask(Task):
         device = next(model.parameters()).device
         lines = []
         for text in filter(None, map(str.strip, plain_lines(source, self.encoding))):
-            tokens = torch.tensor(
-                [[_END] * self.window + self._numbers(words_of(text, joined=self._joined))], device=device
-            )
+            tokens = torch.tensor([[_END] * self.window + self._numbers(self._words_of(text))], device=device)
             chances = model(tokens[:, :-1], tokens[:, -1:], torch.tensor([[True]], device=device))[0].softmax(0)
             best = int(chances[1:].argmax()) + 1
             lines.append({"text": text, "next": self._vocabulary[best], "confidence": round(float(chances[best]), 4)})
@@ -172,6 +170,12 @@ class TextTask(Task):
     def _training_length(self, text: list[str]) -> int:
         """Return how many of a user's first words are for training, rounded up so that every user has some."""
         return len(text) - int(len(text) * (self.test_share or 0))
+
+    def _words_of(self, text: str) -> list[str]:
+        """Split a text into words by the run's conventions, so that a stored run keeps the words that it began with."""
+        if self.conventions > 1:
+            text = text.replace("\N{SOFT HYPHEN}", "")  # a word processor's invisible mark, which would cut a word
+        return words_of(text, joined=self._joined)
 
     def _numbers(self, words: list[str]) -> list[int]:
         return [self._index.get(word, _UNKNOWN) for word in words]
@@ -200,7 +204,7 @@ class TextTask(Task):
             )
         columns = {"user_column": self.user_column, "text_column": self.text_column}
         texts = read_texts(self.path, **columns, encoding=self.encoding, sheet=self.sheet)
-        users = read_corpus(texts, self.path, joined=self._joined)
+        users = read_corpus(texts, self.path, self._words_of)
         if few := [user for user, text in users.items() if len(text) - text.count(END) < self.min_words]:
             logger.warning(
                 f"{len(few)} of {len(users)} users wrote under task.min_words and are left out: {some(few)}.",
