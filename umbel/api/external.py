@@ -1,6 +1,6 @@
 """Scoring a stored model at hospitals that have not trained it, simulated or real."""
 
-import logging
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,8 +19,6 @@ from umbel.server.scoring.external import require_external
 from umbel.server.scoring.local import LocalScorer
 from umbel.server.scoring.requests import EvaluationRequest, evaluation_folder
 from umbel.tasks.labels import as_array
-
-logger = logging.getLogger(__name__)
 
 
 class ExternalResults(NamedTuple):
@@ -45,7 +43,8 @@ def evaluate_externally(
 
     Args:
         run: The run. To leave a site out, train it with `clients.sites` set to the others.
-        sites: The external sites' names. With other data in `task.path`, none stands for all the sites in that data.
+        sites: The external sites' names. With other data in `task.path`, none stands for all the sites in that data,
+            and is refused if one of them has trained the model. Name such a site if its examples there are new.
         overrides: Settings to change, such as `task.path`. Real sites take none.
         coordinator: The coordinator's folder, to ask real sites.
         accept_changed_code: As in `umbel.evaluate`.
@@ -82,13 +81,9 @@ def _simulated(run: RunFolder, sites: Sequence[str], overrides: Overrides, accep
     known = np.unique(owners).tolist()
     if unknown := [site for site in sites if site not in known]:
         raise UsageError(f"The data has no site {unknown[0]!r}. {suggest(unknown[0], known[:50])}", code="unknown-site")
+    if not sites:
+        _require_new_sites(run, known)
     sites = sorted(sites or known)
-    if trained := sorted(run.trainers() & set(sites)):
-        logger.warning(
-            "The model was trained at %s. If this data has patients that it trained on, these results are too good.",
-            ", ".join(trained),
-            extra={"code": "site-has-trained"},
-        )
     scorer = LocalScorer(context, data, evaluator.config.evaluate.batch_size)
     number = run.status().get("round", 0)
     performance = scorer.performance(np.flatnonzero(np.isin(owners, sites)), number)
@@ -100,3 +95,15 @@ def _simulated(run: RunFolder, sites: Sequence[str], overrides: Overrides, accep
         entries[site] = {"n": len(own), "metrics": {name: each.entry() for name, each in metrics.items()}}
     overall = {name: each.value for name, each in performance.metrics.items() if each.value is not None}
     return assessment_of(context.task, number, entries, overall, performance).as_external()
+
+
+def _require_new_sites(run: RunFolder, sites: Sequence[str]) -> None:
+    """Refuse other data from a site that has trained the model, since a later export usually repeats the old rows."""
+    if trained := sorted(run.trainers().intersection(sites)):
+        example = " ".join(f"--external {shlex.quote(site)}" for site in trained[:2])
+        raise UsageError(
+            f"The model was trained at {trained[0]!r}, which is also a site in this data. Any patient that it trained "
+            "on would make the results too good. Name the sites to score with --external. If a site that has trained "
+            f"has only new patients in this data, you may name it too, as in {example}.",
+            code="site-has-trained",
+        )

@@ -95,6 +95,19 @@ def test_a_left_out_site_is_scored_on_all_its_rows_at_the_set_threshold_and_by_s
         umbel.evaluate(run, external=["d"])
 
 
+def test_a_later_export_from_a_site_that_trained_is_scored_only_once_the_site_is_named():
+    run = simulate({"clients.sites": ["a", "b"]})
+    table().to_csv("later.csv", index=False)
+    later = {"task.path": "later.csv"}
+    with raises("site-has-trained", "--external a --external b"):
+        umbel.evaluate(run, overrides=later, sites=True)
+    assert not list(run.folder.glob("evaluations/*/sites.json"))
+
+    rows = table().join(predictions(run).drop(columns="patient")).query("hospital == 'a'")
+    found = umbel.evaluate(run, overrides=later, external=["a"])
+    assert found["external_auroc"] == pytest.approx(roc_auc_score(rows.disease, rows["probability 1"]), abs=1e-5)
+
+
 def test_a_picked_threshold_rests_on_validation_rows_alone_and_follows_its_model():
     changes = {"task.threshold": "youden", "evaluate.validation": 0.3, "clients.sites": ["a", "b"]}
     run = simulate(changes)
