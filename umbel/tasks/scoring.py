@@ -173,6 +173,6 @@ class _BatchTerms(Terms):
         return safe
 
 
-def direction(task: Scoring, figure: str) -> int:
-    """Return 1 if more of the metric `figure` is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
-    return -1 if any(f"_{figure}".endswith(f"_{cost}") for cost in task.costs) else 1
+def direction(task: Scoring, metric: str) -> int:
+    """Return 1 if more of the `metric` is better, and -1 if less is. It may have a prefix, as in `val_loss`."""
+    return -1 if any(f"_{metric}".endswith(f"_{cost}") for cost in task.costs) else 1

@@ -193,8 +193,9 @@ def _load_without_experiment(settings: SiteSettings, deal: Path) -> tuple[Task, 
             raise UsageError(
                 f"{identifier_error(min(identifiers))} At a site, take it out of task.offer.", code="identifier-column"
             )
-        for each in own_findings(task, rows, {settings.name: np.arange(len(rows))}) if len(rows) else ():
-            logger.warning("%s", each, extra={"code": each.code})  # a study may yet declare or ignore the column
+        if len(rows):
+            for each in own_findings(task, rows, {settings.name: np.arange(len(rows))}):
+                logger.warning("%s", each, extra={"code": each.code})  # a study may yet declare or ignore the column
         return task, rows
     task = task.for_new_run().resolved().for_simulation()
     return task, load_split(task, "train", {}, seed=0) or Data([])

@@ -18,6 +18,7 @@ from umbel.deployment.withdrawal.site import NOTE, WithdrawnSite, rewrite
 from umbel.metrics.performance import read_performance
 from umbel.reports import write_report
 from umbel.reports.cohort import read_cohort, write_cohort
+from umbel.reports.cohort.files import COHORT_TABLES
 from umbel.reports.performance import write_performance
 from umbel.server.folder import RunFolder
 from umbel.statistics.regression.fit import FIT_NOTE, fit_in
@@ -138,7 +139,7 @@ def _erase_adaptation(run: RunFolder, site: WithdrawnSite) -> None:
 def _erase_cohort(run: RunFolder, site: WithdrawnSite) -> None:
     if (cohort := read_cohort(run.path)) is None or (kept := site.without_cohort(cohort)) == cohort:
         return
-    for name in ("baseline.csv", "survival.csv", "survival.svg"):
+    for name in COHORT_TABLES:
         (run.path / name).unlink(missing_ok=True)
     write_cohort(kept, run.path)
 

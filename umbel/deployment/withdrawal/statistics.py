@@ -8,6 +8,7 @@ from umbel.common.storage.run_status import Record
 from umbel.deployment.records.statistics_pages import StatisticsPage, keep_page
 from umbel.deployment.withdrawal.site import WithdrawnSite
 from umbel.reports.cohort import write_cohort_tables
+from umbel.reports.cohort.files import COHORT_TABLES
 from umbel.reports.statistics import write_statistics
 from umbel.statistics.cohort.models import Cohort
 
@@ -21,7 +22,7 @@ def erase_from_page(state: Path, page: StatisticsPage, copies: Sequence[Path], s
     found = _without(page.found, site)
     kept = []
     for path in copies:
-        beside = [path.with_name(f"{path.stem}-{name}") for name in ("baseline.csv", "survival.csv", "survival.svg")]
+        beside = [path.with_name(f"{path.stem}-{name}") for name in COHORT_TABLES]
         if "cohort" in page.found and any(each.exists() for each in beside):
             for each in beside:
                 each.unlink(missing_ok=True)

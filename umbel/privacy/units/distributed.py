@@ -139,12 +139,12 @@ class SharedProviderBudget(SiteBudget):
         limits = Thresholds.of(self._config)
         alone = self._cost({self._mechanism.cost().enforced(self._mechanism.unit): self._reported()})
         text = (
-            f"The noise is distributed. That figure assumes that at most {limits.colluders} site(s) collude with the "
+            f"The noise is distributed. That epsilon assumes that at most {limits.colluders} site(s) collude with the "
             f"server, so that every sum of at least {limits.threshold} sites holds the noise of {limits.honest} "
             f"honest ones. If all the others colluded, a site's own share would give it {self._in_words(alone)}."
         )
         if not limits.colluders:
-            text += " A site knows its own share, so the figure doesn't hold against another site."
+            text += " A site knows its own share, so the epsilon doesn't hold against another site."
         return text
 
 

@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 _LETS_A_SERVER_CHEAT = {
     Gap.POLICY: "no policy is known to demand {unit}-level privacy with a total budget",
     Gap.POOLED: "the data is dealt from a pool by the run's seed",
-    Gap.STACKED: "the simulation trains {unit}s in one stack, so the clip holds only up to rounding",
+    Gap.STACKED: "the simulation trains {unit}s in one batch, so the clip holds only up to rounding",
     Gap.VOID: "the ledger's total is void",
-    Gap.PEERS: "the site can't be sure of all its peers' noise, so its ledger claims less than this figure assumes",
+    Gap.PEERS: "the site can't be sure of all its peers' noise, so its ledger claims less than this epsilon assumes",
 }
 _UNKNOWN_GAP = "a gap is open that only a newer Umbel knows"
 _HAVE_OWN_PARAGRAPH = (Gap.TIMING, Gap.LOADING, Gap.RANDOM_PROVIDERS)
@@ -164,7 +164,7 @@ class SiteBudget(LedgerBudget):
         if sites := gaps.get(Gap.RANDOM_PROVIDERS):
             lines.append(
                 f"No guarantee holds for any person or record at {listed(sites)}, where the providers are random "
-                "groups of records, as with a number in task.providers. The figure is what real providers would get."
+                "groups of records, as with a number in task.providers. This epsilon is what real providers would get."
             )
         if sites := gaps.get(Gap.TIMING):
             lines.append(

@@ -9,6 +9,7 @@ from umbel.reports.cohort.plot import survival_svg
 from umbel.reports.cohort.tables import baseline_table
 from umbel.statistics.cohort.models import COHORT_FORMAT, Cohort
 
+COHORT_TABLES = ("baseline.csv", "survival.csv", "survival.svg")  # every name that `cohort_files` can return
 _NAME = "cohort.json"
 _CURVE_COLUMNS = ("at_risk", "events", "censored", "survival", "lower", "upper")
 

@@ -44,7 +44,9 @@ class _Flagged(Total):
     def add(self, contribution: Contribution) -> None:
         super().add(contribution)
         for part in contribution.parts.values():
-            for place in part[LEFT_OUT].nonzero().view(-1).tolist() if LEFT_OUT in part else ():
+            if LEFT_OUT not in part:
+                continue
+            for place in part[LEFT_OUT].nonzero().view(-1).tolist():
                 sites = contribution.sites if len(contribution.sites) == 1 else ["a site in the secure sum"]
                 self.left_out.setdefault(place, []).extend(sites)
 

@@ -153,12 +153,13 @@ class Limits:
             for group in self.groups
         )
         codes, labels = (as_categories(column) if variable.kind == "category" else column).factorize()
-        for group in self.groups if is_safe and least > 1 else ():
-            values, counts = np.unique(codes[group & filled], return_counts=True)
-            if not is_number:
-                is_safe &= not any(self._are_few(group & (codes == value), least) for value in values)
-            elif len(values):  # the mean would show a few patients who differ from all the others
-                is_safe &= not self._are_few(group & filled & (codes != values[counts.argmax()]), least)
+        if is_safe and least > 1:
+            for group in self.groups:
+                values, counts = np.unique(codes[group & filled], return_counts=True)
+                if not is_number:
+                    is_safe &= not any(self._are_few(group & (codes == value), least) for value in values)
+                elif len(values):  # the mean would show a few patients who differ from all the others
+                    is_safe &= not self._are_few(group & filled & (codes != values[counts.argmax()]), least)
         if not is_safe:
             return Variable(name=variable.name, kind="category" if variable.levels else "number", withheld="few")
         used = self.rows.used

@@ -17,7 +17,6 @@ from torch.utils.data import TensorDataset
 
 from umbel.common.codecs import SyntheticShape
 from umbel.common.errors import UsageError
-from umbel.common.findings import settle
 from umbel.common.seeding import numpy_generator
 from umbel.data.folders import Remarks, contents
 from umbel.data.tables.lines import write_json_lines
@@ -267,10 +266,7 @@ class ImageTask(ImageKeys):
 
     def _settle(self, remarks: Remarks, *, telling: bool = True) -> None:
         """Raise for the findings that stop a checked run, and if `telling` log the others."""
-        findings = list(remarks.findings(checks.STOPPING if self.is_checked else ()))
-        is_stopped = any(each.stops and not each.is_accepted(self.accept or ()) for each in findings)
-        if telling or is_stopped:
-            settle(findings, self.accept or ())
+        remarks.settle(checks.STOPPING, self.accept, telling=telling)
 
     @property
     def _reading(self) -> Reading:

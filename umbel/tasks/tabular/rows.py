@@ -214,9 +214,11 @@ def _respelt_sites(sites: Series, column: str) -> Iterator[Finding]:
 
 def _mixed_columns(frames: Sequence[Frame]) -> list[str]:
     """Return the columns that hold numbers in some files and text in others."""
+    if len(frames) < 2:
+        return []
     numbers: set[str] = set()
     texts: set[str] = set()
-    for frame in frames if len(frames) > 1 else ():
+    for frame in frames:
         filled = frame.notna().any().to_numpy()
         numbers.update(frame.columns[filled & numeric_columns(frame)])
         texts.update(frame.columns[filled & ~numeric_columns(frame)])

@@ -40,9 +40,10 @@ def class_leaks(grid: Grid, inputs: Mask, outcome: int, *, one_of_many: bool) ->
         if _levels_tell(np.isnan(cells[place]).astype(np.int64), classes, sizes, needed):
             reasons[place] = "whether its cell is empty tells"
     coded = inputs & (grid.distinct > 1) & (~grid.is_number | (grid.distinct <= _MOST_CODES))
-    for place in places(coded) if rarer >= _FEWEST_AT_A_SITE or not one_of_many else ():
-        if _levels_tell(np.unique(cells[place], return_inverse=True)[1], classes, sizes, needed):
-            reasons[place] = "its value tells"
+    if rarer >= _FEWEST_AT_A_SITE or not one_of_many:
+        for place in places(coded):
+            if _levels_tell(np.unique(cells[place], return_inverse=True)[1], classes, sizes, needed):
+                reasons[place] = "its value tells"
     numbers = places(inputs & grid.is_number & (grid.distinct > 2))
     if one_of_many and rarer < 2 * _FEWEST_AT_A_SITE * (len(sizes) - 1):
         # A number that one class has throughout, as survivors have 0 days to death, is no lucky threshold.
