@@ -16,8 +16,8 @@ from benchmarks.trials import FOLDER, print_table, trials
 from umbel.data.folders import Remarks
 from umbel.experiment import load_experiment
 from umbel.strategies.aggregators.lora_svd import best_pair
-from umbel.tasks.partition import partition
 from umbel.tasks.segmentation.cases import find_cases
+from umbel.tasks.splits.partition import partition
 
 SEED = 1  # the recipe was chosen with seed 0, on validation volumes
 MEAN = {"strategy.aggregate": "mean"}

@@ -46,5 +46,5 @@ def _seeded_folds(monkeypatch):
     """A real site in this process deals its patients alike in every run of a test, so no test fails by chance."""
     generator = random.Random(0)
     monkeypatch.setattr(
-        "umbel.tasks.folds.secrets", SimpleNamespace(token_hex=lambda size: generator.randbytes(size).hex())
+        "umbel.tasks.splits.folds.secrets", SimpleNamespace(token_hex=lambda size: generator.randbytes(size).hex())
     )

@@ -18,7 +18,7 @@ from umbel.statistics.solver import Solver
 from umbel.tasks import TableTask
 from umbel.tasks.base import Task
 from umbel.tasks.context import build_task
-from umbel.tasks.survey import Survey
+from umbel.tasks.tables.survey import Survey
 
 logger = logging.getLogger(__name__)
 

@@ -37,12 +37,12 @@ from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task, keys_from_data
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import Loaded, build_task, load_split
-from umbel.tasks.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
-from umbel.tasks.on_demand import OnDemandSites, some_training_data
-from umbel.tasks.partition import Partition, natural_sites, partition, require_named_sites
-from umbel.tasks.roles import held_out_names
 from umbel.tasks.script import overridden_hooks
-from umbel.tasks.survey import simulated_survey
+from umbel.tasks.splits.labels import DEFAULT_BINS, class_names, label_classes, look_continuous
+from umbel.tasks.splits.on_demand import OnDemandSites, some_training_data
+from umbel.tasks.splits.partition import Partition, natural_sites, partition, require_named_sites
+from umbel.tasks.splits.roles import held_out_names
+from umbel.tasks.tables.survey import simulated_survey
 
 logger = logging.getLogger(__name__)
 

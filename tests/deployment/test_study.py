@@ -17,7 +17,7 @@ from tests.support.provisioned import NAMES, study
 from tests.support.runs import cli, wait_for
 from tests.support.tables import write_table
 from umbel.client.policy.data_terms import deal_path
-from umbel.tasks.folds import FoldChoice, Folds
+from umbel.tasks.splits.folds import FoldChoice, Folds
 
 pytestmark = pytest.mark.slow
 

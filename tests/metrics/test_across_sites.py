@@ -21,7 +21,7 @@ from tests.support.scored_sites import (
     ward,
 )
 from tests.support.tables import write_table
-from umbel.reports.site_results import number
+from umbel.reports.scores.site_results import number
 from umbel.tasks import TASKS
 
 POLICIES = pytest.mark.parametrize("policy", [{}, IN_THE_CLEAR], ids=["masked", "clear"])

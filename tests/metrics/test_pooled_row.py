@@ -1,6 +1,6 @@
 """The row "all examples together" in the report and the model card."""
 
-from umbel.reports.site_results import as_seen_by, site_notes, site_sections, site_table
+from umbel.reports.scores.site_results import as_seen_by, site_notes, site_sections, site_table
 
 OWN = {"n": 40, "metrics": {"auroc": {"value": 0.7}}}
 STORED = {

@@ -8,7 +8,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from umbel.reports.charts import class_mix
-from umbel.reports.svg import GREY, Style, plot
+from umbel.reports.formats.svg import GREY, Style, plot
 
 
 def parsed(html):

@@ -108,8 +108,8 @@ def test_at_client_level_a_time_limit_warns_and_is_named_for_good(caplog):
 
 
 def test_a_simulation_says_when_it_stacks_providers():
-    assert "in one stack" in simulate(PROVIDER_DP).guarantee
-    assert "in one stack" not in simulate(PROVIDER_DP | {"train.accumulate": 2}).guarantee
+    assert "in one batch" in simulate(PROVIDER_DP).guarantee
+    assert "in one batch" not in simulate(PROVIDER_DP | {"train.accumulate": 2}).guarantee
 
 
 def test_a_budget_that_is_raised_in_mid_run_is_the_one_that_is_stated():

@@ -11,7 +11,7 @@ from tests.support.runs import CLIENT_DP, SEEDED, blobs, flat, participation, sa
 from tests.support.users import LOADED, ON_DEMAND, Users, examples_of, index_of, users
 from umbel.experiment import load_experiment
 from umbel.server.sites.on_demand import OnDemandRoster
-from umbel.tasks.on_demand import load_site
+from umbel.tasks.splits.on_demand import load_site
 
 HELD_OUT = {"clients.validation_users": 200_000, "clients.test_users": 300_000, "evaluate.cohort": 3}
 FEDBUFF = {"strategy.name": "fedbuff", "strategy.concurrency": 8, "speed.slow_share": 0.3, "speed.dropout": 0.1}

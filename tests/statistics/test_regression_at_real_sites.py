@@ -18,7 +18,7 @@ from umbel.common.wire.frames import Action, Instruction, Status
 from umbel.reports.cohort import read_cohort
 from umbel.statistics.regression.model import COMPLETE_ROWS
 from umbel.statistics.regression.newton import NewtonServer
-from umbel.tasks.folds import Folds
+from umbel.tasks.splits.folds import Folds
 
 EXACT = {"train": None, "rounds": None, "evaluate": None, "task.test_share": 0}
 CLEAR = CHOSEN | IN_THE_CLEAR

@@ -10,7 +10,7 @@ from umbel.data.tables.checks.rows import row_findings
 from umbel.data.tables.checks.units import unit_findings
 from umbel.data.tables.dialect import column_key
 from umbel.data.tables.summary import merged, summarise_briefly
-from umbel.tasks.table_checks import by_column, distinct
+from umbel.tasks.tables.checks import by_column, distinct
 
 
 def cohort(count=360, seed=0, sites="abc"):

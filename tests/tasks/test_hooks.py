@@ -15,8 +15,8 @@ from umbel.common.config.catalog import Plugin
 from umbel.experiment import load_experiment
 from umbel.tasks import TASKS
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import make_deal
 from umbel.tasks.scoring import Scoring
+from umbel.tasks.splits.folds import make_deal
 
 BASES = [each for each in umbel.TableTask.__mro__ if each not in Plugin.__mro__]
 MEMBERS = {name for each in BASES for name in [*vars(each), *each.__private_attributes__]} - set(dir(Plugin))

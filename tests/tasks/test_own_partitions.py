@@ -16,7 +16,7 @@ from tests.support.libraries import usable_datasets
 from tests.support.runs import CLIENT_DP, PROVIDER_DP, blobs, same_bits, simulate, weights
 from umbel.common.config.schema import ClientsConfig
 from umbel.experiment import load_experiment
-from umbel.tasks.partition import hold_out, partition
+from umbel.tasks.splits.partition import hold_out, partition
 
 LABELS = np.repeat(np.arange(10), [400, 200, 100, 100, 50, 50, 40, 30, 20, 10])
 DATA = umbel.Data(torch.zeros(len(LABELS)), labels=LABELS)

@@ -10,7 +10,7 @@ from tests.support.runs import participation
 from tests.support.zoo import INPUTS, Zoo
 from umbel import Data
 from umbel.common.config.schema import ClientsConfig
-from umbel.tasks.partition import hold_out, partition
+from umbel.tasks.splits.partition import hold_out, partition
 
 LABELS = np.arange(6000) % 10
 

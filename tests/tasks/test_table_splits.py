@@ -8,7 +8,7 @@ from tests.support.tables import experiment, study, write_table
 from umbel.common.wire.frames import Status
 from umbel.experiment import before_statistics, load_experiment, read_experiment
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import make_deal
+from umbel.tasks.splits.folds import make_deal
 
 OWN = {"task.split_column": "Fold", "task.ignore": None}
 

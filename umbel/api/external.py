@@ -18,7 +18,7 @@ from umbel.server.folder import RunFolder
 from umbel.server.scoring.external import require_external
 from umbel.server.scoring.local import LocalScorer
 from umbel.server.scoring.requests import EvaluationRequest, evaluation_folder
-from umbel.tasks.labels import as_array
+from umbel.tasks.splits.labels import as_array
 
 
 class ExternalResults(NamedTuple):

@@ -7,7 +7,7 @@ from umbel.api.arguments import Overrides, PathLike
 from umbel.api.runs import showing_cause
 from umbel.common.errors import UsageError, as_run_error
 from umbel.experiment import Source, load_experiment
-from umbel.tasks.given_partition import SERVER, write_partition
+from umbel.tasks.splits.given_partition import SERVER, write_partition
 
 
 @showing_cause()

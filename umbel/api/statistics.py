@@ -22,7 +22,7 @@ from umbel.server.cohort import simulated_cohort
 from umbel.statistics.cohort.models import Cohort
 from umbel.statistics.cohort.rows import HasCohort
 from umbel.tasks.context import build_task
-from umbel.tasks.survey import simulated_survey, table_task
+from umbel.tasks.tables.survey import simulated_survey, table_task
 
 _OF_A_FINDING = ("code", "column", "where", "found", "remedy", "stops")
 

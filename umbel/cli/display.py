@@ -25,7 +25,7 @@ from umbel.common.storage.run_status import Display
 
 if TYPE_CHECKING:
     from umbel.api.result import OnRound, Result
-    from umbel.reports.sections import Section
+    from umbel.reports.formats.sections import Section
 
 
 def escaped(text: str, *, keep: str = "") -> str:
@@ -98,9 +98,9 @@ def progress(*, every_round: bool = True) -> Iterator["OnRound"]:
 def show_result(result: "Result") -> None:
     """Print the summary at the end of a run: its last scores, traffic, folder, privacy guarantee and any warnings."""
     from umbel.cli.performance import show_fit, show_stored
-    from umbel.reports.performance import without_repeats
+    from umbel.reports.scores.performance import without_repeats
+    from umbel.reports.scores.users import user_sections
     from umbel.reports.study import is_solved
-    from umbel.reports.users import user_sections
     from umbel.server.folder import RunFolder
 
     run = RunFolder(result.folder)
@@ -189,7 +189,7 @@ def show_table(title: str, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def show_site_results(results: Mapping[str, Any]) -> None:
     """Print the task's headline metric at each site, or only its summaries if the sites are many."""
-    from umbel.reports.site_results import site_notes, site_table
+    from umbel.reports.scores.site_results import site_notes, site_table
 
     if results.get("summary"):
         header, rows = site_table(results, [results["figure"]] if results["figure"] in results["summary"] else None)

@@ -6,10 +6,10 @@ from pathlib import Path
 from umbel.cli.display import out, show_cells, show_rows, show_section, show_site_results
 from umbel.metrics.differences import Differences
 from umbel.metrics.performance import Decision, Performance, read_performance
-from umbel.reports import performance as text
 from umbel.reports import regression
-from umbel.reports.sections import declined_sentences
-from umbel.reports.site_results import MAIN_METRICS
+from umbel.reports.formats.sections import declined_sentences
+from umbel.reports.scores import performance as text
+from umbel.reports.scores.site_results import MAIN_METRICS
 from umbel.reports.study import is_solved, outcome_of
 from umbel.server.folder import RunFolder
 

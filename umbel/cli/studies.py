@@ -67,8 +67,8 @@ def compare(
 ) -> None:
     """Train federated, at each site alone and pooled, and test each model at every site. Or validate the model."""
     preload("umbel.studies.compare")
-    from umbel.reports.baselines import baseline_notes, baseline_table
-    from umbel.reports.validation import validation_notes, validation_table
+    from umbel.reports.scores.baselines import baseline_notes, baseline_table
+    from umbel.reports.scores.validation import validation_notes, validation_table
 
     with progress(every_round=False) as show:
         found = umbel.compare(

@@ -27,8 +27,8 @@ from umbel.metrics.jackknife import jackknife_samples, p_value_of_lead
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import evaluate
-from umbel.tasks.partition import Indices
 from umbel.tasks.scoring import direction
+from umbel.tasks.splits.partition import Indices
 from umbel.training.job import Diverged, Job
 from umbel.training.loop import Objective, Trainer
 

@@ -13,9 +13,9 @@ from umbel.common.model.layout import Weights
 from umbel.common.seeding import Part
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.labels import as_array
-from umbel.tasks.partition import Indices, group, hold_out, partition, seed_of, strata_of
-from umbel.tasks.roles import held_out_names
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.splits.partition import Indices, group, hold_out, partition, seed_of, strata_of
+from umbel.tasks.splits.roles import held_out_names
 from umbel.training.job import Job
 
 

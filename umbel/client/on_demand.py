@@ -8,8 +8,8 @@ from umbel.client.policy.refusal import Refusal
 from umbel.common.config.schema import Plan
 from umbel.common.model.layout import Weights
 from umbel.tasks.context import ModelContext
-from umbel.tasks.on_demand import OnDemandSites
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.on_demand import OnDemandSites
+from umbel.tasks.splits.partition import Indices
 from umbel.training.job import Job
 
 _MOST_KEPT = 1024  # sites whose data a process keeps, however large the cohort is

@@ -25,8 +25,8 @@ from umbel.privacy.units import privacy_of
 from umbel.statistics.cohort.rows import Design, HasCohort
 from umbel.tasks import TableTask, Task
 from umbel.tasks.context import ModelContext, build_task
-from umbel.tasks.folds import FOLDS, FoldChoice
 from umbel.tasks.scored import ScoredTask
+from umbel.tasks.splits.folds import FOLDS, FoldChoice
 
 _SHOWN_ROUNDS = (1, 10, 100)  # an approval sets no number of rounds, so the cost is shown for these
 _COVERS = (

@@ -29,7 +29,7 @@ from umbel.server.sites.recorder import Event, log_event
 from umbel.server.statistics import WANTS_STATISTICS, read_survey
 from umbel.statistics.cohort.models import Cohort
 from umbel.tasks.base import Task
-from umbel.tasks.survey import Survey
+from umbel.tasks.tables.survey import Survey
 
 logger = logging.getLogger(__name__)
 

@@ -48,10 +48,10 @@ from umbel.statistics.cohort.rows import CohortRows, HasCohort, Mask
 from umbel.statistics.cohort.sums import sums_of, zero_sums
 from umbel.statistics.cohort.survival import Floats, public_grid, round_up
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import Folds
-from umbel.tasks.labels import as_array
-from umbel.tasks.survey import shares_of, table_task
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.splits.folds import Folds
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.tables.survey import shares_of, table_task
+from umbel.tasks.tables.task import TableTask
 
 _MOST_NUMBERS = 1 << 22  # in a site's sums, so that a server can't make it allocate more
 _SUMMABLE_AS = {"number": ("number",), "binary": ("binary", "number"), "category": ("category",)}

@@ -32,7 +32,7 @@ from umbel.privacy.ledger import Void
 from umbel.queries.threshold import take_threshold
 from umbel.tasks.base import Data
 from umbel.tasks.evaluation import evaluate, prefixed
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 
 SPLITS = ("val", "test")  # a split names its metrics as in `test_loss`, and its sums as in `test/examples`
 ScoredModel = Callable[[Member], Question]  # gives the question that carries the model to a site

@@ -24,8 +24,8 @@ from umbel.data.tables.summary import Column, Description
 from umbel.metrics import patients_of
 from umbel.privacy.ledger import Void
 from umbel.queries.statistics import own_columns, own_table, read_description
-from umbel.tasks.table_checks import own_findings, used_columns
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.tables.checks import own_findings, used_columns
+from umbel.tasks.tables.task import TableTask
 
 logger = logging.getLogger(__name__)
 

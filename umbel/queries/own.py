@@ -27,7 +27,7 @@ from umbel.common.wire.tensors import DTYPES, read_tensors
 from umbel.queries import interface
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.subset import subset
+from umbel.tasks.splits.subset import subset
 from umbel.training.job import Diverged
 from umbel.training.loop import Trainer
 

@@ -44,8 +44,8 @@ from umbel.queries.subgroups import WITHHELD, by_level
 from umbel.queries.threshold import Threshold
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import are_same_examples, evaluate
-from umbel.tasks.partition import Indices
 from umbel.tasks.scored import ScoredTask
+from umbel.tasks.splits.partition import Indices
 
 
 class Rival(NamedTuple):

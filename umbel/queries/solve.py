@@ -25,8 +25,8 @@ from umbel.common.wire.tensors import read_tensors
 from umbel.metrics import patients_of
 from umbel.queries.statistics import differs_by_a_few
 from umbel.statistics.solver import Arrays, Guards, SiteRows, Solver, SolverSite
-from umbel.tasks.subset import subset
-from umbel.tasks.survey import table_task
+from umbel.tasks.splits.subset import subset
+from umbel.tasks.tables.survey import table_task
 
 
 class Solve(Query):

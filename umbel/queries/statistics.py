@@ -28,10 +28,10 @@ from umbel.queries.join import introduction_of
 from umbel.statistics.cohort.rows import HasCohort
 from umbel.tasks.base import Data
 from umbel.tasks.context import build_task
-from umbel.tasks.partition import Indices
-from umbel.tasks.subset import subset
-from umbel.tasks.survey import checked_rows, shares_of, table_task
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.splits.partition import Indices
+from umbel.tasks.splits.subset import subset
+from umbel.tasks.tables.survey import checked_rows, shares_of, table_task
+from umbel.tasks.tables.task import TableTask
 
 _MOST_CELLS = 200  # of a column's histogram
 

@@ -39,8 +39,8 @@ from umbel.queries.evaluate import (
     spread_outline,
     summed_answer,
 )
-from umbel.tasks.partition import Indices
 from umbel.tasks.scored import ScoredTask, codes_of, levels_of
+from umbel.tasks.splits.partition import Indices
 
 LEFT_OUT = "left out"  # for each level that is asked, 1 if the site keeps its examples back
 WITHHELD = "withheld"  # for each sum in the outline, 1 if the site keeps it back in all the levels

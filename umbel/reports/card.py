@@ -14,14 +14,14 @@ from umbel.metrics.performance import read_performance
 from umbel.privacy.units import privacy_of
 from umbel.reports.cohort import cohort_sections, read_cohort
 from umbel.reports.for_sites import cohort_for_sites, fit_for_sites, hides_each_site
-from umbel.reports.performance import metric_table, threshold_sentences, without_repeats
+from umbel.reports.formats.rendering import template
+from umbel.reports.formats.sections import Section, Table, declined_sentences
 from umbel.reports.regression import coefficient_section, fit_section, why_no_ratios
-from umbel.reports.rendering import template
-from umbel.reports.sections import Section, Table, declined_sentences
+from umbel.reports.scores.performance import metric_table, threshold_sentences, without_repeats
+from umbel.reports.scores.site_results import as_seen_by, number, site_notes, site_table
+from umbel.reports.scores.users import user_sections
 from umbel.reports.single import shown_settings
-from umbel.reports.site_results import as_seen_by, number, site_notes, site_table
 from umbel.reports.study import cohort_counts, importance_section, outcome_of
-from umbel.reports.users import user_sections
 from umbel.server.folder import RunFolder
 from umbel.statistics.regression.fit import Term, fit_in
 from umbel.tasks import TableTask, Task

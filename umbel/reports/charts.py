@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from umbel.common.storage.metrics import EPSILONS
 from umbel.common.storage.run_status import Record
-from umbel.reports.svg import COLOURS, GREY, Style, legend, plot, stacked_bars
+from umbel.reports.formats.svg import COLOURS, GREY, Style, legend, plot, stacked_bars
 from umbel.server.folder import RunFolder
 
 _POINTS = 500  # the most points drawn for one curve

@@ -11,7 +11,7 @@ from umbel.common.config.overrides import dotted
 from umbel.common.storage.metrics import EPSILONS, OF_PLUGINS, SCORED_ON, is_user_detail, spread_text
 from umbel.common.storage.run_status import Record
 from umbel.reports import charts
-from umbel.reports.page import write_template
+from umbel.reports.formats.page import write_template
 from umbel.reports.single import quality_of, shown_settings
 from umbel.reports.troubles import counted, troubles, unsound_notes
 from umbel.server.folder import RunFolder

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from umbel.reports.charts import SITES
-from umbel.reports.figures import inline_svg, new_figure, plain, tidy
+from umbel.reports.formats.figures import inline_svg, new_figure, plain, tidy
 
 
 def _filled(column: Mapping[str, Any]) -> int:

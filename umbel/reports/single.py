@@ -16,13 +16,13 @@ from umbel.metrics.performance import read_performance
 from umbel.privacy.units import privacy_of
 from umbel.reports import charts
 from umbel.reports.cohort import cohort_sections, read_cohort
-from umbel.reports.page import write_template
+from umbel.reports.formats.page import write_template
+from umbel.reports.formats.sections import Section, Table, declined_sentences
 from umbel.reports.regression import coefficient_section, fit_section, read_fit, why_no_ratios
-from umbel.reports.sections import Section, Table, declined_sentences
-from umbel.reports.site_results import site_sections
+from umbel.reports.scores.site_results import site_sections
+from umbel.reports.scores.users import user_sections
 from umbel.reports.study import cohort_counts, importance_section, is_solved, outcome_of, performance_sections
 from umbel.reports.troubles import unsound_notes
-from umbel.reports.users import user_sections
 from umbel.server.folder import RunFolder
 from umbel.statistics.cohort.models import Cohort
 from umbel.statistics.regression.fit import Fit

@@ -7,10 +7,10 @@ from typing import Any
 
 from umbel.reports.cohort import cohort_sections
 from umbel.reports.distributions import distribution
-from umbel.reports.page import write_template
-from umbel.reports.rendering import SHOWN_ROWS
-from umbel.reports.sections import Table
-from umbel.reports.site_results import number
+from umbel.reports.formats.page import write_template
+from umbel.reports.formats.rendering import SHOWN_ROWS
+from umbel.reports.formats.sections import Table
+from umbel.reports.scores.site_results import number
 from umbel.statistics.cohort.models import Cohort
 
 _CHARTS = 60  # the most columns that get a chart

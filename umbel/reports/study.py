@@ -6,10 +6,10 @@ from collections.abc import Iterator, Mapping
 from umbel.common.config.schema import Config
 from umbel.common.storage.files import csv_text
 from umbel.metrics.performance import Performance
-from umbel.reports import performance as text
-from umbel.reports.curves import calibration_svg, roc_svg
-from umbel.reports.sections import Section, named_sites
-from umbel.reports.site_results import MAIN_METRICS, metric_name
+from umbel.reports.formats.sections import Section, named_sites
+from umbel.reports.scores import performance as text
+from umbel.reports.scores.curves import calibration_svg, roc_svg
+from umbel.reports.scores.site_results import MAIN_METRICS, metric_name
 from umbel.statistics.cohort.models import Cohort
 from umbel.statistics.trees.importances import IMPORTANCES_NOTE
 

@@ -16,7 +16,7 @@ from umbel.metrics.performance import Performance, metric_of, performance_of
 from umbel.privacy.budget import Budget
 from umbel.privacy.secure_sum.log import SumLog
 from umbel.queries.evaluate import Assess
-from umbel.reports.performance import write_performance
+from umbel.reports.scores.performance import write_performance
 from umbel.server.evaluator import CentralEvaluator
 from umbel.server.folder import RunFolder
 from umbel.server.scoring.subgroups import subgroups_at_sites

@@ -11,7 +11,7 @@ from umbel.privacy.restoration import Restoration
 from umbel.queries.deliver import Deliver
 from umbel.reports.card import model_card
 from umbel.reports.for_sites import model_for_sites
-from umbel.reports.performance import write_performance
+from umbel.reports.scores.performance import write_performance
 from umbel.server.assessment import final_results
 from umbel.server.cohort import store_cohort
 from umbel.server.ending import describe_guarantee

@@ -23,10 +23,10 @@ from umbel.tasks.base import Data
 from umbel.tasks.components import Components
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import evaluate, prefixed
-from umbel.tasks.labels import as_array
 from umbel.tasks.models import read_model
-from umbel.tasks.partition import Indices
 from umbel.tasks.scored import ScoredTask
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.splits.partition import Indices
 
 logger = logging.getLogger(__name__)
 

@@ -36,8 +36,8 @@ from umbel.server.sites.recorder import Event, RoundRecorder, log_event
 from umbel.server.sites.roster import Membership
 from umbel.tasks.base import Task
 from umbel.tasks.context import build_task
-from umbel.tasks.survey import Survey, table_task
-from umbel.tasks.table_checks import by_column, distinct
+from umbel.tasks.tables.checks import by_column, distinct
+from umbel.tasks.tables.survey import Survey, table_task
 from umbel.transport.base import Transport
 
 WANTS_STATISTICS = "wants_statistics"  # in a survey's run.json: `umbel stats` asks for them even for a public study

@@ -18,7 +18,7 @@ from umbel.common.errors import UsageError, as_run_error
 from umbel.common.model.devices import pick_device, usable_cards
 from umbel.experiment import Experiment, is_named, make_plan, require_importable
 from umbel.tasks.context import ModelContext
-from umbel.tasks.on_demand import OnDemandSites, largest_site, sizes_to_plan_by
+from umbel.tasks.splits.on_demand import OnDemandSites, largest_site, sizes_to_plan_by
 from umbel.training.job import Job
 from umbel.training.vectorised import Findings, Unsuited, probe
 from umbel.transport.simulated import LocalTransport, SimulatedTransport

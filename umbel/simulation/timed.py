@@ -11,7 +11,7 @@ from umbel.common.seeding import numpy_generator
 from umbel.common.storage.state import State
 from umbel.common.wire.frames import AMONG_ALL, SUM_STEPS, Action
 from umbel.privacy.units import privacy_of
-from umbel.tasks.on_demand import OnDemandSites
+from umbel.tasks.splits.on_demand import OnDemandSites
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.simulated import SimulatedTransport
 

@@ -26,7 +26,7 @@ from umbel.common.seeding import seeded_globals
 from umbel.experiment import Experiment, make_plan
 from umbel.tasks import TASKS, lora
 from umbel.tasks.context import ModelContext
-from umbel.tasks.on_demand import largest_site
+from umbel.tasks.splits.on_demand import largest_site
 from umbel.training.job import Job
 from umbel.training.loop import Trainer
 

@@ -16,7 +16,7 @@ from umbel.common.storage.files import csv_text, safe_name, write_atomic
 from umbel.common.storage.run_status import Record
 from umbel.compatibility import hides_site_models
 from umbel.experiment import Source
-from umbel.reports.baselines import RIDGE_PENALTY, baseline_table, write_baselines
+from umbel.reports.scores.baselines import RIDGE_PENALTY, baseline_table, write_baselines
 from umbel.studies.jobs import Job
 from umbel.studies.runner import open_runner
 from umbel.studies.unrecorded import require_same_comparison

@@ -12,7 +12,7 @@ from umbel.common.config.settings import Settings, parse, read_toml
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import safe_name
 from umbel.experiment import Source
-from umbel.tasks.folds import MOST_FOLDS
+from umbel.tasks.splits.folds import MOST_FOLDS
 
 STUDY_FORMAT = 1
 # The files that a study writes beside its rows' folders, and the file that would mark its folder as one run's.

@@ -14,7 +14,7 @@ from umbel.studies.file import Keys
 from umbel.studies.jobs import Job, naming
 from umbel.tasks import TableTask
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import FoldChoice
+from umbel.tasks.splits.folds import FoldChoice
 
 VALIDATION = 0.1  # of the training data, if the study picks something and the experiment keeps none
 HOLDOUT = 0.2  # of each site's data, if the sites must score a model and the experiment keeps nothing for that

@@ -23,8 +23,8 @@ from umbel.common.storage.migrations.runs import upgrade_origin
 from umbel.common.storage.run_status import Record, read_json
 from umbel.defaults import task_with_solver
 from umbel.experiment import Source, read_experiment
+from umbel.reports.scores.validation import failure_word
 from umbel.reports.troubles import troubles, unsound_notes
-from umbel.reports.validation import failure_word
 from umbel.server.folder import RunFolder
 from umbel.statistics.solver import FitError
 from umbel.studies.fingerprints import DataDigests, own_code, umbel_digest

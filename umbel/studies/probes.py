@@ -17,7 +17,7 @@ from umbel.studies.jobs import Job, naming
 from umbel.tasks import Task
 from umbel.tasks.context import ModelContext, build_task
 from umbel.tasks.script import overridden_hooks
-from umbel.tasks.subset import subset
+from umbel.tasks.splits.subset import subset
 from umbel.training.own_fit import call_fit, fit_config
 
 logger = logging.getLogger(__name__)

@@ -15,14 +15,14 @@ from umbel.experiment import load_experiment
 from umbel.metrics.averages import weighted_mean
 from umbel.metrics.performance import Metric, read_performance
 from umbel.privacy.secure_sum.mode import sum_mode
+from umbel.reports.scores.validation import write_validation
 from umbel.reports.troubles import UNSCORED
-from umbel.reports.validation import write_validation
 from umbel.server.folder import RunFolder
 from umbel.server.sites.exchange import listed
 from umbel.studies.jobs import Job, fold_jobs
 from umbel.studies.runner import open_runner
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import FOLDS, MOST_FOLDS
+from umbel.tasks.splits.folds import FOLDS, MOST_FOLDS
 
 MOST_SITES_LEFT_OUT = 100
 _REVEALS = "Sums with and without one site reveal that site's own, so leaving sites out needs"

@@ -3,7 +3,7 @@
 from umbel.common.config.catalog import Catalog
 from umbel.tasks.base import Data, Task
 from umbel.tasks.script import ScriptTask
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.tables.task import TableTask
 
 TASKS: Catalog[Task] = Catalog(Task, __name__, key="name")
 

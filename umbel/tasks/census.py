@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 from umbel.common.storage.files import PRIVATE, write_atomic
 from umbel.data.folders import Remarks, spelt_alike
 from umbel.tasks.base import Data, Task
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 
 SHEET_NAME = "contact-sheet.png"
 _LISTED = 12  # the most sites or classes that are listed or drawn

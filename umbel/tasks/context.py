@@ -22,8 +22,8 @@ from umbel.common.seeding import seeded_globals
 from umbel.compatibility import Choices, check_model
 from umbel.tasks import TASKS, TableTask, lora
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.folds import Folds
 from umbel.tasks.script import overridden_hooks
+from umbel.tasks.splits.folds import Folds
 
 Loaded = dict[Split, Data | None]  # the splits read so far, which the parts of one process share
 

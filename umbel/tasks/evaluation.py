@@ -11,8 +11,8 @@ from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.labels import as_array
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.splits.partition import Indices
 
 
 def evaluate(

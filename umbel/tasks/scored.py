@@ -10,7 +10,7 @@ from umbel.common.errors import UsageError
 from umbel.metrics.classification import USUAL_THRESHOLD
 from umbel.metrics.performance import Decision
 from umbel.tasks.base import Data, Split, Task
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 
 if TYPE_CHECKING:
     from umbel.tasks.context import ModelContext

@@ -12,7 +12,7 @@ from umbel.common.model.updates import Updates
 from umbel.common.seeding import Part
 from umbel.common.storage.state import State
 from umbel.tasks.base import Data
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 
 
 class Diverged(UmbelError):

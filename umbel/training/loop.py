@@ -24,7 +24,7 @@ from umbel.common.wire.binary import all_finite
 from umbel.common.wire.frames import OWN_METRICS
 from umbel.privacy.mechanism import clip_factor
 from umbel.tasks.context import ModelContext
-from umbel.tasks.subset import subset
+from umbel.tasks.splits.subset import subset
 from umbel.training.batches import Feed
 from umbel.training.examples import gather
 from umbel.training.gpus import SplitOverGpus

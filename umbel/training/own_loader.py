@@ -27,7 +27,7 @@ from torch.utils.data import (
 from umbel.common.errors import Unsupported, UsageError
 from umbel.common.seeding import Part, seeded_globals
 from umbel.tasks.base import Task
-from umbel.tasks.subset import subset
+from umbel.tasks.splits.subset import subset
 from umbel.training.batches import Draw, Feed, grouped
 
 MAX_COUNTED = 1_000_000  # batches in an epoch of a loader that has no length

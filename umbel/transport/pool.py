@@ -9,7 +9,7 @@ from typing import NamedTuple
 from umbel.client.request import Request
 from umbel.common.partial_sum import SiteReply
 from umbel.common.wire.frames import Action, kind_of
-from umbel.tasks.on_demand import OnDemandSites
+from umbel.tasks.splits.on_demand import OnDemandSites
 from umbel.transport.base import Incoming
 from umbel.transport.simulated import SimulatedTransport
 

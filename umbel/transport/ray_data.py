@@ -6,8 +6,8 @@ from umbel.common.errors import UsageError
 from umbel.common.model.layout import digest
 from umbel.tasks.base import Data
 from umbel.tasks.context import Loaded, build_task
-from umbel.tasks.labels import as_array
-from umbel.tasks.on_demand import some_training_data
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.splits.on_demand import some_training_data
 
 
 def data_digest(data: Data) -> bytes:

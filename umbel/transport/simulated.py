@@ -7,7 +7,7 @@ from umbel.client.request import Request
 from umbel.common.lazy import LazySequence
 from umbel.common.partial_sum import Summed
 from umbel.tasks.context import Loaded
-from umbel.tasks.on_demand import OnDemandSites
+from umbel.tasks.splits.on_demand import OnDemandSites
 from umbel.transport.base import Incoming, Node, Outgoing, Transport
 from umbel.transport.probe import MeanProbe
 from umbel.transport.worker import WorkerConfig

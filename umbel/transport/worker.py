@@ -31,7 +31,7 @@ from umbel.common.model.nested import to_device
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data
 from umbel.tasks.context import Loaded, ModelContext
-from umbel.tasks.on_demand import some_training_data
+from umbel.tasks.splits.on_demand import some_training_data
 from umbel.training.vectorised import Findings
 from umbel.transport.probe import MeanProbe
 

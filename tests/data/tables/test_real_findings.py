@@ -9,7 +9,7 @@ from tests.support.data import real_table
 from tests.support.tables import write_table
 from umbel.experiment import read_experiment
 from umbel.tasks.context import build_task
-from umbel.tasks.survey import simulated_survey
+from umbel.tasks.tables.survey import simulated_survey
 
 pytestmark = pytest.mark.slow
 

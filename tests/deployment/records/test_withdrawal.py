@@ -21,7 +21,7 @@ from umbel.common.storage.files import exclusive
 from umbel.common.storage.trail import record
 from umbel.deployment.withdrawal.site import WithdrawnSite
 from umbel.reports.cohort import read_cohort
-from umbel.reports.site_results import metric_text
+from umbel.reports.scores.site_results import metric_text
 from umbel.server.folder import RunFolder
 from umbel.server.scoring.external import require_external
 

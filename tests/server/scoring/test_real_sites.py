@@ -22,7 +22,7 @@ QUICK = {"rounds": 1, "train.batch_size": 128, "train.lr": 0.5}
 
 @pytest.fixture(autouse=True)
 def fixed_folds(monkeypatch):
-    monkeypatch.setattr("umbel.tasks.folds.Folds._folds_of", lambda self, names: np.arange(len(names)) % 10)
+    monkeypatch.setattr("umbel.tasks.splits.folds.Folds._folds_of", lambda self, names: np.arange(len(names)) % 10)
 
 
 def wards(names=NAMES):

@@ -171,7 +171,7 @@ def test_a_simulation_learns_several_labels_and_predicts_each():
 @pytest.mark.parametrize("policy", [{}, IN_THE_CLEAR], ids=["masked", "clear"])
 def test_three_real_sites_pool_each_labels_auroc_within_the_least_sizes(policy, monkeypatch):
     scored = Scored(monkeypatch)
-    monkeypatch.setattr("umbel.tasks.folds.secrets.token_hex", lambda size: "ab" * size)
+    monkeypatch.setattr("umbel.tasks.splits.folds.secrets.token_hex", lambda size: "ab" * size)
     sites = provision(changes=CHOSEN | policy)
     own = {"labels_path": "data/labels.csv", "label_columns": LABELS, "provider_column": "patient"}
     for seed, file in enumerate(sites.files):

@@ -15,8 +15,8 @@ from tests.support.images import new_task, write_images
 from umbel.common.config.schema import Config
 from umbel.common.config.settings import parse
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import make_deal
 from umbel.tasks.image import ImageTask
+from umbel.tasks.splits.folds import make_deal
 
 TABLE = {"labels_path": "data/labels.csv", "label_columns": ["dx"]}
 

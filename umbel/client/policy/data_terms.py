@@ -14,7 +14,7 @@ from umbel.common.wire.frames import printable
 from umbel.data.tables.dialect import column_key
 from umbel.tasks.base import Task
 from umbel.tasks.context import build_task
-from umbel.tasks.folds import FOLDS, is_whole_folds, make_deal
+from umbel.tasks.splits.folds import FOLDS, is_whole_folds, make_deal
 
 
 def require_data_terms(plan: Plan, settings: RuntimeSettings) -> None:

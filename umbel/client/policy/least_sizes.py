@@ -9,7 +9,7 @@ from umbel.metrics import Scores, patients_of
 from umbel.metrics.multi_label import LabelPredictions
 from umbel.metrics.small_cells import CellRule
 from umbel.tasks.base import Data, Task
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 
 RARE_CLASS = "a class has fewer patients here than policy.min_cell_size"
 OF_ALL_CLASSES = ("loss", "accuracy")  # the metrics of a classifier that single out none of many classes

@@ -21,7 +21,7 @@ from umbel.privacy.mechanism import PrivateSum
 from umbel.privacy.randomness import SecureGenerator
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 from umbel.training.backends import Backend
 from umbel.training.job import Diverged, Job
 from umbel.training.loop import Trainer

@@ -18,7 +18,7 @@ from umbel.data.tables.frames import is_numeric
 from umbel.data.tables.row_ids import patient_hashes
 from umbel.data.tables.summary import Column
 from umbel.tasks.base import Data
-from umbel.tasks.labels import as_array
+from umbel.tasks.splits.labels import as_array
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from umbel.common.storage.files import PRIVATE, make_folder, write_atomic
 from umbel.common.storage.migrations.sites import upgrade_run_record
 from umbel.privacy.admission import secret_noise_cost
 from umbel.privacy.units import privacy_of
-from umbel.tasks.folds import Folds
+from umbel.tasks.splits.folds import Folds
 
 RECORD_FORMAT = 2
 # The sections of a plan that say what a stored state is.

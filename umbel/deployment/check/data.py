@@ -29,9 +29,9 @@ from umbel.tasks import TASKS, TableTask
 from umbel.tasks.base import Data, Task
 from umbel.tasks.census import census, write_contact_sheet
 from umbel.tasks.context import build_task, load_split
-from umbel.tasks.folds import FoldChoice, Folds, make_deal
-from umbel.tasks.survey import checked_rows, simulated_survey
-from umbel.tasks.table_checks import own_findings
+from umbel.tasks.splits.folds import FoldChoice, Folds, make_deal
+from umbel.tasks.tables.checks import own_findings
+from umbel.tasks.tables.survey import checked_rows, simulated_survey
 
 logger = logging.getLogger(__name__)
 

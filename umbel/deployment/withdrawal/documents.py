@@ -10,9 +10,9 @@ from pathlib import Path
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.common.storage.run_status import CARD_NAME, read_json
 from umbel.deployment.withdrawal.site import NOTE, WithdrawnSite, read_text, rewrite
-from umbel.reports.baselines import baseline_table, write_baselines
-from umbel.reports.markdown import markdown_text
-from umbel.reports.validation import write_validation
+from umbel.reports.formats.markdown import markdown_text
+from umbel.reports.scores.baselines import baseline_table, write_baselines
+from umbel.reports.scores.validation import write_validation
 
 COMPARISON_NAMES = ("comparison.json", "leave-one-out.json", "cross-validation.json")
 # The rows of a table of the sites' scores from which one missing site's scores follow.

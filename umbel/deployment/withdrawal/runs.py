@@ -19,7 +19,7 @@ from umbel.metrics.performance import read_performance
 from umbel.reports import write_report
 from umbel.reports.cohort import read_cohort, write_cohort
 from umbel.reports.cohort.files import COHORT_TABLES
-from umbel.reports.performance import write_performance
+from umbel.reports.scores.performance import write_performance
 from umbel.server.folder import RunFolder
 from umbel.statistics.regression.fit import FIT_NOTE, fit_in
 from umbel.tasks.models import read_notes

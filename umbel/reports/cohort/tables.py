@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from umbel.common.storage.files import csv_text
 from umbel.reports.cohort.plot import survival_svg
 from umbel.reports.cohort.wording import at_risk_text, log_rank_name, p_text, risk_times, time_text
-from umbel.reports.sections import Section, Table, named_sites
+from umbel.reports.formats.sections import Section, Table, named_sites
 from umbel.statistics.cohort.models import Characteristic, Cohort, Summary, Survival
 
 _WITHHELD = "withheld"

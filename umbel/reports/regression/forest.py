@@ -7,6 +7,7 @@ from html import escape
 from rich.cells import cell_len, set_cell_size
 
 from umbel.common.wire.frames import printable
+from umbel.reports.formats.svg import Axis
 from umbel.reports.regression.lines import (
     Estimate,
     cells_of,
@@ -16,7 +17,6 @@ from umbel.reports.regression.lines import (
     lines_of,
     with_minus,
 )
-from umbel.reports.svg import Axis
 from umbel.statistics.regression.fit import Fit
 
 _LONGEST_LABEL = 44

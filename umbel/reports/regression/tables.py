@@ -5,9 +5,9 @@ from pathlib import Path
 
 from umbel.common.config.schema import Config
 from umbel.common.storage.files import csv_text, write_atomic
+from umbel.reports.formats.sections import Section, Table, declined_sentences, named_sites
 from umbel.reports.regression.forest import forest_svg
 from umbel.reports.regression.lines import cells_of, estimate_heading, estimate_name, lines_of, with_minus
-from umbel.reports.sections import Section, Table, declined_sentences, named_sites
 from umbel.statistics.regression.fit import Estimates, Fit, Term, coefficient_table, fit_in
 from umbel.tasks.models import read_notes
 

@@ -17,8 +17,8 @@ from umbel.server.evaluator import CentralEvaluator
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import evaluate
-from umbel.tasks.partition import Indices
 from umbel.tasks.scored import ScoredTask, codes_of, decision_of, levels_of
+from umbel.tasks.splits.partition import Indices
 
 
 @dataclass(frozen=True)

@@ -18,9 +18,9 @@ from umbel.metrics import Sums, as_scores, pooled_metrics
 from umbel.tasks.base import Data
 from umbel.tasks.context import ModelContext
 from umbel.tasks.evaluation import evaluate, prefixed
-from umbel.tasks.on_demand import load_site
-from umbel.tasks.partition import Indices
-from umbel.tasks.roles import Roles
+from umbel.tasks.splits.on_demand import load_site
+from umbel.tasks.splits.partition import Indices
+from umbel.tasks.splits.roles import Roles
 
 _KEYS = {"val": "clients.validation_users", "test": "clients.test_users"}
 

@@ -14,7 +14,7 @@ from umbel.server.sites.exchange import open_reply
 from umbel.server.sites.recorder import Event, RoundRecorder
 from umbel.server.sites.roster import Roster
 from umbel.tasks.components import Components
-from umbel.tasks.on_demand import OnDemandSites
+from umbel.tasks.splits.on_demand import OnDemandSites
 from umbel.transport.base import Outgoing, Transport
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.common.storage.run_status import Record
-from umbel.reports.markdown import markdown_text
+from umbel.reports.formats.markdown import markdown_text
 from umbel.studies.file import label
 from umbel.studies.table.layout import (
     Cell,

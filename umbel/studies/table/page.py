@@ -12,8 +12,8 @@ from matplotlib import rc_context
 
 from umbel.common.storage.files import write_atomic
 from umbel.reports.charts import AXES
-from umbel.reports.figures import inline_svg, new_figure, plain, tidy
-from umbel.reports.page import write_template
+from umbel.reports.formats.figures import inline_svg, new_figure, plain, tidy
+from umbel.reports.formats.page import write_template
 from umbel.studies.file import folder_name, label
 from umbel.studies.table.layout import as_in_a_paper, detailed, footnotes, visible
 from umbel.studies.table.lines import Judged

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from umbel.common.config.catalog import Plugin
 from umbel.common.config.overrides import is_path_key
-from umbel.tasks.folds import Folds
+from umbel.tasks.splits.folds import Folds
 
 
 class SiteHooks(Plugin):

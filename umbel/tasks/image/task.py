@@ -32,8 +32,8 @@ from umbel.tasks.image.layout import EXPECTED
 from umbel.tasks.image.pixels import Reading
 from umbel.tasks.image.pretrained import Pretrained, head_of
 from umbel.tasks.image.table import TableImages, check_unused_tables
-from umbel.tasks.labels import as_array
 from umbel.tasks.lora import adapted_by_default
+from umbel.tasks.splits.labels import as_array
 
 _DEFAULT_TEST_SHARE = 0.2
 

@@ -27,8 +27,8 @@ from umbel.data.folders import (
 from umbel.data.images import IMAGE_ENDINGS, is_dicom
 from umbel.data.tables.dialect import column_key, find_header
 from umbel.data.tables.lines import identifier, read_csv, read_lines
-from umbel.tasks.folds import Folds
 from umbel.tasks.segmentation.names import in_brats_order, named_as_images, scans_and_masks, seeming_patients
+from umbel.tasks.splits.folds import Folds
 
 NIFTI_ENDINGS = (".nii", ".nii.gz")
 ENDINGS = NIFTI_ENDINGS + IMAGE_ENDINGS + dicom.ENDINGS

@@ -9,8 +9,8 @@ from pydantic import Field, model_validator
 
 from umbel.data.tables.checks.declared import Declared
 from umbel.data.tables.dialect import column_key
-from umbel.tasks.folds import MOST_FOLDS
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.splits.folds import MOST_FOLDS
+from umbel.tasks.tables.task import TableTask
 from umbel.tasks.tabular import cohort
 from umbel.tasks.tabular.cohort import TimeGrid
 from umbel.tasks.tabular.offer import Offered

@@ -16,7 +16,7 @@ from umbel.data.tables.row_ids import Hashes, row_hashes
 from umbel.data.tables.values.meaning import Meaning
 from umbel.data.tables.values.typed import frame_of, typed_table
 from umbel.data.tables.values.words import PLAIN_MISSING
-from umbel.tasks.folds import Folds
+from umbel.tasks.splits.folds import Folds
 from umbel.tasks.tabular.offer import Offered, renamed, source_of
 from umbel.tasks.tabular.rows import Table, site_name
 

@@ -23,8 +23,8 @@ from umbel.data.tables.frames import ENDINGS, Frame, Series, as_categories, find
 from umbel.data.tables.row_ids import Hashes, row_ids
 from umbel.data.tables.summary import require_few_columns
 from umbel.tasks.base import Data
-from umbel.tasks.folds import draws
-from umbel.tasks.partition import group
+from umbel.tasks.splits.folds import draws
+from umbel.tasks.splits.partition import group
 
 logger = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from umbel.data.tables.dialect import column_key
 from umbel.data.tables.frames import find_column
 from umbel.data.tables.preprocessing import Encoding
 from umbel.tasks.base import Split
-from umbel.tasks.partition import Indices
 from umbel.tasks.scored import ScoredTask
+from umbel.tasks.splits.partition import Indices
 from umbel.tasks.tabular.study import TableStudy
 
 _MOST_LEVELS = 20  # each has a histogram of its own in one secure sum

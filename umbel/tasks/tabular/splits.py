@@ -7,7 +7,7 @@ import numpy as np
 from umbel.common.errors import UsageError
 from umbel.common.seeding import derive_key
 from umbel.data.tables.frames import pandas
-from umbel.tasks.folds import Mask, draws
+from umbel.tasks.splits.folds import Mask, draws
 from umbel.tasks.tabular.rows import Rows
 
 

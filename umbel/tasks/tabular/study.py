@@ -20,8 +20,8 @@ from umbel.data.tables.preprocessing import Encoding
 from umbel.data.tables.summary import Column
 from umbel.statistics.cohort.rows import CohortRows, Design
 from umbel.tasks.base import Data, Split
-from umbel.tasks.labels import as_array
-from umbel.tasks.table_checks import foreign_findings, unfit_findings, used_columns
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.tables.checks import foreign_findings, unfit_findings, used_columns
 from umbel.tasks.tabular import cohort
 from umbel.tasks.tabular.keys import TableKeys
 from umbel.tasks.tabular.offer import draft_offer

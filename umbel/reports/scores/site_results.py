@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from umbel.metrics.performance import Decision
-from umbel.reports.sections import Section
-from umbel.reports.sections import Table as Table
+from umbel.reports.formats.sections import Section
+from umbel.reports.formats.sections import Table as Table
 
 # The metrics that a table of several sites or subgroups has room for.
 MAIN_METRICS = ("auroc", "sensitivity", "specificity", "rmse", "r2", "c_index", "c_index_within_sites")

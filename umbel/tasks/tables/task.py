@@ -19,7 +19,7 @@ from umbel.data.tables.identifiers import identifier_columns, likely_patient_col
 from umbel.data.tables.preprocessing import Encoding, Preprocessing
 from umbel.data.tables.summary import Column
 from umbel.tasks.base import Data, Task
-from umbel.tasks.labels import as_array
+from umbel.tasks.splits.labels import as_array
 
 _FEWEST_NAMES_AT_A_SITE = 10
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import Dataset, TensorDataset
 
 from umbel.tasks.base import Data
-from umbel.tasks.partition import Indices
+from umbel.tasks.splits.partition import Indices
 
 
 class Rows(Dataset[Any]):

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from umbel.common.config.schema import SharedConfig
 from umbel.common.errors import UsageError
 from umbel.common.storage.files import PRIVATE, write_atomic
-from umbel.tasks.labels import as_array
+from umbel.tasks.splits.labels import as_array
 
 FOLDS = 10
 MOST_FOLDS = 100  # of a simulation's cross-validation

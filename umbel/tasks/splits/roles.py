@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from umbel.common.config.schema import ClientsConfig
 from umbel.common.errors import UsageError
 from umbel.common.lazy import LazySequence, Shuffle
-from umbel.tasks.partition import seed_of
+from umbel.tasks.splits.partition import seed_of
 
 
 class Roles:

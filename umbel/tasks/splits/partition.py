@@ -16,8 +16,8 @@ from umbel.common.errors import UsageError
 from umbel.common.seeding import Part, derive_seed, numpy_generator
 from umbel.data.folders import some
 from umbel.tasks.base import Data
-from umbel.tasks.given_partition import given_partition
-from umbel.tasks.labels import as_array, classes_of, label_classes
+from umbel.tasks.splits.given_partition import given_partition
+from umbel.tasks.splits.labels import as_array, classes_of, label_classes
 
 Indices = NDArray[np.int64]
 MAX_EMPTY_SITES = 100_000

@@ -18,9 +18,9 @@ from umbel.data.tables.frames import Frame
 from umbel.data.tables.profiles import profile_of, summed
 from umbel.data.tables.summary import Column, merged, summarise_briefly
 from umbel.tasks.base import Data
-from umbel.tasks.labels import as_array
-from umbel.tasks.partition import Indices
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.splits.partition import Indices
+from umbel.tasks.tables.task import TableTask
 
 _LABELS = "(labels)"  # the name under which `Data.labels` is checked as an outcome
 # One fault can raise several findings. Of a column's findings, only those in the first of these groups are shown.

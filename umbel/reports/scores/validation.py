@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from umbel.common.storage.files import csv_text, write_atomic
-from umbel.reports.page import write_template
-from umbel.reports.site_results import Table, metric_text
+from umbel.reports.formats.page import write_template
+from umbel.reports.scores.site_results import Table, metric_text
 
 _MEAN = "mean, weighted by n"
 _LEADING = 3  # the metrics that the first table has room for

@@ -9,8 +9,8 @@ from umbel.common.lazy import LazySequence
 from umbel.common.seeding import seeded_globals
 from umbel.tasks.base import Data, Task
 from umbel.tasks.context import Loaded, checked_data, load_split
-from umbel.tasks.partition import seed_of
-from umbel.tasks.roles import Roles
+from umbel.tasks.splits.partition import seed_of
+from umbel.tasks.splits.roles import Roles
 
 _PREFIX = "site-"
 _LOOKED_AT = 16  # the sites with data that stand for all, when the engine and the backend are chosen

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from markupsafe import Markup, escape
 
 from umbel.common.storage.files import csv_text
-from umbel.reports.markdown import markdown_text
+from umbel.reports.formats.markdown import markdown_text
 
 if TYPE_CHECKING:
     from jinja2 import Environment, Template

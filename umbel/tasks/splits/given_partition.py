@@ -16,7 +16,7 @@ from umbel.common.errors import UsageError
 from umbel.common.storage.files import csv_text, undefused, write_atomic
 from umbel.data.tables.lines import read_csv
 from umbel.tasks.base import Data
-from umbel.tasks.labels import as_array, classes_of
+from umbel.tasks.splits.labels import as_array, classes_of
 
 Indices = NDArray[np.int64]
 

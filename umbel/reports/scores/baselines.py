@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from umbel.reports.page import write_template
-from umbel.reports.site_results import Table, metric_text, number, site_notes, site_table
+from umbel.reports.formats.page import write_template
+from umbel.reports.scores.site_results import Table, metric_text, number, site_notes, site_table
+from umbel.reports.scores.validation import failure_word
 from umbel.reports.troubles import unsound_notes
-from umbel.reports.validation import failure_word
 
 RIDGE_PENALTY = 1.0  # for a site whose own rows have no plain regression
 _SUMMARIES = {"overall": "all together", "weighted_mean": "weighted mean", "unweighted_mean": "unweighted mean"}

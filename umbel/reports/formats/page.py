@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from umbel.common.storage.files import write_atomic
-from umbel.reports.rendering import template
+from umbel.reports.formats.rendering import template
 
 
 def write_template(path: Path, name: str, **values: object) -> None:

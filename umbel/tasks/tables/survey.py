@@ -15,11 +15,11 @@ from umbel.data.tables.frames import Frame, pandas
 from umbel.data.tables.summary import Column, merged, require_few_columns, summarise, summarise_briefly
 from umbel.privacy.secure_sum.mode import sum_mode
 from umbel.tasks.base import Data, Task
-from umbel.tasks.labels import as_array
-from umbel.tasks.partition import Indices, group, partition, require_named_sites
-from umbel.tasks.roles import held_out_names
-from umbel.tasks.table_checks import comparison_findings, distinct, own_findings
-from umbel.tasks.table_task import TableTask
+from umbel.tasks.splits.labels import as_array
+from umbel.tasks.splits.partition import Indices, group, partition, require_named_sites
+from umbel.tasks.splits.roles import held_out_names
+from umbel.tasks.tables.checks import comparison_findings, distinct, own_findings
+from umbel.tasks.tables.task import TableTask
 
 
 @dataclass(frozen=True)

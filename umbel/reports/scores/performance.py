@@ -9,9 +9,9 @@ from umbel.common.config.schema import Config
 from umbel.common.storage.files import csv_text, write_atomic
 from umbel.metrics.differences import Differences
 from umbel.metrics.performance import PERFORMANCE_NAME, Performance, Subgroup, read_performance
-from umbel.reports.curves import calibration_svg, roc_svg
-from umbel.reports.sections import Table
-from umbel.reports.site_results import metric_text, number
+from umbel.reports.formats.sections import Table
+from umbel.reports.scores.curves import calibration_svg, roc_svg
+from umbel.reports.scores.site_results import metric_text, number
 from umbel.tasks.base import Task
 from umbel.tasks.scored import ScoredTask, decision_for
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from umbel.common.config.schema import Config
 from umbel.common.storage.metrics import USERS
 from umbel.common.storage.run_status import Record
-from umbel.reports.sections import Section
+from umbel.reports.formats.sections import Section
 
 _SPLITS = {"val": "validation", "test": "test"}
 

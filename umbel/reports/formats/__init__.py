@@ -1,0 +1,1 @@
+"""Writing HTML, Markdown, SVG and Matplotlib's figures, whatever they show."""

@@ -1,0 +1,1 @@
+"""Which examples go where: to which simulated site, and into training, validation or testing."""
